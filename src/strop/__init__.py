@@ -1,0 +1,1 @@
+"""Strop: an auto-tuning compiler for neural networks."""

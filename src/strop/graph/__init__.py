@@ -1,0 +1,1 @@
+"""The graph, its passes, and its fusion into kernels and tasks."""

@@ -1,0 +1,91 @@
+"""A model as a graph of operators on statically shaped values.
+
+Values are compared by identity, so names are labels only and may collide.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from strop.ir.loops import Array
+from strop.ir.tensor import Shape, TensorType
+from strop.ops import Op
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    type: TensorType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Value):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Value):
+    array: Array = field(repr=False)
+
+    @classmethod
+    def of(cls, array: Array) -> Constant:
+        return cls(TensorType(array.shape, array.dtype.name), array)
+
+
+@dataclass(frozen=True, eq=False)
+class Node(Value):
+    """An operator and the one value that it yields."""
+
+    op: Op
+    inputs: tuple[Value, ...] = field(repr=False)
+    origins: tuple[str, ...]  # the nodes of the user's model that this one does the work of
+
+    @classmethod
+    def of(cls, op: Op, inputs: Iterable[Value], origins: Iterable[str]) -> Node:
+        inputs = tuple(inputs)
+        return cls(op.output_type(*(value.type for value in inputs)), op, inputs, tuple(dict.fromkeys(origins)))
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]  # producers first
+    outputs: Mapping[str, Value]
+
+    def consumers(self) -> Mapping[Value, list[Node]]:
+        readers: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                readers[value].append(node)
+        return readers
+
+    def rewrite(self, rule: Callable[[Node, Node], Value]) -> Graph:
+        """Replace each node by `rule(node with its inputs replaced, original node)`.
+
+        Nodes that the rule makes join the graph; those left unused stay until dead nodes are removed.
+        """
+        replaced: dict[Value, Value] = {}
+        nodes: dict[Node, None] = {}
+
+        def add(value: Value) -> None:
+            if isinstance(value, Node) and value not in nodes:
+                for operand in value.inputs:
+                    add(operand)
+                nodes[value] = None
+
+        for node in self.nodes:
+            inputs = tuple(replaced.get(value, value) for value in node.inputs)
+            current = node if inputs == node.inputs else Node(node.type, node.op, inputs, node.origins)
+            replaced[node] = rule(current, node)
+            add(replaced[node])
+        outputs = {name: replaced.get(value, value) for name, value in self.outputs.items()}
+        return Graph(self.inputs, tuple(nodes), outputs)

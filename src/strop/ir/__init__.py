@@ -1,0 +1,1 @@
+"""Tensor expressions (what to compute) and the loop IR (how)."""

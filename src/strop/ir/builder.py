@@ -1,0 +1,203 @@
+"""Write loop IR as ordinary Python loops.
+
+    for (row,) in k.parallel(rows):
+        for columns in k.tiles(width, lanes):
+            k.store(y.at(row, columns.start), x.at(row, columns.start).load(columns.size) * 2)
+
+A Python loop over a builder method runs its body once for each version of the code that is needed:
+above, once for whole vectors and once for a narrower last one.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.ir.expr import (
+    FLOAT,
+    INDEX,
+    POINTER,
+    Const,
+    Expr,
+    Index,
+    Var,
+    bounds,
+    constant,
+    minimum,
+    static,
+    unravel,
+    variable,
+)
+from strop.ir.loops import (
+    ALIGNMENT,
+    Assign,
+    Buffer,
+    If,
+    Let,
+    Loop,
+    LoopKernel,
+    Packing,
+    Pointer,
+    Prefetch,
+    Register,
+    Scope,
+    Stage,
+    Statement,
+    Store,
+    Table,
+    ceil_div,
+    round_up,
+)
+
+
+class Span(NamedTuple):
+    """A run of indices whose length is known while generating code."""
+
+    start: Expr
+    size: int
+
+    def indices(self) -> list[Expr]:
+        return [self.start + offset for offset in range(self.size)]
+
+
+class KernelBuilder:
+    def __init__(self, arguments: int) -> None:
+        """`arguments` counts the kernel's inputs and its output."""
+        self._shared_argument = arguments
+        self._stages: list[Stage] = []
+        self._body: list[Statement] = []
+        self._packings: dict[int, Packing] = {}
+        self._scratch_bytes = {"shared": 0, "private": 0}
+
+    def finish(self) -> LoopKernel:
+        sizes = self._scratch_bytes
+        return LoopKernel(tuple(self._stages), self._packings, sizes["shared"], sizes["private"])
+
+    def argument(self, position: int, dtype: str, name: str) -> Pointer:
+        return Pointer(Buffer(POINTER, 1, name, position), dtype)
+
+    def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
+        """A constant argument, rearranged at compile time."""
+        self._packings[position] = packing
+        return self.argument(position, FLOAT, name)
+
+    def scratch(self, name: str, size: int, scope: Scope, dtype: str = FLOAT) -> Pointer:
+        """Temporary memory: `shared` lasts through all stages, `private` through one work item."""
+        offset = self._scratch_bytes[scope]
+        self._scratch_bytes[scope] += round_up(size * np.dtype(dtype).itemsize, ALIGNMENT)
+        argument = self._shared_argument if scope == "shared" else None
+        return Pointer(Buffer(POINTER, 1, name, argument, offset), dtype)
+
+    def zeros(self, size: int) -> Pointer:
+        return Pointer(Table(POINTER, 1, FLOAT, (0.0,) * size), FLOAT)
+
+    def lookup(self, values: Sequence[int], position: Index, name: str) -> Expr:
+        """`values[position]`, for a position known only at run time."""
+        if len(set(values)) == 1:
+            return constant(values[0])
+        var = Var(INDEX, 1, name, min(values), max(values))
+        table = Pointer(Table(POINTER, 1, INDEX, tuple(values)), INDEX)
+        self._body.append(Let(var, (table + position).load()))
+        return var
+
+    def let(self, value: Expr, name: str = "t") -> Expr:
+        """Evaluate now, so that later uses neither repeat a load nor see later assignments."""
+        if isinstance(value, Const | Var):
+            return value
+        limits = bounds(value) if value.dtype == INDEX else ()
+        var = Var(value.dtype, value.lanes, name, *limits)
+        self._body.append(Let(var, value))
+        return var
+
+    def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
+        """Compute an address now, outside the loops that use it."""
+        return Pointer(self.let(pointer.address, name), pointer.dtype)
+
+    def register(self, initial: Expr, name: str = "acc") -> Register:
+        register = Register(initial.dtype, initial.lanes, name)
+        self.assign(register, initial)
+        return register
+
+    def assign(self, register: Register, value: Expr) -> None:
+        self._body.append(Assign(register, value))
+
+    def store(self, pointer: Pointer, value: Expr, stride: int = 1) -> None:
+        self._body.append(Store(pointer, value, stride))
+
+    def prefetch(self, pointer: Pointer) -> None:
+        self._body.append(Prefetch(pointer))
+
+    @contextmanager
+    def _inside(self, body: list[Statement]) -> Iterator[None]:
+        outer, self._body = self._body, body
+        yield
+        self._body = outer
+
+    def parallel(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
+        """Begin a stage with one work item for each index. Neighbours tend to share a thread."""
+        stage = Stage(variable("item", prod(extents)), prod(extents), [])
+        if stage.items:
+            self._stages.append(stage)
+            with self._inside(stage.body):
+                yield tuple(self.let(part, "i") for part in unravel(stage.item, extents))
+
+    def loop(self, stop: Index, start: Index = 0, name: str = "i") -> Iterator[Expr]:
+        first, end = constant(start), constant(stop)
+        count = static(end - first)
+        if count == 1:
+            yield first
+        elif bounds(end - first)[1] > 0:
+            loop = Loop(Var(INDEX, 1, name, bounds(first)[0], bounds(end)[1] - 1), first, end, [])
+            self._body.append(loop)
+            with self._inside(loop.body):
+                yield loop.var
+
+    def grid(self, extents: Sequence[Index], name: str = "i") -> Iterator[tuple[Expr, ...]]:
+        """Nested loops, the first outermost."""
+        if not extents:
+            yield ()
+            return
+        for outer in self.loop(extents[0], name=name):
+            for inner in self.grid(extents[1:], name):
+                yield (outer, *inner)
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        body: list[Statement] = []
+        if not isinstance(condition, Const):
+            self._body.append(If(condition, body))
+        elif condition.value:
+            body = self._body
+        with self._inside(body):
+            yield
+
+    def tiles(
+        self, extent: int, size: int, first: Index = 0, end: Index | None = None, name: str = "tile"
+    ) -> Iterator[Span]:
+        """Loop over tiles `first` to `end` of `extent`. A shorter last tile gets code of its own."""
+        whole, rest = divmod(extent, size)
+        end = constant(ceil_div(extent, size) if end is None else end)
+        if whole:
+            for tile in self.loop(minimum(end, whole) if rest else end, first, name):
+                yield Span(tile * size, size)
+        if rest:
+            with self.when((end > whole) & (constant(first) <= whole)):
+                yield Span(constant(whole * size), rest)
+
+    def tile(self, extent: int, size: int, number: Expr) -> Iterator[Span]:
+        """One tile of `extent`. A shorter last tile gets code of its own."""
+        whole, rest = divmod(extent, size)
+        if whole:
+            with self.when(number < whole):
+                yield Span(number * size, size)
+        if rest:
+            with self.when(number >= whole):
+                yield Span(constant(whole * size), rest)
+
+    def overlapping_tiles(self, extent: int, size: int, name: str = "tile") -> Iterator[Span]:
+        """Loop over equal tiles, the last moved back to fit. For work that is harmless to repeat."""
+        size = min(size, extent)
+        for tile in self.loop(ceil_div(extent, size), name=name):
+            yield Span(minimum(tile * size, extent - size), size)

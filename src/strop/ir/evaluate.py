@@ -1,0 +1,177 @@
+"""Evaluate tensor expressions with NumPy, stage by stage.
+
+This is the oracle for generated code and the engine of constant folding. It shares nothing with
+the code generator, and it sums floats in double precision.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from strop.ir.expr import INDEX, Call, Const, Expr, Linear, Var, split, static
+from strop.ir.loops import Array
+from strop.ir.rewrite import stages, walk
+from strop.ir.tensor import Read, Tensor, identity
+
+_LARGEST_TEMPORARY = 1 << 23  # elements; larger stages are evaluated in slices
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    return (a - np.fmod(a, b)) // b  # integers round toward zero, and x / 0 is 0
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "fma": lambda a, b, c: a * b + c,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": lambda a, b: np.where(b < a, b, a),
+    "max": lambda a, b: np.where(b > a, b, a),
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "within": lambda index, extent: (index >= 0) & (index < extent),
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "not": np.invert,
+    "select": np.where,
+    "cast": lambda value: value,
+}
+_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.fmax, "min": np.fmin}
+
+
+def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:
+    values = dict(inputs)
+    with np.errstate(all="ignore"):
+        for stage in stages(output):
+            if stage not in values:
+                values[stage] = _evaluate_stage(stage, values)
+    return values[output]
+
+
+def _evaluate_stage(stage: Tensor, values: Mapping[Tensor, Array]) -> Array:
+    assert stage.body is not None, f"no value was given for {stage.name}"
+    result = np.empty(stage.shape, stage.dtype)
+    ranges = {axis: range(axis.high + 1) for axis in stage.axes + stage.reduced}
+    if not all(ranges.values()):
+        if stage.reducer:
+            result[...] = _Region({}, values).value(identity(stage.reducer, stage.dtype))
+        return result
+    pending = [ranges]
+    while pending:
+        ranges = pending.pop()
+        if axis := _axis_to_halve(stage, ranges):
+            half = len(ranges[axis[0]]) // 2
+            pending += [ranges | {axis[0]: part} for part in (ranges[axis[0]][:half], ranges[axis[0]][half:])]
+        else:
+            window = tuple(slice(ranges[var].start, ranges[var].stop) for var in stage.axes)
+            result[window] = _Region(ranges, values).stage(stage)
+    return result
+
+
+def _factors(stage: Tensor) -> tuple[Expr, ...]:
+    """The two sides of a sum of products, which BLAS contracts without forming each product."""
+    body = stage.body
+    assert body is not None
+    is_product = isinstance(body, Call) and body.name == "mul" and body.dtype.startswith("float")
+    return body.args if isinstance(body, Call) and is_product and stage.reducer == "sum" else (body,)
+
+
+def _axis_to_halve(stage: Tensor, ranges: Mapping[Var, range]) -> list[Var]:
+    for factor in _factors(stage):
+        used = {node for node in walk(factor) if isinstance(node, Var)}
+        if math.prod(len(ranges[var]) for var in used) > _LARGEST_TEMPORARY:
+            divisible = [var for var in stage.axes if var in used and len(ranges[var]) > 1]
+            return sorted(divisible, key=lambda var: len(ranges[var]))[-1:]
+    return []
+
+
+class _Region:
+    """Evaluates expressions over a box of indices; each variable is one broadcast dimension."""
+
+    def __init__(self, ranges: Mapping[Var, range], values: Mapping[Tensor, Array]) -> None:
+        self.ranges, self.values = ranges, values
+        self.dimension: dict[Expr, int] = {var: position for position, var in enumerate(ranges)}
+        self.extents = tuple(map(len, ranges.values()))
+        self.known: dict[int, Array] = {}
+
+    def stage(self, stage: Tensor) -> Array:
+        factors = [self.value(factor) for factor in _factors(stage)]
+        if stage.reducer is None:
+            return factors[0]
+        summed = tuple(range(stage.rank, len(self.extents)))
+        if len(factors) == 2:
+            return self._contract(factors, stage.rank)
+        precise = np.float64 if stage.dtype.startswith("float") else stage.dtype
+        start = self.value(identity(stage.reducer, stage.dtype)).item()
+        elements = np.broadcast_to(factors[0], self.extents)
+        return np.asarray(_REDUCERS[stage.reducer].reduce(elements, summed, precise, initial=start))
+
+    def _contract(self, factors: list[Array], rank: int) -> Array:
+        operands: list[Any] = []
+        used: set[int] = set()
+        for factor in factors:
+            dimensions = [d for d, size in enumerate(factor.shape) if size > 1]
+            operands += [factor.squeeze().astype(np.float64), dimensions]
+            used.update(dimensions)
+        total = np.einsum(*operands, sorted(d for d in used if d < rank), optimize=True)
+        repeats = math.prod(size for d, size in enumerate(self.extents) if d >= rank and d not in used)
+        return np.reshape(total * repeats, [self.extents[d] if d in used else 1 for d in range(rank)])
+
+    def value(self, expr: Expr) -> Array:
+        if isinstance(expr, Const):
+            return self._typed(expr.value, expr.dtype)
+        if id(expr) not in self.known:
+            self.known[id(expr)] = self._typed(self._compute(expr), expr.dtype)
+        return self.known[id(expr)]
+
+    def _typed(self, value: Any, dtype: str) -> Array:
+        array = np.asarray(value).astype(np.int64 if dtype == INDEX else dtype, copy=False)
+        return array.reshape((1,) * len(self.extents)) if array.ndim == 0 else array
+
+    def _compute(self, expr: Expr) -> Any:
+        match expr:
+            case Var():
+                shape = [-1 if var is expr else 1 for var in self.ranges]
+                return np.arange(self.ranges[expr].start, self.ranges[expr].stop).reshape(shape)
+            case Linear():
+                return sum(self.value(atom) * coefficient for atom, coefficient in expr.terms) + expr.offset
+            case Call():
+                return PRIMITIVES[expr.name](*map(self.value, expr.args))
+        assert isinstance(expr, Read)
+        return self._read(self.values[expr.tensor], expr)
+
+    def _read(self, array: Array, read: Read) -> Array:
+        positions = [self.value(index) for index in read.indices]
+        for position, size in zip(positions, array.shape):
+            if position.min() < 0 or position.max() >= size:
+                raise IndexError(f"a definition reads outside {read.tensor.name}")
+        terms = [split(index)[0] for index in read.indices if static(index) is None]
+        if not all(isinstance(atom, Var) for part in terms for atom, _ in part):
+            return np.asarray(array[tuple(positions)])
+        # Indices that are linear in the variables are a strided view, which costs no copy.
+        shape, strides = [1] * len(self.extents), [0] * len(self.extents)
+        for index, stride in zip(read.indices, array.strides):
+            for atom, coefficient in split(index)[0]:
+                shape[self.dimension[atom]] = self.extents[self.dimension[atom]]
+                strides[self.dimension[atom]] += coefficient * stride
+        corner = array[(*(slice(position.flat[0], None) for position in positions), ...)]
+        return as_strided(corner, shape, strides, writeable=False)

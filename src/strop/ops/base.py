@@ -1,0 +1,65 @@
+"""What every operator provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from strop.errors import ShapeError
+from strop.ir.evaluate import evaluate
+from strop.ir.loops import Array
+from strop.ir.tensor import Shape, Tensor, TensorType, placeholder
+
+KINDS: dict[str, type["Op"]] = {}
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    """An operator with one output. Its fields are its attributes, in one canonical spelling.
+
+    The kind and the fields are stored in tuning records and decide a task's id, so they are part
+    of the database format. A new field needs a default, which is then left out of the id.
+    """
+
+    kind: ClassVar[str]
+    prefers_channels_last: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **settings: Any) -> None:
+        super().__init_subclass__(**settings)
+        if "kind" in vars(cls):
+            KINDS[cls.kind] = cls
+
+    @abstractmethod
+    def define(self, *inputs: Tensor) -> Tensor:
+        """The output as a tensor expression. Raises `ShapeError` if the inputs do not fit."""
+
+    def flops(self, *inputs: TensorType) -> int:
+        """Arithmetic operations by the plain algorithm."""
+        return max(tensor.size for tensor in (self.output_type(*inputs), *inputs))
+
+    def output_type(self, *inputs: TensorType) -> TensorType:
+        return self.define(*(placeholder(tensor.shape, tensor.dtype) for tensor in inputs)).type
+
+    def evaluate(self, *arrays: Array) -> Array:
+        inputs = [placeholder(array.shape, array.dtype.name) for array in arrays]
+        return evaluate(self.define(*inputs), dict(zip(inputs, arrays)))
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ShapeError(problem)
+
+
+def require_one_type(inputs: Sequence[Tensor]) -> None:
+    dtypes = sorted({tensor.dtype for tensor in inputs})
+    require(len(dtypes) == 1, f"the inputs must have one type, not {' and '.join(dtypes)}")
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise ShapeError(f"shapes {listed} cannot be broadcast together") from None

@@ -1,0 +1,99 @@
+"""Convolution and transposed convolution, in any number of dimensions. Bias is a separate addition."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from strop.ir.expr import Expr, all_of, equal, where
+from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
+from strop.ops.base import require, require_one_type
+from strop.ops.window import Windowed
+
+
+def _grouped_sum(
+    shape: Shape, groups: int, extents: Shape, product: Callable[[Expr, Expr, Indices, Indices], Expr]
+) -> Tensor:
+    """Sum `product(group, channel in the group, (image, *position), r)` over `r`."""
+    images, channels, *spatial = shape
+    per_group = channels // groups
+    sums = reduce(
+        "sum",
+        (images, groups, per_group, *spatial),
+        extents,
+        lambda i, r: product(i[1], i[2], (i[0], *i[3:]), r),
+    )
+    step = max(per_group, 1)
+    return compute(shape, lambda i: sums[i[0], i[1] // step, i[1] % step, *i[2:]])
+
+
+@dataclass(frozen=True)
+class Conv(Windowed):
+    """Inputs: x (batch, channels, *spatial) and weights (outputs, channels / groups, *kernel)."""
+
+    kind: ClassVar[str] = "conv"
+
+    groups: int = 1
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, weights = inputs
+        require_one_type(inputs)
+        self.check_geometry(x, weights.shape[2:])
+        outputs, depth = weights.shape[:2]
+        fits = self.groups > 0 and x.shape[1] == depth * self.groups and outputs % self.groups == 0
+        require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
+        padded = self.pad(x, 0, self.padded_extents(x.shape[2:]))
+
+        def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
+            value = padded[pixel[0], group * depth + r[0], *self.taps(pixel[1:], r[1:])]
+            return value * weights[group * (outputs // self.groups) + output, *r]
+
+        shape = (x.shape[0], outputs, *self.positions(x.shape[2:], weights.shape[2:]))
+        return _grouped_sum(shape, self.groups, weights.shape[1:], product)
+
+    def flops(self, *inputs: TensorType) -> int:
+        return 2 * self.output_type(*inputs).size * prod(inputs[1].shape[1:])
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Windowed):
+    """Inputs: x (batch, channels, *spatial) and weights (channels, outputs / groups, *kernel).
+
+    Input position `p` adds to output `p * stride + tap * dilation - pad`. Pads crop the output, and
+    a negative one extends it, which is how output padding is spelt.
+    """
+
+    kind: ClassVar[str] = "conv_transpose"
+
+    groups: int = 1
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, weights = inputs
+        require_one_type(inputs)
+        kernel = weights.shape[2:]
+        self.check_geometry(x, kernel)
+        fits = self.groups > 0 and x.shape[1] == weights.shape[0] and x.shape[1] % self.groups == 0
+        require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
+        depth, reach = x.shape[1] // self.groups, self.reach(kernel)
+        cropped = self.padded_extents((0,) * len(kernel))
+        spatial = [(n - 1) * s + r - crop for n, s, r, crop in zip(x.shape[2:], self.strides, reach, cropped)]
+        require(min(spatial) > 0, f"pads {list(self.pads)} leave nothing of the output")
+
+        def spread_element(i: Indices) -> Expr:
+            at = [index + pad - (r - 1) for index, pad, r in zip(i[2:], self.pads, reach)]
+            on_input = all_of(equal(index % stride, 0) for index, stride in zip(at, self.strides))
+            source = (*i[:2], *(index // stride for index, stride in zip(at, self.strides)))
+            return where(on_input, x.padded(source, 0), 0)
+
+        spread = compute((*x.shape[:2], *(n + r - 1 for n, r in zip(spatial, reach))), spread_element, "spread")
+
+        def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
+            channel = group * depth + r[0]
+            at = (p + (k - 1 - tap) * d for p, k, tap, d in zip(pixel[1:], kernel, r[1:], self.dilations))
+            return spread[pixel[0], channel, *at] * weights[channel, output, *r[1:]]
+
+        shape = (x.shape[0], weights.shape[1] * self.groups, *spatial)
+        return _grouped_sum(shape, self.groups, (depth, *kernel), product)
+
+    def flops(self, *inputs: TensorType) -> int:
+        return 2 * inputs[0].size * prod(inputs[1].shape[1:])

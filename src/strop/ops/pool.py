@@ -1,0 +1,77 @@
+"""Max and average pooling, in any number of dimensions."""
+
+from abc import ABC
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from strop.ir.expr import Expr, cast, constant, maximum, minimum
+from strop.ir.loops import ceil_div
+from strop.ir.tensor import Indices, Reducer, Shape, Tensor, TensorType, compute, identity, reduce
+from strop.ops.base import require
+from strop.ops.window import Windowed
+
+
+@dataclass(frozen=True)
+class Pool(Windowed, ABC):
+    reducer: ClassVar[Reducer]
+
+    kernel: Shape
+    ceil_mode: bool = False  # keep a last window that overhangs the padding, unless it begins there
+
+    def finish(self, total: Expr, position: Indices, spatial: Shape) -> Expr:
+        """The output at `position`, from the reduction of its window."""
+        return total
+
+    def positions(self, spatial: Shape, kernel: Shape) -> Shape:
+        if not self.ceil_mode:
+            return super().positions(spatial, kernel)
+        counts = []
+        axes = zip(spatial, self.padded_extents(spatial), self.reach(kernel), self.strides, self.pads)
+        for size, padded, reach, stride, pad in axes:
+            count = ceil_div(padded - reach, stride) + 1
+            counts.append(count - ((count - 1) * stride >= size + pad))
+        require(min(counts) > 0, f"a window of {list(kernel)} does not fit an input of {list(spatial)}")
+        return tuple(counts)
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        self.check_geometry(x, self.kernel)
+        counts = self.positions(x.shape[2:], self.kernel)
+        covered = tuple((n - 1) * s + r for n, s, r in zip(counts, self.strides, self.reach(self.kernel)))
+        padded = self.pad(x, identity(self.reducer, x.dtype), covered)
+        shape = (*x.shape[:2], *counts)
+        totals = reduce(self.reducer, shape, self.kernel, lambda i, r: padded[*i[:2], *self.taps(i[2:], r)])
+        return compute(shape, lambda i: self.finish(totals[i], i[2:], x.shape[2:]))
+
+    def flops(self, *inputs: TensorType) -> int:
+        return self.output_type(*inputs).size * prod(self.kernel)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    kind: ClassVar[str] = "max_pool"
+    reducer: ClassVar[Reducer] = "max"
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool):
+    kind: ClassVar[str] = "average_pool"
+    reducer: ClassVar[Reducer] = "sum"
+
+    count_pads: bool = False
+
+    def finish(self, total: Expr, position: Indices, spatial: Shape) -> Expr:
+        count = constant(1)
+        for axis, (at, padded) in enumerate(zip(position, self.padded_extents(spatial))):
+            low, high = (0, padded) if self.count_pads else (self.pads[axis], self.pads[axis] + spatial[axis])
+            first, end = taps_between(at * self.strides[axis], low, high, self.kernel[axis], self.dilations[axis])
+            count *= maximum(end - first, 0)
+        return total * (1 / cast(count, total.dtype))
+
+
+def taps_between(origin: Expr, low: int, high: int, taps: int, dilation: int) -> tuple[Expr, Expr]:
+    """The range of taps for which low <= origin + tap * dilation < high."""
+    return maximum((low - origin + dilation - 1) // dilation, 0), minimum(
+        (high - origin + dilation - 1) // dilation, taps
+    )

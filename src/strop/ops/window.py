@@ -1,0 +1,55 @@
+"""The geometry that convolution and pooling share."""
+
+from abc import ABC
+from dataclasses import dataclass
+from typing import ClassVar
+
+from strop.ir.expr import Value
+from strop.ir.tensor import Indices, Shape, Tensor, compute
+from strop.ops.base import Op, require
+
+
+@dataclass(frozen=True)
+class Windowed(Op, ABC):
+    """An operator that slides a window over the spatial axes of a (batch, channel, *spatial) tensor."""
+
+    prefers_channels_last: ClassVar[bool] = True
+
+    strides: Shape
+    dilations: Shape
+    pads: Shape  # the start of every spatial axis, then the end of every one
+
+    def check_geometry(self, x: Tensor, kernel: Shape) -> None:
+        rank = len(self.strides)
+        require(x.rank == rank + 2 > 2, f"a {rank}-D window needs an input of rank {rank + 2}, not {x.type}")
+        lengths = (len(kernel), len(self.dilations), len(self.pads) / 2)
+        require(lengths == (rank,) * 3, f"the kernel, dilations and pads must each cover {rank} axes")
+        require(min(*kernel, *self.strides, *self.dilations) > 0, "window sizes and steps must be positive")
+
+    def padded_extents(self, spatial: Shape) -> Shape:
+        rank = len(spatial)
+        return tuple(map(sum, zip(spatial, self.pads[:rank], self.pads[rank:])))
+
+    def reach(self, kernel: Shape) -> Shape:
+        """The extent of input that one window spans."""
+        return tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations))
+
+    def positions(self, spatial: Shape, kernel: Shape) -> Shape:
+        """How many whole windows fit along each axis."""
+        padded, reach = self.padded_extents(spatial), self.reach(kernel)
+        fits = all(size >= needed for size, needed in zip(padded, reach))
+        require(fits, f"a window of {list(reach)} does not fit a padded input of {list(padded)}")
+        return tuple((size - needed) // stride + 1 for size, needed, stride in zip(padded, reach, self.strides))
+
+    def pad(self, x: Tensor, fill: Value, extents: Shape) -> Tensor:
+        if extents == x.shape[2:] and not any(self.pads):
+            return x
+        return compute(
+            (*x.shape[:2], *extents),
+            lambda i: x.padded((*i[:2], *(at - pad for at, pad in zip(i[2:], self.pads))), fill),
+            "padded",
+        )
+
+    def taps(self, position: Indices, tap: Indices) -> Indices:
+        """Where a tap of the window at an output position lies in the padded input."""
+        return tuple(p * s + t * d for p, t, s, d in zip(position, tap, self.strides, self.dilations))
