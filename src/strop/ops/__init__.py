@@ -3,10 +3,12 @@
 from strop.ops.base import Op
 from strop.ops.conv import Conv, ConvTranspose
 from strop.ops.elementwise import Elementwise
+from strop.ops.indexing import Gather, Pad
 from strop.ops.matmul import MatMul
 from strop.ops.movement import Concat, Expand, Reshape, Slice, Transpose
 from strop.ops.pool import AveragePool, MaxPool, Pool
 from strop.ops.reduction import Reduce, Softmax
+from strop.ops.resize import Interpolate
 
 __all__ = [
     "AveragePool",
@@ -15,9 +17,12 @@ __all__ = [
     "ConvTranspose",
     "Elementwise",
     "Expand",
+    "Gather",
+    "Interpolate",
     "MatMul",
     "MaxPool",
     "Op",
+    "Pad",
     "Pool",
     "Reduce",
     "Reshape",

@@ -1,0 +1,71 @@
+"""Operators that pick elements by a rule that no view can show."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from strop.ir.expr import INDEX, Expr, cast, clamp, minimum
+from strop.ir.tensor import Indices, Shape, Tensor, compute
+from strop.ops.base import Op, require, require_one_type
+
+PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
+
+
+def data_index(value: Expr, extent: int) -> Expr:
+    """An index that was read from a tensor, clamped so that no data can lead outside a buffer."""
+    return clamp(cast(value, INDEX), 0, extent - 1)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Inputs: x and indices, whose axes take the place of `axis`. Indices count from the start."""
+
+    kind: ClassVar[str] = "gather"
+
+    axis: int
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, indices = inputs
+        axis, end = self.axis, self.axis + indices.rank
+        require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
+        require("int" in indices.dtype, f"indices must be integers, not {indices.dtype}")
+        require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
+
+        def element(i: Indices) -> Expr:
+            return x[*i[:axis], data_index(indices[i[axis:end]], x.shape[axis]), *i[end:]]
+
+        return compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element, self.kind)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Inputs: x and, in constant mode, the scalar to fill with."""
+
+    kind: ClassVar[str] = "pad"
+
+    pads: Shape  # the start of every axis, then the end of every one; none is negative
+    mode: PadMode = "constant"
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x = inputs[0]
+        require_one_type(inputs)
+        fits = len(self.pads) == 2 * x.rank and min(self.pads, default=0) >= 0
+        require(fits, f"pads {list(self.pads)} do not fit {x.type}")
+        shape = tuple(map(sum, zip(x.shape, self.pads, self.pads[x.rank :])))
+        has_source = self.mode == "constant" or all(old or not new for old, new in zip(x.shape, shape))
+        require(has_source, f"an empty axis of {x.type} has nothing to repeat in {self.mode} mode")
+
+        def element(i: Indices) -> Expr:
+            at = [index - pad for index, pad in zip(i, self.pads)]
+            if self.mode == "constant":
+                return x.padded(at, inputs[1][()])
+            return x[[a if old == new else self._inside(a, old) for a, old, new in zip(at, x.shape, shape)]]
+
+        return compute(shape, element, self.kind)
+
+    def _inside(self, index: Expr, extent: int) -> Expr:
+        if self.mode == "edge" or extent == 1:
+            return clamp(index, 0, extent - 1)
+        if self.mode == "wrap":
+            return index % extent
+        period = 2 * (extent - 1)
+        return minimum(index % period, period - index % period)
