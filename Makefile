@@ -1,0 +1,79 @@
+# Every target sets up .venv with what it needs.
+#
+#   make demo [MODEL=path] [TIME=30]                  tune a model and time it beside ONNX Runtime
+#   make test                                         run the tests
+#   make lint                                         check style, types and layers
+#   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
+#   make env                                          install the development tools and every peer
+#   make clean                                        remove what the above made, except .venv
+#
+# PYTHON=path chooses the interpreter for a new .venv.
+
+# Recipes read these from the environment, so that neither make nor the shell interprets a path.
+override MODEL := $(value MODEL)
+override MODELS := $(value MODELS)
+override TIME := $(value TIME)
+override THREADS := $(value THREADS)
+override PYTHON := $(value PYTHON)
+export MODEL MODELS TIME THREADS PYTHON
+
+PY := .venv/bin/python
+INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+
+.PHONY: demo test lint bench env clean has-models
+.NOTPARALLEL:
+
+demo: .venv/.has-strop
+	@mkdir -p build
+	$(PY) -m strop tune "$${MODEL:-zoo:resnet18}" --time "$${TIME:-30}" --db build/demo.db
+	$(PY) -m strop bench "$${MODEL:-zoo:resnet18}" --db build/demo.db --vs onnxruntime
+
+test: .venv/.has-tools
+	$(PY) -m pytest -n 2
+
+lint: .venv/.has-tools
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy src benchmarks
+	$(PY) .venv/bin/lint-imports
+
+bench: has-models .venv/.has-openvino
+	@$(PY) benchmarks/compare.py --time "$${TIME:-60}" --threads "$${THREADS:-1,2}" -- "$$MODELS"
+
+has-models:
+	@test -n "$$MODELS" || { echo "Say which models to compare: make bench MODELS=folder" >&2; exit 2; }
+
+env: .venv/.has-tools .venv/.has-openvino
+
+clean:
+	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
+	find src tests benchmarks -name __pycache__ -prune -exec rm -rf {} +
+
+# pip is the last thing that venv installs, so a half-made environment is made again.
+.venv/bin/pip:
+	@if [ -n "$$PYTHON" ]; then set -- "$$PYTHON"; else set -- python3 python3.13 python3.12 python3.11; fi; \
+	for python; do \
+		"$$python" $(NEW_ENOUGH) || continue; \
+		echo "Creating .venv with $$python" >&2; \
+		"$$python" -m venv .venv && exit; \
+		echo "Could not create .venv. On Debian and Ubuntu, install python3-venv." >&2; exit 1; \
+	done; \
+	echo "Strop needs Python 3.11 or newer, but $$1 is $$("$$1" -V 2>&1 | grep '^Python' || echo missing)." >&2; \
+	echo "Install a newer one, or name it: make PYTHON=/path/to/python3.11" >&2; exit 1
+
+.venv/.has-strop: pyproject.toml constraints.txt | .venv/bin/pip
+	@echo "Installing Strop and ONNX Runtime" >&2
+	@$(INSTALL) --editable . onnxruntime
+	@touch $@
+
+.venv/.has-tools: .venv/.has-strop
+	@echo "Installing the development tools" >&2
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# Besides NumPy, OpenVINO depends only on its usage reporting, and works without it.
+.venv/.has-openvino: .venv/.has-strop
+	@echo "Installing OpenVINO" >&2
+	@$(INSTALL) --no-deps openvino
+	@touch $@

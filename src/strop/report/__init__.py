@@ -1,0 +1,1 @@
+"""What Strop shows people: comparisons with other engines, and their tables."""

@@ -1,0 +1,115 @@
+"""The engines that can be compared, each loaded at its fastest float32 settings.
+
+To add a peer, write its loader and list it in PEERS under the name of its Python module.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import TypeAlias
+
+from strop.errors import InputError
+from strop.ir.loops import Array
+from strop.runtime import load_model
+
+STROP = "strop"
+
+Feeds: TypeAlias = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Session:
+    """A loaded model, bound to its inputs. `run` is all that is timed."""
+
+    version: str
+    output_names: Sequence[Iterable[str]]  # an engine may know one output by several names
+    run: Callable[[], Sequence[Array]]
+
+
+Loader: TypeAlias = Callable[[str, Feeds, int], Session]
+PeerLoader: TypeAlias = Callable[[ModuleType, str, Feeds, int], Session]
+
+
+def _load_strop(path: str, feeds: Feeds, threads: int) -> Session:
+    model = load_model(path, threads=threads)
+    names = [[output.name] for output in model.get_outputs()]
+    return Session(importlib.metadata.version(STROP), names, lambda: model.run(None, feeds))
+
+
+def _load_onnxruntime(ort: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    create = partial(ort.InferenceSession, path, options, providers=["CPUExecutionProvider"])
+    session = create()
+
+    # Strop compiles for fixed shapes, so its peers get to know them too.
+    sizes: dict[str, set[int]] = defaultdict(set)
+    for value in session.get_inputs():
+        for dimension, size in zip(value.shape, feeds[value.name].shape):
+            if isinstance(dimension, str):
+                sizes[dimension].add(size)
+    for dimension, seen in sizes.items():
+        if len(seen) == 1:  # some exporters give unrelated dimensions one name
+            options.add_free_dimension_override_by_name(dimension, *seen)
+    if sizes:
+        session = create()
+
+    names = [output.name for output in session.get_outputs()]
+    return Session(ort.__version__, [[name] for name in names], lambda: session.run(names, feeds))
+
+
+def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+    core = ov.Core()
+    model = core.read_model(path)
+    # OpenVINO drops inputs that nothing reads.
+    used = {name: feeds[name] for port in model.inputs for name in port.get_names() if name in feeds}
+    if model.is_dynamic():
+        model.reshape({name: ov.PartialShape(list(array.shape)) for name, array in used.items()})
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bfloat16 or float16 on some processors
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    compiled = core.compile_model(model, "CPU", settings)
+    if compiled.get_property("INFERENCE_NUM_THREADS") < threads:
+        # The latency hint stops at one thread a core, while the other engines use all that were asked for.
+        compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
+    request = compiled.create_infer_request()
+    return Session(
+        ov.__version__.partition("-")[0],
+        [port.get_names() for port in compiled.outputs],
+        lambda: request.infer(used, share_inputs=True, share_outputs=True).to_tuple(),
+    )
+
+
+PEERS: Mapping[str, PeerLoader] = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+
+
+def check_peers(peers: Iterable[str]) -> None:
+    """Raise InputError unless every peer is known and installed. Imports none of them."""
+    remedy = "run pip install '.[bench]' in Strop's checkout"
+    for peer in peers:
+        if peer not in PEERS:
+            raise InputError(f"unknown peer {peer!r}: choose from {', '.join(PEERS)} (to get them, {remedy})")
+        if importlib.util.find_spec(peer) is None:
+            raise InputError(f"{peer} is not installed: {remedy}")
+
+
+def import_engine(name: str) -> Loader:
+    """Import an engine with its usage reporting off. This changes the process, so only workers call it."""
+    if name == STROP:
+        return _load_strop
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # Importing openvino reports the import through this package, and uses a stub if it cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    return partial(PEERS[name], importlib.import_module(name))

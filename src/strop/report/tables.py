@@ -1,0 +1,59 @@
+"""Results as tables for the terminal."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from strop.compiler.accuracy import BUDGET
+from strop.report.bench import Comparison, Match
+
+
+def milliseconds(seconds: float) -> str:
+    """Three significant digits or more, with no exponent."""
+    value = seconds * 1e3
+    decimals = next((places for places in range(5) if value >= 10 ** (2 - places)), 5)
+    return f"{value:.{decimals}f}"
+
+
+def comparison_table(comparison: Comparison) -> RenderableType:
+    """A row for each engine. Ratios and errors are those of the last compiled model."""
+    subject = comparison.matches[-1].name if comparison.matches else None
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Engine", overflow="fold")
+    headings = ["Median ms", "Quartiles", "Runs"]
+    for heading in [*headings, "Strop's speed", "Error"] if subject else headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+
+    for timing in comparison.timings:
+        match = comparison.match(timing.name, subject) if subject else None
+        table.add_row(
+            Text.assemble(timing.name, " ", (timing.version, "dim")),
+            milliseconds(timing.median_s),
+            f"{milliseconds(timing.lower_quartile_s)}-{milliseconds(timing.upper_quartile_s)}",
+            str(timing.runs),
+            *(_match_cells(match) if match else ()),
+        )
+    return Group(table, *_notes(comparison))
+
+
+def _match_cells(match: Match) -> tuple[Text, Text]:
+    return (
+        Text(f"{match.speedup:.2f}x", "bold green" if match.speedup >= 1 else "bold yellow"),
+        Text(f"{match.error:.1e}", "" if match.within_budget else "bold red"),
+    )
+
+
+def _notes(comparison: Comparison) -> list[Text]:
+    summary = f"{comparison.threads} thread{'s' * (comparison.threads != 1)}, {comparison.rounds} rounds."
+    if comparison.matches:
+        summary += f" Error is a share of the largest output (budget {BUDGET:.0e})."
+    return [
+        Text(summary, "dim"),
+        *(
+            Text(f"{match.name} and {match.peer} disagree by more than the budget.", "bold red")
+            for match in comparison.matches
+            if not match.within_budget
+        ),
+        *(Text(f"{peer.name} refused the model: {peer.reason}", "yellow") for peer in comparison.refusals),
+    ]

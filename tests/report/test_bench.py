@@ -1,0 +1,161 @@
+import importlib.util
+import math
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+from onnx import numpy_helper
+
+import strop
+from strop.errors import InputError
+from strop.report.bench import MIN_ROUNDS, compare, compare_many, speedup
+
+
+def run(tiny, peers, threads=1, seconds=0.0):
+    return compare(tiny.compiled, tiny.onnx_file, tiny.feeds, peers, threads, seconds)
+
+
+def workers(parent):
+    return [child for child in parent.children() if "strop.report.worker" in child.cmdline()]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def fake_module(tmp_path, monkeypatch):
+    """Put a module ahead of the installed ones, for workers too."""
+    monkeypatch.syspath_prepend(tmp_path)
+    return lambda name, source: (tmp_path / f"{name}.py").write_text(source)
+
+
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+def test_a_peer_is_timed_and_agrees(tiny, need, peer):
+    need(peer)
+    comparison = run(tiny, [peer, peer], threads=2, seconds=0.2)
+    assert [timing.name for timing in comparison.timings] == ["strop", peer]
+    for timing in comparison.timings:
+        assert 0 < timing.lower_quartile_s <= timing.median_s <= timing.upper_quartile_s
+        assert timing.runs >= comparison.rounds >= MIN_ROUNDS
+        assert timing.version[0].isdigit()
+    assert 0 < comparison.match(peer).speedup < math.inf
+    assert comparison.within_budget
+    assert not workers(psutil.Process())
+
+
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+def test_open_dimensions_an_unused_input_and_several_outputs(tmp_path, need, peer):
+    need(peer)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[n, 4] x, float[2] unused) => (float[n, 4] z, float[n, 4] a) { z = Relu(x) a = Add(x, z) }
+    """)
+    onnx.save(model, tmp_path / "m.onnx")
+    strop.compile(model, shapes={"x": (3, 4)}, db=tmp_path / "db").save(tmp_path / "m.strop")
+    feeds = {"x": np.arange(-6, 6, dtype=np.float32).reshape(4, 3).T, "unused": np.zeros(2, np.float32)}
+    assert compare(tmp_path / "m.strop", tmp_path / "m.onnx", feeds, [peer], 1, 0).match(peer).error == 0
+
+
+def test_several_builds_meet_each_other(tiny):
+    comparison = compare_many({"old": tiny.compiled, "new": tiny.compiled}, None, tiny.feeds, [], 1, 0)
+    assert [(match.name, match.peer, match.error) for match in comparison.matches] == [("new", "old", 0)]
+
+
+def test_other_weights_are_outside_the_budget(tiny, need, tmp_path):
+    need("onnxruntime")
+    model = onnx.load(tiny.onnx_file)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * 2, tensor.name))
+    onnx.save(model, tmp_path / "other.onnx")
+    comparison = run(replace(tiny, onnx_file=tmp_path / "other.onnx"), ["onnxruntime"])
+    assert comparison.match("onnxruntime").error > 0.01
+    assert not comparison.within_budget
+
+
+def test_peers_that_refuse_or_die_are_reported(tiny, need, tmp_path, fake_module):
+    need("onnxruntime")
+    fake_module("openvino", "import os; print('out of luck', flush=True); os._exit(7)")
+    (tmp_path / "bad.onnx").write_text("not a model")
+    comparison = run(replace(tiny, onnx_file=tmp_path / "bad.onnx"), ["onnxruntime", "openvino"])
+    assert [timing.name for timing in comparison.timings] == ["strop"]
+    refused, died = comparison.refusals
+    assert (refused.name, died.name) == ("onnxruntime", "openvino")
+    assert "bad.onnx" in refused.reason
+    assert died.reason == "its process died (exit status 7): out of luck"
+
+
+def test_openvino_never_imports_its_usage_reporting(tiny, need, fake_module, tmp_path):
+    need("openvino")
+    marker = tmp_path / "imported"
+    fake_module("openvino_telemetry", f"open({str(marker)!r}, 'w').close()")
+    assert run(tiny, ["openvino"]).match("openvino")
+    assert not marker.exists()
+
+
+def test_workers_end_when_the_parent_is_killed(tiny, fake_module, tmp_path):
+    marker = tmp_path / "loading"
+    fake_module("onnxruntime", f"import time; open({str(marker)!r}, 'w').close(); time.sleep(120)")
+    script = tmp_path / "unguarded.py"
+    script.write_text(
+        "import sys, numpy\n"
+        "from strop.report.bench import compare\n"
+        "compare(*sys.argv[1:], {'x': numpy.zeros((1, 3, 32, 32), 'f')}, ['onnxruntime'], 2, 1)\n"
+    )
+    with subprocess.Popen([sys.executable, script, tiny.compiled, tiny.onnx_file]) as parent:
+        try:
+            wait_for(lambda: marker.exists() or parent.poll() is not None)
+            children = workers(psutil.Process(parent.pid))
+        finally:
+            parent.kill()
+    assert len(children) == 2  # one idle, one busy
+    wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_wrong_feeds_are_bad_input(tiny):
+    with pytest.raises(InputError, match="x"):
+        run(replace(tiny, feeds={"x": np.zeros(3, np.float32)}), [])
+    assert not workers(psutil.Process())
+
+
+def test_a_missing_peer_gets_the_install_command(tiny, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"openvino is not installed: run pip install '\.\[bench\]'"):
+        run(tiny, ["openvino"])
+
+
+@pytest.mark.parametrize(
+    ("peers", "threads", "seconds", "message"),
+    [
+        (["abacus"], 1, 0, "unknown peer 'abacus': choose from onnxruntime, openvino"),
+        (["onnxruntime"], 1, 0, "give the ONNX file"),
+        ([], 0, 0, "threads must be at least 1"),
+        ([], 1, math.nan, "0 or more seconds"),
+    ],
+)
+def test_bad_requests(tiny, fake_module, peers, threads, seconds, message):
+    fake_module("onnxruntime", "")
+    with pytest.raises(InputError, match=message):
+        compare(tiny.compiled, None, tiny.feeds, peers, threads, seconds)
+
+
+def test_a_ratio_ignores_slow_spells_and_stray_runs():
+    ours = [[1, 1, 50], [10], [10], [30]]
+    theirs = [[2], [20, 20], [20], [2]]
+    assert speedup(ours, theirs) == 2

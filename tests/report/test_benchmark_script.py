@@ -1,0 +1,49 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compare.py"
+
+
+def benchmark(*arguments):
+    command = [sys.executable, SCRIPT, "--threads", "1", "--seconds", "0", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_folder_is_tuned_and_compared_past_a_bad_model(tiny, need, tmp_path):
+    need("onnxruntime")
+    (tmp_path / "broken.onnx").write_text("not a model")
+    shutil.copy(tiny.onnx_file, tmp_path)
+    done = benchmark(tmp_path, "--time", "2", "--vs", "onnxruntime", "--json", tmp_path / "out.json")
+    assert done.returncode == 1
+    assert "broken, threads=1: FAILED" in done.stdout
+
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [failure["model"] for failure in saved["failures"]] == ["broken"], done.stdout
+    (result,) = saved["results"]
+    assert result["tuning"]["wall_s"] >= result["tuning"]["seconds"] > 0
+    matches = {(match["name"], match["peer"]): match for match in result["comparison"]["matches"]}
+    assert set(matches) == {("untuned", "onnxruntime"), ("tuned", "onnxruntime"), ("tuned", "untuned")}
+    assert all(match["within_budget"] for match in matches.values())
+    assert f"| {matches['tuned', 'onnxruntime']['speedup']:.2f}x |" in done.stdout
+
+
+def test_no_tuning_and_no_peers():
+    done = benchmark("zoo:tiny", "--time", "0", "--vs", "", "--shapes", "elsewhere:1x2")
+    assert done.returncode == 0, done.stderr
+    assert "| Model | untuned ms | untuned error |" in done.stdout
+    assert "unchecked" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["absent"], "absent: no such file"), (["zoo:tiny", "--only", "huge"], "no model is called huge")],
+)
+def test_bad_usage(arguments, message):
+    done = benchmark("--vs", "", *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr

@@ -1,0 +1,37 @@
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from strop.report.messages import Packed, Ready, receive, send
+from strop.report.worker import time_runs
+
+
+@pytest.mark.parametrize("array", [np.array(1.5), np.zeros((0, 3), np.int64), np.eye(2, 3, dtype=bool).T])
+def test_arrays_cross_a_pipe(array):
+    pipe = io.BytesIO()
+    send(pipe, Ready("1", 0.0, {"y": Packed.of(array)}))
+    data = pipe.getvalue()
+    np.testing.assert_array_equal(receive(io.BytesIO(data)).outputs["y"].unpack(), array, strict=True)
+    assert receive(io.BytesIO(data[:-1])) is None
+
+
+def test_a_turn_has_one_run_at_least_and_a_limit():
+    assert len(time_runs(lambda: None, 0)) == 1
+    assert len(time_runs(lambda: None, 60, limit=5)) == 5
+
+
+def test_a_process_that_keeps_burning_is_not_taken_for_idle():
+    script = (
+        "import itertools, time\n"
+        "from strop.report.worker import wait_until_idle\n"
+        "wait_until_idle()\n"
+        "print('idle')\n"
+        "time.process_time = itertools.count().__next__\n"
+        "wait_until_idle(0.05)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "idle\n"
+    assert "still busy 0.05 s after a run" in done.stderr
