@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from strop.errors import ModelError, UnsupportedError
+from strop.errors import UnsupportedError
 from strop.frontend.folding import Folder
 from strop.frontend.order import node_name
+from strop.frontend.refusals import invalid, unsupported
 from strop.frontend.tensors import read_array
 from strop.graph.graph import Constant, Input, Node, Value
 from strop.ir.loops import Array
@@ -18,14 +19,6 @@ from strop.ops import Elementwise, Op, Reshape
 from strop.ops.base import require
 
 Choice = TypeVar("Choice", bound=str)
-
-
-def invalid(problem: str) -> ModelError:
-    return ModelError(f"{problem}. The model is not valid ONNX: export it again")
-
-
-def unsupported(feature: str, remedy: str = "Export the model without it") -> UnsupportedError:
-    return UnsupportedError(f"Strop does not support {feature}. {remedy}")
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -57,11 +57,11 @@ def _declare(info: onnx.ValueInfoProto) -> _Declared:
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(
-            f"input {info.name!r} is of {kind.replace('_', ' ')}. Export the model with plain tensors as inputs"
+            f"input {info.name!r} is of {kind.replace('_', ' ')}. Export the model with tensors as inputs"
         )
     tensor = info.type.tensor_type
     dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or _UNNAMED
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or _UNNAMED
         for dim in tensor.shape.dim
     )
     dtype = read_dtype(tensor.elem_type, f"input {info.name!r}")

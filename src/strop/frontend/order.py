@@ -4,11 +4,12 @@ from collections.abc import Collection
 
 import onnx
 
-from strop.errors import ModelError
+from strop.frontend.refusals import invalid
 
 
 def node_name(node: onnx.NodeProto) -> str:
-    return node.name or next((name for name in node.output if name), node.op_type)
+    # Protobuf returns bytes for a name that is not UTF-8.
+    return str(node.name or next(filter(None, node.output), node.op_type))
 
 
 def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.NodeProto]:
@@ -21,15 +22,13 @@ def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.No
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
             if name in producers or name in given:
-                raise _invalid(
-                    f"value {name!r} is defined twice, the second time by node {node_name(node)!r}"
-                )
+                raise invalid(f"value {name!r} is defined twice, the second time by node {node_name(node)!r}")
             producers[name] = position
 
     def sources(names: Collection[str], reader: str) -> list[int]:
         for name in names:
             if name not in producers and name not in given:
-                raise _invalid(f"{reader} needs the value {name!r}, which nothing defines")
+                raise invalid(f"{reader} needs the value {name!r}, which nothing defines")
         return [producers[name] for name in names if name in producers]
 
     needs: dict[int, list[int]] = {}
@@ -49,12 +48,8 @@ def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.No
         if not waiting:
             ordered[position] = nodes[position]
         elif position in entered:
-            raise _invalid(f"node {node_name(nodes[position])!r} depends on its own output through a cycle")
+            raise invalid(f"node {node_name(nodes[position])!r} depends on its own output through a cycle")
         else:
             entered.add(position)
             pending += [position, *waiting]
     return list(ordered.values())
-
-
-def _invalid(problem: str) -> ModelError:
-    return ModelError(f"{problem}. The model is not valid ONNX: export it again")

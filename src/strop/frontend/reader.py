@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 import onnx
 
 from strop.errors import ModelError, StropError, UnsupportedError
-from strop.frontend.context import NodeContext, invalid, unsupported
+from strop.frontend.context import NodeContext
 from strop.frontend.converters import CONVERTERS
 from strop.frontend.folding import Folder
 from strop.frontend.inputs import read_inputs
 from strop.frontend.order import needed_nodes, node_name
+from strop.frontend.refusals import invalid, unsupported
 from strop.frontend.source import Source, load_proto
 from strop.frontend.tensors import read_array
 from strop.graph.graph import Constant, Graph, Node, Value
@@ -24,6 +25,8 @@ def read_model(source: Source, shapes: Mapping[str, Sequence[int]] | None = None
     graph = model.graph
     if not graph.output:
         raise invalid("the graph has no outputs")
+    if any(isinstance(info.name, bytes) for info in (*graph.input, *graph.output)):
+        raise invalid("the name of an input or output is not UTF-8 text")
     if graph.sparse_initializer:
         raise unsupported("sparse initializers", "Export the model with dense weights")
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -52,7 +55,7 @@ def read_model(source: Source, shapes: Mapping[str, Sequence[int]] | None = None
 def _standard_opset(model: onnx.ModelProto) -> int:
     for entry in model.opset_import:
         if entry.domain in _STANDARD_DOMAINS and entry.version > 0:
-            return entry.version
+            return int(entry.version)
     raise invalid("the model declares no opset for the standard operators")
 
 

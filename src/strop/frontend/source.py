@@ -1,7 +1,9 @@
 """From a path, bytes or a zoo name to an ONNX model with all its data in memory."""
 
+import mmap
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -55,9 +57,13 @@ def load_proto(source: Source) -> onnx.ModelProto:
     return model
 
 
-def _read_file(path: Path) -> bytes:
+def _read_file(path: Path) -> bytes | memoryview:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            # Mapping spares a copy of the weights, but pipes and empty files cannot be mapped.
+            with suppress(OSError, ValueError):
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return file.read()
     except FileNotFoundError:
         raise ModelError(
             f"{path} does not exist. Give the path of an .onnx file, or a built-in model such as zoo:resnet18"
@@ -68,7 +74,7 @@ def _read_file(path: Path) -> bytes:
         raise ModelError(f"{path} cannot be read ({error}). Check the path and its permissions") from None
 
 
-def _parse(data: bytes, label: str) -> onnx.ModelProto:
+def _parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{label} is empty. Copy or export it again")
     model = onnx.ModelProto()

@@ -8,7 +8,7 @@ from strop.errors import ModelError, UnsupportedError
 from strop.ir.loops import Array
 from strop.ops.elementwise import DTYPES
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
+_DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from strop.frontend.context import NodeContext, invalid
+from strop.frontend.context import NodeContext
 from strop.frontend.converters.registry import converts
+from strop.frontend.refusals import invalid
 from strop.graph.graph import Constant, Value
 from strop.ops import Expand
 from strop.ops.base import require

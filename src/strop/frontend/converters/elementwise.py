@@ -5,8 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from strop.frontend.context import NodeContext, normalize_axis, unsupported
+from strop.frontend.context import NodeContext, normalize_axis
 from strop.frontend.converters.registry import BOOLS, FLOAT32, FLOATS, NUMBERS, converts, typed
+from strop.frontend.refusals import unsupported
 from strop.frontend.tensors import read_dtype
 from strop.graph.graph import Value
 from strop.ops.base import require

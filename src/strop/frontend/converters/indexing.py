@@ -3,9 +3,10 @@
 import numpy as np
 
 from strop.errors import ShapeError
-from strop.frontend.context import NodeContext, invalid, normalize_axes, normalize_axis
+from strop.frontend.context import NodeContext, normalize_axes, normalize_axis
 from strop.frontend.converters.movement import take_ranges
 from strop.frontend.converters.registry import converts
+from strop.frontend.refusals import invalid
 from strop.graph.graph import Constant, Value
 from strop.ops import Gather, Pad
 from strop.ops.base import require
@@ -50,10 +51,13 @@ def pad(node: NodeContext) -> Value:
     require(len(amounts) == 2 * len(axes), f"pads {list(amounts)} must be two for each of {len(axes)} axes")
     pads, kept = [0] * (2 * rank), {}
     for axis, start, end in zip(axes, amounts, amounts[len(axes) :]):
-        # Negative pads crop, and they do so before the rest is padded.
-        kept[axis] = range(max(-start, 0), x.shape[axis] - max(-end, 0))
-        require(kept[axis].start <= kept[axis].stop, f"pads {list(amounts)} remove more than all of {x.type}")
-        pads[axis], pads[rank + axis] = max(start, 0), max(end, 0)
+        # Negative pads crop first. A crop that goes past the data eats into the other end's padding.
+        size = x.shape[axis]
+        require(size + start + end >= 0, f"pads {list(amounts)} remove more than all of {x.type}")
+        kept[axis] = range(max(-start, 0), size - max(-end, 0))
+        added = size + start + end - len(kept[axis])
+        pads[axis] = min(max(start, 0), added)
+        pads[rank + axis] = added - pads[axis]
     x = take_ranges(node, x, kept)
     if not any(pads):
         return x

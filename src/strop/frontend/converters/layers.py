@@ -1,15 +1,14 @@
 """Matrix products and batch normalisation."""
 
-from strop.frontend.context import NodeContext, unsupported
+from strop.frontend.context import NodeContext
 from strop.frontend.converters.registry import FLOATS, NUMBERS, converts, typed
+from strop.frontend.refusals import unsupported
 from strop.graph.graph import Value
 from strop.ops import MatMul, Transpose
 from strop.ops.base import require
 
 
-@converts("MatMul")
-def matmul(node: NodeContext) -> Value:
-    a, b = typed(node.input(0), NUMBERS), node.input(1)
+def _product(node: NodeContext, a: Value, b: Value) -> Value:
     # A vector acts as one row on the left or one column on the right, and that axis is then dropped.
     left = node.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
     right = node.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
@@ -17,6 +16,16 @@ def matmul(node: NodeContext) -> Value:
     rows = a.shape[-2:-1]
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
     return node.reshape(product, (*product.shape[:-2], *rows, *columns))
+
+
+@converts("MatMul")
+def matmul(node: NodeContext) -> Value:
+    return _product(node, typed(node.input(0), NUMBERS), node.input(1))
+
+
+def _transposed(node: NodeContext, x: Value) -> Value:
+    rank = len(x.shape)
+    return x if rank < 2 else node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), x)
 
 
 def _scaled(node: NodeContext, x: Value, attribute: str) -> Value:
@@ -29,17 +38,18 @@ def _scaled(node: NodeContext, x: Value, attribute: str) -> Value:
 @converts("Gemm")
 def gemm(node: NodeContext) -> Value:
     a, b, c = typed(node.input(0), NUMBERS), node.input(1), node.optional(2)
-    require(len(a.shape) == len(b.shape) == 2, f"{a.type} and {b.type} must both be matrices")
+    require(len(b.shape) == 2, f"the second input must be a matrix, not {b.type}")
+    require(len(a.shape) == 2 or node.opset >= 29, f"the first input must be a matrix, not {a.type}")
     if node.opset < 7:
         node.ignore("broadcast")  # it only permits what later opsets always do
     if node.flag("transA"):
-        a = node.emit(Transpose((1, 0)), a)
+        a = _transposed(node, a)
     if node.flag("transB"):
-        b = node.emit(Transpose((1, 0)), b)
-    product = _scaled(node, node.emit(MatMul(), a, b), "alpha")
+        b = _transposed(node, b)
+    product = _scaled(node, _product(node, a, b), "alpha")
     if node.real("beta", 1) == 0 or c is None:
         return product
-    bias = node.reshape(c, (1, *c.shape)) if len(c.shape) == 1 else c
+    bias = node.reshape(c, (1,) * (len(product.shape) - 1) + c.shape) if len(c.shape) == 1 else c
     result = node.apply("add", product, _scaled(node, bias, "beta"))
     require(result.shape == product.shape, f"the bias {c.type} is larger than the product {product.type}")
     return result

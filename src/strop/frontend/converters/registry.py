@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from strop.frontend.context import NodeContext, unsupported
+from strop.frontend.context import NodeContext
+from strop.frontend.refusals import unsupported
 from strop.graph.graph import Value
 from strop.ops.elementwise import DTYPES
 

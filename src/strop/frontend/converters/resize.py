@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.frontend.context import NodeContext, invalid, normalize_axes, unsupported
+from strop.frontend.context import NodeContext, normalize_axes
 from strop.frontend.converters.registry import FLOATS, converts, typed
+from strop.frontend.refusals import invalid, unsupported
 from strop.graph.graph import Constant, Value
 from strop.ir.loops import Array
 from strop.ops import Gather, Interpolate
@@ -23,9 +24,10 @@ _COORDINATE_MODES = (
     "asymmetric",
     "tf_half_pixel_for_nn",
 )
+_TIE = 1e-6  # a coordinate this close to halfway is taken to be halfway
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -54,7 +56,7 @@ class _Stretch:
                 return (at + 0.5) / self.scale
             case "half_pixel_symmetric":
                 offset = self.old / 2 * (1 - self.new / (self.scale * self.old))
-                return offset + (at + 0.5) / self.scale - 0.5
+                return (offset + (at.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32)
         return (at + 0.5) / self.scale - 0.5
 
 

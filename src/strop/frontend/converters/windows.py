@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from strop.frontend.context import NodeContext, invalid, unsupported
+from strop.frontend.context import NodeContext
 from strop.frontend.converters.registry import FLOATS, NUMBERS, converts, typed
+from strop.frontend.refusals import invalid, unsupported
 from strop.graph.graph import Value
 from strop.ir.tensor import Shape
 from strop.ops import AveragePool, Conv, ConvTranspose, MaxPool
