@@ -80,6 +80,8 @@ class Expr(Struct, frozen=True, cache_hash=True):
         return apply("or", self, other)
 
     def __invert__(self) -> Expr:
+        if isinstance(self, Const) and self.dtype == BOOL:
+            return FALSE if self.value else TRUE
         return apply("not", self)
 
     def __bool__(self) -> bool:
@@ -236,6 +238,14 @@ def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
         return whole + low // divisor, rest - low // divisor * divisor
     args = (rest, Const(INDEX, 1, divisor))
     return whole + Call(INDEX, rest.lanes, "floordiv", args), Call(INDEX, rest.lanes, "mod", args)
+
+
+def ravel(index: Iterable[Index], extents: Iterable[Index]) -> Expr:
+    """The row-major position of an index."""
+    position = constant(0)
+    for at, extent in zip(index, extents, strict=True):
+        position = position * extent + at
+    return position
 
 
 def unravel(flat: Index, extents: Iterable[int]) -> tuple[Expr, ...]:

@@ -85,7 +85,9 @@ class ConvTranspose(Windowed):
             source = (*i[:2], *(index // stride for index, stride in zip(at, self.strides)))
             return where(on_input, x.padded(source, 0), 0)
 
-        spread = compute((*x.shape[:2], *(n + r - 1 for n, r in zip(spatial, reach))), spread_element, "spread")
+        spread = compute(
+            (*x.shape[:2], *(n + r - 1 for n, r in zip(spatial, reach))), spread_element, "spread"
+        )
 
         def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
             channel = group * depth + r[0]

@@ -52,7 +52,9 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
-    **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")},
+    **{
+        name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")
+    },
     **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in DTYPES},
 }
 

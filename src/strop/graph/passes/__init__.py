@@ -1,0 +1,1 @@
+"""Graph-to-graph passes, one a file. `graph.pipeline` puts them in order."""

@@ -1,0 +1,86 @@
+"""Fold per-channel scales and shifts, which is what batch norm is, into the product before them.
+
+(conv(x, W) + b) * s + t  ->  conv(x, W * s) + (b * s + t)
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from strop.graph.graph import Constant, Graph, Node, Value
+from strop.ir.loops import Array
+from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
+
+_ADD, _MUL = Elementwise("add"), Elementwise("mul")
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    consumers, outputs = graph.consumers(), set(graph.outputs.values())
+    sole: set[Value] = set()  # values with one reader, which may therefore be changed
+
+    def fold(node: Node, original: Node) -> Value:
+        result = _fold(node, sole) or node
+        if len(consumers[original]) == 1 and original not in outputs:
+            sole.add(result)
+        return result
+
+    return graph.rewrite(fold)
+
+
+def _fold(node: Node, sole: set[Value]) -> Node | None:
+    if not (found := _with_constant(node, (_ADD, _MUL), sole)):
+        return None
+    product, amount = found
+    bias, origins = None, product.origins + node.origins
+    if biased := _with_constant(product, (_ADD,), sole):
+        product, bias = biased
+    if not _has_constant_weights(product) or not _is_per_channel(amount, product):
+        return None
+    if node.op == _ADD:
+        if bias is None:
+            return None
+        bias = bias + amount
+    else:
+        product = _scaled(product, amount, origins if bias is None else ())
+        if bias is None:
+            return product
+        bias = bias * amount
+    sole.add(product)
+    return Node.of(_ADD, (product, Constant.of(np.asarray(bias))), origins)
+
+
+def _with_constant(node: Node, ops: tuple[Elementwise, ...], sole: set[Value]) -> tuple[Node, Array] | None:
+    """Match `op(value, finite constant)` in either order, where nothing else reads the value."""
+    if node.op in ops and node.dtype.startswith("float"):
+        for value, other in (node.inputs, node.inputs[::-1]):
+            if isinstance(value, Node) and value in sole and value.shape == node.shape:  # noqa: SIM102
+                if isinstance(other, Constant) and np.isfinite(other.array).all():
+                    return value, other.array
+    return None
+
+
+def _has_constant_weights(node: Node) -> bool:
+    return isinstance(node.op, Conv | ConvTranspose | MatMul) and isinstance(node.inputs[1], Constant)
+
+
+def _channel_axis(product: Node) -> int:
+    return len(product.shape) - 1 if isinstance(product.op, MatMul) else 1
+
+
+def _is_per_channel(array: Array, product: Node) -> bool:
+    first_axis = len(product.shape) - array.ndim
+    return all(
+        size == 1 or axis == _channel_axis(product) for axis, size in enumerate(array.shape, first_axis)
+    )
+
+
+def _scaled(product: Node, scale: Array, origins: Iterable[str]) -> Node:
+    x, weights = product.inputs
+    assert isinstance(weights, Constant)
+    factors = np.broadcast_to(scale.reshape(-1), product.shape[_channel_axis(product)])
+    if isinstance(product.op, ConvTranspose):
+        groups = product.op.groups
+        factors = np.repeat(factors.reshape(groups, -1), weights.shape[0] // groups, axis=0)
+    if not isinstance(product.op, MatMul):
+        factors = factors.reshape(factors.shape + (1,) * (len(weights.shape) - factors.ndim))
+    return Node.of(product.op, (x, Constant.of(weights.array * factors)), (*product.origins, *origins))

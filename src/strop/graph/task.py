@@ -1,0 +1,154 @@
+"""Tasks and their variants: what is tuned, with no names and no weights.
+
+Both are stored in the tuning database as canonical JSON, whose hash is their id.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from strop.ir.expr import Expr, constant
+from strop.ir.loops import dense_strides
+from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
+from strop.ops import Elementwise, Op
+from strop.ops.base import KINDS
+
+Json: TypeAlias = dict[str, Any]
+
+
+def canonical_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":"))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(canonical_json(value).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel's main operator in logical terms."""
+
+    op: Op
+    inputs: tuple[TensorType, ...]
+
+    @cached_property
+    def output(self) -> TensorType:
+        return self.op.output_type(*self.inputs)
+
+    @cached_property
+    def flops(self) -> int:
+        return self.op.flops(*self.inputs)
+
+    @cached_property
+    def id(self) -> str:
+        return digest(self.to_json())
+
+    def to_json(self) -> Json:
+        values = ((field, getattr(self.op, field.name)) for field in fields(self.op))
+        attributes = {field.name: value for field, value in values if value != field.default}
+        return {"op": self.op.kind, "attributes": attributes, "inputs": msgspec.to_builtins(self.inputs)}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Task:
+        op = msgspec.convert(data["attributes"], KINDS[data["op"]])
+        return cls(op, msgspec.convert(data["inputs"], tuple[TensorType, ...]))
+
+    def __str__(self) -> str:
+        name = self.op.function if isinstance(self.op, Elementwise) else self.op.kind
+        shapes = " * ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in self.inputs)
+        strides = getattr(self.op, "strides", ())
+        return f"{name} {shapes}" + (f" /{max(strides)}" if max(strides, default=1) > 1 else "")
+
+
+class Operand(Struct, frozen=True, omit_defaults=True):
+    """A tensor as a kernel meets it. Strides count elements, and are 0 on axes of extent 1."""
+
+    shape: Shape
+    dtype: str
+    strides: Shape
+    constant: bool = False
+
+    @classmethod
+    def dense(cls, tensor: TensorType, order: Sequence[int] | None = None, constant: bool = False) -> Operand:
+        return cls(tensor.shape, tensor.dtype, dense_strides(tensor.shape, order), constant)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+
+class Result(Struct, frozen=True, tag="result"):
+    """The main operator's value (0), or that of an earlier step (from 1)."""
+
+    number: int
+
+
+class Argument(Struct, frozen=True, tag="input"):
+    """One of the variant's inputs, broadcast to the output's shape."""
+
+    number: int
+
+
+class Scalar(Struct, frozen=True, tag="scalar"):
+    value: float | int
+    dtype: str
+
+
+class Step(Struct, frozen=True):
+    """An elementwise function fused after the main operator."""
+
+    function: str
+    args: tuple[Result | Argument | Scalar, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a kernel meets its task: layouts, and the steps fused after it."""
+
+    task: Task
+    inputs: tuple[Operand, ...]  # the task's inputs, then those that only the steps read
+    output: Operand
+    steps: tuple[Step, ...] = ()
+
+    @cached_property
+    def id(self) -> str:
+        return digest({"task": self.task.id, **self.to_json()})
+
+    def to_json(self) -> Json:
+        return dict(msgspec.to_builtins({"inputs": self.inputs, "output": self.output, "steps": self.steps}))
+
+    @classmethod
+    def from_json(cls, task: Task, data: Json) -> Variant:
+        inputs = msgspec.convert(data["inputs"], tuple[Operand, ...])
+        steps = msgspec.convert(data["steps"], tuple[Step, ...])
+        return cls(task, inputs, msgspec.convert(data["output"], Operand), steps)
+
+    def epilogue(self, value: Expr, read: Callable[[int], Expr]) -> Expr:
+        """Apply the fused steps to the main operator's value; `read` gives an input's matching element."""
+        results = [value]
+
+        def resolve(arg: Result | Argument | Scalar) -> Expr:
+            if isinstance(arg, Scalar):
+                return constant(arg.value, arg.dtype)
+            return results[arg.number] if isinstance(arg, Result) else read(arg.number)
+
+        for step in self.steps:
+            results.append(Elementwise(step.function).element(*map(resolve, step.args)))
+        return results[-1]
+
+    def define(self) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Placeholders for the inputs, the main operator's output, and the kernel's output."""
+        inputs = [placeholder(x.shape, x.dtype, f"input{number}") for number, x in enumerate(self.inputs)]
+        main = self.task.op.define(*inputs[: len(self.task.inputs)])
+        if not self.steps:
+            return inputs, main, main
+        output = compute(main.shape, lambda i: self.epilogue(main[i], lambda n: inputs[n].broadcast(i)))
+        return inputs, main, output

@@ -1,0 +1,87 @@
+"""The `.strop` file.
+
+8 bytes   "\\x89STROP\\r\\n"
+4 bytes   format version      (integers are little-endian)
+4 bytes   CRC-32 of all that follows
+8 bytes   length of the header
+header    JSON: the manifest, the length of each object, the length of the weights
+the objects, then the weights
+"""
+
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from strop.errors import InputError
+from strop.files import replacing
+from strop.runtime.memory import allocate
+from strop.runtime.program import Manifest, Program
+
+MAGIC = b"\x89STROP\r\n"
+VERSION = 1
+_PREFIX = struct.Struct("<8sIIQ")
+
+
+class _Header(msgspec.Struct):
+    manifest: Manifest
+    object_bytes: list[int]
+    weight_bytes: int
+
+
+def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+    header = msgspec.json.encode(
+        _Header(program.manifest, list(map(len, program.objects)), program.weights.size)
+    )
+    code = b"".join(program.objects)
+    checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
+    with replacing(path) as file:
+        file.write(_PREFIX.pack(MAGIC, VERSION, checksum, len(header)) + header + code)
+        file.write(program.weights.data)
+
+
+def is_program(path: str | os.PathLike[str]) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except (OSError, ValueError):
+        return False
+
+
+def read_program(path: str | os.PathLike[str]) -> Program:
+    try:
+        with Path(path).open("rb") as file:
+            return _read(file, os.fstat(file.fileno()).st_size, str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _read(file: BinaryIO, size: int, name: str) -> Program:
+    damaged = InputError(f"{name} is truncated or damaged. Copy it again, or compile the model again.")
+    prefix = file.read(_PREFIX.size)
+    if not prefix.startswith(MAGIC):
+        raise InputError(
+            f"{name} is not a compiled Strop model. Make one with `strop compile MODEL -o FILE`."
+        )
+    if len(prefix) < _PREFIX.size:
+        raise damaged
+    _, version, checksum, header_bytes = _PREFIX.unpack(prefix)
+    if version > VERSION:
+        raise InputError(f"{name} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
+    text = file.read(min(header_bytes, size))
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise damaged from None
+    sizes = [*header.object_bytes, header.weight_bytes]
+    if min(sizes) < 0 or _PREFIX.size + header_bytes + sum(sizes) != size:
+        raise damaged
+    objects = tuple(file.read(length) for length in header.object_bytes)
+    weights = allocate(header.weight_bytes)
+    file.readinto(weights.data)  # type: ignore[attr-defined]
+    if zlib.crc32(weights.data, zlib.crc32(text + b"".join(objects))) != checksum:
+        raise damaged
+    return Program(header.manifest, objects, weights)

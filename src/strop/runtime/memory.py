@@ -1,0 +1,30 @@
+"""Aligned memory straight from the operating system."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from strop.ir.loops import Array, round_up
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(nbytes: int) -> Array:
+    """Zeroed bytes that start on a page, in huge pages where they are large enough to fill one."""
+    huge = nbytes >= _HUGE_PAGE // 2
+    size = round_up(nbytes, _HUGE_PAGE) + _HUGE_PAGE if huge else max(nbytes, 1)
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {nbytes:,} bytes") from None
+    block = np.frombuffer(region, np.uint8)
+    start = -address(block) % _HUGE_PAGE if huge else 0
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel built without them
+            region.madvise(mmap.MADV_HUGEPAGE)
+    return block[start : start + nbytes]
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])

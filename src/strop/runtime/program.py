@@ -1,0 +1,40 @@
+"""A compiled model as data: object code, packed weights, and the calls that make up one run."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
+
+# An argument is a byte offset into a region. The model's inputs follow these two, and then its outputs.
+WEIGHTS, ARENA, FIRST_INPUT = 0, 1, 2
+
+
+class Call(Struct, frozen=True):
+    """One kernel."""
+
+    name: str
+    nodes: tuple[str, ...]
+    task: str
+    schedule: str
+    stages: tuple[tuple[str, int], ...]  # each function's symbol, and its number of work items
+    arguments: tuple[tuple[int, int], ...]  # region and offset
+
+
+class Manifest(Struct, frozen=True):
+    target: str
+    system: str
+    threads: int
+    inputs: tuple[tuple[str, TensorType], ...]
+    outputs: tuple[tuple[str, TensorType], ...]
+    calls: tuple[Call, ...]
+    arena_bytes: int
+    private_bytes: int  # of scratch, for each thread
+
+
+@dataclass(frozen=True)
+class Program:
+    manifest: Manifest
+    objects: tuple[bytes, ...]  # the thread pool's, and one for each distinct kernel
+    weights: Array  # bytes, aligned

@@ -1,0 +1,205 @@
+"""Convolution and transposed convolution as a matrix product that reads input pixels in place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from strop.graph.task import Variant
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel, within
+from strop.ir.loops import Array, Packing, Pointer, View, ceil_div
+from strop.schedules import cost
+from strop.schedules.correlation import Correlation, correlation, has_packable_weights, is_depthwise
+from strop.schedules.operands import CHANNEL, Operands
+from strop.schedules.padding import padded_copy
+from strop.schedules.register_tile import (
+    Blocks,
+    Panels,
+    RegisterTile,
+    Sums,
+    block_sizes,
+    product_cycles,
+    register_tiles,
+)
+from strop.schedules.template import Schedule, Workload, knob
+
+
+def _tiles(workload: Workload) -> list[RegisterTile]:
+    conv = correlation(workload.task)
+    return register_tiles(workload.target, conv.pixels, conv.filters)
+
+
+def _blocks(workload: Workload) -> list[int]:
+    return block_sizes(correlation(workload.task).pixels, least=6, most=4096)
+
+
+def _borders(workload: Workload) -> list[str]:
+    return ["copy", "check"] if correlation(workload.task).is_padded else ["check"]
+
+
+@dataclass(frozen=True)
+class DirectConv(Schedule):
+    """
+    for each block of pixels, group, phase and panel of filters (parallel):
+        for each tile of pixels in the block:
+            for each tap: accumulate over channels
+            finish and store
+    """
+
+    template: ClassVar[str] = "direct"
+
+    tile: RegisterTile = knob(_tiles, "pixels x vectors of filters held in registers")
+    block: int = knob(_blocks, "pixels that use one weight panel before the next is taken")
+    border: Literal["copy", "check"] = knob(_borders, "pad a copy of the input, or check each tap")
+    unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
+    prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        if not has_packable_weights(variant):
+            return False
+        return not is_depthwise(variant.task) or correlation(variant.task).transposed
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        conv, x, lanes = correlation(io.variant.task), io.inputs[0], io.target.lanes
+        checked = conv.is_padded and self.border == "check"
+        if conv.is_padded and not checked:
+            x = padded_copy(k, x, [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)], lanes)
+        panels = Panels(prod(conv.window) * conv.channels, conv.filters, self.tile.vectors * lanes, lanes)
+        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        taps_last = not checked and conv.channels > 1 and 0 < abs(x.strides[-1]) < abs(x.strides[CHANNEL])
+        taps_last &= len(set(conv.axes[-1].tap_counts)) == 1
+        weights = k.packed(1, Packing(_pack, (conv, panels, taps_last)))
+
+        for block, group, *phase, number in k.parallel(
+            blocks.count, conv.groups, *conv.phase_shape, panels.count
+        ):
+            origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
+            counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
+            patch = _Patch(conv, x, group, origins, counts)
+            matrix = ravel((group, *phase), (conv.groups, *conv.phase_shape))
+            for filters in k.tile(conv.filters, panels.width, number):
+                panel = k.pin(weights + panels.offset(matrix, filters), "panel")
+                for span, turn in blocks.each_tile(k, block):
+                    pixels = [unravel(pixel, conv.pixel_shape) for pixel in span.indices()]
+                    sums = Sums(k, (span.size, filters.size), panel, panels, turn if self.prefetch else None)
+                    if checked:
+                        patch.sum_checked(k, sums, pixels, self.unroll)
+                    else:
+                        patch.sum_unchecked(k, sums, pixels, self.unroll, taps_last)
+                    for row, (image, *position) in enumerate(pixels):
+                        at_output = [p * axis.phases + f for p, f, axis in zip(position, phase, conv.axes)]
+                        ragged = (
+                            at < a.outputs for at, a in zip(at_output, conv.axes) if a.outputs % a.phases
+                        )
+                        with k.when(all_of(ragged)):
+                            for column, value in sums.row(row):
+                                channel = group * conv.filters + filters.start + column
+                                io.finish(value, (image, channel, *at_output), CHANNEL)
+
+    def estimate(self, workload: Workload) -> float:
+        conv, lanes = correlation(workload.task), workload.target.lanes
+        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        matrices, width = conv.groups * prod(conv.phase_shape), self.tile.vectors * lanes
+        weights = workload.task.inputs[1].size / conv.filters * ceil_div(conv.filters, lanes) * lanes
+        depth = max(workload.task.inputs[1].size // (matrices * conv.filters), 1)
+        panels, source = matrices * ceil_div(conv.filters, width), workload.task.inputs[0].size
+        compute = matrices * product_cycles(
+            self.tile, workload.target, conv.pixels, conv.filters, depth, self.unroll
+        )
+        compute += workload.task.output.size / min(lanes, conv.filters) * cost.epilogue(workload.variant)
+        compute += panels * blocks.count * 20
+        copying = 0.0
+        if conv.is_padded and self.border == "copy":
+            copying = cost.on_threads(
+                workload, source / lanes + 2 * cost.fetch(workload, source, 2 * source), 64
+            )
+        elif conv.is_padded:
+            compute += panels * conv.pixels * prod(conv.window) * 2.5
+        if self.prefetch:
+            compute *= 1.01
+        block_inputs = source * blocks.most_rows / conv.pixels
+        block_outputs = workload.task.output.size * blocks.most_rows / conv.pixels
+        reread = cost.fetch(workload, weights * blocks.tiles, depth * (width + self.tile.rows)) * 0.3
+        reread += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
+        reread += cost.fetch(workload, source * (panels / conv.groups - 1), block_inputs + depth * width)
+        reread += cost.fetch(workload, workload.task.output.size, block_outputs)
+        compute = cost.overlapped(compute, reread, hidden=0.8)
+        first = cost.first_fetch(workload, weights) * min(blocks.count, workload.threads)
+        total = compute * (1 - 1 / blocks.count)
+        total += cost.overlapped(compute / blocks.count, first, hidden=0.85 if self.prefetch else 0.3)
+        return copying + cost.on_threads(workload, total, blocks.count * panels)
+
+
+@dataclass(frozen=True)
+class _Patch:
+    """The inputs that one group and phase sum over, for any pixel."""
+
+    conv: Correlation
+    x: View
+    group: Expr
+    origins: Sequence[Expr]
+    tap_counts: Sequence[Expr]
+
+    def _corner(self, pixel: Sequence[Expr]) -> list[Expr]:
+        return [
+            at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)
+        ]
+
+    def _start(self, pixel: Sequence[Expr]) -> Pointer:
+        return self.x.at(pixel[0], self.group * self.conv.channels, *self._corner(pixel))
+
+    def _loops(self) -> list[tuple[Expr, int]]:
+        """The extent and the input stride of each loop over taps."""
+        axes = zip(self.tap_counts, self.conv.axes, self.x.strides[2:])
+        return [(count, axis.dilation * stride) for count, axis, stride in axes]
+
+    def sum_unchecked(
+        self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int, taps_last: bool
+    ) -> None:
+        channels = (constant(self.conv.channels), self.x.strides[CHANNEL])
+        loops = [channels, *self._loops()] if taps_last else [*self._loops(), channels]
+        steps, stride = 1, 0
+        while loops and (count := static(loops[-1][0])) is not None:  # join loops into one long run
+            if count > 1 and steps > 1 and loops[-1][1] != steps * stride:
+                break
+            stride, steps = loops[-1][1] if steps == 1 else stride, steps * count
+            loops.pop()
+        starts = [self._start(pixel) for pixel in pixels]
+        for index in k.grid([extent for extent, _ in loops], "tap"):
+            offset = sum(at * step for at, (_, step) in zip(index, loops))
+            rows = [start + offset for start in starts]
+            sums.accumulate(
+                rows, steps, stride, ravel(index, [extent for extent, _ in loops]) * steps, unroll
+            )
+
+    def sum_checked(
+        self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int
+    ) -> None:
+        """A tap outside the input reads from a row of zeros."""
+        conv, stride = self.conv, self.x.strides[CHANNEL]
+        run = conv.channels if stride == 1 else 1
+        starts = [k.pin(self._start(pixel)) for pixel in pixels]
+        corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels]
+        extents: list[Index] = [*self.tap_counts, conv.channels // run]
+        for index in k.grid(extents, "tap"):
+            offset = sum(at * step for at, (_, step) in zip(index, self._loops())) + index[-1] * stride
+            rows = []
+            for start, corner in zip(starts, corners):
+                reads = zip(corner, index, conv.axes)
+                inside = all_of(within(at + t * a.dilation, a.inputs) for at, t, a in reads if any(a.margins))
+                rows.append(k.pin((start + offset).only_if(inside, k.zeros(run))))
+            sums.accumulate(rows, run, 1, ravel(index, extents) * run, unroll)
+
+
+def _pack(weights: Array, conv: Correlation, panels: Panels, taps_last: bool) -> Array:
+    phases = conv.phase_weights(weights)
+    matrices = np.zeros((conv.groups, len(phases), panels.depth, conv.filters), np.float32)
+    for number, phase in enumerate(phases):
+        ordered = np.moveaxis(phase, -2, 1) if taps_last else phase
+        depth = prod(ordered.shape[1:-1])
+        matrices[:, number, :depth] = ordered.reshape(conv.groups, depth, conv.filters)
+    return panels.pack(matrices.reshape(-1, panels.depth, conv.filters))

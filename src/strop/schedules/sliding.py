@@ -1,0 +1,204 @@
+"""Depthwise convolution and pooling: a window slides over each channel on its own."""
+
+from abc import ABC
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from typing import ClassVar
+
+import numpy as np
+
+from strop.graph.task import Task, Variant
+from strop.ir.builder import KernelBuilder, Span
+from strop.ir.expr import FLOAT, Expr, Index, fma, minimum, ravel, unravel, with_lanes
+from strop.ir.loops import Array, Packing, ceil_div, round_up
+from strop.ir.tensor import Reducer, Shape, combine, identity
+from strop.ops import Conv, Pool
+from strop.ops.pool import taps_between
+from strop.ops.window import Windowed
+from strop.schedules import cost
+from strop.schedules.correlation import has_packable_weights, is_depthwise
+from strop.schedules.operands import CHANNEL, Operands, is_float32
+from strop.schedules.register_tile import block_sizes
+from strop.schedules.template import Schedule, Workload, knob
+
+_WIDEST_UNROLLED = 13  # taps; a wider window is a loop, and gives one output at a time
+
+
+def _window(task: Task) -> tuple[Windowed, Shape]:
+    assert isinstance(task.op, Conv | Pool)
+    return task.op, task.op.kernel if isinstance(task.op, Pool) else task.inputs[1].shape[2:]
+
+
+def _runs(workload: Workload) -> list[int]:
+    taps, outputs = _window(workload.task)[1][-1], workload.task.output.shape[-1]
+    most = 1 if taps > _WIDEST_UNROLLED else min(max(workload.target.registers - taps - 1, 4), 16)
+    return sorted({ceil_div(outputs, ceil_div(outputs, size)) for size in range(min(4, most), most + 1)})
+
+
+def _bands(workload: Workload) -> list[int]:
+    return block_sizes(prod(workload.task.output.shape[2:-1]), 1, 32)
+
+
+def _channel_blocks(workload: Workload) -> list[int]:
+    channels = workload.task.output.shape[CHANNEL]
+    return [*(size for size in (16, 32, 64, 128, 256) if size < channels), channels]
+
+
+@dataclass(frozen=True)
+class Sliding(Schedule, ABC):
+    """
+    for each image, band of rows and block of channels (parallel):
+        for each row, run of outputs along it, and vector of channels:
+            for each row of the window inside the input: load each input once, for all outputs that use it
+            finish and store
+
+    Runs at the left and right borders get code of their own, without the taps that fall outside.
+    """
+
+    run: int = knob(_runs, "outputs along a row held in registers")
+    band: int = knob(_bands, "rows in one work item")
+    channels: int = knob(_channel_blocks, "channels in one work item")
+
+    def _each_run(
+        self, k: KernelBuilder, io: Operands
+    ) -> Iterator[tuple[Expr, Span, Expr, tuple[Expr, ...], Span, range]]:
+        """Yields image, channels, their vector's number, row, run, and the valid input offsets of the run."""
+        images, channels, *rows, columns = io.output.shape
+        lanes = min(io.target.lanes, channels)
+        vectors, step = ceil_div(channels, lanes), ceil_div(self.channels, lanes)
+        for image, band, block in k.parallel(
+            images, ceil_div(prod(rows), self.band), ceil_div(vectors, step)
+        ):
+            for flat_row in k.loop(minimum((band + 1) * self.band, prod(rows)), band * self.band, "row"):
+                row = tuple(map(k.let, unravel(flat_row, rows)))
+                for run, valid in self._row_runs(k, io.variant.task, columns):
+                    for vector in k.loop(minimum((block + 1) * step, vectors), block * step, "vector"):
+                        # The last vector overlaps its neighbour, so that all have one size.
+                        span = Span(minimum(vector * lanes, channels - lanes), lanes)
+                        yield image, span, vector, row, run, valid
+
+    def _row_runs(self, k: KernelBuilder, task: Task, columns: int) -> Iterator[tuple[Span, range]]:
+        op, kernel = _window(task)
+        stride, pad, width = op.strides[-1], op.pads[len(kernel) - 1], task.inputs[0].shape[-1]
+        if kernel[-1] > _WIDEST_UNROLLED:
+            yield from ((Span(column, 1), range(0)) for column in k.loop(columns, name="column"))
+            return
+
+        def form(start: int) -> tuple[int, range]:
+            size, origin = min(self.run, columns - start), start * stride - pad
+            return size, range(
+                max(-origin, 0), min(width - origin, (size - 1) * stride + op.reach(kernel)[-1])
+            )
+
+        for (size, valid), alike in groupby(range(0, columns, self.run), form):
+            starts = list(alike)
+            for number in k.loop(len(starts), name="run"):
+                yield Span(number * self.run + starts[0], size), valid
+
+    def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, packing: Packing | None) -> None:
+        """Reduce each window, multiplying by packed weights if there are any."""
+        x, (op, kernel) = io.inputs[0], _window(io.variant.task)
+        weights = k.packed(1, packing) if packing else None
+        unrolled = kernel[-1] <= _WIDEST_UNROLLED
+        for image, channels, vector, row, run, valid in self._each_run(k, io):
+            totals = [
+                k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)
+            ]
+            corner = [at * stride - pad for at, stride, pad in zip((*row, run.start), op.strides, op.pads)]
+            looped = zip(corner[:-1] if unrolled else corner, x.shape[2:], kernel, op.dilations)
+            for taps in _each_tap(k, [taps_between(at, 0, size, n, d) for at, size, n, d in looped]):
+                first_tap: Sequence[Index] = (*taps, 0) if unrolled else taps
+                at = [start + tap * d for start, tap, d in zip(corner, first_tap, op.dilations)]
+                uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
+                factors: dict[int, Expr] = {}
+                for offset, users in uses.items():
+                    index = (image, channels.start, *at[:-1], at[-1] + offset)
+                    value = k.let(x.load(index, CHANNEL, channels.size))
+                    for output, tap in users:
+                        if weights is None:
+                            k.assign(totals[output], combine(reducer, totals[output], value))
+                            continue
+                        if tap not in factors:
+                            position = vector * prod(kernel) + ravel(first_tap, kernel) + tap
+                            factors[tap] = k.let((weights + position * channels.size).load(channels.size))
+                        k.assign(totals[output], fma(value, factors[tap], totals[output]))
+            for column, total in zip(run.indices(), totals):
+                result = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
+                io.finish(result, (image, channels.start, *row, column), CHANNEL)
+
+    def estimate(self, workload: Workload) -> float:
+        (op, kernel), lanes = _window(workload.task), workload.target.lanes
+        images, channels, *rows, columns = workload.task.output.shape
+        items = images * ceil_div(prod(rows), self.band) * ceil_div(channels, self.channels)
+        inputs = min((self.run - 1) * op.strides[-1] + op.reach(kernel)[-1], self.run * kernel[-1])
+        per_row = max(self.run * kernel[-1] / cost.FMA_PER_CYCLE, (inputs + kernel[-1]) / 1.5)
+        per_row = max(per_row, kernel[-1] * cost.FMA_LATENCY * 0.8) + 2
+        per_run = prod(kernel[:-1]) * per_row + self.run * cost.epilogue(workload.variant) + 6
+        runs = images * prod(rows) * ceil_div(columns, self.run)
+        compute = runs * (ceil_div(channels, lanes) * per_run + ceil_div(channels, self.channels) * 12)
+        source, width = workload.task.inputs[0].size, workload.task.inputs[0].shape[-1]
+        window_rows = prod(kernel[:-1]) / prod(op.strides[:-1])
+        held = width * prod(kernel[:-1]) * (self.channels if self.band > 1 else channels)
+        memory = cost.fetch(workload, source * max(window_rows - 1, 0), held)
+        scattered = 1 + 32 / self.channels * (self.channels < channels)  # short pieces defeat the prefetcher
+        moved = source + workload.task.output.size
+        memory += cost.fetch(workload, moved, moved) * scattered
+        return cost.on_threads(workload, cost.overlapped(compute, memory, hidden=0.5), items)
+
+
+def _each_tap(k: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]) -> Iterator[tuple[Expr, ...]]:
+    if not ranges:
+        yield ()
+        return
+    for tap in k.loop(ranges[0][1], ranges[0][0], "tap"):
+        for inner in _each_tap(k, ranges[1:]):
+            yield (tap, *inner)
+
+
+def _uses(outputs: int, taps: int, op: Windowed, valid: range) -> dict[int, list[tuple[int, int]]]:
+    """For each input along a run, from left to right, the outputs that use it and through which tap."""
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for output in range(outputs):
+        for tap in range(taps):
+            if (offset := output * op.strides[-1] + tap * op.dilations[-1]) in valid:
+                uses.setdefault(offset, []).append((output, tap))
+    return dict(sorted(uses.items()))
+
+
+@dataclass(frozen=True)
+class DepthwiseConv(Sliding):
+    template: ClassVar[str] = "depthwise"
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        return (
+            isinstance(variant.task.op, Conv) and has_packable_weights(variant) and is_depthwise(variant.task)
+        )
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        self._slide(k, io, "sum", Packing(_pack, (min(io.target.lanes, io.output.shape[CHANNEL]),)))
+
+
+@dataclass(frozen=True)
+class Pooling(Sliding):
+    template: ClassVar[str] = "pooling"
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        return isinstance(variant.task.op, Pool) and is_float32(variant)
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        op = io.variant.task.op
+        assert isinstance(op, Pool)
+        self._slide(k, io, op.reducer, None)
+
+
+def _pack(weights: Array, lanes: int) -> Array:
+    """Ordered by vector of channels, tap and lane; the last vector overlaps its neighbour."""
+    channels = len(weights)
+    starts = np.minimum(np.arange(0, round_up(channels, lanes), lanes), channels - lanes)
+    return np.ascontiguousarray(
+        weights.reshape(channels, -1)[starts[:, None] + np.arange(lanes)].transpose(0, 2, 1)
+    )

@@ -1,0 +1,78 @@
+"""A variant's search space: all the templates that apply to it, with all their settings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import product
+from math import prod
+
+import msgspec
+
+from strop.graph.task import Json, Variant
+from strop.schedules.direct import DirectConv
+from strop.schedules.generic import Generic
+from strop.schedules.matmul import TiledMatMul
+from strop.schedules.sliding import DepthwiseConv, Pooling
+from strop.schedules.template import Schedule, Workload
+from strop.schedules.winograd import Winograd
+
+TEMPLATES: tuple[type[Schedule], ...] = (DirectConv, Winograd, DepthwiseConv, Pooling, TiledMatMul)
+
+# An untuned model is never checked as a whole, so its layers keep well inside the accuracy budget.
+_DEFAULT_ERROR = 1e-5
+
+
+def is_tunable(variant: Variant) -> bool:
+    return any(template.applies(variant) for template in TEMPLATES)
+
+
+def schedule_from_json(data: Json) -> Schedule | None:
+    """None for a schedule that this version has no template for."""
+    for template in (*TEMPLATES, Generic):
+        if template.template == data["template"]:
+            try:
+                return msgspec.convert(data["knobs"], template)
+            except msgspec.ValidationError:
+                return None
+    return None
+
+
+class Space:
+    def __init__(self, workload: Workload, exact: bool = False) -> None:
+        self.workload = workload
+        templates = [t for t in TEMPLATES if t.applies(workload.variant) and (t.is_exact or not exact)]
+        self.choices = {template: template.choices(workload) for template in templates or [Generic]}
+
+    def __len__(self) -> int:
+        return sum(prod(map(len, choices.values())) for choices in self.choices.values())
+
+    def __iter__(self) -> Iterator[Schedule]:
+        for template, choices in self.choices.items():
+            for values in product(*choices.values()):
+                yield template(*values)
+
+    def allows(self, schedule: Schedule) -> bool:
+        """Whether a schedule, perhaps of a sibling variant, computes this one."""
+        return type(schedule) in self.choices
+
+    @cached_property
+    def estimates(self) -> dict[Schedule, float]:
+        """Every schedule's estimate in cycles, the lowest first."""
+        estimates = {schedule: schedule.estimate(self.workload) for schedule in self}
+        return dict(sorted(estimates.items(), key=lambda item: item[1]))
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        """The schedules that differ in one knob."""
+        knobs = schedule.knobs
+        return [
+            replace(schedule, **{name: value})
+            for name, values in self.choices[type(schedule)].items()
+            for value in values
+            if value != knobs[name]
+        ]
+
+
+@lru_cache(maxsize=1024)
+def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
+    """The best estimate among the schedules that are safely accurate."""
+    return next(s for s in Space(workload, exact).estimates if s.error(workload) <= _DEFAULT_ERROR)

@@ -1,0 +1,85 @@
+"""The template interface.
+
+A template is a frozen dataclass whose fields are its knobs, so an instance of one is a schedule.
+Its name and its knobs' names are stored in tuning records.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+import msgspec
+
+from strop.graph.task import Json, Task, Variant
+from strop.ir.builder import KernelBuilder
+from strop.ir.loops import LoopKernel
+from strop.schedules.operands import Operands
+from strop.targets import Target
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A variant in its setting. Threads and temperature affect how fast code is, never what it is."""
+
+    variant: Variant
+    target: Target
+    threads: int = 1
+    cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
+
+    @property
+    def task(self) -> Task:
+        return self.variant.task
+
+
+def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]], meaning: str) -> Any:
+    """Declare a knob. Its choices are listed so that neighbours behave alike."""
+    return field(metadata={"choices": choices, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Schedule(ABC):
+    template: ClassVar[str]
+    is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
+
+    @classmethod
+    @abstractmethod
+    def applies(cls, variant: Variant) -> bool:
+        """Whether every setting of the knobs computes this variant."""
+
+    @abstractmethod
+    def estimate(self, workload: Workload) -> float:
+        """Processor cycles from start to end. It ranks the space, so only its order has to be good."""
+
+    @abstractmethod
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        """Write the loop nest."""
+
+    def error(self, workload: Workload) -> float:
+        """The usual largest error, as a share of the output's largest magnitude."""
+        return 1e-6
+
+    @classmethod
+    def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
+        declared = {knob.name: knob.metadata["choices"] for knob in fields(cls)}
+        return {name: values(workload) if callable(values) else values for name, values in declared.items()}
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        return {knob.name: getattr(self, knob.name) for knob in fields(self)}
+
+    def lower(self, variant: Variant, target: Target) -> LoopKernel:
+        k = KernelBuilder(arguments=len(variant.inputs) + 1)
+        self.emit(k, Operands(k, variant, target))
+        return k.finish()
+
+    def to_json(self) -> Json:
+        return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}
+
+    def __str__(self) -> str:
+        def spelt(value: object) -> str:
+            return "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+        return " ".join([self.template, *(f"{name}={spelt(value)}" for name, value in self.knobs.items())])

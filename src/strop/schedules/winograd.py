@@ -1,0 +1,288 @@
+"""Convolution and transposed convolution by Winograd's minimal filtering."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import ClassVar
+
+from strop.graph.task import Variant
+from strop.ir.builder import KernelBuilder, Span
+from strop.ir.expr import Expr, Index, all_of, constant, ravel, unravel, where, within
+from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
+from strop.schedules import cost
+from strop.schedules.cook_toom import LARGEST, Matrix, multiply
+from strop.schedules.correlation import correlation, has_packable_weights, is_depthwise
+from strop.schedules.operands import CHANNEL, Operands
+from strop.schedules.register_tile import (
+    LINE,
+    Blocks,
+    Panels,
+    RegisterTile,
+    Sums,
+    product_cycles,
+    register_tiles,
+)
+from strop.schedules.template import Schedule, Workload, knob
+from strop.schedules.winograd_tiling import TiledAxis, Tiling, tiling, transform_weights
+
+_CHUNK = 64  # channels that are transformed together; one tile of them stays in the first-level cache
+_MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
+_MOST_SIZES = 10
+
+
+def _sizes(workload: Workload) -> list[tuple[int, ...]]:
+    """The tile sizes that no other beats in both multiplications and bytes of weights, and the cubic ones."""
+    plain = [TiledAxis(axis, 1) for axis in correlation(workload.task).axes]
+    along = [range(2, min(LARGEST + 1 - a.taps, max(a.length, 2)) + 1) if a.taps > 1 else [1] for a in plain]
+    options = {sizes: tiling(workload.task, sizes) for sizes in product(*along)}
+    ordered = sorted(options, key=lambda s: (options[s].points, options[s].tiles, s))
+    kept, fewest = [], float("inf")
+    for sizes in ordered:
+        work = options[sizes].points * options[sizes].tiles
+        is_accurate = options[sizes].amplification <= _MOST_AMPLIFICATION or not kept
+        if is_accurate and (work < fewest or (len(set(sizes)) == 1 and work < 1.2 * fewest)):
+            kept.append(sizes)
+            fewest = min(fewest, work)
+    while len(kept) > _MOST_SIZES:
+        kept.remove(max(kept, key=lambda sizes: max(sizes) / min(sizes)))
+    return kept
+
+
+def _tiles(workload: Workload) -> list[RegisterTile]:
+    counts = [tiling(workload.task, sizes).tiles for sizes in _sizes(workload)]
+    filters = correlation(workload.task).filters
+    return register_tiles(workload.target, max(counts), filters)
+
+
+def _blocks(workload: Workload) -> list[int]:
+    most = max(tiling(workload.task, sizes).tiles for sizes in _sizes(workload))
+    sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
+    return sizes[: sum(size < most for size in sizes) + 1]
+
+
+@dataclass(frozen=True)
+class Winograd(Schedule):
+    """
+    for each block of tiles and each group (parallel):
+        transform the block's inputs
+        for each phase and panel of filters:
+            for each point of the transform: multiply, by register tiles
+            transform the products back, finish and store
+
+    With `shared`, all inputs are transformed in a stage of their own, and panels are work items too.
+    """
+
+    template: ClassVar[str] = "winograd"
+    is_exact: ClassVar[bool] = False
+
+    size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along each axis")
+    tile: RegisterTile = knob(_tiles, "Winograd tiles x vectors of filters held in registers")
+    block: int = knob(_blocks, "Winograd tiles that are transformed and multiplied together")
+    shared: bool = knob([False, True], "let threads share the transformed inputs and divide the filters")
+    prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        if not has_packable_weights(variant) or is_depthwise(variant.task):
+            return False
+        return 1 < max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes) < LARGEST
+
+    def error(self, workload: Workload) -> float:
+        return 3e-7 * tiling(workload.task, self.size).amplification
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        tiles = tiling(io.variant.task, self.size)
+        conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
+        nest = _Nest(k, io, tiles, blocks, self)
+        if self.shared:
+            spectra = _spectra(k, "spectra", tiles.points, tiles.tiles, tiles.depth, conv.groups)
+            for tile, group in k.parallel(tiles.tiles, conv.groups):
+                nest.transform_input(tile, group, spectra, tile)
+            for block, group, *phase, panel in k.parallel(blocks.count, conv.groups, *nest.panel_shape):
+                nest.multiply_and_finish(block, group, phase, panel, spectra, 0)
+        else:
+            spectra = _spectra(k, "spectra", tiles.points, blocks.most_rows, tiles.depth)
+            for block, group in k.parallel(blocks.count, conv.groups):
+                first, end = map(k.let, blocks.rows(block))
+                for tile in k.loop(end, first, "tile"):
+                    nest.transform_input(tile, group, spectra, tile - first)
+                for *phase, panel in k.grid(nest.panel_shape, "panel"):
+                    nest.multiply_and_finish(block, group, phase, panel, spectra, first)
+
+    def estimate(self, workload: Workload) -> float:
+        tiles, target = tiling(workload.task, self.size), workload.target
+        conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
+        matrices, width = conv.groups * prod(conv.phase_shape), self.tile.vectors * target.lanes
+        panels, vectors = matrices * ceil_div(conv.filters, width), ceil_div(conv.filters, target.lanes)
+        samples, passes = tiles.tiles * tiles.points, len(self.size) - self.size.count(1)
+        spectra, products = (
+            tiles.points * blocks.most_rows * tiles.depth,
+            tiles.points * blocks.most_rows * width,
+        )
+        weights = matrices * tiles.points * tiles.depth * vectors * target.lanes
+
+        gathers = min(conv.channels, target.lanes) if workload.variant.inputs[0].strides[CHANNEL] > 1 else 0
+        reads = conv.groups * samples * prod(tiles.input_phases)
+        forward = reads * (ceil_div(conv.channels, target.lanes) * (1.7 * passes + gathers) + 2)
+        held = spectra * (blocks.count * conv.groups if self.shared else 1)
+        forward += 1.5 * cost.fetch(workload, conv.groups * samples * tiles.depth, held)
+        backward = matrices * vectors * samples * (1.4 * passes + 0.5)
+        backward += (
+            workload.task.output.size / min(target.lanes, conv.filters) * cost.epilogue(workload.variant)
+        )
+        backward += 0.5 * cost.fetch(
+            workload, matrices * vectors * samples * target.lanes, products + spectra
+        )
+        compute = product_cycles(self.tile, target, tiles.tiles, conv.filters, tiles.depth, 4)
+        compute *= matrices * tiles.points * (1.01 if self.prefetch else 1)
+        footprint = spectra + products + tiles.points * tiles.depth * width
+        compute = cost.overlapped(
+            compute, cost.fetch(workload, panels * samples * tiles.depth, footprint), 0.7
+        )
+
+        hidden = 0.85 if self.prefetch else 0.4
+        firsts = 1 if self.shared and blocks.count == 1 else min(blocks.count, workload.threads)
+        each = compute / blocks.count
+        total = backward + firsts * cost.overlapped(each, cost.first_fetch(workload, weights), hidden)
+        total += (blocks.count - firsts) * cost.overlapped(
+            each, cost.fetch(workload, weights, weights + footprint), hidden
+        )
+        if self.shared:
+            first_stage = cost.on_threads(workload, forward, tiles.tiles * conv.groups)
+            return first_stage + cost.on_threads(workload, total, blocks.count * panels) + 1
+        uneven = blocks.most_rows * blocks.count / tiles.tiles if blocks.count <= workload.threads else 1
+        return cost.on_threads(workload, (forward + total) * uneven, blocks.count * conv.groups)
+
+
+def _spectra(
+    k: KernelBuilder, name: str, points: int, rows: int, columns: int, groups: int | None = None
+) -> View:
+    """Scratch indexed by (group, point, tile, column): shared by all `groups`, or else a thread's own."""
+    row = round_up(columns, LINE) if columns > LINE else columns
+    plane = (
+        ceil_div(rows * row, LINE) | 1
+    ) * LINE  # an odd number of lines spreads points over the cache's sets
+    start = k.scratch(name, (groups or 1) * points * plane, "shared" if groups else "private")
+    return View(start, (groups or 1, points, rows, columns), (points * plane if groups else 0, plane, row, 1))
+
+
+class _Nest:
+    def __init__(
+        self, k: KernelBuilder, io: Operands, tiles: Tiling, blocks: Blocks, schedule: Winograd
+    ) -> None:
+        self.k, self.io, self.tiles, self.conv, self.blocks = k, io, tiles, tiles.conv, blocks
+        self.lanes, self.prefetch = io.target.lanes, schedule.prefetch
+        self.panels = Panels(tiles.depth, self.conv.filters, schedule.tile.vectors * self.lanes, self.lanes)
+        self.panel_shape = (*self.conv.phase_shape, self.panels.count)
+        self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels)))
+        self.products = _spectra(k, "products", tiles.points, blocks.most_rows, self.panels.width)
+        size = tiles.points * max(_CHUNK, self.panels.width)
+        self.partials = [k.scratch("partial", size, "private") for _ in range(min(len(tiles.axes) - 1, 2))]
+
+    def transform_input(self, tile: Expr, group: Expr, spectra: View, row: Expr) -> None:
+        k, x, tiles, channels = self.k, self.io.inputs[0], self.tiles, self.conv.channels
+        image, *position = map(k.let, unravel(tile, tiles.tile_shape))
+        chunk = min(round_up(ceil_div(channels, ceil_div(channels, _CHUNK)), self.lanes), channels)
+        stride = x.strides[CHANNEL] or 1
+        for phase in k.grid(tiles.input_phases, "phase"):
+            for part in k.overlapping_tiles(channels, chunk, "chunk"):
+                start = k.let(part.start)
+
+                def source(point: Sequence[Index]) -> Callable[[Span], Expr]:
+                    at = [axis.input(*place) for axis, *place in zip(tiles.axes, position, phase, point)]
+                    inside = all_of(within(index, axis.axis.inputs) for index, axis in zip(at, tiles.axes))
+                    pixel = k.pin(x.at(image, group * channels + start, *at).only_if(inside, k.zeros(chunk)))
+                    step = 1 if stride == 1 else k.let(where(inside, stride, 0))
+                    return lambda span: (pixel + span.start * step).load(span.size, step)
+
+                column = ravel(phase, tiles.input_phases) * channels + start
+                matrices = [axis.transform.input for axis in tiles.axes]
+                for point, span, value in self._separable(matrices, chunk, source):
+                    k.store(
+                        spectra.at(group, ravel(point, tiles.point_shape), row, column + span.start), value
+                    )
+
+    def multiply_and_finish(
+        self, block: Expr, group: Expr, phase: Sequence[Expr], panel: Expr, spectra: View, first_row: Index
+    ) -> None:
+        k, tiles, conv = self.k, self.tiles, self.conv
+        first, end = map(k.let, self.blocks.rows(block))
+        matrix = ravel((group, *phase), (conv.groups, *conv.phase_shape))
+        for filters in k.tile(conv.filters, self.panels.width, panel):
+            weights = self.weights + self.panels.offset(matrix, filters) * tiles.points
+            for point in k.loop(tiles.points, name="point"):
+                weights_here = k.pin(weights + point * tiles.depth * round_up(filters.size, self.lanes))
+                for span, turn in self.blocks.each_tile(k, block):
+                    sums = Sums(
+                        k,
+                        (span.size, filters.size),
+                        weights_here,
+                        self.panels,
+                        turn if self.prefetch else None,
+                    )
+                    rows = [spectra.at(group, point, tile - first_row, 0) for tile in span.indices()]
+                    sums.accumulate(rows, tiles.depth, 1, 0, unroll=4)
+                    for number, tile in enumerate(span.indices()):
+                        for column, register in zip(
+                            range(0, filters.size, self.lanes), sums.registers[number]
+                        ):
+                            k.store(self.products.at(0, point, tile - first, column), register)
+            for tile in k.loop(end, first, "tile"):
+                self._transform_output(
+                    tile, tile - first, phase, Span(group * conv.filters + filters.start, filters.size)
+                )
+
+    def _transform_output(self, tile: Expr, row: Expr, phase: Sequence[Expr], filters: Span) -> None:
+        k, tiles = self.k, self.tiles
+        image, *position = map(k.let, unravel(tile, tiles.tile_shape))
+        shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiles.axes, phase)]
+
+        def source(point: Sequence[Index]) -> Callable[[Span], Expr]:
+            products = self.products.at(0, ravel(point, tiles.point_shape), row, 0)
+            return lambda span: (products + span.start).load(span.size)
+
+        matrices = [axis.transform.output for axis in tiles.axes]
+        for result, span, value in self._separable(matrices, filters.size, source):
+            at = [axis.output(*place) for axis, *place in zip(tiles.axes, position, phase, shifts, result)]
+            with k.when(all_of(within(index, axis.axis.outputs) for index, axis in zip(at, tiles.axes))):
+                self.io.finish(value, (image, filters.start + span.start, *at), CHANNEL)
+
+    def _separable(
+        self,
+        matrices: Sequence[Matrix],
+        width: int,
+        source: Callable[[Sequence[Index]], Callable[[Span], Expr]],
+    ) -> Iterator[tuple[list[Expr], Span, Expr]]:
+        """Multiply a tile by one matrix along each axis. Yields each result's index, channels and value."""
+        k, shape = self.k, [len(matrix[0]) for matrix in matrices]
+        axes = [axis for axis, size in enumerate(shape) if size > 1]
+        pitch = round_up(width, self.lanes)
+        for number, axis in enumerate(axes):
+            partial = self.partials[number % 2] if axis != axes[-1] else None
+            after = [*shape[:axis], len(matrices[axis]), *shape[axis + 1 :]]
+            for others in k.grid(shape[:axis] + shape[axis + 1 :], "line"):
+                line = [[*others[:axis], constant(at), *others[axis:]] for at in range(shape[axis])]
+                readers = [source(index) for index in line]
+                for span in k.overlapping_tiles(width, self.lanes, "channels"):
+                    values = [k.let(read(span)) for read in readers]
+                    for index, value in zip(line, [*map(k.let, multiply(matrices[axis], values))]):
+                        if partial is None:
+                            yield index, span, value
+                        else:
+                            k.store(partial + ravel(index, after) * pitch + _slot(span, self.lanes), value)
+            if partial is not None:
+                shape, source = after, _reader(partial, after, pitch, self.lanes)
+
+
+def _slot(span: Span, lanes: int) -> Expr:
+    """An aligned place for a vector, even for the last one that overlaps its neighbour."""
+    return (span.start + lanes - 1) // lanes * lanes
+
+
+def _reader(
+    partial: Pointer, shape: Sequence[int], pitch: int, lanes: int
+) -> Callable[[Sequence[Index]], Callable[[Span], Expr]]:
+    return lambda index: (
+        lambda span: (partial + ravel(index, shape) * pitch + _slot(span, lanes)).load(span.size)
+    )

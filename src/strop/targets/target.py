@@ -1,0 +1,57 @@
+"""What code is generated for, and what it is measured on."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set. The rest describes a typical core of its kind and feeds estimates only."""
+
+    name: str
+    architecture: str
+    cpu: str  # LLVM's name for the oldest processor that runs the code
+    required: tuple[str, ...]  # LLVM's names of the features that the code may use
+    lanes: int  # float32 values in a vector register
+    registers: int
+    has_fma: bool = True
+    system: str = "linux"
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    l3_bytes: int = 16 * MIB
+
+    @property
+    def triple(self) -> str:
+        if self.system == "darwin":
+            return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0"
+        return f"{self.architecture}-unknown-linux-gnu"
+
+
+_V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+# Within an architecture, the most capable comes first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", "x86_64", "x86-64-v4", _V4, lanes=16, registers=32, l2_bytes=MIB),
+        Target("avx2", "x86_64", "x86-64-v3", _V3, lanes=8, registers=16),
+        Target("sse4", "x86_64", "x86-64-v2", _V2, lanes=4, registers=16, has_fma=False),
+        Target("neon", "aarch64", "generic", (), lanes=4, registers=32, l1_bytes=64 * KIB),
+    )
+}
+
+
+class Device(Struct, frozen=True):
+    """Timings compare only within one device."""
+
+    processor: str
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.processor}, {self.target}, {self.threads} thread{'s' * (self.threads != 1)}"
