@@ -18,8 +18,8 @@ from strop.schedules.winograd import Winograd
 
 TEMPLATES: tuple[type[Schedule], ...] = (DirectConv, Winograd, DepthwiseConv, Pooling, TiledMatMul)
 
-# An untuned model is never checked as a whole, so its layers keep well inside the accuracy budget.
-_DEFAULT_ERROR = 1e-5
+# The layers of a model that `tune` has not checked as a whole keep well inside the accuracy budget.
+UNCHECKED_ERROR = 1e-5
 
 
 def is_tunable(variant: Variant) -> bool:
@@ -28,7 +28,8 @@ def is_tunable(variant: Variant) -> bool:
 
 def schedule_from_json(data: Json) -> Schedule | None:
     """None for a schedule that this version has no template for."""
-    for template in (*TEMPLATES, Generic):
+    known: tuple[type[Schedule], ...] = (*TEMPLATES, Generic)
+    for template in known:
         if template.template == data["template"]:
             try:
                 return msgspec.convert(data["knobs"], template)
@@ -75,4 +76,4 @@ class Space:
 @lru_cache(maxsize=1024)
 def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
     """The best estimate among the schedules that are safely accurate."""
-    return next(s for s in Space(workload, exact).estimates if s.error(workload) <= _DEFAULT_ERROR)
+    return next(s for s in Space(workload, exact).estimates if s.error(workload) <= UNCHECKED_ERROR)

@@ -1,0 +1,73 @@
+"""From a model to kernels. Every command goes through here, so they cannot disagree."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from strop.frontend import Source, read_model, source_name
+from strop.graph.kernels import KernelGraph
+from strop.graph.pipeline import to_kernels
+from strop.graph.task import Variant
+from strop.records import Timing
+from strop.schedules import Workload
+from strop.targets import Device, Target, default_threads, host_device, resolve_target
+from strop.targets.host import checked_threads
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    threads: int
+    shapes: Shapes = field(default_factory=dict)
+    exact: bool = False
+
+    @classmethod
+    def of(cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False) -> "Options":
+        return cls(resolve_target(target), checked_threads(threads, default_threads()), shapes or {}, exact)
+
+    @cached_property
+    def device(self) -> Device:
+        return host_device(self.target, self.threads)
+
+    def workload(self, variant: Variant, model_bytes: int) -> Workload:
+        # Activations and other programs need their share of the last cache.
+        return Workload(variant, self.target, self.threads, cold=model_bytes > self.target.l3_bytes / 2)
+
+
+def timing_of(workload: Workload) -> Timing:
+    return "cold" if workload.cold else "warm"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    graph: KernelGraph
+    nodes: int  # of the user's model, that do work at run time
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the kernels, their wiring and their weights."""
+        digest, numbers = hashlib.sha256(), {}
+        for kernel in self.graph.kernels:
+            digest.update(kernel.variant.id.encode())
+            for place in (*kernel.inputs, kernel.output):
+                if place.storage not in numbers:
+                    numbers[place.storage] = len(numbers)
+                    if place.storage.array is not None:
+                        digest.update(place.storage.array.reshape(-1).view(np.uint8).data)
+                digest.update(f"{numbers[place.storage]}+{place.offset};".encode())
+        return digest.hexdigest()[:32]
+
+    def workloads(self, options: Options) -> list[Workload]:
+        model_bytes = self.graph.constant_bytes
+        return [options.workload(variant, model_bytes) for variant in self.graph.variants()]
+
+
+def prepare(source: Source, options: Options) -> Prepared:
+    graph = to_kernels(read_model(source, options.shapes))
+    return Prepared(source_name(source), graph, len({node for kernel in graph.kernels for node in kernel.nodes}))

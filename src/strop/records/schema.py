@@ -1,0 +1,113 @@
+"""The database's tables, and opening a file that holds them."""
+
+import os
+import sqlite3
+import time
+from pathlib import Path
+
+from strop.errors import InputError
+
+APPLICATION_ID = 0x53545250  # "STRP"
+VERSION = 1
+BUSY_SECONDS = 60
+
+_TABLES = """
+CREATE TABLE tasks (id TEXT PRIMARY KEY, definition TEXT NOT NULL);
+CREATE TABLE variants (id TEXT PRIMARY KEY, task TEXT NOT NULL REFERENCES tasks, definition TEXT NOT NULL);
+CREATE INDEX variants_by_task ON variants (task);
+CREATE TABLE devices (
+    id INTEGER PRIMARY KEY, processor TEXT NOT NULL, target TEXT NOT NULL, threads INTEGER NOT NULL,
+    UNIQUE (processor, target, threads)
+);
+CREATE TABLE trials (
+    id INTEGER PRIMARY KEY, variant TEXT NOT NULL REFERENCES variants, device INTEGER NOT NULL REFERENCES devices,
+    schedule TEXT NOT NULL, code TEXT NOT NULL, status TEXT NOT NULL, generator TEXT NOT NULL, at REAL NOT NULL,
+    cost_s REAL NOT NULL, error REAL NOT NULL, detail TEXT NOT NULL,
+    UNIQUE (variant, device, schedule, code)
+);
+CREATE TABLE measurements (
+    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    PRIMARY KEY (trial, at, timing)
+) WITHOUT ROWID;
+CREATE TABLE plans (
+    model TEXT NOT NULL, exact INTEGER NOT NULL, device INTEGER NOT NULL REFERENCES devices, at REAL NOT NULL,
+    definition TEXT NOT NULL,
+    PRIMARY KEY (model, exact, device)
+)
+"""
+
+
+def open_memory() -> sqlite3.Connection:
+    return _prepared(_connect(":memory:"))
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    connection = _connect(path.absolute().as_uri())
+    try:
+        _is_empty(connection, path)  # refuses a stranger's file before anything is written
+        _use_write_ahead_log(connection)
+        return _prepared(connection)
+    except BaseException:
+        connection.close()
+        raise
+
+
+def open_for_reading(path: Path) -> sqlite3.Connection:
+    """A missing database reads as an empty one, and is not created."""
+    if not path.exists():
+        return open_memory()
+    # Reading a write-ahead log needs files beside it. Where none can be made, nobody is writing either.
+    frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+    connection = _connect(path.absolute().as_uri() + ("?immutable=1" if frozen else "?mode=rw"))
+    try:
+        connection.execute("PRAGMA query_only = ON")
+        if not _is_empty(connection, path):
+            return connection
+    except BaseException:
+        connection.close()
+        raise
+    connection.close()
+    return open_memory()
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
+
+
+def _is_empty(connection: sqlite3.Connection, path: Path) -> bool:
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and application != APPLICATION_ID:
+        raise InputError(f"{path} is another program's SQLite database. Give Strop a file of its own.")
+    if tables and version > VERSION:
+        raise InputError(f"{path} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
+    return not tables
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """Readers then never block the tuner, and a commit survives a killed process without waiting for the disk."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:  # this pragma does not wait for other processes
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous = NORMAL")
+
+
+def _prepared(connection: sqlite3.Connection) -> sqlite3.Connection:
+    connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("BEGIN IMMEDIATE")
+    if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+        for statement in _TABLES.split(";"):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {VERSION}")
+    connection.execute("COMMIT")
+    return connection

@@ -1,0 +1,211 @@
+"""Reading and writing tuning records."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+import platformdirs
+
+from strop.errors import DatabaseError, InputError
+from strop.graph.task import Json, Task, Variant, canonical_json
+from strop.records import schema
+from strop.records.types import Measurement, StoredPlan, Trial
+from strop.targets import Device
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_DEVICE = "(SELECT id FROM devices WHERE processor = ? AND target = ? AND threads = ?)"
+_TRIAL = f"variant = ? AND device = {_DEVICE} AND schedule = ? AND code = ?"
+
+
+def database_path(path: PathLike | None) -> Path:
+    """The given file; else the one that STROP_DB names; else the user's own."""
+    return Path(path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db").expanduser()
+
+
+def _device_key(device: Device) -> tuple[str, str, int]:
+    return device.processor, device.target, device.threads
+
+
+def _trial_key(trial: Trial) -> tuple[object, ...]:
+    return trial.variant, *_device_key(trial.device), canonical_json(trial.schedule), trial.code
+
+
+class Store:
+    """An open database. Each write is committed before it returns, unless it is inside `transaction`."""
+
+    def __init__(self, path: Path | None, writable: bool = False) -> None:
+        """With no path, the database is in memory."""
+        self.path = path
+        with self._explaining():
+            if path is None:
+                self._connection = schema.open_memory()
+            elif path.is_dir():
+                raise InputError(f"{path} is a folder. Give a file for the database, such as {path / 'tuning.db'}.")
+            else:
+                self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_NOTADB:
+                raise InputError(f"{self.path} is not a Strop database. Give another file.") from None
+            remedy = {
+                sqlite3.SQLITE_CORRUPT: "Restore a copy, or start a new database with --db",
+                sqlite3.SQLITE_FULL: "Free some space and run the same command; finished trials are kept",
+                sqlite3.SQLITE_BUSY: "Another process holds it; try again when that has ended",
+            }.get(code, "Check that the file and its folder can be written, or choose another with --db")
+            raise DatabaseError(f"cannot use the database {self.path}: {error}. {remedy}.") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise DatabaseError(f"{self.path} holds a damaged record ({error}). Restore a copy.") from None
+        except OSError as error:
+            raise DatabaseError(f"cannot use the database {self.path}: {error.strerror}. Choose another.") from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All that is written inside is kept, or none of it."""
+        if self._connection.in_transaction:
+            yield
+            return
+        with self._explaining():
+            self._connection.execute("BEGIN IMMEDIATE")
+            with self._connection:
+                yield
+
+    def _rows(self, query: str, *values: object) -> Iterator[Any]:
+        with self._explaining():
+            yield from self._connection.execute(query, values)
+
+    def add_variant(self, variant: Variant) -> None:
+        self.add_definitions(variant.task.id, variant.task.to_json(), variant.id, variant.to_json())
+
+    def add_definitions(self, task: str, task_definition: Json, variant: str, variant_definition: Json) -> None:
+        with self.transaction():
+            execute = self._connection.execute
+            execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", (task, canonical_json(task_definition)))
+            execute("INSERT OR IGNORE INTO variants VALUES (?, ?, ?)", (variant, task, canonical_json(variant_definition)))
+
+    def _add_device(self, device: Device) -> None:
+        query = "INSERT OR IGNORE INTO devices (processor, target, threads) VALUES (?, ?, ?)"
+        self._connection.execute(query, _device_key(device))
+
+    def add_trial(self, trial: Trial) -> bool:
+        """Returns whether the trial is new. A known one only gains the measurements that it lacks."""
+        key, execute = _trial_key(trial), self._connection.execute
+        with self.transaction():
+            self._add_device(trial.device)
+            added = execute(
+                f"INSERT OR IGNORE INTO trials VALUES (NULL, ?, {_DEVICE}, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*key, trial.status, trial.generator, trial.at, trial.cost_s, trial.error, trial.detail),
+            ).rowcount
+            (number,) = execute(f"SELECT id FROM trials WHERE {_TRIAL}", key).fetchone()
+            if not added and trial.status != "ok":  # a kernel that has failed once is not to be trusted
+                execute("UPDATE trials SET status = ?, detail = ? WHERE id = ?", (trial.status, trial.detail, number))
+            rows = [(number, m.at, m.timing, m.seconds) for m in trial.measurements]
+            self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?)", rows)
+        return bool(added)
+
+    def confirm(self, trial: Trial, generator: str) -> None:
+        """Note that another version of the compiler generates the same code."""
+        with self.transaction():
+            self._connection.execute(f"UPDATE trials SET generator = ? WHERE {_TRIAL}", (generator, *_trial_key(trial)))
+
+    def trials(
+        self, *, task: str | None = None, variant: str | None = None, device: Device | None = None
+    ) -> Iterator[Trial]:
+        """In the order in which they were added."""
+        conditions: dict[str, Sequence[object]] = {}
+        if task is not None:
+            conditions["t.variant IN (SELECT id FROM variants WHERE task = ?)"] = [task]
+        if variant is not None:
+            conditions["t.variant = ?"] = [variant]
+        if device is not None:
+            conditions[f"t.device = {_DEVICE}"] = _device_key(device)
+        query = f"""
+            SELECT t.id, v.task, t.variant, d.processor, d.target, d.threads, t.schedule, t.status, t.code,
+                t.generator, t.at, t.cost_s, t.error, t.detail, m.seconds, m.timing, m.at
+            FROM trials t CROSS JOIN variants v ON v.id = t.variant CROSS JOIN devices d ON d.id = t.device
+            LEFT JOIN measurements m ON m.trial = t.id
+            WHERE {" AND ".join(conditions) or "1"} ORDER BY t.id"""
+        rows = self._rows(query, *(value for values in conditions.values() for value in values))
+        with self._explaining():
+            for _, same in groupby(rows, lambda row: row[0]):
+                group = list(same)
+                row = group[0]
+                measurements = tuple(Measurement(*row[14:]) for row in group if row[14] is not None)
+                schedule = msgspec.json.decode(row[6])
+                yield Trial(row[1], row[2], Device(*row[3:6]), schedule, *row[7:14], measurements)  # type: ignore[call-arg]
+
+    def definitions(self, variant: str) -> tuple[Json, Json]:
+        """Of a stored variant's task, and of the variant."""
+        query = "SELECT t.definition, v.definition FROM variants v JOIN tasks t ON t.id = v.task WHERE v.id = ?"
+        (row,) = self._rows(query, variant)
+        with self._explaining():
+            return msgspec.json.decode(row[0]), msgspec.json.decode(row[1])
+
+    def variant(self, variant: str) -> Variant | None:
+        """None for an operator that this version lacks."""
+        task, definition = self.definitions(variant)
+        try:
+            return Variant.from_json(Task.from_json(task), definition)
+        except (LookupError, msgspec.ValidationError):
+            return None
+
+    def series(self) -> list[tuple[str, str, Device, int]]:
+        """Each task, variant and device that has trials, and how many; the most recently tuned first."""
+        query = """
+            SELECT v.task, t.variant, d.processor, d.target, d.threads, t.count
+            FROM (SELECT variant, device, count(*) AS count, max(id) AS last FROM trials GROUP BY variant, device) t
+            JOIN variants v ON v.id = t.variant JOIN devices d ON d.id = t.device ORDER BY t.last DESC"""
+        return [(row[0], row[1], Device(*row[2:5]), row[5]) for row in self._rows(query)]
+
+    def remove_trials(self, trials: Iterable[Trial]) -> None:
+        with self.transaction():
+            self._connection.executemany(f"DELETE FROM trials WHERE {_TRIAL}", list(map(_trial_key, trials)))
+
+    def add_plan(self, plan: StoredPlan) -> None:
+        """It replaces an older plan for the same model, options and device."""
+        with self.transaction():
+            self._add_device(plan.device)
+            self._connection.execute(
+                f"""INSERT INTO plans VALUES (?, ?, {_DEVICE}, ?, ?) ON CONFLICT DO UPDATE
+                SET at = excluded.at, definition = excluded.definition WHERE excluded.at > at""",
+                (plan.model, plan.exact, *_device_key(plan.device), plan.at, canonical_json(plan)),
+            )
+
+    def plan(self, model: str, exact: bool, device: Device) -> StoredPlan | None:
+        condition = f"WHERE model = ? AND exact = ? AND device = {_DEVICE}"
+        return next(iter(self._plans(condition, model, exact, *_device_key(device))), None)
+
+    def plans(self) -> list[StoredPlan]:
+        return self._plans("ORDER BY at")
+
+    def _plans(self, condition: str, *values: object) -> list[StoredPlan]:
+        with self._explaining():
+            rows = self._rows(f"SELECT definition FROM plans {condition}", *values)
+            return [msgspec.json.decode(text, type=StoredPlan) for (text,) in rows]
+
+    def compact(self) -> None:
+        with self._explaining():
+            self._connection.execute("DELETE FROM variants WHERE id NOT IN (SELECT variant FROM trials)")
+            self._connection.execute("DELETE FROM tasks WHERE id NOT IN (SELECT task FROM variants)")
+            self._connection.execute("VACUUM")

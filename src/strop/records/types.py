@@ -1,0 +1,52 @@
+"""What the tuning database holds."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from strop.graph.task import Json
+from strop.targets import Device
+
+Status: TypeAlias = Literal["ok", "wrong", "crashed", "timeout", "build_error"]
+Timing: TypeAlias = Literal["cold", "warm"]  # whether weights came from memory or from the last cache
+
+
+class Measurement(Struct, frozen=True):
+    seconds: float
+    timing: Timing
+    at: float  # Unix time; measurements that were interleaved share it
+
+
+class Trial(Struct, frozen=True):
+    """One schedule of one variant, built, verified and timed on one device."""
+
+    task: str
+    variant: str
+    device: Device
+    schedule: Json
+    status: Status
+    code: str  # a hash of the generated code
+    generator: str  # a hash of the compiler that last produced that code
+    at: float
+    cost_s: float = 0.0  # of tuning time
+    error: float = 0.0  # as a share of the output's largest magnitude
+    detail: str = ""  # why it failed
+    measurements: tuple[Measurement, ...] = ()
+
+    @property
+    def seconds(self) -> float | None:
+        """The fastest measurement; None for a failed trial."""
+        return min((measurement.seconds for measurement in self.measurements), default=None)
+
+
+class StoredPlan(Struct, frozen=True):
+    """The schedules with which a whole model was checked and timed."""
+
+    model: str  # a hash of its kernels and weights
+    exact: bool
+    device: Device
+    at: float
+    seconds: float
+    error_limit: float  # no schedule may have more error than this: the check found it too much
+    kernels: dict[str, tuple[Json, str]]  # by variant: the schedule, and the hash of its code
+    generator: str
