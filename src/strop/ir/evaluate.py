@@ -173,5 +173,5 @@ class _Region:
             for atom, coefficient in split(index)[0]:
                 shape[self.dimension[atom]] = self.extents[self.dimension[atom]]
                 strides[self.dimension[atom]] += coefficient * stride
-        corner = array[(*(slice(position.flat[0], None) for position in positions), ...)]
-        return as_strided(corner, shape, strides, writeable=False)
+        onwards = tuple(slice(position.flat[0], None) for position in positions)
+        return as_strided(array[onwards] if onwards else array, shape, strides, writeable=False)

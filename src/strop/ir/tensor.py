@@ -54,7 +54,7 @@ class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An input, or one stage: `body` at each point of `axes`, reduced over `reduced` if there is a reducer."""
+    """An input, or one stage: `body` at each point of `axes`, reduced over `reduced` if it has a reducer."""
 
     shape: Shape
     dtype: str

@@ -144,8 +144,8 @@ def _checked_array(name: str, value: Any, expected: TensorType) -> Array:
         )
     if array.shape != expected.shape:
         raise ShapeError(
-            f"input {name!r} has shape {list(array.shape)}, but the model was compiled for {list(expected.shape)}. "
-            "Give that shape, or compile for this one."
+            f"input {name!r} has shape {list(array.shape)}, but the model was compiled for "
+            f"{list(expected.shape)}. Give that shape, or compile for this one."
         )
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array

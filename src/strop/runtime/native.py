@@ -58,7 +58,8 @@ class CallTable:
     """Calls in the form that `strop_run` reads."""
 
     def __init__(self, calls: Sequence[Call], library: Library) -> None:
-        stages, arguments = [], []
+        stages: list[tuple[int, int, int, int]] = []
+        arguments: list[tuple[int, int]] = []
         for call in calls:
             first = len(arguments)
             arguments += call.arguments

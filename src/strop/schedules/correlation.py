@@ -9,6 +9,7 @@ of its output, and none of them multiplies by an inserted zero. A plain convolut
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import product
 from math import gcd, prod
 
 import numpy as np
@@ -94,10 +95,8 @@ class Correlation:
         arranged = np.moveaxis(grouped, (1, 2), (-2, -1) if self.transposed else (-1, -2))
         if not self.transposed:
             return [arranged]
-        return [
-            arranged[:, *np.ix_(*(np.array(axis.taps[at], int) for axis, at in zip(self.axes, phase)))]
-            for phase in np.ndindex(self.phase_shape)
-        ]
+        phases = product(*(axis.taps for axis in self.axes))
+        return [arranged[np.ix_(range(self.groups), *taps)] for taps in phases]
 
 
 @lru_cache(maxsize=256)

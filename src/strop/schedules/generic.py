@@ -65,7 +65,7 @@ def _vector_axis(nest: Nest, lanes: int) -> Var | None:
 def _emit_nest(k: KernelBuilder, nest: Nest, lanes: int) -> None:
     vector = _vector_axis(nest, lanes)
     across = vector if any(vector is axis for axis in nest.axes) else None  # None: along the reduction
-    axes = [axis for axis in nest.axes if axis is not across] + [across] * (across is not None)
+    axes = sorted(nest.axes, key=lambda axis: axis is across)
     width = lanes * _ACCUMULATORS if nest.total is not None and across is not None else lanes
     steps = {axis: width if axis is across else 1 for axis in axes}
 
@@ -119,9 +119,8 @@ def _reduction(
             element = with_lanes(_reduction(k, nest, axes[1:], inner, lanes, along), lanes * span.size)
             k.assign(partials[span.size], join(partials[span.size], element))
         for size, value in partials.items():
-            k.assign(
-                total, reduce(join, [lane(value, i) for i in range(size)] if size > 1 else [value], total)
-            )
+            terms = [lane(value, i) for i in range(size)] if size > 1 else [value]
+            k.assign(total, reduce(join, [total, *terms]))
     return k.let(total)
 
 

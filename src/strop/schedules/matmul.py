@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, constant, ravel, unravel, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.tensor import Shape
 from strop.ops import MatMul
@@ -72,8 +72,8 @@ class TiledMatMul(Schedule):
             weights = k.scratch("panel", depth * panels.width, "private")
 
         for *batch, block, number in k.parallel(*batch_shape, blocks.count, panels.count):
-            leading = [*batch, *[0] * (len(row_shape) - 1)][len(io.output.shape) - len(b.shape) :]
-            matrix = [at if size > 1 else 0 for at, size in zip(leading, b.shape)]
+            leading = [*batch, *[constant(0)] * (len(row_shape) - 1)][len(io.output.shape) - len(b.shape) :]
+            matrix = [at if size > 1 else constant(0) for at, size in zip(leading, b.shape)]
             for panel_columns in k.tile(columns, panels.width, number):
                 if is_constant:
                     panel = k.pin(weights + panels.offset(ravel(matrix, b.shape[:-2]), panel_columns))

@@ -18,7 +18,7 @@ from strop.ir.tensor import Read, Reducer, Tensor
 
 @dataclass(frozen=True)
 class Nest:
-    """At each point of `axes`, store `value`, in which `total` stands for `element` reduced over `reduced`."""
+    """At each point of `axes`, store `value`, in which `total` is `element` reduced over `reduced`."""
 
     axes: tuple[Var, ...]  # outermost first
     destination: Pointer
@@ -26,7 +26,7 @@ class Nest:
     total: Var | None = None
     reducer: Reducer = "sum"
     reduced: tuple[Var, ...] = ()
-    element: Expr = constant(0)  # noqa: RUF009
+    element: Expr = constant(0)
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Nest:
         destination = Pointer(self.destination.base, self.destination.dtype, change(self.destination.offset))
@@ -113,7 +113,7 @@ def _joined(nest: Nest, axes: Sequence[Var]) -> tuple[Nest, tuple[Var, ...]]:
         if min(extent(inner), extent(result[-1])) > 0:
             both = variable(inner.name, extent(result[-1]) * extent(inner))
             values: dict[Expr, Expr] = {result[-1]: both // extent(inner), inner: both % extent(inner)}
-            trial = nest.mapped(lambda expr: substitute(expr, values))  # noqa: B023
+            trial = nest.mapped(lambda expr: substitute(expr, values))
             nodes = (
                 node for expr in (trial.destination.offset, trial.value, trial.element) for node in walk(expr)
             )

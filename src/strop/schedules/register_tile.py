@@ -83,7 +83,7 @@ class Panels:
         return panel.start * self.depth + matrix * self.size
 
     def split(self, matrices: Array) -> list[Array]:
-        """(matrices, depth, columns) as the whole panels and the last one, each (matrices, n, depth, width)."""
+        """(matrices, depth, columns) as whole panels and the last one, each (matrices, n, depth, width)."""
         count, whole = len(matrices), self.columns // self.width
         edge = whole * self.width
         first = matrices[:, :, :edge].reshape(count, -1, whole, self.width) if whole else None

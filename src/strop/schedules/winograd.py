@@ -37,7 +37,8 @@ def _sizes(workload: Workload) -> list[tuple[int, ...]]:
     along = [range(2, min(LARGEST + 1 - a.taps, max(a.length, 2)) + 1) if a.taps > 1 else [1] for a in plain]
     options = {sizes: tiling(workload.task, sizes) for sizes in product(*along)}
     ordered = sorted(options, key=lambda s: (options[s].points, options[s].tiles, s))
-    kept, fewest = [], float("inf")
+    kept: list[tuple[int, ...]] = []
+    fewest = float("inf")
     for sizes in ordered:
         work = options[sizes].points * options[sizes].tiles
         is_accurate = options[sizes].amplification <= _MOST_AMPLIFICATION or not kept
@@ -190,7 +191,7 @@ class _Nest:
                 start = k.let(part.start)
 
                 def source(point: Sequence[Index]) -> Callable[[Span], Expr]:
-                    at = [axis.input(*place) for axis, *place in zip(tiles.axes, position, phase, point)]
+                    at = [axis.input(p, f, s) for axis, p, f, s in zip(tiles.axes, position, phase, point)]
                     inside = all_of(within(index, axis.axis.inputs) for index, axis in zip(at, tiles.axes))
                     pixel = k.pin(x.at(image, group * channels + start, *at).only_if(inside, k.zeros(chunk)))
                     step = 1 if stride == 1 else k.let(where(inside, stride, 0))

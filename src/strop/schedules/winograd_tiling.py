@@ -113,12 +113,12 @@ def transform_weights(weights: Array, tiles: Tiling, panels: Panels) -> Array:
     window = [axis.taps * axis.input_phases for axis in tiles.axes]
     padded = np.zeros((conv.groups, len(phases), *window, conv.channels, conv.filters), np.float32)
     for number, phase in enumerate(phases):
-        padded[:, number, *map(slice, phase.shape[1:-2])] = phase
+        padded[:, number][tuple(map(slice, phase.shape))] = phase
     dealt = padded.reshape(
         -1, *(n for axis in tiles.axes for n in (axis.taps, axis.input_phases)), conv.channels, conv.filters
     )
     taps_first = np.moveaxis(dealt, range(1, 2 * rank, 2), range(1, rank + 1))
-    matrix = np.ones((1, 1))
+    matrix: Array = np.ones((1, 1))
     for axis in tiles.axes:
         matrix = np.kron(matrix, axis.transform.filter)
     count, taps = len(dealt), matrix.shape[1]
