@@ -1,10 +1,8 @@
 """`strop.compile` and `strop.load`."""
 
-from strop.compiler.driver import compile_plan, require_tuned
-from strop.compiler.plan import plan
-from strop.compiler.prepare import Options, Shapes, prepare
+from strop.compiler.driver import compile_model
+from strop.compiler.prepare import Options, Shapes
 from strop.frontend import Source
-from strop.records import Store, database_path
 from strop.records.store import PathLike
 from strop.runtime import Model, load_model
 
@@ -30,12 +28,7 @@ def compile(
     strict: raise `NotTunedError` if a tunable task has no verified trial on this device.
     """
     options = Options.of(shapes, target, threads, exact)
-    prepared = prepare(model, options)
-    with Store(database_path(db)) as store:
-        choices = plan(prepared, options, store)
-    if strict:
-        require_tuned(prepared, choices, options)
-    return Model(compile_plan(prepared, choices, options), options.threads)
+    return Model(compile_model(model, options, db, strict)[0], options.threads)
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from strop.codegen.expressions import ExpressionWriter, memory_type
 from strop.codegen.llvm_text import Body, bits_of, elements, type_of
-from strop.ir.expr import INDEX, Var, bounds, cast, lane
+from strop.ir.expr import INDEX, POINTER, Var, bounds, cast, lane
 from strop.ir.loops import Assign, If, Let, Loop, LoopKernel, Prefetch, Stage, Statement, Store, Table
 from strop.targets import Target
 
@@ -72,7 +72,11 @@ class _StageWriter:
                     name = expressions.value(value, register.lanes)
                     body.do(f"store {kind} {name}, ptr {expressions.slots[register]}")
                 case Let(var, value):
-                    expressions.bind(var, expressions.value(value))
+                    name = expressions.value(value)
+                    if var.dtype == POINTER:
+                        # Hiding how it was computed spares LLVM's loop optimiser most of its time.
+                        name = body.pure(f"freeze ptr {name}")
+                    expressions.bind(var, name)
                 case Store():
                     self._store(statement)
                 case Prefetch(pointer):

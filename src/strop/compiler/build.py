@@ -25,19 +25,29 @@ class BuiltKernel:
     private_bytes: int
 
 
+class Rendered:
+    """A kernel as LLVM IR, which gives its hash at a fraction of the cost of building it."""
+
+    def __init__(self, variant: Variant, schedule: Schedule, target: Target) -> None:
+        self.target = target
+        self.kernel = schedule.lower(variant, target)
+        self.module = render(self.kernel, target)
+        self.digest = self.module.digest
+
+    def build(self) -> BuiltKernel:
+        kernel, code = self.kernel, object_code(self.module.text, self.target)
+        stages = tuple(zip(self.module.symbols, (stage.items for stage in kernel.stages)))
+        return BuiltKernel(
+            self.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes
+        )
+
+
 def build(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
-    kernel = schedule.lower(variant, target)
-    module = render(kernel, target)
-    stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
-    code = object_code(module.text, target)
-    return BuiltKernel(
-        module.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes
-    )
+    return Rendered(variant, schedule, target).build()
 
 
 def code_digest(variant: Variant, schedule: Schedule, target: Target) -> str:
-    """The digest that `build` would give, at a fraction of its cost."""
-    return render(schedule.lower(variant, target), target).digest
+    return Rendered(variant, schedule, target).digest
 
 
 @cache

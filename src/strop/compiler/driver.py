@@ -1,16 +1,31 @@
-"""Compile a prepared model with the schedules that were chosen for it."""
+"""From a model and the records to a program."""
 
 from collections.abc import Mapping
 
 from strop.compiler.build import build
 from strop.compiler.link import link
-from strop.compiler.plan import MISSES, Choice
-from strop.compiler.prepare import Options, Prepared
+from strop.compiler.plan import MISSES, Choice, plan
+from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import NotTunedError
+from strop.frontend import Source
 from strop.graph.task import Variant
+from strop.records import Store, database_path
+from strop.records.store import PathLike
 from strop.runtime import Program
 
 _MISSES_SHOWN = 10
+
+
+def compile_model(
+    source: Source, options: Options, db: PathLike | None, strict: bool
+) -> tuple[Program, list[Choice]]:
+    """The program, and the choice that was made for each of its kernels."""
+    model = prepare(source, options)
+    with Store(database_path(db)) as store:
+        choices = plan(model, options, store)
+    if strict:
+        _require_tuned(model, choices, options)
+    return compile_plan(model, choices, options), [choices[kernel.variant] for kernel in model.graph.kernels]
 
 
 def compile_plan(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> Program:
@@ -19,11 +34,13 @@ def compile_plan(model: Prepared, choices: Mapping[Variant, Choice], options: Op
     return link(model.graph, schedules, built, options.target, options.threads)
 
 
-def require_tuned(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> None:
+def _require_tuned(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> None:
     missed = [kernel for kernel in model.graph.kernels if choices[kernel.variant].is_miss]
     if missed:
         lines = [f"{len(missed)} kernel(s) of {model.name} are not tuned for {options.device}:"]
         for kernel in missed[:_MISSES_SHOWN]:
-            lines.append(f"  {kernel.name} (task {kernel.variant.task.id}): {MISSES[choices[kernel.variant].basis]}")
+            lines.append(
+                f"  {kernel.name} (task {kernel.variant.task.id}): {MISSES[choices[kernel.variant].basis]}"
+            )
         lines += [f"  and {len(missed) - _MISSES_SHOWN} more"] * (len(missed) > _MISSES_SHOWN)
         raise NotTunedError("\n".join([*lines, "Run `strop tune` on the model with the same options."]))

@@ -4,6 +4,7 @@ In order of preference: the plan that `tune` checked, unless the variant has bee
 variant's best trial; the best of its siblings; a trial whose code has changed since; the default.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -20,11 +21,11 @@ Basis: TypeAlias = Literal[
     "checked", "best", "sibling", "stale", "failed", "inexact", "other_device", "no_trials", "not_tunable"
 ]
 MISSES: dict[Basis, str] = {
-    "stale": "its trials were made with code that has since changed",
-    "failed": "all its trials failed",
-    "inexact": "its only trials use algorithms too inexact for this model or these options",
-    "other_device": "its trials are from another processor, target or thread count",
-    "no_trials": "it has no trials",
+    "stale": "the trials were made with code that has since changed",
+    "failed": "all trials failed",
+    "inexact": "the only trials use algorithms too inexact for this model or these options",
+    "other_device": "the trials are from another processor, target or thread count",
+    "no_trials": "there are no trials",
 }
 _MOST_CODE_CHECKS = 6  # for one variant, after an upgrade; each costs generating the code again
 
@@ -71,17 +72,19 @@ def choose(workload: Workload, options: Options, store: Store, stored: StoredPla
     if hint:
         return Choice(hint, "stale")
     default = default_schedule(workload, options.exact)
-    if default in failed or default.error(workload) > limit:
-        safe = (s for s in space.estimates if s not in failed and s.error(workload) <= limit)
+    if default in failed or not default.is_within(workload, limit):
+        safe = (s for s in space.promising if s not in failed and s.is_within(workload, limit))
         default = next(safe, default)
     return Choice(default, _why_untuned(variant, trials, store))
 
 
-def leaders(space: Space, trials: Iterable[Trial], error_limit: float) -> Iterator[tuple[Schedule, Trial, float]]:
+def leaders(
+    space: Space, trials: Iterable[Trial], error_limit: float = math.inf
+) -> Iterator[tuple[Schedule, Trial, float]]:
     """One variant's verified schedules that the space and the limit allow, the fastest first."""
     for trial, seconds, _ in standings(trials, timing_of(space.workload)):
         schedule = schedule_from_json(trial.schedule)
-        if schedule and space.allows(schedule) and schedule.error(space.workload) <= error_limit:
+        if schedule and space.allows(schedule) and schedule.is_within(space.workload, error_limit):
             yield schedule, trial, seconds
 
 
@@ -94,7 +97,10 @@ def _as_checked(workload: Workload, stored: StoredPlan, own: list[Trial]) -> Cho
     schedule = schedule_from_json(definition)
     if schedule is None or not schedule.applies(workload.variant):
         return None
-    if stored.generator != generator_digest() and code_digest(workload.variant, schedule, workload.target) != code:
+    if (
+        stored.generator != generator_digest()
+        and code_digest(workload.variant, schedule, workload.target) != code
+    ):
         return None
     if any(trial.code == code and trial.status != "ok" for trial in own):
         return None

@@ -27,7 +27,9 @@ class Options:
     exact: bool = False
 
     @classmethod
-    def of(cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False) -> "Options":
+    def of(
+        cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False
+    ) -> "Options":
         return cls(resolve_target(target), checked_threads(threads, default_threads()), shapes or {}, exact)
 
     @cached_property
@@ -70,4 +72,6 @@ class Prepared:
 
 def prepare(source: Source, options: Options) -> Prepared:
     graph = to_kernels(read_model(source, options.shapes))
-    return Prepared(source_name(source), graph, len({node for kernel in graph.kernels for node in kernel.nodes}))
+    return Prepared(
+        source_name(source), graph, len({node for kernel in graph.kernels for node in kernel.nodes})
+    )

@@ -170,6 +170,14 @@ class _Layout:
         self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output))
 
 
+def _is_literal(value: Constant) -> bool:
+    """JSON has no NaN or infinity, and variants that differed only in the sign of a zero would be equal."""
+    if value.type.size != 1:
+        return False
+    number = value.array.item()
+    return math.isfinite(number) and (number != 0 or math.copysign(1, number) > 0)
+
+
 def _steps(group: Group) -> tuple[list[Value], tuple[Step, ...]]:
     """All the values that a group reads, and its fused nodes as steps."""
     values = list(group[0].inputs)
@@ -179,7 +187,7 @@ def _steps(group: Group) -> tuple[list[Value], tuple[Step, ...]]:
 
     def refer(value: Value) -> Result | Argument | Scalar:
         if value not in refs:
-            if isinstance(value, Constant) and value.type.size == 1 and math.isfinite(value.array.item()):
+            if isinstance(value, Constant) and _is_literal(value):
                 refs[value] = Scalar(value.array.item() * 1, value.dtype)  # a bool is stored as 0 or 1
             else:
                 refs[value] = Argument(len(values))

@@ -25,7 +25,9 @@ from strop.ir.expr import (
     Var,
     bounds,
     constant,
+    linear,
     minimum,
+    split,
     static,
     unravel,
     variable,
@@ -112,8 +114,10 @@ class KernelBuilder:
         return var
 
     def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
-        """Compute an address now, outside the loops that use it."""
-        return Pointer(self.let(pointer.address, name), pointer.dtype)
+        """Compute an address now, outside the loops that use it. Those a constant apart share a register."""
+        terms, displacement = split(pointer.offset)
+        address = Pointer(pointer.base, pointer.dtype, linear(terms)).address
+        return Pointer(self.let(address, name), pointer.dtype, constant(displacement))
 
     def register(self, initial: Expr, name: str = "acc") -> Register:
         register = Register(initial.dtype, initial.lanes, name)

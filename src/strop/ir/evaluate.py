@@ -25,6 +25,18 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b  # integers round toward zero, and x / 0 is 0
 
 
+def _cast(value: Array, dtype: str) -> Array:
+    """Integers wrap. A float that an integer type cannot hold becomes its nearest limit, and NaN 0."""
+    dtype = "int64" if dtype == INDEX else dtype
+    if value.dtype.kind != "f" or "int" not in dtype:
+        return value.astype(dtype)
+    limits = np.iinfo(dtype)
+    result = np.where(np.isnan(value), 0, value).astype(dtype)
+    result[value <= float(limits.min)] = limits.min
+    result[value >= float(limits.max)] = limits.max
+    return result
+
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -53,7 +65,6 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "not": np.invert,
     "select": np.where,
-    "cast": lambda value: value,
 }
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.fmax, "min": np.fmin}
 
@@ -154,6 +165,8 @@ class _Region:
                 return np.arange(self.ranges[expr].start, self.ranges[expr].stop).reshape(shape)
             case Linear():
                 return sum(self.value(atom) * coefficient for atom, coefficient in expr.terms) + expr.offset
+            case Call(name="cast"):
+                return _cast(self.value(expr.args[0]), expr.dtype)
             case Call():
                 return PRIMITIVES[expr.name](*map(self.value, expr.args))
         assert isinstance(expr, Read)

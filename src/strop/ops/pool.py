@@ -39,7 +39,8 @@ class Pool(Windowed, ABC):
         self.check_geometry(x, self.kernel)
         counts = self.positions(x.shape[2:], self.kernel)
         covered = tuple((n - 1) * s + r for n, s, r in zip(counts, self.strides, self.reach(self.kernel)))
-        padded = self.pad(x, identity(self.reducer, x.dtype), covered)
+        kept = compute((*x.shape[:2], *self.kept_extents(x.shape[2:])), lambda i: x[i], "kept")
+        padded = self.pad(kept, identity(self.reducer, x.dtype), covered)
         shape = (*x.shape[:2], *counts)
         totals = reduce(self.reducer, shape, self.kernel, lambda i, r: padded[*i[:2], *self.taps(i[2:], r)])
         return compute(shape, lambda i: self.finish(totals[i], i[2:], x.shape[2:]))
@@ -62,9 +63,9 @@ class AveragePool(Pool):
     count_pads: bool = False
 
     def finish(self, total: Expr, position: Indices, spatial: Shape) -> Expr:
-        count = constant(1)
+        count, kept = constant(1), self.kept_extents(spatial)
         for axis, (at, padded) in enumerate(zip(position, self.padded_extents(spatial))):
-            low, high = (0, padded) if self.count_pads else (self.pads[axis], self.pads[axis] + spatial[axis])
+            low, high = (0, padded) if self.count_pads else (self.pads[axis], self.pads[axis] + kept[axis])
             first, end = taps_between(
                 at * self.strides[axis], low, high, self.kernel[axis], self.dilations[axis]
             )

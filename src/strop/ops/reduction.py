@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar, Literal
 
-from strop.ir.expr import Expr, apply
+from strop.ir.expr import Expr, apply, cast
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require
 
@@ -31,8 +31,10 @@ class Reduce(Op):
         (x,) = inputs
         if self.reducer != "mean":
             return reduce_axes(self.reducer, x, self.axes)
-        total = reduce_axes("sum", x, self.axes)
-        return compute(total.shape, lambda i: total[i] / prod(x.shape[axis] for axis in self.axes))
+        wide = "int64" if x.dtype.startswith("int") else "uint64" if "int" in x.dtype else x.dtype
+        total = reduce_axes("sum", compute(x.shape, lambda i: cast(x[i], wide)), self.axes)
+        count = prod(x.shape[axis] for axis in self.axes)
+        return compute(total.shape, lambda i: cast(total[i] / count, x.dtype))
 
 
 @dataclass(frozen=True)

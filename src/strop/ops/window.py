@@ -30,6 +30,10 @@ class Windowed(Op, ABC):
         rank = len(spatial)
         return tuple(map(sum, zip(spatial, self.pads[:rank], self.pads[rank:])))
 
+    def kept_extents(self, spatial: Shape) -> Shape:
+        """Where the input ends once negative pads have cropped it."""
+        return tuple(max(size + min(pad, 0), 0) for size, pad in zip(spatial, self.pads[len(spatial) :]))
+
     def reach(self, kernel: Shape) -> Shape:
         """The extent of input that one window spans."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations))

@@ -71,6 +71,8 @@ def _read(file: BinaryIO, size: int, name: str) -> Program:
     _, version, checksum, header_bytes = _PREFIX.unpack(prefix)
     if version > VERSION:
         raise InputError(f"{name} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
+    if version < 1:
+        raise damaged
     text = file.read(min(header_bytes, size))
     try:
         header = msgspec.json.decode(text, type=_Header)

@@ -98,7 +98,7 @@ class Model:
 
     def _execute(self, feeds: Mapping[str, ArrayLike], clock: Array | None = None) -> list[Array]:
         table = self._runnable()
-        inputs = self._checked(feeds)
+        inputs = checked_feeds(feeds, self._inputs)
         outputs = [np.empty(output.shape, output.dtype) for output in self._outputs.values()]
         try:
             context = self._idle.pop()  # list operations are atomic, so no lock is needed
@@ -117,23 +117,23 @@ class Model:
             raise InputError(f"this machine cannot run code for {built_for}. Compile the model again here.")
         return self._table
 
-    def _checked(self, feeds: Mapping[str, Any]) -> list[Array]:
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"inputs must be a dict of arrays, with the keys {_listed(self._inputs)}.")
-        if feeds.keys() != self._inputs.keys():
-            faults = [f"input {name!r} is missing" for name in self._inputs if name not in feeds]
-            faults += [f"there is no input {name!r}" for name in feeds if name not in self._inputs]
-            raise InputError(f"{'; '.join(faults)}. Give exactly {_listed(self._inputs)}.")
-        return [_checked_array(name, feeds[name], expected) for name, expected in self._inputs.items()]
+
+def checked_feeds(feeds: Mapping[str, Any], inputs: Mapping[str, TensorType]) -> list[Array]:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"inputs must be a dict of arrays, with the keys {_listed(inputs)}.")
+    if feeds.keys() != inputs.keys():
+        faults = [f"input {name!r} is missing" for name in inputs if name not in feeds]
+        faults += [f"there is no input {name!r}" for name in feeds if name not in inputs]
+        raise InputError(f"{'; '.join(faults)}. Give exactly {_listed(inputs)}.")
+    return [_checked_array(name, feeds[name], expected) for name, expected in inputs.items()]
 
 
 def _checked_array(name: str, value: Any, expected: TensorType) -> Array:
     try:
         # Python's numbers have no width, so they take the model's, but floats never become integers.
         array = np.asarray(value)
-        if isinstance(value, list | tuple | int | float) and np.can_cast(
-            array.dtype, expected.dtype, "same_kind"
-        ):
+        signed = expected.dtype.removeprefix("u")  # NumPy counts unsigned integers as another kind
+        if isinstance(value, list | tuple | int | float) and np.can_cast(array.dtype, signed, "same_kind"):
             array = np.asarray(value, expected.dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"input {name!r} is not an array ({error}). Give a {expected} array.") from None

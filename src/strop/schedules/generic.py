@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from math import prod
+from math import isqrt, prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
@@ -110,7 +110,8 @@ def _reduction(
     axis, join, nothing = axes[0], partial(combine, nest.reducer), identity(nest.reducer, nest.element.dtype)
     step = along if len(axes) == 1 else 1
     total = k.register(with_lanes(nothing, lanes))
-    for part in k.tiles(extent(axis), _LONGEST_SUM * step, name="part"):
+    steps = max(_LONGEST_SUM, isqrt(extent(axis) // step))  # so that the sum of the parts is short too
+    for part in k.tiles(extent(axis), steps * step, name="part"):
         partials = {}
         for size in {min(step, part.size), part.size % step or step}:
             partials[size] = k.register(with_lanes(nothing, lanes * size))
@@ -120,7 +121,7 @@ def _reduction(
             k.assign(partials[span.size], join(partials[span.size], element))
         for size, value in partials.items():
             terms = [lane(value, i) for i in range(size)] if size > 1 else [value]
-            k.assign(total, reduce(join, [total, *terms]))
+            k.assign(total, join(total, reduce(join, terms)))
     return k.let(total)
 
 

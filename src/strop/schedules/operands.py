@@ -1,11 +1,11 @@
 """A kernel's tensors, as a template sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from strop.graph.task import Operand, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, with_lanes
-from strop.ir.loops import View
+from strop.ir.loops import Pointer, View
 from strop.targets import Target
 
 CHANNEL = 1  # the axis of channels, in every layout
@@ -22,15 +22,32 @@ class Operands:
 
     def finish(self, value: Expr, index: Sequence[Index], axis: int) -> None:
         """Apply the fused steps to a vector of results that lies along `axis` from `index`, and store it."""
+        self.finisher(index, axis)(value, 0)
 
-        def read(number: int) -> Expr:
-            view = self.inputs[number]
+    def finisher(self, index: Sequence[Index], axis: int) -> Callable[[Expr, Index], None]:
+        """`finish` for vectors at any distance along `axis` from `index`, whose addresses are found now."""
+
+        def locate(view: View) -> tuple[Pointer, int]:
             missing = len(index) - len(view.shape)
-            stride = view.strides[axis - missing] if axis >= missing else 0
-            return view.at(*index[missing:]).load(value.lanes, stride)
+            return self._k.pin(view.at(*index[missing:])), view.strides[
+                axis - missing
+            ] if axis >= missing else 0
 
-        result = with_lanes(self.variant.epilogue(value, read), value.lanes)
-        self._k.store(self.output.at(*index), result, self.output.strides[axis])
+        fused = range(len(self.variant.task.inputs), len(self.inputs))
+        sources, (output, stride) = (
+            {number: locate(self.inputs[number]) for number in fused},
+            locate(self.output),
+        )
+
+        def finish(value: Expr, distance: Index) -> None:
+            def read(number: int) -> Expr:
+                pointer, step = sources[number]
+                return (pointer + distance * step).load(value.lanes, step)
+
+            result = with_lanes(self.variant.epilogue(value, read), value.lanes)
+            self._k.store(output + distance * stride, result, stride)
+
+        return finish
 
 
 def is_float32(variant: Variant) -> bool:

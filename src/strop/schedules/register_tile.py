@@ -95,29 +95,13 @@ class Panels:
         return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-@dataclass(frozen=True)
 class Blocks:
     """`extent` rows in tiles of `tile`, dealt evenly into blocks of about `size` rows."""
 
-    extent: int
-    tile: int
-    size: int
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.extent, self.tile)
-
-    @property
-    def count(self) -> int:
-        return min(ceil_div(self.extent, self.size), self.tiles)
-
-    @property
-    def most_tiles(self) -> int:
-        return ceil_div(self.tiles, self.count)
-
-    @property
-    def most_rows(self) -> int:
-        return min(self.most_tiles * self.tile, self.extent)
+    def __init__(self, extent: int, tile: int, size: int) -> None:
+        self.extent, self.tile, self.tiles = extent, tile, ceil_div(extent, tile)
+        self.count = min(ceil_div(extent, size), self.tiles)
+        self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
 
     def first_tile(self, block: Expr) -> Expr:
         return block * self.tiles // self.count
@@ -165,6 +149,7 @@ class Sums:
         """Add `steps` products: inputs `stride` apart in each row, by the panel's rows from `first`."""
         k = self.k
         weights = k.pin(self.panel + first * self.width, "weights")
+        rows = [k.pin(row, "row") for row in rows]
         if self.turn:
             progress = (self.turn.number * self.depth + first) * self.width // self.turn.of
             ahead = k.pin(self.panel + self.depth * self.width + progress, "ahead")

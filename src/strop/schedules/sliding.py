@@ -12,7 +12,7 @@ import numpy as np
 from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FLOAT, Expr, Index, fma, minimum, ravel, unravel, with_lanes
-from strop.ir.loops import Array, Packing, ceil_div, round_up
+from strop.ir.loops import Array, Packing, View, ceil_div, round_up
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Conv, Pool
 from strop.ops.pool import taps_between
@@ -81,7 +81,8 @@ class Sliding(Schedule, ABC):
 
     def _row_runs(self, k: KernelBuilder, task: Task, columns: int) -> Iterator[tuple[Span, range]]:
         op, kernel = _window(task)
-        stride, pad, width = op.strides[-1], op.pads[len(kernel) - 1], task.inputs[0].shape[-1]
+        stride, pad = op.strides[-1], op.pads[len(kernel) - 1]
+        width = op.kept_extents(task.inputs[0].shape[2:])[-1]
         if kernel[-1] > _WIDEST_UNROLLED:
             yield from ((Span(column, 1), range(0)) for column in k.loop(columns, name="column"))
             return
@@ -107,22 +108,25 @@ class Sliding(Schedule, ABC):
                 k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)
             ]
             corner = [at * stride - pad for at, stride, pad in zip((*row, run.start), op.strides, op.pads)]
-            looped = zip(corner[:-1] if unrolled else corner, x.shape[2:], kernel, op.dilations)
+            looped = zip(
+                corner[:-1] if unrolled else corner, op.kept_extents(x.shape[2:]), kernel, op.dilations
+            )
+            window = View(k.pin(x.at(image, channels.start, *corner)), x.shape[2:], x.strides[2:])
+            filters = k.pin(weights + vector * (prod(kernel) * channels.size)) if weights else None
+            uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
             for taps in _each_tap(k, [taps_between(at, 0, size, n, d) for at, size, n, d in looped]):
                 first_tap: Sequence[Index] = (*taps, 0) if unrolled else taps
-                at = [start + tap * d for start, tap, d in zip(corner, first_tap, op.dilations)]
-                uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
+                inputs = k.pin(window.at(*(tap * dilation for tap, dilation in zip(first_tap, op.dilations))))
                 factors: dict[int, Expr] = {}
                 for offset, users in uses.items():
-                    index = (image, channels.start, *at[:-1], at[-1] + offset)
-                    value = k.let(x.load(index, CHANNEL, channels.size))
+                    value = k.let((inputs + offset * x.strides[-1]).load(channels.size, x.strides[CHANNEL]))
                     for output, tap in users:
-                        if weights is None:
+                        if filters is None:
                             k.assign(totals[output], combine(reducer, totals[output], value))
                             continue
                         if tap not in factors:
-                            position = vector * prod(kernel) + ravel(first_tap, kernel) + tap
-                            factors[tap] = k.let((weights + position * channels.size).load(channels.size))
+                            position = (ravel(first_tap, kernel) + tap) * channels.size
+                            factors[tap] = k.let((filters + position).load(channels.size))
                         k.assign(totals[output], fma(value, factors[tap], totals[output]))
             for column, total in zip(run.indices(), totals):
                 result = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total

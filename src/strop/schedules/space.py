@@ -43,6 +43,7 @@ class Space:
         self.workload = workload
         templates = [t for t in TEMPLATES if t.applies(workload.variant) and (t.is_exact or not exact)]
         self.choices = {template: template.choices(workload) for template in templates or [Generic]}
+        self._estimates: dict[Schedule, float] = {}
 
     def __len__(self) -> int:
         return sum(prod(map(len, choices.values())) for choices in self.choices.values())
@@ -56,11 +57,32 @@ class Space:
         """Whether a schedule, perhaps of a sibling variant, computes this one."""
         return type(schedule) in self.choices
 
+    def estimate(self, schedule: Schedule) -> float:
+        if schedule not in self._estimates:
+            self._estimates[schedule] = schedule.estimate(self.workload)
+        return self._estimates[schedule]
+
     @cached_property
-    def estimates(self) -> dict[Schedule, float]:
-        """Every schedule's estimate in cycles, the lowest first."""
-        estimates = {schedule: schedule.estimate(self.workload) for schedule in self}
-        return dict(sorted(estimates.items(), key=lambda item: item[1]))
+    def promising(self) -> list[Schedule]:
+        """The lowest estimates first: those met while descending from each value of each template's first knob.
+
+        That finds nearly all of the space's best for a fraction of the cost of estimating everything.
+        """
+        met: dict[Schedule, None] = {}
+        for template, choices in self.choices.items():
+            knobs = list(choices.values())
+            for first in product(*knobs[:1]):
+                values = [*first, *(options[len(options) // 2] for options in knobs[1:])]
+                best, previous = template(*values), None
+                met[best] = None
+                while best != previous:
+                    previous = best
+                    for at, options in enumerate(knobs[1:], 1):
+                        line = [template(*values[:at], option, *values[at + 1 :]) for option in options]
+                        met |= dict.fromkeys(line)
+                        best = min(line, key=self.estimate)
+                        values[at] = options[line.index(best)]
+        return sorted(met, key=self.estimate)
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         """The schedules that differ in one knob."""
@@ -76,4 +98,4 @@ class Space:
 @lru_cache(maxsize=1024)
 def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
     """The best estimate among the schedules that are safely accurate."""
-    return next(s for s in Space(workload, exact).estimates if s.error(workload) <= UNCHECKED_ERROR)
+    return next(s for s in Space(workload, exact).promising if s.is_within(workload, UNCHECKED_ERROR))

@@ -61,6 +61,10 @@ class Schedule(ABC):
         """The usual largest error, as a share of the output's largest magnitude."""
         return 1e-6
 
+    def is_within(self, workload: Workload, error_limit: float) -> bool:
+        """Exact algorithms are within any limit."""
+        return self.is_exact or self.error(workload) <= error_limit
+
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
         declared = {knob.name: knob.metadata["choices"] for knob in fields(cls)}

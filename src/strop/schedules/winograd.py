@@ -1,17 +1,17 @@
 """Convolution and transposed convolution by Winograd's minimal filtering."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import prod
+from math import prod, sqrt
 from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, Index, all_of, constant, ravel, unravel, where, within
+from strop.ir.expr import Expr, Index, all_of, ravel, unravel, where, within
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.schedules import cost
-from strop.schedules.cook_toom import LARGEST, Matrix, multiply
+from strop.schedules.cook_toom import LARGEST
 from strop.schedules.correlation import correlation, has_packable_weights, is_depthwise
 from strop.schedules.operands import CHANNEL, Operands
 from strop.schedules.register_tile import (
@@ -23,6 +23,7 @@ from strop.schedules.register_tile import (
     product_cycles,
     register_tiles,
 )
+from strop.schedules.separable import Separable
 from strop.schedules.template import Schedule, Workload, knob
 from strop.schedules.winograd_tiling import TiledAxis, Tiling, tiling, transform_weights
 
@@ -90,7 +91,9 @@ class Winograd(Schedule):
         return 1 < max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes) < LARGEST
 
     def error(self, workload: Workload) -> float:
-        return 3e-7 * tiling(workload.task, self.size).amplification
+        tiles = tiling(workload.task, self.size)
+        # Rounding errors add up like noise: those of the sum, and some 16 steps' worth in the transforms.
+        return 2.4e-8 * tiles.amplification * sqrt(tiles.depth + 16)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiles = tiling(io.variant.task, self.size)
@@ -178,31 +181,30 @@ class _Nest:
         self.panel_shape = (*self.conv.phase_shape, self.panels.count)
         self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels)))
         self.products = _spectra(k, "products", tiles.points, blocks.most_rows, self.panels.width)
-        size = tiles.points * max(_CHUNK, self.panels.width)
-        self.partials = [k.scratch("partial", size, "private") for _ in range(min(len(tiles.axes) - 1, 2))]
+        self.separable = Separable(k, self.lanes, tiles.point_shape, max(_CHUNK, self.panels.width))
 
     def transform_input(self, tile: Expr, group: Expr, spectra: View, row: Expr) -> None:
         k, x, tiles, channels = self.k, self.io.inputs[0], self.tiles, self.conv.channels
         image, *position = map(k.let, unravel(tile, tiles.tile_shape))
         chunk = min(round_up(ceil_div(channels, ceil_div(channels, _CHUNK)), self.lanes), channels)
-        stride = x.strides[CHANNEL] or 1
+        stride = x.strides[CHANNEL]
         for phase in k.grid(tiles.input_phases, "phase"):
             for part in k.overlapping_tiles(channels, chunk, "chunk"):
                 start = k.let(part.start)
 
-                def source(point: Sequence[Index]) -> Callable[[Span], Expr]:
+                column = ravel(phase, tiles.input_phases) * channels + start
+
+                def source(point: Sequence[Expr]) -> tuple[Pointer, Index]:
                     at = [axis.input(p, f, s) for axis, p, f, s in zip(tiles.axes, position, phase, point)]
                     inside = all_of(within(index, axis.axis.inputs) for index, axis in zip(at, tiles.axes))
-                    pixel = k.pin(x.at(image, group * channels + start, *at).only_if(inside, k.zeros(chunk)))
-                    step = 1 if stride == 1 else k.let(where(inside, stride, 0))
-                    return lambda span: (pixel + span.start * step).load(span.size, step)
+                    pixel = k.pin(x.at(image, group * channels + start, *at)).only_if(inside, k.zeros(chunk))
+                    return k.pin(pixel), stride if stride in (0, 1) else k.let(where(inside, stride, 0))
 
-                column = ravel(phase, tiles.input_phases) * channels + start
-                matrices = [axis.transform.input for axis in tiles.axes]
-                for point, span, value in self._separable(matrices, chunk, source):
-                    k.store(
-                        spectra.at(group, ravel(point, tiles.point_shape), row, column + span.start), value
-                    )
+                def sink(point: Sequence[Expr]) -> Callable[[Span, Expr], None]:
+                    spectrum = k.pin(spectra.at(group, ravel(point, tiles.point_shape), row, column))
+                    return lambda span, value: k.store(spectrum + span.start, value)
+
+                self.separable.transform([axis.transform.input for axis in tiles.axes], chunk, source, sink)
 
     def multiply_and_finish(
         self, block: Expr, group: Expr, phase: Sequence[Expr], panel: Expr, spectra: View, first_row: Index
@@ -224,11 +226,9 @@ class _Nest:
                     )
                     rows = [spectra.at(group, point, tile - first_row, 0) for tile in span.indices()]
                     sums.accumulate(rows, tiles.depth, 1, 0, unroll=4)
-                    for number, tile in enumerate(span.indices()):
-                        for column, register in zip(
-                            range(0, filters.size, self.lanes), sums.registers[number]
-                        ):
-                            k.store(self.products.at(0, point, tile - first, column), register)
+                    for tile, registers in zip(span.indices(), sums.registers):
+                        for vector, register in enumerate(registers):
+                            k.store(self.products.at(0, point, tile - first, vector * self.lanes), register)
             for tile in k.loop(end, first, "tile"):
                 self._transform_output(
                     tile, tile - first, phase, Span(group * conv.filters + filters.start, filters.size)
@@ -239,51 +239,18 @@ class _Nest:
         image, *position = map(k.let, unravel(tile, tiles.tile_shape))
         shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiles.axes, phase)]
 
-        def source(point: Sequence[Index]) -> Callable[[Span], Expr]:
-            products = self.products.at(0, ravel(point, tiles.point_shape), row, 0)
-            return lambda span: (products + span.start).load(span.size)
+        def source(point: Sequence[Expr]) -> tuple[Pointer, Index]:
+            return k.pin(self.products.at(0, ravel(point, tiles.point_shape), row, 0)), 1
 
-        matrices = [axis.transform.output for axis in tiles.axes]
-        for result, span, value in self._separable(matrices, filters.size, source):
+        def sink(result: Sequence[Expr]) -> Callable[[Span, Expr], None]:
             at = [axis.output(*place) for axis, *place in zip(tiles.axes, position, phase, shifts, result)]
-            with k.when(all_of(within(index, axis.axis.outputs) for index, axis in zip(at, tiles.axes))):
-                self.io.finish(value, (image, filters.start + span.start, *at), CHANNEL)
+            inside = k.let(all_of(within(index, axis.axis.outputs) for index, axis in zip(at, tiles.axes)))
+            finish = self.io.finisher((image, filters.start, *at), CHANNEL)
 
-    def _separable(
-        self,
-        matrices: Sequence[Matrix],
-        width: int,
-        source: Callable[[Sequence[Index]], Callable[[Span], Expr]],
-    ) -> Iterator[tuple[list[Expr], Span, Expr]]:
-        """Multiply a tile by one matrix along each axis. Yields each result's index, channels and value."""
-        k, shape = self.k, [len(matrix[0]) for matrix in matrices]
-        axes = [axis for axis, size in enumerate(shape) if size > 1]
-        pitch = round_up(width, self.lanes)
-        for number, axis in enumerate(axes):
-            partial = self.partials[number % 2] if axis != axes[-1] else None
-            after = [*shape[:axis], len(matrices[axis]), *shape[axis + 1 :]]
-            for others in k.grid(shape[:axis] + shape[axis + 1 :], "line"):
-                line = [[*others[:axis], constant(at), *others[axis:]] for at in range(shape[axis])]
-                readers = [source(index) for index in line]
-                for span in k.overlapping_tiles(width, self.lanes, "channels"):
-                    values = [k.let(read(span)) for read in readers]
-                    for index, value in zip(line, [*map(k.let, multiply(matrices[axis], values))]):
-                        if partial is None:
-                            yield index, span, value
-                        else:
-                            k.store(partial + ravel(index, after) * pitch + _slot(span, self.lanes), value)
-            if partial is not None:
-                shape, source = after, _reader(partial, after, pitch, self.lanes)
+            def write(span: Span, value: Expr) -> None:
+                with k.when(inside):
+                    finish(value, span.start)
 
+            return write
 
-def _slot(span: Span, lanes: int) -> Expr:
-    """An aligned place for a vector, even for the last one that overlaps its neighbour."""
-    return (span.start + lanes - 1) // lanes * lanes
-
-
-def _reader(
-    partial: Pointer, shape: Sequence[int], pitch: int, lanes: int
-) -> Callable[[Sequence[Index]], Callable[[Span], Expr]]:
-    return lambda index: (
-        lambda span: (partial + ravel(index, shape) * pitch + _slot(span, lanes)).load(span.size)
-    )
+        self.separable.transform([axis.transform.output for axis in tiles.axes], filters.size, source, sink)

@@ -8,6 +8,7 @@ Along each axis the convolution becomes one of stride 1 and dilation 1:
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import cycle
 from math import gcd, lcm, prod
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from strop.graph.task import Task
 from strop.ir.expr import Expr, Index
 from strop.ir.loops import Array, ceil_div
-from strop.schedules.cook_toom import Transform, transform
+from strop.schedules.cook_toom import LARGEST, Transform, transform
 from strop.schedules.correlation import Axis, Correlation, correlation
 from strop.schedules.register_tile import Panels
 
@@ -102,8 +103,12 @@ class Tiling:
 
 @lru_cache(maxsize=1024)
 def tiling(task: Task, sizes: tuple[int, ...]) -> Tiling:
-    conv = correlation(task)
-    return Tiling(conv, tuple(TiledAxis(axis, size) for axis, size in zip(conv.axes, sizes, strict=True)))
+    """Sizes that come from another task's schedule are moved to the nearest that have a transform."""
+    conv, axes = correlation(task), []
+    for axis, size in zip(conv.axes, cycle(sizes)):
+        taps = TiledAxis(axis, 1).taps
+        axes.append(TiledAxis(axis, min(max(size, 2), LARGEST + 1 - taps) if taps > 1 else 1))
+    return Tiling(conv, tuple(axes))
 
 
 def transform_weights(weights: Array, tiles: Tiling, panels: Panels) -> Array:

@@ -1,0 +1,34 @@
+"""Arrays in and out, as NumPy files."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from strop.errors import InputError
+from strop.files import replacing
+from strop.ir.loops import Array
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    remedy = "Save the inputs with numpy.savez(FILE, **{name: array})."
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            raise InputError(f"{path} holds one array with no name. {remedy}")
+        with loaded:
+            return {name: np.asarray(loaded[name]) for name in loaded.files}
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"{path} is not an .npz file of numbers, or is damaged. {remedy}") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Not `numpy.savez`, which would take an output named `file` for its own argument."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

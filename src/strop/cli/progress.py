@@ -1,0 +1,57 @@
+"""The progress of a tuning run: one live line on a terminal, and a line now and then in a log."""
+
+from __future__ import annotations
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from strop.cli.output import console, counted, duration, printable, say
+from strop.report.tables import milliseconds
+from strop.tuning.results import Progress
+
+_LOG_EVERY = 10  # seconds
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self.last: Progress | None = None
+        self._logged = -float("inf")
+        terminal = console(stderr=True)
+        # Redrawn only between rounds, because a drawing thread would disturb the timings.
+        self._live = (
+            Live(console=terminal, auto_refresh=False, transient=True) if terminal.is_terminal else None
+        )
+
+    def __enter__(self) -> ProgressDisplay:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def __call__(self, progress: Progress) -> None:
+        self.last = progress
+        if self._live:
+            total = None if progress.remaining_s is None else progress.elapsed_s + progress.remaining_s
+            grid = Table.grid(padding=(0, 1))
+            grid.add_row(
+                ProgressBar(total, progress.elapsed_s, width=16), Text(summary(progress), no_wrap=True)
+            )
+            grid.add_row("", Text(printable(f"{progress.stage} {progress.subject}"), "dim", no_wrap=True))
+            self._live.update(grid, refresh=True)
+        elif progress.trials and progress.elapsed_s >= self._logged + _LOG_EVERY:
+            self._logged = progress.elapsed_s
+            say(f"[{duration(progress.elapsed_s)}] {summary(progress)}", stderr=True)
+
+
+def summary(progress: Progress) -> str:
+    parts = [counted(progress.trials, "trial") + f" ({progress.failed} failed)" * bool(progress.failed)]
+    if progress.best_s:
+        parts.append(f"kernels {milliseconds(progress.before_s)} -> {milliseconds(progress.best_s)} ms")
+    if progress.remaining_s is not None:
+        parts.append(f"{duration(progress.remaining_s)} left")
+    return ", ".join(parts)

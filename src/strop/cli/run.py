@@ -1,0 +1,42 @@
+"""`strop run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from strop.cli import options as o
+
+
+def run(
+    model: o.RunnableArgument,
+    inputs: o.Inputs = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Write the outputs as .npz.")
+    ] = None,
+    shapes: o.ShapeTexts = None,
+    target: o.TargetName = None,
+    threads: o.Threads = None,
+    db: o.Db = None,
+    exact: o.Exact = False,
+    seed: o.Seed = 0,
+    as_json: o.AsJson = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Run a model once, on --inputs or else on seeded noise."""
+    from strop.cli.arrays import read_arrays, write_arrays
+    from strop.cli.output import print_json, print_table
+    from strop.cli.runnable import open_model, seeded_feeds
+
+    feeds = read_arrays(inputs) if inputs else {}
+    compiled = open_model(model, o.parse_shapes(shapes), feeds, target, threads, db, exact)
+    arrays = compiled.run(None, feeds if inputs else seeded_feeds(compiled, seed))
+    described = compiled.get_outputs()
+    if output:
+        write_arrays(output, {info.name: array for info, array in zip(described, arrays)})
+    if as_json:
+        print_json({"outputs": described})
+        return
+    ranges = ([f"{array.min():.6g}", f"{array.max():.6g}"] if array.size else ["", ""] for array in arrays)
+    rows = ((info.name, info.dtype, info.shape, *span) for info, span in zip(described, ranges))
+    print_table(("Output", "Type", "Shape", ">Least", ">Greatest"), rows)

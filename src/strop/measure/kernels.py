@@ -1,0 +1,73 @@
+"""What a worker does for one candidate. Each function is one request."""
+
+import ctypes
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import psutil
+
+from strop.compiler.build import BuiltKernel, Rendered
+from strop.graph.task import Variant
+from strop.ir.loops import Packing
+from strop.measure.guarded import POISON, Guarded
+from strop.measure.loaded import LoadedKernel, pool_for
+from strop.measure.oracle import Oracle
+from strop.measure.stopwatch import Timer, time_together
+from strop.schedules import Schedule, Workload
+
+_TOLERANCE = 10  # times the error that the algorithm usually has
+_LEAST_TOLERANCE = 2e-5
+_ORACLE_BYTES = min(psutil.virtual_memory().total // 16, 2 << 30)
+
+_oracles: dict[Variant, Oracle] = {}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float
+    fault: str  # empty if the output was right
+    packed_bytes: dict[int, int]
+
+
+def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | str:
+    """The kernel, or only the hash of its code if that is among `known`."""
+    rendered = Rendered(workload.variant, schedule, workload.target)
+    return rendered.digest if rendered.digest in known else rendered.build()
+
+
+def consult_oracle(variant: Variant) -> None:
+    """Evaluate the definition, unless that has been done. It is apart because no candidate is to blame for it."""
+    _oracles[variant] = _oracles.pop(variant, None) or Oracle(variant)
+    while len(_oracles) > 1 and sum(oracle.nbytes for oracle in _oracles.values()) > _ORACLE_BYTES:
+        del _oracles[next(iter(_oracles))]
+
+
+@lru_cache(maxsize=3)
+def _packed(variant: Variant, position: int, packing: Packing) -> Guarded:
+    return Guarded.holding(packing(_oracles[variant].inputs[position].array))
+
+
+def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdict:
+    oracle = _oracles[workload.variant]
+    packed = {at: _packed(workload.variant, at, packing) for at, packing in built.packings.items()}
+    shared = Guarded(built.shared_bytes)
+    buffers = [*(packed.get(at, buffer) for at, buffer in enumerate(oracle.inputs)), oracle.output, shared]
+    pool = pool_for(workload.target, workload.threads, built.private_bytes)
+    pool.scratch.fill(POISON)
+    oracle.output.poison()
+    table = LoadedKernel(built, {}).table([tuple((region, 0) for region in range(len(buffers)))])
+    pool.run(table, (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers)))
+    error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))
+    beyond = pool.scratch.reshape(workload.threads, -1)[:, built.private_bytes :][:, : 1 << 16]
+    if shared.is_overrun() or (beyond != POISON).any():
+        fault = "it wrote outside its scratch"
+    return Verdict(error, fault, {at: buffer.bytes.size for at, buffer in packed.items()})
+
+
+def time_kernels(
+    workload: Workload, kernels: Sequence[tuple[BuiltKernel, Verdict]], timer: Timer
+) -> list[float]:
+    return time_together(
+        workload, [LoadedKernel(built, verdict.packed_bytes) for built, verdict in kernels], timer
+    )

@@ -1,0 +1,1 @@
+"""Deciding what to try next. Nothing here builds, times or stores anything."""

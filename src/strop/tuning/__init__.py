@@ -1,0 +1,1 @@
+"""The loop that joins search, measurement and records, within a budget."""

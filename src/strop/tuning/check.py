@@ -1,0 +1,166 @@
+"""The last stage of tuning: try the leaders inside the whole model, check its accuracy, and store the plan."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.compiler.accuracy import BUDGET, relative_error
+from strop.compiler.build import BuiltKernel, generator_digest
+from strop.compiler.link import Plan
+from strop.compiler.plan import leaders
+from strop.compiler.prepare import Options, Prepared
+from strop.errors import StropError
+from strop.graph.task import Variant
+from strop.ir.loops import Array
+from strop.measure import models
+from strop.measure.local import LocalDevice
+from strop.measure.process import CallFailed
+from strop.records import Store, StoredPlan, Trial
+from strop.schedules import Schedule, Space, default_schedule
+
+PLANS_LOADED = 5  # at most, when no backing off is needed
+_CONTENDERS = 3
+_CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
+_CLEAR_GAIN = 0.985  # by which a runner-up must win there
+_ALLOWED_ERROR = BUDGET / 2  # other inputs than those checked may fare worse
+
+
+@dataclass(frozen=True)
+class Checked:
+    before_s: float
+    after_s: float
+    error: float  # against exact algorithms
+    backed_off: bool
+    kernels: dict[
+        Variant, tuple[Schedule, float, float]
+    ]  # the schedule; seconds before and after, over all uses
+
+
+class ModelCheck:
+    def __init__(
+        self,
+        model: Prepared,
+        options: Options,
+        device: LocalDevice,
+        store: Store,
+        trials: Mapping[Variant, Sequence[Trial]],
+    ) -> None:
+        """`trials` holds the current trials of the variants whose schedule may change."""
+        self.model, self.options, self.device, self.store, self.trials = model, options, device, store, trials
+        self.workloads = {workload.variant: workload for workload in model.workloads(options)}
+        self._built: dict[tuple[Variant, Schedule], BuiltKernel] = {}
+        self._loaded: dict[str, tuple[Plan, list[Array]]] = {}
+
+    def run(self, before: Plan, feeds: Mapping[str, Array], deadline: float) -> Checked:
+        worker = self.device.timekeeper
+        try:
+            worker.call(
+                math.inf,
+                models.open_model,
+                self.model.graph,
+                feeds,
+                self.options.target,
+                self.options.threads,
+            )
+            checked = self._run(before, deadline)
+            worker.call(math.inf, models.close_model)
+        except CallFailed as failure:
+            raise StropError(
+                f"{self.model.name} could not be run as a whole ({failure}). Its trials are kept; "
+                "if memory ran out, free some and tune again."
+            ) from None
+        return checked
+
+    def _run(self, before: Plan, deadline: float) -> Checked:
+        started = time.monotonic()
+        exact = {v: s if s.is_exact else self._contenders(v, s, 0)[0] for v, s in before.items()}
+        name = self._load(exact, keep=())
+        reference = self._loaded[name][1]
+        load_seconds = time.monotonic() - started
+
+        def error_of(name: str) -> float:
+            return relative_error(self._loaded[name][1], reference)
+
+        old = self._load(before, keep=[name] if exact == before else ())
+        limit = math.inf
+        while True:
+            contenders = {
+                variant: self._contenders(variant, schedule, limit) for variant, schedule in before.items()
+            }
+            best = self._load({variant: ranked[0] for variant, ranked in contenders.items()}, keep=[old])
+            inexact = [s.error(self.workloads[v]) for v, s in self._loaded[best][0].items() if not s.is_exact]
+            if error_of(best) <= _ALLOWED_ERROR or not inexact:
+                break
+            limit = max(inexact) / 2
+
+        names = list(dict.fromkeys([best, old] if error_of(old) <= _ALLOWED_ERROR else [best]))
+        for rank in range(1, _CONTENDERS):
+            if deadline - time.monotonic() > 4 * load_seconds:
+                plan = {variant: ranked[min(rank, len(ranked) - 1)] for variant, ranked in contenders.items()}
+                names = list(dict.fromkeys([*names, self._load(plan, keep=[*names, old])]))
+        if deadline - time.monotonic() > 2 * load_seconds and len(names) > 1:
+            mixed = self._best_of_each(names, 0.65 * (deadline - time.monotonic() - load_seconds))
+            candidate = self._load(mixed, keep=[best, old])
+            best = candidate if error_of(candidate) <= _ALLOWED_ERROR else best
+
+        old_times, new_times = self._time([old, best], deadline - time.monotonic())[[0, -1]]
+        if np.median(new_times.sum(1) / old_times.sum(1)) >= 1 and error_of(old) <= _ALLOWED_ERROR:
+            best, new_times = old, old_times
+        before_s = float(np.median(old_times.sum(1)))
+        after_s = before_s * float(np.median(new_times.sum(1) / old_times.sum(1)))
+        final = self._loaded[best][0]
+        self._store(final, after_s, limit)
+        shares = zip(final.items(), self._by_variant(old_times).T, self._by_variant(new_times).T)
+        kernels = {v: (s, float(np.median(old)), float(np.median(new))) for (v, s), old, new in shares}
+        return Checked(before_s, after_s, error_of(best), limit < math.inf, kernels)
+
+    def _contenders(self, variant: Variant, previous: Schedule, error_limit: float) -> list[Schedule]:
+        workload = self.workloads[variant]
+        space = Space(workload, self.options.exact)
+        allowed = [
+            (s, seconds) for s, _, seconds in leaders(space, self.trials.get(variant, ()), error_limit)
+        ]
+        if not allowed:
+            return [
+                previous if previous.is_within(workload, error_limit) else default_schedule(workload, True)
+            ]
+        return [schedule for schedule, seconds in allowed[:_CONTENDERS] if seconds <= _CLOSE * allowed[0][1]]
+
+    def _load(self, plan: Plan, keep: Sequence[str]) -> str:
+        """Load a plan unless it is among those to keep, drop all others, and return its name."""
+        if same := [name for name in keep if self._loaded[name][0] == plan]:
+            return same[0]
+        name, built = f"plan{time.monotonic_ns()}", self.device.built(plan, self._built)
+        outputs = self.device.timekeeper.call(math.inf, models.load_plan, name, plan, built, keep)
+        self._loaded = {kept: self._loaded[kept] for kept in keep} | {name: (plan, outputs)}
+        return name
+
+    def _time(self, names: Sequence[str], seconds: float) -> Array:
+        return self.device.timekeeper.call(math.inf, models.time_plans, list(dict.fromkeys(names)), seconds)
+
+    def _by_variant(self, times: Array) -> Array:
+        """Sum the last axis, which is of kernels, for each variant."""
+        position = {variant: number for number, variant in enumerate(self.workloads)}
+        sums = np.zeros((*times.shape[:-1], len(position)))
+        for number, kernel in enumerate(self.model.graph.kernels):
+            sums[..., position[kernel.variant]] += times[..., number]
+        return sums
+
+    def _best_of_each(self, names: Sequence[str], seconds: float) -> Plan:
+        """For each variant, the schedule of the first plan, unless another plan's is clearly faster."""
+        times = self._by_variant(self._time(names, seconds)) + 1e-9
+        ratios = np.median(times / times[0], axis=1)
+        ratios[0] = _CLEAR_GAIN
+        return {v: self._loaded[names[winner]][0][v] for v, winner in zip(self.workloads, ratios.argmin(0))}
+
+    def _store(self, plan: Plan, seconds: float, error_limit: float) -> None:
+        kernels = {
+            v.id: (schedule.to_json(), self._built[v, schedule].digest) for v, schedule in plan.items()
+        }
+        identity = self.model.key, self.options.exact, self.options.device
+        self.store.add_plan(
+            StoredPlan(*identity, time.time(), seconds, min(error_limit, 1), kernels, generator_digest())
+        )
