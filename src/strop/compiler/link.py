@@ -78,23 +78,20 @@ class _Weights:
     """Constants in the order of their first use, so that a run streams through them."""
 
     def __init__(self) -> None:
-        self._offsets: dict[Hashable, int] = {}
-        self._arrays: list[tuple[int, Array]] = []
+        self._entries: dict[Hashable, tuple[int, Placement, Packing | None]] = {}
         self._size = 0
 
     def add(self, place: Placement, packing: Packing | None) -> int:
         key = (place, packing) if packing else place.storage
-        if key not in self._offsets:
-            array = packing(place.array) if packing else place.storage.array
-            assert array is not None
-            self._offsets[key] = self._size
-            self._arrays.append((self._size, array))
-            self._size += round_up(array.nbytes, ALIGNMENT)
-        return self._offsets[key]
+        if key not in self._entries:
+            self._entries[key] = self._size, place, packing
+            self._size += round_up((packing or place.storage.type).nbytes, ALIGNMENT)
+        return self._entries[key][0]
 
     def join(self) -> Array:
         block = allocate(self._size)
-        while self._arrays:  # freeing each array as it is copied keeps the peak near one copy
-            offset, array = self._arrays.pop()
+        for offset, place, packing in self._entries.values():
+            array = packing(place.array) if packing else place.storage.array
+            assert array is not None
             block[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
         return block

@@ -89,7 +89,7 @@ def leaders(
 
 
 def _as_checked(workload: Workload, stored: StoredPlan, own: list[Trial]) -> Choice | None:
-    if workload.variant.id not in stored.kernels:
+    if workload.variant.id not in stored.kernels or not any(trial.status == "ok" for trial in own):
         return None
     if any(at > stored.at for trial in own for at in (trial.at, *(m.at for m in trial.measurements))):
         return None

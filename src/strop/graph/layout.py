@@ -18,7 +18,7 @@ from strop.graph.kernels import Kernel, KernelGraph, Placement, Storage
 from strop.graph.task import Argument, Operand, Result, Scalar, Step, Task, Variant
 from strop.ir.loops import axis_order
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Concat, Conv, Elementwise, MatMul, Slice
+from strop.ops import Concat, Conv, Elementwise, MatMul, Op, Slice
 from strop.ops.movement import Movement
 
 _FEW_CHANNELS = 8  # below this, a convolution reads any layout as fast as a converted one
@@ -34,8 +34,12 @@ def lay_out(graph: Graph, groups: Sequence[Group]) -> KernelGraph:
     return KernelGraph(inputs, outputs, tuple(layout.kernels))
 
 
-def _channels_last(rank: int) -> Shape:
+def channels_last(rank: int) -> Shape:
     return (0, *range(2, rank), 1)
+
+
+def reads_any_layout(op: Op, shape: Shape) -> bool:
+    return isinstance(op, Conv) and op.groups == 1 and shape[1] < _FEW_CHANNELS
 
 
 def _view(source: Placement, op: Movement) -> Placement | None:
@@ -133,12 +137,9 @@ class _Layout:
         inputs = [self._place(value) for value in values]
         order = self._inherited_order(main)
         if main.op.prefers_channels_last:
-            order = _channels_last(len(main.shape))
+            order = channels_last(len(main.shape))
             x = inputs[0].operand
-            reads_any_layout = (
-                isinstance(main.op, Conv) and main.op.groups == 1 and x.shape[1] < _FEW_CHANNELS
-            )
-            if x.strides[1] != 1 and x.shape[1] > 1 and not reads_any_layout:
+            if x.strides[1] != 1 and x.shape[1] > 1 and not reads_any_layout(main.op, x.shape):
                 inputs[0] = self._reorder(values[0], order, main)
         self.places[group[-1]] = self._allocate(group[-1], order)
         nodes = [name for node in group for name in node.origins]

@@ -155,9 +155,18 @@ class Packing:
 
     function: Callable[..., Array]
     settings: tuple[Hashable, ...]
+    floats: int  # in the result
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.floats
 
     def __call__(self, array: Array) -> Array:
-        return self.function(array, *self.settings)
+        packed = self.function(array, *self.settings)
+        assert packed.nbytes == self.nbytes, (
+            f"{self.function.__name__} gave {packed.size} values, not {self.floats}"
+        )
+        return packed
 
 
 @dataclass(frozen=True)

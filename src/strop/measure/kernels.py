@@ -27,7 +27,6 @@ _oracles: dict[Variant, Oracle] = {}
 class Verdict:
     error: float
     fault: str  # empty if the output was right
-    packed_bytes: dict[int, int]
 
 
 def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | str:
@@ -56,18 +55,14 @@ def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdic
     pool = pool_for(workload.target, workload.threads, built.private_bytes)
     pool.scratch.fill(POISON)
     oracle.output.poison()
-    table = LoadedKernel(built, {}).table([tuple((region, 0) for region in range(len(buffers)))])
+    table = LoadedKernel(built).table([tuple((region, 0) for region in range(len(buffers)))])
     pool.run(table, (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers)))
     error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))
     beyond = pool.scratch.reshape(workload.threads, -1)[:, built.private_bytes :][:, : 1 << 16]
     if shared.is_overrun() or (beyond != POISON).any():
         fault = "it wrote outside its scratch"
-    return Verdict(error, fault, {at: buffer.bytes.size for at, buffer in packed.items()})
+    return Verdict(error, fault)
 
 
-def time_kernels(
-    workload: Workload, kernels: Sequence[tuple[BuiltKernel, Verdict]], timer: Timer
-) -> list[float]:
-    return time_together(
-        workload, [LoadedKernel(built, verdict.packed_bytes) for built, verdict in kernels], timer
-    )
+def time_kernels(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:
+    return time_together(workload, list(map(LoadedKernel, kernels)), timer)

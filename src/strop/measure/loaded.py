@@ -1,6 +1,6 @@
 """Single kernels, loaded into the worker and called through the same pool as a model's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from strop.codegen.pool import pool_object
 from strop.compiler.build import BuiltKernel
@@ -23,8 +23,8 @@ def pool_for(target: Target, threads: int, private_bytes: int) -> Pool:
 
 
 class LoadedKernel:
-    def __init__(self, built: BuiltKernel, packed_bytes: Mapping[int, int]) -> None:
-        self.built, self.packed_bytes = built, packed_bytes
+    def __init__(self, built: BuiltKernel) -> None:
+        self.built = built
         self._library = Library([built.code], [symbol for symbol, _ in built.stages])
 
     def table(self, calls: Iterable[tuple[tuple[int, int], ...]]) -> CallTable:

@@ -16,7 +16,6 @@ from strop.compiler.build import BuiltKernel, build
 from strop.errors import InputError, StropError
 from strop.graph.task import Variant
 from strop.measure import kernels
-from strop.measure.kernels import Verdict
 from strop.measure.process import CallFailed, Crashed, Raised, TimedOut, Worker
 from strop.measure.stopwatch import Timer
 from strop.records import Status
@@ -70,7 +69,7 @@ class LocalDevice:
         for worker in self.workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(len(self.workers))
-        self._verified: OrderedDict[tuple[Variant, Schedule], tuple[BuiltKernel, Verdict]] = OrderedDict()
+        self._verified: OrderedDict[tuple[Variant, Schedule], BuiltKernel] = OrderedDict()
 
     def __enter__(self) -> LocalDevice:
         return self
@@ -135,7 +134,7 @@ class LocalDevice:
         key, known = (workload.variant, schedule), () if schedule in job.rivals else job.known
         if key in self._verified and not known:
             self._verified.move_to_end(key)
-            outcome.code = self._verified[key][0].digest
+            outcome.code = self._verified[key].digest
             return
         if time.monotonic() >= self.deadline:
             outcome.status = "abandoned"
@@ -160,7 +159,7 @@ class LocalDevice:
         if verdict.fault:
             outcome.status = "wrong"
         else:
-            self._verified[key] = built, verdict
+            self._verified[key] = built
 
     def _consult_oracle(self, worker: Worker, variant: Variant) -> None:
         try:
@@ -198,7 +197,7 @@ class LocalDevice:
         self, plan: Mapping[Variant, Schedule], cache: dict[tuple[Variant, Schedule], BuiltKernel]
     ) -> dict[Variant, BuiltKernel]:
         """Code for a plan. What had to be built for it is added to `cache`."""
-        cache |= {key: self._verified[key][0] for key in plan.items() if key in self._verified}
+        cache |= {key: self._verified[key] for key in plan.items() if key in self._verified}
         missing = [key for key in plan.items() if key not in cache]
         cache |= zip(
             missing, self._each(lambda w, key: w.call(_BUILD_SECONDS, build, *key, self.target), missing)

@@ -66,8 +66,9 @@ def _sample(workload: Workload, kernel: LoadedKernel, calls: int) -> Array:
     """Seconds for each of several calls, each of which finds its weights somewhere new in a ring."""
     target, operands = workload.target, (*workload.variant.inputs, workload.variant.output)
     extents = [[n * np.dtype(x.dtype).itemsize for n in extent_in_memory(x)] for x in operands]
-    sizes = [kernel.packed_bytes.get(at, span) for at, (_, span) in enumerate(extents)]
-    befores = [0 if at in kernel.packed_bytes else before for at, (before, _) in enumerate(extents)]
+    packings = kernel.built.packings
+    sizes = [packings[at].nbytes if at in packings else span for at, (_, span) in enumerate(extents)]
+    befores = [0 if at in packings else before for at, (before, _) in enumerate(extents)]
     weight_offsets, weight_bytes = _offsets([size * x.constant for size, x in zip(sizes, operands[:-1])])
     input_offsets, input_bytes = _offsets([size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
     output_offsets, output_bytes = _offsets([sizes[-1], kernel.built.shared_bytes])

@@ -81,6 +81,11 @@ class Correlation:
         return tuple(axis.phases for axis in self.axes)
 
     @cached_property
+    def matrices(self) -> int:
+        """Of weights: one for each group and phase."""
+        return self.groups * prod(self.phase_shape)
+
+    @cached_property
     def window(self) -> tuple[int, ...]:
         """The most taps that a phase has."""
         return tuple(max(axis.tap_counts) for axis in self.axes)

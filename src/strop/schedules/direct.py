@@ -72,7 +72,7 @@ class DirectConv(Schedule):
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
         taps_last = not checked and conv.channels > 1 and 0 < abs(x.strides[-1]) < abs(x.strides[CHANNEL])
         taps_last &= len(set(conv.axes[-1].tap_counts)) == 1
-        weights = k.packed(1, Packing(_pack, (conv, panels, taps_last)))
+        weights = k.packed(1, Packing(_pack, (conv, panels, taps_last), conv.matrices * panels.size))
 
         for block, group, *phase, number in k.parallel(
             blocks.count, conv.groups, *conv.phase_shape, panels.count
@@ -103,7 +103,7 @@ class DirectConv(Schedule):
     def estimate(self, workload: Workload) -> float:
         conv, lanes = correlation(workload.task), workload.target.lanes
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-        matrices, width = conv.groups * prod(conv.phase_shape), self.tile.vectors * lanes
+        matrices, width = conv.matrices, self.tile.vectors * lanes
         weights = workload.task.inputs[1].size / conv.filters * ceil_div(conv.filters, lanes) * lanes
         depth = max(workload.task.inputs[1].size // (matrices * conv.filters), 1)
         panels, source = matrices * ceil_div(conv.filters, width), workload.task.inputs[0].size

@@ -67,7 +67,7 @@ class TiledMatMul(Schedule):
         panels = Panels(depth, columns, self.tile.vectors * lanes, lanes)
         blocks = Blocks(prod(row_shape), self.tile.rows, self.block)
         if is_constant:
-            weights = k.packed(1, Packing(_pack, (panels,)))
+            weights = k.packed(1, Packing(_pack, (panels,), prod(b.shape[:-2]) * panels.size))
         else:
             weights = k.scratch("panel", depth * panels.width, "private")
 

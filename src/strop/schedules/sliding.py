@@ -1,11 +1,13 @@
 """Depthwise convolution and pooling: a window slides over each channel on its own."""
 
 from abc import ABC
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from strop.schedules.correlation import has_packable_weights, is_depthwise
 from strop.schedules.operands import CHANNEL, Operands, is_float32
 from strop.schedules.register_tile import block_sizes
 from strop.schedules.template import Schedule, Workload, knob
+
+Offsets: TypeAlias = Sequence[int]  # of inputs along a row, from the first that a run's windows span
 
 _WIDEST_UNROLLED = 13  # taps; a wider window is a loop, and gives one output at a time
 
@@ -63,7 +67,7 @@ class Sliding(Schedule, ABC):
 
     def _each_run(
         self, k: KernelBuilder, io: Operands
-    ) -> Iterator[tuple[Expr, Span, Expr, tuple[Expr, ...], Span, range]]:
+    ) -> Iterator[tuple[Expr, Span, Expr, tuple[Expr, ...], Span, Offsets]]:
         """Yields image, channels, their vector's number, row, run, and the valid input offsets of the run."""
         images, channels, *rows, columns = io.output.shape
         lanes = min(io.target.lanes, channels)
@@ -79,19 +83,22 @@ class Sliding(Schedule, ABC):
                         span = Span(minimum(vector * lanes, channels - lanes), lanes)
                         yield image, span, vector, row, run, valid
 
-    def _row_runs(self, k: KernelBuilder, task: Task, columns: int) -> Iterator[tuple[Span, range]]:
+    def _row_runs(self, k: KernelBuilder, task: Task, columns: int) -> Iterator[tuple[Span, Offsets]]:
         op, kernel = _window(task)
         stride, pad = op.strides[-1], op.pads[len(kernel) - 1]
         width = op.kept_extents(task.inputs[0].shape[2:])[-1]
         if kernel[-1] > _WIDEST_UNROLLED:
-            yield from ((Span(column, 1), range(0)) for column in k.loop(columns, name="column"))
+            yield from ((Span(column, 1), ()) for column in k.loop(columns, name="column"))
             return
 
-        def form(start: int) -> tuple[int, range]:
+        everywhere = range(self.run * stride + op.reach(kernel)[-1])
+        offsets = cache(lambda size: list(_uses(size, kernel[-1], op, everywhere)))
+
+        def form(start: int) -> tuple[int, Offsets]:
+            """Only offsets that some tap reads count, or a wide dilation would make every run differ."""
             size, origin = min(self.run, columns - start), start * stride - pad
-            return size, range(
-                max(-origin, 0), min(width - origin, (size - 1) * stride + op.reach(kernel)[-1])
-            )
+            used = offsets(size)
+            return size, used[bisect_left(used, -origin) : bisect_left(used, width - origin)]
 
         for (size, valid), alike in groupby(range(0, columns, self.run), form):
             starts = list(alike)
@@ -161,7 +168,7 @@ def _each_tap(k: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]) -> Iterator
             yield (tap, *inner)
 
 
-def _uses(outputs: int, taps: int, op: Windowed, valid: range) -> dict[int, list[tuple[int, int]]]:
+def _uses(outputs: int, taps: int, op: Windowed, valid: Offsets) -> dict[int, list[tuple[int, int]]]:
     """For each input along a run, from left to right, the outputs that use it and through which tap."""
     uses: dict[int, list[tuple[int, int]]] = {}
     for output in range(outputs):
@@ -182,7 +189,9 @@ class DepthwiseConv(Sliding):
         )
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        self._slide(k, io, "sum", Packing(_pack, (min(io.target.lanes, io.output.shape[CHANNEL]),)))
+        channels, *window = io.inputs[1].shape
+        lanes = min(io.target.lanes, channels)
+        self._slide(k, io, "sum", Packing(_pack, (lanes,), round_up(channels, lanes) * prod(window)))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """A variant's search space: all the templates that apply to it, with all their settings."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
+from typing import TypeAlias
 
 import msgspec
 
@@ -17,6 +18,8 @@ from strop.schedules.template import Schedule, Workload
 from strop.schedules.winograd import Winograd
 
 TEMPLATES: tuple[type[Schedule], ...] = (DirectConv, Winograd, DepthwiseConv, Pooling, TiledMatMul)
+
+Choices: TypeAlias = Mapping[type[Schedule], Mapping[str, Sequence[Hashable]]]
 
 # The layers of a model that `tune` has not checked as a whole keep well inside the accuracy budget.
 UNCHECKED_ERROR = 1e-5
@@ -39,10 +42,13 @@ def schedule_from_json(data: Json) -> Schedule | None:
 
 
 class Space:
-    def __init__(self, workload: Workload, exact: bool = False) -> None:
+    def __init__(self, workload: Workload, exact: bool = False, choices: Choices | None = None) -> None:
+        """`choices` takes the place of the templates' own."""
         self.workload = workload
         templates = [t for t in TEMPLATES if t.applies(workload.variant) and (t.is_exact or not exact)]
-        self.choices = {template: template.choices(workload) for template in templates or [Generic]}
+        self.choices = choices or {
+            template: template.choices(workload) for template in templates or [Generic]
+        }
         self._estimates: dict[Schedule, float] = {}
 
     def __len__(self) -> int:

@@ -117,7 +117,7 @@ class Winograd(Schedule):
     def estimate(self, workload: Workload) -> float:
         tiles, target = tiling(workload.task, self.size), workload.target
         conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
-        matrices, width = conv.groups * prod(conv.phase_shape), self.tile.vectors * target.lanes
+        matrices, width = conv.matrices, self.tile.vectors * target.lanes
         panels, vectors = matrices * ceil_div(conv.filters, width), ceil_div(conv.filters, target.lanes)
         samples, passes = tiles.tiles * tiles.points, len(self.size) - self.size.count(1)
         spectra, products = (
@@ -179,7 +179,8 @@ class _Nest:
         self.lanes, self.prefetch = io.target.lanes, schedule.prefetch
         self.panels = Panels(tiles.depth, self.conv.filters, schedule.tile.vectors * self.lanes, self.lanes)
         self.panel_shape = (*self.conv.phase_shape, self.panels.count)
-        self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels)))
+        floats = self.conv.matrices * tiles.points * self.panels.size
+        self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels), floats))
         self.products = _spectra(k, "products", tiles.points, blocks.most_rows, self.panels.width)
         self.separable = Separable(k, self.lanes, tiles.point_shape, max(_CHUNK, self.panels.width))
 
