@@ -2,6 +2,7 @@
 #
 #   make demo [MODEL=path] [TIME=30]                  tune a model and time it beside ONNX Runtime
 #   make test                                         run the tests
+#   make soak [SOAK=20]                               run them with that many times the random draws
 #   make lint                                         check style, types and layers
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
 #   make env                                          install the development tools and every peer
@@ -14,14 +15,15 @@ override MODEL := $(value MODEL)
 override MODELS := $(value MODELS)
 override TIME := $(value TIME)
 override THREADS := $(value THREADS)
+override SOAK := $(value SOAK)
 override PYTHON := $(value PYTHON)
-export MODEL MODELS TIME THREADS PYTHON
+export MODEL MODELS TIME THREADS SOAK PYTHON
 
 PY := .venv/bin/python
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test lint bench env clean has-models
+.PHONY: demo test soak lint bench env clean has-models
 .NOTPARALLEL:
 
 demo: .venv/.has-strop
@@ -31,6 +33,9 @@ demo: .venv/.has-strop
 
 test: .venv/.has-tools
 	$(PY) -m pytest -n 2
+
+soak: .venv/.has-tools
+	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2
 
 lint: .venv/.has-tools
 	$(PY) -m ruff check .

@@ -5,8 +5,7 @@ import os
 import numpy as np
 from onnx import helper, numpy_helper
 
-from strop.frontend import read_model
-from strop.graph.graph import Constant
+import strop
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -16,15 +15,8 @@ onnxruntime.set_default_logger_severity(4)
 
 def run_strop(source, feeds):
     """The model's outputs, in order. Every test of values goes through here."""
-    graph = read_model(source, {name: array.shape for name, array in feeds.items()})
-    arrays = {value: feeds[value.name] for value in graph.inputs}
-
-    def array_of(value):
-        return value.array if isinstance(value, Constant) else arrays[value]
-
-    for node in graph.nodes:
-        arrays[node] = node.op.evaluate(*map(array_of, node.inputs))
-    return [array_of(value) for value in graph.outputs.values()]
+    model = strop.compile(source, shapes={name: array.shape for name, array in feeds.items()}, threads=1)
+    return model.run(None, feeds)
 
 
 def run_onnxruntime(model, feeds):

@@ -1,0 +1,129 @@
+"""Run one kernel so that any stray access shows.
+
+Every buffer lies against a page that faults, inputs are read-only, and whatever holds no data is
+poisoned. A stray access past a buffer's end therefore kills the test run: `pytest -v` names the test.
+"""
+
+import ctypes
+import mmap
+import random
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from strop.codegen.pool import pool_object
+from strop.compiler.build import build
+from strop.graph.task import Operand, Task, Variant
+from strop.ir.tensor import TensorType
+from strop.runtime.memory import address
+from strop.runtime.native import CallTable, Library, Pool
+from strop.runtime.program import Call
+from strop.schedules.generic import Generic
+from strop.targets import TARGETS, can_run, resolve_target
+
+NATIVE = resolve_target()
+# The last one executes AVX-512's tile shapes on any processor, as LLVM splits vectors that are too wide.
+RUNNABLE = [*filter(can_run, map(resolve_target, TARGETS)), replace(NATIVE, lanes=16, registers=32)]
+
+NAN, HUGE = 0xFF, 0x7F  # as float32; a maximum passes over the first, and a zero weight hides the second
+_STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_GUARD = 16 * mmap.PAGESIZE
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Guarded:
+    """Poisoned bytes with a guard right after them, or else right before."""
+
+    def __init__(self, nbytes, poison, at_end):
+        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        region = np.frombuffer(mmap.mmap(-1, size + 2 * _GUARD, flags=mmap.MAP_PRIVATE), np.uint8)
+        for start in (0, _GUARD + size):
+            assert _mprotect(address(region) + start, _GUARD, 0) == 0
+        self.pages, self.poison = region[_GUARD : _GUARD + size], poison
+        self.pages[:] = poison
+        self.bytes = self.pages[size - nbytes :] if at_end else self.pages[:nbytes]
+        self.address = address(region) + _GUARD + (size - nbytes) * at_end
+
+    def freeze(self):
+        assert _mprotect(address(self.pages), self.pages.size, mmap.PROT_READ) == 0
+
+
+class GuardedTensor(Guarded):
+    def __init__(self, operand, poison, at_end):
+        width = np.dtype(operand.dtype).itemsize
+        reaches = [(size - 1) * stride for size, stride in zip(operand.shape, operand.strides)]
+        span = (sum(map(abs, reaches)) + 1) * all(operand.shape)
+        first = -sum(reach for reach in reaches if reach < 0) * all(operand.shape)
+        super().__init__(span * width, poison, at_end)
+        strides = [stride * width for stride in operand.strides]
+        self.array = as_strided(self.bytes.view(operand.dtype)[first:], operand.shape, strides)
+        self.address += first * width
+
+    def take(self):
+        """The contents, after checking that nothing around or between them was written."""
+        contents = self.array.copy()
+        self.array.view(f"u{self.array.itemsize}")[...] = int.from_bytes(
+            bytes([self.poison]) * self.array.itemsize
+        )
+        assert (self.pages == self.poison).all(), "the kernel wrote outside its output"
+        return contents
+
+
+def _arguments(variant, built, arrays, poison, at_end):
+    """The inputs, the output and the shared scratch."""
+    buffers = []
+    for number, (operand, array) in enumerate(zip(variant.inputs, arrays, strict=True)):
+        if number in built.packings:
+            array = built.packings[number](array).reshape(-1)
+            operand = Operand.dense(TensorType(array.shape, array.dtype.name))
+        buffers.append(GuardedTensor(operand, poison, at_end))
+        buffers[-1].array[...] = array
+        buffers[-1].freeze()
+    output = GuardedTensor(variant.output, poison, at_end)
+    return [*buffers, output, Guarded(built.shared_bytes, poison, at_end)]
+
+
+def _run_item_by_item(library, built, arguments):
+    """In shuffled pieces, with fresh poison in private scratch for each."""
+    pointers = (ctypes.c_void_p * len(arguments))(*(buffer.address for buffer in arguments))
+    private, shuffler = Guarded(built.private_bytes, NAN, at_end=True), random.Random(0)
+    for symbol, items in built.stages:
+        cuts = sorted({0, items, *shuffler.sample(range(items), min(items, 12))})
+        for first, end in shuffler.sample(list(pairwise(cuts)), len(cuts) - 1):
+            private.bytes[:] = NAN
+            _STAGE(library[symbol])(pointers, private.address, first, end)
+
+
+def _run_on_pool(library, built, arguments, threads):
+    call = Call("kernel", (), "", "", built.stages, tuple((number, 0) for number in range(len(arguments))))
+    pool = Pool(library, threads, built.private_bytes, len(arguments))
+    pool.scratch[:] = HUGE
+    regions = (ctypes.c_void_p * len(arguments))(*(buffer.address for buffer in arguments))
+    pool.run(CallTable([call], library), regions)
+
+
+def run_kernel(variant, schedule, target, arrays, threads=1):
+    """The kernel's output, which must depend on neither poison, placement nor the order of work items."""
+    built = build(variant, schedule, target)
+    library = Library([pool_object(target), built.code], [*Pool.symbols, *dict(built.stages)])
+    first = _arguments(variant, built, arrays, NAN, at_end=True)
+    _run_item_by_item(library, built, first)
+    second = _arguments(variant, built, arrays, HUGE, at_end=False)
+    _run_on_pool(library, built, second, threads)
+    result = first[-2].take()
+    np.testing.assert_array_equal(second[-2].take(), result, "two runs of the kernel differ")
+    return result
+
+
+def plain_variant(op, *arrays, constants=()):
+    """Row-major operands and no fused steps."""
+    task = Task(op, tuple(TensorType(array.shape, array.dtype.name) for array in arrays))
+    inputs = (Operand.dense(tensor, constant=at in constants) for at, tensor in enumerate(task.inputs))
+    return Variant(task, tuple(inputs), Operand.dense(task.output))
+
+
+def run_op(op, *arrays, target=NATIVE):
+    return run_kernel(plain_variant(op, *arrays), Generic(), target, arrays)

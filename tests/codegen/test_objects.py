@@ -1,0 +1,70 @@
+"""Object code for every target, whether or not this machine can run it."""
+
+import struct
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from codegen.harness import plain_variant
+from draws import draws
+from schedules import cases
+
+from strop.codegen.pool import pool_object
+from strop.compiler.build import build, code_digest
+from strop.ops import Elementwise
+from strop.schedules.generic import Generic
+from strop.targets import TARGETS
+
+each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
+MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+def imports(code):
+    """The undefined symbols of a little-endian ELF64 object."""
+    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
+    sections = [struct.unpack_from("<4xI16xQQI", code, start + 64 * number) for number in range(count)]
+    [(_, offset, size, link)] = [section for section in sections if section[0] == 2]
+    names, symbols = code[sections[link][1] :], struct.iter_unpack("<I2xH16x", code[offset : offset + size])
+    return {names[name:].partition(b"\0")[0].decode() for name, section in symbols if name and not section}
+
+
+@draws(2)
+@each_target
+@pytest.mark.parametrize("template", cases.TASKS, ids=lambda template: template.template)
+def test_a_kernel_builds_and_imports_nothing(template, target, seed):
+    draw = Random(f"{template.template} {target.name} {seed}")
+    variant = cases.variant(draw, template)
+    schedule = cases.schedule(draw, template, variant, target)
+    built = build(variant, schedule, target)
+    assert struct.unpack_from("<H", built.code, 18) == (MACHINES[target.architecture],)
+    assert imports(built.code) == set()
+    assert built.digest == code_digest(variant, schedule, target)
+
+
+@each_target
+def test_no_primitive_becomes_a_library_call(target):
+    unary = ("floor", "ceil", "round", "sqrt", "hard_swish", "to_uint64", "to_int8")
+    uses = [(function, dtype, 1) for function in unary for dtype in ("float32", "float64")]
+    uses += [
+        ("erf", "float32", 1),
+        ("to_float32", "uint64", 1),
+        ("div", "int64", 2),
+        ("identity", "uint8", 1),
+    ]
+    for function, dtype, operands in uses:
+        variant = plain_variant(Elementwise(function), *[np.zeros(4097, dtype)] * operands)
+        assert imports(build(variant, Generic(), target).code) == set(), (function, dtype)
+
+
+@each_target
+def test_the_pool_needs_only_libc(target):
+    others = {name for name in imports(pool_object(target)) if not name.startswith("pthread_")}
+    assert others == {"clock_gettime", "sched_yield"}
+
+
+@each_target
+def test_objects_for_macos_are_mach_o(target):
+    target = replace(target, system="darwin")
+    variant = plain_variant(Elementwise("tanh"), np.zeros(100, "float32"))
+    assert pool_object(target)[:4] == build(variant, Generic(), target).code[:4] == b"\xcf\xfa\xed\xfe"

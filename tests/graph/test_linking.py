@@ -1,0 +1,49 @@
+"""The arena, and reproducible programs."""
+
+import os
+import subprocess
+import sys
+from itertools import combinations
+from random import Random
+
+from draws import draws
+from graph.models import random_net
+
+import strop
+from strop.compiler.arena import Lifetime, allocate_arena
+
+
+@draws(50)
+def test_blocks_that_are_live_together_never_overlap(seed):
+    draw, lives = Random(seed), {}
+    for key in range(draw.randint(1, 40)):
+        first = draw.randrange(20)
+        lives[key] = Lifetime(
+            first, first + draw.choice((0, 1, 1, 2, 9)), draw.choice((0, 1, 64, 65, 1000, 5000))
+        )
+    offsets, size = allocate_arena(lives)
+    assert all(offsets[key] % 64 == 0 and offsets[key] + life.nbytes <= size for key, life in lives.items())
+    for (a, one), (b, other) in combinations(lives.items(), 2):
+        if max(one.first, other.first) <= min(one.last, other.last):
+            assert max(offsets[a], offsets[b]) >= min(offsets[a] + one.nbytes, offsets[b] + other.nbytes)
+
+
+def test_a_chain_needs_only_two_blocks():
+    assert allocate_arena({step: Lifetime(step, step + 1, 640) for step in range(10)})[1] == 1280
+
+
+@draws(4)
+def test_the_same_model_gives_the_same_bytes(seed, tmp_path):
+    for name in "ab":
+        net, outputs = random_net(Random(seed))
+        strop.compile(net.model(*outputs), threads=2).save(tmp_path / name)
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_another_process_gives_the_same_bytes(tmp_path):
+    script = "import sys, strop; strop.compile('zoo:tiny', threads=2).save(sys.argv[1])"
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "a"], env=os.environ | {"PYTHONHASHSEED": "7"}, check=True
+    )
+    strop.compile("zoo:tiny", threads=2).save(tmp_path / "b")
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

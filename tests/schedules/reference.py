@@ -1,0 +1,139 @@
+"""What the operators mean, in plain NumPy and double precision. Nothing here uses Strop's definitions."""
+
+import math
+
+import numpy as np
+
+from strop import ops
+
+
+def _padded(x, before, after, fill):
+    """A negative amount crops."""
+    x = np.pad(
+        x, [(0, 0), (0, 0), *((max(b, 0), max(a, 0)) for b, a in zip(before, after))], constant_values=fill
+    )
+    return x[:, :, *(slice(max(-b, 0), size - max(-a, 0)) for b, a, size in zip(before, after, x.shape[2:]))]
+
+
+def _taps(x, kernel, op, counts):
+    """Each tap, with the elements of `x` that it meets at `counts` positions."""
+    for tap in np.ndindex(kernel):
+        axes = zip(tap, op.dilations, op.strides, counts)
+        yield tap, x[:, :, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes)]
+
+
+def _halves(pads):
+    return pads[: len(pads) // 2], pads[len(pads) // 2 :]
+
+
+def conv(op, x, weights):
+    x, kernel = _padded(x, *_halves(op.pads), 0), weights.shape[2:]
+    counts = [
+        (n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(x.shape[2:], kernel, op.dilations, op.strides)
+    ]
+    total = 0
+    for tap, met in _taps(x, kernel, op, counts):
+        matrices = weights[:, :, *tap].reshape(op.groups, -1, weights.shape[1])
+        total += matrices @ met.reshape(len(x), op.groups, weights.shape[1], -1)
+    return total.reshape(len(x), -1, *counts)
+
+
+def conv_transpose(op, x, weights):
+    kernel, counts = weights.shape[2:], x.shape[2:]
+    extents = [(n - 1) * s + (k - 1) * d + 1 for n, k, d, s in zip(counts, kernel, op.dilations, op.strides)]
+    total = np.zeros((len(x), weights.shape[1] * op.groups, *extents))
+    for tap, met in _taps(total, kernel, op, counts):
+        matrices = weights[:, :, *tap].reshape(op.groups, -1, weights.shape[1]).transpose(0, 2, 1)
+        met += (matrices @ x.reshape(len(x), op.groups, matrices.shape[2], -1)).reshape(met.shape)
+    return _padded(total, *_halves([-pad for pad in op.pads]), 0)
+
+
+def pool(op, x):
+    before, after = _halves(op.pads)
+    counts = []
+    for n, k, d, s, b, a in zip(x.shape[2:], op.kernel, op.dilations, op.strides, before, after):
+        count = (math.ceil if op.ceil_mode else math.floor)((n + b + a - (k - 1) * d - 1) / s) + 1
+        counts.append(count - (op.ceil_mode and (count - 1) * s >= n + b))
+
+    def windows(values, padding, overhang):
+        values = _padded(_padded(values, before, after, padding), [0] * len(counts), op.strides, overhang)
+        return np.stack([met for _, met in _taps(values, op.kernel, op, counts)])
+
+    if isinstance(op, ops.MaxPool):
+        return windows(x, -np.inf, -np.inf).max(0)
+    return windows(x, 0, 0).sum(0) / windows(np.ones_like(x), float(op.count_pads), 0).sum(0)
+
+
+def softmax(op, x):
+    powers = np.exp(x - x.max(op.axes, keepdims=True))
+    return powers / powers.sum(op.axes, keepdims=True)
+
+
+def pad(op, x, fill=None):
+    settings = {} if fill is None else {"constant_values": fill}
+    return np.pad(x, list(zip(*_halves(op.pads))), op.mode, **settings)
+
+
+def interpolate(op, x, indices, weights):
+    samples = np.moveaxis(x, op.axis, -1)[..., indices]
+    return np.moveaxis((samples * weights).sum(-1), -1, op.axis)
+
+
+def slice_(op, x):
+    return x[
+        np.ix_(*(start + step * np.arange(size) for start, step, size in zip(op.starts, op.steps, op.sizes)))
+    ]
+
+
+FUNCTIONS = {
+    "identity": lambda x: x,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "tanh": np.tanh,
+    "less": np.less,
+    "where": np.where,
+}
+_REDUCERS = {"sum": np.sum, "mean": np.mean, "product": np.prod, "max": np.max, "min": np.min}
+_OPERATORS = {
+    ops.Conv: conv,
+    ops.ConvTranspose: conv_transpose,
+    ops.MaxPool: pool,
+    ops.AveragePool: pool,
+    ops.MatMul: lambda op, a, b: a @ b,
+    ops.Softmax: softmax,
+    ops.Reduce: lambda op, x: _REDUCERS[op.reducer](x, op.axes, keepdims=True),
+    ops.Elementwise: lambda op, *operands: FUNCTIONS[op.function](*operands),
+    ops.Pad: pad,
+    ops.Gather: lambda op, x, indices: np.take(x, indices, op.axis),
+    ops.Interpolate: interpolate,
+    ops.Concat: lambda op, *parts: np.concatenate(parts, op.axis),
+    ops.Reshape: lambda op, x: x.reshape(op.shape),
+    ops.Transpose: lambda op, x: x.transpose(op.order),
+    ops.Slice: slice_,
+    ops.Expand: lambda op, x: np.broadcast_to(x, np.broadcast_shapes(x.shape, op.shape)),
+}
+
+
+def apply(op, *arrays):
+    precise = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    with np.errstate(all="ignore"):
+        return np.asarray(_OPERATORS[type(op)](op, *precise))
+
+
+def error(got, want):
+    """The largest error as a share of the largest magnitude. NaN and infinities must match exactly."""
+    assert got.shape == want.shape
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite])
+    assert np.isfinite(got[finite]).all()
+    return np.abs(got[finite] - want[finite]).max(initial=0) / max(np.abs(want[finite]).max(initial=0), 1)
