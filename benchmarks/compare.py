@@ -91,8 +91,7 @@ def open_shapes(onnx_file: Path, shapes: dict[str, Shape]) -> dict[str, Shape]:
     return {
         value.name: shapes[value.name]
         for value in onnx.load(onnx_file, load_external_data=False).graph.input
-        if value.name in shapes
-        and not min((d.dim_value for d in value.type.tensor_type.shape.dim), default=0) > 0
+        if value.name in shapes and not min((d.dim_value for d in value.type.tensor_type.shape.dim), default=0) > 0
     }
 
 
@@ -186,9 +185,7 @@ def problems(results: Sequence[Result], failures: Sequence[Failure]) -> Iterator
                 yield f"{where}: OVER BUDGET: {match.name} differs from {match.peer} by {match.error:.1e}"
 
 
-def markdown(
-    results: Sequence[Result], failures: Sequence[Failure], options: argparse.Namespace
-) -> Iterator[str]:
+def markdown(results: Sequence[Result], failures: Sequence[Failure], options: argparse.Namespace) -> Iterator[str]:
     builds = [UNTUNED, TUNED] if options.time else [UNTUNED]
     for threads in options.threads:
         if group := [result for result in results if result.threads == threads]:

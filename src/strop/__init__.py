@@ -3,42 +3,66 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from strop.errors import (
-    DatabaseError,
-    InputError,
-    ModelError,
-    NotTunedError,
-    ShapeError,
-    StropError,
-    UnsupportedError,
-)
+from strop.errors import DatabaseError, InputError, ModelError, NotTunedError, ShapeError, StropError, UnsupportedError
 
 if TYPE_CHECKING:
     from strop.api.compiling import compile, load
+    from strop.api.database import Database
+    from strop.api.inspecting import explain, forecast, profile
+    from strop.api.tasks import TaskInfo, TaskList, task, tasks
     from strop.api.tuning import tune
+    from strop.records import StoredPlan, Trial
+    from strop.report.explain import KernelExplanation, ModelExplanation
+    from strop.report.forecast import Forecast
+    from strop.report.profile import Profile
     from strop.runtime import Model, TensorInfo
+    from strop.tuning.results import Progress, TuneResult
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line and the workers start without ONNX and LLVM.
 _HOMES = {
     "strop.api.compiling": ("compile", "load"),
+    "strop.api.database": ("Database",),
+    "strop.api.inspecting": ("explain", "forecast", "profile"),
+    "strop.api.tasks": ("TaskInfo", "TaskList", "task", "tasks"),
     "strop.api.tuning": ("tune",),
+    "strop.records": ("StoredPlan", "Trial"),
+    "strop.report.explain": ("KernelExplanation", "ModelExplanation"),
+    "strop.report.forecast": ("Forecast",),
+    "strop.report.profile": ("Profile",),
     "strop.runtime": ("Model", "TensorInfo"),
+    "strop.tuning.results": ("Progress", "TuneResult"),
 }
 
 __all__ = [
+    "Database",
     "DatabaseError",
+    "Forecast",
     "InputError",
+    "KernelExplanation",
     "Model",
     "ModelError",
+    "ModelExplanation",
     "NotTunedError",
+    "Profile",
+    "Progress",
     "ShapeError",
+    "StoredPlan",
     "StropError",
+    "TaskInfo",
+    "TaskList",
     "TensorInfo",
+    "Trial",
+    "TuneResult",
     "UnsupportedError",
     "compile",
+    "explain",
+    "forecast",
     "load",
+    "profile",
+    "task",
+    "tasks",
     "tune",
 ]
 

@@ -21,9 +21,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         if not is_device:
             draft.replace(final)
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}. Choose another place, or free it."
-        ) from None
+        raise InputError(f"cannot write {path}: {error.strerror}. Choose another place, or free it.") from None
     finally:
         if not is_device and os.path.lexists(draft):
             draft.unlink()

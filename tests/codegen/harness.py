@@ -65,9 +65,7 @@ class GuardedTensor(Guarded):
     def take(self):
         """The contents, after checking that nothing around or between them was written."""
         contents = self.array.copy()
-        self.array.view(f"u{self.array.itemsize}")[...] = int.from_bytes(
-            bytes([self.poison]) * self.array.itemsize
-        )
+        self.array.view(f"u{self.array.itemsize}")[...] = int.from_bytes(bytes([self.poison]) * self.array.itemsize)
         assert (self.pages == self.poison).all(), "the kernel wrote outside its output"
         return contents
 

@@ -13,12 +13,7 @@ each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{
 INTEGERS = [dtype for dtype in DTYPES if "int" in dtype]
 _MAGNITUDES = np.concatenate([np.linspace(0, 110, 20001), np.logspace(-37, 38.5, 2000), [np.inf, np.nan]])
 SWEEP = np.concatenate([_MAGNITUDES, -_MAGNITUDES, np.linspace(-4, 4, 20001)]).astype("float32")
-EXACT = {
-    "exp": np.exp,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-}
+EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 
 
 def both(op, *arrays):
@@ -44,9 +39,7 @@ def test_saturating_functions_reach_their_limits_and_stay_inside(function, low):
 def test_exact_functions(function, target):
     x = np.concatenate([np.arange(-9, 9, 0.5, "float32"), SWEEP[::50], SWEEP[22001:22003]])
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(
-            run_op(Elementwise(function), x, target=target), getattr(np, function)(x)
-        )
+        np.testing.assert_array_equal(run_op(Elementwise(function), x, target=target), getattr(np, function)(x))
 
 
 @pytest.mark.parametrize(("function", "want"), [("min", np.minimum), ("max", np.maximum)])
@@ -66,13 +59,9 @@ def edges(dtype):
     if dtype == "bool":
         return np.array([False, True])
     if dtype.startswith("float"):
-        return np.array(
-            [0, -0.0, 0.9, -0.9, 1.5, -7.5, 127, 300, -300, 2**31, 2**63, 1e30, -np.inf, np.nan], dtype
-        )
+        return np.array([0, -0.0, 0.9, -0.9, 1.5, -7.5, 127, 300, -300, 2**31, 2**63, 1e30, -np.inf, np.nan], dtype)
     limits = np.iinfo(dtype)
-    return np.array(
-        [0, 1, 2, 7, limits.max, limits.max - 1, limits.min, *[-1, -2, -7] * (limits.min < 0)], dtype
-    )
+    return np.array([0, 1, 2, 7, limits.max, limits.max - 1, limits.min, *[-1, -2, -7] * (limits.min < 0)], dtype)
 
 
 def wrapped(value, dtype):
@@ -124,9 +113,7 @@ def test_max_pool_of_integers_ignores_its_padding():
         assert got.tolist() == [[[-5, -5, -3, -3]]]
 
 
-@pytest.mark.parametrize(
-    ("shape", "axes"), [((1 << 23,), (0,)), ((1 << 20, 8), (0,)), ((2048, 3, 1024), (0, 2))]
-)
+@pytest.mark.parametrize(("shape", "axes"), [((1 << 23,), (0,)), ((1 << 20, 8), (0,)), ((2048, 3, 1024), (0, 2))])
 def test_long_sums_keep_their_small_terms(shape, axes):
     got = run_op(Reduce("mean", axes), np.full(shape, 0.1, "float32"))
     np.testing.assert_allclose(got, 0.1, rtol=2e-5)

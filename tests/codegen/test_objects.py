@@ -46,12 +46,7 @@ def test_a_kernel_builds_and_imports_nothing(template, target, seed):
 def test_no_primitive_becomes_a_library_call(target):
     unary = ("floor", "ceil", "round", "sqrt", "hard_swish", "to_uint64", "to_int8")
     uses = [(function, dtype, 1) for function in unary for dtype in ("float32", "float64")]
-    uses += [
-        ("erf", "float32", 1),
-        ("to_float32", "uint64", 1),
-        ("div", "int64", 2),
-        ("identity", "uint8", 1),
-    ]
+    uses += [("erf", "float32", 1), ("to_float32", "uint64", 1), ("div", "int64", 2), ("identity", "uint8", 1)]
     for function, dtype, operands in uses:
         variant = plain_variant(Elementwise(function), *[np.zeros(4097, dtype)] * operands)
         assert imports(build(variant, Generic(), target).code) == set(), (function, dtype)

@@ -60,13 +60,8 @@ CASES = [
     case("Gemm", floats(4, 3), floats(5, 4), floats(5), transA=1, transB=1, alpha=0.5, beta=2.0),
     case("Gemm", floats(3, 4), floats(4, 5), floats(3, 1)),
     case("BatchNormalization", X, floats(3), -floats(3), floats(3) + 1, abs(floats(3)), epsilon=0.1),
-    case(
-        "Conv", X, floats(6, 1, 3, 2), floats(6), group=3, strides=[2, 1], dilations=[1, 2], pads=[0, 1, 2, 0]
-    ),
-    *(
-        case("Conv", X, floats(4, 3, 2, 4), auto_pad=f"SAME_{end}", strides=[2, 3])
-        for end in ("UPPER", "LOWER")
-    ),
+    case("Conv", X, floats(6, 1, 3, 2), floats(6), group=3, strides=[2, 1], dilations=[1, 2], pads=[0, 1, 2, 0]),
+    *(case("Conv", X, floats(4, 3, 2, 4), auto_pad=f"SAME_{end}", strides=[2, 3]) for end in ("UPPER", "LOWER")),
     case("Conv", X, floats(4, 3, 2, 4), auto_pad="VALID"),
     case("ConvTranspose", X, floats(3, 2, 3, 3), strides=[2, 3], pads=[1, 0, 0, 1], output_padding=[1, 2]),
     case("ConvTranspose", X, floats(3, 2, 3, 3), strides=[2, 2], output_shape=[10, 16]),
@@ -96,10 +91,7 @@ CASES = [
     case("Gather", X, [[0, -2], [6, 3]], axis=-1),
     case("Pad", X, pads=[0, 0, 1, 2, 0, 0, 3, 0], value=1.5, opset=10),
     case("Pad", INTS, [1, -2, -1, 3], np.int32(9)),
-    *(
-        case("Pad", X, [3, 1, 2, 4], None, [-1, 2], mode=mode, opset=19)
-        for mode in ("reflect", "edge", "wrap")
-    ),
+    *(case("Pad", X, [3, 1, 2, 4], None, [-1, 2], mode=mode, opset=19) for mode in ("reflect", "edge", "wrap")),
     case("Upsample", X, [1.0, 1.0, 2.0, 1.5], mode="linear", opset=9),
     case("Resize", X, [1.0, 1.0, 0.6, 2.5], opset=10),
     *(
@@ -121,9 +113,7 @@ def test_agrees_with_onnxruntime(op, operands, settings):
 def test_resize(coordinates, rounding):
     mode = {"mode": "linear"} if rounding == "linear" else {"nearest_mode": rounding}
     for target in (([1.0, 1.0, 1.7, 0.6],), (None, [2, 3, 1, 14])):
-        assert_agrees(
-            "Resize", X, None, *target, coordinate_transformation_mode=coordinates, opset=19, **mode
-        )
+        assert_agrees("Resize", X, None, *target, coordinate_transformation_mode=coordinates, opset=19, **mode)
 
 
 @pytest.mark.parametrize(

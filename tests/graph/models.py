@@ -28,9 +28,7 @@ class Net:
 
     def constant(self, value):
         array = np.asarray(value)
-        self.constants[name := f"c{next(self._numbers)}"] = (
-            array.astype("float32") if array.dtype == float else array
-        )
+        self.constants[name := f"c{next(self._numbers)}"] = array.astype("float32") if array.dtype == float else array
         return name
 
     def __getattr__(self, op):
@@ -57,9 +55,7 @@ class Net:
     def check(self, *outputs, threads=1):
         model = self.model(*outputs)
         compiled = strop.compile(model, threads=threads)
-        compiled.run(
-            None, {name: x * np.float32("nan") for name, x in self.feeds.items()}
-        )  # poisons the arena
+        compiled.run(None, {name: x * np.float32("nan") for name, x in self.feeds.items()})  # poisons the arena
         for got, want in zip(compiled.run(None, self.feeds), run_onnxruntime(model, self.feeds), strict=True):
             assert got.dtype == want.dtype
             assert reference.error(got.astype(float), want.astype(float)) < 1e-4
@@ -69,19 +65,12 @@ def random_net(draw):
     """A net, and the names of its outputs."""
     net, shapes = Net(draw.getrandbits(32)), {}
     for _ in range(draw.randint(1, 2)):
-        shape = (
-            draw.choice((1, 1, 2)),
-            draw.choice(cases.COUNTS[:12]),
-            draw.randint(1, 8),
-            draw.randint(1, 8),
-        )
+        shape = (draw.choice((1, 1, 2)), draw.choice(cases.COUNTS[:12]), draw.randint(1, 8), draw.randint(1, 8))
         shapes[net.input(*shape)] = shape
     for _ in range(draw.randint(3, 16)):
         small = [name for name, shape in shapes.items() if np.prod(shape) < 5000]
         x = draw.choice(small if draw.random() < 0.3 else small[-1:])
-        name, shape = draw.choice((_elementwise, _elementwise, _layer, _layer, _movement))(
-            draw, net, x, shapes
-        )
+        name, shape = draw.choice((_elementwise, _elementwise, _layer, _layer, _movement))(draw, net, x, shapes)
         shapes[name] = tuple(shape)
     return net, list(dict.fromkeys([name, *draw.sample(list(shapes), draw.randint(0, 3))]))
 
@@ -89,14 +78,9 @@ def random_net(draw):
 def _elementwise(draw, net, x, shapes):
     shape = shapes[x]
     if draw.random() < 0.3:
-        return getattr(net, draw.choice(("Relu", "Sigmoid", "Tanh", "Neg", "HardSwish", "Identity")))(
-            x
-        ), shape
+        return getattr(net, draw.choice(("Relu", "Sigmoid", "Tanh", "Neg", "HardSwish", "Identity")))(x), shape
     fitting = [name for name, other in shapes.items() if all(a in (1, b) for a, b in zip(other, shape))]
-    options = [draw.choice(fitting)] * 3 + [
-        net.noise(*cases.broadcastable(draw, shape)),
-        net.noise(shape[1], 1, 1),
-    ]
+    options = [draw.choice(fitting)] * 3 + [net.noise(*cases.broadcastable(draw, shape)), net.noise(shape[1], 1, 1)]
     op = getattr(net, draw.choice(("Add", "Add", "Mul", "Mul", "Sub", "Max")))
     return op(*draw.sample([x, draw.choice(options)], 2)), shape
 

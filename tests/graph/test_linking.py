@@ -18,9 +18,7 @@ def test_blocks_that_are_live_together_never_overlap(seed):
     draw, lives = Random(seed), {}
     for key in range(draw.randint(1, 40)):
         first = draw.randrange(20)
-        lives[key] = Lifetime(
-            first, first + draw.choice((0, 1, 1, 2, 9)), draw.choice((0, 1, 64, 65, 1000, 5000))
-        )
+        lives[key] = Lifetime(first, first + draw.choice((0, 1, 1, 2, 9)), draw.choice((0, 1, 64, 65, 1000, 5000)))
     offsets, size = allocate_arena(lives)
     assert all(offsets[key] % 64 == 0 and offsets[key] + life.nbytes <= size for key, life in lives.items())
     for (a, one), (b, other) in combinations(lives.items(), 2):
@@ -42,8 +40,6 @@ def test_the_same_model_gives_the_same_bytes(seed, tmp_path):
 
 def test_another_process_gives_the_same_bytes(tmp_path):
     script = "import sys, strop; strop.compile('zoo:tiny', threads=2).save(sys.argv[1])"
-    subprocess.run(
-        [sys.executable, "-c", script, tmp_path / "a"], env=os.environ | {"PYTHONHASHSEED": "7"}, check=True
-    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a"], env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
     strop.compile("zoo:tiny", threads=2).save(tmp_path / "b")
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

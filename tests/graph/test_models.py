@@ -43,19 +43,12 @@ def test_batch_norm_folds_into_one_bias(net, product):
 def test_batch_norm_leaves_shared_values_alone(net):
     x, weights = net.input(1, 4, 5, 5), net.constant(net.noise(4, 4, 3, 3))
     read_twice, also_output, alone = (net.Conv(x, weights, net.noise(4)) for _ in range(3))
-    net.check(
-        net.Add(net.norm(read_twice, 4), read_twice),
-        net.norm(also_output, 4),
-        also_output,
-        net.norm(alone, 4),
-    )
+    net.check(net.Add(net.norm(read_twice, 4), read_twice), net.norm(also_output, 4), also_output, net.norm(alone, 4))
 
 
 def test_a_scale_that_varies_over_pixels_is_not_folded(net):
     x = net.input(1, 4, 4, 4)
-    net.check(
-        net.Mul(net.conv(x, 4, 4), net.noise(4)), net.Mul(net.MatMul(x, net.noise(4, 4)), net.noise(4, 1))
-    )
+    net.check(net.Mul(net.conv(x, 4, 4), net.noise(4)), net.Mul(net.MatMul(x, net.noise(4, 4)), net.noise(4, 1)))
 
 
 def test_a_closed_diamond_is_one_kernel(net):
@@ -141,9 +134,7 @@ def test_sums_over_nothing_are_zero(net):
 def test_steps_that_change_the_type(net):
     y = net.conv(net.input(1, 3, 5, 5), 3, 11)
     mask = net.And(net.Greater(net.conv(y, 11, 11), 0.5), True)
-    net.check(
-        mask, net.Where(mask, y, 0.0), net.Add(net.Cast(net.Mul(net.MatMul(y, y), 0.3), to=7), 2**60 + 1)
-    )
+    net.check(mask, net.Where(mask, y, 0.0), net.Add(net.Cast(net.Mul(net.MatMul(y, y), 0.3), to=7), 2**60 + 1))
 
 
 def test_weights_that_are_inputs(net):

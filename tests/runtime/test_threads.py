@@ -40,9 +40,7 @@ def test_several_python_threads_at_once(convnet):
     batches = [{name: x + np.float32(shift) for name, x in feeds.items()} for shift in range(8)]
     wanted = [model.run(None, batch) for batch in batches]
     with ThreadPoolExecutor(4) as pool:
-        np.testing.assert_array_equal(
-            list(pool.map(lambda batch: model.run(None, batch), batches * 10)), wanted * 10
-        )
+        np.testing.assert_array_equal(list(pool.map(lambda batch: model.run(None, batch), batches * 10)), wanted * 10)
 
 
 def test_a_run_releases_the_gil(convnet):

@@ -95,10 +95,7 @@ def movement(draw, shape):
             return ops.Transpose(tuple(draw.sample(range(len(shape)), len(shape))))
         case 2:
             return ops.Expand((2, *(size if size > 1 else draw.choice((1, 5)) for size in shape)))
-    picks = [
-        range(size)[draw.choice((None, draw.randrange(size))) :: draw.choice((1, 2, -1, -3))]
-        for size in shape
-    ]
+    picks = [range(size)[draw.choice((None, draw.randrange(size))) :: draw.choice((1, 2, -1, -3))] for size in shape]
     return ops.Slice(*(tuple(p.start for p in picks), tuple(p.step for p in picks), tuple(map(len, picks))))
 
 
@@ -149,9 +146,7 @@ def operand(draw, tensor, broadcasts=True):
     order = draw.choice((channels_last, channels_last, range(rank), draw.sample(range(rank), rank)))
     is_view, strides, step = draw.random() < 0.4, [0] * rank, 1
     for axis in reversed(order):
-        skip, gap = (
-            (draw.choice((1, 1, 1, 2, -1, 1 - broadcasts)), draw.choice((0, 3))) if is_view else (1, 0)
-        )
+        skip, gap = (draw.choice((1, 1, 1, 2, -1, 1 - broadcasts)), draw.choice((0, 3))) if is_view else (1, 0)
         strides[axis] = step * skip * (tensor.shape[axis] > 1)
         step *= max(tensor.shape[axis] * abs(skip), 1) + gap * (step < 4096)
     return Operand(tensor.shape, tensor.dtype, tuple(strides))
@@ -205,9 +200,7 @@ def schedule(draw, template, drawn, target):
     choices = template.choices(Workload(drawn, target))
     if draw.random() < 0.4:
         foreign = template.choices(Workload(variant(draw, template), target))
-        choices = {
-            name: draw.choice((values, foreign[name], foreign[name])) for name, values in choices.items()
-        }
+        choices = {name: draw.choice((values, foreign[name], foreign[name])) for name, values in choices.items()}
     return template(**{name: draw.choice(values) for name, values in choices.items()})
 
 

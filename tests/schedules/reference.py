@@ -9,9 +9,7 @@ from strop import ops
 
 def _padded(x, before, after, fill):
     """A negative amount crops."""
-    x = np.pad(
-        x, [(0, 0), (0, 0), *((max(b, 0), max(a, 0)) for b, a in zip(before, after))], constant_values=fill
-    )
+    x = np.pad(x, [(0, 0), (0, 0), *((max(b, 0), max(a, 0)) for b, a in zip(before, after))], constant_values=fill)
     return x[:, :, *(slice(max(-b, 0), size - max(-a, 0)) for b, a, size in zip(before, after, x.shape[2:]))]
 
 
@@ -28,9 +26,7 @@ def _halves(pads):
 
 def conv(op, x, weights):
     x, kernel = _padded(x, *_halves(op.pads), 0), weights.shape[2:]
-    counts = [
-        (n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(x.shape[2:], kernel, op.dilations, op.strides)
-    ]
+    counts = [(n - (k - 1) * d - 1) // s + 1 for n, k, d, s in zip(x.shape[2:], kernel, op.dilations, op.strides)]
     total = 0
     for tap, met in _taps(x, kernel, op, counts):
         matrices = weights[:, :, *tap].reshape(op.groups, -1, weights.shape[1])
@@ -80,9 +76,7 @@ def interpolate(op, x, indices, weights):
 
 
 def slice_(op, x):
-    return x[
-        np.ix_(*(start + step * np.arange(size) for start, step, size in zip(op.starts, op.steps, op.sizes)))
-    ]
+    return x[np.ix_(*(start + step * np.arange(size) for start, step, size in zip(op.starts, op.steps, op.sizes)))]
 
 
 FUNCTIONS = {

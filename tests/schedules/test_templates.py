@@ -82,9 +82,7 @@ def test_code_does_not_grow_with_a_depthwise_dilation():
     for dilation in (50, 800):
         op = Conv((1,), (dilation,), (dilation, dilation), groups=8)
         variant = plain_variant(op, x, weights, constants=[1])
-        variant = replace(
-            variant, inputs=(Operand.dense(variant.task.inputs[0], (0, 2, 1)), variant.inputs[1])
-        )
+        variant = replace(variant, inputs=(Operand.dense(variant.task.inputs[0], (0, 2, 1)), variant.inputs[1]))
         schedule = default_schedule(Workload(variant, NATIVE))
         sizes.append(len(build(variant, schedule, NATIVE).code))
     assert sizes[1] < 2 * sizes[0]

@@ -36,11 +36,7 @@ def measured_error(variant, schedule, x, weights):
 @pytest.mark.parametrize("taps", range(2, LARGEST))
 def test_every_transform_is_exact_in_double_precision(taps):
     for outputs in range(2, LARGEST + 2 - taps):
-        t, samples, weights = (
-            transform(outputs, taps),
-            noise(outputs + taps - 1).tolist(),
-            noise(taps).tolist(),
-        )
+        t, samples, weights = (transform(outputs, taps), noise(outputs + taps - 1).tolist(), noise(taps).tolist())
         got = np.dot(t.output, np.dot(t.filter, weights) * np.dot(t.input, samples))
         np.testing.assert_allclose(got, np.correlate(samples, weights), atol=1e-11)
 

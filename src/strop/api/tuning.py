@@ -3,20 +3,22 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.compiler.prepare import Options, Shapes
-from strop.errors import InputError
-from strop.frontend import Source
 from strop.ir.loops import Array
 from strop.measure.local import LocalDevice
 from strop.measure.stopwatch import Timer
-from strop.records import Store, database_path
+from strop.records import database_path
+from strop.records.exchange import open_to_write
 from strop.records.store import PathLike
 from strop.tuning.results import Progress, TuneResult
-from strop.tuning.session import Session, Settings
+from strop.tuning.selection import Selection
+from strop.tuning.session import Session
+from strop.tuning.settings import Settings
 
 
 def tune(
-    sources: Source | Sequence[Source],
+    sources: Sources,
     *,
     time: float | None = None,
     trials: int | None = None,
@@ -26,20 +28,46 @@ def tune(
     db: PathLike | None = None,
     exact: bool = False,
     inputs: Mapping[str, Array] | None = None,
-    seed: int = 0,
+    only: str | Sequence[str] = (),
+    ops: str | Sequence[str] = (),
+    top: int | None = None,
+    min_share: float = 0,
+    skip_tuned: bool = False,
+    tuner: str = "xgb",
+    transfer: bool = True,
+    early_stopping: int | None = None,
+    number: int = Timer.number,
+    repeat: int = Timer.repeat,
+    min_repeat_ms: float = Timer.min_repeat_ms,
     timeout: float = Timer.timeout,
+    seed: int = 0,
     progress: Callable[[Progress], None] | None = None,
 ) -> TuneResult:
-    """Search for the fastest code for each operator of one or more models, and record every trial."""
-    if not (time is None or time > 0) or not (trials is None or trials >= 0):
-        raise InputError("a budget must be a positive time or number of trials.")
-    if time is None and trials is None:
-        time = 60
+    """Search for the fastest code for each distinct task, and record every trial as it ends.
+
+    sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
+    time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
+    shapes, target, threads, db, exact: as for `compile`.
+    inputs: arrays on which to check the whole model's accuracy; by default seeded noise.
+    only, ops, top, min_share, skip_tuned: tune only the tasks with these names (of nodes, kernels or tasks, or
+        globs), of these operators, that are the slowest, that take this share of a model, that have no trial yet.
+    tuner: "xgb", "random" or "grid". transfer: whether it learns from other tasks' records.
+    early_stopping: leave a variant after this many trials with no gain.
+    number, repeat, min_repeat_ms: the least calls in a sample, the samples, and a sample's least length.
+    timeout: seconds after which a candidate counts as hung, beyond what its size explains.
+    progress: called after each round.
+    """
     options = Options.of(shapes, target, threads, exact)
-    settings = Settings(time or math.inf, math.inf if trials is None else trials, seed, inputs)
-    listed = sources if isinstance(sources, list | tuple) else [sources]
-    with (
-        LocalDevice(options.target, Timer(timeout=timeout)) as device,
-        Store(database_path(db), writable=True) as store,
-    ):
-        return Session(options, settings, store, device, progress or (lambda _: None)).run(listed)
+    settings = Settings(
+        seconds=math.inf if time is None else checked_seconds(time),
+        trials=math.inf if trials is None else trials,
+        selection=Selection(as_names(only), as_names(ops, ","), skip_tuned, min_share, top),
+        tuner=tuner,
+        transfer=transfer,
+        early_stopping=early_stopping,
+        seed=seed,
+        inputs=inputs,
+    )
+    timer = Timer(number, repeat, min_repeat_ms, timeout)
+    with open_to_write(database_path(db)) as store, LocalDevice(options.target, timer) as device:
+        return Session(options, settings, store, device, progress or (lambda _: None)).run(as_sources(sources))

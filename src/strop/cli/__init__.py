@@ -6,19 +6,26 @@ Commands import what they need when they run, so that `--help` answers at once.
 import os
 import signal
 import sys
-import traceback
+import warnings
 from typing import Annotated
 
 import typer
 
 import strop
-from strop.cli import bench, compile, database, run, tune
+from strop.cli import bench, compile, database, explain, forecast, profile, run, tasks, tune
 from strop.errors import InputError, StropError
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
-for command in (tune.tune, compile.compile, run.run, bench.bench):
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    tasks.tasks,
+    tune.tune,
+    compile.compile,
+    run.run,
+    bench.bench,
+    profile.profile,
+    explain.explain,
+    forecast.forecast,
+):
     app.command()(command)
 app.add_typer(database.app, name="db")
 
@@ -31,9 +38,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Strop tunes ONNX models into fast native code. Start with: strop tune zoo:resnet18"""
 
@@ -43,19 +48,17 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin, which would disturb timings
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
     try:
         app(prog_name="strop")
     except KeyboardInterrupt:
         sys.exit(130)
     except (StropError, MemoryError) as error:
-        from strop.cli.output import printable
-
-        if {"-v", "--verbose"} & set(sys.argv):
-            traceback.print_exc()
-        message = (
-            str(error)
-            if isinstance(error, StropError)
-            else f"out of memory: {error}. Free some, or use smaller shapes."
-        )
-        print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+        _complain("error", error if isinstance(error, StropError) else f"out of memory ({error}). Use smaller shapes.")
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _complain(kind: str, message: object) -> None:
+    from strop.cli.output import printable
+
+    print(f"{kind}:", "\n".join(map(printable, str(message).split("\n"))), file=sys.stderr)

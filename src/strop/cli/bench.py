@@ -12,9 +12,7 @@ from strop.errors import InputError, StropError
 
 def bench(
     model: o.RunnableArgument,
-    vs: Annotated[
-        str, Option("--vs", metavar="PEERS", help="onnxruntime, openvino or both, with a comma.")
-    ] = "",
+    vs: Annotated[str, Option("--vs", metavar="PEERS", help="onnxruntime, openvino or both, with a comma.")] = "",
     time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "5s",
     inputs: o.Inputs = None,
     shapes: o.ShapeTexts = None,
@@ -27,7 +25,7 @@ def bench(
     verbose: o.Verbose = False,
 ) -> None:
     """Measure a model's latency, beside other engines, and check that they agree."""
-    from strop.cli.arrays import read_arrays
+    from strop.cli.arrays import read_inputs
     from strop.cli.output import console, print_json
     from strop.cli.runnable import is_compiled, open_model, seeded_feeds
     from strop.frontend import load_proto
@@ -40,17 +38,15 @@ def bench(
     check_peers(peers)
     if peers and is_compiled(model):
         raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    feeds = read_arrays(inputs) if inputs else {}
-    compiled = open_model(model, o.parse_shapes(shapes), feeds, target, threads, db, exact)
+    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
+    compiled = open_model(model, bound, target, threads, db, exact)
     with TemporaryDirectory(prefix="strop-") as folder:
         saved, original = Path(folder, "model.strop"), Path(model)
         compiled.save(saved)
         if peers and not original.is_file():
             original = Path(folder, "model.onnx")
             original.write_bytes(load_proto(model).SerializeToString())
-        result = compare(
-            saved, original, feeds or seeded_feeds(compiled, seed), peers, compiled.threads, seconds
-        )
+        result = compare(saved, original, feeds or seeded_feeds(compiled, seed), peers, compiled.threads, seconds)
     if as_json:
         print_json(result)
     else:

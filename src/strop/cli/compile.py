@@ -13,9 +13,7 @@ from strop.errors import InputError
 def compile(
     model: o.ModelArgument,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The .strop file to write.")],
-    strict: Annotated[
-        bool, Option("--strict", help="Fail if a tunable task has no verified trial here.")
-    ] = False,
+    strict: Annotated[bool, Option("--strict", help="Fail if a tunable task has no verified trial here.")] = False,
     shapes: o.ShapeTexts = None,
     target: o.TargetName = None,
     threads: o.Threads = None,
@@ -32,9 +30,7 @@ def compile(
     from strop.runtime import write_program
 
     if output.suffix.lower() != ".strop":
-        raise InputError(
-            f"cannot tell what kind of file {output} should be. Give a name that ends in .strop."
-        )
+        raise InputError(f"cannot tell what kind of file {output} should be. Give a name that ends in .strop.")
     options = Options.of(o.parse_shapes(shapes), target, threads, exact)
     program, choices = compile_model(model, options, db, strict)
     write_program(program, output)
@@ -44,24 +40,16 @@ def compile(
     misses = Counter(choice.basis for choice in choices if choice.is_miss)
     if as_json:
         listed = [
-            {"name": c.name, "task": c.task, "schedule": c.schedule, "basis": choice.basis}
-            for c, choice in kernels
+            {"name": c.name, "task": c.task, "schedule": c.schedule, "basis": choice.basis} for c, choice in kernels
         ]
-        print_json(
-            {"output": str(output), "tunable": tunable, "tuned": tunable - misses.total(), "kernels": listed}
-        )
+        print_json({"output": str(output), "tunable": tunable, "tuned": tunable - misses.total(), "kernels": listed})
         return
     if verbose:
         print_table(
-            ("Kernel", "Task", "Basis", "Schedule"),
-            ((c.name, c.task, ch.basis, c.schedule) for c, ch in kernels),
+            ("Kernel", "Task", "Basis", "Schedule"), ((c.name, c.task, ch.basis, c.schedule) for c, ch in kernels)
         )
     say(f"Wrote {output} for {options.device}.")
-    say(
-        f"{tunable - misses.total()} of {counted(tunable, 'tunable kernel')} are tuned; {len(choices) - tunable} have nothing to tune."
-    )
+    say(f"Tuned: {tunable - misses.total()} of {counted(tunable, 'tunable kernel')} ({len(choices)} kernels in all).")
     for basis, count in misses.most_common():
         names = [call.name for call, choice in kernels if choice.basis == basis]
-        say(
-            f"  {count} missed because {MISSES[basis]}: {', '.join(names[:3])}{', ... (-v lists all)' * (count > 3)}"
-        )
+        say(f"  {count} missed because {MISSES[basis]}: {', '.join(names[:3])}{', ... (-v lists all)' * (count > 3)}")

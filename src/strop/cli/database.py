@@ -1,37 +1,100 @@
 """`strop db`."""
 
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
+import strop
 from strop.cli import options as o
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at and manage tuning records.")
 
+Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")]
+Files = Annotated[list[Path], Argument(metavar="FILE...", help="Exported records, or other databases.")]
+
+
+def _report(as_json: bool, sentence: str, trials: int) -> None:
+    from strop.cli.output import counted, print_json, say
+
+    if as_json:
+        print_json({"trials": trials})
+    else:
+        say(sentence.replace("{}", counted(trials, "trial"), 1))
+
+
+@app.command("list")
+def list_tasks(db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
+    """Show each task that has trials, and its best."""
+    from strop.cli.output import counted, print_json, print_table, say
+    from strop.report.tables import milliseconds
+
+    database = strop.Database(db)
+    tasks = database.tasks()
+    if as_json:
+        print_json({"path": str(database.path), "tasks": tasks})
+        return
+    for device in dict.fromkeys(task.device for task in tasks):
+        say(str(device), "bold")
+        rows = (
+            (t.task, t.description, t.trials, t.failed, milliseconds(t.seconds) if t.seconds else "", t.schedule or "")
+            for t in tasks
+            if t.device == device
+        )
+        print_table(("Task", "Operator", ">Trials", ">Failed", ">Best ms", "Schedule"), rows)
+        say()
+    totals = counted(len({t.task for t in tasks}), "task"), counted(sum(t.trials for t in tasks), "trial")
+    say(f"{database.path}: {', '.join(totals)}, {counted(len(database.plans()), 'plan')}.")
+
 
 @app.command()
-def export(
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")
-    ] = None,
+def export(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
+    """Print every trial as a line of JSON. It works while a tuner is running."""
+    if output:
+        _report(as_json, f"Wrote {{}} to {output}.", strop.Database(db).export(output))
+    else:
+        sys.stdout.buffer.writelines(strop.Database(db).lines())
+
+
+@app.command()
+def best(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
+    """Write only the records that compiling uses, to a small file that --db accepts.
+
+    A name that ends in .json or .jsonl gets lines of JSON, and any other a database.
+    """
+    if output:
+        _report(as_json, f"Wrote {{}} to {output}.", strop.Database(db).best(output))
+    else:
+        sys.stdout.buffer.writelines(strop.Database(db).lines(best=True))
+
+
+@app.command("import")
+def import_files(files: Files, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
+    """Add exported trials and their plans. If any file has a fault, nothing is added."""
+    merge(files, None, db, as_json, verbose)
+
+
+@app.command()
+def merge(
+    files: Files,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Merge into this, not --db.")] = None,
     db: o.Db = None,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Print every trial as a line of JSON. It works while a tuner is running."""
-    import msgspec
+    """Add the trials and plans of other databases. Merging twice adds nothing."""
+    database = strop.Database(output or db)
+    _report(as_json, f"Added {{}} to {database.path}.", database.merge(*files))
 
-    from strop.files import replacing
-    from strop.records import Store, database_path
-    from strop.records.exchange import export_lines
 
-    with (
-        Store(database_path(db)) as store,
-        replacing(output) if output else nullcontext(sys.stdout.buffer) as file,
-    ):
-        for line in export_lines(store):
-            file.write(msgspec.json.encode(line) + b"\n")
+@app.command()
+def prune(
+    keep: Annotated[int, Option("--keep", help="Trials to keep of each template, variant and device.")] = 5,
+    db: o.Db = None,
+    as_json: o.AsJson = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Drop slow trials to save space. Compiling gives the same code afterwards."""
+    _report(as_json, "Dropped {}.", strop.Database(db).prune(keep))

@@ -1,13 +1,21 @@
 """Printing. Results go to stdout and progress to stderr, and users' text is never read as markup."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from strop.errors import InputError
+
+if TYPE_CHECKING:
+    from strop.compiler.survey import Failure
 
 _PIPED_WIDTH = 240  # wide enough that `grep` finds names whole
 
@@ -25,6 +33,19 @@ def printable(text: str) -> str:
 
 def say(text: str = "", style: str = "", stderr: bool = False) -> None:
     console(stderr).print(Text(printable(text), style), soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    say()
+    say(text, "bold")
+
+
+def exit_if_any_failed(failures: Sequence[Failure]) -> None:
+    """Each was reported when it was met. The work on the other sources is done, but a script should notice."""
+    if failures:
+        raise InputError(
+            f"{counted(len(failures), 'source')} could not be used: {', '.join(f.source for f in failures)}"
+        )
 
 
 def print_json(value: object) -> None:

@@ -20,9 +20,7 @@ class ProgressDisplay:
         self._logged = -float("inf")
         terminal = console(stderr=True)
         # Redrawn only between rounds, because a drawing thread would disturb the timings.
-        self._live = (
-            Live(console=terminal, auto_refresh=False, transient=True) if terminal.is_terminal else None
-        )
+        self._live = Live(console=terminal, auto_refresh=False, transient=True) if terminal.is_terminal else None
 
     def __enter__(self) -> ProgressDisplay:
         if self._live:
@@ -38,9 +36,7 @@ class ProgressDisplay:
         if self._live:
             total = None if progress.remaining_s is None else progress.elapsed_s + progress.remaining_s
             grid = Table.grid(padding=(0, 1))
-            grid.add_row(
-                ProgressBar(total, progress.elapsed_s, width=16), Text(summary(progress), no_wrap=True)
-            )
+            grid.add_row(ProgressBar(total, progress.elapsed_s, width=16), Text(summary(progress), no_wrap=True))
             grid.add_row("", Text(printable(f"{progress.stage} {progress.subject}"), "dim", no_wrap=True))
             self._live.update(grid, refresh=True)
         elif progress.trials and progress.elapsed_s >= self._logged + _LOG_EVERY:

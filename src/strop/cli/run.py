@@ -11,9 +11,7 @@ from strop.cli import options as o
 def run(
     model: o.RunnableArgument,
     inputs: o.Inputs = None,
-    output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE", help="Write the outputs as .npz.")
-    ] = None,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the outputs as .npz.")] = None,
     shapes: o.ShapeTexts = None,
     target: o.TargetName = None,
     threads: o.Threads = None,
@@ -24,13 +22,13 @@ def run(
     verbose: o.Verbose = False,
 ) -> None:
     """Run a model once, on --inputs or else on seeded noise."""
-    from strop.cli.arrays import read_arrays, write_arrays
+    from strop.cli.arrays import read_inputs, write_arrays
     from strop.cli.output import print_json, print_table
     from strop.cli.runnable import open_model, seeded_feeds
 
-    feeds = read_arrays(inputs) if inputs else {}
-    compiled = open_model(model, o.parse_shapes(shapes), feeds, target, threads, db, exact)
-    arrays = compiled.run(None, feeds if inputs else seeded_feeds(compiled, seed))
+    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
+    compiled = open_model(model, bound, target, threads, db, exact)
+    arrays = compiled.run(None, seeded_feeds(compiled, seed) if feeds is None else feeds)
     described = compiled.get_outputs()
     if output:
         write_arrays(output, {info.name: array for info, array in zip(described, arrays)})

@@ -6,10 +6,8 @@ from pathlib import Path
 import strop
 from strop.compiler.accuracy import seeded_inputs
 from strop.ir.loops import Array
-from strop.ir.tensor import TensorType
+from strop.ir.tensor import Shape, TensorType
 from strop.runtime.file import is_program
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def is_compiled(model: str) -> bool:
@@ -17,18 +15,10 @@ def is_compiled(model: str) -> bool:
 
 
 def open_model(
-    model: str,
-    shapes: Shapes,
-    feeds: Mapping[str, Array],
-    target: str | None,
-    threads: int | None,
-    db: Path | None,
-    exact: bool,
+    model: str, shapes: Mapping[str, Shape], target: str | None, threads: int | None, db: Path | None, exact: bool
 ) -> strop.Model:
-    """The arrays to be fed bind any open dimensions that `shapes` leaves."""
     if is_compiled(model):
         return strop.load(model, threads=threads)
-    shapes = {name: array.shape for name, array in feeds.items()} | shapes
     return strop.compile(model, shapes=shapes, target=target, threads=threads, db=db, exact=exact)
 
 

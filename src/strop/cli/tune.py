@@ -5,25 +5,42 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+import strop
 from strop.cli import options as o
 
 if TYPE_CHECKING:
     from strop.tuning.results import ModelResult, TuneResult
 
 _KERNELS_SHOWN = 10
+_STOPS = {
+    "time": "the time was spent",
+    "trials": "the trials were spent",
+    "converged": "more would not pay",
+    "exhausted": "nothing was left to try",
+    "early_stopping": "no task was gaining any more",
+}
 
 
 def tune(
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="ONNX files, or zoo:NAME.")],
-    time: Annotated[
-        str | None, Option("--time", metavar="DURATION", help="Stop after this long: 90, 90s, 5m.")
+    sources: o.SourceArguments,
+    time: Annotated[str | None, Option("--time", metavar="DURATION", help="Stop after this long: 90, 90s, 5m.")] = None,
+    trials: Annotated[int | None, Option("--trials", help="Stop after this many new trials.")] = None,
+    only: Annotated[list[str] | None, Option("--only", metavar="NAME", help="A node, kernel, task or glob.")] = None,
+    top: Annotated[int | None, Option("--top", metavar="N", help="Only the N slowest tasks.")] = None,
+    min_share: Annotated[str, Option("--min-share", metavar="SHARE", help="Only tasks that take, say, 2%.")] = "0",
+    ops: o.Ops = None,
+    skip_tuned: Annotated[bool, Option("--skip-tuned", help="Leave tasks that have trials alone.")] = False,
+    tuner: Annotated[str, Option("--tuner", help="xgb, random or grid.")] = "xgb",
+    no_transfer: Annotated[bool, Option("--no-transfer", help="Do not learn from other tasks' records.")] = False,
+    early_stopping: Annotated[
+        int | None, Option("--early-stopping", metavar="N", help="Leave a variant after N trials with no gain.")
     ] = None,
-    trials: Annotated[int | None, Option("--trials", min=0, help="Stop after this many new trials.")] = None,
-    timeout: Annotated[
-        str, Option("--timeout", metavar="DURATION", help="When to give up on a candidate.")
-    ] = "10s",
+    number: Annotated[int, Option("--number", help="The least calls in a timing sample.")] = 2,
+    repeat: Annotated[int, Option("--repeat", help="Samples of each candidate.")] = 3,
+    min_repeat_ms: Annotated[float, Option("--min-repeat-ms", help="The least length of a sample.")] = 1.5,
+    timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="When a candidate counts as hung.")] = "10s",
     inputs: o.Inputs = None,
     shapes: o.ShapeTexts = None,
     target: o.TargetName = None,
@@ -34,13 +51,15 @@ def tune(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Search for the fastest code for each operator. Every trial is kept, so the same command carries on."""
-    import strop
-    from strop.cli.arrays import read_arrays
-    from strop.cli.output import print_json, say
+    """Search for the fastest code for each operator.
+
+    Every trial is kept, so the same command carries on. With no budget, it stops when more would not pay.
+    """
+    from strop.cli.arrays import read_inputs
+    from strop.cli.output import exit_if_any_failed, print_json, say
     from strop.cli.progress import ProgressDisplay, summary
 
-    feeds = read_arrays(inputs) if inputs else None
+    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
     display = ProgressDisplay()
     try:
         with display:
@@ -48,14 +67,25 @@ def tune(
                 sources,
                 time=None if time is None else o.parse_duration(time),
                 trials=trials,
-                shapes={name: array.shape for name, array in (feeds or {}).items()} | o.parse_shapes(shapes),
+                shapes=bound,
                 target=target,
                 threads=threads,
                 db=db,
                 exact=exact,
                 inputs=feeds,
-                seed=seed,
+                only=only or (),
+                ops=ops or (),
+                top=top,
+                min_share=o.parse_share(min_share),
+                skip_tuned=skip_tuned,
+                tuner=tuner,
+                transfer=not no_transfer,
+                early_stopping=early_stopping,
+                number=number,
+                repeat=repeat,
+                min_repeat_ms=min_repeat_ms,
                 timeout=o.parse_duration(timeout),
+                seed=seed,
                 progress=display,
             )
     except KeyboardInterrupt:
@@ -66,6 +96,7 @@ def tune(
         print_json(result)
     else:
         _print_result(result, verbose)
+    exit_if_any_failed(result.failures)
 
 
 def _print_result(result: TuneResult, verbose: bool) -> None:
@@ -90,17 +121,20 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     )
     failed = "".join(f", {count} {status}" for status, count in result.failed.items())
     say()
-    say(f"{counted(result.trials, 'trial')}{failed} in {duration(result.seconds)} on {result.device}.")
-    say(
-        "Time went to: "
-        + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items())
-        + "."
-    )
+    say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {result.device}.")
+    say(f"Stopped after {duration(result.seconds)}, because {_STOPS[result.stopped]}.")
+    say("Time went to: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items()) + ".")
+    if result.untried_tasks:
+        say(f"The budget did not reach {counted(result.untried_tasks, 'task')}; the same command carries on.")
+    if result.advice:
+        say(result.advice)
+    for reason, count in result.unusable.items():
+        say(f"{counted(count, 'workload')} could not be used: {reason}.")
 
 
 def _check(model: ModelResult) -> str:
     if not model.checked:
-        return "no time to run it whole; these are sums of kernels"
+        return "not run whole; these are sums of kernels"
     return f"error {model.error:.0e}" + ", after backing off Winograd" * model.backed_off
 
 
@@ -124,13 +158,6 @@ def _print_kernels(model: ModelResult, verbose: bool) -> None:
     if rest := ranked[len(shown) :]:
         before, after = (milliseconds(sum(times)) for times in zip(*((k.before_s, k.after_s) for k in rest)))
         rows.append(
-            (
-                "the rest (-v lists all)",
-                sum(k.uses for k in rest),
-                "",
-                sum(k.trials for k in rest),
-                before,
-                after,
-            )
+            ("the rest (-v lists all)", sum(k.uses for k in rest), "", sum(k.trials for k in rest), before, after)
         )
     print_table(("Kernel", ">Uses", "Schedule", ">Trials", ">Before ms", ">After ms"), rows)

@@ -54,9 +54,7 @@ class ExpressionWriter:
             return name
         vector = type_of(expr.dtype, lanes)
         first = self.body.pure(f"insertelement {vector} poison, {type_of(expr.dtype)} {name}, i32 0")
-        return self.body.pure(
-            f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
-        )
+        return self.body.pure(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
 
     def _cached(self, expr: Expr) -> str:
         if id(expr) in self._momentary:
@@ -99,9 +97,7 @@ class ExpressionWriter:
             name, base = self.body.fresh("%buffer"), "%private"
             if buffer.argument is not None:
                 base = f"{name}.base"
-                self.body.entry.append(
-                    f"  {name}.slot = getelementptr ptr, ptr %arguments, i64 {buffer.argument}"
-                )
+                self.body.entry.append(f"  {name}.slot = getelementptr ptr, ptr %arguments, i64 {buffer.argument}")
                 self.body.entry.append(f"  {base} = load ptr, ptr {name}.slot")
             self.body.entry.append(f"  {name} = getelementptr i8, ptr {base}, i64 {buffer.byte_offset}")
             self.slots[buffer] = name
@@ -114,9 +110,7 @@ class ExpressionWriter:
         if terms:
             moving = self.value(linear(terms) if displacement else offset)
             name = self.body.pure(f"getelementptr {kind}, ptr {name}, i64 {moving}")
-        return (
-            self.body.pure(f"getelementptr {kind}, ptr {name}, i64 {displacement}") if displacement else name
-        )
+        return self.body.pure(f"getelementptr {kind}, ptr {name}, i64 {displacement}") if displacement else name
 
     def _load(self, load: Load) -> str:
         dtype = memory_type(load.dtype)
@@ -124,9 +118,7 @@ class ExpressionWriter:
 
         def read(lanes: int, offset: Expr) -> str:
             address = self.address(load.base, dtype, offset)
-            return self.body.effect(
-                f"load {type_of(dtype, lanes)}, ptr {address}, align {bits_of(dtype) // 8}"
-            )
+            return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {bits_of(dtype) // 8}")
 
         if load.lanes == 1 or (load.offset.lanes == 1 and static(load.stride) == 1):
             name = read(load.lanes, load.offset)
@@ -134,9 +126,7 @@ class ExpressionWriter:
             name = "poison"
             for at in range(load.lanes):
                 offset = lane(load.offset, at) if load.offset.lanes > 1 else load.offset + load.stride * at
-                name = self.body.pure(
-                    f"insertelement {kind} {name}, {type_of(dtype)} {read(1, offset)}, i32 {at}"
-                )
+                name = self.body.pure(f"insertelement {kind} {name}, {type_of(dtype)} {read(1, offset)}, i32 {at}")
         return self.body.pure(f"icmp ne {kind} {name}, zeroinitializer") if load.dtype == BOOL else name
 
     def _linear(self, index: Linear) -> str:
@@ -223,9 +213,7 @@ class ExpressionWriter:
             position = static(call.args[1]) if call.name == "lane" else 0
             return self.body.pure(f"extractelement {kind} {vector}, i32 {position}")
         picks = elements((min(position, source.lanes) for position in range(call.lanes)), "int32")
-        return self.body.pure(
-            f"shufflevector {kind} {vector}, {kind} zeroinitializer, <{call.lanes} x i32> <{picks}>"
-        )
+        return self.body.pure(f"shufflevector {kind} {vector}, {kind} zeroinitializer, <{call.lanes} x i32> <{picks}>")
 
     def _index_division(self, call: Call) -> str:
         (dividend, divisor), kind, pure = call.args, type_of(INDEX, call.lanes), self.body.pure
@@ -233,10 +221,7 @@ class ExpressionWriter:
         low, high = bounds(dividend)
         if low >= 0 and high < 1 << 31:  # a 32-bit division by a constant is one ordinary multiplication
             narrow = type_of("int32", call.lanes)
-            short, by = (
-                pure(f"trunc {kind} {a} to {narrow}"),
-                literal(bounds(divisor)[0], "int32", call.lanes),
-            )
+            short, by = (pure(f"trunc {kind} {a} to {narrow}"), literal(bounds(divisor)[0], "int32", call.lanes))
             quotient = pure(f"zext {narrow} {pure(f'udiv {narrow} {short}, {by}')} to {kind}")
         else:
             rest = pure(f"srem {kind} {a}, {b}")

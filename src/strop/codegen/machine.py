@@ -12,9 +12,7 @@ from strop.targets import Target
 def target_machine(triple: str, cpu: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, opt=2, reloc="pic", codemodel="small"
-    )
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
 
 
 def _optimised(text: str, machine: Any, context: Any) -> Any:

@@ -49,14 +49,7 @@ class _StageWriter:
     def function(self, stage: Stage, name: str) -> str:
         self._repeat(stage.item, "%first", "%end", stage.body, may_be_empty=False)
         head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end) #0 {{"
-        lines = [
-            f"; {stage.items} items",
-            head,
-            *self.body.entry,
-            "  br label %body",
-            "body:",
-            *self.body.lines,
-        ]
+        lines = [f"; {stage.items} items", head, *self.body.entry, "  br label %body", "body:", *self.body.lines]
         return "\n".join([*lines, "  ret void", "}"])
 
     def _block(self, statements: list[Statement]) -> None:
@@ -123,6 +116,4 @@ class _StageWriter:
         for at, part in enumerate(parts):
             name = self.expressions.value(part)
             address = self.expressions.address(pointer.base, dtype, pointer.offset + at * store.stride)
-            self.body.do(
-                f"store {type_of(dtype, part.lanes)} {name}, ptr {address}, align {bits_of(dtype) // 8}"
-            )
+            self.body.do(f"store {type_of(dtype, part.lanes)} {name}, ptr {address}, align {bits_of(dtype) // 8}")

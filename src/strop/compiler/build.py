@@ -10,7 +10,7 @@ import llvmlite
 from strop.codegen.machine import object_code
 from strop.codegen.render import render
 from strop.graph.task import Variant
-from strop.ir.loops import Packing
+from strop.ir.loops import LoopKernel, Packing
 from strop.schedules import Schedule
 from strop.targets import Target
 
@@ -28,26 +28,23 @@ class BuiltKernel:
 class Rendered:
     """A kernel as LLVM IR, which gives its hash at a fraction of the cost of building it."""
 
-    def __init__(self, variant: Variant, schedule: Schedule, target: Target) -> None:
-        self.target = target
-        self.kernel = schedule.lower(variant, target)
-        self.module = render(self.kernel, target)
+    def __init__(self, kernel: LoopKernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.module = render(kernel, target)
         self.digest = self.module.digest
 
     def build(self) -> BuiltKernel:
         kernel, code = self.kernel, object_code(self.module.text, self.target)
         stages = tuple(zip(self.module.symbols, (stage.items for stage in kernel.stages)))
-        return BuiltKernel(
-            self.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes
-        )
+        return BuiltKernel(self.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
 
 
 def build(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
-    return Rendered(variant, schedule, target).build()
+    return Rendered(schedule.lower(variant, target), target).build()
 
 
 def code_digest(variant: Variant, schedule: Schedule, target: Target) -> str:
-    return Rendered(variant, schedule, target).digest
+    return Rendered(schedule.lower(variant, target), target).digest
 
 
 @cache

@@ -1,5 +1,6 @@
 """From a model and the records to a program."""
 
+import warnings
 from collections.abc import Mapping
 
 from strop.compiler.build import build
@@ -9,19 +10,18 @@ from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import NotTunedError
 from strop.frontend import Source
 from strop.graph.task import Variant
-from strop.records import Store, database_path
+from strop.records import database_path
+from strop.records.exchange import open_records
 from strop.records.store import PathLike
 from strop.runtime import Program
 
 _MISSES_SHOWN = 10
 
 
-def compile_model(
-    source: Source, options: Options, db: PathLike | None, strict: bool
-) -> tuple[Program, list[Choice]]:
+def compile_model(source: Source, options: Options, db: PathLike | None, strict: bool) -> tuple[Program, list[Choice]]:
     """The program, and the choice that was made for each of its kernels."""
     model = prepare(source, options)
-    with Store(database_path(db)) as store:
+    with open_records(database_path(db), warnings.warn) as store:
         choices = plan(model, options, store)
     if strict:
         _require_tuned(model, choices, options)
@@ -39,8 +39,6 @@ def _require_tuned(model: Prepared, choices: Mapping[Variant, Choice], options: 
     if missed:
         lines = [f"{len(missed)} kernel(s) of {model.name} are not tuned for {options.device}:"]
         for kernel in missed[:_MISSES_SHOWN]:
-            lines.append(
-                f"  {kernel.name} (task {kernel.variant.task.id}): {MISSES[choices[kernel.variant].basis]}"
-            )
+            lines.append(f"  {kernel.name} (task {kernel.variant.task.id}): {MISSES[choices[kernel.variant].basis]}")
         lines += [f"  and {len(missed) - _MISSES_SHOWN} more"] * (len(missed) > _MISSES_SHOWN)
         raise NotTunedError("\n".join([*lines, "Run `strop tune` on the model with the same options."]))

@@ -19,9 +19,7 @@ from strop.targets import Target
 Plan: TypeAlias = Mapping[Variant, Schedule]
 
 
-def link(
-    graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], target: Target, threads: int
-) -> Program:
+def link(graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], target: Target, threads: int) -> Program:
     offsets, arena_bytes = allocate_arena(_lifetimes(graph, built))
     weights = _Weights()
 
@@ -40,10 +38,7 @@ def link(
     for number, kernel in enumerate(graph.kernels):
         code = built[kernel.variant]
         places = enumerate((*kernel.inputs, kernel.output))
-        arguments = (
-            *(locate(place, code.packings.get(at)) for at, place in places),
-            (ARENA, offsets[number]),
-        )
+        arguments = (*(locate(place, code.packings.get(at)) for at, place in places), (ARENA, offsets[number]))
         task, schedule = kernel.variant.task.id, str(plan[kernel.variant])
         calls.append(Call(kernel.name, kernel.nodes, task, schedule, code.stages, arguments))
 

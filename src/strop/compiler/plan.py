@@ -97,10 +97,7 @@ def _as_checked(workload: Workload, stored: StoredPlan, own: list[Trial]) -> Cho
     schedule = schedule_from_json(definition)
     if schedule is None or not schedule.applies(workload.variant):
         return None
-    if (
-        stored.generator != generator_digest()
-        and code_digest(workload.variant, schedule, workload.target) != code
-    ):
+    if stored.generator != generator_digest() and code_digest(workload.variant, schedule, workload.target) != code:
         return None
     if any(trial.code == code and trial.status != "ok" for trial in own):
         return None

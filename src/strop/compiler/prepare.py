@@ -7,7 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from strop.frontend import Source, read_model, source_name
+from strop.frontend import Source, load_proto, read_model, source_name
+from strop.frontend.inputs import open_inputs
 from strop.graph.kernels import KernelGraph
 from strop.graph.pipeline import to_kernels
 from strop.graph.task import Variant
@@ -25,11 +26,10 @@ class Options:
     threads: int
     shapes: Shapes = field(default_factory=dict)
     exact: bool = False
+    shapes_are_shared: bool = False  # with other models, so that each takes only those that it has open
 
     @classmethod
-    def of(
-        cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False
-    ) -> "Options":
+    def of(cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False) -> "Options":
         return cls(resolve_target(target), checked_threads(threads, default_threads()), shapes or {}, exact)
 
     @cached_property
@@ -49,7 +49,7 @@ def timing_of(workload: Workload) -> Timing:
 class Prepared:
     name: str
     graph: KernelGraph
-    nodes: int  # of the user's model, that do work at run time
+    nodes: int  # in the user's model
 
     @cached_property
     def key(self) -> str:
@@ -71,7 +71,9 @@ class Prepared:
 
 
 def prepare(source: Source, options: Options) -> Prepared:
-    graph = to_kernels(read_model(source, options.shapes))
-    return Prepared(
-        source_name(source), graph, len({node for kernel in graph.kernels for node in kernel.nodes})
-    )
+    proto, shapes = load_proto(source), options.shapes
+    if options.shapes_are_shared:
+        shapes = {name: shapes[name] for name in open_inputs(proto.graph) if name in shapes}
+    graph, nodes = read_model(proto, shapes), len(proto.graph.node)
+    del proto  # the graph has its own copy of the weights
+    return Prepared(source_name(source), to_kernels(graph), nodes)

@@ -39,9 +39,7 @@ class NodeContext:
     An attribute that is read with no default is required. Errors need not name the node.
     """
 
-    def __init__(
-        self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None], folder: Folder
-    ) -> None:
+    def __init__(self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None], folder: Folder) -> None:
         self.name = node_name(proto)
         self.op_type = proto.op_type
         self.opset = opset

@@ -29,14 +29,11 @@ class _Declared:
 
 def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> tuple[Input, ...]:
     """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
-    stored = {tensor.name for tensor in graph.initializer}
-    declared = {info.name: _declare(info) for info in graph.input if info.name not in stored}
+    declared = _declarations(graph)
     for name in shapes:
         if name not in declared:
             known = ", ".join(map(repr, declared)) or "none"
-            raise ShapeError(
-                f"a shape was given for {name!r}, which is not an input. The inputs are: {known}"
-            )
+            raise ShapeError(f"a shape was given for {name!r}, which is not an input. The inputs are: {known}")
     given = {name: _check(declared[name], shape) for name, shape in shapes.items()}
     sizes = _named_sizes(declared, given)
     inputs, unbound = [], []
@@ -51,6 +48,17 @@ def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> 
     if unbound:
         raise ShapeError(_unbound_message(unbound))
     return tuple(inputs)
+
+
+def open_inputs(graph: onnx.GraphProto) -> list[str]:
+    """The names of the inputs that need a shape."""
+    entries = _declarations(graph).values()
+    return [entry.name for entry in entries if entry.dims is None or any(isinstance(d, str) for d in entry.dims)]
+
+
+def _declarations(graph: onnx.GraphProto) -> dict[str, _Declared]:
+    stored = {tensor.name for tensor in graph.initializer}
+    return {info.name: _declare(info) for info in graph.input if info.name not in stored}
 
 
 def _declare(info: onnx.ValueInfoProto) -> _Declared:

@@ -104,9 +104,7 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
         # In a download cache the model and its data are both links into one other folder.
         folders = (model_path.parent.resolve(), model_path.resolve().parent)
         if not any(path.is_relative_to(folder) for folder in folders):
-            raise ModelError(
-                f"{subject}, outside the model's folder. Save the model again with its data beside it"
-            )
+            raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
         if not path.is_file():
             raise ModelError(f"{subject}, which is missing. Copy that file into {folders[0]}")
         size, offset = path.stat().st_size, int(entries.get("offset", 0))

@@ -30,7 +30,6 @@ def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
         array = None
     if array is None or array.shape != tuple(tensor.dims):
         raise ModelError(
-            f"the data of {subject} does not match its shape {list(tensor.dims)}. "
-            "Copy or export the model again"
+            f"the data of {subject} does not match its shape {list(tensor.dims)}. Copy or export the model again"
         )
     return array

@@ -44,10 +44,7 @@ class _Network:
 
     def store(self, name: str, array: Array) -> str:
         self.model.graph.initializer.add(
-            name=name,
-            data_type=onnx.TensorProto.FLOAT,
-            dims=array.shape,
-            raw_data=array.astype("<f4").tobytes(),
+            name=name, data_type=onnx.TensorProto.FLOAT, dims=array.shape, raw_data=array.astype("<f4").tobytes()
         )
         return name
 
@@ -64,15 +61,11 @@ class _Network:
     def bias(self, name: str, channels: int) -> str:
         return self.uniform(f"{name}.bias", (channels,), 0, 0.1)
 
-    def layer(
-        self, op: str, name: str, x: _Features, *others: str, channels: int = 0, **attributes: Any
-    ) -> _Features:
+    def layer(self, op: str, name: str, x: _Features, *others: str, channels: int = 0, **attributes: Any) -> _Features:
         self.model.graph.node.append(helper.make_node(op, [x.name, *others], [name], name, **attributes))
         return _Features(name, channels or x.channels)
 
-    def conv(
-        self, name: str, x: _Features, channels: int, size: int, stride: int = 1, groups: int = 1
-    ) -> _Features:
+    def conv(self, name: str, x: _Features, channels: int, size: int, stride: int = 1, groups: int = 1) -> _Features:
         depth = x.channels // groups
         weights = self.weights(name, (channels, depth, size, size), depth * size * size)
         return self.layer("Conv", name, x, weights, channels=channels, group=groups, **_window(size, stride))
@@ -105,9 +98,7 @@ def _window(size: int, stride: int) -> dict[str, Any]:
     return {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [(size - 1) // 2] * 4}
 
 
-def _residual_block(
-    net: _Network, name: str, x: _Features, convs: Sequence[tuple[int, int, int]]
-) -> _Features:
+def _residual_block(net: _Network, name: str, x: _Features, convs: Sequence[tuple[int, int, int]]) -> _Features:
     """`convs` holds the channels, size and stride of each convolution on the branch."""
     y = x
     for number, (channels, size, stride) in enumerate(convs, 1):
@@ -172,9 +163,7 @@ def _unet(net: _Network) -> None:
         name, channels = f"up{level}.deconv", skip.channels
         # With stride 2, each output sees a quarter of the 16 taps.
         parameters = net.weights(name, (x.channels, channels, 4, 4), 4 * x.channels), net.bias(name, channels)
-        x = net.norm_relu(
-            name, net.layer("ConvTranspose", name, x, *parameters, channels=channels, **_window(4, 2))
-        )
+        x = net.norm_relu(name, net.layer("ConvTranspose", name, x, *parameters, channels=channels, **_window(4, 2)))
         x = net.conv(f"up{level}.conv", net.layer("Add", f"up{level}.add", x, skip.name), channels, 3)
         x = net.layer("Relu", f"{x.name}.relu", net.norm(f"{x.name}.bn", x, gain=0.5))
     net.conv("head", x, 3, 1)

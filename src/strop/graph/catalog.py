@@ -1,6 +1,6 @@
 """The distinct tasks of any number of models, with their variants and who uses them. It holds no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -40,10 +40,16 @@ class Catalog:
         entry.uses.update(dict.fromkeys(uses))
         entry.model_bytes = max(entry.model_bytes, model_bytes)
 
-    def add_model(self, name: str, graph: KernelGraph) -> None:
-        model_bytes = graph.constant_bytes
+    def merge(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self.add(entry.variant, list(entry.uses), entry.model_bytes)
+
+    @classmethod
+    def of(cls, model: str, graph: KernelGraph) -> "Catalog":
+        catalog, model_bytes = cls(), graph.constant_bytes
         for variant, kernels in graph.variants().items():
-            self.add(variant, [Use(name, kernel.name, kernel.nodes) for kernel in kernels], model_bytes)
+            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], model_bytes)
+        return catalog
 
     def by_task(self) -> dict[Task, list[Entry]]:
         tasks: dict[Task, list[Entry]] = {}

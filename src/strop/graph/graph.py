@@ -52,9 +52,7 @@ class Node(Value):
     @classmethod
     def of(cls, op: Op, inputs: Iterable[Value], origins: Iterable[str]) -> Node:
         inputs = tuple(inputs)
-        return cls(
-            op.output_type(*(value.type for value in inputs)), op, inputs, tuple(dict.fromkeys(origins))
-        )
+        return cls(op.output_type(*(value.type for value in inputs)), op, inputs, tuple(dict.fromkeys(origins)))
 
 
 @dataclass(frozen=True)

@@ -182,9 +182,7 @@ def _is_literal(value: Constant) -> bool:
 def _steps(group: Group) -> tuple[list[Value], tuple[Step, ...]]:
     """All the values that a group reads, and its fused nodes as steps."""
     values = list(group[0].inputs)
-    refs: dict[Value, Result | Argument | Scalar] = {
-        node: Result(number) for number, node in enumerate(group)
-    }
+    refs: dict[Value, Result | Argument | Scalar] = {node: Result(number) for number, node in enumerate(group)}
 
     def refer(value: Value) -> Result | Argument | Scalar:
         if value not in refs:

@@ -15,13 +15,7 @@ from strop.ops.elementwise import DTYPES, FUNCTIONS
 from strop.ops.window import Windowed
 from strop.suggestions import did_you_mean
 
-_SYNONYMS = {
-    "stride": "strides",
-    "dilation": "dilations",
-    "padding": "pads",
-    "pad": "pads",
-    "group": "groups",
-}
+_SYNONYMS = {"stride": "strides", "dilation": "dilations", "padding": "pads", "pad": "pads", "group": "groups"}
 _SYNONYMS |= {"kernel_shape": "kernel"}
 _LARGEST_TENSOR = 1 << 34  # elements
 
@@ -32,9 +26,7 @@ def op_kind(name: str) -> type[Op]:
     for kind, op in KINDS.items():
         if kind.replace("_", "") == wanted:
             return op
-    raise InputError(
-        f"there is no operator {name!r}.{did_you_mean(name, KINDS)} Known: {', '.join(sorted(KINDS))}."
-    )
+    raise InputError(f"there is no operator {name!r}.{did_you_mean(name, KINDS)} Known: {', '.join(sorted(KINDS))}.")
 
 
 def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, object]) -> Task:
@@ -58,17 +50,13 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
     try:
         task = Task(msgspec.convert(given, op_type, strict=False), tuple(inputs))
         if isinstance(task.op, Elementwise) and task.op.function not in FUNCTIONS:
-            raise InputError(
-                f"there is no function {task.op.function!r}.{did_you_mean(task.op.function, FUNCTIONS)}"
-            )
+            raise InputError(f"there is no function {task.op.function!r}.{did_you_mean(task.op.function, FUNCTIONS)}")
         if task.output.size > _LARGEST_TENSOR:
             raise InputError(f"an output of {task.output} is too large to tune. Check the sizes and pads.")
     except msgspec.ValidationError as error:
         raise InputError(f"an attribute of {op_type.kind} is wrong: {error}.") from None
     except (ValueError, TypeError, LookupError):
-        raise InputError(
-            f"{op_type.kind} cannot take {len(inputs)} input(s) of these shapes. Check them."
-        ) from None
+        raise InputError(f"{op_type.kind} cannot take {len(inputs)} input(s) of these shapes. Check them.") from None
     return task
 
 
@@ -87,9 +75,7 @@ def standard_variant(task: Task) -> Variant:
     op, rank = task.op, len(task.output.shape)
     order = channels_last(rank) if op.prefers_channels_last else None
     if not isinstance(op, Conv | ConvTranspose | MatMul):
-        return Variant(
-            task, tuple(Operand.dense(x, order) for x in task.inputs), Operand.dense(task.output, order)
-        )
+        return Variant(task, tuple(Operand.dense(x, order) for x in task.inputs), Operand.dense(task.output, order))
     x, weights = task.inputs
     is_constant = not isinstance(op, MatMul) or len(weights.shape) == 2
     inputs = [Operand.dense(x, None if reads_any_layout(op, x.shape) else order)]
@@ -98,6 +84,4 @@ def standard_variant(task: Task) -> Variant:
         return Variant(task, tuple(inputs), Operand.dense(task.output))
     shape = task.output.shape[-1:] if isinstance(op, MatMul) else (1, task.output.shape[1], *[1] * (rank - 2))
     inputs.append(Operand.dense(TensorType(shape, task.output.dtype), constant=True))
-    return Variant(
-        task, tuple(inputs), Operand.dense(task.output, order), (Step("add", (Result(0), Argument(2))),)
-    )
+    return Variant(task, tuple(inputs), Operand.dense(task.output, order), (Step("add", (Result(0), Argument(2))),))

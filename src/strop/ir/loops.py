@@ -163,9 +163,7 @@ class Packing:
 
     def __call__(self, array: Array) -> Array:
         packed = self.function(array, *self.settings)
-        assert packed.nbytes == self.nbytes, (
-            f"{self.function.__name__} gave {packed.size} values, not {self.floats}"
-        )
+        assert packed.nbytes == self.nbytes, f"{self.function.__name__} gave {packed.size} values, not {self.floats}"
         return packed
 
 

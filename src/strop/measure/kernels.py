@@ -31,7 +31,7 @@ class Verdict:
 
 def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | str:
     """The kernel, or only the hash of its code if that is among `known`."""
-    rendered = Rendered(workload.variant, schedule, workload.target)
+    rendered = Rendered(schedule.lower(workload.variant, workload.target), workload.target)
     return rendered.digest if rendered.digest in known else rendered.build()
 
 

@@ -15,10 +15,7 @@ _pools: dict[tuple[Target, int], tuple[Pool, int]] = {}
 def pool_for(target: Target, threads: int, private_bytes: int) -> Pool:
     if _pools.get((target, threads), (None, -1))[1] < private_bytes:
         library = Library([pool_object(target)], Pool.symbols)
-        _pools[target, threads] = (
-            Pool(library, threads, 2 * private_bytes, _MOST_ARGUMENTS),
-            2 * private_bytes,
-        )
+        _pools[target, threads] = (Pool(library, threads, 2 * private_bytes, _MOST_ARGUMENTS), 2 * private_bytes)
     return _pools[target, threads][0]
 
 
@@ -29,6 +26,4 @@ class LoadedKernel:
 
     def table(self, calls: Iterable[tuple[tuple[int, int], ...]]) -> CallTable:
         """A program that calls the kernel once with each list of arguments."""
-        return CallTable(
-            [Call("", (), "", "", self.built.stages, arguments) for arguments in calls], self._library
-        )
+        return CallTable([Call("", (), "", "", self.built.stages, arguments) for arguments in calls], self._library)

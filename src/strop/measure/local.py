@@ -13,9 +13,11 @@ from queue import SimpleQueue
 from typing import Literal, TypeAlias, TypeVar
 
 from strop.compiler.build import BuiltKernel, build
+from strop.compiler.limits import Peaks
 from strop.errors import InputError, StropError
 from strop.graph.task import Variant
 from strop.measure import kernels
+from strop.measure.peaks import measure_peaks
 from strop.measure.process import CallFailed, Crashed, Raised, TimedOut, Worker
 from strop.measure.stopwatch import Timer
 from strop.records import Status
@@ -51,17 +53,17 @@ class Outcome:
     seconds: float | None = None
     error: float = 0.0
     detail: str = ""
-    spent: dict[Activity, float] = field(
-        default_factory=lambda: {"build": 0.0, "verify": 0.0, "measure": 0.0}
-    )
+    spent: dict[Activity, float] = field(default_factory=lambda: {"build": 0.0, "verify": 0.0, "measure": 0.0})
+
+
+def require_runnable(target: Target) -> None:
+    if not can_run(target):
+        raise InputError(f"this machine cannot run code for {target.name} on {target.system}. Leave out --target.")
 
 
 class LocalDevice:
     def __init__(self, target: Target, timer: Timer) -> None:
-        if not can_run(target):
-            raise InputError(
-                f"this processor cannot run {target.name} code, so cannot time it. Leave out --target."
-            )
+        require_runnable(target)
         self.target, self.timer = target, timer
         self.deadline = math.inf  # on the monotonic clock; what is under way then is abandoned
         self.workers = [Worker() for _ in range(min(default_threads(), _MOST_WORKERS))]
@@ -84,6 +86,12 @@ class LocalDevice:
     @property
     def timekeeper(self) -> Worker:
         return self.workers[0]
+
+    def peaks(self, threads: int) -> Peaks:
+        try:
+            return self.timekeeper.call(_BUILD_SECONDS, measure_peaks, self.target, threads)
+        except CallFailed as failure:
+            raise StropError(f"generated code does not run on this machine ({failure}). Try --target sse4.") from None
 
     def _each(self, function: Callable[[Worker, T], R], items: Iterable[T]) -> list[R]:
         def on_idle_worker(item: T) -> R:
@@ -141,9 +149,7 @@ class LocalDevice:
             return
         try:
             with _spending([outcome], "build"):
-                built = worker.call(
-                    self._limit(_BUILD_SECONDS), kernels.build_if_new, workload, schedule, known
-                )
+                built = worker.call(self._limit(_BUILD_SECONDS), kernels.build_if_new, workload, schedule, known)
             if isinstance(built, str):
                 outcome.status, outcome.code = "duplicate", built
                 return
@@ -180,9 +186,7 @@ class LocalDevice:
         patience += (patience - len(outcomes) * timer.timeout) * timer.repeat * timer.number / 10
         try:
             with _spending(outcomes, "measure"):
-                times = self.timekeeper.call(
-                    self._limit(patience), kernels.time_kernels, workload, entries, timer
-                )
+                times = self.timekeeper.call(self._limit(patience), kernels.time_kernels, workload, entries, timer)
         except CallFailed as failure:
             for outcome in outcomes:  # one at a time shows which is at fault
                 if len(outcomes) == 1 or time.monotonic() >= self.deadline:
@@ -199,9 +203,7 @@ class LocalDevice:
         """Code for a plan. What had to be built for it is added to `cache`."""
         cache |= {key: self._verified[key] for key in plan.items() if key in self._verified}
         missing = [key for key in plan.items() if key not in cache]
-        cache |= zip(
-            missing, self._each(lambda w, key: w.call(_BUILD_SECONDS, build, *key, self.target), missing)
-        )
+        cache |= zip(missing, self._each(lambda w, key: w.call(_BUILD_SECONDS, build, *key, self.target), missing))
         return {variant: cache[variant, schedule] for variant, schedule in plan.items()}
 
 

@@ -38,9 +38,7 @@ def close_model() -> None:
     _open.clear()
 
 
-def load_plan(
-    name: str, plan: Plan, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
-) -> list[Array]:
+def load_plan(name: str, plan: Plan, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]) -> list[Array]:
     """Returns the model's outputs. Loaded plans other than `keep` are dropped first."""
     (bench,) = _open
     bench.models = {key: bench.models[key] for key in keep}

@@ -56,9 +56,7 @@ class Oracle:
                 wrong = ~self._is_plausible(got, tolerance)
                 if wrong.any():
                     at = np.unravel_index(wrong.argmax(), wrong.shape)
-                    where = (
-                        f"{wrong.sum()} of {wrong.size} values are wrong; the first, at {list(map(int, at))},"
-                    )
+                    where = f"{wrong.sum()} of {wrong.size} values are wrong; the first, at {list(map(int, at))},"
                     return 0.0, f"{where} is {got[at]:.6g} and should be {expected[at]:.6g}"
                 error = 0.0
         return error, "it wrote outside its output" if self.output.is_overrun() else ""

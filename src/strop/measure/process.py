@@ -65,9 +65,7 @@ class Worker:
             try:
                 self._receive(_START_SECONDS)
             except CallFailed as failure:
-                raise StropError(
-                    f"the measuring process did not start: {failure}. Reinstall Strop."
-                ) from None
+                raise StropError(f"the measuring process did not start: {failure}. Reinstall Strop.") from None
             self._ready = True
         try:
             try:

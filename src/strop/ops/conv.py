@@ -18,10 +18,7 @@ def _grouped_sum(
     images, channels, *spatial = shape
     per_group = channels // groups
     sums = reduce(
-        "sum",
-        (images, groups, per_group, *spatial),
-        extents,
-        lambda i, r: product(i[1], i[2], (i[0], *i[3:]), r),
+        "sum", (images, groups, per_group, *spatial), extents, lambda i, r: product(i[1], i[2], (i[0], *i[3:]), r)
     )
     step = max(per_group, 1)
     return compute(shape, lambda i: sums[i[0], i[1] // step, i[1] % step, *i[2:]])
@@ -85,9 +82,7 @@ class ConvTranspose(Windowed):
             source = (*i[:2], *(index // stride for index, stride in zip(at, self.strides)))
             return where(on_input, x.padded(source, 0), 0)
 
-        spread = compute(
-            (*x.shape[:2], *(n + r - 1 for n, r in zip(spatial, reach))), spread_element, "spread"
-        )
+        spread = compute((*x.shape[:2], *(n + r - 1 for n, r in zip(spatial, reach))), spread_element, "spread")
 
         def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
             channel = group * depth + r[0]

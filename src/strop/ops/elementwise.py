@@ -15,10 +15,7 @@ from strop.ir.expr import Expr, apply, cast, clamp, equal, fma, maximum, minimum
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
-DTYPES = (
-    *("float32", "float64", "bool"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
+DTYPES = (*("float32", "float64", "bool"), *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 
 
 def _keeping_nan(extreme: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
@@ -52,9 +49,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
-    **{
-        name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")
-    },
+    **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")},
     **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in DTYPES},
 }
 

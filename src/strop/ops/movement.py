@@ -124,6 +124,4 @@ class Concat(Op):
             middle = (first + end) // 2
             return where(i[axis] < starts[middle], pick(i, first, middle), pick(i, middle, end))
 
-        return compute(
-            (*shapes[0][:axis], starts[-1], *shapes[0][axis + 1 :]), lambda i: pick(i, 0, len(inputs))
-        )
+        return compute((*shapes[0][:axis], starts[-1], *shapes[0][axis + 1 :]), lambda i: pick(i, 0, len(inputs)))

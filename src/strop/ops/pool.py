@@ -66,9 +66,7 @@ class AveragePool(Pool):
         count, kept = constant(1), self.kept_extents(spatial)
         for axis, (at, padded) in enumerate(zip(position, self.padded_extents(spatial))):
             low, high = (0, padded) if self.count_pads else (self.pads[axis], self.pads[axis] + kept[axis])
-            first, end = taps_between(
-                at * self.strides[axis], low, high, self.kernel[axis], self.dilations[axis]
-            )
+            first, end = taps_between(at * self.strides[axis], low, high, self.kernel[axis], self.dilations[axis])
             count *= maximum(end - first, 0)
         return total * (1 / cast(count, total.dtype))
 

@@ -43,9 +43,7 @@ class Windowed(Op, ABC):
         padded, reach = self.padded_extents(spatial), self.reach(kernel)
         fits = all(size >= needed for size, needed in zip(padded, reach))
         require(fits, f"a window of {list(reach)} does not fit a padded input of {list(padded)}")
-        return tuple(
-            (size - needed) // stride + 1 for size, needed, stride in zip(padded, reach, self.strides)
-        )
+        return tuple((size - needed) // stride + 1 for size, needed, stride in zip(padded, reach, self.strides))
 
     def pad(self, x: Tensor, fill: Value, extents: Shape) -> Tensor:
         if extents == x.shape[2:] and not any(self.pads):

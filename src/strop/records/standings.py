@@ -12,8 +12,9 @@ import numpy as np
 
 from strop.records.types import Timing, Trial
 
-_DOUBT = 0.015  # a trial with one measurement must lead by this share, since luck may have helped it
-_ITERATIONS = 30
+_LEAST_NOISE = 0.01
+_DOUBT = 2  # standard errors that are added to each time, since the best of many was probably lucky
+_ITERATIONS = 40
 
 
 class Standing(NamedTuple):
@@ -33,14 +34,18 @@ def standings(trials: Iterable[Trial], timing: Timing) -> list[Standing]:
     round_of = np.unique([m.at for _, m in chosen], return_inverse=True)[1]
     times = np.log([m.seconds for _, m in chosen])
     counts = np.bincount(trial_of)
-    links = (counts[trial_of] > 1).astype(float)
-    evidence = np.bincount(round_of, links)
-    slowness = np.zeros(len(evidence))
-    for _ in range(_ITERATIONS if links.any() else 0):
-        true = np.bincount(trial_of, times - slowness[round_of]) / counts
-        slowness = np.bincount(round_of, links * (times - true[trial_of])) / (evidence + 0.05)
+    links = counts[trial_of] > 1
+    slowness, weights, noise = np.zeros(round_of.max() + 1), np.ones(len(times)), _LEAST_NOISE
+    true = np.bincount(trial_of, times) / counts
     if links.any():
-        slowness[evidence > 0] -= np.quantile(slowness[evidence > 0], 0.25)
-    seconds = np.exp(np.bincount(trial_of, times - slowness[round_of]) / counts)
-    order = np.argsort(seconds * (1 + _DOUBT / counts), kind="stable")
+        for _ in range(_ITERATIONS):
+            evidence = np.bincount(round_of, links * weights)
+            slowness = np.bincount(round_of, links * weights * (times - true[trial_of])) / (evidence + 0.02)
+            true = np.bincount(trial_of, weights * (times - slowness[round_of])) / np.bincount(trial_of, weights)
+            misfit = np.abs(times - true[trial_of] - slowness[round_of])
+            weights = _LEAST_NOISE / np.maximum(misfit, _LEAST_NOISE)  # as in a median, outliers count for little
+        true += np.where(np.bincount(trial_of, evidence[round_of]) > 0, np.quantile(slowness[evidence > 0], 0.25), 0)
+        noise = max(float(misfit[links].mean()), _LEAST_NOISE)
+    seconds = np.exp(true)
+    order = np.argsort(true + _DOUBT * noise / np.sqrt(counts), kind="stable")
     return [Standing(passed[numbers[at]], float(seconds[at]), int(counts[at])) for at in order]

@@ -27,9 +27,7 @@ _TRIAL = f"variant = ? AND device = {_DEVICE} AND schedule = ? AND code = ?"
 
 def database_path(path: PathLike | None) -> Path:
     """The given file; else the one that STROP_DB names; else the user's own."""
-    return Path(
-        path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db"
-    ).expanduser()
+    return Path(path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db").expanduser()
 
 
 def _device_key(device: Device) -> tuple[str, str, int]:
@@ -50,9 +48,7 @@ class Store:
             if path is None:
                 self._connection = schema.open_memory()
             elif path.is_dir():
-                raise InputError(
-                    f"{path} is a folder. Give a file for the database, such as {path / 'tuning.db'}."
-                )
+                raise InputError(f"{path} is a folder. Give a file for the database, such as {path / 'tuning.db'}.")
             else:
                 self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
 
@@ -82,9 +78,7 @@ class Store:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise DatabaseError(f"{self.path} holds a damaged record ({error}). Restore a copy.") from None
         except OSError as error:
-            raise DatabaseError(
-                f"cannot use the database {self.path}: {error.strerror}. Choose another."
-            ) from None
+            raise DatabaseError(f"cannot use the database {self.path}: {error.strerror}. Choose another.") from None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -104,15 +98,12 @@ class Store:
     def add_variant(self, variant: Variant) -> None:
         self.add_definitions(variant.task.id, variant.task.to_json(), variant.id, variant.to_json())
 
-    def add_definitions(
-        self, task: str, task_definition: Json, variant: str, variant_definition: Json
-    ) -> None:
+    def add_definitions(self, task: str, task_definition: Json, variant: str, variant_definition: Json) -> None:
         with self.transaction():
             execute = self._connection.execute
             execute("INSERT OR IGNORE INTO tasks VALUES (?, ?)", (task, canonical_json(task_definition)))
             execute(
-                "INSERT OR IGNORE INTO variants VALUES (?, ?, ?)",
-                (variant, task, canonical_json(variant_definition)),
+                "INSERT OR IGNORE INTO variants VALUES (?, ?, ?)", (variant, task, canonical_json(variant_definition))
             )
 
     def _add_device(self, device: Device) -> None:
@@ -130,10 +121,7 @@ class Store:
             ).rowcount
             (number,) = execute(f"SELECT id FROM trials WHERE {_TRIAL}", key).fetchone()
             if not added and trial.status != "ok":  # a kernel that has failed once is not to be trusted
-                execute(
-                    "UPDATE trials SET status = ?, detail = ? WHERE id = ?",
-                    (trial.status, trial.detail, number),
-                )
+                execute("UPDATE trials SET status = ?, detail = ? WHERE id = ?", (trial.status, trial.detail, number))
             rows = [(number, m.at, m.timing, m.seconds) for m in trial.measurements]
             self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?)", rows)
         return bool(added)
@@ -141,9 +129,7 @@ class Store:
     def confirm(self, trial: Trial, generator: str) -> None:
         """Note that another version of the compiler generates the same code."""
         with self.transaction():
-            self._connection.execute(
-                f"UPDATE trials SET generator = ? WHERE {_TRIAL}", (generator, *_trial_key(trial))
-            )
+            self._connection.execute(f"UPDATE trials SET generator = ? WHERE {_TRIAL}", (generator, *_trial_key(trial)))
 
     def trials(
         self, *, task: str | None = None, variant: str | None = None, device: Device | None = None
@@ -173,9 +159,7 @@ class Store:
 
     def definitions(self, variant: str) -> tuple[Json, Json]:
         """Of a stored variant's task, and of the variant."""
-        query = (
-            "SELECT t.definition, v.definition FROM variants v JOIN tasks t ON t.id = v.task WHERE v.id = ?"
-        )
+        query = "SELECT t.definition, v.definition FROM variants v JOIN tasks t ON t.id = v.task WHERE v.id = ?"
         (row,) = self._rows(query, variant)
         with self._explaining():
             return msgspec.json.decode(row[0]), msgspec.json.decode(row[1])

@@ -33,9 +33,7 @@ class _Header(msgspec.Struct):
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
-    header = msgspec.json.encode(
-        _Header(program.manifest, list(map(len, program.objects)), program.weights.size)
-    )
+    header = msgspec.json.encode(_Header(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
     checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
     with replacing(path) as file:
@@ -63,9 +61,7 @@ def _read(file: BinaryIO, size: int, name: str) -> Program:
     damaged = InputError(f"{name} is truncated or damaged. Copy it again, or compile the model again.")
     prefix = file.read(_PREFIX.size)
     if not prefix.startswith(MAGIC):
-        raise InputError(
-            f"{name} is not a compiled Strop model. Make one with `strop compile MODEL -o FILE`."
-        )
+        raise InputError(f"{name} is not a compiled Strop model. Make one with `strop compile MODEL -o FILE`.")
     if len(prefix) < _PREFIX.size:
         raise damaged
     _, version, checksum, header_bytes = _PREFIX.unpack(prefix)

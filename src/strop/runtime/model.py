@@ -87,9 +87,7 @@ class Model:
         if not output_names:
             return self._execute(input_feed)
         if isinstance(output_names, str):
-            raise InputError(
-                f"output names must be a list. Pass [{output_names!r}], or None for all outputs."
-            )
+            raise InputError(f"output names must be a list. Pass [{output_names!r}], or None for all outputs.")
         for name in output_names:
             if name not in self._outputs:
                 raise InputError(f"the model has no output {name!r}. Choose from {_listed(self._outputs)}.")

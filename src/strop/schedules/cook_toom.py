@@ -96,9 +96,7 @@ def _add(total: Expr, coefficient: float, value: Expr) -> Expr:
 
 def _dot(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
     # Starting from a coefficient of 1 saves a multiplication.
-    (first, total), *terms = sorted(
-        ((c, v) for c, v in zip(coefficients, values) if c), key=lambda t: t[0] != 1
-    )
+    (first, total), *terms = sorted(((c, v) for c, v in zip(coefficients, values) if c), key=lambda t: t[0] != 1)
     total = total if first == 1 else total * first
     for coefficient, value in terms:
         total = _add(total, coefficient, value)

@@ -45,9 +45,7 @@ class Axis:
     def margins(self) -> tuple[int, int]:
         """How far reads reach before the input's start, and past its end."""
         reach = max(at + (count - 1) * self.dilation for at, count in zip(self.origins, self.tap_counts))
-        return max(-min(self.origins), 0), max(
-            (self.positions - 1) * self.stride + reach + 1 - self.inputs, 0
-        )
+        return max(-min(self.origins), 0), max((self.positions - 1) * self.stride + reach + 1 - self.inputs, 0)
 
 
 def _transposed_axis(inputs: int, outputs: int, kernel: int, stride: int, dilation: int, pad: int) -> Axis:

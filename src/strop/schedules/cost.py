@@ -28,6 +28,11 @@ def first_fetch(workload: Workload, floats: float) -> float:
     return 4 * floats / (_MEMORY_RATE if workload.cold else _L3_RATE)
 
 
+def exchange(workload: Workload, floats: float) -> float:
+    """Reading what other cores have just written. It is priced for cores that share no cache."""
+    return 4 * floats * (1 - 1 / workload.threads) / _MEMORY_RATE
+
+
 def overlapped(compute: float, memory: float, hidden: float) -> float:
     """Computing and fetching together, when a share `hidden` of the shorter hides behind the longer."""
     return max(compute, memory) + (1 - hidden) * min(compute, memory)

@@ -22,6 +22,7 @@ from strop.schedules.register_tile import (
     Sums,
     block_sizes,
     product_cycles,
+    product_traits,
     register_tiles,
 )
 from strop.schedules.template import Schedule, Workload, knob
@@ -42,7 +43,9 @@ def _borders(workload: Workload) -> list[str]:
 
 @dataclass(frozen=True)
 class DirectConv(Schedule):
-    """
+    """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
+    that are read in place and weights that were packed in the order of their use.
+
     for each block of pixels, group, phase and panel of filters (parallel):
         for each tile of pixels in the block:
             for each tap: accumulate over channels
@@ -74,9 +77,7 @@ class DirectConv(Schedule):
         taps_last &= len(set(conv.axes[-1].tap_counts)) == 1
         weights = k.packed(1, Packing(_pack, (conv, panels, taps_last), conv.matrices * panels.size))
 
-        for block, group, *phase, number in k.parallel(
-            blocks.count, conv.groups, *conv.phase_shape, panels.count
-        ):
+        for block, group, *phase, number in k.parallel(blocks.count, conv.groups, *conv.phase_shape, panels.count):
             origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
             counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
             patch = _Patch(conv, x, group, origins, counts)
@@ -92,13 +93,16 @@ class DirectConv(Schedule):
                         patch.sum_unchecked(k, sums, pixels, self.unroll, taps_last)
                     for row, (image, *position) in enumerate(pixels):
                         at_output = [p * axis.phases + f for p, f, axis in zip(position, phase, conv.axes)]
-                        ragged = (
-                            at < a.outputs for at, a in zip(at_output, conv.axes) if a.outputs % a.phases
-                        )
+                        ragged = (at < a.outputs for at, a in zip(at_output, conv.axes) if a.outputs % a.phases)
                         with k.when(all_of(ragged)):
                             for column, value in sums.row(row):
                                 channel = group * conv.filters + filters.start + column
                                 io.finish(value, (image, channel, *at_output), CHANNEL)
+
+    def traits(self, workload: Workload) -> dict[str, float]:
+        conv = correlation(workload.task)
+        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        return product_traits(workload, self.tile, blocks, prod(conv.window) * conv.channels, conv.filters)
 
     def estimate(self, workload: Workload) -> float:
         conv, lanes = correlation(workload.task), workload.target.lanes
@@ -107,16 +111,12 @@ class DirectConv(Schedule):
         weights = workload.task.inputs[1].size / conv.filters * ceil_div(conv.filters, lanes) * lanes
         depth = max(workload.task.inputs[1].size // (matrices * conv.filters), 1)
         panels, source = matrices * ceil_div(conv.filters, width), workload.task.inputs[0].size
-        compute = matrices * product_cycles(
-            self.tile, workload.target, conv.pixels, conv.filters, depth, self.unroll
-        )
+        compute = matrices * product_cycles(self.tile, workload.target, conv.pixels, conv.filters, depth, self.unroll)
         compute += workload.task.output.size / min(lanes, conv.filters) * cost.epilogue(workload.variant)
         compute += panels * blocks.count * 20
         copying = 0.0
         if conv.is_padded and self.border == "copy":
-            copying = cost.on_threads(
-                workload, source / lanes + 2 * cost.fetch(workload, source, 2 * source), 64
-            )
+            copying = cost.on_threads(workload, source / lanes + 2 * cost.fetch(workload, source, 2 * source), 64)
         elif conv.is_padded:
             compute += panels * conv.pixels * prod(conv.window) * 2.5
         if self.prefetch:
@@ -145,9 +145,7 @@ class _Patch:
     tap_counts: Sequence[Expr]
 
     def _corner(self, pixel: Sequence[Expr]) -> list[Expr]:
-        return [
-            at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)
-        ]
+        return [at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)]
 
     def _start(self, pixel: Sequence[Expr]) -> Pointer:
         return self.x.at(pixel[0], self.group * self.conv.channels, *self._corner(pixel))
@@ -172,13 +170,9 @@ class _Patch:
         for index in k.grid([extent for extent, _ in loops], "tap"):
             offset = sum(at * step for at, (_, step) in zip(index, loops))
             rows = [start + offset for start in starts]
-            sums.accumulate(
-                rows, steps, stride, ravel(index, [extent for extent, _ in loops]) * steps, unroll
-            )
+            sums.accumulate(rows, steps, stride, ravel(index, [extent for extent, _ in loops]) * steps, unroll)
 
-    def sum_checked(
-        self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int
-    ) -> None:
+    def sum_checked(self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int) -> None:
         """A tap outside the input reads from a row of zeros."""
         conv, stride = self.conv, self.x.strides[CHANNEL]
         run = conv.channels if stride == 1 else 1

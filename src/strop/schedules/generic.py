@@ -24,7 +24,8 @@ _ACCUMULATORS = 4  # vectors that a reduction advances together, to hide the lat
 
 @dataclass(frozen=True)
 class Generic(Schedule):
-    """
+    """The operator's definition, vectorised along one axis and shared among threads. It has no knobs.
+
     for each nest of the definition:
         for each piece of the output (parallel):
             for each vector, along the axis that is cheapest to load: reduce, finish and store
@@ -51,9 +52,7 @@ class Generic(Schedule):
 
 def _vector_axis(nest: Nest, lanes: int) -> Var | None:
     """The axis along which the innermost work takes the fewest memory accesses an element."""
-    accesses = (
-        offsets(nest.element) if nest.total is not None else [nest.destination.offset, *offsets(nest.value)]
-    )
+    accesses = offsets(nest.element) if nest.total is not None else [nest.destination.offset, *offsets(nest.value)]
 
     def price(axis: Var) -> float:
         used = max(min(extent(axis), lanes), 1)
@@ -137,6 +136,4 @@ def _vectorised(expr: Expr, at: Mapping[Var, Span]) -> Expr:
                 return Pointer(node.base, node.dtype, start).load(ramp.lanes, stride)
         return None
 
-    return rewrite(
-        substitute(expr, {axis: span.start + iota(span.size) for axis, span in at.items()}), strided
-    )
+    return rewrite(substitute(expr, {axis: span.start + iota(span.size) for axis, span in at.items()}), strided)

@@ -19,6 +19,7 @@ from strop.schedules.register_tile import (
     Sums,
     block_sizes,
     product_cycles,
+    product_traits,
     register_tiles,
 )
 from strop.schedules.template import Schedule, Workload, knob
@@ -44,7 +45,9 @@ def _blocks(workload: Workload) -> list[int]:
 
 @dataclass(frozen=True)
 class TiledMatMul(Schedule):
-    """
+    """Matrix product. A tile of rows by columns is summed in registers, from rows that are read in place and
+    a packed panel of columns.
+
     for each matrix of the batch, block of rows and panel of columns (parallel):
         if b is not constant: pack the panel
         for each tile of rows in the block: accumulate over the depth, finish and store
@@ -80,9 +83,7 @@ class TiledMatMul(Schedule):
                 else:
                     panel = _copy_panel(k, b.at(*matrix, 0, 0), b, panel_columns, weights, lanes)
                 for span, turn in blocks.each_tile(k, block):
-                    rows: list[tuple[Expr, ...]] = [
-                        (*batch, *unravel(at, row_shape)) for at in span.indices()
-                    ]
+                    rows: list[tuple[Expr, ...]] = [(*batch, *unravel(at, row_shape)) for at in span.indices()]
                     prefetch = turn if self.prefetch and is_constant else None
                     sums = Sums(k, (span.size, panel_columns.size), panel, panels, prefetch)
                     starts = [a.at(*row[len(row) + 1 - len(a.shape) :], 0) for row in rows]
@@ -91,19 +92,19 @@ class TiledMatMul(Schedule):
                         for column, value in sums.row(position):
                             io.finish(value, (*row, panel_columns.start + column), len(row))
 
+    def traits(self, workload: Workload) -> dict[str, float]:
+        _, rows, depth, columns = _shapes(workload.variant)
+        return product_traits(workload, self.tile, Blocks(prod(rows), self.tile.rows, self.block), depth, columns)
+
     def estimate(self, workload: Workload) -> float:
         batch_shape, row_shape, depth, columns = _shapes(workload.variant)
         rows, lanes = prod(row_shape), workload.target.lanes
         blocks, width = Blocks(rows, self.tile.rows, self.block), self.tile.vectors * lanes
         panels, weights = ceil_div(columns, width), depth * round_up(columns, lanes)
         compute = product_cycles(self.tile, workload.target, rows, columns, depth, self.unroll)
-        compute += (
-            rows * ceil_div(columns, lanes) * cost.epilogue(workload.variant) + 20 * panels * blocks.count
-        )
+        compute += rows * ceil_div(columns, lanes) * cost.epilogue(workload.variant) + 20 * panels * blocks.count
         reread = 0.3 * cost.fetch(workload, weights * blocks.tiles, depth * (width + self.tile.rows))
-        reread += cost.fetch(
-            workload, weights * (blocks.count - 1), weights + blocks.most_rows * (depth + columns)
-        )
+        reread += cost.fetch(workload, weights * (blocks.count - 1), weights + blocks.most_rows * (depth + columns))
         reread += cost.fetch(workload, rows * depth * (panels - 1), depth * (blocks.most_rows + width))
         total = cost.overlapped(compute * (1.01 if self.prefetch else 1), reread, hidden=0.8)
         if workload.variant.inputs[1].constant:
@@ -115,9 +116,7 @@ class TiledMatMul(Schedule):
         return cost.on_threads(workload, total * prod(batch_shape), prod(batch_shape) * blocks.count * panels)
 
 
-def _copy_panel(
-    k: KernelBuilder, matrix: Pointer, b: View, columns: Span, panel: Pointer, lanes: int
-) -> Pointer:
+def _copy_panel(k: KernelBuilder, matrix: Pointer, b: View, columns: Span, panel: Pointer, lanes: int) -> Pointer:
     width, (down, across) = round_up(columns.size, lanes), b.strides[-2:]
     for row in k.loop(b.shape[-2], name="row"):
         for column in range(0, width, lanes):

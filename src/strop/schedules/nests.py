@@ -72,9 +72,7 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
     index = [variable("i", size) if size > 1 else constant(0) for size in output.shape]
     axes = tuple(index[axis] for axis in axis_order(destination.strides))
     value = rewrite(output[index], inline)
-    fused = next(
-        (r for r in _reads(value) if r.tensor not in views and r.tensor.type.size == output.type.size), None
-    )
+    fused = next((r for r in _reads(value) if r.tensor not in views and r.tensor.type.size == output.type.size), None)
     yield from materialise(value, keep=fused)
     nest = Nest(tuple(axis for axis in axes if isinstance(axis, Var)), destination.at(*index), value)
     if fused is not None and fused.tensor not in views:
@@ -82,9 +80,7 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
         total, element = Var(fused.dtype, 1, "total"), rewrite(_body_at(fused), inline)
         yield from materialise(element)
         value = rewrite(value, lambda node: total if isinstance(node, Read) and node == fused else None)
-        nest = Nest(
-            nest.axes, nest.destination, value, total, fused.tensor.reducer, fused.tensor.reduced, element
-        )
+        nest = Nest(nest.axes, nest.destination, value, total, fused.tensor.reducer, fused.tensor.reduced, element)
     if output.type.size:
         yield _simplified(nest.mapped(lambda expr: rewrite(expr, load)))
 
@@ -114,12 +110,8 @@ def _joined(nest: Nest, axes: Sequence[Var]) -> tuple[Nest, tuple[Var, ...]]:
             both = variable(inner.name, extent(result[-1]) * extent(inner))
             values: dict[Expr, Expr] = {result[-1]: both // extent(inner), inner: both % extent(inner)}
             trial = nest.mapped(lambda expr: substitute(expr, values))
-            nodes = (
-                node for expr in (trial.destination.offset, trial.value, trial.element) for node in walk(expr)
-            )
-            if not any(
-                isinstance(n, Call) and n.name in ("floordiv", "mod") and n.args[0] is both for n in nodes
-            ):
+            nodes = (node for expr in (trial.destination.offset, trial.value, trial.element) for node in walk(expr))
+            if not any(isinstance(n, Call) and n.name in ("floordiv", "mod") and n.args[0] is both for n in nodes):
                 nest, result[-1] = trial, both
                 continue
         result.append(inner)

@@ -29,15 +29,10 @@ class Operands:
 
         def locate(view: View) -> tuple[Pointer, int]:
             missing = len(index) - len(view.shape)
-            return self._k.pin(view.at(*index[missing:])), view.strides[
-                axis - missing
-            ] if axis >= missing else 0
+            return self._k.pin(view.at(*index[missing:])), view.strides[axis - missing] if axis >= missing else 0
 
         fused = range(len(self.variant.task.inputs), len(self.inputs))
-        sources, (output, stride) = (
-            {number: locate(self.inputs[number]) for number in fused},
-            locate(self.output),
-        )
+        sources, (output, stride) = ({number: locate(self.inputs[number]) for number in fused}, locate(self.output))
 
         def finish(value: Expr, distance: Index) -> None:
             def read(number: int) -> Expr:

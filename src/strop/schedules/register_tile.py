@@ -18,6 +18,7 @@ from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FLOAT, Expr, Index, constant, fma, minimum, with_lanes
 from strop.ir.loops import Array, Pointer, ceil_div, round_up
 from strop.schedules import cost
+from strop.schedules.template import Workload
 from strop.targets import Target
 
 LINE = 16  # floats in a cache line
@@ -41,14 +42,10 @@ def register_tiles(target: Target, rows: int, columns: int) -> list[RegisterTile
             even = ceil_div(rows, ceil_div(rows, most))
             tiles |= {RegisterTile(count, vectors) for count in (most, even, max(most * 5 // 6, 1))}
     fullest = max(tile.rows * tile.vectors for tile in tiles)
-    return sorted(
-        (tile for tile in tiles if tile.rows * tile.vectors >= 0.6 * fullest), key=lambda t: t[::-1]
-    )
+    return sorted((tile for tile in tiles if tile.rows * tile.vectors >= 0.6 * fullest), key=lambda t: t[::-1])
 
 
-def product_cycles(
-    tile: RegisterTile, target: Target, rows: int, columns: int, depth: int, unroll: int
-) -> float:
+def product_cycles(tile: RegisterTile, target: Target, rows: int, columns: int, depth: int, unroll: int) -> float:
     """Multiplying rows x depth by depth x columns from the first-level cache, narrow tiles included."""
     cycles = 0.0
     whole_rows, last_rows = divmod(rows, tile.rows)
@@ -108,14 +105,28 @@ class Blocks:
 
     def rows(self, block: Expr) -> tuple[Expr, Expr]:
         """The block's first row, and the end of its rows."""
-        return self.first_tile(block) * self.tile, minimum(
-            self.first_tile(block + 1) * self.tile, self.extent
-        )
+        return self.first_tile(block) * self.tile, minimum(self.first_tile(block + 1) * self.tile, self.extent)
 
     def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, "Turn"]]:
         first, end = k.let(self.first_tile(block), "first"), k.let(self.first_tile(block + 1), "end")
         for span in k.tiles(self.extent, self.tile, first, end, "rows"):
             yield span, Turn(span.start // self.tile - first, self.tiles // self.count)
+
+
+def product_traits(
+    workload: Workload, tile: RegisterTile, blocks: Blocks, depth: int, columns: int
+) -> dict[str, float]:
+    target, width = workload.target, tile.vectors * workload.target.lanes
+    return {
+        "accumulators": tile.rows * tile.vectors,
+        "row_fill": blocks.extent / (blocks.tiles * tile.rows),
+        "column_fill": columns / round_up(columns, width),
+        "blocks_a_thread": blocks.count / workload.threads,
+        "tiles_a_block": blocks.tiles / blocks.count,
+        "panel_in_l1": 4 * depth * width / target.l1_bytes,
+        "block_in_l2": 4 * blocks.most_rows * (depth + columns) / target.l2_bytes,
+        "weights_in_l2": 4 * depth * columns / target.l2_bytes,
+    }
 
 
 def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
@@ -161,9 +172,7 @@ class Sums:
                     k.prefetch(ahead + span.start // unroll * share + line)
             for step in span.indices():
                 at = weights + step * self.width
-                vectors = [
-                    k.let((at + lane).load(self.lanes), "w") for lane in range(0, self.width, self.lanes)
-                ]
+                vectors = [k.let((at + lane).load(self.lanes), "w") for lane in range(0, self.width, self.lanes)]
                 for row, registers in zip(rows, self.registers, strict=True):
                     value = k.let(with_lanes((row + step * stride).load(), self.lanes), "x")
                     for register, vector in zip(registers, vectors):

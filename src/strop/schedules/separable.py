@@ -18,9 +18,7 @@ class Separable:
     def __init__(self, k: KernelBuilder, lanes: int, shape: Sequence[int], width: int) -> None:
         """Reserves scratch for tiles of up to `shape` places and `width` channels."""
         self.k, self.lanes = k, lanes
-        self._partials = [
-            k.scratch("partial", prod(shape) * round_up(width, lanes), "private") for _ in shape[1:3]
-        ]
+        self._partials = [k.scratch("partial", prod(shape) * round_up(width, lanes), "private") for _ in shape[1:3]]
 
     def transform(self, matrices: Sequence[Matrix], width: int, source: Source, sink: Sink) -> None:
         k, lanes, shape = self.k, min(self.lanes, width), [len(matrix[0]) for matrix in matrices]
@@ -42,9 +40,7 @@ class Separable:
                     aligned = vector * lanes
                     span = Span(minimum(aligned, width - lanes), lanes)
                     start = span.start if is_first else aligned
-                    values = [
-                        k.let((pointer + start * stride).load(lanes, stride)) for pointer, stride in reads
-                    ]
+                    values = [k.let((pointer + start * stride).load(lanes, stride)) for pointer, stride in reads]
                     for write, value in zip(writes, [*map(k.let, multiply(matrices[axis], values))]):
                         if isinstance(write, Pointer):
                             k.store(write + aligned, value)

@@ -52,7 +52,9 @@ def _channel_blocks(workload: Workload) -> list[int]:
 
 @dataclass(frozen=True)
 class Sliding(Schedule, ABC):
-    """
+    """A sliding window, as in depthwise convolution and pooling. A run of outputs along a row is held in
+    registers, one vector of channels each.
+
     for each image, band of rows and block of channels (parallel):
         for each row, run of outputs along it, and vector of channels:
             for each row of the window inside the input: load each input once, for all outputs that use it
@@ -72,9 +74,7 @@ class Sliding(Schedule, ABC):
         images, channels, *rows, columns = io.output.shape
         lanes = min(io.target.lanes, channels)
         vectors, step = ceil_div(channels, lanes), ceil_div(self.channels, lanes)
-        for image, band, block in k.parallel(
-            images, ceil_div(prod(rows), self.band), ceil_div(vectors, step)
-        ):
+        for image, band, block in k.parallel(images, ceil_div(prod(rows), self.band), ceil_div(vectors, step)):
             for flat_row in k.loop(minimum((band + 1) * self.band, prod(rows)), band * self.band, "row"):
                 row = tuple(map(k.let, unravel(flat_row, rows)))
                 for run, valid in self._row_runs(k, io.variant.task, columns):
@@ -111,13 +111,9 @@ class Sliding(Schedule, ABC):
         weights = k.packed(1, packing) if packing else None
         unrolled = kernel[-1] <= _WIDEST_UNROLLED
         for image, channels, vector, row, run, valid in self._each_run(k, io):
-            totals = [
-                k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)
-            ]
+            totals = [k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)]
             corner = [at * stride - pad for at, stride, pad in zip((*row, run.start), op.strides, op.pads)]
-            looped = zip(
-                corner[:-1] if unrolled else corner, op.kept_extents(x.shape[2:]), kernel, op.dilations
-            )
+            looped = zip(corner[:-1] if unrolled else corner, op.kept_extents(x.shape[2:]), kernel, op.dilations)
             window = View(k.pin(x.at(image, channels.start, *corner)), x.shape[2:], x.strides[2:])
             filters = k.pin(weights + vector * (prod(kernel) * channels.size)) if weights else None
             uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
@@ -138,6 +134,15 @@ class Sliding(Schedule, ABC):
             for column, total in zip(run.indices(), totals):
                 result = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
                 io.finish(result, (image, channels.start, *row, column), CHANNEL)
+
+    def traits(self, workload: Workload) -> dict[str, float]:
+        images, channels, *rows, _ = workload.task.output.shape
+        held = 4 * workload.task.inputs[0].shape[-1] * prod(_window(workload.task)[1][:-1]) * self.channels
+        return {
+            "blocks_a_thread": images * ceil_div(prod(rows), self.band) / workload.threads,
+            "channel_blocks": ceil_div(channels, self.channels),
+            "window_in_l1": held / workload.target.l1_bytes,
+        }
 
     def estimate(self, workload: Workload) -> float:
         (op, kernel), lanes = _window(workload.task), workload.target.lanes
@@ -184,9 +189,7 @@ class DepthwiseConv(Sliding):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return (
-            isinstance(variant.task.op, Conv) and has_packable_weights(variant) and is_depthwise(variant.task)
-        )
+        return isinstance(variant.task.op, Conv) and has_packable_weights(variant) and is_depthwise(variant.task)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         channels, *window = io.inputs[1].shape
@@ -212,6 +215,4 @@ def _pack(weights: Array, lanes: int) -> Array:
     """Ordered by vector of channels, tap and lane; the last vector overlaps its neighbour."""
     channels = len(weights)
     starts = np.minimum(np.arange(0, round_up(channels, lanes), lanes), channels - lanes)
-    return np.ascontiguousarray(
-        weights.reshape(channels, -1)[starts[:, None] + np.arange(lanes)].transpose(0, 2, 1)
-    )
+    return np.ascontiguousarray(weights.reshape(channels, -1)[starts[:, None] + np.arange(lanes)].transpose(0, 2, 1))

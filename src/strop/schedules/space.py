@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import product
-from math import prod
-from typing import TypeAlias
+from math import log, prod
+from random import Random
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -46,9 +47,7 @@ class Space:
         """`choices` takes the place of the templates' own."""
         self.workload = workload
         templates = [t for t in TEMPLATES if t.applies(workload.variant) and (t.is_exact or not exact)]
-        self.choices = choices or {
-            template: template.choices(workload) for template in templates or [Generic]
-        }
+        self.choices = choices or {template: template.choices(workload) for template in templates or [Generic]}
         self._estimates: dict[Schedule, float] = {}
 
     def __len__(self) -> int:
@@ -63,6 +62,14 @@ class Space:
         """Whether a schedule, perhaps of a sibling variant, computes this one."""
         return type(schedule) in self.choices
 
+    @property
+    def algorithms(self) -> Iterator[Schedule]:
+        """A schedule for each value of each template's first knob, which alone decides the amount of work."""
+        for template, choices in self.choices.items():
+            knobs = list(choices.values())
+            for first in product(*knobs[:1]):
+                yield template(*first, *(options[len(options) // 2] for options in knobs[1:]))
+
     def estimate(self, schedule: Schedule) -> float:
         if schedule not in self._estimates:
             self._estimates[schedule] = schedule.estimate(self.workload)
@@ -70,25 +77,37 @@ class Space:
 
     @cached_property
     def promising(self) -> list[Schedule]:
-        """The lowest estimates first: those met while descending from each value of each template's first knob.
+        """The lowest estimates first, of those met while descending from each of `algorithms`.
 
         That finds nearly all of the space's best for a fraction of the cost of estimating everything.
         """
         met: dict[Schedule, None] = {}
-        for template, choices in self.choices.items():
-            knobs = list(choices.values())
-            for first in product(*knobs[:1]):
-                values = [*first, *(options[len(options) // 2] for options in knobs[1:])]
-                best, previous = template(*values), None
-                met[best] = None
-                while best != previous:
-                    previous = best
-                    for at, options in enumerate(knobs[1:], 1):
-                        line = [template(*values[:at], option, *values[at + 1 :]) for option in options]
-                        met |= dict.fromkeys(line)
-                        best = min(line, key=self.estimate)
-                        values[at] = options[line.index(best)]
+        for best in self.algorithms:
+            template, values, previous = type(best), list(best.knobs.values()), None
+            met[best] = None
+            while best != previous:
+                previous = best
+                for at, options in list(enumerate(self.choices[template].values()))[1:]:
+                    line = [template(*values[:at], option, *values[at + 1 :]) for option in options]
+                    met |= dict.fromkeys(line)
+                    best = min(line, key=self.estimate)
+                    values[at] = options[line.index(best)]
         return sorted(met, key=self.estimate)
+
+    def draw(self, random: Random) -> Schedule:
+        template, choices = random.choice(list(self.choices.items()))
+        return template(*map(random.choice, choices.values()))
+
+    def nearest(self, schedule: Schedule) -> Schedule:
+        """The member most like an allowed schedule of another space."""
+
+        def gap(wanted: Any, option: Any) -> float:
+            if isinstance(wanted, tuple):
+                return sum(map(gap, wanted[::-1], option[::-1]))
+            return abs(log(option / wanted)) if type(wanted) is int and wanted > 0 < option else option != wanted
+
+        knobs = zip(schedule.knobs.values(), self.choices[type(schedule)].values())
+        return type(schedule)(*(min(options, key=partial(gap, wanted)) for wanted, options in knobs))
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         """The schedules that differ in one knob."""

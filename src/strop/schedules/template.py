@@ -1,7 +1,8 @@
 """The template interface.
 
 A template is a frozen dataclass whose fields are its knobs, so an instance of one is a schedule.
-Its name and its knobs' names are stored in tuning records.
+Its name and its knobs' names are stored in tuning records. `strop explain` shows its docstring: a
+paragraph on the algorithm, then the outline of its loops.
 """
 
 from __future__ import annotations
@@ -61,6 +62,14 @@ class Schedule(ABC):
         """The usual largest error, as a share of the output's largest magnitude."""
         return 1e-6
 
+    def work(self, workload: Workload) -> tuple[int, int]:
+        """The arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
+        return workload.task.flops, sum(x.type.nbytes for x in workload.variant.inputs if x.constant)
+
+    def traits(self, workload: Workload) -> dict[str, float]:
+        """Positive amounts that bear on speed in the same way for every task, for the cost model to learn from."""
+        return {}
+
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Exact algorithms are within any limit."""
         return self.is_exact or self.error(workload) <= error_limit
@@ -83,7 +92,8 @@ class Schedule(ABC):
         return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}
 
     def __str__(self) -> str:
-        def spelt(value: object) -> str:
-            return "x".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
-
         return " ".join([self.template, *(f"{name}={spelt(value)}" for name, value in self.knobs.items())])
+
+
+def spelt(value: object, separator: str = "x") -> str:
+    return separator.join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()

@@ -21,6 +21,7 @@ from strop.schedules.register_tile import (
     RegisterTile,
     Sums,
     product_cycles,
+    product_traits,
     register_tiles,
 )
 from strop.schedules.separable import Separable
@@ -65,7 +66,9 @@ def _blocks(workload: Workload) -> list[int]:
 
 @dataclass(frozen=True)
 class Winograd(Schedule):
-    """
+    """Winograd convolution. Tiles of the input are transformed so that a few large matrix products, with
+    weights transformed at compile time, do the work in fewer multiplications and with more rounding error.
+
     for each block of tiles and each group (parallel):
         transform the block's inputs
         for each phase and panel of filters:
@@ -95,6 +98,11 @@ class Winograd(Schedule):
         # Rounding errors add up like noise: those of the sum, and some 16 steps' worth in the transforms.
         return 2.4e-8 * tiles.amplification * sqrt(tiles.depth + 16)
 
+    def work(self, workload: Workload) -> tuple[int, int]:
+        tiles = tiling(workload.task, self.size)
+        weights = tiles.conv.matrices * tiles.points * tiles.depth * tiles.conv.filters
+        return 2 * weights * tiles.tiles, 4 * weights
+
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiles = tiling(io.variant.task, self.size)
         conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
@@ -114,16 +122,23 @@ class Winograd(Schedule):
                 for *phase, panel in k.grid(nest.panel_shape, "panel"):
                     nest.multiply_and_finish(block, group, phase, panel, spectra, first)
 
+    def traits(self, workload: Workload) -> dict[str, float]:
+        tiles, (flops, weight_bytes) = tiling(workload.task, self.size), self.work(workload)
+        blocks, l2_bytes = Blocks(tiles.tiles, self.tile.rows, self.block), workload.target.l2_bytes
+        return product_traits(workload, self.tile, blocks, tiles.depth, tiles.conv.filters) | {
+            "points": tiles.points,
+            "saving": workload.task.flops / flops,
+            "block_in_l2": 4 * tiles.points * blocks.most_rows * tiles.depth / l2_bytes,
+            "weights_in_l2": weight_bytes / l2_bytes,
+        }
+
     def estimate(self, workload: Workload) -> float:
         tiles, target = tiling(workload.task, self.size), workload.target
         conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
         matrices, width = conv.matrices, self.tile.vectors * target.lanes
         panels, vectors = matrices * ceil_div(conv.filters, width), ceil_div(conv.filters, target.lanes)
         samples, passes = tiles.tiles * tiles.points, len(self.size) - self.size.count(1)
-        spectra, products = (
-            tiles.points * blocks.most_rows * tiles.depth,
-            tiles.points * blocks.most_rows * width,
-        )
+        spectra, products = (tiles.points * blocks.most_rows * tiles.depth, tiles.points * blocks.most_rows * width)
         weights = matrices * tiles.points * tiles.depth * vectors * target.lanes
 
         gathers = min(conv.channels, target.lanes) if workload.variant.inputs[0].strides[CHANNEL] > 1 else 0
@@ -132,18 +147,12 @@ class Winograd(Schedule):
         held = spectra * (blocks.count * conv.groups if self.shared else 1)
         forward += 1.5 * cost.fetch(workload, conv.groups * samples * tiles.depth, held)
         backward = matrices * vectors * samples * (1.4 * passes + 0.5)
-        backward += (
-            workload.task.output.size / min(target.lanes, conv.filters) * cost.epilogue(workload.variant)
-        )
-        backward += 0.5 * cost.fetch(
-            workload, matrices * vectors * samples * target.lanes, products + spectra
-        )
+        backward += workload.task.output.size / min(target.lanes, conv.filters) * cost.epilogue(workload.variant)
+        backward += 0.5 * cost.fetch(workload, matrices * vectors * samples * target.lanes, products + spectra)
         compute = product_cycles(self.tile, target, tiles.tiles, conv.filters, tiles.depth, 4)
         compute *= matrices * tiles.points * (1.01 if self.prefetch else 1)
         footprint = spectra + products + tiles.points * tiles.depth * width
-        compute = cost.overlapped(
-            compute, cost.fetch(workload, panels * samples * tiles.depth, footprint), 0.7
-        )
+        compute = cost.overlapped(compute, cost.fetch(workload, panels * samples * tiles.depth, footprint), 0.7)
 
         hidden = 0.85 if self.prefetch else 0.4
         firsts = 1 if self.shared and blocks.count == 1 else min(blocks.count, workload.threads)
@@ -153,28 +162,23 @@ class Winograd(Schedule):
             each, cost.fetch(workload, weights, weights + footprint), hidden
         )
         if self.shared:
+            total += cost.exchange(workload, conv.groups * samples * tiles.depth)
             first_stage = cost.on_threads(workload, forward, tiles.tiles * conv.groups)
             return first_stage + cost.on_threads(workload, total, blocks.count * panels) + 1
         uneven = blocks.most_rows * blocks.count / tiles.tiles if blocks.count <= workload.threads else 1
         return cost.on_threads(workload, (forward + total) * uneven, blocks.count * conv.groups)
 
 
-def _spectra(
-    k: KernelBuilder, name: str, points: int, rows: int, columns: int, groups: int | None = None
-) -> View:
+def _spectra(k: KernelBuilder, name: str, points: int, rows: int, columns: int, groups: int | None = None) -> View:
     """Scratch indexed by (group, point, tile, column): shared by all `groups`, or else a thread's own."""
     row = round_up(columns, LINE) if columns > LINE else columns
-    plane = (
-        ceil_div(rows * row, LINE) | 1
-    ) * LINE  # an odd number of lines spreads points over the cache's sets
+    plane = (ceil_div(rows * row, LINE) | 1) * LINE  # an odd number of lines spreads points over the cache's sets
     start = k.scratch(name, (groups or 1) * points * plane, "shared" if groups else "private")
     return View(start, (groups or 1, points, rows, columns), (points * plane if groups else 0, plane, row, 1))
 
 
 class _Nest:
-    def __init__(
-        self, k: KernelBuilder, io: Operands, tiles: Tiling, blocks: Blocks, schedule: Winograd
-    ) -> None:
+    def __init__(self, k: KernelBuilder, io: Operands, tiles: Tiling, blocks: Blocks, schedule: Winograd) -> None:
         self.k, self.io, self.tiles, self.conv, self.blocks = k, io, tiles, tiles.conv, blocks
         self.lanes, self.prefetch = io.target.lanes, schedule.prefetch
         self.panels = Panels(tiles.depth, self.conv.filters, schedule.tile.vectors * self.lanes, self.lanes)
@@ -219,11 +223,7 @@ class _Nest:
                 weights_here = k.pin(weights + point * tiles.depth * round_up(filters.size, self.lanes))
                 for span, turn in self.blocks.each_tile(k, block):
                     sums = Sums(
-                        k,
-                        (span.size, filters.size),
-                        weights_here,
-                        self.panels,
-                        turn if self.prefetch else None,
+                        k, (span.size, filters.size), weights_here, self.panels, turn if self.prefetch else None
                     )
                     rows = [spectra.at(group, point, tile - first_row, 0) for tile in span.indices()]
                     sums.accumulate(rows, tiles.depth, 1, 0, unroll=4)

@@ -31,9 +31,7 @@ class Strategy(ABC):
         self.seconds.update(seconds)
 
     def leaders(self) -> list[Schedule]:
-        return sorted(
-            (s for s, seconds in self.seconds.items() if seconds < math.inf), key=self.seconds.__getitem__
-        )
+        return sorted((s for s, seconds in self.seconds.items() if seconds < math.inf), key=self.seconds.__getitem__)
 
 
 class GridSearch(Strategy):

@@ -16,6 +16,7 @@ import psutil
 
 from strop.errors import InputError, StropError
 from strop.targets.target import KIB, TARGETS, Device, Target
+from strop.targets.tvm import from_tvm
 
 _MOST_THREADS = 1024
 _CPUS = Path("/sys/devices/system/cpu")
@@ -24,15 +25,20 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 def resolve_target(name: str | None = None) -> Target:
     """The target of that name; with none, or `native`, the best that this processor runs."""
-    wanted = (name or "native").strip().lower()
+    wanted, system = (name or "").strip().lower() or "native", None
+    if wanted.split()[0] == "llvm":
+        wanted, system = from_tvm(wanted)
     if wanted == "native":
         runnable = (resolve_target(name) for name in TARGETS)
         if best := next(filter(can_run, runnable), None):
             return best
         raise StropError("Strop needs an AArch64 processor, or an x86-64 one with SSE 4.2.")
     if wanted not in TARGETS:
-        raise InputError(f"there is no target {name!r}. Choose from: native, {', '.join(TARGETS)}.")
-    target = replace(TARGETS[wanted], system=sys.platform)
+        raise InputError(
+            f"there is no target {name!r}. Strop generates CPU code: choose native, {', '.join(TARGETS)}, "
+            "or a TVM string such as 'llvm -mcpu=core-avx2'."
+        )
+    target = replace(TARGETS[wanted], system=system or sys.platform)
     if not can_run(target):
         return target
     sizes = _cache_sizes()

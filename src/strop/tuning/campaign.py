@@ -3,39 +3,39 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain, zip_longest
 
 from msgspec.structs import replace
 
 from strop.compiler.build import generator_digest
-from strop.compiler.plan import leaders
+from strop.compiler.limits import Peaks, floor
+from strop.compiler.plan import choose, leaders
 from strop.compiler.prepare import Options, timing_of
 from strop.measure.local import Job, Outcome
-from strop.records import Measurement, Store, Trial, standings
+from strop.records import Measurement, Standing, Store, Trial, standings
 from strop.schedules import Schedule, Space, Workload, default_schedule, schedule_from_json
+from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.search.outlook import Prospect
 from strop.search.strategy import Strategy
 
-_CLOSE = 1.04  # a runner-up within this of the leader is timed again until it has had...
-_ROUNDS_TO_SETTLE = 3
-_HINTS = 2  # leaders taken from each sibling variant, and from an earlier version of the compiler
+_CLOSE = 1.03  # a runner-up within this of the leader is timed again...
+_ROUNDS_TO_SETTLE = 4  # ...until it has been in this many rounds
+_MOST_RIVALS = 3
+_HINTS = 3  # leaders taken from sibling variants, and from an earlier version of the compiler
+_UNKNOWN_TRIAL_COST = 0.06
+_SEARCH_COST = 0.005  # seconds a trial, for choosing and storing it
 
 
 class Campaign:
     def __init__(
-        self,
-        workload: Workload,
-        uses: int,
-        baselines: Sequence[Schedule],
-        options: Options,
-        store: Store,
-        strategy: Callable[[Space], Strategy],
+        self, workload: Workload, uses: int, options: Options, store: Store, baselines: Sequence[Schedule] = ()
     ) -> None:
         """`baselines` are what compiling gave before this run, which no result may be slower than."""
         self.workload, self.uses, self.options, self.store = workload, uses, options, store
         self.baselines = list(baselines)
         self.space = Space(workload, options.exact)
-        self._make_strategy = strategy
         self.trials: dict[Schedule, Trial] = {}  # whose code is what their schedule generates today
         self._outdated: dict[Schedule, Trial] = {}  # whose code may have changed
         for trial in store.trials(variant=workload.variant.id, device=options.device):
@@ -43,65 +43,76 @@ class Campaign:
             if schedule and self.space.allows(schedule):
                 (self.trials if trial.generator == generator_digest() else self._outdated)[schedule] = trial
         self._twins: dict[Schedule, str] = {}  # schedules that generate the code of another
-        self._retime: list[Schedule] = []
-        self.new_trials, self.spent, self.is_exhausted = 0, 0.0, False
-        self._rank()
+        self._floor: float | None = None
+        self.new_trials, self.is_exhausted = 0, False
+        self.standings = self._ranked(list(self.trials))
+        # Trials that were timed with weights at another temperature have no standing until they are timed again.
+        timing = timing_of(workload)
+        others = [s for s, trial in self.trials.items() if all(m.timing != timing for m in trial.measurements)]
+        self._retime = list(self._ranked(others))[:_MOST_RIVALS]
 
-    @cached_property
-    def strategy(self) -> Strategy:
-        return self._make_strategy(self.space)
-
-    def _rank(self) -> None:
-        schedules = {id(trial): schedule for schedule, trial in self.trials.items()}
-        self.standings = {
-            schedules[id(s.trial)]: s for s in standings(self.trials.values(), timing_of(self.workload))
-        }
+    def _ranked(self, schedules: Sequence[Schedule]) -> dict[Schedule, Standing]:
+        by_trial = {id(self.trials[schedule]): schedule for schedule in schedules}
+        ranked = standings((self.trials[schedule] for schedule in schedules), timing_of(self.workload))
+        return {by_trial[id(standing.trial)]: standing for standing in ranked}
 
     @property
     def seconds(self) -> float | None:
         return next((standing.seconds for standing in self.standings.values()), None)
 
     @property
-    def trials_since_gain(self) -> int:
-        """Trials since the first that came within 1% of today's leader."""
-        near = [s.trial.at for s in self.standings.values() if s.seconds <= 1.01 * (self.seconds or 0)]
-        return sum(trial.at > min(near, default=0) for trial in self.trials.values())
-
-    @property
     def baseline_seconds(self) -> float:
-        timed = (
-            self.standings[schedule].seconds for schedule in self.baselines if schedule in self.standings
-        )
+        timed = (self.standings[schedule].seconds for schedule in self.baselines if schedule in self.standings)
         return next(timed, self.seconds or 0)
 
     @property
+    def trials_since_gain(self) -> int:
+        """Trials since the first that came within 1% of today's leader."""
+        near = [s.trial.at for s in self.standings.values() if s.seconds <= 1.01 * (self.seconds or 0)]
+        first = min(near, default=0)
+        return sum(trial.at > first for trial in self.trials.values())
+
+    @property
     def trial_cost(self) -> float:
-        """Seconds of tuning that one more trial should take."""
-        return (
-            statistics.median([trial.cost_s for trial in list(self.trials.values())[-15:]] or [0.1]) + 0.005
-        )
+        """Seconds of tuning that one more trial should take. The first also paid for the reference output."""
+        costs = [trial.cost_s for trial in list(self.trials.values())[1:][-16:]]
+        return (statistics.mean(costs) if costs else _UNKNOWN_TRIAL_COST + 20 * self._expected_seconds) + _SEARCH_COST
+
+    @property
+    def _expected_seconds(self) -> float:
+        return self.seconds or self.space.estimate(self.space.promising[0]) / CYCLES_PER_SECOND
+
+    def prospect(self, peaks: Peaks) -> Prospect:
+        self._floor = self._floor or floor(self.space, peaks).seconds
+        untried = 0 if self.is_exhausted else max(len(self.space) - len(self.trials) - len(self._twins), 0)
+        times = self.uses * self._expected_seconds, self.uses * self._floor
+        return Prospect(*times, len(self.trials), untried, self.trial_cost)
 
     @cached_property
     def _hints(self) -> list[Schedule]:
-        """What deserves a trial before any search: the baseline, and the leaders of near relatives."""
+        """What deserves a trial before any search: the baselines, and the leaders of near relatives."""
         families: dict[str, list[Trial]] = {"": list(self._outdated.values())}
         for trial in self.store.trials(task=self.workload.task.id, device=self.options.device):
             if trial.variant != self.workload.variant.id:
                 families.setdefault(trial.variant, []).append(trial)
-        best = [[schedule for schedule, *_ in leaders(self.space, f)][:_HINTS] for f in families.values()]
-        ordered = [schedules[rank] for rank in range(_HINTS) for schedules in best if rank < len(schedules)]
-        return [*self.baselines, *ordered[: 2 * _HINTS], default_schedule(self.workload, self.options.exact)]
+        best = ([schedule for schedule, *_ in leaders(self.space, trials)] for trials in families.values())
+        relatives = [schedule for schedule in chain(*zip_longest(*best)) if schedule][:_HINTS]
+        baselines = self.baselines or [choose(self.workload, self.options, self.store).schedule]
+        return list(dict.fromkeys([*baselines, *relatives, default_schedule(self.workload, self.options.exact)]))
 
-    def next_job(self, count: int) -> Job | None:
-        """A round with up to `count` new candidates, or None if the space is exhausted."""
-        seconds = dict.fromkeys((*self.trials, *self._twins), math.inf)
-        seconds |= {schedule: standing.seconds for schedule, standing in self.standings.items()}
+    def times(self) -> dict[Schedule, float]:
+        """Of every schedule that needs no trial; infinite for those with no standing."""
         by_code = {standing.trial.code: standing.seconds for standing in self.standings.values()}
-        seconds |= {schedule: by_code.get(code, math.inf) for schedule, code in self._twins.items()}
-        candidates = [schedule for schedule in dict.fromkeys(self._hints) if schedule not in seconds][:count]
+        codes = {schedule: trial.code for schedule, trial in self.trials.items()} | self._twins
+        return {schedule: by_code.get(code, math.inf) for schedule, code in codes.items()}
+
+    def next_job(self, strategy: Strategy, count: int) -> Job | None:
+        """A round with up to `count` new candidates, or None if the space is exhausted."""
+        times = self.times()
+        candidates = [schedule for schedule in self._hints if schedule not in times][:count]
         if len(candidates) < count:
-            self.strategy.learn(seconds)
-            candidates = list(dict.fromkeys(candidates + self.strategy.propose(count)))[:count]
+            strategy.learn(times)
+            candidates = list(dict.fromkeys(candidates + strategy.propose(count)))[:count]
         if not candidates:
             self.is_exhausted = True
             return None
@@ -109,35 +120,29 @@ class Campaign:
         return Job(self.workload, candidates, self._rivals(), known - {""})
 
     def _rivals(self) -> list[Schedule]:
-        ranked, timing = list(self.standings.items()), timing_of(self.workload)
-        if not ranked:
-            return self._retime[:2]
-        # Trials timed only with weights at another temperature have no standing until they are timed at this one.
-        others = standings(
-            (t for t in self.trials.values() if all(m.timing != timing for m in t.measurements)), timing
-        )
-        untimed = [s for other in others[:2] for s, trial in self.trials.items() if trial is other.trial]
-        untimed *= len(ranked) < 8 or not any(m.timing == timing for m in ranked[0][1].trial.measurements)
+        ranked = list(self.standings.items())[:8]
+        anchor = sorted(ranked[:2], key=lambda item: -item[1].rounds)[:1]  # ties this round to the earlier ones
         unsettled = [
             schedule
-            for schedule, standing in ranked[1:4]
+            for schedule, standing in sorted(ranked, key=lambda item: item[1].seconds)
             if standing.rounds < _ROUNDS_TO_SETTLE and standing.seconds < _CLOSE * ranked[0][1].seconds
         ]
-        anchor = max(ranked[:2], key=lambda item: item[1].rounds)[0]  # ties this round to the earlier ones
-        return list(dict.fromkeys([ranked[0][0], anchor, *self._retime, *untimed, *unsettled]))[:3]
+        rivals = [*(schedule for schedule, _ in ranked[:1] + anchor), *self._retime, *unsettled]
+        return list(dict.fromkeys(rivals))[:_MOST_RIVALS]
 
     def record(self, outcomes: Sequence[Outcome]) -> list[Trial]:
         """Store a round, and return its new trials."""
         now, new = time.time(), []
-        self._retime.clear()
+        fresh = sum(o.status != "duplicate" and o.schedule not in self.trials for o in outcomes)
+        cost = sum(sum(outcome.spent.values()) for outcome in outcomes) / max(fresh, 1)
+        self._retime = [schedule for schedule in self._retime if all(o.schedule != schedule for o in outcomes)]
         with self.store.transaction():
             self.store.add_variant(self.workload.variant)
             for outcome in outcomes:
-                self.spent += sum(outcome.spent.values())
                 if outcome.status == "duplicate":
                     self._note_duplicate(outcome)
                 elif outcome.status != "abandoned":
-                    trial = self._trial(outcome, now)
+                    trial = self._trial(outcome, now, cost)
                     if self.store.add_trial(trial):
                         new.append(trial)
                     if earlier := self.trials.get(outcome.schedule):
@@ -145,14 +150,12 @@ class Campaign:
                         trial = replace(earlier, status=trial.status, measurements=measurements)
                     self.trials[outcome.schedule] = trial
         self.new_trials += len(new)
-        self._rank()
+        self.standings = self._ranked(list(self.trials))
         return new
 
-    def _trial(self, outcome: Outcome, now: float) -> Trial:
-        assert outcome.status not in ("duplicate", "abandoned")
-        timed = (
-            () if outcome.seconds is None else (Measurement(outcome.seconds, timing_of(self.workload), now),)
-        )
+    def _trial(self, outcome: Outcome, now: float, cost: float) -> Trial:
+        assert outcome.status != "duplicate" and outcome.status != "abandoned"
+        timed = () if outcome.seconds is None else (Measurement(outcome.seconds, timing_of(self.workload), now),)
         return Trial(
             task=self.workload.task.id,
             variant=self.workload.variant.id,
@@ -162,7 +165,7 @@ class Campaign:
             code=outcome.code,
             generator=generator_digest(),
             at=now,
-            cost_s=sum(outcome.spent.values()),
+            cost_s=cost,
             error=outcome.error,
             detail=outcome.detail,
             measurements=timed,

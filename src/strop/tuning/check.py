@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,6 @@ from strop.measure.process import CallFailed
 from strop.records import Store, StoredPlan, Trial
 from strop.schedules import Schedule, Space, default_schedule
 
-PLANS_LOADED = 5  # at most, when no backing off is needed
 _CONTENDERS = 3
 _CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
 _CLEAR_GAIN = 0.985  # by which a runner-up must win there
@@ -34,45 +34,46 @@ class Checked:
     after_s: float
     error: float  # against exact algorithms
     backed_off: bool
-    kernels: dict[
-        Variant, tuple[Schedule, float, float]
-    ]  # the schedule; seconds before and after, over all uses
+    kernels: dict[Variant, tuple[Schedule, float, float]]  # the schedule; seconds before and after, over all uses
 
 
 class ModelCheck:
     def __init__(
-        self,
-        model: Prepared,
-        options: Options,
-        device: LocalDevice,
-        store: Store,
-        trials: Mapping[Variant, Sequence[Trial]],
+        self, model: Prepared, feeds: Mapping[str, Array], options: Options, device: LocalDevice, store: Store
     ) -> None:
-        """`trials` holds the current trials of the variants whose schedule may change."""
-        self.model, self.options, self.device, self.store, self.trials = model, options, device, store, trials
+        self.model, self.feeds, self.options, self.device, self.store = model, feeds, options, device, store
         self.workloads = {workload.variant: workload for workload in model.workloads(options)}
+        self.trials: Mapping[Variant, Sequence[Trial]] = {}
         self._built: dict[tuple[Variant, Schedule], BuiltKernel] = {}
         self._loaded: dict[str, tuple[Plan, list[Array]]] = {}
 
-    def run(self, before: Plan, feeds: Mapping[str, Array], deadline: float) -> Checked:
-        worker = self.device.timekeeper
+    @contextmanager
+    def _opened(self) -> Iterator[None]:
+        worker, options = self.device.timekeeper, self.options
         try:
-            worker.call(
-                math.inf,
-                models.open_model,
-                self.model.graph,
-                feeds,
-                self.options.target,
-                self.options.threads,
-            )
-            checked = self._run(before, deadline)
+            worker.call(math.inf, models.open_model, self.model.graph, self.feeds, options.target, options.threads)
+            yield
             worker.call(math.inf, models.close_model)
         except CallFailed as failure:
             raise StropError(
                 f"{self.model.name} could not be run as a whole ({failure}). Its trials are kept; "
                 "if memory ran out, free some and tune again."
             ) from None
-        return checked
+
+    def profile(self, plans: Sequence[Plan], seconds: float) -> Array:
+        """The seconds that the running model spends, by plan, round and variant."""
+        names: list[str] = []
+        with self._opened():
+            for plan in plans:
+                names.append(self._load(plan, keep=names))
+            times = self._by_variant(self._time(names, seconds))
+        return times[[list(dict.fromkeys(names)).index(name) for name in names]]
+
+    def run(self, before: Plan, trials: Mapping[Variant, Sequence[Trial]], deadline: float) -> Checked:
+        """`trials` holds the current trials of the variants whose schedule may change."""
+        self.trials = trials
+        with self._opened():
+            return self._run(before, deadline)
 
     def _run(self, before: Plan, deadline: float) -> Checked:
         started = time.monotonic()
@@ -87,9 +88,7 @@ class ModelCheck:
         old = self._load(before, keep=[name] if exact == before else ())
         limit = math.inf
         while True:
-            contenders = {
-                variant: self._contenders(variant, schedule, limit) for variant, schedule in before.items()
-            }
+            contenders = {variant: self._contenders(variant, schedule, limit) for variant, schedule in before.items()}
             best = self._load({variant: ranked[0] for variant, ranked in contenders.items()}, keep=[old])
             inexact = [s.error(self.workloads[v]) for v, s in self._loaded[best][0].items() if not s.is_exact]
             if error_of(best) <= _ALLOWED_ERROR or not inexact:
@@ -120,13 +119,9 @@ class ModelCheck:
     def _contenders(self, variant: Variant, previous: Schedule, error_limit: float) -> list[Schedule]:
         workload = self.workloads[variant]
         space = Space(workload, self.options.exact)
-        allowed = [
-            (s, seconds) for s, _, seconds in leaders(space, self.trials.get(variant, ()), error_limit)
-        ]
+        allowed = [(s, seconds) for s, _, seconds in leaders(space, self.trials.get(variant, ()), error_limit)]
         if not allowed:
-            return [
-                previous if previous.is_within(workload, error_limit) else default_schedule(workload, True)
-            ]
+            return [previous if previous.is_within(workload, error_limit) else default_schedule(workload, True)]
         return [schedule for schedule, seconds in allowed[:_CONTENDERS] if seconds <= _CLOSE * allowed[0][1]]
 
     def _load(self, plan: Plan, keep: Sequence[str]) -> str:
@@ -157,9 +152,7 @@ class ModelCheck:
         return {v: self._loaded[names[winner]][0][v] for v, winner in zip(self.workloads, ratios.argmin(0))}
 
     def _store(self, plan: Plan, seconds: float, error_limit: float) -> None:
-        kernels = {
-            v.id: (schedule.to_json(), self._built[v, schedule].digest) for v, schedule in plan.items()
-        }
+        kernels = {v.id: (schedule.to_json(), self._built[v, schedule].digest) for v, schedule in plan.items()}
         identity = self.model.key, self.options.exact, self.options.device
         self.store.add_plan(
             StoredPlan(*identity, time.time(), seconds, min(error_limit, 1), kernels, generator_digest())

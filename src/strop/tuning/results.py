@@ -1,15 +1,20 @@
 """What a tuning run reports, while it runs and when it has ended."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from strop.compiler.survey import Failure
+
+Stage: TypeAlias = Literal["reading", "searching", "checking"]
+Stop: TypeAlias = Literal["time", "trials", "converged", "exhausted", "early_stopping"]
+
 
 class Progress(Struct, frozen=True):
-    stage: Literal["reading", "searching", "checking"]
+    stage: Stage
     subject: str  # the model or task in hand
     elapsed_s: float
-    remaining_s: float | None
+    remaining_s: float | None  # None only while the sources are read, with no time budget
     trials: int
     failed: int
     before_s: float  # summed over the kernels that have been timed so far
@@ -30,10 +35,12 @@ class KernelResult(Struct, frozen=True):
 
 
 class ModelResult(Struct, frozen=True):
+    """For one model, task file or log."""
+
     name: str
     before_s: float
     after_s: float
-    checked: bool  # run as a whole; otherwise its times are sums of kernels timed alone
+    checked: bool  # run as a whole; otherwise its times are sums of kernels, timed alone or estimated
     error: float | None  # against exact algorithms, as a share of the largest output
     backed_off: bool  # whether faster schedules were given up for accuracy
     kernels: tuple[KernelResult, ...]
@@ -43,7 +50,12 @@ class TuneResult(Struct, frozen=True):
     device: str
     trials: int
     failed: dict[str, int]  # by status
+    tasks: int  # that were selected
+    untried_tasks: int  # of those, the ones that the budget did not reach
     seconds: float
     spent_s: dict[str, float]  # by activity
-    stopped: Literal["time", "trials", "exhausted", "converged"]
+    stopped: Stop
+    advice: str  # what to change, if trials were slow
     models: tuple[ModelResult, ...]
+    unusable: dict[str, int]  # workloads of AutoTVM logs, by reason
+    failures: tuple[Failure, ...]  # sources that could not be read

@@ -1,74 +1,103 @@
-"""Run rounds of trials until the budget is spent, each where it should gain the most."""
+"""The task scheduler: run rounds of trials, each where a second of tuning should save the most latency."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Literal
 
+from strop.compiler.limits import Peaks
 from strop.measure.local import Job, LocalDevice
-from strop.search.scheduler import Prospect
+from strop.schedules import Space
+from strop.search.outlook import ROUND, Outlook
+from strop.search.strategy import Strategy
 from strop.tuning.campaign import Campaign
+from strop.tuning.results import Stop
+from strop.tuning.settings import Settings
 
-_ROUND = 4  # candidates that are timed together with the leader
 _LONG_ROUND = 2.0  # seconds; slow trials come in smaller rounds, so that budgets are kept
+_GRACE = 1.0  # seconds past the deadline, after which a round is abandoned
 
 
 class SearchLoop:
-    def __init__(
-        self, campaigns: Sequence[Campaign], device: LocalDevice, report: Callable[[str], None]
-    ) -> None:
-        self.campaigns, self.device, self.report = campaigns, device, report
+    def __init__(self, settings: Settings, device: LocalDevice, make_strategy: Callable[[Space], Strategy]) -> None:
+        self.settings, self.device, self._make_strategy = settings, device, make_strategy
+        self.campaigns: list[Campaign] = []
         self.statuses: Counter[str] = Counter()
-        self.spent: Counter[str] = Counter()
+        self.spent: dict[str, float] = dict.fromkeys(("search", "build", "verify", "measure"), 0.0)
+        self._strategies: dict[Campaign, Strategy] = {}
 
     @property
     def trials(self) -> int:
         return self.statuses.total()
 
     def run(
-        self, deadline: Callable[[], float], most_trials: float
-    ) -> Literal["time", "trials", "exhausted"]:
+        self, campaigns: Sequence[Campaign], models: int, deadline: float, report: Callable[[str, float], None]
+    ) -> Stop:
+        """`report` gets the task in hand, and the seconds of searching that are left."""
+        self.campaigns = list(campaigns)
+        peaks = self.device.peaks(campaigns[0].workload.threads) if campaigns else Peaks(1, 1, 1, 1)
+        prospects = {campaign: campaign.prospect(peaks) for campaign in campaigns}
+        self.device.deadline, began = deadline + _GRACE, time.monotonic()
         while True:
-            start, left = time.monotonic(), deadline() - time.monotonic()
-            if self.trials >= most_trials:
+            start = time.monotonic()
+            active = {campaign: p for campaign, p in prospects.items() if not self._has_ended(campaign)}
+            outlook = Outlook(list(active.values()), sum(p.seconds for p in prospects.values()), models)
+            if self.trials >= self.settings.trials:
                 return "trials"
-            active = [campaign for campaign in self.campaigns if not campaign.is_exhausted]
             if not active:
-                return "exhausted"
-            rounds = self._next_rounds(active, left, int(min(most_trials - self.trials, _ROUND)))
-            if not rounds:
+                return "exhausted" if all(campaign.is_exhausted for campaign in campaigns) else "early_stopping"
+            ranked = sorted(active, key=lambda campaign: -active[campaign].rate(ROUND))
+            rounds = self._first_rounds(ranked)
+            if not rounds and self.settings.is_open_ended and active[ranked[0]].rate(ROUND) < outlook.worthwhile_rate:
+                return "converged"
+            if start >= deadline or not (rounds := rounds or self._later_rounds(ranked, deadline - start)):
                 return "time"
-            jobs = [(campaign, job) for campaign, count in rounds if (job := campaign.next_job(count))]
+            jobs = self._jobs(rounds)
             self.spent["search"] += time.monotonic() - start
-            self.device.deadline = deadline() + 1
-            self._run(jobs)
+            for (campaign, _), outcomes in zip(jobs, self.device.run([job for _, job in jobs])):
+                self.statuses.update(trial.status for trial in campaign.record(outcomes))
+                prospects[campaign] = campaign.prospect(peaks)
+                for activity, seconds in (item for outcome in outcomes for item in outcome.spent.items()):
+                    self.spent[activity] += seconds
+            now = time.monotonic()
+            left = outlook.worthwhile_seconds() if self.settings.is_open_ended else deadline - now
+            if self.trials:
+                left = min(left, (self.settings.trials - self.trials) * (now - began) / self.trials)
+            report(str(rounds[0][0].workload.task), max(left, 0))
 
-    def _next_rounds(
-        self, active: Sequence[Campaign], seconds: float, trials: int
-    ) -> list[tuple[Campaign, int]]:
-        if seconds <= 0:
+    def _has_ended(self, campaign: Campaign) -> bool:
+        patience = self.settings.early_stopping
+        return campaign.is_exhausted or (patience is not None and campaign.trials_since_gain >= patience)
+
+    def _first_rounds(self, ranked: Sequence[Campaign]) -> list[tuple[Campaign, int]]:
+        """Every task gets a trial before any gets many, and then every variant; the heaviest first."""
+        untried = [campaign for campaign in ranked if not campaign.trials]
+        if not untried:
             return []
-        # Every task gets a trial before any gets many, and then every variant; the heaviest first.
         tried = {campaign.workload.task for campaign in self.campaigns if campaign.trials}
-        if untried := [campaign for campaign in active if not campaign.trials]:
-            untried.sort(key=lambda c: -c.uses * c.workload.task.flops)
-            firsts = {c.workload.task: c for c in reversed(untried) if c.workload.task not in tried}
-            return [(c, 1) for c in untried if not firsts or firsts.get(c.workload.task) is c][:trials]
-        affordable = [campaign for campaign in active if campaign.trial_cost <= seconds]
-        if not affordable:
-            return []
-        chosen = max(affordable, key=lambda campaign: _prospect(campaign).priority)
-        fitting = int(min(seconds, _LONG_ROUND) / chosen.trial_cost)
-        return [(chosen, min(trials, max(fitting, 2 if 2 * chosen.trial_cost <= seconds else 1)))]
+        firsts = {c.workload.task: c for c in reversed(untried) if c.workload.task not in tried}
+        return [(c, 1) for c in untried if not firsts or firsts.get(c.workload.task) is c][: 2 * ROUND]
 
-    def _run(self, jobs: Sequence[tuple[Campaign, Job]]) -> None:
-        for (campaign, _), outcomes in zip(jobs, self.device.run([job for _, job in jobs])):
-            self.statuses.update(trial.status for trial in campaign.record(outcomes))
-            for outcome in outcomes:
-                self.spent.update(outcome.spent)
-            self.report(str(campaign.workload.task))
+    def _later_rounds(self, ranked: Sequence[Campaign], seconds: float) -> list[tuple[Campaign, int]]:
+        """Two rounds at once, where trials are quick, leave the builders less time idle."""
+        rounds: list[tuple[Campaign, int]] = []
+        room = min(seconds, _LONG_ROUND)
+        for campaign in ranked:
+            cost = campaign.trial_cost
+            if rounds and (len(rounds) == 2 or ROUND * cost > room):
+                break
+            if cost <= seconds:
+                rounds.append((campaign, min(max(int(room / cost), 2 if 2 * cost <= seconds else 1), ROUND)))
+                room -= rounds[-1][1] * cost
+        return rounds
 
-
-def _prospect(campaign: Campaign) -> Prospect:
-    return Prospect(campaign.uses, campaign.seconds or math.inf, len(campaign.trials), campaign.trial_cost)
+    def _jobs(self, rounds: Sequence[tuple[Campaign, int]]) -> list[tuple[Campaign, Job]]:
+        jobs, allowed = [], self.settings.trials - self.trials
+        for campaign, count in rounds:
+            if campaign not in self._strategies:
+                self._strategies[campaign] = self._make_strategy(campaign.space)
+            if self.settings.early_stopping:
+                count = min(count, self.settings.early_stopping - campaign.trials_since_gain)
+            if allowed > 0 and (job := campaign.next_job(self._strategies[campaign], int(min(count, allowed)))):
+                jobs.append((campaign, job))
+                allowed -= len(job.candidates)
+        return jobs

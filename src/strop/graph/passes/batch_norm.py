@@ -69,9 +69,7 @@ def _channel_axis(product: Node) -> int:
 
 def _is_per_channel(array: Array, product: Node) -> bool:
     first_axis = len(product.shape) - array.ndim
-    return all(
-        size == 1 or axis == _channel_axis(product) for axis, size in enumerate(array.shape, first_axis)
-    )
+    return all(size == 1 or axis == _channel_axis(product) for axis, size in enumerate(array.shape, first_axis))
 
 
 def _scaled(product: Node, scale: Array, origins: Iterable[str]) -> Node:

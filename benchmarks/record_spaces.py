@@ -1,0 +1,106 @@
+"""Measure every schedule of some varied tasks, so that search strategies can be replayed on them.
+
+    python benchmarks/record_spaces.py FILE.json
+
+Large spaces are thinned evenly, with no regard to estimates or times, to a few hundred schedules.
+"""
+
+import argparse
+import math
+import random
+import sys
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from spaces import RecordedSpace, Recording
+
+from strop.compiler.prepare import Options
+from strop.graph.standard import make_task, standard_variant
+from strop.ir.tensor import TensorType
+from strop.measure.local import Job, LocalDevice
+from strop.measure.stopwatch import Timer
+from strop.records import Store
+from strop.schedules import Schedule, Space, Workload
+from strop.tuning.campaign import Campaign
+
+MOST_SCHEDULES = 280  # of one template; the direct one gets fewer where Winograd competes
+ROUND, REPEATS = 8, 2
+FINALISTS, FINAL_ROUNDS = 20, 12
+
+# Operator, input, weights, attributes, and whether the weights are cold.
+TASKS = [
+    ("conv", (1, 3, 224, 224), (64, 3, 7, 7), {"strides": 2, "pads": 3}, True),
+    ("conv", (1, 64, 56, 56), (64, 64, 3, 3), {"pads": 1}, True),
+    ("conv", (1, 256, 14, 14), (256, 256, 3, 3), {"pads": 1}, True),
+    ("conv", (1, 128, 28, 28), (256, 128, 3, 3), {"strides": 2, "pads": 1}, True),
+    ("conv", (1, 76, 80, 80), (47, 76, 3, 3), {"pads": 1}, False),
+    ("conv", (1, 256, 56, 56), (64, 256, 1, 1), {}, True),
+    ("conv", (1, 16, 112, 112), (96, 16, 1, 1), {}, False),
+    ("conv", (1, 512, 14, 14), (1024, 512, 1, 1), {}, True),
+    ("conv", (1, 144, 56, 56), (144, 1, 3, 3), {"pads": 1, "groups": 144}, False),
+    ("conv", (1, 240, 56, 56), (240, 1, 5, 5), {"pads": 2, "strides": 2, "groups": 240}, False),
+    ("conv_transpose", (1, 67, 40, 40), (67, 152, 4, 4), {"strides": 2, "pads": 1}, False),
+    ("matmul", (1, 197, 192), (192, 768), {}, True),
+]
+
+
+def thinned(choices: dict[str, Sequence[Hashable]], most: int) -> dict[str, Sequence[Hashable]]:
+    counts = {name: len(values) for name, values in choices.items()}
+    while math.prod(counts.values()) > most:
+        counts[max(counts, key=counts.__getitem__)] -= 1
+    picks = {name: (np.arange(count) + 0.5) * len(choices[name]) / count for name, count in counts.items()}
+    return {name: [choices[name][int(at)] for at in positions] for name, positions in picks.items()}
+
+
+def record(workload: Workload, options: Options, device: LocalDevice) -> RecordedSpace:
+    full = Space(workload).choices
+    shares = {template: MOST_SCHEDULES // (3 if template.is_exact and len(full) > 1 else 1) for template in full}
+    space = Space(workload, choices={t: thinned(dict(choices), shares[t]) for t, choices in full.items()})
+    campaign = Campaign(workload, 1, options, Store(None))
+    codes: dict[Schedule, str] = {}
+
+    def run(candidates: Sequence[Schedule], rivals: Sequence[Schedule]) -> None:
+        known = {trial.code for trial in campaign.trials.values()}
+        (outcomes,) = device.run([Job(workload, candidates, rivals, known)])
+        campaign.record(outcomes)
+        codes.update({outcome.schedule: outcome.code for outcome in outcomes})
+
+    schedules = list(space)
+    for first in range(0, len(schedules), ROUND):
+        run(schedules[first : first + ROUND], list(campaign.standings)[:1])
+    trial_cost = campaign.trial_cost
+    for seed in range(REPEATS):  # in other company and at other moments, to average the machine's moods
+        again = list(campaign.standings)
+        random.Random(seed).shuffle(again)
+        for first in range(0, len(again), ROUND):
+            run([], again[first : first + ROUND])
+    while True:  # or the recorded best would be the luckiest
+        finalists = sorted(campaign.standings, key=lambda schedule: campaign.standings[schedule].seconds)[:FINALISTS]
+        if all(campaign.standings[schedule].rounds >= FINAL_ROUNDS for schedule in finalists):
+            break
+        random.shuffle(finalists)
+        run([], sorted(finalists, key=lambda schedule: campaign.standings[schedule].rounds >= FINAL_ROUNDS)[:ROUND])
+    seconds = {standing.trial.code: standing.seconds for standing in campaign.standings.values()}
+    return RecordedSpace.of(space, [seconds[codes[schedule]] for schedule in schedules], trial_cost)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--threads", type=int)
+    arguments = parser.parse_args()
+    options = Options.of(None, None, arguments.threads)
+    spaces = []
+    with LocalDevice(options.target, Timer()) as device:
+        for kind, x, weights, attributes, cold in TASKS:
+            variant = standard_variant(make_task(kind, [TensorType(x), TensorType(weights)], attributes))
+            spaces.append(record(Workload(variant, options.target, options.threads, cold), options, device))
+            print(f"{variant.task}: {len(spaces[-1].microseconds)} schedules", file=sys.stderr)
+        recording = Recording(options.device, options.target, device.peaks(options.threads), spaces)
+    arguments.output.write_bytes(msgspec.json.encode(recording) + b"\n")
+
+
+if __name__ == "__main__":
+    main()

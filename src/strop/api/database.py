@@ -1,0 +1,155 @@
+"""`strop.Database`."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+from msgspec import Struct
+
+from strop.errors import InputError
+from strop.files import replacing
+from strop.graph.task import Json
+from strop.records import Store, StoredPlan, Trial, database_path, standings
+from strop.records.exchange import Added, add_file, add_lines, best_trials, export_lines, open_records, open_to_write
+from strop.records.store import PathLike
+from strop.schedules import schedule_from_json
+from strop.targets import Device
+
+_TEXT_SUFFIXES = (".json", ".jsonl", ".log", ".txt")
+
+
+class TaskRecords(Struct, frozen=True):
+    """What is known of one task on one device."""
+
+    task: str
+    description: str
+    device: Device
+    variants: int
+    trials: int
+    failed: int
+    seconds: float | None  # of the best trial
+    schedule: str | None
+
+
+class Database:
+    """A tuning database: `path`, else the file that STROP_DB names, else the user's own.
+
+    It holds nothing open between calls, and may be read while a tuner writes to it.
+    """
+
+    def __init__(self, path: PathLike | None = None) -> None:
+        self.path = database_path(path)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    def __repr__(self) -> str:
+        return f"Database({os.fspath(self)!r})"
+
+    def _read(self) -> Store:
+        return open_records(self.path, warnings.warn)
+
+    def trials(self, task: str | None = None) -> Iterator[Trial]:
+        """All trials, or those of the task with this id; the oldest first."""
+        with self._read() as store:
+            yield from store.trials(task=task)
+
+    def plans(self) -> list[StoredPlan]:
+        with self._read() as store:
+            return store.plans()
+
+    def tasks(self) -> list[TaskRecords]:
+        """A summary for each task and device, the most recently tuned first."""
+        with self._read() as store:
+            groups: dict[tuple[str, Device], list[str]] = {}
+            for task, variant, device, _ in store.series():
+                groups.setdefault((task, device), []).append(variant)
+            return [_summarised(store, task, device, variants) for (task, device), variants in groups.items()]
+
+    def lines(self, best: bool = False) -> Iterator[bytes]:
+        """Each trial as a line of JSON; with `best`, only those that compiling might use."""
+        with self._read() as store:
+            yield from (msgspec.json.encode(line) + b"\n" for line in _lines(store, best))
+
+    def export(self, path: PathLike) -> int:
+        """Write every trial as a line of JSON, and return their number."""
+        return self._write_lines(path, best=False)
+
+    def best(self, path: PathLike) -> int:
+        """Write the few trials and plans that compiling uses, and return the number of trials.
+
+        The file is lines of JSON if its name ends in .json or .jsonl, and a database otherwise.
+        """
+        if Path(path).suffix.lower() in _TEXT_SUFFIXES:
+            return self._write_lines(path, best=True)
+        self._refuse_own(path)
+        added = Added()
+        with TemporaryDirectory(prefix="strop-") as folder, self._read() as store:
+            with Store(draft := Path(folder, "best.db"), writable=True) as small:
+                add_lines(small, ((str(self.path), line) for line in _lines(store, best=True)), added)
+            if Path(f"{path}-wal").exists():  # that log would be replayed into the new file
+                raise InputError(f"{path} is a database that is in use, or was not closed. Choose another name.")
+            with replacing(path) as file:
+                file.write(draft.read_bytes())
+        return added.trials
+
+    def merge(self, *paths: PathLike) -> int:
+        """Add the trials and plans of other databases or exported files, and return how many trials were new.
+
+        If any file has a fault, nothing is added.
+        """
+        staged, added = Store(None), Added()
+        with staged:
+            for path in paths:
+                add_file(staged, Path(path), Added(), warnings.warn)
+            with open_to_write(self.path) as store:
+                add_lines(store, ((str(self.path), line) for line in export_lines(staged)), added)
+        return added.trials
+
+    def prune(self, keep: int = 5) -> int:
+        """Drop all but the `keep` fastest trials of each template, variant and device; return how many went.
+
+        Failed trials stay, so that they are never chosen. Later tuning may try dropped schedules again.
+        """
+        if keep < 1:
+            raise InputError(f"pruning must keep at least 1 trial of each template, not {keep}.")
+        if not self.path.exists():
+            return 0
+        with open_to_write(self.path) as store:
+            with store.transaction():
+                dropped = [trial for trial, is_kept in best_trials(store, keep) if not is_kept and trial.status == "ok"]
+                store.remove_trials(dropped)
+            store.compact()
+        return len(dropped)
+
+    def _refuse_own(self, path: PathLike) -> None:
+        if Path(path).exists() and self.path.exists() and self.path.samefile(path):
+            raise InputError(f"{path} is the database itself. Choose another name for the output.")
+
+    def _write_lines(self, path: PathLike, best: bool) -> int:
+        self._refuse_own(path)
+        with replacing(path) as file:
+            return sum(file.write(line) > 0 for line in self.lines(best))
+
+
+def _lines(store: Store, best: bool) -> Iterable[Json]:
+    return export_lines(store, (trial for trial, is_kept in best_trials(store) if is_kept) if best else None)
+
+
+def _summarised(store: Store, task: str, device: Device, variants: list[str]) -> TaskRecords:
+    groups = [list(store.trials(variant=variant, device=device)) for variant in variants]
+    best = min((s for trials in groups for s in standings(trials, "cold")[:1]), key=lambda s: s.seconds, default=None)
+    known = store.variant(variants[0])
+    return TaskRecords(
+        task=task,
+        description=str(known.task) if known else "an operator that this version lacks",
+        device=device,
+        variants=len(variants),
+        trials=sum(map(len, groups)),
+        failed=sum(trial.status != "ok" for trials in groups for trial in trials),
+        seconds=best.seconds if best else None,
+        schedule=str(schedule_from_json(best.trial.schedule) or best.trial.schedule["template"]) if best else None,
+    )

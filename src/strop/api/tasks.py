@@ -1,0 +1,171 @@
+"""`strop.tasks` and `strop.task`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, TypeAlias, overload
+
+import msgspec
+from msgspec import Struct
+
+from strop.compiler.prepare import Options, Shapes
+from strop.compiler.survey import Failure, Survey, TaskSource, survey
+from strop.errors import InputError
+from strop.files import replacing
+from strop.frontend import Source
+from strop.frontend.task_file import add_entry, to_text
+from strop.graph.catalog import Catalog, Entry, Use
+from strop.graph.describe import describe
+from strop.graph.standard import op_kind
+from strop.ir.tensor import TensorType
+from strop.records.store import PathLike
+from strop.schedules import is_tunable
+
+
+class VariantInfo(Struct, frozen=True):
+    id: str
+    description: str  # its layouts and fused steps
+    kernels: tuple[Use, ...]
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """One distinct operator. It can be given to `tune`."""
+
+    id: str
+    op: str
+    attributes: dict[str, Any]
+    inputs: tuple[TensorType, ...]
+    output: TensorType
+    tunable: bool
+    uses: int  # kernels, in all models
+    models: tuple[str, ...]
+    variants: tuple[VariantInfo, ...]
+    _entries: Sequence[Entry] = field(repr=False, compare=False)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return str(self._entries[0].variant.task)
+
+
+class Summary(Struct, frozen=True):
+    """Of the models among the sources: nodes = fused_nodes + folded_nodes."""
+
+    models: int
+    nodes: int
+    fused_nodes: int  # that are part of a kernel
+    folded_nodes: int  # constants, shape arithmetic, identities and dead nodes
+    kernels: int
+    variants: int
+    tasks: int
+    tunable_tasks: int
+    unusable: dict[str, int]  # workloads of AutoTVM logs, by reason
+    failures: tuple[Failure, ...]  # sources that could not be read
+
+
+class TaskList(Sequence[TaskInfo]):
+    def __init__(self, tasks: Sequence[TaskInfo], summary: Summary) -> None:
+        self._tasks, self.summary = list(tasks), summary
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    @overload
+    def __getitem__(self, index: int) -> TaskInfo: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TaskInfo]: ...
+    def __getitem__(self, index: int | slice) -> TaskInfo | list[TaskInfo]:
+        return self._tasks[index]
+
+    def save(self, path: PathLike) -> None:
+        """Write a task file."""
+        with replacing(path) as file:
+            file.write(to_text(_catalog(self)).encode(errors="backslashreplace"))
+
+
+Sources: TypeAlias = Source | TaskInfo | Iterable[Source | TaskInfo | TaskList]
+
+
+def tasks(sources: Sources, *, shapes: Shapes | None = None, ops: str | Sequence[str] = ()) -> TaskList:
+    """The distinct tasks of models, folders of models, task files and AutoTVM logs; the most work first.
+
+    A source that cannot be read gives a warning, and is listed in `summary.failures`.
+    """
+    kinds = [op_kind(name) for name in as_names(ops, separator=",")]
+    found = survey(as_sources(sources), Options.of(shapes, None, None))
+    groups = [entries for task, entries in found.catalog.by_task().items() if not kinds or type(task.op) in kinds]
+    groups.sort(key=lambda entries: -entries[0].variant.task.flops * sum(entry.weight for entry in entries))
+    listed = list(map(_described, groups))
+    return TaskList(listed, _summary(found, listed))
+
+
+def task(op: str, *inputs: Sequence[int] | str, **attributes: Any) -> TaskInfo:
+    """One operator by its shapes: `task("conv", (1, 3, 224, 224), (512, 3, 1, 1), strides=1, pads=0)`."""
+    catalog = Catalog()
+    add_entry(catalog, {"op": op, "inputs": inputs, "attributes": attributes})
+    return _described(list(catalog))
+
+
+def _described(entries: Sequence[Entry]) -> TaskInfo:
+    task, uses = entries[0].variant.task, [use for entry in entries for use in entry.uses]
+    return TaskInfo(
+        id=task.id,
+        op=task.op.kind,
+        attributes=msgspec.to_builtins(task.to_json()["attributes"]),
+        inputs=task.inputs,
+        output=task.output,
+        tunable=any(is_tunable(entry.variant) for entry in entries),
+        uses=len(uses),
+        models=tuple(dict.fromkeys(use.model for use in uses)),
+        variants=tuple(VariantInfo(e.variant.id, describe(e.variant), tuple(e.uses)) for e in entries),
+        _entries=entries,
+    )
+
+
+def _summary(found: Survey, listed: Sequence[TaskInfo]) -> Summary:
+    models = [member for member in found.members if member.model is not None]
+    nodes = sum(member.nodes for member in models)
+    fused = sum(len({node for entry in m.catalog for use in entry.uses for node in use.nodes}) for m in models)
+    return Summary(
+        models=len(models),
+        nodes=nodes,
+        fused_nodes=fused,
+        folded_nodes=nodes - fused,
+        kernels=sum(task.uses for task in listed),
+        variants=sum(len(task.variants) for task in listed),
+        tasks=len(listed),
+        tunable_tasks=sum(task.tunable for task in listed),
+        unusable=dict(found.unusable),
+        failures=tuple(found.failures),
+    )
+
+
+def _catalog(tasks: Iterable[TaskInfo]) -> Catalog:
+    catalog = Catalog()
+    catalog.merge(entry for task in tasks for entry in task._entries)
+    return catalog
+
+
+def as_sources(sources: Sources) -> list[TaskSource]:
+    is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
+    items: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
+    flat = [part for item in items for part in (item if isinstance(item, TaskList) else [item])]
+    described = [item for item in flat if isinstance(item, TaskInfo)]
+    return [item for item in flat if not isinstance(item, TaskInfo)] + [_catalog(described)] * bool(described)
+
+
+def as_names(names: str | Iterable[str], separator: str | None = None) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    return [part.strip() for name in listed for part in name.split(separator) if part.strip()] if separator else listed
+
+
+def checked_seconds(seconds: float) -> float:
+    if not isinstance(seconds, Real) or not 0 < seconds < math.inf:
+        raise InputError(f"{seconds!r} is not a length of time. Give a positive number of seconds.")
+    return float(seconds)

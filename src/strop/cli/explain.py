@@ -1,0 +1,100 @@
+"""`strop explain`."""
+
+from __future__ import annotations
+
+from textwrap import indent
+from typing import Annotated
+
+from typer import Argument, Option
+
+import strop
+from strop.cli import options as o
+from strop.errors import InputError
+
+
+def explain(
+    model: o.ModelArgument,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A node, a kernel or a task's id.")] = None,
+    llvm: Annotated[bool, Option("--llvm", help="Print the kernel's LLVM IR.")] = False,
+    asm: Annotated[bool, Option("--asm", help="Print the kernel's assembly.")] = False,
+    shapes: o.ShapeTexts = None,
+    target: o.TargetName = None,
+    threads: o.Threads = None,
+    db: o.Db = None,
+    exact: o.Exact = False,
+    as_json: o.AsJson = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Say what one kernel's schedule does, or with no NAME, what tuning changed in the model."""
+    from strop.cli.output import print_json
+
+    if name is None and (llvm or asm):
+        raise InputError("--llvm and --asm show one kernel. Add its name, as `strop profile` lists them.")
+    result = strop.explain(
+        model, name, shapes=o.parse_shapes(shapes), target=target, threads=threads, db=db, exact=exact
+    )
+    if as_json:
+        print_json(result)
+    elif isinstance(result, strop.ModelExplanation):
+        _print_model(result)
+    elif llvm or asm:
+        print(result.llvm * llvm + result.asm * asm, end="")
+    else:
+        _print_kernel(result)
+
+
+def _time(seconds: float | None) -> str:
+    from strop.report.tables import milliseconds
+
+    return "not timed" if seconds is None else f"{milliseconds(seconds)} ms"
+
+
+def _print_kernel(kernel: strop.KernelExplanation) -> None:
+    from strop.cli.output import heading, print_table, say
+
+    say(kernel.name, "bold")
+    say(f"Nodes:    {', '.join(kernel.nodes)}")
+    say(f"Task:     {kernel.task}, {kernel.description}; {kernel.variant}")
+    say(f"Device:   {kernel.device}")
+    say(f"Schedule: {kernel.schedule} ({_time(kernel.seconds)}); {kernel.basis}")
+    heading("Algorithm")
+    say(kernel.algorithm)
+    print("\n" + indent(kernel.outline, "  "))
+    if kernel.knobs:
+        heading(f"Knobs ({kernel.trials:,} of {kernel.space:,} schedules have been timed)")
+        print_table(("Knob", "Value", "Meaning"), ((k.name, k.value, k.meaning) for k in kernel.knobs))
+        heading("From the default")
+        changes = ", ".join(kernel.default.differences)
+        say(
+            f"{changes}; {_time(kernel.default.seconds)} -> {_time(kernel.seconds)}"
+            if changes
+            else "This is the default."
+        )
+    if kernel.runners_up:
+        heading("Runners-up, timed alone")
+        print_table(("Schedule", ">Time"), ((other.schedule, _time(other.seconds)) for other in kernel.runners_up))
+    heading("Loops")
+    print(kernel.loops)
+
+
+def _print_model(model: strop.ModelExplanation) -> None:
+    from strop.cli.output import counted, heading, print_table, say
+
+    say(f"{model.model} on {model.device}: {counted(model.nodes, 'node')} in {counted(model.kernels, 'kernel')}.")
+    heading(f"Tuning changed the schedules of {counted(sum(len(c.kernels) for c in model.changed), 'kernel')}")
+    if model.changed:
+        rows = (
+            (c.kernels[0], len(c.kernels), ", ".join(c.default.differences), _time(c.default.seconds), _time(c.seconds))
+            for c in model.changed
+        )
+        print_table(("Kernel", ">Uses", "Change", ">Default", ">Now"), rows)
+    say("Algorithms: " + ", ".join(f"{name} {old} -> {new}" for name, (old, new) in model.templates.items()) + ".")
+    sizes = (f"{n / 1e6:,.1f} MB" for n in (model.weight_bytes, model.default_packed_bytes, model.packed_bytes))
+    say("Weights are packed for each schedule: {} in the model, {} by default, {} now.".format(*sizes))
+    heading("It did not change")
+    for reason, count in model.unchanged.items():
+        say(f"- {counted(count, 'kernel')}: {reason}")
+    layouts = ", ".join(f"{count} {name}" for name, count in model.layouts.items())
+    say(f"- layouts, which follow fixed rules: of the kernels' outputs, {layouts}")
+    say(f"- copies between layouts and into concatenations: {', '.join(model.copies) or 'none'}")
+    say("- which nodes are fused, and the model's weights and types")

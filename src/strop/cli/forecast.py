@@ -1,0 +1,57 @@
+"""`strop forecast`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import strop
+from strop.cli import options as o
+
+
+def forecast(
+    sources: o.SourceArguments,
+    time: Annotated[
+        list[str] | None, Option("--time", metavar="DURATION", help="A budget to show. Repeatable.")
+    ] = None,
+    shapes: o.ShapeTexts = None,
+    target: o.TargetName = None,
+    threads: o.Threads = None,
+    db: o.Db = None,
+    exact: o.Exact = False,
+    as_json: o.AsJson = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Say what more tuning would buy, and how far the hardware's floor is."""
+    from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say
+    from strop.report.forecast import BUDGETS
+    from strop.report.tables import milliseconds
+
+    budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or BUDGETS
+    result = strop.forecast(
+        sources, time=budgets, shapes=o.parse_shapes(shapes), target=target, threads=threads, db=db, exact=exact
+    )
+    if as_json:
+        print_json(result)
+    else:
+        say(f"Now {milliseconds(result.current_s)} ms on {result.device}, after {result.trials:,} trials.")
+        say(
+            f"The floor is {milliseconds(result.floor_s)} ms: each kernel's cheapest algorithm at the measured peak rates."
+        )
+        say()
+        rows = (
+            (
+                duration(b.budget_s),
+                milliseconds(b.expected_s),
+                f"{milliseconds(b.low_s)} to {milliseconds(b.high_s)}",
+                f"{1 - b.expected_s / result.current_s if result.current_s else 0:.1%}",
+            )
+            for b in result.budgets
+        )
+        print_table((">More tuning", ">Expected ms", ">80% interval", ">Gain"), rows)
+        say()
+        say(result.advice)
+        for k in result.stalled:
+            say(
+                f"- {k.name}: {milliseconds(k.seconds)} ms, against a floor of {milliseconds(k.floor_s)}. {k.suggestion}"
+            )
+    exit_if_any_failed(result.failures)

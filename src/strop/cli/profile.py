@@ -1,0 +1,49 @@
+"""`strop profile`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import strop
+from strop.cli import options as o
+
+
+def profile(
+    model: o.ModelArgument,
+    time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "2s",
+    inputs: o.Inputs = None,
+    shapes: o.ShapeTexts = None,
+    target: o.TargetName = None,
+    threads: o.Threads = None,
+    db: o.Db = None,
+    exact: o.Exact = False,
+    as_json: o.AsJson = False,
+    verbose: o.Verbose = False,
+) -> None:
+    """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
+    from strop.cli.arrays import read_inputs
+    from strop.cli.output import print_json, print_table, say
+    from strop.report.tables import milliseconds
+
+    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
+    seconds = o.parse_duration(time)
+    result = strop.profile(
+        model, time=seconds, inputs=feeds, shapes=bound, target=target, threads=threads, db=db, exact=exact
+    )
+    if as_json:
+        print_json(result)
+        return
+    rows: list[tuple[object, ...]] = []
+    for k in result.kernels:
+        distance = f"{k.seconds / k.limit_s:.1f}x {k.bound}" if k.limit_s else ""
+        tuned = "yes" if k.tuned else "no" if k.tunable else "-"
+        rows.append((k.name, k.task, milliseconds(k.seconds), f"{k.share:.1%}", f"{k.gflops:.0f}", distance, tuned))
+        details = [*(f"+ {node}" for node in k.nodes if node != k.name), *[k.description, k.schedule] * verbose]
+        rows += [(f"  {line}", *[""] * 6) for line in details]
+    print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
+    say()
+    say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
+    peaks = result.peaks
+    say(
+        f"{result.device}: at best {peaks.flops / 1e9:.0f} GFLOP/s, and {peaks.memory_rate / 1e9:.0f} GB/s from memory."
+    )

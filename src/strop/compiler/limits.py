@@ -1,0 +1,39 @@
+"""The least time that the hardware allows a kernel."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from strop.schedules import Schedule, Space, Workload
+
+
+class Peaks(Struct, frozen=True):
+    """Measured on all of a device's threads: FLOP/s, and bytes a second."""
+
+    flops: float
+    l2_rate: float
+    l3_rate: float
+    memory_rate: float
+
+
+class Limit(NamedTuple):
+    seconds: float
+    bound: Literal["compute", "memory"]
+
+
+def limit(schedule: Schedule, workload: Workload, peaks: Peaks) -> Limit:
+    """For the schedule's algorithm: its arithmetic at the peak rate, or each byte moved once, if that is slower."""
+    variant, target = workload.variant, workload.target
+    flops, weight_bytes = schedule.work(workload)
+    moved = sum(x.type.nbytes for x in (*variant.inputs, variant.output) if not x.constant)
+    rate = peaks.l3_rate if moved <= target.l3_bytes else peaks.memory_rate
+    memory = moved / (peaks.l2_rate if moved <= target.l2_bytes * workload.threads else rate)
+    memory = max(memory, weight_bytes / (peaks.memory_rate if workload.cold else peaks.l3_rate))
+    compute = flops / peaks.flops
+    return Limit(compute, "compute") if compute >= memory else Limit(memory, "memory")
+
+
+def floor(space: Space, peaks: Peaks) -> Limit:
+    """The limit of the cheapest algorithm in a space."""
+    algorithms = {schedule.work(space.workload): schedule for schedule in space.algorithms}
+    return min(limit(schedule, space.workload, peaks) for schedule in algorithms.values())

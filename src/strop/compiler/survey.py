@@ -1,0 +1,139 @@
+"""Collect the tasks of any number of sources, with one model in memory at a time."""
+
+import gc
+import os
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from strop.compiler.prepare import Options, Prepared, prepare
+from strop.errors import InputError
+from strop.frontend import Source, source_name
+from strop.frontend.autotvm import read_log
+from strop.frontend.kinds import kind_of, models_in
+from strop.frontend.task_file import read_task_file
+from strop.graph.catalog import Catalog
+
+TaskSource: TypeAlias = Source | Catalog
+
+
+class Failure(Struct, frozen=True):
+    source: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Member:
+    """One source, as it is remembered once its weights are out of memory."""
+
+    name: str
+    catalog: Catalog
+    model: Source | None = None  # None for a task file or a log
+    options: Options | None = None  # with the shapes that are this model's
+    nodes: int = 0
+    read_seconds: float = 0
+
+
+@dataclass
+class Survey:
+    members: list[Member] = field(default_factory=list)
+    catalog: Catalog = field(default_factory=Catalog)
+    failures: list[Failure] = field(default_factory=list)
+    unusable: Counter[str] = field(default_factory=Counter)  # workloads of logs, by reason
+
+
+def survey(
+    sources: Sequence[TaskSource], options: Options, visit: Callable[[Member, Prepared | None], None] = lambda *_: None
+) -> Survey:
+    """A bad source is noted and the rest go on; if all are bad, that is an error. `visit` sees each in turn."""
+    result, errors = Survey(), list[InputError]()
+
+    def fail(source: TaskSource, error: InputError) -> None:
+        label = os.fspath(source) if isinstance(source, str | os.PathLike) else "a model in memory"
+        result.failures.append(Failure(label, str(error)))
+        errors.append(type(error)(str(error)))  # without the traceback, which holds the model
+
+    expanded = list(_expanded(sources, fail))
+    for source, name in zip(expanded, _names(expanded)):
+        try:
+            member = _read(source, name, options, len(expanded) > 1, result, visit)
+        except InputError as error:
+            fail(source, error)
+        else:
+            result.members.append(member)
+            result.catalog.merge(member.catalog)
+        if len(expanded) > 1:
+            gc.collect()  # graphs hold cycles
+    if len(errors) == 1 and not result.members:
+        raise errors[0]
+    if not result.members:
+        lines = [f"  {failure.source}: {failure.message}" for failure in result.failures]
+        raise InputError(
+            "\n".join(["no source could be used:", *lines]) if lines else "no source was given. Give a model."
+        )
+    for failure in result.failures:
+        warnings.warn(f"{failure.source} was left out: {failure.message}", stacklevel=3)
+    return result
+
+
+def _expanded(sources: Sequence[TaskSource], fail: Callable[[TaskSource, InputError], None]) -> Iterator[TaskSource]:
+    seen = set()
+    for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            yield source
+            continue
+        try:
+            paths = models_in(Path(source)) if os.path.isdir(source) else [source]
+        except InputError as error:
+            fail(source, error)
+            continue
+        for path in paths:
+            if os.path.abspath(path) not in seen:
+                seen.add(os.path.abspath(path))
+                yield path
+
+
+def _names(sources: Sequence[TaskSource]) -> list[str]:
+    """Short names, unless two sources would share one."""
+    short = ["tasks" if isinstance(source, Catalog) else source_name(source) for source in sources]
+    counts = Counter(short)
+    return [
+        name
+        if counts[name] == 1
+        else os.fspath(source)
+        if isinstance(source, str | os.PathLike)
+        else f"{name}#{number}"
+        for number, (name, source) in enumerate(zip(short, sources), 1)
+    ]
+
+
+def _read(
+    source: TaskSource,
+    name: str,
+    options: Options,
+    is_one_of_many: bool,
+    result: Survey,
+    visit: Callable[[Member, Prepared | None], None],
+) -> Member:
+    model = None
+    if isinstance(source, Catalog):
+        member = Member(name, source)
+    elif isinstance(source, str | os.PathLike) and (kind := kind_of(Path(source))) != "model":
+        if kind == "log":
+            catalog, unusable = read_log(Path(source), warnings.warn)
+            result.unusable += unusable
+        else:
+            catalog = read_task_file(Path(source))
+        member = Member(name, catalog)
+    else:
+        start, options = time.monotonic(), replace(options, shapes_are_shared=is_one_of_many)
+        model = prepare(source, options)
+        member = Member(name, Catalog.of(name, model.graph), source, options, model.nodes, time.monotonic() - start)
+    visit(member, model)
+    return member

@@ -1,0 +1,53 @@
+"""Telling sources apart: models, folders of them, task files and TVM's logs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from strop.errors import InputError
+from strop.frontend.autotvm import GIVE_THE_MODEL
+from strop.text import content_lines, open_text
+
+_META_SCHEDULE = ("database_workload.json", "database_tuning_record.json")
+_PICKLE = re.compile(r"gA[A-Za-z0-9+/]{8,}|.*\tgA[A-Za-z0-9+/]{8,}")  # AutoTVM's pickle protocol is base64
+_SNIFFED = 1 << 16
+
+
+def models_in(folder: Path) -> list[Path]:
+    if any((folder / name).exists() for name in _META_SCHEDULE):
+        raise _meta_schedule(folder)
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in files if name.lower().endswith(".onnx") and not name.startswith(".")]
+    if not found:
+        raise InputError(f"{folder} holds no .onnx files. Give a folder of models, or name each file.")
+    return sorted(found)
+
+
+def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
+    """By content, since logs and task files go by many names."""
+    if path.suffix.lower() == ".onnx" or not path.is_file():
+        return "model"
+    with open_text(path) as file:
+        is_pickle = file.buffer.peek(2)[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # type: ignore[attr-defined]
+        _, line = next(content_lines(iter(lambda: file.readline(_SNIFFED), "")), (0, ""))
+    if is_pickle or _PICKLE.match(line):
+        raise InputError(
+            f"{path} is a pickle, which Strop never loads, since that can run code. "
+            "Give a log in AutoTVM's JSON protocol, or the ONNX model."
+        )
+    if path.name in _META_SCHEDULE or re.match(r'\[\s*("\w+"\s*,\s*"|\d+\s*,\s*\[)', line):
+        raise _meta_schedule(path)
+    if line.startswith("{") and '"task_definition"' in line:
+        raise InputError(f"{path} holds exported trials, not tasks. Add them with `strop db import`.")
+    if line.startswith("{") and re.search(r'"(input|i)"\s*:\s*\[', line) and '"op"' not in line:
+        return "log"
+    if not line and path.suffix.lower() in (".json", ".log", ".txt", ".jsonl"):
+        raise InputError(f"{path} holds no tasks or records. Give another file.")
+    return "task_file" if line.startswith(("{", "[")) or path.suffix.lower() == ".json" else "model"
+
+
+def _meta_schedule(path: Path) -> InputError:
+    return InputError(f"{path} is a MetaSchedule database, whose operators cannot be read here. {GIVE_THE_MODEL}")

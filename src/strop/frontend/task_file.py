@@ -1,0 +1,212 @@
+"""Task files: tasks and their variants as JSON that people can read, merge and edit.
+
+Variants name layouts and broadcast axes instead of repeating sizes, so a task's shapes can be changed
+in one place. `docs/formats.md` describes the format.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Struct
+
+from strop.errors import InputError
+from strop.graph.catalog import Catalog, Entry, Use
+from strop.graph.layout import channels_last
+from strop.graph.standard import make_task, standard_variant
+from strop.graph.task import Argument, Json, Operand, Result, Scalar, Step, Task, Variant
+from strop.ir.loops import axis_order, dense_strides
+from strop.ir.tensor import TensorType
+from strop.ops.base import broadcast_shapes
+from strop.ops.elementwise import DTYPES
+from strop.text import BLANKS, open_text, parse_json
+
+FORMAT, VERSION = "strop-tasks", 1
+_WIDTH = 110
+_SIZES = re.compile(r"[\[(]?\s*(\d+(?:\s*[xX×*,]\s*\d+)*)\s*[\])]?")  # noqa: RUF001
+
+Sizes: TypeAlias = tuple[int | Literal["*"], ...]  # "*" is the output's size on that axis
+
+
+class _Operand(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    shape: Sizes | None = None  # only for the inputs of fused steps
+    dtype: str | None = None
+    layout: Literal["row_major", "channels_last"] | tuple[int, ...] = "row_major"  # or axes, outermost first
+    strides: tuple[int, ...] | None = None  # for a view with gaps
+    constant: bool = False
+
+
+class _Variant(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    inputs: list[_Operand]
+    output: _Operand
+    steps: tuple[tuple[str | int | float, ...], ...] = ()  # a function, then its arguments
+    model_bytes: int = 0
+    uses: tuple[Use, ...] = ()
+
+
+def to_text(catalog: Catalog) -> str:
+    tasks = [
+        {"id": task.id, **task.to_json(), "variants": [_spelt_variant(entry) for entry in entries]}
+        for task, entries in catalog.by_task().items()
+    ]
+    return _formatted(msgspec.to_builtins({"format": FORMAT, "version": VERSION, "tasks": tasks}), "") + "\n"
+
+
+def _formatted(value: object, indent: str) -> str:
+    """Indented JSON in which whatever fits on a line stays on one."""
+    flat, inner = json.dumps(value, ensure_ascii=False), indent + "  "
+    if len(flat) + len(indent) <= _WIDTH or not isinstance(value, dict | list | tuple):
+        return flat
+    if isinstance(value, dict):
+        items, marks = [f"{json.dumps(key)}: {_formatted(item, inner)}" for key, item in value.items()], "{}"
+    else:
+        items, marks = [_formatted(item, inner) for item in value], "[]"
+    return f"{marks[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{marks[1]}"
+
+
+def _spelt_variant(entry: Entry) -> _Variant:
+    variant = entry.variant
+    task, shape = variant.task, variant.output.shape
+
+    def spelt(operand: Operand, is_fused: bool) -> _Operand:
+        rank, result = len(operand.shape), _Operand(constant=operand.constant)
+        named: dict[Any, Sequence[int] | None] = {"row_major": None}
+        if rank > 2:
+            named["channels_last"] = channels_last(rank)
+            if task.op.prefers_channels_last and not operand.constant:  # where both fit, as for a 1x1 image
+                named = dict(reversed(named.items()))
+        named[axis_order(operand.strides)] = axis_order(operand.strides)
+        fitting = [name for name, order in named.items() if dense_strides(operand.shape, order) == operand.strides]
+        result.layout, result.strides = (fitting[0], None) if fitting else ("row_major", operand.strides)
+        if is_fused:
+            spans_all = operand.shape == shape
+            result.shape = tuple("*" if spans_all or size > 1 else size for size in operand.shape)
+            result.dtype = None if operand.dtype == task.output.dtype else operand.dtype
+        return result
+
+    inputs = [spelt(operand, number >= len(task.inputs)) for number, operand in enumerate(variant.inputs)]
+    output = spelt(variant.output, is_fused=False)
+    output.dtype = None if variant.output.dtype == task.output.dtype else variant.output.dtype
+    steps = tuple((step.function, *map(_spelt_argument, step.args)) for step in variant.steps)
+    return _Variant(inputs, output, steps, entry.model_bytes, tuple(entry.uses))
+
+
+def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
+    if isinstance(arg, Scalar):
+        return arg.value if arg.dtype == "float32" else f"{arg.dtype} {arg.value}"
+    return f"{'result' if isinstance(arg, Result) else 'input'} {arg.number}"
+
+
+def read_task_file(path: Path) -> Catalog:
+    with open_text(path) as file:
+        lines = ["" if line.lstrip(BLANKS).startswith("#") else line for line in file.read().rstrip(BLANKS).split("\n")]
+    document = parse_json("\n".join(lines).replace("\ufeff", ""), path)
+    if isinstance(document, dict):
+        document = _lower_keys(document)
+    if isinstance(document, list) or (isinstance(document, dict) and "op" in document):
+        document = {"tasks": document if isinstance(document, list) else [document]}
+    if not isinstance(document, dict) or not isinstance(document.get("tasks"), list):
+        raise InputError(f'{path} is not a task file: it has no "tasks" list. `strop tasks MODEL -o FILE` writes one.')
+    if str(version := document.get("version", VERSION)) not in (f"{VERSION}", f"{VERSION}.0"):
+        raise InputError(f"{path} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
+    catalog = Catalog()
+    for number, entry in enumerate(document["tasks"], 1):
+        try:
+            add_entry(catalog, entry)
+        except InputError as error:
+            raise InputError(f"{path}, task {number}: {error}") from None
+    return catalog
+
+
+def _lower_keys(entry: Mapping[str, Any]) -> Json:
+    lowered = {key.strip().lower(): value for key, value in entry.items()}
+    if len(lowered) < len(entry):
+        raise InputError(f"a key is given twice among {', '.join(entry)}. Keep one.")
+    return lowered
+
+
+def add_entry(catalog: Catalog, entry: object) -> None:
+    """Attributes may stand beside `op` or under `attributes`. An `id` is only for the reader."""
+    fields = _lower_keys(entry) if isinstance(entry, dict) else {}
+    kind, inputs, nested = fields.pop("op", None), fields.pop("inputs", None), fields.pop("attributes", {})
+    if not isinstance(kind, str) or not isinstance(inputs, list | tuple) or not isinstance(nested, dict):
+        raise InputError(
+            'an entry needs "op" and "inputs", like {"op": "conv", "inputs": ["1x3x224x224", "512x3x1x1"]}.'
+        )
+    variants = fields.pop("variants", None)
+    attributes = {key: value for key, value in fields.items() if key not in ("id", "comment")}
+    if both := attributes.keys() & _lower_keys(nested).keys():
+        raise InputError(f"{min(both)!r} is given twice. Keep one.")
+    task = make_task(kind, [_tensor(spelling) for spelling in inputs], nested | attributes)
+    if not variants:
+        catalog.add(standard_variant(task), [], model_bytes=0)
+        return
+    try:
+        for spelling in msgspec.convert(variants, list[_Variant], strict=False):
+            catalog.add(_variant(task, spelling), list(spelling.uses), spelling.model_bytes)
+    except (InputError, LookupError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f'a variant does not fit ({error}). Correct it, or remove "variants".') from None
+
+
+def _tensor(spelling: object) -> TensorType:
+    fields = _lower_keys(spelling) if isinstance(spelling, dict) else {"shape": spelling}
+    if isinstance(shape := fields.get("shape"), str) and (match := _SIZES.fullmatch(shape.strip())):
+        fields["shape"] = re.findall(r"\d+", match[1])
+    try:
+        tensor = msgspec.convert(fields, TensorType, strict=False)
+    except msgspec.ValidationError:
+        raise InputError(f'{spelling!r} is not a shape. Write it like [1, 3, 224, 224] or "1x3x224x224".') from None
+    return TensorType(tensor.shape, tensor.dtype.strip().lower())
+
+
+def _variant(task: Task, spelling: _Variant) -> Variant:
+    def operand(spelt: _Operand, tensor: TensorType | None) -> Operand:
+        if tensor is None:
+            sizes = spelt.shape or ()
+            extents = task.output.shape[len(task.output.shape) - len(sizes) :]
+            shape = tuple(extent if size == "*" else size for size, extent in zip(sizes, extents, strict=True))
+            tensor = TensorType(shape, task.output.dtype)
+            if broadcast_shapes(shape, task.output.shape) != task.output.shape:
+                raise ValueError(f"shape {list(shape)} is larger than the output")
+        rank, dtype = len(tensor.shape), spelt.dtype or tensor.dtype
+        order = {"row_major": range(rank), "channels_last": channels_last(rank)}.get(str(spelt.layout), spelt.layout)
+        strides = spelt.strides or (sorted(order) == list(range(rank)) and dense_strides(tensor.shape, order))
+        if strides is False or len(strides) != rank or dtype not in DTYPES:
+            raise ValueError(f"its layout or type is not one for {tensor}")
+        return Operand(tensor.shape, dtype, strides, spelt.constant)
+
+    tensors = [*task.inputs, *[None] * (len(spelling.inputs) - len(task.inputs))]
+    inputs = tuple(operand(spelt, tensor) for spelt, tensor in zip(spelling.inputs, tensors, strict=True))
+    steps = tuple(Step(str(function).lower(), tuple(map(_argument, args))) for function, *args in spelling.steps)
+    variant = Variant(task, inputs, operand(spelling.output, task.output), steps)
+    if any(isinstance(arg, Argument) and arg.number < len(task.inputs) for step in steps for arg in step.args):
+        raise ValueError("a step reads one of the operator's own inputs")
+    if (
+        variant.define()[2].type != variant.output.type
+        or tuple(x.type for x in inputs[: len(task.inputs)]) != task.inputs
+    ):
+        raise ValueError("its types do not agree")
+    if _overlaps_itself(variant.output):
+        raise ValueError("the output's strides are too small for its shape")
+    return variant
+
+
+def _overlaps_itself(operand: Operand) -> bool:
+    span = 1
+    for stride, size in sorted(zip(map(abs, operand.strides), operand.shape)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+def _argument(spelling: str | float) -> Result | Argument | Scalar:
+    if not isinstance(spelling, str):
+        return Scalar(float(spelling), "float32")
+    kind, number = spelling.lower().split()
+    if kind in DTYPES:
+        return Scalar(float(number) if kind.startswith("float") else int(number), kind)
+    return Result(int(number)) if kind == "result" else {"input": Argument}[kind](int(number))

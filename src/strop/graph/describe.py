@@ -1,0 +1,29 @@
+"""Variants in words."""
+
+from strop.graph.layout import channels_last
+from strop.graph.task import Argument, Operand, Step, Variant
+from strop.ir.loops import dense_strides
+
+
+def layout_name(operand: Operand) -> str:
+    if operand.strides == dense_strides(operand.shape):
+        return "row-major"
+    rank = len(operand.shape)
+    if rank > 2 and operand.strides == dense_strides(operand.shape, channels_last(rank)):
+        return "channels-last"
+    return f"strides {','.join(map(str, operand.strides))}"
+
+
+def fused_steps(variant: Variant) -> list[str]:
+    def name(step: Step) -> str:
+        added = [variant.inputs[arg.number] for arg in step.args if isinstance(arg, Argument)]
+        if step.function == "add" and added:
+            return "bias" if added[0].constant else "residual"
+        return step.function
+
+    return list(map(name, variant.steps))
+
+
+def describe(variant: Variant) -> str:
+    layouts = dict.fromkeys((layout_name(variant.inputs[0]), layout_name(variant.output)))
+    return " + ".join([" to ".join(layouts), *fused_steps(variant)])

@@ -1,0 +1,114 @@
+"""The loop IR as pseudo-code, for people."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from strop.ir.expr import Call, Const, Expr, Linear, Var, static
+from strop.ir.loops import (
+    Address,
+    Assign,
+    Buffer,
+    If,
+    Let,
+    Load,
+    Loop,
+    LoopKernel,
+    Pointer,
+    Prefetch,
+    Register,
+    Statement,
+    Store,
+    Table,
+)
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<="}
+_INFIX |= {"eq": "==", "ne": "!=", "and": "and", "or": "or"}
+_LONGEST_LINE = 110
+
+
+def pseudo_code(kernel: LoopKernel, longest_run: int | None = None) -> str:
+    """With `longest_run`, unrolled straight-line code is cut to about that many statements at a time."""
+    lines = []
+    for stage in kernel.stages:
+        printer = _Printer(longest_run)
+        lines.append(f"parallel for {printer.name(stage.item)} in range({stage.items}):")
+        lines += printer.block(stage.body, "  ")
+    if longest_run:
+        lines = [line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..." for line in lines]
+    return "\n".join(lines)
+
+
+class _Printer:
+    def __init__(self, longest_run: int | None) -> None:
+        self.longest_run = longest_run
+        self.names: dict[Expr, str] = {}
+        self.counts: Counter[str] = Counter()
+
+    def name(self, var: Var | Register) -> str:
+        if var not in self.names:
+            self.names[var] = f"{var.name}{self.counts[var.name] or ''}"
+            self.counts[var.name] += 1
+        return self.names[var]
+
+    def block(self, statements: Sequence[Statement], indent: str) -> Iterator[str]:
+        for is_nested, same in groupby(statements, lambda statement: isinstance(statement, Loop | If)):
+            run = list(same)
+            limit = self.longest_run
+            cut = limit and len(run) > limit + 1 and (not is_nested or all(isinstance(s, If) for s in run))
+            for statement in run[: limit - 1] if cut and limit else run:
+                yield from self.statement(statement, indent)
+            if cut and limit:
+                yield f"{indent}... {len(run) - limit} more"
+                yield from self.statement(run[-1], indent)
+
+    def statement(self, statement: Statement, indent: str) -> Iterator[str]:
+        match statement:
+            case Let(target, value) | Assign(target, value):
+                yield f"{indent}{self.name(target)} = {self.expr(value)}"
+            case Store(pointer, value, stride):
+                yield f"{indent}{self.elements(pointer, value.lanes, stride)} = {self.expr(value)}"
+            case Prefetch(pointer):
+                yield f"{indent}prefetch({self.elements(pointer)})"
+            case Loop(var, start, stop, body):
+                limits = self.expr(stop) if static(start) == 0 else f"{self.expr(start)}, {self.expr(stop)}"
+                yield f"{indent}for {self.name(var)} in range({limits}):"
+                yield from self.block(body, indent + "  ")
+            case If(condition, body):
+                yield f"{indent}if {self.expr(condition)}:"
+                yield from self.block(body, indent + "  ")
+
+    def elements(self, pointer: Pointer, lanes: int = 1, stride: object = 1) -> str:
+        span = f" :+{lanes}" * (lanes > 1) + f" by {stride}" * (lanes > 1 and str(stride) != "1")
+        return f"{self.expr(pointer.base)}[{self.expr(pointer.offset)}{span}]"
+
+    def operand(self, expr: Expr) -> str:
+        is_compound = isinstance(expr, Linear) or (isinstance(expr, Call) and expr.name in _INFIX)
+        return f"({self.expr(expr)})" if is_compound else self.expr(expr)
+
+    def expr(self, expr: Expr) -> str:
+        match expr:
+            case Const():
+                return f"{expr.value:g}" if isinstance(expr.value, float) else str(expr.value)
+            case Var() | Register():
+                return self.name(expr)
+            case Buffer():
+                return expr.name
+            case Table():
+                return str(list(expr.values)) if any(expr.values) else "zeros"
+            case Address():
+                return "&" + self.elements(Pointer(expr.base, expr.element, expr.offset))
+            case Load():
+                return self.elements(Pointer(expr.base, expr.dtype, expr.offset), expr.lanes, self.expr(expr.stride))
+            case Linear():
+                terms = [f"{c}*" * (c != 1) + self.operand(atom) for atom, c in expr.terms]
+                return (
+                    " + ".join(terms + [str(expr.offset)] * bool(expr.offset)).replace("+ -", "- ").replace(" 1*", " ")
+                )
+        assert isinstance(expr, Call)
+        if expr.name in _INFIX:
+            return f" {_INFIX[expr.name]} ".join(map(self.operand, expr.args))
+        name = {"resize": f"vector{expr.lanes}", "iota": f"iota{expr.lanes}", "cast": expr.dtype}.get(
+            expr.name, expr.name
+        )
+        return f"{name}({', '.join(map(self.expr, expr.args))})"

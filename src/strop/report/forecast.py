@@ -1,0 +1,141 @@
+"""What more tuning would buy."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import Struct
+
+from strop.compiler.limits import floor
+from strop.compiler.plan import choose, plan
+from strop.compiler.prepare import Options, Prepared
+from strop.compiler.survey import Failure, Member, TaskSource, survey
+from strop.graph.catalog import Entry
+from strop.graph.task import Variant
+from strop.measure.local import require_runnable
+from strop.measure.peaks import measure_peaks
+from strop.records import Store
+from strop.report.profile import profile_model
+from strop.schedules import Space, is_tunable
+from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.search.outlook import Outlook, Prospect
+from strop.tuning.campaign import Campaign
+
+BUDGETS = (30, 60, 300, 1800)
+_PROFILE_SECONDS = 2
+_FAR_ABOVE = 1.5  # times the floor
+_STALLED_SHOWN = 5
+_SEARCH_SHARE = 0.85  # of a budget; reading and checking the models take the rest
+
+
+class Budget(Struct, frozen=True):
+    budget_s: float
+    expected_s: float
+    low_s: float  # with `high_s`, an 80% interval
+    high_s: float
+
+
+class Stalled(Struct, frozen=True):
+    """The kernels of one variant that are far above their floor, which more trials will not change."""
+
+    name: str
+    task: str
+    seconds: float
+    floor_s: float
+    suggestion: str
+
+
+class Forecast(Struct, frozen=True):
+    """Latencies are summed over the models."""
+
+    device: str
+    trials: int
+    current_s: float
+    floor_s: float
+    budgets: tuple[Budget, ...]
+    recommended_s: float  # 0 if more tuning would not pay
+    advice: str
+    stalled: tuple[Stalled, ...]
+    failures: tuple[Failure, ...]
+
+
+def forecast_sources(
+    sources: Sequence[TaskSource], options: Options, store: Store, budgets: Sequence[float]
+) -> Forecast:
+    require_runnable(options.target)
+    times = Counter[Variant]()
+
+    def time_today(member: Member, model: Prepared | None) -> None:
+        if model:
+            profile = profile_model(model, plan(model, options, store), options, None, _PROFILE_SECONDS / len(sources))
+            variants = {kernel.name: kernel.variant for kernel in model.graph.kernels}
+            for kernel in profile.kernels:
+                times.update({variants[kernel.name]: kernel.seconds * profile.total_s / profile.sum_s})
+            return
+        for entry in member.catalog:
+            workload = options.workload(entry.variant, entry.model_bytes)
+            choice = choose(workload, options, store)
+            alone = choice.seconds or choice.schedule.estimate(workload) / CYCLES_PER_SECOND
+            times.update({entry.variant: entry.weight * alone})
+
+    found = survey(sources, options, time_today)
+    peaks = measure_peaks(options.target, options.threads)
+    prospects, floors = {}, {}
+    for entry in found.catalog:
+        workload = options.workload(entry.variant, entry.model_bytes)
+        least = floor(Space(workload, options.exact), peaks)
+        floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.weight, times[entry.variant]))
+        if is_tunable(entry.variant):
+            prospect = Campaign(workload, entry.weight, options, store).prospect(peaks)
+            prospects[entry.variant] = replace(
+                prospect, seconds=times[entry.variant], floor=floors[entry.variant].seconds
+            )
+
+    current, lowest = float(times.total()), sum(limit.seconds for limit in floors.values())
+    outlook = Outlook(list(prospects.values()), current, models=len(found.members))
+    recommended = outlook.worthwhile_seconds() / _SEARCH_SHARE
+    stalled = []
+    if recommended:
+        recommended = next(
+            (step for step in (10, 20, 30, 45) if step >= recommended), 60 * max(round(recommended / 60), 1)
+        )
+        gain = 1 - outlook.after(recommended * _SEARCH_SHARE).expected / current
+        advice = f"Tune for about {recommended} s more, to gain about {gain:.0%}: strop tune ... --time {recommended}"
+    elif current > _FAR_ABOVE * lowest:
+        advice = "Progress has stalled well above the floor. Most of the gap is in these kernels:"
+        far = [entry for entry in found.catalog if times[entry.variant] > _FAR_ABOVE * floors[entry.variant].seconds]
+        for entry in sorted(far, key=lambda e: floors[e.variant].seconds - times[e.variant])[:_STALLED_SHOWN]:
+            variant, name = entry.variant, next((use.kernel for use in entry.uses), str(entry.variant.task))
+            suggestion = _suggestion(entry, floors[variant].bound, prospects.get(variant), options)
+            stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
+    else:
+        advice = "More tuning would not pay: the search has settled, near the floor."
+    return Forecast(
+        device=str(options.device),
+        trials=sum(prospect.trials for prospect in prospects.values()),
+        current_s=current,
+        floor_s=lowest,
+        budgets=tuple(Budget(budget, *outlook.after(budget * _SEARCH_SHARE)) for budget in budgets),
+        recommended_s=recommended,
+        advice=advice,
+        stalled=tuple(stalled),
+        failures=tuple(found.failures),
+    )
+
+
+def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Options) -> str:
+    variant, lanes = entry.variant, options.target.lanes
+    if prospect is None:
+        if variant.task.op.prefers_channels_last and not variant.inputs[-1].constant:
+            return "Its weights are inputs of the model, so it has no template. Export them as constants."
+        return "It has no template, so tuning cannot change it. See whether the model can do without it."
+    if prospect.seconds / entry.weight < 2e-5:
+        return "It is too small to keep the cores busy. Try a larger batch, or --threads 1."
+    channels = variant.output.shape[1] // getattr(variant.task.op, "groups", 1)
+    if variant.task.op.prefers_channels_last and 1 < channels < 4 * lanes and channels % lanes:
+        return f"Its {channels} output channels leave vectors of {lanes} part empty. A multiple costs no more."
+    if bound == "memory":
+        return "Memory limits it. Stop other programs that use memory heavily, or batch inputs to reuse its weights."
+    if not all(template.is_exact for template in Space(options.workload(variant, 0), options.exact).choices):
+        return "The floor counts Winograd's products and not its transforms, which weigh most with few channels."
+    return f"Make sure that the machine is idle, then try --only {variant.task.id} --tuner random."

@@ -1,0 +1,112 @@
+"""What more trials should gain. It steers the task scheduler, ends unbudgeted runs, and is the forecast.
+
+A variant's search is expected to have a share of its time still to gain. That share grows with the
+distance from its floor, and shrinks as a power of the trials made. `benchmarks/backtest.py` fits
+the constants to real runs, and tests them on others.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class GainModel:
+    scale: float = 0.15  # still to gain after one trial, at e times the floor
+    headroom_power: float = 0.7
+    patience: float = 6  # trials
+    decay: float = 0.7
+    spread: float = 0.45  # of the 80% interval, as a share of the expected gain...
+    noise: float = 0.006  # ...plus this share of the latency
+
+
+FITTED = GainModel()
+ROUND = 4  # candidates that are timed together with the leader
+_WORTHWHILE = 0.005 / 60  # of a model's latency, gained in a second of tuning
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """Where the search of one variant stands. Times cover all its uses."""
+
+    seconds: float
+    floor: float
+    trials: int
+    untried: int
+    trial_cost: float
+
+    def after(self, trials: int, model: GainModel = FITTED) -> "Prospect":
+        """Where it should stand after more trials."""
+        trials = min(trials, self.untried)
+        headroom = max(math.log(self.seconds / self.floor), 0.02)
+
+        def unfound(made: int) -> float:
+            return float((1 + max(made - 1, 0) / model.patience) ** -model.decay)
+
+        found = unfound(self.trials) - unfound(self.trials + trials)
+        gain = min(model.scale * headroom**model.headroom_power * found, headroom)
+        return replace(
+            self, seconds=self.seconds * math.exp(-gain), trials=self.trials + trials, untried=self.untried - trials
+        )
+
+    def rate(self, trials: int, model: GainModel = FITTED) -> float:
+        """Seconds of latency saved by a second of tuning, over the next trials."""
+        later = self.after(trials, model)
+        return (self.seconds - later.seconds) / (max(later.trials - self.trials, 1) * self.trial_cost)
+
+
+class Interval(NamedTuple):
+    expected: float
+    low: float
+    high: float
+
+
+class Outlook:
+    """Plays the task scheduler forward: each step goes to the variant with the highest rate."""
+
+    def __init__(
+        self, prospects: Sequence[Prospect], latency: float, models: int = 1, model: GainModel = FITTED
+    ) -> None:
+        """`latency` is the sum over all the models, and includes kernels that cannot be tuned."""
+        self.prospects, self.latency, self.model = prospects, latency, model
+        self.worthwhile_rate = _WORTHWHILE * latency / max(models, 1)
+
+    def _steps(self) -> Iterator[tuple[float, float]]:
+        """The tuning seconds that each step takes, and the latency that it saves."""
+
+        def entry(number: int, prospect: Prospect) -> tuple[float, int, Prospect]:
+            return -prospect.rate(_stride(prospect), self.model), number, prospect
+
+        queue = sorted(entry(*pair) for pair in enumerate(self.prospects) if pair[1].untried)
+        while queue:
+            _, number, prospect = heapq.heappop(queue)
+            later = prospect.after(_stride(prospect), self.model)
+            yield (later.trials - prospect.trials) * prospect.trial_cost, prospect.seconds - later.seconds
+            if later.untried:
+                heapq.heappush(queue, entry(number, later))
+
+    def after(self, seconds: float) -> Interval:
+        """The latency after that much searching, with an 80% interval."""
+        gain = 0.0
+        for cost, saved in self._steps():
+            gain += saved * min(seconds / cost, 1)
+            if (seconds := seconds - cost) <= 0:
+                break
+        margin = self.model.spread * gain + self.model.noise * self.latency * (gain > 0)
+        expected = self.latency - gain
+        return Interval(expected, expected - margin, min(expected + margin, self.latency))
+
+    def worthwhile_seconds(self) -> float:
+        """How long a minute of tuning will go on saving half a percent of a model's latency."""
+        seconds = 0.0
+        for cost, saved in self._steps():
+            if saved / cost < self.worthwhile_rate:
+                break
+            seconds += cost
+        return seconds
+
+
+def _stride(prospect: Prospect) -> int:
+    return max(ROUND, prospect.trials // 4)

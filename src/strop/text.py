@@ -1,0 +1,92 @@
+"""Reading text files however they were saved: with a BOM, in UTF-16, with any line ending."""
+
+import codecs
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from strop.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+BLANKS = " \t\r\n\ufeff\x1a\x00\xa0"  # with BOMs from joined files, DOS's end mark and a crash's zeros
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 4 and bool(start[0]) == bool(start[2]) != bool(start[1]) == bool(start[3]):
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Bytes of a legacy encoding can only be in names and comments, where they are shown as U+FFFD."""
+    try:
+        with path.open("rb") as file:
+            yield io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="replace")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def content_lines(file: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Numbered lines, without blank ones and `#` comments."""
+    for number, line in enumerate(file, 1):
+        if (line := line.strip(BLANKS)) and not line.startswith("#"):
+            yield number, line
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if len(set(keys)) < len(keys):
+            twice = next(key for key in keys if keys.count(key) > 1)
+            raise InputError(f"{path}: the key {twice!r} appears twice in one object. Keep one.")
+        return dict(pairs)
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{path}, {place}: not valid JSON ({error.msg}). Correct it there.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}, line {first_line}: nested too deeply, or a number is too long.") from None
+
+
+def json_lines(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
+    """One JSON value a line. A last line that was cut off, as by a killed writer, is reported and skipped."""
+    with open_text(path) as file:
+        lines, is_first = content_lines(file), True
+        for number, line in lines:
+            try:
+                value = parse_json(line, path, number)
+            except InputError:
+                if is_first or not _is_unfinished(line) or next(lines, None):
+                    raise
+                warn(f"{path}, line {number}: the last line is cut off, and was skipped.")
+                return
+            is_first = False
+            yield number, value
+
+
+def _is_unfinished(line: str) -> bool:
+    """Whether it opens an object or a list that it never closes."""
+    depth, in_string, escaped = 0, False, False
+    for character in line:
+        if in_string:
+            in_string, escaped = escaped or character != '"', character == "\\" and not escaped
+        else:
+            in_string = character == '"'
+            depth += (character in "[{") - (character in "]}")
+            if depth <= 0:
+                return False
+    return True

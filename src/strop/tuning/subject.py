@@ -1,0 +1,69 @@
+"""One source of a tuning run: its schedules before the run, and its result."""
+
+from collections.abc import Mapping
+
+from strop.compiler.plan import choose, plan
+from strop.compiler.prepare import Options, Prepared
+from strop.compiler.survey import Member
+from strop.graph.task import Variant
+from strop.records import Store
+from strop.schedules import Schedule
+from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.tuning.campaign import Campaign
+from strop.tuning.check import Checked
+from strop.tuning.results import KernelResult, ModelResult
+
+
+class Subject:
+    def __init__(self, member: Member, model: Prepared | None, options: Options, store: Store) -> None:
+        self.member, self.options, self.store = member, options, store
+        self.workloads = {entry.variant: options.workload(entry.variant, entry.model_bytes) for entry in member.catalog}
+        self.choices = (
+            plan(model, options, store) if model else {v: choose(w, options, store) for v, w in self.workloads.items()}
+        )
+        self.before = {variant: choice.schedule for variant, choice in self.choices.items()}
+
+    def _all_uses(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
+        seconds = measured or schedule.estimate(self.workloads[variant]) / CYCLES_PER_SECOND
+        return self.member.catalog.entries[variant].weight * seconds
+
+    def times(self) -> dict[Variant, float]:
+        """Spent in each variant before the run, by the records or else by estimate."""
+        return {v: self._all_uses(v, choice.schedule, choice.seconds) for v, choice in self.choices.items()}
+
+    def check_seconds(self, share: float, in_memory: bool) -> tuple[float, float]:
+        """What a whole-model check needs at least, and what it can use, given a `share` of seconds for timing."""
+        latency = sum(self.times().values())
+        load = 0.02 + latency + 4e-9 * max((entry.model_bytes for entry in self.member.catalog), default=0)
+        least = self.member.read_seconds * (not in_memory) + 0.015 * len(self.before) + 3 * load + 4 * latency
+        return least, least + 2 * load + 8 * latency + min(share, 0.3 + 200 * latency, 6)
+
+    def checked_result(self, checked: Checked, campaigns: Mapping[Variant, Campaign]) -> ModelResult:
+        kernels = tuple(self._kernel(variant, campaigns, *result) for variant, result in checked.kernels.items())
+        return ModelResult(
+            self.member.name, checked.before_s, checked.after_s, True, checked.error, checked.backed_off, kernels
+        )
+
+    def summed_result(self, campaigns: Mapping[Variant, Campaign]) -> ModelResult:
+        kernels = []
+        for variant, old in self.choices.items():
+            new, standings = old, {}
+            if variant in campaigns:
+                new, standings = choose(self.workloads[variant], self.options, self.store), campaigns[variant].standings
+            times = (
+                self._all_uses(
+                    variant, c.schedule, standings[c.schedule].seconds if c.schedule in standings else c.seconds
+                )
+                for c in (old, new)
+            )
+            kernels.append(self._kernel(variant, campaigns, new.schedule, *times))
+        before, after = sum(k.before_s for k in kernels), sum(k.after_s for k in kernels)
+        return ModelResult(self.member.name, before, after, False, None, False, tuple(kernels))
+
+    def _kernel(
+        self, variant: Variant, campaigns: Mapping[Variant, Campaign], schedule: Schedule, *times: float
+    ) -> KernelResult:
+        entry, task = self.member.catalog.entries[variant], variant.task
+        name = next((use.kernel for use in entry.uses), str(task))
+        trials = campaigns[variant].new_trials if variant in campaigns else 0
+        return KernelResult(name, entry.weight, task.id, str(task), str(schedule), trials, *times)

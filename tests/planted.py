@@ -1,0 +1,58 @@
+"""A template whose schedules misbehave on purpose. It is a module of its own so that workers can import it."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from strop.ir.expr import FLOAT, constant
+from strop.schedules.direct import DirectConv
+from strop.schedules.register_tile import RegisterTile
+from strop.schedules.template import Schedule, knob
+
+# What each fault is recorded as.
+FAULTS = {
+    "wrong_value": "wrong",
+    "writes_nothing": "wrong",
+    "overruns_scratch": "wrong",
+    "reads_past_input": "crashed",
+    "writes_past_output": "crashed",
+    "writes_input": "crashed",
+    "hangs": "timeout",
+    "raises": "build_error",
+}
+
+
+@dataclass(frozen=True)
+class Planted(Schedule):
+    template: ClassVar[str] = "planted"
+
+    fault: str = knob(list(FAULTS), "what goes wrong")
+
+    @classmethod
+    def applies(cls, variant):
+        return DirectConv.applies(variant)
+
+    def estimate(self, workload):
+        return 1e6 if self.fault != "wrong_value" else 1.0  # which makes a wrong one the default
+
+    def emit(self, k, io):
+        if self.fault == "raises":
+            raise ValueError("planted")
+        if self.fault != "writes_nothing":
+            DirectConv(RegisterTile(2, 1), 8, "check", 2, False).emit(k, io)
+        x, y = io.inputs[0].start, io.output.start
+        last = [size - 1 for size in io.output.shape]
+        for _ in k.parallel(1):
+            match self.fault:
+                case "wrong_value":
+                    k.store(io.output.at(*last), io.output.at(*last).load() + 0.01)
+                case "overruns_scratch":
+                    k.store(k.scratch("small", 16, "private") + 16, constant(0, FLOAT))
+                case "reads_past_input":
+                    k.store(y, (io.inputs[0].at(*(size - 1 for size in io.inputs[0].shape)) + 1).load())
+                case "writes_past_output":
+                    k.store(io.output.at(*last) + 1, constant(0, FLOAT))
+                case "writes_input":
+                    k.store(x, constant(0, FLOAT))
+                case "hangs":
+                    for _ in k.loop(1 << 60):
+                        k.store(y, y.load() * 0.5 + 1)

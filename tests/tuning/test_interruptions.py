@@ -1,0 +1,82 @@
+"""Whatever ends a run, its trials are kept and its workers go."""
+
+import json
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from networks import cli, cli_json, command, wait_until
+
+import strop
+
+
+def keys(db):
+    return [(t.variant, json.dumps(t.schedule, sort_keys=True)) for t in strop.Database(db).trials()]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_the_same_command_carries_on(db, how):
+    with subprocess.Popen(
+        command("tune", "zoo:tiny", "--time", "5m", "--db", db), stderr=subprocess.PIPE, text=True
+    ) as tuner:
+        try:
+            wait_until(lambda: len(keys(db)) >= 12)
+            exported = [json.loads(line) for line in cli("db", "export", "--db", db).stdout.splitlines()]
+            workers = psutil.Process(tuner.pid).children(recursive=True)
+            tuner.send_signal(how)
+            _, said = tuner.communicate(timeout=30)
+        finally:
+            tuner.kill()
+    assert workers
+    wait_until(lambda: all(map(is_gone, workers)), seconds=10)
+    if how != signal.SIGKILL:
+        assert tuner.returncode == 130
+        assert "Interrupted after" in said and "Traceback" not in said
+
+    kept = keys(db)
+    assert [(line["variant"], json.dumps(line["schedule"], sort_keys=True)) for line in exported] == kept[
+        : len(exported)
+    ]
+    assert len(exported) >= 12 and all(line["status"] == "ok" and line["seconds"] > 0 for line in exported)
+    assert sqlite3.connect(db).execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+    assert cli_json("tune", "zoo:tiny", "--trials", 10, "--db", db)["trials"] == 10
+    after = keys(db)
+    assert after[: len(kept)] == kept
+    assert len(set(after)) == len(after) == len(kept) + 10
+
+
+HANGING = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import networks, planted, strop
+from strop.schedules import space
+planted.Planted.choices = classmethod(lambda cls, workload: {"fault": ["hangs"]})
+space.TEMPLATES = (planted.Planted,)
+strop.tune(networks.convolutions((8, 3)), trials=1, timeout=600, db=sys.argv[2])
+"""
+
+
+def test_a_worker_inside_a_hung_kernel_ends_with_the_tuner(db, tmp_path):
+    script = tmp_path / "no_main_guard.py"
+    script.write_text(HANGING)
+    with subprocess.Popen([sys.executable, script, Path(__file__).parent.parent, db]) as tuner:
+        try:
+            children = psutil.Process(tuner.pid).children
+            wait_until(lambda: any(child.cpu_times().user > 2.5 for child in children()))
+            workers = children()
+        finally:
+            tuner.kill()
+    wait_until(lambda: all(map(is_gone, workers)), seconds=10)
+    assert keys(db) == []
