@@ -3,7 +3,8 @@
 import codecs
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -50,7 +51,8 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         keys = [key for key, _ in pairs]
         if len(set(keys)) < len(keys):
             twice = next(key for key in keys if keys.count(key) > 1)
-            raise InputError(f"{path}: the key {twice!r} appears twice in one object. Keep one.")
+            place = f", line {first_line}" if "\n" not in text else ""
+            raise InputError(f"{path}{place}: the key {twice!r} appears twice in one object. Keep one.")
         return dict(pairs)
 
     try:
@@ -62,7 +64,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         raise InputError(f"{path}, line {first_line}: nested too deeply, or a number is too long.") from None
 
 
-def json_lines(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
+def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """One JSON value a line. A last line that was cut off, as by a killed writer, is reported and skipped."""
     with open_text(path) as file:
         lines, is_first = content_lines(file), True
@@ -72,7 +74,7 @@ def json_lines(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[int, A
             except InputError:
                 if is_first or not _is_unfinished(line) or next(lines, None):
                     raise
-                warn(f"{path}, line {number}: the last line is cut off, and was skipped.")
+                warnings.warn(f"{path}, line {number}: the last line is cut off, and was skipped.", stacklevel=1)
                 return
             is_first = False
             yield number, value

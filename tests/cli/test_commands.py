@@ -203,3 +203,19 @@ def test_spellings_of_options():
     for text in ("1x3x8x8", "x:", "x:1x-3", "x:1xN", ""):
         with pytest.raises(InputError, match="is not a shape"):
             parse_shapes([text])
+
+
+def test_an_output_never_replaces_an_input(tuned, tmp_path):
+    model, db, _ = tuned
+    broken = tmp_path / "mine.json"
+    broken.write_text('[{"op": "conv",}]')
+    before = [path.read_bytes() for path in (model, db, broken)]
+    for arguments in (
+        ["tasks", model, "-o", model],
+        ["tasks", model, "-o", db],
+        ["tasks", broken, model, "-o", broken],
+    ):
+        assert "would be lost" in cli(*arguments, status=2).stderr
+    assert "would be lost" in cli("run", model, "-o", model, status=2).stderr
+    assert [path.read_bytes() for path in (model, db, broken)] == before
+    assert cli("db", "export", "--db", db, "-o", "/dev/stdout").stdout.count('"task_definition"') == 16

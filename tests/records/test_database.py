@@ -102,7 +102,8 @@ def test_a_cut_off_export_gives_all_but_its_last_line(tuned, tmp_path):
 
 
 def test_compiling_creates_no_database(db):
-    strop.compile(MODEL, db=db)
+    with pytest.warns(UserWarning, match="no tuning records"):
+        strop.compile(MODEL, db=db)
     assert not db.exists()
 
 
@@ -126,6 +127,21 @@ def test_files_that_are_not_ours_are_refused_and_left_alone(tuned, tmp_path):
 
 def test_output_never_replaces_the_database(tuned):
     for write in (tuned.export, tuned.best):
-        with pytest.raises(strop.InputError, match="the database itself"):
+        with pytest.raises(strop.InputError, match="also an input"):
             write(tuned.path)
     assert len(list(tuned.trials())) == 24
+
+
+def test_output_never_replaces_other_records(tuned, tmp_path):
+    other, backup = strop.Database(tmp_path / "team.db"), tmp_path / "backup.jsonl"
+    other.merge(tuned)
+    for write in (tuned.export, tuned.best):
+        with pytest.raises(strop.InputError, match="Choose another output"):
+            write(other.path)
+    assert len(list(other.trials())) == 24
+
+    tuned.export(backup)
+    with pytest.raises(strop.InputError, match="does not exist"):
+        strop.Database(tmp_path / "mistyped.db").export(backup)
+    assert len(backup.read_text().splitlines()) == 24
+    assert tuned.best(tmp_path / "best.db") == tuned.best(tmp_path / "best.db")

@@ -58,6 +58,10 @@ def read(tmp_path, *lines, encoding="utf-8", ending="\n"):
             new("conv2d_transpose_nchw.cuda", X, tensor(8, 4, 3, 3), [2, 2], [1, 1], "float32", [1, 1]),
             strop.task("conv_transpose", X[1], (8, 4, 3, 3), strides=2, pads=(1, 1, 0, 0)),
         ),
+        (
+            new("conv2d_transpose_nchw.cuda", X, tensor(8, 4, 3, 3), 1, 0, "float32", [0, 0], 2),
+            strop.task("conv_transpose", X[1], (8, 4, 3, 3), groups=2),
+        ),
         (DENSE_LINE, DENSE),
         (old("dense", [2, 32, "float32"], [10, 32, "float32"], 0, "float32"), DENSE),
         (new("batch_matmul.x86", tensor(4, 5, 6), tensor(4, 7, 6)), strop.task("matmul", (4, 5, 6), (4, 6, 7))),
@@ -69,12 +73,20 @@ def test_workloads_become_tasks(tmp_path, line, task):
 
 def test_unusable_workloads_are_counted_with_reasons(tmp_path):
     int8 = new("conv2d_NCHWc_int8.x86", tensor(1, 8, 4, 4, dtype="uint8"), W, 1, 1, 1)
-    found = read(tmp_path, CONV_LINE, int8, int8, new("softmax.cuda", X), new("conv2d_nchw.cuda", X), CONV_LINE)
+    found = read(
+        tmp_path,
+        CONV_LINE,
+        int8,
+        int8.replace("NCHWc_int8.x86", "nchw_winograd.cuda"),
+        new("softmax.cuda", X),
+        new("conv2d_nchw.cuda", X),
+        CONV_LINE,
+    )
     assert list(found) == [CONV]
     assert found.summary.unusable == {
         "its tensors are uint8, and only float32 is tuned": 1,
         "Strop has no task for softmax": 1,
-        "the arguments of conv2d_nchw.cuda are not in a known form": 1,
+        "the arguments of conv2d_nchw.cuda are not in a known form (tuning.log, line 5)": 1,
     }
 
 
@@ -117,6 +129,7 @@ def test_a_metaschedule_folder(tmp_path):
     [
         ("llvm -mcpu=core-avx2", "avx2", "ymm"),
         ("llvm -keys=cpu -mcpu=skylake-avx512 -link-params=0 -num-cores=4", "avx512", "zmm"),
+        ("llvm -link-params -mcpu znver2", "avx2", "ymm"),
         ("llvm -mattr=+sse4.2", "sse4", "mulps"),
         ("llvm -device=arm_cpu -mtriple=aarch64-linux-gnu -mattr=+neon", "neon", "fmla"),
         ("llvm -device=arm_cpu -model=rk3399 -target=aarch64-linux-gnu", "neon", "fmla"),
@@ -124,7 +137,7 @@ def test_a_metaschedule_folder(tmp_path):
 )
 def test_target_strings_need_no_such_device(text, name, instruction):
     explained = strop.explain("zoo:tiny", strop.tasks("zoo:tiny")[0].id, target=text)
-    assert f", {name}," in explained.device and instruction in explained.asm
+    assert explained.device.target == name and instruction in explained.asm
 
 
 def test_plain_llvm_is_this_machine_and_others_are_refused():

@@ -1,5 +1,8 @@
 """Candidates that are wrong, crash or hang are recorded as such, and tuning goes on."""
 
+import resource
+import sys
+
 import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 from planted import FAULTS, Planted
@@ -35,11 +38,30 @@ def test_each_fault_is_rejected_once_and_never_compiled(planted, db):
     assert (again.trials, again.failed) == (2, {})
 
 
-def test_a_default_that_failed_is_not_compiled(planted, db, monkeypatch):
-    monkeypatch.setattr(Planted, "estimate", lambda self, _: 1.0 if self.fault == "wrong_value" else 1e30)
+@pytest.mark.parametrize("fault", ["wrong_value", "hangs"])
+def test_a_default_that_failed_is_neither_run_nor_compiled(planted, db, tmp_path, monkeypatch, fault):
+    monkeypatch.setattr(Planted, "estimate", lambda self, _: 1.0 if self.fault == fault else 1e30)
     model = convolutions((8, 3))
-    assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model) > 1e-3
-    assert strop.tune(strop.tasks(model), trials=1, ops="conv", db=db, **QUICK).failed == {"wrong": 1}
-    assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model) < 1e-5
+    assert strop.explain(model, "conv0", db=db, threads=1).schedule == f"planted fault={fault}"
+    result = strop.tune(model, trials=1, timeout=1, db=db, **QUICK)
+    assert result.failed == {FAULTS[fault]: 1} and result.models[0].checked and not result.models[0].backed_off
+
+    strop.Database(db).best(tmp_path / "best.db")
+    for records in (db, tmp_path / "best.db"):
+        assert error_against_onnxruntime(strop.compile(model, db=records, threads=1), model) < 1e-5
     with pytest.raises(strop.NotTunedError, match="all trials failed"):
         strop.compile(model, db=db, threads=1, strict=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
+def test_a_task_too_large_for_memory_blames_no_schedule_and_stops_nothing(db):
+    huge = strop.task("conv", (1, 16, 30000, 30000), (16, 16, 1, 1))
+    small = strop.task("conv", (1, 16, 8, 8), (16, 16, 1, 1))
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (32 << 30, limits[1]))  # the workers inherit it
+    try:
+        with pytest.warns(UserWarning, match="30000.*left as it is.*Memory"):
+            result = strop.tune([huge, small], trials=3, db=db, **QUICK)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert (result.trials, result.failed, result.untried_tasks) == (3, {}, 1)

@@ -30,7 +30,7 @@ def test_a_tuned_model_is_right_and_uses_the_plan_that_was_checked(db, tmp_path)
     assert tuned.checked and tuned.error < 1e-4 and 0 < tuned.after_s <= tuned.before_s
     assert set(result.spent_s) == {"read", "search", "build", "verify", "measure", "check"}
     assert 0.7 * result.seconds < sum(result.spent_s.values()) < 1.01 * result.seconds
-    assert [stage for stage in dict.fromkeys(p.stage for p in seen)] == ["reading", "searching", "checking"]
+    assert list(dict.fromkeys(p.stage for p in seen)) == ["reading", "searching", "checking"]
     assert all(p.remaining_s is not None for p in seen if p.stage != "reading")
     assert schedules(model, db) == {kernel.name: kernel.schedule for kernel in tuned.kernels}
     assert "checked inside this model" in strop.explain(model, "conv0", db=db, threads=1).basis
@@ -133,8 +133,9 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(db):
     (result,) = strop.tune(model, trials=6, inputs=feeds, db=db, **QUICK).models
     assert result.backed_off and result.error <= 1e-4
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
-    strop.tune(strop.tasks(model), trials=6, db=db, **QUICK)  # newer records do not undo it
-    assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
+    for source in (strop.tasks(model), model):  # neither newer records nor a check on noise undo it
+        strop.tune(source, trials=6, db=db, **QUICK)
+        assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
 
 
 def test_exact_leaves_out_winograd(db):

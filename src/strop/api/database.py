@@ -1,7 +1,6 @@
 """`strop.Database`."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from strop.errors import InputError
-from strop.files import replacing
+from strop.files import PathLike, refuse_to_replace, replacing
 from strop.graph.task import Json
 from strop.records import Store, StoredPlan, Trial, database_path, standings
-from strop.records.exchange import Added, add_file, add_lines, best_trials, export_lines, open_records, open_to_write
-from strop.records.store import PathLike
+from strop.records.exchange import add_file, add_lines, best_trials, export_lines, open_records, open_to_write
 from strop.schedules import schedule_from_json
 from strop.targets import Device
 
@@ -41,7 +39,7 @@ class Database:
     """
 
     def __init__(self, path: PathLike | None = None) -> None:
-        self.path = database_path(path)
+        self.path, self._given = database_path(path), path and database_path(path)
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -50,7 +48,7 @@ class Database:
         return f"Database({os.fspath(self)!r})"
 
     def _read(self) -> Store:
-        return open_records(self.path, warnings.warn)
+        return open_records(self._given)
 
     def trials(self, task: str | None = None) -> Iterator[Trial]:
         """All trials, or those of the task with this id; the oldest first."""
@@ -69,7 +67,7 @@ class Database:
                 groups.setdefault((task, device), []).append(variant)
             return [_summarised(store, task, device, variants) for (task, device), variants in groups.items()]
 
-    def lines(self, best: bool = False) -> Iterator[bytes]:
+    def _text(self, best: bool) -> Iterator[bytes]:
         """Each trial as a line of JSON; with `best`, only those that compiling might use."""
         with self._read() as store:
             yield from (msgspec.json.encode(line) + b"\n" for line in _lines(store, best))
@@ -85,29 +83,26 @@ class Database:
         """
         if Path(path).suffix.lower() in _TEXT_SUFFIXES:
             return self._write_lines(path, best=True)
-        self._refuse_own(path)
-        added = Added()
+        self._check_output(path)
+        if os.path.exists(f"{path}-wal") or (os.path.isfile(path) and not _holds_only_best(Path(path))):
+            raise InputError(f"{path} holds more than best trials, or is in use. Choose another output.")
         with TemporaryDirectory(prefix="strop-") as folder, self._read() as store:
             with Store(draft := Path(folder, "best.db"), writable=True) as small:
-                add_lines(small, ((str(self.path), line) for line in _lines(store, best=True)), added)
-            if Path(f"{path}-wal").exists():  # that log would be replayed into the new file
-                raise InputError(f"{path} is a database that is in use, or was not closed. Choose another name.")
-            with replacing(path) as file:
+                added = add_lines(small, ((str(self.path), line) for line in _lines(store, best=True)))
+            with replacing(path, database=True) as file:
                 file.write(draft.read_bytes())
-        return added.trials
+        return added
 
     def merge(self, *paths: PathLike) -> int:
         """Add the trials and plans of other databases or exported files, and return how many trials were new.
 
         If any file has a fault, nothing is added.
         """
-        staged, added = Store(None), Added()
-        with staged:
+        with Store(None) as staged:
             for path in paths:
-                add_file(staged, Path(path), Added(), warnings.warn)
+                add_file(staged, Path(path))
             with open_to_write(self.path) as store:
-                add_lines(store, ((str(self.path), line) for line in export_lines(staged)), added)
-        return added.trials
+                return add_lines(store, ((str(self.path), line) for line in export_lines(staged)))
 
     def prune(self, keep: int = 5) -> int:
         """Drop all but the `keep` fastest trials of each template, variant and device; return how many went.
@@ -116,23 +111,29 @@ class Database:
         """
         if keep < 1:
             raise InputError(f"pruning must keep at least 1 trial of each template, not {keep}.")
-        if not self.path.exists():
+        if not os.path.exists(self.path):
             return 0
         with open_to_write(self.path) as store:
             with store.transaction():
-                dropped = [trial for trial, is_kept in best_trials(store, keep) if not is_kept and trial.status == "ok"]
+                dropped = [trial for trial, is_kept in best_trials(store, keep) if not is_kept]
                 store.remove_trials(dropped)
             store.compact()
         return len(dropped)
 
-    def _refuse_own(self, path: PathLike) -> None:
-        if Path(path).exists() and self.path.exists() and self.path.samefile(path):
-            raise InputError(f"{path} is the database itself. Choose another name for the output.")
+    def _check_output(self, path: PathLike) -> None:
+        if not os.path.exists(self.path):
+            raise InputError(f"{self.path} does not exist, so there is nothing to write. Check --db.")
+        refuse_to_replace(path, [self.path])
 
     def _write_lines(self, path: PathLike, best: bool) -> int:
-        self._refuse_own(path)
+        self._check_output(path)
         with replacing(path) as file:
-            return sum(file.write(line) > 0 for line in self.lines(best))
+            return sum(file.write(line) > 0 for line in self._text(best))
+
+
+def _holds_only_best(path: Path) -> bool:
+    with Store(path) as store:
+        return all(is_kept for _, is_kept in best_trials(store))
 
 
 def _lines(store: Store, best: bool) -> Iterable[Json]:

@@ -1,16 +1,15 @@
 """`strop.profile`, `strop.explain` and `strop.forecast`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 from strop.api.tasks import Sources, as_sources, checked_seconds
+from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.plan import plan
-from strop.compiler.prepare import Options, Shapes, prepare
+from strop.compiler.prepare import Options, Shapes, prepare, with_shapes_of
+from strop.files import PathLike
 from strop.frontend import Source
 from strop.ir.loops import Array
-from strop.records import database_path
 from strop.records.exchange import open_records
-from strop.records.store import PathLike
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
 from strop.report.profile import Profile, profile_model
@@ -26,13 +25,15 @@ def profile(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    seed: int = 0,
 ) -> Profile:
     """Compile a model as `compile` would, run it for `time` seconds, and report on each kernel."""
-    options = Options.of(shapes, target, threads, exact)
+    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact)
     prepared = prepare(model, options)
-    with open_records(database_path(db), warnings.warn) as store:
+    with open_records(db) as store:
         choices = plan(prepared, options, store)
-    return profile_model(prepared, choices, options, inputs, checked_seconds(time))
+    feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
+    return profile_model(prepared, choices, options, feeds, checked_seconds(time))
 
 
 def explain(
@@ -51,7 +52,7 @@ def explain(
     """
     options = Options.of(shapes, target, threads, exact)
     prepared = prepare(model, options)
-    with open_records(database_path(db), warnings.warn) as store:
+    with open_records(db) as store:
         explainer = Explainer(prepared, plan(prepared, options, store), options, store)
         return explainer.whole() if name is None else explainer.kernel(name)
 
@@ -68,5 +69,5 @@ def forecast(
 ) -> Forecast:
     """Today's latency, the hardware's floor, and what each budget in `time` (seconds) would buy."""
     budgets = sorted(map(checked_seconds, time if isinstance(time, Sequence) else [time]))
-    with open_records(database_path(db), warnings.warn) as store:
+    with open_records(db) as store:
         return forecast_sources(as_sources(sources), Options.of(shapes, target, threads, exact), store, budgets)

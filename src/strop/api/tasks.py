@@ -15,14 +15,13 @@ from msgspec import Struct
 from strop.compiler.prepare import Options, Shapes
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
-from strop.files import replacing
+from strop.files import PathLike, replacing
 from strop.frontend import Source
 from strop.frontend.task_file import add_entry, to_text
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe
 from strop.graph.standard import op_kind
 from strop.ir.tensor import TensorType
-from strop.records.store import PathLike
 from strop.schedules import is_tunable
 
 

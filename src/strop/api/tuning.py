@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
-from strop.compiler.prepare import Options, Shapes
+from strop.compiler.prepare import Options, Shapes, with_shapes_of
+from strop.files import PathLike
 from strop.ir.loops import Array
 from strop.measure.local import LocalDevice
 from strop.measure.stopwatch import Timer
 from strop.records import database_path
 from strop.records.exchange import open_to_write
-from strop.records.store import PathLike
 from strop.tuning.results import Progress, TuneResult
 from strop.tuning.selection import Selection
 from strop.tuning.session import Session
@@ -57,7 +57,7 @@ def tune(
     timeout: seconds after which a candidate counts as hung, beyond what its size explains.
     progress: called after each round.
     """
-    options = Options.of(shapes, target, threads, exact)
+    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact)
     settings = Settings(
         seconds=math.inf if time is None else checked_seconds(time),
         trials=math.inf if trials is None else trials,

@@ -10,16 +10,11 @@ import numpy as np
 from strop.errors import InputError
 from strop.files import replacing
 from strop.ir.loops import Array
-from strop.ir.tensor import Shape
 
 
-def read_inputs(path: Path | None, shapes: Mapping[str, Shape]) -> tuple[dict[str, Array] | None, dict[str, Shape]]:
-    """The arrays, if there is a file, and `shapes` with those of the arrays added to bind open dimensions."""
-    feeds = _read_arrays(path) if path else None
-    return feeds, {**{name: array.shape for name, array in (feeds or {}).items()}, **shapes}
-
-
-def _read_arrays(path: Path) -> dict[str, Array]:
+def read_arrays(path: Path | None) -> dict[str, Array] | None:
+    if path is None:
+        return None
     remedy = "Save the inputs with numpy.savez(FILE, **{name: array})."
     try:
         loaded = np.load(path, allow_pickle=False)

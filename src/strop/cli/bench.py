@@ -1,13 +1,12 @@
 """`strop bench`."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Option
 
+import strop
 from strop.cli import options as o
-from strop.errors import InputError, StropError
+from strop.errors import StropError
 
 
 def bench(
@@ -25,28 +24,23 @@ def bench(
     verbose: o.Verbose = False,
 ) -> None:
     """Measure a model's latency, beside other engines, and check that they agree."""
-    from strop.cli.arrays import read_inputs
+    from strop.cli.arrays import read_arrays
     from strop.cli.output import console, print_json
-    from strop.cli.runnable import is_compiled, open_model, seeded_feeds
-    from strop.frontend import load_proto
-    from strop.report.bench import compare
-    from strop.report.engines import check_peers
     from strop.report.tables import comparison_table
 
-    peers = list(dict.fromkeys(name.strip().lower() for name in vs.split(",") if name.strip()))
-    seconds = o.parse_duration(time)
-    check_peers(peers)
-    if peers and is_compiled(model):
-        raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
-    compiled = open_model(model, bound, target, threads, db, exact)
-    with TemporaryDirectory(prefix="strop-") as folder:
-        saved, original = Path(folder, "model.strop"), Path(model)
-        compiled.save(saved)
-        if peers and not original.is_file():
-            original = Path(folder, "model.onnx")
-            original.write_bytes(load_proto(model).SerializeToString())
-        result = compare(saved, original, feeds or seeded_feeds(compiled, seed), peers, compiled.threads, seconds)
+    feeds, bound, seconds = read_arrays(inputs), o.parse_shapes(shapes), o.parse_duration(time)
+    result = strop.bench(
+        model,
+        vs=vs,
+        time=seconds,
+        inputs=feeds,
+        shapes=bound,
+        target=target,
+        threads=threads,
+        db=db,
+        exact=exact,
+        seed=seed,
+    )
     if as_json:
         print_json(result)
     else:

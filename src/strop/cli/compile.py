@@ -19,6 +19,7 @@ def compile(
     threads: o.Threads = None,
     db: o.Db = None,
     exact: o.Exact = False,
+    seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:

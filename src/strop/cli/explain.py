@@ -22,6 +22,7 @@ def explain(
     threads: o.Threads = None,
     db: o.Db = None,
     exact: o.Exact = False,
+    seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:

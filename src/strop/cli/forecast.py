@@ -18,6 +18,7 @@ def forecast(
     threads: o.Threads = None,
     db: o.Db = None,
     exact: o.Exact = False,
+    seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
@@ -34,9 +35,7 @@ def forecast(
         print_json(result)
     else:
         say(f"Now {milliseconds(result.current_s)} ms on {result.device}, after {result.trials:,} trials.")
-        say(
-            f"The floor is {milliseconds(result.floor_s)} ms: each kernel's cheapest algorithm at the measured peak rates."
-        )
+        say(f"The floor is {milliseconds(result.floor_s)} ms: the cheapest algorithms at the measured peak rates.")
         say()
         rows = (
             (
@@ -51,7 +50,5 @@ def forecast(
         say()
         say(result.advice)
         for k in result.stalled:
-            say(
-                f"- {k.name}: {milliseconds(k.seconds)} ms, against a floor of {milliseconds(k.floor_s)}. {k.suggestion}"
-            )
+            say(f"- {k.name}: {milliseconds(k.seconds)} ms, floor {milliseconds(k.floor_s)}. {k.suggestion}")
     exit_if_any_failed(result.failures)

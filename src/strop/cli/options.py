@@ -31,7 +31,7 @@ TargetName = Annotated[
 Threads = Annotated[int | None, Option("--threads", help="[default: the physical cores that may be used]")]
 Exact = Annotated[bool, Option("--exact", help="Leave out Winograd, which trades rounding error for speed.")]
 Inputs = Annotated[Path | None, Option("--inputs", metavar="FILE", help="Input arrays by name, as an .npz file.")]
-Seed = Annotated[int, Option("--seed", min=0, help="For the search and for generated inputs.")]
+Seed = Annotated[int, Option("--seed", min=0, help="For the search and for generated inputs, if any.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more.")]
 

@@ -17,18 +17,19 @@ def profile(
     threads: o.Threads = None,
     db: o.Db = None,
     exact: o.Exact = False,
+    seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
-    from strop.cli.arrays import read_inputs
+    from strop.cli.arrays import read_arrays
     from strop.cli.output import print_json, print_table, say
     from strop.report.tables import milliseconds
 
-    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
+    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
     seconds = o.parse_duration(time)
     result = strop.profile(
-        model, time=seconds, inputs=feeds, shapes=bound, target=target, threads=threads, db=db, exact=exact
+        model, time=seconds, inputs=feeds, shapes=bound, target=target, threads=threads, db=db, exact=exact, seed=seed
     )
     if as_json:
         print_json(result)

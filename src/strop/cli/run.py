@@ -22,12 +22,16 @@ def run(
     verbose: o.Verbose = False,
 ) -> None:
     """Run a model once, on --inputs or else on seeded noise."""
-    from strop.cli.arrays import read_inputs, write_arrays
+    from strop.api.compiling import open_model, seeded_feeds
+    from strop.cli.arrays import read_arrays, write_arrays
     from strop.cli.output import print_json, print_table
-    from strop.cli.runnable import open_model, seeded_feeds
+    from strop.compiler.prepare import with_shapes_of
+    from strop.files import refuse_to_replace
 
-    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
-    compiled = open_model(model, bound, target, threads, db, exact)
+    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
+    if output:
+        refuse_to_replace(output, [model, inputs])
+    compiled = open_model(model, with_shapes_of(feeds, bound), target, threads, db, exact)
     arrays = compiled.run(None, seeded_feeds(compiled, seed) if feeds is None else feeds)
     described = compiled.get_outputs()
     if output:

@@ -22,14 +22,20 @@ def tasks(
     target: o.TargetName = None,
     threads: o.Threads = None,
     db: o.Db = None,
+    seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
     """List the distinct tasks of any number of sources. They are the same for every target."""
     from strop.cli.output import exit_if_any_failed, print_json, say
+    from strop.files import refuse_to_replace
+    from strop.frontend.kinds import kind_of
 
     found = strop.tasks(sources, shapes=o.parse_shapes(shapes), ops=ops or ())
     if output:
+        # A task file may be rewritten with more in it, once it has been read whole.
+        unread = [failure.source for failure in found.summary.failures]
+        refuse_to_replace(output, [s for s in sources if s in unread or ops or kind_of(Path(s)) != "task_file"])
         found.save(output)
     if as_json:
         listed = [{f.name: getattr(task, f.name) for f in fields(task) if f.repr} for task in found]

@@ -55,11 +55,11 @@ def tune(
 
     Every trial is kept, so the same command carries on. With no budget, it stops when more would not pay.
     """
-    from strop.cli.arrays import read_inputs
+    from strop.cli.arrays import read_arrays
     from strop.cli.output import exit_if_any_failed, print_json, say
     from strop.cli.progress import ProgressDisplay, summary
 
-    feeds, bound = read_inputs(inputs, o.parse_shapes(shapes))
+    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
     display = ProgressDisplay()
     try:
         with display:

@@ -1,6 +1,5 @@
 """From a model and the records to a program."""
 
-import warnings
 from collections.abc import Mapping
 
 from strop.compiler.build import build
@@ -8,11 +7,10 @@ from strop.compiler.link import link
 from strop.compiler.plan import MISSES, Choice, plan
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import NotTunedError
+from strop.files import PathLike
 from strop.frontend import Source
 from strop.graph.task import Variant
-from strop.records import database_path
 from strop.records.exchange import open_records
-from strop.records.store import PathLike
 from strop.runtime import Program
 
 _MISSES_SHOWN = 10
@@ -21,7 +19,7 @@ _MISSES_SHOWN = 10
 def compile_model(source: Source, options: Options, db: PathLike | None, strict: bool) -> tuple[Program, list[Choice]]:
     """The program, and the choice that was made for each of its kernels."""
     model = prepare(source, options)
-    with open_records(database_path(db), warnings.warn) as store:
+    with open_records(db) as store:
         choices = plan(model, options, store)
     if strict:
         _require_tuned(model, choices, options)

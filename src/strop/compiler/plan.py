@@ -6,8 +6,8 @@ variant's best trial; the best of its siblings; a trial whose code has changed s
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby, islice
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
 from typing import Literal, TypeAlias
 
 from strop.compiler.build import code_digest, generator_digest
@@ -15,6 +15,7 @@ from strop.compiler.prepare import Options, Prepared, timing_of
 from strop.graph.task import Variant
 from strop.records import Store, StoredPlan, Trial, standings
 from strop.schedules import Schedule, Space, Workload, default_schedule, is_tunable, schedule_from_json
+from strop.schedules.generic import Generic
 from strop.schedules.space import UNCHECKED_ERROR
 
 Basis: TypeAlias = Literal[
@@ -47,35 +48,13 @@ def plan(model: Prepared, options: Options, store: Store) -> dict[Variant, Choic
 
 
 def choose(workload: Workload, options: Options, store: Store, stored: StoredPlan | None = None) -> Choice:
-    variant = workload.variant
-    if not is_tunable(variant):
+    if not is_tunable(workload.variant):
         return Choice(default_schedule(workload), "not_tunable")
-    trials = list(store.trials(task=variant.task.id, device=options.device))
-    own = [trial for trial in trials if trial.variant == variant.id]
-    if stored and (choice := _as_checked(workload, stored, own)):
-        return choice
-
-    space = Space(workload, options.exact)
-    limit = min(stored.error_limit, UNCHECKED_ERROR) if stored else UNCHECKED_ERROR
-    failed = {schedule_from_json(trial.schedule) for trial in own if trial.status != "ok"}
-    hint = None
-    for tuned, group in _by_kinship(variant, trials, store):
-        usable = (c for c in leaders(space, group, limit) if c[0] not in failed)
-        checks = 0
-        for schedule, trial, seconds in usable:
-            checks += trial.generator != generator_digest()
-            if trial.generator == generator_digest() or (
-                checks <= _MOST_CODE_CHECKS and code_digest(tuned, schedule, workload.target) == trial.code
-            ):
-                return Choice(schedule, "best" if tuned == variant else "sibling", seconds)
-            hint = hint or schedule
-    if hint:
-        return Choice(hint, "stale")
-    default = default_schedule(workload, options.exact)
-    if default in failed or not default.is_within(workload, limit):
-        safe = (s for s in space.promising if s not in failed and s.is_within(workload, limit))
-        default = next(safe, default)
-    return Choice(default, _why_untuned(variant, trials, store))
+    evidence = _Evidence(workload, options, store, stored)
+    if evidence.checked and evidence.has_own_trials:
+        return Choice(evidence.checked, "checked", evidence.seconds_of(evidence.checked))
+    choice = evidence.best_trial() or evidence.default()
+    return replace(choice, schedule=evidence.checked) if evidence.checked else choice
 
 
 def leaders(
@@ -88,33 +67,73 @@ def leaders(
             yield schedule, trial, seconds
 
 
-def _as_checked(workload: Workload, stored: StoredPlan, own: list[Trial]) -> Choice | None:
-    if workload.variant.id not in stored.kernels or not any(trial.status == "ok" for trial in own):
-        return None
-    if any(at > stored.at for trial in own for at in (trial.at, *(m.at for m in trial.measurements))):
-        return None
-    definition, code = stored.kernels[workload.variant.id]
-    schedule = schedule_from_json(definition)
-    if schedule is None or not schedule.applies(workload.variant):
-        return None
-    if stored.generator != generator_digest() and code_digest(workload.variant, schedule, workload.target) != code:
-        return None
-    if any(trial.code == code and trial.status != "ok" for trial in own):
-        return None
-    timed = (s.seconds for s in standings(own, timing_of(workload)) if s.trial.code == code)
-    return Choice(schedule, "checked", next(timed, None))
+class _Evidence:
+    """What the records say of one variant on one device."""
 
+    def __init__(self, workload: Workload, options: Options, store: Store, stored: StoredPlan | None) -> None:
+        self.workload, self.options, self.store = workload, options, store
+        self.space = Space(workload, options.exact)
+        self.trials = list(store.trials(task=workload.task.id, device=options.device))
+        self.own = [trial for trial in self.trials if trial.variant == workload.variant.id]
+        self.has_own_trials = any(trial.status == "ok" for trial in self.own)
+        self.limit = min(stored.error_limit, UNCHECKED_ERROR) if stored else UNCHECKED_ERROR
+        self.planned = self._planned(stored) if stored else None
+        moments = (m.at for trial in self.own or self.trials for m in trial.measurements)
+        self.checked = self.planned if stored and all(at <= stored.at for at in moments) else None
 
-def _by_kinship(variant: Variant, trials: list[Trial], store: Store) -> list[tuple[Variant, list[Trial]]]:
-    """A task's trials by variant: this one, then those that read the same layout, the most tried first."""
-    groups = []
-    for name, same in groupby(sorted(trials, key=lambda t: t.variant), lambda t: t.variant):
-        if tuned := variant if name == variant.id else store.variant(name):
-            groups.append((tuned, list(same)))
-    return sorted(groups, key=lambda g: (g[0] != variant, g[0].inputs[0] != variant.inputs[0], -len(g[1])))
+    def _planned(self, stored: StoredPlan) -> Schedule | None:
+        """The stored plan's schedule, if it still generates the code that was checked."""
+        variant = self.workload.variant
+        definition, code = stored.kernels.get(variant.id, ({}, ""))
+        schedule = schedule_from_json(definition) if code else None
+        if schedule is None or not self.space.allows(schedule) or self._has_failed(schedule):
+            return None
+        is_current = (
+            stored.generator == generator_digest() or code_digest(variant, schedule, self.options.target) == code
+        )
+        return schedule if is_current else None
 
+    def _has_failed(self, schedule: Schedule) -> bool:
+        """By its code, which other schedules may generate too, and which a later compiler may have mended."""
+        failures = [trial for trial in self.own if trial.status != "ok"]
+        if any(t.generator == generator_digest() and schedule_from_json(t.schedule) == schedule for t in failures):
+            return True
+        codes = {trial.code for trial in failures if trial.code}
+        return bool(codes) and code_digest(self.workload.variant, schedule, self.options.target) in codes
 
-def _why_untuned(variant: Variant, trials: list[Trial], store: Store) -> Basis:
-    if trials:
-        return "inexact" if any(trial.status == "ok" for trial in trials) else "failed"
-    return "other_device" if list(islice(store.trials(task=variant.task.id), 1)) else "no_trials"
+    def _is_usable(self, schedule: Schedule) -> bool:
+        return schedule == self.planned or (
+            schedule.is_within(self.workload, self.limit) and not self._has_failed(schedule)
+        )
+
+    def seconds_of(self, wanted: Schedule) -> float | None:
+        return next((seconds for schedule, _, seconds in leaders(self.space, self.own) if schedule == wanted), None)
+
+    def best_trial(self) -> Choice | None:
+        hint = None
+        for tuned, group in self._by_kinship():
+            checks = 0
+            for schedule, trial, seconds in leaders(self.space, group):
+                is_recent = trial.generator == generator_digest()
+                if (is_recent or checks < _MOST_CODE_CHECKS) and self._is_usable(schedule):
+                    if is_recent or code_digest(tuned, schedule, self.options.target) == trial.code:
+                        return Choice(schedule, "best" if tuned == self.workload.variant else "sibling", seconds)
+                    hint, checks = hint or schedule, checks + 1
+        return Choice(hint, "stale") if hint else None
+
+    def _by_kinship(self) -> list[tuple[Variant, list[Trial]]]:
+        """The task's trials by variant: this one, then those that read the same layout, the most tried first."""
+        variant, groups = self.workload.variant, []
+        for name, same in groupby(sorted(self.trials, key=lambda t: t.variant), lambda t: t.variant):
+            if tuned := variant if name == variant.id else self.store.variant(name):
+                groups.append((tuned, list(same)))
+        return sorted(groups, key=lambda g: (g[0] != variant, g[0].inputs[0] != variant.inputs[0], -len(g[1])))
+
+    def default(self) -> Choice:
+        schedule = default_schedule(self.workload, self.options.exact)
+        if not self._is_usable(schedule):
+            schedule = next(filter(self._is_usable, chain(self.space.promising, self.space)), Generic())
+        if self.trials:
+            return Choice(schedule, "inexact" if any(trial.status == "ok" for trial in self.trials) else "failed")
+        elsewhere = list(islice(self.store.trials(task=self.workload.task.id), 1))
+        return Choice(schedule, "other_device" if elsewhere else "no_trials")

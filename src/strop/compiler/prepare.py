@@ -9,9 +9,10 @@ import numpy as np
 
 from strop.frontend import Source, load_proto, read_model, source_name
 from strop.frontend.inputs import open_inputs
-from strop.graph.kernels import KernelGraph
+from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.pipeline import to_kernels
 from strop.graph.task import Variant
+from strop.ir.loops import Array
 from strop.records import Timing
 from strop.schedules import Workload
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
@@ -37,8 +38,13 @@ class Options:
         return host_device(self.target, self.threads)
 
     def workload(self, variant: Variant, model_bytes: int) -> Workload:
-        # Activations and other programs need their share of the last cache.
-        return Workload(variant, self.target, self.threads, cold=model_bytes > self.target.l3_bytes / 2)
+        # Packing enlarges weights, and activations and other programs need their share of the last cache.
+        return Workload(variant, self.target, self.threads, cold=model_bytes > self.target.l3_bytes / 4)
+
+
+def with_shapes_of(inputs: Mapping[str, Array] | None, shapes: Shapes | None) -> Shapes:
+    """The arrays to be fed bind whatever open dimensions `shapes` leaves."""
+    return {**{name: np.shape(array) for name, array in (inputs or {}).items()}, **(shapes or {})}
 
 
 def timing_of(workload: Workload) -> Timing:
@@ -54,7 +60,7 @@ class Prepared:
     @cached_property
     def key(self) -> str:
         """A hash of the kernels, their wiring and their weights."""
-        digest, numbers = hashlib.sha256(), {}
+        digest, numbers = hashlib.sha256(), dict[Storage, int]()
         for kernel in self.graph.kernels:
             digest.update(kernel.variant.id.encode())
             for place in (*kernel.inputs, kernel.output):

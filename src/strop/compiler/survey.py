@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.prepare import Options, Prepared, Shapes, prepare
 from strop.errors import InputError
 from strop.frontend import Source, source_name
 from strop.frontend.autotvm import read_log
@@ -38,6 +38,7 @@ class Member:
     options: Options | None = None  # with the shapes that are this model's
     nodes: int = 0
     read_seconds: float = 0
+    input_shapes: Shapes = field(default_factory=dict)
 
 
 @dataclass
@@ -77,6 +78,9 @@ def survey(
         raise InputError(
             "\n".join(["no source could be used:", *lines]) if lines else "no source was given. Give a model."
         )
+    for name, shape in options.shapes.items():
+        if not any(member.input_shapes.get(name) == tuple(shape) for member in result.members):
+            warnings.warn(f"no model has an open input {name!r}, so its shape was not used.", stacklevel=3)
     for failure in result.failures:
         warnings.warn(f"{failure.source} was left out: {failure.message}", stacklevel=3)
     return result
@@ -126,7 +130,7 @@ def _read(
         member = Member(name, source)
     elif isinstance(source, str | os.PathLike) and (kind := kind_of(Path(source))) != "model":
         if kind == "log":
-            catalog, unusable = read_log(Path(source), warnings.warn)
+            catalog, unusable = read_log(Path(source))
             result.unusable += unusable
         else:
             catalog = read_task_file(Path(source))
@@ -134,6 +138,7 @@ def _read(
     else:
         start, options = time.monotonic(), replace(options, shapes_are_shared=is_one_of_many)
         model = prepare(source, options)
-        member = Member(name, Catalog.of(name, model.graph), source, options, model.nodes, time.monotonic() - start)
+        catalog, shapes = Catalog.of(name, model.graph), {name: x.shape for name, x in model.graph.inputs.items()}
+        member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, shapes)
     visit(member, model)
     return member

@@ -1,8 +1,9 @@
 """AutoTVM logs as sources of tasks. Their schedules cannot run here, but their workloads say what to tune."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,24 +22,27 @@ class _Unusable(Exception):
     """A valid workload that Strop has no task for. The text is the reason."""
 
 
-def read_log(path: Path, warn: Callable[[str], None]) -> tuple[Catalog, Counter[str]]:
+def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
     """The log's tasks, and by reason the number of distinct workloads that cannot be used."""
-    catalog, unusable, seen = Catalog(), Counter[str](), set()
-    for number, record in json_lines(path, warn):
+    catalog, unusable, seen = Catalog(), dict[str, str](), set()
+    for number, record in json_lines(path):
         name, args = _workload(record, f"{path}, line {number}")
-        key = json.dumps([name.partition(".")[0], args])
-        if key in seen:
+        if (key := json.dumps([name, args])) in seen:
             continue
         seen.add(key)
         try:
             catalog.add(standard_variant(_task(name, args)), [], model_bytes=0)
-        except _Unusable as reason:
-            unusable[str(reason)] += 1
+            continue
+        except _Unusable as error:
+            reason = str(error)
         except InputError as error:
-            unusable[f"its shapes or attributes are not valid ({str(error).split('. ')[0].rstrip('.')})"] += 1
+            reason = f"{str(error).split('. ')[0].rstrip('.')} ({path.name}, line {number})"
         except (LookupError, TypeError, ValueError, ZeroDivisionError):
-            unusable[f"the arguments of {name} are not in a known form"] += 1
-    return catalog, unusable
+            reason = f"the arguments of {name} are not in a known form ({path.name}, line {number})"
+        # The platforms and algorithms of one operator differ in their names and their trailing strings.
+        family = re.sub(r"(\.|_n[ch]{2}w|_nhwc|_(no)?pack|_(small|large)_batch|_int8).*", "", name)
+        unusable.setdefault(json.dumps([family, [arg for arg in args if not isinstance(arg, str)]]), reason)
+    return catalog, Counter(unusable.values())
 
 
 def _workload(record: Any, place: str) -> tuple[str, list[Any]]:
@@ -101,7 +105,7 @@ def _convolution(operator: str, args: Sequence[Any]) -> Task:
     if "transpose" in operator:
         pads, extra = _pads(padding, w[2:]), _pair(numbers[0]) if numbers else (0, 0)
         attributes = {"strides": strides, "pads": (*pads[:2], pads[2] - extra[0], pads[3] - extra[1])}
-        groups = numbers[1] if operator.startswith("group") else 1
+        groups = numbers[1] if len(numbers) > 1 else 1
         return make_task("conv_transpose", [TensorType(x), TensorType(w)], attributes | {"groups": groups})
     dilations = _pair(numbers[0]) if numbers else (1, 1)
     if is_depthwise:

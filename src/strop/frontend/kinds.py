@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -11,16 +12,22 @@ from strop.text import content_lines, open_text
 
 _META_SCHEDULE = ("database_workload.json", "database_tuning_record.json")
 _PICKLE = re.compile(r"gA[A-Za-z0-9+/]{8,}|.*\tgA[A-Za-z0-9+/]{8,}")  # AutoTVM's pickle protocol is base64
+_LOG_SUFFIXES = (".log", ".jsonl", ".txt")
 _SNIFFED = 1 << 16
 
 
 def models_in(folder: Path) -> list[Path]:
-    if any((folder / name).exists() for name in _META_SCHEDULE):
+    if any(os.path.exists(folder / name) for name in _META_SCHEDULE):
         raise _meta_schedule(folder)
-    found = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in files if name.lower().endswith(".onnx") and not name.startswith(".")]
+    found, visited = [], set()
+
+    def warn(error: OSError) -> None:
+        warnings.warn(f"{error.filename} was left out: {error.strerror}.", stacklevel=1)
+
+    for parent, folders, files in os.walk(folder, onerror=warn, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = [n for n in folders if n[0] != "." and os.path.realpath(Path(parent, n)) not in visited]
+        found += [Path(parent, name) for name in files if name.lower().endswith(".onnx") and name[0] != "."]
     if not found:
         raise InputError(f"{folder} holds no .onnx files. Give a folder of models, or name each file.")
     return sorted(found)
@@ -28,7 +35,7 @@ def models_in(folder: Path) -> list[Path]:
 
 def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
     """By content, since logs and task files go by many names."""
-    if path.suffix.lower() == ".onnx" or not path.is_file():
+    if path.suffix.lower() == ".onnx" or not os.path.isfile(path):
         return "model"
     with open_text(path) as file:
         is_pickle = file.buffer.peek(2)[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # type: ignore[attr-defined]
@@ -44,9 +51,11 @@ def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
         raise InputError(f"{path} holds exported trials, not tasks. Add them with `strop db import`.")
     if line.startswith("{") and re.search(r'"(input|i)"\s*:\s*\[', line) and '"op"' not in line:
         return "log"
-    if not line and path.suffix.lower() in (".json", ".log", ".txt", ".jsonl"):
+    if not line and path.suffix.lower() in (".json", *_LOG_SUFFIXES):
         raise InputError(f"{path} holds no tasks or records. Give another file.")
-    return "task_file" if line.startswith(("{", "[")) or path.suffix.lower() == ".json" else "model"
+    if line.startswith(("{", "[")) or path.suffix.lower() == ".json":
+        return "task_file"
+    return "log" if path.suffix.lower() in _LOG_SUFFIXES else "model"
 
 
 def _meta_schedule(path: Path) -> InputError:

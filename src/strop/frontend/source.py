@@ -77,6 +77,8 @@ def _read_file(path: Path) -> bytes | memoryview:
 def _parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{label} is empty. Copy or export it again")
+    if data[1:6] == b"STROP":
+        raise ModelError(f"{label} is already compiled. Give the ONNX model that it was made from")
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)

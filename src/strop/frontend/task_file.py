@@ -172,10 +172,11 @@ def _variant(task: Task, spelling: _Variant) -> Variant:
             if broadcast_shapes(shape, task.output.shape) != task.output.shape:
                 raise ValueError(f"shape {list(shape)} is larger than the output")
         rank, dtype = len(tensor.shape), spelt.dtype or tensor.dtype
-        order = {"row_major": range(rank), "channels_last": channels_last(rank)}.get(str(spelt.layout), spelt.layout)
-        strides = spelt.strides or (sorted(order) == list(range(rank)) and dense_strides(tensor.shape, order))
-        if strides is False or len(strides) != rank or dtype not in DTYPES:
+        named = channels_last(rank) if spelt.layout == "channels_last" else tuple(range(rank))
+        order = named if isinstance(spelt.layout, str) else spelt.layout
+        if sorted(order) != list(range(rank)) or len(spelt.strides or order) != rank or dtype not in DTYPES:
             raise ValueError(f"its layout or type is not one for {tensor}")
+        strides = spelt.strides or dense_strides(tensor.shape, order)
         return Operand(tensor.shape, dtype, strides, spelt.constant)
 
     tensors = [*task.inputs, *[None] * (len(spelling.inputs) - len(task.inputs))]

@@ -25,7 +25,7 @@ def find(catalog: Catalog, name: str) -> list[tuple[Entry, Use | None]]:
     for test in tests:
         if found := [place for place in places if test(*place)]:
             return sorted(found, key=lambda place: place[1] is None or place[1].kernel != name)
-    if "," in name:  # only now, since a name may itself hold commas
+    if "," in name and name.strip(", "):  # only now, since a name may itself hold commas
         return [place for part in name.split(",") if part.strip() for place in find(catalog, part.strip())]
     near = did_you_mean(name, {known for place in places for known in names(*place)})
     raise InputError(f"no node, kernel or task matches {name!r}.{near} `strop tasks -v` lists them.")

@@ -37,7 +37,7 @@ def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str])
 
 def consult_oracle(variant: Variant) -> None:
     """Evaluate the definition, unless that has been done. It is apart because no candidate is to blame for it."""
-    _oracles[variant] = _oracles.pop(variant, None) or Oracle(variant)
+    _oracles[variant] = _oracles.pop(variant) if variant in _oracles else Oracle(variant)
     while len(_oracles) > 1 and sum(oracle.nbytes for oracle in _oracles.values()) > _ORACLE_BYTES:
         del _oracles[next(iter(_oracles))]
 
@@ -45,6 +45,11 @@ def consult_oracle(variant: Variant) -> None:
 @lru_cache(maxsize=3)
 def _packed(variant: Variant, position: int, packing: Packing) -> Guarded:
     return Guarded.holding(packing(_oracles[variant].inputs[position].array))
+
+
+def forget_oracles() -> None:
+    _oracles.clear()
+    _packed.cache_clear()
 
 
 def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdict:

@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Literal, TypeAlias, TypeVar
@@ -18,7 +18,7 @@ from strop.errors import InputError, StropError
 from strop.graph.task import Variant
 from strop.measure import kernels
 from strop.measure.peaks import measure_peaks
-from strop.measure.process import CallFailed, Crashed, Raised, TimedOut, Worker
+from strop.measure.process import CallFailed, Crashed, OutOfMemory, Raised, TimedOut, Worker
 from strop.measure.stopwatch import Timer
 from strop.records import Status
 from strop.schedules import Schedule, Workload
@@ -27,6 +27,8 @@ from strop.targets import Target, can_run, default_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
+# Its code has had a trial; the deadline came; or its variant is too large for this machine.
+NoTrial: TypeAlias = Literal["duplicate", "abandoned", "unmeasurable"]
 Activity: TypeAlias = Literal["build", "verify", "measure"]
 
 _MOST_WORKERS = 4  # each evaluates and holds its own reference outputs
@@ -48,7 +50,7 @@ class Job:
 @dataclass
 class Outcome:
     schedule: Schedule
-    status: Status | Literal["duplicate", "abandoned"] = "ok"
+    status: Status | NoTrial = "ok"
     code: str = ""
     seconds: float | None = None
     error: float = 0.0
@@ -105,6 +107,8 @@ class LocalDevice:
 
     def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
         """For each job, as soon as it has been timed, the outcomes of its candidates and then of its rivals."""
+        while len(self._verified) > _KERNELS_KEPT:
+            self._verified.popitem(last=False)
         start = time.monotonic()
         outcomes = [[Outcome(schedule) for schedule in (*job.candidates, *job.rivals)] for job in jobs]
         pairs = [(job, outcome) for job, group in zip(jobs, outcomes) for outcome in group]
@@ -121,8 +125,6 @@ class LocalDevice:
                 seen.add(outcome.code)
             self._time(job.workload, [outcome for outcome in group if outcome.status == "ok"])
             yield group
-        while len(self._verified) > _KERNELS_KEPT:
-            self._verified.popitem(last=False)
 
     def _limit(self, seconds: float) -> float:
         return min(seconds, self.deadline - time.monotonic())
@@ -132,7 +134,9 @@ class LocalDevice:
 
     def _blame(self, outcome: Outcome, failure: CallFailed) -> None:
         outcome.detail = str(failure)
-        if isinstance(failure, TimedOut):
+        if isinstance(failure, OutOfMemory):
+            outcome.status = "unmeasurable"
+        elif isinstance(failure, TimedOut):
             outcome.status = "abandoned" if time.monotonic() >= self.deadline else "timeout"
         else:
             outcome.status = "crashed" if isinstance(failure, Crashed) else "build_error"
@@ -170,11 +174,13 @@ class LocalDevice:
     def _consult_oracle(self, worker: Worker, variant: Variant) -> None:
         try:
             worker.call(self._limit(math.inf), kernels.consult_oracle, variant)
-        except (Crashed, Raised) as failure:
-            raise StropError(
-                f"the right output of {variant.task} could not be computed ({failure}). "
-                "If memory ran out, free some or tune with smaller shapes; finished trials are kept."
-            ) from None
+        except (Crashed, Raised) as failure:  # no candidate is to blame
+            raise OutOfMemory(f"its reference output could not be computed: {failure}") from None
+
+    def release_memory(self) -> None:
+        for worker in self.workers:
+            with suppress(CallFailed):
+                worker.call(_BUILD_SECONDS, kernels.forget_oracles)
 
     def _time(self, workload: Workload, outcomes: Sequence[Outcome]) -> None:
         if not outcomes:

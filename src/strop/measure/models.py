@@ -1,5 +1,6 @@
 """What a worker does for a whole model: hold it under several plans, run them, and time them in turns."""
 
+import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,12 +55,13 @@ def time_plans(names: Sequence[str], seconds: float) -> Array:
     while len(rounds) < _LEAST_ROUNDS or (
         len(rounds) < _MOST_ROUNDS and (time.monotonic() - start) * (1 + 1 / len(rounds)) < seconds
     ):
-        rounds.append([])
-        for model in (bench.models[name] for name in names):
+        times = {}
+        for name in random.sample(names, len(names)):  # so that no plan always follows the same other
             if warm_up:
-                _warm_up(model, bench.feeds)
-            rounds[-1].append(time_kernels(model, bench.feeds))
-            warm_up = rounds[-1][-1].sum() < _WARM_UP_BELOW
+                _warm_up(bench.models[name], bench.feeds)
+            times[name] = time_kernels(bench.models[name], bench.feeds)
+            warm_up = times[name].sum() < _WARM_UP_BELOW
+        rounds.append([times[name] for name in names])
     return np.array(rounds).transpose(1, 0, 2)
 
 

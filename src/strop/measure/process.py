@@ -34,6 +34,10 @@ class Raised(CallFailed):
     """The function raised an exception, and the worker lives on."""
 
 
+class OutOfMemory(CallFailed):
+    """The machine's fault, as far as can be told, and not the function's."""
+
+
 class Worker:
     """It is started again after a crash or a time-out, and ends when this process does, however that ends."""
 
@@ -71,7 +75,7 @@ class Worker:
             try:
                 self._connection.send((function, args, kwargs))
             except OSError:
-                raise Crashed(self._cause_of_death()) from None
+                raise self._cause_of_death() from None
             succeeded, result = self._receive(timeout)
         except CallFailed:
             self._stop()
@@ -79,7 +83,7 @@ class Worker:
                 self._start()
             raise
         if not succeeded:
-            raise Raised(result)
+            raise (OutOfMemory if str(result).startswith("MemoryError") else Raised)(result)
         return cast(T, result)
 
     def _receive(self, timeout: float) -> tuple[bool, object]:
@@ -88,11 +92,13 @@ class Worker:
                 raise TimedOut(f"no result within {timeout:.3g} s")
             return cast(tuple[bool, object], self._connection.recv())
         except (EOFError, OSError):
-            raise Crashed(self._cause_of_death()) from None
+            raise self._cause_of_death() from None
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> CallFailed:
         status = self._process.wait()
-        return f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        if status == -signal.SIGKILL:  # no kernel can bring that on itself
+            return OutOfMemory("the system killed the process, probably for lack of memory")
+        return Crashed(f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}")
 
     def _stop(self) -> None:
         self._process.kill()

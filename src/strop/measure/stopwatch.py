@@ -77,7 +77,7 @@ def _sample(workload: Workload, kernel: LoadedKernel, calls: int) -> Array:
     weight_offsets, weight_bytes = _offsets([size * x.constant for size, x in zip(sizes, operands[:-1])])
     input_offsets, input_bytes = _offsets([size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
     output_offsets, output_bytes = _offsets([sizes[-1], kernel.built.shared_bytes])
-    ring = max(cold_bytes(target) if workload.cold else 8 * target.l2_bytes, weight_bytes)
+    ring = max(cold_bytes(target) if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
     regions = (ctypes.c_void_p * 3)(
         _weights.reserve(ring), _inputs.reserve(input_bytes), _outputs.reserve(output_bytes)
     )

@@ -1,12 +1,13 @@
 """The worker's side of `measure.process`."""
 
+import errno
 import os
 import resource
 import sys
 import threading
 from multiprocessing.connection import Connection
 
-import strop.measure.kernels  # noqa: F401  (loaded while the tuner is still reading its models)
+import strop.measure.kernels  # noqa: F401  (loads while the tuner is still reading its models)
 
 
 def _end_with_parent() -> None:
@@ -29,7 +30,8 @@ def serve(connection: Connection) -> None:
         try:
             reply = (True, function(*args, **kwargs))
         except Exception as error:
-            reply = (False, f"{type(error).__name__}: {error}")
+            is_memory = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+            reply = (False, f"{'MemoryError' if is_memory else type(error).__name__}: {error}")
         del args, kwargs
 
 

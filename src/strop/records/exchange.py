@@ -1,7 +1,9 @@
 """Moving records between databases, and to and from JSON lines: one trial a line, each complete in itself."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import os
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from math import inf, isfinite
 from pathlib import Path
@@ -10,15 +12,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from strop.errors import InputError
+from strop.errors import DatabaseError, InputError
+from strop.files import SQLITE_MAGIC, PathLike, first_bytes
 from strop.graph.task import Json, digest
 from strop.records.standings import standings
-from strop.records.store import Store
+from strop.records.store import Store, database_path
 from strop.records.types import StoredPlan, Trial
+from strop.schedules import schedule_from_json
 from strop.text import json_lines
 
 VERSION = 1
-_SQLITE_MAGIC = b"SQLite format 3\0"
 
 
 class _Context(Struct):
@@ -27,12 +30,6 @@ class _Context(Struct):
     task_definition: Json
     variant_definition: Json
     plans: list[StoredPlan] = []
-
-
-@dataclass
-class Added:
-    trials: int = 0
-    known: int = 0  # trials that were there already
 
 
 def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterator[Json]:
@@ -49,16 +46,12 @@ def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterato
 
 def is_export(path: Path) -> bool:
     """Whether a file is text that starts like exported records, in any encoding."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(4096)
-    except OSError:
-        return False
-    return not start.startswith(_SQLITE_MAGIC) and start.lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"#")
+    return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"#")
 
 
-def add_lines(store: Store, lines: Iterable[tuple[str, Any]], added: Added) -> None:
-    """Each line comes with its place, for messages."""
+def add_lines(store: Store, lines: Iterable[tuple[str, Any]]) -> int:
+    """Each line comes with its place, for messages. Returns the number of trials that were new."""
+    added = 0
     with store.transaction():
         defined = set()
         for place, line in lines:
@@ -70,10 +63,10 @@ def add_lines(store: Store, lines: Iterable[tuple[str, Any]], added: Added) -> N
                     raise InputError(f"{place}: an id does not match its definition. Export the records again.")
                 store.add_definitions(trial.task, context.task_definition, trial.variant, context.variant_definition)
                 defined.add(trial.variant)
-            is_new = store.add_trial(trial)
-            added.trials, added.known = added.trials + is_new, added.known + (not is_new)
+            added += store.add_trial(trial)
             for plan in context.plans:
                 store.add_plan(plan)
+    return added
 
 
 def _parsed(line: Any, place: str) -> tuple[Trial, _Context]:
@@ -97,23 +90,29 @@ def _parsed(line: Any, place: str) -> tuple[Trial, _Context]:
     return trial, context
 
 
-def add_file(store: Store, path: Path, added: Added, warn: Callable[[str], None]) -> None:
+def add_file(store: Store, path: Path) -> None:
     """From exported lines or from another database."""
-    if not path.is_file() and not path.is_fifo():
+    if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
-    if path.is_fifo() or is_export(path) or not path.stat().st_size:
-        add_lines(store, ((f"{path}, line {number}", line) for number, line in json_lines(path, warn)), added)
-    else:
+    if first_bytes(path, len(SQLITE_MAGIC)) != SQLITE_MAGIC:
+        add_lines(store, ((f"{path}, line {number}", line) for number, line in json_lines(path)))
+        return
+    try:
         with Store(path) as other:
-            add_lines(store, ((str(path), line) for line in export_lines(other)), added)
+            add_lines(store, ((str(path), line) for line in export_lines(other)))
+    except DatabaseError as error:
+        raise InputError(f"{str(error).partition('. ')[0]}. Copy that file again.") from None
 
 
-def open_records(path: Path, warn: Callable[[str], None]) -> Store:
-    """For reading: a database, or exported lines."""
+def open_records(db: PathLike | None) -> Store:
+    """For reading: a database, or exported lines. One that does not exist is empty."""
+    path = database_path(db)
+    if db and not os.path.exists(path):
+        warnings.warn(f"{path} does not exist, so there are no tuning records.", stacklevel=3)
     if not is_export(path):
         return Store(path)
     store = Store(None)
-    add_file(store, path, Added(), warn)
+    add_file(store, path)
     return store
 
 
@@ -129,21 +128,21 @@ def open_to_write(path: Path) -> Store:
 def best_trials(store: Store, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
     """Every trial, and whether compiling might use it.
 
-    Those are the `keep` fastest of each template, variant, device and way of timing; each more accurate
-    one that is the fastest of its accuracy; and those that a checked plan uses.
+    Those are, for each variant, device and way of timing, the `keep` fastest of each template and the fastest
+    at each level of accuracy; those that a checked plan uses; and failures, which must never be chosen.
     """
     planned = {(plan.device, variant, code) for plan in store.plans() for variant, (_, code) in plan.kernels.items()}
     for _, variant, device, _ in store.series():
         trials = list(store.trials(variant=variant, device=device))
-        kept = {id(trial) for trial in trials if (device, variant, trial.code) in planned}
+        kept = {id(trial) for trial in trials if (device, variant, trial.code) in planned or trial.status != "ok"}
         newest = max(trials, key=lambda trial: trial.at).generator
         for group in (trials, [trial for trial in trials if trial.generator == newest]):
             for timing in ("cold", "warm"):
-                places: dict[str, int] = {}
-                least_error = inf
+                places = Counter[Hashable]()
                 for trial, *_ in standings(group, timing):
-                    place = places[trial.schedule["template"]] = places.get(trial.schedule["template"], 0) + 1
-                    if place <= keep or trial.error < 0.8 * least_error:
+                    template, schedule = trial.schedule["template"], schedule_from_json(trial.schedule)
+                    accuracy = template, schedule.algorithm if schedule and not schedule.is_exact else None
+                    places.update([template, accuracy])
+                    if places[template] <= keep or places[accuracy] == 1:
                         kept.add(id(trial))
-                    least_error = min(least_error, trial.error)
         yield from ((trial, id(trial) in kept) for trial in trials)

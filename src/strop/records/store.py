@@ -8,18 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import platformdirs
 
 from strop.errors import DatabaseError, InputError
+from strop.files import PathLike
 from strop.graph.task import Json, Task, Variant, canonical_json
 from strop.records import schema
 from strop.records.types import Measurement, StoredPlan, Trial
 from strop.targets import Device
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 _DEVICE = "(SELECT id FROM devices WHERE processor = ? AND target = ? AND threads = ?)"
 _TRIAL = f"variant = ? AND device = {_DEVICE} AND schedule = ? AND code = ?"

@@ -21,6 +21,7 @@ from strop.ir.printer import pseudo_code
 from strop.records import Store
 from strop.schedules import Schedule, Space, Workload, default_schedule
 from strop.schedules.template import spelt
+from strop.targets import Device
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5
@@ -51,7 +52,7 @@ class KernelExplanation(Struct, frozen=True):
     task: str
     description: str
     variant: str
-    device: str
+    device: Device
     basis: str  # why this schedule is used
     schedule: str
     seconds: float | None
@@ -78,7 +79,7 @@ class Change(Struct, frozen=True):
 
 class ModelExplanation(Struct, frozen=True):
     model: str
-    device: str
+    device: Device
     nodes: int
     kernels: int
     changed: tuple[Change, ...]
@@ -140,7 +141,7 @@ class Explainer:
             task=workload.task.id,
             description=str(workload.task),
             variant=describe(kernel.variant),
-            device=str(self.options.device),
+            device=self.options.device,
             basis=_BASES[choice.basis],
             schedule=str(schedule),
             seconds=timed.get(schedule),
@@ -180,7 +181,7 @@ class Explainer:
         changed.sort(key=lambda c: len(c.kernels) * ((c.seconds or 0) - (c.default.seconds or c.seconds or 0)))
         return ModelExplanation(
             model=self.model.name,
-            device=str(self.options.device),
+            device=self.options.device,
             nodes=self.model.nodes,
             kernels=len(graph.kernels),
             changed=tuple(changed),

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from msgspec import Struct
 
+from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.limits import floor
 from strop.compiler.plan import choose, plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Failure, Member, TaskSource, survey
+from strop.errors import InputError
 from strop.graph.catalog import Entry
 from strop.graph.task import Variant
 from strop.measure.local import require_runnable
@@ -19,10 +20,11 @@ from strop.report.profile import profile_model
 from strop.schedules import Space, is_tunable
 from strop.schedules.cost import CYCLES_PER_SECOND
 from strop.search.outlook import Outlook, Prospect
+from strop.targets import Device
 from strop.tuning.campaign import Campaign
 
 BUDGETS = (30, 60, 300, 1800)
-_PROFILE_SECONDS = 2
+_PROFILE_SECONDS = 2  # for a single model; each of several gets a tenth
 _FAR_ABOVE = 1.5  # times the floor
 _STALLED_SHOWN = 5
 _SEARCH_SHARE = 0.85  # of a budget; reading and checking the models take the rest
@@ -48,7 +50,7 @@ class Stalled(Struct, frozen=True):
 class Forecast(Struct, frozen=True):
     """Latencies are summed over the models."""
 
-    device: str
+    device: Device
     trials: int
     current_s: float
     floor_s: float
@@ -67,7 +69,9 @@ def forecast_sources(
 
     def time_today(member: Member, model: Prepared | None) -> None:
         if model:
-            profile = profile_model(model, plan(model, options, store), options, None, _PROFILE_SECONDS / len(sources))
+            seconds = _PROFILE_SECONDS / (10 if member.options and member.options.shapes_are_shared else 1)
+            feeds = seeded_inputs(model.graph.inputs, 0)
+            profile = profile_model(model, plan(model, options, store), options, feeds, seconds)
             variants = {kernel.name: kernel.variant for kernel in model.graph.kernels}
             for kernel in profile.kernels:
                 times.update({variants[kernel.name]: kernel.seconds * profile.total_s / profile.sum_s})
@@ -79,6 +83,8 @@ def forecast_sources(
             times.update({entry.variant: entry.weight * alone})
 
     found = survey(sources, options, time_today)
+    if not times:
+        raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = measure_peaks(options.target, options.threads)
     prospects, floors = {}, {}
     for entry in found.catalog:
@@ -87,9 +93,7 @@ def forecast_sources(
         floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.weight, times[entry.variant]))
         if is_tunable(entry.variant):
             prospect = Campaign(workload, entry.weight, options, store).prospect(peaks)
-            prospects[entry.variant] = replace(
-                prospect, seconds=times[entry.variant], floor=floors[entry.variant].seconds
-            )
+            prospects[entry.variant] = prospect.timed_in_model(times[entry.variant])
 
     current, lowest = float(times.total()), sum(limit.seconds for limit in floors.values())
     outlook = Outlook(list(prospects.values()), current, models=len(found.members))
@@ -111,7 +115,7 @@ def forecast_sources(
     else:
         advice = "More tuning would not pay: the search has settled, near the floor."
     return Forecast(
-        device=str(options.device),
+        device=options.device,
         trials=sum(prospect.trials for prospect in prospects.values()),
         current_s=current,
         floor_s=lowest,

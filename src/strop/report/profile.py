@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_plan
 from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import Choice
@@ -15,6 +14,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.peaks import measure_peaks
 from strop.runtime.model import Model, time_kernels
+from strop.targets import Device
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 5000
 
@@ -36,7 +36,7 @@ class KernelProfile(Struct, frozen=True):
 
 class Profile(Struct, frozen=True):
     model: str
-    device: str
+    device: Device
     total_s: float  # of a whole call to `run`, timed with no clock between its kernels
     sum_s: float  # of the kernels
     peaks: Peaks
@@ -44,14 +44,9 @@ class Profile(Struct, frozen=True):
 
 
 def profile_model(
-    model: Prepared,
-    choices: Mapping[Variant, Choice],
-    options: Options,
-    feeds: Mapping[str, Array] | None,
-    seconds: float,
+    model: Prepared, choices: Mapping[Variant, Choice], options: Options, feeds: Mapping[str, Array], seconds: float
 ) -> Profile:
     compiled = Model(compile_plan(model, choices, options), options.threads)
-    feeds = seeded_inputs(model.graph.inputs, 0) if feeds is None else feeds
     compiled.run(None, feeds)
     totals: list[float] = []
     parts = []
@@ -86,4 +81,4 @@ def profile_model(
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)
-    return Profile(model.name, str(options.device), float(np.median(totals)), total, peaks, tuple(kernels))
+    return Profile(model.name, options.device, float(np.median(totals)), total, peaks, tuple(kernels))

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import msgspec
 
 from strop.errors import InputError
-from strop.files import replacing
+from strop.files import PathLike, first_bytes, replacing
 from strop.runtime.memory import allocate
 from strop.runtime.program import Manifest, Program
 
@@ -41,12 +41,8 @@ def write_program(program: Program, path: str | os.PathLike[str]) -> None:
         file.write(program.weights.data)
 
 
-def is_program(path: str | os.PathLike[str]) -> bool:
-    try:
-        with Path(path).open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except (OSError, ValueError):
-        return False
+def is_program(path: PathLike) -> bool:
+    return first_bytes(path, len(MAGIC)) == MAGIC
 
 
 def read_program(path: str | os.PathLike[str]) -> Program:

@@ -64,7 +64,7 @@ class Space:
 
     @property
     def algorithms(self) -> Iterator[Schedule]:
-        """A schedule for each value of each template's first knob, which alone decides the amount of work."""
+        """A schedule for each value of each template's first knob."""
         for template, choices in self.choices.items():
             knobs = list(choices.values())
             for first in product(*knobs[:1]):
@@ -88,11 +88,22 @@ class Space:
             while best != previous:
                 previous = best
                 for at, options in list(enumerate(self.choices[template].values()))[1:]:
-                    line = [template(*values[:at], option, *values[at + 1 :]) for option in options]
+                    line = [template(*[*values[:at], option, *values[at + 1 :]]) for option in options]
                     met |= dict.fromkeys(line)
                     best = min(line, key=self.estimate)
                     values[at] = options[line.index(best)]
         return sorted(met, key=self.estimate)
+
+    def within(self, error_limit: float) -> "Space":
+        """Without the algorithms that have more error than that."""
+        choices = {template: knobs for template, knobs in self.choices.items() if template.is_exact}
+        for template in [template for template in self.choices if not template.is_exact]:
+            kept = [
+                s.algorithm for s in self.algorithms if type(s) is template and s.is_within(self.workload, error_limit)
+            ]
+            if kept:
+                choices[template] = {**self.choices[template], next(iter(self.choices[template])): kept}
+        return Space(self.workload, choices=choices)
 
     def draw(self, random: Random) -> Schedule:
         template, choices = random.choice(list(self.choices.items()))

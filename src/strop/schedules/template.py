@@ -83,6 +83,11 @@ class Schedule(ABC):
     def knobs(self) -> dict[str, Any]:
         return {knob.name: getattr(self, knob.name) for knob in fields(self)}
 
+    @property
+    def algorithm(self) -> Hashable:
+        """The first knob's value. It alone may change `work` and `error`."""
+        return next(iter(self.knobs.values()), None)
+
     def lower(self, variant: Variant, target: Target) -> LoopKernel:
         k = KernelBuilder(arguments=len(variant.inputs) + 1)
         self.emit(k, Operands(k, variant, target))

@@ -63,9 +63,10 @@ class Experience:
     def _of(self, workload: Workload) -> _Series:
         if self._records:
             records, self._records = self._records, None
-            for known, seconds in _read(records):
-                self.observe(known, seconds)
-        return self._series.setdefault(_key(workload), _Series(workload))
+            for known, seconds in _read(records):  # apart from this run's: their processor or code may differ
+                self._series[len(self._series)] = _Series(known, seconds)
+                self._observed += len(seconds)
+        return self._series.setdefault(workload, _Series(workload))
 
     def observe(self, workload: Workload, seconds: Mapping[Schedule, float]) -> None:
         series = self._of(workload)
@@ -112,10 +113,6 @@ class Experience:
             self._booster = xgboost.train(_PARAMETERS | {"seed": self.seed % 2**31, "base_score": 0}, data, _ROUNDS)
 
 
-def _key(workload: Workload) -> Hashable:
-    return workload.variant, workload.target.name, workload.threads
-
-
 def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
     """All the leaders, and ever fewer of the rest."""
     positions = np.arange(most) + (len(ranked) - most) * np.linspace(0, 1, most) ** 3
@@ -124,15 +121,14 @@ def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
 
 def _read(records: Store) -> Iterator[tuple[Workload, dict[Schedule, float]]]:
     """The most recent series, as far as they will be trained on."""
-    rows, seen = 0, set()
+    rows = 0
     for _, name, device, count in records.series():
         try:
             variant, target = records.variant(name), resolve_target(device.target)
         except InputError:  # from a later version of Strop
             continue
-        if variant is None or count < 2 or (name, device.target, device.threads) in seen:
+        if variant is None:
             continue
-        seen.add((name, device.target, device.threads))
         ranked = standings(records.trials(variant=name, device=device), "cold")
         schedules = ((schedule_from_json(standing.trial.schedule), standing.seconds) for standing in ranked[::-1])
         if seconds := {schedule: time for schedule, time in schedules if schedule and schedule.applies(variant)}:

@@ -6,7 +6,7 @@ tried next is what looks fastest once credit is given for being unlike anything 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, tee, zip_longest
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from strop.search.strategy import Strategy
 _PROMISING, _DRAWN, _LEADERS = 120, 60, 3  # how the pool of candidates is made up
 _MOST_EVIDENCE = 100  # trials that correct the ranking
 _MODEL_ERROR, _TIMING_ERROR = 0.08, 0.025  # standard deviations, as shares of a time
-_CURIOSITY = 1.0  # standard deviations of credit
+_DOUBT, _TRUSTED_SPREAD = 0.4, 0.5
+_CURIOSITY = 1.5  # standard deviations of credit
 _DESCENT_AFTER = 24  # trials; from then on, every other candidate is one step from the leader
 
 
@@ -38,9 +39,9 @@ class GuidedSearch(Strategy):
         pool = chain(space.promising[:_PROMISING], self.experience.suggestions(space), *steps, drawn)
         ranked = self._ranked([s for s in dict.fromkeys(pool) if s not in self.seconds], leaders[:_MOST_EVIDENCE])
         if len(self.seconds) >= _DESCENT_AFTER and steps:
-            ranked = list(ranked)
-            descent = [schedule for schedule in ranked if schedule in steps[0]]
-            ranked = filter(None, chain(*zip_longest(descent, ranked)))
+            ranked, again = tee(ranked)
+            descent = (schedule for schedule in again if schedule in steps[0])
+            ranked = filter(None, chain.from_iterable(zip_longest(descent, ranked)))
         yield from ranked
         yield from space
 
@@ -50,7 +51,9 @@ class GuidedSearch(Strategy):
             return
         everything, count = [*tried, *pool], len(tried)
         mean = self.experience.predict(self.space.workload, everything)
-        covariance = _MODEL_ERROR**2 * self._likeness(everything) + 1  # the 1 is for the ranking's unknown constant
+        # The ranking's constant is unknown, and so, in part, is how much of its spread is real.
+        spread = np.minimum(mean - mean.min(), _TRUSTED_SPREAD)
+        covariance = _MODEL_ERROR**2 * self._likeness(everything) + 1 + _DOUBT**2 * np.outer(spread, spread)
         if tried:
             noisy = covariance[:count, :count] + _TIMING_ERROR**2 * np.eye(count)
             weights = np.linalg.solve(noisy, covariance[:count]).T

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class GainModel:
-    scale: float = 0.15  # still to gain after one trial, at e times the floor
-    headroom_power: float = 0.7
-    patience: float = 6  # trials
-    decay: float = 0.7
+    scale: float = 0.08  # still to gain after one trial, at e times the floor
+    headroom_power: float = 1.0
+    patience: float = 4  # trials
+    decay: float = 0.6
     spread: float = 0.45  # of the 80% interval, as a share of the expected gain...
     noise: float = 0.006  # ...plus this share of the latency
 
@@ -36,6 +36,9 @@ class Prospect:
     trials: int
     untried: int
     trial_cost: float
+
+    def timed_in_model(self, seconds: float) -> "Prospect":
+        return replace(self, seconds=seconds, floor=min(self.floor, seconds))
 
     def after(self, trials: int, model: GainModel = FITTED) -> "Prospect":
         """Where it should stand after more trials."""

@@ -3,8 +3,8 @@
 import math
 import statistics
 import time
+import warnings
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import chain, zip_longest
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from strop.compiler.limits import Peaks, floor
 from strop.compiler.plan import choose, leaders
 from strop.compiler.prepare import Options, timing_of
 from strop.measure.local import Job, Outcome
-from strop.records import Measurement, Standing, Store, Trial, standings
+from strop.records import Measurement, Standing, Status, Store, Trial, standings
 from strop.schedules import Schedule, Space, Workload, default_schedule, schedule_from_json
 from strop.schedules.cost import CYCLES_PER_SECOND
 from strop.search.outlook import Prospect
@@ -22,6 +22,7 @@ from strop.search.strategy import Strategy
 
 _CLOSE = 1.03  # a runner-up within this of the leader is timed again...
 _ROUNDS_TO_SETTLE = 4  # ...until it has been in this many rounds
+_ROUNDS_TO_LEAD = 3
 _MOST_RIVALS = 3
 _HINTS = 3  # leaders taken from sibling variants, and from an earlier version of the compiler
 _UNKNOWN_TRIAL_COST = 0.06
@@ -30,19 +31,28 @@ _SEARCH_COST = 0.005  # seconds a trial, for choosing and storing it
 
 class Campaign:
     def __init__(
-        self, workload: Workload, uses: int, options: Options, store: Store, baselines: Sequence[Schedule] = ()
+        self,
+        workload: Workload,
+        uses: int,
+        options: Options,
+        store: Store,
+        baselines: Sequence[Schedule] = (),
+        error_limit: float = math.inf,
     ) -> None:
         """`baselines` are what compiling gave before this run, which no result may be slower than."""
         self.workload, self.uses, self.options, self.store = workload, uses, options, store
-        self.baselines = list(baselines)
-        self.space = Space(workload, options.exact)
+        self.baselines, self.error_limit = list(baselines), error_limit
+        whole = Space(workload, options.exact)
+        self.space = whole.within(error_limit)
         self.trials: dict[Schedule, Trial] = {}  # whose code is what their schedule generates today
         self._outdated: dict[Schedule, Trial] = {}  # whose code may have changed
         for trial in store.trials(variant=workload.variant.id, device=options.device):
             schedule = schedule_from_json(trial.schedule)
-            if schedule and self.space.allows(schedule):
+            if schedule and whole.allows(schedule):
                 (self.trials if trial.generator == generator_digest() else self._outdated)[schedule] = trial
         self._twins: dict[Schedule, str] = {}  # schedules that generate the code of another
+        self._hints: list[Schedule] = []
+        self._hinted_at = -1  # trials
         self._floor: float | None = None
         self.new_trials, self.is_exhausted = 0, False
         self.standings = self._ranked(list(self.trials))
@@ -80,7 +90,9 @@ class Campaign:
 
     @property
     def _expected_seconds(self) -> float:
-        return self.seconds or self.space.estimate(self.space.promising[0]) / CYCLES_PER_SECOND
+        return (
+            self.seconds or self.space.estimate(default_schedule(self.workload, self.options.exact)) / CYCLES_PER_SECOND
+        )
 
     def prospect(self, peaks: Peaks) -> Prospect:
         self._floor = self._floor or floor(self.space, peaks).seconds
@@ -88,17 +100,21 @@ class Campaign:
         times = self.uses * self._expected_seconds, self.uses * self._floor
         return Prospect(*times, len(self.trials), untried, self.trial_cost)
 
-    @cached_property
-    def _hints(self) -> list[Schedule]:
+    def _find_hints(self) -> list[Schedule]:
         """What deserves a trial before any search: the baselines, and the leaders of near relatives."""
         families: dict[str, list[Trial]] = {"": list(self._outdated.values())}
         for trial in self.store.trials(task=self.workload.task.id, device=self.options.device):
             if trial.variant != self.workload.variant.id:
                 families.setdefault(trial.variant, []).append(trial)
-        best = ([schedule for schedule, *_ in leaders(self.space, trials)] for trials in families.values())
+        best = (
+            [schedule for schedule, *_ in leaders(self.space, trials, self.error_limit)] for trials in families.values()
+        )
         relatives = [schedule for schedule in chain(*zip_longest(*best)) if schedule][:_HINTS]
         baselines = self.baselines or [choose(self.workload, self.options, self.store).schedule]
         return list(dict.fromkeys([*baselines, *relatives, default_schedule(self.workload, self.options.exact)]))
+
+    def has_failed(self, schedule: Schedule) -> bool:
+        return schedule in self.trials and self.trials[schedule].status != "ok"
 
     def times(self) -> dict[Schedule, float]:
         """Of every schedule that needs no trial; infinite for those with no standing."""
@@ -109,6 +125,8 @@ class Campaign:
     def next_job(self, strategy: Strategy, count: int) -> Job | None:
         """A round with up to `count` new candidates, or None if the space is exhausted."""
         times = self.times()
+        if len(self.trials) > 2 * self._hinted_at:  # siblings move on too
+            self._hints, self._hinted_at = self._find_hints(), len(self.trials)
         candidates = [schedule for schedule in self._hints if schedule not in times][:count]
         if len(candidates) < count:
             strategy.learn(times)
@@ -119,9 +137,16 @@ class Campaign:
         known = {trial.code for trial in (*self.trials.values(), *self._outdated.values())}
         return Job(self.workload, candidates, self._rivals(), known - {""})
 
+    def rematch(self) -> Job | None:
+        """A round with no new candidates, if the fastest so far may only have been lucky."""
+        fastest = min(self.standings.values(), key=lambda standing: standing.seconds, default=None)
+        if fastest is None or fastest.rounds >= _ROUNDS_TO_LEAD or len(self.standings) < 2:
+            return None
+        return Job(self.workload, [], self._rivals())
+
     def _rivals(self) -> list[Schedule]:
         ranked = list(self.standings.items())[:8]
-        anchor = sorted(ranked[:2], key=lambda item: -item[1].rounds)[:1]  # ties this round to the earlier ones
+        anchor = sorted(ranked[:4], key=lambda item: -item[1].rounds)[:1]  # ties this round to the earlier ones
         unsettled = [
             schedule
             for schedule, standing in sorted(ranked, key=lambda item: item[1].seconds)
@@ -141,8 +166,12 @@ class Campaign:
             for outcome in outcomes:
                 if outcome.status == "duplicate":
                     self._note_duplicate(outcome)
+                elif outcome.status == "unmeasurable":
+                    if not self.is_exhausted:
+                        warnings.warn(f"{self.workload.task} is left as it is: {outcome.detail}.", stacklevel=1)
+                    self.is_exhausted = True
                 elif outcome.status != "abandoned":
-                    trial = self._trial(outcome, now, cost)
+                    trial = self._trial(outcome, outcome.status, now, cost)
                     if self.store.add_trial(trial):
                         new.append(trial)
                     if earlier := self.trials.get(outcome.schedule):
@@ -153,15 +182,14 @@ class Campaign:
         self.standings = self._ranked(list(self.trials))
         return new
 
-    def _trial(self, outcome: Outcome, now: float, cost: float) -> Trial:
-        assert outcome.status != "duplicate" and outcome.status != "abandoned"
+    def _trial(self, outcome: Outcome, status: Status, now: float, cost: float) -> Trial:
         timed = () if outcome.seconds is None else (Measurement(outcome.seconds, timing_of(self.workload), now),)
         return Trial(
             task=self.workload.task.id,
             variant=self.workload.variant.id,
             device=self.options.device,
             schedule=outcome.schedule.to_json(),
-            status=outcome.status,
+            status=status,
             code=outcome.code,
             generator=generator_digest(),
             at=now,

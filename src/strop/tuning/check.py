@@ -4,14 +4,14 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.build import BuiltKernel, generator_digest
 from strop.compiler.link import Plan
-from strop.compiler.plan import leaders
+from strop.compiler.plan import choose
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import StropError
 from strop.graph.task import Variant
@@ -19,8 +19,10 @@ from strop.ir.loops import Array
 from strop.measure import models
 from strop.measure.local import LocalDevice
 from strop.measure.process import CallFailed
-from strop.records import Store, StoredPlan, Trial
-from strop.schedules import Schedule, Space, default_schedule
+from strop.records import Store, StoredPlan
+from strop.schedules import Schedule, default_schedule
+from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.tuning.campaign import Campaign
 
 _CONTENDERS = 3
 _CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
@@ -43,7 +45,12 @@ class ModelCheck:
     ) -> None:
         self.model, self.feeds, self.options, self.device, self.store = model, feeds, options, device, store
         self.workloads = {workload.variant: workload for workload in model.workloads(options)}
-        self.trials: Mapping[Variant, Sequence[Trial]] = {}
+        self.campaigns: Mapping[Variant, Campaign] = {}
+        estimates = (
+            default_schedule(w, options.exact).estimate(w) * len(uses)
+            for w, uses in zip(self.workloads.values(), model.graph.variants().values())
+        )
+        self._patience = 300 + 500 * sum(estimates) / CYCLES_PER_SECOND
         self._built: dict[tuple[Variant, Schedule], BuiltKernel] = {}
         self._loaded: dict[str, tuple[Plan, list[Array]]] = {}
 
@@ -51,14 +58,13 @@ class ModelCheck:
     def _opened(self) -> Iterator[None]:
         worker, options = self.device.timekeeper, self.options
         try:
-            worker.call(math.inf, models.open_model, self.model.graph, self.feeds, options.target, options.threads)
+            worker.call(
+                self._patience, models.open_model, self.model.graph, self.feeds, options.target, options.threads
+            )
             yield
-            worker.call(math.inf, models.close_model)
+            worker.call(self._patience, models.close_model)
         except CallFailed as failure:
-            raise StropError(
-                f"{self.model.name} could not be run as a whole ({failure}). Its trials are kept; "
-                "if memory ran out, free some and tune again."
-            ) from None
+            raise StropError(f"{self.model.name} could not be run as a whole: {failure}.") from None
 
     def profile(self, plans: Sequence[Plan], seconds: float) -> Array:
         """The seconds that the running model spends, by plan, round and variant."""
@@ -69,13 +75,13 @@ class ModelCheck:
             times = self._by_variant(self._time(names, seconds))
         return times[[list(dict.fromkeys(names)).index(name) for name in names]]
 
-    def run(self, before: Plan, trials: Mapping[Variant, Sequence[Trial]], deadline: float) -> Checked:
-        """`trials` holds the current trials of the variants whose schedule may change."""
-        self.trials = trials
+    def run(self, before: Plan, campaigns: Mapping[Variant, Campaign], limit: float, deadline: float) -> Checked:
+        """Only the variants of `campaigns` may gain a new schedule, and none may have more error than `limit`."""
+        self.campaigns = campaigns
         with self._opened():
-            return self._run(before, deadline)
+            return self._run(before, limit, deadline)
 
-    def _run(self, before: Plan, deadline: float) -> Checked:
+    def _run(self, before: Plan, limit: float, deadline: float) -> Checked:
         started = time.monotonic()
         exact = {v: s if s.is_exact else self._contenders(v, s, 0)[0] for v, s in before.items()}
         name = self._load(exact, keep=())
@@ -86,7 +92,6 @@ class ModelCheck:
             return relative_error(self._loaded[name][1], reference)
 
         old = self._load(before, keep=[name] if exact == before else ())
-        limit = math.inf
         while True:
             contenders = {variant: self._contenders(variant, schedule, limit) for variant, schedule in before.items()}
             best = self._load({variant: ranked[0] for variant, ranked in contenders.items()}, keep=[old])
@@ -117,11 +122,16 @@ class ModelCheck:
         return Checked(before_s, after_s, error_of(best), limit < math.inf, kernels)
 
     def _contenders(self, variant: Variant, previous: Schedule, error_limit: float) -> list[Schedule]:
-        workload = self.workloads[variant]
-        space = Space(workload, self.options.exact)
-        allowed = [(s, seconds) for s, _, seconds in leaders(space, self.trials.get(variant, ()), error_limit)]
+        workload, standings = (
+            self.workloads[variant],
+            self.campaigns[variant].standings if variant in self.campaigns else {},
+        )
+        allowed = [(s, standing.seconds) for s, standing in standings.items() if s.is_within(workload, error_limit)]
         if not allowed:
-            return [previous if previous.is_within(workload, error_limit) else default_schedule(workload, True)]
+            is_allowed = previous.is_within(workload, error_limit)
+            return [
+                previous if is_allowed else choose(workload, replace(self.options, exact=True), self.store).schedule
+            ]
         return [schedule for schedule, seconds in allowed[:_CONTENDERS] if seconds <= _CLOSE * allowed[0][1]]
 
     def _load(self, plan: Plan, keep: Sequence[str]) -> str:
@@ -129,12 +139,14 @@ class ModelCheck:
         if same := [name for name in keep if self._loaded[name][0] == plan]:
             return same[0]
         name, built = f"plan{time.monotonic_ns()}", self.device.built(plan, self._built)
-        outputs = self.device.timekeeper.call(math.inf, models.load_plan, name, plan, built, keep)
+        outputs = self.device.timekeeper.call(self._patience, models.load_plan, name, plan, built, keep)
         self._loaded = {kept: self._loaded[kept] for kept in keep} | {name: (plan, outputs)}
         return name
 
     def _time(self, names: Sequence[str], seconds: float) -> Array:
-        return self.device.timekeeper.call(math.inf, models.time_plans, list(dict.fromkeys(names)), seconds)
+        return self.device.timekeeper.call(
+            seconds + self._patience, models.time_plans, list(dict.fromkeys(names)), seconds
+        )
 
     def _by_variant(self, times: Array) -> Array:
         """Sum the last axis, which is of kernels, for each variant."""

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from strop.compiler.survey import Failure
+from strop.targets import Device
 
 Stage: TypeAlias = Literal["reading", "searching", "checking"]
 Stop: TypeAlias = Literal["time", "trials", "converged", "exhausted", "early_stopping"]
@@ -47,7 +48,7 @@ class ModelResult(Struct, frozen=True):
 
 
 class TuneResult(Struct, frozen=True):
-    device: str
+    device: Device
     trials: int
     failed: dict[str, int]  # by status
     tasks: int  # that were selected

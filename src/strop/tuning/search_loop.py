@@ -3,8 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
-from strop.compiler.limits import Peaks
 from strop.measure.local import Job, LocalDevice
 from strop.schedules import Space
 from strop.search.outlook import ROUND, Outlook
@@ -14,6 +14,7 @@ from strop.tuning.results import Stop
 from strop.tuning.settings import Settings
 
 _LONG_ROUND = 2.0  # seconds; slow trials come in smaller rounds, so that budgets are kept
+_REMATCHES = 2
 _GRACE = 1.0  # seconds past the deadline, after which a round is abandoned
 
 
@@ -34,7 +35,9 @@ class SearchLoop:
     ) -> Stop:
         """`report` gets the task in hand, and the seconds of searching that are left."""
         self.campaigns = list(campaigns)
-        peaks = self.device.peaks(campaigns[0].workload.threads) if campaigns else Peaks(1, 1, 1, 1)
+        if not campaigns or time.monotonic() >= deadline:
+            return "time" if campaigns else "exhausted"
+        peaks = self.device.peaks(campaigns[0].workload.threads)
         prospects = {campaign: campaign.prospect(peaks) for campaign in campaigns}
         self.device.deadline, began = deadline + _GRACE, time.monotonic()
         while True:
@@ -46,36 +49,46 @@ class SearchLoop:
             if not active:
                 return "exhausted" if all(campaign.is_exhausted for campaign in campaigns) else "early_stopping"
             ranked = sorted(active, key=lambda campaign: -active[campaign].rate(ROUND))
-            rounds = self._first_rounds(ranked)
+            rounds = self._first_rounds(ranked, deadline - start)
             if not rounds and self.settings.is_open_ended and active[ranked[0]].rate(ROUND) < outlook.worthwhile_rate:
                 return "converged"
             if start >= deadline or not (rounds := rounds or self._later_rounds(ranked, deadline - start)):
                 return "time"
             jobs = self._jobs(rounds)
             self.spent["search"] += time.monotonic() - start
-            for (campaign, _), outcomes in zip(jobs, self.device.run([job for _, job in jobs])):
-                self.statuses.update(trial.status for trial in campaign.record(outcomes))
-                prospects[campaign] = campaign.prospect(peaks)
-                for activity, seconds in (item for outcome in outcomes for item in outcome.spent.items()):
-                    self.spent[activity] += seconds
+            self._play(jobs)
+            for _ in range(_REMATCHES):
+                if time.monotonic() < deadline:
+                    self._play([(campaign, job) for campaign, _ in jobs if (job := campaign.rematch())])
+            prospects |= {campaign: campaign.prospect(peaks) for campaign, _ in jobs}
             now = time.monotonic()
             left = outlook.worthwhile_seconds() if self.settings.is_open_ended else deadline - now
             if self.trials:
                 left = min(left, (self.settings.trials - self.trials) * (now - began) / self.trials)
             report(str(rounds[0][0].workload.task), max(left, 0))
 
+    def _play(self, jobs: Sequence[tuple[Campaign, Job]]) -> None:
+        for (campaign, _), outcomes in zip(jobs, self.device.run([job for _, job in jobs])):
+            self.statuses.update(trial.status for trial in campaign.record(outcomes))
+            for activity, seconds in (item for outcome in outcomes for item in outcome.spent.items()):
+                self.spent[activity] += seconds
+
     def _has_ended(self, campaign: Campaign) -> bool:
         patience = self.settings.early_stopping
         return campaign.is_exhausted or (patience is not None and campaign.trials_since_gain >= patience)
 
-    def _first_rounds(self, ranked: Sequence[Campaign]) -> list[tuple[Campaign, int]]:
+    def _first_rounds(self, ranked: Sequence[Campaign], seconds: float) -> list[tuple[Campaign, int]]:
         """Every task gets a trial before any gets many, and then every variant; the heaviest first."""
         untried = [campaign for campaign in ranked if not campaign.trials]
         if not untried:
             return []
         tried = {campaign.workload.task for campaign in self.campaigns if campaign.trials}
         firsts = {c.workload.task: c for c in reversed(untried) if c.workload.task not in tried}
-        return [(c, 1) for c in untried if not firsts or firsts.get(c.workload.task) is c][: 2 * ROUND]
+        due = [c for c in untried if not firsts or firsts.get(c.workload.task) is c]
+        due = [campaign for campaign in due if campaign.trial_cost <= seconds] or due[-1:]
+        costs = accumulate(campaign.trial_cost for campaign in due)
+        count = max(sum(cost <= _LONG_ROUND / 2 for cost in costs), len(self.device.workers))
+        return [(campaign, 1) for campaign in due[:count]]
 
     def _later_rounds(self, ranked: Sequence[Campaign], seconds: float) -> list[tuple[Campaign, int]]:
         """Two rounds at once, where trials are quick, leave the builders less time idle."""

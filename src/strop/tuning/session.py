@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.survey import Member, TaskSource, survey
-from strop.graph.catalog import Catalog
-from strop.graph.task import Task, Variant
+from strop.errors import DatabaseError, StropError
+from strop.graph.catalog import Catalog, Entry
+from strop.graph.task import Variant
 from strop.measure.local import LocalDevice
 from strop.records import Store
 from strop.runtime.model import checked_feeds
+from strop.schedules.space import UNCHECKED_ERROR
 from strop.search.tuners import strategy_maker
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import ModelCheck
@@ -56,10 +59,12 @@ class Session:
     def run(self, sources: Sequence[TaskSource]) -> TuneResult:
         self._report("reading", "", self.settings.seconds)
         found = survey(sources, self.options, self._take_in)
-        self._plan_campaigns(found.catalog)
+        selected = self._selected(found.catalog)
+        checks = self._affordable_checks({entry.variant for entry in selected})
+        for entry in selected:
+            self.campaigns[entry.variant] = self._campaign(entry, checks)
         read_seconds = time.monotonic() - self.start
 
-        checks = self._affordable_checks()
         stopped = self.loop.run(
             list(self.campaigns.values()),
             models=len({use.model for entry in found.catalog for use in entry.uses}),
@@ -68,6 +73,7 @@ class Session:
         )
 
         searched, results = time.monotonic(), []
+        self.device.release_memory()
         for subject in self.subjects:
             seconds = checks.pop(subject, None)
             if seconds is None or time.monotonic() > self.end:
@@ -79,7 +85,7 @@ class Session:
                 )
         tasks = {variant.task for variant in self.campaigns}
         return TuneResult(
-            device=str(self.options.device),
+            device=self.options.device,
             trials=self.loop.trials,
             failed={status: count for status, count in self.loop.statuses.items() if status != "ok"},
             tasks=len(tasks),
@@ -89,7 +95,7 @@ class Session:
             seconds=time.monotonic() - self.start,
             spent_s={"read": read_seconds, **self.loop.spent, "check": time.monotonic() - searched},
             stopped=stopped,
-            advice=_advice(self.loop.spent, self.loop.trials),
+            advice=_advice(self.loop.spent, self.loop.trials, stopped == "time"),
             models=tuple(results),
             unusable=dict(found.unusable),
             failures=tuple(found.failures),
@@ -103,23 +109,31 @@ class Session:
             self._only_model = model
         self._report("reading", member.name, self.end - time.monotonic())
 
-    def _plan_campaigns(self, catalog: Catalog) -> None:
+    def _selected(self, catalog: Catalog) -> list[Entry]:
         selection, times = self.settings.selection, [subject.times() for subject in self.subjects]
         if selection.needs_times and self._only_model:  # so that the choice agrees with `profile`
             before = self.subjects[0].before
             (rounds,) = self._check(self._only_model).profile([before], _PROFILE_SECONDS)
             times = [dict(zip(before, np.median(rounds, axis=0).tolist()))]
         missed = {v.task for s in self.subjects for v, choice in s.choices.items() if choice.is_miss}
+        return selection.entries(catalog, times, is_tuned=lambda task: task not in missed)
 
-        def is_tuned(task: Task) -> bool:
-            return task not in missed
+    def _campaign(self, entry: Entry, checked: Collection[Subject]) -> Campaign:
+        """It tries only schedules that some model will be allowed to use."""
+        users = [subject for subject in self.subjects if entry.variant in subject.before]
+        limit = max((self._error_limit(user) for user in users if user in checked), default=UNCHECKED_ERROR)
+        workload, baselines = (
+            self.options.workload(entry.variant, entry.model_bytes),
+            [u.before[entry.variant] for u in users],
+        )
+        return Campaign(workload, entry.weight, self.options, self.store, baselines, limit)
 
-        for entry in selection.entries(catalog, times, is_tuned):
-            workload = self.options.workload(entry.variant, entry.model_bytes)
-            baselines = [subject.before[entry.variant] for subject in self.subjects if entry.variant in subject.before]
-            self.campaigns[entry.variant] = Campaign(workload, entry.weight, self.options, self.store, baselines)
+    def _error_limit(self, subject: Subject) -> float:
+        """An earlier check may have seen real inputs, so only real inputs can lift its limit."""
+        is_limited = subject.stored and subject.stored.error_limit < 1 and self.settings.inputs is None
+        return subject.stored.error_limit if subject.stored and is_limited else math.inf
 
-    def _affordable_checks(self) -> dict[Subject, float]:
+    def _affordable_checks(self, selected: Collection[Variant]) -> dict[Subject, float]:
         """The seconds to set aside for each model that the budget lets be checked."""
         checks, allowance = {}, _CHECK_SHARE * min(self.settings.seconds, 2 * (self.end - time.monotonic()))
         share = _TIMING_SHARE * self.settings.seconds / len(self.subjects)
@@ -127,7 +141,7 @@ class Session:
             share = min(share, 0.01 * self.settings.trials / len(self.subjects))
         for subject in self.subjects:
             least, most = subject.check_seconds(share, in_memory=self._only_model is not None)
-            is_touched = any(variant in self.campaigns for variant in subject.before)
+            is_touched = self.settings.inputs is not None or any(variant in selected for variant in subject.before)
             if subject.member.model is not None and is_touched and least <= allowance:
                 checks[subject] = min(most, allowance)
                 allowance -= checks[subject]
@@ -140,9 +154,17 @@ class Session:
     def _checked(self, subject: Subject, deadline: float) -> ModelResult:
         member = subject.member
         assert member.model is not None and member.options
-        trials = {variant: list(campaign.trials.values()) for variant, campaign in self.campaigns.items()}
-        check = self._check(self._only_model or prepare(member.model, member.options))
-        return subject.checked_result(check.run(subject.before, trials, deadline), self.campaigns)
+        try:
+            check = self._check(self._only_model or prepare(member.model, member.options))
+            checked = check.run(
+                subject.sound_plan(self.campaigns), self.campaigns, self._error_limit(subject), deadline
+            )
+        except DatabaseError:
+            raise
+        except StropError as error:
+            warnings.warn(f"{member.name} was not checked, but its trials are kept: {error}", stacklevel=1)
+            return subject.summed_result(self.campaigns)
+        return subject.checked_result(checked, self.campaigns)
 
     def _report(self, stage: Stage, subject: str, remaining: float) -> None:
         timed = [campaign for campaign in self.campaigns.values() if campaign.standings]
@@ -160,7 +182,9 @@ class Session:
         )
 
 
-def _advice(spent: Mapping[str, float], trials: int) -> str:
+def _advice(spent: Mapping[str, float], trials: int, ran_out: bool) -> str:
+    if ran_out and not trials:
+        return "The time ran out before any trial ended. Give more, or save reading time with `strop tasks -o`."
     each = sum(spent.values()) / max(trials, 1)
     if not trials or each < _SLOW_TRIAL:
         return ""

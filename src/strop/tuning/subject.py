@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from strop.compiler.plan import choose, plan
+from strop.compiler.link import Plan
+from strop.compiler.plan import Choice, choose
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member
 from strop.graph.task import Variant
@@ -18,10 +19,22 @@ class Subject:
     def __init__(self, member: Member, model: Prepared | None, options: Options, store: Store) -> None:
         self.member, self.options, self.store = member, options, store
         self.workloads = {entry.variant: options.workload(entry.variant, entry.model_bytes) for entry in member.catalog}
-        self.choices = (
-            plan(model, options, store) if model else {v: choose(w, options, store) for v, w in self.workloads.items()}
-        )
+        self.stored = store.plan(model.key, options.exact, options.device) if model else None
+        self.choices = {variant: self.choice(variant) for variant in self.workloads}
         self.before = {variant: choice.schedule for variant, choice in self.choices.items()}
+
+    def choice(self, variant: Variant) -> Choice:
+        """What compiling would use now."""
+        return choose(self.workloads[variant], self.options, self.store, self.stored)
+
+    def sound_plan(self, campaigns: Mapping[Variant, Campaign]) -> Plan:
+        """The plan from before the run, but for schedules that have failed in it."""
+        return {
+            variant: self.choice(variant).schedule
+            if variant in campaigns and campaigns[variant].has_failed(old)
+            else old
+            for variant, old in self.before.items()
+        }
 
     def _all_uses(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
         seconds = measured or schedule.estimate(self.workloads[variant]) / CYCLES_PER_SECOND
@@ -49,7 +62,7 @@ class Subject:
         for variant, old in self.choices.items():
             new, standings = old, {}
             if variant in campaigns:
-                new, standings = choose(self.workloads[variant], self.options, self.store), campaigns[variant].standings
+                new, standings = self.choice(variant), campaigns[variant].standings
             times = (
                 self._all_uses(
                     variant, c.schedule, standings[c.schedule].seconds if c.schedule in standings else c.seconds
