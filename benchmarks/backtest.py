@@ -124,17 +124,19 @@ def test(runs: Sequence[Run], model: GainModel) -> None:
 
 def fit(runs: Sequence[Run]) -> GainModel:
     """Least squares for the expected gain, staying near today's constants where the runs do not tell."""
-    names = ["scale", "headroom_power", "patience", "decay"]
-    today = np.log([getattr(FITTED, name) for name in names])
+    names = ["scale", "headroom_power", "excess_share", "patience", "decay"]
+    today = np.array([getattr(FITTED, name) for name in names])
 
-    def model(logs: Sequence[float]) -> GainModel:
-        return dataclasses.replace(FITTED, **{name: round(float(np.exp(x)), 6) for name, x in zip(names, logs)})
+    def model(values: Sequence[float]) -> GainModel:
+        return dataclasses.replace(FITTED, **{name: float(f"{value:.3g}") for name, value in zip(names, values)})
 
-    def misfit(logs: Sequence[float]) -> list[float]:
-        errors = [interval.expected - outcome for _, interval, outcome in forecasts(runs, model(logs))]
-        return [*errors, *(0.005 * (logs - today))]
+    def misfit(values: Sequence[float]) -> list[float]:
+        errors = [interval.expected - outcome for _, interval, outcome in forecasts(runs, model(values))]
+        return [*errors, *(0.03 * np.log(values / today))]
 
-    best = model(least_squares(misfit, today, loss="soft_l1", f_scale=0.01, diff_step=0.01).x)
+    best = model(
+        least_squares(misfit, today, bounds=(1e-3, 1e3), loss="soft_l1", f_scale=0.01, diff_step=0.03, x_scale=today).x
+    )
     excess = [abs(i.expected - outcome) - best.spread * (1 - i.expected) for _, i, outcome in forecasts(runs, best)]
     return dataclasses.replace(best, noise=round(max(float(np.quantile(excess, 0.85)), 0.002), 4))
 

@@ -16,9 +16,10 @@ from spaces import Recording
 
 from strop.compiler.limits import floor
 from strop.schedules import Schedule, Space
+from strop.schedules.cost import CYCLES_PER_SECOND
 from strop.search.experience import Experience
 from strop.search.guided import GuidedSearch
-from strop.search.outlook import ROUND, Prospect
+from strop.search.outlook import ROUND, Prospect, compared
 from strop.search.strategy import RandomSearch, Strategy
 
 Table: TypeAlias = tuple[Space, dict[Schedule, float]]
@@ -26,7 +27,7 @@ Table: TypeAlias = tuple[Space, dict[Schedule, float]]
 RECORDED = Path(__file__).parent / "data" / "spaces.json"
 GOOD_ENOUGH = 1.03
 RANDOM_SEEDS = 201  # random search varies far more than the others, and costs nothing to replay
-BUDGETS = (3, 5, 10, 20)  # seconds of tuning
+BUDGETS = (2, 3, 5, 10, 20)  # seconds of tuning
 
 
 def rounds(strategy: Strategy, times: dict[Schedule, float]) -> Iterator[list[float]]:
@@ -73,6 +74,7 @@ def compare_schedulers(recording: Recording, seed: int) -> list[tuple[float, flo
     draw = random.Random(seed)
     uses = [draw.choice([1, 1, 2, 4, 8]) for _ in tables]
     floors = [floor(space, recording.peaks).seconds for space, _ in tables]
+    estimates = [space.estimate(space.promising[0]) / CYCLES_PER_SECOND for space, _ in tables]
     searches = [rounds(guided(table, seed), table[1]) for table in tables]
     histories = [next(search) for search in searches]
     tasks = range(len(tables))
@@ -82,20 +84,29 @@ def compare_schedulers(recording: Recording, seed: int) -> list[tuple[float, flo
             histories[task] += batch
         return uses[task] * min(histories[task][:trials])
 
-    def rate(task: int, made: int) -> float:
-        untried = max(len(tables[task][1]) - made, 0)
-        return Prospect(latency(task, made), uses[task] * floors[task], made, untried, costs[task]).rate(ROUND)
+    def prospect(task: int, made: int) -> Prospect:
+        seconds, untried = latency(task, made), max(len(tables[task][1]) - made, 0)
+        stalled = sum(latency(task, earlier) <= 1.01 * seconds for earlier in range(1, made))
+        return Prospect(
+            seconds, uses[task] * floors[task], uses[task] * estimates[task], made, untried, costs[task], stalled
+        )
 
-    def excess(budget: float, priority: Callable[[int, int], float]) -> float:
+    def rates(made: Sequence[int]) -> list[float]:
+        return [one.priority(ROUND) for one in compared(list(map(prospect, tasks, made)))]
+
+    def shortfalls(made: Sequence[int]) -> list[float]:
+        return [-n * cost for n, cost in zip(made, costs)]
+
+    def excess(budget: float, priorities: Callable[[Sequence[int]], list[float]]) -> float:
         made = [1 for _ in tasks]
         while True:
-            task = max(tasks, key=lambda task: priority(task, made[task]))
+            task = max(tasks, key=priorities(made).__getitem__)
             if sum(n * cost for n, cost in zip(made, costs)) + ROUND * costs[task] > budget:
                 best = sum(n * min(times.values()) for n, (_, times) in zip(uses, tables))
                 return sum(map(latency, tasks, made)) / best - 1
             made[task] += ROUND
 
-    return [(excess(budget, rate), excess(budget, lambda task, made: -made * costs[task])) for budget in BUDGETS]
+    return [(excess(budget, rates), excess(budget, shortfalls)) for budget in BUDGETS]
 
 
 def main() -> None:

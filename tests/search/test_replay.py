@@ -9,7 +9,7 @@ import pytest
 
 from strop.search.experience import Experience
 from strop.search.guided import GuidedSearch
-from strop.search.outlook import FITTED, Outlook, Prospect
+from strop.search.outlook import FITTED, Outlook, Prospect, compared
 from strop.search.strategy import GridSearch, RandomSearch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -71,11 +71,13 @@ def test_the_forecast_holds_on_runs_that_it_was_not_fitted_to(scripts):
 
 
 def test_the_outlook_prefers_heavy_cheap_and_fresh_work_and_respects_the_floor():
-    base = {"seconds": 2e-3, "floor": 1e-3, "trials": 5, "untried": 1000, "trial_cost": 0.05}
+    base = {"seconds": 2e-3, "floor": 1e-3, "estimate": 2e-3, "trials": 5, "untried": 1000, "trial_cost": 0.05}
     rate = Prospect(**base).rate(4)
     for change in ({"seconds": 1e-3, "floor": 0.5e-3}, {"floor": 1.9e-3}, {"trials": 50}, {"trial_cost": 0.5}):
         assert 0 < Prospect(**base | change).rate(4) < rate
     assert Prospect(**base | {"untried": 0}).rate(4) == 0
+    usual, _, surprising = compared([Prospect(**base), Prospect(**base), Prospect(**base | {"estimate": 1e-3})])
+    assert usual.rate(4) == rate < surprising.rate(4)
 
     outlook = Outlook([Prospect(**base)], latency=3e-3)
     expected = [outlook.after(seconds).expected for seconds in (0.1, 1, 10, 1e9)]

@@ -37,9 +37,9 @@ def tune(
     early_stopping: Annotated[
         int | None, Option("--early-stopping", metavar="N", help="Leave a variant after N trials with no gain.")
     ] = None,
-    number: Annotated[int, Option("--number", help="The least calls in a timing sample.")] = 2,
+    number: Annotated[int, Option("--number", help="The least calls in a timing sample.")] = 1,
     repeat: Annotated[int, Option("--repeat", help="Samples of each candidate.")] = 3,
-    min_repeat_ms: Annotated[float, Option("--min-repeat-ms", help="The least length of a sample.")] = 1.5,
+    min_repeat_ms: Annotated[float, Option("--min-repeat-ms", help="The least length of a sample.")] = 1.0,
     timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="When a candidate counts as hung.")] = "10s",
     inputs: o.Inputs = None,
     shapes: o.ShapeTexts = None,

@@ -25,9 +25,9 @@ _LARGEST_RING = 256 << 20
 class Timer:
     """How long to time. A sample is the median of its calls, and a measurement the median of its samples."""
 
-    number: int = 2  # calls in a sample, at least
+    number: int = 1  # calls in a sample, at least
     repeat: int = 3  # samples, taken in turns with the other candidates
-    min_repeat_ms: float = 1.5  # a sample lasts at least this long
+    min_repeat_ms: float = 1.0  # a sample lasts at least this long
     timeout: float = 10  # seconds that a candidate may take, beyond what its size explains
 
     def __post_init__(self) -> None:

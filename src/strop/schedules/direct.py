@@ -167,6 +167,9 @@ class _Patch:
             stride, steps = loops[-1][1] if steps == 1 else stride, steps * count
             loops.pop()
         starts = [self._start(pixel) for pixel in pixels]
+        if abs(self.conv.axes[-1].stride * self.x.strides[-1]) < min(steps, 2 * unroll) * abs(stride):
+            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
+            starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
         for index in k.grid([extent for extent, _ in loops], "tap"):
             offset = sum(at * step for at, (_, step) in zip(index, loops))
             rows = [start + offset for start in starts]

@@ -19,7 +19,7 @@ _MOST_ROWS_A_SERIES = 300
 _LEAST_ROWS = 6
 _GROWTH = 1.2  # of the rows, after which the model is trained again
 _SHARPNESS = 12  # the ranking's log-odds for each factor of e in time
-_ROUNDS = 40
+_ROUNDS = 80
 _PARAMETERS = {
     "objective": "rank:pairwise",
     "lambdarank_pair_method": "mean",

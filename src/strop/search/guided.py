@@ -17,7 +17,7 @@ from strop.search.strategy import Strategy
 
 _PROMISING, _DRAWN, _LEADERS = 120, 60, 3  # how the pool of candidates is made up
 _MOST_EVIDENCE = 100  # trials that correct the ranking
-_MODEL_ERROR, _TIMING_ERROR = 0.08, 0.025  # standard deviations, as shares of a time
+_MODEL_ERROR, _TIMING_ERROR = 0.06, 0.025  # standard deviations, as shares of a time
 _DOUBT, _TRUSTED_SPREAD = 0.4, 0.5
 _CURIOSITY = 1.5  # standard deviations of credit
 _DESCENT_AFTER = 24  # trials; from then on, every other candidate is one step from the leader

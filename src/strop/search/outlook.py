@@ -1,29 +1,34 @@
 """What more trials should gain. It steers the task scheduler, ends unbudgeted runs, and is the forecast.
 
 A variant's search is expected to have a share of its time still to gain. That share grows with the
-distance from its floor, and shrinks as a power of the trials made. `benchmarks/backtest.py` fits
-the constants to real runs, and tests them on others.
+distance from its floor, and more so where its analytic estimate is further off than those of the
+other variants: the estimate has then missed something that another schedule may avoid. The share shrinks
+as a power of the trials made. `benchmarks/backtest.py` fits the constants to real runs.
 """
 
 import heapq
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 
 @dataclass(frozen=True)
 class GainModel:
-    scale: float = 0.08  # still to gain after one trial, at e times the floor
-    headroom_power: float = 1.0
-    patience: float = 4  # trials
-    decay: float = 0.6
-    spread: float = 0.45  # of the 80% interval, as a share of the expected gain...
-    noise: float = 0.006  # ...plus this share of the latency
+    scale: float = 0.015  # still to gain after one trial, at e times the floor
+    headroom_power: float = 1.3
+    excess_share: float = 0.7  # of a variant's excess that is still to gain then
+    patience: float = 3.5  # trials
+    decay: float = 0.85
+    spread: float = 0.6  # of the 80% interval, as a share of the expected gain...
+    noise: float = 0.002  # ...plus this share of the latency
 
 
 FITTED = GainModel()
 ROUND = 4  # candidates that are timed together with the leader
+_LOOK_AHEAD = 16  # rounds, over which it is judged whether to go on
 _WORTHWHILE = 0.005 / 60  # of a model's latency, gained in a second of tuning
 
 
@@ -33,9 +38,12 @@ class Prospect:
 
     seconds: float
     floor: float
+    estimate: float
     trials: int
     untried: int
     trial_cost: float
+    stalled: int = 0  # trials since the last gain
+    excess: float = 0  # see `compared`
 
     def timed_in_model(self, seconds: float) -> "Prospect":
         return replace(self, seconds=seconds, floor=min(self.floor, seconds))
@@ -49,15 +57,30 @@ class Prospect:
             return float((1 + max(made - 1, 0) / model.patience) ** -model.decay)
 
         found = unfound(self.trials) - unfound(self.trials + trials)
-        gain = min(model.scale * headroom**model.headroom_power * found, headroom)
-        return replace(
-            self, seconds=self.seconds * math.exp(-gain), trials=self.trials + trials, untried=self.untried - trials
-        )
+        gain = min((model.scale * headroom**model.headroom_power + model.excess_share * self.excess) * found, headroom)
+        counts = {"trials": self.trials + trials, "untried": self.untried - trials, "stalled": self.stalled + trials}
+        return replace(self, seconds=self.seconds * math.exp(-gain), **counts)
 
     def rate(self, trials: int, model: GainModel = FITTED) -> float:
         """Seconds of latency saved by a second of tuning, over the next trials."""
         later = self.after(trials, model)
         return (self.seconds - later.seconds) / (max(later.trials - self.trials, 1) * self.trial_cost)
+
+    def priority(self, trials: int, model: GainModel = FITTED) -> float:
+        """The rate is an average over searches. One that has stalled is likelier to have found its best."""
+        return self.rate(trials, model) / (1 + self.stalled / ROUND) ** 2
+
+
+def compared(prospects: Sequence[Prospect]) -> list[Prospect]:
+    """Set each one's excess: how far its time is from its estimate, beyond the median one's, as a logarithm.
+
+    Being faster than estimated counts half: the estimate is wrong there too, but less is likely to be lost.
+    """
+    ratios = [math.log(prospect.seconds / prospect.estimate) for prospect in prospects]
+    usual = statistics.median(ratios or [0])
+    return [
+        replace(prospect, excess=max(ratio - usual, (usual - ratio) / 2)) for prospect, ratio in zip(prospects, ratios)
+    ]
 
 
 class Interval(NamedTuple):
@@ -67,20 +90,20 @@ class Interval(NamedTuple):
 
 
 class Outlook:
-    """Plays the task scheduler forward: each step goes to the variant with the highest rate."""
+    """Plays the task scheduler forward: each step goes to the variant with the highest priority."""
 
     def __init__(
         self, prospects: Sequence[Prospect], latency: float, models: int = 1, model: GainModel = FITTED
     ) -> None:
         """`latency` is the sum over all the models, and includes kernels that cannot be tuned."""
-        self.prospects, self.latency, self.model = prospects, latency, model
+        self.prospects, self.latency, self.model = compared(prospects), latency, model
         self.worthwhile_rate = _WORTHWHILE * latency / max(models, 1)
 
     def _steps(self) -> Iterator[tuple[float, float]]:
         """The tuning seconds that each step takes, and the latency that it saves."""
 
         def entry(number: int, prospect: Prospect) -> tuple[float, int, Prospect]:
-            return -prospect.rate(_stride(prospect), self.model), number, prospect
+            return -prospect.priority(_stride(prospect), self.model), number, prospect
 
         queue = sorted(entry(*pair) for pair in enumerate(self.prospects) if pair[1].untried)
         while queue:
@@ -103,8 +126,9 @@ class Outlook:
 
     def worthwhile_seconds(self) -> float:
         """How long a minute of tuning will go on saving half a percent of a model's latency."""
-        seconds = 0.0
-        for cost, saved in self._steps():
+        seconds, steps = 0.0, self._steps()
+        while ahead := list(islice(steps, _LOOK_AHEAD)):
+            cost, saved = map(sum, zip(*ahead))
             if saved / cost < self.worthwhile_rate:
                 break
             seconds += cost

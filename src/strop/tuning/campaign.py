@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain, zip_longest
 
 from msgspec.structs import replace
@@ -88,17 +89,19 @@ class Campaign:
         costs = [trial.cost_s for trial in list(self.trials.values())[1:][-16:]]
         return (statistics.mean(costs) if costs else _UNKNOWN_TRIAL_COST + 20 * self._expected_seconds) + _SEARCH_COST
 
+    @cached_property
+    def _estimate(self) -> float:
+        return self.space.estimate(default_schedule(self.workload, self.options.exact)) / CYCLES_PER_SECOND
+
     @property
     def _expected_seconds(self) -> float:
-        return (
-            self.seconds or self.space.estimate(default_schedule(self.workload, self.options.exact)) / CYCLES_PER_SECOND
-        )
+        return self.seconds or self._estimate
 
     def prospect(self, peaks: Peaks) -> Prospect:
         self._floor = self._floor or floor(self.space, peaks).seconds
         untried = 0 if self.is_exhausted else max(len(self.space) - len(self.trials) - len(self._twins), 0)
-        times = self.uses * self._expected_seconds, self.uses * self._floor
-        return Prospect(*times, len(self.trials), untried, self.trial_cost)
+        times = self.uses * self._expected_seconds, self.uses * self._floor, self.uses * self._estimate
+        return Prospect(*times, len(self.trials), untried, self.trial_cost, self.trials_since_gain)
 
     def _find_hints(self) -> list[Schedule]:
         """What deserves a trial before any search: the baselines, and the leaders of near relatives."""

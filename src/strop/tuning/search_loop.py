@@ -1,8 +1,10 @@
 """The task scheduler: run rounds of trials, each where a second of tuning should save the most latency."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from strop.measure.local import Job, LocalDevice
@@ -42,15 +44,17 @@ class SearchLoop:
         self.device.deadline, began = deadline + _GRACE, time.monotonic()
         while True:
             start = time.monotonic()
-            active = {campaign: p for campaign, p in prospects.items() if not self._has_ended(campaign)}
-            outlook = Outlook(list(active.values()), sum(p.seconds for p in prospects.values()), models)
+            standing = {c: replace(p, untried=0) if self._has_ended(c) else p for c, p in prospects.items()}
+            outlook = Outlook(list(standing.values()), sum(p.seconds for p in prospects.values()), models)
+            active = {c: p for c, p in zip(prospects, outlook.prospects) if not self._has_ended(c)}
             if self.trials >= self.settings.trials:
                 return "trials"
             if not active:
                 return "exhausted" if all(campaign.is_exhausted for campaign in campaigns) else "early_stopping"
-            ranked = sorted(active, key=lambda campaign: -active[campaign].rate(ROUND))
+            worthwhile = outlook.worthwhile_seconds() if self.settings.is_open_ended else math.inf
+            ranked = sorted(active, key=lambda campaign: -active[campaign].priority(ROUND))
             rounds = self._first_rounds(ranked, deadline - start)
-            if not rounds and self.settings.is_open_ended and active[ranked[0]].rate(ROUND) < outlook.worthwhile_rate:
+            if not rounds and not worthwhile:
                 return "converged"
             if start >= deadline or not (rounds := rounds or self._later_rounds(ranked, deadline - start)):
                 return "time"
@@ -62,7 +66,7 @@ class SearchLoop:
                     self._play([(campaign, job) for campaign, _ in jobs if (job := campaign.rematch())])
             prospects |= {campaign: campaign.prospect(peaks) for campaign, _ in jobs}
             now = time.monotonic()
-            left = outlook.worthwhile_seconds() if self.settings.is_open_ended else deadline - now
+            left = min(worthwhile, deadline - now)
             if self.trials:
                 left = min(left, (self.settings.trials - self.trials) * (now - began) / self.trials)
             report(str(rounds[0][0].workload.task), max(left, 0))
