@@ -42,7 +42,7 @@ def replacing(path: PathLike, database: bool = False) -> Iterator[BinaryIO]:
     final = Path(name if is_stream else os.path.realpath(name))
     draft = final if is_stream else final.with_name(f".strop-{os.urandom(6).hex()}.part")
     try:
-        with draft.open("ab") as file:
+        with draft.open("ab" if is_stream else "wb") as file:
             yield file
         if not is_stream:
             with suppress(FileNotFoundError):

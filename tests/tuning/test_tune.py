@@ -171,7 +171,7 @@ def test_many_models_share_trials_and_a_bad_one_is_left_out(db, tmp_path):
         ({"top": 0}, "1 or more"),
         ({"ops": "convv"}, "Did you mean 'conv'"),
         ({"target": "metal"}, "no target 'metal'"),
-        ({"inputs": {"y": np.zeros(1)}}, "input 'x' is missing"),
+        ({"inputs": {"y": np.zeros(1)}}, "'y', which is not an input"),
     ],
 )
 def test_bad_options(db, options, message):

@@ -1,5 +1,6 @@
 """Arrays in and out, as NumPy files."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -30,7 +31,9 @@ def read_arrays(path: Path | None) -> dict[str, Array] | None:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Not `numpy.savez`, which would take an output named `file` for its own argument."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+    with replacing(path) as file:
+        file.write(buffer.getbuffer())

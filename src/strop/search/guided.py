@@ -6,7 +6,7 @@ tried next is what looks fastest once credit is given for being unlike anything 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, tee, zip_longest
+from itertools import chain, islice, tee, zip_longest
 
 import numpy as np
 
@@ -20,6 +20,7 @@ _MOST_EVIDENCE = 100  # trials that correct the ranking
 _MODEL_ERROR, _TIMING_ERROR = 0.06, 0.025  # standard deviations, as shares of a time
 _DOUBT, _TRUSTED_SPREAD = 0.4, 0.5
 _CURIOSITY = 1.5  # standard deviations of credit
+_FIRST_ROUND = 4  # trials; it begins with the best schedule of the most similar task
 _DESCENT_AFTER = 24  # trials; from then on, every other candidate is one step from the leader
 
 
@@ -42,6 +43,8 @@ class GuidedSearch(Strategy):
             ranked, again = tee(ranked)
             descent = (schedule for schedule in again if schedule in steps[0])
             ranked = filter(None, chain.from_iterable(zip_longest(descent, ranked)))
+        if 0 < len(self.seconds) <= _FIRST_ROUND:
+            yield from islice((s for s in self.experience.suggestions(space) if s not in self.seconds), 1)
         yield from ranked
         yield from space
 
