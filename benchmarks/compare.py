@@ -64,6 +64,7 @@ def measure(source: str, threads: int, options: argparse.Namespace, folder: Path
         onnx_file = folder / "model.onnx"
         onnx.save(load_proto(source), onnx_file)
     shapes = open_shapes(onnx_file, dict(options.shapes))
+    database.touch()
     builds: dict[str, Path] = {}
     compile_s: dict[str, float] = {}
 

@@ -1,5 +1,6 @@
 """Object code for every target, whether or not this machine can run it."""
 
+import re
 import struct
 from dataclasses import replace
 from random import Random
@@ -10,10 +11,16 @@ from codegen.harness import plain_variant
 from draws import draws
 from schedules import cases
 
+from strop.codegen.machine import assembly
 from strop.codegen.pool import pool_object
+from strop.codegen.render import render
 from strop.compiler.build import build, code_digest
+from strop.graph.standard import make_task, standard_variant
+from strop.ir.tensor import TensorType
 from strop.ops import Elementwise
 from strop.schedules.generic import Generic
+from strop.schedules.register_tile import RegisterTile
+from strop.schedules.winograd import Winograd
 from strop.targets import TARGETS
 
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
@@ -63,3 +70,14 @@ def test_objects_for_macos_are_mach_o(target):
     target = replace(target, system="darwin")
     variant = plain_variant(Elementwise("tanh"), np.zeros(100, "float32"))
     assert pool_object(target)[:4] == build(variant, Generic(), target).code[:4] == b"\xcf\xfa\xed\xfe"
+
+
+@pytest.mark.parametrize("tile", [(5, 2), (6, 2), (4, 3)])
+def test_deeper_but_colder_loops_do_not_take_the_product_loops_registers(tile):
+    """A strided Winograd kernel's transforms are nested deeper than its products."""
+    task = make_task("conv", [TensorType((1, 128, 56, 56)), TensorType((128, 128, 3, 3))], {"strides": 2, "pads": 1})
+    target = TARGETS["avx2"]
+    kernel = Winograd((4, 4), RegisterTile(*tile), 72, False, True).lower(standard_variant(task), target)
+    blocks = re.split(r"\n\.LBB|\tj\w+\t", assembly(render(kernel, target).text, target))
+    products = [block for block in blocks if "prefetch" in block]
+    assert products and not any(re.search(r"ymm.*%rsp|%rsp.*ymm", block) for block in products)

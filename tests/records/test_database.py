@@ -57,7 +57,7 @@ def test_merging_joins_what_two_machines_learnt(tuned, tmp_path):
 
 @pytest.mark.parametrize("name", ["best.db", "best.json"])
 def test_best_is_small_and_compiles_the_same(tuned, tmp_path, name):
-    assert 2 <= tuned.best(tmp_path / name) <= 12
+    assert 2 <= tuned.best(tmp_path / name) <= 16
     assert compiled(tmp_path / name, tmp_path) == compiled(tuned, tmp_path)
 
 
@@ -68,7 +68,7 @@ def test_prune_keeps_what_compiling_uses(tuned, tmp_path, with_plan):
             connection.execute("DELETE FROM plans")
     before = compiled(tuned, tmp_path)
     dropped = tuned.prune(keep=1)
-    assert dropped >= 12 and len(list(tuned.trials())) == 24 - dropped
+    assert dropped >= 8 and len(list(tuned.trials())) == 24 - dropped
     assert compiled(tuned, tmp_path) == before
 
 

@@ -10,6 +10,7 @@ from strop.ir.loops import Assign, If, Let, Loop, LoopKernel, Prefetch, Stage, S
 from strop.targets import Target
 
 _PLACEHOLDER = "@stage."
+_USUAL_TURNS, _MOST_WEIGHT = 4, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _StageWriter:
         self.expressions = ExpressionWriter(self.body, tables)
 
     def function(self, stage: Stage, name: str) -> str:
-        self._repeat(stage.item, "%first", "%end", stage.body, may_be_empty=False)
+        self._repeat(stage.item, "%first", "%end", stage.body, turns=(1, stage.items))
         head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end) #0 {{"
         lines = [f"; {stage.items} items", head, *self.body.entry, "  br label %body", "body:", *self.body.lines]
         return "\n".join([*lines, "  ret void", "}"])
@@ -78,7 +79,7 @@ class _StageWriter:
                     body.do(body.intrinsic("prefetch.p0", "void", address, read, into_l2, data))
                 case Loop(var, start, stop, inner):
                     limits = expressions.value(start), expressions.value(stop)
-                    self._repeat(var, *limits, inner, may_be_empty=bounds(stop - start)[0] < 1)
+                    self._repeat(var, *limits, inner, turns=bounds(stop - start))
                 case If(condition, inner):
                     then, after = body.fresh("then"), body.fresh("after")
                     body.do(f"br i1 {expressions.value(condition)}, label %{then}, label %{after}")
@@ -88,10 +89,11 @@ class _StageWriter:
                     body.do(f"br label %{after}")
                     body.label(after)
 
-    def _repeat(self, var: Var, start: str, stop: str, inner: list[Statement], may_be_empty: bool) -> None:
+    def _repeat(self, var: Var, start: str, stop: str, inner: list[Statement], turns: tuple[int, int]) -> None:
+        """`turns` bounds the number of iterations."""
         body = self.body
         loop, counter, before = body.fresh("loop"), body.fresh("%i"), body.block
-        if may_be_empty:
+        if turns[0] < 1:
             body.do(f"br i1 {body.pure(f'icmp slt i64 {start}, {stop}')}, label %{loop}, label %{loop}.done")
         else:
             body.do(f"br label %{loop}")
@@ -103,7 +105,10 @@ class _StageWriter:
             self._block(inner)
         body.do(f"{counter}.next = add nsw {type_of(INDEX)} {counter}, 1")
         more = body.effect(f"icmp ne i64 {counter}.next, {stop}")
-        body.do(f"br i1 {more}, label %{loop}, label %{loop}.done")
+        # Left to guess, LLVM takes the deepest loop for the hottest, and may give it the registers of the real one.
+        usual = min(turns[1], _MOST_WEIGHT if turns[0] == turns[1] else _USUAL_TURNS)
+        weights = f'!{{!"branch_weights", i32 {max(usual - 1, 1)}, i32 1}}'
+        body.do(f"br i1 {more}, label %{loop}, label %{loop}.done, !prof {weights}")
         body.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{body.block}]"
         body.label(f"{loop}.done")
 

@@ -119,7 +119,9 @@ def forecast_sources(
         trials=sum(prospect.trials for prospect in prospects.values()),
         current_s=current,
         floor_s=lowest,
-        budgets=tuple(Budget(budget, *outlook.after(budget * _SEARCH_SHARE)) for budget in budgets),
+        budgets=tuple(
+            Budget(budget, *(max(s, lowest) for s in outlook.after(budget * _SEARCH_SHARE))) for budget in budgets
+        ),
         recommended_s=recommended,
         advice=advice,
         stalled=tuple(stalled),

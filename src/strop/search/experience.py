@@ -1,8 +1,12 @@
 """What has been timed so far, on any task and device, and a ranking model trained on it."""
 
 import math
+import sys
+import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -94,9 +98,9 @@ class Experience:
         return np.array([[row.get(name, math.nan) for name in self._columns] for row in rows], np.float32)
 
     def _train(self) -> None:
-        import xgboost  # slow to import, and short runs never need it
-
         self._trained_at = self._observed
+        if not (xgboost := _xgboost()):
+            return
         rows, margins, labels, groups = list[dict[str, float]](), list[float](), list[float](), []
         usable = [series for series in self._series.values() if len(series.seconds) > 1]
         for series in usable:
@@ -111,6 +115,18 @@ class Experience:
             self._columns = {name: at for at, name in enumerate(sorted({name for row in rows for name in row}))}
             data = xgboost.DMatrix(self._matrix(rows), labels, base_margin=margins, group=groups, nthread=1)
             self._booster = xgboost.train(_PARAMETERS | {"seed": self.seed % 2**31, "base_score": 0}, data, _ROUNDS)
+
+
+@cache
+def _xgboost() -> Any:
+    """It is slow to import, and short runs never need it."""
+    try:
+        return import_module("xgboost")
+    except (ImportError, ValueError) as error:  # the latter if its library does not load
+        remedy = "Run `brew install libomp`" if sys.platform == "darwin" else "Install xgboost-cpu again"
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(f"XGBoost cannot be used ({cause}), so estimates guide the search. {remedy}.", stacklevel=1)
+        return None
 
 
 def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:

@@ -18,7 +18,8 @@ from strop.search.strategy import Strategy
 _PROMISING, _DRAWN, _LEADERS = 120, 60, 3  # how the pool of candidates is made up
 _MOST_EVIDENCE = 100  # trials that correct the ranking
 _MODEL_ERROR, _TIMING_ERROR = 0.06, 0.025  # standard deviations, as shares of a time
-_DOUBT, _TRUSTED_SPREAD = 0.4, 0.5
+_DOUBT = 0.4  # standard deviation of the share of a predicted difference that is real...
+_DOUBTED_SPREAD = 0.5  # ...up to this logarithm; what is predicted to be slower still is believed to be
 _CURIOSITY = 1.5  # standard deviations of credit
 _FIRST_ROUND = 4  # trials; it begins with the best schedule of the most similar task
 _DESCENT_AFTER = 24  # trials; from then on, every other candidate is one step from the leader
@@ -55,7 +56,7 @@ class GuidedSearch(Strategy):
         everything, count = [*tried, *pool], len(tried)
         mean = self.experience.predict(self.space.workload, everything)
         # The ranking's constant is unknown, and so, in part, is how much of its spread is real.
-        spread = np.minimum(mean - mean.min(), _TRUSTED_SPREAD)
+        spread = np.minimum(mean - mean.min(), _DOUBTED_SPREAD)
         covariance = _MODEL_ERROR**2 * self._likeness(everything) + 1 + _DOUBT**2 * np.outer(spread, spread)
         if tried:
             noisy = covariance[:count, :count] + _TIMING_ERROR**2 * np.eye(count)

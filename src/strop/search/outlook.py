@@ -1,8 +1,8 @@
 """What more trials should gain. It steers the task scheduler, ends unbudgeted runs, and is the forecast.
 
 A variant's search is expected to have a share of its time still to gain. That share grows with the
-distance from its floor, and more so where its analytic estimate is further off than those of the
-other variants: the estimate has then missed something that another schedule may avoid. The share shrinks
+distance from its floor, and more so where it is further above its analytic estimate than the
+other variants are: the estimate has then missed something that another schedule may avoid. The share shrinks
 as a power of the trials made. `benchmarks/backtest.py` fits the constants to real runs.
 """
 
@@ -57,7 +57,9 @@ class Prospect:
             return float((1 + max(made - 1, 0) / model.patience) ** -model.decay)
 
         found = unfound(self.trials) - unfound(self.trials + trials)
-        gain = min((model.scale * headroom**model.headroom_power + model.excess_share * self.excess) * found, headroom)
+        gain = min(
+            (model.scale * headroom**model.headroom_power + model.excess_share * max(self.excess, 0)) * found, headroom
+        )
         counts = {"trials": self.trials + trials, "untried": self.untried - trials, "stalled": self.stalled + trials}
         return replace(self, seconds=self.seconds * math.exp(-gain), **counts)
 
@@ -67,20 +69,20 @@ class Prospect:
         return (self.seconds - later.seconds) / (max(later.trials - self.trials, 1) * self.trial_cost)
 
     def priority(self, trials: int, model: GainModel = FITTED) -> float:
-        """The rate is an average over searches. One that has stalled is likelier to have found its best."""
-        return self.rate(trials, model) / (1 + self.stalled / ROUND) ** 2
+        """The rate, adjusted for exploring.
+
+        A search that has stalled is likelier than most to have found its best. One that is faster than
+        estimated promises no gain, but its estimate is a poor guide, so it needs more trials.
+        """
+        doubtful = replace(self, excess=max(self.excess, -self.excess / 2))
+        return doubtful.rate(trials, model) / (1 + self.stalled / ROUND) ** 2
 
 
 def compared(prospects: Sequence[Prospect]) -> list[Prospect]:
-    """Set each one's excess: how far its time is from its estimate, beyond the median one's, as a logarithm.
-
-    Being faster than estimated counts half: the estimate is wrong there too, but less is likely to be lost.
-    """
+    """Set each one's excess: how much further above its estimate it is than the median one, as a logarithm."""
     ratios = [math.log(prospect.seconds / prospect.estimate) for prospect in prospects]
     usual = statistics.median(ratios or [0])
-    return [
-        replace(prospect, excess=max(ratio - usual, (usual - ratio) / 2)) for prospect, ratio in zip(prospects, ratios)
-    ]
+    return [replace(prospect, excess=ratio - usual) for prospect, ratio in zip(prospects, ratios)]
 
 
 class Interval(NamedTuple):

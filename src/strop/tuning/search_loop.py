@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+from strop.compiler.limits import Peaks
 from strop.measure.local import Job, LocalDevice
 from strop.schedules import Space
 from strop.search.outlook import ROUND, Outlook
@@ -33,13 +34,17 @@ class SearchLoop:
         return self.statuses.total()
 
     def run(
-        self, campaigns: Sequence[Campaign], models: int, deadline: float, report: Callable[[str, float], None]
+        self,
+        campaigns: Sequence[Campaign],
+        peaks: Peaks,
+        models: int,
+        deadline: float,
+        report: Callable[[str, float], None],
     ) -> Stop:
         """`report` gets the task in hand, and the seconds of searching that are left."""
         self.campaigns = list(campaigns)
         if not campaigns or time.monotonic() >= deadline:
             return "time" if campaigns else "exhausted"
-        peaks = self.device.peaks(campaigns[0].workload.threads)
         prospects = {campaign: campaign.prospect(peaks) for campaign in campaigns}
         self.device.deadline, began = deadline + _GRACE, time.monotonic()
         while True:

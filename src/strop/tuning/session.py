@@ -63,10 +63,12 @@ class Session:
         checks = self._affordable_checks({entry.variant for entry in selected})
         for entry in selected:
             self.campaigns[entry.variant] = self._campaign(entry, checks)
+        peaks = self.device.peaks(self.options.threads)
         read_seconds = time.monotonic() - self.start
 
         stopped = self.loop.run(
             list(self.campaigns.values()),
+            peaks,
             models=len({use.model for entry in found.catalog for use in entry.uses}),
             deadline=self.end - sum(checks.values()),
             report=lambda task, left: self._report("searching", task, left + sum(checks.values())),
@@ -80,18 +82,16 @@ class Session:
                 results.append(subject.summed_result(self.campaigns))
             else:
                 self._report("checking", subject.member.name, seconds + sum(checks.values()))
-                results.append(
-                    self._checked(subject, min(time.monotonic() + 1.5 * seconds, self.end - sum(checks.values())))
-                )
+                deadline = min(time.monotonic() + 1.5 * seconds, self.end - sum(checks.values()))
+                results.append(self._checked(subject, deadline))
         tasks = {variant.task for variant in self.campaigns}
+        tried = {variant.task for variant, campaign in self.campaigns.items() if campaign.trials}
         return TuneResult(
             device=self.options.device,
             trials=self.loop.trials,
             failed={status: count for status, count in self.loop.statuses.items() if status != "ok"},
             tasks=len(tasks),
-            untried_tasks=len(
-                tasks - {variant.task for variant, campaign in self.campaigns.items() if campaign.trials}
-            ),
+            untried_tasks=len(tasks - tried),
             seconds=time.monotonic() - self.start,
             spent_s={"read": read_seconds, **self.loop.spent, "check": time.monotonic() - searched},
             stopped=stopped,
@@ -122,10 +122,8 @@ class Session:
         """It tries only schedules that some model will be allowed to use."""
         users = [subject for subject in self.subjects if entry.variant in subject.before]
         limit = max((self._error_limit(user) for user in users if user in checked), default=UNCHECKED_ERROR)
-        workload, baselines = (
-            self.options.workload(entry.variant, entry.model_bytes),
-            [u.before[entry.variant] for u in users],
-        )
+        workload = self.options.workload(entry.variant, entry.model_bytes)
+        baselines = [user.before[entry.variant] for user in users]
         return Campaign(workload, entry.weight, self.options, self.store, baselines, limit)
 
     def _error_limit(self, subject: Subject) -> float:
