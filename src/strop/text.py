@@ -17,6 +17,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+COMMENTS = ("#", "//")
 BLANKS = " \t\r\n\ufeff\x1a\x00\xa0"  # with BOMs from joined files, DOS's end mark and a crash's zeros
 
 
@@ -40,9 +41,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def content_lines(file: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, without blank ones and `#` comments."""
+    """Numbered lines, without blank ones and comments."""
     for number, line in enumerate(file, 1):
-        if (line := line.strip(BLANKS)) and not line.startswith("#"):
+        if (line := line.strip(BLANKS)) and not line.startswith(COMMENTS):
             yield number, line
 
 

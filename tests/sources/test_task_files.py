@@ -93,7 +93,9 @@ def test_short_entries(tmp_path):
 def test_files_as_people_save_them(tmp_path, encoding):
     found = strop.tasks(convolutions((8, 3), prefix="capa ñ 層"))
     found.save(tmp_path / "clean.json")
-    text = "\n# mine\n" + (tmp_path / "clean.json").read_text("utf-8").replace('"conv"', '"CONV"').replace("\n", "\n\n")
+    text = "\n# mine\n// and yours\n" + (tmp_path / "clean.json").read_text("utf-8").replace(
+        '"conv"', '"CONV"'
+    ).replace("\n", "\n\n")
     (tmp_path / "saved.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert summary(strop.tasks(tmp_path / "saved.txt")) == summary(found)
 

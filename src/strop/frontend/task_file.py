@@ -22,7 +22,7 @@ from strop.ir.loops import axis_order, dense_strides
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
 from strop.ops.elementwise import DTYPES
-from strop.text import BLANKS, open_text, parse_json
+from strop.text import BLANKS, COMMENTS, open_text, parse_json
 
 FORMAT, VERSION = "strop-tasks", 1
 _WIDTH = 110
@@ -102,7 +102,9 @@ def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
 
 def read_task_file(path: Path) -> Catalog:
     with open_text(path) as file:
-        lines = ["" if line.lstrip(BLANKS).startswith("#") else line for line in file.read().rstrip(BLANKS).split("\n")]
+        lines = [
+            "" if line.lstrip(BLANKS).startswith(COMMENTS) else line for line in file.read().rstrip(BLANKS).split("\n")
+        ]
     document = parse_json("\n".join(lines).replace("\ufeff", ""), path)
     if isinstance(document, dict):
         document = _lower_keys(document)

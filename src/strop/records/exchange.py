@@ -46,7 +46,7 @@ def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterato
 
 def is_export(path: Path) -> bool:
     """Whether a file is text that starts like exported records, in any encoding."""
-    return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"#")
+    return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"#", b"/")
 
 
 def add_lines(store: Store, lines: Iterable[tuple[str, Any]]) -> int:
