@@ -138,7 +138,7 @@ def fit(runs: Sequence[Run]) -> GainModel:
         least_squares(misfit, today, bounds=(1e-3, 1e3), loss="soft_l1", f_scale=0.01, diff_step=0.03, x_scale=today).x
     )
     excess = [abs(i.expected - outcome) - best.spread * (1 - i.expected) for _, i, outcome in forecasts(runs, best)]
-    return dataclasses.replace(best, noise=round(max(float(np.quantile(excess, 0.85)), 0.002), 4))
+    return dataclasses.replace(best, noise=round(max(float(np.quantile(excess, 0.9)), 0.002), 4))
 
 
 def main() -> None:

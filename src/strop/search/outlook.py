@@ -23,7 +23,7 @@ class GainModel:
     patience: float = 3.5  # trials
     decay: float = 0.85
     spread: float = 0.6  # of the 80% interval, as a share of the expected gain...
-    noise: float = 0.002  # ...plus this share of the latency
+    noise: float = 0.0044  # ...plus this share of the latency
 
 
 FITTED = GainModel()
