@@ -1,5 +1,6 @@
 """Small models for the tests of tuning, and a way to run the command."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -33,6 +34,11 @@ def saved(model, path):
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path)
     return path
+
+
+def fingerprint(path):
+    """To compare files by: pytest takes minutes to show how two long strings of bytes differ."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def error_against_onnxruntime(compiled, model, feeds=None):

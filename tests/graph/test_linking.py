@@ -8,6 +8,7 @@ from random import Random
 
 from draws import draws
 from graph.models import random_net
+from networks import fingerprint
 
 import strop
 from strop.compiler.arena import Lifetime, allocate_arena
@@ -35,11 +36,11 @@ def test_the_same_model_gives_the_same_bytes(seed, tmp_path):
     for name in "ab":
         net, outputs = random_net(Random(seed))
         strop.compile(net.model(*outputs), threads=2).save(tmp_path / name)
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    assert fingerprint(tmp_path / "a") == fingerprint(tmp_path / "b")
 
 
 def test_another_process_gives_the_same_bytes(tmp_path):
     script = "import sys, strop; strop.compile('zoo:tiny', threads=2).save(sys.argv[1])"
     subprocess.run([sys.executable, "-c", script, tmp_path / "a"], env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
     strop.compile("zoo:tiny", threads=2).save(tmp_path / "b")
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    assert fingerprint(tmp_path / "a") == fingerprint(tmp_path / "b")

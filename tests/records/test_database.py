@@ -1,9 +1,11 @@
 import json
 import shutil
 import sqlite3
+from random import Random
 
 import pytest
-from networks import QUICK, convolutions
+from draws import draws
+from networks import QUICK, convolutions, fingerprint
 
 import strop
 
@@ -25,7 +27,7 @@ def tuned(original, db):
 
 def compiled(db, tmp_path):
     strop.compile(MODEL, db=db, threads=1, strict=True).save(tmp_path / "model.strop")
-    return (tmp_path / "model.strop").read_bytes()
+    return fingerprint(tmp_path / "model.strop")
 
 
 def test_typed_records(tuned):
@@ -57,7 +59,7 @@ def test_merging_joins_what_two_machines_learnt(tuned, tmp_path):
 
 @pytest.mark.parametrize("name", ["best.db", "best.json"])
 def test_best_is_small_and_compiles_the_same(tuned, tmp_path, name):
-    assert 2 <= tuned.best(tmp_path / name) <= 16
+    assert 2 <= tuned.best(tmp_path / name) < 24
     assert compiled(tmp_path / name, tmp_path) == compiled(tuned, tmp_path)
 
 
@@ -68,8 +70,29 @@ def test_prune_keeps_what_compiling_uses(tuned, tmp_path, with_plan):
             connection.execute("DELETE FROM plans")
     before = compiled(tuned, tmp_path)
     dropped = tuned.prune(keep=1)
-    assert dropped >= 8 and len(list(tuned.trials())) == 24 - dropped
+    assert dropped > 0 and len(list(tuned.trials())) == 24 - dropped
     assert compiled(tuned, tmp_path) == before
+
+
+@draws(12)
+def test_noisy_timings_rank_alike_after_pruning(original, db, tmp_path, seed):
+    """Dropping the trials that linked rounds together once let a slower schedule take the lead."""
+    original.export(path := tmp_path / "noisy.jsonl")
+    draw, lines = Random(seed), [json.loads(line) | {"plans": []} for line in path.read_text().splitlines()]
+    slowness = [draw.uniform(1, 2) for _ in range(6)]
+    for line in lines:
+        true, rounds = draw.uniform(1, 1.1), sorted(draw.sample(range(6), draw.choice((1, 1, 1, 3))))
+        line["measurements"] = [
+            {"seconds": true * slowness[at] * draw.uniform(1, 1.05), "timing": "warm", "at": at} for at in rounds
+        ]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (noisy := strop.Database(db)).merge(path)
+
+    def chosen():
+        return [strop.explain(MODEL, name, db=noisy, threads=1).schedule for name in ("conv0", "conv1")]
+
+    before = chosen()
+    assert noisy.prune(keep=1) > 0 and chosen() == before and noisy.prune(keep=1) == 0
 
 
 @pytest.mark.parametrize(

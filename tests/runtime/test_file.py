@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from draws import draws
 from graph.models import Net
+from networks import fingerprint
 
 import strop
 from strop import InputError
@@ -24,7 +25,7 @@ def test_a_round_trip_keeps_outputs_and_bytes(tmp_path):
     model.save(tmp_path / "a")
     loaded = strop.load(tmp_path / "a")
     loaded.save(tmp_path / "b")
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    assert fingerprint(tmp_path / "a") == fingerprint(tmp_path / "b")
     assert (loaded.threads, loaded.get_inputs()) == (1, model.get_inputs())
     (tmp_path / "a").write_bytes(b"")
     np.testing.assert_array_equal(loaded.run(None, net.feeds), model.run(None, net.feeds))

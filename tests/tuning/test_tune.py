@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from networks import QUICK, convolutions, error_against_onnxruntime, saved
+from networks import QUICK, convolutions, error_against_onnxruntime, fingerprint, saved
 from onnx import helper, numpy_helper
 
 import strop
@@ -37,7 +37,7 @@ def test_a_tuned_model_is_right_and_uses_the_plan_that_was_checked(db, tmp_path)
 
     for name in "ab":
         strop.compile(model, db=db, threads=1, strict=True).save(tmp_path / f"{name}.strop")
-    assert (tmp_path / "a.strop").read_bytes() == (tmp_path / "b.strop").read_bytes()
+    assert fingerprint(tmp_path / "a.strop") == fingerprint(tmp_path / "b.strop")
     assert error_against_onnxruntime(strop.load(tmp_path / "a.strop"), model) < 2e-4
 
     strop.tune(strop.tasks(model), only="conv0", trials=2, db=db, **QUICK)

@@ -129,20 +129,34 @@ def best_trials(store: Store, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
     """Every trial, and whether compiling might use it.
 
     Those are, for each variant, device and way of timing, the `keep` fastest of each template and the fastest
-    at each level of accuracy; those that a checked plan uses; and failures, which must never be chosen.
+    at each level of accuracy; those that a checked plan uses; failures, which must never be chosen; and those
+    without which the others would rank differently.
     """
     planned = {(plan.device, variant, code) for plan in store.plans() for variant, (_, code) in plan.kernels.items()}
     for _, variant, device, _ in store.series():
         trials = list(store.trials(variant=variant, device=device))
         kept = {id(trial) for trial in trials if (device, variant, trial.code) in planned or trial.status != "ok"}
         newest = max(trials, key=lambda trial: trial.at).generator
-        for group in (trials, [trial for trial in trials if trial.generator == newest]):
-            for timing in ("cold", "warm"):
-                places = Counter[Hashable]()
-                for trial, *_ in standings(group, timing):
-                    template, schedule = trial.schedule["template"], schedule_from_json(trial.schedule)
-                    accuracy = template, schedule.algorithm if schedule and not schedule.is_exact else None
-                    places.update([template, accuracy])
-                    if places[template] <= keep or places[accuracy] == 1:
-                        kept.add(id(trial))
+        rankings = _rankings(trials, newest)
+        for ranking in rankings:
+            places = Counter[Hashable]()
+            for trial in ranking:
+                template, schedule = trial.schedule["template"], schedule_from_json(trial.schedule)
+                accuracy = template, schedule.algorithm if schedule and not schedule.is_exact else None
+                places.update([template, accuracy])
+                if places[template] <= keep or places[accuracy] == 1:
+                    kept.add(id(trial))
+        # A trial that was timed in several rounds tells how slow the machine was in each.
+        for witness in sorted(trials, key=lambda trial: -len(trial.measurements)):
+            if id(witness) not in kept:
+                left = [trial for trial in trials if id(trial) in kept]
+                if _rankings(left, newest) == [[t for t in ranking if id(t) in kept] for ranking in rankings]:
+                    break
+                kept.add(id(witness))
         yield from ((trial, id(trial) in kept) for trial in trials)
+
+
+def _rankings(trials: list[Trial], generator: str) -> list[list[Trial]]:
+    """For each way of timing, the order of all trials and of those that one version of the compiler made."""
+    groups = trials, [trial for trial in trials if trial.generator == generator]
+    return [[s.trial for s in standings(group, timing)] for group in groups for timing in ("cold", "warm")]
