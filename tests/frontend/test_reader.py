@@ -4,7 +4,7 @@ import numpy as np
 from frontend.support import floats, make_model, one_node
 from onnx.helper import make_node
 
-from strop.frontend import read_model
+from strop.frontend import Binding, read_model
 from strop.ops import AveragePool, Conv, Elementwise, Reshape
 
 
@@ -36,12 +36,12 @@ def test_unneeded_nodes_are_skipped_and_unused_inputs_kept():
 
 def test_a_named_dimension_is_bound_in_every_input():
     model = make_model([make_node("Add", ["a", "b"], ["y"])], {"a": ["batch", 3], "b": ["batch", 1]})
-    assert [value.shape for value in read_model(model, {"a": (np.int64(4), 3)}).inputs] == [(4, 3), (4, 1)]
+    assert [value.shape for value in read_model(model, Binding({"a": (np.int64(4), 3)})).inputs] == [(4, 3), (4, 1)]
 
 
 def test_given_shapes_may_differ_in_a_reused_name():
     model = make_model([make_node("Concat", ["a", "b"], ["y"], axis=0)], {"a": ["n"], "b": ["n"]})
-    assert read_model(model, {"a": (2,), "b": (3,)}).outputs["y"].shape == (5,)
+    assert read_model(model, Binding({"a": (2,), "b": (3,)})).outputs["y"].shape == (5,)
 
 
 def test_a_deep_shape_computation_is_folded_and_leaves_no_nodes():

@@ -147,6 +147,10 @@ class ExpressionWriter:
                 return f"<{elements(range(call.lanes), INDEX)}>"
             case "resize" | "lane":
                 return self._shuffle(call)
+            case "shuffle":
+                (a, b, *picks), kind = call.args, type_of(call.dtype, call.args[0].lanes)
+                mask = f"<{call.lanes} x i32> <{elements((static(pick) or 0 for pick in picks), 'int32')}>"
+                return self.body.pure(f"shufflevector {kind} {self.value(a)}, {kind} {self.value(b)}, {mask}")
             case "floordiv" | "mod":
                 return self._index_division(call)
             case name if name in EXPANSIONS:

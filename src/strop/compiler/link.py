@@ -52,6 +52,7 @@ def link(graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], t
         calls=tuple(calls),
         arena_bytes=arena_bytes,
         private_bytes=max((code.private_bytes for code in used), default=0),
+        checks=graph.checks,
     )
     objects = (pool_object(target), *{code.digest: code.code for code in used}.values())
     return Program(manifest, objects, weights.join())

@@ -2,12 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from strop.frontend import Source, load_proto, read_model, source_name
+from strop.frontend import Binding, Source, load_proto, read_model, source_name
 from strop.frontend.inputs import open_inputs
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.pipeline import to_kernels
@@ -25,13 +25,14 @@ Shapes = Mapping[str, Sequence[int]]
 class Options:
     target: Target
     threads: int
-    shapes: Shapes = field(default_factory=dict)
+    binding: Binding = field(default_factory=Binding)
     exact: bool = False
+    opt_level: int = 3
     shapes_are_shared: bool = False  # with other models, so that each takes only those that it has open
 
     @classmethod
     def of(cls, shapes: Shapes | None, target: str | None, threads: int | None, exact: bool = False) -> "Options":
-        return cls(resolve_target(target), checked_threads(threads, default_threads()), shapes or {}, exact)
+        return cls(resolve_target(target), checked_threads(threads, default_threads()), Binding(shapes or {}), exact)
 
     @cached_property
     def device(self) -> Device:
@@ -77,9 +78,9 @@ class Prepared:
 
 
 def prepare(source: Source, options: Options) -> Prepared:
-    proto, shapes = load_proto(source), options.shapes
+    proto, shapes = load_proto(source), options.binding.shapes
     if options.shapes_are_shared:
         shapes = {name: shapes[name] for name in open_inputs(proto.graph) if name in shapes}
-    graph, nodes = read_model(proto, shapes), len(proto.graph.node)
+    graph, nodes = read_model(proto, replace(options.binding, shapes=shapes)), len(proto.graph.node)
     del proto  # the graph has its own copy of the weights
-    return Prepared(source_name(source), to_kernels(graph), nodes)
+    return Prepared(source_name(source), to_kernels(graph, options.opt_level), nodes)

@@ -78,7 +78,7 @@ def survey(
         raise InputError(
             "\n".join(["no source could be used:", *lines]) if lines else "no source was given. Give a model."
         )
-    for name, shape in options.shapes.items():
+    for name, shape in options.binding.shapes.items():
         if not any(member.input_shapes.get(name) == tuple(shape) for member in result.members):
             warnings.warn(f"no model has an open input {name!r}, so its shape was not used.", stacklevel=3)
     for failure in result.failures:

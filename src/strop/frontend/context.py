@@ -1,24 +1,59 @@
 """What a converter sees of one ONNX node, and how it adds to the graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from strop.errors import UnsupportedError
+from strop.errors import ShapeError
 from strop.frontend.folding import Folder
-from strop.frontend.order import node_name
-from strop.frontend.refusals import invalid, unsupported
+from strop.frontend.refusals import DataDependentError, invalid, unsupported
 from strop.frontend.tensors import read_array
-from strop.graph.graph import Constant, Input, Node, Value
+from strop.graph.graph import Constant, Node, Value
+from strop.ir.expr import FLOAT
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
-from strop.ops import Elementwise, Op, Reshape
+from strop.ops import Elementwise, Op, Reshape, Transpose
 from strop.ops.base import require
+from strop.ops.indexing import AnyOutside
 
 Choice = TypeVar("Choice", bound=str)
+
+HALF = "float16"
+
+
+@dataclass(frozen=True)
+class Held:
+    """A value, and the type that the model takes it to have. A float16 tensor is held as float32."""
+
+    value: Value
+    dtype: str
+
+
+class Draft:
+    """The graph so far."""
+
+    def __init__(self) -> None:
+        self.folder = Folder()
+        self.checks: dict[str, Value] = {}
+        self.notes: dict[str, None] = {}
+
+    def emit(self, op: Op, inputs: Iterable[Value], origin: str) -> Value:
+        self.folder.add(node := Node.of(op, inputs, (origin,)))
+        return node
+
+    def hold(self, value: Value, origin: str) -> Held:
+        if value.dtype != HALF:
+            return Held(value, value.dtype)
+        if isinstance(value, Constant):
+            return Held(Constant.of(value.array.astype(FLOAT)), HALF)
+        return Held(self.emit(Elementwise(f"to_{FLOAT}"), [value], origin), HALF)
+
+    def release(self, held: Held, origin: str) -> Value:
+        return self.emit(Elementwise(f"to_{HALF}"), [held.value], origin) if held.dtype == HALF else held.value
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -39,14 +74,20 @@ class NodeContext:
     An attribute that is read with no default is required. Errors need not name the node.
     """
 
-    def __init__(self, proto: onnx.NodeProto, opset: int, inputs: Sequence[Value | None], folder: Folder) -> None:
-        self.name = node_name(proto)
-        self.op_type = proto.op_type
-        self.opset = opset
+    def __init__(
+        self,
+        proto: onnx.NodeProto,
+        name: str,
+        opset: int,
+        inputs: Sequence[Held | None],
+        wanted: Collection[int],
+        draft: Draft,
+        expand: Callable[[onnx.GraphProto], list[Held]],
+    ) -> None:
+        self.name, self.op_type, self.opset = name, proto.op_type, opset  # the opset of the standard operators
         self.outputs = tuple(proto.output)
-        self.emitted: list[Node] = []
-        self._inputs = inputs
-        self._folder = folder
+        self.wanted = wanted  # the positions of the outputs that something reads
+        self._inputs, self._draft, self._expand = inputs, draft, expand
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._unread_attributes = set(self._attributes)
         self._unread_inputs = {position for position, value in enumerate(inputs) if value is not None}
@@ -61,7 +102,15 @@ class NodeContext:
 
     def optional(self, position: int) -> Value | None:
         self._unread_inputs.discard(position)
-        return self._inputs[position] if position < len(self._inputs) else None
+        held = self._inputs[position] if position < len(self._inputs) else None
+        return held.value if held else None
+
+    def declared_type(self, position: int) -> str:
+        """An input's type in the model. It may be float16, which a converter's inputs never are."""
+        self.input(position)
+        held = self._inputs[position]
+        assert held
+        return held.dtype
 
     def input(self, position: int = 0) -> Value:
         if (value := self.optional(position)) is None:
@@ -71,15 +120,19 @@ class NodeContext:
     def all_inputs(self) -> list[Value]:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]
 
+    def contents(self, value: Value) -> Array | None:
+        """Of a value that depends on no input of the model."""
+        return None if self._draft.folder.source(value) else self._draft.folder.fold(value)
+
     def known(self, position: int, role: str) -> Array:
-        """The contents of an input that must be known while compiling."""
-        folded = self._folder.fold(self.input(position))
-        if isinstance(folded, Input):
-            raise UnsupportedError(
-                f"its {role!r} input depends on run-time data (the model's input {folded.name!r}), "
-                "but Strop needs it while compiling. Export the model with a constant there"
+        """The contents of an input that decides shapes or structure, and so must be known while compiling."""
+        if source := self._draft.folder.source(self.input(position)):
+            raise DataDependentError(
+                f"its {role!r} input depends on run-time data (the model's input {source.name!r}), "
+                "but Strop needs it while compiling. Export the model with a constant there",
+                source.name,
             )
-        return folded
+        return self._draft.folder.fold(self.input(position))
 
     def known_ints(self, position: int, role: str, default: Sequence[int] | None = None) -> Shape:
         if default is not None and self.optional(position) is None:
@@ -114,8 +167,18 @@ class NodeContext:
     def ints(self, name: str, default: Sequence[int] | None = None) -> Shape:
         return tuple(self._attribute(name, AttributeProto.INTS, default))
 
-    def reals(self, name: str) -> tuple[float, ...]:
-        return tuple(self._attribute(name, AttributeProto.FLOATS, None))
+    def reals(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        return tuple(self._attribute(name, AttributeProto.FLOATS, default))
+
+    def text(self, name: str) -> str:
+        return str(self._attribute(name, AttributeProto.STRING, None).decode(errors="replace"))
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        return tuple(text.decode(errors="replace") for text in self._attribute(name, AttributeProto.STRINGS, ()))
+
+    def subgraph(self, name: str) -> list[Held]:
+        """Convert a graph that has no inputs of its own, and return its outputs."""
+        return self._expand(self._attribute(name, AttributeProto.GRAPH, None))
 
     def array(self, name: str) -> Array:
         return read_array(self._attribute(name, AttributeProto.TENSOR, None), f"attribute {name!r}")
@@ -141,8 +204,32 @@ class NodeContext:
     # Building
 
     def emit(self, op: Op, *inputs: Value) -> Value:
-        self.emitted.append(Node.of(op, inputs, (self.name,)))
-        return self.emitted[-1]
+        return self._draft.emit(op, inputs, self.name)
+
+    def note(self, text: str) -> None:
+        """Tell the user something about the model, once."""
+        self._draft.notes[text] = None
+
+    def check(self, failed: Value, problem: str) -> None:
+        """Refuse the model, or at run time its inputs, if a single bool is true."""
+        if (known := self.contents(failed)) is None:
+            message, checks = f"node {self.name!r} ({self.op_type}): {problem}", self._draft.checks
+            failed = self.reshape(failed, ())
+            checks[message] = self.apply("or", checks[message], failed) if message in checks else failed
+        elif known.any():
+            raise ShapeError(problem)
+
+    def indices(self, position: int, *extents: int) -> Value:
+        """An input of indices from -extent to extent - 1. Several extents go with the last axis."""
+        indices = self.input(position)
+        if "int" not in indices.dtype:
+            raise invalid(f"its indices must be integers, not {indices.dtype}")
+        if indices.type.size:
+            limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
+            self.check(
+                self.emit(AnyOutside(extents), indices), f"an index is out of range. Keep indices within {limits}"
+            )
+        return indices
 
     def apply(self, function: str, first: Value, *others: Value | float) -> Value:
         """An elementwise function. Numbers become scalars of the first operand's type."""
@@ -154,6 +241,9 @@ class NodeContext:
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return x if x.shape == tuple(shape) else self.emit(Reshape(tuple(shape)), x)
+
+    def transpose(self, x: Value, order: Sequence[int]) -> Value:
+        return x if list(order) == list(range(len(x.shape))) else self.emit(Transpose(tuple(order)), x)
 
     def per_channel(self, values: Value, like: Value, role: str) -> Value:
         """A vector, shaped to broadcast along axis 1 of `like`."""

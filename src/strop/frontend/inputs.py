@@ -2,7 +2,7 @@
 
 import operator
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -27,7 +27,9 @@ class _Declared:
         return f"input {self.name!r} has shape [{', '.join(map(str, self.dims))}]"
 
 
-def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> tuple[Input, ...]:
+def read_inputs(
+    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], only: Container[str] | None = None
+) -> tuple[Input, ...]:
     """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
     declared = _declarations(graph)
     for name in shapes:
@@ -38,6 +40,8 @@ def read_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> 
     sizes = _named_sizes(declared, given)
     inputs, unbound = [], []
     for name, entry in declared.items():
+        if only is not None and name not in only:
+            continue
         dims = given.get(name, entry.dims)
         if dims is not None:
             dims = tuple(sizes.get(dim, dim) for dim in dims)

@@ -1,6 +1,6 @@
-"""Which of a model's nodes are needed, and in what order."""
+"""Which of a graph's nodes are needed, and in what order."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterator, Sequence
 
 import onnx
 
@@ -12,12 +12,30 @@ def node_name(node: onnx.NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
-def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, producers first and otherwise in the file's order.
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
-    `given` names the values that need no producer.
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and the values that its subgraphs take from around it."""
+    names = list(filter(None, node.input))
+    for graph in subgraphs(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        inside = [*(name for inner in graph.node for name in reads(inner)), *(value.name for value in graph.output)]
+        names += [name for name in inside if name not in own]
+    return names
+
+
+def needed_nodes(
+    nodes: Sequence[onnx.NodeProto], wanted: Collection[str], given: Container[str], outer: Container[str] = ()
+) -> list[onnx.NodeProto]:
+    """The nodes that the `wanted` values depend on, producers first and otherwise in the file's order.
+
+    `given` names the values that need no producer, and `outer` those of an enclosing graph.
     """
-    nodes = list(graph.node)
+    nodes = list(nodes)
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -27,16 +45,16 @@ def needed_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.No
 
     def sources(names: Collection[str], reader: str) -> list[int]:
         for name in names:
-            if name not in producers and name not in given:
+            if name not in producers and name not in given and name not in outer:
                 raise invalid(f"{reader} needs the value {name!r}, which nothing defines")
         return [producers[name] for name in names if name in producers]
 
     needs: dict[int, list[int]] = {}
-    pending = sources([output.name for output in graph.output], "the model's output")
+    pending = sources(wanted, "the model's output")
     while pending:
         if (position := pending.pop()) not in needs:
             node = nodes[position]
-            needs[position] = sources(list(filter(None, node.input)), f"node {node_name(node)!r}")
+            needs[position] = sources(reads(node), f"node {node_name(node)!r}")
             pending += needs[position]
 
     ordered: dict[int, onnx.NodeProto] = {}

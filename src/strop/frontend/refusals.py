@@ -1,6 +1,14 @@
-"""The two usual ways of turning a model down, each with its remedy."""
+"""The usual ways of turning a model down, each with its remedy."""
 
 from strop.errors import ModelError, UnsupportedError
+
+
+class DataDependentError(UnsupportedError):
+    """A shape cannot be known while compiling. `decider` names a model input whose value would settle it."""
+
+    def __init__(self, message: str, decider: str | None = None) -> None:
+        super().__init__(message)
+        self.decider = decider
 
 
 def invalid(problem: str) -> ModelError:

@@ -10,22 +10,23 @@ from typing import TypeAlias
 from strop.graph.graph import Graph, Node, Value
 from strop.ops import Concat, Elementwise
 from strop.ops.movement import Movement
+from strop.ops.procedure import Procedure
 
 Group: TypeAlias = tuple[Node, ...]  # the main node first; only the last one's value is stored
 
 _LONGEST_GROUP = 24  # the steps are repeated for every register of a tile, so code grows with them
 
 
-def fuse(graph: Graph) -> list[Group]:
+def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
     """Every node's group, in an order in which the groups can run."""
-    consumers, outputs = graph.consumers(), set(graph.outputs.values())
+    consumers, outputs = graph.consumers(), set(graph.results)
     position = {node: index for index, node in enumerate(graph.nodes)}
     taken: set[Node] = set()
     groups = []
     for node in graph.nodes:
         if node not in taken:
-            is_view = isinstance(node.op, Movement | Concat)
-            group = (node,) if is_view else _grow(node, consumers, outputs, position, taken)
+            is_alone = not is_enabled or isinstance(node.op, Movement | Concat | Procedure)
+            group = (node,) if is_alone else _grow(node, consumers, outputs, position, taken)
             taken.update(group)
             groups.append(group)
     return sorted(groups, key=lambda group: position[group[-1]])

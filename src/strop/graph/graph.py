@@ -60,6 +60,11 @@ class Graph:
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]  # producers first
     outputs: Mapping[str, Value]
+    checks: Mapping[str, Value] = field(default_factory=dict)  # bools; a run fails with the message of one that is true
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs.values(), *self.checks.values()]
 
     def consumers(self) -> Mapping[Value, list[Node]]:
         readers: dict[Value, list[Node]] = defaultdict(list)
@@ -87,5 +92,5 @@ class Graph:
             current = node if inputs == node.inputs else Node(node.type, node.op, inputs, node.origins)
             replaced[node] = rule(current, node)
             add(replaced[node])
-        outputs = {name: replaced.get(value, value) for name, value in self.outputs.items()}
-        return Graph(self.inputs, tuple(nodes), outputs)
+        outputs, checks = ({name: replaced.get(x, x) for name, x in m.items()} for m in (self.outputs, self.checks))
+        return Graph(self.inputs, tuple(nodes), outputs, checks)

@@ -50,6 +50,7 @@ class KernelGraph:
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     kernels: tuple[Kernel, ...]  # in the order in which they run
+    checks: tuple[str, ...] = ()  # the messages of bools that are numbered after the outputs
 
     def variants(self) -> dict[Variant, list[Kernel]]:
         uses: dict[Variant, list[Kernel]] = {}

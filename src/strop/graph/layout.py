@@ -31,7 +31,7 @@ def lay_out(graph: Graph, groups: Sequence[Group]) -> KernelGraph:
     layout.copy_outputs()
     inputs = {value.name: value.type for value in graph.inputs}
     outputs = {name: value.type for name, value in graph.outputs.items()}
-    return KernelGraph(inputs, outputs, tuple(layout.kernels))
+    return KernelGraph(inputs, outputs, tuple(layout.kernels), tuple(graph.checks))
 
 
 def channels_last(rank: int) -> Shape:
@@ -62,7 +62,7 @@ class _Layout:
         }
         self.outputs = [
             (value, Placement(Storage("output", value.type, number), Operand.dense(value.type)))
-            for number, value in enumerate(graph.outputs.values())
+            for number, value in enumerate(graph.results)
         ]
         self.output_places = dict(self.outputs)
         self.reordered: dict[tuple[Value, Shape], Placement] = {}
@@ -78,7 +78,7 @@ class _Layout:
             self._add_kernel(group)
 
     def copy_outputs(self) -> None:
-        for name, (value, place) in zip(self.graph.outputs, self.outputs):
+        for name, (value, place) in zip([*self.graph.outputs, *["check"] * len(self.graph.checks)], self.outputs):
             if self._place(value) is not place:
                 self._copy(self._place(value), place, name, self.viewed_through.get(value, ()))
 

@@ -16,7 +16,7 @@ PASSES = (
 )
 
 
-def to_kernels(graph: Graph) -> KernelGraph:
+def to_kernels(graph: Graph, level: int = 3) -> KernelGraph:
     for graph_pass in PASSES:
         graph = graph_pass(graph)
-    return lay_out(graph, fuse(graph))
+    return lay_out(graph, fuse(graph, level >= 2))

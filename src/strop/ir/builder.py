@@ -72,6 +72,7 @@ class KernelBuilder:
         self._body: list[Statement] = []
         self._packings: dict[int, Packing] = {}
         self._scratch_bytes = {"shared": 0, "private": 0}
+        self._is_sequential = False
 
     def finish(self) -> LoopKernel:
         sizes = self._scratch_bytes
@@ -141,11 +142,21 @@ class KernelBuilder:
 
     def parallel(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
         """Begin a stage with one work item for each index. Neighbours tend to share a thread."""
+        if self._is_sequential:
+            yield from self.grid(extents)
+            return
         stage = Stage(variable("item", prod(extents)), prod(extents), [])
         if stage.items:
             self._stages.append(stage)
             with self._inside(stage.body):
                 yield tuple(self.let(part, "i") for part in unravel(stage.item, extents))
+
+    def sequence(self, steps: int) -> Iterator[Expr]:
+        """A stage of steps that depend on one another. Stages begun inside it are plain loops."""
+        for _ in self.parallel():
+            outside, self._is_sequential = self._is_sequential, True
+            yield from self.loop(steps, name="time")
+            self._is_sequential = outside
 
     def loop(self, stop: Index, start: Index = 0, name: str = "i") -> Iterator[Expr]:
         first, end = constant(start), constant(stop)

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from strop.ir.expr import INDEX, Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
 from strop.ir.rewrite import stages, walk
-from strop.ir.tensor import Read, Tensor, identity
+from strop.ir.tensor import Read, Scan, Tensor, identity
 
 _LARGEST_TEMPORARY = 1 << 23  # elements; larger stages are evaluated in slices
 
@@ -74,8 +74,17 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:
     with np.errstate(all="ignore"):
         for stage in stages(output):
             if stage not in values:
-                values[stage] = _evaluate_stage(stage, values)
+                values[stage] = (
+                    _evaluate_scan(stage, values) if isinstance(stage, Scan) else _evaluate_stage(stage, values)
+                )
     return values[output]
+
+
+def _evaluate_scan(scan: Scan, values: Mapping[Tensor, Array]) -> Array:
+    result, state = np.empty(scan.shape, scan.dtype), evaluate(scan.initial, values)
+    for time in range(len(result)):
+        state = result[time] = evaluate(scan.step, {**values, scan.previous: state, scan.time: np.array(time)})
+    return result
 
 
 def _evaluate_stage(stage: Tensor, values: Mapping[Tensor, Array]) -> Array:

@@ -350,6 +350,12 @@ def lane(vector: Expr, position: int) -> Expr:
     return Call(vector.dtype, 1, "lane", (vector, constant(position))) if vector.lanes > 1 else vector
 
 
+def shuffle(first: Expr, second: Expr, picks: Iterable[int]) -> Expr:
+    """Lanes of two equally long vectors, numbered through both."""
+    chosen = tuple(map(constant, picks))
+    return Call(first.dtype, len(chosen), "shuffle", (first, second, *chosen))
+
+
 def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
     """The same operation on other operands, simplified again."""
     match call.name:
@@ -367,6 +373,6 @@ def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
             return args[0] & args[1]
         case "mul":
             return args[0] * args[1]
-        case "iota" | "resize" | "lane":
+        case "iota" | "resize" | "lane" | "shuffle":
             return Call(call.dtype, call.lanes, call.name, args)
     return Call(call.dtype, max(arg.lanes for arg in args), call.name, args)

@@ -65,7 +65,7 @@ def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 
 def stages(output: Tensor) -> list[Tensor]:
-    """Every tensor that `output` depends on, inputs included, producers first and `output` last."""
+    """Every tensor that `output` depends on, inputs included, producers first. A scan hides its own stages."""
     ordered: dict[Tensor, None] = {}
 
     def visit(tensor: Tensor) -> None:

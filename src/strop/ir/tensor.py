@@ -17,11 +17,13 @@ from msgspec import Struct
 
 from strop.ir.expr import (
     FLOAT,
+    INDEX,
     Expr,
     Index,
     Value,
     Var,
     all_of,
+    cast,
     clamp,
     constant,
     maximum,
@@ -92,6 +94,16 @@ class Tensor:
         return where(inside, self[[clamp(part, 0, size - 1) for part, size in zip(index, self.shape)]], fill)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scan(Tensor):
+    """A recurrence. Slice `t` is `step`, given that `time` holds `t` and `previous` the slice before, or `initial`."""
+
+    initial: Tensor
+    time: Tensor
+    previous: Tensor
+    step: Tensor
+
+
 class Read(Expr, frozen=True):
     tensor: Tensor
     indices: Indices
@@ -123,6 +135,16 @@ def reduce(
     axes, reduced = _axes("i", shape), _axes("r", extents)
     body = element(axes, reduced)
     return Tensor(tuple(shape), body.dtype, name, axes, body, reducer, reduced)
+
+
+def scan(steps: int, initial: Tensor, step: Callable[[Tensor, Expr], Tensor], name: str = "scan") -> Tensor:
+    """`steps` states along a new first axis, where state `t` is `step(the state before it, t)`."""
+    time, previous = placeholder((), "int64", "time"), placeholder(initial.shape, initial.dtype, "previous")
+    following = step(previous, clamp(cast(time[()], INDEX), 0, max(steps - 1, 0)))
+    if following.type != initial.type:
+        raise TypeError(f"a step turns {initial.type} into {following.type}")
+    shape = (steps, *initial.shape)
+    return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, step=following)
 
 
 def identity(reducer: Reducer, dtype: str) -> Expr:

@@ -12,7 +12,7 @@ from strop.compiler.link import Plan, link
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
-from strop.runtime.model import Model, time_kernels
+from strop.runtime.model import Model, run_unchecked, time_kernels
 from strop.targets import Target
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 200
@@ -44,7 +44,7 @@ def load_plan(name: str, plan: Plan, built: Mapping[Variant, BuiltKernel], keep:
     (bench,) = _open
     bench.models = {key: bench.models[key] for key in keep}
     bench.models[name] = Model(link(bench.graph, plan, built, bench.target, bench.threads), bench.threads)
-    return bench.models[name].run(None, bench.feeds)
+    return run_unchecked(bench.models[name], bench.feeds)
 
 
 def time_plans(names: Sequence[str], seconds: float) -> Array:
@@ -69,4 +69,4 @@ def _warm_up(model: Model, feeds: Mapping[str, Array]) -> None:
     """For long enough, too, that the last model's threads have stopped spinning."""
     until = time.monotonic() + 0.002
     while time.monotonic() < until:
-        model.run(None, feeds)
+        run_unchecked(model, feeds)

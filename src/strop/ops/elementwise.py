@@ -15,7 +15,10 @@ from strop.ir.expr import Expr, apply, cast, clamp, equal, fma, maximum, minimum
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
-DTYPES = (*("float32", "float64", "bool"), *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+DTYPES = (
+    *("float16", "float32", "float64", "bool"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
 
 
 def _keeping_nan(extreme: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
@@ -47,6 +50,9 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "leaky_relu": lambda x, slope: where(x < 0, x * slope, x),
     "clip": clamp,
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
+    "gelu": lambda x: x * 0.5 * (apply("erf", x * 0.5**0.5) + 1),
+    "gelu_tanh": lambda x: x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * 0.7978845608028654) + 1),
+    "is_nan": lambda x: ~equal(x, x),
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")},

@@ -3,21 +3,41 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from strop.ir.expr import INDEX, Expr, cast, clamp, minimum
-from strop.ir.tensor import Indices, Shape, Tensor, compute
+from strop.ir.expr import INDEX, Expr, all_of, cast, clamp, minimum, where
+from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require, require_one_type
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 
 def data_index(value: Expr, extent: int) -> Expr:
-    """An index that was read from a tensor, clamped so that no data can lead outside a buffer."""
-    return clamp(cast(value, INDEX), 0, extent - 1)
+    """An index that was read from a tensor. A negative one counts from the end, and none leads outside a buffer."""
+    index = cast(value, INDEX)
+    return clamp(where(index < 0, index + extent, index), 0, extent - 1)
+
+
+@dataclass(frozen=True)
+class AnyOutside(Op):
+    """Whether any index lies outside -extent to extent - 1. Several extents go with the last axis."""
+
+    kind: ClassVar[str] = "any_outside"
+
+    extents: Shape
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (indices,), is_one = inputs, len(self.extents) == 1
+        require(is_one or indices.shape[-1:] == (len(self.extents),), f"{indices.type} are not indices of that rank")
+
+        def is_outside(_: Indices, r: Indices) -> Expr:
+            values = [cast(indices[r if is_one else (*r, at)], "int64") for at in range(len(self.extents))]
+            return ~all_of((value >= -extent) & (value < extent) for value, extent in zip(values, self.extents))
+
+        return reduce("max", (), indices.shape if is_one else indices.shape[:-1], is_outside)
 
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """Inputs: x and indices, whose axes take the place of `axis`. Indices count from the start."""
+    """Inputs: x and indices, whose axes take the place of `axis`."""
 
     kind: ClassVar[str] = "gather"
 

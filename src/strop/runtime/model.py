@@ -46,8 +46,11 @@ class _Context:
         most_arguments = max((len(call.arguments) for call in manifest.calls), default=0)
         self.pool = Pool(library, threads, manifest.private_bytes, most_arguments)
         self.arena = allocate(manifest.arena_bytes)
-        self.regions = (ctypes.c_void_p * (FIRST_INPUT + len(manifest.inputs) + len(manifest.outputs)))()
+        self.failed = ctypes.create_string_buffer(len(manifest.checks))
+        self.first_check = FIRST_INPUT + len(manifest.inputs) + len(manifest.outputs)
+        self.regions = (ctypes.c_void_p * (self.first_check + len(manifest.checks)))()
         self.regions[WEIGHTS], self.regions[ARENA] = address(program.weights), address(self.arena)
+        self.regions[self.first_check :] = [ctypes.addressof(self.failed) + at for at in range(len(self.failed))]
 
 
 class Model:
@@ -94,7 +97,9 @@ class Model:
         outputs = dict(zip(self._outputs, self._execute(input_feed)))
         return [outputs[name] for name in output_names]
 
-    def _execute(self, feeds: Mapping[str, ArrayLike], clock: Array | None = None) -> list[Array]:
+    def _execute(
+        self, feeds: Mapping[str, ArrayLike], clock: Array | None = None, is_checked: bool = True
+    ) -> list[Array]:
         table = self._runnable()
         inputs = checked_feeds(feeds, self._inputs)
         outputs = [np.empty(output.shape, output.dtype) for output in self._outputs.values()]
@@ -103,8 +108,10 @@ class Model:
         except IndexError:
             context = _Context(self._program, table.library, self._threads)
         try:
-            context.regions[FIRST_INPUT:] = [address(array) for array in inputs + outputs]
+            context.regions[FIRST_INPUT : context.first_check] = [address(array) for array in inputs + outputs]
             context.pool.run(table, context.regions, clock)
+            if is_checked and (failed := context.failed.raw.find(1)) >= 0:
+                raise InputError(f"{self._program.manifest.checks[failed]}.")
         finally:
             self._idle.append(context)
         return outputs
@@ -166,10 +173,15 @@ def load_model(path: str | os.PathLike[str], threads: int | None = None) -> Mode
     return model
 
 
+def run_unchecked(model: Model, feeds: Mapping[str, ArrayLike]) -> list[Array]:
+    """For generated inputs, which need not be valid indices. Kernels clamp those that are not."""
+    return model._execute(feeds, is_checked=False)
+
+
 def time_kernels(model: Model, feeds: Mapping[str, ArrayLike]) -> Array:
     """Run once, and return the seconds that each kernel took."""
     clock = np.zeros(model._runnable().stages + 1, np.int64)
-    model._execute(feeds, clock)
+    model._execute(feeds, clock, is_checked=False)
     boundaries = list(accumulate((len(call.stages) for call in model._program.manifest.calls), initial=0))
     return np.diff(clock[boundaries]) * 1e-9
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 
-# An argument is a byte offset into a region. The model's inputs follow these two, and then its outputs.
+# An argument is a byte offset into a region. The model's inputs follow these two, then its outputs, then its checks.
 WEIGHTS, ARENA, FIRST_INPUT = 0, 1, 2
 
 
@@ -31,6 +31,7 @@ class Manifest(Struct, frozen=True):
     calls: tuple[Call, ...]
     arena_bytes: int
     private_bytes: int  # of scratch, for each thread
+    checks: tuple[str, ...] = ()  # what is wrong with the inputs, if a run sets that check's byte
 
 
 @dataclass(frozen=True)

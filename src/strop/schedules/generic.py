@@ -12,6 +12,7 @@ from strop.ir.expr import Call, Expr, Var, iota, lane, linear, minimum, split, w
 from strop.ir.loops import Load, Pointer, ceil_div
 from strop.ir.rewrite import rewrite, substitute
 from strop.ir.tensor import combine, identity
+from strop.ops.procedure import Procedure
 from strop.schedules import cost
 from strop.schedules.nests import Nest, extent, flatten, offsets, stride_along
 from strop.schedules.operands import Operands
@@ -38,6 +39,9 @@ class Generic(Schedule):
         return True
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
+        if isinstance(op := io.variant.task.op, Procedure):
+            op.emit(k, io.inputs, io.output)
+            return
         inputs, _, output = io.variant.define()
         for nest in flatten(k, output, dict(zip(inputs, io.inputs)), io.output):
             _emit_nest(k, nest, io.target.lanes)

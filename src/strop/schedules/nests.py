@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Call, Expr, Var, constant, split, variable
+from strop.ir.expr import Call, Expr, Index, Var, cast, constant, split, variable
 from strop.ir.loops import Load, Pointer, View, axis_order, dense_strides
 from strop.ir.rewrite import rewrite, substitute, walk
-from strop.ir.tensor import Read, Reducer, Tensor
+from strop.ir.tensor import Read, Reducer, Scan, Tensor
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
     """The nests that compute `output`, in order. `views` holds the inputs, and gains what goes to scratch."""
 
     def inline(node: Expr) -> Expr | None:
-        if not isinstance(node, Read) or node.tensor in views or node.tensor.reducer:
+        if not isinstance(node, Read) or node.tensor in views or node.tensor.reducer or isinstance(node.tensor, Scan):
             return None
         return rewrite(_body_at(node), inline)
 
@@ -61,7 +61,9 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
 
     def materialise(expr: Expr, keep: Read | None = None) -> Iterator[Nest]:
         for read in _reads(expr):
-            if read.tensor not in views and read != keep:
+            if isinstance(read.tensor, Scan) and read.tensor not in views:
+                yield from _recurrence(k, read.tensor, views)
+            elif read.tensor not in views and read != keep:
                 stage = read.tensor
                 order = axis_order(destination.strides) if stage.rank == output.rank else None
                 start = k.scratch(stage.name, stage.type.size, "shared", stage.dtype)
@@ -72,7 +74,8 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
     index = [variable("i", size) if size > 1 else constant(0) for size in output.shape]
     axes = tuple(index[axis] for axis in axis_order(destination.strides))
     value = rewrite(output[index], inline)
-    fused = next((r for r in _reads(value) if r.tensor not in views and r.tensor.type.size == output.type.size), None)
+    reductions = (read for read in _reads(value) if read.tensor.reducer and read.tensor not in views)
+    fused = next((read for read in reductions if read.tensor.type.size == output.type.size), None)
     yield from materialise(value, keep=fused)
     nest = Nest(tuple(axis for axis in axes if isinstance(axis, Var)), destination.at(*index), value)
     if fused is not None and fused.tensor not in views:
@@ -83,6 +86,22 @@ def flatten(k: KernelBuilder, output: Tensor, views: dict[Tensor, View], destina
         nest = Nest(nest.axes, nest.destination, value, total, fused.tensor.reducer, fused.tensor.reduced, element)
     if output.type.size:
         yield _simplified(nest.mapped(lambda expr: rewrite(expr, load)))
+
+
+def _recurrence(k: KernelBuilder, scan: Scan, views: dict[Tensor, View]) -> Iterator[Nest]:
+    steps, size, strides = scan.shape[0], scan.initial.type.size, dense_strides(scan.initial.shape)
+    states = k.scratch(scan.name, (steps + 1) * size, "shared", scan.dtype)
+    clock = k.scratch("time", 1, "shared", scan.time.dtype)
+
+    def state(number: Index) -> View:
+        return View(states + number * size, scan.initial.shape, strides)
+
+    yield from flatten(k, scan.initial, views, state(0))
+    for time in k.sequence(steps):
+        k.store(clock, cast(time, scan.time.dtype))
+        inside = views | {scan.previous: state(time), scan.time: View(clock, (), ())}
+        yield from flatten(k, scan.step, inside, state(time + 1))
+    views[scan] = View(states + size, scan.shape, dense_strides(scan.shape))
 
 
 def _reads(expr: Expr) -> list[Read]:

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from strop.errors import ShapeError
 from strop.frontend.context import NodeContext, normalize_axes, normalize_axis
 from strop.frontend.converters.movement import take_ranges
 from strop.frontend.converters.registry import converts
-from strop.frontend.refusals import invalid
 from strop.graph.graph import Constant, Value
 from strop.ops import Gather, Pad
 from strop.ops.base import require
@@ -17,20 +15,13 @@ _PAD_MODES: tuple[PadMode, ...] = ("constant", "reflect", "edge", "wrap")
 
 @converts("Gather")
 def gather(node: NodeContext) -> Value:
-    x, indices = node.input(), node.known(1, "indices")
+    x = node.input()
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
-    size = x.shape[axis]
-    if indices.dtype.kind != "i":
-        raise invalid(f"its indices must be signed integers, not {indices.dtype}")
-    indices = indices.astype("int64")
-    outside = indices[(indices < -size) | (indices >= size)]
-    if outside.size:
-        raise ShapeError(f"index {outside[0]} is out of range for axis {axis} of {x.type}")
-    indices = np.where(indices < 0, indices + size, indices)
-    if indices.size != 1:
-        return node.emit(Gather(axis), x, Constant.of(indices))
+    indices = node.indices(1, x.shape[axis])
+    if indices.type.size != 1 or (known := node.contents(indices)) is None:
+        return node.emit(Gather(axis), x, indices)
     # One position is a slice, which can be a view.
-    picked = take_ranges(node, x, {axis: range(indices.item(), indices.item() + 1)})
+    picked = take_ranges(node, x, {axis: range(x.shape[axis])[known.item() :][:1]})
     return node.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 

@@ -1,16 +1,18 @@
 """The table of converters, and the checks of types that they share."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from strop.frontend.context import NodeContext
+from strop.frontend.context import Held, NodeContext
 from strop.frontend.refusals import unsupported
 from strop.graph.graph import Value
 from strop.ops.elementwise import DTYPES
 
-Converter: TypeAlias = Callable[[NodeContext], Value | Sequence[Value]]
+Converter: TypeAlias = Callable[[NodeContext], Value | Sequence[Value | Held | None]]
+SomeConverter = TypeVar("SomeConverter", bound=Converter)
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, Converter] = {}  # an operator outside the standard is `domain.Name`
+LIMITS: dict[str, str] = {}  # for the manual's table of operators
 
 BOOLS = ("bool",)
 FLOAT32 = ("float32",)  # exp, tanh and erf are generated to single precision only
@@ -18,11 +20,12 @@ FLOATS = ("float32", "float64")
 NUMBERS = tuple(dtype for dtype in DTYPES if dtype != "bool")
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register a function that turns an ONNX node into the values of its outputs."""
+def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeConverter]:
+    """Register a function that turns an ONNX node into the values of its outputs; None for one that is not wanted."""
 
-    def register(converter: Converter) -> Converter:
+    def register(converter: SomeConverter) -> SomeConverter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
+        LIMITS.update(dict.fromkeys(op_types if limit else (), limit))
         return converter
 
     return register

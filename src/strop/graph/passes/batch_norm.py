@@ -15,7 +15,7 @@ _ADD, _MUL = Elementwise("add"), Elementwise("mul")
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    consumers, outputs = graph.consumers(), set(graph.outputs.values())
+    consumers, outputs = graph.consumers(), set(graph.results)
     sole: set[Value] = set()  # values with one reader, which may therefore be changed
 
     def fold(node: Node, original: Node) -> Value:

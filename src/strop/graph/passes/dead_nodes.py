@@ -6,7 +6,7 @@ from strop.graph.graph import Graph
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:
-    live = set(graph.outputs.values())
+    live = set(graph.results)
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.inputs)

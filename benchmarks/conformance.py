@@ -1,0 +1,114 @@
+"""Run ONNX's node cases through `strop.backend`, and count those that are right, refused and wrong.
+
+python benchmarks/conformance.py                 all of them
+python benchmarks/conformance.py -v 'gather*'    some, with the reason for each refusal
+python benchmarks/conformance.py --save          also write the list of right cases, which the tests keep right
+
+A case is refused if it raises a StropError. Any other exception, or the death of the process, counts as a crash.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.test_case import TestCase
+from onnx.backend.test.loader import load_model_tests
+
+import strop.backend
+
+RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
+VERDICTS = ("right", "refused", "wrong", "crashed")
+
+
+@cache
+def cases() -> dict[str, TestCase]:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
+
+
+def _array(value: Any) -> Any:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _compare(got: Any, want: Any, case: TestCase) -> None:
+    """By the case's own tolerance. It is finer than float16, so there two roundings of the largest value are added."""
+    want = np.asarray(want)
+    if want.dtype.kind != "f":
+        return np.testing.assert_array_equal(got, want, strict=True)
+    largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+    slack = largest * float(np.finfo(want.dtype).eps) if want.dtype == np.float16 else 0
+    return np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol + slack, strict=True)
+
+
+def judge(name: str) -> tuple[str, str]:
+    """A verdict, and its reason."""
+    case = cases()[name]
+    assert case.model and case.data_sets
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = strop.backend.prepare(case.model, threads=1)
+            runs = [(model.run(list(map(_array, inputs))), expected) for inputs, expected in case.data_sets]
+    except strop.StropError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "crashed", repr(error)
+    try:
+        for outputs, expected in runs:
+            for got, want in zip(outputs, expected, strict=True):
+                _compare(got, _array(want), case)
+    except (AssertionError, ValueError) as error:
+        return "wrong", str(error)
+    return "right", ""
+
+
+def judge_all(names: Sequence[str], jobs: int) -> Iterator[tuple[str, str]]:
+    """In other processes, which are forked so that they need not build the cases again."""
+    done, workers = 0, jobs
+    while done < len(names):
+        try:
+            with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+                for verdict in pool.map(judge, names[done:]):
+                    done += 1
+                    yield verdict
+        except BrokenProcessPool:
+            if workers == 1:  # only then is it known which case it was
+                done += 1
+                yield "crashed", "the process died"
+            workers = jobs if workers == 1 else 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", metavar="GLOB", help="of names, without test_")
+    parser.add_argument("-v", "--verbose", action="store_true")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--save", action="store_true")
+    args = parser.parse_args()
+    if args.save and args.patterns:
+        parser.error("--save needs all the cases")
+    names = [name for name in cases() if any(fnmatchcase(name, glob) for glob in args.patterns or ["*"])]
+    verdicts = {}
+    for name, (verdict, reason) in zip(names, judge_all(names, args.jobs), strict=True):
+        verdicts[name] = verdict
+        if verdict in ("wrong", "crashed") or (args.verbose and reason):
+            print(f"{verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
+    counts = Counter(verdicts.values())
+    print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS))
+    if args.save:
+        RIGHT_CASES.write_text("".join(f"{name}\n" for name in sorted(names) if verdicts[name] == "right"))
+    return 1 if counts["wrong"] or counts["crashed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

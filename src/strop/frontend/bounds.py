@@ -1,0 +1,37 @@
+"""Bounds on a model's size. They lie far above real models, and are checked before anything is allocated."""
+
+import psutil
+
+from strop.errors import UnsupportedError
+from strop.ir.tensor import TensorType
+
+MOST_NODES = 1_000_000  # with every function expanded
+DEEPEST_NESTING = 32  # functions and branches inside one another
+HIGHEST_RANK = 16
+MOST_BYTES = psutil.virtual_memory().total  # of one tensor, of the computed constants together, and of the arena
+
+
+def check_nodes(count: int) -> None:
+    if count > MOST_NODES:
+        raise UnsupportedError(f"the model expands to more than {MOST_NODES:,} nodes. Split it with --outputs")
+
+
+def check_nesting(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise UnsupportedError(
+            f"functions or branches are nested more than {DEEPEST_NESTING} deep, or a function calls itself. "
+            "Export the model with its functions inlined"
+        )
+
+
+def check_bytes(nbytes: int, subject: str) -> None:
+    if nbytes > MOST_BYTES:
+        raise UnsupportedError(
+            f"{subject} would take {nbytes:,} bytes, and this machine has {MOST_BYTES:,}. Use smaller shapes"
+        )
+
+
+def check_tensor(tensor: TensorType) -> None:
+    if len(tensor.shape) > HIGHEST_RANK:
+        raise UnsupportedError(f"a tensor has {len(tensor.shape)} axes, and {HIGHEST_RANK} are the most. Merge some")
+    check_bytes(tensor.nbytes, f"a tensor of {tensor}")
