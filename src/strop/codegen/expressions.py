@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from strop.codegen.elementary import EXPANSIONS
+from strop.codegen.half import HALF, cast_half
 from strop.codegen.llvm_text import Body, bits_of, elements, is_float, is_signed, literal, suffix_of, type_of
 from strop.ir.expr import BOOL, INDEX, Call, Const, Expr, Linear, bounds, lane, linear, split, static
 from strop.ir.loops import Address, Buffer, Load, Register, Table
 
-_ARITHMETIC = frozenset({"add", "sub", "mul", "and", "or", "shl"})
+_ARITHMETIC = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})
 _FLOAT_INTRINSICS = {
     "fma": "fmuladd",  # unlike llvm.fma, never a library call
     "abs": "fabs",
@@ -66,7 +67,7 @@ class ExpressionWriter:
         reads = self._reads
         name = self._write(expr)
         # Floats are not keys: 0.0 and -0.0 compare equal. The body numbers their instructions anyway.
-        if reads == self._reads and not is_float(expr.dtype):
+        if reads == self._reads and not expr.dtype.startswith("float"):
             self.bind(expr, name)
         else:
             self._momentary[id(expr)] = expr, name
@@ -153,6 +154,8 @@ class ExpressionWriter:
                 return self.body.pure(f"shufflevector {kind} {self.value(a)}, {kind} {self.value(b)}, {mask}")
             case "floordiv" | "mod":
                 return self._index_division(call)
+            case "cast" if HALF in (call.dtype, call.args[0].dtype):
+                return self.value(cast_half(call.args[0], call.dtype))
             case name if name in EXPANSIONS:
                 return self.value(EXPANSIONS[name](*call.args))
         args = [self.value(arg, call.lanes) for arg in call.args]
@@ -167,6 +170,8 @@ class ExpressionWriter:
         def then(operation: str, *operands: str) -> str:
             return self._operation(operation, dtype, lanes, list(operands))
 
+        if dtype == HALF and name != "select":
+            raise ValueError(f"there is no primitive {name} on {HALF}, which is only stored")
         if floating and name in _FLOAT_INTRINSICS:
             intrinsic = f"{_FLOAT_INTRINSICS[name]}.{suffix_of(dtype, lanes)}"
             return pure(self.body.intrinsic(intrinsic, kind, *((kind, arg) for arg in args)))
@@ -179,6 +184,8 @@ class ExpressionWriter:
                     return pure(f"fcmp {_FLOAT_COMPARISONS[name]} {kind} {a}, {b}")
                 sign = "" if name in ("eq", "ne") else "s" if is_signed(dtype) else "u"
                 return pure(f"icmp {sign}{name} {kind} {a}, {b}")
+            case "shr", [a, b]:
+                return pure(f"{'ashr' if is_signed(dtype) else 'lshr'} {kind} {a}, {b}")
             case "within", [a, b]:
                 return pure(f"icmp ult {kind} {a}, {b}")
             case "select", [condition, a, b]:

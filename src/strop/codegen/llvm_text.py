@@ -31,7 +31,8 @@ def suffix_of(dtype: str, lanes: int) -> str:
 
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+    """To LLVM, which sees only the bits of a float16."""
+    return dtype in ("float32", "float64")
 
 
 def is_signed(dtype: str) -> bool:
@@ -41,8 +42,10 @@ def is_signed(dtype: str) -> bool:
 def literal(value: float, dtype: str, lanes: int = 1) -> str:
     if lanes > 1:
         return f"splat ({type_of(dtype)} {literal(value, dtype)})"
-    if is_float(dtype):
-        with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"):
+        if dtype == "float16":
+            return str(np.float16(value).view("int16"))
+        if is_float(dtype):
             return "0x" + struct.pack(">d", np.dtype(dtype).type(value)).hex().upper()
     return str(int(value))
 

@@ -6,6 +6,7 @@ the code generator, and it sums floats in double precision.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from strop.ir.rewrite import stages, walk
 from strop.ir.tensor import Read, Scan, Tensor, identity
 
 _LARGEST_TEMPORARY = 1 << 23  # elements; larger stages are evaluated in slices
+_ERF_STEPS = 2048  # table entries from one whole number to the next: enough for double precision
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -37,6 +39,26 @@ def _cast(value: Array, dtype: str) -> Array:
     return result
 
 
+def _power(x: Array, y: Array) -> Any:
+    # NumPy takes a square root for a single exponent of 0.5, which differs at -0 and at minus infinity.
+    return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x), y, dtype=np.float64)
+
+
+@cache
+def _erf_table() -> Array:
+    return np.array([math.erf(step / _ERF_STEPS) for step in range(6 * _ERF_STEPS + 1)])
+
+
+def _erf(x: Array) -> Any:
+    """The nearest entry of a table, plus the integral from there by the midpoint rule and its first correction."""
+    size = np.minimum(np.abs(x, dtype=np.float64), 6)
+    step = np.rint(np.fmax(size, 0) * _ERF_STEPS)
+    width = size - step / _ERF_STEPS
+    square = np.square(size - width / 2)
+    integral = width * np.exp(-square) * (1 + width * width * (2 * square - 1) / 12) * (2 / math.sqrt(math.pi))
+    return np.copysign(_erf_table()[step.astype(np.intp)] + integral, x)
+
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -52,8 +74,26 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "round": np.rint,
     "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "pow": _power,
+    "fmod": np.fmod,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
     "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "erf": _erf,
+    "gelu": lambda x: x * (0.5 + 0.5 * _erf(x * np.sqrt(0.5))),
+    "gelu_tanh": lambda x: x * (0.5 + 0.5 * np.tanh(np.sqrt(2 / np.pi) * x * (1 + 0.044715 * x * x))),
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "lt": np.less,
@@ -63,7 +103,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "within": lambda index, extent: (index >= 0) & (index < extent),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
     "not": np.invert,
+    "shl": np.left_shift,  # by less than the type's width
+    "shr": np.right_shift,
     "select": np.where,
 }
 _REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.fmax, "min": np.fmin}
@@ -176,6 +219,8 @@ class _Region:
                 return sum(self.value(atom) * coefficient for atom, coefficient in expr.terms) + expr.offset
             case Call(name="cast"):
                 return _cast(self.value(expr.args[0]), expr.dtype)
+            case Call(name="bitcast"):
+                return self.value(expr.args[0]).view(expr.dtype)
             case Call():
                 return PRIMITIVES[expr.name](*map(self.value, expr.args))
         assert isinstance(expr, Read)

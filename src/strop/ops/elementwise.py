@@ -10,14 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+import numpy as np
+
 from strop.errors import ShapeError
-from strop.ir.expr import Expr, apply, cast, clamp, equal, fma, maximum, minimum, where
+from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, where
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
 DTYPES = (
     *("float16", "float32", "float64", "bool"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_PRIMITIVES = (
+    *("abs", "sqrt", "floor", "ceil", "round", "xor", "exp", "expm1", "log", "log1p", "erf", "gelu", "gelu_tanh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 
 
@@ -27,6 +33,48 @@ def _keeping_nan(extreme: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Exp
 
 def _hard_sigmoid(x: Expr, slope: Expr | float, offset: Expr | float) -> Expr:
     return clamp(fma(x, slope, offset), 0, 1)
+
+
+def _mish(x: Expr) -> Expr:
+    """x * tanh(softplus(x)), with one exponential. Beyond 20 the second factor is 1."""
+    power = apply("exp", minimum(x, 20))
+    grown = power * (power + 2)
+    return x * (grown / (grown + 2))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """An integer base may have an exponent of another integer type. Its negative powers round toward zero."""
+    if base.dtype.startswith("float"):
+        return apply("pow", base, exponent)
+    # Only the powers of 0, 1 and -1 fit beyond 63, and those depend on nothing but the exponent's last bit.
+    short = where((exponent < 0) | (exponent > 63), apply("or", exponent, 62), exponent)
+    result, square = constant(1, base.dtype), base
+    for bit in range(6):
+        result, square = where(equal(apply("and", short, 1 << bit), 0), result, result * square), square * square
+    return where((exponent < 0) & ~equal(base / 2, 0), 0, result)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    """With the sign of `a`. An integer's remainder by 0 is 0."""
+    return apply("fmod", a, b) if a.dtype.startswith("float") else where(equal(b, 0), 0, a - a / b * b)
+
+
+def _modulo(a: Expr, b: Expr) -> Expr:
+    """With the sign of `b`."""
+    rest = _remainder(a, b)
+    rest = where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    return where(equal(rest, 0), where(b < 0, -constant(0, b.dtype), 0), rest)
+
+
+def _shift_left(x: Expr, count: Expr) -> Expr:
+    last = np.iinfo(x.dtype).bits - 1
+    return where((count < 0) | (count > last), 0, apply("shl", x, apply("and", count, last)))
+
+
+def _shift_right(x: Expr, count: Expr) -> Expr:
+    """A count that is out of range leaves nothing but copies of the sign."""
+    last = np.iinfo(x.dtype).bits - 1
+    return where((count < 0) | (count > last), -cast(x < 0, x.dtype), apply("shr", x, apply("and", count, last)))
 
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
@@ -50,12 +98,24 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "leaky_relu": lambda x, slope: where(x < 0, x * slope, x),
     "clip": clamp,
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
-    "gelu": lambda x: x * 0.5 * (apply("erf", x * 0.5**0.5) + 1),
-    "gelu_tanh": lambda x: x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * 0.7978845608028654) + 1),
+    "softplus": lambda x: maximum(x, 0) + apply("log1p", apply("exp", -apply("abs", x))),
+    "softsign": lambda x: x / (1 + apply("abs", x)),
+    "mish": _mish,
+    "elu": lambda x, alpha: where(x < 0, alpha * apply("expm1", x), x),
+    "celu": lambda x, alpha: where(x < 0, alpha * apply("expm1", x / alpha), x),
+    "thresholded_relu": lambda x, threshold: where(x > threshold, x, 0),
+    "shrink": lambda x, threshold, bias: where(x < -threshold, x + bias, where(x > threshold, x - bias, 0)),
+    "sign": lambda x: where(x > 0, 1, where(x < 0, -constant(1, x.dtype), x)),
+    "pow": _power,
+    "remainder": _remainder,
+    "modulo": _modulo,
+    "shift_left": _shift_left,
+    "shift_right": _shift_right,
     "is_nan": lambda x: ~equal(x, x),
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
-    **{name: partial(apply, name) for name in ("abs", "sqrt", "floor", "ceil", "round", "exp", "tanh", "erf")},
+    **{name: partial(apply, name) for name in _PRIMITIVES},
+    **{f"bits_as_{dtype}": partial(bitcast, dtype=dtype) for dtype in DTYPES if dtype != "bool"},
     **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in DTYPES},
 }
 

@@ -5,29 +5,36 @@ from functools import reduce
 
 import numpy as np
 
-from strop.frontend.context import NodeContext, normalize_axis
-from strop.frontend.converters.registry import BOOLS, FLOAT32, FLOATS, NUMBERS, converts, typed
+from strop.frontend.context import HALF, Held, NodeContext, normalize_axis
+from strop.frontend.converters.registry import BOOLS, FLOATS, INTEGERS, NUMBERS, converts, typed
 from strop.frontend.refusals import unsupported
 from strop.frontend.tensors import read_dtype
 from strop.graph.graph import Value
-from strop.ops.base import require
+from strop.ops.base import broadcast_shapes, require
 from strop.ops.elementwise import DTYPES
 
 _UNARY = {
     "Abs": ("abs", NUMBERS),
     "Ceil": ("ceil", FLOATS),
-    "Erf": ("erf", FLOAT32),
-    "Exp": ("exp", FLOAT32),
+    "Erf": ("erf", FLOATS),
+    "Exp": ("exp", FLOATS),
     "Floor": ("floor", FLOATS),
     "HardSwish": ("hard_swish", FLOATS),
+    "IsNaN": ("is_nan", FLOATS),
+    "Log": ("log", FLOATS),
+    "Mish": ("mish", FLOATS),
     "Neg": ("neg", NUMBERS),
     "Not": ("not", BOOLS),
     "Reciprocal": ("reciprocal", FLOATS),
     "Relu": ("relu", NUMBERS),
     "Round": ("round", FLOATS),
-    "Sigmoid": ("sigmoid", FLOAT32),
+    "Sigmoid": ("sigmoid", FLOATS),
+    "Sign": ("sign", NUMBERS),
+    "Softplus": ("softplus", FLOATS),
+    "Softsign": ("softsign", FLOATS),
     "Sqrt": ("sqrt", FLOATS),
-    "Tanh": ("tanh", FLOAT32),
+    **{name: (name.lower(), FLOATS) for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")},
+    **{name: (name.lower(), FLOATS) for name in ("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")},
 }
 _BINARY = {
     "Add": ("add", NUMBERS),
@@ -73,6 +80,32 @@ def binary(node: NodeContext) -> Value:
 def mirrored_comparison(node: NodeContext) -> Value:
     a, b = _operands(node, NUMBERS)
     return node.apply(_MIRRORED[node.op_type], b, a)
+
+
+def _simple_power(node: NodeContext, x: Value, exponent: float) -> Value | None:
+    """Powers that are cheaper as other operations. Passes look for normalisations and GELU in these forms."""
+    if exponent == 1:
+        return x
+    if exponent in (2, 3):
+        square = node.apply("mul", x, x)
+        return square if exponent == 2 else node.apply("mul", square, x)
+    if x.dtype not in FLOATS:
+        return None
+    if exponent == 0.5:
+        return node.apply("sqrt", x)
+    positive = _simple_power(node, x, -exponent) if exponent in (-0.5, -1) else None
+    return positive and node.apply("reciprocal", positive)
+
+
+@converts("Pow")
+def power(node: NodeContext) -> Value:
+    x, exponent = _operands(node, NUMBERS)
+    known = node.contents(exponent) if typed(exponent, NUMBERS).type.size == 1 else None
+    if known is not None and (simple := _simple_power(node, x, known.item())):
+        return node.reshape(simple, broadcast_shapes(x.shape, exponent.shape))
+    if x.dtype == exponent.dtype or (x.dtype in INTEGERS and exponent.dtype in INTEGERS):
+        return node.apply("pow", x, exponent)
+    return node.cast(node.apply("pow", node.cast(x, "float64"), node.cast(exponent, "float64")), x.dtype)
 
 
 @converts("Xor")
@@ -130,11 +163,14 @@ def clip(node: NodeContext) -> Value:
 
 
 @converts("Cast", "CastLike")
-def cast(node: NodeContext) -> Value:
+def cast(node: NodeContext) -> list[Value | Held]:
     node.ignore("saturate", "round_mode")  # these apply only to 8-bit floats
     if node.op_type == "CastLike":
-        return node.cast(node.input(0), node.input(1).dtype)
-    return node.cast(node.input(), read_dtype(node.integer("to"), "the result"))
+        dtype = node.declared_type(1)
+    else:
+        dtype = read_dtype(node.integer("to"), "the result")
+    result = node.cast(node.input(), dtype)
+    return [result if dtype == HALF else Held(result, dtype)]
 
 
 @converts("Identity")

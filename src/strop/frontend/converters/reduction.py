@@ -3,7 +3,7 @@
 from typing import Literal
 
 from strop.frontend.context import NodeContext, normalize_axes, normalize_axis
-from strop.frontend.converters.registry import FLOAT32, FLOATS, NUMBERS, converts, typed
+from strop.frontend.converters.registry import FLOATS, NUMBERS, converts, typed
 from strop.graph.graph import Value
 from strop.ir.tensor import Reducer
 from strop.ops import Reduce, Softmax
@@ -43,7 +43,7 @@ def global_pool(node: NodeContext) -> Value:
 
 @converts("Softmax")
 def softmax(node: NodeContext) -> Value:
-    x = typed(node.input(), FLOAT32)
+    x = typed(node.input(), FLOATS)
     rank = len(x.shape)
     if node.opset >= 13:
         return node.emit(Softmax((normalize_axis(node.integer("axis", -1), rank),)), x)

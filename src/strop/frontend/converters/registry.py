@@ -15,8 +15,9 @@ CONVERTERS: dict[str, Converter] = {}  # an operator outside the standard is `do
 LIMITS: dict[str, str] = {}  # for the manual's table of operators
 
 BOOLS = ("bool",)
-FLOAT32 = ("float32",)  # exp, tanh and erf are generated to single precision only
+FLOAT32 = ("float32",)
 FLOATS = ("float32", "float64")
+INTEGERS = tuple(dtype for dtype in DTYPES if "int" in dtype)
 NUMBERS = tuple(dtype for dtype in DTYPES if dtype != "bool")
 
 

@@ -1,0 +1,33 @@
+"""Elementary functions of float32 and float64, in primitives that every vector unit has. Kernels call no library.
+
+None of them counts on `fma` rounding only once, as some targets have no such instruction.
+"""
+
+from collections.abc import Callable
+
+from strop.codegen.elementary import exponential, gaussian, hyperbolic, logarithm, power, remainder, trigonometric
+from strop.ir.expr import Expr
+
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "exp": exponential.exp,
+    "expm1": exponential.expm1,
+    "log": logarithm.log,
+    "log1p": logarithm.log1p,
+    "pow": power.power,
+    "fmod": remainder.fmod,
+    "erf": gaussian.erf,
+    "gelu": gaussian.gelu,
+    "gelu_tanh": gaussian.gelu_tanh,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "tanh": hyperbolic.tanh,
+    "asinh": hyperbolic.asinh,
+    "acosh": hyperbolic.acosh,
+    "atanh": hyperbolic.atanh,
+}

@@ -1,0 +1,42 @@
+"""exp(x) = 2**n * exp(r), with |r| <= ln(2) / 2."""
+
+from math import factorial
+
+from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, scaled, series
+from strop.ir.expr import FLOAT, Expr, apply, bitcast, clamp, fma, where
+
+# ln(2) in two parts. The first is so short that its product with any exponent is exact.
+LN2 = {FLOAT: (0.693359375, -2.1219444005471377e-4), DOUBLE: (0.6931471805592082, 7.371002565167799e-13)}
+_LOG2_E = 1.4426950408889634
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+# A least-squares fit at Chebyshev nodes, highest power first.
+_TWICE_EXP = (0.016523062, 0.0837974641, 0.333362285, 0.999982821, 1.99999906, 2)
+
+
+def exp(x: Expr) -> Expr:
+    """In float32, results under 2e-38 become 0."""
+    if x.dtype == DOUBLE:
+        return exp_of_sum(x)
+    x, (ln2_high, ln2_low) = clamp(x, -87.6, 89.0), LN2[FLOAT]
+    # The exponent field holds n - 1 and the polynomial is doubled, so that n = 128 fits.
+    shifted = fma(x, _LOG2_E, _ROUNDER + 126)
+    n = shifted - (_ROUNDER + 126)
+    r = fma(n, -ln2_low, fma(n, -ln2_high, x))
+    half_scale = bitcast(apply("shl", bitcast(shifted, "int32"), 23), FLOAT)
+    return polynomial(r, _TWICE_EXP) * half_scale
+
+
+def exp_of_sum(x: Expr, tail: Expr | None = None) -> Expr:
+    """exp(x + tail) in doubles, where `tail` is too small to be added to `x`."""
+    x, (ln2_high, ln2_low) = clamp(x, -750, 710), LN2[DOUBLE]
+    n = apply("round", x * _LOG2_E)
+    head, rest = fma(n, -ln2_high, x), n * -ln2_low
+    rest = rest if tail is None else rest + tail
+    r = head + rest
+    rest = fma(r * r, series(r, lambda k: 1 / factorial(k + 2), 0.35), rest)
+    leading = 1 + head
+    return scaled(leading + ((head - (leading - 1)) + rest), n)
+
+
+def expm1(x: Expr) -> Expr:
+    return where(magnitude(x) < 1, x * series(x, lambda k: 1 / factorial(k + 1), 1), exp(x) - 1)

@@ -1,0 +1,39 @@
+"""erf, and the activations that weigh x by the normal distribution."""
+
+from math import factorial, pi, sqrt
+
+from strop.codegen.elementary.exponential import exp
+from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, series, times_sign
+from strop.ir.expr import Expr, fma, maximum, minimum, where
+
+# Least-squares fits at Chebyshev nodes, highest power first.
+_ERF_OVER_X = (-0.000562539597, 0.00491602339, -0.0267099495, 0.112801303, -0.376123197, 1.12837912)
+_LOG_ERFC = (0.000153278281, -0.0026282423, 0.0205831704, -0.100535049, -0.641047368, -1.12537669, -0.000754628174)
+# erfc(x) * exp(x**2) from 1 to 6, in powers of (x - 2.5) / (x + 2.5).
+_SCALED_ERFC = (
+    *(-5.113045036073851e-05, -0.00013679531690661534, 0.00022651902106243937, 0.0008758147616830418),
+    *(-0.0026423126354987066, -0.0039936887526423, 0.039922539829556326, -0.12503305243371665),
+    *(0.2517131932095516, -0.37173673394915, 0.21080636406114672),
+)
+
+
+def erf(x: Expr) -> Expr:
+    """A polynomial below 1, where 1 - erfc would lose relative accuracy."""
+    size = magnitude(x)
+    if x.dtype == DOUBLE:
+        near = series(x * x, lambda k: (-1) ** k * 2 / sqrt(pi) / (factorial(k) * (2 * k + 1)), 1)
+        size = minimum(size, 6)
+        erfc = exp(-size * size) * polynomial((size - 2.5) / (size + 2.5), _SCALED_ERFC)
+    else:
+        near, erfc = polynomial(x * x, _ERF_OVER_X), exp(polynomial(minimum(size, 4), _LOG_ERFC))
+    return where(size < 1, x * near, times_sign(1 - erfc, x))
+
+
+def gelu(x: Expr) -> Expr:
+    return x * fma(erf(x * sqrt(0.5)), 0.5, 0.5)
+
+
+def gelu_tanh(x: Expr) -> Expr:
+    """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u))."""
+    slope = -2 * sqrt(2 / pi)
+    return x / (1 + exp(x * fma(x * x, slope * 0.044715, slope)))
