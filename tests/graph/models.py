@@ -43,6 +43,13 @@ class Net:
         weights = self.noise(filters, channels, kernel, kernel) / (kernel * channels**0.5)
         return self.Conv(x, weights, self.noise(filters), pads=[kernel // 2] * 4, **attributes)
 
+    def twins(self, x, channels, kernel):
+        """Two convolutions that share their weights, and scale them differently."""
+        weights = self.constant(self.noise(channels, channels, kernel, kernel) / (kernel * channels**0.5))
+        for _ in range(2):
+            x = self.norm(self.Conv(x, weights, pads=[kernel // 2] * 4), channels)
+        return x
+
     def norm(self, x, channels):
         return self.BatchNormalization(x, *self.noise(3, channels), np.abs(self.noise(channels)) + 0.5)
 
@@ -52,13 +59,15 @@ class Net:
     def kernels(self, *outputs):
         return to_kernels(read_model(self.model(*outputs))).kernels
 
-    def check(self, *outputs, threads=1):
+    def check(self, *outputs, threads=1, levels=(3,)):
         model = self.model(*outputs)
-        compiled = strop.compile(model, threads=threads)
-        compiled.run(None, {name: x * np.float32("nan") for name, x in self.feeds.items()})  # poisons the arena
-        for got, want in zip(compiled.run(None, self.feeds), run_onnxruntime(model, self.feeds), strict=True):
-            assert got.dtype == want.dtype
-            assert reference.error(got.astype(float), want.astype(float)) < 1e-4
+        expected = run_onnxruntime(model, self.feeds)
+        for level in levels:
+            compiled = strop.compile(model, threads=threads, opt_level=level)
+            compiled.run(None, {name: x * np.float32("nan") for name, x in self.feeds.items()})  # poisons the arena
+            for got, want in zip(compiled.run(None, self.feeds), expected, strict=True):
+                assert got.dtype == want.dtype
+                assert reference.error(got.astype(float), want.astype(float)) < 1e-4, f"at level {level}"
 
 
 def random_net(draw):
@@ -89,7 +98,24 @@ def _layer(draw, net, x, shapes):
     n, c, h, w = shape = shapes[x]
     filters, kernel, stride = draw.choice(cases.COUNTS[:12]), draw.choice((1, 3)), draw.choice((1, 1, 2))
     strided, strides = (-(-h // stride), -(-w // stride)), [stride] * 2
-    match draw.randrange(9):
+    match draw.randrange(14):
+        case 9:
+            return net.twins(x, c, kernel), shape
+        case 10:
+            axes = draw.sample(range(4), draw.randint(1, 3))
+            deviation = net.Sub(x, net.ReduceMean(x, axes=axes))
+            return net.Div(deviation, net.Sqrt(net.Add(net.ReduceMean(net.Pow(deviation, 2.0), axes=axes), 0.5))), shape
+        case 11:
+            bounded = net.Tanh(x)
+            scores = net.MatMul(net.Mul(bounded, 0.5), net.Transpose(bounded, perm=[0, 1, 3, 2]))
+            masked = net.Add(scores, net.noise(*cases.broadcastable(draw, (n, c, h, h))))
+            return net.MatMul(net.Softmax(masked), x), shape
+        case 12:
+            return net.Mul(net.Mul(x, 0.5), net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), shape
+        case 13:
+            wide = net.Relu(net.conv(x, c, filters, 1))
+            narrow = net.conv(net.Relu(net.conv(wide, 1, filters, 3, strides=strides, group=filters)), filters, c, 1)
+            return narrow, (n, c, *strided)
         case 0 | 1:
             return net.conv(x, c, filters, kernel, strides=strides), (n, filters, *strided)
         case 2:

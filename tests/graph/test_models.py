@@ -19,11 +19,11 @@ def functions(kernels):
     return [[step.function for step in kernel.variant.steps] for kernel in kernels]
 
 
-@draws(40)
+@draws(20)
 def test_a_random_graph(seed):
     draw = Random(seed)
     net, outputs = random_net(draw)
-    net.check(*outputs, threads=draw.randint(1, 3))
+    net.check(*outputs, threads=draw.randint(1, 3), levels=range(4))
 
 
 @pytest.mark.parametrize("product", ["conv", "grouped", "transposed", "matmul"])

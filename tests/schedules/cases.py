@@ -8,12 +8,16 @@ from schedules import reference
 
 from strop import ops
 from strop.errors import ShapeError
-from strop.graph.task import Argument, Operand, Result, Scalar, Step, Task, Variant
+from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
+from strop.ops.attention import Attention
+from strop.ops.steps import Argument, Result, Scalar, Step
 from strop.schedules import Workload
+from strop.schedules.attention import BlockedAttention
 from strop.schedules.direct import DirectConv
 from strop.schedules.generic import Generic
 from strop.schedules.matmul import TiledMatMul
+from strop.schedules.rows import Rows
 from strop.schedules.sliding import DepthwiseConv, Pooling
 from strop.schedules.winograd import Winograd
 
@@ -78,6 +82,22 @@ def any_shape(draw):
     return tuple(draw.sample(sizes, rank))
 
 
+def rows(draw):
+    shape = any_shape(draw)
+    axes = tuple(sorted(draw.sample(range(len(shape)), draw.randint(1, len(shape)))))
+    return _task(draw.choice((ops.Softmax(axes), ops.Normalize(axes, 0.01, draw.random() < 0.7))), shape)
+
+
+def attention(draw):
+    batch = tuple(draw.randint(1, 3) for _ in range(draw.randint(0, 2)))
+    queries, depth, keys, columns = (draw.choice(COUNTS) for _ in range(4))
+    matrices = [(*broadcastable(draw, batch), *sizes) for sizes in ((queries, depth), (depth, keys), (keys, columns))]
+    masks = [broadcastable(draw, (*batch, queries, keys)) for _ in range(draw.randint(0, 2))]
+    steps = [Step("mul", (Result(0), Scalar(0.5, "float32")))]
+    steps += [Step(draw.choice(("add", "min")), (Result(1 + at), Argument(3 + at))) for at in range(len(masks))]
+    return _task(Attention(tuple(steps), draw.random() < 0.5), *matrices, *masks)
+
+
 def regrouped(draw, shape):
     """Another shape with as many elements."""
     sizes, rest = [], prod(shape)
@@ -108,7 +128,7 @@ def other(draw):
         case 0 | 1:
             return _task(ops.Reduce(draw.choice(("sum", "mean", "max", "min")), axes), shape)
         case 2:
-            return _task(ops.Softmax(axes), shape)
+            return rows(draw)
         case 3:
             function = draw.choice(("add", "sub", "mul", "min", "max"))
             return _task(ops.Elementwise(function), broadcastable(draw, shape), broadcastable(draw, shape))
@@ -135,7 +155,9 @@ TASKS = {
     DepthwiseConv: lambda draw: convolution(draw, depthwise=True),
     Pooling: pooling,
     TiledMatMul: matmul,
-    Generic: lambda draw: draw.choice((convolution, pooling, matmul, *[other] * 7))(draw),
+    BlockedAttention: attention,
+    Rows: rows,
+    Generic: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }
 
 
@@ -215,19 +237,13 @@ def arrays(draw, drawn):
             values = noise.integers(0, task.inputs[0].shape[task.op.axis], stored)
         if number == 1 and isinstance(task.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
             values /= max(task.flops / 2 / task.output.size, 1) ** 0.5
+        if number == 1 and isinstance(task.op, Attention):
+            values /= x.shape[-2] ** 0.5
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))
     return result
 
 
 def expected(drawn, inputs):
     """The main operator's value, then that of each step."""
-    results = [reference.apply(drawn.task.op, *inputs[: len(drawn.task.inputs)])]
-
-    def resolve(arg):
-        if isinstance(arg, Scalar):
-            return np.array(arg.value)
-        return (results if isinstance(arg, Result) else inputs)[arg.number]
-
-    for step in drawn.steps:
-        results.append(reference.apply(ops.Elementwise(step.function), *map(resolve, step.args)))
-    return results
+    main = reference.apply(drawn.task.op, *inputs[: len(drawn.task.inputs)])
+    return reference.step_by_step(drawn.steps, main, inputs)

@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from strop import ops
+from strop.ops.attention import Attention
+from strop.ops.steps import Result, Scalar
 
 
 def _padded(x, before, after, fill):
@@ -65,6 +67,28 @@ def softmax(op, x):
     return powers / powers.sum(op.axes, keepdims=True)
 
 
+def normalize(op, x):
+    deviation = x - x.mean(op.axes, keepdims=True) * op.centred
+    return deviation / np.sqrt((deviation**2).mean(op.axes, keepdims=True) + op.epsilon)
+
+
+def step_by_step(steps, first, inputs):
+    results = [first]
+
+    def resolve(arg):
+        if isinstance(arg, Scalar):
+            return np.array(arg.value)
+        return (results if isinstance(arg, Result) else inputs)[arg.number]
+
+    for step in steps:
+        results.append(apply(ops.Elementwise(step.function), *map(resolve, step.args)))
+    return results
+
+
+def attention(op, q, k, v, *masks):
+    return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, v, *masks))[-1]) @ v
+
+
 def pad(op, x, fill=None):
     settings = {} if fill is None else {"constant_values": fill}
     return np.pad(x, list(zip(*_halves(op.pads))), op.mode, **settings)
@@ -105,6 +129,8 @@ _OPERATORS = {
     ops.AveragePool: pool,
     ops.MatMul: lambda op, a, b: a @ b,
     ops.Softmax: softmax,
+    ops.Normalize: normalize,
+    Attention: attention,
     ops.Reduce: lambda op, x: _REDUCERS[op.reducer](x, op.axes, keepdims=True),
     ops.Elementwise: lambda op, *operands: FUNCTIONS[op.function](*operands),
     ops.Pad: pad,

@@ -15,13 +15,14 @@ from msgspec import Struct
 
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry, Use
-from strop.graph.layout import channels_last
 from strop.graph.standard import make_task, standard_variant
-from strop.graph.task import Argument, Json, Operand, Result, Scalar, Step, Task, Variant
+from strop.graph.strides import channels_last
+from strop.graph.task import Json, Operand, Task, Variant
 from strop.ir.loops import axis_order, dense_strides
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
 from strop.ops.elementwise import DTYPES
+from strop.ops.steps import Argument, Result, Scalar, Step
 from strop.text import BLANKS, COMMENTS, open_text, parse_json
 
 FORMAT, VERSION = "strop-tasks", 1

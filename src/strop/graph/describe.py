@@ -1,8 +1,9 @@
 """Variants in words."""
 
-from strop.graph.layout import channels_last
-from strop.graph.task import Argument, Operand, Step, Variant
+from strop.graph.strides import channels_last
+from strop.graph.task import Operand, Variant
 from strop.ir.loops import dense_strides
+from strop.ops.steps import Argument, Step
 
 
 def layout_name(operand: Operand) -> str:

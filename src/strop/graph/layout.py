@@ -1,31 +1,33 @@
 """Give every value a place and strides, and turn fused groups into kernels.
 
 Convolutions and pools write channels-last, and elementwise kernels follow their input. Reshapes,
-transposes and slices are views. A copy is made only where a view or a kernel needs another order,
-for the parts of a concatenation, and for outputs that no kernel can write directly.
+transposes and slices are views, and the parts of a concatenation are computed in their places in it.
+A copy is made only where a view or a kernel needs another order, and for parts and outputs that no
+kernel can write directly.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
+from strop.graph import strides
 from strop.graph.fusion import Group
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.kernels import Kernel, KernelGraph, Placement, Storage
-from strop.graph.task import Argument, Operand, Result, Scalar, Step, Task, Variant
+from strop.graph.steps import as_steps
+from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Concat, Conv, Elementwise, MatMul, Op, Slice
+from strop.ops import Concat, Elementwise, MatMul, Slice
+from strop.ops.attention import Attention
 from strop.ops.movement import Movement
+from strop.ops.steps import Step
 
-_FEW_CHANNELS = 8  # below this, a convolution reads any layout as fast as a converted one
 
-
-def lay_out(graph: Graph, groups: Sequence[Group]) -> KernelGraph:
-    layout = _Layout(graph)
+def lay_out(graph: Graph, groups: Sequence[Group], is_optimised: bool = True) -> KernelGraph:
+    """If not optimised, every kernel writes a row-major tensor of its own."""
+    layout = _Layout(graph, is_optimised)
     for group in groups:
         layout.add(group)
     layout.copy_outputs()
@@ -34,26 +36,27 @@ def lay_out(graph: Graph, groups: Sequence[Group]) -> KernelGraph:
     return KernelGraph(inputs, outputs, tuple(layout.kernels), tuple(graph.checks))
 
 
-def channels_last(rank: int) -> Shape:
-    return (0, *range(2, rank), 1)
-
-
-def reads_any_layout(op: Op, shape: Shape) -> bool:
-    return isinstance(op, Conv) and op.groups == 1 and shape[1] < _FEW_CHANNELS
-
-
 def _view(source: Placement, op: Movement) -> Placement | None:
-    shape = op.output_shape(source.operand.shape)
-    found = op.as_view(source.operand.shape, source.operand.strides) if all(shape) else ((0,) * len(shape), 0)
-    if found is None:
-        return None
-    operand = replace(source.operand, shape=shape, strides=found[0])
-    return Placement(source.storage, operand, source.offset + found[1])
+    found = strides.viewed(source.operand, op)
+    return found and Placement(source.storage, found[0], source.offset + found[1])
+
+
+def _window(whole: Placement, concat: Node, number: int) -> Placement:
+    """Where a part of a concatenation lies."""
+    op = concat.op
+    assert isinstance(op, Concat)
+    start, shape = op.starts(*(part.shape for part in concat.inputs))[number], concat.inputs[number].shape
+    window = _view(
+        whole, Slice(tuple(start * (axis == op.axis) for axis in range(len(shape))), (1,) * len(shape), shape)
+    )
+    assert window is not None
+    return window
 
 
 class _Layout:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.consumers = graph, graph.consumers()
+    def __init__(self, graph: Graph, is_optimised: bool) -> None:
+        self.graph, self.consumers, self.is_optimised = graph, graph.consumers(), is_optimised
+        self.channels_last = strides.bound_for_channels_last(graph) if is_optimised else set()
         self.kernels: list[Kernel] = []
         self.names: Counter[str] = Counter()
         self.places: dict[Value, Placement] = {
@@ -73,7 +76,7 @@ class _Layout:
         if isinstance(main.op, Movement):
             self._add_view(main, main.op)
         elif isinstance(main.op, Concat):
-            self._add_concat(main, main.op)
+            self._add_concat(main)
         else:
             self._add_kernel(group)
 
@@ -89,42 +92,72 @@ class _Layout:
         return self.places[value]
 
     def _allocate(self, value: Value, order: Shape | None) -> Placement:
+        """In the first concatenation that the value is part of, which in turn may be part of another."""
+        nested = [value]
+        while self.is_optimised and nested[-1] not in self.places and nested[-1] not in self.output_places:
+            concats = [node for node in self.consumers[nested[-1]] if isinstance(node.op, Concat)]
+            if not concats or not self._suits(concats[0], value, order):
+                break
+            nested.append(concats[0])
+        if (whole := nested.pop()) not in self.places:
+            self.places[whole] = self._new_place(whole, order)
+        for part in reversed(nested):
+            assert isinstance(whole, Node)
+            self.places[part], whole = _window(self.places[whole], whole, whole.inputs.index(part)), part
+        return self.places[value]
+
+    def _suits(self, concat: Node, part: Value, order: Shape | None) -> bool:
+        """Whether the kernel of a part would still write runs of elements, if it wrote into the whole."""
+        own = Operand.dense(part.type, order)
+        whole = self.places[concat].operand if concat in self.places else None
+        if concat in self.output_places and not self.consumers[concat]:
+            whole = Operand.dense(concat.type)
+        return strides.innermost(whole or Operand.dense(concat.type, order)) == strides.innermost(own)
+
+    def _new_place(self, value: Value, order: Shape | None) -> Placement:
         operand = Operand.dense(value.type, order)
         output = self.output_places.get(value)
         if output and (output.operand == operand or not self.consumers[value]):
             return output
+        if self.is_optimised:
+            operand = strides.suited_to_views(value, operand, self.consumers)
         return Placement(Storage("activation", value.type), operand)
 
     def _reorder(self, value: Value, order: Shape, reader: Node) -> Placement:
         if (value, order) not in self.reordered:
-            copy = Placement(Storage("activation", value.type), Operand.dense(value.type, order))
-            self._copy(self._place(value), copy, reader.origins[0], self.viewed_through.get(value, ()))
+            operand = Operand.dense(value.type, order, constant=isinstance(value, Constant))
+            if isinstance(value, Constant):
+                copy = Placement(Storage("constant", value.type, array=value.array.transpose(order).copy()), operand)
+            else:
+                copy = Placement(Storage("activation", value.type), operand)
+                self._copy(self._place(value), copy, reader.origins[0], self.viewed_through.get(value, ()))
             self.reordered[value, order] = copy
         return self.reordered[value, order]
 
     def _add_view(self, node: Node, op: Movement) -> None:
         (source,) = node.inputs
-        row_major = tuple(range(len(source.shape)))
-        view = _view(self._place(source), op) or _view(self._reorder(source, row_major, node), op)
-        assert view is not None, "every movement is a view of a row-major tensor"
+        view = _view(self._place(source), op)
+        if view is None:  # a reshape of axes that are not neighbours in memory
+            order = strides.channels_last(len(node.shape)) if node in self.channels_last else None
+            wanted = strides.before([node], Operand.dense(node.type, order)) or Operand.dense(source.type)
+            view = _view(self._reorder(source, axis_order(wanted.strides), node), op)
+        assert view is not None
         self.places[node] = view
         self.viewed_through[node] = (*self.viewed_through.get(source, ())[-8:], *node.origins)
 
-    def _add_concat(self, node: Node, op: Concat) -> None:
-        whole = self.places[node] = self._allocate(node, self._inherited_order(node))
-        rank = len(node.shape)
-        for part, start in zip(node.inputs, op.starts(*(part.shape for part in node.inputs))):
-            starts = tuple(start if axis == op.axis else 0 for axis in range(rank))
-            window = _view(whole, Slice(starts, (1,) * rank, part.shape))
-            assert window is not None
-            nodes = (*self.viewed_through.get(part, ()), *node.origins)
-            self._copy(self._place(part), window, node.origins[0], nodes)
+    def _add_concat(self, node: Node) -> None:
+        whole = self.places.get(node) or self._allocate(node, self._inherited_order(node))
+        self.viewed_through[node] = node.origins
+        for number, part in enumerate(node.inputs):
+            if self._place(part) != (window := _window(whole, node, number)):
+                nodes = (*self.viewed_through.get(part, ()), *node.origins)
+                self._copy(self._place(part), window, node.origins[0], nodes)
 
     def _inherited_order(self, node: Node) -> Shape | None:
         """The layout of the largest computed input, preferring one that is not row-major."""
         operands = [self._place(value).operand for value in node.inputs]
         alike = [x for x in operands if len(x.shape) == len(node.shape) and not x.constant]
-        if not alike or isinstance(node.op, MatMul):
+        if not alike or isinstance(node.op, MatMul | Attention) or not self.is_optimised:
             return None
         leader = max(alike, key=lambda x: (x.type.size, x != Operand.dense(x.type)))
         order = axis_order(leader.strides)
@@ -133,19 +166,24 @@ class _Layout:
 
     def _add_kernel(self, group: Group) -> None:
         main = group[0]
-        values, steps = _steps(group)
+        values, steps = as_steps(group)
         inputs = [self._place(value) for value in values]
         order = self._inherited_order(main)
-        if main.op.prefers_channels_last:
-            order = channels_last(len(main.shape))
+        if main.op.prefers_channels_last and self.is_optimised:
+            order = strides.channels_last(len(main.shape))
             x = inputs[0].operand
-            if x.strides[1] != 1 and x.shape[1] > 1 and not reads_any_layout(main.op, x.shape):
+            if x.strides[1] != 1 and x.shape[1] > 1 and not strides.reads_any_layout(main.op, x.shape):
                 inputs[0] = self._reorder(values[0], order, main)
-        self.places[group[-1]] = self._allocate(group[-1], order)
+        if isinstance(main.op, Attention):  # its vectors run along the queries
+            for number, mask in list(enumerate(main.inputs))[3:]:
+                rank, (down, across) = len(mask.shape), (0, 0, *inputs[number].operand.strides)[-2:]
+                if down > 1 and across:
+                    inputs[number] = self._reorder(mask, (*range(rank - 2), rank - 1, rank - 2), main)
+        output = self._allocate(group[-1], order)
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.viewed_through.get(value, ())]
         task = Task(main.op, tuple(value.type for value in main.inputs))
-        self._emit(main.origins[0], nodes, task, inputs, self.places[group[-1]], steps)
+        self._emit(main.origins[0], nodes, task, inputs, output, steps)
 
     def _copy(self, source: Placement, destination: Placement, name: str, nodes: Sequence[str]) -> None:
         task = Task(Elementwise("identity"), (TensorType(source.operand.shape, source.operand.dtype),))
@@ -169,32 +207,3 @@ class _Layout:
         self.names[unique] += 1
         variant = Variant(task, tuple(place.operand for place in inputs), output.operand, steps)
         self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output))
-
-
-def _is_literal(value: Constant) -> bool:
-    """JSON has no NaN or infinity, and variants that differed only in the sign of a zero would be equal."""
-    if value.type.size != 1:
-        return False
-    number = value.array.item()
-    return math.isfinite(number) and (number != 0 or math.copysign(1, number) > 0)
-
-
-def _steps(group: Group) -> tuple[list[Value], tuple[Step, ...]]:
-    """All the values that a group reads, and its fused nodes as steps."""
-    values = list(group[0].inputs)
-    refs: dict[Value, Result | Argument | Scalar] = {node: Result(number) for number, node in enumerate(group)}
-
-    def refer(value: Value) -> Result | Argument | Scalar:
-        if value not in refs:
-            if isinstance(value, Constant) and _is_literal(value):
-                refs[value] = Scalar(value.array.item() * 1, value.dtype)  # a bool is stored as 0 or 1
-            else:
-                refs[value] = Argument(len(values))
-                values.append(value)
-        return refs[value]
-
-    steps = []
-    for node in group[1:]:
-        assert isinstance(node.op, Elementwise)
-        steps.append(Step(node.op.function, tuple(map(refer, node.inputs))))
-    return values, tuple(steps)

@@ -6,12 +6,13 @@ from dataclasses import MISSING, fields
 import msgspec
 
 from strop.errors import InputError
-from strop.graph.layout import channels_last, reads_any_layout
-from strop.graph.task import Argument, Operand, Result, Step, Task, Variant
+from strop.graph.strides import channels_last, reads_any_layout
+from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
 from strop.ops.base import KINDS
 from strop.ops.elementwise import DTYPES, FUNCTIONS
+from strop.ops.steps import Argument, Result, Step
 from strop.ops.window import Windowed
 from strop.suggestions import did_you_mean
 

@@ -15,11 +15,12 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec import Struct
 
-from strop.ir.expr import Expr, constant
+from strop.ir.expr import Expr
 from strop.ir.loops import dense_strides
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
 from strop.ops.base import KINDS
+from strop.ops.steps import Step, apply_steps
 
 Json: TypeAlias = dict[str, Any]
 
@@ -54,7 +55,7 @@ class Task:
     def to_json(self) -> Json:
         values = ((field, getattr(self.op, field.name)) for field in fields(self.op))
         attributes = {field.name: value for field, value in values if value != field.default}
-        return {"op": self.op.kind, "attributes": attributes, "inputs": msgspec.to_builtins(self.inputs)}
+        return {"op": self.op.kind, **msgspec.to_builtins({"attributes": attributes, "inputs": self.inputs})}
 
     @classmethod
     def from_json(cls, data: Json) -> Task:
@@ -85,30 +86,6 @@ class Operand(Struct, frozen=True, omit_defaults=True):
         return TensorType(self.shape, self.dtype)
 
 
-class Result(Struct, frozen=True, tag="result"):
-    """The main operator's value (0), or that of an earlier step (from 1)."""
-
-    number: int
-
-
-class Argument(Struct, frozen=True, tag="input"):
-    """One of the variant's inputs, broadcast to the output's shape."""
-
-    number: int
-
-
-class Scalar(Struct, frozen=True, tag="scalar"):
-    value: float | int
-    dtype: str
-
-
-class Step(Struct, frozen=True):
-    """An elementwise function fused after the main operator."""
-
-    function: str
-    args: tuple[Result | Argument | Scalar, ...]
-
-
 @dataclass(frozen=True)
 class Variant:
     """How a kernel meets its task: layouts, and the steps fused after it."""
@@ -133,16 +110,7 @@ class Variant:
 
     def epilogue(self, value: Expr, read: Callable[[int], Expr]) -> Expr:
         """Apply the fused steps to the main operator's value; `read` gives an input's matching element."""
-        results = [value]
-
-        def resolve(arg: Result | Argument | Scalar) -> Expr:
-            if isinstance(arg, Scalar):
-                return constant(arg.value, arg.dtype)
-            return results[arg.number] if isinstance(arg, Result) else read(arg.number)
-
-        for step in self.steps:
-            results.append(Elementwise(step.function).element(*map(resolve, step.args)))
-        return results[-1]
+        return apply_steps(self.steps, value, read)
 
     def define(self) -> tuple[list[Tensor], Tensor, Tensor]:
         """Placeholders for the inputs, the main operator's output, and the kernel's output."""

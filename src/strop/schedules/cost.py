@@ -9,7 +9,17 @@ FMA_PER_CYCLE = 2
 FMA_LATENCY = 4
 BARRIER = 1500
 
-_STEP_OPERATIONS = {"sigmoid": 20, "exp": 12, "tanh": 30, "erf": 30, "div": 8, "hard_swish": 4, "clip": 2}
+_STEP_OPERATIONS = {
+    "sigmoid": 20,
+    "exp": 12,
+    "tanh": 30,
+    "erf": 30,
+    "gelu": 16,
+    "gelu_tanh": 22,
+    "div": 8,
+    "hard_swish": 4,
+    "clip": 2,
+}
 _L2_RATE, _L3_RATE, _MEMORY_RATE = 28, 14, 5  # bytes a cycle
 
 

@@ -66,6 +66,7 @@ class Panels:
     columns: int
     width: int
     lanes: int
+    strides: tuple[int, int] | None = None  # of rows and columns, for a matrix that is read in place instead
 
     @property
     def count(self) -> int:
@@ -152,15 +153,20 @@ class Sums:
         """Given a `turn`, the tile prefetches its share of the next panel, so that memory never idles."""
         self.k, self.panel, self.depth, self.lanes, self.turn = k, panel, panels.depth, panels.lanes, turn
         rows, self.columns = shape
-        self.width = round_up(self.columns, self.lanes)
+        self.width, self.strides = round_up(self.columns, self.lanes), panels.strides
         zero = with_lanes(constant(0, FLOAT), self.lanes)
         self.registers = [[k.register(zero) for _ in range(self.width // self.lanes)] for _ in range(rows)]
 
     def accumulate(self, rows: Sequence[Pointer], steps: int, stride: int, first: Index, unroll: int) -> None:
         """Add `steps` products: inputs `stride` apart in each row, by the panel's rows from `first`."""
-        k = self.k
-        weights = k.pin(self.panel + first * self.width, "weights")
+        k, (down, across) = self.k, self.strides or (self.width, 1)
+        weights = k.pin(self.panel + first * down, "weights")
         rows = [k.pin(row, "row") for row in rows]
+        readable = self.columns if self.strides else self.width
+
+        def vector(start: Pointer, column: int) -> Expr:
+            return with_lanes((start + column * across).load(min(self.lanes, readable - column), across), self.lanes)
+
         if self.turn:
             progress = (self.turn.number * self.depth + first) * self.width // self.turn.of
             ahead = k.pin(self.panel + self.depth * self.width + progress, "ahead")
@@ -171,12 +177,11 @@ class Sums:
                 for line in range(0, share * span.size // unroll, LINE):
                     k.prefetch(ahead + span.start // unroll * share + line)
             for step in span.indices():
-                at = weights + step * self.width
-                vectors = [k.let((at + lane).load(self.lanes), "w") for lane in range(0, self.width, self.lanes)]
+                vectors = [k.let(vector(weights + step * down, at), "w") for at in range(0, self.width, self.lanes)]
                 for row, registers in zip(rows, self.registers, strict=True):
                     value = k.let(with_lanes((row + step * stride).load(), self.lanes), "x")
-                    for register, vector in zip(registers, vectors):
-                        k.assign(register, fma(value, vector, register))
+                    for register, factor in zip(registers, vectors):
+                        k.assign(register, fma(value, factor, register))
 
     def row(self, number: int) -> Iterator[tuple[int, Expr]]:
         """Each vector of one row's results, without padding, and the column at which it starts."""

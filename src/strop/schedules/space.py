@@ -11,14 +11,24 @@ from typing import Any, TypeAlias
 import msgspec
 
 from strop.graph.task import Json, Variant
+from strop.schedules.attention import BlockedAttention
 from strop.schedules.direct import DirectConv
 from strop.schedules.generic import Generic
 from strop.schedules.matmul import TiledMatMul
+from strop.schedules.rows import Rows
 from strop.schedules.sliding import DepthwiseConv, Pooling
 from strop.schedules.template import Schedule, Workload
 from strop.schedules.winograd import Winograd
 
-TEMPLATES: tuple[type[Schedule], ...] = (DirectConv, Winograd, DepthwiseConv, Pooling, TiledMatMul)
+TEMPLATES: tuple[type[Schedule], ...] = (
+    DirectConv,
+    Winograd,
+    DepthwiseConv,
+    Pooling,
+    TiledMatMul,
+    BlockedAttention,
+    Rows,
+)
 
 Choices: TypeAlias = Mapping[type[Schedule], Mapping[str, Sequence[Hashable]]]
 

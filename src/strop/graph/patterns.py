@@ -1,0 +1,59 @@
+"""Match small subgraphs.
+
+A pattern is a name, which stands for one value wherever it recurs; a number, for a scalar constant;
+`(function or reducer, *operand patterns)`; or a list of alternatives.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from strop.graph.graph import Constant, Node, Value
+from strop.ops import Elementwise, Reduce
+
+Pattern: TypeAlias = "str | float | tuple[Pattern, ...] | list[Pattern]"
+
+_COMMUTATIVE = ("add", "mul")
+
+
+@dataclass(frozen=True)
+class Match:
+    values: Mapping[str, Value] = field(default_factory=dict)
+    nodes: tuple[Node, ...] = ()  # consumers first
+
+    @property
+    def origins(self) -> list[str]:
+        return [name for node in reversed(self.nodes) for name in node.origins]
+
+
+def function_of(value: Value) -> str | None:
+    op = value.op if isinstance(value, Node) else None
+    return op.function if isinstance(op, Elementwise) else op.reducer if isinstance(op, Reduce) else None
+
+
+def scalar(value: Value) -> float | None:
+    return value.array.item() if isinstance(value, Constant) and value.type.size == 1 else None
+
+
+def matches(pattern: Pattern, value: Value, so_far: Match | None = None) -> Iterator[Match]:
+    so_far = so_far or Match()
+    if isinstance(pattern, str):
+        if so_far.values.get(pattern, value) is value:
+            yield Match({**so_far.values, pattern: value}, so_far.nodes)
+    elif isinstance(pattern, list):
+        for alternative in pattern:
+            yield from matches(alternative, value, so_far)
+    elif not isinstance(pattern, tuple):
+        if scalar(value) == pattern:
+            yield so_far
+    elif isinstance(value, Node) and function_of(value) == pattern[0]:
+        for operands in (value.inputs, value.inputs[::-1])[: 1 + (pattern[0] in _COMMUTATIVE)]:
+            yield from _all(pattern[1:], operands, Match(so_far.values, (*so_far.nodes, value)))
+
+
+def _all(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Match) -> Iterator[Match]:
+    if not patterns:
+        yield so_far
+        return
+    for match in matches(patterns[0], values[0], so_far):
+        yield from _all(patterns[1:], values[1:], match)

@@ -1,0 +1,70 @@
+"""Which orders of axes in memory suit an operator, and which let a view go without a copy."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from strop.graph.graph import Graph, Node, Value
+from strop.graph.task import Operand
+from strop.ir.loops import axis_order
+from strop.ir.tensor import Shape
+from strop.ops import Concat, Conv, Elementwise, Op, Pad, Reshape, Slice, Transpose
+from strop.ops.movement import Movement
+
+_FEW_CHANNELS = 8  # below this, a convolution reads any layout as fast as a converted one
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)
+
+
+def reads_any_layout(op: Op, shape: Shape) -> bool:
+    return isinstance(op, Conv) and op.groups == 1 and shape[1] < _FEW_CHANNELS
+
+
+def innermost(operand: Operand) -> int | None:
+    return axis_order(operand.strides)[-1] if any(operand.strides) else None
+
+
+def viewed(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
+    """A movement's result in its input's memory, and its offset there."""
+    shape = op.output_shape(operand.shape)
+    found = op.as_view(operand.shape, operand.strides) if all(shape) else ((0,) * len(shape), 0)
+    return found and (replace(operand, shape=shape, strides=found[0]), found[1])
+
+
+def before(views: Sequence[Node], result: Operand) -> Operand | None:
+    """The strides that the input of some reshapes and transposes needs, for them to end in `result` with no copy."""
+    for node in reversed(views):
+        shape = node.inputs[0].shape
+        undo = Transpose(tuple(map(node.op.order.index, range(len(shape))))) if isinstance(node.op, Transpose) else None
+        if (found := viewed(result, undo or Reshape(shape))) is None:
+            return None
+        result = found[0]
+    return result
+
+
+def suited_to_views(value: Value, usual: Operand, consumers: Mapping[Value, list[Node]]) -> Operand:
+    """The usual layout, unless one with the same innermost axis spares a reshape of the value a copy."""
+    views: list[Node] = []
+    seen: Operand | None = usual
+    while len(readers := consumers[views[-1] if views else value]) == 1:
+        if not isinstance(op := readers[0].op, Reshape | Transpose):
+            break
+        views += readers
+        seen = found[0] if seen and (found := viewed(seen, op)) else None
+        if seen is None and isinstance(op, Reshape):
+            wanted = before(views, Operand.dense(views[-1].type))
+            return wanted if wanted and innermost(wanted) == innermost(usual) else usual
+    return usual
+
+
+def bound_for_channels_last(graph: Graph) -> set[Value]:
+    """The values that some operator wants channels-last, directly or through others that keep their layout."""
+    bound: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.op.prefers_channels_last and not reads_any_layout(node.op, node.inputs[0].shape):
+            bound.add(node.inputs[0])
+        elif node in bound and isinstance(node.op, Elementwise | Concat | Slice | Pad):
+            bound.update(value for value in node.inputs if len(value.shape) == len(node.shape))
+    return bound

@@ -1,0 +1,40 @@
+"""Attention: two matrix products with a softmax between them."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from strop.ir.expr import equal, where
+from strop.ir.tensor import Tensor, TensorType, compute
+from strop.ops.base import Op, broadcast_shapes, require
+from strop.ops.matmul import MatMul
+from strop.ops.reduction import Softmax
+from strop.ops.steps import Step, apply_steps
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(steps(q @ k)) @ v. Inputs: q (*batch, queries, depth), k (*batch, depth, keys),
+    v (*batch, keys, columns), then the masks that the steps read. Batch axes broadcast.
+    """
+
+    kind: ClassVar[str] = "attention"
+
+    steps: tuple[Step, ...] = ()  # on each score: scaling, masking, capping
+    zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        q, k, v, *masks = inputs
+        products = MatMul().define(q, k)
+        shape = broadcast_shapes(products.shape, *(mask.shape for mask in masks))
+        require(shape[-2:] == products.shape[-2:], f"a mask is larger than the scores {products.type}")
+        scores = compute(
+            shape, lambda i: apply_steps(self.steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)), "scores"
+        )
+        shares = Softmax((scores.rank - 1,)).define(scores)
+        kept = compute(shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0)) if self.zero_nan else shares
+        return MatMul().define(kept, v)
+
+    def flops(self, *inputs: TensorType) -> int:
+        (*rows, columns), (depth, keys) = self.output_type(*inputs).shape, inputs[1].shape[-2:]
+        return 2 * prod(rows) * keys * (depth + columns)
