@@ -8,27 +8,27 @@ from strop.ops import MatMul, Transpose
 from strop.ops.base import require
 
 
-def _product(node: NodeContext, a: Value, b: Value) -> Value:
+def product(node: NodeContext, a: Value, b: Value) -> Value:
     # A vector acts as one row on the left or one column on the right, and that axis is then dropped.
     left = node.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
     right = node.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    product = node.emit(MatMul(), left, right)
+    result = node.emit(MatMul(), left, right)
     rows = a.shape[-2:-1]
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
-    return node.reshape(product, (*product.shape[:-2], *rows, *columns))
+    return node.reshape(result, (*result.shape[:-2], *rows, *columns))
 
 
 @converts("MatMul")
 def matmul(node: NodeContext) -> Value:
-    return _product(node, typed(node.input(0), NUMBERS), node.input(1))
+    return product(node, typed(node.input(0), NUMBERS), node.input(1))
 
 
-def _transposed(node: NodeContext, x: Value) -> Value:
+def transposed(node: NodeContext, x: Value) -> Value:
     rank = len(x.shape)
     return x if rank < 2 else node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), x)
 
 
-def _scaled(node: NodeContext, x: Value, attribute: str) -> Value:
+def scaled(node: NodeContext, x: Value, attribute: str) -> Value:
     factor = node.real(attribute, 1)
     if x.dtype not in FLOATS and not factor.is_integer():
         raise unsupported(f"{attribute}={factor:g} on {x.dtype}", "Cast the inputs to float32")
@@ -43,15 +43,15 @@ def gemm(node: NodeContext) -> Value:
     if node.opset < 7:
         node.ignore("broadcast")  # it only permits what later opsets always do
     if node.flag("transA"):
-        a = _transposed(node, a)
+        a = transposed(node, a)
     if node.flag("transB"):
-        b = _transposed(node, b)
-    product = _scaled(node, _product(node, a, b), "alpha")
+        b = transposed(node, b)
+    y = scaled(node, product(node, a, b), "alpha")
     if node.real("beta", 1) == 0 or c is None:
-        return product
-    bias = node.reshape(c, (1,) * (len(product.shape) - 1) + c.shape) if len(c.shape) == 1 else c
-    result = node.apply("add", product, _scaled(node, bias, "beta"))
-    require(result.shape == product.shape, f"the bias {c.type} is larger than the product {product.type}")
+        return y
+    bias = node.reshape(c, (1,) * (len(y.shape) - 1) + c.shape) if len(c.shape) == 1 else c
+    result = node.apply("add", y, scaled(node, bias, "beta"))
+    require(result.shape == y.shape, f"the bias {c.type} is larger than the product {y.type}")
     return result
 
 
