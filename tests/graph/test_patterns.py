@@ -107,6 +107,7 @@ SHARES = {
     "sdpa": lambda n: n.Softmax(n.MatMul(n.Mul(heads(n), 0.6), n.Mul(heads(n, (0, 2, 3, 1)), 0.6))),
     "dynamo": lambda n: guarded(n, n.Softmax(n.Add(product(n), some_rows_all_masked(n)))),
     "gpt2": lambda n: n.Softmax(n.Add(n.Where(np.tri(11) > 0, n.Div(product(n), 2.0), LOWEST), n.input(1, 11))),
+    "keras": lambda n: n.Transpose(n.Softmax(n.Add(product(n), n.input(11)), axis=2), perm=[0, 1, 3, 2]),
     "capped": lambda n: n.Softmax(n.Mul(n.Tanh(n.Div(product(n), 3.0)), 3.0)),
 }
 

@@ -10,6 +10,7 @@ from strop.graph.passes.concats import nest_concats
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.graph.passes.gelu import recognise_gelu
+from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
 from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
@@ -20,10 +21,11 @@ PASSES = (
     (1, merge_views),
     (1, merge_repeats),  # patterns compare values by identity
     (2, recognise_gelu),
-    (2, recognise_normalization),
-    (2, fuse_attention),
     (2, delay_views),
     (2, merge_views),
+    (2, recognise_normalization),
+    (2, put_queries_first),
+    (2, fuse_attention),
     (1, fold_batch_norm),  # after the patterns, whose factors it would take away
     (2, nest_concats),
 )

@@ -4,14 +4,14 @@ add(reshape(matmul(a, b)), c)  ->  reshape(add(matmul(a, b), reshape(c)))
 """
 
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.ops import Concat, Elementwise, MatMul, Op, Reshape, Transpose
+from strop.ops import Concat, Elementwise, MatMul, Op, Reduce, Reshape, Transpose
 from strop.ops.movement import Movement
 
 
 def delay_views(graph: Graph) -> Graph:
     consumers, results = graph.consumers(), set(graph.results)
     sole: set[Value] = set()  # values with one reader
-    row_major: set[Value] = set()  # products and their steps; elsewhere, a reshape moved to an operand might copy it
+    row_major: set[Value] = set()  # products, reductions and their steps; elsewhere an operand's reshape might copy
 
     def delay(node: Node, original: Node) -> Value:
         result = node
@@ -27,7 +27,7 @@ def delay_views(graph: Graph) -> Graph:
                         result = Node.of(view.op, [step], view.origins)
                         break
         is_step = isinstance(result.op, Elementwise) and not row_major.isdisjoint(result.inputs)
-        row_major.update([result] * (is_step or isinstance(result.op, MatMul)))
+        row_major.update([result] * (is_step or isinstance(result.op, MatMul | Reduce)))
         sole.update([result] * (len(consumers[original]) == 1 and original not in results))
         return result
 
