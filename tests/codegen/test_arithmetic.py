@@ -79,6 +79,7 @@ def test_integer_division_truncates_and_never_traps(dtype):
         assert got.tolist() == [[quotient(a, b) for b in x.tolist()] for a in x.tolist()]
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 @pytest.mark.parametrize("source", DTYPES)
 def test_casts_wrap_integers_and_saturate_floats(source):
     x = edges(source)
@@ -129,4 +130,4 @@ def test_softmax_of_large_and_masked_values():
 def test_no_index_leads_outside_a_buffer(dtype):
     x, indices = np.float32([10, 11, 12]), edges(dtype)
     for got in both(Gather(0), x, indices):
-        np.testing.assert_array_equal(got, x[indices.clip(0, 2)])
+        np.testing.assert_array_equal(got, x[indices.clip(-3, 2)])

@@ -6,10 +6,7 @@ import onnx
 import pytest
 from frontend.support import assert_same, run_strop
 
-from strop.errors import UnsupportedError
-
 CASES = Path(__file__).parents[1] / "data" / "cases"
-REFUSED = {"float16-weights-in-int32-data": "float16"}
 
 
 def read_tensors(case, role):
@@ -24,8 +21,4 @@ def test_case(name):
     stored = {tensor.name for tensor in graph.initializer}
     names = [info.name for info in graph.input if info.name not in stored]
     feeds = dict(zip(names, read_tensors(path.parent, "input"), strict=True))
-    if name in REFUSED:
-        with pytest.raises(UnsupportedError, match=REFUSED[name]):
-            run_strop(path, feeds)
-    else:
-        assert_same(run_strop(path, feeds), read_tensors(path.parent, "output"))
+    assert_same(run_strop(path, feeds), read_tensors(path.parent, "output"))

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
 
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import HALF, cast_half
@@ -18,6 +21,7 @@ _FLOAT_INTRINSICS = {
     "ceil": "ceil",
     "round": "roundeven",
 }
+_WITHIN_INT32 = frozenset({"int8", "uint8", "int16", "uint16", "int32"})
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
@@ -242,6 +246,19 @@ class ExpressionWriter:
             return quotient
         return pure(f"sub nsw {kind} {a}, {pure(f'mul nsw {kind} {quotient}, {b}')}")
 
+    def _saturate(self, call: Call, source: str, value: str) -> str:
+        """A float as an integer. LLVM's own saturating conversion takes vectors apart on x86."""
+        limits, lanes = np.iinfo(call.dtype), call.lanes
+        low, beyond, zero = (literal(number, source, lanes) for number in (limits.min, limits.max + 1, 0))
+        then, wide = partial(self._operation, dtype=source, lanes=lanes), type_of("int32", lanes)
+        number = then("select", args=[then("eq", args=[value, value]), then("max", args=[value, low]), zero])
+        whole = self.body.pure(f"fptosi {type_of(source, lanes)} {number} to {wide}")
+        choices = [then("lt", args=[number, beyond]), whole, literal(limits.max, "int32", lanes)]
+        whole = self._operation("select", "int32", lanes, choices)
+        return (
+            whole if call.dtype == "int32" else self.body.pure(f"trunc {wide} {whole} to {type_of(call.dtype, lanes)}")
+        )
+
     def _convert(self, call: Call, source: str, value: str) -> str:
         old, new = type_of(source, call.lanes), type_of(call.dtype, call.lanes)
         if old == new:
@@ -251,6 +268,8 @@ class ExpressionWriter:
         if call.dtype == BOOL:
             return self._operation("ne", source, call.lanes, [value, literal(0, source, call.lanes)])
         widens = source == BOOL or bits_of(source) < bits_of(call.dtype)
+        if is_float(source) and call.dtype in _WITHIN_INT32:
+            return self._saturate(call, source, value)
         if is_float(source) and not is_float(call.dtype):
             # The plain conversion is undefined out of range, which would poison an address.
             types = f"{suffix_of(call.dtype, call.lanes)}.{suffix_of(source, call.lanes)}"

@@ -8,7 +8,7 @@ from strop.ir.expr import FLOAT, Expr, apply, bitcast, cast, equal, where
 HALF = "float16"
 _DROPPED = 13  # bits of float32's fraction that float16 lacks
 _REBIAS = 127 - 15 << 23  # the difference between their exponent fields
-_SIGN, _INFINITY, _NAN, _LEAST_NORMAL = 0x8000, 0x7C00, 0x7E00, 0x0400
+_SIGN, _INFINITY, _LEAST_NORMAL = 0x8000, 0x7C00, 0x0400
 _ONE_HALF = 0x3F000000  # as float32, whose last place is then worth that of a subnormal float16
 
 
@@ -34,7 +34,8 @@ def _narrow(x: Expr) -> Expr:
     nudge = apply("and", apply("shr", bits, _DROPPED), 1) + ((1 << _DROPPED - 1) - 1 - _REBIAS)
     normal = apply("min", apply("shr", bits + nudge, _DROPPED), _INFINITY)
     subnormal = bitcast(size + 0.5, "int32") - _ONE_HALF
-    narrow = where(size < 2.0**-14, subnormal, where(equal(x, x), normal, _NAN))
+    nan = apply("max", apply("and", apply("shr", bits, _DROPPED), _SIGN - 1), _INFINITY + 1)  # keeps its payload
+    narrow = where(size < 2.0**-14, subnormal, where(equal(x, x), normal, nan))
     sign = apply("and", apply("shr", bitcast(x, "int32"), 16), _SIGN)
     return bitcast(cast(narrow | sign, "uint16"), HALF)
 

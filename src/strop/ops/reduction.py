@@ -1,10 +1,10 @@
 """Reductions along axes, and softmax."""
 
 from dataclasses import dataclass
-from math import prod
+from math import nan, prod
 from typing import ClassVar, Literal
 
-from strop.ir.expr import Expr, apply, cast
+from strop.ir.expr import Expr, apply, cast, equal, where
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require
 
@@ -20,6 +20,15 @@ def reduce_axes(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
     return reduce(reducer, shape, [x.shape[axis] for axis in axes], element)
 
 
+def _extreme(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
+    """NaN if any element is, as in NumPy. The reducers themselves pass over NaN."""
+    peak = reduce_axes(reducer, x, axes)
+    if not x.dtype.startswith("float"):
+        return peak
+    nans = reduce_axes("sum", compute(x.shape, lambda i: where(equal(x[i], x[i]), 0, x[i])), axes)
+    return compute(peak.shape, lambda i: where(equal(nans[i], 0), peak[i], nan))
+
+
 @dataclass(frozen=True)
 class Reduce(Op):
     kind: ClassVar[str] = "reduce"
@@ -29,12 +38,38 @@ class Reduce(Op):
 
     def define(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
+        if self.reducer in ("max", "min"):
+            return _extreme(self.reducer, x, self.axes)
         if self.reducer != "mean":
             return reduce_axes(self.reducer, x, self.axes)
         wide = "int64" if x.dtype.startswith("int") else "uint64" if "int" in x.dtype else x.dtype
         total = reduce_axes("sum", compute(x.shape, lambda i: cast(x[i], wide)), self.axes)
         count = prod(x.shape[axis] for axis in self.axes)
         return compute(total.shape, lambda i: cast(total[i] / count, x.dtype))
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Op):
+    """The position of the greatest or least element. As in NumPy, NaN beats any number."""
+
+    kind: ClassVar[str] = "arg_extreme"
+
+    reducer: Literal["max", "min"]
+    axis: int  # it stays in the output with extent 1
+    last: bool = False  # of equal elements
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        peak, extent = _extreme(self.reducer, x, (self.axis,)), x.shape[self.axis]
+        require(extent > 0, f"{x.type} has no elements along axis {self.axis}")
+        dtype = "int32" if extent < 1 << 31 else "int64"  # vector units compare the narrow type faster
+
+        def candidate(i: Indices) -> Expr:
+            wins = equal(x[i], peak[i]) | ~equal(x[i], x[i])
+            return where(wins, cast(i[self.axis], dtype), 0 if self.last else extent - 1)
+
+        winner = reduce_axes("max" if self.last else "min", compute(x.shape, candidate), (self.axis,))
+        return compute(winner.shape, lambda i: cast(winner[i], "int64"))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from math import factorial, pi, sqrt
 
 from strop.codegen.elementary.exponential import exp
 from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, series, times_sign
-from strop.ir.expr import Expr, fma, maximum, minimum, where
+from strop.ir.expr import Expr, clamp, fma, maximum, minimum, where
 
 # Least-squares fits at Chebyshev nodes, highest power first.
 _ERF_OVER_X = (-0.000562539597, 0.00491602339, -0.0267099495, 0.112801303, -0.376123197, 1.12837912)
@@ -15,6 +15,10 @@ _SCALED_ERFC = (
     *(-0.0026423126354987066, -0.0039936887526423, 0.039922539829556326, -0.12503305243371665),
     *(0.2517131932095516, -0.37173673394915, 0.21080636406114672),
 )
+# A minimax fit of (the normal distribution function - 1 / 2) / x, as a ratio of polynomials in x**2.
+_CDF_REACH = 5.25
+_CDF_ABOVE = (1.5536777e-10, -2.1365633e-08, 1.2063355e-06, -1.6539252e-05, 0.0033246179, 0.017932605, 0.39894295)
+_CDF_BELOW = (0.00075281673, 0.018590176, 0.21162628, 1)
 
 
 def erf(x: Expr) -> Expr:
@@ -30,7 +34,12 @@ def erf(x: Expr) -> Expr:
 
 
 def gelu(x: Expr) -> Expr:
-    return x * fma(erf(x * sqrt(0.5)), 0.5, 0.5)
+    """In float32 the weight is off by at most 3e-7, and is exactly 0 or 1 beyond the clamp."""
+    if x.dtype == DOUBLE:
+        return x * fma(erf(x * sqrt(0.5)), 0.5, 0.5)
+    near = clamp(x, -_CDF_REACH, _CDF_REACH)
+    ratio = polynomial(near * near, _CDF_ABOVE) / polynomial(near * near, _CDF_BELOW)
+    return x * maximum(fma(near, ratio, 0.5), 0)
 
 
 def gelu_tanh(x: Expr) -> Expr:

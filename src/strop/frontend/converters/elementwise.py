@@ -5,11 +5,12 @@ from functools import reduce
 
 import numpy as np
 
-from strop.frontend.context import HALF, Held, NodeContext, normalize_axis
-from strop.frontend.converters.registry import BOOLS, FLOATS, INTEGERS, NUMBERS, converts, typed
+from strop.frontend.context import Held, NodeContext, normalize_axis
+from strop.frontend.converters.registry import BOOLS, FLOATS, INTEGERS, NUMBERS, converts, exactly, typed
 from strop.frontend.refusals import unsupported
 from strop.frontend.tensors import read_dtype
-from strop.graph.graph import Value
+from strop.graph.graph import Constant, Value
+from strop.ops import Expand
 from strop.ops.base import broadcast_shapes, require
 from strop.ops.elementwise import DTYPES
 
@@ -18,10 +19,12 @@ _UNARY = {
     "Ceil": ("ceil", FLOATS),
     "Erf": ("erf", FLOATS),
     "Exp": ("exp", FLOATS),
+    "Expm1": ("expm1", FLOATS),
     "Floor": ("floor", FLOATS),
     "HardSwish": ("hard_swish", FLOATS),
     "IsNaN": ("is_nan", FLOATS),
     "Log": ("log", FLOATS),
+    "Log1p": ("log1p", FLOATS),
     "Mish": ("mish", FLOATS),
     "Neg": ("neg", NUMBERS),
     "Not": ("not", BOOLS),
@@ -46,6 +49,12 @@ _BINARY = {
     "Mul": ("mul", NUMBERS),
     "Or": ("or", BOOLS),
     "Sub": ("sub", NUMBERS),
+}
+_WITH_ALPHA = {
+    "Celu": ("celu", 1.0),
+    "Elu": ("elu", 1.0),
+    "LeakyRelu": ("leaky_relu", 0.01),
+    "ThresholdedRelu": ("thresholded_relu", 1.0),
 }
 _MIRRORED = {"Greater": "less", "GreaterOrEqual": "less_or_equal"}
 _VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
@@ -97,6 +106,10 @@ def _simple_power(node: NodeContext, x: Value, exponent: float) -> Value | None:
     return positive and node.apply("reciprocal", positive)
 
 
+def raised(node: NodeContext, x: Value, exponent: float) -> Value:
+    return _simple_power(node, x, exponent) or node.apply("pow", x, exponent)
+
+
 @converts("Pow")
 def power(node: NodeContext) -> Value:
     x, exponent = _operands(node, NUMBERS)
@@ -106,6 +119,23 @@ def power(node: NodeContext) -> Value:
     if x.dtype == exponent.dtype or (x.dtype in INTEGERS and exponent.dtype in INTEGERS):
         return node.apply("pow", x, exponent)
     return node.cast(node.apply("pow", node.cast(x, "float64"), node.cast(exponent, "float64")), x.dtype)
+
+
+@converts("Mod")
+def mod(node: NodeContext) -> Value:
+    return node.apply("remainder" if node.flag("fmod") else "modulo", *_operands(node, NUMBERS))
+
+
+@converts("IsInf")
+def is_inf(node: NodeContext) -> Value:
+    x, positive, negative = (
+        typed(node.input(), FLOATS),
+        node.flag("detect_positive", True),
+        node.flag("detect_negative", True),
+    )
+    if positive and negative:
+        return node.apply("equal", node.apply("abs", x), math.inf)
+    return node.apply("equal", x, math.inf if positive else -math.inf if negative else math.nan)
 
 
 @converts("Xor")
@@ -130,9 +160,35 @@ def where(node: NodeContext) -> Value:
     return node.apply("where", typed(node.input(0), BOOLS), node.input(1), node.input(2))
 
 
-@converts("LeakyRelu")
-def leaky_relu(node: NodeContext) -> Value:
-    return node.apply("leaky_relu", typed(node.input(), FLOATS), node.real("alpha", 0.01))
+@converts(*_WITH_ALPHA)
+def activation_with_alpha(node: NodeContext) -> Value:
+    function, default = _WITH_ALPHA[node.op_type]
+    return node.apply(function, typed(node.input(), FLOATS), node.real("alpha", default))
+
+
+@converts("Selu")
+def selu(node: NodeContext) -> Value:
+    elu = node.apply("elu", typed(node.input(), FLOATS), node.real("alpha", 1.67326319217681884765625))
+    return node.apply("mul", elu, node.real("gamma", 1.05070102214813232421875))
+
+
+@converts("Gelu")
+def gelu(node: NodeContext) -> Value:
+    is_exact = node.choice("approximate", ("none", "tanh")) == "none"
+    return node.apply("gelu" if is_exact else "gelu_tanh", typed(node.input(), FLOATS))
+
+
+@converts("Swish")
+def swish(node: NodeContext) -> Value:
+    x, alpha = typed(node.input(), FLOATS), node.real("alpha", 1)
+    return node.apply("mul", x, node.apply("sigmoid", x if alpha == 1 else node.apply("mul", x, alpha)))
+
+
+@converts("Shrink")
+def shrink(node: NodeContext) -> Value:
+    x = typed(node.input(), NUMBERS)
+    real = x if x.dtype in FLOATS else node.cast(x, "float64")
+    return node.cast(node.apply("shrink", real, node.real("lambd", 0.5), node.real("bias", 0)), x.dtype)
 
 
 @converts("PRelu")
@@ -165,12 +221,8 @@ def clip(node: NodeContext) -> Value:
 @converts("Cast", "CastLike")
 def cast(node: NodeContext) -> list[Value | Held]:
     node.ignore("saturate", "round_mode")  # these apply only to 8-bit floats
-    if node.op_type == "CastLike":
-        dtype = node.declared_type(1)
-    else:
-        dtype = read_dtype(node.integer("to"), "the result")
-    result = node.cast(node.input(), dtype)
-    return [result if dtype == HALF else Held(result, dtype)]
+    dtype = node.declared_type(1) if node.op_type == "CastLike" else read_dtype(node.integer("to"), "the result")
+    return [exactly(node.cast(node.input(), dtype))]
 
 
 @converts("Identity")
@@ -178,13 +230,16 @@ def identity(node: NodeContext) -> Value:
     return node.input()
 
 
-@converts("Dropout")
-def dropout(node: NodeContext) -> Value:
+@converts("Dropout", limit="inference only")
+def dropout(node: NodeContext) -> list[Value | None]:
     if node.opset < 7 and not node.flag("is_test"):
         raise unsupported("training (is_test=0)", "Export the model in inference mode")
-    if node.optional(2) is not None and node.known(2, "training_mode").any():
+    is_training = node.optional(2) is not None and node.known(2, "training_mode").any()
+    if is_training and (node.optional(1) is None or node.known(1, "ratio").any()):
         raise unsupported("training (training_mode=1)", "Export the model in inference mode")
     # The ratio, an attribute or an input, matters only in training.
     node.ignore("ratio", "seed")
     node.optional(1)
-    return node.input()
+    x = node.input()
+    kept = Constant.of(np.ones((), "bool" if node.opset >= 10 else x.dtype))
+    return [x, node.emit(Expand(x.shape), kept) if 1 in node.wanted else None]

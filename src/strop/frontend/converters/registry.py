@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from strop.frontend.context import Held, NodeContext
+from strop.frontend.context import HALF, Held, NodeContext
 from strop.frontend.refusals import unsupported
 from strop.graph.graph import Value
 from strop.ops.elementwise import DTYPES
@@ -30,6 +30,11 @@ def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeC
         return converter
 
     return register
+
+
+def exactly(value: Value) -> Value | Held:
+    """An output whose type the operator chose, so that a float32 is not taken for the float16 of an input."""
+    return value if value.dtype == HALF else Held(value, value.dtype)
 
 
 def typed(value: Value, dtypes: Sequence[str]) -> Value:

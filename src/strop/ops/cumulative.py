@@ -1,0 +1,50 @@
+"""Running sums, products and log-sum-exps along an axis."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import ClassVar, Literal, TypeAlias
+
+from strop.ir.expr import Expr, apply, constant, equal, maximum, where
+from strop.ir.tensor import Indices, Tensor, combine, compute, identity, scan
+from strop.ops.base import Op, require
+
+Accumulator: TypeAlias = Literal["sum", "product", "log_sum_exp"]
+
+
+def _log_add_exp(a: Expr, b: Expr) -> Expr:
+    distance = where(equal(a, b), 0, apply("abs", a - b))  # equal infinities have no difference
+    return maximum(a, b) + apply("log1p", apply("exp", -distance))
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    kind: ClassVar[str] = "cumulative"
+
+    accumulator: Accumulator
+    axis: int
+    exclusive: bool = False  # each result leaves out its own element
+    reverse: bool = False
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,), axis, accumulator = inputs, self.axis, self.accumulator
+        require(0 <= axis < x.rank and x.shape[axis] > 0, f"{x.type} has no elements along axis {axis}")
+        steps, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+        nothing = constant(-inf, x.dtype) if accumulator == "log_sum_exp" else identity(accumulator, x.dtype)
+
+        def in_order(position: Expr) -> Expr:
+            return steps - 1 - position if self.reverse else position
+
+        def join(total: Expr, element: Expr) -> Expr:
+            return (
+                _log_add_exp(total, element) if accumulator == "log_sum_exp" else combine(accumulator, total, element)
+            )
+
+        def step(total: Tensor, time: Expr) -> Tensor:
+            return compute(others, lambda i: join(total[i], x[*i[:axis], in_order(time), *i[axis:]]))
+
+        totals = scan(steps, compute(others, lambda _: nothing), step, "totals")
+
+        def result(i: Indices) -> Expr:
+            return totals.padded((in_order(i[axis]) - self.exclusive, *i[:axis], *i[axis + 1 :]), nothing)
+
+        return compute(x.shape, result)
