@@ -7,6 +7,7 @@ Prints Markdown. Exits with status 1 if a model fails or its outputs are outside
 import argparse
 import json
 import math
+import os
 import platform
 import statistics
 import subprocess
@@ -297,6 +298,7 @@ def save(path: Path | None, results: Sequence[Result], failures: Sequence[Failur
 def main() -> int:
     parser = make_parser()
     options = parser.parse_args()
+    os.environ["STROP_CACHE"] = "off"  # compile times are those of a first meeting
     results: list[Result] = []
     failures: list[Failure] = []
     try:

@@ -200,7 +200,7 @@ def test_spellings_of_options():
     for parse, text in [(parse_duration, "1m30"), (parse_duration, "-5"), (parse_duration, "0"), (parse_share, "2")]:
         with pytest.raises(InputError, match="is not a"):
             parse(text)
-    for text in ("1x3x8x8", "x:", "x:1x-3", "x:1xN", ""):
+    for text in ("1x3x", "x:", "x:1x-3", "x:1xN", ""):
         with pytest.raises(InputError, match="is not a shape"):
             parse_shapes([text])
 

@@ -39,8 +39,7 @@ class Representation(base.BackendRep):
             raise UnsupportedError("Strop takes only tensors as inputs. Give a NumPy array for each.")
         outputs = self._compiled({name: np.asarray(value) for name, value in inputs.items()}).run(None, inputs)
         names = [output.name for output in self._model.graph.output]
-        by_name = dict(zip(dict.fromkeys(names), outputs))
-        return tuple.__new__(base.namedtupledict("Outputs", names), map(by_name.get, names))
+        return tuple.__new__(base.namedtupledict("Outputs", names), outputs)
 
     def _compiled(self, feeds: Mapping[str, Array]) -> Model:
         shapes, values = {name: array.shape for name, array in feeds.items()}, dict[str, Array]()

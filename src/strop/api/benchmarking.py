@@ -1,19 +1,23 @@
 """`strop.bench`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from strop.api.compiling import is_compiled, open_model, seeded_feeds
+from strop.api.compiling import fixed_model, is_compiled, seeded_feeds
 from strop.api.tasks import as_names, checked_seconds
-from strop.compiler.prepare import Shapes, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Options, Shapes, with_shapes_of
 from strop.errors import InputError
 from strop.files import PathLike
-from strop.frontend import Source, load_proto
+from strop.frontend import Source
+from strop.frontend.interface import write_cut
+from strop.frontend.source import load_source
 from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
 from strop.report.bench import Comparison, compare
 from strop.report.engines import check_peers
+from strop.runtime import Model
+from strop.runtime.feeds import check_names
 
 
 def bench(
@@ -23,6 +27,9 @@ def bench(
     time: float = 5,
     inputs: Mapping[str, Array] | None = None,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
@@ -37,12 +44,23 @@ def bench(
     check_peers(peers)
     if peers and is_compiled(model):
         raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    compiled = open_model(model, with_shapes_of(inputs, shapes), target, threads, db, exact)
+    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level)
+    compiled = fixed_model(model, options, db, target, threads)
+    if inputs:
+        check_names(inputs, compiled._inputs, compiled._signature)
+    feeds = {name: inputs[name] for name in compiled._inputs} if inputs else seeded_feeds(compiled, seed)
     with TemporaryDirectory(prefix="strop-") as folder:
-        saved, original = Path(folder, "model.strop"), Path(folder, "model.onnx")
-        compiled.save(saved)
-        if isinstance(model, str | os.PathLike) and os.path.isfile(model):
-            original = Path(model)
-        elif peers:
-            original.write_bytes(load_proto(model).SerializeToString())
-        return compare(saved, original, inputs or seeded_feeds(compiled, seed), peers, compiled.threads, seconds)
+        compiled.save(saved := Path(folder, "model.strop"))
+        original = _file_for_peers(model, compiled, bool(outputs), Path(folder, "model.onnx")) if peers else None
+        return compare(saved, original, feeds, peers, compiled.threads, seconds)
+
+
+def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:
+    loaded = load_source(model)
+    if is_cut:
+        write_cut(loaded, {y.name: TensorType(tuple(y.shape), y.dtype) for y in compiled.get_outputs()}, spare)
+    elif loaded.path:
+        return loaded.path
+    else:
+        spare.write_bytes(loaded.proto.SerializeToString())
+    return spare

@@ -3,41 +3,61 @@
 import os
 from typing import TypeGuard
 
+from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options, Shapes
+from strop.compiler.driver import compile_model, compile_prepared
+from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
 from strop.errors import InputError
 from strop.files import PathLike
 from strop.frontend import Source
+from strop.frontend.inputs import SOLE_INPUT
+from strop.frontend.interface import open_inputs
+from strop.frontend.source import load_source
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime import Model, load_model
 from strop.runtime.file import is_program
-from strop.targets import resolve_target
 
 
 def compile(
     model: Source,
     *,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
     strict: bool = False,
+    max_shapes: int = 32,
 ) -> Model:
     """Compile a model with the best schedules on record, and good defaults for the rest.
 
-    model: a path, `zoo:NAME`, ONNX bytes or an `onnx.ModelProto`.
+    If dimensions are left open, the model compiles itself on its first run with each new shape.
+
+    model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`.
     shapes: by name, the shapes of inputs that have open dimensions.
+    dims: by name, the sizes of open dimensions.
+    outputs: any tensors of the model, to compute in the place of its own outputs.
+    opt_level: 0 folds only what shapes need; 1 adds constants and batch norm; 2 adds fusion and channels-last;
+        3 adds the choices that are searched over the whole graph.
     target: the instruction set; by default the best that this processor runs.
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
     exact: leave out algorithms that trade rounding error for speed (Winograd).
-    strict: raise `NotTunedError` if a tunable task has no verified trial on this device.
+    strict: raise `NotTunedError` if a tunable task has no verified trial on this device; with open dimensions,
+        from the run that meets such a shape.
+    max_shapes: with open dimensions, the number of shapes whose code is kept.
     """
-    options = Options.of(shapes, target, threads, exact)
-    return Model(compile_model(model, options, db, strict)[0], options.threads)
+    options = Options.of(shapes, target, threads, exact, dims, outputs, opt_level)
+    max_shapes, loaded = checked_max_shapes(max_shapes), load_source(model)
+    if any(entry.is_open for entry in open_inputs(loaded, options.binding)):
+        return OpenModel(loaded, options, db, strict, max_shapes)
+    prepared = prepare(loaded, options)
+    del loaded  # its copy of the weights, before packing makes another
+    return Model(compile_prepared(prepared, options, db, strict)[0], options.threads)
 
 
 def load(path: PathLike, *, threads: int | None = None) -> Model:
@@ -52,20 +72,30 @@ def is_compiled(model: Source) -> TypeGuard[PathLike]:
     return isinstance(model, str | os.PathLike) and (os.fspath(model).lower().endswith(".strop") or is_program(model))
 
 
-def open_model(
-    model: Source, shapes: Shapes, target: str | None, threads: int | None, db: PathLike | None, exact: bool
-) -> Model:
-    """Compile a model, or load a `.strop` file that agrees with the options."""
+def fixed_model(model: Source, options: Options, db: PathLike | None, target: str | None, threads: int | None) -> Model:
+    """Compile a model for bound shapes, or load a `.strop` file that agrees with the options.
+
+    `target` and `threads` are as the caller gave them, since a file has defaults of its own.
+    """
     if not is_compiled(model):
-        return compile(model, shapes=shapes, target=target, threads=threads, db=db, exact=exact)
-    loaded = load(model, threads=threads)
+        return Model(compile_model(model, options, db, strict=False)[0], options.threads)
+    loaded, binding = load(model, threads=threads), options.binding
     fixed = {x.name: tuple(x.shape) for x in loaded.get_inputs()}
-    is_same = all(fixed.get(name) == tuple(shape) for name, shape in shapes.items())
-    if not is_same or exact or (target and resolve_target(target).name != loaded.target):
+    is_same = all(
+        tuple(shape) in fixed.values() if name == SOLE_INPUT else fixed.get(name, tuple(shape)) == tuple(shape)
+        for name, shape in binding.shapes.items()
+    ) and binding.shapes.keys() <= {
+        SOLE_INPUT,
+        *fixed,
+        *loaded._signature.spare_inputs,
+        *loaded._signature.stored_inputs,
+    }
+    is_recompiling = options.exact or options.opt_level != Options.opt_level or binding.dims or binding.outputs
+    if not is_same or is_recompiling or (target and options.target.name != loaded.target):
         listed = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
-            "Give such inputs and no --exact, or give the ONNX model."
+            "Give such inputs and no --exact, --dim, --outputs or --opt-level, or give the ONNX model."
         )
     return loaded
 

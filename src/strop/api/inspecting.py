@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from strop.api.tasks import Sources, as_sources, checked_seconds
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.plan import plan
-from strop.compiler.prepare import Options, Shapes, prepare, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare, with_shapes_of
 from strop.files import PathLike
 from strop.frontend import Source
 from strop.ir.loops import Array
@@ -21,6 +21,9 @@ def profile(
     time: float = 2,
     inputs: Mapping[str, Array] | None = None,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
@@ -28,7 +31,7 @@ def profile(
     seed: int = 0,
 ) -> Profile:
     """Compile a model as `compile` would, run it for `time` seconds, and report on each kernel."""
-    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact)
+    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level)
     prepared = prepare(model, options)
     with open_records(db) as store:
         choices = plan(prepared, options, store)
@@ -41,6 +44,9 @@ def explain(
     name: str | None = None,
     *,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
@@ -50,7 +56,7 @@ def explain(
 
     Nothing is run, so `target` need not be one that this machine has.
     """
-    options = Options.of(shapes, target, threads, exact)
+    options = Options.of(shapes, target, threads, exact, dims, outputs, opt_level)
     prepared = prepare(model, options)
     with open_records(db) as store:
         explainer = Explainer(prepared, plan(prepared, options, store), options, store)
@@ -62,6 +68,9 @@ def forecast(
     *,
     time: float | Sequence[float] = BUDGETS,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
@@ -70,4 +79,6 @@ def forecast(
     """Today's latency, the hardware's floor, and what each budget in `time` (seconds) would buy."""
     budgets = sorted(map(checked_seconds, time if isinstance(time, Sequence) else [time]))
     with open_records(db) as store:
-        return forecast_sources(as_sources(sources), Options.of(shapes, target, threads, exact), store, budgets)
+        return forecast_sources(
+            as_sources(sources), Options.of(shapes, target, threads, exact, dims, outputs, opt_level), store, budgets
+        )

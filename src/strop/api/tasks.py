@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, overload
 import msgspec
 from msgspec import Struct
 
-from strop.compiler.prepare import Options, Shapes
+from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.files import PathLike, replacing
@@ -91,13 +91,21 @@ class TaskList(Sequence[TaskInfo]):
 Sources: TypeAlias = Source | TaskInfo | Iterable[Source | TaskInfo | TaskList]
 
 
-def tasks(sources: Sources, *, shapes: Shapes | None = None, ops: str | Sequence[str] = ()) -> TaskList:
+def tasks(
+    sources: Sources,
+    *,
+    shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
+    ops: str | Sequence[str] = (),
+) -> TaskList:
     """The distinct tasks of models, folders of models, task files and AutoTVM logs; the most work first.
 
     A source that cannot be read gives a warning, and is listed in `summary.failures`.
     """
     kinds = [op_kind(name) for name in as_names(ops, separator=",")]
-    found = survey(as_sources(sources), Options.of(shapes, None, None))
+    found = survey(as_sources(sources), Options.of(shapes, dims=dims, outputs=outputs, opt_level=opt_level))
     groups = [entries for task, entries in found.catalog.by_task().items() if not kinds or type(task.op) in kinds]
     groups.sort(key=lambda entries: -entries[0].variant.task.flops * sum(entry.weight for entry in entries))
     listed = list(map(_described, groups))

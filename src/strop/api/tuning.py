@@ -4,8 +4,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
-from strop.compiler.prepare import Options, Shapes, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Options, Shapes, with_shapes_of
 from strop.files import PathLike
+from strop.frontend.interface import open_inputs
+from strop.frontend.source import load_source
+from strop.graph.catalog import Catalog
 from strop.ir.loops import Array
 from strop.measure.local import LocalDevice
 from strop.measure.stopwatch import Timer
@@ -23,6 +26,9 @@ def tune(
     time: float | None = None,
     trials: int | None = None,
     shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    outputs: Names | None = None,
+    opt_level: int = 3,
     target: str | None = None,
     threads: int | None = None,
     db: PathLike | None = None,
@@ -47,7 +53,7 @@ def tune(
 
     sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
     time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
-    shapes, target, threads, db, exact: as for `compile`.
+    shapes, dims, outputs, opt_level, target, threads, db, exact: as for `compile`.
     inputs: arrays on which to check the whole model's accuracy; by default seeded noise.
     only, ops, top, min_share, skip_tuned: tune only the tasks with these names (of nodes, kernels or tasks, or
         globs), of these operators, that are the slowest, that take this share of a model, that have no trial yet.
@@ -57,7 +63,11 @@ def tune(
     timeout: seconds after which a candidate counts as hung, beyond what its size explains.
     progress: called after each round.
     """
-    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact)
+    options = Options.of(with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level)
+    listed = as_sources(sources)
+    if inputs and outputs and len(listed) == 1 and not isinstance(only_source := listed[0], Catalog):
+        needed = {entry.name for entry in open_inputs(load_source(only_source), options.binding)}
+        inputs = {name: array for name, array in inputs.items() if name in needed}  # as `run` ignores the others
     settings = Settings(
         seconds=math.inf if time is None else checked_seconds(time),
         trials=math.inf if trials is None else trials,
@@ -70,4 +80,4 @@ def tune(
     )
     timer = Timer(number, repeat, min_repeat_ms, timeout)
     with open_to_write(database_path(db)) as store, LocalDevice(options.target, timer) as device:
-        return Session(options, settings, store, device, progress or (lambda _: None)).run(as_sources(sources))
+        return Session(options, settings, store, device, progress or (lambda _: None)).run(listed)

@@ -13,6 +13,7 @@ import typer
 
 import strop
 from strop.cli import bench, compile, database, explain, forecast, profile, run, tasks, tune
+from strop.cli.options import with_model_options
 from strop.errors import InputError, StropError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,7 +27,7 @@ for command in (
     explain.explain,
     forecast.forecast,
 ):
-    app.command()(command)
+    app.command()(with_model_options(command))
 app.add_typer(database.app, name="db")
 
 

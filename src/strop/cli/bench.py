@@ -14,11 +14,9 @@ def bench(
     vs: Annotated[str, Option("--vs", metavar="PEERS", help="onnxruntime, openvino or both, with a comma.")] = "",
     time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "5s",
     inputs: o.Inputs = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -28,19 +26,8 @@ def bench(
     from strop.cli.output import console, print_json
     from strop.report.tables import comparison_table
 
-    feeds, bound, seconds = read_arrays(inputs), o.parse_shapes(shapes), o.parse_duration(time)
-    result = strop.bench(
-        model,
-        vs=vs,
-        time=seconds,
-        inputs=feeds,
-        shapes=bound,
-        target=target,
-        threads=threads,
-        db=db,
-        exact=exact,
-        seed=seed,
-    )
+    feeds, seconds = read_arrays(inputs), o.parse_duration(time)
+    result = strop.bench(model, vs=vs, time=seconds, inputs=feeds, db=db, **options, seed=seed)
     if as_json:
         print_json(result)
     else:

@@ -14,11 +14,9 @@ def compile(
     model: o.ModelArgument,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The .strop file to write.")],
     strict: Annotated[bool, Option("--strict", help="Fail if a tunable task has no verified trial here.")] = False,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -32,8 +30,8 @@ def compile(
 
     if output.suffix.lower() != ".strop":
         raise InputError(f"cannot tell what kind of file {output} should be. Give a name that ends in .strop.")
-    options = Options.of(o.parse_shapes(shapes), target, threads, exact)
-    program, choices = compile_model(model, options, db, strict)
+    settled = Options.of(**options)
+    program, choices = compile_model(model, settled, db, strict)
     write_program(program, output)
 
     kernels = list(zip(program.manifest.calls, choices))
@@ -49,7 +47,7 @@ def compile(
         print_table(
             ("Kernel", "Task", "Basis", "Schedule"), ((c.name, c.task, ch.basis, c.schedule) for c, ch in kernels)
         )
-    say(f"Wrote {output} for {options.device}.")
+    say(f"Wrote {output} for {settled.device}.")
     say(f"Tuned: {tunable - misses.total()} of {counted(tunable, 'tunable kernel')} ({len(choices)} kernels in all).")
     for basis, count in misses.most_common():
         names = [call.name for call, choice in kernels if choice.basis == basis]

@@ -17,11 +17,9 @@ def explain(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="A node, a kernel or a task's id.")] = None,
     llvm: Annotated[bool, Option("--llvm", help="Print the kernel's LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the kernel's assembly.")] = False,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -31,9 +29,7 @@ def explain(
 
     if name is None and (llvm or asm):
         raise InputError("--llvm and --asm show one kernel. Add its name, as `strop profile` lists them.")
-    result = strop.explain(
-        model, name, shapes=o.parse_shapes(shapes), target=target, threads=threads, db=db, exact=exact
-    )
+    result = strop.explain(model, name, db=db, **options)
     if as_json:
         print_json(result)
     elif isinstance(result, strop.ModelExplanation):

@@ -13,11 +13,9 @@ def forecast(
     time: Annotated[
         list[str] | None, Option("--time", metavar="DURATION", help="A budget to show. Repeatable.")
     ] = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -28,9 +26,7 @@ def forecast(
     from strop.report.tables import milliseconds
 
     budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or BUDGETS
-    result = strop.forecast(
-        sources, time=budgets, shapes=o.parse_shapes(shapes), target=target, threads=threads, db=db, exact=exact
-    )
+    result = strop.forecast(sources, time=budgets, db=db, **options)
     if as_json:
         print_json(result)
     else:

@@ -12,11 +12,9 @@ def profile(
     model: o.ModelArgument,
     time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "2s",
     inputs: o.Inputs = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -26,11 +24,9 @@ def profile(
     from strop.cli.output import print_json, print_table, say
     from strop.report.tables import milliseconds
 
-    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
+    feeds = read_arrays(inputs)
     seconds = o.parse_duration(time)
-    result = strop.profile(
-        model, time=seconds, inputs=feeds, shapes=bound, target=target, threads=threads, db=db, exact=exact, seed=seed
-    )
+    result = strop.profile(model, time=seconds, inputs=feeds, db=db, **options, seed=seed)
     if as_json:
         print_json(result)
         return

@@ -12,26 +12,25 @@ def run(
     model: o.RunnableArgument,
     inputs: o.Inputs = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the outputs as .npz.")] = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
     """Run a model once, on --inputs or else on seeded noise."""
-    from strop.api.compiling import open_model, seeded_feeds
+    from strop.api.compiling import fixed_model, seeded_feeds
     from strop.cli.arrays import read_arrays, write_arrays
     from strop.cli.output import print_json, print_table
-    from strop.compiler.prepare import with_shapes_of
+    from strop.compiler.prepare import Options, with_shapes_of
     from strop.files import refuse_to_replace
 
-    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
+    feeds = read_arrays(inputs)
     if output:
         refuse_to_replace(output, [model, inputs])
-    compiled = open_model(model, with_shapes_of(feeds, bound), target, threads, db, exact)
+    options["shapes"] = with_shapes_of(feeds, options["shapes"])
+    compiled = fixed_model(model, Options.of(**options), db, options["target"], options["threads"])
     arrays = compiled.run(None, seeded_feeds(compiled, seed) if feeds is None else feeds)
     described = compiled.get_outputs()
     if output:

@@ -18,9 +18,8 @@ def tasks(
     sources: o.SourceArguments,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write a task file.")] = None,
     ops: o.Ops = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
@@ -31,7 +30,14 @@ def tasks(
     from strop.files import refuse_to_replace
     from strop.frontend.kinds import kind_of
 
-    found = strop.tasks(sources, shapes=o.parse_shapes(shapes), ops=ops or ())
+    found = strop.tasks(
+        sources,
+        shapes=options["shapes"],
+        dims=options["dims"],
+        outputs=options["outputs"],
+        opt_level=options["opt_level"],
+        ops=ops or (),
+    )
     if output:
         # A task file may be rewritten with more in it, once it has been read whole.
         unread = [failure.source for failure in found.summary.failures]

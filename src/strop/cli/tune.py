@@ -42,11 +42,9 @@ def tune(
     min_repeat_ms: Annotated[float, Option("--min-repeat-ms", help="The least length of a sample.")] = 1.0,
     timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="When a candidate counts as hung.")] = "10s",
     inputs: o.Inputs = None,
-    shapes: o.ShapeTexts = None,
-    target: o.TargetName = None,
-    threads: o.Threads = None,
+    *,
+    options: o.ModelOptions,
     db: o.Db = None,
-    exact: o.Exact = False,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
@@ -59,7 +57,7 @@ def tune(
     from strop.cli.output import exit_if_any_failed, print_json, say
     from strop.cli.progress import ProgressDisplay, summary
 
-    feeds, bound = read_arrays(inputs), o.parse_shapes(shapes)
+    feeds = read_arrays(inputs)
     display = ProgressDisplay()
     try:
         with display:
@@ -67,11 +65,8 @@ def tune(
                 sources,
                 time=None if time is None else o.parse_duration(time),
                 trials=trials,
-                shapes=bound,
-                target=target,
-                threads=threads,
                 db=db,
-                exact=exact,
+                **options,
                 inputs=feeds,
                 only=only or (),
                 ops=ops or (),

@@ -2,13 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import llvmlite
 
 from strop.codegen.machine import object_code
 from strop.codegen.render import render
+from strop.compiler.cache import cached_code
 from strop.graph.task import Variant
 from strop.ir.loops import LoopKernel, Packing
 from strop.schedules import Schedule
@@ -33,14 +34,16 @@ class Rendered:
         self.module = render(kernel, target)
         self.digest = self.module.digest
 
-    def build(self) -> BuiltKernel:
-        kernel, code = self.kernel, object_code(self.module.text, self.target)
+    def build(self, cached: bool = False) -> BuiltKernel:
+        """Only a model's own kernels are `cached`: a tuner's candidates would crowd them out."""
+        kernel, make = self.kernel, partial(object_code, self.module.text, self.target)
+        code = cached_code(self.digest, self.target, make) if cached else make()
         stages = tuple(zip(self.module.symbols, (stage.items for stage in kernel.stages)))
         return BuiltKernel(self.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
 
 
-def build(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
-    return Rendered(schedule.lower(variant, target), target).build()
+def build(variant: Variant, schedule: Schedule, target: Target, cached: bool = False) -> BuiltKernel:
+    return Rendered(schedule.lower(variant, target), target).build(cached)
 
 
 def code_digest(variant: Variant, schedule: Schedule, target: Target) -> str:

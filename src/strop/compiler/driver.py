@@ -1,14 +1,19 @@
 """From a model and the records to a program."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+
+import msgspec
 
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.compiler.plan import MISSES, Choice, plan
 from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.weights import SharedWeights
 from strop.errors import NotTunedError
 from strop.files import PathLike
 from strop.frontend import Source
+from strop.frontend.source import Loaded
 from strop.graph.task import Variant
 from strop.records.exchange import open_records
 from strop.runtime import Program
@@ -16,20 +21,30 @@ from strop.runtime import Program
 _MISSES_SHOWN = 10
 
 
-def compile_model(source: Source, options: Options, db: PathLike | None, strict: bool) -> tuple[Program, list[Choice]]:
+def compile_model(
+    source: Source | Loaded, options: Options, db: PathLike | None, strict: bool
+) -> tuple[Program, list[Choice]]:
     """The program, and the choice that was made for each of its kernels."""
-    model = prepare(source, options)
+    return compile_prepared(prepare(source, options), options, db, strict)
+
+
+def compile_prepared(
+    model: Prepared, options: Options, db: PathLike | None, strict: bool, shared: SharedWeights | None = None
+) -> tuple[Program, list[Choice]]:
     with open_records(db) as store:
         choices = plan(model, options, store)
     if strict:
         _require_tuned(model, choices, options)
-    return compile_plan(model, choices, options), [choices[kernel.variant] for kernel in model.graph.kernels]
+    return compile_plan(model, choices, options, shared), [choices[kernel.variant] for kernel in model.graph.kernels]
 
 
-def compile_plan(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> Program:
+def compile_plan(
+    model: Prepared, choices: Mapping[Variant, Choice], options: Options, shared: SharedWeights | None = None
+) -> Program:
     schedules = {variant: choice.schedule for variant, choice in choices.items()}
-    built = {variant: build(variant, schedule, options.target) for variant, schedule in schedules.items()}
-    return link(model.graph, schedules, built, options.target, options.threads)
+    built = {variant: build(variant, schedule, options.target, cached=True) for variant, schedule in schedules.items()}
+    program = link(model.graph, schedules, built, options.target, options.threads, shared)
+    return replace(program, manifest=msgspec.structs.replace(program.manifest, signature=model.signature))
 
 
 def _require_tuned(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> None:

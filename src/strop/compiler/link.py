@@ -1,6 +1,7 @@
 """Join built kernels, packed weights and an arena into a program."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -8,10 +9,13 @@ import numpy as np
 from strop.codegen.pool import pool_object
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.build import BuiltKernel
+from strop.compiler.cache import cached_code
+from strop.compiler.weights import SharedWeights, Weight, pack
+from strop.frontend.bounds import check_bytes
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.task import Variant
-from strop.ir.loops import ALIGNMENT, Array, Packing, round_up
-from strop.runtime.memory import allocate
+from strop.ir.loops import Packing
+from strop.runtime.memory import address, allocate
 from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.schedules import Schedule
 from strop.targets import Target
@@ -19,9 +23,21 @@ from strop.targets import Target
 Plan: TypeAlias = Mapping[Variant, Schedule]
 
 
-def link(graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], target: Target, threads: int) -> Program:
+def link(
+    graph: KernelGraph,
+    plan: Plan,
+    built: Mapping[Variant, BuiltKernel],
+    target: Target,
+    threads: int,
+    shared: SharedWeights | None = None,
+) -> Program:
     offsets, arena_bytes = allocate_arena(_lifetimes(graph, built))
-    weights = _Weights()
+    weights = _weights(graph, built)
+    weight_bytes, output_bytes = (sum(x.nbytes for x in group.values()) for group in (weights, graph.outputs))
+    check_bytes(arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
+    block, parts = (allocate(0), shared.borrow([*weights.values()])) if shared else pack([*weights.values()])
+    # NumPy gives an empty slice no meaningful address.
+    starts = {identity: address(part) - address(block) if part.size else 0 for identity, part in zip(weights, parts)}
 
     def locate(place: Placement, packing: Packing | None) -> tuple[int, int]:
         storage, offset = place.storage, place.offset * np.dtype(place.operand.dtype).itemsize
@@ -32,7 +48,7 @@ def link(graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], t
                 return FIRST_INPUT + len(graph.inputs) + storage.number, offset
             case "activation":
                 return ARENA, offsets[storage] + offset
-        return WEIGHTS, weights.add(place, packing) + (0 if packing else offset)
+        return WEIGHTS, starts[Weight(place, packing).identity] + (0 if packing else offset)
 
     calls = []
     for number, kernel in enumerate(graph.kernels):
@@ -54,8 +70,9 @@ def link(graph: KernelGraph, plan: Plan, built: Mapping[Variant, BuiltKernel], t
         private_bytes=max((code.private_bytes for code in used), default=0),
         checks=graph.checks,
     )
-    objects = (pool_object(target), *{code.digest: code.code for code in used}.values())
-    return Program(manifest, objects, weights.join())
+    pool = cached_code("pool", target, partial(pool_object, target))
+    objects = (pool, *{code.digest: code.code for code in used}.values())
+    return Program(manifest, objects, block, tuple(parts) if shared else ())
 
 
 def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Lifetime]:
@@ -70,24 +87,12 @@ def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict
     return lifetimes
 
 
-class _Weights:
-    """Constants in the order of their first use, so that a run streams through them."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[int, Placement, Packing | None]] = {}
-        self._size = 0
-
-    def add(self, place: Placement, packing: Packing | None) -> int:
-        key = (place, packing) if packing else place.storage
-        if key not in self._entries:
-            self._entries[key] = self._size, place, packing
-            self._size += round_up((packing or place.storage.type).nbytes, ALIGNMENT)
-        return self._entries[key][0]
-
-    def join(self) -> Array:
-        block = allocate(self._size)
-        for offset, place, packing in self._entries.values():
-            array = packing(place.array) if packing else place.storage.array
-            assert array is not None
-            block[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)
-        return block
+def _weights(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Weight]:
+    """The distinct ones, in the order of their first use."""
+    weights = (
+        Weight(place, built[kernel.variant].packings.get(at))
+        for kernel in graph.kernels
+        for at, place in enumerate(kernel.inputs)
+        if place.storage.role == "constant"
+    )
+    return {weight.identity: weight for weight in weights}

@@ -1,7 +1,8 @@
 """Choose a schedule for each kernel from the records.
 
 In order of preference: the plan that `tune` checked, unless the variant has been timed since; the
-variant's best trial; the best of its siblings; a trial whose code has changed since; the default.
+variant's best trial; the best of its siblings; a trial whose code has changed since; the best of the
+nearest tuned task; the default.
 """
 
 import math
@@ -11,6 +12,7 @@ from itertools import chain, groupby, islice
 from typing import Literal, TypeAlias
 
 from strop.compiler.build import code_digest, generator_digest
+from strop.compiler.neighbours import neighbours
 from strop.compiler.prepare import Options, Prepared, timing_of
 from strop.graph.task import Variant
 from strop.records import Store, StoredPlan, Trial, standings
@@ -19,16 +21,19 @@ from strop.schedules.generic import Generic
 from strop.schedules.space import UNCHECKED_ERROR
 
 Basis: TypeAlias = Literal[
-    "checked", "best", "sibling", "stale", "failed", "inexact", "other_device", "no_trials", "not_tunable"
+    "checked", "best", "sibling", "stale", "failed", "inexact", "nearest", "other_device", "no_trials", "not_tunable"
 ]
 MISSES: dict[Basis, str] = {
     "stale": "the trials were made with code that has since changed",
     "failed": "all trials failed",
     "inexact": "the only trials use algorithms too inexact for this model or these options",
+    "nearest": "there are no trials on this device, so the schedule comes from the nearest tuned task",
     "other_device": "the trials are from another processor, target or thread count",
     "no_trials": "there are no trials",
 }
 _MOST_CODE_CHECKS = 6  # for one variant, after an upgrade; each costs generating the code again
+_MOST_NEIGHBOURS = 3  # whose trials are read
+_CLEARLY_WORSE = 1.1  # a neighbour's schedule over the default, by their estimates
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class Choice:
 
 
 def plan(model: Prepared, options: Options, store: Store) -> dict[Variant, Choice]:
-    stored = store.plan(model.key, options.exact, options.device)
+    has_plans = any(stored.device == options.device for stored in store.plans())  # the key reads every weight
+    stored = store.plan(model.key, options.exact, options.device) if has_plans else None
     return {w.variant: choose(w, options, store, stored) for w in model.workloads(options)}
 
 
@@ -135,5 +141,17 @@ class _Evidence:
             schedule = next(filter(self._is_usable, chain(self.space.promising, self.space)), Generic())
         if self.trials:
             return Choice(schedule, "inexact" if any(trial.status == "ok" for trial in self.trials) else "failed")
+        if (borrowed := self._from_neighbour()) and (
+            self.space.estimate(borrowed) <= _CLEARLY_WORSE * self.space.estimate(schedule)
+        ):
+            return Choice(borrowed, "nearest")
         elsewhere = list(islice(self.store.trials(task=self.workload.task.id), 1))
         return Choice(schedule, "other_device" if elsewhere else "no_trials")
+
+    def _from_neighbour(self) -> Schedule | None:
+        for other in neighbours(self.workload.variant, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
+            trials = self.store.trials(variant=other.id, device=self.options.device)
+            adapted = (self.space.nearest(schedule) for schedule, _, _ in leaders(self.space, trials))
+            if schedule := next(filter(self._is_usable, adapted), None):
+                return schedule
+        return None

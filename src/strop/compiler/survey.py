@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.compiler.prepare import Options, Prepared, Shapes, prepare
+from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import InputError
-from strop.frontend import Source, source_name
+from strop.frontend import Binding, Source, source_name
 from strop.frontend.autotvm import read_log
 from strop.frontend.kinds import kind_of, models_in
 from strop.frontend.task_file import read_task_file
@@ -38,7 +38,7 @@ class Member:
     options: Options | None = None  # with the shapes that are this model's
     nodes: int = 0
     read_seconds: float = 0
-    input_shapes: Shapes = field(default_factory=dict)
+    binding: Binding = field(default_factory=Binding)  # the part that the model took
 
 
 @dataclass
@@ -78,9 +78,14 @@ def survey(
         raise InputError(
             "\n".join(["no source could be used:", *lines]) if lines else "no source was given. Give a model."
         )
-    for name, shape in options.binding.shapes.items():
-        if not any(member.input_shapes.get(name) == tuple(shape) for member in result.members):
-            warnings.warn(f"no model has an open input {name!r}, so its shape was not used.", stacklevel=3)
+    for name in options.binding.shapes:
+        if not any(name in member.binding.shapes for member in result.members):
+            warnings.warn(
+                f"no model has an open input{f' {name!r}' * bool(name)}, so its shape was not used.", stacklevel=3
+            )
+    for name in options.binding.dims:
+        if not any(name in member.binding.dims for member in result.members):
+            warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
     for failure in result.failures:
         warnings.warn(f"{failure.source} was left out: {failure.message}", stacklevel=3)
     return result
@@ -138,7 +143,7 @@ def _read(
     else:
         start, options = time.monotonic(), replace(options, shapes_are_shared=is_one_of_many)
         model = prepare(source, options)
-        catalog, shapes = Catalog.of(name, model.graph), {name: x.shape for name, x in model.graph.inputs.items()}
-        member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, shapes)
+        catalog = Catalog.of(name, model.graph)
+        member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
     visit(member, model)
     return member

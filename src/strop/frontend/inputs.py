@@ -2,24 +2,49 @@
 
 import operator
 import shlex
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from strop.errors import ShapeError, UnsupportedError
 from strop.frontend.tensors import read_dtype
 from strop.graph.graph import Input
+from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType
+from strop.suggestions import did_you_mean
 
-_UNNAMED = "?"
+UNNAMED = "?"
+SOLE_INPUT = ""  # in the place of a name: the model's one open input
 
 
 @dataclass(frozen=True)
-class _Declared:
+class Binding:
+    """What the caller settles about a model."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs with open dimensions
+    outputs: Sequence[str] = ()  # any values of the graph, in the place of its own outputs
+    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that are to be constants
+    dims: Mapping[str, int] = field(default_factory=dict)  # of open dimensions, by their names
+
+
+@dataclass(frozen=True)
+class Declared:
     name: str
     dtype: str
     dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
+
+    @property
+    def is_open(self) -> bool:
+        return self.dims is None or any(isinstance(dim, str) for dim in self.dims)
+
+    def admits(self, shape: Shape) -> bool:
+        if self.dims is None:
+            return True
+        return len(shape) == len(self.dims) and all(isinstance(d, str) or d == n for d, n in zip(self.dims, shape))
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Declared":
+        return replace(self, dims=self.dims and tuple(sizes.get(d, d) if isinstance(d, str) else d for d in self.dims))
 
     def __str__(self) -> str:
         if self.dims is None:
@@ -27,60 +52,95 @@ class _Declared:
         return f"input {self.name!r} has shape [{', '.join(map(str, self.dims))}]"
 
 
-def read_inputs(
-    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], only: Container[str] | None = None
-) -> tuple[Input, ...]:
+def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> tuple[Input, ...]:
     """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
-    declared = _declarations(graph)
+    entries = bound_inputs(graph, binding, only)
+    if unbound := [entry for entry in entries if entry.is_open]:
+        raise ShapeError(_unbound_message(unbound))
+    return tuple(Input(TensorType(tuple(map(int, x.dims or ())), x.dtype), x.name) for x in entries)
+
+
+def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:
+    """The inputs, as far as the binding settles them."""
+    declared, shapes = _declarations(graph), dict(binding.shapes)
+    dims = _checked_dims(binding.dims, _dimension_names(declared.values()))
+    if SOLE_INPUT in shapes:
+        shapes[_sole_input([x for x in declared.values() if only is None or x.name in only])] = shapes.pop(SOLE_INPUT)
     for name in shapes:
         if name not in declared:
+            stored = name in stored_inputs(graph)
+            what = "a weight that the model stores. Leave it out" if stored else "not an input"
             known = ", ".join(map(repr, declared)) or "none"
-            raise ShapeError(f"a shape was given for {name!r}, which is not an input. The inputs are: {known}")
-    given = {name: _check(declared[name], shape) for name, shape in shapes.items()}
-    sizes = _named_sizes(declared, given)
-    inputs, unbound = [], []
-    for name, entry in declared.items():
-        if only is not None and name not in only:
-            continue
-        dims = given.get(name, entry.dims)
-        if dims is not None:
-            dims = tuple(sizes.get(dim, dim) for dim in dims)
-        if dims is None or any(isinstance(dim, str) for dim in dims):
-            unbound.append(_Declared(name, entry.dtype, dims))
-        else:
-            inputs.append(Input(TensorType(tuple(map(int, dims)), entry.dtype), name))
-    if unbound:
-        raise ShapeError(_unbound_message(unbound))
-    return tuple(inputs)
+            raise ShapeError(f"a shape was given for {name!r}, which is {what}. The inputs are: {known}")
+    given = {name: _check(declared[name], shape, dims) for name, shape in shapes.items()}
+    sizes = _named_sizes(declared, given) | dims
+    entries = (replace(x, dims=given[x.name]) if x.name in given else x.with_sizes(sizes) for x in declared.values())
+    return [entry for entry in entries if only is None or entry.name in only]
 
 
-def open_inputs(graph: onnx.GraphProto) -> list[str]:
-    """The names of the inputs that need a shape."""
-    entries = _declarations(graph).values()
-    return [entry.name for entry in entries if entry.dims is None or any(isinstance(d, str) for d in entry.dims)]
+def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
+    """Of a binding that serves several models, the shapes and dimensions that this one has open."""
+    entries = [entry for entry in _declarations(graph).values() if entry.is_open]
+    names, dimensions = [entry.name for entry in entries] + [SOLE_INPUT] * bool(entries), _dimension_names(entries)
+    return replace(
+        binding,
+        shapes={name: shape for name, shape in binding.shapes.items() if name in names},
+        dims={name: size for name, size in binding.dims.items() if name in dimensions},
+    )
 
 
-def _declarations(graph: onnx.GraphProto) -> dict[str, _Declared]:
+def stored_inputs(graph: onnx.GraphProto) -> list[str]:
+    """Weights that are listed as inputs too, as older exporters list all of them."""
     stored = {tensor.name for tensor in graph.initializer}
+    return [info.name for info in graph.input if info.name in stored]
+
+
+def declared_dims(info: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or UNNAMED
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def _declarations(graph: onnx.GraphProto) -> dict[str, Declared]:
+    stored = set(stored_inputs(graph))
     return {info.name: _declare(info) for info in graph.input if info.name not in stored}
 
 
-def _declare(info: onnx.ValueInfoProto) -> _Declared:
+def _declare(info: onnx.ValueInfoProto) -> Declared:
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(
             f"input {info.name!r} is of {kind.replace('_', ' ')}. Export the model with tensors as inputs"
         )
-    tensor = info.type.tensor_type
-    dims = tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or _UNNAMED
-        for dim in tensor.shape.dim
-    )
-    dtype = read_dtype(tensor.elem_type, f"input {info.name!r}")
-    return _Declared(info.name, dtype, dims if tensor.HasField("shape") else None)
+    return Declared(info.name, read_dtype(info.type.tensor_type.elem_type, f"input {info.name!r}"), declared_dims(info))
 
 
-def _check(entry: _Declared, given: Sequence[int]) -> Shape:
+def _dimension_names(entries: Iterable[Declared]) -> list[str]:
+    return list(dict.fromkeys(d for x in entries for d in x.dims or () if isinstance(d, str) and d != UNNAMED))
+
+
+def _checked_dims(dims: Mapping[str, int], known: Sequence[str]) -> dict[str, int]:
+    for name, size in dims.items():
+        if name not in known:
+            choices = f"Choose from {', '.join(map(repr, known))}" if known else "It names none: use --shapes"
+            raise ShapeError(f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}")
+        if not hasattr(size, "__index__") or size < 0:
+            raise ShapeError(f"the size of dimension {name!r} must be a whole number from 0 up, not {size!r}")
+    return {name: operator.index(size) for name, size in dims.items()}
+
+
+def _sole_input(entries: Sequence[Declared]) -> str:
+    names = [entry.name for entry in entries if entry.is_open] or [entry.name for entry in entries]
+    if len(names) != 1:
+        listed = ", ".join(map(repr, names)) or "none"
+        raise ShapeError(f"a shape with no name needs one open input, and the model has: {listed}. Write NAME:1x3x8x8")
+    return names[0]
+
+
+def _check(entry: Declared, given: Sequence[int], dims: Mapping[str, int]) -> Shape:
     try:
         shape = tuple(map(operator.index, given))
     except TypeError:
@@ -97,10 +157,12 @@ def _check(entry: _Declared, given: Sequence[int]) -> Shape:
                 f"{entry}: dimension {axis} is fixed at {dim} and cannot be {size}. "
                 "Keep that size, or export the model with the dimension open"
             )
+        if isinstance(dim, str) and dims.get(dim, size) != size:
+            raise ShapeError(f"{entry}, and {dim!r} was given as {dims[dim]}, so it cannot be {size}. Make them agree")
     return shape
 
 
-def _named_sizes(declared: Mapping[str, _Declared], given: Mapping[str, Shape]) -> dict[int | str, int]:
+def _named_sizes(declared: Mapping[str, Declared], given: Mapping[str, Shape]) -> dict[str, int]:
     """The sizes that the given shapes imply for named dimensions.
 
     Exporters reuse names for unrelated dimensions, so a name given two sizes is no error: it binds nothing.
@@ -109,7 +171,9 @@ def _named_sizes(declared: Mapping[str, _Declared], given: Mapping[str, Shape]) 
     for name, shape in given.items():
         for dim, size in zip(declared[name].dims or (), shape):
             seen.setdefault(dim, set()).add(size)
-    return {dim: min(sizes) for dim, sizes in seen.items() if len(sizes) == 1 and dim != _UNNAMED}
+    return {
+        dim: min(sizes) for dim, sizes in seen.items() if len(sizes) == 1 and isinstance(dim, str) and dim != UNNAMED
+    }
 
 
 def _example(dims: tuple[int | str, ...] | None) -> Shape:
@@ -119,11 +183,11 @@ def _example(dims: tuple[int | str, ...] | None) -> Shape:
     return tuple(dim if isinstance(dim, int) else size for dim, size in zip(dims, usual))
 
 
-def _unbound_message(unbound: Sequence[_Declared]) -> str:
+def _unbound_message(unbound: Sequence[Declared]) -> str:
     problems, flags, entries = [], [], []
     for entry in unbound:
         open_dims = [
-            f"dimension {axis}" + ("" if dim == _UNNAMED else f" ({dim!r})")
+            f"dimension {axis}" + ("" if dim == UNNAMED else f" ({dim!r})")
             for axis, dim in enumerate(entry.dims or ())
             if isinstance(dim, str)
         ]
@@ -131,7 +195,9 @@ def _unbound_message(unbound: Sequence[_Declared]) -> str:
         example = _example(entry.dims)
         flags.append("--shapes " + shlex.quote(f"{entry.name}:{'x'.join(map(str, example))}"))
         entries.append(f'"{entry.name}": {example}')
+    named = _dimension_names(unbound)
+    by_name = f". A dimension can also be bound by its name: --dim {shlex.quote(f'{named[0]}=1')}" if named else ""
     return (
         f"{'; '.join(problems)}. Give the sizes that you will run with, for example "
-        f"{' '.join(flags)} or, in Python, shapes={{{', '.join(entries)}}}"
+        f"{' '.join(flags)} or, in Python, shapes={{{', '.join(entries)}}}{by_name}"
     )

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from strop.errors import InputError
+from strop.files import first_bytes
 from strop.frontend.autotvm import GIVE_THE_MODEL
+from strop.frontend.foreign import SNIFFED_BYTES, foreign_format, is_pickle
 from strop.text import content_lines, open_text
 
 _META_SCHEDULE = ("database_workload.json", "database_tuning_record.json")
@@ -35,12 +37,12 @@ def models_in(folder: Path) -> list[Path]:
 
 def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
     """By content, since logs and task files go by many names."""
-    if path.suffix.lower() == ".onnx" or not os.path.isfile(path):
-        return "model"
+    head = first_bytes(path, SNIFFED_BYTES)
+    if path.suffix.lower() == ".onnx" or not os.path.isfile(path) or foreign_format(head):
+        return "model"  # whose reader says what a foreign file is
     with open_text(path) as file:
-        is_pickle = file.buffer.peek(2)[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # type: ignore[attr-defined]
         _, line = next(content_lines(iter(lambda: file.readline(_SNIFFED), "")), (0, ""))
-    if is_pickle or _PICKLE.match(line):
+    if is_pickle(head) or _PICKLE.match(line):
         raise InputError(
             f"{path} is a pickle, which Strop never loads, since that can run code. "
             "Give a log in AutoTVM's JSON protocol, or the ONNX model."

@@ -2,50 +2,39 @@
 
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import onnx
 
 from strop.errors import InputError, ShapeError, UnsupportedError
 from strop.frontend.bounds import check_tensor
 from strop.frontend.functions import Functions, read_opsets
-from strop.frontend.inputs import read_inputs
+from strop.frontend.inputs import Binding, read_inputs
 from strop.frontend.obstacles import Obstacles
 from strop.frontend.order import needed_nodes
 from strop.frontend.refusals import invalid, unsupported
-from strop.frontend.source import Source, load_proto
+from strop.frontend.source import Loaded, Source, load_source
 from strop.frontend.translation import Scope, Translator, held_values, names_used
 from strop.graph.graph import Constant, Graph
 from strop.graph.passes.dead_nodes import remove_dead_nodes
-from strop.ir.loops import Array
 from strop.suggestions import did_you_mean
 
 NEWEST_OPSET = 29
 
 
-@dataclass(frozen=True)
-class Binding:
-    """What the caller settles about a model."""
-
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs with open dimensions
-    outputs: Sequence[str] = ()  # any values of the graph, in the place of its own outputs
-    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that are to be constants
-
-
-def read_model(source: Source, binding: Binding | None = None) -> Graph:
-    model, binding = load_proto(source), binding or Binding()
+def read_model(source: Source | Loaded, binding: Binding | None = None) -> Graph:
+    loaded, binding = load_source(source), binding or Binding()
+    model = loaded.proto
     graph, functions, opsets = model.graph, Functions(model), _opsets(model)
     functions.check_size(graph.node)
-    wanted = _outputs(graph, binding.outputs)
-    given = {value.name for value in (*graph.initializer, *graph.input)}
-    nodes = needed_nodes(graph.node, wanted, given)
+    wanted = output_names(graph, binding.outputs)
+    nodes = nodes_for(graph, wanted)
     used = names_used(nodes, wanted)
-    obstacles = Obstacles(nodes, given - {tensor.name for tensor in graph.initializer}, wanted)
+    obstacles = Obstacles(nodes, {x.name for x in graph.input} - {x.name for x in graph.initializer}, wanted)
     for node in nodes:
         obstacles.add_unknown(node, functions.unknown(node, opsets))
     try:
-        inputs = read_inputs(graph, binding.shapes, used if binding.outputs else None)
+        inputs = read_inputs(graph, binding, used if binding.outputs else None)
     except ShapeError:
         obstacles.refuse_if_any()
         raise
@@ -70,6 +59,10 @@ def read_model(source: Source, binding: Binding | None = None) -> Graph:
     return remove_dead_nodes(Graph(inputs, tuple(draft.folder.nodes), outputs, draft.checks))
 
 
+def nodes_for(graph: onnx.GraphProto, wanted: Sequence[str]) -> list[onnx.NodeProto]:
+    return needed_nodes(graph.node, wanted, {value.name for value in (*graph.initializer, *graph.input)})
+
+
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     opsets = read_opsets(model.opset_import)
     if opsets.get("", 0) > NEWEST_OPSET:
@@ -79,7 +72,7 @@ def _opsets(model: onnx.ModelProto) -> dict[str, int]:
     return {"": NEWEST_OPSET} | opsets
 
 
-def _outputs(graph: onnx.GraphProto, chosen: Sequence[str]) -> list[str]:
+def output_names(graph: onnx.GraphProto, chosen: Sequence[str]) -> list[str]:
     if any(isinstance(info.name, bytes) for info in (*graph.input, *graph.output)):
         raise invalid("the name of an input or output is not UTF-8 text")
     if not chosen:

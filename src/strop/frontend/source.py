@@ -1,21 +1,52 @@
-"""From a path, bytes or a zoo name to an ONNX model with all its data in memory."""
+"""From a path, bytes, a zoo name or a Hub address to an ONNX model whose tensors can be read."""
 
 import mmap
 import os
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from strop.errors import ModelError
-from strop.frontend import zoo
+from strop.frontend import hub, zoo
+from strop.frontend.external import DataFiles
+from strop.frontend.foreign import SNIFFED_BYTES, foreign_format, is_pickle
+from strop.frontend.tensors import is_external, keep_outside, stored_tensors
+from strop.ir.loops import Array
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _ZOO = "zoo:"
+_NO_GRAPH = "not an ONNX model: it holds no graph. Export the model to ONNX again"
+_SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A model in memory. Its tensors can be read for as long as this lives."""
+
+    name: str
+    proto: onnx.ModelProto
+    path: Path | None = None
+    outside: tuple[Array, ...] = ()  # the bytes of the tensors that are not inside the proto
+
+    def for_rereading(self) -> "Loaded":
+        """A copy whose weights can be read any number of times with no further copy."""
+        proto, outside = copy_of(self.proto), list(self.outside)
+        for tensor in stored_tensors(proto):
+            if len(data := tensor.raw_data) > _SMALL_BYTES:
+                outside.append(keep_outside(tensor, np.frombuffer(data, np.uint8)))
+        return replace(self, proto=copy_of(proto), outside=tuple(outside))  # a proto never frees a cleared field
+
+
+def copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy
 
 
 def source_name(source: Source) -> str:
@@ -25,13 +56,22 @@ def source_name(source: Source) -> str:
     if not isinstance(source, str | os.PathLike):
         return "model"
     path = Path(source)
+    if os.fspath(source).startswith(hub.SCHEME) and path.stem == "model" and len(path.parts) > 3:
+        return path.parts[2].partition("@")[0]
     # Model repositories call every file model.onnx, and only the folder tells them apart.
     return (path.parent.name if path.stem == "model" else "") or path.stem.removeprefix(_ZOO)
 
 
 def load_proto(source: Source) -> onnx.ModelProto:
-    """The model, with its external data loaded. A `ModelProto` is returned as it is, unchanged."""
-    path = None
+    """For a model that has no external data."""
+    return load_source(source).proto
+
+
+def load_source(source: Source | Loaded) -> Loaded:
+    """A `ModelProto` is never changed."""
+    if isinstance(source, Loaded):
+        return source
+    path = fetch = None
     if isinstance(source, onnx.ModelProto):
         label, model = "the model", source
     elif isinstance(source, bytes):
@@ -40,21 +80,24 @@ def load_proto(source: Source) -> onnx.ModelProto:
     elif not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     elif (label := os.fspath(source)).startswith(_ZOO):
-        return zoo.build(label.removeprefix(_ZOO))
+        return Loaded(source_name(source), zoo.build(label.removeprefix(_ZOO)))
+    elif label.startswith(hub.SCHEME):
+        remote = hub.HubFile.at(label)
+        path = fetched = remote.fetch()
+        model, fetch = _parse(_read_file(path), label), lambda location: remote.beside(location, fetched).fetch()
     else:
         path = Path(source)
         model = _parse(_read_file(path), label)
     if not model.HasField("graph"):
-        raise ModelError(f"{label} is not an ONNX model: it holds no graph. Export the model to ONNX again")
+        raise ModelError(f"{label} is {_NO_GRAPH}")
     if not model.opset_import:
         raise ModelError(
             f"{label} declares no opset, so its operators have no defined meaning. "
             "It may be truncated: copy or export it again"
         )
-    for tensor in _stored_tensors(model.graph):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _load_external(tensor, path)
-    return model
+    files = DataFiles(path, fetch)
+    outside = tuple(keep_outside(t, files.data_of(t)) for t in stored_tensors(model) if is_external(t))
+    return Loaded(source_name(source), model, path, outside)
 
 
 def _read_file(path: Path) -> bytes | memoryview:
@@ -77,46 +120,15 @@ def _read_file(path: Path) -> bytes | memoryview:
 def _parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{label} is empty. Copy or export it again")
-    if data[1:6] == b"STROP":
-        raise ModelError(f"{label} is already compiled. Give the ONNX model that it was made from")
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(
-            f"{label} is not an ONNX model, or is truncated. Copy it again, or export the model to ONNX"
-        ) from None
-    return model
-
-
-def _stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-
-
-def _load_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    subject = f"tensor {tensor.name!r} keeps its data in {location!r}"
-    if model_path is None:
-        raise ModelError(f"{subject}, which a model in memory cannot locate. Pass the model's path instead")
-    try:
-        path = (model_path.parent / location).resolve()
-        # In a download cache the model and its data are both links into one other folder.
-        folders = (model_path.parent.resolve(), model_path.resolve().parent)
-        if not any(path.is_relative_to(folder) for folder in folders):
-            raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
-        if not path.is_file():
-            raise ModelError(f"{subject}, which is missing. Copy that file into {folders[0]}")
-        size, offset = path.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size:
-            raise ModelError(f"{subject}, which is too short at {size} bytes. Copy that file again")
-        with path.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-    except (OSError, RuntimeError, TypeError, ValueError) as error:
-        raise ModelError(f"{subject}, which cannot be read ({error}). Save the model again") from None
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
+        problem = "not an ONNX model, or is truncated. Copy it again, or export the model to ONNX"
+    else:
+        if model.HasField("graph"):
+            return model
+        problem = _NO_GRAPH
+    if is_pickle(head := bytes(data[:SNIFFED_BYTES])):
+        problem = "a pickle, which Strop never loads. If it is a PyTorch checkpoint, export it with torch.onnx.export"
+    raise ModelError(f"{label} is {foreign_format(head) or problem}")

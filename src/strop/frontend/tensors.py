@@ -1,15 +1,25 @@
 """ONNX element types and stored tensors, as NumPy's."""
 
+import os
+from collections.abc import Iterable, Iterator
+from weakref import WeakValueDictionary
+
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from strop.errors import ModelError, UnsupportedError
+from strop.frontend.bounds import check_tensor
 from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
 from strop.ops.elementwise import DTYPES
 
 _DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
+
+# Bytes that are kept outside their proto, by the token that the tensor has as its location. Tensors are copied
+# with the functions that hold them, so the token has to travel inside. No file can name one.
+_outside: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
 
 def read_dtype(code: int, subject: str) -> str:
@@ -23,13 +33,64 @@ def read_dtype(code: int, subject: str) -> str:
 
 
 def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
-    read_dtype(tensor.data_type, subject)
+    dtype, shape = read_dtype(tensor.data_type, subject), tuple(tensor.dims)
     try:
-        array = numpy_helper.to_array(tensor)
+        check_tensor(TensorType(shape, dtype))
+        if is_external(tensor):
+            array = outside_data(tensor).view(dtype).reshape(shape)
+        else:
+            array = numpy_helper.to_array(tensor)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{subject}: {error}") from None
     except ValueError:
         array = None
-    if array is None or array.shape != tuple(tensor.dims):
+    if array is None or array.shape != shape:
         raise ModelError(
-            f"the data of {subject} does not match its shape {list(tensor.dims)}. Copy or export the model again"
+            f"the data of {subject} does not match its shape {list(shape)}. Copy or export the model again"
         )
     return array
+
+
+def is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == onnx.TensorProto.EXTERNAL
+
+
+def locate(tensor: onnx.TensorProto, **entries: object) -> None:
+    """Make a tensor refer to data elsewhere."""
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def keep_outside(tensor: onnx.TensorProto, data: Array) -> Array:
+    """From now on the tensor's bytes are `data`, for as long as the caller holds that."""
+    _outside[token := os.urandom(16).hex()] = data
+    locate(tensor, location=token)
+    return data
+
+
+def outside_data(tensor: onnx.TensorProto) -> Array:
+    return _outside[tensor.external_data[0].value]
+
+
+def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Initializers and attributes, in the graph, its subgraphs and the model's functions."""
+
+    def in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+        yield from graph.initializer
+        for node in graph.node:
+            yield from in_attributes(node.attribute)
+
+    def in_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in attributes:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                yield from in_graph(graph)
+
+    yield from in_graph(model.graph)
+    for function in model.functions:
+        yield from in_attributes([*function.attribute_proto, *(a for node in function.node for a in node.attribute)])

@@ -1,7 +1,9 @@
 """Aligned memory straight from the operating system."""
 
 import mmap
+import weakref
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,20 @@ def allocate(nbytes: int) -> Array:
         with suppress(OSError):  # a kernel built without them
             region.madvise(mmap.MADV_HUGEPAGE)
     return block[start : start + nbytes]
+
+
+def release_with(part: Array) -> None:
+    """Return the whole pages of a slice of an allocation when the slice ends, though the rest may live on."""
+    whole: Any = part.base
+    start = address(part) - address(whole)
+    first, end = round_up(start, mmap.PAGESIZE), (start + part.size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if first < end:
+        weakref.finalize(part, _release, whole.base.obj, first, end - first).atexit = False
+
+
+def _release(region: mmap.mmap, start: int, length: int) -> None:
+    with suppress(OSError):  # locked memory
+        region.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def address(array: Array) -> int:

@@ -22,6 +22,14 @@ class Call(Struct, frozen=True):
     arguments: tuple[tuple[int, int], ...]  # region and offset
 
 
+class Signature(Struct, frozen=True, omit_defaults=True):
+    """Where the names that a model declares differ from those that its program has."""
+
+    stored_inputs: tuple[str, ...] = ()  # weights that are listed as inputs, and cannot be fed
+    spare_inputs: tuple[str, ...] = ()  # cut off by choosing outputs; they may be fed, and are ignored
+    outputs: tuple[str, ...] = ()  # as listed, if one is listed twice
+
+
 class Manifest(Struct, frozen=True):
     target: str
     system: str
@@ -32,6 +40,7 @@ class Manifest(Struct, frozen=True):
     arena_bytes: int
     private_bytes: int  # of scratch, for each thread
     checks: tuple[str, ...] = ()  # what is wrong with the inputs, if a run sets that check's byte
+    signature: Signature = Signature()
 
 
 @dataclass(frozen=True)
@@ -39,3 +48,4 @@ class Program:
     manifest: Manifest
     objects: tuple[bytes, ...]  # the thread pool's, and one for each distinct kernel
     weights: Array  # bytes, aligned
+    borrowed: tuple[Array, ...] = ()  # weights that lie outside that block, so that the program cannot be saved

@@ -1,0 +1,123 @@
+"""A model with open dimensions, which is compiled for each shape that it meets."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from strop.compiler.driver import compile_prepared
+from strop.compiler.prepare import Options, prepare, signature_of
+from strop.compiler.weights import SharedWeights
+from strop.errors import InputError, ShapeError
+from strop.files import PathLike
+from strop.frontend import read_model
+from strop.frontend.inputs import UNNAMED, Declared
+from strop.frontend.interface import open_inputs, open_outputs
+from strop.frontend.source import Loaded
+from strop.ir.loops import Array
+from strop.ir.tensor import Shape
+from strop.records.exchange import open_records
+from strop.runtime import Model, TensorInfo
+from strop.runtime.feeds import as_array, check_names
+from strop.runtime.workspace import Workspaces
+
+# A fork waits for this, or the child would inherit LLVM's locks from a thread that it does not have.
+_compiling = threading.RLock()
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
+
+class OpenModel(Model):
+    """It has no program of its own, and hands each run to the `Model` for that run's shapes."""
+
+    def __init__(self, loaded: Loaded, options: Options, db: PathLike | None, strict: bool, max_shapes: int) -> None:
+        # Unknown operators and a bad database are refused now, and not in some later run.
+        with suppress(ShapeError):
+            read_model(loaded, options.binding)
+        open_records(db).close()
+        self._loaded, self._options, self._strict, self._max_shapes = (
+            loaded.for_rereading(),
+            options,
+            strict,
+            max_shapes,
+        )
+        self._db = db and os.path.abspath(os.path.expanduser(db))
+        self._declared = open_inputs(self._loaded, options.binding)
+        self._open_names = [entry.name for entry in self._declared if entry.is_open]
+        self._signature = signature_of(self._loaded, options.binding, [entry.name for entry in self._declared])
+        self._weights, self._workspaces = SharedWeights(), Workspaces()
+        self._by_shapes: OrderedDict[tuple[Shape, ...], Model] = OrderedDict()  # the longest unused first
+
+    @property
+    def threads(self) -> int:
+        return self._options.threads
+
+    @property
+    def target(self) -> str:
+        return self._options.target.name
+
+    def get_inputs(self) -> list[TensorInfo]:
+        return list(map(_describe, self._declared))
+
+    def get_outputs(self) -> list[TensorInfo]:
+        return list(map(_describe, self._declared_outputs))
+
+    @cached_property
+    def _declared_outputs(self) -> list[Declared]:
+        return open_outputs(self._loaded, self._options.binding, self._declared)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        entries = "; ".join(str(entry) for entry in self._declared if entry.is_open)
+        raise ShapeError(
+            f"a .strop file holds fixed shapes, but {entries}. Bind them with shapes= or dims= in strop.compile."
+        )
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
+        """As `Model.run`. The first call with each new shape compiles for it."""
+        feeds: Mapping[str, Any] = input_feed
+        try:
+            key = tuple([feeds[name].shape for name in self._open_names])
+            self._by_shapes.move_to_end(key)
+            model = self._by_shapes[key]
+        except (AttributeError, LookupError, TypeError):
+            model = self._model_for(feeds)
+        return model.run(output_names, feeds)
+
+    def _model_for(self, feeds: Mapping[str, Any]) -> Model:
+        check_names(feeds, {x.name: f"{x.dtype}{_describe(x).shape}" for x in self._declared}, self._signature)
+        shapes = {x.name: as_array(x.name, feeds[x.name], x.dtype).shape for x in self._declared}
+        key = tuple(shapes[name] for name in self._open_names)
+        with suppress(KeyError):  # shapes that are known never wait for others to compile
+            self._by_shapes.move_to_end(key)
+            return self._by_shapes[key]
+        with _compiling:
+            if key not in self._by_shapes:
+                self._by_shapes[key] = self._specialised(shapes)
+            model = self._by_shapes[key]
+            while len(self._by_shapes) > self._max_shapes:
+                self._by_shapes.popitem(last=False)
+            return model
+
+    def _specialised(self, shapes: Mapping[str, Shape]) -> Model:
+        for entry in self._declared:
+            shape = shapes[entry.name]
+            if not entry.admits(shape):
+                raise ShapeError(f"{entry}, which {list(shape)} does not fit. Keep the sizes that are numbers.")
+        options = replace(self._options, binding=replace(self._options.binding, shapes=shapes))
+        program, _ = compile_prepared(prepare(self._loaded, options), options, self._db, self._strict, self._weights)
+        return Model(program, options.threads, self._workspaces)
+
+
+def checked_max_shapes(count: int) -> int:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"max_shapes must be a whole number from 1 up, not {count!r}.")
+    return count
+
+
+def _describe(entry: Declared) -> TensorInfo:
+    return TensorInfo(entry.name, [None if dim == UNNAMED else dim for dim in entry.dims or ()], entry.dtype)

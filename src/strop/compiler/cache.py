@@ -1,0 +1,93 @@
+"""Object code kept on disk between processes. Whatever goes wrong here, the code is simply built again.
+
+An entry is a checksum of its key and its code, then the code. Entries are spread over folders that are each
+trimmed on their own, so that a write never has to list them all.
+"""
+
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from strop.targets import Target
+
+_FOLDER = "kernels-v1"
+_SHARDS, _SHARD_BYTES = 64, 2 << 20
+_BLOCK_BYTES = 4096  # what even the smallest file takes
+_CHECKSUM_BYTES = 32
+
+
+def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
+    """What `build` returns. `digest` stands for the LLVM text that it compiles."""
+    setting = os.environ.get("STROP_CACHE", "")
+    if setting.lower() in ("off", "0"):
+        return build()
+    key = hashlib.sha256(f"{digest} {target.triple} {target.cpu} {_toolchain()}".encode()).hexdigest()
+    root = Path(os.path.expanduser(setting or platformdirs.user_cache_dir("strop")), _FOLDER)
+    path = root / f"{int(key, 16) % _SHARDS:02x}" / key
+    with suppress(OSError):
+        if code := _read(path):
+            return code
+    code = build()
+    with suppress(OSError):
+        _write(path, code)
+    return code
+
+
+@cache
+def _toolchain() -> str:
+    """All else that decides object code: LLVM, the passes that are asked of it, and the pool's text."""
+    sources = b"".join((files("strop.codegen") / name).read_bytes() for name in ("machine.py", "pool.py", "pool.ll"))
+    return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(sources).hexdigest()}"
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """The code is going to be run, so nobody else may have had a hand in it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _read(path: Path) -> bytes | None:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or not _is_private(status):
+            return None
+        checksum, code = file.read(_CHECKSUM_BYTES), file.read(_SHARD_BYTES)
+    with suppress(OSError):
+        os.utime(path)  # trimming drops the longest unused
+    return code if checksum == _checksum(path, code) else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(folder.stat()):
+            return
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(path, code) + code)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    _trim(path.parent)
+
+
+def _trim(shard: Path) -> None:
+    entries, total = [(path.lstat(), path) for path in shard.iterdir()], 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        total += max(status.st_size, _BLOCK_BYTES)
+        if total > _SHARD_BYTES:
+            path.unlink(missing_ok=True)

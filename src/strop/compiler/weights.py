@@ -1,0 +1,70 @@
+"""Pack a program's constants into memory, on their own or shared with other programs."""
+
+import hashlib
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strop.graph.kernels import Placement
+from strop.ir.loops import ALIGNMENT, Array, Packing, round_up
+from strop.runtime.memory import allocate, release_with
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant as a kernel wants it: a packed view, or a whole storage as it is."""
+
+    place: Placement
+    packing: Packing | None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal within one graph for weights that need only one copy."""
+        return self if self.packing else self.place.storage
+
+    @property
+    def nbytes(self) -> int:
+        return round_up((self.packing or self.place.storage.type).nbytes, ALIGNMENT)
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal in any graph for weights that give the same bytes."""
+        contents = hashlib.sha256(_bytes(self.place.storage.array).data).digest()
+        return (contents, self.place.operand, self.place.offset, self.packing) if self.packing else contents
+
+    def write(self, memory: Array) -> None:
+        data = _bytes(self.packing(self.place.array) if self.packing else self.place.storage.array)
+        memory[: data.size] = data
+
+
+def _bytes(array: Array | None) -> Array:
+    assert array is not None
+    return array.reshape(-1).view(np.uint8)
+
+
+def pack(weights: Sequence[Weight]) -> tuple[Array, list[Array]]:
+    """One block, and each weight's part of it. They keep their order, so that a run streams through them."""
+    block, parts, start = allocate(sum(weight.nbytes for weight in weights)), [], 0
+    for weight in weights:
+        parts.append(block[start : (start := start + weight.nbytes)])
+        weight.write(parts[-1])
+    return block, parts
+
+
+class SharedWeights:
+    """Holds each distinct weight once, for as long as some program uses it. It serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self._parts: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+    def borrow(self, weights: Sequence[Weight]) -> list[Array]:
+        keys = [weight.fingerprint for weight in weights]
+        parts = {key: part for key in keys if (part := self._parts.get(key)) is not None}
+        missing = {key: weight for key, weight in zip(keys, weights) if key not in parts}
+        # One block keeps the huge pages. Its parts may end at different times, so each returns its own pages.
+        for key, part in zip(missing, pack(list(missing.values()))[1]):
+            parts[key] = self._parts[key] = part
+            release_with(part)
+        return [parts[key] for key in keys]

@@ -1,0 +1,63 @@
+"""Tensors whose data is in files beside the model. It is mapped, so it may be larger than a proto can be."""
+
+import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from strop.errors import ModelError
+from strop.frontend.foreign import SNIFFED_BYTES, foreign_format
+from strop.ir.loops import Array
+
+
+class DataFiles:
+    def __init__(self, model_path: Path | None, fetch: Callable[[str], object] | None = None) -> None:
+        """`fetch` is called with each location, to put that file in its place."""
+        self._model_path, self._fetch = model_path, fetch
+        self._mapped: dict[str, Array] = {}
+
+    def data_of(self, tensor: onnx.TensorProto) -> Array:
+        """Read-only bytes."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        subject = f"tensor {tensor.name!r} keeps its data in {location!r}"
+        try:
+            if location not in self._mapped:
+                self._mapped[location] = _mapped(self._located(location, subject))
+            data, offset = self._mapped[location], int(entries.get("offset", 0))
+            end = offset + int(entries.get("length", data.size - offset))
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelError(f"{subject}, which cannot be read ({error}). Save the model again") from None
+        head = data[:SNIFFED_BYTES].tobytes()
+        if head.startswith(b"version https://") or not 0 <= offset <= end <= data.size:
+            problem = foreign_format(head) if head.isascii() else None
+            raise ModelError(
+                f"{subject}, which is {problem or f'too short at {data.size} bytes. Copy that file again'}"
+            )
+        return data[offset:end]
+
+    def _located(self, location: str, subject: str) -> Path:
+        if self._model_path is None:
+            raise ModelError(f"{subject}, which a model in memory cannot locate. Pass the model's path instead")
+        folder = self._model_path.parent
+        outside = ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
+        if self._fetch:
+            if os.path.isabs(location) or ".." in Path(location).parts:
+                raise outside
+            self._fetch(location)
+        path = (folder / location).resolve()
+        # In a download cache the model and its data are both links into one other folder.
+        if not any(path.is_relative_to(home) for home in (folder.resolve(), self._model_path.resolve().parent)):
+            raise outside
+        if not path.is_file():
+            raise ModelError(f"{subject}, which is missing. Copy that file into {folder.resolve()}")
+        return path
+
+
+def _mapped(path: Path) -> Array:
+    with path.open("rb") as file:
+        is_empty = not os.fstat(file.fileno()).st_size  # and so cannot be mapped
+        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

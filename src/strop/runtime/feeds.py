@@ -1,0 +1,69 @@
+"""Checking the arrays that a run is given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from strop.errors import InputError, ShapeError
+from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
+from strop.runtime.program import Signature
+
+_PLAIN = Signature()
+
+
+def checked_feeds(
+    feeds: Mapping[str, Any], inputs: Mapping[str, TensorType], signature: Signature = _PLAIN
+) -> list[Array]:
+    """In the order of `inputs`, each contiguous and aligned."""
+    check_names(feeds, inputs, signature)
+    return [checked_array(name, feeds[name], expected) for name, expected in inputs.items()]
+
+
+def check_names(feeds: Mapping[str, Any], inputs: Mapping[str, object], signature: Signature) -> None:
+    if not isinstance(feeds, Mapping):
+        raise InputError(f"inputs must be a dict of arrays, with the keys {listed(inputs)}.")
+    faults = [f"input {name!r} is missing" for name in inputs if name not in feeds]
+    faults += [
+        f"{name!r} is a weight, which is compiled in and can be changed only in the model"
+        if name in signature.stored_inputs
+        else f"there is no input {name!r}"
+        for name in feeds
+        if name not in inputs and name not in signature.spare_inputs
+    ]
+    if faults:
+        raise InputError(f"{'; '.join(faults)}. Give exactly {listed(inputs)}.")
+
+
+def as_array(name: str, value: Any, dtype: str) -> Array:
+    try:
+        # Python's numbers have no width, so they take the model's, but floats never become integers.
+        array = np.asarray(value)
+        signed = dtype.removeprefix("u")  # NumPy counts unsigned integers as another kind
+        is_plain = isinstance(value, list | tuple | int | float)
+        if is_plain and (np.can_cast(array.dtype, signed, "same_kind") or not array.size):
+            array = np.asarray(value, dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"input {name!r} is not an array ({error}). Give an array of {dtype}.") from None
+    if array.dtype != dtype and array.dtype.name != dtype:
+        raise InputError(
+            f"input {name!r} is {array.dtype.name}, but the model takes {dtype}. Convert it with .astype('{dtype}')."
+        )
+    return array
+
+
+def checked_array(name: str, value: Any, expected: TensorType) -> Array:
+    array = as_array(name, value, expected.dtype)
+    if array.shape != expected.shape:
+        raise ShapeError(
+            f"input {name!r} has shape {list(array.shape)}, but the model was compiled for "
+            f"{list(expected.shape)}. Give that shape, or compile for this one."
+        )
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, expected.dtype, order="C")
+
+
+def listed(tensors: Mapping[str, object]) -> str:
+    return ", ".join(f"{name!r} ({tensor})" for name, tensor in tensors.items()) or "none"

@@ -1,0 +1,144 @@
+"""Models that are compiled for each shape on its first run."""
+
+import multiprocessing
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from frontend.support import assert_same, floats, make_model
+from networks import QUICK
+from onnx.helper import make_node
+
+import strop
+
+W = floats(24, 16)
+
+
+def dense(dims=("batch", 24), weights=W):
+    nodes = [make_node("MatMul", ["x", "w"], ["product"], "dense"), make_node("Relu", ["product"], ["y"])]
+    return make_model(nodes, {"x": dims}, {"w": weights})
+
+
+def check(model, *sizes):
+    x = floats(*sizes, 24)
+    assert_same(model.run(None, {"x": x}), [np.maximum(x @ W, 0)])
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    from strop.api import open_model
+
+    shapes, prepare = [], open_model.prepare
+    monkeypatch.setattr(open_model, "prepare", lambda m, o: shapes.append(o.binding.shapes["x"][0]) or prepare(m, o))
+    return shapes
+
+
+def test_open_dimensions_are_shown_by_name(tmp_path):
+    model = strop.compile(dense(("batch", "words", None, 24)), dims={"words": 3}, threads=1)
+    assert isinstance(model, strop.Model) and model.threads == 1
+    assert model.get_inputs() == [strop.TensorInfo("x", ["batch", 3, None, 24], "float32")]
+    assert model.get_outputs() == [strop.TensorInfo("y", ["batch", 3, None, 16], "float32")]
+    check(model, 2, 3, 1)
+    with pytest.raises(strop.ShapeError, match=r"holds fixed shapes.*batch.*shapes= or dims="):
+        model.save(tmp_path / "m.strop")
+
+
+def test_the_longest_unused_shape_is_dropped(compilations):
+    model = strop.compile(source := dense(), threads=1, max_shapes=2)
+    source.Clear()
+    for batch in (1, 2, 1, 0, 1, 2):
+        check(model, batch)
+    model.run(None, {"x": [[0] * 24]})
+    assert compilations == [1, 2, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({}, "input 'x' is missing. Give exactly 'x' (float32['batch', 24])"),
+        ([W], "must be a dict"),
+        ({"x": floats(2, 23)}, "has shape [batch, 24], which [2, 23] does not fit"),
+        ({"x": floats(24)}, "which [24] does not fit"),
+        ({"x": np.zeros((2, 24))}, "is float64, but the model takes float32"),
+    ],
+)
+def test_bad_inputs_compile_nothing(compilations, feeds, message):
+    with pytest.raises(strop.InputError, match=re.escape(message)):
+        strop.compile(dense()).run(None, feeds)
+    assert compilations == []
+
+
+def test_what_is_refused_at_once(tmp_path):
+    with pytest.raises(strop.UnsupportedError, match="Odd"):
+        strop.compile(make_model([make_node("Odd", ["x"], ["y"])], {"x": ["n"]}))
+    with pytest.raises(strop.InputError, match="is a folder"):
+        strop.compile(dense(), db=tmp_path)
+    with pytest.raises(strop.InputError, match="max_shapes"):
+        strop.compile(dense(), max_shapes=0)
+
+
+def test_threads_share_compilations(compilations):
+    model = strop.compile(dense(), threads=2)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda batch: check(model, batch), [1, 1, 2, 2] * 20))
+    assert sorted(compilations) == [1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_compilation():
+    model = strop.compile(dense(), threads=2)
+    check(model, 1)
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(check, model, 37)
+        child = multiprocessing.get_context("fork").Process(target=lambda: [check(model, n) for n in (1, 37, 2)])
+        child.daemon = True
+        child.start()
+        compiling.result()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_shapes_share_weights_and_threads():
+    table, process = floats(8192, 1024), psutil.Process()
+    source = make_model([make_node("Gather", ["w", "x"], ["y"])], {"x": ["n"]}, {"w": table})
+    source.graph.input[0].type.tensor_type.elem_type = 7
+    model = strop.compile(source, threads=3)
+    model.run(None, {"x": [0, 1]})
+    memory, threads = process.memory_info().rss, process.num_threads()
+    for count in (3, 4, 5):
+        assert_same(model.run(None, {"x": np.arange(count)}), [table[:count]])
+    assert process.memory_info().rss - memory < table.nbytes and process.num_threads() <= threads
+
+
+def test_weights_end_with_the_last_shape_that_uses_them():
+    nodes = [
+        make_node("Shape", ["x"], ["length"]),
+        make_node("Range", ["zero", "count", "one"], ["positions"]),
+        make_node("Squeeze", ["length"], ["count"]),
+        make_node("Cast", ["positions"], ["steps"], to=1),
+        make_node("Add", ["x", "steps"], ["sum"]),
+        make_node("ReduceMax", ["sum"], ["most"]),
+        make_node("Mul", ["most", "kept"], ["y"]),
+    ]
+    kept, process, large = floats(3000), psutil.Process(), 1 << 24
+    model = strop.compile(make_model(nodes, {"x": ["n"]}, {"zero": 0, "one": 1, "kept": kept}), threads=1, max_shapes=1)
+    model.run(None, {"x": np.zeros(large, "f")})
+    memory = process.memory_info().rss
+    assert_same(model.run(None, {"x": np.zeros(3, "f")}), [kept * 2])
+    assert memory - process.memory_info().rss > 2 * large
+
+
+def test_a_new_shape_borrows_from_the_nearest_records(db):
+    def explained(batch, weights=W, threads=1):
+        return strop.explain(dense(weights=weights), "dense", dims={"batch": batch}, db=db, threads=threads)
+
+    strop.tune(dense(), dims={"batch": 48}, trials=1, db=db, **QUICK)
+    assert "nearest tuned task" in explained(50).basis
+    assert "nearest" not in explained(50, floats(24, 32)).basis and "nearest" not in explained(50, threads=2).basis
+    model = strop.compile(dense(), db=db, threads=1, strict=True)
+    check(model, 48)
+    with pytest.raises(strop.NotTunedError, match="nearest tuned task"):
+        check(model, 50)
+    check(strop.compile(dense(), db=db, threads=1), 50)
