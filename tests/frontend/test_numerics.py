@@ -93,6 +93,11 @@ def test_log_sum_exp_of_infinities():
     assert_same([run("LogCumSumExp", x, axis=1, opset=29), run("ReduceLogSumExp", x, axes=[1])], [want, want[:, -1:]])
 
 
+def test_log_softmax_keeps_the_digits_of_a_near_certainty():
+    x = np.float32([[0, -20, -np.inf], [7, 7, -200]])
+    np.testing.assert_allclose(run("LogSoftmax", x)[:, 0], [-np.exp(-20), -np.log(2)], 1e-6)
+
+
 def test_integer_powers_are_exact():
     bases, exponents = np.int64([3, -3, -1, -1, 1, 2, 0, -1]), np.int64([39, 39, -3, 1000, -5, -1, 64, 1001])
     assert run("Pow", bases, exponents).tolist() == [3**39, -(3**39), -1, 1, 1, 0, 0, -1]

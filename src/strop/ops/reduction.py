@@ -73,6 +73,25 @@ class ArgExtreme(Op):
 
 
 @dataclass(frozen=True)
+class LogPartition(Op):
+    """log(sum(exp(x))), where the greatest element is 0.
+
+    That element's term, 1, stays out of the sum, which keeps the digits of a result that is nearly 0.
+    """
+
+    kind: ClassVar[str] = "log_partition"
+
+    axes: Shape  # ascending; they stay in the output with extent 1
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        peaks = reduce_axes("sum", compute(x.shape, lambda i: cast(equal(x[i], 0), x.dtype)), self.axes)
+        lesser = compute(x.shape, lambda i: where(equal(x[i], 0), 0, apply("exp", x[i])))
+        total = reduce_axes("sum", lesser, self.axes)
+        return compute(total.shape, lambda i: apply("log1p", peaks[i] - 1 + total[i]))
+
+
+@dataclass(frozen=True)
 class Softmax(Op):
     kind: ClassVar[str] = "softmax"
 

@@ -16,7 +16,7 @@ from strop.ir.tensor import Reducer, Shape
 from strop.ops import Reduce, Softmax
 from strop.ops.base import require
 from strop.ops.cumulative import Cumulative
-from strop.ops.reduction import ArgExtreme
+from strop.ops.reduction import ArgExtreme, LogPartition
 
 
 def _reduce(node: NodeContext, x: Value, axes: Shape, reducer: Reducer | Literal["mean"] = "sum") -> Value:
@@ -119,7 +119,7 @@ def softmax(node: NodeContext) -> Value:
 def log_softmax(node: NodeContext) -> Value:
     x, axes = typed(node.input(), FLOATS), _softmax_axes(node)
     shifted = node.apply("sub", x, _reduce(node, x, axes, "max"))
-    return node.apply("sub", shifted, _log_sum(node, node.apply("exp", shifted), axes))
+    return node.apply("sub", shifted, node.emit(LogPartition(axes), shifted))
 
 
 @converts("Hardmax")
