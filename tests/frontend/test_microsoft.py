@@ -159,3 +159,30 @@ def test_agrees_with_onnx_runtime(name):
 def test_refusals(case, message):
     with pytest.raises(strop.StropError, match=message):
         run_strop(*case)
+
+
+def small(*shape, dtype="uint8", below=128):
+    """Small enough by default that no processor's 8-bit products saturate."""
+    return np.random.default_rng(shape).integers(0, below, shape).astype(dtype)
+
+
+def n_bits(bits, zero):
+    operands = floats(2, 3, 40), small(5, 3, 2 * bits, below=256), floats(5, 3) / 2**bits, zero, None, floats(5)
+    return microsoft("MatMulNBits", *operands, K=40, N=5, block_size=16, bits=bits)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        microsoft("DynamicQuantizeMatMul", X, small(8, 5, dtype="int8", below=60), floats(5) / 50, None, floats(5)),
+        microsoft(
+            "MatMulIntegerToFloat", small(3, 8), small(8, 5), np.float32(0.01), floats(5) / 50, np.uint8(9), small(5)
+        ),
+        n_bits(4, small(5, 2, below=256)),
+        n_bits(4, floats(5, 3) + 8),
+        n_bits(8, None),
+    ],
+)
+def test_quantised_products_agree_with_onnx_runtime(case):
+    with pytest.warns(UserWarning, match="in float32"):
+        assert_same(run_strop(*case), run_onnxruntime(*case))

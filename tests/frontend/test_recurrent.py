@@ -78,7 +78,7 @@ def test_a_length_out_of_range_is_an_error():
     [
         ({"activations": ["Sigmoid", "Mish"]}, "the activation 'Mish'"),
         ({"activations": ["Sigmoid"]}, "needs 2 activations"),
-        ({"activations": ["Sigmoid", "ScaledTanh"]}, "needs activation_alpha"),
+        ({"activations": ["Sigmoid", "ScaledTanh"]}, "ScaledTanh without its parameters"),
         ({"direction": "sideways"}, "direction='sideways'"),
         ({"input_forget": 1}, "'input_forget'"),
     ],

@@ -86,6 +86,8 @@ class Functions:
         """What a node stands for, with its attributes filled in."""
         function, given = FunctionProto(), {attribute.name: attribute for attribute in node.attribute}
         if own := self.own(node):
+            if (version := read_opsets(own.opset_import).get("", 0)) > max(opsets[""], onnx.defs.onnx_opset_version()):
+                raise unsupported(f"a function of opset {version}", f"Export it at the model's opset, {opsets['']}")
             function.CopyFrom(own)
             defaults = {attribute.name: attribute for attribute in own.attribute_proto}
             declared = {*own.attribute, *defaults}

@@ -20,9 +20,9 @@ _CELLS: dict[str, tuple[type[Recurrent], tuple[str, ...]]] = {
     "GRU": (Gru, ("Sigmoid", "Tanh")),
     "LSTM": (Lstm, ("Sigmoid", "Tanh", "Tanh")),
 }
-# Each one's function, and the defaults of the alpha and beta that it takes.
+# Each one's function, and the defaults of the alpha and beta that it takes: None where runtimes disagree on one.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float | None, ...]]] = {
-    "affine": ("affine", (1, 0)),
+    "affine": ("affine", (None, None)),
     "elu": ("elu", (1,)),
     "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
     "leakyrelu": ("leaky_relu", (0.01,)),
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float | None, ...]]] = {
     "softplus": ("softplus", ()),
     "softsign": ("softsign", ()),
     "tanh": ("tanh", ()),
-    "thresholdedrelu": ("thresholded_relu", (1,)),
+    "thresholdedrelu": ("thresholded_relu", (None,)),
 }
 
 
@@ -49,7 +49,7 @@ def _activations(node: NodeContext, defaults: tuple[str, ...], directions: int) 
         function, fallbacks = _ACTIVATIONS[name.lower()]
         given = [next(supply, fallback) for supply, fallback in zip(supplies, fallbacks)]
         if None in given:
-            raise invalid(f"{name} needs activation_alpha and activation_beta")
+            raise unsupported(f"{name} without its parameters", "Give them in activation_alpha and activation_beta")
         return function, tuple(float(value) for value in given if value is not None)
 
     return [tuple(map(read, names[number * each :][:each])) for number in range(directions)]

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from frontend.support import assert_same, floats, make_model
+from onnx import helper
+
+import strop.backend
+from strop.api import backend as implementation
+
+X = floats(2, 6)
+RESHAPE = make_model(
+    [helper.make_node("Reshape", ["x", "shape"], ["y"])], {"x": ("rows", 6), "shape": np.array([3, 4])}
+)
+
+
+def test_inputs_go_by_position_or_name_and_so_do_outputs():
+    nodes = [helper.make_node("Sub", ["a", "b"], ["y"]), helper.make_node("Neg", ["a"], ["z"])]
+    prepared = strop.backend.prepare(make_model(nodes, {"a": X, "b": X}, outputs=("z", "y")), threads=1)
+    assert_same(prepared.run([X, 3 * X]), [-X, -2 * X])
+    assert_same([prepared.run({"b": X, "a": 3 * X})["y"]], [2 * X])
+
+
+def test_a_shape_is_specialised_on_and_data_is_not(monkeypatch):
+    built, build = [], implementation.Model
+    monkeypatch.setattr(implementation, "Model", lambda *arguments: built.append(1) or build(*arguments))
+    prepared = strop.backend.prepare(RESHAPE, threads=1)
+    for x, shape, builds in [(X, [3, 4], 1), (-X, [3, 4], 1), (X, [-1, 2], 2), (X[:1], [-1, 2], 3)]:
+        assert_same(prepared.run([x, np.array(shape)]), [x.reshape(shape)])
+        assert len(built) == builds
+
+
+def test_one_node_runs_at_the_opset_given():
+    node = helper.make_node("ReduceSum", ["x"], ["y"], axes=[1])
+    assert_same(strop.backend.run_node(node, [X], opset_version=11), [X.sum(1, keepdims=True)])
+    clip = helper.make_node("Clip", ["x", "", "high"], ["y"])
+    assert_same(strop.backend.run_node(clip, [X, np.float32(0)]), [np.minimum(X, 0)])
+
+
+def test_refusals():
+    assert strop.backend.supports_device("CPU")
+    with pytest.raises(strop.StropError, match="no device 'CUDA'"):
+        strop.backend.prepare(RESHAPE, "CUDA")
+    with pytest.raises(strop.StropError, match="Give one for each"):
+        strop.backend.run_model(RESHAPE, [X])
+    with pytest.raises(strop.StropError, match="only tensors"):
+        strop.backend.run_model(RESHAPE, [X, [3, 4]])
