@@ -41,7 +41,6 @@ def case(message, op, *operands, **settings):
         case("running statistics", "BatchNormalization", *NORM, outputs=("y", "mean"), opset=9),
         case("inference mode", "Dropout", X, 0.5, True),
         case("alpha=0.5 on int32", "Gemm", *[floats(2, 2).astype("int32")] * 2, alpha=0.5),
-        case("ceil_mode=1", "MaxPool", X, kernel_shape=[2, 2], strides=[2, 2], auto_pad="VALID", ceil_mode=1),
         case("'value_string'", "Constant", value_string="text"),
     ],
 )

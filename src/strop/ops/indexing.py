@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from strop.ir.expr import INDEX, Expr, all_of, cast, clamp, minimum, where
+from strop.ir.expr import INDEX, Expr, all_of, cast, clamp, minimum, ravel, where
 from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require, require_one_type
 
@@ -23,6 +23,7 @@ class AnyOutside(Op):
     kind: ClassVar[str] = "any_outside"
 
     extents: Shape
+    wraps: bool = True  # if not, indices start at 0
 
     def define(self, *inputs: Tensor) -> Tensor:
         (indices,), is_one = inputs, len(self.extents) == 1
@@ -30,7 +31,7 @@ class AnyOutside(Op):
 
         def is_outside(_: Indices, r: Indices) -> Expr:
             values = [cast(indices[r if is_one else (*r, at)], "int64") for at in range(len(self.extents))]
-            return ~all_of((value >= -extent) & (value < extent) for value, extent in zip(values, self.extents))
+            return ~all_of((at >= -extent * self.wraps) & (at < extent) for at, extent in zip(values, self.extents))
 
         return reduce("max", (), indices.shape if is_one else indices.shape[:-1], is_outside)
 
@@ -54,6 +55,67 @@ class Gather(Op):
             return x[*i[:axis], data_index(indices[i[axis:end]], x.shape[axis]), *i[end:]]
 
         return compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element, self.kind)
+
+
+@dataclass(frozen=True)
+class GatherElements(Op):
+    """Inputs: x and indices of the same rank, each of which replaces its own position along `axis`."""
+
+    kind: ClassVar[str] = "gather_elements"
+
+    axis: int
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x, indices), axis = inputs, self.axis
+        fits = 0 <= axis < x.rank == indices.rank and all(
+            count <= size or other == axis for other, (count, size) in enumerate(zip(indices.shape, x.shape))
+        )
+        require(fits, f"the indices {indices.type} do not fit {x.type}")
+        require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
+        return compute(indices.shape, lambda i: x[*i[:axis], data_index(indices[i], x.shape[axis]), *i[axis + 1 :]])
+
+
+def _point(indices: Tensor, at: Indices, extents: Shape) -> Indices:
+    """The index that lies along the last axis of `indices`."""
+    require(all(extents) or 0 in indices.shape, f"shape {list(extents)} has no element to index")
+    return tuple(data_index(indices[*at, axis], extent) for axis, extent in enumerate(extents))
+
+
+@dataclass(frozen=True)
+class GatherPoints(Op):
+    """Inputs: x (*batch, *indexed, *rest) and indices (*batch, *points, len(indexed)).
+
+    The output is (*batch, *points, *rest).
+    """
+
+    kind: ClassVar[str] = "gather_points"
+
+    batch_axes: int = 0
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x, indices), batch = inputs, self.batch_axes
+        fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= x.rank
+        require(fits and x.shape[:batch] == indices.shape[:batch], f"the indices {indices.type} do not fit {x.type}")
+        outer, end = indices.rank - 1, batch + indices.shape[-1]
+
+        def element(i: Indices) -> Expr:
+            return x[*i[:batch], *_point(indices, i[:outer], x.shape[batch:end]), *i[outer:]]
+
+        return compute((*indices.shape[:-1], *x.shape[end:]), element, self.kind)
+
+
+@dataclass(frozen=True)
+class RavelIndices(Op):
+    """The row-major position in `extents` of each index along the input's last axis."""
+
+    kind: ClassVar[str] = "ravel_indices"
+
+    extents: Shape
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (indices,), extents = inputs, self.extents
+        require(indices.shape[-1:] == (len(extents),), f"{indices.type} are not indices into {list(extents)}")
+        return compute(indices.shape[:-1], lambda i: cast(ravel(_point(indices, i, extents), extents), "int64"))
 
 
 @dataclass(frozen=True)

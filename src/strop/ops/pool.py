@@ -1,11 +1,11 @@
-"""Max and average pooling, in any number of dimensions."""
+"""Max, sum and average pooling, in any number of dimensions."""
 
 from abc import ABC
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from strop.ir.expr import Expr, cast, constant, maximum, minimum
+from strop.ir.expr import INDEX, Expr, all_of, cast, constant, equal, maximum, minimum, ravel, unravel, where, within
 from strop.ir.loops import ceil_div
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, TensorType, compute, identity, reduce
 from strop.ops.base import require
@@ -53,6 +53,43 @@ class Pool(Windowed, ABC):
 class MaxPool(Pool):
     kind: ClassVar[str] = "max_pool"
     reducer: ClassVar[Reducer] = "max"
+
+
+@dataclass(frozen=True)
+class MaxPoolIndices(Windowed):
+    """Inputs: x and its maxima. Where in the flattened x each window first has its maximum; -1 if it is all padding."""
+
+    kind: ClassVar[str] = "max_pool_indices"
+
+    kernel: Shape
+    column_major: bool = False  # how the spatial axes are flattened
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, maxima = inputs
+        self.check_geometry(x, self.kernel)
+        spatial, pixels = x.shape[2:], prod(x.shape[2:])
+
+        def candidate(i: Indices, r: Indices) -> Expr:
+            at = [tap - pad for tap, pad in zip(self.taps(i[2:], r), self.pads)]
+            # A window of NaN has the least value for its maximum, which none of them equals.
+            matches = equal(x.padded((*i[:2], *at), 0), maxima[i]) | equal(maxima[i], identity("max", x.dtype))
+            return cast(where(all_of(map(within, at, spatial)) & matches, ravel(at, spatial), pixels), "int64")
+
+        first = reduce("min", maxima.shape, self.kernel, candidate)
+
+        def position(i: Indices) -> Expr:
+            pixel = cast(first[i], INDEX)
+            if self.column_major:
+                pixel = ravel(unravel(pixel, spatial)[::-1], spatial[::-1])
+            return where(first[i] < pixels, cast(ravel(i[:2], x.shape[:2]) * pixels + pixel, "int64"), -1)
+
+        return compute(maxima.shape, position)
+
+
+@dataclass(frozen=True)
+class SumPool(Pool):
+    kind: ClassVar[str] = "sum_pool"
+    reducer: ClassVar[Reducer] = "sum"
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,29 @@
-"""Resampling along one axis. Coordinate conventions live in tables, so one operator serves them all."""
+"""Resampling. Coordinate conventions live in tables, so one operator serves them all."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.ir.expr import Expr, fma
-from strop.ir.tensor import Indices, Tensor, compute
+from strop.ir.expr import Expr, Index, fma
+from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require, require_one_type
 from strop.ops.indexing import data_index
+
+_MOST_UNROLLED = 4  # taps
+
+
+@dataclass(frozen=True)
+class Repeat(Op):
+    """Each element, `factors[axis]` times over along each axis."""
+
+    kind: ClassVar[str] = "repeat"
+
+    factors: Shape
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        require(len(self.factors) == x.rank and all(self.factors), f"factors {list(self.factors)} do not fit {x.type}")
+        shape = [size * factor for size, factor in zip(x.shape, self.factors)]
+        return compute(shape, lambda i: x[[at // factor for at, factor in zip(i, self.factors)]], self.kind)
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,7 @@ class Interpolate(Op):
         require(fits, f"indices {indices.type} and weights {weights.type} must be tables of one shape")
         positions, taps = indices.shape
 
-        def sample(i: Indices, tap: int) -> Expr:
+        def sample(i: Indices, tap: Index) -> Expr:
             return x[*i[:axis], data_index(indices[i[axis], tap], x.shape[axis]), *i[axis + 1 :]]
 
         def element(i: Indices) -> Expr:
@@ -38,4 +55,7 @@ class Interpolate(Op):
                 total = fma(sample(i, tap), weights[i[axis], tap], total)
             return total
 
-        return compute((*x.shape[:axis], positions, *x.shape[axis + 1 :]), element, self.kind)
+        shape = (*x.shape[:axis], positions, *x.shape[axis + 1 :])
+        if taps > _MOST_UNROLLED:
+            return reduce("sum", shape, (taps,), lambda i, r: sample(i, r[0]) * weights[i[axis], r[0]], self.kind)
+        return compute(shape, element, self.kind)

@@ -1,4 +1,4 @@
-"""Gather and Pad."""
+"""Operators that read by indices, and Pad."""
 
 import numpy as np
 
@@ -8,9 +8,19 @@ from strop.frontend.converters.registry import converts
 from strop.graph.graph import Constant, Value
 from strop.ops import Gather, Pad
 from strop.ops.base import require
-from strop.ops.indexing import PadMode
+from strop.ops.indexing import AnyOutside, GatherElements, GatherPoints, PadMode
 
 _PAD_MODES: tuple[PadMode, ...] = ("constant", "reflect", "edge", "wrap")
+
+
+def indices_from_zero(node: NodeContext, position: int, extent: int) -> Value:
+    """An input of indices that, unlike those of `node.indices`, cannot count from the end."""
+    indices = node.input(position)
+    require("int" in indices.dtype, f"input {position} must hold integers, not {indices.dtype}")
+    if indices.type.size:
+        problem = f"a value of input {position} is out of range. Keep it within 0 to {extent - 1}"
+        node.check(node.emit(AnyOutside((extent,), wraps=False), indices), problem)
+    return indices
 
 
 @converts("Gather")
@@ -23,6 +33,36 @@ def gather(node: NodeContext) -> Value:
     # One position is a slice, which can be a view.
     picked = take_ranges(node, x, {axis: range(x.shape[axis])[known.item() :][:1]})
     return node.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@converts("GatherElements")
+def gather_elements(node: NodeContext) -> Value:
+    x = node.input()
+    axis = normalize_axis(node.integer("axis", 0), len(x.shape))
+    return node.emit(GatherElements(axis), x, node.indices(1, x.shape[axis]))
+
+
+@converts("GatherND")
+def gather_nd(node: NodeContext) -> Value:
+    x, indices, batch = node.input(0), node.input(1), node.integer("batch_dims", 0)
+    picked = node.emit(GatherPoints(batch), x, indices)
+    node.indices(1, *x.shape[batch : batch + indices.shape[-1]])
+    return picked
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: NodeContext) -> Value:
+    x, axes = node.input(), (node.integer("batch_axis", 1), node.integer("time_axis", 0))
+    require(len(x.shape) >= 2 and sorted(axes) == [0, 1], "the batch and time axes must be the input's first two")
+    order = (*axes, *range(2, len(x.shape)))
+    x = node.transpose(x, order)
+    batch, steps = x.shape[:2]
+    lengths = indices_from_zero(node, 1, steps + 1)
+    require(lengths.shape == (batch,), f"the lengths {lengths.type} must be one for each of {batch} sequences")
+    times = Constant.of(np.arange(steps, dtype=lengths.dtype)[:, None])
+    mirrored = node.apply("sub", node.apply("sub", node.reshape(lengths, (batch, 1, 1)), 1), times)
+    sources = node.apply("where", node.apply("less", mirrored, 0), times, mirrored)
+    return node.transpose(node.emit(GatherPoints(1), x, sources), order)
 
 
 def _fill(node: NodeContext, dtype: str) -> Value:

@@ -75,6 +75,48 @@ def expand(node: NodeContext) -> Value:
     return x if shape == x.shape else node.emit(Expand(shape), x)
 
 
+@converts("Tile")
+def tile(node: NodeContext) -> Value:
+    x, repeats = node.input(), node.known_ints(1, "repeats")
+    fits = len(repeats) == len(x.shape) and min(repeats, default=0) >= 0
+    require(fits, f"repeats {list(repeats)} must be a count for each axis of {x.type}")
+    shape = [size * count for size, count in zip(x.shape, repeats)]
+    single, repeated = [], []
+    for size, count in zip(x.shape, repeats):
+        single += [size] if count == 1 else [1, size]
+        repeated += [size] if count == 1 else [count, size]
+    return node.reshape(node.emit(Expand(tuple(repeated)), node.reshape(x, single)), shape)
+
+
+def _blocks(node: NodeContext) -> tuple[Value, int, bool]:
+    """The input, the side of a block, and whether a pixel's place in its block is the outer part of the depth."""
+    x, side = node.input(), node.integer("blocksize")
+    require(len(x.shape) == 4 and side > 0, f"{x.type} is not a batch of images with blocks of {side}")
+    return x, side, node.choice("mode", ("DCR", "CRD")) == "DCR"
+
+
+@converts("DepthToSpace")
+def depth_to_space(node: NodeContext) -> Value:
+    x, side, is_place_outer = _blocks(node)
+    images, depth, height, width = x.shape
+    channels, rest = divmod(depth, side * side)
+    require(not rest, f"the channels of {x.type} do not fill blocks of {side}")
+    split = (side, side, channels) if is_place_outer else (channels, side, side)
+    order = (0, 3, 4, 1, 5, 2) if is_place_outer else (0, 1, 4, 2, 5, 3)
+    x = node.transpose(node.reshape(x, (images, *split, height, width)), order)
+    return node.reshape(x, (images, channels, height * side, width * side))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(node: NodeContext) -> Value:
+    x, side, is_place_outer = _blocks(node)
+    images, channels, height, width = x.shape
+    require(height % side == width % side == 0, f"{x.type} cannot be cut into blocks of {side}")
+    x = node.reshape(x, (images, channels, height // side, side, width // side, side))
+    x = node.transpose(x, (0, 3, 5, 1, 2, 4) if is_place_outer else (0, 1, 3, 5, 2, 4))
+    return node.reshape(x, (images, channels * side * side, height // side, width // side))
+
+
 @converts("Concat")
 def concat(node: NodeContext) -> Value:
     parts = node.all_inputs()

@@ -1,0 +1,56 @@
+"""The determinant, by Gaussian elimination with partial pivoting, in double precision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import apply, cast, constant, equal, where
+from strop.ir.loops import Array, View
+from strop.ir.tensor import Tensor, placeholder
+from strop.ops.base import require
+from strop.ops.procedure import Procedure
+
+_WIDE = "float64"
+
+
+@dataclass(frozen=True)
+class Determinant(Procedure):
+    kind: ClassVar[str] = "determinant"
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"{x.type} does not end in square matrices")
+        return placeholder(x.shape[:-2], x.dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(np.linalg.det(arrays[0].astype(_WIDE)), arrays[0].dtype)
+
+    def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
+        (x,), size = inputs, inputs[0].shape[-1]
+        rows = View(k.scratch("rows", size * size, "private", _WIDE), (size, size), (size, 1))
+        for matrix in k.parallel(*output.shape):
+            for at in k.grid(rows.shape):
+                k.store(rows.at(*at), cast(x.at(*matrix, *at).load(), _WIDE))
+            result = k.register(constant(1, _WIDE))
+            for step in k.loop(size):
+                best = k.register(step, "best")
+                for row in k.loop(size, step + 1):
+                    is_larger = apply("abs", rows.at(row, step).load()) > apply("abs", rows.at(best, step).load())
+                    k.assign(best, where(is_larger, row, best))
+                for column in k.loop(size, step):
+                    upper, lower = k.let(rows.at(step, column).load()), k.let(rows.at(best, column).load())
+                    k.store(rows.at(step, column), lower)
+                    k.store(rows.at(best, column), upper)
+                pivot = k.let(rows.at(step, step).load())
+                k.assign(result, result * where(equal(best, step), pivot, -pivot))
+                for row in k.loop(size, step + 1):
+                    below = k.let(rows.at(row, step).load())
+                    factor = k.let(where(equal(below, 0), 0, below / pivot))
+                    for column in k.loop(size, step + 1):
+                        rest = rows.at(row, column).load() - factor * rows.at(step, column).load()
+                        k.store(rows.at(row, column), rest)
+            k.store(output.at(*matrix), cast(result, x.start.dtype))

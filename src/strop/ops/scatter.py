@@ -1,0 +1,107 @@
+"""Writing to places that data names."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import BOOL, Expr, with_lanes
+from strop.ir.loops import Array, View, ceil_div
+from strop.ir.tensor import Indices, Shape, Tensor, placeholder
+from strop.ops.base import broadcast_shapes, require, require_one_type
+from strop.ops.elementwise import FUNCTIONS
+from strop.ops.indexing import data_index
+from strop.ops.procedure import Procedure
+
+Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_RUN = 16  # elements moved at once: a cache line of float32
+
+
+@dataclass(frozen=True)
+class Scatter(Procedure):
+    """Inputs: x, which broadcasts to `shape`; indices, which broadcast to the updates; and the updates.
+
+    The output is x, with each update moved along `axis` to its index. Those that meet are applied in order.
+    """
+
+    kind: ClassVar[str] = "scatter"
+
+    shape: Shape
+    axis: int
+    reduction: Reduction = "none"
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, indices, updates = inputs
+        require_one_type((x, updates))
+        require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x.type} does not fill {list(self.shape)}")
+        require(
+            broadcast_shapes(indices.shape, updates.shape) == updates.shape,
+            f"the indices {indices.type} do not fit the updates {updates.type}",
+        )
+        fits = 0 <= self.axis < updates.rank == len(self.shape) and all(
+            count <= size or (axis == self.axis and (size > 0 or 0 in updates.shape))
+            for axis, (count, size) in enumerate(zip(updates.shape, self.shape))
+        )
+        require(fits, f"the updates {updates.type} do not fit shape {list(self.shape)}")
+        return placeholder(self.shape, x.dtype)
+
+    def evaluate(self, *arrays: Array) -> Array:
+        x, indices, updates = arrays
+        result, extent = np.broadcast_to(x, self.shape).copy(), self.shape[self.axis]
+        places: list[Array] = list(np.indices(updates.shape, sparse=True))
+        indices = np.broadcast_to(indices, updates.shape).astype("int64").clip(-extent, extent - 1)
+        places[self.axis] = np.where(indices < 0, indices + extent, indices)
+        if self.reduction == "none":
+            result[tuple(places)] = updates
+        else:
+            with np.errstate(all="ignore"):
+                _UFUNCS[self.reduction].at(result, tuple(places), updates)
+        return result
+
+    def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
+        x, indices, updates = inputs
+        x, indices = _broadcast(x, self.shape), _broadcast(indices, updates.shape)
+        along = _innermost(output, range(len(self.shape)))
+        for at, lanes in _runs(k, self.shape, along):
+            k.store(output.at(*at), with_lanes(x.load(at, along, lanes), lanes), output.strides[along])
+        if 0 in updates.shape:
+            return
+
+        # One work item has all the updates that can meet. Those that share an index move together.
+        axis, count = self.axis, updates.shape[self.axis]
+        lines = (*updates.shape[:axis], 1, *updates.shape[axis + 1 :])
+        sharing = [other for other, size in enumerate(lines) if size > 1 and not indices.strides[other]]
+        along = _innermost(output, sharing or [axis])
+        for line, lanes in _runs(k, lines, along):
+            for number in k.loop(count):
+                source = (*line[:axis], number, *line[axis + 1 :])
+                index = k.let(data_index(indices.at(*source).load(), self.shape[axis]))
+                at = (*line[:axis], index, *line[axis + 1 :])
+                value = self._combine(output.load(at, along, lanes), updates.load(source, along, lanes))
+                k.store(output.at(*at), k.let(value), output.strides[along])
+
+    def _combine(self, old: Expr, update: Expr) -> Expr:
+        if self.reduction == "none":
+            return update
+        if old.dtype == BOOL:
+            return old | update if self.reduction in ("add", "max") else old & update
+        return FUNCTIONS[self.reduction](old, update)
+
+
+def _broadcast(view: View, shape: Shape) -> View:
+    return View(view.start, shape, (0,) * (len(shape) - len(view.shape)) + view.strides)
+
+
+def _innermost(view: View, axes: Sequence[int]) -> int:
+    return min(axes, key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))
+
+
+def _runs(k: KernelBuilder, shape: Shape, along: int) -> Iterator[tuple[Indices, int]]:
+    """A stage that covers `shape`: the first index and the length of each short run along one axis."""
+    for *others, number in k.parallel(*shape[:along], *shape[along + 1 :], ceil_div(shape[along], _RUN)):
+        for run in k.tile(shape[along], _RUN, number):
+            yield (*others[:along], run.start, *others[along:]), run.size

@@ -1,0 +1,91 @@
+"""From fractional coordinates along one axis to tables of the pixels around each, and of their weights.
+
+Resizing and sampling read only these tables, which are constants wherever the coordinates are.
+"""
+
+from abc import ABC
+from dataclasses import dataclass
+from math import ceil
+from typing import ClassVar, Literal, TypeAlias
+
+from strop.ir.expr import INDEX, Expr, apply, cast, clamp, constant, maximum, minimum, where, within
+from strop.ir.tensor import Indices, Tensor, compute
+from strop.ops.base import Op, require
+from strop.ops.reduction import reduce_axes
+
+Filter: TypeAlias = Literal["nearest", "linear", "cubic"]
+# Beyond the ends: -1; the end pixel; mirrored about the end pixel's centre; mirrored about its outer side.
+Outside: TypeAlias = Literal["marked", "edge", "reflect", "symmetric"]
+
+_RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+_FARTHEST = 2.0**40  # so that an infinite coordinate is merely outside
+
+
+@dataclass(frozen=True)
+class _Taps(Op, ABC):
+    """Input: coordinates, in pixels. The output has a further axis, of taps."""
+
+    extent: int
+    filter: Filter
+    widening: float = 1.0  # of the filter, against aliasing
+
+    @property
+    def taps(self) -> int:
+        return max(2 * ceil(_RADIUS[self.filter] * self.widening), 1)
+
+    def locate(self, coordinates: Tensor, i: Indices) -> tuple[Expr, Expr]:
+        """A tap's pixel, and its distance from the coordinate."""
+        require(self.extent > 0, "an empty axis cannot be sampled")
+        at = clamp(coordinates[i[:-1]], -_FARTHEST, _FARTHEST)
+        whole, step = apply("round" if self.filter == "nearest" else "floor", at), i[-1] - (self.taps - 1) // 2
+        return cast(whole, INDEX) + step, apply("abs", cast(step, at.dtype) - (at - whole))
+
+
+@dataclass(frozen=True)
+class TapIndices(_Taps):
+    kind: ClassVar[str] = "tap_indices"
+
+    outside: Outside = "edge"
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (at,) = inputs
+        return compute((*at.shape, self.taps), lambda i: cast(self._inside(self.locate(at, i)[0]), "int32"))
+
+    def _inside(self, pixel: Expr) -> Expr:
+        if self.outside == "marked":
+            return where(within(pixel, self.extent), pixel, -1)
+        if self.outside == "edge" or self.extent == 1:
+            return clamp(pixel, 0, self.extent - 1)
+        repeats_end = self.outside == "symmetric"
+        period = 2 * (self.extent - 1 + repeats_end)
+        return minimum(pixel % period, period - repeats_end - pixel % period)
+
+
+@dataclass(frozen=True)
+class TapWeights(_Taps):
+    kind: ClassVar[str] = "tap_weights"
+
+    cubic_slope: float = -0.75  # of Keys's filter, one pixel from its centre
+    exclude_outside: bool = False
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (at,) = inputs
+
+        def weight(i: Indices) -> Expr:
+            pixel, distance = self.locate(at, i)
+            value = self._response(distance * (1 / self.widening))
+            return where(within(pixel, self.extent), value, 0) if self.exclude_outside else value
+
+        weights = compute((*at.shape, self.taps), weight)
+        if self.widening == 1 and not self.exclude_outside:
+            return weights
+        total = reduce_axes("sum", weights, (at.rank,))
+        return compute(weights.shape, lambda i: weights[i] / total[i])
+
+    def _response(self, distance: Expr) -> Expr:
+        if self.filter == "nearest":
+            return constant(1, distance.dtype)
+        if self.filter == "linear":
+            return maximum(1 - distance, 0)
+        a, d = self.cubic_slope, minimum(distance, 2)
+        return where(d < 1, (d * (a + 2) - (a + 3)) * d * d + 1, (d - 1) * (d - 2) * (d - 2) * a)

@@ -1,0 +1,113 @@
+"""The positions of the greatest or least elements along an axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import Expr, Index, bitcast, cast, constant, equal, minimum, where
+from strop.ir.loops import Array, View
+from strop.ir.tensor import Tensor, placeholder
+from strop.ops.base import require
+from strop.ops.procedure import Procedure
+
+
+@dataclass(frozen=True)
+class TopIndices(Procedure):
+    """Best first, and equal elements by position. NaN counts as greater than any number."""
+
+    kind: ClassVar[str] = "top_indices"
+
+    axis: int
+    count: int
+    largest: bool = True
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (x,), axis = inputs, self.axis
+        fits = 0 <= axis < x.rank and 0 <= self.count <= x.shape[axis]
+        require(fits, f"axis {axis} of {x.type} does not have {self.count} elements to take")
+        return placeholder((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), "int64")
+
+    def evaluate(self, *arrays: Array) -> Array:
+        (x,), axis = arrays, self.axis
+        if self.largest:
+            order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+        else:
+            order = np.argsort(x, axis, kind="stable")
+        return np.asarray(order.take(np.arange(self.count), axis), "int64")
+
+    def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
+        (x,), axis, count = inputs, self.axis, self.count
+        heap = _Heap(k, count, _key_type(x.start.dtype))
+        for line in k.parallel(*x.shape[:axis], *x.shape[axis + 1 :]):
+
+            def entry(position: Expr) -> _Entry:
+                key = _key(x.at(*line[:axis], position, *line[axis:]).load())
+                return _Entry(k.let(key if self.largest else ~key), cast(position, "int64"))
+
+            for step in k.loop(count):
+                heap.sink(entry(count - 1 - step), count - 1 - step, count)
+            for position in k.loop(x.shape[axis], count):
+                candidate = entry(position)
+                with k.when(candidate.key > heap.keys.load()):
+                    heap.sink(candidate, 0, count)
+            for step in k.loop(count):
+                last = count - 1 - step
+                k.store(output.at(*line[:axis], last, *line[axis:]), heap.positions.load())
+                heap.sink(heap.read(last), 0, last)
+
+
+def _key_type(dtype: str) -> str:
+    return dtype.replace("float", "int")
+
+
+def _key(value: Expr) -> Expr:
+    """An integer in the same order as the value, so that NaN has a place and the two zeros are equal."""
+    if not value.dtype.startswith("float"):
+        return value
+    bits, limits = bitcast(value, _key_type(value.dtype)), np.iinfo(_key_type(value.dtype))
+    return where(equal(value, value), where(bits < 0, limits.min - bits, bits), limits.max)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    key: Expr
+    position: Expr
+
+    def is_worse(self, other: "_Entry") -> Expr:
+        return (self.key < other.key) | (equal(self.key, other.key) & (self.position > other.position))
+
+
+class _Heap:
+    """The best entries so far, with the worst of them at the root."""
+
+    def __init__(self, k: KernelBuilder, capacity: int, key_type: str) -> None:
+        self.k, self.depth = k, capacity.bit_length() - 1
+        self.keys = k.scratch("keys", capacity, "private", key_type)
+        self.positions = k.scratch("positions", capacity, "private", "int64")
+
+    def read(self, slot: Expr) -> _Entry:
+        return _Entry(self.k.let((self.keys + slot).load()), self.k.let((self.positions + slot).load()))
+
+    def write(self, slot: Expr, entry: _Entry) -> None:
+        self.k.store(self.keys + slot, entry.key)
+        self.k.store(self.positions + slot, entry.position)
+
+    def sink(self, entry: _Entry, slot: Index, size: Index) -> None:
+        """Replace the entry in a slot, moving worse ones up from below."""
+        k = self.k
+        hole, end = k.register(constant(slot), "hole"), k.register(constant(size), "end")
+        for _ in k.loop(self.depth):
+            left = k.let(hole * 2 + 1)
+            with k.when(left < end):
+                right = k.let(minimum(left + 1, end - 1))
+                slot = k.let(where(self.read(right).is_worse(self.read(left)), right, left))
+                child = self.read(slot)
+                rises = k.let(child.is_worse(entry))
+                k.assign(end, where(rises, end, 0))  # a loop cannot be left, so its other turns do nothing
+                with k.when(rises):
+                    self.write(hole, child)
+                    k.assign(hole, slot)
+        self.write(hole, entry)
