@@ -8,10 +8,13 @@ import numpy as np
 import psutil
 import pytest
 from frontend.support import assert_same, floats, make_model
-from networks import QUICK
 from onnx.helper import make_node
 
 import strop
+from strop.compiler.build import generator_digest
+from strop.compiler.prepare import Options, prepare
+from strop.records import Measurement, Store, Trial
+from strop.schedules import Space
 
 W = floats(24, 16)
 
@@ -130,15 +133,29 @@ def test_weights_end_with_the_last_shape_that_uses_them():
     assert memory - process.memory_info().rss > 2 * large
 
 
+def record(db, batch, rank):
+    """A trial of the schedule that has this rank by its estimate."""
+    options = Options.of(dims={"batch": batch}, threads=1)
+    (workload,) = prepare(dense(), options).workloads(options)
+    space, variant = Space(workload), workload.variant
+    schedule = sorted(space, key=space.estimate)[rank]
+    facts = options.device, schedule.to_json(), "ok", "code", generator_digest(), 1, 0, 0, ""
+    with Store(db, writable=True) as store:
+        store.add_variant(variant)
+        store.add_trial(Trial(variant.task.id, variant.id, *facts, (Measurement(1e-6, "warm", 1),)))
+    return str(schedule)
+
+
 def test_a_new_shape_borrows_from_the_nearest_records(db):
     def explained(batch, weights=W, threads=1):
         return strop.explain(dense(weights=weights), "dense", dims={"batch": batch}, db=db, threads=threads)
 
-    strop.tune(dense(), dims={"batch": 48}, trials=1, db=db, **QUICK)
-    assert "nearest tuned task" in explained(50).basis
-    assert "nearest" not in explained(50, floats(24, 32)).basis and "nearest" not in explained(50, threads=2).basis
+    default, good, _ = explained(239).schedule, record(db, 240, rank=2), record(db, 2400, rank=-1)
+    assert "nearest tuned task" in explained(239).basis and explained(239).schedule == good != default
+    for other in (explained(2399), explained(239, floats(24, 32)), explained(239, threads=2)):
+        assert "nearest" not in other.basis
     model = strop.compile(dense(), db=db, threads=1, strict=True)
-    check(model, 48)
+    check(model, 240)
     with pytest.raises(strop.NotTunedError, match="nearest tuned task"):
-        check(model, 50)
-    check(strop.compile(dense(), db=db, threads=1), 50)
+        check(model, 239)
+    check(strop.compile(dense(), db=db, threads=1), 239)

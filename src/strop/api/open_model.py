@@ -83,10 +83,10 @@ class OpenModel(Model):
         try:
             key = tuple([feeds[name].shape for name in self._open_names])
             self._by_shapes.move_to_end(key)
-            model = self._by_shapes[key]
+            model: Model | None = self._by_shapes[key]
         except (AttributeError, LookupError, TypeError):
-            model = self._model_for(feeds)
-        return model.run(output_names, feeds)
+            model = None  # compiled outside this handler, so that its errors stand alone
+        return (model or self._model_for(feeds)).run(output_names, feeds)
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
         check_names(feeds, {x.name: f"{x.dtype}{_describe(x).shape}" for x in self._declared}, self._signature)

@@ -26,7 +26,7 @@ __all__ = ["Model", "TensorInfo", "checked_feeds", "load_model", "run_unchecked"
 
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 # The quickest way to an array's address. It raises TypeError unless the array is contiguous and writable.
-_borrow = (ctypes.c_char * 0).from_buffer
+_borrow: Any = (ctypes.c_char * 0).from_buffer
 
 
 @dataclass(frozen=True)
