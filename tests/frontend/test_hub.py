@@ -80,6 +80,14 @@ def test_a_cached_model_needs_no_network(offline_cache, address):
     assert strop.tasks(f"hf://org/{address}")[0].models == ("net",)
 
 
+def test_data_in_the_store_that_repositories_share(offline_cache, tmp_path):
+    repository, store = tmp_path / "hub" / "models--org--net", tmp_path / "hub" / "blobs" / "ab"
+    store.mkdir(parents=True)
+    (repository / "blobs" / "1").symlink_to((repository / "blobs" / "1").rename(store / "abcd"))
+    for source in ("hf://org/net/onnx/model.onnx", repository / "snapshots" / COMMIT / "onnx" / "model.onnx"):
+        assert_same(run_strop(source, {"x": X}), [X * 2])
+
+
 def test_external_data_is_fetched_too(mock_hub):
     assert_same(run_strop("hf://org/net/onnx/model.onnx", {"x": X}), [X * 2])
 

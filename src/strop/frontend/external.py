@@ -43,18 +43,25 @@ class DataFiles:
         if self._model_path is None:
             raise ModelError(f"{subject}, which a model in memory cannot locate. Pass the model's path instead")
         folder = self._model_path.parent
-        outside = ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
-        if self._fetch:
-            if os.path.isabs(location) or ".." in Path(location).parts:
-                raise outside
+        leads_inward = not os.path.isabs(location) and ".." not in Path(location).parts
+        if self._fetch and leads_inward:
             self._fetch(location)
-        path = (folder / location).resolve()
-        # In a download cache the model and its data are both links into one other folder.
-        if not any(path.is_relative_to(home) for home in (folder.resolve(), self._model_path.resolve().parent)):
-            raise outside
+        path, homes = (folder / location).resolve(), [folder, *_link_targets(self._model_path) * leads_inward]
+        if not any(path.is_relative_to(home.resolve()) for home in homes):
+            raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
         if not path.is_file():
             raise ModelError(f"{subject}, which is missing. Copy that file into {folder.resolve()}")
         return path
+
+
+def _link_targets(model_path: Path) -> list[Path]:
+    """In a download cache the model and its data are links. These are the folders that such links lead to."""
+    folders = [model_path.resolve().parent]
+    for parent in model_path.absolute().parents:
+        if parent.name == "snapshots" and parent.parent.name.startswith("models--"):
+            # Hugging Face keeps some files with their repository, and others in a store that all share.
+            folders += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    return folders
 
 
 def _mapped(path: Path) -> Array:
