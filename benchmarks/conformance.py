@@ -5,6 +5,8 @@ python benchmarks/conformance.py -v 'gather*'    some, with the reason for each 
 python benchmarks/conformance.py --save          also write the list of right cases, which the tests keep right
 
 A case is refused if it raises a StropError. Any other exception, or the death of the process, counts as a crash.
+Some stored answers carry more rounding noise than their own tolerance allows, so a case also counts as right
+within one rounding of its largest value. Those cases are listed.
 """
 
 import argparse
@@ -29,6 +31,7 @@ import strop.backend
 
 RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
 VERDICTS = ("right", "refused", "wrong", "crashed")
+ROUNDED = "only within one rounding of the largest value"
 
 
 @cache
@@ -41,13 +44,12 @@ def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _compare(got: Any, want: Any, case: TestCase) -> None:
-    """By the case's own tolerance. It is finer than float16, so there two roundings of the largest value are added."""
+def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
+    """By the case's own tolerance, plus some roundings of the largest value."""
     want = np.asarray(want)
     if want.dtype.kind != "f":
         return np.testing.assert_array_equal(got, want, strict=True)
-    largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-    slack = largest * float(np.finfo(want.dtype).eps) if want.dtype == np.float16 else 0
+    slack = roundings * float(np.finfo(want.dtype).eps) * float(np.abs(want[np.isfinite(want)]).max(initial=0))
     return np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol + slack, strict=True)
 
 
@@ -63,13 +65,15 @@ def judge(name: str) -> tuple[str, str]:
         return "refused", str(error)
     except Exception as error:
         return "crashed", repr(error)
-    try:
-        for outputs, expected in runs:
-            for got, want in zip(outputs, expected, strict=True):
-                _compare(got, _array(want), case)
-    except (AssertionError, ValueError) as error:
-        return "wrong", str(error)
-    return "right", ""
+    for roundings, remark in enumerate(("", ROUNDED)):
+        try:
+            for outputs, expected in runs:
+                for got, want in zip(outputs, expected, strict=True):
+                    _compare(got, _array(want), case, roundings)
+            return "right", remark
+        except (AssertionError, ValueError) as error:
+            fault = str(error)
+    return "wrong", fault
 
 
 def judge_all(names: Sequence[str], jobs: int) -> Iterator[tuple[str, str]]:
@@ -101,7 +105,7 @@ def main() -> int:
     verdicts = {}
     for name, (verdict, reason) in zip(names, judge_all(names, args.jobs), strict=True):
         verdicts[name] = verdict
-        if verdict in ("wrong", "crashed") or (args.verbose and reason):
+        if verdict in ("wrong", "crashed") or reason == ROUNDED or (args.verbose and reason):
             print(f"{verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
     counts = Counter(verdicts.values())
     print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS))

@@ -54,6 +54,15 @@ def test_functions_are_accurate_everywhere(function, dtype):
         assert_within_places(got, want, 5)
 
 
+@pytest.mark.parametrize("target", [NATIVE, PLAINEST], ids=["native", "plainest"])
+def test_sigmoid(target):
+    x = sweep("float32")
+    got, want = run_op(Elementwise("sigmoid"), x, target=target), 1 / (1 + np.exp(-x.astype("float64")))
+    np.testing.assert_allclose(got, want, rtol=0, atol=2.5e-7)
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-35)
+    assert not got[x < -90].any() and (got[x > 20] == 1).all()
+
+
 @each_type
 def test_powers(dtype):
     rng, special = np.random.default_rng(0), np.outer([1, -1], SPECIAL).ravel()

@@ -19,6 +19,7 @@ from strop.schedules.generic import Generic
 from strop.schedules.matmul import TiledMatMul
 from strop.schedules.rows import Rows
 from strop.schedules.sliding import DepthwiseConv, Pooling
+from strop.schedules.strassen import Strassen
 from strop.schedules.winograd import Winograd
 
 COUNTS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 67)  # around each vector width
@@ -73,6 +74,14 @@ def matmul(draw):
     rows, depth, columns = (draw.choice(COUNTS) for _ in range(3))
     a, b = (*broadcastable(draw, batch), rows, depth), (*broadcastable(draw, batch), depth, columns)
     return _task(ops.MatMul(), a, b)
+
+
+def large_product(draw):
+    depth, columns = draw.choice((96, 100, 192, 204)), draw.choice((64, 65, 100, 131, 192))
+    if draw.random() < 0.5:
+        return _task(ops.MatMul(), (draw.randint(1, 3), draw.choice(COUNTS[7:]), depth), (depth, columns))
+    op = ops.Conv((draw.choice((1, 2)), draw.choice((1, 2))), (1, 1), (0,) * 4)
+    return _task(op, (draw.randint(1, 2), depth, draw.randint(4, 9), draw.randint(4, 9)), (columns, depth, 1, 1))
 
 
 def any_shape(draw):
@@ -157,6 +166,7 @@ TASKS = {
     TiledMatMul: matmul,
     BlockedAttention: attention,
     Rows: rows,
+    Strassen: large_product,
     Generic: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }
 

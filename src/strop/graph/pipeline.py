@@ -12,6 +12,7 @@ from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.graph.passes.gelu import recognise_gelu
 from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
+from strop.graph.passes.log_softmax import recognise_log_partition
 from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.views import merge_views
@@ -20,6 +21,7 @@ PASSES = (
     (1, fold_constants),
     (1, merge_views),
     (1, merge_repeats),  # patterns compare values by identity
+    (1, recognise_log_partition),
     (2, recognise_gelu),
     (2, delay_views),
     (2, merge_views),

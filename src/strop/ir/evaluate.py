@@ -92,6 +92,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "acosh": np.arccosh,
     "atanh": np.arctanh,
     "erf": _erf,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "gelu": lambda x: x * (0.5 + 0.5 * _erf(x * np.sqrt(0.5))),
     "gelu_tanh": lambda x: x * (0.5 + 0.5 * np.tanh(np.sqrt(2 / np.pi) * x * (1 + 0.044715 * x * x))),
     "floordiv": np.floor_divide,

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +32,11 @@ class Op(ABC):
         if "kind" in vars(cls):
             KINDS[cls.kind] = cls
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether algorithms that trade rounding error for speed are ruled out."""
+        return False
+
     @abstractmethod
     def define(self, *inputs: Tensor) -> Tensor:
         """The output as a tensor expression. Raises `ShapeError` if the inputs do not fit."""
@@ -40,11 +46,16 @@ class Op(ABC):
         return max(tensor.size for tensor in (self.output_type(*inputs), *inputs))
 
     def output_type(self, *inputs: TensorType) -> TensorType:
-        return self.define(*(placeholder(tensor.shape, tensor.dtype) for tensor in inputs)).type
+        return _output_type(self, inputs)
 
     def evaluate(self, *arrays: Array) -> Array:
         inputs = [placeholder(array.shape, array.dtype.name) for array in arrays]
         return evaluate(self.define(*inputs), dict(zip(inputs, arrays)))
+
+
+@lru_cache(maxsize=4096)
+def _output_type(op: Op, inputs: tuple[TensorType, ...]) -> TensorType:
+    return op.define(*(placeholder(tensor.shape, tensor.dtype) for tensor in inputs)).type
 
 
 def require(condition: bool, problem: str) -> None:

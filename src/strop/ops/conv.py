@@ -31,6 +31,11 @@ class Conv(Windowed):
     kind: ClassVar[str] = "conv"
 
     groups: int = 1
+    whole_numbers: bool = False  # as for a matrix product
+
+    @property
+    def is_exact(self) -> bool:
+        return self.whole_numbers
 
     def define(self, *inputs: Tensor) -> Tensor:
         x, weights = inputs

@@ -23,7 +23,7 @@ DTYPES = (
 )
 _PRIMITIVES = (
     *("abs", "sqrt", "floor", "ceil", "round", "xor", "exp", "expm1", "log", "log1p", "erf", "gelu", "gelu_tanh"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid"),
 )
 
 
@@ -97,7 +97,6 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, slope: where(x < 0, x * slope, x),
     "clip": clamp,
-    "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "softplus": lambda x: maximum(x, 0) + apply("log1p", apply("exp", -apply("abs", x))),
     "softsign": lambda x: x / (1 + apply("abs", x)),
     "mish": _mish,

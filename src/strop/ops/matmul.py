@@ -14,6 +14,12 @@ class MatMul(Op):
 
     kind: ClassVar[str] = "matmul"
 
+    whole_numbers: bool = False  # held as floats, with sums so small that the plain algorithm gets them exactly
+
+    @property
+    def is_exact(self) -> bool:
+        return self.whole_numbers
+
     def define(self, *inputs: Tensor) -> Tensor:
         a, b = inputs
         require_one_type(inputs)

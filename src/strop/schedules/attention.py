@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
+from operator import add
 from typing import ClassVar
 
 from strop.graph.task import Variant
@@ -13,12 +15,13 @@ from strop.ir.tensor import identity
 from strop.ops.attention import Attention
 from strop.ops.steps import apply_steps
 from strop.schedules import cost
-from strop.schedules.operands import Operands
+from strop.schedules.operands import Operands, epilogue_cycles
 from strop.schedules.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.schedules.template import Schedule, Workload, knob
-from strop.schedules.vectors import transposed
+from strop.schedules.vectors import joined, parts, transposed
 
 _LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
+_SIDE_BY_SIDE = 4  # vectors whose powers are taken together, since each is a long chain of steps
 
 
 def _sizes(variant: Variant) -> tuple[int, int, int, int]:
@@ -118,7 +121,7 @@ class BlockedAttention(Schedule):
                     scale = k.let((scales + query).load(), "scale")
                     for column, value in sums.row(row):
                         result = where(equal(scale, scale), value * scale, 0) if op.zero_nan else value * scale
-                        io.finish(result, (*head, rows.start + query, columns.start + column), len(head) + 1)
+                        io.finish([(result, (*head, rows.start + query, columns.start + column))], len(head) + 1)
 
     def estimate(self, workload: Workload) -> float:
         (queries, depth, keys, columns), target = _sizes(workload.variant), workload.target
@@ -127,7 +130,7 @@ class BlockedAttention(Schedule):
         blocks, vectors = ceil_div(queries, block), ceil_div(queries, target.lanes)
         compute = product_cycles(self.score_tile, target, keys, queries, depth, self.unroll)
         compute += product_cycles(self.value_tile, target, block, columns, keys, self.unroll) * queries / block
-        compute += vectors * (10 * keys + 3 * depth) + queries * columns / target.lanes * cost.epilogue(
+        compute += vectors * (10 * keys + 3 * depth) + queries * columns / target.lanes * epilogue_cycles(
             workload.variant
         )
         footprint = keys * (depth + columns + block)
@@ -163,9 +166,13 @@ def _exponentiate(k: KernelBuilder, scores: View, peaks: Sequence[Expr], scales:
         total = k.register(zero, "total")
         for part in k.tiles(scores.shape[0], _LONGEST_SUM, name="part"):
             partial = k.register(zero)
-            for key in k.loop(part.size, name="key"):
-                score = scores.at(part.start + key, vector * lanes)
-                k.store(score, power := k.let(apply("exp", score.load(lanes) - peak), "power"))
-                k.assign(partial, partial + power)
+            for span in k.tiles(part.size, _SIDE_BY_SIDE, name="keys"):
+                places = [scores.at(part.start + key, vector * lanes) for key in span.indices()]
+                values = [place.load(lanes) - peak for place in places]
+                groups = [joined(values)] if span.size == _SIDE_BY_SIDE else values
+                powers = [power for group in groups for power in parts(k.let(apply("exp", group), "powers"), lanes)]
+                for place, power in zip(places, powers):
+                    k.store(place, power)
+                k.assign(partial, partial + reduce(add, powers))
             k.assign(total, total + partial)
         k.store(scales + vector * lanes, 1 / total)

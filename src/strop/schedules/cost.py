@@ -1,6 +1,5 @@
 """What templates build their estimates from. Everything is in cycles of one core."""
 
-from strop.graph.task import Variant
 from strop.ir.loops import ceil_div
 from strop.schedules.template import Workload
 
@@ -9,17 +8,6 @@ FMA_PER_CYCLE = 2
 FMA_LATENCY = 4
 BARRIER = 1500
 
-_STEP_OPERATIONS = {
-    "sigmoid": 20,
-    "exp": 12,
-    "tanh": 30,
-    "erf": 30,
-    "gelu": 16,
-    "gelu_tanh": 22,
-    "div": 8,
-    "hard_swish": 4,
-    "clip": 2,
-}
 _L2_RATE, _L3_RATE, _MEMORY_RATE = 28, 14, 5  # bytes a cycle
 
 
@@ -46,11 +34,6 @@ def exchange(workload: Workload, floats: float) -> float:
 def overlapped(compute: float, memory: float, hidden: float) -> float:
     """Computing and fetching together, when a share `hidden` of the shorter hides behind the longer."""
     return max(compute, memory) + (1 - hidden) * min(compute, memory)
-
-
-def epilogue(variant: Variant) -> float:
-    """Finishing and storing one vector."""
-    return 1 + sum(_STEP_OPERATIONS.get(step.function, 1) for step in variant.steps) / 2
 
 
 def on_threads(workload: Workload, cycles: float, items: int) -> float:

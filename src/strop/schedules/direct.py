@@ -13,7 +13,7 @@ from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel,
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div
 from strop.schedules import cost
 from strop.schedules.correlation import Correlation, correlation, has_packable_weights, is_depthwise
-from strop.schedules.operands import CHANNEL, Operands
+from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles
 from strop.schedules.padding import padded_copy
 from strop.schedules.register_tile import (
     Blocks,
@@ -91,13 +91,7 @@ class DirectConv(Schedule):
                         patch.sum_checked(k, sums, pixels, self.unroll)
                     else:
                         patch.sum_unchecked(k, sums, pixels, self.unroll, taps_last)
-                    for row, (image, *position) in enumerate(pixels):
-                        at_output = [p * axis.phases + f for p, f, axis in zip(position, phase, conv.axes)]
-                        ragged = (at < a.outputs for at, a in zip(at_output, conv.axes) if a.outputs % a.phases)
-                        with k.when(all_of(ragged)):
-                            for column, value in sums.row(row):
-                                channel = group * conv.filters + filters.start + column
-                                io.finish(value, (image, channel, *at_output), CHANNEL)
+                    _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
@@ -112,7 +106,7 @@ class DirectConv(Schedule):
         depth = max(workload.task.inputs[1].size // (matrices * conv.filters), 1)
         panels, source = matrices * ceil_div(conv.filters, width), workload.task.inputs[0].size
         compute = matrices * product_cycles(self.tile, workload.target, conv.pixels, conv.filters, depth, self.unroll)
-        compute += workload.task.output.size / min(lanes, conv.filters) * cost.epilogue(workload.variant)
+        compute += workload.task.output.size / min(lanes, conv.filters) * epilogue_cycles(workload.variant)
         compute += panels * blocks.count * 20
         copying = 0.0
         if conv.is_padded and self.border == "copy":
@@ -132,6 +126,21 @@ class DirectConv(Schedule):
         total = compute * (1 - 1 / blocks.count)
         total += cost.overlapped(compute / blocks.count, first, hidden=0.85 if self.prefetch else 0.3)
         return copying + cost.on_threads(workload, total, blocks.count * panels)
+
+
+def _finish(
+    k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Sequence[Expr]], phase: Sequence[Expr], channel: Expr
+) -> None:
+    axes, results = correlation(io.variant.task).axes, []
+    for row, (image, *position) in enumerate(pixels):
+        at_output = [p * axis.phases + f for p, f, axis in zip(position, phase, axes)]
+        vectors = [(value, (image, channel + column, *at_output)) for column, value in sums.row(row)]
+        if ragged := [at < axis.outputs for at, axis in zip(at_output, axes) if axis.outputs % axis.phases]:
+            with k.when(all_of(ragged)):
+                io.finish(vectors, CHANNEL)
+        else:
+            results += vectors
+    io.finish(results, CHANNEL)
 
 
 @dataclass(frozen=True)

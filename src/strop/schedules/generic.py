@@ -15,7 +15,7 @@ from strop.ir.tensor import combine, identity
 from strop.ops.procedure import Procedure
 from strop.schedules import cost
 from strop.schedules.nests import Nest, extent, flatten, offsets, stride_along
-from strop.schedules.operands import Operands
+from strop.schedules.operands import Operands, epilogue_cycles
 from strop.schedules.template import Schedule, Workload
 
 _ITEM_ELEMENTS = 4096  # work in one item: enough to be worth sending to another core
@@ -49,7 +49,7 @@ class Generic(Schedule):
     def estimate(self, workload: Workload) -> float:
         variant, lanes = workload.variant, workload.target.lanes
         moved = sum(operand.type.size for operand in (*variant.inputs, variant.output))
-        compute = (variant.task.flops + variant.output.type.size * cost.epilogue(variant)) / lanes
+        compute = (variant.task.flops + variant.output.type.size * epilogue_cycles(variant)) / lanes
         cycles = cost.overlapped(compute, cost.fetch(workload, moved, moved), hidden=0.5)
         return cost.on_threads(workload, cycles, ceil_div(moved + 1, _ITEM_ELEMENTS))
 

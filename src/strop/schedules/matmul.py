@@ -11,7 +11,7 @@ from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.tensor import Shape
 from strop.ops import MatMul
 from strop.schedules import cost
-from strop.schedules.operands import Operands, is_float32
+from strop.schedules.operands import Operands, epilogue_cycles, is_float32
 from strop.schedules.register_tile import (
     Blocks,
     Panels,
@@ -88,9 +88,7 @@ class TiledMatMul(Schedule):
                     sums = Sums(k, (span.size, panel_columns.size), panel, panels, prefetch)
                     starts = [a.at(*row[len(row) + 1 - len(a.shape) :], 0) for row in rows]
                     sums.accumulate(starts, depth, a.strides[-1], 0, self.unroll)
-                    for position, row in enumerate(rows):
-                        for column, value in sums.row(position):
-                            io.finish(value, (*row, panel_columns.start + column), len(row))
+                    io.finish(sums.results(rows, panel_columns.start), len(io.output.shape) - 1)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         _, rows, depth, columns = _shapes(workload.variant)
@@ -102,7 +100,7 @@ class TiledMatMul(Schedule):
         blocks, width = Blocks(rows, self.tile.rows, self.block), self.tile.vectors * lanes
         panels, weights = ceil_div(columns, width), depth * round_up(columns, lanes)
         compute = product_cycles(self.tile, workload.target, rows, columns, depth, self.unroll)
-        compute += rows * ceil_div(columns, lanes) * cost.epilogue(workload.variant) + 20 * panels * blocks.count
+        compute += rows * ceil_div(columns, lanes) * epilogue_cycles(workload.variant) + 20 * panels * blocks.count
         reread = 0.3 * cost.fetch(workload, weights * blocks.tiles, depth * (width + self.tile.rows))
         reread += cost.fetch(workload, weights * (blocks.count - 1), weights + blocks.most_rows * (depth + columns))
         reread += cost.fetch(workload, rows * depth * (panels - 1), depth * (blocks.most_rows + width))

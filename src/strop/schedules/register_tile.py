@@ -16,7 +16,7 @@ import numpy as np
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FLOAT, Expr, Index, constant, fma, minimum, with_lanes
-from strop.ir.loops import Array, Pointer, ceil_div, round_up
+from strop.ir.loops import Array, Pointer, View, ceil_div, round_up
 from strop.schedules import cost
 from strop.schedules.template import Workload
 from strop.targets import Target
@@ -137,6 +137,17 @@ def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
     return [size for size in sizes if least <= size <= most] or sizes[-1:]
 
 
+def stacked_matrices(
+    k: KernelBuilder, name: str, count: int, rows: int, columns: int, groups: int | None = None
+) -> View:
+    """Scratch indexed by (group, matrix, row, column): shared by all `groups`, or else a thread's own."""
+    row = round_up(columns, LINE) if columns > LINE else columns
+    row += LINE * (row % (8 * LINE) == 0)  # a tile's rows would meet in a few of the cache's sets
+    plane = (ceil_div(rows * row, LINE) | 1) * LINE  # an odd number of lines spreads the matrices likewise
+    start = k.scratch(name, (groups or 1) * count * plane, "shared" if groups else "private")
+    return View(start, (groups or 1, count, rows, columns), (count * plane if groups else 0, plane, row, 1))
+
+
 class Turn(NamedTuple):
     """Which of the tiles that use a weight panel, one after another, this one is."""
 
@@ -187,3 +198,7 @@ class Sums:
         """Each vector of one row's results, without padding, and the column at which it starts."""
         for column, register in zip(range(0, self.width, self.lanes), self.registers[number]):
             yield column, with_lanes(register, min(self.lanes, self.columns - column))
+
+    def results(self, rows: Sequence[Sequence[Expr]], first: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
+        """Each vector and its index, given the index of each row and the first column."""
+        return [(value, (*row, first + column)) for at, row in enumerate(rows) for column, value in self.row(at)]

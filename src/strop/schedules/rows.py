@@ -12,7 +12,7 @@ from strop.ir.loops import Pointer, axis_order, ceil_div
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
 from strop.schedules import cost
-from strop.schedules.operands import Operands, is_float32
+from strop.schedules.operands import Operands, epilogue_cycles, is_float32
 from strop.schedules.register_tile import Blocks, block_sizes
 from strop.schedules.template import Schedule, Workload, knob
 from strop.schedules.vectors import across_lanes, filled
@@ -77,7 +77,7 @@ class Rows(Schedule):
         variant, lanes = workload.variant, workload.target.lanes
         rows, size = prod(_extents(variant, _axes(variant)[0])), variant.output.type.size
         together, vectors = min(self.together, rows), ceil_div(size // rows, lanes)
-        work = (9 if isinstance(variant.task.op, Softmax) else 2.5) + cost.epilogue(variant)
+        work = (9 if isinstance(variant.task.op, Softmax) else 2.5) + epilogue_cycles(variant)
         compute = rows * (vectors * (work + 4 / together) + 10 + 40 / together)
         blocks = Blocks(rows, self.together, self.block)
         cycles = cost.overlapped(compute, cost.fetch(workload, 2 * size, 2 * size), hidden=0.5)

@@ -21,7 +21,7 @@ from strop.ops.pool import taps_between
 from strop.ops.window import Windowed
 from strop.schedules import cost
 from strop.schedules.correlation import has_packable_weights, is_depthwise
-from strop.schedules.operands import CHANNEL, Operands, is_float32
+from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles, is_float32
 from strop.schedules.register_tile import block_sizes
 from strop.schedules.template import Schedule, Workload, knob
 
@@ -131,9 +131,11 @@ class Sliding(Schedule, ABC):
                             position = (ravel(first_tap, kernel) + tap) * channels.size
                             factors[tap] = k.let((filters + position).load(channels.size))
                         k.assign(totals[output], fma(value, factors[tap], totals[output]))
+            results = []
             for column, total in zip(run.indices(), totals):
-                result = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
-                io.finish(result, (image, channels.start, *row, column), CHANNEL)
+                value = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
+                results.append((value, (image, channels.start, *row, column)))
+            io.finish(results, CHANNEL)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         images, channels, *rows, _ = workload.task.output.shape
@@ -151,7 +153,7 @@ class Sliding(Schedule, ABC):
         inputs = min((self.run - 1) * op.strides[-1] + op.reach(kernel)[-1], self.run * kernel[-1])
         per_row = max(self.run * kernel[-1] / cost.FMA_PER_CYCLE, (inputs + kernel[-1]) / 1.5)
         per_row = max(per_row, kernel[-1] * cost.FMA_LATENCY * 0.8) + 2
-        per_run = prod(kernel[:-1]) * per_row + self.run * cost.epilogue(workload.variant) + 6
+        per_run = prod(kernel[:-1]) * per_row + self.run * epilogue_cycles(workload.variant) + 6
         runs = images * prod(rows) * ceil_div(columns, self.run)
         compute = runs * (ceil_div(channels, lanes) * per_run + ceil_div(channels, self.channels) * 12)
         source, width = workload.task.inputs[0].size, workload.task.inputs[0].shape[-1]

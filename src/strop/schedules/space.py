@@ -17,6 +17,7 @@ from strop.schedules.generic import Generic
 from strop.schedules.matmul import TiledMatMul
 from strop.schedules.rows import Rows
 from strop.schedules.sliding import DepthwiseConv, Pooling
+from strop.schedules.strassen import Strassen
 from strop.schedules.template import Schedule, Workload
 from strop.schedules.winograd import Winograd
 
@@ -26,6 +27,7 @@ TEMPLATES: tuple[type[Schedule], ...] = (
     DepthwiseConv,
     Pooling,
     TiledMatMul,
+    Strassen,
     BlockedAttention,
     Rows,
 )
@@ -144,4 +146,5 @@ class Space:
 @lru_cache(maxsize=1024)
 def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
     """The best estimate among the schedules that are safely accurate."""
-    return next(s for s in Space(workload, exact).promising if s.is_within(workload, UNCHECKED_ERROR))
+    choices = {template: knobs for template, knobs in Space(workload, exact).choices.items() if template.can_be_default}
+    return next(s for s in Space(workload, choices=choices).promising if s.is_within(workload, UNCHECKED_ERROR))

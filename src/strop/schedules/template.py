@@ -44,6 +44,7 @@ def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]],
 class Schedule(ABC):
     template: ClassVar[str]
     is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
+    can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory
 
     @classmethod
     @abstractmethod

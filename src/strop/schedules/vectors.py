@@ -23,6 +23,20 @@ def filled(vector: Expr, lanes: int, fill: Expr) -> Expr:
     return shuffle(with_lanes(vector, lanes), with_lanes(fill, lanes), picks)
 
 
+def joined(vectors: Sequence[Expr]) -> Expr:
+    """One long vector. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return shuffle(first, second, range(2 * first.lanes))
+
+
+def parts(vector: Expr, lanes: int) -> list[Expr]:
+    if vector.lanes == lanes:
+        return [vector]
+    return [shuffle(vector, vector, range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
+
+
 def transposed(k: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
     """The columns of a square of vectors, by swapping ever smaller blocks across its diagonal."""
     vectors, size, half = [k.let(row) for row in rows], len(rows), len(rows)

@@ -13,9 +13,8 @@ from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.schedules import cost
 from strop.schedules.cook_toom import LARGEST
 from strop.schedules.correlation import correlation, has_packable_weights, is_depthwise
-from strop.schedules.operands import CHANNEL, Operands
+from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles
 from strop.schedules.register_tile import (
-    LINE,
     Blocks,
     Panels,
     RegisterTile,
@@ -23,6 +22,7 @@ from strop.schedules.register_tile import (
     product_cycles,
     product_traits,
     register_tiles,
+    stacked_matrices,
 )
 from strop.schedules.separable import Separable
 from strop.schedules.template import Schedule, Workload, knob
@@ -89,7 +89,7 @@ class Winograd(Schedule):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not has_packable_weights(variant) or is_depthwise(variant.task):
+        if not has_packable_weights(variant) or is_depthwise(variant.task) or variant.task.op.is_exact:
             return False
         return 1 < max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes) < LARGEST
 
@@ -108,13 +108,13 @@ class Winograd(Schedule):
         conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
         nest = _Nest(k, io, tiles, blocks, self)
         if self.shared:
-            spectra = _spectra(k, "spectra", tiles.points, tiles.tiles, tiles.depth, conv.groups)
+            spectra = stacked_matrices(k, "spectra", tiles.points, tiles.tiles, tiles.depth, conv.groups)
             for tile, group in k.parallel(tiles.tiles, conv.groups):
                 nest.transform_input(tile, group, spectra, tile)
             for block, group, *phase, panel in k.parallel(blocks.count, conv.groups, *nest.panel_shape):
                 nest.multiply_and_finish(block, group, phase, panel, spectra, 0)
         else:
-            spectra = _spectra(k, "spectra", tiles.points, blocks.most_rows, tiles.depth)
+            spectra = stacked_matrices(k, "spectra", tiles.points, blocks.most_rows, tiles.depth)
             for block, group in k.parallel(blocks.count, conv.groups):
                 first, end = map(k.let, blocks.rows(block))
                 for tile in k.loop(end, first, "tile"):
@@ -147,7 +147,7 @@ class Winograd(Schedule):
         held = spectra * (blocks.count * conv.groups if self.shared else 1)
         forward += 1.5 * cost.fetch(workload, conv.groups * samples * tiles.depth, held)
         backward = matrices * vectors * samples * (1.4 * passes + 0.5)
-        backward += workload.task.output.size / min(target.lanes, conv.filters) * cost.epilogue(workload.variant)
+        backward += workload.task.output.size / min(target.lanes, conv.filters) * epilogue_cycles(workload.variant)
         backward += 0.5 * cost.fetch(workload, matrices * vectors * samples * target.lanes, products + spectra)
         compute = product_cycles(self.tile, target, tiles.tiles, conv.filters, tiles.depth, 4)
         compute *= matrices * tiles.points * (1.01 if self.prefetch else 1)
@@ -169,14 +169,6 @@ class Winograd(Schedule):
         return cost.on_threads(workload, (forward + total) * uneven, blocks.count * conv.groups)
 
 
-def _spectra(k: KernelBuilder, name: str, points: int, rows: int, columns: int, groups: int | None = None) -> View:
-    """Scratch indexed by (group, point, tile, column): shared by all `groups`, or else a thread's own."""
-    row = round_up(columns, LINE) if columns > LINE else columns
-    plane = (ceil_div(rows * row, LINE) | 1) * LINE  # an odd number of lines spreads points over the cache's sets
-    start = k.scratch(name, (groups or 1) * points * plane, "shared" if groups else "private")
-    return View(start, (groups or 1, points, rows, columns), (points * plane if groups else 0, plane, row, 1))
-
-
 class _Nest:
     def __init__(self, k: KernelBuilder, io: Operands, tiles: Tiling, blocks: Blocks, schedule: Winograd) -> None:
         self.k, self.io, self.tiles, self.conv, self.blocks = k, io, tiles, tiles.conv, blocks
@@ -185,7 +177,7 @@ class _Nest:
         self.panel_shape = (*self.conv.phase_shape, self.panels.count)
         floats = self.conv.matrices * tiles.points * self.panels.size
         self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels), floats))
-        self.products = _spectra(k, "products", tiles.points, blocks.most_rows, self.panels.width)
+        self.products = stacked_matrices(k, "products", tiles.points, blocks.most_rows, self.panels.width)
         self.separable = Separable(k, self.lanes, tiles.point_shape, max(_CHUNK, self.panels.width))
 
     def transform_input(self, tile: Expr, group: Expr, spectra: View, row: Expr) -> None:

@@ -11,6 +11,7 @@ from strop.ir.expr import Expr
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "expm1": exponential.expm1,
+    "sigmoid": exponential.sigmoid,
     "log": logarithm.log,
     "log1p": logarithm.log1p,
     "pow": power.power,

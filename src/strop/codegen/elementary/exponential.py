@@ -11,6 +11,7 @@ _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # A least-squares fit at Chebyshev nodes, highest power first.
 _TWICE_EXP = (0.016523062, 0.0837974641, 0.333362285, 0.999982821, 1.99999906, 2)
+_RATIO_EVEN, _RATIO_ODD = 25.039108, 8.677839  # a minimax fit of 2**r, off by 4.4e-7 at most
 
 
 def exp(x: Expr) -> Expr:
@@ -24,6 +25,18 @@ def exp(x: Expr) -> Expr:
     r = fma(n, -ln2_low, fma(n, -ln2_high, x))
     half_scale = bitcast(apply("shl", bitcast(shifted, "int32"), 23), FLOAT)
     return polynomial(r, _TWICE_EXP) * half_scale
+
+
+def sigmoid(x: Expr) -> Expr:
+    """In float32, 2**r is a ratio of quadratics, so that the one division serves twice."""
+    if x.dtype == DOUBLE:
+        return 1 / (1 + exp(-x))
+    x = clamp(x, -88, 88)
+    shifted = fma(x, -_LOG2_E, _ROUNDER + 127)
+    r = fma(x, -_LOG2_E, (_ROUNDER + 127) - shifted)
+    even, scale = fma(r, r, _RATIO_EVEN), bitcast(apply("shl", bitcast(shifted, "int32"), 23), FLOAT)
+    above, below = fma(r, _RATIO_ODD, even), fma(r, -_RATIO_ODD, even)
+    return below / fma(above, scale, below)
 
 
 def exp_of_sum(x: Expr, tail: Expr | None = None) -> Expr:

@@ -2,7 +2,7 @@
 
 from math import factorial, pi, sqrt
 
-from strop.codegen.elementary.exponential import exp
+from strop.codegen.elementary.exponential import exp, sigmoid
 from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, series, times_sign
 from strop.ir.expr import Expr, clamp, fma, maximum, minimum, where
 
@@ -43,6 +43,6 @@ def gelu(x: Expr) -> Expr:
 
 
 def gelu_tanh(x: Expr) -> Expr:
-    """(1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u))."""
-    slope = -2 * sqrt(2 / pi)
-    return x / (1 + exp(x * fma(x * x, slope * 0.044715, slope)))
+    """(1 + tanh(u)) / 2 is sigmoid(2 * u)."""
+    slope = 2 * sqrt(2 / pi)
+    return x * sigmoid(x * fma(x * x, slope * 0.044715, slope))

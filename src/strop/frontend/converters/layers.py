@@ -8,11 +8,11 @@ from strop.ops import MatMul, Transpose
 from strop.ops.base import require
 
 
-def product(node: NodeContext, a: Value, b: Value) -> Value:
+def product(node: NodeContext, a: Value, b: Value, whole_numbers: bool = False) -> Value:
     # A vector acts as one row on the left or one column on the right, and that axis is then dropped.
     left = node.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
     right = node.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    result = node.emit(MatMul(), left, right)
+    result = node.emit(MatMul(whole_numbers), left, right)
     rows = a.shape[-2:-1]
     columns = b.shape[-1:] if len(b.shape) > 1 else ()
     return node.reshape(result, (*result.shape[:-2], *rows, *columns))

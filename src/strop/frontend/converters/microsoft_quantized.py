@@ -6,7 +6,7 @@ from strop.frontend.context import NodeContext
 from strop.frontend.converters.layers import product
 from strop.frontend.converters.microsoft_layers import plus_optional
 from strop.frontend.converters.movement import take_ranges
-from strop.frontend.converters.quantization import _centred, dynamic_quantize_linear
+from strop.frontend.converters.quantization import centred, dynamic_quantize_linear
 from strop.frontend.converters.registry import FLOAT32, converts, typed
 from strop.frontend.refusals import unsupported
 from strop.graph.graph import Constant, Value
@@ -27,15 +27,15 @@ def _scaled_product(node: NodeContext, a: Value, a_scale: Value, b: Value, b_sca
 @converts("com.microsoft.DynamicQuantizeMatMul", limit=_LIMIT)
 def dynamic_quantize_matmul(node: NodeContext) -> Value:
     a, scale, zero = dynamic_quantize_linear(node)
-    b = _centred(node, node.input(1), node.optional(3))
-    return plus_optional(node, _scaled_product(node, _centred(node, a, zero), scale, b, node.input(2)), 4)
+    b = centred(node, node.input(1), node.optional(3))
+    return plus_optional(node, _scaled_product(node, centred(node, a, zero), scale, b, node.input(2)), 4)
 
 
 @converts("com.microsoft.MatMulIntegerToFloat", limit=_LIMIT)
 def matmul_integer_to_float(node: NodeContext) -> Value:
     if (zero := node.optional(4)) is not None and zero.type.size != 1:
         raise unsupported("more than one zero point for the first input")
-    a, b = _centred(node, node.input(0), zero), _centred(node, node.input(1), node.optional(5))
+    a, b = centred(node, node.input(0), zero), centred(node, node.input(1), node.optional(5))
     return plus_optional(node, _scaled_product(node, a, node.input(2), b, node.input(3)), 6)
 
 
@@ -70,7 +70,7 @@ def matmul_n_bits(node: NodeContext) -> Value:
         zero = _unpacked(node, zero, bits, columns, blocks)
     fields = node.reshape(_unpacked(node, node.input(1), bits, columns, blocks * block), (columns, blocks, block))
     zero = node.cast(node.reshape(zero, each_block if zero.shape else ()), FLOAT)
-    weights = node.apply("sub", _centred(node, fields, None), zero)
+    weights = node.apply("sub", centred(node, fields, None), zero)
     weights = node.apply("mul", weights, node.reshape(node.input(2), each_block))
     weights = take_ranges(node, node.reshape(weights, (columns, blocks * block)), {1: range(depth)})
     return plus_optional(node, product(node, typed(node.input(0), FLOAT32), node.transpose(weights, (1, 0))), 5)

@@ -1,5 +1,6 @@
 """Quantised operators. Their arithmetic is done in float32, where the fast templates are."""
 
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -49,7 +50,7 @@ def _type_attribute(node: NodeContext, name: str, default: str) -> str:
     return read_dtype(code, f"its {name}") if code else default
 
 
-def _centred(node: NodeContext, x: Value, zero: Value | None) -> Value:
+def centred(node: NodeContext, x: Value, zero: Value | None) -> Value:
     """Quantised values less their zero point, in float32."""
     node.note(_NOTE)
     if zero is None:
@@ -91,7 +92,7 @@ def dequantize_linear(node: NodeContext) -> list[Held]:
     dtype = _type_attribute(node, "output_dtype", node.declared_type(1))
     if dtype not in (FLOAT, HALF):
         raise unsupported(f"dequantising to {dtype}")
-    return [Held(node.apply("mul", _centred(node, typed(node.input(0), INTEGERS), zero), scale), dtype)]
+    return [Held(node.apply("mul", centred(node, typed(node.input(0), INTEGERS), zero), scale), dtype)]
 
 
 @converts("DynamicQuantizeLinear", limit="computed in float32")
@@ -136,15 +137,15 @@ def _part(node: NodeContext, x: Value, axis: int, start: int, length: int) -> Va
 @converts("MatMulInteger", limit="computed in float32, exactly")
 def matmul_integer(node: NodeContext) -> Value:
     a_zero = node.optional(2)
-    a = _centred(node, typed(node.input(0), _BYTES), a_zero and _per_row(node, a_zero))
-    b = _centred(node, typed(node.input(1), _BYTES), node.optional(3))
+    a = centred(node, typed(node.input(0), _BYTES), a_zero and _per_row(node, a_zero))
+    b = centred(node, typed(node.input(1), _BYTES), node.optional(3))
     axis = max(len(b.shape) - 2, 0)
     require(a.shape[-1:] == b.shape[axis : axis + 1] != (), f"{a.type} cannot be multiplied by {b.type}")
     sides = [(a, b)]
     if b.type.size and (depth := _exact_depth(node, b, axis)) < b.shape[axis]:
         starts = range(0, b.shape[axis], depth)
         sides = [(_part(node, a, -1, start, depth), _part(node, b, axis, start, depth)) for start in starts]
-    parts = (node.cast(product(node, *pair), "int32") for pair in sides)
+    parts = (node.cast(product(node, *pair, whole_numbers=True), "int32") for pair in sides)
     return reduce(partial(node.apply, "add"), parts)
 
 
@@ -158,8 +159,8 @@ def _requantized(node: NodeContext, sums: Value, x_scale: Value, weight_scale: V
 
 @converts("QLinearMatMul", limit=_LIMIT)
 def qlinear_matmul(node: NodeContext) -> Value:
-    a = _centred(node, typed(node.input(0), _BYTES), _per_row(node, node.input(2)))
-    b = _centred(node, typed(node.input(3), _BYTES), node.input(5))
+    a = centred(node, typed(node.input(0), _BYTES), _per_row(node, node.input(2)))
+    b = centred(node, typed(node.input(3), _BYTES), node.input(5))
     return _requantized(node, product(node, a, b), _per_row(node, node.input(1)), node.input(4))
 
 
@@ -170,19 +171,19 @@ def _convolution(node: NodeContext, *positions: int) -> tuple[Conv, Value, Value
     window = filter_window(node, x, weights)
     return (
         Conv(window.strides, window.dilations, window.pads(), node.integer("group", 1)),
-        _centred(node, x, x_zero and node.reshape(x_zero, ())),
-        _centred(node, weights, weight_zero and _along(node, weight_zero, weights, 0)),
+        centred(node, x, x_zero and node.reshape(x_zero, ())),
+        centred(node, weights, weight_zero and _along(node, weight_zero, weights, 0)),
     )
 
 
-@converts("ConvInteger", limit="exact, and so slow unless it is pointwise or depthwise")
+@converts("ConvInteger", limit="exact; slow if its sums could pass 2**24")
 def conv_integer(node: NodeContext) -> Value:
     op, x, weights = _convolution(node, 0, 2, 1, 3)
     largest = _sizes(node, weights).sum(tuple(range(1, len(weights.shape)))).max(initial=0)
-    # Other float32 convolutions may be run by Winograd's method, which is not exact.
-    is_direct = max(weights.shape[2:]) == 1 or (op.groups > 1 and weights.shape[1] == 1)
-    dtype = FLOAT if is_direct and largest <= _EXACT // _WIDEST else "int32"
-    return node.cast(node.emit(op, node.cast(x, dtype), node.cast(weights, dtype)), "int32")
+    dtype = FLOAT if largest <= _EXACT // _WIDEST else "int32"
+    return node.cast(
+        node.emit(replace(op, whole_numbers=True), node.cast(x, dtype), node.cast(weights, dtype)), "int32"
+    )
 
 
 @converts("QLinearConv", limit=_LIMIT)

@@ -60,7 +60,11 @@ def _with_constant(node: Node, ops: tuple[Elementwise, ...], sole: set[Value]) -
 
 
 def _has_constant_weights(node: Node) -> bool:
-    return isinstance(node.op, Conv | ConvTranspose | MatMul) and isinstance(node.inputs[1], Constant)
+    return (
+        isinstance(node.op, Conv | ConvTranspose | MatMul)
+        and isinstance(node.inputs[1], Constant)
+        and not node.op.is_exact
+    )
 
 
 def _channel_axis(product: Node) -> int:

@@ -17,7 +17,8 @@ def put_queries_first(graph: Graph) -> Graph:
             return node
         source, views = node.inputs[0], list[Node]()
         while isinstance(source, Node) and isinstance(source.op, Reshape | Transpose):
-            source, views = source.inputs[0], [source, *views]
+            views.insert(0, source)
+            source = source.inputs[0]
         rank = len(source.shape)
         if not isinstance(source, Node) or source.op != Softmax((rank - 2,)) or not source.type.size:
             return node
