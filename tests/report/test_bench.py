@@ -15,6 +15,17 @@ import strop
 from strop.errors import InputError
 from strop.report.bench import MIN_ROUNDS, compare, compare_many, speedup
 
+WRONG_OPENVINO = """
+import numpy
+from unittest.mock import MagicMock
+__version__, Core, port = "1", MagicMock(), MagicMock()
+port.get_names.return_value = [{name!r}]
+Core().read_model().is_dynamic.return_value = False
+compiled = Core().compile_model()
+compiled.outputs, compiled.get_property.return_value = [port], 1
+compiled.create_infer_request().infer().to_tuple.return_value = [numpy.ones({shape}, "f")]
+"""
+
 
 def run(tiny, peers, threads=1, seconds=0.0):
     return compare(tiny.compiled, tiny.onnx_file, tiny.feeds, peers, threads, seconds)
@@ -45,7 +56,7 @@ def fake_module(tmp_path, monkeypatch):
     return lambda name, source: (tmp_path / f"{name}.py").write_text(source)
 
 
-@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino", "ncnn"])
 def test_a_peer_is_timed_and_agrees(tiny, need, peer):
     need(peer)
     comparison = run(tiny, [peer, peer], threads=2, seconds=0.2)
@@ -59,7 +70,7 @@ def test_a_peer_is_timed_and_agrees(tiny, need, peer):
     assert not workers(psutil.Process())
 
 
-@pytest.mark.parametrize("peer", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("peer", ["onnxruntime", "openvino", "ncnn"])
 def test_open_dimensions_an_unused_input_and_several_outputs(tmp_path, need, peer):
     need(peer)
     model = onnx.parser.parse_model("""
@@ -77,15 +88,16 @@ def test_several_builds_meet_each_other(tiny):
     assert [(match.name, match.peer, match.error) for match in comparison.matches] == [("new", "old", 0)]
 
 
-def test_other_weights_are_outside_the_budget(tiny, need, tmp_path):
-    need("onnxruntime")
+@pytest.mark.parametrize("peer", ["onnxruntime", "ncnn"])
+def test_other_weights_are_outside_the_budget(tiny, need, tmp_path, peer):
+    need(peer)
     model = onnx.load(tiny.onnx_file)
     for tensor in model.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) * 2, tensor.name))
     onnx.save(model, tmp_path / "other.onnx")
-    comparison = run(replace(tiny, onnx_file=tmp_path / "other.onnx"), ["onnxruntime"])
-    assert comparison.match("onnxruntime").error > 0.01
+    comparison = run(replace(tiny, onnx_file=tmp_path / "other.onnx"), [peer])
+    assert comparison.match(peer).error > 0.01
     assert not comparison.within_budget
 
 
@@ -99,6 +111,38 @@ def test_peers_that_refuse_or_die_are_reported(tiny, need, tmp_path, fake_module
     assert (refused.name, died.name) == ("onnxruntime", "openvino")
     assert "bad.onnx" in refused.reason
     assert died.reason == "its process died (exit status 7): out of luck"
+
+
+def test_a_model_that_ncnn_cannot_run_is_a_refusal(tmp_path, need):
+    need("ncnn")
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[3, 3] x) => (float y) { y = Det(x) }
+    """)
+    onnx.save(model, tmp_path / "m.onnx")
+    comparison = strop.bench(tmp_path / "m.onnx", vs="ncnn", time=0.01, db=tmp_path / "db")
+    assert [refusal.name for refusal in comparison.refusals] == ["ncnn"]
+    assert comparison.within_budget
+    assert not list(tmp_path.glob("*ncnn*"))
+
+
+@pytest.mark.parametrize("peers", [["onnxruntime", "openvino"], ["openvino"]])
+def test_a_wrong_peer_takes_the_blame(tiny, need, fake_module, peers):
+    need("onnxruntime")
+    (output,) = strop.load(tiny.compiled).get_outputs()
+    fake_module("openvino", WRONG_OPENVINO.format(name=output.name, shape=output.shape))
+    comparison = run(tiny, peers)
+    (refusal,) = comparison.refusals
+    assert refusal.name == "openvino"
+    assert "from onnxruntime's, with which Strop agrees" in refusal.reason
+    assert comparison.timing("openvino") and not comparison.match("openvino")
+    assert comparison.within_budget
+
+
+def test_ncnn_needs_its_converter(tiny, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "pnnx" else name)
+    with pytest.raises(InputError, match="pnnx is not installed: run pip install --no-deps ncnn pnnx"):
+        run(tiny, ["ncnn"])
 
 
 def test_openvino_never_imports_its_usage_reporting(tiny, need, fake_module, tmp_path):

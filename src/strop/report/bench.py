@@ -14,12 +14,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
-from strop.report.engines import PEERS, STROP, check_peers
+from strop.report.engines import PEERS, REFEREE, STROP, check_peers, is_installed
 from strop.report.messages import Failed, Job, Packed, Ready, Timed, Turn
 from strop.report.process import EngineProcess, engine_process
 
@@ -54,7 +55,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Refusal:
-    """A peer that could not load the model or failed while running it."""
+    """A peer that could not load the model, failed while running it, or gave a wrong answer."""
 
     name: str
     reason: str
@@ -115,12 +116,17 @@ def compare_many(
 
     entrants = contest.entrants
     builds, others = entrants[: len(compiled)], entrants[len(compiled) :]
+    matches = [build.against(other) for i, build in enumerate(builds) for other in [*builds[:i], *others]]
+    wrong: dict[str, Refusal] = {}
+    if disputed := {match.peer for match in matches if not match.within_budget}.intersection(peers) - {REFEREE}:
+        reference = _reference(others, msgspec.structs.replace(jobs[peers[0]], engine=REFEREE))
+        wrong = _wrong_peers(builds, [other for other in others if other.name in disputed], reference)
     return Comparison(
         threads,
         rounds,
         tuple(entrant.timing() for entrant in entrants),
-        tuple(build.against(other) for i, build in enumerate(builds) for other in [*builds[:i], *others]),
-        tuple(contest.refusals),
+        tuple(match for match in matches if match.peer not in wrong),
+        (*contest.refusals, *wrong.values()),
     )
 
 
@@ -201,6 +207,28 @@ class _Contest:
             raise InputError(failure.reason)
         else:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
+
+
+def _reference(peers: Sequence[_Entrant], job: Job) -> Mapping[str, Packed] | None:
+    """The referee's outputs, if it can give them. It is run now if it was not among the peers."""
+    reply: Ready | Failed | None = next((peer.ready for peer in peers if peer.name == REFEREE), None)
+    if reply is None and is_installed(REFEREE):
+        with engine_process() as process:
+            reply = process.ask(job, Ready)
+    return reply.outputs if isinstance(reply, Ready) else None
+
+
+def _wrong_peers(
+    builds: Sequence[_Entrant], disputed: Sequence[_Entrant], reference: Mapping[str, Packed] | None
+) -> dict[str, Refusal]:
+    """Peers that disagree with the compiled models take the blame only if the referee agrees with every one."""
+    if reference is None or any(_disagreement(build.ready.outputs, reference) > BUDGET for build in builds):
+        return {}
+    errors = {peer.name: _disagreement(reference, peer.ready.outputs) for peer in disputed}
+    return {
+        name: Refusal(name, f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees")
+        for name, error in errors.items()
+    }
 
 
 def speedup(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> float:

@@ -12,14 +12,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import TypeAlias
 
-from strop.errors import InputError
+from strop.errors import InputError, StropError
 from strop.ir.loops import Array
 from strop.runtime import load_model
 
 STROP = "strop"
+REFEREE = "onnxruntime"  # decides who is wrong when Strop and another peer disagree
 
 Feeds: TypeAlias = Mapping[str, Array]
 
@@ -92,7 +95,47 @@ def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> Ses
     )
 
 
-PEERS: Mapping[str, PeerLoader] = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino}
+def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+    from strop.report.pnnx import convert  # imports onnx, which the other engines' processes can do without
+
+    net = ncnn.Net()
+    options = net.opt
+    options.num_threads = threads
+    options.use_vulkan_compute = False
+    options.use_winograd_convolution = options.use_sgemm_convolution = options.use_packing_layout = True
+    options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = False
+    options.use_bf16_packed = options.use_bf16_storage = False
+    with TemporaryDirectory() as folder:
+        model = convert(path, feeds, Path(folder))
+        if net.load_param(str(model.graph)) or net.load_model(str(model.weights)):
+            raise StropError("it cannot load what pnnx made of the model")
+
+    inputs = {}
+    for name, blob in model.inputs.items():
+        if blob.name in net.input_names():
+            array = feeds[name].astype("int32" if feeds[name].dtype.kind in "iu" else "float32", order="C")
+            inputs[blob.name] = ncnn.Mat(array, batch_index=blob.batch_axis).clone()  # into ncnn's own alignment
+
+    def run() -> list[Array]:
+        outputs = []
+        with net.create_extractor() as extractor:
+            for name, mat in inputs.items():
+                extractor.input(name, mat)
+            for name, blob in model.outputs.items():
+                status, mat = extractor.extract(blob.name)
+                if status:
+                    raise StropError(f"it could not compute {name!r} (status {status})")
+                outputs.append(mat.numpy(batch_index=blob.batch_axis))
+        return outputs
+
+    return Session(ncnn.__version__, [[name] for name in model.outputs], run)
+
+
+PEERS: Mapping[str, PeerLoader] = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino, "ncnn": _load_ncnn}
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
 
 
 def check_peers(peers: Iterable[str]) -> None:
@@ -101,7 +144,10 @@ def check_peers(peers: Iterable[str]) -> None:
     for peer in peers:
         if peer not in PEERS:
             raise InputError(f"unknown peer {peer!r}: choose from {', '.join(PEERS)} (to get them, {remedy})")
-        if importlib.util.find_spec(peer) is None:
+        if peer == "ncnn" and (missing := [module for module in (peer, "pnnx") if not is_installed(module)]):
+            # No extra can list pnnx without bringing in PyTorch.
+            raise InputError(f"{missing[0]} is not installed: run pip install --no-deps ncnn pnnx")
+        if not is_installed(peer):
             raise InputError(f"{peer} is not installed: {remedy}")
 
 

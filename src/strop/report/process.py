@@ -43,13 +43,14 @@ class EngineProcess:
 def engine_process() -> Iterator[EngineProcess]:
     """Start a worker that finds the same modules as this process, and end it on leaving."""
     search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    with tempfile.TemporaryFile() as log:
+    # A killed worker cannot remove its temporary files, so they go in a folder of the parent's.
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "strop.report.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=os.environ | _NO_BLAS_THREADS | {"PYTHONPATH": search_path},
+            env=os.environ | _NO_BLAS_THREADS | {"PYTHONPATH": search_path, "TMPDIR": scratch},
             process_group=0,  # Ctrl-C is for the parent, and must not look like an engine's failure
         )
         try:
