@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def table(script, *arguments):
+    """The rows that a script prints for the tiny model, by their first cell."""
+    done = subprocess.run([sys.executable, BENCHMARKS / script, "zoo:tiny", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| ")]
+    return {first: cells for first, *cells in rows[1:]}
+
+
+def test_memory_has_a_row_for_each_way_to_load(need):
+    need("onnxruntime")
+    rows = table("memory.py")
+    assert len(rows) == 4
+    assert all(float(increase) < float(total) for increase, total in rows.values())
+
+
+def test_the_curve_keeps_its_text(need, tmp_path):
+    need("onnxruntime", "matplotlib")
+    rows = table("curve.py", "--budgets", "0.5", "--seconds", "0", "--threads", "1", "--svg", tmp_path / "curve.svg")
+    assert len(rows["zoo:tiny"]) == 3  # untuned, tuned, error
+    assert {"zoo:tiny", "ONNX Runtime", "0.5"} <= set(ElementTree.parse(tmp_path / "curve.svg").getroot().itertext())
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores and Linux")
+def test_contention_has_a_row_for_each_case(need):
+    need("onnxruntime")
+    rows = table("contention.py", "--seconds", "0")
+    assert list(rows) == ["1 thread", "2 threads", "2 threads, one core busy", "2 threads on one core"]
