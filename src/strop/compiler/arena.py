@@ -1,6 +1,7 @@
 """Lay activations out in one block, so that those whose lives do not overlap share memory."""
 
 import bisect
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -21,19 +22,29 @@ def allocate_arena(lifetimes: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashabl
     addresses, which are the ones still in the cache.
     """
     offsets: dict[Hashable, int] = {}
-    live: list[tuple[int, int]] = []  # start and end, by address
+    gaps = [(0, sys.maxsize)]  # start and end, by address; far fewer than the live blocks of a wide graph
     dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
     now = size = 0
     for key, life in sorted(lifetimes.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
         for moment in range(now, life.first):
             for block in dying.pop(moment, ()):
-                live.remove(block)
-        now, start, nbytes = life.first, 0, round_up(life.nbytes, ALIGNMENT)
-        for taken, end in live:
-            if taken - start >= nbytes:
-                break
-            start = max(start, end)
-        offsets[key], size = start, max(size, start + nbytes)
-        bisect.insort(live, (start, start + nbytes))
-        dying[life.last].append((start, start + nbytes))
+                _release(gaps, *block)
+        now, offsets[key] = life.first, 0
+        if nbytes := round_up(life.nbytes, ALIGNMENT):
+            at = next(at for at, (start, end) in enumerate(gaps) if end - start >= nbytes)
+            start, end = gaps[at]
+            gaps[at : at + 1] = [(start + nbytes, end)] if start + nbytes < end else []
+            offsets[key], size = start, max(size, start + nbytes)
+            dying[life.last].append((start, start + nbytes))
     return offsets, size
+
+
+def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    """Add a gap, joined with those that it touches."""
+    at = bisect.bisect(gaps, (start, end))
+    if gaps[at][0] == end:
+        end = gaps.pop(at)[1]
+    if at and gaps[at - 1][1] == start:
+        gaps[at - 1] = (gaps[at - 1][0], end)
+    else:
+        gaps.insert(at, (start, end))

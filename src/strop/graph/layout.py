@@ -41,18 +41,6 @@ def _view(source: Placement, op: Movement) -> Placement | None:
     return found and Placement(source.storage, found[0], source.offset + found[1])
 
 
-def _window(whole: Placement, concat: Node, number: int) -> Placement:
-    """Where a part of a concatenation lies."""
-    op = concat.op
-    assert isinstance(op, Concat)
-    start, shape = op.starts(*(part.shape for part in concat.inputs))[number], concat.inputs[number].shape
-    window = _view(
-        whole, Slice(tuple(start * (axis == op.axis) for axis in range(len(shape))), (1,) * len(shape), shape)
-    )
-    assert window is not None
-    return window
-
-
 class _Layout:
     def __init__(self, graph: Graph, is_optimised: bool) -> None:
         self.graph, self.consumers, self.is_optimised = graph, graph.consumers(), is_optimised
@@ -69,6 +57,7 @@ class _Layout:
         ]
         self.output_places = dict(self.outputs)
         self.reordered: dict[tuple[Value, Shape], Placement] = {}
+        self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
         self.viewed_through: dict[Value, tuple[str, ...]] = {}  # nodes that have no kernel of their own
 
     def add(self, group: Group) -> None:
@@ -103,8 +92,20 @@ class _Layout:
             self.places[whole] = self._new_place(whole, order)
         for part in reversed(nested):
             assert isinstance(whole, Node)
-            self.places[part], whole = _window(self.places[whole], whole, whole.inputs.index(part)), part
+            self.places[part], whole = self._window(whole, whole.inputs.index(part)), part
         return self.places[value]
+
+    def _window(self, concat: Node, number: int) -> Placement:
+        """Where a part of a concatenation lies."""
+        op = concat.op
+        assert isinstance(op, Concat)
+        if concat not in self.starts:
+            self.starts[concat] = op.starts(*(part.shape for part in concat.inputs))
+        start, shape = self.starts[concat][number], concat.inputs[number].shape
+        corner = tuple(start * (axis == op.axis) for axis in range(len(shape)))
+        window = _view(self.places[concat], Slice(corner, (1,) * len(shape), shape))
+        assert window is not None
+        return window
 
     def _suits(self, concat: Node, part: Value, order: Shape | None) -> bool:
         """Whether the kernel of a part would still write runs of elements, if it wrote into the whole."""
@@ -146,10 +147,11 @@ class _Layout:
         self.viewed_through[node] = (*self.viewed_through.get(source, ())[-8:], *node.origins)
 
     def _add_concat(self, node: Node) -> None:
-        whole = self.places.get(node) or self._allocate(node, self._inherited_order(node))
+        if node not in self.places:
+            self._allocate(node, self._inherited_order(node))
         self.viewed_through[node] = node.origins
         for number, part in enumerate(node.inputs):
-            if self._place(part) != (window := _window(whole, node, number)):
+            if self._place(part) != (window := self._window(node, number)):
                 nodes = (*self.viewed_through.get(part, ()), *node.origins)
                 self._copy(self._place(part), window, node.origins[0], nodes)
 
