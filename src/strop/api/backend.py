@@ -13,7 +13,7 @@ from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import InputError, UnsupportedError
 from strop.frontend import Binding
-from strop.frontend.reader import NEWEST_OPSET
+from strop.frontend.bounds import NEWEST_OPSET
 from strop.frontend.refusals import DataDependentError
 from strop.ir.loops import Array
 from strop.runtime import Model

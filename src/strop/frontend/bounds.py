@@ -1,10 +1,11 @@
-"""Bounds on a model's size. They lie far above real models, and are checked before anything is allocated."""
+"""Bounds on a model. Those on size lie far above real models, and are checked before anything is allocated."""
 
 import psutil
 
 from strop.errors import UnsupportedError
 from strop.ir.tensor import TensorType
 
+NEWEST_OPSET = 29  # a later one may change what an operator means
 MOST_NODES = 1_000_000  # with every function expanded
 DEEPEST_NESTING = 32  # functions and branches inside one another
 HIGHEST_RANK = 16

@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema
 
-from strop.frontend.bounds import check_nesting, check_nodes
+from strop.frontend.bounds import NEWEST_OPSET, check_nesting, check_nodes
 from strop.frontend.converters import CONVERTERS
 from strop.frontend.order import subgraphs
 from strop.frontend.refusals import invalid, unsupported
@@ -86,7 +86,7 @@ class Functions:
         """What a node stands for, with its attributes filled in."""
         function, given = FunctionProto(), {attribute.name: attribute for attribute in node.attribute}
         if own := self.own(node):
-            if (version := read_opsets(own.opset_import).get("", 0)) > max(opsets[""], onnx.defs.onnx_opset_version()):
+            if (version := read_opsets(own.opset_import).get("", 0)) > NEWEST_OPSET:
                 raise unsupported(f"a function of opset {version}", f"Export it at the model's opset, {opsets['']}")
             function.CopyFrom(own)
             defaults = {attribute.name: attribute for attribute in own.attribute_proto}

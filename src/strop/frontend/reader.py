@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx
 
 from strop.errors import InputError, ShapeError, UnsupportedError
-from strop.frontend.bounds import check_tensor
+from strop.frontend.bounds import NEWEST_OPSET, check_tensor
 from strop.frontend.functions import Functions, read_opsets
 from strop.frontend.inputs import Binding, read_inputs
 from strop.frontend.obstacles import Obstacles
@@ -18,8 +18,6 @@ from strop.frontend.translation import Scope, Translator, held_values, names_use
 from strop.graph.graph import Constant, Graph
 from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.suggestions import did_you_mean
-
-NEWEST_OPSET = 29
 
 
 def read_model(source: Source | Loaded, binding: Binding | None = None) -> Graph:

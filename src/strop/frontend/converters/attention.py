@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from strop.frontend.context import NodeContext
-from strop.frontend.converters.registry import FLOAT32, converts, typed
+from strop.frontend.converters.registry import FLOATS, converts, typed
 from strop.frontend.refusals import invalid
 from strop.graph.graph import Constant, Value
-from strop.ir.expr import BOOL, FLOAT
+from strop.ir.expr import BOOL
 from strop.ir.tensor import Shape
 from strop.ops import Concat, MatMul, Pad, Reduce, Softmax
 from strop.ops.base import broadcast_shapes, require
@@ -57,6 +57,7 @@ class Mask:
     def __init__(self, node: NodeContext, queries: Value, keys: Value) -> None:
         require(len(queries.shape) == len(keys.shape) == 4, f"{queries.type} cannot attend to {keys.type}")
         self.node, self.shape = node, (*queries.shape[:3], keys.shape[2])
+        self.dtype = queries.dtype
         self.bias: Value | None = None
         self.allowed: Value | None = None
 
@@ -68,7 +69,7 @@ class Mask:
 
     def add(self, bias: Value | None) -> None:
         if bias is not None:
-            self.bias = self._joined("add", self.bias, self.node.cast(bias, FLOAT))
+            self.bias = self._joined("add", self.bias, self.node.cast(bias, self.dtype))
 
     def allow(self, allowed: Value) -> None:
         known = self.node.contents(allowed)
@@ -111,7 +112,7 @@ def attend(
     node: NodeContext, queries: Value, keys: Value, values: Value, mask: Mask, scale: float | None, cap: float = 0
 ) -> Attended:
     """All three are (batch, heads, sequence, size). A query that sees no key gives zeros."""
-    batch, heads, _, size = typed(queries, FLOAT32).shape
+    batch, heads, _, size = typed(queries, FLOATS).shape
     shared = keys.shape[1]
     fits = keys.shape[:3] == values.shape[:-1] and keys.shape[0] == batch and shared > 0 and heads % shared == 0
     require(fits, f"queries {queries.type}, keys {keys.type} and values {values.type} do not fit one another")
@@ -130,16 +131,16 @@ def attend(
         capped = node.apply("mul", node.apply("tanh", node.apply("div", scaled, cap)), cap)
     masked = capped if mask.bias is None else node.apply("add", capped, grouped(mask.bias))
     if mask.allowed is not None:
-        masked = node.apply("where", grouped(mask.allowed), masked, _scalar(-math.inf))
+        masked = node.apply("where", grouped(mask.allowed), masked, _scalar(-math.inf, mask.dtype))
     weights = node.emit(Softmax((len(masked.shape) - 1,)), masked)
-    output = node.emit(MatMul(), weights, grouped(node.cast(values, FLOAT)))
+    output = node.emit(MatMul(), weights, grouped(node.cast(values, queries.dtype)))
     # Going by the mask, and not by NaN among the weights, lets a NaN in the data show in the output.
     if (rows := mask.open_rows()) is not None:
-        output, weights = (node.apply("where", grouped(rows), x, _scalar(0)) for x in (output, weights))
+        output, weights = (node.apply("where", grouped(rows), x, _scalar(0, x.dtype)) for x in (output, weights))
     return Attended(ungrouped(output), tuple(map(ungrouped, (scaled, capped, masked, weights))))
 
 
-def _scalar(value: float, dtype: str = FLOAT) -> Value:
+def _scalar(value: float, dtype: str) -> Value:
     return Constant.of(np.array(value, dtype))
 
 
@@ -161,7 +162,7 @@ def _standard_mask(node: NodeContext, queries: Value, keys: Value, past: int) ->
     mask = Mask(node, queries, keys)
     batch, _, count, total = mask.shape
     if (given := node.optional(3)) is not None:
-        given = given if given.dtype == BOOL else node.cast(given, FLOAT)
+        given = given if given.dtype == BOOL else node.cast(given, mask.dtype)
         if given.shape and given.shape[-1] < total:
             pads = (*[0] * (2 * len(given.shape) - 1), total - given.shape[-1])
             given = node.emit(Pad(pads), given, _scalar(False if given.dtype == BOOL else -math.inf, given.dtype))
@@ -177,7 +178,7 @@ def _standard_mask(node: NodeContext, queries: Value, keys: Value, past: int) ->
     return mask
 
 
-@converts("Attention")
+@converts("Attention", limit="the softmax is in float32 unless the queries are float64")
 def attention(node: NodeContext) -> list[Value]:
     past_keys, past_values = node.optional(4), node.optional(5)
     if (past_keys is None) != (past_values is None) or (past_keys is not None and node.optional(6) is not None):
@@ -185,7 +186,7 @@ def attention(node: NodeContext) -> list[Value]:
     queries, new_keys = _heads(node, 0, "q_num_heads"), _heads(node, 1, "kv_num_heads")
     keys = after_past(node, past_keys, new_keys)
     values = after_past(node, past_values, _heads(node, 2, "kv_num_heads"))
-    if node.integer("softmax_precision", 1) == onnx.TensorProto.DOUBLE:
+    if node.integer("softmax_precision", 1) == onnx.TensorProto.DOUBLE and queries.dtype != "float64":
         node.note("Attention's softmax is computed in float32, though the model asks for float64.")
     if (stage := node.integer("qk_matmul_output_mode", 0)) not in range(4):
         raise invalid(f"qk_matmul_output_mode must be 0 to 3, not {stage}")

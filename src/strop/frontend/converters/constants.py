@@ -40,7 +40,7 @@ def constant(node: NodeContext) -> Value:
     raise invalid("it has no value")
 
 
-@converts("ConstantOfShape")
+@converts("ConstantOfShape", limit="constant shape")
 def constant_of_shape(node: NodeContext) -> Value:
     shape = node.known_ints(0, "shape")
     fill = node.array("value") if node.has("value") else np.zeros((), "float32")
@@ -49,7 +49,7 @@ def constant_of_shape(node: NodeContext) -> Value:
     return node.emit(Expand(shape), Constant.of(fill.reshape(())))
 
 
-@converts("Range")
+@converts("Range", limit="constant start, limit and delta")
 def arithmetic_range(node: NodeContext) -> Value:
     dtype = typed(node.input(), NUMBERS).dtype
     node.ignore("stash_type")  # each element is computed afresh, in double precision

@@ -5,7 +5,7 @@ from strop.frontend.converters.registry import converts
 from strop.ops.base import require
 
 
-@converts("If", limit="the condition must be constant")
+@converts("If", limit="constant condition")
 def if_(node: NodeContext) -> list[Held]:
     condition = node.known(0, "condition")
     require(condition.size == 1, f"the condition must be one value, not {condition.size}")

@@ -230,7 +230,7 @@ def identity(node: NodeContext) -> Value:
     return node.input()
 
 
-@converts("Dropout", limit="inference only")
+@converts("Dropout", limit="inference only, or a constant ratio of 0")
 def dropout(node: NodeContext) -> list[Value | None]:
     if node.opset < 7 and not node.flag("is_test"):
         raise unsupported("training (is_test=0)", "Export the model in inference mode")

@@ -74,7 +74,7 @@ def _fill(node: NodeContext, dtype: str) -> Value:
     return node.reshape(given, ())
 
 
-@converts("Pad")
+@converts("Pad", limit="constant pads and axes")
 def pad(node: NodeContext) -> Value:
     x, amounts = node.input(), node.moved_ints("pads", 1, since=11)
     mode, fill, rank = node.choice("mode", _PAD_MODES), _fill(node, x.dtype), len(x.shape)

@@ -35,7 +35,7 @@ def scaled(node: NodeContext, x: Value, attribute: str) -> Value:
     return x if factor == 1 else node.apply("mul", x, factor)
 
 
-@converts("Gemm")
+@converts("Gemm", limit="on integers, whole alpha and beta")
 def gemm(node: NodeContext) -> Value:
     a, b, c = typed(node.input(0), NUMBERS), node.input(1), node.optional(2)
     require(len(b.shape) == 2, f"the second input must be a matrix, not {b.type}")
@@ -55,7 +55,7 @@ def gemm(node: NodeContext) -> Value:
     return result
 
 
-@converts("BatchNormalization")
+@converts("BatchNormalization", limit="inference only")
 def batch_normalization(node: NodeContext) -> Value:
     x = typed(node.input(), FLOATS)
     inference = "Export the model in inference mode"

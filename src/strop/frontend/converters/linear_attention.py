@@ -26,7 +26,7 @@ def _head_counts(node: NodeContext) -> tuple[int, int, int]:
     return keys, values // keys or 1, queries // keys
 
 
-@converts("LinearAttention", limit="every token's state is held in memory")
+@converts("LinearAttention", limit="no float64; every token's state is held in memory")
 def linear_attention(node: NodeContext) -> list[Value | Held]:
     node.ignore("chunk_size")  # a hint
     rule = node.choice("update_rule", ("gated_delta", "linear", "gated", "delta"))

@@ -23,7 +23,7 @@ def trilu(node: NodeContext) -> Value:
     return node.apply("where", kept, x, Constant.of(np.zeros((), x.dtype)))
 
 
-@converts("OneHot")
+@converts("OneHot", limit="constant depth")
 def one_hot(node: NodeContext) -> Value:
     indices, values = node.cast(typed(node.input(0), NUMBERS), "int64"), node.input(2)
     depth, axis = int(node.known(1, "depth").item()), normalize_axis(node.integer("axis", -1), len(indices.shape) + 1)

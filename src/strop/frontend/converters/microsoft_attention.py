@@ -66,7 +66,9 @@ def _attend(node: NodeContext, queries: Value, keys: Value, values: Value, paddi
     return merge_heads(node, attend(node, queries, keys, values, mask, node.real("scale", 0) or None).output)
 
 
-@converts("com.microsoft.Attention", limit="no rotary embedding or shared cache")
+@converts(
+    "com.microsoft.Attention", limit="no rotary embedding, shared cache, 4-D mask or mask of 3 * batch + 2 values"
+)
 def attention(node: NodeContext) -> list[Value]:
     _only(node, do_rotary=0, past_present_share_buffer=0)
     node.ignore("rotary_embedding_dim")
@@ -85,7 +87,11 @@ def attention(node: NodeContext) -> list[Value]:
     return [output, node.emit(Concat(0), *(node.reshape(x, (1, *x.shape)) for x in (keys, values)))]
 
 
-@converts("com.microsoft.MultiHeadAttention", limit="no packed inputs or shared cache")
+@converts(
+    "com.microsoft.MultiHeadAttention",
+    limit="no packed inputs, shared cache or mask of 3 * batch + 2 values; "
+    "unidirectional needs as many new keys as queries",
+)
 def multi_head_attention(node: NodeContext) -> list[Value]:
     if node.optional(1) is None or node.optional(2) is None:
         raise unsupported("packed queries, keys and values", "Export the model with three inputs")
@@ -128,7 +134,11 @@ def _grouped_heads(node: NodeContext) -> list[Value]:
     return [split_heads(node, x, count) for x, count in zip(inputs, counts)]
 
 
-@converts("com.microsoft.GroupQueryAttention", limit="a constant total length; no quantised cache or head sink")
+@converts(
+    "com.microsoft.GroupQueryAttention",
+    limit="constant total length; as many new keys as queries; "
+    "no quantised cache, head sink, smooth softmax, or position_ids with a prompt",
+)
 def group_query_attention(node: NodeContext) -> list[Value]:
     _only(node, causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
     if node.integer("smooth_softmax", 0) == 1:

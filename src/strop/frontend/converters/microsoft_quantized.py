@@ -31,7 +31,7 @@ def dynamic_quantize_matmul(node: NodeContext) -> Value:
     return plus_optional(node, _scaled_product(node, centred(node, a, zero), scale, b, node.input(2)), 4)
 
 
-@converts("com.microsoft.MatMulIntegerToFloat", limit=_LIMIT)
+@converts("com.microsoft.MatMulIntegerToFloat", limit=f"{_LIMIT}; one zero point for the first input")
 def matmul_integer_to_float(node: NodeContext) -> Value:
     if (zero := node.optional(4)) is not None and zero.type.size != 1:
         raise unsupported("more than one zero point for the first input")
@@ -48,7 +48,7 @@ def _unpacked(node: NodeContext, packed: Value, bits: int, rows: int, count: int
     return take_ranges(node, node.reshape(fields, (rows, width * 8 // bits)), {1: range(count)})
 
 
-@converts("com.microsoft.MatMulNBits", limit=f"{_LIMIT}; 2, 4 or 8 bits")
+@converts("com.microsoft.MatMulNBits", limit=f"{_LIMIT}; 2, 4 or 8 bits; no prepacked weights")
 def matmul_n_bits(node: NodeContext) -> Value:
     depth, columns, block, bits = (
         node.integer("K"),

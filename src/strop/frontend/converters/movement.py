@@ -23,7 +23,7 @@ def take_ranges(node: NodeContext, x: Value, ranges: Mapping[int, range]) -> Val
     return node.emit(Slice(starts, steps, tuple(map(len, kept))), x)
 
 
-@converts("Reshape")
+@converts("Reshape", limit="constant shape")
 def reshape(node: NodeContext) -> Value:
     x, target = node.input(), node.moved_ints("shape", 1, since=5)
     problem = f"shape {list(x.shape)} cannot be reshaped to {list(target)}"
@@ -44,7 +44,7 @@ def flatten(node: NodeContext) -> Value:
     return node.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
 
 
-@converts("Squeeze")
+@converts("Squeeze", limit="constant axes")
 def squeeze(node: NodeContext) -> Value:
     x = node.input()
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
@@ -53,7 +53,7 @@ def squeeze(node: NodeContext) -> Value:
     return node.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", limit="constant axes")
 def unsqueeze(node: NodeContext) -> Value:
     x, axes = node.input(), node.moved_ints("axes", 1, since=13)
     shape = list(x.shape)
@@ -68,14 +68,14 @@ def transpose(node: NodeContext) -> Value:
     return node.emit(Transpose(node.ints("perm", range(len(x.shape))[::-1])), x)
 
 
-@converts("Expand")
+@converts("Expand", limit="constant shape")
 def expand(node: NodeContext) -> Value:
     x = node.input()
     shape = broadcast_shapes(x.shape, node.known_ints(1, "shape"))
     return x if shape == x.shape else node.emit(Expand(shape), x)
 
 
-@converts("Tile")
+@converts("Tile", limit="constant repeats")
 def tile(node: NodeContext) -> Value:
     x, repeats = node.input(), node.known_ints(1, "repeats")
     fits = len(repeats) == len(x.shape) and min(repeats, default=0) >= 0
@@ -132,7 +132,7 @@ def _slice_range(size: int, start: int, end: int, step: int) -> range:
     return range(size)[max(start, -size) : end : step]
 
 
-@converts("Slice")
+@converts("Slice", limit="constant starts, ends, axes and steps")
 def slice_(node: NodeContext) -> Value:
     x = node.input()
     starts, ends = node.moved_ints("starts", 1, since=10), node.moved_ints("ends", 2, since=10)
@@ -144,7 +144,7 @@ def slice_(node: NodeContext) -> Value:
     return take_ranges(node, x, ranges)
 
 
-@converts("Split")
+@converts("Split", limit="constant split")
 def split(node: NodeContext) -> list[Value]:
     x, count = node.input(), len(node.outputs)
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))

@@ -7,10 +7,9 @@ import numpy as np
 from strop.frontend.context import NodeContext
 from strop.frontend.converters.attention import check_between, positions
 from strop.frontend.converters.movement import take_ranges
-from strop.frontend.converters.registry import FLOAT32, converts, typed
+from strop.frontend.converters.registry import FLOATS, converts, typed
 from strop.frontend.refusals import invalid, unsupported
 from strop.graph.graph import Constant, Value
-from strop.ir.expr import FLOAT
 from strop.ops import Concat, MatMul
 from strop.ops.base import require
 from strop.ops.recurrent import Activation, Gru, Lstm, Recurrent, Rnn
@@ -73,9 +72,10 @@ def _recurrences(node: NodeContext) -> list[Recurrent]:
 
 def _shaped(node: NodeContext, position: int, role: str, shape: tuple[int, ...]) -> Value:
     """An input that is zeros if left out."""
-    x = node.optional(position) or Constant.of(np.zeros(shape, FLOAT))
+    dtype = node.input(0).dtype
+    x = node.optional(position) or Constant.of(np.zeros(shape, dtype))
     require(x.shape == shape, f"{role} must have shape {list(shape)}, not {list(x.shape)}")
-    return typed(x, FLOAT32)
+    return typed(x, (dtype,))
 
 
 def _cut(node: NodeContext, x: Value, axis: int, number: int, size: int = 1) -> Value:
@@ -101,7 +101,7 @@ def _counted_steps(node: NodeContext, steps: int, batch: int) -> Value:
 def _zero_unless(node: NodeContext, counted: Value, x: Value) -> Value:
     if (known := node.contents(counted)) is not None and known.all():
         return x
-    return node.apply("where", counted, x, Constant.of(np.zeros((), FLOAT)))
+    return node.apply("where", counted, x, Constant.of(np.zeros((), x.dtype)))
 
 
 def _bias_and_own_inputs(node: NodeContext, op: Recurrent, directions: int, hidden: int) -> tuple[Value, list[Value]]:
@@ -118,9 +118,9 @@ def _bias_and_own_inputs(node: NodeContext, op: Recurrent, directions: int, hidd
     return node.apply("add", outer, inner), own
 
 
-@converts(*_CELLS)
+@converts(*_CELLS, limit="Affine, ScaledTanh and ThresholdedRelu need their alpha and beta given")
 def recurrent(node: NodeContext) -> list[Value]:
-    x, ops, batch_first = typed(node.input(0), FLOAT32), _recurrences(node), node.flag("layout")
+    x, ops, batch_first = typed(node.input(0), FLOATS), _recurrences(node), node.flag("layout")
     node.ignore("output_sequence")  # before opset 7, it said whether Y is wanted
     fits = len(x.shape) == len(node.input(1).shape) == len(node.input(2).shape) == 3
     require(fits, "X, W and R must have three axes each")

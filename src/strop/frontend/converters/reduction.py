@@ -63,7 +63,7 @@ def _as_wanted(node: NodeContext, reduced: Value, axes: Shape) -> Value:
     return reduced if node.flag("keepdims", True) else node.reshape(reduced, kept)
 
 
-@converts(*_REDUCTIONS)
+@converts(*_REDUCTIONS, limit="constant axes")
 def reduction(node: NodeContext) -> Value:
     x = node.input() if node.op_type in ("ReduceMax", "ReduceMin") else typed(node.input(), NUMBERS)
     given = node.moved_ints("axes", 1, since=13 if node.op_type == "ReduceSum" else 18, default=())
@@ -133,7 +133,7 @@ def hardmax(node: NodeContext) -> Value:
     return node.reshape(node.cast(node.apply("equal", winners, positions), x.dtype), x.shape)
 
 
-@converts("CumSum", "CumProd")
+@converts("CumSum", "CumProd", limit="constant axis")
 def cumulative(node: NodeContext) -> Value:
     x, given = typed(node.input(), NUMBERS), node.known_ints(1, "axis")
     require(len(given) == 1, f"it takes one axis, not {list(given)}")

@@ -156,7 +156,7 @@ def _filtered(node: NodeContext, x: Value, coordinates: _Coordinates, filter_: F
     return x if x.dtype == dtype else node.cast(node.apply("round", x), dtype)
 
 
-@converts("Upsample")
+@converts("Upsample", limit="constant scales")
 def upsample(node: NodeContext) -> Value:
     x = node.input()
     filter_ = node.choice("mode", _FILTERS[:2])
@@ -180,7 +180,7 @@ def _stretches(node: NodeContext, x: Value) -> list[_Stretch]:
     return _by_sizes(x, axes, node.known_ints(3, "sizes"), policy)
 
 
-@converts("Resize", limit="tf_crop_and_resize needs sizes, not scales")
+@converts("Resize", limit="constant scales or sizes; a roi that crops needs sizes")
 def resize(node: NodeContext) -> Value:
     if node.opset < 11:
         return upsample(node)

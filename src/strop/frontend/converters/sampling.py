@@ -57,7 +57,7 @@ def grid_sample(node: NodeContext) -> Value:
     return node.emit(Sample(), x, *_tables(node, x, points, filter_, outside))
 
 
-@converts("AffineGrid")
+@converts("AffineGrid", limit="constant size")
 def affine_grid(node: NodeContext) -> Value:
     theta, size = typed(node.input(0), FLOATS), node.known_ints(1, "size")
     spatial, rank, aligned = size[2:], len(size) - 2, node.flag("align_corners")

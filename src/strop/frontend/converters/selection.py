@@ -15,7 +15,7 @@ from strop.ops.top_k import TopIndices
 _OF_CONSTANTS = "of constants only"
 
 
-@converts("TopK")
+@converts("TopK", limit="constant K")
 def top_k(node: NodeContext) -> list[Value]:
     x = typed(node.input(), NUMBERS)
     axis = normalize_axis(node.integer("axis", -1), len(x.shape))
@@ -53,7 +53,7 @@ def _along_axis(node: NodeContext) -> tuple[Value, int]:
     return node.reshape(x, (x.type.size,)), 0
 
 
-@converts("Compress", limit="a constant condition")
+@converts("Compress", limit="constant condition")
 def compress(node: NodeContext) -> Value:
     (x, axis), kept = _along_axis(node), np.flatnonzero(_deciding(node, 1))
     require(kept.max(initial=-1) < x.shape[axis], f"the condition is true beyond the end of {x.type}")

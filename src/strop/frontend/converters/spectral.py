@@ -18,7 +18,7 @@ from strop.ops import Conv, MatMul
 from strop.ops.base import require
 
 _LONGEST = 8192  # a table grows with the square of the length
-_LIMIT = f"up to {_LONGEST} points"
+_LIMIT = f"up to {_LONGEST} points; constant lengths, step and axis"
 
 
 def _signal(node: NodeContext) -> Value:
@@ -92,7 +92,7 @@ def stft(node: NodeContext) -> Value:
     return node.reshape(node.transpose(y, (0, 2, 1)), (x.shape[0], y.shape[2], bins, 2))
 
 
-@converts("MelWeightMatrix")
+@converts("MelWeightMatrix", limit="constant num_mel_bins and dft_length")
 def mel_weight_matrix(node: NodeContext) -> Value:
     bands, length = _count(node, 0, "num_mel_bins"), _count(node, 1, "dft_length")
     rate, low, high = (node.reshape(node.cast(node.input(position), "float64"), ()) for position in (2, 3, 4))

@@ -190,7 +190,7 @@ def local_response_norm(node: NodeContext) -> Value:
     return node.apply("div", x, _power(node, base, beta))
 
 
-@converts("MaxUnpool")
+@converts("MaxUnpool", limit="constant output_shape")
 def max_unpool(node: NodeContext) -> Value:
     x = node.input()
     window = Window.read(node, x, node.ints("kernel_shape"))
@@ -205,7 +205,7 @@ def max_unpool(node: NodeContext) -> Value:
     return node.reshape(y, shape)
 
 
-@converts("Col2Im")
+@converts("Col2Im", limit="constant image_shape and block_shape")
 def col2im(node: NodeContext) -> Value:
     """Add each block into a padded image, then crop."""
     x, image, block = node.input(), node.known_ints(1, "image_shape"), node.known_ints(2, "block_shape")
