@@ -1,6 +1,9 @@
 import json
+import subprocess
+import sys
 
 import pytest
+from frontend.support import floats, one_node
 from networks import QUICK, convolutions, saved
 
 import strop
@@ -54,7 +57,17 @@ def test_every_stored_case_survives_a_file(tmp_path, request):
     with pytest.warns(UserWarning, match="float16|unbound"):
         found = strop.tasks(request.config.rootpath / "tests/data/cases")
     found.save(tmp_path / "tasks.json")
-    assert len(found) > 30 and summary(strop.tasks(tmp_path / "tasks.json")) == summary(found)
+    assert {"conv", "matmul"} <= {task.op for task in found}
+    assert summary(strop.tasks(tmp_path / "tasks.json")) == summary(found)
+
+
+def test_attention_keeps_its_steps_in_a_file_and_prints_them(tmp_path):
+    model, _ = one_node("Attention", *[floats(1, 2, 8, 16)] * 3, floats(8, 8), opset=23)
+    found = strop.tasks(model, ops="attention")
+    found.save(path := tmp_path / "tasks.json")
+    assert summary(strop.tasks(path)) == summary(found)
+    printed = subprocess.run([sys.executable, "-m", "strop", "tasks", path], capture_output=True, text=True, check=True)
+    assert "steps=mul(0.25),add" in printed.stdout
 
 
 def test_files_merge_and_tune_with_no_model(tmp_path, db):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -54,6 +54,15 @@ def tasks(
     exit_if_any_failed(found.summary.failures)
 
 
+def _steps(steps: list[dict[str, Any]]) -> str:
+    """Each one's function with its numbers: `mul(0.125),add`."""
+    names = []
+    for step in steps:
+        numbers = ",".join(f"{arg['value']:g}" for arg in step["args"] if "value" in arg)
+        names.append(f"{step['function']}({numbers})" if numbers else step["function"])
+    return ",".join(names)
+
+
 def _print_tasks(found: strop.TaskList, verbose: bool) -> None:
     from strop.cli.output import print_table, say
     from strop.schedules.template import spelt
@@ -62,9 +71,9 @@ def _print_tasks(found: strop.TaskList, verbose: bool) -> None:
     for task in found:
         usual = {"strides": 1, "dilations": 1, "pads": 0}
         attributes = [
-            f"{name}={spelt(value, ',')}"
+            f"{name}={_steps(value) if name == 'steps' else spelt(value, ',')}"
             for name, value in task.attributes.items()
-            if name != "function" and (name not in usual or set(value) != {usual[name]})
+            if name != "function" and (name != "steps" or value) and (name not in usual or set(value) != {usual[name]})
         ]
         operator = " ".join([str(task).partition(" /")[0], *attributes, *["(nothing to tune)"] * (not task.tunable)])
         rows.append((task.id, operator, task.uses, ""))
