@@ -3,6 +3,8 @@
 #   make demo [MODEL=path] [TIME=30]                  tune a model and time it beside ONNX Runtime
 #   make test                                         run the tests
 #   make soak [SOAK=20]                               run them with that many times the random draws
+#   make conformance                                  run all of ONNX's node cases
+#   make operators                                    write docs/operators.md from the code
 #   make lint                                         check style, types and layers
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
 #   make env                                          install the development tools and every peer
@@ -23,7 +25,7 @@ PY := .venv/bin/python
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test soak lint bench env clean has-models
+.PHONY: demo test soak conformance operators lint bench env clean has-models
 .NOTPARALLEL:
 
 demo: .venv/.has-strop
@@ -37,10 +39,16 @@ test: .venv/.has-tools
 soak: .venv/.has-tools
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2
 
+conformance: .venv/.has-strop
+	$(PY) benchmarks/conformance.py --jobs 2
+
+operators: .venv/.has-strop
+	$(PY) scripts/operator_table.py
+
 lint: .venv/.has-tools
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
-	$(PY) -m mypy src benchmarks
+	$(PY) -m mypy src benchmarks scripts
 	$(PY) .venv/bin/lint-imports
 
 bench: has-models .venv/.has-openvino
@@ -49,11 +57,11 @@ bench: has-models .venv/.has-openvino
 has-models:
 	@test -n "$$MODELS" || { echo "Say which models to compare: make bench MODELS=folder" >&2; exit 2; }
 
-env: .venv/.has-tools .venv/.has-openvino
+env: .venv/.has-tools .venv/.has-openvino .venv/.has-ncnn
 
 clean:
 	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
-	find src tests benchmarks -name __pycache__ -prune -exec rm -rf {} +
+	find src tests benchmarks scripts -name __pycache__ -prune -exec rm -rf {} +
 
 # pip is the last thing that venv installs, so a half-made environment is made again.
 .venv/bin/pip:
@@ -81,4 +89,10 @@ clean:
 .venv/.has-openvino: .venv/.has-strop
 	@echo "Installing OpenVINO" >&2
 	@$(INSTALL) --no-deps openvino
+	@touch $@
+
+# Only their native code is used, which needs neither PyTorch nor their other dependencies.
+.venv/.has-ncnn: .venv/.has-strop
+	@echo "Installing ncnn and its converter" >&2
+	@$(INSTALL) --no-deps ncnn pnnx
 	@touch $@

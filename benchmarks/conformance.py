@@ -2,11 +2,13 @@
 
 python benchmarks/conformance.py                 all of them
 python benchmarks/conformance.py -v 'gather*'    some, with the reason for each refusal
-python benchmarks/conformance.py --save          also write the list of right cases, which the tests keep right
+python benchmarks/conformance.py --save          also write the list of right cases
 
 A case is refused if it raises a StropError. Any other exception, or the death of the process, counts as a crash.
 Some stored answers carry more rounding noise than their own tolerance allows, so a case also counts as right
 within one rounding of its largest value. Those cases are listed.
+
+The status is 1 if a case is wrong or crashes, or if one in tests/data/conformance.txt is no longer right.
 """
 
 import argparse
@@ -102,16 +104,21 @@ def main() -> int:
     if args.save and args.patterns:
         parser.error("--save needs all the cases")
     names = [name for name in cases() if any(fnmatchcase(name, glob) for glob in args.patterns or ["*"])]
-    verdicts = {}
+    if not names:
+        parser.error("no case has such a name")
+    listed, verdicts = set() if args.save else set(RIGHT_CASES.read_text().split()), {}
     for name, (verdict, reason) in zip(names, judge_all(names, args.jobs), strict=True):
         verdicts[name] = verdict
-        if verdict in ("wrong", "crashed") or reason == ROUNDED or (args.verbose and reason):
+        is_fault = verdict in ("wrong", "crashed") or (verdict != "right" and name in listed)
+        if is_fault or reason == ROUNDED or (args.verbose and reason):
             print(f"{verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
     counts = Counter(verdicts.values())
     print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS))
     if args.save:
         RIGHT_CASES.write_text("".join(f"{name}\n" for name in sorted(names) if verdicts[name] == "right"))
-    return 1 if counts["wrong"] or counts["crashed"] else 0
+    if lost := [name for name in names if name in listed and verdicts[name] != "right"]:
+        print(f"No longer right: {', '.join(lost)}")
+    return 1 if lost or counts["wrong"] or counts["crashed"] else 0
 
 
 if __name__ == "__main__":

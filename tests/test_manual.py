@@ -1,11 +1,14 @@
 """The manual's examples run, and its lists are the code's."""
 
 import re
+import runpy
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
+
 import strop
-from strop.frontend.converters import CONVERTERS
+from strop.frontend import bounds
 from strop.schedules.space import TEMPLATES
 
 ROOT = Path(__file__).parent.parent
@@ -29,14 +32,28 @@ def test_the_task_file_example(tmp_path):
     assert [task.tunable for task in strop.tasks(tmp_path / "tasks.json")] == [True] * 3
 
 
-def test_every_public_name_knob_and_operator_is_documented():
+def test_every_public_name_and_knob_is_documented():
     page = (DOCS / "python.md").read_text("utf-8")
     assert [name for name in strop.__all__ if name not in page or not getattr(strop, name)] == []
     for template in TEMPLATES:
         page = (DOCS / "templates" / f"{template.template}.md").read_text("utf-8")
         assert [knob.name for knob in fields(template) if f"`{knob.name}`" not in page] == []
-    listed = (DOCS / "models.md").read_text("utf-8").partition("## Operators")[2].partition("\n## ")[0]
-    assert set(CONVERTERS) <= set(re.findall(r"\w+", listed))
+
+
+def test_the_operator_table_is_up_to_date():
+    script, page = runpy.run_path(str(ROOT / "scripts/operator_table.py")), (DOCS / "operators.md").read_text("utf-8")
+    assert script["converted"]() in page, "run `make operators`"
+    if not script["has_pinned_onnx"]():
+        pytest.skip("the rest of the page lists the operators of the onnx release in constraints.txt")
+    assert script["page"]() == page, "run `make operators`"
+
+
+def test_the_stated_bounds_and_conformance_are_the_codes():
+    page = (DOCS / "models.md").read_text("utf-8")
+    for bound in (bounds.MOST_NODES, bounds.DEEPEST_NESTING, bounds.HIGHEST_RANK):
+        assert f"| {bound:,} |" in page
+    assert f"to {bounds.NEWEST_OPSET}" in page
+    assert f"{len((ROOT / 'tests/data/conformance.txt').read_text().split()):,} right" in page
 
 
 def test_links_lead_somewhere():

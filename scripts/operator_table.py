@@ -1,0 +1,85 @@
+"""Write docs/operators.md from the converters, ONNX's schemas and the list of right conformance cases."""
+
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+
+from strop.frontend.converters import CONVERTERS
+from strop.frontend.converters.registry import LIMITS
+from strop.frontend.functions import is_function
+
+ROOT = Path(__file__).parents[1]
+MICROSOFT = "com.microsoft."
+CASE_NAMES = {"NegativeLogLikelihoodLoss": "nllloss", "SoftmaxCrossEntropyLoss": "sce"}  # where ONNX abbreviates
+
+HEAD = """\
+# Operators
+
+`make operators` writes this page from the code. [Which models run](models.md) has the rules that hold for all
+operators. A *constant* input is one that follows from weights and shapes alone.
+"""
+
+
+def has_pinned_onnx() -> bool:
+    return f"onnx=={onnx.__version__}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, 120) + "\n"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted((name.removeprefix(MICROSOFT) for name in names), key=str.lower))
+
+
+def _section(title: str, names: Iterable[str]) -> str:
+    by_limit = defaultdict(list)
+    for name in names:
+        by_limit[LIMITS.get(name, "")].append(name)
+    free = _paragraph(f"With no limits of their own: {_listed(by_limit.pop(''))}.")
+    rows = sorted((f"| {_listed(group)} | {limit} |\n" for limit, group in by_limit.items()), key=str.lower)
+    return f"## {title}\n\n{free}\n| Operator | Limits |\n|---|---|\n{''.join(rows)}"
+
+
+def converted() -> str:
+    """The part of the page that does not depend on the installed onnx."""
+    standard = _section("Standard operators", (name for name in CONVERTERS if not name.startswith(MICROSOFT)))
+    return standard + "\n" + _section("`com.microsoft`", (name for name in CONVERTERS if name.startswith(MICROSOFT)))
+
+
+def _unconverted() -> str:
+    """A function counts as working only if a case of its own is right, since its body may need what Strop lacks."""
+    right = [name.replace("_", "") for name in (ROOT / "tests/data/conformance.txt").read_text().split()]
+    expanded, refused, domains = [], [], set()
+    for schema in onnx.defs.get_all_schemas():
+        name = f"{schema.domain}.{schema.name}".lstrip(".")
+        prefix = CASE_NAMES.get(schema.name, schema.name.lower())
+        if name in CONVERTERS:
+            continue
+        if is_function(schema) and any(case.startswith(prefix) for case in right):
+            expanded.append(name)
+        elif schema.domain:
+            domains.add(f"`{schema.domain}`")
+        else:
+            refused.append(name)
+    parts = [
+        "## Standard functions\n",
+        _paragraph(f"These expand into the operators above, and have their limits: {_listed(expanded)}."),
+        "## Refused\n",
+        _paragraph(f"{_listed(refused)}; and the domains {_listed(domains)}."),
+    ]
+    return "\n".join(parts)
+
+
+def page() -> str:
+    return "\n".join([HEAD, converted(), _unconverted()])
+
+
+if __name__ == "__main__":
+    if not has_pinned_onnx():
+        sys.exit(f"The page lists the operators of the onnx release in constraints.txt, not {onnx.__version__}.")
+    (ROOT / "docs/operators.md").write_text(page(), "utf-8")
