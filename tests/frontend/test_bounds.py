@@ -14,7 +14,6 @@ X = floats(2, 3)
 HUGE = 2**45
 WILD = np.array([np.nan, np.inf, -np.inf, 1e30, -1e30], "float32")
 IMAGE = floats(1, 2, 4, 5)
-UNCHECKED = pytest.mark.xfail(reason="Resize builds its coordinates before its size is checked", strict=True)
 
 
 def refusal(model):
@@ -39,8 +38,8 @@ def refusal(model):
         ("Range", [0.0, 1.0, 1e-30], {}),
         ("Tile", [X, [HUGE, 1]], {}),
         *[("Pad", [X, [0, 0, 0, HUGE]], {"mode": mode}) for mode in ("constant", "edge", "reflect")],
-        pytest.param("Resize", [X, None, None, [2, HUGE]], {}, marks=UNCHECKED),
-        pytest.param("Resize", [X, None, [1.0, 1e15]], {"mode": "linear"}, marks=UNCHECKED),
+        ("Resize", [X, None, None, [2, HUGE]], {}),
+        ("Resize", [X, None, [1.0, 1e15]], {"mode": "linear"}),
         ("OneHot", [np.array([1]), HUGE, [0.0, 1.0]], {}),
     ],
 )
@@ -50,7 +49,7 @@ def test_a_huge_result(op, operands, attributes):
 
 
 def test_a_size_that_wraps_to_zero_in_64_bits():
-    with pytest.raises(strop.InputError, match="4294967296, 4294967296"):
+    with pytest.raises(strop.InputError, match="4294967296,4294967296. would take"):
         strop.compile(one_node("ConstantOfShape", [2**32] * 2)[0], threads=1)
 
 

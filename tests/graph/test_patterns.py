@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from graph.models import Net
 
+import strop
+
 LOWEST = float(np.finfo("float32").min)
 
 
@@ -147,3 +149,23 @@ def test_a_channel_shuffle_is_one_copy(net):
     y = net.Reshape(net.conv(net.input(1, 3, 6, 6), 3, 16), [1, 2, 8, 6, 6])
     y = net.Reshape(net.Transpose(y, perm=[0, 2, 1, 3, 4]), [1, 16, 6, 6])
     assert kinds(net, net.conv(y, 16, 4)) == ["conv+add", "identity", "conv+add"]
+
+
+def test_rounding_by_a_huge_bias_and_scales_that_would_overflow_are_not_folded(net):
+    x, identity = net.input(4, 4), np.eye(4)
+    net.check(net.Add(net.Add(net.MatMul(x, identity), 12582912.0), -12582912.0))
+    net.check(net.Mul(net.MatMul(net.Mul(x, 1e-30), identity * 1e10), 1e30))
+
+
+def test_attention_over_no_keys(net):
+    scores = net.Add(net.MatMul(net.input(2, 3, 2), net.input(2, 2, 0)), net.input(1, 2, 3, 0))
+    model = strop.compile(net.model(net.MatMul(net.Softmax(scores), net.input(2, 0, 5))))
+    np.testing.assert_array_equal(model.run(None, net.feeds)[0], np.zeros((1, 2, 3, 5), "float32"), strict=True)
+
+
+def test_a_long_row_of_short_lines_keeps_its_digits(net):
+    x = net.input(1, 100_000, 4)
+    net.feeds[x] = values = np.where(net.feeds[x] > 2.5, net.feeds[x], np.float32(0.7))
+    (got,) = strop.compile(net.model(net.LayerNormalization(x, np.ones(4), axis=1))).run(None, net.feeds)
+    wide = values.astype(float)
+    np.testing.assert_allclose(got, (wide - wide.mean()) / np.sqrt(wide.var() + 1e-5), atol=1e-4)

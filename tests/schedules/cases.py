@@ -49,6 +49,8 @@ def convolution(draw, depthwise=False):
     groups, channels, filters = draw.choice((1, 1, 1, 2, 3)), draw.choice(COUNTS), draw.choice(COUNTS)
     if depthwise or draw.random() < 0.1:
         groups, channels, filters = draw.choice(COUNTS), 1, 1 if depthwise else draw.choice((1, 2))
+    if depthwise and draw.random() < 0.5:
+        channels = filters = draw.choice((2, 4, 8))
     x = (draw.choice((1, 1, 2, 3)), groups * channels, *spatial)
     if draw.random() < 0.35:
         return _task(ops.ConvTranspose(*geometry, groups), x, (groups * channels, filters, *kernel))

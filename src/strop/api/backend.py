@@ -45,7 +45,7 @@ class Representation(base.BackendRep):
         shapes, values = {name: array.shape for name, array in feeds.items()}, dict[str, Array]()
         if latest := self._latest:
             binding, model = latest
-            if binding.shapes == shapes and all(np.array_equal(feeds[n], v) for n, v in binding.values.items()):
+            if binding.shapes == shapes and all(feeds[n].tobytes() == v.tobytes() for n, v in binding.values.items()):
                 return model
         while True:
             binding = Binding(shapes, values=values)

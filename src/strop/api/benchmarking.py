@@ -38,7 +38,7 @@ def bench(
 ) -> Comparison:
     """Time a model or a `.strop` file for `time` seconds, and compare its speed and outputs with those of `vs`.
 
-    vs: "onnxruntime", "openvino" or both. Each engine runs in a process of its own, and they take turns.
+    vs: any of "onnxruntime", "openvino" and "ncnn". Each engine runs in a process of its own, and they take turns.
     """
     peers, seconds = list(dict.fromkeys(name.lower() for name in as_names(vs, ","))), checked_seconds(time)
     check_peers(peers)

@@ -1,7 +1,6 @@
 """A model with open dimensions, which is compiled for each shape that it meets."""
 
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
 from strop.errors import InputError, ShapeError
 from strop.files import PathLike
+from strop.forking import compiling
 from strop.frontend import read_model
 from strop.frontend.inputs import UNNAMED, Declared
 from strop.frontend.interface import open_inputs, open_outputs
@@ -26,10 +26,6 @@ from strop.records.exchange import open_records
 from strop.runtime import Model, TensorInfo
 from strop.runtime.feeds import as_array, check_names
 from strop.runtime.workspace import Workspaces
-
-# A fork waits for this, or the child would inherit LLVM's locks from a thread that it does not have.
-_compiling = threading.RLock()
-os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
 class OpenModel(Model):
@@ -95,7 +91,7 @@ class OpenModel(Model):
         with suppress(KeyError):  # shapes that are known never wait for others to compile
             self._by_shapes.move_to_end(key)
             return self._by_shapes[key]
-        with _compiling:
+        with compiling:
             if key not in self._by_shapes:
                 self._by_shapes[key] = self._specialised(shapes)
             model = self._by_shapes[key]

@@ -11,7 +11,7 @@ from strop.errors import StropError
 
 def bench(
     model: o.RunnableArgument,
-    vs: Annotated[str, Option("--vs", metavar="PEERS", help="onnxruntime, openvino or both, with a comma.")] = "",
+    vs: Annotated[str, Option("--vs", metavar="PEERS", help="Any of onnxruntime,openvino,ncnn.")] = "",
     time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "5s",
     inputs: o.Inputs = None,
     *,

@@ -1,10 +1,13 @@
 """LLVM IR to object code or assembly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from strop.forking import compiling
 from strop.targets import Target
 
 
@@ -26,14 +29,20 @@ def _optimised(text: str, machine: Any, context: Any) -> Any:
     return module
 
 
-def object_code(text: str, target: Target) -> bytes:
-    machine = target_machine(target.triple, target.cpu)
+@contextmanager
+def _compiled(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
     # A context of its own frees the module's constants and types when it is closed.
-    with llvm.create_context() as context, _optimised(text, machine, context) as module:
+    with compiling, llvm.create_context() as context:
+        machine = target_machine(target.triple, target.cpu)
+        with _optimised(text, machine, context) as module:
+            yield machine, module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    with _compiled(text, target) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    machine = target_machine(target.triple, target.cpu)
-    with llvm.create_context() as context, _optimised(text, machine, context) as module:
+    with _compiled(text, target) as (machine, module):
         return str(machine.emit_assembly(module))

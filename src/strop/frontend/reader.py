@@ -42,6 +42,8 @@ def read_model(source: Source | Loaded, binding: Binding | None = None) -> Graph
     for value in inputs:
         check_tensor(value.type)
         fixed = binding.values.get(value.name)
+        if fixed is not None and fixed.dtype != value.dtype:
+            raise InputError(f"input {value.name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
         scope.values[value.name] = draft.hold(value if fixed is None else Constant.of(fixed), value.name)
     for node in nodes:
         try:

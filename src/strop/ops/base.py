@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, ClassVar
-
-import numpy as np
 
 from strop.errors import ShapeError
 from strop.ir.evaluate import evaluate
@@ -69,8 +68,7 @@ def require_one_type(inputs: Sequence[Tensor]) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise ShapeError(f"shapes {listed} cannot be broadcast together") from None
+    sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(options) > 1 or min(options, default=0) < 0 for options in sizes):
+        raise ShapeError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together")
+    return tuple(max(options, default=1) for options in reversed(sizes))

@@ -55,5 +55,5 @@ def _notes(comparison: Comparison) -> list[Text]:
             for match in comparison.matches
             if not match.within_budget
         ),
-        *(Text(f"{peer.name} refused the model: {peer.reason}", "yellow") for peer in comparison.refusals),
+        *(Text(f"No result from {peer.name}: {peer.reason}", "yellow") for peer in comparison.refusals),
     ]

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from ctypes import c_int64, c_void_p
@@ -13,6 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from strop.forking import compiling
 from strop.ir.loops import Array, round_up
 from strop.runtime.memory import address, allocate
 from strop.runtime.program import Call
@@ -24,7 +24,6 @@ _POOL_FUNCTIONS = {
     "strop_run": ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p),
 }
 _library_numbers = itertools.count()
-_linking = threading.Lock()
 
 
 @cache
@@ -38,12 +37,12 @@ class Library:
     """Linked objects, which stay loaded for as long as this lives."""
 
     def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process()
-        for code in objects:
-            builder.add_object_img(code)
-        for symbol in symbols:
-            builder.export_symbol(symbol)
-        with _linking:
+        with compiling:
+            builder = llvm.JITLibraryBuilder().add_current_process()
+            for code in objects:
+                builder.add_object_img(code)
+            for symbol in symbols:
+                builder.export_symbol(symbol)
             self._tracker = builder.link(_linker(), f"strop{next(_library_numbers)}")
 
     def __getitem__(self, symbol: str) -> int:
@@ -95,11 +94,3 @@ class Pool:
 def _stop(stop: Any, state: int, owner: int, needed: object) -> None:
     if os.getpid() == owner:  # a forked child has the memory but not the threads
         stop(state)
-
-
-def _after_fork() -> None:
-    global _linking
-    _linking = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -23,6 +23,7 @@ from strop.targets import Target
 
 LINE = 16  # floats in a cache line
 _MOST_ROWS = 14
+_ENOUGH_ROWS = 8  # to hide the latency of a multiplication; more streams of input start to meet in the cache
 _MOST_VECTORS = 8
 
 
@@ -41,6 +42,7 @@ def register_tiles(target: Target, rows: int, columns: int) -> list[RegisterTile
         if most:
             even = ceil_div(rows, ceil_div(rows, most))
             tiles |= {RegisterTile(count, vectors) for count in (most, even, max(most * 5 // 6, 1))}
+            tiles.add(RegisterTile(min(most, _ENOUGH_ROWS), vectors))
     fullest = max(tile.rows * tile.vectors for tile in tiles)
     return sorted((tile for tile in tiles if tile.rows * tile.vectors >= 0.6 * fullest), key=lambda t: t[::-1])
 
@@ -54,6 +56,7 @@ def product_cycles(tile: RegisterTile, target: Target, rows: int, columns: int, 
         for width, across in ((tile.vectors, whole_panels), (last_vectors, last_vectors > 0)):
             loads = height + width
             step = max(height * width / cost.FMA_PER_CYCLE, loads / 1.8, cost.FMA_LATENCY * 1.1)
+            step *= 1 + 0.06 * max(height - _ENOUGH_ROWS, 0) * (width == 1)
             cycles += down * across * (depth * (step + 0.02 * loads + 0.2 / unroll) + 10 + height)
     return cycles
 

@@ -134,15 +134,17 @@ class _Rows:
         """Each row's total, in every lane."""
         k, lanes, nothing = self.k, self.lanes, identity(reducer, FLOAT)
         totals = [k.register(with_lanes(nothing, lanes)) for _ in self.rows]
-        longest = max(_LONGEST_SUM, isqrt(self.extents[-1] // lanes)) * lanes
-        is_short = prod(self.extents) <= longest
-        for outer in k.grid(self.extents[:-1]):
-            for part in k.tiles(self.extents[-1], longest, name="part"):
+        (*outer, inner), lines = self.extents, prod(self.extents[:-1])
+        longest = max(_LONGEST_SUM, isqrt(lines * ceil_div(inner, lanes)))
+        is_short = lines * ceil_div(inner, lanes) <= longest
+        for some in k.tiles(lines, max(longest // ceil_div(inner, lanes), 1), name="lines"):
+            for part in k.tiles(inner, longest * lanes, name="part"):
                 partials = totals if is_short else [k.register(with_lanes(nothing, lanes)) for _ in totals]
-                for span in self._vectors(part):
-                    for row, partial in enumerate(partials):
-                        value = filled(element(row, (outer, span)), lanes, nothing)
-                        k.assign(partial, combine(reducer, partial, value))
+                for line in k.loop(some.size, name="line"):
+                    for span in self._vectors(part):
+                        for row, partial in enumerate(partials):
+                            value = element(row, (unravel(some.start + line, outer), span))
+                            k.assign(partial, combine(reducer, partial, filled(value, lanes, nothing)))
                 for total, partial in zip(totals, () if is_short else partials):
                     k.assign(total, combine(reducer, total, partial))
         return [k.let(across_lanes(reducer, total)) for total in totals]

@@ -13,26 +13,41 @@ import numpy as np
 
 from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, Index, fma, minimum, ravel, unravel, with_lanes
-from strop.ir.loops import Array, Packing, View, ceil_div, round_up
+from strop.ir.expr import FLOAT, Expr, Index, fma, minimum, ravel, shuffle, unravel, with_lanes
+from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Conv, Pool
 from strop.ops.pool import taps_between
 from strop.ops.window import Windowed
 from strop.schedules import cost
-from strop.schedules.correlation import has_packable_weights, is_depthwise
+from strop.schedules.correlation import correlation, has_packable_weights
 from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles, is_float32
 from strop.schedules.register_tile import block_sizes
 from strop.schedules.template import Schedule, Workload, knob
 
 Offsets: TypeAlias = Sequence[int]  # of inputs along a row, from the first that a run's windows span
 
+_SMALL_GROUPS = (1, 2, 4, 8)  # no vector is shorter than half the largest
 _WIDEST_UNROLLED = 13  # taps; a wider window is a loop, and gives one output at a time
 
 
 def _window(task: Task) -> tuple[Windowed, Shape]:
     assert isinstance(task.op, Conv | Pool)
     return task.op, task.op.kernel if isinstance(task.op, Pool) else task.inputs[1].shape[2:]
+
+
+def _depth(task: Task) -> int:
+    """The channels in a group."""
+    return task.inputs[1].shape[1] if isinstance(task.op, Conv) else 1
+
+
+def _mates(start: Pointer, stride: int, channels: Span, mate: int, depth: int) -> Expr:
+    """For each channel `c` of a vector, channel `c ^ mate`, which is of the same group."""
+    near = mate % min(depth, channels.size)
+    if far := mate - near:  # a group of two vectors
+        start += (far - 2 * (channels.start % depth)) * stride
+    value = start.load(channels.size, stride)
+    return shuffle(value, value, (lane ^ near for lane in range(channels.size))) if near else value
 
 
 def _runs(workload: Workload) -> list[int]:
@@ -60,6 +75,7 @@ class Sliding(Schedule, ABC):
             for each row of the window inside the input: load each input once, for all outputs that use it
             finish and store
 
+    In groups of 2, 4 or 8 channels, each input is also shuffled to meet each of its group's outputs.
     Runs at the left and right borders get code of their own, without the taps that fall outside.
     """
 
@@ -109,28 +125,31 @@ class Sliding(Schedule, ABC):
         """Reduce each window, multiplying by packed weights if there are any."""
         x, (op, kernel) = io.inputs[0], _window(io.variant.task)
         weights = k.packed(1, packing) if packing else None
-        unrolled = kernel[-1] <= _WIDEST_UNROLLED
+        unrolled, depth = kernel[-1] <= _WIDEST_UNROLLED, _depth(io.variant.task)
         for image, channels, vector, row, run, valid in self._each_run(k, io):
             totals = [k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)]
             corner = [at * stride - pad for at, stride, pad in zip((*row, run.start), op.strides, op.pads)]
             looped = zip(corner[:-1] if unrolled else corner, op.kept_extents(x.shape[2:]), kernel, op.dilations)
             window = View(k.pin(x.at(image, channels.start, *corner)), x.shape[2:], x.strides[2:])
-            filters = k.pin(weights + vector * (prod(kernel) * channels.size)) if weights else None
+            filters = k.pin(weights + vector * (prod(kernel) * depth * channels.size)) if weights else None
             uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
             for taps in _each_tap(k, [taps_between(at, 0, size, n, d) for at, size, n, d in looped]):
                 first_tap: Sequence[Index] = (*taps, 0) if unrolled else taps
                 inputs = k.pin(window.at(*(tap * dilation for tap, dilation in zip(first_tap, op.dilations))))
-                factors: dict[int, Expr] = {}
-                for offset, users in uses.items():
-                    value = k.let((inputs + offset * x.strides[-1]).load(channels.size, x.strides[CHANNEL]))
-                    for output, tap in users:
-                        if filters is None:
-                            k.assign(totals[output], combine(reducer, totals[output], value))
-                            continue
-                        if tap not in factors:
-                            position = (ravel(first_tap, kernel) + tap) * channels.size
-                            factors[tap] = k.let((filters + position).load(channels.size))
-                        k.assign(totals[output], fma(value, factors[tap], totals[output]))
+                for mate in range(depth):
+                    factors: dict[int, Expr] = {}
+                    for offset, users in uses.items():
+                        value = k.let(
+                            _mates(inputs + offset * x.strides[-1], x.strides[CHANNEL], channels, mate, depth)
+                        )
+                        for output, tap in users:
+                            if filters is None:
+                                k.assign(totals[output], combine(reducer, totals[output], value))
+                                continue
+                            if tap not in factors:
+                                position = ((ravel(first_tap, kernel) + tap) * depth + mate) * channels.size
+                                factors[tap] = k.let((filters + position).load(channels.size))
+                            k.assign(totals[output], fma(value, factors[tap], totals[output]))
             results = []
             for column, total in zip(run.indices(), totals):
                 value = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
@@ -153,7 +172,12 @@ class Sliding(Schedule, ABC):
         inputs = min((self.run - 1) * op.strides[-1] + op.reach(kernel)[-1], self.run * kernel[-1])
         per_row = max(self.run * kernel[-1] / cost.FMA_PER_CYCLE, (inputs + kernel[-1]) / 1.5)
         per_row = max(per_row, kernel[-1] * cost.FMA_LATENCY * 0.8) + 2
-        per_run = prod(kernel[:-1]) * per_row + self.run * epilogue_cycles(workload.variant) + 6
+        depth = _depth(workload.task)
+        per_run = (
+            prod(kernel[:-1]) * (per_row * depth + inputs * (depth - 1) / 3)
+            + self.run * epilogue_cycles(workload.variant)
+            + 6
+        )
         runs = images * prod(rows) * ceil_div(columns, self.run)
         compute = runs * (ceil_div(channels, lanes) * per_run + ceil_div(channels, self.channels) * 12)
         source, width = workload.task.inputs[0].size, workload.task.inputs[0].shape[-1]
@@ -191,7 +215,10 @@ class DepthwiseConv(Sliding):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return isinstance(variant.task.op, Conv) and has_packable_weights(variant) and is_depthwise(variant.task)
+        if not isinstance(variant.task.op, Conv) or not has_packable_weights(variant):
+            return False
+        conv = correlation(variant.task)
+        return conv.groups > 1 and conv.channels == conv.filters and conv.channels in _SMALL_GROUPS
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         channels, *window = io.inputs[1].shape
@@ -214,7 +241,8 @@ class Pooling(Sliding):
 
 
 def _pack(weights: Array, lanes: int) -> Array:
-    """Ordered by vector of channels, tap and lane; the last vector overlaps its neighbour."""
-    channels = len(weights)
-    starts = np.minimum(np.arange(0, round_up(channels, lanes), lanes), channels - lanes)
-    return np.ascontiguousarray(weights.reshape(channels, -1)[starts[:, None] + np.arange(lanes)].transpose(0, 2, 1))
+    """Ordered by vector of channels, tap, mate and lane; the last vector overlaps its neighbour."""
+    channels, depth = weights.shape[:2]
+    own = np.minimum(np.arange(0, round_up(channels, lanes), lanes), channels - lanes)[:, None, None] + np.arange(lanes)
+    by_mate = weights.reshape(channels, depth, -1)[own, (own % depth) ^ np.arange(depth)[:, None]]
+    return np.ascontiguousarray(by_mate.transpose(0, 3, 1, 2))

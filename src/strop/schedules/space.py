@@ -34,8 +34,9 @@ TEMPLATES: tuple[type[Schedule], ...] = (
 
 Choices: TypeAlias = Mapping[type[Schedule], Mapping[str, Sequence[Hashable]]]
 
-# The layers of a model that `tune` has not checked as a whole keep well inside the accuracy budget.
-UNCHECKED_ERROR = 1e-5
+# The layers of a model that `tune` has not checked as a whole keep inside the accuracy budget,
+# even if the model magnifies their errors thirty times, as an untrained Inception does.
+UNCHECKED_ERROR = 3e-6
 
 
 def is_tunable(variant: Variant) -> bool:

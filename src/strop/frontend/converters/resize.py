@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from strop.frontend.bounds import check_tensor
 from strop.frontend.context import NodeContext, normalize_axes
 from strop.frontend.converters.movement import take_ranges
 from strop.frontend.converters.registry import FLOATS, NUMBERS, converts, typed
 from strop.frontend.refusals import invalid, unsupported
 from strop.graph.graph import Constant, Value
 from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
 from strop.ops import Gather, Interpolate
 from strop.ops.base import require
 from strop.ops.resize import Repeat
@@ -66,11 +68,18 @@ class _Stretch:
         return (at + 0.5) / self.scale - 0.5
 
 
+def _bounded(x: Value, stretches: list[_Stretch]) -> list[_Stretch]:
+    """Checked now, since coordinates are allocated before any node is made."""
+    sizes = dict(enumerate(x.shape)) | {stretch.axis: stretch.new for stretch in stretches}
+    check_tensor(TensorType(tuple(max(size, 1) for size in sizes.values()), x.dtype))
+    return stretches
+
+
 def _by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[_Stretch]:
     fits = scales.size == len(axes) and bool(np.all((scales > 0) & np.isfinite(scales)))
     require(fits, f"scales {scales.tolist()} must be {len(axes)} positive numbers")
     pairs = zip(axes, scales.astype(np.float32).ravel())
-    return [_Stretch(axis, x.shape[axis], int(x.shape[axis] * scale), scale) for axis, scale in pairs]
+    return _bounded(x, [_Stretch(axis, x.shape[axis], int(x.shape[axis] * scale), scale) for axis, scale in pairs])
 
 
 def _by_sizes(x: Value, axes: tuple[int, ...], sizes: tuple[int, ...], policy: str) -> list[_Stretch]:
@@ -81,7 +90,7 @@ def _by_sizes(x: Value, axes: tuple[int, ...], sizes: tuple[int, ...], policy: s
     if policy != "stretch":
         scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
         sizes = tuple(int(old * scale + 0.5) for old, scale in zip(olds, scales))
-    return list(map(_Stretch, axes, olds, sizes, scales))
+    return _bounded(x, list(map(_Stretch, axes, olds, sizes, scales)))
 
 
 _Coordinates = dict[_Stretch, Value]  # for the axes that change

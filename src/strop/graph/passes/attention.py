@@ -51,7 +51,7 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
                 chain.extend([value] * found[value])
         return found[value]
 
-    if last.dtype != "float32" or not last.type.size or not leads_to_product(scores, _MOST_NODES):
+    if last.dtype != "float32" or 0 in (last.type.size, scores.type.size) or not leads_to_product(scores, _MOST_NODES):
         return None
     is_private = all(reader is last or found.get(reader) for node in chain for reader in consumers[node])
     return [*chain, last] if is_private and last.inputs[1] not in chain else None
@@ -105,10 +105,10 @@ def _unshaped(value: Value) -> Value:
     return value
 
 
-def _unscaled(x: Value, origins: list[str]) -> tuple[Value, float]:
+def _unscaled(x: Value, origins: list[str], steps: int = _MOST_NODES) -> tuple[Value, float]:
     """Without its multiplication by a scalar, which would be a kernel of its own after a view; and that scalar."""
-    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose):
-        source, factor = _unscaled(x.inputs[0], origins)
+    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose) and steps:
+        source, factor = _unscaled(x.inputs[0], origins, steps - 1)
         return x if source is x.inputs[0] else Node.of(x.op, [source], x.origins), factor
     for match in matches(("mul", "x", "factor"), x):
         amount = scalar(match.values["factor"]) or 0

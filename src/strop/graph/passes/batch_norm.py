@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
 
 _ADD, _MUL = Elementwise("add"), Elementwise("mul")
+_LARGE = 1 << 12
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
@@ -19,7 +21,9 @@ def fold_batch_norm(graph: Graph) -> Graph:
     sole: set[Value] = set()  # values with one reader, which may therefore be changed
 
     def fold(node: Node, original: Node) -> Value:
-        result = _fold(node, sole) or node
+        result = node
+        with suppress(FloatingPointError), np.errstate(over="raise"):  # then the weights stay as they are
+            result = _fold(node, sole) or node
         if len(consumers[original]) == 1 and original not in outputs:
             sole.add(result)
         return result
@@ -37,7 +41,7 @@ def _fold(node: Node, sole: set[Value]) -> Node | None:
     if not _has_constant_weights(product) or not _is_per_channel(amount, product):
         return None
     if node.op == _ADD:
-        if bias is None:
+        if bias is None or _would_cancel(bias, amount):
             return None
         bias = bias + amount
     else:
@@ -47,6 +51,11 @@ def _fold(node: Node, sole: set[Value]) -> Node | None:
         bias = bias * amount
     sole.add(product)
     return Node.of(_ADD, (product, Constant.of(np.asarray(bias))), origins)
+
+
+def _would_cancel(bias: Array, amount: Array) -> bool:
+    """As when a model rounds by adding a huge number and taking it away again."""
+    return bool(np.any(np.abs(bias) > _LARGE * np.maximum(np.abs(bias + amount), 1)))
 
 
 def _with_constant(node: Node, ops: tuple[Elementwise, ...], sole: set[Value]) -> tuple[Node, Array] | None:
