@@ -22,7 +22,7 @@ def test_figures_and_foreign_text_are_shown_as_they_are():
     assert "strop 0.1.0 20.0 19.0-21.0 40" in lines
     assert "onnxruntime [/1.2] 30.0 29.0-31.0 30 1.50x 3.0e-03" in lines
     assert "strop and onnxruntime disagree by more than the budget." in lines
-    assert "openvino refused the model: [/b] :smile:" in lines
+    assert "No result from openvino: [/b] :smile:" in lines
 
 
 def test_strop_alone_has_no_ratio():

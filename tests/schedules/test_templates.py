@@ -17,8 +17,11 @@ from strop.ops import AveragePool, Conv, MaxPool
 from strop.schedules import Space, Workload, default_schedule, schedule_from_json
 from strop.schedules.generic import Generic
 from strop.schedules.space import TEMPLATES
+from strop.schedules.strips import Strips
 
-each_template = pytest.mark.parametrize("template", [*TEMPLATES, Generic], ids=lambda t: t.template)
+each_template = pytest.mark.parametrize(
+    "template", [t for t in (*TEMPLATES, Generic) if t is not Strips], ids=lambda t: t.template
+)
 
 
 @draws(30)

@@ -36,7 +36,7 @@ def profile(
     with open_records(db) as store:
         choices = plan(prepared, options, store)
     feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
-    return profile_model(prepared, choices, options, feeds, checked_seconds(time))
+    return profile_model(prepared.joined(choices), choices, options, feeds, checked_seconds(time))
 
 
 def explain(
@@ -59,7 +59,8 @@ def explain(
     options = Options.of(shapes, target, threads, exact, dims, outputs, opt_level)
     prepared = prepare(model, options)
     with open_records(db) as store:
-        explainer = Explainer(prepared, plan(prepared, options, store), options, store)
+        choices = plan(prepared, options, store)
+        explainer = Explainer(prepared.joined(choices), choices, options, store)
         return explainer.whole() if name is None else explainer.kernel(name)
 
 

@@ -33,6 +33,7 @@ def compile_prepared(
 ) -> tuple[Program, list[Choice]]:
     with open_records(db) as store:
         choices = plan(model, options, store)
+    model = model.joined(choices)
     if strict:
         _require_tuned(model, choices, options)
     return compile_plan(model, choices, options, shared), [choices[kernel.variant] for kernel in model.graph.kernels]
@@ -41,7 +42,7 @@ def compile_prepared(
 def compile_plan(
     model: Prepared, choices: Mapping[Variant, Choice], options: Options, shared: SharedWeights | None = None
 ) -> Program:
-    schedules = {variant: choice.schedule for variant, choice in choices.items()}
+    schedules = {variant: choices[variant].schedule for variant in model.graph.variants()}
     built = {variant: build(variant, schedule, options.target, cached=True) for variant, schedule in schedules.items()}
     program = link(model.graph, schedules, built, options.target, options.threads, shared)
     return replace(program, manifest=msgspec.structs.replace(program.manifest, signature=model.signature))

@@ -6,7 +6,7 @@ nearest tuned task; the default.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from typing import Literal, TypeAlias
@@ -32,6 +32,7 @@ MISSES: dict[Basis, str] = {
     "no_trials": "there are no trials",
 }
 _MOST_CODE_CHECKS = 6  # for one variant, after an upgrade; each costs generating the code again
+_CLEAR_GAIN = 0.95  # of a joint kernel over its members, when each was timed alone
 _MOST_NEIGHBOURS = 3  # whose trials are read
 _CLEARLY_WORSE = 1.1  # a neighbour's schedule over the default, by their estimates
 
@@ -50,7 +51,22 @@ class Choice:
 def plan(model: Prepared, options: Options, store: Store) -> dict[Variant, Choice]:
     has_plans = any(stored.device == options.device for stored in store.plans())  # the key reads every weight
     stored = store.plan(model.key, options.exact, options.device) if has_plans else None
-    return {w.variant: choose(w, options, store, stored) for w in model.workloads(options)}
+    choices = {w.variant: choose(w, options, store, stored) for w in model.workloads(options)}
+    return choices | choose_joints(model, choices, options, store, stored)
+
+
+def choose_joints(
+    model: Prepared, members: Mapping[Variant, Choice], options: Options, store: Store, stored: StoredPlan | None
+) -> dict[Variant, Choice]:
+    """Those that were faster than their members inside the model or, if it was never checked, alone."""
+    chosen, model_bytes = {}, model.graph.constant_bytes
+    for variant, (joint, *_) in model.graph.joint_variants().items():
+        apart = [members[kernel.variant].seconds or 0 for kernel in model.graph.kernels[joint.members]]
+        if variant.id in stored.kernels if stored else all(apart):
+            choice = choose(options.workload(variant, model_bytes), options, store, stored)
+            if not choice.is_miss and (stored or (choice.seconds or math.inf) < _CLEAR_GAIN * sum(apart)):
+                chosen[variant] = choice
+    return chosen
 
 
 def choose(workload: Workload, options: Options, store: Store, stored: StoredPlan | None = None) -> Choice:

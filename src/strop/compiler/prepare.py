@@ -1,8 +1,8 @@
 """From a model to kernels. Every command goes through here, so they cannot disagree."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -99,6 +99,10 @@ class Prepared:
                         digest.update(place.storage.array.reshape(-1).view(np.uint8).data)
                 digest.update(f"{numbers[place.storage]}+{place.offset};".encode())
         return digest.hexdigest()[:32]
+
+    def joined(self, chosen: Container[Variant]) -> "Prepared":
+        """With the joint kernels that a plan has chosen."""
+        return replace(self, graph=self.graph.joined(chosen))
 
     def workloads(self, options: Options) -> list[Workload]:
         model_bytes = self.graph.constant_bytes

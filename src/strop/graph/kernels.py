@@ -1,6 +1,7 @@
 """A model as kernels that read and write memory."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
@@ -46,11 +47,47 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Joint:
+    """One kernel that can take the place of `count` neighbours."""
+
+    first: int
+    count: int
+    kernel: Kernel
+
+    @property
+    def members(self) -> slice:
+        return slice(self.first, self.first + self.count)
+
+
+@dataclass(frozen=True)
 class KernelGraph:
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     kernels: tuple[Kernel, ...]  # in the order in which they run
     checks: tuple[str, ...] = ()  # the messages of bools that are numbered after the outputs
+    joints: tuple[Joint, ...] = ()  # a plan may choose any of them
+
+    def joined(self, chosen: Container[Variant]) -> "KernelGraph":
+        kernels = list(self.kernels)
+        for joint in reversed(self.joints):
+            if joint.kernel.variant in chosen:
+                kernels[joint.members] = [joint.kernel]
+        return replace(self, kernels=tuple(kernels), joints=())
+
+    def apart(self, chosen: Container[Variant], seconds: Sequence[float]) -> list[float]:
+        """The times of the kernels of `joined(chosen)`, with each joint's shared among its members by their work."""
+        times = list(seconds)
+        for joint in self.joints:
+            if joint.kernel.variant in chosen:
+                work = [kernel.variant.task.flops for kernel in self.kernels[joint.members]]
+                times[joint.first : joint.first + 1] = [times[joint.first] * part / sum(work) for part in work]
+        return times
+
+    def joint_variants(self) -> dict[Variant, list[Joint]]:
+        uses: dict[Variant, list[Joint]] = {}
+        for joint in self.joints:
+            uses.setdefault(joint.kernel.variant, []).append(joint)
+        return uses
 
     def variants(self) -> dict[Variant, list[Kernel]]:
         uses: dict[Variant, list[Kernel]] = {}

@@ -1,5 +1,8 @@
 """From an imported graph to kernels: the passes, in order, each with the optimisation level from which it runs."""
 
+from dataclasses import replace
+
+from strop.graph.chains import find_joints
 from strop.graph.fusion import fuse
 from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
@@ -37,4 +40,5 @@ def to_kernels(graph: Graph, level: int = 3) -> KernelGraph:
     for least, graph_pass in PASSES:
         if level >= least:
             graph = remove_dead_nodes(graph_pass(graph))  # passes and fusion count each value's readers
-    return lay_out(graph, fuse(graph, level >= 2), is_optimised=level >= 2)
+    kernels = lay_out(graph, fuse(graph, level >= 2), is_optimised=level >= 2)
+    return replace(kernels, joints=tuple(find_joints(kernels.kernels))) if level >= 3 else kernels

@@ -20,6 +20,7 @@ from strop.ir.loops import dense_strides
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
 from strop.ops.base import KINDS
+from strop.ops.chain import Chain
 from strop.ops.steps import Step, apply_steps
 
 Json: TypeAlias = dict[str, Any]
@@ -64,6 +65,9 @@ class Task:
 
     def __str__(self) -> str:
         name = self.op.function if isinstance(self.op, Elementwise) else self.op.kind
+        if isinstance(self.op, Chain):
+            sizes = ("x".join(map(str, x.shape)) for x in (self.inputs[0], self.output))
+            return f"{', '.join(layer.kind for layer in self.op.layers)} {' to '.join(sizes)}"
         shapes = " * ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in self.inputs)
         strides = getattr(self.op, "strides", ())
         return f"{name} {shapes}" + (f" /{max(strides)}" if max(strides, default=1) > 1 else "")

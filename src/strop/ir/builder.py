@@ -73,6 +73,7 @@ class KernelBuilder:
         self._packings: dict[int, Packing] = {}
         self._scratch_bytes = {"shared": 0, "private": 0}
         self._is_sequential = False
+        self._inlined: Sequence[int] | None = None
 
     def finish(self) -> LoopKernel:
         sizes = self._scratch_bytes
@@ -83,11 +84,13 @@ class KernelBuilder:
 
     def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
         """A constant argument, rearranged at compile time."""
+        position = position if self._inlined is None else self._inlined[position]
         self._packings[position] = packing
         return self.argument(position, FLOAT, name)
 
     def scratch(self, name: str, size: int, scope: Scope, dtype: str = FLOAT) -> Pointer:
         """Temporary memory: `shared` lasts through all stages, `private` through one work item."""
+        scope = scope if self._inlined is None else "private"
         offset = self._scratch_bytes[scope]
         self._scratch_bytes[scope] += round_up(size * np.dtype(dtype).itemsize, ALIGNMENT)
         argument = self._shared_argument if scope == "shared" else None
@@ -157,6 +160,13 @@ class KernelBuilder:
             outside, self._is_sequential = self._is_sequential, True
             yield from self.loop(steps, name="time")
             self._is_sequential = outside
+
+    @contextmanager
+    def inlined(self, positions: Sequence[int]) -> Iterator[None]:
+        """Another kernel's code inside one work item. Its inputs are the arguments at `positions`."""
+        self._is_sequential, self._inlined = True, positions
+        yield
+        self._is_sequential, self._inlined = False, None
 
     def loop(self, stop: Index, start: Index = 0, name: str = "i") -> Iterator[Expr]:
         first, end = constant(start), constant(stop)

@@ -26,6 +26,7 @@ class _Bench:
     target: Target
     threads: int
     models: dict[str, Model] = field(default_factory=dict)
+    plans: dict[str, Plan] = field(default_factory=dict)
 
 
 _open: list[_Bench] = []
@@ -43,12 +44,13 @@ def load_plan(name: str, plan: Plan, built: Mapping[Variant, BuiltKernel], keep:
     """Returns the model's outputs. Loaded plans other than `keep` are dropped first."""
     (bench,) = _open
     bench.models = {key: bench.models[key] for key in keep}
-    bench.models[name] = Model(link(bench.graph, plan, built, bench.target, bench.threads), bench.threads)
+    bench.plans = {key: bench.plans[key] for key in keep} | {name: plan}
+    bench.models[name] = Model(link(bench.graph.joined(plan), plan, built, bench.target, bench.threads), bench.threads)
     return run_unchecked(bench.models[name], bench.feeds)
 
 
 def time_plans(names: Sequence[str], seconds: float) -> Array:
-    """Seconds by plan, round and kernel."""
+    """Seconds by plan, round and kernel. A joint kernel's time is shared among its members."""
     (bench,) = _open
     rounds: list[list[Array]] = []
     start, warm_up = time.monotonic(), True
@@ -59,7 +61,9 @@ def time_plans(names: Sequence[str], seconds: float) -> Array:
         for name in random.sample(names, len(names)):  # so that no plan always follows the same other
             if warm_up:
                 _warm_up(bench.models[name], bench.feeds)
-            times[name] = time_kernels(bench.models[name], bench.feeds)
+            times[name] = np.array(
+                bench.graph.apart(bench.plans[name], time_kernels(bench.models[name], bench.feeds).tolist())
+            )
             warm_up = times[name].sum() < _WARM_UP_BELOW
         rounds.append([times[name] for name in names])
     return np.array(rounds).transpose(1, 0, 2)

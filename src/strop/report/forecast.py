@@ -71,10 +71,12 @@ def forecast_sources(
         if model:
             seconds = _PROFILE_SECONDS / (10 if member.options and member.options.shapes_are_shared else 1)
             feeds = seeded_inputs(model.graph.inputs, 0)
-            profile = profile_model(model, plan(model, options, store), options, feeds, seconds)
-            variants = {kernel.name: kernel.variant for kernel in model.graph.kernels}
-            for kernel in profile.kernels:
-                times.update({variants[kernel.name]: kernel.seconds * profile.total_s / profile.sum_s})
+            choices = plan(model, options, store)
+            profile = profile_model(joined := model.joined(choices), choices, options, feeds, seconds)
+            by_name = {kernel.name: kernel.seconds * profile.total_s / profile.sum_s for kernel in profile.kernels}
+            shares = model.graph.apart(choices, [by_name[kernel.name] for kernel in joined.graph.kernels])
+            for kernel, share in zip(model.graph.kernels, shares):
+                times.update({kernel.variant: share})
             return
         for entry in member.catalog:
             workload = options.workload(entry.variant, entry.model_bytes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from strop.graph.task import Operand, Variant
+from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, with_lanes
 from strop.ir.loops import Pointer, View
@@ -19,13 +19,14 @@ _SHORT_EPILOGUE = 5  # cycles
 
 
 class Operands:
-    def __init__(self, k: KernelBuilder, variant: Variant, target: Target) -> None:
+    def __init__(self, k: KernelBuilder, variant: Variant, target: Target, starts: Sequence[Pointer] = ()) -> None:
+        """The inputs and the output are the kernel's arguments, unless `starts` says where they are."""
         self._k, self.variant, self.target = k, variant, target
-        self.inputs = [self._view(number, x, f"input{number}") for number, x in enumerate(variant.inputs)]
-        self.output = self._view(len(self.inputs), variant.output, "output")
-
-    def _view(self, position: int, operand: Operand, name: str) -> View:
-        return View(self._k.argument(position, operand.dtype, name), operand.shape, operand.strides)
+        operands, names = (*variant.inputs, variant.output), [f"input{n}" for n in range(len(variant.inputs))]
+        starts = starts or [
+            k.argument(n, x.dtype, name) for n, (x, name) in enumerate(zip(operands, [*names, "output"]))
+        ]
+        *self.inputs, self.output = (View(start, x.shape, x.strides) for start, x in zip(starts, operands))
 
     def finish(self, results: Iterable[tuple[Expr, Sequence[Index]]], axis: int) -> None:
         """Apply the fused steps to vectors of results, each of which lies along `axis` from its index, and store them.

@@ -18,6 +18,7 @@ from strop.schedules.matmul import TiledMatMul
 from strop.schedules.rows import Rows
 from strop.schedules.sliding import DepthwiseConv, Pooling
 from strop.schedules.strassen import Strassen
+from strop.schedules.strips import Strips
 from strop.schedules.template import Schedule, Workload
 from strop.schedules.winograd import Winograd
 
@@ -30,6 +31,7 @@ TEMPLATES: tuple[type[Schedule], ...] = (
     Strassen,
     BlockedAttention,
     Rows,
+    Strips,
 )
 
 Choices: TypeAlias = Mapping[type[Schedule], Mapping[str, Sequence[Hashable]]]

@@ -162,7 +162,7 @@ class Strassen(Schedule):
 
     def _weights(self, product: _Product, lanes: int) -> int:
         side = 1 << self.levels
-        return 7**self.levels * product.depth // side * round_up(ceil_div(product.columns, side), lanes)
+        return int(7**self.levels) * product.depth // side * round_up(ceil_div(product.columns, side), lanes)
 
     def _row_blocks(self, product: _Product) -> Blocks:
         """Of rows of the factors, each of which stands for neighbouring rows of the input."""

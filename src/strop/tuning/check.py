@@ -81,8 +81,8 @@ class ModelCheck:
         with self._opened():
             return self._run(before, limit, deadline)
 
-    def _run(self, before: Plan, limit: float, deadline: float) -> Checked:
-        started = time.monotonic()
+    def _run(self, earlier: Plan, limit: float, deadline: float) -> Checked:
+        started, before = time.monotonic(), {variant: earlier[variant] for variant in self.workloads}
         exact = {v: s if s.is_exact else self._contenders(v, s, 0)[0] for v, s in before.items()}
         name = self._load(exact, keep=())
         reference = self._loaded[name][1]
@@ -105,21 +105,40 @@ class ModelCheck:
             if deadline - time.monotonic() > 4 * load_seconds:
                 plan = {variant: ranked[min(rank, len(ranked) - 1)] for variant, ranked in contenders.items()}
                 names = list(dict.fromkeys([*names, self._load(plan, keep=[*names, old])]))
+        joints = {variant: schedule for variant, schedule in earlier.items() if variant not in before}
+        contending = joints | {
+            variant: next(iter(self.campaigns[variant].standings))
+            for variant in self.model.graph.joint_variants()
+            if variant in self.campaigns and self.campaigns[variant].standings
+        }
         if deadline - time.monotonic() > 2 * load_seconds and len(names) > 1:
-            mixed = self._best_of_each(names, 0.65 * (deadline - time.monotonic() - load_seconds))
+            share = 0.4 if contending else 0.65
+            mixed = self._best_of_each(names, share * (deadline - time.monotonic() - load_seconds))
             candidate = self._load(mixed, keep=[best, old])
             best = candidate if error_of(candidate) <= _ALLOWED_ERROR else best
 
+        if contending and deadline - time.monotonic() > 2 * load_seconds:
+            joined = self._load({**self._loaded[best][0], **contending}, keep=[best, old])
+            faster = self._faster_joints(best, joined, 0.4 * (deadline - time.monotonic() - load_seconds))
+            joints = {variant: contending[variant] for variant in faster}
+        best = self._load({**self._loaded[best][0], **joints}, keep=[best, old])
+        old = self._load(earlier, keep=[old, best])
+
         old_times, new_times = self._time([old, best], deadline - time.monotonic())[[0, -1]]
-        if np.median(new_times.sum(1) / old_times.sum(1)) >= 1 and error_of(old) <= _ALLOWED_ERROR:
+        if self._is_no_faster(new_times, old_times) and error_of(old) <= _ALLOWED_ERROR:
             best, new_times = old, old_times
         before_s = float(np.median(old_times.sum(1)))
         after_s = before_s * float(np.median(new_times.sum(1) / old_times.sum(1)))
         final = self._loaded[best][0]
         self._store(final, after_s, limit)
-        shares = zip(final.items(), self._by_variant(old_times).T, self._by_variant(new_times).T)
+        shares = zip(
+            ((v, final[v]) for v in self.workloads), self._by_variant(old_times).T, self._by_variant(new_times).T
+        )
         kernels = {v: (s, float(np.median(old)), float(np.median(new))) for (v, s), old, new in shares}
         return Checked(before_s, after_s, error_of(best), limit < math.inf, kernels)
+
+    def _is_no_faster(self, new: Array, old: Array) -> bool:
+        return bool(np.median(new.sum(1) / old.sum(1)) >= 1)
 
     def _contenders(self, variant: Variant, previous: Schedule, error_limit: float) -> list[Schedule]:
         workload, standings = (
@@ -162,6 +181,14 @@ class ModelCheck:
         ratios = np.median(times / times[0], axis=1)
         ratios[0] = _CLEAR_GAIN
         return {v: self._loaded[names[winner]][0][v] for v, winner in zip(self.workloads, ratios.argmin(0))}
+
+    def _faster_joints(self, apart: str, joined: str, seconds: float) -> list[Variant]:
+        times, faster = self._time([apart, joined], seconds), []
+        for variant, joints in self.model.graph.joint_variants().items():
+            alone, together = np.sum([times[..., joint.members].sum(-1) for joint in joints], axis=0)
+            if variant in self._loaded[joined][0] and np.median(together / alone) < _CLEAR_GAIN:
+                faster.append(variant)
+        return faster
 
     def _store(self, plan: Plan, seconds: float, error_limit: float) -> None:
         kernels = {v.id: (schedule.to_json(), self._built[v, schedule].digest) for v, schedule in plan.items()}

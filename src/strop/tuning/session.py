@@ -14,6 +14,7 @@ from strop.errors import DatabaseError, StropError
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.task import Variant
 from strop.measure.local import LocalDevice
+from strop.ops.chain import Chain
 from strop.records import Store
 from strop.runtime.model import checked_feeds
 from strop.schedules.space import UNCHECKED_ERROR
@@ -59,6 +60,8 @@ class Session:
     def run(self, sources: Sequence[TaskSource]) -> TuneResult:
         self._report("reading", "", self.settings.seconds)
         found = survey(sources, self.options, self._take_in)
+        for subject in self.subjects:
+            found.catalog.merge(subject.joint_catalog)
         selected = self._selected(found.catalog)
         checks = self._affordable_checks({entry.variant for entry in selected})
         for entry in selected:
@@ -139,7 +142,9 @@ class Session:
             share = min(share, 0.01 * self.settings.trials / len(self.subjects))
         for subject in self.subjects:
             least, most = subject.check_seconds(share, in_memory=self._only_model is not None)
-            is_touched = self.settings.inputs is not None or any(variant in selected for variant in subject.before)
+            is_touched = self.settings.inputs is not None or any(
+                variant in selected for variant in (*subject.before, *subject.joint_catalog.entries)
+            )
             if subject.member.model is not None and is_touched and least <= allowance:
                 checks[subject] = min(most, allowance)
                 allowance -= checks[subject]
@@ -165,7 +170,7 @@ class Session:
         return subject.checked_result(checked, self.campaigns)
 
     def _report(self, stage: Stage, subject: str, remaining: float) -> None:
-        timed = [campaign for campaign in self.campaigns.values() if campaign.standings]
+        timed = [c for v, c in self.campaigns.items() if c.standings and not isinstance(v.task.op, Chain)]
         self.progress(
             Progress(
                 stage=stage,

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from strop.compiler.link import Plan
-from strop.compiler.plan import Choice, choose
+from strop.compiler.plan import Choice, choose, choose_joints
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member
+from strop.graph.catalog import Catalog, Use
 from strop.graph.task import Variant
 from strop.records import Store
 from strop.schedules import Schedule
@@ -22,6 +23,13 @@ class Subject:
         self.stored = store.plan(model.key, options.exact, options.device) if model else None
         self.choices = {variant: self.choice(variant) for variant in self.workloads}
         self.before = {variant: choice.schedule for variant, choice in self.choices.items()}
+        self.joints = choose_joints(model, self.choices, options, store, self.stored) if model else {}
+        self.joint_catalog = Catalog()
+        for joint in model.graph.joints if model else ():
+            # A node's name means the kernel that it runs in today.
+            kernel, model_bytes = joint.kernel, model.graph.constant_bytes if model else 0
+            nodes = kernel.nodes if kernel.variant in self.joints else ()
+            self.joint_catalog.add(kernel.variant, [Use(member.name, kernel.name, nodes)], model_bytes)
 
     def choice(self, variant: Variant) -> Choice:
         """What compiling would use now."""
@@ -34,6 +42,10 @@ class Subject:
             if variant in campaigns and campaigns[variant].has_failed(old)
             else old
             for variant, old in self.before.items()
+        } | {
+            v: c.schedule
+            for v, c in self.joints.items()
+            if not (v in campaigns and campaigns[v].has_failed(c.schedule))
         }
 
     def _all_uses(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
@@ -49,7 +61,9 @@ class Subject:
         latency = sum(self.times().values())
         load = 0.02 + latency + 4e-9 * max((entry.model_bytes for entry in self.member.catalog), default=0)
         least = self.member.read_seconds * (not in_memory) + 0.015 * len(self.before) + 3 * load + 4 * latency
-        return least, least + 2 * load + 8 * latency + min(share, 0.3 + 200 * latency, 6)
+        return least, least + (5 if self.joint_catalog.entries else 2) * load + 8 * latency + min(
+            share, 0.3 + 200 * latency, 6
+        )
 
     def checked_result(self, checked: Checked, campaigns: Mapping[Variant, Campaign]) -> ModelResult:
         kernels = tuple(self._kernel(variant, campaigns, *result) for variant, result in checked.kernels.items())

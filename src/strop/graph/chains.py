@@ -1,0 +1,104 @@
+"""Find the runs of kernels that could work on one strip of rows after another, keeping what lies between in the cache.
+
+Such a run is pointwise layers with at most one sliding window among them, which is not the first:
+expand, depthwise and project; a squeeze-and-excite scale and its projection; a 1x1 convolution and a pool.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from strop.graph.kernels import Joint, Kernel, Placement
+from strop.graph.task import Task, Variant, canonical_json
+from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
+from strop.ops.chain import PREVIOUS, Chain, Layer
+
+_LEAST_BYTES = 384 << 10  # a smaller tensor stays in the second-level cache anyway
+_MOST_WEIGHT_BYTES = 192 << 10  # they are read again for every row
+_LEAST_WIDTH = 12  # a row must fill register tiles
+_MOST_LAYERS = 4
+
+
+def find_joints(kernels: Sequence[Kernel]) -> Iterator[Joint]:
+    touches = Counter(place.storage for kernel in kernels for place in {*kernel.inputs, kernel.output})
+    first = 0
+    while first < len(kernels):
+        run = [kernels[first]]
+        if is_pointwise(run[0].variant.task) and _is_suitable(run[0]):
+            for kernel in kernels[first + 1 : first + _MOST_LAYERS]:
+                link = run[-1].output
+                if link.storage.role != "activation" or touches[link.storage] != 2 or not _extends(run, kernel):
+                    break
+                run.append(kernel)
+        if len(run) > 1:
+            yield Joint(first, len(run), _joined(run))
+        first += len(run)
+
+
+def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
+    link, has_window = run[-1].output, not all(is_pointwise(member.variant.task) for member in run)
+    if not _is_suitable(kernel) or not _follows(kernel, link):
+        return False
+    if (
+        sum(x.type.nbytes for member in (*run, kernel) for x in member.variant.inputs if x.constant)
+        > _MOST_WEIGHT_BYTES
+    ):
+        return False
+    if has_window:  # a layer that widens again is better as the start of the next run
+        return is_pointwise(kernel.variant.task) and kernel.output.operand.type.size <= link.operand.type.size
+    return link.operand.type.nbytes >= _LEAST_BYTES
+
+
+def is_pointwise(task: Task) -> bool:
+    op = task.op
+    if isinstance(op, Conv):
+        return prod((*task.inputs[1].shape[2:], *op.strides)) == 1 and not any(op.pads)
+    return isinstance(op, Elementwise)
+
+
+def _can_slide(op: Op) -> bool:
+    """Whether rows beyond the image can stand in the strip as one value, which an average would have to leave out."""
+    if isinstance(op, AveragePool):
+        return not any(op.pads) and not op.ceil_mode
+    # An ungrouped convolution gains more from Winograd, which needs many rows at once.
+    return (isinstance(op, MaxPool) or (isinstance(op, Conv) and op.groups > 1)) and min(op.pads) >= 0
+
+
+def _is_suitable(kernel: Kernel) -> bool:
+    variant, shape = kernel.variant, kernel.variant.output.shape
+    if len(shape) != 4 or shape[-1] < _LEAST_WIDTH or variant.output.strides[1] != 1:
+        return False
+    if any(x.dtype != "float32" or not x.type.size for x in (*variant.inputs, variant.output)):
+        return False
+    op = variant.task.op
+    if isinstance(op, Conv) and not variant.inputs[1].constant:
+        return False
+    return is_pointwise(variant.task) or _can_slide(op)
+
+
+def _follows(kernel: Kernel, link: Placement) -> bool:
+    """Whether a kernel reads the whole of a tensor as it was written, and row by row."""
+    reads = [number for number, place in enumerate(kernel.inputs) if place.storage is link.storage]
+    if not reads or any(kernel.inputs[number] != link for number in reads):
+        return False
+    if is_pointwise(kernel.variant.task):
+        return link.operand.shape[::2] == kernel.output.operand.shape[::2]
+    return reads == [0]
+
+
+def _joined(run: Sequence[Kernel]) -> Kernel:
+    inputs: list[Placement] = []
+    layers = []
+    for before, kernel in zip((None, *run), run):
+        operands = []
+        for place in kernel.inputs:
+            is_link = before is not None and place == before.output
+            operands.append(PREVIOUS if is_link else len(inputs))
+            inputs += [] if is_link else [place]
+        task = kernel.variant.task
+        attributes = canonical_json(task.to_json()["attributes"])
+        layers.append(Layer(task.op.kind, attributes, tuple(operands), len(task.inputs), kernel.variant.steps))
+    task = Task(Chain(tuple(layers)), tuple(place.operand.type for place in inputs))
+    variant = Variant(task, tuple(place.operand for place in inputs), run[-1].output.operand)
+    nodes = tuple(dict.fromkeys(name for kernel in run for name in kernel.nodes))
+    return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), run[-1].output)

@@ -1,0 +1,86 @@
+"""Layers that run together on strips, against ONNX Runtime running them apart."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from codegen.harness import RUNNABLE
+from draws import draws
+from frontend.support import run_onnxruntime
+from graph.models import Net
+from networks import QUICK
+from schedules import cases, reference
+
+import strop
+from strop.compiler.build import build
+from strop.compiler.link import link
+from strop.frontend import read_model
+from strop.graph import chains
+from strop.graph.pipeline import to_kernels
+from strop.runtime import Model
+from strop.schedules import Workload, default_schedule
+from strop.schedules.strips import Strips
+from strop.tuning import check
+from strop.tuning.subject import Subject
+
+
+def window(draw, net, x, channels):
+    kernel, strides = [draw.choice((1, 2, 3, 3, 5)) for _ in "hw"], [draw.choice((1, 2, 3)), draw.choice((1, 2))]
+    pads = [draw.randrange(size) for size in kernel * 2]
+    match draw.randrange(4):
+        case 0:
+            return net.MaxPool(x, kernel_shape=kernel, strides=strides, pads=pads, ceil_mode=draw.randrange(2))
+        case 1:
+            return net.AveragePool(x, kernel_shape=kernel, strides=strides)
+    depth, dilations = draw.choice((1, 2)), [draw.choice((1, 2)), 1]
+    weights = net.noise(channels, depth, *kernel) / 3
+    return net.Conv(
+        x, weights, net.noise(channels), group=channels // depth, strides=strides, pads=pads, dilations=dilations
+    )
+
+
+@draws(24)
+def test_any_strips_compute_their_layers(seed, monkeypatch):
+    monkeypatch.setattr(chains, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(chains, "_LEAST_WIDTH", 0)
+    draw, net, target = Random(seed), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
+    images, channels, wide = draw.randint(1, 2), draw.choice(cases.COUNTS[2:12]), 2 * draw.choice(cases.COUNTS[2:12])
+    shape = (images, channels, draw.randint(9, 23), draw.randint(5, 14))
+    x = y = net.conv(net.input(images, 3, *shape[2:]), 3, channels)
+    if is_gated := draw.random() < 0.4:
+        y = net.Mul(net.Sigmoid(net.GlobalAveragePool(x)), x)
+    y = net.Relu(net.conv(y, channels, wide, 1))
+    if is_sliding := draw.random() < 0.8:
+        y = window(draw, net, y, wide)
+    y = net.conv(net.Tanh(y), wide, min(channels, wide), 1)
+    model = net.model(net.GlobalMaxPool(x), net.MaxPool(y, kernel_shape=[1, 1], pads=[0] * 4, strides=[1, 1]), y)
+    graph = to_kernels(read_model(model))
+    assert sum(joint.count for joint in graph.joints) >= 2 + is_sliding * (not is_gated)
+
+    graph, threads = graph.joined(graph.joint_variants()), draw.randint(1, 3)
+    strips = Strips(draw.choice((1, 2, 4, 64)), draw.choice((1, 2, 4, 8)))
+    plan = {v: strips if Strips.applies(v) else default_schedule(Workload(v, target)) for v in graph.variants()}
+    program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
+    for got, want in zip(Model(program, threads).run(None, net.feeds), run_onnxruntime(model, net.feeds), strict=True):
+        assert reference.error(got, want) < 2e-5
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_a_joint_is_tuned_and_used_only_if_it_wins_inside_the_model(db, monkeypatch, wins):
+    monkeypatch.setattr(check, "_CLEAR_GAIN", 1e9 if wins else 0)
+    monkeypatch.setattr(check.ModelCheck, "_is_no_faster", lambda *_: False)
+    monkeypatch.setattr(Subject, "check_seconds", lambda *_, **__: (0, 600))  # it ends after 200 rounds
+    net = Net()
+    wide = net.Relu(net.conv(net.input(1, 8, 48, 48), 8, 48, 1))
+    model = net.model(net.GlobalMaxPool(net.conv(wide, 1, 48, 3, group=48, name="slide")))
+    strop.tune(model, trials=12, db=db, **QUICK)
+
+    trials = [trial for trial in strop.Database(db).trials() if trial.schedule["template"] == "strips"]
+    assert trials and all(trial.status == "ok" for trial in trials)
+    templates = [kernel.schedule.split()[0] for kernel in strop.profile(model, time=0.01, db=db, threads=1).kernels]
+    assert ("strips" in templates, "depthwise" in templates) == (wins, not wins)
+    assert strop.explain(model, "slide", db=db, threads=1).schedule.startswith("strips" if wins else "depthwise")
+    assert strop.forecast(model, db=db, threads=1).current_s > 0
+    for level in (2, 3):
+        (got,) = strop.compile(model, db=db, threads=1, strict=True, opt_level=level).run(None, net.feeds)
+        np.testing.assert_allclose(got, run_onnxruntime(model, net.feeds)[0], atol=1e-4)
