@@ -10,8 +10,8 @@ from contextlib import suppress
 import numpy as np
 import onnxruntime
 import pytest
+from frontend.support import floats, one_node
 from networks import cli, cli_json, command, convolutions, saved
-from onnx import helper
 
 from strop.cli.options import parse_duration, parse_shapes, parse_share
 from strop.errors import InputError
@@ -120,12 +120,10 @@ def test_forecast(tuned):
 
 
 def test_a_stalled_forecast_names_the_kernels(tmp_path):
-    model = convolutions((8, 3))
-    model.graph.input.append(helper.make_tensor_value_info("w0", 1, [8, 8, 3, 3]))
-    del model.graph.initializer[:]
+    model, _ = one_node("TopK", floats(4, 5000), [2000], outputs=("y", "where"))
     result = cli_json("forecast", saved(model, tmp_path / "m.onnx"))
     assert result["recommended_s"] == 0 and "stalled" in result["advice"]
-    assert result["stalled"][0]["name"] == "conv0" and "as constants" in result["stalled"][0]["suggestion"]
+    assert result["stalled"][0]["name"] == "n" and "no template" in result["stalled"][0]["suggestion"]
 
 
 def test_tasks_reports_a_bad_source_and_goes_on(tuned, tmp_path):

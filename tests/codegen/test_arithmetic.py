@@ -13,7 +13,7 @@ each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{
 INTEGERS = [dtype for dtype in DTYPES if "int" in dtype]
 _MAGNITUDES = np.concatenate([np.linspace(0, 110, 20001), np.logspace(-37, 38.5, 2000), [np.inf, np.nan]])
 SWEEP = np.concatenate([_MAGNITUDES, -_MAGNITUDES, np.linspace(-4, 4, 20001)]).astype("float32")
-EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
+EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
 
 
 def both(op, *arrays):

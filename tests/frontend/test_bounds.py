@@ -49,7 +49,7 @@ def test_a_huge_result(op, operands, attributes):
 
 
 def test_a_size_that_wraps_to_zero_in_64_bits():
-    with pytest.raises(strop.InputError, match="4294967296,4294967296. would take"):
+    with pytest.raises(strop.InputError, match=r"4294967296,4294967296\] would take"):
         strop.compile(one_node("ConstantOfShape", [2**32] * 2)[0], threads=1)
 
 

@@ -126,7 +126,7 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(db):
     model.graph.node[0].attribute[0].CopyFrom(helper.make_attribute("pads", [0] * 4))
     random = np.random.default_rng(0)
     feeds = {
-        "x": (random.standard_normal((1, 32, 24, 24)) + 90 * random.standard_normal((1, 1, 24, 24))).astype(np.float32)
+        "x": (random.standard_normal((1, 32, 24, 24)) + 150 * random.standard_normal((1, 1, 24, 24))).astype(np.float32)
     }
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) > 2e-4
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
 from strop.ir.expr import INDEX, Expr, all_of, cast, clamp, minimum, ravel, where
-from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
+from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import Op, require, require_one_type
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
@@ -55,6 +55,9 @@ class Gather(Op):
             return x[*i[:axis], data_index(indices[i[axis:end]], x.shape[axis]), *i[end:]]
 
         return compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element, self.kind)
+
+    def flops(self, *inputs: TensorType) -> int:
+        return self.output_type(*inputs).size
 
 
 @dataclass(frozen=True)

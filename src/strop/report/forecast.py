@@ -134,8 +134,6 @@ def forecast_sources(
 def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Options) -> str:
     variant, lanes = entry.variant, options.target.lanes
     if prospect is None:
-        if variant.task.op.prefers_channels_last and not variant.inputs[-1].constant:
-            return "Its weights are inputs of the model, so it has no template. Export them as constants."
         return "It has no template, so tuning cannot change it. See whether the model can do without it."
     if prospect.seconds / entry.weight < 2e-5:
         return "It is too small to keep the cores busy. Try a larger batch, or --threads 1."
@@ -145,5 +143,5 @@ def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Op
     if bound == "memory":
         return "Memory limits it. Stop other programs that use memory heavily, or batch inputs to reuse its weights."
     if not all(template.is_exact for template in Space(options.workload(variant, 0), options.exact).choices):
-        return "The floor counts Winograd's products and not its transforms, which weigh most with few channels."
+        return "The floor counts an algorithm's products and not its transforms, which weigh most with few channels."
     return f"Make sure that the machine is idle, then try --only {variant.task.id} --tuner random."

@@ -119,9 +119,9 @@ def correlation(task: Task) -> Correlation:
     return Correlation(x.shape[0], op.groups, channels, filters, tuple(axes), transposed)
 
 
-def has_packable_weights(variant: Variant) -> bool:
-    is_convolution = isinstance(variant.task.op, Conv | ConvTranspose)
-    return is_convolution and is_float32(variant) and variant.inputs[1].constant
+def is_convolution(variant: Variant) -> bool:
+    """Of float32 tensors, transposed or not."""
+    return isinstance(variant.task.op, Conv | ConvTranspose) and is_float32(variant)
 
 
 def is_depthwise(task: Task) -> bool:

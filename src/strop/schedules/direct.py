@@ -9,10 +9,10 @@ import numpy as np
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel, within
-from strop.ir.loops import Array, Packing, Pointer, View, ceil_div
+from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel, with_lanes, within
+from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.schedules import cost
-from strop.schedules.correlation import Correlation, correlation, has_packable_weights, is_depthwise
+from strop.schedules.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles
 from strop.schedules.padding import padded_copy
 from strop.schedules.register_tile import (
@@ -62,7 +62,7 @@ class DirectConv(Schedule):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not has_packable_weights(variant):
+        if not is_convolution(variant):
             return False
         return not is_depthwise(variant.task) or correlation(variant.task).transposed
 
@@ -75,7 +75,10 @@ class DirectConv(Schedule):
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
         taps_last = not checked and conv.channels > 1 and 0 < abs(x.strides[-1]) < abs(x.strides[CHANNEL])
         taps_last &= len(set(conv.axes[-1].tap_counts)) == 1
-        weights = k.packed(1, Packing(_pack, (conv, panels, taps_last), conv.matrices * panels.size))
+        if io.variant.inputs[1].constant:
+            weights = k.packed(1, Packing(_pack, (conv, panels, taps_last), conv.matrices * panels.size))
+        else:
+            weights = _pack_at_run_time(k, io.inputs[1], conv, panels, taps_last)
 
         for block, group, *phase, number in k.parallel(blocks.count, conv.groups, *conv.phase_shape, panels.count):
             origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
@@ -199,6 +202,28 @@ class _Patch:
                 inside = all_of(within(at + t * a.dilation, a.inputs) for at, t, a in reads if any(a.margins))
                 rows.append(k.pin((start + offset).only_if(inside, k.zeros(run))))
             sums.accumulate(rows, run, 1, ravel(index, extents) * run, unroll)
+
+
+def _pack_at_run_time(k: KernelBuilder, weights: View, conv: Correlation, panels: Panels, taps_last: bool) -> Pointer:
+    """A stage that does what `_pack` does."""
+    packed = k.scratch("weights", conv.matrices * panels.size, "shared")
+    for group, *phase, number in k.parallel(conv.groups, *conv.phase_shape, panels.count):
+        counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
+        firsts = [k.lookup([taps[0] if taps else 0 for taps in a.taps], at, "tap") for a, at in zip(conv.axes, phase)]
+        steps = [next((taps[1] - taps[0] for taps in axis.taps if len(taps) > 1), 0) for axis in conv.axes]
+        extents: list[Index] = [conv.channels, *counts] if taps_last else [*counts, conv.channels]
+        for filters in k.tile(conv.filters, panels.width, number):
+            width = round_up(filters.size, panels.lanes)
+            panel = packed + panels.offset(ravel((group, *phase), (conv.groups, *conv.phase_shape)), filters)
+            for index in k.grid(extents, "step"):
+                channel, *taps = index if taps_last else (index[-1], *index[:-1])
+                at = [first + tap * step for first, tap, step in zip(firsts, taps, steps)]
+                if conv.transposed:
+                    values = weights.load((group * conv.channels + channel, filters.start, *at), 1, filters.size)
+                else:
+                    values = weights.load((group * conv.filters + filters.start, channel, *at), 0, filters.size)
+                k.store(panel + ravel(index, extents) * width, with_lanes(values, width))
+    return packed
 
 
 def _pack(weights: Array, conv: Correlation, panels: Panels, taps_last: bool) -> Array:

@@ -46,9 +46,14 @@ class Generic(Schedule):
         for nest in flatten(k, output, dict(zip(inputs, io.inputs)), io.output):
             _emit_nest(k, nest, io.target.lanes)
 
+    def work(self, workload: Workload) -> tuple[int, int]:
+        """Of a table, only what is looked up is read."""
+        flops, constant_bytes = super().work(workload)
+        return flops, min(constant_bytes, 4 * flops)
+
     def estimate(self, workload: Workload) -> float:
         variant, lanes = workload.variant, workload.target.lanes
-        moved = sum(operand.type.size for operand in (*variant.inputs, variant.output))
+        moved = sum(min(x.type.size, variant.task.flops) for x in (*variant.inputs, variant.output))
         compute = (variant.task.flops + variant.output.type.size * epilogue_cycles(variant)) / lanes
         cycles = cost.overlapped(compute, cost.fetch(workload, moved, moved), hidden=0.5)
         return cost.on_threads(workload, cycles, ceil_div(moved + 1, _ITEM_ELEMENTS))

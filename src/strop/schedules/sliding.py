@@ -13,14 +13,14 @@ import numpy as np
 
 from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, Index, fma, minimum, ravel, shuffle, unravel, with_lanes
+from strop.ir.expr import FLOAT, Expr, Index, apply, fma, minimum, ravel, shuffle, unravel, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Conv, Pool
 from strop.ops.pool import taps_between
 from strop.ops.window import Windowed
 from strop.schedules import cost
-from strop.schedules.correlation import correlation, has_packable_weights
+from strop.schedules.correlation import correlation, is_convolution
 from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles, is_float32
 from strop.schedules.register_tile import block_sizes
 from strop.schedules.template import Schedule, Workload, knob
@@ -121,10 +121,9 @@ class Sliding(Schedule, ABC):
             for number in k.loop(len(starts), name="run"):
                 yield Span(number * self.run + starts[0], size), valid
 
-    def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, packing: Packing | None) -> None:
+    def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
         """Reduce each window, multiplying by packed weights if there are any."""
         x, (op, kernel) = io.inputs[0], _window(io.variant.task)
-        weights = k.packed(1, packing) if packing else None
         unrolled, depth = kernel[-1] <= _WIDEST_UNROLLED, _depth(io.variant.task)
         for image, channels, vector, row, run, valid in self._each_run(k, io):
             totals = [k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)]
@@ -215,7 +214,7 @@ class DepthwiseConv(Sliding):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, Conv) or not has_packable_weights(variant):
+        if not isinstance(variant.task.op, Conv) or not is_convolution(variant):
             return False
         conv = correlation(variant.task)
         return conv.groups > 1 and conv.channels == conv.filters and conv.channels in _SMALL_GROUPS
@@ -223,7 +222,9 @@ class DepthwiseConv(Sliding):
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         channels, *window = io.inputs[1].shape
         lanes = min(io.target.lanes, channels)
-        self._slide(k, io, "sum", Packing(_pack, (lanes,), round_up(channels, lanes) * prod(window)))
+        packing = Packing(_pack, (lanes,), round_up(channels, lanes) * prod(window))
+        is_constant = io.variant.inputs[1].constant
+        self._slide(k, io, "sum", k.packed(1, packing) if is_constant else _pack_at_run_time(k, io.inputs[1], lanes))
 
 
 @dataclass(frozen=True)
@@ -238,6 +239,19 @@ class Pooling(Sliding):
         op = io.variant.task.op
         assert isinstance(op, Pool)
         self._slide(k, io, op.reducer, None)
+
+
+def _pack_at_run_time(k: KernelBuilder, weights: View, lanes: int) -> Pointer:
+    """A stage that does what `_pack` does."""
+    channels, depth, *kernel = weights.shape
+    shape = (ceil_div(channels, lanes), *kernel, depth, lanes)
+    packed = k.scratch("weights", prod(shape), "shared")
+    for (vector,) in k.parallel(shape[0]):
+        for *tap, mate, lane in k.grid(shape[1:]):
+            channel = k.let(minimum(vector * lanes, channels - lanes) + lane)
+            value = weights.at(channel, apply("xor", channel % depth, mate) if depth > 1 else 0, *tap).load()
+            k.store(packed + ravel((vector, *tap, mate, lane), shape), value)
+    return packed
 
 
 def _pack(weights: Array, lanes: int) -> Array:

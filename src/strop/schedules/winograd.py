@@ -12,7 +12,7 @@ from strop.ir.expr import Expr, Index, all_of, ravel, unravel, where, within
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.schedules import cost
 from strop.schedules.cook_toom import LARGEST
-from strop.schedules.correlation import correlation, has_packable_weights, is_depthwise
+from strop.schedules.correlation import correlation, is_convolution, is_depthwise
 from strop.schedules.operands import CHANNEL, Operands, epilogue_cycles
 from strop.schedules.register_tile import (
     Blocks,
@@ -89,7 +89,9 @@ class Winograd(Schedule):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not has_packable_weights(variant) or is_depthwise(variant.task) or variant.task.op.is_exact:
+        if not is_convolution(variant) or is_depthwise(variant.task):
+            return False
+        if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
         return 1 < max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes) < LARGEST
 
