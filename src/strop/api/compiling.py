@@ -46,7 +46,7 @@ def compile(
     target: the instruction set; by default the best that this processor runs.
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
-    exact: leave out algorithms that trade rounding error for speed (Winograd).
+    exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen).
     strict: raise `NotTunedError` if a tunable task has no verified trial on this device; with open dimensions,
         from the run that meets such a shape.
     max_shapes: with open dimensions, the number of shapes whose code is kept.

@@ -68,7 +68,7 @@ def _model_options(
     ] = None,
     threads: Annotated[int | None, Option("--threads", help="[default: the physical cores that may be used]")] = None,
     exact: Annotated[
-        bool, Option("--exact", help="Leave out Winograd, which trades rounding error for speed.")
+        bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")
     ] = False,
 ) -> ModelOptions:
     return ModelOptions(

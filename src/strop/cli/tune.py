@@ -130,7 +130,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
 def _check(model: ModelResult) -> str:
     if not model.checked:
         return "not run whole; these are sums of kernels"
-    return f"error {model.error:.0e}" + ", after backing off Winograd" * model.backed_off
+    return f"error {model.error:.0e}" + ", after backing off inexact algorithms" * model.backed_off
 
 
 def _print_kernels(model: ModelResult, verbose: bool) -> None:
