@@ -114,9 +114,13 @@ def test_forecast(tuned):
     result = cli_json("forecast", model, "--db", db, "--time", "1s", "--time", "5m")
     short, long = result["budgets"]
     assert (short["budget_s"], long["budget_s"], result["trials"]) == (1, 300, 16)
-    assert 0 < result["floor_s"] <= long["low_s"] <= long["expected_s"] < short["expected_s"] < result["current_s"]
+    assert 0 < result["floor_s"] <= long["low_s"] <= long["expected_s"] <= short["expected_s"] <= result["current_s"]
+    # The floor, and whether more trials would pay, rest on what this machine measures just now.
+    assert long["expected_s"] < short["expected_s"] < result["current_s"] or long["expected_s"] == result["floor_s"]
     assert long["expected_s"] <= long["high_s"] <= result["current_s"]
-    assert "Tune for about" in cli("forecast", model, "--db", db).stdout
+    assert result["advice"].startswith("Tune for about") == (result["recommended_s"] > 0)
+    said = cli("forecast", model, "--db", db).stdout
+    assert any(advice in said for advice in ("Tune for about", "Progress has stalled", "would not pay"))
 
 
 def test_a_stalled_forecast_names_the_kernels(tmp_path):

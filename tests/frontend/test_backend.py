@@ -28,6 +28,25 @@ def test_a_shape_is_specialised_on_and_data_is_not(monkeypatch):
         assert len(built) == builds
 
 
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("shape", [np.int32([3, 4]), np.float64([3, 4]), np.uint64([3, 4])], ids=lambda x: x.dtype.name)
+def test_a_shape_of_the_wrong_type_is_refused(shape, has_run):
+    prepared = strop.backend.prepare(RESHAPE, threads=1)
+    if has_run:  # as uint64 it has the same bytes as the shape that was compiled for
+        prepared.run([X, np.int64([3, 4])])
+    with pytest.raises(strop.InputError, match=f"'shape' is {shape.dtype}"):
+        prepared.run([X, shape])
+
+
+def test_zeros_of_either_sign_are_specialised_on_apart():
+    nodes = [helper.make_node("Range", ["start", "end", "step"], ["y"]), helper.make_node("Neg", ["start"], ["z"])]
+    constants = {"end": np.float32(3), "step": np.float32(1)}
+    prepared = strop.backend.prepare(make_model(nodes, {"start": np.float32(0)}, constants, ("y", "z")), threads=1)
+    for zero in np.float32([0.0, -0.0, 0.0]):
+        y, z = prepared.run([zero])
+        assert y.tolist() == [0, 1, 2] and np.signbit(z) != np.signbit(zero)
+
+
 def test_one_node_runs_at_the_opset_given():
     node = helper.make_node("ReduceSum", ["x"], ["y"], axes=[1])
     assert_same(strop.backend.run_node(node, [X], opset_version=11), [X.sum(1, keepdims=True)])

@@ -2,19 +2,23 @@
 
 import multiprocessing
 import re
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 from frontend.support import assert_same, floats, make_model
+from llvmlite.binding import ffi
 from onnx.helper import make_node
 
 import strop
+from strop.codegen import machine
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.schedules import Space
+from strop.schedules import Space, default_schedule
 
 W = floats(24, 16)
 
@@ -103,6 +107,32 @@ def test_a_child_forked_during_a_compilation():
     assert child.exitcode == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_while_another_model_is_inside_llvm(monkeypatch):
+    """A plain `strop.compile` is held there, with llvmlite's lock, until the fork is under way."""
+    inside, optimised = threading.Event(), machine._optimised
+
+    def held(*arguments):
+        if not inside.is_set():
+            with ffi.lib._lock:
+                inside.set()
+                time.sleep(0.3)
+        return optimised(*arguments)
+
+    model = strop.compile(dense(), threads=1)
+    monkeypatch.setenv("STROP_CACHE", "off")
+    monkeypatch.setattr(machine, "_optimised", held)
+    child = multiprocessing.get_context("fork").Process(target=check, args=(model, 5), daemon=True)
+    with ThreadPoolExecutor(1) as pool:
+        plain = pool.submit(strop.compile, dense((3, 24)), threads=1)
+        assert inside.wait(60)
+        child.start()
+        child.join(60)
+        child.kill()
+    assert child.exitcode == 0
+    check(plain.result(), 3)
+
+
 def test_shapes_share_weights_and_threads():
     table, process = floats(8192, 1024), psutil.Process()
     source = make_model([make_node("Gather", ["w", "x"], ["y"])], {"x": ["n"]}, {"w": table})
@@ -133,13 +163,18 @@ def test_weights_end_with_the_last_shape_that_uses_them():
     assert memory - process.memory_info().rss > 2 * large
 
 
-def record(db, batch, rank):
-    """A trial of the schedule that has this rank by its estimate."""
+def space_of(batch):
     options = Options.of(dims={"batch": batch}, threads=1)
     (workload,) = prepare(dense(), options).workloads(options)
-    space, variant = Space(workload), workload.variant
-    schedule = sorted(space, key=space.estimate)[rank]
-    facts = options.device, schedule.to_json(), "ok", "code", generator_digest(), 1, 0, 0, ""
+    return Space(workload, exact=True)
+
+
+def record(db, batch, pick):
+    """A trial of the best or the worst by estimate for one row fewer, of what both sizes allow but is no default."""
+    space, fewer = space_of(batch), space_of(batch - 1)
+    variant, shared = space.workload.variant, set(space) - {default_schedule(fewer.workload)}
+    schedule = pick((s for s in fewer if s in shared), key=fewer.estimate)
+    facts = Options.of(threads=1).device, schedule.to_json(), "ok", "code", generator_digest(), 1, 0, 0, ""
     with Store(db, writable=True) as store:
         store.add_variant(variant)
         store.add_trial(Trial(variant.task.id, variant.id, *facts, (Measurement(1e-6, "warm", 1),)))
@@ -150,7 +185,7 @@ def test_a_new_shape_borrows_from_the_nearest_records(db):
     def explained(batch, weights=W, threads=1):
         return strop.explain(dense(weights=weights), "dense", dims={"batch": batch}, db=db, threads=threads)
 
-    default, good, _ = explained(239).schedule, record(db, 240, rank=2), record(db, 2400, rank=-1)
+    default, good, _ = explained(239).schedule, record(db, 240, min), record(db, 2400, max)
     assert "nearest tuned task" in explained(239).basis and explained(239).schedule == good != default
     for other in (explained(2399), explained(239, floats(24, 32)), explained(239, threads=2)):
         assert "nearest" not in other.basis

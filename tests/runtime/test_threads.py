@@ -46,22 +46,27 @@ def test_several_python_threads_at_once(convnet):
 def test_a_run_releases_the_gil(convnet):
     """With forced switches put off, another thread gets the GIL only if this one gives it up."""
     path, feeds, _ = convnet
-    model, go, seen = strop.load(path, threads=1), threading.Event(), []
+    model, done, seen = strop.load(path, threads=1), threading.Event(), set()
     model.run(None, feeds)
     main = threading.get_ident()
-    watcher = threading.Thread(target=lambda: go.wait() and seen.append(sys._current_frames()[main].f_code))
+
+    def watch():  # more than once, since NumPy and finalisers give the GIL up too
+        while not done.wait(0.001):
+            seen.add(sys._current_frames()[main].f_code.co_qualname)
+
+    watcher = threading.Thread(target=watch)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)
     try:
         watcher.start()
-        go.set()
         deadline = time.monotonic() + 10
-        while not seen and time.monotonic() < deadline:
+        while "Pool.run" not in seen and time.monotonic() < deadline:
             model.run(None, feeds)
     finally:
         sys.setswitchinterval(interval)
+        done.set()
         watcher.join()
-    assert seen[0].co_qualname == "Pool.run"
+    assert "Pool.run" in seen
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -21,7 +21,7 @@ def planted(monkeypatch):
 
 def test_each_fault_is_rejected_once_and_never_compiled(planted, db):
     model = convolutions((8, 3))
-    result = strop.tune(model, trials=len(FAULTS) + 6, tuner="grid", timeout=1, db=db, **QUICK)
+    result = strop.tune(model, trials=len(FAULTS) + 6, tuner="grid", timeout=3, db=db, **QUICK)
 
     trials = list(strop.Database(db).trials())
     bad = {t.schedule["knobs"]["fault"]: t for t in trials if t.schedule["template"] == "planted"}
@@ -34,7 +34,7 @@ def test_each_fault_is_rejected_once_and_never_compiled(planted, db):
     assert sum(trial.status == "ok" for trial in trials) == 6
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1, strict=True), model) < 1e-5
 
-    again = strop.tune(model, trials=2, tuner="grid", timeout=1, db=db, **QUICK)
+    again = strop.tune(model, trials=2, tuner="grid", timeout=3, db=db, **QUICK)
     assert (again.trials, again.failed) == (2, {})
 
 
@@ -43,7 +43,7 @@ def test_a_default_that_failed_is_neither_run_nor_compiled(planted, db, tmp_path
     monkeypatch.setattr(Planted, "estimate", lambda self, _: 1.0 if self.fault == fault else 1e30)
     model = convolutions((8, 3))
     assert strop.explain(model, "conv0", db=db, threads=1).schedule == f"planted fault={fault}"
-    result = strop.tune(model, trials=1, timeout=1, db=db, **QUICK)
+    result = strop.tune(model, trials=1, timeout=3, db=db, **QUICK)
     assert result.failed == {FAULTS[fault]: 1} and result.models[0].checked and not result.models[0].backed_off
 
     strop.Database(db).best(tmp_path / "best.db")

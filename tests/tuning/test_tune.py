@@ -9,6 +9,10 @@ from networks import QUICK, convolutions, error_against_onnxruntime, fingerprint
 from onnx import helper, numpy_helper
 
 import strop
+from strop.measure.local import LocalDevice
+from strop.schedules import default_schedule
+from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.schedules.winograd import Winograd
 
 THREE_LAYERS = (16, 3), (24, 1), (8, 3)
 
@@ -118,7 +122,23 @@ def test_records_outlive_the_compiler(db):
     assert strop.explain(model, "conv0", db=db, threads=1).seconds == pytest.approx(current.seconds)
 
 
-def test_winograd_is_given_up_where_the_model_magnifies_its_error(db):
+@pytest.fixture
+def one_winograd_leads(monkeypatch):
+    """Trials take the time of their estimates, and Winograd has one size, so that no milder one can take its place."""
+
+    def estimated(_, workload, outcomes):
+        for outcome in outcomes:
+            outcome.seconds = outcome.schedule.estimate(workload) / CYCLES_PER_SECOND
+
+    choices = Winograd.choices
+    monkeypatch.setattr(Winograd, "choices", staticmethod(lambda workload: choices(workload) | {"size": [(4, 5)]}))
+    monkeypatch.setattr(LocalDevice, "_time", estimated)
+    default_schedule.cache_clear()
+    yield
+    default_schedule.cache_clear()
+
+
+def test_winograd_is_given_up_where_the_model_magnifies_its_error(one_winograd_leads, db):
     """The output is a small difference of large sums, so only the plain sum's rounding is within budget."""
     model = convolutions((32, 3), channels=32, size=24, activation="Identity")
     weights = numpy_helper.to_array(model.graph.initializer[0])
@@ -126,7 +146,7 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(db):
     model.graph.node[0].attribute[0].CopyFrom(helper.make_attribute("pads", [0] * 4))
     random = np.random.default_rng(0)
     feeds = {
-        "x": (random.standard_normal((1, 32, 24, 24)) + 150 * random.standard_normal((1, 1, 24, 24))).astype(np.float32)
+        "x": (random.standard_normal((1, 32, 24, 24)) + 220 * random.standard_normal((1, 1, 24, 24))).astype(np.float32)
     }
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) > 2e-4
 
@@ -134,7 +154,7 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(db):
     assert result.backed_off and result.error <= 1e-4
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
     for source in (strop.tasks(model), model):  # neither newer records nor a check on noise undo it
-        strop.tune(source, trials=6, db=db, **QUICK)
+        strop.tune(source, trials=6, tuner="grid", db=db, **QUICK)
         assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
 
 
