@@ -81,6 +81,19 @@ def test_a_joint_is_tuned_and_used_only_if_it_wins_inside_the_model(db, monkeypa
     assert ("strips" in templates, "depthwise" in templates) == (wins, not wins)
     assert strop.explain(model, "slide", db=db, threads=1).schedule.startswith("strips" if wins else "depthwise")
     assert strop.forecast(model, db=db, threads=1).current_s > 0
+    if wins:
+        strop.tune(model, trials=2, top=1, db=db, **QUICK)
+        assert list(strop.Database(db).trials())[-1].schedule["template"] == "strips"
+    strop.tune(model, trials=2, opt_level=2, db=db, **QUICK)
+    assert strop.explain(model, "slide", db=db, threads=1).schedule.startswith("strips") == wins
     for level in (2, 3):
         (got,) = strop.compile(model, db=db, threads=1, strict=True, opt_level=level).run(None, net.feeds)
         np.testing.assert_allclose(got, run_onnxruntime(model, net.feeds)[0], atol=1e-4)
+
+
+def test_a_deep_joint_that_ends_in_tanh_is_verified_and_not_skipped_as_tuned(db):
+    net = Net()
+    wide = net.Relu(net.conv(net.Relu(net.conv(net.input(1, 64, 28, 28), 64, 256, 1)), 1, 256, 5, group=256))
+    model = net.model(net.GlobalMaxPool(net.Tanh(net.conv(wide, 256, 64, 1))))
+    strop.tune(model, trials=1, ops="chain", skip_tuned=True, db=db, **QUICK)
+    assert [(trial.schedule["template"], trial.status) for trial in strop.Database(db).trials()] == [("strips", "ok")]

@@ -154,7 +154,7 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(one_winograd_l
     assert result.backed_off and result.error <= 1e-4
     assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
     for source in (strop.tasks(model), model):  # neither newer records nor a check on noise undo it
-        strop.tune(source, trials=6, tuner="grid", db=db, **QUICK)
+        strop.tune(source, trials=6, db=db, **QUICK)
         assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
 
 

@@ -67,9 +67,7 @@ def _model_options(
         str | None, Option("--target", help="native (the default), avx512, avx2, sse4, neon or a TVM string.")
     ] = None,
     threads: Annotated[int | None, Option("--threads", help="[default: the physical cores that may be used]")] = None,
-    exact: Annotated[
-        bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")
-    ] = False,
+    exact: Annotated[bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")] = False,
 ) -> ModelOptions:
     return ModelOptions(
         shapes=parse_shapes(shapes),

@@ -98,6 +98,7 @@ class Prepared:
                     if place.storage.array is not None:
                         digest.update(place.storage.array.reshape(-1).view(np.uint8).data)
                 digest.update(f"{numbers[place.storage]}+{place.offset};".encode())
+        digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         return digest.hexdigest()[:32]
 
     def joined(self, chosen: Container[Variant]) -> "Prepared":

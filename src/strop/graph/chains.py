@@ -17,6 +17,8 @@ _LEAST_BYTES = 384 << 10  # a smaller tensor stays in the second-level cache any
 _MOST_WEIGHT_BYTES = 192 << 10  # they are read again for every row
 _LEAST_WIDTH = 12  # a row must fill register tiles
 _MOST_LAYERS = 4
+# These turn a rounding error into a large one, so that a chain with one of them could not be verified.
+_JUMPS = {"floor", "ceil", "round", "sign", "less", "less_or_equal", "equal", "shrink", "thresholded_relu"}
 
 
 def find_joints(kernels: Sequence[Kernel]) -> Iterator[Joint]:
@@ -71,6 +73,8 @@ def _is_suitable(kernel: Kernel) -> bool:
     if any(x.dtype != "float32" or not x.type.size for x in (*variant.inputs, variant.output)):
         return False
     op = variant.task.op
+    if _JUMPS & {getattr(op, "function", ""), *(step.function for step in variant.steps)}:
+        return False
     if isinstance(op, Conv) and not variant.inputs[1].constant:
         return False
     return is_pointwise(variant.task) or _can_slide(op)

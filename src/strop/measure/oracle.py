@@ -5,11 +5,14 @@ import math
 import numpy as np
 
 from strop.compiler.accuracy import seeded_array
-from strop.graph.task import Variant
+from strop.graph.task import Task, Variant
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
 from strop.ir.tensor import Tensor
 from strop.measure.guarded import GuardedTensor
+from strop.ops import Conv
+from strop.ops.attention import Attention
+from strop.ops.chain import Chain
 
 _STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
 
@@ -17,13 +20,13 @@ _STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
 class Oracle:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        random = np.random.default_rng(0)
+        random, terms = np.random.default_rng(0), _terms(variant.task)
         self.inputs = [GuardedTensor(operand) for operand in variant.inputs]
         for number, (operand, buffer) in enumerate(zip(variant.inputs, self.inputs)):
             values = seeded_array(operand.type, random)
-            if number == 1 and len(variant.task.inputs) == 2 and values.dtype.kind == "f":
+            if number in terms and values.dtype.kind == "f":
                 # Sums near 1 keep activations from saturating, which would hide faults.
-                values /= math.sqrt(max(variant.task.flops / (2 * variant.task.output.size), 1))
+                values /= math.sqrt(max(terms[number], 1))
             buffer.array[...] = values
             buffer.frozen()
         self.output = GuardedTensor(variant.output)
@@ -72,6 +75,16 @@ class Oracle:
         inside = (got >= np.fmin.reduce(bounds) - slack) & (got <= np.fmax.reduce(bounds) + slack)
         written = got.view(f"u{got.itemsize}") != np.iinfo(f"u{got.itemsize}").max
         return np.asarray(inside | (got == self._expected) | (np.isnan(bounds).any(0) & written))
+
+
+def _terms(task: Task) -> dict[int, float]:
+    """For each input that holds the weights of a sum, how long that sum is."""
+    if isinstance(task.op, Chain):
+        filters = (layer.operands[1] for layer in task.op.layers if isinstance(layer.op, Conv))
+        return {number: math.prod(task.inputs[number].shape[1:]) for number in filters}
+    if isinstance(task.op, Attention):
+        return {1: task.inputs[1].shape[-2]}
+    return {1: task.flops / (2 * task.output.size)} if len(task.inputs) == 2 else {}
 
 
 def _largest(values: Array) -> float:

@@ -36,7 +36,7 @@ class GuidedSearch(Strategy):
 
     def candidates(self) -> Iterator[Schedule]:
         space, leaders = self.space, self.leaders()
-        steps = [space.neighbours(leader) for leader in leaders[:_LEADERS]]
+        steps = [space.neighbours(leader) for leader in islice(filter(space.allows, leaders), _LEADERS)]
         drawn = (space.draw(self.random) for _ in range(_DRAWN))
         pool = chain(space.promising[:_PROMISING], self.experience.suggestions(space), *steps, drawn)
         ranked = self._ranked([s for s in dict.fromkeys(pool) if s not in self.seconds], leaders[:_MOST_EVIDENCE])

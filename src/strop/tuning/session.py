@@ -115,10 +115,11 @@ class Session:
     def _selected(self, catalog: Catalog) -> list[Entry]:
         selection, times = self.settings.selection, [subject.times() for subject in self.subjects]
         if selection.needs_times and self._only_model:  # so that the choice agrees with `profile`
-            before = self.subjects[0].before
-            (rounds,) = self._check(self._only_model).profile([before], _PROFILE_SECONDS)
-            times = [dict(zip(before, np.median(rounds, axis=0).tolist()))]
-        missed = {v.task for s in self.subjects for v, choice in s.choices.items() if choice.is_miss}
+            subject = self.subjects[0]
+            (rounds,) = self._check(self._only_model).profile([subject.sound_plan({})], _PROFILE_SECONDS)
+            times = [dict(zip(subject.before, np.median(rounds, axis=0).tolist()))]
+        times = [subject.as_run(spent) for subject, spent in zip(self.subjects, times)]
+        missed = {task for subject in self.subjects for task in subject.missed()} if selection.skip_tuned else set()
         return selection.entries(catalog, times, is_tuned=lambda task: task not in missed)
 
     def _campaign(self, entry: Entry, checked: Collection[Subject]) -> Campaign:

@@ -7,7 +7,8 @@ from strop.compiler.plan import Choice, choose, choose_joints
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member
 from strop.graph.catalog import Catalog, Use
-from strop.graph.task import Variant
+from strop.graph.kernels import KernelGraph
+from strop.graph.task import Task, Variant
 from strop.records import Store
 from strop.schedules import Schedule
 from strop.schedules.cost import CYCLES_PER_SECOND
@@ -24,12 +25,32 @@ class Subject:
         self.choices = {variant: self.choice(variant) for variant in self.workloads}
         self.before = {variant: choice.schedule for variant, choice in self.choices.items()}
         self.joints = choose_joints(model, self.choices, options, store, self.stored) if model else {}
-        self.joint_catalog = Catalog()
-        for joint in model.graph.joints if model else ():
-            # A node's name means the kernel that it runs in today.
-            kernel, model_bytes = joint.kernel, model.graph.constant_bytes if model else 0
-            nodes = kernel.nodes if kernel.variant in self.joints else ()
-            self.joint_catalog.add(kernel.variant, [Use(member.name, kernel.name, nodes)], model_bytes)
+        self.joint_catalog, self.members = Catalog(), dict[Variant, list[Variant]]()
+        if model:
+            self._list_joints(model.graph)
+
+    def _list_joints(self, graph: KernelGraph) -> None:
+        model_bytes = graph.constant_bytes
+        for joint in graph.joints:
+            kernel = joint.kernel
+            nodes = kernel.nodes if kernel.variant in self.joints else ()  # a node means the kernel that it runs in
+            self.joint_catalog.add(kernel.variant, [Use(self.member.name, kernel.name, nodes)], model_bytes)
+            self.members.setdefault(kernel.variant, []).extend(k.variant for k in graph.kernels[joint.members])
+
+    def missed(self) -> set[Task]:
+        """The tasks that have no usable trial."""
+        joints = (self.options.workload(entry.variant, entry.model_bytes) for entry in self.joint_catalog)
+        choices = self.choices | {w.variant: choose(w, self.options, self.store) for w in joints}
+        return {variant.task for variant, choice in choices.items() if choice.is_miss}
+
+    def as_run(self, times: Mapping[Variant, float]) -> dict[Variant, float]:
+        """Each variant's time, with that of kernels which a joint has replaced given to the joint."""
+        moved = dict(times)
+        for joint in self.joints:
+            for member in self.members[joint]:
+                share = times[member] / self.member.catalog.entries[member].weight
+                moved[member], moved[joint] = moved[member] - share, moved.get(joint, 0) + share
+        return moved
 
     def choice(self, variant: Variant) -> Choice:
         """What compiling would use now."""
