@@ -1,6 +1,6 @@
 """Attention by blocks of queries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
@@ -10,7 +10,7 @@ from typing import ClassVar
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FLOAT, Expr, apply, equal, maximum, where, with_lanes
-from strop.ir.loops import Pointer, View, ceil_div, round_up
+from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
 from strop.ir.tensor import identity
 from strop.ops.attention import Attention
 from strop.ops.steps import apply_steps
@@ -43,7 +43,7 @@ def _value_tiles(workload: Workload) -> list[RegisterTile]:
 @dataclass(frozen=True)
 class BlockedAttention(Schedule):
     """Attention on a few queries at a time, whose scores stay in the cache. Each query has a lane of its own, so
-    the softmax needs no work across lanes, and keys and values are read in place.
+    the softmax needs no work across lanes, and keys and values can be read in place.
 
     for each head and block of queries (parallel):
         for each panel of queries in the block:
@@ -58,6 +58,7 @@ class BlockedAttention(Schedule):
     score_tile: RegisterTile = knob(_score_tiles, "keys x vectors of queries held in registers")
     value_tile: RegisterTile = knob(_value_tiles, "queries x vectors of columns held in registers")
     panels: int = knob([1, 2, 3], "panels of queries in one block")
+    copy: bool = knob([False, True], "first copy the keys and values into the order in which they are read")
     unroll: int = knob([2, 4], "steps of a sum in one turn of its loop")
 
     @classmethod
@@ -72,22 +73,32 @@ class BlockedAttention(Schedule):
         panel = k.scratch("queries", depth * width, "private")
         scores = View(k.scratch("scores", keys * block, "private"), (keys, block), (block, 1))
         scales = k.scratch("scales", block, "private")
+        copies = _copies(k, io, self.value_tile.vectors * lanes) if self.copy else None
         for *head, number in k.parallel(*io.output.shape[:-2], ceil_div(queries, block)):
+            key_matrix, values = _matrix(copies[0] if copies else io.inputs[1], head), _matrix(io.inputs[2], head)
+
+            def value_panel(columns: Span) -> View:
+                if copies:
+                    return View(
+                        copies[1].at(*head, columns.start // copies[1].shape[-1], 0, 0), (), copies[1].strides[-2:]
+                    )
+                return View(values.at(0, columns.start), (), values.strides)
+
             for rows in k.tile(queries, block, number):
                 for span in k.tiles(rows.size, width, name="panel"):
                     own = View(scores.at(0, span.start), (keys, span.size), scores.strides)
                     _transpose(k, _matrix(io.inputs[0], head), Span(rows.start + span.start, span.size), panel, lanes)
-                    peaks = self._score(k, io, head, rows.start + span.start, panel, own)
+                    peaks = self._score(k, io, (*head, rows.start + span.start), panel, key_matrix, own)
                     _exponentiate(k, own, peaks, scales + span.start)
-                self._weigh(k, io, head, rows, scores, scales)
+                self._weigh(k, io, head, rows, scores, scales, value_panel)
 
     def _score(
-        self, k: KernelBuilder, io: Operands, head: Sequence[Expr], first: Expr, panel: Pointer, scores: View
+        self, k: KernelBuilder, io: Operands, first_query: Sequence[Expr], panel: Pointer, keys: View, scores: View
     ) -> list[Expr]:
         """Returns the largest score of each query."""
         op = io.variant.task.op
         assert isinstance(op, Attention)
-        keys, lanes, count = _matrix(io.inputs[1], head), io.target.lanes, scores.shape[1]
+        (*head, first), lanes, count = first_query, io.target.lanes, scores.shape[1]
         peaks = [k.register(with_lanes(identity("max", FLOAT), lanes), "peak") for _ in range(0, count, lanes)]
         for span in k.tiles(keys.shape[1], self.score_tile.rows, name="keys"):
             sums = Sums(k, (span.size, count), panel, Panels(keys.shape[0], count, count, lanes), None)
@@ -104,16 +115,23 @@ class BlockedAttention(Schedule):
         return [k.let(peak) for peak in peaks]
 
     def _weigh(
-        self, k: KernelBuilder, io: Operands, head: Sequence[Expr], rows: Span, powers: View, scales: Pointer
+        self,
+        k: KernelBuilder,
+        io: Operands,
+        head: Sequence[Expr],
+        rows: Span,
+        powers: View,
+        scales: Pointer,
+        value_panel: Callable[[Span], View],
     ) -> None:
         op = io.variant.task.op
         assert isinstance(op, Attention)
-        values, lanes = _matrix(io.inputs[2], head), io.target.lanes
-        (keys, width), (down, across) = values.shape, values.strides
-        panels = Panels(keys, width, self.value_tile.vectors * lanes, lanes, (down, across))
-        for columns in k.tiles(width, panels.width, name="columns"):
+        (keys, width), lanes = io.inputs[2].shape[-2:], io.target.lanes
+        for columns in k.tiles(width, self.value_tile.vectors * lanes, name="columns"):
+            values = value_panel(columns)
+            panels = Panels(keys, width, width, lanes, (values.strides[0], values.strides[1]))
             for span in k.tiles(rows.size, self.value_tile.rows, name="queries"):
-                sums = Sums(k, (span.size, columns.size), values.at(0, columns.start), panels, None)
+                sums = Sums(k, (span.size, columns.size), values.start, panels, None)
                 sums.accumulate(
                     [powers.at(0, query) for query in span.indices()], keys, powers.strides[0], 0, self.unroll
                 )
@@ -133,8 +151,12 @@ class BlockedAttention(Schedule):
         compute += vectors * (10 * keys + 3 * depth) + queries * columns / target.lanes * epilogue_cycles(
             workload.variant
         )
-        footprint = keys * (depth + columns + block)
+        # Rows that are far apart use only some of the cache's sets, and defeat its prefetcher.
+        is_scattered = not self.copy and abs(workload.variant.inputs[2].strides[-2]) > columns
+        footprint = keys * (depth + columns + block) * (2 if is_scattered else 1)
         memory = cost.fetch(workload, keys * (depth * ceil_div(queries, width) + columns * blocks), footprint)
+        memory *= 4 if is_scattered and 4 * footprint > target.l2_bytes else 1
+        compute += self.copy * (keys * (depth + columns) / 3 + cost.BARRIER / heads)
         passes = ceil_div(columns, self.value_tile.vectors * target.lanes) + 2
         memory += cost.fetch(workload, keys * queries * passes, keys * (block + self.value_tile.vectors * target.lanes))
         return cost.on_threads(workload, heads * cost.overlapped(compute, memory, hidden=0.7), heads * blocks)
@@ -145,6 +167,24 @@ def _matrix(tensor: View, head: Sequence[Expr]) -> View:
     strides = (0,) * (len(head) + 2 - len(tensor.shape)) + tensor.strides
     start = tensor.start + sum(at * stride for at, stride in zip(head, strides))
     return View(start, (1, 1, *tensor.shape)[-2:], strides[-2:])
+
+
+def _copies(k: KernelBuilder, io: Operands, width: int) -> tuple[View, View]:
+    """A stage that packs each head's keys, and its values in panels: (*head, panel, key, column)."""
+    heads, (_, depth, keys, columns), lanes = io.output.shape[:-2], _sizes(io.variant), io.target.lanes
+    rank, shapes = len(heads), ((*heads, depth, keys), (*heads, ceil_div(columns, width), keys, width))
+    by_key = dense_strides(shapes[0], (*range(rank), rank + 1, rank))
+    key_copy = View(k.scratch("keys", prod(shapes[0]), "shared"), shapes[0], by_key)
+    value_copy = View(k.scratch("values", prod(shapes[1]), "shared"), shapes[1], dense_strides(shapes[1]))
+    for *head, key in k.parallel(*heads, keys):
+        for span in k.tiles(depth, lanes):
+            k.store(
+                key_copy.at(*head, span.start, key), _matrix(io.inputs[1], head).load((span.start, key), 0, span.size)
+            )
+        for span in k.tiles(columns, width):
+            values = _matrix(io.inputs[2], head).load((key, span.start), 1, span.size)
+            k.store(value_copy.at(*head, span.start // width, key, 0), values)
+    return key_copy, value_copy
 
 
 def _transpose(k: KernelBuilder, q: View, rows: Span, panel: Pointer, lanes: int) -> None:

@@ -57,6 +57,7 @@ def product_cycles(tile: RegisterTile, target: Target, rows: int, columns: int, 
             loads = height + width
             step = max(height * width / cost.FMA_PER_CYCLE, loads / 1.8, cost.FMA_LATENCY * 1.1)
             step *= 1 + 0.06 * max(height - _ENOUGH_ROWS, 0) * (width == 1)
+            step *= 1.03 if width > 2 * height > 2 else 1  # the panel streams through as fast as the cache delivers
             cycles += down * across * (depth * (step + 0.02 * loads + 0.2 / unroll) + 10 + height)
     return cycles
 
