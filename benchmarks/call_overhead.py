@@ -2,7 +2,10 @@
 """What one call costs on a model with next to no work, one Relu on 8 floats, beside ONNX Runtime."""
 
 import timeit
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -16,13 +19,18 @@ CALLS, ROUNDS = 2000, 50
 def relu(size: int | str) -> bytes:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [size]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
-    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+    return bytes(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
+    )
 
 
 def main() -> None:
     feeds = {"x": np.ones(8, np.float32)}
-    calls = {
-        "onnxruntime": import_engine("onnxruntime")(relu(8), feeds, 1).run,
+    with NamedTemporaryFile(suffix=".onnx") as file:
+        Path(file.name).write_bytes(relu(8))
+        peer = import_engine("onnxruntime")(file.name, feeds, 1)
+    calls: dict[str, Callable[[], object]] = {
+        "onnxruntime": peer.run,
         "strop": partial(strop.compile(relu(8), threads=1).run, None, feeds),
         "strop, open shape": partial(strop.compile(relu("n"), threads=1).run, None, feeds),
     }

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from strop.errors import DatabaseError, InputError, ModelError, NotTunedError, ShapeError, StropError, UnsupportedError
 
 if TYPE_CHECKING:
+    from strop import backend
     from strop.api.benchmarking import bench
     from strop.api.compiling import compile, load
     from strop.api.database import Database
@@ -64,6 +65,7 @@ __all__ = [
     "Trial",
     "TuneResult",
     "UnsupportedError",
+    "backend",
     "bench",
     "compile",
     "explain",
@@ -77,6 +79,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module("strop.backend")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(module), name)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from frontend.support import assert_same, floats, make_model
@@ -62,3 +65,8 @@ def test_refusals():
         strop.backend.run_model(RESHAPE, [X])
     with pytest.raises(strop.StropError, match="only tensors"):
         strop.backend.run_model(RESHAPE, [X, [3, 4]])
+
+
+def test_it_needs_no_import_of_its_own():
+    script = "import strop; print(strop.backend.supports_device('CPU'))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
