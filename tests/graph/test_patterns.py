@@ -169,3 +169,8 @@ def test_a_long_row_of_short_lines_keeps_its_digits(net):
     (got,) = strop.compile(net.model(net.LayerNormalization(x, np.ones(4), axis=1))).run(None, net.feeds)
     wide = values.astype(float)
     np.testing.assert_allclose(got, (wide - wide.mean()) / np.sqrt(wide.var() + 1e-5), atol=1e-4)
+
+
+def test_a_lookup_keeps_its_name_beside_the_check_of_its_indices(net):
+    y = net.Gather(net.noise(5, 3), net.Cast(net.input(4), to=7), name="lookup")
+    assert {"lookup", "lookup:check"} <= {kernel.name for kernel in net.kernels(y)}

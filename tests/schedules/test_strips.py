@@ -80,6 +80,8 @@ def test_a_joint_is_tuned_and_used_only_if_it_wins_inside_the_model(db, monkeypa
     templates = [kernel.schedule.split()[0] for kernel in strop.profile(model, time=0.01, db=db, threads=1).kernels]
     assert ("strips" in templates, "depthwise" in templates) == (wins, not wins)
     assert strop.explain(model, "slide", db=db, threads=1).schedule.startswith("strips" if wins else "depthwise")
+    changes = strop.explain(model, db=db, threads=1).changed
+    assert any(change.default.differences == ("2 kernels -> strips",) for change in changes) == wins
     assert strop.forecast(model, db=db, threads=1).current_s > 0
     if wins:
         strop.tune(model, trials=2, top=1, db=db, **QUICK)

@@ -21,6 +21,7 @@ from strop.ir.loops import axis_order
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, MatMul, Slice
 from strop.ops.attention import Attention
+from strop.ops.indexing import AnyOutside
 from strop.ops.movement import Movement
 from strop.ops.steps import Step
 
@@ -185,7 +186,8 @@ class _Layout:
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.viewed_through.get(value, ())]
         task = Task(main.op, tuple(value.type for value in main.inputs))
-        self._emit(main.origins[0], nodes, task, inputs, output, steps)
+        name = main.origins[0] + ":check" * isinstance(main.op, AnyOutside)
+        self._emit(name, nodes, task, inputs, output, steps)
 
     def _copy(self, source: Placement, destination: Placement, name: str, nodes: Sequence[str]) -> None:
         task = Task(Elementwise("identity"), (TensorType(source.operand.shape, source.operand.dtype),))

@@ -18,6 +18,7 @@ from strop.graph.kernels import Kernel
 from strop.graph.lookup import find
 from strop.graph.task import Variant
 from strop.ir.printer import pseudo_code
+from strop.ops.chain import Chain
 from strop.records import Store
 from strop.schedules import Schedule, Space, Workload, default_schedule
 from strop.schedules.template import spelt
@@ -115,6 +116,8 @@ class Explainer:
         return {schedule: seconds for schedule, _, seconds in leaders(Space(workload, self.options.exact), trials)}
 
     def _default(self, workload: Workload, timed: Mapping[Schedule, float]) -> Alternative:
+        if isinstance(workload.task.op, Chain):
+            return Alternative("its layers apart", None, (f"{len(workload.task.op.layers)} kernels -> strips",))
         default = default_schedule(workload, self.options.exact)
         return Alternative(
             str(default), timed.get(default), _differences(default, self.choices[workload.variant].schedule)
@@ -170,7 +173,7 @@ class Explainer:
                 packings = schedule.lower(variant, self.options.target).packings
                 sizes = ((packings.get(at) or x.type).nbytes for at, x in enumerate(variant.inputs) if x.constant)
                 packed[side] += len(kernels) * sum(sizes)
-            if choice.schedule != default:
+            if choice.schedule != default or isinstance(variant.task.op, Chain):
                 timed, names = self._timed(workload), tuple(kernel.name for kernel in kernels)
                 changed.append(
                     Change(names, str(choice.schedule), timed.get(choice.schedule), self._default(workload, timed))

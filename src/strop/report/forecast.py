@@ -106,7 +106,7 @@ def forecast_sources(
             (step for step in (10, 20, 30, 45) if step >= recommended), 60 * max(round(recommended / 60), 1)
         )
         gain = 1 - outlook.after(recommended * _SEARCH_SHARE).expected / current
-        advice = f"Tune for about {recommended} s more, to gain about {gain:.0%}: strop tune ... --time {recommended}"
+        advice = f"Tune for about {recommended} s more, to gain about {gain:.1%}: strop tune ... --time {recommended}"
     elif current > _FAR_ABOVE * lowest:
         advice = "Progress has stalled well above the floor. Most of the gap is in these kernels:"
         far = [entry for entry in found.catalog if times[entry.variant] > _FAR_ABOVE * floors[entry.variant].seconds]
