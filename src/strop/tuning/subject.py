@@ -58,16 +58,12 @@ class Subject:
 
     def sound_plan(self, campaigns: Mapping[Variant, Campaign]) -> Plan:
         """The plan from before the run, but for schedules that have failed in it."""
-        return {
-            variant: self.choice(variant).schedule
-            if variant in campaigns and campaigns[variant].has_failed(old)
-            else old
-            for variant, old in self.before.items()
-        } | {
-            v: c.schedule
-            for v, c in self.joints.items()
-            if not (v in campaigns and campaigns[v].has_failed(c.schedule))
-        }
+
+        def has_failed(variant: Variant, schedule: Schedule) -> bool:
+            return variant in campaigns and campaigns[variant].has_failed(schedule)
+
+        members = {v: self.choice(v).schedule if has_failed(v, old) else old for v, old in self.before.items()}
+        return members | {v: c.schedule for v, c in self.joints.items() if not has_failed(v, c.schedule)}
 
     def _all_uses(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
         seconds = measured or schedule.estimate(self.workloads[variant]) / CYCLES_PER_SECOND
@@ -82,9 +78,8 @@ class Subject:
         latency = sum(self.times().values())
         load = 0.02 + latency + 4e-9 * max((entry.model_bytes for entry in self.member.catalog), default=0)
         least = self.member.read_seconds * (not in_memory) + 0.015 * len(self.before) + 3 * load + 4 * latency
-        return least, least + (5 if self.joint_catalog.entries else 2) * load + 8 * latency + min(
-            share, 0.3 + 200 * latency, 6
-        )
+        more_loads = 5 if self.joint_catalog.entries else 2
+        return least, least + more_loads * load + 8 * latency + min(share, 0.3 + 200 * latency, 6)
 
     def checked_result(self, checked: Checked, campaigns: Mapping[Variant, Campaign]) -> ModelResult:
         kernels = tuple(self._kernel(variant, campaigns, *result) for variant, result in checked.kernels.items())
