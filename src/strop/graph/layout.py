@@ -19,7 +19,7 @@ from strop.graph.steps import as_steps
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Concat, Elementwise, MatMul, Slice
+from strop.ops import Concat, Elementwise, MatMul, Slice, Transpose
 from strop.ops.attention import Attention
 from strop.ops.indexing import AnyOutside
 from strop.ops.movement import Movement
@@ -181,7 +181,7 @@ class _Layout:
             for number, mask in list(enumerate(main.inputs))[3:]:
                 rank, (down, across) = len(mask.shape), (0, 0, *inputs[number].operand.strides)[-2:]
                 if down > 1 and across:
-                    inputs[number] = self._reorder(mask, (*range(rank - 2), rank - 1, rank - 2), main)
+                    inputs[number] = self._reorder(mask, Transpose.of_matrices(rank).order, main)
         output = self._allocate(group[-1], order)
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.viewed_through.get(value, ())]

@@ -36,9 +36,8 @@ def viewed(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
 def before(views: Sequence[Node], result: Operand) -> Operand | None:
     """The strides that the input of some reshapes and transposes needs, for them to end in `result` with no copy."""
     for node in reversed(views):
-        shape = node.inputs[0].shape
-        undo = Transpose(tuple(map(node.op.order.index, range(len(shape))))) if isinstance(node.op, Transpose) else None
-        if (found := viewed(result, undo or Reshape(shape))) is None:
+        undo = node.op.inverse if isinstance(node.op, Transpose) else Reshape(node.inputs[0].shape)
+        if (found := viewed(result, undo)) is None:
             return None
         result = found[0]
     return result

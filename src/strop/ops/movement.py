@@ -58,6 +58,15 @@ class Transpose(Movement):
 
     order: Shape  # the input axis that each output axis takes
 
+    @classmethod
+    def of_matrices(cls, rank: int) -> "Transpose":
+        """Swaps the last two axes."""
+        return cls((*range(rank - 2), rank - 1, rank - 2))
+
+    @property
+    def inverse(self) -> "Transpose":
+        return Transpose(tuple(map(self.order.index, range(len(self.order)))))
+
     def output_shape(self, shape: Shape) -> Shape:
         is_permutation = sorted(self.order) == list(range(len(shape)))
         require(is_permutation, f"{list(self.order)} is not an order of the axes of {list(shape)}")

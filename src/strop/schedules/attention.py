@@ -12,16 +12,14 @@ from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FLOAT, Expr, apply, equal, maximum, where, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
 from strop.ir.tensor import identity
+from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.steps import apply_steps
 from strop.schedules import cost
 from strop.schedules.operands import Operands, epilogue_cycles
 from strop.schedules.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.schedules.template import Schedule, Workload, knob
-from strop.schedules.vectors import joined, parts, transposed
-
-_LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
-_SIDE_BY_SIDE = 4  # vectors whose powers are taken together, since each is a long chain of steps
+from strop.schedules.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
 
 
 def _sizes(variant: Variant) -> tuple[int, int, int, int]:
@@ -173,7 +171,7 @@ def _copies(k: KernelBuilder, io: Operands, width: int) -> tuple[View, View]:
     """A stage that packs each head's keys, and its values in panels: (*head, panel, key, column)."""
     heads, (_, depth, keys, columns), lanes = io.output.shape[:-2], _sizes(io.variant), io.target.lanes
     rank, shapes = len(heads), ((*heads, depth, keys), (*heads, ceil_div(columns, width), keys, width))
-    by_key = dense_strides(shapes[0], (*range(rank), rank + 1, rank))
+    by_key = dense_strides(shapes[0], Transpose.of_matrices(rank + 2).order)
     key_copy = View(k.scratch("keys", prod(shapes[0]), "shared"), shapes[0], by_key)
     value_copy = View(k.scratch("values", prod(shapes[1]), "shared"), shapes[1], dense_strides(shapes[1]))
     for *head, key in k.parallel(*heads, keys):
@@ -204,12 +202,12 @@ def _exponentiate(k: KernelBuilder, scores: View, peaks: Sequence[Expr], scales:
     zero = with_lanes(identity("sum", FLOAT), lanes)
     for vector, peak in enumerate(peaks):
         total = k.register(zero, "total")
-        for part in k.tiles(scores.shape[0], _LONGEST_SUM, name="part"):
+        for part in k.tiles(scores.shape[0], LONGEST_SUM, name="part"):
             partial = k.register(zero)
-            for span in k.tiles(part.size, _SIDE_BY_SIDE, name="keys"):
+            for span in k.tiles(part.size, SIDE_BY_SIDE, name="keys"):
                 places = [scores.at(part.start + key, vector * lanes) for key in span.indices()]
                 values = [place.load(lanes) - peak for place in places]
-                groups = [joined(values)] if span.size == _SIDE_BY_SIDE else values
+                groups = [joined(values)] if span.size == SIDE_BY_SIDE else values
                 powers = [power for group in groups for power in parts(k.let(apply("exp", group), "powers"), lanes)]
                 for place, power in zip(places, powers):
                     k.store(place, power)

@@ -17,9 +17,9 @@ from strop.schedules import cost
 from strop.schedules.nests import Nest, extent, flatten, offsets, stride_along
 from strop.schedules.operands import Operands, epilogue_cycles
 from strop.schedules.template import Schedule, Workload
+from strop.schedules.vectors import LONGEST_SUM
 
 _ITEM_ELEMENTS = 4096  # work in one item: enough to be worth sending to another core
-_LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
 _ACCUMULATORS = 4  # vectors that a reduction advances together, to hide the latency of each
 
 
@@ -118,7 +118,7 @@ def _reduction(
     axis, join, nothing = axes[0], partial(combine, nest.reducer), identity(nest.reducer, nest.element.dtype)
     step = along if len(axes) == 1 else 1
     total = k.register(with_lanes(nothing, lanes))
-    steps = max(_LONGEST_SUM, isqrt(extent(axis) // step))  # so that the sum of the parts is short too
+    steps = max(LONGEST_SUM, isqrt(extent(axis) // step))  # so that the sum of the parts is short too
     for part in k.tiles(extent(axis), steps * step, name="part"):
         partials = {}
         for size in {min(step, part.size), part.size % step or step}:

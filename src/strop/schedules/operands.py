@@ -6,7 +6,7 @@ from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, with_lanes
 from strop.ir.loops import Pointer, View
-from strop.schedules.vectors import joined, parts
+from strop.schedules.vectors import SIDE_BY_SIDE, joined, parts
 from strop.targets import Target
 
 CHANNEL = 1  # the axis of channels, in every layout
@@ -14,7 +14,6 @@ CHANNEL = 1  # the axis of channels, in every layout
 _STEP_OPERATIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
 _STEP_OPERATIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _STEP_OPERATIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
-_SIDE_BY_SIDE = 4  # vectors
 _SHORT_EPILOGUE = 5  # cycles
 
 
@@ -33,7 +32,7 @@ class Operands:
 
         A long chain of dependent steps would leave the processor waiting, so several vectors go through it as one.
         """
-        together = _SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
+        together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
         pending = list(results)
         while pending:
             group = [result for result in pending if result[0].lanes == pending[0][0].lanes][:together]

@@ -6,6 +6,9 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, shuffle, with_lanes
 from strop.ir.tensor import Reducer, combine
 
+LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
+SIDE_BY_SIDE = 4  # vectors that go through a long chain of dependent steps as one
+
 
 def across_lanes(reducer: Reducer, vector: Expr) -> Expr:
     """Every lane becomes the reduction of them all. Their number is a power of two."""

@@ -178,9 +178,9 @@ def gelu(node: NodeContext) -> Value:
     return node.apply("gelu" if is_exact else "gelu_tanh", typed(node.input(), FLOATS))
 
 
-@converts("Swish")
+@converts("Swish", "com.microsoft.QuickGelu")
 def swish(node: NodeContext) -> Value:
-    x, alpha = typed(node.input(), FLOATS), node.real("alpha", 1)
+    x, alpha = typed(node.input(), FLOATS), node.real("alpha", 1 if node.op_type == "Swish" else 1.702)
     return node.apply("mul", x, node.apply("sigmoid", x if alpha == 1 else node.apply("mul", x, alpha)))
 
 

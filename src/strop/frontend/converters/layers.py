@@ -25,7 +25,7 @@ def matmul(node: NodeContext) -> Value:
 
 def transposed(node: NodeContext, x: Value) -> Value:
     rank = len(x.shape)
-    return x if rank < 2 else node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), x)
+    return x if rank < 2 else node.emit(Transpose.of_matrices(rank), x)
 
 
 def scaled(node: NodeContext, x: Value, attribute: str) -> Value:

@@ -52,12 +52,6 @@ def gelu(node: NodeContext) -> Value:
     return node.apply("gelu_tanh" if node.op_type == "FastGelu" else "gelu", x)
 
 
-@converts("com.microsoft.QuickGelu")
-def quick_gelu(node: NodeContext) -> Value:
-    x, alpha = typed(node.input(), FLOATS), node.real("alpha", 1.702)
-    return node.apply("mul", x, node.apply("sigmoid", x if alpha == 1 else node.apply("mul", x, alpha)))
-
-
 @converts("com.microsoft.FusedMatMul")
 def fused_matmul(node: NodeContext) -> Value:
     def operand(position: int, letter: str) -> Value:

@@ -22,7 +22,7 @@ def put_queries_first(graph: Graph) -> Graph:
         rank = len(source.shape)
         if not isinstance(source, Node) or source.op != Softmax((rank - 2,)) or not source.type.size:
             return node
-        key_major = Operand.dense(source.type, (*range(rank - 2), rank - 1, rank - 2))
+        key_major = Operand.dense(source.type, Transpose.of_matrices(rank).order)
         if before(views, Operand.dense(node.inputs[0].type)) != key_major:
             return node
         if (scores := _turned(source.inputs[0], _MOST_STEPS)) is None:
@@ -54,5 +54,4 @@ def _swapped(x: Value, origins: tuple[str, ...]) -> Value:
         return x
     if len(x.shape) == 1:
         return Node.of(Reshape((*x.shape, 1)), [x], origins)
-    rank = len(x.shape)
-    return Node.of(Transpose((*range(rank - 2), rank - 1, rank - 2)), [x], origins)
+    return Node.of(Transpose.of_matrices(len(x.shape)), [x], origins)

@@ -46,8 +46,7 @@ def _before(view: Node, x: Value) -> Value | None:
     if x.type.size == 1:
         return apply(Reshape(()), x)
     if isinstance(view.op, Transpose):
-        undo = Transpose(tuple(map(view.op.order.index, range(len(shape)))))
-        return apply(undo, x if x.shape == aligned else apply(Reshape(aligned), x))
+        return apply(view.op.inverse, x if x.shape == aligned else apply(Reshape(aligned), x))
     if aligned == view.shape:
         return apply(Reshape(shape), x)
     return apply(Reshape(shape[-1:]), x) if (x.type.size,) == x.shape[-1:] == shape[-1:] else None
