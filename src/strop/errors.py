@@ -1,15 +1,77 @@
-"""The errors that Strop raises. Each message names a cause and a remedy."""
+"""The errors that Strop raises. Each message names a cause and a remedy, and fits on a screen."""
 
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import sep
 from os.path import dirname
+from typing import Self
+
+# A screen has 24 lines of 80 characters. A message starts with its cause and ends with its remedy, so both ends stay.
+_HEAD_LINES, _HEAD_CHARACTERS = 14, 1000
+_TAIL_LINES, _TAIL_CHARACTERS = 5, 400
+_LEAST_CUT = 100  # characters; it is not worth a note to leave out fewer
+
+
+def shortened(text: str) -> str:
+    """Cut the middle out of a text that would not fit on a screen. Cutting it again changes nothing."""
+    head = "\n".join(text[:_HEAD_CHARACTERS].split("\n")[:_HEAD_LINES])
+    tail = "\n".join(text[-_TAIL_CHARACTERS:].split("\n")[-_TAIL_LINES:])
+    left_out = len(text) - len(head) - len(tail)
+    if left_out < _LEAST_CUT and text.count("\n") < _HEAD_LINES + _TAIL_LINES:
+        return text
+    return f"{head} [... {left_out:,} characters left out ...] {tail}"
+
+
+class Listing:
+    """Any number of things in a message. It prints as the first few: `a, b, c and 97 more`."""
+
+    def __init__(self, items: Iterable[str], separator: str = ", ", shown: int = 5) -> None:
+        self._items = list(items)
+        self._separator = separator
+        self._shown = shown
+
+    @property
+    def details(self) -> str:
+        """All of them."""
+        return self._separator.join(self._items) or "none"
+
+    def __str__(self) -> str:
+        rest = len(self._items) - self._shown
+        if rest <= 1:
+            return self.details
+        first_few = self._separator.join(self._items[: self._shown])
+        gap = self._separator.removeprefix(",")
+        return f"{first_few}{gap}and {rest:,} more"
 
 
 class StropError(Exception):
-    """The base of every error that Strop raises on purpose."""
+    """The base of every error that Strop raises on purpose.
+
+    `str(error)` fits on a screen. `error.details` is the same message with nothing left out.
+    """
+
+    _full_forms: tuple[tuple[str, str], ...] = ()  # each part of the message that is abridged, and all of that part
+
+    def __str__(self) -> str:
+        return shortened(super().__str__())
+
+    def quoting(self, *parts: "Listing | StropError") -> Self:
+        """Note that the message holds the short form of these parts, so that `details` can give them in full."""
+        self._full_forms += tuple((str(part), part.details) for part in parts)
+        return self
+
+    @property
+    def details(self) -> str:
+        """The message with nothing left out."""
+        text = super().__str__()
+        full_forms = dict(self._full_forms)
+        if isinstance(self.__context__, StropError):  # a message often quotes the error that led to it
+            full_forms.setdefault(str(self.__context__), self.__context__.details)
+        for short, full in full_forms.items():
+            text = text.replace(short, full)
+        return text
 
 
 class InputError(StropError):

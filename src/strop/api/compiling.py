@@ -9,7 +9,7 @@ from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.prepare import Dims, Names, Shapes, prepare
-from strop.errors import InputError
+from strop.errors import InputError, Listing
 from strop.files import PathLike
 from strop.frontend import Source
 from strop.frontend.inputs import SOLE_INPUT
@@ -114,11 +114,11 @@ def fixed_model(model: Source, place: Place, db: PathLike | None, target: str | 
     }
     is_recompiling = options.exact or not options.recipe.is_usual or binding.dims or binding.outputs
     if not is_same or is_recompiling or (target and options.target.name != loaded.target):
-        listed = ", ".join(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
+        listed = Listing(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
             "Give such inputs and no --exact, --dim, --outputs or options of the pipeline, or give the ONNX model."
-        )
+        ).quoting(listed)
     return loaded
 
 

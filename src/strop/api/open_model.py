@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
-from strop.errors import InputError, ShapeError
+from strop.errors import InputError, Listing, ShapeError
 from strop.files import PathLike
 from strop.forking import compiling
 from strop.frontend import read_model
@@ -68,10 +68,10 @@ class OpenModel(Model):
         return open_outputs(self._loaded, self._options.binding, self._declared)
 
     def _fixed_program(self) -> Program:
-        entries = "; ".join(str(entry) for entry in self._declared if entry.is_open)
+        entries = Listing((str(entry) for entry in self._declared if entry.is_open), "; ")
         raise ShapeError(
             f"a saved model holds fixed shapes, but {entries}. Bind them with shapes= or dims= in strop.compile."
-        )
+        ).quoting(entries)
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
         """As `Model.run`. The first call with each new shape compiles for it."""

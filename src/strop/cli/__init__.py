@@ -13,8 +13,8 @@ import typer
 
 import strop
 from strop.cli import bench, compile, database, doctor, explain, forecast, profile, report, run, tasks, tune
-from strop.cli.options import with_model_options
-from strop.errors import InputError, StropError
+from strop.cli.options import Reporting, with_model_options
+from strop.errors import InputError, StropError, shortened
 from strop.files import NO_ROOM
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -54,10 +54,11 @@ def main() -> None:
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         getattr(sys, name).reconfigure(errors="backslashreplace")
-    warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+    reporting = Reporting()
+    warnings.showwarning = lambda message, *_, **__: _complain("warning", message, reporting.verbose)
     try:
         try:
-            app(prog_name="strop")
+            app(prog_name="strop", obj=reporting)
         finally:
             sys.stdout.flush()  # while a failure can still be reported
     except OSError as error:
@@ -69,14 +70,25 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (StropError, MemoryError) as error:
-        _complain("error", error if isinstance(error, StropError) else f"out of memory ({error}). Use smaller shapes.")
+    except MemoryError as error:
+        _complain("error", f"out of memory ({error}). Use smaller shapes.", reporting.verbose)
+        sys.exit(1)
+    except StropError as error:
+        _complain("error", error, reporting.verbose)
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 
-def _complain(kind: str, message: object) -> None:
+def _complain(kind: str, message: object, verbose: bool = False) -> None:
+    """Print an error or a warning: a screenful at most or, with -v, all of it."""
+    whole = message.details if isinstance(message, StropError) else str(message)
+    text = whole if verbose else shortened(str(message))
+    if text != whole:
+        text += "\nAdd -v for the whole message."
+    print(f"{kind}:", _for_terminal(text), file=sys.stderr)
+
+
+def _for_terminal(text: str) -> str:
     from strop.text import printable
 
     # Later lines are indented, so that a name with a line break cannot pass for a message of its own.
-    lines = (printable(line.removeprefix("  ")) for line in str(message).split("\n"))
-    print(f"{kind}:", "\n  ".join(lines), file=sys.stderr)
+    return "\n  ".join(printable(line.removeprefix("  ")) for line in text.split("\n"))

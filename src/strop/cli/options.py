@@ -3,17 +3,31 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from strop.errors import InputError
 
 if TYPE_CHECKING:
     from strop.api.extensions.plugins import Parts
     from strop.graph.pipeline import Pipeline
+
+
+@dataclass
+class Reporting:
+    """What `main` must know of a command's options to print its errors."""
+
+    verbose: bool = False
+
+
+def _note_verbose(context: Context, verbose: bool) -> bool:
+    context.ensure_object(Reporting).verbose = verbose
+    return verbose
+
 
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, or a built-in model such as zoo:resnet18.")
@@ -40,7 +54,7 @@ RecordsOf = Annotated[
 Space = Annotated[str, Option("--space", help="default, or wide: more knob values, and automatic schedules.")]
 Seed = Annotated[int, Option("--seed", min=0, help="For the search and for generated inputs, if any.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more.")]
+Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more, and print errors in full.", callback=_note_verbose)]
 
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LISTED, _JOINED = r"\[(?P<listed>[\d\s,]*)\]", r"(?P<joined>\d+(?:\s*[xX,]\s*\d+)*)"

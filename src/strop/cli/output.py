@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from strop.errors import InputError
+from strop.errors import InputError, Listing
 from strop.text import escaped_json, printable
 
 if TYPE_CHECKING:
@@ -40,9 +40,8 @@ def heading(text: str) -> None:
 def exit_if_any_failed(failures: Sequence[Failure]) -> None:
     """Each was reported when it was met. The work on the other sources is done, but a script should notice."""
     if failures:
-        raise InputError(
-            f"{counted(len(failures), 'source')} could not be used: {', '.join(f.source for f in failures)}"
-        )
+        names = Listing(failure.source for failure in failures)
+        raise InputError(f"{counted(len(failures), 'source')} could not be used: {names}").quoting(names)
 
 
 def print_json(value: object) -> None:

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from strop.compiler.plan import laid_out
 from strop.compiler.prepare import Options, Prepared, prepare
-from strop.errors import InputError
+from strop.errors import InputError, Listing
 from strop.frontend import Binding, Source, source_name
 from strop.frontend.autotvm import read_log
 from strop.frontend.kinds import kind_of, models_in
@@ -65,8 +65,8 @@ def survey(
 
     def fail(source: TaskSource, error: InputError) -> None:
         label = os.fspath(source) if isinstance(source, str | os.PathLike) else "a model in memory"
-        result.failures.append(Failure(label, str(error)))
-        errors.append(type(error)(str(error)))  # without the traceback, which holds the model
+        result.failures.append(Failure(label, error.details))
+        errors.append(type(error)(str(error)).quoting(error))  # without the traceback, which holds the model
 
     expanded = list(_expanded(sources, fail))
     for source, name in zip(expanded, _names(expanded)):
@@ -81,11 +81,11 @@ def survey(
             gc.collect()  # graphs hold cycles
     if len(errors) == 1 and not result.members:
         raise errors[0]
+    if errors and not result.members:
+        each = Listing((f"  {failure.source}: {error}" for failure, error in zip(result.failures, errors)), "\n")
+        raise InputError(f"no source could be used:\n{each}").quoting(each, *errors)
     if not result.members:
-        lines = [f"  {failure.source}: {failure.message}" for failure in result.failures]
-        raise InputError(
-            "\n".join(["no source could be used:", *lines]) if lines else "no source was given. Give a model."
-        )
+        raise InputError("no source was given. Give a model.")
     for name in options.binding.shapes:
         if not any(name in member.binding.shapes for member in result.members):
             warnings.warn(
@@ -94,8 +94,8 @@ def survey(
     for name in options.binding.dims:
         if not any(name in member.binding.dims for member in result.members):
             warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
-    for failure in result.failures:
-        warnings.warn(f"{failure.source} was left out: {failure.message}", stacklevel=3)
+    for failure, error in zip(result.failures, errors):
+        warnings.warn(f"{failure.source} was left out: {error}", stacklevel=3)
     return result
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from strop.errors import ShapeError, UnsupportedError
+from strop.errors import Listing, ShapeError, UnsupportedError
 from strop.frontend.tensors import read_dtype
 from strop.graph.graph import Input
 from strop.ir.loops import Array
@@ -56,7 +56,7 @@ def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] |
     """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
     entries = bound_inputs(graph, binding, only)
     if unbound := [entry for entry in entries if entry.is_open]:
-        raise ShapeError(_unbound_message(unbound))
+        raise _unbound_error(unbound)
     return tuple(Input(TensorType(tuple(map(int, x.dims or ())), x.dtype), x.name) for x in entries)
 
 
@@ -70,8 +70,10 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
         if name not in declared:
             stored = name in stored_inputs(graph)
             what = "a weight that the model stores. Leave it out" if stored else "not an input"
-            known = ", ".join(map(repr, declared)) or "none"
-            raise ShapeError(f"a shape was given for {name!r}, which is {what}. The inputs are: {known}")
+            known = Listing(map(repr, declared))
+            near = "" if stored else did_you_mean(str(name), declared)
+            message = f"a shape was given for {name!r}, which is {what}.{near} The inputs are: {known}"
+            raise ShapeError(message).quoting(known)
     given = {name: _check(declared[name], shape, dims) for name, shape in shapes.items()}
     sizes = _named_sizes(declared, given) | dims
     entries = (replace(x, dims=given[x.name]) if x.name in given else x.with_sizes(sizes) for x in declared.values())
@@ -125,8 +127,10 @@ def _dimension_names(entries: Iterable[Declared]) -> list[str]:
 def _checked_dims(dims: Mapping[str, int], known: Sequence[str]) -> dict[str, int]:
     for name, size in dims.items():
         if name not in known:
-            choices = f"Choose from {', '.join(map(repr, known))}" if known else "It names none: use --shapes"
-            raise ShapeError(f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}")
+            names = Listing(map(repr, known))
+            choices = f"Choose from {names}" if known else "It names none: use --shapes"
+            message = f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}"
+            raise ShapeError(message).quoting(names)
         if not hasattr(size, "__index__") or size < 0:
             raise ShapeError(f"the size of dimension {name!r} must be a whole number from 0 up, not {size!r}")
     return {name: operator.index(size) for name, size in dims.items()}
@@ -135,8 +139,9 @@ def _checked_dims(dims: Mapping[str, int], known: Sequence[str]) -> dict[str, in
 def _sole_input(entries: Sequence[Declared]) -> str:
     names = [entry.name for entry in entries if entry.is_open] or [entry.name for entry in entries]
     if len(names) != 1:
-        listed = ", ".join(map(repr, names)) or "none"
-        raise ShapeError(f"a shape with no name needs one open input, and the model has: {listed}. Write NAME:1x3x8x8")
+        listed = Listing(map(repr, names))
+        message = f"a shape with no name needs one open input, and the model has: {listed}. Write NAME:1x3x8x8"
+        raise ShapeError(message).quoting(listed)
     return names[0]
 
 
@@ -183,7 +188,7 @@ def _example(dims: tuple[int | str, ...] | None) -> Shape:
     return tuple(dim if isinstance(dim, int) else size for dim, size in zip(dims, usual))
 
 
-def _unbound_message(unbound: Sequence[Declared]) -> str:
+def _unbound_error(unbound: Sequence[Declared]) -> ShapeError:
     problems, flags, entries = [], [], []
     for entry in unbound:
         open_dims = [
@@ -195,9 +200,14 @@ def _unbound_message(unbound: Sequence[Declared]) -> str:
         example = _example(entry.dims)
         flags.append("--shapes " + shlex.quote(f"{entry.name}:{'x'.join(map(str, example))}"))
         entries.append(f'"{entry.name}": {example}')
-    named = _dimension_names(unbound)
-    by_name = f". A dimension can also be bound by its name: --dim {shlex.quote(f'{named[0]}=1')}" if named else ""
-    return (
-        f"{'; '.join(problems)}. Give the sizes that you will run with, for example "
-        f"{' '.join(flags)} or, in Python, shapes={{{', '.join(entries)}}}{by_name}"
+    inputs = Listing(problems, "; ", shown=2)
+    as_flags = Listing(flags, " ", shown=2)
+    in_python = Listing(entries, shown=2)
+    message = (
+        f"{inputs}. Give the sizes that you will run with, for example {as_flags} or, in Python, shapes={{{in_python}}}"
     )
+    named = _dimension_names(unbound)
+    by_name = Listing((f"--dim {shlex.quote(f'{name}=1')}" for name in named), " ")
+    if named:
+        message += f". A dimension can also be bound by its name: {by_name}"
+    return ShapeError(message).quoting(inputs, as_flags, in_python, by_name)

@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
-from strop.errors import UnsupportedError
+from strop.errors import Listing, UnsupportedError
 from strop.frontend.order import node_name, reads
 from strop.frontend.refusals import DataDependentError
 
-_NAMES_SHOWN = 5  # for each unsupported operator
 _SHAPE_READERS = ("Shape", "Size")
 
 
@@ -39,20 +38,29 @@ class Obstacles:
     def refuse_if_any(self) -> None:
         if not self._lost:
             return
-        lines = ["the model uses operators that Strop does not support:"] * bool(self._unknown)
-        for operator, names in self._unknown.items():
-            shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
-            rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            lines.append(f"  {operator}: node{'s' if len(names) > 1 else ''} {shown}{rest}")
-        lines += ["Export the model without them, or define them in a --plugin"] * bool(self._unknown) + list(
-            map(str, self._errors[:1])
-        )
+        lines: list[str] = []
+        quoted: list[Listing | UnsupportedError] = []
+        if self._unknown:
+            uses = []
+            for operator, names in self._unknown.items():
+                nodes = Listing(map(repr, names))
+                uses.append(f"  {operator}: node{'s' if len(names) > 1 else ''} {nodes}")
+                quoted.append(nodes)
+            operators = Listing(uses, "\n", shown=8)
+            quoted.insert(0, operators)  # first, since its full form holds the short forms of the others
+            lines.append(f"the model uses operators that Strop does not support:\n{operators}")
+            lines.append("Export the model without them, or define them in a --plugin")
+        if self._errors:
+            lines.append(str(self._errors[0]))
+            quoted.append(self._errors[0])
         if cut := self._cut():
-            flags = " ".join(f"--outputs {shlex.quote(name)}" for name in cut)
-            lines.append(f"To compile the part before that, give {flags} or, in Python, outputs={cut!r}")
+            flags = Listing((f"--outputs {shlex.quote(name)}" for name in cut), " ")
+            outputs = Listing(map(repr, cut))
+            lines.append(f"To compile the part before that, give {flags} or, in Python, outputs=[{outputs}]")
+            quoted += [flags, outputs]
         if not self._unknown and isinstance(first := self._errors[0], DataDependentError):
-            raise DataDependentError("\n".join(lines), first.decider)
-        raise UnsupportedError("\n".join(lines))
+            raise DataDependentError("\n".join(lines), first.decider).quoting(*quoted)
+        raise UnsupportedError("\n".join(lines)).quoting(*quoted)
 
     def _cut(self) -> list[str]:
         """The computed values that blocked nodes read, and the outputs that need none of those nodes."""

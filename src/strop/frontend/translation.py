@@ -61,7 +61,7 @@ class Translator:
                     raise unsupported(f"output {position} ({node.output[position]!r}) of this operator")
                 scope.values[node.output[position]] = results[position]
         except StropError as error:
-            error.args = (f"{label}: {error}",)
+            error.args = (f"{label}: {error.args[0]}",)
             raise
         except (ArithmeticError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
             # No checker runs first, so a malformed node can fail in ways that no converter foresaw.

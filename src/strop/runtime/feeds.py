@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.errors import InputError, ShapeError
+from strop.errors import InputError, Listing, ShapeError
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.program import Signature
@@ -23,7 +23,8 @@ def checked_feeds(
 
 def check_names(feeds: Mapping[str, Any], inputs: Mapping[str, object], signature: Signature) -> None:
     if not isinstance(feeds, Mapping):
-        raise InputError(f"inputs must be a dict of arrays, with the keys {listed(inputs)}.")
+        keys = listed(inputs)
+        raise InputError(f"inputs must be a dict of arrays, with the keys {keys}.").quoting(keys)
     faults = [f"input {name!r} is missing" for name in inputs if name not in feeds]
     faults += [
         f"{name!r} is a weight, which is compiled in and can be changed only in the model"
@@ -33,7 +34,9 @@ def check_names(feeds: Mapping[str, Any], inputs: Mapping[str, object], signatur
         if name not in inputs and name not in signature.spare_inputs
     ]
     if faults:
-        raise InputError(f"{'; '.join(faults)}. Give exactly {listed(inputs)}.")
+        wrong = Listing(faults, "; ")
+        wanted = listed(inputs)
+        raise InputError(f"{wrong}. Give exactly {wanted}.").quoting(wrong, wanted)
 
 
 def as_array(name: str, value: Any, dtype: str) -> Array:
@@ -65,5 +68,5 @@ def checked_array(name: str, value: Any, expected: TensorType) -> Array:
     return np.array(array, expected.dtype, order="C")
 
 
-def listed(tensors: Mapping[str, object]) -> str:
-    return ", ".join(f"{name!r} ({tensor})" for name, tensor in tensors.items()) or "none"
+def listed(tensors: Mapping[str, object]) -> Listing:
+    return Listing(f"{name!r} ({tensor})" for name, tensor in tensors.items())

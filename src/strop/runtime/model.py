@@ -98,7 +98,8 @@ class Model:
             raise InputError(f"output names must be a list. Pass [{output_names!r}], or None for all outputs.")
         for name in output_names:
             if name not in self._outputs:
-                raise InputError(f"the model has no output {name!r}. Choose from {listed(self._outputs)}.")
+                known = listed(self._outputs)
+                raise InputError(f"the model has no output {name!r}. Choose from {known}.").quoting(known)
         outputs = dict(zip(self._outputs, self._execute(input_feed)))
         if len(set(output_names)) < len(output_names):  # writing to one must not change its twin
             return [outputs[name].copy() for name in output_names]
