@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from strop.errors import InputError
+from strop.files import open_to_read
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -37,7 +38,7 @@ def _encoding(start: bytes) -> str:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Bytes of a legacy encoding can only be in names and comments, where they are shown as U+FFFD."""
     try:
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
             yield io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="replace")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from strop.api.compiling import fixed_model, is_compiled, seeded_feeds
 from strop.api.devices import Devices, place_of
@@ -21,6 +20,7 @@ from strop.report.peers.bench import Comparison, compare, time_on
 from strop.report.peers.engines import check_peers
 from strop.runtime import Model
 from strop.runtime.feeds import check_names
+from strop.ship.toolchain import scratch_folder
 
 
 def bench(
@@ -63,9 +63,9 @@ def bench(
         feeds = {name: inputs[name] for name in compiled._inputs} if inputs else seeded_feeds(compiled, seed)
         if place.station:
             return time_on(place.station, place.options.device, compiled._program, compiled.threads, feeds, seconds)
-    with TemporaryDirectory(prefix="strop-") as folder:
-        compiled.save(saved := Path(folder, "model.strop"))
-        original = _file_for_peers(model, compiled, bool(outputs), Path(folder, "model.onnx")) if peers else None
+    with scratch_folder() as folder:
+        compiled.save(saved := folder / "model.strop")
+        original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
         return compare(saved, original, feeds, peers, compiled.threads, seconds)
 
 

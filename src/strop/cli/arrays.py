@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from strop.errors import InputError
-from strop.files import replacing
+from strop.files import open_to_read, replacing
 from strop.ir.loops import Array
 
 
@@ -17,11 +17,12 @@ def read_arrays(path: Path | None) -> dict[str, Array] | None:
         return None
     remedy = "Save the inputs with numpy.savez(FILE, **{name: array})."
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            raise InputError(f"{path} holds one array with no name. {remedy}")
-        with loaded:
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
+        with open_to_read(path) as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                raise InputError(f"{path} holds one array with no name. {remedy}")
+            with loaded:
+                return {name: np.asarray(loaded[name]) for name in loaded.files}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
     except InputError:

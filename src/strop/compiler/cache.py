@@ -7,7 +7,6 @@ trimmed on their own, so that a write never has to list them all.
 import hashlib
 import os
 import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -18,6 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
+from strop.files import draft_in
 from strop.targets import Target
 
 _FOLDER = "kernels-v1"
@@ -76,18 +76,16 @@ def _write(path: Path, code: bytes) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if not _is_private(folder.stat()):
             return
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(_checksum(path, code) + code)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with draft_in(path.parent) as draft:
+        draft.touch(0o600)
+        draft.write_bytes(_checksum(path, code) + code)
+        draft.replace(path)
     _trim(path.parent)
 
 
 def _trim(shard: Path) -> None:
-    entries, total = [(path.lstat(), path) for path in shard.iterdir()], 0
+    entries = [(path.lstat(), path) for path in shard.glob("[!.]*")]  # hidden files are other writers' drafts
+    total = 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += max(status.st_size, _BLOCK_BYTES)
         if total > _SHARD_BYTES:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from strop.errors import ModelError
+from strop.files import open_to_read
 from strop.frontend.foreign import SNIFFED_BYTES, foreign_format
 from strop.ir.loops import Array
 
@@ -70,6 +71,6 @@ def _link_targets(model_path: Path) -> list[Path]:
 
 
 def _mapped(path: Path) -> Array:
-    with path.open("rb") as file:
+    with open_to_read(path) as file:
         is_empty = not os.fstat(file.fileno()).st_size  # and so cannot be mapped
         return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from strop.errors import InputError
-from strop.files import first_bytes
+from strop.files import SQLITE_MAGIC, first_bytes
 from strop.frontend.autotvm import GIVE_THE_MODEL
 from strop.frontend.foreign import SNIFFED_BYTES, foreign_format, is_pickle
 from strop.text import content_lines, open_text
@@ -38,7 +38,7 @@ def models_in(folder: Path) -> list[Path]:
 def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
     """By content, since logs and task files go by many names."""
     head = first_bytes(path, SNIFFED_BYTES)
-    if path.suffix.lower() == ".onnx" or not os.path.isfile(path) or foreign_format(head):
+    if path.suffix.lower() == ".onnx" or not os.path.isfile(path) or head == SQLITE_MAGIC or foreign_format(head):
         return "model"  # whose reader says what a foreign file is
     with open_text(path) as file:
         _, line = next(content_lines(iter(lambda: file.readline(_SNIFFED), "")), (0, ""))

@@ -12,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from strop.errors import ModelError
+from strop.files import IsADatabaseError, open_to_read
 from strop.frontend import hub, zoo
 from strop.frontend.external import DataFiles
 from strop.frontend.foreign import SNIFFED_BYTES, foreign_format, is_pickle
@@ -113,7 +114,7 @@ def external_files(path: Path) -> set[Path]:
 
 def _read_file(path: Path) -> bytes | memoryview:
     try:
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
             # Mapping spares a copy of the weights, but pipes and empty files cannot be mapped.
             with suppress(OSError, ValueError):
                 return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -122,6 +123,8 @@ def _read_file(path: Path) -> bytes | memoryview:
         raise ModelError(
             f"{path} does not exist. Give the path of an .onnx file, or a built-in model such as zoo:resnet18"
         ) from None
+    except IsADatabaseError:
+        raise ModelError(f"{path} is a database, not a model. Name it with --db, and give an .onnx file") from None
     except IsADirectoryError:
         raise ModelError(f"{path} is a directory. Give the path of an .onnx file") from None
     except (OSError, ValueError) as error:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from strop.errors import DatabaseError, InputError
-from strop.files import SQLITE_MAGIC, PathLike, first_bytes
+from strop.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
 from strop.graph.task import Json, digest
 from strop.records.standings import standings
 from strop.records.store import Store, database_path
@@ -23,7 +23,6 @@ from strop.schedules import schedule_from_json
 from strop.text import json_lines
 
 VERSION = 1
-_PARTS = ("", "-wal", "-shm", "-journal")  # the endings of a database's files
 
 
 class _Context(Struct):
@@ -96,7 +95,7 @@ def add_file(store: Store, path: Path) -> None:
     """From exported lines or from another database."""
     if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
-    if first_bytes(path, len(SQLITE_MAGIC)) != SQLITE_MAGIC:
+    if not looks_like_database(path):
         add_lines(store, ((f"{path}, line {number}", line) for number, line in json_lines(path)))
         return
     try:
@@ -134,20 +133,20 @@ def merge_into(path: Path, source: Store) -> int:
         with open_to_write(file) as store:
             return add_lines(store, ((str(path), line) for line in export_lines(source)))
 
-    if not any(os.path.lexists(f"{path}{suffix}") for suffix in _PARTS):
-        draft = path.parent / f".strop-{os.urandom(6).hex()}.part"
-        try:
-            added = add_to(draft)
+    if any(os.path.lexists(f"{path}{ending}") for ending in ("", *DATABASE_COMPANIONS)):
+        return add_to(path)
+    # Another process may make the database meanwhile, or there may be no hard links. Then it is written in place,
+    # which also explains a folder that cannot be written.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft_in(path.parent) as draft:
+            try:
+                added = add_to(draft)
+            except DatabaseError as error:
+                raise DatabaseError(str(error).replace(str(draft), str(path))) from None
             if not os.path.exists(f"{draft}-wal"):  # which stays if closing could not empty it
-                with suppress(OSError):  # another process has made the database meanwhile, or there are no hard links
-                    os.link(draft, path)
-                    return added
-        except DatabaseError as error:
-            raise DatabaseError(str(error).replace(str(draft), str(path))) from None
-        finally:
-            for suffix in _PARTS:
-                with suppress(OSError):
-                    os.unlink(f"{draft}{suffix}")
+                os.link(draft, path)
+                return added
     return add_to(path)
 
 

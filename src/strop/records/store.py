@@ -14,7 +14,7 @@ import msgspec
 import platformdirs
 
 from strop.errors import DatabaseError, InputError
-from strop.files import PathLike
+from strop.files import PathLike, is_database_companion
 from strop.graph.task import Json, Task, Variant, canonical_json, digest
 from strop.records import schema
 from strop.records.types import Measurement, Status, StoredPlan, Timing, Trial
@@ -96,6 +96,8 @@ class Store:
                 self._connection = schema.open_memory()
             elif path.is_dir():
                 raise InputError(f"{path} is a folder. Give a file for the database, such as {path / 'tuning.db'}.")
+            elif is_database_companion(path):
+                raise InputError(f"{path} is only a part of a database. Give the name without its last ending.")
             else:
                 self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
 

@@ -11,13 +11,12 @@ the objects, then the weights
 import os
 import struct
 import zlib
-from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
 from strop.errors import InputError
-from strop.files import PathLike, first_bytes, replacing
+from strop.files import PathLike, first_bytes, open_to_read, replacing
 from strop.runtime.memory import allocate
 from strop.runtime.program import Manifest, Program
 
@@ -50,7 +49,7 @@ def is_program(path: PathLike) -> bool:
 
 def read_program(path: str | os.PathLike[str]) -> Program:
     try:
-        with Path(path).open("rb") as file:
+        with open_to_read(path) as file:
             return _read(file, os.fstat(file.fileno()).st_size, str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None

@@ -10,10 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
+from strop.files import draft_in
 from strop.targets import Target
 
 _LINES_SHOWN = 12
@@ -75,8 +76,9 @@ def find_toolchain(target: Target, cc: str | None = None, static: bool = False) 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     try:
-        with TemporaryDirectory(prefix="strop-") as folder:
-            yield Path(folder)
+        with draft_in(Path(gettempdir())) as folder:
+            folder.mkdir(0o700)
+            yield folder
     except OSError as error:
         raise StropError(f"cannot write temporary files: {error.strerror}. Free some space, or set TMPDIR.") from None
 

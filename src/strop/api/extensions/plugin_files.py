@@ -13,6 +13,7 @@ from types import ModuleType
 import cloudpickle
 
 from strop.errors import PluginError, blaming
+from strop.files import open_to_read
 
 _loading = threading.RLock()
 _sources: dict[Path, dict[Path, bytes]] = {}  # by folder that was put on the path: the modules read from it
@@ -23,7 +24,9 @@ _editions: dict[Path, int] = {}  # how often a folder's modules were found edite
 def load_file(path: Path) -> ModuleType:
     """A file runs once for each text that it and its neighbours have had, so its classes stay the same."""
     try:
-        source, path = path.expanduser().read_bytes(), path.expanduser().resolve()
+        with open_to_read(path.expanduser()) as file:
+            source = file.read()
+        path = path.expanduser().resolve()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise PluginError(f"the plugin {path} cannot be read: {cause}. Give the path of a Python file.") from None

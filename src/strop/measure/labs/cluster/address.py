@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from strop.errors import InputError
-from strop.files import PathLike
+from strop.files import PathLike, looks_like_database
 
 _MOST_LOCAL_WORKERS = 64
 _ADDRESS = re.compile(
@@ -40,6 +40,8 @@ class Cluster:
         for flag, path in (("--tls-ca", self.tls_ca), ("--tls-cert", self.tls_cert), ("--tls-key", self.tls_key)):
             if path is not None and not (isinstance(path, str | os.PathLike) and os.path.isfile(_expanded(path))):
                 raise InputError(f"there is no file {path}. Give {flag} a PEM file.")
+            if path is not None and looks_like_database(_expanded(path)):
+                raise InputError(f"{path} is a database. Give {flag} a PEM file.")
         if self.tls_files and (self.local_workers or self.address.lower().startswith("tcp://")):
             raise InputError(
                 f"{self.address} would not use the certificates. Write tls://HOST:PORT, or leave them out."
