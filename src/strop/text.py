@@ -87,20 +87,33 @@ def escaped_json(text: str, only_ascii: bool = False) -> str:
     return re.sub(r"[^\n -~]", spelt, text)
 
 
-def json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """One JSON value a line. A last line that was cut off, as by a killed writer, is reported and skipped."""
+def json_document(text: str, path: Path, first_line: int = 1) -> Any:
+    """Parse one JSON value that may span lines, and may have comment lines."""
+    lines = ["" if line.lstrip(BLANKS).startswith(COMMENTS) else line for line in text.rstrip(BLANKS).split("\n")]
+    return parse_json("\n".join(lines).replace("\ufeff", ""), path, first_line)
+
+
+def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the records of a file that has one a line, or that is one JSON array of them.
+
+    Each comes after its place, such as "line 7" or "record 7". A last line that was cut off, as by a killed writer,
+    is reported and skipped.
+    """
     with open_text(path) as file:
-        lines, is_first = content_lines(file), True
-        for number, line in lines:
+        lines = content_lines(file)
+        for count, (number, line) in enumerate(lines):
+            if count == 0 and line.startswith("["):
+                records = json_document(f"{line}\n{file.read()}", path, number)
+                yield from ((f"record {position}", record) for position, record in enumerate(records, 1))
+                return
             try:
-                value = parse_json(line, path, number)
+                record = parse_json(line, path, number)
             except InputError:
-                if is_first or not _is_unfinished(line) or next(lines, None):
+                if count == 0 or not _is_unfinished(line) or next(lines, None):
                     raise
                 warnings.warn(f"{path}, line {number}: the last line is cut off, and was skipped.", stacklevel=1)
                 return
-            is_first = False
-            yield number, value
+            yield f"line {number}", record
 
 
 def _is_unfinished(line: str) -> bool:

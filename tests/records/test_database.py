@@ -51,6 +51,24 @@ def test_export_and_import_keep_trials_and_plans(tuned, tmp_path, encoding):
     assert compiled(copy, tmp_path) == compiled(path, tmp_path) == compiled(tuned, tmp_path)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_records_may_be_one_json_array(tuned, tmp_path, indent):
+    records = [json.loads(line) for line in tuned.lines()]
+    path = tmp_path / "records.json"
+    path.write_text("// saved by a script\n" + json.dumps(records, indent=indent))
+    copy = strop.Database(tmp_path / "copy.db")
+    assert copy.merge(path) == 24
+    assert list(copy.trials()) == list(strop.Database(path).trials()) == list(tuned.trials())
+    assert copy.plans() == tuned.plans()
+    with pytest.raises(strop.InputError, match="holds exported trials"):
+        strop.tasks(path)
+
+    del records[2]["device"]
+    path.write_text(json.dumps(records, indent=indent))
+    with pytest.raises(strop.InputError, match=r"records\.json, record 3: not a trial"):
+        copy.merge(path)
+
+
 def test_merging_joins_what_two_machines_learnt(tuned, tmp_path):
     other = strop.Database(tmp_path / "other.db")
     strop.tune(strop.task("matmul", (4, 8), (8, 16)), trials=3, db=other, **QUICK)

@@ -35,6 +35,12 @@ def read(tmp_path, *lines, encoding="utf-8", ending="\n"):
     return strop.tasks(tmp_path / "tuning.log")
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_log_may_be_one_json_array(tmp_path, indent):
+    array = json.dumps([json.loads(CONV_LINE), json.loads(DENSE_LINE)], indent=indent)
+    assert list(read(tmp_path, array)) == list(read(tmp_path, CONV_LINE, DENSE_LINE)) != []
+
+
 @pytest.mark.parametrize(
     ("line", "task"),
     [

@@ -13,7 +13,7 @@ from strop.graph.standard import make_task, standard_variant
 from strop.graph.task import Task
 from strop.ir.loops import ceil_div
 from strop.ir.tensor import Shape, TensorType
-from strop.text import json_lines
+from strop.text import json_records
 
 GIVE_THE_MODEL = "Give Strop the ONNX model instead."
 
@@ -25,8 +25,8 @@ class _Unusable(Exception):
 def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
     """The log's tasks, and by reason the number of distinct workloads that cannot be used."""
     catalog, unusable, seen = Catalog(), dict[str, str](), set()
-    for number, record in json_lines(path):
-        name, args = _workload(record, f"{path}, line {number}")
+    for place, record in json_records(path):
+        name, args = _workload(record, f"{path}, {place}")
         if (key := json.dumps([name, args])) in seen:
             continue
         seen.add(key)
@@ -36,9 +36,9 @@ def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
         except _Unusable as error:
             reason = str(error)
         except InputError as error:
-            reason = f"{str(error).split('. ')[0].rstrip('.')} ({path.name}, line {number})"
+            reason = f"{str(error).split('. ')[0].rstrip('.')} ({path.name}, {place})"
         except (LookupError, TypeError, ValueError, ArithmeticError):
-            reason = f"the arguments of {name} are not in a known form ({path.name}, line {number})"
+            reason = f"the arguments of {name} are not in a known form ({path.name}, {place})"
         # The platforms and algorithms of one operator differ in their names and their trailing strings.
         family = re.sub(r"(\.|_n[ch]{2}w|_nhwc|_(no)?pack|_(small|large)_batch|_int8).*", "", name)
         unusable.setdefault(json.dumps([family, [arg for arg in args if not isinstance(arg, str)]]), reason)

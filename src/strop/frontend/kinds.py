@@ -42,6 +42,9 @@ def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
         return "model"  # whose reader says what a foreign file is
     with open_text(path) as file:
         _, line = next(content_lines(iter(lambda: file.readline(_SNIFFED), "")), (0, ""))
+        # An array's first record may be spread over many lines.
+        start = line + file.read(_SNIFFED) if line.startswith("[") else line
+    is_json = line.startswith(("{", "["))
     if is_pickle(head) or _PICKLE.match(line):
         raise InputError(
             f"{path} is a pickle, which Strop never loads, since that can run code. "
@@ -49,13 +52,13 @@ def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
         )
     if path.name in _META_SCHEDULE or re.match(r'\[\s*("\w+"\s*,\s*"|\d+\s*,\s*\[)', line):
         raise _meta_schedule(path)
-    if line.startswith("{") and '"task_definition"' in line:
+    if is_json and '"task_definition"' in start:
         raise InputError(f"{path} holds exported trials, not tasks. Add them with `strop db import`.")
-    if line.startswith("{") and re.search(r'"(input|i)"\s*:\s*\[', line) and '"op"' not in line:
+    if is_json and re.search(r'"(input|i)"\s*:\s*\[', start) and '"op"' not in start:
         return "log"
     if not line and path.suffix.lower() in (".json", *_LOG_SUFFIXES):
         raise InputError(f"{path} holds no tasks or records. Give another file.")
-    if line.startswith(("{", "[")) or path.suffix.lower() == ".json":
+    if is_json or path.suffix.lower() == ".json":
         return "task_file"
     return "log" if path.suffix.lower() in _LOG_SUFFIXES else "model"
 

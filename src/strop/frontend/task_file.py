@@ -24,7 +24,7 @@ from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
 from strop.ops.elementwise import DTYPES
 from strop.ops.steps import Argument, Result, Scalar, Step
-from strop.text import BLANKS, COMMENTS, escaped_json, open_text, parse_json
+from strop.text import escaped_json, json_document, open_text
 
 FORMAT, VERSION = "strop-tasks", 1
 _WIDTH = 110
@@ -107,10 +107,7 @@ def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
 
 def read_task_file(path: Path) -> Catalog:
     with open_text(path) as file:
-        lines = [
-            "" if line.lstrip(BLANKS).startswith(COMMENTS) else line for line in file.read().rstrip(BLANKS).split("\n")
-        ]
-    document = parse_json("\n".join(lines).replace("\ufeff", ""), path)
+        document = json_document(file.read(), path)
     if isinstance(document, dict):
         document = _lower_keys(document)
     if isinstance(document, list) or (isinstance(document, dict) and "op" in document):

@@ -20,7 +20,7 @@ from strop.records.standings import standings
 from strop.records.store import Store, database_path
 from strop.records.types import StoredPlan, Trial
 from strop.schedules import schedule_from_json
-from strop.text import json_lines
+from strop.text import json_records
 
 VERSION = 1
 
@@ -47,7 +47,7 @@ def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterato
 
 def is_export(path: Path) -> bool:
     """Whether a file is text that starts like exported records, in any encoding."""
-    return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"#", b"/")
+    return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"[", b"#", b"/")
 
 
 def add_lines(store: Store, lines: Iterable[tuple[str, Any]]) -> int:
@@ -96,7 +96,7 @@ def add_file(store: Store, path: Path) -> None:
     if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
     if not looks_like_database(path):
-        add_lines(store, ((f"{path}, line {number}", line) for number, line in json_lines(path)))
+        add_lines(store, ((f"{path}, {place}", record) for place, record in json_records(path)))
         return
     try:
         with Store(path) as other:
