@@ -1,5 +1,7 @@
 """What the elementary functions are built from: a float's bits, polynomials, and arithmetic that loses nothing."""
 
+from __future__ import annotations  # before NumPy 2.1, `finfo` takes no type argument
+
 from collections.abc import Callable, Sequence
 
 import numpy as np
