@@ -96,7 +96,7 @@ def test_a_task_tuned_alone_serves_a_model_with_any_activation(db):
 def test_records_belong_to_their_device(db):
     model = convolutions((16, 3))
     strop.tune(strop.tasks(model), trials=2, db=db, **QUICK)
-    with pytest.raises(strop.NotTunedError, match="another processor, target or thread count"):
+    with pytest.raises(strop.NotTunedError, match=r"another thread count \(1, not 3\)"):
         strop.compile(model, db=db, threads=3, strict=True)
 
 

@@ -1,6 +1,5 @@
 """`strop compile`."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from strop.cli import options as o
-from strop.errors import InputError
+from strop.errors import InputError, Listing
 
 if TYPE_CHECKING:
     from strop.compiler.plan import Choice
@@ -128,10 +127,14 @@ def _list_kernels(program: "Program", choices: list["Choice"]) -> None:
 
 def _say_misses(program: "Program", choices: list["Choice"]) -> None:
     from strop.cli.output import counted, say
-    from strop.compiler.plan import MISSES
 
     tuned, tunable = _counts(choices)
     say(f"Tuned: {tuned} of {counted(tunable, 'tunable kernel')} ({len(choices)} kernels in all).")
-    for basis, count in Counter(choice.basis for choice in choices if choice.is_miss).most_common():
-        names = [call.name for call, choice in zip(program.manifest.calls, choices) if choice.basis == basis]
-        say(f"  {count} missed because {MISSES[basis]}: {', '.join(names[:3])}{', ... (-v lists all)' * (count > 3)}")
+    by_reason: dict[str, list[str]] = {}
+    for call, choice in zip(program.manifest.calls, choices):
+        if choice.is_miss:
+            by_reason.setdefault(choice.why_missed, []).append(call.name)
+    for reason, names in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+        listing = Listing(names, shown=3)
+        hint = "" if str(listing) == listing.details else " (-v lists all)"
+        say(f"  {len(names)} missed because {reason}: {listing}{hint}")

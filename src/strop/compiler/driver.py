@@ -7,10 +7,10 @@ import msgspec
 
 from strop.compiler.build import BuiltKernel, build
 from strop.compiler.link import link
-from strop.compiler.plan import MISSES, Choice, laid_out, plan
+from strop.compiler.plan import Choice, laid_out, plan, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.weights import SharedWeights
-from strop.errors import NotTunedError, UnsupportedError
+from strop.errors import Listing, NotTunedError, UnsupportedError
 from strop.files import PathLike
 from strop.frontend import Source
 from strop.frontend.source import Loaded
@@ -20,8 +20,6 @@ from strop.runtime import Program
 from strop.schedules import Schedule
 from strop.schedules.space import needs_trial
 from strop.targets import Target
-
-_MISSES_SHOWN = 10
 
 
 def compile_model(
@@ -35,6 +33,7 @@ def compile_prepared(
     model: Prepared, options: Options, db: PathLike | None, strict: bool, shared: SharedWeights | None = None
 ) -> tuple[Program, list[Choice]]:
     with open_records(db) as store:
+        warn_of_other_pipeline(model, options, store)
         model = laid_out(model, options, store)
         choices = plan(model, options, store)
     model = model.joined(choices)
@@ -65,12 +64,16 @@ def build_all(model: Prepared, schedules: Mapping[Variant, Schedule], target: Ta
 
 
 def _require_tuned(model: Prepared, choices: Mapping[Variant, Choice], options: Options) -> None:
-    missed = [
-        kernel for kernel in model.graph.kernels if choices[kernel.variant].is_miss and needs_trial(kernel.variant)
-    ]
-    if missed:
-        lines = [f"{len(missed)} kernel(s) of {model.name} are not tuned for {options.device}:"]
-        for kernel in missed[:_MISSES_SHOWN]:
-            lines.append(f"  {kernel.name} (task {kernel.variant.task.id}): {MISSES[choices[kernel.variant].basis]}")
-        lines += [f"  and {len(missed) - _MISSES_SHOWN} more"] * (len(missed) > _MISSES_SHOWN)
-        raise NotTunedError("\n".join([*lines, "Run `strop tune` on the model with the same options."]))
+    by_reason: dict[str, list[str]] = {}
+    for kernel in model.graph.kernels:
+        choice = choices[kernel.variant]
+        if choice.is_miss and needs_trial(kernel.variant):
+            by_reason.setdefault(choice.why_missed, []).append(f"{kernel.name} (task {kernel.variant.task.id})")
+    if not by_reason:
+        return
+    count = sum(len(names) for names in by_reason.values())
+    listings = {reason: Listing(names, shown=3) for reason, names in by_reason.items()}
+    lines = [f"{count} kernel(s) of {model.name} are not tuned for {options.device}:"]
+    lines += [f"  {reason}: {kernels}" for reason, kernels in listings.items()]
+    lines.append("Run `strop tune` on the model with the same options.")
+    raise NotTunedError("\n".join(lines)).quoting(*listings.values())

@@ -6,6 +6,7 @@ nearest tuned task; the default.
 """
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,6 +23,7 @@ from strop.records import Store, StoredPlan, Trial, standings
 from strop.schedules import Schedule, Space, Workload, default_schedule, is_tunable
 from strop.schedules.space import UNCHECKED_ERROR, automatic
 from strop.schedules.template import Scope
+from strop.targets import Device
 
 Basis: TypeAlias = Literal[
     "checked", "best", "sibling", "stale", "failed", "inexact", "unusable", "nearest", "other_device", "no_trials",
@@ -33,7 +35,7 @@ MISSES: dict[Basis, str] = {
     "inexact": "the only trials use algorithms too inexact for this model or these options",
     "unusable": "the trials' schedules do not suit this kernel, are damaged, or need a plugin that is gone or changed",
     "nearest": "there are no trials on this device, so the schedule comes from the nearest tuned task",
-    "other_device": "the trials are from another processor, target or thread count",
+    "other_device": "there are no trials on this device",
     "no_trials": "there are no trials",
 }
 _MOST_CODE_CHECKS = 6  # for one variant, after an upgrade; each costs generating the code again
@@ -50,6 +52,15 @@ class Choice:
     schedule: Schedule
     basis: Basis
     seconds: float | None = None  # as measured alone
+    elsewhere: str = ""  # if only other devices have trials of the task: how the most similar differs from this one
+
+    @property
+    def why_missed(self) -> str:
+        """To follow "because". Only a miss has it."""
+        if not self.elsewhere:
+            return MISSES[self.basis]
+        borrowed = ", so the schedule comes from the nearest tuned task" if self.basis == "nearest" else ""
+        return f"the trials are from another {self.elsewhere}{borrowed}"
 
     @property
     def is_miss(self) -> bool:
@@ -76,6 +87,21 @@ def plan(model: Prepared, options: Options, store: Store) -> dict[Variant, Choic
     return choices | choose_joints(model, choices, options, store, stored)
 
 
+def warn_of_other_pipeline(model: Prepared, options: Options, store: Store) -> None:
+    """Warn if the model was tuned only with other passes or layouts, which gave it other kernels."""
+    plans = store.plans_like(model.structure, options.device)
+    flags = options.recipe.flags
+    if not plans or any(stored.pipeline == flags or stored.model == model.key for stored in plans):
+        return
+    tuned_with = " ".join(plans[-1].pipeline) or "the default pipeline"
+    given = " ".join(flags) or "the default pipeline"
+    warnings.warn(
+        f"{model.name} was tuned with {tuned_with}, but is now read with {given}, which gives other kernels. "
+        "Use the same passes, plugins and layouts as for tuning, or tune again with these.",
+        stacklevel=2,
+    )
+
+
 def choose_joints(
     model: Prepared, members: Mapping[Variant, Choice], options: Options, store: Store, stored: StoredPlan | None
 ) -> dict[Variant, Choice]:
@@ -98,6 +124,16 @@ def choose(workload: Workload, options: Options, store: Store, stored: StoredPla
         return Choice(evidence.checked, "checked", evidence.seconds_of(evidence.checked))
     choice = evidence.best_trial() or evidence.default()
     return replace(choice, schedule=evidence.checked) if evidence.checked else choice
+
+
+def _differences(theirs: Device, ours: Device) -> list[str]:
+    """Each is to follow "another", as in "another thread count (8, not 4)"."""
+    fields = (
+        ("processor", repr(theirs.processor), repr(ours.processor)),
+        ("target", theirs.target, ours.target),
+        ("thread count", theirs.threads, ours.threads),
+    )
+    return [f"{name} ({there}, not {here})" for name, there, here in fields if there != here]
 
 
 def leaders(
@@ -208,12 +244,13 @@ class _Evidence:
             schedule = self._fallback()
         if self.trials:
             return Choice(schedule, self._why_no_trial_serves())
+        others = [_differences(device, self.options.device) for device in self.store.devices(self.workload.task.id)]
+        elsewhere = " and ".join(min(others, key=len, default=[]))
         if (borrowed := self._from_neighbour()) and (
             self.space.estimate(borrowed) <= _CLEARLY_WORSE * self.space.estimate(schedule)
         ):
-            return Choice(borrowed, "nearest")
-        elsewhere = list(islice(self.store.trials(task=self.workload.task.id), 1))
-        return Choice(schedule, "other_device" if elsewhere else "no_trials")
+            return Choice(borrowed, "nearest", elsewhere=elsewhere)
+        return Choice(schedule, "other_device" if elsewhere else "no_trials", elsewhere=elsewhere)
 
     def _why_no_trial_serves(self) -> Basis:
         passed = [trial.schedule for trial in self.trials if trial.status == "ok"]

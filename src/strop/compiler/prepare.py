@@ -16,6 +16,7 @@ from strop.frontend.source import Loaded, load_source
 from strop.graph.dump import Dump
 from strop.graph.fused import Fused, run_passes
 from strop.graph.fusion import Group
+from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import Recipe
@@ -106,6 +107,7 @@ class Prepared:
     closed_sites: tuple[str, ...] = ()  # those that the pipeline keeps from the search
     fused: Fused | None = None  # kept only if a site is open
     first: "Prepared | None" = None  # the model as first prepared, if this is not it
+    structure: str = ""  # see `structure_of`
 
     @cached_property
     def key(self) -> str:
@@ -147,6 +149,7 @@ def prepare(source: Source | Loaded, options: Options) -> Prepared:
     graph, name, nodes = read_model(loaded, binding, options.operators), loaded.name, len(loaded.proto.graph.node)
     signature = signature_of(loaded, binding, [x.name for x in graph.inputs])
     del loaded  # the graph has its own copy of the weights
+    structure = structure_of(graph)
     dump, recipe = Dump(options.recipe.dump), options.recipe
     if options.target.gpu:
         recipe = replace(recipe, steps=recipe.steps - _CPU_STEPS)
@@ -155,7 +158,16 @@ def prepare(source: Source | Loaded, options: Options) -> Prepared:
     kernels, open_sites = fused.kernels(), fused.open_sites()
     dump.kernels(kernels)
     closed, kept = fused.closed_sites(), fused if open_sites else None
-    return Prepared(name, kernels, nodes, binding, signature, {}, open_sites, closed, kept)
+    return Prepared(name, kernels, nodes, binding, signature, {}, open_sites, closed, kept, structure=structure)
+
+
+def structure_of(graph: Graph) -> str:
+    """A hash of a model's operators and their shapes, as it was read. No pass, name or weight changes it."""
+    digest = hashlib.sha256()
+    for node in graph.nodes:
+        shapes = [list(map(int, value.shape)) for value in (*node.inputs, node)]
+        digest.update(f"{node.op.kind} {node.dtype} {shapes};".encode())
+    return digest.hexdigest()[:32]
 
 
 def signature_of(loaded: Loaded, binding: Binding, inputs: Sequence[str]) -> Signature:

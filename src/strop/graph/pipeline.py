@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -140,6 +141,23 @@ class Recipe:
     def is_usual(self) -> bool:
         """Whether it is the default, but for the passes that plugins run unasked."""
         return replace(self, passes=tuple(x for x in self.passes if x in PASSES or x.level is None)) == Recipe()
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The fewest flags that ask for it, such as `("--opt-level 1", "--pass fuse")`. The default needs none."""
+        spellings = []
+        for level in range(HIGHEST_LEVEL, -1, -1):
+            usual = Recipe.of(Pipeline(level))._names
+            flags = [] if level == HIGHEST_LEVEL else [f"--opt-level {level}"]
+            flags += [f"--pass {name}" for name in sorted(self._names - usual)]
+            flags += [f"--disable-pass {name}" for name in sorted(usual - self._names)]
+            spellings.append(flags)
+        forced = [layout if name == "*" else f"{name}={layout}" for name, layout in self.layouts]
+        return (*min(spellings, key=len), *(f"--layout {shlex.quote(text)}" for text in forced))
+
+    @property
+    def _names(self) -> frozenset[str]:
+        return self.steps | {graph_pass.name for graph_pass in self.passes}
 
     def for_one_of_many(self, model: str) -> "Recipe":
         return replace(self, dump=self.dump and self.dump / re.sub(r"^\.|[^\w.#-]", "_", model))

@@ -248,6 +248,16 @@ class Store:
             AND EXISTS (SELECT 1 FROM trials WHERE variant = v.id AND device = {_DEVICE}) ORDER BY rowid"""
         return [str(name) for (name,) in self._rows(query, task, *_device_key(device))]
 
+    def devices(self, task: str) -> list[Device]:
+        """Those that have trials of a task, the newest device first."""
+        query = """
+            SELECT processor, target, threads FROM devices d WHERE EXISTS (
+                SELECT 1 FROM variants v CROSS JOIN trials t ON t.variant = v.id AND t.device = d.id WHERE v.task = ?
+            ) ORDER BY d.id DESC"""
+        with self._explaining():
+            rows = msgspec.convert(list(self._rows(query, task)), list[tuple[str, str, _Threads]])
+        return [Device(*row) for row in rows]
+
     def last_trial(self) -> int:
         """It grows with each new trial, and is at least their number."""
         ((number,),) = self._rows("SELECT coalesce(max(id), 0) FROM trials")
@@ -276,6 +286,11 @@ class Store:
 
     def plans(self) -> list[StoredPlan]:
         return self._plans("ORDER BY at")
+
+    def plans_like(self, structure: str, device: Device) -> list[StoredPlan]:
+        """Those of models with this structure, whatever their weights and pipelines; the oldest first."""
+        condition = f"WHERE device = {_DEVICE} AND instr(definition, ?) ORDER BY at"
+        return self._plans(condition, *_device_key(device), f'"{structure}"')
 
     def _plans(self, condition: str, *values: object) -> list[StoredPlan]:
         with self._explaining():

@@ -51,3 +51,5 @@ class StoredPlan(Struct, frozen=True):
     kernels: dict[str, tuple[Json, str]]  # by variant: the schedule, and the hash of its code
     generator: str
     layouts: dict[str, str] = {}  # where the search has changed them; by a site's number, as the hash ignores names
+    structure: str = ""  # a hash of the model's operators before any pass, which is the same for every pipeline
+    pipeline: tuple[str, ...] = ()  # the flags that changed the default pipeline, such as "--pass NAME"

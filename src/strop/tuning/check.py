@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+import msgspec
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
@@ -175,6 +176,7 @@ class ModelCheck:
         sites = enumerate(self.model.open_sites)
         layouts = {str(number): str(self.model.layouts[site]) for number, site in sites if site in self.model.layouts}
         identity = self.model.key, self.options.exact, self.options.device
+        stored = StoredPlan(*identity, time.time(), seconds, min(error_limit, 1), kernels, generator_digest(), layouts)
         self.store.add_plan(
-            StoredPlan(*identity, time.time(), seconds, min(error_limit, 1), kernels, generator_digest(), layouts)
+            msgspec.structs.replace(stored, structure=self.model.structure, pipeline=self.options.recipe.flags)
         )
