@@ -91,6 +91,14 @@ class Interval(NamedTuple):
     high: float
 
 
+class _Step(NamedTuple):
+    """Some more trials of one variant."""
+
+    trials: int
+    cost: float  # seconds of tuning
+    saved: float  # seconds of latency
+
+
 class Outlook:
     """Plays the task scheduler forward: each step goes to the variant with the highest priority."""
 
@@ -101,9 +109,7 @@ class Outlook:
         self.prospects, self.latency, self.model = compared(prospects), latency, model
         self.worthwhile_rate = _WORTHWHILE * latency / max(models, 1)
 
-    def _steps(self) -> Iterator[tuple[float, float]]:
-        """The tuning seconds that each step takes, and the latency that it saves."""
-
+    def _steps(self) -> Iterator[_Step]:
         def entry(number: int, prospect: Prospect) -> tuple[float, int, Prospect]:
             return -prospect.priority(_stride(prospect), self.model), number, prospect
 
@@ -111,14 +117,15 @@ class Outlook:
         while queue:
             _, number, prospect = heapq.heappop(queue)
             later = prospect.after(_stride(prospect), self.model)
-            yield (later.trials - prospect.trials) * prospect.trial_cost, prospect.seconds - later.seconds
+            trials = later.trials - prospect.trials
+            yield _Step(trials, trials * prospect.trial_cost, prospect.seconds - later.seconds)
             if later.untried:
                 heapq.heappush(queue, entry(number, later))
 
     def after(self, seconds: float) -> Interval:
         """The latency after that much searching, with an 80% interval."""
         gain = 0.0
-        for cost, saved in self._steps():
+        for _, cost, saved in self._steps():
             gain += saved * min(seconds / cost, 1)
             if (seconds := seconds - cost) <= 0:
                 break
@@ -126,11 +133,31 @@ class Outlook:
         expected = self.latency - gain
         return Interval(expected, expected - margin, min(expected + margin, self.latency))
 
+    def trials_in(self, seconds: float) -> int:
+        """How many trials that much searching makes. They stop growing once every schedule has been tried."""
+        trials = 0.0
+        for step in self._steps():
+            trials += step.trials * min(seconds / step.cost, 1)
+            seconds -= step.cost
+            if seconds <= 0:
+                break
+        return round(trials)
+
+    def seconds_for(self, trials: int) -> float:
+        """How long that many trials take, or all that are left if those are fewer."""
+        seconds = 0.0
+        for step in self._steps():
+            seconds += step.cost * min(trials / step.trials, 1)
+            trials -= step.trials
+            if trials <= 0:
+                break
+        return seconds
+
     def worthwhile_seconds(self) -> float:
         """How long a minute of tuning will go on saving half a percent of a model's latency."""
         seconds, steps = 0.0, self._steps()
         while ahead := list(islice(steps, _LOOK_AHEAD)):
-            cost, saved = map(sum, zip(*ahead))
+            _, cost, saved = map(sum, zip(*ahead))
             if saved / cost < self.worthwhile_rate:
                 break
             seconds += cost
