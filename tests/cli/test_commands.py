@@ -68,7 +68,7 @@ def test_compile_then_run(tuned, tmp_path):
 def test_compile_says_why_kernels_missed(tuned, tmp_path):
     model, db, _ = tuned
     said = cli("compile", model, "-o", tmp_path / "m.strop", "--db", db, "--threads", 7).stdout
-    assert "Tuned: 0 of 3" in said and "3 missed because the trials are from another processor" in said
+    assert "Tuned: 0 of 3" in said and "3 missed because the trials are from another thread count" in said
     assert "not tuned" in cli("compile", model, "-o", tmp_path / "s.strop", "--strict", status=1).stderr
     assert not (tmp_path / "s.strop").exists()
 
@@ -100,7 +100,7 @@ def test_profile(tuned):
 def test_explain(tuned):
     model, db, _ = tuned
     said = cli("explain", model, "activation0", "--db", db).stdout
-    for part in ("held in registers", "From the default", "Runners-up", "parallel for item in range(", "fma("):
+    for part in ("held in registers", "From the default", "Runners-up", "parallel for item in range(", "+= "):
         assert part in said
     whole = cli("explain", model, "--db", db).stdout
     assert "Tuning changed the schedules of" in whole and "Weights are packed" in whole and "layouts" in whole

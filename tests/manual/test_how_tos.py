@@ -53,8 +53,9 @@ def test_from_the_readme_to_a_tuned_layer():
     assert "for 2 tasks" in tuned and explained.startswith("pointwise\n")
 
     assert "for 3 tasks" in follow(page("how-to/widen-the-search.md"), 2, TINY)[0]
-    model, kernel, assembly, _ = follow(page("how-to/explain.md"), 0, TINY)
+    model, kernel, assembly, _, task, _ = follow(page("how-to/explain.md"), 0, TINY)
     assert "It did not change" in model and "Loops" in kernel and "ret" in assembly
+    assert "in registers" in task
 
 
 def test_many_models():

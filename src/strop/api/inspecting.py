@@ -1,18 +1,24 @@
 """`strop.profile`, `strop.explain` and `strop.forecast`."""
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from strop.api.devices import Devices, building_for, place_of
 from strop.api.extensions.knobs import with_space
 from strop.api.extensions.plugins import Plugins, options_of
-from strop.api.tasks import Sources, as_sources, checked_seconds
+from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
 from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.plan import laid_out, plan
-from strop.compiler.prepare import Dims, Names, Shapes, prepare, with_shapes_of
+from strop.compiler.plan import laid_out, plan, warn_of_other_pipeline
+from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare, with_shapes_of
+from strop.compiler.survey import survey
+from strop.errors import InputError
 from strop.files import PathLike
 from strop.frontend import Source
+from strop.frontend.kinds import kind_of
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
+from strop.records import Store
 from strop.records.exchange import open_records
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
@@ -44,6 +50,7 @@ def profile(
     with place_of(options, device, target, threads) as place:
         prepared, options = prepare(model, place.options), place.options
         with open_records(db) as store:
+            warn_of_other_pipeline(prepared, options, store)
             prepared = laid_out(prepared, options, store)
             choices = plan(prepared, options, store)
         feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
@@ -51,7 +58,7 @@ def profile(
 
 
 def explain(
-    model: Source,
+    model: Source | TaskInfo | TaskList,
     name: str | None = None,
     *,
     shapes: Shapes | None = None,
@@ -69,17 +76,39 @@ def explain(
 ) -> KernelExplanation | ModelExplanation:
     """One kernel's schedule, found by node, kernel or task; or with no name, what tuning changed in the model.
 
+    `model` may also be a task file, an AutoTVM log or tasks. If those hold a single variant of a single task,
+    it is explained with no name.
+
     Nothing is run, so `target` need not be one that this machine has. `device` and `records_of` are as for
     `compile`.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     options = building_for(options, device, records_of, target, threads, db)
-    prepared = prepare(model, options)
     with open_records(db) as store:
-        prepared = laid_out(prepared, options, store)
-        choices = plan(prepared, options, store)
-        explainer = Explainer(prepared.joined(choices), choices, options, store)
+        if isinstance(model, TaskInfo | TaskList) or _holds_tasks(model):
+            explainer = _explainer_of_tasks(model, options, store)
+            if name is None and len(explainer.choices) == 1:
+                (variant,) = explainer.choices
+                name = variant.task.id
+        else:
+            prepared = prepare(model, options)
+            warn_of_other_pipeline(prepared, options, store)
+            prepared = laid_out(prepared, options, store)
+            choices = plan(prepared, options, store)
+            explainer = Explainer.of_model(prepared.joined(choices), choices, options, store)
         return explainer.whole() if name is None else explainer.kernel(name)
+
+
+def _holds_tasks(source: Source) -> bool:
+    return isinstance(source, str | os.PathLike) and kind_of(Path(source)) != "model"
+
+
+def _explainer_of_tasks(source: Sources, options: Options, store: Store) -> Explainer:
+    found = survey(as_sources(source), options)
+    if not found.catalog.entries:
+        reasons = "".join(f" Left out: {reason}." for reason in found.unusable)
+        raise InputError(f"{found.members[0].name} holds no task to explain.{reasons} Give the ONNX model.")
+    return Explainer.of_tasks(found.members[0].name, found.catalog, options, store)
 
 
 def forecast(

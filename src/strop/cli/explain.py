@@ -13,7 +13,10 @@ from strop.errors import InputError
 
 
 def explain(
-    model: o.ModelArgument,
+    model: Annotated[
+        str,
+        Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, zoo:NAME, a task file or an AutoTVM log."),
+    ],
     name: Annotated[str | None, Argument(metavar="[NAME]", help="A node, a kernel or a task's id.")] = None,
     llvm: Annotated[bool, Option("--llvm", help="Print the kernel's LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the kernel's assembly.")] = False,
@@ -30,9 +33,9 @@ def explain(
     """Say what tuning changed, or with a NAME, what a kernel does."""
     from strop.cli.output import print_json
 
-    if name is None and (llvm or asm or shader):
-        raise InputError("--shader, --llvm and --asm show one kernel. Add its name, as `strop profile` lists them.")
     result = strop.explain(model, name, device=device, records_of=records_of, db=db, **options)
+    if isinstance(result, strop.ModelExplanation) and (llvm or asm or shader):
+        raise InputError("--shader, --llvm and --asm show one kernel. Add its name, as `strop tasks` lists them.")
     if as_json:
         print_json(result)
     elif isinstance(result, strop.ModelExplanation):
@@ -42,7 +45,7 @@ def explain(
             raise InputError("--llvm and --asm are for a CPU's kernels, and --shader for a GPU's. Give the other.")
         print(result.llvm * llvm + result.asm * asm + result.shader, end="")
     else:
-        _print_kernel(result)
+        _print_kernel(result, verbose)
 
 
 def _time(seconds: float | None) -> str:
@@ -51,11 +54,12 @@ def _time(seconds: float | None) -> str:
     return "not timed" if seconds is None else f"{milliseconds(seconds)} ms"
 
 
-def _print_kernel(kernel: strop.KernelExplanation) -> None:
+def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
     from strop.cli.output import heading, print_table, say
 
     say(kernel.name, "bold")
-    say(f"Nodes:    {', '.join(kernel.nodes)}")
+    if kernel.nodes:
+        say(f"Nodes:    {', '.join(kernel.nodes)}")
     say(f"Task:     {kernel.task}, {kernel.description}; {kernel.variant}")
     say(f"Device:   {kernel.device}")
     say(f"Schedule: {kernel.schedule} ({_time(kernel.seconds)}); {kernel.basis}")
@@ -76,6 +80,12 @@ def _print_kernel(kernel: strop.KernelExplanation) -> None:
         heading("Runners-up, timed alone")
         print_table(("Schedule", ">Time"), ((other.schedule, _time(other.seconds)) for other in kernel.runners_up))
     heading("Loops")
+    for line in kernel.sketch.split("\n"):
+        say(line)
+    if not verbose:
+        say("f stands for the operations in its line's comment. -v adds addresses and temporaries.", "dim")
+        return
+    heading("Loops, with addresses and temporaries")
     print(kernel.loops)
     if kernel.shader:
         heading("Shader")
@@ -85,7 +95,8 @@ def _print_kernel(kernel: strop.KernelExplanation) -> None:
 def _print_model(model: strop.ModelExplanation) -> None:
     from strop.cli.output import counted, heading, print_table, say
 
-    say(f"{model.model} on {model.device}: {counted(model.nodes, 'node')} in {counted(model.kernels, 'kernel')}.")
+    nodes = f"{counted(model.nodes, 'node')} in " if model.nodes else ""  # a task file need not name any
+    say(f"{model.model} on {model.device}: {nodes}{counted(model.kernels, 'kernel')}.")
     heading(f"Tuning changed the schedules of {counted(sum(len(c.kernels) for c in model.changed), 'kernel')}")
     if model.changed:
         rows = (

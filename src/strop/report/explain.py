@@ -3,21 +3,21 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 
 from msgspec import Struct
 
 from strop.codegen.llvm.machine import assembly
 from strop.codegen.render import render
-from strop.compiler.plan import MISSES, Basis, Choice, leaders
+from strop.compiler.plan import Basis, Choice, choose, leaders
 from strop.compiler.prepare import Options, Prepared
-from strop.errors import InputError
-from strop.graph.catalog import Catalog
+from strop.errors import InputError, Listing
+from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe, layout_name
-from strop.graph.kernels import Kernel
 from strop.graph.lookup import find
 from strop.graph.task import Variant
 from strop.ir.printer import pseudo_code
+from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import Store
 from strop.schedules import Schedule, Space, Workload, default_schedule
@@ -26,12 +26,11 @@ from strop.targets import Device
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5
-BASES: dict[Basis, str] = {
+_BASES: dict[Basis, str] = {
     "checked": "tuned, and checked inside this model",
     "best": "tuned: the fastest trial that is safely accurate",
     "sibling": "tuned: the fastest trial of the same task with another layout or other fused steps",
     "not_tunable": "it has only one schedule, so nothing to tune",
-    **{basis: f"not tuned, because {reason}" for basis, reason in MISSES.items()},
 }
 
 
@@ -64,10 +63,11 @@ class KernelExplanation(Struct, frozen=True):
     runners_up: tuple[Alternative, ...]
     trials: int
     space: int
-    loops: str
+    loops: str  # with addresses and temporaries
     llvm: str
     asm: str
     shader: str = ""  # for a GPU, in the place of those two
+    sketch: str = ""  # the loops alone, with a line for the work of each
 
 
 class Change(Struct, frozen=True):
@@ -95,6 +95,11 @@ class ModelExplanation(Struct, frozen=True):
     relaid: dict[str, str] = {}  # the kernels whose layout the search has changed
 
 
+def basis_of(choice: Choice) -> str:
+    """Why a kernel has its schedule."""
+    return f"not tuned, because {choice.why_missed}" if choice.is_miss else _BASES[choice.basis]
+
+
 def documentation(schedule: Schedule) -> str:
     """A dataclass with no docstring gets its signature as one; then its base class has the real one."""
     docs = (kind.__doc__ or "" for kind in type(schedule).__mro__)
@@ -108,10 +113,39 @@ def differences(old: Schedule, new: Schedule) -> tuple[str, ...]:
     return tuple(f"{name} {spelt(before)} -> {spelt(after)}" for (name, before), after in pairs if before != after)
 
 
+@dataclass(frozen=True)
 class Explainer:
-    def __init__(self, model: Prepared, choices: Mapping[Variant, Choice], options: Options, store: Store) -> None:
-        self.model, self.choices, self.options, self.store = model, choices, options, store
-        self.workloads = {workload.variant: workload for workload in model.workloads(options)}
+    """Explains the kernels of a model, or the tasks of a task file or a log."""
+
+    name: str
+    catalog: Catalog
+    choices: Mapping[Variant, Choice]
+    options: Options
+    store: Store
+    nodes: int = 0
+    weight_bytes: int = 0
+    relaid: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_model(
+        cls, model: Prepared, choices: Mapping[Variant, Choice], options: Options, store: Store
+    ) -> "Explainer":
+        catalog = Catalog.of(model.name, model.graph)
+        return cls(model.name, catalog, choices, options, store, model.nodes, model.graph.constant_bytes, model.layouts)
+
+    @classmethod
+    def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: Store) -> "Explainer":
+        choices = {}
+        nodes = set()
+        weight_bytes = 0
+        for entry in catalog:
+            choices[entry.variant] = choose(options.workload(entry.variant, entry.model_bytes), options, store)
+            nodes.update((use.model, node) for use in entry.uses for node in use.nodes)
+            weight_bytes += entry.weight * sum(x.type.nbytes for x in entry.variant.inputs if x.constant)
+        return cls(name, catalog, choices, options, store, len(nodes), weight_bytes)
+
+    def _workload(self, entry: Entry) -> Workload:
+        return self.options.workload(entry.variant, entry.model_bytes)
 
     def _timed(self, workload: Workload) -> dict[Schedule, float]:
         trials = self.store.trials(variant=workload.variant.id, device=self.options.device)
@@ -125,29 +159,31 @@ class Explainer:
             str(default), timed.get(default), differences(default, self.choices[workload.variant].schedule)
         )
 
-    def _kernel(self, name: str) -> Kernel:
-        found = [(entry, use) for entry, use in find(Catalog.of(self.model.name, self.model.graph), name) if use]
-        if len({entry.variant.task for entry, _ in found}) > 1 and found[0][1].kernel != name:
-            listed = ", ".join(repr(use.kernel) for _, use in found[:5])
-            raise InputError(f"{name!r} matches {len(found)} kernels, such as {listed}. Name one of them.")
-        return next(kernel for kernel in self.model.graph.kernels if kernel.name == found[0][1].kernel)
+    def _find(self, name: str) -> tuple[Entry, Use]:
+        found = [(entry, use or _uses(entry)[0]) for entry, use in find(self.catalog, name)]
+        found = [(entry, use) for entry, use in found if use.kernel == name] or found
+        if len({entry.variant.task for entry, _ in found}) > 1:
+            kernels = Listing(f"{use.kernel!r} (task {entry.variant.task.id})" for entry, use in found)
+            raise InputError(f"{name!r} matches {len(found)} kernels: {kernels}. Name one of them.").quoting(kernels)
+        return found[0]
 
     def kernel(self, name: str) -> KernelExplanation:
-        kernel, target = self._kernel(name), self.options.target
-        workload, choice = self.workloads[kernel.variant], self.choices[kernel.variant]
+        entry, use = self._find(name)
+        variant, target = entry.variant, self.options.target
+        workload, choice = self._workload(entry), self.choices[variant]
         schedule, timed = choice.schedule, self._timed(workload)
-        loops = schedule.lower(kernel.variant, target)
+        loops = schedule.lower(variant, target)
         text = render(loops, target).text
         algorithm, _, outline = documentation(schedule).partition("\n\n")
         others = [other for other in timed if other != schedule][:_RUNNERS_UP]
         return KernelExplanation(
-            name=kernel.name,
-            nodes=kernel.nodes,
+            name=use.kernel,
+            nodes=use.nodes,
             task=workload.task.id,
             description=str(workload.task),
-            variant=describe(kernel.variant),
+            variant=describe(variant),
             device=self.options.device,
-            basis=BASES[choice.basis],
+            basis=basis_of(choice),
             schedule=str(schedule),
             seconds=timed.get(schedule),
             algorithm=" ".join(algorithm.split()),
@@ -163,13 +199,21 @@ class Explainer:
             llvm="" if target.gpu else text,
             asm="" if target.gpu else assembly(text, target),
             shader=text if target.gpu else "",
+            sketch=sketch(loops),
         )
 
     def whole(self) -> ModelExplanation:
-        graph, changed, unchanged = self.model.graph, [], Counter[str]()
+        changed, unchanged = [], Counter[str]()
+        layouts = Counter[str]()
+        copies: list[str] = []
         templates, packed = (Counter[str](), Counter[str]()), [0, 0]
-        for variant, kernels in graph.variants().items():
-            workload, choice = self.workloads[variant], self.choices[variant]
+        for entry in self.catalog:
+            variant = entry.variant
+            kernels = tuple(use.kernel for use in _uses(entry))
+            workload, choice = self._workload(entry), self.choices[variant]
+            layouts[layout_name(variant.output).split()[0]] += len(kernels)
+            if getattr(variant.task.op, "function", "") == "identity":
+                copies += kernels
             default = default_schedule(workload, self.options.exact)
             for side, schedule in enumerate((default, choice.schedule)):
                 templates[side][schedule.template] += len(kernels)
@@ -177,26 +221,31 @@ class Explainer:
                 sizes = ((packings.get(at) or x.type).nbytes for at, x in enumerate(variant.inputs) if x.constant)
                 packed[side] += len(kernels) * sum(sizes)
             if choice.schedule != default or isinstance(variant.task.op, Chain):
-                timed, names = self._timed(workload), tuple(kernel.name for kernel in kernels)
+                timed = self._timed(workload)
                 changed.append(
-                    Change(names, str(choice.schedule), timed.get(choice.schedule), self._default(workload, timed))
+                    Change(kernels, str(choice.schedule), timed.get(choice.schedule), self._default(workload, timed))
                 )
             else:
                 is_tuned = not choice.is_miss and choice.basis != "not_tunable"
-                unchanged["no trial beat the default" if is_tuned else BASES[choice.basis]] += len(kernels)
+                unchanged["no trial beat the default" if is_tuned else basis_of(choice)] += len(kernels)
         changed.sort(key=lambda c: len(c.kernels) * ((c.seconds or 0) - (c.default.seconds or c.seconds or 0)))
         return ModelExplanation(
-            model=self.model.name,
+            model=self.name,
             device=self.options.device,
-            nodes=self.model.nodes,
-            kernels=len(graph.kernels),
+            nodes=self.nodes,
+            kernels=layouts.total(),
             changed=tuple(changed),
             unchanged=dict(unchanged),
             templates={name: (templates[0][name], templates[1][name]) for name in templates[0] | templates[1]},
-            layouts=dict(Counter(layout_name(kernel.variant.output).split()[0] for kernel in graph.kernels)),
-            copies=tuple(k.name for k in graph.kernels if getattr(k.variant.task.op, "function", "") == "identity"),
-            weight_bytes=graph.constant_bytes,
+            layouts=dict(layouts),
+            copies=tuple(copies),
+            weight_bytes=self.weight_bytes,
             default_packed_bytes=packed[0],
             packed_bytes=packed[1],
-            relaid=dict(self.model.layouts),
+            relaid=dict(self.relaid),
         )
+
+
+def _uses(entry: Entry) -> list[Use]:
+    """A task that no model is known to use stands for one kernel, named by the task's id."""
+    return list(entry.uses) or [Use("", entry.variant.task.id)]

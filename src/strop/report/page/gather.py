@@ -15,7 +15,7 @@ from strop.measure.labs.local import require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
 from strop.records import Store
-from strop.report.explain import BASES, differences, documentation
+from strop.report.explain import basis_of, differences, documentation
 from strop.report.forecast import Budget, forecast_from_times
 from strop.report.page.data import Curve, KernelRow, Page, Series, TaskRow, TemplateNote, VariantRow
 from strop.report.page.history import History
@@ -105,7 +105,7 @@ def _variant(variant: Variant, choice: Choice, default: Schedule, trials: Series
         flops=variant.task.flops,
         nbytes=sum(operand.type.nbytes for operand in (*variant.inputs, variant.output)),
         state="fixed" if choice.basis == "not_tunable" else "untuned" if choice.is_miss else "tuned",
-        basis=BASES[choice.basis],
+        basis=basis_of(choice),
         template=schedule.template,
         knobs={name: spelt(value) for name, value in schedule.knobs.items()},
         changes=differences(default, schedule),
