@@ -139,6 +139,8 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     failed = "".join(f", {count} {status}" for status, count in result.failed.items())
     say()
     say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {result.device}.")
+    if result.other_trials:
+        say(f"{result.other_trials} of them were of strips or of other layouts, which have no row above.")
     say(f"Stopped after {duration(result.seconds)}, because {_STOPS[result.stopped]}.")
     say("Time went to: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items()) + ".")
     if result.untried_tasks:
@@ -157,7 +159,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
 
 def _check(model: ModelResult) -> str:
     if not model.checked:
-        return "not run whole; these are sums of kernels"
+        return f"sums of kernels; not run whole, as {model.why_unchecked}"
     return f"error {model.error:.0e}" + ", after backing off inexact algorithms" * model.backed_off
 
 

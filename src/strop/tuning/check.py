@@ -20,6 +20,7 @@ from strop.measure.work import models
 from strop.records import Store, StoredPlan
 from strop.schedules import Schedule
 from strop.tuning.campaign import Campaign
+from strop.tuning.noise import clear_ratio
 from strop.tuning.rehearsal import Rehearsal
 
 _CONTENDERS = 3
@@ -112,15 +113,28 @@ class ModelCheck:
         old_times, new_times = self._time([old, best], deadline - time.monotonic())
         if self._is_no_faster(new_times, old_times) and error_of(old) <= _ALLOWED_ERROR:
             best, new_times = old, old_times
-        before_s = float(np.median(old_times.sum(1)))
-        after_s = before_s * float(np.median(new_times.sum(1) / old_times.sum(1)))
-        final = self._plan(best)
-        self._store(final, after_s, limit)
-        shares = zip(
-            ((v, final[v]) for v in self.workloads), self._by_variant(old_times).T, self._by_variant(new_times).T
-        )
-        kernels = {v: (s, float(np.median(old)), float(np.median(new))) for (v, s), old, new in shares}
+        kernels = self._compare(earlier, self._plan(best), old_times, new_times)
+        if sum(after - before for _, before, after in kernels.values()) > 0 and error_of(old) <= _ALLOWED_ERROR:
+            best, kernels = old, self._compare(earlier, earlier, old_times, old_times)
+        before_s = sum(before for _, before, _ in kernels.values())
+        after_s = sum(after for _, _, after in kernels.values())
+        self._store(self._plan(best), after_s, limit)
         return Checked(before_s, after_s, error_of(best), limit < math.inf, kernels)
+
+    def _compare(
+        self, old: Plan, new: Plan, old_times: Array, new_times: Array
+    ) -> dict[Variant, tuple[Schedule, float, float]]:
+        """Each variant's new schedule, and its seconds before and after. Only new code can have a new time."""
+        changed = {variant for variant in self.workloads if old[variant] != new[variant]}
+        for variant, joints in self.model.graph.joint_variants().items():
+            if old.get(variant) != new.get(variant):
+                changed |= {kernel.variant for joint in joints for kernel in self.model.graph.kernels[joint.members]}
+        kernels = {}
+        for variant, was, now in zip(self.workloads, self._by_variant(old_times).T, self._by_variant(new_times).T):
+            before = float(np.median(was))
+            ratio = clear_ratio(now, was) if variant in changed else 1.0
+            kernels[variant] = new[variant], before, before * ratio
+        return kernels
 
     @property
     def _latency(self) -> float:

@@ -1,14 +1,30 @@
 """Noticing a noisy machine. Each round times known kernels again, and on a quiet machine their times repeat."""
 
+import math
 import statistics
 from collections.abc import Iterable
 
+import numpy as np
+
+from strop.ir.loops import Array
 from strop.tuning.results import Noise
 
 _DISTURBED = 1.25  # the factor by which a known kernel's time must be off...
 _RESOLUTION = 1e-6  # ...and the seconds, since the smallest kernels vary by more on any machine
 _NOISY_SHARE, _LEAST_DISTURBED = 0.2, 3  # of the rounds
 _REPEATED_SHARE, _FREE_REPEATS = 0.2, 3  # where noise never ends, repeating everything would only halve the search
+
+
+def clear_ratio(new: Array, old: Array) -> float:
+    """Return the new time over the old one, given both for each round; or 1.0 if chance could explain the difference.
+
+    This is a sign test: one side must win more rounds than a fair coin would, by two standard deviations.
+    """
+    rounds = len(old)
+    wins = max(np.count_nonzero(new < old), np.count_nonzero(new > old))
+    if wins < min(rounds, rounds / 2 + math.sqrt(rounds)):
+        return 1.0
+    return float(np.median(new / np.maximum(old, 1e-12)))
 
 
 class NoiseWatch:

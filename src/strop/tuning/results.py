@@ -45,6 +45,7 @@ class ModelResult(Struct, frozen=True):
     error: float | None  # against exact algorithms, as a share of the largest output
     backed_off: bool  # whether faster schedules were given up for accuracy
     kernels: tuple[KernelResult, ...]
+    why_unchecked: str = ""  # if it is not `checked`
 
 
 class Noise(Struct, frozen=True):
@@ -70,3 +71,4 @@ class TuneResult(Struct, frozen=True):
     unusable: dict[str, int]  # workloads of AutoTVM logs, by reason
     failures: tuple[Failure, ...]  # sources that could not be read
     noise: Noise = Noise()
+    other_trials: int = 0  # of `trials`, those in no model's `kernels`: of strips, and of layouts that were not kept

@@ -101,12 +101,14 @@ class Session:
         for subject in self.subjects:
             seconds = self.plan.checks.pop(subject, None)
             if seconds is None or time.monotonic() > self.plan.end:
-                results.append(subject.summed_result(self.campaigns))
+                why = self.plan.why_unchecked[subject] if seconds is None else "the time ran out first"
+                results.append(subject.summed_result(self.campaigns, why))
             else:
                 self._report("checking", subject.member.name, seconds + self.plan.reserved)
                 deadline = min(time.monotonic() + 1.5 * seconds, self.plan.search_deadline)
                 results.append(self._checked(subject, deadline))
         tasks = {campaign.workload.task for campaign in campaigns}
+        listed = {variant for subject in self.subjects for variant in subject.workloads}
         tried = {variant.task for variant, campaign in self.campaigns.items() if campaign.trials}
         spent = {"read": read_seconds, **self.loop.spent, **self._spent, "check": self._clock() - searched}
         return TuneResult(
@@ -124,6 +126,7 @@ class Session:
             unusable=dict(found.unusable),
             failures=tuple(found.failures),
             noise=self.loop.watch.noise,
+            other_trials=sum(c.new_trials for v, c in self.campaigns.items() if v not in listed),
         )
 
     def _take_in(self, member: Member, model: Prepared | None) -> None:
@@ -237,7 +240,7 @@ class Session:
             raise
         except StropError as error:
             warnings.warn(f"{member.name} was not checked, but its trials are kept: {error}", stacklevel=1)
-            return subject.summed_result(self.campaigns)
+            return subject.summed_result(self.campaigns, "the run failed")
         return subject.checked_result(checked, self.campaigns)
 
     def _report(self, stage: Stage, subject: str, remaining: float) -> None:

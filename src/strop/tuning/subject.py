@@ -18,6 +18,8 @@ from strop.tuning.check import Checked
 from strop.tuning.layouts import Relaid
 from strop.tuning.results import KernelResult, ModelResult
 
+_LEAST_GAIN = 1.02  # kernels that were timed alone differ by this much by chance
+
 
 class Subject:
     def __init__(self, member: Member, model: Prepared | None, options: Options, store: Store) -> None:
@@ -132,20 +134,20 @@ class Subject:
             self.member.name, before_s, checked.after_s, True, checked.error, checked.backed_off, kernels
         )
 
-    def summed_result(self, campaigns: Mapping[Variant, Campaign]) -> ModelResult:
+    def summed_result(self, campaigns: Mapping[Variant, Campaign], why_unchecked: str) -> ModelResult:
         kernels = []
         for variant, old in self.choices.items():
             new, standings = old, {}
             if variant in campaigns:
                 new, standings = self.choice(variant), campaigns[variant].standings
             was, now = (standings[c.schedule].seconds if c.schedule in standings else c.seconds for c in (old, new))
-            if now and not was:  # an estimate compares only with another
-                workload = self.workloads[variant]
-                was = now * old.schedule.estimate(workload) / new.schedule.estimate(workload)
-            times = self._all_uses(variant, old.schedule, was), self._all_uses(variant, new.schedule, now)
-            kernels.append(self._kernel(variant, campaigns, new.schedule, *times))
+            after = self._all_uses(variant, new.schedule, now)
+            was_compared = old.schedule in standings and new.schedule in standings
+            is_gain = was_compared and was and now and campaigns[variant].new_trials and was > _LEAST_GAIN * now
+            before = self._all_uses(variant, old.schedule, was) if is_gain else after
+            kernels.append(self._kernel(variant, campaigns, new.schedule, before, after))
         before, after = sum(k.before_s for k in kernels), sum(k.after_s for k in kernels)
-        return ModelResult(self.member.name, before, after, False, None, False, tuple(kernels))
+        return ModelResult(self.member.name, before, after, False, None, False, tuple(kernels), why_unchecked)
 
     def _kernel(
         self, variant: Variant, campaigns: Mapping[Variant, Campaign], schedule: Schedule, *times: float

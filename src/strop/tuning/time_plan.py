@@ -25,6 +25,7 @@ class TimePlan:
         self.start = time.monotonic()
         self.end = self.start + settings.seconds
         self.checks: dict[Subject, float] = {}  # the seconds that are set aside for each
+        self.why_unchecked: dict[Subject, str] = {}
         self.compiled: set[Variant] = set()  # by a GPU's driver, in this run
 
     @property
@@ -61,7 +62,14 @@ class TimePlan:
             is_touched = self.settings.inputs is not None or any(
                 variant in selected for variant in (*subject.before, *subject.joint_catalog.entries)
             )
-            if subject.member.model is not None and is_touched and least <= allowance:
+            if subject.member.model is None:
+                self.why_unchecked[subject] = "it holds only tasks"
+            elif not is_touched:
+                self.why_unchecked[subject] = "none of its tasks was selected"
+            elif least > allowance:
+                more = math.ceil((least - allowance) / _CHECK_SHARE)
+                self.why_unchecked[subject] = f"that needs about {more} s more of --time"
+            else:
                 self.checks[subject] = min(most, allowance)
                 allowance -= self.checks[subject]
 
