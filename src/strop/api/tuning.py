@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from strop.api.extensions.knobs import Knobs, with_space
+from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
@@ -19,6 +19,7 @@ from strop.measure.labs.opening import open_lab
 from strop.measure.work.stopwatch import Timer
 from strop.records import database_path
 from strop.records.exchange import open_to_write
+from strop.schedules import Schedule
 from strop.search.strategy import Strategy
 from strop.search.tuners import find_tuner
 from strop.targets.host_gpus import names_gpu
@@ -53,6 +54,7 @@ def tune(
     skip_tuned: bool = False,
     space: str = "default",
     knobs: Knobs | Sequence[Knobs] = (),
+    template: str | type[Schedule] | None = None,
     tuner: str | type[Strategy] = "xgb",
     transfer: bool = True,
     early_stopping: int | None = None,
@@ -74,7 +76,8 @@ def tune(
     only, ops, top, min_share, skip_tuned: tune only the tasks with these names (of nodes, kernels or tasks, or
         globs), of these operators, that are the slowest, that take this share of a model, that have no trial yet.
     space: "wide" adds wider ranges of knobs, and automatic schedules beside the templates.
-    knobs: one or several `extend.Knobs`, which set or extend knobs' values for chosen tasks.
+    knobs: one or several `extend.Knobs`, which set or extend knobs' values for chosen tasks. These are tried first.
+    template: try only this template's schedules, on the tasks that it applies to.
     tuner: "xgb", "random" or "grid"; a `Strategy` class, or the name of a plugin's.
     transfer: whether "xgb" learns from other tasks' records.
     early_stopping: leave a variant after this many trials with no gain.
@@ -88,6 +91,7 @@ def tune(
         with_shapes_of(inputs, shapes), here, threads, exact, dims, outputs, opt_level, pipeline, parts
     )
     options = with_space(options, space, knobs)
+    only_template = None if template is None else find_template(template, options).template
     listed = as_sources(sources)
     if inputs and outputs and len(listed) == 1 and not isinstance(only_source := listed[0], Catalog):
         needed = {entry.name for entry in open_inputs(load_source(only_source), options.binding)}
@@ -95,7 +99,7 @@ def tune(
     settings = Settings(
         seconds=math.inf if time is None else checked_seconds(time),
         trials=math.inf if trials is None else trials,
-        selection=Selection(as_names(only), as_names(ops, ","), skip_tuned, min_share, top),
+        selection=Selection(as_names(only), as_names(ops, ","), skip_tuned, min_share, top, only_template),
         tuner=find_tuner(tuner, parts.strategies),
         transfer=transfer,
         early_stopping=early_stopping,

@@ -37,6 +37,9 @@ def tune(
     ops: o.Ops = None,
     skip_tuned: Annotated[bool, Option("--skip-tuned", help="Leave tasks that have trials alone.")] = False,
     space: o.Space = "default",
+    template: Annotated[
+        str | None, Option("--template", metavar="NAME", help="Try only this template's schedules.")
+    ] = None,
     tuner: Annotated[str, Option("--tuner", help="xgb, random, grid or a plugin's strategy.")] = "xgb",
     no_transfer: Annotated[bool, Option("--no-transfer", help="Do not learn from other tasks' records.")] = False,
     early_stopping: Annotated[
@@ -99,6 +102,7 @@ def tune(
                 min_share=o.parse_share(min_share),
                 skip_tuned=skip_tuned,
                 space=space,
+                template=template,
                 tuner=tuner,
                 transfer=not no_transfer,
                 early_stopping=early_stopping,

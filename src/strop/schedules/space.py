@@ -137,7 +137,9 @@ class Space:
         auto = automatic(self.workload.target)
         has_others = any(t is not auto and t in (*TEMPLATES, *GPU_TEMPLATES) for t in self._applicable)
         searched = (t for t in self._applicable if t is not auto or _searches_auto(self.workload, has_others))
-        return self._given or {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in searched}
+        if self._given is not None:
+            return self._given
+        return {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in searched}
 
     def __len__(self) -> int:
         return sum(prod(map(len, choices.values())) for choices in self.choices.values())
@@ -192,8 +194,33 @@ class Space:
             if kept:
                 choices[template] = {**self.choices[template], next(iter(self.choices[template])): kept}
         narrower = Space(self.workload, choices=choices)
-        narrower._applicable = [t for t in self._applicable if t.is_exact or t in choices]
+        dropped = self.choices.keys() - choices.keys()
+        narrower._applicable = [t for t in self._applicable if t not in dropped]
         return narrower
+
+    def of_template(self, name: str) -> "Space":
+        """Return the part of the space that uses one template. It is empty if that template does not apply."""
+        templates = [template for template in self._applicable if template.template == name]
+        if isinstance(self.workload.task.op, Chain):  # only its own template is ever searched
+            templates = [template for template in templates if template in self.choices]
+        choices = {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in templates}
+        narrower = Space(self.workload, choices=choices)
+        narrower._applicable = self._applicable
+        return narrower
+
+    @cached_property
+    def named(self) -> list[Schedule]:
+        """For each knob value that the user named, the schedule with the best estimate among those that have it."""
+        schedules = []
+        for override in self.workload.scope.overrides:
+            for template, knobs in self.choices.items():
+                if template.template != override.template or not override.covers(self.workload):
+                    continue
+                for value in override.values:
+                    if value in knobs[override.knob]:
+                        choices = {template: {**knobs, override.knob: [value]}}
+                        schedules.append(ranked(self.workload, choices, self.estimate)[0])
+        return list(dict.fromkeys(schedules))
 
     def draw(self, random: Random) -> Schedule:
         template, choices = random.choice(list(self.choices.items()))

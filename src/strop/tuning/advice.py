@@ -1,6 +1,10 @@
-"""What to tell the user about a run that was slow."""
+"""What to tell the user about a run that was slow, or that did not do all that was asked."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
+
+from strop.schedules.template import Override, spelt
+from strop.tuning.campaign import Campaign
 
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."
 _CROWDED_SHARE = 0.5  # of the time worked
@@ -13,6 +17,21 @@ _REMEDIES = {
     "measure": "timing them. Lower --repeat, --number and --min-repeat-ms, or narrow the search with --top",
 }
 _GPU_BUILD_REMEDY = "building them, which the GPU's driver does. Narrow the search with --top, or give more time"
+
+
+def warn_of_untried_values(overrides: Iterable[Override], campaigns: Collection[Campaign]) -> None:
+    """Name each knob value from `Knobs` that has had no trial on any task, and say why."""
+    named = [schedule for campaign in campaigns for schedule in campaign.space.named]
+    tried = [s for campaign in campaigns for s in campaign.space.named if s not in campaign.untried_named]
+    for override in overrides:
+        offered = {s.knobs[override.knob] for s in named if s.template == override.template}
+        reached = {s.knobs[override.knob] for s in tried if s.template == override.template}
+        if missed := [value for value in override.values if value not in reached]:
+            values = f"{override.template} {override.knob}={', '.join(map(spelt, missed))}"
+            reason = "the budget ended first. Give more"
+            if offered.isdisjoint(missed):
+                reason = "no selected task can use it. `strop explain` lists a kernel's templates"
+            warnings.warn(f"{values} was not tried, because {reason}.", stacklevel=1)
 
 
 def about_waiting(waited: float, worked: float) -> str:

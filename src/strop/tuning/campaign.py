@@ -41,19 +41,24 @@ class Campaign:
         baselines: Sequence[Schedule] = (),
         error_limit: float = math.inf,
         shelf: Shelf | None = None,
+        template: str | None = None,
     ) -> None:
-        """`baselines` are what compiling gave before this run, which no result may be slower than."""
+        """`baselines` are what compiling gave before this run, which no result may be slower than.
+
+        With a `template`, only its schedules and the baselines are tried.
+        """
         self.workload, self.uses, self.options, self.store = workload, uses, options, store
         self.baselines, self.error_limit = list(baselines), error_limit
         whole = Space(workload, options.exact)
-        self.space = whole.within(error_limit)
+        self.space = (whole.of_template(template) if template else whole).within(error_limit)
+        self._template = template
         self._shelf, self._read = shelf or Shelf(), partial(Ledger, whole, options.device, store)
         self._twins: dict[Schedule, str] = {}  # schedules that generate the code of another
         self.pending: set[Schedule] = set()  # candidates of rounds that have not ended
         self._hints: list[Schedule] = []
         self._hinted_at = -1  # trials
         self._floor: float | None = None
-        self.new_trials, self.is_exhausted = 0, False
+        self.new_trials, self.is_exhausted = 0, not self.space.choices
         ledger = self.ledger
         self.summary = ledger.summary(self.baselines)
         # Trials that were timed with weights at another temperature have no standing until they are timed again.
@@ -88,7 +93,7 @@ class Campaign:
         return self.summary.seconds or self._estimate
 
     def prospect(self, peaks: Peaks) -> Prospect:
-        self._floor = self._floor or floor(self.space, peaks).seconds
+        self._floor = self._floor or floor(self.space if self.space.choices else Space(self.workload), peaks).seconds
         untried = 0 if self.is_exhausted else max(len(self.space) - self.trials - len(self._twins), 0)
         times = self.uses * self._expected_seconds, self.uses * self._floor, self.uses * self._estimate
         return Prospect(*times, self.trials, untried, self.trial_cost, self.summary.trials_since_gain)
@@ -108,7 +113,13 @@ class Campaign:
         doubtful = [t for t in self.space.choices if t not in tried and not t.has_good_estimates()]
         openers = [next(s for s in self.space.promising if type(s) is template) for template in doubtful]
         default = default_schedule(self.workload, self.options.exact)
-        return list(dict.fromkeys([*baselines, *relatives, default, *openers]))
+        others = [s for s in (*relatives, default, *openers) if self._template in (None, s.template)]
+        return list(dict.fromkeys([*baselines, *self.space.named, *others]))
+
+    @property
+    def untried_named(self) -> list[Schedule]:
+        """The schedules with the user's knob values that are still to be tried."""
+        return [s for s in self.space.named if s not in self.ledger.trials and s not in self._twins]
 
     def times(self) -> dict[Schedule, float]:
         """Of every schedule that needs no trial; infinite for those with no standing."""

@@ -120,7 +120,7 @@ class SearchLoop:
             return "exhausted" if all(campaign.is_exhausted for campaign in prospects) else "early_stopping"
         self._worthwhile = outlook.worthwhile_seconds() if self.settings.is_open_ended else math.inf
         ranked = sorted(active, key=lambda campaign: -active[campaign].priority(ROUND))
-        rounds = self._first_rounds(ranked, seconds)
+        rounds = self._named_rounds(ranked) or self._first_rounds(ranked, seconds)
         if not rounds and not self._worthwhile:
             return "converged"
         if not rounds:
@@ -186,6 +186,11 @@ class SearchLoop:
     def _has_ended(self, campaign: Campaign) -> bool:
         patience = self.settings.early_stopping
         return campaign.is_exhausted or (patience is not None and campaign.summary.trials_since_gain >= patience)
+
+    def _named_rounds(self, ranked: Sequence[Campaign]) -> list[tuple[Campaign, int]]:
+        """The knob values that the user named come before everything else, each beside its baseline."""
+        due = [campaign for campaign in ranked if campaign.untried_named and not campaign.pending]
+        return [(campaign, min(len(campaign.untried_named) + 1, ROUND)) for campaign in due[:1]]
 
     def _first_rounds(self, ranked: Sequence[Campaign], seconds: float) -> list[tuple[Campaign, int]]:
         """Every task gets a trial before any gets many, and then every variant.

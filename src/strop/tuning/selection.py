@@ -22,6 +22,7 @@ class Selection:
     skip_tuned: bool = False
     min_share: float = 0
     top: int | None = None
+    template: str | None = None  # the only one whose schedules are tried
 
     def __post_init__(self) -> None:
         if not 0 <= self.min_share <= 1 or (self.top is not None and self.top < 1):
@@ -31,7 +32,7 @@ class Selection:
 
     @property
     def is_everything(self) -> bool:
-        return not (self.only or self.ops or self.skip_tuned or self.needs_times)
+        return not (self.only or self.ops or self.skip_tuned or self.needs_times or self.template)
 
     @property
     def needs_times(self) -> bool:

@@ -14,17 +14,17 @@ from strop.compiler.build import fits
 from strop.compiler.driver import build_all
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.survey import Member, TaskSource, survey
-from strop.errors import DatabaseError, StropError
+from strop.errors import DatabaseError, InputError, StropError
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.ops.chain import Chain
 from strop.records import Store
 from strop.runtime.model import checked_feeds
-from strop.schedules import is_tunable
+from strop.schedules import Space, is_tunable
 from strop.schedules.space import UNCHECKED_ERROR
 from strop.search.tuners import strategy_maker
-from strop.tuning.advice import about_trials, about_waiting
+from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import ModelCheck
 from strop.tuning.layout_stage import LayoutStage, head_start
@@ -93,6 +93,7 @@ class Session:
                 catalog.merge([*subject.member.catalog, *subject.joint_catalog])
             campaigns = self._campaigns_for([entry for entry in catalog if is_tunable(entry.variant)])
         stopped = self._search(campaigns, deadline)
+        warn_of_untried_values(self.options.scope.overrides, self.campaigns.values())
 
         searched, results = self._clock(), []
         # Not after the deadline: a worker that it ended would first have to start.
@@ -152,7 +153,20 @@ class Session:
             times = [dict(zip(subject.before, np.median(rounds, axis=0).tolist()))]
         times = [subject.as_run(spent) for subject, spent in zip(self.subjects, times)]
         missed = {task for subject in self.subjects for task in subject.missed()} if selection.skip_tuned else set()
+        if selection.template:
+            catalog = self._served_by(selection.template, catalog)
         return selection.entries(catalog, times, is_tuned=lambda task: task not in missed)
+
+    def _served_by(self, template: str, catalog: Catalog) -> Catalog:
+        served = Catalog()
+        for entry in catalog:
+            space = Space(self.options.workload(entry.variant, entry.model_bytes), self.options.exact)
+            if space.of_template(template).choices:
+                served.merge([entry])
+        if not served.entries:
+            exactly = " under --exact" if self.options.exact else ""
+            raise InputError(f"the template {template!r} applies to none of these tasks{exactly}. Choose another.")
+        return served
 
     def _campaigns_for(self, entries: Iterable[Entry]) -> list[Campaign]:
         self._active = list(map(self._campaign, entries))
@@ -204,7 +218,8 @@ class Session:
         limit = max((self._error_limit(user) for user in users if user in self.plan.checks), default=UNCHECKED_ERROR)
         workload = self.options.workload(entry.variant, entry.model_bytes)
         baselines = [user.before[entry.variant] for user in users]
-        campaign = Campaign(workload, entry.weight, self.options, self.store, baselines, limit, self._shelf)
+        template = self.settings.selection.template
+        campaign = Campaign(workload, entry.weight, self.options, self.store, baselines, limit, self._shelf, template)
         self.campaigns[entry.variant] = campaign
         return campaign
 

@@ -31,24 +31,30 @@ class Knobs:
 def with_space(options: Options, space: str, knobs: Knobs | Sequence[Knobs] = ()) -> Options:
     if space not in ("default", "wide"):
         raise InputError(f"there is no space {space!r}. Choose default or wide.")
-    templates = {template.template: template for template in (*TEMPLATES, *GPU_TEMPLATES, *options.scope.templates)}
-    overrides = tuple(override for entry in one_or_many(knobs) for override in _overrides(entry, templates))
+    overrides = tuple(override for entry in one_or_many(knobs) for override in _overrides(entry, options))
     return replace(options, scope=replace(options.scope, wide=space == "wide", overrides=overrides))
 
 
-def _overrides(knobs: object, templates: Mapping[str, type[Schedule]]) -> Iterator[Override]:
-    if not isinstance(knobs, Knobs) or not isinstance(knobs.set, Mapping) or not isinstance(knobs.add, Mapping):
-        raise InputError(f'{knobs!r} sets no knobs. Write extend.Knobs("direct", set={{"unroll": [1, 2]}}).')
-    name = str(getattr(knobs.template, "template", knobs.template))
+def find_template(given: str | type[Schedule], options: Options) -> type[Schedule]:
+    """Return the built-in or plugin template with that name or class."""
+    templates = {template.template: template for template in (*TEMPLATES, *GPU_TEMPLATES, *options.scope.templates)}
+    name = str(getattr(given, "template", given))
     if name not in templates:
         offer = did_you_mean(name, templates)
         raise InputError(f"there is no template {name!r}.{offer} Give one of {', '.join(templates)}, or its plugin.")
+    return templates[name]
+
+
+def _overrides(knobs: object, options: Options) -> Iterator[Override]:
+    if not isinstance(knobs, Knobs) or not isinstance(knobs.set, Mapping) or not isinstance(knobs.add, Mapping):
+        raise InputError(f'{knobs!r} sets no knobs. Write extend.Knobs("direct", set={{"unroll": [1, 2]}}).')
+    template = find_template(knobs.template, options)
     tasks = one_or_many(knobs.tasks)
     if not all(isinstance(task, str) for task in tasks):
         raise InputError(f"tasks must be names, not {knobs.tasks!r}. Give nodes, kernels, task ids or globs.")
     for extends, given in ((False, knobs.set), (True, knobs.add)):
         for knob, values in given.items():
-            yield Override(name, knob, _values(templates[name], knob, values), extends, frozenset(tasks) or None)
+            yield Override(template.template, knob, _values(template, knob, values), extends, frozenset(tasks) or None)
 
 
 def _values(template: type[Schedule], knob: str, given: object) -> tuple[Hashable, ...]:
