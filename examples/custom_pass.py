@@ -1,7 +1,8 @@
 """A pass that rewrites the graph. Tuning and compiling take the same pipeline, so they see the same tasks.
 
 python examples/custom_pass.py [TRIALS]
-strop tasks MODEL --plugin examples/custom_pass.py --pass fold_output_scale --dump graphs
+python examples/custom_pass.py --save classifier.onnx
+strop tasks classifier.onnx --plugin examples/custom_pass.py --pass fold_output_scale --dump graphs
 """
 
 import sys
@@ -58,4 +59,8 @@ def main(trials=20):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    match sys.argv[1:]:
+        case ["--save", path]:
+            onnx.save(make_model(), path)
+        case arguments:
+            main(*map(int, arguments))

@@ -1,7 +1,8 @@
 """An operator bound to an ONNX type, behind a convolution. It reads whichever layout that is tuned to write.
 
 python examples/operator_in_model.py [TRIALS]
-strop tune MODEL --plugin examples/operator_in_model.py
+python examples/operator_in_model.py --save matcher.onnx
+strop tune matcher.onnx --plugin examples/operator_in_model.py
 """
 
 import sys
@@ -50,4 +51,8 @@ def main(trials=60):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    match sys.argv[1:]:
+        case ["--save", path]:
+            onnx.save(make_model(), path)
+        case arguments:
+            main(*map(int, arguments))

@@ -23,7 +23,7 @@ _SHORT = ["--time", "0.05"]
 
 def follow(page, trials, stand_ins=()):
     """What each command printed. `tune` gets `trials` in the place of its time, and `stand_ins` replace text."""
-    variables, printed = {"STROP_DB": os.environ["STROP_DB"]}, []
+    printed = []
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
         for real, stand_in in dict(stand_ins).items():
             block = block.replace(real, stand_in)
@@ -31,9 +31,10 @@ def follow(page, trials, stand_ins=()):
             exec(re.sub(r"\btime=\d+", f"trials={trials}", block), {})
             continue
         for line in block.splitlines():
-            words = shlex.split(re.sub(r"\$(\w+)", lambda name: variables[name[1]], line), comments=True)
-            if "=" in words[0]:
-                variables.update([words[0].split("=", 1)])
+            assert "$" not in line, "a reader's shell may lack the variable, or split it otherwise"
+            words = shlex.split(line, comments=True)
+            if words[0] == "python":
+                subprocess.run([sys.executable, *words[1:]], check=True)
             elif "press Ctrl-C" in line:
                 printed.append(_interrupted(words[1:]))
             elif words[:2] != ["pip", "install"]:  # test_install.py does that

@@ -1,7 +1,6 @@
 """The commands of the README, of getting started and of every how-to, taken from the pages."""
 
 import fnmatch
-import runpy
 import shutil
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def test_from_the_readme_to_a_tuned_layer():
     assert "Tuned: 6 of 6" in follow(page("getting-started.md"), 1, TINY)[1]
 
     tuned, forecast = follow(page("how-to/choose-a-budget.md"), 1, TINY)
-    assert "Time went to" in tuned and "80% interval" in forecast and "floor" in forecast
+    assert "Time went to" in tuned and "80% interval" in forecast and "Trials" in forecast and "floor" in forecast
 
     profile, tuned, explained = follow(page("how-to/one-layer.md"), 2, TINY)
     assert "Of limit" in profile and "+ pointwise.relu" in profile
@@ -66,7 +65,12 @@ def test_many_models():
     for tensor in (model.graph.input[0], model.graph.output[0]):
         tensor.type.tensor_type.shape.dim[0].dim_value = 2
     onnx.save(model, "new.onnx")
-    assert "2 models" in follow(page("how-to/many-models.md"), 6)[0]
+    stand_ins = {
+        "zoo:resnet18 zoo:resnet50": "models/",
+        "zoo:resnet18": "models/a.onnx",
+        "zoo:mobilenet_v2": "new.onnx",
+    }
+    assert "2 models" in follow(page("how-to/many-models.md"), 6, stand_ins)[0]
     assert [task.uses for task in strop.tasks("tasks.json")] == [2 * task.uses for task in strop.tasks("zoo:tiny")]
 
 
@@ -79,8 +83,6 @@ def test_carrying_on():
 
 def test_own_passes_and_operators():
     shutil.copytree(ROOT / "examples", "examples")
-    for script, name in (("custom_pass", "classifier"), ("operator_in_model", "matcher")):
-        onnx.save(runpy.run_path(f"examples/{script}.py")["make_model"](), f"{name}.onnx")
     assert "similarity" in follow(page("how-to/own-passes.md"), 2)[-1]
     assert list(Path("graphs").glob("*fold_output_scale*"))
 
