@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 
 from strop.api.devices import Devices, building_for, place_of
@@ -114,7 +115,8 @@ def _explainer_of_tasks(source: Sources, options: Options, store: Store) -> Expl
 def forecast(
     sources: Sources,
     *,
-    time: float | Sequence[float] = BUDGETS,
+    time: float | Sequence[float] | None = None,
+    trials: int | Sequence[int] = (),
     space: str = "default",
     shapes: Shapes | None = None,
     dims: Dims | None = None,
@@ -128,8 +130,21 @@ def forecast(
     exact: bool = False,
     device: Devices = None,
 ) -> Forecast:
-    """Today's latency here or on `device`, its floor, and what each budget in `time` (seconds) would buy."""
-    budgets = sorted(map(checked_seconds, time if isinstance(time, Sequence) else [time]))
+    """Today's latency here or on `device`, its floor, and what each budget would buy.
+
+    time: one budget or several, in seconds. With neither this nor `trials`, a few from 30 s to 30 minutes.
+    trials: one budget or several, in trials. As for `tune`, they are counted over all tasks.
+    """
+    counts = [_checked_trials(count) for count in (trials if isinstance(trials, Sequence) else [trials])]
+    if time is None:
+        time = () if counts else BUDGETS
+    budgets = [checked_seconds(seconds) for seconds in (time if isinstance(time, Sequence) else [time])]
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
-        return forecast_sources(as_sources(sources), place.options, store, budgets, place.station)
+        return forecast_sources(as_sources(sources), place.options, store, budgets, place.station, counts)
+
+
+def _checked_trials(count: object) -> int:
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise InputError(f"{count!r} is not a number of trials. Give a whole number from 1 up.")
+    return int(count)

@@ -13,6 +13,10 @@ def forecast(
     time: Annotated[
         list[str] | None, Option("--time", metavar="DURATION", help="A budget to show. Repeatable.")
     ] = None,
+    trials: Annotated[
+        list[int] | None,
+        Option("--trials", metavar="N", help="A budget to show, in trials over all tasks. Repeatable."),
+    ] = None,
     space: o.Space = "default",
     *,
     options: o.ModelOptions,
@@ -24,11 +28,10 @@ def forecast(
 ) -> None:
     """Say what more tuning would buy, and how far the floor is."""
     from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say
-    from strop.report.forecast import BUDGETS
     from strop.report.tables import milliseconds
 
-    budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or BUDGETS
-    result = strop.forecast(sources, time=budgets, space=space, device=device, db=db, **options)
+    budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or None
+    result = strop.forecast(sources, time=budgets, trials=trials or (), space=space, device=device, db=db, **options)
     if as_json:
         print_json(result)
     else:
@@ -38,14 +41,16 @@ def forecast(
         rows = (
             (
                 duration(b.budget_s),
+                f"{b.trials:,}",
                 milliseconds(b.expected_s),
                 f"{milliseconds(b.low_s)} to {milliseconds(b.high_s)}",
                 f"{1 - b.expected_s / result.current_s if result.current_s else 0:.1%}",
             )
             for b in result.budgets
         )
-        print_table((">More tuning", ">Expected ms", ">80% interval", ">Gain"), rows)
+        print_table((">More tuning", ">Trials", ">Expected ms", ">80% interval", ">Gain"), rows)
         say()
+        say("Trials are counted over all tasks, and stop once every schedule has been tried.")
         say(result.advice)
         for k in result.stalled:
             say(f"- {k.name}: {milliseconds(k.seconds)} ms, floor {milliseconds(k.floor_s)}. {k.suggestion}")

@@ -35,7 +35,10 @@ def profile(
     for k in result.kernels:
         distance = f"{k.seconds / k.limit_s:.1f}x {k.bound}" if k.limit_s else ""
         tuned = "yes" if k.tuned else "no" if k.tunable else "-"
-        rows.append((k.name, k.task, milliseconds(k.seconds), f"{k.share:.1%}", f"{k.gflops:.0f}", distance, tuned))
+        rate = f"{k.gflops:.0f}"
+        if k.executed_gflops < k.gflops:
+            rate += f" ({k.executed_gflops:.0f})"
+        rows.append((k.name, k.task, milliseconds(k.seconds), f"{k.share:.1%}", rate, distance, tuned))
         details = [*(f"+ {node}" for node in k.nodes if node != k.name), *[k.description, k.schedule] * verbose]
         rows += [(f"  {line}", *[""] * 6) for line in details]
     print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
@@ -45,3 +48,8 @@ def profile(
     say(
         f"{result.device}: at best {peaks.flops / 1e9:.0f} GFLOP/s, and {peaks.memory_rate / 1e9:.0f} GB/s from memory."
     )
+    if any(k.executed_gflops < k.gflops for k in result.kernels):
+        say(
+            "GFLOP/s counts the plain algorithm's operations. Winograd needs fewer for the same result, so it can "
+            "pass the peak. In brackets is the rate of the operations that are really done."
+        )

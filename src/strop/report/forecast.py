@@ -38,6 +38,7 @@ class Budget(Struct, frozen=True):
     expected_s: float
     low_s: float  # with `high_s`, an 80% interval
     high_s: float
+    trials: int = 0  # about as many as `budget_s` has time for, over all tasks
 
 
 class Stalled(Struct, frozen=True):
@@ -62,6 +63,7 @@ class Forecast(Struct, frozen=True):
     advice: str
     stalled: tuple[Stalled, ...]
     failures: tuple[Failure, ...]
+    recommended_trials: int = 0  # about as many as `recommended_s` has time for
 
 
 def forecast_sources(
@@ -70,6 +72,7 @@ def forecast_sources(
     store: Store,
     budgets: Sequence[float],
     station: Worker | None = None,
+    trials: Sequence[int] = (),
 ) -> Forecast:
     if station is None:
         require_runnable(options.target)
@@ -87,7 +90,7 @@ def forecast_sources(
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = on_station(station, measure_peaks, options.target, options.threads)
-    return forecast_from_times(found, times, peaks, options, store, budgets)
+    return forecast_from_times(found, times, peaks, options, store, budgets, trials)
 
 
 def profile_seconds(member: Member) -> float:
@@ -116,9 +119,18 @@ def times_alone(member: Member, options: Options, store: Store) -> Counter[Varia
 
 
 def forecast_from_times(
-    found: Survey, times: Counter[Variant], peaks: Peaks, options: Options, store: Store, budgets: Sequence[float]
+    found: Survey,
+    times: Counter[Variant],
+    peaks: Peaks,
+    options: Options,
+    store: Store,
+    budgets: Sequence[float],
+    trials: Sequence[int] = (),
 ) -> Forecast:
-    """`times` are today's seconds in each variant, summed over the sources. Nothing is measured here."""
+    """`times` are today's seconds in each variant, summed over the sources. Nothing is measured here.
+
+    `budgets` are in seconds, and `trials` are more budgets, in trials.
+    """
     prospects, floors = {}, {}
     for entry in found.catalog:
         workload = options.workload(entry.variant, entry.model_bytes)
@@ -131,13 +143,18 @@ def forecast_from_times(
     current, lowest = float(times.total()), sum(limit.seconds for limit in floors.values())
     outlook = Outlook(list(prospects.values()), current, models=len(found.members))
     recommended = outlook.worthwhile_seconds() / _SEARCH_SHARE
+    recommended_trials = 0
     stalled = []
     if recommended:
         recommended = next(
             (step for step in (10, 20, 30, 45) if step >= recommended), 60 * max(round(recommended / 60), 1)
         )
         gain = 1 - outlook.after(recommended * _SEARCH_SHARE).expected / current
-        advice = f"Tune for about {recommended} s more, to gain about {gain:.1%}: strop tune ... --time {recommended}"
+        recommended_trials = outlook.trials_in(recommended * _SEARCH_SHARE)
+        advice = (
+            f"Tune for about {recommended} s more, or {recommended_trials:,} trials, to gain about {gain:.1%}: "
+            f"strop tune ... --time {recommended}"
+        )
     elif current > _FAR_ABOVE * lowest:
         wider = "" if options.scope.wide else " --space wide has more schedules and layouts to try."
         advice = f"Progress has stalled well above the floor.{wider} Most of the gap is in these kernels:"
@@ -148,19 +165,25 @@ def forecast_from_times(
             stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
     else:
         advice = "More tuning would not pay: the search has settled, near the floor."
+    in_seconds = sorted([*budgets, *(outlook.seconds_for(count) / _SEARCH_SHARE for count in trials)])
     return Forecast(
         device=options.device,
         trials=sum(prospect.trials for prospect in prospects.values()),
         current_s=current,
         floor_s=lowest,
-        budgets=tuple(
-            Budget(budget, *(max(s, lowest) for s in outlook.after(budget * _SEARCH_SHARE))) for budget in budgets
-        ),
+        budgets=tuple(_budget(seconds, outlook, lowest) for seconds in in_seconds),
         recommended_s=recommended,
         advice=advice,
         stalled=tuple(stalled),
         failures=tuple(found.failures),
+        recommended_trials=recommended_trials,
     )
+
+
+def _budget(seconds: float, outlook: Outlook, floor_s: float) -> Budget:
+    searching = seconds * _SEARCH_SHARE
+    expected, low, high = (max(latency, floor_s) for latency in outlook.after(searching))
+    return Budget(seconds, expected, low, high, outlook.trials_in(searching))
 
 
 def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Options) -> str:

@@ -31,6 +31,7 @@ class KernelProfile(Struct, frozen=True):
     tunable: bool
     tuned: bool
     schedule: str
+    executed_gflops: float = 0  # counting the operations of the algorithm in use, which the peak does limit
 
 
 class Profile(Struct, frozen=True):
@@ -59,6 +60,7 @@ def profile_model(
     for kernel, spent in zip(model.graph.kernels, times):
         task, choice = kernel.variant.task, choices[kernel.variant]
         least, tunable = limit(choice.schedule, workloads[kernel.variant], peaks), choice.basis != "not_tunable"
+        executed_flops, _ = choice.schedule.work(workloads[kernel.variant])
         kernels.append(
             KernelProfile(
                 name=kernel.name,
@@ -73,6 +75,7 @@ def profile_model(
                 tunable=tunable,
                 tuned=tunable and not choice.is_miss,
                 schedule=str(choice.schedule),
+                executed_gflops=executed_flops / spent / 1e9,
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)

@@ -130,8 +130,8 @@ function latencyPlot(width, { past, future, floor_s }) {
   plot.text(plot.x(spent) + 7, plot.y(now) - 9, `now ${latency(now)}`, "start");
   plot.text(plot.x(end) - 4, plot.y(floor_s) + (floor_s < 0.15 * top ? -6 : 15), `floor ${latency(floor_s)}`, "end");
   for (const [at, seconds] of past) plot.mark(at, seconds, [latency(seconds), `after ${duration(at)} of tuning`]);
-  for (const { budget_s, expected_s, low_s, high_s } of future) {
-    const lines = [`${latency(expected_s)} expected`, `after ${duration(budget_s)} more`];
+  for (const { budget_s, expected_s, low_s, high_s, trials } of future) {
+    const lines = [`${latency(expected_s)} expected`, `after ${duration(budget_s)} more, or about ${whole(trials)} trials`];
     plot.mark(spent + budget_s, expected_s, [...lines, `80%: ${latency(low_s)} to ${latency(high_s)}`]);
   }
   return plot;

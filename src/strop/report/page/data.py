@@ -17,6 +17,7 @@ class KernelRow(Struct, frozen=True):
     seconds: float
     limit_s: float
     timed: Literal["model", "alone", "estimate"]
+    executed_flops: int  # by the algorithm in use; Winograd needs fewer than the variant's `flops`
 
 
 class Series(Struct, frozen=True):

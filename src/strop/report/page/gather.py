@@ -53,6 +53,7 @@ def gather(
             seconds=k.seconds,
             limit_s=k.limit_s,
             timed=k.how,
+            executed_flops=k.executed_flops,
         )
         for k in timings.kernels
     )
@@ -129,8 +130,11 @@ def _curve(found: Survey, timings: Timings, history: History) -> Curve:
     forecast = forecast_from_times(found, timings.by_variant, timings.peaks, timings.options, timings.store, budgets)
     # The scale is 1 unless several sources describe the same kernels, which the page counts once.
     floor, scale = min(forecast.floor_s, now), now / (forecast.current_s or now)
+
+    def scaled(seconds: float) -> float:
+        return max(scale * seconds, floor)
+
     future = tuple(
-        Budget(b.budget_s, *(max(scale * seconds, floor) for seconds in (b.expected_s, b.low_s, b.high_s)))
-        for b in forecast.budgets
+        Budget(b.budget_s, scaled(b.expected_s), scaled(b.low_s), scaled(b.high_s), b.trials) for b in forecast.budgets
     )
     return Curve(past, future, floor, forecast.advice, forecast.stalled)

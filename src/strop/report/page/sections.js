@@ -78,6 +78,7 @@ function showRoofline() {
 function showKernels() {
   const slowest = largest(page.kernels, time);
   const rate = (k) => k.variant.flops / k.seconds / 1e9, distance = (k) => (k.limit_s ? k.seconds / k.limit_s : 0);
+  const executed = (k) => (k.executed_flops < k.variant.flops ? ` (${rounded(k.executed_flops / k.seconds / 1e9)})` : "");
   const name = (k) => [isolated(k.name), k.nodes.length ? html("small", {}, "+ ", listed(k.nodes, isolated, 2)) : ""];
   const state = ({ variant }) => html("span", { class: `state ${variant.state}`, title: variant.basis }, STATES[variant.state]);
   const columns = [
@@ -86,7 +87,7 @@ function showKernels() {
     { title: "Share", value: time, cell: (k) => [percent(k.seconds / total), bar(k.seconds / slowest)] },
     hasManyModels && { title: "Model", isText: true, value: (k) => page.models[k.model], cell: (k) => modelName(k.model) },
     { title: "Task", isText: true, value: (k) => k.variant.task.description, cell: (k) => taskLink(k.variant.task) },
-    { title: "GFLOP/s", value: rate, cell: (k) => (rate(k) ? rounded(rate(k)) : "–") },
+    { title: "GFLOP/s", value: rate, cell: (k) => (rate(k) ? rounded(rate(k)) + executed(k) : "–") },
     { title: "Of limit", value: distance, cell: (k) => (distance(k) ? `${distance(k).toFixed(1)}×` : "–") },
     { title: "State", isText: true, value: (k) => STATES[k.variant.state], cell: state },
   ];

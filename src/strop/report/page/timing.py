@@ -27,6 +27,7 @@ class Timed:
     seconds: float
     limit_s: float
     how: Literal["model", "alone", "estimate"]
+    executed_flops: int
 
 
 @dataclass
@@ -61,9 +62,9 @@ class Timings:
         for kernel in profile.kernels:
             use = Use(name, kernel.name, kernel.nodes)
             # As shares of a whole run, since the clock between kernels costs time too.
-            self.kernels.append(
-                Timed(use, variants[kernel.name], kernel.share * profile.total_s, kernel.limit_s, "model")
-            )
+            spent = kernel.share * profile.total_s
+            executed_flops = round(kernel.executed_gflops * 1e9 * kernel.seconds)
+            self.kernels.append(Timed(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
         model_bytes = model.graph.constant_bytes
         for variant, choice in choices.items():
             self.choices.setdefault(variant, (self.options.workload(variant, model_bytes), choice))
@@ -88,5 +89,6 @@ class Timings:
                 choice = self.choices[variant][1]
                 seconds = choice.seconds or max(choice.schedule.estimate(workload) / CYCLES_PER_SECOND, 1e-9)
                 least = limit(choice.schedule, workload, self.peaks).seconds
+                executed_flops, _ = choice.schedule.work(workload)
                 for use in uses or [Use(member.name, str(task))]:
-                    yield Timed(use, variant, seconds, least, "alone" if choice.seconds else "estimate")
+                    yield Timed(use, variant, seconds, least, "alone" if choice.seconds else "estimate", executed_flops)
