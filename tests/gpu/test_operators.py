@@ -11,6 +11,7 @@ from schedules import cases
 from strop import ops
 from strop.graph.task import Task, Variant
 from strop.ir.tensor import TensorType
+from strop.measure.work.integers import wide_integers
 from strop.ops.determinant import Determinant
 from strop.ops.roi_align import RoiAlign
 from strop.ops.scatter import Scatter
@@ -22,27 +23,39 @@ RANDOM = np.random.default_rng(0)
 
 
 def noise(dtype, *shape):
-    return RANDOM.standard_normal(shape, dtype) if dtype == "float32" else RANDOM.integers(-3, 4, shape).astype(dtype)
+    """Integers cover their type's whole range."""
+    if "int" in dtype:
+        return wide_integers(TensorType(shape, dtype), RANDOM)
+    return RANDOM.random(shape) < 0.5 if dtype == "bool" else RANDOM.standard_normal(shape).astype(dtype)
+
+
+def indices(dtype, extent, *shape):
+    return RANDOM.integers(-extent, extent, shape).astype(dtype)
 
 
 BOXES = np.float32([[0, 0, 6, 5], [1.5, 2.25, 3, 9], [-4, -4, 1, 1]])
 CASES = {
     "top of floats": (TopIndices(1, 5), np.append(noise("float32", 3, 40), np.float32([[np.nan]] * 3), 1)),
     "least of bytes": (TopIndices(0, 3, largest=False), noise("int8", 9, 70)),
-    "top of int64": (TopIndices(1, 7), noise("int64", 2, 7) << 40),
+    "top of int64": (TopIndices(1, 7), noise("int64", 2, 7)),
     "scatter of sums": (
         Scatter((5, 19), 0, "add"),
         noise("float32", 5, 19),
-        noise("int64", 8, 1),
+        indices("int64", 5, 8, 1),
         noise("float32", 8, 19),
     ),
-    "scatter of bytes": (Scatter((70, 5), 1), noise("uint8", 70, 5), noise("int32", 70, 3), noise("uint8", 70, 3)),
-    "scatter of bools": (Scatter((9, 5), 1, "max"), noise("bool", 1, 5), noise("int64", 9, 4), noise("bool", 9, 4)),
+    "scatter of bytes": (Scatter((70, 5), 1), noise("uint8", 70, 5), indices("int32", 5, 70, 3), noise("uint8", 70, 3)),
+    "scatter of bools": (
+        Scatter((9, 5), 1, "max"),
+        noise("bool", 1, 5),
+        indices("int64", 5, 9, 4),
+        noise("bool", 9, 4),
+    ),
     "determinant": (Determinant(), noise("float32", 70, 4, 4)),
     "regions": (RoiAlign((2, 3), "avg", 0, 1.0, True), noise("float32", 2, 5, 7, 8), BOXES, np.int64([1, 0, 1])),
-    "sum of int64": (ops.Reduce("sum", (1,)), noise("int64", 3, 200) << 31),
+    "sum of int64": (ops.Reduce("sum", (1,)), noise("int64", 3, 200)),
     "product of bytes": (ops.Reduce("product", (0,)), noise("int8", 40, 7) | 1),
-    "least of uint16": (ops.Reduce("min", (0, 1)), noise("uint16", 40, 7)),
+    "least of uint16": (ops.Reduce("min", (0, 1)), RANDOM.integers(0, 1 << 16, (40, 7), "uint16")),
     "any of bools": (ops.Reduce("max", (1,)), RANDOM.random((9, 64)) < 0.01),
     "product of int32": (ops.MatMul(), noise("int32", 5, 33), noise("int32", 33, 9)),
     "transposed halves": (ops.Transpose((1, 0)), noise("float16", 37, 5)),
@@ -73,5 +86,5 @@ def test_an_operator_agrees_with_numpy(api, name):
 @each_api
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_no_index_leads_outside_a_buffer(api, dtype):
-    x, indices = np.float32([10, 11, 12]), np.append(edges(dtype), np.int64([1 << 32, -1 << 32]).astype(dtype))
-    np.testing.assert_array_equal(run_op(api, ops.Gather(0), x, indices), x[indices.clip(-3, 2)])
+    x, places = np.float32([10, 11, 12]), np.append(edges(dtype), np.int64([1 << 32, -1 << 32]).astype(dtype))
+    np.testing.assert_array_equal(run_op(api, ops.Gather(0), x, places), x[places.clip(-3, 2)])

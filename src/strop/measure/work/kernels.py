@@ -12,7 +12,7 @@ from strop.ir.loops import Packing
 from strop.measure.machines.guarded import Guarded
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.on_gpu import gpu_bench
-from strop.measure.work.oracle import Oracle
+from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
 from strop.schedules import Schedule, Workload
 
@@ -20,7 +20,7 @@ _TOLERANCE = 10  # times the error that the algorithm usually has
 _LEAST_TOLERANCE = 2e-5
 _ORACLE_BYTES = min(psutil.virtual_memory().total // 16, 2 << 30)
 
-_oracles: dict[Variant, Oracle] = {}
+_oracles: dict[Variant, list[Oracle]] = {}
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,14 @@ def launch_once(workload: Workload, built: BuiltKernel) -> None:
 
 def consult_oracle(variant: Variant) -> None:
     """Evaluate the definition, unless that has been done. It is apart because no candidate is to blame for it."""
-    _oracles[variant] = _oracles.pop(variant) if variant in _oracles else Oracle(variant)
-    while len(_oracles) > 1 and sum(oracle.nbytes for oracle in _oracles.values()) > _ORACLE_BYTES:
+    _oracles[variant] = _oracles.pop(variant) if variant in _oracles else oracles_of(variant)
+    while len(_oracles) > 1 and sum(x.nbytes for draws in _oracles.values() for x in draws) > _ORACLE_BYTES:
         del _oracles[next(iter(_oracles))]
 
 
 @lru_cache(maxsize=3)
-def _packed(variant: Variant, position: int, packing: Packing) -> Guarded:
-    return Guarded.holding(packing(_oracles[variant].inputs[position].read()))
+def _packed(variant: Variant, draw: int, position: int, packing: Packing) -> Guarded:
+    return Guarded.holding(packing(_oracles[variant][draw].inputs[position].read()))
 
 
 def forget_oracles() -> None:
@@ -61,8 +61,19 @@ def forget_oracles() -> None:
 
 
 def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdict:
-    oracle = _oracles[workload.variant]
-    packed = {at: _packed(workload.variant, at, packing) for at, packing in built.packings.items()}
+    """The first fault on any draw of inputs, or else the largest error."""
+    error = 0.0
+    for draw in range(len(_oracles[workload.variant])):
+        verdict = _verify_draw(workload, schedule, built, draw)
+        if verdict.fault:
+            return verdict
+        error = max(error, verdict.error)
+    return Verdict(error, "")
+
+
+def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, draw: int) -> Verdict:
+    oracle = _oracles[workload.variant][draw]
+    packed = {at: _packed(workload.variant, draw, at, packing) for at, packing in built.packings.items()}
     inputs = [packed.get(at, buffer) for at, buffer in enumerate(oracle.inputs)]
     is_overrun = machine().run_guarded(workload.target, workload.threads, built, inputs, oracle.output)
     error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))

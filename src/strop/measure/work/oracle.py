@@ -9,8 +9,9 @@ from strop.compiler.accuracy import seeded_array
 from strop.graph.task import Task, Variant
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
-from strop.ir.tensor import Tensor, TensorType
+from strop.ir.tensor import Tensor
 from strop.measure.machines.guarded import GuardedTensor
+from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention
 from strop.ops.chain import Chain
@@ -19,23 +20,26 @@ from strop.schedules.space import has_template
 
 _STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
 _NUDGES, _NUDGE, _SWAYS = 4, 4e-6, 2
-_LARGEST_WHOLE = 7  # a valid shift of any type
 
 
 class Oracle:
-    def __init__(self, variant: Variant) -> None:
+    """One draw of inputs, and the judge of a kernel's output for them."""
+
+    def __init__(self, variant: Variant, has_small_integers: bool = False) -> None:
         self.variant = variant
+        placeholders, self._main, self._final = variant.define()
+        magnitudes = safe_magnitudes(placeholders, self._final)
+        self.wide_inputs = {x: most for x, most in magnitudes.items() if most > SMALL and not has_small_integers}
         random, terms = np.random.default_rng(0), _terms(variant.task)
         self.inputs = [GuardedTensor(operand) for operand in variant.inputs]
-        for number, (operand, buffer) in enumerate(zip(variant.inputs, self.inputs)):
-            values = _seeded(operand.type, random)
+        for number, (placeholder, buffer) in enumerate(zip(placeholders, self.inputs)):
+            values = self._seeded(placeholder, random)
             if number in terms and values.dtype.kind == "f":
                 # Sums near 1 keep activations from saturating, which would hide faults.
                 values /= math.sqrt(max(terms[number], 1))
             buffer.write(values)
             buffer.frozen()
         self.output = GuardedTensor(variant.output)
-        placeholders, self._main, self._final = variant.define()
         self._given: dict[Tensor, Array] = {p: buffer.read() for p, buffer in zip(placeholders, self.inputs)}
         self._values = dict(self._given)
         main = self._values[self._main] = evaluate(self._main, self._values)
@@ -46,6 +50,13 @@ class Oracle:
     @property
     def nbytes(self) -> int:
         return sum(buffer.bytes.size for buffer in self.inputs) + 3 * self.output.bytes.size
+
+    def _seeded(self, placeholder: Tensor, random: np.random.Generator) -> Array:
+        if placeholder in self.wide_inputs:
+            return wide_integers(placeholder.type, random, self.wide_inputs[placeholder])
+        if "int" in placeholder.dtype:
+            return small_integers(placeholder.type, random)
+        return seeded_array(placeholder.type, random)
 
     def _like_output(self, values: Array) -> Array:
         """In the output's layout, so that comparing them streams through memory."""
@@ -70,7 +81,7 @@ class Oracle:
                 if wrong.any():
                     at = np.unravel_index(wrong.argmax(), wrong.shape)
                     where = f"{wrong.sum()} of {wrong.size} values are wrong; the first, at {list(map(int, at))},"
-                    return 0.0, f"{where} is {got[at]:.6g} and should be {expected[at]:.6g}"
+                    return 0.0, f"{where} is {_shown(got[at])} and should be {_shown(expected[at])}"
                 error = 0.0
         return error, "it wrote outside its output" if self.output.is_overrun() else ""
 
@@ -82,8 +93,11 @@ class Oracle:
         nearby = [
             evaluate(self._final, self._values | {self._main: main + d}) for d in ((-margin, margin) if margin else ())
         ]
+        if self._expected.dtype.kind != "f":  # compared in their own type, as float64 would lose the last bits
+            bounds = np.array([self._expected, *nearby])
+            return np.asarray((got >= bounds.min(0)) & (got <= bounds.max(0)))
         bounds = np.array([self._expected, *nearby], np.float64)
-        slack = _STEP_ROUNDING * (np.abs(bounds[0]) + 1) * (self._expected.dtype.kind == "f")
+        slack = _STEP_ROUNDING * (np.abs(bounds[0]) + 1)
         inside = (got >= np.fmin.reduce(bounds) - slack) & (got <= np.fmax.reduce(bounds) + slack)
         return np.asarray(inside | (got == self._expected) | (np.isnan(bounds).any(0) & _is_written(got)))
 
@@ -105,15 +119,23 @@ class Oracle:
 
     def _is_within_conditioning(self, got: Array) -> Array:
         """Any definition may hold a threshold, a tie or a division that magnifies the rounding of its sums."""
-        return np.asarray((np.abs(got.astype(np.float64) - self._expected) <= _SWAYS * self._sway) & _is_written(got))
+        distance = np.abs(got.astype(np.float64) - self._expected)
+        # Large integers that differ may be equal in float64, so a result that does not sway gets no allowance.
+        return np.asarray((self._sway > 0) & (distance <= _SWAYS * self._sway) & _is_written(got))
 
 
-def _seeded(tensor: TensorType, random: np.random.Generator) -> Array:
-    """On 0 and 1 alone, a product would pass for a minimum, and a table's first two rows for all of it."""
-    if "int" not in tensor.dtype:
-        return seeded_array(tensor, random)
-    least = max(np.iinfo(tensor.dtype).min, -_LARGEST_WHOLE)
-    return np.asarray(random.integers(least, _LARGEST_WHOLE + 1, tensor.shape), tensor.dtype)
+def oracles_of(variant: Variant) -> list[Oracle]:
+    """The draws on which a kernel must be right.
+
+    Large integers show saturation and lost bits. Where there are any, a second draw has only small ones, because
+    large values hide small errors in a float result, and are seldom equal or valid as indices.
+    """
+    first = Oracle(variant)
+    return [first, Oracle(variant, has_small_integers=True)] if first.wide_inputs else [first]
+
+
+def _shown(value: np.generic) -> str:
+    return f"{value:.6g}" if value.dtype.kind == "f" else str(int(value))
 
 
 def _is_written(got: Array) -> Array:
