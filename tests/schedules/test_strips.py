@@ -15,12 +15,15 @@ import strop
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.frontend import read_model
-from strop.graph import chains
+from strop.ir.loops import ceil_div
 from strop.runtime import Model
 from strop.schedules import Workload, default_schedule
 from strop.schedules.cpu.strips import Strips
 from strop.tuning import check
 from strop.tuning.subject import Subject
+
+LEAST_BYTES = 384 << 10  # of a tensor that is worth keeping in strips
+LEAST_WIDTH_BEFORE_A_WINDOW = 27  # a window of 5 with a stride of 2 leaves the 12 pixels that a row needs
 
 
 def window(draw, net, x, channels):
@@ -39,14 +42,16 @@ def window(draw, net, x, channels):
 
 
 @draws(24)
-def test_any_strips_compute_their_layers(seed, monkeypatch):
-    monkeypatch.setattr(chains, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(chains, "_LEAST_WIDTH", 0)
+def test_any_strips_compute_their_layers(seed):
     draw, net, target = Random(seed), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
     images, channels, wide = draw.randint(1, 2), draw.choice(cases.COUNTS[2:12]), 2 * draw.choice(cases.COUNTS[2:12])
-    shape = (images, channels, draw.randint(9, 23), draw.randint(5, 14))
+    is_gated = draw.random() < 0.4
+    narrowest = min(channels, wide) if is_gated else wide  # of the tensors that lie between the layers
+    width = draw.randint(LEAST_WIDTH_BEFORE_A_WINDOW, 48)
+    rows = ceil_div(LEAST_BYTES, 4 * images * narrowest * width) + draw.randint(0, 9)  # just enough to be joined
+    shape = (images, channels, max(rows, 9), width)
     x = y = net.conv(net.input(images, 3, *shape[2:]), 3, channels)
-    if is_gated := draw.random() < 0.4:
+    if is_gated:
         y = net.Mul(net.Sigmoid(net.GlobalAveragePool(x)), x)
     y = net.Relu(net.conv(y, channels, wide, 1))
     if is_sliding := draw.random() < 0.8:
@@ -62,6 +67,25 @@ def test_any_strips_compute_their_layers(seed, monkeypatch):
     program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
     for got, want in zip(Model(program, threads).run(None, net.feeds), run_onnxruntime(model, net.feeds), strict=True):
         assert reference.error(got, want) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("channels", "wide", "rows", "width", "is_joined"),
+    [
+        (8, 64, 96, 16, True),  # 384 KiB lie between the layers
+        (8, 64, 95, 16, False),
+        (8, 64, 200, 12, True),  # a row of 12 pixels
+        (8, 64, 200, 11, False),
+        (181, 256, 32, 16, True),  # 192 KiB of weights and biases
+        (182, 256, 32, 16, False),
+    ],
+)
+def test_layers_are_joined_only_if_strips_can_gain(channels, wide, rows, width, is_joined):
+    net = Net()
+    x = net.Relu(net.conv(net.input(1, 3, rows, width), 3, channels))
+    slid = net.conv(net.Relu(net.conv(x, channels, wide, 1)), 1, wide, 3, group=wide)
+    graph = to_kernels(read_model(net.model(net.GlobalMaxPool(x), net.GlobalMaxPool(slid))))
+    assert [joint.count for joint in graph.joints] == ([2] if is_joined else [])
 
 
 @pytest.mark.parametrize("wins", [True, False])
