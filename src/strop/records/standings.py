@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.records.types import Timing, Trial
+from strop.records.types import Timing, Trial, plausible_measurements
 
 _LEAST_NOISE = 0.01
 _DOUBT = 2  # standard errors that are added to each time, since the best of many was probably lucky
@@ -23,10 +23,13 @@ class Standing(NamedTuple):
     rounds: int
 
 
-def standings(trials: Iterable[Trial], timing: Timing) -> list[Standing]:
-    """The verified trials that were timed in that way, or failing that in the other; the fastest first."""
+def standings(trials: Iterable[Trial], timing: Timing, flops: int = 0) -> list[Standing]:
+    """The verified trials that were timed in that way, or failing that in the other; the fastest first.
+
+    Only plausible times count. Giving the task's `flops` makes that test stricter.
+    """
     passed = [trial for trial in trials if trial.status == "ok"]
-    every = [(number, m) for number, trial in enumerate(passed) for m in trial.measurements]
+    every = [(number, m) for number, trial in enumerate(passed) for m in plausible_measurements(trial, flops)]
     chosen = [entry for entry in every if entry[1].timing == timing] or every
     if not chosen:
         return []

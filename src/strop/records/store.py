@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -278,8 +279,10 @@ class Store:
             )
 
     def plan(self, model: str, exact: bool, device: Device) -> StoredPlan | None:
+        """None, too, if the plan was chosen by a clock that gave the whole model no time."""
         condition = f"WHERE model = ? AND exact = ? AND device = {_DEVICE}"
-        return next(iter(self._plans(condition, model, exact, *_device_key(device))), None)
+        plans = self._plans(condition, model, exact, *_device_key(device))
+        return next((plan for plan in plans if plan.seconds > 0), None)
 
     def has_plans(self, device: Device) -> bool:
         return bool(list(self._rows(f"SELECT 1 FROM plans WHERE device = {_DEVICE} LIMIT 1", *_device_key(device))))
@@ -295,7 +298,9 @@ class Store:
     def _plans(self, condition: str, *values: object) -> list[StoredPlan]:
         with self._explaining():
             rows = self._rows(f"SELECT CAST(definition AS TEXT) FROM plans {condition}", *values)
-            return [msgspec.json.decode(text, type=StoredPlan) for (text,) in rows]
+            # Where a clock gave zeros, earlier releases divided by them and stored the result, which is not JSON.
+            texts = (re.sub(r'"seconds":(NaN|Infinity)', '"seconds":0', text) for (text,) in rows)
+            return [msgspec.json.decode(text, type=StoredPlan) for text in texts]
 
     def compact(self) -> None:
         with self._explaining():

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from strop.graph.task import Json
 from strop.targets import Device
+from strop.targets.gpu import LANGUAGES
+from strop.targets.speed import least_seconds
 
 Status: TypeAlias = Literal["ok", "wrong", "crashed", "timeout", "build_error"]
 Timing: TypeAlias = Literal["cold", "warm"]  # whether weights came from memory or from the last cache
@@ -35,8 +37,8 @@ class Trial(Struct, frozen=True, gc=False):  # read by the thousand, and part of
 
     @property
     def seconds(self) -> float | None:
-        """The fastest measurement; None for a failed trial."""
-        return min((measurement.seconds for measurement in self.measurements), default=None)
+        """The fastest plausible measurement; None if there is none, as for a failed trial."""
+        return min((measurement.seconds for measurement in plausible_measurements(self)), default=None)
 
 
 class StoredPlan(Struct, frozen=True):
@@ -53,3 +55,14 @@ class StoredPlan(Struct, frozen=True):
     layouts: dict[str, str] = {}  # where the search has changed them; by a site's number, as the hash ignores names
     structure: str = ""  # a hash of the model's operators before any pass, which is the same for every pipeline
     pipeline: tuple[str, ...] = ()  # the flags that changed the default pipeline, such as "--pass NAME"
+
+
+def plausible_measurements(trial: Trial, flops: int = 0) -> list[Measurement]:
+    """Those that hardware could give for that much work. Earlier releases stored 1 ns where a clock gave zero."""
+    least = least_seconds(trial.device.target in LANGUAGES, flops)
+    return [measurement for measurement in trial.measurements if measurement.seconds >= least]
+
+
+def is_mistimed(trial: Trial, flops: int = 0) -> bool:
+    """Whether a verified trial has no plausible time."""
+    return trial.status == "ok" and not plausible_measurements(trial, flops)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from strop.compiler.build import generator_of
 from strop.compiler.prepare import timing_of
 from strop.records import Standing, Store, Trial, standings
+from strop.records.types import is_mistimed
 from strop.schedules import Schedule, Space
 from strop.targets import Device
 
@@ -16,9 +17,12 @@ _LEAST_LEDGERS = 3  # however long: two take turns in each batch of rounds
 class Ledger:
     def __init__(self, space: Space, device: Device, store: Store) -> None:
         self.timing = timing_of(space.workload)
+        self._flops = space.workload.task.flops
         self.trials: dict[Schedule, Trial] = {}  # whose code is what their schedule generates today
         self.outdated: dict[Schedule, Trial] = {}  # whose code may have changed
         for trial in store.trials(variant=space.workload.variant.id, device=device):
+            if is_mistimed(trial, self._flops):  # its schedule counts as untried
+                continue
             if schedule := space.parse(trial.schedule):
                 (self.trials if trial.generator == generator_of(schedule) else self.outdated)[schedule] = trial
         self.standings = self.ranked(self.trials)
@@ -28,7 +32,7 @@ class Ledger:
 
     def ranked(self, schedules: Iterable[Schedule]) -> dict[Schedule, Standing]:
         by_trial = {id(self.trials[schedule]): schedule for schedule in schedules}
-        ranked = standings((self.trials[schedule] for schedule in by_trial.values()), self.timing)
+        ranked = standings((self.trials[schedule] for schedule in by_trial.values()), self.timing, self._flops)
         return {by_trial[id(standing.trial)]: standing for standing in ranked}
 
     def summary(self, baselines: Iterable[Schedule]) -> "Summary":
