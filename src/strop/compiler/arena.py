@@ -16,7 +16,7 @@ class Lifetime(NamedTuple):
 
 
 def allocate_arena(
-    lifetimes: Mapping[Hashable, Lifetime], buffer_bytes: int | None = None
+    lifetimes: Mapping[Hashable, Lifetime], buffer_bytes: int | None = None, alignment: int = ALIGNMENT
 ) -> tuple[dict[Hashable, int], int]:
     """Each block's offset, and the arena's size.
 
@@ -25,7 +25,7 @@ def allocate_arena(
     at most that size without cutting a block.
     """
     offsets: dict[Hashable, int] = {}
-    gaps = _empty(sum(round_up(life.nbytes, ALIGNMENT) for life in lifetimes.values()), buffer_bytes)
+    gaps = _empty(sum(round_up(life.nbytes, alignment) for life in lifetimes.values()), buffer_bytes, alignment)
     dying: dict[int, list[tuple[int, int]]] = defaultdict(list)
     now = size = 0
     for key, life in sorted(lifetimes.items(), key=lambda item: (item[1].first, -item[1].nbytes)):
@@ -33,7 +33,7 @@ def allocate_arena(
             for block in dying.pop(moment, ()):
                 _release(gaps, *block)
         now, offsets[key] = life.first, 0
-        if nbytes := round_up(life.nbytes, ALIGNMENT):
+        if nbytes := round_up(life.nbytes, alignment):
             at = next(at for at, (start, end) in enumerate(gaps) if end - start >= nbytes)
             start, end = gaps[at]
             gaps[at : at + 1] = [(start + nbytes, end)] if start + nbytes < end else []
@@ -42,13 +42,13 @@ def allocate_arena(
     return offsets, size
 
 
-def _empty(most_needed: int, buffer_bytes: int | None) -> list[tuple[int, int]]:
+def _empty(most_needed: int, buffer_bytes: int | None, alignment: int) -> list[tuple[int, int]]:
     """Gaps as start and end, by address. They are far fewer than the live blocks of a wide graph."""
     if buffer_bytes is None or most_needed <= buffer_bytes:
         return [(0, sys.maxsize)]
-    step = buffer_bytes // ALIGNMENT * ALIGNMENT + ALIGNMENT  # the space between parts keeps their gaps from joining
+    step = buffer_bytes // alignment * alignment + alignment  # the space between parts keeps their gaps from joining
     *starts, last = range(0, 2 * (most_needed + step), step)
-    return [*((start, start + step - ALIGNMENT) for start in starts), (last, sys.maxsize)]
+    return [*((start, start + step - alignment) for start in starts), (last, sys.maxsize)]
 
 
 def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:

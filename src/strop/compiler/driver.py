@@ -10,6 +10,7 @@ from strop.compiler.link import link
 from strop.compiler.plan import Choice, laid_out, plan, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.weights import SharedWeights
+from strop.compiler.work_groups import with_fitting_groups
 from strop.errors import Listing, NotTunedError, UnsupportedError
 from strop.files import PathLike
 from strop.frontend import Source
@@ -55,7 +56,8 @@ def build_all(model: Prepared, schedules: Mapping[Variant, Schedule], target: Ta
     built = {}
     for variant, schedule in schedules.items():
         try:
-            built[variant] = build(variant, schedule, target, cached=True)
+            code = build(variant, schedule, target, cached=True)
+            built[variant] = with_fitting_groups(code, variant, schedule, target)
         except UnsupportedError as error:
             nodes = next(kernel.nodes or [kernel.name] for kernel in model.graph.kernels if kernel.variant == variant)
             named = f"node{'s' * (len(nodes) > 1)} {', '.join(map(repr, nodes))}"

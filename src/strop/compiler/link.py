@@ -19,6 +19,7 @@ from strop.runtime.memory import address, allocate
 from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.schedules import Schedule
 from strop.targets import Target
+from strop.targets.gpu import BINDING_ALIGNMENT
 
 Plan: TypeAlias = Mapping[Variant, Schedule]
 
@@ -31,7 +32,7 @@ def link(
     threads: int,
     shared: SharedWeights | None = None,
 ) -> Program:
-    offsets, arena_bytes = allocate_arena(_lifetimes(graph, built), target.gpu.buffer_bytes if target.gpu else None)
+    offsets, arena_bytes = _arena(_lifetimes(graph, built), target)
     weights = _weights(graph, built)
     weight_bytes, output_bytes = (sum(x.nbytes for x in group.values()) for group in (weights, graph.outputs))
     check_bytes(arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
@@ -74,6 +75,13 @@ def link(
     pool = [] if target.gpu else [cached_code("pool", target, partial(pool_object, target))]
     objects = (*pool, *{code.digest: code.code for code in used}.values())
     return Program(manifest, objects, block, tuple(parts) if shared else ())
+
+
+def _arena(lifetimes: Mapping[Hashable, Lifetime], target: Target) -> tuple[dict[Hashable, int], int]:
+    if not target.gpu:
+        return allocate_arena(lifetimes)
+    # Otherwise the bindings of neighbours could overlap, which costs a copy under WebGPU.
+    return allocate_arena(lifetimes, target.gpu.buffer_bytes, BINDING_ALIGNMENT)
 
 
 def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Lifetime]:

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 Language: TypeAlias = Literal["opencl", "wgsl"]
 
 LANGUAGES: dict[str, Language] = {"opencl": "opencl", "vulkan": "wgsl", "metal": "wgsl"}  # by target
+BINDING_ALIGNMENT = 256  # bytes; the most that a WebGPU device may ask of the start of a binding
 
 
 @dataclass(frozen=True)

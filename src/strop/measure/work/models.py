@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.compiler.build import BuiltKernel
 from strop.compiler.link import Plan, link
+from strop.compiler.work_groups import with_fitting_groups
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
@@ -59,7 +60,9 @@ def load_plan(
     """For the graph of that number. Returns its outputs. Loaded plans other than `keep` are dropped first."""
     (bench,) = _open
     bench.loaded, graph = {key: bench.loaded[key] for key in keep}, bench.graphs[number]
-    program = link(graph.joined(plan), plan, built, bench.target, bench.threads)
+    joined = graph.joined(plan)
+    fitting = {v: with_fitting_groups(built[v], v, plan[v], bench.target) for v in joined.variants()}
+    program = link(joined, plan, fitting, bench.target, bench.threads)
     model = machine().load_model(program, bench.threads, bench.feeds)
     bench.loaded[name] = _Loaded(model, graph, plan)
     return model.run(is_checked=False)

@@ -1,8 +1,9 @@
 """Time kernels as a model will meet them: activations in the cache, weights not."""
 
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,12 +14,15 @@ from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import Sample
 from strop.schedules import Workload
 from strop.targets import Target
+from strop.targets.gpu import BINDING_ALIGNMENT
+from strop.targets.speed import least_seconds
 
 _HOPELESS = (2.0, 2.0, 1.3)  # how much slower than the best a candidate may seem and still get each next turn
 _WARM_UP_BELOW = 0.01  # seconds; a longer call warms the caches by itself
 _MOST_CALLS = 2000
 _MOST_GPU_CALLS = 24  # the device times each by itself, and queueing one takes longer than a small kernel
 _LARGEST_RING = 256 << 20
+_LONG_SAMPLE_SECONDS = 0.02  # several ticks of the coarsest clock
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,9 @@ def cold_bytes(target: Target) -> int:
     return min(max(3 * target.l3_bytes, 16 << 20), _LARGEST_RING)
 
 
-def _offsets(sizes: Sequence[int]) -> tuple[list[int], int]:
-    ends = np.cumsum([0, *(round_up(size, ALIGNMENT) for size in sizes)]).tolist()
+def _offsets(target: Target, sizes: Sequence[int]) -> tuple[list[int], int]:
+    alignment = BINDING_ALIGNMENT if target.gpu else ALIGNMENT
+    ends = np.cumsum([0, *(round_up(size, alignment) for size in sizes)]).tolist()
     return ends[:-1], ends[-1]
 
 
@@ -66,9 +71,9 @@ def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> Sample:
     packings = kernel.packings
     sizes = [packings[at].nbytes if at in packings else span for at, (_, span) in enumerate(extents)]
     befores = [0 if at in packings else before for at, (before, _) in enumerate(extents)]
-    weight_offsets, weight_bytes = _offsets([size * x.constant for size, x in zip(sizes, operands[:-1])])
-    input_offsets, input_bytes = _offsets([size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
-    output_offsets, output_bytes = _offsets([sizes[-1], kernel.shared_bytes])
+    weight_offsets, weight_bytes = _offsets(target, [size * x.constant for size, x in zip(sizes, operands[:-1])])
+    input_offsets, input_bytes = _offsets(target, [size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
+    output_offsets, output_bytes = _offsets(target, [sizes[-1], kernel.shared_bytes])
     ring = max(cold_bytes(target) if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
     inputs = [
         (0, weight_offsets[at] + befores[at]) if x.constant else (1, input_offsets[at] + befores[at])
@@ -80,15 +85,42 @@ def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> Sample:
     )
 
 
-def seconds_per_call(target: Target, threads: int, samples: Sequence[Sample]) -> list[Array]:
-    clocks = machine().time_samples(target, threads, samples)
-    return [np.maximum(np.diff(clock[:: len(x.kernel.stages)]), 1) * 1e-9 for x, clock in zip(samples, clocks)]
+def seconds_per_call(target: Target, threads: int, samples: Sequence[Sample], flops: int = 0) -> list[Array]:
+    """For each sample, the time of each call. `flops` is the work of one call, if that is known.
+
+    Every time is plausible: a sample for which the machine's clock gives one that is not is timed again.
+    """
+    least = least_seconds(target.gpu is not None, flops)
+    times = []
+    for sample, clock in zip(samples, machine().time_samples(target, threads, samples)):
+        seconds = np.diff(clock[:: len(sample.kernel.stages)]) * 1e-9
+        if not np.all(seconds >= least):
+            seconds[:] = _mean_of_many_calls(target, threads, sample, least)
+        times.append(seconds)
+    return times
+
+
+def _mean_of_many_calls(target: Target, threads: int, sample: Sample, least: float) -> float:
+    """Seconds a call, where the machine's clock is too coarse for one. If it is broken, they are by this process's."""
+    while True:
+        start = time.perf_counter()
+        (clock,) = machine().time_samples(target, threads, [sample])
+        waited = time.perf_counter() - start
+        calls = len(sample.shifts)
+        by_machine = float(clock[-1] - clock[0]) * 1e-9
+        is_plausible = least * calls <= by_machine <= 2 * waited
+        # Until the machine's clock has ticked, the wait may be mostly for a network, so it must be far longer.
+        is_long = by_machine >= _LONG_SAMPLE_SECONDS if is_plausible else waited >= 10 * _LONG_SAMPLE_SECONDS
+        if is_long or calls >= _MOST_CALLS:
+            return (by_machine if is_plausible else waited) / calls
+        sample = replace(sample, shifts=(8 * list(sample.shifts))[:_MOST_CALLS])
 
 
 def time_together(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:
     """Seconds a call, for each kernel. They take turns, so that a slow spell meets them all."""
     where, most_calls = (workload.target, workload.threads), _MOST_GPU_CALLS if workload.target.gpu else _MOST_CALLS
-    seconds = np.concatenate(seconds_per_call(*where, [sample_of(workload, kernel, 1) for kernel in kernels]))
+    flops = workload.task.flops
+    seconds = np.concatenate(seconds_per_call(*where, [sample_of(workload, kernel, 1) for kernel in kernels], flops))
     samples = np.full((timer.repeat, len(kernels)), np.nan)
     for turn in range(timer.repeat):
         warm_ups, planned = (seconds < _WARM_UP_BELOW).astype(int), {}
@@ -98,7 +130,7 @@ def time_together(workload: Workload, kernels: Sequence[BuiltKernel], timer: Tim
                 continue
             calls = max(timer.number, min(math.ceil(timer.min_repeat_ms * 1e-3 / seconds[at]), most_calls))
             planned[at] = sample_of(workload, kernel, warm_ups[at] + calls)
-        for at, times in zip(planned, seconds_per_call(*where, list(planned.values()))):
+        for at, times in zip(planned, seconds_per_call(*where, list(planned.values()), flops)):
             samples[turn, at] = np.median(times[warm_ups[at] :])
         seconds = _polished(samples[: turn + 1])
     return list(seconds.tolist())

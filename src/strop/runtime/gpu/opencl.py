@@ -1,5 +1,6 @@
 """OpenCL, through pyopencl."""
 
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from strop.codegen.gpu.shader import stages_of
+from strop.codegen.gpu.shader import Launch, stages_of
 from strop.ir.loops import Array, round_up
-from strop.runtime.gpu.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
+from strop.runtime.gpu.driver import Batch, Dispatch, Driver, GroupTooLarge, Kernel, KernelRefused, Memory
 
 
 class OpenCl(Driver):
     def __init__(self, device: Any) -> None:
-        super().__init__((cl.Error,))
+        super().__init__((cl.Error,), has_clock=True)
+        self._device = device
         with self.failures():
             self.context = cl.Context([device])
             self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -37,15 +39,30 @@ class OpenCl(Driver):
                 program = cl.Program(self.context, text).build("-w", cache_dir=False)  # drivers keep their own
         except cl.Error as error:
             raise KernelRefused(f"the OpenCL driver refused a kernel: {error}") from None
-        return [Kernel(launch, program) for launch, _ in stages_of(text)]
+        launches = [launch for launch, _ in stages_of(text)]
+        for launch in launches:
+            self._check_group(program, launch)
+        return [Kernel(launch, program) for launch in launches]
+
+    def _check_group(self, program: Any, launch: Launch) -> None:
+        kernel = cl.Kernel(program, launch.name)
+        allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        if launch.threads > allowed:
+            raise GroupTooLarge(
+                f"its work-groups have {launch.threads} threads, and the driver allows {allowed} for this kernel",
+                allowed,
+            )
 
     def batch(self, dispatches: Sequence[Dispatch]) -> Batch:
-        return _Batch(self.queue, dispatches)
+        return _Batch(self, dispatches)
 
 
 class _Batch(Batch):
-    def __init__(self, queue: Any, dispatches: Sequence[Dispatch]) -> None:
-        self.queue, self.launches, self._held = queue, [], dispatches
+    def __init__(self, driver: OpenCl, dispatches: Sequence[Dispatch]) -> None:
+        super().__init__(driver, len(dispatches))
+        self.queue = driver.queue
+        self.launches = []
+        self._held = dispatches  # a kernel does not keep its buffers alive
         for (launch, program), arguments in dispatches:
             kernel = cl.Kernel(program, launch.name)  # its own, which keeps its arguments
             for number, reach in enumerate(launch.arguments):
@@ -61,7 +78,17 @@ class _Batch(Batch):
         self._enqueued()
         self.queue.flush()
 
-    def time(self) -> Array:
+    def time_on_device(self) -> tuple[Array, float]:
+        start = time.perf_counter()
         events = self._enqueued()
         self.queue.finish()
-        return np.array([1e-9 * (event.profile.end - event.profile.start) for event in events])
+        waited = time.perf_counter() - start
+        return np.array([1e-9 * (event.profile.end - event.profile.start) for event in events]), waited
+
+    def time_on_host(self, number: int, repeats: int) -> float:
+        self.queue.finish()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            cl.enqueue_nd_range_kernel(self.queue, *self.launches[number])
+        self.queue.finish()
+        return time.perf_counter() - start

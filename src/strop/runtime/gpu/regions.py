@@ -28,16 +28,21 @@ class Region:
         return self._buffers[start], offset - start
 
 
-def pieces(used: Iterable[Span], most_bytes: int) -> list[Span]:
-    """Few spans that cover those in use. They are cut only between tensors, so one may still be too long."""
+def tensors_in(used: Iterable[Span]) -> list[Span]:
+    """The spans in use, in order, each from an aligned start. Those that overlap become one."""
     uncut: list[Span] = []
     for start, end in sorted(used):
         start = start // ALIGNMENT * ALIGNMENT
         if uncut and start < uncut[-1].end:
             start, end = uncut[-1].start, max(end, uncut.pop().end)
         uncut.append(Span(start, end))
+    return uncut
+
+
+def pieces(used: Iterable[Span], most_bytes: int) -> list[Span]:
+    """Few spans that cover those in use. They are cut only between tensors, so one may still be too long."""
     joined: list[Span] = []
-    for start, end in uncut:
+    for start, end in tensors_in(used):
         is_near = joined and end - joined[-1].start <= most_bytes
         joined.append(Span(joined.pop().start if is_near else start, end))
     return joined

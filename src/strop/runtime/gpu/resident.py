@@ -12,7 +12,7 @@ from strop.errors import UnsupportedError
 from strop.ir.loops import ALIGNMENT, Array
 from strop.runtime.gpu.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
 from strop.runtime.gpu.opening import driver_of
-from strop.runtime.gpu.regions import Region, Span, borrowed_weights, pieces, uploaded
+from strop.runtime.gpu.regions import Region, Span, borrowed_weights, pieces, tensors_in, uploaded
 from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
 from strop.targets import Target
 
@@ -42,7 +42,8 @@ class Resident:
         texts = {launch.name: x.decode() for x in program.objects for launch, _ in stages_of(x.decode())}
         self._kernels = [self._compiled(x, texts[x.stages[0][0]]) if x.stages else [] for x in self._manifest.calls]
         used = self._spans_in_use()
-        self._arena, weights = (pieces(used[region], target.gpu.buffer_bytes) for region in (ARENA, WEIGHTS))
+        self._arena = pieces(used[ARENA], target.gpu.buffer_bytes)
+        weights = tensors_in(used[WEIGHTS])  # each has a buffer of its own, so that their bindings do not overlap
         sizes = [*(end - start for start, end in (*self._arena, *weights)), *(x.nbytes for x in self._tensors)]
         if max(sizes, default=0) > target.gpu.buffer_bytes:
             raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -10,6 +10,7 @@ from wgpu.backends.wgpu_native import lib
 
 from strop.codegen.gpu.shader import ROW_OF_GROUPS, stages_of
 from strop.ir.loops import Array, ceil_div, round_up
+from strop.runtime.gpu.bindings import Separator, binding_of
 from strop.runtime.gpu.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -19,11 +20,10 @@ _MOST_QUERIES = 4096  # in one set
 
 class WebGpu(Driver):
     def __init__(self, adapter: Any) -> None:
-        super().__init__((wgpu.GPUError, RuntimeError))
-        self.has_clock = _TIMESTAMPS in adapter.features
+        super().__init__((wgpu.GPUError, RuntimeError), has_clock=_TIMESTAMPS in adapter.features)
         with self.failures():
             self.device = adapter.request_device_sync(
-                required_features=[_TIMESTAMPS] * self.has_clock, required_limits=adapter.limits
+                required_features=[_TIMESTAMPS] if self.has_clock else [], required_limits=adapter.limits
             )
         # wgpu's Python classes do not offer the length of a tick.
         self.tick_seconds = 1e-9 * lib.wgpuQueueGetTimestampPeriod(self.device.queue._internal)
@@ -65,59 +65,83 @@ class WebGpu(Driver):
         return _Batch(self, dispatches)
 
 
+class _Command(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int]
+
+
 class _Batch(Batch):
     def __init__(self, driver: WebGpu, dispatches: Sequence[Dispatch]) -> None:
-        self.driver, self.device = driver, driver.device
-        self.launches = list(map(self._bound, dispatches))
+        super().__init__(driver, len(dispatches))
+        self.driver = driver
+        self.device = driver.device
+        separator = Separator(driver, driver.alignment)
+        # For each dispatch: its own command, and any copies that it needs, which count towards its time.
+        self._commands = [list(map(self._bound, separator.separated(dispatch))) for dispatch in dispatches]
 
-    def _bound(self, dispatch: Dispatch) -> tuple[Any, Any, tuple[int, int]]:
+    def _bound(self, dispatch: Dispatch) -> _Command:
         """Each argument is bound only as far as it reaches, since a binding may be far smaller than a buffer."""
-        (launch, (pipeline, layout)), resources = dispatch.kernel, []
+        launch, (pipeline, layout) = dispatch.kernel
+        resources = []
         starts = np.zeros(round_up(max(len(launch.arguments), 1), 4), np.int32)
         for number, reach in enumerate(launch.arguments):
-            memory, offset = dispatch.arguments[reach.argument]
-            first = (offset - reach.before) // self.driver.alignment * self.driver.alignment
-            end = min(round_up(offset - reach.before + max(reach.length, 1), 16), memory.size)
-            starts[number] = offset - first
-            resources.append({"buffer": memory, "offset": first, "size": end - first})
+            binding = binding_of(dispatch, reach, self.driver.alignment)
+            _, offset = dispatch.arguments[reach.argument]
+            starts[number] = offset - binding.start
+            resources.append({"buffer": binding.memory, "offset": binding.start, "size": binding.size})
         resources.append({"buffer": self.device.create_buffer_with_data(data=starts, usage=wgpu.BufferUsage.UNIFORM)})
-        entries = [{"binding": binding, "resource": resource} for binding, resource in enumerate(resources)]
+        entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
         grid = min(launch.groups, ROW_OF_GROUPS), ceil_div(launch.groups, ROW_OF_GROUPS)
-        return pipeline, self.device.create_bind_group(layout=layout, entries=entries), grid
+        return _Command(pipeline, self.device.create_bind_group(layout=layout, entries=entries), grid)
 
-    def _encode(self, encoder: Any, launches: Sequence[tuple[Any, Any, tuple[int, int]]], **settings: Any) -> None:
-        commands = encoder.begin_compute_pass(**settings)
-        for pipeline, group, grid in launches:
-            commands.set_pipeline(pipeline)
-            commands.set_bind_group(0, group)
-            commands.dispatch_workgroups(*grid)
-        commands.end()
+    def _encode(self, encoder: Any, commands: Sequence[_Command], **settings: Any) -> None:
+        compute_pass = encoder.begin_compute_pass(**settings)
+        for command in commands:
+            compute_pass.set_pipeline(command.pipeline)
+            compute_pass.set_bind_group(0, command.bind_group)
+            compute_pass.dispatch_workgroups(*command.grid)
+        compute_pass.end()
 
     def submit(self) -> None:
-        self._encode(encoder := self.device.create_command_encoder(), self.launches)
+        encoder = self.device.create_command_encoder()
+        self._encode(encoder, [command for commands in self._commands for command in commands])
         self.device.queue.submit([encoder.finish()])
 
-    def time(self) -> Array:
+    def time_on_device(self) -> tuple[Array, float]:
         step = _MOST_QUERIES // 2
-        parts = [self._timed(self.launches[at : at + step]) for at in range(0, len(self.launches), step)]
-        return np.concatenate([np.zeros(0), *parts])
+        seconds, waited = np.zeros(len(self._commands)), 0.0
+        for first in range(0, len(self._commands), step):
+            seconds[first : first + step], part_waited = self._stamped(self._commands[first : first + step])
+            waited += part_waited
+        return seconds, waited
 
-    def _timed(self, launches: Sequence[tuple[Any, Any, tuple[int, int]]]) -> Array:
-        device, count = self.device, 2 * len(launches)
-        ticks = device.create_buffer(size=8 * count, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
-        if not self.driver.has_clock:
-            marks = [time.perf_counter()]
-            for launch in launches:
-                self._encode(encoder := device.create_command_encoder(), [launch])
-                device.queue.submit([encoder.finish()])
-                device.queue.read_buffer(ticks, 0, 8)
-                marks.append(time.perf_counter())
-            return np.diff(marks)
-        queries, encoder = device.create_query_set(type="timestamp", count=count), device.create_command_encoder()
-        for number, launch in enumerate(launches):
+    def _stamped(self, passes: Sequence[Sequence[_Command]]) -> tuple[Array, float]:
+        count = 2 * len(passes)
+        usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+        ticks = self.device.create_buffer(size=8 * count, usage=usage)
+        queries = self.device.create_query_set(type="timestamp", count=count)
+        encoder = self.device.create_command_encoder()
+        for number, commands in enumerate(passes):
             indices = {"beginning_of_pass_write_index": 2 * number, "end_of_pass_write_index": 2 * number + 1}
-            self._encode(encoder, [launch], timestamp_writes={"query_set": queries, **indices})
+            self._encode(encoder, commands, timestamp_writes={"query_set": queries, **indices})
         encoder.resolve_query_set(queries, 0, count, ticks, 0)
-        device.queue.submit([encoder.finish()])
-        stamps = np.frombuffer(device.queue.read_buffer(ticks), np.int64)
-        return np.asarray(np.maximum(stamps[1::2] - stamps[::2], 0) * self.driver.tick_seconds)
+        data, waited = self._run_and_read(encoder, ticks)
+        stamps = np.frombuffer(data, np.int64)
+        return (stamps[1::2] - stamps[::2]) * self.driver.tick_seconds, waited
+
+    def time_on_host(self, number: int, repeats: int) -> float:
+        marker = self.driver.allocate(0)
+        self.device.queue.read_buffer(marker)  # waits for earlier work
+        encoder = self.device.create_command_encoder()
+        self._encode(encoder, self._commands[number] * repeats)
+        _, waited = self._run_and_read(encoder, marker)
+        return waited
+
+    def _run_and_read(self, encoder: Any, memory: Memory) -> tuple[memoryview, float]:
+        """The memory's contents once the commands have run, and the seconds from submitting them until then."""
+        commands = encoder.finish()
+        start = time.perf_counter()
+        self.device.queue.submit([commands])
+        data = self.device.queue.read_buffer(memory)
+        return data, time.perf_counter() - start
