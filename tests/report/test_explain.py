@@ -3,20 +3,29 @@
 import json
 import runpy
 from dataclasses import replace
+from random import Random
 
 import pytest
+from draws import draws
+from gpu.harness import drawn_case
 from manual.pages import ROOT, command
 from networks import convolutions
+from schedules import cases
 
 import strop
 from strop.api.tasks import as_sources
 from strop.compiler.build import code_digest, generator_of
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.prepare import Options
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import apply, constant, maximum, minimum
 from strop.ir.sketch import sketch
 from strop.records import Measurement, Store, Trial
-from strop.schedules import Space, default_schedule
+from strop.schedules import default_schedule
+from strop.schedules.cpu.strips import Strips
+from strop.schedules.space import GPU_TEMPLATES, TEMPLATES
+from strop.targets import TARGETS
+from strop.targets.gpu import Gpu
+from strop.targets.host_gpus import as_target
 
 CONV = {"op": "conv", "inputs": [[1, 8, 12, 12], [16, 8, 1, 1]]}
 PRODUCT = {"op": "matmul", "inputs": [[13, 64], [64, 50]]}
@@ -80,6 +89,15 @@ def test_a_tvm_log(tmp_path):
     assert strop.explain(tvm_log(tmp_path / "tvm.log")).description == "conv 1x8x12x12 * 16x8x1x1"
 
 
+def test_a_task_file_is_not_taken_for_records(tmp_path, db):
+    strop.tasks(task_file(tmp_path / "one.json", CONV)).save(tmp_path / "saved.json")
+    for path in (tmp_path / "one.json", tmp_path / "saved.json"):
+        with pytest.raises(strop.InputError, match="is a task file, which holds no trials"):
+            strop.Database(db).merge(path)
+        with pytest.raises(strop.InputError, match="is a task file, which holds no trials"):
+            strop.explain(path, db=path)
+
+
 def test_the_sketch_of_a_users_template(tmp_path):
     template = runpy.run_path(str(ROOT / "examples/custom_template.py"))["OuterProducts"]
     variant = only_variant(task_file(tmp_path / "one.json", PRODUCT))
@@ -113,9 +131,25 @@ def test_the_sketch_keeps_different_work_apart_and_finds_the_lengths_of_loops():
     ]
 
 
-def test_every_algorithm_has_a_short_sketch_that_writes_the_output():
-    options = Options.of(target="avx2", threads=2)
-    for workload in prepare("zoo:tiny", options).workloads(options):
-        for schedule in {schedule.template: schedule for schedule in Space(workload).algorithms}.values():
-            text = sketch(schedule.lower(workload.variant, options.target))
-            assert text.startswith("parallel for") and "output[" in text and text.count("\n") < 40, text
+@draws(6)
+@pytest.mark.parametrize("template", [t for t in TEMPLATES if t is not Strips], ids=lambda t: t.template)
+def test_any_schedule_has_a_sketch(template, seed):
+    draw, target = Random(f"sketch {template.template} {seed}"), TARGETS["avx2"]
+    variant = cases.variant(draw, template)
+    check_sketch(cases.schedule(draw, template, variant, target).lower(variant, target))
+
+
+@draws(3)
+@pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda t: t.template)
+def test_any_schedule_for_a_gpu_has_a_sketch(template, seed):
+    target = as_target("opencl", Gpu("opencl", "large", units=132, most_threads=1024, local_bytes=48 << 10))
+    variant, schedule, _ = drawn_case(template, target, seed)
+    check_sketch(schedule.lower(variant, target))
+
+
+def check_sketch(kernel):
+    lines = sketch(kernel).splitlines()
+    stages = [line.partition("  #")[0] for line in lines if not line.startswith(" ")]
+    assert stages == [f"parallel for item in range({stage.items}):" for stage in kernel.stages]
+    assert not stages or any(line.lstrip().startswith("output[") for line in lines)
+    assert len(lines) <= 60, "\n".join(lines)

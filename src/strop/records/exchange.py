@@ -1,6 +1,7 @@
 """Moving records between databases, and to and from JSON lines: one trial a line, each complete in itself."""
 
 import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -96,6 +97,8 @@ def add_file(store: Store, path: Path) -> None:
     if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
     if not looks_like_database(path):
+        if _is_task_file(path):
+            raise InputError(f"{path} is a task file, which holds no trials. Tune its tasks: strop tune FILE")
         add_lines(store, ((f"{path}, {place}", record) for place, record in json_records(path)))
         return
     try:
@@ -103,6 +106,12 @@ def add_file(store: Store, path: Path) -> None:
             add_lines(store, ((str(path), line) for line in export_lines(other)))
     except DatabaseError as error:
         raise InputError(f"{str(error).partition('. ')[0]}. Copy that file again.") from None
+
+
+def _is_task_file(path: Path) -> bool:
+    """A trial names its `task` before its definition names an `op`. A task file has `tasks`, or starts with an `op`."""
+    key = re.search(rb'"(tasks|op|task|task_definition|input|i)"\s*:', first_bytes(path, 4096))
+    return key is not None and key[1] in (b"tasks", b"op")
 
 
 def open_records(db: PathLike | None) -> Store:
