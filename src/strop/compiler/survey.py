@@ -94,8 +94,8 @@ def survey(
     for name in options.binding.dims:
         if not any(name in member.binding.dims for member in result.members):
             warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
-    for failure, error in zip(result.failures, errors):
-        warnings.warn(f"{failure.source} was left out: {error}", stacklevel=3)
+    for failure, cause in zip(result.failures, errors):
+        warnings.warn(f"{failure.source} was left out: {cause}", stacklevel=3)
     return result
 
 

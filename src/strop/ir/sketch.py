@@ -166,7 +166,7 @@ class _Sketcher:
     def write(self, name: str, values: Sequence[Expr]) -> _Line:
         origin = _Origin.joined(map(self.origin, values))
         sources = _names(origin.sources)
-        formula = f"f({sources})" if origin.operations else sources or "a constant"
+        formula = f"f({sources or 'indices'})" if origin.operations else sources or "a constant"
         notes = [_names(origin.operations)] if origin.operations else []
         effects = frozenset({(name, origin.sources, origin.operations)})
         return _Line(f"{name}[{_amount(values)}] = {formula}", notes, effects, work=sum(x.lanes for x in values))

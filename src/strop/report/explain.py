@@ -136,7 +136,7 @@ class Explainer:
     @classmethod
     def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: Store) -> "Explainer":
         choices = {}
-        nodes = set()
+        nodes: set[tuple[str, str]] = set()
         weight_bytes = 0
         for entry in catalog:
             choices[entry.variant] = choose(options.workload(entry.variant, entry.model_bytes), options, store)
