@@ -29,9 +29,14 @@ _unused_trackers: list[Any] = []
 
 @cache
 def _linker() -> Any:
+    """Return LLVM's JITLink, which puts all of an object's sections in one mapping.
+
+    Code reaches its constants by short offsets. llvmlite's default linker maps the two separately, and aborts the
+    process if they land too far apart, as they can on either side of a large array.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library:
