@@ -52,13 +52,19 @@ define internal i64 @nanoseconds() nounwind {
   ret i64 %total
 }
 
-; Spin until the word equals %value or, if %differ, until it does not. Gives up after a few microseconds,
+; Spin until the word equals %value or, if %differ, until it does not. Gives up after about 20 microseconds,
 ; and then offers the core to any thread that is waiting for one.
+;
+; The clock sets that bound, because a pause takes up to 140 cycles on x86 and next to none on Arm. It is read only
+; after each round of 256 spins, so most waits never read it.
 define internal i1 @await(ptr %word, i64 %value, i1 %differ) nounwind {
 entry:
+  br label %round
+round:
+  %deadline = phi i64 [0, %entry], [%deadline.next, %check]
   br label %look
 look:
-  %spins = phi i64 [0, %entry], [%spins.next, %wait]
+  %spins = phi i64 [0, %round], [%spins.next, %wait]
   %seen = load atomic i64, ptr %word acquire, align 8
   %differs = icmp ne i64 %seen, %value
   %ready = icmp eq i1 %differs, %differ
@@ -66,8 +72,15 @@ look:
 wait:
   $pause
   %spins.next = add i64 %spins, 1
-  %patient = icmp ult i64 %spins.next, 1024
-  br i1 %patient, label %look, label %failure
+  %more = icmp ult i64 %spins.next, 256
+  br i1 %more, label %look, label %check
+check:
+  %now = call i64 @nanoseconds()
+  %is.first = icmp eq i64 %deadline, 0
+  %later = add i64 %now, 20000
+  %deadline.next = select i1 %is.first, i64 %later, i64 %deadline
+  %patient = icmp slt i64 %now, %deadline.next
+  br i1 %patient, label %round, label %failure
 success:
   ret i1 true
 failure:

@@ -11,7 +11,8 @@ _PAUSE = {
     "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
     "aarch64": ("declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"),
 }
-_MONOTONIC_CLOCK = {"linux": 1, "darwin": 6}
+# CLOCK_MONOTONIC, and for macOS CLOCK_UPTIME_RAW, since its CLOCK_MONOTONIC counts only whole microseconds.
+_MONOTONIC_CLOCK = {"linux": 1, "darwin": 8}
 
 
 @cache
