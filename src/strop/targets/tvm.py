@@ -22,7 +22,7 @@ def from_tvm(text: str) -> tuple[str, str | None]:
         return "neon", system
     features = options.get("mattr", "").split(",")
     named = [target for feature, target in _FEATURES.items() if f"+{feature}" in features]
-    named += filter(None, ["sse4" if cpu == "x86-64" else target_of_family(cpu)])  # users' records were made with that
+    named += filter(None, [target_of_family(cpu)])
     remedy = f"Name a target instead: {', '.join(TARGETS)}."
     if not named and cpu not in ("", "native", "generic"):
         raise InputError(f"the processor {cpu!r} is not known.{did_you_mean(cpu, PROCESSORS)} {remedy}")
@@ -30,4 +30,8 @@ def from_tvm(text: str) -> tuple[str, str | None]:
         raise InputError(f"features cannot be turned off one by one. {remedy}")
     if named and cpu != "native":
         return min(named, key=list(TARGETS).index), system
-    return "neon" if options.get("device") == "arm_cpu" else "sse4" if triple and cpu != "native" else "native", system
+    if options.get("device") == "arm_cpu":
+        return "neon", system
+    if triple and cpu != "native":
+        return "sse2", system  # all that the triple promises
+    return "native", system
