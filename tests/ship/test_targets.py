@@ -7,20 +7,25 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from c_programs import answers_on_aarch64, build, execute, needs
+from c_programs import QEMU_AARCH64, answers_on_aarch64, build, execute, needs
 from networks import fingerprint
 from onnx import numpy_helper
 
 import strop
 from strop.api.compiling import seeded_feeds
-from strop.targets import TARGETS, can_run
+from strop.ship.toolchain import find_toolchain
+from strop.targets import TARGETS, can_run, resolve_target
 
 pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")]
 CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "data/cases").glob("*/model.onnx"))
 EXPORTS = {f"m_{name}" for name in ("create", "try_create", "run", "destroy", "input", "output", "error_text")}
 THREADS = "create join mutex_init mutex_destroy mutex_lock mutex_unlock cond_init cond_destroy cond_wait cond_broadcast"
 COMMON = {"mmap", "munmap", "sched_yield", "clock_gettime", *(f"pthread_{name}" for name in THREADS.split())}
-IMPORTS = {"linux": COMMON | {"madvise", "sched_getaffinity"}, "darwin": COMMON | {"sysconf"}}
+READING = {"fopen", "fclose", "fgets", "fscanf", "sscanf", "snprintf", "strlen", "strncmp", "strrchr", "strstr"}
+IMPORTS = {
+    "linux": COMMON | READING | {"madvise", "sched_getaffinity"},
+    "darwin": COMMON | {"sysctlbyname", "snprintf", "strcmp"},
+}
 # Operators that LLVM turns into calls where an instruction is missing.
 AWKWARD = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -124,6 +129,17 @@ def test_a_shared_library_runs_on_aarch64(tiny, tmp_path):
     feeds = seeded_feeds(tiny, 0)
     (got,), (want,) = answers_on_aarch64(tmp_path, ["zoo:tiny"], [feeds], ".so"), tiny.run(None, feeds)
     np.testing.assert_allclose(got["y"], want, atol=2e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize(("target", "emulator"), [("native", []), ("aarch64-linux", QEMU_AARCH64)])
+def test_a_waiting_thread_spins_by_the_clock(tmp_path, target, emulator):
+    needs("cc", *emulator[::2])
+    if emulator:
+        pytest.importorskip("ziglang")
+    strop.save_library(strop.compile("zoo:tiny", target=target, threads=2), tmp_path / "m.o")
+    inputs = [str(Path(__file__).with_name("spinning.c")), "m.o"]
+    program = find_toolchain(resolve_target(target)).link(tmp_path, inputs, ["-I."])
+    assert 20_000 <= int(execute(tmp_path, *emulator, program).stdout) <= 25_000
 
 
 def stored(case, prefix):

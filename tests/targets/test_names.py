@@ -3,7 +3,8 @@ import sys
 import pytest
 
 import strop
-from strop.targets import TARGETS, can_run, resolve_target
+from strop.targets import TARGETS, can_run, host_device, resolve_target
+from strop.targets.processors import PROCESSORS
 
 HERE = sys.platform
 
@@ -31,9 +32,9 @@ HERE = sys.platform
         ("arm64-apple-darwin23.1.0", "neon", "darwin"),
         ("x86_64-pc-linux-gnu", "sse2", "linux"),
         ("x86_64-apple-macosx11.0", "sse2", "darwin"),
-        ("llvm -mcpu=x86-64", "sse4", HERE),
+        ("llvm -mcpu=x86-64", "sse2", HERE),
         ("llvm -mcpu=core2 -mattr=+sse4.2", "sse4", HERE),
-        ("llvm -mtriple=x86_64-linux-gnu", "sse4", "linux"),
+        ("llvm -mtriple=x86_64-linux-gnu", "sse2", "linux"),
         ("llvm -mcpu=apple-latest", "neon", HERE),
         ("llvm -mcpu=apple-m1 -mtriple=aarch64-linux-gnu", "neon", "linux"),
     ],
@@ -41,6 +42,16 @@ HERE = sys.platform
 def test_names(text, name, system):
     target = resolve_target(text)
     assert (target.name, target.system) == (name, system)
+
+
+def test_a_processor_means_the_same_in_a_tvm_string():
+    for processor in PROCESSORS:
+        assert resolve_target(f"llvm -mcpu={processor}").name == resolve_target(processor).name, processor
+
+
+def test_a_target_for_another_machine_is_not_labelled_with_this_processor():
+    other = resolve_target("aarch64-macos" if HERE == "linux" else "aarch64-linux")
+    assert str(host_device(other, 4)) == "any aarch64 processor, neon, 4 threads"
 
 
 def test_native_is_the_best_that_runs_here():

@@ -1,15 +1,14 @@
 """Bounds on a model. Those on size lie far above real models, and are checked before anything is allocated."""
 
-import psutil
-
 from strop.errors import UnsupportedError
 from strop.ir.tensor import TensorType
+from strop.targets.host import usable_memory
 
 NEWEST_OPSET = 29  # a later one may change what an operator means
 MOST_NODES = 1_000_000  # with every function expanded
 DEEPEST_NESTING = 32  # functions and branches inside one another
 HIGHEST_RANK = 16
-MOST_BYTES = psutil.virtual_memory().total  # of one tensor, of the computed constants together, and of the arena
+MOST_BYTES = usable_memory()  # of one tensor, of the computed constants together, and of the arena
 
 
 def check_nodes(count: int) -> None:
@@ -28,7 +27,7 @@ def check_nesting(depth: int) -> None:
 def check_bytes(nbytes: int, subject: str) -> None:
     if nbytes > MOST_BYTES:
         raise UnsupportedError(
-            f"{subject} would take {nbytes:,} bytes, and this machine has {MOST_BYTES:,}. Use smaller shapes"
+            f"{subject} would take {nbytes:,} bytes, and this process may use {MOST_BYTES:,}. Use smaller shapes"
         )
 
 

@@ -22,6 +22,7 @@ declare i64 @llvm.umin.i64(i64, i64)
 ; Through a pointer, since large weights may lie further away than an instruction reaches.
 @stored_weights = internal global ptr @strop_weights
 
+; %step is a power of two.
 define internal i64 @round_up(i64 %number, i64 %step) nounwind {
   %negative = sub i64 0, %number
   %gap = urem i64 %negative, %step
@@ -67,13 +68,17 @@ ask:
   br i1 %supported, label %count, label %unsupported
 count:
   %sensible = icmp ule i32 %asked, $most_threads
-  br i1 %sensible, label %size, label %miscounted
-size:
-  %processors = call i64 @processors()
-  %usual = call i64 @llvm.umin.i64(i64 %processors, i64 $threads)
+  br i1 %sensible, label %choose, label %miscounted
+choose:
   %given = zext i32 %asked to i64
   %open = icmp eq i32 %asked, 0
-  %threads = select i1 %open, i64 %usual, i64 %given
+  br i1 %open, label %default, label %size
+default:
+  %cores = call i64 @usable_cores()
+  %usual = call i64 @llvm.umin.i64(i64 %cores, i64 $threads)
+  br label %size
+size:
+  %threads = phi i64 [%given, %choose], [%usual, %default]
   %pool.bytes = call i64 @strop_pool_bytes(i64 %threads)
   %pool.end = add i64 %pool.bytes, $pool_offset
   %scratch.offset = call i64 @round_up(i64 %pool.end, i64 4096)

@@ -1,20 +1,17 @@
 """What a machine says of itself, whether it is this one or another."""
 
-import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from strop.errors import InputError
+from strop.targets.cgroups import Read
 from strop.targets.names import parse_target
 from strop.targets.target import KIB, TARGETS, Device, Target
 
-Read = Callable[[str], str]  # a file's text, or nothing
-
 _CPUS = "/sys/devices/system/cpu"
 _CACHES = [f"{_CPUS}/cpu0/cache/index{number}" for number in range(6)]
-_QUOTA, *_OLD_QUOTA = (f"/sys/fs/cgroup/{x}" for x in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 _EMULATED = "emulated "
 
 
@@ -83,20 +80,12 @@ def cache_sizes(read: Read) -> dict[int, int]:
 
 
 def core_files(cpus: Iterable[int]) -> list[str]:
-    """All that `physical_cores` and `within_quota` may read."""
-    return [*map(_siblings, cpus), _QUOTA, *_OLD_QUOTA]
+    """All that `physical_cores` may read."""
+    return list(map(_siblings, cpus))
 
 
 def physical_cores(cpus: Iterable[int], read: Read) -> int:
     return len({read(_siblings(cpu)) or cpu for cpu in cpus})
-
-
-def within_quota(cores: int, read: Read) -> int:
-    """That of a container."""
-    quota = read(_QUOTA).split() or list(map(read, _OLD_QUOTA))
-    if all(part.isdigit() for part in quota):
-        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
-    return max(cores, 1)
 
 
 def _siblings(cpu: int) -> str:

@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from numbers import Integral
@@ -14,7 +13,9 @@ import llvmlite.binding as llvm
 import psutil
 
 from strop.errors import InputError, StropError
-from strop.targets.facts import Facts, cache_sizes, physical_cores, with_caches, within_quota
+from strop.targets.apple import fast_cache_sizes, fast_cores
+from strop.targets.cgroups import within_memory_limit, within_quota
+from strop.targets.facts import Facts, cache_sizes, physical_cores, with_caches
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target
 from strop.targets.target import TARGETS, Device, Target
@@ -48,7 +49,12 @@ def host_facts() -> Facts:
 
 
 def host_device(target: Target, threads: int) -> Device:
-    return Device(target.gpu.name, target.name, 1) if target.gpu else Device(_processor(), target.name, threads)
+    """Return the device whose records count for that target, unless the user names another."""
+    if target.gpu:
+        return Device(target.gpu.name, target.name, 1)
+    if not can_run(target):  # the code is for some other machine, of which nothing more is known
+        return Device(f"any {target.architecture} processor", target.name, threads)
+    return Device(_processor(), target.name, threads)
 
 
 def checked_threads(threads: int | None, default: int) -> int:
@@ -60,14 +66,15 @@ def checked_threads(threads: int | None, default: int) -> int:
 
 
 def default_threads() -> int:
-    """The physical cores that this process may use, within its container's CPU quota."""
-    cores = psutil.cpu_count(logical=False) or 1
+    """Return the number of physical cores that this process may use, within its CPU quota. On a Mac, the fast ones."""
     if sys.platform == "linux":
-        cores = physical_cores(os.sched_getaffinity(0), _read)
-    else:
-        with suppress(ValueError):  # efficiency cores would hold the others back
-            cores = int(_sysctl("hw.perflevel0.physicalcpu"))
-    return within_quota(cores, _read)
+        return within_quota(physical_cores(os.sched_getaffinity(0), _read), _read)
+    return fast_cores(_sysctl)
+
+
+def usable_memory() -> int:
+    """Return the bytes of this machine's memory, or this process's limit if that is less."""
+    return within_memory_limit(psutil.virtual_memory().total, _read)
 
 
 def _architecture() -> str:
@@ -89,20 +96,17 @@ def _processor() -> str:
 
 @cache
 def _cache_sizes() -> dict[int, int]:
-    sizes = cache_sizes(_read)
-    for level, name in enumerate(("hw.l1dcachesize", "hw.l2cachesize", "hw.l3cachesize"), 1):
-        with suppress(ValueError):
-            sizes[level] = int(_sysctl(name))
-    return {level: size for level, size in sizes.items() if size}
+    return cache_sizes(_read) if sys.platform == "linux" else fast_cache_sizes(_sysctl)
 
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text().strip()
+        return os.fsdecode(Path(path).read_bytes()).strip()
     except OSError:
         return ""
 
 
+@cache
 def _sysctl(name: str) -> str:
     if sys.platform != "darwin":
         return ""

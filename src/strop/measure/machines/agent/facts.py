@@ -7,7 +7,8 @@ from shlex import join
 
 from strop.measure.machines.agent.address import Address
 from strop.measure.machines.agent.client import Agent
-from strop.targets.facts import Facts, cache_files, cache_sizes, core_files, physical_cores, within_quota
+from strop.targets.cgroups import GROUPS_FILE, MOUNTS_FILE, quota_files, within_quota
+from strop.targets.facts import Facts, cache_files, cache_sizes, core_files, physical_cores
 
 _KERNEL, _CPUINFO, _BOARD = "/proc/sys/kernel/arch", "/proc/cpuinfo", "/proc/device-tree/model"
 # By LLVM's names: the bits of CPUID's leaf and register, and the state that the system must save (XCR0).
@@ -23,10 +24,10 @@ Registers = Mapping[str, Sequence[int]]
 
 
 def ask_facts(agent: Agent, address: Address) -> Facts:
-    lines, files = agent.describe([_KERNEL, _CPUINFO, _BOARD])
+    lines, files = agent.describe([_KERNEL, _CPUINFO, _BOARD, GROUPS_FILE, MOUNTS_FILE])
     registers = {name: list(map(int, numbers)) for name, *numbers in map(str.split, lines.splitlines())}
     cpus = registers["cpus"]
-    files |= agent.describe([*cache_files(), *core_files(cpus)])[1]
+    files |= agent.describe([*cache_files(), *core_files(cpus), *quota_files(files.__getitem__)])[1]
     architecture = "x86_64" if "xcr0" in registers else "aarch64"
     name = _x86_name(registers) if architecture == "x86_64" else _arm_name(registers, files)
     is_emulated = (
