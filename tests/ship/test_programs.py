@@ -1,7 +1,10 @@
 """Libraries in C programs, on this machine."""
 
 import json
+import os
 import re
+import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -42,11 +45,31 @@ def test_the_example_gives_resnet18s_answers(tmp_path):
     assert all(int(line.split()[5], 16) < 1 << 20 for line in facts if "LOAD" in line and " RW " in line)
 
 
-def test_the_manuals_program(tiny, tmp_path):
-    (source,) = re.findall(r"```c\n(.*?)```", (HERE.parent.parent / "docs/shipping.md").read_text("utf-8"), re.DOTALL)
-    strop.save_library(tiny, tmp_path / "libnet.a")
-    build(tmp_path, source, "-L.", "-lnet")
-    execute(tmp_path, "./program")
+def run_as_typed(folder, commands):
+    """The library has to be found with no help from the environment."""
+    needs("cc", "bash")
+    onnx.save(load_proto("zoo:tiny"), folder / "model.onnx")
+    environment = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    prelude = f'set -e; strop() {{ {shlex.quote(sys.executable)} -m strop "$@"; }}\n'
+    return execute(folder, "bash", "-c", prelude + commands, env=environment)
+
+
+def test_the_manuals_program_starts_as_typed(tmp_path):
+    page = (HERE.parent.parent / "docs/shipping.md").read_text("utf-8")
+    (source,) = re.findall(r"```c\n(.*?)```", page, re.DOTALL)
+    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0]
+    folder = tmp_path / "my project"
+    folder.mkdir()
+    (folder / "main.c").write_text(source)
+    run_as_typed(folder, commands.replace("--time 60", "--trials 1"))
+    execute(tmp_path, folder / "main", env={})
+
+
+def test_the_example_starts_as_its_comment_types_it(tmp_path):
+    shutil.copy(EXAMPLE, tmp_path)
+    commands = re.findall(r"^ \*     (.*)", EXAMPLE.read_text("utf-8"), re.MULTILINE)
+    run_as_typed(tmp_path, "\n".join(commands))
+    assert (tmp_path / "scores.raw").stat().st_size == 1000 * 4
 
 
 def test_the_command_line(tmp_path):
