@@ -4,8 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import psutil
-
 from strop.compiler.build import BuiltKernel, Rendered
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
@@ -15,10 +13,11 @@ from strop.measure.machines.on_gpu import gpu_bench
 from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
 from strop.schedules import Schedule, Workload
+from strop.targets.host import usable_memory
 
 _TOLERANCE = 10  # times the error that the algorithm usually has
 _LEAST_TOLERANCE = 2e-5
-_ORACLE_BYTES = min(psutil.virtual_memory().total // 16, 2 << 30)
+_ORACLE_BYTES = min(usable_memory() // 16, 2 << 30)
 
 _oracles: dict[Variant, list[Oracle]] = {}
 
