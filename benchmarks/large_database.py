@@ -24,6 +24,7 @@ import msgspec
 import strop
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare, timing_of
+from strop.graph.catalog import ModelTraits
 from strop.graph.task import Json, Variant
 from strop.records import Measurement, Store, StoredPlan, Trial
 from strop.schedules import Space, Workload, is_tunable
@@ -76,7 +77,7 @@ def fill(path: Path, own: list[Workload], options: Options, records: int) -> int
             add(workload, drawn(workload, min(records // 10 // len(own), 1000)), options.device)
         by_weights: dict[tuple[int, ...], Timed] = {}  # drawing for every size would take longer than all the rest
         for variant in other_convolutions():
-            workload, weights = options.workload(variant, 0), variant.task.inputs[1].shape
+            workload, weights = options.workload(variant, ModelTraits()), variant.task.inputs[1].shape
             by_weights[weights] = by_weights.get(weights) or drawn(workload, TRIALS_A_TASK)
             add(workload, by_weights[weights], draws.choice(devices))
             if stored >= records:

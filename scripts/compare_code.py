@@ -23,6 +23,7 @@ MODELS = ["zoo:resnet18", "zoo:mobilenet_v2", "zoo:unet", "zoo:spectrogram"]
 def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple[str, str]]:
     from strop.compiler.build import code_digest
     from strop.compiler.prepare import Options, prepare
+    from strop.graph.catalog import ModelTraits
     from strop.schedules import Space, default_schedule
 
     for target in targets:
@@ -31,7 +32,7 @@ def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple
             graph = prepare(source, options).graph
             kernels = {k.variant: k.name for k in (*graph.kernels, *(joint.kernel for joint in graph.joints))}
             for variant, name in kernels.items():
-                workload = options.workload(variant, graph.constant_bytes)
+                workload = options.workload(variant, ModelTraits.of(graph))
                 space, random = Space(workload), Random(variant.id)
                 for number, schedule in enumerate([default_schedule(workload), *map(space.draw, [random] * draws)]):
                     digest = code_digest(variant, schedule, options.target)

@@ -16,6 +16,7 @@ import strop
 from strop.api.tasks import as_sources
 from strop.compiler.build import code_digest, generator_of
 from strop.compiler.prepare import Options
+from strop.graph.catalog import ModelTraits
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import apply, constant, maximum, minimum
 from strop.ir.sketch import sketch
@@ -44,7 +45,7 @@ def only_variant(source):
 def test_a_file_of_one_task_explains_its_best_trial(tmp_path, db):
     path, options = task_file(tmp_path / "one.json", CONV), Options.of(threads=1)
     variant = only_variant(path)
-    workload = options.workload(variant, 0)
+    workload = options.workload(variant, ModelTraits())
     best = replace(default_schedule(workload), prefetch=not default_schedule(workload).prefetch)
     code = code_digest(variant, best, options.target)
     identity = variant.task.id, variant.id, options.device, best.to_json(), "ok", code, generator_of(best)

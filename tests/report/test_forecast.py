@@ -10,6 +10,7 @@ from strop.api.tasks import as_sources
 from strop.compiler.limits import Peaks
 from strop.compiler.prepare import Options
 from strop.compiler.survey import survey
+from strop.graph.catalog import ModelTraits
 from strop.records import Store
 from strop.report.forecast import forecast_from_times
 from strop.schedules import Space, is_tunable
@@ -40,7 +41,7 @@ def test_budgets_in_trials_and_in_seconds_agree():
         few, more, endless = budgets([], [50, 7, 10**9])
         assert (few.trials, more.trials) == (7, 50)
         assert more.budget_s / few.budget_s == pytest.approx(50 / 7) and more.expected_s < few.expected_s < 1e-3
-        assert more.trials < endless.trials <= len(Space(options.workload(entry.variant, 0)))
+        assert more.trials < endless.trials <= len(Space(options.workload(entry.variant, ModelTraits())))
         assert budgets([more.budget_s], [7]) == (few, more)
 
 

@@ -17,6 +17,7 @@ from typing import Literal, TypeAlias
 from strop.compiler.build import code_digest, fits, generator_of
 from strop.compiler.neighbours import neighbours
 from strop.compiler.prepare import Options, Prepared, timing_of
+from strop.graph.catalog import ModelTraits
 from strop.graph.layout.sites import LAYOUTS
 from strop.graph.task import Variant
 from strop.records import Store, StoredPlan, Trial, standings
@@ -106,11 +107,12 @@ def choose_joints(
     model: Prepared, members: Mapping[Variant, Choice], options: Options, store: Store, stored: StoredPlan | None
 ) -> dict[Variant, Choice]:
     """Those that were faster than their members inside the model or, if it was never checked, alone."""
-    chosen, model_bytes = {}, model.graph.constant_bytes
+    chosen = {}
+    traits = ModelTraits.of(model.graph)
     for variant, (joint, *_) in model.graph.joint_variants().items():
         apart = [members[kernel.variant].seconds or 0 for kernel in model.graph.kernels[joint.members]]
         if variant.id in stored.kernels if stored else all(apart):
-            choice = choose(options.workload(variant, model_bytes), options, store, stored)
+            choice = choose(options.workload(variant, traits), options, store, stored)
             if not choice.is_miss and (stored or (choice.seconds or math.inf) < _CLEAR_GAIN * sum(apart)):
                 chosen[variant] = choice
     return chosen

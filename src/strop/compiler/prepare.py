@@ -13,6 +13,7 @@ from strop.frontend.converters.registry import Converter
 from strop.frontend.inputs import share_of, stored_inputs
 from strop.frontend.reader import output_names
 from strop.frontend.source import Loaded, load_source
+from strop.graph.catalog import ModelTraits
 from strop.graph.dump import Dump
 from strop.graph.fused import Fused, run_passes
 from strop.graph.fusion import Group
@@ -78,10 +79,12 @@ class Options:
     def device(self) -> Device:
         return self.other_device or host_device(self.target, self.threads)
 
-    def workload(self, variant: Variant, model_bytes: int) -> Workload:
+    def workload(self, variant: Variant, traits: ModelTraits) -> Workload:
         # Packing enlarges weights, and activations and other programs need their share of the last cache.
-        is_cold = model_bytes > self.target.l3_bytes / 4
-        return Workload(variant, self.target, 1 if self.target.gpu else self.threads, is_cold, self.scope)
+        is_cold = traits.weight_bytes > self.target.l3_bytes / 4
+        return Workload(
+            variant, self.target, 1 if self.target.gpu else self.threads, is_cold, self.scope, traits.batched
+        )
 
 
 def with_shapes_of(inputs: Mapping[str, Array] | None, shapes: Shapes | None) -> Shapes:
@@ -139,8 +142,8 @@ class Prepared:
         return replace(self, graph=self.graph.joined(chosen))
 
     def workloads(self, options: Options) -> list[Workload]:
-        model_bytes = self.graph.constant_bytes
-        return [options.workload(variant, model_bytes) for variant in self.graph.variants()]
+        traits = ModelTraits.of(self.graph)
+        return [options.workload(variant, traits) for variant in self.graph.variants()]
 
 
 def prepare(source: Source | Loaded, options: Options) -> Prepared:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from strop.errors import InputError
-from strop.graph.catalog import Catalog
+from strop.graph.catalog import Catalog, ModelTraits
 from strop.graph.standard import make_task, standard_variant
 from strop.graph.task import Task
 from strop.ir.loops import ceil_div
@@ -31,7 +31,8 @@ def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
             continue
         seen.add(key)
         try:
-            catalog.add(standard_variant(_task(name, args)), [], model_bytes=0)
+            task = _task(name, args)
+            catalog.add(standard_variant(task), [], ModelTraits.guess(task))
             continue
         except _Unusable as error:
             reason = str(error)

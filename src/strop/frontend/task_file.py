@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from strop.errors import InputError
-from strop.graph.catalog import Catalog, Entry, Use
+from strop.graph.catalog import Catalog, Entry, ModelTraits, Use
 from strop.graph.layout.blocks import BLOCK, blocked, has_whole_blocks
 from strop.graph.layout.strides import channels_last
 from strop.graph.standard import make_task, standard_variant
@@ -96,7 +96,7 @@ def _spelt_variant(entry: Entry) -> _Variant:
     output = spelt(variant.output, is_fused=False)
     output.dtype = None if variant.output.dtype == task.output.dtype else variant.output.dtype
     steps = tuple((step.function, *map(_spelt_argument, step.args)) for step in variant.steps)
-    return _Variant(inputs, output, steps, entry.model_bytes, tuple(entry.uses))
+    return _Variant(inputs, output, steps, entry.traits.weight_bytes, tuple(entry.uses))
 
 
 def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
@@ -147,11 +147,11 @@ def add_entry(catalog: Catalog, entry: object) -> None:
         raise InputError(f"{min(both)!r} is given twice. Keep one.")
     task = make_task(kind, [_tensor(spelling) for spelling in inputs], nested | attributes)
     if not variants:
-        catalog.add(standard_variant(task), [], model_bytes=0)
+        catalog.add(standard_variant(task), [], ModelTraits.guess(task))
         return
     try:
         for spelling in msgspec.convert(variants, list[_Variant], strict=False):
-            catalog.add(_variant(task, spelling), list(spelling.uses), spelling.model_bytes)
+            catalog.add(_variant(task, spelling), list(spelling.uses), ModelTraits.guess(task, spelling.model_bytes))
     except (InputError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f'a variant does not fit ({error}). Correct it, or remove "variants".') from None
 

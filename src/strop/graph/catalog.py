@@ -17,11 +17,34 @@ class Use(Struct, frozen=True):
     nodes: tuple[str, ...] = ()
 
 
+class ModelTraits(Struct, frozen=True):
+    """What a kernel's schedule depends on, of the whole model around it."""
+
+    weight_bytes: int = 0  # which decide whether the weights stay in the cache
+    batched: bool = False  # whether a run may hold several samples, which no schedule may mix
+
+    @classmethod
+    def of(cls, graph: KernelGraph) -> "ModelTraits":
+        """A sample is one index along the first axis of the inputs. If no input has two, no tensor can hold two."""
+        batched = any(tensor.shape and tensor.shape[0] > 1 for tensor in graph.inputs.values())
+        return cls(graph.constant_bytes, batched)
+
+    @classmethod
+    def guess(cls, task: Task, weight_bytes: int = 0) -> "ModelTraits":
+        """For a task that comes without its model. A guess only steers the search: compiling sees the real model."""
+        batched = any(len(tensor.shape) > 2 and tensor.shape[0] > 1 for tensor in task.inputs[:1])
+        return cls(weight_bytes, batched)
+
+    def merged(self, other: "ModelTraits") -> "ModelTraits":
+        """Return the traits for which to tune a kernel that both models use."""
+        return ModelTraits(max(self.weight_bytes, other.weight_bytes), self.batched or other.batched)
+
+
 @dataclass
 class Entry:
     variant: Variant
     uses: dict[Use, None] = field(default_factory=dict)  # an ordered set
-    model_bytes: int = 0  # the weights of the largest model that uses it, which decide if they stay in cache
+    traits: ModelTraits = ModelTraits()  # of all the models that use it
 
     @property
     def weight(self) -> int:
@@ -35,20 +58,21 @@ class Catalog:
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries.values())
 
-    def add(self, variant: Variant, uses: list[Use], model_bytes: int) -> None:
+    def add(self, variant: Variant, uses: list[Use], traits: ModelTraits) -> None:
         entry = self.entries.setdefault(variant, Entry(variant))
         entry.uses.update(dict.fromkeys(uses))
-        entry.model_bytes = max(entry.model_bytes, model_bytes)
+        entry.traits = entry.traits.merged(traits)
 
     def merge(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self.add(entry.variant, list(entry.uses), entry.model_bytes)
+            self.add(entry.variant, list(entry.uses), entry.traits)
 
     @classmethod
     def of(cls, model: str, graph: KernelGraph) -> "Catalog":
-        catalog, model_bytes = cls(), graph.constant_bytes
+        catalog = cls()
+        traits = ModelTraits.of(graph)
         for variant, kernels in graph.variants().items():
-            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], model_bytes)
+            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], traits)
         return catalog
 
     def by_task(self) -> dict[Task, list[Entry]]:

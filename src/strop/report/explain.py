@@ -139,13 +139,13 @@ class Explainer:
         nodes: set[tuple[str, str]] = set()
         weight_bytes = 0
         for entry in catalog:
-            choices[entry.variant] = choose(options.workload(entry.variant, entry.model_bytes), options, store)
+            choices[entry.variant] = choose(options.workload(entry.variant, entry.traits), options, store)
             nodes.update((use.model, node) for use in entry.uses for node in use.nodes)
             weight_bytes += entry.weight * sum(x.type.nbytes for x in entry.variant.inputs if x.constant)
         return cls(name, catalog, choices, options, store, len(nodes), weight_bytes)
 
     def _workload(self, entry: Entry) -> Workload:
-        return self.options.workload(entry.variant, entry.model_bytes)
+        return self.options.workload(entry.variant, entry.traits)
 
     def _timed(self, workload: Workload) -> dict[Schedule, float]:
         trials = self.store.trials(variant=workload.variant.id, device=self.options.device)

@@ -111,7 +111,7 @@ def times_alone(member: Member, options: Options, store: Store) -> Counter[Varia
     """For a source with no model to run: each variant's best trial, or else an estimate."""
     times = Counter[Variant]()
     for entry in member.catalog:
-        workload = options.workload(entry.variant, entry.model_bytes)
+        workload = options.workload(entry.variant, entry.traits)
         choice = choose(workload, options, store)
         alone = choice.seconds or choice.schedule.estimate(workload) / CYCLES_PER_SECOND
         times.update({entry.variant: entry.weight * alone})
@@ -133,7 +133,7 @@ def forecast_from_times(
     """
     prospects, floors = {}, {}
     for entry in found.catalog:
-        workload = options.workload(entry.variant, entry.model_bytes)
+        workload = options.workload(entry.variant, entry.traits)
         least = floor(Space(workload, options.exact), peaks)
         floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.weight, times[entry.variant]))
         if is_tunable(entry.variant):
@@ -199,7 +199,7 @@ def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Op
             return f"Its {channels} output channels leave vectors of {lanes} part empty. A multiple costs no more."
     if bound == "memory":
         return "Memory limits it. Stop other programs that use memory heavily, or batch inputs to reuse its weights."
-    if not all(template.is_exact for template in Space(options.workload(variant, 0), options.exact).choices):
+    if not all(template.is_exact for template in Space(options.workload(variant, entry.traits), options.exact).choices):
         return "The floor counts an algorithm's products and not its transforms, which weigh most with few channels."
     if not options.scope.wide:
         return f"Its usual schedules may not suit it. Try --space wide --only {variant.task.id}."

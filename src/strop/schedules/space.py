@@ -130,6 +130,8 @@ class Space:
         is_gpu = workload.target.gpu is not None
         known = (t for t in (*TEMPLATES, *GPU_TEMPLATES, *workload.scope.templates) if t.for_gpu == is_gpu)
         self._applicable = [t for t in known if _ask(t, t.applies, workload.variant) and (t.is_exact or not exact)]
+        if workload.batched:
+            self._applicable = [t for t in self._applicable if not t.mixes_rows]
         self._estimates: dict[Schedule, float] = {}
 
     @cached_property

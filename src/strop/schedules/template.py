@@ -55,6 +55,7 @@ class Workload:
     threads: int = 1
     cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
     scope: Scope = Scope()
+    batched: bool = False  # whether the rows of an operand may belong to different samples
 
     @property
     def task(self) -> Task:
@@ -71,6 +72,7 @@ class Schedule(ABC):
     template: ClassVar[str]
     is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
     can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory
+    mixes_rows: ClassVar[bool] = False  # True if one row's values reach another's result; not used for batches
     for_gpu: ClassVar[bool] = False
 
     @classmethod

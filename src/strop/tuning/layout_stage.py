@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import DatabaseError, StropError
-from strop.graph.catalog import Catalog, Entry
+from strop.graph.catalog import Catalog, Entry, ModelTraits
 from strop.graph.task import Variant
 from strop.schedules import Space
 from strop.schedules.auto import Auto
@@ -45,7 +45,7 @@ class LayoutStage:
             """Only automatic schedules need it. A template does well with what the same kernel has found so far."""
             entries = [entry for model in models for entry in Catalog.of(subject.member.name, model.graph)]
             new = [entry for entry in entries if entry.variant not in subject.before and needs_trial(entry.variant)]
-            doubtful = [e for e in new if Auto in Space(self.options.workload(e.variant, 0)).choices]
+            doubtful = [e for e in new if Auto in Space(self.options.workload(e.variant, ModelTraits())).choices]
             self.try_out(doubtful, until, _FIRST_TRIALS)
 
         deadline = time.monotonic() + seconds

@@ -12,6 +12,7 @@ import numpy as np
 
 from strop.compiler.link import Plan
 from strop.compiler.prepare import Options, Prepared
+from strop.graph.catalog import ModelTraits
 from strop.graph.layout.sites import Layout
 from strop.graph.task import Variant
 from strop.ir.loops import Array
@@ -44,10 +45,10 @@ class Prospects:
 
     def __init__(self, model: Prepared, options: Options) -> None:
         self.model, self.options, self.sites = model, options, list(model.open_sites)
-        self._model_bytes = model.graph.constant_bytes
+        self._traits = ModelTraits.of(model.graph)
 
     def _estimates(self, model: Prepared) -> Array:
-        workloads = (self.options.workload(kernel.variant, self._model_bytes) for kernel in model.graph.kernels)
+        workloads = (self.options.workload(kernel.variant, self._traits) for kernel in model.graph.kernels)
         cycles = [default_schedule(workload, self.options.exact).estimate(workload) for workload in workloads]
         return by_site(model.graph, cycles, self.sites) / CYCLES_PER_SECOND
 
@@ -57,7 +58,7 @@ class Prospects:
             site: group[0].inputs[0].type.size if group[0].inputs else 0
             for site, group in self.model.open_sites.items()
         }
-        workload = self.options.workload(self.model.graph.kernels[0].variant, 0)
+        workload = self.options.workload(self.model.graph.kernels[0].variant, ModelTraits())
         cycles = {site: size + fetch(workload, 2 * size, 2 * size) for site, size in sizes.items()}
         return {site: count / self.options.threads / CYCLES_PER_SECOND for site, count in cycles.items()}
 

@@ -160,7 +160,7 @@ class Session:
     def _served_by(self, template: str, catalog: Catalog) -> Catalog:
         served = Catalog()
         for entry in catalog:
-            space = Space(self.options.workload(entry.variant, entry.model_bytes), self.options.exact)
+            space = Space(self.options.workload(entry.variant, entry.traits), self.options.exact)
             if space.of_template(template).choices:
                 served.merge([entry])
         if not served.entries:
@@ -216,7 +216,7 @@ class Session:
             return known
         users = [subject for subject in self.subjects if entry.variant in subject.before]
         limit = max((self._error_limit(user) for user in users if user in self.plan.checks), default=UNCHECKED_ERROR)
-        workload = self.options.workload(entry.variant, entry.model_bytes)
+        workload = self.options.workload(entry.variant, entry.traits)
         baselines = [user.before[entry.variant] for user in users]
         template = self.settings.selection.template
         campaign = Campaign(workload, entry.weight, self.options, self.store, baselines, limit, self._shelf, template)

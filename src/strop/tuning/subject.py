@@ -7,7 +7,7 @@ from strop.compiler.link import Plan
 from strop.compiler.plan import Choice, choose, choose_joints
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member
-from strop.graph.catalog import Catalog, Use
+from strop.graph.catalog import Catalog, ModelTraits, Use
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Task, Variant
 from strop.records import Store
@@ -24,7 +24,7 @@ _LEAST_GAIN = 1.02  # kernels that were timed alone differ by this much by chanc
 class Subject:
     def __init__(self, member: Member, model: Prepared | None, options: Options, store: Store) -> None:
         self.member, self.options, self.store = member, options, store
-        self.workloads = {entry.variant: options.workload(entry.variant, entry.model_bytes) for entry in member.catalog}
+        self.workloads = {entry.variant: options.workload(entry.variant, entry.traits) for entry in member.catalog}
         self.stored = store.plan(model.key, options.exact, options.device) if model else None
         self.choices = {variant: self.choice(variant) for variant in self.workloads}
         self.before = {variant: choice.schedule for variant, choice in self.choices.items()}
@@ -45,16 +45,16 @@ class Subject:
         return subject
 
     def _list_joints(self, graph: KernelGraph) -> None:
-        model_bytes = graph.constant_bytes
+        traits = ModelTraits.of(graph)
         for joint in graph.joints:
             kernel = joint.kernel
             nodes = kernel.nodes if kernel.variant in self.joints else ()  # a node means the kernel that it runs in
-            self.joint_catalog.add(kernel.variant, [Use(self.member.name, kernel.name, nodes)], model_bytes)
+            self.joint_catalog.add(kernel.variant, [Use(self.member.name, kernel.name, nodes)], traits)
             self.members.setdefault(kernel.variant, []).extend(k.variant for k in graph.kernels[joint.members])
 
     def missed(self) -> set[Task]:
         """The tasks that have no usable trial."""
-        joints = (self.options.workload(entry.variant, entry.model_bytes) for entry in self.joint_catalog)
+        joints = (self.options.workload(entry.variant, entry.traits) for entry in self.joint_catalog)
         choices = self.choices | {w.variant: choose(w, self.options, self.store) for w in joints}
         return {variant.task for variant, choice in choices.items() if choice.is_miss}
 
@@ -101,7 +101,7 @@ class Subject:
         return sum(estimated.values()) * sum(measured.values()) / sum(estimated[v] for v in measured)
 
     def _load_seconds(self, latency: float) -> float:
-        return 0.02 + latency + 4e-9 * max((entry.model_bytes for entry in self.member.catalog), default=0)
+        return 0.02 + latency + 4e-9 * max((entry.traits.weight_bytes for entry in self.member.catalog), default=0)
 
     def layout_seconds(self, in_memory: bool) -> float:
         """What trying other layouts needs at least."""

@@ -10,7 +10,7 @@ from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import Choice, choose, plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member, Survey, TaskSource, survey
-from strop.graph.catalog import Use
+from strop.graph.catalog import ModelTraits, Use
 from strop.graph.task import Variant
 from strop.measure.process import Worker
 from strop.records import Store
@@ -65,9 +65,9 @@ class Timings:
             spent = kernel.share * profile.total_s
             executed_flops = round(kernel.executed_gflops * 1e9 * kernel.seconds)
             self.kernels.append(Timed(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
-        model_bytes = model.graph.constant_bytes
+        traits = ModelTraits.of(model.graph)
         for variant, choice in choices.items():
-            self.choices.setdefault(variant, (self.options.workload(variant, model_bytes), choice))
+            self.choices.setdefault(variant, (self.options.workload(variant, traits), choice))
         for variant, (joint, *_) in model.graph.joint_variants().items():
             self.joints[variant] = [kernel.variant for kernel in model.graph.kernels[joint.members]]
 
@@ -83,7 +83,7 @@ class Timings:
                 seen.update((task, use) for use in uses)
                 if not uses and not is_nameless:
                     continue
-                workload = self.options.workload(variant, entry.model_bytes)
+                workload = self.options.workload(variant, entry.traits)
                 if variant not in self.choices:
                     self.choices[variant] = workload, choose(workload, self.options, self.store)
                 choice = self.choices[variant][1]

@@ -139,6 +139,7 @@ class Strassen(Schedule):
     template: ClassVar[str] = "strassen"
     is_exact: ClassVar[bool] = False
     can_be_default: ClassVar[bool] = False
+    mixes_rows: ClassVar[bool] = True  # neighbouring rows are added before they are multiplied
 
     levels: int = knob(_levels, "times that the matrices are cut in two")
     tile: RegisterTile = knob(_tiles, "rows x vectors of one factor's product held in registers")
