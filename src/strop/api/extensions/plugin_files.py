@@ -41,6 +41,7 @@ def load_file(path: Path) -> ModuleType:
             except BaseException:
                 del sys.modules[name]
                 raise
+            cloudpickle.register_pickle_by_value(module)  # no other process can import it by this name
         return sys.modules[name]
 
 

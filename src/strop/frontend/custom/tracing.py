@@ -21,6 +21,10 @@ class Tracer:
         self._preset: Mapping[str, Any] = {}
         self._cached = lru_cache(maxsize=256)(self._trace)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty cache, since a cache cannot be pickled."""
+        return Tracer, (self.function, self.name), {"_preset": self._preset}
+
     def with_attributes(self, attributes: Mapping[str, Any]) -> "Tracer":
         """For a node whose attributes come from Python, and so need not be ones that ONNX can hold."""
         tracer = copy(self)
