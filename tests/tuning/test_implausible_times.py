@@ -75,7 +75,7 @@ def test_only_plausible_times_have_a_standing(target, flops, seconds, counts):
     assert [standing.seconds for standing in ranked] == pytest.approx([seconds] if counts else [])
 
 
-@pytest.mark.parametrize("plan_seconds", [None, 0.0, float("nan")])
+@pytest.mark.parametrize("plan_seconds", [None, 0.0, float("nan"), 1e-3])
 def test_a_stored_trial_of_1_ns_does_not_win_even_through_a_plan(workload, db, plan_seconds):
     honest, mistimed = two_schedules(workload)
     with Store(db, writable=True) as store:

@@ -21,6 +21,7 @@ from strop.graph.catalog import ModelTraits
 from strop.graph.layout.sites import LAYOUTS
 from strop.graph.task import Variant
 from strop.records import Store, StoredPlan, Trial, standings
+from strop.records.types import is_mistimed
 from strop.schedules import Schedule, Space, Workload, default_schedule, is_tunable
 from strop.schedules.space import UNCHECKED_ERROR, automatic
 from strop.schedules.template import Scope
@@ -142,7 +143,7 @@ def leaders(
     space: Space, trials: Iterable[Trial], error_limit: float = math.inf
 ) -> Iterator[tuple[Schedule, Trial, float]]:
     """One variant's verified schedules that the space and the limit allow, the fastest first."""
-    for trial, seconds, _ in standings(trials, timing_of(space.workload)):
+    for trial, seconds, _ in standings(trials, timing_of(space.workload), space.workload.task.flops):
         schedule = space.parse(trial.schedule)
         if schedule and schedule.is_within(space.workload, error_limit):
             yield schedule, trial, seconds
@@ -173,6 +174,8 @@ class _Evidence:
         schedule = self.space.parse(definition) if code else None
         if schedule is None or not self._is_genuine(variant, schedule, code) or self._has_failed(schedule):
             return None
+        if any(trial.code == code and is_mistimed(trial, variant.task.flops) for trial in self.own):
+            return None  # it came into the plan by a broken clock
         is_current = (
             stored.generator == generator_of(schedule) or code_digest(variant, schedule, self.options.target) == code
         )
