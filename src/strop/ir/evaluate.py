@@ -110,7 +110,13 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "shr": np.right_shift,
     "select": np.where,
 }
-_REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "product": np.multiply, "max": np.fmax, "min": np.fmin}
+_REDUCERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "product": np.multiply,
+    "max": np.fmax,
+    "min": np.fmin,
+    "max_or_nan": np.maximum,
+}
 
 
 def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:

@@ -26,6 +26,7 @@ from strop.ir.expr import (
     cast,
     clamp,
     constant,
+    equal,
     maximum,
     minimum,
     variable,
@@ -35,7 +36,7 @@ from strop.ir.expr import (
 
 Shape: TypeAlias = tuple[int, ...]
 Indices: TypeAlias = tuple[Expr, ...]
-Reducer: TypeAlias = Literal["sum", "product", "max", "min"]
+Reducer: TypeAlias = Literal["sum", "product", "max", "min", "max_or_nan"]
 
 
 class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,6 +53,11 @@ class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def stands_for_scalar(given: Sequence[int], declared: Sequence[int | str] | None) -> bool:
+    """Whether an input that is declared as a scalar is given one element, in any shape, such as [1]."""
+    return declared == () and math.prod(given) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,12 +166,14 @@ def identity(reducer: Reducer, dtype: str) -> Expr:
 
 
 def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
-    """One step of a reduction. `max` and `min` pass over NaN elements."""
+    """One step of a reduction. `max` and `min` pass over NaN elements; `max_or_nan` is NaN if any element is."""
     match reducer:
         case "sum":
             return total + element
         case "product":
             return total * element
-        case "max":
+        case "max_or_nan" if element.dtype.startswith("float"):
+            return where(equal(element, element), maximum(total, element), element)
+        case "max" | "max_or_nan":
             return maximum(total, element)
     return minimum(total, element)

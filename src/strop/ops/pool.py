@@ -51,8 +51,10 @@ class Pool(Windowed, ABC):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
+    """A window that holds a NaN gives NaN."""
+
     kind: ClassVar[str] = "max_pool"
-    reducer: ClassVar[Reducer] = "max"
+    reducer: ClassVar[Reducer] = "max_or_nan"
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,8 @@ class MaxPoolIndices(Windowed):
 
         def candidate(i: Indices, r: Indices) -> Expr:
             at = [tap - pad for tap, pad in zip(self.taps(i[2:], r), self.pads)]
-            # A window of NaN has the least value for its maximum, which none of them equals.
-            matches = equal(x.padded((*i[:2], *at), 0), maxima[i]) | equal(maxima[i], identity("max", x.dtype))
+            element = x.padded((*i[:2], *at), 0)
+            matches = equal(element, maxima[i]) | ~equal(element, element)  # a NaN is its window's maximum
             return cast(where(all_of(map(within, at, spatial)) & matches, ravel(at, spatial), pixels), "int64")
 
         first = reduce("min", maxima.shape, self.kernel, candidate)

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, NoReturn, TypeAlias, get_args
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from strop.ops.elementwise import DTYPES, FUNCTIONS
 Operand: TypeAlias = "Element | Expr | float"
 Extents: TypeAlias = int | Sequence[int]
 
+_REDUCERS = ("sum", "product", "max", "min")
 _HAVE_EXACT_BOUNDS = ("floordiv", "mod", "min", "max")
 _MOST_FACTORS = 8  # a power up to this is a product
 
@@ -196,8 +197,8 @@ def reduce(reducer: Reducer, shape: Extents, over: Extents, element: Callable[..
 
     reducer: "sum", "product", "max" or "min".
     """
-    if reducer not in get_args(Reducer):
-        raise InputError(f"there is no reducer {reducer!r}. Choose from {', '.join(get_args(Reducer))}.")
+    if reducer not in _REDUCERS:
+        raise InputError(f"there is no reducer {reducer!r}. Choose from {', '.join(_REDUCERS)}.")
 
     def body(i: Indices, r: Indices) -> Expr:
         value = _body(element, i, r)
