@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from frontend.support import assert_same, floats, make_model, run_strop
+from frontend.support import assert_same, floats, make_model, onnxruntime, run_onnxruntime, run_strop
 from onnx.helper import make_node
 
 import strop
@@ -49,3 +49,34 @@ def test_a_model_larger_than_memory_is_refused():
     nodes = [make_node(op, ["x"], [op]) for op in ("Relu", "Neg", "Abs")]
     with pytest.raises(strop.UnsupportedError, match="weights and activations would take"):
         strop.compile(make_model(nodes, {"x": [MOST_BYTES // 8 >> 20, 1 << 20]}, outputs=("Relu", "Neg", "Abs")))
+
+
+@pytest.mark.parametrize("dims", [(2, 3), ("n", 3)])
+def test_a_scalar_input_takes_one_element_in_any_shape(dims):
+    source = make_model(ADD, {"x": dims, "w": ()})
+    model = strop.compile(source, threads=1)
+    for shape in [(1,), (), (1, 1)]:
+        feeds = {"x": X, "w": np.full(shape, 2, "float32")}
+        assert_same(model.run(None, feeds), run_onnxruntime(source, feeds))
+    with pytest.raises(strop.InputError, match=r"'w' has shape"):
+        model.run(None, {"x": X, "w": X[0]})
+
+
+def test_arrays_that_bind_shapes_may_give_a_scalar_as_one_element(tmp_path):
+    source, feeds = make_model(ADD, {"x": X, "w": ()}), {"x": X, "w": np.float32([2])}
+    strop.compile(source, shapes={"w": [1]}, threads=1).save(tmp_path / "m.strop")
+    for model in (source, tmp_path / "m.strop"):
+        assert_same([y for _, y in strop.run(model, inputs=feeds, threads=1)], [X + 2])
+
+
+def test_a_vector_input_takes_no_scalar():
+    model = strop.compile(make_model(ADD, {"x": X, "w": (1,)}), threads=1)
+    with pytest.raises(strop.InputError, match=r"'w' has shape \[\]"):
+        model.run(None, {"x": X, "w": np.float32(2)})
+
+
+@pytest.mark.parametrize("dims", [(2, 3), ("n", 3)])
+def test_run_takes_onnxruntimes_third_argument(dims):
+    model = strop.compile(make_model(ADD, {"x": dims}, {"w": X}), threads=1)
+    assert_same(model.run(None, {"x": X}, None), [X + X])
+    assert_same(model.run(["y"], {"x": X}, run_options=onnxruntime.RunOptions()), [X + X])

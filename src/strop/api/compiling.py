@@ -17,7 +17,7 @@ from strop.frontend.interface import open_inputs
 from strop.frontend.source import load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
-from strop.ir.tensor import TensorType
+from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.runtime import Model, load_model
 from strop.runtime.file import is_program, read_program
 from strop.runtime.model import target_of
@@ -103,15 +103,7 @@ def fixed_model(model: Source, place: Place, db: PathLike | None, target: str | 
     binding, gpu = options.binding, target if options.target.gpu else None
     loaded = _loaded_for(place.facts, model, threads) if place.facts else load(model, threads=threads, target=gpu)
     fixed = {x.name: tuple(x.shape) for x in loaded.get_inputs()}
-    is_same = all(
-        tuple(shape) in fixed.values() if name == SOLE_INPUT else fixed.get(name, tuple(shape)) == tuple(shape)
-        for name, shape in binding.shapes.items()
-    ) and binding.shapes.keys() <= {
-        SOLE_INPUT,
-        *fixed,
-        *loaded._signature.spare_inputs,
-        *loaded._signature.stored_inputs,
-    }
+    is_same = all(_takes_shape(loaded, name, tuple(shape)) for name, shape in binding.shapes.items())
     is_recompiling = options.exact or not options.recipe.is_usual or binding.dims or binding.outputs
     if not is_same or is_recompiling or (target and options.target.name != loaded.target):
         listed = Listing(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
@@ -120,6 +112,14 @@ def fixed_model(model: Source, place: Place, db: PathLike | None, target: str | 
             "Give such inputs and no --exact, --dim, --outputs or options of the pipeline, or give the ONNX model."
         ).quoting(listed)
     return loaded
+
+
+def _takes_shape(model: Model, name: str, shape: Shape) -> bool:
+    """Whether a compiled model agrees with a shape that the caller gave for one of its inputs."""
+    if name in (*model._signature.spare_inputs, *model._signature.stored_inputs):
+        return True
+    compiled = [tuple(x.shape) for x in model.get_inputs() if name in (x.name, SOLE_INPUT)]
+    return any(shape == own or stands_for_scalar(shape, own) for own in compiled)
 
 
 def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:

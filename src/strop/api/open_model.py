@@ -73,7 +73,9 @@ class OpenModel(Model):
             f"a saved model holds fixed shapes, but {entries}. Bind them with shapes= or dims= in strop.compile."
         ).quoting(entries)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
+    ) -> list[Array]:
         """As `Model.run`. The first call with each new shape compiles for it."""
         feeds: Mapping[str, Any] = input_feed
         try:

@@ -11,7 +11,7 @@ from strop.errors import Listing, ShapeError, UnsupportedError
 from strop.frontend.tensors import read_dtype
 from strop.graph.graph import Input
 from strop.ir.loops import Array
-from strop.ir.tensor import Shape, TensorType
+from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
 
 UNNAMED = "?"
@@ -39,7 +39,7 @@ class Declared:
         return self.dims is None or any(isinstance(dim, str) for dim in self.dims)
 
     def admits(self, shape: Shape) -> bool:
-        if self.dims is None:
+        if self.dims is None or stands_for_scalar(shape, self.dims):
             return True
         return len(shape) == len(self.dims) and all(isinstance(d, str) or d == n for d, n in zip(self.dims, shape))
 
@@ -154,6 +154,8 @@ def _check(entry: Declared, given: Sequence[int], dims: Mapping[str, int]) -> Sh
         raise ShapeError(f"the shape of {entry.name!r} must be whole numbers from 0 up, not {given!r}")
     if entry.dims is None:
         return shape
+    if stands_for_scalar(shape, entry.dims):
+        return ()
     if len(shape) != len(entry.dims):
         raise ShapeError(f"{entry}, so it needs {len(entry.dims)} dimensions, not {list(shape)}")
     for axis, (dim, size) in enumerate(zip(entry.dims, shape)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from strop.errors import InputError, Listing, ShapeError
 from strop.ir.loops import Array
-from strop.ir.tensor import TensorType
+from strop.ir.tensor import TensorType, stands_for_scalar
 from strop.runtime.program import Signature
 
 _PLAIN = Signature()
@@ -58,6 +58,8 @@ def as_array(name: str, value: Any, dtype: str) -> Array:
 
 def checked_array(name: str, value: Any, expected: TensorType) -> Array:
     array = as_array(name, value, expected.dtype)
+    if stands_for_scalar(array.shape, expected.shape):
+        array = array.reshape(())
     if array.shape != expected.shape:
         raise ShapeError(
             f"input {name!r} has shape {list(array.shape)}, but the model was compiled for "

@@ -88,8 +88,13 @@ class Model:
     def _fixed_program(self) -> Program:
         return self._program
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[Array]:
-        """Compute the named outputs, or with `None` all of them. The arrays returned are the caller's own."""
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
+    ) -> list[Array]:
+        """Compute the named outputs, or with `None` all of them. The arrays returned are the caller's own.
+
+        run_options: accepted so that calls written for ONNX Runtime work, and ignored.
+        """
         if not output_names:
             if not self._signature.outputs:
                 return self._execute(input_feed)
