@@ -209,10 +209,14 @@ def hard_sigmoid(node: NodeContext) -> Value:
 
 @converts("Clip")
 def clip(node: NodeContext) -> Value:
+    """A bound that is left out is the most extreme finite value, so infinity never gets through it."""
     x = typed(node.input(), FLOATS if node.opset < 11 else NUMBERS)
     if node.opset < 11:
-        return node.apply("clip", x, node.real("min", -math.inf), node.real("max", math.inf))
-    limits = (-math.inf, math.inf) if x.dtype in FLOATS else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        largest = float(np.finfo("float32").max)  # attributes are float32, whatever the input's type
+        return node.apply("clip", x, node.real("min", -largest), node.real("max", largest))
+    dtype = node.declared_type(0)
+    extremes = np.finfo(dtype) if x.dtype in FLOATS else np.iinfo(dtype)
+    limits = np.array([extremes.min, extremes.max], dtype).tolist()
     given = (node.optional(1), node.optional(2))
     bounds = [limit if bound is None else node.reshape(bound, ()) for bound, limit in zip(given, limits)]
     return node.apply("clip", x, *bounds)

@@ -20,6 +20,8 @@ from strop.ops import AveragePool, Conv, ConvTranspose, MaxPool, Pad
 from strop.ops.base import require
 from strop.ops.pool import MaxPoolIndices, SumPool
 
+_POOLS = ("MaxPool", "AveragePool", "LpPool")  # ONNX Runtime lets only these have both pads and auto_pad
+
 
 @dataclass(frozen=True)
 class Window:
@@ -44,7 +46,10 @@ class Window:
         pads = _per_axis(node, "pads", 2 * rank, 0)
         auto_pad = node.choice("auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
         if auto_pad != "NOTSET" and any(pads):
-            raise invalid(f"it has both pads and auto_pad={auto_pad}")
+            if node.op_type not in _POOLS:
+                raise invalid(f"it has both pads and auto_pad={auto_pad}")
+            node.note("a pool has both pads and auto_pad. Strop follows auto_pad, as ONNX Runtime does")
+            pads = (0,) * len(pads)
         reach = tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations))
         return cls(spatial, reach, strides, dilations, pads, auto_pad)
 
