@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -168,14 +167,23 @@ def test_a_damaged_definition_is_refused_or_stays_in_bounds(seed):
         "iota",
         "%x\n",
     ]
-    for _ in range(100):
+    whole = strop.task("custom", X.shape, **json.loads(json.dumps(task.attributes)))
+    assert whole.id == task.id
+    accepted = 0
+    for _ in range(1000):
         attributes = json.loads(json.dumps(task.attributes))
         stage = draw.choice(attributes["definition"]["stages"])
         part = draw.choice([*stage["terms"], stage["shape"]])
         part[draw.randrange(len(part))] = draw.choice(junk)
-        with suppress(strop.InputError):
+        try:
             damaged = strop.task("custom", X.shape, **attributes)
-            damaged._entries[0].variant.task.op.evaluate(X)  # raises IndexError if it leaves a tensor
+        except strop.InputError:
+            continue
+        op = damaged._entries[0].variant.task.op
+        result = op.evaluate(X)  # raises IndexError if it leaves a tensor
+        assert result.shape == damaged._entries[0].variant.task.output.shape
+        accepted += 1
+    assert 5 <= accepted < 500  # a little of the damage is harmless, and only that reaches the check of bounds
 
 
 @pytest.mark.parametrize(

@@ -196,6 +196,8 @@ def main(folder, rounds, *names):
             finally:
                 signal.setitimer(signal.ITIMER_PROF, 0)
             path.unlink()
+        if refused == count:  # some damage is always harmless, so the reader must be refusing sound files too
+            print("FAULT", kinds.setdefault(name, f"{name}: every case was refused"), flush=True)
         print(f"{name}: {count} cases, {refused} refused, {time.process_time() - start:.1f} s", flush=True)
     return bool(kinds)
 

@@ -155,8 +155,11 @@ def test_a_damaged_file_raises_only_input_errors():
     ]
     model = make_model(nodes, {"x": ["n", 1, 6, 6]}, {"w": floats(1, 1, 1, 1), "shape": [0, -1]})
     generator = random.Random(0)
+    accepted = 0
     for _ in range(2000):
         data = bytearray(model.SerializeToString())
         data[generator.randrange(len(data))] = generator.randrange(256)
         with contextlib.suppress(InputError):
             read_model(bytes(data), generator.choice([None, Binding({"x": (1, 1, 6, 6)})]))
+            accepted += 1
+    assert 0 < accepted < 1000  # damage to a name or a weight is harmless, but half the tries leave "n" open
