@@ -191,3 +191,16 @@ def test_external_data_stays_in_the_folder(split_model, tmp_path, location):
     split_model.write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match="outside the model's folder"):
         read_model(split_model)
+
+
+@pytest.mark.parametrize("length", [None, "0"])
+def test_external_data_with_no_length_is_as_long_as_its_shape(split_model, length):
+    model = onnx.load(split_model, load_external_data=False)
+    for tensor in model.graph.initializer:
+        entries = {entry.key: entry.value for entry in tensor.external_data} | {"length": length}
+        del tensor.external_data[:]
+        for key, value in entries.items():
+            if value is not None:
+                tensor.external_data.add(key=key, value=value)
+    split_model.write_bytes(model.SerializeToString())
+    assert_runs(split_model)

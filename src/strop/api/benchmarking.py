@@ -71,11 +71,11 @@ def bench(
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:
     loaded = load_source(model)
-    has_linked_data = loaded.outside and loaded.path and loaded.path.is_symlink()  # which peers may refuse
+    has_linked_data = len(loaded.files) > 1 and loaded.path and loaded.path.is_symlink()  # which peers may refuse
     if is_cut or has_linked_data:
         write_cut(loaded, {y.name: TensorType(tuple(y.shape), y.dtype) for y in compiled.get_outputs()}, spare)
     elif loaded.path:
         return loaded.path
     else:
-        spare.write_bytes(loaded.proto.SerializeToString())
+        spare.write_bytes(loaded.whole_proto().SerializeToString())
     return spare

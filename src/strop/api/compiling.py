@@ -73,7 +73,7 @@ def compile(
         compiled: Model = OpenModel(loaded, options, db, strict, max_shapes)
     else:
         prepared = prepare(loaded, options)
-        del loaded  # its copy of the weights, before packing makes another
+        del loaded  # with any weights that the graph does not use
         compiled = Model(compile_prepared(prepared, options, db, strict)[0], options.threads)
     compiled._sources = sources
     return compiled

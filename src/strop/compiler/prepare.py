@@ -123,8 +123,9 @@ class Prepared:
             for place in (*kernel.inputs, kernel.output):
                 if place.storage not in numbers:
                     numbers[place.storage] = len(numbers)
-                    if place.storage.array is not None:
-                        digest.update(place.storage.array.reshape(-1).view(np.uint8).data)
+                    if place.storage.constant is not None:
+                        with place.storage.contents() as contents:
+                            digest.update(contents.view(np.uint8).data)
                 digest.update(f"{numbers[place.storage]}+{place.offset};".encode())
         digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
@@ -151,7 +152,7 @@ def prepare(source: Source | Loaded, options: Options) -> Prepared:
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph, name, nodes = read_model(loaded, binding, options.operators), loaded.name, len(loaded.proto.graph.node)
     signature = signature_of(loaded, binding, [x.name for x in graph.inputs])
-    del loaded  # the graph has its own copy of the weights
+    del loaded  # the graph keeps only the weights that it uses
     structure = structure_of(graph)
     dump, recipe = Dump(options.recipe.dump), options.recipe
     if options.target.gpu:

@@ -18,6 +18,7 @@ from strop.errors import InputError, Listing
 from strop.frontend import Binding, Source, source_name
 from strop.frontend.autotvm import read_log
 from strop.frontend.kinds import kind_of, models_in
+from strop.frontend.source import load_source
 from strop.frontend.task_file import read_task_file
 from strop.graph.catalog import Catalog
 from strop.records import Store
@@ -55,7 +56,7 @@ def survey(
     sources: Sequence[TaskSource],
     options: Options,
     store: Store | None = None,
-    visit: Callable[[Member, Prepared | None], None] = lambda *_: None,
+    visit: Callable[[Member, Prepared | None], None] | None = None,
 ) -> Survey:
     """A bad source is noted and the rest go on; if all are bad, that is an error. `visit` sees each in turn.
 
@@ -137,7 +138,7 @@ def _read(
     is_one_of_many: bool,
     result: Survey,
     store: Store | None,
-    visit: Callable[[Member, Prepared | None], None],
+    visit: Callable[[Member, Prepared | None], None] | None,
 ) -> Member:
     model = None
     if isinstance(source, Catalog):
@@ -151,9 +152,11 @@ def _read(
         member = Member(name, catalog)
     else:
         start, options = time.monotonic(), options.for_one_of_many(name) if is_one_of_many else options
-        model = prepare(source, options)
+        # A visitor may keep the model for hours, and meanwhile the user may export it again.
+        model = prepare(load_source(source).detached() if visit else source, options)
         model = laid_out(model, options, store) if store else model
         catalog = Catalog.of(name, model.graph)
         member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
-    visit(member, model)
+    if visit:
+        visit(member, model)
     return member

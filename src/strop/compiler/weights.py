@@ -31,16 +31,17 @@ class Weight:
     @property
     def fingerprint(self) -> Hashable:
         """Equal in any graph for weights that give the same bytes."""
-        contents = hashlib.sha256(_bytes(self.place.storage.array).data).digest()
-        return (contents, self.place.operand, self.place.offset, self.packing) if self.packing else contents
+        with self.place.storage.contents() as contents:
+            digest = hashlib.sha256(_bytes(contents).data).digest()
+        return (digest, self.place.operand, self.place.offset, self.packing) if self.packing else digest
 
     def write(self, memory: Array) -> None:
-        data = _bytes(self.packing(self.place.array) if self.packing else self.place.storage.array)
-        memory[: data.size] = data
+        with self.place.storage.contents() as contents:
+            data = _bytes(self.packing(self.place.view(contents)) if self.packing else contents)
+            memory[: data.size] = data
 
 
-def _bytes(array: Array | None) -> Array:
-    assert array is not None
+def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
@@ -49,7 +50,10 @@ def pack(weights: Sequence[Weight]) -> tuple[Array, list[Array]]:
     block, parts, start = allocate(sum(weight.nbytes for weight in weights)), [], 0
     for weight in weights:
         parts.append(block[start : (start := start + weight.nbytes)])
-        weight.write(parts[-1])
+    # Packing a weight takes a few temporary copies of it, and the block takes memory only as it is filled.
+    # So the largest go first, while there is most room.
+    for weight, part in sorted(zip(weights, parts), key=lambda pair: pair[1].size, reverse=True):
+        weight.write(part)
     return block, parts
 
 

@@ -12,10 +12,11 @@ from strop.errors import ShapeError
 from strop.frontend.folding import Folder
 from strop.frontend.refusals import DataDependentError, invalid, unsupported
 from strop.frontend.tensors import read_array
+from strop.graph.deferred import deferred
 from strop.graph.graph import Constant, Node, Value
 from strop.ir.expr import FLOAT
 from strop.ir.loops import Array
-from strop.ir.tensor import Shape
+from strop.ir.tensor import Shape, TensorType
 from strop.ops import Elementwise, Op, Reshape, Transpose
 from strop.ops.base import require
 from strop.ops.indexing import AnyOutside
@@ -49,7 +50,7 @@ class Draft:
         if value.dtype != HALF:
             return Held(value, value.dtype)
         if isinstance(value, Constant):
-            return Held(Constant.of(value.array.astype(FLOAT)), HALF)
+            return Held(deferred(TensorType(value.shape, FLOAT), lambda array: array.astype(FLOAT), [value]), HALF)
         return Held(self.emit(Elementwise(f"to_{FLOAT}"), [value], origin), HALF)
 
     def release(self, held: Held, origin: str) -> Value:

@@ -1,6 +1,5 @@
 """Tensors whose data is in files beside the model. It is mapped, so it may be larger than a proto can be."""
 
-import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,8 @@ import onnx
 from strop.errors import ModelError
 from strop.files import open_to_read
 from strop.frontend.foreign import SNIFFED_BYTES, foreign_format
+from strop.frontend.tensors import nbytes_of
+from strop.graph.mapped import map_file
 from strop.ir.loops import Array
 
 
@@ -34,7 +35,8 @@ class DataFiles:
             if location not in self._mapped:
                 self._mapped[location] = _mapped(self._located(location, subject))
             data, offset = self._mapped[location], int(entries.get("offset", 0))
-            end = offset + int(entries.get("length", data.size - offset))
+            # A length that is left out, or is 0, follows from the shape: other tensors may come after this one.
+            end = offset + (int(entries.get("length", 0)) or nbytes_of(tensor) or 0)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise ModelError(f"{subject}, which cannot be read ({error}). Save the model again") from None
         head = data[:SNIFFED_BYTES].tobytes()
@@ -73,4 +75,4 @@ def _link_targets(model_path: Path) -> list[Path]:
 def _mapped(path: Path) -> Array:
     with open_to_read(path) as file:
         is_empty = not os.fstat(file.fileno()).st_size  # and so cannot be mapped
-        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return np.frombuffer(b"" if is_empty else map_file(file), np.uint8)

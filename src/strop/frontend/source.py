@@ -1,6 +1,5 @@
 """From a path, bytes, a zoo name or a Hub address to an ONNX model whose tensors can be read."""
 
-import mmap
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,19 +15,20 @@ from strop.files import IsADatabaseError, open_to_read
 from strop.frontend import hub, zoo
 from strop.frontend.external import DataFiles
 from strop.frontend.foreign import SNIFFED_BYTES, foreign_format, is_pickle
-from strop.frontend.tensors import is_external, keep_outside, stored_tensors
+from strop.frontend.tensors import SMALL_BYTES, is_external, is_in_data_file, keep_outside, outside_data, stored_tensors
+from strop.frontend.wire import parse_in_place
+from strop.graph.mapped import is_mapped, map_file, release_pages
 from strop.ir.loops import Array
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _ZOO = "zoo:"
 _NO_GRAPH = "not an ONNX model: it holds no graph. Export the model to ONNX again"
-_SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model in memory. Its tensors can be read for as long as this lives."""
+    """A parsed model. Its tensors can be read for as long as this lives, but large ones may still be in its files."""
 
     name: str
     proto: onnx.ModelProto
@@ -36,11 +36,34 @@ class Loaded:
     outside: tuple[Array, ...] = ()  # the bytes of the tensors that are not inside the proto
     files: tuple[Path, ...] = ()  # all that it was read from
 
+    def detached(self) -> "Loaded":
+        """The model with its weights in memory, for work that must go on if the user changes or removes its files."""
+        if not any(map(is_mapped, self.outside)):
+            return self
+        proto, outside = copy_of(self.proto), []
+        for tensor in filter(is_external, stored_tensors(proto)):
+            data = outside_data(tensor)
+            outside.append(keep_outside(tensor, data.copy()))
+            release_pages(data)
+        return replace(self, proto=proto, outside=tuple(outside))
+
+    def whole_proto(self) -> onnx.ModelProto:
+        """With all its data inside, for other libraries. It may be the user's own, so it must not be changed."""
+        if not self.outside:
+            return self.proto
+        proto = copy_of(self.proto)
+        for tensor in filter(is_external, stored_tensors(proto)):
+            tensor.raw_data = outside_data(tensor).tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+        return proto
+
     def for_rereading(self) -> "Loaded":
-        """A copy whose weights can be read any number of times with no further copy."""
-        proto, outside = copy_of(self.proto), list(self.outside)
+        """A detached copy whose weights can be read any number of times with no further copy."""
+        detached = self.detached()
+        proto, outside = copy_of(detached.proto), list(detached.outside)
         for tensor in stored_tensors(proto):
-            if len(data := tensor.raw_data) > _SMALL_BYTES:
+            if len(data := tensor.raw_data) > SMALL_BYTES:
                 outside.append(keep_outside(tensor, np.frombuffer(data, np.uint8)))
         return replace(self, proto=copy_of(proto), outside=tuple(outside))  # a proto never frees a cleared field
 
@@ -65,8 +88,7 @@ def source_name(source: Source) -> str:
 
 
 def load_proto(source: Source) -> onnx.ModelProto:
-    """For a model that has no external data."""
-    return load_source(source).proto
+    return load_source(source).whole_proto()
 
 
 def load_source(source: Source | Loaded) -> Loaded:
@@ -74,11 +96,12 @@ def load_source(source: Source | Loaded) -> Loaded:
     if isinstance(source, Loaded):
         return source
     path = fetch = None
+    inside: list[Array] = []  # the data of large tensors, in the model's own bytes
     if isinstance(source, onnx.ModelProto):
         label, model = "the model", source
     elif isinstance(source, bytes):
         label = "the model"
-        model = _parse(source, label)
+        model, inside = _parse(source, label)
     elif not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     elif (label := os.fspath(source)).startswith(_ZOO):
@@ -86,10 +109,13 @@ def load_source(source: Source | Loaded) -> Loaded:
     elif label.startswith(hub.SCHEME):
         remote = hub.HubFile.at(label)
         path = fetched = remote.fetch()
-        model, fetch = _parse(_read_file(path), label), lambda location: remote.beside(location, fetched).fetch()
+        (model, inside), fetch = (
+            _parse(_read_file(path), label),
+            lambda location: remote.beside(location, fetched).fetch(),
+        )
     else:
         path = Path(source)
-        model = _parse(_read_file(path), label)
+        model, inside = _parse(_read_file(path), label)
     if not model.HasField("graph"):
         raise ModelError(f"{label} is {_NO_GRAPH}")
     if not model.opset_import:
@@ -98,16 +124,17 @@ def load_source(source: Source | Loaded) -> Loaded:
             "It may be truncated: copy or export it again"
         )
     files = DataFiles(path, fetch)
-    outside = tuple(keep_outside(t, files.data_of(t)) for t in stored_tensors(model) if is_external(t))
+    beside = [keep_outside(t, files.data_of(t)) for t in stored_tensors(model) if is_in_data_file(t)]
     read = (path.absolute(), *(path.absolute().parent / name for name in files.locations)) if path else ()
-    return Loaded(source_name(source), model, path, outside, read)
+    return Loaded(source_name(source), model, path, (*inside, *beside), read)
 
 
 def external_files(path: Path) -> set[Path]:
     """Where a model says that its data is, even if some is missing; nothing for any other file."""
     with suppress(ModelError):
         if os.path.isfile(path):  # a pipe can be read only once
-            tensors = stored_tensors(_parse(_read_file(path), ""))
+            model, _inside = _parse(_read_file(path), "")  # while that lives, its tensors are told from external ones
+            tensors = filter(is_in_data_file, stored_tensors(model))
             return {path.parent / str(x.value) for t in tensors for x in t.external_data if x.key == "location"}
     return set()
 
@@ -117,7 +144,7 @@ def _read_file(path: Path) -> bytes | memoryview:
         with open_to_read(path) as file:
             # Mapping spares a copy of the weights, but pipes and empty files cannot be mapped.
             with suppress(OSError, ValueError):
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                return map_file(file)
             return file.read()
     except FileNotFoundError:
         raise ModelError(
@@ -131,17 +158,16 @@ def _read_file(path: Path) -> bytes | memoryview:
         raise ModelError(f"{path} cannot be read ({error}). Check the path and its permissions") from None
 
 
-def _parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
+def _parse(data: bytes | memoryview, label: str) -> tuple[onnx.ModelProto, list[Array]]:
     if not data:
         raise ModelError(f"{label} is empty. Copy or export it again")
-    model = onnx.ModelProto()
     try:
-        model.ParseFromString(data)
+        model, inside = parse_in_place(data)
     except (DecodeError, UnicodeDecodeError):
         problem = "not an ONNX model, or is truncated. Copy it again, or export the model to ONNX"
     else:
         if model.HasField("graph"):
-            return model
+            return model, inside
         problem = _NO_GRAPH
     if is_pickle(head := bytes(data[:SNIFFED_BYTES])):
         problem = "a pickle, which Strop never loads. If it is a PyTorch checkpoint, export it with torch.onnx.export"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -10,9 +11,13 @@ from onnx import numpy_helper
 
 from strop.errors import ModelError, UnsupportedError
 from strop.frontend.bounds import check_tensor
+from strop.graph.deferred import deferred
+from strop.graph.graph import Constant
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.ops.elementwise import DTYPES
+
+SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
 
 _DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
@@ -51,6 +56,21 @@ def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
     return array
 
 
+def read_constant(tensor: onnx.TensorProto, subject: str) -> Constant:
+    constant = Constant.of(read_array(tensor, subject))
+    if is_external(tensor) or constant.type.nbytes <= SMALL_BYTES:
+        return constant
+    # What is read from inside a proto is a copy. It has shown that the data is sound, and need not be kept.
+    return deferred(constant.type, partial(read_array, tensor, subject))
+
+
+def nbytes_of(tensor: onnx.TensorProto) -> int | None:
+    """The size of a tensor's data by its shape and type; None for a type that Strop does not read."""
+    if tensor.data_type not in _DTYPES:
+        return None
+    return TensorType(tuple(tensor.dims), _DTYPES[tensor.data_type]).nbytes
+
+
 def is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
@@ -69,6 +89,11 @@ def keep_outside(tensor: onnx.TensorProto, data: Array) -> Array:
     _outside[token := os.urandom(16).hex()] = data
     locate(tensor, location=token)
     return data
+
+
+def is_in_data_file(tensor: onnx.TensorProto) -> bool:
+    """Whether its data is in a file beside the model, and has yet to be found there."""
+    return is_external(tensor) and not any(entry.value in _outside for entry in tensor.external_data[:1])
 
 
 def outside_data(tensor: onnx.TensorProto) -> Array:

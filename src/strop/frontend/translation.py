@@ -16,8 +16,8 @@ from strop.frontend.context import HALF, Draft, Held, NodeContext
 from strop.frontend.functions import Functions, Opsets, operator_of, read_opsets, schema_of
 from strop.frontend.order import needed_nodes, node_name, reads
 from strop.frontend.refusals import invalid, unsupported
-from strop.frontend.tensors import read_array
-from strop.graph.graph import Constant, Value
+from strop.frontend.tensors import read_constant
+from strop.graph.graph import Value
 from strop.ir.expr import FLOAT
 from strop.ir.tensor import TensorType
 
@@ -42,8 +42,11 @@ class Translator:
     def constants(self, graph: onnx.GraphProto, used: Collection[str]) -> dict[str, Held | None]:
         if graph.sparse_initializer:
             raise unsupported("sparse initializers", "Export the model with dense weights")
-        arrays = ((t.name, read_array(t, f"initializer {t.name!r}")) for t in graph.initializer if t.name in used)
-        return {name: self.draft.hold(Constant.of(array), name) for name, array in arrays}
+        return {
+            tensor.name: self.draft.hold(read_constant(tensor, f"initializer {tensor.name!r}"), tensor.name)
+            for tensor in graph.initializer
+            if tensor.name in used
+        }
 
     def convert(self, node: onnx.NodeProto, scope: Scope, used: Collection[str]) -> None:
         """Add the node's outputs to the scope. Whatever goes wrong is reported under the node's name."""

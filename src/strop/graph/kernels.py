@@ -1,11 +1,14 @@
 """A model as kernels that read and write memory."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
 
+from strop.graph.graph import Constant
+from strop.graph.mapped import release_pages
 from strop.graph.task import Operand, Variant
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
@@ -18,7 +21,15 @@ class Storage:
     role: Literal["input", "output", "constant", "activation"]
     type: TensorType
     number: int = 0  # of the model's input or output
-    array: Array | None = field(default=None, repr=False)  # a constant's row-major contents
+    constant: Constant | None = field(default=None, repr=False)
+
+    @contextmanager
+    def contents(self) -> Iterator[Array]:
+        """A constant's elements, flat and in row-major order. They may take memory only inside the `with` block."""
+        assert self.constant is not None
+        array = self.constant.array
+        yield array.ravel()
+        release_pages(array)
 
 
 @dataclass(frozen=True)
@@ -29,10 +40,9 @@ class Placement:
     operand: Operand
     offset: int = 0  # elements
 
-    @property
-    def array(self) -> Array:
-        assert self.storage.array is not None
-        flat = self.storage.array.reshape(-1)[self.offset :]
+    def view(self, contents: Array) -> Array:
+        """The value, among its storage's contents."""
+        flat = contents[self.offset :]
         strides = [stride * flat.itemsize for stride in self.operand.strides]
         return as_strided(flat, self.operand.shape, strides, writeable=False)
 

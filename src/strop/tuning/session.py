@@ -15,6 +15,7 @@ from strop.compiler.driver import build_all
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.survey import Member, TaskSource, survey
 from strop.errors import DatabaseError, InputError, StropError
+from strop.frontend.source import load_source
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
@@ -241,7 +242,7 @@ class Session:
             return self._only_model
         assert subject.member.model is not None and subject.member.options
         with self.lab.lock.shared():
-            model = prepare(subject.member.model, subject.member.options)
+            model = prepare(load_source(subject.member.model).detached(), subject.member.options)
             return model.relaid(subject.layouts) if subject.layouts else model
 
     def _checked(self, subject: Subject, deadline: float) -> ModelResult:

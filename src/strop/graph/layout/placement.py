@@ -7,9 +7,11 @@ kernel can write directly.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
+from strop.graph.deferred import deferred
 from strop.graph.fusion import Group
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.kernels import Kernel, KernelGraph, Placement, Storage
@@ -92,7 +94,7 @@ class _Layout:
 
     def _place(self, value: Value) -> Placement:
         if isinstance(value, Constant) and value not in self.places:
-            storage = Storage("constant", value.type, array=np.asarray(value.array, order="C"))
+            storage = Storage("constant", value.type, constant=value)
             self.places[value] = Placement(storage, Operand.dense(value.type, constant=True))
         return self.places[value]
 
@@ -148,7 +150,9 @@ class _Layout:
             if isinstance(value, Constant):
                 assert not isinstance(order, str)
                 operand = Operand.dense(value.type, order, constant=True)
-                copy = Placement(Storage("constant", value.type, array=value.array.transpose(order).copy()), operand)
+                reordered = TensorType(tuple(value.shape[axis] for axis in order), value.dtype)
+                constant = deferred(reordered, partial(np.transpose, axes=order), [value])
+                copy = Placement(Storage("constant", value.type, constant=constant), operand)
             else:
                 copy = Placement(Storage("activation", value.type), strides.arranged(value.type, order))
                 self._copy(self._place(value), copy, reader.origins[0], self.viewed_through.get(value, ()))

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
@@ -94,4 +95,6 @@ def _scaled(product: Node, scale: Array, origins: Iterable[str]) -> Node:
         factors = np.repeat(factors.reshape(groups, -1), weights.shape[0] // groups, axis=0)
     if not isinstance(product.op, MatMul):
         factors = factors.reshape(factors.shape + (1,) * (len(weights.shape) - factors.ndim))
-    return Node.of(product.op, (x, Constant.of(weights.array * factors)), (*product.origins, *origins))
+    operands = (weights, Constant.of(factors))
+    scaled_type = computed(np.multiply, operands).type  # raises now if a weight overflows
+    return Node.of(product.op, (x, deferred(scaled_type, np.multiply, operands)), (*product.origins, *origins))

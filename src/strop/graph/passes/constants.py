@@ -3,12 +3,33 @@
 matmul(x, transpose(W))  ->  matmul(x, W')
 """
 
+from functools import cache
+
+from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.ops import Concat, Elementwise
+from strop.ops.movement import Movement
+
+_MOST_READERS = 4  # of a constant that stays deferred, since each of them computes it again
 
 
 def fold_constants(graph: Graph) -> Graph:
-    def fold(node: Node, _: Node) -> Value:
-        arrays = [value.array for value in node.inputs if isinstance(value, Constant)]
-        return Constant.of(node.op.evaluate(*arrays)) if len(arrays) == len(node.inputs) else node
+    consumers = graph.consumers()
+
+    @cache
+    def stored(constant: Constant) -> Constant:
+        return Constant.of(constant.array)
+
+    def fold(node: Node, original: Node) -> Value:
+        constants = [value for value in node.inputs if isinstance(value, Constant)]
+        if len(constants) < len(node.inputs):
+            return node
+        operands = [
+            stored(constant) if len(consumers[value]) > _MOST_READERS else constant
+            for constant, value in zip(constants, original.inputs)
+        ]
+        if isinstance(node.op, Movement | Elementwise | Concat):  # one pass over the data
+            return deferred(node.type, node.op.evaluate, operands)
+        return computed(node.op.evaluate, operands)
 
     return graph.rewrite(fold)

@@ -1,0 +1,52 @@
+"""Large constants that are computed whenever they are read, and never stored.
+
+Converters and passes replace weights: they widen float16, transpose, and fold batch norm in. To store each result
+would take as much memory as the packed weights do. A deferred constant keeps only the way to compute it, so that
+packing computes one weight, writes it, and lets it go.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from strop.graph.graph import Constant
+from strop.graph.mapped import release_pages
+from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
+
+_LEAST_BYTES = 1 << 16  # smaller constants are stored, since passes read them often
+_MOST_CALLS = 16  # of functions, to read one constant; a longer chain is computed once and stored
+
+
+class DeferredConstant(Constant):
+    function: Callable[..., Array]
+    operands: tuple[Constant, ...]
+    calls: int
+
+    def __init__(self, type: TensorType, function: Callable[..., Array], operands: Sequence[Constant]) -> None:
+        calls = 1 + sum(x.calls for x in operands if isinstance(x, DeferredConstant))
+        vars(self).update(type=type, function=function, operands=tuple(operands), calls=calls)
+
+    @property
+    def array(self) -> Array:
+        return computed(self.function, self.operands).array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the result, as it packs the same weights many times."""
+        return Constant.of, (self.array,)
+
+
+def computed(function: Callable[..., Array], operands: Sequence[Constant]) -> Constant:
+    """`function` of the operands' arrays, computed now."""
+    arrays = [operand.array for operand in operands]
+    result = function(*arrays)
+    for array in arrays:
+        release_pages(array)
+    return Constant.of(result)
+
+
+def deferred(type: TensorType, function: Callable[..., Array], operands: Sequence[Constant] = ()) -> Constant:
+    """As `computed`, but a large result is not stored. The function must be quick, and give a result of `type`."""
+    constant = DeferredConstant(type, function, operands)
+    if type.nbytes < _LEAST_BYTES or constant.calls > _MOST_CALLS:
+        return computed(function, operands)
+    return constant
