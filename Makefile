@@ -3,6 +3,7 @@
 #   make demo [MODEL=path] [TIME=30]                  tune a model and time it beside ONNX Runtime
 #   make test                                         run the tests
 #   make test-systems                                 run the slow ones, many of which need other programs
+#   make test-lowest                                  run the main job on the lowest versions that Strop allows
 #   make soak [SOAK=20]                               run them with that many times the random draws
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
 #   make conformance                                  run all of ONNX's node cases
@@ -25,9 +26,11 @@ export MODEL MODELS TIME THREADS SOAK PYTHON
 
 PY := .venv/bin/python
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+LOWEST := build/lowest
+INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile -c $(LOWEST)/versions.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems soak soak-faults conformance operators lint bench env clean has-models
+.PHONY: demo test test-systems test-lowest soak soak-faults conformance operators lint bench env clean has-models
 .NOTPARALLEL:
 
 demo: .venv/.has-strop
@@ -39,7 +42,18 @@ test: .venv/.has-tools
 	$(PY) -m pytest -n 2 -m "not system"
 
 test-systems: .venv/.has-systems
-	$(PY) -m pytest -n 2 -m "system and not soak"
+	$(PY) -m pytest -n 2 -m "system and not soak" --ignore tests/test_main_job.py
+
+# Strop is installed as a user would, in a new environment. OpenVINO goes without its usage reporting, as below.
+# Bytecode is written on first use, which is much quicker than compiling every package.
+test-lowest: | .venv/bin/pip
+	rm -rf $(LOWEST) build/lib
+	$(PY) -m venv $(LOWEST)
+	$(PY) scripts/lowest_versions.py > $(LOWEST)/versions.txt
+	grep -v '^openvino==' $(LOWEST)/versions.txt > $(LOWEST)/with-dependencies.txt
+	$(INSTALL_LOWEST) --requirement $(LOWEST)/with-dependencies.txt . pytest pytest-xdist
+	$(INSTALL_LOWEST) --no-deps openvino
+	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontend/test_hub.py
 
 soak: .venv/.has-tools
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2 -m "not system"

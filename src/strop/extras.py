@@ -14,7 +14,7 @@ class Extra(NamedTuple):
 
 
 EXTRAS = {
-    "bench": Extra("compare with other engines", ("onnxruntime", "openvino")),
+    "bench": Extra("compare with other engines", ("onnxruntime>=1.19", "openvino>=2024.4")),
     "cluster": Extra("tune on a cluster", ("cryptography>=42", "distributed>=2025.4")),
     "cross": Extra("build for other systems", ("ziglang>=0.14",)),
     "hub": Extra("read hf:// models", ("huggingface_hub>=0.25",)),

@@ -7,12 +7,19 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import onnx
 import pytest
 from frontend.support import assert_same, floats, make_model, run_strop
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, utils
 from onnx.helper import make_node
 
 import strop
 
 X, COMMIT = floats(300), "c0ffee" * 6 + "abcd"
+
+
+@pytest.fixture(autouse=True)
+def _new_session():
+    """Older releases keep a session, which remembers whether it is offline."""
+    if hasattr(utils, "reset_sessions"):
+        utils.reset_sessions()
 
 
 @pytest.fixture
@@ -68,6 +75,8 @@ def mock_hub(files, tmp_path, monkeypatch):
         settings |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Older releases keep a copy, and would ask the real Hub.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield
