@@ -1,8 +1,9 @@
 """Measure every schedule of some varied tasks, so that search strategies can be replayed on them.
 
-    python benchmarks/record_spaces.py FILE.json
+    python benchmarks/record_spaces.py FILE.json [--held-out] [--tasks 0 1 2]
 
-Large spaces are thinned evenly, with no regard to estimates or times, to a few hundred schedules.
+Large spaces are thinned evenly, with no regard to estimates or times, to a few hundred schedules. The spaces are
+added to the file, so a recording can be made a few tasks at a time.
 """
 
 import argparse
@@ -27,6 +28,8 @@ from strop.schedules import Schedule, Space, Workload
 from strop.tuning.campaign import Campaign
 
 MOST_SCHEDULES = 280  # of one template; the direct one gets fewer where Winograd competes
+MOST_HELD_OUT_SCHEDULES = 160
+TEMPLATES = ("direct", "winograd", "depthwise", "matmul")
 ROUND, REPEATS = 8, 2
 FINALISTS, FINAL_ROUNDS = 20, 12
 
@@ -45,6 +48,15 @@ TASKS = [
     ("conv_transpose", (1, 67, 40, 40), (67, 152, 4, 4), {"strides": 2, "pads": 1}, False),
     ("matmul", (1, 197, 192), (192, 768), {}, True),
 ]
+# No constant of the search may be chosen with these in view: the tests judge it on them.
+HELD_OUT_TASKS = [
+    ("conv", (1, 112, 20, 20), (336, 112, 1, 1), {}, False),
+    ("conv", (1, 96, 38, 38), (96, 1, 3, 3), {"pads": 1, "groups": 96}, False),
+    ("conv", (1, 192, 28, 28), (192, 1, 7, 7), {"pads": 3, "groups": 192}, False),
+    ("conv", (1, 128, 64, 64), (128, 1, 3, 3), {"pads": 1, "strides": 2, "groups": 128}, False),
+    ("matmul", (1, 77, 320), (320, 640), {}, False),
+    ("conv", (1, 48, 30, 30), (80, 48, 3, 3), {"pads": 1}, False),
+]
 
 
 def thinned(choices: dict[str, Sequence[Hashable]], most: int) -> dict[str, Sequence[Hashable]]:
@@ -55,9 +67,9 @@ def thinned(choices: dict[str, Sequence[Hashable]], most: int) -> dict[str, Sequ
     return {name: [choices[name][int(at)] for at in positions] for name, positions in picks.items()}
 
 
-def record(workload: Workload, options: Options, lab: LocalLab) -> RecordedSpace:
-    full = Space(workload).choices
-    shares = {template: MOST_SCHEDULES // (3 if template.is_exact and len(full) > 1 else 1) for template in full}
+def record(workload: Workload, options: Options, lab: LocalLab, most: int) -> RecordedSpace:
+    full = {template: knobs for template, knobs in Space(workload).choices.items() if template.template in TEMPLATES}
+    shares = {template: most // (3 if template.is_exact and len(full) > 1 else 1) for template in full}
     space = Space(workload, choices={t: thinned(dict(choices), shares[t]) for t, choices in full.items()})
     campaign = Campaign(workload, 1, options, Store(None))
     codes: dict[Schedule, str] = {}
@@ -92,13 +104,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--held-out", action="store_true", help="record the tasks that the search is tested on")
+    parser.add_argument("--tasks", type=int, nargs="+", help="only those at these positions")
     arguments = parser.parse_args()
     options = Options.of(None, None, arguments.threads)
+    tasks = HELD_OUT_TASKS if arguments.held_out else TASKS
+    most = MOST_HELD_OUT_SCHEDULES if arguments.held_out else MOST_SCHEDULES
+    if arguments.tasks:
+        tasks = [tasks[position] for position in arguments.tasks]
     spaces = []
+    if arguments.output.exists():
+        earlier = msgspec.json.decode(arguments.output.read_bytes(), type=Recording)
+        if earlier.device != options.device:
+            parser.error(f"{arguments.output} was recorded on {earlier.device}. Name a new file.")
+        spaces = earlier.spaces
     with LocalLab(options.target, Timer()) as lab:
-        for kind, x, weights, attributes, cold in TASKS:
+        for kind, x, weights, attributes, cold in tasks:
             variant = standard_variant(make_task(kind, [TensorType(x), TensorType(weights)], attributes))
-            spaces.append(record(Workload(variant, options.target, options.threads, cold), options, lab))
+            spaces.append(record(Workload(variant, options.target, options.threads, cold), options, lab, most))
             print(f"{variant.task}: {len(spaces[-1].microseconds)} schedules", file=sys.stderr)
         recording = Recording(options.device, options.target, lab.peaks(options.threads), spaces)
     arguments.output.write_bytes(msgspec.json.encode(recording) + b"\n")
