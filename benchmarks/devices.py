@@ -12,7 +12,6 @@ import argparse
 import random
 import tempfile
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -104,8 +103,7 @@ def main() -> None:
     arguments = parser.parse_args()
     tasks = strop.tasks(arguments.model, ops="conv,conv_transpose,matmul")
     build = None if arguments.real_builds else arguments.build_latency
-    import_module("xgboost")  # which the first row would otherwise pay for alone
-    run(tasks, 8, 0, 0, arguments.seconds / 4)  # likewise, what is cached about the spaces
+    run(tasks, 8, 0, 0, arguments.seconds / 4)  # or the first row alone would pay for filling the caches
 
     builds = "real builds" if build is None else f"SIMULATED builds of {build} s"
     print(f"{arguments.model}: SIMULATED devices at {arguments.latency} s a candidate, {builds}, real coordinator.\n")

@@ -78,5 +78,5 @@ def test_help_imports_nothing_heavy():
     imported = set(re.findall(r"(?m)^import time:.*\| +(\S+)$", ran.stderr))
     assert "Commands:" in ran.stdout and "..." not in ran.stdout.partition("Commands:")[2]
     assert {name.split(".")[1] for name in imported if name.startswith("strop.")} <= {"cli", "errors", "files"}
-    heavy = {"jinja2", "llvmlite", "msgspec", "numpy", "onnx", "psutil", "rich", "sqlite3", "xgboost"}
+    heavy = {"jinja2", "llvmlite", "msgspec", "numpy", "onnx", "psutil", "rich", "sqlite3"}
     assert not heavy & {name.split(".")[0] for name in imported}

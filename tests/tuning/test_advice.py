@@ -6,7 +6,7 @@ from strop.tuning.advice import about_trials
 @pytest.mark.parametrize(
     ("spent", "trials", "remedy"),
     [
-        ({"search": 3, "build": 1}, 10, None),  # XGBoost's start
+        ({"search": 3, "build": 1}, 10, None),  # mostly the workers' start
         ({"search": 20, "build": 10}, 300, None),
         ({"search": 20, "build": 5}, 50, "--no-transfer"),
         ({"search": 3, "measure": 57}, 4, "--repeat"),

@@ -76,10 +76,9 @@ def _versions() -> Iterator[Finding]:
     yield Finding("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     libraries = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}", f"SQLite {sqlite3.sqlite_version}"
     yield Finding("versions", ", ".join([*filter(None, map(_version, _PACKAGES)), *libraries]))
-    if booster := _version("xgboost-cpu") or _version("xgboost"):
-        yield Finding("cost model", booster)
-    else:
-        yield Finding("cost model", "XGBoost is not installed", "error", "Reinstall Strop.")
+    if _version("xgboost-cpu") and _version("xgboost"):  # earlier releases of Strop installed the former
+        remedy = "Strop needs neither. Run `pip uninstall xgboost xgboost-cpu`, then install the one that you use."
+        yield Finding("xgboost", "xgboost and xgboost-cpu have overwritten each other's files", "warning", remedy)
 
 
 def _database(db: PathLike | None) -> Finding:

@@ -2,12 +2,9 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from importlib import import_module
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +12,7 @@ from strop.errors import InputError
 from strop.ir.loops import Array
 from strop.records import Store, standings
 from strop.schedules import Schedule, Space, Workload, schedule_from_json
+from strop.search.boosting import Forest, fit_ranking
 from strop.search.features import distance, features
 from strop.targets import Device, Target, resolve_target
 from strop.targets.gpu import LANGUAGES, Gpu
@@ -27,18 +25,6 @@ _LEAST_ROWS = 6
 _SLOW_TO_LEARN = 2000  # trials in a database, from which on a run times its first rounds before it learns from them
 _GROWTH = 1.2  # of the rows, after which the model is trained again
 _SHARPNESS = 12  # the ranking's log-odds for each factor of e in time
-_ROUNDS = 80
-_PARAMETERS = {
-    "objective": "rank:pairwise",
-    "lambdarank_pair_method": "mean",
-    "lambdarank_num_pair_per_sample": 4,
-    "lambdarank_normalization": False,
-    "max_depth": 5,
-    "eta": 0.3,
-    "max_bin": 32,
-    "nthread": 1,
-    "verbosity": 0,
-}
 _SIMILAR, _FARTHEST = 3, 6.0
 
 
@@ -68,7 +54,7 @@ class Experience:
     def __init__(self, seed: int, records: Store | None = None) -> None:
         self.seed, self._records = seed, records
         self._series: dict[Hashable, _Series] = {}
-        self._booster: Any = None
+        self._forest: Forest | None = None
         self._columns: dict[str, int] = {}
         self._observed = self._trained_at = 0
         self._opened_at = records.last_trial() if records else 0
@@ -107,7 +93,7 @@ class Experience:
         due = max(_LEAST_ROWS, min(_GROWTH * self._trained_at, self._trained_at + _MOST_ROWS / 5))
         if self._observed >= due and not self._records:
             self._train()
-        learnt = self._booster.inplace_predict(self._matrix(rows), predict_type="margin") if self._booster else 0
+        learnt = self._forest.predict(self._matrix(rows)) if self._forest else 0
         return np.asarray(-(np.array(scores) + learnt) / _SHARPNESS)
 
     def _matrix(self, rows: Sequence[Mapping[str, float]]) -> Array:
@@ -115,8 +101,6 @@ class Experience:
 
     def _train(self) -> None:
         self._trained_at = self._observed
-        if not (xgboost := _xgboost()):
-            return
         rows, margins, labels, groups = list[dict[str, float]](), list[float](), list[float](), []
         usable = self._usable()
         for series in usable:
@@ -129,20 +113,9 @@ class Experience:
             groups.append(len(ranked))
         if rows:
             self._columns = {name: at for at, name in enumerate(sorted({name for row in rows for name in row}))}
-            data = xgboost.DMatrix(self._matrix(rows), labels, base_margin=margins, group=groups, nthread=1)
-            self._booster = xgboost.train(_PARAMETERS | {"seed": self.seed % 2**31, "base_score": 0}, data, _ROUNDS)
-
-
-@cache
-def _xgboost() -> Any:
-    """It is slow to import, and short runs never need it."""
-    try:
-        return import_module("xgboost")
-    except (ImportError, ValueError) as error:  # the latter if its library does not load
-        remedy = "Run `brew install libomp`" if sys.platform == "darwin" else "Install xgboost-cpu again"
-        cause = str(error).strip().partition("\n")[0]
-        warnings.warn(f"XGBoost cannot be used ({cause}), so estimates guide the search. {remedy}.", stacklevel=1)
-        return None
+            self._forest = fit_ranking(
+                self._matrix(rows), np.array(labels), np.array(margins), groups, self.seed % 2**31
+            )
 
 
 def _rows_each(series: int) -> int:

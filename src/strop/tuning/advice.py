@@ -9,7 +9,7 @@ from strop.tuning.campaign import Campaign
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."
 _CROWDED_SHARE = 0.5  # of the time worked
 _SLOW_TRIAL = 0.3  # seconds
-_TELLING_TRIALS, _TELLING_SECONDS = 30, 30  # short of both, the mean is mostly the start of workers and of XGBoost
+_TELLING_TRIALS, _TELLING_SECONDS = 30, 30  # short of both, the mean is mostly the start of workers
 _REMEDIES = {
     "search": "choosing them. Try --no-transfer, or `strop db prune`",
     "build": "building them. Give Strop more cores or builders, or stop other programs",
