@@ -1,6 +1,7 @@
 """A model with open dimensions, which is compiled for each shape that it meets."""
 
 import os
+import pickle
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from strop.frontend.interface import open_inputs, open_outputs
 from strop.frontend.source import Loaded
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
+from strop.measure.pickling import pickled
 from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
 from strop.runtime.feeds import as_array, check_names
@@ -48,6 +50,11 @@ class OpenModel(Model):
         self._signature = signature_of(self._loaded, options.binding, [entry.name for entry in self._declared])
         self._weights, self._workspaces = SharedWeights(), Workspaces()
         self._by_shapes: OrderedDict[tuple[Shape, ...], Model] = OrderedDict()  # the longest unused first
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy takes the source, and compiles each shape again. Plugins go by value, as they do to workers."""
+        arguments = (self._loaded, pickled(self._options), self._db, self._strict, self._max_shapes)
+        return _unpickled, arguments, {"_sources": self._sources}
 
     @property
     def threads(self) -> int:
@@ -109,6 +116,10 @@ class OpenModel(Model):
         options = replace(self._options, binding=replace(self._options.binding, shapes=shapes))
         program, _ = compile_prepared(prepare(self._loaded, options), options, self._db, self._strict, self._weights)
         return Model(program, options.threads, self._workspaces)
+
+
+def _unpickled(loaded: Loaded, options: bytes, db: PathLike | None, strict: bool, max_shapes: int) -> OpenModel:
+    return OpenModel(loaded, pickle.loads(options), db, strict, max_shapes)
 
 
 def checked_max_shapes(count: int) -> int:

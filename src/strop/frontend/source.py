@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -35,6 +35,11 @@ class Loaded:
     path: Path | None = None
     outside: tuple[Array, ...] = ()  # the bytes of the tensors that are not inside the proto
     files: tuple[Path, ...] = ()  # all that it was read from
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tensors refer to their outside data by keys that only this process knows, so the data goes in their order."""
+        data = [outside_data(tensor) for tensor in filter(is_external, stored_tensors(self.proto))]
+        return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files)
 
     def detached(self) -> "Loaded":
         """The model with its weights in memory, for work that must go on if the user changes or removes its files."""
@@ -72,6 +77,12 @@ def copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     return copy
+
+
+def _unpickled(name: str, serialized: bytes, path: Path | None, data: list[Array], files: tuple[Path, ...]) -> Loaded:
+    proto = onnx.ModelProto.FromString(serialized)
+    outside = map(keep_outside, filter(is_external, stored_tensors(proto)), data)
+    return Loaded(name, proto, path, tuple(outside), files)
 
 
 def source_name(source: Source) -> str:

@@ -8,6 +8,7 @@ header    JSON: the manifest, the length of each object, the length of the weigh
 the objects, then the weights
 """
 
+import io
 import os
 import struct
 import zlib
@@ -34,13 +35,26 @@ class _Header(msgspec.Struct):
 
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
+    with replacing(path) as file:
+        file.writelines(_contents(program))
+
+
+def program_to_bytes(program: Program) -> bytes:
+    """Return what its file would hold."""
+    return b"".join(_contents(program))
+
+
+def program_from_bytes(data: bytes) -> Program:
+    return _read(io.BytesIO(data), len(data), "the pickled model")
+
+
+def _contents(program: Program) -> tuple[bytes, memoryview]:
+    """Return all that precedes the weights, and the weights themselves with no copy."""
     header = msgspec.json.encode(_Header(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
     checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
     version = VERSION if program.manifest.gpu else _CPU_VERSION
-    with replacing(path) as file:
-        file.write(_PREFIX.pack(MAGIC, version, checksum, len(header)) + header + code)
-        file.write(program.weights.data)
+    return _PREFIX.pack(MAGIC, version, checksum, len(header)) + header + code, program.weights.data
 
 
 def is_program(path: PathLike) -> bool:

@@ -15,7 +15,7 @@ from strop.files import PathLike, refuse_to_replace
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.feeds import checked_array, checked_feeds, listed
-from strop.runtime.file import read_program, write_program
+from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
 from strop.runtime.gpu.opening import placed
 from strop.runtime.gpu.resident import Resident
 from strop.runtime.memory import address
@@ -65,6 +65,10 @@ class Model:
         if manifest.target in TARGETS and can_run(target_of(manifest)):
             library = Library(program.objects, [*Pool.symbols, *stage_symbols(manifest.calls)])
             self._table = CallTable(manifest.calls, library)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy takes what a `.strop` file would hold, and loads its own code and threads."""
+        return _unpickled, (program_to_bytes(self._program), self._threads), {"_sources": self._sources}
 
     @property
     def threads(self) -> int:
@@ -161,6 +165,10 @@ class Model:
             built_for = f"{self.target} on {self._program.manifest.system}"
             raise InputError(f"this machine cannot run code for {built_for}. Compile the model again here.")
         return self._table
+
+
+def _unpickled(data: bytes, threads: int) -> Model:
+    return Model(program_from_bytes(data), threads)
 
 
 def target_of(manifest: Manifest) -> Target:
