@@ -53,7 +53,7 @@ test-lowest: | .venv/bin/pip
 	grep -v '^openvino==' $(LOWEST)/versions.txt > $(LOWEST)/with-dependencies.txt
 	$(INSTALL_LOWEST) --requirement $(LOWEST)/with-dependencies.txt . pytest pytest-xdist
 	$(INSTALL_LOWEST) --no-deps openvino
-	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontend/test_hub.py
+	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontends/test_hub.py
 
 soak: .venv/.has-tools
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2 -m "not system"

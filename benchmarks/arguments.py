@@ -6,8 +6,8 @@ from pathlib import Path
 
 import onnx
 
-from strop.frontend import Binding, load_proto
-from strop.frontend.inputs import share_of
+from strop.frontends.onnx import Binding, load_proto
+from strop.frontends.onnx.inputs import share_of
 from strop.ir.tensor import Shape
 
 MODEL_HELP = "an .onnx file or zoo:NAME"

@@ -29,11 +29,11 @@ from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.local import LocalLab
 from strop.measure.work.stopwatch import Timer
 from strop.records import Store, Trial
-from strop.schedules import Schedule, default_schedule, is_tunable
-from strop.search.outlook import FITTED, GainModel, Interval, Outlook, Prospect
+from strop.templates import Schedule, default_schedule, is_tunable
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import ModelCheck
 from strop.tuning.rehearsal import Rehearsal
+from strop.tuning.search.outlook import FITTED, GainModel, Interval, Outlook, Prospect
 
 CUTS = (0, 0.04, 0.1, 0.2, 0.35, 0.55, 1)  # shares of the search; the first three are the early ones
 EARLY = 0.1

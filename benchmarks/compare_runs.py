@@ -13,7 +13,7 @@ from arguments import as_file, binding_for, model_name
 import strop
 from strop.api.compiling import seeded_feeds
 from strop.errors import StropError
-from strop.frontend import Binding
+from strop.frontends.onnx import Binding
 from strop.ir.loops import Array
 from strop.report.peers.bench import Comparison, compare_many
 

@@ -26,7 +26,7 @@ from strop.measure.work import kernels
 from strop.measure.work.peaks import measure_peaks
 from strop.measure.work.stopwatch import Timer
 from strop.records.exchange import open_to_write
-from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.session import Session
 from strop.tuning.settings import Settings
 

@@ -15,21 +15,21 @@ from statistics import median
 
 from markdown_tables import heading, row
 
-from strop.codegen.llvm.machine import assembly
+from strop.codegen.cpu.machine import assembly
 from strop.codegen.render import render
 from strop.graph.layout.blocks import blocked
 from strop.graph.standard import make_task, standard_variant
 from strop.graph.task import Variant
 from strop.ir.tensor import TensorType
-from strop.schedules import Schedule, Space, Workload
-from strop.schedules.auto import Auto
-from strop.schedules.cpu.attention import BlockedAttention
-from strop.schedules.cpu.direct import DirectConv
-from strop.schedules.cpu.matmul import TiledMatMul
-from strop.schedules.cpu.sliding import DepthwiseConv
-from strop.schedules.cpu.strassen import Strassen
-from strop.schedules.cpu.winograd import Winograd
 from strop.targets import TARGETS, Target
+from strop.templates import Schedule, Space, Template, Workload
+from strop.templates.auto import Auto
+from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.sliding import DepthwiseConv
+from strop.templates.cpu.strassen import Strassen
+from strop.templates.cpu.winograd import Winograd
 
 CORES = {"neon": ("cortex-a55", "cortex-a72", "apple-m1"), "avx512": ("skylake-avx512",), "avx2": ("skylake", "znver3")}
 MCA = next(filter(None, map(shutil.which, ["llvm-mca", *(f"llvm-mca-{n}" for n in range(30, 13, -1))])), None)
@@ -51,7 +51,7 @@ def _in_blocks(variant: Variant) -> Variant:
 
 _CONV = _variant("conv", (1, 128, 28, 28), (128, 128, 3, 3), pads=1)
 _PRODUCT = _variant("matmul", (128, 384), (384, 1536))
-LAYERS: dict[str, tuple[type[Schedule], Variant]] = {
+LAYERS: dict[str, tuple[type[Template], Variant]] = {
     "direct 3x3": (DirectConv, _CONV),
     "direct 1x1": (DirectConv, _variant("conv", (1, 256, 14, 14), (1024, 256, 1, 1))),
     "direct 3x3, blocked": (DirectConv, _in_blocks(_CONV)),

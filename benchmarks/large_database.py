@@ -27,9 +27,9 @@ from strop.compiler.prepare import Options, prepare, timing_of
 from strop.graph.catalog import ModelTraits
 from strop.graph.task import Json, Variant
 from strop.records import Measurement, Store, StoredPlan, Trial
-from strop.schedules import Space, Workload, is_tunable
-from strop.schedules.cost import CYCLES_PER_SECOND
 from strop.targets import Device
+from strop.templates import Space, Workload, is_tunable
+from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.results import Progress
 
 Timed: TypeAlias = list[tuple[Json, float]]  # schedules, and their seconds

@@ -17,7 +17,7 @@ from strop.compiler.plan import Choice, choose, choose_joints, laid_out, leaders
 from strop.compiler.prepare import Options, prepare
 from strop.records.exchange import open_records
 from strop.runtime import Model
-from strop.schedules import Space
+from strop.templates import Space
 
 
 def main() -> None:

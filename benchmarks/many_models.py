@@ -18,7 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import strop
-from strop.frontend import load_proto
+from strop.frontends.onnx import load_proto
 
 
 def write_models(folder: Path, count: int) -> list[Path]:

@@ -24,7 +24,7 @@ from strop.measure.labs.local import LocalLab
 from strop.measure.labs.trials import Job
 from strop.measure.work.stopwatch import Timer
 from strop.records import Store
-from strop.schedules import Schedule, Space, Workload
+from strop.templates import Schedule, Space, Workload
 from strop.tuning.campaign import Campaign
 
 MOST_SCHEDULES = 280  # of one template; the direct one gets fewer where Winograd competes

@@ -15,12 +15,12 @@ import msgspec
 from spaces import Recording
 
 from strop.compiler.limits import floor
-from strop.schedules import Schedule, Space
-from strop.schedules.cost import CYCLES_PER_SECOND
-from strop.search.experience import Experience
-from strop.search.guided import GuidedSearch
-from strop.search.outlook import ROUND, Prospect, compared
-from strop.search.strategy import RandomSearch, Strategy
+from strop.templates import Schedule, Space
+from strop.templates.cost import CYCLES_PER_SECOND
+from strop.tuning.search.experience import Experience
+from strop.tuning.search.guided import GuidedSearch
+from strop.tuning.search.outlook import ROUND, Prospect, compared
+from strop.tuning.search.strategy import RandomSearch, Strategy
 
 Table: TypeAlias = tuple[Space, dict[Schedule, float]]
 

@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from strop.compiler.limits import Peaks
 from strop.graph.task import Json, Task, Variant
-from strop.schedules import Schedule, Space, Workload
-from strop.schedules.space import TEMPLATES
 from strop.targets import Device, Target
+from strop.templates import Schedule, Space, Workload
+from strop.templates.space import TEMPLATES
 
 
 class RecordedSpace(Struct):

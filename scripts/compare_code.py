@@ -24,7 +24,7 @@ def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple
     from strop.compiler.build import code_digest
     from strop.compiler.prepare import Options, prepare
     from strop.graph.catalog import ModelTraits
-    from strop.schedules import Space, default_schedule
+    from strop.templates import Space, default_schedule
 
     for target in targets:
         options = Options.of(target=target, threads=2)

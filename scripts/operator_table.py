@@ -8,9 +8,9 @@ from pathlib import Path
 
 import onnx
 
-from strop.frontend.converters import CONVERTERS
-from strop.frontend.converters.registry import LIMITS
-from strop.frontend.functions import is_function
+from strop.frontends.onnx.converters import CONVERTERS
+from strop.frontends.onnx.converters.registry import LIMITS
+from strop.frontends.onnx.functions import is_function
 
 ROOT = Path(__file__).parents[1]
 MICROSOFT = "com.microsoft."

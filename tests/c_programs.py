@@ -77,7 +77,7 @@ def answers(folder, command, models, feeds):
 
 def answers_on_aarch64(folder, sources, feeds, suffix=".o"):
     """All the models in one program, under qemu."""
-    from strop.ship.toolchain import find_toolchain
+    from strop.export.toolchain import find_toolchain
     from strop.targets import resolve_target
 
     needs("qemu-aarch64", "/usr/aarch64-linux-gnu")

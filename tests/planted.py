@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.ir.expr import FLOAT, constant
-from strop.schedules.cpu.direct import DirectConv
-from strop.schedules.register_tile import RegisterTile
-from strop.schedules.template import Schedule, knob
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.register_tile import RegisterTile
+from strop.templates.template import Template, knob
 
 # What each fault is recorded as.
 FAULTS = {
@@ -22,7 +22,7 @@ FAULTS = {
 
 
 @dataclass(frozen=True)
-class Planted(Schedule):
+class Planted(Template):
     template: ClassVar[str] = "planted"
 
     fault: str = knob(list(FAULTS), "what goes wrong")

@@ -16,9 +16,9 @@ from networks import convolutions
 import strop
 from strop.cli.arrays import read_arrays
 from strop.compiler.cache import cached_code
-from strop.files import replacing
+from strop.export.toolchain import scratch_folder
 from strop.records import Store
-from strop.ship.toolchain import scratch_folder
+from strop.system.files import replacing
 from strop.targets import resolve_target
 
 MODEL = convolutions((8, 1))
@@ -108,7 +108,7 @@ def kill_at(function, action, folder):
     program = f"""
 import os, pathlib, sys
 import strop
-from strop.files import replacing
+from strop.system.files import replacing
 folder = pathlib.Path(sys.argv[1])
 {function} = lambda *_: os.kill(os.getpid(), 9)
 {action}
@@ -139,7 +139,7 @@ def test_the_next_link_removes_a_killed_ones_scratch_folder(tmp_path, monkeypatc
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
     action = (
-        "from strop.ship.toolchain import scratch_folder\nwith scratch_folder() as f: (f / 'model.o').touch(); die()"
+        "from strop.export.toolchain import scratch_folder\nwith scratch_folder() as f: (f / 'model.o').touch(); die()"
     )
     kill_at("die", action, tmp_path)
     assert list(tmp_path.glob("*/model.o"))
@@ -163,7 +163,7 @@ cached_code("digest", resolve_target("x86-64"), lambda: b"code")
 
 
 def test_a_live_save_survives_another_process_saving(tmp_path):
-    program = "import sys; from strop.files import replacing\nwith replacing(sys.argv[1]): pass"
+    program = "import sys; from strop.system.files import replacing\nwith replacing(sys.argv[1]): pass"
     with replacing(tmp_path / "slow") as file:
         file.write(b"whole")
         for path in tmp_path.iterdir():

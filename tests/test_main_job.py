@@ -10,7 +10,7 @@ import pytest
 from gpu.harness import target_for
 from onnx.reference import ReferenceEvaluator
 
-from strop.frontend import zoo
+from strop.frontends.onnx import zoo
 
 pytestmark = pytest.mark.system
 

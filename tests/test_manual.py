@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import strop
-from strop.frontend import bounds
+from strop.frontends.onnx import bounds
 from strop.graph.pipeline import PASSES, STEPS
-from strop.schedules.space import GPU_TEMPLATES, TEMPLATES
+from strop.templates.space import GPU_TEMPLATES, TEMPLATES
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -13,8 +13,8 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 import strop
 from strop.codegen.gpu.shader import stages_of
 from strop.runtime import read_program
-from strop.schedules import schedule_from_json
 from strop.targets.host_gpus import devices
+from strop.templates import schedule_from_json
 
 SAMPLES = Path(__file__).parent / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")

@@ -2,7 +2,7 @@
 
 from strop.api.extensions.knobs import Knobs
 from strop.api.extensions.operators import CompiledOperator, Operator, operator
-from strop.frontend.custom.language import (
+from strop.frontends.custom.language import (
     Element,
     Tensor,
     cast,
@@ -26,7 +26,7 @@ from strop.frontend.custom.language import (
     tanh,
     where,
 )
-from strop.frontend.custom.language import absolute as abs
+from strop.frontends.custom.language import absolute as abs
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.passes.base import Pass, graph_pass
 from strop.graph.patterns import Match, matches
@@ -50,12 +50,11 @@ from strop.ops import (
     Transpose,
 )
 from strop.ops.custom import Custom
-from strop.schedules.operands import Operands, is_float32
-from strop.schedules.register_tile import Panels, RegisterTile, Sums, register_tiles
-from strop.schedules.space import Space
-from strop.schedules.template import Schedule as Template
-from strop.schedules.template import Workload, knob
-from strop.search.strategy import Strategy
+from strop.templates.operands import Operands, is_float32
+from strop.templates.register_tile import Panels, RegisterTile, Sums, register_tiles
+from strop.templates.space import Space
+from strop.templates.template import Template, Workload, knob
+from strop.tuning.search.strategy import Strategy
 
 __all__ = [
     "AveragePool",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from strop.errors import InputError
-from strop.files import open_to_read
+from strop.system.files import open_to_read
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import onnxruntime
 import pytest
-from frontend.support import floats, one_node
+from frontends.support import floats, one_node
 from networks import cli, cli_json, command, convolutions, saved
 
 from strop.cli.options import parse_duration, parse_shapes, parse_share

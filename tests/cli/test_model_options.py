@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from frontend.support import assert_same, floats, make_model
+from frontends.support import assert_same, floats, make_model
 from networks import QUICK, convolutions
 from onnx.helper import make_node
 from typer.testing import CliRunner

@@ -14,7 +14,7 @@ from networks import QUICK, convolutions, saved
 from planted import Planted
 
 import strop
-from strop.schedules import space
+from strop.templates import space
 
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("cryptography")

@@ -20,7 +20,7 @@ from strop.measure.work import kernels
 from strop.measure.work.peaks import measure_peaks
 from strop.measure.work.stopwatch import Timer
 from strop.records.exchange import open_to_write
-from strop.search.strategy import GridSearch
+from strop.tuning.search.strategy import GridSearch
 from strop.tuning.session import Session
 from strop.tuning.settings import Settings
 

@@ -13,16 +13,16 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.codegen.llvm.pool import pool_object
+from strop.codegen.cpu.pool import pool_object
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.runtime.memory import address
 from strop.runtime.native import CallTable, Library, Pool
 from strop.runtime.program import Call
-from strop.schedules import Space, Workload
-from strop.schedules.auto import Auto
 from strop.targets import TARGETS, can_run, resolve_target
+from strop.templates import Space, Workload
+from strop.templates.auto import Auto
 
 NATIVE = resolve_target()
 # The last one executes AVX-512's tile shapes on any processor, as LLVM splits vectors that are too wide.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from strop.schedules.cpu.sliding import DepthwiseConv
-from strop.schedules.register_tile import RegisterTile, register_tiles
 from strop.targets import TARGETS
+from strop.templates.cpu.sliding import DepthwiseConv
+from strop.templates.register_tile import RegisterTile, register_tiles
 
 with pytest.MonkeyPatch.context() as patch:  # left on the path, the scripts would hide tests/gpu and tests/devices
     patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")

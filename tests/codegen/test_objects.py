@@ -9,18 +9,18 @@ import numpy as np
 import pytest
 from codegen.harness import automatic, plain_variant
 from draws import draws
-from schedules import cases
+from templates import cases
 
-from strop.codegen.llvm.machine import assembly
-from strop.codegen.llvm.pool import pool_object
+from strop.codegen.cpu.machine import assembly
+from strop.codegen.cpu.pool import pool_object
 from strop.codegen.render import render
 from strop.compiler.build import build, code_digest
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
 from strop.ops import Elementwise
-from strop.schedules.cpu.winograd import Winograd
-from strop.schedules.register_tile import RegisterTile
 from strop.targets import TARGETS
+from strop.templates.cpu.winograd import Winograd
+from strop.templates.register_tile import RegisterTile
 
 each_target = pytest.mark.parametrize("target", TARGETS.values(), ids=list(TARGETS))
 MACHINES = {"x86_64": 62, "aarch64": 183}

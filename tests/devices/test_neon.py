@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
-from schedules import cases, reference
+from templates import cases, reference
 
 from strop.compiler.build import build
-from strop.schedules import Workload
-from strop.schedules.cpu.strips import Strips
-from strop.schedules.space import TEMPLATES
 from strop.targets import TARGETS
+from strop.templates import Workload
+from strop.templates.cpu.strips import Strips
+from strop.templates.space import TEMPLATES
 
 pytestmark = pytest.mark.system
 NEON = TARGETS["neon"]

@@ -25,8 +25,8 @@ from networks import QUICK, convolutions
 
 import strop
 from strop.cli.arrays import read_arrays
-from strop.schedules import Workload, default_schedule
 from strop.targets import resolve_target
+from strop.templates import Workload, default_schedule
 
 DATA = Path(__file__).parent.parent / "data"
 _MEMORY, _CASE_SECONDS = 3 << 30, 20

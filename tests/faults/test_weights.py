@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from frontend.support import assert_same, floats, make_model, run_onnxruntime
+from frontends.support import assert_same, floats, make_model, run_onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node
 
 import strop
-from strop.frontend import load_proto
+from strop.frontends.onnx import load_proto
 
 WIDTH, LAYERS = 1024, 48
 WEIGHT_BYTES = 4 * WIDTH * WIDTH * LAYERS

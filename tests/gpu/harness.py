@@ -10,21 +10,21 @@ import numpy as np
 import pytest
 from codegen.harness import HUGE, NAN, plain_variant
 from numpy.lib.stride_tricks import as_strided
-from schedules import cases, reference
+from templates import cases, reference
 
 from strop.compiler.build import build
 from strop.errors import InputError
 from strop.ir.loops import ALIGNMENT, round_up, unfolded
 from strop.runtime.gpu.driver import Dispatch
 from strop.runtime.gpu.opening import driver_of
-from strop.schedules import Space, Workload, default_schedule
-from strop.schedules.auto import Auto
-from strop.schedules.cpu.attention import BlockedAttention
-from strop.schedules.cpu.direct import DirectConv
-from strop.schedules.cpu.matmul import TiledMatMul
-from strop.schedules.cpu.rows import Rows
-from strop.schedules.cpu.sliding import DepthwiseConv
 from strop.targets.host_gpus import as_target, gpu_target
+from strop.templates import Space, Workload, default_schedule
+from strop.templates.auto import Auto
+from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.sliding import DepthwiseConv
 
 each_api = pytest.mark.parametrize("api", ["vulkan", "opencl"])
 _LIKE = {

@@ -14,7 +14,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.expr import bitcast, cast, constant
 from strop.ir.tensor import TensorType
 from strop.ops.elementwise import DTYPES, FUNCTIONS
-from strop.schedules.gpu.base import GpuSchedule
+from strop.templates.gpu.base import GpuSchedule
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 

@@ -7,11 +7,11 @@ from random import Random
 
 import pytest
 from draws import draws
-from frontend.support import run_onnxruntime
+from frontends.support import run_onnxruntime
 from gpu.harness import target_for
 from graph.models import Net, random_net
 from networks import convolutions, error_against_onnxruntime
-from schedules import reference
+from templates import reference
 
 import strop
 from strop.compiler import link
@@ -21,7 +21,7 @@ from strop.compiler.prepare import Options, prepare
 from strop.runtime import Model
 from strop.runtime.gpu.bindings import Separator
 from strop.runtime.gpu.opening import driver_of
-from strop.schedules import default_schedule
+from strop.templates import default_schedule
 
 pytestmark = pytest.mark.system
 

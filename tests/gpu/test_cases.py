@@ -4,8 +4,8 @@ import os
 
 import onnx
 import pytest
-from frontend.support import assert_same
-from frontend.test_cases import CASES, read_tensors
+from frontends.support import assert_same
+from frontends.test_cases import CASES, read_tensors
 from gpu.harness import target_for
 
 import strop

@@ -12,7 +12,7 @@ from strop.measure.work.stopwatch import Timer, time_together
 from strop.runtime.gpu.driver import Batch
 from strop.runtime.gpu.opening import driver_of
 from strop.runtime.model import time_kernels
-from strop.schedules import default_schedule
+from strop.templates import default_schedule
 
 TRUE_SECONDS = np.array([2e-4, 0.5])
 SUBMITTING = 3e-4

@@ -19,8 +19,8 @@ from gpu.test_operators import CASES, operator_case
 from gpu.test_templates import DEVICES, custom_case, looked_up, recurrence
 
 from strop.ops import Elementwise
-from strop.schedules.gpu.base import GpuSchedule
-from strop.schedules.space import GPU_TEMPLATES
+from strop.templates.gpu.base import GpuSchedule
+from strop.templates.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 SAMPLES = 6 * int(os.environ.get("STROP_SOAK") or 1)

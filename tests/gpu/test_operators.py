@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from codegen.test_arithmetic import edges
 from gpu.harness import each_api, run_kernel, run_op, target_for
-from schedules import cases
+from templates import cases
 
 from strop import ops
 from strop.graph.task import Task, Variant
@@ -16,7 +16,7 @@ from strop.ops.determinant import Determinant
 from strop.ops.roi_align import RoiAlign
 from strop.ops.scatter import Scatter
 from strop.ops.top_k import TopIndices
-from strop.schedules import Space, Workload
+from strop.templates import Space, Workload
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 RANDOM = np.random.default_rng(0)

@@ -15,10 +15,10 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import dense_strides
 from strop.ir.tensor import TensorType
 from strop.ops.determinant import Determinant
-from strop.schedules import Space, Workload, default_schedule
-from strop.schedules.space import GPU_TEMPLATES
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
+from strop.templates import Space, Workload, default_schedule
+from strop.templates.space import GPU_TEMPLATES
 
 LARGE = Gpu("opencl", "large", units=132, most_threads=1024, local_bytes=48 << 10, argument_bytes=1 << 40)
 SMALL = Gpu("wgsl", "small", units=8, most_threads=1024, local_bytes=32 << 10)

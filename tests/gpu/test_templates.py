@@ -8,16 +8,16 @@ import pytest
 from codegen.harness import plain_variant
 from draws import draws
 from gpu.harness import assert_right, drawn_case, each_api, run_kernel, run_op, target_for
-from schedules import cases, reference
-from schedules.test_auto import few_results, looked_up, pairs, stencils, task_of, window
+from templates import cases, reference
+from templates.test_auto import few_results, looked_up, pairs, stencils, task_of, window
 
 from strop import extend, ops
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.expr import apply
 from strop.ir.tensor import TensorType, compute, reduce, scan
-from strop.schedules import Space, Workload
-from strop.schedules.gpu.auto import GpuAuto
-from strop.schedules.space import GPU_TEMPLATES
+from strop.templates import Space, Workload
+from strop.templates.gpu.auto import GpuAuto
+from strop.templates.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 each_template = pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda template: template.template)

@@ -16,8 +16,8 @@ from strop.measure.work import models
 from strop.measure.work.stopwatch import Timer
 from strop.runtime import read_program
 from strop.runtime.gpu.opening import driver_of
-from strop.schedules import default_schedule
-from strop.schedules.space import GPU_TEMPLATES
+from strop.templates import default_schedule
+from strop.templates.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 

@@ -3,12 +3,12 @@
 from itertools import count
 
 import numpy as np
-from frontend.support import make_model, run_onnxruntime
+from frontends.support import make_model, run_onnxruntime
 from onnx import helper
-from schedules import cases, reference
+from templates import cases, reference
 
 import strop
-from strop.frontend import read_model
+from strop.frontends.onnx import read_model
 from strop.graph.dump import Dump
 from strop.graph.fused import run_passes
 from strop.graph.pipeline import Recipe

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, run_kernel
 from draws import draws
-from frontend.support import run_onnxruntime
+from frontends.support import run_onnxruntime
 from graph import models
-from schedules import cases, reference
+from templates import cases, reference
 
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.errors import InputError
-from strop.frontend import read_model
-from strop.frontend.task_file import read_task_file, to_text
+from strop.frontends.onnx import read_model
+from strop.frontends.task_file import read_task_file, to_text
 from strop.graph.catalog import Catalog
 from strop.graph.chains import find_joints
 from strop.graph.describe import layout_name
@@ -33,14 +33,14 @@ from strop.measure.machines.guarded import GuardedTensor
 from strop.ops.custom import Custom
 from strop.ops.definition import encode
 from strop.runtime.model import Model
-from strop.schedules import Workload, default_schedule
-from strop.schedules.cpu.attention import BlockedAttention
-from strop.schedules.cpu.direct import DirectConv
-from strop.schedules.cpu.matmul import TiledMatMul
-from strop.schedules.cpu.rows import Rows
-from strop.schedules.cpu.sliding import DepthwiseConv, Pooling
-from strop.schedules.cpu.strassen import Strassen
-from strop.schedules.cpu.winograd import Winograd
+from strop.templates import Workload, default_schedule
+from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.strassen import Strassen
+from strop.templates.cpu.winograd import Winograd
 
 LAYOUTS = ("channels_last", "planar", "blocked")
 

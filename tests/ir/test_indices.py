@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from codegen.harness import RUNNABLE, run_op
 from draws import draws
-from schedules import cases, reference
+from templates import cases, reference
 
 from strop.ir.expr import (
     Expr,

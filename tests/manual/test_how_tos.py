@@ -9,7 +9,7 @@ import pytest
 from manual.pages import ROOT, command, follow
 
 import strop
-from strop.frontend import zoo
+from strop.frontends.onnx import zoo
 
 pytestmark = pytest.mark.system
 

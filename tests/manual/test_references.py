@@ -10,7 +10,7 @@ from manual.pages import ROOT
 
 import strop
 from strop.cli import app
-from strop.frontend.zoo import ARCHITECTURES
+from strop.frontends.onnx.zoo import ARCHITECTURES
 
 DOCS = ROOT / "docs"
 
@@ -77,6 +77,6 @@ def test_help_imports_nothing_heavy():
     ran = subprocess.run([sys.executable, "-X", "importtime", "-m", "strop", "--help"], capture_output=True, text=True)
     imported = set(re.findall(r"(?m)^import time:.*\| +(\S+)$", ran.stderr))
     assert "Commands:" in ran.stdout and "..." not in ran.stdout.partition("Commands:")[2]
-    assert {name.split(".")[1] for name in imported if name.startswith("strop.")} <= {"cli", "errors", "files"}
+    assert {name.split(".")[1] for name in imported if name.startswith("strop.")} <= {"cli", "errors", "system"}
     heavy = {"jinja2", "llvmlite", "msgspec", "numpy", "onnx", "psutil", "rich", "sqlite3"}
     assert not heavy & {name.split(".")[0] for name in imported}

@@ -9,8 +9,8 @@ from networks import convolutions
 import strop
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.schedules import Space, default_schedule
-from strop.schedules.cpu.winograd import Winograd
+from strop.templates import Space, default_schedule
+from strop.templates.cpu.winograd import Winograd
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import strop
-from strop.frontend import load_proto
+from strop.frontends.onnx import load_proto
 
 
 @dataclass(frozen=True)

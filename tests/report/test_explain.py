@@ -10,7 +10,7 @@ from draws import draws
 from gpu.harness import drawn_case
 from manual.pages import ROOT, command
 from networks import convolutions
-from schedules import cases
+from templates import cases
 
 import strop
 from strop.api.tasks import as_sources
@@ -21,12 +21,12 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.expr import apply, constant, maximum, minimum
 from strop.ir.sketch import sketch
 from strop.records import Measurement, Store, Trial
-from strop.schedules import default_schedule
-from strop.schedules.cpu.strips import Strips
-from strop.schedules.space import GPU_TEMPLATES, TEMPLATES
 from strop.targets import TARGETS
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
+from strop.templates import default_schedule
+from strop.templates.cpu.strips import Strips
+from strop.templates.space import GPU_TEMPLATES, TEMPLATES
 
 CONV = {"op": "conv", "inputs": [[1, 8, 12, 12], [16, 8, 1, 1]]}
 PRODUCT = {"op": "matmul", "inputs": [[13, 64], [64, 50]]}

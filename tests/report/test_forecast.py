@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from frontend.support import floats, one_node
+from frontends.support import floats, one_node
 
 import strop
 from strop.api.tasks import as_sources
@@ -13,7 +13,7 @@ from strop.compiler.survey import survey
 from strop.graph.catalog import ModelTraits
 from strop.records import Store
 from strop.report.forecast import forecast_from_times
-from strop.schedules import Space, is_tunable
+from strop.templates import Space, is_tunable
 
 
 def test_a_stalled_kernel_of_one_axis_gets_a_suggestion():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from frontend.support import make_model
+from frontends.support import make_model
 from graph.models import Net
 from onnx import helper
 

@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from frontend.support import assert_same, floats, make_model
+from frontends.support import assert_same, floats, make_model
 from llvmlite.binding import ffi
 from onnx.helper import make_node
 
 import strop
-from strop.codegen.llvm import machine
+from strop.codegen.cpu import machine
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.schedules import Space, default_schedule
+from strop.templates import Space, default_schedule
 
 W = floats(24, 16)
 

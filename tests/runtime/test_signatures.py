@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from frontend.support import assert_same, floats, make_model, onnxruntime, run_onnxruntime, run_strop
+from frontends.support import assert_same, floats, make_model, onnxruntime, run_onnxruntime, run_strop
 from onnx.helper import make_node
 
 import strop
-from strop.frontend.bounds import MOST_BYTES
+from strop.frontends.onnx.bounds import MOST_BYTES
 
 X = floats(2, 3)
 ADD = [make_node("Add", ["x", "w"], ["y"])]

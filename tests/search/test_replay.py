@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from strop.search.experience import Experience
-from strop.search.guided import GuidedSearch
-from strop.search.outlook import FITTED, Outlook, Prospect, compared
-from strop.search.strategy import GridSearch, RandomSearch
+from strop.tuning.search.experience import Experience
+from strop.tuning.search.guided import GuidedSearch
+from strop.tuning.search.outlook import FITTED, Outlook, Prospect, compared
+from strop.tuning.search.strategy import GridSearch, RandomSearch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from frontend.support import floats, one_node
+from frontends.support import floats, one_node
 from networks import QUICK, convolutions, saved
 
 import strop

@@ -8,7 +8,7 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 from planted import FAULTS, Planted
 
 import strop
-from strop.schedules import space
+from strop.templates import space
 
 pytestmark = pytest.mark.system
 

@@ -8,8 +8,8 @@ import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
-from strop.search.layouts import Sample, combined
 from strop.tuning.layouts import LayoutSearch
+from strop.tuning.search.layouts import Sample, combined
 
 
 def favour_planar(monkeypatch, factor):

@@ -10,9 +10,9 @@ from onnx import helper, numpy_helper
 
 import strop
 from strop.measure.labs.trials import Examiner
-from strop.schedules.cost import CYCLES_PER_SECOND
-from strop.schedules.cpu.winograd import Winograd
-from strop.schedules.space import _default_schedule
+from strop.templates.cost import CYCLES_PER_SECOND
+from strop.templates.cpu.winograd import Winograd
+from strop.templates.space import _default_schedule
 
 THREE_LAYERS = (16, 3), (24, 1), (8, 3)
 

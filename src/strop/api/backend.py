@@ -12,9 +12,9 @@ from onnx.backend import base
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import InputError, UnsupportedError
-from strop.frontend import Binding
-from strop.frontend.bounds import NEWEST_OPSET
-from strop.frontend.refusals import DataDependentError
+from strop.frontends.onnx import Binding
+from strop.frontends.onnx.bounds import NEWEST_OPSET
+from strop.frontends.onnx.refusals import DataDependentError
 from strop.ir.loops import Array
 from strop.runtime import Model
 

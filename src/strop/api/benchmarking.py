@@ -9,10 +9,10 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import as_names, checked_seconds
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
 from strop.errors import InputError
-from strop.files import PathLike
-from strop.frontend import Source
-from strop.frontend.interface import write_cut
-from strop.frontend.source import load_source
+from strop.export.toolchain import scratch_folder
+from strop.frontends.onnx import Source
+from strop.frontends.onnx.interface import write_cut
+from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
@@ -20,7 +20,7 @@ from strop.report.peers.bench import Comparison, compare, time_on
 from strop.report.peers.engines import check_peers
 from strop.runtime import Model
 from strop.runtime.feeds import check_names
-from strop.ship.toolchain import scratch_folder
+from strop.system.files import PathLike
 
 
 def bench(

@@ -10,17 +10,17 @@ from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.prepare import Dims, Names, Shapes, prepare
 from strop.errors import InputError, Listing
-from strop.files import PathLike
-from strop.frontend import Source
-from strop.frontend.inputs import SOLE_INPUT
-from strop.frontend.interface import open_inputs
-from strop.frontend.source import load_source
+from strop.frontends.onnx import Source
+from strop.frontends.onnx.inputs import SOLE_INPUT
+from strop.frontends.onnx.interface import open_inputs
+from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.runtime import Model, load_model
 from strop.runtime.file import is_program, read_program
 from strop.runtime.model import target_of
+from strop.system.files import PathLike
 from strop.targets.facts import Facts
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from strop.errors import InputError
-from strop.files import PathLike, refuse_to_replace, replacing
+from strop.export.toolchain import scratch_folder
 from strop.graph.task import Json
 from strop.records import Store, StoredPlan, Trial, database_path, standings
 from strop.records.exchange import (
@@ -20,9 +20,9 @@ from strop.records.exchange import (
     open_records,
     open_to_write,
 )
-from strop.schedules import schedule_from_json
-from strop.ship.toolchain import scratch_folder
+from strop.system.files import PathLike, refuse_to_replace, replacing
 from strop.targets import Device
+from strop.templates import schedule_from_json
 from strop.text import escaped_json
 
 _TEXT_SUFFIXES = (".json", ".jsonl", ".log", ".txt")

@@ -8,9 +8,9 @@ from typing import TypeAlias
 from strop.compiler.prepare import Options
 from strop.compiler.records_of import for_recorded_device
 from strop.errors import InputError
-from strop.files import PathLike
 from strop.measure.labs.devices import as_specs, connect
 from strop.measure.process import Worker
+from strop.system.files import PathLike
 from strop.targets.facts import Facts
 
 Devices: TypeAlias = str | Sequence[str] | None

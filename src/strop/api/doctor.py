@@ -1,9 +1,9 @@
 """`strop.doctor`."""
 
 from strop.api.devices import Devices
-from strop.files import PathLike
 from strop.measure.labs.devices import as_specs
 from strop.report.doctor import Diagnosis, diagnose
+from strop.system.files import PathLike
 
 
 def doctor(

@@ -14,9 +14,8 @@ from strop.compiler.plan import laid_out, plan, warn_of_other_pipeline
 from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare, with_shapes_of
 from strop.compiler.survey import survey
 from strop.errors import InputError
-from strop.files import PathLike
-from strop.frontend import Source
-from strop.frontend.kinds import kind_of
+from strop.frontends.kinds import kind_of
+from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.records import Store
@@ -24,6 +23,7 @@ from strop.records.exchange import open_records
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
 from strop.report.profile import Profile, profile_model
+from strop.system.files import PathLike
 
 
 def profile(

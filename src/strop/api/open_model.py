@@ -15,12 +15,10 @@ from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
 from strop.errors import InputError, Listing, ShapeError
-from strop.files import PathLike
-from strop.forking import compiling
-from strop.frontend import read_model
-from strop.frontend.inputs import UNNAMED, Declared
-from strop.frontend.interface import open_inputs, open_outputs
-from strop.frontend.source import Loaded
+from strop.frontends.onnx import read_model
+from strop.frontends.onnx.inputs import UNNAMED, Declared
+from strop.frontends.onnx.interface import open_inputs, open_outputs
+from strop.frontends.onnx.source import Loaded
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
 from strop.measure.pickling import pickled
@@ -28,6 +26,8 @@ from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
 from strop.runtime.feeds import as_array, check_names
 from strop.runtime.workspace import Workspaces
+from strop.system.files import PathLike
+from strop.system.forking import compiling
 
 
 class OpenModel(Model):

@@ -11,12 +11,12 @@ from strop.api.tasks import Sources, as_sources, checked_seconds
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.survey import Failure, TaskSource
 from strop.errors import InputError
-from strop.files import PathLike, first_bytes, refuse_to_replace, replacing
 from strop.graph.pipeline import Pipeline
 from strop.records import database_path
 from strop.records.exchange import open_records
 from strop.report.page.gather import gather
 from strop.report.page.render import render
+from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
 
 
 class Report(Struct, frozen=True):

@@ -6,12 +6,12 @@ from strop.api.compiling import fixed_model, seeded_feeds
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
-from strop.files import PathLike
-from strop.frontend import Source
+from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_station
 from strop.measure.work.models import run_program
+from strop.system.files import PathLike
 
 
 def run(

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from strop.errors import InputError
-from strop.files import PathLike
+from strop.export.library import Library
 from strop.runtime import Model, read_program
 from strop.runtime.model import target_of
-from strop.ship.library import Library
+from strop.system.files import PathLike
 
 
 def save_library(model: Model | PathLike, path: PathLike, *, name: str | None = None, cc: str | None = None) -> Path:

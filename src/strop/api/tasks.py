@@ -16,16 +16,16 @@ from strop.api.extensions.plugins import Plugins, options_of
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
-from strop.files import PathLike, refuse_to_replace, replacing
-from strop.frontend import Source
-from strop.frontend.origins import files_of
-from strop.frontend.task_file import add_entry, to_text
+from strop.frontends.onnx import Source
+from strop.frontends.onnx.origins import files_of
+from strop.frontends.task_file import add_entry, to_text
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe
 from strop.graph.pipeline import Pipeline
 from strop.graph.standard import op_kind
 from strop.ir.tensor import TensorType
-from strop.schedules import is_tunable
+from strop.system.files import PathLike, refuse_to_replace, replacing
+from strop.templates import is_tunable
 
 
 class VariantInfo(Struct, frozen=True):

@@ -7,9 +7,8 @@ from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
-from strop.files import PathLike
-from strop.frontend.interface import open_inputs
-from strop.frontend.source import load_source
+from strop.frontends.onnx.interface import open_inputs
+from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
@@ -19,11 +18,12 @@ from strop.measure.labs.opening import open_lab
 from strop.measure.work.stopwatch import Timer
 from strop.records import database_path
 from strop.records.exchange import open_to_write
-from strop.schedules import Schedule
-from strop.search.strategy import Strategy
-from strop.search.tuners import find_tuner
+from strop.system.files import PathLike
 from strop.targets.host_gpus import names_gpu
+from strop.templates import Template
 from strop.tuning.results import Progress, TuneResult
+from strop.tuning.search.strategy import Strategy
+from strop.tuning.search.tuners import find_tuner
 from strop.tuning.selection import Selection
 from strop.tuning.session import Session
 from strop.tuning.settings import Settings
@@ -54,7 +54,7 @@ def tune(
     skip_tuned: bool = False,
     space: str = "default",
     knobs: Knobs | Sequence[Knobs] = (),
-    template: str | type[Schedule] | None = None,
+    template: str | type[Template] | None = None,
     tuner: str | type[Strategy] = "xgb",
     transfer: bool = True,
     early_stopping: int | None = None,

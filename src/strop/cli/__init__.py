@@ -15,7 +15,7 @@ import strop
 from strop.cli import bench, compile, database, doctor, explain, forecast, profile, report, run, tasks, tune
 from strop.cli.options import Reporting, with_model_options
 from strop.errors import InputError, StropError, shortened
-from strop.files import NO_ROOM
+from strop.system.files import NO_ROOM
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from strop.errors import InputError
-from strop.files import open_to_read, replacing
 from strop.ir.loops import Array
+from strop.system.files import open_to_read, replacing
 
 
 def read_arrays(path: Path | None) -> dict[str, Array] | None:

@@ -45,11 +45,11 @@ def compile(
     from strop.api.extensions.plugins import options_of
     from strop.cli.output import print_json, say
     from strop.compiler.driver import compile_model
-    from strop.files import refuse_to_replace
+    from strop.export.library import Library
     from strop.runtime import write_program
     from strop.runtime.file import LIBRARY_SUFFIXES
     from strop.runtime.model import target_of
-    from strop.ship.library import Library
+    from strop.system.files import refuse_to_replace
 
     is_library = output.suffix.lower() in LIBRARY_SUFFIXES
     if not is_library and output.suffix.lower() != ".strop":

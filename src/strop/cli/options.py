@@ -130,7 +130,7 @@ def _model_options(
 
 def input_files(sources: Iterable[object], options: ModelOptions, db: Path | None) -> Iterator[Path]:
     """All that a command reads, which its output must not replace."""
-    from strop.frontend.origins import files_of
+    from strop.frontends.onnx.origins import files_of
     from strop.records import database_path
 
     yield database_path(db)

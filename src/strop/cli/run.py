@@ -24,8 +24,8 @@ def run(
     """Run a model once, on --inputs or else on seeded noise."""
     from strop.cli.arrays import read_arrays, write_arrays
     from strop.cli.output import print_json, print_table
-    from strop.files import refuse_to_replace
     from strop.runtime import TensorInfo
+    from strop.system.files import refuse_to_replace
 
     feeds = read_arrays(inputs)
     if output:

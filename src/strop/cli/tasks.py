@@ -28,8 +28,8 @@ def tasks(
 ) -> None:
     """List the distinct tasks of any number of sources. They are the same for every target."""
     from strop.cli.output import exit_if_any_failed, print_json, say
-    from strop.files import refuse_to_replace
-    from strop.frontend.kinds import kind_of
+    from strop.frontends.kinds import kind_of
+    from strop.system.files import refuse_to_replace
 
     found = strop.tasks(
         sources,
@@ -68,7 +68,7 @@ def _steps(steps: list[dict[str, Any]]) -> str:
 
 def _print_tasks(found: strop.TaskList, verbose: bool) -> None:
     from strop.cli.output import print_table, say
-    from strop.schedules.template import spelt
+    from strop.templates.template import spelt
 
     rows: list[tuple[object, ...]] = []
     for task in found:

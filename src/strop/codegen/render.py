@@ -1,7 +1,7 @@
 """A kernel's loop IR in the language of its target."""
 
+from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.gpu.render import render_for_gpu
-from strop.codegen.llvm.render import render_for_processor
 from strop.codegen.module import Module
 from strop.ir.loops import LoopKernel
 from strop.targets import Target

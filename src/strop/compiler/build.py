@@ -9,15 +9,15 @@ from uuid import uuid4
 
 import llvmlite
 
+from strop.codegen.cpu.machine import object_code
 from strop.codegen.gpu.render import scratch_bytes
-from strop.codegen.llvm.machine import object_code
 from strop.codegen.render import render
 from strop.compiler.cache import cached_code
 from strop.errors import UnsupportedError
 from strop.graph.task import Variant
 from strop.ir.loops import LoopKernel, Packing
-from strop.schedules import Schedule
 from strop.targets import Target
+from strop.templates import Schedule
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def generator_digest() -> str:
     """Changes whenever generated code might. While it is the same, a stored code digest needs no check."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
-    for package in ("targets", "ir", "ops", "graph", "schedules", "codegen"):
+    for package in ("targets", "ir", "ops", "graph", "templates", "codegen"):
         for path in sorted(path for kind in ("py", "wgsl") for path in (root / package).rglob(f"*.{kind}")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -17,7 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from strop.files import draft_in
+from strop.system.files import draft_in
 from strop.targets import Target
 
 _FOLDER = "kernels-v1"
@@ -46,7 +46,7 @@ def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> byte
 @cache
 def _toolchain() -> str:
     """All else that decides object code: LLVM, the passes that are asked of it, and the pool's text."""
-    folder = files("strop.codegen.llvm")
+    folder = files("strop.codegen.cpu")
     sources = b"".join((folder / name).read_bytes() for name in ("machine.py", "pool.py", "pool.ll"))
     return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(sources).hexdigest()}"
 

@@ -12,15 +12,15 @@ from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.weights import SharedWeights
 from strop.compiler.work_groups import with_fitting_groups
 from strop.errors import Listing, NotTunedError, UnsupportedError
-from strop.files import PathLike
-from strop.frontend import Source
-from strop.frontend.source import Loaded
+from strop.frontends.onnx import Source
+from strop.frontends.onnx.source import Loaded
 from strop.graph.task import Variant
 from strop.records.exchange import open_records
 from strop.runtime import Program
-from strop.schedules import Schedule
-from strop.schedules.space import needs_trial
+from strop.system.files import PathLike
 from strop.targets import Target
+from strop.templates import Schedule
+from strop.templates.space import needs_trial
 
 
 def compile_model(

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from strop.schedules import Schedule, Space, Workload
+from strop.templates import Schedule, Space, Workload
 
 
 class Peaks(Struct, frozen=True):

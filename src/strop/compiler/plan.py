@@ -22,10 +22,10 @@ from strop.graph.layout.sites import LAYOUTS
 from strop.graph.task import Variant
 from strop.records import Store, StoredPlan, Trial, standings
 from strop.records.types import is_mistimed
-from strop.schedules import Schedule, Space, Workload, default_schedule, is_tunable
-from strop.schedules.space import UNCHECKED_ERROR, automatic
-from strop.schedules.template import Scope
 from strop.targets import Device
+from strop.templates import Schedule, Space, Workload, default_schedule, is_tunable
+from strop.templates.space import UNCHECKED_ERROR, automatic
+from strop.templates.template import Scope
 
 Basis: TypeAlias = Literal[
     "checked", "best", "sibling", "stale", "failed", "inexact", "unusable", "nearest", "other_device", "no_trials",

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from strop.errors import InputError
-from strop.frontend import Binding, Source, read_model
-from strop.frontend.converters.registry import Converter
-from strop.frontend.inputs import share_of, stored_inputs
-from strop.frontend.reader import output_names
-from strop.frontend.source import Loaded, load_source
+from strop.frontends.onnx import Binding, Source, read_model
+from strop.frontends.onnx.converters.registry import Converter
+from strop.frontends.onnx.inputs import share_of, stored_inputs
+from strop.frontends.onnx.reader import output_names
+from strop.frontends.onnx.source import Loaded, load_source
 from strop.graph.catalog import ModelTraits
 from strop.graph.dump import Dump
 from strop.graph.fused import Fused, run_passes
@@ -25,10 +25,10 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.records import Timing
 from strop.runtime.program import Signature
-from strop.schedules import Workload
-from strop.schedules.template import Scope
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
 from strop.targets.host import checked_threads
+from strop.templates import Workload
+from strop.templates.template import Scope
 
 Shapes = Mapping[str, Sequence[int]]
 Dims = Mapping[str, int]

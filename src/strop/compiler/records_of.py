@@ -2,8 +2,8 @@
 
 from strop.compiler.prepare import Options
 from strop.errors import InputError
-from strop.files import PathLike
 from strop.records.exchange import open_records
+from strop.system.files import PathLike
 from strop.targets import Device, can_run, resolve_target
 from strop.targets.facts import caches_of, is_emulated, with_caches
 from strop.targets.names import parse_target

@@ -15,11 +15,11 @@ from msgspec import Struct
 from strop.compiler.plan import laid_out
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import InputError, Listing
-from strop.frontend import Binding, Source, source_name
-from strop.frontend.autotvm import read_log
-from strop.frontend.kinds import kind_of, models_in
-from strop.frontend.source import load_source
-from strop.frontend.task_file import read_task_file
+from strop.frontends.autotvm import read_log
+from strop.frontends.kinds import kind_of, models_in
+from strop.frontends.onnx import Binding, Source, source_name
+from strop.frontends.onnx.source import load_source
+from strop.frontends.task_file import read_task_file
 from strop.graph.catalog import Catalog
 from strop.records import Store
 

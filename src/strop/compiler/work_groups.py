@@ -10,8 +10,8 @@ from strop.compiler.build import BuiltKernel, build
 from strop.graph.task import Variant
 from strop.runtime.gpu.driver import GroupTooLarge, KernelRefused
 from strop.runtime.gpu.opening import driver_of
-from strop.schedules import Schedule
 from strop.targets import Target
+from strop.templates import Schedule
 
 
 def with_fitting_groups(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from strop.errors import InputError
-from strop.files import first_bytes, replacing
 from strop.graph.describe import describe
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.kernels import KernelGraph, Placement, Storage
 from strop.graph.task import Task
 from strop.ops.custom import Custom
+from strop.system.files import first_bytes, replacing
 
 _HEADING = "# Strop: "
 

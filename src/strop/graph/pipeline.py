@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from strop.errors import InputError
-from strop.files import PathLike
 from strop.graph.graph import Graph
 from strop.graph.layout.sites import Layout
 from strop.graph.passes.attention import fuse_attention
@@ -25,6 +24,7 @@ from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.views import merge_views
 from strop.suggestions import did_you_mean
+from strop.system.files import PathLike
 
 # Each with the optimisation level from which it runs. Users name them, so the names stay.
 PASSES = (

@@ -15,10 +15,10 @@ import msgspec
 import platformdirs
 
 from strop.errors import DatabaseError, InputError
-from strop.files import PathLike, is_database_companion
 from strop.graph.task import Json, Task, Variant, canonical_json, digest
 from strop.records import schema
 from strop.records.types import Measurement, Status, StoredPlan, Timing, Trial
+from strop.system.files import PathLike, is_database_companion
 from strop.targets import Device
 
 _DEVICE = "(SELECT id FROM devices WHERE processor = ? AND target = ? AND threads = ?)"

@@ -14,13 +14,13 @@ from msgspec import Struct
 
 from strop.compiler.limits import Peaks
 from strop.errors import InputError, StropError
+from strop.export.toolchain import find_toolchain
 from strop.extras import EXTRAS, how_to_install
-from strop.files import PathLike
 from strop.measure.labs.devices import connect, on_station
 from strop.measure.work.peaks import measure_noise, measure_peaks
 from strop.records import database_path
 from strop.records.exchange import is_export, open_records
-from strop.ship.toolchain import find_toolchain
+from strop.system.files import PathLike
 from strop.targets import Device, Target, resolve_target
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import gpus_of, names_gpu

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 
 from msgspec import Struct
 
-from strop.codegen.llvm.machine import assembly
+from strop.codegen.cpu.machine import assembly
 from strop.codegen.render import render
 from strop.compiler.plan import Basis, Choice, choose, leaders
 from strop.compiler.prepare import Options, Prepared
@@ -20,9 +20,9 @@ from strop.ir.printer import pseudo_code
 from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import Store
-from strop.schedules import Schedule, Space, Workload, default_schedule
-from strop.schedules.template import spelt
 from strop.targets import Device
+from strop.templates import Schedule, Space, Workload, default_schedule
+from strop.templates.template import spelt
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5

@@ -19,12 +19,12 @@ from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
 from strop.records import Store
 from strop.report.profile import Profile, profile_model
-from strop.schedules import Space, is_tunable
-from strop.schedules.cost import CYCLES_PER_SECOND
-from strop.schedules.operands import CHANNEL
-from strop.search.outlook import Outlook, Prospect
 from strop.targets import Device
+from strop.templates import Space, is_tunable
+from strop.templates.cost import CYCLES_PER_SECOND
+from strop.templates.operands import CHANNEL
 from strop.tuning.campaign import Campaign
+from strop.tuning.search.outlook import Outlook, Prospect
 
 BUDGETS = (30, 60, 300, 1800)
 _PROFILE_SECONDS = 2  # for a single model; each of several gets a tenth

@@ -17,9 +17,9 @@ from typing import BinaryIO
 import msgspec
 
 from strop.errors import InputError
-from strop.files import PathLike, first_bytes, open_to_read, replacing
 from strop.runtime.memory import allocate
 from strop.runtime.program import Manifest, Program
+from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 
 MAGIC = b"\x89STROP\r\n"
 VERSION = 2

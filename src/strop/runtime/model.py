@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from strop.errors import InputError
-from strop.files import PathLike, refuse_to_replace
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.feeds import checked_array, checked_feeds, listed
@@ -22,6 +21,7 @@ from strop.runtime.memory import address
 from strop.runtime.native import CallTable, Library, Pool, stage_symbols
 from strop.runtime.program import FIRST_INPUT, Manifest, Program
 from strop.runtime.workspace import Workspace, Workspaces
+from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import TARGETS, Target, can_run, default_threads, resolve_target
 from strop.targets.host import checked_threads
 from strop.targets.host_gpus import as_target

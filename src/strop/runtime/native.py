@@ -12,10 +12,10 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from strop.forking import compiling
 from strop.ir.loops import Array, round_up
 from strop.runtime.memory import address, allocate
 from strop.runtime.program import Call
+from strop.system.forking import compiling
 
 _POOL_FUNCTIONS = {
     "strop_pool_bytes": ctypes.CFUNCTYPE(c_int64, c_int64),

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 
-from strop.schedules.template import Override, spelt
+from strop.templates.template import Override, spelt
 from strop.tuning.campaign import Campaign
 
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."

@@ -15,11 +15,11 @@ from strop.compiler.plan import choose, leaders
 from strop.compiler.prepare import Options, timing_of
 from strop.measure.labs.trials import Job, Outcome
 from strop.records import Measurement, Standing, Status, Store, Trial
-from strop.schedules import Schedule, Space, Workload, default_schedule
-from strop.schedules.cost import CYCLES_PER_SECOND
-from strop.search.outlook import Prospect
-from strop.search.strategy import Strategy
+from strop.templates import Schedule, Space, Workload, default_schedule
+from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.ledger import Ledger, Shelf
+from strop.tuning.search.outlook import Prospect
+from strop.tuning.search.strategy import Strategy
 
 _CLOSE = 1.03  # a runner-up within this of the leader is timed again...
 _ROUNDS_TO_SETTLE = 4  # ...until it has been in this many rounds

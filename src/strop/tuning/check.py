@@ -18,7 +18,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.work import models
 from strop.records import Store, StoredPlan
-from strop.schedules import Schedule
+from strop.templates import Schedule
 from strop.tuning.campaign import Campaign
 from strop.tuning.noise import clear_ratio
 from strop.tuning.rehearsal import Rehearsal

@@ -9,9 +9,9 @@ from strop.compiler.prepare import Options, Prepared
 from strop.errors import DatabaseError, StropError
 from strop.graph.catalog import Catalog, Entry, ModelTraits
 from strop.graph.task import Variant
-from strop.schedules import Space
-from strop.schedules.auto import Auto
-from strop.schedules.space import needs_trial
+from strop.templates import Space
+from strop.templates.auto import Auto
+from strop.templates.space import needs_trial
 from strop.tuning.campaign import Campaign
 from strop.tuning.layouts import LayoutSearch, Prospects, Relaid
 from strop.tuning.rehearsal import Rehearsal

@@ -17,11 +17,11 @@ from strop.graph.layout.sites import Layout
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Pool
-from strop.schedules import Schedule, default_schedule
-from strop.schedules.cost import CYCLES_PER_SECOND, fetch
-from strop.search.layouts import Sample, by_site, combined
+from strop.templates import Schedule, default_schedule
+from strop.templates.cost import CYCLES_PER_SECOND, fetch
 from strop.tuning.campaign import Campaign
 from strop.tuning.rehearsal import Rehearsal
+from strop.tuning.search.layouts import Sample, by_site, combined
 
 # A planar kernel's time over its estimate, for deciding whether to measure it. With few filters, the
 # estimates of the usual layout are the less certain ones.

@@ -7,8 +7,8 @@ from strop.compiler.build import generator_of
 from strop.compiler.prepare import timing_of
 from strop.records import Standing, Store, Trial, standings
 from strop.records.types import is_mistimed
-from strop.schedules import Schedule, Space
 from strop.targets import Device
+from strop.templates import Schedule, Space
 
 _MOST_HELD = 4000  # trials of 1.5 KB each; a run of a few minutes reads none twice
 _LEAST_LEDGERS = 3  # however long: two take turns in each batch of rounds

@@ -14,8 +14,8 @@ from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.measure.process import CallFailed
 from strop.measure.work import models
-from strop.schedules import Schedule
-from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.templates import Schedule
+from strop.templates.cost import CYCLES_PER_SECOND
 
 _LEAST_SECONDS = 0.2  # of timing, however long the wait for the machine was
 

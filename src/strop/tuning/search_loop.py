@@ -13,13 +13,13 @@ from strop.compiler.limits import Peaks
 from strop.errors import StropError
 from strop.measure.labs.lab import Lab
 from strop.measure.labs.trials import Job, Outcome
-from strop.schedules import Space
-from strop.schedules.space import needs_trial
-from strop.search.outlook import ROUND, Outlook, Prospect
-from strop.search.strategy import Strategy
+from strop.templates import Space
+from strop.templates.space import needs_trial
 from strop.tuning.campaign import Campaign
 from strop.tuning.noise import NoiseWatch
 from strop.tuning.results import Stop
+from strop.tuning.search.outlook import ROUND, Outlook, Prospect
+from strop.tuning.search.strategy import Strategy
 from strop.tuning.settings import Settings
 
 _LONG_ROUND = 2.0  # seconds; slow trials come in smaller rounds, so that budgets are kept

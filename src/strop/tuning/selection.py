@@ -9,8 +9,8 @@ from strop.graph.catalog import Catalog, Entry
 from strop.graph.lookup import find
 from strop.graph.standard import op_kind
 from strop.graph.task import Task, Variant
-from strop.schedules import is_tunable
-from strop.schedules.template import Override
+from strop.templates import is_tunable
+from strop.templates.template import Override
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,15 @@ from strop.compiler.driver import build_all
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.survey import Member, TaskSource, survey
 from strop.errors import DatabaseError, InputError, StropError
-from strop.frontend.source import load_source
+from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.ops.chain import Chain
 from strop.records import Store
 from strop.runtime.model import checked_feeds
-from strop.schedules import Space, is_tunable
-from strop.schedules.space import UNCHECKED_ERROR
-from strop.search.tuners import strategy_maker
+from strop.templates import Space, is_tunable
+from strop.templates.space import UNCHECKED_ERROR
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import ModelCheck
@@ -33,6 +32,7 @@ from strop.tuning.layouts import Prospects
 from strop.tuning.ledger import Shelf
 from strop.tuning.rehearsal import Rehearsal
 from strop.tuning.results import ModelResult, Progress, Stage, Stop, TuneResult
+from strop.tuning.search.tuners import strategy_maker
 from strop.tuning.search_loop import SearchLoop
 from strop.tuning.selection import with_task_ids
 from strop.tuning.settings import Settings

@@ -7,7 +7,7 @@ from numbers import Integral
 
 from strop.errors import InputError
 from strop.ir.loops import Array
-from strop.search.tuners import Tuner, tuner_name
+from strop.tuning.search.tuners import Tuner, tuner_name
 from strop.tuning.selection import Selection
 
 

@@ -11,8 +11,8 @@ from strop.graph.catalog import Catalog, ModelTraits, Use
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Task, Variant
 from strop.records import Store
-from strop.schedules import Schedule
-from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.templates import Schedule
+from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import Checked
 from strop.tuning.layouts import Relaid

@@ -8,10 +8,10 @@ from strop.api.extensions.templates import as_stored
 from strop.compiler.prepare import Options
 from strop.errors import InputError
 from strop.graph.pipeline import one_or_many
-from strop.schedules.ranges import bounds_of, is_within_bounds
-from strop.schedules.space import GPU_TEMPLATES, TEMPLATES
-from strop.schedules.template import Override, Schedule
 from strop.suggestions import did_you_mean
+from strop.templates.ranges import bounds_of, is_within_bounds
+from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.templates.template import Override, Template
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Knobs:
     set: by knob, a list of values in the place of its own. add: beside its own.
     """
 
-    template: str | type[Schedule]
+    template: str | type[Template]
     tasks: str | Sequence[str] = ()
     set: Mapping[str, Iterable[Any]] = field(default_factory=dict)
     add: Mapping[str, Iterable[Any]] = field(default_factory=dict)
@@ -35,7 +35,7 @@ def with_space(options: Options, space: str, knobs: Knobs | Sequence[Knobs] = ()
     return replace(options, scope=replace(options.scope, wide=space == "wide", overrides=overrides))
 
 
-def find_template(given: str | type[Schedule], options: Options) -> type[Schedule]:
+def find_template(given: str | type[Template], options: Options) -> type[Template]:
     """Return the built-in or plugin template with that name or class."""
     templates = {template.template: template for template in (*TEMPLATES, *GPU_TEMPLATES, *options.scope.templates)}
     name = str(getattr(given, "template", given))
@@ -57,7 +57,7 @@ def _overrides(knobs: object, options: Options) -> Iterator[Override]:
             yield Override(template.template, knob, _values(template, knob, values), extends, frozenset(tasks) or None)
 
 
-def _values(template: type[Schedule], knob: str, given: object) -> tuple[Hashable, ...]:
+def _values(template: type[Template], knob: str, given: object) -> tuple[Hashable, ...]:
     declared = {entry.name: entry.metadata for entry in fields(template)}
     if knob not in declared:
         offer = did_you_mean(str(knob), declared)

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
 from strop.errors import InputError, PluginError
-from strop.frontend.context import HALF
-from strop.frontend.custom.language import Tensor
-from strop.frontend.custom.tracing import Tracer, attributes_key
-from strop.frontend.functions import domain_of
+from strop.frontends.custom.language import Tensor
+from strop.frontends.custom.tracing import Tracer, attributes_key
+from strop.frontends.onnx.context import HALF
+from strop.frontends.onnx.functions import domain_of
 from strop.graph.graph import Node, Value
 from strop.graph.pipeline import one_or_many
 from strop.ir.expr import FLOAT

@@ -13,7 +13,7 @@ from types import ModuleType
 import cloudpickle
 
 from strop.errors import PluginError, blaming
-from strop.files import open_to_read
+from strop.system.files import open_to_read
 
 _loading = threading.RLock()
 _sources: dict[Path, dict[Path, bytes]] = {}  # by folder that was put on the path: the modules read from it

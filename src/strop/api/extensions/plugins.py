@@ -15,15 +15,15 @@ from strop.api.extensions.plugin_files import load_file
 from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.errors import InputError, PluginError, blaming
-from strop.files import PathLike
-from strop.frontend.converters.registry import Converter
+from strop.frontends.onnx.converters.registry import Converter
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, Recipe, one_or_many
-from strop.schedules.template import Schedule, Scope
-from strop.search.strategy import Strategy
-from strop.search.tuners import check_names
+from strop.system.files import PathLike
+from strop.templates.template import Schedule, Scope, Template
+from strop.tuning.search.strategy import Strategy
+from strop.tuning.search.tuners import check_names
 
-Plugin: TypeAlias = "Operator | Pass | type[Schedule] | type[Strategy] | ModuleType | PathLike | Parts"
+Plugin: TypeAlias = "Operator | Pass | type[Template] | type[Strategy] | ModuleType | PathLike | Parts"
 Plugins: TypeAlias = "Plugin | Iterable[Plugin]"
 
 _ENTRY_POINTS = "strop.plugins"
@@ -32,7 +32,7 @@ _ENTRY_POINTS = "strop.plugins"
 @dataclass(frozen=True)
 class Parts:
     operators: tuple[Operator, ...]
-    templates: tuple[type[Schedule], ...]
+    templates: tuple[type[Template], ...]
     passes: tuple[Pass, ...]
     strategies: tuple[type[Strategy], ...]
     files: tuple[Path, ...] = ()  # that were named as plugins
@@ -126,5 +126,5 @@ def _is_offered(value: Any) -> bool:
     """What a module has imported from Strop is left out, and so are base classes, which have no name."""
     if not isinstance(value, type) or not _is_part(value):
         return _is_part(value)
-    is_named = ("template" if issubclass(value, Schedule) else "name") in vars(value)
+    is_named = ("template" if issubclass(value, Template) else "name") in vars(value)
     return (is_named or not value.__subclasses__()) and not value.__module__.startswith("strop.")

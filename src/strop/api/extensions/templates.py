@@ -13,14 +13,14 @@ from msgspec import inspect as kinds
 
 from strop.errors import PluginError, blaming
 from strop.measure.pickling import pickled
-from strop.schedules.space import GPU_TEMPLATES, TEMPLATES
-from strop.schedules.template import Schedule
+from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.templates.template import Template
 
 _PLAIN = (kinds.IntType, kinds.FloatType, kinds.BoolType, kinds.StrType, kinds.NoneType, kinds.LiteralType)
 _TYPES = "int, float, bool, str, None, or a tuple or NamedTuple of those"
 
 
-def check_templates(templates: Sequence[type[Schedule]]) -> None:
+def check_templates(templates: Sequence[type[Template]]) -> None:
     taken = {"generic", *(template.template for template in TEMPLATES + GPU_TEMPLATES)}  # generic: older records
     for template in templates:
         name = vars(template).get("template")
@@ -34,7 +34,7 @@ def check_templates(templates: Sequence[type[Schedule]]) -> None:
             _check_travel(template)
 
 
-def _check(template: type[Schedule]) -> None:
+def _check(template: type[Template]) -> None:
     if inspect.isabstract(template):
         raise PluginError(f"it lacks {' and '.join(sorted(template.__abstractmethods__))}. Define each.")
     if any(isinstance(value, Field) for value in vars(template).values()):
@@ -65,7 +65,7 @@ def _survives_json(kind: kinds.Type) -> bool:
     return isinstance(kind, _PLAIN)
 
 
-def as_stored(template: type[Schedule], knob: str, value: Any) -> Hashable:
+def as_stored(template: type[Template], knob: str, value: Any) -> Hashable:
     """A knob's value as it comes back from a record."""
     kind = get_type_hints(template)[knob]
     try:
@@ -75,7 +75,7 @@ def as_stored(template: type[Schedule], knob: str, value: Any) -> Hashable:
     return stored
 
 
-def _check_travel(template: type[Schedule]) -> None:
+def _check_travel(template: type[Template]) -> None:
     """Workers get the class itself, since its file may have changed or lie where they cannot import it."""
     if (module := sys.modules.get(template.__module__)) and module.__name__ != "__main__":
         cloudpickle.register_pickle_by_value(module)

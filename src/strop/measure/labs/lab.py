@@ -18,8 +18,8 @@ from strop.measure.machine_lock import MachineLock
 from strop.measure.process import CallFailed, Interrupted
 from strop.measure.work.peaks import measure_peaks
 from strop.measure.work.stopwatch import Timer
-from strop.schedules import Schedule
 from strop.targets import Target
+from strop.templates import Schedule
 
 Key: TypeAlias = tuple[Variant, Schedule]
 Finished: TypeAlias = tuple[Job, list[Outcome]]  # the outcomes of its candidates, and then of its rivals

@@ -15,8 +15,8 @@ from strop.measure.process import CallFailed, Crashed, Interrupted, OutOfMemory,
 from strop.measure.work import kernels
 from strop.measure.work.stopwatch import Timer
 from strop.records import Status
-from strop.schedules import Schedule, Workload
-from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.templates import Schedule, Workload
+from strop.templates.cost import CYCLES_PER_SECOND
 
 P = ParamSpec("P")
 T = TypeVar("T")

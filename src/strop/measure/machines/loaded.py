@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from strop.codegen.llvm.pool import pool_object
+from strop.codegen.cpu.pool import pool_object
 from strop.compiler.build import BuiltKernel
 from strop.ir.loops import Array, round_up
 from strop.measure.machines.guarded import POISON, SCRATCH_MARGIN, Guarded

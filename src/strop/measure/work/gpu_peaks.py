@@ -7,9 +7,9 @@ from strop.compiler.build import Rendered
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import FLOAT, fma
 from strop.measure.machines.machine import Sample
-from strop.schedules.gpu.base import gpu_of, group_within
 from strop.targets import Target
 from strop.targets.target import MIB
+from strop.templates.gpu.base import gpu_of, group_within
 
 _CHAINS, _STEPS = 8, 2000
 _LOADS = 64  # of each thread

@@ -12,8 +12,8 @@ from strop.measure.machines.loaded import machine
 from strop.measure.machines.on_gpu import gpu_bench
 from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
-from strop.schedules import Schedule, Workload
 from strop.targets.host import usable_memory
+from strop.templates import Schedule, Workload
 
 _TOLERANCE = 10  # times the error that the algorithm usually has
 _LEAST_TOLERANCE = 2e-5

@@ -16,7 +16,7 @@ from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention
 from strop.ops.chain import Chain
 from strop.ops.recurrent import Recurrent
-from strop.schedules.space import has_template
+from strop.templates.space import has_template
 
 _STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
 _NUDGES, _NUDGE, _SWAYS = 4, 4e-6, 2

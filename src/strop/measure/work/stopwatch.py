@@ -12,10 +12,10 @@ from strop.errors import InputError
 from strop.ir.loops import ALIGNMENT, Array, round_up
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import Sample
-from strop.schedules import Workload
 from strop.targets import Target
 from strop.targets.gpu import BINDING_ALIGNMENT
 from strop.targets.speed import least_seconds
+from strop.templates import Workload
 
 _HOPELESS = (2.0, 2.0, 1.3)  # how much slower than the best a candidate may seem and still get each next turn
 _WARM_UP_BELOW = 0.01  # seconds; a longer call warms the caches by itself

@@ -13,7 +13,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.records import Trial, standings
 from strop.report.page.data import Cause, Series
-from strop.schedules import Schedule, Workload
+from strop.templates import Schedule, Workload
 
 _MOMENTS = 300
 _MOST_CAUSES = 20  # for each status; the rest are counted together

@@ -16,8 +16,8 @@ from strop.measure.process import Worker
 from strop.records import Store
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
 from strop.report.profile import profile_model
-from strop.schedules import Workload
-from strop.schedules.cost import CYCLES_PER_SECOND
+from strop.templates import Workload
+from strop.templates.cost import CYCLES_PER_SECOND
 
 
 @dataclass(frozen=True)

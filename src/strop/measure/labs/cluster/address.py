@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from strop.errors import InputError
-from strop.files import PathLike, looks_like_database
+from strop.system.files import PathLike, looks_like_database
 
 _MOST_LOCAL_WORKERS = 64
 _ADDRESS = re.compile(

@@ -4,10 +4,10 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-from strop.codegen.llvm.pool import pool_object
+from strop.codegen.cpu.pool import pool_object
 from strop.compiler.cache import cached_code
+from strop.export.toolchain import find_toolchain
 from strop.measure.machines.agent.protocol import VERSION
-from strop.ship.toolchain import find_toolchain
 from strop.targets import TARGETS
 
 # The agent must start on every processor of its architecture, to say what that can do.

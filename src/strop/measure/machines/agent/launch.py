@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from strop.errors import StropError
+from strop.export.toolchain import scratch_folder
 from strop.measure.machines.agent.address import Address
 from strop.measure.machines.agent.binary import BASELINES, agent_binary
 from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import GREETING, VERSION
-from strop.ship.toolchain import scratch_folder
 
 _PATIENCE = 60
 _LINES_SHOWN = 3

@@ -1,0 +1,80 @@
+"""From a user's function to operators, and to the converter for the ONNX nodes that it is bound to."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
+from typing import Any
+
+from strop.errors import PluginError, blaming
+from strop.frontends.custom.language import Tensor, compute
+from strop.frontends.onnx.context import NodeContext
+from strop.graph.graph import Value
+from strop.ir.tensor import TensorType, placeholder
+from strop.ops.custom import Custom
+from strop.ops.definition import encode
+
+
+class Tracer:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+        self._preset: Mapping[str, Any] = {}
+        self._cached = lru_cache(maxsize=256)(self._trace)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with an empty cache, since a cache cannot be pickled."""
+        return Tracer, (self.function, self.name), {"_preset": self._preset}
+
+    def with_attributes(self, attributes: Mapping[str, Any]) -> "Tracer":
+        """For a node whose attributes come from Python, and so need not be ones that ONNX can hold."""
+        tracer = copy(self)
+        tracer._preset = attributes
+        return tracer
+
+    def trace(self, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> tuple[Custom, ...]:
+        """An operator for each output. Each takes the inputs that are not None."""
+        key = attributes_key(attributes)
+        trace = self._trace if key is None else self._cached
+        return trace(tuple(inputs), tuple(sorted(attributes.items())), key)
+
+    def _trace(
+        self, types: tuple[TensorType | None, ...], attributes: tuple[tuple[str, Any], ...], _key: str | None
+    ) -> tuple[Custom, ...]:
+        arguments = [x and Tensor(placeholder(x.shape, x.dtype)) for x in types]
+        code, signature = getattr(self.function, "__code__", None), inspect.signature(self.function)
+        label = f"the operator {self.name!r}" + (f" at {code.co_filename}, line {code.co_firstlineno}," if code else "")
+        try:
+            signature.bind(*arguments, **dict(attributes))
+        except TypeError as error:
+            given = f"{len(types)} input(s) and the attributes {[name for name, _ in attributes]}"
+            raise PluginError(f"{label} takes {signature}, but was given {given}: {error}.") from None
+        with blaming(f"the operator {self.name!r}"):
+            result = self.function(*arguments, **dict(attributes))
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        if not outputs or not all(isinstance(output, Tensor) for output in outputs):
+            raise PluginError(f"{label} returned {type(result).__name__}. Return what compute or reduce makes.")
+        inputs = [argument.stage for argument in arguments if argument]
+        outputs = [compute(y.shape, lambda *i: y[i]) if y.stage in inputs else y for y in outputs]
+        names = [f"{self.name}.{number}" for number in range(len(outputs))] if len(outputs) > 1 else [self.name]
+        try:
+            return tuple(Custom(name, encode(inputs, y.stage)) for name, y in zip(names, outputs))
+        except ValueError as error:
+            raise PluginError(f"{label} cannot be compiled: {error}.") from None
+        except RecursionError:
+            raise PluginError(f"{label} has an expression that is nested too deeply. Write loops as reduce.") from None
+
+    def convert(self, node: NodeContext) -> list[Value]:
+        values = node.listed_inputs()
+        ops = self.trace([value.type if value else None for value in values], {**self._preset, **node.all_attributes()})
+        if max(node.wanted, default=0) >= len(ops):
+            raise PluginError(f"it has {len(node.outputs)} outputs, but {self.name!r} returns {len(ops)}. Return all.")
+        return [node.emit(op, *filter(None, values)) for op in ops]
+
+
+def attributes_key(attributes: Mapping[str, Any]) -> str | None:
+    """Tells 1 from 1.0 and True. None if a value could change or cannot be compared."""
+
+    def is_plain(value: object) -> bool:
+        return all(map(is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str | None)
+
+    return repr(sorted(attributes.items())) if all(map(is_plain, attributes.values())) else None

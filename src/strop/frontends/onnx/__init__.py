@@ -1,0 +1,7 @@
+"""ONNX models in, graphs out."""
+
+from strop.frontends.onnx.inputs import Binding
+from strop.frontends.onnx.reader import read_model
+from strop.frontends.onnx.source import Source, load_proto, source_name
+
+__all__ = ["Binding", "Source", "load_proto", "read_model", "source_name"]

@@ -1,0 +1,122 @@
+"""Einsum, as diagonals, sums and matrix products of two operands at a time."""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from math import prod
+from typing import NamedTuple
+
+from strop.frontends.onnx.context import NodeContext
+from strop.frontends.onnx.converters.movement import take_ranges
+from strop.frontends.onnx.converters.registry import NUMBERS, converts, typed
+from strop.frontends.onnx.refusals import invalid
+from strop.graph.graph import Value
+from strop.ops import MatMul, Reduce
+from strop.ops.base import require
+
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_EQUATION = re.compile(f"{_TERM}(,{_TERM})*(->{_TERM})?")
+
+
+class _Term(NamedTuple):
+    value: Value
+    labels: list[str]  # one for each axis
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return dict(zip(self.labels, self.value.shape))
+
+
+def _labels(term: str, unnamed: int) -> list[str]:
+    """An ellipsis's axes are numbered from the right, which is how they broadcast."""
+    before, dots, after = term.partition("...")
+    return [*before, *map(str, range(unnamed, 0, -1) if dots else ()), *after]
+
+
+def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[str]]:
+    left, arrow, right = equation.partition("->")
+    if not _EQUATION.fullmatch(equation) or left.count(",") + 1 != len(operands):
+        raise invalid(f"{equation!r} is not an equation for {len(operands)} operands")
+    terms, widest = [], 0
+    for text, operand in zip(left.split(","), operands):
+        unnamed = len(operand.shape) - len(text.replace(".", ""))
+        terms.append(_Term(operand, _labels(text, unnamed)))
+        require(len(terms[-1].labels) == len(operand.shape), f"{text!r} does not fit {operand.type}")
+        widest = max(widest, unnamed)
+    if not arrow:
+        right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    output = _labels(right, widest)
+    if len(set(output) & {label for term in terms for label in term.labels}) < len(output):
+        raise invalid(f"the output of {equation!r} repeats a letter, or has one that no operand has")
+    return terms, output
+
+
+def _arranged(node: NodeContext, term: _Term, groups: Sequence[Sequence[str]]) -> Value:
+    """One axis for each group of labels. A label that the term lacks has extent 1."""
+    order = [term.labels.index(label) for group in groups for label in group if label in term.labels]
+    shape = [prod(term.extents.get(label, 1) for label in group) for group in groups]
+    return node.reshape(node.transpose(term.value, order), shape)
+
+
+def _diagonal(node: NodeContext, term: _Term) -> _Term:
+    x, labels = term
+    for label in [label for label in dict.fromkeys(labels) if labels.count(label) > 1]:
+        same = [axis for axis, other in enumerate(labels) if other == label]
+        rest = [axis for axis, other in enumerate(labels) if other != label]
+        size = x.shape[same[0]]
+        require(all(x.shape[axis] == size for axis in same), f"the axes {label!r} of {term.value.type} differ in size")
+        flat = node.reshape(node.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), size ** len(same)])
+        step = sum(size**power for power in range(len(same)))
+        x = take_ranges(node, flat, {len(rest): range(0, size * step, step)})
+        labels = [*(labels[axis] for axis in rest), label]
+    return _Term(x, labels)
+
+
+def _summed(node: NodeContext, term: _Term, kept: Collection[str]) -> _Term:
+    axes = tuple(axis for axis, label in enumerate(term.labels) if label not in kept and term.extents[label] != 1)
+    total = node.emit(Reduce("sum", axes), term.value) if axes else term.value
+    labels = [label for label in term.labels if label in kept]
+    return _Term(node.reshape(total, [term.extents[label] for label in labels]), labels)
+
+
+def _product(node: NodeContext, a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
+    a, b = _summed(node, a, [*kept, *b.labels]), _summed(node, b, [*kept, *a.labels])
+    labels = [label for label in kept if label in a.labels or label in b.labels]
+    if labels and labels[-1] not in b.labels:
+        a, b = b, a  # so that the result's last axis is the product's, and need not be transposed
+    depth = [label for label in a.labels if label not in kept]
+    if not depth:
+        left, right = (_arranged(node, term, [[label] for label in labels]) for term in (a, b))
+        return _Term(node.apply("mul", left, right), labels)
+    batch = [label for label in labels if label in a.labels and label in b.labels]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    leading = [[label] for label in batch]
+    left, right = _arranged(node, a, [*leading, rows, depth]), _arranged(node, b, [*leading, depth, columns])
+    labels, extents = [*batch, *rows, *columns], a.extents | b.extents
+    return _Term(node.reshape(node.emit(MatMul(), left, right), [extents[label] for label in labels]), labels)
+
+
+@converts("Einsum")
+def einsum(node: NodeContext) -> Value:
+    terms, output = _parse(node.text("equation").replace(" ", ""), [typed(x, NUMBERS) for x in node.all_inputs()])
+    terms = [_diagonal(node, term) for term in terms]
+    extents: dict[str, int] = {}
+    for label, size in (axis for term in terms for axis in term.extents.items() if axis[1] != 1):
+        require(extents.setdefault(label, size) == size, f"axis {label!r} has sizes {extents[label]} and {size}")
+    # An axis that is broadcast is as good as absent.
+    terms = [_summed(node, t, [x for x, size in t.extents.items() if size == extents.get(x, 1)]) for t in terms]
+
+    def needed_after(pair: tuple[int, int]) -> list[str]:
+        later = [label for number, term in enumerate(terms) if number not in pair for label in term.labels]
+        return list(dict.fromkeys([*output, *later]))
+
+    def result_size(pair: tuple[int, int]) -> int:
+        present = terms[pair[0]].extents | terms[pair[1]].extents
+        return prod(present.get(label, 1) for label in needed_after(pair))
+
+    while len(terms) > 1:
+        first, second = pair = min(combinations(range(len(terms)), 2), key=result_size)
+        terms[first] = _product(node, terms[first], terms[second], needed_after(pair))
+        del terms[second]
+    return _arranged(node, _summed(node, terms[0], output), [[label] for label in output])

@@ -1,0 +1,215 @@
+"""The model's inputs, with every open dimension bound to a size."""
+
+import operator
+import shlex
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from strop.errors import Listing, ShapeError, UnsupportedError
+from strop.frontends.onnx.tensors import read_dtype
+from strop.graph.graph import Input
+from strop.ir.loops import Array
+from strop.ir.tensor import Shape, TensorType, stands_for_scalar
+from strop.suggestions import did_you_mean
+
+UNNAMED = "?"
+SOLE_INPUT = ""  # in the place of a name: the model's one open input
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What the caller settles about a model."""
+
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs with open dimensions
+    outputs: Sequence[str] = ()  # any values of the graph, in the place of its own outputs
+    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that are to be constants
+    dims: Mapping[str, int] = field(default_factory=dict)  # of open dimensions, by their names
+
+
+@dataclass(frozen=True)
+class Declared:
+    name: str
+    dtype: str
+    dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
+
+    @property
+    def is_open(self) -> bool:
+        return self.dims is None or any(isinstance(dim, str) for dim in self.dims)
+
+    def admits(self, shape: Shape) -> bool:
+        if self.dims is None or stands_for_scalar(shape, self.dims):
+            return True
+        return len(shape) == len(self.dims) and all(isinstance(d, str) or d == n for d, n in zip(self.dims, shape))
+
+    def with_sizes(self, sizes: Mapping[str, int]) -> "Declared":
+        return replace(self, dims=self.dims and tuple(sizes.get(d, d) if isinstance(d, str) else d for d in self.dims))
+
+    def __str__(self) -> str:
+        if self.dims is None:
+            return f"input {self.name!r} has no declared shape"
+        return f"input {self.name!r} has shape [{', '.join(map(str, self.dims))}]"
+
+
+def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> tuple[Input, ...]:
+    """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
+    entries = bound_inputs(graph, binding, only)
+    if unbound := [entry for entry in entries if entry.is_open]:
+        raise _unbound_error(unbound)
+    return tuple(Input(TensorType(tuple(map(int, x.dims or ())), x.dtype), x.name) for x in entries)
+
+
+def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:
+    """The inputs, as far as the binding settles them."""
+    declared, shapes = _declarations(graph), dict(binding.shapes)
+    dims = _checked_dims(binding.dims, _dimension_names(declared.values()))
+    if SOLE_INPUT in shapes:
+        shapes[_sole_input([x for x in declared.values() if only is None or x.name in only])] = shapes.pop(SOLE_INPUT)
+    for name in shapes:
+        if name not in declared:
+            stored = name in stored_inputs(graph)
+            what = "a weight that the model stores. Leave it out" if stored else "not an input"
+            known = Listing(map(repr, declared))
+            near = "" if stored else did_you_mean(str(name), declared)
+            message = f"a shape was given for {name!r}, which is {what}.{near} The inputs are: {known}"
+            raise ShapeError(message).quoting(known)
+    given = {name: _check(declared[name], shape, dims) for name, shape in shapes.items()}
+    sizes = _named_sizes(declared, given) | dims
+    entries = (replace(x, dims=given[x.name]) if x.name in given else x.with_sizes(sizes) for x in declared.values())
+    return [entry for entry in entries if only is None or entry.name in only]
+
+
+def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
+    """Of a binding that serves several models, the shapes and dimensions that this one has open."""
+    entries = [entry for entry in _declarations(graph).values() if entry.is_open]
+    names, dimensions = [entry.name for entry in entries] + [SOLE_INPUT] * bool(entries), _dimension_names(entries)
+    return replace(
+        binding,
+        shapes={name: shape for name, shape in binding.shapes.items() if name in names},
+        dims={name: size for name, size in binding.dims.items() if name in dimensions},
+    )
+
+
+def stored_inputs(graph: onnx.GraphProto) -> list[str]:
+    """Weights that are listed as inputs too, as older exporters list all of them."""
+    stored = {tensor.name for tensor in graph.initializer}
+    return [info.name for info in graph.input if info.name in stored]
+
+
+def declared_dims(info: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or UNNAMED
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def _declarations(graph: onnx.GraphProto) -> dict[str, Declared]:
+    stored = set(stored_inputs(graph))
+    return {info.name: _declare(info) for info in graph.input if info.name not in stored}
+
+
+def _declare(info: onnx.ValueInfoProto) -> Declared:
+    kind = info.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise UnsupportedError(
+            f"input {info.name!r} is of {kind.replace('_', ' ')}. Export the model with tensors as inputs"
+        )
+    return Declared(info.name, read_dtype(info.type.tensor_type.elem_type, f"input {info.name!r}"), declared_dims(info))
+
+
+def _dimension_names(entries: Iterable[Declared]) -> list[str]:
+    return list(dict.fromkeys(d for x in entries for d in x.dims or () if isinstance(d, str) and d != UNNAMED))
+
+
+def _checked_dims(dims: Mapping[str, int], known: Sequence[str]) -> dict[str, int]:
+    for name, size in dims.items():
+        if name not in known:
+            names = Listing(map(repr, known))
+            choices = f"Choose from {names}" if known else "It names none: use --shapes"
+            message = f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}"
+            raise ShapeError(message).quoting(names)
+        if not hasattr(size, "__index__") or size < 0:
+            raise ShapeError(f"the size of dimension {name!r} must be a whole number from 0 up, not {size!r}")
+    return {name: operator.index(size) for name, size in dims.items()}
+
+
+def _sole_input(entries: Sequence[Declared]) -> str:
+    names = [entry.name for entry in entries if entry.is_open] or [entry.name for entry in entries]
+    if len(names) != 1:
+        listed = Listing(map(repr, names))
+        message = f"a shape with no name needs one open input, and the model has: {listed}. Write NAME:1x3x8x8"
+        raise ShapeError(message).quoting(listed)
+    return names[0]
+
+
+def _check(entry: Declared, given: Sequence[int], dims: Mapping[str, int]) -> Shape:
+    try:
+        shape = tuple(map(operator.index, given))
+    except TypeError:
+        shape = None
+    if shape is None or min(shape, default=0) < 0:
+        raise ShapeError(f"the shape of {entry.name!r} must be whole numbers from 0 up, not {given!r}")
+    if entry.dims is None:
+        return shape
+    if stands_for_scalar(shape, entry.dims):
+        return ()
+    if len(shape) != len(entry.dims):
+        raise ShapeError(f"{entry}, so it needs {len(entry.dims)} dimensions, not {list(shape)}")
+    for axis, (dim, size) in enumerate(zip(entry.dims, shape)):
+        if isinstance(dim, int) and dim != size:
+            raise ShapeError(
+                f"{entry}: dimension {axis} is fixed at {dim} and cannot be {size}. "
+                "Keep that size, or export the model with the dimension open"
+            )
+        if isinstance(dim, str) and dims.get(dim, size) != size:
+            raise ShapeError(f"{entry}, and {dim!r} was given as {dims[dim]}, so it cannot be {size}. Make them agree")
+    return shape
+
+
+def _named_sizes(declared: Mapping[str, Declared], given: Mapping[str, Shape]) -> dict[str, int]:
+    """The sizes that the given shapes imply for named dimensions.
+
+    Exporters reuse names for unrelated dimensions, so a name given two sizes is no error: it binds nothing.
+    """
+    seen: dict[int | str, set[int]] = {}
+    for name, shape in given.items():
+        for dim, size in zip(declared[name].dims or (), shape):
+            seen.setdefault(dim, set()).add(size)
+    return {
+        dim: min(sizes) for dim, sizes in seen.items() if len(sizes) == 1 and isinstance(dim, str) and dim != UNNAMED
+    }
+
+
+def _example(dims: tuple[int | str, ...] | None) -> Shape:
+    if dims is None:
+        return (1, 3, 224, 224)
+    usual = (1, 3, 224, 224) if len(dims) == 4 else (1, *[128] * len(dims))
+    return tuple(dim if isinstance(dim, int) else size for dim, size in zip(dims, usual))
+
+
+def _unbound_error(unbound: Sequence[Declared]) -> ShapeError:
+    problems, flags, entries = [], [], []
+    for entry in unbound:
+        open_dims = [
+            f"dimension {axis}" + ("" if dim == UNNAMED else f" ({dim!r})")
+            for axis, dim in enumerate(entry.dims or ())
+            if isinstance(dim, str)
+        ]
+        problems.append(f"{entry}, with {' and '.join(open_dims)} unbound" if open_dims else str(entry))
+        example = _example(entry.dims)
+        flags.append("--shapes " + shlex.quote(f"{entry.name}:{'x'.join(map(str, example))}"))
+        entries.append(f'"{entry.name}": {example}')
+    inputs = Listing(problems, "; ", shown=2)
+    as_flags = Listing(flags, " ", shown=2)
+    in_python = Listing(entries, shown=2)
+    message = (
+        f"{inputs}. Give the sizes that you will run with, for example {as_flags} or, in Python, shapes={{{in_python}}}"
+    )
+    named = _dimension_names(unbound)
+    by_name = Listing((f"--dim {shlex.quote(f'{name}=1')}" for name in named), " ")
+    if named:
+        message += f". A dimension can also be bound by its name: {by_name}"
+    return ShapeError(message).quoting(inputs, as_flags, in_python, by_name)

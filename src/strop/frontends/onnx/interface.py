@@ -1,0 +1,75 @@
+"""A model's inputs and outputs before its shapes are bound, and the model cut to chosen outputs as an ONNX file."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from strop.frontends.onnx.inputs import UNNAMED, Binding, Declared, bound_inputs, declared_dims
+from strop.frontends.onnx.reader import nodes_for, output_names
+from strop.frontends.onnx.source import Loaded, copy_of
+from strop.frontends.onnx.tensors import is_external, locate, outside_data, read_dtype, stored_tensors
+from strop.frontends.onnx.translation import names_used
+from strop.ir.tensor import TensorType
+
+_INVENTED = "unk__"  # how shape inference names the dimensions that it cannot work out
+_PAGE_BYTES = 4096
+
+
+def open_inputs(loaded: Loaded, binding: Binding) -> list[Declared]:
+    """Those that the chosen outputs need, as far as the binding settles them."""
+    graph = loaded.proto.graph
+    if not binding.outputs:
+        return bound_inputs(graph, binding)
+    wanted = output_names(graph, binding.outputs)
+    return bound_inputs(graph, binding, names_used(nodes_for(graph, wanted), wanted))
+
+
+def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -> list[Declared]:
+    """As the model declares them, with what ONNX's shape inference can add."""
+    proto, by_name = copy_of(loaded.proto), {entry.name: entry for entry in inputs}
+    for info in proto.graph.input:
+        if info.name in by_name:
+            for dim, size in zip(info.type.tensor_type.shape.dim, by_name[info.name].dims or ()):
+                if isinstance(size, int):
+                    dim.dim_value = size
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+        proto = onnx.shape_inference.infer_shapes(proto)
+    graph = proto.graph
+    stored = (helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer)
+    typed = {
+        x.name: x for x in (*graph.value_info, *graph.output, *graph.input, *stored) if x.type.tensor_type.elem_type
+    }
+
+    def declare(name: str) -> Declared:
+        if name not in typed:
+            return Declared(name, "undefined", None)
+        dims = declared_dims(typed[name])
+        dims = dims and tuple(UNNAMED if str(dim).startswith(_INVENTED) else dim for dim in dims)
+        return Declared(name, read_dtype(typed[name].type.tensor_type.elem_type, f"output {name!r}"), dims)
+
+    return [declare(name).with_sizes(binding.dims) for name in output_names(graph, binding.outputs)]
+
+
+def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> None:
+    """For other engines: only what these outputs need. External data goes into one file beside `path`."""
+    proto = copy_of(loaded.proto)
+    graph, nodes = proto.graph, nodes_for(loaded.proto.graph, list(outputs))
+    used = names_used(nodes, outputs)
+    for values in (graph.input, graph.initializer):
+        for position in reversed(range(len(values))):
+            if values[position].name not in used:
+                del values[position]
+    del graph.node[:], graph.output[:], graph.value_info[:]
+    graph.node.extend(nodes)
+    for name, tensor in outputs.items():
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+        graph.output.append(helper.make_tensor_value_info(name, code, [None] * len(tensor.shape)))
+    with (data_path := path.with_suffix(".data")).open("wb") as file:
+        for stored in filter(is_external, stored_tensors(proto)):
+            offset = file.seek(-file.tell() % _PAGE_BYTES, 1)
+            locate(stored, location=data_path.name, offset=offset, length=file.write(outside_data(stored).data))
+    path.write_bytes(proto.SerializeToString())

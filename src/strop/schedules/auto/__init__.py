@@ -1,5 +1,0 @@
-"""Automatic schedules: a space derived from a tensor expression alone."""
-
-from strop.schedules.auto.template import Auto
-
-__all__ = ["Auto"]

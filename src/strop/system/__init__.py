@@ -1,0 +1,1 @@
+"""The host's operating system. No other package calls or detects it."""

@@ -1,0 +1,261 @@
+"""A variant's search space: all the templates that apply to it, with all their settings."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from itertools import product
+from math import inf, log, prod
+from random import Random
+from typing import Any, TypeVar
+
+import msgspec
+
+from strop.errors import blaming
+from strop.graph.task import Json, Variant
+from strop.ops import Conv, ConvTranspose, MatMul, Pool
+from strop.ops.chain import Chain
+from strop.ops.procedure import Procedure
+from strop.targets import Target
+from strop.templates.auto import Auto
+from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.strassen import Strassen
+from strop.templates.cpu.strips import Strips
+from strop.templates.cpu.winograd import Winograd
+from strop.templates.gpu.attention import GpuAttention
+from strop.templates.gpu.auto import GpuAuto
+from strop.templates.gpu.conv import GpuConv
+from strop.templates.gpu.depthwise import GpuDepthwise
+from strop.templates.gpu.matmul import GpuMatMul
+from strop.templates.gpu.rows import GpuRows
+from strop.templates.operands import CHANNEL
+from strop.templates.ranges import choices_in_scope, is_plausible
+from strop.templates.ranking import Choices, algorithms, distinct, ranked
+from strop.templates.template import Schedule, Scope, Template, Workload
+
+TEMPLATES: tuple[type[Template], ...] = (
+    DirectConv,
+    Winograd,
+    DepthwiseConv,
+    Pooling,
+    TiledMatMul,
+    Strassen,
+    BlockedAttention,
+    Rows,
+    Strips,
+    Auto,
+)
+GPU_TEMPLATES: tuple[type[Template], ...] = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
+
+T = TypeVar("T")
+
+# The layers of a model that `tune` has not checked as a whole keep inside the accuracy budget,
+# even if the model magnifies their errors thirty times, as an untrained Inception does.
+UNCHECKED_ERROR = 3e-6
+
+
+def is_tunable(variant: Variant) -> bool:
+    """An operator that is written in loop IR has only that one schedule."""
+    return not isinstance(variant.task.op, Procedure)
+
+
+def has_template(variant: Variant) -> bool:
+    return any(template.applies(variant) for template in TEMPLATES if template is not Auto)
+
+
+def needs_trial(variant: Variant) -> bool:
+    """Whether a strict compilation wants one. The other operators mostly move data, which their defaults do well."""
+    return has_template(variant) or variant.task.op.kind == "custom"
+
+
+def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Schedule | None:
+    """None for a schedule whose template is neither built in nor among `extra`, or whose knobs are absurd."""
+    for template in (*TEMPLATES, *GPU_TEMPLATES, *extra):
+        if template.template == data.get("template"):
+            try:
+                schedule = msgspec.convert(data.get("knobs"), template)
+            except msgspec.ValidationError:
+                return None
+            return schedule if is_plausible(schedule) else None
+    return None
+
+
+def _strains_templates(workload: Workload) -> bool:
+    """Their vectors lie along channels or columns, which are too few here, or far apart in memory."""
+    variant, op, lanes = workload.variant, workload.task.op, workload.target.lanes
+    if isinstance(op, MatMul):
+        return variant.output.shape[-1] < lanes
+    if not isinstance(op, Conv | ConvTranspose | Pool):
+        return False
+    groups = 1 if isinstance(op, Pool) or DepthwiseConv.applies(variant) else op.groups
+    is_planar = all(x.strides[-1] == 1 and not x.block for x in (variant.inputs[0], variant.output))
+    return is_planar or variant.output.shape[CHANNEL] // groups < lanes
+
+
+def automatic(target: Target) -> type[Template]:
+    """The template that computes any variant."""
+    return GpuAuto if target.gpu else Auto
+
+
+def _searches_auto(workload: Workload, has_others: bool) -> bool:
+    if isinstance(workload.task.op, Chain):
+        return False
+    name, scope = automatic(workload.target).template, workload.scope
+    is_asked = scope.wide or any(
+        override.template == name and override.covers(workload) for override in scope.overrides
+    )
+    return is_asked or not has_others or (not workload.target.gpu and _strains_templates(workload))
+
+
+def _ask(template: type[Template], question: Callable[[Any], T], subject: object) -> T:
+    if template.is_built_in():
+        return question(subject)
+    with blaming(f"the template {template.template!r}"):
+        return question(subject)
+
+
+def _checked_estimate(schedule: Schedule, workload: Workload) -> float:
+    if not 0 < (cycles := schedule.estimate(workload)) < inf:
+        raise ValueError(f"the estimate of {schedule} is {cycles}, and must be a positive number of cycles")
+    return cycles
+
+
+class Space:
+    def __init__(self, workload: Workload, exact: bool = False, choices: Choices | None = None) -> None:
+        """`choices` takes the place of the templates' own."""
+        self.workload, self._given = workload, choices
+        is_gpu = workload.target.gpu is not None
+        known = (t for t in (*TEMPLATES, *GPU_TEMPLATES, *workload.scope.templates) if t.for_gpu == is_gpu)
+        self._applicable = [t for t in known if _ask(t, t.applies, workload.variant) and (t.is_exact or not exact)]
+        if workload.batched:
+            self._applicable = [t for t in self._applicable if not t.mixes_rows]
+        self._estimates: dict[Schedule, float] = {}
+
+    @cached_property
+    def choices(self) -> Choices:
+        auto = automatic(self.workload.target)
+        has_others = any(t is not auto and t in (*TEMPLATES, *GPU_TEMPLATES) for t in self._applicable)
+        searched = (t for t in self._applicable if t is not auto or _searches_auto(self.workload, has_others))
+        if self._given is not None:
+            return self._given
+        return {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in searched}
+
+    def __len__(self) -> int:
+        return sum(prod(map(len, choices.values())) for choices in self.choices.values())
+
+    def __iter__(self) -> Iterator[Schedule]:
+        for template, choices in self.choices.items():
+            for values in product(*choices.values()):
+                yield template(*values)
+
+    def __contains__(self, schedule: object) -> bool:
+        """Whether its template is one that is searched."""
+        return type(schedule) in self.choices
+
+    def allows(self, schedule: Schedule) -> bool:
+        """Whether a schedule, perhaps of a sibling variant or from a wider search, computes this variant."""
+        return type(schedule) in self._applicable
+
+    def is_usual(self, schedule: Schedule) -> bool:
+        """Whether each knob has one of its template's own values, every mix of which computes this variant."""
+        choices = type(schedule).choices(self.workload)
+        return all(value in choices[name] for name, value in schedule.knobs.items())
+
+    def parse(self, data: Json) -> Schedule | None:
+        """A stored schedule, if it is allowed."""
+        schedule = schedule_from_json(data, self.workload.scope.templates)
+        return schedule if schedule and self.allows(schedule) else None
+
+    def distinct(self, schedules: Iterable[Schedule], known: Iterable[Schedule] = ()) -> Iterator[Schedule]:
+        return distinct(self.workload, schedules, known)
+
+    @property
+    def algorithms(self) -> Iterator[Schedule]:
+        return algorithms(self.choices)
+
+    def estimate(self, schedule: Schedule) -> float:
+        if schedule not in self._estimates:
+            self._estimates[schedule] = _ask(type(schedule), partial(_checked_estimate, schedule), self.workload)
+        return self._estimates[schedule]
+
+    @cached_property
+    def promising(self) -> list[Schedule]:
+        """Nearly all of the space's best estimates, the lowest first."""
+        return ranked(self.workload, self.choices, self.estimate)
+
+    def within(self, error_limit: float) -> "Space":
+        """Without the algorithms that have more error than that."""
+        choices = {template: knobs for template, knobs in self.choices.items() if template.is_exact}
+        for template in [template for template in self.choices if not template.is_exact]:
+            kept = [
+                s.algorithm for s in self.algorithms if type(s) is template and s.is_within(self.workload, error_limit)
+            ]
+            if kept:
+                choices[template] = {**self.choices[template], next(iter(self.choices[template])): kept}
+        narrower = Space(self.workload, choices=choices)
+        dropped = self.choices.keys() - choices.keys()
+        narrower._applicable = [t for t in self._applicable if t not in dropped]
+        return narrower
+
+    def of_template(self, name: str) -> "Space":
+        """Return the part of the space that uses one template. It is empty if that template does not apply."""
+        templates = [template for template in self._applicable if template.template == name]
+        if isinstance(self.workload.task.op, Chain):  # only its own template is ever searched
+            templates = [template for template in templates if template in self.choices]
+        choices = {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in templates}
+        narrower = Space(self.workload, choices=choices)
+        narrower._applicable = self._applicable
+        return narrower
+
+    @cached_property
+    def named(self) -> list[Schedule]:
+        """For each knob value that the user named, the schedule with the best estimate among those that have it."""
+        schedules = []
+        for override in self.workload.scope.overrides:
+            for template, knobs in self.choices.items():
+                if template.template != override.template or not override.covers(self.workload):
+                    continue
+                for value in override.values:
+                    if value in knobs[override.knob]:
+                        choices = {template: {**knobs, override.knob: [value]}}
+                        schedules.append(ranked(self.workload, choices, self.estimate)[0])
+        return list(dict.fromkeys(schedules))
+
+    def draw(self, random: Random) -> Schedule:
+        template, choices = random.choice(list(self.choices.items()))
+        return template(*map(random.choice, choices.values()))
+
+    def nearest(self, schedule: Schedule) -> Schedule:
+        """The member most like a schedule of another space, whose template this one searches too."""
+
+        def gap(wanted: Any, option: Any) -> float:
+            if isinstance(wanted, tuple):
+                return sum(map(gap, wanted[::-1], option[::-1]))
+            return abs(log(option / wanted)) if type(wanted) is int and wanted > 0 < option else option != wanted
+
+        knobs = zip(schedule.knobs.values(), self.choices[type(schedule)].values())
+        return type(schedule)(*(min(options, key=partial(gap, wanted)) for wanted, options in knobs))
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        """The schedules that differ in one knob."""
+        knobs = schedule.knobs
+        return [
+            replace(schedule, **{name: value})
+            for name, values in self.choices[type(schedule)].items()
+            for value in values
+            if value != knobs[name]
+        ]
+
+
+def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
+    """The best estimate among the usual schedules that are safely accurate."""
+    return _default_schedule(replace(workload, scope=Scope()), exact)
+
+
+@lru_cache(maxsize=1024)
+def _default_schedule(workload: Workload, exact: bool) -> Schedule:
+    choices = {template: knobs for template, knobs in Space(workload, exact).choices.items() if template.can_be_default}
+    return next(s for s in Space(workload, choices=choices).promising if s.is_within(workload, UNCHECKED_ERROR))

@@ -1,0 +1,152 @@
+"""The template interface.
+
+A template is a frozen dataclass whose fields are its knobs, so an instance of one is a schedule.
+Its name and its knobs' names are stored in tuning records. `strop explain` shows its docstring: a
+paragraph on the algorithm, then the outline of its loops.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, TypeAlias
+
+import msgspec
+
+from strop.graph.task import Json, Task, Variant
+from strop.ir.builder import KernelBuilder
+from strop.ir.loops import LoopKernel
+from strop.targets import Target
+from strop.templates.operands import Operands
+
+_USUAL_GROUP = 64  # threads
+
+
+@dataclass(frozen=True)
+class Override:
+    """Values for one knob of a template, in the place of its own or, if `extends`, beside them."""
+
+    template: str
+    knob: str
+    values: tuple[Hashable, ...]
+    extends: bool = False
+    tasks: frozenset[str] | None = None  # by id; None for all
+
+    def covers(self, workload: Workload) -> bool:
+        return self.tasks is None or workload.task.id in self.tasks
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is searched, beyond the built-in templates' usual choices."""
+
+    templates: tuple[type[Template], ...] = ()  # the user's own
+    wide: bool = False
+    overrides: tuple[Override, ...] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A variant in its setting. Threads and temperature affect how fast code is, never what it is."""
+
+    variant: Variant
+    target: Target
+    threads: int = 1
+    cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
+    scope: Scope = Scope()
+    batched: bool = False  # whether the rows of an operand may belong to different samples
+
+    @property
+    def task(self) -> Task:
+        return self.variant.task
+
+
+def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]], meaning: str, least: int = 1) -> Any:
+    """Declare a knob. Its choices are listed so that neighbours behave alike; users may add numbers from `least` up."""
+    return field(metadata={"choices": choices, "meaning": meaning, "least": least})
+
+
+@dataclass(frozen=True)
+class Template(ABC):
+    template: ClassVar[str]
+    is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
+    can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory
+    mixes_rows: ClassVar[bool] = False  # True if one row's values reach another's result; not used for batches
+    for_gpu: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def applies(cls, variant: Variant) -> bool:
+        """Whether every setting of the knobs computes this variant."""
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith(f"{__package__}.")
+
+    @classmethod
+    def has_good_estimates(cls) -> bool:
+        """If not, the search believes trials sooner, and always tries the template."""
+        return cls.is_built_in()
+
+    def estimate(self, workload: Workload) -> float:
+        """Processor cycles from start to end. It ranks the space, so only its order has to be good."""
+        return 1 + workload.task.flops / (3 * workload.target.lanes * workload.threads)
+
+    @abstractmethod
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        """Write the loop nest."""
+
+    def error(self, workload: Workload) -> float:
+        """The usual largest error, as a share of the output's largest magnitude."""
+        return 1e-6
+
+    def work(self, workload: Workload) -> tuple[int, int]:
+        """The arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
+        return workload.task.flops, sum(x.type.nbytes for x in workload.variant.inputs if x.constant)
+
+    def traits(self, workload: Workload) -> dict[str, float]:
+        """Positive amounts that bear on speed in the same way for every task, for the cost model to learn from."""
+        return {}
+
+    def essence(self, workload: Workload) -> Hashable:
+        """Equal for schedules that are sure to generate the same code, so that only one of them is built."""
+        return self
+
+    def is_within(self, workload: Workload, error_limit: float) -> bool:
+        """Exact algorithms are within any limit."""
+        return self.is_exact or self.error(workload) <= error_limit
+
+    @classmethod
+    def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
+        declared = {knob.name: knob.metadata["choices"] for knob in fields(cls)}
+        return {name: values(workload) if callable(values) else values for name, values in declared.items()}
+
+    @property
+    def knobs(self) -> dict[str, Any]:
+        return {knob.name: getattr(self, knob.name) for knob in fields(self)}
+
+    @property
+    def algorithm(self) -> Hashable:
+        """The first knob's value. It alone may change `work` and `error`."""
+        return next(iter(self.knobs.values()), None)
+
+    def lower(self, variant: Variant, target: Target) -> LoopKernel:
+        k = KernelBuilder(arguments=len(variant.inputs) + 1)
+        if target.gpu:  # unless the template chooses
+            k.group_size = min(_USUAL_GROUP, target.gpu.most_threads)
+        self.emit(k, Operands(k, variant, target))
+        return k.finish([x.reach for x in (*variant.inputs, variant.output)])
+
+    def to_json(self) -> Json:
+        return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}
+
+    def __str__(self) -> str:
+        return " ".join([self.template, *(f"{name}={spelt(value)}" for name, value in self.knobs.items())])
+
+
+Schedule: TypeAlias = Template  # in annotations: an instance of a template, with a value for each knob
+
+
+def spelt(value: object, separator: str = "x") -> str:
+    return separator.join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()

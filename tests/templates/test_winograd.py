@@ -1,0 +1,67 @@
+"""Winograd's transforms, and the error that they cost."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from codegen.harness import NATIVE, plain_variant, run_kernel
+from msgspec import structs
+from templates import reference
+
+from strop.ops import Conv
+from strop.templates import Workload
+from strop.templates.cpu.cook_toom import LARGEST, transform
+from strop.templates.cpu.winograd import Winograd
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype("float32")
+
+
+def winograd(size):
+    choices = Winograd.choices(Workload(convolution(noise(1, 8, 8, 8), noise(8, 8, 3, 3)), NATIVE))
+    return replace(Winograd(*(values[0] for values in choices.values())), size=size)
+
+
+def convolution(x, weights):
+    rank = x.ndim - 2
+    return plain_variant(Conv((1,) * rank, (1,) * rank, (1,) * 2 * rank), x, weights, constants=[1])
+
+
+def measured_error(variant, schedule, x, weights):
+    want = reference.apply(variant.task.op, x, weights)
+    return reference.error(run_kernel(variant, schedule, NATIVE, [x, weights]), want)
+
+
+@pytest.mark.parametrize("taps", range(2, LARGEST))
+def test_every_transform_is_exact_in_double_precision(taps):
+    for outputs in range(2, LARGEST + 2 - taps):
+        t, samples, weights = (transform(outputs, taps), noise(outputs + taps - 1).tolist(), noise(taps).tolist())
+        got = np.dot(t.output, np.dot(t.filter, weights) * np.dot(t.input, samples))
+        np.testing.assert_allclose(got, np.correlate(samples, weights), atol=1e-11)
+
+
+@pytest.mark.parametrize("channels", [4, 64, 512])
+@pytest.mark.parametrize(
+    ("taps", "size"), [(3, (2, 2)), (3, (4, 4)), (3, (6, 6)), (5, (4, 4)), (3, (6,)), (3, (4, 4, 4))]
+)
+def test_the_predicted_error_is_fair(taps, size, channels):
+    extent = (0, 500, 24, 8)[len(size)]
+    x, weights = noise(1, channels, *[extent] * len(size)), noise(16, channels, *[taps] * len(size))
+    variant, schedule = convolution(x, weights), winograd(size)
+    ratio = measured_error(variant, schedule, x, weights) / schedule.error(Workload(variant, NATIVE))
+    assert 1 / 3 < ratio < 2
+
+
+@pytest.mark.parametrize("size", [(7, 7), (1, 1), (4,), (2, 3, 4)])
+def test_a_size_from_another_task_is_made_to_fit(size):
+    x, weights = noise(1, 5, 9, 9), noise(3, 5, 5, 1)
+    assert measured_error(convolution(x, weights), winograd(size), x, weights) < 1e-5
+
+
+def test_an_input_that_repeats_along_its_channels():
+    x, weights = np.broadcast_to(noise(1, 1, 6, 6), (1, 12, 6, 6)), noise(3, 12, 3, 3)
+    variant = convolution(x, weights)
+    repeating = structs.replace(variant.inputs[0], strides=(0, 0, 6, 1))
+    variant = replace(variant, inputs=(repeating, variant.inputs[1]))
+    assert measured_error(variant, winograd((2, 2)), x, weights) < 1e-5
