@@ -28,7 +28,7 @@ def test_editing_a_plugin_invalidates_only_its_own_records(example, examples, tm
     plugin.write_text(source.replace("neighbour", "other"))
     strop.compile(model, strict=True, **options)
     plugin.write_text(source.replace("(neighbour, 0)", "(neighbour, 1)"))
-    with pytest.raises(strop.NotTunedError, match=r"^1 kernel.*\n  similarity "):
+    with pytest.raises(strop.NotTunedError, match=r"^1 kernel.*\n  there are no trials: similarity "):
         strop.compile(model, strict=True, **options)
 
 

@@ -18,7 +18,7 @@ from strop.compiler.link import link
 from strop.errors import InputError
 from strop.frontends.onnx import read_model
 from strop.frontends.task_file import read_task_file, to_text
-from strop.graph.catalog import Catalog
+from strop.graph.catalog import Catalog, ModelTraits
 from strop.graph.chains import find_joints
 from strop.graph.describe import layout_name
 from strop.graph.fusion import fuse
@@ -193,7 +193,7 @@ def test_only_channels_last_kernels_join_in_strips(layout):
 @draws(10)
 def test_blocked_variants_survive_a_task_file(seed, tmp_path):
     catalog = Catalog()
-    catalog.add(cases.blocked_variant(Random(seed), DirectConv), [], 0)
+    catalog.add(cases.blocked_variant(Random(seed), DirectConv), [], ModelTraits())
     (path := tmp_path / "tasks.json").write_text(to_text(catalog))
     assert '"layout": "blocked"' in path.read_text()
     assert list(read_task_file(path).entries) == list(catalog.entries)

@@ -250,7 +250,7 @@ class _Evidence:
         if self.trials:
             return Choice(schedule, self._why_no_trial_serves())
         others = [_differences(device, self.options.device) for device in self.store.devices(self.workload.task.id)]
-        elsewhere = " and ".join(min(others, key=len, default=[]))
+        elsewhere = " and ".join(min(others, key=len)) if others else ""
         if (borrowed := self._from_neighbour()) and (
             self.space.estimate(borrowed) <= _CLEARLY_WORSE * self.space.estimate(schedule)
         ):

@@ -176,7 +176,7 @@ def _remove_if_abandoned(lock: Path) -> None:
 def _remove_draft(lock: Path) -> None:
     """The lock goes last, so that a removal that is itself killed can be finished later."""
     draft = lock.with_suffix(".part")
-    for path in (*(f"{draft}{ending}" for ending in DATABASE_COMPANIONS), draft, lock):
+    for path in (*(Path(f"{draft}{ending}") for ending in DATABASE_COMPANIONS), draft, lock):
         with suppress(OSError):
             if stat.S_ISDIR(os.lstat(path).st_mode):
                 shutil.rmtree(path)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -27,8 +26,9 @@ class Tracer:
 
     def with_attributes(self, attributes: Mapping[str, Any]) -> "Tracer":
         """For a node whose attributes come from Python, and so need not be ones that ONNX can hold."""
-        tracer = copy(self)
+        tracer = Tracer(self.function, self.name)
         tracer._preset = attributes
+        tracer._cached = self._cached
         return tracer
 
     def trace(self, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> tuple[Custom, ...]:

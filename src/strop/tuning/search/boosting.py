@@ -181,11 +181,11 @@ def _grow(
         right_weight = weight - left_weight
         gains = _gain(left_gradient, left_weight) + _gain(gradient - left_gradient, right_weight)
         gains[np.minimum(left_weight, right_weight) < _LEAST_WEIGHT] = 0
-        is_left_out = random.random(rows.shape[1]) > _FEATURE_SHARE
+        is_left_out: Array = random.random(rows.shape[1]) > _FEATURE_SHARE
         gains[:, is_left_out[splits.features]] = 0
         splitting = np.flatnonzero(gains.max(axis=1) > _gain(gradient, weight)[:, 0] + _LEAST_GAIN)
         if not len(splitting):
-            return node_of_row * (_LEAVES // nodes)
+            return np.asarray(node_of_row * (_LEAVES // nodes))
         best = gains[splitting].argmax(axis=1)
         forest.features[tree, nodes + splitting] = splits.features[best]
         forest.thresholds[tree, nodes + splitting] = splits.thresholds[best]
