@@ -250,7 +250,8 @@ class _Evidence:
         if self.trials:
             return Choice(schedule, self._why_no_trial_serves())
         others = [_differences(device, self.options.device) for device in self.store.devices(self.workload.task.id)]
-        elsewhere = " and ".join(min(others, key=len)) if others else ""
+        most_similar: list[str] = min(others, key=len, default=[])
+        elsewhere = " and ".join(most_similar)
         if (borrowed := self._from_neighbour()) and (
             self.space.estimate(borrowed) <= _CLEARLY_WORSE * self.space.estimate(schedule)
         ):

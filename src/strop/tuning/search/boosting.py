@@ -181,7 +181,7 @@ def _grow(
         right_weight = weight - left_weight
         gains = _gain(left_gradient, left_weight) + _gain(gradient - left_gradient, right_weight)
         gains[np.minimum(left_weight, right_weight) < _LEAST_WEIGHT] = 0
-        is_left_out: Array = random.random(rows.shape[1]) > _FEATURE_SHARE
+        is_left_out = np.greater(random.random(rows.shape[1]), _FEATURE_SHARE)
         gains[:, is_left_out[splits.features]] = 0
         splitting = np.flatnonzero(gains.max(axis=1) > _gain(gradient, weight)[:, 0] + _LEAST_GAIN)
         if not len(splitting):
