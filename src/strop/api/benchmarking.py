@@ -14,6 +14,7 @@ from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.report.peers.bench import Comparison, compare, time_on
@@ -73,7 +74,8 @@ def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -
     loaded = load_source(model)
     has_linked_data = len(loaded.files) > 1 and loaded.path and loaded.path.is_symlink()  # which peers may refuse
     if is_cut or has_linked_data:
-        write_cut(loaded, {y.name: TensorType(tuple(y.shape), y.dtype) for y in compiled.get_outputs()}, spare)
+        outputs = {y.name: TensorType(tuple(y.shape), DType.of(y.dtype)) for y in compiled.get_outputs()}
+        write_cut(loaded, outputs, spare)
     elif loaded.path:
         return loaded.path
     else:

@@ -15,6 +15,7 @@ from strop.frontends.onnx.inputs import SOLE_INPUT
 from strop.frontends.onnx.interface import open_inputs
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.runtime import Model, load_model
@@ -132,4 +133,4 @@ def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
 
 
 def seeded_feeds(model: Model, seed: int) -> dict[str, Array]:
-    return seeded_inputs({x.name: TensorType(tuple(x.shape), x.dtype) for x in model.get_inputs()}, seed)
+    return seeded_inputs({x.name: TensorType(tuple(x.shape), DType.of(x.dtype)) for x in model.get_inputs()}, seed)

@@ -36,6 +36,6 @@ def seeded_inputs(types: Mapping[str, TensorType], seed: int) -> dict[str, Array
 
 def seeded_array(tensor: TensorType, random: np.random.Generator) -> Array:
     """Normal noise; for other types 0 and 1, which are valid as indices and as masks."""
-    if tensor.dtype.startswith("float"):
+    if tensor.dtype.is_float:
         return np.asarray(random.standard_normal(tensor.shape, np.float32), tensor.dtype)
     return np.asarray(random.integers(0, 2, tensor.shape), tensor.dtype)

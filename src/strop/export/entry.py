@@ -5,8 +5,6 @@ from dataclasses import replace
 from importlib.resources import files
 from string import Template
 
-import numpy as np
-
 from strop.codegen.cpu.machine import object_code
 from strop.export.interface import MOST_THREADS, Status, messages
 from strop.export.processor import support_test
@@ -71,7 +69,7 @@ class _Tables:
     def tensors(self, name: str, tensors: Sequence[tuple[str, TensorType]]) -> None:
         entries = [
             f"{{ ptr {self.text(label)}, ptr {self.text(x.dtype)}, i64 {len(x.shape)}, "
-            f"ptr {self.array('i64', x.shape)}, i64 {x.nbytes}, i64 {np.dtype(x.dtype).itemsize} }}"
+            f"ptr {self.array('i64', x.shape)}, i64 {x.nbytes}, i64 {x.dtype.bytes} }}"
             for label, x in tensors
         ]
         self.array("%Tensor", entries, name)

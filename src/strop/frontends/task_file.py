@@ -19,10 +19,10 @@ from strop.graph.layout.blocks import BLOCK, blocked, has_whole_blocks
 from strop.graph.layout.strides import channels_last
 from strop.graph.standard import make_task, standard_variant
 from strop.graph.task import Json, Operand, Task, Variant
+from strop.ir.dtypes import FLOAT32, TENSOR_DTYPES, DType
 from strop.ir.loops import axis_order, dense_strides, unfolded
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
-from strop.ops.elementwise import DTYPES
 from strop.ops.steps import Argument, Result, Scalar, Step
 from strop.text import escaped_json, json_document, open_text
 
@@ -101,7 +101,7 @@ def _spelt_variant(entry: Entry) -> _Variant:
 
 def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
     if isinstance(arg, Scalar):
-        return arg.value if arg.dtype == "float32" else f"{arg.dtype} {arg.value}"
+        return arg.value if arg.dtype == FLOAT32 else f"{arg.dtype} {arg.value}"
     return f"{'result' if isinstance(arg, Result) else 'input'} {arg.number}"
 
 
@@ -160,11 +160,12 @@ def _tensor(spelling: object) -> TensorType:
     fields = _lower_keys(spelling) if isinstance(spelling, dict) else {"shape": spelling}
     if isinstance(shape := fields.get("shape"), str) and (match := _SIZES.fullmatch(shape.strip())):
         fields["shape"] = re.findall(r"\d+", match[1])
+    if "dtype" in fields:
+        fields["dtype"] = DType.of(str(fields["dtype"]).strip().lower())
     try:
-        tensor = msgspec.convert(fields, TensorType, strict=False)
+        return msgspec.convert(fields, TensorType, strict=False)
     except msgspec.ValidationError:
         raise InputError(f'{spelling!r} is not a shape. Write it like [1, 3, 224, 224] or "1x3x224x224".') from None
-    return TensorType(tensor.shape, tensor.dtype.strip().lower())
 
 
 def _variant(task: Task, spelling: _Variant) -> Variant:
@@ -176,10 +177,10 @@ def _variant(task: Task, spelling: _Variant) -> Variant:
             tensor = TensorType(shape, task.output.dtype)
             if broadcast_shapes(shape, task.output.shape) != task.output.shape:
                 raise ValueError(f"shape {list(shape)} is larger than the output")
-        rank, dtype = len(tensor.shape), spelt.dtype or tensor.dtype
+        rank, dtype = len(tensor.shape), DType.of(spelt.dtype or tensor.dtype)
         named = channels_last(rank) if spelt.layout == "channels_last" else tuple(range(rank))
         order = named if isinstance(spelt.layout, str) else spelt.layout
-        if sorted(order) != list(range(rank)) or len(spelt.strides or order) != rank or dtype not in DTYPES:
+        if sorted(order) != list(range(rank)) or len(spelt.strides or order) != rank or dtype not in TENSOR_DTYPES:
             raise ValueError(f"its layout or type is not one for {tensor}")
         if spelt.layout == "blocked":
             if spelt.constant or not has_whole_blocks(TensorType(tensor.shape, dtype)):
@@ -217,8 +218,9 @@ def _overlaps_itself(operand: Operand) -> bool:
 
 def _argument(spelling: str | float) -> Result | Argument | Scalar:
     if not isinstance(spelling, str):
-        return Scalar(float(spelling), "float32")
+        return Scalar(float(spelling), FLOAT32)
     kind, number = spelling.lower().split()
-    if kind in DTYPES:
-        return Scalar(float(number) if kind.startswith("float") else int(number), kind)
+    if kind in TENSOR_DTYPES:
+        dtype = DType.of(kind)
+        return Scalar(float(number) if dtype.is_float else int(number), dtype)
     return Result(int(number)) if kind == "result" else {"input": Argument}[kind](int(number))

@@ -10,6 +10,7 @@ from math import prod
 
 from strop.graph.kernels import Joint, Kernel, Placement
 from strop.graph.task import Task, Variant, canonical_json
+from strop.ir.dtypes import FLOAT32
 from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
 from strop.ops.chain import PREVIOUS, Chain, Layer
 
@@ -70,7 +71,7 @@ def _is_suitable(kernel: Kernel) -> bool:
     variant, shape = kernel.variant, kernel.variant.output.shape
     if len(shape) != 4 or shape[-1] < _LEAST_WIDTH or variant.output.strides[1] != 1 or variant.has_blocks:
         return False
-    if any(x.dtype != "float32" or not x.type.size for x in (*variant.inputs, variant.output)):
+    if any(x.dtype != FLOAT32 or not x.type.size for x in (*variant.inputs, variant.output)):
         return False
     op = variant.task.op
     if _JUMPS & {getattr(op, "function", ""), *(step.function for step in variant.steps)}:

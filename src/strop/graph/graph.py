@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Op
@@ -23,7 +24,7 @@ class Value:
         return self.type.shape
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return self.type.dtype
 
 
@@ -38,7 +39,7 @@ class Constant(Value):
 
     @classmethod
     def of(cls, array: Array) -> Constant:
-        return cls(TensorType(array.shape, array.dtype.name), array)
+        return cls(TensorType(array.shape, DType.of(array.dtype)), array)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,11 @@ import msgspec
 from strop.errors import InputError
 from strop.graph.layout.strides import channels_last, reads_any_layout
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.dtypes import TENSOR_DTYPES
 from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
 from strop.ops.base import KINDS
-from strop.ops.elementwise import DTYPES, FUNCTIONS
+from strop.ops.elementwise import FUNCTIONS
 from strop.ops.steps import Argument, Result, Step
 from strop.ops.window import Windowed
 from strop.suggestions import did_you_mean
@@ -41,7 +42,7 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
     if len(given) < len(attributes):
         raise InputError(f"an attribute is given twice among {', '.join(attributes)}. Keep one.")
     for tensor in inputs:
-        if tensor.dtype not in DTYPES or min(tensor.shape, default=0) < 0 or tensor.size > _LARGEST_TENSOR:
+        if tensor.dtype not in TENSOR_DTYPES or min(tensor.shape, default=0) < 0 or tensor.size > _LARGEST_TENSOR:
             raise InputError(f"{tensor} is not a tensor that Strop can tune. Check its sizes and its type.")
     if issubclass(op_type, Windowed) and inputs:
         given = _for_every_axis(given, len(inputs[0].shape) - 2)

@@ -14,7 +14,9 @@ from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr
 from strop.ir.loops import dense_strides, unfolded
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
@@ -77,10 +79,13 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     """A tensor as a kernel meets it. Strides count elements, and are 0 on axes of extent 1."""
 
     shape: Shape
-    dtype: str
+    dtype: DType
     strides: Shape
     constant: bool = False
     block: int = 0  # if set, runs of this many channels are contiguous, and `strides[1]` lies between the runs
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "dtype", DType.of(self.dtype))  # a plugin may give a name or a NumPy type
 
     @classmethod
     def dense(cls, tensor: TensorType, order: Sequence[int] | None = None, constant: bool = False) -> Operand:
@@ -93,7 +98,7 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     @property
     def reach(self) -> tuple[int, int]:
         """Its bytes before its first element, under negative strides, and from the lowest to the highest."""
-        itemsize = TensorType((), self.dtype).nbytes
+        itemsize = self.dtype.bytes
         spans = [
             (size - 1) * stride * itemsize for size, stride in zip(*unfolded(self.shape, self.strides, self.block))
         ]

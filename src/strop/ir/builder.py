@@ -13,25 +13,8 @@ from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
-from strop.ir.expr import (
-    FLOAT,
-    INDEX,
-    POINTER,
-    Const,
-    Expr,
-    Index,
-    Var,
-    bounds,
-    constant,
-    linear,
-    minimum,
-    split,
-    static,
-    unravel,
-    variable,
-)
+from strop.ir.dtypes import FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
+from strop.ir.expr import Const, Expr, Index, Var, bounds, constant, linear, minimum, split, static, unravel, variable
 from strop.ir.loops import (
     ALIGNMENT,
     Assign,
@@ -78,35 +61,36 @@ class KernelBuilder:
         self._inlined: Sequence[int] | None = None
         self._thread: Var | None = None  # of the one work-group that runs a sequence
         self.group_size = 0  # for a GPU: the threads in each group of the stages to come
-        self.widest_float = "float64"  # that the target has
+        self.widest_float = FLOAT64  # that the target has
 
     def finish(self, reaches: Sequence[tuple[int, int]] = ()) -> LoopKernel:
         sizes = self._scratch_bytes
         return LoopKernel(tuple(self._stages), self._packings, sizes["shared"], sizes["private"], tuple(reaches))
 
-    def argument(self, position: int, dtype: str, name: str) -> Pointer:
-        return Pointer(Buffer(POINTER, 1, name, position), dtype)
+    def argument(self, position: int, dtype: DTypeLike, name: str) -> Pointer:
+        return Pointer(Buffer(POINTER, 1, name, position), DType.of(dtype))
 
     def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
         """A constant argument, rearranged at compile time."""
         position = position if self._inlined is None else self._inlined[position]
         self._packings[position] = packing
-        return self.argument(position, FLOAT, name)
+        return self.argument(position, FLOAT32, name)
 
-    def scratch(self, name: str, size: int, scope: Scope, dtype: str = FLOAT) -> Pointer:
+    def scratch(self, name: str, size: int, scope: Scope, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Temporary memory: `shared` lasts through all stages, `private` through one work item."""
+        dtype = DType.of(dtype)
         scope = scope if self._inlined is None else "private"
         offset = self._scratch_bytes[scope]
-        self._scratch_bytes[scope] += round_up(size * np.dtype(dtype).itemsize, ALIGNMENT)
+        self._scratch_bytes[scope] += round_up(dtype.nbytes(size), ALIGNMENT)
         argument = self._shared_argument if scope == "shared" else None
         return Pointer(Buffer(POINTER, 1, name, argument, offset), dtype)
 
-    def local(self, name: str, size: int, dtype: str = FLOAT) -> Pointer:
+    def local(self, name: str, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Memory for the threads of one work-group."""
-        return Pointer(Local(POINTER, 1, name, None, 0, size), dtype)
+        return Pointer(Local(POINTER, 1, name, None, 0, size), DType.of(dtype))
 
     def zeros(self, size: int) -> Pointer:
-        return Pointer(Table(POINTER, 1, FLOAT, (0.0,) * size), FLOAT)
+        return Pointer(Table(POINTER, 1, FLOAT32, (0.0,) * size), FLOAT32)
 
     def lookup(self, values: Sequence[int], position: Index, name: str) -> Expr:
         """`values[position]`, for a position known only at run time."""

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.ir.expr import INDEX, Call, Const, Expr, Linear, Var, split, static
+from strop.ir.dtypes import DType
+from strop.ir.expr import Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
 from strop.ir.rewrite import stages, walk
 from strop.ir.tensor import Read, Scan, Tensor, identity
@@ -27,15 +28,13 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b  # integers round toward zero, and x / 0 is 0
 
 
-def _cast(value: Array, dtype: str) -> Array:
+def _cast(value: Array, dtype: DType) -> Array:
     """Integers wrap. A float that an integer type cannot hold becomes its nearest limit, and NaN 0."""
-    dtype = "int64" if dtype == INDEX else dtype
-    if value.dtype.kind != "f" or "int" not in dtype:
-        return value.astype(dtype)
-    limits = np.iinfo(dtype)
-    result = np.where(np.isnan(value), 0, value).astype(dtype)
-    result[value <= float(limits.min)] = limits.min
-    result[value >= float(limits.max)] = limits.max
+    if value.dtype.kind != "f" or not dtype.is_integer:
+        return value.astype(dtype.numpy)
+    result = np.where(np.isnan(value), 0, value).astype(dtype.numpy)
+    result[value <= float(dtype.min)] = dtype.min
+    result[value >= float(dtype.max)] = dtype.max
     return result
 
 
@@ -161,7 +160,7 @@ def _factors(stage: Tensor) -> tuple[Expr, ...]:
     """The two sides of a sum of products, which BLAS contracts without forming each product."""
     body = stage.body
     assert body is not None
-    is_product = isinstance(body, Call) and body.name == "mul" and body.dtype.startswith("float")
+    is_product = isinstance(body, Call) and body.name == "mul" and body.dtype.is_float
     return body.args if isinstance(body, Call) and is_product and stage.reducer == "sum" else (body,)
 
 
@@ -190,7 +189,7 @@ class _Region:
         summed = tuple(range(stage.rank, len(self.extents)))
         if len(factors) == 2:
             return self._contract(factors, stage.rank)
-        precise = np.float64 if stage.dtype.startswith("float") else stage.dtype
+        precise = np.float64 if stage.dtype.is_float else stage.dtype
         start = self.value(identity(stage.reducer, stage.dtype)).item()
         elements = np.broadcast_to(factors[0], self.extents)
         return np.asarray(_REDUCERS[stage.reducer].reduce(elements, summed, precise, initial=start))
@@ -213,8 +212,8 @@ class _Region:
             self.known[id(expr)] = self._typed(self._compute(expr), expr.dtype)
         return self.known[id(expr)]
 
-    def _typed(self, value: Any, dtype: str) -> Array:
-        array = np.asarray(value).astype(np.int64 if dtype == INDEX else dtype, copy=False)
+    def _typed(self, value: Any, dtype: DType) -> Array:
+        array = np.asarray(value).astype(dtype.numpy, copy=False)
         return array.reshape((1,) * len(self.extents)) if array.ndim == 0 else array
 
     def _compute(self, expr: Expr) -> Any:

@@ -12,15 +12,17 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-INDEX = "index"  # an integer that never overflows; `//` and `%` round down
-POINTER = "pointer"
-BOOL = "bool"
-FLOAT = "float32"
+from strop.ir.dtypes import BOOL as BOOL
+from strop.ir.dtypes import FLOAT32, DType, DTypeLike
+from strop.ir.dtypes import INDEX as INDEX
+from strop.ir.dtypes import POINTER as POINTER
+
+FLOAT = FLOAT32
 UNBOUNDED = 1 << 62
 
 
 class Expr(Struct, frozen=True, cache_hash=True):
-    dtype: str  # a NumPy type's name, INDEX or POINTER
+    dtype: DType
     lanes: int
 
     def __add__(self, other: Value) -> Expr:
@@ -121,11 +123,12 @@ TRUE, FALSE = Const(BOOL, 1, True), Const(BOOL, 1, False)
 _PREDICATES = frozenset({"lt", "le", "eq", "ne"})
 
 
-def constant(value: Value, dtype: str = INDEX) -> Expr:
+def constant(value: Value, dtype: DTypeLike = INDEX) -> Expr:
     """Wrap a Python number; an expression passes through."""
     if isinstance(value, Expr):
         return value
-    return Const(dtype, 1, float(value) if dtype.startswith("float") else int(value))
+    dtype = DType.of(dtype)
+    return Const(dtype, 1, float(value) if dtype.is_float else int(value))
 
 
 def variable(name: str, extent: int) -> Var:
@@ -328,12 +331,13 @@ def fma(a: Value, b: Value, addend: Value) -> Expr:
     return apply("fma", a, b, addend)
 
 
-def cast(value: Expr, dtype: str) -> Expr:
+def cast(value: Expr, dtype: DTypeLike) -> Expr:
+    dtype = DType.of(dtype)
     return value if value.dtype == dtype else Call(dtype, value.lanes, "cast", (value,))
 
 
-def bitcast(value: Expr, dtype: str) -> Expr:
-    return Call(dtype, value.lanes, "bitcast", (value,))
+def bitcast(value: Expr, dtype: DTypeLike) -> Expr:
+    return Call(DType.of(dtype), value.lanes, "bitcast", (value,))
 
 
 def iota(lanes: int) -> Expr:

@@ -21,7 +21,8 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from strop.ir.expr import POINTER, Expr, Index, Var, constant, linear, where, with_lanes
+from strop.ir.dtypes import POINTER, DType
+from strop.ir.expr import Expr, Index, Var, constant, linear, where, with_lanes
 from strop.ir.tensor import Shape
 
 Array: TypeAlias = NDArray[Any]
@@ -46,13 +47,13 @@ class Local(Buffer, frozen=True, eq=False):
 class Table(Expr, frozen=True):
     """The address of constant data that is part of the code."""
 
-    element: str
+    element: DType
     values: tuple[float, ...]
 
 
 class Address(Expr, frozen=True):
     base: Expr
-    element: str
+    element: DType
     offset: Expr
 
 
@@ -74,7 +75,7 @@ class Pointer(Struct, frozen=True):
     """A typed position in memory. Adding an index moves it by that many elements."""
 
     base: Expr
-    dtype: str
+    dtype: DType
     offset: Expr = constant(0)
 
     def __add__(self, elements: Index) -> Pointer:

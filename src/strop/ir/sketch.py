@@ -19,8 +19,9 @@ from typing import Any
 
 import numpy as np
 
+from strop.ir.dtypes import BOOL, INDEX, POINTER
 from strop.ir.evaluate import PRIMITIVES
-from strop.ir.expr import BOOL, INDEX, POINTER, Call, Const, Expr, Linear, bounds
+from strop.ir.expr import Call, Const, Expr, Linear, bounds
 from strop.ir.loops import (
     Address,
     Assign,

@@ -12,12 +12,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-import numpy as np
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
+from strop.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType, DTypeLike
 from strop.ir.expr import (
-    FLOAT,
-    INDEX,
     Expr,
     Index,
     Value,
@@ -41,7 +40,10 @@ Reducer: TypeAlias = Literal["sum", "product", "max", "min", "max_or_nan"]
 
 class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
     shape: Shape
-    dtype: str = FLOAT
+    dtype: DType = FLOAT32
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "dtype", DType.of(self.dtype))  # a plugin may give a name or a NumPy type
 
     @property
     def size(self) -> int:
@@ -49,7 +51,7 @@ class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        return self.dtype.nbytes(self.size)
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -65,7 +67,7 @@ class Tensor:
     """An input, or one stage: `body` at each point of `axes`, reduced over `reduced` if it has a reducer."""
 
     shape: Shape
-    dtype: str
+    dtype: DType
     name: str
     axes: tuple[Var, ...] = ()
     body: Expr | None = None
@@ -115,8 +117,8 @@ class Read(Expr, frozen=True):
     indices: Indices
 
 
-def placeholder(shape: Sequence[int], dtype: str = FLOAT, name: str = "input") -> Tensor:
-    return Tensor(tuple(shape), dtype, name)
+def placeholder(shape: Sequence[int], dtype: DTypeLike = FLOAT32, name: str = "input") -> Tensor:
+    return Tensor(tuple(shape), DType.of(dtype), name)
 
 
 def _axes(prefix: str, extents: Sequence[int]) -> tuple[Var, ...]:
@@ -145,7 +147,7 @@ def reduce(
 
 def scan(steps: int, initial: Tensor, step: Callable[[Tensor, Expr], Tensor], name: str = "scan") -> Tensor:
     """`steps` states along a new first axis, where state `t` is `step(the state before it, t)`."""
-    time, previous = placeholder((), "int64", "time"), placeholder(initial.shape, initial.dtype, "previous")
+    time, previous = placeholder((), INT64, "time"), placeholder(initial.shape, initial.dtype, "previous")
     following = step(previous, clamp(cast(time[()], INDEX), 0, max(steps - 1, 0)))
     if following.type != initial.type:
         raise TypeError(f"a step turns {initial.type} into {following.type}")
@@ -153,16 +155,15 @@ def scan(steps: int, initial: Tensor, step: Callable[[Tensor, Expr], Tensor], na
     return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, step=following)
 
 
-def identity(reducer: Reducer, dtype: str) -> Expr:
+def identity(reducer: Reducer, dtype: DType) -> Expr:
     """The result of reducing nothing."""
     if reducer in ("sum", "product"):
         return constant(reducer == "product", dtype)
-    if dtype == "bool":
+    if dtype == BOOL:
         return constant(reducer == "min", dtype)
-    if dtype.startswith("float"):
+    if dtype.is_float:
         return constant(math.inf if reducer == "min" else -math.inf, dtype)
-    limits = np.iinfo(dtype)
-    return constant(limits.max if reducer == "min" else limits.min, dtype)
+    return constant(dtype.max if reducer == "min" else dtype.min, dtype)
 
 
 def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
@@ -172,7 +173,7 @@ def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
             return total + element
         case "product":
             return total * element
-        case "max_or_nan" if element.dtype.startswith("float"):
+        case "max_or_nan" if element.dtype.is_float:
             return where(equal(element, element), maximum(total, element), element)
         case "max" | "max_or_nan":
             return maximum(total, element)

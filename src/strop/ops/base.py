@@ -48,7 +48,7 @@ class Op(ABC):
         return _output_type(self, inputs)
 
     def evaluate(self, *arrays: Array) -> Array:
-        inputs = [placeholder(array.shape, array.dtype.name) for array in arrays]
+        inputs = [placeholder(array.shape, array.dtype) for array in arrays]
         return evaluate(self.define(*inputs), dict(zip(inputs, arrays)))
 
 

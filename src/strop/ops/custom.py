@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.ir.expr import INDEX, Call
+from strop.ir.dtypes import INDEX
+from strop.ir.expr import Call
 from strop.ir.rewrite import stages, walk
 from strop.ir.tensor import Tensor, TensorType, placeholder
 from strop.ops.base import Op, require

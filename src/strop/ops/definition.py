@@ -10,12 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
 from msgspec import Struct
 
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, TENSOR_DTYPES, DType
 from strop.ir.expr import (
-    BOOL,
-    INDEX,
     UNBOUNDED,
     Call,
     Const,
@@ -34,7 +32,6 @@ from strop.ir.expr import (
 )
 from strop.ir.rewrite import children, stages
 from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, TensorType, compute, reduce
-from strop.ops.elementwise import DTYPES
 
 Term: TypeAlias = tuple[str | int, ...]
 
@@ -43,15 +40,15 @@ _DEEPEST = 150  # the compiler recurses over expressions
 _MOST_ELEMENTS, _MOST_POINTS = 1 << 34, 1 << 50
 LARGEST_INDEX = 1 << 40  # one that comes from data is held within this, so that no sum of indices overflows
 
-_FLOATS = frozenset({"float32", "float64"})
-_WHOLE = frozenset(dtype for dtype in DTYPES if "int" in dtype)
+_FLOATS = frozenset({FLOAT32, FLOAT64})
+_WHOLE = frozenset(dtype for dtype in TENSOR_DTYPES if dtype.is_integer)
 _NUMBERS = _FLOATS | _WHOLE | {INDEX}
 _ELEMENTARY = (
     *("sqrt", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "erf", "gelu", "gelu_tanh", "sigmoid"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 # The number of operands, and their possible types.
-_PRIMITIVES: dict[str, tuple[int, frozenset[str]]] = {
+_PRIMITIVES: dict[str, tuple[int, frozenset[DType]]] = {
     **dict.fromkeys(_ELEMENTARY, (1, _FLOATS)),
     **dict.fromkeys(("pow", "fmod"), (2, _FLOATS)),
     **dict.fromkeys(("add", "sub", "div"), (2, _FLOATS | _WHOLE)),
@@ -98,7 +95,7 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> Stage:
     def term(expr: Expr, operands: Sequence[int]) -> Term:
         match expr:
             case Const():  # as text, since JSON has no infinity and 0.0 equals -0.0
-                return "const", expr.dtype, repr(float(expr.value)) if "float" in expr.dtype else str(int(expr.value))
+                return "const", expr.dtype, repr(float(expr.value)) if expr.dtype.is_float else str(int(expr.value))
             case Var() if expr in axes:
                 return "axis", axes[expr]
             case Linear():
@@ -122,7 +119,7 @@ def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
     _check(sum(len(x.terms) for x in definition.stages) <= _MOST_TERMS, "it has too many terms. Write loops as reduce")
     for tensor in inputs:
         _check_shape(tensor.shape, _MOST_ELEMENTS)
-        _check(tensor.dtype in DTYPES, f"{tensor.dtype!r} is not a type of tensor")
+        _check(tensor.dtype in TENSOR_DTYPES, f"{tensor.dtype!r} is not a type of tensor")
     tensors = list(inputs)
     for stage in definition.stages:
         tensors.append(_decode_stage(stage, tensors))
@@ -147,7 +144,11 @@ def _decode_stage(stage: Stage, tensors: Sequence[Tensor]) -> Tensor:
     def body(i: Indices, r: Indices = ()) -> Expr:
         reader = _TermReader(tensors, i + r, is_empty=0 in stage.shape + stage.extents)
         result = [reader.read(term) for term in stage.terms][-1]
-        types = _FLOATS | _WHOLE | ({BOOL} if stage.reducer in ("min", "max") else set()) if stage.reducer else DTYPES
+        types = (
+            _FLOATS | _WHOLE | ({BOOL} if stage.reducer in ("min", "max") else set())
+            if stage.reducer
+            else TENSOR_DTYPES
+        )
         _check(result.dtype in types, f"a {stage.reducer or 'stage'} cannot be of type {result.dtype}. Cast it")
         return result
 
@@ -201,7 +202,10 @@ class _TermReader:
                 _check(is_inside or self._is_empty, f"a read can leave {tensor.type}")
                 return tensor[args]
             case "cast":
-                _check(term[1] in (*DTYPES, INDEX), f"there is no type {term[1]!r}. Choose from {', '.join(DTYPES)}")
+                _check(
+                    term[1] in (*TENSOR_DTYPES, INDEX),
+                    f"there is no type {term[1]!r}. Choose from {', '.join(TENSOR_DTYPES)}",
+                )
                 return cast(args[0], term[1])
             case "select":
                 _check(len(args) == 3 and types == [BOOL, types[1], types[1]], f"where cannot take {types}")
@@ -220,11 +224,10 @@ def _item(items: Sequence[Any], number: object) -> Any:
     return items[number]  # type: ignore[call-overload]
 
 
-def _constant(dtype: str, text: str) -> Expr:
-    _check(dtype in (*DTYPES, INDEX), f"there is no type {dtype!r}")
-    if "float" in dtype:
+def _constant(name: str, text: str) -> Expr:
+    _check(name in (*TENSOR_DTYPES, INDEX), f"there is no type {name!r}")
+    dtype = DType.of(name)
+    if dtype.is_float:
         return constant(float(text), dtype)
-    limits = np.iinfo("int64" if dtype in (BOOL, INDEX) else dtype)
-    low, high = (0, 1) if dtype == BOOL else (limits.min, limits.max)
-    _check(low <= int(text) <= high, f"{dtype} cannot hold {text}")
+    _check(dtype.min <= int(text) <= dtype.max, f"{dtype} cannot hold {text}")
     return constant(int(text), dtype)

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import FLOAT64
 from strop.ir.expr import apply, cast, constant, equal, where
 from strop.ir.loops import Array, View
 from strop.ir.tensor import Tensor, placeholder
@@ -25,7 +26,7 @@ class Determinant(Procedure):
 
     def evaluate(self, *arrays: Array) -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(np.linalg.det(arrays[0].astype("float64")), arrays[0].dtype)
+            return np.asarray(np.linalg.det(arrays[0].astype(FLOAT64)), arrays[0].dtype)
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
         (x,), size, wide = inputs, inputs[0].shape[-1], k.widest_float

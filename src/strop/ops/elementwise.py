@@ -10,17 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-import numpy as np
-
 from strop.errors import ShapeError
+from strop.ir.dtypes import BOOL, TENSOR_DTYPES
 from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, where
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
-DTYPES = (
-    *("float16", "float32", "float64", "bool"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
+DTYPES = TENSOR_DTYPES
 _PRIMITIVES = (
     *("abs", "sqrt", "floor", "ceil", "round", "xor", "exp", "expm1", "log", "log1p", "erf", "gelu", "gelu_tanh"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid"),
@@ -28,7 +24,7 @@ _PRIMITIVES = (
 
 
 def _keeping_nan(extreme: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
-    return where(equal(b, b), extreme(a, b), b) if a.dtype.startswith("float") else extreme(a, b)
+    return where(equal(b, b), extreme(a, b), b) if a.dtype.is_float else extreme(a, b)
 
 
 def _hard_sigmoid(x: Expr, slope: Expr | float, offset: Expr | float) -> Expr:
@@ -44,7 +40,7 @@ def _mish(x: Expr) -> Expr:
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     """An integer base may have an exponent of another integer type. Its negative powers round toward zero."""
-    if base.dtype.startswith("float"):
+    if base.dtype.is_float:
         return apply("pow", base, exponent)
     # Only the powers of 0, 1 and -1 fit beyond 63, and those depend on nothing but the exponent's last bit.
     short = where((exponent < 0) | (exponent > 63), apply("or", exponent, 62), exponent)
@@ -56,7 +52,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 def _remainder(a: Expr, b: Expr) -> Expr:
     """With the sign of `a`. An integer's remainder by 0 is 0."""
-    return apply("fmod", a, b) if a.dtype.startswith("float") else where(equal(b, 0), 0, a - a / b * b)
+    return apply("fmod", a, b) if a.dtype.is_float else where(equal(b, 0), 0, a - a / b * b)
 
 
 def _modulo(a: Expr, b: Expr) -> Expr:
@@ -67,13 +63,13 @@ def _modulo(a: Expr, b: Expr) -> Expr:
 
 
 def _shift_left(x: Expr, count: Expr) -> Expr:
-    last = np.iinfo(x.dtype).bits - 1
+    last = x.dtype.bits - 1
     return where((count < 0) | (count > last), 0, apply("shl", x, apply("and", count, last)))
 
 
 def _shift_right(x: Expr, count: Expr) -> Expr:
     """A count that is out of range leaves nothing but copies of the sign."""
-    last = np.iinfo(x.dtype).bits - 1
+    last = x.dtype.bits - 1
     return where((count < 0) | (count > last), -cast(x < 0, x.dtype), apply("shr", x, apply("and", count, last)))
 
 
@@ -114,8 +110,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     **{name: partial(apply, name) for name in _PRIMITIVES},
-    **{f"bits_as_{dtype}": partial(bitcast, dtype=dtype) for dtype in DTYPES if dtype != "bool"},
-    **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in DTYPES},
+    **{f"bits_as_{dtype}": partial(bitcast, dtype=dtype) for dtype in TENSOR_DTYPES if dtype != BOOL},
+    **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in TENSOR_DTYPES},
 }
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from strop.ir.expr import INDEX, Expr, all_of, cast, clamp, minimum, ravel, where
+from strop.ir.dtypes import INDEX, INT64
+from strop.ir.expr import Expr, all_of, cast, clamp, minimum, ravel, where
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import Op, require, require_one_type
 
@@ -30,7 +31,7 @@ class AnyOutside(Op):
         require(is_one or indices.shape[-1:] == (len(self.extents),), f"{indices.type} are not indices of that rank")
 
         def is_outside(_: Indices, r: Indices) -> Expr:
-            values = [cast(indices[r if is_one else (*r, at)], "int64") for at in range(len(self.extents))]
+            values = [cast(indices[r if is_one else (*r, at)], INT64) for at in range(len(self.extents))]
             return ~all_of((at >= -extent * self.wraps) & (at < extent) for at, extent in zip(values, self.extents))
 
         return reduce("max", (), indices.shape if is_one else indices.shape[:-1], is_outside)
@@ -48,7 +49,7 @@ class Gather(Op):
         x, indices = inputs
         axis, end = self.axis, self.axis + indices.rank
         require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
-        require("int" in indices.dtype, f"indices must be integers, not {indices.dtype}")
+        require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
         require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
 
         def element(i: Indices) -> Expr:
@@ -118,7 +119,7 @@ class RavelIndices(Op):
     def define(self, *inputs: Tensor) -> Tensor:
         (indices,), extents = inputs, self.extents
         require(indices.shape[-1:] == (len(extents),), f"{indices.type} are not indices into {list(extents)}")
-        return compute(indices.shape[:-1], lambda i: cast(ravel(_point(indices, i, extents), extents), "int64"))
+        return compute(indices.shape[:-1], lambda i: cast(ravel(_point(indices, i, extents), extents), INT64))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from strop.ir.expr import INDEX, Expr, all_of, cast, constant, equal, maximum, minimum, ravel, unravel, where, within
+from strop.ir.dtypes import INDEX, INT64
+from strop.ir.expr import Expr, all_of, cast, constant, equal, maximum, minimum, ravel, unravel, where, within
 from strop.ir.loops import ceil_div
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, TensorType, compute, identity, reduce
 from strop.ops.base import require
@@ -75,7 +76,7 @@ class MaxPoolIndices(Windowed):
             at = [tap - pad for tap, pad in zip(self.taps(i[2:], r), self.pads)]
             element = x.padded((*i[:2], *at), 0)
             matches = equal(element, maxima[i]) | ~equal(element, element)  # a NaN is its window's maximum
-            return cast(where(all_of(map(within, at, spatial)) & matches, ravel(at, spatial), pixels), "int64")
+            return cast(where(all_of(map(within, at, spatial)) & matches, ravel(at, spatial), pixels), INT64)
 
         first = reduce("min", maxima.shape, self.kernel, candidate)
 
@@ -83,7 +84,7 @@ class MaxPoolIndices(Windowed):
             pixel = cast(first[i], INDEX)
             if self.column_major:
                 pixel = ravel(unravel(pixel, spatial)[::-1], spatial[::-1])
-            return where(first[i] < pixels, cast(ravel(i[:2], x.shape[:2]) * pixels + pixel, "int64"), -1)
+            return where(first[i] < pixels, cast(ravel(i[:2], x.shape[:2]) * pixels + pixel, INT64), -1)
 
         return compute(maxima.shape, position)
 

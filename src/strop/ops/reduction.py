@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import nan, prod
 from typing import ClassVar, Literal
 
+from strop.ir.dtypes import INT32, INT64, DType
 from strop.ir.expr import Expr, apply, cast, equal, where
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require
@@ -23,7 +24,7 @@ def reduce_axes(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
 def _extreme(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
     """NaN if any element is, as in NumPy. The reducers themselves pass over NaN."""
     peak = reduce_axes(reducer, x, axes)
-    if not x.dtype.startswith("float"):
+    if not x.dtype.is_float:
         return peak
     nans = reduce_axes("sum", compute(x.shape, lambda i: where(equal(x[i], x[i]), 0, x[i])), axes)
     return compute(peak.shape, lambda i: where(equal(nans[i], 0), peak[i], nan))
@@ -42,7 +43,7 @@ class Reduce(Op):
             return _extreme(self.reducer, x, self.axes)
         if self.reducer != "mean":
             return reduce_axes(self.reducer, x, self.axes)
-        wide = "int64" if x.dtype.startswith("int") else "uint64" if "int" in x.dtype else x.dtype
+        wide = DType.integer(64, x.dtype.is_signed) if x.dtype.is_integer else x.dtype
         total = reduce_axes("sum", compute(x.shape, lambda i: cast(x[i], wide)), self.axes)
         count = prod(x.shape[axis] for axis in self.axes)
         return compute(total.shape, lambda i: cast(total[i] / count, x.dtype))
@@ -62,14 +63,14 @@ class ArgExtreme(Op):
         (x,) = inputs
         peak, extent = _extreme(self.reducer, x, (self.axis,)), x.shape[self.axis]
         require(extent > 0, f"{x.type} has no elements along axis {self.axis}")
-        dtype = "int32" if extent < 1 << 31 else "int64"  # vector units compare the narrow type faster
+        dtype = INT32 if extent < 1 << 31 else INT64  # vector units compare the narrow type faster
 
         def candidate(i: Indices) -> Expr:
             wins = equal(x[i], peak[i]) | ~equal(x[i], x[i])
             return where(wins, cast(i[self.axis], dtype), 0 if self.last else extent - 1)
 
         winner = reduce_axes("max" if self.last else "min", compute(x.shape, candidate), (self.axis,))
-        return compute(winner.shape, lambda i: cast(winner[i], "int64"))
+        return compute(winner.shape, lambda i: cast(winner[i], INT64))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import INDEX, Expr, apply, cast, clamp, constant, maximum, minimum, where, with_lanes
+from strop.ir.dtypes import INDEX, INT64
+from strop.ir.expr import Expr, apply, cast, clamp, constant, maximum, minimum, where, with_lanes
 from strop.ir.loops import Array, View
 from strop.ir.tensor import Tensor, combine, identity, placeholder
 from strop.ops.base import require, require_one_type
@@ -70,7 +71,7 @@ class RoiAlign(Procedure):
         numbers = first + np.arange(self._most_samples(extent))
         at = start + (numbers[numbers < count] + 0.5) * step if count > 0 else np.zeros(0)
         inside, at = (at >= -1) & (at <= extent), np.nan_to_num(at).clip(0, extent - 1)
-        pixels = np.concatenate([at, np.minimum(at + 1, extent - 1)]).astype("int64")
+        pixels = np.concatenate([at, np.minimum(at + 1, extent - 1)]).astype(INT64)
         return pixels, np.concatenate([(1 - at % 1) * inside, at % 1 * inside]), count
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.ir.expr import INDEX, Expr, cast
+from strop.ir.dtypes import INDEX
+from strop.ir.expr import Expr, cast
 from strop.ir.tensor import Indices, Tensor, reduce
 from strop.ops.base import Op, require, require_one_type
 

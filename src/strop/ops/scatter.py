@@ -7,7 +7,8 @@ from typing import ClassVar, Literal, TypeAlias
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import BOOL, Expr, with_lanes
+from strop.ir.dtypes import BOOL, INT64
+from strop.ir.expr import Expr, with_lanes
 from strop.ir.loops import Array, View, ceil_div
 from strop.ir.tensor import Indices, Shape, Tensor, placeholder
 from strop.ops.base import broadcast_shapes, require, require_one_type
@@ -53,7 +54,7 @@ class Scatter(Procedure):
         x, indices, updates = arrays
         result, extent = np.broadcast_to(x, self.shape).copy(), self.shape[self.axis]
         places: list[Array] = list(np.indices(updates.shape, sparse=True))
-        indices = np.broadcast_to(indices, updates.shape).astype("int64").clip(-extent, extent - 1)
+        indices = np.broadcast_to(indices, updates.shape).astype(INT64).clip(-extent, extent - 1)
         places[self.axis] = np.where(indices < 0, indices + extent, indices)
         if self.reduction == "none":
             result[tuple(places)] = updates

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, constant
 from strop.ops.elementwise import Elementwise
 
@@ -22,7 +23,7 @@ class Argument(Struct, frozen=True, tag="input"):
 
 class Scalar(Struct, frozen=True, tag="scalar"):
     value: float | int
-    dtype: str
+    dtype: DType
 
 
 class Step(Struct, frozen=True):

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar, Literal, TypeAlias
 
-from strop.ir.expr import INDEX, Expr, apply, cast, clamp, constant, maximum, minimum, where, within
+from strop.ir.dtypes import INDEX, INT32
+from strop.ir.expr import Expr, apply, cast, clamp, constant, maximum, minimum, where, within
 from strop.ir.tensor import Indices, Tensor, compute
 from strop.ops.base import Op, require
 from strop.ops.reduction import reduce_axes
@@ -49,7 +50,7 @@ class TapIndices(_Taps):
 
     def define(self, *inputs: Tensor) -> Tensor:
         (at,) = inputs
-        return compute((*at.shape, self.taps), lambda i: cast(self._inside(self.locate(at, i)[0]), "int32"))
+        return compute((*at.shape, self.taps), lambda i: cast(self._inside(self.locate(at, i)[0]), INT32))
 
     def _inside(self, pixel: Expr) -> Expr:
         if self.outside == "marked":

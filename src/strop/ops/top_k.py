@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import INT64, DType
 from strop.ir.expr import Expr, Index, bitcast, cast, constant, equal, minimum, where
 from strop.ir.loops import Array, View
 from strop.ir.tensor import Tensor, placeholder
@@ -28,7 +29,7 @@ class TopIndices(Procedure):
         (x,), axis = inputs, self.axis
         fits = 0 <= axis < x.rank and 0 <= self.count <= x.shape[axis]
         require(fits, f"axis {axis} of {x.type} does not have {self.count} elements to take")
-        return placeholder((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), "int64")
+        return placeholder((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), INT64)
 
     def evaluate(self, *arrays: Array) -> Array:
         (x,), axis = arrays, self.axis
@@ -36,7 +37,7 @@ class TopIndices(Procedure):
             order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
         else:
             order = np.argsort(x, axis, kind="stable")
-        return np.asarray(order.take(np.arange(self.count), axis), "int64")
+        return np.asarray(order.take(np.arange(self.count), axis), INT64)
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
         (x,), axis, count = inputs, self.axis, self.count
@@ -45,7 +46,7 @@ class TopIndices(Procedure):
 
             def entry(position: Expr) -> _Entry:
                 key = _key(x.at(*line[:axis], position, *line[axis:]).load())
-                return _Entry(k.let(key if self.largest else ~key), cast(position, "int64"))
+                return _Entry(k.let(key if self.largest else ~key), cast(position, INT64))
 
             for step in k.loop(count):
                 heap.sink(entry(count - 1 - step), count - 1 - step, count)
@@ -59,16 +60,16 @@ class TopIndices(Procedure):
                 heap.sink(heap.read(last), 0, last)
 
 
-def _key_type(dtype: str) -> str:
-    return dtype.replace("float", "int")
+def _key_type(dtype: DType) -> DType:
+    return DType.integer(dtype.bits) if dtype.is_float else dtype
 
 
 def _key(value: Expr) -> Expr:
     """An integer in the same order as the value, so that NaN has a place and the two zeros are equal."""
-    if not value.dtype.startswith("float"):
+    if not value.dtype.is_float:
         return value
-    bits, limits = bitcast(value, _key_type(value.dtype)), np.iinfo(_key_type(value.dtype))
-    return where(equal(value, value), where(bits < 0, limits.min - bits, bits), limits.max)
+    bits = bitcast(value, _key_type(value.dtype))
+    return where(equal(value, value), where(bits < 0, bits.dtype.min - bits, bits), bits.dtype.max)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class _Heap:
     def __init__(self, k: KernelBuilder, capacity: int, key_type: str) -> None:
         self.k, self.depth = k, capacity.bit_length() - 1
         self.keys = k.scratch("keys", capacity, "private", key_type)
-        self.positions = k.scratch("positions", capacity, "private", "int64")
+        self.positions = k.scratch("positions", capacity, "private", INT64)
 
     def read(self, slot: Expr) -> _Entry:
         return _Entry(self.k.let((self.keys + slot).load()), self.k.let((self.positions + slot).load()))

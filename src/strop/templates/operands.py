@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.targets import Target
@@ -100,4 +101,4 @@ def stays_in_blocks(variant: Variant) -> bool:
 
 def is_float32(variant: Variant) -> bool:
     """Whether the main operator works on float32 tensors, none of them empty."""
-    return all(tensor.dtype == "float32" and tensor.size for tensor in variant.task.inputs)
+    return all(tensor.dtype == FLOAT32 and tensor.size for tensor in variant.task.inputs)

@@ -25,7 +25,8 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, Index, constant, fma, minimum, with_lanes
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import Expr, Index, constant, fma, minimum, with_lanes
 from strop.ir.loops import Array, Pointer, View, ceil_div, round_up
 from strop.targets import Target
 from strop.templates import cost
@@ -222,7 +223,7 @@ class Sums:
         rows, self.columns = shape
         self.width, self.strides = round_up(self.columns, self.lanes), panels.strides
         self.by_lane = target is not None and holds_inputs(target, rows, self.width // self.lanes)
-        zero = with_lanes(constant(0, FLOAT), self.lanes)
+        zero = with_lanes(constant(0, FLOAT32), self.lanes)
         self.registers = [[k.register(zero) for _ in range(self.width // self.lanes)] for _ in range(rows)]
 
     def accumulate(self, rows: Sequence[Pointer], steps: int, stride: int, first: Index, unroll: int) -> None:

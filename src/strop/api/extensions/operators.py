@@ -16,14 +16,12 @@ from onnx import helper, numpy_helper
 from strop.errors import InputError, PluginError
 from strop.frontends.custom.language import Tensor
 from strop.frontends.custom.tracing import Tracer, attributes_key
-from strop.frontends.onnx.context import HALF
 from strop.frontends.onnx.functions import domain_of
 from strop.graph.graph import Node, Value
 from strop.graph.pipeline import one_or_many
-from strop.ir.expr import FLOAT
+from strop.ir.dtypes import FLOAT16, FLOAT32, TENSOR_DTYPES, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
-from strop.ops.elementwise import DTYPES
 from strop.records import database_path
 from strop.runtime import Model
 
@@ -108,7 +106,7 @@ class Operator:
             raise InputError(f"constants={constants!r} names no inputs. Give positions from 0 to {len(arrays) - 1}.")
         options = {name: given.pop(name) for name in inspect.signature(user).parameters if name in given}
         attributes = {name: _frozen(value) for name, value in {**given.pop("attributes", {}), **given}.items()}
-        types = [TensorType(x.shape, FLOAT if x.dtype == HALF else x.dtype.name) for x in arrays]
+        types = [TensorType(x.shape, FLOAT32 if x.dtype == FLOAT16 else DType.of(x.dtype)) for x in arrays]
         outputs = len(self.tracer.trace(types, attributes))
         bound = Operator(self.tracer.function, self.name, _DOMAIN, _OP_TYPE)
         bound.tracer = self.tracer.with_attributes(attributes)
@@ -161,7 +159,7 @@ def _frozen(value: Any) -> Any:
 
 def _arrays(inputs: Sequence[Any]) -> list[Array]:
     for position, value in enumerate(inputs):
-        if not isinstance(value, np.ndarray | np.generic) or value.dtype not in DTYPES:
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype not in TENSOR_DTYPES:
             kind = getattr(value, "dtype", type(value).__name__)
             raise InputError(f"input {position} is {kind}. Give a NumPy array of numbers, and attributes by keyword.")
     return [np.asarray(value) for value in inputs]

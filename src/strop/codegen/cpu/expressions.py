@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-
 from strop.codegen.cpu.rounding import ROUNDINGS
-from strop.codegen.cpu.text import Body, bits_of, elements, is_float, is_signed, literal, suffix_of, type_of
+from strop.codegen.cpu.text import Body, elements, is_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
-from strop.codegen.half import HALF, cast_half
-from strop.ir.expr import BOOL, INDEX, Call, Const, Expr, Linear, bounds, lane, linear, split, static
+from strop.codegen.half import cast_half
+from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT8, INT16, INT32, UINT8, UINT16, DType
+from strop.ir.expr import Call, Const, Expr, Linear, bounds, lane, linear, split, static
 from strop.ir.loops import Address, Buffer, Load, Register, Table
 from strop.targets import Target
 
@@ -23,12 +22,12 @@ _FLOAT_INTRINSICS = {
     "ceil": "ceil",
     "round": "roundeven",
 }
-_WITHIN_INT32 = frozenset({"int8", "uint8", "int16", "uint16", "int32"})
+_WITHIN_INT32 = frozenset({INT8, UINT8, INT16, UINT16, INT32})
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
-def memory_type(dtype: str) -> str:
-    return "uint8" if dtype == BOOL else dtype
+def memory_type(dtype: DType) -> DType:
+    return UINT8 if dtype == BOOL else dtype
 
 
 class ExpressionWriter:
@@ -73,7 +72,7 @@ class ExpressionWriter:
         reads = self._reads
         name = self._write(expr)
         # Floats are not keys: 0.0 and -0.0 compare equal. The body numbers their instructions anyway.
-        if reads == self._reads and not expr.dtype.startswith("float"):
+        if reads == self._reads and not expr.dtype.is_float:
             self.bind(expr, name)
         else:
             self._momentary[id(expr)] = expr, name
@@ -110,7 +109,7 @@ class ExpressionWriter:
             self.slots[buffer] = name
         return self.slots[buffer]
 
-    def address(self, base: Expr, element: str, offset: Expr) -> str:
+    def address(self, base: Expr, element: DType, offset: Expr) -> str:
         """The constant part is added last, so that neighbouring accesses share the rest."""
         terms, displacement = split(offset)
         kind, name = type_of(memory_type(element)), self.value(base)
@@ -125,7 +124,7 @@ class ExpressionWriter:
 
         def read(lanes: int, offset: Expr) -> str:
             address = self.address(load.base, dtype, offset)
-            return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {bits_of(dtype) // 8}")
+            return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {dtype.bytes}")
 
         if load.lanes == 1 or (load.offset.lanes == 1 and static(load.stride) == 1):
             name = read(load.lanes, load.offset)
@@ -156,11 +155,11 @@ class ExpressionWriter:
                 return self._shuffle(call)
             case "shuffle":
                 (a, b, *picks), kind = call.args, type_of(call.dtype, call.args[0].lanes)
-                mask = f"<{call.lanes} x i32> <{elements((static(pick) or 0 for pick in picks), 'int32')}>"
+                mask = f"<{call.lanes} x i32> <{elements((static(pick) or 0 for pick in picks), INT32)}>"
                 return self.body.pure(f"shufflevector {kind} {self.value(a)}, {kind} {self.value(b)}, {mask}")
             case "floordiv" | "mod":
                 return self._index_division(call)
-            case "cast" if HALF in (call.dtype, call.args[0].dtype):
+            case "cast" if FLOAT16 in (call.dtype, call.args[0].dtype):
                 return self.value(cast_half(call.args[0], call.dtype))
             case name if name in ROUNDINGS and is_float(call.dtype) and not self.target.has_rounding:
                 return self.value(ROUNDINGS[name](*call.args))
@@ -172,14 +171,14 @@ class ExpressionWriter:
             return self._convert(call, dtype, args[0])
         return self._operation(call.name, dtype, call.lanes, args)
 
-    def _operation(self, name: str, dtype: str, lanes: int, args: list[str]) -> str:
+    def _operation(self, name: str, dtype: DType, lanes: int, args: list[str]) -> str:
         kind, pure, floating = type_of(dtype, lanes), self.body.pure, is_float(dtype)
 
         def then(operation: str, *operands: str) -> str:
             return self._operation(operation, dtype, lanes, list(operands))
 
-        if dtype == HALF and name != "select":
-            raise ValueError(f"there is no primitive {name} on {HALF}, which is only stored")
+        if dtype == FLOAT16 and name != "select":
+            raise ValueError(f"there is no primitive {name} on {FLOAT16}, which is only stored")
         if floating and name in _FLOAT_INTRINSICS:
             intrinsic = f"{_FLOAT_INTRINSICS[name]}.{suffix_of(dtype, lanes)}"
             return pure(self.body.intrinsic(intrinsic, kind, *((kind, arg) for arg in args)))
@@ -190,10 +189,10 @@ class ExpressionWriter:
             case _, [a, b] if name in _FLOAT_COMPARISONS:
                 if floating:
                     return pure(f"fcmp {_FLOAT_COMPARISONS[name]} {kind} {a}, {b}")
-                sign = "" if name in ("eq", "ne") else "s" if is_signed(dtype) else "u"
+                sign = "" if name in ("eq", "ne") else "s" if dtype.is_signed else "u"
                 return pure(f"icmp {sign}{name} {kind} {a}, {b}")
             case "shr", [a, b]:
-                return pure(f"{'ashr' if is_signed(dtype) else 'lshr'} {kind} {a}, {b}")
+                return pure(f"{'ashr' if dtype.is_signed else 'lshr'} {kind} {a}, {b}")
             case "within", [a, b]:
                 return pure(f"icmp ult {kind} {a}, {b}")
             case "select", [condition, a, b]:
@@ -216,7 +215,7 @@ class ExpressionWriter:
                 # Processors trap on x / 0 and on MIN / -1, so those divide by 1 and are put right after.
                 by_zero = then("eq", b, zero)
                 divisor = then("select", by_zero, one, b)
-                if not is_signed(dtype):
+                if not dtype.is_signed:
                     return then("select", by_zero, zero, pure(f"udiv {kind} {a}, {divisor}"))
                 negates = then("eq", b, literal(-1, dtype, lanes))
                 quotient = pure(f"sdiv {kind} {a}, {then('select', negates, one, divisor)}")
@@ -231,7 +230,7 @@ class ExpressionWriter:
         if call.lanes == 1:
             position = static(call.args[1]) if call.name == "lane" else 0
             return self.body.pure(f"extractelement {kind} {vector}, i32 {position}")
-        picks = elements((min(position, source.lanes) for position in range(call.lanes)), "int32")
+        picks = elements((min(position, source.lanes) for position in range(call.lanes)), INT32)
         return self.body.pure(f"shufflevector {kind} {vector}, {kind} zeroinitializer, <{call.lanes} x i32> <{picks}>")
 
     def _index_division(self, call: Call) -> str:
@@ -239,8 +238,8 @@ class ExpressionWriter:
         a, b = self.value(dividend, call.lanes), self.value(divisor, call.lanes)
         low, high = bounds(dividend)
         if low >= 0 and high < 1 << 31:  # a 32-bit division by a constant is one ordinary multiplication
-            narrow = type_of("int32", call.lanes)
-            short, by = (pure(f"trunc {kind} {a} to {narrow}"), literal(bounds(divisor)[0], "int32", call.lanes))
+            narrow = type_of(INT32, call.lanes)
+            short, by = (pure(f"trunc {kind} {a} to {narrow}"), literal(bounds(divisor)[0], INT32, call.lanes))
             quotient = pure(f"zext {narrow} {pure(f'udiv {narrow} {short}, {by}')} to {kind}")
         else:
             rest = pure(f"srem {kind} {a}, {b}")
@@ -250,20 +249,18 @@ class ExpressionWriter:
             return quotient
         return pure(f"sub nsw {kind} {a}, {pure(f'mul nsw {kind} {quotient}, {b}')}")
 
-    def _saturate(self, call: Call, source: str, value: str) -> str:
+    def _saturate(self, call: Call, source: DType, value: str) -> str:
         """A float as an integer. LLVM's own saturating conversion takes vectors apart on x86."""
-        limits, lanes = np.iinfo(call.dtype), call.lanes
+        limits, lanes = call.dtype, call.lanes
         low, beyond, zero = (literal(number, source, lanes) for number in (limits.min, limits.max + 1, 0))
-        then, wide = partial(self._operation, dtype=source, lanes=lanes), type_of("int32", lanes)
+        then, wide = partial(self._operation, dtype=source, lanes=lanes), type_of(INT32, lanes)
         number = then("select", args=[then("eq", args=[value, value]), then("max", args=[value, low]), zero])
         whole = self.body.pure(f"fptosi {type_of(source, lanes)} {number} to {wide}")
-        choices = [then("lt", args=[number, beyond]), whole, literal(limits.max, "int32", lanes)]
-        whole = self._operation("select", "int32", lanes, choices)
-        return (
-            whole if call.dtype == "int32" else self.body.pure(f"trunc {wide} {whole} to {type_of(call.dtype, lanes)}")
-        )
+        choices = [then("lt", args=[number, beyond]), whole, literal(limits.max, INT32, lanes)]
+        whole = self._operation("select", INT32, lanes, choices)
+        return whole if call.dtype == INT32 else self.body.pure(f"trunc {wide} {whole} to {type_of(call.dtype, lanes)}")
 
-    def _convert(self, call: Call, source: str, value: str) -> str:
+    def _convert(self, call: Call, source: DType, value: str) -> str:
         old, new = type_of(source, call.lanes), type_of(call.dtype, call.lanes)
         if old == new:
             return value
@@ -271,18 +268,18 @@ class ExpressionWriter:
             return self.body.pure(f"bitcast {old} {value} to {new}")
         if call.dtype == BOOL:
             return self._operation("ne", source, call.lanes, [value, literal(0, source, call.lanes)])
-        widens = source == BOOL or bits_of(source) < bits_of(call.dtype)
+        widens = source == BOOL or source.bits < call.dtype.bits
         if is_float(source) and call.dtype in _WITHIN_INT32:
             return self._saturate(call, source, value)
         if is_float(source) and not is_float(call.dtype):
             # The plain conversion is undefined out of range, which would poison an address.
             types = f"{suffix_of(call.dtype, call.lanes)}.{suffix_of(source, call.lanes)}"
-            intrinsic = f"fpto{'s' if is_signed(call.dtype) else 'u'}i.sat.{types}"
+            intrinsic = f"fpto{'s' if call.dtype.is_signed else 'u'}i.sat.{types}"
             return self.body.pure(self.body.intrinsic(intrinsic, new, (old, value)))
         if is_float(source):
             instruction = "fpext" if widens else "fptrunc"
         elif is_float(call.dtype):
-            instruction = "sitofp" if is_signed(source) else "uitofp"
+            instruction = "sitofp" if source.is_signed else "uitofp"
         else:
-            instruction = "trunc" if not widens else "sext" if is_signed(source) else "zext"
+            instruction = "trunc" if not widens else "sext" if source.is_signed else "zext"
         return self.body.pure(f"{instruction} {old} {value} to {new}")

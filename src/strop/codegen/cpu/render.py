@@ -3,9 +3,10 @@
 import hashlib
 
 from strop.codegen.cpu.expressions import ExpressionWriter, memory_type
-from strop.codegen.cpu.text import Body, bits_of, elements, type_of
+from strop.codegen.cpu.text import Body, elements, type_of
 from strop.codegen.module import Module
-from strop.ir.expr import INDEX, POINTER, Var, bounds, cast, lane
+from strop.ir.dtypes import INDEX, POINTER
+from strop.ir.expr import Var, bounds, cast, lane
 from strop.ir.loops import Assign, If, Let, Loop, LoopKernel, Prefetch, Stage, Statement, Store, Table
 from strop.targets import Target
 
@@ -114,4 +115,4 @@ class _StageWriter:
         for at, part in enumerate(parts):
             name = self.expressions.value(part)
             address = self.expressions.address(pointer.base, dtype, pointer.offset + at * store.stride)
-            self.body.do(f"store {type_of(dtype, part.lanes)} {name}, ptr {address}, align {bits_of(dtype) // 8}")
+            self.body.do(f"store {type_of(dtype, part.lanes)} {name}, ptr {address}, align {dtype.bytes}")

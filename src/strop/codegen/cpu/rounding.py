@@ -2,22 +2,20 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from strop.codegen.cpu.text import bits_of
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, apply, bitcast, where
 
 
 def _with_sign_of(x: Expr, whole: Expr) -> Expr:
     """Rounding never changes the sign, not even on the way to zero."""
-    bits = f"int{bits_of(x.dtype)}"
-    sign = apply("and", bitcast(x, bits), int(np.iinfo(bits).min))
+    bits = DType.integer(x.dtype.bits)
+    sign = apply("and", bitcast(x, bits), bits.min)
     return bitcast(bitcast(apply("abs", whole), bits) | sign, x.dtype)
 
 
 def _round(x: Expr) -> Expr:
     """Floats from `large` up have no fraction, so adding it rounds one away, ties to even."""
-    size, large = apply("abs", x), 2.0 ** np.finfo(x.dtype).nmant
+    size, large = apply("abs", x), 2.0**x.dtype.fraction_bits
     return _with_sign_of(x, where(size < large, size + large - large, size))
 
 

@@ -8,49 +8,39 @@ from functools import cache
 
 import numpy as np
 
-from strop.ir.expr import BOOL, INDEX, POINTER
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT16, POINTER, DType
 
-_SCALARS = {INDEX: "i64", POINTER: "ptr", BOOL: "i1", "float32": "float", "float64": "double"}
+_SCALARS = {INDEX: "i64", POINTER: "ptr", BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 
 
 @cache
-def type_of(dtype: str, lanes: int = 1) -> str:
-    scalar = _SCALARS.get(dtype) or f"i{bits_of(dtype)}"
+def type_of(dtype: DType, lanes: int = 1) -> str:
+    scalar = _SCALARS.get(dtype) or f"i{dtype.bits}"
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
-@cache
-def bits_of(dtype: str) -> int:
-    """Bits in memory."""
-    return 64 if dtype in (INDEX, POINTER) else np.dtype(dtype).itemsize * 8
-
-
-def suffix_of(dtype: str, lanes: int) -> str:
+def suffix_of(dtype: DType, lanes: int) -> str:
     """The part of an intrinsic's name that gives its type."""
-    return f"{f'v{lanes}' * (lanes > 1)}{'f' if is_float(dtype) else 'i'}{bits_of(dtype)}"
+    return f"{f'v{lanes}' * (lanes > 1)}{'f' if is_float(dtype) else 'i'}{dtype.bits}"
 
 
-def is_float(dtype: str) -> bool:
+def is_float(dtype: DType) -> bool:
     """To LLVM, which sees only the bits of a float16."""
-    return dtype in ("float32", "float64")
+    return dtype in (FLOAT32, FLOAT64)
 
 
-def is_signed(dtype: str) -> bool:
-    return dtype == INDEX or dtype.startswith("int")
-
-
-def literal(value: float, dtype: str, lanes: int = 1) -> str:
+def literal(value: float, dtype: DType, lanes: int = 1) -> str:
     if lanes > 1:
         return f"splat ({type_of(dtype)} {literal(value, dtype)})"
     with np.errstate(over="ignore"):
-        if dtype == "float16":
-            return str(np.float16(value).view("int16"))
+        if dtype == FLOAT16:
+            return str(np.float16(value).view(INT16))
         if is_float(dtype):
-            return "0x" + struct.pack(">d", np.dtype(dtype).type(value)).hex().upper()
+            return "0x" + struct.pack(">d", dtype.numpy.type(value)).hex().upper()
     return str(int(value))
 
 
-def elements(values: Iterable[float], dtype: str) -> str:
+def elements(values: Iterable[float], dtype: DType) -> str:
     return ", ".join(f"{type_of(dtype)} {literal(value, dtype)}" for value in values)
 
 

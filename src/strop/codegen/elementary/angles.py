@@ -9,8 +9,9 @@ from functools import cache, reduce
 from math import pi
 from operator import add
 
-from strop.codegen.elementary.floats import DOUBLE, exact_sum, halves, magnitude
-from strop.ir.expr import FLOAT, Expr, apply, bitcast, cast, constant, fma, where
+from strop.codegen.elementary.floats import exact_sum, halves, magnitude
+from strop.ir.dtypes import FLOAT32, FLOAT64, INT32
+from strop.ir.expr import Expr, apply, bitcast, cast, constant, fma, where
 
 _PLACES = 1900  # of 2 / pi, in binary
 _DOUBLE_PIECE, _DOUBLE_PIECES = 26, 8  # bits in a piece, and pieces that matter to any one double
@@ -28,7 +29,7 @@ def _two_over_pi() -> int:
 def _pieces(width: int, count: int) -> list[Expr]:
     """The digits of 2 / pi in base 2**width."""
     ends = range(width, width * count + 1, width)
-    return [constant((_two_over_pi() >> _PLACES - end) % (1 << width), DOUBLE) for end in ends]
+    return [constant((_two_over_pi() >> _PLACES - end) % (1 << width), FLOAT64) for end in ends]
 
 
 def _products(x: Expr, pieces: Sequence[Expr], width: int) -> list[Expr]:
@@ -45,7 +46,7 @@ def _turns_of_double(x: Expr) -> tuple[Expr, Expr]:
         x = where(is_large, x * 0.5 ** (_DOUBLE_PIECE * skipped), x)
         pieces = [where(is_large, pieces[at + skipped], pieces[at]) for at in range(_DOUBLE_PIECES + skipped - 1)]
     terms = [_products(half, pieces, _DOUBLE_PIECE) for half in halves(x)]
-    total = tail = constant(0, DOUBLE)
+    total = tail = constant(0, FLOAT64)
     for pair in zip(*terms):
         for term in pair:
             total, lost = exact_sum(total, term)
@@ -55,13 +56,13 @@ def _turns_of_double(x: Expr) -> tuple[Expr, Expr]:
 
 def quarter_turns(x: Expr) -> tuple[Expr, Expr]:
     """An int32 n and a rest r, with x = n * pi / 2 + r give or take whole turns, and |r| <= pi / 4."""
-    if x.dtype == FLOAT:
-        terms = _products(cast(x, DOUBLE), _pieces(_FLOAT_PIECE, _FLOAT_PIECES), _FLOAT_PIECE)
+    if x.dtype == FLOAT32:
+        terms = _products(cast(x, FLOAT64), _pieces(_FLOAT_PIECE, _FLOAT_PIECES), _FLOAT_PIECE)
         turns, tail = reduce(add, terms), None
     else:
         turns, tail = _turns_of_double(x)
     n = apply("round", turns * 4)
     rest = fma(n, -0.25, turns)
     rest = cast((rest if tail is None else rest + tail) * (2 * pi), x.dtype)
-    in_low_bits = bitcast(cast(n, FLOAT) + 1.5 * 2**23, "int32")  # the sum's last place is worth 1
+    in_low_bits = bitcast(cast(n, FLOAT32) + 1.5 * 2**23, INT32)  # the sum's last place is worth 1
     return in_low_bits, where(magnitude(x) < 0.75, x, rest)

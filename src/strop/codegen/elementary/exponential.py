@@ -2,11 +2,12 @@
 
 from math import factorial
 
-from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, scaled, series
-from strop.ir.expr import FLOAT, Expr, apply, bitcast, clamp, fma, where
+from strop.codegen.elementary.floats import magnitude, polynomial, scaled, series
+from strop.ir.dtypes import FLOAT32, FLOAT64, INT32
+from strop.ir.expr import Expr, apply, bitcast, clamp, fma, where
 
 # ln(2) in two parts. The first is so short that its product with any exponent is exact.
-LN2 = {FLOAT: (0.693359375, -2.1219444005471377e-4), DOUBLE: (0.6931471805592082, 7.371002565167799e-13)}
+LN2 = {FLOAT32: (0.693359375, -2.1219444005471377e-4), FLOAT64: (0.6931471805592082, 7.371002565167799e-13)}
 _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # A least-squares fit at Chebyshev nodes, highest power first.
@@ -16,32 +17,32 @@ _RATIO_EVEN, _RATIO_ODD = 25.039108, 8.677839  # a minimax fit of 2**r, off by 4
 
 def exp(x: Expr) -> Expr:
     """In float32, results under 2e-38 become 0."""
-    if x.dtype == DOUBLE:
+    if x.dtype == FLOAT64:
         return exp_of_sum(x)
-    x, (ln2_high, ln2_low) = clamp(x, -87.6, 89.0), LN2[FLOAT]
+    x, (ln2_high, ln2_low) = clamp(x, -87.6, 89.0), LN2[FLOAT32]
     # The exponent field holds n - 1 and the polynomial is doubled, so that n = 128 fits.
     shifted = fma(x, _LOG2_E, _ROUNDER + 126)
     n = shifted - (_ROUNDER + 126)
     r = fma(n, -ln2_low, fma(n, -ln2_high, x))
-    half_scale = bitcast(apply("shl", bitcast(shifted, "int32"), 23), FLOAT)
+    half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
     return polynomial(r, _TWICE_EXP) * half_scale
 
 
 def sigmoid(x: Expr) -> Expr:
     """In float32, 2**r is a ratio of quadratics, so that the one division serves twice."""
-    if x.dtype == DOUBLE:
+    if x.dtype == FLOAT64:
         return 1 / (1 + exp(-x))
     x = clamp(x, -88, 88)
     shifted = fma(x, -_LOG2_E, _ROUNDER + 127)
     r = fma(x, -_LOG2_E, (_ROUNDER + 127) - shifted)
-    even, scale = fma(r, r, _RATIO_EVEN), bitcast(apply("shl", bitcast(shifted, "int32"), 23), FLOAT)
+    even, scale = fma(r, r, _RATIO_EVEN), bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
     above, below = fma(r, _RATIO_ODD, even), fma(r, -_RATIO_ODD, even)
     return below / fma(above, scale, below)
 
 
 def exp_of_sum(x: Expr, tail: Expr | None = None) -> Expr:
     """exp(x + tail) in doubles, where `tail` is too small to be added to `x`."""
-    x, (ln2_high, ln2_low) = clamp(x, -750, 710), LN2[DOUBLE]
+    x, (ln2_high, ln2_low) = clamp(x, -750, 710), LN2[FLOAT64]
     n = apply("round", x * _LOG2_E)
     head, rest = fma(n, -ln2_high, x), n * -ln2_low
     rest = rest if tail is None else rest + tail

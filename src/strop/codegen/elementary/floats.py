@@ -1,22 +1,15 @@
 """What the elementary functions are built from: a float's bits, polynomials, and arithmetic that loses nothing."""
 
-from __future__ import annotations  # before NumPy 2.1, `finfo` takes no type argument
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from strop.ir.expr import FLOAT, Expr, Value, apply, bitcast, constant, fma, where
-
-DOUBLE = "float64"
-
-
-def limits(x: Expr) -> np.finfo[np.floating]:
-    return np.finfo(x.dtype)
+from strop.ir.dtypes import FLOAT64, DType
+from strop.ir.expr import Expr, Value, apply, bitcast, constant, fma, where
 
 
 def bits(x: Expr) -> Expr:
-    return bitcast(x, "int32" if x.dtype == FLOAT else "int64")
+    return bitcast(x, DType.integer(x.dtype.bits))
 
 
 def magnitude(x: Expr) -> Expr:
@@ -25,20 +18,20 @@ def magnitude(x: Expr) -> Expr:
 
 def times_sign(value: Expr, x: Expr) -> Expr:
     """`value`, negated where the sign bit of `x` is set."""
-    sign = apply("and", bits(x), -(1 << limits(x).bits - 1))
+    sign = apply("and", bits(x), bits(x).dtype.min)
     return bitcast(apply("xor", bits(value), sign), x.dtype)
 
 
-def choose(condition: Expr, yes: Value, no: Value, dtype: str) -> Expr:
+def choose(condition: Expr, yes: Value, no: Value, dtype: DType) -> Expr:
     """`where` for two numbers."""
     return where(condition, constant(yes, dtype), no)
 
 
 def power_of_two(n: Expr) -> Expr:
     """Of a float that is a whole number, and the exponent of a normal number."""
-    kind = limits(n)
+    fraction_bits = n.dtype.fraction_bits
     # The sum's last place is worth 1, so its low bits hold the biased exponent.
-    return bitcast(apply("shl", bits(n + (2.0**kind.nmant + kind.maxexp - 1)), kind.nmant), n.dtype)
+    return bitcast(apply("shl", bits(n + (2.0**fraction_bits + n.dtype.exponent_bias)), fraction_bits), n.dtype)
 
 
 def scaled(x: Expr, n: Expr) -> Expr:
@@ -49,14 +42,15 @@ def scaled(x: Expr, n: Expr) -> Expr:
 
 def decompose(x: Expr, least: float) -> tuple[Expr, Expr]:
     """A positive finite number as m * 2**n, with least <= m < 2 * least. `least` is from 0.5 to 1."""
-    kind, is_subnormal = limits(x), x < float(limits(x).tiny)
-    raw = bits(where(is_subnormal, x * 2.0**kind.nmant, x))
-    start, one, whole = (int(np.array(value, x.dtype).view(raw.dtype)) for value in (least, 1, 2.0**kind.nmant))
+    fraction_bits = x.dtype.fraction_bits
+    is_subnormal = x < x.dtype.smallest_normal
+    raw = bits(where(is_subnormal, x * 2.0**fraction_bits, x))
+    start, one, whole = (int(np.array(value, x.dtype).view(raw.dtype)) for value in (least, 1, 2.0**fraction_bits))
     moved = raw + (one - start)
-    m = bitcast(apply("and", moved, (1 << kind.nmant) - 1) + start, x.dtype)
-    biased = bitcast(apply("shr", moved, kind.nmant) + whole, x.dtype)
-    offset = 2.0**kind.nmant + kind.maxexp - 1
-    return m, biased - choose(is_subnormal, offset + kind.nmant, offset, x.dtype)
+    m = bitcast(apply("and", moved, (1 << fraction_bits) - 1) + start, x.dtype)
+    biased = bitcast(apply("shr", moved, fraction_bits) + whole, x.dtype)
+    offset = 2.0**fraction_bits + x.dtype.exponent_bias
+    return m, biased - choose(is_subnormal, offset + fraction_bits, offset, x.dtype)
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -69,7 +63,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def series(x: Expr, coefficient: Callable[[int], float], reach: float) -> Expr:
     """The sum of coefficient(k) * x**k, with as many terms as the type can tell for |x| <= reach."""
-    count, negligible = 1, abs(coefficient(0)) * float(limits(x).eps) / 2
+    count, negligible = 1, abs(coefficient(0)) * x.dtype.epsilon / 2
     while abs(coefficient(count)) * reach**count > negligible:
         count += 1
     return polynomial(x, [coefficient(k) for k in reversed(range(count))])
@@ -77,7 +71,7 @@ def series(x: Expr, coefficient: Callable[[int], float], reach: float) -> Expr:
 
 def halves(x: Expr) -> tuple[Expr, Expr]:
     """A double as the sum of its first 26 bits and the other 27."""
-    high = bitcast(apply("and", bits(x), -(1 << 27)), DOUBLE)
+    high = bitcast(apply("and", bits(x), -(1 << 27)), FLOAT64)
     return high, x - high
 
 

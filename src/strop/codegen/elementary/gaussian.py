@@ -3,7 +3,8 @@
 from math import factorial, pi, sqrt
 
 from strop.codegen.elementary.exponential import exp, sigmoid
-from strop.codegen.elementary.floats import DOUBLE, magnitude, polynomial, series, times_sign
+from strop.codegen.elementary.floats import magnitude, polynomial, series, times_sign
+from strop.ir.dtypes import FLOAT64
 from strop.ir.expr import Expr, clamp, fma, maximum, minimum, where
 
 # Least-squares fits at Chebyshev nodes, highest power first.
@@ -24,7 +25,7 @@ _CDF_BELOW = (0.00075281673, 0.018590176, 0.21162628, 1)
 def erf(x: Expr) -> Expr:
     """A polynomial below 1, where 1 - erfc would lose relative accuracy."""
     size = magnitude(x)
-    if x.dtype == DOUBLE:
+    if x.dtype == FLOAT64:
         near = series(x * x, lambda k: (-1) ** k * 2 / sqrt(pi) / (factorial(k) * (2 * k + 1)), 1)
         size = minimum(size, 6)
         erfc = exp(-size * size) * polynomial((size - 2.5) / (size + 2.5), _SCALED_ERFC)
@@ -35,7 +36,7 @@ def erf(x: Expr) -> Expr:
 
 def gelu(x: Expr) -> Expr:
     """In float32 the weight is off by at most 3e-7, and is exactly 0 or 1 beyond the clamp."""
-    if x.dtype == DOUBLE:
+    if x.dtype == FLOAT64:
         return x * fma(erf(x * sqrt(0.5)), 0.5, 0.5)
     near = clamp(x, -_CDF_REACH, _CDF_REACH)
     ratio = polynomial(near * near, _CDF_ABOVE) / polynomial(near * near, _CDF_BELOW)

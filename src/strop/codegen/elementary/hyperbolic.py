@@ -3,8 +3,9 @@
 import math
 
 from strop.codegen.elementary.exponential import exp, expm1
-from strop.codegen.elementary.floats import DOUBLE, choose, magnitude, polynomial, series, times_sign
+from strop.codegen.elementary.floats import choose, magnitude, polynomial, series, times_sign
 from strop.codegen.elementary.logarithm import log1p
+from strop.ir.dtypes import FLOAT64
 from strop.ir.expr import Expr, apply, fma, minimum, where
 
 # A least-squares fit at Chebyshev nodes, highest power first.
@@ -29,7 +30,7 @@ def cosh(x: Expr) -> Expr:
 
 def tanh(x: Expr) -> Expr:
     size = magnitude(x)
-    if x.dtype == DOUBLE:
+    if x.dtype == FLOAT64:
         grown = expm1(minimum(size, 20) * 2)
         return times_sign(grown / (grown + 2), x)
     return where(size < 1, x * polynomial(x * x, _TANH_OVER_X), times_sign(1 - 2 / (exp(size + size) + 1), x))

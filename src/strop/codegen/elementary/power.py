@@ -6,14 +6,15 @@ exp turns the product's absolute error into a relative one, so the product is ta
 from math import inf, nan
 
 from strop.codegen.elementary.exponential import exp, exp_of_sum
-from strop.codegen.elementary.floats import DOUBLE, exact_product, magnitude, times_sign
+from strop.codegen.elementary.floats import exact_product, magnitude, times_sign
 from strop.codegen.elementary.logarithm import log, log_with_tail
-from strop.ir.expr import FLOAT, Expr, apply, cast, equal, fma, where
+from strop.ir.dtypes import FLOAT32, FLOAT64
+from strop.ir.expr import Expr, apply, cast, equal, fma, where
 
 
 def _of_positive(x: Expr, y: Expr) -> Expr:
-    if x.dtype == FLOAT:
-        return cast(exp(cast(y, DOUBLE) * log(cast(x, DOUBLE))), FLOAT)
+    if x.dtype == FLOAT32:
+        return cast(exp(cast(y, FLOAT64) * log(cast(x, FLOAT64))), FLOAT32)
     head, tail = log_with_tail(x)
     product, lost = exact_product(y, head)
     return exp_of_sum(product, where(magnitude(product) < 750, fma(y, tail, lost), 0))

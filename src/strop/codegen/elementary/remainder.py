@@ -6,7 +6,8 @@ taken by repeated squaring, modulo b.
 
 from math import inf, nan
 
-from strop.codegen.elementary.floats import DOUBLE, decompose, limits, magnitude, power_of_two, scaled, times_sign
+from strop.codegen.elementary.floats import decompose, magnitude, power_of_two, scaled, times_sign
+from strop.ir.dtypes import FLOAT64, INT64
 from strop.ir.expr import Expr, apply, cast, equal, fma, where
 
 _FIRST_BITS = 5  # of the gap; a power of two that small needs no squaring
@@ -14,23 +15,23 @@ _FIRST_BITS = 5  # of the gap; a power of two that small needs no squaring
 
 def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
     """Of doubles that hold whole numbers. The result is at most about half the modulus, with either sign."""
-    whole_modulus = cast(modulus, "int64")
+    whole_modulus = cast(modulus, INT64)
     # The estimated quotient is off by little, so the difference fits although both products wrap.
-    rest = cast(a, "int64") * cast(b, "int64") - cast(a * b / modulus, "int64") * whole_modulus
-    return cast(rest - cast(apply("round", cast(rest, DOUBLE) / modulus), "int64") * whole_modulus, DOUBLE)
+    rest = cast(a, INT64) * cast(b, INT64) - cast(a * b / modulus, INT64) * whole_modulus
+    return cast(rest - cast(apply("round", cast(rest, FLOAT64) / modulus), INT64) * whole_modulus, FLOAT64)
 
 
 def fmod(x: Expr, y: Expr) -> Expr:
-    kind = limits(x)
-    (a, high), (b, low) = (decompose(cast(magnitude(value), DOUBLE), 1) for value in (x, y))
-    a, b, gap = a * 2.0**kind.nmant, b * 2.0**kind.nmant, high - low
-    steps = (kind.maxexp - kind.minexp + kind.nmant).bit_length() - _FIRST_BITS
+    fraction_bits = x.dtype.fraction_bits
+    (a, high), (b, low) = (decompose(cast(magnitude(value), FLOAT64), 1) for value in (x, y))
+    a, b, gap = a * 2.0**fraction_bits, b * 2.0**fraction_bits, high - low
+    steps = (2 * x.dtype.exponent_bias + fraction_bits).bit_length() - _FIRST_BITS
     done = apply("floor", gap * 0.5**steps)
     power = power_of_two(done)
     for step in reversed(range(steps)):
         following = apply("floor", gap * 0.5**step)
         power, done = _product_modulo(power, power * fma(done, -2, following + 1), b), following
     rest = _product_modulo(a, power, b)
-    result = times_sign(cast(scaled(where(rest < 0, rest + b, rest), low - kind.nmant), x.dtype), x)
+    result = times_sign(cast(scaled(where(rest < 0, rest + b, rest), low - fraction_bits), x.dtype), x)
     is_defined = (magnitude(x) < inf) & equal(y, y) & ~equal(y, 0)
     return where(is_defined, where(magnitude(x) < magnitude(y), x, result), nan)

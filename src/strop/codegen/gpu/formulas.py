@@ -9,7 +9,8 @@ from functools import reduce
 
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.elementary.floats import magnitude, polynomial, series, times_sign
-from strop.ir.expr import FLOAT, Expr, apply, bitcast, cast, constant, equal, maximum, minimum, where
+from strop.ir.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64
+from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, maximum, minimum, where
 
 # 1 / (2 * pi) in words of 32 bits, from the one before the point.
 _TURNS_A_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
@@ -65,8 +66,8 @@ def _erf(x: Expr) -> Expr:
 
 def _power(x: Expr, y: Expr) -> Expr:
     """Small whole powers are products, so that those of whole numbers are exact."""
-    size, count, is_whole = magnitude(x), cast(y, "int32"), equal(apply("floor", y), y)
-    product, square = constant(1, FLOAT), size
+    size, count, is_whole = magnitude(x), cast(y, INT32), equal(apply("floor", y), y)
+    product, square = constant(1, FLOAT32), size
     for bit in range(_WHOLE_POWER_BITS):
         product, square = where(equal(apply("and", count, 1 << bit), 0), product, product * square), square * square
     is_small = is_whole & (y >= 0) & (y < 1 << _WHOLE_POWER_BITS)
@@ -80,23 +81,21 @@ def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
 
     The share of a turn is a 64-bit integer: x's digits times those of 1 / (2 * pi) that its exponent picks.
     """
-    bits = bitcast(size := magnitude(x), "uint32")
-    digits = cast(apply("and", bits, (1 << 23) - 1) | constant(1 << 23, "uint32"), "uint64")
+    bits = bitcast(size := magnitude(x), UINT32)
+    digits = cast(apply("and", bits, (1 << 23) - 1) | constant(1 << 23, UINT32), UINT64)
     place = maximum(apply("shr", bits, 23), 118) - 118  # of the first bit that is worth less than a turn
 
     def word(after: int) -> Expr:
-        words = [constant(value, "uint32") for value in _TURNS_A_RADIAN[after : after + 5]]
-        return cast(
-            reduce(lambda chosen, at: where(place < 32 * at, chosen, words[at]), range(1, 5), words[0]), "uint64"
-        )
+        words = [constant(value, UINT32) for value in _TURNS_A_RADIAN[after : after + 5]]
+        return cast(reduce(lambda chosen, at: where(place < 32 * at, chosen, words[at]), range(1, 5), words[0]), UINT64)
 
-    shift = cast(apply("and", place, 31), "uint64")
+    shift = cast(apply("and", place, 31), UINT64)
     picked = apply("shl", apply("shl", word(0), 32) | word(1), shift) | apply("shr", word(2), 32 - shift)
     share = digits * picked
     n = apply("shr", share + (1 << 61), 62)
-    rest = cast(cast(share - apply("shl", n, 62), "int64"), FLOAT) * (2 * math.pi / 2**64)
+    rest = cast(cast(share - apply("shl", n, 62), INT64), FLOAT32) * (2 * math.pi / 2**64)
     is_near, is_finite = size < 0.75, bits < 0x7F800000
-    return where(is_near, 0, cast(n, "int32")), where(is_near, size, where(is_finite, rest, math.nan))
+    return where(is_near, 0, cast(n, INT32)), where(is_near, size, where(is_finite, rest, math.nan))
 
 
 def _sine(x: Expr, quarters: int) -> Expr:

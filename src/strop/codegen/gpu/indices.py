@@ -4,11 +4,12 @@ from functools import reduce
 from operator import add
 
 from strop.codegen.gpu.lowering import LARGEST_INDEX
-from strop.ir.expr import INDEX, UNBOUNDED, Call, Const, Expr, Linear, apply, bounds, cast, constant, where
+from strop.ir.dtypes import INDEX, INT32, INT64
+from strop.ir.expr import UNBOUNDED, Call, Const, Expr, Linear, apply, bounds, cast, constant, where
 
 TOO_LARGE = "it has an index beyond 2**31, and a GPU's have 32 bits. Use smaller shapes"
 
-_WIDE = "int64"
+_WIDE = INT64
 
 
 def _size(index: Expr) -> int:
@@ -27,7 +28,7 @@ def on_wide_operands(call: Call) -> Expr:
     if call.name in ("min", "max") and _size(call) < LARGEST_INDEX and (clamped := _saturated(call)) is not None:
         return clamped
     value = _in_64_bits(call)
-    return Call(INDEX, call.lanes, "bitcast", (cast(value, "int32"),)) if call.dtype == INDEX else value
+    return Call(INDEX, call.lanes, "bitcast", (cast(value, INT32),)) if call.dtype == INDEX else value
 
 
 def _saturated(index: Expr) -> Expr | None:

@@ -7,21 +7,20 @@ integer type.
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from strop.codegen.half import HALF, cast_half
-from strop.ir.expr import BOOL, INDEX, Call, Expr, apply, cast, clamp, constant, equal, maximum, where
+from strop.codegen.half import cast_half
+from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, INT64, UINT32, UINT64, DType
+from strop.ir.expr import Call, Expr, apply, cast, clamp, constant, equal, maximum, where
 
 LARGEST_INDEX = 1 << 30  # indices have 32 bits; data that is cast to one stops here, which is outside any tensor
 
 _ON_BOOLS = frozenset({"and", "or", "xor", "not", "select", "eq", "ne", "cast"})
 
 
-def lowered(name: str, dtype: str, args: Sequence[Expr]) -> Expr | None:
+def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
     """What every language needs. `dtype` is the result's."""
-    x, is_float = args[-1], args[-1].dtype.startswith("float")
+    x, is_float = args[-1], args[-1].dtype.is_float
     if x.dtype == BOOL and name not in _ON_BOOLS:
-        return cast(apply(name, *(cast(arg, "int32") for arg in args)), dtype)
+        return cast(apply(name, *(cast(arg, INT32) for arg in args)), dtype)
     match name, args:
         case "cast", _:
             return _cast(x, dtype)
@@ -40,11 +39,11 @@ def lowered(name: str, dtype: str, args: Sequence[Expr]) -> Expr | None:
         case "floor" | "ceil" | "round", _ if not is_float:
             return x
         case "div", [a, b] if not is_float:
-            negates = equal(b, -1) if not dtype.startswith("uint") else constant(0, BOOL)
+            negates = equal(b, -1) if dtype.kind != "unsigned" else constant(0, BOOL)
             quotient = apply("quotient", a, where(equal(b, 0) | negates, 1, b))
             return where(equal(b, 0), 0, where(negates, apply("neg", a), quotient))
         case "sigmoid", _:
-            return where(x < math.log(np.finfo(dtype).tiny), 0, 1 / (1 + apply("exp", -x)))  # exp may not overflow
+            return where(x < math.log(dtype.smallest_normal), 0, 1 / (1 + apply("exp", -x)))  # exp may not overflow
         case "gelu", _:
             return x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5)))
         case "gelu_tanh", _:
@@ -52,22 +51,21 @@ def lowered(name: str, dtype: str, args: Sequence[Expr]) -> Expr | None:
     return None
 
 
-def _cast(x: Expr, dtype: str) -> Expr | None:
-    if HALF in (x.dtype, dtype):
+def _cast(x: Expr, dtype: DType) -> Expr | None:
+    if FLOAT16 in (x.dtype, dtype):
         return cast_half(x, dtype)
     if dtype == BOOL:
         return apply("ne", x, 0)
-    if dtype == INDEX and x.dtype != "int32":
-        if x.dtype.startswith("float"):
-            return cast(cast(x, "int32"), INDEX)
-        if x.dtype in ("int64", "uint64", "uint32"):
-            x = clamp(x, 0 if x.dtype.startswith("u") else -LARGEST_INDEX, LARGEST_INDEX)
-        return cast(cast(x, "int32"), INDEX)
+    if dtype == INDEX and x.dtype != INT32:
+        if x.dtype.is_float:
+            return cast(cast(x, INT32), INDEX)
+        if x.dtype in (INT64, UINT64, UINT32):
+            x = clamp(x, -LARGEST_INDEX if x.dtype.is_signed else 0, LARGEST_INDEX)
+        return cast(cast(x, INT32), INDEX)
     if dtype == INDEX:
         return Call(INDEX, 1, "bitcast", (clamp(x, -LARGEST_INDEX, LARGEST_INDEX),))
-    if x.dtype.startswith("float") and "int" in dtype:
-        limits = np.iinfo(dtype)
-        fits = equal(x, x) & (x < float(limits.max + 1))
-        whole = Call(dtype, 1, "truncate", (where(fits, maximum(x, float(limits.min)), 0),))
-        return where(x >= float(limits.max + 1), limits.max, whole)
+    if x.dtype.is_float and dtype.is_integer:
+        fits = equal(x, x) & (x < float(dtype.max + 1))
+        whole = Call(dtype, 1, "truncate", (where(fits, maximum(x, float(dtype.min)), 0),))
+        return where(x >= float(dtype.max + 1), dtype.max, whole)
     return None

@@ -7,12 +7,13 @@ import numpy as np
 
 from strop.codegen.gpu.writer import Root, Writer
 from strop.errors import UnsupportedError
-from strop.ir.expr import BOOL, FLOAT, INDEX, Expr
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType
+from strop.ir.expr import Expr
 from strop.ir.loops import Local, Table
 
-_TYPES = {INDEX: "int", BOOL: "uchar", "float16": "ushort", FLOAT: "float", "float64": "double"}
+_TYPES = {INDEX: "int", BOOL: "uchar", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
 _TYPES |= {
-    f"{u}int{bits}": u + name
+    DType.integer(bits, signed=not u): u + name
     for u in ("", "u")
     for bits, name in zip((8, 16, 32, 64), ("char", "short", "int", "long"))
 }
@@ -25,10 +26,10 @@ class OpenClWriter(Writer):
     vector_lanes = (2, 4, 8, 16)
     _uses_float64 = False
 
-    def _type(self, dtype: str, lanes: int = 1) -> str:
-        if dtype == "float64" and not self.gpu.has_float64:
+    def _type(self, dtype: DType, lanes: int = 1) -> str:
+        if dtype == FLOAT64 and not self.gpu.has_float64:
             raise UnsupportedError(f"it needs float64, which {self.gpu.name or 'some GPUs'} lacks. Use a CPU target")
-        self._uses_float64 |= dtype == "float64"
+        self._uses_float64 |= dtype == FLOAT64
         return _TYPES[dtype] + str(lanes) * (lanes > 1)
 
     def source(self, name: str) -> str:
@@ -66,23 +67,23 @@ class OpenClWriter(Writer):
             ]
         )
 
-    def literal(self, value: float, dtype: str) -> str:
+    def literal(self, value: float, dtype: DType) -> str:
         kind = self._type(dtype)
-        if dtype == "float16":
+        if dtype == FLOAT16:
             return f"((ushort){np.float16(value).view(np.uint16)})"
-        if not dtype.startswith("float"):
-            is_plain = dtype in (INDEX, BOOL, "int32") and abs(value) < 1 << 31
+        if not dtype.is_float:
+            is_plain = dtype in (INDEX, BOOL, INT32) and abs(value) < 1 << 31
             return f"({int(value)})" if is_plain else f"(({kind}){int(value) % (1 << 64)}UL)"
         with np.errstate(over="ignore"):
-            number = float(np.dtype(dtype).type(value))
+            number = float(dtype.numpy.type(value))
         if not math.isfinite(number):
             return f"(({kind}){'NAN' if math.isnan(number) else '-' * (number < 0) + 'INFINITY'})"
-        return f"({np.float32(number)!s}f)" if dtype == FLOAT else f"({number!r})"
+        return f"({np.float32(number)!s}f)" if dtype == FLOAT32 else f"({number!r})"
 
-    def declaration(self, name: str, dtype: str, lanes: int, value: str, is_mutable: bool) -> str:
+    def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str:
         return f"{self._type(dtype, lanes)} {name} = {value};"
 
-    def operation(self, name: str, dtype: str, args: Sequence[str]) -> str:
+    def operation(self, name: str, dtype: DType, args: Sequence[str]) -> str:
         match name, args:
             case "select", [condition, yes, no]:
                 return f"({condition} ? {yes} : {no})"
@@ -92,8 +93,9 @@ class OpenClWriter(Writer):
                 return f"-{a}"
             case "not", [a]:
                 return f"{'!' if dtype == BOOL else '~'}{a}"
-            case "add" | "sub" | "mul" | "shl", [a, b] if "int" in dtype:  # only unsigned numbers are sure to wrap
-                wide = "ulong" if dtype.endswith("64") else "uint"
+            case "add" | "sub" | "mul" | "shl", [a, b] if dtype.is_integer and dtype != INDEX:
+                # Only unsigned numbers are sure to wrap.
+                wide = "ulong" if dtype.bits == 64 else "uint"
                 return f"({self._type(dtype)})(({wide}){a} {_INFIX[name]} ({wide}){b})"
             case _, [a, b] if name in _INFIX:
                 return f"{a} {_INFIX[name]} {b}"
@@ -102,7 +104,7 @@ class OpenClWriter(Writer):
     def unsigned_quotient(self, dividend: str, divisor: int) -> str:
         return f"(int)((uint){dividend} / {divisor}u)"
 
-    def conversion(self, name: str, source: str, dtype: str, value: str) -> str:
+    def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str:
         if name == "bitcast":
             return f"as_{self._type(dtype)}(({self._type(source)}){value})"
         return f"({self._type(dtype)}){value}"

@@ -17,11 +17,12 @@ from strop.codegen.gpu.formulas import WGSL_FORMULAS
 from strop.codegen.gpu.shader import ROW_OF_GROUPS
 from strop.codegen.gpu.writer import Root, Writer, element_bytes
 from strop.errors import UnsupportedError
-from strop.ir.expr import BOOL, FLOAT, INDEX, Expr
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT64, UINT64, DType
+from strop.ir.expr import Expr
 from strop.ir.loops import Buffer, Local, LoopKernel, Stage, Table, ceil_div
 from strop.targets.gpu import Gpu
 
-_WIDE = ("int64", "uint64")
+_WIDE = (INT64, UINT64)
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|"}
 _INFIX |= {"xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _DIVISION_TURNS = 65  # of the loops in `fmod` and `wide_quotient`, at most
@@ -29,20 +30,20 @@ _DIVISION_TURNS = 65  # of the loops in `fmod` and `wide_quotient`, at most
 _OPAQUE_ZERO = "let zero = u32(starts[0][0]) >> 31u;"
 
 
-def _type(dtype: str, lanes: int = 1) -> str:
-    if dtype == "float64":
+def _type(dtype: DType, lanes: int = 1) -> str:
+    if dtype == FLOAT64:
         raise UnsupportedError("it needs float64, which WGSL lacks. Use --target opencl or a CPU target")
-    if dtype in (BOOL, FLOAT):
+    if dtype in (BOOL, FLOAT32):
         return "bool" if dtype == BOOL else "f32" if lanes == 1 else f"vec{lanes}<f32>"
-    return "vec2<u32>" if dtype in _WIDE else "i32" if dtype.startswith("in") else "u32"
+    return "vec2<u32>" if dtype in _WIDE else "i32" if dtype.is_signed else "u32"
 
 
-def _wrapped(value: str, dtype: str) -> str:
+def _wrapped(value: str, dtype: DType) -> str:
     spare = 32 - 8 * element_bytes(dtype)
     return f"((({value}) << {spare}u) >> {spare}u)" if spare > 0 and dtype != BOOL else value
 
 
-def _part_of_word(number: str, dtype: str) -> tuple[str, str]:
+def _part_of_word(number: str, dtype: DType) -> tuple[str, str]:
     """For an element of a narrow type: the word that holds it, and its first bit there."""
     each = 4 // element_bytes(dtype)
     return f"u32({number}) / {each}u", f"(u32({number}) % {each}u * {32 // each}u)"
@@ -124,24 +125,24 @@ class WgslWriter(Writer):
                 lines.append(f"var<private> {memory} = array<{_type(dtype)}, {len(root.values)}>({values});")
         return lines
 
-    def literal(self, value: float, dtype: str) -> str:
+    def literal(self, value: float, dtype: DType) -> str:
         kind = _type(dtype)
         if dtype == BOOL:
             return "true" if value else "false"
-        if dtype == FLOAT:
+        if dtype == FLOAT32:
             with np.errstate(over="ignore"):
                 number = np.float32(value)
             return f"({number!s}f)" if math.isfinite(number) else f"bitcast<f32>({number.view(np.uint32)}u | zero)"
         if dtype in _WIDE:
             return f"vec2<u32>({int(value) % (1 << 32)}u, {int(value) % (1 << 64) >> 32}u)"
-        if dtype == "float16":
+        if dtype == FLOAT16:
             return f"{np.float16(value).view(np.uint16)}u"
         return f"{kind}({np.int64(value).astype('int32' if dtype == INDEX else dtype)})"
 
-    def declaration(self, name: str, dtype: str, lanes: int, value: str, is_mutable: bool) -> str:
+    def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str:
         return f"{'var' if is_mutable else 'let'} {name}: {_type(dtype, lanes)} = {value};"
 
-    def operation(self, name: str, dtype: str, args: Sequence[str]) -> str:
+    def operation(self, name: str, dtype: DType, args: Sequence[str]) -> str:
         if name == "fmod" or (name == "quotient" and dtype in _WIDE):
             self.turns += self.repeats * _DIVISION_TURNS
         match name, args:
@@ -151,14 +152,14 @@ class WgslWriter(Writer):
                 return f"!{a}" if dtype == BOOL else _wrapped(f"~{a}", dtype)
             case "xor", [a, b] if dtype == BOOL:
                 return f"{a} != {b}"
-            case "eq" | "ne", [a, b] if dtype == FLOAT and a == b:  # compilers may assume that there is no NaN
+            case "eq" | "ne", [a, b] if dtype == FLOAT32 and a == b:  # compilers may assume that there is no NaN
                 return f"(bitcast<u32>({a}) & 0x7fffffffu) {'<=' if name == 'eq' else '>'} 0x7f800000u"
-            case "ne", [a, b] if dtype == FLOAT:  # on Vulkan, `!=` is false for NaN
+            case "ne", [a, b] if dtype == FLOAT32:  # on Vulkan, `!=` is false for NaN
                 return f"!({a} == {b})"
             case "eq" | "ne", [a, b] if dtype in _WIDE:
                 return f"{'!' * (name == 'ne')}all({a} == {b})"
             case _, [a, b] if dtype in _WIDE and name not in ("and", "or", "xor"):
-                is_signed = dtype == "int64" and name in ("lt", "le", "shr", "quotient")
+                is_signed = dtype == INT64 and name in ("lt", "le", "shr", "quotient")
                 return f"{'signed' if is_signed else 'wide'}_{name}({a}, {b})"
             case "shl" | "shr", [a, b]:
                 return _wrapped(f"{a} {'<<' if name == 'shl' else '>>'} u32({b})", dtype)
@@ -173,13 +174,13 @@ class WgslWriter(Writer):
     def unsigned_quotient(self, dividend: str, divisor: int) -> str:
         return f"i32(u32({dividend}) / {divisor}u)"
 
-    def conversion(self, name: str, source: str, dtype: str, value: str) -> str:
+    def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str:
         old, new = _type(source), _type(dtype)
         if dtype in _WIDE:
-            if source in (*_WIDE, FLOAT):
-                return f"wide_of_float({value})" if source == FLOAT else value
+            if source in (*_WIDE, FLOAT32):
+                return f"wide_of_float({value})" if source == FLOAT32 else value
             return f"vec2<u32>(u32({value}), {f'u32({value} >> 31u)' if old == 'i32' else '0u'})"
-        if source in _WIDE and dtype == FLOAT:
+        if source in _WIDE and dtype == FLOAT32:
             return f"{'signed' if source == 'int64' else 'wide'}_to_float({value})"
         value, old = (f"{value}.x", "u32") if source in _WIDE else (value, old)
         is_reinterpreted = name == "bitcast" or {old, new} == {"i32", "u32"}
@@ -204,7 +205,7 @@ class WgslWriter(Writer):
 
     def read(self, root: Root, offset: Expr, index: str, lanes: int) -> str:
         (array, number), dtype = self._array(root, index), self.roots[root][1]
-        if dtype != FLOAT or not self.is_aligned(root, offset, lanes):
+        if dtype != FLOAT32 or not self.is_aligned(root, offset, lanes):
             self._scattered.add(root)
         if root in self._quads:
             return f"{array}[u32({number}) / 4u]" + f"[u32({number}) % 4u]" * (lanes == 1)

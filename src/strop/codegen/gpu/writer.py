@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from typing import ClassVar, TypeAlias
 
-import numpy as np
-
 from strop.codegen.gpu.indices import TOO_LARGE, is_large, on_wide_operands
 from strop.codegen.gpu.lowering import lowered
 from strop.errors import UnsupportedError
-from strop.ir.expr import FLOAT, INDEX, POINTER, UNBOUNDED, Call, Const, Expr, Linear, Var, bounds, static
+from strop.ir.dtypes import FLOAT32, INDEX, POINTER, DType
+from strop.ir.expr import UNBOUNDED, Call, Const, Expr, Linear, Var, bounds, static
 from strop.ir.loops import (
     Address,
     Assign,
@@ -35,8 +34,8 @@ Root: TypeAlias = Buffer | Table  # a pointer is one of these and an index, sinc
 _ON_VECTORS = frozenset({"add", "sub", "mul", "fma", "min", "max"})
 
 
-def element_bytes(dtype: str) -> int:
-    return 4 if dtype == INDEX else np.dtype(dtype).itemsize
+def element_bytes(dtype: DType) -> int:
+    return 4 if dtype == INDEX else dtype.bytes
 
 
 class Writer(ABC):
@@ -48,7 +47,7 @@ class Writer(ABC):
     def __init__(self, kernel: LoopKernel, stage: Stage, gpu: Gpu) -> None:
         self.kernel, self.stage, self.gpu = kernel, stage, gpu
         self.lines: list[str] = []
-        self.roots: dict[Root, tuple[str, str]] = {}  # the name of each, and its element's type
+        self.roots: dict[Root, tuple[str, DType]] = {}  # the name of each, and its element's type
         self.written: set[Root] = set()
         self.turns = 0  # of all loops together, at most; one whose length depends on data counts once
         self.repeats = 1  # of the statement being written, likewise
@@ -68,15 +67,15 @@ class Writer(ABC):
     @abstractmethod
     def source(self, name: str) -> str: ...
     @abstractmethod
-    def literal(self, value: float, dtype: str) -> str: ...
+    def literal(self, value: float, dtype: DType) -> str: ...
     @abstractmethod
-    def declaration(self, name: str, dtype: str, lanes: int, value: str, is_mutable: bool) -> str: ...
+    def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str: ...
     @abstractmethod
-    def operation(self, name: str, dtype: str, args: Sequence[str]) -> str: ...
+    def operation(self, name: str, dtype: DType, args: Sequence[str]) -> str: ...
     @abstractmethod
     def unsigned_quotient(self, dividend: str, divisor: int) -> str: ...
     @abstractmethod
-    def conversion(self, name: str, source: str, dtype: str, value: str) -> str: ...
+    def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str: ...
     @abstractmethod
     def built_vector(self, parts: Sequence[str], lanes: int) -> str: ...
     @abstractmethod
@@ -118,7 +117,7 @@ class Writer(ABC):
             return False
         return isinstance(root, Local) or self.argument_of(root) in (*self.kernel.packings, len(self.kernel.reaches))
 
-    def _resolved(self, base: Expr, offset: Expr, dtype: str) -> tuple[Root, Expr]:
+    def _resolved(self, base: Expr, offset: Expr, dtype: DType) -> tuple[Root, Expr]:
         if isinstance(base, Address):
             return self._resolved(base.base, base.offset + offset, dtype)
         if isinstance(base, Buffer | Table):
@@ -132,7 +131,7 @@ class Writer(ABC):
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
 
-    def named(self, value: str, dtype: str, lanes: int = 1, is_mutable: bool = False) -> str:
+    def named(self, value: str, dtype: DType, lanes: int = 1, is_mutable: bool = False) -> str:
         self.line(self.declaration(name := f"t{next(self._numbers)}", dtype, lanes, value, is_mutable))
         return name
 
@@ -184,11 +183,11 @@ class Writer(ABC):
         self.line("}")
 
     def _is_native(self, value: Expr) -> bool:
-        return value.dtype == FLOAT and value.lanes in self.vector_lanes
+        return value.dtype == FLOAT32 and value.lanes in self.vector_lanes
 
     def _bind(self, var: Expr, value: Expr, is_mutable: bool) -> None:
         if self._is_native(var):
-            self._vectors[var] = self.named(self._vector(value, var.lanes), FLOAT, var.lanes, is_mutable)
+            self._vectors[var] = self.named(self._vector(value, var.lanes), FLOAT32, var.lanes, is_mutable)
         else:
             parts = [self.scalar(value, at) for at in range(var.lanes)]
             self._lanes[var] = [self.named(part, var.dtype, 1, is_mutable) for part in parts]
@@ -214,20 +213,20 @@ class Writer(ABC):
         if expr.lanes == 1 or (isinstance(expr, Call) and expr.name == "resize" and expr.args[0].lanes == 1):
             text = self.built_vector([self.scalar(expr)], lanes)
         elif isinstance(expr, Load) and expr.offset.lanes == 1 and static(expr.stride) == 1:
-            root, offset = self._resolved(expr.base, expr.offset, FLOAT)
+            root, offset = self._resolved(expr.base, expr.offset, FLOAT32)
             text = self.read(root, offset, self.scalar(offset), lanes)
         elif isinstance(expr, Call) and expr.name in _ON_VECTORS:
             args = [self._vector(arg, lanes) for arg in expr.args]
             if expr.name in ("min", "max"):
                 text = f"select({args[0]}, {args[1]}, {args[1]} {'<' if expr.name == 'min' else '>'} {args[0]})"
             else:
-                text = self.operation(expr.name, FLOAT, args)
+                text = self.operation(expr.name, FLOAT32, args)
         elif isinstance(expr, Call) and expr.name == "select" and expr.args[0].lanes == 1:
             sides = [self._vector(side, lanes) for side in expr.args[1:]]
-            text = self.operation("select", FLOAT, [self.scalar(expr.args[0]), *sides])
+            text = self.operation("select", FLOAT32, [self.scalar(expr.args[0]), *sides])
         else:
             text = self.built_vector([self.scalar(expr, at) for at in range(lanes)], lanes)
-        self._known[id(expr), -lanes] = expr, (name := self.named(text, FLOAT, lanes))
+        self._known[id(expr), -lanes] = expr, (name := self.named(text, FLOAT32, lanes))
         return name
 
     def scalar(self, expr: Expr, at: int = 0) -> str:

@@ -18,11 +18,12 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir import expr as ir
 from strop.ir import tensor as tensors
-from strop.ir.expr import BOOL, FLOAT, INDEX, Call, Expr
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, INDEX, INT64, TENSOR_DTYPES, UINT64, DType, DTypeLike
+from strop.ir.expr import Call, Expr
 from strop.ir.rewrite import walk
 from strop.ir.tensor import Indices, Read, Reducer, Shape
 from strop.ops.definition import LARGEST_INDEX
-from strop.ops.elementwise import DTYPES, FUNCTIONS
+from strop.ops.elementwise import FUNCTIONS
 
 Operand: TypeAlias = "Element | Expr | float"
 Extents: TypeAlias = int | Sequence[int]
@@ -40,16 +41,16 @@ def _promoted(values: Sequence[Operand], to_float: bool = False) -> list[Expr]:
             raise InputError(f"{type(value).__name__} is not an element or a number. Index each tensor, as in x[i, j].")
     types = {value.dtype for value in plain if isinstance(value, Expr)}
     numbers = [value for value in plain if not isinstance(value, Expr)]
-    if to_float or "float16" in types or not all(isinstance(number, Integral) for number in numbers):
-        types.add(FLOAT)
+    if to_float or FLOAT16 in types or not all(isinstance(number, Integral) for number in numbers):
+        types.add(FLOAT32)
     if types <= {BOOL}:
         types.add(BOOL if all(isinstance(number, bool) for number in numbers) else INDEX)
-    if floats := [dtype for dtype in types if "float" in dtype]:
-        dtype = max(floats)
+    if floats := [dtype for dtype in types if dtype.is_float]:
+        dtype = max(floats, key=lambda dtype: dtype.bits)
     elif INDEX in types:  # an index has a limit, which data need not keep to
-        dtype = INDEX if types <= {INDEX, BOOL} else "uint64" if "uint64" in types else "int64"
+        dtype = INDEX if types <= {INDEX, BOOL} else UINT64 if UINT64 in types else INT64
     else:
-        dtype = np.result_type(*types).name
+        dtype = DType.of(np.result_type(*types))
     return [ir.cast(x, dtype) if isinstance(x, Expr) else ir.constant(x, dtype) for x in plain]
 
 
@@ -71,14 +72,14 @@ def _multiply(a: Expr, b: Expr) -> Expr:
     if a.dtype != INDEX or ir.static(a) is not None or ir.static(b) is not None:
         return a * b
     is_index = math.prod(max(map(abs, ir.bounds(x))) for x in (a, b)) <= LARGEST_INDEX
-    return a * b if is_index else ir.cast(a, "int64") * ir.cast(b, "int64")
+    return a * b if is_index else ir.cast(a, INT64) * ir.cast(b, INT64)
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
     if a.dtype == INDEX:
         return a // _divisor(b)
     whole = (a - _modulo(a, b)) / b
-    return ir.where(ir.equal(b, 0), a / b, ir.apply("round", whole)) if "float" in a.dtype else whole
+    return ir.where(ir.equal(b, 0), a / b, ir.apply("round", whole)) if a.dtype.is_float else whole
 
 
 def _modulo(a: Expr, b: Expr) -> Expr:
@@ -100,7 +101,7 @@ class Element:
         self.expr = expr
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return self.expr.dtype
 
     __add__, __radd__ = _arithmetic(operator.add)
@@ -122,7 +123,7 @@ class Element:
         if isinstance(exponent, int | float) and exponent in range(1, _MOST_FACTORS + 1):
             base = self if isinstance(exponent, int) else self * 1.0
             return math.prod([base] * (int(exponent) - 1), start=base)
-        if isinstance(exponent, int) and exponent >= 0 and "float" not in self.dtype:
+        if isinstance(exponent, int) and exponent >= 0 and not self.dtype.is_float:
             return (self * self) ** (exponent // 2) * self ** (exponent % 2) if exponent else self * 0 + 1
         return power(self, exponent)
 
@@ -167,7 +168,7 @@ class Tensor:
         if len(parts) != self.rank:
             raise InputError(f"{self.stage.type} has {self.rank} axes, not {len(parts)}. Give an index for each.")
         exprs = [_promoted([part])[0] for part in parts]
-        if any("float" in expr.dtype for expr in exprs):
+        if any(expr.dtype.is_float for expr in exprs):
             raise InputError('an index must be a whole number. Divide with //, or write cast(floor(x), "int64").')
         return [ir.cast(expr, INDEX) for expr in exprs]
 
@@ -184,7 +185,7 @@ def _extents(given: Extents) -> Shape:
 
 def _body(element: Callable[..., Operand], i: Indices, r: Indices = ()) -> Expr:
     (body,) = _promoted([element(*map(Element, i + r))])
-    return ir.cast(body, "int64") if body.dtype == INDEX else body
+    return ir.cast(body, INT64) if body.dtype == INDEX else body
 
 
 def compute(shape: Extents, element: Callable[..., Operand]) -> Tensor:
@@ -202,16 +203,16 @@ def reduce(reducer: Reducer, shape: Extents, over: Extents, element: Callable[..
 
     def body(i: Indices, r: Indices) -> Expr:
         value = _body(element, i, r)
-        return ir.cast(value, "int64") if value.dtype == BOOL and reducer in ("sum", "product") else value
+        return ir.cast(value, INT64) if value.dtype == BOOL and reducer in ("sum", "product") else value
 
     return Tensor(tensors.reduce(reducer, _extents(shape), _extents(over), body))
 
 
-def cast(value: Operand, dtype: str) -> Any:
+def cast(value: Operand, dtype: DTypeLike) -> Any:
     """To a NumPy type. A float is cut toward zero, and held within the integer type's range."""
-    name = dtype if dtype == INDEX else np.dtype(dtype).name
-    if name not in (*DTYPES, INDEX):
-        raise InputError(f"there is no type {name}. Choose from {', '.join(DTYPES)}.")
+    name = DType.of(dtype)
+    if name not in (*TENSOR_DTYPES, INDEX):
+        raise InputError(f"there is no type {name}. Choose from {', '.join(TENSOR_DTYPES)}.")
     plain = value.expr if isinstance(value, Element) else value
     if not isinstance(plain, Expr):
         _promoted([plain])  # refuses what is no number

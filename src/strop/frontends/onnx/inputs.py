@@ -10,6 +10,7 @@ import onnx
 from strop.errors import Listing, ShapeError, UnsupportedError
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.graph import Input
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
@@ -31,7 +32,7 @@ class Binding:
 @dataclass(frozen=True)
 class Declared:
     name: str
-    dtype: str
+    dtype: str  # "undefined" for an output whose type the model does not give
     dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
 
     @property
@@ -57,7 +58,7 @@ def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] |
     entries = bound_inputs(graph, binding, only)
     if unbound := [entry for entry in entries if entry.is_open]:
         raise _unbound_error(unbound)
-    return tuple(Input(TensorType(tuple(map(int, x.dims or ())), x.dtype), x.name) for x in entries)
+    return tuple(Input(TensorType(tuple(map(int, x.dims or ())), DType.of(x.dtype)), x.name) for x in entries)
 
 
 def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:

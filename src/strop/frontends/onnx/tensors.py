@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
-import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -13,13 +12,13 @@ from strop.errors import ModelError, UnsupportedError
 from strop.frontends.onnx.bounds import check_tensor
 from strop.graph.deferred import deferred
 from strop.graph.graph import Constant
+from strop.ir.dtypes import TENSOR_DTYPES, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
-from strop.ops.elementwise import DTYPES
 
 SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
 
-_DTYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
+_DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in TENSOR_DTYPES}
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
 
 # Bytes that are kept outside their proto, by the token that the tensor has as its location. Tensors are copied
@@ -27,7 +26,7 @@ _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.it
 _outside: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
 
-def read_dtype(code: int, subject: str) -> str:
+def read_dtype(code: int, subject: str) -> DType:
     if code in _DTYPES:
         return _DTYPES[code]
     if code not in _TYPE_NAMES:

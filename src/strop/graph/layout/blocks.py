@@ -3,6 +3,7 @@
 from math import prod
 
 from strop.graph.task import Operand
+from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import dense_strides
 from strop.ir.tensor import TensorType
 from strop.ops import MatMul, Normalize, Op, Slice, Softmax
@@ -15,7 +16,7 @@ BLOCK = 16  # channels: a cache line, and a whole number of vectors on every tar
 
 def has_whole_blocks(tensor: TensorType) -> bool:
     shape = tensor.shape
-    return tensor.dtype == "float32" and len(shape) > 2 and all(shape) and shape[1] > BLOCK and shape[1] % BLOCK == 0
+    return tensor.dtype == FLOAT32 and len(shape) > 2 and all(shape) and shape[1] > BLOCK and shape[1] % BLOCK == 0
 
 
 def can_block(tensor: TensorType) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of, matches, scalar
 from strop.graph.steps import as_steps
+from strop.ir.dtypes import FLOAT32
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, MatMul, Reshape, Softmax, Transpose
 from strop.ops.attention import Attention
@@ -51,7 +52,7 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
                 chain.extend([value] * found[value])
         return found[value]
 
-    if last.dtype != "float32" or 0 in (last.type.size, scores.type.size) or not leads_to_product(scores, _MOST_NODES):
+    if last.dtype != FLOAT32 or 0 in (last.type.size, scores.type.size) or not leads_to_product(scores, _MOST_NODES):
         return None
     is_private = all(reader is last or found.get(reader) for node in chain for reader in consumers[node])
     return [*chain, last] if is_private and last.inputs[1] not in chain else None
@@ -88,7 +89,7 @@ def _fused(chain: Sequence[Node], current: Mapping[Value, Value]) -> Value | Non
     group = [Node.of(MatMul(), operands[:2], origins)]
     renamed: dict[Value, Value] = {**{x: current[x] for node in before for x in node.inputs if x in current}}
     if scale != 1:
-        group.append(Node.of(Elementwise("mul"), (group[0], Constant.of(np.array(scale, "float32"))), origins))
+        group.append(Node.of(Elementwise("mul"), (group[0], Constant.of(np.array(scale, FLOAT32))), origins))
     renamed[first] = group[-1]
     for node in before:
         inputs = [renamed[_unshaped(x)] if x in chain else _at_most(renamed.get(x, x), batch) for x in node.inputs]
@@ -135,10 +136,10 @@ def _at_most(x: Value, batch: Shape) -> Value:
 
 
 def _without_division(node: Node) -> Node:
-    divisor = scalar(node.inputs[-1]) if function_of(node) == "div" and node.dtype == "float32" else None
+    divisor = scalar(node.inputs[-1]) if function_of(node) == "div" and node.dtype == FLOAT32 else None
     if not divisor or not 1e-6 < abs(divisor) < 1e6:
         return node
-    return Node.of(Elementwise("mul"), (node.inputs[0], Constant.of(np.array(1 / divisor, "float32"))), node.origins)
+    return Node.of(Elementwise("mul"), (node.inputs[0], Constant.of(np.array(1 / divisor, FLOAT32))), node.origins)
 
 
 def _after_v(step: Step) -> Step:

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from strop.errors import InputError, PluginError, blaming
 from strop.graph.graph import Constant, Graph, Input, Node, Value
+from strop.ir.dtypes import BOOL
 from strop.ops import Op
 
 
@@ -95,7 +96,7 @@ def _fault(before: Graph, after: object) -> str | None:
             return f"output {name!r} is {fault}"
         if value.type != before.outputs[name].type:
             return f"output {name!r} was {before.outputs[name].type}, and is now {value.type}"
-    if any(_value_fault(x, known) or x.dtype != "bool" or x.type.size != 1 for x in after.checks.values()):
+    if any(_value_fault(x, known) or x.dtype != BOOL or x.type.size != 1 for x in after.checks.values()):
         return "a check is not one bool of the graph"
     return None
 

@@ -61,7 +61,7 @@ def _would_cancel(bias: Array, amount: Array) -> bool:
 
 def _with_constant(node: Node, ops: tuple[Elementwise, ...], sole: set[Value]) -> tuple[Node, Array] | None:
     """Match `op(value, finite constant)` in either order, where nothing else reads the value."""
-    if node.op in ops and node.dtype.startswith("float"):
+    if node.op in ops and node.dtype.is_float:
         for value, other in (node.inputs, node.inputs[::-1]):
             if isinstance(value, Node) and value in sole and value.shape == node.shape:  # noqa: SIM102
                 if isinstance(other, Constant) and np.isfinite(other.array).all():

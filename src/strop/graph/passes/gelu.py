@@ -12,6 +12,7 @@ import numpy as np
 
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.patterns import function_of, scalar
+from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import Array
 from strop.ops import Elementwise
 
@@ -31,7 +32,7 @@ class _Formula:
 
 def recognise_gelu(graph: Graph) -> Graph:
     def recognise(node: Node, _: Node) -> Value:
-        if function_of(node) == "mul" and node.dtype == "float32":
+        if function_of(node) == "mul" and node.dtype == FLOAT32:
             for formula in _formulas(node):
                 for name in {_FORMS.get(function_of(inner) or "") for inner in formula.nodes} - {None}:
                     op = Elementwise(str(name))

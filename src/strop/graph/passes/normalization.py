@@ -8,6 +8,7 @@ from math import isfinite, prod
 
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.patterns import Match, Pattern, matches, scalar
+from strop.ir.dtypes import FLOAT32
 from strop.ops import Elementwise, Normalize, Reduce
 
 _SQUARE: Pattern = ("mul", "deviation", "deviation")
@@ -24,7 +25,7 @@ _AS_BATCH_NORM: Pattern = ("add", ("mul", "x", "scale"), ("sub", "bias", ("mul",
 
 
 def recognise_normalization(graph: Graph) -> Graph:
-    return graph.rewrite(lambda node, _: (node.dtype == "float32" and (_plain(node) or _as_batch_norm(node))) or node)
+    return graph.rewrite(lambda node, _: (node.dtype == FLOAT32 and (_plain(node) or _as_batch_norm(node))) or node)
 
 
 def _plain(node: Node) -> Node | None:

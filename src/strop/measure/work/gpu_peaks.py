@@ -5,7 +5,8 @@ from operator import add
 
 from strop.compiler.build import Rendered
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT, fma
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import fma
 from strop.measure.machines.machine import Sample
 from strop.targets import Target
 from strop.targets.target import MIB
@@ -21,7 +22,7 @@ def arithmetic(target: Target, tries: int) -> tuple[Sample, int]:
     gpu = gpu_of(target)
     threads, lanes = gpu.units * (256 if gpu.is_cpu else 4096), gpu.vector_lanes
     k = KernelBuilder(arguments=1)
-    k.group_size, source = group_within(64, target), k.argument(0, FLOAT, "source")
+    k.group_size, source = group_within(64, target), k.argument(0, FLOAT32, "source")
     for (item,) in k.parallel(threads):
         own = source + item % k.group_size  # or the compiler would do the work once for a whole group
         factor, *sums = (k.register((own + at * lanes).load(lanes)) for at in range(_CHAINS + 1))
@@ -37,7 +38,7 @@ def reading(target: Target, is_cached: bool) -> tuple[Sample, int]:
     gpu, lanes = gpu_of(target), target.lanes
     total = min((32 if gpu.is_cpu else 256) * MIB, gpu.argument_bytes)
     k = KernelBuilder(arguments=1)
-    k.group_size, source = group_within(64, target), k.argument(0, FLOAT, "source")
+    k.group_size, source = group_within(64, target), k.argument(0, FLOAT32, "source")
     step = k.group_size * lanes
     groups = total // (4 * step * _LOADS)
     distinct = min(groups, MIB // (4 * step * _LOADS)) if is_cached else groups

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from strop.ir.expr import BOOL, INDEX, Call, Expr
+from strop.ir.dtypes import BOOL, INDEX
+from strop.ir.expr import Call, Expr
 from strop.ir.loops import Array
 from strop.ir.rewrite import children
 from strop.ir.tensor import Read, Scan, Tensor, TensorType
@@ -24,7 +25,7 @@ _Sources = frozenset[Tensor]
 
 def small_integers(tensor: TensorType, random: np.random.Generator) -> Array:
     """On 0 and 1 alone, a product would pass for a minimum, and a table's first two rows for all of it."""
-    least = max(np.iinfo(tensor.dtype).min, -SMALL)
+    least = int(max(tensor.dtype.min, -SMALL))
     return np.asarray(random.integers(least, SMALL + 1, tensor.shape), tensor.dtype)
 
 
@@ -36,9 +37,8 @@ def wide_integers(tensor: TensorType, random: np.random.Generator, magnitude: fl
     - of any number of bits, so that quotients and remainders are not all trivial
     - small, which gives counts for shifts and the divisors 0 and -1
     """
-    limits = np.iinfo(tensor.dtype)
-    least = int(max(limits.min, -magnitude))
-    most = int(min(limits.max, magnitude))
+    least = int(max(tensor.dtype.min, -magnitude))
+    most = int(min(tensor.dtype.max, magnitude))
     uniform = random.integers(least, most, tensor.size, tensor.dtype, endpoint=True)
     extremes = np.array([most, least], tensor.dtype)
     shifts = random.integers(0, most.bit_length(), tensor.size, tensor.dtype)
@@ -61,7 +61,7 @@ class _Flow:
     """Follows the integer inputs through a definition, and limits each by the operations that it reaches."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self.magnitudes = {x: math.inf for x in inputs if "int" in x.dtype}
+        self.magnitudes = {x: math.inf for x in inputs if x.dtype.is_integer}
         self._longest_axis = max([SMALL, *(extent for x in inputs for extent in x.shape)])
         self._of_tensors = {x: _Sources([x]) for x in self.magnitudes}
         self._of_expressions: dict[int, _Sources] = {}
@@ -76,7 +76,7 @@ class _Flow:
             sources = self.sources_of(tensor.initial) | self.sources_of(tensor.step)
         elif tensor.body is not None:
             sources = self._sources_in(tensor.body)
-            if tensor.reducer and tensor.dtype.startswith("float"):
+            if tensor.reducer and tensor.dtype.is_float:
                 self._limit_for_floats(sources, tensor.reducer)
         self._of_tensors[tensor] = sources
         return sources
@@ -94,8 +94,8 @@ class _Flow:
             return sources
         if expr.dtype == INDEX:
             self._limit(sources, self._longest_axis)
-        is_on_floats = expr.args[-1].dtype.startswith("float")
-        is_making_floats_of_bits = expr.name == "bitcast" and expr.dtype.startswith("float")
+        is_on_floats = expr.args[-1].dtype.is_float
+        is_making_floats_of_bits = expr.name == "bitcast" and expr.dtype.is_float
         if is_on_floats or is_making_floats_of_bits:
             self._limit_for_floats(sources, expr.name)
         return _Sources() if expr.dtype == BOOL else sources

@@ -54,7 +54,7 @@ class Oracle:
     def _seeded(self, placeholder: Tensor, random: np.random.Generator) -> Array:
         if placeholder in self.wide_inputs:
             return wide_integers(placeholder.type, random, self.wide_inputs[placeholder])
-        if "int" in placeholder.dtype:
+        if placeholder.dtype.is_integer:
             return small_integers(placeholder.type, random)
         return seeded_array(placeholder.type, random)
 

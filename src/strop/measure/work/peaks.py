@@ -8,7 +8,8 @@ import numpy as np
 from strop.compiler.build import Rendered
 from strop.compiler.limits import Peaks
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT, fma
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import fma
 from strop.ir.loops import Array
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import Sample
@@ -47,7 +48,7 @@ def _arithmetic(target: Target, threads: int) -> tuple[KernelBuilder, int]:
     """A kernel of nothing but multiply-adds, and its number of operations."""
     chains, steps = target.registers - 4, _STEPS // (100 if machine().facts().is_emulated else 1)
     k = KernelBuilder(arguments=1)
-    source = k.argument(0, FLOAT, "source")
+    source = k.argument(0, FLOAT32, "source")
     for _ in k.parallel(threads):
         factor, *sums = (k.register((source + at * target.lanes).load(target.lanes)) for at in range(chains + 1))
         for _ in k.loop(steps):
@@ -61,7 +62,7 @@ def _read_rate(target: Target, threads: int, nbytes: int) -> float:
     lanes, passes = target.lanes, max((16 << 20) // nbytes, 1)
     vectors = nbytes // (4 * lanes * threads * _STREAMS) - 2  # not a power of two, or the streams would collide
     k = KernelBuilder(arguments=1)
-    source = k.argument(0, FLOAT, "source")
+    source = k.argument(0, FLOAT32, "source")
     for (thread,) in k.parallel(threads):
         starts = [source + (thread * _STREAMS + stream) * vectors * lanes for stream in range(_STREAMS)]
         sums = [k.register(start.load(lanes)) for start in starts * 2]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, constant
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.tensor import Reducer, combine, identity
@@ -83,7 +84,7 @@ def team_cycles(team: int) -> float:
 
 
 def team_reduction(
-    k: KernelBuilder, reducer: Reducer, dtype: str, count: int, term: Callable[[Expr], Expr], thread: Expr, team: int
+    k: KernelBuilder, reducer: Reducer, dtype: DType, count: int, term: Callable[[Expr], Expr], thread: Expr, team: int
 ) -> Expr:
     """Every thread gets the reduction of its team's terms. A team is neighbours in a work-group, a power of two."""
 
