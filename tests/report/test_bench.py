@@ -110,7 +110,7 @@ def test_peers_that_refuse_or_die_are_reported(tiny, need, tmp_path, fake_module
     refused, died = comparison.refusals
     assert (refused.name, died.name) == ("onnxruntime", "openvino")
     assert "bad.onnx" in refused.reason
-    assert died.reason == "its process died (exit status 7): out of luck"
+    assert died.reason == "its process died (ended with status 7): out of luck"
 
 
 def test_a_model_that_ncnn_cannot_run_is_a_refusal(tmp_path, need):

@@ -1,21 +1,7 @@
-import io
 import subprocess
 import sys
 
-import numpy as np
-import pytest
-
-from strop.report.peers.messages import Packed, Ready, receive, send
 from strop.report.peers.worker import time_runs
-
-
-@pytest.mark.parametrize("array", [np.array(1.5), np.zeros((0, 3), np.int64), np.eye(2, 3, dtype=bool).T])
-def test_arrays_cross_a_pipe(array):
-    pipe = io.BytesIO()
-    send(pipe, Ready("1", 0.0, {"y": Packed.of(array)}))
-    data = pipe.getvalue()
-    np.testing.assert_array_equal(receive(io.BytesIO(data)).outputs["y"].unpack(), array, strict=True)
-    assert receive(io.BytesIO(data[:-1])) is None
 
 
 def test_a_turn_has_one_run_at_least_and_a_limit():

@@ -1,23 +1,20 @@
 """A long-lived worker process that runs functions on request."""
 
-import os
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
 from typing import ParamSpec, TypeVar, cast
 
 from strop.errors import StropError
 from strop.measure.pickling import pickled
+from strop.system.processes import Child
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_SECONDS = 120
 _WAIT_SLACK = 1  # seconds by which a worker's reports of waiting may lag
+_LONGEST_POLL = 1e6  # seconds; the system takes no infinite timeout
 _ATTEMPTS = 3  # at a call, while the connection is cut each time
 # llvmlite never frees about 9 KB for each kernel that it has loaded, and 2 KB for each that it has built.
 _CALLS_A_LIFE = 4000
@@ -30,15 +27,15 @@ class CallFailed(Exception):
 
 
 class Crashed(CallFailed):
-    pass
+    """The worker died."""
 
 
-class Spoilt(Crashed):
+class GpuCrashed(Crashed):
     """A GPU's driver failed, and only a new process can be sure of the device."""
 
 
 class TimedOut(CallFailed):
-    pass
+    """The worker took too long, and was killed."""
 
 
 class Raised(CallFailed):
@@ -46,7 +43,7 @@ class Raised(CallFailed):
 
 
 class OutOfMemory(CallFailed):
-    """The machine's fault, as far as can be told, and not the function's."""
+    """The machine ran out of memory, which is probably not the function's fault."""
 
 
 class Interrupted(CallFailed):
@@ -58,7 +55,7 @@ class DeviceLost(StropError):
 
 
 class Worker:
-    """It is started again after a crash or a time-out, and ends when this process does, however that ends."""
+    """A process that runs functions. It starts again after a crash or a timeout, and ends when this process does."""
 
     def __init__(self, name: str = "this machine") -> None:
         self.name = name  # of the device on which its functions run native code
@@ -67,25 +64,14 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        self._connection: Connection
-        self._connection, theirs = Pipe()
-        with theirs:
-            # Not multiprocessing, which would run the user's script again. In a session of its own,
-            # the worker does not see Ctrl-C.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "strop.measure.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
-        self._ready, self._calls = False, 0
+        self._child = Child("strop.measure.worker", _ONE_THREAD)
+        self._ready = False
+        self._calls = 0
 
     def renew_if_worn(self) -> None:
-        """For moments when the process holds nothing but caches."""
+        """Start a new process after many calls, to free leaked memory. Call it when only caches would be lost."""
         if self._calls >= _CALLS_A_LIFE and not self._closed:
-            self._stop()
+            self._child.close()
             self._start()
 
     def call(self, timeout: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -109,10 +95,10 @@ class Worker:
         self._calls += 1
         try:
             succeeded, result = self._ask(timeout, request)
-            if isinstance(result, Spoilt):
+            if isinstance(result, GpuCrashed):
                 raise result
         except CallFailed:
-            self._stop()
+            self._child.close()
             if not self._closed:
                 self._start()
             raise
@@ -122,17 +108,24 @@ class Worker:
 
     def _ask(self, timeout: float, request: tuple[object, ...]) -> tuple[bool, object]:
         try:
-            self._connection.send_bytes(pickled((timeout, *request)))
+            self._child.connection.send_bytes(pickled((timeout, *request)))
         except OSError:
             raise self._cause_of_death() from None
         return self._receive(timeout)
 
     def _receive(self, timeout: float) -> tuple[bool, object]:
-        """Until its reply, the worker may send the seconds that it has spent waiting for its device."""
-        deadline = time.monotonic() + timeout + _WAIT_SLACK * bool(self.attachment)
+        """Return whether the call succeeded, and its result or exception.
+
+        Before that, the worker may send the seconds that it has spent waiting for its device. They extend the timeout.
+        """
+        connection = self._child.connection
+        deadline = time.monotonic() + timeout
+        if self.attachment:
+            deadline += _WAIT_SLACK
         try:
-            while self._connection.poll(min(max(deadline - time.monotonic(), 0), 1e6)):
-                if isinstance(message := self._connection.recv(), tuple):
+            while connection.poll(min(max(deadline - time.monotonic(), 0), _LONGEST_POLL)):
+                message = connection.recv()
+                if isinstance(message, tuple):
                     return message
                 deadline += message
         except (EOFError, OSError):
@@ -140,23 +133,15 @@ class Worker:
         raise TimedOut(f"no result within {timeout:.3g} s")
 
     def _cause_of_death(self) -> CallFailed:
-        status = self._process.wait()
-        if status == -signal.SIGKILL:  # no kernel can bring that on itself
+        if self._child.was_killed():  # no kernel can bring that on itself
             return OutOfMemory("the system killed the process, probably for lack of memory")
-        return Crashed(f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}")
-
-    def _stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
-        assert self._process.stdin
-        self._process.stdin.close()
+        return Crashed(self._child.cause_of_death())
 
     def interrupt(self) -> None:
         """Make a call in another thread fail at once, and all later ones."""
         self._closed = True
-        self._process.kill()
+        self._child.kill()
 
     def close(self) -> None:
         self._closed = True
-        self._stop()
+        self._child.close()

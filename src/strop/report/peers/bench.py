@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,8 +26,15 @@ from strop.measure.machine_lock import MachineLock
 from strop.measure.process import Worker
 from strop.measure.work.models import time_program
 from strop.report.peers.engines import PEERS, REFEREE, STROP, check_peers, is_installed
-from strop.report.peers.messages import Failed, Job, Packed, Ready, Timed, Turn
-from strop.report.peers.process import EngineProcess, engine_process
+from strop.report.peers.worker import (
+    EngineProcess,
+    FailureReply,
+    LoadReply,
+    LoadRequest,
+    TimeReply,
+    TimeRequest,
+    engine_process,
+)
 from strop.runtime import Program
 from strop.targets import Device
 
@@ -110,10 +117,10 @@ def compare_many(
 ) -> Comparison:
     """As `compare`, for several named builds of one model. Each meets the peers and the builds before it."""
     _check_request(compiled, onnx_file, peers, threads, seconds)
-    packed = {name: Packed.of(np.asarray(array)) for name, array in feeds.items()}
-    jobs = {name: Job(STROP, os.fsencode(path), packed, threads) for name, path in compiled.items()}
+    arrays = {name: np.asarray(array) for name, array in feeds.items()}
+    jobs = {name: LoadRequest(STROP, os.fspath(path), arrays, threads) for name, path in compiled.items()}
     if onnx_file is not None:
-        jobs |= {peer: Job(peer, os.fsencode(onnx_file), packed, threads) for peer in peers}
+        jobs |= {peer: LoadRequest(peer, os.fspath(onnx_file), arrays, threads) for peer in peers}
 
     contest = _Contest()
     with MachineLock().alone(), ExitStack() as stack:  # loading is timed too
@@ -127,7 +134,7 @@ def compare_many(
     matches = [build.against(other) for i, build in enumerate(builds) for other in [*builds[:i], *others]]
     wrong: dict[str, Refusal] = {}
     if disputed := {match.peer for match in matches if not match.within_budget}.intersection(peers) - {REFEREE}:
-        reference = _reference(others, msgspec.structs.replace(jobs[peers[0]], engine=REFEREE))
+        reference = _reference(others, replace(jobs[peers[0]], engine=REFEREE))
         wrong = _wrong_peers(builds, [other for other in others if other.name in disputed], reference)
     return Comparison(
         threads,
@@ -170,7 +177,7 @@ class _Entrant:
 
     name: str
     process: EngineProcess
-    ready: Ready
+    ready: LoadReply
     rounds: list[list[float]] = field(default_factory=list)
 
     def timing(self) -> Timing:
@@ -190,23 +197,23 @@ class _Contest:
     entrants: list[_Entrant] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
 
-    def enter(self, name: str, job: Job, process: EngineProcess) -> None:
-        reply = process.ask(job, Ready)
-        if isinstance(reply, Failed):
+    def enter(self, name: str, job: LoadRequest, process: EngineProcess) -> None:
+        reply = process.ask(job, LoadReply)
+        if isinstance(reply, FailureReply):
             self._drop(name, process, reply)
         else:
             self.entrants.append(_Entrant(name, process, reply))
 
     def play(self, seconds: float) -> int:
         """Give turns until the time is spent, and return the number of rounds."""
-        turn = Turn(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.entrants))))
+        turn = TimeRequest(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.entrants))))
         order = deque(self.entrants)
         deadline = time.monotonic() + seconds
         rounds = 0
         while rounds < MIN_ROUNDS or time.monotonic() < deadline:
             for entrant in list(order):
-                reply = entrant.process.ask(turn, Timed)
-                if isinstance(reply, Failed):
+                reply = entrant.process.ask(turn, TimeReply)
+                if isinstance(reply, FailureReply):
                     self._drop(entrant.name, entrant.process, reply)
                     self.entrants.remove(entrant)
                     order.remove(entrant)
@@ -216,7 +223,7 @@ class _Contest:
             rounds += 1
         return rounds
 
-    def _drop(self, name: str, process: EngineProcess, failure: Failed) -> None:
+    def _drop(self, name: str, process: EngineProcess, failure: FailureReply) -> None:
         """A comparison can go on without a peer, but not without a compiled model."""
         process.child.kill()
         if name in PEERS:
@@ -227,17 +234,17 @@ class _Contest:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
 
 
-def _reference(peers: Sequence[_Entrant], job: Job) -> Mapping[str, Packed] | None:
+def _reference(peers: Sequence[_Entrant], job: LoadRequest) -> Mapping[str, Array] | None:
     """The referee's outputs, if it can give them. It is run now if it was not among the peers."""
-    reply: Ready | Failed | None = next((peer.ready for peer in peers if peer.name == REFEREE), None)
+    reply: LoadReply | FailureReply | None = next((peer.ready for peer in peers if peer.name == REFEREE), None)
     if reply is None and is_installed(REFEREE):
         with engine_process() as process:
-            reply = process.ask(job, Ready)
-    return reply.outputs if isinstance(reply, Ready) else None
+            reply = process.ask(job, LoadReply)
+    return reply.outputs if isinstance(reply, LoadReply) else None
 
 
 def _wrong_peers(
-    builds: Sequence[_Entrant], disputed: Sequence[_Entrant], reference: Mapping[str, Packed] | None
+    builds: Sequence[_Entrant], disputed: Sequence[_Entrant], reference: Mapping[str, Array] | None
 ) -> dict[str, Refusal]:
     """Peers that disagree with the compiled models take the blame only if the referee agrees with every one."""
     if reference is None or any(_disagreement(build.ready.outputs, reference) > BUDGET for build in builds):
@@ -255,7 +262,7 @@ def speedup(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) 
     return median(median(their) / median(our) for our, their in zip(ours, theirs, strict=True))
 
 
-def _disagreement(got: Mapping[str, Packed], want: Mapping[str, Packed]) -> float:
+def _disagreement(got: Mapping[str, Array], want: Mapping[str, Array]) -> float:
     if any(name not in want or want[name].shape != output.shape for name, output in got.items()):
         return math.inf
-    return float(relative_error([got[name].unpack() for name in got], [want[name].unpack() for name in got]))
+    return float(relative_error([got[name] for name in got], [want[name] for name in got]))

@@ -29,7 +29,7 @@ Feeds: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
-class Session:
+class LoadedEngine:
     """A loaded model, bound to its inputs. `run` is all that is timed."""
 
     version: str
@@ -37,17 +37,17 @@ class Session:
     run: Callable[[], Sequence[Array]]
 
 
-Loader: TypeAlias = Callable[[str, Feeds, int], Session]
-PeerLoader: TypeAlias = Callable[[ModuleType, str, Feeds, int], Session]
+Loader: TypeAlias = Callable[[str, Feeds, int], LoadedEngine]
+PeerLoader: TypeAlias = Callable[[ModuleType, str, Feeds, int], LoadedEngine]
 
 
-def _load_strop(path: str, feeds: Feeds, threads: int) -> Session:
+def _load_strop(path: str, feeds: Feeds, threads: int) -> LoadedEngine:
     model = load_model(path, threads=threads)
     names = [[output.name] for output in model.get_outputs()]
-    return Session(importlib.metadata.version(STROP), names, lambda: model.run(None, feeds))
+    return LoadedEngine(importlib.metadata.version(STROP), names, lambda: model.run(None, feeds))
 
 
-def _load_onnxruntime(ort: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+def _load_onnxruntime(ort: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
@@ -69,10 +69,10 @@ def _load_onnxruntime(ort: ModuleType, path: str, feeds: Feeds, threads: int) ->
         session = create()
 
     names = [output.name for output in session.get_outputs()]
-    return Session(ort.__version__, [[name] for name in names], lambda: session.run(names, feeds))
+    return LoadedEngine(ort.__version__, [[name] for name in names], lambda: session.run(names, feeds))
 
 
-def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
     core = ov.Core()
     model = core.read_model(path)
     # OpenVINO drops inputs that nothing reads.
@@ -89,14 +89,14 @@ def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> Ses
         # The latency hint stops at one thread a core, while the other engines use all that were asked for.
         compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
     request = compiled.create_infer_request()
-    return Session(
+    return LoadedEngine(
         ov.__version__.partition("-")[0],
         [port.get_names() for port in compiled.outputs],
         lambda: request.infer(used, share_inputs=True, share_outputs=True).to_tuple(),
     )
 
 
-def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> Session:
+def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
     from strop.report.peers.pnnx import convert  # imports onnx, which the other engines' processes can do without
 
     net = ncnn.Net()
@@ -129,7 +129,7 @@ def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> Sessi
                 outputs.append(mat.numpy(batch_index=blob.batch_axis))
         return outputs
 
-    return Session(ncnn.__version__, [[name] for name in model.outputs], run)
+    return LoadedEngine(ncnn.__version__, [[name] for name in model.outputs], run)
 
 
 PEERS: Mapping[str, PeerLoader] = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino, "ncnn": _load_ncnn}

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import re
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx
 
 from strop.errors import StropError
 from strop.ir.loops import Array
+from strop.system.processes import run_program
 
 _TYPES = {"float": "f", "int": "i", "uint": "u"}
 _NO_BATCH_AXIS = 233  # as ncnn spells it
@@ -43,11 +43,11 @@ def convert(path: str, feeds: Mapping[str, Array], folder: Path) -> Converted:
     # The package imports PyTorch, which its program does not need.
     program = str(importlib.metadata.distribution("pnnx").locate_file("pnnx/pnnx"))
     command = [program, "model.onnx", "fp16=0", f"inputshape={shapes}"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    done = run_program(command, folder)
     example = folder / "model_ncnn.py"
-    if done.returncode or not example.exists():
-        last_words = done.stderr.strip().splitlines()[-1:]
-        raise StropError(": ".join([f"pnnx could not convert it (status {done.returncode})", *last_words]))
+    if done.status != 0 or not example.exists():
+        last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+        raise StropError(": ".join([f"pnnx could not convert it (status {done.status})", *last_words]))
 
     script = example.read_text()
     return Converted(

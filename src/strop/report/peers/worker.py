@@ -1,22 +1,24 @@
-"""The process that runs one engine for a comparison: `python -m strop.report.peers.worker`.
+"""The process that runs one engine for a comparison, and the parent's handle on it.
 
-It answers only once its threads are idle, so it takes no processor time from the engine that is timed next.
-Stopping it by signal would be quicker, but would leave it stopped for ever if its parent were killed.
+The parent sends one `LoadRequest`, then any number of `TimeRequest`s. The process answers only once its threads are
+idle, so it takes no processor time from the engine that is timed next. Stopping it by a signal would be quicker, but
+would leave it stopped for ever if its parent were killed.
 """
 
 import gc
-import os
-import threading
+import tempfile
 import time
-from collections.abc import Callable
-from queue import SimpleQueue
-from typing import IO
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import IO, TypeVar
 
 import numpy as np
 
 from strop.errors import InputError, StropError
-from strop.report.peers.engines import Session, import_engine
-from strop.report.peers.messages import Failed, Job, Message, Packed, Ready, Timed, Turn, receive, send
+from strop.ir.loops import Array
+from strop.report.peers.engines import LoadedEngine, import_engine
+from strop.system.processes import Child, Connection
 
 WARM_UP_SHARE = 0.25  # of a turn: wakes the threads, and refills the caches that other engines emptied
 MAX_RUNS_PER_TURN = 2000
@@ -24,23 +26,116 @@ IDLE_WINDOW_S = 0.015  # longer than a scheduler tick, when the time of running 
 IDLE_SHARE = 0.1
 IDLE_DEADLINE_S = 5.0
 
+# NumPy's BLAS starts threads that spin, and no engine here uses it.
+_NO_BLAS_THREADS = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
 
-def load(job: Job) -> tuple[Session, Ready]:
-    loader = import_engine(job.engine)
-    feeds = {name: packed.unpack() for name, packed in job.feeds.items()}
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """Load this model and run it once."""
+
+    engine: str
+    path: str
+    feeds: Mapping[str, Array]
+    threads: int
+
+
+@dataclass(frozen=True)
+class TimeRequest:
+    """Warm up, time runs for about this long, then fall idle."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LoadReply:
+    version: str
+    load_s: float
+    outputs: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class TimeReply:
+    seconds: list[float]  # of each run
+
+
+@dataclass(frozen=True)
+class FailureReply:
+    reason: str
+    bad_input: bool = False
+
+
+Reply = TypeVar("Reply", LoadReply, TimeReply)
+
+
+@dataclass(frozen=True)
+class EngineProcess:
+    """The parent's handle on the process."""
+
+    child: Child
+    log: IO[bytes]  # all that the engine prints
+
+    def ask(self, request: LoadRequest | TimeRequest, expected: type[Reply]) -> Reply | FailureReply:
+        """Wait for the answer to one request. The death of the process is an answer too."""
+        try:
+            self.child.connection.send(request)
+            reply = self.child.connection.recv()
+        except (EOFError, OSError):
+            return FailureReply(self._cause_of_death())
+        assert isinstance(reply, (expected, FailureReply))
+        return reply
+
+    def _cause_of_death(self) -> str:
+        cause = f"its process died ({self.child.cause_of_death()})"
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        return f"{cause}: {lines[-1]}" if lines else cause
+
+
+@contextmanager
+def engine_process() -> Iterator[EngineProcess]:
+    """Start a process for one engine, and end it on leaving."""
+    # A killed process cannot remove its temporary files, so they go in a folder of the parent's.
+    with (
+        tempfile.TemporaryFile() as log,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        closing(Child(__name__, _NO_BLAS_THREADS | {"TMPDIR": scratch}, log)) as child,
+    ):
+        yield EngineProcess(child, log)
+
+
+def serve(connection: Connection) -> None:
+    """The process's side: answer requests until the engine fails or the parent has gone."""
+    try:
+        reply: LoadReply | TimeReply
+        engine, reply = _load(connection.recv())
+        gc.disable()
+        while True:
+            wait_until_idle()
+            connection.send(reply)
+            seconds = connection.recv().seconds
+            time_runs(engine.run, seconds * WARM_UP_SHARE)
+            reply = TimeReply(time_runs(engine.run, seconds))
+    except Exception as error:  # each engine has its own exception types
+        reason = str(error).strip() or type(error).__name__
+        connection.send(FailureReply(reason.encode(errors="replace").decode(), isinstance(error, InputError)))
+
+
+def _load(request: LoadRequest) -> tuple[LoadedEngine, LoadReply]:
+    loader = import_engine(request.engine)
+    # The copies are writable, aligned and in order, so no engine has a reason to copy them again while it is timed.
+    feeds = {name: array.astype(array.dtype.str, order="C") for name, array in request.feeds.items()}
     start = time.perf_counter()
-    session = loader(os.fsdecode(job.path), feeds, job.threads)
+    engine = loader(request.path, feeds, request.threads)
     load_s = time.perf_counter() - start
     outputs = {
-        name: Packed.of(np.asarray(array))
-        for names, array in zip(session.output_names, session.run(), strict=True)
-        for name in names
+        name: np.array(array) for names, array in zip(engine.output_names, engine.run(), strict=True) for name in names
     }
-    return session, Ready(session.version, load_s, outputs)
+    return engine, LoadReply(engine.version, load_s, outputs)
 
 
 def time_runs(run: Callable[[], object], seconds: float, limit: int = MAX_RUNS_PER_TURN) -> list[float]:
-    """The time of each run, for one run at least."""
+    """Run for about `seconds`, and at least once. Return the time of each run."""
     clock = time.perf_counter
     deadline = clock() + seconds
     times = []
@@ -55,7 +150,7 @@ def time_runs(run: Callable[[], object], seconds: float, limit: int = MAX_RUNS_P
 
 
 def wait_until_idle(deadline_s: float = IDLE_DEADLINE_S) -> None:
-    """Thread pools spin for a while after a run, in the hope of another."""
+    """Wait until this process uses no processor time. Thread pools spin for a while after a run."""
     deadline = time.monotonic() + deadline_s
     while time.monotonic() < deadline:
         before = time.process_time()
@@ -63,41 +158,3 @@ def wait_until_idle(deadline_s: float = IDLE_DEADLINE_S) -> None:
         if time.process_time() - before < IDLE_SHARE * IDLE_WINDOW_S:
             return
     raise StropError(f"its threads were still busy {deadline_s:g} s after a run, which would slow the others")
-
-
-def serve(next_request: Callable[[], Message], replies: IO[bytes]) -> None:
-    job = next_request()
-    assert isinstance(job, Job)
-    reply: Message
-    session, reply = load(job)
-    gc.disable()
-    while True:
-        wait_until_idle()
-        send(replies, reply)
-        turn = next_request()
-        assert isinstance(turn, Turn)
-        time_runs(session.run, turn.seconds * WARM_UP_SHARE)
-        reply = Timed(time_runs(session.run, turn.seconds))
-
-
-def listen(pipe: IO[bytes], requests: SimpleQueue[Message]) -> None:
-    """Pass requests on, and end the process when the pipe closes, even in the middle of a run."""
-    while (request := receive(pipe)) is not None:
-        requests.put(request)
-    os._exit(0)
-
-
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what an engine prints must not land among the replies
-    requests: SimpleQueue[Message] = SimpleQueue()
-    threading.Thread(target=listen, args=(os.fdopen(os.dup(0), "rb"), requests), daemon=True).start()
-    try:
-        serve(requests.get, replies)
-    except Exception as error:  # each engine has its own exception types
-        reason = str(error).strip() or type(error).__name__
-        send(replies, Failed(reason.encode(errors="replace").decode(), isinstance(error, InputError)))
-
-
-if __name__ == "__main__":
-    main()

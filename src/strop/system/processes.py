@@ -1,0 +1,94 @@
+"""Other processes: programs that run to their end, and long-lived children that exchange messages with this one."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import IO
+
+__all__ = ["Child", "Connection", "Finished", "run_program"]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a program left: its exit status and its output."""
+
+    status: int
+    stdout: bytes
+    stderr: bytes
+
+
+def run_program(command: Sequence[str], folder: Path | None = None) -> Finished:
+    """Run a program in `folder`, with no input, and wait for its end. Raises `OSError` if it cannot start."""
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    return Finished(done.returncode, done.stdout, done.stderr)
+
+
+class Child:
+    """A Python process that calls `serve(connection)` of a module, where `connection` leads to `self.connection`.
+
+    It finds the same modules as this process. It does not see Ctrl-C, and it ends when this process does, however that
+    ends. Unlike a process of `multiprocessing`, it does not run the user's script again.
+    """
+
+    def __init__(self, module: str, environment: Mapping[str, str], log: IO[bytes] | None = None) -> None:
+        """`environment` adds to this process's own. Without a `log` for its output, only its errors are shown."""
+        search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path if folder)
+        self.connection: Connection
+        self.connection, other_end = Pipe()
+        with other_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, module, str(other_end.fileno())],
+                stdin=subprocess.PIPE,  # never written to: see `_end_with_parent`
+                stdout=log or subprocess.DEVNULL,
+                stderr=log,
+                pass_fds=[other_end.fileno()],
+                env={**os.environ, **environment, "PYTHONPATH": search_path},
+                start_new_session=True,  # out of the reach of the terminal's Ctrl-C
+            )
+
+    def cause_of_death(self) -> str:
+        """Wait for its end, and describe that, as in "killed by SIGSEGV" or "ended with status 1"."""
+        status = self._process.wait()
+        return f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+
+    def was_killed(self) -> bool:
+        """Wait for its end, and say whether it came from outside. That is how the system frees memory."""
+        return self._process.wait() == -signal.SIGKILL
+
+    def kill(self) -> None:
+        """End it at once. Any thread may call this, and one that waits on `connection` then gets `EOFError`."""
+        self._process.kill()
+
+    def close(self) -> None:
+        """End it at once, and free all that belongs to it."""
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+        assert self._process.stdin
+        self._process.stdin.close()
+
+
+def _end_with_parent() -> None:
+    """Standard input closes when the parent ends. A thread sees that even while native code hangs."""
+    while os.read(0, 1):
+        pass
+    os._exit(0)
+
+
+def _run_as_child(module: str, handle: int) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and must not fill the disk
+    import_module(module).serve(Connection(handle))
+    os._exit(0)  # without waiting for any library's threads
+
+
+if __name__ == "__main__":
+    _run_as_child(sys.argv[1], int(sys.argv[2]))
