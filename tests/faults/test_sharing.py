@@ -1,7 +1,6 @@
 """Runs that share a machine take turns at timing, and runs that share a database lose nothing."""
 
 import json
-import math
 import os
 import signal
 import sqlite3
@@ -9,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -67,60 +67,93 @@ def is_free(kind):
         return is_turn
 
 
-def test_work_is_shared_and_timing_is_not(folder):
+def test_work_is_shared_and_timing_is_not():
     with held("shared"):
         assert is_free("shared") and not is_free("alone")
     with held("alone"):
         assert not is_free("shared") and not is_free("alone")
-    assert is_free("alone") and not os.listdir(folder)
+    assert is_free("alone")
 
 
-def test_turns_come_in_the_order_of_asking(monkeypatch):
-    monkeypatch.setattr(machine_lock, "_ASLEEP", math.inf)  # a busy machine may stall a waiter for that long
-    order, threads, locks = [], [], {}
+def test_new_work_waits_behind_a_run_that_waits_to_time():
+    order = []
 
-    def visit(number, kind):
-        locks[number] = MachineLock()
-        with getattr(locks[number], kind)():
-            order.append(number)
+    def visit(kind):
+        with getattr(MachineLock(), kind)():
+            order.append(kind)
 
+    timer, builder = (threading.Thread(target=visit, args=[kind]) for kind in ("alone", "shared"))
     with held("shared"):
-        for number, kind in enumerate(["alone", "shared", "alone", "alone", "shared"]):
-            threads.append(threading.Thread(target=visit, args=[number, kind]))
-            threads[-1].start()
-            wait_until(lambda: number in locks and locks[number].waited)  # its file appears before its place is sure
-        assert order == []
-    for thread in threads:
-        thread.join()
-    assert order == [0, 1, 2, 3, 4]
-
-
-def test_a_stopped_or_killed_holder_keeps_nobody_out(folder):
-    with holder("alone") as child:
-        assert not is_free("shared")
-        child.send_signal(signal.SIGSTOP)
-        wait_until(lambda: is_free("alone"))
-        child.send_signal(signal.SIGCONT)
+        timer.start()
         wait_until(lambda: not is_free("shared"))
-    assert is_free("alone") and not os.listdir(folder)
+        builder.start()
+        assert order == []
+    timer.join()
+    builder.join()
+    assert order == ["alone", "shared"]
 
 
-def test_another_users_turn_is_awaited_only_so_long(monkeypatch):
+def test_an_inner_block_gives_up_the_outer_ones_lock_and_takes_it_again():
+    lock = MachineLock()
+    with ThreadPoolExecutor(1) as other, lock.shared():
+        with lock.alone():
+            assert not other.submit(is_free, "shared").result()
+        with lock.released():
+            assert other.submit(is_free, "alone").result()
+        assert other.submit(is_free, "shared").result() and not other.submit(is_free, "alone").result()
+
+
+def test_a_wait_ends_at_the_deadline_and_is_counted():
+    lock = MachineLock()
     with held("alone"):
-        monkeypatch.setattr(os, "geteuid", lambda: -1)
-        assert not is_free("alone")
-        monkeypatch.setattr(machine_lock, "_STRANGER_SECONDS", 0.01)
-        with MachineLock().alone() as is_turn:
+        lock.deadline = time.monotonic() + 0.2
+        with lock.shared() as is_turn:
+            assert not is_turn and time.monotonic() >= lock.deadline
+    assert lock.clock() + lock.waited <= time.monotonic()
+    assert is_free("alone")
+
+
+def test_a_killed_holder_keeps_nobody_out():
+    with holder("alone"):
+        assert not is_free("shared")
+    assert is_free("alone")
+
+
+def test_a_stopped_holder_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(machine_lock, "_CHECK_SECONDS", 0.01)
+    with holder("alone") as child:
+        child.send_signal(signal.SIGSTOP)
+        with pytest.warns(UserWarning, match="no longer waiting"), MachineLock().alone() as is_turn:
             assert is_turn
+        assert is_free("alone")  # the later turns do not wait again
+    assert is_free("alone")
+    with held("shared"):
+        assert not is_free("alone")
 
 
-def test_stray_files_are_neither_followed_nor_waited_for(folder, tmp_path):
-    assert is_free("alone") and folder.stat().st_mode & 0o7777 == 0o1777
-    (kept := tmp_path / "kept").write_text("mine")
-    (folder / f"1-1-{'0' * 32}.alone").symlink_to(kept)
-    os.mkfifo(folder / f"2-1-{'0' * 32}.alone")
-    (folder / "notes").touch()
-    assert is_free("alone") and kept.read_text() == "mine" and (folder / "notes").exists()
+def test_a_turn_is_awaited_only_so_long(monkeypatch):
+    monkeypatch.setattr(machine_lock, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(machine_lock, "_LONGEST_WAIT_SECONDS", 0.01)
+    with held("alone"), pytest.warns(UserWarning, match="no longer waiting"), MachineLock().alone() as is_turn:
+        assert is_turn
+
+
+def test_every_user_can_lock_the_files_whatever_the_umask(folder):
+    umask = os.umask(0o077)
+    try:
+        assert is_free("alone")
+    finally:
+        os.umask(umask)
+    assert folder.stat().st_mode & 0o7777 == 0o1777
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o444}
+
+
+def test_a_link_in_the_folder_is_not_followed(folder, tmp_path):
+    folder.mkdir()
+    (folder / "machine").symlink_to(tmp_path / "elsewhere")
+    with pytest.warns(UserWarning, match="Set STROP_LOCK"):
+        assert is_free("alone")
+    assert not (tmp_path / "elsewhere").exists()
 
 
 def test_an_unusable_folder_gives_a_warning(folder):
@@ -140,13 +173,13 @@ def test_a_tuner_that_never_gets_its_turn_times_nothing_and_ends(db):
 @pytest.mark.system
 @pytest.mark.filterwarnings("ignore:waiting for another run")
 @pytest.mark.parametrize("work", ["profile", "forecast", "bench"])
-def test_other_commands_wait_to_time(db, folder, work):
+def test_other_commands_wait_to_time(db, work):
     limit = {} if work == "forecast" else {"time": 0.05}
     ended = []
     thread = threading.Thread(target=lambda: ended.append(getattr(strop, work)(convolutions((8, 3)), db=db, **limit)))
     with held("shared"):
         thread.start()
-        wait_until(lambda: any(name.endswith("alone") for name in os.listdir(folder)) or not thread.is_alive())
+        wait_until(lambda: not is_free("shared") or not thread.is_alive())
         time.sleep(0.1)
         assert thread.is_alive()
     thread.join()

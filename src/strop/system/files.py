@@ -9,19 +9,19 @@ Writing: a file appears whole or not at all, and never in the place of something
 """
 
 import errno
-import fcntl
 import os
 import re
 import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from strop.errors import InputError
+from strop.system.locks import try_lock
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -138,15 +138,15 @@ def draft_in(folder: Path) -> Iterator[Path]:
     _remove_abandoned_drafts(folder)
     while True:
         lock = folder / f".strop-{os.urandom(6).hex()}.lock"
-        with lock.open("xb") as held:
-            try:
-                with suppress(OSError):  # where the file system has no locks, nobody takes a draft for abandoned
-                    fcntl.flock(held, fcntl.LOCK_EX)
-                if lock.exists():  # another save may have removed it in the moment before it was locked
-                    yield lock.with_suffix(".part")
-                    return
-            finally:
-                _remove_draft(lock)
+        lock.touch(exist_ok=False)
+        with ExitStack() as cleanup:
+            cleanup.callback(_remove_draft, lock)
+            is_mine = True
+            with suppress(OSError):  # where the file system has no locks, nobody takes a draft for abandoned
+                is_mine = cleanup.enter_context(try_lock(lock))
+            if is_mine and lock.exists():  # another save may have found it in the moment before it was locked
+                yield lock.with_suffix(".part")
+                return
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
@@ -161,16 +161,12 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 def _remove_if_abandoned(lock: Path) -> None:
     try:
-        descriptor = os.open(lock, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with try_lock(lock, shared=True) as is_abandoned:
+            if is_abandoned:
+                _remove_draft(lock)
     except FileNotFoundError:
         if time.time() - lock.with_suffix(".part").lstat().st_mtime > _UNLOCKED_DRAFT_SECONDS:
             _remove_draft(lock)
-        return
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        _remove_draft(lock)
-    finally:
-        os.close(descriptor)
 
 
 def _remove_draft(lock: Path) -> None:
