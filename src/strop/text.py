@@ -1,6 +1,5 @@
 """Reading text files however they were saved (with a BOM, in UTF-16, with any line ending), and writing text safely."""
 
-import codecs
 import io
 import json
 import re
@@ -14,47 +13,41 @@ from typing import Any, TextIO
 from strop.errors import InputError
 from strop.system.files import open_to_read
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_STRING = re.compile(r'"(?:[^"\\]|\\.?)*+"?')  # of JSON; its end may be cut off
 COMMENTS = ("#", "//")
 BLANKS = " \t\r\n\ufeff\x1a\x00\xa0"  # with BOMs from joined files, DOS's end mark and a crash's zeros
 
 
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 4 and bool(start[0]) == bool(start[2]) != bool(start[1]) == bool(start[3]):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes of a legacy encoding can only be in names and comments, where they are shown as U+FFFD."""
+    """Open a file in UTF-8, UTF-16 or UTF-32, with or without a BOM.
+
+    Bytes of a legacy encoding can only be in names and comments, where they are shown as U+FFFD.
+    """
     try:
         with open_to_read(path) as file:
-            yield io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="replace")
+            start = file.peek(4)[:4].removeprefix(bytes(4))  # a crash's zeros are no sign of UTF-32
+            yield io.TextIOWrapper(file, json.detect_encoding(start), errors="replace")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
 def content_lines(file: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, without blank ones and comments."""
-    for number, line in enumerate(file, 1):
-        if (line := line.strip(BLANKS)) and not line.startswith(COMMENTS):
+    """Yield each line with its number, leaving out blank lines and comments."""
+    for number, raw_line in enumerate(file, 1):
+        line = raw_line.strip(BLANKS)
+        if line and not line.startswith(COMMENTS):
             yield number, line
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """Parse `text`, which starts at that line of that file. A fault is an `InputError` that names its place."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(fields := dict(pairs)) < len(pairs):
-            ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            twice, _ = Counter(key for key, _ in pairs).most_common(1)[0]
             place = f", line {first_line}" if "\n" not in text else ""
             raise InputError(f"{path}{place}: the key {twice!r} appears twice in one object. Keep one.")
         return fields
@@ -72,14 +65,14 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def printable(text: str) -> str:
-    """Characters that are invisible, reorder text, act on a terminal or cannot be encoded are spelt out."""
+    """Escape the characters that are invisible, reorder text, act on a terminal or cannot be encoded."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def escaped_json(text: str, only_ascii: bool = False) -> str:
-    """The same JSON, with an escape for each character that a terminal or an editor would act on."""
+    """Return the same JSON, with an escape for each character that a terminal or an editor would act on."""
 
     def spelt(found: re.Match[str]) -> str:
         return found[0] if found[0].isprintable() and not only_ascii else json.dumps(found[0])[1:-1]
@@ -118,13 +111,12 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _is_unfinished(line: str) -> bool:
     """Whether it opens an object or a list that it never closes."""
-    depth, in_string, escaped = 0, False, False
-    for character in line:
-        if in_string:
-            in_string, escaped = escaped or character != '"', character == "\\" and not escaped
-        else:
-            in_string = character == '"'
-            depth += (character in "[{") - (character in "]}")
-            if depth <= 0:
-                return False
-    return True
+    depth = 0
+    for character in _STRING.sub("", line):
+        if character in "[{":
+            depth += 1
+        elif character in "]}":
+            depth -= 1
+        if depth <= 0:
+            return False
+    return depth > 0

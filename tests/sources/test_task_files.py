@@ -103,7 +103,7 @@ def test_short_entries(tmp_path):
     assert strop.tasks(written(tmp_path / "up.json", [spelt]))[0].output.shape == (1, 6, 10, 10)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
 def test_files_as_people_save_them(tmp_path, encoding):
     found = strop.tasks(convolutions((8, 3), prefix="capa ñ 層"))
     found.save(tmp_path / "clean.json")

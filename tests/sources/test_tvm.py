@@ -103,6 +103,10 @@ def test_logs_as_people_save_them(tmp_path, encoding, ending):
     assert list(read(tmp_path, *lines, encoding=encoding, ending=ending)) == [CONV, DENSE]
 
 
+def test_a_log_may_start_with_zeros(tmp_path):
+    assert list(read(tmp_path, "\0" * 16 + CONV_LINE, DENSE_LINE)) == [CONV, DENSE]
+
+
 def test_a_cut_off_last_line_is_reported_and_skipped(tmp_path):
     with pytest.warns(UserWarning, match=r"tuning.log, line 2: the last line is cut off"):
         assert list(read(tmp_path, CONV_LINE, DENSE_LINE[:70])) == [CONV]
