@@ -16,7 +16,7 @@ from strop.runtime import read_program
 from strop.targets.host_gpus import devices
 from strop.templates import schedule_from_json
 
-SAMPLES = Path(__file__).parent / "data" / "formats" / "v1"
+SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")
 
 
