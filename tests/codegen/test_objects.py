@@ -3,12 +3,14 @@
 import re
 import struct
 from dataclasses import replace
+from io import BytesIO
 from random import Random
 
 import numpy as np
 import pytest
 from codegen.harness import automatic, plain_variant
 from draws import draws
+from elftools.elf.elffile import ELFFile
 from templates import cases
 
 from strop.codegen.cpu.machine import assembly
@@ -27,12 +29,8 @@ MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
 def imports(code):
-    """The undefined symbols of a little-endian ELF64 object."""
-    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
-    sections = [struct.unpack_from("<4xI16xQQI", code, start + 64 * number) for number in range(count)]
-    [(_, offset, size, link)] = [section for section in sections if section[0] == 2]
-    names, symbols = code[sections[link][1] :], struct.iter_unpack("<I2xH16x", code[offset : offset + size])
-    return {names[name:].partition(b"\0")[0].decode() for name, section in symbols if name and not section}
+    symbols = ELFFile(BytesIO(code)).get_section_by_name(".symtab").iter_symbols()
+    return {symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"}
 
 
 @draws(2)

@@ -11,8 +11,9 @@ _BSD_NAME_BYTES = 20  # after the header, this leaves contents on the multiple o
 
 
 def archive(member: Pieces, symbols: Sequence[str], system: str) -> Pieces:
-    is_bsd, names = system == "darwin", Pieces()
-    starts = [names.add_text("_" * is_bsd + symbol) for symbol in symbols]
+    is_bsd = system == "darwin"
+    names = Pieces()
+    starts = [names.add_text(f"_{symbol}" if is_bsd else symbol) for symbol in symbols]
     names.add(alignment=8)
 
     def index(member_at: int) -> Pieces:
@@ -27,8 +28,9 @@ def archive(member: Pieces, symbols: Sequence[str], system: str) -> Pieces:
 
 
 def _entry(name: str, contents: Pieces, is_bsd: bool) -> Pieces:
-    """With no date or owner, so that the same object gives the same bytes."""
-    label, lead = (f"#1/{_BSD_NAME_BYTES}", name.ljust(_BSD_NAME_BYTES, "\0")) if is_bsd else (f"{name}/", "")
+    """Return a member with its header. That has no date or owner, so that the same object gives the same bytes."""
+    label = f"#1/{_BSD_NAME_BYTES}" if is_bsd else f"{name}/"
+    lead = name.ljust(_BSD_NAME_BYTES, "\0") if is_bsd else ""
     size = round_up(contents.size, 8 if is_bsd else 2)
     header = f"{label:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(lead) + size:<10}`\n{lead}"
     return Pieces(header.encode(), *contents.parts, bytes(size - contents.size))

@@ -1,29 +1,44 @@
 """Reading the ELF objects that LLVM emits, and writing merged ones."""
 
+from io import BytesIO
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from strop.export.objects import Kind, Object, Pieces, Relocation, Section, Symbol, text_at
+from strop.export.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
 
-_FILE, _SECTION = Struct("<16sHHIQQQIHHHHHH"), Struct("<IIQQQQIIQQ")
-_SYMBOL, _RELOCATION = Struct("<IBBHQQ"), Struct("<QIIq")
-_IDENTITY, _RELOCATABLE = b"\x7fELF\2\1\1", 1  # 64 bits, little-endian
+_FILE = Struct("<16sHHIQQQIHHHHHH")
+_SECTION = Struct("<IIQQQQIIQQ")
+_SYMBOL = Struct("<IBBHQQ")
+_RELOCATION = Struct("<QIIq")
+_IDENTITY = b"\x7fELF\2\1\1"  # 64 bits, little-endian
 _MACHINES = {"x86_64": 62, "aarch64": 183}
-_PROGBITS, _SYMTAB, _STRTAB, _RELA, _NOBITS = 1, 2, 3, 4, 8
-_WRITE, _ALLOC, _EXECUTE, _INFO_LINK, _X86_64_LARGE = 1, 2, 4, 0x40, 0x10000000
-_GLOBAL, _FUNCTION = 0x10, 2
+
+# These have the names that the ELF specification gives them.
+_ET_REL = 1
+_SHT_PROGBITS = 1
+_SHT_SYMTAB = 2
+_SHT_STRTAB = 3
+_SHT_RELA = 4
+_SHF_WRITE = 1
+_SHF_ALLOC = 2
+_SHF_EXECINSTR = 4
+_SHF_INFO_LINK = 0x40
+_SHF_X86_64_LARGE = 0x10000000
+_STB_GLOBAL = 1 << 4
+_STT_FUNC = 2
+
 _SECTIONS = {
-    Kind.CODE: (".text", _ALLOC | _EXECUTE),
-    Kind.CONSTANTS: (".rodata", _ALLOC),
-    Kind.POINTERS: (".data.rel.ro", _ALLOC | _WRITE),
-    Kind.VARIABLES: (".data", _ALLOC | _WRITE),
-    Kind.WEIGHTS: (".rodata.weights", _ALLOC),
+    SectionKind.CODE: (".text", _SHF_ALLOC | _SHF_EXECINSTR),
+    SectionKind.CONSTANTS: (".rodata", _SHF_ALLOC),
+    SectionKind.POINTERS: (".data.rel.ro", _SHF_ALLOC | _SHF_WRITE),
+    SectionKind.VARIABLES: (".data", _SHF_ALLOC | _SHF_WRITE),
+    SectionKind.WEIGHTS: (".rodata.weights", _SHF_ALLOC),
 }
 # x86-64 code reaches its data over at most 2 GiB, so linkers keep sections that are marked as large out of the way.
 _LARGE_BYTES = 256 << 20
 
 
-class _Header(NamedTuple):
+class _ElfSectionHeader(NamedTuple):
     name: int = 0
     type: int = 0
     flags: int = 0
@@ -36,69 +51,106 @@ class _Header(NamedTuple):
     entry_bytes: int = 0
 
 
-def read(data: bytes) -> Object:
-    *_, start, _, _, _, _, _, count, names_at = _FILE.unpack_from(data)
-    headers = [_Header(*_SECTION.unpack_from(data, start + at * _SECTION.size)) for at in range(count)]
-    contents = [bytes(x.size) if x.type == _NOBITS else data[x.offset : x.offset + x.size] for x in headers]
-    sections: dict[int, Section] = {}
-    for at, header in enumerate(headers):
-        name = text_at(contents[names_at], header.name)
-        if header.flags & _ALLOC and name != ".eh_frame":
-            sections[at] = Section(_kind(name, header.flags), max(header.alignment, 1), Pieces(contents[at]))
+def read(data: bytes) -> ObjectFile:
+    """Keep what a running program needs. Raises `ValueError` if the data is no ELF object."""
+    # Only here, so that commands which neither export a library nor use a device start sooner.
+    from elftools.common.exceptions import ELFError
+    from elftools.elf.elffile import ELFFile
 
-    table = next(at for at, header in enumerate(headers) if header.type == _SYMTAB)
-    places = {at: number for number, at in enumerate(sections)}
-    symbols: list[Symbol] = []
-    numbers = {}
-    for at, (name_at, info, _, home, offset, size) in enumerate(_SYMBOL.iter_unpack(contents[table])):
-        if home in places or info >= _GLOBAL:
-            numbers[at] = len(symbols)
-            name = text_at(contents[headers[table].link], name_at) or ".Lsection"
-            symbols.append(Symbol(name, places.get(home), offset, info >= _GLOBAL, size * (info & 15 == _FUNCTION)))
-    for header, entries in zip(headers, contents):
-        if header.type == _RELA and header.info in sections:
-            for offset, code, symbol, addend in _RELOCATION.iter_unpack(entries):
-                sections[header.info].relocations.append(Relocation(offset, code, numbers[symbol], addend))
-    return Object(list(sections.values()), symbols)
+    try:
+        return _loaded_parts(list(ELFFile(BytesIO(data)).iter_sections()))
+    except ELFError as error:
+        raise ValueError(f"it is not an object for Linux ({error})") from None
 
 
-def _kind(name: str, flags: int) -> Kind:
-    if flags & _WRITE:
-        return Kind.POINTERS if name.startswith(".data.rel.ro") else Kind.VARIABLES
-    return Kind.CODE if flags & _EXECUTE else Kind.CONSTANTS
+def _loaded_parts(elf_sections: list[Any]) -> ObjectFile:
+    sections: list[Section] = []
+    section_numbers: dict[int, int] = {}  # by the number in the file
+    for number, section in enumerate(elf_sections):
+        if section["sh_flags"] & _SHF_ALLOC and section.name != ".eh_frame":
+            section_numbers[number] = len(sections)
+            kind = _kind(section.name, section["sh_flags"])
+            sections.append(Section(kind, max(section["sh_addralign"], 1), Pieces(section.data())))
+
+    (table,) = (section for section in elf_sections if section["sh_type"] == "SHT_SYMTAB")
+    symbols: list[ObjectSymbol] = []
+    symbol_numbers: dict[int, int] = {}
+    for number, symbol in enumerate(table.iter_symbols()):
+        home = section_numbers.get(symbol["st_shndx"])
+        is_global = symbol["st_info"]["bind"] != "STB_LOCAL"
+        if home is not None or is_global:
+            symbol_numbers[number] = len(symbols)
+            function_bytes = symbol["st_size"] if symbol["st_info"]["type"] == "STT_FUNC" else 0
+            name = symbol.name or ".Lsection"
+            symbols.append(ObjectSymbol(name, home, symbol["st_value"], is_global, function_bytes))
+
+    for section in elf_sections:
+        if section["sh_type"] == "SHT_RELA" and section["sh_info"] in section_numbers:
+            sections[section_numbers[section["sh_info"]]].relocations += [
+                Relocation(x["r_offset"], x["r_info_type"], symbol_numbers[x["r_info_sym"]], x["r_addend"])
+                for x in section.iter_relocations()
+            ]
+    return ObjectFile(sections, symbols)
 
 
-def write(whole: Object, architecture: str) -> Pieces:
-    file, names, headers = Pieces(bytes(_FILE.size)), Pieces(b"\0"), [_Header()]
+def _kind(name: str, flags: int) -> SectionKind:
+    if flags & _SHF_WRITE:
+        return SectionKind.POINTERS if name.startswith(".data.rel.ro") else SectionKind.VARIABLES
+    return SectionKind.CODE if flags & _SHF_EXECINSTR else SectionKind.CONSTANTS
+
+
+def write(whole: ObjectFile, architecture: str) -> Pieces:
+    file = Pieces(bytes(_FILE.size))
+    section_names = Pieces(b"\0")
+    headers = [_ElfSectionHeader()]
 
     def add(name: str, type: int, contents: Pieces, alignment: int = 8, **fields: int) -> None:
-        name_at = names.add_text(name)  # first, since the names are themselves a section
+        name_at = section_names.add_text(name)  # first, since the names are themselves a section
         offset = file.add(*contents.parts, alignment=alignment)
-        headers.append(_Header(name_at, type, offset=offset, size=contents.size, alignment=alignment, **fields))
+        header = _ElfSectionHeader(name_at, type, offset=offset, size=contents.size, alignment=alignment, **fields)
+        headers.append(header)
 
     for section in whole.sections:
         name, flags = _SECTIONS[section.kind]
-        if section.kind == Kind.WEIGHTS and architecture == "x86_64" and section.contents.size > _LARGE_BYTES:
-            name, flags = ".lrodata", flags | _X86_64_LARGE
-        add(name, _PROGBITS, section.contents, section.alignment, flags=flags)
+        if section.kind == SectionKind.WEIGHTS and architecture == "x86_64" and section.contents.size > _LARGE_BYTES:
+            name = ".lrodata"
+            flags |= _SHF_X86_64_LARGE
+        add(name, _SHT_PROGBITS, section.contents, section.alignment, flags=flags)
+
     table = len(headers)
-    symbols, symbol_names = Pieces(bytes(_SYMBOL.size)), Pieces(b"\0")
-    for x in whole.symbols:
-        info, home = _GLOBAL * x.is_global | _FUNCTION * bool(x.function_bytes), _from_one(x.section)
-        symbols.add(_SYMBOL.pack(symbol_names.add_text(x.name), info, 0, home, x.offset, x.function_bytes))
-    first_global = 1 + sum(not x.is_global for x in whole.symbols)
-    add(".symtab", _SYMTAB, symbols, link=table + 1, info=first_global, entry_bytes=_SYMBOL.size)
-    add(".strtab", _STRTAB, symbol_names, 1)
-    for at, section in enumerate(whole.sections, 1):
-        if entries := [_RELOCATION.pack(x.offset, x.type, _from_one(x.symbol), x.addend) for x in section.relocations]:
+    symbols, symbol_names = _symbol_table(whole.symbols)
+    first_global = 1 + len([symbol for symbol in whole.symbols if not symbol.is_global])
+    add(".symtab", _SHT_SYMTAB, symbols, link=table + 1, info=first_global, entry_bytes=_SYMBOL.size)
+    add(".strtab", _SHT_STRTAB, symbol_names, alignment=1)
+
+    for number, section in enumerate(whole.sections, 1):
+        if section.relocations:
             name = ".rela" + _SECTIONS[section.kind][0]
-            add(name, _RELA, Pieces(*entries), flags=_INFO_LINK, link=table, info=at, entry_bytes=_RELOCATION.size)
-    add(".note.GNU-stack", _PROGBITS, Pieces(), 1)  # or the program's stack would be executable
-    add(".shstrtab", _STRTAB, names, 1)
-    start = file.add(*(_SECTION.pack(*header) for header in headers), alignment=8)
+            entries = Pieces(*map(_relocation_entry, section.relocations))
+            add(name, _SHT_RELA, entries, flags=_SHF_INFO_LINK, link=table, info=number, entry_bytes=_RELOCATION.size)
+    add(".note.GNU-stack", _SHT_PROGBITS, Pieces(), alignment=1)  # or the program's stack would be executable
+    add(".shstrtab", _SHT_STRTAB, section_names, alignment=1)
+
+    headers_at = file.add(*(_SECTION.pack(*header) for header in headers), alignment=8)
     sizes = (_FILE.size, 0, 0, _SECTION.size, len(headers), len(headers) - 1)
-    file.parts[0] = _FILE.pack(_IDENTITY, _RELOCATABLE, _MACHINES[architecture], 1, 0, 0, start, 0, *sizes)
+    file.parts[0] = _FILE.pack(_IDENTITY, _ET_REL, _MACHINES[architecture], 1, 0, 0, headers_at, 0, *sizes)
     return file
+
+
+def _symbol_table(symbols: list[ObjectSymbol]) -> tuple[Pieces, Pieces]:
+    """Return its entries, and the names that they point to."""
+    entries = Pieces(bytes(_SYMBOL.size))
+    names = Pieces(b"\0")
+    for symbol in symbols:
+        binding = _STB_GLOBAL if symbol.is_global else 0
+        kind = _STT_FUNC if symbol.function_bytes else 0
+        place = _from_one(symbol.section), symbol.offset, symbol.function_bytes
+        entries.add(_SYMBOL.pack(names.add_text(symbol.name), binding | kind, 0, *place))
+    return entries, names
+
+
+def _relocation_entry(relocation: Relocation) -> bytes:
+    return _RELOCATION.pack(relocation.offset, relocation.type, _from_one(relocation.symbol), relocation.addend)
 
 
 def _from_one(number: int | None) -> int:

@@ -11,7 +11,7 @@ from strop.export import elf, macho
 from strop.export.archive import archive
 from strop.export.entry import entry_object
 from strop.export.interface import FUNCTIONS, HEADER_MARK, header, library_name
-from strop.export.objects import Kind, Pieces, defining, merged
+from strop.export.objects import Pieces, SectionKind, defining, merged
 from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
 from strop.ir.loops import ALIGNMENT
@@ -91,6 +91,6 @@ class Library:
         read, write = (macho.read, macho.write) if is_macho else (elf.read, elf.write)
         codes = (entry_object(program.manifest, target), *program.objects)
         # Linkers may drop an empty section, and with it the symbol.
-        weights = defining("strop_weights", Kind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
+        weights = defining("strop_weights", SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
         exports = {f"export.{function}": f"{self.name}_{function}" for function in FUNCTIONS}
         return write(merged([*map(read, codes), *probes(target), weights], exports), target.architecture)

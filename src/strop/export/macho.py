@@ -4,29 +4,50 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import NamedTuple
 
-from strop.export.objects import Kind, Object, Pieces, Relocation, Section, Symbol, text_at
+from strop.export.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
 
-_FILE, _COMMAND, _SEGMENT = Struct("<8I"), Struct("<II"), Struct("<II16sQQQQIIII")
-_SECTION, _SYMBOL, _RELOCATION = Struct("<16s16sQQIIIII12x"), Struct("<IBBHQ"), Struct("<II")
-_SYMBOLS, _SYMBOL_GROUPS, _VERSION = Struct("<6I"), Struct("<8I48x"), Struct("<6I")
-_MAGIC, _RELOCATABLE, _MACOS, _OLDEST_MACOS = 0xFEEDFACF, 1, 1, 11 << 16
+_FILE = Struct("<8I")
+_COMMAND = Struct("<II")
+_SEGMENT = Struct("<II16sQQQQIIII")
+_SECTION = Struct("<16s16sQQIIIII12x")
+_SYMBOL = Struct("<IBBHQ")
+_RELOCATION = Struct("<II")
+_SYMBOLS = Struct("<6I")
+_SYMBOL_GROUPS = Struct("<8I48x")
+_VERSION = Struct("<6I")
+
+_MAGIC = 0xFEEDFACF
+_RELOCATABLE = 1
+_MACOS = 1
+_OLDEST_MACOS = 11 << 16
 _MACHINES = {"x86_64": (0x1000007, 3), "aarch64": (0x100000C, 0)}
-_LC_SYMTAB, _LC_DYSYMTAB, _LC_SEGMENT_64, _LC_BUILD_VERSION = 2, 0xB, 0x19, 0x32
-_INSTRUCTIONS, _ZERO_FILL = 0x80000400, 1
-_EXTERNAL, _IN_SECTION = 1, 0xE
-# A relocation's second word holds a 24-bit number, and then these.
-_NUMBER, _PC_RELATIVE, _BY_SYMBOL, _WIDTH_SHIFT, _TYPE_SHIFT = 0xFFFFFF, 1 << 24, 1 << 27, 25, 28
+_LC_SYMTAB = 2
+_LC_DYSYMTAB = 0xB
+_LC_SEGMENT_64 = 0x19
+_LC_BUILD_VERSION = 0x32
+_INSTRUCTIONS = 0x80000400  # a section's flags
+_ZERO_FILL = 1
+_EXTERNAL = 1  # a symbol's bits
+_IN_SECTION = 0xE
+
+# A relocation's second word holds a 24-bit number, and then the other fields.
+_NUMBER = 0xFFFFFF
+_PC_RELATIVE = 1 << 24
+_WIDTH_SHIFT = 25
+_BY_SYMBOL = 1 << 27
+_TYPE_SHIFT = 28
 _ARM64_ADDEND = 10  # the type whose number is the next relocation's addend
+
 _SECTIONS = {
-    Kind.CODE: (b"__text", b"__TEXT"),
-    Kind.CONSTANTS: (b"__const", b"__TEXT"),
-    Kind.POINTERS: (b"__const", b"__DATA"),
-    Kind.VARIABLES: (b"__data", b"__DATA"),
-    Kind.WEIGHTS: (b"__weights", b"__TEXT"),
+    SectionKind.CODE: (b"__text", b"__TEXT"),
+    SectionKind.CONSTANTS: (b"__const", b"__TEXT"),
+    SectionKind.POINTERS: (b"__const", b"__DATA"),
+    SectionKind.VARIABLES: (b"__data", b"__DATA"),
+    SectionKind.WEIGHTS: (b"__weights", b"__TEXT"),
 }
 
 
-class _Header(NamedTuple):
+class _MachSectionHeader(NamedTuple):
     name: bytes
     segment: bytes
     address: int
@@ -38,23 +59,24 @@ class _Header(NamedTuple):
     flags: int
 
 
-def read(data: bytes) -> Object:
+def read(data: bytes) -> ObjectFile:
     commands = dict(_commands(data))
     segment = commands[_LC_SEGMENT_64]
     starts = (segment + _SEGMENT.size + at * _SECTION.size for at in range(_SEGMENT.unpack_from(data, segment)[-2]))
-    every = enumerate((_Header(*_SECTION.unpack_from(data, start)) for start in starts), 1)
+    every = enumerate((_MachSectionHeader(*_SECTION.unpack_from(data, start)) for start in starts), 1)
     headers = {at: x for at, x in every if not x.name.startswith((b"__eh_frame", b"__compact_unwind"))}
     places = {at: number for number, at in enumerate(headers)}
 
-    symbols = [Symbol("section", number, is_global=False) for number in places.values()]
+    symbols = [ObjectSymbol("section", number, is_global=False) for number in places.values()]
     numbers = {}
     _, _, table, count, names, _ = _SYMBOLS.unpack_from(data, commands[_LC_SYMTAB])
     for at in range(count):
         name_at, bits, home, _, address = _SYMBOL.unpack_from(data, table + at * _SYMBOL.size)
         if home in headers or not home:
             numbers[at] = len(symbols)
-            name, offset = text_at(data, names + name_at).removeprefix("_"), home and address - headers[home].address
-            symbols.append(Symbol(name, places.get(home), offset, bool(bits & _EXTERNAL)))
+            name = data[names + name_at : data.index(0, names + name_at)].decode().removeprefix("_")
+            offset = address - headers[home].address if home else 0
+            symbols.append(ObjectSymbol(name, places.get(home), offset, bool(bits & _EXTERNAL)))
 
     sections = []
     for header in headers.values():
@@ -63,7 +85,8 @@ def read(data: bytes) -> Object:
         relocations = []
         for at in range(header.relocations):
             offset, word = _RELOCATION.unpack_from(data, header.relocations_at + at * _RELOCATION.size)
-            code, number = word & ~_NUMBER, word & _NUMBER
+            code = word & ~_NUMBER
+            number = word & _NUMBER
             if code >> _TYPE_SHIFT == _ARM64_ADDEND:
                 relocations.append(Relocation(offset, code, None, number))
             elif code & _BY_SYMBOL:
@@ -72,7 +95,7 @@ def read(data: bytes) -> Object:
                 _count_from(headers[number].address, contents, offset, header.address, code)
                 relocations.append(Relocation(offset, code | _BY_SYMBOL, places[number]))
         sections.append(Section(_kind(header), 1 << header.alignment_bits, Pieces(bytes(contents)), relocations))
-    return Object(sections, symbols)
+    return ObjectFile(sections, symbols)
 
 
 def _commands(data: bytes) -> Iterator[tuple[int, int]]:
@@ -92,13 +115,13 @@ def _count_from(origin: int, contents: bytearray, offset: int, address: int, cod
     contents[offset : offset + width] = (value - origin).to_bytes(width, "little", signed=True)
 
 
-def _kind(header: _Header) -> Kind:
+def _kind(header: _MachSectionHeader) -> SectionKind:
     if header.segment.startswith(b"__DATA"):
-        return Kind.POINTERS if header.name.startswith(b"__const") else Kind.VARIABLES
-    return Kind.CODE if header.flags & _INSTRUCTIONS else Kind.CONSTANTS
+        return SectionKind.POINTERS if header.name.startswith(b"__const") else SectionKind.VARIABLES
+    return SectionKind.CODE if header.flags & _INSTRUCTIONS else SectionKind.CONSTANTS
 
 
-def write(whole: Object, architecture: str) -> Pieces:
+def write(whole: ObjectFile, architecture: str) -> Pieces:
     segment_bytes = _SEGMENT.size + len(whole.sections) * _SECTION.size
     command_bytes = segment_bytes + _VERSION.size + _SYMBOLS.size + _SYMBOL_GROUPS.size
     image = Pieces()
@@ -113,28 +136,31 @@ def write(whole: Object, architecture: str) -> Pieces:
         )
         entries = [_RELOCATION.pack(*pair) for pair in words]
         place = address, section.contents.size, start + address, section.alignment.bit_length() - 1
-        flags = _INSTRUCTIONS * (section.kind == Kind.CODE)
+        flags = _INSTRUCTIONS if section.kind == SectionKind.CODE else 0
         relocations = file.add(*entries, alignment=8), len(entries)
         headers.append(_SECTION.pack(*_SECTIONS[section.kind], *place, *relocations, flags))
 
-    names, symbols = Pieces(b"\0"), []
+    names = Pieces(b"\0")
+    symbols = []
     for x in whole.symbols:
         name_at = names.add_text(f"_{x.name}")
         if x.section is None:
             symbols.append(_SYMBOL.pack(name_at, _EXTERNAL, 0, 0, 0))
         else:
-            bits = _IN_SECTION | _EXTERNAL * x.is_global
+            bits = _IN_SECTION | _EXTERNAL if x.is_global else _IN_SECTION
             symbols.append(_SYMBOL.pack(name_at, bits, x.section + 1, 0, addresses[x.section] + x.offset))
     names.add(alignment=8)
-    tables = file.add(*symbols, alignment=8), len(symbols), file.add(*names.parts), names.size
-    local, undefined = sum(not x.is_global for x in whole.symbols), sum(x.section is None for x in whole.symbols)
+    symbols_at = file.add(*symbols, alignment=8)
+    names_at = file.add(*names.parts)
+    local = len([x for x in whole.symbols if not x.is_global])
+    undefined = len([x for x in whole.symbols if x.section is None])
     defined = len(symbols) - undefined
 
     commands = [
         _SEGMENT.pack(_LC_SEGMENT_64, segment_bytes, b"", 0, image.size, start, image.size, 7, 7, len(headers), 0)
         + b"".join(headers),
         _VERSION.pack(_LC_BUILD_VERSION, _VERSION.size, _MACOS, _OLDEST_MACOS, 0, 0),
-        _SYMBOLS.pack(_LC_SYMTAB, _SYMBOLS.size, *tables),
+        _SYMBOLS.pack(_LC_SYMTAB, _SYMBOLS.size, symbols_at, len(symbols), names_at, names.size),
         _SYMBOL_GROUPS.pack(_LC_DYSYMTAB, _SYMBOL_GROUPS.size, 0, local, local, defined - local, defined, undefined),
     ]
     head = _FILE.pack(_MAGIC, *_MACHINES[architecture], _RELOCATABLE, len(commands), command_bytes, 0, 0)

@@ -14,7 +14,7 @@ from strop.ir.loops import round_up
 Piece: TypeAlias = bytes | memoryview
 
 
-class Kind(Enum):
+class SectionKind(Enum):
     CODE = auto()
     CONSTANTS = auto()
     POINTERS = auto()  # constant once the loader has filled them in
@@ -26,10 +26,11 @@ class Pieces:
     """Bytes that are joined only as they are written, so that weights are never copied."""
 
     def __init__(self, *parts: Piece) -> None:
-        self.parts, self.size = list(parts), sum(map(len, parts))
+        self.parts = list(parts)
+        self.size = sum(map(len, parts))
 
     def add(self, *parts: Piece, alignment: int = 1) -> int:
-        """Returns where they start."""
+        """Append the parts, and return the offset at which they start."""
         start = round_up(self.size, alignment)
         self.parts += [bytes(start - self.size), *parts]
         self.size = start + sum(map(len, parts))
@@ -49,14 +50,14 @@ class Relocation:
 
 @dataclass
 class Section:
-    kind: Kind
+    kind: SectionKind
     alignment: int
     contents: Pieces
     relocations: list[Relocation] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Symbol:
+class ObjectSymbol:
     name: str  # as C spells it
     section: int | None  # its place in the object's list; None if another object defines it
     offset: int = 0
@@ -65,27 +66,29 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Object:
+class ObjectFile:
     sections: list[Section]
-    symbols: list[Symbol]
+    symbols: list[ObjectSymbol]
 
 
-def defining(name: str, kind: Kind, alignment: int, contents: Piece) -> Object:
-    return Object([Section(kind, alignment, Pieces(contents))], [Symbol(name, 0)])
+def defining(name: str, kind: SectionKind, alignment: int, contents: Piece) -> ObjectFile:
+    return ObjectFile([Section(kind, alignment, Pieces(contents))], [ObjectSymbol(name, 0)])
 
 
-def merged(objects: Iterable[Object], exports: Mapping[str, str]) -> Object:
+def merged(objects: Iterable[ObjectFile], exports: Mapping[str, str]) -> ObjectFile:
     """One section of each kind. Only `exports` stay global, under their new names.
 
     Local symbols come first, then exports, then undefined ones, as both formats ask.
     """
-    kinds = list(Kind)
+    kinds = list(SectionKind)
     sections = [Section(kind, 1, Pieces()) for kind in kinds]
-    symbols: list[Symbol] = []
+    symbols: list[ObjectSymbol] = []
     for one in objects:
-        places, first = [], len(symbols)
+        first = len(symbols)
+        places = []  # for each section of this object, the merged section's number and the offset in it
         for section in one.sections:
-            whole = sections[number := kinds.index(section.kind)]
+            number = kinds.index(section.kind)
+            whole = sections[number]
             whole.alignment = max(whole.alignment, section.alignment)
             start = whole.contents.add(*section.contents.parts, alignment=section.alignment)
             places.append((number, start))
@@ -100,22 +103,23 @@ def merged(objects: Iterable[Object], exports: Mapping[str, str]) -> Object:
 
     definitions = {x.name: x for x in symbols if x.is_global and x.section is not None}
     resolved = [_finished(definitions.get(x.name, x) if x.is_global else x, exports) for x in symbols]
-    ordered = sorted(dict.fromkeys(resolved), key=lambda x: (x.is_global, x.section is None, x.is_global * x.name))
+    ordered = sorted(dict.fromkeys(resolved), key=_place_in_table)
     numbers = {symbol: number for number, symbol in enumerate(ordered)}
     for section in sections:
         section.relocations = [
             x if x.symbol is None else replace(x, symbol=numbers[resolved[x.symbol]]) for x in section.relocations
         ]
-    return Object(sections, ordered)
+    return ObjectFile(sections, ordered)
 
 
-def _finished(symbol: Symbol, exports: Mapping[str, str]) -> Symbol:
+def _place_in_table(symbol: ObjectSymbol) -> tuple[bool, bool, str]:
+    """Local symbols keep their order, and the others go by name."""
+    return symbol.is_global, symbol.section is None, symbol.name if symbol.is_global else ""
+
+
+def _finished(symbol: ObjectSymbol, exports: Mapping[str, str]) -> ObjectSymbol:
     if symbol.section is None:
         return symbol
     if symbol.is_global and symbol.name in exports:
         return replace(symbol, name=exports[symbol.name])
     return replace(symbol, is_global=False)
-
-
-def text_at(table: bytes, start: int) -> str:
-    return table[start : table.index(0, start)].decode()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from strop.export.objects import Kind, Object, defining
+from strop.export.objects import ObjectFile, SectionKind, defining
 from strop.targets import Target
 
 _EAX, _EBX, _ECX = 0, 1, 2
@@ -29,10 +29,10 @@ _SAVED_STATE = "31c9 0f01d0 c3"  # xor ecx, ecx; xgetbv; ret
 _DECLARATIONS = ("declare hidden i32 @strop_cpuid(i32, i64)", "declare hidden i32 @strop_saved_state()")
 
 
-def probes(target: Target) -> list[Object]:
+def probes(target: Target) -> list[ObjectFile]:
     """The functions that `support_test` calls."""
     codes = {"strop_cpuid": _CPUID, "strop_saved_state": _SAVED_STATE} if target.architecture == "x86_64" else {}
-    return [defining(name, Kind.CODE, 16, bytes.fromhex(code)) for name, code in codes.items()]
+    return [defining(name, SectionKind.CODE, 16, bytes.fromhex(code)) for name, code in codes.items()]
 
 
 def support_test(target: Target) -> str:

@@ -3,32 +3,27 @@
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from strop.errors import StropError
-from strop.ir.loops import round_up
+from strop.export import elf
+from strop.export.objects import ObjectFile, Pieces, SectionKind, merged
+from strop.ir.loops import ALIGNMENT
 
-_SYMBOLS, _RELOCATIONS, _NO_BITS = 2, 4, 8
-_WRITABLE, _ALLOCATED = 1, 2
-_UNWIND_TABLE = 0x70000001
-_X86_64, _AARCH64 = 62, 183
 _PAGE = 4096
-_RELATIVE_WORDS = {(_X86_64, 2), (_X86_64, 4), (_AARCH64, 261)}  # PC32, PLT32; PREL32
-_ADRP, _BRANCHES = 275, (282, 283)
-_LOW_BITS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # ADD, and loads of 1 to 16 bytes: the offset's shift
 
+# Types of relocation. Those of x86-64 are below 256, and those of AArch64 above.
+_RELATIVE_WORDS = (2, 4, 261)  # R_X86_64_PC32, R_X86_64_PLT32, R_AARCH64_PREL32
+_PAGE_DISTANCE = 275  # R_AARCH64_ADR_PREL_PG_HI21
+_BRANCHES = (282, 283)  # R_AARCH64_JUMP26, R_AARCH64_CALL26
+_PAGE_OFFSET_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}  # for ADD, and for loads of 1 to 16 bytes
+# These read an address from a global offset table. The image has none, so the instruction computes the address instead.
+_X86_GOT_LOADS = (9, 42)  # R_X86_64_GOTPCREL, R_X86_64_REX_GOTPCRELX
+_GOT_PAGE_DISTANCE = 311  # R_AARCH64_ADR_GOT_PAGE
+_GOT_PAGE_OFFSET = 312  # R_AARCH64_LD64_GOT_LO12_NC
 
-class _Section(NamedTuple):
-    name: int
-    kind: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    entry_size: int
+_X86_MOV = 0x8B
+_X86_LEA = 0x8D
+_AARCH64_ADD = 0x91000000
 
 
 @dataclass(frozen=True)
@@ -38,61 +33,66 @@ class Image:
 
 
 def flatten(objects: Iterable[bytes]) -> Image:
-    """Kernels import nothing and have no variables, and anything else is refused."""
-    image, symbols = bytearray(), dict[str, int]()
-    for code in objects:
-        try:
-            symbols |= _append(image, code)
-        except (struct.error, LookupError, ValueError) as error:
-            raise StropError(f"this object code cannot go to a device: {error}. Compile the model again.") from None
-    return Image(bytes(image), symbols)
+    """The objects may use one another, but must import nothing else and have no variables."""
+    try:
+        return _flattened([elf.read(code) for code in objects])
+    except (struct.error, LookupError, ValueError) as error:
+        raise StropError(f"this object code cannot go to a device: {error}. Compile the model again.") from None
 
 
-def _append(image: bytearray, code: bytes) -> dict[str, int]:
-    if code[:6] != b"\x7fELF\x02\x01":
-        raise ValueError("it is not for 64-bit Linux")
-    machine, table, count = struct.unpack_from("<18xH20xQ12xH", code)
-    sections = [_Section(*fields) for fields in struct.iter_unpack("<IIQQQQIIQQ", code[table : table + 64 * count])]
+def _flattened(objects: list[ObjectFile]) -> Image:
+    for one in objects:
+        for section in one.sections:
+            section.alignment = max(section.alignment, ALIGNMENT)  # so that each kernel starts on a cache line
+    whole = merged(objects, exports={})
+    pieces = Pieces()
+    starts = []
+    for section in whole.sections:
+        is_writable = section.kind in (SectionKind.POINTERS, SectionKind.VARIABLES)
+        if (is_writable and section.contents.size) or section.alignment > _PAGE:
+            raise ValueError("it has a section that is writable, or aligned beyond a page")
+        starts.append(pieces.add(*section.contents.parts, alignment=section.alignment))
 
-    def contents(section: _Section) -> bytes:
-        return bytes(section.size) if section.kind == _NO_BITS else code[section.offset : section.offset + section.size]
+    offsets = []
+    for symbol in whole.symbols:
+        if symbol.section is None:
+            raise ValueError(f"it imports {symbol.name}")
+        offsets.append(starts[symbol.section] + symbol.offset)
 
-    starts = {}
-    for number, section in enumerate(sections):
-        if section.flags & _ALLOCATED and section.size and section.kind != _UNWIND_TABLE:
-            if section.flags & _WRITABLE or section.alignment > _PAGE:
-                raise ValueError("it has a section that is writable, or aligned beyond a page")
-            starts[number] = round_up(len(image), max(section.alignment, 64))
-            image += bytes(starts[number] - len(image)) + contents(section)
-
-    (symbol_table,) = (section for section in sections if section.kind == _SYMBOLS)
-    names = contents(sections[symbol_table.link])
-    symbols = [
-        (names[name : names.index(0, name)].decode(), starts[home] + value if home in starts else None)
-        for name, home, value in struct.iter_unpack("<I2xHQ8x", contents(symbol_table))
-    ]
-    for section in sections:
-        if section.kind == _RELOCATIONS and section.info in starts:
-            for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", contents(section)):
-                name, value = symbols[symbol]
-                if value is None:
-                    raise ValueError(f"it imports {name}")
-                _relocate(image, starts[section.info] + offset, machine, kind, value + addend)
-    return {name: value for name, value in symbols if value is not None}
+    image = bytearray(b"".join(pieces.parts))
+    for section, start in zip(whole.sections, starts):
+        for relocation in section.relocations:
+            assert relocation.symbol is not None
+            value = offsets[relocation.symbol] + relocation.addend
+            _relocate(image, start + relocation.offset, relocation.type, value)
+    return Image(bytes(image), {symbol.name: offset for symbol, offset in zip(whole.symbols, offsets)})
 
 
-def _relocate(image: bytearray, place: int, machine: int, kind: int, value: int) -> None:
-    if (machine, kind) in _RELATIVE_WORDS:
-        struct.pack_into("<i", image, place, value - place)
-        return
-    if machine == _AARCH64 and kind == _ADRP:
+def _relocate(image: bytearray, place: int, kind: int, value: int) -> None:
+    """Make the instruction or word at `place` refer to the offset `value`."""
+    distance = value - place
+    if kind in _RELATIVE_WORDS:
+        struct.pack_into("<i", image, place, distance)
+    elif kind in _X86_GOT_LOADS and image[place - 2] == _X86_MOV:
+        image[place - 2] = _X86_LEA
+        struct.pack_into("<i", image, place, distance)
+    elif kind in (_PAGE_DISTANCE, _GOT_PAGE_DISTANCE):
         pages = value // _PAGE - place // _PAGE
-        mask, bits = 3 << 29 | 0x7FFFF << 5, (pages & 3) << 29 | (pages >> 2 & 0x7FFFF) << 5
-    elif machine == _AARCH64 and kind in _LOW_BITS:
-        mask, bits = 0xFFF << 10, value % _PAGE >> _LOW_BITS[kind] << 10
-    elif machine == _AARCH64 and kind in _BRANCHES and abs(value - place) < 1 << 27:
-        mask, bits = 0x3FFFFFF, (value - place) >> 2 & 0x3FFFFFF
+        _set_bits(image, place, lowest=29, count=2, value=pages)
+        _set_bits(image, place, lowest=5, count=19, value=pages >> 2)
+    elif kind in _PAGE_OFFSET_SHIFTS:
+        _set_bits(image, place, lowest=10, count=12, value=value % _PAGE >> _PAGE_OFFSET_SHIFTS[kind])
+    elif kind == _GOT_PAGE_OFFSET:
+        _set_bits(image, place, lowest=22, count=10, value=_AARCH64_ADD >> 22)
+        _set_bits(image, place, lowest=10, count=12, value=value % _PAGE)
+    elif kind in _BRANCHES and abs(distance) < 1 << 27:
+        _set_bits(image, place, lowest=0, count=26, value=distance >> 2)
     else:
         raise ValueError(f"it has a relocation of type {kind}")
+
+
+def _set_bits(image: bytearray, place: int, lowest: int, count: int, value: int) -> None:
+    """Replace a field of an AArch64 instruction."""
     (instruction,) = struct.unpack_from("<I", image, place)
-    struct.pack_into("<I", image, place, instruction & ~mask | bits)
+    mask = ((1 << count) - 1) << lowest
+    struct.pack_into("<I", image, place, (instruction & ~mask) | ((value << lowest) & mask))
