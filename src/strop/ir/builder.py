@@ -1,11 +1,14 @@
-"""Write loop IR as ordinary Python loops.
+"""Write loop IR as ordinary Python loops. This kernel doubles each element of a matrix:
 
     for (row,) in k.parallel(rows):
         for columns in k.tiles(width, lanes):
             k.store(y.at(row, columns.start), x.at(row, columns.start).load(columns.size) * 2)
 
-A Python loop over a builder method runs its body once for each version of the code that is needed:
-above, once for whole vectors and once for a narrower last one.
+The Python code runs while the kernel is generated, and each call to the builder adds a statement to it. So a Python
+loop over a builder's method does not run once for each index. It runs once for each version of the loop's body that is
+needed: above, once for whole vectors, and once more if the last vector is narrower.
+
+A Python loop over `range` is unrolled, since every turn adds its own statements.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +17,7 @@ from math import prod
 from typing import NamedTuple
 
 from strop.ir.dtypes import FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
-from strop.ir.expr import Const, Expr, Index, Var, bounds, constant, linear, minimum, split, static, unravel, variable
+from strop.ir.expr import Const, Expr, Index, Var, bounds, constant, minimum, split_offset, static, unravel, variable
 from strop.ir.loops import (
     ALIGNMENT,
     Assign,
@@ -29,7 +32,7 @@ from strop.ir.loops import (
     Pointer,
     Prefetch,
     Register,
-    Scope,
+    ScratchScope,
     Stage,
     Statement,
     Store,
@@ -40,7 +43,7 @@ from strop.ir.loops import (
 
 
 class Span(NamedTuple):
-    """A run of indices whose length is known while generating code."""
+    """Consecutive indices. Their number is known while generating code, though the first may not be."""
 
     start: Expr
     size: int
@@ -49,51 +52,44 @@ class Span(NamedTuple):
         return [self.start + offset for offset in range(self.size)]
 
 
-class KernelBuilder:
-    def __init__(self, arguments: int) -> None:
-        """`arguments` counts the kernel's inputs and its output."""
-        self._shared_argument = arguments
-        self._stages: list[Stage] = []
-        self._body: list[Statement] = []
-        self._packings: dict[int, Packing] = {}
-        self._scratch_bytes = {"shared": 0, "private": 0}
-        self._is_sequential = False
-        self._inlined: Sequence[int] | None = None
-        self._thread: Var | None = None  # of the one work-group that runs a sequence
-        self.group_size = 0  # for a GPU: the threads in each group of the stages to come
-        self.widest_float = FLOAT64  # that the target has
+class BlockBuilder:
+    """Builds a list of statements: values, stores, loops and branches."""
 
-    def finish(self, reaches: Sequence[tuple[int, int]] = ()) -> LoopKernel:
-        sizes = self._scratch_bytes
-        return LoopKernel(tuple(self._stages), self._packings, sizes["shared"], sizes["private"], tuple(reaches))
+    def __init__(self) -> None:
+        self._body: list[Statement] = []  # where the next statement goes
 
-    def argument(self, position: int, dtype: DTypeLike, name: str) -> Pointer:
-        return Pointer(Buffer(POINTER, 1, name, position), DType.of(dtype))
+    @contextmanager
+    def _inside(self, body: list[Statement]) -> Iterator[None]:
+        """Send statements to the body of a loop or a branch."""
+        outer = self._body
+        self._body = body
+        yield
+        self._body = outer
 
-    def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
-        """A constant argument, rearranged at compile time."""
-        position = position if self._inlined is None else self._inlined[position]
-        self._packings[position] = packing
-        return self.argument(position, FLOAT32, name)
+    # Values
 
-    def scratch(self, name: str, size: int, scope: Scope, dtype: DTypeLike = FLOAT32) -> Pointer:
-        """Temporary memory: `shared` lasts through all stages, `private` through one work item."""
-        dtype = DType.of(dtype)
-        scope = scope if self._inlined is None else "private"
-        offset = self._scratch_bytes[scope]
-        self._scratch_bytes[scope] += round_up(dtype.nbytes(size), ALIGNMENT)
-        argument = self._shared_argument if scope == "shared" else None
-        return Pointer(Buffer(POINTER, 1, name, argument, offset), dtype)
+    def let(self, value: Expr, name: str = "t") -> Expr:
+        """Evaluate `value` here. Otherwise each use evaluates it again, and sees the stores and assignments between."""
+        if isinstance(value, Const | Var):
+            return value
+        if value.dtype == INDEX:
+            var = Var(INDEX, value.lanes, name, *bounds(value))
+        else:
+            var = Var(value.dtype, value.lanes, name)
+        self._body.append(Let(var, value))
+        return var
 
-    def local(self, name: str, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
-        """Memory for the threads of one work-group."""
-        return Pointer(Local(POINTER, 1, name, None, 0, size), DType.of(dtype))
+    def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
+        """Compute an address here, and not in the loops that use it.
 
-    def zeros(self, size: int) -> Pointer:
-        return Pointer(Table(POINTER, 1, FLOAT32, (0.0,) * size), FLOAT32)
+        The constant part of the offset is left out, so `x + i` and `x + i + 8` are pinned to the same register.
+        """
+        varying, displacement = split_offset(pointer.offset)
+        address = Pointer(pointer.base, pointer.dtype, varying).address
+        return Pointer(self.let(address, name), pointer.dtype, constant(displacement))
 
     def lookup(self, values: Sequence[int], position: Index, name: str) -> Expr:
-        """`values[position]`, for a position known only at run time."""
+        """Return `values[position]`, for a position that is known only at run time."""
         if len(set(values)) == 1:
             return constant(values[0])
         var = Var(INDEX, 1, name, min(values), max(values))
@@ -101,22 +97,8 @@ class KernelBuilder:
         self._body.append(Let(var, (table + position).load()))
         return var
 
-    def let(self, value: Expr, name: str = "t") -> Expr:
-        """Evaluate now, so that later uses neither repeat a load nor see later assignments."""
-        if isinstance(value, Const | Var):
-            return value
-        limits = bounds(value) if value.dtype == INDEX else ()
-        var = Var(value.dtype, value.lanes, name, *limits)
-        self._body.append(Let(var, value))
-        return var
-
-    def pin(self, pointer: Pointer, name: str = "p") -> Pointer:
-        """Compute an address now, outside the loops that use it. Those a constant apart share a register."""
-        terms, displacement = split(pointer.offset)
-        address = Pointer(pointer.base, pointer.dtype, linear(terms)).address
-        return Pointer(self.let(address, name), pointer.dtype, constant(displacement))
-
     def register(self, initial: Expr, name: str = "acc") -> Register:
+        """Return a new value that `assign` can change, such as a running sum."""
         register = Register(initial.dtype, initial.lanes, name)
         self.assign(register, initial)
         return register
@@ -124,86 +106,43 @@ class KernelBuilder:
     def assign(self, register: Register, value: Expr) -> None:
         self._body.append(Assign(register, value))
 
+    # Memory
+
     def store(self, pointer: Pointer, value: Expr, stride: int = 1) -> None:
+        """Write lane `i` of `value` at `pointer + i * stride`."""
         self._body.append(Store(pointer, value, stride))
 
     def prefetch(self, pointer: Pointer) -> None:
+        """Ask for a cache line that will be read later. Any address is harmless."""
         self._body.append(Prefetch(pointer))
 
-    def barrier(self) -> None:
-        self._body.append(Barrier("local"))
+    def zeros(self, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
+        """Return read-only memory that holds `size` zeros."""
+        dtype = DType.of(dtype)
+        return Pointer(Table(POINTER, 1, dtype, (0.0,) * size), dtype)
 
-    @contextmanager
-    def _inside(self, body: list[Statement]) -> Iterator[None]:
-        outer, self._body = self._body, body
-        yield
-        self._body = outer
-
-    def parallel(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
-        """Begin a stage with one work item for each index. Neighbours tend to share a thread."""
-        if self._thread is not None:
-            yield from (unravel(item, extents) for item in self.dealt(prod(extents), self._thread))
-            self._body.append(Barrier("all"))
-        elif self._is_sequential:
-            yield from self.grid(extents)
-        else:
-            yield from self._stage(extents, None)
-
-    def work_groups(self, *extents: int) -> Iterator[tuple[tuple[Expr, ...], Var]]:
-        """Begin a stage with a work-group for each index. Yields that index, and the thread's number in its group."""
-        thread = variable("thread", self.group_size)
-        return ((index, thread) for index in self._stage(extents, thread))
-
-    def _stage(self, extents: Sequence[int], thread: Var | None) -> Iterator[tuple[Expr, ...]]:
-        stage = Stage(variable("item", prod(extents)), prod(extents), [], self.group_size, thread)
-        if stage.items:
-            self._stages.append(stage)
-            with self._inside(stage.body):
-                yield tuple(self.let(part, "i") for part in unravel(stage.item, extents))
-
-    def dealt(self, count: int, member: Expr, among: int | None = None) -> Iterator[Expr]:
-        """Loop over one thread's share of `count` things, which go round a work-group or `among` part of it."""
-        among = among or self.group_size
-        for turn in self.loop(ceil_div(count, among), name="turn"):
-            with self.when((number := turn * among + member) < count):
-                self._body.append(Let(var := Var(INDEX, 1, "n", 0, count - 1), number))
-                yield var
-
-    def sequence(self, steps: int) -> Iterator[Expr]:
-        """A stage of steps that depend on one another. Stages inside it are plain loops, or share a work-group."""
-        if self.group_size and self._thread is None:
-            for _, thread in self.work_groups():
-                self._thread = thread
-                yield from self.loop(steps, name="time")
-            self._thread = None
-        elif self._thread is not None:
-            yield from self.loop(steps, name="time")
-        else:
-            for _ in self.parallel():
-                outside, self._is_sequential = self._is_sequential, True
-                yield from self.loop(steps, name="time")
-                self._is_sequential = outside
-
-    @contextmanager
-    def inlined(self, positions: Sequence[int]) -> Iterator[None]:
-        """Another kernel's code inside one work item. Its inputs are the arguments at `positions`."""
-        self._is_sequential, self._inlined = True, positions
-        yield
-        self._is_sequential, self._inlined = False, None
+    # Loops and branches
 
     def loop(self, stop: Index, start: Index = 0, name: str = "i") -> Iterator[Expr]:
-        first, end = constant(start), constant(stop)
-        count = static(end - first)
-        if count == 1:
-            yield first
-        elif bounds(end - first)[1] > 0:
-            loop = Loop(Var(INDEX, 1, name, bounds(first)[0], bounds(end)[1] - 1), first, end, [])
-            self._body.append(loop)
-            with self._inside(loop.body):
-                yield loop.var
+        """Loop from `start` up to `stop`. For a single turn no loop is written, and for none the body is left out."""
+        start = constant(start)
+        stop = constant(stop)
+        count = stop - start
+        if static(count) == 1:
+            yield start
+            return
+        _, most_turns = bounds(count)
+        if most_turns <= 0:
+            return
+        lowest_start, _ = bounds(start)
+        _, highest_stop = bounds(stop)
+        loop = Loop(Var(INDEX, 1, name, lowest_start, highest_stop - 1), start, stop, [])
+        self._body.append(loop)
+        with self._inside(loop.body):
+            yield loop.var
 
     def grid(self, extents: Sequence[Index], name: str = "i") -> Iterator[tuple[Expr, ...]]:
-        """Nested loops, the first outermost."""
+        """Nest one loop for each extent, with the first outermost."""
         if not extents:
             yield ()
             return
@@ -213,39 +152,182 @@ class KernelBuilder:
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        body: list[Statement] = []
-        if not isinstance(condition, Const):
+        """Run the block only if `condition` holds. A condition that is already known leaves no branch."""
+        body: list[Statement]
+        if isinstance(condition, Const):
+            body = self._body if condition.value else []
+        else:
+            body = []
             self._body.append(If(condition, body))
-        elif condition.value:
-            body = self._body
         with self._inside(body):
             yield
 
     def tiles(
         self, extent: int, size: int, first: Index = 0, end: Index | None = None, name: str = "tile"
     ) -> Iterator[Span]:
-        """Loop over tiles `first` to `end` of `extent`. A shorter last tile gets code of its own."""
-        whole, rest = divmod(extent, size)
+        """Cut `extent` indices into tiles of `size`, and loop over them all, or over those from `first` up to `end`.
+
+        `tiles(10, 4)` yields twice: a tile of 4 inside a loop of two turns, and then the tile of 2 that starts at 8.
+        """
+        whole_tiles, last_size = divmod(extent, size)
+        first = constant(first)
         end = constant(ceil_div(extent, size) if end is None else end)
-        if whole:
-            for tile in self.loop(minimum(end, whole) if rest else end, first, name):
+        if whole_tiles:
+            stop = minimum(end, whole_tiles) if last_size else end
+            for tile in self.loop(stop, first, name):
                 yield Span(tile * size, size)
-        if rest:
-            with self.when((end > whole) & (constant(first) <= whole)):
-                yield Span(constant(whole * size), rest)
+        if last_size:
+            with self.when((end > whole_tiles) & (first <= whole_tiles)):
+                yield Span(constant(whole_tiles * size), last_size)
 
     def tile(self, extent: int, size: int, number: Expr) -> Iterator[Span]:
-        """One tile of `extent`. A shorter last tile gets code of its own."""
-        whole, rest = divmod(extent, size)
-        if whole:
-            with self.when(number < whole):
+        """Pick tile `number` of those that `tiles` loops over. It too yields twice if the last tile is shorter."""
+        whole_tiles, last_size = divmod(extent, size)
+        if whole_tiles:
+            with self.when(number < whole_tiles):
                 yield Span(number * size, size)
-        if rest:
-            with self.when(number >= whole):
-                yield Span(constant(whole * size), rest)
+        if last_size:
+            with self.when(number >= whole_tiles):
+                yield Span(constant(whole_tiles * size), last_size)
 
     def overlapping_tiles(self, extent: int, size: int, name: str = "tile") -> Iterator[Span]:
-        """Loop over equal tiles, the last moved back to fit. For work that is harmless to repeat."""
+        """Loop over tiles of one size, so that one version of the body serves all. The last is moved back to fit.
+
+        The tiles of `overlapping_tiles(10, 4)` start at 0, 4 and 6. Use it for work that is harmless to repeat.
+        """
         size = min(size, extent)
         for tile in self.loop(ceil_div(extent, size), name=name):
             yield Span(minimum(tile * size, extent - size), size)
+
+
+class KernelBuilder(BlockBuilder):
+    """Builds one kernel: its stages, and the memory that they need. All statements go inside a stage."""
+
+    def __init__(self, arguments: int) -> None:
+        """`arguments` counts the kernel's inputs and its output."""
+        super().__init__()
+        self.group_size = 0  # on a GPU: the threads in each work-group of the stages to come
+        self.widest_float = FLOAT64  # that the target has
+        self._stages: list[Stage] = []
+        self._packings: dict[int, Packing] = {}
+        self._scratch_bytes = {"shared": 0, "private": 0}
+        self._shared_scratch_position = arguments  # it is passed after the output
+
+        # Inside `sequence` and `inlined`, code that asks for a new stage stays in the current one.
+        self._is_one_thread = False  # which then does all the work items
+        self._group_thread: Var | None = None  # set if one work-group does them
+        self._inlined_positions: Sequence[int] | None = None
+
+    def finish(self, reaches: Sequence[tuple[int, int]] = ()) -> LoopKernel:
+        return LoopKernel(
+            stages=tuple(self._stages),
+            packings=self._packings,
+            shared_bytes=self._scratch_bytes["shared"],
+            private_bytes=self._scratch_bytes["private"],
+            reaches=tuple(reaches),
+        )
+
+    # Memory
+
+    def argument(self, position: int, dtype: DTypeLike, name: str) -> Pointer:
+        """Return the start of an input or of the output."""
+        return Pointer(Buffer(POINTER, 1, name, position), DType.of(dtype))
+
+    def packed(self, position: int, packing: Packing, name: str = "weights") -> Pointer:
+        """Return the start of a constant input, as `packing` rearranges it at compile time."""
+        if self._inlined_positions is not None:
+            position = self._inlined_positions[position]
+        self._packings[position] = packing
+        return self.argument(position, packing.dtype, name)
+
+    def scratch(self, name: str, size: int, scope: ScratchScope, dtype: DTypeLike = FLOAT32) -> Pointer:
+        """Reserve temporary memory for `size` elements.
+
+        All threads see "shared" memory, which lasts through all stages. "private" memory lasts through one work item.
+        """
+        dtype = DType.of(dtype)
+        if self._inlined_positions is not None:
+            scope = "private"  # the whole inlined kernel is inside one work item
+        byte_offset = self._scratch_bytes[scope]
+        self._scratch_bytes[scope] += round_up(dtype.nbytes(size), ALIGNMENT)
+        argument = self._shared_scratch_position if scope == "shared" else None
+        return Pointer(Buffer(POINTER, 1, name, argument, byte_offset), dtype)
+
+    # Stages
+
+    def parallel(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
+        """Begin a stage with one work item for each index into `extents`. Neighbouring items tend to share a thread."""
+        if self._group_thread is not None:
+            for item in self.dealt(prod(extents), self._group_thread):
+                yield unravel(item, extents)
+            self._body.append(Barrier("all"))
+        elif self._is_one_thread:
+            yield from self.grid(extents)
+        else:
+            yield from self._stage(extents, thread=None)
+
+    def _stage(self, extents: Sequence[int], thread: Var | None) -> Iterator[tuple[Expr, ...]]:
+        items = prod(extents)
+        if not items:
+            return
+        stage = Stage(variable("item", items), items, [], self.group_size, thread)
+        self._stages.append(stage)
+        with self._inside(stage.body):
+            yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
+
+    def sequence(self, steps: int) -> Iterator[Expr]:
+        """Begin a stage that is one loop, each turn of which needs the turn before, as in a recurrent layer.
+
+        One thread runs all of it, or one work-group on a GPU. `parallel` inside it is a loop, and begins no stage.
+        """
+        if self._group_thread is not None:
+            yield from self.loop(steps, name="time")
+        elif self.group_size:
+            for _, thread in self.work_groups():
+                self._group_thread = thread
+                yield from self.loop(steps, name="time")
+            self._group_thread = None
+        else:
+            for _ in self.parallel():
+                was_one_thread = self._is_one_thread
+                self._is_one_thread = True
+                yield from self.loop(steps, name="time")
+                self._is_one_thread = was_one_thread
+
+    @contextmanager
+    def inlined(self, positions: Sequence[int]) -> Iterator[None]:
+        """Write a whole other kernel inside one work item. Its input `n` is this kernel's input `positions[n]`."""
+        self._is_one_thread = True
+        self._inlined_positions = positions
+        yield
+        self._is_one_thread = False
+        self._inlined_positions = None
+
+    # Work-groups, on a GPU
+
+    def work_groups(self, *extents: int) -> Iterator[tuple[tuple[Expr, ...], Var]]:
+        """Begin a stage with one work-group for each index. Yield that index, and the thread's number in its group."""
+        thread = variable("thread", self.group_size)
+        for index in self._stage(extents, thread):
+            yield index, thread
+
+    def local(self, name: str, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
+        """Reserve memory for `size` elements that the threads of one work-group share."""
+        return Pointer(Local(POINTER, 1, name, argument=None, size=size), DType.of(dtype))
+
+    def barrier(self) -> None:
+        """Wait for all threads of the work-group. Each then sees what the others wrote to local memory."""
+        self._body.append(Barrier("local"))
+
+    def dealt(self, count: int, member: Expr, among: int | None = None) -> Iterator[Expr]:
+        """Share out the numbers below `count` among some threads, and loop over those of thread `member`.
+
+        Among 4 threads, member 1 gets 1, 5, 9 and so on. By default the whole work-group takes part.
+        """
+        threads = among or self.group_size
+        for turn in self.loop(ceil_div(count, threads), name="turn"):
+            number = turn * threads + member
+            with self.when(number < count):
+                bounded = Var(INDEX, 1, "n", 0, count - 1)
+                self._body.append(Let(bounded, number))
+                yield bounded

@@ -1,8 +1,10 @@
 """Scalar and vector expressions, shared by tensor expressions and the loop IR.
 
-Expressions are immutable values built with Python's operators. Those of type `index` stay in a
-canonical linear form, so that `(p // 7) * 448 + (p % 7) * 64` is `p * 64` as soon as it is written.
-A scalar operand of a vector operation is broadcast.
+Expressions are immutable values, built with Python's operators and with the functions here. Where one operand is a
+vector and another a scalar, the scalar is broadcast.
+
+An index is an expression of type `INDEX`. It is simplified as soon as it is written: `(p // 7) * 448 + (p % 7) * 64`
+becomes `p * 64`. Every index has bounds, so a comparison whose answer is certain becomes a constant.
 """
 
 from __future__ import annotations
@@ -18,28 +20,36 @@ from strop.ir.dtypes import INDEX as INDEX
 from strop.ir.dtypes import POINTER as POINTER
 
 FLOAT = FLOAT32
-UNBOUNDED = 1 << 62
+UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
 
 
 class Expr(Struct, frozen=True, cache_hash=True):
     dtype: DType
-    lanes: int
+    lanes: int  # 1 for a scalar
 
     def __add__(self, other: Value) -> Expr:
-        return linear(((self, 1), (other, 1))) if self.dtype == INDEX else apply("add", self, other)
+        if self.dtype != INDEX:
+            return apply("add", self, other)
+        if type(other) is int:  # most additions are of this kind, so it has a short cut
+            terms, offset = split(self)
+            return _from_terms(terms, offset + other)
+        return linear(((self, 1), (other, 1)))
 
     def __sub__(self, other: Value) -> Expr:
-        return linear(((self, 1), (other, -1))) if self.dtype == INDEX else apply("sub", self, other)
+        if self.dtype != INDEX:
+            return apply("sub", self, other)
+        return linear(((self, 1), (other, -1)))
 
     def __rsub__(self, other: Value) -> Expr:
         return constant(other, self.dtype) - self
 
     def __mul__(self, other: Value) -> Expr:
         if self.dtype == INDEX:
-            if (factor := static(other)) is not None:
-                return linear(((self, factor),))
-            if (factor := static(self)) is not None:
-                return linear(((other, factor),))
+            factor = static(other)
+            if factor is not None:
+                return _scaled(self, factor)
+            if isinstance(self, Const):
+                return linear(((other, int(self.value)),))
         return apply("mul", self, other)
 
     __radd__ = __add__
@@ -55,10 +65,12 @@ class Expr(Struct, frozen=True, cache_hash=True):
         return self * -1 if self.dtype == INDEX else apply("neg", self)
 
     def __floordiv__(self, divisor: int) -> Expr:
-        return _divide(self, divisor)[0]
+        quotient, _ = _divide(self, divisor)
+        return quotient
 
     def __mod__(self, divisor: int) -> Expr:
-        return _divide(self, divisor)[1]
+        _, remainder = _divide(self, divisor)
+        return remainder
 
     def __lt__(self, other: Value) -> Expr:
         return _compare("lt", self, other)
@@ -73,9 +85,10 @@ class Expr(Struct, frozen=True, cache_hash=True):
         return _compare("le", other, self)
 
     def __and__(self, other: Expr) -> Expr:
-        for one, rest in ((self, other), (other, self)):
-            if isinstance(one, Const) and one.dtype == BOOL:
-                return rest if one.value else one
+        if isinstance(self, Const) and self.dtype == BOOL:
+            return other if self.value else self
+        if isinstance(other, Const) and other.dtype == BOOL:
+            return self if other.value else other
         return apply("and", self, other)
 
     def __or__(self, other: Expr) -> Expr:
@@ -105,7 +118,7 @@ class Var(Expr, frozen=True, eq=False):
 class Linear(Expr, frozen=True):
     """An index: `offset` plus each term's expression times its coefficient."""
 
-    terms: tuple[tuple[Expr, int], ...]
+    terms: Terms
     offset: int
 
 
@@ -118,32 +131,52 @@ class Call(Expr, frozen=True):
 
 Value: TypeAlias = Expr | float
 Index: TypeAlias = Expr | int
+Terms: TypeAlias = tuple[tuple[Expr, int], ...]  # expressions that are not sums themselves, with their coefficients
 
-TRUE, FALSE = Const(BOOL, 1, True), Const(BOOL, 1, False)
-_PREDICATES = frozenset({"lt", "le", "eq", "ne"})
+TRUE = Const(BOOL, 1, True)
+FALSE = Const(BOOL, 1, False)
+_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+
+# Constants, variables and primitives
 
 
 def constant(value: Value, dtype: DTypeLike = INDEX) -> Expr:
-    """Wrap a Python number; an expression passes through."""
+    """Turn a Python number into an expression. An expression is returned as it is."""
     if isinstance(value, Expr):
         return value
-    dtype = DType.of(dtype)
+    if not isinstance(dtype, DType):
+        dtype = DType.of(dtype)
     return Const(dtype, 1, float(value) if dtype.is_float else int(value))
 
 
 def variable(name: str, extent: int) -> Var:
+    """Return a new index that runs from 0 up to `extent`."""
     return Var(INDEX, 1, name, 0, extent - 1)
 
 
 def static(value: Value) -> int | None:
-    """The value of an index that is known while generating code."""
-    if isinstance(value, Expr):
-        return int(value.value) if isinstance(value, Const) else None
-    return int(value)
+    """Return the value of an index if it is known while generating code, or else None."""
+    if isinstance(value, Const):
+        return int(value.value)
+    return None if isinstance(value, Expr) else int(value)
 
 
-def _unify(values: tuple[Value, ...]) -> tuple[Expr, ...]:
-    dtype = next((value.dtype for value in values if isinstance(value, Expr)), INDEX)
+def require_static(value: Value) -> int:
+    """Return the value of an index that must be known while generating code, such as a divisor or a lane's number."""
+    number = static(value)
+    if number is None:
+        raise TypeError("this index must be known while code is generated")
+    return number
+
+
+def _of_one_type(values: tuple[Value, ...]) -> tuple[Expr, ...]:
+    """Give Python numbers the type of the expressions beside them. Numbers alone become indices."""
+    dtype = INDEX
+    for value in values:
+        if isinstance(value, Expr):
+            dtype = value.dtype
+            break
     args = tuple([constant(value, dtype) for value in values])
     for arg in args:
         if arg.dtype != dtype:
@@ -153,98 +186,147 @@ def _unify(values: tuple[Value, ...]) -> tuple[Expr, ...]:
 
 def apply(name: str, *values: Value) -> Expr:
     """Apply a primitive to operands of one type."""
-    args = _unify(values)
-    return Call(BOOL if name in _PREDICATES else args[0].dtype, max([a.lanes for a in args]), name, args)
+    args = _of_one_type(values)
+    dtype = BOOL if name in _COMPARISONS else args[0].dtype
+    lanes = max([arg.lanes for arg in args])
+    return Call(dtype, lanes, name, args)
+
+
+# Indices
 
 
 def linear(parts: Iterable[tuple[Value, int]], offset: int = 0) -> Expr:
-    """Sum indices times coefficients, in canonical form."""
-    terms: dict[Expr, int] = {}
+    """Return `offset` plus each index times its factor, simplified."""
+    coefficients: dict[Expr, int] = {}
     for part, factor in parts:
         if isinstance(part, Linear):
             offset += part.offset * factor
             for atom, coefficient in part.terms:
-                terms[atom] = terms.get(atom, 0) + coefficient * factor
+                coefficients[atom] = coefficients.get(atom, 0) + coefficient * factor
         elif isinstance(part, Const):
             offset += int(part.value) * factor
         elif isinstance(part, Expr):
             if part.dtype != INDEX:
                 raise TypeError(f"an index cannot take a {part.dtype} term; cast it")
-            terms[part] = terms.get(part, 0) + factor
+            coefficients[part] = coefficients.get(part, 0) + factor
         else:
             offset += int(part) * factor
-    for atom, coefficient in terms.items():
-        if coefficient and isinstance(atom, Call) and atom.name == "mod":
-            whole, divisor = atom.args[0], static(atom.args[1]) or 1
-            quotient = whole // divisor
-            # (x // d) * d + x % d is x: undoing the split makes dense layouts one run again.
-            if isinstance(quotient, Call | Linear) and _holds(terms, quotient, coefficient * divisor):
-                rest = [item for item in terms.items() if item[0] is not atom]
-                return linear([*rest, (quotient, -coefficient * divisor), (whole, coefficient)], offset)
-    kept = tuple([term for term in terms.items() if term[1]])
-    if not kept:
+
+    # (x // d) * d + x % d is x. Joining them again lets a loop walk through a dense tensor with one counter.
+    terms = []
+    for atom, coefficient in coefficients.items():
+        if not coefficient:
+            continue
+        if isinstance(atom, Call) and atom.name == "mod":
+            dividend = atom.args[0]
+            divisor = require_static(atom.args[1])
+            quotient = dividend // divisor
+            if _includes(coefficients, quotient, coefficient * divisor):
+                others = [term for term in coefficients.items() if term[0] is not atom]
+                return linear([*others, (quotient, -coefficient * divisor), (dividend, coefficient)], offset)
+        terms.append((atom, coefficient))
+    return _from_terms(tuple(terms), offset)
+
+
+def _includes(coefficients: dict[Expr, int], quotient: Expr, factor: int) -> bool:
+    """Whether a sum has all the terms of `quotient * factor`."""
+    if not isinstance(quotient, Call | Linear):
+        return False
+    terms, _ = split(quotient)
+    return all(coefficients.get(atom) == coefficient * factor for atom, coefficient in terms)
+
+
+def _from_terms(terms: Terms, offset: int) -> Expr:
+    """The reverse of `split`. The terms must be simplified already."""
+    if not terms:
         return Const(INDEX, 1, offset)
-    if len(kept) == 1 and kept[0][1] == 1 and not offset:
-        return kept[0][0]
-    return Linear(INDEX, max([atom.lanes for atom, _ in kept]), kept, offset)
+    first, coefficient = terms[0]
+    if len(terms) == 1 and coefficient == 1 and offset == 0:
+        return first
+    lanes = 1
+    for atom, _ in terms:
+        if atom.lanes > lanes:
+            lanes = atom.lanes
+    return Linear(INDEX, lanes, terms, offset)
 
 
-def _holds(terms: dict[Expr, int], index: Expr, factor: int) -> bool:
-    return all(terms.get(atom) == coefficient * factor for atom, coefficient in split(index)[0])
+def _scaled(index: Expr, factor: int) -> Expr:
+    if factor == 0:
+        return Const(INDEX, 1, 0)
+    terms, offset = split(index)
+    return _from_terms(tuple([(atom, coefficient * factor) for atom, coefficient in terms]), offset * factor)
 
 
-def split(index: Expr) -> tuple[tuple[tuple[Expr, int], ...], int]:
-    """An index's terms and its constant offset."""
+def split(index: Expr) -> tuple[Terms, int]:
+    """Return the terms of an index and its constant offset. For `2 * i + j + 5` that is `((i, 2), (j, 1)), 5`."""
     if isinstance(index, Linear):
         return index.terms, index.offset
-    return ((), int(index.value)) if isinstance(index, Const) else (((index, 1),), 0)
+    if isinstance(index, Const):
+        return (), int(index.value)
+    return ((index, 1),), 0
+
+
+def split_offset(index: Expr) -> tuple[Expr, int]:
+    """Return the part of an index that varies, and its constant offset. For `2 * i + 5` that is `2 * i, 5`."""
+    terms, offset = split(index)
+    return _from_terms(terms, 0), offset
 
 
 def bounds(index: Index) -> tuple[int, int]:
-    """The least and greatest value that an index can take."""
+    """Return two numbers between which an index always lies, both included."""
     if isinstance(index, Var):
         return index.low, index.high
-    if (value := static(index)) is not None:
-        return value, value
     if isinstance(index, Linear):
         low = high = index.offset
         for atom, coefficient in index.terms:
-            first, last = bounds(atom)
-            low += coefficient * (first if coefficient > 0 else last)
-            high += coefficient * (last if coefficient > 0 else first)
+            atom_low, atom_high = bounds(atom)
+            low += coefficient * (atom_low if coefficient > 0 else atom_high)
+            high += coefficient * (atom_high if coefficient > 0 else atom_low)
         return low, high
-    if isinstance(index, Call) and index.name == "iota":
-        return 0, index.lanes - 1
-    if isinstance(index, Call) and index.name in ("floordiv", "mod", "min", "max", "select"):
-        (a, b), (c, d) = bounds(index.args[-2]), bounds(index.args[-1])
-        match index.name:
-            case "floordiv":
-                return a // c, b // c
-            case "mod":
-                return 0, c - 1
-            case "min":
-                return min(a, c), min(b, d)
-            case "max":
-                return max(a, c), max(b, d)
-        return min(a, c), max(b, d)
+    if isinstance(index, Call):
+        return _bounds_of_call(index)
+    value = static(index)
+    return (-UNBOUNDED, UNBOUNDED) if value is None else (value, value)
+
+
+def _bounds_of_call(call: Call) -> tuple[int, int]:
+    match call.name:
+        case "iota":
+            return 0, call.lanes - 1
+        case "floordiv":
+            low, high = bounds(call.args[0])
+            divisor = require_static(call.args[1])
+            return low // divisor, high // divisor
+        case "mod":
+            return 0, require_static(call.args[1]) - 1
+        case "min" | "max" | "select":
+            lows, highs = zip(*map(bounds, call.args[-2:]))
+            low = max(lows) if call.name == "max" else min(lows)
+            high = min(highs) if call.name == "min" else max(highs)
+            return low, high
     return -UNBOUNDED, UNBOUNDED
 
 
 def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """Return the quotient and the remainder. Dividing `8 * i + j` by 4 gives `2 * i + j // 4` and `j % 4`."""
     if index.dtype != INDEX or divisor < 1:
         raise TypeError("// and % take an index and a positive integer")
     terms, offset = split(index)
-    whole = linear([(atom, c // divisor) for atom, c in terms if c % divisor == 0], offset // divisor)
-    rest = linear([(atom, c) for atom, c in terms if c % divisor], offset % divisor)
+    divided = [(atom, coefficient // divisor) for atom, coefficient in terms if coefficient % divisor == 0]
+    undivided = [(atom, coefficient) for atom, coefficient in terms if coefficient % divisor != 0]
+    quotient = linear(divided, offset // divisor)
+    rest = linear(undivided, offset % divisor)
+
     low, high = bounds(rest)
-    if low // divisor == high // divisor:
-        return whole + low // divisor, rest - low // divisor * divisor
+    carry = low // divisor
+    if high // divisor == carry:  # every value of the rest has the same quotient
+        return quotient + carry, rest - carry * divisor
     args = (rest, Const(INDEX, 1, divisor))
-    return whole + Call(INDEX, rest.lanes, "floordiv", args), Call(INDEX, rest.lanes, "mod", args)
+    return quotient + Call(INDEX, rest.lanes, "floordiv", args), Call(INDEX, rest.lanes, "mod", args)
 
 
 def ravel(index: Iterable[Index], extents: Iterable[Index]) -> Expr:
-    """The row-major position of an index."""
+    """Return the row-major position of an index. In extents `(3, 4)`, that of `(i, j)` is `4 * i + j`."""
     position = constant(0)
     for at, extent in zip(index, extents, strict=True):
         position = position * extent + at
@@ -252,39 +334,46 @@ def ravel(index: Iterable[Index], extents: Iterable[Index]) -> Expr:
 
 
 def unravel(flat: Index, extents: Iterable[int]) -> tuple[Expr, ...]:
-    """Split a row-major position, known to be in range, into one index per extent."""
-    rest, sizes, parts = constant(flat), list(extents), []
-    outermost = next((axis for axis, size in enumerate(sizes) if size > 1), 0)
-    for axis in reversed(range(len(sizes))):
-        if sizes[axis] <= 1:
-            parts.append(constant(0))
-        elif axis == outermost:
-            parts.append(rest)
+    """Return the index at a row-major position, which must be in range. This is the reverse of `ravel`."""
+    sizes = list(extents)
+    index = [constant(0)] * len(sizes)
+    long_axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    rest = constant(flat)
+    for axis in reversed(long_axes):
+        if axis == long_axes[0]:
+            index[axis] = rest  # it is in range, so it needs no remainder
         else:
-            rest, remainder = _divide(rest, sizes[axis])
-            parts.append(remainder)
-    return tuple(reversed(parts))
+            rest, index[axis] = _divide(rest, sizes[axis])
+    return tuple(index)
+
+
+# Comparing and choosing
 
 
 def _compare(name: str, left: Value, right: Value) -> Expr:
-    a, b = _unify((left, right))
+    a, b = _of_one_type((left, right))
     if a.dtype == INDEX:
-        low, high = bounds(b - a + (name == "le"))
-        if low > 0 or high <= 0:
-            return TRUE if low > 0 else FALSE
+        least_gap = 1 if name == "lt" else 0  # for which the comparison holds
+        low, high = bounds(b - a)
+        if low >= least_gap:
+            return TRUE
+        if high < least_gap:
+            return FALSE
     return apply(name, a, b)
 
 
 def equal(left: Value, right: Value) -> Expr:
+    """Compare values at run time. Python's `==` asks whether two expressions are the same one."""
     return apply("eq", left, right)
 
 
 def within(index: Index, extent: int) -> Expr:
-    """Whether 0 <= index < extent."""
+    """Whether `0 <= index < extent`."""
     index = constant(index)
-    above, below = index >= 0, index < extent
-    if isinstance(above, Const) or isinstance(below, Const):
-        return above & below
+    is_after_start = index >= 0
+    is_before_end = index < extent
+    if isinstance(is_after_start, Const) or isinstance(is_before_end, Const):
+        return is_after_start & is_before_end
     return Call(BOOL, index.lanes, "within", (index, constant(extent)))
 
 
@@ -297,80 +386,96 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 def where(condition: Expr, yes: Value, no: Value) -> Expr:
     """Choose lane by lane. Both sides are evaluated, so neither may read out of bounds."""
-    a, b = _unify((yes, no))
+    a, b = _of_one_type((yes, no))
     if isinstance(condition, Const):
         return a if condition.value else b
     return Call(a.dtype, max(condition.lanes, a.lanes, b.lanes), "select", (condition, a, b))
 
 
-def _extreme(name: str, first: Value, second: Value) -> Expr:
-    a, b = _unify((first, second))
+def _min_or_max(name: str, first: Value, second: Value) -> Expr:
+    a, b = _of_one_type((first, second))
     if a.dtype == INDEX:
         low, high = bounds(b - a)
-        if low >= 0 or high <= 0:
-            return a if (low >= 0) == (name == "min") else b
+        if low >= 0:
+            return a if name == "min" else b
+        if high <= 0:
+            return b if name == "min" else a
     return apply(name, a, b)
 
 
 def minimum(first: Value, second: Value) -> Expr:
-    """The lesser operand; `first` if either is NaN."""
-    return _extreme("min", first, second)
+    """Return the lesser operand, or `first` if either is NaN."""
+    return _min_or_max("min", first, second)
 
 
 def maximum(first: Value, second: Value) -> Expr:
-    """The greater operand; `first` if either is NaN."""
-    return _extreme("max", first, second)
+    """Return the greater operand, or `first` if either is NaN."""
+    return _min_or_max("max", first, second)
 
 
 def clamp(value: Value, low: Value, high: Value) -> Expr:
     return minimum(maximum(value, low), high)
 
 
+# Products and conversions
+
+
 def fma(a: Value, b: Value, addend: Value) -> Expr:
-    """`a * b + addend`, as one instruction where the target has one."""
+    """Return `a * b + addend`, as one instruction where the target has one."""
     return apply("fma", a, b, addend)
 
 
 def cast(value: Expr, dtype: DTypeLike) -> Expr:
+    """Convert to another type. Integers wrap. A float that an integer cannot hold becomes its nearest limit."""
     dtype = DType.of(dtype)
     return value if value.dtype == dtype else Call(dtype, value.lanes, "cast", (value,))
 
 
 def bitcast(value: Expr, dtype: DTypeLike) -> Expr:
+    """Read the same bits as another type of the same width."""
     return Call(DType.of(dtype), value.lanes, "bitcast", (value,))
 
 
+# Vectors
+
+
 def iota(lanes: int) -> Expr:
-    """The vector of indices 0, 1, 2 and so on."""
+    """Return the vector of indices 0, 1, 2 and so on."""
     return Call(INDEX, lanes, "iota", ()) if lanes > 1 else constant(0)
 
 
 def with_lanes(value: Expr, lanes: int) -> Expr:
-    """Broadcast a scalar, keep a vector's first lanes, or extend it with zeros."""
+    """Broadcast a scalar to `lanes`. A vector is cut to its first lanes, or extended with zeros."""
     return value if value.lanes == lanes else Call(value.dtype, lanes, "resize", (value,))
 
 
 def lane(vector: Expr, position: int) -> Expr:
+    """Return one lane as a scalar. Every lane of a scalar is that scalar."""
     return Call(vector.dtype, 1, "lane", (vector, constant(position))) if vector.lanes > 1 else vector
 
 
 def shuffle(first: Expr, second: Expr, picks: Iterable[int]) -> Expr:
-    """Lanes of two equally long vectors, numbered through both."""
-    chosen = tuple(map(constant, picks))
-    return Call(first.dtype, len(chosen), "shuffle", (first, second, *chosen))
+    """Pick lanes from two vectors of one length. For vectors of 4, picks `(0, 4)` give the first lane of each."""
+    positions = tuple(map(constant, picks))
+    return Call(first.dtype, len(positions), "shuffle", (first, second, *positions))
+
+
+# Rewriting
 
 
 def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
-    """The same operation on other operands, simplified again."""
+    """Return the same operation on other operands, simplified again."""
     match call.name:
-        case "floordiv" | "mod":
-            return _divide(args[0], static(args[1]) or 1)[call.name == "mod"]
+        case "floordiv":
+            return args[0] // require_static(args[1])
+        case "mod":
+            return args[0] % require_static(args[1])
         case "lt" | "le":
             return _compare(call.name, *args)
         case "min" | "max":
-            return _extreme(call.name, *args)
+            return _min_or_max(call.name, *args)
         case "within":
-            return within(args[0], static(args[1]) or 0)
+            return within(args[0], require_static(args[1]))
         case "select":
             return where(*args)
         case "and":

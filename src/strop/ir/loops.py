@@ -1,7 +1,7 @@
 """The loop IR: how a kernel computes, as loops over memory and registers.
 
-A kernel is a list of stages. A stage is a number of work items that may run in any order, on any
-threads; each stage ends before the next begins. The calling convention of a stage is
+A kernel is a list of stages. A stage is a number of work items that may run in any order, on any threads. Each stage
+ends before the next begins. On a processor, a stage is a function:
 
     void stage(void **arguments, void *private_scratch, int64 first_item, int64 end_item)
 
@@ -21,20 +21,20 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from strop.ir.dtypes import POINTER, DType
-from strop.ir.expr import Expr, Index, Var, constant, linear, where, with_lanes
+from strop.ir.dtypes import FLOAT32, POINTER, DType
+from strop.ir.expr import Expr, Index, Var, constant, linear, static, where, with_lanes
 from strop.ir.tensor import Shape
 
 Array: TypeAlias = NDArray[Any]
-Scope: TypeAlias = Literal["shared", "private"]
+ScratchScope: TypeAlias = Literal["shared", "private"]
 ALIGNMENT = 64  # bytes; scratch, packed weights and the arena start on cache lines
 
 
 class Buffer(Expr, frozen=True, eq=False):
-    """Memory that the caller provides: `byte_offset` into an argument, or into private scratch."""
+    """The address of memory that the caller provides."""
 
     name: str
-    argument: int | None
+    argument: int | None  # its position among the arguments, or None for private scratch
     byte_offset: int = 0
 
 
@@ -52,6 +52,8 @@ class Table(Expr, frozen=True):
 
 
 class Address(Expr, frozen=True):
+    """The address that lies `offset` elements after `base`."""
+
     base: Expr
     element: DType
     offset: Expr
@@ -82,16 +84,17 @@ class Pointer(Struct, frozen=True):
         return Pointer(self.base, self.dtype, self.offset + elements)
 
     def load(self, lanes: int = 1, stride: Index = 1) -> Expr:
-        step = constant(stride)
-        if lanes > 1 and step == constant(0):
+        """Read `lanes` elements, each `stride` after the one before."""
+        if lanes > 1 and static(stride) == 0:
             return with_lanes(self.load(), lanes)
-        return Load(self.dtype, max(lanes, self.offset.lanes), self.base, self.offset, step)
+        return Load(self.dtype, max(lanes, self.offset.lanes), self.base, self.offset, constant(stride))
 
     @property
     def address(self) -> Expr:
         return Address(POINTER, 1, self.base, self.dtype, self.offset)
 
     def only_if(self, condition: Expr, otherwise: Pointer) -> Pointer:
+        """Return this position where `condition` holds, and else the other."""
         return Pointer(where(condition, self.address, otherwise.address), self.dtype)
 
 
@@ -101,25 +104,30 @@ class View(Struct, frozen=True):
     start: Pointer
     shape: Shape
     strides: Shape
-    block: int = 0  # if set, runs of this many channels are contiguous, and `strides[1]` lies between the runs
+    block: int = 0  # if set, channels lie side by side in blocks of this many, and `strides[1]` is that of the blocks
 
     def at(self, *index: Index) -> Pointer:
-        if self.block:
-            channel = constant(index[1])
-            blocks = (index[0], channel // self.block, *index[2:])
-            return self.start + linear(zip(blocks, self.strides, strict=True)) + channel % self.block
-        return self.start + linear(zip(index, self.strides, strict=True))
+        """Return the position of one element."""
+        if not self.block:
+            return self.start + linear(zip(index, self.strides, strict=True))
+        channel = constant(index[1])
+        block_index = (index[0], channel // self.block, *index[2:])
+        return self.start + linear(zip(block_index, self.strides, strict=True)) + channel % self.block
 
     def load(self, index: Sequence[Index], axis: int, lanes: int) -> Expr:
-        """`lanes` elements along `axis`, which must not cross the end of a block."""
-        return self.at(*index).load(lanes, self.step(axis))
+        """Read `lanes` elements along `axis`, from `index` on. They must not cross the end of a block."""
+        return self.at(*index).load(lanes, self.stride(axis))
 
-    def step(self, axis: int) -> int:
-        """The distance between neighbours along an axis, inside a block."""
+    def stride(self, axis: int) -> int:
+        """Return the distance between neighbours along an axis. For channels, this holds only inside a block."""
         return 1 if self.block and axis == 1 else self.strides[axis]
+
+    step = stride  # as older plugins call it
 
 
 class Let(Struct, frozen=True):
+    """Evaluate `value` once. `var` stands for it until the enclosing block ends."""
+
     var: Var
     value: Expr
 
@@ -150,6 +158,8 @@ class Barrier(Struct, frozen=True):
 
 
 class Loop(Struct, frozen=True):
+    """`for var in range(start, stop)`."""
+
     var: Var
     start: Expr
     stop: Expr
@@ -166,27 +176,30 @@ Statement: TypeAlias = Let | Assign | Store | Prefetch | Barrier | Loop | If
 
 @dataclass(frozen=True)
 class Stage:
+    """Work items that may run at the same time. `body` runs once for each value of `item` below `items`."""
+
     item: Var
     items: int
     body: list[Statement]
     group_size: int = 0  # threads that a GPU starts together
-    thread: Var | None = None  # within its group
+    thread: Var | None = None  # the thread's number within its work-group
 
 
 @dataclass(frozen=True)
 class Packing:
     """How a constant operand is rearranged at compile time: `function(array, *settings)`.
 
-    It is a value, so equal packings of one array can share their result.
+    It is compared by value, so kernels that pack one array in the same way share the result.
     """
 
     function: Callable[..., Array]
     settings: tuple[Hashable, ...]
-    floats: int  # in the result
+    floats: int  # the number of elements in the result, whatever their type
+    dtype: DType = FLOAT32
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.floats
+        return DType.of(self.dtype).nbytes(self.floats)
 
     def __call__(self, array: Array) -> Array:
         packed = self.function(array, *self.settings)
@@ -197,39 +210,47 @@ class Packing:
 @dataclass(frozen=True)
 class LoopKernel:
     stages: tuple[Stage, ...]
-    packings: dict[int, Packing]  # by argument
-    shared_bytes: int
-    private_bytes: int
-    reaches: tuple[tuple[int, int], ...] = ()  # for each input and the output: its bytes before its start, and in all
+    packings: dict[int, Packing]  # by the position of the argument
+    shared_bytes: int  # of scratch for all threads together
+    private_bytes: int  # of scratch for each thread
+    # For each input and the output: the bytes that lie before its first element, and the bytes that it spans in all.
+    reaches: tuple[tuple[int, int], ...] = ()
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
-    """Strides with no gaps, `order` listing the axes from outermost to innermost.
+    """Return strides that leave no gaps. `order` lists the axes from outermost to innermost; the default is row-major.
 
     An axis of extent 1 gets stride 0, so that equal layouts have equal strides.
     """
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = step if shape[axis] > 1 else 0
-        step *= shape[axis]
+    if order is None:
+        order = range(len(shape))
+    strides = [0] * len(shape)
+    inner_size = 1
+    for axis in reversed(order):
+        if shape[axis] > 1:
+            strides[axis] = inner_size
+        inner_size *= shape[axis]
     return tuple(strides)
 
 
 def unfolded(shape: Shape, strides: Shape, block: int) -> tuple[Shape, Shape]:
-    """The shape and strides of the same memory with no blocks: axis 1 counts them, and a new axis 2 runs inside one."""
+    """Describe a tensor with blocks of channels by a plain shape and strides, with one more axis.
+
+    With blocks of 16, the shape `(n, 64, h, w)` becomes `(n, 4, 16, h, w)`.
+    """
     if not block:
         return shape, strides
     return (shape[0], shape[1] // block, block, *shape[2:]), (*strides[:2], 1, *strides[2:])
 
 
 def axis_order(strides: Sequence[int]) -> Shape:
-    """The axes from outermost to innermost in memory. Those with no stride come first."""
+    """Return the axes from outermost to innermost in memory. Those with stride 0 come first."""
     return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -abs(strides[axis]))))
 
 
-def ceil_div(amount: int, step: int) -> int:
-    return -(-amount // step)
+def ceil_div(amount: int, divisor: int) -> int:
+    return -(-amount // divisor)
 
 
-def round_up(amount: int, step: int) -> int:
-    return ceil_div(amount, step) * step
+def round_up(amount: int, multiple: int) -> int:
+    return ceil_div(amount, multiple) * multiple
