@@ -1,19 +1,23 @@
-"""Render expressions as LLVM instructions."""
+"""Render expressions as LLVM instructions.
+
+Each method writes the instructions that it needs, and returns the text of the result: a name such as `%v7`, or a
+literal. The order of the instructions is part of a kernel's digest.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from strop.codegen.cpu.rounding import ROUNDINGS
-from strop.codegen.cpu.text import Body, elements, is_float, literal, suffix_of, type_of
+from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT8, INT16, INT32, UINT8, UINT16, DType
-from strop.ir.expr import Call, Const, Expr, Linear, bounds, lane, linear, split, static
+from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, UINT8, DType
+from strop.ir.expr import Call, Const, Expr, Linear, bounds, lane, require_static, split_offset, static
 from strop.ir.loops import Address, Buffer, Load, Register, Table
 from strop.targets import Target
 
-_ARITHMETIC = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})
+_SAME_IN_LLVM = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})  # on floats, with an "f" in front
 _FLOAT_INTRINSICS = {
     "fma": "fmuladd",  # unlike llvm.fma, never a library call
     "abs": "fabs",
@@ -22,60 +26,71 @@ _FLOAT_INTRINSICS = {
     "ceil": "ceil",
     "round": "roundeven",
 }
-_WITHIN_INT32 = frozenset({INT8, UINT8, INT16, UINT16, INT32})
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_SIGNED_COMPARISONS = {"lt": "slt", "le": "sle", "eq": "eq", "ne": "ne"}
+_UNSIGNED_COMPARISONS = {"lt": "ult", "le": "ule", "eq": "eq", "ne": "ne"}
 
 
 def memory_type(dtype: DType) -> DType:
+    """A bool is one bit in a register, but a byte in memory."""
     return UINT8 if dtype == BOOL else dtype
 
 
 class ExpressionWriter:
+    """Writes the expressions of one function, and reuses the values that it has written for as long as they hold."""
+
     def __init__(self, body: Body, tables: dict[Table, str], target: Target) -> None:
-        self.body, self.tables, self.target = body, tables, target
-        self.slots: dict[Expr, str] = {}  # registers, and buffers found on entry
-        self._scopes: list[dict[Expr, str]] = [{}]  # values that hold until their block ends
-        self._momentary: dict[int, tuple[Expr, str]] = {}  # values that hold until the next statement
-        self._reads = 0
+        self.body = body
+        self.tables = tables
+        self.target = target
+        self.slots: dict[Expr, str] = {}  # the addresses of registers and buffers, which are found on entry
+        self._in_block: dict[Expr, str] = {}  # values that hold until their block ends
+        # Values that hold until the next statement, by id. Keeping the expression keeps its id from being reused.
+        self._in_statement: dict[int, tuple[Expr, str]] = {}
+        self._reads = 0  # of memory and of registers. A value that needed one may change with the next statement
 
     def bind(self, expr: Expr, name: str) -> None:
-        self._scopes[-1][expr] = name
+        """Let `name` stand for `expr` until the block ends."""
+        self._in_block[expr] = name
 
     def next_statement(self) -> None:
-        self._momentary.clear()
+        self._in_statement.clear()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        self._scopes.append({})
+        """A block that may not run, so that the code after it cannot use its values."""
+        outside = self._in_block
+        self._in_block = dict(outside)
         with self.body.scope():
             yield
-        self._scopes.pop()
+        self._in_block = outside
 
     def value(self, expr: Expr, lanes: int = 1) -> str:
-        """The name of an expression's value; a scalar is broadcast to `lanes`."""
+        """Write an expression. A scalar is broadcast to `lanes`."""
         if isinstance(expr, Const):
             return literal(expr.value, expr.dtype, lanes)
-        name = self._cached(expr)
+        name = self._write_once(expr)
         if expr.lanes >= lanes:
             return name
         vector = type_of(expr.dtype, lanes)
         first = self.body.pure(f"insertelement {vector} poison, {type_of(expr.dtype)} {name}, i32 0")
         return self.body.pure(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
 
-    def _cached(self, expr: Expr) -> str:
-        if id(expr) in self._momentary:
+    def _write_once(self, expr: Expr) -> str:
+        if id(expr) in self._in_statement:
             self._reads += 1
-            return self._momentary[id(expr)][1]
-        for scope in reversed(self._scopes):
-            if expr in scope:
-                return scope[expr]
-        reads = self._reads
+            _, name = self._in_statement[id(expr)]
+            return name
+        known = self._in_block.get(expr)
+        if known is not None:
+            return known
+        reads_before = self._reads
         name = self._write(expr)
-        # Floats are not keys: 0.0 and -0.0 compare equal. The body numbers their instructions anyway.
-        if reads == self._reads and not expr.dtype.is_float:
-            self.bind(expr, name)
+        # Floats cannot be keys, since 0.0 equals -0.0. `Body.pure` avoids repeating their instructions anyway.
+        if self._reads == reads_before and not expr.dtype.is_float:
+            self._in_block[expr] = name
         else:
-            self._momentary[id(expr)] = expr, name
+            self._in_statement[id(expr)] = expr, name
         return name
 
     def _write(self, expr: Expr) -> str:
@@ -98,188 +113,247 @@ class ExpressionWriter:
                 return self.tables.setdefault(expr, f"@table{len(self.tables)}")
         raise ValueError(f"{expr} is used outside the block that defines it")
 
+    # Memory
+
     def _buffer(self, buffer: Buffer) -> str:
-        if buffer not in self.slots:
-            name, base = self.body.fresh("%buffer"), "%private"
-            if buffer.argument is not None:
-                base = f"{name}.base"
-                self.body.entry.append(f"  {name}.slot = getelementptr ptr, ptr %arguments, i64 {buffer.argument}")
-                self.body.entry.append(f"  {base} = load ptr, ptr {name}.slot")
-            self.body.entry.append(f"  {name} = getelementptr i8, ptr {base}, i64 {buffer.byte_offset}")
-            self.slots[buffer] = name
-        return self.slots[buffer]
+        if buffer in self.slots:
+            return self.slots[buffer]
+        name = self.body.fresh("%buffer")
+        if buffer.argument is None:
+            base = "%private"
+        else:
+            base = f"{name}.base"
+            self.body.entry.append(f"  {name}.slot = getelementptr ptr, ptr %arguments, i64 {buffer.argument}")
+            self.body.entry.append(f"  {base} = load ptr, ptr {name}.slot")
+        self.body.entry.append(f"  {name} = getelementptr i8, ptr {base}, i64 {buffer.byte_offset}")
+        self.slots[buffer] = name
+        return name
 
     def address(self, base: Expr, element: DType, offset: Expr) -> str:
-        """The constant part is added last, so that neighbouring accesses share the rest."""
-        terms, displacement = split(offset)
-        kind, name = type_of(memory_type(element)), self.value(base)
-        if terms:
-            moving = self.value(linear(terms) if displacement else offset)
-            name = self.body.pure(f"getelementptr {kind}, ptr {name}, i64 {moving}")
-        return self.body.pure(f"getelementptr {kind}, ptr {name}, i64 {displacement}") if displacement else name
+        """Write `base + offset`. The constant part is added last, so that neighbouring accesses share the rest."""
+        varying, displacement = split_offset(offset)
+        element_type = type_of(memory_type(element))
+        address = self.value(base)
+        if not isinstance(varying, Const):
+            distance = self.value(varying if displacement else offset)
+            address = self.body.pure(f"getelementptr {element_type}, ptr {address}, i64 {distance}")
+        if displacement:
+            address = self.body.pure(f"getelementptr {element_type}, ptr {address}, i64 {displacement}")
+        return address
 
     def _load(self, load: Load) -> str:
         dtype = memory_type(load.dtype)
-        kind = type_of(dtype, load.lanes)
-
-        def read(lanes: int, offset: Expr) -> str:
-            address = self.address(load.base, dtype, offset)
-            return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {dtype.bytes}")
-
-        if load.lanes == 1 or (load.offset.lanes == 1 and static(load.stride) == 1):
-            name = read(load.lanes, load.offset)
+        vector_type = type_of(dtype, load.lanes)
+        is_gather = load.offset.lanes > 1
+        if load.lanes == 1 or (not is_gather and static(load.stride) == 1):
+            vector = self._load_contiguous(load.base, dtype, load.offset, load.lanes)
         else:
-            name = "poison"
+            vector = "poison"
             for at in range(load.lanes):
-                offset = lane(load.offset, at) if load.offset.lanes > 1 else load.offset + load.stride * at
-                name = self.body.pure(f"insertelement {kind} {name}, {type_of(dtype)} {read(1, offset)}, i32 {at}")
-        return self.body.pure(f"icmp ne {kind} {name}, zeroinitializer") if load.dtype == BOOL else name
+                offset = lane(load.offset, at) if is_gather else load.offset + load.stride * at
+                element = self._load_contiguous(load.base, dtype, offset, lanes=1)
+                vector = self.body.pure(f"insertelement {vector_type} {vector}, {type_of(dtype)} {element}, i32 {at}")
+        if load.dtype == BOOL:
+            return self.body.pure(f"icmp ne {vector_type} {vector}, zeroinitializer")
+        return vector
+
+    def _load_contiguous(self, base: Expr, dtype: DType, offset: Expr, lanes: int) -> str:
+        address = self.address(base, dtype, offset)
+        return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {dtype.bytes}")
+
+    # Indices
 
     def _linear(self, index: Linear) -> str:
-        kind, total = type_of(INDEX, index.lanes), None
+        llvm_type = type_of(INDEX, index.lanes)
+        total = None
         for atom, coefficient in index.terms:
             term = self.value(atom, index.lanes)
             if coefficient != 1:
-                term = self.body.pure(f"mul nsw {kind} {term}, {literal(coefficient, INDEX, index.lanes)}")
-            total = term if total is None else self.body.pure(f"add nsw {kind} {total}, {term}")
+                term = self.body.pure(f"mul nsw {llvm_type} {term}, {literal(coefficient, INDEX, index.lanes)}")
+            total = term if total is None else self.body.pure(f"add nsw {llvm_type} {total}, {term}")
         assert total is not None
         if index.offset:
-            total = self.body.pure(f"add nsw {kind} {total}, {literal(index.offset, INDEX, index.lanes)}")
+            total = self.body.pure(f"add nsw {llvm_type} {total}, {literal(index.offset, INDEX, index.lanes)}")
         return total
+
+    def _index_division(self, call: Call) -> str:
+        """Write `//` or `%` by a positive constant. They round down, while LLVM's division rounds toward zero."""
+        pure = self.body.pure
+        wide = type_of(INDEX, call.lanes)
+        dividend = self.value(call.args[0], call.lanes)
+        divisor = self.value(call.args[1], call.lanes)
+        low, high = bounds(call.args[0])
+        if low >= 0 and high <= INT32.max:  # a 32-bit division by a constant becomes one ordinary multiplication
+            narrow = type_of(INT32, call.lanes)
+            narrow_dividend = pure(f"trunc {wide} {dividend} to {narrow}")
+            narrow_divisor = literal(require_static(call.args[1]), INT32, call.lanes)
+            narrow_quotient = pure(f"udiv {narrow} {narrow_dividend}, {narrow_divisor}")
+            quotient = pure(f"zext {narrow} {narrow_quotient} to {wide}")
+        else:
+            remainder = pure(f"srem {wide} {dividend}, {divisor}")
+            borrow = pure(f"ashr {wide} {remainder}, {literal(INDEX.bits - 1, INDEX, call.lanes)}")  # -1 if negative
+            toward_zero = pure(f"sdiv {wide} {dividend}, {divisor}")
+            quotient = pure(f"add {wide} {toward_zero}, {borrow}")
+        if call.name == "floordiv":
+            return quotient
+        multiple = pure(f"mul nsw {wide} {quotient}, {divisor}")
+        return pure(f"sub nsw {wide} {dividend}, {multiple}")
+
+    # Primitives
 
     def _call(self, call: Call) -> str:
         match call.name:
             case "iota":
                 return f"<{elements(range(call.lanes), INDEX)}>"
             case "resize" | "lane":
-                return self._shuffle(call)
+                return self._resize(call)
             case "shuffle":
-                (a, b, *picks), kind = call.args, type_of(call.dtype, call.args[0].lanes)
-                mask = f"<{call.lanes} x i32> <{elements((static(pick) or 0 for pick in picks), INT32)}>"
-                return self.body.pure(f"shufflevector {kind} {self.value(a)}, {kind} {self.value(b)}, {mask}")
+                return self._shuffle(call)
             case "floordiv" | "mod":
                 return self._index_division(call)
             case "cast" if FLOAT16 in (call.dtype, call.args[0].dtype):
                 return self.value(cast_half(call.args[0], call.dtype))
-            case name if name in ROUNDINGS and is_float(call.dtype) and not self.target.has_rounding:
+            case name if name in ROUNDINGS and is_llvm_float(call.dtype) and not self.target.has_rounding:
                 return self.value(ROUNDINGS[name](*call.args))
             case name if name in EXPANSIONS:
                 return self.value(EXPANSIONS[name](*call.args))
         args = [self.value(arg, call.lanes) for arg in call.args]
-        dtype = call.args[-1].dtype
+        operand_dtype = call.args[-1].dtype  # the first operand of a select is its condition
         if call.name in ("cast", "bitcast"):
-            return self._convert(call, dtype, args[0])
-        return self._operation(call.name, dtype, call.lanes, args)
+            return self._convert(call, operand_dtype, args[0])
+        return self._operation(operand_dtype, call.lanes, call.name, *args)
 
-    def _operation(self, name: str, dtype: DType, lanes: int, args: list[str]) -> str:
-        kind, pure, floating = type_of(dtype, lanes), self.body.pure, is_float(dtype)
-
-        def then(operation: str, *operands: str) -> str:
-            return self._operation(operation, dtype, lanes, list(operands))
-
+    def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:
+        """Write a primitive whose operands are already written. `dtype` is theirs."""
         if dtype == FLOAT16 and name != "select":
-            raise ValueError(f"there is no primitive {name} on {FLOAT16}, which is only stored")
-        if floating and name in _FLOAT_INTRINSICS:
+            raise ValueError(f"there is no primitive {name} on {dtype}, which is only stored")
+        llvm_type = type_of(dtype, lanes)
+        is_float = is_llvm_float(dtype)
+        pure = self.body.pure
+        if is_float and name in _FLOAT_INTRINSICS:
             intrinsic = f"{_FLOAT_INTRINSICS[name]}.{suffix_of(dtype, lanes)}"
-            return pure(self.body.intrinsic(intrinsic, kind, *((kind, arg) for arg in args)))
-        zero, one = literal(0, dtype, lanes), literal(1, dtype, lanes)
+            return pure(self.body.intrinsic(intrinsic, llvm_type, *[(llvm_type, arg) for arg in args]))
+
+        write = partial(self._operation, dtype, lanes)
         match name, args:
-            case _, [a, b] if name in _ARITHMETIC or (floating and name == "div"):
-                return pure(f"{'f' * floating}{name} {kind} {a}, {b}")
-            case _, [a, b] if name in _FLOAT_COMPARISONS:
-                if floating:
-                    return pure(f"fcmp {_FLOAT_COMPARISONS[name]} {kind} {a}, {b}")
-                sign = "" if name in ("eq", "ne") else "s" if dtype.is_signed else "u"
-                return pure(f"icmp {sign}{name} {kind} {a}, {b}")
+            case _, [a, b] if name in _SAME_IN_LLVM:
+                instruction = f"f{name}" if is_float else name
+                return pure(f"{instruction} {llvm_type} {a}, {b}")
+            case "div", [a, b]:
+                return pure(f"fdiv {llvm_type} {a}, {b}") if is_float else self._integer_division(dtype, lanes, a, b)
+            case "lt" | "le" | "eq" | "ne", [a, b]:
+                if is_float:
+                    return pure(f"fcmp {_FLOAT_COMPARISONS[name]} {llvm_type} {a}, {b}")
+                comparisons = _SIGNED_COMPARISONS if dtype.is_signed else _UNSIGNED_COMPARISONS
+                return pure(f"icmp {comparisons[name]} {llvm_type} {a}, {b}")
             case "shr", [a, b]:
-                return pure(f"{'ashr' if dtype.is_signed else 'lshr'} {kind} {a}, {b}")
-            case "within", [a, b]:
-                return pure(f"icmp ult {kind} {a}, {b}")
+                instruction = "ashr" if dtype.is_signed else "lshr"
+                return pure(f"{instruction} {llvm_type} {a}, {b}")
+            case "within", [index, extent]:  # as an unsigned number, a negative index is above any extent
+                return pure(f"icmp ult {llvm_type} {index}, {extent}")
             case "select", [condition, a, b]:
-                return pure(f"select {type_of(BOOL, lanes)} {condition}, {kind} {a}, {kind} {b}")
+                return pure(f"select {type_of(BOOL, lanes)} {condition}, {llvm_type} {a}, {llvm_type} {b}")
             case "min", [a, b]:
-                return then("select", then("lt", b, a), b, a)
+                return write("select", write("lt", b, a), b, a)
             case "max", [a, b]:
-                return then("select", then("lt", a, b), b, a)
-            case "fma", [a, b, c]:
-                return then("add", then("mul", a, b), c)
+                return write("select", write("lt", a, b), b, a)
             case "neg", [a]:
-                return pure(f"fneg {kind} {a}") if floating else then("sub", zero, a)
-            case "abs", [a]:
-                return then("select", then("lt", a, zero), then("neg", a), a)
+                return pure(f"fneg {llvm_type} {a}") if is_float else write("sub", literal(0, dtype, lanes), a)
             case "not", [a]:
-                return pure(f"xor {kind} {a}, {literal(-1, dtype, lanes)}")
+                return pure(f"xor {llvm_type} {a}, {literal(-1, dtype, lanes)}")
+            # Floats have intrinsics for the rest.
+            case "fma", [a, b, c]:
+                return write("add", write("mul", a, b), c)
+            case "abs", [a]:
+                return write("select", write("lt", a, literal(0, dtype, lanes)), write("neg", a), a)
             case "floor" | "ceil" | "round", [a]:
                 return a
-            case "div", [a, b]:
-                # Processors trap on x / 0 and on MIN / -1, so those divide by 1 and are put right after.
-                by_zero = then("eq", b, zero)
-                divisor = then("select", by_zero, one, b)
-                if not dtype.is_signed:
-                    return then("select", by_zero, zero, pure(f"udiv {kind} {a}, {divisor}"))
-                negates = then("eq", b, literal(-1, dtype, lanes))
-                quotient = pure(f"sdiv {kind} {a}, {then('select', negates, one, divisor)}")
-                return then("select", by_zero, zero, then("select", negates, then("neg", a), quotient))
         raise ValueError(f"there is no primitive {name} on {dtype}")
 
-    def _shuffle(self, call: Call) -> str:
+    def _integer_division(self, dtype: DType, lanes: int, a: str, b: str) -> str:
+        """Processors trap on `x / 0` and on `MIN / -1`. So those lanes divide by 1, and get their answer afterwards."""
+        write = partial(self._operation, dtype, lanes)
+        llvm_type = type_of(dtype, lanes)
+        zero = literal(0, dtype, lanes)
+        one = literal(1, dtype, lanes)
+        is_by_zero = write("eq", b, zero)
+        divisor = write("select", is_by_zero, one, b)
+        if dtype.is_signed:
+            is_by_minus_one = write("eq", b, literal(-1, dtype, lanes))
+            divisor = write("select", is_by_minus_one, one, divisor)
+            quotient = self.body.pure(f"sdiv {llvm_type} {a}, {divisor}")
+            quotient = write("select", is_by_minus_one, write("neg", a), quotient)
+        else:
+            quotient = self.body.pure(f"udiv {llvm_type} {a}, {divisor}")
+        return write("select", is_by_zero, zero, quotient)
+
+    # Moving lanes
+
+    def _resize(self, call: Call) -> str:
+        """Write `with_lanes` or `lane`."""
         source = call.args[0]
         if source.lanes == 1:
             return self.value(source, call.lanes)
-        kind, vector = type_of(source.dtype, source.lanes), self.value(source)
+        vector_type = type_of(source.dtype, source.lanes)
+        vector = self.value(source)
         if call.lanes == 1:
-            position = static(call.args[1]) if call.name == "lane" else 0
-            return self.body.pure(f"extractelement {kind} {vector}, i32 {position}")
-        picks = elements((min(position, source.lanes) for position in range(call.lanes)), INT32)
-        return self.body.pure(f"shufflevector {kind} {vector}, {kind} zeroinitializer, <{call.lanes} x i32> <{picks}>")
+            position = require_static(call.args[1]) if call.name == "lane" else 0
+            return self.body.pure(f"extractelement {vector_type} {vector}, i32 {position}")
+        picks = [min(position, source.lanes) for position in range(call.lanes)]  # past its end, a lane of zeros
+        return self._pick(vector_type, vector, "zeroinitializer", picks)
 
-    def _index_division(self, call: Call) -> str:
-        (dividend, divisor), kind, pure = call.args, type_of(INDEX, call.lanes), self.body.pure
-        a, b = self.value(dividend, call.lanes), self.value(divisor, call.lanes)
-        low, high = bounds(dividend)
-        if low >= 0 and high < 1 << 31:  # a 32-bit division by a constant is one ordinary multiplication
-            narrow = type_of(INT32, call.lanes)
-            short, by = (pure(f"trunc {kind} {a} to {narrow}"), literal(bounds(divisor)[0], INT32, call.lanes))
-            quotient = pure(f"zext {narrow} {pure(f'udiv {narrow} {short}, {by}')} to {kind}")
-        else:
-            rest = pure(f"srem {kind} {a}, {b}")
-            borrow = pure(f"ashr {kind} {rest}, {literal(63, INDEX, call.lanes)}")
-            quotient = pure(f"add {kind} {pure(f'sdiv {kind} {a}, {b}')}, {borrow}")
-        if call.name == "floordiv":
-            return quotient
-        return pure(f"sub nsw {kind} {a}, {pure(f'mul nsw {kind} {quotient}, {b}')}")
+    def _shuffle(self, call: Call) -> str:
+        first, second, *positions = call.args
+        picks = [require_static(position) for position in positions]
+        return self._pick(type_of(call.dtype, first.lanes), self.value(first), self.value(second), picks)
 
-    def _saturate(self, call: Call, source: DType, value: str) -> str:
-        """A float as an integer. LLVM's own saturating conversion takes vectors apart on x86."""
-        limits, lanes = call.dtype, call.lanes
-        low, beyond, zero = (literal(number, source, lanes) for number in (limits.min, limits.max + 1, 0))
-        then, wide = partial(self._operation, dtype=source, lanes=lanes), type_of(INT32, lanes)
-        number = then("select", args=[then("eq", args=[value, value]), then("max", args=[value, low]), zero])
-        whole = self.body.pure(f"fptosi {type_of(source, lanes)} {number} to {wide}")
-        choices = [then("lt", args=[number, beyond]), whole, literal(limits.max, INT32, lanes)]
-        whole = self._operation("select", INT32, lanes, choices)
-        return whole if call.dtype == INT32 else self.body.pure(f"trunc {wide} {whole} to {type_of(call.dtype, lanes)}")
+    def _pick(self, vector_type: str, first: str, second: str, picks: list[int]) -> str:
+        mask = f"<{len(picks)} x i32> <{elements(picks, INT32)}>"
+        return self.body.pure(f"shufflevector {vector_type} {first}, {vector_type} {second}, {mask}")
+
+    # Conversions
 
     def _convert(self, call: Call, source: DType, value: str) -> str:
-        old, new = type_of(source, call.lanes), type_of(call.dtype, call.lanes)
-        if old == new:
+        """Write a cast or a bitcast of `value`, whose type is `source`."""
+        result = call.dtype
+        old_type = type_of(source, call.lanes)
+        new_type = type_of(result, call.lanes)
+        if old_type == new_type:
             return value
         if call.name == "bitcast":
-            return self.body.pure(f"bitcast {old} {value} to {new}")
-        if call.dtype == BOOL:
-            return self._operation("ne", source, call.lanes, [value, literal(0, source, call.lanes)])
-        widens = source == BOOL or source.bits < call.dtype.bits
-        if is_float(source) and call.dtype in _WITHIN_INT32:
-            return self._saturate(call, source, value)
-        if is_float(source) and not is_float(call.dtype):
-            # The plain conversion is undefined out of range, which would poison an address.
-            types = f"{suffix_of(call.dtype, call.lanes)}.{suffix_of(source, call.lanes)}"
-            intrinsic = f"fpto{'s' if call.dtype.is_signed else 'u'}i.sat.{types}"
-            return self.body.pure(self.body.intrinsic(intrinsic, new, (old, value)))
-        if is_float(source):
+            return self.body.pure(f"bitcast {old_type} {value} to {new_type}")
+        if result == BOOL:
+            return self._operation(source, call.lanes, "ne", value, literal(0, source, call.lanes))
+        if source.is_float and result.is_integer:
+            return self._float_to_integer(source, result, call.lanes, value)
+
+        widens = source == BOOL or source.bits < result.bits
+        if source.is_float:
             instruction = "fpext" if widens else "fptrunc"
-        elif is_float(call.dtype):
+        elif result.is_float:
             instruction = "sitofp" if source.is_signed else "uitofp"
+        elif widens:
+            instruction = "sext" if source.is_signed else "zext"
         else:
-            instruction = "trunc" if not widens else "sext" if source.is_signed else "zext"
-        return self.body.pure(f"{instruction} {old} {value} to {new}")
+            instruction = "trunc"
+        return self.body.pure(f"{instruction} {old_type} {value} to {new_type}")
+
+    def _float_to_integer(self, source: DType, result: DType, lanes: int, value: str) -> str:
+        """NaN becomes 0, and a value out of range the nearest limit. LLVM's plain conversion leaves both undefined."""
+        float_type = type_of(source, lanes)
+        result_type = type_of(result, lanes)
+        if result.max > INT32.max:
+            conversion = "fptosi" if result.is_signed else "fptoui"
+            intrinsic = f"{conversion}.sat.{suffix_of(result, lanes)}.{suffix_of(source, lanes)}"
+            return self.body.pure(self.body.intrinsic(intrinsic, result_type, (float_type, value)))
+
+        # That intrinsic takes vectors apart on x86, so narrow types are clamped here and go through int32.
+        on_floats = partial(self._operation, source, lanes)
+        is_number = on_floats("eq", value, value)
+        not_too_low = on_floats("max", value, literal(result.min, source, lanes))
+        number = on_floats("select", is_number, not_too_low, literal(0, source, lanes))
+        int32_type = type_of(INT32, lanes)
+        whole = self.body.pure(f"fptosi {float_type} {number} to {int32_type}")
+        fits = on_floats("lt", number, literal(result.max + 1, source, lanes))
+        whole = self._operation(INT32, lanes, "select", fits, whole, literal(result.max, INT32, lanes))
+        return whole if result == INT32 else self.body.pure(f"trunc {int32_type} {whole} to {result_type}")

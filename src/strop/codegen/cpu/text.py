@@ -1,14 +1,13 @@
 """The spelling of LLVM IR: types, constants, and a function body that numbers equal values once."""
 
 import struct
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT16, POINTER, DType
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, POINTER, DType
 
 _SCALARS = {INDEX: "i64", POINTER: "ptr", BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 
@@ -19,29 +18,34 @@ def type_of(dtype: DType, lanes: int = 1) -> str:
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@cache
 def suffix_of(dtype: DType, lanes: int) -> str:
-    """The part of an intrinsic's name that gives its type."""
-    return f"{f'v{lanes}' * (lanes > 1)}{'f' if is_float(dtype) else 'i'}{dtype.bits}"
+    """Return the part of an intrinsic's name that gives its type, such as `v8f32`."""
+    scalar = f"f{dtype.bits}" if is_llvm_float(dtype) else f"i{dtype.bits}"
+    return scalar if lanes == 1 else f"v{lanes}{scalar}"
 
 
-def is_float(dtype: DType) -> bool:
-    """To LLVM, which sees only the bits of a float16."""
-    return dtype in (FLOAT32, FLOAT64)
+def is_llvm_float(dtype: DType) -> bool:
+    """Narrower floats are only stored, and LLVM sees their bits as an integer."""
+    return dtype.is_float and dtype.bits >= FLOAT32.bits
 
 
 def literal(value: float, dtype: DType, lanes: int = 1) -> str:
     if lanes > 1:
         return f"splat ({type_of(dtype)} {literal(value, dtype)})"
+    if not dtype.is_float:
+        return str(int(value))
     with np.errstate(over="ignore"):
-        if dtype == FLOAT16:
-            return str(np.float16(value).view(INT16))
-        if is_float(dtype):
-            return "0x" + struct.pack(">d", dtype.numpy.type(value)).hex().upper()
-    return str(int(value))
+        rounded = dtype.numpy.type(value)
+    if is_llvm_float(dtype):
+        return "0x" + struct.pack(">d", rounded).hex().upper()
+    return str(rounded.view(DType.integer(dtype.bits)))
 
 
 def elements(values: Iterable[float], dtype: DType) -> str:
-    return ", ".join(f"{type_of(dtype)} {literal(value, dtype)}" for value in values)
+    """Return the inside of a constant vector or array, such as `i32 0, i32 1`."""
+    llvm_type = type_of(dtype)
+    return ", ".join([f"{llvm_type} {literal(value, dtype)}" for value in values])
 
 
 class Body:
@@ -53,7 +57,7 @@ class Body:
         self.lines: list[str] = []
         self.block = "body"
         self._count = 0
-        self._numbered: ChainMap[str, str] = ChainMap()
+        self._numbered: dict[str, str] = {}  # the result of each pure instruction that is sure to have run
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -64,21 +68,24 @@ class Body:
 
     def effect(self, instruction: str) -> str:
         """An instruction whose result depends on when it runs."""
-        name = self.fresh("%v")
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"  {name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:
-        for scope in self._numbered.maps:
-            if instruction in scope:
-                return scope[instruction]
-        name = self._numbered[instruction] = self.effect(instruction)
+        """An instruction whose result depends only on its operands, so that it is written only once."""
+        name = self._numbered.get(instruction)
+        if name is None:
+            name = self._numbered[instruction] = self.effect(instruction)
         return name
 
     def intrinsic(self, name: str, result: str, *args: tuple[str, str]) -> str:
         """The text of a call; each argument is a type and a value."""
-        self.declarations[f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in args)})"] = None
-        return f"call {result} @llvm.{name}({', '.join(f'{kind} {value}' for kind, value in args)})"
+        types = ", ".join([llvm_type for llvm_type, _ in args])
+        self.declarations[f"declare {result} @llvm.{name}({types})"] = None
+        operands = ", ".join([f"{llvm_type} {value}" for llvm_type, value in args])
+        return f"call {result} @llvm.{name}({operands})"
 
     def label(self, name: str) -> None:
         self.block = name
@@ -87,6 +94,7 @@ class Body:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Code that may not run, so that what follows cannot use its values."""
-        self._numbered = self._numbered.new_child()
+        outside = self._numbered
+        self._numbered = dict(outside)
         yield
-        self._numbered = self._numbered.parents
+        self._numbered = outside
