@@ -4,7 +4,6 @@ Commands import what they need when they run, so that `--help` answers at once.
 """
 
 import os
-import signal
 import sys
 import warnings
 from typing import Annotated
@@ -13,9 +12,11 @@ import typer
 
 import strop
 from strop.cli import bench, compile, database, doctor, explain, forecast, profile, report, run, tasks, tune
+from strop.cli.interruption import INTERRUPTED_STATUS
 from strop.cli.options import Reporting, with_model_options
 from strop.errors import InputError, StropError, shortened
-from strop.system.files import NO_ROOM
+from strop.system.files import NO_ROOM, discard_stdout
+from strop.system.signals import treat_termination_as_ctrl_c
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -48,7 +49,8 @@ def _root(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Run the command line, and turn errors into short messages and exit statuses."""
+    treat_termination_as_ctrl_c()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin, which would disturb timings
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
@@ -64,12 +66,12 @@ def main() -> None:
     except OSError as error:
         if not isinstance(error, BrokenPipeError) and error.errno not in NO_ROOM:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting would try the rest again
+        discard_stdout()  # or Python would try to write the rest when it exits, and fail again
         if error.errno in NO_ROOM:
             _complain("error", f"cannot write {error.filename or 'the output'}: {error.strerror}. Free some space.")
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED_STATUS)
     except MemoryError as error:
         _complain("error", f"out of memory ({error}). Use smaller shapes.", reporting.verbose)
         sys.exit(1)

@@ -34,8 +34,9 @@ def read_arrays(path: Path | None) -> dict[str, Array] | None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Not `numpy.savez`, which would take an output named `file` for its own argument."""
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+    """Write an .npz file. `numpy.savez` would take an output named `file` for its own argument."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -30,7 +30,8 @@ def bench(
     from strop.cli.output import console, print_json, say
     from strop.report.tables import comparison_table
 
-    feeds, seconds = read_arrays(inputs), o.parse_duration(time)
+    feeds = read_arrays(inputs)
+    seconds = o.parse_duration(time)
     result = strop.bench(model, vs=vs, time=seconds, inputs=feeds, device=device, db=db, **options, seed=seed)
     if as_json:
         print_json(result)

@@ -16,13 +16,16 @@ Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="W
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Exported records, or other databases.")]
 
 
-def _report(as_json: bool, sentence: str, trials: int) -> None:
+def _report(as_json: bool, verb: str, trials: int, destination: Path | None = None) -> None:
+    """Print a line such as `Added 3 trials to tuning.db.`"""
     from strop.cli.output import counted, print_json, say
 
     if as_json:
         print_json({"trials": trials})
+    elif destination:
+        say(f"{verb} {counted(trials, 'trial')} to {destination}.")
     else:
-        say(sentence.replace("{}", counted(trials, "trial"), 1))
+        say(f"{verb} {counted(trials, 'trial')}.")
 
 
 @app.command("list")
@@ -45,15 +48,19 @@ def list_tasks(db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = 
         )
         print_table(("Task", "Operator", ">Trials", ">Failed", ">Best ms", "Schedule"), rows)
         say()
-    totals = counted(len({t.task for t in tasks}), "task"), counted(sum(t.trials for t in tasks), "trial")
-    say(f"{database.path}: {', '.join(totals)}, {counted(len(database.plans()), 'plan')}.")
+    totals = [
+        counted(len({task.task for task in tasks}), "task"),
+        counted(sum(task.trials for task in tasks), "trial"),
+        counted(len(database.plans()), "plan"),
+    ]
+    say(f"{database.path}: {', '.join(totals)}.")
 
 
 @app.command()
 def export(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
     """Print every trial as a line of JSON. It works while a tuner is running."""
     if output:
-        _report(as_json, f"Wrote {{}} to {output}.", strop.Database(db).export(output))
+        _report(as_json, "Wrote", strop.Database(db).export(output), output)
     else:
         sys.stdout.buffer.writelines(map(str.encode, strop.Database(db).lines()))
 
@@ -65,7 +72,7 @@ def best(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verb
     A name that ends in .json or .jsonl gets lines of JSON, and any other a database.
     """
     if output:
-        _report(as_json, f"Wrote {{}} to {output}.", strop.Database(db).best(output))
+        _report(as_json, "Wrote", strop.Database(db).best(output), output)
     else:
         sys.stdout.buffer.writelines(map(str.encode, strop.Database(db).lines(best=True)))
 
@@ -86,7 +93,7 @@ def merge(
 ) -> None:
     """Add the trials and plans of other databases. Merging twice adds nothing."""
     database = strop.Database(output or db)
-    _report(as_json, f"Added {{}} to {database.path}.", database.merge(*files))
+    _report(as_json, "Added", database.merge(*files), database.path)
 
 
 @app.command()
@@ -97,4 +104,4 @@ def prune(
     verbose: o.Verbose = False,
 ) -> None:
     """Drop slow trials to save space. Compiling gives the same code afterwards."""
-    _report(as_json, "Dropped {}.", strop.Database(db).prune(keep))
+    _report(as_json, "Dropped", strop.Database(db).prune(keep))

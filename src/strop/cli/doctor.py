@@ -26,7 +26,9 @@ def doctor(
     if as_json:
         print_json(result)
     else:
-        for title, findings in [("Installation", result.installation), *((x.name, x.findings) for x in result.devices)]:
+        sections = [("Installation", result.installation)]
+        sections += [(checked.name, checked.findings) for checked in result.devices]
+        for title, findings in sections:
             heading(title)
             for finding in findings:
                 say(f"  {finding.status:<8} {finding.name:<14} {finding.value}", _STYLES[finding.status])

@@ -41,11 +41,21 @@ def explain(
     elif isinstance(result, strop.ModelExplanation):
         _print_model(result)
     elif llvm or asm or shader:
-        if (llvm or asm) if result.shader else shader:
-            raise InputError("--llvm and --asm are for a CPU's kernels, and --shader for a GPU's. Give the other.")
-        print(result.llvm * llvm + result.asm * asm + result.shader, end="")
+        _print_code(result, llvm, asm, shader)
     else:
         _print_kernel(result, verbose)
+
+
+def _print_code(kernel: strop.KernelExplanation, llvm: bool, asm: bool, shader: bool) -> None:
+    is_missing = (llvm or asm) if kernel.shader else shader
+    if is_missing:
+        raise InputError("--llvm and --asm are for a CPU's kernels, and --shader for a GPU's. Give the other.")
+    if llvm:
+        print(kernel.llvm, end="")
+    if asm:
+        print(kernel.asm, end="")
+    if shader:
+        print(kernel.shader, end="")
 
 
 def _time(seconds: float | None) -> str:
@@ -71,11 +81,10 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
         print_table(("Knob", "Value", "Meaning"), ((k.name, k.value, k.meaning) for k in kernel.knobs))
         heading("From the default")
         changes = ", ".join(kernel.default.differences)
-        say(
-            f"{changes}; {_time(kernel.default.seconds)} -> {_time(kernel.seconds)}"
-            if changes
-            else "This is the default."
-        )
+        if changes:
+            say(f"{changes}; {_time(kernel.default.seconds)} -> {_time(kernel.seconds)}")
+        else:
+            say("This is the default.")
     if kernel.runners_up:
         heading("Runners-up, timed alone")
         print_table(("Schedule", ">Time"), ((other.schedule, _time(other.seconds)) for other in kernel.runners_up))
@@ -105,8 +114,10 @@ def _print_model(model: strop.ModelExplanation) -> None:
         )
         print_table(("Kernel", ">Uses", "Change", ">Default", ">Now"), rows)
     say("Algorithms: " + ", ".join(f"{name} {old} -> {new}" for name, (old, new) in model.templates.items()) + ".")
-    sizes = (f"{n / 1e6:,.1f} MB" for n in (model.weight_bytes, model.default_packed_bytes, model.packed_bytes))
-    say("Weights are packed for each schedule: {} in the model, {} by default, {} now.".format(*sizes))
+    say(
+        f"Weights are packed for each schedule: {model.weight_bytes / 1e6:,.1f} MB in the model, "
+        f"{model.default_packed_bytes / 1e6:,.1f} MB by default, {model.packed_bytes / 1e6:,.1f} MB now."
+    )
     layouts = ", ".join(f"{count} {name}" for name, count in model.layouts.items())
     say(f"Layouts of the kernels' outputs: {layouts}. The search changed {len(model.relaid)}.")
     say(f"Copies between layouts and into concatenations: {', '.join(model.copies) or 'none'}.")

@@ -1,58 +1,62 @@
-"""Ctrl-C and SIGTERM. The first lets a command tidy up, and a second ends it at once. Either way it has its say."""
+"""Ctrl-C and SIGTERM. The first lets a command tidy up, and a second ends it at once. Either way, it says so."""
 
-import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Self
 
 import typer
 
-_STATUS = 130
+from strop.system.signals import exit_at_once, handle_stop_requests
+
+INTERRUPTED_STATUS = 130
 
 
 class Interruption:
-    def __init__(self, farewell: Callable[[], None]) -> None:
-        self._farewell = farewell
-        self._is_signalled = self._is_leaving = self._has_left = False
+    """A block that, if it is interrupted, calls `print_summary` once and ends the command."""
+
+    def __init__(self, print_summary: Callable[[], None]) -> None:
+        self._print_summary = print_summary
+        self._is_signalled = False
+        self._summary_has_started = False
+        self._summary_has_ended = False
 
     def __enter__(self) -> Self:
-        heeded = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in heeded}
-        self._hook, sys.unraisablehook = sys.unraisablehook, self._on_unraisable
+        self._restore_handlers = handle_stop_requests(self._on_signal)
+        self._unraisable_hook = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._is_signalled:
-            sys.unraisablehook = self._hook
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+            sys.unraisablehook = self._unraisable_hook
+            self._restore_handlers()
         if self._is_signalled or kind is KeyboardInterrupt:  # libraries turn it into errors of their own
-            self._take_leave()
-            raise typer.Exit(_STATUS) from None
+            self._summarise_once()
+            raise typer.Exit(INTERRUPTED_STATUS) from None
 
     def check(self) -> None:
-        """In case the exception was swallowed, as it is in a finaliser."""
+        """Raise `KeyboardInterrupt` again if there was a signal. Python drops one that is raised inside a finaliser."""
         if self._is_signalled:
             raise KeyboardInterrupt
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self) -> None:
         if not self._is_signalled:
             self._is_signalled = True
             raise KeyboardInterrupt
-        if self._has_left or not self._is_leaving:
+        is_printing = self._summary_has_started and not self._summary_has_ended
+        if not is_printing:
             try:
-                self._take_leave()
+                self._summarise_once()
             finally:
-                os._exit(_STATUS)  # as safe as a kill: the database rolls back, and the workers follow
+                exit_at_once(INTERRUPTED_STATUS)  # as safe as a kill: the database rolls back, and the workers follow
 
     def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
         if not self._is_signalled:
-            self._hook(unraisable)
+            self._unraisable_hook(unraisable)
 
-    def _take_leave(self) -> None:
-        if not self._is_leaving:
-            self._is_leaving = True
-            self._farewell()
+    def _summarise_once(self) -> None:
+        if not self._summary_has_started:
+            self._summary_has_started = True
+            self._print_summary()
             sys.stdout.flush()
-            self._has_left = True
+            self._summary_has_ended = True

@@ -57,9 +57,11 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more, and print errors in full.", callback=_note_verbose)]
 
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_LISTED, _JOINED = r"\[(?P<listed>[\d\s,]*)\]", r"(?P<joined>\d+(?:\s*[xX,]\s*\d+)*)"
+_LISTED = r"\[(?P<listed>[\d\s,]*)\]"  # [1,3,224,224]
+_JOINED = r"(?P<joined>\d+(?:\s*[xX,]\s*\d+)*)"  # 1x3x224x224
 _BARE_SHAPE = re.compile(rf"\s*(?P<name>)(?:{_LISTED}|{_JOINED})\s*$")
 _SHAPE = re.compile(rf"\s*(?P<name>[^\[\s].*?)\s*(?:[:=]\s*|(?=\[))(?:{_LISTED}|{_JOINED})(?:[\s,;]+|$)(?![:=])")
+# A size such as -1, ? or 1..8
 _OPEN_SIZE = re.compile(r"(?:^|[\[,:=]|[\d?][xX])\s*(?:-\d+|\?|\d*\.\.\.?\d*)\s*(?:[\],xX\s]|$)")
 
 
@@ -115,7 +117,10 @@ def _model_options(
     from strop.api.extensions.plugins import Parts, installed_plugins
     from strop.graph.pipeline import Pipeline
 
-    forced = [(name or "*", layout) for name, _, layout in (text.rpartition("=") for text in layouts or ())]
+    forced = []
+    for text in layouts or ():
+        name, _, layout = text.rpartition("=")
+        forced.append((name or "*", layout))
     return ModelOptions(
         shapes=parse_shapes(shapes),
         dims=parse_dims(dims),
@@ -129,7 +134,7 @@ def _model_options(
 
 
 def input_files(sources: Iterable[object], options: ModelOptions, db: Path | None) -> Iterator[Path]:
-    """All that a command reads, which its output must not replace."""
+    """Yield every file that a command reads, which its output must not replace."""
     from strop.frontends.onnx.origins import files_of
     from strop.records import database_path
 
@@ -144,9 +149,11 @@ def _split(texts: list[str] | None) -> list[str]:
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the flags of `_model_options` in the place of a command's parameter `options`."""
-    flags, own = inspect.signature(_model_options).parameters, inspect.signature(command, eval_str=True).parameters
-    spliced = (flags.values() if name == "options" else [parameter] for name, parameter in own.items())
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for group in spliced for parameter in group]
+    flags = inspect.signature(_model_options).parameters
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command, eval_str=True).parameters.items():
+        parameters += flags.values() if name == "options" else [parameter]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
 
     @wraps(command)
     def parsed(**given: Any) -> None:
@@ -159,19 +166,20 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `90s`, `1.5m` or `1h30m`."""
+    """Return the seconds in `90`, `90s`, `1.5m` or `1h30m`."""
     part = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
     spelt = text.strip().lower()
     parts = re.findall(part, spelt)
-    if re.sub(part, "", spelt) or not all(unit in _UNITS and (unit or len(parts) == 1) for _, unit in parts):
-        parts = []
-    if (seconds := sum(float(amount) * _UNITS[unit] for amount, unit in parts)) <= 0:
+    is_all_parts = not re.sub(part, "", spelt)
+    has_units = all(unit in _UNITS and (unit or len(parts) == 1) for _, unit in parts)  # only a lone number needs none
+    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in parts) if is_all_parts and has_units else 0
+    if seconds <= 0:
         raise InputError(f"{text!r} is not a length of time. Write it like 90, 90s, 5m or 1h30m.")
     return seconds
 
 
 def parse_share(text: str) -> float:
-    """From `2%` or `0.02`."""
+    """Read `2%` or `0.02`."""
     try:
         share = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
     except ValueError:
@@ -182,7 +190,7 @@ def parse_share(text: str) -> float:
 
 
 def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
-    """From `x:1x3x224x224`, tvmc's `x:[1,3,224,224] y:[1,8]` or OpenVINO's `x[1,3,224,224],y[1,8]`.
+    """Read `x:1x3x224x224`, tvmc's `x:[1,3,224,224] y:[1,8]` or OpenVINO's `x[1,3,224,224],y[1,8]`.
 
     A name may itself hold colons. A shape that has none is listed under the empty name.
     """
@@ -195,7 +203,8 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
             )
         position = 0
         while position < len(text) or not text:
-            if not (match := _BARE_SHAPE.match(text) or _SHAPE.match(text, position)):
+            match = _BARE_SHAPE.match(text) or _SHAPE.match(text, position)
+            if not match:
                 raise InputError(f"{text!r} is not a shape. Write an input's name and its sizes: x:1x3x224x224.")
             if not match["name"] and "" in shapes:
                 raise InputError("only one shape can go without a name. Write each like x:1x3x224x224.")
@@ -205,11 +214,12 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
 
 
 def parse_dims(texts: list[str] | None) -> dict[str, int]:
-    """From `batch=1`, or `batch=1,sequence=128`."""
+    """Read `batch=1`, or `batch=1,sequence=128`."""
     dims = {}
     for text in texts or ():
         for part in re.split(r"(?<=\d),(?=.*[=:])", text):
-            if not (match := re.fullmatch(r"\s*(.+?)\s*[=:]\s*(\d+)\s*", part)):
+            match = re.fullmatch(r"\s*(.+?)\s*[=:]\s*(\d+)\s*", part)
+            if not match:
                 raise InputError(f"{text!r} is not a dimension's size. Write its name and one whole number: batch=1.")
             dims[match[1]] = int(match[2])
     return dims

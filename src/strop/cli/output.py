@@ -38,7 +38,7 @@ def heading(text: str) -> None:
 
 
 def exit_if_any_failed(failures: Sequence[Failure]) -> None:
-    """Each was reported when it was met. The work on the other sources is done, but a script should notice."""
+    """End with an error if any source could not be read, so that a script notices. Call it after all other work."""
     if failures:
         names = Listing(failure.source for failure in failures)
         raise InputError(f"{counted(len(failures), 'source')} could not be used: {names}").quoting(names)
@@ -51,7 +51,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with `>` is of a column of numbers."""
+    """Print a table. A heading that starts with `>` marks a column of numbers, which is aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         numeric = heading.startswith(">")
@@ -63,10 +63,15 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return, say, "1 trial" or "1,200 trials"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -32,15 +32,20 @@ def profile(
         print_json(result)
         return
     rows: list[tuple[object, ...]] = []
-    for k in result.kernels:
-        distance = f"{k.seconds / k.limit_s:.1f}x {k.bound}" if k.limit_s else ""
-        tuned = "yes" if k.tuned else "no" if k.tunable else "-"
-        rate = f"{k.gflops:.0f}"
-        if k.executed_gflops < k.gflops:
-            rate += f" ({k.executed_gflops:.0f})"
-        rows.append((k.name, k.task, milliseconds(k.seconds), f"{k.share:.1%}", rate, distance, tuned))
-        details = [*(f"+ {node}" for node in k.nodes if node != k.name), *[k.description, k.schedule] * verbose]
-        rows += [(f"  {line}", *[""] * 6) for line in details]
+    for kernel in result.kernels:
+        distance = f"{kernel.seconds / kernel.limit_s:.1f}x {kernel.bound}" if kernel.limit_s else ""
+        tuned = "-"
+        if kernel.tunable:
+            tuned = "yes" if kernel.tuned else "no"
+        rate = f"{kernel.gflops:.0f}"
+        if kernel.executed_gflops < kernel.gflops:
+            rate += f" ({kernel.executed_gflops:.0f})"
+        share = f"{kernel.share:.1%}"
+        rows.append((kernel.name, kernel.task, milliseconds(kernel.seconds), share, rate, distance, tuned))
+        details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
+        if verbose:
+            details += [kernel.description, kernel.schedule]
+        rows += [(f"  {line}",) for line in details]
     print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")

@@ -12,7 +12,7 @@ from rich.text import Text
 from strop.cli.output import console, counted, duration, print_json, say
 from strop.text import printable
 
-if TYPE_CHECKING:  # slow to import, and Ctrl-C is not yet heeded
+if TYPE_CHECKING:  # slow to import, and this module loads before Ctrl-C is handled
     from strop.tuning.results import Progress
 
 _LOG_EVERY = 10  # seconds
@@ -42,7 +42,8 @@ class ProgressDisplay:
         say(f"Interrupted {so_far}. Finished trials are kept; the same command carries on.", stderr=True)
         if as_json:
             gains = {name: getattr(last, name, 0) for name in ("trials", "before_s", "best_s")}
-            stage, seconds = (last.stage, last.elapsed_s) if last else ("reading", 0)
+            stage = last.stage if last else "reading"
+            seconds = last.elapsed_s if last else 0
             print_json({"stopped": "interrupted", "stage": stage, "seconds": seconds, **gains})
 
     def __call__(self, progress: Progress) -> None:
@@ -59,7 +60,8 @@ class ProgressDisplay:
 
 
 def summary(progress: Progress) -> str:
-    parts = [counted(progress.trials, "trial") + f" ({progress.failed} failed)" * bool(progress.failed)]
+    trials = counted(progress.trials, "trial")
+    parts = [f"{trials} ({progress.failed} failed)" if progress.failed else trials]
     if progress.best_s:
         from strop.report.tables import milliseconds
 

@@ -31,13 +31,14 @@ def run(
     if output:
         refuse_to_replace(output, o.input_files([model, inputs], options, db))
     results = strop.run(model, feeds, device=device, db=db, **options, seed=seed)
-    arrays = [array for _, array in results]
     described = [TensorInfo(name, list(array.shape), array.dtype.name) for name, array in results]
     if output:
         write_arrays(output, dict(results))
     if as_json:
         print_json({"outputs": described})
         return
-    ranges = ([f"{array.min():.6g}", f"{array.max():.6g}"] if array.size else ["", ""] for array in arrays)
-    rows = ((info.name, info.dtype, info.shape, *span) for info, span in zip(described, ranges))
+    rows = []
+    for info, (_, array) in zip(described, results):
+        extremes = [f"{array.min():.6g}", f"{array.max():.6g}"] if array.size else ["", ""]
+        rows.append((info.name, info.dtype, info.shape, *extremes))
     print_table(("Output", "Type", "Shape", ">Least", ">Greatest"), rows)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import strop
 from strop.cli import options as o
 
-_MODELS_SHOWN = 3
+if TYPE_CHECKING:
+    from strop.graph.catalog import Use
+
+_OTHER_MODELS_SHOWN = 2
+_USUAL_VALUES = {"strides": 1, "dilations": 1, "pads": 0}
 _NOT_SHOWN = ("function", "name", "definition")  # attributes that the task's name stands for
 
 
@@ -58,7 +63,7 @@ def tasks(
 
 
 def _steps(steps: list[dict[str, Any]]) -> str:
-    """Each one's function with its numbers: `mul(0.125),add`."""
+    """Return each step's function with its numbers, as in `mul(0.125),add`."""
     names = []
     for step in steps:
         numbers = ",".join(f"{arg['value']:g}" for arg in step["args"] if "value" in arg)
@@ -66,45 +71,71 @@ def _steps(steps: list[dict[str, Any]]) -> str:
     return ",".join(names)
 
 
+def _attributes(task: strop.TaskInfo) -> list[str]:
+    """Return `name=value` for each attribute that is worth showing."""
+    from strop.templates.template import spelt
+
+    shown = []
+    for name, value in task.attributes.items():
+        if name in _NOT_SHOWN or (name in _USUAL_VALUES and set(value) == {_USUAL_VALUES[name]}):
+            continue
+        if name != "steps":
+            shown.append(f"{name}={spelt(value, ',')}")
+        elif value:
+            shown.append(f"steps={_steps(value)}")
+    return shown
+
+
+def _users_in_brief(kernels: Sequence[Use]) -> str:
+    """Return a line such as `resnet18: conv1 and 3 more, also in resnet34`."""
+    first_model, *other_models = dict.fromkeys(use.model for use in kernels)
+    line = f"{first_model}: {kernels[0].kernel}"
+    if len(kernels) > 1:
+        line += f" and {len(kernels) - 1} more"
+    if other_models:
+        line += f", also in {', '.join(other_models[:_OTHER_MODELS_SHOWN])}"
+    if len(other_models) > _OTHER_MODELS_SHOWN:
+        line += ", ..."
+    return line
+
+
 def _print_tasks(found: strop.TaskList, verbose: bool) -> None:
     from strop.cli.output import print_table, say
-    from strop.templates.template import spelt
 
     rows: list[tuple[object, ...]] = []
     for task in found:
-        usual = {"strides": 1, "dilations": 1, "pads": 0}
-        attributes = [
-            f"{name}={_steps(value) if name == 'steps' else spelt(value, ',')}"
-            for name, value in task.attributes.items()
-            if name not in _NOT_SHOWN
-            and (name != "steps" or value)
-            and (name not in usual or set(value) != {usual[name]})
-        ]
-        operator = " ".join([str(task).partition(" /")[0], *attributes, *["(nothing to tune)"] * (not task.tunable)])
-        rows.append((task.id, operator, task.uses, ""))
+        words = [str(task).partition(" /")[0], *_attributes(task)]
+        if not task.tunable:
+            words.append("(nothing to tune)")
+        rows.append((task.id, " ".join(words), task.uses, ""))
         for variant in task.variants:
-            uses = [f"{use.model}: {', '.join(use.nodes or [use.kernel])}" for use in variant.kernels]
-            if not verbose and uses:
-                more = f" and {len(uses) - 1} more" * (len(uses) > 1)
-                models = list(dict.fromkeys(use.model for use in variant.kernels))
-                others = ", ".join(models[1:_MODELS_SHOWN]) + ", ..." * (len(models) > _MODELS_SHOWN)
-                uses = [f"{models[0]}: {variant.kernels[0].kernel}{more}" + f", also in {others}" * bool(others)]
-            rows.append(("", f"  {variant.description}", "", uses[0] if uses else ""))
-            rows += [("", "", "", use) for use in uses[1:]]
-    print_table(("Task", "Operator and variants", ">Uses", "Used by" + " (-v lists all nodes)" * (not verbose)), rows)
+            if not variant.kernels:
+                users = [""]
+            elif verbose:
+                users = [f"{use.model}: {', '.join(use.nodes or [use.kernel])}" for use in variant.kernels]
+            else:
+                users = [_users_in_brief(variant.kernels)]
+            rows.append(("", f"  {variant.description}", "", users[0]))
+            rows += [("", "", "", user) for user in users[1:]]
+    used_by = "Used by" if verbose else "Used by (-v lists all nodes)"
+    print_table(("Task", "Operator and variants", ">Uses", used_by), rows)
     say()
 
 
 def _print_summary(found: strop.TaskList) -> None:
     from strop.cli.output import counted, say
 
-    s = found.summary
-    if s.models:
+    summary = found.summary
+    if summary.models:
         say(
-            f"{counted(s.models, 'model')}, {counted(s.nodes, 'node')}: {s.fused_nodes:,} are part of kernels, "
-            f"and {s.folded_nodes:,} were folded away (constants, shapes, identities)."
+            f"{counted(summary.models, 'model')}, {counted(summary.nodes, 'node')}: "
+            f"{summary.fused_nodes:,} are part of kernels, "
+            f"and {summary.folded_nodes:,} were folded away (constants, shapes, identities)."
         )
-    kernels = f"{counted(s.kernels, 'kernel')} in " * bool(s.kernels)
-    say(f"{kernels}{counted(s.variants, 'variant')} of {counted(s.tasks, 'task')}; {s.tunable_tasks:,} can be tuned.")
-    for reason, count in s.unusable.items():
+    kernels = f"{counted(summary.kernels, 'kernel')} in " if summary.kernels else ""
+    say(
+        f"{kernels}{counted(summary.variants, 'variant')} of {counted(summary.tasks, 'task')}; "
+        f"{summary.tunable_tasks:,} can be tuned."
+    )
+    for reason, count in summary.unusable.items():
         say(f"{counted(count, 'workload')} cannot be used: {reason}.")

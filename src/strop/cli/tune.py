@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +14,7 @@ from strop.cli.interruption import Interruption
 from strop.errors import InputError
 
 if TYPE_CHECKING:
-    from strop.tuning.results import ModelResult, Progress, TuneResult
+    from strop.tuning.results import KernelResult, ModelResult, Progress, TuneResult
 
 _KERNELS_SHOWN = 10
 _STOPS = {
@@ -124,22 +125,16 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     from strop.cli.output import counted, duration, print_table, say
     from strop.report.tables import milliseconds
 
-    for model in result.models if verbose or len(result.models) == 1 else ():
-        _print_kernels(model, verbose)
-        say()
-    print_table(
-        ("Model", ">Before ms", ">After ms", ">Gain", "Check"),
-        (
-            (
-                m.name,
-                milliseconds(m.before_s),
-                milliseconds(m.after_s),
-                f"{m.before_s / m.after_s if m.after_s else 1:.2f}x",
-                _check(m),
-            )
-            for m in result.models
-        ),
-    )
+    if verbose or len(result.models) == 1:
+        for model in result.models:
+            _print_kernels(model, verbose)
+            say()
+    rows = []
+    for model in result.models:
+        gain = model.before_s / model.after_s if model.after_s else 1
+        before, after = milliseconds(model.before_s), milliseconds(model.after_s)
+        rows.append((model.name, before, after, f"{gain:.2f}x", _check(model)))
+    print_table(("Model", ">Before ms", ">After ms", ">Gain", "Check"), rows)
     failed = "".join(f", {count} {status}" for status, count in result.failed.items())
     say()
     say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {result.device}.")
@@ -149,7 +144,8 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     say("Time went to: " + ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.spent_s.items()) + ".")
     if result.untried_tasks:
         say(f"The budget did not reach {counted(result.untried_tasks, 'task')}; the same command carries on.")
-    if (noise := result.noise).is_noisy:
+    noise = result.noise
+    if noise.is_noisy:
         say(
             f"The machine was noisy: times were over 25% off in {noise.disturbed} of {noise.rounds} rounds, "
             f"and {noise.repeated} {'was' if noise.repeated == 1 else 'were'} repeated. "
@@ -164,7 +160,9 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
 def _check(model: ModelResult) -> str:
     if not model.checked:
         return f"sums of kernels; not run whole, as {model.why_unchecked}"
-    return f"error {model.error:.0e}" + ", after backing off inexact algorithms" * model.backed_off
+    if model.backed_off:
+        return f"error {model.error:.0e}, after backing off inexact algorithms"
+    return f"error {model.error:.0e}"
 
 
 def _print_kernels(model: ModelResult, verbose: bool) -> None:
@@ -173,20 +171,16 @@ def _print_kernels(model: ModelResult, verbose: bool) -> None:
 
     ranked = sorted(model.kernels, key=lambda kernel: -kernel.after_s)
     shown = ranked if verbose else ranked[:_KERNELS_SHOWN]
-    rows: list[tuple[object, ...]] = [
-        (
-            k.name,
-            k.uses,
-            k.schedule if verbose else k.schedule.split()[0],
-            k.trials,
-            milliseconds(k.before_s),
-            milliseconds(k.after_s),
-        )
-        for k in shown
-    ]
-    if rest := ranked[len(shown) :]:
-        before, after = (milliseconds(sum(times)) for times in zip(*((k.before_s, k.after_s) for k in rest)))
-        rows.append(
-            ("the rest (-v lists all)", sum(k.uses for k in rest), "", sum(k.trials for k in rest), before, after)
-        )
+    rest = ranked[len(shown) :]
+
+    def row(name: str, schedule: str, kernels: Sequence[KernelResult]) -> tuple[object, ...]:
+        uses = sum(kernel.uses for kernel in kernels)
+        trials = sum(kernel.trials for kernel in kernels)
+        before = sum(kernel.before_s for kernel in kernels)
+        after = sum(kernel.after_s for kernel in kernels)
+        return name, uses, schedule, trials, milliseconds(before), milliseconds(after)
+
+    rows = [row(kernel.name, kernel.schedule if verbose else kernel.schedule.split()[0], [kernel]) for kernel in shown]
+    if rest:
+        rows.append(row("the rest (-v lists all)", "", rest))
     print_table(("Kernel", ">Uses", "Schedule", ">Trials", ">Before ms", ">After ms"), rows)

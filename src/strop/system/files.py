@@ -13,6 +13,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -178,3 +179,8 @@ def _remove_draft(lock: Path) -> None:
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
+
+
+def discard_stdout() -> None:
+    """Send all later output nowhere, and with it whatever is still buffered."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
