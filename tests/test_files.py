@@ -15,7 +15,7 @@ from networks import convolutions
 
 import strop
 from strop.cli.arrays import read_arrays
-from strop.compiler.cache import cached_code
+from strop.codegen.cpu.cache import cached_code
 from strop.export.toolchain import scratch_folder
 from strop.records import Store
 from strop.system.files import replacing
@@ -151,7 +151,7 @@ def test_the_next_link_removes_a_killed_ones_scratch_folder(tmp_path, monkeypatc
 def test_the_kernel_cache_removes_a_killed_writers_draft(tmp_path, monkeypatch):
     monkeypatch.setenv("STROP_CACHE", str(tmp_path))
     action = """
-from strop.compiler.cache import cached_code
+from strop.codegen.cpu.cache import cached_code
 from strop.targets import resolve_target
 cached_code("digest", resolve_target("x86-64"), lambda: b"code")
 """

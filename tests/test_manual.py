@@ -10,7 +10,7 @@ import pytest
 import strop
 from strop.frontends.onnx import bounds
 from strop.graph.pipeline import PASSES, STEPS
-from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -14,7 +14,7 @@ from networks import QUICK, convolutions, saved
 from planted import Planted
 
 import strop
-from strop.templates import space
+from strop.codegen import space
 
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("cryptography")

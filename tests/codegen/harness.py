@@ -17,11 +17,12 @@ from strop.codegen.cpu.pool import pool_object
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
-from strop.runtime.memory import address
-from strop.runtime.native import CallTable, Library, Pool
-from strop.runtime.program import Call
+from strop.system.memory import address
+from strop.codegen.cpu.native import CallTable, Library, Pool
+from strop.codegen.program import Call
 from strop.targets import TARGETS, can_run, resolve_target
-from strop.templates import Space, Workload
+from strop.codegen.space import Space
+from strop.templates import Workload
 from strop.templates.auto import Auto
 
 NATIVE = resolve_target()

@@ -14,7 +14,7 @@ import strop
 from strop.codegen.gpu.shader import stages_of
 from strop.runtime import read_program
 from strop.targets.host_gpus import devices
-from strop.templates import schedule_from_json
+from strop.codegen.space import schedule_from_json
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")

@@ -11,7 +11,7 @@ from strop.export.toolchain import find_toolchain
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.binary import BASELINES
 from strop.measure.machines.agent.machine import RemoteMachine
-from strop.measure.machines.guarded import Guarded, GuardedTensor
+from strop.codegen.guarded import Guarded, GuardedTensor
 
 QEMU = "exec:qemu-aarch64"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux")

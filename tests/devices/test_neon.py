@@ -12,7 +12,7 @@ from strop.compiler.build import build
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
-from strop.templates.space import TEMPLATES
+from strop.codegen.space import TEMPLATES
 
 pytestmark = pytest.mark.system
 NEON = TARGETS["neon"]

@@ -9,7 +9,7 @@ from networks import QUICK, convolutions, wait_until
 from planted import FAULTS, Planted
 
 import strop
-from strop.templates import space
+from strop.codegen import space
 
 pytestmark = pytest.mark.system
 MODEL = convolutions((8, 3))

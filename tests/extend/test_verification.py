@@ -18,7 +18,8 @@ from strop.measure.work.oracle import Oracle
 from strop.ops.cumulative import Cumulative
 from strop.ops.recurrent import Lstm, Rnn
 from strop.targets.host_gpus import devices, gpu_target
-from strop.templates import Space, Workload, default_schedule
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Workload
 
 SIGMOID, TANH = ("sigmoid", ()), ("tanh", ())
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -26,7 +26,8 @@ from networks import QUICK, convolutions
 import strop
 from strop.cli.arrays import read_arrays
 from strop.targets import resolve_target
-from strop.templates import Workload, default_schedule
+from strop.codegen.space import default_schedule
+from strop.templates import Workload
 
 DATA = Path(__file__).parent.parent / "data"
 _MEMORY, _CASE_SECONDS = 3 << 30, 20

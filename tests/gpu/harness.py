@@ -15,10 +15,11 @@ from templates import cases, reference
 from strop.compiler.build import build
 from strop.errors import InputError
 from strop.ir.loops import ALIGNMENT, round_up, unfolded
-from strop.runtime.gpu.driver import Dispatch
-from strop.runtime.gpu.opening import driver_of
+from strop.codegen.gpu.drivers.driver import Dispatch
+from strop.codegen.gpu.drivers.opening import driver_of
 from strop.targets.host_gpus import as_target, gpu_target
-from strop.templates import Space, Workload, default_schedule
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.direct import DirectConv

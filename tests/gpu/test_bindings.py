@@ -19,9 +19,9 @@ from strop.compiler.driver import compile_plan
 from strop.compiler.plan import Choice
 from strop.compiler.prepare import Options, prepare
 from strop.runtime import Model
-from strop.runtime.gpu.bindings import Separator
-from strop.runtime.gpu.opening import driver_of
-from strop.templates import default_schedule
+from strop.codegen.gpu.drivers.bindings import Separator
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.space import default_schedule
 
 pytestmark = pytest.mark.system
 

@@ -9,10 +9,10 @@ import strop
 from strop.compiler.build import build
 from strop.compiler.prepare import Options, prepare
 from strop.measure.work.stopwatch import Timer, time_together
-from strop.runtime.gpu.driver import Batch
-from strop.runtime.gpu.opening import driver_of
+from strop.codegen.gpu.drivers.driver import Batch
+from strop.codegen.gpu.drivers.opening import driver_of
 from strop.runtime.model import time_kernels
-from strop.templates import default_schedule
+from strop.codegen.space import default_schedule
 
 TRUE_SECONDS = np.array([2e-4, 0.5])
 SUBMITTING = 3e-4

@@ -20,7 +20,7 @@ from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.runtime import Model, read_program, write_program
-from strop.runtime.gpu.regions import Span, pieces
+from strop.codegen.gpu.regions import Span, pieces
 
 pytestmark = pytest.mark.system
 

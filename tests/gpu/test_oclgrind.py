@@ -20,7 +20,7 @@ from gpu.test_templates import DEVICES, custom_case, looked_up, recurrence
 
 from strop.ops import Elementwise
 from strop.templates.gpu.base import GpuSchedule
-from strop.templates.space import GPU_TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 SAMPLES = 6 * int(os.environ.get("STROP_SOAK") or 1)

@@ -16,7 +16,8 @@ from strop.ops.determinant import Determinant
 from strop.ops.roi_align import RoiAlign
 from strop.ops.scatter import Scatter
 from strop.ops.top_k import TopIndices
-from strop.templates import Space, Workload
+from strop.codegen.space import Space
+from strop.templates import Workload
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 RANDOM = np.random.default_rng(0)

@@ -17,8 +17,9 @@ from strop.ir.tensor import TensorType
 from strop.ops.determinant import Determinant
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
-from strop.templates import Space, Workload, default_schedule
-from strop.templates.space import GPU_TEMPLATES
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Workload
+from strop.codegen.space import GPU_TEMPLATES
 
 LARGE = Gpu("opencl", "large", units=132, most_threads=1024, local_bytes=48 << 10, argument_bytes=1 << 40)
 SMALL = Gpu("wgsl", "small", units=8, most_threads=1024, local_bytes=32 << 10)

@@ -15,9 +15,10 @@ from strop import extend, ops
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.expr import apply
 from strop.ir.tensor import TensorType, compute, reduce, scan
-from strop.templates import Space, Workload
+from strop.codegen.space import Space
+from strop.templates import Workload
 from strop.templates.gpu.auto import GpuAuto
-from strop.templates.space import GPU_TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 each_template = pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda template: template.template)

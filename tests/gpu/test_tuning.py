@@ -15,9 +15,9 @@ from strop import extend
 from strop.compiler.prepare import Options, prepare
 from strop.measure.process import Crashed, Worker
 from strop.records.exchange import open_records, open_to_write
-from strop.runtime.gpu.driver import GpuFailure
+from strop.codegen.gpu.drivers.driver import GpuFailure
 from strop.targets import Device
-from strop.templates import Space
+from strop.codegen.space import Space
 from strop.tuning.search.experience import Experience
 
 pytestmark = pytest.mark.system

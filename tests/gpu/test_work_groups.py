@@ -15,9 +15,9 @@ from strop.measure.process import Raised
 from strop.measure.work import models
 from strop.measure.work.stopwatch import Timer
 from strop.runtime import read_program
-from strop.runtime.gpu.opening import driver_of
-from strop.templates import default_schedule
-from strop.templates.space import GPU_TEMPLATES
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.space import default_schedule
+from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 

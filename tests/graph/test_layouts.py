@@ -29,11 +29,12 @@ from strop.graph.layout.sites import sites
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.ir.tensor import TensorType, compute, placeholder
-from strop.measure.machines.guarded import GuardedTensor
+from strop.codegen.guarded import GuardedTensor
 from strop.ops.custom import Custom
 from strop.ops.definition import encode
 from strop.runtime.model import Model
-from strop.templates import Workload, default_schedule
+from strop.codegen.space import default_schedule
+from strop.templates import Workload
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul

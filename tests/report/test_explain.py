@@ -24,9 +24,9 @@ from strop.records import Measurement, Store, Trial
 from strop.targets import TARGETS
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
-from strop.templates import default_schedule
+from strop.codegen.space import default_schedule
 from strop.templates.cpu.strips import Strips
-from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 CONV = {"op": "conv", "inputs": [[1, 8, 12, 12], [16, 8, 1, 1]]}
 PRODUCT = {"op": "matmul", "inputs": [[13, 64], [64, 50]]}

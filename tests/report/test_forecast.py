@@ -13,7 +13,7 @@ from strop.compiler.survey import survey
 from strop.graph.catalog import ModelTraits
 from strop.records import Store
 from strop.report.forecast import forecast_from_times
-from strop.templates import Space, is_tunable
+from strop.codegen.space import Space, is_tunable
 
 
 def test_a_stalled_kernel_of_one_axis_gets_a_suggestion():

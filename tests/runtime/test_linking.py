@@ -11,7 +11,7 @@ import pytest
 from mock_system import macos_functions
 
 import strop
-from strop.runtime.native import Pool, stage_symbols
+from strop.codegen.cpu.native import Pool, stage_symbols
 from strop.targets import resolve_target
 
 # Its kernel has a pool of constants, which the code reaches by a short offset.

@@ -18,7 +18,7 @@ from strop.codegen.cpu import machine
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.templates import Space, default_schedule
+from strop.codegen.space import Space, default_schedule
 
 W = floats(24, 16)
 

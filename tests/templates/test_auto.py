@@ -13,10 +13,11 @@ from strop import extend
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.targets import TARGETS
-from strop.templates import Space, Workload, default_schedule
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.strips import Strips
-from strop.templates.space import TEMPLATES
+from strop.codegen.space import TEMPLATES
 from strop.templates.template import Scope
 
 

@@ -12,7 +12,8 @@ from strop import ops
 from strop.graph.task import Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops.reduction import ArgExtreme
-from strop.templates import Space, Workload
+from strop.codegen.space import Space
+from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.sliding import Pooling
 

@@ -19,10 +19,11 @@ from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.frontends.onnx import read_model
 from strop.runtime import Model
-from strop.templates import Space, Workload, default_schedule
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Workload
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
-from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 CHANGES = (np.nan, np.inf, 1e6)
 

@@ -17,7 +17,8 @@ from strop.compiler.link import link
 from strop.frontends.onnx import read_model
 from strop.ir.loops import ceil_div
 from strop.runtime import Model
-from strop.templates import Workload, default_schedule
+from strop.codegen.space import default_schedule
+from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 from strop.tuning import check
 from strop.tuning.subject import Subject

@@ -17,11 +17,12 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops import AveragePool, Conv, MaxPool
 from strop.targets import TARGETS
-from strop.templates import Space, Workload, default_schedule, schedule_from_json
+from strop.codegen.space import Space, default_schedule, schedule_from_json
+from strop.templates import Workload
 from strop.templates.cpu import direct
 from strop.templates.cpu.strips import Strips
 from strop.templates.register_tile import RegisterTile
-from strop.templates.space import TEMPLATES
+from strop.codegen.space import TEMPLATES
 
 each_template = pytest.mark.parametrize("template", [t for t in TEMPLATES if t is not Strips], ids=lambda t: t.template)
 

@@ -8,7 +8,7 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 from planted import FAULTS, Planted
 
 import strop
-from strop.templates import space
+from strop.codegen import space
 
 pytestmark = pytest.mark.system
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from strop.graph.task import Operand
-from strop.measure.machines.guarded import GuardedTensor
+from strop.codegen.guarded import GuardedTensor
 
 
 def test_a_reversed_operand_lies_inside_its_buffer():

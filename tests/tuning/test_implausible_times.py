@@ -12,7 +12,7 @@ from strop.measure.machines.loaded import LocalMachine
 from strop.measure.work.stopwatch import sample_of, seconds_per_call
 from strop.records import Measurement, Store, StoredPlan, Trial, standings
 from strop.targets import Device, resolve_target
-from strop.templates import Space, default_schedule
+from strop.codegen.space import Space, default_schedule
 
 NETWORK = convolutions((8, 3))
 OPTIONS = Options(resolve_target("native"), 1)

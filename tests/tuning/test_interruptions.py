@@ -63,7 +63,7 @@ HANGING = """
 import sys
 sys.path.insert(0, sys.argv[1])
 import networks, planted, strop
-from strop.templates import space
+from strop.codegen import space
 planted.Planted.choices = classmethod(lambda cls, workload: {"fault": ["hangs"]})
 space.TEMPLATES = (planted.Planted, space.Auto)
 strop.tune(networks.convolutions((16, 3)), trials=1, timeout=600, db=sys.argv[2])

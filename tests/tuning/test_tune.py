@@ -12,7 +12,7 @@ import strop
 from strop.measure.labs.trials import Examiner
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.cpu.winograd import Winograd
-from strop.templates.space import _default_schedule
+from strop.codegen.space import _default_schedule
 
 THREE_LAYERS = (16, 3), (24, 1), (8, 3)
 

@@ -20,7 +20,7 @@ from strop.ir.tensor import TensorType
 from strop.report.peers.bench import Comparison, compare, time_on
 from strop.report.peers.engines import check_peers
 from strop.runtime import Model
-from strop.runtime.feeds import check_names
+from strop.codegen.feeds import check_names
 from strop.system.files import PathLike
 
 

@@ -22,7 +22,7 @@ from strop.records.exchange import (
 )
 from strop.system.files import PathLike, refuse_to_replace, replacing
 from strop.targets import Device
-from strop.templates import schedule_from_json
+from strop.codegen.space import schedule_from_json
 from strop.text import escaped_json
 
 _TEXT_SUFFIXES = (".json", ".jsonl", ".log", ".txt")

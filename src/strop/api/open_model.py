@@ -24,8 +24,8 @@ from strop.ir.tensor import Shape
 from strop.measure.pickling import pickled
 from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
-from strop.runtime.feeds import as_array, check_names
-from strop.runtime.workspace import Workspaces
+from strop.codegen.feeds import as_array, check_names
+from strop.codegen.cpu.workspace import Workspaces
 from strop.system.files import PathLike
 from strop.system.forking import compiling
 

@@ -25,7 +25,7 @@ from strop.graph.pipeline import Pipeline
 from strop.graph.standard import op_kind
 from strop.ir.tensor import TensorType
 from strop.system.files import PathLike, refuse_to_replace, replacing
-from strop.templates import is_tunable
+from strop.codegen.space import is_tunable
 
 
 class VariantInfo(Struct, frozen=True):

@@ -12,7 +12,7 @@ import llvmlite
 from strop.codegen.cpu.machine import object_code
 from strop.codegen.gpu.render import scratch_bytes
 from strop.codegen.render import render
-from strop.compiler.cache import cached_code
+from strop.codegen.cpu.cache import cached_code
 from strop.errors import UnsupportedError
 from strop.graph.task import Variant
 from strop.ir.loops import LoopKernel, Packing

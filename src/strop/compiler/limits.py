@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from strop.templates import Schedule, Space, Workload
+from strop.codegen.space import Space
+from strop.templates import Schedule, Workload
 
 
 class Peaks(Struct, frozen=True):

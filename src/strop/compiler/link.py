@@ -9,14 +9,14 @@ import numpy as np
 from strop.codegen.cpu.pool import pool_object
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.build import BuiltKernel
-from strop.compiler.cache import cached_code
+from strop.codegen.cpu.cache import cached_code
 from strop.compiler.weights import SharedWeights, Weight, pack
 from strop.frontends.onnx.bounds import check_bytes
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
-from strop.runtime.memory import address, allocate
-from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
+from strop.system.memory import address, allocate
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.targets import Target
 from strop.targets.gpu import BINDING_ALIGNMENT
 from strop.templates import Schedule

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.graph.kernels import Placement
 from strop.ir.loops import ALIGNMENT, Array, Packing, round_up
-from strop.runtime.memory import allocate, release_with
+from strop.system.memory import allocate, release_with
 
 
 @dataclass(frozen=True)

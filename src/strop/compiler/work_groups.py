@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from strop.compiler.build import BuiltKernel, build
 from strop.graph.task import Variant
-from strop.runtime.gpu.driver import GroupTooLarge, KernelRefused
-from strop.runtime.gpu.opening import driver_of
+from strop.codegen.gpu.drivers.driver import GroupTooLarge, KernelRefused
+from strop.codegen.gpu.drivers.opening import driver_of
 from strop.targets import Target
 from strop.templates import Schedule
 

@@ -10,7 +10,7 @@ from strop.export.interface import MOST_THREADS, Status, messages
 from strop.export.processor import support_test
 from strop.ir.loops import round_up
 from strop.ir.tensor import TensorType
-from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest
 from strop.targets import Target
 
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 
 from strop.errors import InputError
-from strop.runtime.program import Manifest
+from strop.codegen.program import Manifest
 from strop.targets import Target
 
 FUNCTIONS = ("create", "try_create", "run", "destroy", "input", "output", "error_text")

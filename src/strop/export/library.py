@@ -16,7 +16,7 @@ from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
 from strop.ir.loops import ALIGNMENT
 from strop.runtime.file import LIBRARY_SUFFIXES
-from strop.runtime.program import Program
+from strop.codegen.program import Program
 from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
 from strop.targets import Target
 

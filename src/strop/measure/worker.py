@@ -8,7 +8,7 @@ import strop.measure.work.kernels  # noqa: F401  (loads while the tuner is still
 from strop.measure.machines.loaded import machine
 from strop.measure.pickling import pickled
 from strop.measure.process import CallFailed, DeviceLost, GpuCrashed, OutOfMemory, Raised
-from strop.runtime.gpu.driver import GpuFailure
+from strop.codegen.gpu.drivers.driver import GpuFailure
 from strop.system.processes import Connection
 
 _REPORT_EVERY = 0.1  # seconds of waiting for a device

@@ -20,7 +20,7 @@ from strop.records.standings import standings
 from strop.records.store import Store, database_path
 from strop.records.types import StoredPlan, Trial
 from strop.system.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
-from strop.templates import schedule_from_json
+from strop.codegen.space import schedule_from_json
 from strop.text import json_records
 
 VERSION = 1

@@ -21,7 +21,8 @@ from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import Store
 from strop.targets import Device
-from strop.templates import Schedule, Space, Workload, default_schedule
+from strop.codegen.space import Space, default_schedule
+from strop.templates import Schedule, Workload
 from strop.templates.template import spelt
 
 _RUNNERS_UP = 5

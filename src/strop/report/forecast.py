@@ -20,7 +20,7 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import Store
 from strop.report.profile import Profile, profile_model
 from strop.targets import Device
-from strop.templates import Space, is_tunable
+from strop.codegen.space import Space, is_tunable
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
 from strop.tuning.campaign import Campaign

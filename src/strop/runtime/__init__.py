@@ -2,6 +2,6 @@
 
 from strop.runtime.file import read_program, write_program
 from strop.runtime.model import Model, TensorInfo, load_model
-from strop.runtime.program import Program
+from strop.codegen.program import Program
 
 __all__ = ["Model", "Program", "TensorInfo", "load_model", "read_program", "write_program"]

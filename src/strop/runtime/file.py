@@ -17,8 +17,8 @@ from typing import BinaryIO
 import msgspec
 
 from strop.errors import InputError
-from strop.runtime.memory import allocate
-from strop.runtime.program import Manifest, Program
+from strop.system.memory import allocate
+from strop.codegen.program import Manifest, Program
 from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 
 MAGIC = b"\x89STROP\r\n"

@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 from strop.errors import InputError
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
-from strop.runtime.feeds import checked_array, checked_feeds, listed
+from strop.codegen.feeds import checked_array, checked_feeds, listed
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
-from strop.runtime.gpu.opening import placed
-from strop.runtime.gpu.resident import Resident
-from strop.runtime.memory import address
-from strop.runtime.native import CallTable, Library, Pool, stage_symbols
-from strop.runtime.program import FIRST_INPUT, Manifest, Program
-from strop.runtime.workspace import Workspace, Workspaces
+from strop.codegen.gpu.drivers.opening import placed
+from strop.codegen.gpu.loaded import Resident
+from strop.system.memory import address
+from strop.codegen.cpu.native import CallTable, Library, Pool, stage_symbols
+from strop.codegen.program import FIRST_INPUT, Manifest, Program
+from strop.codegen.cpu.workspace import Workspace, Workspaces
 from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import TARGETS, Target, can_run, default_threads, resolve_target
 from strop.targets.host import checked_threads

@@ -10,7 +10,7 @@ from strop.errors import InputError
 from strop.graph.pipeline import one_or_many
 from strop.suggestions import did_you_mean
 from strop.templates.ranges import bounds_of, is_within_bounds
-from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 from strop.templates.template import Override, Template
 
 

@@ -13,7 +13,7 @@ from msgspec import inspect as kinds
 
 from strop.errors import PluginError, blaming
 from strop.measure.pickling import pickled
-from strop.templates.space import GPU_TEMPLATES, TEMPLATES
+from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 from strop.templates.template import Template
 
 _PLAIN = (kinds.IntType, kinds.FloatType, kinds.BoolType, kinds.StrType, kinds.NoneType, kinds.LiteralType)

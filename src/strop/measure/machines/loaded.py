@@ -11,13 +11,13 @@ import numpy as np
 from strop.codegen.cpu.pool import pool_object
 from strop.compiler.build import BuiltKernel
 from strop.ir.loops import Array, round_up
-from strop.measure.machines.guarded import POISON, SCRATCH_MARGIN, Guarded
+from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.measure.machines.machine import KERNELS_KEPT, NOISE, Machine, Sample
-from strop.measure.machines.on_gpu import gpu_bench
-from strop.runtime.memory import address, allocate
+from strop.codegen.gpu.runner import gpu_bench
+from strop.system.memory import address, allocate
 from strop.runtime.model import Model, time_kernels
-from strop.runtime.native import CallTable, Library, Pool
-from strop.runtime.program import Call, Program
+from strop.codegen.cpu.native import CallTable, Library, Pool
+from strop.codegen.program import Call, Program
 from strop.targets import Target
 from strop.targets.facts import Facts
 from strop.targets.host import host_facts

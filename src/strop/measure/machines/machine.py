@@ -8,8 +8,8 @@ import numpy as np
 
 from strop.compiler.build import BuiltKernel
 from strop.ir.loops import Array
-from strop.measure.machines.guarded import Guarded
-from strop.runtime.program import Program
+from strop.codegen.guarded import Guarded
+from strop.codegen.program import Program
 from strop.targets import Target
 from strop.targets.facts import Facts
 

@@ -7,9 +7,9 @@ from functools import lru_cache
 from strop.compiler.build import BuiltKernel, Rendered
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
-from strop.measure.machines.guarded import Guarded
+from strop.codegen.guarded import Guarded
 from strop.measure.machines.loaded import machine
-from strop.measure.machines.on_gpu import gpu_bench
+from strop.codegen.gpu.runner import gpu_bench
 from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
 from strop.targets.host import usable_memory

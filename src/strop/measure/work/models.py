@@ -15,7 +15,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import LoadedModel
-from strop.runtime.program import Program
+from strop.codegen.program import Program
 from strop.targets import Target
 
 LEAST_ROUNDS, _MOST_ROUNDS = 2, 200

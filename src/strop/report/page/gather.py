@@ -20,7 +20,8 @@ from strop.report.forecast import Budget, forecast_from_times
 from strop.report.page.data import Curve, KernelRow, Page, Series, TaskRow, TemplateNote, VariantRow
 from strop.report.page.history import History
 from strop.report.page.timing import Timings
-from strop.templates import Schedule, default_schedule
+from strop.codegen.space import default_schedule
+from strop.templates import Schedule
 from strop.templates.template import spelt
 
 _POINTS, _LEAST_POINTS, _MOST_POINTS = 40_000, 16, 400  # trials that are drawn: on the page, and for one variant

@@ -22,12 +22,12 @@ from strop.measure.machines.agent.image import flatten
 from strop.measure.machines.agent.launch import explained, launch
 from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import EXIT_NO_MEMORY
-from strop.measure.machines.guarded import POISON, SCRATCH_MARGIN, Guarded
+from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.measure.machines.loaded import use_machine
 from strop.measure.machines.machine import KERNELS_KEPT, NOISE, Sample
 from strop.measure.process import CallFailed, DeviceLost, Interrupted, OutOfMemory
-from strop.runtime.feeds import checked_feeds
-from strop.runtime.program import Program
+from strop.codegen.feeds import checked_feeds
+from strop.codegen.program import Program
 from strop.targets import Target
 from strop.targets.facts import Facts
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from weakref import finalize
 
 from strop.ir.loops import ALIGNMENT, Array
-from strop.runtime.gpu.driver import Driver, Memory
-from strop.runtime.memory import address
-from strop.runtime.program import Program
+from strop.codegen.gpu.drivers.driver import Driver, Memory
+from strop.system.memory import address
+from strop.codegen.program import Program
 
 
 class Span(NamedTuple):

@@ -7,11 +7,11 @@ import numpy as np
 
 from strop.compiler.build import BuiltKernel
 from strop.ir.loops import Array, round_up
-from strop.measure.machines.guarded import POISON, SCRATCH_MARGIN, Guarded
+from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.measure.machines.machine import NOISE, Sample
-from strop.runtime.gpu.driver import Batch, Dispatch, Kernel, Memory
-from strop.runtime.gpu.opening import driver_of
-from strop.runtime.gpu.regions import uploaded
+from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Kernel, Memory
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.gpu.regions import uploaded
 from strop.targets import Target
 
 _MARGIN = SCRATCH_MARGIN  # bytes; a GPU has no pages that could be made inaccessible

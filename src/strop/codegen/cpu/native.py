@@ -13,8 +13,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from strop.ir.loops import Array, round_up
-from strop.runtime.memory import address, allocate
-from strop.runtime.program import Call
+from strop.system.memory import address, allocate
+from strop.codegen.program import Call
 from strop.system.forking import compiling
 
 _POOL_FUNCTIONS = {

@@ -7,8 +7,8 @@ import msgspec
 
 from strop.codegen.gpu.shader import stages_of
 from strop.errors import InputError
-from strop.runtime.gpu.driver import Driver
-from strop.runtime.program import Manifest, Program
+from strop.codegen.gpu.drivers.driver import Driver
+from strop.codegen.program import Manifest, Program
 from strop.targets import Target, resolve_target
 from strop.targets.gpu import LANGUAGES
 from strop.targets.host_gpus import devices, gpu_like, refuse_after_fork
@@ -30,10 +30,10 @@ def driver_of(target: Target) -> Driver:
 
 def _open(api: str, handle: object) -> Driver:
     if api == "opencl":
-        from strop.runtime.gpu.opencl import OpenCl
+        from strop.codegen.gpu.drivers.opencl import OpenCl
 
         return OpenCl(handle)
-    from strop.runtime.gpu.webgpu import WebGpu
+    from strop.codegen.gpu.drivers.webgpu import WebGpu
 
     return WebGpu(handle)
 

@@ -4,10 +4,10 @@ import ctypes
 import os
 import weakref
 
-from strop.runtime.gpu.resident import Activations
-from strop.runtime.memory import address, allocate
-from strop.runtime.native import Library, Pool
-from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Program
+from strop.codegen.gpu.loaded import Activations
+from strop.system.memory import address, allocate
+from strop.codegen.cpu.native import Library, Pool
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Program
 
 
 class Workspace:

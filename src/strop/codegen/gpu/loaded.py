@@ -10,10 +10,10 @@ import numpy as np
 from strop.codegen.gpu.shader import stages_of
 from strop.errors import UnsupportedError
 from strop.ir.loops import ALIGNMENT, Array
-from strop.runtime.gpu.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
-from strop.runtime.gpu.opening import driver_of
-from strop.runtime.gpu.regions import Region, Span, borrowed_weights, pieces, tensors_in, uploaded
-from strop.runtime.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
+from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.gpu.regions import Region, Span, borrowed_weights, pieces, tensors_in, uploaded
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
 from strop.targets import Target
 
 _CHECKS = "checks"  # share a buffer, so that one download reads them all

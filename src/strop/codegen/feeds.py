@@ -8,7 +8,7 @@ import numpy as np
 from strop.errors import InputError, Listing, ShapeError
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType, stands_for_scalar
-from strop.runtime.program import Signature
+from strop.codegen.program import Signature
 
 _PLAIN = Signature()
 

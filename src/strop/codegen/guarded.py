@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from strop.graph.task import Operand
 from strop.ir.loops import ALIGNMENT, Array, round_up, unfolded
-from strop.runtime.memory import address
+from strop.system.memory import address
 
 POISON = 0xFF  # four of these bytes are a NaN that no arithmetic on finite numbers yields
 SCRATCH_MARGIN = 1 << 16  # bytes after each thread's scratch that are searched for stray writes
