@@ -24,12 +24,13 @@ from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 import strop
+from strop.codegen.space import default_schedule, is_tunable
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.local import LocalLab
 from strop.measure.work.stopwatch import Timer
 from strop.records import Store, Trial
-from strop.templates import Schedule, default_schedule, is_tunable
+from strop.templates import Schedule
 from strop.tuning.campaign import Campaign
 from strop.tuning.check import ModelCheck
 from strop.tuning.rehearsal import Rehearsal

@@ -25,6 +25,10 @@ from markdown_tables import heading, row
 from onnx import helper, numpy_helper
 
 import strop
+from strop.codegen.gpu.drivers.driver import Dispatch, Memory
+from strop.codegen.gpu.drivers.opencl import OpenCl
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.gpu.regions import uploaded
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.build import build
 from strop.compiler.plan import plan
@@ -33,10 +37,6 @@ from strop.errors import InputError, StropError
 from strop.ir.loops import Array
 from strop.records.exchange import open_records
 from strop.report.peers.bench import MIN_ROUNDS, speedup
-from strop.runtime.gpu.driver import Dispatch, Memory
-from strop.runtime.gpu.opencl import OpenCl
-from strop.runtime.gpu.opening import driver_of
-from strop.runtime.gpu.regions import uploaded
 
 SHAPES = ("128x384x1536", "197x192x768", "784x512x128")  # from minilm, vit_tiny and resnet50
 _ROW_MAJOR, _PLAIN, _TRANSPOSED = 101, 111, 112

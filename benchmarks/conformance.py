@@ -33,7 +33,7 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 
 import strop.backend
-from strop.runtime.gpu.driver import GpuFailure
+from strop.codegen.interface import DriverError
 from strop.targets import resolve_target
 
 RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
@@ -69,7 +69,7 @@ def judge(name: str, target: str | None = None) -> tuple[str, str]:
             model = strop.backend.prepare(case.model, threads=1, target=target)
             runs = [(model.run(list(map(_array, inputs))), expected) for inputs, expected in case.data_sets]
     except strop.StropError as error:
-        return "crashed" if isinstance(error, GpuFailure) else "refused", str(error)
+        return "crashed" if isinstance(error, DriverError) else "refused", str(error)
     except Exception as error:
         return "crashed", repr(error)
     for roundings, remark in enumerate(("", ROUNDED)):

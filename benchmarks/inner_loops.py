@@ -15,14 +15,14 @@ from statistics import median
 
 from markdown_tables import heading, row
 
-from strop.codegen.cpu.machine import assembly
-from strop.codegen.render import render
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.space import Space
 from strop.graph.layout.blocks import blocked
 from strop.graph.standard import make_task, standard_variant
 from strop.graph.task import Variant
 from strop.ir.tensor import TensorType
 from strop.targets import TARGETS, Target
-from strop.templates import Schedule, Space, Template, Workload
+from strop.templates import Schedule, Template, Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.direct import DirectConv
@@ -93,7 +93,7 @@ class Loop:
 
 def product_loops(variant: Variant, schedule: Schedule, target: Target) -> list[Loop]:
     """The innermost loops that sum products, the longest first. Narrow tiles at the edges have their own."""
-    text = assembly(render(schedule.lower(variant, target), target).text, target)
+    text = back_end_of(target).listings(schedule.lower(variant, target)).asm
     loops = []
     for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*)", text, re.MULTILINE):
         lines = [" ".join(line.split()) for line in block.splitlines() if not line.startswith("\t.")]

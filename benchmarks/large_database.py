@@ -22,13 +22,14 @@ from typing import TypeAlias
 import msgspec
 
 import strop
+from strop.codegen.space import Space, is_tunable
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.graph.catalog import ModelTraits
 from strop.graph.task import Json, Variant
 from strop.records import Measurement, Store, StoredPlan, Trial
 from strop.targets import Device
-from strop.templates import Space, Workload, is_tunable
+from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.results import Progress
 

@@ -11,13 +11,13 @@ import time
 import numpy as np
 from arguments import MODEL_HELP, duration
 
+from strop.codegen.space import Space
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_plan, compile_prepared
 from strop.compiler.plan import Choice, choose, choose_joints, laid_out, leaders
 from strop.compiler.prepare import Options, prepare
 from strop.records.exchange import open_records
 from strop.runtime import Model
-from strop.templates import Space
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 from spaces import RecordedSpace, Recording
 
+from strop.codegen.space import Space
 from strop.compiler.prepare import Options
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
@@ -24,7 +25,7 @@ from strop.measure.labs.local import LocalLab
 from strop.measure.labs.trials import Job
 from strop.measure.work.stopwatch import Timer
 from strop.records import Store
-from strop.templates import Schedule, Space, Workload
+from strop.templates import Schedule, Workload
 from strop.tuning.campaign import Campaign
 
 MOST_SCHEDULES = 280  # of one template; the direct one gets fewer where Winograd competes

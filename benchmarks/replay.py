@@ -14,8 +14,9 @@ from typing import TypeAlias
 import msgspec
 from spaces import Recording
 
+from strop.codegen.space import Space
 from strop.compiler.limits import floor
-from strop.templates import Schedule, Space
+from strop.templates import Schedule
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.search.experience import Experience
 from strop.tuning.search.guided import GuidedSearch

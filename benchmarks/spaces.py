@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from strop.codegen.cpu.back_end import CpuBackEnd
+from strop.codegen.space import Space
 from strop.compiler.limits import Peaks
 from strop.graph.task import Json, Task, Variant
 from strop.targets import Device, Target
-from strop.templates import Schedule, Space, Workload
-from strop.templates.space import TEMPLATES
+from strop.templates import Schedule, Workload
 
 
 class RecordedSpace(Struct):
@@ -50,7 +51,7 @@ class Recording(Struct):
                 field.name: [msgspec.convert(value, field.type) for value in knobs[field.name]]
                 for field in dataclasses.fields(template)
             }
-            for template in TEMPLATES
+            for template in CpuBackEnd.templates
             if (knobs := recorded.choices.get(template.template))
         }
         space = Space(Workload(variant, self.target, self.device.threads, recorded.cold), choices=choices)

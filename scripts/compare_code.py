@@ -23,8 +23,10 @@ MODELS = ["zoo:resnet18", "zoo:mobilenet_v2", "zoo:unet", "zoo:spectrogram"]
 def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple[str, str]]:
     from strop.compiler.build import code_digest
     from strop.compiler.prepare import Options, prepare
+    from strop.extend import Space
     from strop.graph.catalog import ModelTraits
-    from strop.templates import Space, default_schedule
+
+    default_schedule = sys.modules[Space.__module__].default_schedule  # whichever module holds them in that commit
 
     for target in targets:
         options = Options.of(target=target, threads=2)

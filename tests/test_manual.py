@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import strop
+from strop.codegen.back_ends import built_in_templates
 from strop.frontends.onnx import bounds
 from strop.graph.pipeline import PASSES, STEPS
-from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -45,7 +45,7 @@ def test_the_task_file_example(tmp_path):
 
 
 def test_every_knob_is_documented():
-    for template in (*TEMPLATES, *GPU_TEMPLATES):
+    for template in built_in_templates():
         page = (DOCS / "templates" / f"{template.template}.md").read_text("utf-8")
         assert [knob.name for knob in fields(template) if f"`{knob.name}`" not in page] == []
 

@@ -2,6 +2,7 @@
 
 from strop.api.extensions.knobs import Knobs
 from strop.api.extensions.operators import CompiledOperator, Operator, operator
+from strop.codegen.space import Space
 from strop.frontends.custom.language import (
     Element,
     Tensor,
@@ -52,7 +53,6 @@ from strop.ops import (
 from strop.ops.custom import Custom
 from strop.templates.operands import Operands, is_float32
 from strop.templates.register_tile import Panels, RegisterTile, Sums, register_tiles
-from strop.codegen.space import Space
 from strop.templates.template import Template, Workload, knob
 from strop.tuning.search.strategy import Strategy
 

@@ -15,6 +15,7 @@ from planted import Planted
 
 import strop
 from strop.codegen import space
+from strop.codegen.cpu.back_end import CpuBackEnd
 
 distributed = pytest.importorskip("distributed")
 pytest.importorskip("cryptography")
@@ -130,7 +131,7 @@ def test_with_no_device_it_says_what_to_start(farm, db, monkeypatch):
 
 
 def test_a_crash_costs_one_trial(db, monkeypatch):
-    monkeypatch.setattr(space, "TEMPLATES", (Planted, *space.TEMPLATES))
+    monkeypatch.setattr(CpuBackEnd, "templates", (Planted, *CpuBackEnd.templates))
     monkeypatch.setattr(Planted, "estimate", lambda self, _: 1.0 if self.fault == "writes_input" else 1e30)
     space._default_schedule.cache_clear()
     try:

@@ -13,15 +13,15 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from strop.codegen.cpu.native import CallTable, Library, Pool
 from strop.codegen.cpu.pool import pool_object
+from strop.codegen.program import Call
+from strop.codegen.space import Space
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.system.memory import address
-from strop.codegen.cpu.native import CallTable, Library, Pool
-from strop.codegen.program import Call
 from strop.targets import TARGETS, can_run, resolve_target
-from strop.codegen.space import Space
 from strop.templates import Workload
 from strop.templates.auto import Auto
 

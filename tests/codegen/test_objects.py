@@ -13,9 +13,8 @@ from draws import draws
 from elftools.elf.elffile import ELFFile
 from templates import cases
 
-from strop.codegen.cpu.machine import assembly
+from strop.codegen.back_ends import back_end_of
 from strop.codegen.cpu.pool import pool_object
-from strop.codegen.render import render
 from strop.compiler.build import build, code_digest
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
@@ -75,6 +74,6 @@ def test_deeper_but_colder_loops_do_not_take_the_product_loops_registers(tile):
     task = make_task("conv", [TensorType((1, 128, 56, 56)), TensorType((128, 128, 3, 3))], {"strides": 2, "pads": 1})
     target = TARGETS["avx2"]
     kernel = Winograd((4, 4), RegisterTile(*tile), 72, False, True).lower(standard_variant(task), target)
-    blocks = re.split(r"\n\.LBB|\tj\w+\t", assembly(render(kernel, target).text, target))
+    blocks = re.split(r"\n\.LBB|\tj\w+\t", back_end_of(target).listings(kernel).asm)
     products = [block for block in blocks if "prefetch" in block]
     assert products and not any(re.search(r"ymm.*%rsp|%rsp.*ymm", block) for block in products)

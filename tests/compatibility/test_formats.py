@@ -12,9 +12,9 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
 from strop.codegen.gpu.shader import stages_of
+from strop.codegen.space import schedule_from_json
 from strop.runtime import read_program
 from strop.targets.host_gpus import devices
-from strop.codegen.space import schedule_from_json
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")

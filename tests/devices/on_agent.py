@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from strop.codegen.guarded import Guarded, GuardedTensor
 from strop.errors import StropError
 from strop.export.toolchain import find_toolchain
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.binary import BASELINES
 from strop.measure.machines.agent.machine import RemoteMachine
-from strop.codegen.guarded import Guarded, GuardedTensor
 
 QEMU = "exec:qemu-aarch64"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux")

@@ -11,12 +11,12 @@ from networks import QUICK, cli, cli_json, convolutions, saved, wait_until
 from onnx import TensorProto, helper
 
 import strop
+from strop.codegen.interface import TimedCalls
 from strop.compiler.build import Rendered
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import FLOAT
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.machine import RemoteMachine
-from strop.measure.machines.machine import Sample
 from strop.targets import TARGETS, resolve_target
 from strop.targets.host import host_facts
 
@@ -96,7 +96,7 @@ def test_the_agent_ends_with_its_input_even_in_a_hung_kernel():
 
     machine.begin_call(600, give_up)
     with pytest.raises(KeyboardInterrupt):
-        machine.time_samples(target, 1, [Sample(Rendered(k.finish(), target).build(), [4], [(0, 0)], [0])])
+        machine.time_samples(target, 1, [TimedCalls(Rendered(k.finish(), target).build(), [4], [(0, 0)], [0])])
     assert len(agents) == 2
     wait_until(lambda: not any(agent.is_running() for agent in agents))
 

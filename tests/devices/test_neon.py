@@ -8,11 +8,11 @@ from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 from templates import cases, reference
 
+from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.build import build
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
-from strop.codegen.space import TEMPLATES
 
 pytestmark = pytest.mark.system
 NEON = TARGETS["neon"]
@@ -25,7 +25,7 @@ def arm():
 
 
 @draws(5)
-@pytest.mark.parametrize("template", [t for t in TEMPLATES if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(arm, template, seed):
     draw = Random(f"neon {template.template} {seed}")
     variant = cases.variant(draw, template)

@@ -10,6 +10,7 @@ from planted import FAULTS, Planted
 
 import strop
 from strop.codegen import space
+from strop.codegen.cpu.back_end import CpuBackEnd
 
 pytestmark = pytest.mark.system
 MODEL = convolutions((8, 3))
@@ -33,7 +34,7 @@ def are_gone(processes):
 
 
 def test_each_bad_candidate_costs_one_trial_and_no_login(sshd, db, monkeypatch, request):
-    monkeypatch.setattr(space, "TEMPLATES", (Planted, *space.TEMPLATES))
+    monkeypatch.setattr(CpuBackEnd, "templates", (Planted, *CpuBackEnd.templates))
     space._default_schedule.cache_clear()
     request.addfinalizer(space._default_schedule.cache_clear)
     settings = SEARCH | {"tuner": "grid", "timeout": 1}

@@ -9,6 +9,7 @@ from codegen.harness import RUNNABLE, run_kernel
 from draws import draws
 
 from strop import extend, ops
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.expr import clamp
@@ -18,7 +19,6 @@ from strop.measure.work.oracle import Oracle
 from strop.ops.cumulative import Cumulative
 from strop.ops.recurrent import Lstm, Rnn
 from strop.targets.host_gpus import devices, gpu_target
-from strop.codegen.space import Space, default_schedule
 from strop.templates import Workload
 
 SIGMOID, TANH = ("sigmoid", ()), ("tanh", ())

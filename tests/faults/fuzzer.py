@@ -25,8 +25,8 @@ from networks import QUICK, convolutions
 
 import strop
 from strop.cli.arrays import read_arrays
-from strop.targets import resolve_target
 from strop.codegen.space import default_schedule
+from strop.targets import resolve_target
 from strop.templates import Workload
 
 DATA = Path(__file__).parent.parent / "data"

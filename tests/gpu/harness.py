@@ -12,13 +12,13 @@ from codegen.harness import HUGE, NAN, plain_variant
 from numpy.lib.stride_tricks import as_strided
 from templates import cases, reference
 
+from strop.codegen.gpu.drivers.driver import Dispatch
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
 from strop.errors import InputError
 from strop.ir.loops import ALIGNMENT, round_up, unfolded
-from strop.codegen.gpu.drivers.driver import Dispatch
-from strop.codegen.gpu.drivers.opening import driver_of
 from strop.targets.host_gpus import as_target, gpu_target
-from strop.codegen.space import Space, default_schedule
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention

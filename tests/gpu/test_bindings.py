@@ -14,14 +14,14 @@ from networks import convolutions, error_against_onnxruntime
 from templates import reference
 
 import strop
+from strop.codegen.gpu.drivers.bindings import Separator
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.space import default_schedule
 from strop.compiler import link
 from strop.compiler.driver import compile_plan
 from strop.compiler.plan import Choice
 from strop.compiler.prepare import Options, prepare
 from strop.runtime import Model
-from strop.codegen.gpu.drivers.bindings import Separator
-from strop.codegen.gpu.drivers.opening import driver_of
-from strop.codegen.space import default_schedule
 
 pytestmark = pytest.mark.system
 

@@ -6,13 +6,13 @@ from gpu.harness import each_api, target_for
 from networks import convolutions
 
 import strop
+from strop.codegen.gpu.drivers.driver import Batch
+from strop.codegen.gpu.drivers.opening import driver_of
+from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.prepare import Options, prepare
 from strop.measure.work.stopwatch import Timer, time_together
-from strop.codegen.gpu.drivers.driver import Batch
-from strop.codegen.gpu.drivers.opening import driver_of
 from strop.runtime.model import time_kernels
-from strop.codegen.space import default_schedule
 
 TRUE_SECONDS = np.array([2e-4, 0.5])
 SUBMITTING = 3e-4

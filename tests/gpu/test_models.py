@@ -16,11 +16,11 @@ from gpu.harness import each_api, target_for
 from networks import cli, convolutions, error_against_onnxruntime, saved
 
 import strop
+from strop.codegen.gpu.regions import Span, pieces
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.runtime import Model, read_program, write_program
-from strop.codegen.gpu.regions import Span, pieces
 
 pytestmark = pytest.mark.system
 

@@ -18,13 +18,13 @@ from gpu.harness import assert_right, drawn_case, run_in_own_buffers, target_for
 from gpu.test_operators import CASES, operator_case
 from gpu.test_templates import DEVICES, custom_case, looked_up, recurrence
 
+from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.ops import Elementwise
 from strop.templates.gpu.base import GpuSchedule
-from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 SAMPLES = 6 * int(os.environ.get("STROP_SOAK") or 1)
-SOUND = [*(template.template for template in GPU_TEMPLATES), "operators"]
+SOUND = [*(template.template for template in GpuBackEnd.templates), "operators"]
 FAULTS = {"race": "data race at local", "overrun": "Invalid read", "gap": "Uninitialized value"}
 MARK = "-- kernels --"
 # oclgrind itself turns the store of a vector built from scalars into a store of `undef` and then one of each lane.
@@ -53,7 +53,7 @@ def kernels(name):
     """A variant, a schedule, inputs and a target for each."""
     x, target = np.zeros(8, "float32"), target_for("opencl")
     assert "Oclgrind" in target.gpu.name
-    if template := next((template for template in GPU_TEMPLATES if template.template == name), None):
+    if template := next((template for template in GpuBackEnd.templates if template.template == name), None):
         for seed in range(SAMPLES):
             target = target_for("opencl", **DEVICES[seed % 3])
             yield *drawn_case(template, target, seed, most_flops=3e4), target

@@ -9,6 +9,7 @@ from gpu.harness import each_api, run_kernel, run_op, target_for
 from templates import cases
 
 from strop import ops
+from strop.codegen.space import Space
 from strop.graph.task import Task, Variant
 from strop.ir.tensor import TensorType
 from strop.measure.work.integers import wide_integers
@@ -16,7 +17,6 @@ from strop.ops.determinant import Determinant
 from strop.ops.roi_align import RoiAlign
 from strop.ops.scatter import Scatter
 from strop.ops.top_k import TopIndices
-from strop.codegen.space import Space
 from strop.templates import Workload
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -8,7 +8,9 @@ from draws import draws
 from gpu.harness import drawn_variant
 
 from strop import ops
+from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.gpu.shader import stages_of
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
 from strop.errors import UnsupportedError
 from strop.graph.task import Operand, Task, Variant
@@ -17,9 +19,7 @@ from strop.ir.tensor import TensorType
 from strop.ops.determinant import Determinant
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
-from strop.codegen.space import Space, default_schedule
 from strop.templates import Workload
-from strop.codegen.space import GPU_TEMPLATES
 
 LARGE = Gpu("opencl", "large", units=132, most_threads=1024, local_bytes=48 << 10, argument_bytes=1 << 40)
 SMALL = Gpu("wgsl", "small", units=8, most_threads=1024, local_bytes=32 << 10)
@@ -66,7 +66,7 @@ def test_a_small_output_is_split_and_a_row_has_a_team(gpu):
 
 
 @draws(3)
-@pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda template: template.template)
+@pytest.mark.parametrize("template", GpuBackEnd.templates, ids=lambda template: template.template)
 def test_a_large_devices_schedule_fits_a_small_one(template, seed):
     variant = drawn_variant(draw := Random(f"fits {template.template} {seed}"), template)
     workload = Workload(variant, as_target("opencl", LARGE))

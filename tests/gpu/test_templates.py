@@ -12,16 +12,16 @@ from templates import cases, reference
 from templates.test_auto import few_results, looked_up, pairs, stencils, task_of, window
 
 from strop import extend, ops
+from strop.codegen.gpu.back_end import GpuBackEnd
+from strop.codegen.space import Space
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.expr import apply
 from strop.ir.tensor import TensorType, compute, reduce, scan
-from strop.codegen.space import Space
 from strop.templates import Workload
 from strop.templates.gpu.auto import GpuAuto
-from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
-each_template = pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda template: template.template)
+each_template = pytest.mark.parametrize("template", GpuBackEnd.templates, ids=lambda template: template.template)
 DEVICES = ({}, {"is_cpu": False, "vector_lanes": 1, "units": 132}, {"most_threads": 24, "local_bytes": 1024})
 
 

@@ -12,12 +12,12 @@ from networks import QUICK, cli, convolutions, error_against_onnxruntime, saved
 
 import strop
 from strop import extend
+from strop.codegen.interface import DriverError
+from strop.codegen.space import Space
 from strop.compiler.prepare import Options, prepare
 from strop.measure.process import Crashed, Worker
 from strop.records.exchange import open_records, open_to_write
-from strop.codegen.gpu.drivers.driver import GpuFailure
 from strop.targets import Device
-from strop.codegen.space import Space
 from strop.tuning.search.experience import Experience
 
 pytestmark = pytest.mark.system
@@ -107,7 +107,7 @@ def test_a_faulty_kernel_costs_one_trial(db):
 
 def test_a_driver_error_brings_a_new_process():
     def lose_the_device():
-        raise GpuFailure("the device is lost")
+        raise DriverError("the device is lost")
 
     with closing(Worker()) as worker:
         first = worker.call(60, os.getpid)

@@ -7,7 +7,10 @@ from graph.models import Net
 from networks import convolutions, error_against_onnxruntime
 
 import strop
+from strop.codegen.gpu.back_end import GpuBackEnd
+from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.gpu.shader import stages_of
+from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.trials import Examiner, Job, Outcome
@@ -15,9 +18,6 @@ from strop.measure.process import Raised
 from strop.measure.work import models
 from strop.measure.work.stopwatch import Timer
 from strop.runtime import read_program
-from strop.codegen.gpu.drivers.opening import driver_of
-from strop.codegen.space import default_schedule
-from strop.codegen.space import GPU_TEMPLATES
 
 pytestmark = pytest.mark.system
 
@@ -96,7 +96,7 @@ def test_a_trial_that_exceeds_the_limit_fails_and_the_whole_model_still_runs(low
     np.testing.assert_allclose(got, strop.compile(NETWORK).run(None, feeds)[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda template: template.template)
+@pytest.mark.parametrize("template", GpuBackEnd.templates, ids=lambda template: template.template)
 def test_any_template_can_be_narrowed_to_one_thread(template):
     variant, schedule, arrays = drawn_case(template, target_for("opencl", is_cpu=False), seed=0, most_flops=1e6)
     assert_right(variant, schedule, target_for("opencl", is_cpu=False, most_threads=1), arrays)

@@ -13,6 +13,8 @@ from frontends.support import run_onnxruntime
 from graph import models
 from templates import cases, reference
 
+from strop.codegen.guarded import GuardedTensor
+from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.errors import InputError
@@ -29,11 +31,9 @@ from strop.graph.layout.sites import sites
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.ir.tensor import TensorType, compute, placeholder
-from strop.codegen.guarded import GuardedTensor
 from strop.ops.custom import Custom
 from strop.ops.definition import encode
 from strop.runtime.model import Model
-from strop.codegen.space import default_schedule
 from strop.templates import Workload
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.direct import DirectConv

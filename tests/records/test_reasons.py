@@ -7,9 +7,9 @@ import pytest
 from networks import convolutions
 
 import strop
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.codegen.space import Space, default_schedule
 from strop.templates.cpu.winograd import Winograd
 
 

@@ -14,6 +14,9 @@ from templates import cases
 
 import strop
 from strop.api.tasks import as_sources
+from strop.codegen.cpu.back_end import CpuBackEnd
+from strop.codegen.gpu.back_end import GpuBackEnd
+from strop.codegen.space import default_schedule
 from strop.compiler.build import code_digest, generator_of
 from strop.compiler.prepare import Options
 from strop.graph.catalog import ModelTraits
@@ -24,9 +27,7 @@ from strop.records import Measurement, Store, Trial
 from strop.targets import TARGETS
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
-from strop.codegen.space import default_schedule
 from strop.templates.cpu.strips import Strips
-from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 CONV = {"op": "conv", "inputs": [[1, 8, 12, 12], [16, 8, 1, 1]]}
 PRODUCT = {"op": "matmul", "inputs": [[13, 64], [64, 50]]}
@@ -133,7 +134,7 @@ def test_the_sketch_keeps_different_work_apart_and_finds_the_lengths_of_loops():
 
 
 @draws(6)
-@pytest.mark.parametrize("template", [t for t in TEMPLATES if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
 def test_any_schedule_has_a_sketch(template, seed):
     draw, target = Random(f"sketch {template.template} {seed}"), TARGETS["avx2"]
     variant = cases.variant(draw, template)
@@ -141,7 +142,7 @@ def test_any_schedule_has_a_sketch(template, seed):
 
 
 @draws(3)
-@pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda t: t.template)
+@pytest.mark.parametrize("template", GpuBackEnd.templates, ids=lambda t: t.template)
 def test_any_schedule_for_a_gpu_has_a_sketch(template, seed):
     target = as_target("opencl", Gpu("opencl", "large", units=132, most_threads=1024, local_bytes=48 << 10))
     variant, schedule, _ = drawn_case(template, target, seed)

@@ -7,13 +7,13 @@ from frontends.support import floats, one_node
 
 import strop
 from strop.api.tasks import as_sources
+from strop.codegen.space import Space, is_tunable
 from strop.compiler.limits import Peaks
 from strop.compiler.prepare import Options
 from strop.compiler.survey import survey
 from strop.graph.catalog import ModelTraits
 from strop.records import Store
 from strop.report.forecast import forecast_from_times
-from strop.codegen.space import Space, is_tunable
 
 
 def test_a_stalled_kernel_of_one_axis_gets_a_suggestion():

@@ -15,10 +15,10 @@ from onnx.helper import make_node
 
 import strop
 from strop.codegen.cpu import machine
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
 from strop.records import Measurement, Store, Trial
-from strop.codegen.space import Space, default_schedule
 
 W = floats(24, 16)
 

@@ -9,10 +9,10 @@ from gpu import harness as gpu_harness
 from templates import cases
 
 from strop import ops
+from strop.codegen.space import Space
 from strop.graph.task import Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops.reduction import ArgExtreme
-from strop.codegen.space import Space
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.sliding import Pooling

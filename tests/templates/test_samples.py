@@ -15,15 +15,16 @@ from templates import cases, reference
 
 import strop
 from strop import ops
+from strop.codegen.cpu.back_end import CpuBackEnd
+from strop.codegen.gpu.back_end import GpuBackEnd
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.frontends.onnx import read_model
 from strop.runtime import Model
-from strop.codegen.space import Space, default_schedule
 from strop.templates import Workload
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
-from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 
 CHANGES = (np.nan, np.inf, 1e6)
 
@@ -57,7 +58,7 @@ def disturbs_others(run, inputs, sample, others):
 
 
 @draws(6)
-@pytest.mark.parametrize("template", [t for t in TEMPLATES if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
 def test_a_template_keeps_samples_apart_or_is_refused_for_batches(template, seed):
     draw, target = Random(f"samples {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, inputs, sample, others = draw_batch(draw, lambda: cases.variant(draw, template))
@@ -96,7 +97,7 @@ def test_strips_keep_samples_apart(seed):
 
 
 @draws(2)
-@pytest.mark.parametrize("template", GPU_TEMPLATES, ids=lambda t: t.template)
+@pytest.mark.parametrize("template", GpuBackEnd.templates, ids=lambda t: t.template)
 @pytest.mark.system
 def test_a_gpu_template_keeps_samples_apart(template, seed):
     draw, target = Random(f"samples {template.template} {seed}"), gpu.target_for("vulkan")

@@ -12,12 +12,12 @@ from networks import QUICK
 from templates import cases, reference
 
 import strop
+from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.frontends.onnx import read_model
 from strop.ir.loops import ceil_div
 from strop.runtime import Model
-from strop.codegen.space import default_schedule
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 from strop.tuning import check

@@ -9,13 +9,14 @@ from planted import FAULTS, Planted
 
 import strop
 from strop.codegen import space
+from strop.codegen.cpu.back_end import CpuBackEnd
 
 pytestmark = pytest.mark.system
 
 
 @pytest.fixture
 def planted(monkeypatch):
-    monkeypatch.setattr(space, "TEMPLATES", (Planted, *space.TEMPLATES))
+    monkeypatch.setattr(CpuBackEnd, "templates", (Planted, *CpuBackEnd.templates))
     space._default_schedule.cache_clear()
     yield
     space._default_schedule.cache_clear()

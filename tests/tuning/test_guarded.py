@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from strop.graph.task import Operand
 from strop.codegen.guarded import GuardedTensor
+from strop.graph.task import Operand
 
 
 def test_a_reversed_operand_lies_inside_its_buffer():

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from networks import QUICK, convolutions
 
 import strop
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build, generator_of
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.measure.machines.loaded import LocalMachine
 from strop.measure.work.stopwatch import sample_of, seconds_per_call
 from strop.records import Measurement, Store, StoredPlan, Trial, standings
 from strop.targets import Device, resolve_target
-from strop.codegen.space import Space, default_schedule
 
 NETWORK = convolutions((8, 3))
 OPTIONS = Options(resolve_target("native"), 1)

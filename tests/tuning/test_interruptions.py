@@ -63,9 +63,9 @@ HANGING = """
 import sys
 sys.path.insert(0, sys.argv[1])
 import networks, planted, strop
-from strop.codegen import space
+from strop.codegen.cpu.back_end import CpuBackEnd
 planted.Planted.choices = classmethod(lambda cls, workload: {"fault": ["hangs"]})
-space.TEMPLATES = (planted.Planted, space.Auto)
+CpuBackEnd.templates = (planted.Planted, CpuBackEnd.automatic_template)
 strop.tune(networks.convolutions((16, 3)), trials=1, timeout=600, db=sys.argv[2])
 """
 

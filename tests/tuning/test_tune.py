@@ -9,10 +9,10 @@ from networks import QUICK, convolutions, error_against_onnxruntime, fingerprint
 from onnx import helper, numpy_helper
 
 import strop
+from strop.codegen.space import _default_schedule
 from strop.measure.labs.trials import Examiner
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.cpu.winograd import Winograd
-from strop.codegen.space import _default_schedule
 
 THREE_LAYERS = (16, 3), (24, 1), (8, 3)
 

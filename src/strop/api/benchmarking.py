@@ -7,6 +7,7 @@ from strop.api.compiling import fixed_model, is_compiled, seeded_feeds
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import as_names, checked_seconds
+from strop.codegen.feeds import check_names
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
@@ -20,7 +21,6 @@ from strop.ir.tensor import TensorType
 from strop.report.peers.bench import Comparison, compare, time_on
 from strop.report.peers.engines import check_peers
 from strop.runtime import Model
-from strop.codegen.feeds import check_names
 from strop.system.files import PathLike
 
 

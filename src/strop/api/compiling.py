@@ -6,6 +6,7 @@ from typing import TypeGuard
 from strop.api.devices import Devices, Place, building_for
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.open_model import OpenModel, checked_max_shapes
+from strop.codegen.back_ends import back_end_of, target_of
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.prepare import Dims, Names, Shapes, prepare
@@ -20,7 +21,6 @@ from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.runtime import Model, load_model
 from strop.runtime.file import is_program, read_program
-from strop.runtime.model import target_of
 from strop.system.files import PathLike
 from strop.targets.facts import Facts
 
@@ -101,8 +101,11 @@ def fixed_model(model: Source, place: Place, db: PathLike | None, target: str | 
     options = place.options
     if not is_compiled(model):
         return Model(compile_model(model, options, db, strict=False)[0], options.threads)
-    binding, gpu = options.binding, target if options.target.gpu else None
-    loaded = _loaded_for(place.facts, model, threads) if place.facts else load(model, threads=threads, target=gpu)
+    binding = options.binding
+    device_name = None if back_end_of(options.target).can_cross_compile else target
+    loaded = (
+        _loaded_for(place.facts, model, threads) if place.facts else load(model, threads=threads, target=device_name)
+    )
     fixed = {x.name: tuple(x.shape) for x in loaded.get_inputs()}
     is_same = all(_takes_shape(loaded, name, tuple(shape)) for name, shape in binding.shapes.items())
     is_recompiling = options.exact or not options.recipe.is_usual or binding.dims or binding.outputs

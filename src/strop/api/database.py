@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from strop.codegen.space import schedule_from_json
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.graph.task import Json
@@ -22,7 +23,6 @@ from strop.records.exchange import (
 )
 from strop.system.files import PathLike, refuse_to_replace, replacing
 from strop.targets import Device
-from strop.codegen.space import schedule_from_json
 from strop.text import escaped_json
 
 _TEXT_SUFFIXES = (".json", ".jsonl", ".log", ".txt")

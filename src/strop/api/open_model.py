@@ -11,6 +11,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.feeds import as_array, check_names
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
@@ -24,8 +26,6 @@ from strop.ir.tensor import Shape
 from strop.measure.pickling import pickled
 from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
-from strop.codegen.feeds import as_array, check_names
-from strop.codegen.cpu.workspace import Workspaces
 from strop.system.files import PathLike
 from strop.system.forking import compiling
 
@@ -48,7 +48,8 @@ class OpenModel(Model):
         self._declared = open_inputs(self._loaded, options.binding)
         self._open_names = [entry.name for entry in self._declared if entry.is_open]
         self._signature = signature_of(self._loaded, options.binding, [entry.name for entry in self._declared])
-        self._weights, self._workspaces = SharedWeights(), Workspaces()
+        self._weights = SharedWeights()
+        self._workspaces = back_end_of(options.target).new_workspaces()
         self._by_shapes: OrderedDict[tuple[Shape, ...], Model] = OrderedDict()  # the longest unused first
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -44,7 +44,7 @@ def run(
         arrays = (
             on_station(place.station, run_program, program, compiled.threads, feeds)
             if place.station
-            else compiled._execute(feeds)
+            else compiled._loaded_program.run(feeds)
         )
     by_name = dict(zip(dict(program.manifest.outputs), arrays))
     return [(info.name, by_name[info.name]) for info in compiled.get_outputs()]

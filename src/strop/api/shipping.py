@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
+from strop.codegen.back_ends import target_of
 from strop.errors import InputError
 from strop.export.library import Library
 from strop.runtime import Model, read_program
-from strop.runtime.model import target_of
 from strop.system.files import PathLike
 
 

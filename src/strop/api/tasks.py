@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.codegen.space import is_tunable
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
@@ -25,7 +26,6 @@ from strop.graph.pipeline import Pipeline
 from strop.graph.standard import op_kind
 from strop.ir.tensor import TensorType
 from strop.system.files import PathLike, refuse_to_replace, replacing
-from strop.codegen.space import is_tunable
 
 
 class VariantInfo(Struct, frozen=True):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
+from strop.codegen.back_ends import back_end_named
 from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
 from strop.frontends.onnx.interface import open_inputs
 from strop.frontends.onnx.source import load_source
@@ -19,7 +20,6 @@ from strop.measure.work.stopwatch import Timer
 from strop.records import database_path
 from strop.records.exchange import open_to_write
 from strop.system.files import PathLike
-from strop.targets.host_gpus import names_gpu
 from strop.templates import Template
 from strop.tuning.results import Progress, TuneResult
 from strop.tuning.search.strategy import Strategy
@@ -86,7 +86,9 @@ def tune(
     progress: called after each round.
     """
     parts = Parts.of(plugins)
-    here = None if (cluster or device) and names_gpu(target or "") else target  # that GPU is another machine's
+    here = target
+    if (cluster or device) and not back_end_named(target).can_cross_compile:
+        here = None  # the name picks a device of another machine
     options = options_of(
         with_shapes_of(inputs, shapes), here, threads, exact, dims, outputs, opt_level, pipeline, parts
     )

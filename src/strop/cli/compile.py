@@ -44,11 +44,11 @@ def compile(
     from strop.api.devices import building_for
     from strop.api.extensions.plugins import options_of
     from strop.cli.output import print_json, say
+    from strop.codegen.back_ends import target_of
     from strop.compiler.driver import compile_model
     from strop.export.library import Library
     from strop.runtime import write_program
     from strop.runtime.file import LIBRARY_SUFFIXES
-    from strop.runtime.model import target_of
     from strop.system.files import refuse_to_replace
 
     is_library = output.suffix.lower() in LIBRARY_SUFFIXES
@@ -88,8 +88,8 @@ def _stored_program(path: str, given: o.ModelOptions, settled: "Options", strict
     """A `.strop` file's code is final. Only its usual number of threads can change."""
     import msgspec
 
+    from strop.codegen.back_ends import target_of
     from strop.runtime import read_program
-    from strop.runtime.model import target_of
 
     program = read_program(path)
     built = target_of(program.manifest)

@@ -1,1 +1,1 @@
-"""Loop IR to code: object code in `llvm`, shaders in `gpu`. Both use `elementary` and `half`."""
+"""The back ends, `cpu` and `gpu`. `interface` says what a back end does, and `back_ends` finds that of a target."""

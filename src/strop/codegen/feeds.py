@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from strop.codegen.program import Signature
 from strop.errors import InputError, Listing, ShapeError
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType, stands_for_scalar
-from strop.codegen.program import Signature
 
 _PLAIN = Signature()
 

@@ -10,45 +10,15 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from strop.codegen.back_ends import back_end_of, built_in_templates
+from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.errors import blaming
 from strop.graph.task import Json, Variant
-from strop.ops import Conv, ConvTranspose, MatMul, Pool
 from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
-from strop.targets import Target
-from strop.templates.auto import Auto
-from strop.templates.cpu.attention import BlockedAttention
-from strop.templates.cpu.direct import DirectConv
-from strop.templates.cpu.matmul import TiledMatMul
-from strop.templates.cpu.rows import Rows
-from strop.templates.cpu.sliding import DepthwiseConv, Pooling
-from strop.templates.cpu.strassen import Strassen
-from strop.templates.cpu.strips import Strips
-from strop.templates.cpu.winograd import Winograd
-from strop.templates.gpu.attention import GpuAttention
-from strop.templates.gpu.auto import GpuAuto
-from strop.templates.gpu.conv import GpuConv
-from strop.templates.gpu.depthwise import GpuDepthwise
-from strop.templates.gpu.matmul import GpuMatMul
-from strop.templates.gpu.rows import GpuRows
-from strop.templates.operands import CHANNEL
 from strop.templates.ranges import choices_in_scope, is_plausible
 from strop.templates.ranking import Choices, algorithms, distinct, ranked
 from strop.templates.template import Schedule, Scope, Template, Workload
-
-TEMPLATES: tuple[type[Template], ...] = (
-    DirectConv,
-    Winograd,
-    DepthwiseConv,
-    Pooling,
-    TiledMatMul,
-    Strassen,
-    BlockedAttention,
-    Rows,
-    Strips,
-    Auto,
-)
-GPU_TEMPLATES: tuple[type[Template], ...] = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
 
 T = TypeVar("T")
 
@@ -63,7 +33,9 @@ def is_tunable(variant: Variant) -> bool:
 
 
 def has_template(variant: Variant) -> bool:
-    return any(template.applies(variant) for template in TEMPLATES if template is not Auto)
+    """Whether a template is written for its operator. Processors have most, so theirs decide for every target."""
+    special = (template for template in CpuBackEnd.templates if template is not CpuBackEnd.automatic_template)
+    return any(template.applies(variant) for template in special)
 
 
 def needs_trial(variant: Variant) -> bool:
@@ -73,7 +45,7 @@ def needs_trial(variant: Variant) -> bool:
 
 def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Schedule | None:
     """None for a schedule whose template is neither built in nor among `extra`, or whose knobs are absurd."""
-    for template in (*TEMPLATES, *GPU_TEMPLATES, *extra):
+    for template in (*built_in_templates(), *extra):
         if template.template == data.get("template"):
             try:
                 schedule = msgspec.convert(data.get("knobs"), template)
@@ -83,31 +55,16 @@ def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Sche
     return None
 
 
-def _strains_templates(workload: Workload) -> bool:
-    """Their vectors lie along channels or columns, which are too few here, or far apart in memory."""
-    variant, op, lanes = workload.variant, workload.task.op, workload.target.lanes
-    if isinstance(op, MatMul):
-        return variant.output.shape[-1] < lanes
-    if not isinstance(op, Conv | ConvTranspose | Pool):
-        return False
-    groups = 1 if isinstance(op, Pool) or DepthwiseConv.applies(variant) else op.groups
-    is_planar = all(x.strides[-1] == 1 and not x.block for x in (variant.inputs[0], variant.output))
-    return is_planar or variant.output.shape[CHANNEL] // groups < lanes
-
-
-def automatic(target: Target) -> type[Template]:
-    """The template that computes any variant."""
-    return GpuAuto if target.gpu else Auto
-
-
 def _searches_auto(workload: Workload, has_others: bool) -> bool:
     if isinstance(workload.task.op, Chain):
         return False
-    name, scope = automatic(workload.target).template, workload.scope
+    back_end = back_end_of(workload.target)
+    name = back_end.automatic_template.template
+    scope = workload.scope
     is_asked = scope.wide or any(
         override.template == name and override.covers(workload) for override in scope.overrides
     )
-    return is_asked or not has_others or (not workload.target.gpu and _strains_templates(workload))
+    return is_asked or not has_others or back_end.strains_templates(workload)
 
 
 def _ask(template: type[Template], question: Callable[[Any], T], subject: object) -> T:
@@ -127,8 +84,8 @@ class Space:
     def __init__(self, workload: Workload, exact: bool = False, choices: Choices | None = None) -> None:
         """`choices` takes the place of the templates' own."""
         self.workload, self._given = workload, choices
-        is_gpu = workload.target.gpu is not None
-        known = (t for t in (*TEMPLATES, *GPU_TEMPLATES, *workload.scope.templates) if t.for_gpu == is_gpu)
+        self._back_end = back_end_of(workload.target)
+        known = (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates))
         self._applicable = [t for t in known if _ask(t, t.applies, workload.variant) and (t.is_exact or not exact)]
         if workload.batched:
             self._applicable = [t for t in self._applicable if not t.mixes_rows]
@@ -136,8 +93,8 @@ class Space:
 
     @cached_property
     def choices(self) -> Choices:
-        auto = automatic(self.workload.target)
-        has_others = any(t is not auto and t in (*TEMPLATES, *GPU_TEMPLATES) for t in self._applicable)
+        auto = self._back_end.automatic_template
+        has_others = any(t is not auto and t in self._back_end.templates for t in self._applicable)
         searched = (t for t in self._applicable if t is not auto or _searches_auto(self.workload, has_others))
         if self._given is not None:
             return self._given

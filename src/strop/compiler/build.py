@@ -1,63 +1,55 @@
-"""One schedule of one variant, as object code."""
+"""Build one schedule of one variant, and tell whether its code has changed since it was measured."""
 
 import hashlib
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from dataclasses import replace
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType
 from uuid import uuid4
 
 import llvmlite
 
-from strop.codegen.cpu.machine import object_code
-from strop.codegen.gpu.render import scratch_bytes
-from strop.codegen.render import render
-from strop.codegen.cpu.cache import cached_code
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.kernel import BuiltKernel
 from strop.errors import UnsupportedError
 from strop.graph.task import Variant
-from strop.ir.loops import LoopKernel, Packing
+from strop.ir.loops import LoopKernel
 from strop.targets import Target
 from strop.templates import Schedule
 
+__all__ = ["BuiltKernel", "Rendered", "build", "code_digest", "fits", "fitted", "generator_digest", "generator_of"]
 
-@dataclass(frozen=True)
-class BuiltKernel:
-    digest: str
-    code: bytes
-    stages: tuple[tuple[str, int], ...]  # each function's symbol, and its number of work items
-    packings: dict[int, Packing]
-    shared_bytes: int
-    private_bytes: int
+_GENERATOR_PACKAGES = ("targets", "ir", "ops", "graph", "templates", "codegen")  # all that decide what code is made
 
 
 class Rendered:
-    """A kernel as LLVM IR, which gives its hash at a fraction of the cost of building it."""
+    """A kernel as text. That gives its digest at a fraction of the cost of building it."""
 
     def __init__(self, kernel: LoopKernel, target: Target) -> None:
-        self.kernel, self.target = kernel, target
-        self.module = render(kernel, target)
-        self.digest = self.module.digest
-        # Object code does not show a change to a user's packing function.
-        foreign = [p.function for p in kernel.packings.values() if not p.function.__module__.startswith("strop.")]
-        if foreign:
-            self.digest += "+" + hashlib.sha256(repr(list(map(_fingerprint, foreign))).encode()).hexdigest()[:12]
+        self._kernel = kernel
+        self._back_end = back_end_of(target)
+        self.module = self._back_end.render(kernel)
+        self.digest = self.module.digest + _digest_of_users_packings(kernel)
 
     def build(self, cached: bool = False) -> BuiltKernel:
         """Only a model's own kernels are `cached`: a tuner's candidates would crowd them out."""
-        kernel, make = self.kernel, partial(object_code, self.module.text, self.target)
-        stages = tuple(zip(self.module.symbols, (stage.items for stage in kernel.stages)))
-        if self.target.gpu:  # its driver compiles the text
-            return BuiltKernel(
-                self.digest, self.module.text.encode(), stages, kernel.packings, scratch_bytes(kernel), 0
-            )
-        code = cached_code(self.digest, self.target, make) if cached else make()
-        return BuiltKernel(self.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
+        return replace(self._back_end.build(self._kernel, self.module, cached), digest=self.digest)
 
 
-def _fingerprint(function: object) -> object:
-    code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
+def _digest_of_users_packings(kernel: LoopKernel) -> str:
+    """Return what to add to a kernel's digest, since its code does not show a change to a user's packing function."""
+    functions = [packing.function for packing in kernel.packings.values()]
+    fingerprints = [_fingerprint(function) for function in functions if not function.__module__.startswith("strop.")]
+    if not fingerprints:
+        return ""
+    return "+" + hashlib.sha256(repr(fingerprints).encode()).hexdigest()[:12]
+
+
+def _fingerprint(value: object) -> object:
+    """Return plain data that changes when a function is edited. It is also applied to the function's constants."""
+    code = value if isinstance(value, CodeType) else getattr(value, "__code__", None)
     if code is None:
-        return function if isinstance(function, int | float | str | tuple) else type(function).__name__
+        return value if isinstance(value, int | float | str | tuple) else type(value).__name__
     return code.co_code, code.co_names, list(map(_fingerprint, code.co_consts))
 
 
@@ -65,13 +57,22 @@ def build(variant: Variant, schedule: Schedule, target: Target, cached: bool = F
     return Rendered(schedule.lower(variant, target), target).build(cached)
 
 
+def fitted(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
+    """Return the kernel, built again with lower limits if the device turns out to need that."""
+    back_end = back_end_of(target)
+    while stricter := back_end.stricter_target(kernel):  # this ends, as `build` refuses what exceeds the new limits
+        kernel = build(variant, schedule, stricter)
+    return kernel
+
+
 @lru_cache(maxsize=4096)
 def fits(variant: Variant, schedule: Schedule, target: Target) -> bool:
-    """Whether it is within the limits of the device. A CPU has none."""
-    return not target.gpu or bool(code_digest(variant, schedule, target))
+    """Return whether a schedule is within the limits of the device."""
+    return not back_end_of(target).may_refuse_kernels or bool(code_digest(variant, schedule, target))
 
 
 def code_digest(variant: Variant, schedule: Schedule, target: Target) -> str:
+    """Return the digest of the code that a schedule gives today, or "" if it gives none."""
     try:
         return Rendered(schedule.lower(variant, target), target).digest
     except UnsupportedError:
@@ -83,21 +84,25 @@ def code_digest(variant: Variant, schedule: Schedule, target: Target) -> str:
 
 
 def generator_of(schedule: Schedule) -> str:
-    """A user's template may be edited at any time, so its code is trusted only as long as its class stays loaded."""
-    return generator_digest() if schedule.is_built_in() else _loading_of(type(schedule))
+    """Return an id of the source that generates a schedule's code. While it is the same, a stored digest still holds.
+
+    A user's template may be edited at any time, so its id lasts only as long as its class stays loaded.
+    """
+    return generator_digest() if schedule.is_built_in() else _random_id(type(schedule))
 
 
 @cache
-def _loading_of(template: type) -> str:
+def _random_id(template: type) -> str:
     return uuid4().hex[:16]
 
 
 @cache
 def generator_digest() -> str:
-    """Changes whenever generated code might. While it is the same, a stored code digest needs no check."""
+    """Return a hash of Strop's own source, which changes whenever generated code might."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     root = Path(__file__).parent.parent
-    for package in ("targets", "ir", "ops", "graph", "templates", "codegen"):
-        for path in sorted(path for kind in ("py", "wgsl") for path in (root / package).rglob(f"*.{kind}")):
-            digest.update(path.read_bytes())
+    for package in _GENERATOR_PACKAGES:
+        for path in sorted((root / package).rglob("*")):
+            if path.suffix in (".py", ".wgsl"):
+                digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

@@ -1,24 +1,21 @@
 """Join built kernels, packed weights and an arena into a program."""
 
 from collections.abc import Hashable, Mapping
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
-from strop.codegen.cpu.pool import pool_object
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.build import BuiltKernel
-from strop.codegen.cpu.cache import cached_code
 from strop.compiler.weights import SharedWeights, Weight, pack
 from strop.frontends.onnx.bounds import check_bytes
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
 from strop.system.memory import address, allocate
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.targets import Target
-from strop.targets.gpu import BINDING_ALIGNMENT
 from strop.templates import Schedule
 
 Plan: TypeAlias = Mapping[Variant, Schedule]
@@ -32,7 +29,8 @@ def link(
     threads: int,
     shared: SharedWeights | None = None,
 ) -> Program:
-    offsets, arena_bytes = _arena(_lifetimes(graph, built), target)
+    back_end = back_end_of(target)
+    offsets, arena_bytes = allocate_arena(_lifetimes(graph, built), back_end.largest_buffer, back_end.alignment)
     weights = _weights(graph, built)
     weight_bytes, output_bytes = (sum(x.nbytes for x in group.values()) for group in (weights, graph.outputs))
     check_bytes(arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
@@ -70,18 +68,9 @@ def link(
         arena_bytes=arena_bytes,
         private_bytes=max((code.private_bytes for code in used), default=0),
         checks=graph.checks,
-        gpu=target.gpu,
     )
-    pool = [] if target.gpu else [cached_code("pool", target, partial(pool_object, target))]
-    objects = (*pool, *{code.digest: code.code for code in used}.values())
-    return Program(manifest, objects, block, tuple(parts) if shared else ())
-
-
-def _arena(lifetimes: Mapping[Hashable, Lifetime], target: Target) -> tuple[dict[Hashable, int], int]:
-    if not target.gpu:
-        return allocate_arena(lifetimes)
-    # Otherwise the bindings of neighbours could overlap, which costs a copy under WebGPU.
-    return allocate_arena(lifetimes, target.gpu.buffer_bytes, BINDING_ALIGNMENT)
+    objects = tuple({code.digest: code.code for code in used}.values())
+    return back_end.complete(Program(manifest, objects, block, tuple(parts) if shared else ()))
 
 
 def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Lifetime]:

@@ -1,5 +1,6 @@
 """Whose records a cross-compile uses."""
 
+from strop.codegen.back_ends import back_end_of
 from strop.compiler.prepare import Options
 from strop.errors import InputError
 from strop.records.exchange import open_records
@@ -17,8 +18,8 @@ def for_recorded_device(
     `target` and `threads` are as the caller gave them. For a target that this machine runs, other devices' records
     are used only by name, and so are an emulator's always.
     """
-    has_target = bool(options.target.gpu) or parse_target(target or "")[0] != "native"
-    if name is None and (options.target.gpu or can_run(options.target)):
+    has_target = not back_end_of(options.target).can_cross_compile or parse_target(target or "")[0] != "native"
+    if name is None and can_run(options.target):
         return options
     with open_records(db) as store:
         known = sorted({device for _, _, device, _ in store.series()}, key=str)

@@ -6,11 +6,11 @@ from importlib.resources import files
 from string import Template
 
 from strop.codegen.cpu.machine import object_code
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest
 from strop.export.interface import MOST_THREADS, Status, messages
 from strop.export.processor import support_test
 from strop.ir.loops import round_up
 from strop.ir.tensor import TensorType
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest
 from strop.targets import Target
 
 _OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}

@@ -6,8 +6,8 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from strop.errors import InputError
 from strop.codegen.program import Manifest
+from strop.errors import InputError
 from strop.targets import Target
 
 FUNCTIONS = ("create", "try_create", "run", "destroy", "input", "output", "error_text")

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.export import elf, macho
 from strop.export.archive import archive
@@ -16,7 +18,6 @@ from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
 from strop.ir.loops import ALIGNMENT
 from strop.runtime.file import LIBRARY_SUFFIXES
-from strop.codegen.program import Program
 from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
 from strop.targets import Target
 
@@ -37,7 +38,7 @@ class Library:
     def plan(
         path: PathLike, target: Target, name: str | None, cc: str | None, inputs: Iterable[PathLike | None] = ()
     ) -> "Library":
-        if target.gpu:
+        if not back_end_of(target).makes_object_code:
             raise InputError(f"a C library holds CPU code only. For {target.name}, write a .strop file.")
         path = Path(path)
         suffix = path.suffix.lower()

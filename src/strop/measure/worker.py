@@ -5,10 +5,10 @@ import pickle
 from collections.abc import Callable
 
 import strop.measure.work.kernels  # noqa: F401  (loads while the tuner is still reading its models)
+from strop.codegen.interface import DriverError
 from strop.measure.machines.loaded import machine
 from strop.measure.pickling import pickled
 from strop.measure.process import CallFailed, DeviceLost, GpuCrashed, OutOfMemory, Raised
-from strop.codegen.gpu.drivers.driver import GpuFailure
 from strop.system.processes import Connection
 
 _REPORT_EVERY = 0.1  # seconds of waiting for a device
@@ -38,7 +38,7 @@ class _Answerer:
 def _as_failure(error: Exception) -> Exception:
     if isinstance(error, CallFailed | DeviceLost):
         return error
-    if isinstance(error, GpuFailure):
+    if isinstance(error, DriverError):
         return GpuCrashed(str(error))
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return OutOfMemory(f"MemoryError: {error}")

@@ -14,13 +14,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from strop.codegen.space import schedule_from_json
 from strop.errors import DatabaseError, InputError
 from strop.graph.task import Json, digest
 from strop.records.standings import standings
 from strop.records.store import Store, database_path
 from strop.records.types import StoredPlan, Trial
 from strop.system.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
-from strop.codegen.space import schedule_from_json
 from strop.text import json_records
 
 VERSION = 1

@@ -4,10 +4,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from strop.codegen.back_ends import back_end_named
 from strop.graph.task import Json
 from strop.targets import Device
-from strop.targets.gpu import LANGUAGES
-from strop.targets.speed import least_seconds
 
 Status: TypeAlias = Literal["ok", "wrong", "crashed", "timeout", "build_error"]
 Timing: TypeAlias = Literal["cold", "warm"]  # whether weights came from memory or from the last cache
@@ -59,7 +58,7 @@ class StoredPlan(Struct, frozen=True):
 
 def plausible_measurements(trial: Trial, flops: int = 0) -> list[Measurement]:
     """Those that hardware could give for that much work. Earlier releases stored 1 ns where a clock gave zero."""
-    least = least_seconds(trial.device.target in LANGUAGES, flops)
+    least = back_end_named(trial.device.target).least_seconds(flops)
     return [measurement for measurement in trial.measurements if measurement.seconds >= least]
 
 

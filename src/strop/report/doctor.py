@@ -12,6 +12,8 @@ from typing import Literal
 import llvmlite.binding as llvm
 from msgspec import Struct
 
+from strop.codegen.back_ends import back_end_named, back_end_of
+from strop.codegen.interface import Remark
 from strop.compiler.limits import Peaks
 from strop.errors import InputError, StropError
 from strop.export.toolchain import find_toolchain
@@ -22,9 +24,7 @@ from strop.records import database_path
 from strop.records.exchange import is_export, open_records
 from strop.system.files import PathLike
 from strop.targets import Device, Target, resolve_target
-from strop.targets.gpu import Gpu
-from strop.targets.host_gpus import gpus_of, names_gpu
-from strop.targets.target import KIB, MIB
+from strop.targets.host_gpus import gpus_of
 
 _NOISY = 0.05  # of a timing; the search tells apart schedules that are closer than this
 _PACKAGES = ("strop", "llvmlite", "numpy", "onnx")
@@ -53,7 +53,7 @@ class Diagnosis(Struct, frozen=True):
 
 
 def diagnose(specs: Sequence[str], target: str | None, threads: int | None, db: PathLike | None) -> Diagnosis:
-    processor = resolve_target(None if names_gpu(target or "") else target)
+    processor = resolve_target(target if back_end_named(target).makes_object_code else None)
     installation = (*_versions(), _database(db), _linker(processor), *_extras(), *_gpus())
     devices = tuple(_check([spec], target, threads) for spec in specs) or (_check([], target, threads),)
     findings = [*installation, *(finding for device in devices for finding in device.findings)]
@@ -120,29 +120,16 @@ def _gpus() -> Iterator[Finding]:
     for api, package in (("opencl", "pyopencl"), ("metal" if sys.platform == "darwin" else "vulkan", "wgpu")):
         try:
             yield from (
-                Finding(f"{api}:{x.number}", _described(x)) for x in (gpus_of(api) if _version(package) else ())
+                Finding(f"{api}:{x.number}", x.description) for x in (gpus_of(api) if _version(package) else ())
             )
         except StropError as error:
             yield _failure(api, error, "absent")
 
 
-def _described(gpu: Gpu) -> str:
-    return gpu.name + " (software, on the processor)" * gpu.is_cpu
-
-
-def _gpu_findings(gpu: Gpu, peaks: Peaks) -> tuple[Finding, ...]:
-    remedy = "It can check answers. Its timings say nothing about a GPU." * gpu.is_cpu
-    group = f"{gpu.most_threads} threads and {gpu.local_bytes // KIB} KiB in a work-group"
-    rates = f"{peaks.l3_rate / 1e9:.1f} from its cache, {peaks.memory_rate / 1e9:.1f} from memory"
-    return (
-        Finding("gpu", _described(gpu), "warning" if gpu.is_cpu else "ok", remedy),
-        Finding("limits", f"{group}; {gpu.argument_bytes // MIB:,} MiB a tensor, {gpu.buffer_bytes // MIB:,} a buffer"),
-        Finding("peaks", f"{peaks.flops / 1e9:.1f} GFLOP/s; GB/s: {rates}"),
-    )
-
-
 def _check(specs: Sequence[str], target: str | None, threads: int | None) -> DeviceCheck:
-    name, kind = specs[0] if specs else "this machine", "gpu" if names_gpu(target or "") else "cpu"
+    name = specs[0] if specs else "this machine"
+    back_end = back_end_named(target)
+    kind = back_end.device_kind
     try:
         with connect(specs, target, threads) as connected:
             (station,), (facts,), device = connected.stations, connected.facts, connected.device
@@ -153,36 +140,15 @@ def _check(specs: Sequence[str], target: str | None, threads: int | None) -> Dev
     except StropError as error:
         return DeviceCheck(name, kind, (_failure("connection" if specs else "generated code", error),))
 
-    def finding(name: str, value: str, is_wrong: bool = False, remedy: str = "") -> Finding:
-        return Finding(name, value, "warning", remedy) if is_wrong else Finding(name, value)
-
+    remarks = back_end_of(connected.target).remarks(facts, device.threads)
+    remarks.append(Remark("peaks", _rates(peaks, back_end.cache_names)))
     remedy = "Stop other programs and fix the clock speed, or tune with a larger --repeat."
-    steadiness = finding("timing noise", f"{noise:.1%}", noise > _NOISY, remedy)
-    if gpu := connected.target.gpu:
-        return DeviceCheck(name, kind, (*_gpu_findings(gpu, peaks), steadiness), device, peaks, noise)
-    best, caches = facts.target().name, (f"L{level} {size // KIB} KiB" for level, size in sorted(facts.caches.items()))
-    rates = f"{peaks.l2_rate / 1e9:.1f} from L2, {peaks.l3_rate / 1e9:.1f} from L3, {peaks.memory_rate / 1e9:.1f}"
-    findings = (
-        finding(
-            "processor",
-            facts.processor + " (emulated)" * facts.is_emulated,
-            facts.is_emulated,
-            "An emulator can check answers. Tune on the real device.",
-        ),
-        finding("target", device.target, device.target != best, f"It also runs {best}. Leave out --target."),
-        finding(
-            "threads",
-            f"{device.threads}, of {facts.cores} usable physical core(s)",
-            device.threads > facts.cores,
-            f"Threads that share a core slow each other. Give --threads {facts.cores}.",
-        ),
-        finding(
-            "caches",
-            ", ".join(caches) or "not reported",
-            not facts.caches,
-            "Typical sizes are assumed, so defaults may be slower. Tuning makes up for it.",
-        ),
-        finding("peaks", f"{peaks.flops / 1e9:.1f} GFLOP/s; GB/s: {rates} from memory"),
-        steadiness,
-    )
+    remarks.append(Remark("timing noise", f"{noise:.1%}", remedy if noise > _NOISY else ""))
+    findings = tuple(Finding(x.name, x.value, "warning" if x.remedy else "ok", x.remedy) for x in remarks)
     return DeviceCheck(name, kind, findings, device, peaks, noise)
+
+
+def _rates(peaks: Peaks, cache_names: Sequence[str]) -> str:
+    sources = [*zip(cache_names, (peaks.l2_rate, peaks.l3_rate)), ("memory", peaks.memory_rate)]
+    reading = ", ".join(f"{rate / 1e9:.1f} from {source}" for source, rate in sources)
+    return f"{peaks.flops / 1e9:.1f} GFLOP/s; GB/s: {reading}"

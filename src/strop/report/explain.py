@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 
 from msgspec import Struct
 
-from strop.codegen.cpu.machine import assembly
-from strop.codegen.render import render
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.space import Space, default_schedule
 from strop.compiler.plan import Basis, Choice, choose, leaders
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import InputError, Listing
@@ -21,7 +21,6 @@ from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import Store
 from strop.targets import Device
-from strop.codegen.space import Space, default_schedule
 from strop.templates import Schedule, Workload
 from strop.templates.template import spelt
 
@@ -174,7 +173,7 @@ class Explainer:
         workload, choice = self._workload(entry), self.choices[variant]
         schedule, timed = choice.schedule, self._timed(workload)
         loops = schedule.lower(variant, target)
-        text = render(loops, target).text
+        listings = back_end_of(target).listings(loops)
         algorithm, _, outline = documentation(schedule).partition("\n\n")
         others = [other for other in timed if other != schedule][:_RUNNERS_UP]
         return KernelExplanation(
@@ -197,9 +196,9 @@ class Explainer:
             trials=len(timed),
             space=len(Space(workload, self.options.exact)),
             loops=pseudo_code(loops, _STATEMENTS_SHOWN),
-            llvm="" if target.gpu else text,
-            asm="" if target.gpu else assembly(text, target),
-            shader=text if target.gpu else "",
+            llvm=listings.llvm,
+            asm=listings.asm,
+            shader=listings.shader,
             sketch=sketch(loops),
         )
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.space import Space, is_tunable
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.plan import Choice, choose, plan
@@ -20,7 +22,6 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import Store
 from strop.report.profile import Profile, profile_model
 from strop.targets import Device
-from strop.codegen.space import Space, is_tunable
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
 from strop.tuning.campaign import Campaign
@@ -187,13 +188,14 @@ def _budget(seconds: float, outlook: Outlook, floor_s: float) -> Budget:
 
 
 def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Options) -> str:
-    variant, lanes = entry.variant, options.target.lanes
+    variant = entry.variant
+    back_end = back_end_of(options.target)
+    lanes = back_end.channel_multiple
     if prospect is None:
         return "It has only one schedule, so tuning cannot change it. See whether the model can do without it."
     if prospect.seconds / entry.weight < 2e-5:
-        fewer_threads = "" if options.target.gpu else ", or --threads 1"
-        return f"It is too small to keep the cores busy. Try a larger batch{fewer_threads}."
-    if variant.task.op.prefers_channels_last and not options.target.gpu:
+        return f"It is too small to keep the cores busy. {back_end.small_kernel_advice}."
+    if variant.task.op.prefers_channels_last:
         channels = variant.output.shape[CHANNEL] // getattr(variant.task.op, "groups", 1)
         if 1 < channels < 4 * lanes and channels % lanes:
             return f"Its {channels} output channels leave vectors of {lanes} part empty. A multiple costs no more."

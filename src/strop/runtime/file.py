@@ -16,14 +16,14 @@ from typing import BinaryIO
 
 import msgspec
 
-from strop.errors import InputError
-from strop.system.memory import allocate
+from strop.codegen.back_ends import back_end_named
 from strop.codegen.program import Manifest, Program
+from strop.errors import InputError
 from strop.system.files import PathLike, first_bytes, open_to_read, replacing
+from strop.system.memory import allocate
 
 MAGIC = b"\x89STROP\r\n"
 VERSION = 2
-_CPU_VERSION = 1  # version 2 adds only GPUs, so older readers can still take the rest
 LIBRARY_SUFFIXES = (".so", ".dylib", ".a", ".o")  # of the other files that a model compiles to
 _PREFIX = struct.Struct("<8sIIQ")
 
@@ -53,7 +53,7 @@ def _contents(program: Program) -> tuple[bytes, memoryview]:
     header = msgspec.json.encode(_Header(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
     checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
-    version = VERSION if program.manifest.gpu else _CPU_VERSION
+    version = back_end_named(program.manifest.target).file_version
     return _PREFIX.pack(MAGIC, version, checksum, len(header)) + header + code, program.weights.data
 
 

@@ -3,11 +3,12 @@
 import mmap
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from strop.ir.loops import Array, round_up
+Array: TypeAlias = NDArray[Any]
 
 _HUGE_PAGE = 2 << 20
 
@@ -15,7 +16,7 @@ _HUGE_PAGE = 2 << 20
 def allocate(nbytes: int) -> Array:
     """Zeroed bytes that start on a page, in huge pages where they are large enough to fill one."""
     huge = nbytes >= _HUGE_PAGE // 2
-    size = round_up(nbytes, _HUGE_PAGE) + _HUGE_PAGE if huge else max(nbytes, 1)
+    size = (nbytes + -nbytes % _HUGE_PAGE) + _HUGE_PAGE if huge else max(nbytes, 1)
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
@@ -32,7 +33,7 @@ def release_with(part: Array) -> None:
     """Return the whole pages of a slice of an allocation when the slice ends, though the rest may live on."""
     whole: Any = part.base
     start = address(part) - address(whole)
-    first, end = round_up(start, mmap.PAGESIZE), (start + part.size) // mmap.PAGESIZE * mmap.PAGESIZE
+    first, end = start + -start % mmap.PAGESIZE, (start + part.size) // mmap.PAGESIZE * mmap.PAGESIZE
     if first < end:
         weakref.finalize(part, _release, whole.base.obj, first, end - first).atexit = False
 

@@ -28,6 +28,10 @@ class Gpu:
     has_float64: bool = False
 
     @property
+    def description(self) -> str:
+        return f"{self.name} (software, on the processor)" if self.is_cpu else self.name
+
+    @property
     def compile_seconds(self) -> float:
         """A first guess at what its driver takes for one kernel."""
         return 0.7 if self.is_cpu or self.language == "opencl" else 0.3

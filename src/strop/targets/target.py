@@ -31,6 +31,20 @@ class Target:
     gpu: Gpu | None = None  # then `lanes` is the widest vector worth trying, and the other facts do not apply
 
     @property
+    def cold_bytes(self) -> int:
+        """Reading this much leaves nothing of what was read before in the cache."""
+        return min(max(3 * self.l3_bytes, 16 * MIB), 256 * MIB)
+
+    @property
+    def most_group_threads(self) -> int:
+        """The threads that a work-group may have; 0 if there are no work-groups."""
+        return self.gpu.most_threads if self.gpu else 0
+
+    def threads_used(self, threads: int) -> int:
+        """Return how many of the host's threads a run uses, if it may use that many."""
+        return 1 if self.gpu else threads
+
+    @property
     def triple(self) -> str:
         if self.system == "darwin":
             return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0"

@@ -133,8 +133,7 @@ class Template(ABC):
 
     def lower(self, variant: Variant, target: Target) -> LoopKernel:
         k = KernelBuilder(arguments=len(variant.inputs) + 1)
-        if target.gpu:  # unless the template chooses
-            k.group_size = min(_USUAL_GROUP, target.gpu.most_threads)
+        k.group_size = min(_USUAL_GROUP, target.most_group_threads)  # unless the template chooses
         self.emit(k, Operands(k, variant, target))
         return k.finish([x.reach for x in (*variant.inputs, variant.output)])
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from strop.api.extensions.templates import as_stored
+from strop.codegen.back_ends import built_in_templates
 from strop.compiler.prepare import Options
 from strop.errors import InputError
 from strop.graph.pipeline import one_or_many
 from strop.suggestions import did_you_mean
 from strop.templates.ranges import bounds_of, is_within_bounds
-from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 from strop.templates.template import Override, Template
 
 
@@ -37,7 +37,7 @@ def with_space(options: Options, space: str, knobs: Knobs | Sequence[Knobs] = ()
 
 def find_template(given: str | type[Template], options: Options) -> type[Template]:
     """Return the built-in or plugin template with that name or class."""
-    templates = {template.template: template for template in (*TEMPLATES, *GPU_TEMPLATES, *options.scope.templates)}
+    templates = {template.template: template for template in (*built_in_templates(), *options.scope.templates)}
     name = str(getattr(given, "template", given))
     if name not in templates:
         offer = did_you_mean(name, templates)

@@ -11,9 +11,9 @@ import cloudpickle
 import msgspec
 from msgspec import inspect as kinds
 
+from strop.codegen.back_ends import built_in_templates
 from strop.errors import PluginError, blaming
 from strop.measure.pickling import pickled
-from strop.codegen.space import GPU_TEMPLATES, TEMPLATES
 from strop.templates.template import Template
 
 _PLAIN = (kinds.IntType, kinds.FloatType, kinds.BoolType, kinds.StrType, kinds.NoneType, kinds.LiteralType)
@@ -21,7 +21,7 @@ _TYPES = "int, float, bool, str, None, or a tuple or NamedTuple of those"
 
 
 def check_templates(templates: Sequence[type[Template]]) -> None:
-    taken = {"generic", *(template.template for template in TEMPLATES + GPU_TEMPLATES)}  # generic: older records
+    taken = {"generic", *(template.template for template in built_in_templates())}  # generic: older records
     for template in templates:
         name = vars(template).get("template")
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):

@@ -1,1 +1,1 @@
-"""Loop IR to object code for processors, and the thread pool."""
+"""The back end for processors: loop IR to object code through LLVM, run by a pool of threads."""

@@ -12,10 +12,10 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from strop.ir.loops import Array, round_up
-from strop.system.memory import address, allocate
 from strop.codegen.program import Call
+from strop.ir.loops import Array, round_up
 from strop.system.forking import compiling
+from strop.system.memory import address, allocate
 
 _POOL_FUNCTIONS = {
     "strop_pool_bytes": ctypes.CFUNCTYPE(c_int64, c_int64),

@@ -1,11 +1,9 @@
 """Render a kernel's loop IR as an LLVM module, one function a stage."""
 
-import hashlib
-
 from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.codegen.cpu.statements import StatementWriter
 from strop.codegen.cpu.text import Body, elements, type_of
-from strop.codegen.module import Module
+from strop.codegen.kernel import Module
 from strop.ir.loops import LoopKernel, Stage, Table
 from strop.targets import Target
 
@@ -24,9 +22,7 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     parts = [f'target triple = "{target.triple}"', f"; cpu: {target.cpu}"]
     parts += [table_definition(table, name) for table, name in tables.items()]
     text = "\n".join([*parts, *functions, *declarations, f"attributes #0 = {{ {attributes} }}\n"])
-    digest = hashlib.sha256(text.encode()).hexdigest()[:20]
-    symbols = tuple(f"strop_{digest}_{number}" for number in range(len(functions)))
-    return Module(text.replace(_PLACEHOLDER, f"@strop_{digest}_"), digest, symbols)
+    return Module.named_by_digest(text, _PLACEHOLDER, len(functions), sigil="@")
 
 
 def table_definition(table: Table, name: str) -> str:

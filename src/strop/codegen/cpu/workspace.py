@@ -4,10 +4,9 @@ import ctypes
 import os
 import weakref
 
-from strop.codegen.gpu.loaded import Activations
-from strop.system.memory import address, allocate
 from strop.codegen.cpu.native import Library, Pool
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Program
+from strop.system.memory import address, allocate
 
 
 class Workspace:
@@ -41,7 +40,6 @@ class Workspaces:
 
     def __init__(self) -> None:
         self.idle: list[Workspace] = []
-        self.on_gpu = Activations()
         _all.add(self)
 
 

@@ -1,1 +1,1 @@
-"""Loop IR as the source text of GPU kernels: OpenCL C and WGSL."""
+"""The back end for GPUs: loop IR to OpenCL C or WGSL, which the `drivers` compile and run."""

@@ -1,22 +1,23 @@
-"""A program that lives on a GPU. A run is its uploads, one batch of commands, and its downloads."""
+"""A program that is loaded on a GPU. A run is its uploads, one batch of commands, and its downloads."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from strop.codegen.gpu.shader import stages_of
-from strop.errors import UnsupportedError
-from strop.ir.loops import ALIGNMENT, Array
+from strop.codegen.feeds import checked_feeds
 from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
-from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.gpu.regions import Region, Span, borrowed_weights, pieces, tensors_in, uploaded
+from strop.codegen.gpu.shader import stages_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
-from strop.targets import Target
+from strop.errors import InputError, UnsupportedError
+from strop.ir.loops import ALIGNMENT, Array
+from strop.targets.gpu import Gpu
 
-_CHECKS = "checks"  # share a buffer, so that one download reads them all
+_CHECKS = "checks"  # the key of the buffer that all checks share, so that one download reads them
 
 
 class Activations:
@@ -24,98 +25,134 @@ class Activations:
 
     def __init__(self) -> None:
         self.buffers: dict[Hashable, Memory] = {}
-        self.batches: WeakKeyDictionary[Resident, Batch] = WeakKeyDictionary()
+        self.batches: WeakKeyDictionary[GpuProgram, Batch] = WeakKeyDictionary()  # commands bound to these buffers
         self._sizes: dict[Hashable, int] = {}
 
     def reserve(self, driver: Driver, key: Hashable, nbytes: int) -> Memory:
-        if self._sizes.get(key, -1) < nbytes:
+        """Return the buffer with that key, which then has at least that many bytes."""
+        if key not in self._sizes or self._sizes[key] < nbytes:
             self.batches.clear()  # they would go on using the buffer that is replaced
-            self.buffers[key], self._sizes[key] = driver.allocate(nbytes), nbytes
+            self.buffers[key] = driver.allocate(nbytes)
+            self._sizes[key] = nbytes
         return self.buffers[key]
 
 
-class Resident:
-    def __init__(self, program: Program, target: Target, activations: Activations) -> None:
-        assert target.gpu
-        self._manifest, self._activations, self._driver = program.manifest, activations, driver_of(target)
-        self._tensors = [tensor for _, tensor in (*program.manifest.inputs, *program.manifest.outputs)]
-        texts = {launch.name: x.decode() for x in program.objects for launch, _ in stages_of(x.decode())}
-        self._kernels = [self._compiled(x, texts[x.stages[0][0]]) if x.stages else [] for x in self._manifest.calls]
+class GpuProgram:
+    """A GPU's `LoadedProgram`."""
+
+    def __init__(self, program: Program, gpu: Gpu, driver: Driver, activations: Activations) -> None:
+        self._manifest = program.manifest
+        self._driver = driver
+        self._activations = activations
+        self._inputs = dict(self._manifest.inputs)
+        self._tensors = [tensor for _, tensor in (*self._manifest.inputs, *self._manifest.outputs)]
+        texts = [code.decode() for code in program.objects]
+        text_by_symbol = {launch.name: text for text in texts for launch, _ in stages_of(text)}
+        self._stages_by_call = [self._compiled(call, text_by_symbol) for call in self._manifest.calls]
+
         used = self._spans_in_use()
-        self._arena = pieces(used[ARENA], target.gpu.buffer_bytes)
+        self._arena = pieces(used[ARENA], gpu.buffer_bytes)
         weights = tensors_in(used[WEIGHTS])  # each has a buffer of its own, so that their bindings do not overlap
-        sizes = [*(end - start for start, end in (*self._arena, *weights)), *(x.nbytes for x in self._tensors)]
-        if max(sizes, default=0) > target.gpu.buffer_bytes:
-            raise UnsupportedError(
-                f"the model needs a buffer of {max(sizes):,} bytes, and {target.gpu.name} allows "
-                f"{target.gpu.buffer_bytes:,}. Compile it for that device, with smaller shapes if need be."
-            )
-        with self._driver.turn():
-            self._nothing = self._driver.allocate(0)
-            self._weights = (
-                borrowed_weights(self._driver, program)
-                if program.borrowed
-                else Region((start, uploaded(self._driver, program.weights[start:end])) for start, end in weights)
-            )
+        self._check_sizes([*self._arena, *weights], gpu)
+        with driver.turn():
+            self._empty_buffer = driver.allocate(0)
+            if program.borrowed:
+                self._weights = borrowed_weights(driver, program)
+            else:
+                self._weights = Region((start, uploaded(driver, program.weights[start:end])) for start, end in weights)
             self._batch()
 
-    def _compiled(self, call: Call, text: str) -> list[Kernel]:
+    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True) -> list[Array]:
+        inputs = checked_feeds(feeds, self._inputs, self._manifest.signature)
+        outputs = [np.empty(tensor.shape, tensor.dtype) for _, tensor in self._manifest.outputs]
+        checks = np.empty((len(self._manifest.checks), ALIGNMENT), np.uint8)
+        buffers = self._activations.buffers
+        with self._driver.turn():
+            self._upload(inputs).submit()
+            for region, array in enumerate(outputs, FIRST_INPUT + len(inputs)):
+                self._driver.read(buffers[region], 0, array)
+            self._driver.read(buffers[_CHECKS], 0, checks)
+        for message, has_failed in zip(self._manifest.checks, checks[:, 0]):
+            if has_failed and is_checked:
+                raise InputError(f"{message}.")
+        return outputs
+
+    def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
+        inputs = checked_feeds(feeds, self._inputs, self._manifest.signature)
+        with self._driver.turn():
+            seconds_by_stage = self._upload(inputs).time()
+        boundaries = accumulate(map(len, self._stages_by_call), initial=0)
+        return np.array([seconds_by_stage[first:end].sum() for first, end in pairwise(boundaries)])
+
+    def _compiled(self, call: Call, text_by_symbol: Mapping[str, str]) -> list[Kernel]:
+        if not call.stages:
+            return []
+        first_symbol, _ = call.stages[0]
         try:
             with self._driver.failures():
-                return self._driver.compiled(text)
+                return self._driver.compiled(text_by_symbol[first_symbol])
         except KernelRefused as error:
             remedy = "Compile the model for this device, or choose another --target"
             raise KernelRefused(f"{call.name} cannot run, because {error}\n{remedy}.") from None
 
     def _spans_in_use(self) -> dict[int, list[Span]]:
+        """Return, by region, the bytes that some stage may touch."""
         used = defaultdict(list)
-        for call, kernels in zip(self._manifest.calls, self._kernels):
-            for reach in (reach for kernel in kernels for reach in kernel.launch.arguments if reach.length):
-                region, offset = call.arguments[reach.argument]
-                used[region].append(Span(offset - reach.before, offset - reach.before + reach.length))
+        for call, stages in zip(self._manifest.calls, self._stages_by_call):
+            for stage in stages:
+                for reach in stage.launch.arguments:
+                    if reach.length:
+                        region, offset = call.arguments[reach.argument]
+                        start = offset - reach.before
+                        used[region].append(Span(start, start + reach.length))
         return used
 
+    def _check_sizes(self, spans: Sequence[Span], gpu: Gpu) -> None:
+        sizes = [end - start for start, end in spans] + [tensor.nbytes for tensor in self._tensors]
+        if max(sizes, default=0) > gpu.buffer_bytes:
+            raise UnsupportedError(
+                f"the model needs a buffer of {max(sizes):,} bytes, and {gpu.name} allows "
+                f"{gpu.buffer_bytes:,}. Compile it for that device, with smaller shapes if need be."
+            )
+
     def _regions(self) -> list[Region]:
-        def reserved(key: Hashable, nbytes: int) -> Memory:
+        """Return the memory of each region, in the order in which `program` numbers them."""
+
+        def reserve(key: Hashable, nbytes: int) -> Memory:
             return self._activations.reserve(self._driver, key, nbytes)
 
-        arena = Region((start, reserved((ARENA, at), end - start)) for at, (start, end) in enumerate(self._arena))
-        tensors = [Region([(0, reserved(at, x.nbytes))]) for at, x in enumerate(self._tensors, FIRST_INPUT)]
-        checks = reserved(_CHECKS, ALIGNMENT * len(self._manifest.checks))
-        places = range(len(self._manifest.checks))
-        return [self._weights, arena, *tensors, *(Region([(-ALIGNMENT * at, checks)]) for at in places)]
+        arena = Region((start, reserve((ARENA, n), end - start)) for n, (start, end) in enumerate(self._arena))
+        regions = [self._weights, arena]
+        for region, tensor in enumerate(self._tensors, FIRST_INPUT):
+            regions.append(Region([(0, reserve(region, tensor.nbytes))]))
+        checks = reserve(_CHECKS, ALIGNMENT * len(self._manifest.checks))
+        for number in range(len(self._manifest.checks)):
+            regions.append(Region([(-ALIGNMENT * number, checks)]))  # the buffer starts before this check's byte
+        return regions
 
     def _batch(self) -> Batch:
+        """Return the commands of one run. They are recorded again whenever a buffer has been replaced."""
         if self not in self._activations.batches:
-            regions, dispatches = self._regions(), []
-            for call, kernels in zip(self._manifest.calls, self._kernels):
-                for kernel in kernels:
-                    reached = {reach.argument for reach in kernel.launch.arguments if reach.length}
-                    arguments = [
-                        regions[region].locate(offset) if at in reached else (self._nothing, 0)
-                        for at, (region, offset) in enumerate(call.arguments)
-                    ]
-                    dispatches.append(Dispatch(kernel, arguments))
+            regions = self._regions()
+            dispatches = [
+                self._dispatch(call, stage, regions)
+                for call, stages in zip(self._manifest.calls, self._stages_by_call)
+                for stage in stages
+            ]
             self._activations.batches[self] = self._driver.batch(dispatches)
         return self._activations.batches[self]
 
-    def _fed(self, inputs: Sequence[Array]) -> Batch:
+    def _dispatch(self, call: Call, stage: Kernel, regions: Sequence[Region]) -> Dispatch:
+        touched = {reach.argument for reach in stage.launch.arguments if reach.length}
+        arguments = [
+            regions[region].locate(offset) if position in touched else (self._empty_buffer, 0)
+            for position, (region, offset) in enumerate(call.arguments)
+        ]
+        return Dispatch(stage, arguments)
+
+    def _upload(self, inputs: Sequence[Array]) -> Batch:
+        """Write the inputs to the device, and return the commands that use them."""
         batch = self._batch()
         for region, array in enumerate(inputs, FIRST_INPUT):
             self._driver.write(self._activations.buffers[region], 0, array)
         return batch
-
-    def run(self, inputs: Sequence[Array]) -> tuple[list[Array], list[str]]:
-        """The outputs, and the messages of the checks that failed."""
-        outputs = [np.empty(tensor.shape, tensor.dtype) for _, tensor in self._manifest.outputs]
-        checks = np.empty((len(self._manifest.checks), ALIGNMENT), np.uint8)
-        with self._driver.turn():
-            self._fed(inputs).submit()
-            for key, array in (*enumerate(outputs, FIRST_INPUT + len(inputs)), (_CHECKS, checks)):
-                self._driver.read(self._activations.buffers[key], 0, array)
-        return outputs, [message for message, failed in zip(self._manifest.checks, checks[:, 0]) if failed]
-
-    def time_kernels(self, inputs: Sequence[Array]) -> Array:
-        with self._driver.turn():
-            seconds = self._fed(inputs).time()
-        return np.array([seconds[a:b].sum() for a, b in pairwise(accumulate(map(len, self._kernels), initial=0))])

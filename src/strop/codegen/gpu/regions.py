@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from weakref import finalize
 
-from strop.ir.loops import ALIGNMENT, Array
 from strop.codegen.gpu.drivers.driver import Driver, Memory
-from strop.system.memory import address
 from strop.codegen.program import Program
+from strop.ir.loops import ALIGNMENT, Array
+from strop.system.memory import address
 
 
 class Span(NamedTuple):

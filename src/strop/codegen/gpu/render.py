@@ -1,13 +1,11 @@
 """Render a kernel for a GPU, and refuse what the device cannot run."""
 
-import hashlib
-
 from strop.codegen.gpu.indices import TOO_LARGE
 from strop.codegen.gpu.opencl import OpenClWriter
 from strop.codegen.gpu.shader import Launch, Reach, joined
 from strop.codegen.gpu.wgsl import WgslWriter
 from strop.codegen.gpu.writer import Writer
-from strop.codegen.module import Module
+from strop.codegen.kernel import Module
 from strop.errors import UnsupportedError
 from strop.ir.loops import LoopKernel, ceil_div
 from strop.targets.gpu import Gpu
@@ -31,10 +29,7 @@ def render_for_gpu(kernel: LoopKernel, gpu: Gpu) -> Module:
         launch = Launch(name, groups, stage.group_size, tuple(Reach(at, *reaches[at]) for at in writer.arguments))
         _check_limits(launch, writer, gpu)
         stages.append((launch, source))
-    text = joined(stages)
-    digest = hashlib.sha256(text.encode()).hexdigest()[:20]
-    symbols = tuple(f"strop_{digest}_{number}" for number in range(len(stages)))
-    return Module(text.replace(_PLACEHOLDER, f"strop_{digest}_"), digest, symbols)
+    return Module.named_by_digest(joined(stages), _PLACEHOLDER, len(stages))
 
 
 def _check_limits(launch: Launch, writer: Writer, gpu: Gpu) -> None:

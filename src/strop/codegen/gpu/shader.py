@@ -24,6 +24,11 @@ class Launch(Struct, frozen=True):
     threads: int  # in each
     arguments: tuple[Reach, ...]
 
+    @property
+    def largest_argument(self) -> int:
+        """In bytes."""
+        return max((reach.length for reach in self.arguments), default=0)
+
 
 def joined(stages: Iterable[tuple[Launch, str]]) -> str:
     return "".join(f"{_MARK}{msgspec.json.encode(launch).decode()}\n{source}\n\n" for launch, source in stages)

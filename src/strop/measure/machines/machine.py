@@ -1,31 +1,15 @@
 """Where native code runs. Verification and timing are written against this, for this process and for an agent alike."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
+from strop.codegen.guarded import Guarded
+from strop.codegen.interface import TimedCalls
+from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel
 from strop.ir.loops import Array
-from strop.codegen.guarded import Guarded
-from strop.codegen.program import Program
 from strop.targets import Target
 from strop.targets.facts import Facts
-
-KERNELS_KEPT = 128  # loaded, so that those of a round are not loaded again for each turn
-# Repeated, it stands in for any input: times do not depend on values.
-NOISE = np.random.default_rng(0).uniform(-0.1, 0.1, 1024).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Calls of one kernel, back to back, on regions of noise that last from sample to sample."""
-
-    kernel: BuiltKernel
-    sizes: Sequence[int]  # of the regions
-    arguments: Sequence[tuple[int, int]]  # region and offset
-    shifts: Sequence[int]  # one for each call, added to its offsets in region 0
 
 
 class LoadedModel(Protocol):
@@ -52,7 +36,7 @@ class Machine(Protocol):
     ) -> bool:
         """Run once, from frozen inputs into poisoned memory. Returns whether it wrote outside its scratch."""
 
-    def time_samples(self, target: Target, threads: int, samples: Sequence[Sample]) -> list[Array]:
+    def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
         """For each sample, the nanoseconds before each stage and at the end."""
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> LoadedModel: ...

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.guarded import Guarded
 from strop.compiler.build import BuiltKernel, Rendered
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
-from strop.codegen.guarded import Guarded
 from strop.measure.machines.loaded import machine
-from strop.codegen.gpu.runner import gpu_bench
 from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
 from strop.targets.host import usable_memory
@@ -34,12 +34,16 @@ def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str])
     return rendered.digest if rendered.digest in known else rendered.build()
 
 
-def compile_on_gpu(workload: Workload, built: BuiltKernel) -> None:
-    gpu_bench(workload.target).compile(built)
+def load_kernel(workload: Workload, built: BuiltKernel) -> None:
+    back_end_of(workload.target).runner.load(built)
 
 
-def launch_once(workload: Workload, built: BuiltKernel) -> None:
-    gpu_bench(workload.target).launch_once(sample_of(workload, built, 1))
+def warm_up(workload: Workload, built: BuiltKernel) -> None:
+    back_end_of(workload.target).runner.warm_up(sample_of(workload, built, 1))
+
+
+compile_on_gpu = load_kernel
+launch_once = warm_up
 
 
 def consult_oracle(variant: Variant) -> None:
@@ -76,7 +80,7 @@ def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, dra
     inputs = [packed.get(at, buffer) for at, buffer in enumerate(oracle.inputs)]
     is_overrun = machine().run_guarded(workload.target, workload.threads, built, inputs, oracle.output)
     error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))
-    own = "output and scratch" if workload.target.gpu else "scratch"
+    own = back_end_of(workload.target).watched_memory
     return Verdict(error, f"it wrote outside its {own}" if is_overrun else fault)
 
 

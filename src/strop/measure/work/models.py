@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from strop.compiler.build import BuiltKernel
+from strop.codegen.program import Program
+from strop.compiler.build import BuiltKernel, fitted
 from strop.compiler.link import Plan, link
-from strop.compiler.work_groups import with_fitting_groups
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import LoadedModel
-from strop.codegen.program import Program
 from strop.targets import Target
 
 LEAST_ROUNDS, _MOST_ROUNDS = 2, 200
@@ -61,7 +60,7 @@ def load_plan(
     (bench,) = _open
     bench.loaded, graph = {key: bench.loaded[key] for key in keep}, bench.graphs[number]
     joined = graph.joined(plan)
-    fitting = {v: with_fitting_groups(built[v], v, plan[v], bench.target) for v in joined.variants()}
+    fitting = {v: fitted(built[v], v, plan[v], bench.target) for v in joined.variants()}
     program = link(joined, plan, fitting, bench.target, bench.threads)
     model = machine().load_model(program, bench.threads, bench.feeds)
     bench.loaded[name] = _Loaded(model, graph, plan)

@@ -5,18 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
+from strop.codegen.guarded import GuardedTensor
+from strop.codegen.space import has_template
 from strop.compiler.accuracy import seeded_array
 from strop.graph.task import Task, Variant
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
 from strop.ir.tensor import Tensor
-from strop.codegen.guarded import GuardedTensor
 from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention
 from strop.ops.chain import Chain
 from strop.ops.recurrent import Recurrent
-from strop.codegen.space import has_template
 
 _STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
 _NUDGES, _NUDGE, _SWAYS = 4, 4e-6, 2

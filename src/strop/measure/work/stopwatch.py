@@ -7,21 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.interface import TimedCalls
 from strop.compiler.build import BuiltKernel
 from strop.errors import InputError
-from strop.ir.loops import ALIGNMENT, Array, round_up
+from strop.ir.loops import Array, round_up
 from strop.measure.machines.loaded import machine
-from strop.measure.machines.machine import Sample
 from strop.targets import Target
-from strop.targets.gpu import BINDING_ALIGNMENT
-from strop.targets.speed import least_seconds
 from strop.templates import Workload
 
 _HOPELESS = (2.0, 2.0, 1.3)  # how much slower than the best a candidate may seem and still get each next turn
 _WARM_UP_BELOW = 0.01  # seconds; a longer call warms the caches by itself
 _MOST_CALLS = 2000
-_MOST_GPU_CALLS = 24  # the device times each by itself, and queueing one takes longer than a small kernel
-_LARGEST_RING = 256 << 20
 _LONG_SAMPLE_SECONDS = 0.02  # several ticks of the coarsest clock
 
 
@@ -53,18 +50,13 @@ class _Ring:
 _ring = _Ring()
 
 
-def cold_bytes(target: Target) -> int:
-    """Reading this much leaves nothing of what was read before in the cache."""
-    return min(max(3 * target.l3_bytes, 16 << 20), _LARGEST_RING)
-
-
 def _offsets(target: Target, sizes: Sequence[int]) -> tuple[list[int], int]:
-    alignment = BINDING_ALIGNMENT if target.gpu else ALIGNMENT
+    alignment = back_end_of(target).alignment
     ends = np.cumsum([0, *(round_up(size, alignment) for size in sizes)]).tolist()
     return ends[:-1], ends[-1]
 
 
-def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> Sample:
+def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> TimedCalls:
     """Several calls, each of which finds its weights somewhere new in a ring."""
     target, operands = workload.target, (*workload.variant.inputs, workload.variant.output)
     extents = [x.reach for x in operands]
@@ -74,23 +66,23 @@ def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> Sample:
     weight_offsets, weight_bytes = _offsets(target, [size * x.constant for size, x in zip(sizes, operands[:-1])])
     input_offsets, input_bytes = _offsets(target, [size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
     output_offsets, output_bytes = _offsets(target, [sizes[-1], kernel.shared_bytes])
-    ring = max(cold_bytes(target) if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
+    ring = max(target.cold_bytes if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
     inputs = [
         (0, weight_offsets[at] + befores[at]) if x.constant else (1, input_offsets[at] + befores[at])
         for at, x in enumerate(operands[:-1])
     ]
     shifts = [_ring.take(weight_bytes, ring) for _ in range(calls)]
-    return Sample(
+    return TimedCalls(
         kernel, (ring, input_bytes, output_bytes), (*inputs, (2, befores[-1]), (2, output_offsets[1])), shifts
     )
 
 
-def seconds_per_call(target: Target, threads: int, samples: Sequence[Sample], flops: int = 0) -> list[Array]:
+def seconds_per_call(target: Target, threads: int, samples: Sequence[TimedCalls], flops: int = 0) -> list[Array]:
     """For each sample, the time of each call. `flops` is the work of one call, if that is known.
 
     Every time is plausible: a sample for which the machine's clock gives one that is not is timed again.
     """
-    least = least_seconds(target.gpu is not None, flops)
+    least = back_end_of(target).least_seconds(flops)
     times = []
     for sample, clock in zip(samples, machine().time_samples(target, threads, samples)):
         seconds = np.diff(clock[:: len(sample.kernel.stages)]) * 1e-9
@@ -100,7 +92,7 @@ def seconds_per_call(target: Target, threads: int, samples: Sequence[Sample], fl
     return times
 
 
-def _mean_of_many_calls(target: Target, threads: int, sample: Sample, least: float) -> float:
+def _mean_of_many_calls(target: Target, threads: int, sample: TimedCalls, least: float) -> float:
     """Seconds a call, where the machine's clock is too coarse for one. If it is broken, they are by this process's."""
     while True:
         start = time.perf_counter()
@@ -118,7 +110,7 @@ def _mean_of_many_calls(target: Target, threads: int, sample: Sample, least: flo
 
 def time_together(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:
     """Seconds a call, for each kernel. They take turns, so that a slow spell meets them all."""
-    where, most_calls = (workload.target, workload.threads), _MOST_GPU_CALLS if workload.target.gpu else _MOST_CALLS
+    where, most_calls = (workload.target, workload.threads), back_end_of(workload.target).most_timed_calls
     flops = workload.task.flops
     seconds = np.concatenate(seconds_per_call(*where, [sample_of(workload, kernel, 1) for kernel in kernels], flops))
     samples = np.full((timer.repeat, len(kernels)), np.nan)

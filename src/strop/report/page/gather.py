@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
+from strop.codegen.space import default_schedule
 from strop.compiler.plan import Choice
 from strop.compiler.prepare import Options
 from strop.compiler.survey import Survey, TaskSource
@@ -20,7 +21,6 @@ from strop.report.forecast import Budget, forecast_from_times
 from strop.report.page.data import Curve, KernelRow, Page, Series, TaskRow, TemplateNote, VariantRow
 from strop.report.page.history import History
 from strop.report.page.timing import Timings
-from strop.codegen.space import default_schedule
 from strop.templates import Schedule
 from strop.templates.template import spelt
 

@@ -12,9 +12,9 @@ In all these cases, the kernel is given a copy in a spare buffer.
 
 from typing import NamedTuple
 
+from strop.codegen.gpu.drivers.driver import Dispatch, Driver, Memory
 from strop.codegen.gpu.shader import ROW_OF_GROUPS, Launch, Reach, joined
 from strop.ir.loops import ceil_div, round_up
-from strop.codegen.gpu.drivers.driver import Dispatch, Driver, Memory
 
 _UNIT = 16  # bytes: the widest element of a binding, and what one thread copies
 _COPY_THREADS = 64

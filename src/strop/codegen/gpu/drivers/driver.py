@@ -10,23 +10,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strop.codegen.gpu.shader import Launch
+from strop.codegen.interface import DriverError
 from strop.errors import StropError
 from strop.ir.loops import Array
 from strop.targets.host_gpus import refuse_after_fork
-from strop.targets.speed import least_seconds
 
 Memory: TypeAlias = Any  # the interface's own buffer
 
-_KERNELS_KEPT = 1024
+LEAST_DISPATCH_SECONDS = 1e-7  # an empty kernel takes about a microsecond
+COMPILED_KERNELS_KEPT = 1024
+
 _CLOCK_TRIES = 3  # a right clock may seem wrong once or twice: the driver is still compiling, or the host is busy
 _CLOCK_RATIO = 10  # by which the device's clock may fall short of the host's
 _HOST_DELAY, _HOST_DELAY_PER_DISPATCH = 1e-2, 5e-4  # seconds that the host may wait beyond the device's work
 _HOST_REPEATS = (1, 4, 16, 64)  # of a dispatch that the host times...
 _HOST_SAMPLE_SECONDS = 4e-3  # ...until they take this long, which makes the cost of submitting them small
-
-
-class GpuFailure(StropError):
-    """The driver ran out of memory, or lost the device. It may be of no more use to this process."""
 
 
 class KernelRefused(StropError):
@@ -99,7 +97,7 @@ class Batch(ABC):
 
 def _is_plausible(seconds: Array, waited: float) -> bool:
     """Whether a device's times for some dispatches are possible at all, and agree with how long the host waited."""
-    if not np.all(seconds >= least_seconds(is_gpu=True)):
+    if not np.all(seconds >= LEAST_DISPATCH_SECONDS):
         return False
     total = float(seconds.sum())
     delay = _HOST_DELAY + _HOST_DELAY_PER_DISPATCH * len(seconds)
@@ -110,7 +108,7 @@ class Driver(ABC):
     def __init__(self, errors: tuple[type[Exception], ...], has_clock: bool) -> None:
         self.has_clock = has_clock  # one of the device's own, which has not been found wrong
         self._errors, self._lock = errors, threading.RLock()
-        self.compiled = lru_cache(_KERNELS_KEPT)(self.compile)
+        self.compiled = lru_cache(COMPILED_KERNELS_KEPT)(self.compile)
 
     @contextmanager
     def failures(self) -> Iterator[None]:
@@ -119,7 +117,7 @@ class Driver(ABC):
         try:
             yield
         except self._errors as error:
-            raise GpuFailure(
+            raise DriverError(
                 f"the GPU's driver failed: {' '.join(str(error).split())}. Check the device with strop doctor."
             ) from None
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, GroupTooLarge, Kernel, KernelRefused, Memory
 from strop.codegen.gpu.shader import Launch, stages_of
 from strop.ir.loops import Array, round_up
-from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, GroupTooLarge, Kernel, KernelRefused, Memory
 
 
 class OpenCl(Driver):

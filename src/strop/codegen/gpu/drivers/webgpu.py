@@ -8,10 +8,10 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import lib
 
-from strop.codegen.gpu.shader import ROW_OF_GROUPS, stages_of
-from strop.ir.loops import Array, ceil_div, round_up
 from strop.codegen.gpu.drivers.bindings import Separator, binding_of
 from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
+from strop.codegen.gpu.shader import ROW_OF_GROUPS, stages_of
+from strop.ir.loops import Array, ceil_div, round_up
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _TIMESTAMPS = "timestamp-query"

@@ -4,8 +4,8 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-from strop.codegen.cpu.pool import pool_object
 from strop.codegen.cpu.cache import cached_code
+from strop.codegen.cpu.pool import pool_object
 from strop.export.toolchain import find_toolchain
 from strop.measure.machines.agent.protocol import VERSION
 from strop.targets import TARGETS

@@ -12,6 +12,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from strop.codegen.feeds import checked_feeds
+from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
+from strop.codegen.interface import KERNELS_KEPT, NOISE, TimedCalls
+from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel
 from strop.errors import InputError, StropError
 from strop.ir.loops import ALIGNMENT, Array, round_up
@@ -22,12 +26,8 @@ from strop.measure.machines.agent.image import flatten
 from strop.measure.machines.agent.launch import explained, launch
 from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import EXIT_NO_MEMORY
-from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.measure.machines.loaded import use_machine
-from strop.measure.machines.machine import KERNELS_KEPT, NOISE, Sample
 from strop.measure.process import CallFailed, DeviceLost, Interrupted, OutOfMemory
-from strop.codegen.feeds import checked_feeds
-from strop.codegen.program import Program
 from strop.targets import Target
 from strop.targets.facts import Facts
 
@@ -169,8 +169,8 @@ class RemoteMachine:
         output.pages[:] = done.fetched[0]
         return done.is_overrun
 
-    def time_samples(self, target: Target, threads: int, samples: Sequence[Sample]) -> list[Array]:
-        def prepared(sample: Sample) -> Run:
+    def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
+        def prepared(sample: TimedCalls) -> Run:
             memory.scratch(threads, sample.kernel.private_bytes)
             regions = [memory.noise(region, size) for region, size in enumerate(sample.sizes)]
             code, stages = memory.stages(sample.kernel, len(sample.arguments))

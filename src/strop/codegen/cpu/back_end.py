@@ -1,0 +1,153 @@
+"""The back end for processors."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+
+from strop.codegen.cpu import probes
+from strop.codegen.cpu.cache import cached_code
+from strop.codegen.cpu.loaded import NativeProgram, require_runnable
+from strop.codegen.cpu.machine import assembly, object_code
+from strop.codegen.cpu.pool import pool_object
+from strop.codegen.cpu.render import render_for_processor
+from strop.codegen.cpu.runner import CpuRunner
+from strop.codegen.cpu.workspace import Workspaces
+from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_target
+from strop.codegen.kernel import BuiltKernel, Module
+from strop.codegen.program import Program
+from strop.ir.loops import ALIGNMENT, LoopKernel
+from strop.ops import Conv, ConvTranspose, MatMul, Pool
+from strop.targets import TARGETS, Device, Target, resolve_target
+from strop.targets.facts import Facts
+from strop.targets.target import KIB
+from strop.templates import Template, Workload
+from strop.templates.auto import Auto
+from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.strassen import Strassen
+from strop.templates.cpu.strips import Strips
+from strop.templates.cpu.winograd import Winograd
+from strop.templates.operands import CHANNEL
+
+
+class CpuBackEnd(BackEnd):
+    templates = (
+        DirectConv,
+        Winograd,
+        DepthwiseConv,
+        Pooling,
+        TiledMatMul,
+        Strassen,
+        BlockedAttention,
+        Rows,
+        Strips,
+        Auto,
+    )
+    automatic_template = Auto
+
+    can_cross_compile = True
+    makes_object_code = True
+    may_refuse_kernels = False
+    alignment = ALIGNMENT
+    file_version = 1
+
+    needs_one_process = False
+    least_call_seconds = 3e-9  # reading the clock alone takes several times as long
+    most_timed_calls = 2000
+    noise_calls = 200
+
+    device_kind = "cpu"
+    cache_names = ("L2", "L3")
+    watched_memory = "scratch"  # inputs are read-only pages, and the oracle checks around the output
+    slow_build_advice = "building them. Give Strop more cores or builders, or stop other programs"
+    failure_advice = "Try an older --target, such as sse4"
+    small_kernel_advice = "Try a larger batch, or --threads 1"
+
+    def accepts(self, template: type[Template]) -> bool:
+        return not template.for_gpu
+
+    def strains_templates(self, workload: Workload) -> bool:
+        # Their vectors lie along channels or columns, which may be too few, or far apart in memory.
+        variant = workload.variant
+        op = workload.task.op
+        if isinstance(op, MatMul):
+            return variant.output.shape[-1] < self.target.lanes
+        if not isinstance(op, Conv | ConvTranspose | Pool):
+            return False
+        groups = 1 if isinstance(op, Pool) or DepthwiseConv.applies(variant) else op.groups
+        is_planar = all(x.strides[-1] == 1 and not x.block for x in (variant.inputs[0], variant.output))
+        return is_planar or variant.output.shape[CHANNEL] // groups < self.target.lanes
+
+    @property
+    def channel_multiple(self) -> int:
+        return self.target.lanes
+
+    def target_of(self, device: Device) -> Target | None:
+        return resolve_target(device.target) if device.target in TARGETS else None
+
+    def render(self, kernel: LoopKernel) -> Module:
+        return render_for_processor(kernel, self.target)
+
+    def build(self, kernel: LoopKernel, module: Module, cached: bool) -> BuiltKernel:
+        compile_text = partial(object_code, module.text, self.target)
+        code = cached_code(module.digest, self.target, compile_text) if cached else compile_text()
+        stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
+        return BuiltKernel(module.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
+
+    def complete(self, program: Program) -> Program:
+        pool = cached_code("pool", self.target, partial(pool_object, self.target))
+        return replace(program, objects=(pool, *program.objects))
+
+    def place(self, program: Program, target_name: str | None) -> Program:
+        if target_name:
+            wanted = resolve_target(target_name)
+            if wanted.name != self.target.name:
+                raise wrong_target(program, wanted)
+        require_runnable(self.target)
+        return program
+
+    def new_workspaces(self) -> Workspaces:
+        return Workspaces()
+
+    def load(self, program: Program, threads: int, workspaces: Workspaces) -> NativeProgram:
+        return NativeProgram(program, self.target, threads, workspaces)
+
+    @cached_property
+    def runner(self) -> CpuRunner:
+        return CpuRunner(self.target)
+
+    def arithmetic_probe(self, threads: int, machine: Facts) -> Probe:
+        return probes.arithmetic(self.target, threads, machine.is_emulated)
+
+    def memory_probes(self, threads: int) -> list[Probe]:
+        all_l2_bytes = self.target.l2_bytes * threads
+        sizes = all_l2_bytes // 2, min(4 * all_l2_bytes, self.target.l3_bytes), self.target.cold_bytes
+        return [probes.reading(self.target, threads, nbytes) for nbytes in sizes]
+
+    def listings(self, kernel: LoopKernel) -> Listings:
+        text = self.render(kernel).text
+        return Listings(llvm=text, asm=assembly(text, self.target))
+
+    def remarks(self, machine: Facts, threads: int) -> list[Remark]:
+        processor = Remark("processor", machine.processor)
+        if machine.is_emulated:
+            remedy = "An emulator can check answers. Tune on the real device."
+            processor = Remark("processor", f"{machine.processor} (emulated)", remedy)
+
+        target = Remark("target", self.target.name)
+        best = machine.target().name
+        if best != self.target.name:
+            target = target._replace(remedy=f"It also runs {best}. Leave out --target.")
+
+        cores = Remark("threads", f"{threads}, of {machine.cores} usable physical core(s)")
+        if threads > machine.cores:
+            cores = cores._replace(remedy=f"Threads that share a core slow each other. Give --threads {machine.cores}.")
+
+        sizes = (f"L{level} {size // KIB} KiB" for level, size in sorted(machine.caches.items()))
+        caches = Remark("caches", ", ".join(sizes))
+        if not machine.caches:
+            remedy = "Typical sizes are assumed, so defaults may be slower. Tuning makes up for it."
+            caches = Remark("caches", "not reported", remedy)
+        return [processor, target, cores, caches]

@@ -1,0 +1,53 @@
+"""Kernels that show what a processor can do at best."""
+
+from functools import reduce
+from operator import add
+
+from strop.codegen.interface import Probe
+from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import fma
+from strop.targets import Target
+from strop.targets.target import KIB, MIB
+
+_CALLS = 7
+_STEPS = 100_000
+_EMULATED_STEPS = 1000
+_SPARE_REGISTERS = 4
+_STREAMS = 4  # that each thread reads side by side
+_LEAST_READ_BYTES = 16 * MIB  # in one call, or starting the threads would count
+
+
+def arithmetic(target: Target, threads: int, is_emulated: bool) -> Probe:
+    """Return a kernel that keeps one independent chain of multiply-adds in nearly every register."""
+    lanes = target.lanes
+    chains = target.registers - _SPARE_REGISTERS
+    steps = _EMULATED_STEPS if is_emulated else _STEPS
+    k = KernelBuilder(arguments=1)
+    source = k.argument(0, FLOAT32, "source")
+    for _ in k.parallel(threads):
+        factor, *sums = (k.register((source + number * lanes).load(lanes)) for number in range(chains + 1))
+        for _ in k.loop(steps):
+            for total in sums:
+                k.assign(total, fma(total, factor, factor))
+        k.store(k.scratch("result", lanes, "private"), reduce(add, sums))
+    return Probe(k.finish(), input_bytes=4 * KIB, amount=2 * lanes * chains * steps * threads, calls=_CALLS)
+
+
+def reading(target: Target, threads: int, nbytes: int) -> Probe:
+    """Return a kernel that sums a block of that size, again and again."""
+    lanes = target.lanes
+    passes = max(_LEAST_READ_BYTES // nbytes, 1)
+    # The length of a stream. It is not a power of two, or all streams would use the same sets of the cache.
+    vectors = nbytes // (FLOAT32.bytes * lanes * threads * _STREAMS) - 2
+    k = KernelBuilder(arguments=1)
+    source = k.argument(0, FLOAT32, "source")
+    for (thread,) in k.parallel(threads):
+        starts = [source + (thread * _STREAMS + stream) * vectors * lanes for stream in range(_STREAMS)]
+        sums = [k.register(start.load(lanes)) for start in starts * 2]  # two for each stream
+        for _, pair in k.grid([passes, vectors // 2]):
+            for number, total in enumerate(sums):
+                stream, in_pair = divmod(number, 2)
+                k.assign(total, total + (starts[stream] + (2 * pair + in_pair) * lanes).load(lanes))
+        k.store(k.scratch("result", lanes, "private"), reduce(add, sums))
+    return Probe(k.finish(), input_bytes=nbytes, amount=passes * nbytes, calls=_CALLS)

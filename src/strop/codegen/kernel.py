@@ -1,0 +1,39 @@
+"""One kernel on its way from loop IR to running code: first as text, then built."""
+
+import hashlib
+from dataclasses import dataclass
+
+from strop.ir.loops import Packing
+
+
+@dataclass(frozen=True)
+class Module:
+    """A kernel as text for another compiler: LLVM IR, OpenCL C or WGSL."""
+
+    text: str
+    digest: str  # equal for kernels that do the same things in the same way
+    symbols: tuple[str, ...]  # the name of each stage's function
+
+    @staticmethod
+    def named_by_digest(text: str, placeholder: str, stages: int, sigil: str = "") -> "Module":
+        """Give the functions, which `text` calls `{placeholder}0`, `{placeholder}1`, ..., their final names.
+
+        The names hold a hash of the text, so different kernels can be loaded side by side.
+        `sigil` is what the language writes before a function's name.
+        """
+        digest = hashlib.sha256(text.encode()).hexdigest()[:20]
+        prefix = f"strop_{digest}_"
+        symbols = tuple(f"{prefix}{number}" for number in range(stages))
+        return Module(text.replace(placeholder, sigil + prefix), digest, symbols)
+
+
+@dataclass(frozen=True)
+class BuiltKernel:
+    """A kernel that its back end can load."""
+
+    digest: str
+    code: bytes  # object code, or source text for a GPU's driver
+    stages: tuple[tuple[str, int], ...]  # each function's symbol, and its number of work items
+    packings: dict[int, Packing]  # how to rearrange a constant input, by its position
+    shared_bytes: int  # of scratch that all threads see
+    private_bytes: int  # of scratch for each thread
