@@ -9,7 +9,8 @@ import pytest
 
 import strop
 from strop.codegen.back_ends import built_in_templates
-from strop.frontends.onnx import bounds
+from strop.frontends.onnx import refusals
+from strop.graph import limits
 from strop.graph.pipeline import PASSES, STEPS
 
 ROOT = Path(__file__).parent.parent
@@ -60,9 +61,9 @@ def test_the_operator_table_is_up_to_date():
 
 def test_the_stated_bounds_and_conformance_are_the_codes():
     page = (DOCS / "models.md").read_text("utf-8")
-    for bound in (bounds.MOST_NODES, bounds.DEEPEST_NESTING, bounds.HIGHEST_RANK):
+    for bound in (limits.MOST_NODES, refusals.DEEPEST_NESTING, limits.HIGHEST_RANK):
         assert f"| {bound:,} |" in page
-    assert f"to {bounds.NEWEST_OPSET}" in page
+    assert f"to {refusals.NEWEST_OPSET}" in page
     assert f"{len((ROOT / 'tests/data/conformance.txt').read_text().split()):,} right" in page
 
 

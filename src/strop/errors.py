@@ -114,3 +114,7 @@ def blaming(part: str) -> Iterator[None]:
         place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
         cause = error if isinstance(error, StropError) else f"{type(error).__name__}: {error}"
         raise PluginError(f"{part} failed{place}: {cause}") from error
+
+
+def unsupported(feature: str, remedy: str = "Export the model without it") -> UnsupportedError:
+    return UnsupportedError(f"Strop does not support {feature}. {remedy}")

@@ -8,7 +8,7 @@ from frontends.support import assert_same, floats, make_model, one_node, run_onn
 from onnx.helper import make_node
 
 import strop
-from strop.frontends.onnx.bounds import HIGHEST_RANK, MOST_BYTES
+from strop.graph.limits import HIGHEST_RANK, MOST_BYTES
 
 X = floats(2, 3)
 HUGE = 2**45

@@ -10,7 +10,6 @@ from strop.errors import UnsupportedError
 from strop.frontends.onnx import read_model
 from strop.graph.fusion import fuse
 from strop.graph.layout.placement import lay_out
-from strop.graph.passes.dead_nodes import remove_dead_nodes
 
 X = floats(2, 4, 5, 7)
 VOLUME = floats(1, 3, 4, 5, 6)
@@ -96,7 +95,7 @@ def test_upsampling_by_whole_factors_is_one_channels_last_kernel():
         make_node("Conv", ["b", "w"], ["y"]),
     ]
     constants = {"w": floats(8, 8, 1, 1), "scales": np.array([1, 1, 2, 2], "float32")}
-    graph = remove_dead_nodes(read_model(make_model(nodes, {"x": [1, 8, 4, 4]}, constants)))
+    graph = read_model(make_model(nodes, {"x": [1, 8, 4, 4]}, constants)).without_dead_nodes()
     (kernel,) = (kernel for kernel in lay_out(graph, fuse(graph)).kernels if "up" in kernel.nodes)
     assert kernel.variant.inputs[0].strides[1] == kernel.variant.output.strides[1] == 1
 

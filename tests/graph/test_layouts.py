@@ -11,6 +11,7 @@ from codegen.harness import NATIVE, RUNNABLE, run_kernel
 from draws import draws
 from frontends.support import run_onnxruntime
 from graph import models
+from strop.graph.passes.dead_nodes import remove_dead_nodes
 from templates import cases, reference
 
 from strop.codegen.guarded import GuardedTensor
@@ -29,7 +30,6 @@ from strop.graph.layout.blocks import blocked
 from strop.graph.layout.placement import lay_out
 from strop.graph.layout.sites import sites
 from strop.graph.passes.constants import fold_constants
-from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.ir.tensor import TensorType, compute, placeholder
 from strop.ops.custom import Custom
 from strop.ops.definition import encode
@@ -48,7 +48,7 @@ LAYOUTS = ("channels_last", "planar", "blocked")
 
 def laid_out(net, outputs, choose):
     """`choose` gives the layout of each site, from its number."""
-    graph = remove_dead_nodes(fold_constants(remove_dead_nodes(read_model(net.model(*outputs)))))
+    graph = remove_dead_nodes(fold_constants(read_model(net.model(*outputs)).without_dead_nodes()))
     groups = fuse(graph)
     layouts = {name: choose(number) for number, name in enumerate(sites(groups))}
     kernels = lay_out(graph, groups, layouts=layouts)

@@ -6,7 +6,7 @@ from frontends.support import assert_same, floats, make_model, onnxruntime, run_
 from onnx.helper import make_node
 
 import strop
-from strop.frontends.onnx.bounds import MOST_BYTES
+from strop.graph.limits import MOST_BYTES
 
 X = floats(2, 3)
 ADD = [make_node("Add", ["x", "w"], ["y"])]

@@ -13,8 +13,7 @@ from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import InputError, UnsupportedError
 from strop.frontends.onnx import Binding
-from strop.frontends.onnx.bounds import NEWEST_OPSET
-from strop.frontends.onnx.refusals import DataDependentError
+from strop.frontends.onnx.refusals import NEWEST_OPSET, DataDependentError
 from strop.ir.loops import Array
 from strop.runtime import Model
 

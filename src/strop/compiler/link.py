@@ -10,8 +10,8 @@ from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, P
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.build import BuiltKernel
 from strop.compiler.weights import SharedWeights, Weight, pack
-from strop.frontends.onnx.bounds import check_bytes
 from strop.graph.kernels import KernelGraph, Placement
+from strop.graph.limits import check_bytes
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
 from strop.system.memory import address, allocate

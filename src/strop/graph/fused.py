@@ -12,7 +12,6 @@ from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.placement import lay_out
 from strop.graph.layout.sites import Layout, sites
-from strop.graph.passes.dead_nodes import remove_dead_nodes
 from strop.graph.pipeline import PASSES, Recipe
 from strop.suggestions import did_you_mean
 
@@ -48,7 +47,7 @@ def run_passes(graph: Graph, recipe: Recipe, dump: Dump, is_only_model: bool = T
     dump.graph("imported", graph)
     for graph_pass in recipe.passes:
         graph = graph_pass(graph) if graph_pass in PASSES else graph_pass.checked(graph)
-        graph = remove_dead_nodes(graph)  # passes and fusion count each value's readers
+        graph = graph.without_dead_nodes()  # passes and fusion count each value's readers
         dump.graph(graph_pass.name, graph)
     groups = fuse(graph, "fuse" in recipe.steps)
     return Fused(graph, groups, recipe.steps, _forced(groups, recipe.layouts, is_only_model))

@@ -74,6 +74,14 @@ class Graph:
                 readers[value].append(node)
         return readers
 
+    def without_dead_nodes(self) -> Graph:
+        """Return the graph without the nodes that no output or check depends on."""
+        live = set(self.results)
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(node.inputs)
+        return Graph(self.inputs, tuple(node for node in self.nodes if node in live), self.outputs, self.checks)
+
     def rewrite(self, rule: Callable[[Node, Node], Value]) -> Graph:
         """Replace each node by `rule(node with its inputs replaced, original node)`.
 

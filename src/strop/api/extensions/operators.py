@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, update_wrapper
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-import onnx
 from numpy.typing import ArrayLike
-from onnx import helper, numpy_helper
 
 from strop.errors import InputError, PluginError
 from strop.frontends.custom.language import Tensor
 from strop.frontends.custom.tracing import Tracer, attributes_key
+from strop.frontends.onnx import Source
+from strop.frontends.onnx.custom import ALONE_DOMAIN, ALONE_OP_TYPE, one_node_model
 from strop.frontends.onnx.functions import domain_of
 from strop.graph.graph import Node, Value
 from strop.graph.pipeline import one_or_many
@@ -28,7 +28,6 @@ from strop.runtime import Model
 if TYPE_CHECKING:
     from strop.tuning.results import TuneResult
 
-_DOMAIN, _OP_TYPE = "strop.alone", "Operator"  # of the one node of an operator's own model
 _MOST_SHAPES = 32
 
 
@@ -99,7 +98,7 @@ class Operator:
 
     def _alone(
         self, inputs: Sequence[ArrayLike], constants: Iterable[int], given: dict[str, Any], user: Callable[..., object]
-    ) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    ) -> tuple[Source, dict[str, Any]]:
         """A model of one node, and the options with which `user` reads it."""
         arrays, fixed = _arrays(inputs), one_or_many(constants)
         if not all(position in range(len(arrays)) for position in fixed):
@@ -108,10 +107,10 @@ class Operator:
         attributes = {name: _frozen(value) for name, value in {**given.pop("attributes", {}), **given}.items()}
         types = [TensorType(x.shape, FLOAT32 if x.dtype == FLOAT16 else DType.of(x.dtype)) for x in arrays]
         outputs = len(self.tracer.trace(types, attributes))
-        bound = Operator(self.tracer.function, self.name, _DOMAIN, _OP_TYPE)
+        bound = Operator(self.tracer.function, self.name, ALONE_DOMAIN, ALONE_OP_TYPE)
         bound.tracer = self.tracer.with_attributes(attributes)
         options["plugins"] = [bound, *one_or_many(options.get("plugins"))]
-        return _one_node_model(self.name, arrays, fixed, outputs), options
+        return one_node_model(self.name, arrays, fixed, outputs), options
 
 
 class CompiledOperator:
@@ -163,21 +162,3 @@ def _arrays(inputs: Sequence[Any]) -> list[Array]:
             kind = getattr(value, "dtype", type(value).__name__)
             raise InputError(f"input {position} is {kind}. Give a NumPy array of numbers, and attributes by keyword.")
     return [np.asarray(value) for value in inputs]
-
-
-def _one_node_model(name: str, arrays: Sequence[Array], constants: Sequence[int], outputs: int) -> onnx.ModelProto:
-    named: Mapping[str, Array] = {f"input{position}": array for position, array in enumerate(arrays)}
-    stored = {f"input{int(position)}" for position in constants}
-    results = [f"output{number}" for number in range(outputs)]
-    graph = helper.make_graph(
-        [helper.make_node(_OP_TYPE, list(named), results, name, domain=_DOMAIN)],
-        name,
-        [
-            helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for key, array in named.items()
-            if key not in stored
-        ],
-        [helper.make_empty_tensor_value_info(result) for result in results],
-        [numpy_helper.from_array(array, key) for key, array in named.items() if key in stored],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid(_DOMAIN, 1)])

@@ -16,6 +16,7 @@ from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.errors import InputError, PluginError, blaming
 from strop.frontends.onnx.converters.registry import Converter
+from strop.frontends.onnx.custom import custom_converter
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, Recipe, one_or_many
 from strop.system.files import PathLike
@@ -59,7 +60,7 @@ class Parts:
         for operator in self.operators:
             if operator.binding and (first := bound.setdefault(operator.binding, operator)) is not operator:
                 raise PluginError(f"{first.name!r} and {operator.name!r} are both bound to {first.binding}. Keep one.")
-        return {binding: operator.tracer.convert for binding, operator in bound.items()}
+        return {binding: custom_converter(operator.tracer) for binding, operator in bound.items()}
 
 
 def options_of(

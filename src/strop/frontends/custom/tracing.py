@@ -1,4 +1,4 @@
-"""From a user's function to operators, and to the converter for the ONNX nodes that it is bound to."""
+"""From a user's function to operators of the graph."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from strop.errors import PluginError, blaming
 from strop.frontends.custom.language import Tensor, compute
-from strop.frontends.onnx.context import NodeContext
+from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.tensor import TensorType, placeholder
 from strop.ops.custom import Custom
@@ -63,12 +63,11 @@ class Tracer:
         except RecursionError:
             raise PluginError(f"{label} has an expression that is nested too deeply. Write loops as reduce.") from None
 
-    def convert(self, node: NodeContext) -> list[Value]:
-        values = node.listed_inputs()
-        ops = self.trace([value.type if value else None for value in values], {**self._preset, **node.all_attributes()})
-        if max(node.wanted, default=0) >= len(ops):
-            raise PluginError(f"it has {len(node.outputs)} outputs, but {self.name!r} returns {len(ops)}. Return all.")
-        return [node.emit(op, *filter(None, values)) for op in ops]
+    def build(self, g: GraphBuilder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> list[Value]:
+        """Add the operator to a graph, and return its outputs. An optional input that is left out is None."""
+        types = [value.type if value else None for value in inputs]
+        ops = self.trace(types, {**self._preset, **attributes})
+        return [g.emit(op, *filter(None, inputs)) for op in ops]
 
 
 def attributes_key(attributes: Mapping[str, Any]) -> str | None:

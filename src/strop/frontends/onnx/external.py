@@ -18,7 +18,8 @@ from strop.system.files import open_to_read
 class DataFiles:
     def __init__(self, model_path: Path | None, fetch: Callable[[str], object] | None = None) -> None:
         """`fetch` is called with each location, to put that file in its place."""
-        self._model_path, self._fetch = model_path, fetch
+        self._model_path = model_path
+        self._fetch = fetch
         self._mapped: dict[str, Array] = {}
 
     @property
@@ -34,7 +35,8 @@ class DataFiles:
         try:
             if location not in self._mapped:
                 self._mapped[location] = _mapped(self._located(location, subject))
-            data, offset = self._mapped[location], int(entries.get("offset", 0))
+            data = self._mapped[location]
+            offset = int(entries.get("offset", 0))
             # A length that is left out, or is 0, follows from the shape: other tensors may come after this one.
             end = offset + (int(entries.get("length", 0)) or nbytes_of(tensor) or 0)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
@@ -54,7 +56,8 @@ class DataFiles:
         leads_inward = not os.path.isabs(location) and ".." not in Path(location).parts
         if self._fetch and leads_inward:
             self._fetch(location)
-        path, homes = (folder / location).resolve(), [folder, *_link_targets(self._model_path) * leads_inward]
+        path = (folder / location).resolve()
+        homes = [folder, *_link_targets(self._model_path) * leads_inward]
         if not any(path.is_relative_to(home.resolve()) for home in homes):
             raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
         if not path.is_file():

@@ -9,11 +9,12 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema
 
-from strop.frontends.onnx.bounds import NEWEST_OPSET, check_nesting, check_nodes
+from strop.errors import unsupported
 from strop.frontends.onnx.converters import CONVERTERS
 from strop.frontends.onnx.converters.registry import Converter
 from strop.frontends.onnx.order import subgraphs
-from strop.frontends.onnx.refusals import invalid, unsupported
+from strop.frontends.onnx.refusals import NEWEST_OPSET, check_nesting, invalid
+from strop.graph.limits import check_nodes
 from strop.ir.tensor import TensorType
 
 Opsets: TypeAlias = Mapping[str, int]  # by domain; the standard one is ""
@@ -50,7 +51,8 @@ def is_function(schema: OpSchema | None) -> bool:
 class Functions:
     def __init__(self, model: onnx.ModelProto, custom: Mapping[str, Converter]) -> None:
         """The user's `custom` converters win over built-in ones, and over the model's functions."""
-        self.custom, self.converters = custom, {**CONVERTERS, **custom}
+        self.custom = custom
+        self.converters = {**CONVERTERS, **custom}
         self._own = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
 
     def own(self, node: NodeProto) -> FunctionProto | None:
@@ -60,7 +62,9 @@ class Functions:
 
     def unknown(self, node: NodeProto, opsets: Opsets) -> list[str]:
         """The operators that Strop lacks for a node. Branches are left out, since one may never be taken."""
-        seen, missing, pending = set(), [], [(node, opsets)]
+        seen = set()
+        missing = []
+        pending = [(node, opsets)]
         while pending:
             node, opsets = pending.pop()
             if function := self.own(node):
@@ -89,7 +93,8 @@ class Functions:
 
     def body(self, node: NodeProto, opsets: Opsets, inputs: Sequence[TensorType | None]) -> FunctionProto:
         """What a node stands for, with its attributes filled in."""
-        function, given = FunctionProto(), {attribute.name: attribute for attribute in node.attribute}
+        function = FunctionProto()
+        given = {attribute.name: attribute for attribute in node.attribute}
         if own := self.own(node):
             if (version := read_opsets(own.opset_import).get("", 0)) > NEWEST_OPSET:
                 raise unsupported(f"a function of opset {version}", f"Export it at the model's opset, {opsets['']}")
@@ -124,9 +129,12 @@ def _standard_body(schema: OpSchema, node: NodeProto, opset: int, inputs: Sequen
         for x in inputs
     ]
     version = nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
-    body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-        version, node.SerializeToString(), [kind.SerializeToString() for kind in types]
-    )
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version, node.SerializeToString(), [kind.SerializeToString() for kind in types]
+        )
+    except onnx.shape_inference.InferenceError as error:
+        raise invalid(str(error).removeprefix("[ShapeInferenceError] ").rstrip(".")) from None
     if not body:
         raise unsupported("this operator with these attributes and types")
     return bytes(body)
@@ -138,7 +146,8 @@ def _bind(nodes: Iterable[NodeProto], values: Mapping[str, AttributeProto]) -> N
         for graph in subgraphs(node):
             _bind(graph.node, values)
         for position, attribute in reversed(list(enumerate(node.attribute))):
-            name, reference = attribute.name, attribute.ref_attr_name
+            name = attribute.name
+            reference = attribute.ref_attr_name
             if reference in values:
                 attribute.CopyFrom(values[reference])
                 attribute.name = name

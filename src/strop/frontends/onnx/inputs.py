@@ -9,7 +9,6 @@ import onnx
 
 from strop.errors import Listing, ShapeError, UnsupportedError
 from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.graph import Input
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
@@ -53,17 +52,18 @@ class Declared:
         return f"input {self.name!r} has shape [{', '.join(map(str, self.dims))}]"
 
 
-def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> tuple[Input, ...]:
+def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> dict[str, TensorType]:
     """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
     entries = bound_inputs(graph, binding, only)
     if unbound := [entry for entry in entries if entry.is_open]:
         raise _unbound_error(unbound)
-    return tuple(Input(TensorType(tuple(map(int, x.dims or ())), DType.of(x.dtype)), x.name) for x in entries)
+    return {x.name: TensorType(tuple(map(int, x.dims or ())), DType.of(x.dtype)) for x in entries}
 
 
 def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:
     """The inputs, as far as the binding settles them."""
-    declared, shapes = _declarations(graph), dict(binding.shapes)
+    declared = _declarations(graph)
+    shapes = dict(binding.shapes)
     dims = _checked_dims(binding.dims, _dimension_names(declared.values()))
     if SOLE_INPUT in shapes:
         shapes[_sole_input([x for x in declared.values() if only is None or x.name in only])] = shapes.pop(SOLE_INPUT)
@@ -84,7 +84,8 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
 def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
     """Of a binding that serves several models, the shapes and dimensions that this one has open."""
     entries = [entry for entry in _declarations(graph).values() if entry.is_open]
-    names, dimensions = [entry.name for entry in entries] + [SOLE_INPUT] * bool(entries), _dimension_names(entries)
+    names = [entry.name for entry in entries] + [SOLE_INPUT] * bool(entries)
+    dimensions = _dimension_names(entries)
     return replace(
         binding,
         shapes={name: shape for name, shape in binding.shapes.items() if name in names},
@@ -192,7 +193,9 @@ def _example(dims: tuple[int | str, ...] | None) -> Shape:
 
 
 def _unbound_error(unbound: Sequence[Declared]) -> ShapeError:
-    problems, flags, entries = [], [], []
+    problems = []
+    flags = []
+    entries = []
     for entry in unbound:
         open_dims = [
             f"dimension {axis}" + ("" if dim == UNNAMED else f" ({dim!r})")

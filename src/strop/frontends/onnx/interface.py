@@ -30,7 +30,8 @@ def open_inputs(loaded: Loaded, binding: Binding) -> list[Declared]:
 
 def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -> list[Declared]:
     """As the model declares them, with what ONNX's shape inference can add."""
-    proto, by_name = copy_of(loaded.proto), {entry.name: entry for entry in inputs}
+    proto = copy_of(loaded.proto)
+    by_name = {entry.name: entry for entry in inputs}
     for info in proto.graph.input:
         if info.name in by_name:
             for dim, size in zip(info.type.tensor_type.shape.dim, by_name[info.name].dims or ()):
@@ -57,7 +58,8 @@ def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -
 def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> None:
     """For other engines: only what these outputs need. External data goes into one file beside `path`."""
     proto = copy_of(loaded.proto)
-    graph, nodes = proto.graph, nodes_for(loaded.proto.graph, list(outputs))
+    graph = proto.graph
+    nodes = nodes_for(loaded.proto.graph, list(outputs))
     used = names_used(nodes, outputs)
     for values in (graph.input, graph.initializer):
         for position in reversed(range(len(values))):

@@ -6,61 +6,69 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from strop.errors import InputError, ShapeError, UnsupportedError
-from strop.frontends.onnx.bounds import NEWEST_OPSET, check_tensor
+from strop.errors import InputError, ShapeError, UnsupportedError, unsupported
 from strop.frontends.onnx.converters.registry import Converter
 from strop.frontends.onnx.functions import Functions, read_opsets
 from strop.frontends.onnx.inputs import Binding, read_inputs
-from strop.frontends.onnx.obstacles import Obstacles
 from strop.frontends.onnx.order import needed_nodes
-from strop.frontends.onnx.refusals import invalid, unsupported
+from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
-from strop.frontends.onnx.translation import Scope, Translator, held_values, names_used
-from strop.graph.graph import Constant, Graph
-from strop.graph.passes.dead_nodes import remove_dead_nodes
+from strop.frontends.onnx.translation import Namespace, Translator, names_used, output_values
+from strop.frontends.onnx.unsupported import UnsupportedNodes
+from strop.graph.builder import GraphBuilder
+from strop.graph.graph import Graph, Value
 from strop.suggestions import did_you_mean
 
 
 def read_model(
     source: Source | Loaded, binding: Binding | None = None, custom: Mapping[str, Converter] | None = None
 ) -> Graph:
-    """`custom` holds the converters of the user's own operators."""
-    loaded, binding = load_source(source), binding or Binding()
+    """Return the graph of a model. `custom` holds the converters of the user's own operators."""
+    loaded = load_source(source)
+    binding = binding or Binding()
     model = loaded.proto
-    graph, functions, opsets = model.graph, Functions(model, custom or {}), _opsets(model)
+    graph = model.graph
+    functions = Functions(model, custom or {})
+    opsets = _opsets(model)
     functions.check_size(graph.node)
     wanted = output_names(graph, binding.outputs)
     nodes = nodes_for(graph, wanted)
     used = names_used(nodes, wanted)
-    obstacles = Obstacles(nodes, {x.name for x in graph.input} - {x.name for x in graph.initializer}, wanted)
+    unsupported_nodes = UnsupportedNodes(
+        nodes, {x.name for x in graph.input} - {x.name for x in graph.initializer}, wanted
+    )
     for node in nodes:
-        obstacles.add_unknown(node, functions.unknown(node, opsets))
+        unsupported_nodes.add_unknown(node, functions.unknown(node, opsets))
     try:
         inputs = read_inputs(graph, binding, used if binding.outputs else None)
     except ShapeError:
-        obstacles.refuse_if_any()
+        unsupported_nodes.refuse_if_any()
         raise
 
-    translator = Translator(functions)
-    draft, scope = translator.draft, Scope(ChainMap(translator.constants(graph, used)), opsets)
-    for value in inputs:
-        check_tensor(value.type)
-        fixed = binding.values.get(value.name)
-        if fixed is not None and fixed.dtype != value.dtype:
-            raise InputError(f"input {value.name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
-        scope.values[value.name] = draft.hold(value if fixed is None else Constant.of(fixed), value.name)
+    builder = GraphBuilder()
+    translator = Translator(functions, builder)
+    namespace = Namespace(ChainMap(translator.constants(graph, used)), opsets)
+    for name, tensor_type in inputs.items():
+        value: Value = builder.input(name, tensor_type)
+        fixed = binding.values.get(name)
+        if fixed is not None:
+            if fixed.dtype != value.dtype:
+                raise InputError(f"input {name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
+            value = builder.constant(fixed)
+        namespace.values[name] = builder.widen(value, name)
     for node in nodes:
         try:
-            if not obstacles.blocks(node):
-                translator.convert(node, scope, used)
+            if not unsupported_nodes.is_blocked(node):
+                translator.convert(node, namespace, used)
         except UnsupportedError as error:
-            obstacles.add_error(node, error)
-    obstacles.refuse_if_any()
+            unsupported_nodes.add_error(node, error)
+    unsupported_nodes.refuse_if_any()
 
-    outputs = {name: draft.release(held, name) for name, held in zip(wanted, held_values(scope.values, wanted))}
-    for note in draft.notes:
-        warnings.warn(note, stacklevel=2)
-    return remove_dead_nodes(Graph(inputs, tuple(draft.folder.nodes), outputs, draft.checks))
+    for name, output in zip(wanted, output_values(namespace.values, wanted)):
+        builder.output(name, output)
+    for text in builder.warnings:
+        warnings.warn(text, stacklevel=2)
+    return builder.finish()
 
 
 def nodes_for(graph: onnx.GraphProto, wanted: Sequence[str]) -> list[onnx.NodeProto]:

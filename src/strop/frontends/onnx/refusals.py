@@ -1,6 +1,9 @@
-"""The usual ways of turning a model down, each with its remedy."""
+"""The limits of what the ONNX reader takes, and its ways of refusing a model."""
 
 from strop.errors import ModelError, UnsupportedError
+
+NEWEST_OPSET = 29  # a later one may change what an operator means
+DEEPEST_NESTING = 32  # functions and branches inside one another
 
 
 class DataDependentError(UnsupportedError):
@@ -15,5 +18,9 @@ def invalid(problem: str) -> ModelError:
     return ModelError(f"{problem}. The model is not valid ONNX: export it again")
 
 
-def unsupported(feature: str, remedy: str = "Export the model without it") -> UnsupportedError:
-    return UnsupportedError(f"Strop does not support {feature}. {remedy}")
+def check_nesting(depth: int) -> None:
+    if depth > DEEPEST_NESTING:
+        raise UnsupportedError(
+            f"functions or branches are nested more than {DEEPEST_NESTING} deep, or a function calls itself. "
+            "Export the model with its functions inlined"
+        )

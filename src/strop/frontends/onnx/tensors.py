@@ -9,9 +9,9 @@ import onnx
 from onnx import numpy_helper
 
 from strop.errors import ModelError, UnsupportedError
-from strop.frontends.onnx.bounds import check_tensor
 from strop.graph.deferred import deferred
 from strop.graph.graph import Constant
+from strop.graph.limits import check_tensor
 from strop.ir.dtypes import TENSOR_DTYPES, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
@@ -37,7 +37,8 @@ def read_dtype(code: int, subject: str) -> DType:
 
 
 def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
-    dtype, shape = read_dtype(tensor.data_type, subject), tuple(tensor.dims)
+    dtype = read_dtype(tensor.data_type, subject)
+    shape = tuple(tensor.dims)
     try:
         check_tensor(TensorType(shape, dtype))
         if is_external(tensor):

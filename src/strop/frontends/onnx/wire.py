@@ -17,7 +17,8 @@ from google.protobuf.message import DecodeError
 from strop.frontends.onnx.tensors import SMALL_BYTES, is_external, keep_outside, nbytes_of
 from strop.ir.loops import Array
 
-_VARINT, _WITH_LENGTH = 0, 2  # kinds of encoding
+_VARINT = 0
+_WITH_LENGTH = 2  # kinds of encoding
 _FIXED_BYTES = {1: 8, 5: 4}  # by kind of encoding
 _LONGEST_VARINT = 10  # bytes
 _DEEPEST = 100  # messages inside one another, as protobuf allows
@@ -26,7 +27,8 @@ _TENSOR = onnx.TensorProto.DESCRIPTOR
 _TENSOR_HOLDERS = [
     kind.DESCRIPTOR for kind in (onnx.GraphProto, onnx.FunctionProto, onnx.NodeProto, onnx.AttributeProto)
 ]
-_RAW_DATA, _FLOAT_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER
+_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
+_FLOAT_DATA = onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER
 
 
 class _Field(NamedTuple):
@@ -42,7 +44,8 @@ def parse_in_place(data: bytes | memoryview) -> tuple[onnx.ModelProto, list[Arra
     try:
         rest: bytes | memoryview = _without_weights(memoryview(data), onnx.ModelProto.DESCRIPTOR, outside, 0)
     except DecodeError:  # damaged, or encoded in a way that ONNX never uses; protobuf decides which
-        rest, outside = data, []
+        rest = data
+        outside = []
     model = onnx.ModelProto()
     model.ParseFromString(rest)
     return model, outside
@@ -82,9 +85,11 @@ def _tensor_without_data(message: memoryview, outside: list[Array]) -> bytes:
 def _large_fields(message: memoryview) -> Iterator[_Field]:
     end = 0
     while end < len(message):
-        start, length = end, 0
+        start = end
+        length = 0
         key, end = _decode_varint(message, start)
-        number, encoding = key >> 3, key & 7
+        number = key >> 3
+        encoding = key & 7
         if encoding == _VARINT:
             _, end = _decode_varint(message, end)
         elif encoding == _WITH_LENGTH:

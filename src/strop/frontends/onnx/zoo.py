@@ -160,7 +160,8 @@ def _unet(net: _Network) -> None:
         x = net.max_pool(f"down{level}.pool", skips[-1], 2)
     x = conv("middle", x, 127)
     for level, skip in enumerate(reversed(skips), 1):
-        name, channels = f"up{level}.deconv", skip.channels
+        name = f"up{level}.deconv"
+        channels = skip.channels
         # With stride 2, each output sees a quarter of the 16 taps.
         parameters = net.weights(name, (x.channels, channels, 4, 4), 4 * x.channels), net.bias(name, channels)
         x = net.norm_relu(name, net.layer("ConvTranspose", name, x, *parameters, channels=channels, **_window(4, 2)))
@@ -181,7 +182,8 @@ def _narrow_layer(
 
 def _spectrogram(net: _Network) -> None:
     """A note detector: long filters on audio, then wide ones on a picture of time by pitch."""
-    frames, bins = 172, 264
+    frames = 172
+    bins = 264
     x = _narrow_layer(net, "lowpass", net.input((1, 1, 2 * frames * bins)), 1, (255,), (2,))
     x = net.layer("Abs", "magnitude", _narrow_layer(net, "bank", x, 4, (511,), (4,)))
     net.model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1, frames, bins]), "picture.shape"))

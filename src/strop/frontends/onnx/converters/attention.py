@@ -1,184 +1,144 @@
-"""Scaled dot-product attention, in the plain form that the graph's passes fuse.
-
-MatMul(queries, keys) -> scale, cap, mask -> Softmax -> MatMul(weights, values)
-"""
+"""Attention, rotary position embeddings and linear attention."""
 
 import math
-from dataclasses import dataclass
 
 import onnx
 
-from strop.frontends.onnx.context import NodeContext
-from strop.frontends.onnx.converters.constants import positions, scalar
-from strop.frontends.onnx.converters.indexing import check_between
-from strop.frontends.onnx.converters.registry import FLOATS, converts, typed
+from strop.errors import unsupported
+from strop.frontends.onnx.converters.registry import converts
+from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
+from strop.graph.builder import GraphBuilder, ModelValue, require_dtype
+from strop.graph.composites.attention import (
+    Mask,
+    append_to_cache,
+    attend,
+    look_up_angles,
+    merge_heads,
+    per_sample,
+    rotary_embedding,
+    split_heads,
+)
+from strop.graph.composites.recurrent import linear_attention
 from strop.graph.graph import Value
-from strop.ir.expr import BOOL
-from strop.ir.tensor import Shape
-from strop.ops import Concat, MatMul, Pad, Reduce, Softmax
-from strop.ops.base import broadcast_shapes, require
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from strop.ops import Pad
+from strop.ops.base import require
 
 
-def split_heads(node: NodeContext, x: Value, heads: int) -> Value:
-    """(batch, sequence, heads * size) as (batch, heads, sequence, size)."""
-    require(len(x.shape) == 3 and heads > 0 and x.shape[2] % heads == 0, f"{x.type} does not hold {heads} heads")
-    return node.transpose(node.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
-
-
-def merge_heads(node: NodeContext, x: Value) -> Value:
-    batch, heads, sequence, size = x.shape
-    return node.reshape(node.transpose(x, (0, 2, 1, 3)), (batch, sequence, heads * size))
-
-
-def after_past(node: NodeContext, past: Value | None, x: Value) -> Value:
-    return x if past is None or 0 in past.shape[2:3] else node.emit(Concat(2), past, x)
-
-
-def per_sample(node: NodeContext, lengths: Value, batch: int) -> Value:
-    """A length for each sample, shaped to broadcast over its scores."""
-    fits = lengths.type.size == batch and "int" in lengths.dtype
-    require(fits, f"the lengths {lengths.type} must be one integer for each of {batch} samples")
-    return node.reshape(node.cast(lengths, "int64"), (batch, 1, 1, 1))
-
-
-class Mask:
-    """What is done to scores of `shape`: (batch, heads, queries, keys). Its parts stay as small as they are given."""
-
-    def __init__(self, node: NodeContext, queries: Value, keys: Value) -> None:
-        require(len(queries.shape) == len(keys.shape) == 4, f"{queries.type} cannot attend to {keys.type}")
-        self.node, self.shape = node, (*queries.shape[:3], keys.shape[2])
-        self.dtype = queries.dtype
-        self.bias: Value | None = None
-        self.allowed: Value | None = None
-
-    def _joined(self, function: str, earlier: Value | None, part: Value) -> Value:
-        fits = broadcast_shapes(part.shape, self.shape) == self.shape
-        require(fits, f"the mask {part.type} is larger than the scores {list(self.shape)}")
-        part = self.node.reshape(part, (1,) * (4 - len(part.shape)) + part.shape)
-        return part if earlier is None else self.node.apply(function, earlier, part)
-
-    def add(self, bias: Value | None) -> None:
-        if bias is not None:
-            self.bias = self._joined("add", self.bias, self.node.cast(bias, self.dtype))
-
-    def allow(self, allowed: Value) -> None:
-        known = self.node.contents(allowed)
-        joined = self._joined("and", self.allowed, allowed)
-        if known is None or not known.all():
-            self.allowed = joined
-
-    def allow_first(self, lengths: Value) -> None:
-        self.allow(self.node.apply("less", positions(self.shape[3]), lengths))
-
-    def allow_window(self, offset: Value | int, before: int | None, after: int | None) -> None:
-        """Let query i see the keys near position i + offset. None sets no bound."""
-        node, keys = self.node, positions(self.shape[3])
-        queries = node.apply("add", node.reshape(positions(self.shape[2]), (self.shape[2], 1)), offset)
-        widest = sum(self.shape[2:])  # a wider window hides nothing, and could overflow
-        if before is not None and before < widest:
-            self.allow(node.apply("less_or_equal", node.apply("sub", queries, before), keys))
-        if after is not None and after < widest:
-            self.allow(node.apply("less_or_equal", keys, node.apply("add", queries, after)))
-
-    def open_rows(self) -> Value | None:
-        """Which queries see any key, or None if all are known to."""
-        node, visible = self.node, self.allowed
-        if self.bias is not None:
-            visible = self._joined("and", visible, node.apply("not", node.apply("equal", self.bias, -math.inf)))
-        if visible is None:
-            return None
-        rows = node.emit(Reduce("max", (3,)), visible)
-        known = node.contents(rows)
-        return None if known is not None and known.all() else rows
-
-
-@dataclass(frozen=True)
-class Attended:
-    output: Value  # (batch, heads, queries, size)
-    stages: tuple[Value, ...]  # the scores when scaled, capped, masked and normalised
-
-
-def attend(
-    node: NodeContext, queries: Value, keys: Value, values: Value, mask: Mask, scale: float | None, cap: float = 0
-) -> Attended:
-    """All three are (batch, heads, sequence, size). A query that sees no key gives zeros."""
-    batch, heads, _, size = typed(queries, FLOATS).shape
-    shared = keys.shape[1]
-    fits = keys.shape[:3] == values.shape[:-1] and keys.shape[0] == batch and shared > 0 and heads % shared == 0
-    require(fits, f"queries {queries.type}, keys {keys.type} and values {values.type} do not fit one another")
-
-    def grouped(x: Value) -> Value:
-        """Queries that share a head of keys get an axis of their own, along which the keys broadcast."""
-        split: Shape = (shared, heads // shared) if x.shape[1] == heads else (x.shape[1], 1)
-        return x if shared == heads else node.reshape(x, (x.shape[0], *split, *x.shape[2:]))
-
-    def ungrouped(x: Value) -> Value:
-        return node.reshape(x, (batch, heads, *x.shape[-2:]))
-
-    scores = node.emit(MatMul(), grouped(queries), grouped(node.transpose(keys, (0, 1, 3, 2))))
-    scaled = capped = node.apply("mul", scores, size**-0.5 if scale is None else scale)
-    if cap > 0:
-        capped = node.apply("mul", node.apply("tanh", node.apply("div", scaled, cap)), cap)
-    masked = capped if mask.bias is None else node.apply("add", capped, grouped(mask.bias))
-    if mask.allowed is not None:
-        masked = node.apply("where", grouped(mask.allowed), masked, scalar(-math.inf, mask.dtype))
-    weights = node.emit(Softmax((len(masked.shape) - 1,)), masked)
-    output = node.emit(MatMul(), weights, grouped(node.cast(values, queries.dtype)))
-    # Going by the mask, and not by NaN among the weights, lets a NaN in the data show in the output.
-    if (rows := mask.open_rows()) is not None:
-        output, weights = (node.apply("where", grouped(rows), x, scalar(0, x.dtype)) for x in (output, weights))
-    return Attended(ungrouped(output), tuple(map(ungrouped, (scaled, capped, masked, weights))))
-
-
-def _heads(node: NodeContext, position: int, attribute: str) -> Value:
+def _heads(g: GraphBuilder, node: OnnxNode, position: int, attribute: str) -> Value:
     x = node.input(position)
     if len(x.shape) != 4:
-        return split_heads(node, x, node.integer(attribute))
+        return split_heads(g, x, node.integer(attribute))
     require(node.integer(attribute, x.shape[1]) == x.shape[1], f"{attribute} contradicts {x.type}")
     return x
 
 
-def _window_size(node: NodeContext, attribute: str) -> int | None:
+def _window_size(node: OnnxNode, attribute: str) -> int | None:
     if (size := node.integer(attribute, -1)) < -1:
         raise invalid(f"{attribute} must be -1 or more, not {size}")
     return None if size == -1 else size
 
 
-def _standard_mask(node: NodeContext, queries: Value, keys: Value, past: int) -> Mask:
-    mask = Mask(node, queries, keys)
+def _standard_mask(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, past: int) -> Mask:
+    mask = Mask(g, queries, keys)
     batch, _, count, total = mask.shape
     if (given := node.optional(3)) is not None:
-        given = given if given.dtype == BOOL else node.cast(given, mask.dtype)
+        given = given if given.dtype == BOOL else g.cast(given, mask.dtype)
         if given.shape and given.shape[-1] < total:
             pads = (*[0] * (2 * len(given.shape) - 1), total - given.shape[-1])
-            given = node.emit(Pad(pads), given, scalar(False if given.dtype == BOOL else -math.inf, given.dtype))
-        (mask.allow if given.dtype == BOOL else mask.add)(given)
+            given = g.emit(Pad(pads), given, g.scalar(False if given.dtype == BOOL else -math.inf, given.dtype))
+        if given.dtype == BOOL:
+            mask.allow(given)
+        else:
+            mask.add(given)
     offset: Value | int = past
     if (lengths := node.optional(6)) is not None:
-        lengths = per_sample(node, lengths, batch)
-        check_between(node, lengths, 0, total, "sequence length")
+        lengths = per_sample(g, lengths, batch)
+        g.check_between(lengths, 0, total, "sequence length")
         mask.allow_first(lengths)
-        offset = node.apply("sub", lengths, count)
-    before, after = _window_size(node, "left_window_size"), _window_size(node, "right_window_size")
+        offset = g.apply("sub", lengths, count)
+    before = _window_size(node, "left_window_size")
+    after = _window_size(node, "right_window_size")
     mask.allow_window(offset, before, 0 if node.flag("is_causal") else after)
     return mask
 
 
 @converts("Attention", limit="the softmax is in float32 unless the queries are float64")
-def attention(node: NodeContext) -> list[Value]:
-    past_keys, past_values = node.optional(4), node.optional(5)
+def convert_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
+    past_keys = node.optional(4)
+    past_values = node.optional(5)
     if (past_keys is None) != (past_values is None) or (past_keys is not None and node.optional(6) is not None):
         raise invalid("past_key and past_value go together, and not with nonpad_kv_seqlen")
-    queries, new_keys = _heads(node, 0, "q_num_heads"), _heads(node, 1, "kv_num_heads")
-    keys = after_past(node, past_keys, new_keys)
-    values = after_past(node, past_values, _heads(node, 2, "kv_num_heads"))
-    if node.integer("softmax_precision", 1) == onnx.TensorProto.DOUBLE and queries.dtype != "float64":
-        node.note("Attention's softmax is computed in float32, though the model asks for float64.")
+    queries = _heads(g, node, 0, "q_num_heads")
+    new_keys = _heads(g, node, 1, "kv_num_heads")
+    keys = append_to_cache(g, past_keys, new_keys)
+    values = append_to_cache(g, past_values, _heads(g, node, 2, "kv_num_heads"))
+    if node.integer("softmax_precision", 1) == onnx.TensorProto.DOUBLE and queries.dtype != FLOAT64:
+        g.warn("Attention's softmax is computed in float32, though the model asks for float64.")
     if (stage := node.integer("qk_matmul_output_mode", 0)) not in range(4):
         raise invalid(f"qk_matmul_output_mode must be 0 to 3, not {stage}")
-    mask = _standard_mask(node, queries, keys, keys.shape[2] - new_keys.shape[2])
+    mask = _standard_mask(g, node, queries, keys, keys.shape[2] - new_keys.shape[2])
     scale = node.real("scale") if node.has("scale") else None
-    result = attend(node, queries, keys, values, mask, scale, node.real("softcap", 0))
-    output = result.output if len(node.input(0).shape) == 4 else merge_heads(node, result.output)
-    return [output, keys, values, result.stages[stage]]
+    result = attend(g, queries, keys, values, mask, scale, node.real("softcap", 0))
+    output = result.output if len(node.input(0).shape) == 4 else merge_heads(g, result.output)
+    return [output, keys, values, result.scores[stage]]
+
+
+def _embed(g: GraphBuilder, node: OnnxNode, cos: Value, sin: Value, heads: int) -> Value:
+    x = node.input(0)
+    split = x if len(x.shape) == 4 else split_heads(g, x, heads)
+    width = node.integer("rotary_embedding_dim", 0) or split.shape[3]
+    require(2 * cos.shape[-1] == width, f"the cosines {cos.type} must be half as wide as the {width} rotated features")
+    y = rotary_embedding(g, split, cos, sin, node.flag("interleaved"))
+    return y if len(x.shape) == 4 else merge_heads(g, y)
+
+
+@converts("RotaryEmbedding")
+def convert_rotary_embedding(g: GraphBuilder, node: OnnxNode) -> Value:
+    cos = node.input(1)
+    sin = node.input(2)
+    if (at := node.optional(3)) is not None:
+        cos, sin = look_up_angles(g, cos, sin, at)
+    return _embed(g, node, cos, sin, node.integer("num_heads", 0))
+
+
+@converts("com.microsoft.RotaryEmbedding", limit="no scale or packed batches")
+def convert_microsoft_rotary_embedding(g: GraphBuilder, node: OnnxNode) -> Value:
+    if node.flag("is_packed_batching") or node.real("scale", 1) != 1:
+        raise unsupported("is_packed_batching, or a scale other than 1")
+    x = node.input(0)
+    at = node.input(1)
+    if len(at.shape) < 2:  # only the first position is given
+        at = g.apply("add", g.reshape(at, (1, 1)), g.positions(x.shape[-2]))
+    cos, sin = look_up_angles(g, node.input(2), node.input(3), at)
+    return _embed(g, node, cos, sin, node.integer("num_heads", 0) or x.shape[-1] // (2 * cos.shape[-1]))
+
+
+def _head_counts(node: OnnxNode) -> tuple[int, int, int]:
+    """Return the heads of keys, and how many heads of values and of queries share each."""
+    queries = node.integer("q_num_heads")
+    keys = node.integer("kv_num_heads")
+    values = node.integer("v_num_heads", 0)
+    if values:
+        fits = queries == keys > 0 and values > 0 and values % keys == 0
+    else:
+        fits = min(queries, keys) > 0 and queries % keys == 0
+    require(fits, f"{queries} heads of queries and {values or keys} of values cannot share {keys} of keys")
+    return keys, values // keys or 1, queries // keys
+
+
+@converts("LinearAttention", limit="no float64; every token's state is held in memory")
+def convert_linear_attention(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
+    node.ignore("chunk_size")  # a hint
+    rule = node.choice("update_rule", ("gated_delta", "linear", "gated", "delta"))
+    past, decay, rate = map(node.optional, (3, 4, 5))
+    if (decay is not None, rate is not None) != ("gated" in rule, "delta" in rule):
+        raise invalid(f"the inputs decay and beta do not match update_rule={rule!r}")
+    queries = require_dtype(node.input(0), (FLOAT32,))
+    require(len(queries.shape) == 3, f"the queries {queries.type} must have three axes")
+    head_counts = _head_counts(node)
+    inputs = (queries, node.input(1), node.input(2))
+    output, *states = linear_attention(g, inputs, head_counts, past, decay, rate, node.real("scale", 0) or None)
+    state_dtype = node.declared_type(0 if past is None else 3)
+    return [output, *(ModelValue(state, state_dtype) for state in states)]

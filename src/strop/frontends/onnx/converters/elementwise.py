@@ -1,18 +1,29 @@
-"""Arithmetic, comparisons, activations and casts."""
+"""Arithmetic, comparisons, activations, casts and operators on bits."""
 
 import math
 from functools import reduce
 
 import numpy as np
 
-from strop.frontends.onnx.context import Held, NodeContext, normalize_axis
-from strop.frontends.onnx.converters.registry import BOOLS, FLOATS, INTEGERS, NUMBERS, converts, exactly, typed
-from strop.frontends.onnx.refusals import unsupported
-from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.graph import Constant, Value
+from strop.errors import unsupported
+from strop.frontends.onnx.converters.registry import converts, with_own_dtype
+from strop.frontends.onnx.node import OnnxNode
+from strop.frontends.onnx.refusals import invalid
+from strop.graph.builder import (
+    BOOLS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    GraphBuilder,
+    ModelValue,
+    normalize_axis,
+    require_dtype,
+)
+from strop.graph.composites.arithmetic import power, swish
+from strop.graph.graph import Value
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, TENSOR_DTYPES, DType
 from strop.ops import Expand
-from strop.ops.base import broadcast_shapes, require
-from strop.ops.elementwise import DTYPES
+from strop.ops.base import require
 
 _UNARY = {
     "Abs": ("abs", NUMBERS),
@@ -43,7 +54,7 @@ _BINARY = {
     "Add": ("add", NUMBERS),
     "And": ("and", BOOLS),
     "Div": ("div", NUMBERS),
-    "Equal": ("equal", DTYPES),
+    "Equal": ("equal", TENSOR_DTYPES),
     "Less": ("less", NUMBERS),
     "LessOrEqual": ("less_or_equal", NUMBERS),
     "Mul": ("mul", NUMBERS),
@@ -61,181 +72,158 @@ _VARIADIC = {"Max": "max", "Min": "min", "Sum": "add"}
 
 
 @converts(*_UNARY)
-def unary(node: NodeContext) -> Value:
+def convert_unary(g: GraphBuilder, node: OnnxNode) -> Value:
     function, dtypes = _UNARY[node.op_type]
-    return node.apply(function, typed(node.input(), dtypes))
+    return g.apply(function, require_dtype(node.input(), dtypes))
 
 
-def _operands(node: NodeContext, dtypes: tuple[str, ...]) -> tuple[Value, Value]:
-    a, b = typed(node.input(0), dtypes), node.input(1)
+def _operands(g: GraphBuilder, node: OnnxNode, dtypes: tuple[DType, ...]) -> tuple[Value, Value]:
+    a = require_dtype(node.input(0), dtypes)
+    b = node.input(1)
     if node.opset >= 7:
         return a, b
     # Before opset 7, the second operand may line up with the first from `axis` on.
     if node.flag("broadcast") and node.has("axis") and b.type.size != 1:
         trailing = len(a.shape) - normalize_axis(node.integer("axis"), len(a.shape)) - len(b.shape)
         require(trailing >= 0, f"{b.type} does not fit {a.type} from axis {node.integer('axis')}")
-        b = node.reshape(b, (*b.shape, *[1] * trailing))
+        b = g.reshape(b, (*b.shape, *[1] * trailing))
     node.ignore("axis")
     return a, b
 
 
 @converts(*_BINARY)
-def binary(node: NodeContext) -> Value:
+def convert_binary(g: GraphBuilder, node: OnnxNode) -> Value:
     function, dtypes = _BINARY[node.op_type]
-    return node.apply(function, *_operands(node, dtypes))
+    return g.apply(function, *_operands(g, node, dtypes))
 
 
 @converts(*_MIRRORED)
-def mirrored_comparison(node: NodeContext) -> Value:
-    a, b = _operands(node, NUMBERS)
-    return node.apply(_MIRRORED[node.op_type], b, a)
-
-
-def _simple_power(node: NodeContext, x: Value, exponent: float) -> Value | None:
-    """Powers that are cheaper as other operations. Passes look for normalisations and GELU in these forms."""
-    if exponent == 1:
-        return x
-    if exponent in (2, 3):
-        square = node.apply("mul", x, x)
-        return square if exponent == 2 else node.apply("mul", square, x)
-    if x.dtype not in FLOATS:
-        return None
-    if exponent == 0.5:
-        return node.apply("sqrt", x)
-    positive = _simple_power(node, x, -exponent) if exponent in (-0.5, -1) else None
-    return positive and node.apply("reciprocal", positive)
-
-
-def raised(node: NodeContext, x: Value, exponent: float) -> Value:
-    return _simple_power(node, x, exponent) or node.apply("pow", x, exponent)
+def convert_mirrored_comparison(g: GraphBuilder, node: OnnxNode) -> Value:
+    a, b = _operands(g, node, NUMBERS)
+    return g.apply(_MIRRORED[node.op_type], b, a)
 
 
 @converts("Pow")
-def power(node: NodeContext) -> Value:
-    x, exponent = _operands(node, NUMBERS)
-    known = node.contents(exponent) if typed(exponent, NUMBERS).type.size == 1 else None
-    if known is not None and (simple := _simple_power(node, x, known.item())):
-        return node.reshape(simple, broadcast_shapes(x.shape, exponent.shape))
-    if x.dtype == exponent.dtype or (x.dtype in INTEGERS and exponent.dtype in INTEGERS):
-        return node.apply("pow", x, exponent)
-    return node.cast(node.apply("pow", node.cast(x, "float64"), node.cast(exponent, "float64")), x.dtype)
+def convert_power(g: GraphBuilder, node: OnnxNode) -> Value:
+    x, exponent = _operands(g, node, NUMBERS)
+    return power(g, x, require_dtype(exponent, NUMBERS))
 
 
 @converts("Mod")
-def mod(node: NodeContext) -> Value:
-    return node.apply("remainder" if node.flag("fmod") else "modulo", *_operands(node, NUMBERS))
+def convert_mod(g: GraphBuilder, node: OnnxNode) -> Value:
+    return g.apply("remainder" if node.flag("fmod") else "modulo", *_operands(g, node, NUMBERS))
 
 
 @converts("IsInf")
-def is_inf(node: NodeContext) -> Value:
-    x, positive, negative = (
-        typed(node.input(), FLOATS),
-        node.flag("detect_positive", True),
-        node.flag("detect_negative", True),
-    )
+def convert_is_inf(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = require_dtype(node.input(), FLOATS)
+    positive = node.flag("detect_positive", True)
+    negative = node.flag("detect_negative", True)
     if positive and negative:
-        return node.apply("equal", node.apply("abs", x), math.inf)
-    return node.apply("equal", x, math.inf if positive else -math.inf if negative else math.nan)
+        return g.apply("equal", g.apply("abs", x), math.inf)
+    return g.apply("equal", x, math.inf if positive else -math.inf if negative else math.nan)
 
 
 @converts("Xor")
-def xor(node: NodeContext) -> Value:
-    return node.apply("not", node.apply("equal", *_operands(node, BOOLS)))
+def convert_xor(g: GraphBuilder, node: OnnxNode) -> Value:
+    return g.apply("not", g.apply("equal", *_operands(g, node, BOOLS)))
 
 
 @converts(*_VARIADIC)
-def variadic(node: NodeContext) -> Value:
-    operands = [typed(value, NUMBERS) for value in node.all_inputs()]
-    return reduce(lambda a, b: node.apply(_VARIADIC[node.op_type], a, b), operands)
+def convert_variadic(g: GraphBuilder, node: OnnxNode) -> Value:
+    operands = [require_dtype(value, NUMBERS) for value in node.all_inputs()]
+    return reduce(lambda a, b: g.apply(_VARIADIC[node.op_type], a, b), operands)
 
 
 @converts("Mean")
-def mean(node: NodeContext) -> Value:
-    operands = [typed(value, FLOATS) for value in node.all_inputs()]
-    return node.apply("div", reduce(lambda a, b: node.apply("add", a, b), operands), len(operands))
+def convert_mean(g: GraphBuilder, node: OnnxNode) -> Value:
+    operands = [require_dtype(value, FLOATS) for value in node.all_inputs()]
+    return g.apply("div", reduce(lambda a, b: g.apply("add", a, b), operands), len(operands))
 
 
 @converts("Where")
-def where(node: NodeContext) -> Value:
-    return node.apply("where", typed(node.input(0), BOOLS), node.input(1), node.input(2))
+def convert_where(g: GraphBuilder, node: OnnxNode) -> Value:
+    return g.apply("where", require_dtype(node.input(0), BOOLS), node.input(1), node.input(2))
 
 
 @converts(*_WITH_ALPHA)
-def activation_with_alpha(node: NodeContext) -> Value:
+def convert_activation_with_alpha(g: GraphBuilder, node: OnnxNode) -> Value:
     function, default = _WITH_ALPHA[node.op_type]
-    return node.apply(function, typed(node.input(), FLOATS), node.real("alpha", default))
+    return g.apply(function, require_dtype(node.input(), FLOATS), node.real("alpha", default))
 
 
 @converts("Selu")
-def selu(node: NodeContext) -> Value:
-    elu = node.apply("elu", typed(node.input(), FLOATS), node.real("alpha", 1.67326319217681884765625))
-    return node.apply("mul", elu, node.real("gamma", 1.05070102214813232421875))
+def convert_selu(g: GraphBuilder, node: OnnxNode) -> Value:
+    elu = g.apply("elu", require_dtype(node.input(), FLOATS), node.real("alpha", 1.67326319217681884765625))
+    return g.apply("mul", elu, node.real("gamma", 1.05070102214813232421875))
 
 
 @converts("Gelu")
-def gelu(node: NodeContext) -> Value:
+def convert_gelu(g: GraphBuilder, node: OnnxNode) -> Value:
     is_exact = node.choice("approximate", ("none", "tanh")) == "none"
-    return node.apply("gelu" if is_exact else "gelu_tanh", typed(node.input(), FLOATS))
+    return g.apply("gelu" if is_exact else "gelu_tanh", require_dtype(node.input(), FLOATS))
 
 
 @converts("Swish", "com.microsoft.QuickGelu")
-def swish(node: NodeContext) -> Value:
-    x, alpha = typed(node.input(), FLOATS), node.real("alpha", 1 if node.op_type == "Swish" else 1.702)
-    return node.apply("mul", x, node.apply("sigmoid", x if alpha == 1 else node.apply("mul", x, alpha)))
+def convert_swish(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = require_dtype(node.input(), FLOATS)
+    alpha = node.real("alpha", 1 if node.op_type == "Swish" else 1.702)
+    return swish(g, x, alpha)
 
 
 @converts("Shrink")
-def shrink(node: NodeContext) -> Value:
-    x = typed(node.input(), NUMBERS)
-    real = x if x.dtype in FLOATS else node.cast(x, "float64")
-    return node.cast(node.apply("shrink", real, node.real("lambd", 0.5), node.real("bias", 0)), x.dtype)
+def convert_shrink(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = require_dtype(node.input(), NUMBERS)
+    real = x if x.dtype in FLOATS else g.cast(x, FLOAT64)
+    return g.cast(g.apply("shrink", real, node.real("lambd", 0.5), node.real("bias", 0)), x.dtype)
 
 
 @converts("PRelu")
-def prelu(node: NodeContext) -> Value:
-    x, slope = typed(node.input(0), NUMBERS), node.input(1)
+def convert_prelu(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = require_dtype(node.input(0), NUMBERS)
+    slope = node.input(1)
     if node.opset < 7 and len(slope.shape) == 1 and slope.shape == x.shape[1:2]:
-        slope = node.per_channel(slope, x, "slope")
-    result = node.apply("leaky_relu", x, slope)
+        slope = g.per_channel(slope, x, "slope")
+    result = g.apply("leaky_relu", x, slope)
     require(result.shape == x.shape, f"the slope {slope.type} is larger than the input {x.type}")
     return result
 
 
 @converts("HardSigmoid")
-def hard_sigmoid(node: NodeContext) -> Value:
-    x = typed(node.input(), FLOATS)
-    return node.apply("hard_sigmoid", x, node.real("alpha", 0.2), node.real("beta", 0.5))
+def convert_hard_sigmoid(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = require_dtype(node.input(), FLOATS)
+    return g.apply("hard_sigmoid", x, node.real("alpha", 0.2), node.real("beta", 0.5))
 
 
 @converts("Clip")
-def clip(node: NodeContext) -> Value:
+def convert_clip(g: GraphBuilder, node: OnnxNode) -> Value:
     """A bound that is left out is the most extreme finite value, so infinity never gets through it."""
-    x = typed(node.input(), FLOATS if node.opset < 11 else NUMBERS)
+    x = require_dtype(node.input(), FLOATS if node.opset < 11 else NUMBERS)
     if node.opset < 11:
-        largest = float(np.finfo("float32").max)  # attributes are float32, whatever the input's type
-        return node.apply("clip", x, node.real("min", -largest), node.real("max", largest))
+        largest = float(np.finfo(FLOAT32).max)  # attributes are float32, whatever the input's type
+        return g.apply("clip", x, node.real("min", -largest), node.real("max", largest))
     dtype = node.declared_type(0)
     extremes = np.finfo(dtype) if x.dtype in FLOATS else np.iinfo(dtype)
     limits = np.array([extremes.min, extremes.max], dtype).tolist()
     given = (node.optional(1), node.optional(2))
-    bounds = [limit if bound is None else node.reshape(bound, ()) for bound, limit in zip(given, limits)]
-    return node.apply("clip", x, *bounds)
+    bounds = [limit if bound is None else g.reshape(bound, ()) for bound, limit in zip(given, limits)]
+    return g.apply("clip", x, *bounds)
 
 
 @converts("Cast", "CastLike")
-def cast(node: NodeContext) -> list[Value | Held]:
+def convert_cast(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
     node.ignore("saturate", "round_mode")  # these apply only to 8-bit floats
-    dtype = node.declared_type(1) if node.op_type == "CastLike" else read_dtype(node.integer("to"), "the result")
-    return [exactly(node.cast(node.input(), dtype))]
+    dtype = node.declared_type(1) if node.op_type == "CastLike" else node.dtype("to", "the result")
+    return [with_own_dtype(g.cast(node.input(), dtype))]
 
 
 @converts("Identity")
-def identity(node: NodeContext) -> Value:
+def convert_identity(g: GraphBuilder, node: OnnxNode) -> Value:
     return node.input()
 
 
 @converts("Dropout", limit="inference only, or a constant ratio of 0")
-def dropout(node: NodeContext) -> list[Value | None]:
+def convert_dropout(g: GraphBuilder, node: OnnxNode) -> list[Value | None]:
     if node.opset < 7 and not node.flag("is_test"):
         raise unsupported("training (is_test=0)", "Export the model in inference mode")
     is_training = node.optional(2) is not None and node.known(2, "training_mode").any()
@@ -245,5 +233,30 @@ def dropout(node: NodeContext) -> list[Value | None]:
     node.ignore("ratio", "seed")
     node.optional(1)
     x = node.input()
-    kept = Constant.of(np.ones((), "bool" if node.opset >= 10 else x.dtype))
-    return [x, node.emit(Expand(x.shape), kept) if 1 in node.wanted else None]
+    kept = g.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype))
+    return [x, g.emit(Expand(x.shape), kept) if 1 in node.wanted else None]
+
+
+@converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
+def convert_bitwise(g: GraphBuilder, node: OnnxNode) -> Value:
+    function = node.op_type.removeprefix("Bitwise").lower()
+    x = require_dtype(node.input(), INTEGERS)
+    return g.apply(function, x) if function == "not" else g.apply(function, x, node.input(1))
+
+
+@converts("BitShift")
+def convert_bit_shift(g: GraphBuilder, node: OnnxNode) -> Value:
+    if (direction := node.text("direction")) not in ("LEFT", "RIGHT"):
+        raise invalid(f"the direction must be LEFT or RIGHT, not {direction!r}")
+    return g.apply(f"shift_{direction.lower()}", require_dtype(node.input(0), INTEGERS), node.input(1))
+
+
+@converts("BitCast")
+def convert_bit_cast(g: GraphBuilder, node: OnnxNode) -> Value:
+    source = node.declared_type(0)
+    dtype = node.dtype("to", "the result")
+    if source.bytes != dtype.bytes:
+        raise invalid(f"{source} and {dtype} differ in width")
+    if BOOL in (source, dtype):
+        return g.cast(node.input(), dtype)
+    return g.apply(f"bits_as_{dtype}", g.cast(node.input(), source))

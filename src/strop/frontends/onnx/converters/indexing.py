@@ -1,102 +1,162 @@
-"""Operators that read by indices, and Pad."""
+"""Operators that read or write by indices or by position, and Pad."""
 
 import numpy as np
 
-from strop.frontends.onnx.context import NodeContext, normalize_axes, normalize_axis
-from strop.frontends.onnx.converters.constants import scalar
-from strop.frontends.onnx.converters.movement import take_ranges
 from strop.frontends.onnx.converters.registry import converts
-from strop.graph.graph import Constant, Value
-from strop.ops import Gather, Pad, Reduce
+from strop.frontends.onnx.node import OnnxNode
+from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axes, normalize_axis, require_dtype
+from strop.graph.composites.movement import (
+    ScatterReduction,
+    gather,
+    one_hot,
+    pad,
+    reverse_sequences,
+    scatter,
+    scatter_points,
+    triangle,
+)
+from strop.graph.graph import Value
+from strop.ir.dtypes import INT64, DType
+from strop.ops import Gather
 from strop.ops.base import require
 from strop.ops.indexing import AnyOutside, GatherElements, GatherPoints, PadMode
+from strop.ops.scatter import Scatter
 
 _PAD_MODES: tuple[PadMode, ...] = ("constant", "reflect", "edge", "wrap")
+_REDUCTIONS: tuple[ScatterReduction, ...] = ("none", "add", "mul", "max", "min", "mean")
 
 
-def indices_from_zero(node: NodeContext, position: int, extent: int) -> Value:
-    """An input of indices that, unlike those of `node.indices`, cannot count from the end."""
-    indices = node.input(position)
-    require("int" in indices.dtype, f"input {position} must hold integers, not {indices.dtype}")
-    if indices.type.size:
-        problem = f"a value of input {position} is out of range. Keep it within 0 to {extent - 1}"
-        node.check(node.emit(AnyOutside((extent,), wraps=False), indices), problem)
+def checked_indices(g: GraphBuilder, node: OnnxNode, position: int, *extents: int) -> Value:
+    """Return an input of indices, and check that they lie from -extent to extent - 1."""
+    indices = node.indices(position)
+    g.check_indices(indices, *extents)
     return indices
 
 
-def check_between(node: NodeContext, x: Value, least: int, most: int, role: str) -> None:
-    outside = node.apply("or", node.apply("less", x, least), node.apply("not", node.apply("less_or_equal", x, most)))
-    failed = node.emit(Reduce("max", tuple(range(len(x.shape)))), outside)
-    node.check(failed, f"a {role} is out of range. Keep it within {least} to {most}")
+def indices_from_zero(g: GraphBuilder, node: OnnxNode, position: int, extent: int) -> Value:
+    """As `checked_indices`, for indices that cannot count from the end."""
+    indices = node.input(position)
+    require(indices.dtype.is_integer, f"input {position} must hold integers, not {indices.dtype}")
+    if indices.type.size:
+        problem = f"a value of input {position} is out of range. Keep it within 0 to {extent - 1}"
+        g.check(g.emit(AnyOutside((extent,), wraps=False), indices), problem)
+    return indices
 
 
 @converts("Gather")
-def gather(node: NodeContext) -> Value:
+def convert_gather(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
-    indices = node.indices(1, x.shape[axis])
-    if indices.type.size != 1 or (known := node.contents(indices)) is None:
-        return node.emit(Gather(axis), x, indices)
-    # One position is a slice, which can be a view.
-    picked = take_ranges(node, x, {axis: range(x.shape[axis])[known.item() :][:1]})
-    return node.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    return gather(g, x, checked_indices(g, node, 1, x.shape[axis]), axis)
 
 
 @converts("GatherElements")
-def gather_elements(node: NodeContext) -> Value:
+def convert_gather_elements(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
-    return node.emit(GatherElements(axis), x, node.indices(1, x.shape[axis]))
+    return g.emit(GatherElements(axis), x, checked_indices(g, node, 1, x.shape[axis]))
 
 
 @converts("GatherND")
-def gather_nd(node: NodeContext) -> Value:
-    x, indices, batch = node.input(0), node.input(1), node.integer("batch_dims", 0)
-    picked = node.emit(GatherPoints(batch), x, indices)
-    node.indices(1, *x.shape[batch : batch + indices.shape[-1]])
+def convert_gather_nd(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = node.input(0)
+    indices = node.input(1)
+    batch = node.integer("batch_dims", 0)
+    picked = g.emit(GatherPoints(batch), x, indices)
+    checked_indices(g, node, 1, *x.shape[batch : batch + indices.shape[-1]])
     return picked
 
 
 @converts("ReverseSequence")
-def reverse_sequence(node: NodeContext) -> Value:
-    x, axes = node.input(), (node.integer("batch_axis", 1), node.integer("time_axis", 0))
+def convert_reverse_sequence(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = node.input()
+    axes = (node.integer("batch_axis", 1), node.integer("time_axis", 0))
     require(len(x.shape) >= 2 and sorted(axes) == [0, 1], "the batch and time axes must be the input's first two")
     order = (*axes, *range(2, len(x.shape)))
-    x = node.transpose(x, order)
-    batch, steps = x.shape[:2]
-    lengths = indices_from_zero(node, 1, steps + 1)
-    require(lengths.shape == (batch,), f"the lengths {lengths.type} must be one for each of {batch} sequences")
-    times = Constant.of(np.arange(steps, dtype=lengths.dtype)[:, None])
-    mirrored = node.apply("sub", node.apply("sub", node.reshape(lengths, (batch, 1, 1)), 1), times)
-    sources = node.apply("where", node.apply("less", mirrored, 0), times, mirrored)
-    return node.transpose(node.emit(GatherPoints(1), x, sources), order)
+    x = g.transpose(x, order)
+    lengths = indices_from_zero(g, node, 1, x.shape[1] + 1)
+    return g.transpose(reverse_sequences(g, x, lengths), order)
 
 
-def _fill(node: NodeContext, dtype: str) -> Value:
+def _fill(g: GraphBuilder, node: OnnxNode, dtype: DType) -> Value:
     if node.opset < 11:
-        return Constant.of(np.array(node.real("value", 0), dtype))
+        return g.constant(np.array(node.real("value", 0), dtype))
     given = node.optional(2)
     if given is None or given.type.size == 0:
-        return scalar(0, dtype)
-    return node.reshape(given, ())
+        return g.scalar(0, dtype)
+    return g.reshape(given, ())
+
+
+@converts("Trilu")
+def convert_trilu(g: GraphBuilder, node: OnnxNode) -> Value:
+    return triangle(g, node.input(), node.optional(1), node.flag("upper", True))
+
+
+@converts("OneHot", limit="constant depth")
+def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
+    indices = g.cast(require_dtype(node.input(0), NUMBERS), INT64)
+    values = node.input(2)
+    depth = int(node.known(1, "depth").item())
+    axis = normalize_axis(node.integer("axis", -1), len(indices.shape) + 1)
+    require(depth >= 0, f"the depth {depth} is negative")
+    require(values.shape == (2,), f"the values must be two, off and on, not {values.type}")
+    if node.opset >= 11:
+        indices = g.apply("where", g.apply("less", indices, 0), g.apply("add", indices, depth), indices)
+    is_hot = one_hot(g, indices, depth, axis)
+    on = g.emit(Gather(0), values, g.scalar(1, INT64))
+    off = g.emit(Gather(0), values, g.scalar(0, INT64))
+    return g.apply("where", is_hot, on, off)
 
 
 @converts("Pad", limit="constant pads and axes")
-def pad(node: NodeContext) -> Value:
-    x, amounts = node.input(), node.moved_ints("pads", 1, since=11)
-    mode, fill, rank = node.choice("mode", _PAD_MODES), _fill(node, x.dtype), len(x.shape)
-    axes = normalize_axes(node.known_ints(3, "axes", range(rank)), rank)
-    require(len(amounts) == 2 * len(axes), f"pads {list(amounts)} must be two for each of {len(axes)} axes")
-    pads, kept = [0] * (2 * rank), {}
-    for axis, start, end in zip(axes, amounts, amounts[len(axes) :]):
-        # Negative pads crop first. A crop that goes past the data eats into the other end's padding.
-        size = x.shape[axis]
-        require(size + start + end >= 0, f"pads {list(amounts)} remove more than all of {x.type}")
-        kept[axis] = range(max(-start, 0), size - max(-end, 0))
-        added = size + start + end - len(kept[axis])
-        pads[axis] = min(max(start, 0), added)
-        pads[rank + axis] = added - pads[axis]
-    x = take_ranges(node, x, kept)
-    if not any(pads):
-        return x
-    return node.emit(Pad(tuple(pads), mode), *((x, fill) if mode == "constant" else (x,)))
+def convert_pad(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = node.input()
+    amounts = node.moved_ints("pads", 1, since=11)
+    mode = node.choice("mode", _PAD_MODES)
+    fill = _fill(g, node, x.dtype)
+    axes = normalize_axes(node.known_ints(3, "axes", range(len(x.shape))), len(x.shape))
+    return pad(g, x, axes, amounts, mode, fill)
+
+
+@converts("Scatter", "ScatterElements")
+def convert_scatter_elements(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = node.input(0)
+    updates = node.input(2)
+    axis = normalize_axis(node.integer("axis", 0), len(x.shape))
+    indices = checked_indices(g, node, 1, x.shape[axis])
+    require(indices.shape == updates.shape, f"the indices {indices.type} do not fit the updates {updates.type}")
+    return scatter(g, x, indices, updates, axis, node.choice("reduction", _REDUCTIONS))
+
+
+@converts("ScatterND")
+def convert_scatter_nd(g: GraphBuilder, node: OnnxNode) -> Value:
+    x, indices, updates = map(node.input, (0, 1, 2))
+    require(len(indices.shape) > 0 and indices.shape[-1] <= len(x.shape), f"{indices.type} cannot index {x.type}")
+    *points, depth = indices.shape
+    expected = (*points, *x.shape[depth:])
+    require(updates.shape == expected, f"the updates {updates.type} must have shape {list(expected)}")
+    indices = checked_indices(g, node, 1, *x.shape[:depth])
+    return scatter_points(g, x, indices, updates, node.choice("reduction", _REDUCTIONS))
+
+
+@converts("TensorScatter")
+def convert_tensor_scatter(g: GraphBuilder, node: OnnxNode) -> Value:
+    cache = node.input(0)
+    update = node.input(1)
+    rank = len(cache.shape)
+    is_circular = node.choice("mode", ("linear", "circular")) == "circular"
+    axis = normalize_axis(node.integer("axis", -2), rank)
+    require(axis > 0, "the sequence axis cannot be the batch axis")
+    others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in (cache, update)}
+    fits = len(others) == 1 and update.shape[axis] <= cache.shape[axis]
+    require(fits, f"the update {update.type} does not fit the cache {cache.type}")
+    room = cache.shape[axis]
+    length = update.shape[axis]
+    positions = g.constant(np.arange(length, dtype=INT64).reshape(length, *[1] * (rank - axis - 1)))
+    if (starts := node.optional(2)) is not None:
+        require(starts.shape == cache.shape[:1], f"the write indices {starts.type} must be one for each sequence")
+        starts = g.apply("modulo", starts, room) if is_circular else indices_from_zero(g, node, 2, room - length + 1)
+        positions = g.apply("add", g.reshape(starts, (*starts.shape, *[1] * (rank - 1))), positions)
+        if is_circular:
+            positions = g.apply("modulo", positions, room)
+    return g.emit(Scatter(cache.shape, axis), cache, positions, update)

@@ -1,24 +1,23 @@
-"""The table of converters, and the checks of types that they share."""
+"""The table of converters. A converter reads one ONNX node, and has the graph builder make its outputs:
+
+@converts("Relu")
+def convert_relu(g: GraphBuilder, node: OnnxNode) -> Value:
+    return g.apply("relu", node.input())
+"""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from strop.frontends.onnx.context import HALF, Held, NodeContext
-from strop.frontends.onnx.refusals import unsupported
+from strop.frontends.onnx.node import OnnxNode
+from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.graph import Value
-from strop.ops.elementwise import DTYPES
+from strop.ir.dtypes import FLOAT16
 
-Converter: TypeAlias = Callable[[NodeContext], Value | Sequence[Value | Held | None]]
+Converter: TypeAlias = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value | ModelValue | None]]
 SomeConverter = TypeVar("SomeConverter", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}  # an operator outside the standard is `domain.Name`
 LIMITS: dict[str, str] = {}  # for the manual's table of operators
-
-BOOLS = ("bool",)
-FLOAT32 = ("float32",)
-FLOATS = ("float32", "float64")
-INTEGERS = tuple(dtype for dtype in DTYPES if "int" in dtype)
-NUMBERS = tuple(dtype for dtype in DTYPES if dtype != "bool")
 
 
 def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeConverter]:
@@ -32,12 +31,6 @@ def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeC
     return register
 
 
-def exactly(value: Value) -> Value | Held:
-    """An output whose type the operator chose, so that a float32 is not taken for the float16 of an input."""
-    return value if value.dtype == HALF else Held(value, value.dtype)
-
-
-def typed(value: Value, dtypes: Sequence[str]) -> Value:
-    if value.dtype not in dtypes:
-        raise unsupported(f"this operator on {value.dtype}", f"Cast its input to {dtypes[0]}")
-    return value
+def with_own_dtype(value: Value) -> Value | ModelValue:
+    """Mark an output whose dtype the operator chose. Otherwise a float32 result of float16 inputs is float16."""
+    return value if value.dtype == FLOAT16 else ModelValue(value, value.dtype)

@@ -6,16 +6,18 @@ from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
-from strop.frontends.onnx.context import NodeContext
-from strop.frontends.onnx.converters.movement import take_ranges
-from strop.frontends.onnx.converters.registry import NUMBERS, converts, typed
-from strop.frontends.onnx.refusals import invalid
+from strop.errors import InputError
+from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
 from strop.ops import MatMul, Reduce
 from strop.ops.base import require
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(f"{_TERM}(,{_TERM})*(->{_TERM})?")
+
+
+class EquationError(InputError):
+    """An equation is malformed. The front end adds the remedy."""
 
 
 class _Term(NamedTuple):
@@ -36,8 +38,9 @@ def _labels(term: str, unnamed: int) -> list[str]:
 def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[str]]:
     left, arrow, right = equation.partition("->")
     if not _EQUATION.fullmatch(equation) or left.count(",") + 1 != len(operands):
-        raise invalid(f"{equation!r} is not an equation for {len(operands)} operands")
-    terms, widest = [], 0
+        raise EquationError(f"{equation!r} is not an equation for {len(operands)} operands")
+    terms = []
+    widest = 0
     for text, operand in zip(left.split(","), operands):
         unnamed = len(operand.shape) - len(text.replace(".", ""))
         terms.append(_Term(operand, _labels(text, unnamed)))
@@ -47,65 +50,67 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
     output = _labels(right, widest)
     if len(set(output) & {label for term in terms for label in term.labels}) < len(output):
-        raise invalid(f"the output of {equation!r} repeats a letter, or has one that no operand has")
+        raise EquationError(f"the output of {equation!r} repeats a letter, or has one that no operand has")
     return terms, output
 
 
-def _arranged(node: NodeContext, term: _Term, groups: Sequence[Sequence[str]]) -> Value:
+def _arranged(g: GraphBuilder, term: _Term, groups: Sequence[Sequence[str]]) -> Value:
     """One axis for each group of labels. A label that the term lacks has extent 1."""
     order = [term.labels.index(label) for group in groups for label in group if label in term.labels]
     shape = [prod(term.extents.get(label, 1) for label in group) for group in groups]
-    return node.reshape(node.transpose(term.value, order), shape)
+    return g.reshape(g.transpose(term.value, order), shape)
 
 
-def _diagonal(node: NodeContext, term: _Term) -> _Term:
+def _diagonal(g: GraphBuilder, term: _Term) -> _Term:
     x, labels = term
     for label in [label for label in dict.fromkeys(labels) if labels.count(label) > 1]:
         same = [axis for axis, other in enumerate(labels) if other == label]
         rest = [axis for axis, other in enumerate(labels) if other != label]
         size = x.shape[same[0]]
         require(all(x.shape[axis] == size for axis in same), f"the axes {label!r} of {term.value.type} differ in size")
-        flat = node.reshape(node.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), size ** len(same)])
+        flat = g.reshape(g.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), size ** len(same)])
         step = sum(size**power for power in range(len(same)))
-        x = take_ranges(node, flat, {len(rest): range(0, size * step, step)})
+        x = g.slice(flat, {len(rest): range(0, size * step, step)})
         labels = [*(labels[axis] for axis in rest), label]
     return _Term(x, labels)
 
 
-def _summed(node: NodeContext, term: _Term, kept: Collection[str]) -> _Term:
+def _summed(g: GraphBuilder, term: _Term, kept: Collection[str]) -> _Term:
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in kept and term.extents[label] != 1)
-    total = node.emit(Reduce("sum", axes), term.value) if axes else term.value
+    total = g.emit(Reduce("sum", axes), term.value) if axes else term.value
     labels = [label for label in term.labels if label in kept]
-    return _Term(node.reshape(total, [term.extents[label] for label in labels]), labels)
+    return _Term(g.reshape(total, [term.extents[label] for label in labels]), labels)
 
 
-def _product(node: NodeContext, a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
-    a, b = _summed(node, a, [*kept, *b.labels]), _summed(node, b, [*kept, *a.labels])
+def _product(g: GraphBuilder, a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
+    a, b = _summed(g, a, [*kept, *b.labels]), _summed(g, b, [*kept, *a.labels])
     labels = [label for label in kept if label in a.labels or label in b.labels]
     if labels and labels[-1] not in b.labels:
         a, b = b, a  # so that the result's last axis is the product's, and need not be transposed
     depth = [label for label in a.labels if label not in kept]
     if not depth:
-        left, right = (_arranged(node, term, [[label] for label in labels]) for term in (a, b))
-        return _Term(node.apply("mul", left, right), labels)
+        left, right = (_arranged(g, term, [[label] for label in labels]) for term in (a, b))
+        return _Term(g.apply("mul", left, right), labels)
     batch = [label for label in labels if label in a.labels and label in b.labels]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     leading = [[label] for label in batch]
-    left, right = _arranged(node, a, [*leading, rows, depth]), _arranged(node, b, [*leading, depth, columns])
-    labels, extents = [*batch, *rows, *columns], a.extents | b.extents
-    return _Term(node.reshape(node.emit(MatMul(), left, right), [extents[label] for label in labels]), labels)
+    left = _arranged(g, a, [*leading, rows, depth])
+    right = _arranged(g, b, [*leading, depth, columns])
+    labels = [*batch, *rows, *columns]
+    extents = a.extents | b.extents
+    return _Term(g.reshape(g.emit(MatMul(), left, right), [extents[label] for label in labels]), labels)
 
 
-@converts("Einsum")
-def einsum(node: NodeContext) -> Value:
-    terms, output = _parse(node.text("equation").replace(" ", ""), [typed(x, NUMBERS) for x in node.all_inputs()])
-    terms = [_diagonal(node, term) for term in terms]
+def einsum(g: GraphBuilder, equation: str, operands: Sequence[Value]) -> Value:
+    """Return `numpy.einsum(equation, *operands)`. The pair whose product is smallest is multiplied first."""
+    terms, output = _parse(equation.replace(" ", ""), operands)
+    terms = [_diagonal(g, term) for term in terms]
     extents: dict[str, int] = {}
     for label, size in (axis for term in terms for axis in term.extents.items() if axis[1] != 1):
         require(extents.setdefault(label, size) == size, f"axis {label!r} has sizes {extents[label]} and {size}")
     # An axis that is broadcast is as good as absent.
-    terms = [_summed(node, t, [x for x, size in t.extents.items() if size == extents.get(x, 1)]) for t in terms]
+    terms = [_summed(g, t, [x for x, size in t.extents.items() if size == extents.get(x, 1)]) for t in terms]
 
     def needed_after(pair: tuple[int, int]) -> list[str]:
         later = [label for number, term in enumerate(terms) if number not in pair for label in term.labels]
@@ -116,7 +121,8 @@ def einsum(node: NodeContext) -> Value:
         return prod(present.get(label, 1) for label in needed_after(pair))
 
     while len(terms) > 1:
-        first, second = pair = min(combinations(range(len(terms)), 2), key=result_size)
-        terms[first] = _product(node, terms[first], terms[second], needed_after(pair))
+        pair = min(combinations(range(len(terms)), 2), key=result_size)
+        first, second = pair
+        terms[first] = _product(g, terms[first], terms[second], needed_after(pair))
         del terms[second]
-    return _arranged(node, _summed(node, terms[0], output), [[label] for label in output])
+    return _arranged(g, _summed(g, terms[0], output), [[label] for label in output])

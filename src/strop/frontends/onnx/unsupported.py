@@ -12,31 +12,35 @@ from strop.frontends.onnx.refusals import DataDependentError
 _SHAPE_READERS = ("Shape", "Size")
 
 
-class Obstacles:
+class UnsupportedNodes:
+    """Collects the nodes that cannot be converted, so that one error names them all."""
+
     def __init__(self, nodes: Sequence[onnx.NodeProto], inputs: Collection[str], outputs: Sequence[str]) -> None:
-        self._nodes, self._inputs, self._outputs = nodes, inputs, outputs
+        self._nodes = nodes
+        self._inputs = inputs
+        self._outputs = outputs
         self._unknown: dict[str, list[str]] = {}
         self._errors: list[UnsupportedError] = []
-        self._lost: set[str] = set()
+        self._missing: set[str] = set()  # the values that cannot be computed
 
     def add_unknown(self, node: onnx.NodeProto, operators: Sequence[str]) -> None:
         for operator in operators:
             self._unknown.setdefault(operator, []).append(node_name(node))
-            self._lost.update(filter(None, node.output))
+            self._missing.update(filter(None, node.output))
 
     def add_error(self, node: onnx.NodeProto, error: UnsupportedError) -> None:
         self._errors.append(error)
-        self._lost.update(filter(None, node.output))
+        self._missing.update(filter(None, node.output))
 
-    def blocks(self, node: onnx.NodeProto) -> bool:
-        """Whether a node is an obstacle or lies behind one. Nodes are to be asked about in order."""
-        if self._lost and not self._lost.isdisjoint([*node.output, *reads(node)]):
-            self._lost.update(filter(None, node.output))
+    def is_blocked(self, node: onnx.NodeProto) -> bool:
+        """Return whether a node is unsupported, or needs the output of one that is. Ask about nodes in their order."""
+        if self._missing and not self._missing.isdisjoint([*node.output, *reads(node)]):
+            self._missing.update(filter(None, node.output))
             return True
         return False
 
     def refuse_if_any(self) -> None:
-        if not self._lost:
+        if not self._missing:
             return
         lines: list[str] = []
         quoted: list[Listing | UnsupportedError] = []
@@ -53,7 +57,7 @@ class Obstacles:
         if self._errors:
             lines.append(str(self._errors[0]))
             quoted.append(self._errors[0])
-        if cut := self._cut():
+        if cut := self._outputs_before():
             flags = Listing((f"--outputs {shlex.quote(name)}" for name in cut), " ")
             outputs = Listing(map(repr, cut))
             lines.append(f"To compile the part before that, give {flags} or, in Python, outputs=[{outputs}]")
@@ -62,11 +66,13 @@ class Obstacles:
             raise DataDependentError("\n".join(lines), first.decider).quoting(*quoted)
         raise UnsupportedError("\n".join(lines)).quoting(*quoted)
 
-    def _cut(self) -> list[str]:
-        """The computed values that blocked nodes read, and the outputs that need none of those nodes."""
-        varying, computed, wanted = set(self._inputs), set(), list(self._outputs)
+    def _outputs_before(self) -> list[str]:
+        """Return the computed values that blocked nodes read, and the outputs that need none of those nodes."""
+        varying = set(self._inputs)
+        computed = set()
+        wanted = list(self._outputs)
         for node in self._nodes:
-            if self.blocks(node):
+            if self.is_blocked(node):
                 wanted += reads(node)
             elif node.op_type not in _SHAPE_READERS and not varying.isdisjoint(reads(node)):
                 varying.update(node.output)

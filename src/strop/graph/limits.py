@@ -1,12 +1,10 @@
-"""Bounds on a model. Those on size lie far above real models, and are checked before anything is allocated."""
+"""Limits on a graph's size. They lie far above real models, and are checked before anything is allocated."""
 
 from strop.errors import UnsupportedError
 from strop.ir.tensor import TensorType
 from strop.targets.host import usable_memory
 
-NEWEST_OPSET = 29  # a later one may change what an operator means
 MOST_NODES = 1_000_000  # with every function expanded
-DEEPEST_NESTING = 32  # functions and branches inside one another
 HIGHEST_RANK = 16
 MOST_BYTES = usable_memory()  # of one tensor, of the computed constants together, and of the arena
 
@@ -14,14 +12,6 @@ MOST_BYTES = usable_memory()  # of one tensor, of the computed constants togethe
 def check_nodes(count: int) -> None:
     if count > MOST_NODES:
         raise UnsupportedError(f"the model expands to more than {MOST_NODES:,} nodes. Split it with --outputs")
-
-
-def check_nesting(depth: int) -> None:
-    if depth > DEEPEST_NESTING:
-        raise UnsupportedError(
-            f"functions or branches are nested more than {DEEPEST_NESTING} deep, or a function calls itself. "
-            "Export the model with its functions inlined"
-        )
 
 
 def check_bytes(nbytes: int, subject: str) -> None:

@@ -1,0 +1,184 @@
+"""One ONNX node as a converter reads it: its inputs, its attributes and its opset."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import onnx
+from onnx import AttributeProto
+
+from strop.errors import unsupported
+from strop.frontends.onnx.refusals import DataDependentError, invalid
+from strop.frontends.onnx.tensors import read_array, read_dtype
+from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.graph import Value
+from strop.ir.dtypes import DType
+from strop.ir.loops import Array
+from strop.ir.tensor import Shape
+
+Choice = TypeVar("Choice", bound=str)
+
+
+class OnnxNode:
+    """One ONNX node, with its inputs as values of the graph.
+
+    It notes which attributes and inputs were read, and `refuse_unread` refuses the others, so that none is ignored by
+    accident. An attribute that is read with no default is required. Errors need not name the node.
+    """
+
+    def __init__(
+        self,
+        proto: onnx.NodeProto,
+        opset: int,
+        inputs: Sequence[ModelValue | None],
+        wanted: Collection[int],
+        builder: GraphBuilder,
+        convert_subgraph: Callable[[onnx.GraphProto], list[ModelValue]],
+    ) -> None:
+        self.op_type = proto.op_type
+        self.opset = opset  # the opset of the standard operators
+        self.outputs = tuple(proto.output)
+        self.wanted = wanted  # the positions of the outputs that something reads
+        self._inputs = inputs
+        self._builder = builder
+        self._convert_subgraph = convert_subgraph
+        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self._unread_attributes = set(self._attributes)
+        self._unread_inputs = {position for position, value in enumerate(inputs) if value is not None}
+
+    def refuse_unread(self) -> None:
+        if self._unread_attributes:
+            raise unsupported(f"the attribute {' or '.join(sorted(map(repr, self._unread_attributes)))} here")
+        if self._unread_inputs:
+            raise unsupported(f"input {min(self._unread_inputs)} of this operator at opset {self.opset}")
+
+    # Inputs
+
+    def optional(self, position: int) -> Value | None:
+        self._unread_inputs.discard(position)
+        given = self._inputs[position] if position < len(self._inputs) else None
+        return given.value if given else None
+
+    def declared_type(self, position: int) -> DType:
+        """Return an input's dtype in the model. It may be float16, where `input` gives a float32 value."""
+        self.input(position)
+        given = self._inputs[position]
+        assert given
+        return given.dtype
+
+    def input(self, position: int = 0) -> Value:
+        value = self.optional(position)
+        if value is None:
+            raise invalid(f"input {position} is missing")
+        return value
+
+    def all_inputs(self) -> list[Value]:
+        return [self.input(position) for position in range(max(len(self._inputs), 1))]
+
+    def listed_inputs(self) -> list[Value | None]:
+        """Return the inputs up to the last that is given, with None for each that is left out."""
+        last = max((position for position, given in enumerate(self._inputs) if given), default=-1)
+        return [self.optional(position) for position in range(last + 1)]
+
+    def known(self, position: int, role: str) -> Array:
+        """Return the contents of an input that decides shapes or structure, and so must be known while compiling."""
+        value = self.input(position)
+        if source := self._builder.source(value):
+            raise DataDependentError(
+                f"its {role!r} input depends on run-time data (the model's input {source.name!r}), "
+                "but Strop needs it while compiling. Export the model with a constant there",
+                source.name,
+            )
+        contents = self._builder.contents(value)
+        assert contents is not None
+        return contents
+
+    def known_ints(self, position: int, role: str, default: Sequence[int] | None = None) -> Shape:
+        if default is not None and self.optional(position) is None:
+            return tuple(default)
+        array = self.known(position, role)
+        if array.size and array.dtype.kind not in "iu":
+            raise invalid(f"its {role!r} input must hold integers, not {array.dtype}")
+        return tuple(array.ravel().tolist())
+
+    def moved_ints(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
+        """Return integers that were an attribute before opset `since`, and are an input from then on."""
+        return self.ints(name, default) if self.opset < since else self.known_ints(position, name, default)
+
+    def indices(self, position: int) -> Value:
+        """Return an input that must hold integers."""
+        indices = self.input(position)
+        if not indices.dtype.is_integer:
+            raise invalid(f"its indices must be integers, not {indices.dtype}")
+        return indices
+
+    # Attributes
+
+    def dtype(self, name: str, role: str, default: int | None = None) -> DType:
+        """Return an attribute that holds the code of an element type. `role` names it in an error."""
+        return read_dtype(self.integer(name, default), role)
+
+    def has(self, name: str) -> bool:
+        return name in self._attributes
+
+    def ignore(self, *names: str) -> None:
+        """Accept attributes that cannot affect the result."""
+        self._unread_attributes.difference_update(names)
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return int(self._attribute(name, AttributeProto.INT, default))
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def real(self, name: str, default: float | None = None) -> float:
+        return float(self._attribute(name, AttributeProto.FLOAT, default))
+
+    def ints(self, name: str, default: Sequence[int] | None = None) -> Shape:
+        return tuple(self._attribute(name, AttributeProto.INTS, default))
+
+    def reals(self, name: str, default: Sequence[float] | None = None) -> tuple[float, ...]:
+        return tuple(self._attribute(name, AttributeProto.FLOATS, default))
+
+    def text(self, name: str) -> str:
+        return str(self._attribute(name, AttributeProto.STRING, None).decode(errors="replace"))
+
+    def texts(self, name: str) -> tuple[str, ...]:
+        return tuple(text.decode(errors="replace") for text in self._attribute(name, AttributeProto.STRINGS, ()))
+
+    def subgraph(self, name: str) -> list[ModelValue]:
+        """Convert a graph that has no inputs of its own, and return its outputs."""
+        return self._convert_subgraph(self._attribute(name, AttributeProto.GRAPH, None))
+
+    def array(self, name: str) -> Array:
+        return read_array(self._attribute(name, AttributeProto.TENSOR, None), f"attribute {name!r}")
+
+    def choice(self, name: str, options: Sequence[Choice]) -> Choice:
+        """Return a string attribute. The first option is the default, and any other string is refused."""
+        given = self._attribute(name, AttributeProto.STRING, b"").decode(errors="replace") or options[0]
+        if given not in options:
+            raise unsupported(f"{name}={given!r}", f"Export the model with one of: {', '.join(options)}")
+        return options[options.index(given)]
+
+    def all_attributes(self) -> dict[str, Any]:
+        """Return the attributes as numbers, strings, tuples of those, and arrays."""
+        readers: dict[int, Callable[[str], Any]] = {
+            AttributeProto.INT: self.integer,
+            AttributeProto.FLOAT: self.real,
+            AttributeProto.STRING: self.text,
+            AttributeProto.INTS: self.ints,
+            AttributeProto.FLOATS: self.reals,
+            AttributeProto.STRINGS: self.texts,
+            AttributeProto.TENSOR: self.array,
+        }
+        return {name: readers[x.type](name) for name, x in self._attributes.items() if x.type in readers}
+
+    def _attribute(self, name: str, kind: AttributeProto.AttributeType, default: object) -> Any:
+        self._unread_attributes.discard(name)
+        attribute = self._attributes.get(name)
+        if attribute is None:
+            if default is None:
+                raise invalid(f"the attribute {name!r} is missing")
+            return default
+        if attribute.type != kind:
+            raise invalid(f"the attribute {name!r} must be of type {AttributeProto.AttributeType.Name(kind)}")
+        return onnx.helper.get_attribute_value(attribute)

@@ -1,0 +1,184 @@
+"""The arithmetic of quantised models: `real = (integer - zero point) * scale`.
+
+It is done in float32, where the fast templates are. Every quantised value enters through `centred` and leaves
+through `to_integers`.
+"""
+
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from strop.errors import unsupported
+from strop.graph.builder import INTEGERS, GraphBuilder, normalize_axis, require_dtype
+from strop.graph.graph import Value
+from strop.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8, DType
+from strop.ir.loops import Array, ceil_div
+from strop.ops import Conv, Gather, Reduce
+from strop.ops.base import require
+
+_WARNING = "Strop runs this quantised model in float32, so it is no faster or smaller than the float model"
+_EXACT = 2**24  # float32 holds every whole number up to this
+_BYTE_RANGE = 255  # the greatest distance of a byte from its zero point
+
+
+def centred(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
+    """Return quantised values less their zero point, in float32."""
+    g.warn(_WARNING)
+    if zero is None:
+        return g.cast(x, FLOAT32)
+    require(zero.dtype == x.dtype, f"the zero point of {x.type} has type {zero.dtype}")
+    result = g.apply("sub", g.cast(x, FLOAT32), g.cast(zero, FLOAT32))
+    require(result.shape == x.shape, f"the zero point {zero.type} does not fit {x.type}")
+    return result
+
+
+def to_integers(g: GraphBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:
+    """Round values that are already divided by their scale, and add the zero point. Ties round to even.
+
+    Values beyond the range of `dtype` saturate.
+    """
+    g.warn(_WARNING)
+    if dtype not in INTEGERS:
+        raise unsupported(f"quantising to {dtype}")
+    rounded = g.apply("round", x)
+    if zero is not None:
+        rounded = g.apply("add", rounded, g.cast(zero, x.dtype))
+    return g.cast(rounded, dtype)
+
+
+def along_axis(g: GraphBuilder, parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
+    """Make a scale or a zero point broadcast to `x`.
+
+    It holds one value for all of `x`, one for each position of `axis`, or one for each `block` of positions.
+    """
+    if parameter.type.size == 1 and len(parameter.shape) <= 1:
+        return g.reshape(parameter, ())
+    axis = normalize_axis(axis, len(x.shape))
+    before = x.shape[:axis]
+    extent = x.shape[axis]
+    after = x.shape[axis + 1 :]
+    shape = (*before, ceil_div(extent, block), *after) if block > 0 else (extent,)
+    require(parameter.shape == shape, f"a scale or zero point of {x.type} must be {list(shape)}, not {parameter.type}")
+    if block > 0:
+        return g.emit(Gather(axis), parameter, g.constant(np.arange(extent) // block))
+    return g.reshape(parameter, (*[1] * len(before), extent, *[1] * len(after)))
+
+
+def per_row(g: GraphBuilder, parameter: Value) -> Value:
+    """Make a scale or a zero point broadcast to a product's left side. A vector has one value for each row."""
+    if len(parameter.shape) != 1:
+        return parameter
+    return g.reshape(parameter, () if parameter.type.size == 1 else (*parameter.shape, 1))
+
+
+def quantize(
+    g: GraphBuilder, x: Value, scale: Value, zero: Value | None, dtype: DType, precision: DType = FLOAT32
+) -> Value:
+    """Return `round(x / scale) + zero` in `dtype`. The division and its operands are rounded to `precision`."""
+
+    def rounded(value: Value) -> Value:
+        return g.cast(g.cast(value, precision), FLOAT32 if precision == FLOAT16 else precision)
+
+    return to_integers(g, rounded(g.apply("div", rounded(x), rounded(scale))), zero, dtype)
+
+
+def dequantize(g: GraphBuilder, x: Value, scale: Value, zero: Value | None) -> Value:
+    return g.apply("mul", centred(g, x, zero), scale)
+
+
+def quantize_dynamically(g: GraphBuilder, x: Value) -> tuple[Value, Value, Value]:
+    """Return `x` as uint8, and the scale and the zero point that cover its own range and 0."""
+    flat = g.reshape(x, (x.type.size,))
+    low = g.reshape(g.apply("min", g.emit(Reduce("min", (0,)), flat), 0), ())
+    high = g.reshape(g.apply("max", g.emit(Reduce("max", (0,)), flat), 0), ())
+    spread = g.apply("div", g.apply("sub", high, low), _BYTE_RANGE)
+    scale = g.apply("where", g.apply("equal", high, low), g.scalar(1, FLOAT32), spread)
+    zero = to_integers(g, g.apply("div", g.apply("neg", low), scale), None, UINT8)
+    return to_integers(g, g.apply("div", x, scale), zero, UINT8), scale, zero
+
+
+def requantize(g: GraphBuilder, sums: Value, x_scale: Value, weight_scale: Value, scale: Value, zero: Value) -> Value:
+    """Quantise the sums of a product of `centred` operands, with the output's `scale` and `zero` point."""
+    scale = per_row(g, scale)
+    zero = per_row(g, zero)
+    factor = g.apply("div", g.apply("mul", x_scale, weight_scale), scale)
+    result = to_integers(g, g.apply("mul", sums, factor), zero, zero.dtype)
+    require(result.shape == sums.shape, f"the scales do not fit the result {sums.type}")
+    return result
+
+
+def scaled_matmul(g: GraphBuilder, a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
+    """Return the product of two `centred` operands as real numbers."""
+    sums = g.matmul(a, b)
+    y = g.apply("mul", g.apply("mul", sums, a_scale), b_scale)
+    require(y.shape == sums.shape, f"the scales do not fit the product {sums.type}")
+    return y
+
+
+def _magnitudes(g: GraphBuilder, weights: Value) -> Array:
+    """Return an upper bound on the magnitude of each centred weight."""
+    known = g.contents(weights)
+    return np.broadcast_to(_BYTE_RANGE, weights.shape) if known is None else np.abs(known)
+
+
+def _exact_depth(g: GraphBuilder, b: Value, axis: int) -> int:
+    """Return how many terms of a product with `b` can be summed before float32 might round."""
+    magnitudes = _magnitudes(g, b)
+    depth = b.shape[axis]
+    while np.add.reduceat(magnitudes, range(0, b.shape[axis], depth), axis).max() > _EXACT // _BYTE_RANGE:
+        depth = ceil_div(depth, 2)
+    return depth
+
+
+def integer_matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
+    """Return the exact int32 product of `centred` bytes. A long sum is cut into parts that float32 holds exactly."""
+    axis = max(len(b.shape) - 2, 0)
+    fits = bool(b.shape) and a.shape[-1:] == b.shape[axis : axis + 1]
+    require(fits, f"{a.type} cannot be multiplied by {b.type}")
+    total = b.shape[axis]
+    depth = _exact_depth(g, b, axis) if b.type.size else total
+    sides = [(a, b)]
+    if depth < total:
+        cuts = [range(total)[start : start + depth] for start in range(0, total, depth)]
+        sides = [(g.slice(a, {len(a.shape) - 1: cut}), g.slice(b, {axis: cut})) for cut in cuts]
+    parts = (g.cast(g.matmul(left, right, whole_numbers=True), INT32) for left, right in sides)
+    return reduce(partial(g.apply, "add"), parts)
+
+
+def integer_conv(g: GraphBuilder, op: Conv, x: Value, weights: Value) -> Value:
+    """Return the exact int32 convolution of `centred` bytes. It runs in float32 if no sum can be too large for that."""
+    largest = _magnitudes(g, weights).sum(tuple(range(1, len(weights.shape)))).max(initial=0)
+    dtype = FLOAT32 if largest <= _EXACT // _BYTE_RANGE else INT32
+    sums = g.emit(replace(op, whole_numbers=True), g.cast(x, dtype), g.cast(weights, dtype))
+    return g.cast(sums, INT32)
+
+
+def _unpack_bits(g: GraphBuilder, packed: Value, bits: int, rows: int, count: int) -> Value:
+    """Return the first `count` fields of each row of bytes. A byte's low bits come first."""
+    width = require_dtype(packed, (UINT8,)).type.size // rows
+    require(width * 8 >= count * bits, f"{packed.type} is too small for {rows} rows of {count} values")
+    shifts = g.constant(np.arange(0, 8, bits, dtype=np.uint8))
+    fields = g.apply("and", g.apply("shift_right", g.reshape(packed, (rows, width, 1)), shifts), 2**bits - 1)
+    return g.slice(g.reshape(fields, (rows, width * 8 // bits)), {1: range(count)})
+
+
+def dequantize_blocks(
+    g: GraphBuilder, packed: Value, scales: Value, zeros: Value | None, shape: tuple[int, int], bits: int, block: int
+) -> Value:
+    """Return a matrix of `shape` from its rows of packed 2-, 4- or 8-bit fields.
+
+    Each `block` of a row has a scale and a zero point. The zero points may be packed too, and are by default the
+    middle of the fields' range.
+    """
+    rows, columns = shape
+    blocks = ceil_div(columns, block)
+    each_block = (rows, blocks, 1)
+    zeros = zeros or g.scalar(2 ** (bits - 1), FLOAT32)
+    if zeros.dtype == UINT8:
+        zeros = _unpack_bits(g, zeros, bits, rows, blocks)
+    fields = g.reshape(_unpack_bits(g, packed, bits, rows, blocks * block), (rows, blocks, block))
+    zeros = g.cast(g.reshape(zeros, each_block if zeros.shape else ()), FLOAT32)
+    weights = g.apply("sub", centred(g, fields, None), zeros)
+    weights = g.apply("mul", weights, g.reshape(scales, each_block))
+    return g.slice(g.reshape(weights, (rows, blocks * block)), {1: range(columns)})
