@@ -11,7 +11,6 @@ from codegen.harness import NATIVE, RUNNABLE, run_kernel
 from draws import draws
 from frontends.support import run_onnxruntime
 from graph import models
-from strop.graph.passes.dead_nodes import remove_dead_nodes
 from templates import cases, reference
 
 from strop.codegen.guarded import GuardedTensor
