@@ -15,7 +15,7 @@ from mock_system import LIBC, load_object
 import strop
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.facts import ask_facts
-from strop.targets import host
+from strop.system import host
 
 GIB = 1 << 30
 CPUS = 128  # hardware threads n and n + 64 share a core
@@ -97,7 +97,7 @@ MACS = {
 
 
 def pretend_linux(monkeypatch, files, cpus=()):
-    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(host, "SYSTEM", "linux")
     monkeypatch.setattr(host, "_read", lambda path: files.get(path, "").strip())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cpus), raising=False)
 
@@ -105,7 +105,7 @@ def pretend_linux(monkeypatch, files, cpus=()):
 @pytest.mark.parametrize(("files", "cpus", "cores"), CASES)
 def test_python_on_linux(monkeypatch, files, cpus, cores):
     pretend_linux(monkeypatch, files, cpus)
-    assert host.default_threads() == cores
+    assert host.usable_cores() == cores
 
 
 @pytest.mark.parametrize(("files", "cpus", "cores"), CASES)
@@ -135,10 +135,10 @@ def test_memory_limits(monkeypatch, files, nbytes):
 
 @pytest.mark.parametrize(("settings", "cores", "caches"), MACS.values(), ids=MACS)
 def test_python_on_macos(monkeypatch, settings, cores, caches):
-    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(host, "SYSTEM", "darwin")
     monkeypatch.setattr(host, "_sysctl", lambda name: str(settings.get(name, "")))
-    assert host.default_threads() == cores
-    assert host._cache_sizes.__wrapped__() == {level: size << 10 for level, size in enumerate(caches, 1)}
+    assert host.usable_cores() == cores
+    assert host.cache_sizes.__wrapped__() == {level: size << 10 for level, size in enumerate(caches, 1)}
 
 
 @pytest.fixture(scope="module")

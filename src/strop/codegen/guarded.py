@@ -1,43 +1,25 @@
 """Buffers that expose a kernel's stray reads and writes."""
 
-import ctypes
-import mmap
-
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from strop.graph.task import Operand
 from strop.ir.loops import ALIGNMENT, Array, round_up, unfolded
-from strop.system.memory import address
+from strop.system.memory import address, allocate_guarded, make_read_only
 
 POISON = 0xFF  # four of these bytes are a NaN that no arithmetic on finite numbers yields
 SCRATCH_MARGIN = 1 << 16  # bytes after each thread's scratch that are searched for stray writes
-
-_GUARD = 16 * mmap.PAGESIZE
-_PROT_NONE = 0
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def _protect(memory: Array, access: int) -> None:
-    if memory.size and _mprotect(address(memory), memory.size, access):
-        raise OSError(ctypes.get_errno(), "mprotect failed")
 
 
 class Guarded:
     """Poisoned bytes that end at an inaccessible page, with another before them."""
 
     def __init__(self, nbytes: int, alignment: int = ALIGNMENT) -> None:
-        size = round_up(nbytes, mmap.PAGESIZE)
-        region = mmap.mmap(-1, size + 2 * _GUARD, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
-        whole = np.frombuffer(region, np.uint8)
-        _protect(whole[:_GUARD], _PROT_NONE)
-        _protect(whole[-_GUARD:], _PROT_NONE)
-        self.pages = whole[_GUARD:-_GUARD]
-        self._start = size - round_up(nbytes, alignment)
+        self.pages = allocate_guarded(nbytes)
+        self._start = self.pages.size - round_up(nbytes, alignment)
         self.bytes = self.pages[self._start : self._start + nbytes]
         self.offset = self._start  # of `address` in `pages`
-        self.address = address(whole) + _GUARD + self._start
+        self.address = address(self.pages) + self._start
         self.poison()
 
     @classmethod
@@ -50,7 +32,7 @@ class Guarded:
         self.pages.fill(POISON)
 
     def frozen(self) -> "Guarded":
-        _protect(self.pages, mmap.PROT_READ)
+        make_read_only(self.pages)
         return self
 
     def is_overrun(self) -> bool:

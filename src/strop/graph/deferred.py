@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from strop.graph.graph import Constant
-from strop.graph.mapped import release_pages
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
+from strop.system.memory import release_pages
 
 _LEAST_BYTES = 1 << 16  # smaller constants are stored, since passes read them often
 _MOST_CALLS = 16  # of functions, to read one constant; a longer chain is computed once and stored

@@ -8,10 +8,10 @@ from typing import Literal
 from numpy.lib.stride_tricks import as_strided
 
 from strop.graph.graph import Constant
-from strop.graph.mapped import release_pages
 from strop.graph.task import Operand, Variant
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
+from strop.system.memory import release_pages
 
 
 @dataclass(frozen=True, eq=False)

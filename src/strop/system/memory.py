@@ -1,47 +1,119 @@
-"""Aligned memory straight from the operating system."""
+"""Memory straight from the operating system: aligned blocks, guarded blocks, and maps of files."""
 
+import ctypes
 import mmap
 import weakref
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+PAGE_BYTES = mmap.PAGESIZE
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_GUARD_BYTES = 16 * PAGE_BYTES
+_PROT_NONE = 0
+
+_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def allocate(nbytes: int) -> Array:
-    """Zeroed bytes that start on a page, in huge pages where they are large enough to fill one."""
-    huge = nbytes >= _HUGE_PAGE // 2
-    size = (nbytes + -nbytes % _HUGE_PAGE) + _HUGE_PAGE if huge else max(nbytes, 1)
-    try:
-        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise MemoryError(f"cannot allocate {nbytes:,} bytes") from None
-    block = np.frombuffer(region, np.uint8)
-    start = -address(block) % _HUGE_PAGE if huge else 0
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # a kernel built without them
+def address(array: NDArray[Any]) -> int:
+    """Return the address of the array's first element."""
+    return int(array.__array_interface__["data"][0])
+
+
+def allocate(nbytes: int) -> NDArray[Any]:
+    """Return zeroed bytes that start on a page. They lie in huge pages if they fill at least half of one."""
+    if nbytes < _HUGE_PAGE_BYTES // 2:
+        return np.frombuffer(_map_zeros(max(nbytes, 1), nbytes), np.uint8)[:nbytes]
+    # One more huge page leaves room to start on the boundary of one.
+    region = _map_zeros(_round_up(nbytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, nbytes)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # Linux may be built without them
             region.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(region, np.uint8)
+    start = -address(block) % _HUGE_PAGE_BYTES
     return block[start : start + nbytes]
 
 
-def release_with(part: Array) -> None:
-    """Return the whole pages of a slice of an allocation when the slice ends, though the rest may live on."""
+def release_with(part: NDArray[Any]) -> None:
+    """Give the whole pages of a slice of `allocate`'s result back to the system once that slice is collected.
+
+    The rest of the allocation may stay in use.
+    """
     whole: Any = part.base
-    start = address(part) - address(whole)
-    first, end = start + -start % mmap.PAGESIZE, (start + part.size) // mmap.PAGESIZE * mmap.PAGESIZE
-    if first < end:
-        weakref.finalize(part, _release, whole.base.obj, first, end - first).atexit = False
+    offset = address(part) - address(whole)
+    start = _round_up(offset, PAGE_BYTES)
+    end = (offset + part.size) // PAGE_BYTES * PAGE_BYTES
+    if start < end:
+        finalizer = weakref.finalize(part, _drop_pages, whole.base.obj, start, end - start)
+        finalizer.atexit = False
 
 
-def _release(region: mmap.mmap, start: int, length: int) -> None:
-    with suppress(OSError):  # locked memory
+def allocate_guarded(nbytes: int) -> NDArray[Any]:
+    """Return whole pages with room for `nbytes`. Touching the pages just before or after them ends the process."""
+    size = _round_up(nbytes, PAGE_BYTES) + 2 * _GUARD_BYTES
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
+    whole = np.frombuffer(region, np.uint8)
+    _protect(whole[:_GUARD_BYTES], _PROT_NONE)
+    _protect(whole[-_GUARD_BYTES:], _PROT_NONE)
+    return whole[_GUARD_BYTES:-_GUARD_BYTES]
+
+
+def make_read_only(pages: NDArray[Any]) -> None:
+    """After this, a write to these whole pages ends the process."""
+    _protect(pages, mmap.PROT_READ)
+
+
+class _FileMap(mmap.mmap):
+    """A read-only map of a file. Unlike other maps, it loses nothing when its pages are released."""
+
+
+def map_file(file: BinaryIO) -> memoryview:
+    """Return a file's bytes, which take memory only once they are read.
+
+    Raises `OSError` or `ValueError` for what cannot be mapped, such as a pipe or an empty file.
+    """
+    return memoryview(_FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def is_mapped(array: NDArray[Any]) -> bool:
+    """Whether the array is a view of a file, and so would change with it."""
+    return _file_map_under(array) is not None
+
+
+def release_pages(array: NDArray[Any]) -> None:
+    """If the array is a view of a file, drop that file's pages from this process. Reading brings them back."""
+    file_map = _file_map_under(array)
+    if file_map is not None:
+        _drop_pages(file_map, 0, len(file_map))
+
+
+def _file_map_under(array: NDArray[Any]) -> _FileMap | None:
+    owner: Any = array
+    while owner is not None and not isinstance(owner, _FileMap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner
+
+
+def _map_zeros(size: int, wanted: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError(f"cannot allocate {wanted:,} bytes") from None
+
+
+def _drop_pages(region: mmap.mmap, start: int, length: int) -> None:
+    with suppress(OSError):  # the program may have locked its memory
         region.madvise(mmap.MADV_DONTNEED, start, length)
 
 
-def address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+def _protect(pages: NDArray[Any], access: int) -> None:
+    if pages.size and _mprotect(address(pages), pages.size, access) != 0:
+        raise OSError(ctypes.get_errno(), "mprotect failed")
+
+
+def _round_up(size: int, step: int) -> int:
+    return (size + step - 1) // step * step

@@ -1,17 +1,13 @@
 """What a machine says of itself, whether it is this one or another."""
 
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from strop.errors import InputError
-from strop.targets.cgroups import Read
 from strop.targets.names import parse_target
 from strop.targets.target import KIB, TARGETS, Device, Target
 
-_CPUS = "/sys/devices/system/cpu"
-_CACHES = [f"{_CPUS}/cpu0/cache/index{number}" for number in range(6)]
 _EMULATED = "emulated "
 
 
@@ -63,30 +59,3 @@ def with_caches(target: Target, sizes: Mapping[int, int]) -> Target:
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes, l3_bytes=l3_bytes)
-
-
-def cache_files() -> list[str]:
-    """All that `cache_sizes` may read."""
-    return [f"{entry}/{name}" for entry in _CACHES for name in ("type", "level", "size")]
-
-
-def cache_sizes(read: Read) -> dict[int, int]:
-    sizes = {}
-    for entry in _CACHES:
-        if read(f"{entry}/type") != "Instruction":
-            with suppress(ValueError):
-                sizes[int(read(f"{entry}/level"))] = int(read(f"{entry}/size").removesuffix("K")) * KIB
-    return {level: size for level, size in sizes.items() if size}
-
-
-def core_files(cpus: Iterable[int]) -> list[str]:
-    """All that `physical_cores` may read."""
-    return list(map(_siblings, cpus))
-
-
-def physical_cores(cpus: Iterable[int], read: Read) -> int:
-    return len({read(_siblings(cpu)) or cpu for cpu in cpus})
-
-
-def _siblings(cpu: int) -> str:
-    return f"{_CPUS}/cpu{cpu}/topology/thread_siblings_list"

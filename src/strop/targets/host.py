@@ -1,21 +1,15 @@
-"""Finding out what this machine is."""
+"""The targets that this machine runs, and the device that it is."""
 
-import os
-import platform
-import subprocess
-import sys
 from dataclasses import replace
 from functools import cache
 from numbers import Integral
-from pathlib import Path
 
 import llvmlite.binding as llvm
-import psutil
 
 from strop.errors import InputError, StropError
-from strop.targets.apple import fast_cache_sizes, fast_cores
-from strop.targets.cgroups import within_memory_limit, within_quota
-from strop.targets.facts import Facts, cache_sizes, physical_cores, with_caches
+from strop.system import host
+from strop.system.host import usable_memory as usable_memory
+from strop.targets.facts import Facts, with_caches
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target
 from strop.targets.target import TARGETS, Device, Target
@@ -29,23 +23,23 @@ def resolve_target(name: str | None = None) -> Target:
         return gpu_target(name)
     wanted, system = parse_target(name or "")
     if wanted == "native":
-        runnable = (known for known in TARGETS if can_run(replace(TARGETS[known], system=sys.platform)))
+        runnable = (known for known in TARGETS if can_run(replace(TARGETS[known], system=host.SYSTEM)))
         if not (wanted := next(runnable, "")):
             raise StropError("Strop needs an x86-64 or AArch64 processor.")
-    target = replace(TARGETS[wanted], system=system or sys.platform)
-    return with_caches(target, _cache_sizes()) if can_run(target) else target
+    target = replace(TARGETS[wanted], system=system or host.SYSTEM)
+    return with_caches(target, host.cache_sizes()) if can_run(target) else target
 
 
 def can_run(target: Target) -> bool:
     if target.gpu:  # it was found here
         return True
-    if (target.architecture, target.system) != (_architecture(), sys.platform):
+    if (target.architecture, target.system) != (host.ARCHITECTURE, host.SYSTEM):
         return False
     return all(feature in _features() for feature in target.required)
 
 
 def host_facts() -> Facts:
-    return Facts(_architecture(), _processor(), _features(), default_threads(), _cache_sizes(), sys.platform)
+    return Facts(host.ARCHITECTURE, _processor(), _features(), default_threads(), host.cache_sizes(), host.SYSTEM)
 
 
 def host_device(target: Target, threads: int) -> Device:
@@ -66,19 +60,8 @@ def checked_threads(threads: int | None, default: int) -> int:
 
 
 def default_threads() -> int:
-    """Return the number of physical cores that this process may use, within its CPU quota. On a Mac, the fast ones."""
-    if sys.platform == "linux":
-        return within_quota(physical_cores(os.sched_getaffinity(0), _read), _read)
-    return fast_cores(_sysctl)
-
-
-def usable_memory() -> int:
-    """Return the bytes of this machine's memory, or this process's limit if that is less."""
-    return within_memory_limit(psutil.virtual_memory().total, _read)
-
-
-def _architecture() -> str:
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+    """Return the number of threads to use if the user names none: one for each usable core."""
+    return host.usable_cores()
 
 
 @cache
@@ -88,26 +71,4 @@ def _features() -> frozenset[str]:
 
 @cache
 def _processor() -> str:
-    lines = _read("/proc/cpuinfo").splitlines()
-    brand = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
-    brand = brand or _sysctl("machdep.cpu.brand_string") or platform.machine()
-    return f"{' '.join(brand.split())} ({llvm.get_host_cpu_name()})"
-
-
-@cache
-def _cache_sizes() -> dict[int, int]:
-    return cache_sizes(_read) if sys.platform == "linux" else fast_cache_sizes(_sysctl)
-
-
-def _read(path: str) -> str:
-    try:
-        return os.fsdecode(Path(path).read_bytes()).strip()
-    except OSError:
-        return ""
-
-
-@cache
-def _sysctl(name: str) -> str:
-    if sys.platform != "darwin":
-        return ""
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return f"{host.processor_brand()} ({llvm.get_host_cpu_name()})"

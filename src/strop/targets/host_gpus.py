@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
+from strop.system import host
 from strop.targets.gpu import LANGUAGES, Gpu
 from strop.targets.target import KIB, MIB, Target
 
@@ -98,7 +98,11 @@ def _webgpu_devices(wgpu: Any, api: str) -> list[tuple[Gpu, Any]]:
                 "wgsl",
                 " ".join(info["device"].split()),
                 is_cpu=is_cpu,
-                units=(os.cpu_count() or 1) if is_cpu else 48 if info["adapter_type"] == "DiscreteGPU" else Gpu.units,
+                units=host.logical_processors()
+                if is_cpu
+                else 48
+                if info["adapter_type"] == "DiscreteGPU"
+                else Gpu.units,
                 most_threads=min(
                     limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
                 ),
@@ -153,4 +157,4 @@ def gpu_target(name: str) -> Target:
 
 def as_target(api: str, gpu: Gpu) -> Target:
     lanes = max(gpu.vector_lanes, 4)
-    return Target(api, "gpu", "", (), lanes, registers=64, system=sys.platform, l3_bytes=4 * MIB, gpu=gpu)
+    return Target(api, "gpu", "", (), lanes, registers=64, system=host.SYSTEM, l3_bytes=4 * MIB, gpu=gpu)

@@ -1,11 +1,11 @@
 """What a run needs for itself: threads, scratch and an arena. Runs that overlap each take their own."""
 
 import ctypes
-import os
 import weakref
 
 from strop.codegen.cpu.native import Library, Pool
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Program
+from strop.system.forking import call_in_forked_child
 from strop.system.memory import address, allocate
 
 
@@ -52,4 +52,4 @@ def _forget_threads() -> None:
         workspaces.idle.clear()
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+call_in_forked_child(_forget_threads)

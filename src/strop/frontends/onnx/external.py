@@ -10,9 +10,9 @@ import onnx
 from strop.errors import ModelError
 from strop.frontends.onnx.foreign import SNIFFED_BYTES, foreign_format
 from strop.frontends.onnx.tensors import nbytes_of
-from strop.graph.mapped import map_file
 from strop.ir.loops import Array
 from strop.system.files import open_to_read
+from strop.system.memory import map_file
 
 
 class DataFiles:

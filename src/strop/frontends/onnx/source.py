@@ -23,9 +23,9 @@ from strop.frontends.onnx.tensors import (
     stored_tensors,
 )
 from strop.frontends.onnx.wire import parse_in_place
-from strop.graph.mapped import is_mapped, map_file, release_pages
 from strop.ir.loops import Array
 from strop.system.files import IsADatabaseError, open_to_read
+from strop.system.memory import is_mapped, map_file, release_pages
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 

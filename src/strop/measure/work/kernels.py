@@ -12,7 +12,7 @@ from strop.ir.loops import Packing
 from strop.measure.machines.loaded import machine
 from strop.measure.work.oracle import Oracle, oracles_of
 from strop.measure.work.stopwatch import Timer, sample_of, time_together
-from strop.targets.host import usable_memory
+from strop.system.host import usable_memory
 from strop.templates import Schedule, Workload
 
 _TOLERANCE = 10  # times the error that the algorithm usually has

@@ -7,10 +7,18 @@ from shlex import join
 
 from strop.measure.machines.agent.address import Address
 from strop.measure.machines.agent.client import Agent
-from strop.targets.cgroups import GROUPS_FILE, MOUNTS_FILE, quota_files, within_quota
-from strop.targets.facts import Facts, cache_files, cache_sizes, core_files, physical_cores
+from strop.system.cgroups import GROUPS_FILE, MOUNTS_FILE, quota_files, within_quota
+from strop.system.linux import (
+    ARCHITECTURE_FILE,
+    BOARD_FILE,
+    CPUINFO_FILE,
+    cache_files,
+    cache_sizes,
+    core_files,
+    physical_cores,
+)
+from strop.targets.facts import Facts
 
-_KERNEL, _CPUINFO, _BOARD = "/proc/sys/kernel/arch", "/proc/cpuinfo", "/proc/device-tree/model"
 # By LLVM's names: the bits of CPUID's leaf and register, and the state that the system must save (XCR0).
 _X86_FEATURES = (
     ("cpuid1", 2, 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23}),
@@ -24,7 +32,7 @@ Registers = Mapping[str, Sequence[int]]
 
 
 def ask_facts(agent: Agent, address: Address) -> Facts:
-    lines, files = agent.describe([_KERNEL, _CPUINFO, _BOARD, GROUPS_FILE, MOUNTS_FILE])
+    lines, files = agent.describe([ARCHITECTURE_FILE, CPUINFO_FILE, BOARD_FILE, GROUPS_FILE, MOUNTS_FILE])
     registers = {name: list(map(int, numbers)) for name, *numbers in map(str.split, lines.splitlines())}
     cpus = registers["cpus"]
     files |= agent.describe([*cache_files(), *core_files(cpus), *quota_files(files.__getitem__)])[1]
@@ -32,7 +40,7 @@ def ask_facts(agent: Agent, address: Address) -> Facts:
     name = _x86_name(registers) if architecture == "x86_64" else _arm_name(registers, files)
     is_emulated = (
         address.names_an_emulator
-        or files[_KERNEL] not in ("", architecture)
+        or files[ARCHITECTURE_FILE] not in ("", architecture)
         or re.search("QEMU TCG|VirtualApple", name) is not None
         or registers.get("midr", [1 << 24])[0] >> 24 == 0  # the implementer that Arm reserves for software
     )
@@ -65,8 +73,8 @@ def _x86_name(registers: Registers) -> str:
 
 def _arm_name(registers: Registers, files: Mapping[str, str]) -> str:
     """The board, and the maker and part of each kind of core. The agent's own core may be any of those."""
-    makers, parts = (re.findall(rf"CPU {field}\s*: 0x(\w+)", files[_CPUINFO]) for field in ("implementer", "part"))
+    makers, parts = (re.findall(rf"CPU {field}\s*: 0x(\w+)", files[CPUINFO_FILE]) for field in ("implementer", "part"))
     cores = {f"{maker}:{part}" for maker, part in zip(makers, parts)}
     cores = cores or {f"{midr >> 24 & 255:02x}:{midr >> 4 & 0xFFF:03x}" for midr in registers.get("midr", ())}
-    board = re.sub(r" Rev [\d.]+$", "", files[_BOARD]) or "AArch64"
+    board = re.sub(r" Rev [\d.]+$", "", files[BOARD_FILE]) or "AArch64"
     return f"{board} (cores {', '.join(sorted(cores)) or 'unknown'})"

@@ -6,10 +6,10 @@ Files are read through a function, so the same code serves this machine and a de
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-Read = Callable[[str], str]  # returns a file's text, or "" if there is no such file
+from strop.system.linux import Read
 
 GROUPS_FILE = "/proc/self/cgroup"
 MOUNTS_FILE = "/proc/self/mountinfo"

@@ -1,4 +1,4 @@
-"""The cores and caches of a Mac, from what `sysctl` says.
+"""The processor, cores and caches of a Mac, from what `sysctl` says.
 
 macOS sorts cores into performance levels, the fastest first. An M1 has the levels Performance and Efficiency; an
 M5 Pro has Super and Performance. Efficiency cores would hold the others back, so Strop counts all levels but theirs.
@@ -9,6 +9,10 @@ from collections.abc import Callable
 Sysctl = Callable[[str], str]  # returns a setting's value, or "" if there is no such setting
 
 _CACHE_SETTINGS = {1: "l1dcachesize", 2: "l2cachesize", 3: "l3cachesize"}
+
+
+def processor_brand(sysctl: Sysctl) -> str:
+    return sysctl("machdep.cpu.brand_string")
 
 
 def fast_cores(sysctl: Sysctl) -> int:

@@ -1,0 +1,70 @@
+"""What this machine is, and how much of it this process may use."""
+
+import os
+import platform
+import sys
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from strop.system import cgroups, linux, macos
+from strop.system.processes import run_program
+
+SYSTEM: str = sys.platform  # "linux" or "darwin"
+ARCHITECTURE = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+GRAPHICS_API = "metal" if SYSTEM == "darwin" else "vulkan"  # the one that WebGPU uses here
+
+
+def description() -> str:
+    """Return the system and architecture as people know them, such as "Linux x86_64"."""
+    return f"{platform.system()} {platform.machine()}"
+
+
+def python_version() -> str:
+    """Return the version of this Python, such as "3.11.9"."""
+    return platform.python_version()
+
+
+def processor_brand() -> str:
+    """Return the maker's name for the processor, or else its architecture."""
+    brand = linux.processor_brand(_read) if SYSTEM == "linux" else macos.processor_brand(_sysctl)
+    return " ".join(brand.split()) or platform.machine()
+
+
+def logical_processors() -> int:
+    """Return the number of the machine's hardware threads, whether or not this process may use them."""
+    return os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """Return the number of physical cores that this process may use, within its CPU quota. On a Mac, the fast ones."""
+    if SYSTEM == "linux":
+        cores = linux.physical_cores(os.sched_getaffinity(0), _read)
+        return cgroups.within_quota(cores, _read)
+    return macos.fast_cores(_sysctl)
+
+
+def usable_memory() -> int:
+    """Return the bytes of this machine's memory, or this process's limit if that is less."""
+    return cgroups.within_memory_limit(psutil.virtual_memory().total, _read)
+
+
+@cache
+def cache_sizes() -> dict[int, int]:
+    """Return the bytes of a core's data caches, by level."""
+    return linux.cache_sizes(_read) if SYSTEM == "linux" else macos.fast_cache_sizes(_sysctl)
+
+
+def _read(path: str) -> str:
+    try:
+        return os.fsdecode(Path(path).read_bytes()).strip()
+    except OSError:
+        return ""
+
+
+@cache
+def _sysctl(name: str) -> str:
+    if SYSTEM != "darwin":
+        return ""
+    return run_program(["/usr/sbin/sysctl", "-n", name]).stdout.decode().strip()

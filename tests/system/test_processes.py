@@ -1,0 +1,43 @@
+"""Children answer, say how they died, and see the parent's modules."""
+
+import signal
+import sys
+from contextlib import closing
+
+import pytest
+
+from strop.system.processes import Child, run_program
+
+SERVER = """
+import os
+def serve(connection):
+    connection.send(os.environ["GREETING"])
+    exec(connection.recv())
+"""
+
+
+@pytest.mark.parametrize(
+    ("action", "cause", "was_killed"),
+    [
+        ("pass", "ended with status 0", False),
+        ("os._exit(3)", "ended with status 3", False),
+        ("os.abort()", "killed by SIGABRT", False),
+        (f"os.kill(os.getpid(), {signal.SIGKILL})", "killed by SIGKILL", True),
+    ],
+)
+def test_a_child_answers_and_its_end_is_described(tmp_path, monkeypatch, action, cause, was_killed):
+    (tmp_path / "a_server.py").write_text(SERVER)
+    monkeypatch.syspath_prepend(tmp_path)
+    with closing(Child("a_server", {"GREETING": "hello"})) as child:
+        assert child.connection.recv() == "hello"
+        child.connection.send(action)
+        with pytest.raises(EOFError):
+            child.connection.recv()
+        assert (child.cause_of_death(), child.was_killed()) == (cause, was_killed)
+
+
+def test_a_program_runs_in_a_folder_with_no_input(tmp_path):
+    (tmp_path / "note").write_text("here")
+    program = "import sys; print(open('note').read() + sys.stdin.read(), end=''); sys.exit('failed')"
+    done = run_program([sys.executable, "-c", program], tmp_path)
+    assert (done.status, done.stdout, done.stderr.strip()) == (1, b"here", b"failed")
