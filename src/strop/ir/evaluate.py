@@ -1,4 +1,4 @@
-"""Evaluate tensor expressions with NumPy, stage by stage.
+"""Evaluate tensor expressions with NumPy, one tensor after another.
 
 This is the oracle for generated code and the engine of constant folding. It shares nothing with
 the code generator, and it sums floats in double precision.
@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.ir.dtypes import DType
+from strop.ir.dtypes import FLOAT64, DType
 from strop.ir.expr import Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
 from strop.ir.rewrite import stages, walk
 from strop.ir.tensor import Read, Scan, Tensor, identity
 
-_LARGEST_TEMPORARY = 1 << 23  # elements; larger stages are evaluated in slices
-_ERF_STEPS = 2048  # table entries from one whole number to the next: enough for double precision
+_LARGEST_TEMPORARY = 1 << 23  # elements; larger tensors are evaluated in slices
+_ERF_ENTRIES = 2048  # in its table, from one whole number to the next: enough for double precision
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -45,17 +45,17 @@ def _power(x: Array, y: Array) -> Any:
 
 @cache
 def _erf_table() -> Array:
-    return np.array([math.erf(step / _ERF_STEPS) for step in range(6 * _ERF_STEPS + 1)])
+    return np.array([math.erf(entry / _ERF_ENTRIES) for entry in range(6 * _ERF_ENTRIES + 1)])
 
 
 def _erf(x: Array) -> Any:
     """The nearest entry of a table, plus the integral from there by the midpoint rule and its first correction."""
     size = np.minimum(np.abs(x, dtype=np.float64), 6)
-    step = np.rint(np.fmax(size, 0) * _ERF_STEPS)
-    width = size - step / _ERF_STEPS
+    entry = np.rint(np.fmax(size, 0) * _ERF_ENTRIES)
+    width = size - entry / _ERF_ENTRIES
     square = np.square(size - width / 2)
     integral = width * np.exp(-square) * (1 + width * width * (2 * square - 1) / 12) * (2 / math.sqrt(math.pi))
-    return np.copysign(_erf_table()[step.astype(np.intp)] + integral, x)
+    return np.copysign(_erf_table()[entry.astype(np.intp)] + integral, x)
 
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -119,82 +119,96 @@ _REDUCERS: dict[str, np.ufunc] = {
 
 
 def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:
+    """Return the value of `output`, given that of each placeholder."""
     values = dict(inputs)
     with np.errstate(all="ignore"):
-        for stage in stages(output):
-            if stage not in values:
-                values[stage] = (
-                    _evaluate_scan(stage, values) if isinstance(stage, Scan) else _evaluate_stage(stage, values)
-                )
+        for tensor in stages(output):
+            if tensor in values:
+                continue
+            if isinstance(tensor, Scan):
+                values[tensor] = _evaluate_scan(tensor, values)
+            else:
+                values[tensor] = _evaluate_tensor(tensor, values)
     return values[output]
 
 
 def _evaluate_scan(scan: Scan, values: Mapping[Tensor, Array]) -> Array:
-    result, state = np.empty(scan.shape, scan.dtype), evaluate(scan.initial, values)
-    for time in range(len(result)):
-        state = result[time] = evaluate(scan.step, {**values, scan.previous: state, scan.time: np.array(time)})
-    return result
+    states = np.empty(scan.shape, scan.dtype)
+    state = evaluate(scan.initial, values)
+    for time in range(len(states)):
+        state = evaluate(scan.step, {**values, scan.previous: state, scan.time: np.array(time)})
+        states[time] = state
+    return states
 
 
-def _evaluate_stage(stage: Tensor, values: Mapping[Tensor, Array]) -> Array:
-    assert stage.body is not None, f"no value was given for {stage.name}"
-    result = np.empty(stage.shape, stage.dtype)
-    ranges = {axis: range(axis.high + 1) for axis in stage.axes + stage.reduced}
-    if not all(ranges.values()):
-        if stage.reducer:
-            result[...] = _Region({}, values).value(identity(stage.reducer, stage.dtype))
+def _evaluate_tensor(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
+    """The tensor's indices are halved again and again, until each part needs little enough memory."""
+    assert tensor.body is not None, f"no value was given for {tensor.name}"
+    result = np.empty(tensor.shape, tensor.dtype)
+    whole = {axis: range(axis.high + 1) for axis in tensor.axes + tensor.reduced}
+    is_empty = not all(whole.values())
+    if is_empty:
+        if tensor.reducer:
+            result[...] = _Region({}, values).value(identity(tensor.reducer, tensor.dtype))
         return result
-    pending = [ranges]
+    pending = [whole]
     while pending:
         ranges = pending.pop()
-        if axis := _axis_to_halve(stage, ranges):
-            half = len(ranges[axis[0]]) // 2
-            pending += [ranges | {axis[0]: part} for part in (ranges[axis[0]][:half], ranges[axis[0]][half:])]
+        axis = _axis_to_halve(tensor, ranges)
+        if axis is None:
+            window = tuple(slice(ranges[var].start, ranges[var].stop) for var in tensor.axes)
+            result[window] = _Region(ranges, values).elements(tensor)
         else:
-            window = tuple(slice(ranges[var].start, ranges[var].stop) for var in stage.axes)
-            result[window] = _Region(ranges, values).stage(stage)
+            middle = len(ranges[axis]) // 2
+            pending.append(ranges | {axis: ranges[axis][:middle]})
+            pending.append(ranges | {axis: ranges[axis][middle:]})
     return result
 
 
-def _factors(stage: Tensor) -> tuple[Expr, ...]:
-    """The two sides of a sum of products, which BLAS contracts without forming each product."""
-    body = stage.body
+def _factors(tensor: Tensor) -> tuple[Expr, ...]:
+    """Return the two sides of a sum of float products, or else the whole body. BLAS sums those without storing them."""
+    body = tensor.body
     assert body is not None
-    is_product = isinstance(body, Call) and body.name == "mul" and body.dtype.is_float
-    return body.args if isinstance(body, Call) and is_product and stage.reducer == "sum" else (body,)
+    if tensor.reducer == "sum" and isinstance(body, Call) and body.name == "mul" and body.dtype.is_float:
+        return body.args
+    return (body,)
 
 
-def _axis_to_halve(stage: Tensor, ranges: Mapping[Var, range]) -> list[Var]:
-    for factor in _factors(stage):
+def _axis_to_halve(tensor: Tensor, ranges: Mapping[Var, range]) -> Var | None:
+    """If a factor would be too large an array, return its longest axis that is not reduced."""
+    for factor in _factors(tensor):
         used = {node for node in walk(factor) if isinstance(node, Var)}
         if math.prod(len(ranges[var]) for var in used) > _LARGEST_TEMPORARY:
-            divisible = [var for var in stage.axes if var in used and len(ranges[var]) > 1]
-            return sorted(divisible, key=lambda var: len(ranges[var]))[-1:]
-    return []
+            divisible = [var for var in tensor.axes if var in used and len(ranges[var]) > 1]
+            return max(reversed(divisible), key=lambda var: len(ranges[var]), default=None)
+    return None
 
 
 class _Region:
-    """Evaluates expressions over a box of indices; each variable is one broadcast dimension."""
+    """Evaluates expressions over a range of each variable. Every array has one dimension for each, and broadcasts."""
 
     def __init__(self, ranges: Mapping[Var, range], values: Mapping[Tensor, Array]) -> None:
-        self.ranges, self.values = ranges, values
+        self.ranges = ranges
+        self.values = values
         self.dimension: dict[Expr, int] = {var: position for position, var in enumerate(ranges)}
         self.extents = tuple(map(len, ranges.values()))
-        self.known: dict[int, Array] = {}
+        self.known: dict[int, Array] = {}  # by the expression's id
 
-    def stage(self, stage: Tensor) -> Array:
-        factors = [self.value(factor) for factor in _factors(stage)]
-        if stage.reducer is None:
+    def elements(self, tensor: Tensor) -> Array:
+        """Return the part of a computed tensor that lies in the region."""
+        factors = [self.value(factor) for factor in _factors(tensor)]
+        if tensor.reducer is None:
             return factors[0]
-        summed = tuple(range(stage.rank, len(self.extents)))
         if len(factors) == 2:
-            return self._contract(factors, stage.rank)
-        precise = np.float64 if stage.dtype.is_float else stage.dtype
-        start = self.value(identity(stage.reducer, stage.dtype)).item()
+            return self._contract(factors, tensor.rank)
+        reduced = tuple(range(tensor.rank, len(self.extents)))
+        precise = FLOAT64 if tensor.dtype.is_float else tensor.dtype
+        start = self.value(identity(tensor.reducer, tensor.dtype)).item()
         elements = np.broadcast_to(factors[0], self.extents)
-        return np.asarray(_REDUCERS[stage.reducer].reduce(elements, summed, precise, initial=start))
+        return np.asarray(_REDUCERS[tensor.reducer].reduce(elements, reduced, precise.numpy, initial=start))
 
     def _contract(self, factors: list[Array], rank: int) -> Array:
+        """Sum the product of the factors over all dimensions from `rank` on."""
         operands: list[Any] = []
         used: set[int] = set()
         for factor in factors:
@@ -202,6 +216,7 @@ class _Region:
             operands += [factor.squeeze().astype(np.float64), dimensions]
             used.update(dimensions)
         total = np.einsum(*operands, sorted(d for d in used if d < rank), optimize=True)
+        # Along a reduced axis that neither factor uses, the same product is added many times.
         repeats = math.prod(size for d, size in enumerate(self.extents) if d >= rank and d not in used)
         return np.reshape(total * repeats, [self.extents[d] if d in used else 1 for d in range(rank)])
 
@@ -241,7 +256,8 @@ class _Region:
         if not all(isinstance(atom, Var) for part in terms for atom, _ in part):
             return np.asarray(array[tuple(positions)])
         # Indices that are linear in the variables are a strided view, which costs no copy.
-        shape, strides = [1] * len(self.extents), [0] * len(self.extents)
+        shape = [1] * len(self.extents)
+        strides = [0] * len(self.extents)
         for index, stride in zip(read.indices, array.strides):
             for atom, coefficient in split(index)[0]:
                 shape[self.dimension[atom]] = self.extents[self.dimension[atom]]

@@ -29,7 +29,7 @@ _LONGEST_LINE = 110
 
 
 def pseudo_code(kernel: LoopKernel, longest_run: int | None = None) -> str:
-    """With `longest_run`, unrolled straight-line code is cut to about that many statements at a time."""
+    """Return a kernel as text. Given `longest_run`, long lines and longer runs of unrolled statements are cut."""
     lines = []
     for stage in kernel.stages:
         printer = _Printer(longest_run)
@@ -58,12 +58,14 @@ class _Printer:
         for is_nested, same in groupby(statements, lambda statement: isinstance(statement, Loop | If)):
             run = list(same)
             limit = self.longest_run
-            cut = limit and len(run) > limit + 1 and (not is_nested or all(isinstance(s, If) for s in run))
-            for statement in run[: limit - 1] if cut and limit else run:
-                yield from self.statement(statement, indent)
-            if cut and limit:
+            has_loop = is_nested and any(isinstance(statement, Loop) for statement in run)
+            if limit and len(run) > limit + 1 and not has_loop:
+                for statement in run[: limit - 1]:
+                    yield from self.statement(statement, indent)
                 yield f"{indent}... {len(run) - limit} more"
-                yield from self.statement(run[-1], indent)
+                run = run[-1:]
+            for statement in run:
+                yield from self.statement(statement, indent)
 
     def statement(self, statement: Statement, indent: str) -> Iterator[str]:
         match statement:
@@ -84,8 +86,13 @@ class _Printer:
                 yield from self.block(body, indent + "  ")
 
     def elements(self, pointer: Pointer, lanes: int = 1, stride: object = 1) -> str:
-        span = f" :+{lanes}" * (lanes > 1) + f" by {stride}" * (lanes > 1 and str(stride) != "1")
-        return f"{self.expr(pointer.base)}[{self.expr(pointer.offset)}{span}]"
+        """Such as `x[i]` for one element, or `x[i :+8 by 2]` for every second one of sixteen."""
+        position = self.expr(pointer.offset)
+        if lanes > 1:
+            position += f" :+{lanes}"
+            if str(stride) != "1":
+                position += f" by {stride}"
+        return f"{self.expr(pointer.base)}[{position}]"
 
     def operand(self, expr: Expr) -> str:
         is_compound = isinstance(expr, Linear) or (isinstance(expr, Call) and expr.name in _INFIX)
@@ -106,14 +113,21 @@ class _Printer:
             case Load():
                 return self.elements(Pointer(expr.base, expr.dtype, expr.offset), expr.lanes, self.expr(expr.stride))
             case Linear():
-                terms = [f"{c}*" * (c != 1) + self.operand(atom) for atom, c in expr.terms]
-                return (
-                    " + ".join(terms + [str(expr.offset)] * bool(expr.offset)).replace("+ -", "- ").replace(" 1*", " ")
-                )
+                return self.sum(expr)
         assert isinstance(expr, Call)
-        if expr.name in _INFIX:
-            return f" {_INFIX[expr.name]} ".join(map(self.operand, expr.args))
-        name = {"resize": f"vector{expr.lanes}", "iota": f"iota{expr.lanes}", "cast": expr.dtype}.get(
-            expr.name, expr.name
-        )
-        return f"{name}({', '.join(map(self.expr, expr.args))})"
+        return self.call(expr)
+
+    def sum(self, index: Linear) -> str:
+        terms = [
+            self.operand(atom) if factor == 1 else f"{factor}*{self.operand(atom)}" for atom, factor in index.terms
+        ]
+        if index.offset:
+            terms.append(str(index.offset))
+        return " + ".join(terms).replace("+ -", "- ").replace(" 1*", " ")
+
+    def call(self, call: Call) -> str:
+        if call.name in _INFIX:
+            return f" {_INFIX[call.name]} ".join(map(self.operand, call.args))
+        spellings = {"resize": f"vector{call.lanes}", "iota": f"iota{call.lanes}", "cast": call.dtype}
+        name = spellings.get(call.name, call.name)
+        return f"{name}({', '.join(map(self.expr, call.args))})"

@@ -21,7 +21,9 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
-    seen, pending = {id(expr)}, [expr]
+    """Yield an expression and everything inside it."""
+    seen = {id(expr)}
+    pending = [expr]
     while pending:
         current = pending.pop()
         yield current
@@ -37,9 +39,8 @@ def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
     def visit(node: Expr) -> Expr:
         if id(node) not in done:
-            old = children(node)
-            new = tuple(map(visit, old))
-            rebuilt = node if all(a is b for a, b in zip(old, new)) else _with_children(node, new)
+            rebuilt = _map_children(node, visit)
+            # A node that was simplified into another kind consists of parts that the rule has seen already.
             replacement = rule(rebuilt) if type(rebuilt) is type(node) else None
             done[id(node)] = rebuilt if replacement is None else replacement
         return done[id(node)]
@@ -53,17 +54,19 @@ def rewrite_from_root(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 
     def visit(node: Expr) -> Expr:
         if id(node) not in done:
-            if (result := rule(node)) is None:
-                old = children(node)
-                new = tuple(map(visit, old))
-                result = node if all(a is b for a, b in zip(old, new)) else _with_children(node, new)
-            done[id(node)] = result
+            replacement = rule(node)
+            done[id(node)] = _map_children(node, visit) if replacement is None else replacement
         return done[id(node)]
 
     return visit(expr)
 
 
-def _with_children(node: Expr, new: tuple[Expr, ...]) -> Expr:
+def _map_children(node: Expr, function: Callable[[Expr], Expr]) -> Expr:
+    """Apply a function to each child. If it changes none, return the node itself, so that it stays shared."""
+    old = children(node)
+    new = tuple(map(function, old))
+    if all(a is b for a, b in zip(old, new)):
+        return node
     match node:
         case Call():
             return rebuild(node, new)
@@ -81,15 +84,17 @@ def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
 
 
 def stages(output: Tensor) -> list[Tensor]:
-    """Every tensor that `output` depends on, inputs included, producers first. A scan hides its own stages."""
+    """Return `output` and every tensor that it is computed from, producers first. What a scan reads is left out."""
     ordered: dict[Tensor, None] = {}
 
     def visit(tensor: Tensor) -> None:
-        if tensor not in ordered:
-            for node in walk(tensor.body) if tensor.body is not None else ():
+        if tensor in ordered:
+            return
+        if tensor.body is not None:
+            for node in walk(tensor.body):
                 if isinstance(node, Read):
                     visit(node.tensor)
-            ordered[tensor] = None
+        ordered[tensor] = None
 
     visit(output)
     return list(ordered)

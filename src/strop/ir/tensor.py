@@ -1,8 +1,11 @@
-"""Tensor expressions: what an operator computes, with nothing about how.
+"""Tensor expressions: what an operator computes, with nothing about how. This is a matrix product and a ReLU:
 
-a, b = placeholder((m, k)), placeholder((k, n))
-product = reduce("sum", (m, n), (k,), lambda i, r: a[i[0], r[0]] * b[r[0], i[1]])
-result = compute((m, n), lambda i: maximum(product[i], 0))
+    a = placeholder((m, k))
+    b = placeholder((k, n))
+    product = reduce("sum", (m, n), (k,), lambda i, r: a[i[0], r[0]] * b[r[0], i[1]])
+    result = compute((m, n), lambda i: maximum(product[i], 0))
+
+A placeholder stands for an input. Every other tensor is computed from those before it.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from strop.ir.dtypes import BOOL, FLOAT32, INDEX, INT64, DType, DTypeLike
+from strop.ir.dtypes import FLOAT32, INDEX, INT64, DType, DTypeLike
 from strop.ir.expr import (
     Expr,
     Index,
@@ -64,7 +67,10 @@ def stands_for_scalar(given: Sequence[int], declared: Sequence[int | str] | None
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An input, or one stage: `body` at each point of `axes`, reduced over `reduced` if it has a reducer."""
+    """A placeholder, which has no `body`, or a computed tensor, whose element at `axes` is `body`.
+
+    In a reduction, `reducer` combines the values of `body` at all positions along the `reduced` axes.
+    """
 
     shape: Shape
     dtype: DType
@@ -83,7 +89,7 @@ class Tensor:
         return len(self.shape)
 
     def __getitem__(self, index: Index | Sequence[Index]) -> Expr:
-        """One element. The definition must keep the index in range."""
+        """Read one element. The definition must keep the index in range."""
         parts = index if isinstance(index, Sequence) else (index,)
         if len(parts) != self.rank:
             raise TypeError(f"{self.name} has {self.rank} axes, not {len(parts)}")
@@ -91,20 +97,25 @@ class Tensor:
         return Read(self.dtype, 1, self, indices)
 
     def broadcast(self, index: Sequence[Index]) -> Expr:
-        """The element that NumPy's broadcasting puts at `index` of a larger tensor."""
+        """Read the element that NumPy's broadcasting puts at `index` of a larger tensor."""
         return self[index[len(index) - self.rank :]]
 
     def padded(self, index: Sequence[Index], fill: Value) -> Expr:
-        """One element, or `fill` where the index is out of range."""
+        """Read one element, or give `fill` where the index is out of range."""
         if 0 in self.shape:
             return constant(fill, self.dtype)
         inside = all_of(within(part, size) for part, size in zip(index, self.shape))
-        return where(inside, self[[clamp(part, 0, size - 1) for part, size in zip(index, self.shape)]], fill)
+        nearest = [clamp(part, 0, size - 1) for part, size in zip(index, self.shape)]  # `where` reads in any case
+        return where(inside, self[nearest], fill)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scan(Tensor):
-    """A recurrence. Slice `t` is `step`, given that `time` holds `t` and `previous` the slice before, or `initial`."""
+    """A recurrence, whose states lie along its first axis.
+
+    State `t` is `step`, computed with `t` in the placeholder `time`, and the state before it in the placeholder
+    `previous`. Before the first state comes `initial`.
+    """
 
     initial: Tensor
     time: Tensor
@@ -113,6 +124,8 @@ class Scan(Tensor):
 
 
 class Read(Expr, frozen=True):
+    """One element of a tensor."""
+
     tensor: Tensor
     indices: Indices
 
@@ -126,7 +139,7 @@ def _axes(prefix: str, extents: Sequence[int]) -> tuple[Var, ...]:
 
 
 def compute(shape: Sequence[int], element: Callable[[Indices], Expr], name: str = "stage") -> Tensor:
-    """A stage whose element at index `i` is `element(i)`."""
+    """Return the tensor whose element at index `i` is `element(i)`."""
     axes = _axes("i", shape)
     body = element(axes)
     return Tensor(tuple(shape), body.dtype, name, axes, body)
@@ -139,35 +152,37 @@ def reduce(
     element: Callable[[Indices, Indices], Expr],
     name: str = "reduction",
 ) -> Tensor:
-    """A stage whose element at index `i` combines `element(i, r)` over all `r` below `extents`."""
-    axes, reduced = _axes("i", shape), _axes("r", extents)
+    """Return the tensor whose element at index `i` combines `element(i, r)` over all `r` below `extents`."""
+    axes = _axes("i", shape)
+    reduced = _axes("r", extents)
     body = element(axes, reduced)
     return Tensor(tuple(shape), body.dtype, name, axes, body, reducer, reduced)
 
 
-def scan(steps: int, initial: Tensor, step: Callable[[Tensor, Expr], Tensor], name: str = "scan") -> Tensor:
-    """`steps` states along a new first axis, where state `t` is `step(the state before it, t)`."""
-    time, previous = placeholder((), INT64, "time"), placeholder(initial.shape, initial.dtype, "previous")
-    following = step(previous, clamp(cast(time[()], INDEX), 0, max(steps - 1, 0)))
-    if following.type != initial.type:
-        raise TypeError(f"a step turns {initial.type} into {following.type}")
-    shape = (steps, *initial.shape)
-    return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, step=following)
+def scan(length: int, initial: Tensor, next_state: Callable[[Tensor, Expr], Tensor], name: str = "scan") -> Tensor:
+    """Return `length` states along a new first axis. State `t` is `next_state(the state before it, t)`."""
+    time = placeholder((), INT64, "time")
+    previous = placeholder(initial.shape, initial.dtype, "previous")
+    state = next_state(previous, clamp(cast(time[()], INDEX), 0, max(length - 1, 0)))
+    if state.type != initial.type:
+        raise TypeError(f"a step turns {initial.type} into {state.type}")
+    shape = (length, *initial.shape)
+    return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, step=state)
 
 
 def identity(reducer: Reducer, dtype: DType) -> Expr:
-    """The result of reducing nothing."""
-    if reducer in ("sum", "product"):
-        return constant(reducer == "product", dtype)
-    if dtype == BOOL:
-        return constant(reducer == "min", dtype)
+    """Return the result of reducing nothing, from which a reduction starts."""
+    if reducer == "sum":
+        return constant(0, dtype)
+    if reducer == "product":
+        return constant(1, dtype)
     if dtype.is_float:
         return constant(math.inf if reducer == "min" else -math.inf, dtype)
     return constant(dtype.max if reducer == "min" else dtype.min, dtype)
 
 
 def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
-    """One step of a reduction. `max` and `min` pass over NaN elements; `max_or_nan` is NaN if any element is."""
+    """Take one more element into a reduction. `max` and `min` pass over NaN, and `max_or_nan` keeps it."""
     match reducer:
         case "sum":
             return total + element
