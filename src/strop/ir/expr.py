@@ -123,7 +123,7 @@ class Linear(Expr, frozen=True):
 
 
 class Call(Expr, frozen=True):
-    """A primitive operation. `ir.evaluate` states the meaning of each."""
+    """A primitive operation. `ir.evaluate` states the meaning of each, except those that mix lanes."""
 
     name: str
     args: tuple[Expr, ...]
@@ -425,6 +425,17 @@ def fma(a: Value, b: Value, addend: Value) -> Expr:
     return apply("fma", a, b, addend)
 
 
+def dot(left: Expr, right: Expr, sums: Expr) -> Expr:
+    """Add products of `left` and `right` to `sums`, with the target's dot instruction for their types.
+
+    An instruction with `n` products adds `n` neighbouring products into each lane. So `right` has `n` times the lanes
+    of `sums`. `left` has as many as `right`, or else only `n`, which then serve every lane. For float32, `n` is 1.
+    """
+    if 1 < left.lanes < right.lanes:
+        left = repeated(left, sums.lanes)
+    return Call(sums.dtype, sums.lanes, "dot", (left, right, sums))
+
+
 def cast(value: Expr, dtype: DTypeLike) -> Expr:
     """Convert to another type. Integers wrap. A float that an integer cannot hold becomes its nearest limit."""
     dtype = DType.of(dtype)
@@ -460,6 +471,13 @@ def shuffle(first: Expr, second: Expr, picks: Iterable[int]) -> Expr:
     return Call(first.dtype, len(positions), "shuffle", (first, second, *positions))
 
 
+def repeated(value: Expr, times: int) -> Expr:
+    """Put copies of a scalar or a vector end to end."""
+    if value.lanes == 1:
+        return with_lanes(value, times)
+    return shuffle(value, value, list(range(value.lanes)) * times)
+
+
 # Rewriting
 
 
@@ -482,6 +500,6 @@ def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
             return args[0] & args[1]
         case "mul":
             return args[0] * args[1]
-        case "iota" | "resize" | "lane" | "shuffle":
+        case "iota" | "resize" | "lane" | "shuffle" | "dot":
             return Call(call.dtype, call.lanes, call.name, args)
     return Call(call.dtype, max(arg.lanes for arg in args), call.name, args)

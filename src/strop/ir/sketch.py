@@ -118,7 +118,7 @@ class _Sketcher:
                 run = []
             else:
                 run.append(statement)
-        return _without_repeats(_folded(lines + self.straight_line(run)))
+        return _without_repeats(_without_edge_versions(lines + self.straight_line(run)))
 
     def define(self, name: Expr, value: Expr) -> None:
         self.definitions[name] = value
@@ -136,7 +136,8 @@ class _Sketcher:
             return [_Line("in some cases:", [], effects, body, work, is_condition=True)]
         least, most = self.limits(statement.stop - statement.start)
         if most > _LONGEST_LOOP:
-            extent, most = "...", 1
+            extent = "..."
+            most = 1
         else:
             extent = str(most) if least == most else f"up to {most}"
         return [_Line(f"for {statement.var.name} in range({extent}):", [], effects, body, work * most)]
@@ -181,7 +182,8 @@ class _Sketcher:
         sources = origin.sources - {name}
         amount = _amount(list(first_values))
         notes = ["in registers"]
-        if factors := _factors(first_values):
+        factors = _factors(first_values)
+        if factors:
             left, right = factors
             if min(len(left), len(right)) > 1 and len(left) * len(right) == len(first_values):
                 amount = amount.replace(str(len(first_values)), f"{len(left)} x {len(right)}", 1)
@@ -194,7 +196,8 @@ class _Sketcher:
             formula = f"= f({_names(origin.sources)})"
             if origin.operations:
                 notes.insert(0, _names(origin.operations))
-        if (turns := len(assignments) // len(first_values)) > 1:
+        turns = len(assignments) // len(first_values)
+        if turns > 1:
             notes.append(f"unrolled {turns} times")
         effects = frozenset({(name, sources, origin.operations)})
         return _Line(f"{name}[{amount}] {formula}", notes, effects, work=sum(x.value.lanes for x in assignments))
@@ -272,16 +275,17 @@ def _without_guards(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 def _factors(values: dict[Register, Expr]) -> tuple[set[Expr], set[Expr]] | None:
     """If each register adds a product to itself: the distinct left factors, and the distinct right ones."""
-    left, right = set(), set()
+    left = set()
+    right = set()
     for register, value in values.items():
-        if not isinstance(value, Call) or value.name != "fma" or value.args[2] is not register:
+        if not isinstance(value, Call) or value.name not in ("dot", "fma") or value.args[2] is not register:
             return None
         left.add(value.args[0])
         right.add(value.args[1])
     return left, right
 
 
-def _folded(lines: list[_Line]) -> list[_Line]:
+def _without_edge_versions(lines: list[_Line]) -> list[_Line]:
     """Of neighbours that do the same work on other parts of the data, keep the one that does the most."""
     kept = list(lines)
     for line in sorted((line for line in lines if line.body), key=lambda line: -line.work):
@@ -313,7 +317,8 @@ def _without_versions(line: _Line, neighbours: list[_Line]) -> list[_Line]:
             break
         if effects == line.effects:
             line.has_versions = True
-            dropped, effects = count, frozenset()
+            dropped = count
+            effects = frozenset()
     return neighbours[dropped:]
 
 

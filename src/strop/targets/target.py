@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from strop.ir.dtypes import FLOAT32, DType
+from strop.targets.dots import DOTS, Dot
 from strop.targets.gpu import LANGUAGES, Gpu
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -49,6 +51,19 @@ class Target:
         if self.system == "darwin":
             return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0"
         return f"{self.architecture}-unknown-linux-gnu"
+
+    def lanes_of(self, dtype: DType) -> int:
+        """Return how many elements of a type a vector register holds."""
+        return self.lanes * FLOAT32.bits // dtype.bits
+
+    def dot(self, left: DType, right: DType | None = None) -> Dot:
+        """Return the best instruction for products of these types, or of two operands of type `left`."""
+        right = right or left
+        for dot in DOTS:
+            takes_types = dot.left == left and dot.right == right
+            if takes_types and dot.architecture in (None, self.architecture) and dot.needs.issubset(self.required):
+                return dot
+        raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
 
 
 _V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")

@@ -1,6 +1,7 @@
-"""A kernel's tensors, as a template sees them."""
+"""A kernel's tensors as a template sees them, and the epilogue that finishes its results."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant
@@ -9,96 +10,162 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.targets import Target
+from strop.targets.dots import DOTS, Dot
 from strop.templates.vectors import SIDE_BY_SIDE, joined, parts
 
 CHANNEL = 1  # the axis of channels, in every layout
 
-_STEP_OPERATIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
-_STEP_OPERATIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
-_STEP_OPERATIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
+# Roughly, the instructions that each elementwise function takes. The others take one.
+_INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
+_INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
+_INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
 _SHORT_EPILOGUE = 5  # cycles
+
+ResultVector: TypeAlias = tuple[Expr, Sequence[Index]]  # results of the main operator, and the index of the first
+
+
+class _Place(NamedTuple):
+    """Where the lanes of a vector lie in one tensor."""
+
+    start: Pointer
+    stride: int
 
 
 class Operands:
+    """The `inputs` and the `output` of a kernel. A template computes the main operator, and hands it to `finish`."""
+
     def __init__(self, k: KernelBuilder, variant: Variant, target: Target, starts: Sequence[Pointer] = ()) -> None:
-        """The inputs and the output are the kernel's arguments, unless `starts` says where they are."""
-        self._k, self.variant, self.target = k, variant, target
-        operands, names = (*variant.inputs, variant.output), [f"input{n}" for n in range(len(variant.inputs))]
-        starts = starts or [
-            k.argument(n, x.dtype, name) for n, (x, name) in enumerate(zip(operands, [*names, "output"]))
-        ]
-        *self.inputs, self.output = (View(start, x.shape, x.strides, x.block) for start, x in zip(starts, operands))
+        """The tensors are the kernel's arguments, unless `starts` says where each input and the output is."""
+        self._k = k
+        self.variant = variant
+        self.target = target
+        if not starts:
+            input_starts = [k.argument(number, x.dtype, f"input{number}") for number, x in enumerate(variant.inputs)]
+            starts = [*input_starts, k.argument(len(variant.inputs), variant.output.dtype, "output")]
+        operands = (*variant.inputs, variant.output)
+        views = [View(start, x.shape, x.strides, x.block) for start, x in zip(starts, operands)]
+        self.inputs = views[:-1]
+        self.output = views[-1]
 
-    def finish(self, results: Iterable[tuple[Expr, Sequence[Index]]], axis: int) -> None:
-        """Apply the fused steps to vectors of results, each of which lies along `axis` from its index, and store them.
-
-        A long chain of dependent steps would leave the processor waiting, so several vectors go through it as one.
-        """
-        together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
-        pending = list(results)
-        while pending:
-            group = [result for result in pending if result[0].lanes == pending[0][0].lanes][:together]
-            group = group[: 1 << (len(group).bit_length() - 1)] if group[0][0].lanes == self.target.lanes else group[:1]
-            pending = [result for result in pending if all(result is not member for member in group)]
-            places = [[self._locate(view, index, axis) for view in self.finishing] for _, index in group]
-            self._finish_as_one([value for value, _ in group], places)
+    @property
+    def dot(self) -> Dot:
+        """The instruction that multiplies the first two inputs."""
+        return dot_of(self.variant, self.target)
 
     @property
     def finishing(self) -> list[View]:
-        """Each input of the steps, and last the output."""
+        """The tensors that the epilogue touches: its own inputs, and last the output."""
         return [*self.inputs[len(self.variant.task.inputs) :], self.output]
 
-    def _locate(self, view: View, index: Sequence[Index], axis: int) -> tuple[Pointer, int]:
-        """The address and the stride."""
-        missing = len(index) - len(view.shape)
-        return self._k.pin(view.at(*index[missing:])), view.step(axis - missing) if axis >= missing else 0
-
-    def _finish_as_one(self, values: Sequence[Expr], places: Sequence[Sequence[tuple[Pointer, int]]]) -> None:
-        lanes, first = values[0].lanes, len(self.variant.task.inputs)
-
-        def read(number: int) -> Expr:
-            return joined([pointer.load(lanes, stride) for pointer, stride in (at[number - first] for at in places)])
-
-        result = with_lanes(self.variant.epilogue(joined(values), read), lanes * len(values))
-        for part, (*_, (pointer, stride)) in zip(parts(self._k.let(result, "result"), lanes), places):
-            self._k.store(pointer, part, stride)
+    def finish(self, results: Iterable[ResultVector], axis: int) -> None:
+        """Apply the epilogue to vectors of results, and store them. Each lies along `axis`, from its index on."""
+        # In a long epilogue each operation waits for the one before. Several vectors go through it as one to hide that.
+        most_together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
+        pending = list(results)
+        while pending:
+            group = self._take_group(pending, most_together)
+            places = [[self._locate(view, index, axis) for view in self.finishing] for _, index in group]
+            self._finish_as_one([vector for vector, _ in group], places)
 
     def finisher(self, index: Sequence[Index], axis: int) -> Callable[[Expr, Index], None]:
-        """`finish` for one vector at any distance along `axis` from `index`, whose addresses are found now."""
+        """Return a function that finishes one vector, given its distance along `axis` from `index`.
 
-        def mover(view: View) -> Callable[[Index], tuple[Pointer, int]]:
-            if not view.block or axis != CHANNEL:
-                pointer, stride = self._locate(view, index, axis)
-                return lambda distance: (pointer + distance * stride, stride)
-            first, _ = self._locate(view, (index[0], 0, *index[2:]), axis)
-            pixel = View(first, view.shape[:2], view.strides[:2], view.block)
-            return lambda distance: (pixel.at(0, constant(index[CHANNEL]) + distance), 1)
+        The addresses at `index` are computed now, so a loop that calls the function need not compute them again.
+        """
+        locators = [self._locator(view, index, axis) for view in self.finishing]
 
-        movers = [mover(view) for view in self.finishing]
-        return lambda value, distance: self._finish_as_one([value], [[move(distance) for move in movers]])
+        def finish(vector: Expr, distance: Index) -> None:
+            self._finish_as_one([vector], [[locate(distance) for locate in locators]])
+
+        return finish
+
+    def _take_group(self, pending: list[ResultVector], most: int) -> list[ResultVector]:
+        """Remove the first result and, if it is a whole vector, more like it. Their number is a power of two."""
+        lanes = self.target.lanes
+        first_vector, _ = pending[0]
+        if most == 1 or first_vector.lanes != lanes:
+            return [pending.pop(0)]
+        positions = [position for position, (vector, _) in enumerate(pending) if vector.lanes == lanes][:most]
+        count = 1 << (len(positions).bit_length() - 1)
+        group = [pending[position] for position in positions[:count]]
+        for position in reversed(positions[:count]):
+            del pending[position]
+        return group
+
+    def _locate(self, view: View, index: Sequence[Index], axis: int) -> _Place:
+        """`index` and `axis` are the output's. A tensor that is broadcast to it may lack the first axes."""
+        missing_axes = len(index) - len(view.shape)
+        start = self._k.pin(view.at(*index[missing_axes:]))
+        stride = view.stride(axis - missing_axes) if axis >= missing_axes else 0
+        return _Place(start, stride)
+
+    def _locator(self, view: View, index: Sequence[Index], axis: int) -> Callable[[Index], _Place]:
+        """Return a function from a distance along `axis` to the place that far from `index`."""
+        if view.block and axis == CHANNEL:  # no one stride leads from a block of channels into the next
+            first_channel = self._locate(view, (index[0], 0, *index[2:]), axis)
+            pixel = View(first_channel.start, view.shape[:2], view.strides[:2], view.block)
+            return lambda distance: _Place(pixel.at(0, constant(index[CHANNEL]) + distance), 1)
+        start, stride = self._locate(view, index, axis)
+        return lambda distance: _Place(start + distance * stride, stride)
+
+    def _finish_as_one(self, vectors: Sequence[Expr], places: Sequence[Sequence[_Place]]) -> None:
+        """`places` has a list for each vector, with its place in each tensor of `finishing`."""
+        lanes = vectors[0].lanes
+        *input_places, output_places = zip(*places)
+
+        def read(number: int) -> Expr:
+            own_number = number - len(self.variant.task.inputs)
+            return joined([start.load(lanes, stride) for start, stride in input_places[own_number]])
+
+        result = self.variant.epilogue(joined(vectors), read)
+        result = self._k.let(with_lanes(result, lanes * len(vectors)), "result")
+        for part, (start, stride) in zip(parts(result, lanes), output_places):
+            self._k.store(start, part, stride)
 
 
 def operations(function: str) -> int:
-    """The instructions that an elementwise function takes, roughly."""
-    return _STEP_OPERATIONS.get(function, 1)
+    """Return roughly how many instructions an elementwise function takes."""
+    return _INSTRUCTIONS.get(function, 1)
 
 
 def epilogue_cycles(variant: Variant) -> float:
-    """Finishing and storing one vector."""
+    """Return the time to finish and store one vector: a cycle for the store, and two instructions in each other."""
     return 1 + sum(operations(step.function) for step in variant.steps) / 2
 
 
 def stays_in_blocks(variant: Variant) -> bool:
-    """Whether a windowed operator's vectors of channels, group by group, never cross the end of a block."""
-    (x, *others), task, output = variant.inputs, variant.task, variant.output
-    weights, fused = others[: len(task.inputs) - 1], others[len(task.inputs) - 1 :]
-    if any(operand.block for operand in weights):
+    """Whether no vector of channels crosses the end of a block, in any group of a convolution or pooling."""
+    main_inputs = len(variant.task.inputs)
+    image = variant.inputs[0]
+    weights = variant.inputs[1:main_inputs]
+    epilogue_inputs = variant.inputs[main_inputs:]
+    if any(x.block for x in weights):
         return False
-    if any(operand.block and len(operand.shape) != len(output.shape) for operand in fused):
+    if any(x.block and len(x.shape) != len(variant.output.shape) for x in epilogue_inputs):
         return False
-    return all(groups_fit(task.op, operand.shape[CHANNEL]) for operand in (x, *fused, output) if operand.block)
+    blocked = [x for x in (image, *epilogue_inputs, variant.output) if x.block]
+    return all(groups_fit(variant.task.op, x.shape[CHANNEL]) for x in blocked)
 
 
 def is_float32(variant: Variant) -> bool:
     """Whether the main operator works on float32 tensors, none of them empty."""
     return all(tensor.dtype == FLOAT32 and tensor.size for tensor in variant.task.inputs)
+
+
+def has_dot(variant: Variant) -> bool:
+    """Whether every target can multiply the main operator's first two inputs, and no input is empty.
+
+    Any further inputs must have the type of the sums.
+    """
+    inputs = variant.task.inputs
+    if len(inputs) < 2 or not all(tensor.size for tensor in inputs):
+        return False
+    left, right, *others = (tensor.dtype for tensor in inputs)
+    portable = (dot for dot in DOTS if dot.architecture is None and not dot.needs)
+    return any((dot.left, dot.right) == (left, right) and set(others) <= {dot.accumulator} for dot in portable)
+
+
+def dot_of(variant: Variant, target: Target) -> Dot:
+    """Return the instruction that multiplies the first two inputs of a variant for which `has_dot` holds."""
+    left, right = variant.task.inputs[:2]
+    return target.dot(left.dtype, right.dtype)

@@ -1,14 +1,18 @@
-"""The register-tile routine behind every product: convolutions, Winograd and matrices.
+"""The register tile behind every product: direct and Winograd convolution, matrix products and attention.
 
-A tile is some rows (pixels) by some vectors of columns (output channels), summed in registers.
-Each step of the sum loads one row of a packed weight panel and broadcasts one input for each row:
+A tile is some rows (pixels) by some vectors of columns (output channels), summed in registers. The weights are packed
+as panels, each as wide as a tile. A step is one position along the depth of the sum:
 
     for step in range(depth):
         for row in rows:
             sums[row] += broadcast(inputs[row][step]) * panel[step]
 
-Where a multiply-add can pick a lane, nothing is broadcast. The inputs stay in registers, several steps of a row
-in each, and the panel passes by them one vector at a time:
+The multiplication is the target's dot instruction for the operands' types, from `targets/dots.py`. One that has several
+products takes as many steps at once. Their inputs are broadcast together, as one word, and the panel keeps their
+weights side by side.
+
+If the instruction can pick a lane, nothing is broadcast. Each register of inputs holds several steps of a row, and the
+panel passes by them one vector at a time:
 
     for steps in range(0, depth, lanes):
         held = [inputs[row][steps : steps + lanes] for row in rows]
@@ -16,6 +20,8 @@ in each, and the panel passes by them one vector at a time:
             for vector in vectors:
                 for row in rows:
                     sums[row][vector] += held[row][lane] * panel[steps + lane][vector]
+
+Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,22 +30,35 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.ir import expr
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import Expr, Index, constant, fma, minimum, with_lanes
-from strop.ir.loops import Array, Pointer, View, ceil_div, round_up
+from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.expr import Expr, Index, constant, minimum, repeated, with_lanes
+from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.targets import Target
-from strop.templates import cost
+from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates.scalars import add_by_column, pinned_together, scalars_by_lane
 from strop.templates.template import Workload
+from strop.templates.vectors import filled, interleaved
 
-LINE = 16  # floats in a cache line
 _MOST_ROWS = 14
-_ENOUGH_ROWS = 8  # to hide the latency of a multiplication; more streams of input start to meet in the cache
-_POINTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
 _MOST_VECTORS = 8
+_LEAST_FILL = 0.6  # a tile is tried only if it has this share of the sums of the largest
+_ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows start to meet in the cache
+_ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
+_PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
-_PASSING = 2  # registers for the panel's vectors, so that one loads while the other is in use
+
+
+def line_elements(dtype: DType) -> int:
+    """Return how many elements a cache line holds."""
+    return ALIGNMENT * 8 // dtype.bits
+
+
+LINE = line_elements(FLOAT32)
+
+
+# Choosing a tile
 
 
 class RegisterTile(NamedTuple):
@@ -47,91 +66,180 @@ class RegisterTile(NamedTuple):
     vectors: int
 
 
-def _most_rows(target: Target, vectors: int) -> int:
-    """Of a tile that fits in the registers together with its operands."""
-    if target.has_lane_fma:
-        return (target.registers - _PASSING) // (vectors + 1)  # each row holds its inputs too
-    spare = target.registers - (1 if target.has_fma else 2)  # one holds the broadcast input
+def _most_rows(target: Target, dot: Dot, vectors: int) -> int:
+    """Return the height of the tallest tile that fits in the registers together with its operands."""
+    free = target.registers - dot.temporaries
+    if dot.by_lane:
+        return (free - _PANEL_REGISTERS) // (vectors + 1)  # each row has one more register, for its inputs
+    free -= 1  # for the broadcast input
     if target.registers > 16:  # LLVM loads the next step's operands early, and there are registers enough to let it
-        spare -= _PASSING
-    return spare // vectors - 1
+        free -= _PANEL_REGISTERS
+    return free // vectors - 1  # the weights take as many registers as one row of sums
 
 
-def holds_inputs(target: Target, rows: int, vectors: int) -> bool:
+def holds_inputs(target: Target, rows: int, vectors: int, dot: Dot | None = None) -> bool:
     """Whether a tile multiplies by lane. A stored or a user's schedule may have one that is too large for that."""
-    return target.has_lane_fma and rows <= _most_rows(target, vectors)
+    dot = dot or target.dot(FLOAT32)
+    return dot.by_lane and rows <= _most_rows(target, dot, vectors)
 
 
-def register_tiles(target: Target, rows: int, columns: int) -> list[RegisterTile]:
-    """The tiles worth trying for a product with that many rows and columns."""
-    needed = ceil_div(columns, target.lanes)
-    tiles = set()
-    for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
-        most = min(_most_rows(target, vectors) if rows > 1 else 1, _MOST_ROWS, rows)
-        if most:
-            even = ceil_div(rows, ceil_div(rows, most))
-            tiles |= {RegisterTile(count, vectors) for count in (most, even, max(most * 5 // 6, 1))}
-            tiles.add(RegisterTile(min(most, _ENOUGH_ROWS), vectors))
-    fullest = max(tile.rows * tile.vectors for tile in tiles)
-    return sorted((tile for tile in tiles if tile.rows * tile.vectors >= 0.6 * fullest), key=lambda t: t[::-1])
+def register_tiles(target: Target, rows: int, columns: int, dot: Dot | None = None) -> list[RegisterTile]:
+    """Return the tiles worth trying for a product with that many rows and columns, narrowest first."""
+    dot = dot or target.dot(FLOAT32)
+    most_vectors = min(ceil_div(columns, target.lanes_of(dot.accumulator)), _MOST_VECTORS)
+    tiles = []
+    for vectors in range(1, most_vectors + 1):
+        # A single row uses each vector of weights once, so it needs no registers to hold them.
+        tallest = 1 if rows == 1 else min(_most_rows(target, dot, vectors), _MOST_ROWS, rows)
+        if not tallest:
+            continue
+        balanced = ceil_div(rows, ceil_div(rows, tallest))  # as few tiles, but the last is nearly as tall as the rest
+        a_little_shorter = max(tallest * 5 // 6, 1)
+        heights = {tallest, balanced, a_little_shorter, min(tallest, _ENOUGH_ROWS)}
+        tiles += [RegisterTile(height, vectors) for height in sorted(heights)]
+    most_sums = max(tile.rows * tile.vectors for tile in tiles)
+    return [tile for tile in tiles if tile.rows * tile.vectors >= _LEAST_FILL * most_sums]
 
 
-def product_cycles(tile: RegisterTile, target: Target, rows: int, columns: int, depth: int, unroll: int) -> float:
-    """Multiplying rows x depth by depth x columns from the first-level cache, narrow tiles included."""
-    cycles, load_cycles = 0.0, 0.02 if target.has_memory_operands else 0.06  # a load stalls a small, in-order core
-    whole_rows, last_rows = divmod(rows, tile.rows)
-    whole_panels, last_vectors = divmod(ceil_div(columns, target.lanes), tile.vectors)
-    for height, down in ((tile.rows, whole_rows), (last_rows, last_rows > 0)):
-        for width, across in ((tile.vectors, whole_panels), (last_vectors, last_vectors > 0)):
-            loads = height / (min(unroll, target.lanes) if holds_inputs(target, height, width) else 1) + width
-            step = max(height * width / cost.FMA_PER_CYCLE, loads / 1.8, cost.FMA_LATENCY * 1.1)
-            step *= 1 + 0.06 * max(height - _ENOUGH_ROWS, 0) * (width == 1)
-            step *= 1.03 if width > 2 * height > 2 else 1  # the panel streams through as fast as the cache delivers
-            step *= 1 + 0.01 * max(height - _POINTERS, 0) * (width > 1)
-            cycles += down * across * (depth * (step + load_cycles * loads + 0.2 / unroll) + 10 + height)
+# Estimating its time
+
+
+def product_cycles(
+    tile: RegisterTile, target: Target, rows: int, columns: int, depth: int, unroll: int, dot: Dot | None = None
+) -> float:
+    """Return the time to multiply rows x depth by depth x columns, with all operands in the first-level cache."""
+    dot = dot or target.dot(FLOAT32)
+    vectors = ceil_div(columns, target.lanes_of(dot.accumulator))
+    cycles = 0.0
+    for height, tiles_down in _tile_counts(rows, tile.rows):
+        for width, tiles_across in _tile_counts(vectors, tile.vectors):
+            cycles += tiles_down * tiles_across * _tile_cycles(target, dot, height, width, depth, unroll)
     return cycles
+
+
+def _tile_counts(extent: int, size: int) -> list[tuple[int, int]]:
+    """Return each size of tile, and how many have it. For 10 in tiles of 4, that is `[(4, 2), (2, 1)]`."""
+    whole_tiles, last_size = divmod(extent, size)
+    return [(size, whole_tiles), (last_size, 1)] if last_size else [(size, whole_tiles)]
+
+
+def _tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, depth: int, unroll: int) -> float:
+    words_a_load = min(unroll, target.lanes_of(dot.accumulator)) if holds_inputs(target, rows, vectors, dot) else 1
+    loads = rows / words_a_load + vectors
+
+    # One word of each row takes as long as the slowest of these: multiplying, loading, and waiting for the last sums.
+    word_cycles = max(rows * vectors / dot.per_cycle, loads / 1.8, dot.latency * 1.1)
+    if vectors == 1:
+        word_cycles *= 1 + 0.06 * max(rows - _ENOUGH_ROWS, 0)
+    else:
+        if rows > 1 and vectors > 2 * rows:  # the panel streams through as fast as the cache delivers
+            word_cycles *= 1.03
+        word_cycles *= 1 + 0.01 * max(rows - _ADDRESS_REGISTERS, 0)
+    load_stall = 0.02 if target.has_memory_operands else 0.06  # a load stalls a small, in-order core
+    word_cycles = word_cycles + load_stall * loads + 0.2 / unroll
+    return ceil_div(depth, dot.products) * word_cycles + 10 + rows
+
+
+def product_traits(
+    workload: Workload, tile: RegisterTile, blocks: "Blocks", depth: int, columns: int, dot: Dot | None = None
+) -> dict[str, float]:
+    """Return what the cost model learns from: how full the tiles are, and how much of each cache their data takes."""
+    target = workload.target
+    dot = dot or target.dot(FLOAT32)
+    width = tile.vectors * target.lanes_of(dot.accumulator)
+    row_bytes = dot.left.nbytes(depth) + dot.accumulator.nbytes(columns)
+    return {
+        "accumulators": tile.rows * tile.vectors,
+        "row_fill": blocks.extent / (blocks.tiles * tile.rows),
+        "column_fill": columns / round_up(columns, width),
+        "blocks_a_thread": blocks.count / workload.threads,
+        "tiles_a_block": blocks.tiles / blocks.count,
+        "panel_in_l1": dot.right.nbytes(depth * width) / target.l1_bytes,
+        "block_in_l2": blocks.most_rows * row_bytes / target.l2_bytes,
+        "weights_in_l2": dot.right.nbytes(depth * columns) / target.l2_bytes,
+    }
+
+
+# Its operands in memory
 
 
 @dataclass(frozen=True)
 class Panels:
-    """Matrices of depth x columns, stored as panels of `width` columns in the order of their use."""
+    """How matrices of depth x columns are packed: in panels of `width` columns, each in the order of its use.
+
+    One panel is indexed by [word, column, step of the word]. With one product an instruction, that is [step, column].
+    """
 
     depth: int
     columns: int
     width: int
-    lanes: int
-    strides: tuple[int, int] | None = None  # of rows and columns, for a matrix that is read in place instead
+    lanes: int  # columns in one vector of sums
+    strides: tuple[int, int] | None = None  # of steps and columns, for a matrix that is read in place and not packed
+    dot: Dot | None = None
+
+    @property
+    def products(self) -> int:
+        return self.dot.products if self.dot else 1
+
+    @property
+    def padded_depth(self) -> int:
+        """The depth, with zeros to fill the last word."""
+        return round_up(self.depth, self.products)
 
     @property
     def count(self) -> int:
+        """The panels in one matrix."""
         return ceil_div(self.columns, self.width)
 
     @property
     def size(self) -> int:
-        """Floats in one matrix. The last panel is padded to whole vectors only."""
-        return self.depth * round_up(self.columns, self.lanes)
+        """The elements in one packed matrix. The last panel is padded to whole vectors, not to the full width."""
+        return self.padded_depth * round_up(self.columns, self.lanes)
 
     def offset(self, matrix: Index, panel: Span) -> Expr:
-        return panel.start * self.depth + matrix * self.size
+        """Return where the panel with those columns starts."""
+        return panel.start * self.padded_depth + matrix * self.size
 
     def split(self, matrices: Array) -> list[Array]:
-        """(matrices, depth, columns) as whole panels and the last one, each (matrices, n, depth, width)."""
-        count, whole = len(matrices), self.columns // self.width
-        edge = whole * self.width
-        first = matrices[:, :, :edge].reshape(count, -1, whole, self.width) if whole else None
-        last = np.pad(matrices[:, None, :, edge:], [(0, 0)] * 3 + [(0, -self.columns % self.lanes)])
-        return [last] if first is None else [first.transpose(0, 2, 1, 3), last]
+        """Cut an array of [matrix, step, column] into two: the panels of full width, if any, and the narrower last one.
+
+        Each is indexed by [matrix, panel, step, column].
+        """
+        whole_panels = self.columns // self.width
+        edge = whole_panels * self.width
+        last = np.pad(matrices[:, None, :, edge:], [(0, 0), (0, 0), (0, 0), (0, -self.columns % self.lanes)])
+        if not whole_panels:
+            return [last]
+        whole = matrices[:, :, :edge].reshape(len(matrices), -1, whole_panels, self.width)
+        return [whole.transpose(0, 2, 1, 3), last]
 
     def pack(self, matrices: Array) -> Array:
-        parts = [part.reshape(len(matrices), -1) for part in self.split(matrices) if part.size]
-        return np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts, axis=1)
+        """Turn an array of [matrix, step, column] into one with a row of `size` elements for each matrix."""
+        if self.padded_depth > self.depth:
+            matrices = np.pad(matrices, [(0, 0), (0, self.padded_depth - self.depth), (0, 0)])
+        pieces = []
+        for panels in self.split(matrices):
+            if panels.size:
+                count, across, _, width = panels.shape
+                words = panels.reshape(count, across, -1, self.products, width)
+                pieces.append(words.swapaxes(-1, -2).reshape(count, -1))
+        return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+
+
+class Turn(NamedTuple):
+    """Several tiles use a panel, one after another. This is tile `number` of `of`."""
+
+    number: Expr
+    of: int
 
 
 class Blocks:
-    """`extent` rows in tiles of `tile`, dealt evenly into blocks of about `size` rows."""
+    """Cuts `extent` rows into tiles of `tile` rows, and shares the tiles evenly among blocks of about `size` rows."""
 
     def __init__(self, extent: int, tile: int, size: int) -> None:
-        self.extent, self.tile, self.tiles = extent, tile, ceil_div(extent, tile)
+        self.extent = extent
+        self.tile = tile
+        self.tiles = ceil_div(extent, tile)
         self.count = min(ceil_div(extent, size), self.tiles)
         self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
 
@@ -139,70 +247,67 @@ class Blocks:
         return block * self.tiles // self.count
 
     def rows(self, block: Expr) -> tuple[Expr, Expr]:
-        """The block's first row, and the end of its rows."""
-        return self.first_tile(block) * self.tile, minimum(self.first_tile(block + 1) * self.tile, self.extent)
+        """Return the block's first row, and the row after its last."""
+        first = self.first_tile(block) * self.tile
+        end = minimum(self.first_tile(block + 1) * self.tile, self.extent)
+        return first, end
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, "Turn"]]:
-        first, end = k.let(self.first_tile(block), "first"), k.let(self.first_tile(block + 1), "end")
-        for span in k.tiles(self.extent, self.tile, first, end, "rows"):
-            yield span, Turn(span.start // self.tile - first, self.tiles // self.count)
-
-
-def product_traits(
-    workload: Workload, tile: RegisterTile, blocks: Blocks, depth: int, columns: int
-) -> dict[str, float]:
-    target, width = workload.target, tile.vectors * workload.target.lanes
-    return {
-        "accumulators": tile.rows * tile.vectors,
-        "row_fill": blocks.extent / (blocks.tiles * tile.rows),
-        "column_fill": columns / round_up(columns, width),
-        "blocks_a_thread": blocks.count / workload.threads,
-        "tiles_a_block": blocks.tiles / blocks.count,
-        "panel_in_l1": 4 * depth * width / target.l1_bytes,
-        "block_in_l2": 4 * blocks.most_rows * (depth + columns) / target.l2_bytes,
-        "weights_in_l2": 4 * depth * columns / target.l2_bytes,
-    }
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, Turn]]:
+        """Loop over the block's tiles. Yield the rows of each, and its place in the block."""
+        first = k.let(self.first_tile(block), "first")
+        end = k.let(self.first_tile(block + 1), "end")
+        for rows in k.tiles(self.extent, self.tile, first, end, "rows"):
+            yield rows, Turn(rows.start // self.tile - first, self.tiles // self.count)
 
 
 def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
-    """Sizes that cut `extent` into 1, 2, 4, 6, 8, 12, 16... blocks, which threads can share evenly."""
+    """Return the sizes that cut `extent` into 1, 2, 4, 6, 8, 12, 16... blocks, which threads can share evenly."""
     counts = {1} | {factor << power for factor in (2, 6) for power in range(extent.bit_length())}
     sizes = sorted({ceil_div(extent, count) for count in counts})
     return [size for size in sizes if least <= size <= most] or sizes[-1:]
 
 
 def stacked_matrices(
-    k: KernelBuilder, name: str, count: int, rows: int, columns: int, groups: int | None = None
+    k: KernelBuilder, name: str, count: int, rows: int, columns: int, groups: int | None = None, dtype: DType = FLOAT32
 ) -> View:
-    """Scratch indexed by (group, matrix, row, column): shared by all `groups`, or else a thread's own."""
-    row = round_up(columns, LINE) if columns > LINE else columns
-    row += LINE * (row % (8 * LINE) == 0)  # a tile's rows would meet in a few of the cache's sets
-    plane = (ceil_div(rows * row, LINE) | 1) * LINE  # an odd number of lines spreads the matrices likewise
-    start = k.scratch(name, (groups or 1) * count * plane, "shared" if groups else "private")
-    return View(start, (groups or 1, count, rows, columns), (count * plane if groups else 0, plane, row, 1))
+    """Reserve scratch for `count` matrices, indexed by [group, matrix, row, column].
+
+    Given `groups`, it is shared, and has matrices for each. Otherwise each thread has its own, for any group.
+    Rows and matrices are padded, so that those which are used together do not meet in a few of the cache's sets.
+    """
+    line = line_elements(dtype)
+    row_stride = round_up(columns, line) if columns > line else columns
+    if row_stride % (8 * line) == 0:
+        row_stride += line
+    odd_lines = ceil_div(rows * row_stride, line) | 1
+    matrix_stride = odd_lines * line
+    group_size = count * matrix_stride
+    if groups:
+        start = k.scratch(name, groups * group_size, "shared", dtype)
+        return View(start, (groups, count, rows, columns), (group_size, matrix_stride, row_stride, 1))
+    start = k.scratch(name, group_size, "private", dtype)
+    return View(start, (1, count, rows, columns), (0, matrix_stride, row_stride, 1))
 
 
-class Turn(NamedTuple):
-    """Which of the tiles that use a weight panel, one after another, this one is."""
-
-    number: Expr
-    of: int
+# Its code
 
 
-def prefetch_streams(target: Target | None, floats: int, turn: Turn) -> int:
-    """The parts of the next panel that are fetched side by side, by tiles that each use `floats` at a time."""
-    return min(_FAR_STREAMS, ceil_div(floats, turn.of * LINE)) if target and target.has_far_cache else 1
+def prefetch_streams(target: Target | None, elements: int, turn: Turn, dtype: DType = FLOAT32) -> int:
+    """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`."""
+    if target is None or not target.has_far_cache:
+        return 1
+    return min(_FAR_STREAMS, ceil_div(elements, turn.of * line_elements(dtype)))
 
 
 class Wanted(NamedTuple):
     """Memory that a tile prefetches, a little at each step of its sum."""
 
     start: Pointer
-    floats: int
+    size: int  # elements
 
 
 class Sums:
-    """One tile's accumulators, starting at zero, and the panel of `depth` rows that they read."""
+    """The accumulators of one tile, which start at zero. Call `accumulate` to add to them, and then read `results`."""
 
     def __init__(
         self,
@@ -214,67 +319,115 @@ class Sums:
         target: Target | None = None,
         wanted: Sequence[Wanted] = (),
     ) -> None:
-        """Given a `turn`, the tile prefetches its share of the next panel, so that memory never idles.
+        """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
+        Given a `turn`, the tile prefetches its share of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible.
         """
-        self.k, self.panel, self.depth, self.lanes, self.turn = k, panel, panels.depth, panels.lanes, turn
-        self.target, self.wanted = target, wanted
+        self.k = k
+        self.panel = panel
+        self.depth = panels.padded_depth
+        self.strides = panels.strides
+        self.turn = turn
+        self.target = target
+        self.wanted = wanted
+        self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
+        self.lanes = panels.lanes
         rows, self.columns = shape
-        self.width, self.strides = round_up(self.columns, self.lanes), panels.strides
-        self.by_lane = target is not None and holds_inputs(target, rows, self.width // self.lanes)
-        zero = with_lanes(constant(0, FLOAT32), self.lanes)
-        self.registers = [[k.register(zero) for _ in range(self.width // self.lanes)] for _ in range(rows)]
+        self.width = round_up(self.columns, self.lanes)
+        vectors = self.width // self.lanes
+        self.by_lane = target is not None and holds_inputs(target, rows, vectors, self.dot)
+        zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
+        self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def accumulate(self, rows: Sequence[Pointer], steps: int, stride: int, first: Index, unroll: int) -> None:
-        """Add `steps` products: inputs `stride` apart in each row, by the panel's rows from `first`."""
-        k, (down, across) = self.k, self.strides or (self.width, 1)
-        weights = k.pin(self.panel + first * down, "weights")
+        """Add `steps` products to each sum, with `unroll` words of each row in one turn of the loop.
+
+        The inputs of a row start at its pointer in `rows`, and lie `stride` apart. The weights start at step `first`
+        of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
+        """
+        k = self.k
+        products = self.dot.products
+        step_stride = self.strides[0] if self.strides else self.width
+        weights = k.pin(self.panel + first * step_stride, "weights")
         rows = pinned_together(k, rows) if self.by_lane else [k.pin(row, "row") for row in rows]
-        readable = self.columns if self.strides else self.width
+        turn_steps = self._words_a_turn(ceil_div(steps, products), unroll) * products
+        streams = list(self._prefetch_streams(first, turn_steps))
 
-        def vector(start: Pointer, column: int) -> Expr:
-            return with_lanes((start + column * across).load(min(self.lanes, readable - column), across), self.lanes)
-
-        unroll = steps if steps < 2 * unroll else unroll
-        if self.by_lane:  # in a longer turn, LLVM loads the next inputs early and spills the sums
-            unroll = min(unroll, self.lanes)
-        streams = list(self._streams(first, unroll))
-        for span in k.tiles(steps, unroll, name="step"):
+        for span in k.tiles(steps, turn_steps, name="step"):
             for ahead, share in streams:
-                for line in range(0, share * span.size // unroll, LINE):
-                    k.prefetch(ahead + span.start // unroll * share + line)
-            inputs = scalars_by_lane(k, [[row + step * stride for row in rows] for step in span.indices()], self.lanes)
-            for step in span.indices():
-                factors = (k.let(vector(weights + step * down, at), "w") for at in range(0, self.width, self.lanes))
-                if self.by_lane:
-                    add_by_column(k, self.registers, next(inputs), factors)
-                else:
-                    self._add_by_row([row + step * stride for row in rows], list(factors))
+                for line in range(0, share * span.size // turn_steps, line_elements(ahead.dtype)):
+                    k.prefetch(ahead + span.start // turn_steps * share + line)
+            words = [Span(span.start + at, min(products, span.size - at)) for at in range(0, span.size, products)]
+            offsets = [word.start * stride for word in words]
+            inputs = [[row + offset for row in rows] for offset in offsets]
+            is_contiguous = products == 1 or (stride == 1 and span.size % products == 0)
+            if self.by_lane and is_contiguous:
+                for word, held in zip(words, scalars_by_lane(k, inputs, self.lanes, products)):
+                    add_by_column(k, self.registers, held, self._weights(weights, word), expr.dot)
+            else:
+                for word, places in zip(words, inputs):
+                    self._add_by_row(places, word.size, stride, list(self._weights(weights, word)))
 
-    def _streams(self, first: Index, unroll: int) -> Iterator[tuple[Pointer, int]]:
-        """Where each stream of prefetches stands at step `first`, and the floats that it takes in `unroll` steps."""
+    def _words_a_turn(self, words: int, unroll: int) -> int:
+        count = words if words < 2 * unroll else unroll  # a loop of one turn and a bit is not worth having
+        if self.by_lane:  # in a longer turn, LLVM loads the next inputs early and spills the sums
+            return min(count, self.lanes)
+        return count
+
+    def _prefetch_streams(self, first: Index, turn_steps: int) -> Iterator[tuple[Pointer, int]]:
+        """Yield where each stream of prefetches stands at step `first`, and the elements that it takes in one turn."""
+        depth = self.depth
         if self.turn:
-            size, (number, turns) = self.depth * self.width, self.turn
-            count = prefetch_streams(self.target, unroll * self.width, self.turn)
-            progress = (number * self.depth + first) * self.width // (turns * count)
-            ahead = self.k.pin(self.panel + size + progress, "ahead")
-            for stream in range(count):
-                yield ahead + stream * size // count, ceil_div(unroll * self.width, turns * count)
-        for start, floats in self.wanted:
-            yield self.k.pin(start + first * floats // self.depth, "ahead"), ceil_div(unroll * floats, self.depth)
+            panel_size = depth * self.width
+            turn_size = turn_steps * self.width
+            streams = prefetch_streams(self.target, turn_size, self.turn, self.panel.dtype)
+            # All the tiles and their streams share one panel, so each stream moves that much slower than the sum.
+            slowdown = self.turn.of * streams
+            progress = (self.turn.number * depth + first) * self.width // slowdown
+            ahead = self.k.pin(self.panel + panel_size + progress, "ahead")
+            for stream in range(streams):
+                yield ahead + stream * panel_size // streams, ceil_div(turn_size, slowdown)
+        for start, size in self.wanted:
+            yield self.k.pin(start + first * size // depth, "ahead"), ceil_div(turn_steps * size, depth)
 
-    def _add_by_row(self, inputs: Sequence[Pointer], factors: Sequence[Expr]) -> None:
-        for place, registers in zip(inputs, self.registers, strict=True):
-            value = self.k.let(with_lanes(place.load(), self.lanes), "x")
-            for register, factor in zip(registers, factors):
-                self.k.assign(register, fma(value, factor, register))
+    def _weights(self, start: Pointer, word: Span) -> Iterator[Expr]:
+        """Load the weights for one word of steps. Each vector of columns is loaded only when it is asked for."""
+        products = self.dot.products
+        for column in range(0, self.width, self.lanes):
+            if self.strides is None:
+                vector = (start + word.start * self.width + column * products).load(self.lanes * products)
+            else:
+                vector = self._weights_in_place(start, word, column, *self.strides)
+            yield self.k.let(vector, "w")
+
+    def _weights_in_place(self, start: Pointer, word: Span, column: int, step_stride: int, column_stride: int) -> Expr:
+        """Build the vector that a packed panel would hold, with zeros where the matrix ends."""
+        columns = min(self.lanes, self.columns - column)
+        places = [start + step * step_stride + column * column_stride for step in word.indices()]
+        vectors = [place.load(columns, column_stride) for place in places]
+        vectors += [constant(0, start.dtype)] * (self.dot.products - word.size)
+        return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
+
+    def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: int, weights: Sequence[Expr]) -> None:
+        """Broadcast one word of each row in turn, and multiply it by every vector of weights."""
+        for place, registers in zip(places, self.registers, strict=True):
+            word = place.load(steps, stride if steps > 1 else 1)
+            if steps < self.dot.products:
+                word = filled(word, self.dot.products, constant(0, word.dtype))
+            inputs = self.k.let(repeated(word, self.lanes), "x")
+            for register, vector in zip(registers, weights):
+                self.k.assign(register, expr.dot(inputs, vector, register))
 
     def row(self, number: int) -> Iterator[tuple[int, Expr]]:
-        """Each vector of one row's results, without padding, and the column at which it starts."""
+        """Yield each vector of one row's sums, without its padding, and the column at which it starts."""
         for column, register in zip(range(0, self.width, self.lanes), self.registers[number]):
             yield column, with_lanes(register, min(self.lanes, self.columns - column))
 
     def results(self, rows: Sequence[Sequence[Expr]], first: Expr) -> list[tuple[Expr, tuple[Expr, ...]]]:
-        """Each vector and its index, given the index of each row and the first column."""
-        return [(value, (*row, first + column)) for at, row in enumerate(rows) for column, value in self.row(at)]
+        """Return what `Operands.finish` takes, given the index of each row in the output and the first column."""
+        return [
+            (vector, (*index, first + column))
+            for number, index in enumerate(rows)
+            for column, vector in self.row(number)
+        ]

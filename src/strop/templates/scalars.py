@@ -1,60 +1,86 @@
-"""Load a register tile's scalar inputs several to a vector, for multiply-adds that pick a lane."""
+"""Load a register tile's inputs several to a vector, for dot instructions that can pick a lane.
 
-from collections.abc import Iterator, Sequence
+Each row of a tile needs one word of input for each instruction: one element, or as many as the instruction has
+products. Words that lie side by side in memory are loaded together, and then used one at a time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, fma, lane, static
+from strop.ir.expr import Expr, fma, lane, shuffle, static
 from strop.ir.loops import Pointer, Register
 
 
-def scalars_by_lane(k: KernelBuilder, places: Sequence[Sequence[Pointer]], lanes: int) -> Iterator[list[Expr]]:
-    """For each step, the value at `places[step][row]` for each row, loaded only when that step is asked for.
+def scalars_by_lane(
+    k: KernelBuilder, places: Sequence[Sequence[Pointer]], lanes: int, products: int = 1
+) -> Iterator[list[Expr]]:
+    """For each list in `places`, yield the word at each of its pointers, one for each row of the tile.
 
-    A vector holds consecutive steps of one row, or else consecutive rows of one step. So they take at most a
-    register a row, and nothing is read but `places`.
+    A vector holds consecutive words of one row or, where those are apart, the words of consecutive rows. So there is
+    at most one register for each row. Nothing is loaded before it is asked for, and nothing is read but `places`.
     """
     while places:
-        steps = min(_neighbours(row, lanes) for row in zip(*places))
-        if steps > 1:
-            held = [k.let(place.load(steps), "x") for place in places[0]]
-            yield from ([lane(vector, step) for vector in held] for step in range(steps))
+        words = min(_count_side_by_side(row, lanes, products) for row in zip(*places))
+        if words > 1:
+            held = [k.let(place.load(words * products), "x") for place in places[0]]
+            for number in range(words):
+                yield [_word(vector, number, products) for vector in held]
         else:
-            yield list(_across_rows(k, places[0], lanes))
-        places = places[steps:]
+            yield list(_across_rows(k, places[0], lanes, products))
+        places = places[words:]
 
 
 def pinned_together(k: KernelBuilder, rows: Sequence[Pointer]) -> list[Pointer]:
-    """Like pinning each row, but it still shows which lie beside the first."""
-    first, gaps = k.pin(rows[0], "row"), (_gap(rows[0], row) for row in rows)
-    return [k.pin(row, "row") if gap is None else first + gap for row, gap in zip(rows, gaps)]
+    """Pin each row. Those at a known distance from the first share its address, so that the distance stays known."""
+    first = k.pin(rows[0], "row")
+    pinned = []
+    for row in rows:
+        distance = _distance(rows[0], row)
+        pinned.append(k.pin(row, "row") if distance is None else first + distance)
+    return pinned
 
 
 def add_by_column(
-    k: KernelBuilder, sums: Sequence[Sequence[Register]], scalars: Sequence[Expr], vectors: Iterator[Expr]
+    k: KernelBuilder,
+    sums: Sequence[Sequence[Register]],
+    scalars: Sequence[Expr],
+    vectors: Iterator[Expr],
+    multiply_add: Callable[[Expr, Expr, Expr], Expr] = fma,
 ) -> None:
-    """One step of a tile. Each vector is done with before the next is taken, so that few are in registers."""
+    """Add `scalars[row] * vectors[column]` to each `sums[row][column]`.
+
+    Each vector is finished with before the next is loaded, so that few are in registers at once.
+    """
     for column, vector in enumerate(vectors):
         for scalar, row in zip(scalars, sums, strict=True):
-            k.assign(row[column], fma(scalar, vector, row[column]))
+            k.assign(row[column], multiply_add(scalar, vector, row[column]))
 
 
-def _across_rows(k: KernelBuilder, places: Sequence[Pointer], lanes: int) -> Iterator[Expr]:
+def _across_rows(k: KernelBuilder, places: Sequence[Pointer], lanes: int, products: int) -> Iterator[Expr]:
     while places:
-        rows = _neighbours(places, lanes)
-        vector = k.let(places[0].load(rows), "x")
-        yield from (lane(vector, row) for row in range(rows))
+        rows = _count_side_by_side(places, lanes, products)
+        vector = k.let(places[0].load(rows * products), "x")
+        for row in range(rows):
+            yield _word(vector, row, products)
         places = places[rows:]
 
 
-def _gap(first: Pointer, second: Pointer) -> int | None:
+def _word(vector: Expr, number: int, products: int) -> Expr:
+    if products == 1:
+        return lane(vector, number)
+    return shuffle(vector, vector, range(number * products, (number + 1) * products))
+
+
+def _distance(first: Pointer, second: Pointer) -> int | None:
+    """Return the elements from one position to the other, if that is known while generating code."""
     return static(second.offset - first.offset) if first.base == second.base else None
 
 
-def _neighbours(places: Sequence[Pointer], lanes: int) -> int:
-    """How many of the first places one instruction can load: a power of two that lie side by side."""
-    first, count = places[0], 0
-    for place in places[:lanes]:
-        if _gap(first, place) != count:
+def _count_side_by_side(places: Sequence[Pointer], lanes: int, products: int) -> int:
+    """Return how many of the first words one instruction can load. They must be side by side, and a power of two."""
+    count = 1
+    for place in places[1:lanes]:
+        if _distance(places[0], place) != count * products:
             break
         count += 1
-    return 1 << count.bit_length() - 1
+    return 1 << (count.bit_length() - 1)

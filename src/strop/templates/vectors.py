@@ -1,4 +1,4 @@
-"""Work across the lanes of vectors."""
+"""Move values between the lanes of vectors, and between vectors."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,21 @@ from strop.ir.expr import Expr, shuffle, with_lanes
 from strop.ir.tensor import Reducer, combine
 
 LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
-SIDE_BY_SIDE = 4  # vectors that go through a long chain of dependent steps as one
+SIDE_BY_SIDE = 4  # vectors that go together through a long chain of operations, so that each hides the others' waits
 
 
 def across_lanes(reducer: Reducer, vector: Expr) -> Expr:
-    """Every lane becomes the reduction of them all. Their number is a power of two."""
-    distance = vector.lanes
-    while distance := distance // 2:
-        vector = combine(reducer, vector, shuffle(vector, vector, (at ^ distance for at in range(vector.lanes))))
+    """Reduce all lanes, and return the result in each. The number of lanes must be a power of two."""
+    distance = vector.lanes // 2
+    while distance:
+        partners = shuffle(vector, vector, (at ^ distance for at in range(vector.lanes)))
+        vector = combine(reducer, vector, partners)
+        distance //= 2
     return vector
 
 
 def filled(vector: Expr, lanes: int, fill: Expr) -> Expr:
-    """A short vector, extended with a scalar."""
+    """Extend a short vector to `lanes`, with the scalar `fill` in the new ones."""
     if vector.lanes == lanes:
         return vector
     picks = (at if at < vector.lanes else lanes + at for at in range(lanes))
@@ -27,25 +29,48 @@ def filled(vector: Expr, lanes: int, fill: Expr) -> Expr:
 
 
 def joined(vectors: Sequence[Expr]) -> Expr:
-    """One long vector. Their number is a power of two."""
+    """Put vectors of one length end to end. Their number must be a power of two."""
     if len(vectors) == 1:
         return vectors[0]
-    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    middle = len(vectors) // 2
+    first = joined(vectors[:middle])
+    second = joined(vectors[middle:])
     return shuffle(first, second, range(2 * first.lanes))
 
 
 def parts(vector: Expr, lanes: int) -> list[Expr]:
+    """Cut a long vector into vectors of `lanes`. This is the reverse of `joined`."""
     if vector.lanes == lanes:
         return [vector]
     return [shuffle(vector, vector, range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
 
 
+def interleaved(vectors: Sequence[Expr]) -> Expr:
+    """Take one lane from each vector in turn: `[a0, a1]` and `[b0, b1]` give `[a0, b0, a1, b1]`."""
+    if len(vectors) == 1:
+        return vectors[0]
+    lanes = vectors[0].lanes
+    whole = joined(vectors)
+    return shuffle(whole, whole, (number * lanes + at for at in range(lanes) for number in range(len(vectors))))
+
+
 def transposed(k: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
-    """The columns of a square of vectors, by swapping ever smaller blocks across its diagonal."""
-    vectors, size, half = [k.let(row) for row in rows], len(rows), len(rows)
-    while half := half // 2:
-        for upper in (row for row in range(size) if not row & half):
-            a, b = vectors[upper], vectors[upper + half]
-            vectors[upper] = k.let(shuffle(a, b, (at + (size - half) * bool(at & half) for at in range(size))))
-            vectors[upper + half] = k.let(shuffle(a, b, (at + (size if at & half else half) for at in range(size))))
+    """Return the columns of a square matrix whose rows are vectors. Its size must be a power of two.
+
+    The two quarters off the diagonal change places. Then the same is done inside each quarter, and so on.
+    """
+    size = len(rows)
+    vectors = [k.let(row) for row in rows]
+    half = size // 2
+    while half:
+        # In a shuffle of two rows, the lanes of the lower row are numbered from `size`.
+        upper_picks = [size + at - half if at & half else at for at in range(size)]
+        lower_picks = [size + at if at & half else at + half for at in range(size)]
+        for number in range(size):
+            if not number & half:
+                upper = vectors[number]
+                lower = vectors[number + half]
+                vectors[number] = k.let(shuffle(upper, lower, upper_picks))
+                vectors[number + half] = k.let(shuffle(upper, lower, lower_picks))
+        half //= 2
     return vectors

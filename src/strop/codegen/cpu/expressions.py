@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from strop.codegen.cpu.dots import LOWERINGS
 from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
@@ -203,6 +204,8 @@ class ExpressionWriter:
 
     def _call(self, call: Call) -> str:
         match call.name:
+            case "dot":
+                return self._dot(call)
             case "iota":
                 return f"<{elements(range(call.lanes), INDEX)}>"
             case "resize" | "lane":
@@ -222,6 +225,15 @@ class ExpressionWriter:
         if call.name in ("cast", "bitcast"):
             return self._convert(call, operand_dtype, args[0])
         return self._operation(operand_dtype, call.lanes, call.name, *args)
+
+    def _dot(self, call: Call) -> str:
+        left, right, sums = call.args
+        dot = self.target.dot(left.dtype, right.dtype)
+        lanes = call.lanes * dot.products
+        if sums.dtype != dot.accumulator or not {left.lanes, right.lanes} <= {1, lanes}:
+            raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")
+        operands = self.value(left, lanes), self.value(right, lanes), self.value(sums)
+        return LOWERINGS[dot.name](self.body, dot, call.lanes, *operands)
 
     def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:
         """Write a primitive whose operands are already written. `dtype` is theirs."""

@@ -30,6 +30,8 @@ def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
             return where(apply("lt", a, b), b, a)
         case "within", [a, b]:
             return apply("le", 0, a) & apply("lt", a, b)
+        case "dot", [a, b, c]:  # the table of dot instructions has only float32 for GPUs
+            return apply("fma", a, b, c)
         case "fma", [a, b, c] if not is_float:
             return a * b + c
         case "neg", _ if not is_float:

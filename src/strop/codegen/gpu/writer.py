@@ -31,7 +31,7 @@ from strop.targets.gpu import Gpu
 
 Root: TypeAlias = Buffer | Table  # a pointer is one of these and an index, since WGSL has no arithmetic on addresses
 
-_ON_VECTORS = frozenset({"add", "sub", "mul", "fma", "min", "max"})
+_ON_VECTORS = frozenset({"add", "sub", "mul", "fma", "dot", "min", "max"})
 
 
 def element_bytes(dtype: DType) -> int:
@@ -220,7 +220,7 @@ class Writer(ABC):
             if expr.name in ("min", "max"):
                 text = f"select({args[0]}, {args[1]}, {args[1]} {'<' if expr.name == 'min' else '>'} {args[0]})"
             else:
-                text = self.operation(expr.name, FLOAT32, args)
+                text = self.operation("fma" if expr.name == "dot" else expr.name, FLOAT32, args)
         elif isinstance(expr, Call) and expr.name == "select" and expr.args[0].lanes == 1:
             sides = [self._vector(side, lanes) for side in expr.args[1:]]
             text = self.operation("select", FLOAT32, [self.scalar(expr.args[0]), *sides])

@@ -1,0 +1,147 @@
+"""A new dot instruction takes one row of the table and one lowering. The register tile stays as it is.
+
+The rows here are not in Strop's table, which has only float32.
+"""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from codegen.harness import NATIVE, run_kernel
+
+from strop.codegen.cpu.dots import LOWERINGS
+from strop.codegen.cpu.text import elements, type_of
+from strop.extend import MatMul, Packing, Panels, RegisterTile, Sums, Template, Variant, register_tiles
+from strop.graph.task import Operand, Task
+from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from strop.ir.tensor import TensorType
+from strop.targets import TARGETS, dots
+from strop.targets.dots import Dot
+from strop.templates.operands import has_dot
+from strop.templates.register_tile import Blocks, product_cycles
+
+BYTES = Dot("widening", UINT8, INT8, INT32, products=4)
+WORDS = Dot("widening", INT16, INT16, INT32, products=2)
+
+
+def widening(body, dot, lanes, left, right, sums):
+    """Plain LLVM, for any processor."""
+    count = lanes * dot.products
+    wide = type_of(INT32, count)
+
+    def widened(value, dtype):
+        return body.pure(f"{'sext' if dtype.is_signed else 'zext'} {type_of(dtype, count)} {value} to {wide}")
+
+    products = body.pure(f"mul {wide} {widened(left, dot.left)}, {widened(right, dot.right)}")
+    for first in range(dot.products):
+        picks = f"<{lanes} x i32> <{elements(range(first, count, dot.products), INT32)}>"
+        part = body.pure(f"shufflevector {wide} {products}, {wide} poison, {picks}")
+        sums = body.pure(f"add {type_of(INT32, lanes)} {sums}, {part}")
+    return sums
+
+
+@pytest.fixture
+def add_row():
+    usual_rows = list(dots.DOTS)
+    usual_lowerings = dict(LOWERINGS)
+
+    def add(dot, lowering):
+        dots.DOTS.insert(0, dot)
+        LOWERINGS[dot.name] = lowering
+
+    yield add
+    dots.DOTS[:] = usual_rows
+    for name in LOWERINGS.keys() - usual_lowerings.keys():
+        del LOWERINGS[name]
+
+
+@dataclass(frozen=True)
+class Product(Template):
+    """A matrix product that names no type."""
+
+    template: ClassVar[str] = "any_product"
+
+    @classmethod
+    def applies(cls, variant):
+        return has_dot(variant)
+
+    def emit(self, k, io):
+        a, b = io.inputs
+        rows, depth = a.shape
+        columns = b.shape[1]
+        tile = RegisterTile(3, 2)
+        lanes = io.target.lanes_of(io.dot.accumulator)
+        is_packed = io.variant.inputs[1].constant
+        panels = Panels(depth, columns, tile.vectors * lanes, lanes, None if is_packed else b.strides, io.dot)
+        if is_packed:
+            weights = k.packed(1, Packing(pack, (panels,), panels.size, io.dot.right))
+        blocks = Blocks(rows, tile.rows, rows)
+        for block, number in k.parallel(blocks.count, panels.count):
+            for span in k.tile(columns, panels.width, number):
+                panel = weights + panels.offset(0, span) if is_packed else b.at(0, span.start)
+                for tile_rows, turn in blocks.each_tile(k, block):
+                    sums = Sums(k, (tile_rows.size, span.size), panel, panels, turn, io.target)
+                    sums.accumulate([a.at(row, 0) for row in tile_rows.indices()], depth, a.strides[1], 0, unroll=2)
+                    io.finish(sums.results([[row] for row in tile_rows.indices()], span.start), axis=1)
+
+
+def pack(matrix, panels):
+    return panels.pack(matrix[None])
+
+
+def full_range(shape, dtype, seed):
+    values = np.random.default_rng(seed).integers(dtype.min, dtype.max, shape, dtype, endpoint=True)
+    values.flat[:2] = dtype.min, dtype.max
+    return values
+
+
+def product_variant(a, b, is_packed=True, order=None):
+    types = tuple(TensorType(x.shape, DType.of(x.dtype)) for x in (a, b))
+    inputs = Operand.dense(types[0], order), Operand.dense(types[1], constant=is_packed)
+    return Variant(Task(MatMul(), types), inputs, Operand.dense(TensorType((len(a), b.shape[1]), INT32)))
+
+
+def check_product(dot, target, depth, is_packed=True, order=None):
+    a = full_range((7, depth), dot.left, seed=0)
+    b = full_range((depth, 2 * target.lanes + 5), dot.right, seed=1)
+    variant = product_variant(a, b, is_packed, order)
+    got = run_kernel(variant, Product(), target, [a, b])
+    np.testing.assert_array_equal(got, a.astype("int32") @ b.astype("int32"))
+    return variant
+
+
+@pytest.mark.parametrize("dot", [BYTES, WORDS, replace(BYTES, by_lane=True)], ids=["bytes", "words", "by lane"])
+@pytest.mark.parametrize(
+    ("depth", "is_packed", "order"),
+    [(40, True, None), (21, True, None), (23, False, None), (22, True, (1, 0))],
+    ids=["whole words", "part of a word", "weights in place", "inputs apart"],
+)
+def test_the_register_tile_multiplies_with_a_new_row(add_row, dot, depth, is_packed, order):
+    add_row(dot, widening)
+    check_product(dot, NATIVE, depth, is_packed, order)
+
+
+def test_templates_apply_once_a_row_runs_everywhere(add_row):
+    variant = product_variant(np.zeros((2, 4), UINT8), np.zeros((4, 2), INT8))
+    add_row(replace(BYTES, architecture="aarch64"), widening)
+    assert not has_dot(variant)
+    add_row(BYTES, widening)
+    assert has_dot(variant)
+
+
+def test_tiles_and_estimates_follow_the_row():
+    target = TARGETS["avx2"]
+    tile = RegisterTile(6, 2)
+    in_floats = product_cycles(tile, target, 60, 64, 4096, unroll=4)
+    assert product_cycles(tile, target, 60, 64, 4096, unroll=4, dot=BYTES) == pytest.approx(in_floats / 4, rel=0.01)
+    assert tile in register_tiles(target, 60, 64, BYTES)
+    assert tile not in register_tiles(target, 60, 64, replace(BYTES, temporaries=2))
+
+
+def test_each_target_takes_the_first_row_that_it_can_run():
+    rows = {name: TARGETS[name].dot(FLOAT32) for name in ("avx2", "sse2", "neon")}
+    assert [row.name for row in rows.values()] == ["fma", "multiply_then_add", "fma"]
+    assert [name for name, row in rows.items() if row.by_lane] == ["neon"]
+    with pytest.raises(TypeError, match="no dot instruction for uint8 and int8"):
+        TARGETS["avx2"].dot(UINT8, INT8)
