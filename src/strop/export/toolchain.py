@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from tempfile import gettempdir
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
 from strop.system.files import draft_in
+from strop.system.processes import run_program
 from strop.targets import Target
 
 _LINES_SHOWN = 12
@@ -50,10 +50,10 @@ class Toolchain:
         blame = InputError if self.is_chosen else StropError
         remedy = f"Name a C compiler for {self.target.triple} with --cc."
         try:
-            done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+            done = run_program(command, folder)
         except OSError as error:
             raise blame(f"cannot run {self.command[0]}: {error.strerror}. {remedy}") from None
-        if done.returncode or not (folder / "linked").is_file():
+        if done.status != 0 or not (folder / "linked").is_file():
             said = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:]
             raise blame("\n".join([f"`{shlex.join(self.command)}` could not link:", *said, remedy]))
         return folder / "linked"
@@ -104,6 +104,5 @@ def _builds_for(compiler: str, target: Target, static: bool) -> bool:
 
 def _answer(compiler: str, question: str) -> str:
     with suppress(OSError):
-        done = subprocess.run([compiler, question], stdin=subprocess.DEVNULL, capture_output=True)
-        return os.fsdecode(done.stdout).strip()
+        return os.fsdecode(run_program([compiler, question]).stdout).strip()
     return ""

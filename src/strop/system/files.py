@@ -89,8 +89,22 @@ def looks_like_database(path: PathLike) -> bool:
     return first_bytes(path, len(SQLITE_MAGIC)) == SQLITE_MAGIC
 
 
+def is_private(status: os.stat_result) -> bool:
+    """Whether a file or folder is this user's, and nobody else may write to it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def read_private(path: Path, most_bytes: int) -> bytes:
+    """Read a regular file that `is_private`, and is no link. Raises `OSError` for anything else."""
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or not is_private(status):
+            raise PermissionError(errno.EPERM, "Others may have written it", os.fspath(path))
+        return file.read(most_bytes)
+
+
 def refuse_to_replace(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
-    """`inputs` is read only if there is a file to lose."""
+    """Raise `InputError` if `output` is one of the `inputs`, which are gone through only if `output` exists."""
     for path in filter(None, inputs if os.path.isfile(output) else ()):
         if os.path.isfile(path) and os.path.samefile(output, path):
             raise InputError(f"{os.fspath(output)} is also an input, and would be lost. Choose another output.")

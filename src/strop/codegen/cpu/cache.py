@@ -6,7 +6,6 @@ trimmed on their own, so that a write never has to list them all.
 
 import hashlib
 import os
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -17,7 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from strop.system.files import draft_in
+from strop.system.files import draft_in, is_private, read_private
 from strop.targets import Target
 
 _FOLDER = "kernels-v1"
@@ -55,17 +54,9 @@ def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-def _is_private(status: os.stat_result) -> bool:
-    """The code is going to be run, so nobody else may have had a hand in it."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 def _read(path: Path) -> bytes | None:
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode) or not _is_private(status):
-            return None
-        checksum, code = file.read(_CHECKSUM_BYTES), file.read(_SHARD_BYTES)
+    entry = read_private(path, _CHECKSUM_BYTES + _SHARD_BYTES)  # it is going to be run
+    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     with suppress(OSError):
         os.utime(path)  # trimming drops the longest unused
     return code if checksum == _checksum(path, code) else None
@@ -74,7 +65,7 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, code: bytes) -> None:
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        if not _is_private(folder.stat()):
+        if not is_private(folder.stat()):
             return
     with draft_in(path.parent) as draft:
         draft.touch(0o600)

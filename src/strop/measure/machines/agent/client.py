@@ -13,9 +13,9 @@ import numpy as np
 
 from strop.ir.loops import Array
 from strop.measure.machines.agent import protocol
-from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import REPLY, REQUEST, Request, Status
 from strop.measure.process import CallFailed, Crashed, DeviceLost, OutOfMemory, TimedOut
+from strop.system.pipes import Broken, Link
 
 _SILENCE = 60  # seconds beyond a run's own limit, after which the connection counts as cut
 _LONGEST = 1e6

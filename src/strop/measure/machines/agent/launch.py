@@ -1,7 +1,6 @@
 """Starting the agent on a device, and saying why that failed."""
 
 import hashlib
-import platform
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +9,9 @@ from strop.errors import StropError
 from strop.export.toolchain import scratch_folder
 from strop.measure.machines.agent.address import Address
 from strop.measure.machines.agent.binary import BASELINES, agent_binary
-from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import GREETING, VERSION
+from strop.system.host import ARCHITECTURE
+from strop.system.pipes import Broken, Link
 
 _PATIENCE = 60
 _LINES_SHOWN = 3
@@ -60,7 +60,7 @@ def launch(address: Address, architecture: str | None, on_wait: Callable[[float]
     """An agent that has greeted. A command is tried with each architecture if none is given. Raises `Broken`."""
     if address.is_ssh:
         return _over_ssh(address, on_wait)
-    here = platform.machine().replace("arm64", "aarch64")
+    here = ARCHITECTURE
     named = [name for name in BASELINES if name in address.spec]
     first, *others = [architecture] if architecture else dict.fromkeys([*named, *{here} & {*BASELINES}, *BASELINES])
     try:

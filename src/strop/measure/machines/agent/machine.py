@@ -24,10 +24,10 @@ from strop.measure.machines.agent.client import Agent, Block, Range, Result, Run
 from strop.measure.machines.agent.facts import ask_facts
 from strop.measure.machines.agent.image import flatten
 from strop.measure.machines.agent.launch import explained, launch
-from strop.measure.machines.agent.link import Broken, Link
 from strop.measure.machines.agent.protocol import EXIT_NO_MEMORY
 from strop.measure.machines.loaded import use_machine
 from strop.measure.process import CallFailed, DeviceLost, Interrupted, OutOfMemory
+from strop.system.pipes import Broken, Link
 from strop.targets import Target
 from strop.targets.facts import Facts
 
