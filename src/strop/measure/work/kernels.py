@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from cachetools import LRUCache
+
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.guarded import Guarded
 from strop.compiler.build import BuiltKernel, Rendered
@@ -19,7 +21,13 @@ _TOLERANCE = 10  # times the error that the algorithm usually has
 _LEAST_TOLERANCE = 2e-5
 _ORACLE_BYTES = min(usable_memory() // 16, 2 << 30)
 
-_oracles: dict[Variant, list[Oracle]] = {}
+
+def _cached_size(draws: list[Oracle]) -> int:
+    """Oracles that are too large for the cache still have to be kept, and then fill it alone."""
+    return min(sum(oracle.nbytes for oracle in draws), _ORACLE_BYTES)
+
+
+_oracles: LRUCache[Variant, list[Oracle]] = LRUCache(_ORACLE_BYTES, _cached_size)
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,7 @@ launch_once = warm_up
 
 def consult_oracle(variant: Variant) -> None:
     """Evaluate the definition, unless that has been done. It is apart because no candidate is to blame for it."""
-    _oracles[variant] = _oracles.pop(variant) if variant in _oracles else oracles_of(variant)
-    while len(_oracles) > 1 and sum(x.nbytes for draws in _oracles.values() for x in draws) > _ORACLE_BYTES:
-        del _oracles[next(iter(_oracles))]
+    _oracles[variant] = _oracles.get(variant) or oracles_of(variant)
 
 
 @lru_cache(maxsize=3)
