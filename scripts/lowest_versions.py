@@ -10,8 +10,11 @@ NOT_FOR_USERS = ("all", "dev")
 
 
 def lowest(requirement: str) -> str:
-    """For "wgpu>=0.33,<0.34", return "wgpu==0.33". An environment marker is kept."""
-    match = re.fullmatch(r"([\w.\[\]-]+)>=([\d.]+)[^;]*(;.*)?", requirement)
+    """For "wgpu>=0.33,<0.34", return "wgpu==0.33". An environment marker is kept.
+
+    Extras are dropped, since pip refuses them in constraints. Installing Strop still asks for them.
+    """
+    match = re.fullmatch(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)[^;]*(;.*)?", requirement)
     if not match:
         sys.exit(f"{requirement!r} declares no lowest version. Write it as NAME>=VERSION in pyproject.toml.")
     name, version, marker = match.groups("")
