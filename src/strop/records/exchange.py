@@ -26,7 +26,7 @@ from strop.text import json_records
 VERSION = 1
 
 
-class _Context(Struct):
+class _LineExtras(Struct):
     """What a line holds besides its trial."""
 
     task_definition: Json
@@ -35,12 +35,14 @@ class _Context(Struct):
 
 
 def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterator[Json]:
-    """A plan travels in the line of one of its trials."""
-    plans, definitions = store.plans(), lru_cache(maxsize=256)(store.definitions)
+    """Yield a JSON object for each trial, by default of all. A plan goes in the line of one of its trials."""
+    plans = store.plans()
+    definitions = lru_cache(maxsize=256)(store.definitions)
     for trial in store.trials() if trials is None else trials:
         line = {"version": VERSION, **msgspec.to_builtins(trial), "seconds": trial.seconds}
         line["task_definition"], line["variant_definition"] = definitions(trial.variant)
-        if carried := [plan for plan in plans if trial.variant in plan.kernels and plan.device == trial.device]:
+        carried = [plan for plan in plans if trial.variant in plan.kernels and plan.device == trial.device]
+        if carried:
             line["plans"] = msgspec.to_builtins(carried)
             plans = [plan for plan in plans if plan not in carried]
         yield line
@@ -52,48 +54,51 @@ def is_export(path: Path) -> bool:
 
 
 def add_lines(store: Store, lines: Iterable[tuple[str, Any]]) -> int:
-    """Each line comes with its place, for messages. Returns the number of trials that were new."""
+    """Add exported lines, and return the number of new trials. Each line comes after its place, for messages."""
     added = 0
     with store.transaction():
         defined = set()
         for place, line in lines:
-            trial, context = _parsed(line, place)
+            trial, extras = _parsed(line, place)
             if trial.variant not in defined:
-                if trial.task != digest(context.task_definition) or trial.variant != digest(
-                    {"task": trial.task, **context.variant_definition}
-                ):
+                task_id = digest(extras.task_definition)
+                variant_id = digest({"task": trial.task, **extras.variant_definition})
+                if (trial.task, trial.variant) != (task_id, variant_id):
                     raise InputError(f"{place}: an id does not match its definition. Export the records again.")
-                store.add_definitions(trial.task, context.task_definition, trial.variant, context.variant_definition)
+                store.add_definitions(trial.task, extras.task_definition, trial.variant, extras.variant_definition)
                 defined.add(trial.variant)
-            added += store.add_trial(trial)
-            for plan in context.plans:
+            if store.add_trial(trial):
+                added += 1
+            for plan in extras.plans:
                 store.add_plan(plan)
     return added
 
 
-def _parsed(line: Any, place: str) -> tuple[Trial, _Context]:
+def _parsed(line: Any, place: str) -> tuple[Trial, _LineExtras]:
     if isinstance(line, dict) and ("input" in line or "i" in line):
         raise InputError(
             f"{place}: this is a TVM log, whose schedules cannot run here. Tune its tasks: strop tune FILE"
         )
-    if isinstance(line, dict) and isinstance(version := line.get("version"), int) and version > VERSION:
+    version = line.get("version") if isinstance(line, dict) else None
+    if isinstance(version, int) and version > VERSION:
         raise InputError(f"{place}: format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
     try:
-        trial, context = msgspec.convert(line, Trial), msgspec.convert(line, _Context)
+        trial = msgspec.convert(line, Trial)
+        extras = msgspec.convert(line, _LineExtras)
     except msgspec.ValidationError as error:
         raise InputError(f"{place}: not a trial ({error}). Correct or remove the line.") from None
-    numbers = [trial.at, trial.cost_s, trial.error, *(m.at for m in trial.measurements), *(p.at for p in context.plans)]
+    numbers = [trial.at, trial.cost_s, trial.error, *(m.at for m in trial.measurements), *(p.at for p in extras.plans)]
     if not all(map(isfinite, numbers)) or not all(0 < m.seconds < inf for m in trial.measurements):
         raise InputError(f"{place}: a time is not a positive number. Correct or remove the line.")
     if not isinstance(trial.schedule.get("template"), str) or not isinstance(trial.schedule.get("knobs"), dict):
         raise InputError(f"{place}: the schedule needs a template and knobs. Correct or remove the line.")
     if trial.status == "ok" and not trial.measurements:
         raise InputError(f"{place}: a verified trial has no measurement. Correct or remove the line.")
-    return trial, context
+    return trial, extras
 
 
 def add_file(store: Store, path: Path) -> None:
-    """From exported lines or from another database."""
+    """Add the records of an exported file or of another database."""
     if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
     if not looks_like_database(path):
@@ -115,7 +120,7 @@ def _is_task_file(path: Path) -> bool:
 
 
 def open_records(db: PathLike | None) -> Store:
-    """For reading: a database, or exported lines. One that does not exist is empty."""
+    """Open a database or an exported file for reading. One that does not exist is empty."""
     path = database_path(db)
     if db and not os.path.exists(path):
         warnings.warn(f"{path} does not exist, so there are no tuning records.", stacklevel=3)
@@ -136,7 +141,7 @@ def open_to_write(path: Path) -> Store:
 
 
 def merge_into(path: Path, source: Store) -> int:
-    """Returns the number of trials that were new. A new database appears whole or not at all."""
+    """Add all of `source`, and return the number of new trials. A new database appears whole or not at all."""
 
     def add_to(file: Path) -> int:
         with open_to_write(file) as store:
@@ -160,7 +165,7 @@ def merge_into(path: Path, source: Store) -> int:
 
 
 def best_trials(store: Store, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
-    """Every trial, and whether compiling might use it.
+    """Yield every trial, and whether compiling might use it.
 
     Those are, for each variant, device and way of timing, the `keep` fastest of each template and the fastest
     at each level of accuracy; those that a checked plan uses; failures, which must never be chosen; and those
@@ -173,24 +178,34 @@ def best_trials(store: Store, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
         newest = max(trials, key=lambda trial: trial.at).generator
         rankings = _rankings(trials, newest)
         for ranking in rankings:
-            places = Counter[Hashable]()
-            for trial in ranking:
-                template, schedule = trial.schedule["template"], schedule_from_json(trial.schedule)
-                accuracy = template, schedule.algorithm if schedule and not schedule.is_exact else None
-                places.update([template, accuracy])
-                if places[template] <= keep or places[accuracy] == 1:
-                    kept.add(id(trial))
-        # A trial that was timed in several rounds tells how slow the machine was in each.
-        for witness in sorted(trials, key=lambda trial: -len(trial.measurements)):
-            if id(witness) not in kept:
-                left = [trial for trial in trials if id(trial) in kept]
-                if _rankings(left, newest) == [[t for t in ranking if id(t) in kept] for ranking in rankings]:
-                    break
-                kept.add(id(witness))
+            kept.update(id(trial) for trial in _leaders(ranking, keep))
+        # A trial that was timed in several rounds tells how slow the machine was in each. Such trials are put back,
+        # the most often timed first, until those that are kept rank as they did among all.
+        for extra in sorted(trials, key=lambda trial: -len(trial.measurements)):
+            if id(extra) in kept:
+                continue
+            wanted = [[trial for trial in ranking if id(trial) in kept] for ranking in rankings]
+            if _rankings([trial for trial in trials if id(trial) in kept], newest) == wanted:
+                break
+            kept.add(id(extra))
         yield from ((trial, id(trial) in kept) for trial in trials)
 
 
+def _leaders(ranking: list[Trial], keep: int) -> Iterator[Trial]:
+    """Yield the first `keep` trials of each template, and its first at each level of accuracy."""
+    of_template = Counter[str]()
+    accuracies: set[Hashable] = set()
+    for trial in ranking:
+        template = trial.schedule["template"]
+        schedule = schedule_from_json(trial.schedule)
+        inexact_algorithm = schedule.algorithm if schedule and not schedule.is_exact else None
+        of_template[template] += 1
+        if of_template[template] <= keep or (template, inexact_algorithm) not in accuracies:
+            yield trial
+        accuracies.add((template, inexact_algorithm))
+
+
 def _rankings(trials: list[Trial], generator: str) -> list[list[Trial]]:
-    """For each way of timing, the order of all trials and of those that one version of the compiler made."""
+    """Return, for each way of timing, the order of all trials and of those that one version of the compiler made."""
     groups = trials, [trial for trial in trials if trial.generator == generator]
     return [[s.trial for s in standings(group, timing)] for group in groups for timing in ("cold", "warm")]

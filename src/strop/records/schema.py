@@ -40,16 +40,16 @@ CREATE TABLE plans (
 
 
 def open_memory() -> sqlite3.Connection:
-    return _prepared(_connect(":memory:"))
+    return _with_tables(_connect(":memory:"))
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
     connection = _connect(path.absolute().as_uri())
     try:
-        _is_empty(connection, path)  # refuses a stranger's file before anything is written
+        _is_empty(connection, path)  # refuses another program's database before anything is written
         _use_write_ahead_log(connection)
-        return _prepared(connection)
+        return _with_tables(connection)
     except BaseException:
         connection.close()
         raise
@@ -91,6 +91,7 @@ def _connect(uri: str) -> sqlite3.Connection:
 
 
 def _is_empty(connection: sqlite3.Connection, path: Path) -> bool:
+    """Whether it has no tables. Raises `InputError` if it is another program's, or of a later format."""
     application, version, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
@@ -115,7 +116,7 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     connection.execute("PRAGMA synchronous = NORMAL")
 
 
-def _prepared(connection: sqlite3.Connection) -> sqlite3.Connection:
+def _with_tables(connection: sqlite3.Connection) -> sqlite3.Connection:
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("BEGIN IMMEDIATE")
     if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:

@@ -10,45 +10,64 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.ir.loops import Array
 from strop.records.types import Timing, Trial, plausible_measurements
 
 _LEAST_NOISE = 0.01
 _DOUBT = 2  # standard errors that are added to each time, since the best of many was probably lucky
 _ITERATIONS = 40
+_PRIOR_WEIGHT = 0.02  # in measurements, of the belief that a round was neither slow nor fast
+_QUIET_QUANTILE = 0.25  # of the rounds' slowness
 
 
 class Standing(NamedTuple):
+    """A trial with its estimated time."""
+
     trial: Trial
     seconds: float  # on a quiet machine
     rounds: int
 
 
 def standings(trials: Iterable[Trial], timing: Timing, flops: int = 0) -> list[Standing]:
-    """The verified trials that were timed in that way, or failing that in the other; the fastest first.
+    """Rank the verified trials, the fastest first.
 
-    Only plausible times count. Giving the task's `flops` makes that test stricter.
+    Only plausible times count, and giving the task's `flops` makes that test stricter. Of those, it uses the ones of
+    this `timing` if there are any.
     """
     passed = [trial for trial in trials if trial.status == "ok"]
     every = [(number, m) for number, trial in enumerate(passed) for m in plausible_measurements(trial, flops)]
-    chosen = [entry for entry in every if entry[1].timing == timing] or every
+    chosen = [(number, m) for number, m in every if m.timing == timing] or every
     if not chosen:
         return []
     numbers, trial_of = np.unique([number for number, _ in chosen], return_inverse=True)
-    round_of = np.unique([m.at for _, m in chosen], return_inverse=True)[1]
-    times = np.log([m.seconds for _, m in chosen])
+    _, round_of = np.unique([m.at for _, m in chosen], return_inverse=True)
+    true_times, noise = _without_drift(np.log([m.seconds for _, m in chosen]), trial_of, round_of)
     counts = np.bincount(trial_of)
-    links = counts[trial_of] > 1
-    slowness, weights, noise = np.zeros(round_of.max() + 1), np.ones(len(times)), _LEAST_NOISE
-    true = np.bincount(trial_of, times) / counts
-    if links.any():
-        for _ in range(_ITERATIONS):
-            evidence = np.bincount(round_of, links * weights)
-            slowness = np.bincount(round_of, links * weights * (times - true[trial_of])) / (evidence + 0.02)
-            true = np.bincount(trial_of, weights * (times - slowness[round_of])) / np.bincount(trial_of, weights)
-            misfit = np.abs(times - true[trial_of] - slowness[round_of])
-            weights = _LEAST_NOISE / np.maximum(misfit, _LEAST_NOISE)  # as in a median, outliers count for little
-        true += np.where(np.bincount(trial_of, evidence[round_of]) > 0, np.quantile(slowness[evidence > 0], 0.25), 0)
-        noise = max(float(misfit[links].mean()), _LEAST_NOISE)
-    seconds = np.exp(true)
-    order = np.argsort(true + _DOUBT * noise / np.sqrt(counts), kind="stable")
+    order = np.argsort(true_times + _DOUBT * noise / np.sqrt(counts), kind="stable")
+    seconds = np.exp(true_times)
     return [Standing(passed[numbers[at]], float(seconds[at]), int(counts[at])) for at in order]
+
+
+def _without_drift(times: Array, trial_of: Array, round_of: Array) -> tuple[Array, float]:
+    """Fit `times[i] = true_times[trial_of[i]] + slowness[round_of[i]]`, all in logarithms.
+
+    Return `true_times` and the mean error of the fit. Each side is estimated from the other in turn.
+    """
+    counts = np.bincount(trial_of)
+    true_times = np.bincount(trial_of, times) / counts
+    is_repeated = counts[trial_of] > 1  # only a trial that was timed in several rounds says anything about them
+    if not is_repeated.any():
+        return true_times, _LEAST_NOISE
+    weights = np.ones(len(times))
+    for _ in range(_ITERATIONS):
+        round_weights = np.where(is_repeated, weights, 0)
+        evidence = np.bincount(round_of, round_weights)
+        slowness = np.bincount(round_of, round_weights * (times - true_times[trial_of])) / (evidence + _PRIOR_WEIGHT)
+        true_times = np.bincount(trial_of, weights * (times - slowness[round_of])) / np.bincount(trial_of, weights)
+        errors = np.abs(times - true_times[trial_of] - slowness[round_of])
+        weights = _LEAST_NOISE / np.maximum(errors, _LEAST_NOISE)  # as in a median, outliers count for little
+    # Times are given as in a quiet round, where a trial's rounds can be compared with the others at all.
+    quiet = np.quantile(slowness[evidence > 0], _QUIET_QUANTILE)
+    is_comparable = np.bincount(trial_of, evidence[round_of]) > 0
+    true_times += np.where(is_comparable, quiet, 0)
+    return true_times, max(float(errors[is_repeated].mean()), _LEAST_NOISE)

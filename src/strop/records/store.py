@@ -52,12 +52,12 @@ class _TrialRow(msgspec.Struct, array_like=True, gc=False):
     measured_at: _Number | None
 
 
-class _Schedule(TypedDict):
+class _StoredSchedule(TypedDict):
     template: str
     knobs: Json
 
 
-_schedule: Callable[[str], Any] = msgspec.json.Decoder(_Schedule).decode
+_decode_schedule: Callable[[str], Any] = msgspec.json.Decoder(_StoredSchedule).decode
 
 
 def _trial(rows: Sequence[_TrialRow]) -> Trial:
@@ -67,14 +67,24 @@ def _trial(rows: Sequence[_TrialRow]) -> Trial:
         for m in rows
         if m.seconds and m.timing and m.measured_at is not None
     )
-    identity = row.task, row.variant, Device(row.processor, row.target, row.threads), _schedule(row.schedule)
     return Trial(
-        *identity, row.status, row.code, row.generator, row.at, row.cost_s, row.error, row.detail, measurements
+        task=row.task,
+        variant=row.variant,
+        device=Device(row.processor, row.target, row.threads),
+        schedule=_decode_schedule(row.schedule),
+        status=row.status,
+        code=row.code,
+        generator=row.generator,
+        at=row.at,
+        cost_s=row.cost_s,
+        error=row.error,
+        detail=row.detail,
+        measurements=measurements,
     )
 
 
 def database_path(path: PathLike | None) -> Path:
-    """The given file; else the one that STROP_DB names; else the user's own."""
+    """Return the given file; else the one that STROP_DB names; else the user's own."""
     return Path(path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db").expanduser()
 
 
@@ -92,7 +102,7 @@ class Store:
     def __init__(self, path: Path | None, writable: bool = False) -> None:
         """With no path, the database is in memory."""
         self.path = path
-        with self._explaining():
+        with self._with_clear_errors():
             if path is None:
                 self._connection = schema.open_memory()
             elif path.is_dir():
@@ -112,7 +122,7 @@ class Store:
         self._connection.close()
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _with_clear_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
@@ -137,14 +147,14 @@ class Store:
         if self._connection.in_transaction:
             yield
             return
-        with self._explaining():
+        with self._with_clear_errors():
             self._connection.execute("BEGIN IMMEDIATE")
             with self._connection:
                 yield
 
     def _rows(self, query: str, *values: object) -> Iterator[Any]:
-        with self._explaining():
-            # Handing over to the cursor would close it when this is dropped, which fails if the store has closed.
+        with self._with_clear_errors():
+            # `yield from cursor` would close the cursor with this generator, which fails once the store is closed.
             yield from iter(self._connection.execute(query, values).fetchone, None)
 
     def add_variant(self, variant: Variant) -> None:
@@ -163,8 +173,9 @@ class Store:
         self._connection.execute(query, _device_key(device))
 
     def add_trial(self, trial: Trial) -> bool:
-        """Returns whether the trial is new. A known one only gains the measurements that it lacks."""
-        key, execute = _trial_key(trial), self._connection.execute
+        """Store a trial, and return whether it is new. A known one only gains the measurements that it lacks."""
+        key = _trial_key(trial)
+        execute = self._connection.execute
         with self.transaction():
             self._add_device(trial.device)
             added = execute(
@@ -186,7 +197,7 @@ class Store:
     def trials(
         self, *, task: str | None = None, variant: str | None = None, device: Device | None = None
     ) -> Iterator[Trial]:
-        """In the order in which they were added."""
+        """Yield the trials that match all that is given, in the order in which they were added."""
         conditions: dict[str, Sequence[object]] = {}
         if task is not None:
             conditions["t.variant IN (SELECT id FROM variants WHERE task = ?)"] = [task]
@@ -201,19 +212,19 @@ class Store:
             LEFT JOIN measurements m ON m.trial = t.id
             WHERE {" AND ".join(conditions) or "1"} ORDER BY t.id"""
         rows = self._rows(query, *(value for values in conditions.values() for value in values))
-        with self._explaining():
+        with self._with_clear_errors():
             for _, same in groupby(rows, lambda row: row[0]):
                 yield _trial([msgspec.convert(row, _TrialRow) for row in same])
 
     def definitions(self, variant: str) -> tuple[Json, Json]:
-        """Of a stored variant's task, and of the variant."""
+        """Return the definitions of a stored variant's task, and of the variant itself."""
         query = "SELECT t.definition, v.definition FROM variants v JOIN tasks t ON t.id = v.task WHERE v.id = ?"
-        with self._explaining():
+        with self._with_clear_errors():
             ((task, own),) = msgspec.convert(list(self._rows(query, variant)), tuple[tuple[str, str]])
             return msgspec.json.decode(task, type=Json), msgspec.json.decode(own, type=Json)
 
     def variant(self, variant: str) -> Variant | None:
-        """None for an operator that this version lacks, or a definition that is damaged."""
+        """Return the variant with this id; None if this version lacks its operator, or its definition is damaged."""
         task, definition = self.definitions(variant)
         if variant != digest({"task": digest(task), **definition}):
             return None
@@ -223,44 +234,47 @@ class Store:
             return None
 
     def series(self) -> list[tuple[str, str, Device, int]]:
-        """Each task, variant and device that has trials, and how many; the most recently tuned first."""
+        """Return each task, variant and device that has trials, and how many; the most recently tuned first."""
         query = """
             SELECT v.task, t.variant, d.processor, d.target, d.threads, t.count
             FROM (SELECT variant, device, count(*) AS count, max(id) AS last FROM trials GROUP BY variant, device) t
             JOIN variants v ON v.id = t.variant JOIN devices d ON d.id = t.device ORDER BY t.last DESC"""
-        with self._explaining():
+        with self._with_clear_errors():
             rows = msgspec.convert(list(self._rows(query)), list[tuple[str, str, str, str, _Threads, int]])
-        return [(row[0], row[1], Device(*row[2:5]), row[5]) for row in rows]
+        return [
+            (task, variant, Device(processor, target, threads), count)
+            for task, variant, processor, target, threads, count in rows
+        ]
 
     def recent_series(self, trials: int) -> list[tuple[str, Device]]:
-        """The variants and devices of that many of the last trials; the most recently tuned first."""
+        """Return the variants and devices of that many of the last trials; the most recently tuned first."""
         query = """
             SELECT t.variant, d.processor, d.target, d.threads
             FROM (SELECT id, variant, device FROM trials ORDER BY id DESC LIMIT ?) t
             CROSS JOIN devices d ON d.id = t.device GROUP BY t.variant, t.device ORDER BY max(t.id) DESC"""
-        with self._explaining():
+        with self._with_clear_errors():
             rows = msgspec.convert(list(self._rows(query, trials)), list[tuple[str, str, str, _Threads]])
-        return [(row[0], Device(*row[1:])) for row in rows]
+        return [(variant, Device(processor, target, threads)) for variant, processor, target, threads in rows]
 
     def tuned_variants(self, device: Device, task: str | None = None) -> list[str]:
-        """Those that have trials on the device. It costs one look-up a variant, however many trials each has."""
+        """Return the ids of the variants that have trials on the device. The cost does not grow with their trials."""
         query = f"""
             SELECT id FROM variants v WHERE {"task = ?" if task else "? IS NULL"}
             AND EXISTS (SELECT 1 FROM trials WHERE variant = v.id AND device = {_DEVICE}) ORDER BY rowid"""
         return [str(name) for (name,) in self._rows(query, task, *_device_key(device))]
 
     def devices(self, task: str) -> list[Device]:
-        """Those that have trials of a task, the newest device first."""
+        """Return the devices that have trials of a task, the newest device first."""
         query = """
             SELECT processor, target, threads FROM devices d WHERE EXISTS (
                 SELECT 1 FROM variants v CROSS JOIN trials t ON t.variant = v.id AND t.device = d.id WHERE v.task = ?
             ) ORDER BY d.id DESC"""
-        with self._explaining():
+        with self._with_clear_errors():
             rows = msgspec.convert(list(self._rows(query, task)), list[tuple[str, str, _Threads]])
         return [Device(*row) for row in rows]
 
     def last_trial(self) -> int:
-        """It grows with each new trial, and is at least their number."""
+        """Return a number that grows with each new trial, and is at least the number of trials."""
         ((number,),) = self._rows("SELECT coalesce(max(id), 0) FROM trials")
         return int(number)
 
@@ -269,7 +283,7 @@ class Store:
             self._connection.executemany(f"DELETE FROM trials WHERE {_TRIAL}", list(map(_trial_key, trials)))
 
     def add_plan(self, plan: StoredPlan) -> None:
-        """It replaces an older plan for the same model, options and device."""
+        """Store a plan, in the place of any older one for the same model, options and device."""
         with self.transaction():
             self._add_device(plan.device)
             self._connection.execute(
@@ -279,7 +293,7 @@ class Store:
             )
 
     def plan(self, model: str, exact: bool, device: Device) -> StoredPlan | None:
-        """None, too, if the plan was chosen by a clock that gave the whole model no time."""
+        """Return a model's plan, if any. One that was chosen by a broken clock, which gave zero, does not count."""
         condition = f"WHERE model = ? AND exact = ? AND device = {_DEVICE}"
         plans = self._plans(condition, model, exact, *_device_key(device))
         return next((plan for plan in plans if plan.seconds > 0), None)
@@ -291,19 +305,20 @@ class Store:
         return self._plans("ORDER BY at")
 
     def plans_like(self, structure: str, device: Device) -> list[StoredPlan]:
-        """Those of models with this structure, whatever their weights and pipelines; the oldest first."""
+        """Return the plans of models with this structure, whatever their weights and pipelines; the oldest first."""
         condition = f"WHERE device = {_DEVICE} AND instr(definition, ?) ORDER BY at"
         return self._plans(condition, *_device_key(device), f'"{structure}"')
 
     def _plans(self, condition: str, *values: object) -> list[StoredPlan]:
-        with self._explaining():
+        with self._with_clear_errors():
             rows = self._rows(f"SELECT CAST(definition AS TEXT) FROM plans {condition}", *values)
             # Where a clock gave zeros, earlier releases divided by them and stored the result, which is not JSON.
             texts = (re.sub(r'"seconds":(NaN|Infinity)', '"seconds":0', text) for (text,) in rows)
             return [msgspec.json.decode(text, type=StoredPlan) for text in texts]
 
     def compact(self) -> None:
-        with self._explaining():
+        """Remove the tasks and variants that have no trials, and shrink the file."""
+        with self._with_clear_errors():
             self._connection.execute("DELETE FROM variants WHERE id NOT IN (SELECT variant FROM trials)")
             self._connection.execute("DELETE FROM tasks WHERE id NOT IN (SELECT task FROM variants)")
             self._connection.execute("VACUUM")

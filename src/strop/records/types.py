@@ -57,7 +57,10 @@ class StoredPlan(Struct, frozen=True):
 
 
 def plausible_measurements(trial: Trial, flops: int = 0) -> list[Measurement]:
-    """Those that hardware could give for that much work. Earlier releases stored 1 ns where a clock gave zero."""
+    """Return the measurements that hardware could give for that much work.
+
+    Earlier releases stored 1 ns where a clock gave zero.
+    """
     least = back_end_named(trial.device.target).least_seconds(flops)
     return [measurement for measurement in trial.measurements if measurement.seconds >= least]
 
