@@ -16,13 +16,13 @@ from markdown_tables import hardware, heading, row
 import strop
 from strop.api.compiling import seeded_feeds
 from strop.errors import StropError
-from strop.report.peers.bench import Match, compare_many
+from strop.report.peers.bench import PeerResult, compare_many
 from strop.report.peers.engines import check_peers
 
 PEER = "onnxruntime"
 
 
-def measure(source: str, options: argparse.Namespace, folder: Path) -> list[Match]:
+def measure(source: str, options: argparse.Namespace, folder: Path) -> list[PeerResult]:
     """A match against the peer for each budget. All are timed together, so drift cannot pass for progress."""
     onnx_file, threads = as_file(source, folder), options.threads
     binding = binding_for(onnx_file, options)

@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from strop.report.peers.bench import Comparison, Match, Refusal, Timing
+from strop.report.peers.bench import Comparison, PeerResult, Refusal, Timing
 from strop.report.tables import comparison_table, milliseconds
 
 STROP = Timing("strop", "0.1.0", 0.02, 0.019, 0.021, 40, 0.1)
@@ -17,7 +17,7 @@ def render(comparison):
 
 def test_figures_and_foreign_text_are_shown_as_they_are():
     peer = Timing("onnxruntime", "[/1.2]", 0.03, 0.029, 0.031, 30, 0.1)
-    match = Match("strop", "onnxruntime", 1.5, 3e-3, False)
+    match = PeerResult("strop", "onnxruntime", 1.5, 3e-3, False)
     lines = render(Comparison(2, 9, (STROP, peer), (match,), (Refusal("openvino", "[/b] :smile:"),)))
     assert "strop 0.1.0 20.0 19.0-21.0 40" in lines
     assert "onnxruntime [/1.2] 30.0 29.0-31.0 30 1.50x 3.0e-03" in lines

@@ -1,10 +1,8 @@
 """Whether this installation, and each device, is fit for tuning."""
 
 import os
-import platform
 import shlex
 import sqlite3
-import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Literal
@@ -22,6 +20,7 @@ from strop.measure.labs.devices import connect, on_station
 from strop.measure.work.peaks import measure_noise, measure_peaks
 from strop.records import database_path
 from strop.records.exchange import is_export, open_records
+from strop.system import host
 from strop.system.files import PathLike
 from strop.targets import Device, Target, resolve_target
 from strop.targets.host_gpus import gpus_of
@@ -61,6 +60,7 @@ def diagnose(specs: Sequence[str], target: str | None, threads: int | None, db: 
 
 
 def _failure(name: str, error: StropError, status: Literal["absent", "warning", "error"] = "error") -> Finding:
+    """An error's last sentence is its remedy."""
     cause, _, remedy = str(error).rpartition(". ")
     return Finding(name, cause or remedy, status, remedy if cause else "")
 
@@ -73,7 +73,7 @@ def _version(package: str) -> str | None:
 
 
 def _versions() -> Iterator[Finding]:
-    yield Finding("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield Finding("python", f"{host.python_version()} on {host.description()}")
     libraries = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}", f"SQLite {sqlite3.sqlite_version}"
     yield Finding("versions", ", ".join([*filter(None, map(_version, _PACKAGES)), *libraries]))
     if _version("xgboost-cpu") and _version("xgboost"):  # earlier releases of Strop installed the former
@@ -84,14 +84,17 @@ def _versions() -> Iterator[Finding]:
 def _database(db: PathLike | None) -> Finding:
     path = database_path(db).absolute()
     folder = next(parent for parent in path.parents if os.path.exists(parent))
-    state, is_writable = "not yet created", os.path.isdir(folder) and os.access(folder, os.W_OK)
+    state = "not yet created"
+    is_writable = os.path.isdir(folder) and os.access(folder, os.W_OK)
     if os.path.exists(path):
         try:
             with open_records(path) as store:
                 series = store.series()
         except StropError as error:
             return _failure("database", error)
-        state = f"{sum(count for *_, count in series):,} trials on {len({x[2] for x in series})} device(s)"
+        trials = sum(count for _, _, _, count in series)
+        devices = {device for _, _, device, _ in series}
+        state = f"{trials:,} trials on {len(devices)} device(s)"
         is_writable = is_writable and os.access(path, os.W_OK) and not is_export(path)
     if is_writable:
         return Finding("database", f"{path}: {state}")
@@ -116,12 +119,13 @@ def _extras() -> Iterator[Finding]:
 
 
 def _gpus() -> Iterator[Finding]:
-    """Each under the name that chooses it. A missing extra has its own finding."""
-    for api, package in (("opencl", "pyopencl"), ("metal" if sys.platform == "darwin" else "vulkan", "wgpu")):
+    """List each GPU under the name that `--target` takes. A missing extra has its own finding."""
+    for api, package in (("opencl", "pyopencl"), (host.GRAPHICS_API, "wgpu")):
+        if not _version(package):
+            continue
         try:
-            yield from (
-                Finding(f"{api}:{x.number}", x.description) for x in (gpus_of(api) if _version(package) else ())
-            )
+            for gpu in gpus_of(api):
+                yield Finding(f"{api}:{gpu.number}", gpu.description)
         except StropError as error:
             yield _failure(api, error, "absent")
 
@@ -132,7 +136,9 @@ def _check(specs: Sequence[str], target: str | None, threads: int | None) -> Dev
     kind = back_end.device_kind
     try:
         with connect(specs, target, threads) as connected:
-            (station,), (facts,), device = connected.stations, connected.facts, connected.device
+            (station,) = connected.stations
+            (facts,) = connected.facts
+            device = connected.device
             peaks = on_station(station, measure_peaks, connected.target, device.threads)
             noise = on_station(station, measure_noise, connected.target, device.threads)
     except InputError:

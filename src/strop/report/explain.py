@@ -101,12 +101,16 @@ def basis_of(choice: Choice) -> str:
 
 
 def documentation(schedule: Schedule) -> str:
-    """A dataclass with no docstring gets its signature as one; then its base class has the real one."""
+    """Return the docstring of a schedule's template, or else of its nearest base class that has one.
+
+    A dataclass with no docstring gets its signature as one, which has just one line.
+    """
     docs = (kind.__doc__ or "" for kind in type(schedule).__mro__)
     return inspect.cleandoc(next((doc for doc in docs if "\n" in doc), ""))
 
 
 def differences(old: Schedule, new: Schedule) -> tuple[str, ...]:
+    """Describe each change between two schedules, as in `unroll 1 -> 4`."""
     if old.template != new.template:
         return (f"{old.template} -> {new.template}",)
     pairs = zip(old.knobs.items(), new.knobs.values())
@@ -169,9 +173,12 @@ class Explainer:
 
     def kernel(self, name: str) -> KernelExplanation:
         entry, use = self._find(name)
-        variant, target = entry.variant, self.options.target
-        workload, choice = self._workload(entry), self.choices[variant]
-        schedule, timed = choice.schedule, self._timed(workload)
+        variant = entry.variant
+        target = self.options.target
+        workload = self._workload(entry)
+        choice = self.choices[variant]
+        schedule = choice.schedule
+        timed = self._timed(workload)
         loops = schedule.lower(variant, target)
         listings = back_end_of(target).listings(loops)
         algorithm, _, outline = documentation(schedule).partition("\n\n")
@@ -202,24 +209,33 @@ class Explainer:
             sketch=sketch(loops),
         )
 
+    def _packed_bytes(self, variant: Variant, schedule: Schedule) -> int:
+        """Return the size of a kernel's weights once they are packed for that schedule."""
+        packings = schedule.lower(variant, self.options.target).packings
+        return sum((packings.get(at) or x.type).nbytes for at, x in enumerate(variant.inputs) if x.constant)
+
     def whole(self) -> ModelExplanation:
-        changed, unchanged = [], Counter[str]()
+        changed = []
+        unchanged = Counter[str]()
         layouts = Counter[str]()
         copies: list[str] = []
-        templates, packed = (Counter[str](), Counter[str]()), [0, 0]
+        default_templates = Counter[str]()
+        templates = Counter[str]()
+        default_packed_bytes = 0
+        packed_bytes = 0
         for entry in self.catalog:
             variant = entry.variant
             kernels = tuple(use.kernel for use in _uses(entry))
-            workload, choice = self._workload(entry), self.choices[variant]
+            workload = self._workload(entry)
+            choice = self.choices[variant]
             layouts[layout_name(variant.output).split()[0]] += len(kernels)
             if getattr(variant.task.op, "function", "") == "identity":
                 copies += kernels
             default = default_schedule(workload, self.options.exact)
-            for side, schedule in enumerate((default, choice.schedule)):
-                templates[side][schedule.template] += len(kernels)
-                packings = schedule.lower(variant, self.options.target).packings
-                sizes = ((packings.get(at) or x.type).nbytes for at, x in enumerate(variant.inputs) if x.constant)
-                packed[side] += len(kernels) * sum(sizes)
+            default_templates[default.template] += len(kernels)
+            templates[choice.schedule.template] += len(kernels)
+            default_packed_bytes += len(kernels) * self._packed_bytes(variant, default)
+            packed_bytes += len(kernels) * self._packed_bytes(variant, choice.schedule)
             if choice.schedule != default or isinstance(variant.task.op, Chain):
                 timed = self._timed(workload)
                 changed.append(
@@ -228,6 +244,7 @@ class Explainer:
             else:
                 is_tuned = not choice.is_miss and choice.basis != "not_tunable"
                 unchanged["no trial beat the default" if is_tuned else basis_of(choice)] += len(kernels)
+        # The greatest gain comes first.
         changed.sort(key=lambda c: len(c.kernels) * ((c.seconds or 0) - (c.default.seconds or c.seconds or 0)))
         return ModelExplanation(
             model=self.name,
@@ -236,12 +253,12 @@ class Explainer:
             kernels=layouts.total(),
             changed=tuple(changed),
             unchanged=dict(unchanged),
-            templates={name: (templates[0][name], templates[1][name]) for name in templates[0] | templates[1]},
+            templates={name: (default_templates[name], templates[name]) for name in default_templates | templates},
             layouts=dict(layouts),
             copies=tuple(copies),
             weight_bytes=self.weight_bytes,
-            default_packed_bytes=packed[0],
-            packed_bytes=packed[1],
+            default_packed_bytes=default_packed_bytes,
+            packed_bytes=packed_bytes,
             relaid=dict(self.relaid),
         )
 

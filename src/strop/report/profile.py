@@ -56,10 +56,13 @@ def profile_model(
     times = np.maximum(np.median(parts, axis=0), 1e-9).tolist()
     peaks = on_station(station, measure_peaks, options.target, options.threads)
     workloads = {workload.variant: workload for workload in model.workloads(options)}
-    kernels, total = [], sum(times)
+    total = sum(times)
+    kernels = []
     for kernel, spent in zip(model.graph.kernels, times):
-        task, choice = kernel.variant.task, choices[kernel.variant]
-        least, tunable = limit(choice.schedule, workloads[kernel.variant], peaks), choice.basis != "not_tunable"
+        task = kernel.variant.task
+        choice = choices[kernel.variant]
+        least = limit(choice.schedule, workloads[kernel.variant], peaks)
+        tunable = choice.basis != "not_tunable"
         executed_flops, _ = choice.schedule.work(workloads[kernel.variant])
         kernels.append(
             KernelProfile(

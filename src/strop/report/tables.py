@@ -6,11 +6,11 @@ from rich.table import Table
 from rich.text import Text
 
 from strop.compiler.accuracy import BUDGET
-from strop.report.peers.bench import Comparison, Match
+from strop.report.peers.bench import Comparison, PeerResult
 
 
 def milliseconds(seconds: float) -> str:
-    """Three significant digits or more, with no exponent."""
+    """Format seconds as milliseconds: three significant digits or more, with no exponent."""
     value = seconds * 1e3
     decimals = next((places for places in range(5) if value >= 10 ** (2 - places)), 5)
     return f"{value:.{decimals}f}"
@@ -22,7 +22,9 @@ def comparison_table(comparison: Comparison) -> RenderableType:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Engine", overflow="fold")
     headings = ["Median ms", "Quartiles", "Runs"]
-    for heading in [*headings, "Strop's speed", "Error"] if subject else headings:
+    if subject:
+        headings += ["Strop's speed", "Error"]
+    for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
 
     for timing in comparison.timings:
@@ -37,7 +39,7 @@ def comparison_table(comparison: Comparison) -> RenderableType:
     return Group(table, *_notes(comparison))
 
 
-def _match_cells(match: Match) -> tuple[Text, Text]:
+def _match_cells(match: PeerResult) -> tuple[Text, Text]:
     return (
         Text(f"{match.speedup:.2f}x", "bold green" if match.speedup >= 1 else "bold yellow"),
         Text(f"{match.error:.1e}", "" if match.within_budget else "bold red"),
@@ -45,7 +47,8 @@ def _match_cells(match: Match) -> tuple[Text, Text]:
 
 
 def _notes(comparison: Comparison) -> list[Text]:
-    summary = f"{comparison.threads} thread{'s' * (comparison.threads != 1)}, {comparison.rounds} rounds."
+    threads = "1 thread" if comparison.threads == 1 else f"{comparison.threads} threads"
+    summary = f"{threads}, {comparison.rounds} rounds."
     if comparison.matches:
         summary += f" Error is a share of the largest output (budget {BUDGET:.0e})."
     return [

@@ -20,7 +20,7 @@ class KernelRow(Struct, frozen=True):
     executed_flops: int  # by the algorithm in use; Winograd needs fewer than the variant's `flops`
 
 
-class Series(Struct, frozen=True):
+class TrialHistory(Struct, frozen=True):
     """One variant's trials. Each point is a trial's number and its time, or None if it failed."""
 
     count: int = 0
@@ -40,7 +40,7 @@ class VariantRow(Struct, frozen=True):
     knobs: dict[str, str]
     changes: tuple[str, ...]  # from the default
     seconds: float | None  # timed alone
-    trials: Series
+    trials: TrialHistory
 
 
 class TaskRow(Struct, frozen=True):

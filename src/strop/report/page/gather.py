@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from typing import Literal
 
 from strop.codegen.space import default_schedule
 from strop.compiler.plan import Choice
@@ -18,13 +19,15 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import Store
 from strop.report.explain import basis_of, differences, documentation
 from strop.report.forecast import Budget, forecast_from_times
-from strop.report.page.data import Curve, KernelRow, Page, Series, TaskRow, TemplateNote, VariantRow
+from strop.report.page.data import Curve, KernelRow, Page, TaskRow, TemplateNote, TrialHistory, VariantRow
 from strop.report.page.history import History
 from strop.report.page.timing import Timings
 from strop.templates import Schedule
 from strop.templates.template import spelt
 
-_POINTS, _LEAST_POINTS, _MOST_POINTS = 40_000, 16, 400  # trials that are drawn: on the page, and for one variant
+_POINTS = 40_000  # trials that are drawn on the whole page
+_LEAST_POINTS = 16  # for one variant
+_MOST_POINTS = 400
 _LEAST_HORIZON = 60  # seconds; the forecast otherwise looks as far ahead as tuning has come
 _BUDGETS = 12
 
@@ -79,7 +82,8 @@ def gather(
 
 
 def _tasks(timings: Timings, models: dict[str, int], history: History) -> Iterator[TaskRow]:
-    options, users = timings.options, defaultdict[Task, set[int]](set)
+    options = timings.options
+    users = defaultdict[Task, set[int]](set)  # the numbers of the models that have each task
     for kernel in timings.kernels:
         for variant in (kernel.variant, *timings.joints.get(kernel.variant, ())):
             users[variant.task].add(models[kernel.use.model])
@@ -99,14 +103,14 @@ def _tasks(timings: Timings, models: dict[str, int], history: History) -> Iterat
             yield TaskRow(task.id, str(task), tuple(sorted(users[task])), len(trials), tuple(rows))
 
 
-def _variant(variant: Variant, choice: Choice, default: Schedule, trials: Series) -> VariantRow:
+def _variant(variant: Variant, choice: Choice, default: Schedule, trials: TrialHistory) -> VariantRow:
     schedule = choice.schedule
     return VariantRow(
         id=variant.id,
         description=describe(variant),
         flops=variant.task.flops,
         nbytes=sum(operand.type.nbytes for operand in (*variant.inputs, variant.output)),
-        state="fixed" if choice.basis == "not_tunable" else "untuned" if choice.is_miss else "tuned",
+        state=_state(choice),
         basis=basis_of(choice),
         template=schedule.template,
         knobs={name: spelt(value) for name, value in schedule.knobs.items()},
@@ -114,6 +118,12 @@ def _variant(variant: Variant, choice: Choice, default: Schedule, trials: Series
         seconds=choice.seconds,
         trials=trials,
     )
+
+
+def _state(choice: Choice) -> Literal["tuned", "untuned", "fixed"]:
+    if choice.basis == "not_tunable":
+        return "fixed"
+    return "untuned" if choice.is_miss else "tuned"
 
 
 def _note(schedule: Schedule) -> TemplateNote:
@@ -129,8 +139,9 @@ def _curve(found: Survey, timings: Timings, history: History) -> Curve:
     spent, now = past[-1]
     budgets = [max(spent, _LEAST_HORIZON) * (step / _BUDGETS) ** 2 for step in range(1, _BUDGETS + 1)]
     forecast = forecast_from_times(found, timings.by_variant, timings.peaks, timings.options, timings.store, budgets)
+    floor = min(forecast.floor_s, now)
     # The scale is 1 unless several sources describe the same kernels, which the page counts once.
-    floor, scale = min(forecast.floor_s, now), now / (forecast.current_s or now)
+    scale = now / (forecast.current_s or now)
 
     def scaled(seconds: float) -> float:
         return max(scale * seconds, floor)

@@ -17,7 +17,8 @@ _SCRIPTS = ("elements.js", "charts.js", "tables.js", "sections.js")
 def render(page: Page) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    style = _asset("page.css")
+    script = "\n".join(map(_asset, _SCRIPTS))
     return environment.from_string(_asset("page.html")).render(
         page=_for_display(msgspec.to_builtins(page)),
         trials=page.trials,

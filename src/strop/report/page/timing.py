@@ -21,7 +21,7 @@ from strop.templates.cost import CYCLES_PER_SECOND
 
 
 @dataclass(frozen=True)
-class Timed:
+class KernelTime:
     use: Use
     variant: Variant
     seconds: float
@@ -36,7 +36,7 @@ class Timings:
     store: Store
     peaks: Peaks
     station: Worker | None
-    kernels: list[Timed] = field(default_factory=list)
+    kernels: list[KernelTime] = field(default_factory=list)
     choices: dict[Variant, tuple[Workload, Choice]] = field(default_factory=dict)  # in the first source to have each
     joints: dict[Variant, list[Variant]] = field(default_factory=dict)  # with their members, whether chosen or not
     by_variant: Counter[Variant] = field(default_factory=Counter)  # seconds, as the forecast counts them
@@ -64,20 +64,23 @@ class Timings:
             # As shares of a whole run, since the clock between kernels costs time too.
             spent = kernel.share * profile.total_s
             executed_flops = round(kernel.executed_gflops * 1e9 * kernel.seconds)
-            self.kernels.append(Timed(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
+            self.kernels.append(KernelTime(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
         traits = ModelTraits.of(model.graph)
         for variant, choice in choices.items():
             self.choices.setdefault(variant, (self.options.workload(variant, traits), choice))
         for variant, (joint, *_) in model.graph.joint_variants().items():
             self.joints[variant] = [kernel.variant for kernel in model.graph.kernels[joint.members]]
 
-    def _without_models(self, found: Survey) -> Iterator[Timed]:
-        """The kernels of task files and logs, unless another source has given them."""
+    def _without_models(self, found: Survey) -> Iterator[KernelTime]:
+        """Yield the kernels of task files and logs, unless another source has given them."""
         profiled = (entry for member in found.members if member.model is not None for entry in member.catalog)
         seen = {(entry.variant.task, use) for entry in profiled for use in entry.uses}
         for member in found.members:
-            for entry in member.catalog if member.model is None else ():
-                variant, task = entry.variant, entry.variant.task
+            if member.model is not None:
+                continue
+            for entry in member.catalog:
+                variant = entry.variant
+                task = variant.task
                 is_nameless = not found.catalog.entries[variant].uses and variant not in self.choices
                 uses = [use for use in entry.uses if (task, use) not in seen]
                 seen.update((task, use) for use in uses)
@@ -91,4 +94,6 @@ class Timings:
                 least = limit(choice.schedule, workload, self.peaks).seconds
                 executed_flops, _ = choice.schedule.work(workload)
                 for use in uses or [Use(member.name, str(task))]:
-                    yield Timed(use, variant, seconds, least, "alone" if choice.seconds else "estimate", executed_flops)
+                    yield KernelTime(
+                        use, variant, seconds, least, "alone" if choice.seconds else "estimate", executed_flops
+                    )

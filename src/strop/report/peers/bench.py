@@ -57,7 +57,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Match:
+class PeerResult:
     """One compiled model against one other engine."""
 
     name: str
@@ -80,7 +80,7 @@ class Comparison:
     threads: int
     rounds: int
     timings: tuple[Timing, ...]  # compiled models first
-    matches: tuple[Match, ...]
+    matches: tuple[PeerResult, ...]
     refusals: tuple[Refusal, ...]
     device: Device | None = None  # if not this machine
 
@@ -91,7 +91,7 @@ class Comparison:
     def timing(self, name: str = STROP) -> Timing | None:
         return next((timing for timing in self.timings if timing.name == name), None)
 
-    def match(self, peer: str, name: str = STROP) -> Match | None:
+    def match(self, peer: str, name: str = STROP) -> PeerResult | None:
         return next((match for match in self.matches if (match.name, match.peer) == (name, peer)), None)
 
 
@@ -122,37 +122,43 @@ def compare_many(
     if onnx_file is not None:
         jobs |= {peer: LoadRequest(peer, os.fspath(onnx_file), arrays, threads) for peer in peers}
 
-    contest = _Contest()
+    rotation = _Rotation()
     with MachineLock().alone(), ExitStack() as stack:  # loading is timed too
         processes = [stack.enter_context(engine_process()) for _ in jobs]
         for (name, job), process in zip(jobs.items(), processes):
-            contest.enter(name, job, process)
-        rounds = contest.play(seconds)
+            rotation.load(name, job, process)
+        rounds = rotation.take_turns(seconds)
 
-    entrants = contest.entrants
-    builds, others = entrants[: len(compiled)], entrants[len(compiled) :]
+    engines = rotation.engines
+    builds = engines[: len(compiled)]
+    others = engines[len(compiled) :]
     matches = [build.against(other) for i, build in enumerate(builds) for other in [*builds[:i], *others]]
     wrong: dict[str, Refusal] = {}
-    if disputed := {match.peer for match in matches if not match.within_budget}.intersection(peers) - {REFEREE}:
+    disputed = {match.peer for match in matches if not match.within_budget}.intersection(peers) - {REFEREE}
+    if disputed:
         reference = _reference(others, replace(jobs[peers[0]], engine=REFEREE))
         wrong = _wrong_peers(builds, [other for other in others if other.name in disputed], reference)
     return Comparison(
         threads,
         rounds,
-        tuple(entrant.timing() for entrant in entrants),
+        tuple(engine.timing() for engine in engines),
         tuple(match for match in matches if match.peer not in wrong),
-        (*contest.refusals, *wrong.values()),
+        (*rotation.refusals, *wrong.values()),
     )
 
 
 def time_on(
     station: Worker, device: Device, program: Program, threads: int, feeds: Mapping[str, Array], seconds: float
 ) -> Comparison:
-    """A compiled model alone, by the clock of the station's device."""
+    """Time a compiled model alone, by the clock of the station's device."""
     load_s, batches = on_station(station, time_program, program, threads, feeds, seconds)
-    lower, median, upper = np.quantile(times := np.concatenate(batches), (0.25, 0.5, 0.75)).tolist()
-    timing = Timing(STROP, version("strop"), median, lower, upper, len(times), load_s)
+    timing = _timing(STROP, version("strop"), np.concatenate(batches), load_s)
     return Comparison(threads, len(batches), (timing,), (), (), msgspec.structs.replace(device, threads=threads))
+
+
+def _timing(name: str, engine_version: str, times: Array, load_s: float) -> Timing:
+    lower, median, upper = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
+    return Timing(name, engine_version, median, lower, upper, len(times), load_s)
 
 
 def _check_request(
@@ -172,53 +178,51 @@ def _check_request(
 
 
 @dataclass(eq=False)
-class _Entrant:
+class _TimedEngine:
     """A loaded engine, and the times of its runs in each round so far."""
 
     name: str
     process: EngineProcess
-    ready: LoadReply
+    loaded: LoadReply
     rounds: list[list[float]] = field(default_factory=list)
 
     def timing(self) -> Timing:
-        times = np.concatenate(self.rounds)
-        lower, median, upper = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
-        return Timing(self.name, self.ready.version, median, lower, upper, len(times), self.ready.load_s)
+        return _timing(self.name, self.loaded.version, np.concatenate(self.rounds), self.loaded.load_s)
 
-    def against(self, other: "_Entrant") -> Match:
-        error = _disagreement(self.ready.outputs, other.ready.outputs)
-        return Match(self.name, other.name, speedup(self.rounds, other.rounds), error, error <= BUDGET)
+    def against(self, other: "_TimedEngine") -> PeerResult:
+        error = _disagreement(self.loaded.outputs, other.loaded.outputs)
+        return PeerResult(self.name, other.name, speedup(self.rounds, other.rounds), error, error <= BUDGET)
 
 
 @dataclass
-class _Contest:
+class _Rotation:
     """The engines that are still running, and the peers that dropped out."""
 
-    entrants: list[_Entrant] = field(default_factory=list)
+    engines: list[_TimedEngine] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
 
-    def enter(self, name: str, job: LoadRequest, process: EngineProcess) -> None:
+    def load(self, name: str, job: LoadRequest, process: EngineProcess) -> None:
         reply = process.ask(job, LoadReply)
         if isinstance(reply, FailureReply):
             self._drop(name, process, reply)
         else:
-            self.entrants.append(_Entrant(name, process, reply))
+            self.engines.append(_TimedEngine(name, process, reply))
 
-    def play(self, seconds: float) -> int:
+    def take_turns(self, seconds: float) -> int:
         """Give turns until the time is spent, and return the number of rounds."""
-        turn = TimeRequest(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.entrants))))
-        order = deque(self.entrants)
+        turn = TimeRequest(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.engines))))
+        order = deque(self.engines)
         deadline = time.monotonic() + seconds
         rounds = 0
         while rounds < MIN_ROUNDS or time.monotonic() < deadline:
-            for entrant in list(order):
-                reply = entrant.process.ask(turn, TimeReply)
+            for engine in list(order):
+                reply = engine.process.ask(turn, TimeReply)
                 if isinstance(reply, FailureReply):
-                    self._drop(entrant.name, entrant.process, reply)
-                    self.entrants.remove(entrant)
-                    order.remove(entrant)
+                    self._drop(engine.name, engine.process, reply)
+                    self.engines.remove(engine)
+                    order.remove(engine)
                 else:
-                    entrant.rounds.append(reply.seconds)
+                    engine.rounds.append(reply.seconds)
             order.rotate()
             rounds += 1
         return rounds
@@ -234,9 +238,9 @@ class _Contest:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
 
 
-def _reference(peers: Sequence[_Entrant], job: LoadRequest) -> Mapping[str, Array] | None:
-    """The referee's outputs, if it can give them. It is run now if it was not among the peers."""
-    reply: LoadReply | FailureReply | None = next((peer.ready for peer in peers if peer.name == REFEREE), None)
+def _reference(peers: Sequence[_TimedEngine], job: LoadRequest) -> Mapping[str, Array] | None:
+    """Return the referee's outputs, if it can give them. It is run now if it was not among the peers."""
+    reply: LoadReply | FailureReply | None = next((peer.loaded for peer in peers if peer.name == REFEREE), None)
     if reply is None and is_installed(REFEREE):
         with engine_process() as process:
             reply = process.ask(job, LoadReply)
@@ -244,12 +248,12 @@ def _reference(peers: Sequence[_Entrant], job: LoadRequest) -> Mapping[str, Arra
 
 
 def _wrong_peers(
-    builds: Sequence[_Entrant], disputed: Sequence[_Entrant], reference: Mapping[str, Array] | None
+    builds: Sequence[_TimedEngine], disputed: Sequence[_TimedEngine], reference: Mapping[str, Array] | None
 ) -> dict[str, Refusal]:
     """Peers that disagree with the compiled models take the blame only if the referee agrees with every one."""
-    if reference is None or any(_disagreement(build.ready.outputs, reference) > BUDGET for build in builds):
+    if reference is None or any(_disagreement(build.loaded.outputs, reference) > BUDGET for build in builds):
         return {}
-    errors = {peer.name: _disagreement(reference, peer.ready.outputs) for peer in disputed}
+    errors = {peer.name: _disagreement(reference, peer.loaded.outputs) for peer in disputed}
     return {
         name: Refusal(name, f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees")
         for name, error in errors.items()
@@ -257,7 +261,7 @@ def _wrong_peers(
 
 
 def speedup(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> float:
-    """How many times faster we are, from the times of both sides' runs in each round."""
+    """Return how many times faster we are, from the times of both sides' runs in each round."""
     median = statistics.median
     return median(median(their) / median(our) for our, their in zip(ours, theirs, strict=True))
 

@@ -145,9 +145,10 @@ def check_peers(peers: Iterable[str]) -> None:
     for peer in peers:
         if peer not in PEERS:
             raise InputError(f"unknown peer {peer!r}: choose from {', '.join(PEERS)}. {remedy}")
-        if peer == "ncnn" and (missing := [module for module in (peer, "pnnx") if not is_installed(module)]):
-            # No extra can list pnnx without bringing in PyTorch.
-            raise InputError(f"{missing[0]} is not installed: run pip install --no-deps ncnn pnnx")
+        if peer == "ncnn":
+            for module in ("ncnn", "pnnx"):
+                if not is_installed(module):  # no extra can list pnnx without bringing in PyTorch
+                    raise InputError(f"{module} is not installed: run pip install --no-deps ncnn pnnx")
         if not is_installed(peer):
             raise InputError(f"{peer} is not installed. {remedy}")
 
