@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.ir.expr import FLOAT, constant
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import constant
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Template, knob
@@ -46,13 +47,13 @@ class Planted(Template):
                 case "wrong_value":
                     k.store(io.output.at(*last), io.output.at(*last).load() + 0.01)
                 case "overruns_scratch":
-                    k.store(k.scratch("small", 16, "private") + 16, constant(0, FLOAT))
+                    k.store(k.scratch("small", 16, "private") + 16, constant(0, FLOAT32))
                 case "reads_past_input":
                     k.store(y, (io.inputs[0].at(*(size - 1 for size in io.inputs[0].shape)) + 1).load())
                 case "writes_past_output":
-                    k.store(io.output.at(*last) + 1, constant(0, FLOAT))
+                    k.store(io.output.at(*last) + 1, constant(0, FLOAT32))
                 case "writes_input":
-                    k.store(x, constant(0, FLOAT))
+                    k.store(x, constant(0, FLOAT32))
                 case "hangs":
                     for _ in k.loop(1 << 60):
                         k.store(y, y.load() * 0.5 + 1)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, run_op
 
+from strop.ir.dtypes import TENSOR_DTYPES
 from strop.ops import Elementwise, Gather, MaxPool, Reduce, Softmax
-from strop.ops.elementwise import DTYPES
 
 each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{target.name}x{target.lanes}")
-INTEGERS = [dtype for dtype in DTYPES if "int" in dtype]
+INTEGERS = [dtype for dtype in TENSOR_DTYPES if "int" in dtype]
 _MAGNITUDES = np.concatenate([np.linspace(0, 110, 20001), np.logspace(-37, 38.5, 2000), [np.inf, np.nan]])
 SWEEP = np.concatenate([_MAGNITUDES, -_MAGNITUDES, np.linspace(-4, 4, 20001)]).astype("float32")
 EXACT = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf)}
@@ -92,10 +92,10 @@ def test_integer_division_truncates_and_never_traps(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-@pytest.mark.parametrize("source", DTYPES)
+@pytest.mark.parametrize("source", TENSOR_DTYPES)
 def test_casts_wrap_integers_and_saturate_floats(source):
     x = edges(source)
-    for dtype in DTYPES:
+    for dtype in TENSOR_DTYPES:
         if source.startswith("float") and dtype in INTEGERS:
             limits = np.iinfo(dtype)
             want = [0 if math.isnan(v) else int(min(max(v, limits.min), limits.max)) for v in x.tolist()]

@@ -14,7 +14,7 @@ import strop
 from strop.codegen.interface import TimedCalls
 from strop.compiler.build import Rendered
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT
+from strop.ir.dtypes import FLOAT32
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.machine import RemoteMachine
 from strop.targets import TARGETS, resolve_target
@@ -81,7 +81,7 @@ def test_an_agent_of_another_version_is_refused():
 
 def test_the_agent_ends_with_its_input_even_in_a_hung_kernel():
     k, target = KernelBuilder(arguments=1), resolve_target()
-    x = k.argument(0, FLOAT, "x")
+    x = k.argument(0, FLOAT32, "x")
     for _ in k.parallel(1):
         for _ in k.loop(1 << 60):
             k.store(x, x.load() * 0.5 + 1)

@@ -11,9 +11,10 @@ from gpu.harness import each_api, run_kernel, run_op, target_for
 from strop import ops
 from strop.errors import UnsupportedError
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.dtypes import TENSOR_DTYPES
 from strop.ir.expr import bitcast, cast, constant
 from strop.ir.tensor import TensorType
-from strop.ops.elementwise import DTYPES, FUNCTIONS
+from strop.ops.elementwise import FUNCTIONS
 from strop.templates.gpu.base import GpuSchedule
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -83,7 +84,7 @@ def triples(dtype):
 
 
 def types_of(api):
-    return [dtype for dtype in DTYPES if dtype != "float64" or target_for(api).gpu.has_float64]
+    return [dtype for dtype in TENSOR_DTYPES if dtype != "float64" or target_for(api).gpu.has_float64]
 
 
 def test_no_function_is_left_out():
@@ -92,7 +93,7 @@ def test_no_function_is_left_out():
 
 
 @each_api
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", TENSOR_DTYPES)
 def test_exact_functions_and_casts(api, dtype):
     if dtype not in types_of(api):
         with pytest.raises(UnsupportedError, match="needs float64"):

@@ -21,6 +21,7 @@ from strop.frontends.onnx import read_model
 from strop.frontends.onnx.inputs import UNNAMED, Declared
 from strop.frontends.onnx.interface import open_inputs, open_outputs
 from strop.frontends.onnx.source import Loaded
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
 from strop.measure.pickling import pickled
@@ -96,7 +97,7 @@ class OpenModel(Model):
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
         check_names(feeds, {x.name: f"{x.dtype}{_describe(x).shape}" for x in self._declared}, self._signature)
-        shapes = {x.name: as_array(x.name, feeds[x.name], x.dtype).shape for x in self._declared}
+        shapes = {x.name: as_array(x.name, feeds[x.name], DType.of(x.dtype)).shape for x in self._declared}
         key = tuple(shapes[name] for name in self._open_names)
         with suppress(KeyError):  # shapes that are known never wait for others to compile
             self._by_shapes.move_to_end(key)
@@ -130,4 +131,4 @@ def checked_max_shapes(count: int) -> int:
 
 
 def _describe(entry: Declared) -> TensorInfo:
-    return TensorInfo(entry.name, [None if dim == UNNAMED else dim for dim in entry.dims or ()], entry.dtype)
+    return TensorInfo(entry.name, [None if dim == UNNAMED else dim for dim in entry.dims or ()], str(entry.dtype))

@@ -7,6 +7,7 @@ import numpy as np
 
 from strop.codegen.program import Signature
 from strop.errors import InputError, Listing, ShapeError
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType, stands_for_scalar
 
@@ -39,17 +40,18 @@ def check_names(feeds: Mapping[str, Any], inputs: Mapping[str, object], signatur
         raise InputError(f"{wrong}. Give exactly {wanted}.").quoting(wrong, wanted)
 
 
-def as_array(name: str, value: Any, dtype: str) -> Array:
+def as_array(name: str, value: Any, dtype: DType) -> Array:
     try:
         # Python's numbers have no width, so they take the model's, but floats never become integers.
         array = np.asarray(value)
-        signed = dtype.removeprefix("u")  # NumPy counts unsigned integers as another kind
+        # NumPy counts unsigned integers as another kind.
+        signed = DType.integer(dtype.bits) if dtype.is_integer else dtype
         is_plain = isinstance(value, list | tuple | int | float)
         if is_plain and (np.can_cast(array.dtype, signed, "same_kind") or not array.size):
             array = np.asarray(value, dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"input {name!r} is not an array ({error}). Give an array of {dtype}.") from None
-    if array.dtype != dtype and array.dtype.name != dtype:
+    if array.dtype != dtype.numpy and array.dtype.name != dtype:
         raise InputError(
             f"input {name!r} is {array.dtype.name}, but the model takes {dtype}. Convert it with .astype('{dtype}')."
         )

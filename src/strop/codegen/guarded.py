@@ -45,7 +45,7 @@ class GuardedTensor(Guarded):
     """An operand in its own layout. Gaps between its elements stay poisoned."""
 
     def __init__(self, operand: Operand) -> None:
-        itemsize = np.dtype(operand.dtype).itemsize
+        itemsize = operand.dtype.bytes
         before, span = operand.reach
         super().__init__(span, alignment=itemsize)
         self.offset += before

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
-import numpy as np
-
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
 from strop.compiler.arena import Lifetime, allocate_arena
@@ -39,7 +37,7 @@ def link(
     starts = {identity: address(part) - address(block) if part.size else 0 for identity, part in zip(weights, parts)}
 
     def locate(place: Placement, packing: Packing | None) -> tuple[int, int]:
-        storage, offset = place.storage, place.offset * np.dtype(place.operand.dtype).itemsize
+        storage, offset = place.storage, place.offset * place.operand.dtype.bytes
         match storage.role:
             case "input":
                 return FIRST_INPUT + storage.number, offset

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, TENSOR_DTYPES, DType
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, TENSOR_DTYPES, DType
 from strop.ir.expr import (
     UNBOUNDED,
     Call,
@@ -62,7 +62,9 @@ _PRIMITIVES: dict[str, tuple[int, frozenset[DType]]] = {
 }
 
 
-class Stage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class EncodedTensor(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One computed tensor, which the stored format calls a stage."""
+
     shape: Shape
     terms: tuple[Term, ...]
     reducer: Reducer | None = None
@@ -72,7 +74,7 @@ class Stage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 class Definition(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
     version: Literal[1]
     inputs: tuple[TensorType, ...]
-    stages: tuple[Stage, ...]  # the last is the output
+    stages: tuple[EncodedTensor, ...]  # the last is the output
 
 
 def encode(inputs: Sequence[Tensor], output: Tensor) -> Definition:
@@ -82,7 +84,7 @@ def encode(inputs: Sequence[Tensor], output: Tensor) -> Definition:
     return Definition(1, tuple(x.type for x in inputs), tuple(_encode_stage(stage, numbers) for stage in computed))
 
 
-def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> Stage:
+def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
     axes = {axis: number for number, axis in enumerate(stage.axes + stage.reduced)}
     terms: dict[Term, int] = {}
     visited: dict[int, int] = {}
@@ -109,7 +111,7 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> Stage:
     _check(stage.body is not None, "it reads a tensor from another call. Use only the function's arguments")
     assert stage.body is not None
     number(stage.body)
-    return Stage(stage.shape, tuple(terms), stage.reducer, tuple(axis.high + 1 for axis in stage.reduced))
+    return EncodedTensor(stage.shape, tuple(terms), stage.reducer, tuple(axis.high + 1 for axis in stage.reduced))
 
 
 def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
@@ -136,7 +138,7 @@ def _check_shape(shape: Shape, most: int) -> None:
     _check(fits, f"the extents {list(shape)} are negative, too many or too large")
 
 
-def _decode_stage(stage: Stage, tensors: Sequence[Tensor]) -> Tensor:
+def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor]) -> Tensor:
     _check_shape(stage.shape, _MOST_ELEMENTS)
     _check_shape(stage.extents, _MOST_POINTS // math.prod(filter(None, stage.shape)))
     _check(bool(stage.terms) and (bool(stage.reducer) or not stage.extents), "a stage lacks its body or its reducer")
@@ -144,11 +146,11 @@ def _decode_stage(stage: Stage, tensors: Sequence[Tensor]) -> Tensor:
     def body(i: Indices, r: Indices = ()) -> Expr:
         reader = _TermReader(tensors, i + r, is_empty=0 in stage.shape + stage.extents)
         result = [reader.read(term) for term in stage.terms][-1]
-        types = (
-            _FLOATS | _WHOLE | ({BOOL} if stage.reducer in ("min", "max") else set())
-            if stage.reducer
-            else TENSOR_DTYPES
-        )
+        types = set(TENSOR_DTYPES)
+        if stage.reducer:
+            types.remove(FLOAT16)
+            if stage.reducer not in ("min", "max"):
+                types.remove(BOOL)
         _check(result.dtype in types, f"a {stage.reducer or 'stage'} cannot be of type {result.dtype}. Cast it")
         return result
 

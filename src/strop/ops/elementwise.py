@@ -16,7 +16,6 @@ from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fm
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
-DTYPES = TENSOR_DTYPES
 _PRIMITIVES = (
     *("abs", "sqrt", "floor", "ceil", "round", "xor", "exp", "expm1", "log", "log1p", "erf", "gelu", "gelu_tanh"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid"),

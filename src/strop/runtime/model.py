@@ -106,7 +106,7 @@ def _unpickled(data: bytes, threads: int) -> Model:
 
 
 def _describe(name: str, tensor: TensorType) -> TensorInfo:
-    return TensorInfo(name, list(tensor.shape), tensor.dtype)
+    return TensorInfo(name, list(tensor.shape), str(tensor.dtype))
 
 
 def load_model(path: str | os.PathLike[str], threads: int | None = None, target: str | None = None) -> Model:

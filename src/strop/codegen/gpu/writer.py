@@ -9,7 +9,7 @@ from strop.codegen.gpu.indices import TOO_LARGE, is_large, on_wide_operands
 from strop.codegen.gpu.lowering import lowered
 from strop.errors import UnsupportedError
 from strop.ir.dtypes import FLOAT32, INDEX, POINTER, DType
-from strop.ir.expr import UNBOUNDED, Call, Const, Expr, Linear, Var, bounds, static
+from strop.ir.expr import UNBOUNDED, Call, Const, Expr, Linear, Var, bounds, require_static, static
 from strop.ir.loops import (
     Address,
     Assign,
@@ -261,12 +261,12 @@ class Writer(ABC):
                     self.scalar(source, at) if source.lanes == 1 or at < source.lanes else self.literal(0, expr.dtype)
                 )
             case "lane", [source, position]:
-                return self.scalar(source, static(position) or 0)
+                return self.scalar(source, require_static(position))
             case "shuffle", [first, second, *picks]:
-                which, picked = divmod(static(picks[at]) or 0, first.lanes)
+                which, picked = divmod(require_static(picks[at]), first.lanes)
                 return self.scalar(second if which else first, picked)
             case "floordiv" | "mod", [dividend, divisor]:
-                return self._divided(dividend, static(divisor) or 1, at, is_remainder=expr.name == "mod")
+                return self._divided(dividend, require_static(divisor), at, is_remainder=expr.name == "mod")
         return self._primitive(expr, [self.scalar(arg, at) for arg in expr.args])
 
     def _divided(self, dividend: Expr, divisor: int, at: int, is_remainder: bool) -> str:

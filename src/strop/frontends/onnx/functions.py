@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema
@@ -123,7 +122,7 @@ def _standard_body(schema: OpSchema, node: NodeProto, opset: int, inputs: Sequen
     if schema.has_function:  # type: ignore[attr-defined]
         return bytes(schema.get_function_with_opset_version(nearest(schema.function_opset_versions)))  # type: ignore[attr-defined]
     types = [
-        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape)
+        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
         if x
         else onnx.TypeProto()
         for x in inputs

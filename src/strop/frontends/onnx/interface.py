@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -68,7 +67,7 @@ def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> 
     del graph.node[:], graph.output[:], graph.value_info[:]
     graph.node.extend(nodes)
     for name, tensor in outputs.items():
-        code = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+        code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
         graph.output.append(helper.make_tensor_value_info(name, code, [None] * len(tensor.shape)))
     with (data_path := path.with_suffix(".data")).open("wb") as file:
         for stored in filter(is_external, stored_tensors(proto)):

@@ -93,7 +93,7 @@ def log_sum(g: GraphBuilder, x: Value, axes: Shape) -> Value:
 
 
 def log_sum_exp(g: GraphBuilder, x: Value, axes: Shape) -> Value:
-    largest = float(np.finfo(x.dtype).max)
+    largest = x.dtype.max
     peak = g.apply("clip", reduced(g, x, axes, "max"), -largest, largest)  # infinity less itself is NaN
     return g.apply("add", log_sum(g, g.apply("exp", g.apply("sub", x, peak)), axes), peak)
 

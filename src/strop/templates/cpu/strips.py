@@ -9,7 +9,8 @@ from strop.graph.chains import is_pointwise
 from strop.graph.layout.strides import channels_last
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT, Expr, Index, minimum, where, with_lanes, within
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import Expr, Index, minimum, where, with_lanes, within
 from strop.ir.loops import Pointer, View, ceil_div
 from strop.ir.tensor import TensorType, identity, placeholder
 from strop.ops import Conv, Pool
@@ -43,7 +44,7 @@ def _by_rows(variant: Variant) -> tuple[list[Variant], _Window | None]:
     def cut(operand: Operand, height: int = 1) -> Operand:
         shape, strides = (1, 1, 1, 1, *operand.shape)[-4:], (0, 0, 0, 0, *operand.strides)[-4:]
         down = strides[ROW] * (height > 1)
-        return Operand((1, shape[1], height, shape[3]), FLOAT, (0, strides[1], down, strides[3]), operand.constant)
+        return Operand((1, shape[1], height, shape[3]), FLOAT32, (0, strides[1], down, strides[3]), operand.constant)
 
     def held(tensor: TensorType, height: int = 1) -> Operand:
         return Operand.dense(TensorType((1, tensor.shape[1], height, tensor.shape[3])), channels_last(4))
@@ -121,7 +122,7 @@ class Strips(Template):
                 continue
             strip, size = held[window.layer - 1], sizes[window.layer - 1]
             shared, op = max(window.reach - window.stride, 0), layers[window.layer].task.op
-            outside = identity(op.reducer if isinstance(op, Pool) else "sum", FLOAT)
+            outside = identity(op.reducer if isinstance(op, Pool) else "sum", FLOAT32)
             for band in k.loop((end - first + self.band - 1) // self.band, name="band"):
                 top = k.let(first + band * self.band, "top")
                 count = k.let(minimum(end - top, self.band), "count")

@@ -200,11 +200,10 @@ def convert_clip(g: GraphBuilder, node: OnnxNode) -> Value:
     """A bound that is left out is the most extreme finite value, so infinity never gets through it."""
     x = require_dtype(node.input(), FLOATS if node.opset < 11 else NUMBERS)
     if node.opset < 11:
-        largest = float(np.finfo(FLOAT32).max)  # attributes are float32, whatever the input's type
+        largest = FLOAT32.max  # attributes are float32, whatever the input's type
         return g.apply("clip", x, node.real("min", -largest), node.real("max", largest))
     dtype = node.declared_type(0)
-    extremes = np.finfo(dtype) if x.dtype in FLOATS else np.iinfo(dtype)
-    limits = np.array([extremes.min, extremes.max], dtype).tolist()
+    limits = (dtype.min, dtype.max)
     given = (node.optional(1), node.optional(2))
     bounds = [limit if bound is None else g.reshape(bound, ()) for bound, limit in zip(given, limits)]
     return g.apply("clip", x, *bounds)
