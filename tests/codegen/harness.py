@@ -8,17 +8,20 @@ import ctypes
 import mmap
 import random
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.codegen.cpu.native import CallTable, Library, Pool
-from strop.codegen.cpu.pool import pool_object
-from strop.codegen.program import Call
+from strop.codegen.cpu.host import pool_object
+from strop.codegen.cpu.native import LoadedMain, LoadedObjects, ThreadPool
+from strop.codegen.cpu.repeater import repeater_buffers, repeater_dims, repeater_object
 from strop.codegen.space import Space
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.host import OK
+from strop.ir.loops import round_up
 from strop.ir.tensor import TensorType
 from strop.system.memory import address
 from strop.targets import TARGETS, can_run, resolve_target
@@ -100,22 +103,29 @@ def _run_item_by_item(library, built, arguments):
             _STAGE(library[symbol])(pointers, private.address, first, end)
 
 
-def _run_on_pool(library, built, arguments, threads):
-    call = Call("kernel", (), "", "", built.stages, tuple((number, 0) for number in range(len(arguments))))
-    pool = Pool(library, threads, built.private_bytes, len(arguments))
-    pool.scratch[:] = HUGE
-    regions = (ctypes.c_void_p * len(arguments))(*(buffer.address for buffer in arguments))
-    pool.run(CallTable([call], library), regions)
+@cache
+def _repeater(target):
+    return LoadedMain([repeater_object(target)])
+
+
+def _run_on_pool(library, built, arguments, target, threads):
+    stride = round_up(built.private_bytes, mmap.PAGESIZE)
+    scratch = Guarded(threads * stride, HUGE, at_end=True)
+    stages = [library[symbol] for symbol, _ in built.stages]
+    buffers = np.array(repeater_buffers(scratch.address, stages, [buffer.address for buffer in arguments]))
+    dims = np.array(repeater_dims(stride, [items for _, items in built.stages], [False] * len(arguments), [0]))
+    pool = ThreadPool(pool_object(target), threads)
+    assert _repeater(target).call(pool.address, address(buffers), address(dims)) == OK
 
 
 def run_kernel(variant, schedule, target, arrays, threads=1):
     """The kernel's output, which must depend on neither poison, placement nor the order of work items."""
     built = build(variant, schedule, target)
-    library = Library([pool_object(target), built.code], [*Pool.symbols, *dict(built.stages)])
+    library = LoadedObjects([built.code], dict(built.stages))
     first = _arguments(variant, built, arrays, NAN, at_end=True)
     _run_item_by_item(library, built, first)
     second = _arguments(variant, built, arrays, HUGE, at_end=False)
-    _run_on_pool(library, built, second, threads)
+    _run_on_pool(library, built, second, target, threads)
     result = first[-2].take()
     np.testing.assert_array_equal(second[-2].take(), result, "two runs of the kernel differ")
     return result

@@ -14,7 +14,7 @@ from elftools.elf.elffile import ELFFile
 from templates import cases
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.cpu.pool import pool_object
+from strop.codegen.cpu.host import pool_object
 from strop.compiler.build import build, code_digest
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
@@ -58,7 +58,7 @@ def test_no_primitive_becomes_a_library_call(target):
 @each_target
 def test_the_pool_needs_only_libc(target):
     others = {name for name in imports(pool_object(target)) if not name.startswith("pthread_")}
-    assert others == {"clock_gettime", "sched_yield"}
+    assert others == {"clock_gettime", "sched_yield", "mmap", "munmap", "madvise"}
 
 
 @each_target

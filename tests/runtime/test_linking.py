@@ -8,10 +8,11 @@ from dataclasses import replace
 import llvmlite.binding as llvm
 import onnx
 import pytest
-from mock_system import macos_functions
+from mock_system import LIBC, macos_functions
 
 import strop
-from strop.codegen.cpu.native import Pool, stage_symbols
+from strop.codegen.cpu.pool import POOL_FUNCTIONS
+from strop.ir.host import MAIN
 from strop.targets import resolve_target
 
 # Its kernel has a pool of constants, which the code reaches by a short offset.
@@ -58,12 +59,12 @@ def test_the_linker_takes_the_relocations_of_other_machines(name):
     target = resolve_target(name)
     program = strop.compile(onnx.parser.parse_model(WITH_CONSTANTS), target=name)._program
     prefix = "_" if target.system == "darwin" else ""
-    symbols = [prefix + symbol for symbol in (*Pool.symbols, *stage_symbols(program.manifest.calls))]
+    symbols = [prefix + symbol for symbol in (MAIN, *(function.name for function in POOL_FUNCTIONS))]
 
     builder = llvm.JITLibraryBuilder()
     for code in program.objects:
         builder.add_object_img(code)
-    for imported, function in macos_functions().items():
+    for imported, function in (macos_functions() | {"madvise": LIBC.madvise}).items():
         builder.import_symbol(prefix + imported, ctypes.cast(function, ctypes.c_void_p).value)
     for symbol in symbols:
         builder.export_symbol(symbol)

@@ -60,13 +60,13 @@ def test_a_run_releases_the_gil(convnet):
     try:
         watcher.start()
         deadline = time.monotonic() + 10
-        while "Pool.run" not in seen and time.monotonic() < deadline:
+        while "NativeProgram.run" not in seen and time.monotonic() < deadline:
             model.run(None, feeds)
     finally:
         sys.setswitchinterval(interval)
         done.set()
         watcher.join()
-    assert "Pool.run" in seen
+    assert "NativeProgram.run" in seen
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

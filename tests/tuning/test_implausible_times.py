@@ -37,17 +37,17 @@ def two_schedules(workload):
 
 
 def seconds_by(clock, workload, monkeypatch):
-    """Of five calls, on a machine where a stage takes 10 ns and `clock` turns true nanoseconds into readings."""
+    """Of five calls, on a machine where a call takes 10 ns and `clock` turns true nanoseconds into readings."""
 
     def time_samples(self, target, threads, samples):
         really_time(self, target, threads, samples)
-        return [clock(10 * np.arange(len(x.shifts) * len(x.kernel.stages) + 1)) for x in samples]
+        return [np.diff(clock(10 * np.arange(len(x.shifts) + 1))) for x in samples]
 
     really_time = LocalMachine.time_samples
     monkeypatch.setattr(LocalMachine, "time_samples", time_samples)
     kernel = build(workload.variant, two_schedules(workload)[0], workload.target)
     (seconds,) = seconds_per_call(workload.target, 1, [sample_of(workload, kernel, 5)])
-    return seconds / len(kernel.stages)
+    return seconds
 
 
 def test_a_clock_that_is_too_coarse_for_one_call_times_many(workload, monkeypatch):

@@ -75,7 +75,7 @@ class KernelRunner(ABC):
 
     @abstractmethod
     def time_calls(self, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
-        """Return, for each series of calls, the clock in nanoseconds before each stage and at the end."""
+        """Return, for each series of calls, the nanoseconds that each call took."""
 
 
 class Probe(NamedTuple):
@@ -116,7 +116,6 @@ class BackEnd(ABC):
     makes_object_code: ClassVar[bool]  # which a C library or the device agent can hold
     may_refuse_kernels: ClassVar[bool]  # because they exceed a limit of the device
     alignment: ClassVar[int]  # in bytes, of tensors that share a block of memory
-    file_version: ClassVar[int]  # the oldest format of `.strop` file that holds its programs
 
     # Measuring
     needs_one_process: ClassVar[bool]  # whether one lasting process should hold the device and the kernels it loaded

@@ -1,4 +1,4 @@
-"""A compiled model as data: object code, packed weights, and the calls that make up one run."""
+"""A compiled model as data: object code, packed weights, and a manifest that describes them."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,22 @@ from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.targets.gpu import Gpu
 
-# An argument is a byte offset into a region. The model's inputs follow these two, then its outputs, then its checks.
-WEIGHTS, ARENA, FIRST_INPUT = 0, 1, 2
+# The regions of memory in which a kernel's arguments lie. The model's inputs are followed by its outputs, and those by
+# one byte for each check.
+WEIGHTS = 0
+ARENA = 1
+FIRST_INPUT = 2
 
 
-class Call(Struct, frozen=True):
-    """One kernel."""
+class Call(Struct, frozen=True, omit_defaults=True):
+    """One kernel. On a processor, `stages` and `arguments` are emptied once the host function is written from them."""
 
     name: str
     nodes: tuple[str, ...]
     task: str
     schedule: str
-    stages: tuple[tuple[str, int], ...]  # each function's symbol, and its number of work items
-    arguments: tuple[tuple[int, int], ...]  # region and offset
+    stages: tuple[tuple[str, int], ...] = ()  # each function's symbol, and its number of work items
+    arguments: tuple[tuple[int, int], ...] = ()  # region and byte offset
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +51,11 @@ class Manifest(Struct, frozen=True):
 @dataclass(frozen=True)
 class Program:
     manifest: Manifest
-    objects: tuple[bytes, ...]  # the thread pool's, and one for each distinct kernel; for a GPU, the kernels' text
+    objects: tuple[bytes, ...]  # the thread pool, the host function, and each distinct kernel; for a GPU, kernels' text
     weights: Array  # bytes, aligned
     borrowed: tuple[Array, ...] = ()  # weights that lie outside that block, so that the program cannot be saved
+
+    @property
+    def weight_blocks(self) -> tuple[Array, ...]:
+        """The arrays that hold the weights. They end a host function's `buffers`, after the inputs and the outputs."""
+        return self.borrowed or (self.weights,)

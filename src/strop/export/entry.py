@@ -1,95 +1,179 @@
-"""The object that holds a library's exported functions, and the tables that describe its model."""
+"""The functions that a C library exports. `header.h.in` describes them for their users.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from importlib.resources import files
-from string import Template
+They are built for the oldest processor of the architecture, and call no other object of the library before
+`is_supported` has agreed.
+"""
 
-from strop.codegen.cpu.machine import object_code
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest
+from collections.abc import Sequence
+from functools import partial
+
+from strop.codegen.cpu.functions import render_functions
+from strop.codegen.cpu.machine import baseline_object_code
+from strop.codegen.cpu.pool import strop_pool_create, strop_pool_free, strop_pool_stop
+from strop.codegen.cpu.systems import SystemBuilder, system_builder
+from strop.codegen.program import Manifest
 from strop.export.interface import MOST_THREADS, Status, messages
-from strop.export.processor import support_test
-from strop.ir.loops import round_up
+from strop.export.processor import is_supported
+from strop.ir.dtypes import INDEX, INT32, POINTER
+from strop.ir.expr import Expr, apply, cast, constant, equal, minimum, where, within
+from strop.ir.functions import (
+    NULL,
+    Field,
+    Routine,
+    Structure,
+    build_functions,
+    c_int,
+    is_null,
+    moved,
+    routine,
+    symbol,
+    words,
+)
+from strop.ir.host import FIRST_ERROR, MAIN, OK, OUT_OF_MEMORY
+from strop.ir.loops import Pointer
 from strop.ir.tensor import TensorType
 from strop.targets import Target
 
-_OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
-_PRIVATE_ANONYMOUS = {"linux": 0x22, "darwin": 0x1002}  # mmap's flags
-_PAGE, _HANDLE_WORDS = 4096, 3
+WEIGHTS_SYMBOL = "strop_weights"
+
+
+class _Handle(Structure):
+    pool = Field(POINTER)
+    is_running = Field(INDEX)
+    buffers = Field(POINTER, 0)  # the host function's, as many as it takes
+
+
+class _TensorDescription(Structure):
+    """`NAME_tensor` in the header."""
+
+    name = Field(POINTER)
+    dtype = Field(POINTER)
+    rank = Field(INDEX)
+    shape = Field(POINTER)
+    size = Field(INDEX)  # in bytes
+    element_bytes = Field(INDEX)
+
+
+def _descriptions(tensors: Sequence[tuple[str, TensorType]]) -> Expr:
+    """Return the address of an array of `_TensorDescription`."""
+    fields: list[Expr | int | str] = []
+    for name, tensor in tensors:
+        fields += [name, str(tensor.dtype), len(tensor.shape), words(tensor.shape), tensor.nbytes, tensor.dtype.bytes]
+    return words(fields)
+
+
+def entry_symbol(function: str) -> str:
+    """Return the name under which `entry_object` defines one of the library's functions."""
+    return f"export.{function}"
 
 
 def entry_object(manifest: Manifest, target: Target) -> bytes:
-    """It defines `export.create` and so on, and needs the pool, the kernels and `strop_weights`."""
-    texts = messages(manifest, target)
-    tables = _Tables()
-    tables.program(manifest.calls)
-    tables.tensors("@inputs", manifest.inputs)
-    tables.tensors("@outputs", manifest.outputs)
-    tables.array("ptr", map(tables.text, [*texts, "unknown status"]), "@messages")
-
-    first_check, checks = FIRST_INPUT + len(manifest.inputs) + len(manifest.outputs), len(manifest.checks)
-    regions, arguments = first_check + checks, max((len(call.arguments) for call in manifest.calls), default=0)
-    source = "\n".join(files(__package__).joinpath(f"{part}.ll").read_text() for part in ("entry", target.system))
-    functions = Template(source).substitute(
-        {status.name: status.value for status in Status},
-        triple=target.triple,
-        private_anonymous=_PRIVATE_ANONYMOUS[target.system],
-        statuses=len(texts),
-        threads=manifest.threads,
-        most_threads=MOST_THREADS,
-        inputs=len(manifest.inputs),
-        outputs=len(manifest.outputs),
-        checks=checks,
-        regions=regions,
-        arguments=arguments,
-        weights_region=WEIGHTS,
-        arena_region=ARENA,
-        first_input=FIRST_INPUT,
-        first_check=first_check,
-        arena_bytes=round_up(manifest.arena_bytes, _PAGE),
-        pool_offset=round_up(8 * (_HANDLE_WORDS + regions + arguments) + checks, _PAGE),
-        scratch_stride=round_up(manifest.private_bytes, _PAGE),
-    )
-    oldest = replace(target, cpu=_OLDEST_CPUS[target.architecture], required=())
-    return object_code("\n".join([functions, support_test(target), *tables.lines]), oldest)
+    """Return an object that needs the program's objects, the processor's probes and `WEIGHTS_SYMBOL`."""
+    functions = build_functions(_EntryPoints(manifest, target).routines, partial(system_builder, target))
+    return baseline_object_code(render_functions(functions, target), target)
 
 
-class _Tables:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
+class _EntryPoints:
+    def __init__(self, manifest: Manifest, target: Target) -> None:
+        self._manifest = manifest
+        self._target = target
+        self._tensor_count = len(manifest.inputs) + len(manifest.outputs)
+        self._handle_bytes = _Handle.nbytes + POINTER.nbytes(self._tensor_count + 1)  # the weights come last
 
-    def array(self, kind: str, items: Iterable[object], name: str | None = None) -> str:
-        name, listed = name or f"@table{len(self.lines)}", [f"{kind} {item}" for item in items]
-        self.lines.append(f"{name} = internal constant [{len(listed)} x {kind}] [{', '.join(listed)}], align 8")
-        return name
-
-    def text(self, text: str) -> str:
-        return self.array("i8", text.encode(errors="replace") + b"\0")
-
-    def tensors(self, name: str, tensors: Sequence[tuple[str, TensorType]]) -> None:
-        entries = [
-            f"{{ ptr {self.text(label)}, ptr {self.text(x.dtype)}, i64 {len(x.shape)}, "
-            f"ptr {self.array('i64', x.shape)}, i64 {x.nbytes}, i64 {x.dtype.bytes} }}"
-            for label, x in tensors
+        self.try_create = Routine(entry_symbol("try_create"), (INT32, POINTER), INT32, self._try_create)
+        self.destroy = Routine(entry_symbol("destroy"), (POINTER,), None, self._destroy)
+        self.routines = [
+            self.try_create,
+            self.destroy,
+            Routine(entry_symbol("create"), (INT32,), POINTER, self._create),
+            Routine(entry_symbol("run"), (POINTER, POINTER, POINTER), INT32, self._run),
+            Routine(entry_symbol("input"), (INT32,), POINTER, partial(_describe, manifest.inputs)),
+            Routine(entry_symbol("output"), (INT32,), POINTER, partial(_describe, manifest.outputs)),
+            Routine(entry_symbol("error_text"), (INT32,), POINTER, self._error_text),
         ]
-        self.array("%Tensor", entries, name)
 
-    def program(self, calls: Sequence[Call]) -> None:
-        """In the form that the pool's `strop_run` reads."""
-        stages: list[str] = []
-        arguments: list[str] = []
-        functions: dict[str, str] = {}
-        for call in calls:
-            first = len(arguments)
-            arguments += [f"{{ i64 {region}, i64 {offset} }}" for region, offset in call.arguments]
-            for symbol, items in call.stages:
-                function = functions[symbol] = '@"' + "".join(f"\\{byte:02X}" for byte in symbol.encode()) + '"'
-                stages.append(f"{{ ptr {function}, i64 {items}, i64 {first}, i64 {len(arguments)} }}")
-        self.lines += [f"declare hidden void {function}(ptr, ptr, i64, i64)" for function in functions.values()]
-        stage_table, argument_table = (
-            self.array("{ ptr, i64, i64, i64 }", stages),
-            self.array("{ i64, i64 }", arguments),
-        )
-        self.array(
-            "{ ptr, i64, ptr }", [f"{{ ptr {stage_table}, i64 {len(stages)}, ptr {argument_table} }}"], "@program"
-        )
+    def _try_create(self, f: SystemBuilder, asked: Expr, result: Expr) -> None:
+        f.return_if(is_null(result), c_int(Status.ERROR_NULL))
+        f.store(Pointer(result, POINTER), NULL)
+        f.return_if(~f.call(is_supported(self._target)), c_int(Status.ERROR_PROCESSOR))
+        f.return_if((asked < 0) | (asked > MOST_THREADS), c_int(Status.ERROR_THREADS))
+        threads = f.register(cast(asked, INDEX))
+        with f.when(equal(asked, 0)):
+            f.assign(threads, minimum(f.usable_cores(), self._manifest.threads))
+
+        handle = _Handle(f.map_memory(self._handle_bytes))
+        f.return_if(is_null(handle.address), c_int(Status.ERROR_MEMORY))
+        # The address is read from memory, since large weights may lie further away than an instruction reaches.
+        weights = Pointer(words([symbol(WEIGHTS_SYMBOL)]), POINTER).load()
+        f.store(handle.buffers + self._tensor_count, weights)
+        pool = f.call_external(strop_pool_create.name, POINTER, threads)
+        f.store(handle.pool, pool)
+        with f.when(~is_null(pool)):
+            status = f.call_external(MAIN, INDEX, pool, NULL, NULL)  # allocates now, so that no run has to
+            with f.when(equal(status, OK)):
+                f.store(Pointer(result, POINTER), handle.address)
+                f.return_(c_int(Status.OK))
+        f.call(self.destroy, handle.address)
+        f.return_(c_int(Status.ERROR_MEMORY))
+
+    def _create(self, f: SystemBuilder, threads: Expr) -> None:
+        handle = f.stack(1, POINTER)
+        f.call(self.try_create, threads, handle)
+        f.return_(handle.load())
+
+    def _destroy(self, f: SystemBuilder, address: Expr) -> None:
+        f.return_if(is_null(address))
+        pool = f.let(_Handle(address).pool.load())
+        with f.when(~is_null(pool)):
+            f.call_external(strop_pool_stop.name, None, pool)
+            f.call_external(strop_pool_free.name, None, pool)
+        f.unmap_memory(address, self._handle_bytes)
+
+    def _run(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
+        f.return_if(is_null(address), c_int(Status.ERROR_NULL))
+        handle = _Handle(address)
+        f.return_if(f.atomic_exchange(handle.is_running, 1, "acquire") > 0, c_int(Status.ERROR_BUSY))
+
+        def bind(slots: Pointer, given: Expr, tensors: Sequence[tuple[str, TensorType]]) -> Expr:
+            return f.call(_bind_buffers, slots, given, _descriptions(tensors), len(tensors))
+
+        status = f.register(bind(handle.buffers, inputs, self._manifest.inputs))
+        with f.when(equal(status, Status.OK)):
+            f.assign(status, bind(handle.buffers + len(self._manifest.inputs), outputs, self._manifest.outputs))
+        with f.when(equal(status, Status.OK)):
+            f.assign(status, _c_status(f.call_external(MAIN, INDEX, handle.pool.load(), handle.buffers, NULL)))
+        f.atomic_store(handle.is_running, 0, "release")
+        f.return_(status)
+
+    def _error_text(self, f: SystemBuilder, status: Expr) -> None:
+        texts = messages(self._manifest, self._target)
+        table = Pointer(words([*texts, "unknown status"]), POINTER)
+        number = cast(status, INDEX)
+        f.return_((table + where(within(number, len(texts)), number, len(texts))).load())
+
+
+def _describe(tensors: Sequence[tuple[str, TensorType]], f: SystemBuilder, number: Expr) -> None:
+    position = cast(number, INDEX)
+    f.return_if(~within(position, len(tensors)), NULL)
+    f.return_(moved(_descriptions(tensors), position * _TensorDescription.nbytes))
+
+
+def _c_status(status: Expr) -> Expr:
+    """Turn the host function's status into the library's."""
+    error = where(equal(status, OUT_OF_MEMORY), Status.ERROR_MEMORY, status - FIRST_ERROR + Status.ERROR_INPUT)
+    return cast(where(equal(status, OK), constant(Status.OK), error), INT32)
+
+
+@routine(POINTER, POINTER, POINTER, INDEX, returns=INT32)
+def _bind_buffers(f: SystemBuilder, slots: Expr, given: Expr, descriptions: Expr, count: Expr) -> None:
+    """Check the caller's list of buffers, and copy it to `slots`. An empty tensor's buffer may be anything."""
+    for number in f.loop(count):
+        f.return_if(is_null(given), c_int(Status.ERROR_NULL))
+        tensor = _TensorDescription(moved(descriptions, number * _TensorDescription.nbytes))
+        is_empty = f.let(equal(tensor.size.load(), 0))
+        buffer = f.let(where(is_empty, slots, (Pointer(given, POINTER) + number).load()))
+        f.return_if(is_null(buffer), c_int(Status.ERROR_NULL))
+        excess = apply("and", cast(buffer, INDEX), tensor.element_bytes.load() - 1)
+        f.return_if(~equal(excess, 0), c_int(Status.ERROR_ALIGNMENT))
+        f.store(Pointer(slots, POINTER) + number, buffer)
+    f.return_(c_int(Status.OK))

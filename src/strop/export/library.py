@@ -11,7 +11,7 @@ from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.export import elf, macho
 from strop.export.archive import archive
-from strop.export.entry import entry_object
+from strop.export.entry import WEIGHTS_SYMBOL, entry_object, entry_symbol
 from strop.export.interface import FUNCTIONS, HEADER_MARK, header, library_name
 from strop.export.objects import Pieces, SectionKind, defining, merged
 from strop.export.processor import probes
@@ -86,12 +86,14 @@ class Library:
 
     def _object(self, program: Program) -> Pieces:
         assert not program.borrowed
-        target, is_macho = self.target, self.target.system == "darwin"
+        target = self.target
+        is_macho = target.system == "darwin"
         if is_macho and program.weights.size > _MOST_MACHO_WEIGHTS:
             raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")
-        read, write = (macho.read, macho.write) if is_macho else (elf.read, elf.write)
+        file_format = macho if is_macho else elf
         codes = (entry_object(program.manifest, target), *program.objects)
         # Linkers may drop an empty section, and with it the symbol.
-        weights = defining("strop_weights", SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
-        exports = {f"export.{function}": f"{self.name}_{function}" for function in FUNCTIONS}
-        return write(merged([*map(read, codes), *probes(target), weights], exports), target.architecture)
+        weights = defining(WEIGHTS_SYMBOL, SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
+        exports = {entry_symbol(function): f"{self.name}_{function}" for function in FUNCTIONS}
+        whole = merged([*map(file_format.read, codes), *probes(target), weights], exports)
+        return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)

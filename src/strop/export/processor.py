@@ -1,11 +1,16 @@
-"""The test of whether a processor runs a target's code, as LLVM IR."""
+"""The test of whether a processor runs a target's code."""
 
 from collections import defaultdict
 
 from strop.export.objects import ObjectFile, SectionKind, defining
+from strop.ir.dtypes import BOOL, UINT32
+from strop.ir.expr import FALSE, TRUE, Expr, apply, constant, equal
+from strop.ir.functions import FunctionBuilder, Routine
 from strop.targets import Target
 
-_EAX, _EBX, _ECX = 0, 1, 2
+_EAX = 0
+_EBX = 1
+_ECX = 2
 _EXTENDED = 0x80000000
 # By cpuid's leaf and register, the bit of each feature.
 _FEATURES = {
@@ -16,7 +21,9 @@ _FEATURES = {
     (_EXTENDED + 1, _ECX): {"sahf": 0, "lzcnt": 5},
 }
 _BITS = {name: (place, bit) for place, bits in _FEATURES.items() for name, bit in bits.items()}
-_AVX_STATE, _AVX512_STATE = 0x06, 0xE0  # the registers that the operating system must save
+# The registers that the operating system must save.
+_AVX_STATE = 0x06
+_AVX512_STATE = 0xE0
 
 # llvmlite assembles for its own machine only, so these two come as machine code.
 _CPUID = (  # uint32_t (uint32_t leaf, uint64_t register)
@@ -26,43 +33,46 @@ _CPUID = (  # uint32_t (uint32_t leaf, uint64_t register)
     "5b c3"  # pop rbx; ret
 )
 _SAVED_STATE = "31c9 0f01d0 c3"  # xor ecx, ecx; xgetbv; ret
-_DECLARATIONS = ("declare hidden i32 @strop_cpuid(i32, i64)", "declare hidden i32 @strop_saved_state()")
 
 
 def probes(target: Target) -> list[ObjectFile]:
-    """The functions that `support_test` calls."""
+    """Return the functions that `is_supported` calls."""
     codes = {"strop_cpuid": _CPUID, "strop_saved_state": _SAVED_STATE} if target.architecture == "x86_64" else {}
     return [defining(name, SectionKind.CODE, 16, bytes.fromhex(code)) for name, code in codes.items()]
 
 
-def support_test(target: Target) -> str:
-    """Defines `i1 @is_supported()`. Each question is asked only once the earlier answers have shown that it may be."""
-    lines = [*_DECLARATIONS] if target.architecture == "x86_64" else []
-    lines.append("define internal i1 @is_supported() nounwind {")
-    for at, (call, is_mask, wanted) in enumerate(_questions(target)):
-        lines += [
-            f"  %answer{at} = call i32 {call}",
-            f"  %part{at} = and i32 %answer{at}, {wanted if is_mask else -1}",
-            f"  %enough{at} = icmp uge i32 %part{at}, {wanted}",
-            f"  br i1 %enough{at}, label %passed{at}, label %lacking",
-            f"passed{at}:",
-        ]
-    return "\n".join([*lines, "  ret i1 true", "lacking:", "  ret i1 false", "}"])
+def is_supported(target: Target) -> Routine:
+    """Return a function that tells whether the processor and the operating system can run the target's code."""
+
+    def write(f: FunctionBuilder) -> None:
+        def cpuid(leaf: int, register: int) -> Expr:
+            return f.call_external("strop_cpuid", UINT32, constant(leaf, UINT32), register)
+
+        def require_bits(answer: Expr, mask: int) -> None:
+            f.return_if(~equal(apply("and", answer, mask), mask), FALSE)
+
+        # Each question is asked only once the earlier answers have shown that it may be.
+        for (leaf, register), mask in sorted(_feature_masks(target).items()):
+            highest_leaf = cpuid(leaf & _EXTENDED, _EAX)
+            f.return_if(highest_leaf < leaf, FALSE)
+            require_bits(cpuid(leaf, register), mask)
+        if "avx" in target.required:
+            # macOS turns AVX-512's state on at a thread's first use of it.
+            is_wide = "avx512f" in target.required and target.system != "darwin"
+            state = _AVX_STATE | _AVX512_STATE if is_wide else _AVX_STATE
+            require_bits(f.call_external("strop_saved_state", UINT32), state)
+        f.return_(TRUE)
+
+    return Routine("is_supported", (), BOOL, write)
 
 
-def _questions(target: Target) -> list[tuple[str, bool, int]]:
-    """Each is a call, and the bits that its answer must have or else the least that it must be."""
-    has_avx = "avx" in target.required
+def _feature_masks(target: Target) -> dict[tuple[int, int], int]:
+    """Return the bits that cpuid must show, by leaf and register."""
+    features = list(target.required)
+    if "avx" in features:
+        features.append("osxsave")
     masks: dict[tuple[int, int], int] = defaultdict(int)
-    for feature in (*target.required, *["osxsave"] * has_avx):
+    for feature in features:
         place, bit = _BITS[feature]
         masks[place] |= 1 << bit
-    questions = []
-    for (leaf, register), mask in sorted(masks.items()):
-        questions.append((f"@strop_cpuid(i32 {leaf & _EXTENDED}, i64 {_EAX})", False, leaf))
-        questions.append((f"@strop_cpuid(i32 {leaf}, i64 {register})", True, mask))
-    if has_avx:
-        # macOS turns AVX-512's state on at a thread's first use of it.
-        is_wide = "avx512f" in target.required and target.system != "darwin"
-        questions.append(("@strop_saved_state()", True, _AVX_STATE | _AVX512_STATE * is_wide))
-    return questions
+    return masks

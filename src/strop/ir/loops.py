@@ -171,7 +171,11 @@ class If(Struct, frozen=True):
     body: list[Statement]
 
 
-Statement: TypeAlias = Let | Assign | Store | Prefetch | Barrier | Loop | If
+class FunctionStatement(Struct, frozen=True):
+    """A statement that no kernel has, such as a call or a launch. `ir.functions` and `ir.host` define them."""
+
+
+Statement: TypeAlias = Let | Assign | Store | Prefetch | Barrier | Loop | If | FunctionStatement
 
 
 @dataclass(frozen=True)

@@ -16,19 +16,19 @@ from typing import BinaryIO
 
 import msgspec
 
-from strop.codegen.back_ends import back_end_named
 from strop.codegen.program import Manifest, Program
 from strop.errors import InputError
+from strop.runtime.old_formats import upgraded
 from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 from strop.system.memory import allocate
 
 MAGIC = b"\x89STROP\r\n"
-VERSION = 2
+VERSION = 3
 LIBRARY_SUFFIXES = (".so", ".dylib", ".a", ".o")  # of the other files that a model compiles to
 _PREFIX = struct.Struct("<8sIIQ")
 
 
-class _Header(msgspec.Struct):
+class _FileHeader(msgspec.Struct):
     manifest: Manifest
     object_bytes: list[int]
     weight_bytes: int
@@ -50,11 +50,10 @@ def program_from_bytes(data: bytes) -> Program:
 
 def _contents(program: Program) -> tuple[bytes, memoryview]:
     """Return all that precedes the weights, and the weights themselves with no copy."""
-    header = msgspec.json.encode(_Header(program.manifest, list(map(len, program.objects)), program.weights.size))
+    header = msgspec.json.encode(_FileHeader(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
     checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
-    version = back_end_named(program.manifest.target).file_version
-    return _PREFIX.pack(MAGIC, version, checksum, len(header)) + header + code, program.weights.data
+    return _PREFIX.pack(MAGIC, VERSION, checksum, len(header)) + header + code, program.weights.data
 
 
 def is_program(path: PathLike) -> bool:
@@ -83,7 +82,7 @@ def _read(file: BinaryIO, size: int, name: str) -> Program:
         raise damaged
     text = file.read(min(header_bytes, size))
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        header = msgspec.json.decode(text, type=_FileHeader)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise damaged from None
     sizes = [*header.object_bytes, header.weight_bytes]
@@ -94,4 +93,5 @@ def _read(file: BinaryIO, size: int, name: str) -> Program:
     file.readinto(weights.data)  # type: ignore[attr-defined]
     if zlib.crc32(weights.data, zlib.crc32(text + b"".join(objects))) != checksum:
         raise damaged
-    return Program(header.manifest, objects, weights)
+    program = Program(header.manifest, objects, weights)
+    return program if version == VERSION else upgraded(program)

@@ -1,16 +1,14 @@
 """The back end for processors."""
 
-from dataclasses import replace
 from functools import cached_property, partial
 
 from strop.codegen.cpu import probes
 from strop.codegen.cpu.cache import cached_code
-from strop.codegen.cpu.loaded import NativeProgram, require_runnable
+from strop.codegen.cpu.loaded import NativeProgram, Workspaces, require_runnable
 from strop.codegen.cpu.machine import assembly, object_code
-from strop.codegen.cpu.pool import pool_object
+from strop.codegen.cpu.main import with_host_function
 from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.cpu.runner import CpuRunner
-from strop.codegen.cpu.workspace import Workspaces
 from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_target
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
@@ -51,7 +49,6 @@ class CpuBackEnd(BackEnd):
     makes_object_code = True
     may_refuse_kernels = False
     alignment = ALIGNMENT
-    file_version = 1
 
     needs_one_process = False
     least_call_seconds = 3e-9  # reading the clock alone takes several times as long
@@ -97,8 +94,7 @@ class CpuBackEnd(BackEnd):
         return BuiltKernel(module.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
 
     def complete(self, program: Program) -> Program:
-        pool = cached_code("pool", self.target, partial(pool_object, self.target))
-        return replace(program, objects=(pool, *program.objects))
+        return with_host_function(program, self.target)
 
     def place(self, program: Program, target_name: str | None) -> Program:
         if target_name:

@@ -26,7 +26,7 @@ _CHECKSUM_BYTES = 32
 
 
 def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `digest` stands for the LLVM text that it compiles."""
+    """What `build` returns. `digest` is the LLVM text that it compiles, or stands for that text."""
     setting = os.environ.get("STROP_CACHE", "")
     if setting.lower() in ("off", "0"):
         return build()
@@ -44,10 +44,9 @@ def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> byte
 
 @cache
 def _toolchain() -> str:
-    """All else that decides object code: LLVM, the passes that are asked of it, and the pool's text."""
-    folder = files("strop.codegen.cpu")
-    sources = b"".join((folder / name).read_bytes() for name in ("machine.py", "pool.py", "pool.ll"))
-    return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(sources).hexdigest()}"
+    """All else that decides object code: LLVM, and the passes that are asked of it."""
+    source = files("strop.codegen.cpu").joinpath("machine.py").read_bytes()
+    return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(source).hexdigest()}"
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

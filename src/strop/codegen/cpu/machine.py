@@ -10,12 +10,14 @@ import llvmlite.binding as llvm
 from strop.system.forking import compiling
 from strop.targets import Target
 
+_OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+
 
 @cache
-def target_machine(triple: str, cpu: str) -> Any:
+def target_machine(triple: str, cpu: str, level: int = 2) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=level, reloc="pic", codemodel="small")
 
 
 def _optimised(text: str, machine: Any, context: Any) -> Any:
@@ -30,19 +32,33 @@ def _optimised(text: str, machine: Any, context: Any) -> Any:
 
 
 @contextmanager
-def _compiled(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
+def _compiled(text: str, triple: str, cpu: str) -> Iterator[tuple[Any, Any]]:
     # A context of its own frees the module's constants and types when it is closed.
     with compiling, llvm.create_context() as context:
-        machine = target_machine(target.triple, target.cpu)
+        machine = target_machine(triple, cpu)
         with _optimised(text, machine, context) as module:
             yield machine, module
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with _compiled(text, target) as (machine, module):
+    with _compiled(text, target.triple, target.cpu) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def baseline_object_code(text: str, target: Target) -> bytes:
+    """Compile for the oldest processor of the target's architecture."""
+    with _compiled(text, target.triple, _OLDEST_CPUS[target.architecture]) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def quick_object_code(text: str, target: Target) -> bytes:
+    """Compile with no optimisation, which is many times quicker. It suits code that only passes arguments on."""
+    with compiling, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        machine = target_machine(target.triple, target.cpu, level=0)
+        module.data_layout = str(machine.target_data)
         return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _compiled(text, target) as (machine, module):
+    with _compiled(text, target.triple, target.cpu) as (machine, module):
         return str(machine.emit_assembly(module))

@@ -1,28 +1,27 @@
-"""Object code loaded into this process, and the state that one run of it needs."""
+"""Object code that is loaded into this process: kernels, a host function, and the thread pool."""
 
-import ctypes
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Sequence
-from ctypes import c_int64, c_void_p
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
 
-from strop.codegen.program import Call
-from strop.ir.loops import Array, round_up
+from strop.codegen.cpu.pool import POOL_FUNCTIONS, strop_pool_create, strop_pool_free, strop_pool_stop, strop_pool_time
+from strop.ir.dtypes import INDEX, POINTER, DType
+from strop.ir.functions import Routine
+from strop.ir.host import MAIN
+from strop.ir.loops import Array
 from strop.system.forking import compiling
-from strop.system.memory import address, allocate
+from strop.system.memory import address
 
-_POOL_FUNCTIONS = {
-    "strop_pool_bytes": ctypes.CFUNCTYPE(c_int64, c_int64),
-    "strop_pool_start": ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64, c_void_p),
-    "strop_pool_stop": ctypes.CFUNCTYPE(None, c_void_p),
-    "strop_run": ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p),
-}
+_C_TYPES: dict[DType | None, Any] = {None: None, INDEX: c_int64, POINTER: c_void_p}
+_MAIN_TYPE = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p)
 _library_numbers = itertools.count()  # llvmlite never frees a name
 _unused_trackers: list[Any] = []
 
@@ -39,7 +38,7 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-class Library:
+class LoadedObjects:
     """Linked objects, which stay loaded for as long as this lives."""
 
     def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
@@ -57,7 +56,7 @@ class Library:
 
 
 def _unload(tracker: Any) -> None:
-    """Under the lock that a fork waits for. A finaliser must not block, so it may leave its work to the next."""
+    """Unload under the lock that a fork waits for. A finaliser must not block, so it may leave that to the next."""
     _unused_trackers.append(tracker)
     if compiling.acquire(blocking=False):
         try:
@@ -67,48 +66,56 @@ def _unload(tracker: Any) -> None:
             compiling.release()
 
 
-def stage_symbols(calls: Iterable[Call]) -> list[str]:
-    return [symbol for call in calls for symbol, _ in call.stages]
+class LoadedMain:
+    """A host function, and the kernels that it launches."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        self._code = LoadedObjects(objects, [MAIN])
+        self.call = _MAIN_TYPE(self._code[MAIN])  # takes the pool, the buffers and the dims, and gives up the GIL
 
 
-class CallTable:
-    """Calls in the form that `strop_run` reads."""
+class _PoolFunctions:
+    def __init__(self, code: bytes) -> None:
+        self._code = LoadedObjects([code], [function.name for function in POOL_FUNCTIONS])
+        self.create = self._bound(strop_pool_create)
+        self.time = self._bound(strop_pool_time)
+        self.stop = self._bound(strop_pool_stop)
+        self.free = self._bound(strop_pool_free)
 
-    def __init__(self, calls: Sequence[Call], library: Library) -> None:
-        stages: list[tuple[int, int, int, int]] = []
-        arguments: list[tuple[int, int]] = []
-        for call in calls:
-            first = len(arguments)
-            arguments += call.arguments
-            stages += [(library[symbol], items, first, len(arguments)) for symbol, items in call.stages]
-        self.library, self.stages = library, len(stages)
-        self._tables = np.array(stages, np.int64), np.array(arguments, np.int64)
-        self._header = np.array([address(self._tables[0]), len(stages), address(self._tables[1])], np.int64)
-        self.address = address(self._header)
+    def _bound(self, function: Routine) -> Any:
+        signature = CFUNCTYPE(_C_TYPES[function.result], *(_C_TYPES[dtype] for dtype in function.parameters))
+        return signature(self._code[function.name])
 
 
-class Pool:
-    """Threads and their scratch. It serves one run at a time."""
-
-    symbols = tuple(_POOL_FUNCTIONS)
-
-    def __init__(self, library: Library, threads: int, private_bytes: int, most_arguments: int) -> None:
-        functions = {name: signature(library[name]) for name, signature in _POOL_FUNCTIONS.items()}
-        stride = round_up(private_bytes, 4096)
-        state, scratch = allocate(functions["strop_pool_bytes"](threads)), allocate(threads * stride)
-        arguments = allocate(8 * most_arguments)
-        self._state, self._run = address(state), functions["strop_run"]
-        functions["strop_pool_start"](self._state, threads, address(scratch), stride, address(arguments))
-        needed = (library, state, scratch, arguments)
-        stop = weakref.finalize(self, _stop, functions["strop_pool_stop"], self._state, os.getpid(), needed)
-        stop.atexit = False  # a daemon thread may still be in a run
-        self.scratch = scratch
-
-    def run(self, table: CallTable, regions: Any, clock: Array | None = None) -> None:
-        """One native call, without the GIL. `clock` gets the nanoseconds before each stage and at the end."""
-        self._run(self._state, table.address, regions, None if clock is None else address(clock))
+@cache
+def _pool_functions(code: bytes) -> _PoolFunctions:
+    """Nearly all the programs of a process have the same pool, so its code is loaded only once."""
+    return _PoolFunctions(code)
 
 
-def _stop(stop: Any, state: int, owner: int, needed: object) -> None:
+class ThreadPool:
+    """Threads, and the memory that host functions allocate. It serves one run at a time."""
+
+    def __init__(self, code: bytes, threads: int) -> None:
+        self._functions = _pool_functions(code)
+        self.address: int = self._functions.create(threads)
+        if not self.address:
+            raise MemoryError(f"cannot allocate a pool of {threads:,} threads")
+        finalizer = weakref.finalize(self, _destroy, self._functions, self.address, os.getpid())
+        finalizer.atexit = False  # a daemon thread may still be in a run
+
+    @contextmanager
+    def timing(self, kernels: int) -> Iterator[Array]:
+        """Yield an array to which the runs inside the block add each kernel's nanoseconds."""
+        nanoseconds = np.zeros(kernels, np.int64)
+        try:
+            self._functions.time(self.address, address(nanoseconds))
+            yield nanoseconds
+        finally:
+            self._functions.time(self.address, None)
+
+
+def _destroy(functions: _PoolFunctions, pool: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child has the memory but not the threads
-        stop(state)
+        functions.stop(pool)
+    functions.free(pool)

@@ -40,7 +40,6 @@ class GpuBackEnd(BackEnd):
     makes_object_code = False
     may_refuse_kernels = True
     alignment = BINDING_ALIGNMENT  # with less, the bindings of neighbours could overlap, which costs WebGPU a copy
-    file_version = 2
 
     needs_one_process = True  # each would compile every kernel again, and one that hung would stall the others
     least_call_seconds = LEAST_DISPATCH_SECONDS

@@ -56,7 +56,7 @@ class GpuRunner(KernelRunner):
         return is_overrun or scratch.is_overrun()
 
     def time_calls(self, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
-        clocks = []
+        times = []
         with self._driver.turn():
             for calls in series:
                 regions = [self._region(number, nbytes) for number, nbytes in enumerate(calls.sizes)]
@@ -65,8 +65,8 @@ class GpuRunner(KernelRunner):
                     for arguments in calls.arguments_by_call()
                 ]
                 seconds = self._batch(calls.kernel, arguments_by_call).time()
-                clocks.append(np.cumsum([0, *seconds]) * 1e9)
-        return clocks
+                times.append(np.reshape(seconds, (len(calls.shifts), -1)).sum(axis=1) * 1e9)
+        return times
 
     def _stages(self, kernel: BuiltKernel) -> list[Kernel]:
         with self._driver.failures():

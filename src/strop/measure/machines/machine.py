@@ -37,6 +37,6 @@ class Machine(Protocol):
         """Run once, from frozen inputs into poisoned memory. Returns whether it wrote outside its scratch."""
 
     def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
-        """For each sample, the nanoseconds before each stage and at the end."""
+        """Return, for each sample, the nanoseconds that each of its calls took."""
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> LoadedModel: ...

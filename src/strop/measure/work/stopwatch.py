@@ -84,8 +84,8 @@ def seconds_per_call(target: Target, threads: int, samples: Sequence[TimedCalls]
     """
     least = back_end_of(target).least_seconds(flops)
     times = []
-    for sample, clock in zip(samples, machine().time_samples(target, threads, samples)):
-        seconds = np.diff(clock[:: len(sample.kernel.stages)]) * 1e-9
+    for sample, nanoseconds in zip(samples, machine().time_samples(target, threads, samples)):
+        seconds = nanoseconds * 1e-9
         if not np.all(seconds >= least):
             seconds[:] = _mean_of_many_calls(target, threads, sample, least)
         times.append(seconds)
@@ -96,10 +96,10 @@ def _mean_of_many_calls(target: Target, threads: int, sample: TimedCalls, least:
     """Seconds a call, where the machine's clock is too coarse for one. If it is broken, they are by this process's."""
     while True:
         start = time.perf_counter()
-        (clock,) = machine().time_samples(target, threads, [sample])
+        (nanoseconds,) = machine().time_samples(target, threads, [sample])
         waited = time.perf_counter() - start
         calls = len(sample.shifts)
-        by_machine = float(clock[-1] - clock[0]) * 1e-9
+        by_machine = float(nanoseconds.sum()) * 1e-9
         is_plausible = least * calls <= by_machine <= 2 * waited
         # Until the machine's clock has ticked, the wait may be mostly for a network, so it must be far longer.
         is_long = by_machine >= _LONG_SAMPLE_SECONDS if is_plausible else waited >= 10 * _LONG_SAMPLE_SECONDS

@@ -1,4 +1,4 @@
-/* Strop's agent: it holds blocks of memory, and runs the code in them on the thread pool. Linux, little-endian.
+/* Strop's agent: it holds blocks of memory, and calls a host function that lies in one. Linux, little-endian.
  *
  * It prints a line with its version, and then serves requests from stdin. A request is four 64-bit words, and for some a
  * payload. Only DESCRIBE and RUN have a reply: a status, a value, and on success that many bytes.
@@ -36,17 +36,19 @@ enum { EXIT_RESET = 70, EXIT_NO_MEMORY = 71 };
 
 struct request { word kind, block, a, b; };
 struct block { char *mapping, *start; size_t mapped, size; };
-struct stage { word function, items, first, end; };
-struct argument { word region, offset; };
-struct program { struct stage *stages; word count; struct argument *arguments; };
 struct range { word block, offset, size; };
-/* Its tables follow it, in the order of their counts. */
-struct run { word limit_us, warm_up_ns, laps, code, stages, arguments, regions, shifts, fetched, margins; };
+/* Its lists follow it, in the order of their counts. `dims` are words, and the others are ranges. */
+struct run { struct range main; word limit_us, warm_up_ns, laps, kernels, buffers, dims, fetched, margins; };
+/* The reply to a run. The fetched ranges follow it. */
+struct results { word nanoseconds, overrun_bytes, status, times[]; };
 
-word strop_pool_bytes(word threads);
-void strop_pool_start(void *pool, word threads, void *scratch, word stride, void *arguments);
+typedef word host_function(void *pool, char **buffers, word *dims);
+
+/* The thread pool, which Strop generates. */
+void *strop_pool_create(word threads);
+void strop_pool_time(void *pool, word *kernel_times);
 void strop_pool_stop(void *pool);
-void strop_run(void *pool, struct program *program, char **regions, word *clock);
+void strop_pool_free(void *pool);
 
 static struct block blocks[MOST_BLOCKS];
 static void *pool;
@@ -130,77 +132,75 @@ static void fill(struct block *block, size_t period) {
     free(pattern);
 }
 
-/* The block holds the scratch of each thread. With no threads, the pool only stops. */
-static void start_pool(word block, word threads, word stride) {
-    if (pool) strop_pool_stop(pool);
-    pool = NULL;
-    if (!threads) return;
-    static char *state;
-    static void *arguments[1 << 16];
-    char *scratch = locate((struct range){block, 0, threads * stride});
-    free(state);
-    state = allocate(strop_pool_bytes(threads) + 128);
-    if (scratch) strop_pool_start(pool = (void *)round_up((size_t)state, 128), threads, scratch, stride, arguments);
-}
-
-/* The stages once for each shift, by which that copy's arguments in region 0 are moved. */
-static struct program repeated(struct run *run, struct stage *stages, struct argument *arguments, word *shifts) {
-    struct program program = {
-        allocate(run->shifts * run->stages * sizeof *stages), 0, allocate(run->shifts * run->arguments * sizeof *arguments)};
-    for (word call = 0, first = 0; call < run->shifts; call++, first += run->arguments) {
-        for (struct stage *s = stages; s < stages + run->stages; s++) {
-            word function = (word)locate((struct range){run->code, s->function, 1});
-            program.stages[program.count++] = (struct stage){function, s->items, first + s->first, first + s->end};
-        }
-        for (word at = 0; at < run->arguments; at++) {
-            program.arguments[first + at] = arguments[at];
-            if (!arguments[at].region) program.arguments[first + at].offset += shifts[call];
-        }
+static void start_pool(word threads) {
+    if (pool) {
+        strop_pool_stop(pool);
+        strop_pool_free(pool);
     }
-    return program;
+    pool = strop_pool_create(threads);
+    if (!pool) fail(ENOMEM);
 }
 
 static void set_alarm(word microseconds) {
     setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {microseconds / 1000000, microseconds % 1000000}}, NULL);
 }
 
-/* Replies with the nanoseconds taken, the number of margins' bytes that are no longer poison, the clock and the fetched
- * ranges. The clock is read before each stage and at the end; or with laps, around each of that many whole runs. */
-static void execute(struct run *run) {
-    struct stage *stages = (void *)(run + 1);
-    struct argument *arguments = (void *)(stages + run->stages);
-    struct range *regions = (void *)(arguments + run->arguments);
-    word *shifts = (void *)(regions + run->regions);
-    struct range *fetched = (void *)(shifts + run->shifts), *margins = fetched + run->fetched;
+/* Warm up, and then time either each of `laps` whole runs or, with no laps, each kernel of one run. */
+static void measure(struct run *run, host_function *function, char **buffers, word *dims, struct results *results) {
+    word began = nanoseconds();
+    for (word now = began; now < began + run->warm_up_ns; now = nanoseconds()) function(pool, buffers, dims);
+    word last = nanoseconds();
+    for (word lap = 0; lap < run->laps; lap++) {
+        results->status = function(pool, buffers, dims);
+        word now = nanoseconds();
+        results->times[lap] = now - last;
+        last = now;
+    }
+    if (!run->laps) {
+        strop_pool_time(pool, results->times);
+        results->status = function(pool, buffers, dims);
+        strop_pool_time(pool, NULL);
+    }
+    results->nanoseconds = nanoseconds() - began;
+}
 
-    struct program program = repeated(run, stages, arguments, shifts);
-    word words = 3 + (run->laps ? run->laps : program.count), size = words * sizeof(word);
-    word *results = allocate(size), *clock = results + 2;
-    char **bases = allocate(run->regions * sizeof *bases);
-    for (word at = 0; at < run->regions; at++) bases[at] = locate(regions[at]);
+static word bytes_without_poison(struct range range) {
+    word count = 0;
+    for (char *at = locate(range), *end = at + range.size; at < end; at++)
+        if (*at != (char)POISON) count++;
+    return count;
+}
+
+static void execute(struct run *run) {
+    struct range *given = (void *)(run + 1);
+    word *dims = (void *)(given + run->buffers);
+    struct range *fetched = (void *)(dims + run->dims);
+    struct range *margins = fetched + run->fetched;
+
+    word results_size = sizeof(struct results) + (run->laps ? run->laps : run->kernels) * sizeof(word);
+    struct results *results = allocate(results_size);
+    host_function *function = (host_function *)locate(run->main);
+    char **buffers = allocate(run->buffers * sizeof *buffers);
+    for (word at = 0; at < run->buffers; at++) buffers[at] = locate(given[at]);
     for (word at = 0; at < run->fetched + run->margins; at++) locate(fetched[at]);
     if (!pool) fail(EINVAL);
     if (failure) {
         reply(FAILED, failure);
     } else {
-        word began = nanoseconds();
         *is_running = 1;
         set_alarm(run->limit_us);
-        for (word now = began; now < began + run->warm_up_ns; now = nanoseconds()) strop_run(pool, &program, bases, NULL);
-        clock[0] = nanoseconds();
-        for (word lap = 1; lap <= run->laps; clock[lap++] = nanoseconds()) strop_run(pool, &program, bases, NULL);
-        if (!run->laps) strop_run(pool, &program, bases, clock);
+        measure(run, function, buffers, dims, results);
         set_alarm(0);
-        results[0] = nanoseconds() - began;
-        for (struct range *margin = margins; margin < margins + run->margins; margin++)
-            for (char *at = locate(*margin), *end = at + margin->size; at < end; at++) results[1] += *at != (char)POISON;
+        for (word at = 0; at < run->margins; at++) results->overrun_bytes += bytes_without_poison(margins[at]);
+        word size = results_size;
         for (word at = 0; at < run->fetched; at++) size += fetched[at].size;
         *is_running = 0;
         reply(DONE, size);
-        transmit(results, words * sizeof(word));
+        transmit(results, results_size);
         for (word at = 0; at < run->fetched; at++) transmit(locate(fetched[at]), fetched[at].size);
     }
-    free(program.stages), free(program.arguments), free(results), free(bases);
+    free(results);
+    free(buffers);
 }
 
 /* What the processor says of itself, as lines of a name and numbers. Under an emulator the files tell of the host. */
@@ -260,7 +260,7 @@ static void serve(void) {
         case WRITE: write_block((struct range){r.block, r.a, r.b}); break;
         case FILL: fill(block, r.a); break;
         case PROTECT: protect(block, r.a); break;
-        case POOL: start_pool(r.block, r.a, r.b); break;
+        case POOL: start_pool(r.a); break;
         case RUN: execute(body); break;
         case RESET: _exit(EXIT_RESET);
         default: fputs("strop-agent: unknown request\n", stderr), _exit(1);

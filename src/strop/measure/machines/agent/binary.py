@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 
 from strop.codegen.cpu.cache import cached_code
-from strop.codegen.cpu.pool import pool_object
+from strop.codegen.cpu.host import pool_object
 from strop.export.toolchain import find_toolchain
 from strop.measure.machines.agent.protocol import VERSION
 from strop.targets import TARGETS
@@ -16,11 +16,12 @@ BASELINES = {target.architecture: target for target in TARGETS.values()}
 
 @cache
 def agent_binary(architecture: str) -> bytes:
-    """A static executable for Linux."""
-    target, source = BASELINES[architecture], files(__package__).joinpath("agent.c").read_bytes()
+    """Return a static executable for Linux."""
+    target = BASELINES[architecture]
+    inputs = {"agent.c": files(__package__).joinpath("agent.c").read_bytes(), "pool.o": pool_object(target)}
+    digest = hashlib.sha256(b"".join(inputs.values())).hexdigest()
 
     def build() -> bytes:
-        inputs = {"agent.c": source, "pool.o": pool_object(target)}
         return find_toolchain(target, static=True).static_executable(inputs, [f"-DPROTOCOL={VERSION}"])
 
-    return cached_code(f"agent {VERSION} {hashlib.sha256(source).hexdigest()}", target, build)
+    return cached_code(f"agent {VERSION} {digest}", target, build)

@@ -12,15 +12,18 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from strop.codegen.cpu.main import code_of, raise_for_status
+from strop.codegen.cpu.repeater import repeater_buffers, repeater_dims, repeater_object
 from strop.codegen.feeds import checked_feeds
 from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.codegen.interface import KERNELS_KEPT, NOISE, TimedCalls
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel
-from strop.errors import InputError, StropError
+from strop.errors import StropError
+from strop.ir.host import MAIN
 from strop.ir.loops import ALIGNMENT, Array, round_up
 from strop.measure.machines.agent.address import Address
-from strop.measure.machines.agent.client import Agent, Block, Range, Result, Run
+from strop.measure.machines.agent.client import Agent, DeviceBlock, DeviceRange, RunRequest, RunResult
 from strop.measure.machines.agent.facts import ask_facts
 from strop.measure.machines.agent.image import flatten
 from strop.measure.machines.agent.launch import explained, launch
@@ -34,53 +37,77 @@ from strop.targets.facts import Facts
 _PAUSES = (0, 1, 2, 4, 8)  # seconds before each attempt to reconnect
 _PAGE = 4096
 _WAKE_BELOW = 0.01  # seconds; threads fall asleep between requests, which a shorter run would feel
+_ONE_RUN = 1e-6  # seconds of warming up; any time above 0 gives at least one run
 
 
-class _Memory:
+class _DeviceMemory:
     """What one life of the agent holds. It is all sent again, as needed, after a crash or a new login."""
 
     def __init__(self, link: Link) -> None:
         self.agent = Agent(link)
         self.owned: WeakKeyDictionary[Hashable, Any] = WeakKeyDictionary()
-        self.kernel = lru_cache(KERNELS_KEPT)(lambda code: self.load([code]))
-        self._noise: dict[int, Block] = {}
-        self._pool: tuple[int, Block] | None = None
+        self.loaded = lru_cache(KERNELS_KEPT + 1)(lambda code: self.load([code]))
+        self._noise: dict[int, DeviceBlock] = {}
+        self._scratch: DeviceBlock | None = None
+        self._threads = 0  # of the agent's pool
 
-    def load(self, objects: Iterable[bytes]) -> tuple[Block, dict[str, int]]:
+    def load(self, objects: Iterable[bytes]) -> dict[str, DeviceRange]:
+        """Send code to the device, and return where each of its symbols lies."""
         image = flatten(objects)
-        return self.agent.freeze(self.copy(np.frombuffer(image.code, np.uint8)), is_code=True), image.symbols
+        block = self.agent.freeze(self.copy(np.frombuffer(image.code, np.uint8)), is_code=True)
+        return {name: block.part(offset) for name, offset in image.symbols.items()}
 
-    def copy(self, array: Array, is_guarded: bool = False) -> Block:
+    def copy(self, array: Array, is_guarded: bool = False) -> DeviceBlock:
         return self.agent.write(self.agent.allocate(array.nbytes, is_guarded), array)
 
-    def mirror(self, buffer: Guarded) -> Range:
+    def mirror(self, buffer: Guarded) -> DeviceRange:
         if buffer not in self.owned:
             self.owned[buffer] = self.agent.freeze(self.copy(buffer.pages, is_guarded=True))
-        return Range(self.owned[buffer], buffer.offset, 0)
+        return DeviceRange(self.owned[buffer], buffer.offset, 0)
 
-    def noise(self, region: int, size: int) -> Range:
+    def noise(self, region: int, size: int) -> DeviceBlock:
         if region not in self._noise or self._noise[region].size < size:
             self._noise.pop(region, None)
             self._noise[region] = self.agent.fill(self.agent.allocate(round_up(size, 1 << 22)), NOISE.tobytes())
-        return self._noise[region].part()
+        return self._noise[region]
 
-    def scratch(self, threads: int, private_bytes: int) -> Block:
-        """That of a pool which has been started."""
-        if not self._pool or self._pool[0] != threads or self._pool[1].size < threads * private_bytes:
-            self._pool = threads, self.agent.allocate(threads * round_up(2 * private_bytes, _PAGE))
-            self.agent.start_pool(self._pool[1], threads)
-        return self._pool[1]
+    def use_threads(self, threads: int) -> None:
+        if threads != self._threads:
+            self._threads = threads
+            self._scratch = None
+            self.agent.start_pool(threads)
 
-    def stages(self, kernel: BuiltKernel, arguments: int) -> tuple[Block, list[tuple[int, int, int, int]]]:
-        code, symbols = self.kernel(kernel.code)
-        return code, [(symbols[symbol], items, 0, arguments) for symbol, items in kernel.stages]
+    def scratch(self, threads: int, private_bytes: int) -> DeviceBlock:
+        """Have a pool of that many threads, and return a block with an equal part for each."""
+        self.use_threads(threads)
+        if self._scratch is None or self._scratch.size < threads * private_bytes:
+            stride = round_up(2 * private_bytes, _PAGE)  # so that most later kernels fit too
+            self._scratch = self.agent.allocate(threads * stride)
+        return self._scratch
+
+    def repeating(
+        self,
+        target: Target,
+        threads: int,
+        kernel: BuiltKernel,
+        arguments: Sequence[DeviceRange],
+        is_shifted: Sequence[bool],
+        shifts: Sequence[int],
+    ) -> RunRequest:
+        """Return the request that calls a kernel once for each shift."""
+        main = self.loaded(repeater_object(target))[MAIN]
+        code = self.loaded(kernel.code)
+        scratch = self.scratch(threads, kernel.private_bytes)
+        buffers = repeater_buffers(scratch.part(), [code[symbol] for symbol, _ in kernel.stages], arguments)
+        dims = repeater_dims(scratch.size // threads, [items for _, items in kernel.stages], is_shifted, shifts)
+        return RunRequest(main, buffers, dims, kernels=len(shifts))
 
 
 class RemoteMachine:
     def __init__(self, address: Address, architecture: str | None, facts: Facts | None = None) -> None:
         """With `facts`, the device has been met before, and must turn out to be the same."""
         self._address, self._architecture, self._facts = address, architecture, facts
-        self._memory: _Memory | None = None
+        self._memory: _DeviceMemory | None = None
         self._allowance = np.inf
         self._on_wait: Callable[[float], None] = lambda _: None
 
@@ -97,7 +124,7 @@ class RemoteMachine:
             self._memory.agent.link.close()
         self._memory = None
 
-    def _connected(self) -> _Memory:
+    def _connected(self) -> _DeviceMemory:
         spec, cause = self._address.spec, ""
         for pause in () if self._memory else _PAUSES if self._facts else (0,):
             self._on_wait(pause)
@@ -118,7 +145,7 @@ class RemoteMachine:
 
     def _log_in(self) -> None:
         architecture = self._facts.architecture if self._facts else self._architecture
-        memory = _Memory(launch(self._address, architecture, lambda seconds: self._on_wait(seconds)))
+        memory = _DeviceMemory(launch(self._address, architecture, lambda seconds: self._on_wait(seconds)))
         facts = ask_facts(memory.agent, self._address)
         if self._facts not in (None, facts):
             memory.agent.link.close()
@@ -126,7 +153,7 @@ class RemoteMachine:
         self._memory, self._facts = memory, facts
 
     @contextmanager
-    def session(self) -> Iterator[_Memory]:
+    def session(self) -> Iterator[_DeviceMemory]:
         memory = self._connected()
         try:
             yield memory
@@ -137,13 +164,13 @@ class RemoteMachine:
             said = str(failure).splitlines()[-1]
             raise Interrupted(f"the connection to {self._address.spec} was cut ({said})") from None
         except (CallFailed, DeviceLost):
-            self._memory = _Memory(memory.agent.link)
+            self._memory = _DeviceMemory(memory.agent.link)
             raise
         except BaseException:  # replies may be outstanding
             self.close()
             raise
 
-    def execute(self, memory: _Memory, runs: Iterable[Run]) -> list[Result]:
+    def execute(self, memory: _DeviceMemory, runs: Iterable[RunRequest]) -> list[RunResult]:
         for run in runs:
             memory.agent.submit(run, self._allowance)
         results = memory.agent.results()
@@ -154,30 +181,30 @@ class RemoteMachine:
         self, target: Target, threads: int, kernel: BuiltKernel, inputs: Sequence[Guarded], output: Guarded
     ) -> bool:
         with self.session() as memory:
-            agent, used = memory.agent, kernel.private_bytes
+            agent = memory.agent
+            used = kernel.private_bytes
             scratch = agent.fill(memory.scratch(threads, used), bytes([POISON]))
             result = agent.allocate(output.pages.size, is_guarded=True)
             shared = agent.allocate(round_up(kernel.shared_bytes, _PAGE), is_guarded=True)
-            start, stride = shared.size - round_up(kernel.shared_bytes, ALIGNMENT), scratch.size // threads
+            start = shared.size - round_up(kernel.shared_bytes, ALIGNMENT)
+            stride = scratch.size // threads
             margins = [shared.part(0, start), shared.part(start + kernel.shared_bytes)]
             margins += [scratch.part(at * stride + used, min(stride - used, SCRATCH_MARGIN)) for at in range(threads)]
-            regions = [*map(memory.mirror, inputs), result.part(output.offset), shared.part(start)]
-            code, stages = memory.stages(kernel, len(regions))
-            arguments = [(region, 0) for region in range(len(regions))]
-            run = Run(code, stages, arguments, regions, fetched=[result.part()], margins=margins)
-            (done,) = self.execute(memory, [run])
+            arguments = [*map(memory.mirror, inputs), result.part(output.offset), shared.part(start)]
+            run = memory.repeating(target, threads, kernel, arguments, [False] * len(arguments), shifts=[0])
+            (done,) = self.execute(memory, [replace(run, fetched=[result.part()], margins=margins)])
         output.pages[:] = done.fetched[0]
         return done.is_overrun
 
     def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
-        def prepared(sample: TimedCalls) -> Run:
-            memory.scratch(threads, sample.kernel.private_bytes)
+        def prepared(sample: TimedCalls) -> RunRequest:
             regions = [memory.noise(region, size) for region, size in enumerate(sample.sizes)]
-            code, stages = memory.stages(sample.kernel, len(sample.arguments))
-            return Run(code, stages, sample.arguments, regions, sample.shifts)
+            arguments = [regions[region].part(offset) for region, offset in sample.arguments]
+            is_shifted = [region == 0 for region, _ in sample.arguments]
+            return memory.repeating(target, threads, sample.kernel, arguments, is_shifted, sample.shifts)
 
         with self.session() as memory:
-            return [result.clock for result in self.execute(memory, map(prepared, samples))]
+            return [result.nanoseconds for result in self.execute(memory, map(prepared, samples))]
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> RemoteModel:
         return RemoteModel(self, program, threads, feeds)
@@ -185,48 +212,45 @@ class RemoteMachine:
 
 class RemoteModel:
     def __init__(self, device: RemoteMachine, program: Program, threads: int, feeds: Mapping[str, Array]) -> None:
-        self._device, self._program, self._threads, manifest = device, program, threads, program.manifest
-        self._inputs = checked_feeds(feeds, dict(manifest.inputs), manifest.signature)
+        self._device = device
+        self._program = program
+        self._threads = threads
+        self._inputs = checked_feeds(feeds, dict(program.manifest.inputs), program.manifest.signature)
         self._seconds = np.inf  # of a run
 
-    def _placed(self, memory: _Memory) -> Run:
-        program, manifest, allocate = self._program, self._program.manifest, memory.agent.allocate
-        code, symbols = memory.load(program.objects[1:])  # the agent has its own pool
-        stages, arguments = [], list[tuple[int, int]]()
-        for call in manifest.calls:
-            first = len(arguments)
-            arguments += call.arguments
-            stages += [(symbols[symbol], items, first, len(arguments)) for symbol, items in call.stages]
-        given = [memory.copy(program.weights), allocate(manifest.arena_bytes), *map(memory.copy, self._inputs)]
-        results = [allocate(tensor.nbytes).part() for _, tensor in manifest.outputs]
-        checks = allocate(len(manifest.checks))
-        results += [checks.part(at, 1) for at in range(checks.size)]
-        return Run(code, stages, arguments, [*(block.part() for block in given), *results], fetched=results)
+    def _placed(self, memory: _DeviceMemory) -> RunRequest:
+        """Send the program and its inputs to the device, and return the request that runs it."""
+        manifest = self._program.manifest
+        main = memory.load(code_of(self._program))[MAIN]
+        inputs = [memory.copy(array).part() for array in self._inputs]
+        outputs = [memory.agent.allocate(tensor.nbytes).part() for _, tensor in manifest.outputs]
+        weights = [memory.copy(block).part() for block in self._program.weight_blocks]
+        return RunRequest(main, [*inputs, *outputs, *weights], (), kernels=len(manifest.calls), fetched=outputs)
 
-    def _execute(self, warm_up: float = 0, laps: int = 0, fetch: bool = False) -> Result:
+    def _execute(self, warm_up: float = 0, laps: int = 0, fetch: bool = False) -> RunResult:
+        if self._seconds < _WAKE_BELOW:
+            warm_up = max(warm_up, _ONE_RUN)
         with self._device.session() as memory:
             if self not in memory.owned:
                 memory.owned[self] = self._placed(memory)
-            memory.scratch(self._threads, self._program.manifest.private_bytes)
-            run, warm_up = memory.owned[self], max(warm_up, 1e-6 * (self._seconds < _WAKE_BELOW))
+            memory.use_threads(self._threads)
+            run = memory.owned[self]
             run = replace(run, warm_up=warm_up, laps=laps, fetched=run.fetched if fetch else ())
             (result,) = self._device.execute(memory, [run])
-        self._seconds = (result.clock[-1] - result.clock[0]) * 1e-9 / max(laps, 1)
+        self._seconds = result.nanoseconds.sum() * 1e-9 / max(laps, 1)
         return result
 
     def run(self, is_checked: bool) -> list[Array]:
-        manifest, fetched = self._program.manifest, self._execute(fetch=True).fetched
-        for check, failed in zip(manifest.checks, fetched[len(manifest.outputs) :]):
-            if is_checked and failed[0]:
-                raise InputError(f"{check}.")
-        return [raw.copy().view(y.dtype).reshape(y.shape) for (_, y), raw in zip(manifest.outputs, fetched)]
+        manifest = self._program.manifest
+        result = self._execute(fetch=True)
+        raise_for_status(result.status, manifest, is_checked)
+        return [raw.copy().view(y.dtype).reshape(y.shape) for (_, y), raw in zip(manifest.outputs, result.fetched)]
 
     def time_kernels(self, warm_up: float = 0) -> Array:
-        boundaries = np.cumsum([0, *(len(call.stages) for call in self._program.manifest.calls)])
-        return np.asarray(np.diff(self._execute(warm_up).clock[boundaries]) * 1e-9)
+        return self._execute(warm_up).nanoseconds * 1e-9
 
     def time_runs(self, count: int) -> Array:
-        return np.diff(self._execute(laps=count).clock) * 1e-9
+        return self._execute(laps=count).nanoseconds * 1e-9
 
 
 def attach(address: Address, facts: Facts) -> None:

@@ -3,9 +3,10 @@
 import struct
 from enum import IntEnum
 
-VERSION = 1
+VERSION = 2
 GREETING = b"strop-agent "
-REQUEST, REPLY = struct.Struct("<4q"), struct.Struct("<2q")
+REQUEST = struct.Struct("<4q")
+REPLY = struct.Struct("<2q")
 MOST_BLOCKS = 1 << 14
 EXIT_NO_MEMORY = 71
 
@@ -17,12 +18,12 @@ class Request(IntEnum):
     WRITE = 3  # a: offset; b: the payload's size
     FILL = 4  # a: the size of the payload, which is repeated
     PROTECT = 5  # a: whether it is code
-    POOL = 6  # a: threads; b: bytes of scratch for each
+    POOL = 6  # a: threads
     RUN = 7  # a: the payload's size
     RESET = 8
 
 
-class Status(IntEnum):
+class ReplyStatus(IntEnum):
     DONE = 0  # the value is the size of what follows
     KILLED = 1  # the value is a signal's number
     FAILED = 2  # the value is an errno
@@ -30,4 +31,6 @@ class Status(IntEnum):
 
 # Linux's numbers, which need not be this machine's.
 SIGNALS = {4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}
-SIGKILL, SIGALRM, ENOMEM = 9, 14, 12
+SIGKILL = 9
+SIGALRM = 14
+ENOMEM = 12

@@ -1,0 +1,57 @@
+"""The object code of a host function, and of the thread pool that it runs on."""
+
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from strop.codegen.cpu.cache import cached_code
+from strop.codegen.cpu.functions import render_functions
+from strop.codegen.cpu.machine import object_code, quick_object_code
+from strop.codegen.cpu.pool import POOL_FUNCTIONS, PoolInterface
+from strop.codegen.cpu.systems import system_builder
+from strop.ir.dtypes import INDEX, POINTER
+from strop.ir.expr import Var, constant
+from strop.ir.functions import Forever, Function, Invoke, Return, build_functions, is_null
+from strop.ir.host import MAIN, OUT_OF_MEMORY, Allocate, HostFunction, Launch, UseScratch
+from strop.ir.loops import If, Let, Loop, Statement, Store
+from strop.targets import Target
+
+
+@cache
+def pool_object(target: Target) -> bytes:
+    text = render_functions(build_functions(POOL_FUNCTIONS, partial(system_builder, target)), target)
+    return cached_code(text, target, partial(object_code, text, target))
+
+
+def host_object(host: HostFunction, target: Target) -> bytes:
+    """Return an object that defines `MAIN`, and imports only the stages that it launches."""
+    pool = PoolInterface(Var(POINTER, 1, "pool"))
+    assert isinstance(pool.address, Var)
+    body = [Let(host.threads, pool.threads.load()), *_lowered(host.body, pool)]
+    function = Function(MAIN, (pool.address, host.buffers, host.dims), INDEX, body, is_exported=True)
+    text = render_functions([function], target)
+    return cached_code(text, target, partial(quick_object_code, text, target))
+
+
+def _lowered(statements: list[Statement], pool: PoolInterface) -> list[Statement]:
+    """Replace the host function's own statements with calls of the pool."""
+    launch = pool.launch.load()
+    end_run = Invoke(None, pool.end_run.load(), (pool.address,))
+    lowered: list[Statement] = []
+    for statement in statements:
+        match statement:
+            case Launch(kernel, stage, items, arguments):
+                lowered.append(Invoke(None, launch, (pool.address, kernel, stage, items, arguments)))
+            case Allocate(var, block, nbytes):
+                lowered.append(Invoke(var, pool.allocate.load(), (pool.address, block, nbytes)))
+                lowered.append(If(is_null(var), [end_run, Return(constant(OUT_OF_MEMORY))]))
+            case UseScratch(address, stride):
+                lowered.append(Store(pool.scratch, address, 1))
+                lowered.append(Store(pool.scratch_stride, stride, 1))
+            case Return():
+                lowered += [end_run, statement]
+            case If() | Loop() | Forever():
+                lowered.append(replace(statement, body=_lowered(statement.body, pool)))
+            case _:
+                lowered.append(statement)
+    return lowered

@@ -1,0 +1,54 @@
+"""The host function that calls a single kernel over and over, for a trial.
+
+It learns the kernel from its `buffers` and `dims`. So one copy serves every trial, here and on a device, and a trial
+builds nothing but its kernel.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TypeVar
+
+from strop.codegen.cpu.host import host_object
+from strop.ir.dtypes import INDEX, POINTER
+from strop.ir.functions import moved
+from strop.ir.host import HostBuilder
+from strop.ir.loops import Pointer
+from strop.targets import Target
+
+_Address = TypeVar("_Address")
+
+
+def repeater_buffers(scratch: _Address, stages: Sequence[_Address], arguments: Sequence[_Address]) -> list[_Address]:
+    """`stages` are the kernel's functions, and `scratch` has room for every thread."""
+    return [scratch, *stages, *arguments]
+
+
+def repeater_dims(
+    scratch_stride: int, items: Sequence[int], is_shifted: Sequence[bool], shifts: Sequence[int]
+) -> list[int]:
+    """There is one call for each shift, by which the arguments that are marked in `is_shifted` are moved.
+
+    When the run is timed, each call counts as a kernel of its own.
+    """
+    return [scratch_stride, len(items), len(is_shifted), len(shifts), *items, *map(int, is_shifted), *shifts]
+
+
+@cache
+def repeater_object(target: Target) -> bytes:
+    host = HostBuilder()
+    scratch_stride, stage_count, argument_count, call_count = map(host.dim, range(4))
+    items = Pointer(host.dims, INDEX) + 4
+    is_shifted = items + stage_count
+    shifts = is_shifted + argument_count
+    stages = Pointer(host.buffers, POINTER) + 1
+    arguments = stages + stage_count
+
+    host.use_scratch(host.buffer(0), scratch_stride)
+    shifted = Pointer(host.allocate(1, argument_count * POINTER.bytes), POINTER)  # block 0 is a model's arena
+    for call in host.loop(call_count):
+        for number in host.loop(argument_count):
+            shift = (shifts + call).load() * (is_shifted + number).load()
+            host.store(shifted + number, moved((arguments + number).load(), shift))
+        for number in host.loop(stage_count):
+            host.launch(call, (stages + number).load(), (items + number).load(), shifted.address)
+    return host_object(host.finish(), target)

@@ -1,0 +1,105 @@
+"""The host function: the part of a program that allocates memory and launches its kernels.
+
+Python, a C library and the agent on a device all run a program by calling
+
+    int64 main(void *pool, void **buffers, int64 *dims)
+
+`pool` holds the threads and the memory that last from run to run. `buffers` and `dims` are the addresses and the
+sizes of one run. The result is `OK`, or says what went wrong. In between, `main` may branch and loop like any function:
+
+    host = HostBuilder()
+    rows = host.dim(0)
+    temporary = host.allocate(0, rows * row_bytes)
+    for _ in host.loop(host.dim(1)):
+        host.launch(0, symbol("relu"), rows, host.argument_list([host.buffer(0), temporary]))
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strop.ir.dtypes import INDEX, POINTER
+from strop.ir.expr import Expr, Index, Var, constant
+from strop.ir.functions import FunctionBuilder, Return, StackMemory
+from strop.ir.loops import ALIGNMENT, FunctionStatement, Pointer, Statement, round_up
+
+MAIN = "strop_main"  # its symbol
+
+# What `main` returns. FIRST_ERROR + n stands for the program's own error number n, such as an index out of range.
+OK = 0
+OUT_OF_MEMORY = 1
+FIRST_ERROR = 2
+
+
+class Allocate(FunctionStatement, frozen=True):
+    """Bind `var` to at least `nbytes` that start on a page. If there are none, `main` returns `OUT_OF_MEMORY`.
+
+    The pool keeps each numbered block for later runs, and replaces it only when it is too small. So the contents are
+    undefined, and the address holds until the same block is allocated again.
+    """
+
+    var: Var
+    block: Expr
+    nbytes: Expr
+
+
+class UseScratch(FunctionStatement, frozen=True):
+    """In the launches that follow, thread n has its private scratch at `address + n * stride`."""
+
+    address: Expr
+    stride: Expr
+
+
+class Launch(FunctionStatement, frozen=True):
+    """Run all work items of one stage on the pool's threads, and wait for them. There may be none."""
+
+    kernel: Expr  # when a run is timed, the time counts towards the kernel of this number
+    stage: Expr  # the address of its function
+    items: Expr
+    arguments: Expr  # the address of the list of its arguments
+
+
+@dataclass(frozen=True)
+class HostFunction:
+    buffers: Var
+    dims: Var
+    threads: Var  # in the pool
+    body: list[Statement]
+
+
+class HostBuilder(FunctionBuilder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers = Var(POINTER, 1, "buffers")
+        self.dims = Var(POINTER, 1, "dims")
+        self.threads = Var(INDEX, 1, "threads", low=1)
+        self._arguments = Var(POINTER, 1, "arguments")
+        self._most_arguments = 0
+
+    def finish(self) -> HostFunction:
+        # Whole cache lines, since other threads read the list while this one uses the stack around it.
+        arguments = StackMemory(self._arguments, round_up(POINTER.nbytes(self._most_arguments), ALIGNMENT))
+        return HostFunction(self.buffers, self.dims, self.threads, [arguments, *self._body, Return(constant(OK))])
+
+    def buffer(self, number: Index) -> Expr:
+        return self.let((Pointer(self.buffers, POINTER) + number).load(), "buffer")
+
+    def dim(self, number: Index) -> Expr:
+        return self.let((Pointer(self.dims, INDEX) + number).load(), "dim")
+
+    def allocate(self, block: Index, nbytes: Index) -> Expr:
+        var = Var(POINTER, 1, "block")
+        self._body.append(Allocate(var, constant(block), constant(nbytes)))
+        return var
+
+    def use_scratch(self, address: Expr, stride: Index) -> None:
+        self._body.append(UseScratch(address, constant(stride)))
+
+    def argument_list(self, addresses: Sequence[Expr]) -> Expr:
+        """Return the address of a list of these arguments. The next list takes its place."""
+        self._most_arguments = max(self._most_arguments, len(addresses))
+        for position, address in enumerate(addresses):
+            self.store(Pointer(self._arguments, POINTER, constant(position)), address)
+        return self._arguments
+
+    def launch(self, kernel: Index, stage: Expr, items: Index, arguments: Expr) -> None:
+        self._body.append(Launch(constant(kernel), stage, constant(items), arguments))

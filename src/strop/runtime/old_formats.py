@@ -1,0 +1,18 @@
+"""`.strop` files of versions 1 and 2, which have no host function.
+
+They are laid out like today's. A processor's file holds a table of calls in its manifest, and its first object is a
+thread pool that walked that table. Version 2 only added GPUs, whose programs are the same today.
+"""
+
+from dataclasses import replace
+
+from strop.codegen.back_ends import back_end_of, target_of
+from strop.codegen.program import Program
+
+_OLD_POOL_SYMBOL = b"strop_pool_start"
+
+
+def upgraded(program: Program) -> Program:
+    """Link the stored kernels again, as if they had just been compiled. Their code stays as it is."""
+    kernels = tuple(code for code in program.objects if _OLD_POOL_SYMBOL not in code)
+    return back_end_of(target_of(program.manifest)).complete(replace(program, objects=kernels))
