@@ -13,10 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.graph.builder import FLOATS, GraphBuilder, require_dtype
-from strop.graph.graph import Value
+from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ops import Gather, MatMul, Pad, Reduce, Softmax
 from strop.ops.base import broadcast_shapes, require
+
+# One constant for all layers of a model, so that a program stores it once.
+ZERO = Constant.of(np.zeros((), FLOAT32))
 
 
 def split_heads(g: GraphBuilder, x: Value, heads: int) -> Value:
@@ -153,19 +156,18 @@ def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
 def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: int) -> Value:
     """Return a cache of `capacity` tokens: each sample's past up to its `start`, then its new tokens, then zeros."""
     batch, heads, count, size = new.shape
-    zero = g.scalar(0, FLOAT32)
     offsets = g.apply("sub", g.reshape(g.positions(capacity), (capacity, 1)), start)
     firsts = g.reshape(g.apply("mul", g.positions(batch), count), (batch, 1, 1, 1))
     rows = g.reshape(g.apply("add", g.apply("clip", offsets, 0, count - 1), firsts), (batch, capacity))
     table = g.reshape(g.transpose(new, (0, 2, 1, 3)), (batch * count, heads, size))
     placed = g.transpose(g.emit(Gather(0), table, rows), (0, 2, 1, 3))
-    placed = g.apply("where", g.apply("less", offsets, count), placed, zero)
+    placed = g.apply("where", g.apply("less", offsets, count), placed, ZERO)
     if past is None or not past.shape[2]:
         return placed
     require(past.shape == (batch, heads, past.shape[2], size), f"the past {past.type} does not fit {new.type}")
     spare = capacity - past.shape[2]
     if spare:
-        past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, zero)
+        past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, ZERO)
     return g.apply("where", g.apply("less", offsets, 0), past, placed)
 
 

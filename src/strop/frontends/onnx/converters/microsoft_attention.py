@@ -10,6 +10,7 @@ from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder
 from strop.graph.composites.attention import (
+    ZERO,
     Mask,
     append_to_cache,
     attend,
@@ -56,7 +57,7 @@ def _attend(
     penalty = node.real("mask_filter_value", -10000)
     if padding is not None:
         # The penalty is finite, so a sample that is all padding attends to all of it.
-        mask.add(g.apply("where", _unpadded(g, padding, mask), g.scalar(0, FLOAT32), g.scalar(penalty, FLOAT32)))
+        mask.add(g.apply("where", _unpadded(g, padding, mask), ZERO, g.scalar(penalty, FLOAT32)))
     mask.add(node.optional(5))
     if node.flag("unidirectional") and queries.shape[2] > 1:
         if past + queries.shape[2] != keys.shape[2]:
