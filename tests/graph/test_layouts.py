@@ -47,7 +47,7 @@ LAYOUTS = ("channels_last", "planar", "blocked")
 
 def laid_out(net, outputs, choose):
     """`choose` gives the layout of each site, from its number."""
-    graph = remove_dead_nodes(fold_constants(read_model(net.model(*outputs)).without_dead_nodes()))
+    graph = fold_constants(read_model(net.model(*outputs))).without_dead_nodes()
     groups = fuse(graph)
     layouts = {name: choose(number) for number, name in enumerate(sites(groups))}
     kernels = lay_out(graph, groups, layouts=layouts)

@@ -42,17 +42,22 @@ class ModelTraits(Struct, frozen=True):
 
 @dataclass
 class Entry:
+    """One variant, and the kernels that use it."""
+
     variant: Variant
     uses: dict[Use, None] = field(default_factory=dict)  # an ordered set
     traits: ModelTraits = ModelTraits()  # of all the models that use it
 
     @property
     def weight(self) -> int:
+        """How many kernels gain when this variant gets faster."""
         return max(len(self.uses), 1)
 
 
 @dataclass
 class Catalog:
+    """The variants of some models, each once."""
+
     entries: dict[Variant, Entry] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Entry]:

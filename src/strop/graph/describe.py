@@ -17,7 +17,7 @@ def layout_name(operand: Operand) -> str:
     return f"strides {','.join(map(str, operand.strides))}"
 
 
-def fused_steps(variant: Variant) -> list[str]:
+def _epilogue_names(variant: Variant) -> list[str]:
     def name(step: Step) -> str:
         added = [variant.inputs[arg.number] for arg in step.args if isinstance(arg, Argument)]
         if step.function == "add" and added:
@@ -28,5 +28,6 @@ def fused_steps(variant: Variant) -> list[str]:
 
 
 def describe(variant: Variant) -> str:
+    """Return a variant's layouts and epilogue, such as "row-major to channels-last + bias + relu"."""
     layouts = dict.fromkeys((layout_name(variant.inputs[0]), layout_name(variant.output)))
-    return " + ".join([" to ".join(layouts), *fused_steps(variant)])
+    return " + ".join([" to ".join(layouts), *_epilogue_names(variant)])

@@ -15,10 +15,11 @@ _HEADING = "# Strop: "
 
 
 class Dump:
-    """With no folder, it does nothing."""
+    """Writes one numbered file for each call. With no folder, it does nothing."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder, self._count = folder, 0
+        self._folder = folder
+        self._count = 0
 
     def graph(self, name: str, graph: Graph) -> None:
         self._write(name, _graph_lines(graph))
@@ -64,14 +65,14 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
 
     yield from (f"input {value.name!r}: {value.type}" for value in graph.inputs)
     for node in graph.nodes:
-        name, attributes = _spelt(node)
+        name, attributes = _name_and_attributes(node)
         arguments = ", ".join([*map(label, node.inputs), *attributes])
         yield f"{labels[node]} = {name}({arguments}): {node.type}  # {', '.join(map(repr, node.origins))}"
     yield from (f"output {name!r} = {label(value)}" for name, value in graph.outputs.items())
     yield from (f"fail if {label(value)}: {message!r}" for message, value in graph.checks.items())
 
 
-def _spelt(node: Node) -> tuple[str, list[str]]:
+def _name_and_attributes(node: Node) -> tuple[str, list[str]]:
     if isinstance(node.op, Custom):
         return node.op.name, []
     attributes = Task(node.op, ()).to_json()["attributes"]
@@ -83,7 +84,8 @@ def _kernel_lines(graph: KernelGraph) -> Iterator[str]:
 
     def label(place: Placement) -> str:
         storage = f"{place.storage.role}{numbers.setdefault(place.storage, len(numbers))}"
-        return f"{storage}{f'+{place.offset}' * bool(place.offset)} {place.operand.type}"
+        offset = f"+{place.offset}" if place.offset else ""
+        return f"{storage}{offset} {place.operand.type}"
 
     for kernel in graph.kernels:
         variant = kernel.variant

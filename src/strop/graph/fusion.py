@@ -1,53 +1,88 @@
-"""Group each node with the elementwise nodes after it that can work on its values in registers.
+"""Group each node with its epilogue: the elementwise nodes after it that can work on its values in registers.
 
 conv -> add(bias) -> add(skip) -> relu      one group
 conv -> sigmoid -> mul(conv's value)        one group: no value but the last is read outside it
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
-from strop.graph.graph import Graph, Node, Value
+from strop.graph.graph import Constant, Graph, Node, Value
 from strop.ops import Concat, Elementwise
 from strop.ops.movement import Movement
 from strop.ops.procedure import Procedure
+from strop.ops.steps import Argument, Result, Scalar, Step
 
 Group: TypeAlias = tuple[Node, ...]  # the main node first; only the last one's value is stored
 
-_LONGEST_GROUP = 24  # the steps are repeated for every register of a tile, so code grows with them
+_LONGEST_GROUP = 24  # the epilogue is repeated for every register of a tile, so code grows with it
 
 
 def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
-    """Every node's group, in an order in which the groups can run."""
-    consumers, outputs = graph.consumers(), set(graph.results)
+    """Return every node's group, in an order in which the groups can run. If not enabled, each node is alone."""
+    consumers = graph.consumers()
+    results = set(graph.results)
     position = {node: index for index, node in enumerate(graph.nodes)}
-    taken: set[Node] = set()
+    grouped: set[Node] = set()
+
+    def longest_group(main: Node) -> Group:
+        members = [main]
+        length = 1  # of the longest start of `members` in which only the last value is read from outside
+        outside_readers: set[Node] = set()
+        while members[-1] not in results and len(members) < _LONGEST_GROUP:
+            outside_readers.update(consumers[members[-1]])
+            node = min(outside_readers, key=position.__getitem__)
+            if node in grouped or not isinstance(node.op, Elementwise) or node.shape != main.shape:
+                break
+            outside_readers.remove(node)
+            members.append(node)
+            if not outside_readers:
+                length = len(members)
+        return tuple(members[:length])
+
     groups = []
     for node in graph.nodes:
-        if node not in taken:
-            is_alone = not is_enabled or isinstance(node.op, Movement | Concat | Procedure)
-            group = (node,) if is_alone else _grow(node, consumers, outputs, position, taken)
-            taken.update(group)
+        if node not in grouped:
+            takes_epilogue = is_enabled and not isinstance(node.op, Movement | Concat | Procedure)
+            group = longest_group(node) if takes_epilogue else (node,)
+            grouped.update(group)
             groups.append(group)
     return sorted(groups, key=lambda group: position[group[-1]])
 
 
-def _grow(
-    main: Node,
-    consumers: Mapping[Value, list[Node]],
-    outputs: set[Value],
-    position: Mapping[Node, int],
-    taken: set[Node],
-) -> Group:
-    members, length = [main], 1
-    waiting: set[Node] = set()  # nodes outside the group that read one of its members
-    while members[-1] not in outputs and len(members) < _LONGEST_GROUP:
-        waiting.update(consumers[members[-1]])
-        node = min(waiting, key=position.__getitem__)
-        if node in taken or not isinstance(node.op, Elementwise) or node.shape != main.shape:
-            break
-        waiting.remove(node)
-        members.append(node)
-        if not waiting:
-            length = len(members)
-    return tuple(members[:length])
+def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[Step, ...]]:
+    """Return the values that a group reads, and its nodes after the first as steps.
+
+    For `conv(x, w) -> add(b) -> mul(0.5)`, the values are `[x, w, b]`. The steps add input 2 to result 0, and then
+    multiply result 1 by the scalar 0.5.
+    """
+    values = list(group[0].inputs)
+    operands: dict[Value, Result | Argument | Scalar] = {node: Result(number) for number, node in enumerate(group)}
+
+    def operand_for(value: Value) -> Result | Argument | Scalar:
+        if value not in operands:
+            if isinstance(value, Constant) and _is_literal(value):
+                number = value.array.item()
+                operands[value] = Scalar(int(number) if isinstance(number, bool) else number, value.dtype)
+            else:
+                operands[value] = Argument(len(values))
+                values.append(value)
+        return operands[value]
+
+    steps = []
+    for node in group[1:]:
+        assert isinstance(node.op, Elementwise)
+        steps.append(Step(node.op.function, tuple(map(operand_for, node.inputs))))
+    return values, tuple(steps)
+
+
+def _is_literal(value: Constant) -> bool:
+    """Return whether a constant can be written into a step as a number.
+
+    JSON has no NaN or infinity, and variants that differed only in the sign of a zero would be equal.
+    """
+    if value.type.size != 1:
+        return False
+    number = value.array.item()
+    return math.isfinite(number) and (number != 0 or math.copysign(1, number) > 0)

@@ -17,6 +17,8 @@ from strop.ops import Op
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A tensor of the graph: an `Input`, a `Constant` or the result of a `Node`."""
+
     type: TensorType
 
     @property
@@ -30,11 +32,15 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Input(Value):
+    """A tensor that the caller gives to each run."""
+
     name: str
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Value):
+    """A tensor that is known while compiling, such as a weight."""
+
     array: Array = field(repr=False)
 
     @classmethod
@@ -52,12 +58,15 @@ class Node(Value):
 
     @classmethod
     def of(cls, op: Op, inputs: Iterable[Value], origins: Iterable[str]) -> Node:
+        """Return a node whose type follows from its inputs. Raise `ShapeError` if they do not fit the operator."""
         inputs = tuple(inputs)
         return cls(op.output_type(*(value.type for value in inputs)), op, inputs, tuple(dict.fromkeys(origins)))
 
 
 @dataclass(frozen=True)
 class Graph:
+    """A whole model. It is never changed: a pass returns a new one, usually through `rewrite`."""
+
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]  # producers first
     outputs: Mapping[str, Value]
@@ -65,9 +74,11 @@ class Graph:
 
     @property
     def results(self) -> list[Value]:
+        """The values that a run must compute: the outputs, and then the checks."""
         return [*self.outputs.values(), *self.checks.values()]
 
     def consumers(self) -> Mapping[Value, list[Node]]:
+        """Return the nodes that read each value, in order. A value that none reads has an empty list."""
         readers: dict[Value, list[Node]] = defaultdict(list)
         for node in self.nodes:
             for value in dict.fromkeys(node.inputs):
@@ -86,6 +97,12 @@ class Graph:
         """Replace each node by `rule(node with its inputs replaced, original node)`.
 
         Nodes that the rule makes join the graph; those left unused stay until dead nodes are removed.
+        This rule drops every negation of a negation:
+
+            def rule(node, original):
+                for match in matches(("neg", ("neg", "x")), node):
+                    return match.values["x"]
+                return node
         """
         replaced: dict[Value, Value] = {}
         nodes: dict[Node, None] = {}
@@ -101,5 +118,6 @@ class Graph:
             current = node if inputs == node.inputs else Node(node.type, node.op, inputs, node.origins)
             replaced[node] = rule(current, node)
             add(replaced[node])
-        outputs, checks = ({name: replaced.get(x, x) for name, x in m.items()} for m in (self.outputs, self.checks))
+        outputs = {name: replaced.get(x, x) for name, x in self.outputs.items()}
+        checks = {message: replaced.get(x, x) for message, x in self.checks.items()}
         return Graph(self.inputs, tuple(nodes), outputs, checks)

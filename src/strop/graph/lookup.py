@@ -11,7 +11,7 @@ _SHORTEST_ID = 6  # characters of a task's id that may stand for it
 
 
 def find(catalog: Catalog, name: str) -> list[tuple[Entry, Use | None]]:
-    """By kernel, node, task id or glob; the first of these that matches anything decides."""
+    """Return the kernels that a name means. It is tried as a whole name, as the start of a task's id, and as a glob."""
     places = [(entry, use) for entry in catalog for use in entry.uses or [None]]
 
     def names(entry: Entry, use: Use | None) -> list[str]:

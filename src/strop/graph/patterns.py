@@ -1,7 +1,8 @@
 """Match small subgraphs.
 
 A pattern is a name, which stands for one value wherever it recurs; a number, for a scalar constant;
-`(function or reducer, *operand patterns)`; or a list of alternatives.
+`(function or reducer, *operand patterns)`; or a list of alternatives. For example,
+`("mul", "x", ("sigmoid", "x"))` matches SiLU, with the factors in either order.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ _COMMUTATIVE = ("add", "mul")
 
 @dataclass(frozen=True)
 class Match:
+    """The value that each name of a pattern stands for, and the nodes that the pattern covers."""
+
     values: Mapping[str, Value] = field(default_factory=dict)
     nodes: tuple[Node, ...] = ()  # consumers first
 
@@ -27,15 +30,20 @@ class Match:
 
 
 def function_of(value: Value) -> str | None:
+    """Return the name by which patterns know a node, such as "add" or "mean"."""
     op = value.op if isinstance(value, Node) else None
-    return op.function if isinstance(op, Elementwise) else op.reducer if isinstance(op, Reduce) else None
+    if isinstance(op, Elementwise):
+        return op.function
+    return op.reducer if isinstance(op, Reduce) else None
 
 
 def scalar(value: Value) -> float | None:
+    """Return the number in a constant of one element, and None for any other value."""
     return value.array.item() if isinstance(value, Constant) and value.type.size == 1 else None
 
 
 def matches(pattern: Pattern, value: Value, so_far: Match | None = None) -> Iterator[Match]:
+    """Yield each way in which `value` fits the pattern. Names keep the values that they have in `so_far`."""
     so_far = so_far or Match()
     if isinstance(pattern, str):
         if so_far.values.get(pattern, value) is value:
@@ -47,7 +55,8 @@ def matches(pattern: Pattern, value: Value, so_far: Match | None = None) -> Iter
         if scalar(value) == pattern:
             yield so_far
     elif isinstance(value, Node) and function_of(value) == pattern[0]:
-        for operands in (value.inputs, value.inputs[::-1])[: 1 + (pattern[0] in _COMMUTATIVE)]:
+        orders = [value.inputs, value.inputs[::-1]] if pattern[0] in _COMMUTATIVE else [value.inputs]
+        for operands in orders:
             yield from _all(pattern[1:], operands, Match(so_far.values, (*so_far.nodes, value)))
 
 

@@ -32,7 +32,10 @@ def op_kind(name: str) -> type[Op]:
 
 
 def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, object]) -> Task:
-    """A window's strides and dilations default to 1 and its pads to 0, and one number serves for every axis."""
+    """Return a task from a user's words, such as `make_task("conv", [image, filters], {"stride": 2})`.
+
+    A window's strides and dilations default to 1 and its pads to 0, and one number serves for every axis.
+    """
     op_type = op_kind(kind)
     known = {field.name: field for field in fields(op_type)}
     given = {_SYNONYMS.get(name.lower(), name.lower()): value for name, value in attributes.items()}
@@ -67,14 +70,16 @@ def _for_every_axis(given: Mapping[str, object], rank: int) -> dict[str, object]
     for name in ("strides", "dilations", "pads", "kernel"):
         if isinstance(attributes.get(name), int | float | str):
             attributes[name] = [attributes[name]] * rank
-    if isinstance(pads := attributes["pads"], list | tuple) and len(pads) == rank:
+    pads = attributes["pads"]
+    if isinstance(pads, list | tuple) and len(pads) == rank:
         attributes["pads"] = [*pads, *pads]
     return attributes
 
 
 def standard_variant(task: Task) -> Variant:
-    """As most models have it: channels-last, with constant weights and a bias."""
-    op, rank = task.op, len(task.output.shape)
+    """Return the variant that most models have: channels-last, with constant weights and a bias."""
+    op = task.op
+    rank = len(task.output.shape)
     order = channels_last(rank) if op.prefers_channels_last else None
     if not isinstance(op, Conv | ConvTranspose | MatMul):
         return Variant(task, tuple(Operand.dense(x, order) for x in task.inputs), Operand.dense(task.output, order))

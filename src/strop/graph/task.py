@@ -29,6 +29,7 @@ Json: TypeAlias = dict[str, Any]
 
 
 def canonical_json(value: object) -> str:
+    """Return JSON with sorted keys and no spaces, so that equal values give equal text."""
     return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":"))
 
 
@@ -38,7 +39,10 @@ def digest(value: object) -> str:
 
 @dataclass(frozen=True)
 class Task:
-    """A kernel's main operator in logical terms."""
+    """A kernel's main operator and the types of its inputs, such as "conv 1x64x56x56 * 64x64x3x3".
+
+    It says nothing of layouts or of what is fused after it. Those belong to a `Variant`.
+    """
 
     op: Op
     inputs: tuple[TensorType, ...]
@@ -56,8 +60,11 @@ class Task:
         return digest(self.to_json())
 
     def to_json(self) -> Json:
-        values = ((field, getattr(self.op, field.name)) for field in fields(self.op))
-        attributes = {field.name: value for field, value in values if value != field.default}
+        attributes = {}
+        for field in fields(self.op):
+            value = getattr(self.op, field.name)
+            if value != field.default:  # so that a field that is added later changes no stored id
+                attributes[field.name] = value
         return {"op": self.op.kind, **msgspec.to_builtins({"attributes": attributes, "inputs": self.inputs})}
 
     @classmethod
@@ -76,7 +83,10 @@ class Task:
 
 
 class Operand(Struct, frozen=True, omit_defaults=True):
-    """A tensor as a kernel meets it. Strides count elements, and are 0 on axes of extent 1."""
+    """A kernel's input or output, with its layout. Strides count elements, and are 0 on axes of size 1.
+
+    A channels-last (1, 64, 56, 56) has the strides (0, 1, 3584, 64).
+    """
 
     shape: Shape
     dtype: DType
@@ -89,6 +99,7 @@ class Operand(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def dense(cls, tensor: TensorType, order: Sequence[int] | None = None, constant: bool = False) -> Operand:
+        """Return an operand with no gaps. `order` lists its axes from outermost to innermost, by default row-major."""
         return cls(tensor.shape, tensor.dtype, dense_strides(tensor.shape, order), constant)
 
     @property
@@ -97,20 +108,29 @@ class Operand(Struct, frozen=True, omit_defaults=True):
 
     @property
     def reach(self) -> tuple[int, int]:
-        """Its bytes before its first element, under negative strides, and from the lowest to the highest."""
+        """The memory that it spans: the bytes before its first element, and all bytes.
+
+        The first number is 0 unless a stride is negative.
+        """
+        if not self.type.size:
+            return 0, 0
         itemsize = self.dtype.bytes
-        spans = [
-            (size - 1) * stride * itemsize for size, stride in zip(*unfolded(self.shape, self.strides, self.block))
-        ]
-        return (-sum(min(span, 0) for span in spans), sum(map(abs, spans)) + itemsize) if self.type.size else (0, 0)
+        sizes, strides = unfolded(self.shape, self.strides, self.block)
+        spans = [(size - 1) * stride * itemsize for size, stride in zip(sizes, strides)]
+        before_first = -sum(min(span, 0) for span in spans)
+        return before_first, sum(map(abs, spans)) + itemsize
 
 
 @dataclass(frozen=True)
 class Variant:
-    """How a kernel meets its task: layouts, and the steps fused after it."""
+    """A task as one kernel runs it: with the layouts of its operands, and with an epilogue.
+
+    The epilogue is the elementwise `steps` that are applied to the task's result before it is stored, such as a bias
+    and a ReLU.
+    """
 
     task: Task
-    inputs: tuple[Operand, ...]  # the task's inputs, then those that only the steps read
+    inputs: tuple[Operand, ...]  # the task's inputs, then those that only the epilogue reads
     output: Operand
     steps: tuple[Step, ...] = ()
 
@@ -133,11 +153,11 @@ class Variant:
         return any(x.block for x in (*self.inputs, self.output))
 
     def epilogue(self, value: Expr, read: Callable[[int], Expr]) -> Expr:
-        """Apply the fused steps to the main operator's value; `read` gives an input's matching element."""
+        """Apply the epilogue to an element of the task's result. `read(n)` gives the matching element of input n."""
         return apply_steps(self.steps, value, read)
 
     def define(self) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Placeholders for the inputs, the main operator's output, and the kernel's output."""
+        """Return placeholders for the inputs, the main operator's output, and the kernel's output."""
         inputs = [placeholder(x.shape, x.dtype, f"input{number}") for number, x in enumerate(self.inputs)]
         main = self.task.op.define(*inputs[: len(self.task.inputs)])
         if not self.steps:

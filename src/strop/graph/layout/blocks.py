@@ -20,7 +20,7 @@ def has_whole_blocks(tensor: TensorType) -> bool:
 
 
 def can_block(tensor: TensorType) -> bool:
-    """With one block or one pixel, the layout would be channels-last under another name."""
+    """Return whether blocking makes a difference. With one block or one pixel, it is the same as channels-last."""
     return has_whole_blocks(tensor) and prod(tensor.shape[2:]) > 1
 
 
@@ -31,18 +31,18 @@ def blocked(tensor: TensorType) -> Operand:
 
 
 def groups_fit(op: Op, channels: int) -> bool:
-    """Whether each of a convolution's groups is whole blocks, or lies inside one."""
+    """Return whether each of a convolution's groups is whole blocks, or lies inside one."""
     size = max(channels // getattr(op, "groups", 1), 1)
     return size % BLOCK == 0 or BLOCK % size == 0
 
 
 def takes_blocks(op: Op) -> bool:
-    """The others' templates and procedures need one stride for each axis."""
+    """Return whether an operator can work on blocked tensors. The others need one stride for each axis."""
     return not isinstance(op, Procedure | MatMul | Attention | Softmax | Normalize)
 
 
 def sliced(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
-    """A slice of whole blocks and its offset. No other movement is a view of a blocked tensor."""
+    """Return a slice of whole blocks and its offset. No other movement is a view of a blocked tensor."""
     if not isinstance(op, Slice):
         return None
     shape = op.output_shape(operand.shape)
@@ -50,7 +50,7 @@ def sliced(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
         return None
     starts = (op.starts[0], op.starts[1] // BLOCK, *op.starts[2:])
     offset = sum(start * stride for start, stride in zip(starts, operand.strides))
-    strides = [stride * step * (size > 1) for stride, step, size in zip(operand.strides, op.steps, shape)]
+    strides = [stride * step if size > 1 else 0 for stride, step, size in zip(operand.strides, op.steps, shape)]
     if shape[1] == BLOCK:
         return Operand(shape, operand.dtype, (strides[0], 1, *strides[2:])), offset
     return Operand(shape, operand.dtype, tuple(strides), block=BLOCK), offset

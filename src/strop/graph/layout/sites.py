@@ -1,4 +1,4 @@
-"""The kernels whose layout can be chosen, and what each choice means for their tensors."""
+"""Sites are the kernels whose layout can be chosen, such as convolutions. This says what each choice means."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ Layout: TypeAlias = Literal["channels_last", "planar", "blocked"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 
-class Names:
+class UniqueNames:
     """Makes names unique: `conv`, `conv#2`, and so on."""
 
     def __init__(self) -> None:
@@ -33,12 +33,13 @@ class Names:
 
 
 def kernel_name(main: Node) -> str:
-    return main.origins[0] + ":check" * isinstance(main.op, AnyOutside)
+    return f"{main.origins[0]}:check" if isinstance(main.op, AnyOutside) else main.origins[0]
 
 
 def sites(groups: Sequence[Group]) -> dict[str, Group]:
-    """The groups whose layout can be chosen, in order, under their kernels' names."""
-    names, found = Names(), {}
+    """Return the groups whose layout can be chosen, in order, under their kernels' names."""
+    names = UniqueNames()
+    found = {}
     for group in groups:
         main = group[0]
         if not isinstance(main.op, Movement | Concat) and main.type.size:
@@ -50,15 +51,15 @@ def sites(groups: Sequence[Group]) -> dict[str, Group]:
 
 
 def order_for(op: Op, tensor: TensorType, layout: Layout) -> strides.Order:
-    """How an operator in that layout has its first input or its output."""
+    """Return the order of axes in which an operator in that layout has its first input or its output."""
     rank = len(tensor.shape)
     if layout == "blocked" and blocks.takes_blocks(op) and blocks.groups_fit(op, tensor.shape[1]):
         return "blocked"
     return tuple(range(rank)) if layout == "planar" else strides.channels_last(rank)
 
 
-def conversion(op: Op, x: Operand, layout: Layout) -> strides.Order | None:
-    """The order that an operator in that layout needs its first input copied into, if any.
+def input_conversion(op: Op, x: Operand, layout: Layout) -> strides.Order | None:
+    """Return the order into which an operator in that layout needs its first input copied, or None for no copy.
 
     Channels-last and blocked both have vectors of channels, so an operator that writes one can read the other.
     """
@@ -72,7 +73,7 @@ def conversion(op: Op, x: Operand, layout: Layout) -> strides.Order | None:
 
 
 def reads_blocked(main: Node, number: int, x: Operand) -> bool:
-    """Whether a kernel can read its input of that number, the fused steps' included, in blocks."""
+    """Return whether a kernel can read its input of that number in blocks. The epilogue's inputs count too."""
     op = main.op
     if not op.prefers_channels_last or not blocks.takes_blocks(op):
         return blocks.takes_blocks(op)

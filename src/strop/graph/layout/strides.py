@@ -19,11 +19,12 @@ _FEW_CHANNELS = 8  # below this, a convolution reads any layout as fast as a con
 
 
 def channels_last(rank: int) -> Shape:
+    """Return the order of axes in which channels are innermost: (0, 2, 3, 1) for rank 4."""
     return (0, *range(2, rank), 1)
 
 
-def arranged(tensor: TensorType, order: Order | None) -> Operand:
-    """With no gaps. A tensor that cannot be blocked is channels-last instead."""
+def dense_operand(tensor: TensorType, order: Order | None) -> Operand:
+    """Return a tensor in that order, with no gaps. One that cannot be blocked is channels-last instead."""
     if not isinstance(order, str):
         return Operand.dense(tensor, order)
     if blocks.can_block(tensor):
@@ -32,7 +33,7 @@ def arranged(tensor: TensorType, order: Order | None) -> Operand:
 
 
 def is_planar(operand: Operand) -> bool:
-    """Row-major, perhaps with gaps between rows."""
+    """Return whether an operand is row-major, perhaps with gaps between rows."""
     moving = [abs(stride) for stride in operand.strides if stride]
     return not operand.block and moving == sorted(moving, reverse=True) and moving[-1:] in ([], [1])
 
@@ -42,53 +43,66 @@ def reads_any_layout(op: Op, shape: Shape) -> bool:
 
 
 def innermost(operand: Operand) -> int | None:
+    """Return the axis with the smallest stride, or None for a single element."""
     return axis_order(operand.strides)[-1] if any(operand.strides) else None
 
 
-def viewed(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
-    """A movement's result in its input's memory, and its offset there."""
+def view_of(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
+    """Return a movement's result as a view of its input's memory, and its offset there; None if it needs a copy."""
     shape = op.output_shape(operand.shape)
     if not all(shape):
         return replace(operand, shape=shape, strides=(0,) * len(shape), block=0), 0
     if operand.block:
         return blocks.sliced(operand, op)
     found = op.as_view(operand.shape, operand.strides)
-    return found and (replace(operand, shape=shape, strides=found[0]), found[1])
+    if found is None:
+        return None
+    strides, offset = found
+    return replace(operand, shape=shape, strides=strides), offset
 
 
-def before(views: Sequence[Node], result: Operand) -> Operand | None:
-    """The strides that the input of some reshapes and transposes needs, for them to end in `result` with no copy."""
+def layout_before_views(views: Sequence[Node], result: Operand) -> Operand | None:
+    """Return the layout from which some reshapes and transposes reach `result` with no copy, if there is one."""
     for node in reversed(views):
         undo = node.op.inverse if isinstance(node.op, Transpose) else Reshape(node.inputs[0].shape)
-        if (found := viewed(result, undo)) is None:
+        found = view_of(result, undo)
+        if found is None:
             return None
-        result = found[0]
+        result, _ = found
     return result
 
 
-def suited_to_views(value: Value, usual: Operand, consumers: Mapping[Value, list[Node]]) -> Operand:
-    """The usual layout, unless one with the same innermost axis spares a reshape of the value a copy."""
+def layout_for_views(value: Value, usual: Operand, consumers: Mapping[Value, list[Node]]) -> Operand:
+    """Return the `usual` layout of a value, or one with the same innermost axis that spares a later reshape a copy.
+
+    Attention's output (batch, heads, sequence, size) is transposed and then reshaped to merge its heads. If it is
+    written with the sequence outside the heads, both are views.
+    """
     views: list[Node] = []
-    seen: Operand | None = usual
-    while len(readers := consumers[views[-1] if views else value]) == 1:
-        if not isinstance(op := readers[0].op, Reshape | Transpose):
+    layout: Operand | None = usual  # of the last view, or None once a view has needed a copy
+    readers = consumers[value]
+    while len(readers) == 1:
+        (reader,) = readers
+        if not isinstance(reader.op, Reshape | Transpose):
             break
-        views += readers
-        seen = found[0] if seen and (found := viewed(seen, op)) else None
-        if seen is None and isinstance(op, Reshape):
-            wanted = before(views, Operand.dense(views[-1].type))
-            return wanted if wanted and innermost(wanted) == innermost(usual) else usual
+        views.append(reader)
+        found = view_of(layout, reader.op) if layout else None
+        layout = found[0] if found else None
+        if layout is None and isinstance(reader.op, Reshape):
+            better = layout_before_views(views, Operand.dense(reader.type))
+            return better if better and innermost(better) == innermost(usual) else usual
+        readers = consumers[reader]
     return usual
 
 
-def bound_for_channels_last(graph: Graph, planar: Container[Node] = ()) -> set[Value]:
-    """The values that some operator wants channels-last, directly or through others that keep their layout."""
-    bound: set[Value] = set()
+def wanted_channels_last(graph: Graph, planar: Container[Node] = ()) -> set[Value]:
+    """Return the values that some operator wants channels-last, directly or through others that keep the layout."""
+    wanted: set[Value] = set()
     for node in reversed(graph.nodes):
         if node in planar:
             continue
         if node.op.prefers_channels_last and not reads_any_layout(node.op, node.inputs[0].shape):
-            bound.add(node.inputs[0])
-        elif node in bound and isinstance(node.op, Elementwise | Concat | Slice | Pad):
-            bound.update(value for value in node.inputs if len(value.shape) == len(node.shape))
-    return bound
+            wanted.add(node.inputs[0])
+        elif node in wanted and isinstance(node.op, Elementwise | Concat | Slice | Pad):
+            wanted.update(value for value in node.inputs if len(value.shape) == len(node.shape))
+    return wanted

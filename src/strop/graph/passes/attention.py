@@ -11,9 +11,9 @@ from math import prod
 
 import numpy as np
 
+from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of, matches, scalar
-from strop.graph.steps import as_steps
 from strop.ir.dtypes import FLOAT32
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, MatMul, Reshape, Softmax, Transpose
@@ -24,32 +24,36 @@ _MOST_NODES = 16  # between the two products
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    consumers, results = graph.consumers(), set(graph.results)
-    current: dict[Value, Value] = {}
+    consumers = graph.consumers()
+    results = set(graph.results)
+    current: dict[Value, Value] = {}  # what each original node has become
 
     def fuse(node: Node, original: Node) -> Value:
         chain = _chain(original, consumers, results) if isinstance(node.op, MatMul) else None
-        current[original] = (chain and _fused(chain, current)) or node
+        attention = _attention_node(chain, current) if chain else None
+        current[original] = attention or node
         return current[original]
 
     return graph.rewrite(fuse)
 
 
 def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value]) -> list[Node] | None:
-    """The nodes from the first product to the `last`, producers first, if nothing else reads any of them."""
+    """Return the nodes from the first product to the `last`, producers first, if nothing else reads any of them."""
     scores = last.inputs[0]
     found: dict[Value, bool] = {}
     chain: list[Node] = []
 
-    def leads_to_product(value: Value, steps: int) -> bool:
+    def leads_to_product(value: Value, depth: int) -> bool:
         if value not in found:
             found[value] = False
-            if isinstance(value, Node) and value.shape[-2:] == scores.shape[-2:] and steps and value not in results:
+            if isinstance(value, Node) and value.shape[-2:] == scores.shape[-2:] and depth and value not in results:
                 if isinstance(value.op, MatMul):
                     found[value] = not chain
                 elif isinstance(value.op, Elementwise | Reshape | Softmax):
-                    found[value] = sum(leads_to_product(x, steps - 1) for x in value.inputs) > 0
-                chain.extend([value] * found[value])
+                    through_inputs = [leads_to_product(x, depth - 1) for x in value.inputs]  # all must be visited
+                    found[value] = any(through_inputs)
+                if found[value]:
+                    chain.append(value)
         return found[value]
 
     if last.dtype != FLOAT32 or 0 in (last.type.size, scores.type.size) or not leads_to_product(scores, _MOST_NODES):
@@ -58,15 +62,17 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
     return [*chain, last] if is_private and last.inputs[1] not in chain else None
 
 
-def _fused(chain: Sequence[Node], current: Mapping[Value, Value]) -> Value | None:
+def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Value | None:
+    """Return one node that computes the chain, or None if it is not attention."""
     first, *between, last = chain
     work = [node for node in between if not isinstance(node.op, Reshape)]
     softmaxes = [node for node in work if isinstance(node.op, Softmax)]
     if len(softmaxes) != 1 or softmaxes[0].op != Softmax((len(softmaxes[0].shape) - 1,)):
         return None
-    before, after = work[: work.index(softmaxes[0])], work[work.index(softmaxes[0]) + 1 :]
+    before = work[: work.index(softmaxes[0])]
+    after = work[work.index(softmaxes[0]) + 1 :]
     guards = matches(("where", ("is_nan", "p"), 0, "p"), after[-1]) if len(after) == 2 else ()
-    if after and not any(_unshaped(match.values["p"]) is softmaxes[0] for match in guards):
+    if after and not any(_before_reshapes(match.values["p"]) is softmaxes[0] for match in guards):
         return None
     if first.dtype != last.dtype or any(node.type.size != last.inputs[0].type.size for node in (first, *between)):
         return None
@@ -76,40 +82,47 @@ def _fused(chain: Sequence[Node], current: Mapping[Value, Value]) -> Value | Non
     batch = (masked or [first.shape])[0][:-2]
     if any(shape[:-2] != batch for shape in masked):
         return None
-    operands, scale = [], 1.0
+    operands = []
+    scale = 1.0
     for value, product in ((first.inputs[0], first), (first.inputs[1], first), (last.inputs[1], last)):
-        x, factor = current.get(value, value), 1.0
+        x = current.get(value, value)
+        factor = 1.0
         if product is first:
-            x, factor = _unscaled(x, origins)
-        if (operand := _in_batch(x, product.shape[:-2], batch, origins)) is None:
+            x, factor = _without_scale(x, origins)
+        operand = _with_batch_axes(x, product.shape[:-2], batch, origins)
+        if operand is None:
             return None
         operands.append(operand)
         scale *= factor
 
+    # What happens to the scores becomes an epilogue of the first product.
     group = [Node.of(MatMul(), operands[:2], origins)]
-    renamed: dict[Value, Value] = {**{x: current[x] for node in before for x in node.inputs if x in current}}
+    renamed: dict[Value, Value] = {x: current[x] for node in before for x in node.inputs if x in current}
     if scale != 1:
         group.append(Node.of(Elementwise("mul"), (group[0], Constant.of(np.array(scale, FLOAT32))), origins))
     renamed[first] = group[-1]
     for node in before:
-        inputs = [renamed[_unshaped(x)] if x in chain else _at_most(renamed.get(x, x), batch) for x in node.inputs]
+        inputs = [
+            renamed[_before_reshapes(x)] if x in chain else _without_extra_axes(renamed.get(x, x), batch)
+            for x in node.inputs
+        ]
         group.append(_without_division(Node.of(node.op, inputs, origins)))
         renamed[node] = group[-1]
-    (_, _, *masks), steps = as_steps(group)
-    fused = Node.of(Attention(tuple(map(_after_v, steps)), bool(after)), (*operands, *masks), origins)
+    (_, _, *masks), steps = epilogue_of(group)
+    fused = Node.of(Attention(tuple(map(_renumber_masks, steps)), bool(after)), (*operands, *masks), origins)
     return fused if fused.shape == last.shape else Node.of(Reshape(last.shape), [fused], last.origins)
 
 
-def _unshaped(value: Value) -> Value:
+def _before_reshapes(value: Value) -> Value:
     while isinstance(value, Node) and isinstance(value.op, Reshape):
         value = value.inputs[0]
     return value
 
 
-def _unscaled(x: Value, origins: list[str], steps: int = _MOST_NODES) -> tuple[Value, float]:
-    """Without its multiplication by a scalar, which would be a kernel of its own after a view; and that scalar."""
-    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose) and steps:
-        source, factor = _unscaled(x.inputs[0], origins, steps - 1)
+def _without_scale(x: Value, origins: list[str], depth: int = _MOST_NODES) -> tuple[Value, float]:
+    """Return `x` without its multiplication by a scalar, and that scalar. After a view, it would need a kernel."""
+    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose) and depth:
+        source, factor = _without_scale(x.inputs[0], origins, depth - 1)
         return x if source is x.inputs[0] else Node.of(x.op, [source], x.origins), factor
     for match in matches(("mul", "x", "factor"), x):
         amount = scalar(match.values["factor"]) or 0
@@ -119,8 +132,8 @@ def _unscaled(x: Value, origins: list[str], steps: int = _MOST_NODES) -> tuple[V
     return x, 1.0
 
 
-def _in_batch(x: Value, own: Shape, batch: Shape, origins: Sequence[str]) -> Value | None:
-    """An operand of a product with the batch axes `own`, for one with as many matrices in the axes `batch`."""
+def _with_batch_axes(x: Value, own: Shape, batch: Shape, origins: Sequence[str]) -> Value | None:
+    """Reshape an operand of a product whose batch axes are `own`, to suit one whose batch axes are `batch`."""
     if prod(own) != prod(batch):
         return None
     if own == batch:
@@ -128,7 +141,7 @@ def _in_batch(x: Value, own: Shape, batch: Shape, origins: Sequence[str]) -> Val
     return Node.of(Reshape((*batch, *x.shape[-2:])), [x], origins[:1]) if prod(x.shape[:-2]) == prod(own) else None
 
 
-def _at_most(x: Value, batch: Shape) -> Value:
+def _without_extra_axes(x: Value, batch: Shape) -> Value:
     """A scalar must not add axes to the scores."""
     if len(x.shape) <= len(batch) + 2:
         return x
@@ -142,5 +155,6 @@ def _without_division(node: Node) -> Node:
     return Node.of(Elementwise("mul"), (node.inputs[0], Constant.of(np.array(1 / divisor, FLOAT32))), node.origins)
 
 
-def _after_v(step: Step) -> Step:
+def _renumber_masks(step: Step) -> Step:
+    """Masks follow two inputs in the product's epilogue, and three in attention."""
     return Step(step.function, tuple(Argument(x.number + 1) if isinstance(x, Argument) else x for x in step.args))

@@ -13,6 +13,8 @@ from strop.ops import Op
 
 @dataclass(frozen=True)
 class Pass:
+    """A function from graph to graph, with the name that users know it by and its place among the others."""
+
     name: str
     function: Callable[[Graph], Graph]
     level: int | None = None  # from which it runs unasked
@@ -37,6 +39,7 @@ class Pass:
         return self.function(graph)
 
     def checked(self, graph: Graph) -> Graph:
+        """Run a pass that a user wrote, and raise `PluginError` if it fails or returns a broken graph."""
         # The pass gets mappings of its own, so that changing them in place cannot hide a fault.
         given = Graph(graph.inputs, graph.nodes, dict(graph.outputs), dict(graph.checks))
         with blaming(f"the pass {self.name!r}"):
@@ -88,7 +91,8 @@ def _fault(before: Graph, after: object) -> str | None:
             return f"its nodes include a {type(node).__name__} that is not a Node with an operator"
         if not node.origins or not all(isinstance(name, str) for name in node.origins):
             return f"a {node.op.kind} node has no origins, which are the names of the nodes that it replaces"
-        if fault := "is listed twice" if node in known else _node_fault(node, known):
+        fault = "is listed twice" if node in known else _node_fault(node, known)
+        if fault:
             return f"node {node.origins[0]!r} ({node.op.kind}) {fault}"
         known.add(node)
     for name, value in after.outputs.items():

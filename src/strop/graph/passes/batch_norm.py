@@ -13,31 +13,37 @@ from strop.graph.graph import Constant, Graph, Node, Value
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
 
-_ADD, _MUL = Elementwise("add"), Elementwise("mul")
-_LARGE = 1 << 12
+_ADD = Elementwise("add")
+_MUL = Elementwise("mul")
+_CANCELLING = 1 << 12  # a bias this many times larger than its sum with a shift has lost that sum's digits
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    consumers, outputs = graph.consumers(), set(graph.results)
-    sole: set[Value] = set()  # values with one reader, which may therefore be changed
+    consumers = graph.consumers()
+    outputs = set(graph.results)
+    read_once: set[Value] = set()  # values with one reader, which may therefore be changed
 
     def fold(node: Node, original: Node) -> Value:
         result = node
         with suppress(FloatingPointError), np.errstate(over="raise"):  # then the weights stay as they are
-            result = _fold(node, sole) or node
+            result = _fold(node, read_once) or node
         if len(consumers[original]) == 1 and original not in outputs:
-            sole.add(result)
+            read_once.add(result)
         return result
 
     return graph.rewrite(fold)
 
 
-def _fold(node: Node, sole: set[Value]) -> Node | None:
-    if not (found := _with_constant(node, (_ADD, _MUL), sole)):
+def _fold(node: Node, read_once: set[Value]) -> Node | None:
+    """Return the node folded into the product before it, or None if it cannot be."""
+    found = _with_constant(node, (_ADD, _MUL), read_once)
+    if not found:
         return None
     product, amount = found
-    bias, origins = None, product.origins + node.origins
-    if biased := _with_constant(product, (_ADD,), sole):
+    bias = None
+    origins = product.origins + node.origins
+    biased = _with_constant(product, (_ADD,), read_once)
+    if biased:
         product, bias = biased
     if not _has_constant_weights(product) or not _is_per_channel(amount, product):
         return None
@@ -50,20 +56,20 @@ def _fold(node: Node, sole: set[Value]) -> Node | None:
         if bias is None:
             return product
         bias = bias * amount
-    sole.add(product)
+    read_once.add(product)
     return Node.of(_ADD, (product, Constant.of(np.asarray(bias))), origins)
 
 
 def _would_cancel(bias: Array, amount: Array) -> bool:
-    """As when a model rounds by adding a huge number and taking it away again."""
-    return bool(np.any(np.abs(bias) > _LARGE * np.maximum(np.abs(bias + amount), 1)))
+    """Return whether the two nearly cancel, as when a model rounds by adding a huge number and taking it away."""
+    return bool(np.any(np.abs(bias) > _CANCELLING * np.maximum(np.abs(bias + amount), 1)))
 
 
-def _with_constant(node: Node, ops: tuple[Elementwise, ...], sole: set[Value]) -> tuple[Node, Array] | None:
+def _with_constant(node: Node, ops: tuple[Elementwise, ...], read_once: set[Value]) -> tuple[Node, Array] | None:
     """Match `op(value, finite constant)` in either order, where nothing else reads the value."""
     if node.op in ops and node.dtype.is_float:
         for value, other in (node.inputs, node.inputs[::-1]):
-            if isinstance(value, Node) and value in sole and value.shape == node.shape:  # noqa: SIM102
+            if isinstance(value, Node) and value in read_once and value.shape == node.shape:  # noqa: SIM102
                 if isinstance(other, Constant) and np.isfinite(other.array).all():
                     return value, other.array
     return None

@@ -11,11 +11,15 @@ def nest_concats(graph: Graph) -> Graph:
     latest: dict[tuple[Concat, Value], tuple[tuple[Value, ...], Node]] = {}  # by first part: all parts, and the whole
 
     def nest(node: Node, _: Node) -> Value:
-        if not isinstance(op := node.op, Concat):
+        op = node.op
+        if not isinstance(op, Concat):
             return node
         parts = node.inputs
-        if (earlier := latest.get((op, parts[0]))) and parts[: len(earlier[0])] == earlier[0] != parts:
-            node = Node.of(op, (earlier[1], *parts[len(earlier[0]) :]), node.origins)
+        if (op, parts[0]) in latest:
+            earlier_parts, earlier = latest[op, parts[0]]
+            shared = len(earlier_parts)
+            if shared < len(parts) and parts[:shared] == earlier_parts:
+                node = Node.of(op, (earlier, *parts[shared:]), node.origins)
         latest[op, parts[0]] = parts, node
         return node
 

@@ -34,8 +34,8 @@ def recognise_gelu(graph: Graph) -> Graph:
     def recognise(node: Node, _: Node) -> Value:
         if function_of(node) == "mul" and node.dtype == FLOAT32:
             for formula in _formulas(node):
-                for name in {_FORMS.get(function_of(inner) or "") for inner in formula.nodes} - {None}:
-                    op = Elementwise(str(name))
+                functions = {function_of(inner) for inner in formula.nodes}
+                for op in (Elementwise(gelu) for function, gelu in _FORMS.items() if function in functions):
                     if np.allclose(_values(formula), op.evaluate(_POINTS), rtol=1e-6, atol=1e-6):
                         return Node.of(op, [formula.x], [name for inner in formula.nodes for name in inner.origins])
         return node
@@ -45,7 +45,8 @@ def recognise_gelu(graph: Graph) -> Graph:
 
 def _formulas(last: Node) -> list[_Formula]:
     """Take in one producer after another, and note each time that a single tensor is left as the input."""
-    inside, found = [last], []
+    inside = [last]
+    found = []
     while len(inside) <= _MOST_NODES:
         outside = [x for x in dict.fromkeys(x for n in inside for x in n.inputs) if x not in inside and not scalar(x)]
         if len(outside) == 1 and outside[0].shape == last.shape:
@@ -59,9 +60,9 @@ def _formulas(last: Node) -> list[_Formula]:
     return found
 
 
-def _reaches(node: Node, ancestor: Node, steps: int) -> bool:
+def _reaches(node: Node, ancestor: Node, depth: int) -> bool:
     level = {node}
-    for _ in range(steps):
+    for _ in range(depth):
         level = {x for n in level if isinstance(n.op, Elementwise) for x in n.inputs if isinstance(x, Node)}
         if ancestor in level:
             return True

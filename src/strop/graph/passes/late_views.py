@@ -9,34 +9,48 @@ from strop.ops.movement import Movement
 
 
 def delay_views(graph: Graph) -> Graph:
-    consumers, results = graph.consumers(), set(graph.results)
-    sole: set[Value] = set()  # values with one reader
-    row_major: set[Value] = set()  # products, reductions and their steps; elsewhere an operand's reshape might copy
+    consumers = graph.consumers()
+    results = set(graph.results)
+    read_once: set[Value] = set()
+    row_major: set[Value] = set()  # products, reductions and their epilogues; elsewhere an operand's reshape might copy
+
+    def swap(node: Node, view: Value) -> Node | None:
+        """Return an elementwise node with one of its inputs moved behind it, if that is a view and it pays."""
+        if not isinstance(view, Node) or not isinstance(view.op, Reshape | Transpose) or view.shape != node.shape:
+            return None
+        (y,) = view.inputs
+        can_fuse = isinstance(y, Node) and not isinstance(y.op, Movement | Concat) and {view, y} <= read_once
+        if not can_fuse or (isinstance(view.op, Reshape) and y not in row_major):
+            return None
+        operands = [y if x is view else _operand_before_view(view, x) for x in node.inputs]
+        if None in operands:
+            return None
+        earlier = Node.of(node.op, filter(None, operands), node.origins)
+        read_once.add(earlier)
+        if y in row_major:
+            row_major.add(earlier)
+        return Node.of(view.op, [earlier], view.origins)
 
     def delay(node: Node, original: Node) -> Value:
-        result = node
-        for view in node.inputs if isinstance(node.op, Elementwise) else ():
-            if isinstance(view, Node) and isinstance(view.op, Reshape | Transpose) and view.shape == node.shape:
-                (y,) = view.inputs
-                can_fuse = isinstance(y, Node) and not isinstance(y.op, Movement | Concat) and {view, y} <= sole
-                if can_fuse and (y in row_major or isinstance(view.op, Transpose)):
-                    operands = [y if x is view else _before(view, x) for x in node.inputs]
-                    if None not in operands:
-                        sole.add(step := Node.of(node.op, filter(None, operands), node.origins))
-                        row_major.update([step] * (y in row_major))
-                        result = Node.of(view.op, [step], view.origins)
-                        break
-        is_step = isinstance(result.op, Elementwise) and not row_major.isdisjoint(result.inputs)
-        row_major.update([result] * (is_step or isinstance(result.op, MatMul | Reduce)))
-        sole.update([result] * (len(consumers[original]) == 1 and original not in results))
-        return result
+        if isinstance(node.op, Elementwise):
+            for value in node.inputs:
+                if swapped := swap(node, value):
+                    node = swapped
+                    break
+        is_epilogue = isinstance(node.op, Elementwise) and not row_major.isdisjoint(node.inputs)
+        if is_epilogue or isinstance(node.op, MatMul | Reduce):
+            row_major.add(node)
+        if len(consumers[original]) == 1 and original not in results:
+            read_once.add(node)
+        return node
 
     return graph.rewrite(delay)
 
 
-def _before(view: Node, x: Value) -> Value | None:
-    """An operand that broadcasts against a view, as one that broadcasts against the view's input."""
-    shape, aligned = view.inputs[0].shape, (1,) * (len(view.shape) - len(x.shape)) + x.shape
+def _operand_before_view(view: Node, x: Value) -> Value | None:
+    """Turn an operand that broadcasts against a view into one that broadcasts against the view's input."""
+    shape = view.inputs[0].shape
+    aligned = (1,) * (len(view.shape) - len(x.shape)) + x.shape
 
     def apply(op: Op, value: Value) -> Value:
         return (

@@ -12,7 +12,9 @@ from strop.ops.reduction import LogPartition
 def recognise_log_partition(graph: Graph) -> Graph:
     def recognise(node: Node, _: Node) -> Value:
         for match in matches(("log", ("sum", ("exp", ("sub", "x", ("max", "x"))))), node):
-            total, shifted, peak = match.nodes[1].op, match.nodes[3], match.nodes[4].op
+            total = match.nodes[1].op
+            shifted = match.nodes[3]
+            peak = match.nodes[4].op
             if isinstance(total, Reduce) and peak == Reduce("max", total.axes) and shifted.type.size:
                 return Node.of(LogPartition(total.axes), [shifted], match.origins)
         return node

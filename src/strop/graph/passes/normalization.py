@@ -25,7 +25,12 @@ _AS_BATCH_NORM: Pattern = ("add", ("mul", "x", "scale"), ("sub", "bias", ("mul",
 
 
 def recognise_normalization(graph: Graph) -> Graph:
-    return graph.rewrite(lambda node, _: (node.dtype == FLOAT32 and (_plain(node) or _as_batch_norm(node))) or node)
+    def recognise(node: Node, _: Node) -> Value:
+        if node.dtype != FLOAT32:
+            return node
+        return _plain(node) or _as_batch_norm(node) or node
+
+    return graph.rewrite(recognise)
 
 
 def _plain(node: Node) -> Node | None:
@@ -54,7 +59,8 @@ def _normalized(match: Match) -> Node | None:
     if any(node.inputs[0].shape != x.shape for node in reductions) or len({node.shape for node in reductions}) > 1:
         return None
     axes = tuple(axis for axis, size in enumerate(reductions[0].shape) if size != x.shape[axis])
-    epsilon, count = scalar(match.values["epsilon"]), prod(x.shape[axis] for axis in axes)
+    epsilon = scalar(match.values["epsilon"])
+    count = prod(x.shape[axis] for axis in axes)
     if epsilon is None or not isfinite(epsilon) or ("count" in match.values and scalar(match.values["count"]) != count):
         return None
     return Node.of(Normalize(axes, epsilon, centred="x" in match.values), [x], match.origins) if axes else None
