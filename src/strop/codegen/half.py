@@ -8,7 +8,9 @@ from strop.ir.expr import Expr, apply, bitcast, cast, equal, where
 
 _DROPPED = 13  # bits of float32's fraction that float16 lacks
 _REBIAS = 127 - 15 << 23  # the difference between their exponent fields
-_SIGN, _INFINITY, _LEAST_NORMAL = 0x8000, 0x7C00, 0x0400
+_SIGN = 0x8000
+_INFINITY = 0x7C00
+_LEAST_NORMAL = 0x0400
 _ONE_HALF = 0x3F000000  # as float32, whose last place is then worth that of a subnormal float16
 
 

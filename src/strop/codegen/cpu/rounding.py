@@ -15,7 +15,8 @@ def _with_sign_of(x: Expr, whole: Expr) -> Expr:
 
 def _round(x: Expr) -> Expr:
     """Floats from `large` up have no fraction, so adding it rounds one away, ties to even."""
-    size, large = apply("abs", x), 2.0**x.dtype.fraction_bits
+    size = apply("abs", x)
+    large = 2.0**x.dtype.fraction_bits
     return _with_sign_of(x, where(size < large, size + large - large, size))
 
 

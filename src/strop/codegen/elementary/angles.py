@@ -14,13 +14,15 @@ from strop.ir.dtypes import FLOAT32, FLOAT64, INT32
 from strop.ir.expr import Expr, apply, bitcast, cast, constant, fma, where
 
 _PLACES = 1900  # of 2 / pi, in binary
-_DOUBLE_PIECE, _DOUBLE_PIECES = 26, 8  # bits in a piece, and pieces that matter to any one double
-_FLOAT_PIECE, _FLOAT_PIECES = 29, 7  # these cover every float32
+_DOUBLE_PIECE = 26  # bits
+_DOUBLE_PIECES = 8  # that matter to any one double
+_FLOAT_PIECE = 29  # bits
+_FLOAT_PIECES = 7  # these cover every float32
 
 
 @cache
 def _two_over_pi() -> int:
-    """Times 2**_PLACES, from pi / 4 = atan(1 / 2) + atan(1 / 3)."""
+    """Return 2 / pi times 2**_PLACES, computed from pi / 4 = atan(1 / 2) + atan(1 / 3)."""
     one = 1 << _PLACES + 32
     quarter = sum((-1) ** (k // 2) * (one // (k * n**k)) for n in (2, 3) for k in range(1, _PLACES + 32, 2))
     return int((one << _PLACES) // (2 * quarter))
@@ -39,6 +41,7 @@ def _products(x: Expr, pieces: Sequence[Expr], width: int) -> list[Expr]:
 
 
 def _turns_of_double(x: Expr) -> tuple[Expr, Expr]:
+    """Return the angle in turns, less most whole ones, and what rounding that sum lost."""
     pieces = _pieces(_DOUBLE_PIECE, _DOUBLE_PIECES + 63)
     # Leading pieces give only whole turns of a large angle. Skip them, 32 at once, then 16, and so on.
     for skipped in (32, 16, 8, 4, 2, 1):
@@ -55,10 +58,11 @@ def _turns_of_double(x: Expr) -> tuple[Expr, Expr]:
 
 
 def quarter_turns(x: Expr) -> tuple[Expr, Expr]:
-    """An int32 n and a rest r, with x = n * pi / 2 + r give or take whole turns, and |r| <= pi / 4."""
+    """Return an int32 n and a rest r, with x = n * pi / 2 + r give or take whole turns, and |r| <= pi / 4."""
     if x.dtype == FLOAT32:
         terms = _products(cast(x, FLOAT64), _pieces(_FLOAT_PIECE, _FLOAT_PIECES), _FLOAT_PIECE)
-        turns, tail = reduce(add, terms), None
+        turns = reduce(add, terms)
+        tail = None
     else:
         turns, tail = _turns_of_double(x)
     n = apply("round", turns * 4)

@@ -19,7 +19,8 @@ def exp(x: Expr) -> Expr:
     """In float32, results under 2e-38 become 0."""
     if x.dtype == FLOAT64:
         return exp_of_sum(x)
-    x, (ln2_high, ln2_low) = clamp(x, -87.6, 89.0), LN2[FLOAT32]
+    ln2_high, ln2_low = LN2[FLOAT32]
+    x = clamp(x, -87.6, 89.0)
     # The exponent field holds n - 1 and the polynomial is doubled, so that n = 128 fits.
     shifted = fma(x, _LOG2_E, _ROUNDER + 126)
     n = shifted - (_ROUNDER + 126)
@@ -35,17 +36,22 @@ def sigmoid(x: Expr) -> Expr:
     x = clamp(x, -88, 88)
     shifted = fma(x, -_LOG2_E, _ROUNDER + 127)
     r = fma(x, -_LOG2_E, (_ROUNDER + 127) - shifted)
-    even, scale = fma(r, r, _RATIO_EVEN), bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
-    above, below = fma(r, _RATIO_ODD, even), fma(r, -_RATIO_ODD, even)
+    even = fma(r, r, _RATIO_EVEN)
+    scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
+    above = fma(r, _RATIO_ODD, even)
+    below = fma(r, -_RATIO_ODD, even)
     return below / fma(above, scale, below)
 
 
 def exp_of_sum(x: Expr, tail: Expr | None = None) -> Expr:
     """exp(x + tail) in doubles, where `tail` is too small to be added to `x`."""
-    x, (ln2_high, ln2_low) = clamp(x, -750, 710), LN2[FLOAT64]
+    ln2_high, ln2_low = LN2[FLOAT64]
+    x = clamp(x, -750, 710)
     n = apply("round", x * _LOG2_E)
-    head, rest = fma(n, -ln2_high, x), n * -ln2_low
-    rest = rest if tail is None else rest + tail
+    head = fma(n, -ln2_high, x)
+    rest = n * -ln2_low
+    if tail is not None:
+        rest += tail
     r = head + rest
     rest = fma(r * r, series(r, lambda k: 1 / factorial(k + 2), 0.35), rest)
     leading = 1 + head

@@ -28,7 +28,7 @@ def choose(condition: Expr, yes: Value, no: Value, dtype: DType) -> Expr:
 
 
 def power_of_two(n: Expr) -> Expr:
-    """Of a float that is a whole number, and the exponent of a normal number."""
+    """Return 2**n. `n` is a float that holds a whole number, within the exponents of normal numbers."""
     fraction_bits = n.dtype.fraction_bits
     # The sum's last place is worth 1, so its low bits hold the biased exponent.
     return bitcast(apply("shl", bits(n + (2.0**fraction_bits + n.dtype.exponent_bias)), fraction_bits), n.dtype)
@@ -41,7 +41,7 @@ def scaled(x: Expr, n: Expr) -> Expr:
 
 
 def decompose(x: Expr, least: float) -> tuple[Expr, Expr]:
-    """A positive finite number as m * 2**n, with least <= m < 2 * least. `least` is from 0.5 to 1."""
+    """Write a positive finite x as m * 2**n, with least <= m < 2 * least. `least` is from 0.5 to 1."""
     fraction_bits = x.dtype.fraction_bits
     is_subnormal = x < x.dtype.smallest_normal
     raw = bits(where(is_subnormal, x * 2.0**fraction_bits, x))
@@ -63,14 +63,15 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def series(x: Expr, coefficient: Callable[[int], float], reach: float) -> Expr:
     """The sum of coefficient(k) * x**k, with as many terms as the type can tell for |x| <= reach."""
-    count, negligible = 1, abs(coefficient(0)) * x.dtype.epsilon / 2
+    negligible = abs(coefficient(0)) * x.dtype.epsilon / 2
+    count = 1
     while abs(coefficient(count)) * reach**count > negligible:
         count += 1
     return polynomial(x, [coefficient(k) for k in reversed(range(count))])
 
 
 def halves(x: Expr) -> tuple[Expr, Expr]:
-    """A double as the sum of its first 26 bits and the other 27."""
+    """Split a double into its first 26 bits and the other 27, whose sum it is."""
     high = bitcast(apply("and", bits(x), -(1 << 27)), FLOAT64)
     return high, x - high
 
@@ -84,5 +85,7 @@ def exact_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 def exact_product(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The rounded product of doubles, and what rounding lost."""
-    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
+    a_high, a_low = halves(a)
+    b_high, b_low = halves(b)
+    product = a * b
     return product, fma(a_low, b_low, fma(a_low, b_high, fma(a_high, b_low, fma(a_high, b_high, -product))))

@@ -30,7 +30,8 @@ def erf(x: Expr) -> Expr:
         size = minimum(size, 6)
         erfc = exp(-size * size) * polynomial((size - 2.5) / (size + 2.5), _SCALED_ERFC)
     else:
-        near, erfc = polynomial(x * x, _ERF_OVER_X), exp(polynomial(minimum(size, 4), _LOG_ERFC))
+        near = polynomial(x * x, _ERF_OVER_X)
+        erfc = exp(polynomial(minimum(size, 4), _LOG_ERFC))
     return where(size < 1, x * near, times_sign(1 - erfc, x))
 
 

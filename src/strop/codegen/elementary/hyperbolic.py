@@ -19,7 +19,8 @@ def _half_exp(size: Expr) -> Expr:
 
 
 def sinh(x: Expr) -> Expr:
-    half, near = _half_exp(magnitude(x)), x * series(x * x, lambda k: 1 / math.factorial(2 * k + 1), 1)
+    half = _half_exp(magnitude(x))
+    near = x * series(x * x, lambda k: 1 / math.factorial(2 * k + 1), 1)
     return where(magnitude(x) < 1, near, times_sign(half - 0.25 / half, x))
 
 

@@ -17,11 +17,13 @@ def _is_ordinary(x: Expr) -> Expr:
 
 
 def _at_the_edges(x: Expr) -> Expr:
+    """Return the logarithm of infinity, of 0, of a negative number or of NaN."""
     return where(x > 0, x, choose(equal(x, 0), -inf, nan, x.dtype))
 
 
 def log(x: Expr) -> Expr:
-    (m, n), (ln2_high, ln2_low) = decompose(x, sqrt(0.5)), LN2[x.dtype]
+    ln2_high, ln2_low = LN2[x.dtype]
+    m, n = decompose(x, sqrt(0.5))
     f = m - 1
     s = f / (m + 1)
     # 2 * s is f - s * f, and f is exact, so the division's error touches only the smaller term.
@@ -36,7 +38,8 @@ def log1p(x: Expr) -> Expr:
 
 def log_with_tail(x: Expr) -> tuple[Expr, Expr]:
     """The logarithm of a double, and a few more of its bits."""
-    (m, n), (ln2_high, ln2_low) = decompose(x, sqrt(0.5)), LN2[x.dtype]
+    ln2_high, ln2_low = LN2[x.dtype]
+    m, n = decompose(x, sqrt(0.5))
     f = m - 1
     s = f / (m + 1)
     product, lost = exact_product(s, f)

@@ -14,7 +14,7 @@ _FIRST_BITS = 5  # of the gap; a power of two that small needs no squaring
 
 
 def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
-    """Of doubles that hold whole numbers. The result is at most about half the modulus, with either sign."""
+    """Return a * b mod `modulus`, for doubles that hold whole numbers. It lies within about half the modulus of 0."""
     whole_modulus = cast(modulus, INT64)
     # The estimated quotient is off by little, so the difference fits although both products wrap.
     rest = cast(a, INT64) * cast(b, INT64) - cast(a * b / modulus, INT64) * whole_modulus
@@ -23,14 +23,19 @@ def _product_modulo(a: Expr, b: Expr, modulus: Expr) -> Expr:
 
 def fmod(x: Expr, y: Expr) -> Expr:
     fraction_bits = x.dtype.fraction_bits
-    (a, high), (b, low) = (decompose(cast(magnitude(value), FLOAT64), 1) for value in (x, y))
-    a, b, gap = a * 2.0**fraction_bits, b * 2.0**fraction_bits, high - low
+    a, high = decompose(cast(magnitude(x), FLOAT64), 1)
+    b, low = decompose(cast(magnitude(y), FLOAT64), 1)
+    a *= 2.0**fraction_bits
+    b *= 2.0**fraction_bits
+    gap = high - low
     steps = (2 * x.dtype.exponent_bias + fraction_bits).bit_length() - _FIRST_BITS
     done = apply("floor", gap * 0.5**steps)
     power = power_of_two(done)
     for step in reversed(range(steps)):
         following = apply("floor", gap * 0.5**step)
-        power, done = _product_modulo(power, power * fma(done, -2, following + 1), b), following
+        factor = fma(done, -2, following + 1)  # 2 if this bit of the gap is set, else 1
+        power = _product_modulo(power, power * factor, b)
+        done = following
     rest = _product_modulo(a, power, b)
     result = times_sign(cast(scaled(where(rest < 0, rest + b, rest), low - fraction_bits), x.dtype), x)
     is_defined = (magnitude(x) < inf) & equal(y, y) & ~equal(y, 0)

@@ -10,7 +10,8 @@ _TAN_EIGHTH = sqrt(2) - 1  # tan(pi / 8)
 
 
 def _sine_and_cosine(r: Expr) -> tuple[Expr, Expr]:
-    square, reach = r * r, (pi / 4) ** 2
+    square = r * r
+    reach = (pi / 4) ** 2
     sine = r * series(square, lambda k: (-1) ** k / factorial(2 * k + 1), reach)
     return sine, series(square, lambda k: (-1) ** k / factorial(2 * k), reach)
 
@@ -36,13 +37,15 @@ def cos(x: Expr) -> Expr:
 
 def tan(x: Expr) -> Expr:
     n, r = quarter_turns(x)
-    (sine, cosine), is_even = _sine_and_cosine(r), _lacks_bit(n, 1)
+    sine, cosine = _sine_and_cosine(r)
+    is_even = _lacks_bit(n, 1)
     return where(is_even, sine, -cosine) / where(is_even, cosine, sine)
 
 
 def _angle(y: Expr, x: Expr) -> Expr:
-    """Of a point in the first quadrant, measured from the nearest of its two axes and its diagonal."""
-    is_flat, is_steep = y < x * _TAN_EIGHTH, x < y * _TAN_EIGHTH
+    """Return the angle of a point in the first quadrant. The series starts at the nearest axis, or the diagonal."""
+    is_flat = y < x * _TAN_EIGHTH
+    is_steep = x < y * _TAN_EIGHTH
 
     def by_sector(flat: Value, diagonal: Value, steep: Value) -> Expr:
         return where(is_flat, flat, choose(is_steep, steep, diagonal, y.dtype))

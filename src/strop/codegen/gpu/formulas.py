@@ -34,7 +34,7 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _half_exp(x: Expr) -> Expr:
-    """Finite a little beyond where the exponential itself overflows."""
+    """Return exp(x) / 2, also a little beyond where exp(x) itself overflows."""
     return where(x < 88, apply("exp", x) / 2, apply("exp", x - 1) * (math.e / 2))
 
 
@@ -66,10 +66,14 @@ def _erf(x: Expr) -> Expr:
 
 def _power(x: Expr, y: Expr) -> Expr:
     """Small whole powers are products, so that those of whole numbers are exact."""
-    size, count, is_whole = magnitude(x), cast(y, INT32), equal(apply("floor", y), y)
-    product, square = constant(1, FLOAT32), size
+    size = magnitude(x)
+    count = cast(y, INT32)
+    is_whole = equal(apply("floor", y), y)
+    product = constant(1, FLOAT32)
+    square = size
     for bit in range(_WHOLE_POWER_BITS):
-        product, square = where(equal(apply("and", count, 1 << bit), 0), product, product * square), square * square
+        product = where(equal(apply("and", count, 1 << bit), 0), product, product * square)
+        square = square * square
     is_small = is_whole & (y >= 0) & (y < 1 << _WHOLE_POWER_BITS)
     result = where(is_small, product, where(equal(size, 1), 1, apply("exp", y * apply("log", size))))
     is_odd = is_whole & ~equal(apply("floor", y * 0.5), y * 0.5)
@@ -77,11 +81,12 @@ def _power(x: Expr, y: Expr) -> Expr:
 
 
 def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
-    """n and r, with |x| = n * pi / 2 + r give or take whole turns, and |r| <= pi / 4.
+    """Return n and r, with |x| = n * pi / 2 + r give or take whole turns, and |r| <= pi / 4.
 
     The share of a turn is a 64-bit integer: x's digits times those of 1 / (2 * pi) that its exponent picks.
     """
-    bits = bitcast(size := magnitude(x), UINT32)
+    size = magnitude(x)
+    bits = bitcast(size, UINT32)
     digits = cast(apply("and", bits, (1 << 23) - 1) | constant(1 << 23, UINT32), UINT64)
     place = maximum(apply("shr", bits, 23), 118) - 118  # of the first bit that is worth less than a turn
 
@@ -94,12 +99,13 @@ def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
     share = digits * picked
     n = apply("shr", share + (1 << 61), 62)
     rest = cast(cast(share - apply("shl", n, 62), INT64), FLOAT32) * (2 * math.pi / 2**64)
-    is_near, is_finite = size < 0.75, bits < 0x7F800000
+    is_near = size < 0.75
+    is_finite = bits < 0x7F800000
     return where(is_near, 0, cast(n, INT32)), where(is_near, size, where(is_finite, rest, math.nan))
 
 
 def _sine(x: Expr, quarters: int) -> Expr:
-    """Of |x| and that many more quarter turns."""
+    """Return sin(|x| + quarters * pi / 2)."""
     n, r = _quarter_turns(x)
     sine = r * series(r * r, lambda k: (-1) ** k / math.factorial(2 * k + 1), (math.pi / 4) ** 2)
     cosine = series(r * r, lambda k: (-1) ** k / math.factorial(2 * k), (math.pi / 4) ** 2)

@@ -17,22 +17,27 @@ def _size(index: Expr) -> int:
 
 
 def is_large(index: Expr) -> bool:
-    """One with no bounds is a register or comes from data, and is held within 32 bits when it is made."""
+    """Return whether an index may need more than 32 bits.
+
+    One with no bounds is a register or comes from data, and is held within 32 bits when it is made.
+    """
     return index.dtype == INDEX and 1 << 31 <= _size(index) < UNBOUNDED // 4
 
 
 def on_wide_operands(call: Call) -> Expr:
-    """The same value, for a call with a large operand."""
+    """Rewrite a call that has a large operand, so that no large value is ever held in an index."""
     if call.name == "cast":
         return cast(_widened(call.args[0]), call.dtype)
-    if call.name in ("min", "max") and _size(call) < LARGEST_INDEX and (clamped := _saturated(call)) is not None:
-        return clamped
+    if call.name in ("min", "max") and _size(call) < LARGEST_INDEX:
+        clamped = _saturated(call)
+        if clamped is not None:
+            return clamped
     value = _in_64_bits(call)
     return Call(INDEX, call.lanes, "bitcast", (cast(value, INT32),)) if call.dtype == INDEX else value
 
 
 def _saturated(index: Expr) -> Expr | None:
-    """Nothing but clamps, as around most indices from data, need no more than smaller limits."""
+    """Return the index with its constants cut to 32 bits, if it consists only of clamps. Most indices from data do."""
     if isinstance(index, Const):
         return constant(max(min(index.value, LARGEST_INDEX), -LARGEST_INDEX))
     if isinstance(index, Call) and index.name in ("min", "max"):

@@ -17,8 +17,9 @@ _ON_BOOLS = frozenset({"and", "or", "xor", "not", "select", "eq", "ne", "cast"})
 
 
 def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
-    """What every language needs. `dtype` is the result's."""
-    x, is_float = args[-1], args[-1].dtype.is_float
+    """Return a primitive in terms of simpler ones, or None if every language has it. `dtype` is the result's."""
+    x = args[-1]
+    is_float = x.dtype.is_float
     if x.dtype == BOOL and name not in _ON_BOOLS:
         return cast(apply(name, *(cast(arg, INT32) for arg in args)), dtype)
     match name, args:

@@ -12,11 +12,9 @@ from strop.ir.expr import Expr
 from strop.ir.loops import Local, Table
 
 _TYPES = {INDEX: "int", BOOL: "uchar", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
-_TYPES |= {
-    DType.integer(bits, signed=not u): u + name
-    for u in ("", "u")
-    for bits, name in zip((8, 16, 32, 64), ("char", "short", "int", "long"))
-}
+_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
+_TYPES |= {DType.integer(bits): name for bits, name in _INTEGERS.items()}
+_TYPES |= {DType.integer(bits, signed=False): f"u{name}" for bits, name in _INTEGERS.items()}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {"abs": "fabs", "round": "rint"}
@@ -29,17 +27,18 @@ class OpenClWriter(Writer):
     def _type(self, dtype: DType, lanes: int = 1) -> str:
         if dtype == FLOAT64 and not self.gpu.has_float64:
             raise UnsupportedError(f"it needs float64, which {self.gpu.name or 'some GPUs'} lacks. Use a CPU target")
-        self._uses_float64 |= dtype == FLOAT64
-        return _TYPES[dtype] + str(lanes) * (lanes > 1)
+        if dtype == FLOAT64:
+            self._uses_float64 = True
+        return _TYPES[dtype] if lanes == 1 else f"{_TYPES[dtype]}{lanes}"
 
     def source(self, name: str) -> str:
-        self.block(self.stage.body)
-        stage, tables, head = self.stage, [], []
-        written = {self.argument_of(buffer) for buffer in self.buffers if buffer in self.written}
+        stage = self.stage
+        self.block(stage.body)
         if stage.thread is None:
-            head += ["const int item = get_global_id(0);", f"if (item >= {stage.items}) return;"]
+            head = ["const int item = get_global_id(0);", f"if (item >= {stage.items}) return;"]
         else:
-            head.append("const int item = get_group_id(0), thread = get_local_id(0);")
+            head = ["const int item = get_group_id(0), thread = get_local_id(0);"]
+        tables = []
         for root, (memory, dtype) in self.roots.items():
             kind = self._type(dtype)
             if isinstance(root, Table):
@@ -49,23 +48,35 @@ class OpenClWriter(Writer):
             elif isinstance(root, Local):
                 head.insert(0, f"__local {kind} {memory}[{root.size}] __attribute__((aligned(64)));")
             else:
-                pointer, at = f"__global {'const ' * (root not in self.written)}{kind} *", self.argument_of(root)
-                head.append(f"{pointer}{memory} = ({pointer})(buffer{at} + start{at} + {self.start_of(root)});")
-        parameters = (
-            f"__global {'char *' if at in written else 'const char *restrict '}buffer{at}, ulong start{at}"
-            for at in self.arguments
-        )
+                pointer = f"{self._address_space(root)} {kind} *"
+                position = self.argument_of(root)
+                start = f"buffer{position} + start{position} + {self.start_of(root)}"
+                head.append(f"{pointer}{memory} = ({pointer})({start});")
+        pragmas = ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] if self._uses_float64 else []
         return "\n".join(
             [
-                *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * self._uses_float64,
+                *pragmas,
                 *tables,
                 f"__kernel __attribute__((reqd_work_group_size({stage.group_size}, 1, 1)))",
-                f"void {name}({', '.join(parameters)}) {{",
+                f"void {name}({self._parameters()}) {{",
                 *(f"  {line}" for line in head),
                 *self.lines,
                 "}",
             ]
         )
+
+    def _parameters(self) -> str:
+        written = {self.argument_of(buffer) for buffer in self.buffers if buffer in self.written}
+        parameters = []
+        for position in self.arguments:
+            pointer = "char *" if position in written else "const char *restrict "
+            parameters.append(f"__global {pointer}buffer{position}, ulong start{position}")
+        return ", ".join(parameters)
+
+    def _address_space(self, root: Root) -> str:
+        if isinstance(root, Local):
+            return "__local"
+        return "__global" if root in self.written else "__global const"
 
     def literal(self, value: float, dtype: DType) -> str:
         kind = self._type(dtype)
@@ -76,8 +87,10 @@ class OpenClWriter(Writer):
             return f"({int(value)})" if is_plain else f"(({kind}){int(value) % (1 << 64)}UL)"
         with np.errstate(over="ignore"):
             number = float(dtype.numpy.type(value))
-        if not math.isfinite(number):
-            return f"(({kind}){'NAN' if math.isnan(number) else '-' * (number < 0) + 'INFINITY'})"
+        if math.isnan(number):
+            return f"(({kind})NAN)"
+        if math.isinf(number):
+            return f"(({kind})INFINITY)" if number > 0 else f"(({kind})-INFINITY)"
         return f"({np.float32(number)!s}f)" if dtype == FLOAT32 else f"({number!r})"
 
     def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str:
@@ -116,22 +129,23 @@ class OpenClWriter(Writer):
         return f"{vector}.s{at:x}"
 
     def _aligned(self, root: Root, offset: Expr, index: str, lanes: int) -> str | None:
-        """A vector as a place in memory, where it is known to lie on its own boundary."""
+        """Return a vector in memory as an lvalue, or None unless it is known to be aligned."""
         if not self.is_aligned(root, offset, lanes):
             return None
-        space = "__local" if isinstance(root, Local) else "__global" + " const" * (root not in self.written)
-        return f"*({space} float{lanes} *)({self.roots[root][0]} + {index})"
+        memory, _ = self.roots[root]
+        return f"*({self._address_space(root)} float{lanes} *)({memory} + {index})"
 
     def read(self, root: Root, offset: Expr, index: str, lanes: int) -> str:
         memory, dtype = self.roots[root]
         if lanes > 1:
             return self._aligned(root, offset, index, lanes) or f"vload{lanes}(0, {memory} + {index})"
-        return f"{memory}[{index}]" + " != 0" * (dtype == BOOL)
+        return f"{memory}[{index}] != 0" if dtype == BOOL else f"{memory}[{index}]"
 
     def write(self, root: Root, offset: Expr, index: str, lanes: int, value: str) -> None:
-        memory = self.roots[root][0]
+        memory, _ = self.roots[root]
         place = f"{memory}[{index}]" if lanes == 1 else self._aligned(root, offset, index, lanes)
         self.line(f"{place} = {value};" if place else f"vstore{lanes}({value}, 0, {memory} + {index});")
 
     def barrier(self, is_for_all_memory: bool) -> str:
-        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * is_for_all_memory});"
+        fences = "CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE" if is_for_all_memory else "CLK_LOCAL_MEM_FENCE"
+        return f"barrier({fences});"

@@ -8,32 +8,45 @@ from strop.codegen.gpu.writer import Writer
 from strop.codegen.kernel import Module
 from strop.errors import UnsupportedError
 from strop.ir.loops import LoopKernel, ceil_div
-from strop.targets.gpu import Gpu
+from strop.targets.gpu import Gpu, Language
 
 _PLACEHOLDER = "stage_name_"
 
 
+_WRITERS: dict[Language, type[Writer]] = {"opencl": OpenClWriter, "wgsl": WgslWriter}
+
+
 def scratch_bytes(kernel: LoopKernel) -> int:
-    """Every work item's private scratch follows the shared."""
+    """Return the size of a kernel's one scratch buffer: the shared part, then a private part for every work item."""
     return kernel.shared_bytes + kernel.private_bytes * max((stage.items for stage in kernel.stages), default=0)
 
 
 def render_for_gpu(kernel: LoopKernel, gpu: Gpu) -> Module:
-    reaches = [(0, kernel.packings[at].nbytes) if at in kernel.packings else x for at, x in enumerate(kernel.reaches)]
-    reaches.append((0, scratch_bytes(kernel)))
+    reaches = _reaches(kernel)
     stages = []
     for number, stage in enumerate(kernel.stages):
-        writer = (OpenClWriter if gpu.language == "opencl" else WgslWriter)(kernel, stage, gpu)
-        source = writer.source(name := f"{_PLACEHOLDER}{number}")
+        name = f"{_PLACEHOLDER}{number}"
+        writer = _WRITERS[gpu.language](kernel, stage, gpu)
+        source = writer.source(name)
+        # A work item is a whole group if the stage numbers its threads, and otherwise one thread.
         groups = ceil_div(stage.items, stage.group_size) if stage.thread is None else stage.items
-        launch = Launch(name, groups, stage.group_size, tuple(Reach(at, *reaches[at]) for at in writer.arguments))
+        launch = Launch(name, groups, stage.group_size, tuple(reaches[position] for position in writer.arguments))
         _check_limits(launch, writer, gpu)
         stages.append((launch, source))
     return Module.named_by_digest(joined(stages), _PLACEHOLDER, len(stages))
 
 
+def _reaches(kernel: LoopKernel) -> list[Reach]:
+    """Return the memory behind each argument: the inputs, the output and the scratch."""
+    reaches = [Reach(position, before, length) for position, (before, length) in enumerate(kernel.reaches)]
+    for position, packing in kernel.packings.items():
+        reaches[position] = Reach(position, 0, packing.nbytes)
+    return [*reaches, Reach(len(reaches), 0, scratch_bytes(kernel))]
+
+
 def _check_limits(launch: Launch, writer: Writer, gpu: Gpu) -> None:
-    device, largest = gpu.name or "every such GPU", max((reach.length for reach in launch.arguments), default=0)
+    device = gpu.name or "every such GPU"
+    largest = launch.largest_argument
     if len(launch.arguments) > gpu.most_arguments:
         raise UnsupportedError(
             f"it has {len(launch.arguments)} operands, and {device} allows {gpu.most_arguments}. Try --opt-level 1"

@@ -14,14 +14,16 @@ class Reach(Struct, frozen=True, array_like=True):
     """The memory that a stage may touch through one of its kernel's arguments, in bytes."""
 
     argument: int
-    before: int  # the argument's own address
+    before: int  # how far it starts before the argument's own address
     length: int
 
 
 class Launch(Struct, frozen=True):
+    """How to start one stage."""
+
     name: str
     groups: int
-    threads: int  # in each
+    threads: int  # in each group
     arguments: tuple[Reach, ...]
 
     @property

@@ -33,18 +33,23 @@ _OPAQUE_ZERO = "let zero = u32(starts[0][0]) >> 31u;"
 def _type(dtype: DType, lanes: int = 1) -> str:
     if dtype == FLOAT64:
         raise UnsupportedError("it needs float64, which WGSL lacks. Use --target opencl or a CPU target")
-    if dtype in (BOOL, FLOAT32):
-        return "bool" if dtype == BOOL else "f32" if lanes == 1 else f"vec{lanes}<f32>"
-    return "vec2<u32>" if dtype in _WIDE else "i32" if dtype.is_signed else "u32"
+    if dtype == BOOL:
+        return "bool"
+    if dtype == FLOAT32:
+        return "f32" if lanes == 1 else f"vec{lanes}<f32>"
+    if dtype in _WIDE:
+        return "vec2<u32>"
+    return "i32" if dtype.is_signed else "u32"
 
 
 def _wrapped(value: str, dtype: DType) -> str:
+    """Cut a 32-bit value to the range of a narrower type, as that type's own arithmetic would."""
     spare = 32 - 8 * element_bytes(dtype)
     return f"((({value}) << {spare}u) >> {spare}u)" if spare > 0 and dtype != BOOL else value
 
 
 def _part_of_word(number: str, dtype: DType) -> tuple[str, str]:
-    """For an element of a narrow type: the word that holds it, and its first bit there."""
+    """Return, for an element of a narrow type, the word that holds it and its first bit there."""
     each = 4 // element_bytes(dtype)
     return f"u32({number}) / {each}u", f"(u32({number}) % {each}u * {32 // each}u)"
 
@@ -56,7 +61,7 @@ def _functions() -> dict[str, str]:
 
 
 def _functions_for(text: str) -> list[str]:
-    """Each is defined after those that it calls, so one pass from the end finds them all."""
+    """Return the functions that a text needs. Each is defined after those it calls, so one pass finds them all."""
     used: list[str] = []
     for name, function in reversed(_functions().items()):
         if any(f"{name}(" in caller for caller in (text, *used)):
@@ -71,31 +76,39 @@ class WgslWriter(Writer):
     def __init__(self, kernel: LoopKernel, stage: Stage, gpu: Gpu) -> None:
         super().__init__(kernel, stage, gpu)
         self._scattered: set[Root] = set()  # with an access that rules out an array of vectors
-        self._quads: set[Root] = set()
-        self._atomic: set[int] = set()
+        self._vector_arrays: set[Root] = set()  # declared as arrays of vec4<f32>, which are quicker to read
+        self._atomic: set[int] = set()  # arguments to which elements of under 32 bits are written
+
+    def _choose_array_types(self) -> None:
+        """An array's type depends on all its accesses, so the stage is first written once just to see them."""
+        draft = WgslWriter(self.kernel, self.stage, self.gpu)
+        draft.block(self.stage.body)
+        scattered_arguments = {draft.argument_of(buffer) for buffer in draft.buffers if buffer in draft._scattered}
+        self._vector_arrays = {root for root in draft.roots if isinstance(root, Local) and root not in draft._scattered}
+        for buffer in draft.buffers:
+            _, dtype = draft.roots[buffer]
+            if draft.argument_of(buffer) not in scattered_arguments:
+                self._vector_arrays.add(buffer)
+            if buffer in draft.written and element_bytes(dtype) < 4:
+                self._atomic.add(draft.argument_of(buffer))
 
     def source(self, name: str) -> str:
-        survey = WgslWriter(self.kernel, self.stage, self.gpu)  # an array's type depends on all its accesses
-        survey.block(self.stage.body)
-        scattered = {survey.argument_of(buffer) for buffer in survey.buffers if buffer in survey._scattered}
-        self._quads = {root for root in survey.roots if isinstance(root, Local) and root not in survey._scattered}
-        self._quads |= {buffer for buffer in survey.buffers if survey.argument_of(buffer) not in scattered}
-        self._atomic = {
-            survey.argument_of(b)
-            for b in survey.buffers
-            if b in survey.written and element_bytes(survey.roots[b][1]) < 4
-        }
-        self.block(self.stage.body)
+        stage = self.stage
+        self._choose_array_types()
+        self.block(stage.body)
+        body = "\n".join(self.lines)
 
-        stage, body = self.stage, "\n".join(self.lines)
-        item = f"i32(group.y * {ROW_OF_GROUPS}u + group.x)" + f" * {stage.group_size} + thread" * (stage.thread is None)
+        item = f"i32(group.y * {ROW_OF_GROUPS}u + group.x)"
+        if stage.thread is None:  # each thread is a work item of its own
+            item += f" * {stage.group_size} + thread"
         head = ["let thread = i32(member);", f"let item = {item};", f"if (item >= {stage.items}) {{ return; }}"]
-        head += [_OPAQUE_ZERO] * ("zero" in body)
+        if "zero" in body:
+            head.append(_OPAQUE_ZERO)
         for buffer in self.buffers:
-            (memory, dtype), at = self.roots[buffer], self.arguments.index(self.argument_of(buffer))
-            head.append(
-                f"let {memory} = (starts[{at // 4}][{at % 4}] + {self.start_of(buffer)}) / {element_bytes(dtype)};"
-            )
+            memory, dtype = self.roots[buffer]
+            binding = self.arguments.index(self.argument_of(buffer))
+            start = f"starts[{binding // 4}][{binding % 4}] + {self.start_of(buffer)}"
+            head.append(f"let {memory} = ({start}) / {element_bytes(dtype)};")
         return "\n".join(
             [
                 *self._declarations(),
@@ -109,17 +122,19 @@ class WgslWriter(Writer):
         )
 
     def _declarations(self) -> list[str]:
-        lines, quads = [], {self.argument_of(buffer) for buffer in self.buffers if buffer in self._quads}
-        for binding, at in enumerate(self.arguments):
-            element = "vec4<f32>" if at in quads else "atomic<u32>" if at in self._atomic else "u32"
-            lines.append(f"@group(0) @binding({binding}) var<storage, read_write> buffer{at}: array<{element}>;")
+        lines = []
+        elements = dict.fromkeys(self._atomic, "atomic<u32>")
+        elements |= {self.argument_of(buffer): "vec4<f32>" for buffer in self.buffers if buffer in self._vector_arrays}
+        for binding, position in enumerate(self.arguments):
+            element = elements.get(position, "u32")
+            lines.append(f"@group(0) @binding({binding}) var<storage, read_write> buffer{position}: array<{element}>;")
         count = len(self.arguments)
         lines.append(f"@group(0) @binding({count}) var<uniform> starts: array<vec4<i32>, {ceil_div(count, 4)}>;")
         for root, (memory, dtype) in self.roots.items():
-            if isinstance(root, Local):
-                is_quads = root in self._quads
-                element, size = ("vec4<f32>", ceil_div(root.size, 4)) if is_quads else (_type(dtype), root.size)
-                lines.append(f"var<workgroup> {memory}: array<{element}, {size}>;")
+            if isinstance(root, Local) and root in self._vector_arrays:
+                lines.append(f"var<workgroup> {memory}: array<vec4<f32>, {ceil_div(root.size, 4)}>;")
+            elif isinstance(root, Local):
+                lines.append(f"var<workgroup> {memory}: array<{_type(dtype)}, {root.size}>;")
             elif isinstance(root, Table):
                 values = ", ".join(self.literal(value, dtype) for value in root.values)
                 lines.append(f"var<private> {memory} = array<{_type(dtype)}, {len(root.values)}>({values});")
@@ -157,7 +172,7 @@ class WgslWriter(Writer):
             case "ne", [a, b] if dtype == FLOAT32:  # on Vulkan, `!=` is false for NaN
                 return f"!({a} == {b})"
             case "eq" | "ne", [a, b] if dtype in _WIDE:
-                return f"{'!' * (name == 'ne')}all({a} == {b})"
+                return f"all({a} == {b})" if name == "eq" else f"!all({a} == {b})"
             case _, [a, b] if dtype in _WIDE and name not in ("and", "or", "xor"):
                 is_signed = dtype == INT64 and name in ("lt", "le", "shr", "quotient")
                 return f"{'signed' if is_signed else 'wide'}_{name}({a}, {b})"
@@ -175,14 +190,20 @@ class WgslWriter(Writer):
         return f"i32(u32({dividend}) / {divisor}u)"
 
     def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str:
-        old, new = _type(source), _type(dtype)
+        old = _type(source)
+        new = _type(dtype)
         if dtype in _WIDE:
-            if source in (*_WIDE, FLOAT32):
-                return f"wide_of_float({value})" if source == FLOAT32 else value
-            return f"vec2<u32>(u32({value}), {f'u32({value} >> 31u)' if old == 'i32' else '0u'})"
-        if source in _WIDE and dtype == FLOAT32:
-            return f"{'signed' if source == 'int64' else 'wide'}_to_float({value})"
-        value, old = (f"{value}.x", "u32") if source in _WIDE else (value, old)
+            if source in _WIDE:
+                return value
+            if source == FLOAT32:
+                return f"wide_of_float({value})"
+            high_word = f"u32({value} >> 31u)" if old == "i32" else "0u"
+            return f"vec2<u32>(u32({value}), {high_word})"
+        if source in _WIDE:
+            if dtype == FLOAT32:
+                return f"signed_to_float({value})" if source == INT64 else f"wide_to_float({value})"
+            value = f"{value}.x"  # the low word
+            old = "u32"
         is_reinterpreted = name == "bitcast" or {old, new} == {"i32", "u32"}
         return _wrapped(f"bitcast<{new}>({value})" if is_reinterpreted and old != new else f"{new}({value})", dtype)
 
@@ -193,8 +214,8 @@ class WgslWriter(Writer):
         return f"{vector}.{'xyzw'[at]}"
 
     def _array(self, root: Root, index: str) -> tuple[str, str]:
-        """The array that holds an element, and the element's number there."""
-        memory = self.roots[root][0]
+        """Return the array that holds an element, and the element's number there."""
+        memory, _ = self.roots[root]
         if isinstance(root, Local | Table):
             return memory, index
         return f"buffer{self.argument_of(root)}", f"({memory} + {index})"
@@ -204,11 +225,13 @@ class WgslWriter(Writer):
         return f"atomicLoad(&{word})" if self.argument_of(root) in self._atomic else word
 
     def read(self, root: Root, offset: Expr, index: str, lanes: int) -> str:
-        (array, number), dtype = self._array(root, index), self.roots[root][1]
+        array, number = self._array(root, index)
+        _, dtype = self.roots[root]
         if dtype != FLOAT32 or not self.is_aligned(root, offset, lanes):
             self._scattered.add(root)
-        if root in self._quads:
-            return f"{array}[u32({number}) / 4u]" + f"[u32({number}) % 4u]" * (lanes == 1)
+        if root in self._vector_arrays:
+            vector = f"{array}[u32({number}) / 4u]"
+            return f"{vector}[u32({number}) % 4u]" if lanes == 1 else vector
         if lanes > 1:
             return self.built_vector([self.read(root, offset, f"({index} + {at})", 1) for at in range(lanes)], lanes)
         if isinstance(root, Local | Table):
@@ -225,10 +248,11 @@ class WgslWriter(Writer):
         return _wrapped(word if _type(dtype) == "u32" else f"bitcast<{_type(dtype)}>({word})", dtype)
 
     def write(self, root: Root, offset: Expr, index: str, lanes: int, value: str) -> None:
-        (array, number), dtype = self._array(root, index), self.roots[root][1]
+        array, number = self._array(root, index)
+        _, dtype = self.roots[root]
         if lanes == 1 or not self.is_aligned(root, offset, lanes):  # storing one lane of a vector may store them all
             self._scattered.add(root)
-        if root in self._quads:
+        if root in self._vector_arrays:
             self.line(f"{array}[u32({number}) / 4u] = {value};")
         elif lanes > 1:
             for at in range(lanes):
@@ -237,7 +261,8 @@ class WgslWriter(Writer):
             self.line(f"{array}[{number}] = {value};")
         elif element_bytes(dtype) < 4:
             place, shift = _part_of_word(number, dtype)
-            word, mask = f"&{array}[{place}]", f"{256 ** element_bytes(dtype) - 1}u"
+            word = f"&{array}[{place}]"
+            mask = f"{256 ** element_bytes(dtype) - 1}u"
             bits = f"bitcast<u32>({value})" if _type(dtype) == "i32" else f"u32({value})"
             self.line(f"atomicAnd({word}, ~({mask} << {shift})); atomicOr({word}, ({bits} & {mask}) << {shift});")
         else:
@@ -248,4 +273,4 @@ class WgslWriter(Writer):
                 self.line(f"atomicStore(&{word}, {bits});" if is_atomic else f"{word} = {bits};")
 
     def barrier(self, is_for_all_memory: bool) -> str:
-        return "storageBarrier(); " * is_for_all_memory + "workgroupBarrier();"
+        return "storageBarrier(); workgroupBarrier();" if is_for_all_memory else "workgroupBarrier();"

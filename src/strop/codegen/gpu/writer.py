@@ -35,6 +35,7 @@ _ON_VECTORS = frozenset({"add", "sub", "mul", "fma", "dot", "min", "max"})
 
 
 def element_bytes(dtype: DType) -> int:
+    """Return its size on a GPU, where indices have 32 bits."""
     return 4 if dtype == INDEX else dtype.bytes
 
 
@@ -45,55 +46,77 @@ class Writer(ABC):
     formulas: ClassVar[Mapping[str, Callable[..., Expr]]] = {}
 
     def __init__(self, kernel: LoopKernel, stage: Stage, gpu: Gpu) -> None:
-        self.kernel, self.stage, self.gpu = kernel, stage, gpu
+        self.kernel = kernel
+        self.stage = stage
+        self.gpu = gpu
         self.lines: list[str] = []
         self.roots: dict[Root, tuple[str, DType]] = {}  # the name of each, and its element's type
         self.written: set[Root] = set()
-        self.turns = 0  # of all loops together, at most; one whose length depends on data counts once
-        self.repeats = 1  # of the statement being written, likewise
-        self._lanes: dict[Expr, list[str]] = {stage.item: ["item"]}  # of variables and registers
-        self._vectors: dict[Expr, str] = {}
+        # Some drivers stop a thread after a number of loop iterations, so they are counted.
+        # A loop whose length depends on data counts as one.
+        self.turns = 0  # of all loops together, at most
+        self.repeats = 1  # how often the statement being written runs, at most
+        self._lanes: dict[Expr, list[str]] = {stage.item: ["item"]}  # variables that have a name for each lane
+        self._vectors: dict[Expr, str] = {}  # variables that are one of the language's own vectors
         self._pointers: dict[Expr, tuple[Root, Expr]] = {}
-        self._known: dict[
-            tuple[int, int], tuple[Expr, str]
-        ] = {}  # by lane, or minus a vector's lanes; for one statement
+        # What the current statement has computed, by the expression's id. Holding the expression keeps its id in use.
+        self._known_lanes: dict[tuple[int, int], tuple[Expr, str]] = {}  # and by lane
+        self._known_vectors: dict[tuple[int, int], tuple[Expr, str]] = {}  # and by number of lanes
         self._literals: set[str] = set()
-        self._numbers, self._depth = count(), 1
+        self._numbers = count()
+        self._depth = 1
         if stage.thread is not None:
             self._lanes[stage.thread] = ["thread"]
 
     # What a language defines
 
     @abstractmethod
-    def source(self, name: str) -> str: ...
+    def source(self, name: str) -> str:
+        """Return the whole stage as a function with that name."""
+
     @abstractmethod
     def literal(self, value: float, dtype: DType) -> str: ...
+
     @abstractmethod
     def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str: ...
+
     @abstractmethod
-    def operation(self, name: str, dtype: DType, args: Sequence[str]) -> str: ...
+    def operation(self, name: str, dtype: DType, args: Sequence[str]) -> str:
+        """Spell a primitive such as `add` or `select`. `dtype` is that of its last operand."""
+
     @abstractmethod
-    def unsigned_quotient(self, dividend: str, divisor: int) -> str: ...
+    def unsigned_quotient(self, dividend: str, divisor: int) -> str:
+        """Divide an index that is not negative."""
+
     @abstractmethod
-    def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str: ...
+    def conversion(self, name: str, source: DType, dtype: DType, value: str) -> str:
+        """Spell `cast`, `bitcast` or `truncate`."""
+
     @abstractmethod
-    def built_vector(self, parts: Sequence[str], lanes: int) -> str: ...
+    def built_vector(self, parts: Sequence[str], lanes: int) -> str:
+        """Make a vector from a value for each lane, or from one for all."""
+
     @abstractmethod
     def component(self, vector: str, at: int) -> str: ...
+
     @abstractmethod
-    def read(self, root: Root, offset: Expr, index: str, lanes: int) -> str: ...
+    def read(self, root: Root, offset: Expr, index: str, lanes: int) -> str:
+        """Load at `index`, which is `offset` as text. The expression is there to show whether it is aligned."""
+
     @abstractmethod
     def write(self, root: Root, offset: Expr, index: str, lanes: int, value: str) -> None: ...
+
     @abstractmethod
     def barrier(self, is_for_all_memory: bool) -> str: ...
 
     # Memory
 
     def argument_of(self, buffer: Buffer) -> int:
+        """Return the position of the argument that holds a buffer. Private scratch lies in the last one."""
         return len(self.kernel.reaches) if buffer.argument is None else buffer.argument
 
     def start_of(self, buffer: Buffer) -> str:
-        """Its distance in bytes from the start of its argument."""
+        """Return a buffer's distance in bytes from the start of its argument."""
         if buffer.argument is None:
             return f"{self.kernel.shared_bytes + buffer.byte_offset} + item * {self.kernel.private_bytes}"
         return str(buffer.byte_offset)
@@ -118,6 +141,7 @@ class Writer(ABC):
         return isinstance(root, Local) or self.argument_of(root) in (*self.kernel.packings, len(self.kernel.reaches))
 
     def _resolved(self, base: Expr, offset: Expr, dtype: DType) -> tuple[Root, Expr]:
+        """Return the memory that a pointer leads into, and the offset from its start."""
         if isinstance(base, Address):
             return self._resolved(base.base, base.offset + offset, dtype)
         if isinstance(base, Buffer | Table):
@@ -132,12 +156,15 @@ class Writer(ABC):
         self.lines.append("  " * self._depth + text)
 
     def named(self, value: str, dtype: DType, lanes: int = 1, is_mutable: bool = False) -> str:
-        self.line(self.declaration(name := f"t{next(self._numbers)}", dtype, lanes, value, is_mutable))
+        """Declare a new variable with that value, and return its name."""
+        name = f"t{next(self._numbers)}"
+        self.line(self.declaration(name, dtype, lanes, value, is_mutable))
         return name
 
     def block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
-            self._known.clear()
+            self._known_lanes.clear()
+            self._known_vectors.clear()
             match statement:
                 case Let(var, Address() as address) if var.dtype == POINTER:
                     root, offset = self._resolved(address.base, address.offset, address.element)
@@ -161,18 +188,22 @@ class Writer(ABC):
                     self._nested(f"if ({self.scalar(condition)})", body)
 
     def _loop(self, loop: Loop) -> None:
-        first, end = self.scalar(loop.start), self.named(self.scalar(loop.stop), INDEX)
-        (name,) = self._lanes[loop.var] = [f"n{next(self._numbers)}"]
-        outside, length = self.repeats, bounds(loop.stop - loop.start)[1]
+        first = self.scalar(loop.start)
+        end = self.named(self.scalar(loop.stop), INDEX)
+        name = f"n{next(self._numbers)}"
+        self._lanes[loop.var] = [name]
+        outside = self.repeats
+        _, length = bounds(loop.stop - loop.start)
         self.repeats *= length if length < UNBOUNDED // 4 else 1
         self.turns += self.repeats + outside  # leaving it takes one more
         self._nested(f"for ({self.declaration(name, INDEX, 1, first, True)} {name} < {end}; {name}++)", loop.body)
         self.repeats = outside
 
     def _held(self, offset: Expr) -> Expr:
-        """An index, computed now. A power of two that divides it stays in sight, for `is_aligned`."""
+        """Compute an offset now, and return it as a variable times a power of two, which `is_aligned` can see."""
         unit = next(unit for unit in (16, 8, 4, 1) if unit == 1 or static(offset % unit) == 0)
-        self._bind(var := Var(INDEX, 1, "offset"), offset // unit, is_mutable=False)
+        var = Var(INDEX, 1, "offset")
+        self._bind(var, offset // unit, is_mutable=False)
         return var * unit
 
     def _nested(self, head: str, body: Sequence[Statement]) -> None:
@@ -183,6 +214,7 @@ class Writer(ABC):
         self.line("}")
 
     def _is_native(self, value: Expr) -> bool:
+        """Return whether the language has a vector type for it. Other vectors are taken lane by lane."""
         return value.dtype == FLOAT32 and value.lanes in self.vector_lanes
 
     def _bind(self, var: Expr, value: Expr, is_mutable: bool) -> None:
@@ -193,7 +225,8 @@ class Writer(ABC):
             self._lanes[var] = [self.named(part, var.dtype, 1, is_mutable) for part in parts]
 
     def _store(self, store: Store) -> None:
-        pointer, value = store.pointer, store.value
+        pointer = store.pointer
+        value = store.value
         root, offset = self._resolved(pointer.base, pointer.offset, pointer.dtype)
         self.written.add(root)
         if self._is_native(value) and store.stride == 1:
@@ -208,8 +241,11 @@ class Writer(ABC):
     def _vector(self, expr: Expr, lanes: int) -> str:
         if expr in self._vectors:
             return self._vectors[expr]
-        if (id(expr), -lanes) in self._known:
-            return self._known[id(expr), -lanes][1]
+        if (id(expr), lanes) not in self._known_vectors:
+            self._known_vectors[id(expr), lanes] = expr, self._computed_vector(expr, lanes)
+        return self._known_vectors[id(expr), lanes][1]
+
+    def _computed_vector(self, expr: Expr, lanes: int) -> str:
         if expr.lanes == 1 or (isinstance(expr, Call) and expr.name == "resize" and expr.args[0].lanes == 1):
             text = self.built_vector([self.scalar(expr)], lanes)
         elif isinstance(expr, Load) and expr.offset.lanes == 1 and static(expr.stride) == 1:
@@ -218,7 +254,9 @@ class Writer(ABC):
         elif isinstance(expr, Call) and expr.name in _ON_VECTORS:
             args = [self._vector(arg, lanes) for arg in expr.args]
             if expr.name in ("min", "max"):
-                text = f"select({args[0]}, {args[1]}, {args[1]} {'<' if expr.name == 'min' else '>'} {args[0]})"
+                first, second = args
+                beats = "<" if expr.name == "min" else ">"
+                text = f"select({first}, {second}, {second} {beats} {first})"
             else:
                 text = self.operation("fma" if expr.name == "dot" else expr.name, FLOAT32, args)
         elif isinstance(expr, Call) and expr.name == "select" and expr.args[0].lanes == 1:
@@ -226,27 +264,26 @@ class Writer(ABC):
             text = self.operation("select", FLOAT32, [self.scalar(expr.args[0]), *sides])
         else:
             text = self.built_vector([self.scalar(expr, at) for at in range(lanes)], lanes)
-        self._known[id(expr), -lanes] = expr, (name := self.named(text, FLOAT32, lanes))
-        return name
+        return self.named(text, FLOAT32, lanes)
 
     def scalar(self, expr: Expr, at: int = 0) -> str:
-        """One lane's value, as a name, a literal or an index in brackets."""
+        """Return the value of lane `at`, as a name, a literal or an index in brackets."""
         at = at if expr.lanes > 1 else 0
         if is_large(expr):
             raise UnsupportedError(TOO_LARGE)
         if isinstance(expr, Const):
-            self._literals.add(text := self.literal(expr.value, expr.dtype))
+            text = self.literal(expr.value, expr.dtype)
+            self._literals.add(text)
             return text
         if not isinstance(expr, Call | Linear | Load):
             return self.component(self._vectors[expr], at) if expr in self._vectors else self._lanes[expr][at]
-        if (id(expr), at) not in self._known:
-            self._known[id(expr), at] = expr, self._computed(expr, at)
-        return self._known[id(expr), at][1]
+        if (id(expr), at) not in self._known_lanes:
+            self._known_lanes[id(expr), at] = expr, self._computed(expr, at)
+        return self._known_lanes[id(expr), at][1]
 
     def _computed(self, expr: Call | Linear | Load, at: int) -> str:
         if isinstance(expr, Linear):
-            terms = [self.scalar(atom, at) + f" * ({factor})" * (factor != 1) for atom, factor in expr.terms]
-            return f"({' + '.join(terms + [f'({expr.offset})'] * bool(expr.offset))})"
+            return self._sum(expr, at)
         if isinstance(expr, Load):
             offset = expr.offset if expr.offset.lanes > 1 else expr.offset + expr.stride * at
             root, offset = self._resolved(expr.base, offset, expr.dtype)
@@ -257,9 +294,8 @@ class Writer(ABC):
             case "iota", _:
                 return self.literal(at, INDEX)
             case "resize", [source]:
-                return (
-                    self.scalar(source, at) if source.lanes == 1 or at < source.lanes else self.literal(0, expr.dtype)
-                )
+                is_in_source = source.lanes == 1 or at < source.lanes
+                return self.scalar(source, at) if is_in_source else self.literal(0, expr.dtype)
             case "lane", [source, position]:
                 return self.scalar(source, require_static(position))
             case "shuffle", [first, second, *picks]:
@@ -269,14 +305,22 @@ class Writer(ABC):
                 return self._divided(dividend, require_static(divisor), at, is_remainder=expr.name == "mod")
         return self._primitive(expr, [self.scalar(arg, at) for arg in expr.args])
 
+    def _sum(self, index: Linear, at: int) -> str:
+        terms = []
+        for atom, factor in index.terms:
+            value = self.scalar(atom, at)
+            terms.append(value if factor == 1 else f"{value} * ({factor})")
+        if index.offset:
+            terms.append(f"({index.offset})")
+        return f"({' + '.join(terms)})"
+
     def _divided(self, dividend: Expr, divisor: int, at: int, is_remainder: bool) -> str:
         whole = self.named(self.scalar(dividend, at), INDEX)
         if bounds(dividend)[0] >= 0:
             quotient = self.unsigned_quotient(whole, divisor)
         else:  # the languages round toward zero
-            quotient = (
-                f"({whole} - {self.operation('select', INDEX, [f'({whole} < 0)', str(divisor - 1), '0'])}) / {divisor}"
-            )
+            bias = self.operation("select", INDEX, [f"({whole} < 0)", str(divisor - 1), "0"])
+            quotient = f"({whole} - {bias}) / {divisor}"
         return self.named(f"{whole} - {quotient} * {divisor}" if is_remainder else quotient, INDEX)
 
     def _primitive(self, call: Call, args: list[str]) -> str:
@@ -284,7 +328,8 @@ class Writer(ABC):
             args[-1] = self.named(args[-1], call.args[-1].dtype)
         operands = [Var(arg.dtype, 1, "operand") for arg in call.args]
         formula = self.formulas.get(call.name)
-        if (simpler := formula(*operands) if formula else lowered(call.name, call.dtype, operands)) is not None:
+        simpler = formula(*operands) if formula else lowered(call.name, call.dtype, operands)
+        if simpler is not None:
             self._lanes.update((operand, [name]) for operand, name in zip(operands, args))
             return self.scalar(simpler)
         dtype = call.args[-1].dtype
