@@ -22,13 +22,13 @@ from strop.templates.template import Schedule, Scope, Template, Workload
 
 T = TypeVar("T")
 
-# The layers of a model that `tune` has not checked as a whole keep inside the accuracy budget,
+# The error allowed to one layer of a model that `tune` has not checked as a whole. It keeps inside the accuracy budget
 # even if the model magnifies their errors thirty times, as an untrained Inception does.
 UNCHECKED_ERROR = 3e-6
 
 
 def is_tunable(variant: Variant) -> bool:
-    """An operator that is written in loop IR has only that one schedule."""
+    """Return whether there is a choice. An operator that is written in loop IR has only that one schedule."""
     return not isinstance(variant.task.op, Procedure)
 
 
@@ -39,12 +39,12 @@ def has_template(variant: Variant) -> bool:
 
 
 def needs_trial(variant: Variant) -> bool:
-    """Whether a strict compilation wants one. The other operators mostly move data, which their defaults do well."""
+    """Return whether `--strict` demands a trial. The other operators mostly move data, which defaults do well."""
     return has_template(variant) or variant.task.op.kind == "custom"
 
 
 def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Schedule | None:
-    """None for a schedule whose template is neither built in nor among `extra`, or whose knobs are absurd."""
+    """Read a stored schedule. Returns None if its template is not built in or in `extra`, or its knobs are absurd."""
     for template in (*built_in_templates(), *extra):
         if template.template == data.get("template"):
             try:
@@ -55,19 +55,8 @@ def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Sche
     return None
 
 
-def _searches_auto(workload: Workload, has_others: bool) -> bool:
-    if isinstance(workload.task.op, Chain):
-        return False
-    back_end = back_end_of(workload.target)
-    name = back_end.automatic_template.template
-    scope = workload.scope
-    is_asked = scope.wide or any(
-        override.template == name and override.covers(workload) for override in scope.overrides
-    )
-    return is_asked or not has_others or back_end.strains_templates(workload)
-
-
 def _ask(template: type[Template], question: Callable[[Any], T], subject: object) -> T:
+    """Call a template's code. If a user's template fails, the error names it."""
     if template.is_built_in():
         return question(subject)
     with blaming(f"the template {template.template!r}"):
@@ -75,30 +64,62 @@ def _ask(template: type[Template], question: Callable[[Any], T], subject: object
 
 
 def _checked_estimate(schedule: Schedule, workload: Workload) -> float:
-    if not 0 < (cycles := schedule.estimate(workload)) < inf:
+    cycles = schedule.estimate(workload)
+    if not 0 < cycles < inf:
         raise ValueError(f"the estimate of {schedule} is {cycles}, and must be a positive number of cycles")
     return cycles
 
 
+def _distance(wanted: Any, option: Any) -> float:
+    """Return how unlike two values of a knob are. Sizes compare by their ratio, and tuples from their ends."""
+    if isinstance(wanted, tuple):
+        return sum(map(_distance, wanted[::-1], option[::-1]))
+    if type(wanted) is int and wanted > 0 and option > 0:
+        return abs(log(option / wanted))
+    return 0 if option == wanted else 1
+
+
 class Space:
+    """The schedules that are searched for one workload.
+
+    A template may apply and still not be searched: the automatic one is left out where special ones do well.
+    """
+
     def __init__(self, workload: Workload, exact: bool = False, choices: Choices | None = None) -> None:
-        """`choices` takes the place of the templates' own."""
-        self.workload, self._given = workload, choices
+        """`exact` leaves out algorithms that add rounding error. `choices` takes the place of the templates' own."""
+        self.workload = workload
+        self._given_choices = choices
         self._back_end = back_end_of(workload.target)
-        known = (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates))
-        self._applicable = [t for t in known if _ask(t, t.applies, workload.variant) and (t.is_exact or not exact)]
-        if workload.batched:
-            self._applicable = [t for t in self._applicable if not t.mixes_rows]
         self._estimates: dict[Schedule, float] = {}
+        self._applicable = []
+        for template in (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates)):
+            is_too_inexact = exact and not template.is_exact
+            mixes_samples = workload.batched and template.mixes_rows
+            if _ask(template, template.applies, workload.variant) and not is_too_inexact and not mixes_samples:
+                self._applicable.append(template)
 
     @cached_property
     def choices(self) -> Choices:
-        auto = self._back_end.automatic_template
-        has_others = any(t is not auto and t in self._back_end.templates for t in self._applicable)
-        searched = (t for t in self._applicable if t is not auto or _searches_auto(self.workload, has_others))
-        if self._given is not None:
-            return self._given
-        return {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in searched}
+        """For each template that is searched, the values of each of its knobs."""
+        if self._given_choices is not None:
+            return self._given_choices
+        automatic = self._back_end.automatic_template
+        return self._choices_of(t for t in self._applicable if t is not automatic or self._searches_automatic())
+
+    def _choices_of(self, templates: Iterable[type[Template]]) -> Choices:
+        return {template: _ask(template, partial(choices_in_scope, template), self.workload) for template in templates}
+
+    def _searches_automatic(self) -> bool:
+        workload = self.workload
+        if isinstance(workload.task.op, Chain):
+            return False
+        automatic = self._back_end.automatic_template
+        is_asked_for = workload.scope.wide or any(
+            override.template == automatic.template and override.covers(workload)
+            for override in workload.scope.overrides
+        )
+        has_special = any(t is not automatic and t in self._back_end.templates for t in self._applicable)
+        return is_asked_for or not has_special or self._back_end.strains_templates(workload)
 
     def __len__(self) -> int:
         return sum(prod(map(len, choices.values())) for choices in self.choices.values())
@@ -122,15 +143,17 @@ class Space:
         return all(value in choices[name] for name, value in schedule.knobs.items())
 
     def parse(self, data: Json) -> Schedule | None:
-        """A stored schedule, if it is allowed."""
+        """Return a stored schedule, or None unless this space allows it."""
         schedule = schedule_from_json(data, self.workload.scope.templates)
         return schedule if schedule and self.allows(schedule) else None
 
     def distinct(self, schedules: Iterable[Schedule], known: Iterable[Schedule] = ()) -> Iterator[Schedule]:
+        """Leave out the schedules that are sure to give the same code as an earlier or a known one."""
         return distinct(self.workload, schedules, known)
 
     @property
     def algorithms(self) -> Iterator[Schedule]:
+        """One schedule for each algorithm."""
         return algorithms(self.choices)
 
     def estimate(self, schedule: Schedule) -> float:
@@ -144,17 +167,22 @@ class Space:
         return ranked(self.workload, self.choices, self.estimate)
 
     def within(self, error_limit: float) -> "Space":
-        """Without the algorithms that have more error than that."""
+        """Return the space without the algorithms that have more error than that."""
         choices = {template: knobs for template, knobs in self.choices.items() if template.is_exact}
-        for template in [template for template in self.choices if not template.is_exact]:
-            kept = [
-                s.algorithm for s in self.algorithms if type(s) is template and s.is_within(self.workload, error_limit)
+        for template, knobs in self.choices.items():
+            if template.is_exact:
+                continue
+            algorithms_within = [
+                schedule.algorithm
+                for schedule in self.algorithms
+                if type(schedule) is template and schedule.is_within(self.workload, error_limit)
             ]
-            if kept:
-                choices[template] = {**self.choices[template], next(iter(self.choices[template])): kept}
+            if algorithms_within:
+                first_knob = next(iter(knobs))  # it chooses the algorithm
+                choices[template] = {**knobs, first_knob: algorithms_within}
         narrower = Space(self.workload, choices=choices)
         dropped = self.choices.keys() - choices.keys()
-        narrower._applicable = [t for t in self._applicable if t not in dropped]
+        narrower._applicable = [template for template in self._applicable if template not in dropped]
         return narrower
 
     def of_template(self, name: str) -> "Space":
@@ -162,8 +190,7 @@ class Space:
         templates = [template for template in self._applicable if template.template == name]
         if isinstance(self.workload.task.op, Chain):  # only its own template is ever searched
             templates = [template for template in templates if template in self.choices]
-        choices = {t: _ask(t, partial(choices_in_scope, t), self.workload) for t in templates}
-        narrower = Space(self.workload, choices=choices)
+        narrower = Space(self.workload, choices=self._choices_of(templates))
         narrower._applicable = self._applicable
         return narrower
 
@@ -186,18 +213,13 @@ class Space:
         return template(*map(random.choice, choices.values()))
 
     def nearest(self, schedule: Schedule) -> Schedule:
-        """The member most like a schedule of another space, whose template this one searches too."""
-
-        def gap(wanted: Any, option: Any) -> float:
-            if isinstance(wanted, tuple):
-                return sum(map(gap, wanted[::-1], option[::-1]))
-            return abs(log(option / wanted)) if type(wanted) is int and wanted > 0 < option else option != wanted
+        """Return the member that is most like a schedule of another space. Both must search its template."""
 
         knobs = zip(schedule.knobs.values(), self.choices[type(schedule)].values())
-        return type(schedule)(*(min(options, key=partial(gap, wanted)) for wanted, options in knobs))
+        return type(schedule)(*(min(options, key=partial(_distance, wanted)) for wanted, options in knobs))
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
-        """The schedules that differ in one knob."""
+        """Return the schedules that differ from this one in one knob."""
         knobs = schedule.knobs
         return [
             replace(schedule, **{name: value})
@@ -208,7 +230,7 @@ class Space:
 
 
 def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
-    """The best estimate among the usual schedules that are safely accurate."""
+    """Return the schedule for an untuned kernel: the best estimate among the built-in ones that are accurate enough."""
     return _default_schedule(replace(workload, scope=Scope()), exact)
 
 

@@ -18,8 +18,10 @@ from strop.ops.attention import Attention
 from strop.ops.chain import Chain
 from strop.ops.recurrent import Recurrent
 
-_STEP_ROUNDING = 1e-5  # what the fused steps may add, as a share of each value
-_NUDGES, _NUDGE, _SWAYS = 4, 4e-6, 2
+_EPILOGUE_ROUNDING = 1e-5  # the error that the fused epilogue may add, as a share of each value
+_PERTURBATION = 4e-6  # a few roundings of float32, as a share of an input's value
+_PERTURBED_RUNS = 4
+_SENSITIVITY_MARGIN = 2  # a result may be off by this many times as much as perturbed inputs move it
 
 
 class Oracle:
@@ -30,7 +32,8 @@ class Oracle:
         placeholders, self._main, self._final = variant.define()
         magnitudes = safe_magnitudes(placeholders, self._final)
         self.wide_inputs = {x: most for x, most in magnitudes.items() if most > SMALL and not has_small_integers}
-        random, terms = np.random.default_rng(0), _terms(variant.task)
+        random = np.random.default_rng(0)
+        terms = _terms(variant.task)
         self.inputs = [GuardedTensor(operand) for operand in variant.inputs]
         for number, (placeholder, buffer) in enumerate(zip(placeholders, self.inputs)):
             values = self._seeded(placeholder, random)
@@ -42,13 +45,14 @@ class Oracle:
         self.output = GuardedTensor(variant.output)
         self._given: dict[Tensor, Array] = {p: buffer.read() for p, buffer in zip(placeholders, self.inputs)}
         self._values = dict(self._given)
-        main = self._values[self._main] = evaluate(self._main, self._values)
-        self._scale = _largest(main)
+        self._values[self._main] = evaluate(self._main, self._values)  # the result before the epilogue
+        self._scale = _largest(self._values[self._main])
         self._expected = self._like_output(evaluate(self._final, self._values))
         self._expected_scale = _largest(self._expected)
 
     @property
     def nbytes(self) -> int:
+        """The memory that it holds: the inputs, the output, and the expected results before and after the epilogue."""
         return sum(buffer.bytes.size for buffer in self.inputs) + 3 * self.output.bytes.size
 
     def _seeded(self, placeholder: Tensor, random: np.random.Generator) -> Array:
@@ -59,73 +63,98 @@ class Oracle:
         return seeded_array(placeholder.type, random)
 
     def _like_output(self, values: Array) -> Array:
-        """In the output's layout, so that comparing them streams through memory."""
+        """Return a copy in the output's layout, so that comparing them streams through memory."""
         copy = np.empty_like(self.output.read())
         copy[...] = values
         return copy
 
     def judge(self, tolerance: float) -> tuple[float, str]:
-        """The error of what is now in `output`, and what is wrong with it, if anything."""
-        got, expected = self.output.read(), self._expected
+        """Return the error of what is now in `output`, and what is wrong with it, or "" if nothing is.
+
+        The error is 0 if it is too large to mean anything, or if the output holds no floats.
+        """
+        got = self.output.read()
         with np.errstate(all="ignore"):
-            error = math.inf
-            if expected.dtype.kind == "f":
-                difference = np.asarray(got - expected)
-                error = max(float(difference.max(initial=0)), -float(difference.min(initial=0))) / self._expected_scale
-            if not error <= tolerance:
-                wrong = ~self._is_plausible(got, tolerance)
-                if wrong.any() and not has_template(self.variant):
-                    wrong &= ~self._is_within_conditioning(got)
-                if expected.dtype.kind == "b":  # poison reads as true
-                    wrong |= ~_is_written(got)
+            error = self._error_of(got)
+            if not error <= tolerance:  # also if it is NaN
+                wrong = self._wrong_values(got, tolerance)
                 if wrong.any():
-                    at = np.unravel_index(wrong.argmax(), wrong.shape)
-                    where = f"{wrong.sum()} of {wrong.size} values are wrong; the first, at {list(map(int, at))},"
-                    return 0.0, f"{where} is {_shown(got[at])} and should be {_shown(expected[at])}"
+                    return 0.0, self._describe(got, wrong)
                 error = 0.0
         return error, "it wrote outside its output" if self.output.is_overrun() else ""
 
+    def _error_of(self, got: Array) -> float:
+        """Return the largest difference as a share of the largest value. This quick test passes most kernels."""
+        if self._expected.dtype.kind != "f":
+            return math.inf
+        difference = np.asarray(got - self._expected)
+        return max(float(difference.max(initial=0)), -float(difference.min(initial=0))) / self._expected_scale
+
+    def _wrong_values(self, got: Array, tolerance: float) -> Array:
+        """Return where the output differs by more than rounding can explain."""
+        wrong = ~self._is_plausible(got, tolerance)
+        if wrong.any() and not has_template(self.variant):
+            wrong &= ~self._is_within_sensitivity(got)
+        if self._expected.dtype.kind == "b":  # poison reads as true
+            wrong |= ~_is_written(got)
+        return np.asarray(wrong)
+
+    def _describe(self, got: Array, wrong: Array) -> str:
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        return (
+            f"{wrong.sum()} of {wrong.size} values are wrong; the first, at {list(map(int, first))}, "
+            f"is {_shown(got[first])} and should be {_shown(self._expected[first])}"
+        )
+
     def _is_plausible(self, got: Array, tolerance: float) -> Array:
-        """A fused step may magnify rounding without bound (a threshold, a division), so allow
-        whatever the steps make of a main result that is within the tolerance."""
+        """Return where the output is what the epilogue makes of some main result that is within the tolerance.
+
+        The output itself cannot be held to the tolerance: a threshold or a division may magnify any rounding.
+        """
         main = self._values[self._main]
-        margin = tolerance * self._scale if main.dtype.kind == "f" else main.dtype.type(0)
-        nearby = [
-            evaluate(self._final, self._values | {self._main: main + d}) for d in ((-margin, margin) if margin else ())
-        ]
+        margin = tolerance * self._scale if main.dtype.kind == "f" else 0
+        shifts = (-margin, margin) if margin else ()
+        nearby = [evaluate(self._final, self._values | {self._main: main + shift}) for shift in shifts]
         if self._expected.dtype.kind != "f":  # compared in their own type, as float64 would lose the last bits
             bounds = np.array([self._expected, *nearby])
             return np.asarray((got >= bounds.min(0)) & (got <= bounds.max(0)))
         bounds = np.array([self._expected, *nearby], np.float64)
-        slack = _STEP_ROUNDING * (np.abs(bounds[0]) + 1)
+        slack = _EPILOGUE_ROUNDING * (np.abs(bounds[0]) + 1)
         inside = (got >= np.fmin.reduce(bounds) - slack) & (got <= np.fmax.reduce(bounds) + slack)
-        return np.asarray(inside | (got == self._expected) | (np.isnan(bounds).any(0) & _is_written(got)))
+        is_undefined = np.isnan(bounds).any(0)
+        return np.asarray(inside | (got == self._expected) | (is_undefined & _is_written(got)))
 
     @cached_property
-    def _sway(self) -> Array:
+    def _sensitivity(self) -> Array:
         """How far each result moves when the inputs change by a few roundings.
 
         Each change is also made in reverse, so that one of the two crosses a threshold on which a result lies.
         """
-        random, sway = np.random.default_rng(1), np.zeros(self._expected.shape)
-        for _ in range(_NUDGES):
-            floats = {name: x for name, x in self._given.items() if x.dtype.kind == "f"}
-            changes = {name: x * random.uniform(-_NUDGE, _NUDGE, x.shape) for name, x in floats.items()}
+        random = np.random.default_rng(1)
+        sensitivity = np.zeros(self._expected.shape)
+        floats = {name: x for name, x in self._given.items() if x.dtype.kind == "f"}
+        for _ in range(_PERTURBED_RUNS):
+            changes = {name: x * random.uniform(-_PERTURBATION, _PERTURBATION, x.shape) for name, x in floats.items()}
             for sign in (1, -1):
-                nudged = {name: np.asarray(x + sign * changes[name], x.dtype) for name, x in floats.items()}
-                moved = evaluate(self._final, self._given | nudged).astype(np.float64)
-                sway = np.fmax(sway, np.abs(moved - self._expected))
-        return sway
+                perturbed = {name: np.asarray(x + sign * changes[name], x.dtype) for name, x in floats.items()}
+                moved = evaluate(self._final, self._given | perturbed).astype(np.float64)
+                sensitivity = np.fmax(sensitivity, np.abs(moved - self._expected))
+        return sensitivity
 
-    def _is_within_conditioning(self, got: Array) -> Array:
-        """Any definition may hold a threshold, a tie or a division that magnifies the rounding of its sums."""
+    def _is_within_sensitivity(self, got: Array) -> Array:
+        """Return where the output is no further off than slightly different inputs would put it.
+
+        An operator's own definition may hold a threshold, a tie or a division that magnifies the rounding of its sums.
+        """
         distance = np.abs(got.astype(np.float64) - self._expected)
-        # Large integers that differ may be equal in float64, so a result that does not sway gets no allowance.
-        return np.asarray((self._sway > 0) & (distance <= _SWAYS * self._sway) & _is_written(got))
+        # Large integers that differ may be equal in float64, so a result that does not move gets no allowance.
+        return np.asarray(
+            (self._sensitivity > 0) & (distance <= _SENSITIVITY_MARGIN * self._sensitivity) & _is_written(got)
+        )
 
 
 def oracles_of(variant: Variant) -> list[Oracle]:
-    """The draws on which a kernel must be right.
+    """Return the draws on which a kernel must be right.
 
     Large integers show saturation and lost bits. Where there are any, a second draw has only small ones, because
     large values hide small errors in a float result, and are seldom equal or valid as indices.
@@ -139,11 +168,12 @@ def _shown(value: np.generic) -> str:
 
 
 def _is_written(got: Array) -> Array:
+    """Return where the poison, in which every bit is set, has been replaced."""
     return np.asarray(got.view(f"u{got.itemsize}") != np.iinfo(f"u{got.itemsize}").max)
 
 
 def _terms(task: Task) -> dict[int, float]:
-    """For each input that holds the weights of a sum, how long that sum is."""
+    """Return, for each input that holds the weights of a sum, how many terms that sum has."""
     if isinstance(task.op, Chain):
         filters = (layer.operands[1] for layer in task.op.layers if isinstance(layer.op, Conv))
         return {number: math.prod(task.inputs[number].shape[1:]) for number in filters}
