@@ -11,12 +11,14 @@ import pytest
 from codegen.harness import NATIVE, run_kernel
 
 from strop.codegen.cpu.dots import LOWERINGS
+from strop.codegen.cpu.machine import assembly
+from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.cpu.text import elements, type_of
 from strop.extend import MatMul, Packing, Panels, RegisterTile, Sums, Template, Variant, register_tiles
 from strop.graph.task import Operand, Task
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from strop.ir.tensor import TensorType
-from strop.targets import TARGETS, dots
+from strop.targets import TARGETS, dots, resolve_target
 from strop.targets.dots import Dot
 from strop.templates.operands import has_dot
 from strop.templates.register_tile import Blocks, product_cycles
@@ -39,6 +41,14 @@ def widening(body, dot, lanes, left, right, sums):
         part = body.pure(f"shufflevector {wide} {products}, {wide} poison, {picks}")
         sums = body.pure(f"add {type_of(INT32, lanes)} {sums}, {part}")
     return sums
+
+
+def pmaddwd(body, dot, lanes, left, right, sums):
+    """An instruction that every x86-64 processor has."""
+    operand = type_of(dot.left, lanes * dot.products)
+    result = type_of(dot.accumulator, lanes)
+    pairs = body.pure(body.intrinsic("x86.sse2.pmadd.wd", result, (operand, left), (operand, right)))
+    return body.pure(f"add {result} {sums}, {pairs}")
 
 
 @pytest.fixture
@@ -120,6 +130,16 @@ def check_product(dot, target, depth, is_packed=True, order=None):
 def test_the_register_tile_multiplies_with_a_new_row(add_row, dot, depth, is_packed, order):
     add_row(dot, widening)
     check_product(dot, NATIVE, depth, is_packed, order)
+
+
+@pytest.mark.skipif(NATIVE.architecture != "x86_64", reason="it runs x86 code")
+def test_a_row_reaches_its_instruction(add_row):
+    dot = replace(WORDS, name="pmaddwd", architecture="x86_64", temporaries=1)
+    add_row(dot, pmaddwd)
+    target = resolve_target("sse2")
+    variant = check_product(dot, target, depth=33)
+    module = render_for_processor(Product().lower(variant, target), target)
+    assert "pmaddwd" in assembly(module.text, target)
 
 
 def test_templates_apply_once_a_row_runs_everywhere(add_row):
