@@ -2,12 +2,12 @@
 
 import os
 import pickle
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 from numpy.typing import ArrayLike
 
@@ -39,19 +39,19 @@ class OpenModel(Model):
         with suppress(ShapeError):
             read_model(loaded, options.binding, options.operators)
         open_records(db).close()
-        self._loaded, self._options, self._strict, self._max_shapes = (
-            loaded.for_rereading(),
-            options,
-            strict,
-            max_shapes,
-        )
+        self._loaded = loaded.for_rereading()
+        self._options = options
+        self._strict = strict
+        self._max_shapes = max_shapes
         self._db = db and os.path.abspath(os.path.expanduser(db))
         self._declared = open_inputs(self._loaded, options.binding)
         self._open_names = [entry.name for entry in self._declared if entry.is_open]
         self._signature = signature_of(self._loaded, options.binding, [entry.name for entry in self._declared])
         self._weights = SharedWeights()
         self._workspaces = back_end_of(options.target).new_workspaces()
-        self._by_shapes: OrderedDict[tuple[Shape, ...], Model] = OrderedDict()  # the longest unused first
+        # A model lives for as long as `_find_model` keeps it in its cache. A look-up that fails evicts nothing.
+        self._by_shapes: WeakValueDictionary[tuple[Shape, ...], Model] = WeakValueDictionary()
+        self._find_model = lru_cache(max_shapes)(self._by_shapes.__getitem__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy takes the source, and compiles each shape again. Plugins go by value, as they do to workers."""
@@ -89,8 +89,7 @@ class OpenModel(Model):
         feeds: Mapping[str, Any] = input_feed
         try:
             key = tuple([feeds[name].shape for name in self._open_names])
-            self._by_shapes.move_to_end(key)
-            model: Model | None = self._by_shapes[key]
+            model: Model | None = self._find_model(key)
         except (AttributeError, LookupError, TypeError):
             model = None  # compiled outside this handler, so that its errors stand alone
         return (model or self._model_for(feeds)).run(output_names, feeds)
@@ -100,15 +99,11 @@ class OpenModel(Model):
         shapes = {x.name: as_array(x.name, feeds[x.name], DType.of(x.dtype)).shape for x in self._declared}
         key = tuple(shapes[name] for name in self._open_names)
         with suppress(KeyError):  # shapes that are known never wait for others to compile
-            self._by_shapes.move_to_end(key)
-            return self._by_shapes[key]
+            return self._find_model(key)
         with compiling:
-            if key not in self._by_shapes:
-                self._by_shapes[key] = self._specialised(shapes)
-            model = self._by_shapes[key]
-            while len(self._by_shapes) > self._max_shapes:
-                self._by_shapes.popitem(last=False)
-            return model
+            model = self._by_shapes.get(key) or self._specialised(shapes)  # another thread may have been first
+            self._by_shapes[key] = model
+            return self._find_model(key)
 
     def _specialised(self, shapes: Mapping[str, Shape]) -> Model:
         for entry in self._declared:
