@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from strop.api.benchmarking import bench
     from strop.api.compiling import compile, load
     from strop.api.database import Database
-    from strop.api.doctor import doctor
-    from strop.api.inspecting import explain, forecast, profile
+    from strop.api.inspecting import doctor, explain, forecast, profile
     from strop.api.reporting import Report, write_report
     from strop.api.running import run
     from strop.api.shipping import save_library
@@ -45,9 +44,8 @@ _HOMES = {
     "strop.api.benchmarking": ("bench",),
     "strop.api.compiling": ("compile", "load"),
     "strop.api.database": ("Database",),
-    "strop.api.doctor": ("doctor",),
     "strop.api.running": ("run",),
-    "strop.api.inspecting": ("explain", "forecast", "profile"),
+    "strop.api.inspecting": ("doctor", "explain", "forecast", "profile"),
     "strop.api.reporting": ("Report", "write_report"),
     "strop.api.shipping": ("save_library",),
     "strop.api.tasks": ("TaskInfo", "TaskList", "task", "tasks"),

@@ -1,7 +1,7 @@
 """What it takes to write an operator, a template, a pass or a strategy. `docs/extending` has a page for each."""
 
 from strop.api.extensions.knobs import Knobs
-from strop.api.extensions.operators import CompiledOperator, Operator, operator
+from strop.api.operators import CompiledOperator, Operator, operator
 from strop.codegen.space import Space
 from strop.frontends.custom.language import (
     Element,

@@ -22,7 +22,8 @@ class Representation(base.BackendRep):
     """Compiles on the first run, and again if the inputs' shapes change, or the values of those that decide shapes."""
 
     def __init__(self, model: onnx.ModelProto, threads: int | None = None, target: str | None = None) -> None:
-        self._model, self._options = model, Options.of(None, target, threads)
+        self._model = model
+        self._options = Options.of(None, target, threads)
         stored = {tensor.name for tensor in model.graph.initializer}
         self._names = [info.name for info in model.graph.input if info.name not in stored]
         self._latest: tuple[Binding, Model] | None = None
@@ -41,8 +42,10 @@ class Representation(base.BackendRep):
         return tuple.__new__(base.namedtupledict("Outputs", names), outputs)
 
     def _compiled(self, feeds: Mapping[str, Array]) -> Model:
-        shapes, values = {name: array.shape for name, array in feeds.items()}, dict[str, Array]()
-        if latest := self._latest:
+        shapes = {name: array.shape for name, array in feeds.items()}
+        values: dict[str, Array] = {}  # of the inputs that turn out to decide shapes
+        latest = self._latest
+        if latest:
             binding, model = latest
             if binding.shapes == shapes and all(feeds[n].tobytes() == v.tobytes() for n, v in binding.values.items()):
                 return model
@@ -55,7 +58,8 @@ class Representation(base.BackendRep):
                     raise
                 values[error.decider] = feeds[error.decider].copy()
             else:
-                self._latest = binding, (model := Model(program, self._options.threads))
+                model = Model(program, self._options.threads)
+                self._latest = binding, model
                 return model
 
 

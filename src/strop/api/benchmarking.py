@@ -48,7 +48,8 @@ def bench(
     vs: any of "onnxruntime", "openvino" and "ncnn". Each engine runs in a process of its own, and they take turns.
     device: where to time it, such as "ssh://user@host". Peers run only here.
     """
-    peers, seconds = list(dict.fromkeys(name.lower() for name in as_names(vs, ","))), checked_seconds(time)
+    peers = list(dict.fromkeys(name.lower() for name in as_names(vs, ",")))
+    seconds = checked_seconds(time)
     if peers and device:
         raise InputError(f"{peers[0]} cannot run on another device. Leave out --vs, or run strop bench there.")
     check_peers(peers)
@@ -65,12 +66,14 @@ def bench(
         if place.station:
             return time_on(place.station, place.options.device, compiled._program, compiled.threads, feeds, seconds)
     with scratch_folder() as folder:
-        compiled.save(saved := folder / "model.strop")
+        saved = folder / "model.strop"
+        compiled.save(saved)
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
         return compare(saved, original, feeds, peers, compiled.threads, seconds)
 
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:
+    """Return the user's ONNX file, or else write one that peers can read at `spare`."""
     loaded = load_source(model)
     has_linked_data = len(loaded.files) > 1 and loaded.path and loaded.path.is_symlink()  # which peers may refuse
     if is_cut or has_linked_data:

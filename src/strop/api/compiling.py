@@ -3,7 +3,7 @@
 import os
 from typing import TypeGuard
 
-from strop.api.devices import Devices, Place, building_for
+from strop.api.devices import Devices, RunPlace, building_for
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.codegen.back_ends import back_end_of, target_of
@@ -68,7 +68,8 @@ def compile(
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     options = building_for(options, device, records_of, target, threads, db)
-    max_shapes, loaded = checked_max_shapes(max_shapes), load_source(model)
+    max_shapes = checked_max_shapes(max_shapes)
+    loaded = load_source(model)
     sources = loaded.files
     if any(entry.is_open for entry in open_inputs(loaded, options.binding)):
         compiled: Model = OpenModel(loaded, options, db, strict, max_shapes)
@@ -93,7 +94,7 @@ def is_compiled(model: Source) -> TypeGuard[PathLike]:
     return isinstance(model, str | os.PathLike) and (os.fspath(model).lower().endswith(".strop") or is_program(model))
 
 
-def fixed_model(model: Source, place: Place, db: PathLike | None, target: str | None, threads: int | None) -> Model:
+def fixed_model(model: Source, place: RunPlace, db: PathLike | None, target: str | None, threads: int | None) -> Model:
     """Compile a model for bound shapes, or load a `.strop` file that agrees with the options.
 
     `target` and `threads` are as the caller gave them, since a file has defaults of its own.
@@ -128,7 +129,8 @@ def _takes_shape(model: Model, name: str, shape: Shape) -> bool:
 
 def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
     program = read_program(path)
-    if not device.runs(built := target_of(program.manifest)):
+    built = target_of(program.manifest)
+    if not device.runs(built):
         raise InputError(
             f"{device.processor} cannot run code for {built.name} on {built.system}. Compile the model with --device."
         )

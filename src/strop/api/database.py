@@ -48,7 +48,8 @@ class Database:
     """
 
     def __init__(self, path: PathLike | None = None) -> None:
-        self.path, self._given = database_path(path), path and database_path(path)
+        self.path = database_path(path)
+        self._given = self.path if path else None  # only a missing file that the user named earns a warning
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -96,7 +97,8 @@ class Database:
         if os.path.exists(f"{path}-wal") or (os.path.isfile(path) and not _holds_only_best(Path(path))):
             raise InputError(f"{path} holds more than best trials, or is in use. Choose another output.")
         with scratch_folder() as folder, self._read() as store:
-            with Store(draft := folder / "best.db", writable=True) as small:
+            draft = folder / "best.db"
+            with Store(draft, writable=True) as small:
                 added = add_lines(small, ((str(self.path), line) for line in _lines(store, best=True)))
             with replacing(path, database=True) as file:
                 file.write(draft.read_bytes())
@@ -135,8 +137,12 @@ class Database:
 
     def _write_lines(self, path: PathLike, best: bool) -> int:
         self._check_output(path)
+        count = 0
         with replacing(path) as file:
-            return sum(file.write(line.encode()) > 0 for line in self.lines(best=best))
+            for line in self.lines(best=best):
+                file.write(line.encode())
+                count += 1
+        return count
 
 
 def _holds_only_best(path: Path) -> bool:

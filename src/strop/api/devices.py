@@ -1,4 +1,4 @@
-"""What `device=` and `records_of=` make of a caller's options."""
+"""How `device=` and `records_of=` change a caller's options."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ Devices: TypeAlias = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
-class Place:
+class RunPlace:
     """Where a model runs: on a station's device, or with none in this process."""
 
     options: Options
@@ -26,13 +26,14 @@ class Place:
 
 
 @contextmanager
-def place_of(options: Options, device: Devices, target: str | None, threads: int | None) -> Iterator[Place]:
-    """Of several identical devices, the first does the work. `target` and `threads` are as the caller gave them."""
-    if not (specs := as_specs(device)):
-        yield Place(options)
+def place_of(options: Options, device: Devices, target: str | None, threads: int | None) -> Iterator[RunPlace]:
+    """Connect to the device, if any; of several, the first is used. `target` and `threads` are the caller's own."""
+    specs = as_specs(device)
+    if not specs:
+        yield RunPlace(options)
         return
     with connect(specs, target, threads) as connected:
-        yield Place(options.on(connected.target, connected.device), connected.stations[0], connected.facts[0])
+        yield RunPlace(options.on(connected.target, connected.device), connected.stations[0], connected.facts[0])
 
 
 def building_for(
@@ -43,7 +44,7 @@ def building_for(
     threads: int | None,
     db: PathLike | None,
 ) -> Options:
-    """For a command that runs nothing: the options of the device that is given, named, or implied by the target."""
+    """Return the options for the device that is given, named, or implied by the target. No connection stays open."""
     if not as_specs(device):
         return for_recorded_device(options, db, records_of, target, threads)
     if records_of is not None:

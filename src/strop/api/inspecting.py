@@ -1,4 +1,4 @@
-"""`strop.profile`, `strop.explain` and `strop.forecast`."""
+"""`strop.profile`, `strop.explain`, `strop.forecast` and `strop.doctor`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,10 @@ from strop.frontends.kinds import kind_of
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
+from strop.measure.labs.devices import as_specs
 from strop.records import Store
 from strop.records.exchange import open_records
+from strop.report.doctor import Diagnosis, diagnose
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
 from strop.report.profile import Profile, profile_model
@@ -49,7 +51,8 @@ def profile(
         with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level, pipeline, plugins
     )
     with place_of(options, device, target, threads) as place:
-        prepared, options = prepare(model, place.options), place.options
+        options = place.options
+        prepared = prepare(model, options)
         with open_records(db) as store:
             warn_of_other_pipeline(prepared, options, store)
             prepared = laid_out(prepared, options, store)
@@ -148,3 +151,10 @@ def _checked_trials(count: object) -> int:
     if not isinstance(count, Integral) or int(count) < 1:
         raise InputError(f"{count!r} is not a number of trials. Give a whole number from 1 up.")
     return int(count)
+
+
+def doctor(
+    *, device: Devices = None, target: str | None = None, threads: int | None = None, db: PathLike | None = None
+) -> Diagnosis:
+    """Check the installation, and this machine or each `device`. Whatever is wrong is a finding, with its remedy."""
+    return diagnose(as_specs(device), target, threads, db)

@@ -56,7 +56,8 @@ def write_report(
     time: seconds to run each model for; by default 2 for a single model, and 0.2 for each of several.
     device: another machine to run them on, whose trials are then shown.
     """
-    listed, seconds = as_sources(sources), None if time is None else checked_seconds(time)
+    listed = as_sources(sources)
+    seconds = None if time is None else checked_seconds(time)
     _check_output(path, listed, database_path(db))
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
@@ -78,15 +79,17 @@ def write_report(
 
 
 def _check_output(path: PathLike, sources: Sequence[TaskSource], database: PathLike) -> None:
-    """Before the work, which may take minutes."""
+    """Refuse a bad path before the work starts, which may take minutes."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError(f"{path!r} is not a path. Give the page's file, such as report.html.")
-    name, real = os.fspath(path), os.path.realpath(path)
+    name = os.fspath(path)
+    real = os.path.realpath(path)
     if real in (os.path.realpath(database) + suffix for suffix in ("", "-wal", "-shm")):
         raise InputError(f"{name} is the database, and would be lost. Choose another output.")
     refuse_to_replace(path, [database, *(source for source in sources if isinstance(source, str | os.PathLike))])
     # This also guards the inputs that no argument names: a folder's models, external weights and plugins.
-    if (start := first_bytes(path, 256)) and not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+    start = first_bytes(path, 256)
+    if start and not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
         raise InputError(f"{name} is not an HTML page, and would be lost. Choose another output, or remove it.")
     if os.path.isdir(real):
         raise InputError(f"{name} is a folder. Give a file, such as {os.path.join(name, 'report.html')}.")

@@ -40,7 +40,8 @@ def run(
     )
     with place_of(options, device, target, threads) as place:
         compiled = fixed_model(model, place, db, target, threads)
-        feeds, program = seeded_feeds(compiled, seed) if inputs is None else inputs, compiled._program
+        feeds = seeded_feeds(compiled, seed) if inputs is None else inputs
+        program = compiled._program
         arrays = (
             on_station(place.station, run_program, program, compiled.threads, feeds)
             if place.station

@@ -56,7 +56,7 @@ class TaskInfo:
         return str(self._entries[0].variant.task)
 
 
-class Summary(Struct, frozen=True):
+class TaskSummary(Struct, frozen=True):
     """Of the models among the sources: nodes = fused_nodes + folded_nodes."""
 
     models: int
@@ -72,8 +72,9 @@ class Summary(Struct, frozen=True):
 
 
 class TaskList(Sequence[TaskInfo]):
-    def __init__(self, tasks: Sequence[TaskInfo], summary: Summary, models: Sequence[object] = ()) -> None:
-        self._tasks, self.summary = list(tasks), summary
+    def __init__(self, tasks: Sequence[TaskInfo], summary: TaskSummary, models: Sequence[object] = ()) -> None:
+        self._tasks = list(tasks)
+        self.summary = summary
         self._models = [os.path.abspath(x) for x in models if isinstance(x, str | os.PathLike)]
 
     def __len__(self) -> int:
@@ -130,7 +131,8 @@ def task(op: str, *inputs: Sequence[int] | str, **attributes: Any) -> TaskInfo:
 
 
 def _described(entries: Sequence[Entry]) -> TaskInfo:
-    task, uses = entries[0].variant.task, [use for entry in entries for use in entry.uses]
+    task = entries[0].variant.task
+    uses = [use for entry in entries for use in entry.uses]
     return TaskInfo(
         id=task.id,
         op=task.op.kind,
@@ -145,11 +147,11 @@ def _described(entries: Sequence[Entry]) -> TaskInfo:
     )
 
 
-def _summary(found: Survey, listed: Sequence[TaskInfo]) -> Summary:
+def _summary(found: Survey, listed: Sequence[TaskInfo]) -> TaskSummary:
     models = [member for member in found.members if member.model is not None]
     nodes = sum(member.nodes for member in models)
     fused = sum(len({node for entry in m.catalog for use in entry.uses for node in use.nodes}) for m in models)
-    return Summary(
+    return TaskSummary(
         models=len(models),
         nodes=nodes,
         fused_nodes=fused,
@@ -170,14 +172,19 @@ def _catalog(tasks: Iterable[TaskInfo]) -> Catalog:
 
 
 def as_sources(sources: Sources) -> list[TaskSource]:
+    """Return one source or many as a list. All the `TaskInfo`s among them become one last source."""
     is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
     items: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
     flat = [part for item in items for part in (item if isinstance(item, TaskList) else [item])]
     described = [item for item in flat if isinstance(item, TaskInfo)]
-    return [item for item in flat if not isinstance(item, TaskInfo)] + [_catalog(described)] * bool(described)
+    listed = [item for item in flat if not isinstance(item, TaskInfo)]
+    if described:
+        listed.append(_catalog(described))
+    return listed
 
 
 def as_names(names: str | Iterable[str], separator: str | None = None) -> list[str]:
+    """Return one name or many as a list. With a `separator`, each string may hold several."""
     listed = [names] if isinstance(names, str) else list(names)
     return [part.strip() for name in listed for part in name.split(separator) if part.strip()] if separator else listed
 

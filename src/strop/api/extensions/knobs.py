@@ -65,7 +65,8 @@ def _values(template: type[Template], knob: str, given: object) -> tuple[Hashabl
     values = tuple(dict.fromkeys(as_stored(template, knob, value) for value in one_or_many(given)))
     if not values:
         raise InputError(f"no value is given for the knob {knob!r}. List at least one.")
-    own = () if callable(choices := declared[knob]["choices"]) else tuple(choices)
+    choices = declared[knob]["choices"]
+    own = () if callable(choices) else tuple(choices)
     least, most = bounds_of(template)[knob]
     for value in values:
         if isinstance(value, str) and own and value not in own:

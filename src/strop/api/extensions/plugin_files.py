@@ -22,7 +22,10 @@ _editions: dict[Path, int] = {}  # how often a folder's modules were found edite
 
 
 def load_file(path: Path) -> ModuleType:
-    """A file runs once for each text that it and its neighbours have had, so its classes stay the same."""
+    """Run a Python file as a module.
+
+    Loading it again gives the same module, and so the same classes, until it or a module from its folder is edited.
+    """
     try:
         with open_to_read(path.expanduser()) as file:
             source = file.read()
@@ -32,8 +35,10 @@ def load_file(path: Path) -> ModuleType:
         raise PluginError(f"the plugin {path} cannot be read: {cause}. Give the path of a Python file.") from None
     with _loading:
         digest = hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]
-        if (name := f"strop_plugin_{digest}_{_edition(path.parent)}") not in sys.modules:
-            module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up while it runs
+        name = f"strop_plugin_{digest}_{_edition(path.parent)}"
+        if name not in sys.modules:
+            module = ModuleType(name)
+            sys.modules[name] = module  # dataclasses look their module up while it runs
             module.__file__ = str(path)
             try:
                 with _importing_from(path.parent), blaming(f"the plugin {path.name}"):
@@ -46,8 +51,10 @@ def load_file(path: Path) -> ModuleType:
 
 
 def _edition(folder: Path) -> int:
+    """Return a number that grows when a module from the folder is edited. They are then all imported afresh."""
     if any(not file.is_file() or file.read_bytes() != text for file, text in _sources.get(folder, {}).items()):
-        _sources[folder], _editions[folder] = {}, _editions.get(folder, 0) + 1
+        _sources[folder] = {}
+        _editions[folder] = _editions.get(folder, 0) + 1
         _forget([name for name, home in _imported.items() if home == folder])
     return _editions.get(folder, 0)
 
@@ -76,13 +83,19 @@ def _importing_from(folder: Path) -> Iterator[None]:
     finally:
         sys.path.remove(str(folder))
         for name, file in _python_modules(folder, set(sys.modules) - before).items():
-            sources[file], _imported[name] = file.read_bytes(), folder
+            sources[file] = file.read_bytes()
+            _imported[name] = folder
             cloudpickle.register_pickle_by_value(sys.modules[name])  # as the plugin's own classes travel
 
 
 def _python_modules(folder: Path, names: set[str]) -> dict[str, Path]:
-    """Those that were found in the folder, but for packages with compiled parts, which workers import themselves."""
-    files = {name: Path(file) for name in names if (file := getattr(sys.modules.get(name), "__file__", None))}
+    """Return the files of those modules that came from the folder.
+
+    Packages with compiled parts are left out, since workers must import those themselves.
+    """
+    files = {
+        name: Path(sys.modules[name].__file__ or "") for name in names if getattr(sys.modules[name], "__file__", None)
+    }
     tops = {name: name.partition(".")[0] for name in files}
     compiled = {tops[name] for name, file in files.items() if file.suffix != ".py"}
     return {

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from strop.api.extensions.operators import Operator
 from strop.api.extensions.plugin_files import load_file
 from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.errors import InputError, PluginError, blaming
+from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.converters.registry import Converter
 from strop.frontends.onnx.custom import custom_converter
+from strop.frontends.onnx.functions import domain_of
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, Recipe, one_or_many
 from strop.system.files import PathLike
@@ -24,15 +26,38 @@ from strop.templates.template import Schedule, Scope, Template
 from strop.tuning.search.strategy import Strategy
 from strop.tuning.search.tuners import check_names
 
-Plugin: TypeAlias = "Operator | Pass | type[Template] | type[Strategy] | ModuleType | PathLike | Parts"
+Plugin: TypeAlias = "OperatorPlugin | Pass | type[Template] | type[Strategy] | ModuleType | PathLike | Parts"
 Plugins: TypeAlias = "Plugin | Iterable[Plugin]"
 
 _ENTRY_POINTS = "strop.plugins"
 
 
+class OperatorPlugin:
+    """What reading a model needs of a user's operator. `extend.Operator` adds compiling and tuning it by itself."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None, domain: str, op_type: str | None) -> None:
+        if not callable(function):
+            raise PluginError(f'{function!r} is not a function. Write @extend.operator(domain="...", op_type="...").')
+        self.name = name or getattr(function, "__name__", "operator").strip("<>")
+        if not re.fullmatch(r"\w[\w.-]{0,79}", self.name):
+            raise PluginError(f"{self.name!r} cannot name an operator. Use letters, digits and underscores.")
+        if domain and not op_type:
+            raise PluginError(f"the operator {self.name!r} has a domain but no op_type. Add it.")
+        self.domain = domain
+        self.op_type = op_type
+        self.tracer = Tracer(function, self.name)
+
+    @property
+    def binding(self) -> str | None:
+        """The ONNX nodes that it computes, as `domain.op_type`; None if it computes none."""
+        return f"{self.domain}.{self.op_type}" if domain_of(self.domain) else self.op_type
+
+
 @dataclass(frozen=True)
 class Parts:
-    operators: tuple[Operator, ...]
+    """All that a caller's plugins define, by kind, and checked."""
+
+    operators: tuple[OperatorPlugin, ...]
     templates: tuple[type[Template], ...]
     passes: tuple[Pass, ...]
     strategies: tuple[type[Strategy], ...]
@@ -45,7 +70,7 @@ class Parts:
         listed = one_or_many(plugins)
         found = dict.fromkeys(part for plugin in listed for part in _parts_in(plugin))
         parts = cls(
-            tuple(x for x in found if isinstance(x, Operator)),
+            tuple(x for x in found if isinstance(x, OperatorPlugin)),
             tuple(x for x in found if _derives(x, Schedule)),
             tuple(x for x in found if isinstance(x, Pass)),
             tuple(x for x in found if _derives(x, Strategy)),
@@ -56,9 +81,12 @@ class Parts:
         return parts
 
     def converters(self) -> dict[str, Converter]:
-        bound: dict[str, Operator] = {}
+        bound: dict[str, OperatorPlugin] = {}
         for operator in self.operators:
-            if operator.binding and (first := bound.setdefault(operator.binding, operator)) is not operator:
+            if not operator.binding:
+                continue
+            first = bound.setdefault(operator.binding, operator)
+            if first is not operator:
                 raise PluginError(f"{first.name!r} and {operator.name!r} are both bound to {first.binding}. Keep one.")
         return {binding: custom_converter(operator.tracer) for binding, operator in bound.items()}
 
@@ -74,7 +102,7 @@ def options_of(
     pipeline: Pipeline | None = None,
     plugins: Plugins = (),
 ) -> Options:
-    """From the arguments of a public function."""
+    """Turn the arguments that the public functions share into the compiler's options."""
     if not isinstance(pipeline, Pipeline | None):
         raise InputError(f"{pipeline!r} is not a pipeline. Write pipeline=strop.Pipeline(...).")
     parts = Parts.of(plugins)
@@ -87,7 +115,7 @@ def options_of(
 
 
 def installed_plugins() -> list[Parts]:
-    """Each entry point names a module, a part, or a list of them."""
+    """Load the plugins of installed packages. Each entry point names a module, a part, or a list of them."""
     found = []
     for entry in sorted(entry_points(group=_ENTRY_POINTS), key=lambda entry: entry.name):
         with blaming(f"the installed plugin {entry.name!r} ({entry.value})"):
@@ -100,7 +128,7 @@ def _derives(value: object, base: type) -> bool:
 
 
 def _is_part(value: object) -> bool:
-    return isinstance(value, Operator | Pass) or _derives(value, Schedule) or _derives(value, Strategy)
+    return isinstance(value, OperatorPlugin | Pass) or _derives(value, Schedule) or _derives(value, Strategy)
 
 
 def _parts_in(plugin: object) -> Iterator[Any]:
@@ -108,7 +136,8 @@ def _parts_in(plugin: object) -> Iterator[Any]:
         yield from (*plugin.operators, *plugin.templates, *plugin.passes, *plugin.strategies)
     elif isinstance(plugin, ModuleType | str | os.PathLike):
         module = plugin if isinstance(plugin, ModuleType) else load_file(Path(plugin))
-        if not (parts := [value for name, value in vars(module).items() if name[0] != "_" and _is_offered(value)]):
+        parts = [value for name, value in vars(module).items() if name[0] != "_" and _is_offered(value)]
+        if not parts:
             raise PluginError(
                 f"{getattr(module, '__file__', module.__name__)} defines no operator, template, pass or strategy. "
                 "Mark functions with @extend.operator or @extend.graph_pass, or derive a class."
@@ -124,7 +153,7 @@ def _parts_in(plugin: object) -> Iterator[Any]:
 
 
 def _is_offered(value: Any) -> bool:
-    """What a module has imported from Strop is left out, and so are base classes, which have no name."""
+    """Whether a module's variable is a part of its own, and neither imported from Strop nor a nameless base class."""
     if not isinstance(value, type) or not _is_part(value):
         return _is_part(value)
     is_named = ("template" if issubclass(value, Template) else "name") in vars(value)

@@ -31,7 +31,7 @@ def check_templates(templates: Sequence[type[Template]]) -> None:
         taken.add(name)
         with blaming(f"the template {name!r}"):
             _check(template)
-            _check_travel(template)
+            _check_picklable(template)
 
 
 def _check(template: type[Template]) -> None:
@@ -44,7 +44,8 @@ def _check(template: type[Template]) -> None:
             raise PluginError(f"its field {knob.name!r} is no knob. Declare it with knob(...), or as a ClassVar.")
         if not _survives_json(kinds.type_info(get_type_hints(template)[knob.name])):
             raise PluginError(f"its knob {knob.name!r} has a type that records cannot hold. Use {_TYPES}.")
-        if not callable(choices := knob.metadata["choices"]):
+        choices = knob.metadata["choices"]
+        if not callable(choices):
             if not isinstance(choices, Sequence) or not choices:
                 raise PluginError(f"its knob {knob.name!r} has no choices. Give a list, or a function that makes one.")
             for value in choices:
@@ -66,7 +67,7 @@ def _survives_json(kind: kinds.Type) -> bool:
 
 
 def as_stored(template: type[Template], knob: str, value: Any) -> Hashable:
-    """A knob's value as it comes back from a record."""
+    """Return a knob's value as it comes back from a record."""
     kind = get_type_hints(template)[knob]
     try:
         stored: Hashable = msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda x: x.tolist()), type=kind)
@@ -75,9 +76,10 @@ def as_stored(template: type[Template], knob: str, value: Any) -> Hashable:
     return stored
 
 
-def _check_travel(template: type[Template]) -> None:
-    """Workers get the class itself, since its file may have changed or lie where they cannot import it."""
-    if (module := sys.modules.get(template.__module__)) and module.__name__ != "__main__":
+def _check_picklable(template: type[Template]) -> None:
+    """Workers are sent the whole class, since its file may have changed or lie where they cannot import it."""
+    module = sys.modules.get(template.__module__)
+    if module and module.__name__ != "__main__":
         cloudpickle.register_pickle_by_value(module)
     try:
         pickled(template)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, update_wrapper
 from typing import TYPE_CHECKING, Any, overload
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from strop.errors import InputError, PluginError
+from strop.api.extensions.plugins import OperatorPlugin
+from strop.errors import InputError
 from strop.frontends.custom.language import Tensor
-from strop.frontends.custom.tracing import Tracer, attributes_key
+from strop.frontends.custom.tracing import attributes_key
 from strop.frontends.onnx import Source
 from strop.frontends.onnx.custom import ALONE_DOMAIN, ALONE_OP_TYPE, one_node_model
-from strop.frontends.onnx.functions import domain_of
 from strop.graph.graph import Node, Value
 from strop.graph.pipeline import one_or_many
 from strop.ir.dtypes import FLOAT16, FLOAT32, TENSOR_DTYPES, DType
@@ -31,18 +30,11 @@ if TYPE_CHECKING:
 _MOST_SHAPES = 32
 
 
-class Operator:
+class Operator(OperatorPlugin):
     """Call it on NumPy arrays, or give it as a plugin. Inside another operator, call it on tensors."""
 
     def __init__(self, function: Callable[..., Any], name: str | None, domain: str, op_type: str | None) -> None:
-        if not callable(function):
-            raise PluginError(f'{function!r} is not a function. Write @extend.operator(domain="...", op_type="...").')
-        self.name = name or getattr(function, "__name__", "operator").strip("<>")
-        if not re.fullmatch(r"\w[\w.-]{0,79}", self.name):
-            raise PluginError(f"{self.name!r} cannot name an operator. Use letters, digits and underscores.")
-        if domain and not op_type:
-            raise PluginError(f"the operator {self.name!r} has a domain but no op_type. Add it.")
-        self.domain, self.op_type, self.tracer = domain, op_type, Tracer(function, self.name)
+        super().__init__(function, name, domain, op_type)
         self._compiled = lru_cache(_MOST_SHAPES)(self._compile_for)
         update_wrapper(self, function, updated=())
 
@@ -52,16 +44,14 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 
-    @property
-    def binding(self) -> str | None:
-        return f"{self.domain}.{self.op_type}" if domain_of(self.domain) else self.op_type
-
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
         """The first call with each set of shapes and attributes compiles, with the best schedules on record."""
         if any(isinstance(x, Tensor) for x in inputs):
             return self.tracer.function(*inputs, **attributes)
-        arrays, attributes = _arrays(inputs), {name: _frozen(value) for name, value in attributes.items()}
-        if (key := attributes_key(attributes)) is None:
+        arrays = _arrays(inputs)
+        attributes = {name: _frozen(value) for name, value in attributes.items()}
+        key = attributes_key(attributes)
+        if key is None:
             return self.compile(*arrays, attributes=attributes)(*arrays)
         types = tuple([(array.shape, array.dtype) for array in arrays])
         return self._compiled(types, tuple(attributes.items()), key, database_path(None))(*arrays)
@@ -70,21 +60,21 @@ class Operator:
         return self.compile(*(np.empty(*kind) for kind in types), attributes=dict(attributes))
 
     def compile(self, *inputs: ArrayLike, constants: Iterable[int] = (), **options: Any) -> CompiledOperator:
-        """A function of the inputs that are not constant, for arrays of these shapes and types.
+        """Return a function of the inputs that are not constant, for arrays of these shapes and types.
 
         constants: the positions of inputs whose values are compiled in, and may be packed.
         options: those of `strop.compile`, and the operator's attributes. Any whose names clash go in `attributes={}`.
         """
-        from strop.api.compiling import compile  # which takes operators as plugins
+        from strop.api.compiling import compile  # not at the top: a plugin's file may never need it
 
-        model, options = self._alone(inputs, constants, options, compile)
+        model, options = self._as_model(inputs, constants, options, compile)
         return CompiledOperator(self.name, compile(model, **options))
 
     def tune(self, *inputs: ArrayLike, constants: Iterable[int] = (), **options: Any) -> TuneResult:
         """Tune what `compile` makes of the same arguments. It takes the options of `strop.tune`, such as `time`."""
         from strop.api.tuning import tune
 
-        model, options = self._alone(inputs, constants, options, tune)
+        model, options = self._as_model(inputs, constants, options, tune)
         try:
             return tune(model, **options)
         finally:
@@ -96,11 +86,12 @@ class Operator:
         nodes = tuple(Node.of(op, inputs, names) for op in self.tracer.trace([x.type for x in inputs], attributes))
         return nodes if len(nodes) > 1 else nodes[0]
 
-    def _alone(
+    def _as_model(
         self, inputs: Sequence[ArrayLike], constants: Iterable[int], given: dict[str, Any], user: Callable[..., object]
     ) -> tuple[Source, dict[str, Any]]:
-        """A model of one node, and the options with which `user` reads it."""
-        arrays, fixed = _arrays(inputs), one_or_many(constants)
+        """Return a model of one node, and those of the `given` arguments that are options of the function `user`."""
+        arrays = _arrays(inputs)
+        fixed = one_or_many(constants)
         if not all(position in range(len(arrays)) for position in fixed):
             raise InputError(f"constants={constants!r} names no inputs. Give positions from 0 to {len(arrays) - 1}.")
         options = {name: given.pop(name) for name in inspect.signature(user).parameters if name in given}
@@ -117,7 +108,9 @@ class CompiledOperator:
     """Takes the inputs that are not constant, and returns an array, or a tuple for several outputs."""
 
     def __init__(self, name: str, model: Model) -> None:
-        self.name, self.model, self._inputs = name, model, [x.name for x in model.get_inputs()]
+        self.name = name
+        self.model = model
+        self._inputs = [x.name for x in model.get_inputs()]
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         if len(inputs) != len(self._inputs):
