@@ -87,8 +87,8 @@ def record_tuning(release):
 
 
 def record_compiled(release):
-    model = strop.compile(observations.shipped_model()[0], target="sse4", threads=2)
-    model.save(release / "sse4-linux.strop")
+    for target in ("sse4-linux", "neon-linux"):
+        strop.compile(observations.shipped_model()[0], target=target, threads=2).save(release / f"{target}.strop")
     shutil.copy(strop.save_library(strop.compile("zoo:tiny", target="sse4", threads=2), "libmodel.a"), release)
 
 

@@ -38,6 +38,7 @@ def scripts(folder):
     return [pytest.param(path, id=f"{path.parents[1].name}-{path.stem}") for path in sorted(RELEASES.glob(folder))]
 
 
+@pytest.mark.filterwarnings("ignore:.*was not tried")
 @pytest.mark.usefixtures("empty_folder")
 @pytest.mark.parametrize("path", scripts("*/programs/*.py"))
 def test_a_program_passes_its_own_checks(path):

@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from c_programs import answers, build, main_for
+from c_programs import AARCH64_LINUX, QEMU_AARCH64, answers, build, main_for, needs
 from compatibility import observations
 from compatibility.observations import RECORDED_DEVICE, recorded
 from networks import QUICK, error_against_onnxruntime
 
 import strop
+from strop.export.toolchain import find_toolchain
+from strop.targets import resolve_target
 
 
 def skip_unless_runnable(path):
@@ -73,6 +75,16 @@ def test_a_stored_plan_is_found_and_used(release, name, records, tmp_path):
     assert error_against_onnxruntime(skip_unless_runnable("model.strop"), model) < 1e-4
 
 
+def test_the_best_records_and_a_pruned_database_compile_as_all_of_them_do(release, tmp_path):
+    model = observations.planned_models()["strips"]
+    db = strop.Database(shutil.copy(release / "tuning.db", "tuning.db"))
+    kernels = observations.compiled_kernels(model, "tuning.db", tmp_path)
+    db.best("best.jsonl")
+    assert db.prune(keep=1) > 0
+    for records in ("best.jsonl", "tuning.db"):
+        assert observations.compiled_kernels(model, records, tmp_path) == kernels
+
+
 def test_tuning_goes_on_in_a_released_database(release):
     db = strop.Database(shutil.copy(release / "tuning.db", "tuning.db"))
     trials, plans = list(db.trials()), db.plans()
@@ -109,4 +121,16 @@ def test_a_compiled_model_becomes_a_c_library(release, tmp_path):
     strop.save_library(release / "sse4-linux.strop", "libold.a")
     build(tmp_path, main_for(["old"]), "libold.a")
     (outputs,) = answers(tmp_path, ["./program"], [model], [observations.shipped_model()[1]])
+    assert_is_the_shipped_models(outputs.values())
+
+
+@pytest.mark.system
+def test_a_compiled_model_for_arm_becomes_a_c_library(release, tmp_path):
+    needs("qemu-aarch64", "/usr/aarch64-linux-gnu")
+    pytest.importorskip("ziglang")
+    strop.save_library(release / "neon-linux.strop", "libold.o")
+    (tmp_path / "main.c").write_text(main_for(["old"]))
+    program = find_toolchain(resolve_target(AARCH64_LINUX)).link(tmp_path, ["main.c", "libold.o"], [])
+    source, feeds = observations.shipped_model()
+    (outputs,) = answers(tmp_path, [*QEMU_AARCH64, program], [strop.compile(source)], [feeds])
     assert_is_the_shipped_models(outputs.values())
