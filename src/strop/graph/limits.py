@@ -2,7 +2,7 @@
 
 from strop.errors import UnsupportedError
 from strop.ir.tensor import TensorType
-from strop.targets.host import usable_memory
+from strop.system.host import usable_memory
 
 MOST_NODES = 1_000_000  # with every function expanded
 HIGHEST_RANK = 16

@@ -8,7 +8,6 @@ import llvmlite.binding as llvm
 
 from strop.errors import InputError, StropError
 from strop.system import host
-from strop.system.host import usable_memory as usable_memory
 from strop.targets.facts import Facts, with_caches
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target

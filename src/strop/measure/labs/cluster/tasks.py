@@ -5,7 +5,7 @@ Requests and replies are bytes, so that neither Dask nor its scheduler meets a p
 
 import math
 import pickle
-import platform
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -36,7 +36,7 @@ _FORGOTTEN_SECONDS = 3600  # of silence, after which a run is taken to have died
 
 def version() -> str:
     """Machines must agree on it. Python is part of it because plugins travel as bytecode."""
-    python = ".".join(platform.python_version_tuple()[:2])
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
     release = import_module("strop").__version__
     return f"Strop {release} (compiler {generator_digest()}) on Python {python}"
 
