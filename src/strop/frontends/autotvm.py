@@ -24,10 +24,13 @@ class _Unusable(Exception):
 
 def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
     """The log's tasks, and by reason the number of distinct workloads that cannot be used."""
-    catalog, unusable, seen = Catalog(), dict[str, str](), set()
+    catalog = Catalog()
+    unusable = dict[str, str]()
+    seen = set()
     for place, record in json_records(path):
         name, args = _workload(record, f"{path}, {place}")
-        if (key := json.dumps([name, args])) in seen:
+        key = json.dumps([name, args])
+        if key in seen:
             continue
         seen.add(key)
         try:
@@ -77,7 +80,8 @@ def _task(name: str, args: Sequence[Any]) -> Task:
     if "without_weight_transform" in operator:
         raise _Unusable("its weights are already in Winograd form, which hides the kernel's size")
     if operator.startswith("dense"):
-        x, w = _shape(args[0]), _shape(args[1])
+        x = _shape(args[0])
+        w = _shape(args[1])
         outputs, depth = (w[0] * w[2], w[1]) if len(w) == 3 else w  # packed: outputs are blocked
         return make_task("matmul", [TensorType(x), TensorType((depth, outputs))], {})
     if operator.startswith("batch_matmul"):
@@ -99,12 +103,14 @@ def _convolution(operator: str, args: Sequence[Any]) -> Task:
         x = (x[0], x[1] * x[4], x[2], x[3])
         w = (w[0] * w[5], w[1] * w[4], w[2], w[3])
     elif layout == "NHWC" and "transpose" not in operator:
-        x, w = (x[0], x[3], x[1], x[2]), (w[2], w[3], w[0], w[1]) if is_depthwise else (w[3], w[2], w[0], w[1])
+        x = (x[0], x[3], x[1], x[2])
+        w = (w[2], w[3], w[0], w[1]) if is_depthwise else (w[3], w[2], w[0], w[1])
     elif layout != "NCHW" or len(x) != 4 or len(w) != 4:
         raise _Unusable(f"its layout ({layout}, rank {len(x)} by rank {len(w)}) is not known")
 
     if "transpose" in operator:
-        pads, extra = _pads(padding, w[2:]), _pair(numbers[0]) if numbers else (0, 0)
+        pads = _pads(padding, w[2:])
+        extra = _pair(numbers[0]) if numbers else (0, 0)
         attributes = {"strides": strides, "pads": (*pads[:2], pads[2] - extra[0], pads[3] - extra[1])}
         groups = numbers[1] if len(numbers) > 1 else 1
         return make_task("conv_transpose", [TensorType(x), TensorType(w)], attributes | {"groups": groups})

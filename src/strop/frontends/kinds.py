@@ -21,7 +21,8 @@ _SNIFFED = 1 << 16
 def models_in(folder: Path) -> list[Path]:
     if any(os.path.exists(folder / name) for name in _META_SCHEDULE):
         raise _meta_schedule(folder)
-    found, visited = [], set()
+    found = []
+    visited = set()
 
     def warn(error: OSError) -> None:
         warnings.warn(f"{error.filename} was left out: {error.strerror}.", stacklevel=1)

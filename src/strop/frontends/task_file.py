@@ -26,24 +26,25 @@ from strop.ops.base import broadcast_shapes
 from strop.ops.steps import Argument, Result, Scalar, Step
 from strop.text import escaped_json, json_document, open_text
 
-FORMAT, VERSION = "strop-tasks", 1
+FORMAT = "strop-tasks"
+VERSION = 1
 _WIDTH = 110
 _SIZES = re.compile(r"[\[(]?\s*(\d+(?:\s*[xX×*,]\s*\d+)*)\s*[\])]?")  # noqa: RUF001
 
 Sizes: TypeAlias = tuple[int | Literal["*"], ...]  # "*" is the output's size on that axis
 
 
-class _Operand(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    shape: Sizes | None = None  # only for the inputs of fused steps
+class _WrittenOperand(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    shape: Sizes | None = None  # only for the inputs of the epilogue
     dtype: str | None = None
     layout: Literal["row_major", "channels_last", "blocked"] | tuple[int, ...] = "row_major"  # axes, outermost first
     strides: tuple[int, ...] | None = None  # for a view with gaps
     constant: bool = False
 
 
-class _Variant(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    inputs: list[_Operand]
-    output: _Operand
+class _WrittenVariant(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    inputs: list[_WrittenOperand]
+    output: _WrittenOperand
     steps: tuple[tuple[str | int | float, ...], ...] = ()  # a function, then its arguments
     model_bytes: int = 0
     uses: tuple[Use, ...] = ()
@@ -59,23 +60,28 @@ def to_text(catalog: Catalog) -> str:
 
 
 def _formatted(value: object, indent: str) -> str:
-    """Indented JSON in which whatever fits on a line stays on one."""
-    flat, inner = json.dumps(value, ensure_ascii=False), indent + "  "
+    """Return indented JSON in which whatever fits on a line stays on one."""
+    flat = json.dumps(value, ensure_ascii=False)
+    inner = indent + "  "
     if len(flat) + len(indent) <= _WIDTH or not isinstance(value, dict | list | tuple):
         return flat
     if isinstance(value, dict):
-        items, marks = [f"{json.dumps(key)}: {_formatted(item, inner)}" for key, item in value.items()], "{}"
+        items = [f"{json.dumps(key)}: {_formatted(item, inner)}" for key, item in value.items()]
+        marks = "{}"
     else:
-        items, marks = [_formatted(item, inner) for item in value], "[]"
+        items = [_formatted(item, inner) for item in value]
+        marks = "[]"
     return f"{marks[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{marks[1]}"
 
 
-def _spelt_variant(entry: Entry) -> _Variant:
+def _spelt_variant(entry: Entry) -> _WrittenVariant:
     variant = entry.variant
-    task, shape = variant.task, variant.output.shape
+    task = variant.task
+    shape = variant.output.shape
 
-    def spelt(operand: Operand, is_fused: bool) -> _Operand:
-        rank, result = len(operand.shape), _Operand(constant=operand.constant)
+    def spelt(operand: Operand, is_for_epilogue: bool) -> _WrittenOperand:
+        rank = len(operand.shape)
+        result = _WrittenOperand(constant=operand.constant)
         named: dict[Any, Sequence[int] | None] = {"row_major": None}
         if rank > 2:
             named["channels_last"] = channels_last(rank)
@@ -83,20 +89,24 @@ def _spelt_variant(entry: Entry) -> _Variant:
                 named = dict(reversed(named.items()))
         named[axis_order(operand.strides)] = axis_order(operand.strides)
         fitting = [name for name, order in named.items() if dense_strides(operand.shape, order) == operand.strides]
-        result.layout, result.strides = (fitting[0], None) if fitting else ("row_major", operand.strides)
         if operand.block:
-            result.layout, result.strides = "blocked", None if operand == blocked(operand.type) else operand.strides
-        if is_fused:
+            result.layout = "blocked"
+            result.strides = None if operand == blocked(operand.type) else operand.strides
+        elif fitting:
+            result.layout = fitting[0]
+        else:
+            result.strides = operand.strides
+        if is_for_epilogue:
             spans_all = operand.shape == shape
             result.shape = tuple("*" if spans_all or size > 1 else size for size in operand.shape)
             result.dtype = None if operand.dtype == task.output.dtype else operand.dtype
         return result
 
     inputs = [spelt(operand, number >= len(task.inputs)) for number, operand in enumerate(variant.inputs)]
-    output = spelt(variant.output, is_fused=False)
+    output = spelt(variant.output, is_for_epilogue=False)
     output.dtype = None if variant.output.dtype == task.output.dtype else variant.output.dtype
     steps = tuple((step.function, *map(_spelt_argument, step.args)) for step in variant.steps)
-    return _Variant(inputs, output, steps, entry.traits.weight_bytes, tuple(entry.uses))
+    return _WrittenVariant(inputs, output, steps, entry.traits.weight_bytes, tuple(entry.uses))
 
 
 def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
@@ -113,7 +123,8 @@ def read_task_file(path: Path) -> Catalog:
     if isinstance(document, list) or (isinstance(document, dict) and "op" in document):
         document = {"tasks": document if isinstance(document, list) else [document]}
     is_ours = isinstance(document, dict) and ("tasks" in document or document.get("format") == FORMAT)
-    if is_ours and str(version := document.get("version", VERSION)) not in (f"{VERSION}", f"{VERSION}.0"):
+    version = document.get("version", VERSION) if is_ours else VERSION
+    if str(version) not in (f"{VERSION}", f"{VERSION}.0"):
         raise InputError(f"{path} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
     if not is_ours or not isinstance(document.get("tasks"), list):
         raise InputError(f'{path} is not a task file: it has no "tasks" list. `strop tasks MODEL -o FILE` writes one.')
@@ -136,7 +147,9 @@ def _lower_keys(entry: Mapping[str, Any]) -> Json:
 def add_entry(catalog: Catalog, entry: object) -> None:
     """Attributes may stand beside `op` or under `attributes`. An `id` is only for the reader."""
     fields = _lower_keys(entry) if isinstance(entry, dict) else {}
-    kind, inputs, nested = fields.pop("op", None), fields.pop("inputs", None), fields.pop("attributes", {})
+    kind = fields.pop("op", None)
+    inputs = fields.pop("inputs", None)
+    nested = fields.pop("attributes", {})
     if not isinstance(kind, str) or not isinstance(inputs, list | tuple) or not isinstance(nested, dict):
         raise InputError(
             'an entry needs "op" and "inputs", like {"op": "conv", "inputs": ["1x3x224x224", "512x3x1x1"]}.'
@@ -150,7 +163,7 @@ def add_entry(catalog: Catalog, entry: object) -> None:
         catalog.add(standard_variant(task), [], ModelTraits.guess(task))
         return
     try:
-        for spelling in msgspec.convert(variants, list[_Variant], strict=False):
+        for spelling in msgspec.convert(variants, list[_WrittenVariant], strict=False):
             catalog.add(_variant(task, spelling), list(spelling.uses), ModelTraits.guess(task, spelling.model_bytes))
     except (InputError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f'a variant does not fit ({error}). Correct it, or remove "variants".') from None
@@ -158,7 +171,8 @@ def add_entry(catalog: Catalog, entry: object) -> None:
 
 def _tensor(spelling: object) -> TensorType:
     fields = _lower_keys(spelling) if isinstance(spelling, dict) else {"shape": spelling}
-    if isinstance(shape := fields.get("shape"), str) and (match := _SIZES.fullmatch(shape.strip())):
+    shape = fields.get("shape")
+    if isinstance(shape, str) and (match := _SIZES.fullmatch(shape.strip())):
         fields["shape"] = re.findall(r"\d+", match[1])
     if "dtype" in fields:
         fields["dtype"] = DType.of(str(fields["dtype"]).strip().lower())
@@ -168,8 +182,8 @@ def _tensor(spelling: object) -> TensorType:
         raise InputError(f'{spelling!r} is not a shape. Write it like [1, 3, 224, 224] or "1x3x224x224".') from None
 
 
-def _variant(task: Task, spelling: _Variant) -> Variant:
-    def operand(spelt: _Operand, tensor: TensorType | None) -> Operand:
+def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
+    def operand(spelt: _WrittenOperand, tensor: TensorType | None) -> Operand:
         if tensor is None:
             sizes = spelt.shape or ()
             extents = task.output.shape[len(task.output.shape) - len(sizes) :]
@@ -177,7 +191,8 @@ def _variant(task: Task, spelling: _Variant) -> Variant:
             tensor = TensorType(shape, task.output.dtype)
             if broadcast_shapes(shape, task.output.shape) != task.output.shape:
                 raise ValueError(f"shape {list(shape)} is larger than the output")
-        rank, dtype = len(tensor.shape), DType.of(spelt.dtype or tensor.dtype)
+        rank = len(tensor.shape)
+        dtype = DType.of(spelt.dtype or tensor.dtype)
         named = channels_last(rank) if spelt.layout == "channels_last" else tuple(range(rank))
         order = named if isinstance(spelt.layout, str) else spelt.layout
         if sorted(order) != list(range(rank)) or len(spelt.strides or order) != rank or dtype not in TENSOR_DTYPES:
@@ -197,10 +212,8 @@ def _variant(task: Task, spelling: _Variant) -> Variant:
     variant = Variant(task, inputs, operand(spelling.output, task.output), steps)
     if any(isinstance(arg, Argument) and arg.number < len(task.inputs) for step in steps for arg in step.args):
         raise ValueError("a step reads one of the operator's own inputs")
-    if (
-        variant.define()[2].type != variant.output.type
-        or tuple(x.type for x in inputs[: len(task.inputs)]) != task.inputs
-    ):
+    _, _, output = variant.define()
+    if output.type != variant.output.type or tuple(x.type for x in inputs[: len(task.inputs)]) != task.inputs:
         raise ValueError("its types do not agree")
     if _overlaps_itself(variant.output):
         raise ValueError("the output's strides are too small for its shape")
@@ -208,7 +221,8 @@ def _variant(task: Task, spelling: _Variant) -> Variant:
 
 
 def _overlaps_itself(operand: Operand) -> bool:
-    span, (shape, strides) = 1, unfolded(operand.shape, operand.strides, operand.block)
+    span = 1
+    shape, strides = unfolded(operand.shape, operand.strides, operand.block)
     for stride, size in sorted(zip(map(abs, strides), shape)):
         if size > 1 and stride < span:
             return True

@@ -10,10 +10,10 @@ from strop.ops.base import Op, broadcast_shapes, require
 
 @dataclass(frozen=True)
 class Associate(Op):
-    """The state after each step: `decay * state + outer(key, value)`.
+    """The state after each time step: `decay * state + outer(key, value)`.
 
     Inputs: the initial state (*heads, key size, value size); keys, values and decays, which broadcast to it after
-    an axis of steps; and optionally rates. With those, the delta rule replaces the value by
+    an axis of time; and optionally rates. With those, the delta rule replaces the value by
     `rate * (value - what the decayed state recalls for the key)`.
     """
 
@@ -26,7 +26,7 @@ class Associate(Op):
         require(fits, f"the inputs must broadcast to the states {list(shape)}")
         *heads, key_size, value_size = initial.shape
 
-        def step(state: Tensor, time: Expr) -> Tensor:
+        def advance(state: Tensor, time: Expr) -> Tensor:
             decayed = compute(state.shape, lambda i: state[i] * decays[time, *i])
 
             def term(i: Indices, r: Indices) -> Expr:
@@ -40,7 +40,7 @@ class Associate(Op):
 
             return compute(state.shape, lambda i: decayed[i] + keys[time, *i] * written(i), "state")
 
-        return scan(shape[0], initial, step, "states")
+        return scan(shape[0], initial, advance, "states")
 
     def flops(self, *inputs: TensorType) -> int:
         return 6 * self.output_type(*inputs).size

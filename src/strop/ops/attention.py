@@ -36,5 +36,6 @@ class Attention(Op):
         return MatMul().define(kept, v)
 
     def flops(self, *inputs: TensorType) -> int:
-        (*rows, columns), (depth, keys) = self.output_type(*inputs).shape, inputs[1].shape[-2:]
+        *rows, columns = self.output_type(*inputs).shape
+        depth, keys = inputs[1].shape[-2:]
         return 2 * prod(rows) * keys * (depth + columns)

@@ -21,6 +21,9 @@ class Op(ABC):
 
     The kind and the fields are stored in tuning records and decide a task's id, so they are part
     of the database format. A new field needs a default, which is then left out of the id.
+
+    A subclass needs only `kind` and `define`. The shape rule, constant folding, the reference for trials and a
+    fallback kernel all follow from `define`. `ops/matmul.py` is a short example.
     """
 
     kind: ClassVar[str]
@@ -38,16 +41,17 @@ class Op(ABC):
 
     @abstractmethod
     def define(self, *inputs: Tensor) -> Tensor:
-        """The output as a tensor expression. Raises `ShapeError` if the inputs do not fit."""
+        """Return the output as a tensor expression. Raise `ShapeError` if the inputs do not fit."""
 
     def flops(self, *inputs: TensorType) -> int:
-        """Arithmetic operations by the plain algorithm."""
+        """Return the number of arithmetic operations of the plain algorithm."""
         return max(tensor.size for tensor in (self.output_type(*inputs), *inputs))
 
     def output_type(self, *inputs: TensorType) -> TensorType:
         return _output_type(self, inputs)
 
     def evaluate(self, *arrays: Array) -> Array:
+        """Compute the output in NumPy."""
         inputs = [placeholder(array.shape, array.dtype) for array in arrays]
         return evaluate(self.define(*inputs), dict(zip(inputs, arrays)))
 
@@ -58,6 +62,7 @@ def _output_type(op: Op, inputs: tuple[TensorType, ...]) -> TensorType:
 
 
 def require(condition: bool, problem: str) -> None:
+    """Raise `ShapeError(problem)` unless the condition holds."""
     if not condition:
         raise ShapeError(problem)
 
@@ -68,6 +73,7 @@ def require_one_type(inputs: Sequence[Tensor]) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Return the shape that these broadcast to, as in NumPy: (3, 1) and (2, 1, 4) give (2, 3, 4)."""
     sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
     if any(len(options) > 1 or min(options, default=0) < 0 for options in sizes):
         raise ShapeError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together")

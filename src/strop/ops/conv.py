@@ -20,8 +20,8 @@ def _grouped_sum(
     sums = reduce(
         "sum", (images, groups, per_group, *spatial), extents, lambda i, r: product(i[1], i[2], (i[0], *i[3:]), r)
     )
-    step = max(per_group, 1)
-    return compute(shape, lambda i: sums[i[0], i[1] // step, i[1] % step, *i[2:]])
+    divisor = max(per_group, 1)  # there may be no channels
+    return compute(shape, lambda i: sums[i[0], i[1] // divisor, i[1] % divisor, *i[2:]])
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Conv(Windowed):
     kind: ClassVar[str] = "conv"
 
     groups: int = 1
-    whole_numbers: bool = False  # as for a matrix product
+    whole_numbers: bool = False  # see `MatMul`
 
     @property
     def is_exact(self) -> bool:
@@ -76,11 +76,13 @@ class ConvTranspose(Windowed):
         self.check_geometry(x, kernel)
         fits = self.groups > 0 and x.shape[1] == weights.shape[0] and x.shape[1] % self.groups == 0
         require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
-        depth, reach = x.shape[1] // self.groups, self.reach(kernel)
+        depth = x.shape[1] // self.groups
+        reach = self.reach(kernel)
         cropped = self.padded_extents((0,) * len(kernel))
         spatial = [(n - 1) * s + r - crop for n, s, r, crop in zip(x.shape[2:], self.strides, reach, cropped)]
         require(min(spatial) > 0, f"pads {list(self.pads)} leave nothing of the output")
 
+        # It is a plain convolution, with a flipped kernel, of the input with zeros spread between its pixels.
         def spread_element(i: Indices) -> Expr:
             at = [index + pad - (r - 1) for index, pad, r in zip(i[2:], self.pads, reach)]
             on_input = all_of(equal(index % stride, 0) for index, stride in zip(at, self.strides))

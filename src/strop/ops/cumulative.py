@@ -26,25 +26,29 @@ class Cumulative(Op):
     reverse: bool = False
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (x,), axis, accumulator = inputs, self.axis, self.accumulator
+        (x,) = inputs
+        axis = self.axis
+        accumulator = self.accumulator
         require(0 <= axis < x.rank and x.shape[axis] > 0, f"{x.type} has no elements along axis {axis}")
-        steps, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
+        length = x.shape[axis]
+        others = x.shape[:axis] + x.shape[axis + 1 :]
         nothing = constant(-inf, x.dtype) if accumulator == "log_sum_exp" else identity(accumulator, x.dtype)
 
         def in_order(position: Expr) -> Expr:
-            return steps - 1 - position if self.reverse else position
+            return length - 1 - position if self.reverse else position
 
         def join(total: Expr, element: Expr) -> Expr:
-            return (
-                _log_add_exp(total, element) if accumulator == "log_sum_exp" else combine(accumulator, total, element)
-            )
+            if accumulator == "log_sum_exp":
+                return _log_add_exp(total, element)
+            return combine(accumulator, total, element)
 
-        def step(total: Tensor, time: Expr) -> Tensor:
+        def advance(total: Tensor, time: Expr) -> Tensor:
             return compute(others, lambda i: join(total[i], x[*i[:axis], in_order(time), *i[axis:]]))
 
-        totals = scan(steps, compute(others, lambda _: nothing), step, "totals")
+        totals = scan(length, compute(others, lambda _: nothing), advance, "totals")
 
         def result(i: Indices) -> Expr:
-            return totals.padded((in_order(i[axis]) - self.exclusive, *i[:axis], *i[axis + 1 :]), nothing)
+            time = in_order(i[axis]) - 1 if self.exclusive else in_order(i[axis])
+            return totals.padded((time, *i[:axis], *i[axis + 1 :]), nothing)
 
         return compute(x.shape, result)

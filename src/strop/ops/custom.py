@@ -28,7 +28,8 @@ class Custom(Op):
         decode(self.definition, _placeholders(self.definition.inputs))
 
     def define(self, *inputs: Tensor) -> Tensor:
-        traced, given = self.definition.inputs, tuple(tensor.type for tensor in inputs)
+        traced = self.definition.inputs
+        given = tuple(tensor.type for tensor in inputs)
         listed = [", ".join(map(str, types)) for types in (traced, given)]
         require(given == traced, f"{self.name} was traced for {listed[0]}, not {listed[1]}. Trace it again")
         return decode(self.definition, inputs)
@@ -43,7 +44,10 @@ def _placeholders(types: tuple[TensorType, ...]) -> list[Tensor]:
 
 
 def _operations(stage: Tensor) -> int:
-    """On data. Those on indices, and the choices that padding makes, are bookkeeping."""
+    """Count a stage's arithmetic on data. That on indices, and the choices that padding makes, do not count."""
     calls = [x for x in walk(stage.body) if isinstance(x, Call)] if stage.body is not None else []
-    each = sum(1 + (x.name == "fma") for x in calls if x.name not in _NOT_ARITHMETIC and x.args[0].dtype != INDEX)
-    return (each + bool(stage.reducer)) * math.prod(axis.high + 1 for axis in stage.axes + stage.reduced)
+    arithmetic = [x for x in calls if x.name not in _NOT_ARITHMETIC and x.args[0].dtype != INDEX]
+    each = sum(2 if x.name == "fma" else 1 for x in arithmetic)
+    if stage.reducer:
+        each += 1
+    return each * math.prod(axis.high + 1 for axis in stage.axes + stage.reduced)

@@ -35,9 +35,12 @@ from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, TensorType, c
 
 Term: TypeAlias = tuple[str | int, ...]
 
-_MOST_STAGES, _MOST_TERMS, _MOST_AXES = 100, 10_000, 16
+_MOST_STAGES = 100
+_MOST_TERMS = 10_000
+_MOST_AXES = 16
 _DEEPEST = 150  # the compiler recurses over expressions
-_MOST_ELEMENTS, _MOST_POINTS = 1 << 34, 1 << 50
+_MOST_ELEMENTS = 1 << 34
+_MOST_POINTS = 1 << 50
 LARGEST_INDEX = 1 << 40  # one that comes from data is held within this, so that no sum of indices overflows
 
 _FLOATS = frozenset({FLOAT32, FLOAT64})
@@ -78,7 +81,7 @@ class Definition(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=Tru
 
 
 def encode(inputs: Sequence[Tensor], output: Tensor) -> Definition:
-    """Names are left out, so equal computations give equal data."""
+    """Return the computation of `output` as data. Names are left out, so equal computations give equal data."""
     computed = [tensor for tensor in stages(output) if tensor not in inputs]
     numbers = {tensor: number for number, tensor in enumerate([*inputs, *computed])}
     return Definition(1, tuple(x.type for x in inputs), tuple(_encode_stage(stage, numbers) for stage in computed))
@@ -104,8 +107,10 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
                 return "linear", expr.offset, *(x for at, (_, by) in zip(operands, expr.terms) for x in (at, by))
             case Read():
                 return "read", tensors[expr.tensor], *operands
+            case Call() if expr.name == "cast":
+                return "cast", expr.dtype, *operands
             case Call():
-                return expr.name, *[expr.dtype] * (expr.name == "cast"), *operands
+                return expr.name, *operands
         raise ValueError("a stage uses an index of another stage. Give it an axis of its own for that index")
 
     _check(stage.body is not None, "it reads a tensor from another call. Use only the function's arguments")
@@ -115,7 +120,7 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
 
 
 def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
-    """Raises `ValueError` unless every operation is well typed and every read stays inside its tensor."""
+    """Undo `encode`. Raise `ValueError` unless every operation is well typed and every read stays in its tensor."""
     _check(bool(inputs), "it needs at least one input")
     _check(0 < len(definition.stages) <= _MOST_STAGES, f"it must have 1 to {_MOST_STAGES} stages")
     _check(sum(len(x.terms) for x in definition.stages) <= _MOST_TERMS, "it has too many terms. Write loops as reduce")
@@ -159,7 +164,9 @@ def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor]) -> Tensor:
 
 class _TermReader:
     def __init__(self, tensors: Sequence[Tensor], axes: Indices, is_empty: bool) -> None:
-        self._tensors, self._axes, self._is_empty = tensors, axes, is_empty
+        self._tensors = tensors
+        self._axes = axes
+        self._is_empty = is_empty
         self._terms: list[tuple[Expr, int, int]] = []  # with its depth, and its size as a tree of indices
 
     def read(self, term: Term) -> Expr:
@@ -187,7 +194,8 @@ class _TermReader:
         return expr
 
     def _expression(self, term: tuple[Any, ...], args: Sequence[Expr]) -> Expr:
-        name, types = term[0], [arg.dtype for arg in args]
+        name = term[0]
+        types = [arg.dtype for arg in args]
         match name:
             case "const":
                 return _constant(*term[1:])

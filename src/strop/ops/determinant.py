@@ -29,27 +29,32 @@ class Determinant(Procedure):
             return np.asarray(np.linalg.det(arrays[0].astype(FLOAT64)), arrays[0].dtype)
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
-        (x,), size, wide = inputs, inputs[0].shape[-1], k.widest_float
+        (x,) = inputs
+        size = inputs[0].shape[-1]
+        wide = k.widest_float
         rows = View(k.scratch("rows", size * size, "private", wide), (size, size), (size, 1))
         for matrix in k.parallel(*output.shape):
             for at in k.grid(rows.shape):
                 k.store(rows.at(*at), cast(x.at(*matrix, *at).load(), wide))
             result = k.register(constant(1, wide))
-            for step in k.loop(size):
-                best = k.register(step, "best")
-                for row in k.loop(size, step + 1):
-                    is_larger = apply("abs", rows.at(row, step).load()) > apply("abs", rows.at(best, step).load())
+            for diagonal in k.loop(size):
+                best = k.register(diagonal, "best")
+                for row in k.loop(size, diagonal + 1):
+                    is_larger = apply("abs", rows.at(row, diagonal).load()) > apply(
+                        "abs", rows.at(best, diagonal).load()
+                    )
                     k.assign(best, where(is_larger, row, best))
-                for column in k.loop(size, step):
-                    upper, lower = k.let(rows.at(step, column).load()), k.let(rows.at(best, column).load())
-                    k.store(rows.at(step, column), lower)
+                for column in k.loop(size, diagonal):
+                    upper = k.let(rows.at(diagonal, column).load())
+                    lower = k.let(rows.at(best, column).load())
+                    k.store(rows.at(diagonal, column), lower)
                     k.store(rows.at(best, column), upper)
-                pivot = k.let(rows.at(step, step).load())
-                k.assign(result, result * where(equal(best, step), pivot, -pivot))
-                for row in k.loop(size, step + 1):
-                    below = k.let(rows.at(row, step).load())
+                pivot = k.let(rows.at(diagonal, diagonal).load())
+                k.assign(result, result * where(equal(best, diagonal), pivot, -pivot))
+                for row in k.loop(size, diagonal + 1):
+                    below = k.let(rows.at(row, diagonal).load())
                     factor = k.let(where(equal(below, 0), 0, below / pivot))
-                    for column in k.loop(size, step + 1):
-                        rest = rows.at(row, column).load() - factor * rows.at(step, column).load()
+                    for column in k.loop(size, diagonal + 1):
+                        rest = rows.at(row, column).load() - factor * rows.at(diagonal, column).load()
                         k.store(rows.at(row, column), rest)
             k.store(output.at(*matrix), cast(result, x.start.dtype))

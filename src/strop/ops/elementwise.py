@@ -43,19 +43,21 @@ def _power(base: Expr, exponent: Expr) -> Expr:
         return apply("pow", base, exponent)
     # Only the powers of 0, 1 and -1 fit beyond 63, and those depend on nothing but the exponent's last bit.
     short = where((exponent < 0) | (exponent > 63), apply("or", exponent, 62), exponent)
-    result, square = constant(1, base.dtype), base
+    result = constant(1, base.dtype)
+    square = base
     for bit in range(6):
-        result, square = where(equal(apply("and", short, 1 << bit), 0), result, result * square), square * square
+        result = where(equal(apply("and", short, 1 << bit), 0), result, result * square)
+        square = square * square
     return where((exponent < 0) & ~equal(base / 2, 0), 0, result)
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
-    """With the sign of `a`. An integer's remainder by 0 is 0."""
+    """Return the remainder with the sign of `a`. An integer's remainder by 0 is 0."""
     return apply("fmod", a, b) if a.dtype.is_float else where(equal(b, 0), 0, a - a / b * b)
 
 
 def _modulo(a: Expr, b: Expr) -> Expr:
-    """With the sign of `b`."""
+    """Return the remainder with the sign of `b`."""
     rest = _remainder(a, b)
     rest = where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
     return where(equal(rest, 0), where(b < 0, -constant(0, b.dtype), 0), rest)
@@ -116,6 +118,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 @dataclass(frozen=True)
 class Elementwise(Op):
+    """One of `FUNCTIONS`, such as `Elementwise("add")`, on inputs that broadcast."""
+
     kind: ClassVar[str] = "elementwise"
 
     function: str

@@ -12,7 +12,7 @@ PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 
 def data_index(value: Expr, extent: int) -> Expr:
-    """An index that was read from a tensor. A negative one counts from the end, and none leads outside a buffer."""
+    """Make an index that was read from a tensor safe. A negative one counts from the end, and any is clamped."""
     index = cast(value, INDEX)
     return clamp(where(index < 0, index + extent, index), 0, extent - 1)
 
@@ -27,12 +27,14 @@ class AnyOutside(Op):
     wraps: bool = True  # if not, indices start at 0
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (indices,), is_one = inputs, len(self.extents) == 1
+        (indices,) = inputs
+        is_one = len(self.extents) == 1
         require(is_one or indices.shape[-1:] == (len(self.extents),), f"{indices.type} are not indices of that rank")
 
         def is_outside(_: Indices, r: Indices) -> Expr:
             values = [cast(indices[r if is_one else (*r, at)], INT64) for at in range(len(self.extents))]
-            return ~all_of((at >= -extent * self.wraps) & (at < extent) for at, extent in zip(values, self.extents))
+            lows = [-extent if self.wraps else 0 for extent in self.extents]
+            return ~all_of((at >= low) & (at < extent) for at, low, extent in zip(values, lows, self.extents))
 
         return reduce("max", (), indices.shape if is_one else indices.shape[:-1], is_outside)
 
@@ -47,7 +49,8 @@ class Gather(Op):
 
     def define(self, *inputs: Tensor) -> Tensor:
         x, indices = inputs
-        axis, end = self.axis, self.axis + indices.rank
+        axis = self.axis
+        end = self.axis + indices.rank
         require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
         require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
         require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
@@ -70,7 +73,8 @@ class GatherElements(Op):
     axis: int
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (x, indices), axis = inputs, self.axis
+        x, indices = inputs
+        axis = self.axis
         fits = 0 <= axis < x.rank == indices.rank and all(
             count <= size or other == axis for other, (count, size) in enumerate(zip(indices.shape, x.shape))
         )
@@ -80,7 +84,7 @@ class GatherElements(Op):
 
 
 def _point(indices: Tensor, at: Indices, extents: Shape) -> Indices:
-    """The index that lies along the last axis of `indices`."""
+    """Return the index that lies along the last axis of `indices`."""
     require(all(extents) or 0 in indices.shape, f"shape {list(extents)} has no element to index")
     return tuple(data_index(indices[*at, axis], extent) for axis, extent in enumerate(extents))
 
@@ -97,10 +101,12 @@ class GatherPoints(Op):
     batch_axes: int = 0
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (x, indices), batch = inputs, self.batch_axes
+        x, indices = inputs
+        batch = self.batch_axes
         fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= x.rank
         require(fits and x.shape[:batch] == indices.shape[:batch], f"the indices {indices.type} do not fit {x.type}")
-        outer, end = indices.rank - 1, batch + indices.shape[-1]
+        outer = indices.rank - 1
+        end = batch + indices.shape[-1]
 
         def element(i: Indices) -> Expr:
             return x[*i[:batch], *_point(indices, i[:outer], x.shape[batch:end]), *i[outer:]]
@@ -117,7 +123,8 @@ class RavelIndices(Op):
     extents: Shape
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (indices,), extents = inputs, self.extents
+        (indices,) = inputs
+        extents = self.extents
         require(indices.shape[-1:] == (len(extents),), f"{indices.type} are not indices into {list(extents)}")
         return compute(indices.shape[:-1], lambda i: cast(ravel(_point(indices, i, extents), extents), INT64))
 

@@ -21,14 +21,14 @@ class Movement(Op, ABC):
 
     @abstractmethod
     def source(self, index: Indices, shape: Shape) -> Indices:
-        """The input index for an output index; `shape` is the input's."""
+        """Return the input index for an output index; `shape` is the input's."""
 
     def define(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         return compute(self.output_shape(x.shape), lambda i: x[self.source(i, x.shape)], self.kind)
 
     def as_view(self, shape: Shape, strides: Shape) -> tuple[Shape, int] | None:
-        """The strides and offset that show the output in the input's memory, if there are any."""
+        """Return the strides and offset that show the output in the input's memory, if there are any."""
         axes = tuple(variable("i", size) for size in self.output_shape(shape))
         index = tuple(axis if axis.high else axis * 0 for axis in axes)
         terms, offset = split(linear(zip(self.source(index, shape), strides)))
@@ -60,7 +60,7 @@ class Transpose(Movement):
 
     @classmethod
     def of_matrices(cls, rank: int) -> "Transpose":
-        """Swaps the last two axes."""
+        """Return the transpose that swaps the last two axes."""
         return cls((*range(rank - 2), rank - 1, rank - 2))
 
     @property
@@ -116,12 +116,13 @@ class Concat(Op):
     axis: int
 
     def starts(self, *shapes: Shape) -> list[int]:
-        """Where each input begins along the axis, and then the total."""
+        """Return where each input begins along the axis, and then the total: [0, 2, 5] for sizes 2 and 3."""
         return list(accumulate((shape[self.axis] for shape in shapes), initial=0))
 
     def define(self, *inputs: Tensor) -> Tensor:
         require_one_type(inputs)
-        axis, shapes = self.axis, [tensor.shape for tensor in inputs]
+        axis = self.axis
+        shapes = [tensor.shape for tensor in inputs]
         others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
         listed = ", ".join(str(list(shape)) for shape in shapes)
         require(len(others) == 1 and 0 <= axis < inputs[0].rank, f"{listed} cannot be joined on axis {axis}")

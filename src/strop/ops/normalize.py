@@ -1,4 +1,4 @@
-"""The core of layer, instance, group and RMS normalisation. Scale and bias are separate steps."""
+"""The core of layer, instance, group and RMS normalisation. Scale and bias are separate nodes."""
 
 from dataclasses import dataclass
 from math import prod

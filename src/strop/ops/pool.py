@@ -21,7 +21,7 @@ class Pool(Windowed, ABC):
     ceil_mode: bool = False  # keep a last window that overhangs the padding, unless it begins there
 
     def finish(self, total: Expr, position: Indices, spatial: Shape) -> Expr:
-        """The output at `position`, from the reduction of its window."""
+        """Return the output at `position`, from the reduction of its window."""
         return total
 
     def positions(self, spatial: Shape, kernel: Shape) -> Shape:
@@ -31,7 +31,8 @@ class Pool(Windowed, ABC):
         axes = zip(spatial, self.padded_extents(spatial), self.reach(kernel), self.strides, self.pads)
         for size, padded, reach, stride, pad in axes:
             count = ceil_div(padded - reach, stride) + 1
-            counts.append(count - ((count - 1) * stride >= size + pad))
+            last_begins_in_padding = (count - 1) * stride >= size + pad
+            counts.append(count - 1 if last_begins_in_padding else count)
         require(min(counts) > 0, f"a window of {list(kernel)} does not fit an input of {list(spatial)}")
         return tuple(counts)
 
@@ -70,7 +71,8 @@ class MaxPoolIndices(Windowed):
     def define(self, *inputs: Tensor) -> Tensor:
         x, maxima = inputs
         self.check_geometry(x, self.kernel)
-        spatial, pixels = x.shape[2:], prod(x.shape[2:])
+        spatial = x.shape[2:]
+        pixels = prod(x.shape[2:])
 
         def candidate(i: Indices, r: Indices) -> Expr:
             at = [tap - pad for tap, pad in zip(self.taps(i[2:], r), self.pads)]
@@ -103,7 +105,8 @@ class AveragePool(Pool):
     count_pads: bool = False
 
     def finish(self, total: Expr, position: Indices, spatial: Shape) -> Expr:
-        count, kept = constant(1), self.kept_extents(spatial)
+        count = constant(1)
+        kept = self.kept_extents(spatial)
         for axis, (at, padded) in enumerate(zip(position, self.padded_extents(spatial))):
             low, high = (0, padded) if self.count_pads else (self.pads[axis], self.pads[axis] + kept[axis])
             first, end = taps_between(at * self.strides[axis], low, high, self.kernel[axis], self.dilations[axis])
@@ -112,7 +115,7 @@ class AveragePool(Pool):
 
 
 def taps_between(origin: Expr, low: int, high: int, taps: int, dilation: int) -> tuple[Expr, Expr]:
-    """The range of taps for which low <= origin + tap * dilation < high."""
-    return maximum((low - origin + dilation - 1) // dilation, 0), minimum(
-        (high - origin + dilation - 1) // dilation, taps
-    )
+    """Return the first tap and the end of the taps for which low <= origin + tap * dilation < high."""
+    first = maximum((low - origin + dilation - 1) // dilation, 0)
+    end = minimum((high - origin + dilation - 1) // dilation, taps)
+    return first, end

@@ -21,7 +21,7 @@ _OWN_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 
 @dataclass(frozen=True)
 class Recurrent(Op, ABC):
-    """The state after each step, (steps, parts, batch, hidden), where part 0 is the layer's output.
+    """The state after each time step, (steps, parts, batch, hidden), where part 0 is the layer's output.
 
     Inputs: the projected inputs (steps, batch, gates * hidden), the recurrent weights (hidden, gates * hidden),
     the initial state (parts, batch, hidden), whether each step counts (steps, batch), and any of the cell's own.
@@ -37,11 +37,12 @@ class Recurrent(Op, ABC):
 
     @abstractmethod
     def cell(self, given: Gate, weights: Tensor, state: Tensor, *own: Tensor) -> Tensor:
-        """The next state."""
+        """Return the next state."""
 
     def define(self, *inputs: Tensor) -> Tensor:
         projected, weights, initial, counts, *own = inputs
-        steps, (_, batch, hidden) = projected.shape[0], initial.shape
+        steps = projected.shape[0]
+        _, batch, hidden = initial.shape
         width = self.gates * hidden
         shapes = ((steps, batch, width), (hidden, width), (self.parts, batch, hidden), (steps, batch))
         require(tuple(x.shape for x in inputs[:4]) == shapes, f"the inputs must have shapes {shapes}")
@@ -49,12 +50,12 @@ class Recurrent(Op, ABC):
         def ordered(time: Expr) -> Expr:
             return steps - 1 - time if self.reverse else time
 
-        def step(state: Tensor, time: Expr) -> Tensor:
+        def advance(state: Tensor, time: Expr) -> Tensor:
             at = ordered(time)
             new = self.cell(lambda gate, n, unit: projected[at, n, unit + gate * hidden], weights, state, *own)
             return compute(state.shape, lambda i: where(counts[at, i[1]], new[i], state[i]), "state")
 
-        states = scan(steps, initial, step, "states")
+        states = scan(steps, initial, advance, "states")
         return compute(states.shape, lambda i: states[ordered(i[0]), *i[1:]])
 
     def flops(self, *inputs: TensorType) -> int:
@@ -69,7 +70,7 @@ class Recurrent(Op, ABC):
 
 
 def _fed_back(state: Tensor, weights: Tensor, gates: range) -> Gate:
-    """The product of the state's first part with the weights of some gates."""
+    """Return the product of the state's first part with the weights of some gates."""
     _, batch, hidden = state.shape
 
     def term(i: Indices, r: Indices) -> Expr:
@@ -124,7 +125,8 @@ class Lstm(Recurrent):
     input_forget: bool = False  # forget as much as is let in
 
     def cell(self, given: Gate, weights: Tensor, state: Tensor, *own: Tensor) -> Tensor:
-        fed, hidden = _fed_back(state, weights, range(4)), state.shape[2]
+        fed = _fed_back(state, weights, range(4))
+        hidden = state.shape[2]
 
         def element(i: Indices) -> Expr:
             part, n, unit = i

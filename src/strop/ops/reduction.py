@@ -22,7 +22,7 @@ def reduce_axes(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
 
 
 def _extreme(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
-    """NaN if any element is, as in NumPy. The reducers themselves pass over NaN."""
+    """Return the maximum or minimum, which is NaN if any element is, as in NumPy. The reducers skip NaN."""
     peak = reduce_axes(reducer, x, axes)
     if not x.dtype.is_float:
         return peak
@@ -32,6 +32,8 @@ def _extreme(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
 
 @dataclass(frozen=True)
 class Reduce(Op):
+    """A sum, product, mean, maximum or minimum over some axes."""
+
     kind: ClassVar[str] = "reduce"
 
     reducer: Reducer | Literal["mean"]
@@ -61,7 +63,8 @@ class ArgExtreme(Op):
 
     def define(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        peak, extent = _extreme(self.reducer, x, (self.axis,)), x.shape[self.axis]
+        peak = _extreme(self.reducer, x, (self.axis,))
+        extent = x.shape[self.axis]
         require(extent > 0, f"{x.type} has no elements along axis {self.axis}")
         dtype = INT32 if extent < 1 << 31 else INT64  # vector units compare the narrow type faster
 

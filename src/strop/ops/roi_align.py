@@ -54,7 +54,8 @@ class RoiAlign(Procedure):
         result = np.zeros((len(boxes), x.shape[1], *self.cells), x.dtype)
         with np.errstate(all="ignore"):
             for region, row, column in np.ndindex(len(boxes), *self.cells):
-                box, image = boxes[region] * self.scale - 0.5 * self.half_pixel, x[images[region] % len(x)]
+                box = boxes[region] * self.scale - 0.5 * self.half_pixel
+                image = x[images[region] % len(x)]
                 rows, heights, down = self._taps(box[1], box[3], row, self.cells[0], x.shape[2])
                 columns, widths, across = self._taps(box[0], box[2], column, self.cells[1], x.shape[3])
                 terms = image[:, rows[:, None], columns] * np.outer(heights, widths)
@@ -66,11 +67,13 @@ class RoiAlign(Procedure):
     def _taps(self, low: float, high: float, cell: int, cells: int, extent: int) -> tuple[Array, Array, float]:
         size = (high - low if self.half_pixel else max(high - low, 1)) / cells
         count = self.samples or np.ceil(size)
-        start, step = low + cell * size, size / count
+        start = low + cell * size
+        step = size / count
         first = 0 if self.samples else np.clip(np.floor((-1 - start) / step) - 2, 0, count - 1)
         numbers = first + np.arange(self._most_samples(extent))
         at = start + (numbers[numbers < count] + 0.5) * step if count > 0 else np.zeros(0)
-        inside, at = (at >= -1) & (at <= extent), np.nan_to_num(at).clip(0, extent - 1)
+        inside = (at >= -1) & (at <= extent)
+        at = np.nan_to_num(at).clip(0, extent - 1)
         pixels = np.concatenate([at, np.minimum(at + 1, extent - 1)]).astype(INT64)
         return pixels, np.concatenate([(1 - at % 1) * inside, at % 1 * inside]), count
 
@@ -96,7 +99,8 @@ class RoiAlign(Procedure):
     def _side(self, k: KernelBuilder, low: Expr, high: Expr, cell: Expr, cells: int, extent: int) -> "_Side":
         size = k.let((high - low if self.half_pixel else maximum(high - low, 1)) / cells)
         count = k.let(constant(self.samples, size.dtype) if self.samples else apply("ceil", size))
-        start, step = k.let(low + cast(cell, size.dtype) * size), k.let(size / count)
+        start = k.let(low + cast(cell, size.dtype) * size)
+        step = k.let(size / count)
         if self.samples:
             return _Side(extent, start, step, count, constant(0, size.dtype), constant(self.samples))
         first = k.let(clamp(apply("floor", (-1 - start) / step) - 2, 0, count - 1))
@@ -120,8 +124,10 @@ class _Side:
         last = self.extent - 1
         for number in k.loop(self.taken):
             at = k.let(self.start + (self.first + cast(number, self.step.dtype) + 0.5) * self.step)
-            inside, at = (at >= -1) & (at <= self.extent), clamp(at, 0, last)
-            pixel, part = k.let(clamp(cast(at, INDEX), 0, last)), at - apply("floor", at)
+            inside = (at >= -1) & (at <= self.extent)
+            at = clamp(at, 0, last)
+            pixel = k.let(clamp(cast(at, INDEX), 0, last))
+            part = at - apply("floor", at)
             yield [
                 (pixel, k.let(where(inside, 1 - part, 0))),
                 (minimum(pixel + 1, last), k.let(where(inside, part, 0))),

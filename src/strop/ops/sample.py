@@ -10,7 +10,7 @@ from strop.ops.base import Op, require, require_one_type
 
 
 @dataclass(frozen=True)
-class Sample(Op):
+class SamplePoints(Op):
     """Inputs: x (batch, channels, *spatial), then indices and weights (batch, *points, taps) for each spatial axis.
 
     The output is (batch, channels, *points). A pixel outside x is 0.
@@ -20,7 +20,9 @@ class Sample(Op):
     prefers_channels_last: ClassVar[bool] = True
 
     def define(self, *inputs: Tensor) -> Tensor:
-        x, indices, weights = inputs[0], inputs[1::2], inputs[2::2]
+        x = inputs[0]
+        indices = inputs[1::2]
+        weights = inputs[2::2]
         require_one_type((x, *weights))
         shape = indices[0].shape
         fits = len(indices) == len(weights) == x.rank - 2 == len(shape) - 2 and shape[0] == x.shape[0]

@@ -52,7 +52,8 @@ class Scatter(Procedure):
 
     def evaluate(self, *arrays: Array) -> Array:
         x, indices, updates = arrays
-        result, extent = np.broadcast_to(x, self.shape).copy(), self.shape[self.axis]
+        result = np.broadcast_to(x, self.shape).copy()
+        extent = self.shape[self.axis]
         places: list[Array] = list(np.indices(updates.shape, sparse=True))
         indices = np.broadcast_to(indices, updates.shape).astype(INT64).clip(-extent, extent - 1)
         places[self.axis] = np.where(indices < 0, indices + extent, indices)
@@ -65,7 +66,8 @@ class Scatter(Procedure):
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
         x, indices, updates = inputs
-        x, indices = _broadcast(x, self.shape), _broadcast(indices, updates.shape)
+        x = _broadcast(x, self.shape)
+        indices = _broadcast(indices, updates.shape)
         along = _innermost(output, range(len(self.shape)))
         for at, lanes in _runs(k, self.shape, along):
             k.store(output.at(*at), with_lanes(x.load(at, along, lanes), lanes), output.strides[along])
@@ -73,7 +75,8 @@ class Scatter(Procedure):
             return
 
         # One work item has all the updates that can meet. Those that share an index move together.
-        axis, count = self.axis, updates.shape[self.axis]
+        axis = self.axis
+        count = updates.shape[self.axis]
         lines = (*updates.shape[:axis], 1, *updates.shape[axis + 1 :])
         sharing = [other for other, size in enumerate(lines) if size > 1 and not indices.strides[other]]
         along = _innermost(output, sharing or [axis])
@@ -102,7 +105,7 @@ def _innermost(view: View, axes: Sequence[int]) -> int:
 
 
 def _runs(k: KernelBuilder, shape: Shape, along: int) -> Iterator[tuple[Indices, int]]:
-    """A stage that covers `shape`: the first index and the length of each short run along one axis."""
+    """Emit a parallel loop over `shape`. Yield the first index and the length of each short run along one axis."""
     for *others, number in k.parallel(*shape[:along], *shape[along + 1 :], ceil_div(shape[along], _RUN)):
         for run in k.tile(shape[along], _RUN, number):
             yield (*others[:along], run.start, *others[along:]), run.size

@@ -38,7 +38,8 @@ class _Taps(Op, ABC):
         """A tap's pixel, and its distance from the coordinate."""
         require(self.extent > 0, "an empty axis cannot be sampled")
         at = clamp(coordinates[i[:-1]], -_FARTHEST, _FARTHEST)
-        whole, step = apply("round" if self.filter == "nearest" else "floor", at), i[-1] - (self.taps - 1) // 2
+        whole = apply("round" if self.filter == "nearest" else "floor", at)
+        step = i[-1] - (self.taps - 1) // 2
         return cast(whole, INDEX) + step, apply("abs", cast(step, at.dtype) - (at - whole))
 
 
@@ -88,5 +89,6 @@ class TapWeights(_Taps):
             return constant(1, distance.dtype)
         if self.filter == "linear":
             return maximum(1 - distance, 0)
-        a, d = self.cubic_slope, minimum(distance, 2)
+        a = self.cubic_slope
+        d = minimum(distance, 2)
         return where(d < 1, (d * (a + 2) - (a + 3)) * d * d + 1, (d - 1) * (d - 2) * (d - 2) * a)

@@ -26,13 +26,15 @@ class TopIndices(Procedure):
     largest: bool = True
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (x,), axis = inputs, self.axis
+        (x,) = inputs
+        axis = self.axis
         fits = 0 <= axis < x.rank and 0 <= self.count <= x.shape[axis]
         require(fits, f"axis {axis} of {x.type} does not have {self.count} elements to take")
         return placeholder((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), INT64)
 
     def evaluate(self, *arrays: Array) -> Array:
-        (x,), axis = arrays, self.axis
+        (x,) = arrays
+        axis = self.axis
         if self.largest:
             order = x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
         else:
@@ -40,7 +42,9 @@ class TopIndices(Procedure):
         return np.asarray(order.take(np.arange(self.count), axis), INT64)
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
-        (x,), axis, count = inputs, self.axis, self.count
+        (x,) = inputs
+        axis = self.axis
+        count = self.count
         heap = _Heap(k, count, _key_type(x.start.dtype))
         for line in k.parallel(*x.shape[:axis], *x.shape[axis + 1 :]):
 
@@ -48,14 +52,14 @@ class TopIndices(Procedure):
                 key = _key(x.at(*line[:axis], position, *line[axis:]).load())
                 return _Entry(k.let(key if self.largest else ~key), cast(position, INT64))
 
-            for step in k.loop(count):
-                heap.sink(entry(count - 1 - step), count - 1 - step, count)
+            for number in k.loop(count):
+                heap.sink(entry(count - 1 - number), count - 1 - number, count)
             for position in k.loop(x.shape[axis], count):
                 candidate = entry(position)
                 with k.when(candidate.key > heap.keys.load()):
                     heap.sink(candidate, 0, count)
-            for step in k.loop(count):
-                last = count - 1 - step
+            for number in k.loop(count):
+                last = count - 1 - number
                 k.store(output.at(*line[:axis], last, *line[axis:]), heap.positions.load())
                 heap.sink(heap.read(last), 0, last)
 
@@ -65,7 +69,7 @@ def _key_type(dtype: DType) -> DType:
 
 
 def _key(value: Expr) -> Expr:
-    """An integer in the same order as the value, so that NaN has a place and the two zeros are equal."""
+    """Return an integer that sorts as the value does. NaN sorts last, and the two zeros are equal."""
     if not value.dtype.is_float:
         return value
     bits = bitcast(value, _key_type(value.dtype))
@@ -85,7 +89,8 @@ class _Heap:
     """The best entries so far, with the worst of them at the root."""
 
     def __init__(self, k: KernelBuilder, capacity: int, key_type: str) -> None:
-        self.k, self.depth = k, capacity.bit_length() - 1
+        self.k = k
+        self.depth = capacity.bit_length() - 1
         self.keys = k.scratch("keys", capacity, "private", key_type)
         self.positions = k.scratch("positions", capacity, "private", INT64)
 
@@ -99,7 +104,8 @@ class _Heap:
     def sink(self, entry: _Entry, slot: Index, size: Index) -> None:
         """Replace the entry in a slot, moving worse ones up from below."""
         k = self.k
-        hole, end = k.register(constant(slot), "hole"), k.register(constant(size), "end")
+        hole = k.register(constant(slot), "hole")
+        end = k.register(constant(size), "end")
         for _ in k.loop(self.depth):
             left = k.let(hole * 2 + 1)
             with k.when(left < end):

@@ -31,16 +31,17 @@ class Windowed(Op, ABC):
         return tuple(map(sum, zip(spatial, self.pads[:rank], self.pads[rank:])))
 
     def kept_extents(self, spatial: Shape) -> Shape:
-        """Where the input ends once negative pads have cropped it."""
+        """Return where the input ends once negative pads have cropped it."""
         return tuple(max(size + min(pad, 0), 0) for size, pad in zip(spatial, self.pads[len(spatial) :]))
 
     def reach(self, kernel: Shape) -> Shape:
-        """The extent of input that one window spans."""
+        """Return how many input pixels one window spans: 5 for a kernel of 3 with a dilation of 2."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(kernel, self.dilations))
 
     def positions(self, spatial: Shape, kernel: Shape) -> Shape:
-        """How many whole windows fit along each axis."""
-        padded, reach = self.padded_extents(spatial), self.reach(kernel)
+        """Return how many whole windows fit along each axis, which is the output's spatial shape."""
+        padded = self.padded_extents(spatial)
+        reach = self.reach(kernel)
         fits = all(size >= needed for size, needed in zip(padded, reach))
         require(fits, f"a window of {list(reach)} does not fit a padded input of {list(padded)}")
         return tuple((size - needed) // stride + 1 for size, needed, stride in zip(padded, reach, self.strides))
@@ -55,5 +56,5 @@ class Windowed(Op, ABC):
         )
 
     def taps(self, position: Indices, tap: Indices) -> Indices:
-        """Where a tap of the window at an output position lies in the padded input."""
+        """Return where a tap of the window at an output position lies in the padded input."""
         return tuple(p * s + t * d for p, t, s, d in zip(position, tap, self.strides, self.dilations))

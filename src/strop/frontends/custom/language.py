@@ -87,7 +87,8 @@ def _modulo(a: Expr, b: Expr) -> Expr:
 
 
 def _divisor(index: Expr) -> int:
-    if (divisor := ir.static(index) or 0) < 1:
+    divisor = ir.static(index) or 0
+    if divisor < 1:
         raise InputError("an index can be divided only by a positive constant. Cast both to int64.")
     return divisor
 
@@ -141,7 +142,10 @@ class Tensor:
     """An operator's input, or what `compute` or `reduce` made."""
 
     def __init__(self, stage: tensors.Tensor) -> None:
-        self.stage, self.shape, self.dtype, self.rank = stage, stage.shape, stage.dtype, stage.rank
+        self.stage = stage
+        self.shape = stage.shape
+        self.dtype = stage.dtype
+        self.rank = stage.rank
 
     def __getitem__(self, index: Operand | Sequence[Operand]) -> Element:
         """One element. An index that depends on data is clamped; any other has to stay in range."""
@@ -226,7 +230,10 @@ def where(condition: Operand, yes: Operand, no: Operand) -> Any:
     return _like(ir.where(ir.cast(test, BOOL), *_promoted([yes, no])), condition, yes, no)
 
 
-maximum, minimum, clamp, fma = _lifted(ir.maximum), _lifted(ir.minimum), _lifted(ir.clamp), _lifted(ir.fma)
+maximum = _lifted(ir.maximum)
+minimum = _lifted(ir.minimum)
+clamp = _lifted(ir.clamp)
+fma = _lifted(ir.fma)
 absolute = _lifted(partial(ir.apply, "abs"))
 power, exp, log, sqrt, floor, ceil, rint, sin, cos, tanh, erf, sigmoid = (
     _lifted(partial(ir.apply, name), to_float=True)

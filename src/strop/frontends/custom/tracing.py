@@ -16,7 +16,8 @@ from strop.ops.definition import encode
 
 class Tracer:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function, self.name = function, name
+        self.function = function
+        self.name = name
         self._preset: Mapping[str, Any] = {}
         self._cached = lru_cache(maxsize=256)(self._trace)
 
@@ -41,7 +42,8 @@ class Tracer:
         self, types: tuple[TensorType | None, ...], attributes: tuple[tuple[str, Any], ...], _key: str | None
     ) -> tuple[Custom, ...]:
         arguments = [x and Tensor(placeholder(x.shape, x.dtype)) for x in types]
-        code, signature = getattr(self.function, "__code__", None), inspect.signature(self.function)
+        code = getattr(self.function, "__code__", None)
+        signature = inspect.signature(self.function)
         label = f"the operator {self.name!r}" + (f" at {code.co_filename}, line {code.co_firstlineno}," if code else "")
         try:
             signature.bind(*arguments, **dict(attributes))

@@ -57,7 +57,7 @@ class DataFiles:
         if self._fetch and leads_inward:
             self._fetch(location)
         path = (folder / location).resolve()
-        homes = [folder, *_link_targets(self._model_path) * leads_inward]
+        homes = [folder, *_link_targets(self._model_path)] if leads_inward else [folder]
         if not any(path.is_relative_to(home.resolve()) for home in homes):
             raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")
         if not path.is_file():

@@ -81,7 +81,8 @@ class Functions:
             check_nesting(depth)
             total = 0
             for node in nodes:
-                if (function := self.own(node)) and id(function) not in sizes:
+                function = self.own(node)
+                if function and id(function) not in sizes:
                     sizes[id(function)] = size(function.node, depth + 1)
                 total += sizes[id(function)] if function else 0
                 total += 1 + sum(size(graph.node, depth + 1) for graph in subgraphs(node))
@@ -95,7 +96,8 @@ class Functions:
         function = FunctionProto()
         given = {attribute.name: attribute for attribute in node.attribute}
         if own := self.own(node):
-            if (version := read_opsets(own.opset_import).get("", 0)) > NEWEST_OPSET:
+            version = read_opsets(own.opset_import).get("", 0)
+            if version > NEWEST_OPSET:
                 raise unsupported(f"a function of opset {version}", f"Export it at the model's opset, {opsets['']}")
             function.CopyFrom(own)
             defaults = {attribute.name: attribute for attribute in own.attribute_proto}

@@ -30,6 +30,8 @@ class Binding:
 
 @dataclass(frozen=True)
 class Declared:
+    """An input or output as the model declares it."""
+
     name: str
     dtype: str  # "undefined" for an output whose type the model does not give
     dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
@@ -84,7 +86,7 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
 def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
     """Of a binding that serves several models, the shapes and dimensions that this one has open."""
     entries = [entry for entry in _declarations(graph).values() if entry.is_open]
-    names = [entry.name for entry in entries] + [SOLE_INPUT] * bool(entries)
+    names = [*(entry.name for entry in entries), SOLE_INPUT] if entries else []
     dimensions = _dimension_names(entries)
     return replace(
         binding,

@@ -69,7 +69,8 @@ def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> 
     for name, tensor in outputs.items():
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
         graph.output.append(helper.make_tensor_value_info(name, code, [None] * len(tensor.shape)))
-    with (data_path := path.with_suffix(".data")).open("wb") as file:
+    data_path = path.with_suffix(".data")
+    with data_path.open("wb") as file:
         for stored in filter(is_external, stored_tensors(proto)):
             offset = file.seek(-file.tell() % _PAGE_BYTES, 1)
             locate(stored, location=data_path.name, offset=offset, length=file.write(outside_data(stored).data))

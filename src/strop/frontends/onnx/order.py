@@ -52,7 +52,8 @@ def needed_nodes(
     needs: dict[int, list[int]] = {}
     pending = sources(wanted, "the model's output")
     while pending:
-        if (position := pending.pop()) not in needs:
+        position = pending.pop()
+        if position not in needs:
             node = nodes[position]
             needs[position] = sources(reads(node), f"node {node_name(node)!r}")
             pending += needs[position]

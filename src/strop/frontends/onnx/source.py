@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -49,10 +50,11 @@ class Loaded:
         return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files)
 
     def detached(self) -> "Loaded":
-        """The model with its weights in memory, for work that must go on if the user changes or removes its files."""
+        """Return the model with its weights in memory, so that the user may change or remove its files."""
         if not any(map(is_mapped, self.outside)):
             return self
-        proto, outside = copy_of(self.proto), []
+        proto = copy_of(self.proto)
+        outside = []
         for tensor in filter(is_external, stored_tensors(proto)):
             data = outside_data(tensor)
             outside.append(keep_outside(tensor, data.copy()))
@@ -60,7 +62,7 @@ class Loaded:
         return replace(self, proto=proto, outside=tuple(outside))
 
     def whole_proto(self) -> onnx.ModelProto:
-        """With all its data inside, for other libraries. It may be the user's own, so it must not be changed."""
+        """Return the proto with all its data inside, for other libraries. Do not change it: it may be the user's."""
         if not self.outside:
             return self.proto
         proto = copy_of(self.proto)
@@ -71,11 +73,13 @@ class Loaded:
         return proto
 
     def for_rereading(self) -> "Loaded":
-        """A detached copy whose weights can be read any number of times with no further copy."""
+        """Return a detached copy whose weights can be read any number of times with no further copy."""
         detached = self.detached()
-        proto, outside = copy_of(detached.proto), list(detached.outside)
+        proto = copy_of(detached.proto)
+        outside = list(detached.outside)
         for tensor in stored_tensors(proto):
-            if len(data := tensor.raw_data) > SMALL_BYTES:
+            data = tensor.raw_data
+            if len(data) > SMALL_BYTES:
                 outside.append(keep_outside(tensor, np.frombuffer(data, np.uint8)))
         return replace(self, proto=copy_of(proto), outside=tuple(outside))  # a proto never frees a cleared field
 
@@ -110,28 +114,30 @@ def load_proto(source: Source) -> onnx.ModelProto:
 
 
 def load_source(source: Source | Loaded) -> Loaded:
-    """A `ModelProto` is never changed."""
+    """Find and parse a model. A `ModelProto` that the caller gives is never changed."""
     if isinstance(source, Loaded):
         return source
-    path = fetch = None
+    path = None
+    fetch = None
     inside: list[Array] = []  # the data of large tensors, in the model's own bytes
     if isinstance(source, onnx.ModelProto):
-        label, model = "the model", source
+        label = "the model"
+        model = source
     elif isinstance(source, bytes):
         label = "the model"
         model, inside = _parse(source, label)
     elif not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    elif (label := os.fspath(source)).startswith(_ZOO):
-        return Loaded(source_name(source), zoo.build(label.removeprefix(_ZOO)))
-    elif label.startswith(hub.SCHEME):
+    elif os.fspath(source).startswith(_ZOO):
+        return Loaded(source_name(source), zoo.build(os.fspath(source).removeprefix(_ZOO)))
+    elif os.fspath(source).startswith(hub.SCHEME):
+        label = os.fspath(source)
         remote = hub.HubFile.at(label)
-        path = fetched = remote.fetch()
-        (model, inside), fetch = (
-            _parse(_read_file(path), label),
-            lambda location: remote.beside(location, fetched).fetch(),
-        )
+        path = remote.fetch()
+        model, inside = _parse(_read_file(path), label)
+        fetch = partial(_fetch_beside, remote, path)
     else:
+        label = os.fspath(source)
         path = Path(source)
         model, inside = _parse(_read_file(path), label)
     if not model.HasField("graph"):
@@ -147,8 +153,12 @@ def load_source(source: Source | Loaded) -> Loaded:
     return Loaded(source_name(source), model, path, (*inside, *beside), read)
 
 
+def _fetch_beside(remote: hub.HubFile, model_path: Path, location: str) -> None:
+    remote.beside(location, model_path).fetch()
+
+
 def external_files(path: Path) -> set[Path]:
-    """Where a model says that its data is, even if some is missing; nothing for any other file."""
+    """Return where a model says that its data is, even if some is missing; nothing for any other file."""
     with suppress(ModelError):
         if os.path.isfile(path):  # a pipe can be read only once
             model, _inside = _parse(_read_file(path), "")  # while that lives, its tensors are told from external ones
@@ -187,6 +197,7 @@ def _parse(data: bytes | memoryview, label: str) -> tuple[onnx.ModelProto, list[
         if model.HasField("graph"):
             return model, inside
         problem = _NO_GRAPH
-    if is_pickle(head := bytes(data[:SNIFFED_BYTES])):
+    head = bytes(data[:SNIFFED_BYTES])
+    if is_pickle(head):
         problem = "a pickle, which Strop never loads. If it is a PyTorch checkpoint, export it with torch.onnx.export"
     raise ModelError(f"{label} is {foreign_format(head) or problem}")

@@ -86,7 +86,8 @@ def locate(tensor: onnx.TensorProto, **entries: object) -> None:
 
 def keep_outside(tensor: onnx.TensorProto, data: Array) -> Array:
     """From now on the tensor's bytes are `data`, for as long as the caller holds that."""
-    _outside[token := os.urandom(16).hex()] = data
+    token = os.urandom(16).hex()
+    _outside[token] = data
     locate(tensor, location=token)
     return data
 

@@ -62,7 +62,8 @@ class UnsupportedNodes:
             outputs = Listing(map(repr, cut))
             lines.append(f"To compile the part before that, give {flags} or, in Python, outputs=[{outputs}]")
             quoted += [flags, outputs]
-        if not self._unknown and isinstance(first := self._errors[0], DataDependentError):
+        first = None if self._unknown else self._errors[0]
+        if isinstance(first, DataDependentError):
             raise DataDependentError("\n".join(lines), first.decider).quoting(*quoted)
         raise UnsupportedError("\n".join(lines)).quoting(*quoted)
 

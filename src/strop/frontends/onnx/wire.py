@@ -17,8 +17,9 @@ from google.protobuf.message import DecodeError
 from strop.frontends.onnx.tensors import SMALL_BYTES, is_external, keep_outside, nbytes_of
 from strop.ir.loops import Array
 
+# Kinds of encoding.
 _VARINT = 0
-_WITH_LENGTH = 2  # kinds of encoding
+_WITH_LENGTH = 2
 _FIXED_BYTES = {1: 8, 5: 4}  # by kind of encoding
 _LONGEST_VARINT = 10  # bytes
 _DEEPEST = 100  # messages inside one another, as protobuf allows

@@ -10,12 +10,12 @@ from strop.graph.graph import Value
 from strop.ir.tensor import Shape
 from strop.ops import Conv
 from strop.ops.base import require
-from strop.ops.sample import Sample
+from strop.ops.sample import SamplePoints
 from strop.ops.taps import Filter, Outside, TapIndices, TapWeights
 
 
 def _tap_tables(g: GraphBuilder, x: Value, points: Sequence[Value], filter_: Filter, outside: Outside) -> list[Value]:
-    """Return the indices and weights that `Sample` reads, given the coordinates along each spatial axis of `x`."""
+    """Return the indices and weights that `SamplePoints` reads, given coordinates along each spatial axis."""
     tables = []
     for at, extent in zip(points, x.shape[2:], strict=True):
         tables.append(g.emit(TapIndices(extent, filter_, outside=outside), at))
@@ -36,7 +36,7 @@ def grid_sample(g: GraphBuilder, x: Value, grid: Value, filter_: Filter, outside
         span = extent - 1 if aligned else extent
         at = g.apply("mul", g.apply("add", g.pick(grid, -1, rank - 1 - axis), 1), span / 2)
         points.append(at if aligned else g.apply("sub", at, 0.5))
-    return g.emit(Sample(), x, *_tap_tables(g, x, points, filter_, outside))
+    return g.emit(SamplePoints(), x, *_tap_tables(g, x, points, filter_, outside))
 
 
 def affine_grid(g: GraphBuilder, theta: Value, size: Shape, aligned: bool) -> Value:
@@ -87,7 +87,9 @@ def deformable_conv(
     tables = _tap_tables(g, x, points, "linear", "marked")
     if mask is not None:
         tables[1] = g.apply("mul", tables[1], g.reshape(by_tap(mask, 1, "mask"), (*runs, 1)))
-    sampled = g.emit(Sample(), g.reshape(x, (images * offset_groups, channels // offset_groups, *spatial)), *tables)
+    sampled = g.emit(
+        SamplePoints(), g.reshape(x, (images * offset_groups, channels // offset_groups, *spatial)), *tables
+    )
     sampled = g.reshape(sampled, (images, channels, *runs[1:]))
     run = (*[1] * (rank - 1), taps)
     over_runs = Conv(run, (1,) * rank, (0,) * (2 * rank), op.groups)

@@ -35,7 +35,8 @@ def _heads(g: GraphBuilder, node: OnnxNode, position: int, attribute: str) -> Va
 
 
 def _window_size(node: OnnxNode, attribute: str) -> int | None:
-    if (size := node.integer(attribute, -1)) < -1:
+    size = node.integer(attribute, -1)
+    if size < -1:
         raise invalid(f"{attribute} must be -1 or more, not {size}")
     return None if size == -1 else size
 
@@ -43,7 +44,8 @@ def _window_size(node: OnnxNode, attribute: str) -> int | None:
 def _standard_mask(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, past: int) -> Mask:
     mask = Mask(g, queries, keys)
     batch, _, count, total = mask.shape
-    if (given := node.optional(3)) is not None:
+    given = node.optional(3)
+    if given is not None:
         given = given if given.dtype == BOOL else g.cast(given, mask.dtype)
         if given.shape and given.shape[-1] < total:
             pads = (*[0] * (2 * len(given.shape) - 1), total - given.shape[-1])
@@ -53,7 +55,8 @@ def _standard_mask(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value,
         else:
             mask.add(given)
     offset: Value | int = past
-    if (lengths := node.optional(6)) is not None:
+    lengths = node.optional(6)
+    if lengths is not None:
         lengths = per_sample(g, lengths, batch)
         g.check_between(lengths, 0, total, "sequence length")
         mask.allow_first(lengths)
@@ -76,7 +79,8 @@ def convert_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     values = append_to_cache(g, past_values, _heads(g, node, 2, "kv_num_heads"))
     if node.integer("softmax_precision", 1) == onnx.TensorProto.DOUBLE and queries.dtype != FLOAT64:
         g.warn("Attention's softmax is computed in float32, though the model asks for float64.")
-    if (stage := node.integer("qk_matmul_output_mode", 0)) not in range(4):
+    stage = node.integer("qk_matmul_output_mode", 0)
+    if stage not in range(4):
         raise invalid(f"qk_matmul_output_mode must be 0 to 3, not {stage}")
     mask = _standard_mask(g, node, queries, keys, keys.shape[2] - new_keys.shape[2])
     scale = node.real("scale") if node.has("scale") else None
@@ -98,7 +102,8 @@ def _embed(g: GraphBuilder, node: OnnxNode, cos: Value, sin: Value, heads: int) 
 def convert_rotary_embedding(g: GraphBuilder, node: OnnxNode) -> Value:
     cos = node.input(1)
     sin = node.input(2)
-    if (at := node.optional(3)) is not None:
+    at = node.optional(3)
+    if at is not None:
         cos, sin = look_up_angles(g, cos, sin, at)
     return _embed(g, node, cos, sin, node.integer("num_heads", 0))
 

@@ -245,7 +245,8 @@ def convert_bitwise(g: GraphBuilder, node: OnnxNode) -> Value:
 
 @converts("BitShift")
 def convert_bit_shift(g: GraphBuilder, node: OnnxNode) -> Value:
-    if (direction := node.text("direction")) not in ("LEFT", "RIGHT"):
+    direction = node.text("direction")
+    if direction not in ("LEFT", "RIGHT"):
         raise invalid(f"the direction must be LEFT or RIGHT, not {direction!r}")
     return g.apply(f"shift_{direction.lower()}", require_dtype(node.input(0), INTEGERS), node.input(1))
 

@@ -153,7 +153,8 @@ def convert_tensor_scatter(g: GraphBuilder, node: OnnxNode) -> Value:
     room = cache.shape[axis]
     length = update.shape[axis]
     positions = g.constant(np.arange(length, dtype=INT64).reshape(length, *[1] * (rank - axis - 1)))
-    if (starts := node.optional(2)) is not None:
+    starts = node.optional(2)
+    if starts is not None:
         require(starts.shape == cache.shape[:1], f"the write indices {starts.type} must be one for each sequence")
         starts = g.apply("modulo", starts, room) if is_circular else indices_from_zero(g, node, 2, room - length + 1)
         positions = g.apply("add", g.reshape(starts, (*starts.shape, *[1] * (rank - 1))), positions)

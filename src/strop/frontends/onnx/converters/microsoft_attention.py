@@ -34,7 +34,8 @@ def _split_columns(g: GraphBuilder, x: Value, widths: Sequence[int]) -> list[Val
 
 def _refuse_other_values(node: OnnxNode, **accepted: int) -> None:
     for name, value in accepted.items():
-        if (given := node.integer(name, value)) != value:
+        given = node.integer(name, value)
+        if given != value:
             raise unsupported(f"{name}={given}")
 
 
@@ -73,11 +74,13 @@ def convert_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     _refuse_other_values(node, do_rotary=0, past_present_share_buffer=0)
     node.ignore("rotary_embedding_dim")
     packed = g.matmul(node.input(0), node.input(1))
-    if (bias := node.optional(2)) is not None:
+    bias = node.optional(2)
+    if bias is not None:
         packed = g.apply("add", packed, bias)
     widths = node.ints("qkv_hidden_sizes", [packed.shape[-1] // 3] * 3)
     queries, keys, values = (split_heads(g, x, node.integer("num_heads")) for x in _split_columns(g, packed, widths))
-    if (past := node.optional(4)) is not None:
+    past = node.optional(4)
+    if past is not None:
         require(len(past.shape) == 5 and past.shape[0] == 2, f"the past {past.type} must hold keys and values")
         halves = (g.pick(past, 0, half) for half in range(2))
         keys, values = (append_to_cache(g, half, new) for half, new in zip(halves, (keys, values)))
@@ -97,7 +100,8 @@ def convert_multi_head_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]
         raise unsupported("packed queries, keys and values", "Export the model with three inputs")
     inputs = [node.input(position) for position in range(3)]
     heads = node.integer("num_heads")
-    if (bias := node.optional(3)) is not None:
+    bias = node.optional(3)
+    if bias is not None:
         # Keys and values that come divided into heads were projected earlier, bias and all.
         biases = _split_columns(g, bias, [x.shape[-1] * (heads if len(x.shape) == 4 else 1) for x in inputs])
         inputs = [x if len(x.shape) == 4 else g.apply("add", x, part) for x, part in zip(inputs, biases)]

@@ -108,7 +108,8 @@ def convert_embed_layer_normalization(g: GraphBuilder, node: OnnxNode) -> list[V
     y = scale_and_shift(g, g.emit(_last_axis(node, total), total), node.input(5), node.input(6))
 
     lengths = g.constant(np.zeros(batch, np.int32))
-    if (mask := node.optional(7)) is not None:
+    mask = node.optional(7)
+    if mask is not None:
         ones = g.cast(g.apply("equal", mask, 1), INT32)
         lengths = g.reshape(g.emit(Reduce("sum", (1,)), ones), (batch,))
     return [y, lengths if node.integer("mask_index_type", 1) else None, total]

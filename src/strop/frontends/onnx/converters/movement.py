@@ -21,7 +21,8 @@ def convert_reshape(g: GraphBuilder, node: OnnxNode) -> Value:
     if not node.flag("allowzero"):
         require(0 not in target[len(x.shape) :], problem)
         shape = [size or x.shape[axis] for axis, size in enumerate(target)]
-    if shape.count(-1) == 1 and (rest := -prod(shape)) > 0:
+    rest = -prod(shape)  # the product of the other sizes, if one is -1
+    if shape.count(-1) == 1 and rest > 0:
         shape[shape.index(-1)] = x.type.size // rest
     require(prod(shape) == x.type.size and min(shape, default=0) >= 0, problem)
     return g.reshape(x, shape)

@@ -106,7 +106,8 @@ def convert_conv_integer(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("QLinearConv", limit=_LIMIT)
 def convert_qlinear_conv(g: GraphBuilder, node: OnnxNode) -> Value:
     sums = g.emit(*_convolution(g, node, 0, 2, 3, 5))
-    if (bias := node.optional(8)) is not None:
+    bias = node.optional(8)
+    if bias is not None:
         sums = add_channel_bias(g, sums, g.cast(bias, FLOAT32))
     require(node.input(6).type.size == node.input(7).type.size == 1, "the output takes one scale and one zero point")
     x_scale = g.reshape(node.input(1), ())
@@ -123,7 +124,8 @@ def convert_dynamic_quantize_matmul(g: GraphBuilder, node: OnnxNode) -> Value:
 
 @converts("com.microsoft.MatMulIntegerToFloat", limit=f"{_IN_FLOAT32}; one zero point for the first input")
 def convert_matmul_integer_to_float(g: GraphBuilder, node: OnnxNode) -> Value:
-    if (zero := node.optional(4)) is not None and zero.type.size != 1:
+    zero = node.optional(4)
+    if zero is not None and zero.type.size != 1:
         raise unsupported("more than one zero point for the first input")
     a = centred(g, node.input(0), zero)
     b = centred(g, node.input(1), node.optional(5))

@@ -65,7 +65,8 @@ def convert_upsample(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _has(node: OnnxNode, position: int) -> bool:
-    return (value := node.optional(position)) is not None and value.type.size > 0
+    value = node.optional(position)
+    return value is not None and value.type.size > 0
 
 
 def _stretches(node: OnnxNode, x: Value) -> list[Stretch]:

@@ -31,7 +31,8 @@ def convert_top_k(g: GraphBuilder, node: OnnxNode) -> list[Value]:
 def _deciding(g: GraphBuilder, node: OnnxNode, position: int, default: float | None = None) -> Array:
     if default is not None and node.optional(position) is None:
         return np.array(default)
-    if (contents := g.contents(node.input(position))) is None:
+    contents = g.contents(node.input(position))
+    if contents is None:
         raise DataDependentError(
             "the shape of its output depends on run-time data, and Strop fixes every shape while compiling"
         )
