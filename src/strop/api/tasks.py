@@ -17,8 +17,8 @@ from strop.codegen.space import is_tunable
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
+from strop.frontends.kinds import files_of
 from strop.frontends.onnx import Source
-from strop.frontends.onnx.origins import files_of
 from strop.frontends.task_file import add_entry, to_text
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe

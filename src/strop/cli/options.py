@@ -135,7 +135,7 @@ def _model_options(
 
 def input_files(sources: Iterable[object], options: ModelOptions, db: Path | None) -> Iterator[Path]:
     """Yield every file that a command reads, which its output must not replace."""
-    from strop.frontends.onnx.origins import files_of
+    from strop.frontends.kinds import files_of
     from strop.records import database_path
 
     yield database_path(db)

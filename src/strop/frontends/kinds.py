@@ -3,12 +3,15 @@
 import os
 import re
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from strop.errors import InputError
 from strop.frontends.autotvm import GIVE_THE_MODEL
 from strop.frontends.onnx.foreign import SNIFFED_BYTES, foreign_format, is_pickle
+from strop.frontends.onnx.source import external_files
 from strop.system.files import SQLITE_MAGIC, first_bytes
 from strop.text import content_lines, open_text
 
@@ -66,3 +69,23 @@ def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
 
 def _meta_schedule(path: Path) -> InputError:
     return InputError(f"{path} is a MetaSchedule database, whose operators cannot be read here. {GIVE_THE_MODEL}")
+
+
+def files_of(sources: Iterable[object]) -> Iterator[Path]:
+    """Yield every file that sources are read from, so that no output overwrites one. It reads them only when asked.
+
+    These are each named file, the models in each folder, and every model's external data.
+    """
+    for source in sources:
+        if isinstance(source, str | os.PathLike):
+            for path in _members(Path(source)):
+                yield path
+                yield from external_files(path)
+
+
+def _members(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    with suppress(InputError), warnings.catch_warnings(action="ignore"):  # reading the sources reports their faults
+        return models_in(path)
+    return []
