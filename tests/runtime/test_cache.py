@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from networks import QUICK, convolutions, fingerprint
 
@@ -67,5 +68,17 @@ def test_old_entries_make_room(cache):
 
 
 def test_candidates_are_not_kept(cache, db):
-    strop.tune(strop.task("matmul", (8, 8), (8, 8)), trials=2, db=db, **QUICK)
-    assert not entries(cache)
+    strop.tune(strop.task("matmul", (8, 8), (8, 8)), trials=3, db=db, **QUICK)
+    assert len(entries(cache)) == 2  # the thread pool, and the one host function that all trials share
+
+
+def test_open_shapes_find_their_host_functions_again(cache):
+    """Their weights lie at other addresses each time."""
+    proto = convolutions((8, 1), (8, 3), size=4)
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    models, seen = [strop.compile(proto, threads=1) for _ in range(2)], []
+    for model in models:
+        model.run(None, {"x": np.ones((2, 8, 4, 4), np.float32)})
+        seen.append(entries(cache))
+    assert seen[0] and seen[0] == seen[1]

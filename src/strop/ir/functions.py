@@ -17,8 +17,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
+
+from msgspec import Struct
 
 from strop.ir.builder import BlockBuilder
 from strop.ir.dtypes import INT32, POINTER, UINT8, DType
@@ -94,8 +95,7 @@ class Atomic(FunctionStatement, frozen=True):
     ordering: Ordering
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(Struct, frozen=True):
     name: str
     parameters: tuple[Var, ...]
     result: DType | None
@@ -103,8 +103,7 @@ class Function:
     is_exported: bool  # whether other objects may call it
 
 
-@dataclass(frozen=True)
-class Routine:
+class Routine(Struct, frozen=True):
     """A function that is not yet built: its signature, and the Python code that writes its body."""
 
     name: str

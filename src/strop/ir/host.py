@@ -15,7 +15,8 @@ sizes of one run. The result is `OK`, or says what went wrong. In between, `main
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Expr, Index, Var, constant
@@ -58,8 +59,7 @@ class Launch(FunctionStatement, frozen=True):
     arguments: Expr  # the address of the list of its arguments
 
 
-@dataclass(frozen=True)
-class HostFunction:
+class HostFunction(Struct, frozen=True):
     buffers: Var
     dims: Var
     threads: Var  # in the pool

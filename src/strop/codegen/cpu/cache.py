@@ -26,7 +26,7 @@ _CHECKSUM_BYTES = 32
 
 
 def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `digest` is the LLVM text that it compiles, or stands for that text."""
+    """What `build` returns. `digest` stands for the LLVM text that it compiles."""
     setting = os.environ.get("STROP_CACHE", "")
     if setting.lower() in ("off", "0"):
         return build()
@@ -40,6 +40,25 @@ def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> byte
     with suppress(OSError):
         _write(path, code)
     return code
+
+
+def cached_function(description: str, target: Target, build: Callable[[], bytes]) -> bytes:
+    """Like `cached_code`, for code that follows from its description and Strop's source, such as the thread pool.
+
+    Writing the LLVM text, only to look it up, would take about as long as compiling it.
+    """
+    return cached_code(f"{description} {_source_digest()}", target, build)
+
+
+@cache
+def _source_digest() -> str:
+    """Return a hash of the source that writes and renders the loop IR for processors."""
+    here = Path(__file__).parent
+    digest = hashlib.sha256()
+    for folder in (here, here.parent.parent / "ir"):
+        for path in sorted(folder.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @cache

@@ -4,7 +4,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
-from strop.codegen.cpu.cache import cached_code
+from strop.codegen.cpu.cache import cached_function
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import object_code, quick_object_code
 from strop.codegen.cpu.pool import POOL_FUNCTIONS, PoolInterface
@@ -19,18 +19,20 @@ from strop.targets import Target
 
 @cache
 def pool_object(target: Target) -> bytes:
-    text = render_functions(build_functions(POOL_FUNCTIONS, partial(system_builder, target)), target)
-    return cached_code(text, target, partial(object_code, text, target))
+    def build() -> bytes:
+        functions = build_functions(POOL_FUNCTIONS, partial(system_builder, target))
+        return object_code(render_functions(functions, target), target)
+
+    return cached_function("pool", target, build)
 
 
 def host_object(host: HostFunction, target: Target) -> bytes:
     """Return an object that defines `MAIN`, and imports only the stages that it launches."""
-    pool = PoolInterface(Var(POINTER, 1, "pool"))
-    assert isinstance(pool.address, Var)
+    address = Var(POINTER, 1, "pool")
+    pool = PoolInterface(address)
     body = [Let(host.threads, pool.threads.load()), *_lowered(host.body, pool)]
-    function = Function(MAIN, (pool.address, host.buffers, host.dims), INDEX, body, is_exported=True)
-    text = render_functions([function], target)
-    return cached_code(text, target, partial(quick_object_code, text, target))
+    function = Function(MAIN, (address, host.buffers, host.dims), INDEX, body, is_exported=True)
+    return quick_object_code(render_functions([function], target), target)
 
 
 def _lowered(statements: list[Statement], pool: PoolInterface) -> list[Statement]:

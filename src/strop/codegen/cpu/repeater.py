@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TypeVar
 
+from strop.codegen.cpu.cache import cached_function
 from strop.codegen.cpu.host import host_object
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.functions import moved
-from strop.ir.host import HostBuilder
+from strop.ir.host import HostBuilder, HostFunction
 from strop.ir.loops import Pointer
 from strop.targets import Target
 
@@ -35,6 +36,10 @@ def repeater_dims(
 
 @cache
 def repeater_object(target: Target) -> bytes:
+    return cached_function("repeater", target, lambda: host_object(_repeater(), target))
+
+
+def _repeater() -> HostFunction:
     host = HostBuilder()
     scratch_stride, stage_count, argument_count, call_count = map(host.dim, range(4))
     items = Pointer(host.dims, INDEX) + 4
@@ -51,4 +56,4 @@ def repeater_object(target: Target) -> bytes:
             host.store(shifted + number, moved((arguments + number).load(), shift))
         for number in host.loop(stage_count):
             host.launch(call, (stages + number).load(), (items + number).load(), shifted.address)
-    return host_object(host.finish(), target)
+    return host.finish()
