@@ -15,7 +15,7 @@ from strop.ir.dtypes import TENSOR_DTYPES
 from strop.ir.expr import bitcast, cast, constant
 from strop.ir.tensor import TensorType
 from strop.ops.elementwise import FUNCTIONS
-from strop.templates.gpu.base import GpuSchedule
+from strop.templates.gpu.base import GpuTemplate
 
 pytestmark = [pytest.mark.system, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -39,7 +39,7 @@ def computed(api, formulas, *arrays):
     """Each formula of the arrays' elements, in a single kernel. The results travel as 64-bit words."""
     types = [formula(*(constant(0, x.dtype.name) for x in arrays)).dtype for formula in formulas]
 
-    class Formulas(GpuSchedule):
+    class Formulas(GpuTemplate):
         applies = None
 
         def emit(self, k, io):

@@ -20,7 +20,7 @@ from gpu.test_templates import DEVICES, custom_case, looked_up, recurrence
 
 from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.ops import Elementwise
-from strop.templates.gpu.base import GpuSchedule
+from strop.templates.gpu.base import GpuTemplate
 
 pytestmark = pytest.mark.system
 SAMPLES = 6 * int(os.environ.get("STROP_SOAK") or 1)
@@ -32,7 +32,7 @@ ARTEFACT = r"\nUninitialized value written.*\n.*\n.*\n\s*store <\d+ x float> und
 
 
 @dataclass(frozen=True)
-class Reversal(GpuSchedule):
+class Reversal(GpuTemplate):
     """Through local memory, with a planted fault."""
 
     fault: str

@@ -10,7 +10,7 @@ from templates import reference
 
 from strop.ops import Conv
 from strop.templates import Workload
-from strop.templates.cpu.cook_toom import LARGEST, transform
+from strop.templates.cpu.cook_toom import MOST_POINTS, transform
 from strop.templates.cpu.winograd import Winograd
 
 
@@ -33,9 +33,9 @@ def measured_error(variant, schedule, x, weights):
     return reference.error(run_kernel(variant, schedule, NATIVE, [x, weights]), want)
 
 
-@pytest.mark.parametrize("taps", range(2, LARGEST))
+@pytest.mark.parametrize("taps", range(2, MOST_POINTS))
 def test_every_transform_is_exact_in_double_precision(taps):
-    for outputs in range(2, LARGEST + 2 - taps):
+    for outputs in range(2, MOST_POINTS + 2 - taps):
         t, samples, weights = (transform(outputs, taps), noise(outputs + taps - 1).tolist(), noise(taps).tolist())
         got = np.dot(t.output, np.dot(t.filter, weights) * np.dot(t.input, samples))
         np.testing.assert_allclose(got, np.correlate(samples, weights), atol=1e-11)

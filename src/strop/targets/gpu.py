@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from strop.ir.dtypes import FLOAT32, FLOAT64, DType
+
 Language: TypeAlias = Literal["opencl", "wgsl"]
 
 LANGUAGES: dict[str, Language] = {"opencl": "opencl", "vulkan": "wgsl", "metal": "wgsl"}  # by target
@@ -30,6 +32,10 @@ class Gpu:
     @property
     def description(self) -> str:
         return f"{self.name} (software, on the processor)" if self.is_cpu else self.name
+
+    @property
+    def widest_float(self) -> DType:
+        return FLOAT64 if self.has_float64 else FLOAT32
 
     @property
     def compile_seconds(self) -> float:

@@ -7,6 +7,7 @@ of its output, and none of them multiplies by an inserted zero. A plain convolut
         input[position * stride + origins[phase] + t * dilation] * weights[taps[phase][t]]
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import product
@@ -15,19 +16,22 @@ from math import gcd, prod
 import numpy as np
 
 from strop.graph.task import Task, Variant
+from strop.ir.expr import Expr, all_of, ravel
 from strop.ir.loops import Array, ceil_div
 from strop.ops import Conv, ConvTranspose
-from strop.templates.operands import is_float32, stays_in_blocks
+from strop.templates.operands import CHANNEL, has_plain_inputs, stays_in_blocks
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One spatial axis. A 3-tap convolution padded by 1 has `origins=(-1,)` and `taps=((0, 1, 2),)`."""
+
     inputs: int
     outputs: int
     stride: int
     dilation: int
-    origins: tuple[int, ...]
-    taps: tuple[tuple[int, ...], ...]
+    origins: tuple[int, ...]  # for each phase, the first input that position 0 reads
+    taps: tuple[tuple[int, ...], ...]  # for each phase, the weights' taps in the order of the inputs that they meet
 
     @property
     def phases(self) -> int:
@@ -35,6 +39,7 @@ class Axis:
 
     @property
     def positions(self) -> int:
+        """The outputs of one phase. The last position may lie past the end for the later phases."""
         return ceil_div(self.outputs, self.phases)
 
     @property
@@ -45,11 +50,19 @@ class Axis:
     def margins(self) -> tuple[int, int]:
         """How far reads reach before the input's start, and past its end."""
         reach = max(at + (count - 1) * self.dilation for at, count in zip(self.origins, self.tap_counts))
-        return max(-min(self.origins), 0), max((self.positions - 1) * self.stride + reach + 1 - self.inputs, 0)
+        first_read = min(self.origins)
+        last_read = (self.positions - 1) * self.stride + reach
+        return max(-first_read, 0), max(last_read + 1 - self.inputs, 0)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the output ends before the last position has had all its phases."""
+        return self.outputs % self.phases != 0
 
 
 def _transposed_axis(inputs: int, outputs: int, kernel: int, stride: int, dilation: int, pad: int) -> Axis:
-    origins, taps = [], []
+    origins = []
+    taps = []
     for phase in range(stride):
         landing = [tap for tap in reversed(range(kernel)) if (phase + pad - tap * dilation) % stride == 0]
         origins.append((phase + pad - landing[0] * dilation) // stride if landing else 0)
@@ -59,6 +72,8 @@ def _transposed_axis(inputs: int, outputs: int, kernel: int, stride: int, dilati
 
 @dataclass(frozen=True)
 class Correlation:
+    """For each group and phase, a product of pixels x depth by depth x filters."""
+
     images: int
     groups: int
     channels: int  # that one group reads
@@ -80,7 +95,7 @@ class Correlation:
 
     @cached_property
     def matrices(self) -> int:
-        """Of weights: one for each group and phase."""
+        """The number of weight matrices: one for each group and phase."""
         return self.groups * prod(self.phase_shape)
 
     @cached_property
@@ -89,22 +104,40 @@ class Correlation:
         return tuple(max(axis.tap_counts) for axis in self.axes)
 
     @cached_property
+    def depth(self) -> int:
+        """The terms in the sum of one output, for a phase that has the whole window."""
+        return prod(self.window) * self.channels
+
+    @cached_property
     def is_padded(self) -> bool:
         return any(any(axis.margins) for axis in self.axes)
+
+    def matrix(self, group: Expr, phase: Sequence[Expr]) -> Expr:
+        """Return the number of the weight matrix of a group and phase."""
+        return ravel((group, *phase), (self.groups, *self.phase_shape))
+
+    def output_pixel(self, position: Sequence[Expr], phase: Sequence[Expr]) -> list[Expr]:
+        """Return the spatial index in the output of one phase at one position."""
+        return [at * axis.phases + offset for at, offset, axis in zip(position, phase, self.axes)]
+
+    def is_in_output(self, pixel: Sequence[Expr]) -> Expr:
+        """Return the condition that an `output_pixel` exists. It is constant unless an axis is ragged."""
+        return all_of(at < axis.outputs for at, axis in zip(pixel, self.axes) if axis.is_ragged)
 
     def phase_weights(self, weights: Array) -> list[Array]:
         """For each phase, in row-major order, its weights as (groups, *taps, channels, filters)."""
         grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
-        arranged = np.moveaxis(grouped, (1, 2), (-2, -1) if self.transposed else (-1, -2))
         if not self.transposed:
-            return [arranged]
+            return [np.moveaxis(grouped, (1, 2), (-1, -2))]
+        arranged = np.moveaxis(grouped, (1, 2), (-2, -1))
         phases = product(*(axis.taps for axis in self.axes))
         return [arranged[np.ix_(range(self.groups), *taps)] for taps in phases]
 
 
 @lru_cache(maxsize=256)
 def correlation(task: Task) -> Correlation:
-    op, (x, weights) = task.op, task.inputs
+    op = task.op
+    x, weights = task.inputs
     assert isinstance(op, Conv | ConvTranspose)
     transposed = isinstance(op, ConvTranspose)
     axes = []
@@ -115,17 +148,18 @@ def correlation(task: Task) -> Correlation:
             axes.append(_transposed_axis(inputs, outputs, kernel, stride, dilation, pad))
         else:
             axes.append(Axis(inputs, outputs, stride, dilation, (-pad,), (tuple(range(kernel)),)))
-    channels, filters = x.shape[1] // op.groups, task.output.shape[1] // op.groups
+    channels = x.shape[CHANNEL] // op.groups
+    filters = task.output.shape[CHANNEL] // op.groups
     return Correlation(x.shape[0], op.groups, channels, filters, tuple(axes), transposed)
 
 
 def is_convolution(variant: Variant) -> bool:
-    """Of float32 tensors, transposed or not, and with no group astride two blocks."""
-    return isinstance(variant.task.op, Conv | ConvTranspose) and is_float32(variant) and stays_in_blocks(variant)
+    """Whether it is a convolution, transposed or not, that the templates can compute in its types and layouts."""
+    return isinstance(variant.task.op, Conv | ConvTranspose) and has_plain_inputs(variant) and stays_in_blocks(variant)
 
 
 def input_block(variant: Variant) -> int:
-    """The size of the input's blocks, if a group reads more than one. Otherwise its channels have one stride."""
+    """Return the size of the input's channel blocks, or 0 if each group's channels lie evenly spaced."""
     block = variant.inputs[0].block
     return block if correlation(variant.task).channels > block else 0
 

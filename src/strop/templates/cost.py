@@ -1,45 +1,67 @@
-"""What templates build their estimates from. Everything is in cycles of one core."""
+"""What the templates for processors build their estimates from. Every time is in cycles of one core."""
 
 from strop.ir.loops import ceil_div
+from strop.templates import fitted
 from strop.templates.template import Workload
 
 CYCLES_PER_SECOND = 3e9
-FMA_PER_CYCLE = 2
-FMA_LATENCY = 4
-BARRIER = 1500
-
-_L2_RATE, _L3_RATE, _MEMORY_RATE = 28, 14, 5  # bytes a cycle
 
 
-def fetch(workload: Workload, floats: float, footprint: float) -> float:
-    """Reading `floats`, when `footprint` floats are touched between one use of them and the next."""
-    target, size = workload.target, 4 * footprint
-    if size <= target.l1_bytes * 0.75:
+def fetch(workload: Workload, elements: float, footprint: float) -> float:
+    """Return the time to read `elements`, if `footprint` elements are touched between one use of them and the next.
+
+    The footprint decides which cache still holds them. Reading from the first-level cache is free.
+    """
+    target = workload.target
+    size = workload.element_bytes
+    footprint_bytes = size * footprint
+    usable = 1 - fitted.CACHE_MARGIN
+    if footprint_bytes <= target.l1_bytes * usable:
         return 0
-    if size <= target.l2_bytes * 0.75:
-        return 4 * floats / _L2_RATE
-    return 4 * floats / (_L3_RATE if size <= target.l3_bytes / 2 else _MEMORY_RATE)
+    if footprint_bytes <= target.l2_bytes * usable:
+        return size * elements * fitted.L2_BYTE
+    if footprint_bytes <= target.l3_bytes * (1 - fitted.L3_MARGIN):
+        return size * elements * fitted.L3_BYTE
+    return size * elements * fitted.MEMORY_BYTE
 
 
-def first_fetch(workload: Workload, floats: float) -> float:
-    """Reading weights for the first time in a run."""
-    return 4 * floats / (_MEMORY_RATE if workload.cold else _L3_RATE)
+def first_fetch(workload: Workload, elements: float) -> float:
+    """Return the time to read weights for the first time in a run."""
+    return workload.element_bytes * elements * (fitted.MEMORY_BYTE if workload.cold else fitted.L3_BYTE)
 
 
-def exchange(workload: Workload, floats: float) -> float:
-    """Reading what other cores have just written. It is priced for cores that share no cache."""
-    return 4 * floats * (1 - 1 / workload.threads) / _MEMORY_RATE
+def exchange(workload: Workload, elements: float) -> float:
+    """Return the time to read what all the threads have just written. It is priced for cores that share no cache."""
+    written_by_others = elements * (1 - 1 / workload.threads)
+    return workload.element_bytes * written_by_others * fitted.MEMORY_BYTE
 
 
 def overlapped(compute: float, memory: float, hidden: float) -> float:
-    """Computing and fetching together, when a share `hidden` of the shorter hides behind the longer."""
-    return max(compute, memory) + (1 - hidden) * min(compute, memory)
+    """Return the time to compute and fetch together, if the share `hidden` of the shorter passes during the longer.
+
+    With `hidden=0` that is their sum, and with `hidden=1` the longer of the two.
+    """
+    if compute > memory:
+        return compute + (1 - hidden) * memory
+    return memory + (1 - hidden) * compute
+
+
+def with_first_fetch(workload: Workload, cycles: float, weights: float, blocks: int, prefetch: bool) -> float:
+    """Add the first reading of the weights to a product that takes `cycles` in all its `blocks` of rows.
+
+    Each thread meets the weights in its first block, and only that block's work can hide the wait.
+    """
+    one_block = cycles / blocks
+    waiting = first_fetch(workload, weights) * min(blocks, workload.threads)
+    hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if prefetch else fitted.WEIGHTS_HIDDEN
+    return cycles - one_block + overlapped(one_block, waiting, hidden)
 
 
 def on_threads(workload: Workload, cycles: float, items: int) -> float:
-    """The time of a stage whose equal work items take `cycles` in all."""
+    """Return the time of a stage whose equal work items take `cycles` in all."""
     if workload.threads == 1 or items == 1:
         return cycles
+    busiest_thread = cycles / items * ceil_div(items, workload.threads)
     # With more items than threads, a core that is ahead takes over from one that is behind.
-    unevenness = 1 + 0.02 * workload.threads / items
-    return cycles / items * ceil_div(items, workload.threads) * unevenness + BARRIER
+    imbalance = 1 + fitted.THREAD_IMBALANCE * workload.threads / items
+    return busiest_thread * imbalance + fitted.BARRIER

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32
+from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.targets import Target
@@ -20,6 +20,9 @@ _INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12,
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
 _SHORT_EPILOGUE = 5  # cycles
+_PLAIN_TYPES = frozenset(
+    dot.accumulator for dot in DOTS if dot.architecture is None and dot.left == dot.right == dot.accumulator
+)
 
 ResultVector: TypeAlias = tuple[Expr, Sequence[Index]]  # results of the main operator, and the index of the first
 
@@ -150,6 +153,17 @@ def stays_in_blocks(variant: Variant) -> bool:
 def is_float32(variant: Variant) -> bool:
     """Whether the main operator works on float32 tensors, none of them empty."""
     return all(tensor.dtype == FLOAT32 and tensor.size for tensor in variant.task.inputs)
+
+
+def has_plain_dot(dtype: DType) -> bool:
+    """Whether every target can multiply elements of this type one to a lane, and sum them in the same type."""
+    return dtype in _PLAIN_TYPES
+
+
+def has_plain_inputs(variant: Variant) -> bool:
+    """Whether the main operator's inputs all have one type with a plain dot, and none of them is empty."""
+    inputs = variant.task.inputs
+    return all(x.dtype == inputs[0].dtype and has_plain_dot(x.dtype) and x.size for x in inputs)
 
 
 def has_dot(variant: Variant) -> bool:

@@ -12,11 +12,13 @@ from strop.templates.template import Schedule, Template, Workload
 
 # These only count turns of a loop. Any other knob may multiply the length of the code, or a GPU's threads.
 _LOOP_KNOBS = frozenset({"block", "band", "channels", "parts", "panels"})
-_MOST_TURNS, _MOST_COPIES = 1 << 40, 4096
+_MOST_TURNS = 1 << 40
+_MOST_COPIES = 4096
 _MOST = {"levels": 4, "size": 512, "tile": 512}
 
 
 def numbers_in(value: object) -> list[int]:
+    """Return the whole numbers in a knob's value, which may be a tuple. A boolean is not one."""
     if isinstance(value, tuple):
         return [number for part in value for number in numbers_in(part)]
     return [value] if type(value) is int else []
@@ -24,20 +26,23 @@ def numbers_in(value: object) -> list[int]:
 
 @cache
 def bounds_of(template: type[Template]) -> dict[str, tuple[int, int]]:
-    """For each knob, its least number and the greatest product of its numbers."""
+    """Return, for each knob, its least number and the greatest product of its numbers."""
     bounds = {}
     for knob in fields(template):
-        own = () if callable(choices := knob.metadata["choices"]) else tuple(choices)
+        choices = knob.metadata["choices"]
+        listed = [] if callable(choices) else numbers_in(tuple(choices))
+        least = min([knob.metadata["least"], *listed])
         is_free = knob.name in _LOOP_KNOBS or not template.is_built_in()
         most = _MOST_TURNS if is_free else _MOST.get(knob.name, _MOST_COPIES)
-        bounds[knob.name] = min([knob.metadata["least"], *numbers_in(own)]), most
+        bounds[knob.name] = (least, most)
     return bounds
 
 
 def is_within_bounds(value: object, least: int, most: int) -> bool:
     if type(value) is int:  # as most are, and every knob of every stored trial comes here
         return least <= value <= most
-    return min(numbers := numbers_in(value), default=least) >= least and prod(numbers) <= most
+    numbers = numbers_in(value)
+    return all(number >= least for number in numbers) and prod(numbers) <= most
 
 
 def is_plausible(schedule: Schedule) -> bool:
@@ -50,8 +55,9 @@ def is_plausible(schedule: Schedule) -> bool:
 def choices_in_scope(template: type[Template], workload: Workload) -> dict[str, Sequence[Hashable]]:
     choices = template.choices(workload)
     if workload.scope.wide and template.is_built_in():
-        algorithms = list(choices)[: not template.is_exact]  # these decide the error, and have no neighbours
-        choices = {name: values if name in algorithms else _widened(values) for name, values in choices.items()}
+        # The first knob of an inexact template decides its error, so it keeps its values.
+        fixed = [] if template.is_exact else list(choices)[:1]
+        choices = {name: values if name in fixed else _widened(values) for name, values in choices.items()}
     for override in workload.scope.overrides:
         if override.template == template.template and override.covers(workload):
             kept = choices[override.knob] if override.extends else ()
@@ -60,10 +66,12 @@ def choices_in_scope(template: type[Template], workload: Workload) -> dict[str, 
 
 
 def _widened(values: Sequence[Any]) -> Sequence[Hashable]:
-    """Sizes gain those between them and one beyond each end; tiles gain shorter ones."""
+    """Add shorter tiles to tiles. Add sizes between and beyond sizes: [4, 16] becomes [2, 4, 8, 16, 32]."""
     if all(isinstance(value, RegisterTile) for value in values):
-        tiles = {RegisterTile(rows, t.vectors) for t in values for rows in range(max(t.rows // 2, 1), t.rows + 1)}
-        return sorted(tiles, key=lambda tile: tile[::-1])
+        tiles = set()
+        for tallest, vectors in values:
+            tiles |= {RegisterTile(rows, vectors) for rows in range(max(tallest // 2, 1), tallest + 1)}
+        return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
     if len(values) > 1 and all(type(value) is int and value > 0 for value in values):
         between = (isqrt(low * high) for low, high in pairwise(values))
         return sorted({*values, *between, max(values[0] // 2, 1), 2 * values[-1]})

@@ -11,34 +11,48 @@ Choices: TypeAlias = Mapping[type[Template], Mapping[str, Sequence[Hashable]]]
 
 
 def algorithms(choices: Choices) -> Iterator[Schedule]:
-    """A schedule for each value of each template's first knob."""
+    """Yield a schedule for each value of each template's first knob. Its other knobs have their middle values."""
     for template, knobs in choices.items():
         values = list(knobs.values())
-        for first in product(*values[:1]):
-            yield template(*first, *(options[len(options) // 2] for options in values[1:]))
+        middle = [options[len(options) // 2] for options in values[1:]]
+        for first in product(*values[:1]):  # once, with no value, for a template that has no knobs
+            yield template(*first, *middle)
 
 
 def distinct(workload: Workload, schedules: Iterable[Schedule], known: Iterable[Schedule] = ()) -> Iterator[Schedule]:
-    """Without those that are sure to generate the code of an earlier one, or of one that is `known`."""
+    """Leave out the schedules that are sure to generate the code of an earlier one, or of one that is `known`."""
+    # `essence` calls `code_key`, unless a user's template has overridden it.
     seen = {schedule.essence(workload) for schedule in known}
     for schedule in schedules:
-        if (essence := schedule.essence(workload)) not in seen:
-            seen.add(essence)
+        key = schedule.essence(workload)
+        if key not in seen:
+            seen.add(key)
             yield schedule
 
 
 def ranked(workload: Workload, choices: Choices, estimate: Callable[[Schedule], float] | None = None) -> list[Schedule]:
-    """The lowest estimates first, of those met while descending from each of the `algorithms`."""
+    """Return the schedules that are met while descending from each of the `algorithms`, the lowest estimate first."""
     estimate = estimate or cache(lambda schedule: schedule.estimate(workload))
-    met: dict[Schedule, None] = {}
-    for best in algorithms(choices):
-        template, values, previous = type(best), list(best.knobs.values()), None
-        met[best] = None
-        while best != previous:
-            previous = best
-            for at, options in list(enumerate(choices[template].values()))[1:]:
-                line = [template(*[*values[:at], option, *values[at + 1 :]]) for option in options]
-                met |= dict.fromkeys(line)
-                best = min(line, key=estimate)
-                values[at] = options[line.index(best)]
+    met: dict[Schedule, None] = {}  # an ordered set
+    for start in algorithms(choices):
+        met |= dict.fromkeys(_descend(start, choices[type(start)], estimate))
     return list(distinct(workload, sorted(met, key=estimate)))
+
+
+def _descend(
+    start: Schedule, knobs: Mapping[str, Sequence[Hashable]], estimate: Callable[[Schedule], float]
+) -> list[Schedule]:
+    """Give each knob but the first its best value in turn, until nothing changes. Return all that was tried."""
+    template = type(start)
+    values = list(start.knobs.values())
+    later_knobs = list(knobs.values())[1:]
+    tried = [start]
+    previous = None
+    while values != previous:
+        previous = list(values)
+        for position, options in enumerate(later_knobs, start=1):
+            candidates = [template(*[*values[:position], option, *values[position + 1 :]]) for option in options]
+            estimates = list(map(estimate, candidates))
+            values[position] = options[estimates.index(min(estimates))]
+            tried += candidates
+    return tried

@@ -37,6 +37,7 @@ from strop.ir.expr import Expr, Index, constant, minimum, repeated, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
+from strop.templates import fitted
 from strop.templates.scalars import add_by_column, pinned_together, scalars_by_lane
 from strop.templates.template import Workload
 from strop.templates.vectors import filled, interleaved
@@ -44,7 +45,7 @@ from strop.templates.vectors import filled, interleaved
 _MOST_ROWS = 14
 _MOST_VECTORS = 8
 _LEAST_FILL = 0.6  # a tile is tried only if it has this share of the sums of the largest
-_ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows start to meet in the cache
+ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows start to meet in the cache
 _ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
 _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
@@ -95,7 +96,7 @@ def register_tiles(target: Target, rows: int, columns: int, dot: Dot | None = No
             continue
         balanced = ceil_div(rows, ceil_div(rows, tallest))  # as few tiles, but the last is nearly as tall as the rest
         a_little_shorter = max(tallest * 5 // 6, 1)
-        heights = {tallest, balanced, a_little_shorter, min(tallest, _ENOUGH_ROWS)}
+        heights = {tallest, balanced, a_little_shorter, min(tallest, ENOUGH_ROWS)}
         tiles += [RegisterTile(height, vectors) for height in sorted(heights)]
     most_sums = max(tile.rows * tile.vectors for tile in tiles)
     return [tile for tile in tiles if tile.rows * tile.vectors >= _LEAST_FILL * most_sums]
@@ -128,16 +129,16 @@ def _tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, depth: int, 
     loads = rows / words_a_load + vectors
 
     # One word of each row takes as long as the slowest of these: multiplying, loading, and waiting for the last sums.
-    word_cycles = max(rows * vectors / dot.per_cycle, loads / 1.8, dot.latency * 1.1)
+    word_cycles = max(rows * vectors / dot.per_cycle, loads * fitted.LOAD, dot.latency * (1 + fitted.LATENCY_OVERHEAD))
     if vectors == 1:
-        word_cycles *= 1 + 0.06 * max(rows - _ENOUGH_ROWS, 0)
+        word_cycles *= 1 + fitted.TALL_TILE_OVERHEAD * max(rows - ENOUGH_ROWS, 0)
     else:
         if rows > 1 and vectors > 2 * rows:  # the panel streams through as fast as the cache delivers
-            word_cycles *= 1.03
-        word_cycles *= 1 + 0.01 * max(rows - _ADDRESS_REGISTERS, 0)
-    load_stall = 0.02 if target.has_memory_operands else 0.06  # a load stalls a small, in-order core
-    word_cycles = word_cycles + load_stall * loads + 0.2 / unroll
-    return ceil_div(depth, dot.products) * word_cycles + 10 + rows
+            word_cycles *= 1 + fitted.WIDE_TILE_OVERHEAD
+        word_cycles *= 1 + fitted.SPILLED_ROW_OVERHEAD * max(rows - _ADDRESS_REGISTERS, 0)
+    load_stall = fitted.LOAD_STALL if target.has_memory_operands else fitted.IN_ORDER_LOAD_STALL
+    word_cycles = word_cycles + load_stall * loads + fitted.LOOP_TURN / unroll
+    return ceil_div(depth, dot.products) * word_cycles + fitted.TILE_START + rows
 
 
 def product_traits(

@@ -10,17 +10,23 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
 from strop.graph.task import Json, Task, Variant
 from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import LoopKernel
 from strop.targets import Target
-from strop.templates.operands import Operands
+from strop.targets.dots import Dot
+from strop.templates.operands import Operands, dot_of, has_dot
+
+LANE_TYPE = FLOAT32  # what `Target.lanes` counts; automatic schedules give every type that many lanes
 
 _USUAL_GROUP = 64  # threads
+_USUAL_ROUNDING = 0.201326592  # of one operation, in units of its type's epsilon; that is 2.4e-8 for float32
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Workload:
-    """A variant in its setting. Threads and temperature affect how fast code is, never what it is."""
+    """A variant, and where it will run. `threads` and `cold` change which schedule is best, but not its code."""
 
     variant: Variant
     target: Target
@@ -60,6 +66,21 @@ class Workload:
     @property
     def task(self) -> Task:
         return self.variant.task
+
+    @cached_property
+    def dot(self) -> Dot:
+        """The instruction that multiplies the first two inputs. Where there is none, estimates go by `LANE_TYPE`'s."""
+        return dot_of(self.variant, self.target) if has_dot(self.variant) else self.target.dot(LANE_TYPE)
+
+    @cached_property
+    def element_bytes(self) -> int:
+        """The size that estimates give to one element."""
+        return self.dot.left.bytes
+
+    @property
+    def rounding_error(self) -> float:
+        """The usual relative error of one addition or multiplication."""
+        return _USUAL_ROUNDING * self.dot.accumulator.epsilon
 
 
 def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]], meaning: str, least: int = 1) -> Any:
@@ -109,9 +130,13 @@ class Template(ABC):
         """Positive amounts that bear on speed in the same way for every task, for the cost model to learn from."""
         return {}
 
-    def essence(self, workload: Workload) -> Hashable:
-        """Equal for schedules that are sure to generate the same code, so that only one of them is built."""
+    def code_key(self, workload: Workload) -> Hashable:
+        """Return a value that is equal for schedules which are sure to generate the same code. Only one is built."""
         return self
+
+    def essence(self, workload: Workload) -> Hashable:
+        """The older name of `code_key`. A user's template may override either."""
+        return self.code_key(workload)
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Exact algorithms are within any limit."""

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 
-from strop.ir.expr import INDEX, Call, Expr, Var, bounds, constant, linear, split, static, variable
+from strop.ir.dtypes import INDEX
+from strop.ir.expr import Call, Expr, Var, bounds, constant, linear, split, static, variable
 from strop.ir.loops import Pointer, ceil_div
 from strop.ir.rewrite import substitute, walk
 from strop.ir.tensor import combine, identity
@@ -14,26 +16,37 @@ _LEAST_PARTITIONED = 1 << 14  # points; less is not worth more stages
 _LEAST_INTERIOR = 0.7  # of an axis
 
 
-def _calls(nest: Nest) -> Iterator[Call]:
-    return (node for expr in nest.expressions for node in walk(expr) if isinstance(node, Call))
+def _calls(nest: Nest, *names: str) -> Iterator[Call]:
+    nodes = (node for expr in nest.expressions for node in walk(expr))
+    return (node for node in nodes if isinstance(node, Call) and node.name in names)
 
 
 def linearised(nest: Nest) -> Nest:
-    """Split each axis that is divided, as for groups or blocks of channels, and drop those of one step."""
-    if any(not extent(axis) for axis in nest.reduced):
+    """Split each axis that is divided, as for groups or blocks of channels, and drop those of one step.
+
+    `x[c // 16, c % 16]` for c below 64 becomes `x[outer, inner]`, for outer below 4 and inner below 16.
+    """
+    nest = _without_short_axes(nest)
+    for call in _calls(nest, "floordiv", "mod"):
+        axis = call.args[0]
+        divisor = static(call.args[1])
+        if divisor and isinstance(axis, Var) and axis in nest.all_axes and extent(axis) % divisor == 0:
+            outer = variable(axis.name, extent(axis) // divisor)
+            inner = variable(axis.name, divisor)
+            return linearised(nest.with_axes(axis, (outer, inner), {axis: outer * divisor + inner}))
+    return nest
+
+
+def _without_short_axes(nest: Nest) -> Nest:
+    """Drop the axes of one step, and a reduction that has one term or none."""
+    if any(extent(axis) == 0 for axis in nest.reduced):
         nest = replace(nest, reduced=(), element=identity(nest.reducer, nest.element.dtype))
     for axis in (*nest.axes, *nest.reduced):
         if extent(axis) == 1:
             nest = nest.with_axes(axis, (), {axis: constant(0)})
     if nest.total is not None and not nest.reduced:
-        only = combine(nest.reducer, identity(nest.reducer, nest.element.dtype), nest.element)
-        nest = Nest(nest.axes, nest.destination, substitute(nest.value, {nest.total: only}))
-    for call in _calls(nest):
-        if call.name in ("floordiv", "mod"):
-            divided, size = call.args[0], static(call.args[1]) or 1
-            if isinstance(divided, Var) and divided in {*nest.axes, *nest.reduced} and not extent(divided) % size:
-                outer, inner = variable(divided.name, extent(divided) // size), variable(divided.name, size)
-                return linearised(nest.with_axes(divided, (outer, inner), {divided: outer * size + inner}))
+        only_term = combine(nest.reducer, identity(nest.reducer, nest.element.dtype), nest.element)
+        nest = Nest(nest.axes, nest.destination, substitute(nest.value, {nest.total: only_term}))
     return nest
 
 
@@ -41,72 +54,100 @@ def in_memory_order(nest: Nest) -> Nest:
     """The axes follow the output, and the reduction follows the operand that varies with the most of them."""
 
     def ordered(axes: Sequence[Var], offset: Expr) -> tuple[Var, ...]:
-        return tuple(sorted(axes, key=lambda axis: -abs(stride_along(offset, axis) or 1 << 62)))
+        """Longest stride first. An axis that has none goes outside."""
+        return tuple(sorted(axes, key=lambda axis: -abs(stride_along(offset, axis) or inf)))
 
     offsets = [load.offset for load in loads(nest.element)] or [constant(0)]
-    leader = max(offsets, key=lambda offset: len(variables(offset) & {*nest.axes, *nest.reduced}))
+    leader = max(offsets, key=lambda offset: len(variables(offset) & nest.all_axes))
     return replace(nest, axes=ordered(nest.axes, nest.destination.offset), reduced=ordered(nest.reduced, leader))
 
 
 def joined(nest: Nest) -> Nest:
-    """Join neighbouring axes that run on unbroken in every tensor."""
+    """Join neighbouring axes that run on unbroken in every tensor: `x[56 * row + column]` becomes `x[pixel]`."""
     for outer, inner in (*pairwise(nest.axes), *pairwise(nest.reduced)):
         both = variable(inner.name, extent(outer) * extent(inner))
-        trial = nest.with_axes(inner, (both,), {outer: both // extent(inner), inner: both % extent(inner)})
-        if not any(call.name in ("floordiv", "mod") and call.args[0] is both for call in _calls(trial)):
-            return joined(trial.with_axes(outer, (), {}))
+        attempt = nest.with_axes(inner, (both,), {outer: both // extent(inner), inner: both % extent(inner)})
+        is_still_divided = any(call.args[0] is both for call in _calls(attempt, "floordiv", "mod"))
+        if not is_still_divided:
+            return joined(attempt.with_axes(outer, (), {}))
     return nest
 
 
-def _part(nest: Nest, axis: Var, start: int, stop: int) -> Nest:
+def partitioned(nest: Nest) -> list[Nest]:
+    """Return a nest for the interior, which needs no bounds checks, and then one for each border."""
+    if nest.work < _LEAST_PARTITIONED:
+        return [nest]
+    borders = []
+    axes = nest.axes if nest.reduced else nest.axes[-1:]
+    for axis in axes:
+        start, stop = _interior(nest, axis)
+        if _LEAST_INTERIOR * extent(axis) <= stop - start < extent(axis):
+            if start > 0:
+                borders.append(_restricted(nest, axis, 0, start))
+            if stop < extent(axis):
+                borders.append(_restricted(nest, axis, stop, extent(axis)))
+            nest = _restricted(nest, axis, start, stop)
+    return [nest, *borders]
+
+
+def _restricted(nest: Nest, axis: Var, start: int, stop: int) -> Nest:
     part = variable(axis.name, stop - start)
     return linearised(nest.with_axes(axis, (part,), {axis: part + start}))
 
 
 def _interior(nest: Nest, axis: Var) -> tuple[int, int]:
-    """The longest range of an axis in which no comparison of it changes, whatever the reduction's position."""
-    edges: list[tuple[int, int]] = []
-    for call in _calls(nest):
-        if call.name in ("lt", "le", "min", "max", "within") and call.args[0].dtype == INDEX:
-            for difference in (call.args[0] - call.args[1], *call.args[: call.name == "within"]):
-                step = dict(split(difference)[0]).get(axis, 0)
-                rest = linear([(difference, 1), (axis, -step)])
-                if step and all(atom in {*nest.reduced} for atom, _ in split(rest)[0]):
-                    first, last = sorted(-end // step for end in bounds(rest))
-                    edges.append((first, last + 1))
-    gaps, start = [], 0
-    for first, end in [*sorted(edges), (extent(axis), extent(axis))]:
+    """Return the start and end of the longest part of `axis` in which no bounds check changes its answer.
+
+    For a 3x3 convolution padded by 1 on 56 pixels, that leaves out a pixel or two at each end.
+    """
+    end_of_axis = (extent(axis), extent(axis))
+    gaps = []
+    start = 0
+    for first, end in [*sorted(_changing_ranges(nest, axis)), end_of_axis]:
         gaps.append((start, min(first, extent(axis))))
         start = max(start, end)
     return max(gaps, key=lambda gap: gap[1] - gap[0])
 
 
-def partitioned(nest: Nest) -> list[Nest]:
-    """The interior, which needs no checks of bounds, and then the borders."""
-    borders: list[Nest] = []
-    if nest.work >= _LEAST_PARTITIONED:
-        for axis in nest.axes if nest.reduced else nest.axes[-1:]:
-            start, stop = _interior(nest, axis)
-            if _LEAST_INTERIOR * extent(axis) <= stop - start < extent(axis):
-                borders += [_part(nest, axis, a, b) for a, b in ((0, start), (stop, extent(axis))) if a < b]
-                nest = _part(nest, axis, start, stop)
-    return [nest, *borders]
+def _changing_ranges(nest: Nest, axis: Var) -> Iterator[tuple[int, int]]:
+    """For each comparison of `axis` with the reduction's axes, yield the range in which its answer may change."""
+    reduced = set(nest.reduced)
+    for call in _calls(nest, "lt", "le", "min", "max", "within"):
+        left, right = call.args
+        if left.dtype != INDEX:
+            continue
+        differences = [left - right]
+        if call.name == "within":  # it also compares with 0
+            differences.append(left)
+        for difference in differences:
+            stride = dict(split(difference)[0]).get(axis, 0)
+            rest = linear([(difference, 1), (axis, -stride)])
+            if stride and all(atom in reduced for atom, _ in split(rest)[0]):
+                first, last = sorted(-bound // stride for bound in bounds(rest))
+                yield first, last + 1
 
 
 def split_reduction(nest: Nest, parts: int, partials: Pointer) -> list[Nest]:
     """Reduce up to `parts` pieces of the outermost reduced axis side by side into `partials`, then combine them."""
     total = nest.total
     assert total is not None
-    axis, size = nest.reduced[0], ceil_div(extent(nest.reduced[0]), parts)
+    axis = nest.reduced[0]
+    size = ceil_div(extent(axis), parts)
     whole, rest = divmod(extent(axis), size)
-    place = linear((at, volume(nest.axes[number + 1 :])) for number, at in enumerate(nest.axes))
+    result = linear((at, volume(nest.axes[number + 1 :])) for number, at in enumerate(nest.axes))
+
+    def partial_of(piece: Expr) -> Pointer:
+        return partials + piece * volume(nest.axes) + result
 
     def pieces(first: int, count: int, length: int) -> Nest:
-        piece, step = variable("piece", count), variable(axis.name, length)
-        some = nest.with_axes(axis, (step,), {axis: (piece + first) * size + step})
-        destination = partials + (piece + first) * volume(nest.axes) + place
-        return replace(some, axes=(piece, *nest.axes), destination=destination, value=total)
+        piece = variable("piece", count)
+        step = variable(axis.name, length)
+        shorter = nest.with_axes(axis, (step,), {axis: (piece + first) * size + step})
+        return replace(shorter, axes=(piece, *nest.axes), destination=partial_of(piece + first), value=total)
 
-    piece = variable("piece", whole + bool(rest))
-    last = replace(nest, reduced=(piece,), element=(partials + piece * volume(nest.axes) + place).load())
-    return list(map(linearised, [pieces(0, whole, size), *([pieces(whole, 1, rest)] if rest else []), last]))
+    nests = [pieces(0, whole, size)]
+    if rest:
+        nests.append(pieces(whole, 1, rest))
+    piece = variable("piece", ceil_div(extent(axis), size))
+    nests.append(replace(nest, reduced=(piece,), element=partial_of(piece).load()))
+    return [linearised(nest) for nest in nests]

@@ -1,104 +1,174 @@
 """The cycles that a reduction takes in register tiles. The terms match the templates', so that the two compare."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 
 from strop.ir.expr import Expr
 from strop.ir.loops import ceil_div
-from strop.templates import cost
-from strop.templates.auto.lanes import accesses, arithmetic, store_cycles
+from strop.templates import cost, fitted
+from strop.templates.auto.lanes import arithmetic, load_count, store_cycles
 from strop.templates.auto.nest import Nest, extent, volume
+from strop.templates.auto.packing import Columns
 from strop.templates.auto.streams import packing_of
 from strop.templates.auto.tiles import is_product_sum
-from strop.templates.auto.tiling import Roles, Tiling, roles
+from strop.templates.auto.tiling import Access, AxisRoles, Tiling, chosen_roles
+from strop.templates.register_tile import ENOUGH_ROWS, Blocks
 from strop.templates.template import Workload
 
-_UNALIGNED = 1.35  # loads; a sliding vector often lies in two cache lines
-_IRREGULAR = 2  # instructions for an address that is not a pointer and an offset
-
-
-@lru_cache(maxsize=1024)
-def _work(part: Roles, lanes: int) -> tuple[float, float]:
-    """For one vector: the instructions of one step, and the cycles of finishing."""
-    nest = part.nest
-    step = arithmetic(nest.element) + (not is_product_sum(nest))
-    return step, store_cycles(nest, None, 1) + 4 if part.is_along_reduction else store_cycles(nest, part.vector, lanes)
-
-
-def _step_cycles(part: Roles, packed: list[bool], height: int, width: int, lanes: int, workload: Workload) -> float:
-    operations, loads, held = height * width * _work(part, lanes)[0], 0.0, 1
-    for access, is_packed in zip(part.accesses, packed):
-        count = (1 if part.is_shared(access) else height) * (1 if access.stride == 0 else width)
-        each = 1 if is_packed else accesses(access.stride, lanes)
-        each *= _UNALIGNED if each == 1 and access.stride and access.overlaps else 1
-        each += 2 * bool(access.stride and not is_packed and lanes & (lanes - 1))
-        loads += count * (each + _IRREGULAR * (not access.is_regular))
-        held += width * bool(access.stride != 0 and part.is_shared(access) and height > 1)
-    loads += 2 * max(height * width + held - workload.target.registers, 0)
-    step = max(operations / cost.FMA_PER_CYCLE, loads / 1.8, cost.FMA_LATENCY * 1.1)
-    return step * (1 + 0.06 * max(height - 8, 0) * (width == 1)) + 0.02 * loads
-
-
-def _memory_cycles(part: Roles, tiling: Tiling, workload: Workload) -> float:
-    lanes, outer = workload.target.lanes, part.outer
-    blocks, panels = part.blocks(tiling), part.panels(tiling, lanes)
-    shared = [a for a in part.accesses if part.is_shared(a)]
-    own = [a for a in part.accesses if not part.is_shared(a)]
-
-    def seen(access_size: int, axes: Container[Expr], overlaps: bool) -> float:
-        """By one position of the outer axes."""
-        size = access_size / volume(axis for axis in outer if axis in axes)
-        return min(3 * size, access_size) if overlaps and outer else size
-
-    matrix = sum(seen(a.size, a.axes, a.overlaps) for a in shared)
-    block = sum(seen(a.size, a.axes, a.overlaps) for a in own) * blocks.most_rows / part.height
-    streamed = sum(a.size for a in part.accesses) + volume(part.nest.axes)
-    group = min(tiling.panels, panels)
-    if tiling.order == "rows":
-        again = 0.6 * cost.fetch(workload, matrix * (blocks.tiles - 1), matrix * group / panels)
-        again += cost.fetch(workload, block * blocks.count * (ceil_div(panels, group) - 1), block + matrix / panels)
-    else:
-        again = 0.3 * cost.fetch(workload, matrix * blocks.tiles, matrix / panels + block / blocks.tiles * blocks.count)
-        again += cost.fetch(workload, block * blocks.count * (panels - 1), block + matrix / panels)
-    again += cost.fetch(workload, matrix * (blocks.count - 1), matrix + block)
-    return volume(outer) * again + cost.fetch(workload, streamed, streamed)
+_LARGE_PANEL = 1024  # elements, beyond which the rows of a panel that is read in place meet in the cache's sets
+_WINDOW_LINES = 3  # that a sliding window is taken to span, along the outer axes
 
 
 def tile_cycles(nest: Nest, tiling: Tiling, workload: Workload, constants: Container[Expr]) -> float:
-    part, depth = roles(nest, tiling), volume(nest.reduced)
-    columns, blocks = part.columns(tiling, workload.target.lanes), part.blocks(tiling)
-    panels, vectors = part.panels(tiling, workload.target.lanes), ceil_div(columns.length, columns.lanes)
-    packs = [packing_of(part, access, tiling, access.load.base in constants) for access in part.accesses]
-    packed, finish = [pack != "none" for pack in packs], _work(part, columns.size)[1]
-    run = extent(nest.reduced[-1]) // (columns.width if part.is_along_reduction else 1)
-    looping = 0.3 / tiling.unroll + 0.002 * tiling.unroll + (1.5 / max(run, tiling.unroll) if run < depth else 0)
-    addressing = 1 + 3 * max(len(part.rows) - 1, 0)
+    roles = chosen_roles(nest, tiling)
+    columns = roles.columns(tiling, workload.target.lanes)
+    blocks = roles.blocks(tiling)
+    panels = roles.panels(tiling, workload.target.lanes)
+    items = volume(roles.outer) * blocks.count * ceil_div(panels, tiling.panels)
+    packs = [packing_of(roles, access, tiling, access.load.base in constants) for access in roles.accesses]
+    are_packed = [pack != "none" for pack in packs]
 
-    compute = 0.0
-    for height, down in ((blocks.tile, part.height // blocks.tile), (part.height % blocks.tile, 1)):
-        for width, across in ((columns.vectors, vectors // columns.vectors), (vectors % columns.vectors, 1)):
-            if height and width:
-                step = _step_cycles(part, packed, height, width, columns.size, workload) + looping
-                if part.is_along_reduction:
-                    compute += down * across * step * depth / columns.length
-                else:
-                    compute += down * across * (depth * step + 10 + height * (addressing + width * finish))
-        if part.is_along_reduction and height:
-            compute += down * (10 + height * (addressing + columns.vectors + finish))
-    items = volume(part.outer) * blocks.count * ceil_div(panels, tiling.panels)
-    compute = compute * volume(part.outer) * (1.01 if tiling.prefetch else 1) + items * (6 + 4 * len(part.outer))
+    compute = volume(roles.outer) * _matrix_cycles(roles, tiling, columns, blocks, are_packed, workload)
+    if tiling.prefetch:
+        compute *= 1 + fitted.PREFETCH_OVERHEAD
+    compute += items * (fitted.AUTO_WORK_ITEM + len(roles.outer) * fitted.AUTO_OUTER_AXIS)
 
-    before = 0.0
-    for access, pack in zip(part.accesses, packs):
-        copying = access.size / columns.size * (1 + accesses(access.stride, columns.size) / 2)
+    packing_stages = 0.0
+    for access, pack in zip(roles.accesses, packs):
         if access.load.base in constants:
-            first = cost.first_fetch(workload, access.size) * min(blocks.count, workload.threads)
-            compute += first * (0.15 if tiling.prefetch and pack != "none" and tiling.order == "panels" else 0.7)
+            is_prefetched = tiling.prefetch and pack != "none" and tiling.order == "panels"
+            hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if is_prefetched else fitted.WEIGHTS_HIDDEN
+            compute += cost.first_fetch(workload, access.size) * min(blocks.count, workload.threads) * (1 - hidden)
         elif pack == "panel":
-            compute += copying * blocks.count * volume(axis for axis in part.outer if axis not in access.axes)
+            copies = blocks.count * volume(axis for axis in roles.outer if axis not in access.axes)
+            compute += copies * _copy_cycles(access, columns)
         elif pack == "ahead":
-            before += cost.on_threads(workload, copying + 2 * cost.fetch(workload, access.size, access.size), panels)
-        elif part.is_worth_copying(access) and depth * columns.width > 1024:
-            compute *= 1.15  # the rows of a panel that is read in place meet in the cache's sets
-    total = cost.overlapped(compute, _memory_cycles(part, tiling, workload), hidden=0.8)
-    return before + cost.on_threads(workload, total, items)
+            fetching = fitted.COPY_FETCHES * cost.fetch(workload, access.size, access.size)
+            packing_stages += cost.on_threads(workload, _copy_cycles(access, columns) + fetching, panels)
+        elif roles.is_worth_copying(access) and volume(nest.reduced) * columns.width > _LARGE_PANEL:
+            compute *= 1 + fitted.AUTO_UNPACKED_OVERHEAD
+    cycles = cost.overlapped(compute, _memory_cycles(roles, tiling, blocks, panels, workload), fitted.REREAD_HIDDEN)
+    return packing_stages + cost.on_threads(workload, cycles, items)
+
+
+def _copy_cycles(access: Access, columns: Columns) -> float:
+    return access.size / columns.size * (1 + load_count(access.stride, columns.size) / 2)
+
+
+def _tile_sizes(total: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield each size of tile and how many have it: 10 in tiles of 4 gives (4, 2) and (2, 1)."""
+    whole, rest = divmod(total, size)
+    yield size, whole
+    if rest:
+        yield rest, 1
+
+
+def _matrix_cycles(
+    roles: AxisRoles, tiling: Tiling, columns: Columns, blocks: Blocks, are_packed: Sequence[bool], workload: Workload
+) -> float:
+    """Return the time of all the tiles at one position of the outer axes, from the first-level cache."""
+    depth = volume(roles.nest.reduced)
+    looping = _loop_cycles(roles, tiling.unroll, columns)
+    addressing = 1 + max(len(roles.rows) - 1, 0) * fitted.AUTO_ROW_AXIS
+    finishing = _finish_cycles(roles, columns.size)
+    cycles = 0.0
+    for height, tiles_down in _tile_sizes(roles.height, blocks.tile):
+        for width, tiles_across in _tile_sizes(ceil_div(columns.length, columns.lanes), columns.vectors):
+            step = _step_cycles(roles, are_packed, height, width, columns.size, workload) + looping
+            if roles.is_along_reduction:  # the "tiles across" are then steps of one tile
+                cycles += tiles_down * tiles_across * step * depth / columns.length
+            else:
+                one_tile = depth * step + fitted.TILE_START + height * (addressing + width * finishing)
+                cycles += tiles_down * tiles_across * one_tile
+        if roles.is_along_reduction:
+            cycles += tiles_down * (fitted.TILE_START + height * (addressing + columns.vectors + finishing))
+    return cycles
+
+
+def _loop_cycles(roles: AxisRoles, unroll: int, columns: Columns) -> float:
+    """Return what the reduction's loops add to each step."""
+    cycles = fitted.AUTO_LOOP_TURN / unroll + fitted.AUTO_UNROLLED_STEP * unroll
+    inner_steps = extent(roles.nest.reduced[-1])
+    if roles.is_along_reduction:
+        inner_steps //= columns.width
+    if inner_steps < volume(roles.nest.reduced):
+        cycles += fitted.AUTO_INNER_LOOP / max(inner_steps, unroll)
+    return cycles
+
+
+@lru_cache(maxsize=1024)
+def _finish_cycles(roles: AxisRoles, lanes: int) -> float:
+    """Return the time to finish and store one register."""
+    if roles.is_along_reduction:
+        return store_cycles(roles.nest, None, 1) + fitted.AUTO_LANE_TOTAL
+    return store_cycles(roles.nest, roles.vector, lanes)
+
+
+@lru_cache(maxsize=1024)
+def _step_operations(nest: Nest) -> float:
+    """Return the instructions of one step for one register. A sum of products adds as it multiplies."""
+    operations = arithmetic(nest.element)
+    return operations if is_product_sum(nest) else operations + 1
+
+
+def _step_cycles(
+    roles: AxisRoles, are_packed: Sequence[bool], height: int, width: int, lanes: int, workload: Workload
+) -> float:
+    """Return the time of one step of the reduction, for a tile of `height` rows by `width` vectors."""
+    loads = 0.0
+    registers = height * width + 1
+    for access, is_packed in zip(roles.accesses, are_packed):
+        is_shared = roles.is_shared(access)
+        is_vector = access.stride != 0
+        values = (1 if is_shared else height) * (width if is_vector else 1)
+        loads += values * _loads_a_value(access, is_packed, lanes)
+        if is_shared and is_vector and height > 1:  # it is held while the rows go by
+            registers += width
+    loads += max(registers - workload.target.registers, 0) * fitted.AUTO_SPILL_LOADS
+
+    computing = height * width * _step_operations(roles.nest) / workload.dot.per_cycle
+    step = max(computing, loads * fitted.LOAD, workload.dot.latency * (1 + fitted.LATENCY_OVERHEAD))
+    if width == 1:
+        step *= 1 + max(height - ENOUGH_ROWS, 0) * fitted.TALL_TILE_OVERHEAD
+    return step + loads * fitted.LOAD_STALL
+
+
+def _loads_a_value(access: Access, is_packed: bool, lanes: int) -> float:
+    loads = 1 if is_packed else load_count(access.stride, lanes)
+    if access.stride:
+        if loads == 1 and access.overlaps:
+            loads += fitted.AUTO_UNALIGNED_OVERHEAD
+        if not is_packed and lanes.bit_count() > 1:
+            loads += fitted.AUTO_ODD_VECTOR_LOADS
+    if not access.is_regular:
+        loads += fitted.AUTO_IRREGULAR_LOADS
+    return loads
+
+
+def _memory_cycles(roles: AxisRoles, tiling: Tiling, blocks: Blocks, panels: int, workload: Workload) -> float:
+    """Return the time to read every operand once, and again what has left the cache when it is next used."""
+    shared = sum(_size_in_matrix(roles, access) for access in roles.accesses if roles.is_shared(access))
+    by_row = sum(_size_in_matrix(roles, access) for access in roles.accesses if not roles.is_shared(access))
+    block = by_row * blocks.most_rows / roles.height
+    panel = shared / panels
+
+    if tiling.order == "rows":
+        group = min(tiling.panels, panels)
+        again = fitted.AUTO_GROUP_REREAD * cost.fetch(workload, shared * (blocks.tiles - 1), shared * group / panels)
+        block_reads = ceil_div(panels, group)
+    else:
+        tile = block / blocks.tiles * blocks.count
+        again = fitted.PANEL_REREAD * cost.fetch(workload, shared * blocks.tiles, panel + tile)
+        block_reads = panels
+    again += cost.fetch(workload, block * blocks.count * (block_reads - 1), block + panel)
+    again += cost.fetch(workload, shared * (blocks.count - 1), shared + block)
+    everything = sum(access.size for access in roles.accesses) + volume(roles.nest.axes)
+    return volume(roles.outer) * again + cost.fetch(workload, everything, everything)
+
+
+def _size_in_matrix(roles: AxisRoles, access: Access) -> float:
+    """Return the elements of an operand that one position of the outer axes reads."""
+    size = access.size / volume(axis for axis in roles.outer if axis in access.axes)
+    if access.overlaps and roles.outer:
+        return min(_WINDOW_LINES * size, access.size)
+    return size

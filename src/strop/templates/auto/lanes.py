@@ -3,66 +3,91 @@
 from collections.abc import Mapping
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import BOOL, INDEX, Call, Expr, Var, iota, linear, shuffle, split, with_lanes
+from strop.ir.dtypes import BOOL, INDEX
+from strop.ir.expr import Call, Expr, Var, iota, linear, shuffle, split, with_lanes
 from strop.ir.loops import Load, Pointer, ceil_div
 from strop.ir.rewrite import rewrite, substitute, walk
+from strop.templates import fitted
 from strop.templates.auto.nest import Nest, loads, stride_along
 from strop.templates.operands import operations
 
 _SHORT_STRIDE = 4  # up to which whole vectors are loaded, and their lanes picked
+_LEAST_SHUFFLED = 4  # lanes; fewer are loaded one by one
 
 
 def load_lanes(start: Pointer, lanes: int, stride: int) -> Expr:
-    if not 1 < stride <= _SHORT_STRIDE or lanes < 4 or start.dtype == BOOL:
+    """Load a vector whose lanes lie `stride` apart. For a stride of 2, that is two whole vectors and a shuffle."""
+    if not 1 < stride <= _SHORT_STRIDE or lanes < _LEAST_SHUFFLED or start.dtype == BOOL:
         return start.load(lanes, stride)
-    reach, result = (lanes - 1) * stride + 1, start.load(lanes)
+    reach = (lanes - 1) * stride + 1
+    result = start.load(lanes)
     picks = [min(lane * stride, lanes - 1) for lane in range(lanes)]
     for number in range(1, ceil_div(reach, lanes)):
         first = min(number * lanes, reach - lanes)  # nothing past the last element may be read
-        picks = [lanes + at * stride - first if 0 <= at * stride - first < lanes else picks[at] for at in range(lanes)]
-        result, picks = shuffle(result, (start + first).load(lanes), picks), list(range(lanes))
+        for lane in range(lanes):
+            in_new_vector = lane * stride - first
+            if 0 <= in_new_vector < lanes:
+                picks[lane] = lanes + in_new_vector
+        result = shuffle(result, (start + first).load(lanes), picks)
+        picks = list(range(lanes))
     return result
 
 
 def vectorised(expr: Expr, at: Mapping[Var, Span], known: Mapping[Expr, Expr] | None = None) -> Expr:
-    """Put a span in the place of each axis. Loads that then move evenly become vector loads."""
-
-    def strided(node: Expr) -> Expr | None:
-        if isinstance(node, Load) and node.offset.lanes > 1:
-            terms, offset = split(node.offset)
-            (ramp, stride), *more = [term for term in terms if term[0].lanes > 1]
-            if not more and isinstance(ramp, Call) and ramp.name == "iota":
-                start = linear([term for term in terms if term[0] is not ramp], offset)
-                return load_lanes(Pointer(node.base, node.dtype, start), ramp.lanes, stride)
-        return None
-
+    """Put a span in the place of each axis, and `known` values in the place of their names."""
     values: dict[Expr, Expr] = {axis: span.start + iota(span.size) for axis, span in at.items()}
-    return rewrite(substitute(expr, values | dict(known or {})), strided)
+    values.update(known or {})
+    return rewrite(substitute(expr, values), _as_strided_load)
+
+
+def _as_strided_load(node: Expr) -> Expr | None:
+    """Turn a gather whose lanes move evenly, such as `x[start + 2 * iota]`, into a vector load."""
+    if not isinstance(node, Load) or node.offset.lanes == 1:
+        return None
+    terms, offset = split(node.offset)
+    vector_terms = [term for term in terms if term[0].lanes > 1]
+    ramp, stride = vector_terms[0]
+    if len(vector_terms) > 1 or not isinstance(ramp, Call) or ramp.name != "iota":
+        return None
+    start = linear([term for term in terms if term[0] is not ramp], offset)
+    return load_lanes(Pointer(node.base, node.dtype, start), ramp.lanes, stride)
 
 
 def store(k: KernelBuilder, nest: Nest, at: Mapping[Var, Span], axis: Var | None, total: Expr | None = None) -> None:
-    """Finish and store the results that lie along `axis`."""
-    value = vectorised(nest.value, at, None if nest.total is None or total is None else {nest.total: total})
-    start = substitute(nest.destination.offset, {var: span.start for var, span in at.items()})
-    lanes, stride = (1, 1) if axis is None else (at[axis].size, stride_along(nest.destination.offset, axis))
+    """Finish and store the results that lie along `axis`. `total` is their reduction, if the nest has one."""
+    known: dict[Expr, Expr] = {}
+    if nest.total is not None and total is not None:
+        known[nest.total] = total
+    lanes = 1 if axis is None else at[axis].size
+    stride = 1 if axis is None else stride_along(nest.destination.offset, axis)
     assert stride is not None
-    k.store(Pointer(nest.destination.base, nest.destination.dtype, start), with_lanes(value, lanes), stride)
+    value = with_lanes(vectorised(nest.value, at, known), lanes)
+    offset = substitute(nest.destination.offset, {var: span.start for var, span in at.items()})
+    k.store(Pointer(nest.destination.base, nest.destination.dtype, offset), value, stride)
 
 
-def accesses(stride: int | None, lanes: int) -> float:
-    """Loading a vector whose lanes lie that far apart, in plain loads."""
+def load_count(stride: int | None, lanes: int) -> float:
+    """Return how many plain loads it costs to load lanes that lie `stride` apart, or unevenly if that is None."""
     if stride in (0, 1) or lanes == 1:
         return 1
-    return 3.0 * lanes if stride is None else 1.8 * stride if 1 < stride <= _SHORT_STRIDE else 1.5 * lanes
+    if stride is None:
+        return lanes * fitted.AUTO_GATHER_LOADS
+    if 1 < stride <= _SHORT_STRIDE:
+        return stride * fitted.AUTO_SHUFFLED_LOADS
+    return lanes * fitted.AUTO_STRIDED_LOADS
 
 
 def arithmetic(expr: Expr) -> float:
-    """The instructions that one vector takes, apart from addresses."""
+    """Return the instructions that one vector takes, apart from addresses."""
     return sum(operations(node.name) for node in walk(expr) if isinstance(node, Call) and node.dtype != INDEX)
 
 
 def store_cycles(nest: Nest, axis: Var | None, lanes: int) -> float:
-    """Finishing and storing one vector."""
-    offsets = [nest.destination.offset, *(load.offset for load in loads(nest.value))]
-    written, *read = (1 if axis is None else stride_along(offset, axis) for offset in offsets)
-    return (1 if written == 1 else 1.2 * lanes) + (sum(accesses(s, lanes) for s in read) + arithmetic(nest.value)) / 2
+    """Return the time to finish and store one vector."""
+
+    def stride_of(offset: Expr) -> int | None:
+        return 1 if axis is None else stride_along(offset, axis)
+
+    storing = 1 if stride_of(nest.destination.offset) == 1 else lanes * fitted.AUTO_STRIDED_STORE
+    instructions = arithmetic(nest.value) + sum(load_count(stride_of(load.offset), lanes) for load in loads(nest.value))
+    return storing + instructions / 2  # two run in each cycle

@@ -17,21 +17,23 @@ from strop.ir.tensor import Shape
 from strop.templates.auto.nest import extent
 
 
-class Window(NamedTuple):
-    """A strided view of flat memory."""
+class StridedView(NamedTuple):
+    """A view of flat memory. The start and the strides count elements."""
 
     start: int
     shape: Shape
     strides: Shape
 
     @classmethod
-    def of(cls, offset: Expr, axes: Sequence[Var]) -> Window:
-        """What a linear offset meets as `axes` run."""
+    def of(cls, offset: Expr, axes: Sequence[Var]) -> StridedView:
+        """Return what a linear offset meets as `axes` run."""
         terms, start = split(offset)
-        return cls(start, tuple(map(extent, axes)), tuple(dict(terms).get(axis, 0) for axis in axes))
+        strides = dict(terms)
+        return cls(start, tuple(map(extent, axes)), tuple(strides.get(axis, 0) for axis in axes))
 
     def on(self, memory: Array, shift: int = 0) -> Array:
-        return as_strided(memory[self.start + shift :], self.shape, [4 * stride for stride in self.strides])
+        byte_strides = [stride * memory.itemsize for stride in self.strides]
+        return as_strided(memory[self.start + shift :], self.shape, byte_strides)
 
 
 class Columns(NamedTuple):
@@ -51,38 +53,42 @@ class Columns(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The lanes that are in use."""
         return min(self.lanes, self.length)
 
     def starts(self, columns: int) -> list[int]:
-        """Of the vectors of a panel with that many columns."""
+        """Return where each vector starts in a panel of that many columns: 0, 8 and 12 for 20 columns and 8 lanes."""
         return [min(start, columns - self.size) for start in range(0, columns, self.lanes)]
 
 
 @dataclass(frozen=True)
-class Constant:
-    number: int  # of the input
+class ConstantInput:
+    number: int  # among the kernel's inputs
     operand: Operand
-    window: Window = Window(0, (), ())  # what the nest reads of it, in order
+    read: StridedView = StridedView(0, (), ())  # what the nest reads of it, in order
 
     def in_order(self) -> Packing:
-        return Packing(_in_order, (self.operand, self.window), prod(self.window.shape))
+        return Packing(_in_order, (self.operand, self.read), prod(self.read.shape), self.operand.dtype)
 
-    def in_panels(self, view: Window, depth: int, columns: Columns) -> Packing:
-        """`view` sees the ordered constant as (..., steps that number `depth`, columns)."""
-        floats = prod(view.shape[:-1]) * columns.panels * columns.width
-        return Packing(_in_panels, (self.operand, self.window, view, depth, columns), floats)
-
-
-def _in_order(array: Array, operand: Operand, window: Window) -> Array:
-    before, length = (nbytes // np.dtype(operand.dtype).itemsize for nbytes in operand.reach)
-    memory = np.empty(max(length, 1), np.float32)
-    Window(before, operand.shape, operand.strides).on(memory)[...] = array
-    return window.on(memory, before).flatten()
+    def in_panels(self, view: StridedView, depth: int, columns: Columns) -> Packing:
+        """`view` sees the result of `in_order` as (matrices..., steps..., columns), with `depth` steps in all."""
+        size = prod(view.shape[:-1]) * columns.panels * columns.width
+        return Packing(_in_panels, (self.operand, self.read, view, depth, columns), size, self.operand.dtype)
 
 
-def _in_panels(array: Array, operand: Operand, window: Window, view: Window, depth: int, columns: Columns) -> Array:
-    matrices = view.on(_in_order(array, operand, window)).reshape(-1, depth, columns.length)
-    packed = np.zeros((len(matrices), columns.panels, depth * columns.width), np.float32)
+def _in_order(array: Array, operand: Operand, read: StridedView) -> Array:
+    """Lay the array out as the nest's offsets expect it, and pick what they read."""
+    before, length = (nbytes // operand.dtype.bytes for nbytes in operand.reach)
+    memory = np.empty(max(length, 1), operand.dtype.numpy)
+    StridedView(before, operand.shape, operand.strides).on(memory)[...] = array
+    return read.on(memory, before).flatten()
+
+
+def _in_panels(
+    array: Array, operand: Operand, read: StridedView, view: StridedView, depth: int, columns: Columns
+) -> Array:
+    matrices = view.on(_in_order(array, operand, read)).reshape(-1, depth, columns.length)
+    packed = np.zeros((len(matrices), columns.panels, depth * columns.width), matrices.dtype)
     for panel, first in enumerate(range(0, columns.length, columns.width)):
         starts = first + np.array(columns.starts(min(columns.width, columns.length - first)))
         picks = np.minimum(starts[:, None] + np.arange(columns.lanes), columns.length - 1).ravel()

@@ -1,125 +1,179 @@
 """Which values are worth computing once, into scratch, and not again at each use."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from math import prod
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import inf, prod
+from typing import NamedTuple, TypeAlias
 
-from strop.ir.expr import INDEX, Call, Expr, Linear, Var, bounds, linear, split, variable
+from strop.ir.dtypes import INDEX
+from strop.ir.expr import Call, Expr, Linear, Var, bounds, linear, split, variable
 from strop.ir.rewrite import children, rewrite_from_root, stages, walk
 from strop.ir.tensor import Read, Tensor
 
-Form = frozenset[tuple[Expr, int]]  # a sum of multiples of axes, such as `2 * row + tap`
+AxisSum: TypeAlias = frozenset[tuple[Expr, int]]  # a sum of multiples of axes, such as `2 * row + tap`
+StrideOf: TypeAlias = Callable[[Tensor, int], int]  # gives the stride in memory of one of a tensor's axes
 
 _MOST_COPIES = 32  # of one stage's code, however cheap it is
 _DEEPEST = 120  # of an expression after inlining, since the compiler recurses over it
 _MOST_REPEATS = 256  # of the axes inside one index, which multiply with each stage that divides them anew
 
 
-def shared_stages(output: Tensor, stores: bool) -> set[Tensor]:
-    """The stages that are read in several places or, if not `stores`, in too many; and those too large to inline."""
-    copies, shared = Counter({output: 1}), set()
+def stored_stages(output: Tensor, stores: bool) -> set[Tensor]:
+    """Return the stages that go to scratch. With `stores`, that is each one that is read in several places."""
+    often_read = _often_read(output, most_copies=1 if stores else _MOST_COPIES)
+    return often_read | _too_large_to_inline(output, often_read)
+
+
+def _reads(body: Expr) -> set[Read]:
+    return {node for node in walk(body) if isinstance(node, Read)}
+
+
+def _often_read(output: Tensor, most_copies: int) -> set[Tensor]:
+    """Return the stages that compute something, and whose code inlining would copy more often than that."""
+    copies = Counter({output: 1})
+    stored = set()
     for stage in reversed(stages(output)):
         if stage.body is None:
             continue
-        reads = {node for node in walk(stage.body) if isinstance(node, Read)}
-        if (isinstance(stage.body, Call) or len(reads) > 1) and copies[stage] > (1 if stores else _MOST_COPIES):
-            shared.add(stage)
+        reads = _reads(stage.body)
+        computes = isinstance(stage.body, Call) or len(reads) > 1
+        if computes and copies[stage] > most_copies:
+            stored.add(stage)
         for read in reads:
-            copies[read.tensor] += 1 if stage in shared or stage.reducer else copies[stage]
-    inlined: dict[Tensor, _Bulk] = {}
+            copies[read.tensor] += 1 if stage in stored or stage.reducer else copies[stage]
+    return stored
+
+
+class _InlinedSize(NamedTuple):
+    depth: int
+    repeats: int  # of axes inside one index
+
+
+def _too_large_to_inline(output: Tensor, already_stored: set[Tensor]) -> set[Tensor]:
+    """Return the stages that, if they were inlined, would make their reader's expression too large."""
+    inlined: dict[Tensor, _InlinedSize] = {}
+    stored = set()
     for stage in stages(output):
         if stage.body is None:
             continue
-        bulk = _bulk(stage.body, inlined)
-        if bulk.depth > _DEEPEST or bulk.repeats > _MOST_REPEATS:
-            shared |= {node.tensor for node in walk(stage.body) if isinstance(node, Read) and node.tensor in inlined}
-            bulk = _bulk(stage.body, {})
-        if stage not in shared and not stage.reducer:
-            inlined[stage] = bulk
-    return shared
+        size = _inlined_size(stage.body, inlined)
+        if size.depth > _DEEPEST or size.repeats > _MOST_REPEATS:
+            stored |= {read.tensor for read in _reads(stage.body) if read.tensor in inlined}
+            size = _inlined_size(stage.body, {})
+        if stage not in already_stored and not stage.reducer:
+            inlined[stage] = size
+    return stored
 
 
-class _Bulk(NamedTuple):
-    depth: int
-    repeats: int
+def _inlined_size(body: Expr, inlined: Mapping[Tensor, _InlinedSize]) -> _InlinedSize:
+    """Return the most that an expression grows to, once the stages that it reads are inlined."""
+    known: dict[int, _InlinedSize] = {}
 
-
-def _bulk(body: Expr, inlined: Mapping[Tensor, _Bulk]) -> _Bulk:
-    """At most, once the stages that it reads are inlined."""
-    known: dict[int, _Bulk] = {}
-
-    def visit(node: Expr) -> _Bulk:
-        if id(node) not in known:
-            parts = [_Bulk(0, 0), *map(visit, children(node))]
-            depth, counts = 1 + max(part.depth for part in parts), [part.repeats for part in parts]
-            repeats = max(sum(counts) if node.dtype == INDEX else max(counts), isinstance(node, Var))
-            if isinstance(node, Read) and (stage := inlined.get(node.tensor)):
-                depth, repeats = depth + stage.depth, repeats * max(stage.repeats, 1)
-            known[id(node)] = _Bulk(depth, repeats)
+    def visit(node: Expr) -> _InlinedSize:
+        if id(node) in known:
+            return known[id(node)]
+        parts = [visit(child) for child in children(node)]
+        depth = 1 + max((part.depth for part in parts), default=0)
+        if isinstance(node, Var):
+            repeats = 1
+        elif node.dtype == INDEX:
+            repeats = sum(part.repeats for part in parts)
+        else:
+            repeats = max((part.repeats for part in parts), default=0)
+        if isinstance(node, Read) and node.tensor in inlined:
+            depth += inlined[node.tensor].depth
+            repeats *= max(inlined[node.tensor].repeats, 1)
+        known[id(node)] = _InlinedSize(depth, repeats)
         return known[id(node)]
 
     return visit(body)
 
 
-def _form(expr: Expr) -> tuple[Form, int] | None:
-    """Of an index that is linear in the axes: its terms and their sign, so that mirror images share a form."""
+def hoisted(element: Expr, most: int, stride_of: StrideOf) -> Expr:
+    """Turn into stages the largest costly parts that take no more than `most` different values.
+
+        sum of where(inside, x[clamp(row + tap - 1)], 0) * w[tap]    becomes    sum of padded[row + tap] * w[tap]
+
+    A stage keeps the order in memory of the tensor that it reads.
+    """
+
+    def hoist(part: Expr) -> Expr | None:
+        if part.dtype == INDEX:
+            return part
+        if not _is_costly(part):
+            return None
+        sums = list(dict.fromkeys(_axis_sums(part)))
+        axes = [axis for axis_sum in sums for axis, _ in axis_sum]
+        are_independent = len(set(axes)) == len(axes)
+        if not sums or not are_independent or prod(len(_values_of(axis_sum)) for axis_sum in sums) > most:
+            return None
+        return _as_stage(part, _in_memory_order(sums, part, stride_of))
+
+    return rewrite_from_root(element, hoist)
+
+
+def _is_costly(expr: Expr) -> bool:
+    """Whether it computes with values that were read, or reads at an index that is not linear."""
+    if isinstance(expr, Read):
+        return any(isinstance(node, Call) for index in expr.indices for node in walk(index))
+    return isinstance(expr, Call) and expr.dtype != INDEX and any(isinstance(arg, Call | Read) for arg in expr.args)
+
+
+def _axis_sum(expr: Expr) -> tuple[AxisSum, int] | None:
+    """For an index that is linear in the axes, return its terms and their sign: `5 - row` gives `row` and -1."""
     if expr.dtype != INDEX or not isinstance(expr, Var | Linear):
         return None
-    terms = split(expr)[0]
+    terms, _ = split(expr)
     if not all(isinstance(atom, Var) for atom, _ in terms):
         return None
     sign = 1 if max(coefficient for _, coefficient in terms) > 0 else -1
     return frozenset((atom, sign * coefficient) for atom, coefficient in terms), sign
 
 
-def _forms(expr: Expr) -> Iterator[Form]:
-    seen, pending = set(), [expr]
+def _axis_sums(expr: Expr) -> Iterator[AxisSum]:
+    """Yield the largest sums of axes that an expression holds."""
+    seen = set()
+    pending = [expr]
     while pending:
-        if found := _form(node := pending.pop()):
+        node = pending.pop()
+        found = _axis_sum(node)
+        if found:
             yield found[0]
         elif id(node) not in seen:
             seen.add(id(node))
             pending += children(node)
 
 
-def _is_costly(expr: Expr) -> bool:
-    if isinstance(expr, Read):
-        return any(isinstance(node, Call) for index in expr.indices for node in walk(index))
-    return isinstance(expr, Call) and expr.dtype != INDEX and any(isinstance(n, Call | Read) for n in expr.args)
+def _values_of(axis_sum: AxisSum) -> range:
+    low, high = bounds(linear(axis_sum))
+    return range(low, high + 1)
 
 
-def hoisted(element: Expr, most: int, stride_of: Callable[[Tensor, int], int]) -> Expr:
-    """Turn into stages the largest costly parts that take no more than `most` different values.
+def _in_memory_order(sums: Sequence[AxisSum], part: Expr, stride_of: StrideOf) -> list[AxisSum]:
+    """Order the sums by the strides of the axes that they index, in the largest tensor that uses each."""
+    reads = [node for node in walk(part) if isinstance(node, Read)]
+    strides: dict[AxisSum, int] = {}
+    for read in sorted(reads, key=lambda read: read.tensor.type.size):
+        for axis, index in enumerate(read.indices):
+            strides |= dict.fromkeys(_axis_sums(index), abs(stride_of(read.tensor, axis)))
+    return sorted(sums, key=lambda axis_sum: -strides.get(axis_sum, inf))
 
-        sum of where(inside, x[clamp(row + tap - 1)], 0) * w[tap]    becomes    sum of padded[row + tap] * w[tap]
 
-    A stage keeps the order in memory of the tensor that it reads, which `stride_of` tells.
-    """
+def _as_stage(part: Expr, sums: Sequence[AxisSum]) -> Expr:
+    """Return a read of a new stage that computes `part`, and has an axis for each sum."""
+    values = {axis_sum: _values_of(axis_sum) for axis_sum in sums}
+    axes = {axis_sum: variable("i", len(values[axis_sum])) for axis_sum in sums}
 
-    def rule(part: Expr) -> Expr | None:
-        if part.dtype == INDEX:
-            return part
-        forms = list(dict.fromkeys(_forms(part))) if _is_costly(part) else []
-        atoms = [atom for form in forms for atom, _ in form]
-        ranges = {form: bounds(linear(form)) for form in forms}
-        if not forms or len(set(atoms)) < len(atoms) or prod(b - a + 1 for a, b in ranges.values()) > most:
+    def in_stage(index: Expr) -> Expr | None:
+        found = _axis_sum(index)
+        if found is None:
             return None
-        reads = [node for node in walk(part) if isinstance(node, Read)]
-        strides: dict[Form, int] = {}
-        for read in sorted(reads, key=lambda read: read.tensor.type.size):
-            for axis, index in enumerate(read.indices):
-                strides |= dict.fromkeys(_forms(index), abs(stride_of(read.tensor, axis)))
-        forms.sort(key=lambda form: -strides.get(form, 1 << 62))
-        axes = {form: variable("i", ranges[form][1] - ranges[form][0] + 1) for form in forms}
+        axis_sum, sign = found
+        _, offset = split(index)
+        return (axes[axis_sum] + values[axis_sum].start) * sign + offset
 
-        def in_stage(index: Expr) -> Expr | None:
-            found = _form(index)
-            return found and (axes[found[0]] + ranges[found[0]][0]) * found[1] + split(index)[1]
-
-        shape = tuple(axis.high + 1 for axis in axes.values())
-        stage = Tensor(shape, part.dtype, "reused", tuple(axes.values()), rewrite_from_root(part, in_stage))
-        order = {node: number for number, node in enumerate(walk(part))}  # a set's own differs from run to run
-        return stage[[linear(sorted(form, key=lambda term: order[term[0]]), -ranges[form][0]) for form in forms]]
-
-    return rewrite_from_root(element, rule)
+    shape = tuple(len(values[axis_sum]) for axis_sum in sums)
+    stage = Tensor(shape, part.dtype, "reused", tuple(axes.values()), rewrite_from_root(part, in_stage))
+    order = {node: number for number, node in enumerate(walk(part))}  # a set's own differs from run to run
+    index = [linear(sorted(axis_sum, key=lambda term: order[term[0]]), -values[axis_sum].start) for axis_sum in sums]
+    return stage[index]

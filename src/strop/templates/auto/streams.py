@@ -11,39 +11,42 @@ from strop.ir.loops import Pointer
 from strop.ir.rewrite import substitute
 from strop.templates.auto.lanes import load_lanes
 from strop.templates.auto.nest import extent, stride_along, volume
-from strop.templates.auto.packing import Columns, Constant, Window
-from strop.templates.auto.tiling import Access, Pack, Roles, Tiling
+from strop.templates.auto.packing import Columns, ConstantInput, StridedView
+from strop.templates.auto.tiling import Access, AxisRoles, Pack, Tiling
 
-Position: TypeAlias = Mapping[Var, Expr]
+Position: TypeAlias = Mapping[Var, Expr]  # an index along some axes
 
 
-def packing_of(roles: Roles, access: Access, tiling: Tiling, is_constant: bool) -> Pack:
+def packing_of(roles: AxisRoles, access: Access, tiling: Tiling, is_constant: bool) -> Pack:
+    """Return when an operand is put in panels. For a constant, "ahead" means at compile time."""
     if is_constant:
-        return "ahead" if roles.lies_in_panels(access) else "none"
+        return "ahead" if roles.can_lie_in_panels(access) else "none"
     if not roles.is_worth_copying(access):
         return "none"
-    return "ahead" if tiling.pack == "panel" and tiling.order == "rows" else tiling.pack
+    if tiling.pack == "panel" and tiling.order == "rows":  # each tile would copy every panel again
+        return "ahead"
+    return tiling.pack
 
 
 @dataclass(frozen=True)
 class Stream:
-    """One operand of one tile."""
+    """One operand of one tile. A value lies at `rows[row] + columns[vector] + offset`."""
 
     rows: Sequence[Pointer]
     offset: Expr  # in terms of the reduction's axes
-    columns: Sequence[int]  # the offset of each vector
+    columns: Sequence[int]
     stride: int  # between lanes
     panel_size: int = 0  # if it is packed, and another panel follows
 
     def places(self, step: Mapping[Expr, Expr]) -> list[Pointer]:
-        """Where each row begins at one step."""
+        """Return where each row begins at one step of the reduction."""
         offset = substitute(self.offset, step)
         return [row + offset for row in self.rows]
 
     def reader(
         self, k: KernelBuilder, step: Mapping[Expr, Expr], vectors: Sequence[Span]
     ) -> Callable[[int, int], Expr]:
-        """The value for a row and a vector at one step. What several of them share is loaded once."""
+        """Return a function from a row and a vector to their value at one step. What several share is loaded once."""
         offset = substitute(self.offset, step)
 
         @cache
@@ -53,66 +56,103 @@ class Stream:
         return lambda row, column: load(self.rows[row] + self.columns[column], vectors[column].size)
 
 
-class Source:
-    """One operand of a nest. Making it emits the stage that packs it, if there is one."""
+class StreamSource:
+    """One operand of a nest, which gives each tile its stream. Packed, it is (matrix, panel, step, column)."""
 
     def __init__(
-        self, k: KernelBuilder, roles: Roles, access: Access, tiling: Tiling, columns: Columns, known: Constant | None
+        self,
+        k: KernelBuilder,
+        roles: AxisRoles,
+        access: Access,
+        tiling: Tiling,
+        columns: Columns,
+        constant_input: ConstantInput | None,
     ) -> None:
-        self.k, self.roles, self.access, self.columns, load = k, roles, access, columns, access.load
-        self.pack = packing_of(roles, access, tiling, known is not None)
-        self.matrices = [axis for axis in roles.nest.axes if axis in access.axes and axis is not roles.vector]
-        self.steps = [axis for axis in roles.nest.reduced if axis in access.axes]
-        self.start = self.original = Pointer(load.base, load.dtype)
-        self.panel_size = volume(self.steps) * columns.width
-        if known and self.pack == "none":
-            self.start = k.packed(known.number, known.in_order())
-        elif known:
-            view = Window.of(load.offset, [*self.matrices, *self.steps, roles.vector])
-            self.start = k.packed(known.number, known.in_panels(view, volume(self.steps), columns))
+        """This emits the stage that packs the operand, if there is one."""
+        self.k = k
+        self.roles = roles
+        self.access = access
+        self.columns = columns
+        self.pack = packing_of(roles, access, tiling, constant_input is not None)
+        self.matrix_axes = [axis for axis in roles.nest.axes if axis in access.axes and axis is not roles.vector]
+        self.step_axes = [axis for axis in roles.nest.reduced if axis in access.axes]
+        self.panel_size = volume(self.step_axes) * columns.width
+        self.original = Pointer(access.load.base, access.load.dtype)
+
+        if constant_input is not None:
+            self.start = self._packed_at_compile_time(constant_input)
+        elif self.pack == "none":
+            self.start = self.original
         elif self.pack == "panel":
-            self.start = k.scratch("panel", self.panel_size, "private")
-        elif self.pack == "ahead":
-            self.start = k.scratch("panels", volume(self.matrices) * columns.panels * self.panel_size, "shared")
-            for *matrix, number in k.parallel(*map(extent, self.matrices), columns.panels):
+            self.start = k.scratch("panel", self.panel_size, "private", access.load.dtype)
+        else:
+            size = volume(self.matrix_axes) * columns.panels * self.panel_size
+            self.start = k.scratch("panels", size, "shared", access.load.dtype)
+            for *matrix, number in k.parallel(*map(extent, self.matrix_axes), columns.panels):
                 for panel in k.tile(columns.length, columns.width, number):
-                    self._copy(dict(zip(self.matrices, matrix)), panel)
+                    self._copy(dict(zip(self.matrix_axes, matrix)), panel)
+
+    def _packed_at_compile_time(self, source: ConstantInput) -> Pointer:
+        if self.pack == "none":
+            return self.k.packed(source.number, source.in_order())
+        view = StridedView.of(self.access.load.offset, [*self.matrix_axes, *self.step_axes, self.roles.vector])
+        return self.k.packed(source.number, source.in_panels(view, volume(self.step_axes), self.columns))
 
     def begin_panel(self, outer: Position, panel: Span) -> None:
         if self.pack == "panel":
             self._copy(outer, panel)
 
-    def _panel(self, at: Position, panel: Span) -> Pointer:
+    def _panel_start(self, at: Position, panel: Span) -> Pointer:
         if self.pack == "panel":
             return self.start
-        matrix = ravel([at[axis] for axis in self.matrices], map(extent, self.matrices))
+        matrix = ravel([at[axis] for axis in self.matrix_axes], map(extent, self.matrix_axes))
         return self.start + (matrix * self.columns.panels + panel.start // self.columns.width) * self.panel_size
 
     def _copy(self, at: Position, panel: Span) -> None:
-        k, (_, lanes, _), starts = self.k, self.columns, self.columns.starts(panel.size)
-        destination = k.pin(self._panel(at, panel))
-        for step in k.grid([extent(axis) for axis in self.steps], "step"):
+        k = self.k
+        lanes = self.columns.lanes
+        starts = self.columns.starts(panel.size)
+        step_shape = [extent(axis) for axis in self.step_axes]
+        destination = k.pin(self._panel_start(at, panel))
+        for step in k.grid(step_shape, "step"):
             for number, start in enumerate(starts):
-                place = {**at, **dict(zip(self.steps, step)), self.roles.vector: panel.start + start}
+                place = {**at, **dict(zip(self.step_axes, step)), self.roles.vector: panel.start + start}
                 source = self.original + substitute(self.access.load.offset, dict(place.items()))
                 values = with_lanes(load_lanes(source, self.columns.size, self.access.stride or 0), lanes)
-                k.store(destination + (ravel(step, map(extent, self.steps)) * len(starts) + number) * lanes, values)
+                k.store(destination + (ravel(step, step_shape) * len(starts) + number) * lanes, values)
 
     def stream(self, rows: Sequence[Position], panel: Span) -> Stream:
-        k, roles, columns, stride = self.k, self.roles, self.columns, self.access.stride or 0
-        starts = range(0, columns.width, columns.lanes) if roles.is_along_reduction else columns.starts(panel.size)
-        pin = cache(k.pin)
-        if self.pack != "none":
-            offset = ravel(self.steps, map(extent, self.steps)) * (len(starts) * columns.lanes)
-            places = range(0, columns.width, columns.lanes)
-            following = self.panel_size * (self.pack == "ahead")
-            return Stream([pin(self._panel(row, panel)) for row in rows], offset, places, 1, following)
-        whole = self.access.load.offset
-        offset = linear((axis, stride_along(whole, axis) or 0) for axis in roles.nest.reduced)
-        first = {roles.vector: constant(0) if roles.is_along_reduction else panel.start}
-        pointers = [self.start + substitute(whole - offset, dict((*row.items(), *first.items()))) for row in rows]
-        if self.access.overlaps:
-            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
-            hide = cache(lambda pointer: Pointer(k.let(pointer.address, "row"), pointer.dtype))
-            return Stream(list(map(hide, pointers)), offset, [start * stride for start in starts], stride)
-        return Stream(list(map(pin, pointers)), offset, [start * stride for start in starts], stride)
+        return self._stream_in_place(rows, panel) if self.pack == "none" else self._packed_stream(rows, panel)
+
+    def _packed_stream(self, rows: Sequence[Position], panel: Span) -> Stream:
+        columns = self.columns
+        pin = cache(self.k.pin)
+        starts = [pin(self._panel_start(row, panel)) for row in rows]
+        step_size = len(columns.starts(panel.size)) * columns.lanes
+        offset = ravel(self.step_axes, map(extent, self.step_axes)) * step_size
+        panel_size = self.panel_size if self.pack == "ahead" else 0
+        return Stream(starts, offset, range(0, columns.width, columns.lanes), 1, panel_size)
+
+    def _stream_in_place(self, rows: Sequence[Position], panel: Span) -> Stream:
+        roles = self.roles
+        whole_offset = self.access.load.offset
+        step_offset = linear((axis, stride_along(whole_offset, axis) or 0) for axis in roles.nest.reduced)
+        if roles.is_along_reduction:
+            first_column = constant(0)
+            vector_starts = list(range(0, self.columns.width, self.columns.lanes))
+        else:
+            first_column = panel.start
+            vector_starts = self.columns.starts(panel.size)
+
+        # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
+        fix_address = cache(self._hidden) if self.access.overlaps else cache(self.k.pin)
+        starts = []
+        for row in rows:
+            place: dict[Expr, Expr] = dict([*row.items(), (roles.vector, first_column)])
+            starts.append(fix_address(self.start + substitute(whole_offset - step_offset, place)))
+        stride = self.access.stride or 0
+        return Stream(starts, step_offset, [start * stride for start in vector_starts], stride)
+
+    def _hidden(self, pointer: Pointer) -> Pointer:
+        """Like pinning, but it does not show which pointers lie a constant apart."""
+        return Pointer(self.k.let(pointer.address, "row"), pointer.dtype)

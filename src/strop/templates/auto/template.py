@@ -1,4 +1,8 @@
-"""The template that needs no knowledge of its operator."""
+"""The template that needs no knowledge of its operator.
+
+`flatten` turns the operator's definition into loop nests. A nest with a reduction is computed in register tiles
+(`tiles`), and one without in a single pass (`sweep`). The knobs shape the *main* nest, which has the most work.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -10,72 +14,82 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.loops import ceil_div
 from strop.ops.procedure import Procedure
 from strop.targets import Target
-from strop.templates import cost
+from strop.templates import fitted
 from strop.templates.auto.estimate import tile_cycles
-from strop.templates.auto.flatten import Program, flatten
+from strop.templates.auto.flatten import FlatKernel, flatten, store_choices
 from strop.templates.auto.nest import Nest, extent, volume
 from strop.templates.auto.placing import placed_nests
 from strop.templates.auto.sweep import ITEM_ELEMENTS, emit_sweep, sweep_cycles
 from strop.templates.auto.tiles import emit_tiles
-from strop.templates.auto.tiling import Order, Pack, Roles, Tiling, roles, vector_choices, ways_to_share
+from strop.templates.auto.tiling import AxisRoles, Order, Pack, Tiling, chosen_roles, role_choices, vector_choices
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile, block_sizes, register_tiles
 from strop.templates.template import Template, Workload, knob
 
-_DOUBT = 1.04  # so that a template wins where the estimates are level
-_USUAL_THREADS = 4  # for the lesser nests, whose code may not depend on the real number
-_FEW_RESULTS, _LEAST_PIECE = 1024, 8192  # elements: for which, and into what, a reduction is split
+_USUAL_THREADS = 4  # for which the other nests are tiled, since code may not depend on the real number
+_FEW_RESULTS = 1024  # a reduction that has more gives the threads enough to do without being split
+_LEAST_PIECE = 8192  # elements in one piece of a split reduction
+_PROCEDURE_OPERATION = 2.0  # cycles; a procedure has one schedule, so this ranks nothing
 
 
-def _mains(workload: Workload) -> list[Nest]:
+def _main_nests(workload: Workload) -> list[Nest]:
+    """Return the main nest for each value of the knob `store`."""
     if isinstance(workload.task.op, Procedure):
         return []
-    programs = (flatten(workload.variant, stores, 1) for stores in _stores(workload))
-    return [program.main for program in programs if program.main]
+    kernels = (flatten(workload.variant, stores, 1) for stores in _stores(workload))
+    return [kernel.main for kernel in kernels if kernel.main]
 
 
-def _ways(workload: Workload) -> list[Roles]:
-    nests = (nest for nest in _mains(workload) if nest.reduced)
-    return [way for nest in nests for vector in vector_choices(nest) for way in ways_to_share(nest, vector)]
+def _main_reductions(workload: Workload) -> list[Nest]:
+    return [nest for nest in _main_nests(workload) if nest.reduced]
+
+
+def _all_roles(workload: Workload) -> list[AxisRoles]:
+    nests = _main_reductions(workload)
+    return [roles for nest in nests for vector in vector_choices(nest) for roles in role_choices(nest, vector)]
 
 
 def _stores(workload: Workload) -> list[bool]:
     if isinstance(workload.task.op, Procedure):
         return [False]
-    inlined, stored = (flatten(workload.variant, stores, 1) for stores in (False, True))
-    return [False, True][: 1 + (len(stored.scratch) > len(inlined.scratch))]
+    return store_choices(flatten(workload.variant, False, 1), flatten(workload.variant, True, 1))
 
 
 def _vectors(workload: Workload) -> list[int]:
-    return sorted({vector for nest in _mains(workload) for vector in vector_choices(nest)}) or [0]
+    return sorted({vector for nest in _main_nests(workload) for vector in vector_choices(nest)}) or [0]
 
 
 def _shares(workload: Workload) -> list[int]:
-    nests = [nest for nest in _mains(workload) if nest.reduced]
-    return list(range(max((len(ways_to_share(n, v)) for n in nests for v in vector_choices(n)), default=1)))
+    nests = _main_reductions(workload)
+    counts = [len(role_choices(nest, vector)) for nest in nests for vector in vector_choices(nest)]
+    return list(range(max(counts, default=1)))
 
 
-def _tiles_for(way: Roles, target: Target) -> list[RegisterTile]:
-    tiles = register_tiles(target, way.height, extent(way.vector))
-    if way.is_along_reduction or not any(way.is_shared(access) and access.stride != 0 for access in way.accesses):
-        tiles += [RegisterTile(min(rows, way.height), vectors) for rows, vectors in ((1, 4), (2, 4), (4, 1), (4, 2))]
+def _tiles_for(roles: AxisRoles, target: Target) -> list[RegisterTile]:
+    tiles = register_tiles(target, roles.height, extent(roles.vector))
+    shares_vectors = any(roles.is_shared(access) and access.stride != 0 for access in roles.accesses)
+    if roles.is_along_reduction or not shares_vectors:  # then a large tile saves no loads
+        tiles += [RegisterTile(min(rows, roles.height), vectors) for rows, vectors in ((1, 4), (2, 4), (4, 1), (4, 2))]
     return tiles
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    tiles = {tile for way in _ways(workload) for tile in _tiles_for(way, workload.target)}
-    return sorted(tiles, key=lambda tile: tile[::-1]) or [RegisterTile(1, vectors) for vectors in (1, 2, 4)]
+    tiles = {tile for roles in _all_roles(workload) for tile in _tiles_for(roles, workload.target)}
+    if not tiles:
+        return [RegisterTile(1, vectors) for vectors in (1, 2, 4)]
+    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
 
 
 def _blocks(workload: Workload) -> list[int]:
-    if not _ways(workload):
+    heights = [roles.height for roles in _all_roles(workload)]
+    if not heights:
         return [ITEM_ELEMENTS // 4, ITEM_ELEMENTS, 8 * ITEM_ELEMENTS]
-    return block_sizes(max(way.height for way in _ways(workload)), least=4, most=4096)
+    return block_sizes(max(heights), least=4, most=4096)
 
 
 def _panels(workload: Workload) -> list[int]:
-    most = max((extent(way.vector) for way in _ways(workload) if not way.is_along_reduction), default=1)
-    return [count for count in (1, 2, 4, 16, 64) if count == 1 or count * workload.target.lanes < most]
+    columns = max((extent(roles.vector) for roles in _all_roles(workload) if not roles.is_along_reduction), default=1)
+    return [count for count in (1, 2, 4, 16, 64) if count == 1 or count * workload.target.lanes < columns]
 
 
 def _orders(workload: Workload) -> list[Order]:
@@ -83,12 +97,12 @@ def _orders(workload: Workload) -> list[Order]:
 
 
 def _unrolls(workload: Workload) -> list[int]:
-    return [2, 4, 9] if _ways(workload) else [4]
+    return [2, 4, 9] if _main_reductions(workload) else [4]
 
 
 def _packs(workload: Workload) -> list[Pack]:
-    copyable = any(way.is_worth_copying(access) for way in _ways(workload) for access in way.accesses)
-    return ["none", "ahead", "panel"] if copyable else ["none"]
+    can_copy = any(roles.is_worth_copying(access) for roles in _all_roles(workload) for access in roles.accesses)
+    return ["none", "ahead", "panel"] if can_copy else ["none"]
 
 
 def _prefetches(workload: Workload) -> list[bool]:
@@ -96,7 +110,7 @@ def _prefetches(workload: Workload) -> list[bool]:
 
 
 def _splits(workload: Workload) -> list[int]:
-    nests = [nest for nest in _mains(workload) if nest.reduced and volume(nest.axes) <= _FEW_RESULTS]
+    nests = [nest for nest in _main_reductions(workload) if volume(nest.axes) <= _FEW_RESULTS]
     most = max((min(extent(nest.reduced[0]), nest.work // _LEAST_PIECE) for nest in nests), default=1)
     return [parts for parts in (1, 4, 16, 64) if parts <= max(most, 1)]
 
@@ -136,86 +150,107 @@ class Auto(Template):
     def has_good_estimates(cls) -> bool:
         return False
 
-    def _tilings(self, variant: Variant, target: Target) -> tuple[Program, dict[Nest, Tiling]]:
-        program = flatten(variant, self.store, self.split)
-        own = Tiling(*(getattr(self, name) for name in Tiling._fields))
-        usual = Workload(variant, target, _USUAL_THREADS)
-        return program, {nest: own if nest is program.main else _plain(program, nest, usual) for nest in program.runs}
-
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        if isinstance(op := io.variant.task.op, Procedure):
+        op = io.variant.task.op
+        if isinstance(op, Procedure):
             op.emit(k, io.inputs, io.output)
             return
-        program, tilings = self._tilings(io.variant, io.target)
-        for nest, placed in placed_nests(k, io, program):
+        kernel = flatten(io.variant, self.store, self.split)
+        for nest, placed in placed_nests(k, io, kernel):
+            tiling = self._tiling_of(nest, kernel, io.variant, io.target)
             if nest.reduced:
-                emit_tiles(k, placed, tilings[nest], io.target, program.constants)
+                emit_tiles(k, placed, tiling, io.target, kernel.constants)
             else:
-                emit_sweep(k, placed, tilings[nest], io.target.lanes)
+                emit_sweep(k, placed, tiling, io.target.lanes)
+
+    def _main_tiling(self) -> Tiling:
+        return Tiling(*(getattr(self, name) for name in Tiling._fields))
+
+    def _tiling_of(self, nest: Nest, kernel: FlatKernel, variant: Variant, target: Target) -> Tiling:
+        if nest is kernel.main:
+            return self._main_tiling()
+        return _default_tiling(kernel, nest, Workload(variant, target, _USUAL_THREADS))
 
     def estimate(self, workload: Workload) -> float:
         if isinstance(workload.task.op, Procedure):
-            return cost.BARRIER + 2.0 * workload.task.flops
-        program, tilings = self._tilings(workload.variant, workload.target)
-        alone = replace(workload, threads=1)  # a recurrence is one work item
-        return 1 + _DOUBT * sum(
-            runs * _cycles(program, nest, tilings[nest], workload if nest in program.steps else alone)
-            for nest, runs in program.runs.items()
-        )
+            return 1 + fitted.BARRIER + _PROCEDURE_OPERATION * workload.task.flops
+        kernel = flatten(workload.variant, self.store, self.split)
+        cycles = 0.0
+        for nest, runs in kernel.runs.items():
+            tiling = self._tiling_of(nest, kernel, workload.variant, workload.target)
+            setting = replace(workload, threads=1) if kernel.is_in_recurrence(nest) else workload
+            cycles += runs * _nest_cycles(kernel, nest, tiling, setting)
+        return 1 + cycles * (1 + fitted.AUTO_OVERHEAD)  # it must be positive for an empty tensor too
 
     def work(self, workload: Workload) -> tuple[int, int]:
         """Of a table, only what is looked up is read."""
         flops, constant_bytes = super().work(workload)
-        return flops, min(constant_bytes, 4 * flops)
+        return flops, min(constant_bytes, flops * workload.element_bytes)
 
-    def _main(self, workload: Workload) -> tuple[Program, Roles, Tiling] | None:
-        if isinstance(workload.task.op, Procedure):
+    def _main_roles(self, variant: Variant) -> AxisRoles | None:
+        """Return None unless the main nest is a reduction."""
+        if isinstance(variant.task.op, Procedure):
             return None
-        program, tilings = self._tilings(workload.variant, workload.target)
-        main = program.main
-        return (program, roles(main, tilings[main]), tilings[main]) if main and main.reduced else None
+        main = flatten(variant, self.store, self.split).main
+        return chosen_roles(main, self._main_tiling()) if main and main.reduced else None
 
-    def essence(self, workload: Workload) -> Hashable:
-        if (found := self._main(workload)) is None:
+    def code_key(self, workload: Workload) -> Hashable:
+        roles = self._main_roles(workload.variant)
+        if roles is None:
             return self
-        (program, part, tiling), lanes = found, workload.target.lanes
-        blocks, panels = part.blocks(tiling), min(self.panels, part.panels(tiling, lanes))
-        shared = [access.load.base in program.constants for access in part.accesses if part.is_worth_copying(access)]
+        tiling = self._main_tiling()
+        columns = roles.columns(tiling, workload.target.lanes)
+        blocks = roles.blocks(tiling)
+        panels = min(self.panels, roles.panels(tiling, workload.target.lanes))
+        constants = flatten(workload.variant, self.store, self.split).constants
+        in_panels = [access.load.base for access in roles.accesses if roles.is_worth_copying(access)]
+
+        # A knob that has nothing to act on is left out.
         order = self.order if panels > 1 and blocks.tiles > blocks.count else None
-        packing = self.pack if not all(shared) else None, self.prefetch and bool(shared) and self.order == "panels"
-        return part, part.columns(tiling, lanes), blocks.tile, blocks.count, panels, order, self.unroll, packing
+        pack = self.pack if any(operand not in constants for operand in in_panels) else None
+        prefetch = self.prefetch and bool(in_panels) and self.order == "panels"
+        return roles, columns, blocks.tile, blocks.count, panels, order, self.unroll, pack, prefetch
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        if (found := self._main(workload)) is None:
+        roles = self._main_roles(workload.variant)
+        if roles is None:
             return {}
-        (_, part, tiling), target = found, workload.target
-        columns, blocks, depth = part.columns(tiling, target.lanes), part.blocks(tiling), volume(part.nest.reduced)
-        items = volume(part.outer) * blocks.count * ceil_div(part.panels(tiling, target.lanes), self.panels)
+        target = workload.target
+        tiling = self._main_tiling()
+        columns = roles.columns(tiling, target.lanes)
+        blocks = roles.blocks(tiling)
+        depth = volume(roles.nest.reduced)
+        items = volume(roles.outer) * blocks.count * ceil_div(roles.panels(tiling, target.lanes), self.panels)
         return {
             "accumulators": blocks.tile * columns.vectors,
-            "row_fill": part.height / (blocks.tiles * blocks.tile),
+            "row_fill": roles.height / (blocks.tiles * blocks.tile),
             "column_fill": columns.length / (columns.panels * columns.width),
             "items_a_thread": items / workload.threads,
             "tiles_a_block": blocks.tiles / blocks.count,
-            "panel_in_l1": 4 * depth * columns.width / target.l1_bytes,
-            "block_in_l2": 4 * blocks.most_rows * (depth + columns.length) / target.l2_bytes,
+            "panel_in_l1": workload.element_bytes * depth * columns.width / target.l1_bytes,
+            "block_in_l2": workload.element_bytes * blocks.most_rows * (depth + columns.length) / target.l2_bytes,
         }
 
 
-def _cycles(program: Program, nest: Nest, tiling: Tiling, workload: Workload) -> float:
+def _nest_cycles(kernel: FlatKernel, nest: Nest, tiling: Tiling, workload: Workload) -> float:
     if nest.reduced:
-        return tile_cycles(nest, tiling, workload, program.constants)
+        return tile_cycles(nest, tiling, workload, kernel.constants)
     return sweep_cycles(nest, tiling, workload)
 
 
 @lru_cache(maxsize=2048)
-def _plain(program: Program, nest: Nest, workload: Workload) -> Tiling:
-    """For a lesser nest: the best estimate among a few tilings that are quick to build."""
-    tilings = [Tiling(vector, 0, RegisterTile(1, 1), ITEM_ELEMENTS) for vector in vector_choices(nest)]
+def _default_tiling(kernel: FlatKernel, nest: Nest, workload: Workload) -> Tiling:
+    """For a nest other than the main one, return the best estimate among a few tilings that are quick to build."""
     if nest.reduced:
-        tiles, rows = (RegisterTile(1, 4), RegisterTile(4, 2)), max(ITEM_ELEMENTS // volume(nest.reduced), 16)
+        rows = max(ITEM_ELEMENTS // volume(nest.reduced), 16)
         packs: tuple[Pack, ...] = ("none", "ahead")
         tilings = [
-            Tiling(t.vector, 0, tile, rows, 4, unroll=2, pack=p) for t in tilings for tile in tiles for p in packs
+            Tiling(vector, share=0, tile=tile, block=rows, panels=4, unroll=2, pack=pack)
+            for vector in vector_choices(nest)
+            for tile in (RegisterTile(1, 4), RegisterTile(4, 2))
+            for pack in packs
         ]
-    return min(tilings, key=lambda tiling: _cycles(program, nest, tiling, workload))
+    else:
+        one_vector = RegisterTile(1, 1)
+        tilings = [Tiling(vector, share=0, tile=one_vector, block=ITEM_ELEMENTS) for vector in vector_choices(nest)]
+    return min(tilings, key=lambda tiling: _nest_cycles(kernel, nest, tiling, workload))

@@ -4,52 +4,61 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import permutations, product
 from math import isqrt, prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Call, Expr, Var, constant, fma, lane, linear, minimum, split, unravel, with_lanes
+from strop.ir.expr import Call, Expr, Var, constant, fma, lane, linear, minimum, split, unravel, with_lanes
 from strop.ir.loops import Register, ceil_div
 from strop.ir.rewrite import rewrite_from_root, substitute
 from strop.ir.tensor import combine, identity
 from strop.targets import Target
 from strop.templates.auto.lanes import store, vectorised
 from strop.templates.auto.nest import Nest, extent, variables
-from strop.templates.auto.packing import Constant
-from strop.templates.auto.streams import Position, Source, Stream
-from strop.templates.auto.tiling import Tiling, roles
-from strop.templates.register_tile import LINE, Turn, holds_inputs, prefetch_streams
+from strop.templates.auto.packing import ConstantInput
+from strop.templates.auto.streams import Position, Stream, StreamSource
+from strop.templates.auto.tiling import AxisRoles, Tiling, chosen_roles
+from strop.templates.operands import has_plain_dot
+from strop.templates.register_tile import Turn, holds_inputs, line_elements, prefetch_streams
 from strop.templates.scalars import add_by_column, scalars_by_lane
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled
 
-Ranges: TypeAlias = Sequence[tuple[Var, Span]]
-Sums: TypeAlias = list[list[Register]]  # by row and vector
+Ranges: TypeAlias = Sequence[tuple[Var, Span]]  # a part of the reduction, from its outermost axis
+Point: TypeAlias = Mapping[Var, Span]  # one step of it; only along the vectors' axis is a span longer than 1
+Accumulators: TypeAlias = list[list[Register]]  # by row and vector
 
 _LONGEST_PRODUCT_SUM = 16 * LONGEST_SUM  # the terms have either sign, so the sum grows slowly
 
 
 def is_product_sum(nest: Nest) -> bool:
     is_product = isinstance(nest.element, Call) and nest.element.name == "mul"
-    return is_product and nest.reducer == "sum" and nest.element.dtype.startswith("float")
+    return is_product and nest.reducer == "sum" and nest.element.dtype.is_float
 
 
 def emit_tiles(
-    k: KernelBuilder, nest: Nest, tiling: Tiling, target: Target, constants: Mapping[Expr, Constant]
+    k: KernelBuilder, nest: Nest, tiling: Tiling, target: Target, constants: Mapping[Expr, ConstantInput]
 ) -> None:
-    part, lanes = roles(nest, tiling), target.lanes
-    columns, blocks, panels = part.columns(tiling, lanes), part.blocks(tiling), part.panels(tiling, lanes)
-    regular = [access for access in part.accesses if access.is_regular]
-    sources = [Source(k, part, access, tiling, columns, constants.get(access.load.base)) for access in regular]
-    tile = _Tile(k, nest, tiling, target, sources)
+    roles = chosen_roles(nest, tiling)
+    columns = roles.columns(tiling, target.lanes)
+    blocks = roles.blocks(tiling)
+    panels = roles.panels(tiling, target.lanes)
+    sources = [
+        StreamSource(k, roles, access, tiling, columns, constants.get(access.load.base))
+        for access in roles.accesses
+        if access.is_regular
+    ]
+    tile = _TileEmitter(k, roles, tiling, target, sources)
 
     def each_panel(group: Expr) -> Iterator[Span]:
-        first, end = group * tiling.panels, minimum((group + 1) * tiling.panels, panels)
-        return k.tiles(1 if part.is_along_reduction else columns.length, columns.width, first, end, "panel")
+        length = 1 if roles.is_along_reduction else columns.length
+        end = minimum((group + 1) * tiling.panels, panels)
+        return k.tiles(length, columns.width, group * tiling.panels, end, "panel")
 
     def positions(outer: Position, rows: Span) -> list[Position]:
-        return [{**outer, **dict(zip(part.rows, unravel(row, map(extent, part.rows))))} for row in rows.indices()]
+        row_shape = [extent(axis) for axis in roles.rows]
+        return [{**outer, **dict(zip(roles.rows, unravel(row, row_shape)))} for row in rows.indices()]
 
-    for *indices, block, group in k.parallel(*map(extent, part.outer), blocks.count, ceil_div(panels, tiling.panels)):
-        outer = dict(zip(part.outer, indices))
+    for *indices, block, group in k.parallel(*map(extent, roles.outer), blocks.count, ceil_div(panels, tiling.panels)):
+        outer = dict(zip(roles.outer, indices))
         if tiling.order == "rows":
             for rows, _ in blocks.each_tile(k, block):
                 for panel in each_panel(group):
@@ -62,142 +71,197 @@ def emit_tiles(
                     tile.emit(positions(outer, rows), panel, turn if tiling.prefetch else None)
 
 
-class _Tile:
-    def __init__(self, k: KernelBuilder, nest: Nest, tiling: Tiling, target: Target, sources: Sequence[Source]) -> None:
-        self.k, self.nest, self.unroll, self.sources = k, nest, tiling.unroll, sources
-        self.target, self.roles = target, roles(nest, tiling)
-        self.columns = self.roles.columns(tiling, target.lanes)
+class _TilePlace(NamedTuple):
+    """Where one tile lies, and where it finds its operands."""
+
+    rows: Sequence[Position]
+    vectors: Sequence[Span]
+    streams: Sequence[Stream]  # one for each source
+    turn: Turn | None  # None if it does not prefetch
+
+
+class _TileEmitter:
+    def __init__(
+        self, k: KernelBuilder, roles: AxisRoles, tiling: Tiling, target: Target, sources: Sequence[StreamSource]
+    ) -> None:
+        nest = roles.nest
+        self.k = k
+        self.nest = nest
+        self.roles = roles
+        self.unroll = tiling.unroll
+        self.target = target
+        self.sources = sources
+        self.columns = roles.columns(tiling, target.lanes)
         self.nothing = identity(nest.reducer, nest.element.dtype)
+        self.longest_sum = _longest_sum(nest)
+        # In `element`, each source's load is replaced by a name, which each step fills with the loaded value.
         self.names = [Var(source.access.load.dtype, 1, "operand") for source in sources]
         named: dict[Expr, Expr] = {source.access.load: name for source, name in zip(sources, self.names)}
         self.element = rewrite_from_root(nest.element, named.get)
         self.needs_position = not variables(self.element) <= set(self.names)
-        self.longest = _LONGEST_PRODUCT_SUM if is_product_sum(nest) else LONGEST_SUM
-        if nest.reducer != "sum" or not nest.element.dtype.startswith("float"):
-            self.longest = nest.work
-        self.factors = self._outer_product()
+        self.outer_product = self._outer_product()
 
     def _outer_product(self) -> tuple[int, int] | None:
-        """If the element is a row's scalar times a vector that all rows share, the numbers of their sources."""
-        if not is_product_sum(self.nest) or self.roles.is_along_reduction or self.element.dtype != FLOAT:
+        """If the element is a row's scalar times a vector that all rows share, return the numbers of their sources."""
+        if not is_product_sum(self.nest) or self.roles.is_along_reduction or not has_plain_dot(self.element.dtype):
             return None
         if not isinstance(self.element, Call) or set(self.element.args) != set(self.names):
             return None
         for scalar, vector in permutations(range(len(self.sources)), 2):
-            own, shared = self.sources[scalar].access, self.sources[vector].access
-            if own.stride == 0 and not self.roles.is_shared(own) and shared.stride and self.roles.is_shared(shared):
+            first = self.sources[scalar].access
+            second = self.sources[vector].access
+            is_own_scalar = first.stride == 0 and not self.roles.is_shared(first)
+            if is_own_scalar and second.stride and self.roles.is_shared(second):
                 return scalar, vector
         return None
 
     def emit(self, rows: Sequence[Position], panel: Span, turn: Turn | None) -> None:
-        k, axis, columns = self.k, self.roles.vector, self.columns
-        self.rows, self.turn = rows, turn
-        self.streams = [source.stream(rows, panel) for source in self.sources]
-        self.vectors = [Span(panel.start + start, columns.size) for start in columns.starts(panel.size)]
-        sums = self._empty_sums()
-        self._reduce([(step, Span(constant(0), extent(step))) for step in self.nest.reduced], sums)
+        """Reduce, finish and store one tile."""
+        streams = [source.stream(rows, panel) for source in self.sources]
+        vectors = [Span(panel.start + start, self.columns.size) for start in self.columns.starts(panel.size)]
+        tile = _TilePlace(rows, vectors, streams, turn)
+        sums = self._new_accumulators(tile)
+        self._reduce(tile, [(axis, Span(constant(0), extent(axis))) for axis in self.nest.reduced], sums)
         for row, registers in zip(rows, sums):
-            at = {var: Span(index, 1) for var, index in row.items()}
-            if self.roles.is_along_reduction:
-                total = across_lanes(
-                    self.nest.reducer, reduce(partial(combine, self.nest.reducer), list[Expr](registers))
-                )
-                store(k, self.nest, at, None, k.let(lane(total, 0)))
-            else:
-                for vector, register in zip(self.vectors, registers):
-                    store(k, self.nest, at | {axis: vector}, axis, k.let(register))
+            self._store_row(row, vectors, registers)
 
-    def _empty_sums(self) -> Sums:
-        columns = self.columns
-        count, lanes = (
-            (columns.vectors, columns.lanes) if self.roles.is_along_reduction else (len(self.vectors), columns.size)
-        )
-        return [[self.k.register(with_lanes(self.nothing, lanes)) for _ in range(count)] for _ in self.rows]
+    def _store_row(self, row: Position, vectors: Sequence[Span], registers: Sequence[Expr]) -> None:
+        k = self.k
+        nest = self.nest
+        if self.roles.is_along_reduction:
+            total = across_lanes(nest.reducer, reduce(partial(combine, nest.reducer), registers))
+            store(k, nest, _as_spans(row), None, k.let(lane(total, 0)))
+        else:
+            axis = self.roles.vector
+            for vector, register in zip(vectors, registers):
+                store(k, nest, _as_spans(row) | {axis: vector}, axis, k.let(register))
 
-    def _stride(self, axis: Var) -> int:
+    def _new_accumulators(self, tile: _TilePlace) -> Accumulators:
+        if self.roles.is_along_reduction:
+            count = self.columns.vectors
+            nothing = with_lanes(self.nothing, self.columns.lanes)
+        else:
+            count = len(tile.vectors)
+            nothing = with_lanes(self.nothing, self.columns.size)
+        return [[self.k.register(nothing) for _ in range(count)] for _ in tile.rows]
+
+    def _step_size(self, axis: Var) -> int:
         return self.columns.width if axis is self.roles.vector else 1
 
-    def _steps(self, ranges: Ranges) -> list[int]:
-        return [ceil_div(span.size, self._stride(axis)) for axis, span in ranges]
+    def _step_counts(self, ranges: Ranges) -> list[int]:
+        return [ceil_div(span.size, self._step_size(axis)) for axis, span in ranges]
 
-    def _reduce(self, ranges: Ranges, sums: Sums) -> None:
-        """A long sum is taken in parts, or float32 would lose its small terms."""
-        k, steps = self.k, self._steps(ranges)
-        by_lane = self.factors if holds_inputs(self.target, len(self.rows), len(self.vectors)) else None
-        if prod(steps) <= self.longest:
-            for points in self._unrolled(ranges, {}, min(self.unroll, self.target.lanes) if by_lane else self.unroll):
-                self._prefetch(points)
-                if by_lane:
-                    self._multiply_by_lane(points, sums, *(self.streams[number] for number in by_lane))
-                else:
-                    for point in points:
-                        self._accumulate(point, sums)
-            return
-        at = next(at for at, count in enumerate(steps) if count > 1)
-        (axis, span), inner = ranges[at], prod(steps[at + 1 :])
-        length = max(self.longest // inner, isqrt(steps[at]), 1)  # so that the sum of the parts is short too
-        for part in k.tiles(span.size, length * self._stride(axis), name="part"):
-            partials = self._empty_sums()
-            self._reduce([*ranges[:at], (axis, Span(span.start + part.start, part.size)), *ranges[at + 1 :]], partials)
+    def _reduce(self, tile: _TilePlace, ranges: Ranges, sums: Accumulators) -> None:
+        if prod(self._step_counts(ranges)) > self.longest_sum:
+            self._reduce_in_parts(tile, ranges, sums)
+        elif self.outer_product and self._holds_inputs(tile):
+            scalars, vectors = (tile.streams[number] for number in self.outer_product)
+            for steps in self._unrolled(ranges, {}, min(self.unroll, self.target.lanes)):
+                self._prefetch(tile, steps)
+                self._multiply_by_lane(tile, steps, sums, scalars, vectors)
+        else:
+            for steps in self._unrolled(ranges, {}, self.unroll):
+                self._prefetch(tile, steps)
+                for step in steps:
+                    self._accumulate(tile, step, sums)
+
+    def _holds_inputs(self, tile: _TilePlace) -> bool:
+        return holds_inputs(self.target, len(tile.rows), len(tile.vectors), self.target.dot(self.element.dtype))
+
+    def _reduce_in_parts(self, tile: _TilePlace, ranges: Ranges, sums: Accumulators) -> None:
+        """A long sum would lose its small terms. Cut its outermost axis that has several steps."""
+        counts = self._step_counts(ranges)
+        cut = next(number for number, count in enumerate(counts) if count > 1)
+        axis, span = ranges[cut]
+        inner_steps = prod(counts[cut + 1 :])
+        length = max(self.longest_sum // inner_steps, isqrt(counts[cut]), 1)  # so that the parts are few, too
+        for part in self.k.tiles(span.size, length * self._step_size(axis), name="part"):
+            partials = self._new_accumulators(tile)
+            shorter = (axis, Span(span.start + part.start, part.size))
+            self._reduce(tile, [*ranges[:cut], shorter, *ranges[cut + 1 :]], partials)
             for totals, registers in zip(sums, partials):
                 for total, register in zip(totals, registers):
-                    k.assign(total, total + register)
+                    self.k.assign(total, total + register)
 
-    def _unrolled(self, ranges: Ranges, outer: Mapping[Var, Span], unroll: int) -> Iterator[list[dict[Var, Span]]]:
-        """Loop over the reduction, and yield the points of one turn: whole inner axes, as far as they are unrolled."""
-        (axis, span), (own, *inner) = ranges[0], self._steps(ranges)
-        if prod(inner) > unroll:
+    def _unrolled(self, ranges: Ranges, outer: Point, unroll: int) -> Iterator[list[Point]]:
+        """Loop over the reduction, and yield the steps of one turn. Inner axes that fit in a turn need no loop."""
+        axis, span = ranges[0]
+        count, *inner_counts = self._step_counts(ranges)
+        if prod(inner_counts) > unroll:
             for index in self.k.loop(span.size, name="step"):
                 yield from self._unrolled(ranges[1:], {**outer, axis: Span(span.start + index, 1)}, unroll)
             return
-        count = unroll // prod(inner)
-        for turn in self.k.tiles(span.size, (own if own < 2 * count else count) * self._stride(axis), name="step"):
+        in_a_turn = unroll // prod(inner_counts)
+        if count < 2 * in_a_turn:  # too few for a loop
+            in_a_turn = count
+        axes = [axis for axis, _ in ranges]
+        for turn in self.k.tiles(span.size, in_a_turn * self._step_size(axis), name="step"):
             here = [(axis, Span(span.start + turn.start, turn.size)), *ranges[1:]]
-            spans = [_cut(whole, self._stride(step)) for step, whole in here]
-            yield [{**outer, **dict(zip(dict(here), point))} for point in product(*spans)]
+            spans = [_cut(whole, self._step_size(along)) for along, whole in here]
+            yield [{**outer, **dict(zip(axes, step))} for step in product(*spans)]
 
-    def _prefetch(self, points: Sequence[Mapping[Var, Span]]) -> None:
+    def _prefetch(self, tile: _TilePlace, steps: Sequence[Point]) -> None:
         """The tiles that use one panel each fetch their share of the next."""
-        for stream in self.streams:
-            if self.turn and stream.panel_size:
-                progress = substitute(stream.offset, {axis: span.start for axis, span in points[0].items()})
-                floats = len(points) * self.columns.width
-                count = prefetch_streams(self.target, floats, self.turn)
-                pieces = self.turn.of * count
-                share = linear((step, ceil_div(stride, pieces)) for step, stride in split(progress)[0])
-                ahead = stream.rows[0] + stream.panel_size + self.turn.number * (stream.panel_size // pieces)
-                for part, line in product(range(count), range(0, ceil_div(floats, pieces), LINE)):
-                    self.k.prefetch(ahead + share + part * stream.panel_size // count + line)
+        turn = tile.turn
+        if turn is None:
+            return
+        for stream in tile.streams:
+            if not stream.panel_size:
+                continue
+            elements = len(steps) * self.columns.width
+            parts = prefetch_streams(self.target, elements, turn, stream.rows[0].dtype)
+            shares = turn.of * parts
+            # A prefetch moves through its share as many times slower than the sum as there are shares.
+            terms, _ = split(substitute(stream.offset, _starts(steps[0])))
+            progress = linear((index, ceil_div(stride, shares)) for index, stride in terms)
+            ahead = stream.rows[0] + stream.panel_size + turn.number * (stream.panel_size // shares)
+            for part in range(parts):
+                for line in range(0, ceil_div(elements, shares), line_elements(ahead.dtype)):
+                    self.k.prefetch(ahead + progress + part * stream.panel_size // parts + line)
 
     def _multiply_by_lane(
-        self, points: Sequence[Mapping[Var, Span]], sums: Sums, scalars: Stream, vectors: Stream
+        self, tile: _TilePlace, steps: Sequence[Point], sums: Accumulators, scalars: Stream, vectors: Stream
     ) -> None:
         """In the order of the templates' register tile: the rows' scalars are held, and the vectors pass by."""
-        steps: list[dict[Expr, Expr]] = [{var: span.start for var, span in point.items()} for point in points]
-        held = scalars_by_lane(self.k, [scalars.places(step) for step in steps], self.target.lanes)
-        for step, inputs in zip(steps, held):
-            read = vectors.reader(self.k, step, self.vectors)
-            add_by_column(self.k, sums, inputs, (read(0, column) for column in range(len(self.vectors))))
+        starts = [_starts(step) for step in steps]
+        held = scalars_by_lane(self.k, [scalars.places(start) for start in starts], self.target.lanes)
+        for start, inputs in zip(starts, held):
+            read = vectors.reader(self.k, start, tile.vectors)
+            add_by_column(self.k, sums, inputs, (read(0, column) for column in range(len(tile.vectors))))
 
-    def _accumulate(self, point: Mapping[Var, Span], sums: Sums) -> None:
-        axis, is_along = self.roles.vector, self.roles.is_along_reduction
-        vectors = _cut(point[axis], self.columns.lanes) if is_along else self.vectors
-        step: dict[Expr, Expr] = {var: span.start for var, span in point.items()}
-        operands = [stream.reader(self.k, step, vectors) for stream in self.streams]
-        for number, (row, registers) in enumerate(zip(self.rows, sums)):
+    def _accumulate(self, tile: _TilePlace, step: Point, sums: Accumulators) -> None:
+        """Add the element at one step to every accumulator."""
+        axis = self.roles.vector
+        vectors = _cut(step[axis], self.columns.lanes) if self.roles.is_along_reduction else tile.vectors
+        readers = [stream.reader(self.k, _starts(step), vectors) for stream in tile.streams]
+        for number, (row, registers) in enumerate(zip(tile.rows, sums)):
             for column, (vector, total) in enumerate(zip(vectors, registers)):
-                known: dict[Expr, Expr] = {name: read(number, column) for name, read in zip(self.names, operands)}
+                loaded: dict[Expr, Expr] = {name: read(number, column) for name, read in zip(self.names, readers)}
                 if self.needs_position:
-                    at = {**point, **{var: Span(index, 1) for var, index in row.items()}, axis: vector}
-                    element = vectorised(self.element, at, known)
+                    element = vectorised(self.element, {**step, **_as_spans(row), axis: vector}, loaded)
                 else:
-                    element = substitute(self.element, known)
+                    element = substitute(self.element, loaded)
                 self.k.assign(total, self._added(total, element, vector.size))
 
     def _added(self, total: Expr, element: Expr, lanes: int) -> Expr:
         if is_product_sum(self.nest) and isinstance(element, Call) and lanes == total.lanes:
             return fma(element.args[0], element.args[1], total)
         return combine(self.nest.reducer, total, filled(with_lanes(element, lanes), total.lanes, self.nothing))
+
+
+def _longest_sum(nest: Nest) -> int:
+    """Return the most steps that go into one accumulator. Only sums of floats lose anything by length."""
+    if nest.reducer != "sum" or not nest.element.dtype.is_float:
+        return nest.work
+    return _LONGEST_PRODUCT_SUM if is_product_sum(nest) else LONGEST_SUM
+
+
+def _as_spans(position: Position) -> dict[Var, Span]:
+    return {axis: Span(index, 1) for axis, index in position.items()}
+
+
+def _starts(step: Point) -> dict[Expr, Expr]:
+    return {axis: span.start for axis, span in step.items()}
 
 
 def _cut(span: Span, size: int) -> list[Span]:

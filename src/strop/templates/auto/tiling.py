@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
-from strop.ir.expr import FLOAT, Var, bounds, split
+from strop.ir.expr import Expr, Var, bounds, split
 from strop.ir.loops import Load, ceil_div
 from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
 from strop.templates.auto.packing import Columns
+from strop.templates.operands import has_plain_dot
 from strop.templates.register_tile import Blocks, RegisterTile
 
 Order: TypeAlias = Literal["panels", "rows"]
@@ -47,8 +48,12 @@ class Access:
 
 
 @dataclass(frozen=True, eq=False)
-class Roles:
-    """A reduction as rows by columns. Vectors lie along the columns, and the rows of a tile share some of them."""
+class AxisRoles:
+    """A reduction seen as rows by columns. Vectors lie along the columns, and the rows of a tile share some of them.
+
+    In a batched `a @ b`, `vector` may be the columns of `b` and `rows` those of `a`. The batch is then `outer`, and
+    the access to `b` is shared.
+    """
 
     nest: Nest
     vector: Var
@@ -57,6 +62,7 @@ class Roles:
 
     @cached_property
     def is_along_reduction(self) -> bool:
+        """Whether the lanes hold parts of one sum, and not several results."""
         return self.vector is self.nest.reduced[-1]
 
     @cached_property
@@ -68,19 +74,20 @@ class Roles:
         return volume(self.rows)
 
     def is_shared(self, access: Access) -> bool:
+        """Whether every row reads the same values."""
         return access.axes.isdisjoint(self.rows)
 
-    def lies_in_panels(self, access: Access) -> bool:
-        is_plain = access.is_regular and access.load.dtype == FLOAT
-        return is_plain and access.stride != 0 and not self.is_along_reduction
+    def can_lie_in_panels(self, access: Access) -> bool:
+        is_vector = access.is_regular and access.stride != 0
+        return is_vector and not self.is_along_reduction and has_plain_dot(access.load.dtype)
 
     def is_worth_copying(self, access: Access) -> bool:
-        """Into panels, at run time."""
-        return self.lies_in_panels(access) and self.is_shared(access) and not access.overlaps and self.height > 1
+        """Whether copying it into panels at run time may pay."""
+        return self.can_lie_in_panels(access) and self.is_shared(access) and not access.overlaps and self.height > 1
 
     def columns(self, tiling: Tiling, lanes: int) -> Columns:
         count = extent(self.vector)
-        lanes = min(lanes, 1 << (count - 1).bit_length())
+        lanes = min(lanes, next_power_of_two(count))
         return Columns(count, lanes, min(tiling.tile.vectors, ceil_div(count, lanes)))
 
     def panels(self, tiling: Tiling, lanes: int) -> int:
@@ -90,42 +97,67 @@ class Roles:
         return Blocks(self.height, min(tiling.tile.rows, self.height), tiling.block)
 
 
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is not below `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def vector_choices(nest: Nest) -> list[int]:
-    return [*range(len(nest.axes)), *[ALONG_REDUCTION] * bool(nest.reduced)] or [0]
+    """Return the values of the knob `vector`."""
+    choices = list(range(len(nest.axes)))
+    if nest.reduced:
+        choices.append(ALONG_REDUCTION)
+    return choices or [0]
 
 
 def vector_axis(nest: Nest, number: int) -> Var | None:
     """Any number names an axis, since a schedule may come from a variant with other axes."""
     if nest.reduced and (number < 0 or not nest.axes):
         return nest.reduced[-1]
-    return nest.axes[-1 - max(number, 0) % len(nest.axes)] if nest.axes else None
+    if not nest.axes:
+        return None
+    from_innermost = max(number, 0) % len(nest.axes)
+    return nest.axes[-1 - from_innermost]
 
 
 @lru_cache(maxsize=1024)
-def ways_to_share(nest: Nest, vector: int) -> list[Roles]:
-    """For each operand that is loaded as vectors, the rows that do not change it; last, all the other axes."""
+def role_choices(nest: Nest, vector: int) -> list[AxisRoles]:
+    """Return what the knob `share` picks from.
+
+    For each operand that is loaded as vectors, the rows are the axes that do not change it; the most rows come first.
+    In the last choice, the rows are all the axes but the vector's.
+    """
     axis = vector_axis(nest, vector)
     assert axis is not None
     accesses = tuple(_access(nest, load, axis) for load in loads(nest.element))
     others = tuple(other for other in nest.axes if other is not axis)
-    sharing = [tuple(a for a in others if a not in access.axes) for access in accesses if access.stride != 0]
-    sharing.sort(key=lambda rows: -volume(rows))
-    return [Roles(nest, axis, rows, accesses) for rows in dict.fromkeys([*filter(None, sharing), others])]
+    vector_loads = [access for access in accesses if access.stride != 0]
+    sharing = [tuple(other for other in others if other not in access.axes) for access in vector_loads]
+    sharing = sorted((rows for rows in sharing if rows), key=volume, reverse=True)
+    return [AxisRoles(nest, axis, rows, accesses) for rows in dict.fromkeys([*sharing, others])]
 
 
-def roles(nest: Nest, tiling: Tiling) -> Roles:
-    ways = ways_to_share(nest, tiling.vector)
-    return ways[min(max(tiling.share, 0), len(ways) - 1)]
+def chosen_roles(nest: Nest, tiling: Tiling) -> AxisRoles:
+    choices = role_choices(nest, tiling.vector)
+    return choices[min(max(tiling.share, 0), len(choices) - 1)]
 
 
 def _access(nest: Nest, load: Load, vector: Var) -> Access:
-    axes = frozenset(variables(load.offset) & {*nest.axes, *nest.reduced})
+    axes = nest.all_axes & variables(load.offset)
     is_regular = all(stride_along(load.offset, axis) is not None for axis in (vector, *nest.reduced))
-    low, high = bounds(load.offset)
-    run, size = 1, 1  # of the terms with the shortest steps: how far they reach, and how many elements they meet
-    for step, axis in sorted(((abs(c), a) for a, c in split(load.offset)[0] if isinstance(a, Var)), key=lambda t: t[0]):
-        run += step * axis.high
-        size = min(size * extent(axis), run)
-    if any(not isinstance(atom, Var) for atom, _ in split(load.offset)[0]):
-        size = min(volume(axes), high - low + 1)
-    return Access(load, axes, stride_along(load.offset, vector), is_regular, size)
+    return Access(load, axes, stride_along(load.offset, vector), is_regular, _distinct_values(load.offset, axes))
+
+
+def _distinct_values(offset: Expr, axes: frozenset[Var]) -> int:
+    """Return how many values an offset takes, at most. `pixel + tap`, for 56 pixels and 3 taps, takes 58."""
+    terms, _ = split(offset)
+    strides = [(abs(stride), atom) for atom, stride in terms if isinstance(atom, Var)]
+    if len(strides) < len(terms):  # it is not linear
+        low, high = bounds(offset)
+        return min(volume(axes), high - low + 1)
+    reach = 1
+    count = 1
+    for stride, axis in sorted(strides, key=lambda term: term[0]):
+        reach += stride * axis.high
+        count = min(count * extent(axis), reach)
+    return count

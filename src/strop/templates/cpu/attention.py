@@ -1,41 +1,50 @@
-"""Attention by blocks of queries."""
+"""Attention, `softmax(queries @ keys) @ values`, by blocks of queries.
+
+The inputs are queries x depth, depth x keys and keys x columns, for each head. Scores are kept transposed, as
+keys x queries, so that a vector holds one key's scores for several queries.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from math import prod
 from operator import add
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, apply, equal, maximum, where, with_lanes
-from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
+from strop.ir.expr import Expr, apply, equal, maximum, where, with_lanes
+from strop.ir.loops import View, ceil_div, dense_strides, round_up
 from strop.ir.tensor import identity
 from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.steps import apply_steps
-from strop.templates import cost
-from strop.templates.operands import Operands, epilogue_cycles
+from strop.templates import cost, fitted
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
 from strop.templates.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
 
 
-def _sizes(variant: Variant) -> tuple[int, int, int, int]:
-    """Queries, depth, keys and columns."""
-    q, _, v = variant.inputs[:3]
-    return q.shape[-2], q.shape[-1], v.shape[-2], v.shape[-1]
+class _HeadSize(NamedTuple):
+    queries: int
+    depth: int
+    keys: int
+    columns: int
+
+
+def _head_size(variant: Variant) -> _HeadSize:
+    return _HeadSize(*variant.inputs[0].shape[-2:], *variant.inputs[2].shape[-2:])
 
 
 def _score_tiles(workload: Workload) -> list[RegisterTile]:
-    queries, _, keys, _ = _sizes(workload.variant)
-    return register_tiles(workload.target, keys, queries)
+    size = _head_size(workload.variant)
+    return register_tiles(workload.target, size.keys, size.queries, workload.dot)
 
 
 def _value_tiles(workload: Workload) -> list[RegisterTile]:
-    queries, _, _, columns = _sizes(workload.variant)
-    return register_tiles(workload.target, queries, columns)
+    size = _head_size(workload.variant)
+    return register_tiles(workload.target, size.queries, size.columns, workload.dot)
 
 
 @dataclass(frozen=True)
@@ -64,156 +73,205 @@ class BlockedAttention(Template):
         if not isinstance(variant.task.op, Attention) or variant.has_blocks:
             return False
         inputs = variant.task.inputs
-        return inputs[0].dtype == FLOAT and all(x.size for x in inputs)
+        return has_plain_dot(inputs[0].dtype) and all(x.size for x in inputs)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        (queries, depth, keys, _), lanes = _sizes(io.variant), io.target.lanes
-        width = self.score_tile.vectors * lanes
-        block = min(width * self.panels, round_up(queries, lanes))
-        panel = k.scratch("queries", depth * width, "private")
-        scores = View(k.scratch("scores", keys * block, "private"), (keys, block), (block, 1))
-        scales = k.scratch("scales", block, "private")
-        value_width = self.value_tile.vectors * lanes
-        all_keys, all_values = _copies(k, io, value_width) if self.copy else _in_place(io, value_width)
-        for *head, number in k.parallel(*io.output.shape[:-2], ceil_div(queries, block)):
-            key_matrix = _matrix(all_keys, head)
-            for rows in k.tile(queries, block, number):
-                for span in k.tiles(rows.size, width, name="panel"):
-                    own = View(scores.at(0, span.start), (keys, span.size), scores.strides)
-                    _transpose(k, _matrix(io.inputs[0], head), Span(rows.start + span.start, span.size), panel, lanes)
-                    peaks = self._score(k, io, (*head, rows.start + span.start), panel, key_matrix, own)
-                    _exponentiate(k, own, peaks, scales + span.start)
-                self._weigh(k, io, head, rows, scores, scales, all_values)
+        kernel = _AttentionKernel(k, io, self)
+        queries = kernel.size.queries
+        for *head, block_number in k.parallel(*io.output.shape[:-2], ceil_div(queries, kernel.block_size)):
+            for block in k.tile(queries, kernel.block_size, block_number):
+                for panel in k.tiles(block.size, kernel.panel_width, name="panel"):
+                    kernel.transpose_queries(head, Span(block.start + panel.start, panel.size))
+                    peaks = kernel.score(head, block, panel)
+                    kernel.exponentiate(panel, peaks)
+                kernel.multiply_values(head, block)
 
-    def _score(
-        self, k: KernelBuilder, io: Operands, first_query: Sequence[Expr], panel: Pointer, keys: View, scores: View
-    ) -> list[Expr]:
-        """Returns the largest score of each query."""
-        op = io.variant.task.op
-        assert isinstance(op, Attention)
-        (*head, first), lanes, count = first_query, io.target.lanes, scores.shape[1]
-        peaks = [k.register(with_lanes(identity("max", FLOAT), lanes), "peak") for _ in range(0, count, lanes)]
-        for span in k.tiles(keys.shape[1], self.score_tile.rows, name="keys"):
-            sums = Sums(k, (span.size, count), panel, Panels(keys.shape[0], count, count, lanes), None, io.target)
-            sums.accumulate([keys.at(0, key) for key in span.indices()], keys.shape[0], keys.strides[0], 0, self.unroll)
-            for row, key in enumerate(span.indices()):
-                for (query, value), peak in zip(sums.row(row), peaks):
+    def estimate(self, workload: Workload) -> float:
+        target = workload.target
+        size = _head_size(workload.variant)
+        heads = prod(workload.task.output.shape[:-2])
+        block = min(self.score_tile.vectors * target.lanes * self.panels, size.queries)
+        query_vectors = ceil_div(size.queries, target.lanes)
 
-                    def read(number: int) -> Expr:
-                        return _matrix(io.inputs[number], head).load((first + query, key), 0, value.lanes)
+        compute = product_cycles(
+            self.score_tile, target, size.keys, size.queries, size.depth, self.unroll, workload.dot
+        )
+        one_block = product_cycles(self.value_tile, target, block, size.columns, size.keys, self.unroll, workload.dot)
+        compute += one_block * size.queries / block
+        compute += query_vectors * (size.keys * fitted.ATTENTION_SOFTMAX + size.depth * fitted.ATTENTION_TRANSPOSE)
+        compute += size.queries * size.columns / target.lanes * epilogue_cycles(workload.variant)
+        if self.copy:
+            compute += size.keys * (size.depth + size.columns) * fitted.ATTENTION_COPY + fitted.BARRIER / heads
+        one_head = cost.overlapped(compute, self._memory_cycles(workload, size, block), fitted.ATTENTION_HIDDEN)
+        return cost.on_threads(workload, heads * one_head, heads * ceil_div(size.queries, block))
 
-                    score = k.let(with_lanes(apply_steps(op.steps, value, read), lanes), "score")
+    def _memory_cycles(self, workload: Workload, size: _HeadSize, block: int) -> float:
+        """Return the time that one head spends reading its keys, values and scores."""
+        target = workload.target
+        key_reads = size.keys * size.depth * ceil_div(size.queries, self.score_tile.vectors * target.lanes)
+        value_reads = size.keys * size.columns * ceil_div(size.queries, block)
+        footprint: float = size.keys * (size.depth + size.columns + block)
+        is_scattered = not self.copy and abs(workload.variant.inputs[2].strides[-2]) > size.columns
+        if is_scattered:
+            footprint *= 1 + fitted.SCATTERED_FOOTPRINT_OVERHEAD
+        cycles = cost.fetch(workload, key_reads + value_reads, footprint)
+        if is_scattered and footprint * workload.element_bytes > target.l2_bytes:
+            cycles *= 1 + fitted.SCATTERED_FETCH_OVERHEAD
+
+        # Scores are written, turned into powers, and read for each panel of the values.
+        value_width = self.value_tile.vectors * target.lanes
+        score_passes = 2 + ceil_div(size.columns, value_width)
+        return cycles + cost.fetch(workload, size.keys * size.queries * score_passes, size.keys * (block + value_width))
+
+
+class _AttentionKernel:
+    """Emits the parts of the algorithm. A `block` is counted from the first query, and a `panel` from its block."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, schedule: BlockedAttention) -> None:
+        """Reserve the scratch, and emit the stage that copies keys and values, if there is one."""
+        assert isinstance(io.variant.task.op, Attention)
+        self.k = k
+        self.io = io
+        self.op = io.variant.task.op
+        self.schedule = schedule
+        self.lanes = io.target.lanes
+        self.dtype = io.inputs[0].start.dtype
+        size = _head_size(io.variant)
+        self.size = size
+        self.panel_width = schedule.score_tile.vectors * self.lanes
+        self.block_size = min(self.panel_width * schedule.panels, round_up(size.queries, self.lanes))
+        self.value_width = schedule.value_tile.vectors * self.lanes
+
+        self.query_panel = k.scratch("queries", size.depth * self.panel_width, "private", self.dtype)
+        scores = k.scratch("scores", size.keys * self.block_size, "private", self.dtype)
+        self.scores = View(scores, (size.keys, self.block_size), (self.block_size, 1))
+        self.scales = k.scratch("scales", self.block_size, "private", self.dtype)
+        # Values are seen as panels: (*head, panel, key, column).
+        value_shape = (*io.output.shape[:-2], ceil_div(size.columns, self.value_width), size.keys, self.value_width)
+        self.keys, self.values = self._copies(value_shape) if schedule.copy else self._in_place(value_shape)
+
+    def _in_place(self, value_shape: tuple[int, ...]) -> tuple[View, View]:
+        values = self.io.inputs[2]
+        *head_strides, key_stride, column_stride = _broadcast_strides(values, len(self.io.output.shape))
+        strides = (*head_strides, self.value_width * column_stride, key_stride, column_stride)
+        return self.io.inputs[1], View(values.start, value_shape, strides)
+
+    def _copies(self, value_shape: tuple[int, ...]) -> tuple[View, View]:
+        k = self.k
+        size = self.size
+        heads = self.io.output.shape[:-2]
+        key_shape = (*heads, size.depth, size.keys)
+        key_by_key = dense_strides(key_shape, Transpose.of_matrices(len(key_shape)).order)
+        keys = View(k.scratch("keys", prod(key_shape), "shared", self.dtype), key_shape, key_by_key)
+        dense = dense_strides(value_shape)
+        values = View(k.scratch("values", prod(value_shape), "shared", self.dtype), value_shape, dense)
+        for *head, key in k.parallel(*heads, size.keys):
+            for span in k.tiles(size.depth, self.lanes):
+                vector = _matrix(self.io.inputs[1], head).load((span.start, key), 0, span.size)
+                k.store(keys.at(*head, span.start, key), vector)
+            for span in k.tiles(size.columns, self.value_width):
+                vector = _matrix(self.io.inputs[2], head).load((key, span.start), 1, span.size)
+                k.store(values.at(*head, span.start // self.value_width, key, 0), vector)
+        return keys, values
+
+    def transpose_queries(self, head: Sequence[Expr], queries: Span) -> None:
+        """Fill the panel of queries, as depth x queries. Lanes beyond the last query repeat it."""
+        k = self.k
+        lanes = self.lanes
+        matrix = _matrix(self.io.inputs[0], head)
+        width = round_up(queries.size, lanes)
+        for steps in k.tiles(matrix.shape[1], lanes, name="steps"):
+            for first in range(0, width, lanes):
+                rows = [queries.start + min(first + lane, queries.size - 1) for lane in range(lanes)]
+                square = [with_lanes(matrix.load((row, steps.start), 1, steps.size), lanes) for row in rows]
+                for step, vector in zip(steps.indices(), transposed(k, square)):
+                    k.store(self.query_panel + step * width + first, vector)
+
+    def score(self, head: Sequence[Expr], block: Span, panel: Span) -> list[Expr]:
+        """Store a panel's scaled and masked scores. Return each query's largest, as vectors."""
+        k = self.k
+        lanes = self.lanes
+        keys = _matrix(self.keys, head)
+        depth, key_count = keys.shape
+        panels = Panels(depth, panel.size, panel.size, lanes, dot=self.io.dot)
+        scores = self._scores_of(panel)
+        lowest = with_lanes(identity("max", self.dtype), lanes)
+        peaks = [k.register(lowest, "peak") for _ in range(0, panel.size, lanes)]
+        for tile in k.tiles(key_count, self.schedule.score_tile.rows, name="keys"):
+            sums = Sums(k, (tile.size, panel.size), self.query_panel, panels, None, self.io.target)
+            sums.accumulate(
+                [keys.at(0, key) for key in tile.indices()], depth, keys.strides[0], 0, self.schedule.unroll
+            )
+            for row, key in enumerate(tile.indices()):
+                for (query, product), peak in zip(sums.row(row), peaks):
+                    score = self._scale_and_mask(product, head, block.start + panel.start + query, key)
                     k.store(scores.at(key, query), score)
                     k.assign(peak, maximum(peak, score))
         return [k.let(peak) for peak in peaks]
 
-    def _weigh(
-        self,
-        k: KernelBuilder,
-        io: Operands,
-        head: Sequence[Expr],
-        rows: Span,
-        powers: View,
-        scales: Pointer,
-        values: View,
-    ) -> None:
-        op = io.variant.task.op
-        assert isinstance(op, Attention)
-        (keys, width), lanes = io.inputs[2].shape[-2:], io.target.lanes
-        panels = Panels(keys, width, width, lanes, (values.strides[-2], values.strides[-1]))
-        for columns in k.tiles(width, values.shape[-1], name="columns"):
-            panel = values.at(*head, columns.start // values.shape[-1], 0, 0)
-            for span in k.tiles(rows.size, self.value_tile.rows, name="queries"):
-                sums = Sums(k, (span.size, columns.size), panel, panels, None, io.target)
-                sums.accumulate(
-                    [powers.at(0, query) for query in span.indices()], keys, powers.strides[0], 0, self.unroll
-                )
-                for row, query in enumerate(span.indices()):
-                    scale = k.let((scales + query).load(), "scale")
-                    for column, value in sums.row(row):
-                        result = where(equal(scale, scale), value * scale, 0) if op.zero_nan else value * scale
-                        io.finish([(result, (*head, rows.start + query, columns.start + column))], len(head) + 1)
+    def _scores_of(self, panel: Span) -> View:
+        return View(self.scores.at(0, panel.start), (self.size.keys, panel.size), self.scores.strides)
 
-    def estimate(self, workload: Workload) -> float:
-        (queries, depth, keys, columns), target = _sizes(workload.variant), workload.target
-        heads, width = prod(workload.task.output.shape[:-2]), self.score_tile.vectors * target.lanes
-        block = min(width * self.panels, queries)
-        blocks, vectors = ceil_div(queries, block), ceil_div(queries, target.lanes)
-        compute = product_cycles(self.score_tile, target, keys, queries, depth, self.unroll)
-        compute += product_cycles(self.value_tile, target, block, columns, keys, self.unroll) * queries / block
-        compute += vectors * (10 * keys + 3 * depth) + queries * columns / target.lanes * epilogue_cycles(
-            workload.variant
-        )
-        # Rows that are far apart use only some of the cache's sets, and defeat its prefetcher.
-        is_scattered = not self.copy and abs(workload.variant.inputs[2].strides[-2]) > columns
-        footprint = keys * (depth + columns + block) * (2 if is_scattered else 1)
-        memory = cost.fetch(workload, keys * (depth * ceil_div(queries, width) + columns * blocks), footprint)
-        memory *= 4 if is_scattered and 4 * footprint > target.l2_bytes else 1
-        compute += self.copy * (keys * (depth + columns) / 3 + cost.BARRIER / heads)
-        passes = ceil_div(columns, self.value_tile.vectors * target.lanes) + 2
-        memory += cost.fetch(workload, keys * queries * passes, keys * (block + self.value_tile.vectors * target.lanes))
-        return cost.on_threads(workload, heads * cost.overlapped(compute, memory, hidden=0.7), heads * blocks)
+    def _scale_and_mask(self, product: Expr, head: Sequence[Expr], first_query: Expr, key: Expr) -> Expr:
+        def read_mask(number: int) -> Expr:
+            return _matrix(self.io.inputs[number], head).load((first_query, key), 0, product.lanes)
+
+        return self.k.let(with_lanes(apply_steps(self.op.steps, product, read_mask), self.lanes), "score")
+
+    def exponentiate(self, panel: Span, peaks: Sequence[Expr]) -> None:
+        """Replace each score by `exp(score - peak)`. Each query's scale becomes one over the sum of those."""
+        k = self.k
+        lanes = self.lanes
+        scores = self._scores_of(panel)
+        zero = with_lanes(identity("sum", self.dtype), lanes)
+        for vector, peak in enumerate(peaks):
+            query = vector * lanes
+            total = k.register(zero, "total")
+            for part in k.tiles(self.size.keys, LONGEST_SUM, name="part"):
+                partial = k.register(zero)
+                for keys in k.tiles(part.size, SIDE_BY_SIDE, name="keys"):
+                    places = [scores.at(part.start + key, query) for key in keys.indices()]
+                    powers = self._exp([place.load(lanes) - peak for place in places])
+                    for place, power in zip(places, powers):
+                        k.store(place, power)
+                    k.assign(partial, partial + reduce(add, powers))
+                k.assign(total, total + partial)
+            k.store(self.scales + panel.start + query, 1 / total)
+
+    def _exp(self, vectors: list[Expr]) -> list[Expr]:
+        """Several vectors go through it as one, or its long chain of steps would leave the processor waiting."""
+        if len(vectors) == SIDE_BY_SIDE:
+            return parts(self.k.let(apply("exp", joined(vectors)), "powers"), self.lanes)
+        return [self.k.let(apply("exp", vector), "powers") for vector in vectors]
+
+    def multiply_values(self, head: Sequence[Expr], block: Span) -> None:
+        """Multiply a block's powers by the values, scale the results, apply the epilogue, and store them."""
+        k = self.k
+        size = self.size
+        in_place = (self.values.strides[-2], self.values.strides[-1])
+        panels = Panels(size.keys, size.columns, size.columns, self.lanes, in_place, self.io.dot)
+        for columns in k.tiles(size.columns, self.value_width, name="columns"):
+            panel = self.values.at(*head, columns.start // self.value_width, 0, 0)
+            for tile in k.tiles(block.size, self.schedule.value_tile.rows, name="queries"):
+                sums = Sums(k, (tile.size, columns.size), panel, panels, None, self.io.target)
+                rows = [self.scores.at(0, query) for query in tile.indices()]
+                sums.accumulate(rows, size.keys, self.scores.strides[0], 0, self.schedule.unroll)
+                for row, query in enumerate(tile.indices()):
+                    scale = k.let((self.scales + query).load(), "scale")
+                    for column, value in sums.row(row):
+                        result = value * scale
+                        if self.op.zero_nan:  # a query whose keys are all masked has a scale of NaN
+                            result = where(equal(scale, scale), result, 0)
+                        index = (*head, block.start + query, columns.start + column)
+                        self.io.finish([(result, index)], len(index) - 1)
+
+
+def _broadcast_strides(tensor: View, rank: int) -> tuple[int, ...]:
+    return (0,) * (rank - len(tensor.shape)) + tensor.strides
 
 
 def _matrix(tensor: View, head: Sequence[Expr]) -> View:
-    """One head's matrix, of a tensor that may broadcast along any axis."""
-    strides = (0,) * (len(head) + 2 - len(tensor.shape)) + tensor.strides
+    """Return one head's matrix, of a tensor that may broadcast along any axis."""
+    strides = _broadcast_strides(tensor, len(head) + 2)
     start = tensor.start + sum(at * stride for at, stride in zip(head, strides))
     return View(start, (1, 1, *tensor.shape)[-2:], strides[-2:])
-
-
-def _in_place(io: Operands, width: int) -> tuple[View, View]:
-    """The keys, and the values seen as panels: (*head, panel, key, column)."""
-    heads, (_, _, keys, columns), values = io.output.shape[:-2], _sizes(io.variant), io.inputs[2]
-    *outer, down, across = (0,) * (len(io.output.shape) - len(values.shape)) + values.strides
-    shape = (*heads, ceil_div(columns, width), keys, width)
-    return io.inputs[1], View(values.start, shape, (*outer, width * across, down, across))
-
-
-def _copies(k: KernelBuilder, io: Operands, width: int) -> tuple[View, View]:
-    """A stage that packs each head's keys, and its values in panels: (*head, panel, key, column)."""
-    heads, (_, depth, keys, columns), lanes = io.output.shape[:-2], _sizes(io.variant), io.target.lanes
-    rank, shapes = len(heads), ((*heads, depth, keys), (*heads, ceil_div(columns, width), keys, width))
-    by_key = dense_strides(shapes[0], Transpose.of_matrices(rank + 2).order)
-    key_copy = View(k.scratch("keys", prod(shapes[0]), "shared"), shapes[0], by_key)
-    value_copy = View(k.scratch("values", prod(shapes[1]), "shared"), shapes[1], dense_strides(shapes[1]))
-    for *head, key in k.parallel(*heads, keys):
-        for span in k.tiles(depth, lanes):
-            k.store(
-                key_copy.at(*head, span.start, key), _matrix(io.inputs[1], head).load((span.start, key), 0, span.size)
-            )
-        for span in k.tiles(columns, width):
-            values = _matrix(io.inputs[2], head).load((key, span.start), 1, span.size)
-            k.store(value_copy.at(*head, span.start // width, key, 0), values)
-    return key_copy, value_copy
-
-
-def _transpose(k: KernelBuilder, q: View, rows: Span, panel: Pointer, lanes: int) -> None:
-    """Lanes beyond the last query repeat it."""
-    width = round_up(rows.size, lanes)
-    for steps in k.tiles(q.shape[1], lanes, name="steps"):
-        for first in range(0, width, lanes):
-            queries = (rows.start + min(first + lane, rows.size - 1) for lane in range(lanes))
-            square = [with_lanes(q.load((query, steps.start), 1, steps.size), lanes) for query in queries]
-            for step, vector in zip(steps.indices(), transposed(k, square)):
-                k.store(panel + step * width + first, vector)
-
-
-def _exponentiate(k: KernelBuilder, scores: View, peaks: Sequence[Expr], scales: Pointer) -> None:
-    """In place. `scales` gets the reciprocal of each query's sum."""
-    lanes = peaks[0].lanes
-    zero = with_lanes(identity("sum", FLOAT), lanes)
-    for vector, peak in enumerate(peaks):
-        total = k.register(zero, "total")
-        for part in k.tiles(scores.shape[0], LONGEST_SUM, name="part"):
-            partial = k.register(zero)
-            for span in k.tiles(part.size, SIDE_BY_SIDE, name="keys"):
-                places = [scores.at(part.start + key, vector * lanes) for key in span.indices()]
-                values = [place.load(lanes) - peak for place in places]
-                groups = [joined(values)] if span.size == SIDE_BY_SIDE else values
-                powers = [power for group in groups for power in parts(k.let(apply("exp", group), "powers"), lanes)]
-                for place, power in zip(places, powers):
-                    k.store(place, power)
-                k.assign(partial, partial + reduce(add, powers))
-            k.assign(total, total + partial)
-        k.store(scales + vector * lanes, 1 / total)

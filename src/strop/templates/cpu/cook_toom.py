@@ -4,7 +4,7 @@ m outputs of an r-tap filter are `output @ ((filter @ taps) * (input @ samples))
 m + r - 1 multiplications instead of m * r.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeAlias
@@ -16,7 +16,7 @@ from strop.ir.expr import Expr, fma
 
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
-LARGEST = 8  # points; beyond this, float32 loses too many digits
+MOST_POINTS = 8  # beyond this, single precision loses too many digits
 
 # By number of points, of which one more lies at infinity. Opposite points halve the additions, and
 # binary fractions near 1 keep the matrices exact and well conditioned.
@@ -33,9 +33,9 @@ _POINTS: dict[int, tuple[float, ...]] = {
 
 @dataclass(frozen=True)
 class Transform:
-    input: Matrix
-    filter: Matrix
-    output: Matrix
+    input: Matrix  # points x points
+    filter: Matrix  # points x taps
+    output: Matrix  # outputs x points
 
     @property
     def points(self) -> int:
@@ -50,42 +50,66 @@ class Transform:
 
 @cache
 def transform(outputs: int, taps: int) -> Transform:
-    size = outputs + taps - 1
-    points = _POINTS[size]
-    samples, weights = [], []
+    """Return F(outputs, taps). For example, F(4, 3) has 6 points, and gives 4 outputs for 6 multiplications."""
+    points = _POINTS[outputs + taps - 1]
+    input_rows = []
+    filter_rows = []
     for point in points:
-        vanishing = polynomial.polyfromroots([other for other in points if other != point])
-        samples.append((*vanishing, 0))
-        weights.append(np.power(float(point), range(taps)) / polynomial.polyval(point, vanishing))
-    samples.append(tuple(polynomial.polyfromroots(points)))
-    weights.append(np.eye(taps)[-1])
-    results = [[point**power for point in points] + [power == outputs - 1] for power in range(outputs)]
-    return Transform(*(tuple(tuple(map(float, row)) for row in rows) for rows in (samples, weights, results)))
+        zero_elsewhere = polynomial.polyfromroots([other for other in points if other != point])
+        input_rows.append((*zero_elsewhere, 0))
+        filter_rows.append(np.power(float(point), range(taps)) / polynomial.polyval(point, zero_elsewhere))
+    output_rows = [[point**power for point in points] + [0] for power in range(outputs)]
+    # The point at infinity takes the highest coefficient of each polynomial.
+    input_rows.append(tuple(polynomial.polyfromroots(points)))
+    filter_rows.append(np.eye(taps)[-1])
+    output_rows[-1][-1] = 1
+    return Transform(_matrix(input_rows), _matrix(filter_rows), _matrix(output_rows))
+
+
+def _matrix(rows: Iterable[Iterable[float]]) -> Matrix:
+    return tuple(tuple(map(float, row)) for row in rows)
 
 
 def multiply(matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
-    """`matrix @ values`, sharing the work of neighbouring rows or columns that differ only in signs."""
-    rows, values = [list(row) for row in matrix], list(values)
-    for left in range(0, len(values) - 1, 2):
-        if sum(row[left] != 0 and abs(row[left]) == abs(row[left + 1]) for row in rows) == len(rows):
-            a, b = values[left : left + 2]
-            values[left : left + 2] = a + b, a - b
-            for row in rows:
-                row[left : left + 2] = (row[left], 0) if row[left] == row[left + 1] else (0, row[left])
+    """Return `matrix @ values`, sharing the work of neighbouring rows or columns that differ only in signs.
+
+    The rows (1, 2, 4) and (1, -2, 4) give `s + 2 * b` and `s - 2 * b`, in which `s = a + 4 * c` is computed once.
+    """
+    rows, values = _with_columns_paired(matrix, values)
     results: list[Expr] = []
     while rows:
         row = rows.pop(0)
-        twin = rows[0] if rows and list(map(abs, rows[0])) == list(map(abs, row)) else row
-        common = [a if a == b else 0 for a, b in zip(row, twin)]
-        differing = [a - b for a, b in zip(row, common)]
-        if any(common) and any(differing):
+        has_twin = bool(rows) and list(map(abs, rows[0])) == list(map(abs, row))
+        twin = rows[0] if has_twin else row
+        common = [own if own == other else 0 for own, other in zip(row, twin)]
+        opposite = [own - shared for own, shared in zip(row, common)]
+        if any(common) and any(opposite):
             rows.pop(0)
-            scale = next(c for c in reversed(differing) if c)
-            shared, rest = _dot(common, values), _dot([c / scale for c in differing], values)
-            results += [_add(shared, scale, rest), _add(shared, -scale, rest)]
+            scale = next(coefficient for coefficient in reversed(opposite) if coefficient)
+            common_sum = _dot(common, values)
+            opposite_sum = _dot([coefficient / scale for coefficient in opposite], values)
+            results += [_add(common_sum, scale, opposite_sum), _add(common_sum, -scale, opposite_sum)]
         else:
             results.append(_dot(row, values))
     return results
+
+
+def _with_columns_paired(matrix: Matrix, values: Sequence[Expr]) -> tuple[list[list[float]], list[Expr]]:
+    """Where every row takes a multiple of `a + b` or of `a - b`, put those two in the place of `a` and `b`."""
+    rows = [list(row) for row in matrix]
+    paired = list(values)
+    for left in range(0, len(values) - 1, 2):
+        right = left + 1
+        if all(row[left] != 0 and abs(row[left]) == abs(row[right]) for row in rows):
+            paired[left] = values[left] + values[right]
+            paired[right] = values[left] - values[right]
+            for row in rows:
+                if row[left] == row[right]:
+                    row[right] = 0
+                else:
+                    row[right] = row[left]
+                    row[left] = 0
+    return rows, paired
 
 
 def _add(total: Expr, coefficient: float, value: Expr) -> Expr:
@@ -95,9 +119,10 @@ def _add(total: Expr, coefficient: float, value: Expr) -> Expr:
 
 
 def _dot(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
-    # Starting from a coefficient of 1 saves a multiplication.
-    (first, total), *terms = sorted(((c, v) for c, v in zip(coefficients, values) if c), key=lambda t: t[0] != 1)
-    total = total if first == 1 else total * first
-    for coefficient, value in terms:
+    terms = [(coefficient, value) for coefficient, value in zip(coefficients, values) if coefficient]
+    terms.sort(key=lambda term: term[0] != 1)  # starting from a coefficient of 1 saves a multiplication
+    coefficient, value = terms[0]
+    total = value if coefficient == 1 else value * coefficient
+    for coefficient, value in terms[1:]:
         total = _add(total, coefficient, value)
     return total

@@ -1,9 +1,13 @@
-"""Convolution and transposed convolution as a matrix product that reads input pixels in place."""
+"""Convolution and transposed convolution as a matrix product that reads input pixels in place.
+
+The product's rows are output pixels, its columns are filters (output channels), and its depth is taps x channels.
+A transposed convolution is one such product for each *phase* of its output; a plain one has a single phase.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,8 +16,8 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel, with_lanes, within
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.targets import Target
-from strop.templates import cost
-from strop.templates.correlation import Correlation, correlation, input_block, is_convolution, is_depthwise
+from strop.templates import cost, fitted
+from strop.templates.correlation import Axis, Correlation, correlation, input_block, is_convolution, is_depthwise
 from strop.templates.cpu.padding import padded_copy
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import (
@@ -30,12 +34,15 @@ from strop.templates.register_tile import (
 )
 from strop.templates.template import Template, Workload, knob
 
-_LARGE_IMAGES = 1 << 20  # bytes of inputs and output, from which on they no longer wait in a core's own cache
+Pixel: TypeAlias = Sequence[Expr]  # the image, then the position along each spatial axis
+
+_LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not stay in a core's own cache
+_COPY_ITEMS = 64  # the work items of a padded copy, roughly
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = correlation(workload.task)
-    return register_tiles(workload.target, conv.pixels, conv.filters)
+    return register_tiles(workload.target, conv.pixels, conv.filters, workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -72,208 +79,329 @@ class DirectConv(Template):
         return not is_depthwise(variant.task) or correlation(variant.task).transposed
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        conv, x, lanes = correlation(io.variant.task), io.inputs[0], io.target.lanes
-        checked = conv.is_padded and self.border == "check"
-        if conv.is_padded and not checked:
-            x = padded_copy(k, x, [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)], lanes)
-        panels = Panels(prod(conv.window) * conv.channels, conv.filters, self.tile.vectors * lanes, lanes)
+        conv = correlation(io.variant.task)
+        lanes = io.target.lanes
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-        fetches_images = self._fetches_images(io.variant, io.target)
-        run = conv.channels if checked else input_block(io.variant) or _channel_run(conv, x)
-        if io.variant.inputs[1].constant:
-            weights = k.packed(1, Packing(_pack, (conv, panels, run), conv.matrices * panels.size))
-        else:
-            weights = _pack_at_run_time(k, io.inputs[1], conv, panels, run)
+        panels = Panels(conv.depth, conv.filters, self.tile.vectors * lanes, lanes, dot=io.dot)
+        source = self._input(k, io, conv)
+        weights = _packed_weights(k, io, panels, source.run)
+        prefetches_images = self._prefetches_images(conv, _large_images(io.variant, io.target))
 
-        for block, group, *phase, number in k.parallel(blocks.count, conv.groups, *conv.phase_shape, panels.count):
-            origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
-            counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
-            patch = _Patch(conv, x, group, origins, counts)
-            matrix = ravel((group, *phase), (conv.groups, *conv.phase_shape))
-            for filters in k.tile(conv.filters, panels.width, number):
-                panel = k.pin(weights + panels.offset(matrix, filters), "panel")
-                for span, turn in blocks.each_tile(k, block):
-                    pixels = [unravel(pixel, conv.pixel_shape) for pixel in span.indices()]
-                    ahead = turn if self.prefetch else None
-                    share = Turn(number * turn.of + turn.number, panels.count * turn.of)
-                    wanted = _next_block(io, x, blocks, block, share) if fetches_images else []
-                    sums = Sums(k, (span.size, filters.size), panel, panels, ahead, io.target, wanted)
-                    if checked:
-                        patch.sum_checked(k, sums, pixels, self.unroll)
-                    else:
-                        patch.sum_unchecked(k, sums, pixels, self.unroll, run)
+        for block, group, *phase, panel_number in k.parallel(
+            blocks.count, conv.groups, *conv.phase_shape, panels.count
+        ):
+            patches = _Patches(k, conv, source, group, phase)
+            for filters in k.tile(conv.filters, panels.width, panel_number):
+                panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
+                for tile, turn in blocks.each_tile(k, block):
+                    pixels = [unravel(pixel, conv.pixel_shape) for pixel in tile.indices()]
+                    next_panel = turn if self.prefetch else None
+                    next_block = []
+                    if prefetches_images:
+                        turn_in_block = Turn(panel_number * turn.of + turn.number, panels.count * turn.of)
+                        next_block = _share_of_next_block(io, source.view, blocks, block, turn_in_block)
+
+                    sums = Sums(k, (tile.size, filters.size), panel, panels, next_panel, io.target, next_block)
+                    patches.accumulate(sums, pixels, self.unroll)
                     _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
 
-    def _fetches_images(self, variant: Variant, target: Target) -> bool:
-        conv = correlation(variant.task)
-        return self.prefetch and self.block < conv.pixels and conv.matrices == 1 and _far_floats(variant, target) > 0
+    def _input(self, k: KernelBuilder, io: Operands, conv: Correlation) -> "_ConvInput":
+        """Return the input as the tiles read it. With `border="copy"`, this emits the stage that pads it."""
+        x = io.inputs[0]
+        if conv.is_padded and self.border == "check":
+            return _ConvInput(x, conv.channels, needs_checks=True)
+        if conv.is_padded:
+            margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
+            x = padded_copy(k, x, margins, io.target.lanes)
+        return _ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
+
+    def _prefetches_images(self, conv: Correlation, large_images: int) -> bool:
+        has_next_block = self.block < conv.pixels
+        return self.prefetch and has_next_block and conv.matrices == 1 and large_images > 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-        return product_traits(workload, self.tile, blocks, prod(conv.window) * conv.channels, conv.filters)
+        return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
-        conv, lanes = correlation(workload.task), workload.target.lanes
+        conv = correlation(workload.task)
+        lanes = workload.target.lanes
         blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-        matrices, width = conv.matrices, self.tile.vectors * lanes
-        weights = workload.task.inputs[1].size / conv.filters * ceil_div(conv.filters, lanes) * lanes
-        depth = max(workload.task.inputs[1].size // (matrices * conv.filters), 1)
-        panels, source = matrices * ceil_div(conv.filters, width), workload.task.inputs[0].size
-        compute = matrices * product_cycles(self.tile, workload.target, conv.pixels, conv.filters, depth, self.unroll)
-        compute += workload.task.output.size / min(lanes, conv.filters) * epilogue_cycles(workload.variant)
-        compute += panels * blocks.count * 20
-        run = input_block(workload.variant)
-        if run:  # each run of channels finds its rows again
-            joined = conv.window[-1] if conv.axes[-1].dilation == 1 else 1
-            compute += panels * blocks.tiles * depth / (run * joined) * 2
-        copying = 0.0
+        panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * lanes)
+        weights_a_filter = workload.task.inputs[1].size // conv.filters
+        depth = max(weights_a_filter // conv.matrices, 1)  # the mean over the phases
+        weights = weights_a_filter * round_up(conv.filters, lanes)
+
+        cycles = self._compute_cycles(workload, conv, blocks, panels, depth)
+        rereading = self._reread_cycles(workload, conv, blocks, panels, depth, weights)
+        cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
+        cycles = self._with_image_fetch(workload, conv, blocks, weights, cycles)
+        cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
+        cycles = cost.on_threads(workload, cycles, blocks.count * panels)
         if conv.is_padded and self.border == "copy":
-            copying = cost.on_threads(workload, source / lanes + 2 * cost.fetch(workload, source, 2 * source), 64)
-        elif conv.is_padded:
-            compute += panels * conv.pixels * prod(conv.window) * (2.5 + (conv.channels / run if run else 0))
+            inputs = workload.task.inputs[0].size
+            copying = inputs / lanes + fitted.COPY_FETCHES * cost.fetch(workload, inputs, 2 * inputs)
+            cycles += cost.on_threads(workload, copying, _COPY_ITEMS)
+        return cycles
+
+    def _compute_cycles(self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int) -> float:
+        """Return the time that the instructions take, if every operand is in the first-level cache."""
+        target = workload.target
+        output_vectors = workload.task.output.size / min(target.lanes, conv.filters)
+        cycles = conv.matrices * product_cycles(
+            self.tile, target, conv.pixels, conv.filters, depth, self.unroll, workload.dot
+        )
+        cycles += output_vectors * epilogue_cycles(workload.variant)
+        cycles += panels * blocks.count * fitted.WORK_ITEM
+        channel_block = input_block(workload.variant)
+        if channel_block:
+            joined_taps = conv.window[-1] if conv.axes[-1].dilation == 1 else 1
+            cycles += panels * blocks.tiles * depth / (channel_block * joined_taps) * fitted.CHANNEL_RUN
+        if conv.is_padded and self.border == "check":
+            channel_blocks = conv.channels / channel_block if channel_block else 0
+            cycles += panels * conv.pixels * prod(conv.window) * (fitted.TAP_CHECK + channel_blocks)
         if self.prefetch:
-            compute *= 1.01
-        block_inputs = source * blocks.most_rows / conv.pixels
-        block_outputs = workload.task.output.size * blocks.most_rows / conv.pixels
-        reread = cost.fetch(workload, weights * blocks.tiles, depth * (width + self.tile.rows)) * 0.3
-        reread += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
-        reread += cost.fetch(workload, source * (panels / conv.groups - 1), block_inputs + depth * width)
-        reread += cost.fetch(workload, workload.task.output.size, block_outputs)
-        compute = cost.overlapped(compute, reread, hidden=0.8)
-        if far := _far_floats(workload.variant, workload.target):
-            fits = 8 * far / blocks.count + 4 * weights < workload.target.l2_bytes / 2
-            early = 1 - 1 / blocks.count if fits and self._fetches_images(workload.variant, workload.target) else 0
-            compute = cost.overlapped(compute, cost.fetch(workload, far, far), hidden=0.4 + 0.5 * early)
-        first = cost.first_fetch(workload, weights) * min(blocks.count, workload.threads)
-        total = compute * (1 - 1 / blocks.count)
-        total += cost.overlapped(compute / blocks.count, first, hidden=0.85 if self.prefetch else 0.3)
-        return copying + cost.on_threads(workload, total, blocks.count * panels)
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        return cycles
+
+    def _reread_cycles(
+        self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, weights: int
+    ) -> float:
+        """Return the time to fetch what has left the first-level cache when it is used again."""
+        inputs = workload.task.inputs[0].size
+        outputs = workload.task.output.size
+        block_inputs = inputs * blocks.most_rows / conv.pixels
+        block_outputs = outputs * blocks.most_rows / conv.pixels
+        panel_size = depth * self.tile.vectors * workload.target.lanes
+        tile_inputs = depth * self.tile.rows
+
+        # Each tile reads its panel, each block all the weights, and each panel its block's inputs.
+        cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)
+        cycles += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
+        cycles += cost.fetch(workload, inputs * (panels / conv.groups - 1), block_inputs + panel_size)
+        return cycles + cost.fetch(workload, outputs, block_outputs)
+
+    def _with_image_fetch(
+        self, workload: Workload, conv: Correlation, blocks: Blocks, weights: int, cycles: float
+    ) -> float:
+        """Add the wait for images that come from a slow last cache."""
+        images = _large_images(workload.variant, workload.target)
+        if not images:
+            return cycles
+        hidden = fitted.IMAGES_HIDDEN
+        two_blocks = 2 * images / blocks.count
+        fits = (two_blocks + weights) * workload.element_bytes < workload.target.l2_bytes / 2
+        if fits and self._prefetches_images(conv, images):
+            hidden += fitted.PREFETCHED_IMAGES_HIDDEN * (1 - 1 / blocks.count)  # all blocks but the first
+        return cost.overlapped(cycles, cost.fetch(workload, images, images), hidden)
 
 
-def _far_floats(variant: Variant, target: Target) -> int:
-    """Of the images that come from the last cache, where that is slow."""
-    floats = sum(x.type.size for x in (*variant.inputs, variant.output) if not x.constant)
-    return floats if target.has_far_cache and 4 * floats > _LARGE_IMAGES else 0
-
-
-def _next_block(io: Operands, x: View, blocks: Blocks, block: Expr, turn: Turn) -> list[Wanted]:
-    """A tile's share of what the next block reads and writes, in those images that are channels-last."""
-    conv = correlation(io.variant.task)
-    image, *position = unravel(blocks.rows(block)[1], conv.pixel_shape)
-    walks = [(view, [1] * len(position)) for view in io.finishing if view.shape == io.output.shape]
-    wanted = []
-    for view, strides in (*walks, (x, [axis.stride for axis in conv.axes])):
-        floats = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), turn.of)
-        is_dense = view.strides[CHANNEL] == 1 and 0 < view.strides[-1] <= 2 * view.shape[CHANNEL]
-        if is_dense and prod(strides) <= prod(conv.window):  # otherwise, most of it would never be read
-            start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
-            wanted.append(Wanted(start + turn.number * floats, floats))
-    return wanted
+class _ConvInput(NamedTuple):
+    view: View
+    run: int  # channels that are summed at one tap before the next tap is taken
+    needs_checks: bool  # whether a tap may fall outside the view
 
 
 def _channel_run(conv: Correlation, x: View) -> int:
-    """The channels that are summed at each tap before the next: all, or one if taps lie closer together than they."""
+    """Return all the channels, or 1 if neighbouring taps lie closer in memory than neighbouring channels."""
     taps_are_closer = not x.block and 0 < abs(x.strides[-1]) < abs(x.strides[CHANNEL])
-    return 1 if taps_are_closer and len(set(conv.axes[-1].tap_counts)) == 1 else conv.channels
+    phases_are_alike = len(set(conv.axes[-1].tap_counts)) == 1
+    return 1 if taps_are_closer and phases_are_alike else conv.channels
+
+
+class _SumLoop(NamedTuple):
+    """One of the nested loops over a patch."""
+
+    extent: Expr
+    stride: int  # in the input
+
+
+class _Patches:
+    """The left side of the product for one group and phase: for any pixel, the inputs under its window."""
+
+    def __init__(
+        self, k: KernelBuilder, conv: Correlation, source: _ConvInput, group: Expr, phase: Sequence[Expr]
+    ) -> None:
+        self.k = k
+        self.conv = conv
+        self.source = source
+        self.x = source.view
+        self.group = group
+        self.origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
+        self.tap_loops = [
+            _SumLoop(k.lookup(axis.tap_counts, at, "taps"), axis.dilation * stride)
+            for axis, at, stride in zip(conv.axes, phase, self.x.strides[2:])
+        ]
+
+    def accumulate(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """Add each pixel's patch times the weight panel to that pixel's row of `sums`."""
+        if self.source.needs_checks:
+            self._accumulate_checked(sums, pixels, unroll)
+        else:
+            self._accumulate_unchecked(sums, pixels, unroll)
+
+    def _accumulate_unchecked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """For each run of channels, for each tap, for each channel of the run."""
+        k = self.k
+        run = self.source.run
+        runs = self.conv.channels // run
+        loops = list(self.tap_loops)
+        if runs > 1:
+            loops.insert(0, _SumLoop(constant(runs), self.x.strides[CHANNEL]))
+        if run > 1 or runs == 1:
+            loops.append(_SumLoop(constant(run), self.x.stride(CHANNEL)))
+        outer_loops, steps, stride = _join_inner_loops(loops)
+
+        starts = [self._start(pixel) for pixel in pixels]
+        pixel_distance = abs(self.conv.axes[-1].stride * self.x.strides[-1])
+        if pixel_distance < min(steps, 2 * unroll) * abs(stride):
+            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
+            starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
+
+        extents = [loop.extent for loop in outer_loops]
+        for index in k.grid(extents, "tap"):
+            offset = sum(at * loop.stride for at, loop in zip(index, outer_loops))
+            rows = [start + offset for start in starts]
+            sums.accumulate(rows, steps, stride, ravel(index, extents) * steps, self._unrolled(steps, unroll))
+
+    def _accumulate_checked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """For each tap, for each contiguous piece of the channels. A tap outside the input reads zeros."""
+        k = self.k
+        channels = self.conv.channels
+        piece_stride = self.x.strides[CHANNEL]
+        piece = channels if piece_stride == 1 else 1
+        if self.x.block:
+            piece = min(self.x.block, channels)
+        starts = [k.pin(self._start(pixel)) for pixel in pixels]
+        corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels]
+
+        extents: list[Index] = [*(loop.extent for loop in self.tap_loops), channels // piece]
+        for index in k.grid(extents, "tap"):
+            *taps, piece_number = index
+            offset = sum(tap * loop.stride for tap, loop in zip(taps, self.tap_loops)) + piece_number * piece_stride
+            rows = [
+                k.pin((start + offset).only_if(self._is_inside(corner, taps), k.zeros(piece, start.dtype)))
+                for start, corner in zip(starts, corners)
+            ]
+            sums.accumulate(rows, piece, 1, ravel(index, extents) * piece, self._unrolled(piece, unroll))
+
+    def _corner(self, pixel: Pixel) -> list[Expr]:
+        """Return the position in the input of a pixel's first tap."""
+        return [at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)]
+
+    def _start(self, pixel: Pixel) -> Pointer:
+        return self.x.at(pixel[0], self.group * self.conv.channels, *self._corner(pixel))
+
+    def _is_inside(self, corner: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        reads = zip(corner, taps, self.conv.axes)
+        return all_of(within(at + tap * axis.dilation, axis.inputs) for at, tap, axis in reads if any(axis.margins))
+
+    def _unrolled(self, steps: int, unroll: int) -> int:
+        """One block's channels are too few to pay for a loop."""
+        return steps if steps == self.x.block else unroll
+
+
+def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, int]:
+    """Make one long loop of the innermost ones. Return the loops that remain, and the long one's steps and stride.
+
+    In a channels-last input, the 3 taps of a row and their 64 channels are 192 steps with a stride of 1.
+    """
+    outer = list(loops)
+    steps = 1
+    stride = 0
+    while outer:
+        count = static(outer[-1].extent)
+        if count is None:
+            break
+        if steps == 1:
+            stride = outer[-1].stride
+        elif count > 1 and outer[-1].stride != steps * stride:
+            break
+        steps *= count
+        outer.pop()
+    return outer, steps, stride
 
 
 def _finish(
-    k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Sequence[Expr]], phase: Sequence[Expr], channel: Expr
+    k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Pixel], phase: Sequence[Expr], first_filter: Expr
 ) -> None:
-    axes, results = correlation(io.variant.task).axes, []
+    """Apply the epilogue to a tile's sums, and store them."""
+    conv = correlation(io.variant.task)
+    is_ragged = any(axis.is_ragged for axis in conv.axes)
+    results = []
     for row, (image, *position) in enumerate(pixels):
-        at_output = [p * axis.phases + f for p, f, axis in zip(position, phase, axes)]
-        vectors = [(value, (image, channel + column, *at_output)) for column, value in sums.row(row)]
-        if ragged := [at < axis.outputs for at, axis in zip(at_output, axes) if axis.outputs % axis.phases]:
-            with k.when(all_of(ragged)):
+        pixel = conv.output_pixel(position, phase)
+        vectors = [(value, (image, first_filter + column, *pixel)) for column, value in sums.row(row)]
+        if is_ragged:
+            with k.when(conv.is_in_output(pixel)):
                 io.finish(vectors, CHANNEL)
         else:
             results += vectors
     io.finish(results, CHANNEL)
 
 
-@dataclass(frozen=True)
-class _Patch:
-    """The inputs that one group and phase sum over, for any pixel."""
+def _large_images(variant: Variant, target: Target) -> int:
+    """Return the elements of the inputs and the output, if they come from a slow last cache. Otherwise return 0."""
+    if not target.has_far_cache:
+        return 0
+    images = [x for x in (*variant.inputs, variant.output) if not x.constant]
+    elements = sum(prod(x.shape) for x in images)
+    return elements if variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES else 0
 
-    conv: Correlation
-    x: View
-    group: Expr
-    origins: Sequence[Expr]
-    tap_counts: Sequence[Expr]
 
-    def _corner(self, pixel: Sequence[Expr]) -> list[Expr]:
-        return [at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)]
+def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, turn: Turn) -> list[Wanted]:
+    """Return what one tile prefetches of all that the next block reads and writes, in channels-last images."""
+    conv = correlation(io.variant.task)
+    _, next_pixel = blocks.rows(block)
+    image, *position = unravel(next_pixel, conv.pixel_shape)
+    # Each image, with the pixels that it moves along each axis for one pixel of the output.
+    images = [(view, [1] * len(position)) for view in io.finishing if view.shape == io.output.shape]
+    images.append((x, [axis.stride for axis in conv.axes]))
+    wanted = []
+    for view, strides in images:
+        is_dense = view.strides[CHANNEL] == 1 and 0 < view.strides[-1] <= 2 * view.shape[CHANNEL]
+        is_mostly_read = prod(strides) <= prod(conv.window)
+        if is_dense and is_mostly_read:
+            share = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), turn.of)
+            start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
+            wanted.append(Wanted(start + turn.number * share, share))
+    return wanted
 
-    def _start(self, pixel: Sequence[Expr]) -> Pointer:
-        return self.x.at(pixel[0], self.group * self.conv.channels, *self._corner(pixel))
 
-    def _loops(self) -> list[tuple[Expr, int]]:
-        """The extent and the input stride of each loop over taps."""
-        axes = zip(self.tap_counts, self.conv.axes, self.x.strides[2:])
-        return [(count, axis.dilation * stride) for count, axis, stride in axes]
+def _packed_weights(k: KernelBuilder, io: Operands, panels: Panels, run: int) -> Pointer:
+    """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run."""
+    conv = correlation(io.variant.task)
+    if io.variant.inputs[1].constant:
+        return k.packed(1, Packing(_pack, (conv, panels, run), conv.matrices * panels.size, io.dot.right))
+    return _pack_at_run_time(k, io.inputs[1], conv, panels, run)
 
-    def _unrolled(self, steps: int, unroll: int) -> int:
-        """One block's channels are too few to pay for a loop."""
-        return steps if steps == self.x.block else unroll
 
-    def sum_unchecked(
-        self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int, run: int
-    ) -> None:
-        """For each run of channels, for each tap, for each channel of the run."""
-        runs, loops = self.conv.channels // run, self._loops()
-        if runs > 1:
-            loops.insert(0, (constant(runs), self.x.strides[CHANNEL]))
-        if run > 1 or runs == 1:
-            loops.append((constant(run), self.x.step(CHANNEL)))
-        steps, stride = 1, 0
-        while loops and (count := static(loops[-1][0])) is not None:  # join loops into one long run
-            if count > 1 and steps > 1 and loops[-1][1] != steps * stride:
-                break
-            stride, steps = loops[-1][1] if steps == 1 else stride, steps * count
-            loops.pop()
-        starts = [self._start(pixel) for pixel in pixels]
-        if abs(self.conv.axes[-1].stride * self.x.strides[-1]) < min(steps, 2 * unroll) * abs(stride):
-            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
-            starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
-        for index in k.grid([extent for extent, _ in loops], "tap"):
-            offset = sum(at * step for at, (_, step) in zip(index, loops))
-            rows = [start + offset for start in starts]
-            first = ravel(index, [extent for extent, _ in loops]) * steps
-            sums.accumulate(rows, steps, stride, first, self._unrolled(steps, unroll))
-
-    def sum_checked(self, k: KernelBuilder, sums: Sums, pixels: Sequence[Sequence[Expr]], unroll: int) -> None:
-        """A tap outside the input reads from a row of zeros."""
-        conv, stride = self.conv, self.x.strides[CHANNEL]
-        run = min(self.x.block, conv.channels) or (conv.channels if stride == 1 else 1)
-        starts = [k.pin(self._start(pixel)) for pixel in pixels]
-        corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels]
-        extents: list[Index] = [*self.tap_counts, conv.channels // run]
-        for index in k.grid(extents, "tap"):
-            offset = sum(at * step for at, (_, step) in zip(index, self._loops())) + index[-1] * stride
-            rows = []
-            for start, corner in zip(starts, corners):
-                reads = zip(corner, index, conv.axes)
-                inside = all_of(within(at + t * a.dilation, a.inputs) for at, t, a in reads if any(a.margins))
-                rows.append(k.pin((start + offset).only_if(inside, k.zeros(run))))
-            sums.accumulate(rows, run, 1, ravel(index, extents) * run, self._unrolled(run, unroll))
+def _pack(weights: Array, conv: Correlation, panels: Panels, run: int) -> Array:
+    phases = conv.phase_weights(weights)
+    matrices = np.zeros((conv.groups, len(phases), panels.depth, conv.filters), weights.dtype)
+    for number, phase in enumerate(phases):
+        in_runs = phase.reshape(*phase.shape[:-2], conv.channels // run, run, conv.filters)
+        ordered = np.moveaxis(in_runs, -3, 1)  # (group, run, *taps, channel, filter)
+        depth = prod(ordered.shape[1:-1])
+        matrices[:, number, :depth] = ordered.reshape(conv.groups, depth, conv.filters)
+    return panels.pack(matrices.reshape(-1, panels.depth, conv.filters))
 
 
 def _pack_at_run_time(k: KernelBuilder, weights: View, conv: Correlation, panels: Panels, run: int) -> Pointer:
-    """A stage that does what `_pack` does."""
-    packed = k.scratch("weights", conv.matrices * panels.size, "shared")
-    for group, *phase, number in k.parallel(conv.groups, *conv.phase_shape, panels.count):
-        counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
-        firsts = [k.lookup([taps[0] if taps else 0 for taps in a.taps], at, "tap") for a, at in zip(conv.axes, phase)]
-        steps = [next((taps[1] - taps[0] for taps in axis.taps if len(taps) > 1), 0) for axis in conv.axes]
-        extents: list[Index] = [conv.channels // run, *counts, run]
-        for filters in k.tile(conv.filters, panels.width, number):
+    """Emit a stage that does what `_pack` does."""
+    packed = k.scratch("weights", conv.matrices * panels.size, "shared", weights.start.dtype)
+    for group, *phase, panel_number in k.parallel(conv.groups, *conv.phase_shape, panels.count):
+        tap_counts = [k.lookup(axis.tap_counts, at, "taps") for axis, at in zip(conv.axes, phase)]
+        first_taps = [k.lookup(_first_taps(axis), at, "tap") for axis, at in zip(conv.axes, phase)]
+        extents: list[Index] = [conv.channels // run, *tap_counts, run]
+        for filters in k.tile(conv.filters, panels.width, panel_number):
             width = round_up(filters.size, panels.lanes)
-            panel = packed + panels.offset(ravel((group, *phase), (conv.groups, *conv.phase_shape)), filters)
+            panel = packed + panels.offset(conv.matrix(group, phase), filters)
             for index in k.grid(extents, "step"):
-                channel, taps = index[0] * run + index[-1], index[1:-1]
-                at = [first + tap * step for first, tap, step in zip(firsts, taps, steps)]
+                run_number, *taps, channel_in_run = index
+                channel = run_number * run + channel_in_run
+                at = [first + tap * _tap_step(axis) for first, tap, axis in zip(first_taps, taps, conv.axes)]
                 if conv.transposed:
                     values = weights.load((group * conv.channels + channel, filters.start, *at), 1, filters.size)
                 else:
@@ -282,12 +410,11 @@ def _pack_at_run_time(k: KernelBuilder, weights: View, conv: Correlation, panels
     return packed
 
 
-def _pack(weights: Array, conv: Correlation, panels: Panels, run: int) -> Array:
-    """A panel's rows are ordered by run of channels, tap, and channel of the run."""
-    phases = conv.phase_weights(weights)
-    matrices = np.zeros((conv.groups, len(phases), panels.depth, conv.filters), np.float32)
-    for number, phase in enumerate(phases):
-        ordered = np.moveaxis(phase.reshape(*phase.shape[:-2], conv.channels // run, run, conv.filters), -3, 1)
-        depth = prod(ordered.shape[1:-1])
-        matrices[:, number, :depth] = ordered.reshape(conv.groups, depth, conv.filters)
-    return panels.pack(matrices.reshape(-1, panels.depth, conv.filters))
+def _first_taps(axis: Axis) -> list[int]:
+    """Return each phase's first tap of the weights."""
+    return [taps[0] if taps else 0 for taps in axis.taps]
+
+
+def _tap_step(axis: Axis) -> int:
+    """Return the distance in the weights from one tap of a phase to its next, which all phases share."""
+    return next((taps[1] - taps[0] for taps in axis.taps if len(taps) > 1), 0)

@@ -1,16 +1,17 @@
-"""The matrix product, batched or not."""
+"""The matrix product `a @ b`, batched or not."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, constant, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, ravel, unravel, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
-from strop.templates import cost
+from strop.templates import cost, fitted
 from strop.templates.operands import Operands, epilogue_cycles
-from strop.templates.product import is_product, product_shapes
+from strop.templates.product import BatchedProduct, batched_product, is_product, row_start
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -25,12 +26,12 @@ from strop.templates.template import Template, Workload, knob
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    _, rows, _, columns = product_shapes(workload.variant)
-    return register_tiles(workload.target, prod(rows), columns)
+    product = batched_product(workload.task)
+    return register_tiles(workload.target, product.rows, product.columns, workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(prod(product_shapes(workload.variant)[1]), least=6, most=4096)
+    return block_sizes(batched_product(workload.task).rows, least=6, most=4096)
 
 
 @dataclass(frozen=True)
@@ -55,64 +56,104 @@ class TiledMatMul(Template):
         return is_product(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        batch_shape, row_shape, depth, columns = product_shapes(io.variant)
-        (a, b), lanes, is_constant = io.inputs[:2], io.target.lanes, io.variant.inputs[1].constant
-        panels = Panels(depth, columns, self.tile.vectors * lanes, lanes)
-        blocks = Blocks(prod(row_shape), self.tile.rows, self.block)
-        if is_constant:
-            weights = k.packed(1, Packing(_pack, (panels,), prod(b.shape[:-2]) * panels.size))
-        else:
-            weights = k.scratch("panel", depth * panels.width, "private")
+        product = batched_product(io.variant.task)
+        a, b = io.inputs[:2]
+        lanes = io.target.lanes
+        column_axis = len(io.output.shape) - 1
+        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, dot=io.dot)
+        b_is_constant = io.variant.inputs[1].constant
+        b_panels = _PackedPanels(k, b, panels) if b_is_constant else _CopiedPanels(k, b, panels)
 
-        for *batch, block, number in k.parallel(*batch_shape, blocks.count, panels.count):
-            leading = [*batch, *[constant(0)] * (len(row_shape) - 1)][len(io.output.shape) - len(b.shape) :]
-            matrix = [at if size > 1 else constant(0) for at, size in zip(leading, b.shape)]
-            for panel_columns in k.tile(columns, panels.width, number):
-                if is_constant:
-                    panel = k.pin(weights + panels.offset(ravel(matrix, b.shape[:-2]), panel_columns))
-                else:
-                    panel = _copy_panel(k, b.at(*matrix, 0, 0), b, panel_columns, weights, lanes)
-                for span, turn in blocks.each_tile(k, block):
-                    rows: list[tuple[Expr, ...]] = [(*batch, *unravel(at, row_shape)) for at in span.indices()]
-                    prefetch = turn if self.prefetch and is_constant else None
-                    sums = Sums(k, (span.size, panel_columns.size), panel, panels, prefetch, io.target)
-                    starts = [a.at(*row[len(row) + 1 - len(a.shape) :], 0) for row in rows]
-                    sums.accumulate(starts, depth, a.strides[-1], 0, self.unroll)
-                    io.finish(sums.results(rows, panel_columns.start), len(io.output.shape) - 1)
+        for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
+            for columns in k.tile(product.columns, panels.width, panel_number):
+                panel = b_panels.panel(product.matrix_of(b, batch), columns)
+                for tile, turn in blocks.each_tile(k, block):
+                    rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
+                    next_panel = turn if self.prefetch and b_is_constant else None
+                    sums = Sums(k, (tile.size, columns.size), panel, panels, next_panel, io.target)
+                    sums.accumulate([row_start(a, row) for row in rows], product.depth, a.strides[-1], 0, self.unroll)
+                    io.finish(sums.results(rows, columns.start), column_axis)
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        _, rows, depth, columns = product_shapes(workload.variant)
-        return product_traits(workload, self.tile, Blocks(prod(rows), self.tile.rows, self.block), depth, columns)
+        product = batched_product(workload.task)
+        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        return product_traits(workload, self.tile, blocks, product.depth, product.columns, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
-        batch_shape, row_shape, depth, columns = product_shapes(workload.variant)
-        rows, lanes = prod(row_shape), workload.target.lanes
-        blocks, width = Blocks(rows, self.tile.rows, self.block), self.tile.vectors * lanes
-        panels, weights = ceil_div(columns, width), depth * round_up(columns, lanes)
-        compute = product_cycles(self.tile, workload.target, rows, columns, depth, self.unroll)
-        compute += rows * ceil_div(columns, lanes) * epilogue_cycles(workload.variant) + 20 * panels * blocks.count
-        reread = 0.3 * cost.fetch(workload, weights * blocks.tiles, depth * (width + self.tile.rows))
-        reread += cost.fetch(workload, weights * (blocks.count - 1), weights + blocks.most_rows * (depth + columns))
-        reread += cost.fetch(workload, rows * depth * (panels - 1), depth * (blocks.most_rows + width))
-        total = cost.overlapped(compute * (1.01 if self.prefetch else 1), reread, hidden=0.8)
-        if workload.variant.inputs[1].constant:
-            first = cost.first_fetch(workload, weights) * min(blocks.count, workload.threads)
-            each = total / blocks.count
-            total += cost.overlapped(each, first, hidden=0.85 if self.prefetch else 0.3) - each
+        product = batched_product(workload.task)
+        lanes = workload.target.lanes
+        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        panels = ceil_div(product.columns, self.tile.vectors * lanes)
+        weights = product.depth * round_up(product.columns, lanes)
+
+        cycles = product_cycles(
+            self.tile, workload.target, blocks.extent, product.columns, product.depth, self.unroll, workload.dot
+        )
+        cycles += blocks.extent * ceil_div(product.columns, lanes) * epilogue_cycles(workload.variant)
+        cycles += panels * blocks.count * fitted.WORK_ITEM
+        if self.prefetch:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        rereading = self._reread_cycles(workload, product, blocks, panels, weights)
+        cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
+        b = workload.variant.inputs[1]
+        if b.constant:
+            cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
         else:
-            total += blocks.count * weights / (lanes if workload.variant.inputs[1].strides[-1] == 1 else 1)
-        return cost.on_threads(workload, total * prod(batch_shape), prod(batch_shape) * blocks.count * panels)
+            copied_at_once = lanes if b.strides[-1] == 1 else 1
+            cycles += blocks.count * weights / copied_at_once
+        matrices = prod(product.batch_shape)
+        return cost.on_threads(workload, cycles * matrices, matrices * blocks.count * panels)
+
+    def _reread_cycles(
+        self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int, weights: int
+    ) -> float:
+        """Return the time to fetch what has left the first-level cache when it is used again."""
+        panel_size = product.depth * self.tile.vectors * workload.target.lanes
+        tile_inputs = self.tile.rows * product.depth
+        block_inputs = blocks.most_rows * product.depth
+        block_outputs = blocks.most_rows * product.columns
+
+        # Each tile reads its panel, each block all the weights, and each panel its block's inputs.
+        cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)
+        cycles += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
+        return cycles + cost.fetch(workload, blocks.extent * product.depth * (panels - 1), block_inputs + panel_size)
 
 
-def _copy_panel(k: KernelBuilder, matrix: Pointer, b: View, columns: Span, panel: Pointer, lanes: int) -> Pointer:
-    width, (down, across) = round_up(columns.size, lanes), b.strides[-2:]
-    for row in k.loop(b.shape[-2], name="row"):
-        for column in range(0, width, lanes):
-            source = matrix + row * down + (columns.start + column) * across
-            values = source.load(min(lanes, columns.size - column), across)
-            k.store(panel + row * width + column, with_lanes(values, lanes))
-    return panel
+class _PackedPanels:
+    """The panels of a constant `b`, which are all packed at compile time."""
+
+    def __init__(self, k: KernelBuilder, b: View, panels: Panels) -> None:
+        self.k = k
+        self.batch_shape = b.shape[:-2]
+        self.panels = panels
+        self.start = k.packed(1, Packing(_pack, (panels,), prod(self.batch_shape) * panels.size, b.start.dtype))
+
+    def panel(self, matrix: Sequence[Expr], columns: Span) -> Pointer:
+        return self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns))
 
 
 def _pack(b: Array, panels: Panels) -> Array:
     return panels.pack(b.reshape(-1, *b.shape[-2:]))
+
+
+class _CopiedPanels:
+    """The panels of any other `b`. Each work item copies the one that it needs."""
+
+    def __init__(self, k: KernelBuilder, b: View, panels: Panels) -> None:
+        self.k = k
+        self.b = b
+        self.panels = panels
+        self.copy = k.scratch("panel", panels.depth * panels.width, "private", b.start.dtype)
+
+    def panel(self, matrix: Sequence[Expr], columns: Span) -> Pointer:
+        lanes = self.panels.lanes
+        width = round_up(columns.size, lanes)
+        start = self.b.at(*matrix, 0, 0)
+        row_stride, column_stride = self.b.strides[-2:]
+        for row in self.k.loop(self.panels.depth, name="row"):
+            for column in range(0, width, lanes):
+                source = start + row * row_stride + (columns.start + column) * column_stride
+                values = source.load(min(lanes, columns.size - column), column_stride)
+                self.k.store(self.copy + row * width + column, with_lanes(values, lanes))
+        return self.copy

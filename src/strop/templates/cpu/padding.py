@@ -2,51 +2,69 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT, all_of, constant, with_lanes, within
+from strop.ir.expr import all_of, constant, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, dense_strides, unfolded
-from strop.ir.tensor import Shape
+
+Margins: TypeAlias = Sequence[tuple[int, int]]  # for each axis, the zeros before its start and after its end
 
 
-def padded_layout(shape: Shape, strides: Shape, margins: Sequence[tuple[int, int]]) -> tuple[Shape, Shape]:
-    """The copy's shape and strides. It keeps the source's order of axes."""
-    padded = tuple(size + sum(margin) for size, margin in zip(shape, margins, strict=True))
-    return padded, dense_strides(padded, axis_order(strides))
+def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int) -> View:
+    """Emit the stage. Return a view with the indices of `x`, which may also be read within `margins` of its edges.
 
-
-def padded_copy(k: KernelBuilder, x: View, margins: Sequence[tuple[int, int]], lanes: int) -> View:
-    """Returns a view with the indices of `x`, which may also be read within `margins` of its edges."""
+    The copy keeps the order in memory of the axes of `x`.
+    """
     if x.block:
         plain = View(x.start, *unfolded(x.shape, x.strides, x.block))
         padded = padded_copy(k, plain, [*margins[:2], (0, 0), *margins[2:]], lanes)
         return View(padded.start, x.shape, (*padded.strides[:2], *padded.strides[3:]), x.block)
-    shape, strides = padded_layout(x.shape, x.strides, margins)
-    copy = View(k.scratch("padded", prod(shape), "shared"), shape, strides)
+    shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
+    strides = dense_strides(shape, axis_order(x.strides))
+    copy = View(k.scratch("padded", prod(shape), "shared", x.start.dtype), shape, strides)
     inside = View(copy.at(*(before for before, _ in margins)), x.shape, strides)
 
-    # A row is the innermost axis, with those outside it for as long as both tensors run on unbroken.
-    outer = list(axis_order(x.strides))
-    row = outer.pop()
-    unit, step = 1, x.strides[row]
-    while outer and not any(margins[row]) and x.strides[outer[-1]] == x.shape[row] * unit * step:
-        unit, row = unit * x.shape[row], outer.pop()
-    before, length, total = margins[row][0] * unit, x.shape[row] * unit, shape[row] * unit
+    outer_axes, row_axis, inner_size = _rows_of(x, margins)
+    stride = x.strides[axis_order(x.strides)[-1]]
+    length = x.shape[row_axis] * inner_size
+    before, after = (margin * inner_size for margin in margins[row_axis])
 
-    def clear(start: Pointer, count: int) -> None:
-        for span in k.overlapping_tiles(count, lanes) if count else ():
-            k.store(start + span.start, with_lanes(constant(0, FLOAT), span.size))
-
-    for item in k.parallel(*(shape[axis] for axis in outer)):
-        at = dict(zip(outer, item))
-        index = [at[axis] - margins[axis][0] if axis in at else 0 for axis in range(len(shape))]
-        destination = k.pin(inside.at(*index))
-        in_source = k.let(all_of(within(index[axis], x.shape[axis]) for axis in outer))
-        clear(destination + -before, before)
-        clear(destination + length, total - before - length)
-        with k.when(in_source):
+    for item in k.parallel(*(shape[axis] for axis in outer_axes)):
+        in_copy = dict(zip(outer_axes, item))
+        index = [in_copy[axis] - margins[axis][0] if axis in in_copy else 0 for axis in range(len(shape))]
+        row = k.pin(inside.at(*index))
+        has_source = k.let(all_of(within(index[axis], x.shape[axis]) for axis in outer_axes))
+        _clear(k, row + -before, before, lanes)
+        _clear(k, row + length, after, lanes)
+        with k.when(has_source):
             for span in k.overlapping_tiles(length, lanes):
-                k.store(destination + span.start, (x.at(*index) + span.start * step).load(span.size, step))
-        with k.when(~in_source):
-            clear(destination, length)
+                k.store(row + span.start, (x.at(*index) + span.start * stride).load(span.size, stride))
+        with k.when(~has_source):
+            _clear(k, row, length, lanes)
     return inside
+
+
+def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, int]:
+    """Cut `x` into the longest rows that are evenly spaced both in it and in the copy.
+
+    Return the axes outside a row, a row's outermost axis, and the elements in one step of that axis. A row of a
+    channels-last image is width x channels, so that gives the axes of images and height, the axis of width, and the
+    number of channels.
+    """
+    *outer_axes, row_axis = axis_order(x.strides)
+    stride = x.strides[row_axis]
+    inner_size = 1
+    while outer_axes and not any(margins[row_axis]):
+        length = x.shape[row_axis] * inner_size
+        if x.strides[outer_axes[-1]] != length * stride:
+            break
+        inner_size = length
+        row_axis = outer_axes.pop()
+    return outer_axes, row_axis, inner_size
+
+
+def _clear(k: KernelBuilder, start: Pointer, count: int, lanes: int) -> None:
+    if count:
+        for span in k.overlapping_tiles(count, lanes):
+            k.store(start + span.start, with_lanes(constant(0, start.dtype), span.size))

@@ -1,43 +1,57 @@
-"""Layer normalisation and softmax."""
+"""Layer normalisation and softmax.
+
+A *row* is all the elements that are normalised together. It may span several axes: then it is made of *lines* along
+the innermost of them, which is contiguous.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import isqrt, prod
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, apply, constant, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, apply, constant, ravel, unravel, with_lanes
 from strop.ir.loops import Pointer, axis_order, ceil_div
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
-from strop.templates import cost
-from strop.templates.operands import Operands, epilogue_cycles, is_float32
+from strop.templates import cost, fitted
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs
 from strop.templates.register_tile import Blocks, block_sizes
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import across_lanes, filled
 
-Place: TypeAlias = tuple[tuple[Expr, ...], Span]  # in a row: its outer axes, and a vector along the innermost
+_LONGEST_SUM = 256  # vectors; a longer sum is taken in parts, or it would lose its small terms
+_LONGEST_UNROLLED = 6  # vectors; a line this short needs no loop
+_LEAST_ITEM = 2048  # elements; less is not worth a work item
 
-_LONGEST_SUM = 256  # vectors; a longer sum is taken in parts, or float32 would lose its small terms
-_UNROLLED = 6  # vectors; a row this short needs no loop
+
+class _RowAxes(NamedTuple):
+    """Each list is in the order of memory, from the outermost axis."""
+
+    outer: list[int]  # those that tell rows apart
+    inner: list[int]  # those within a row
 
 
-def _axes(variant: Variant) -> tuple[list[int], list[int]]:
-    """The axes that tell rows apart and those within a row, each from outermost to innermost in memory."""
+def _row_axes(variant: Variant) -> _RowAxes:
     op = variant.task.op
     assert isinstance(op, Normalize | Softmax)
     order = axis_order(variant.inputs[0].strides)
-    return [axis for axis in order if axis not in op.axes], [axis for axis in order if axis in op.axes]
+    return _RowAxes([axis for axis in order if axis not in op.axes], [axis for axis in order if axis in op.axes])
 
 
 def _extents(variant: Variant, axes: Sequence[int]) -> Shape:
     return tuple(variant.output.shape[axis] for axis in axes)
 
 
+def _row_count(variant: Variant) -> int:
+    return prod(_extents(variant, _row_axes(variant).outer))
+
+
 def _blocks(workload: Workload) -> list[int]:
-    rows = prod(_extents(workload.variant, _axes(workload.variant)[0]))
-    return block_sizes(rows, least=min(ceil_div(2048 * rows, workload.task.output.size), rows))
+    rows = _row_count(workload.variant)
+    length = workload.task.output.size // rows
+    return block_sizes(rows, least=min(ceil_div(_LEAST_ITEM, length), rows))
 
 
 @dataclass(frozen=True)
@@ -56,104 +70,149 @@ class Rows(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, Normalize | Softmax) or not is_float32(variant) or variant.has_blocks:
+        if not isinstance(variant.task.op, Normalize | Softmax) or not has_plain_inputs(variant) or variant.has_blocks:
             return False
-        return any(variant.inputs[0].strides[axis] == 1 for axis in _axes(variant)[1][-1:])
+        inner = _row_axes(variant).inner
+        return bool(inner) and variant.inputs[0].strides[inner[-1]] == 1
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        op, (outer, inner) = io.variant.task.op, _axes(io.variant)
-        counts, length = _extents(io.variant, outer), prod(_extents(io.variant, inner))
-        blocks = Blocks(prod(counts), self.together, self.block)
-        powers = k.scratch("powers", min(self.together, prod(counts)) * length * isinstance(op, Softmax), "private")
+        op = io.variant.task.op
+        axes = _row_axes(io.variant)
+        outer_shape = _extents(io.variant, axes.outer)
+        length = prod(_extents(io.variant, axes.inner))
+        blocks = Blocks(prod(outer_shape), self.together, self.block)
+        held_rows = min(self.together, blocks.extent) if isinstance(op, Softmax) else 0
+        powers = k.scratch("powers", held_rows * length, "private", io.inputs[0].start.dtype)
+
         for (block,) in k.parallel(blocks.count):
-            for span, _ in blocks.each_tile(k, block):
-                rows = _Rows(k, io, inner, [dict(zip(outer, unravel(row, counts))) for row in span.indices()])
+            for tile, _ in blocks.each_tile(k, block):
+                positions = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in tile.indices()]
+                rows = _RowTile(k, io, axes.inner, positions)
                 if isinstance(op, Normalize):
-                    rows.normalize(op, length)
+                    rows.normalize(op)
                 else:
-                    rows.softmax([powers + row * length for row in range(span.size)])
+                    rows.softmax([powers + row * length for row in range(tile.size)])
 
     def estimate(self, workload: Workload) -> float:
-        variant, lanes = workload.variant, workload.target.lanes
-        rows, size = prod(_extents(variant, _axes(variant)[0])), variant.output.type.size
-        together, vectors = min(self.together, rows), ceil_div(size // rows, lanes)
-        work = (9 if isinstance(variant.task.op, Softmax) else 2.5) + epilogue_cycles(variant)
-        compute = rows * (vectors * (work + 4 / together) + 10 + 40 / together)
-        blocks = Blocks(rows, self.together, self.block)
-        cycles = cost.overlapped(compute, cost.fetch(workload, 2 * size, 2 * size), hidden=0.5)
-        return cost.on_threads(workload, cycles + 20 * blocks.count, blocks.count)
+        variant = workload.variant
+        size = workload.task.output.size
+        rows = _row_count(variant)
+        together = min(self.together, rows)
+        one_vector = fitted.SOFTMAX_VECTOR if isinstance(variant.task.op, Softmax) else fitted.NORMALIZE_VECTOR
+        one_vector += epilogue_cycles(variant) + fitted.ROW_VECTOR_WAIT / together
+        one_row = ceil_div(size // rows, workload.target.lanes) * one_vector
+        one_row += fitted.ROW_START + fitted.ROW_TOTAL / together
+        cycles = cost.overlapped(rows * one_row, cost.fetch(workload, 2 * size, 2 * size), fitted.STREAM_HIDDEN)
+        items = Blocks(rows, self.together, self.block).count
+        return cost.on_threads(workload, cycles + items * fitted.WORK_ITEM, items)
 
 
-class _Rows:
-    """A few rows, each given by its position along the other axes."""
+class _RowVector(NamedTuple):
+    """The place of one vector."""
 
-    def __init__(self, k: KernelBuilder, io: Operands, axes: Sequence[int], rows: Sequence[dict[int, Expr]]) -> None:
-        self.k, self.io, self.axes, self.rows, self.lanes = k, io, axes, rows, io.target.lanes
-        self.extents = _extents(io.variant, axes)
+    row: int  # among those that go together
+    line: tuple[Expr, ...]
+    span: Span  # along the line
 
-    def normalize(self, op: Normalize, length: int) -> None:
-        means = [self.k.let(total * (1 / length)) for total in self._reduce("sum", self._load)] if op.centred else []
 
-        def deviation(row: int, place: Place) -> Expr:
-            value = self._load(row, place)
-            return self.k.let(value - with_lanes(means[row], value.lanes)) if means else value
+Term: TypeAlias = Callable[[_RowVector], Expr]
 
-        squares = self._reduce("sum", lambda row, place: (value := deviation(row, place)) * value)
-        self._store(deviation, [1 / apply("sqrt", total * (1 / length) + op.epsilon) for total in squares])
+
+class _RowTile:
+    """Emits the code for a few rows that go together."""
+
+    def __init__(
+        self, k: KernelBuilder, io: Operands, axes: Sequence[int], positions: Sequence[dict[int, Expr]]
+    ) -> None:
+        """`axes` are those within a row. Each row is given by its position along the other axes."""
+        self.k = k
+        self.io = io
+        self.axes = axes
+        self.positions = positions
+        self.lanes = io.target.lanes
+        self.shape = _extents(io.variant, axes)
+
+    def normalize(self, op: Normalize) -> None:
+        k = self.k
+        share = 1 / prod(self.shape)
+        means = [k.let(total * share) for total in self._reduce("sum", self._load)] if op.centred else []
+
+        def deviation(at: _RowVector) -> Expr:
+            value = self._load(at)
+            return k.let(value - with_lanes(means[at.row], value.lanes)) if op.centred else value
+
+        def square(at: _RowVector) -> Expr:
+            value = deviation(at)
+            return value * value
+
+        variances = [total * share for total in self._reduce("sum", square)]
+        self._store(deviation, [1 / apply("sqrt", variance + op.epsilon) for variance in variances])
 
     def softmax(self, scratch: Sequence[Pointer]) -> None:
+        """`scratch` has room for each row's powers."""
         peaks = self._reduce("max", self._load)
 
-        def kept(row: int, place: Place) -> Pointer:
-            return scratch[row] + ravel((*place[0], place[1].start), self.extents)
+        def in_scratch(at: _RowVector) -> Pointer:
+            return scratch[at.row] + ravel((*at.line, at.span.start), self.shape)
 
-        def power(row: int, place: Place) -> Expr:
-            value = self.k.let(apply("exp", self._load(row, place) - with_lanes(peaks[row], place[1].size)))
-            self.k.store(kept(row, place), value)
+        def power(at: _RowVector) -> Expr:
+            value = self.k.let(apply("exp", self._load(at) - with_lanes(peaks[at.row], at.span.size)))
+            self.k.store(in_scratch(at), value)
             return value
 
         totals = self._reduce("sum", power)
-        self._store(lambda row, place: kept(row, place).load(place[1].size), [1 / total for total in totals])
+        self._store(lambda at: in_scratch(at).load(at.span.size), [1 / total for total in totals])
 
-    def _index(self, row: int, place: Place) -> list[Expr]:
-        at = self.rows[row] | dict(zip(self.axes, (*place[0], place[1].start)))
-        return [at[axis] for axis in sorted(at)]
+    def _index(self, row: int, index_in_row: Sequence[Expr]) -> list[Expr]:
+        by_axis = self.positions[row] | dict(zip(self.axes, index_in_row))
+        return [by_axis[axis] for axis in sorted(by_axis)]
 
-    def _load(self, row: int, place: Place) -> Expr:
-        return self.io.inputs[0].load(self._index(row, place), self.axes[-1], place[1].size)
+    def _load(self, at: _RowVector) -> Expr:
+        index = self._index(at.row, (*at.line, at.span.start))
+        return self.io.inputs[0].load(index, self.axes[-1], at.span.size)
 
     def _vectors(self, part: Span) -> Iterator[Span]:
-        if part.size <= _UNROLLED * self.lanes:
-            yield from (
-                Span(part.start + at, min(self.lanes, part.size - at)) for at in range(0, part.size, self.lanes)
-            )
+        """Loop over the vectors of a part of a line."""
+        if part.size <= _LONGEST_UNROLLED * self.lanes:
+            for start in range(0, part.size, self.lanes):
+                yield Span(part.start + start, min(self.lanes, part.size - start))
         else:
-            yield from (Span(part.start + span.start, span.size) for span in self.k.tiles(part.size, self.lanes))
+            for span in self.k.tiles(part.size, self.lanes):
+                yield Span(part.start + span.start, span.size)
 
-    def _reduce(self, reducer: Reducer, element: Callable[[int, Place], Expr]) -> list[Expr]:
-        """Each row's total, in every lane."""
-        k, lanes, nothing = self.k, self.lanes, identity(reducer, FLOAT)
-        totals = [k.register(with_lanes(nothing, lanes)) for _ in self.rows]
-        (*outer, inner), lines = self.extents, prod(self.extents[:-1])
-        longest = max(_LONGEST_SUM, isqrt(lines * ceil_div(inner, lanes)))
-        is_short = lines * ceil_div(inner, lanes) <= longest
-        for some in k.tiles(lines, max(longest // ceil_div(inner, lanes), 1), name="lines"):
-            for part in k.tiles(inner, longest * lanes, name="part"):
-                partials = totals if is_short else [k.register(with_lanes(nothing, lanes)) for _ in totals]
-                for line in k.loop(some.size, name="line"):
+    def _reduce(self, reducer: Reducer, term: Term) -> list[Expr]:
+        """Return each row's total, in every lane."""
+        k = self.k
+        *line_shape, line_length = self.shape
+        lines = prod(line_shape)
+        line_vectors = ceil_div(line_length, self.lanes)
+        part_vectors = max(_LONGEST_SUM, isqrt(lines * line_vectors))  # so that the sum of the parts is short too
+        has_parts = lines * line_vectors > part_vectors
+        nothing = identity(reducer, self.io.inputs[0].start.dtype)
+
+        totals = [k.register(with_lanes(nothing, self.lanes)) for _ in self.positions]
+        for some_lines in k.tiles(lines, max(part_vectors // line_vectors, 1), name="lines"):
+            for part in k.tiles(line_length, part_vectors * self.lanes, name="part"):
+                partials = [k.register(with_lanes(nothing, self.lanes)) for _ in totals] if has_parts else totals
+                for line_number in k.loop(some_lines.size, name="line"):
+                    line = unravel(some_lines.start + line_number, line_shape)
                     for span in self._vectors(part):
                         for row, partial in enumerate(partials):
-                            value = element(row, (unravel(some.start + line, outer), span))
-                            k.assign(partial, combine(reducer, partial, filled(value, lanes, nothing)))
-                for total, partial in zip(totals, () if is_short else partials):
-                    k.assign(total, combine(reducer, total, partial))
+                            value = filled(term(_RowVector(row, line, span)), self.lanes, nothing)
+                            k.assign(partial, combine(reducer, partial, value))
+                if has_parts:
+                    for total, partial in zip(totals, partials):
+                        k.assign(total, combine(reducer, total, partial))
         return [k.let(across_lanes(reducer, total)) for total in totals]
 
-    def _store(self, element: Callable[[int, Place], Expr], factors: Sequence[Expr]) -> None:
+    def _store(self, term: Term, factors: Sequence[Expr]) -> None:
+        """Multiply each row's terms by its factor, apply the epilogue, and store them."""
         factors = [self.k.let(factor) for factor in factors]
-        for outer in self.k.grid(self.extents[:-1]):
-            starts = [self._index(row, (outer, Span(constant(0), 1))) for row in range(len(factors))]
-            finishers = [self.io.finisher(start, self.axes[-1]) for start in starts]
-            for span in self._vectors(Span(constant(0), self.extents[-1])):
+        zero = constant(0)
+        for line in self.k.grid(self.shape[:-1]):
+            finishers = [
+                self.io.finisher(self._index(row, (*line, zero)), self.axes[-1]) for row in range(len(factors))
+            ]
+            for span in self._vectors(Span(zero, self.shape[-1])):
                 for row, (factor, finish) in enumerate(zip(factors, finishers)):
-                    finish(element(row, (outer, span)) * with_lanes(factor, span.size), span.start)
+                    finish(term(_RowVector(row, line, span)) * with_lanes(factor, span.size), span.start)

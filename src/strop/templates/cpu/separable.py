@@ -1,49 +1,65 @@
-"""Multiply a tile of channel vectors by one small matrix along each of its axes."""
+"""Winograd's transform of a whole tile: one small matrix is applied along each of its axes in turn.
+
+A tile is a grid of *points*, each with a row of channels. In two dimensions this computes `A @ tile @ B.T` for
+every channel, first along the columns and then along the rows, with scratch in between.
+"""
 
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder, Span
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, Index, constant, minimum, ravel
 from strop.ir.loops import Pointer, ceil_div, round_up
 from strop.templates.cpu.cook_toom import Matrix, multiply
 
-# Given a place in the tile, these work out its address, before the loop over channels begins.
-Source: TypeAlias = Callable[[Sequence[Expr]], tuple[Pointer, Index]]  # the first channel, and their stride
-Sink: TypeAlias = Callable[[Sequence[Expr]], Callable[[Span, Expr], None]]
+Point: TypeAlias = Sequence[Expr]
+Write: TypeAlias = Callable[[Span, Expr], None]  # stores one vector of channels
+# These two are called once for each point, before the loop over channels, so that addresses are found outside it.
+ReadPoint: TypeAlias = Callable[[Point], tuple[Pointer, Index]]  # gives the first channel, and the channels' stride
+WritePoint: TypeAlias = Callable[[Point], Write]
 
 
-class Separable:
-    def __init__(self, k: KernelBuilder, lanes: int, shape: Sequence[int], width: int) -> None:
-        """Reserves scratch for tiles of up to `shape` places and `width` channels."""
-        self.k, self.lanes = k, lanes
-        self._partials = [k.scratch("partial", prod(shape) * round_up(width, lanes), "private") for _ in shape[1:3]]
+class SeparableTransform:
+    def __init__(self, k: KernelBuilder, lanes: int, shape: Sequence[int], channels: int, dtype: DType) -> None:
+        """Reserve scratch for tiles of up to `shape` points and that many channels."""
+        self.k = k
+        self.lanes = lanes
+        buffers = min(len(shape) - 1, 2)  # a pass in the middle reads one and writes the other
+        size = prod(shape) * round_up(channels, lanes)
+        self._buffers = [k.scratch("partial", size, "private", dtype) for _ in range(buffers)]
 
-    def transform(self, matrices: Sequence[Matrix], width: int, source: Source, sink: Sink) -> None:
-        k, lanes, shape = self.k, min(self.lanes, width), [len(matrix[0]) for matrix in matrices]
+    def apply(self, matrices: Sequence[Matrix], channels: int, read: ReadPoint, write: WritePoint) -> None:
+        """Emit the transform of one tile, with a matrix for each axis."""
+        k = self.k
+        lanes = min(self.lanes, channels)
+        shape = [len(matrix[0]) for matrix in matrices]
         axes = [axis for axis, size in enumerate(shape) if size > 1]
-        vectors = ceil_div(width, lanes)
-        for number, axis in enumerate(axes):
-            after = [*shape[:axis], len(matrices[axis]), *shape[axis + 1 :]]
 
-            def partial(turn: int, place: Sequence[Expr], extents: Sequence[int]) -> Pointer:
-                return k.pin(self._partials[turn % 2] + ravel(place, extents) * (vectors * lanes))
+        def in_buffer(pass_number: int, point: Point, shape: Sequence[int]) -> Pointer:
+            return k.pin(self._buffers[pass_number % 2] + ravel(point, shape) * round_up(channels, lanes))
 
+        for pass_number, axis in enumerate(axes):
+            is_first = axis == axes[0]
+            is_last = axis == axes[-1]
+            new_shape = [*shape[:axis], len(matrices[axis]), *shape[axis + 1 :]]
             for others in k.grid(shape[:axis] + shape[axis + 1 :], "line"):
                 line = [[*others[:axis], constant(at), *others[axis:]] for at in range(shape[axis])]
-                is_first, is_last = axis == axes[0], axis == axes[-1]
-                reads = [source(at) if is_first else (partial(number - 1, at, shape), 1) for at in line]
-                writes = [sink(at) if is_last else partial(number, at, after) for at in line[: after[axis]]]
-                for vector in k.loop(vectors, name="vector"):
-                    # The last vector overlaps its neighbour, except in the partial results.
-                    aligned = vector * lanes
-                    span = Span(minimum(aligned, width - lanes), lanes)
-                    start = span.start if is_first else aligned
-                    values = [k.let((pointer + start * stride).load(lanes, stride)) for pointer, stride in reads]
-                    for write, value in zip(writes, [*map(k.let, multiply(matrices[axis], values))]):
-                        if isinstance(write, Pointer):
-                            k.store(write + aligned, value)
+                new_line = line[: new_shape[axis]]
+                sources = [read(at) if is_first else (in_buffer(pass_number - 1, at, shape), 1) for at in line]
+                destinations = [write(at) if is_last else in_buffer(pass_number, at, new_shape) for at in new_line]
+
+                for vector in k.loop(ceil_div(channels, lanes), name="vector"):
+                    # The last vector is moved back to fit, except in the buffers, which have room for it.
+                    in_buffers = vector * lanes
+                    span = Span(minimum(in_buffers, channels - lanes), lanes)
+                    first = span.start if is_first else in_buffers
+                    values = [k.let((start + first * stride).load(lanes, stride)) for start, stride in sources]
+                    results = [k.let(result) for result in multiply(matrices[axis], values)]
+                    for destination, result in zip(destinations, results):
+                        if isinstance(destination, Pointer):
+                            k.store(destination + in_buffers, result)
                         else:
-                            write(span, value)
-            shape = after
+                            destination(span, result)
+            shape = new_shape

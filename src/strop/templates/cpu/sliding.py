@@ -1,68 +1,80 @@
-"""Depthwise convolution and pooling: a window slides over each channel on its own."""
+"""Depthwise convolution and pooling: a window slides over each channel on its own.
+
+Vectors lie along the channels. A *run* is a few neighbouring outputs of one row, whose windows overlap, so each input
+is loaded once for all of them.
+"""
 
 from abc import ABC
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from math import prod
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import FLOAT, Expr, Index, apply, fma, minimum, ravel, shuffle, unravel, with_lanes
-from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.expr import Expr, apply, constant, fma, minimum, ravel, shuffle, unravel, with_lanes
+from strop.ir.loops import Array, Packing, Pointer, Register, View, ceil_div, round_up
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Conv, Pool
 from strop.ops.pool import taps_between
-from strop.ops.window import Windowed
-from strop.templates import cost
+from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, is_float32, stays_in_blocks
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_plain_inputs, stays_in_blocks
 from strop.templates.register_tile import block_sizes
-from strop.templates.template import Schedule, Workload, knob
+from strop.templates.template import Template, Workload, knob
 
-Offsets: TypeAlias = Sequence[int]  # of inputs along a row, from the first that a run's windows span
+# For each input along a row, counted from the first that a run's windows span: the outputs that use it, and the tap.
+Uses: TypeAlias = dict[int, list[tuple[int, int]]]
 
-_SMALL_GROUPS = (1, 2, 4, 8)  # no vector is shorter than half the largest
-_HELD_FOR_GROUPS = 3  # more registers for each output, as found in the assembly
+_SMALL_GROUPS = (1, 2, 4, 8)  # channels; no vector is shorter than half the largest
+_SHUFFLE_REGISTERS = 3  # that each output of a group needs besides, as found in the assembly
 _WIDEST_UNROLLED = 13  # taps; a wider window is a loop, and gives one output at a time
+_SHORTEST_RUN = 4
+_LONGEST_RUN = 16
 
 
-def _window(task: Task) -> tuple[Windowed, Shape]:
+def _windowed_op(task: Task) -> Conv | Pool:
     assert isinstance(task.op, Conv | Pool)
-    return task.op, task.op.kernel if isinstance(task.op, Pool) else task.inputs[1].shape[2:]
+    return task.op
 
 
-def _depth(task: Task) -> int:
-    """The channels in a group."""
+def _window_shape(task: Task) -> Shape:
+    return task.op.kernel if isinstance(task.op, Pool) else task.inputs[1].shape[2:]
+
+
+def _group_size(task: Task) -> int:
+    """Return the input channels that one output channel reads."""
     return task.inputs[1].shape[1] if isinstance(task.op, Conv) else 1
 
 
-def _mates(start: Pointer, stride: int, channels: Span, mate: int, depth: int) -> Expr:
-    """For each channel `c` of a vector, channel `c ^ mate`, which is of the same group."""
-    near = mate % min(depth, channels.size)
-    if far := mate - near:  # a group of two vectors
-        start += (far - 2 * (channels.start % depth)) * stride
-    value = start.load(channels.size, stride)
-    return shuffle(value, value, (lane ^ near for lane in range(channels.size))) if near else value
-
-
 def _runs(workload: Workload) -> list[int]:
-    (op, (*_, taps)), target = _window(workload.task), workload.target
-    outputs, fitting = workload.task.output.shape[-1], target.registers - taps - 1
-    if not target.has_memory_operands:
+    """Return the lengths that fit in the registers, each shortened so that it cuts a row evenly."""
+    task = workload.task
+    target = workload.target
+    taps = _window_shape(task)[-1]
+    if taps > _WIDEST_UNROLLED:
+        return [1]
+    if target.has_memory_operands:
+        fitting = target.registers - taps - 1
+    else:
         # Inputs wait in registers too: LLVM loads them early, and keeps a group's for all its shuffles.
-        fitting = (target.registers - 2 * taps) // (op.strides[-1] + _HELD_FOR_GROUPS * (_depth(workload.task) > 1))
-    most = 1 if taps > _WIDEST_UNROLLED else min(max(fitting, 4), 16)
-    return sorted({ceil_div(outputs, ceil_div(outputs, size)) for size in range(min(4, most), most + 1)})
+        registers_an_output = _windowed_op(task).strides[-1]
+        if _group_size(task) > 1:
+            registers_an_output += _SHUFFLE_REGISTERS
+        fitting = (target.registers - 2 * taps) // registers_an_output
+    longest = min(max(fitting, _SHORTEST_RUN), _LONGEST_RUN)
+    columns = task.output.shape[-1]
+    return sorted({ceil_div(columns, ceil_div(columns, run)) for run in range(_SHORTEST_RUN, longest + 1)})
 
 
 def _bands(workload: Workload) -> list[int]:
-    return block_sizes(prod(workload.task.output.shape[2:-1]), 1, 32)
+    rows = prod(workload.task.output.shape[2:-1])
+    return block_sizes(rows, least=1, most=32)
 
 
 def _channel_blocks(workload: Workload) -> list[int]:
@@ -71,7 +83,7 @@ def _channel_blocks(workload: Workload) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Sliding(Schedule, ABC):
+class Sliding(Template, ABC):
     """A sliding window, as in depthwise convolution and pooling. A run of outputs along a row is held in
     registers, one vector of channels each.
 
@@ -89,143 +101,77 @@ class Sliding(Schedule, ABC):
     band: int = knob(_bands, "rows in one work item")
     channels: int = knob(_channel_blocks, "channels in one work item")
 
-    def _each_run(
-        self, k: KernelBuilder, io: Operands
-    ) -> Iterator[tuple[Expr, Span, Expr, tuple[Expr, ...], Span, Offsets]]:
-        """Yields image, channels, their vector's number, row, run, and the valid input offsets of the run."""
-        images, channels, *rows, columns = io.output.shape
-        lanes = min(io.target.lanes, channels)
-        vectors, step = ceil_div(channels, lanes), ceil_div(self.channels, lanes)
-        plane = io.inputs[0].block // lanes  # vectors in one block of the layout
-        step = round_up(step, plane or 1)
-
-        def parts(block: Expr) -> Iterator[Callable[[], Iterator[Expr]]]:
-            """For each part of an item's channels that goes through the rows together, the loop over its vectors."""
-            if not plane:
-                yield lambda: k.loop(minimum((block + 1) * step, vectors), block * step, "vector")
-                return
-            for part in k.loop(minimum((block + 1) * (step // plane), vectors // plane), block * (step // plane)):
-                yield lambda: (part * plane + vector for vector in k.loop(plane, name="vector"))
-
-        for image, band, block in k.parallel(images, ceil_div(prod(rows), self.band), ceil_div(vectors, step)):
-            for each_vector in parts(block):
-                for flat_row in k.loop(minimum((band + 1) * self.band, prod(rows)), band * self.band, "row"):
-                    row = tuple(map(k.let, unravel(flat_row, rows)))
-                    for run, valid in self._row_runs(k, io.variant.task, columns):
-                        for vector in each_vector():
-                            # The last vector overlaps its neighbour, so that all have one size.
-                            span = Span(minimum(vector * lanes, channels - lanes), lanes)
-                            yield image, span, vector, row, run, valid
-
-    def _row_runs(self, k: KernelBuilder, task: Task, columns: int) -> Iterator[tuple[Span, Offsets]]:
-        op, kernel = _window(task)
-        stride, pad = op.strides[-1], op.pads[len(kernel) - 1]
-        width = op.kept_extents(task.inputs[0].shape[2:])[-1]
-        if kernel[-1] > _WIDEST_UNROLLED:
-            yield from ((Span(column, 1), ()) for column in k.loop(columns, name="column"))
-            return
-
-        everywhere = range(self.run * stride + op.reach(kernel)[-1])
-        offsets = cache(lambda size: list(_uses(size, kernel[-1], op, everywhere)))
-
-        def form(start: int) -> tuple[int, Offsets]:
-            """Only offsets that some tap reads count, or a wide dilation would make every run differ."""
-            size, origin = min(self.run, columns - start), start * stride - pad
-            used = offsets(size)
-            return size, used[bisect_left(used, -origin) : bisect_left(used, width - origin)]
-
-        for (size, valid), alike in groupby(range(0, columns, self.run), form):
-            starts = list(alike)
-            for number in k.loop(len(starts), name="run"):
-                yield Span(number * self.run + starts[0], size), valid
-
     def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
         """Reduce each window, multiplying by packed weights if there are any."""
-        x, (op, kernel) = io.inputs[0], _window(io.variant.task)
-        unrolled, depth = kernel[-1] <= _WIDEST_UNROLLED, _depth(io.variant.task)
-        for image, channels, vector, row, run, valid in self._each_run(k, io):
-            totals = [k.register(with_lanes(identity(reducer, FLOAT), channels.size)) for _ in range(run.size)]
-            corner = [at * stride - pad for at, stride, pad in zip((*row, run.start), op.strides, op.pads)]
-            looped = zip(corner[:-1] if unrolled else corner, op.kept_extents(x.shape[2:]), kernel, op.dilations)
-            window = View(k.pin(x.at(image, channels.start, *corner)), x.shape[2:], x.strides[2:])
-            filters = k.pin(weights + vector * (prod(kernel) * depth * channels.size)) if weights else None
-            uses = _uses(run.size, kernel[-1], op, valid) if unrolled else {0: [(0, 0)]}
-            for taps in _each_tap(k, [taps_between(at, 0, size, n, d) for at, size, n, d in looped]):
-                first_tap: Sequence[Index] = (*taps, 0) if unrolled else taps
-                inputs = k.pin(window.at(*(tap * dilation for tap, dilation in zip(first_tap, op.dilations))))
-                for mate in range(depth):
-                    factors: dict[int, Expr] = {}
-                    for offset, users in uses.items():
-                        value = k.let(_mates(inputs + offset * x.strides[-1], x.step(CHANNEL), channels, mate, depth))
-                        for output, tap in users:
-                            if filters is None:
-                                k.assign(totals[output], combine(reducer, totals[output], value))
-                                continue
-                            if tap not in factors:
-                                position = ((ravel(first_tap, kernel) + tap) * depth + mate) * channels.size
-                                factors[tap] = k.let((filters + position).load(channels.size))
-                            k.assign(totals[output], fma(value, factors[tap], totals[output]))
-            results = []
-            for column, total in zip(run.indices(), totals):
-                value = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
-                results.append((value, (image, channels.start, *row, column)))
-            io.finish(results, CHANNEL)
+        kernel = _SlidingKernel(k, io, reducer, weights)
+        images, _, *row_shape, _ = io.output.shape
+        rows = prod(row_shape)
+        item_vectors = kernel.vectors_for(self.channels)
+
+        for image, band, block in k.parallel(images, ceil_div(rows, self.band), ceil_div(kernel.vectors, item_vectors)):
+            for vectors in kernel.channel_passes(block, item_vectors):
+                for row_number in k.loop(minimum((band + 1) * self.band, rows), band * self.band, "row"):
+                    row = tuple(map(k.let, unravel(row_number, row_shape)))
+                    for run in kernel.runs(self.run):
+                        for vector in k.loop(vectors.stop, vectors.start, "vector"):
+                            kernel.compute(image, vectors.base + vector, row, run)
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        images, channels, *rows, _ = workload.task.output.shape
-        held = 4 * workload.task.inputs[0].shape[-1] * prod(_window(workload.task)[1][:-1])
-        held *= workload.variant.inputs[0].block or self.channels
+        images, channels, *row_shape, _ = workload.task.output.shape
+        x = workload.variant.inputs[0]
+        window_rows = prod(_window_shape(workload.task)[:-1])
+        held_bytes = x.dtype.nbytes(window_rows * x.shape[-1] * (x.block or self.channels))
         return {
-            "blocks_a_thread": images * ceil_div(prod(rows), self.band) / workload.threads,
+            "blocks_a_thread": images * ceil_div(prod(row_shape), self.band) / workload.threads,
             "channel_blocks": ceil_div(channels, self.channels),
-            "window_in_l1": held / workload.target.l1_bytes,
+            "window_in_l1": held_bytes / workload.target.l1_bytes,
         }
 
     def estimate(self, workload: Workload) -> float:
-        (op, kernel), lanes = _window(workload.task), workload.target.lanes
-        images, channels, *rows, columns = workload.task.output.shape
-        items = images * ceil_div(prod(rows), self.band) * ceil_div(channels, self.channels)
-        inputs = min((self.run - 1) * op.strides[-1] + op.reach(kernel)[-1], self.run * kernel[-1])
-        per_row = max(self.run * kernel[-1] / cost.FMA_PER_CYCLE, (inputs + kernel[-1]) / 1.5)
-        per_row = max(per_row, kernel[-1] * cost.FMA_LATENCY * 0.8) + 2
-        depth = _depth(workload.task)
-        per_run = (
-            prod(kernel[:-1]) * (per_row * depth + inputs * (depth - 1) / 3)
-            + self.run * epilogue_cycles(workload.variant)
-            + 6
-        )
-        runs = images * prod(rows) * ceil_div(columns, self.run)
-        block = workload.variant.inputs[0].block
-        together = block or self.channels
-        compute = runs * (ceil_div(channels, lanes) * per_run + ceil_div(channels, together) * 12)
-        source, width = workload.task.inputs[0].size, workload.task.inputs[0].shape[-1]
-        window_rows = prod(kernel[:-1]) / prod(op.strides[:-1])
-        held = width * prod(kernel[:-1]) * (together if self.band > 1 else channels)
-        memory = cost.fetch(workload, source * max(window_rows - 1, 0), held)
-        piece = block * width * self.band or self.channels
-        scattered = 1 + 32 / piece * (together < channels)  # short pieces defeat the prefetcher
-        moved = source + workload.task.output.size
-        memory += cost.fetch(workload, moved, moved) * scattered
-        return cost.on_threads(workload, cost.overlapped(compute, memory, hidden=0.5), items)
+        images, channels, *row_shape, columns = workload.task.output.shape
+        rows = prod(row_shape)
+        channels_a_pass = workload.variant.inputs[0].block or self.channels
+        one_run = ceil_div(channels, workload.target.lanes) * self._vector_cycles(workload)
+        one_run += ceil_div(channels, channels_a_pass) * fitted.SLIDING_RUN
+        compute = images * rows * ceil_div(columns, self.run) * one_run
+        cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), fitted.STREAM_HIDDEN)
+        items = images * ceil_div(rows, self.band) * ceil_div(channels, self.channels)
+        return cost.on_threads(workload, cycles, items)
 
+    def _vector_cycles(self, workload: Workload) -> float:
+        """Return the time of one run, for one vector of channels."""
+        op = _windowed_op(workload.task)
+        window = _window_shape(workload.task)
+        taps = window[-1]
+        group_size = _group_size(workload.task)
+        inputs = min((self.run - 1) * op.strides[-1] + op.reach(window)[-1], self.run * taps)
 
-def _each_tap(k: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]) -> Iterator[tuple[Expr, ...]]:
-    if not ranges:
-        yield ()
-        return
-    for tap in k.loop(ranges[0][1], ranges[0][0], "tap"):
-        for inner in _each_tap(k, ranges[1:]):
-            yield (tap, *inner)
+        multiplying = self.run * taps / workload.dot.per_cycle
+        loading = (inputs + taps) * fitted.SLIDING_LOAD
+        waiting = taps * workload.dot.latency * fitted.SLIDING_LATENCY
+        window_row = group_size * (max(multiplying, loading, waiting) + fitted.SLIDING_WINDOW_ROW)
+        window_row += (group_size - 1) * inputs * fitted.SLIDING_SHUFFLE
+        finishing = self.run * epilogue_cycles(workload.variant)
+        return prod(window[:-1]) * window_row + finishing + fitted.SLIDING_VECTOR
 
+    def _memory_cycles(self, workload: Workload, channels_a_pass: int) -> float:
+        task = workload.task
+        x = workload.variant.inputs[0]
+        inputs = task.inputs[0].size
+        channels = task.output.shape[CHANNEL]
+        width = x.shape[-1]
 
-def _uses(outputs: int, taps: int, op: Windowed, valid: Offsets) -> dict[int, list[tuple[int, int]]]:
-    """For each input along a run, from left to right, the outputs that use it and through which tap."""
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for output in range(outputs):
-        for tap in range(taps):
-            if (offset := output * op.strides[-1] + tap * op.dilations[-1]) in valid:
-                uses.setdefault(offset, []).append((output, tap))
-    return dict(sorted(uses.items()))
+        window_rows = prod(_window_shape(task)[:-1])
+        reads_of_a_row = window_rows / prod(_windowed_op(task).strides[:-1])
+        held = window_rows * width * (channels_a_pass if self.band > 1 else channels)
+        rereading = cost.fetch(workload, inputs * max(reads_of_a_row - 1, 0), held)
+
+        moved = inputs + task.output.size
+        streaming = cost.fetch(workload, moved, moved)
+        if channels_a_pass < channels:  # short pieces defeat the prefetcher
+            piece = x.block * width * self.band if x.block else self.channels
+            streaming *= 1 + fitted.SLIDING_JUMP / piece
+        return rereading + streaming
 
 
 @dataclass(frozen=True)
@@ -240,11 +186,14 @@ class DepthwiseConv(Sliding):
         return conv.groups > 1 and conv.channels == conv.filters and conv.channels in _SMALL_GROUPS
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        channels, *window = io.inputs[1].shape
+        channels, *one_filter = io.inputs[1].shape
         lanes = min(io.target.lanes, channels)
-        packing = Packing(_pack, (lanes,), round_up(channels, lanes) * prod(window))
-        is_constant = io.variant.inputs[1].constant
-        self._slide(k, io, "sum", k.packed(1, packing) if is_constant else _pack_at_run_time(k, io.inputs[1], lanes))
+        if io.variant.inputs[1].constant:
+            size = round_up(channels, lanes) * prod(one_filter)
+            weights = k.packed(1, Packing(_pack, (lanes,), size, io.dot.right))
+        else:
+            weights = _pack_at_run_time(k, io.inputs[1], lanes)
+        self._slide(k, io, "sum", weights)
 
 
 @dataclass(frozen=True)
@@ -253,7 +202,7 @@ class Pooling(Sliding):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return isinstance(variant.task.op, Pool) and is_float32(variant) and stays_in_blocks(variant)
+        return isinstance(variant.task.op, Pool) and has_plain_inputs(variant) and stays_in_blocks(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         op = io.variant.task.op
@@ -261,22 +210,184 @@ class Pooling(Sliding):
         self._slide(k, io, op.reducer, None)
 
 
-def _pack_at_run_time(k: KernelBuilder, weights: View, lanes: int) -> Pointer:
-    """A stage that does what `_pack` does."""
-    channels, depth, *kernel = weights.shape
-    shape = (ceil_div(channels, lanes), *kernel, depth, lanes)
-    packed = k.scratch("weights", prod(shape), "shared")
-    for (vector,) in k.parallel(shape[0]):
-        for *tap, mate, lane in k.grid(shape[1:]):
-            channel = k.let(minimum(vector * lanes, channels - lanes) + lane)
-            value = weights.at(channel, apply("xor", channel % depth, mate) if depth > 1 else 0, *tap).load()
-            k.store(packed + ravel((vector, *tap, mate, lane), shape), value)
-    return packed
+class _VectorRange(NamedTuple):
+    """The vectors of channels from `base + start` to `base + stop`."""
+
+    base: Expr
+    start: Expr
+    stop: Expr
+
+
+class _OutputRun(NamedTuple):
+    columns: Span
+    uses: Uses  # of the inputs that are inside the image
+
+
+class _SlidingKernel:
+    """Emits the loops inside one work item."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
+        self.k = k
+        self.io = io
+        self.reducer = reducer
+        self.weights = weights
+        self.x = io.inputs[0]
+        self.op = _windowed_op(io.variant.task)
+        self.window = _window_shape(io.variant.task)
+        self.group_size = _group_size(io.variant.task)
+        self.is_unrolled = self.window[-1] <= _WIDEST_UNROLLED
+        self.channels = io.output.shape[CHANNEL]
+        self.lanes = min(io.target.lanes, self.channels)
+        self.vectors = ceil_div(self.channels, self.lanes)
+        self.block_vectors = self.x.block // self.lanes  # in one block of a channel-blocked input, or 0
+
+    def vectors_for(self, channels: int) -> int:
+        """Return the vectors of a work item that takes about that many channels. It takes whole blocks."""
+        return round_up(ceil_div(channels, self.lanes), self.block_vectors or 1)
+
+    def channel_passes(self, item: Expr, item_vectors: int) -> Iterator[_VectorRange]:
+        """Loop over the parts of a work item's channels that go through the rows together: all, or each block."""
+        zero = constant(0)
+        if not self.block_vectors:
+            yield _VectorRange(zero, item * item_vectors, minimum((item + 1) * item_vectors, self.vectors))
+            return
+        item_blocks = item_vectors // self.block_vectors
+        end = minimum((item + 1) * item_blocks, self.vectors // self.block_vectors)
+        for block in self.k.loop(end, item * item_blocks):
+            yield _VectorRange(block * self.block_vectors, zero, constant(self.block_vectors))
+
+    def runs(self, length: int) -> Iterator[_OutputRun]:
+        """Loop over the runs of a row. Neighbours that lose the same inputs to the borders share their code."""
+        columns = self.io.output.shape[-1]
+        if not self.is_unrolled:
+            for column in self.k.loop(columns, name="column"):
+                yield _OutputRun(Span(column, 1), {0: [(0, 0)]})
+            return
+        pad = self.op.pads[len(self.window) - 1]
+        width = self.op.kept_extents(self.x.shape[2:])[-1]
+        uses_of = cache(self._uses)
+
+        def size_and_inputs(start: int) -> tuple[int, list[int]]:
+            """Only inputs that some tap reads count, or a wide dilation would make every run differ."""
+            size = min(length, columns - start)
+            origin = start * self.op.strides[-1] - pad
+            used = list(uses_of(size))
+            return size, used[bisect_left(used, -origin) : bisect_left(used, width - origin)]
+
+        for (size, inside), alike in groupby(range(0, columns, length), size_and_inputs):
+            starts = list(alike)
+            uses = {offset: uses_of(size)[offset] for offset in inside}
+            for number in self.k.loop(len(starts), name="run"):
+                yield _OutputRun(Span(number * length + starts[0], size), uses)
+
+    def _uses(self, outputs: int) -> Uses:
+        """For 2 outputs of 3 taps: `{0: [(0, 0)], 1: [(0, 1), (1, 0)], 2: [(0, 2), (1, 1)], 3: [(1, 2)]}`."""
+        uses: Uses = {}
+        for output in range(outputs):
+            for tap in range(self.window[-1]):
+                offset = output * self.op.strides[-1] + tap * self.op.dilations[-1]
+                uses.setdefault(offset, []).append((output, tap))
+        return dict(sorted(uses.items()))
+
+    def compute(self, image: Expr, vector: Expr, row: Sequence[Expr], run: _OutputRun) -> None:
+        """Compute, finish and store one run of outputs, for one vector of channels."""
+        k = self.k
+        x = self.x
+        op = self.op
+        # The last vector overlaps its neighbour, so that all have one size.
+        channel = minimum(vector * self.lanes, self.channels - self.lanes)
+        nothing = with_lanes(identity(self.reducer, x.start.dtype), self.lanes)
+        totals = [k.register(nothing) for _ in range(run.columns.size)]
+        corner = [at * stride - pad for at, stride, pad in zip((*row, run.columns.start), op.strides, op.pads)]
+        window = View(k.pin(x.at(image, channel, *corner)), x.shape[2:], x.strides[2:])
+        weights = None
+        if self.weights is not None:
+            weights = k.pin(self.weights + vector * (prod(self.window) * self.group_size * self.lanes))
+
+        for taps in self._window_rows(corner):
+            inputs = k.pin(window.at(*(tap * dilation for tap, dilation in zip(taps, op.dilations))))
+            if weights is None:
+                self._pool_row(totals, inputs, run.uses)
+            else:
+                row_weights = weights + ravel(taps, self.window) * self.group_size * self.lanes
+                self._convolve_row(totals, inputs, run.uses, row_weights, channel)
+
+        results = []
+        for column, total in zip(run.columns.indices(), totals):
+            value = op.finish(total, (*row, column), x.shape[2:]) if isinstance(op, Pool) else total
+            results.append((value, (image, channel, *row, column)))
+        self.io.finish(results, CHANNEL)
+
+    def _window_rows(self, corner: Sequence[Expr]) -> Iterator[tuple[Expr, ...]]:
+        """Loop over the first tap of each row of the window that is inside the input; in a wide one, over each tap."""
+        looped = corner[:-1] if self.is_unrolled else corner
+        axes = zip(looped, self.op.kept_extents(self.x.shape[2:]), self.window, self.op.dilations)
+        ranges = [taps_between(at, 0, extent, taps, dilation) for at, extent, taps, dilation in axes]
+        for taps in _nested_loops(self.k, ranges):
+            yield (*taps, constant(0)) if self.is_unrolled else taps
+
+    def _pool_row(self, totals: Sequence[Register], inputs: Pointer, uses: Uses) -> None:
+        for offset, users in uses.items():
+            value = self.k.let((inputs + offset * self.x.strides[-1]).load(self.lanes, self.x.stride(CHANNEL)))
+            for output, _ in users:
+                self.k.assign(totals[output], combine(self.reducer, totals[output], value))
+
+    def _convolve_row(
+        self, totals: Sequence[Register], inputs: Pointer, uses: Uses, weights: Pointer, channel: Expr
+    ) -> None:
+        """In turn `swap`, output channel `c` reads input channel `c ^ swap`. So it meets each channel of its group."""
+        k = self.k
+        for swap in range(self.group_size):
+            factors: dict[int, Expr] = {}  # by tap; each is loaded just before its first use
+            for offset, users in uses.items():
+                value = k.let(self._load_swapped(inputs + offset * self.x.strides[-1], channel, swap))
+                for output, tap in users:
+                    if tap not in factors:
+                        factors[tap] = k.let((weights + (tap * self.group_size + swap) * self.lanes).load(self.lanes))
+                    k.assign(totals[output], fma(value, factors[tap], totals[output]))
+
+    def _load_swapped(self, start: Pointer, channel: Expr, swap: int) -> Expr:
+        """Load channel `c ^ swap` for each channel `c` of the vector that begins at `channel`."""
+        stride = self.x.stride(CHANNEL)
+        inside_vector = swap % min(self.group_size, self.lanes)
+        between_vectors = swap - inside_vector
+        if between_vectors:  # the group is two vectors, so each reads the other
+            start += (between_vectors - 2 * (channel % self.group_size)) * stride
+        value = start.load(self.lanes, stride)
+        if not inside_vector:
+            return value
+        return shuffle(value, value, (lane ^ inside_vector for lane in range(self.lanes)))
+
+
+def _nested_loops(k: KernelBuilder, ranges: Sequence[tuple[Expr, Expr]]) -> Iterator[tuple[Expr, ...]]:
+    if not ranges:
+        yield ()
+        return
+    start, stop = ranges[0]
+    for tap in k.loop(stop, start, "tap"):
+        for inner in _nested_loops(k, ranges[1:]):
+            yield (tap, *inner)
 
 
 def _pack(weights: Array, lanes: int) -> Array:
-    """Ordered by vector of channels, tap, mate and lane; the last vector overlaps its neighbour."""
-    channels, depth = weights.shape[:2]
-    own = np.minimum(np.arange(0, round_up(channels, lanes), lanes), channels - lanes)[:, None, None] + np.arange(lanes)
-    by_mate = weights.reshape(channels, depth, -1)[own, (own % depth) ^ np.arange(depth)[:, None]]
-    return np.ascontiguousarray(by_mate.transpose(0, 3, 1, 2))
+    """Order the weights by vector of channels, tap, swap and lane. The last vector overlaps its neighbour."""
+    channels, group_size = weights.shape[:2]
+    vector_starts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
+    output_channel = vector_starts[:, None, None] + np.arange(lanes)
+    swap = np.arange(group_size)[:, None]
+    by_tap = weights.reshape(channels, group_size, -1)
+    picked = by_tap[output_channel, (output_channel % group_size) ^ swap]  # (vector, swap, lane, tap)
+    return np.ascontiguousarray(picked.transpose(0, 3, 1, 2))
+
+
+def _pack_at_run_time(k: KernelBuilder, weights: View, lanes: int) -> Pointer:
+    """Emit a stage that does what `_pack` does."""
+    channels, group_size, *window = weights.shape
+    shape = (ceil_div(channels, lanes), *window, group_size, lanes)
+    packed = k.scratch("weights", prod(shape), "shared", weights.start.dtype)
+    for (vector,) in k.parallel(shape[0]):
+        for *tap, swap, lane in k.grid(shape[1:]):
+            channel = k.let(minimum(vector * lanes, channels - lanes) + lane)
+            in_group = apply("xor", channel % group_size, swap) if group_size > 1 else 0
+            k.store(packed + ravel((vector, *tap, swap, lane), shape), weights.at(channel, in_group, *tap).load())
+    return packed

@@ -1,10 +1,15 @@
-"""Products with constant weights, by Strassen's seven multiplications for eight."""
+"""Products with constant weights, by Strassen's seven multiplications for eight.
+
+Each matrix is seen as a square of 2x2 parts. Sums of the input's parts are the seven *left factors*, and sums of the
+weights' parts are the seven *right factors*. Their seven products add up to the four parts of the result. With two
+levels, the squares are 4x4 and there are 49 factors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod, sqrt
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -14,8 +19,9 @@ from strop.ir.expr import Expr, constant, minimum, static, unravel, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.tensor import Shape
 from strop.ops import Conv, MatMul
-from strop.templates import cost
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, is_float32
+from strop.templates import cost, fitted
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_plain_inputs
+from strop.templates.product import row_start
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -29,99 +35,75 @@ from strop.templates.register_tile import (
 )
 from strop.templates.template import Template, Workload, knob
 
-Square = Sequence[Sequence[Any]]  # of vectors or arrays: 1, 2 or 4 a side
+Square: TypeAlias = Sequence[Sequence[Any]] | Array  # of vectors or of arrays, with 1, 2 or 4 on a side
 
-_LEAST_ROWS, _LEAST_DEPTH, _LEAST_COLUMNS = 16, 96, 64  # below these, the additions cost more than is saved
-
-
-def _quarters(square: Square) -> list[Array]:
-    half, cells = len(square) // 2, np.empty((len(square),) * 2, object)
-    for row, column in np.ndindex(cells.shape):
-        cells[row, column] = square[row][column]
-    return [cells[row : row + half, column : column + half] for row in (0, half) for column in (0, half)]
-
-
-def _left_factors(square: Any) -> list[Any]:
-    if len(square) == 1:
-        return [square[0][0]]
-    a, b, c, d = _quarters(square)
-    return [factor for part in (a + d, c + d, a, d, a + b, c - a, b - d) for factor in _left_factors(part)]
-
-
-def _right_factors(square: Any) -> list[Any]:
-    if len(square) == 1:
-        return [square[0][0]]
-    a, b, c, d = _quarters(square)
-    return [factor for part in (a + d, a, b - d, c - a, d, a + b, c + d) for factor in _right_factors(part)]
-
-
-def _combined(products: Sequence[Expr]) -> Array:
-    """The square of results, from the products of the left and right factors."""
-    if len(products) == 1:
-        return np.full((1, 1), products[0], object)
-    step = len(products) // 7
-    p, q, r, s, t, u, v = (_combined(products[at : at + step]) for at in range(0, len(products), step))
-    return np.block([[(p + s) + (v - t), r + t], [q + s, (p - q) + (r + u)]])
+# Below these, the additions cost more than is saved.
+_LEAST_ROWS = 16
+_LEAST_DEPTH = 96
+_LEAST_COLUMNS = 64
+_UNROLL = 4
+_AMPLIFICATION = 2.5  # of rounding errors, by each level
 
 
 @dataclass(frozen=True)
-class _Product:
-    """A matrix product or a pointwise convolution."""
+class _FlatProduct:
+    """A matrix product or a 1x1 convolution, as rows x depth by depth x columns."""
 
     row_shape: Shape
     depth: int
     columns: int
-    strides: Shape | None  # a convolution's
+    conv_strides: Shape | None  # None for a matrix product
 
     @property
     def rows(self) -> int:
         return prod(self.row_shape)
 
-    def input(self, x: View, row: Expr) -> tuple[Pointer, int]:
-        """Where a row starts, and its stride."""
-        at = unravel(row, self.row_shape)
-        if self.strides is None:
-            return x.at(*at[len(at) + 1 - len(x.shape) :], 0), x.strides[-1]
-        return x.at(at[0], 0, *(index * stride for index, stride in zip(at[1:], self.strides))), x.strides[CHANNEL]
-
-    def output(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        at = unravel(row, self.row_shape)
-        return (*at[: self.axis], column, *at[self.axis :])
-
     @property
-    def axis(self) -> int:
-        return len(self.row_shape) if self.strides is None else CHANNEL
+    def column_axis(self) -> int:
+        return len(self.row_shape) if self.conv_strides is None else CHANNEL
+
+    def input(self, x: View, row: Expr) -> tuple[Pointer, int]:
+        """Return where a row starts, and its stride."""
+        index = unravel(row, self.row_shape)
+        if self.conv_strides is None:
+            return row_start(x, index), x.strides[-1]
+        pixel = [at * stride for at, stride in zip(index[1:], self.conv_strides)]
+        return x.at(index[0], 0, *pixel), x.strides[CHANNEL]
+
+    def output_index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
+        index = unravel(row, self.row_shape)
+        return (*index[: self.column_axis], column, *index[self.column_axis :])
+
+
+def _is_flat_product(task: Task) -> bool:
+    op = task.op
+    if isinstance(op, MatMul):
+        return prod(task.inputs[1].shape[:-2]) == 1
+    return isinstance(op, Conv) and op.groups == 1 and prod(task.inputs[1].shape[2:]) == 1 and not any(op.pads)
 
 
 @lru_cache(maxsize=256)
-def _product(task: Task) -> _Product | None:
-    op, shape = task.op, task.output.shape
-    if isinstance(op, MatMul) and prod(task.inputs[1].shape[:-2]) == 1:
-        return _Product(shape[:-1], task.inputs[1].shape[-2], shape[-1], None)
-    if isinstance(op, Conv) and op.groups == prod(task.inputs[1].shape[2:]) == 1 and not any(op.pads):
-        return _Product((shape[0], *shape[2:]), task.inputs[1].shape[1], shape[1], op.strides)
-    return None
-
-
-def _known(task: Task) -> _Product:
-    product = _product(task)
-    assert product is not None
-    return product
+def _flat_product(task: Task) -> _FlatProduct:
+    shape = task.output.shape
+    weights = task.inputs[1]
+    if isinstance(task.op, Conv):
+        return _FlatProduct((shape[0], *shape[2:]), weights.shape[1], shape[CHANNEL], task.op.strides)
+    return _FlatProduct(shape[:-1], weights.shape[-2], shape[-1], None)
 
 
 def _levels(workload: Workload) -> list[int]:
-    product = _known(workload.task)
+    product = _flat_product(workload.task)
     is_large = product.rows >= 4 * _LEAST_ROWS and product.depth >= 2 * _LEAST_DEPTH
     return [1, 2] if is_large and product.columns >= 2 * _LEAST_COLUMNS else [1]
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    product = _known(workload.task)
-    return register_tiles(workload.target, ceil_div(product.rows, 2), ceil_div(product.columns, 2))
+    product = _flat_product(workload.task)
+    return register_tiles(workload.target, ceil_div(product.rows, 2), ceil_div(product.columns, 2), workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(_known(workload.task).rows, least=24, most=1024)
+    return block_sizes(_flat_product(workload.task).rows, least=24, most=1024)
 
 
 @dataclass(frozen=True)
@@ -149,129 +131,248 @@ class Strassen(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        product = _product(variant.task)
-        if not product or not is_float32(variant) or not variant.inputs[1].constant or variant.task.op.is_exact:
+        if not _is_flat_product(variant.task) or not has_plain_inputs(variant) or variant.has_blocks:
             return False
+        if not variant.inputs[1].constant or variant.task.op.is_exact:
+            return False
+        product = _flat_product(variant.task)
         is_large = product.rows >= _LEAST_ROWS and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
-        return is_large and product.depth % 4 == 0 and not variant.has_blocks
+        return is_large and product.depth % 4 == 0  # so that two levels divide it
 
-    def error(self, workload: Workload) -> float:
-        return 2.4e-8 * 2.5**self.levels * sqrt(_known(workload.task).depth)
+    @property
+    def side(self) -> int:
+        """The parts along one side of a square."""
+        return 1 << self.levels
 
-    def work(self, workload: Workload) -> tuple[int, int]:
-        return workload.task.flops * 7**self.levels // 8**self.levels, self._weights(_known(workload.task), 1) * 4
+    @property
+    def factors(self) -> int:
+        return int(7**self.levels)
 
-    def _weights(self, product: _Product, lanes: int) -> int:
-        side = 1 << self.levels
-        return int(7**self.levels) * product.depth // side * round_up(ceil_div(product.columns, side), lanes)
+    def row_blocks(self, product: _FlatProduct) -> Blocks:
+        """Return the blocks of the factors' rows, each of which stands for `side` neighbouring rows of the input."""
+        return Blocks(ceil_div(product.rows, self.side), self.tile.rows, ceil_div(self.block, self.side))
 
-    def _row_blocks(self, product: _Product) -> Blocks:
-        """Of rows of the factors, each of which stands for neighbouring rows of the input."""
-        side = 1 << self.levels
-        return Blocks(ceil_div(product.rows, side), self.tile.rows, ceil_div(self.block, side))
+    def weight_count(self, product: _FlatProduct, lanes: int) -> int:
+        """Return the elements in all the right factors, with columns padded to whole vectors."""
+        return self.factors * product.depth // self.side * round_up(ceil_div(product.columns, self.side), lanes)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        product, lanes, side, factors = _known(io.variant.task), io.target.lanes, 1 << self.levels, 7**self.levels
-        depth, width, blocks = product.depth // side, self.tile.vectors * lanes, self._row_blocks(product)
-        weights = k.packed(1, Packing(_pack, (product, side, width, lanes), self._weights(product, lanes)))
-        left = stacked_matrices(k, "factors", factors, blocks.most_rows, depth)
-        products = stacked_matrices(k, "products", factors, blocks.most_rows, width)
-        count = ceil_div(product.columns, side * width)
-        shares = min(self.shares, count)
+        kernel = _StrassenKernel(k, io, self)
+        columns = kernel.product.columns
+        panel_width = self.side * self.tile.vectors * io.target.lanes
+        panels = ceil_div(columns, panel_width)
+        shares = min(self.shares, panels)
 
-        def rows_of(row: Expr) -> list[Expr]:
-            """The last row stands in for any beyond it."""
-            return [k.let(minimum(row * side + at, product.rows - 1), "row") for at in range(side)]
-
-        for block, share in k.parallel(blocks.count, shares):
-            first, end = map(k.let, blocks.rows(block))
+        for block, share in k.parallel(kernel.blocks.count, shares):
+            first, end = map(k.let, kernel.blocks.rows(block))
             for row in k.loop(end, first, "row"):
-                _make_factors(k, [product.input(io.inputs[0], at) for at in rows_of(row)], left, row - first, lanes)
-            own = k.let(share * count // shares), k.let((share + 1) * count // shares)
-            for columns in k.tiles(product.columns, side * width, *own, name="panel"):
-                narrow = round_up(ceil_div(columns.size, side), lanes)
-                panels = Panels(depth, narrow, narrow, lanes)
-                for factor in k.loop(factors, name="factor"):
-                    panel = k.pin(weights + (columns.start // side * factors + factor * narrow) * depth, "panel")
-                    for span, turn in blocks.each_tile(k, block):
-                        sums = Sums(k, (span.size, narrow), panel, panels, turn if self.prefetch else None, io.target)
-                        sums.accumulate([left.at(0, factor, at - first, 0) for at in span.indices()], depth, 1, 0, 4)
-                        for value, (row, column) in sums.results([[at - first] for at in span.indices()], constant(0)):
-                            k.store(products.at(0, factor, row, column), value)
+                kernel.make_left_factors(row, first)
+            first_panel = k.let(share * panels // shares)
+            end_panel = k.let((share + 1) * panels // shares)
+            for panel in k.tiles(columns, panel_width, first_panel, end_panel, name="panel"):
+                for factor in k.loop(self.factors, name="factor"):
+                    kernel.multiply(factor, block, first, panel)
                 for row in k.loop(end, first, "row"):
-                    _finish(k, io, products, row - first, rows_of(row), columns, narrow)
+                    kernel.finish(row, first, panel)
+
+    def error(self, workload: Workload) -> float:
+        return workload.rounding_error * _AMPLIFICATION**self.levels * sqrt(_flat_product(workload.task).depth)
+
+    def work(self, workload: Workload) -> tuple[int, int]:
+        flops = workload.task.flops * self.factors // self.side**3
+        return flops, self.weight_count(_flat_product(workload.task), lanes=1) * workload.element_bytes
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        product, side, l2_bytes = _known(workload.task), 1 << self.levels, workload.target.l2_bytes
-        blocks, depth = self._row_blocks(product), product.depth // side
-        return product_traits(workload, self.tile, blocks, depth, ceil_div(product.columns, side)) | {
+        product = _flat_product(workload.task)
+        blocks = self.row_blocks(product)
+        depth = product.depth // self.side
+        block_bytes = self.factors * blocks.most_rows * depth * workload.element_bytes
+        _, weight_bytes = self.work(workload)
+        return product_traits(
+            workload, self.tile, blocks, depth, ceil_div(product.columns, self.side), workload.dot
+        ) | {
             "blocks_a_thread": blocks.count * self.shares / workload.threads,
-            "block_in_l2": 4 * 7**self.levels * blocks.most_rows * depth / l2_bytes,
-            "weights_in_l2": self.work(workload)[1] / l2_bytes,
+            "block_in_l2": block_bytes / workload.target.l2_bytes,
+            "weights_in_l2": weight_bytes / workload.target.l2_bytes,
         }
 
     def estimate(self, workload: Workload) -> float:
-        product, target, side, factors = _known(workload.task), workload.target, 1 << self.levels, 7**self.levels
-        blocks, depth, columns = self._row_blocks(product), product.depth // side, ceil_div(product.columns, side)
-        width, weights = self.tile.vectors * target.lanes, self._weights(product, target.lanes)
-        panels, vectors = ceil_div(columns, width), ceil_div(columns, target.lanes)
-        shares, held = min(self.shares, panels), factors * blocks.most_rows * depth
-        left = factors * blocks.extent * depth
-        forward = shares * (1.2 * left / target.lanes + 1.5 * cost.fetch(workload, left, held))
-        backward = blocks.extent * (factors * vectors * 2.2 + panels * 6)
-        backward += cost.fetch(
-            workload, blocks.extent * factors * columns, factors * (blocks.most_rows + depth) * width
-        )
-        backward += workload.task.output.size / target.lanes * epilogue_cycles(workload.variant)
-        compute = factors * product_cycles(self.tile, target, blocks.extent, columns, depth, 4)
-        compute *= 1.01 if self.prefetch else 1
-        footprint = held + factors * (depth + blocks.most_rows) * width
-        compute = cost.overlapped(compute, cost.fetch(workload, left * panels, footprint), hidden=0.8)
-        each, hidden = compute / blocks.count, 0.85 if self.prefetch else 0.3
-        firsts = min(blocks.count, workload.threads)
-        total = firsts * cost.overlapped(each, cost.first_fetch(workload, weights), hidden)
-        again = cost.fetch(workload, weights, min(weights + footprint, target.l3_bytes / 8))
-        total += (blocks.count - firsts) * cost.overlapped(each, again, hidden) + forward + backward
-        uneven = ceil_div(panels, shares) * shares / panels if blocks.count * shares <= workload.threads else 1
-        return cost.on_threads(workload, total * uneven, blocks.count * shares)
+        product = _flat_product(workload.task)
+        lanes = workload.target.lanes
+        blocks = self.row_blocks(product)
+        depth = product.depth // self.side
+        columns = ceil_div(product.columns, self.side)
+        width = self.tile.vectors * lanes
+        panels = ceil_div(columns, width)
+        shares = min(self.shares, panels)
+        factor_rows = self.factors * blocks.extent
+        block_factors = self.factors * blocks.most_rows * depth
+        panel_scratch = self.factors * (blocks.most_rows + depth) * width  # its products and its weights
+
+        making_factors = factor_rows * depth / lanes * fitted.STRASSEN_FACTOR
+        making_factors += fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, factor_rows * depth, block_factors)
+        finishing = factor_rows * ceil_div(columns, lanes) * fitted.STRASSEN_PRODUCT
+        finishing += blocks.extent * panels * fitted.STRASSEN_ROW
+        finishing += cost.fetch(workload, factor_rows * columns, panel_scratch)
+        finishing += workload.task.output.size / lanes * epilogue_cycles(workload.variant)
+        multiplying = self._multiply_cycles(workload, product, blocks, panels, block_factors + panel_scratch)
+        cycles = shares * making_factors + multiplying + finishing
+
+        items = blocks.count * shares
+        if items <= workload.threads:  # all wait for the thread that has the most panels
+            cycles *= ceil_div(panels, shares) * shares / panels
+        return cost.on_threads(workload, cycles, items)
+
+    def _multiply_cycles(
+        self, workload: Workload, product: _FlatProduct, blocks: Blocks, panels: int, footprint: int
+    ) -> float:
+        target = workload.target
+        depth = product.depth // self.side
+        columns = ceil_div(product.columns, self.side)
+        cycles = self.factors * product_cycles(self.tile, target, blocks.extent, columns, depth, _UNROLL, workload.dot)
+        if self.prefetch:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        reading_factors = cost.fetch(workload, panels * self.factors * blocks.extent * depth, footprint)
+        one_block = cost.overlapped(cycles, reading_factors, fitted.REREAD_HIDDEN) / blocks.count
+
+        # Every block reads all the weights. After each thread's first block, they are in the last cache at worst.
+        weights = self.weight_count(product, target.lanes)
+        in_last_cache = target.l3_bytes * (1 - fitted.L3_MARGIN) / workload.element_bytes
+        rereading = cost.fetch(workload, weights, min(weights + footprint, in_last_cache))
+        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WEIGHTS_HIDDEN
+        first_block = cost.overlapped(one_block, cost.first_fetch(workload, weights), hidden)
+        later_block = cost.overlapped(one_block, rereading, hidden)
+        first_blocks = min(blocks.count, workload.threads)
+        return first_blocks * first_block + (blocks.count - first_blocks) * later_block
 
 
-def _make_factors(k: KernelBuilder, rows: Sequence[tuple[Pointer, int]], left: View, row: Expr, lanes: int) -> None:
-    depth, starts, factors = left.shape[-1], [(k.pin(x), stride) for x, stride in rows], k.pin(left.at(0, 0, row, 0))
-    for span in k.overlapping_tiles(depth, lanes):
-        offsets = [span.start + part * depth for part in range(len(rows))]
-        square = [[k.let((x + at * stride).load(span.size, stride)) for at in offsets] for x, stride in starts]
-        for number, factor in enumerate(_left_factors(square)):
-            k.store(factors + number * left.strides[1] + span.start, factor)
+class _StrassenKernel:
+    """Emits the three parts of the algorithm. A `row` is one of the factors, and `first` the first of its block."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, schedule: Strassen) -> None:
+        self.k = k
+        self.io = io
+        self.schedule = schedule
+        self.side = schedule.side
+        self.lanes = io.target.lanes
+        self.product = _flat_product(io.variant.task)
+        self.depth = self.product.depth // self.side  # of one factor
+        self.blocks = schedule.row_blocks(self.product)
+
+        width = schedule.tile.vectors * self.lanes
+        settings = (self.product, self.side, width, self.lanes)
+        weight_count = schedule.weight_count(self.product, self.lanes)
+        self.weights = k.packed(1, Packing(_pack, settings, weight_count, io.dot.right))
+        rows = self.blocks.most_rows
+        self.left_factors = stacked_matrices(k, "factors", schedule.factors, rows, self.depth, dtype=io.dot.left)
+        self.products = stacked_matrices(k, "products", schedule.factors, rows, width, dtype=io.dot.accumulator)
+
+    def make_left_factors(self, row: Expr, first: Expr) -> None:
+        k = self.k
+        inputs = [self.product.input(self.io.inputs[0], input_row) for input_row in self._input_rows(row)]
+        inputs = [(k.pin(start), stride) for start, stride in inputs]
+        destination = k.pin(self.left_factors.at(0, 0, row - first, 0))
+        for span in k.overlapping_tiles(self.depth, self.lanes):
+            steps = [span.start + part * self.depth for part in range(self.side)]
+            square = [
+                [k.let((start + at * stride).load(span.size, stride)) for at in steps] for start, stride in inputs
+            ]
+            for number, factor in enumerate(_left_factors(square)):
+                k.store(destination + number * self.left_factors.strides[1] + span.start, factor)
+
+    def multiply(self, factor: Expr, block: Expr, first: Expr, columns: Span) -> None:
+        k = self.k
+        width = self._factor_width(columns)
+        panels = Panels(self.depth, width, width, self.lanes, dot=self.io.dot)
+        earlier_columns = columns.start // self.side * self.schedule.factors + factor * width
+        panel = k.pin(self.weights + earlier_columns * self.depth, "panel")
+        for tile, turn in self.blocks.each_tile(k, block):
+            rows = [row - first for row in tile.indices()]
+            next_panel = turn if self.schedule.prefetch else None
+            sums = Sums(k, (tile.size, width), panel, panels, next_panel, self.io.target)
+            sums.accumulate([self.left_factors.at(0, factor, row, 0) for row in rows], self.depth, 1, 0, _UNROLL)
+            for value, (row, column) in sums.results([[row] for row in rows], constant(0)):
+                k.store(self.products.at(0, factor, row, column), value)
+
+    def finish(self, row: Expr, first: Expr, columns: Span) -> None:
+        """Add up one row of the products, apply the epilogue, and store `side` rows of the output."""
+        k = self.k
+        lanes = self.lanes
+        output_rows = self._input_rows(row)
+        start = k.pin(self.products.at(0, 0, row - first, 0))
+        products = [start + factor * self.products.strides[1] for factor in range(self.schedule.factors)]
+        width = self._factor_width(columns)
+        is_whole = columns.size == width * self.side
+        # A panel with padding is unrolled, since its vectors differ in size.
+        vectors = k.loop(width // lanes, name="vector") if is_whole else map(constant, range(width // lanes))
+        for vector in vectors:
+            square = _combine([k.let((product + vector * lanes).load(lanes)) for product in products])
+            results = []
+            for (down, across), value in np.ndenumerate(square):
+                column = vector * lanes + across * width
+                size = lanes if is_whole else min(lanes, columns.size - (static(column) or 0))
+                if size > 0:
+                    index = self.product.output_index(output_rows[down], columns.start + column)
+                    results.append((with_lanes(value, size), index))
+            self.io.finish(results, self.product.column_axis)
+
+    def _input_rows(self, row: Expr) -> list[Expr]:
+        """Return the rows that one row of the factors stands for. The input's last row replaces any beyond it."""
+        last = self.product.rows - 1
+        return [self.k.let(minimum(row * self.side + part, last), "row") for part in range(self.side)]
+
+    def _factor_width(self, columns: Span) -> int:
+        return round_up(ceil_div(columns.size, self.side), self.lanes)
 
 
-def _finish(
-    k: KernelBuilder, io: Operands, products: View, row: Expr, rows: Sequence[Expr], columns: Span, narrow: int
-) -> None:
-    product, lanes, start = _known(io.variant.task), io.target.lanes, k.pin(products.at(0, 0, row, 0))
-    is_whole = columns.size == narrow * len(rows)
-    for vector in k.loop(narrow // lanes, name="vector") if is_whole else map(constant, range(narrow // lanes)):
-        loads = [
-            (start + number * products.strides[1] + vector * lanes).load(lanes) for number in range(products.shape[1])
-        ]
-        results = []
-        for (down, across), value in np.ndenumerate(_combined([*map(k.let, loads)])):
-            column = vector * lanes + across * narrow
-            size = lanes if is_whole else min(lanes, columns.size - (static(column) or 0))
-            if size > 0:
-                results.append((with_lanes(value, size), product.output(rows[down], columns.start + column)))
-        io.finish(results, product.axis)
+def _quarters(square: Square) -> list[Array]:
+    """Return the top left, top right, bottom left and bottom right, as arrays of objects that add cell by cell."""
+    side = len(square)
+    cells = np.empty((side, side), object)
+    for row, column in np.ndindex(cells.shape):
+        cells[row, column] = square[row][column]
+    half = side // 2
+    return [cells[row : row + half, column : column + half] for row in (0, half) for column in (0, half)]
 
 
-def _pack(weights: Array, product: _Product, side: int, width: int, lanes: int) -> Array:
-    """Ordered by panel, factor, depth and column."""
-    matrix = weights.reshape(product.depth, -1) if product.strides is None else weights.reshape(-1, product.depth).T
-    edge = product.columns - product.columns % (side * width)
-    narrow = round_up(ceil_div(product.columns - edge, side), lanes)
-    last = np.pad(matrix[:, edge:], [(0, 0), (0, edge + side * narrow - product.columns)])
+def _left_factors(square: Square) -> list[Any]:
+    if len(square) == 1:
+        return [square[0][0]]
+    a, b, c, d = _quarters(square)
+    return [factor for part in (a + d, c + d, a, d, a + b, c - a, b - d) for factor in _left_factors(part)]
+
+
+def _right_factors(square: Square) -> list[Any]:
+    if len(square) == 1:
+        return [square[0][0]]
+    a, b, c, d = _quarters(square)
+    return [factor for part in (a + d, a, b - d, c - a, d, a + b, c + d) for factor in _right_factors(part)]
+
+
+def _combine(products: Sequence[Expr]) -> Array:
+    """Return the square of results, from the products of the left and right factors."""
+    if len(products) == 1:
+        return np.full((1, 1), products[0], object)
+    seventh = len(products) // 7
+    m1, m2, m3, m4, m5, m6, m7 = (_combine(products[at : at + seventh]) for at in range(0, len(products), seventh))
+    return np.block([[(m1 + m4) + (m7 - m5), m3 + m5], [m2 + m4, (m1 - m2) + (m3 + m6)]])
+
+
+def _pack(weights: Array, product: _FlatProduct, side: int, width: int, lanes: int) -> Array:
+    """Return the right factors, ordered by panel, factor, depth and column."""
+    if product.conv_strides is None:
+        matrix = weights.reshape(product.depth, -1)
+    else:
+        matrix = weights.reshape(-1, product.depth).T
+    last_columns = product.columns % (side * width)
+    whole_columns = product.columns - last_columns
+    last_width = round_up(ceil_div(last_columns, side), lanes)
+    last_panel = np.pad(matrix[:, whole_columns:], [(0, 0), (0, side * last_width - last_columns)])
+
     packed = []
-    for part, size in ((matrix[:, :edge], width), (last, narrow)):
-        if part.size:
-            square = part.reshape(side, product.depth // side, -1, side, size).transpose(0, 3, 2, 1, 4)
+    for panels, factor_width in ((matrix[:, :whole_columns], width), (last_panel, last_width)):
+        if panels.size:
+            parts = panels.reshape(side, product.depth // side, -1, side, factor_width)
+            square = parts.transpose(0, 3, 2, 1, 4)  # each cell is (panel, depth, column)
             packed.append(np.stack(_right_factors(square), axis=1).reshape(-1))
     return packed[0] if len(packed) == 1 else np.concatenate(packed)

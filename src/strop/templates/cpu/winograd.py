@@ -1,20 +1,25 @@
-"""Convolution and transposed convolution by Winograd's minimal filtering."""
+"""Convolution and transposed convolution by Winograd's minimal filtering.
 
-from collections.abc import Callable, Sequence
+The output is cut into tiles. With a 3x3 window, a tile of 4x4 outputs reads 6x6 inputs. These are transformed into
+36 *points*, each point is multiplied by its own matrix of weights, and the 36 products are transformed back into the
+16 outputs. That takes 36 multiplications for each channel and filter, where the direct way takes 144.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from math import prod, sqrt
+from math import inf, prod, sqrt
 from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, Index, all_of, constant, ravel, unravel, where, within
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
-from strop.templates import cost
+from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, input_block, is_convolution, is_depthwise
-from strop.templates.cpu.cook_toom import LARGEST
-from strop.templates.cpu.separable import Separable
-from strop.templates.cpu.winograd_tiling import TiledAxis, Tiling, tiling, transform_weights
+from strop.templates.cpu.cook_toom import MOST_POINTS
+from strop.templates.cpu.separable import Point, SeparableTransform, Write
+from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, transform_weights, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import (
     Blocks,
@@ -29,39 +34,54 @@ from strop.templates.register_tile import (
 from strop.templates.template import Template, Workload, knob
 
 _CHUNK = 64  # channels that are transformed together; one tile of them stays in the first-level cache
+_UNROLL = 4
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
 _MOST_SIZES = 10
+_SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
+_TRANSFORM_STEPS = 16  # the transforms round about as much as a sum of this many terms
 
 
 def _sizes(workload: Workload) -> list[tuple[int, ...]]:
-    """The tile sizes that no other beats in both multiplications and bytes of weights, and the cubic ones."""
-    plain = [TiledAxis(axis, 1) for axis in correlation(workload.task).axes]
-    along = [range(2, min(LARGEST + 1 - a.taps, max(a.length, 2)) + 1) if a.taps > 1 else [1] for a in plain]
-    options = {sizes: tiling(workload.task, sizes) for sizes in product(*along)}
-    ordered = sorted(options, key=lambda s: (options[s].points, options[s].tiles, s))
+    """Return the tile sizes that no other beats in both multiplications and size of weights, and the square ones."""
+    along_axes = [_sizes_along(TiledAxis(axis, 1)) for axis in correlation(workload.task).axes]
+    tilings = {size: winograd_tiling(workload.task, size) for size in product(*along_axes)}
     kept: list[tuple[int, ...]] = []
-    fewest = float("inf")
-    for sizes in ordered:
-        work = options[sizes].points * options[sizes].tiles
-        is_accurate = options[sizes].amplification <= _MOST_AMPLIFICATION or not kept
-        if is_accurate and (work < fewest or (len(set(sizes)) == 1 and work < 1.2 * fewest)):
-            kept.append(sizes)
-            fewest = min(fewest, work)
+    fewest = inf
+    for size in sorted(tilings, key=lambda size: (tilings[size].points, tilings[size].tiles, size)):
+        tiling = tilings[size]
+        if kept and tiling.amplification > _MOST_AMPLIFICATION:
+            continue
+        multiplications = tiling.points * tiling.tiles
+        allowance = _SQUARE_ALLOWANCE if len(set(size)) == 1 else 1
+        if multiplications < allowance * fewest:
+            kept.append(size)
+            fewest = min(fewest, multiplications)
     while len(kept) > _MOST_SIZES:
-        kept.remove(max(kept, key=lambda sizes: max(sizes) / min(sizes)))
+        kept.remove(max(kept, key=lambda size: max(size) / min(size)))
     return kept
 
 
+def _sizes_along(axis: TiledAxis) -> Sequence[int]:
+    if axis.taps <= 1:
+        return [1]
+    largest = min(MOST_POINTS + 1 - axis.taps, max(axis.length, 2))
+    return range(2, largest + 1)
+
+
+def _most_tiles(workload: Workload) -> int:
+    return max(winograd_tiling(workload.task, size).tiles for size in _sizes(workload))
+
+
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    counts = [tiling(workload.task, sizes).tiles for sizes in _sizes(workload)]
-    filters = correlation(workload.task).filters
-    return register_tiles(workload.target, max(counts), filters)
+    return register_tiles(workload.target, _most_tiles(workload), correlation(workload.task).filters, workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
-    most = max(tiling(workload.task, sizes).tiles for sizes in _sizes(workload))
+    """Return sizes up to the first that holds all the tiles."""
     sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
-    return sizes[: sum(size < most for size in sizes) + 1]
+    most_tiles = _most_tiles(workload)
+    smaller = [size for size in sizes if size < most_tiles]
+    return sizes[: len(smaller) + 1]
 
 
 @dataclass(frozen=True)
@@ -93,173 +113,238 @@ class Winograd(Template):
             return False
         if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
-        return 1 < max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes) < LARGEST
-
-    def error(self, workload: Workload) -> float:
-        tiles = tiling(workload.task, self.size)
-        # Rounding errors add up like noise: those of the sum, and some 16 steps' worth in the transforms.
-        return 2.4e-8 * tiles.amplification * sqrt(tiles.depth + 16)
-
-    def work(self, workload: Workload) -> tuple[int, int]:
-        tiles = tiling(workload.task, self.size)
-        weights = tiles.conv.matrices * tiles.points * tiles.depth * tiles.conv.filters
-        return 2 * weights * tiles.tiles, 4 * weights
+        most_taps = max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes)
+        return 1 < most_taps < MOST_POINTS
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        tiles = tiling(io.variant.task, self.size)
-        conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
-        nest = _Nest(k, io, tiles, blocks, self)
+        kernel = _WinogradKernel(k, io, self)
+        tiling = kernel.tiling
+        blocks = kernel.blocks
+        groups = tiling.conv.groups
+        panel_shape = (*tiling.conv.phase_shape, kernel.panels.count)
+
         if self.shared:
-            spectra = stacked_matrices(k, "spectra", tiles.points, tiles.tiles, tiles.depth, conv.groups)
-            for tile, group in k.parallel(tiles.tiles, conv.groups):
-                nest.transform_input(tile, group, spectra, tile)
-            for block, group, *phase, panel in k.parallel(blocks.count, conv.groups, *nest.panel_shape):
-                nest.multiply_and_finish(block, group, phase, panel, spectra, 0)
+            inputs = stacked_matrices(k, "spectra", tiling.points, tiling.tiles, tiling.depth, groups, io.dot.left)
+            for tile, group in k.parallel(tiling.tiles, groups):
+                kernel.transform_input(tile, group, inputs, row=tile)
+            for block, group, *phase, panel in k.parallel(blocks.count, groups, *panel_shape):
+                kernel.multiply_and_finish(block, group, phase, panel, inputs, first_held=0)
         else:
-            spectra = stacked_matrices(k, "spectra", tiles.points, blocks.most_rows, tiles.depth)
-            for block, group in k.parallel(blocks.count, conv.groups):
+            inputs = stacked_matrices(k, "spectra", tiling.points, blocks.most_rows, tiling.depth, dtype=io.dot.left)
+            for block, group in k.parallel(blocks.count, groups):
                 first, end = map(k.let, blocks.rows(block))
                 for tile in k.loop(end, first, "tile"):
-                    nest.transform_input(tile, group, spectra, tile - first)
-                for *phase, panel in k.grid(nest.panel_shape, "panel"):
-                    nest.multiply_and_finish(block, group, phase, panel, spectra, first)
+                    kernel.transform_input(tile, group, inputs, row=tile - first)
+                for *phase, panel in k.grid(panel_shape, "panel"):
+                    kernel.multiply_and_finish(block, group, phase, panel, inputs, first_held=first)
+
+    def error(self, workload: Workload) -> float:
+        tiling = winograd_tiling(workload.task, self.size)
+        # Rounding errors add up like noise, with the square root of their number.
+        return workload.rounding_error * tiling.amplification * sqrt(tiling.depth + _TRANSFORM_STEPS)
+
+    def work(self, workload: Workload) -> tuple[int, int]:
+        tiling = winograd_tiling(workload.task, self.size)
+        weights = tiling.conv.matrices * tiling.points * tiling.depth * tiling.conv.filters
+        return 2 * weights * tiling.tiles, weights * workload.element_bytes
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        tiles, (flops, weight_bytes) = tiling(workload.task, self.size), self.work(workload)
-        blocks, l2_bytes = Blocks(tiles.tiles, self.tile.rows, self.block), workload.target.l2_bytes
-        return product_traits(workload, self.tile, blocks, tiles.depth, tiles.conv.filters) | {
-            "points": tiles.points,
+        tiling = winograd_tiling(workload.task, self.size)
+        blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
+        flops, weight_bytes = self.work(workload)
+        block_bytes = tiling.points * blocks.most_rows * tiling.depth * workload.element_bytes
+        return product_traits(workload, self.tile, blocks, tiling.depth, tiling.conv.filters, workload.dot) | {
+            "points": tiling.points,
             "saving": workload.task.flops / flops,
-            "block_in_l2": 4 * tiles.points * blocks.most_rows * tiles.depth / l2_bytes,
-            "weights_in_l2": weight_bytes / l2_bytes,
+            "block_in_l2": block_bytes / workload.target.l2_bytes,
+            "weights_in_l2": weight_bytes / workload.target.l2_bytes,
         }
 
     def estimate(self, workload: Workload) -> float:
-        tiles, target = tiling(workload.task, self.size), workload.target
-        conv, blocks = tiles.conv, Blocks(tiles.tiles, self.tile.rows, self.block)
-        matrices, width = conv.matrices, self.tile.vectors * target.lanes
-        panels, vectors = matrices * ceil_div(conv.filters, width), ceil_div(conv.filters, target.lanes)
-        samples, passes = tiles.tiles * tiles.points, len(self.size) - self.size.count(1)
-        spectra, products = (tiles.points * blocks.most_rows * tiles.depth, tiles.points * blocks.most_rows * width)
-        weights = matrices * tiles.points * tiles.depth * vectors * target.lanes
+        tiling = winograd_tiling(workload.task, self.size)
+        conv = tiling.conv
+        blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
+        width = self.tile.vectors * workload.target.lanes
+        panels = conv.matrices * ceil_div(conv.filters, width)
+        block_inputs = tiling.points * blocks.most_rows * tiling.depth
+        block_scratch = block_inputs + tiling.points * blocks.most_rows * width
 
-        x = workload.variant.inputs[0]
-        gathers = min(conv.channels, target.lanes) if x.strides[CHANNEL] > 1 and not x.block else 0
-        reads = conv.groups * samples * prod(tiles.input_phases)
-        forward = reads * (ceil_div(conv.channels, target.lanes) * (1.7 * passes + gathers) + 2)
-        held = spectra * (blocks.count * conv.groups if self.shared else 1)
-        forward += 1.5 * cost.fetch(workload, conv.groups * samples * tiles.depth, held)
-        backward = matrices * vectors * samples * (1.4 * passes + 0.5)
-        backward += workload.task.output.size / min(target.lanes, conv.filters) * epilogue_cycles(workload.variant)
-        backward += 0.5 * cost.fetch(workload, matrices * vectors * samples * target.lanes, products + spectra)
-        compute = product_cycles(self.tile, target, tiles.tiles, conv.filters, tiles.depth, 4)
-        compute *= matrices * tiles.points * (1.01 if self.prefetch else 1)
-        footprint = spectra + products + tiles.points * tiles.depth * width
-        compute = cost.overlapped(compute, cost.fetch(workload, panels * samples * tiles.depth, footprint), 0.7)
-
-        hidden = 0.85 if self.prefetch else 0.4
-        firsts = 1 if self.shared and blocks.count == 1 else min(blocks.count, workload.threads)
-        each = compute / blocks.count
-        total = backward + firsts * cost.overlapped(each, cost.first_fetch(workload, weights), hidden)
-        total += (blocks.count - firsts) * cost.overlapped(
-            each, cost.fetch(workload, weights, weights + footprint), hidden
-        )
+        held_inputs = block_inputs * blocks.count * conv.groups if self.shared else block_inputs
+        first_part = _input_transform_cycles(workload, tiling, held_inputs)
+        second_part = self._multiply_cycles(workload, tiling, blocks, panels, block_scratch)
+        second_part += _output_transform_cycles(workload, tiling, block_scratch)
         if self.shared:
-            total += cost.exchange(workload, conv.groups * samples * tiles.depth)
-            first_stage = cost.on_threads(workload, forward, tiles.tiles * conv.groups)
-            return first_stage + cost.on_threads(workload, total, blocks.count * panels) + 1
-        uneven = blocks.most_rows * blocks.count / tiles.tiles if blocks.count <= workload.threads else 1
-        return cost.on_threads(workload, (forward + total) * uneven, blocks.count * conv.groups)
+            second_part += cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
+            first_stage = cost.on_threads(workload, first_part, tiling.tiles * conv.groups)
+            second_stage = cost.on_threads(workload, second_part, blocks.count * panels)
+            return first_stage + second_stage + 1  # so that the simpler form wins a tie
+        cycles = first_part + second_part
+        if blocks.count <= workload.threads:  # all wait for the thread that has the largest block
+            cycles *= blocks.most_rows * blocks.count / tiling.tiles
+        return cost.on_threads(workload, cycles, blocks.count * conv.groups)
+
+    def _multiply_cycles(
+        self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int, block_scratch: int
+    ) -> float:
+        conv = tiling.conv
+        target = workload.target
+        products = conv.matrices * tiling.points
+        weights = products * tiling.depth * round_up(conv.filters, target.lanes)
+        footprint = block_scratch + tiling.points * tiling.depth * self.tile.vectors * target.lanes
+
+        cycles = products * product_cycles(
+            self.tile, target, tiling.tiles, conv.filters, tiling.depth, _UNROLL, workload.dot
+        )
+        if self.prefetch:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        reading_inputs = cost.fetch(workload, panels * tiling.tiles * tiling.points * tiling.depth, footprint)
+        one_block = cost.overlapped(cycles, reading_inputs, fitted.WINOGRAD_INPUTS_HIDDEN) / blocks.count
+
+        # Every block reads all the weights. Each thread's first block finds them further away than its later ones.
+        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WINOGRAD_WEIGHTS_HIDDEN
+        first_block = cost.overlapped(one_block, cost.first_fetch(workload, weights), hidden)
+        later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
+        first_blocks = min(blocks.count, workload.threads)
+        return first_blocks * first_block + (blocks.count - first_blocks) * later_block
 
 
-class _Blocks(Pointer, frozen=True, kw_only=True):
-    """The start of a block of channels. Adding an index moves it by that many channels."""
+def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inputs: int) -> float:
+    conv = tiling.conv
+    lanes = workload.target.lanes
+    x = workload.variant.inputs[0]
+    vector_cycles = fitted.WINOGRAD_INPUT_PASS * tiling.passes
+    if x.strides[CHANNEL] > 1 and not x.block:  # each lane is loaded by itself
+        vector_cycles += min(conv.channels, lanes)
+    points = conv.groups * tiling.tiles * tiling.points * prod(tiling.input_phases)
+    cycles = points * (ceil_div(conv.channels, lanes) * vector_cycles + fitted.WINOGRAD_INPUT_POINT)
+    return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
+
+
+def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_scratch: int) -> float:
+    conv = tiling.conv
+    lanes = workload.target.lanes
+    product_vectors = conv.matrices * tiling.tiles * tiling.points * ceil_div(conv.filters, lanes)
+    output_vectors = workload.task.output.size / min(lanes, conv.filters)
+    cycles = product_vectors * (fitted.WINOGRAD_OUTPUT_PASS * tiling.passes + fitted.WINOGRAD_OUTPUT_VECTOR)
+    cycles += output_vectors * epilogue_cycles(workload.variant)
+    return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, product_vectors * lanes, block_scratch)
+
+
+class _WinogradKernel:
+    """Emits the three parts of the algorithm. Transformed inputs and products are indexed (group, point, tile, ...)."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, schedule: Winograd) -> None:
+        self.k = k
+        self.io = io
+        self.lanes = io.target.lanes
+        self.prefetch = schedule.prefetch
+        tiling = winograd_tiling(io.variant.task, schedule.size)
+        self.tiling = tiling
+        self.conv = tiling.conv
+        self.blocks = Blocks(tiling.tiles, schedule.tile.rows, schedule.block)
+        width = schedule.tile.vectors * self.lanes
+        self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=io.dot)
+
+        weight_count = self.conv.matrices * tiling.points * self.panels.size
+        self.weights = k.packed(1, Packing(transform_weights, (tiling, self.panels), weight_count, io.dot.right))
+        dtype = io.dot.accumulator
+        self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
+        self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(_CHUNK, width), dtype)
+
+    def transform_input(self, tile: Expr, group: Expr, inputs: View, row: Expr) -> None:
+        """Transform one tile of the input into one row of each point's matrix in `inputs`."""
+        k = self.k
+        tiling = self.tiling
+        channels = self.conv.channels
+        image, *position = map(k.let, unravel(tile, tiling.tile_shape))
+        even_chunk = ceil_div(channels, ceil_div(channels, _CHUNK))
+        chunk_size = min(round_up(even_chunk, input_block(self.io.variant) or self.lanes), channels)
+
+        for phase in k.grid(tiling.input_phases, "phase"):
+            for chunk in k.overlapping_tiles(channels, chunk_size, "chunk"):
+                first_channel = k.let(chunk.start)
+                column = ravel(phase, tiling.input_phases) * channels + first_channel
+
+                def read(point: Point) -> tuple[Pointer, Index]:
+                    pixel = [axis.input(*place) for axis, *place in zip(tiling.axes, position, phase, point)]
+                    return self._channels_at(image, Span(group * channels + first_channel, chunk_size), pixel)
+
+                def write(point: Point) -> Write:
+                    start = k.pin(inputs.at(group, ravel(point, tiling.point_shape), row, column))
+                    return lambda span, value: k.store(start + span.start, value)
+
+                self.transform.apply([axis.transform.input for axis in tiling.axes], chunk_size, read, write)
+
+    def _channels_at(self, image: Expr, channels: Span, pixel: Sequence[Expr]) -> tuple[Pointer, Index]:
+        """Return where some channels of an input pixel start, and their stride. Outside the input they are zeros."""
+        k = self.k
+        x = self.io.inputs[0]
+        is_inside = all_of(within(at, axis.inputs) for at, axis in zip(pixel, self.conv.axes))
+        in_input = k.pin(x.at(image, channels.start, *pixel))
+        start = k.pin(in_input.only_if(is_inside, k.zeros(channels.size, in_input.dtype)))
+        block = input_block(self.io.variant)
+        if block:
+            block_stride = k.let(where(is_inside, x.strides[CHANNEL], 0))
+            return _BlockedChannels(start.base, start.dtype, start.offset, size=block, stride=block_stride), 1
+        stride = x.stride(CHANNEL)
+        if stride in (0, 1):
+            return start, stride
+        return start, k.let(where(is_inside, stride, 0))  # any other stride would leave the zeros
+
+    def multiply_and_finish(
+        self, block: Expr, group: Expr, phase: Sequence[Expr], panel_number: Expr, inputs: View, first_held: Index
+    ) -> None:
+        """Compute one panel of filters for a block of tiles. Row 0 of `inputs` holds the tile `first_held`."""
+        k = self.k
+        tiling = self.tiling
+        first, end = map(k.let, self.blocks.rows(block))
+        for filters in k.tile(self.conv.filters, self.panels.width, panel_number):
+            weights = self.weights + self.panels.offset(self.conv.matrix(group, phase), filters) * tiling.points
+            for point in k.loop(tiling.points, name="point"):
+                panel = k.pin(weights + point * tiling.depth * round_up(filters.size, self.lanes))
+                for tiles, turn in self.blocks.each_tile(k, block):
+                    next_panel = turn if self.prefetch else None
+                    sums = Sums(k, (tiles.size, filters.size), panel, self.panels, next_panel, self.io.target)
+                    rows = [inputs.at(group, point, tile - first_held, 0) for tile in tiles.indices()]
+                    sums.accumulate(rows, tiling.depth, 1, 0, _UNROLL)
+                    for tile, registers in zip(tiles.indices(), sums.registers):
+                        for vector, register in enumerate(registers):
+                            k.store(self.products.at(0, point, tile - first, vector * self.lanes), register)
+
+            output_channels = Span(group * self.conv.filters + filters.start, filters.size)
+            for tile in k.loop(end, first, "tile"):
+                self._transform_output(tile, tile - first, phase, output_channels)
+
+    def _transform_output(self, tile: Expr, row: Expr, phase: Sequence[Expr], channels: Span) -> None:
+        """Transform one row of the products into a tile of outputs, apply the epilogue, and store them."""
+        k = self.k
+        tiling = self.tiling
+        image, *position = map(k.let, unravel(tile, tiling.tile_shape))
+        shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiling.axes, phase)]
+
+        def read(point: Point) -> tuple[Pointer, Index]:
+            return k.pin(self.products.at(0, ravel(point, tiling.point_shape), row, 0)), 1
+
+        def write(result: Point) -> Write:
+            pixel = [axis.output(*place) for axis, *place in zip(tiling.axes, position, phase, shifts, result)]
+            is_inside = k.let(all_of(within(at, axis.outputs) for at, axis in zip(pixel, self.conv.axes)))
+            finish = self.io.finisher((image, channels.start, *pixel), CHANNEL)
+
+            def finish_if_inside(span: Span, value: Expr) -> None:
+                with k.when(is_inside):
+                    finish(value, span.start)
+
+            return finish_if_inside
+
+        self.transform.apply([axis.transform.output for axis in tiling.axes], channels.size, read, write)
+
+
+class _BlockedChannels(Pointer, frozen=True, kw_only=True):
+    """The start of a block of channels. Adding an index moves it by that many channels, into other blocks too."""
 
     size: int
-    stride: Expr
+    stride: Expr  # from one block to the next
 
     def __add__(self, elements: Index) -> Pointer:
         channel = constant(elements)
         return Pointer(self.base, self.dtype, self.offset + channel // self.size * self.stride + channel % self.size)
-
-
-class _Nest:
-    def __init__(self, k: KernelBuilder, io: Operands, tiles: Tiling, blocks: Blocks, schedule: Winograd) -> None:
-        self.k, self.io, self.tiles, self.conv, self.blocks = k, io, tiles, tiles.conv, blocks
-        self.lanes, self.prefetch = io.target.lanes, schedule.prefetch
-        self.panels = Panels(tiles.depth, self.conv.filters, schedule.tile.vectors * self.lanes, self.lanes)
-        self.panel_shape = (*self.conv.phase_shape, self.panels.count)
-        floats = self.conv.matrices * tiles.points * self.panels.size
-        self.weights = k.packed(1, Packing(transform_weights, (tiles, self.panels), floats))
-        self.products = stacked_matrices(k, "products", tiles.points, blocks.most_rows, self.panels.width)
-        self.separable = Separable(k, self.lanes, tiles.point_shape, max(_CHUNK, self.panels.width))
-
-    def transform_input(self, tile: Expr, group: Expr, spectra: View, row: Expr) -> None:
-        k, x, tiles, channels = self.k, self.io.inputs[0], self.tiles, self.conv.channels
-        image, *position = map(k.let, unravel(tile, tiles.tile_shape))
-        block, stride = input_block(self.io.variant), x.step(CHANNEL)
-        chunk = min(round_up(ceil_div(channels, ceil_div(channels, _CHUNK)), block or self.lanes), channels)
-        for phase in k.grid(tiles.input_phases, "phase"):
-            for part in k.overlapping_tiles(channels, chunk, "chunk"):
-                start = k.let(part.start)
-
-                column = ravel(phase, tiles.input_phases) * channels + start
-
-                def source(point: Sequence[Expr]) -> tuple[Pointer, Index]:
-                    at = [axis.input(p, f, s) for axis, p, f, s in zip(tiles.axes, position, phase, point)]
-                    inside = all_of(within(index, axis.axis.inputs) for index, axis in zip(at, tiles.axes))
-                    pixel = k.pin(x.at(image, group * channels + start, *at)).only_if(inside, k.zeros(chunk))
-                    if block:
-                        first, between = k.pin(pixel), k.let(where(inside, x.strides[CHANNEL], 0))
-                        return _Blocks(first.base, first.dtype, first.offset, size=block, stride=between), 1
-                    return k.pin(pixel), stride if stride in (0, 1) else k.let(where(inside, stride, 0))
-
-                def sink(point: Sequence[Expr]) -> Callable[[Span, Expr], None]:
-                    spectrum = k.pin(spectra.at(group, ravel(point, tiles.point_shape), row, column))
-                    return lambda span, value: k.store(spectrum + span.start, value)
-
-                self.separable.transform([axis.transform.input for axis in tiles.axes], chunk, source, sink)
-
-    def multiply_and_finish(
-        self, block: Expr, group: Expr, phase: Sequence[Expr], panel: Expr, spectra: View, first_row: Index
-    ) -> None:
-        k, tiles, conv = self.k, self.tiles, self.conv
-        first, end = map(k.let, self.blocks.rows(block))
-        matrix = ravel((group, *phase), (conv.groups, *conv.phase_shape))
-        for filters in k.tile(conv.filters, self.panels.width, panel):
-            weights = self.weights + self.panels.offset(matrix, filters) * tiles.points
-            for point in k.loop(tiles.points, name="point"):
-                weights_here = k.pin(weights + point * tiles.depth * round_up(filters.size, self.lanes))
-                for span, turn in self.blocks.each_tile(k, block):
-                    prefetch = turn if self.prefetch else None
-                    sums = Sums(k, (span.size, filters.size), weights_here, self.panels, prefetch, self.io.target)
-                    rows = [spectra.at(group, point, tile - first_row, 0) for tile in span.indices()]
-                    sums.accumulate(rows, tiles.depth, 1, 0, unroll=4)
-                    for tile, registers in zip(span.indices(), sums.registers):
-                        for vector, register in enumerate(registers):
-                            k.store(self.products.at(0, point, tile - first, vector * self.lanes), register)
-            for tile in k.loop(end, first, "tile"):
-                self._transform_output(
-                    tile, tile - first, phase, Span(group * conv.filters + filters.start, filters.size)
-                )
-
-    def _transform_output(self, tile: Expr, row: Expr, phase: Sequence[Expr], filters: Span) -> None:
-        k, tiles = self.k, self.tiles
-        image, *position = map(k.let, unravel(tile, tiles.tile_shape))
-        shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiles.axes, phase)]
-
-        def source(point: Sequence[Expr]) -> tuple[Pointer, Index]:
-            return k.pin(self.products.at(0, ravel(point, tiles.point_shape), row, 0)), 1
-
-        def sink(result: Sequence[Expr]) -> Callable[[Span, Expr], None]:
-            at = [axis.output(*place) for axis, *place in zip(tiles.axes, position, phase, shifts, result)]
-            inside = k.let(all_of(within(index, axis.axis.outputs) for index, axis in zip(at, tiles.axes)))
-            finish = self.io.finisher((image, filters.start, *at), CHANNEL)
-
-            def write(span: Span, value: Expr) -> None:
-                with k.when(inside):
-                    finish(value, span.start)
-
-            return write
-
-        self.separable.transform([axis.transform.output for axis in tiles.axes], filters.size, source, sink)

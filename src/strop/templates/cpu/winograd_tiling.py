@@ -1,8 +1,8 @@
 """How Winograd's tiles cover a convolution of any stride, dilation and number of phases.
 
 Along each axis the convolution becomes one of stride 1 and dilation 1:
-- a stride deals the taps into *input phases*, which are then summed like more channels;
-- a dilation deals the positions into *residues*, which are tiled apart;
+- a stride of 2 splits inputs and taps into even and odd *input phases*, which are then summed like more channels;
+- a dilation of 2 splits the output into even and odd *residues*, which are tiled apart;
 - a transposed convolution's phases are shifted to read the same inputs, and become more filters.
 """
 
@@ -17,7 +17,7 @@ from strop.graph.task import Task
 from strop.ir.expr import Expr, Index
 from strop.ir.loops import Array, ceil_div
 from strop.templates.correlation import Axis, Correlation, correlation
-from strop.templates.cpu.cook_toom import LARGEST, Transform, transform
+from strop.templates.cpu.cook_toom import MOST_POINTS, Transform, transform
 from strop.templates.register_tile import Panels
 
 
@@ -36,17 +36,19 @@ class TiledAxis:
 
     @property
     def taps(self) -> int:
+        """The taps of one input phase."""
         return ceil_div(max(self.axis.tap_counts), self.input_phases)
 
     @property
     def shifts(self) -> list[int]:
+        """For each phase of the output, by how many positions it is moved to read the same inputs as the others."""
         return [origin - min(self.axis.origins) for origin in self.axis.origins]
 
     @property
     def length(self) -> int:
-        """Positions of one residue that some phase needs."""
+        """The positions of one residue that some phase needs."""
         axis = self.axis
-        ends = (shift + ceil_div(axis.outputs - at, axis.phases) for at, shift in enumerate(self.shifts))
+        ends = (shift + ceil_div(axis.outputs - phase, axis.phases) for phase, shift in enumerate(self.shifts))
         return ceil_div(max(ends), self.residues)
 
     @property
@@ -57,18 +59,23 @@ class TiledAxis:
     def transform(self) -> Transform:
         return transform(self.size, self.taps)
 
-    def input(self, tile: Expr, phase: Expr, sample: Index) -> Expr:
+    def input(self, tile: Expr, input_phase: Expr, point: Index) -> Expr:
+        """Return the index in the input of one point of a tile. It may lie outside the input."""
         axis = self.axis
-        along = (tile // self.residues * self.size + sample) * lcm(axis.stride, axis.dilation)
-        return along + tile % self.residues * axis.stride + phase * axis.dilation + min(axis.origins)
+        residue = tile % self.residues
+        along = (tile // self.residues * self.size + point) * lcm(axis.stride, axis.dilation)
+        return along + residue * axis.stride + input_phase * axis.dilation + min(axis.origins)
 
     def output(self, tile: Expr, phase: Expr, shift: Expr, result: Index) -> Expr:
+        """Return the index in the output of one result of a tile. It may lie outside the output."""
         position = (tile // self.residues * self.size + result) * self.residues + tile % self.residues
         return (position - shift) * self.axis.phases + phase
 
 
 @dataclass(frozen=True)
-class Tiling:
+class WinogradTiling:
+    """For each point of a tile, the convolution is a product of tiles x depth by depth x filters."""
+
     conv: Correlation
     axes: tuple[TiledAxis, ...]
 
@@ -97,43 +104,63 @@ class Tiling:
         return prod(self.input_phases) * self.conv.channels
 
     @cached_property
+    def passes(self) -> int:
+        """The axes along which a tile is transformed."""
+        return sum(1 for points in self.point_shape if points > 1)
+
+    @cached_property
     def amplification(self) -> float:
+        """How much larger rounding errors are than in the plain sum."""
         return prod(axis.transform.amplification for axis in self.axes)
 
 
 @lru_cache(maxsize=1024)
-def tiling(task: Task, sizes: tuple[int, ...]) -> Tiling:
+def winograd_tiling(task: Task, sizes: tuple[int, ...]) -> WinogradTiling:
     """Sizes that come from another task's schedule are moved to the nearest that have a transform."""
-    conv, axes = correlation(task), []
-    for axis, size in zip(conv.axes, cycle(sizes)):
+    conv = correlation(task)
+    axes = []
+    for axis, wanted in zip(conv.axes, cycle(sizes)):
         taps = TiledAxis(axis, 1).taps
-        axes.append(TiledAxis(axis, min(max(size, 2), LARGEST + 1 - taps) if taps > 1 else 1))
-    return Tiling(conv, tuple(axes))
+        largest = MOST_POINTS + 1 - taps
+        size = min(max(wanted, 2), largest) if taps > 1 else 1
+        axes.append(TiledAxis(axis, size))
+    return WinogradTiling(conv, tuple(axes))
 
 
-def transform_weights(weights: Array, tiles: Tiling, panels: Panels) -> Array:
-    """Ordered by group, phase, panel, point, input phase, channel and filter."""
-    conv, rank = tiles.conv, len(tiles.axes)
-    phases = conv.phase_weights(weights)
-    window = [axis.taps * axis.input_phases for axis in tiles.axes]
-    padded = np.zeros((conv.groups, len(phases), *window, conv.channels, conv.filters), np.float32)
-    for number, phase in enumerate(phases):
-        padded[:, number][tuple(map(slice, phase.shape))] = phase
-    dealt = padded.reshape(
-        -1, *(n for axis in tiles.axes for n in (axis.taps, axis.input_phases)), conv.channels, conv.filters
-    )
-    taps_first = np.moveaxis(dealt, range(1, 2 * rank, 2), range(1, rank + 1))
-    matrix: Array = np.ones((1, 1))
-    for axis in tiles.axes:
-        matrix = np.kron(matrix, axis.transform.filter)
-    count, taps = len(dealt), matrix.shape[1]
-    result = np.empty((count, panels.size * tiles.points), np.float32)
+def transform_weights(weights: Array, tiling: WinogradTiling, panels: Panels) -> Array:
+    """Return the transformed weights, ordered by group, phase, panel, point, input phase, channel and filter."""
+    to_points: Array = np.ones((1, 1))  # points x taps, for all the axes at once
+    for axis in tiling.axes:
+        to_points = np.kron(to_points, axis.transform.filter)
+    to_points = to_points.astype(weights.dtype)
+    taps = to_points.shape[1]
+
+    matrices = tiling.conv.matrices
+    result = np.empty((matrices, panels.size * tiling.points), weights.dtype)
     start = 0
     # Panels are cut before the transform, while the weights are still small.
-    for part in panels.split(taps_first.reshape(count, -1, conv.filters)):
-        floats = part.size // (count * taps) * tiles.points
-        for source, row in zip(part, result) if floats else ():
-            destination = row[start : start + floats].reshape(len(source), tiles.points, -1)
-            np.matmul(matrix.astype(np.float32), source.reshape(len(source), taps, -1), out=destination)
-        start += floats
+    for part in panels.split(_by_tap(weights, tiling)):
+        if not part.size:
+            continue
+        length = part.size // (matrices * taps) * tiling.points
+        for source, row in zip(part, result):
+            destination = row[start : start + length].reshape(len(source), tiling.points, -1)
+            np.matmul(to_points, source.reshape(len(source), taps, -1), out=destination)
+        start += length
     return result
+
+
+def _by_tap(weights: Array, tiling: WinogradTiling) -> Array:
+    """Return the weights as (group and phase, tap and input phase and channel, filter). Missing taps are zeros."""
+    conv = tiling.conv
+    phases = conv.phase_weights(weights)
+    window = [axis.taps * axis.input_phases for axis in tiling.axes]
+    padded = np.zeros((conv.groups, len(phases), *window, conv.channels, conv.filters), weights.dtype)
+    for number, phase in enumerate(phases):
+        padded[:, number][tuple(map(slice, phase.shape))] = phase
+
+    split_window = [size for axis in tiling.axes for size in (axis.taps, axis.input_phases)]
+    split = padded.reshape(conv.matrices, *split_window, conv.channels, conv.filters)
+    rank = len(tiling.axes)
+    taps_first = np.moveaxis(split, range(1, 2 * rank, 2), range(1, rank + 1))
+    return taps_first.reshape(conv.matrices, -1, conv.filters)

@@ -1,71 +1,88 @@
 """Attention on a GPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT
 from strop.ir.loops import Pointer
 from strop.ops import MatMul, Softmax
 from strop.ops.attention import Attention
 from strop.ops.steps import Argument, Result, Scalar, Step
 from strop.targets import Target
-from strop.templates.gpu.base import GpuSchedule
+from strop.templates.gpu.base import GpuTemplate
 from strop.templates.gpu.matmul import GpuMatMul
 from strop.templates.gpu.rows import GpuRows
-from strop.templates.operands import Operands, is_float32
+from strop.templates.operands import Operands
 from strop.templates.ranking import ranked
 from strop.templates.template import Schedule, Template, Workload, knob
 
-_SCORES, _SHARES, _OUTPUT = -1, -2, -3
-_WITHOUT_NAN = (Step("is_nan", (Result(0),)), Step("where", (Result(1), Scalar(0.0, FLOAT), Result(0))))
+Place: TypeAlias = int | Literal["scores", "shares", "output"]  # a number is one of the attention's inputs
+
 _RANKS = [1, 2, 3, 5, 8, 13, 21, 34]
 
 
-class _Part(NamedTuple):
+class _AttentionPart(NamedTuple):
+    """One of the three kernels."""
+
+    template: type[Template]
     variant: Variant
-    places: tuple[int, ...]  # of its inputs and its output: the attention's inputs by number, or one of the above
+    places: tuple[Place, ...]  # of its inputs, and then of its output
 
 
 @lru_cache(maxsize=64)
-def _parts(variant: Variant) -> tuple[_Part, _Part, _Part]:
-    op, own = variant.task.op, len(variant.task.inputs)
+def _parts(variant: Variant) -> tuple[_AttentionPart, _AttentionPart, _AttentionPart]:
+    op = variant.task.op
     assert isinstance(op, Attention)
     inputs = [replace(x, constant=False) for x in variant.inputs]
-    first = Task(MatMul(), variant.task.inputs[:2])
-    square = Operand.dense(first.output)
+    queries, keys, values = inputs[:3]
+    masks = range(3, len(variant.task.inputs))
+    epilogue_inputs = range(masks.stop, len(inputs))
 
-    def moved(steps: tuple[Step, ...], shift: int) -> tuple[Step, ...]:
-        return tuple(
-            Step(step.function, tuple(Argument(a.number + shift) if isinstance(a, Argument) else a for a in step.args))
-            for step in steps
-        )
+    first_product = Task(MatMul(), (queries.type, keys.type))
+    square = Operand.dense(first_product.output)
+    scores = Variant(first_product, (queries, keys, *(inputs[n] for n in masks)), square, _renumbered(op.steps, masks))
 
-    scores = Variant(first, (*inputs[:2], *inputs[3:own]), square, moved(op.steps, -1))
-    shares = Variant(
-        Task(Softmax((len(square.shape) - 1,)), (square.type,)), (square,), square, _WITHOUT_NAN * op.zero_nan
-    )
-    last = Task(MatMul(), (square.type, inputs[2].type))
-    values = Variant(last, (square, inputs[2], *inputs[own:]), variant.output, moved(variant.steps, 2 - own))
+    softmax = Task(Softmax((len(square.shape) - 1,)), (square.type,))
+    zero_nan = (Step("is_nan", (Result(0),)), Step("where", (Result(1), Scalar(0.0, square.dtype), Result(0))))
+    shares = Variant(softmax, (square,), square, zero_nan if op.zero_nan else ())
+
+    second_product = Task(MatMul(), (square.type, values.type))
+    operands = (square, values, *(inputs[n] for n in epilogue_inputs))
+    output = Variant(second_product, operands, variant.output, _renumbered(variant.steps, epilogue_inputs))
     return (
-        _Part(scores, (0, 1, *range(3, own), _SCORES)),
-        _Part(shares, (_SCORES, _SHARES)),
-        _Part(values, (_SHARES, 2, *range(own, len(inputs)), _OUTPUT)),
+        _AttentionPart(GpuMatMul, scores, (0, 1, *masks, "scores")),
+        _AttentionPart(GpuRows, shares, ("scores", "shares")),
+        _AttentionPart(GpuMatMul, output, ("shares", 2, *epilogue_inputs, "output")),
     )
+
+
+def _renumbered(steps: Sequence[Step], inputs: range) -> tuple[Step, ...]:
+    """Return the steps for a kernel in which their `inputs` come right after the two of a product."""
+    shift = 2 - inputs.start
+    renumbered = []
+    for step in steps:
+        args = tuple(Argument(arg.number + shift) if isinstance(arg, Argument) else arg for arg in step.args)
+        renumbered.append(Step(step.function, args))
+    return tuple(renumbered)
+
+
+def _broadcasts_to(shape: Sequence[int], full: Sequence[int]) -> bool:
+    return len(shape) <= len(full) and all(size in (1, whole) for size, whole in zip(shape[::-1], full[::-1]))
 
 
 @lru_cache(maxsize=256)
-def _best(template: type[Template], variant: Variant, target: Target) -> list[Schedule]:
+def _best_schedules(template: type[Template], variant: Variant, target: Target) -> list[Schedule]:
     workload = Workload(variant, target)
     return ranked(workload, {template: template.choices(workload)})
 
 
 @dataclass(frozen=True)
-class GpuAttention(GpuSchedule):
+class GpuAttention(GpuTemplate):
     """Attention as three kernels that read their operands in place: a product with the masks fused after it, a
     softmax, and another product. Each has one of its own template's schedules with the best estimates.
 
@@ -82,31 +99,26 @@ class GpuAttention(GpuSchedule):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        op, inputs = variant.task.op, variant.task.inputs
-        if (
-            not isinstance(op, Attention)
-            or variant.has_blocks
-            or not all(x.dtype == FLOAT and x.size for x in inputs[:3])
-        ):
+        if not isinstance(variant.task.op, Attention) or variant.has_blocks:
             return False
-        scores = _parts(variant)[0].variant  # its masks must not add axes to the product
-        batch = scores.output.shape
-        return is_float32(scores) and all(
-            len(x.shape) <= len(batch) and all(a in (1, b) for a, b in zip(x.shape[::-1], batch[::-1]))
-            for x in inputs[3:]
-        )
+        scores, _, output = (part.variant for part in _parts(variant))
+        masks = variant.task.inputs[3:]
+        masks_add_no_axes = all(_broadcasts_to(mask.shape, scores.output.shape) for mask in masks)
+        return masks_add_no_axes and GpuMatMul.applies(scores) and GpuMatMul.applies(output)
 
-    def _schedules(self, variant: Variant, target: Target) -> list[tuple[_Part, Schedule]]:
-        lists = [_best(t, part.variant, target) for t, part in zip((GpuMatMul, GpuRows, GpuMatMul), _parts(variant))]
-        return [
-            (p, best[min(rank, len(best)) - 1]) for p, best, rank in zip(_parts(variant), lists, self.knobs.values())
-        ]
+    def _schedules(self, variant: Variant, target: Target) -> list[tuple[_AttentionPart, Schedule]]:
+        schedules = []
+        for part, rank in zip(_parts(variant), (self.scores, self.shares, self.values)):
+            best = _best_schedules(part.template, part.variant, target)
+            schedules.append((part, best[min(rank, len(best)) - 1]))
+        return schedules
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        size = _parts(io.variant)[0].variant.output.type.size
-        starts: dict[int, Pointer] = {number: view.start for number, view in enumerate(io.inputs)}
-        starts |= {_SCORES: k.scratch("scores", size, "shared"), _SHARES: k.scratch("shares", size, "shared")}
-        starts[_OUTPUT] = io.output.start
+        square = _parts(io.variant)[0].variant.output.type
+        starts: dict[Place, Pointer] = {number: view.start for number, view in enumerate(io.inputs)}
+        starts["scores"] = k.scratch("scores", square.size, "shared", square.dtype)
+        starts["shares"] = k.scratch("shares", square.size, "shared", square.dtype)
+        starts["output"] = io.output.start
         for part, schedule in self._schedules(io.variant, io.target):
             schedule.emit(k, Operands(k, part.variant, io.target, [starts[place] for place in part.places]))
 

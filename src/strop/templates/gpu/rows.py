@@ -3,20 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import FLOAT, Expr, apply, minimum, unravel
+from strop.ir.expr import Expr, apply, minimum, unravel
 from strop.ir.loops import axis_order, ceil_div
 from strop.ir.tensor import Reducer
 from strop.ops import Normalize, Softmax
+from strop.targets import Target
+from strop.templates import fitted
 from strop.templates.gpu import base
-from strop.templates.gpu.base import GpuSchedule
-from strop.templates.operands import Operands, epilogue_cycles, is_float32
+from strop.templates.gpu.base import GpuTemplate
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs
 from strop.templates.template import Workload, knob
 
+Formula: TypeAlias = Callable[[Expr], Expr]  # of one element
+ReduceRow: TypeAlias = Callable[[Reducer, Formula], Expr]  # reduces a formula over the row's elements
+
 _LONGEST_ROW = 1 << 20  # a longer one is better split among work-groups, by an automatic schedule
+_COALESCING_TEAM = 16  # threads; a smaller team's reads are too short to fill a request to memory
+_ACCESSES = 4  # of each element: three reads and a write
 
 
 def _length(variant: Variant) -> int:
@@ -26,11 +33,11 @@ def _length(variant: Variant) -> int:
 
 
 def _teams(workload: Workload) -> list[int]:
-    return base.powers_of_two(1, min(_length(workload.variant), base.gpu_of(workload.target).most_threads))
+    return base.sizes_covering(min(_length(workload.variant), base.gpu_of(workload.target).most_threads))
 
 
 @dataclass(frozen=True)
-class GpuRows(GpuSchedule):
+class GpuRows(GpuTemplate):
     """Normalisation or softmax. A team of threads goes through a row three times, and joins its sums in local memory.
 
     for each few rows (work-groups), and each thread of a row's team:
@@ -44,56 +51,75 @@ class GpuRows(GpuSchedule):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        is_plain = isinstance(variant.task.op, Normalize | Softmax) and is_float32(variant) and not variant.has_blocks
-        return is_plain and bool(variant.output.shape) and _length(variant) <= _LONGEST_ROW
+        if not isinstance(variant.task.op, Normalize | Softmax) or not has_plain_inputs(variant) or variant.has_blocks:
+            return False
+        return bool(variant.output.shape) and _length(variant) <= _LONGEST_ROW
 
-    def _team(self, io: Operands | Workload) -> int:
-        return base.team_within(self.team, _length(io.variant), io.target)
+    def _team(self, variant: Variant, target: Target) -> int:
+        return base.team_within(self.team, _length(variant), target)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        op, x, length, team = io.variant.task.op, io.inputs[0], _length(io.variant), self._team(io)
+        op = io.variant.task.op
         assert isinstance(op, Normalize | Softmax)
-        outer, inner = ([axis for axis in axis_order(x.strides) if (axis in op.axes) == side] for side in (False, True))
-        rows, k.group_size = prod(x.shape) // length, max(base.group_within(self.threads, io.target), team)
+        x = io.inputs[0]
+        outer_axes = [axis for axis in axis_order(x.strides) if axis not in op.axes]
+        row_axes = [axis for axis in axis_order(x.strides) if axis in op.axes]
+        length = _length(io.variant)
+        rows = prod(x.shape) // length
+        team = self._team(io.variant, io.target)
+
+        k.group_size = max(base.group_within(self.threads, io.target), team)
         for (group,), thread in k.work_groups(ceil_div(rows * team, k.group_size)):
             row = k.let(group * (k.group_size // team) + thread // team, "row")
-            place = dict(zip(outer, map(k.let, unravel(minimum(row, rows - 1), [x.shape[axis] for axis in outer]))))
+            # A team past the last row repeats that row, since every thread must reach the barriers.
+            position = unravel(minimum(row, rows - 1), [x.shape[axis] for axis in outer_axes])
+            outer_index = dict(zip(outer_axes, map(k.let, position)))
 
-            def index(at: Expr) -> list[Expr]:
-                whole = place | dict(zip(inner, unravel(at, [x.shape[axis] for axis in inner])))
-                return [whole[axis] for axis in sorted(whole)]
+            def index(element: Expr) -> list[Expr]:
+                by_axis = outer_index | dict(zip(row_axes, unravel(element, [x.shape[axis] for axis in row_axes])))
+                return [by_axis[axis] for axis in sorted(by_axis)]
 
-            def reduced(reducer: Reducer, term: Callable[[Expr], Expr]) -> Expr:
-                return base.team_reduction(
-                    k, reducer, FLOAT, length, lambda at: term(k.let(x.at(*index(at)).load())), thread, team
-                )
+            def reduce_row(reducer: Reducer, formula: Formula) -> Expr:
+                def term(element: Expr) -> Expr:
+                    return formula(k.let(x.at(*index(element)).load()))
 
-            result = _softmax(k, reduced) if isinstance(op, Softmax) else _normalized(k, reduced, op, length)
+                return base.team_reduction(k, reducer, x.start.dtype, length, term, thread, team)
+
+            result = _softmax(k, reduce_row) if isinstance(op, Softmax) else _normalize(k, reduce_row, op, length)
             with k.when(row < rows):
-                for at in k.dealt(length, thread % team, team):
-                    io.finish([(result(x.at(*index(at)).load()), index(at))], 0)
+                for element in k.dealt(length, thread % team, team):
+                    io.finish([(result(x.at(*index(element)).load()), index(element))], 0)
 
     def estimate(self, workload: Workload) -> float:
-        variant, team, size = workload.variant, self._team(workload), workload.task.output.size
-        op, length, threads = variant.task.op, _length(variant), max(self.threads, self._team(workload))
+        variant = workload.variant
+        op = variant.task.op
         assert isinstance(op, Normalize | Softmax)
-        along_row = axis_order(variant.inputs[0].strides)[-1] in op.axes
-        is_scattered = (team < 16) == along_row and not base.gpu_of(workload.target).is_cpu
-        element = 4 * base.MEMORY_ACCESS * (base.SCATTERED if is_scattered else 1) + 20 + epilogue_cycles(variant)
-        each = ceil_div(length, team) * element + 2 * base.team_cycles(team)
-        groups, waits = ceil_div(size // length * team, threads), 1 + length / team / base.LOADS_IN_FLIGHT
-        return base.stage_cycles(workload.target, groups, threads, each, 2 * size, waits)
+        size = workload.task.output.size
+        length = _length(variant)
+        team = self._team(variant, workload.target)
+        threads = max(self.threads, team)
+
+        # Neighbouring threads are on one row in a large team, and on neighbouring rows in a small one.
+        rows_are_contiguous = axis_order(variant.inputs[0].strides)[-1] in op.axes
+        is_scattered = team < _COALESCING_TEAM if rows_are_contiguous else team >= _COALESCING_TEAM
+        element = _ACCESSES * base.access_instructions(is_scattered, workload.target)
+        element += fitted.GPU_ROW_ELEMENT + epilogue_cycles(variant)
+        each = ceil_div(length, team) * element + 2 * base.team_instructions(team)
+        groups = ceil_div(size // length * team, threads)
+        waits = 1 + length / team / base.LOADS_IN_FLIGHT
+        return base.stage_cycles(workload.target, groups, threads, each, 2 * size * workload.element_bytes, waits)
 
 
-def _softmax(k: KernelBuilder, reduced: Callable[[Reducer, Callable[[Expr], Expr]], Expr]) -> Callable[[Expr], Expr]:
-    peak = reduced("max", lambda x: x)
-    factor = k.let(1 / reduced("sum", lambda x: apply("exp", x - peak)))
+def _softmax(k: KernelBuilder, reduce_row: ReduceRow) -> Formula:
+    """Emit the two reductions, and return the formula of the result."""
+    peak = reduce_row("max", lambda x: x)
+    factor = k.let(1 / reduce_row("sum", lambda x: apply("exp", x - peak)))
     return lambda x: apply("exp", x - peak) * factor
 
 
-def _normalized(
-    k: KernelBuilder, reduced: Callable[[Reducer, Callable[[Expr], Expr]], Expr], op: Normalize, length: int
-) -> Callable[[Expr], Expr]:
-    mean = k.let(reduced("sum", lambda x: x) / length) if op.centred else 0
-    factor = k.let(1 / apply("sqrt", reduced("sum", lambda x: (x - mean) * (x - mean)) / length + op.epsilon))
+def _normalize(k: KernelBuilder, reduce_row: ReduceRow, op: Normalize, length: int) -> Formula:
+    """Emit the reductions, and return the formula of the result."""
+    mean = k.let(reduce_row("sum", lambda x: x) / length) if op.centred else 0
+    variance = reduce_row("sum", lambda x: (x - mean) * (x - mean)) / length
+    factor = k.let(1 / apply("sqrt", variance + op.epsilon))
     return lambda x: (x - mean) * factor

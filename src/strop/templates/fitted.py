@@ -1,0 +1,131 @@
+"""The estimates' constants that come from measurement, and not from the hardware's manual. Each stands here only.
+
+Every one is a cost or a share, so 0 switches its term off. Costs are in cycles of one core, unless the comment says
+otherwise. An overhead is a share that is added: 0.01 makes something 1% slower. A name that ends in `_HIDDEN` is the
+share of the shorter of computing and fetching that passes during the longer; see `cost.overlapped`.
+
+`benchmarks/fit_estimates.py` fits them again, and measures what each one gains. It changes them while it runs, so
+write `fitted.BARRIER` where you need one, and do not import it by name.
+"""
+
+# Memory and threads
+L2_BYTE = 1 / 28  # reading one byte from the second-level cache
+L3_BYTE = 1 / 14
+MEMORY_BYTE = 1 / 5
+CACHE_MARGIN = 0.25  # the share of a core's own cache that a kernel cannot count on
+L3_MARGIN = 0.5  # the same for the last cache, which cores share
+BARRIER = 1500.0  # starting a stage on several threads, and waiting for them
+THREAD_IMBALANCE = 0.02  # overhead with one work item a thread; it falls as the items get more
+WORK_ITEM = 20.0  # taking one
+STREAM_HIDDEN = 0.5  # for a kernel that goes through its tensors once
+
+# The register tile
+LOAD = 1 / 1.8  # one load, when loads are the limit
+LOAD_STALL = 0.02  # one load, when they are not
+IN_ORDER_LOAD_STALL = 0.06  # the same on a small core, which waits for each
+LATENCY_OVERHEAD = 0.1  # of a tile with too few sums to hide the latency of a multiply-add
+TALL_TILE_OVERHEAD = 0.06  # for each row beyond 8, in a tile one vector wide: the rows meet in the cache
+WIDE_TILE_OVERHEAD = 0.03  # of a tile over twice as wide as tall: the cache cannot deliver its panel faster
+SPILLED_ROW_OVERHEAD = 0.01  # for each row whose address does not stay in a register
+LOOP_TURN = 0.2  # one turn of the loop over the sum
+TILE_START = 10.0
+
+# Products with packed weights
+PREFETCH_OVERHEAD = 0.01  # of the prefetch instructions
+PANEL_REREAD = 0.3  # the share of a fetch that each tile pays for a panel that outgrows the cache
+REREAD_HIDDEN = 0.8  # for operands that the kernel has read before
+WEIGHTS_HIDDEN = 0.3  # for the first reading of weights
+PREFETCHED_WEIGHTS_HIDDEN = 0.85
+
+# Direct convolution
+CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
+TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
+COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
+IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
+PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
+
+# Winograd convolution
+WINOGRAD_INPUT_PASS = 1.7  # transforming one vector of inputs along one axis
+WINOGRAD_INPUT_POINT = 2.0  # finding the address of one point
+WINOGRAD_OUTPUT_PASS = 1.4
+WINOGRAD_OUTPUT_VECTOR = 0.5  # storing one vector of products
+WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
+WINOGRAD_INPUTS_HIDDEN = 0.7
+WINOGRAD_WEIGHTS_HIDDEN = 0.4
+SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product
+
+# Strassen's product
+STRASSEN_FACTOR = 1.2  # making one vector of a left factor
+STRASSEN_PRODUCT = 2.2  # storing one vector of a product, and adding it into the results
+STRASSEN_ROW = 6.0  # finding the results' addresses, for one row and panel
+
+# Sliding windows
+SLIDING_LOAD = 1 / 1.5
+SLIDING_LATENCY = 0.8  # the share of a multiply-add's latency that each tap waits, in a short run
+SLIDING_WINDOW_ROW = 2.0  # one turn of the loop over a window's rows
+SLIDING_SHUFFLE = 1 / 3
+SLIDING_VECTOR = 6.0  # starting one vector of channels
+SLIDING_RUN = 12.0  # starting one run of outputs
+SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
+
+# Normalisation and softmax
+SOFTMAX_VECTOR = 9.0
+NORMALIZE_VECTOR = 2.5
+ROW_VECTOR_WAIT = 4.0  # the wait for the last addition, which rows that go together share
+ROW_START = 10.0
+ROW_TOTAL = 40.0  # reducing across lanes, which they share too
+
+# Attention
+ATTENTION_SOFTMAX = 10.0  # one vector of scores
+ATTENTION_TRANSPOSE = 3.0  # one vector of queries
+ATTENTION_COPY = 1 / 3  # one element of the keys or values
+SCATTERED_FOOTPRINT_OVERHEAD = 1.0  # rows that are far apart use only some of the cache's sets
+SCATTERED_FETCH_OVERHEAD = 3.0  # and they defeat the prefetcher
+ATTENTION_HIDDEN = 0.7
+
+# Automatic schedules. They share the register tile's constants, so that the estimates compare.
+AUTO_OVERHEAD = 0.04  # so that a template wins where the estimates are level
+AUTO_UNALIGNED_OVERHEAD = 0.35  # of loading under a sliding window, where a vector often lies in two cache lines
+AUTO_ODD_VECTOR_LOADS = 2.0  # more loads for a vector whose length is no power of two
+AUTO_IRREGULAR_LOADS = 2.0  # more loads for an address that is not a pointer and an offset
+AUTO_SPILL_LOADS = 2.0  # for each value that does not fit in the registers
+AUTO_GATHER_LOADS = 3.0  # for each lane that has an address of its own
+AUTO_STRIDED_LOADS = 1.5  # for each lane, if they lie far apart
+AUTO_SHUFFLED_LOADS = 1.8  # for each vector, if they lie near enough to be picked from whole vectors
+AUTO_STRIDED_STORE = 1.2  # one lane
+AUTO_LANE_TOTAL = 4.0  # reducing across lanes
+AUTO_LOOP_TURN = 0.3
+AUTO_UNROLLED_STEP = 0.002  # for each step of a turn, as the code grows
+AUTO_INNER_LOOP = 1.5  # starting the innermost loop of a reduction again
+AUTO_ROW_AXIS = 3.0  # finding a row's position along one more axis
+AUTO_WORK_ITEM = 6.0
+AUTO_OUTER_AXIS = 4.0  # finding a work item's position along one axis
+AUTO_GROUP_REREAD = 0.6  # like `PANEL_REREAD`, for a tile that goes through a group of panels
+AUTO_UNPACKED_OVERHEAD = 0.15  # of a large panel that is read in place, whose rows meet in the cache's sets
+SWEEP_LONG_CHAIN_OVERHEAD = 0.3  # of one vector at a time in a long formula; more vectors share it
+SWEEP_VECTOR_OVERHEAD = 0.01  # of each vector at a time in a short one
+SWEEP_START = 5.0
+SWEEP_UNUSUAL_ITEM_OVERHEAD = 0.03  # the usual size serves any number of threads, so another must be measured to win
+
+# GPUs. These count one thread's instructions, unless they say otherwise. They have not been fitted to a real GPU.
+GPU_LAUNCH = 6000.0  # cycles
+GPU_MEMORY_LATENCY = 500.0  # cycles
+GPU_MEMORY_BYTE = 1 / 8  # cycles, on one unit
+GPU_MEMORY_HIDDEN = 0.8
+GPU_MEMORY_ACCESS = 3.0
+GPU_SCATTERED_OVERHEAD = 4.0  # of an access, if neighbouring threads read far apart
+GPU_LOCAL_ACCESS = 4.0  # for each two elements
+GPU_BARRIER = 12.0
+GPU_TEAM_STEP = 4.0  # one step in joining a team's results, without its barrier
+GPU_UNUSUAL_GROUP_OVERHEAD = 0.01  # so that another size of work-group must be measured to win
+GPU_PRODUCT_START = 30.0
+GPU_PRODUCT_REREAD = 0.25  # the share of operands that other work-groups read again which the cache has lost
+GPU_PARTIAL_SUM = 4.0  # adding one piece of a split product
+GPU_DEPTHWISE_START = 20.0
+GPU_ROW_ELEMENT = 20.0  # the arithmetic of all three passes
+GPU_AUTO_AXIS = 6.0  # finding a thread's position along one axis
+GPU_AUTO_STEP = 2.0  # one turn of a reduction's loop
+GPU_AUTO_IRREGULAR_ACCESS = 4.0  # an address that is not a pointer and an offset
+GPU_ON_CPU_LOAD = 0.2  # the next three are for a driver that runs kernels on a processor's vectors
+GPU_ON_CPU_LEAST_STEP = 9.0  # set by the latency of a multiply-add
+GPU_ON_CPU_SPILL = 3.0  # for each value that does not fit in the registers
