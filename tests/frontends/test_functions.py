@@ -1,8 +1,9 @@
 """Models whose nodes hold other nodes: functions and branches."""
 
 import numpy as np
+import onnx
 import pytest
-from frontends.support import assert_same, floats, run_strop
+from frontends.support import assert_same, floats, one_node, run_strop
 from onnx import parser
 
 import strop
@@ -106,3 +107,10 @@ def test_branches_inside_a_function_see_its_attributes_and_values():
     assert_same(
         run("p = own.Choose <flag = 0> (x)  y = own.Choose <flag = 1, slope = 4.0> (p)", choose), [leaky(-X, 4)]
     )
+
+
+@pytest.mark.skipif(not onnx.defs.has("Pack"), reason="this onnx has no Pack")
+def test_attributes_that_a_standard_function_rejects():
+    opset = onnx.defs.get_schema("Pack").since_version
+    with pytest.raises(strop.ModelError, match=r"node 'n' \(Pack\): bits must be"):
+        strop.compile(one_node("Pack", np.zeros((2, 8), "uint8"), opset=opset, bits=0)[0])
