@@ -1,23 +1,33 @@
 """Files that Strop has written. They must open in every later release: never write them again.
 
 `v1` is from the first release. `v2` adds automatic schedules, custom operators, layouts and GPUs.
+`v3` has compiled models with a host function.
 """
 
+import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from c_programs import answers, build, main_for
+from compatibility.observations import shipped_model
+from compatibility.test_released_files import assert_is_the_shipped_models, skip_unless_runnable
+from devices.on_agent import QEMU, on_linux, require_qemu
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
 from strop.codegen.gpu.shader import stages_of
 from strop.codegen.space import schedule_from_json
 from strop.runtime import read_program
+from strop.runtime.file import VERSION
 from strop.targets.host_gpus import devices
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")
+# Each holds `shipped_model` for two processors.
+COMPILED = {"version 1": SAMPLES.parents[1] / "releases" / "0.1.0", "version 3": SAMPLES.with_name("v3")}
+each_version = pytest.mark.parametrize("folder", COMPILED.values(), ids=list(COMPILED))
 
 
 @pytest.mark.parametrize("name", ["tuning.db", "records.jsonl"])
@@ -48,6 +58,41 @@ def test_compiled_model():
         pytest.skip("the sample needs an x86-64 processor and Linux")
     feeds = {"x": np.linspace(-1, 1, 8 * 144, dtype=np.float32).reshape(1, 8, 12, 12)}
     assert error_against_onnxruntime(model, convolutions((8, 3), (4, 1)), feeds) < 1e-5
+
+
+@each_version
+def test_a_compiled_model_is_pickled_and_saved_in_todays_version(folder, tmp_path):
+    model = skip_unless_runnable(folder / "sse4-linux.strop")
+    model.save(tmp_path / "again.strop")
+    assert (tmp_path / "again.strop").read_bytes()[8] == VERSION
+    _, feeds = shipped_model()
+    for copy in (model, pickle.loads(pickle.dumps(model)), strop.load(tmp_path / "again.strop", threads=3)):
+        with pytest.raises(strop.InputError, match="found"):
+            copy.run(None, feeds | {"rows": np.array([0, 5, 0])})
+        assert_is_the_shipped_models(copy.run(None, feeds))
+
+
+@pytest.mark.system
+@on_linux
+@each_version
+@pytest.mark.parametrize(("name", "device"), [("sse4", "exec:env"), ("neon", QEMU)])
+def test_a_compiled_model_runs_on_a_device(folder, name, device):
+    path = folder / f"{name}-linux.strop"
+    if device == QEMU:
+        require_qemu()
+    else:
+        skip_unless_runnable(path)
+    _, feeds = shipped_model()
+    assert_is_the_shipped_models([array for _, array in strop.run(path, feeds, device=device)])
+
+
+@pytest.mark.system
+def test_a_stored_host_function_and_pool_serve_a_c_library(tmp_path):
+    model = skip_unless_runnable(COMPILED["version 3"] / "sse4-linux.strop")
+    strop.save_library(model, tmp_path / "libstored.a")
+    build(tmp_path, main_for(["stored"]), "libstored.a")
+    (outputs,) = answers(tmp_path, ["./program"], [model], [shipped_model()[1]])
+    assert_is_the_shipped_models(outputs.values())
 
 
 @pytest.mark.parametrize("name", ["tuning.db", "records.jsonl"])
