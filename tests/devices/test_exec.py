@@ -96,7 +96,7 @@ def test_the_agent_ends_with_its_input_even_in_a_hung_kernel():
 
     machine.begin_call(600, give_up)
     with pytest.raises(KeyboardInterrupt):
-        machine.time_samples(target, 1, [TimedCalls(Rendered(k.finish(), target).build(), [4], [(0, 0)], [0])])
+        machine.time_calls(target, 1, [TimedCalls(Rendered(k.finish(), target).build(), [4], [(0, 0)], [0])])
     assert len(agents) == 2
     wait_until(lambda: not any(agent.is_running() for agent in agents))
 

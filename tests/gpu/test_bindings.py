@@ -54,7 +54,7 @@ def copies(monkeypatch):
     def recorded(self, dispatch):
         dispatches = separated(self, dispatch)
         if len(dispatches) > 1:
-            found.append(["copy" if x.kernel.launch.name == "copy" else "kernel" for x in dispatches])
+            found.append(["copy" if x.stage.launch.name == "copy" else "kernel" for x in dispatches])
         return dispatches
 
     monkeypatch.setattr(Separator, "separated", recorded)

@@ -16,7 +16,7 @@ from gpu.harness import each_api, target_for
 from networks import cli, convolutions, error_against_onnxruntime, saved
 
 import strop
-from strop.codegen.gpu.regions import Span, pieces
+from strop.codegen.gpu.regions import ByteRange, pieces
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
@@ -125,7 +125,7 @@ def test_an_arena_can_always_be_cut(seed):
         for n in range(30)
     }
     offsets, _ = allocate_arena(lives, most)
-    blocks = [Span(offsets[n], offsets[n] + life.nbytes) for n, life in lives.items()]
+    blocks = [ByteRange(offsets[n], offsets[n] + life.nbytes) for n, life in lives.items()]
     cut = pieces(blocks, most)
     assert all(end - start <= most for start, end in cut)
     assert all(sum(start <= x.start and x.end <= end for start, end in cut) == 1 for x in blocks)

@@ -10,7 +10,7 @@ from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build, generator_of
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.measure.machines.loaded import LocalMachine
-from strop.measure.work.stopwatch import sample_of, seconds_per_call
+from strop.measure.work.stopwatch import calls_of, seconds_per_call
 from strop.records import Measurement, Store, StoredPlan, Trial, standings
 from strop.targets import Device, resolve_target
 
@@ -39,14 +39,14 @@ def two_schedules(workload):
 def seconds_by(clock, workload, monkeypatch):
     """Of five calls, on a machine where a call takes 10 ns and `clock` turns true nanoseconds into readings."""
 
-    def time_samples(self, target, threads, samples):
+    def time_calls(self, target, threads, samples):
         really_time(self, target, threads, samples)
         return [np.diff(clock(10 * np.arange(len(x.shifts) + 1))) for x in samples]
 
-    really_time = LocalMachine.time_samples
-    monkeypatch.setattr(LocalMachine, "time_samples", time_samples)
+    really_time = LocalMachine.time_calls
+    monkeypatch.setattr(LocalMachine, "time_calls", time_calls)
     kernel = build(workload.variant, two_schedules(workload)[0], workload.target)
-    (seconds,) = seconds_per_call(workload.target, 1, [sample_of(workload, kernel, 5)])
+    (seconds,) = seconds_per_call(workload.target, 1, [calls_of(workload, kernel, 5)])
     return seconds
 
 

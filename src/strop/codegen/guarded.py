@@ -12,7 +12,10 @@ SCRATCH_MARGIN = 1 << 16  # bytes after each thread's scratch that are searched 
 
 
 class Guarded:
-    """Poisoned bytes that end at an inaccessible page, with another before them."""
+    """A buffer between two inaccessible pages. It ends at the second, so reading past its end crashes.
+
+    It starts out poisoned: every byte is `POISON`, which shows afterwards what a kernel did not write.
+    """
 
     def __init__(self, nbytes: int, alignment: int = ALIGNMENT) -> None:
         self.pages = allocate_guarded(nbytes)
@@ -53,18 +56,19 @@ class GuardedTensor(Guarded):
         shape, strides = unfolded(operand.shape, operand.strides, operand.block)
         # The memory itself. It has one more axis than the operand if that is blocked.
         self.array = as_strided(self.bytes[before:].view(operand.dtype), shape, [n * itemsize for n in strides])
-        self._shape, self._has_gaps = operand.shape, span > operand.type.nbytes
+        self._shape = operand.shape
+        self._has_gaps = span > operand.type.nbytes
 
     def write(self, values: Array) -> None:
-        """Values that broadcast to the operand's shape."""
+        """Fill it with values that broadcast to the operand's shape."""
         self.array[...] = np.broadcast_to(values, self._shape).reshape(self.array.shape)
 
     def read(self) -> Array:
-        """The values in the operand's shape: a view of the memory, or a copy if the operand is blocked."""
+        """Return the values in the operand's shape: a view of the memory, or a copy if the operand is blocked."""
         return self.array.reshape(self._shape)
 
     def is_overrun(self) -> bool:
-        """Destroys the contents."""
+        """Also look at the gaps between the elements. That destroys the contents."""
         if self._has_gaps:
             self.array.view(f"u{self.array.itemsize}")[...] = np.iinfo(f"u{self.array.itemsize}").max
             if (self.bytes != POISON).any():

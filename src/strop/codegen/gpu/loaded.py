@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from strop.codegen.feeds import checked_feeds
-from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
-from strop.codegen.gpu.regions import Region, Span, borrowed_weights, pieces, tensors_in, uploaded
+from strop.codegen.gpu.drivers.driver import Batch, CompiledStage, Dispatch, Driver, KernelRefused, Memory
+from strop.codegen.gpu.regions import ByteRange, Region, borrowed_weights, pieces, tensors_in, uploaded
 from strop.codegen.gpu.shader import stages_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
 from strop.errors import InputError, UnsupportedError
@@ -50,7 +50,7 @@ class GpuProgram:
         text_by_symbol = {launch.name: text for text in texts for launch, _ in stages_of(text)}
         self._stages_by_call = [self._compiled(call, text_by_symbol) for call in self._manifest.calls]
 
-        used = self._spans_in_use()
+        used = self._ranges_in_use()
         self._arena = pieces(used[ARENA], gpu.buffer_bytes)
         weights = tensors_in(used[WEIGHTS])  # each has a buffer of its own, so that their bindings do not overlap
         self._check_sizes([*self._arena, *weights], gpu)
@@ -84,7 +84,7 @@ class GpuProgram:
         boundaries = accumulate(map(len, self._stages_by_call), initial=0)
         return np.array([seconds_by_stage[first:end].sum() for first, end in pairwise(boundaries)])
 
-    def _compiled(self, call: Call, text_by_symbol: Mapping[str, str]) -> list[Kernel]:
+    def _compiled(self, call: Call, text_by_symbol: Mapping[str, str]) -> list[CompiledStage]:
         if not call.stages:
             return []
         first_symbol, _ = call.stages[0]
@@ -95,7 +95,7 @@ class GpuProgram:
             remedy = "Compile the model for this device, or choose another --target"
             raise KernelRefused(f"{call.name} cannot run, because {error}\n{remedy}.") from None
 
-    def _spans_in_use(self) -> dict[int, list[Span]]:
+    def _ranges_in_use(self) -> dict[int, list[ByteRange]]:
         """Return, by region, the bytes that some stage may touch."""
         used = defaultdict(list)
         for call, stages in zip(self._manifest.calls, self._stages_by_call):
@@ -104,11 +104,11 @@ class GpuProgram:
                     if reach.length:
                         region, offset = call.arguments[reach.argument]
                         start = offset - reach.before
-                        used[region].append(Span(start, start + reach.length))
+                        used[region].append(ByteRange(start, start + reach.length))
         return used
 
-    def _check_sizes(self, spans: Sequence[Span], gpu: Gpu) -> None:
-        sizes = [end - start for start, end in spans] + [tensor.nbytes for tensor in self._tensors]
+    def _check_sizes(self, ranges: Sequence[ByteRange], gpu: Gpu) -> None:
+        sizes = [end - start for start, end in ranges] + [tensor.nbytes for tensor in self._tensors]
         if max(sizes, default=0) > gpu.buffer_bytes:
             raise UnsupportedError(
                 f"the model needs a buffer of {max(sizes):,} bytes, and {gpu.name} allows "
@@ -142,7 +142,7 @@ class GpuProgram:
             self._activations.batches[self] = self._driver.batch(dispatches)
         return self._activations.batches[self]
 
-    def _dispatch(self, call: Call, stage: Kernel, regions: Sequence[Region]) -> Dispatch:
+    def _dispatch(self, call: Call, stage: CompiledStage, regions: Sequence[Region]) -> Dispatch:
         touched = {reach.argument for reach in stage.launch.arguments if reach.length}
         arguments = [
             regions[region].locate(offset) if position in touched else (self._empty_buffer, 0)

@@ -11,40 +11,44 @@ from strop.ir.loops import ALIGNMENT, Array
 from strop.system.memory import address
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     start: int
     end: int
 
 
 class Region:
-    """Buffers, by the offset at which each starts."""
+    """One region of a program, as buffers that each start at some offset in it."""
 
     def __init__(self, buffers: Iterable[tuple[int, Memory]]) -> None:
         self._buffers = dict(buffers)
         self._starts = sorted(self._buffers)
 
     def locate(self, offset: int) -> tuple[Memory, int]:
+        """Return the buffer that holds an offset of the region, and the offset in that buffer."""
         start = self._starts[bisect(self._starts, offset) - 1]
         return self._buffers[start], offset - start
 
 
-def tensors_in(used: Iterable[Span]) -> list[Span]:
-    """The spans in use, in order, each from an aligned start. Those that overlap become one."""
-    uncut: list[Span] = []
+def tensors_in(used: Iterable[ByteRange]) -> list[ByteRange]:
+    """Return the ranges in order, each from an aligned start. Those that overlap become one."""
+    merged: list[ByteRange] = []
     for start, end in sorted(used):
-        start = start // ALIGNMENT * ALIGNMENT
-        if uncut and start < uncut[-1].end:
-            start, end = uncut[-1].start, max(end, uncut.pop().end)
-        uncut.append(Span(start, end))
-    return uncut
+        aligned_start = start // ALIGNMENT * ALIGNMENT
+        if merged and aligned_start < merged[-1].end:
+            merged[-1] = ByteRange(merged[-1].start, max(end, merged[-1].end))
+        else:
+            merged.append(ByteRange(aligned_start, end))
+    return merged
 
 
-def pieces(used: Iterable[Span], most_bytes: int) -> list[Span]:
-    """Few spans that cover those in use. They are cut only between tensors, so one may still be too long."""
-    joined: list[Span] = []
-    for start, end in tensors_in(used):
-        is_near = joined and end - joined[-1].start <= most_bytes
-        joined.append(Span(joined.pop().start if is_near else start, end))
+def pieces(used: Iterable[ByteRange], most_bytes: int) -> list[ByteRange]:
+    """Return few ranges that cover those in use. They are cut only between tensors, so one may still be too long."""
+    joined: list[ByteRange] = []
+    for tensor in tensors_in(used):
+        if joined and tensor.end - joined[-1].start <= most_bytes:
+            joined[-1] = ByteRange(joined[-1].start, tensor.end)
+        else:
+            joined.append(tensor)
     return joined
 
 
@@ -58,10 +62,11 @@ _borrowed: dict[tuple[Driver, int], Memory] = {}
 
 
 def borrowed_weights(driver: Driver, program: Program) -> Region:
-    """Programs that share a weight here share it on the device too."""
+    """Upload the weights that a program shares with others. Each is on the device once, until no program uses it."""
     parts = [part for part in program.borrowed if part.size]
     for part in parts:
-        if (key := (driver, id(part))) not in _borrowed:
+        key = driver, id(part)
+        if key not in _borrowed:
             _borrowed[key] = uploaded(driver, part)
             finalize(part, _borrowed.pop, key).atexit = False
     return Region((address(part) - address(program.weights), _borrowed[driver, id(part)]) for part in parts)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from cachetools import FIFOCache
 
-from strop.codegen.gpu.drivers.driver import COMPILED_KERNELS_KEPT, Batch, Dispatch, Driver, Kernel, Memory
+from strop.codegen.gpu.drivers.driver import COMPILED_KERNELS_KEPT, Batch, CompiledStage, Dispatch, Driver, Memory
 from strop.codegen.gpu.regions import uploaded
 from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.codegen.interface import NOISE, KernelRunner, TimedCalls
@@ -24,7 +24,7 @@ class GpuRunner(KernelRunner):
         self._driver = driver
         self._most_bytes = gpu.buffer_bytes // _BUFFER_UNIT * _BUFFER_UNIT
         self._regions: dict[int, tuple[Memory, int]] = {}  # each with its size
-        self._warm: FIFOCache[str, list[Kernel]] = FIFOCache(COMPILED_KERNELS_KEPT)  # by digest
+        self._warm: FIFOCache[str, list[CompiledStage]] = FIFOCache(COMPILED_KERNELS_KEPT)  # by digest
 
     def load(self, kernel: BuiltKernel) -> None:
         self._stages(kernel)
@@ -68,7 +68,7 @@ class GpuRunner(KernelRunner):
                 times.append(np.reshape(seconds, (len(calls.shifts), -1)).sum(axis=1) * 1e9)
         return times
 
-    def _stages(self, kernel: BuiltKernel) -> list[Kernel]:
+    def _stages(self, kernel: BuiltKernel) -> list[CompiledStage]:
         with self._driver.failures():
             return self._driver.compiled(kernel.code.decode())
 

@@ -30,8 +30,8 @@ class LocalMachine:
     ) -> bool:
         return back_end_of(target).runner.run_guarded(threads, kernel, inputs, output)
 
-    def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
-        return back_end_of(target).runner.time_calls(threads, samples)
+    def time_calls(self, target: Target, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
+        return back_end_of(target).runner.time_calls(threads, series)
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> "LocalModel":
         return LocalModel(Model(program, threads), feeds)
@@ -39,7 +39,8 @@ class LocalMachine:
 
 class LocalModel:
     def __init__(self, model: Model, feeds: Mapping[str, Array]) -> None:
-        self._model, self._feeds = model, feeds
+        self._model = model
+        self._feeds = feeds
 
     def run(self, is_checked: bool) -> list[Array]:
         return self._model._loaded_program.run(self._feeds, is_checked=is_checked)
@@ -59,13 +60,14 @@ class LocalModel:
         return seconds
 
 
-_attached: list[Machine] = [LocalMachine()]
+_machine: Machine = LocalMachine()
 
 
 def machine() -> Machine:
-    """That of this process: itself, unless it is a worker that has been attached to a device."""
-    return _attached[0]
+    """Return where this process runs code: in itself, unless it is a worker that has been attached to a device."""
+    return _machine
 
 
 def use_machine(other: Machine) -> None:
-    _attached[0] = other
+    global _machine
+    _machine = other

@@ -16,27 +16,33 @@ class LoadedModel(Protocol):
     """A program with its inputs."""
 
     def run(self, is_checked: bool) -> list[Array]:
-        """The program's outputs. If `is_checked`, an index that is out of range raises `InputError`."""
+        """Return the program's outputs. If `is_checked`, an index that is out of range raises `InputError`."""
 
     def time_kernels(self, warm_up: float = 0) -> Array:
-        """Seconds for each kernel in one run, after that many seconds of others."""
+        """Run for `warm_up` seconds and then once more. Return the seconds of each kernel in that last run."""
 
     def time_runs(self, count: int) -> Array:
-        """Seconds for each of that many runs, with no clock between their kernels."""
+        """Return the seconds of each of that many whole runs."""
 
 
 class Machine(Protocol):
+    """`KernelRunner` describes the methods for single kernels."""
+
     def facts(self) -> Facts: ...
 
     def begin_call(self, timeout: float, on_wait: Callable[[float], None]) -> None:
-        """A machine that ends hung code by itself does so after `timeout`, and reports time spent in waiting."""
+        """Start a worker's next request.
+
+        A machine that can end hung code by itself does so after `timeout` seconds. One that has to wait for its turn
+        tells `on_wait` how long, so that the wait does not count towards the timeout.
+        """
 
     def run_guarded(
         self, target: Target, threads: int, kernel: BuiltKernel, inputs: Sequence[Guarded], output: Guarded
     ) -> bool:
         """Run once, from frozen inputs into poisoned memory. Returns whether it wrote outside its scratch."""
 
-    def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
-        """Return, for each sample, the nanoseconds that each of its calls took."""
+    def time_calls(self, target: Target, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
+        """Return, for each series, the nanoseconds that each of its calls took."""
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> LoadedModel: ...

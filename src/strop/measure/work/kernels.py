@@ -13,7 +13,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Packing
 from strop.measure.machines.loaded import machine
 from strop.measure.work.oracle import Oracle, oracles_of
-from strop.measure.work.stopwatch import Timer, sample_of, time_together
+from strop.measure.work.stopwatch import Timer, calls_of, time_together
 from strop.system.host import usable_memory
 from strop.templates import Schedule, Workload
 
@@ -37,17 +37,18 @@ class Verdict:
 
 
 def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | str:
-    """The kernel, or only the hash of its code if that is among `known`."""
+    """Build a kernel. If its digest is among `known`, return only that."""
     rendered = Rendered(schedule.lower(workload.variant, workload.target), workload.target)
     return rendered.digest if rendered.digest in known else rendered.build()
 
 
 def load_kernel(workload: Workload, built: BuiltKernel) -> None:
+    """This and `warm_up` are requests of their own, so that a slow driver is not taken for a kernel that hangs."""
     back_end_of(workload.target).runner.load(built)
 
 
 def warm_up(workload: Workload, built: BuiltKernel) -> None:
-    back_end_of(workload.target).runner.warm_up(sample_of(workload, built, 1))
+    back_end_of(workload.target).runner.warm_up(calls_of(workload, built, 1))
 
 
 compile_on_gpu = load_kernel
@@ -55,7 +56,7 @@ launch_once = warm_up
 
 
 def consult_oracle(variant: Variant) -> None:
-    """Evaluate the definition, unless that has been done. It is apart because no candidate is to blame for it."""
+    """Evaluate the definition, unless that has been done. No candidate is to blame if this request fails."""
     _oracles[variant] = _oracles.get(variant) or oracles_of(variant)
 
 
@@ -70,7 +71,7 @@ def forget_oracles() -> None:
 
 
 def verify(workload: Workload, schedule: Schedule, built: BuiltKernel) -> Verdict:
-    """The first fault on any draw of inputs, or else the largest error."""
+    """Return the first fault on any draw of inputs, or else the largest error."""
     error = 0.0
     for draw in range(len(_oracles[workload.variant])):
         verdict = _verify_draw(workload, schedule, built, draw)
@@ -86,8 +87,9 @@ def _verify_draw(workload: Workload, schedule: Schedule, built: BuiltKernel, dra
     inputs = [packed.get(at, buffer) for at, buffer in enumerate(oracle.inputs)]
     is_overrun = machine().run_guarded(workload.target, workload.threads, built, inputs, oracle.output)
     error, fault = oracle.judge(max(_TOLERANCE * schedule.error(workload), _LEAST_TOLERANCE))
-    own = back_end_of(workload.target).watched_memory
-    return Verdict(error, f"it wrote outside its {own}" if is_overrun else fault)
+    if is_overrun:
+        fault = f"it wrote outside its {back_end_of(workload.target).watched_memory}"
+    return Verdict(error, fault)
 
 
 def time_kernels(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:

@@ -16,10 +16,12 @@ from strop.measure.machines.loaded import machine
 from strop.targets import Target
 from strop.templates import Workload
 
-_HOPELESS = (2.0, 2.0, 1.3)  # how much slower than the best a candidate may seem and still get each next turn
+# How many times slower than the best a candidate may seem and still be timed in the first, the second and later turns.
+_MOST_SLOWNESS = (2.0, 2.0, 1.3)
 _WARM_UP_BELOW = 0.01  # seconds; a longer call warms the caches by itself
 _MOST_CALLS = 2000
-_LONG_SAMPLE_SECONDS = 0.02  # several ticks of the coarsest clock
+_WEIGHTS, _INPUTS, _OUTPUTS = range(3)  # the regions of memory in which a timed kernel's arguments lie
+_LONG_SERIES_SECONDS = 0.02  # several ticks of the coarsest clock
 
 
 @dataclass(frozen=True)
@@ -37,99 +39,118 @@ class Timer:
 
 
 class _Ring:
-    """Places for weights, none of which is used again until all the others have been."""
+    """Hands out places for weights in a circle, so that a place has left the cache before it is used again."""
 
-    position = 0
+    def __init__(self) -> None:
+        self._position = 0
 
     def take(self, nbytes: int, ring_bytes: int) -> int:
-        start = self.position if self.position + nbytes <= ring_bytes else 0
-        self.position = start + nbytes
+        start = self._position if self._position + nbytes <= ring_bytes else 0
+        self._position = start + nbytes
         return start
 
 
 _ring = _Ring()
 
 
-def _offsets(target: Target, sizes: Sequence[int]) -> tuple[list[int], int]:
+def calls_of(workload: Workload, kernel: BuiltKernel, count: int) -> TimedCalls:
+    """Return that many calls of a kernel, each of which finds its weights at a new place in the ring."""
+    target = workload.target
     alignment = back_end_of(target).alignment
-    ends = np.cumsum([0, *(round_up(size, alignment) for size in sizes)]).tolist()
-    return ends[:-1], ends[-1]
+    sizes = [0, 0, 0]  # of the regions
+    arguments = []
+
+    def add_argument(region: int, before: int, nbytes: int) -> None:
+        arguments.append((region, sizes[region] + before))
+        sizes[region] += round_up(nbytes, alignment)
+
+    for position, operand in enumerate(workload.variant.inputs):
+        packing = kernel.packings.get(position)
+        before, nbytes = (0, packing.nbytes) if packing else operand.reach
+        add_argument(_WEIGHTS if operand.constant else _INPUTS, before, nbytes)
+    add_argument(_OUTPUTS, *workload.variant.output.reach)
+    add_argument(_OUTPUTS, 0, kernel.shared_bytes)
+
+    weight_bytes = sizes[_WEIGHTS]
+    ring_bytes = max(target.cold_bytes if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
+    shifts = [_ring.take(weight_bytes, ring_bytes) for _ in range(count)]
+    return TimedCalls(kernel, (ring_bytes, sizes[_INPUTS], sizes[_OUTPUTS]), tuple(arguments), shifts)
 
 
-def sample_of(workload: Workload, kernel: BuiltKernel, calls: int) -> TimedCalls:
-    """Several calls, each of which finds its weights somewhere new in a ring."""
-    target, operands = workload.target, (*workload.variant.inputs, workload.variant.output)
-    extents = [x.reach for x in operands]
-    packings = kernel.packings
-    sizes = [packings[at].nbytes if at in packings else span for at, (_, span) in enumerate(extents)]
-    befores = [0 if at in packings else before for at, (before, _) in enumerate(extents)]
-    weight_offsets, weight_bytes = _offsets(target, [size * x.constant for size, x in zip(sizes, operands[:-1])])
-    input_offsets, input_bytes = _offsets(target, [size * (not x.constant) for size, x in zip(sizes, operands[:-1])])
-    output_offsets, output_bytes = _offsets(target, [sizes[-1], kernel.shared_bytes])
-    ring = max(target.cold_bytes if workload.cold else target.l3_bytes // 2, 2 * weight_bytes)
-    inputs = [
-        (0, weight_offsets[at] + befores[at]) if x.constant else (1, input_offsets[at] + befores[at])
-        for at, x in enumerate(operands[:-1])
-    ]
-    shifts = [_ring.take(weight_bytes, ring) for _ in range(calls)]
-    return TimedCalls(
-        kernel, (ring, input_bytes, output_bytes), (*inputs, (2, befores[-1]), (2, output_offsets[1])), shifts
-    )
+def seconds_per_call(target: Target, threads: int, series: Sequence[TimedCalls], flops: int = 0) -> list[Array]:
+    """Return, for each series of calls, the time of each call. `flops` is the work of one call, if that is known.
 
-
-def seconds_per_call(target: Target, threads: int, samples: Sequence[TimedCalls], flops: int = 0) -> list[Array]:
-    """For each sample, the time of each call. `flops` is the work of one call, if that is known.
-
-    Every time is plausible: a sample for which the machine's clock gives one that is not is timed again.
+    Every time is plausible: where the machine's clock gives one that is not, the series is timed again.
     """
     least = back_end_of(target).least_seconds(flops)
     times = []
-    for sample, nanoseconds in zip(samples, machine().time_samples(target, threads, samples)):
+    for calls, nanoseconds in zip(series, machine().time_calls(target, threads, series)):
         seconds = nanoseconds * 1e-9
         if not np.all(seconds >= least):
-            seconds[:] = _mean_of_many_calls(target, threads, sample, least)
+            seconds[:] = _mean_of_many_calls(target, threads, calls, least)
         times.append(seconds)
     return times
 
 
-def _mean_of_many_calls(target: Target, threads: int, sample: TimedCalls, least: float) -> float:
-    """Seconds a call, where the machine's clock is too coarse for one. If it is broken, they are by this process's."""
+def _mean_of_many_calls(target: Target, threads: int, calls: TimedCalls, least: float) -> float:
+    """Return the seconds of one call, where the machine's clock is too coarse to time one alone.
+
+    If that clock is broken altogether, this process's own takes its place.
+    """
     while True:
+        count = len(calls.shifts)
         start = time.perf_counter()
-        (nanoseconds,) = machine().time_samples(target, threads, [sample])
+        (nanoseconds,) = machine().time_calls(target, threads, [calls])
         waited = time.perf_counter() - start
-        calls = len(sample.shifts)
         by_machine = float(nanoseconds.sum()) * 1e-9
-        is_plausible = least * calls <= by_machine <= 2 * waited
-        # Until the machine's clock has ticked, the wait may be mostly for a network, so it must be far longer.
-        is_long = by_machine >= _LONG_SAMPLE_SECONDS if is_plausible else waited >= 10 * _LONG_SAMPLE_SECONDS
-        if is_long or calls >= _MOST_CALLS:
-            return (by_machine if is_plausible else waited) / calls
-        sample = replace(sample, shifts=(8 * list(sample.shifts))[:_MOST_CALLS])
+        if least * count <= by_machine <= 2 * waited:
+            seconds = by_machine
+            is_long_enough = by_machine >= _LONG_SERIES_SECONDS
+        else:
+            seconds = waited
+            is_long_enough = waited >= 10 * _LONG_SERIES_SECONDS  # far longer, as it may be mostly a network's delay
+        if is_long_enough or count >= _MOST_CALLS:
+            return seconds / count
+        calls = replace(calls, shifts=(8 * list(calls.shifts))[:_MOST_CALLS])
 
 
 def time_together(workload: Workload, kernels: Sequence[BuiltKernel], timer: Timer) -> list[float]:
-    """Seconds a call, for each kernel. They take turns, so that a slow spell meets them all."""
-    where, most_calls = (workload.target, workload.threads), back_end_of(workload.target).most_timed_calls
-    flops = workload.task.flops
-    seconds = np.concatenate(seconds_per_call(*where, [sample_of(workload, kernel, 1) for kernel in kernels], flops))
-    samples = np.full((timer.repeat, len(kernels)), np.nan)
+    """Return the seconds of one call of each kernel.
+
+    The kernels take turns, so that a slow period of the machine affects them all. One that is far behind the best
+    gets no more turns.
+    """
+    most_calls = back_end_of(workload.target).most_timed_calls
+
+    def timed(series: Sequence[TimedCalls]) -> list[Array]:
+        return seconds_per_call(workload.target, workload.threads, series, workload.task.flops)
+
+    seconds = np.concatenate(timed([calls_of(workload, kernel, 1) for kernel in kernels]))  # a first guess
+    by_turn = np.full((timer.repeat, len(kernels)), np.nan)
     for turn in range(timer.repeat):
-        warm_ups, planned = (seconds < _WARM_UP_BELOW).astype(int), {}
-        for at, kernel in enumerate(kernels):
-            if (turn or not warm_ups[at]) and seconds[at] > _HOPELESS[min(turn, 2)] * seconds.min():
-                samples[0, at] = samples[0, at] if turn else seconds[at]
-                continue
-            calls = max(timer.number, min(math.ceil(timer.min_repeat_ms * 1e-3 / seconds[at]), most_calls))
-            planned[at] = sample_of(workload, kernel, warm_ups[at] + calls)
-        for at, times in zip(planned, seconds_per_call(*where, list(planned.values()), flops)):
-            samples[turn, at] = np.median(times[warm_ups[at] :])
-        seconds = _polished(samples[: turn + 1])
+        slowest_allowed = _MOST_SLOWNESS[min(turn, len(_MOST_SLOWNESS) - 1)] * seconds.min()
+        warm_up_calls = np.where(seconds < _WARM_UP_BELOW, 1, 0)
+        planned = {}
+        for number, kernel in enumerate(kernels):
+            # A short kernel's first call ran on cold caches, so it says too little to drop the kernel.
+            is_known = turn > 0 or warm_up_calls[number] == 0
+            if not is_known or seconds[number] <= slowest_allowed:
+                calls_to_fill = math.ceil(timer.min_repeat_ms * 1e-3 / seconds[number])
+                count = max(timer.number, min(calls_to_fill, most_calls))
+                planned[number] = calls_of(workload, kernel, warm_up_calls[number] + count)
+            elif turn == 0:
+                by_turn[0, number] = seconds[number]
+        for number, times in zip(planned, timed(list(planned.values()))):
+            by_turn[turn, number] = np.median(times[warm_up_calls[number] :])
+        seconds = _medians_without_drift(by_turn[: turn + 1])
     return list(seconds.tolist())
 
 
-def _polished(samples: Array) -> Array:
-    """Each kernel's median over the turns, once every turn is scaled to the speed of the quickest."""
-    samples = samples[~np.isnan(samples).all(axis=1)]
-    slowness = np.nanmedian(samples / np.nanmedian(samples, axis=0), axis=1, keepdims=True)
-    return np.asarray(np.nanmedian(samples / slowness, axis=0) * slowness.min())
+def _medians_without_drift(by_turn: Array) -> Array:
+    """Return each kernel's median over the turns, after scaling every turn to the speed of the quickest one.
+
+    `by_turn` has a row for each turn and a column for each kernel. It holds NaN where a kernel was not timed.
+    """
+    by_turn = by_turn[~np.isnan(by_turn).all(axis=1)]
+    slowness = np.nanmedian(by_turn / np.nanmedian(by_turn, axis=0), axis=1, keepdims=True)
+    return np.asarray(np.nanmedian(by_turn / slowness, axis=0) * slowness.min())

@@ -1,1 +1,1 @@
-"""Kernels on a GPU, through OpenCL or WebGPU."""
+"""Compile and run kernels on a GPU, through OpenCL or WebGPU."""

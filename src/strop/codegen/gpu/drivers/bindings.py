@@ -30,7 +30,7 @@ fn copy(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 }}"""
 
 
-class Binding(NamedTuple):
+class BufferRange(NamedTuple):
     """A range of a buffer, in bytes."""
 
     memory: Memory
@@ -41,16 +41,16 @@ class Binding(NamedTuple):
     def size(self) -> int:
         return self.end - self.start
 
-    def overlaps(self, other: "Binding") -> bool:
+    def overlaps(self, other: "BufferRange") -> bool:
         return self.memory is other.memory and self.start < other.end and other.start < self.end
 
 
-def binding_of(dispatch: Dispatch, reach: Reach, alignment: int) -> Binding:
-    """The least range that holds what the dispatch reaches through one argument, and starts on that alignment."""
+def binding_of(dispatch: Dispatch, reach: Reach, alignment: int) -> BufferRange:
+    """Return the least aligned range that holds what the dispatch reaches through one argument."""
     memory, offset = dispatch.arguments[reach.argument]
     lowest = offset - reach.before
     end = round_up(lowest + max(reach.length, 1), _UNIT)
-    return Binding(memory, lowest // alignment * alignment, min(end, memory.size))
+    return BufferRange(memory, lowest // alignment * alignment, min(end, memory.size))
 
 
 class Separator:
@@ -62,10 +62,11 @@ class Separator:
         self._spares: dict[int, Memory] = {}  # by the number of the argument that last used each
 
     def separated(self, dispatch: Dispatch) -> list[Dispatch]:
-        """Dispatches with the same effect: copies into spare buffers, the kernel itself, and a copy back."""
+        """Return dispatches with the same effect: copies into spare buffers, the kernel itself, and a copy back."""
         arguments = list(dispatch.arguments)
         scratch = len(arguments) - 1
-        copies_in, copies_back = [], []
+        copies_in = []
+        copies_back = []
         for reach in self._to_move(dispatch):
             original = binding_of(dispatch, reach, _UNIT)
             spare = self._spare(reach.argument, original.size)
@@ -76,16 +77,16 @@ class Separator:
             # Later stages read the scratch. It starts on a unit and owns its last one, so no neighbour is touched.
             if reach.length and reach.argument == scratch:
                 copies_back.append(self._copy(spare, original))
-        return [*copies_in, Dispatch(dispatch.kernel, arguments), *copies_back]
+        return [*copies_in, Dispatch(dispatch.stage, arguments), *copies_back]
 
     def _to_move(self, dispatch: Dispatch) -> list[Reach]:
-        """The arguments that must leave their places.
+        """Return the arguments that must leave their places.
 
         The output always stays, since other tensors may lie between its elements. Of the rest, the largest stay.
         """
         output = len(dispatch.arguments) - 2
-        by_priority = sorted(dispatch.kernel.launch.arguments, key=lambda x: (x.argument != output, -x.length))
-        staying: list[Binding] = []
+        by_priority = sorted(dispatch.stage.launch.arguments, key=lambda x: (x.argument != output, -x.length))
+        staying: list[BufferRange] = []
         moving = []
         for reach in by_priority:
             binding = binding_of(dispatch, reach, self._alignment)
@@ -95,16 +96,16 @@ class Separator:
                 staying.append(binding)
         return moving
 
-    def _spare(self, argument: int, nbytes: int) -> Binding:
+    def _spare(self, argument: int, nbytes: int) -> BufferRange:
         if argument not in self._spares or self._spares[argument].size < nbytes:
             self._spares[argument] = self._driver.allocate(nbytes)
-        return Binding(self._spares[argument], 0, nbytes)
+        return BufferRange(self._spares[argument], 0, nbytes)
 
-    def _copy(self, source: Binding, destination: Binding) -> Dispatch:
+    def _copy(self, source: BufferRange, destination: BufferRange) -> Dispatch:
         # The shader takes its length from its bindings, so it is compiled once for all lengths.
-        (kernel,) = self._driver.compiled(joined([(_copy_launch(_UNIT), _COPY_SOURCE)]))
+        (stage,) = self._driver.compiled(joined([(_copy_launch(_UNIT), _COPY_SOURCE)]))
         arguments = [(source.memory, source.start), (destination.memory, destination.start)]
-        return Dispatch(kernel._replace(launch=_copy_launch(source.size)), arguments)
+        return Dispatch(stage._replace(launch=_copy_launch(source.size)), arguments)
 
 
 def _copy_launch(nbytes: int) -> Launch:

@@ -22,7 +22,8 @@ COMPILED_KERNELS_KEPT = 1024
 
 _CLOCK_TRIES = 3  # a right clock may seem wrong once or twice: the driver is still compiling, or the host is busy
 _CLOCK_RATIO = 10  # by which the device's clock may fall short of the host's
-_HOST_DELAY, _HOST_DELAY_PER_DISPATCH = 1e-2, 5e-4  # seconds that the host may wait beyond the device's work
+_HOST_DELAY = 1e-2  # seconds that the host may wait beyond the device's work, for a batch...
+_HOST_DELAY_PER_DISPATCH = 5e-4  # ...and for each of its dispatches
 _HOST_REPEATS = (1, 4, 16, 64)  # of a dispatch that the host times...
 _HOST_SAMPLE_SECONDS = 4e-3  # ...until they take this long, which makes the cost of submitting them small
 
@@ -42,15 +43,17 @@ class GroupTooLarge(KernelRefused):
         return type(self), (str(self), self.most_threads)
 
 
-class Kernel(NamedTuple):
-    """One stage, compiled by the driver."""
+class CompiledStage(NamedTuple):
+    """One stage of a kernel, compiled by the driver."""
 
     launch: Launch
-    handle: Any
+    handle: Any  # the library's own object
 
 
 class Dispatch(NamedTuple):
-    kernel: Kernel
+    """One launch of a stage."""
+
+    stage: CompiledStage
     arguments: Sequence[tuple[Memory, int]]  # a buffer and bytes into it, for each input, the output and the scratch
 
 
@@ -63,7 +66,7 @@ class Batch(ABC):
 
     @abstractmethod
     def submit(self) -> None:
-        """It need not have ended on return; reading memory waits for it."""
+        """Start the dispatches. This may return before they end; reading memory waits for them."""
 
     @abstractmethod
     def time_on_device(self) -> tuple[Array, float]:
@@ -105,9 +108,12 @@ def _is_plausible(seconds: Array, waited: float) -> bool:
 
 
 class Driver(ABC):
+    """One device, through one library. `compiled` is `compile` with a cache."""
+
     def __init__(self, errors: tuple[type[Exception], ...], has_clock: bool) -> None:
         self.has_clock = has_clock  # one of the device's own, which has not been found wrong
-        self._errors, self._lock = errors, threading.RLock()
+        self._errors = errors  # those that the library raises
+        self._lock = threading.RLock()
         self.compiled = lru_cache(COMPILED_KERNELS_KEPT)(self.compile)
 
     @contextmanager
@@ -123,7 +129,7 @@ class Driver(ABC):
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """The device for one thread alone."""
+        """Give this thread the device to itself."""
         with self.failures(), self._lock:
             yield
 
@@ -135,10 +141,12 @@ class Driver(ABC):
         """`data` is contiguous, and `offset` a multiple of 4. Up to three bytes after the data may be written too."""
 
     @abstractmethod
-    def read(self, memory: Memory, offset: int, into: Array) -> None: ...
+    def read(self, memory: Memory, offset: int, into: Array) -> None:
+        """Wait for all that was submitted, and fill an array from the device."""
 
     @abstractmethod
-    def compile(self, text: str) -> list[Kernel]: ...
+    def compile(self, text: str) -> list[CompiledStage]:
+        """Compile each stage of a kernel. Raises `KernelRefused` if the driver will not."""
 
     @abstractmethod
     def batch(self, dispatches: Sequence[Dispatch]) -> Batch: ...

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, GroupTooLarge, Kernel, KernelRefused, Memory
+from strop.codegen.gpu.drivers.driver import (
+    Batch,
+    CompiledStage,
+    Dispatch,
+    Driver,
+    GroupTooLarge,
+    KernelRefused,
+    Memory,
+)
 from strop.codegen.gpu.shader import Launch, stages_of
 from strop.ir.loops import Array, round_up
 
@@ -32,7 +40,7 @@ class OpenCl(Driver):
         if into.size:
             cl.enqueue_copy(self.queue, into.reshape(-1).view(np.uint8), memory, src_offset=offset)
 
-    def compile(self, text: str) -> list[Kernel]:
+    def compile(self, text: str) -> list[CompiledStage]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
@@ -42,7 +50,7 @@ class OpenCl(Driver):
         launches = [launch for launch, _ in stages_of(text)]
         for launch in launches:
             self._check_group(program, launch)
-        return [Kernel(launch, program) for launch in launches]
+        return [CompiledStage(launch, program) for launch in launches]
 
     def _check_group(self, program: Any, launch: Launch) -> None:
         kernel = cl.Kernel(program, launch.name)
@@ -54,10 +62,10 @@ class OpenCl(Driver):
             )
 
     def batch(self, dispatches: Sequence[Dispatch]) -> Batch:
-        return _Batch(self, dispatches)
+        return _OpenClBatch(self, dispatches)
 
 
-class _Batch(Batch):
+class _OpenClBatch(Batch):
     def __init__(self, driver: OpenCl, dispatches: Sequence[Dispatch]) -> None:
         super().__init__(driver, len(dispatches))
         self.queue = driver.queue

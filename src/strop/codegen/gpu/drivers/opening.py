@@ -11,14 +11,16 @@ _opening = threading.Lock()
 
 
 def driver_of(target: Target) -> Driver:
-    """One for each GPU in a process."""
+    """Return the driver of the target's GPU, or of the one here that is most like it. A process opens each once."""
     assert target.gpu
     refuse_after_fork()
-    number = gpu_like(target.name, target.gpu).number
+    api = target.name
+    number = gpu_like(api, target.gpu).number
     with _opening:
-        if (target.name, number) not in _drivers:
-            _drivers[target.name, number] = _open(target.name, devices(target.name)[number][1])
-        return _drivers[target.name, number]
+        if (api, number) not in _drivers:
+            _, handle = devices(api)[number]
+            _drivers[api, number] = _open(api, handle)
+        return _drivers[api, number]
 
 
 def _open(api: str, handle: object) -> Driver:

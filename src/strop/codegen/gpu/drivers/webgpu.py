@@ -9,7 +9,7 @@ import wgpu
 from wgpu.backends.wgpu_native import lib
 
 from strop.codegen.gpu.drivers.bindings import Separator, binding_of
-from strop.codegen.gpu.drivers.driver import Batch, Dispatch, Driver, Kernel, KernelRefused, Memory
+from strop.codegen.gpu.drivers.driver import Batch, CompiledStage, Dispatch, Driver, KernelRefused, Memory
 from strop.codegen.gpu.shader import ROW_OF_GROUPS, stages_of
 from strop.ir.loops import Array, ceil_div, round_up
 
@@ -35,14 +35,16 @@ class WebGpu(Driver):
     def write(self, memory: Memory, offset: int, data: Array) -> None:
         if data.size:
             raw = data.reshape(-1).view(np.uint8)
-            self.device.queue.write_buffer(memory, offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
+            if raw.size % 4:  # WebGPU copies whole words
+                raw = np.pad(raw, (0, -raw.size % 4))
+            self.device.queue.write_buffer(memory, offset, raw)
 
     def read(self, memory: Memory, offset: int, into: Array) -> None:
         if into.size:
             data = self.device.queue.read_buffer(memory, offset, round_up(into.nbytes, 4))
             into.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8, into.nbytes)
 
-    def compile(self, text: str) -> list[Kernel]:
+    def compile(self, text: str) -> list[CompiledStage]:
         kernels = []
         for launch, source in stages_of(text):
             kinds = ["storage"] * len(launch.arguments) + ["uniform"]
@@ -58,11 +60,11 @@ class WebGpu(Driver):
                 )
             except wgpu.GPUError as error:
                 raise KernelRefused(f"the WebGPU driver refused a kernel: {error}") from None
-            kernels.append(Kernel(launch, (pipeline, group)))
+            kernels.append(CompiledStage(launch, (pipeline, group)))
         return kernels
 
     def batch(self, dispatches: Sequence[Dispatch]) -> Batch:
-        return _Batch(self, dispatches)
+        return _WebGpuBatch(self, dispatches)
 
 
 class _Command(NamedTuple):
@@ -71,7 +73,7 @@ class _Command(NamedTuple):
     grid: tuple[int, int]
 
 
-class _Batch(Batch):
+class _WebGpuBatch(Batch):
     def __init__(self, driver: WebGpu, dispatches: Sequence[Dispatch]) -> None:
         super().__init__(driver, len(dispatches))
         self.driver = driver
@@ -82,7 +84,8 @@ class _Batch(Batch):
 
     def _bound(self, dispatch: Dispatch) -> _Command:
         """Each argument is bound only as far as it reaches, since a binding may be far smaller than a buffer."""
-        launch, (pipeline, layout) = dispatch.kernel
+        launch = dispatch.stage.launch
+        pipeline, layout = dispatch.stage.handle
         resources = []
         starts = np.zeros(round_up(max(len(launch.arguments), 1), 4), np.int32)
         for number, reach in enumerate(launch.arguments):
@@ -109,14 +112,16 @@ class _Batch(Batch):
         self.device.queue.submit([encoder.finish()])
 
     def time_on_device(self) -> tuple[Array, float]:
-        step = _MOST_QUERIES // 2
-        seconds, waited = np.zeros(len(self._commands)), 0.0
+        step = _MOST_QUERIES // 2  # each dispatch takes two timestamps
+        seconds = np.zeros(len(self._commands))
+        waited = 0.0
         for first in range(0, len(self._commands), step):
             seconds[first : first + step], part_waited = self._stamped(self._commands[first : first + step])
             waited += part_waited
         return seconds, waited
 
     def _stamped(self, passes: Sequence[Sequence[_Command]]) -> tuple[Array, float]:
+        """Run each list of commands between two timestamps. Returns their seconds, and how long the host waited."""
         count = 2 * len(passes)
         usage = wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         ticks = self.device.create_buffer(size=8 * count, usage=usage)
@@ -139,7 +144,7 @@ class _Batch(Batch):
         return waited
 
     def _run_and_read(self, encoder: Any, memory: Memory) -> tuple[memoryview, float]:
-        """The memory's contents once the commands have run, and the seconds from submitting them until then."""
+        """Run the commands. Returns the memory's contents after them, and how long the host waited."""
         commands = encoder.finish()
         start = time.perf_counter()
         self.device.queue.submit([commands])

@@ -196,15 +196,15 @@ class RemoteMachine:
         output.pages[:] = done.fetched[0]
         return done.is_overrun
 
-    def time_samples(self, target: Target, threads: int, samples: Sequence[TimedCalls]) -> list[Array]:
-        def prepared(sample: TimedCalls) -> RunRequest:
-            regions = [memory.noise(region, size) for region, size in enumerate(sample.sizes)]
-            arguments = [regions[region].part(offset) for region, offset in sample.arguments]
-            is_shifted = [region == 0 for region, _ in sample.arguments]
-            return memory.repeating(target, threads, sample.kernel, arguments, is_shifted, sample.shifts)
+    def time_calls(self, target: Target, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
+        def prepared(timed: TimedCalls) -> RunRequest:
+            regions = [memory.noise(region, size) for region, size in enumerate(timed.sizes)]
+            arguments = [regions[region].part(offset) for region, offset in timed.arguments]
+            is_shifted = [region == 0 for region, _ in timed.arguments]
+            return memory.repeating(target, threads, timed.kernel, arguments, is_shifted, timed.shifts)
 
         with self.session() as memory:
-            return [result.nanoseconds for result in self.execute(memory, map(prepared, samples))]
+            return [result.nanoseconds for result in self.execute(memory, map(prepared, series))]
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> RemoteModel:
         return RemoteModel(self, program, threads, feeds)
