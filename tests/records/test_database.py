@@ -65,7 +65,7 @@ def test_records_may_be_one_json_array(tuned, tmp_path, indent):
 
     del records[2]["device"]
     path.write_text(json.dumps(records, indent=indent))
-    with pytest.raises(strop.InputError, match=r"records\.json, record 3: not a trial"):
+    with pytest.raises(strop.InputError, match=r"records\.json, record 3: not a trial .* remove that record"):
         copy.merge(path)
 
 

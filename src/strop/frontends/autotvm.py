@@ -61,7 +61,9 @@ def _workload(record: Any, place: str) -> tuple[str, list[Any]]:
             return name.strip().lower(), args
         case {"i": [_, str(name), list(args), *_]}:
             return name.strip().lower().removeprefix("topi_nn_"), args
-    raise InputError(f'{place}: not an AutoTVM record, which has an "input" or "i" list. Correct or remove the line.')
+    raise InputError(
+        f'{place}: not an AutoTVM record, which has an "input" or "i" list. Correct or remove that record.'
+    )
 
 
 def _shape(tensor: Any) -> Shape:

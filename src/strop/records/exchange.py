@@ -86,14 +86,14 @@ def _parsed(line: Any, place: str) -> tuple[Trial, _LineExtras]:
         trial = msgspec.convert(line, Trial)
         extras = msgspec.convert(line, _LineExtras)
     except msgspec.ValidationError as error:
-        raise InputError(f"{place}: not a trial ({error}). Correct or remove the line.") from None
+        raise InputError(f"{place}: not a trial ({error}). Correct or remove that record.") from None
     numbers = [trial.at, trial.cost_s, trial.error, *(m.at for m in trial.measurements), *(p.at for p in extras.plans)]
     if not all(map(isfinite, numbers)) or not all(0 < m.seconds < inf for m in trial.measurements):
-        raise InputError(f"{place}: a time is not a positive number. Correct or remove the line.")
+        raise InputError(f"{place}: a time is not a positive number. Correct or remove that record.")
     if not isinstance(trial.schedule.get("template"), str) or not isinstance(trial.schedule.get("knobs"), dict):
-        raise InputError(f"{place}: the schedule needs a template and knobs. Correct or remove the line.")
+        raise InputError(f"{place}: the schedule needs a template and knobs. Correct or remove that record.")
     if trial.status == "ok" and not trial.measurements:
-        raise InputError(f"{place}: a verified trial has no measurement. Correct or remove the line.")
+        raise InputError(f"{place}: a verified trial has no measurement. Correct or remove that record.")
     return trial, extras
 
 
