@@ -13,7 +13,7 @@ from strop.graph.layout.blocks import BLOCK, has_whole_blocks
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention
-from strop.ops.steps import Argument, Result, Scalar, Step
+from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
@@ -106,8 +106,10 @@ def attention(draw):
     queries, depth, keys, columns = (draw.choice(COUNTS) for _ in range(4))
     matrices = [(*broadcastable(draw, batch), *sizes) for sizes in ((queries, depth), (depth, keys), (keys, columns))]
     masks = [broadcastable(draw, (*batch, queries, keys)) for _ in range(draw.randint(0, 2))]
-    steps = [Step("mul", (Result(0), Scalar(0.5, "float32")))]
-    steps += [Step(draw.choice(("add", "min")), (Result(1 + at), Argument(3 + at))) for at in range(len(masks))]
+    steps = [EpilogueStep("mul", (StepResult(0), Scalar(0.5, "float32")))]
+    steps += [
+        EpilogueStep(draw.choice(("add", "min")), (StepResult(1 + at), Argument(3 + at))) for at in range(len(masks))
+    ]
     return _task(Attention(tuple(steps), draw.random() < 0.5), *matrices, *masks)
 
 
@@ -210,24 +212,24 @@ def _steps(draw, shape, inputs, operand=operand):
             case 0:
                 return Scalar(draw.choice((0.5, -0.25, 0.0)), "float32")
             case 1:
-                return Result(0)
+                return StepResult(0)
         inputs.append(operand(draw, TensorType(broadcastable(draw, shape))))
         return Argument(len(inputs) - 1)
 
     for _ in range(draw.choice((0, 1, 2, 3))):
-        last = Result(len(steps))
+        last = StepResult(len(steps))
         match draw.randrange(6):
             case 0 | 1:
                 function = draw.choice(("relu", "neg", "abs", "sigmoid", "tanh", "hard_swish"))
-                steps.append(Step(function, (last,)))
+                steps.append(EpilogueStep(function, (last,)))
             case 2:
-                steps.append(Step("clip", (last, Scalar(-1.0, "float32"), Scalar(6.0, "float32"))))
+                steps.append(EpilogueStep("clip", (last, Scalar(-1.0, "float32"), Scalar(6.0, "float32"))))
             case 3:  # a choice whose sides meet, so that rounding cannot change the result
-                steps.append(Step("less", (last, limit := second())))
-                steps.append(Step("where", (Result(len(steps)), limit, last)))
+                steps.append(EpilogueStep("less", (last, limit := second())))
+                steps.append(EpilogueStep("where", (StepResult(len(steps)), limit, last)))
             case _:
                 function = draw.choice(("add", "sub", "mul", "min", "max"))
-                steps.append(Step(function, tuple(draw.sample((last, second()), 2))))
+                steps.append(EpilogueStep(function, tuple(draw.sample((last, second()), 2))))
     return tuple(steps)
 
 
@@ -268,7 +270,7 @@ def blocked_variant(draw, template):
             steps = _steps(draw, task.output.shape, inputs, blocked_operand)
             if draw.random() < 0.4:  # a residual
                 inputs.append(blocked_operand(draw, task.output))
-                steps += (Step("add", (Result(len(steps)), Argument(len(inputs) - 1))),)
+                steps += (EpilogueStep("add", (StepResult(len(steps)), Argument(len(inputs) - 1))),)
             drawn = Variant(task, tuple(inputs), blocked_operand(draw, task.output), steps)
             if task.flops < 2e7 and drawn.has_blocks and template.applies(drawn):
                 return drawn

@@ -6,7 +6,7 @@ import numpy as np
 
 from strop import ops
 from strop.ops.attention import Attention
-from strop.ops.steps import Result, Scalar
+from strop.ops.epilogue import Scalar, StepResult
 
 
 def _padded(x, before, after, fill):
@@ -78,7 +78,7 @@ def step_by_step(steps, first, inputs):
     def resolve(arg):
         if isinstance(arg, Scalar):
             return np.array(arg.value)
-        return (results if isinstance(arg, Result) else inputs)[arg.number]
+        return (results if isinstance(arg, StepResult) else inputs)[arg.number]
 
     for step in steps:
         results.append(apply(ops.Elementwise(step.function), *map(resolve, step.args)))

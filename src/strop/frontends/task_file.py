@@ -23,7 +23,7 @@ from strop.ir.dtypes import FLOAT32, TENSOR_DTYPES, DType
 from strop.ir.loops import axis_order, dense_strides, unfolded
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
-from strop.ops.steps import Argument, Result, Scalar, Step
+from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.text import escaped_json, json_document, open_text
 
 FORMAT = "strop-tasks"
@@ -109,10 +109,10 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
     return _WrittenVariant(inputs, output, steps, entry.traits.weight_bytes, tuple(entry.uses))
 
 
-def _spelt_argument(arg: Result | Argument | Scalar) -> str | float:
+def _spelt_argument(arg: StepResult | Argument | Scalar) -> str | float:
     if isinstance(arg, Scalar):
         return arg.value if arg.dtype == FLOAT32 else f"{arg.dtype} {arg.value}"
-    return f"{'result' if isinstance(arg, Result) else 'input'} {arg.number}"
+    return f"{'result' if isinstance(arg, StepResult) else 'input'} {arg.number}"
 
 
 def read_task_file(path: Path) -> Catalog:
@@ -208,7 +208,9 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
 
     tensors = [*task.inputs, *[None] * (len(spelling.inputs) - len(task.inputs))]
     inputs = tuple(operand(spelt, tensor) for spelt, tensor in zip(spelling.inputs, tensors, strict=True))
-    steps = tuple(Step(str(function).lower(), tuple(map(_argument, args))) for function, *args in spelling.steps)
+    steps = tuple(
+        EpilogueStep(str(function).lower(), tuple(map(_argument, args))) for function, *args in spelling.steps
+    )
     variant = Variant(task, inputs, operand(spelling.output, task.output), steps)
     if any(isinstance(arg, Argument) and arg.number < len(task.inputs) for step in steps for arg in step.args):
         raise ValueError("a step reads one of the operator's own inputs")
@@ -230,11 +232,11 @@ def _overlaps_itself(operand: Operand) -> bool:
     return False
 
 
-def _argument(spelling: str | float) -> Result | Argument | Scalar:
+def _argument(spelling: str | float) -> StepResult | Argument | Scalar:
     if not isinstance(spelling, str):
         return Scalar(float(spelling), FLOAT32)
     kind, number = spelling.lower().split()
     if kind in TENSOR_DTYPES:
         dtype = DType.of(kind)
         return Scalar(float(number) if dtype.is_float else int(number), dtype)
-    return Result(int(number)) if kind == "result" else {"input": Argument}[kind](int(number))
+    return StepResult(int(number)) if kind == "result" else {"input": Argument}[kind](int(number))

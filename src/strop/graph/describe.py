@@ -3,7 +3,7 @@
 from strop.graph.layout.strides import channels_last
 from strop.graph.task import Operand, Variant
 from strop.ir.loops import dense_strides
-from strop.ops.steps import Argument, Step
+from strop.ops.epilogue import Argument, EpilogueStep
 
 
 def layout_name(operand: Operand) -> str:
@@ -18,7 +18,7 @@ def layout_name(operand: Operand) -> str:
 
 
 def _epilogue_names(variant: Variant) -> list[str]:
-    def name(step: Step) -> str:
+    def name(step: EpilogueStep) -> str:
         added = [variant.inputs[arg.number] for arg in step.args if isinstance(arg, Argument)]
         if step.function == "add" and added:
             return "bias" if added[0].constant else "residual"

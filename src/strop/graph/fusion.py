@@ -10,9 +10,9 @@ from typing import TypeAlias
 
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.ops import Concat, Elementwise
+from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.ops.movement import Movement
 from strop.ops.procedure import Procedure
-from strop.ops.steps import Argument, Result, Scalar, Step
 
 Group: TypeAlias = tuple[Node, ...]  # the main node first; only the last one's value is stored
 
@@ -51,16 +51,18 @@ def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
     return sorted(groups, key=lambda group: position[group[-1]])
 
 
-def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[Step, ...]]:
+def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[EpilogueStep, ...]]:
     """Return the values that a group reads, and its nodes after the first as steps.
 
     For `conv(x, w) -> add(b) -> mul(0.5)`, the values are `[x, w, b]`. The steps add input 2 to result 0, and then
     multiply result 1 by the scalar 0.5.
     """
     values = list(group[0].inputs)
-    operands: dict[Value, Result | Argument | Scalar] = {node: Result(number) for number, node in enumerate(group)}
+    operands: dict[Value, StepResult | Argument | Scalar] = {
+        node: StepResult(number) for number, node in enumerate(group)
+    }
 
-    def operand_for(value: Value) -> Result | Argument | Scalar:
+    def operand_for(value: Value) -> StepResult | Argument | Scalar:
         if value not in operands:
             if isinstance(value, Constant) and _is_literal(value):
                 number = value.array.item()
@@ -73,7 +75,7 @@ def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[Step, ...]]:
     steps = []
     for node in group[1:]:
         assert isinstance(node.op, Elementwise)
-        steps.append(Step(node.op.function, tuple(map(operand_for, node.inputs))))
+        steps.append(EpilogueStep(node.op.function, tuple(map(operand_for, node.inputs))))
     return values, tuple(steps)
 
 

@@ -13,7 +13,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
 from strop.ops.base import KINDS
 from strop.ops.elementwise import FUNCTIONS
-from strop.ops.steps import Argument, Result, Step
+from strop.ops.epilogue import Argument, EpilogueStep, StepResult
 from strop.ops.window import Windowed
 from strop.suggestions import did_you_mean
 
@@ -91,4 +91,6 @@ def standard_variant(task: Task) -> Variant:
         return Variant(task, tuple(inputs), Operand.dense(task.output))
     shape = task.output.shape[-1:] if isinstance(op, MatMul) else (1, task.output.shape[1], *[1] * (rank - 2))
     inputs.append(Operand.dense(TensorType(shape, task.output.dtype), constant=True))
-    return Variant(task, tuple(inputs), Operand.dense(task.output, order), (Step("add", (Result(0), Argument(2))),))
+    return Variant(
+        task, tuple(inputs), Operand.dense(task.output, order), (EpilogueStep("add", (StepResult(0), Argument(2))),)
+    )

@@ -23,7 +23,7 @@ from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
 from strop.ops.base import KINDS
 from strop.ops.chain import Chain
-from strop.ops.steps import Step, apply_steps
+from strop.ops.epilogue import EpilogueStep, apply_epilogue
 
 Json: TypeAlias = dict[str, Any]
 
@@ -132,7 +132,7 @@ class Variant:
     task: Task
     inputs: tuple[Operand, ...]  # the task's inputs, then those that only the epilogue reads
     output: Operand
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EpilogueStep, ...] = ()
 
     @cached_property
     def id(self) -> str:
@@ -144,7 +144,7 @@ class Variant:
     @classmethod
     def from_json(cls, task: Task, data: Json) -> Variant:
         inputs = msgspec.convert(data["inputs"], tuple[Operand, ...])
-        steps = msgspec.convert(data["steps"], tuple[Step, ...])
+        steps = msgspec.convert(data["steps"], tuple[EpilogueStep, ...])
         return cls(task, inputs, msgspec.convert(data["output"], Operand), steps)
 
     @property
@@ -154,7 +154,7 @@ class Variant:
 
     def epilogue(self, value: Expr, read: Callable[[int], Expr]) -> Expr:
         """Apply the epilogue to an element of the task's result. `read(n)` gives the matching element of input n."""
-        return apply_steps(self.steps, value, read)
+        return apply_epilogue(self.steps, value, read)
 
     def define(self) -> tuple[list[Tensor], Tensor, Tensor]:
         """Return placeholders for the inputs, the main operator's output, and the kernel's output."""

@@ -7,9 +7,9 @@ from typing import ClassVar
 from strop.ir.expr import equal, where
 from strop.ir.tensor import Tensor, TensorType, compute
 from strop.ops.base import Op, broadcast_shapes, require
+from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.matmul import MatMul
 from strop.ops.reduction import Softmax
-from strop.ops.steps import Step, apply_steps
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Attention(Op):
 
     kind: ClassVar[str] = "attention"
 
-    steps: tuple[Step, ...] = ()  # on each score: scaling, masking, capping
+    steps: tuple[EpilogueStep, ...] = ()  # on each score: scaling, masking, capping
     zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
 
     def define(self, *inputs: Tensor) -> Tensor:
@@ -29,7 +29,9 @@ class Attention(Op):
         shape = broadcast_shapes(products.shape, *(mask.shape for mask in masks))
         require(shape[-2:] == products.shape[-2:], f"a mask is larger than the scores {products.type}")
         scores = compute(
-            shape, lambda i: apply_steps(self.steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)), "scores"
+            shape,
+            lambda i: apply_epilogue(self.steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)),
+            "scores",
         )
         shares = Softmax((scores.rank - 1,)).define(scores)
         kept = compute(shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0)) if self.zero_nan else shares

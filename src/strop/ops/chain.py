@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from strop.ir.tensor import Tensor, TensorType, compute, placeholder, reduce
 from strop.ops.base import KINDS, Op
-from strop.ops.steps import Step, apply_steps
+from strop.ops.epilogue import EpilogueStep, apply_epilogue
 
 PREVIOUS = -1
 
@@ -19,7 +19,7 @@ class Layer(Struct, frozen=True):
     attributes: str  # as JSON
     operands: tuple[int, ...]  # the chain's inputs by number, or PREVIOUS for the result of the layer before
     own: int  # how many of them the operator takes; the others are for its steps
-    steps: tuple[Step, ...] = ()
+    steps: tuple[EpilogueStep, ...] = ()
 
     @property
     def op(self) -> Op:
@@ -43,7 +43,7 @@ class Chain(Op):
             operands = [done[-1][1] if number == PREVIOUS else inputs[number] for number in layer.operands]
             main = layer.op.define(*operands[: layer.own])
             result = compute(
-                main.shape, lambda i: apply_steps(layer.steps, main[i], lambda n: operands[n].broadcast(i))
+                main.shape, lambda i: apply_epilogue(layer.steps, main[i], lambda n: operands[n].broadcast(i))
             )
             done.append((operands, _stored(result)))
         return done

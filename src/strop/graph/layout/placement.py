@@ -23,8 +23,8 @@ from strop.ir.loops import axis_order
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, MatMul, Slice, Transpose
 from strop.ops.attention import Attention
+from strop.ops.epilogue import EpilogueStep
 from strop.ops.movement import Movement
-from strop.ops.steps import Step
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -264,7 +264,7 @@ class _Placer:
         task: Task,
         inputs: Sequence[Placement],
         output: Placement,
-        steps: tuple[Step, ...],
+        steps: tuple[EpilogueStep, ...],
     ) -> None:
         if output.operand.type.size == 0:
             return

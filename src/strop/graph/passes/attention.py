@@ -18,7 +18,7 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, MatMul, Reshape, Softmax, Transpose
 from strop.ops.attention import Attention
-from strop.ops.steps import Argument, Step
+from strop.ops.epilogue import Argument, EpilogueStep
 
 _MOST_NODES = 16  # between the two products
 
@@ -155,6 +155,8 @@ def _without_division(node: Node) -> Node:
     return Node.of(Elementwise("mul"), (node.inputs[0], Constant.of(np.array(1 / divisor, FLOAT32))), node.origins)
 
 
-def _renumber_masks(step: Step) -> Step:
+def _renumber_masks(step: EpilogueStep) -> EpilogueStep:
     """Masks follow two inputs in the product's epilogue, and three in attention."""
-    return Step(step.function, tuple(Argument(x.number + 1) if isinstance(x, Argument) else x for x in step.args))
+    return EpilogueStep(
+        step.function, tuple(Argument(x.number + 1) if isinstance(x, Argument) else x for x in step.args)
+    )

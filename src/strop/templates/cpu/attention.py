@@ -18,7 +18,7 @@ from strop.ir.loops import View, ceil_div, dense_strides, round_up
 from strop.ir.tensor import identity
 from strop.ops import Transpose
 from strop.ops.attention import Attention
-from strop.ops.steps import apply_steps
+from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
 from strop.templates.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
@@ -216,7 +216,7 @@ class _AttentionKernel:
         def read_mask(number: int) -> Expr:
             return _matrix(self.io.inputs[number], head).load((first_query, key), 0, product.lanes)
 
-        return self.k.let(with_lanes(apply_steps(self.op.steps, product, read_mask), self.lanes), "score")
+        return self.k.let(with_lanes(apply_epilogue(self.op.steps, product, read_mask), self.lanes), "score")
 
     def exponentiate(self, panel: Span, peaks: Sequence[Expr]) -> None:
         """Replace each score by `exp(score - peak)`. Each query's scale becomes one over the sum of those."""

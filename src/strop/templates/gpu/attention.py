@@ -12,7 +12,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.loops import Pointer
 from strop.ops import MatMul, Softmax
 from strop.ops.attention import Attention
-from strop.ops.steps import Argument, Result, Scalar, Step
+from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.targets import Target
 from strop.templates.gpu.base import GpuTemplate
 from strop.templates.gpu.matmul import GpuMatMul
@@ -48,7 +48,10 @@ def _parts(variant: Variant) -> tuple[_AttentionPart, _AttentionPart, _Attention
     scores = Variant(first_product, (queries, keys, *(inputs[n] for n in masks)), square, _renumbered(op.steps, masks))
 
     softmax = Task(Softmax((len(square.shape) - 1,)), (square.type,))
-    zero_nan = (Step("is_nan", (Result(0),)), Step("where", (Result(1), Scalar(0.0, square.dtype), Result(0))))
+    zero_nan = (
+        EpilogueStep("is_nan", (StepResult(0),)),
+        EpilogueStep("where", (StepResult(1), Scalar(0.0, square.dtype), StepResult(0))),
+    )
     shares = Variant(softmax, (square,), square, zero_nan if op.zero_nan else ())
 
     second_product = Task(MatMul(), (square.type, values.type))
@@ -61,13 +64,13 @@ def _parts(variant: Variant) -> tuple[_AttentionPart, _AttentionPart, _Attention
     )
 
 
-def _renumbered(steps: Sequence[Step], inputs: range) -> tuple[Step, ...]:
+def _renumbered(steps: Sequence[EpilogueStep], inputs: range) -> tuple[EpilogueStep, ...]:
     """Return the steps for a kernel in which their `inputs` come right after the two of a product."""
     shift = 2 - inputs.start
     renumbered = []
     for step in steps:
         args = tuple(Argument(arg.number + shift) if isinstance(arg, Argument) else arg for arg in step.args)
-        renumbered.append(Step(step.function, args))
+        renumbered.append(EpilogueStep(step.function, args))
     return tuple(renumbered)
 
 
