@@ -18,6 +18,7 @@ from strop.ir.dtypes import FLOAT32
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.machine import RemoteMachine
 from strop.targets import TARGETS, resolve_target
+from strop.targets.features import ARCHITECTURES
 from strop.targets.host import host_facts
 
 pytestmark = [pytest.mark.system, on_linux]
@@ -30,7 +31,17 @@ def test_the_agent_sees_this_machine_as_strop_does():
         theirs, ours = machine.facts(), host_facts()
     assert (theirs.cores, theirs.caches, theirs.is_emulated) == (ours.cores, ours.caches, False)
     assert theirs.target() == resolve_target()
+    assert theirs.features == ours.features & ARCHITECTURES[ours.architecture].features.keys()
     assert [theirs.runs(x) for x in TARGETS.values()] == [ours.runs(x) for x in TARGETS.values()]
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("cortex-a53", set()), ("neoverse-n1", {"dotprod"}), ("max", {"dotprod", "i8mm"})]
+)
+def test_the_agent_finds_an_arm_processors_features(cpu, features):
+    require_qemu()
+    with closing(RemoteMachine(parse_address(f"{QEMU} -cpu {cpu} {{agent}}"), "aarch64")) as machine:
+        assert machine.facts().features == features
 
 
 def test_the_commands_run_on_a_device(tmp_path):

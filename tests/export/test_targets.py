@@ -113,6 +113,32 @@ def test_a_processor_that_lacks_instructions_gets_an_error(lookup_proto, tmp_pat
             strop.load(tmp_path / "m.strop")
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="builds with this machine's compiler")
+@pytest.mark.parametrize("feature", ["avx512vnni", "avxvnni", "amx-int8"])
+def test_a_library_tests_for_any_feature_of_x86(lookup_proto, tmp_path, monkeypatch, feature):
+    """Each of these is in a word of `cpuid` that the usual targets do not read."""
+    needs("qemu-x86_64")
+    monkeypatch.setitem(TARGETS, "sse2", TARGETS["sse2"].with_features("sse2", feature))
+    strop.save_library(strop.compile(lookup_proto, target="sse2"), tmp_path / "m.o")
+    build(tmp_path, SUPPORT, "m.o")
+    execute(tmp_path, "./program", status=0 if can_run(TARGETS["sse2"]) else 1)
+    execute(tmp_path, "qemu-x86_64", "-cpu", "Haswell", "./program", status=1)
+
+
+def test_a_library_tests_for_features_of_arm(lookup_proto, tmp_path, monkeypatch):
+    needs("qemu-aarch64", "/usr/aarch64-linux-gnu", "llvm-nm")
+    pytest.importorskip("ziglang")
+    monkeypatch.setitem(TARGETS, "neon", TARGETS["neon"].with_features("neon", "dotprod", "i8mm"))
+    strop.save_library(strop.compile(lookup_proto, target="neon-linux"), tmp_path / "m.o")
+    (tmp_path / "main.c").write_text(SUPPORT)
+    program = find_toolchain(resolve_target("neon-linux")).link(tmp_path, ["main.c", "m.o"], [])
+    for cpu, status in (("cortex-a53", 1), ("neoverse-n1", 1), ("max", 0)):
+        execute(tmp_path, *QEMU_AARCH64, "-cpu", cpu, program, status=status)
+
+    strop.save_library(strop.compile(lookup_proto, target="neon-macos"), tmp_path / "mac.o")
+    assert b"hw.optional.arm.FEAT_I8MM" in (tmp_path / "mac.o").read_bytes()
+
+
 def test_macos_links(tmp_path):
     needs("llvm-nm")
     pytest.importorskip("ziglang")

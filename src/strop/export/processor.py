@@ -2,34 +2,29 @@
 
 from collections import defaultdict
 
+from strop.codegen.cpu.systems.interface import SystemBuilder
 from strop.export.objects import ObjectFile, SectionKind, defining
 from strop.ir.dtypes import BOOL, UINT32
 from strop.ir.expr import FALSE, TRUE, Expr, apply, constant, equal
 from strop.ir.functions import FunctionBuilder, Routine
 from strop.targets import Target
-
-_EAX = 0
-_EBX = 1
-_ECX = 2
-_EXTENDED = 0x80000000
-# By cpuid's leaf and register, the bit of each feature.
-_FEATURES = {
-    (1, _ECX): {"sse3": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23}
-    | {"osxsave": 27, "avx": 28, "f16c": 29},
-    (7, _EBX): {"bmi": 3, "avx2": 5, "bmi2": 8}
-    | {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31},
-    (_EXTENDED + 1, _ECX): {"sahf": 0, "lzcnt": 5},
-}
-_BITS = {name: (place, bit) for place, bits in _FEATURES.items() for name, bit in bits.items()}
-# The registers that the operating system must save.
-_AVX_STATE = 0x06
-_AVX512_STATE = 0xE0
+from strop.targets.features import (
+    ARCHITECTURES,
+    AVX512_STATE,
+    EAX,
+    EXTENDED_LEAVES,
+    OSXSAVE,
+    ArmFeature,
+    CpuidWord,
+    X86Feature,
+)
 
 # llvmlite assembles for its own machine only, so these two come as machine code.
-_CPUID = (  # uint32_t (uint32_t leaf, uint64_t register)
+_CPUID = (  # uint32_t (uint32_t leaf, uint32_t subleaf, uint32_t register)
     "53"  # push rbx
-    "89f8 31c9 0fa2"  # mov eax, edi; xor ecx, ecx; cpuid
-    "83fe01 0f44c3 0f47c1"  # cmp esi, 1; cmove eax, ebx; cmova eax, ecx
+    "89f8 89f1 89d6 0fa2"  # mov eax, edi; mov ecx, esi; mov esi, edx; cpuid
+    "83fe01 0f44c3"  # cmp esi, 1; cmove eax, ebx
+    "83fe02 0f44c1 0f47c2"  # cmp esi, 2; cmove eax, ecx; cmova eax, edx
     "5b c3"  # pop rbx; ret
 )
 _SAVED_STATE = "31c9 0f01d0 c3"  # xor ecx, ecx; xgetbv; ret
@@ -44,35 +39,41 @@ def probes(target: Target) -> list[ObjectFile]:
 def is_supported(target: Target) -> Routine:
     """Return a function that tells whether the processor and the operating system can run the target's code."""
 
-    def write(f: FunctionBuilder) -> None:
-        def cpuid(leaf: int, register: int) -> Expr:
-            return f.call_external("strop_cpuid", UINT32, constant(leaf, UINT32), register)
-
-        def require_bits(answer: Expr, mask: int) -> None:
-            f.return_if(~equal(apply("and", answer, mask), mask), FALSE)
-
-        # Each question is asked only once the earlier answers have shown that it may be.
-        for (leaf, register), mask in sorted(_feature_masks(target).items()):
-            highest_leaf = cpuid(leaf & _EXTENDED, _EAX)
-            f.return_if(highest_leaf < leaf, FALSE)
-            require_bits(cpuid(leaf, register), mask)
-        if "avx" in target.required:
-            # macOS turns AVX-512's state on at a thread's first use of it.
-            is_wide = "avx512f" in target.required and target.system != "darwin"
-            state = _AVX_STATE | _AVX512_STATE if is_wide else _AVX_STATE
-            require_bits(f.call_external("strop_saved_state", UINT32), state)
+    def write(f: SystemBuilder) -> None:
+        table = ARCHITECTURES[target.architecture].features
+        features = [table[name] for name in sorted(target.features)]
+        _require_x86(f, [feature for feature in features if isinstance(feature, X86Feature)], target.system)
+        for feature in features:
+            if isinstance(feature, ArmFeature):
+                f.return_if(~f.has_arm_feature(feature), FALSE)
         f.return_(TRUE)
 
     return Routine("is_supported", (), BOOL, write)
 
 
-def _feature_masks(target: Target) -> dict[tuple[int, int], int]:
-    """Return the bits that cpuid must show, by leaf and register."""
-    features = list(target.required)
-    if "avx" in features:
-        features.append("osxsave")
-    masks: dict[tuple[int, int], int] = defaultdict(int)
+def _require_x86(f: FunctionBuilder, features: list[X86Feature], system: str) -> None:
+    """Write code that returns false unless the processor has these features."""
+
+    def cpuid(word: CpuidWord) -> Expr:
+        return f.call_external("strop_cpuid", UINT32, *(constant(number, UINT32) for number in word))
+
+    def require_bits(answer: Expr, mask: int) -> None:
+        f.return_if(~equal(apply("and", answer, mask), mask), FALSE)
+
+    state = 0
+    masks: dict[CpuidWord, int] = defaultdict(int)
     for feature in features:
-        place, bit = _BITS[feature]
-        masks[place] |= 1 << bit
-    return masks
+        state |= feature.state
+        masks[feature.word] |= 1 << feature.bit
+    if state:
+        masks[OSXSAVE.word] |= 1 << OSXSAVE.bit
+    if system == "darwin":
+        state &= ~AVX512_STATE  # macOS turns it on at a thread's first use of AVX-512
+
+    # Each question is asked only once the earlier answers have shown that it may be.
+    for word, mask in sorted(masks.items()):
+        highest_leaf = cpuid(CpuidWord(word.leaf & EXTENDED_LEAVES, 0, EAX))
+        f.return_if(highest_leaf < word.leaf, FALSE)
+        require_bits(cpuid(word), mask)
+    if state:
+        require_bits(f.call_external("strop_saved_state", UINT32), state)

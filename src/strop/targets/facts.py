@@ -22,20 +22,21 @@ class Facts:
     is_emulated: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name} with {self.cores} core{'s' * (self.cores != 1)}"
+        return f"{self.name} with {self.cores} {'core' if self.cores == 1 else 'cores'}"
 
     @property
     def name(self) -> str:
-        """For another machine. It holds the caches, so that its records alone say how to compile for it."""
+        """Another machine's name in the records. It lists the caches, so that the records say how to compile for it."""
         caches = "".join(f", L{level} {size // KIB}K" for level, size in sorted(self.caches.items()))
-        return f"{_EMULATED * self.is_emulated}{self.processor}{caches}"
+        prefix = _EMULATED if self.is_emulated else ""
+        return f"{prefix}{self.processor}{caches}"
 
     def runs(self, target: Target) -> bool:
         is_same_kind = (target.architecture, target.system) == (self.architecture, self.system)
-        return is_same_kind and self.features.issuperset(target.required)
+        return is_same_kind and target.features <= self.features
 
     def target(self, name: str | None = None) -> Target:
-        """The target of that name, or the best that this machine runs."""
+        """Return the target of that name, or the best that this machine runs."""
         wanted, system = parse_target(name or "")
         known = (replace(target, system=self.system) for target in TARGETS.values())
         runnable = {target.name: target for target in known if self.runs(target)}
@@ -51,11 +52,12 @@ def is_emulated(device: Device) -> bool:
 
 
 def caches_of(device: Device) -> dict[int, int]:
-    """As far as its name tells."""
+    """Return the bytes of each level of cache that a device's name lists."""
     return {int(level): int(size) * KIB for level, size in re.findall(r", L(\d) ([1-9]\d*)K", device.processor)}
 
 
 def with_caches(target: Target, sizes: Mapping[int, int]) -> Target:
+    """Return the target with a device's own caches, as far as they are known."""
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes, l3_bytes=l3_bytes)

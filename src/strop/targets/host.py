@@ -17,24 +17,26 @@ _MOST_THREADS = 1024
 
 
 def resolve_target(name: str | None = None) -> Target:
-    """The target of that name; with none, or `native`, the best that this processor runs."""
+    """Return the target of that name. With none, or `native`, it is the best that this processor runs."""
     if name and names_gpu(name):
         return gpu_target(name)
     wanted, system = parse_target(name or "")
     if wanted == "native":
         runnable = (known for known in TARGETS if can_run(replace(TARGETS[known], system=host.SYSTEM)))
-        if not (wanted := next(runnable, "")):
+        wanted = next(runnable, "")
+        if not wanted:
             raise StropError("Strop needs an x86-64 or AArch64 processor.")
     target = replace(TARGETS[wanted], system=system or host.SYSTEM)
     return with_caches(target, host.cache_sizes()) if can_run(target) else target
 
 
 def can_run(target: Target) -> bool:
-    if target.gpu:  # it was found here
+    """Return whether this machine runs a target's code."""
+    if target.own_device:  # it was found here
         return True
     if (target.architecture, target.system) != (host.ARCHITECTURE, host.SYSTEM):
         return False
-    return all(feature in _features() for feature in target.required)
+    return target.features <= _features()
 
 
 def host_facts() -> Facts:
@@ -43,8 +45,8 @@ def host_facts() -> Facts:
 
 def host_device(target: Target, threads: int) -> Device:
     """Return the device whose records count for that target, unless the user names another."""
-    if target.gpu:
-        return Device(target.gpu.name, target.name, 1)
+    if target.own_device:
+        return target.own_device
     if not can_run(target):  # the code is for some other machine, of which nothing more is known
         return Device(f"any {target.architecture} processor", target.name, threads)
     return Device(_processor(), target.name, threads)

@@ -12,8 +12,8 @@ from typing import Any
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
 from strop.system import host
-from strop.targets.gpu import LANGUAGES, Gpu
-from strop.targets.target import KIB, MIB, Target
+from strop.targets.gpu import BINDING_ALIGNMENT, LANGUAGES, Gpu
+from strop.targets.target import KIB, GpuTarget
 
 _DRIVERS = {
     "opencl": "Install your GPU's OpenCL driver; on Debian, `apt install pocl-opencl-icd` runs on the processor",
@@ -21,7 +21,8 @@ _DRIVERS = {
     "metal": "Metal needs a Mac. Elsewhere, use --target vulkan",
 }
 _LLVMPIPE_TURNS = 65535
-_MOST_LOCAL_BYTES, _MOST_THREADS = 48 * KIB, 1024
+_MOST_LOCAL_BYTES = 48 * KIB
+_MOST_THREADS = 1024
 _LARGEST_ARGUMENT = (1 << 31) - 1  # bytes; WGSL counts them in 32 bits
 _NO_DISPLAY = "NODEVICE_SELECT"
 
@@ -46,30 +47,28 @@ def _library(api: str) -> Any:
 
 
 def _opencl_devices(cl: Any) -> list[tuple[Gpu, Any]]:
-    devices = []
+    handles = []
     with suppress(cl.Error):  # there is no driver
         for platform in cl.get_platforms():
             with suppress(cl.Error):  # a broken driver must not hide those after it
-                devices += platform.get_devices()
-    return [
-        (
-            Gpu(
-                "opencl",
-                " ".join(device.name.split()),
-                is_cpu=bool(device.type & cl.device_type.CPU),
-                units=device.max_compute_units,
-                vector_lanes=min(max(device.preferred_vector_width_float, 1), 16),
-                most_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], _MOST_THREADS),
-                local_bytes=min(device.local_mem_size, _MOST_LOCAL_BYTES),
-                most_arguments=device.max_parameter_size // 16,
-                argument_bytes=device.max_mem_alloc_size,
-                buffer_bytes=device.max_mem_alloc_size,
-                has_float64="cl_khr_fp64" in device.extensions,
-            ),
-            device,
-        )
-        for device in devices
-    ]
+                handles += platform.get_devices()
+    return [(_describe_opencl(cl, device), device) for device in handles]
+
+
+def _describe_opencl(cl: Any, device: Any) -> Gpu:
+    return Gpu(
+        "opencl",
+        " ".join(device.name.split()),
+        is_cpu=bool(device.type & cl.device_type.CPU),
+        units=device.max_compute_units,
+        vector_lanes=min(max(device.preferred_vector_width_float, 1), 16),
+        most_threads=min(device.max_work_group_size, device.max_work_item_sizes[0], _MOST_THREADS),
+        local_bytes=min(device.local_mem_size, _MOST_LOCAL_BYTES),
+        most_arguments=device.max_parameter_size // 16,  # each takes a pointer and an offset
+        argument_bytes=device.max_mem_alloc_size,
+        buffer_bytes=device.max_mem_alloc_size,
+        has_float64="cl_khr_fp64" in device.extensions,
+    )
 
 
 @contextmanager
@@ -90,35 +89,32 @@ def _webgpu_devices(wgpu: Any, api: str) -> list[tuple[Gpu, Any]]:
         with suppress(RuntimeError):  # wgpu has started already, and keeps its settings
             import_module("wgpu.backends.wgpu_native.extras").set_instance_extras(backends=["Vulkan", "Metal"])
         adapters = wgpu.gpu.enumerate_adapters_sync()
-    found = []
-    for adapter in adapters:
-        info, limits, is_cpu = adapter.info, adapter.limits, adapter.info["adapter_type"] == "CPU"
-        if info["backend_type"].lower() == api:
-            gpu = Gpu(
-                "wgsl",
-                " ".join(info["device"].split()),
-                is_cpu=is_cpu,
-                units=host.logical_processors()
-                if is_cpu
-                else 48
-                if info["adapter_type"] == "DiscreteGPU"
-                else Gpu.units,
-                most_threads=min(
-                    limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
-                ),
-                local_bytes=min(limits["max-compute-workgroup-storage-size"], _MOST_LOCAL_BYTES),
-                most_arguments=limits["max-storage-buffers-per-shader-stage"] - 2,  # Metal counts two more
-                argument_bytes=min(limits["max-storage-buffer-binding-size"], _LARGEST_ARGUMENT) - 256,
-                buffer_bytes=limits["max-buffer-size"],
-                most_turns=_LLVMPIPE_TURNS if "llvmpipe" in info["device"] else None,
-            )
-            found.append((gpu, adapter))
-    return found
+    return [(_describe_webgpu(x), x) for x in adapters if x.info["backend_type"].lower() == api]
+
+
+def _describe_webgpu(adapter: Any) -> Gpu:
+    name = adapter.info["device"]
+    kind = adapter.info["adapter_type"]
+    limits = adapter.limits
+    guessed_units = {"CPU": host.logical_processors(), "DiscreteGPU": 48}  # WebGPU does not report them
+    return Gpu(
+        "wgsl",
+        " ".join(name.split()),
+        is_cpu=kind == "CPU",
+        units=guessed_units.get(kind, Gpu.units),
+        most_threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+        local_bytes=min(limits["max-compute-workgroup-storage-size"], _MOST_LOCAL_BYTES),
+        most_arguments=limits["max-storage-buffers-per-shader-stage"] - 2,  # Metal counts two more
+        # A binding may have to start before its tensor, to be aligned.
+        argument_bytes=min(limits["max-storage-buffer-binding-size"], _LARGEST_ARGUMENT) - BINDING_ALIGNMENT,
+        buffer_bytes=limits["max-buffer-size"],
+        most_turns=_LLVMPIPE_TURNS if "llvmpipe" in name else None,
+    )
 
 
 @cache
 def devices(api: str) -> list[tuple[Gpu, Any]]:
-    """Each with its library's own handle. Real GPUs come before processors, and the largest first."""
+    """Return each device with its library's own handle. Real GPUs come before processors, and the largest first."""
     refuse_after_fork()
     library = _library(api)
     _users.add(os.getpid())
@@ -128,6 +124,7 @@ def devices(api: str) -> list[tuple[Gpu, Any]]:
 
 
 def names_gpu(name: str) -> bool:
+    """Return whether a target's name starts with that of a GPU interface. This looks for no device."""
     return re.split(r"[:\s]", name.strip().lower())[0] in LANGUAGES
 
 
@@ -138,13 +135,14 @@ def gpus_of(api: str) -> list[Gpu]:
 
 
 def gpu_like(api: str, wanted: Gpu) -> Gpu:
-    """That very one, else one of its model, else the first."""
+    """Return that very GPU if this machine has it, else one with the same name, else the first."""
     return min(gpus_of(api), key=lambda gpu: (gpu.name != wanted.name, gpu != wanted))
 
 
-def gpu_target(name: str) -> Target:
-    """From `opencl`, `vulkan:1` or `opencl:radeon`. The options of a TVM string are ignored."""
-    api, _, wanted = map(str.strip, re.split(r"\s-", name.lower())[0].partition(":"))
+def gpu_target(name: str) -> GpuTarget:
+    """Return the GPU that a name such as `opencl`, `vulkan:1` or `opencl:radeon` picks."""
+    without_options = re.split(r"\s-", name.lower())[0]  # those of a TVM string are ignored
+    api, _, wanted = map(str.strip, without_options.partition(":"))
     if api not in LANGUAGES:
         raise InputError(f"there is no target {name!r}. Choose among GPUs like opencl:1 or vulkan:radeon.")
     gpus = gpus_of(api)
@@ -155,6 +153,5 @@ def gpu_target(name: str) -> Target:
     return as_target(api, chosen[0])
 
 
-def as_target(api: str, gpu: Gpu) -> Target:
-    lanes = max(gpu.vector_lanes, 4)
-    return Target(api, "gpu", "", (), lanes, registers=64, system=host.SYSTEM, l3_bytes=4 * MIB, gpu=gpu)
+def as_target(api: str, gpu: Gpu) -> GpuTarget:
+    return GpuTarget.on(api, gpu, host.SYSTEM)

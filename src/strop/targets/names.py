@@ -20,7 +20,7 @@ _OTHER_ARCHITECTURES = r"(arm(v[4-7]\w*|hf|el)?|i[3-6]86|riscv\d+|wasm\d+|(ppc|p
 
 
 def parse_target(text: str) -> tuple[str, str | None]:
-    """`native` or a key of `TARGETS`, and the operating system if the text implies one."""
+    """Return `native` or a key of `TARGETS`, and the operating system if the text implies one."""
     wanted = text.strip().lower() or "native"
     if wanted.split()[0] == "llvm":
         return from_tvm(wanted)
@@ -30,18 +30,18 @@ def parse_target(text: str) -> tuple[str, str | None]:
     if re.search(_OTHER_SYSTEMS, name) or re.match(_OTHER_ARCHITECTURES, name):
         raise InputError(f"Strop has no target for {text.strip()}. It has x86-64 and AArch64, on Linux and macOS.")
     near = [known + ending for known in _NAMES]
-    if (stem := name.rpartition("-")[0]) in _NAMES and not ending:
+    stem, _, _ = name.rpartition("-")
+    if stem in _NAMES and not ending:
         near += [f"{stem}-linux", f"{stem}-macos"]
     raise InputError(
         f"there is no target {text!r}.{did_you_mean(name + ending, near)} Choose opencl, vulkan or metal for a GPU; or "
-        "native, "
-        f"{', '.join(TARGETS)} or a processor such as znver3 or cortex-a72, with -linux or -macos after it for "
-        "another system, or a TVM string such as 'llvm -mcpu=core-avx2'."
+        f"native, {', '.join(TARGETS)} or a processor such as znver3 or cortex-a72, with -linux or -macos after it "
+        "for another system, or a TVM string such as 'llvm -mcpu=core-avx2'."
     )
 
 
 def _without_system(text: str) -> tuple[str, str, str | None]:
-    """The text before its system, the rest of it, and the system."""
+    """Split `avx2-macos` into `avx2` and `-macos`, and return those with the system, `darwin`."""
     for system, pattern in _SYSTEMS.items():
         if ending := re.search(f"{pattern}$", text):
             return text[: ending.start()], ending[0], system

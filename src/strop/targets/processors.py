@@ -27,7 +27,10 @@ _FAMILIES = {
 
 
 def target_of_family(processor: str) -> str | None:
-    """Also for relatives of the listed processors. It suits names that a program wrote, as it passes over typos."""
+    """Return the target of a listed processor or of a relative of one.
+
+    This would accept a misspelt name, so it is only for names that a program wrote.
+    """
     relatives = (target for target, pattern in _FAMILIES.items() if re.fullmatch(pattern, processor))
     return PROCESSORS.get(processor) or next(relatives, None)
 

@@ -1,56 +1,110 @@
 """What code is generated for, and what it is measured on."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
 from strop.ir.dtypes import FLOAT32, DType
 from strop.targets.dots import DOTS, Dot
+from strop.targets.features import ARCHITECTURES, X86_64_V2, X86_64_V3, X86_64_V4, Feature
 from strop.targets.gpu import LANGUAGES, Gpu
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+class Device(Struct, frozen=True):
+    """What a trial ran on. Timings compare only within one device."""
+
+    processor: str
+    target: str
+    threads: int
+
+    def __str__(self) -> str:
+        if self.target in LANGUAGES:
+            return f"{self.processor}, {self.target}"
+        return f"{self.processor}, {self.target}, {self.threads} {'thread' if self.threads == 1 else 'threads'}"
 
 
 @dataclass(frozen=True)
 class Target:
-    """An instruction set. The rest describes a typical core of its kind and feeds estimates only."""
+    """An architecture, the features that code may use, and an operating system. Make one with `Target.of`.
 
-    name: str
-    architecture: str
-    cpu: str  # LLVM's name for the oldest processor that runs the code
-    required: tuple[str, ...]  # LLVM's names of the features that the code may use
+    The caches are those of the device if it is known, or else typical ones. They only guide the choice of a schedule.
+    """
+
+    name: str  # as stored in records and files
+    architecture: str  # a key of `ARCHITECTURES`
+    features: frozenset[str]  # by LLVM's names
     lanes: int  # float32 values in a vector register
-    registers: int
-    has_fma: bool = True
+    registers: int  # vector registers
     system: str = "linux"
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     l3_bytes: int = 16 * MIB
-    has_rounding: bool = True  # instructions for floor, ceil and round
-    has_memory_operands: bool = True  # arithmetic can read from memory, with no register to load into
-    has_lane_fma: bool = False  # a multiply-add can take one factor from any lane of a register
     has_far_cache: bool = False  # as in servers, whose last cache is slow to answer, so it must be asked early
-    gpu: Gpu | None = None  # then `lanes` is the widest vector worth trying, and the other facts do not apply
+    gpu: Gpu | None = None  # its limits, for the GPU back end and its templates
 
-    @property
-    def cold_bytes(self) -> int:
-        """Reading this much leaves nothing of what was read before in the cache."""
-        return min(max(3 * self.l3_bytes, 16 * MIB), 256 * MIB)
+    @staticmethod
+    def of(name: str, architecture: str, features: Iterable[str] = ()) -> "Target":
+        """Return the target with these features. Its vector registers follow from them."""
+        features = frozenset(features)
+        rows = _rows(architecture, features)
+        lanes = max(row.vector_bits for row in rows) // FLOAT32.bits
+        return Target(name, architecture, features, lanes, max(row.registers for row in rows))
 
-    @property
-    def most_group_threads(self) -> int:
-        """The threads that a work-group may have; 0 if there are no work-groups."""
-        return self.gpu.most_threads if self.gpu else 0
+    def with_features(self, name: str, *features: str) -> "Target":
+        """Return a target with a new name, more features, and this one's system and caches."""
+        wider = Target.of(name, self.architecture, self.features.union(features))
+        return replace(self, name=name, features=wider.features, lanes=wider.lanes, registers=wider.registers)
 
-    def threads_used(self, threads: int) -> int:
-        """Return how many of the host's threads a run uses, if it may use that many."""
-        return 1 if self.gpu else threads
+    # What LLVM is told
 
     @property
     def triple(self) -> str:
         if self.system == "darwin":
             return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0"
         return f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def cpu(self) -> str:
+        """The most capable of the architecture's generic processors whose features it has."""
+        cpus = ARCHITECTURES[self.architecture].cpus
+        return next(name for name in reversed(list(cpus)) if cpus[name] <= self.features)
+
+    @property
+    def llvm_features(self) -> str:
+        """The features that `cpu` does not imply, such as "+dotprod,+i8mm"."""
+        implied = ARCHITECTURES[self.architecture].cpus[self.cpu]
+        return ",".join(f"+{feature}" for feature in sorted(self.features - implied))
+
+    # Its instructions
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """`features`, under the name that users' templates first knew."""
+        return tuple(sorted(self.features))
+
+    @property
+    def has_rounding(self) -> bool:
+        """Whether it has instructions for floor, ceil and round."""
+        return any(row.has_rounding for row in _rows(self.architecture, self.features))
+
+    @property
+    def has_memory_operands(self) -> bool:
+        """Whether arithmetic can read from memory, with no register to load into."""
+        return ARCHITECTURES[self.architecture].has_memory_operands
+
+    @property
+    def has_fma(self) -> bool:
+        """Whether a float32 multiply-add is one instruction."""
+        return self.dot(FLOAT32).name == "fma"
+
+    @property
+    def has_lane_fma(self) -> bool:
+        """Whether a float32 multiply-add can take one factor from any lane of a register."""
+        return self.dot(FLOAT32).by_lane
 
     def lanes_of(self, dtype: DType) -> int:
         """Return how many elements of a type a vector register holds."""
@@ -61,46 +115,69 @@ class Target:
         right = right or left
         for dot in DOTS:
             takes_types = dot.left == left and dot.right == right
-            if takes_types and dot.architecture in (None, self.architecture) and dot.needs.issubset(self.required):
+            if takes_types and dot.architecture in (None, self.architecture) and dot.needs <= self.features:
                 return dot
         raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
 
+    # Its devices
 
-_V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")
-_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
-_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+    @property
+    def cold_bytes(self) -> int:
+        """Reading this much leaves nothing of what was read before in the cache."""
+        return min(max(3 * self.l3_bytes, 16 * MIB), 256 * MIB)
 
-# Within an architecture, the most capable comes first.
+    @property
+    def most_group_threads(self) -> int:
+        """The threads that a work-group may have; 0 if there are no work-groups."""
+        return 0
+
+    @property
+    def own_device(self) -> Device | None:
+        """The one device that it was read from, or None for an instruction set that many devices share."""
+        return None
+
+    def threads_used(self, threads: int) -> int:
+        """Return how many of the host's threads a run uses, if it may use that many."""
+        return threads
+
+
+@dataclass(frozen=True)
+class GpuTarget(Target):
+    """One GPU, through the interface that `name` gives: `opencl`, `vulkan` or `metal`."""
+
+    gpu: Gpu = field(kw_only=True)
+
+    @staticmethod
+    def on(api: str, gpu: Gpu, system: str) -> "GpuTarget":
+        usual = Target.of(api, "gpu")
+        lanes = max(usual.lanes, gpu.vector_lanes)
+        return GpuTarget(api, "gpu", usual.features, lanes, usual.registers, system, l3_bytes=4 * MIB, gpu=gpu)
+
+    @property
+    def most_group_threads(self) -> int:
+        return self.gpu.most_threads
+
+    @property
+    def own_device(self) -> Device:
+        return Device(self.gpu.name, self.name, 1)
+
+    def threads_used(self, threads: int) -> int:
+        return 1
+
+
+def _rows(architecture: str, features: Iterable[str]) -> list[Feature]:
+    table = ARCHITECTURES[architecture]
+    return [table.baseline, *(table.features[name] for name in features)]
+
+
+# Within an architecture, the most capable comes first: `native` is the first that a machine runs.
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", "x86_64", "x86-64-v4", _V4, lanes=16, registers=32, l2_bytes=MIB, has_far_cache=True),
-        Target("avx2", "x86_64", "x86-64-v3", _V3, lanes=8, registers=16),
-        Target("sse4", "x86_64", "x86-64-v2", _V2, lanes=4, registers=16, has_fma=False),
-        Target("sse2", "x86_64", "x86-64", (), lanes=4, registers=16, has_fma=False, has_rounding=False),
-        Target(
-            "neon",
-            "aarch64",
-            "generic",
-            (),
-            lanes=4,
-            registers=32,
-            l1_bytes=64 * KIB,
-            has_memory_operands=False,
-            has_lane_fma=True,
-        ),
+        replace(Target.of("avx512", "x86_64", X86_64_V4), l2_bytes=MIB, has_far_cache=True),
+        Target.of("avx2", "x86_64", X86_64_V3),
+        Target.of("sse4", "x86_64", X86_64_V2),
+        Target.of("sse2", "x86_64"),
+        replace(Target.of("neon", "aarch64"), l1_bytes=64 * KIB),
     )
 }
-
-
-class Device(Struct, frozen=True):
-    """Timings compare only within one device."""
-
-    processor: str
-    target: str
-    threads: int
-
-    def __str__(self) -> str:
-        if self.target in LANGUAGES:
-            return f"{self.processor}, {self.target}"
-        return f"{self.processor}, {self.target}, {self.threads} thread{'s' * (self.threads != 1)}"

@@ -1,4 +1,4 @@
-"""TVM's target strings, such as `llvm -mcpu=skylake-avx512`."""
+"""TVM's target strings, such as `llvm -mcpu=skylake-avx512`. Options that make no difference here are ignored."""
 
 import re
 
@@ -12,24 +12,28 @@ _FEATURES |= {"neon": "neon"}
 
 
 def from_tvm(text: str) -> tuple[str, str | None]:
-    """Our target's name, and the operating system if the string names one. Other options are ignored."""
+    """Return Strop's name for the target, and the operating system if the string names one."""
     options = dict(re.findall(r"\s--?([\w-]+)(?:=|\s+(?!-))(\S+)", text.replace("'", "").replace('"', "")))
-    triple, cpu = options.get("mtriple") or options.get("target", ""), options.get("mcpu", "")
-    system = "darwin" if re.search("apple|darwin|macos", triple) else "linux" if triple else None
+    triple = options.get("mtriple") or options.get("target", "")
+    cpu = options.get("mcpu", "")
+    system = None
+    if triple:
+        system = "darwin" if re.search("apple|darwin|macos", triple) else "linux"
     if re.search("windows|android|ios", triple) or not re.match("$|x86_64|aarch64|arm64", triple):
         raise InputError(f"Strop has no target for {triple}. It has x86-64 and AArch64, on Linux and macOS.")
     if triple.startswith(("aarch64", "arm64")):
         return "neon", system
     features = options.get("mattr", "").split(",")
     named = [target for feature, target in _FEATURES.items() if f"+{feature}" in features]
-    named += filter(None, [target_of_family(cpu)])
+    if of_cpu := target_of_family(cpu):
+        named.append(of_cpu)
     remedy = f"Name a target instead: {', '.join(TARGETS)}."
     if not named and cpu not in ("", "native", "generic"):
         raise InputError(f"the processor {cpu!r} is not known.{did_you_mean(cpu, PROCESSORS)} {remedy}")
     if any(feature.startswith("-") for feature in features):
         raise InputError(f"features cannot be turned off one by one. {remedy}")
     if named and cpu != "native":
-        return min(named, key=list(TARGETS).index), system
+        return min(named, key=list(TARGETS).index), system  # the most capable
     if options.get("device") == "arm_cpu":
         return "neon", system
     if triple and cpu != "native":

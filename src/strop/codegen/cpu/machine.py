@@ -10,8 +10,6 @@ import llvmlite.binding as llvm
 from strop.system.forking import compiling
 from strop.targets import Target
 
-_OLDEST_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
-
 
 @cache
 def target_machine(triple: str, cpu: str, level: int = 2) -> Any:
@@ -47,7 +45,8 @@ def object_code(text: str, target: Target) -> bytes:
 
 def baseline_object_code(text: str, target: Target) -> bytes:
     """Compile for the oldest processor of the target's architecture."""
-    with _compiled(text, target.triple, _OLDEST_CPUS[target.architecture]) as (machine, module):
+    oldest = Target.of("baseline", target.architecture)
+    with _compiled(text, target.triple, oldest.cpu) as (machine, module):
         return bytes(machine.emit_object(module))
 
 

@@ -19,6 +19,8 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     ]
     width = target.lanes * 32
     attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    if target.llvm_features:  # as part of the text, they count in the kernel's digest
+        attributes += f' "target-features"="{target.llvm_features}"'
     parts = [f'target triple = "{target.triple}"', f"; cpu: {target.cpu}"]
     parts += [table_definition(table, name) for table, name in tables.items()]
     text = "\n".join([*parts, *functions, *declarations, f"attributes #0 = {{ {attributes} }}\n"])

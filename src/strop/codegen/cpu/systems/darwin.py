@@ -4,6 +4,7 @@ from strop.codegen.cpu.systems.posix import PosixBuilder, formatted
 from strop.ir.dtypes import BOOL, INDEX, INT32, POINTER
 from strop.ir.expr import Expr, Index, cast, equal
 from strop.ir.functions import NULL, FunctionBuilder, c_int, routine
+from strop.targets.features import ArmFeature
 
 _NAME_BYTES = 64
 
@@ -17,6 +18,12 @@ class DarwinBuilder(PosixBuilder):
 
     def usable_cores(self) -> Expr:
         return self.call(_fast_cores)
+
+    def has_arm_feature(self, feature: ArmFeature) -> Expr:
+        answer = self.stack(1, INT32)
+        self.store(answer, c_int(0))
+        self.call(_read_setting, feature.sysctl, c_int(0), answer, INT32.bytes)
+        return equal(answer.load(), 1)
 
 
 @routine(returns=INDEX)

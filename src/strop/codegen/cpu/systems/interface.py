@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from strop.ir.expr import Expr, Index
 from strop.ir.functions import FunctionBuilder, Routine, c_int
 from strop.ir.loops import Pointer
+from strop.targets.features import ArmFeature
 
 LOCK_WORDS = 16  # room for a mutex or a condition variable on any system
 
@@ -28,6 +29,10 @@ class SystemBuilder(FunctionBuilder, ABC):
     @abstractmethod
     def usable_cores(self) -> Expr:
         """Count the physical cores that the process may keep busy. There is at least one."""
+
+    @abstractmethod
+    def has_arm_feature(self, feature: ArmFeature) -> Expr:
+        """Ask whether the processor has a feature. On x86-64 the processor itself answers, with `cpuid`."""
 
     @abstractmethod
     def map_memory(self, nbytes: Index) -> Expr:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from strop.codegen.cpu.systems.posix import PosixBuilder, formatted
-from strop.ir.dtypes import BOOL, INDEX, INT32, POINTER, UINT8
+from strop.ir.dtypes import BOOL, INDEX, INT32, INT64, POINTER, UINT8
 from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum
 from strop.ir.functions import Argument, FunctionBuilder, c_int, is_null, moved, routine
 from strop.ir.loops import Pointer
+from strop.targets.features import ArmFeature
 
 _MADV_HUGEPAGE = 14
 _MOST_CPUS = 1024
@@ -23,6 +24,10 @@ class LinuxBuilder(PosixBuilder):
 
     def ask_for_huge_pages(self, address: Expr, nbytes: Index) -> None:
         self.call_external("madvise", INT32, address, nbytes, c_int(_MADV_HUGEPAGE))
+
+    def has_arm_feature(self, feature: ArmFeature) -> Expr:
+        capabilities = self.call_external("getauxval", INT64, feature.hwcap)
+        return ~equal(apply("and", capabilities, 1 << feature.bit), 0)
 
     def usable_cores(self) -> Expr:
         return maximum(minimum(self.call(_physical_cores), self.call(_cpu_quota)), 1)

@@ -208,13 +208,17 @@ static void describe_processor(FILE *out) {
 #if defined(__x86_64__)
     unsigned leaves[] = {1, 7, 0x80000001, 0x80000002, 0x80000003, 0x80000004}, saved = 0, high;
     for (size_t at = 0; at < sizeof leaves / sizeof *leaves; at++) {
-        unsigned a = 0, b = 0, c = 0, d = 0;
-        __get_cpuid_count(leaves[at], 0, &a, &b, &c, &d);
-        fprintf(out, "cpuid%x %u %u %u %u\n", leaves[at], a, b, c, d);
-        if (leaves[at] == 1 && c & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+        for (unsigned subleaf = 0; subleaf < 2; subleaf++) {
+            unsigned a = 0, b = 0, c = 0, d = 0;
+            __get_cpuid_count(leaves[at], subleaf, &a, &b, &c, &d);
+            fprintf(out, "cpuid%x.%u %u %u %u %u\n", leaves[at], subleaf, a, b, c, d);
+            if (leaves[at] == 1 && c & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
+        }
     }
     fprintf(out, "xcr0 %u\n", saved);
 #else
+    fprintf(out, "auxv%d %lu\n", AT_HWCAP, getauxval(AT_HWCAP));
+    fprintf(out, "auxv%d %lu\n", AT_HWCAP2, getauxval(AT_HWCAP2));
     unsigned long model = 0, has_cpuid = 1 << 11;
     if (getauxval(AT_HWCAP) & has_cpuid) {
         __asm__ volatile("mrs %0, midr_el1" : "=r"(model));

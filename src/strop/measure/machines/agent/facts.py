@@ -18,16 +18,8 @@ from strop.system.linux import (
     physical_cores,
 )
 from strop.targets.facts import Facts
+from strop.targets.features import ARM_FEATURES, X86_FEATURES
 
-# By LLVM's names: the bits of CPUID's leaf and register, and the state that the system must save (XCR0).
-_X86_FEATURES = (
-    ("cpuid1", 2, 0, {"sse3": 0, "ssse3": 9, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23}),
-    ("cpuid1", 2, 0x06, {"fma": 12, "avx": 28, "f16c": 29}),
-    ("cpuid7", 1, 0, {"bmi": 3, "bmi2": 8}),
-    ("cpuid7", 1, 0x06, {"avx2": 5}),
-    ("cpuid7", 1, 0xE6, {"avx512f": 16, "avx512dq": 17, "avx512cd": 28, "avx512bw": 30, "avx512vl": 31}),
-    ("cpuid80000001", 2, 0, {"lzcnt": 5}),
-)
 Registers = Mapping[str, Sequence[int]]
 
 
@@ -47,7 +39,7 @@ def ask_facts(agent: Agent, address: Address) -> Facts:
     return Facts(
         architecture=architecture,
         processor=name if address.is_ssh else f"{name} through {join(address.command)}",
-        features=_x86_features(registers) if architecture == "x86_64" else frozenset(),
+        features=_x86_features(registers) if architecture == "x86_64" else _arm_features(registers),
         cores=within_quota(physical_cores(cpus, files.__getitem__), files.__getitem__),
         caches=cache_sizes(files.__getitem__),
         is_emulated=is_emulated,
@@ -55,17 +47,23 @@ def ask_facts(agent: Agent, address: Address) -> Facts:
 
 
 def _x86_features(registers: Registers) -> frozenset[str]:
-    return frozenset(
-        name
-        for leaf, register, state, bits in _X86_FEATURES
-        for name, bit in bits.items()
-        if registers[leaf][register] >> bit & 1 and registers["xcr0"][0] & state == state
-    )
+    (saved_state,) = registers["xcr0"]
+    present = set()
+    for name, feature in X86_FEATURES.items():
+        leaf, subleaf, register = feature.word
+        word = registers[f"cpuid{leaf:x}.{subleaf}"][register]
+        if word & (1 << feature.bit) and saved_state & feature.state == feature.state:
+            present.add(name)
+    return frozenset(present)
+
+
+def _arm_features(registers: Registers) -> frozenset[str]:
+    return frozenset(name for name, x in ARM_FEATURES.items() if registers[f"auxv{x.hwcap}"][0] & (1 << x.bit))
 
 
 def _x86_name(registers: Registers) -> str:
-    brand = b"".join(struct.pack("<4I", *registers[f"cpuid8000000{leaf}"]) for leaf in (2, 3, 4))
-    signature = registers["cpuid1"][0]
+    brand = b"".join(struct.pack("<4I", *registers[f"cpuid8000000{leaf}.0"]) for leaf in (2, 3, 4))
+    signature = registers["cpuid1.0"][0]
     family, model = (signature >> 8 & 15) + (signature >> 20 & 255), signature >> 4 & 15 | signature >> 12 & 240
     words = brand.partition(b"\0")[0].decode(errors="replace").split() or ["x86-64"]
     return f"{' '.join(words)} (family {family}, model {model})"
