@@ -23,7 +23,7 @@ class _Unusable(Exception):
 
 
 def read_log(path: Path) -> tuple[Catalog, Counter[str]]:
-    """The log's tasks, and by reason the number of distinct workloads that cannot be used."""
+    """Return the log's tasks, and by reason the number of distinct workloads that cannot be used."""
     catalog = Catalog()
     unusable = dict[str, str]()
     seen = set()
@@ -130,7 +130,7 @@ def _pair(value: Any) -> tuple[int, int]:
 
 
 def _pads(padding: Any, reach: Sequence[int]) -> Shape:
-    """Top, left, bottom, right. TVM's SAME puts the odd pad first."""
+    """Return the pads at the top, left, bottom and right. TVM's SAME puts the odd pad first."""
     if isinstance(padding, str):
         totals = [(size - 1) * {"SAME": 1, "VALID": 0}[padding.upper()] for size in reach]
         return (*(ceil_div(total, 2) for total in totals), *(total // 2 for total in totals))

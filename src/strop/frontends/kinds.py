@@ -40,7 +40,7 @@ def models_in(folder: Path) -> list[Path]:
 
 
 def kind_of(path: Path) -> Literal["model", "task_file", "log"]:
-    """By content, since logs and task files go by many names."""
+    """Return what a file is. It goes by the contents, since logs and task files go by many names."""
     head = first_bytes(path, SNIFFED_BYTES)
     if path.suffix.lower() == ".onnx" or not os.path.isfile(path) or head == SQLITE_MAGIC or foreign_format(head):
         return "model"  # whose reader says what a foreign file is

@@ -145,7 +145,7 @@ def _lower_keys(entry: Mapping[str, Any]) -> Json:
 
 
 def add_entry(catalog: Catalog, entry: object) -> None:
-    """Attributes may stand beside `op` or under `attributes`. An `id` is only for the reader."""
+    """Add one entry of a task file. Attributes may stand beside `op` or under `attributes`, and `id` is ignored."""
     fields = _lower_keys(entry) if isinstance(entry, dict) else {}
     kind = fields.pop("op", None)
     inputs = fields.pop("inputs", None)

@@ -200,7 +200,7 @@ class GraphBuilder:
         return x if x.shape == tuple(shape) else self.emit(Reshape(tuple(shape)), x)
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        """`order` names the axis of `x` that each axis of the result takes."""
+        """Reorder axes. `order` names the axis of `x` that each axis of the result takes."""
         return x if list(order) == list(range(len(x.shape))) else self.emit(Transpose(tuple(order)), x)
 
     def transpose_matrices(self, x: Value) -> Value:

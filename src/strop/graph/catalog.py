@@ -25,13 +25,13 @@ class ModelTraits(Struct, frozen=True):
 
     @classmethod
     def of(cls, graph: KernelGraph) -> "ModelTraits":
-        """A sample is one index along the first axis of the inputs. If no input has two, no tensor can hold two."""
+        """Return a model's traits. It is batched if the first axis of any input is longer than 1."""
         batched = any(tensor.shape and tensor.shape[0] > 1 for tensor in graph.inputs.values())
         return cls(graph.constant_bytes, batched)
 
     @classmethod
     def guess(cls, task: Task, weight_bytes: int = 0) -> "ModelTraits":
-        """For a task that comes without its model. A guess only steers the search: compiling sees the real model."""
+        """Guess the traits for a task that comes without its model. They steer only the search, not compiling."""
         batched = any(len(tensor.shape) > 2 and tensor.shape[0] > 1 for tensor in task.inputs[:1])
         return cls(weight_bytes, batched)
 

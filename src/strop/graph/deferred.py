@@ -36,7 +36,7 @@ class DeferredConstant(Constant):
 
 
 def computed(function: Callable[..., Array], operands: Sequence[Constant]) -> Constant:
-    """`function` of the operands' arrays, computed now."""
+    """Call `function` on the operands' arrays now, and return the result as a constant."""
     arrays = [operand.array for operand in operands]
     result = function(*arrays)
     for array in arrays:

@@ -25,7 +25,7 @@ class Storage:
 
     @contextmanager
     def contents(self) -> Iterator[Array]:
-        """A constant's elements, flat and in row-major order. They may take memory only inside the `with` block."""
+        """Yield a constant's elements, flat and row-major. They may take memory only inside the `with` block."""
         assert self.constant is not None
         array = self.constant.array
         yield array.ravel()
@@ -41,7 +41,7 @@ class Placement:
     offset: int = 0  # elements
 
     def view(self, contents: Array) -> Array:
-        """The value, among its storage's contents."""
+        """Return the value, among its storage's contents."""
         flat = contents[self.offset :]
         strides = [stride * flat.itemsize for stride in self.operand.strides]
         return as_strided(flat, self.operand.shape, strides, writeable=False)
@@ -49,6 +49,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Kernel:
+    """Fused nodes that run as one piece, and the memory that they read and write."""
+
     name: str  # unique in its model
     nodes: tuple[str, ...]
     variant: Variant
@@ -71,6 +73,8 @@ class Joint:
 
 @dataclass(frozen=True)
 class KernelGraph:
+    """A whole model after fusion and layout: what the compiler builds and links."""
+
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     kernels: tuple[Kernel, ...]  # in the order in which they run

@@ -23,7 +23,7 @@ _LARGEST_TENSOR = 1 << 34  # elements
 
 
 def op_kind(name: str) -> type[Op]:
-    """`ConvTranspose`, `conv_transpose` and `CONV-TRANSPOSE` are one name."""
+    """Return the operator of that name. `ConvTranspose`, `conv_transpose` and `CONV-TRANSPOSE` are one name."""
     wanted = "".join(filter(str.isalnum, name.lower()))
     for kind, op in KINDS.items():
         if kind.replace("_", "") == wanted:

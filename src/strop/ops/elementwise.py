@@ -31,7 +31,7 @@ def _hard_sigmoid(x: Expr, slope: Expr | float, offset: Expr | float) -> Expr:
 
 
 def _mish(x: Expr) -> Expr:
-    """x * tanh(softplus(x)), with one exponential. Beyond 20 the second factor is 1."""
+    """Return x * tanh(softplus(x)), with one exponential. Beyond 20 the second factor is 1."""
     power = apply("exp", minimum(x, 20))
     grown = power * (power + 2)
     return x * (grown / (grown + 2))
@@ -69,7 +69,7 @@ def _shift_left(x: Expr, count: Expr) -> Expr:
 
 
 def _shift_right(x: Expr, count: Expr) -> Expr:
-    """A count that is out of range leaves nothing but copies of the sign."""
+    """Shift right. A count that is out of range leaves nothing but copies of the sign."""
     last = x.dtype.bits - 1
     return where((count < 0) | (count > last), -cast(x < 0, x.dtype), apply("shr", x, apply("and", count, last)))
 

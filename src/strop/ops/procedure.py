@@ -15,8 +15,8 @@ class Procedure(Op, ABC):
 
     @abstractmethod
     def evaluate(self, *arrays: Array) -> Array:
-        """The meaning, in NumPy."""
+        """Compute the output in NumPy. This defines the operator."""
 
     @abstractmethod
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
-        """The same in loop IR, for any strides."""
+        """Write the same computation as loop IR, for any strides."""

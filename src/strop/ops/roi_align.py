@@ -46,7 +46,7 @@ class RoiAlign(Procedure):
         return placeholder((boxes.shape[0], x.shape[1], *self.cells), x.dtype)
 
     def _most_samples(self, extent: int) -> int:
-        """Samples chosen by size are over half a pixel apart. So this many cross the image, however large the box."""
+        """Return the most samples that fit in the image, however large the box. They are over half a pixel apart."""
         return self.samples or 2 * extent + 8
 
     def evaluate(self, *arrays: Array) -> Array:

@@ -35,7 +35,7 @@ class _Taps(Op, ABC):
         return max(2 * ceil(_RADIUS[self.filter] * self.widening), 1)
 
     def locate(self, coordinates: Tensor, i: Indices) -> tuple[Expr, Expr]:
-        """A tap's pixel, and its distance from the coordinate."""
+        """Return a tap's pixel, and its distance from the coordinate."""
         require(self.extent > 0, "an empty axis cannot be sampled")
         at = clamp(coordinates[i[:-1]], -_FARTHEST, _FARTHEST)
         whole = apply("round" if self.filter == "nearest" else "floor", at)

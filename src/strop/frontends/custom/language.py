@@ -34,7 +34,10 @@ _MOST_FACTORS = 8  # a power up to this is a product
 
 
 def _promoted(values: Sequence[Operand], to_float: bool = False) -> list[Expr]:
-    """In one type: the widest float if any operand is one, else the widest integer. An index with data is 64 bits."""
+    """Return the operands in one dtype: the widest float among them, or else the widest integer.
+
+    An index that meets data counts as 64 bits.
+    """
     plain = [value.expr if isinstance(value, Element) else value for value in values]
     for value in plain:
         if not isinstance(value, Expr | Real):
@@ -63,7 +66,7 @@ def _lifted(function: Callable[..., Expr], to_float: bool = False) -> Callable[.
 
 
 def _arithmetic(function: Callable[[Expr, Expr], Expr], to_float: bool = False) -> tuple[Any, Any]:
-    """A method and its reflection. Bools count as 0 and 1."""
+    """Return a method and its reflection. Bools count as 0 and 1."""
     lifted = _lifted(lambda *args: function(*(ir.cast(x, INDEX) if x.dtype == BOOL else x for x in args)), to_float)
     return lifted, lambda self, other: lifted(other, self)
 
@@ -148,7 +151,7 @@ class Tensor:
         self.rank = stage.rank
 
     def __getitem__(self, index: Operand | Sequence[Operand]) -> Element:
-        """One element. An index that depends on data is clamped; any other has to stay in range."""
+        """Return one element. An index that depends on data is clamped; any other has to stay in range."""
         parts = self._indices(index)
         for axis, (part, size) in enumerate(zip(parts, self.shape)):
             low, high = ir.bounds(part)
@@ -163,7 +166,7 @@ class Tensor:
         return Element(self.stage[parts])
 
     def padded(self, index: Operand | Sequence[Operand], fill: Operand = 0) -> Element:
-        """One element, or `fill` where the index is out of range."""
+        """Return one element, or `fill` where the index is out of range."""
         value = cast(fill, self.dtype)
         return Element(self.stage.padded(self._indices(index), value.expr))
 
@@ -193,12 +196,12 @@ def _body(element: Callable[..., Operand], i: Indices, r: Indices = ()) -> Expr:
 
 
 def compute(shape: Extents, element: Callable[..., Operand]) -> Tensor:
-    """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
+    """Return the tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
     return Tensor(tensors.compute(_extents(shape), partial(_body, element)))
 
 
 def reduce(reducer: Reducer, shape: Extents, over: Extents, element: Callable[..., Operand]) -> Tensor:
-    """The tensor whose element at `i, j, ...` combines `element(i, j, ..., r, s, ...)` for all `r, s, ...` in `over`.
+    """Return the tensor whose element `i, j, ...` combines `element(i, j, ..., r, s, ...)` over `r, s, ...`.
 
     reducer: "sum", "product", "max" or "min".
     """
@@ -213,7 +216,7 @@ def reduce(reducer: Reducer, shape: Extents, over: Extents, element: Callable[..
 
 
 def cast(value: Operand, dtype: DTypeLike) -> Any:
-    """To a NumPy type. A float is cut toward zero, and held within the integer type's range."""
+    """Convert to a NumPy type. A float is cut toward zero, and held within the integer type's range."""
     name = DType.of(dtype)
     if name not in (*TENSOR_DTYPES, INDEX):
         raise InputError(f"there is no type {name}. Choose from {', '.join(TENSOR_DTYPES)}.")
@@ -225,7 +228,7 @@ def cast(value: Operand, dtype: DTypeLike) -> Any:
 
 
 def where(condition: Operand, yes: Operand, no: Operand) -> Any:
-    """Both sides are computed, so it cannot guard a read: use `padded` for that."""
+    """Choose between two values. Both are computed, so it cannot guard a read: use `padded` for that."""
     (test,) = _promoted([condition])
     return _like(ir.where(ir.cast(test, BOOL), *_promoted([yes, no])), condition, yes, no)
 

@@ -26,14 +26,14 @@ class Tracer:
         return Tracer, (self.function, self.name), {"_preset": self._preset}
 
     def with_attributes(self, attributes: Mapping[str, Any]) -> "Tracer":
-        """For a node whose attributes come from Python, and so need not be ones that ONNX can hold."""
+        """Return a tracer that always passes these attributes. They may be any Python values."""
         tracer = Tracer(self.function, self.name)
         tracer._preset = attributes
         tracer._cached = self._cached
         return tracer
 
     def trace(self, inputs: Sequence[TensorType | None], attributes: Mapping[str, Any]) -> tuple[Custom, ...]:
-        """An operator for each output. Each takes the inputs that are not None."""
+        """Return an operator for each output. Each takes the inputs that are not None."""
         key = attributes_key(attributes)
         trace = self._trace if key is None else self._cached
         return trace(tuple(inputs), tuple(sorted(attributes.items())), key)
@@ -73,7 +73,7 @@ class Tracer:
 
 
 def attributes_key(attributes: Mapping[str, Any]) -> str | None:
-    """Tells 1 from 1.0 and True. None if a value could change or cannot be compared."""
+    """Return a cache key that tells 1 from 1.0 and True, or None if a value could change or cannot be compared."""
 
     def is_plain(value: object) -> bool:
         return all(map(is_plain, value)) if type(value) is tuple else isinstance(value, int | float | str | None)

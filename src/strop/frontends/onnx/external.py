@@ -28,7 +28,7 @@ class DataFiles:
         return list(self._mapped)
 
     def data_of(self, tensor: onnx.TensorProto) -> Array:
-        """Read-only bytes."""
+        """Return a tensor's bytes, which are read-only."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         subject = f"tensor {tensor.name!r} keeps its data in {location!r}"
@@ -66,7 +66,7 @@ class DataFiles:
 
 
 def _link_targets(model_path: Path) -> list[Path]:
-    """In a download cache the model and its data are links. These are the folders that such links lead to."""
+    """Return the folders that links to the model's data may lead to. In a download cache, all files are links."""
     folders = [model_path.resolve().parent]
     for parent in model_path.absolute().parents:
         if parent.name == "snapshots" and parent.parent.name.startswith("models--"):

@@ -28,7 +28,7 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 
 
 def foreign_format(head: bytes) -> str | None:
-    """What the file is and what to do about it, to follow "FILE is"."""
+    """Return what the file is and what to do about it, to follow "FILE is"."""
     return next((text for pattern, text in _KNOWN if re.match(pattern, head, re.DOTALL)), None)
 
 

@@ -60,7 +60,7 @@ class Functions:
         return self._own.get((domain_of(node.domain), node.op_type, node.overload))
 
     def unknown(self, node: NodeProto, opsets: Opsets) -> list[str]:
-        """The operators that Strop lacks for a node. Branches are left out, since one may never be taken."""
+        """Return the operators that Strop lacks for a node. Branches are left out, since one may never be taken."""
         seen = set()
         missing = []
         pending = [(node, opsets)]
@@ -92,7 +92,7 @@ class Functions:
         size(nodes, 0)
 
     def body(self, node: NodeProto, opsets: Opsets, inputs: Sequence[TensorType | None]) -> FunctionProto:
-        """What a node stands for, with its attributes filled in."""
+        """Return what a node stands for, with its attributes filled in."""
         function = FunctionProto()
         given = {attribute.name: attribute for attribute in node.attribute}
         if own := self.own(node):

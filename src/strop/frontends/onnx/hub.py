@@ -21,7 +21,7 @@ class HubFile:
 
     @classmethod
     def at(cls, address: str) -> "HubFile":
-        """The revision may also follow the file's name."""
+        """Parse an address. The revision may also follow the file's name."""
         match = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
         if not match or (match[2] and match[4]) or ".." in match[3].split("/"):
             raise ModelError(
@@ -30,14 +30,14 @@ class HubFile:
         return cls(match[1], posixpath.normpath(match[3]), unquote(match[2] or match[4] or "") or None)
 
     def beside(self, location: str, fetched: Path) -> "HubFile":
-        """Another file of the very commit that this one was fetched from."""
+        """Return another file of the very commit that this one was fetched from."""
         commit = fetched.parents[self.name.count("/")].name
         return HubFile(
             self.repository, posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location)), commit
         )
 
     def fetch(self) -> Path:
-        """The file's place in the Hub's own cache, to which it is downloaded if need be."""
+        """Return the file's place in the Hub's own cache, to which it is downloaded if need be."""
         try:
             from huggingface_hub import errors, hf_hub_download
         except ImportError:

@@ -55,7 +55,7 @@ class Declared:
 
 
 def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> dict[str, TensorType]:
-    """The inputs that a caller supplies. Those with an initializer are constants, and are left out."""
+    """Return the inputs that a caller supplies. Those with an initializer are constants, and are left out."""
     entries = bound_inputs(graph, binding, only)
     if unbound := [entry for entry in entries if entry.is_open]:
         raise _unbound_error(unbound)
@@ -63,7 +63,7 @@ def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] |
 
 
 def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:
-    """The inputs, as far as the binding settles them."""
+    """Return the inputs, as far as the binding settles them."""
     declared = _declarations(graph)
     shapes = dict(binding.shapes)
     dims = _checked_dims(binding.dims, _dimension_names(declared.values()))
@@ -84,7 +84,7 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
 
 
 def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
-    """Of a binding that serves several models, the shapes and dimensions that this one has open."""
+    """Return the part of a binding for several models that concerns this one: the sizes that it leaves open."""
     entries = [entry for entry in _declarations(graph).values() if entry.is_open]
     names = [*(entry.name for entry in entries), SOLE_INPUT] if entries else []
     dimensions = _dimension_names(entries)
@@ -96,7 +96,7 @@ def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
 
 
 def stored_inputs(graph: onnx.GraphProto) -> list[str]:
-    """Weights that are listed as inputs too, as older exporters list all of them."""
+    """Return the weights that are listed as inputs too, as older exporters list all of them."""
     stored = {tensor.name for tensor in graph.initializer}
     return [info.name for info in graph.input if info.name in stored]
 
@@ -174,7 +174,7 @@ def _check(entry: Declared, given: Sequence[int], dims: Mapping[str, int]) -> Sh
 
 
 def _named_sizes(declared: Mapping[str, Declared], given: Mapping[str, Shape]) -> dict[str, int]:
-    """The sizes that the given shapes imply for named dimensions.
+    """Return the sizes that the given shapes imply for named dimensions.
 
     Exporters reuse names for unrelated dimensions, so a name given two sizes is no error: it binds nothing.
     """

@@ -19,7 +19,7 @@ _PAGE_BYTES = 4096
 
 
 def open_inputs(loaded: Loaded, binding: Binding) -> list[Declared]:
-    """Those that the chosen outputs need, as far as the binding settles them."""
+    """Return the inputs that the chosen outputs need, as far as the binding settles them."""
     graph = loaded.proto.graph
     if not binding.outputs:
         return bound_inputs(graph, binding)
@@ -28,7 +28,7 @@ def open_inputs(loaded: Loaded, binding: Binding) -> list[Declared]:
 
 
 def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -> list[Declared]:
-    """As the model declares them, with what ONNX's shape inference can add."""
+    """Return the outputs as the model declares them, with what ONNX's shape inference can add."""
     proto = copy_of(loaded.proto)
     by_name = {entry.name: entry for entry in inputs}
     for info in proto.graph.input:
@@ -55,7 +55,7 @@ def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -
 
 
 def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> None:
-    """For other engines: only what these outputs need. External data goes into one file beside `path`."""
+    """Write the part of a model that these outputs need, for other engines. External data goes beside `path`."""
     proto = copy_of(loaded.proto)
     graph = proto.graph
     nodes = nodes_for(loaded.proto.graph, list(outputs))

@@ -18,7 +18,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, and the values that its subgraphs take from around it."""
+    """Return the node's inputs, and the values that its subgraphs take from around it."""
     names = list(filter(None, node.input))
     for graph in subgraphs(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
@@ -31,7 +31,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 def needed_nodes(
     nodes: Sequence[onnx.NodeProto], wanted: Collection[str], given: Container[str], outer: Container[str] = ()
 ) -> list[onnx.NodeProto]:
-    """The nodes that the `wanted` values depend on, producers first and otherwise in the file's order.
+    """Return the nodes that the `wanted` values depend on, producers first and otherwise in the file's order.
 
     `given` names the values that need no producer, and `outer` those of an enclosing graph.
     """

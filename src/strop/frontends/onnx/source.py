@@ -97,7 +97,7 @@ def _unpickled(name: str, serialized: bytes, path: Path | None, data: list[Array
 
 
 def source_name(source: Source) -> str:
-    """A short name to show for a model."""
+    """Return a short name to show for a model."""
     if isinstance(source, onnx.ModelProto):
         return source.graph.name or "model"
     if not isinstance(source, str | os.PathLike):

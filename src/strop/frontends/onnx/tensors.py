@@ -65,7 +65,7 @@ def read_constant(tensor: onnx.TensorProto, subject: str) -> Constant:
 
 
 def nbytes_of(tensor: onnx.TensorProto) -> int | None:
-    """The size of a tensor's data by its shape and type; None for a type that Strop does not read."""
+    """Return the size of a tensor's data by its shape and type; None for a type that Strop does not read."""
     if tensor.data_type not in _DTYPES:
         return None
     return TensorType(tuple(tensor.dims), _DTYPES[tensor.data_type]).nbytes
@@ -85,7 +85,7 @@ def locate(tensor: onnx.TensorProto, **entries: object) -> None:
 
 
 def keep_outside(tensor: onnx.TensorProto, data: Array) -> Array:
-    """From now on the tensor's bytes are `data`, for as long as the caller holds that."""
+    """Make `data` the tensor's bytes, for as long as the caller holds that."""
     token = os.urandom(16).hex()
     _outside[token] = data
     locate(tensor, location=token)
@@ -93,7 +93,7 @@ def keep_outside(tensor: onnx.TensorProto, data: Array) -> Array:
 
 
 def is_in_data_file(tensor: onnx.TensorProto) -> bool:
-    """Whether its data is in a file beside the model, and has yet to be found there."""
+    """Return whether its data is in a file beside the model, and has yet to be found there."""
     return is_external(tensor) and not any(entry.value in _outside for entry in tensor.external_data[:1])
 
 
@@ -102,7 +102,7 @@ def outside_data(tensor: onnx.TensorProto) -> Array:
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Initializers and attributes, in the graph, its subgraphs and the model's functions."""
+    """Yield the initializers and attributes in the graph, its subgraphs and the model's functions."""
 
     def in_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
         yield from graph.initializer

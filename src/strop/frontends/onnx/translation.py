@@ -140,7 +140,7 @@ def output_values(values: Mapping[str, ModelValue | None], names: Sequence[str])
 
 
 def _is_half(schema: OpSchema | None, inputs: Sequence[ModelValue | None], output: int) -> bool:
-    """Whether a float output has the type of a float16 input."""
+    """Return whether a float output has the type of a float16 input."""
     if schema is None:
         return True
     kind = schema.outputs[min(output, len(schema.outputs) - 1)].type_str

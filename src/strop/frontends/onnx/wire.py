@@ -40,7 +40,7 @@ class _Field(NamedTuple):
 
 
 def parse_in_place(data: bytes | memoryview) -> tuple[onnx.ModelProto, list[Array]]:
-    """The model, and the views of `data` that its large tensors refer to. The caller keeps those alive."""
+    """Return the model, and the views of `data` that its large tensors refer to. The caller keeps those alive."""
     outside: list[Array] = []
     try:
         rest: bytes | memoryview = _without_weights(memoryview(data), onnx.ModelProto.DESCRIPTOR, outside, 0)
@@ -70,7 +70,7 @@ def _without_weights(message: memoryview, descriptor: Any, outside: list[Array],
 
 
 def _tensor_without_data(message: memoryview, outside: list[Array]) -> bytes:
-    """A tensor stays as it is unless one field holds all its elements, as they lie in memory."""
+    """Cut the data out of a tensor, if one field holds all its elements as they lie in memory."""
     for field in _large_fields(message):
         if field.number in (_RAW_DATA, _FLOAT_DATA):
             tensor = onnx.TensorProto.FromString(b"".join([message[: field.start], message[field.end :]]))
@@ -107,7 +107,7 @@ def _large_fields(message: memoryview) -> Iterator[_Field]:
 
 
 def _decode_varint(message: memoryview, start: int) -> tuple[int, int]:
-    """A number and its end. Each byte holds seven bits, lowest first, and its top bit says that more follow."""
+    """Return a number and its end. Each byte holds seven bits, lowest first, and its top bit says that more follow."""
     number = 0
     for count, byte in enumerate(message[start : start + _LONGEST_VARINT]):
         number |= (byte & 0x7F) << (7 * count)

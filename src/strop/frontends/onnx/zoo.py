@@ -225,7 +225,7 @@ ARCHITECTURES: dict[str, Callable[[_Network], None]] = {
 
 
 def build(name: str) -> onnx.ModelProto:
-    """A built-in model, with input "x" and output "y". It is the same on every call."""
+    """Return a built-in model, with input "x" and output "y". It is the same on every call."""
     if name not in ARCHITECTURES:
         known = ", ".join(f"zoo:{known}" for known in ARCHITECTURES)
         raise ModelError(f"there is no built-in model called {name!r}. Choose one of: {known}")

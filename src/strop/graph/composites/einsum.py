@@ -30,7 +30,7 @@ class _Term(NamedTuple):
 
 
 def _labels(term: str, unnamed: int) -> list[str]:
-    """An ellipsis's axes are numbered from the right, which is how they broadcast."""
+    """Return a label for each axis. An ellipsis is numbered from the right: "a...b" may give a, 2, 1, b."""
     before, dots, after = term.partition("...")
     return [*before, *map(str, range(unnamed, 0, -1) if dots else ()), *after]
 
@@ -55,13 +55,14 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[
 
 
 def _arranged(g: GraphBuilder, term: _Term, groups: Sequence[Sequence[str]]) -> Value:
-    """One axis for each group of labels. A label that the term lacks has extent 1."""
+    """Return the term with one axis for each group of labels. A label that the term lacks has extent 1."""
     order = [term.labels.index(label) for group in groups for label in group if label in term.labels]
     shape = [prod(term.extents.get(label, 1) for label in group) for group in groups]
     return g.reshape(g.transpose(term.value, order), shape)
 
 
 def _diagonal(g: GraphBuilder, term: _Term) -> _Term:
+    """Keep the diagonal of the axes that share a label, as in "ii"."""
     x, labels = term
     for label in [label for label in dict.fromkeys(labels) if labels.count(label) > 1]:
         same = [axis for axis, other in enumerate(labels) if other == label]
@@ -76,6 +77,7 @@ def _diagonal(g: GraphBuilder, term: _Term) -> _Term:
 
 
 def _summed(g: GraphBuilder, term: _Term, kept: Collection[str]) -> _Term:
+    """Sum over the axes whose labels are not kept."""
     axes = tuple(axis for axis, label in enumerate(term.labels) if label not in kept and term.extents[label] != 1)
     total = g.emit(Reduce("sum", axes), term.value) if axes else term.value
     labels = [label for label in term.labels if label in kept]
@@ -83,6 +85,7 @@ def _summed(g: GraphBuilder, term: _Term, kept: Collection[str]) -> _Term:
 
 
 def _product(g: GraphBuilder, a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
+    """Multiply two terms, and sum over the labels that are not kept."""
     a, b = _summed(g, a, [*kept, *b.labels]), _summed(g, b, [*kept, *a.labels])
     labels = [label for label in kept if label in a.labels or label in b.labels]
     if labels and labels[-1] not in b.labels:

@@ -42,7 +42,7 @@ class Stretch:
     scale: np.float32
 
     def coordinates(self, mode: str) -> Array:
-        """Where each output position lies in the input."""
+        """Return where each output position lies in the input."""
         at = np.arange(self.new, dtype=np.float32)
         match mode:
             case "align_corners" | "pytorch_half_pixel" if self.new == 1:
@@ -60,7 +60,7 @@ class Stretch:
 
 
 def _bounded(x: Value, stretches: list[Stretch]) -> list[Stretch]:
-    """Checked now, since coordinates are allocated before any node is made."""
+    """Refuse a result that is too large. It is done now, since coordinates are allocated before any node is made."""
     sizes = dict(enumerate(x.shape)) | {stretch.axis: stretch.new for stretch in stretches}
     check_tensor(TensorType(tuple(max(size, 1) for size in sizes.values()), x.dtype))
     return stretches
@@ -76,7 +76,7 @@ def stretches_by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[
 def stretches_to_sizes(
     x: Value, axes: tuple[int, ...], sizes: tuple[int, ...], policy: str = "stretch"
 ) -> list[Stretch]:
-    """The policies "not_larger" and "not_smaller" keep the aspect ratio."""
+    """Stretch axes to these sizes. The policies "not_larger" and "not_smaller" keep the aspect ratio."""
     olds = [x.shape[axis] for axis in axes]
     fits = len(sizes) == len(axes) and all(new > 0 if old else new == 0 for old, new in zip(olds, sizes))
     require(fits, f"sizes {list(sizes)} do not fit axes {list(axes)} of {x.type}")
@@ -91,6 +91,7 @@ Coordinates: TypeAlias = dict[Stretch, Value]  # for each axis that changes, whe
 
 
 def scaled_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], mode: str) -> Coordinates:
+    """Spread the output over the whole input, by one of the modes of `Stretch.coordinates`."""
     return {stretch: g.constant(stretch.coordinates(mode)) for stretch in stretches if stretch.scale != 1}
 
 
@@ -105,8 +106,10 @@ def cropped_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], roi: Valu
         if not stretch.old or (is_whole and stretch.old == stretch.new):
             continue
         start, end = (g.slice(roi, {0: range(at, at + 1)}) for at in (number, count + number))
-        steps, last = (np.arange(stretch.new), stretch.new - 1) if stretch.new > 1 else (np.ones(stretch.new), 2)
-        along = g.apply("mul", g.apply("sub", end, start), g.constant(steps.astype(FLOAT32)))
+        # Position p lies p / last of the way from start to end. A single position lies halfway.
+        positions = np.arange(stretch.new) if stretch.new > 1 else np.ones(stretch.new)
+        last = stretch.new - 1 if stretch.new > 1 else 2
+        along = g.apply("mul", g.apply("sub", end, start), g.constant(positions.astype(FLOAT32)))
         along = g.apply("div", g.apply("mul", along, stretch.old - 1), last)
         coordinates[stretch] = g.apply("add", along, g.apply("mul", start, stretch.old - 1))
     return coordinates

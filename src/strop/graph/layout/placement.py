@@ -55,7 +55,7 @@ def _view(source: Placement, op: Movement) -> Placement | None:
 
 
 def _dense_operand(value: Value, order: Order | None) -> Operand:
-    """A concatenation is blocked only if its parts are whole blocks."""
+    """Return a value in that order, with no gaps. A concatenation is blocked only if its parts are whole blocks."""
     if order == "blocked" and isinstance(value, Node) and isinstance(value.op, Concat):
         is_whole = all(part.shape[1] % blocks.BLOCK == 0 for part in value.inputs)
         order = order if is_whole else strides.channels_last(len(value.shape))

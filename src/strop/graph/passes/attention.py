@@ -142,7 +142,7 @@ def _with_batch_axes(x: Value, own: Shape, batch: Shape, origins: Sequence[str])
 
 
 def _without_extra_axes(x: Value, batch: Shape) -> Value:
-    """A scalar must not add axes to the scores."""
+    """Drop the axes of a single element that would otherwise add axes to the scores."""
     if len(x.shape) <= len(batch) + 2:
         return x
     return Constant.of(x.array.reshape(())) if isinstance(x, Constant) else Node.of(Reshape(()), [x], ["scalar"])

@@ -40,6 +40,7 @@ def _refuse_other_values(node: OnnxNode, **accepted: int) -> None:
 
 
 def _unpadded(g: GraphBuilder, given: Value, mask: Mask) -> Value:
+    """Return which keys are not padding. `given` holds 0 for padding, or each sample's end and perhaps its start."""
     batch, _, count, total = mask.shape
     if given.shape in ((batch, total), (batch, count, total)):
         rows = count if len(given.shape) == 3 else 1
@@ -147,10 +148,14 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     # A prompt starts at 0 and may be padded at its end. Later tokens end at their sample's length.
     lengths = g.apply("add", per_sample(g, node.input(5), batch), 1)
     is_prompt = count == total
-    least, most = (1, count) if is_prompt else (count, min(total, stored + count))
+    least = 1 if is_prompt else count
+    most = count if is_prompt else min(total, stored + count)
     g.check_between(lengths, least, most, "sequence length (seqlens_k + 1)")
     start = g.constant(np.zeros((1, 1, 1, 1), np.int64)) if is_prompt else g.apply("sub", lengths, count)
-    *_, at = (node.optional(position) for position in (7, 8, 9))  # without do_rotary, these have no effect
+    # Without do_rotary, the tables and the positions are accepted and have no effect.
+    node.optional(7)
+    node.optional(8)
+    at = node.optional(9)
     interleaved = node.flag("rotary_interleaved")
     if node.flag("do_rotary"):
         if at is not None and is_prompt:

@@ -87,7 +87,10 @@ def convert_qlinear_matmul(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _convolution(g: GraphBuilder, node: OnnxNode, *positions: int) -> tuple[Conv, Value, Value]:
-    """The operator and its centred inputs, given where the input, its zero point, the weights and theirs are."""
+    """Return the operator and its centred operands.
+
+    `positions` are those of the input, its zero point, the weights and their zero point.
+    """
     x, weights = (require_dtype(node.input(position), _BYTES) for position in positions[::2])
     x_zero, weight_zero = map(node.optional, positions[1::2])
     window = filter_window(g, node, x, weights)

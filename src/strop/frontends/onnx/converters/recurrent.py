@@ -70,7 +70,7 @@ def _recurrences(node: OnnxNode) -> list[Recurrent]:
 
 
 def _shaped(g: GraphBuilder, node: OnnxNode, position: int, role: str, shape: tuple[int, ...]) -> Value:
-    """An input that is zeros if left out."""
+    """Return an input that is zeros if left out."""
     dtype = node.input(0).dtype
     x = node.optional(position) or g.constant(np.zeros(shape, dtype))
     require(x.shape == shape, f"{role} must have shape {list(shape)}, not {list(x.shape)}")

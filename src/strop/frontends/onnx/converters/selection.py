@@ -49,7 +49,7 @@ def convert_non_zero(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _along_axis(g: GraphBuilder, node: OnnxNode) -> tuple[Value, int]:
-    """The input and its axis. With none, the input is flattened."""
+    """Return the input and its axis. With none, the input is flattened."""
     x = node.input()
     if node.has("axis"):
         return x, normalize_axis(node.integer("axis"), len(x.shape))

@@ -70,7 +70,7 @@ class WindowAttributes:
 
 
 def _per_axis(node: OnnxNode, name: str, count: int, least: int) -> Shape:
-    """An attribute whose default is also its least valid value."""
+    """Return an attribute whose default is also its least valid value."""
     values = node.ints(name, ()) or (least,) * count
     fits = len(values) == count and min(values) >= least
     require(fits, f"{name} must be {count} values of at least {least}, not {list(values)}")
@@ -114,7 +114,7 @@ def convert_conv_transpose(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 def _overhangs(window: WindowAttributes) -> list[bool]:
-    """For each axis, whether its windows stop short of the end, so that ceil_mode may add one."""
+    """Return for each axis whether its windows stop short of the end, so that ceil_mode may add one."""
     pads = window.explicit_pads
     rank = len(window.spatial)
     axes = zip(window.spatial, pads[:rank], pads[rank:], window.reach, window.strides)
@@ -122,7 +122,7 @@ def _overhangs(window: WindowAttributes) -> list[bool]:
 
 
 def _ceil_mode(g: GraphBuilder, node: OnnxNode, window: WindowAttributes) -> bool:
-    """Whether ceil_mode is set and can matter, so that equal pools have equal attributes."""
+    """Return whether ceil_mode is set and can matter, so that equal pools have equal attributes."""
     matters = node.flag("ceil_mode") and not window.is_same and any(_overhangs(window))
     if matters and window.auto_pad == "VALID":
         g.warn(
