@@ -14,12 +14,14 @@ from strop.codegen.cpu.dots import LOWERINGS
 from strop.codegen.cpu.machine import assembly
 from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.cpu.text import elements, type_of
-from strop.extend import MatMul, Packing, Panels, RegisterTile, Sums, Template, Variant, register_tiles
+from strop.extend import MatMul, Panels, RegisterTile, Sums, Template, Variant, register_tiles
 from strop.graph.task import Operand, Task
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
-from strop.ir.tensor import TensorType
+from strop.ir.expr import cast
+from strop.ir.tensor import TensorType, compute
 from strop.targets import TARGETS, dots, resolve_target
 from strop.targets.dots import Dot
+from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.operands import has_dot
 from strop.templates.register_tile import Blocks, product_cycles
 
@@ -67,10 +69,18 @@ def add_row():
 
 
 @dataclass(frozen=True)
-class Product(Template):
-    """A matrix product that names no type."""
+class WideMatMul(MatMul):
+    """Of narrow integers, with sums of 32 bits."""
 
-    template: ClassVar[str] = "any_product"
+    def define(self, *inputs):
+        return super().define(*(compute(x.shape, lambda i: cast(x[i], INT32)) for x in inputs))
+
+
+@dataclass(frozen=True)
+class InPlace(Template):
+    """A matrix product that does not pack its right side, as attention does not."""
+
+    template: ClassVar[str] = "in_place"
 
     @classmethod
     def applies(cls, variant):
@@ -82,22 +92,17 @@ class Product(Template):
         columns = b.shape[1]
         tile = RegisterTile(3, 2)
         lanes = io.target.lanes_of(io.dot.accumulator)
-        is_packed = io.variant.inputs[1].constant
-        panels = Panels(depth, columns, tile.vectors * lanes, lanes, None if is_packed else b.strides, io.dot)
-        if is_packed:
-            weights = k.packed(1, Packing(pack, (panels,), panels.size, io.dot.right))
+        panels = Panels(depth, columns, tile.vectors * lanes, lanes, b.strides, io.dot)
         blocks = Blocks(rows, tile.rows, rows)
         for block, number in k.parallel(blocks.count, panels.count):
             for span in k.tile(columns, panels.width, number):
-                panel = weights + panels.offset(0, span) if is_packed else b.at(0, span.start)
-                for tile_rows, turn in blocks.each_tile(k, block):
-                    sums = Sums(k, (tile_rows.size, span.size), panel, panels, turn, io.target)
+                for tile_rows, _ in blocks.each_tile(k, block):
+                    sums = Sums(k, (tile_rows.size, span.size), b.at(0, span.start), panels, None, io.target)
                     sums.accumulate([a.at(row, 0) for row in tile_rows.indices()], depth, a.strides[1], 0, unroll=2)
                     io.finish(sums.results([[row] for row in tile_rows.indices()], span.start), axis=1)
 
 
-def pack(matrix, panels):
-    return panels.pack(matrix[None])
+BUILT_IN = TiledMatMul(RegisterTile(3, 2), block=6, unroll=2, prefetch=True)
 
 
 def full_range(shape, dtype, seed):
@@ -106,30 +111,35 @@ def full_range(shape, dtype, seed):
     return values
 
 
-def product_variant(a, b, is_packed=True, order=None):
+def product_variant(a, b, is_constant=True, order=None):
     types = tuple(TensorType(x.shape, DType.of(x.dtype)) for x in (a, b))
-    inputs = Operand.dense(types[0], order), Operand.dense(types[1], constant=is_packed)
-    return Variant(Task(MatMul(), types), inputs, Operand.dense(TensorType((len(a), b.shape[1]), INT32)))
+    inputs = Operand.dense(types[0], order), Operand.dense(types[1], constant=is_constant)
+    return Variant(Task(WideMatMul(), types), inputs, Operand.dense(TensorType((len(a), b.shape[1]), INT32)))
 
 
-def check_product(dot, target, depth, is_packed=True, order=None):
+def check_product(dot, target, depth, schedule=BUILT_IN, is_constant=True, order=None):
     a = full_range((7, depth), dot.left, seed=0)
     b = full_range((depth, 2 * target.lanes + 5), dot.right, seed=1)
-    variant = product_variant(a, b, is_packed, order)
-    got = run_kernel(variant, Product(), target, [a, b])
+    variant = product_variant(a, b, is_constant, order)
+    got = run_kernel(variant, schedule, target, [a, b])
     np.testing.assert_array_equal(got, a.astype("int32") @ b.astype("int32"))
     return variant
 
 
 @pytest.mark.parametrize("dot", [BYTES, WORDS, replace(BYTES, by_lane=True)], ids=["bytes", "words", "by lane"])
 @pytest.mark.parametrize(
-    ("depth", "is_packed", "order"),
-    [(40, True, None), (21, True, None), (23, False, None), (22, True, (1, 0))],
-    ids=["whole words", "part of a word", "weights in place", "inputs apart"],
+    "case",
+    [
+        pytest.param({"depth": 40}, id="whole words"),
+        pytest.param({"depth": 21}, id="part of a word"),
+        pytest.param({"depth": 22, "order": (1, 0)}, id="inputs apart"),
+        pytest.param({"depth": 23, "is_constant": False}, id="packed at run time"),
+        pytest.param({"depth": 23, "is_constant": False, "schedule": InPlace()}, id="weights in place"),
+    ],
 )
-def test_the_register_tile_multiplies_with_a_new_row(add_row, dot, depth, is_packed, order):
+def test_the_register_tile_multiplies_with_a_new_row(add_row, dot, case):
     add_row(dot, widening)
-    check_product(dot, NATIVE, depth, is_packed, order)
+    check_product(dot, NATIVE, **case)
 
 
 @pytest.mark.skipif(NATIVE.architecture != "x86_64", reason="it runs x86 code")
@@ -138,11 +148,11 @@ def test_a_row_reaches_its_instruction(add_row):
     add_row(dot, pmaddwd)
     target = resolve_target("sse2")
     variant = check_product(dot, target, depth=33)
-    module = render_for_processor(Product().lower(variant, target), target)
+    module = render_for_processor(BUILT_IN.lower(variant, target), target)
     assert "pmaddwd" in assembly(module.text, target)
 
 
-def test_templates_apply_once_a_row_runs_everywhere(add_row):
+def test_a_variant_has_a_dot_once_a_row_runs_everywhere(add_row):
     variant = product_variant(np.zeros((2, 4), UINT8), np.zeros((4, 2), INT8))
     add_row(replace(BYTES, architecture="aarch64"), widening)
     assert not has_dot(variant)

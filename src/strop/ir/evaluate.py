@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from strop.ir.dtypes import FLOAT64, DType
 from strop.ir.expr import Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
-from strop.ir.rewrite import stages, walk
+from strop.ir.rewrite import dependencies, walk
 from strop.ir.tensor import Read, Scan, Tensor, identity
 
 _LARGEST_TEMPORARY = 1 << 23  # elements; larger tensors are evaluated in slices
@@ -122,7 +122,7 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:
     """Return the value of `output`, given that of each placeholder."""
     values = dict(inputs)
     with np.errstate(all="ignore"):
-        for tensor in stages(output):
+        for tensor in dependencies(output):
             if tensor in values:
                 continue
             if isinstance(tensor, Scan):
@@ -136,7 +136,7 @@ def _evaluate_scan(scan: Scan, values: Mapping[Tensor, Array]) -> Array:
     states = np.empty(scan.shape, scan.dtype)
     state = evaluate(scan.initial, values)
     for time in range(len(states)):
-        state = evaluate(scan.step, {**values, scan.previous: state, scan.time: np.array(time)})
+        state = evaluate(scan.next_state, {**values, scan.previous: state, scan.time: np.array(time)})
         states[time] = state
     return states
 

@@ -14,12 +14,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL as BOOL
-from strop.ir.dtypes import FLOAT32, DType, DTypeLike
-from strop.ir.dtypes import INDEX as INDEX
-from strop.ir.dtypes import POINTER as POINTER
+from strop.ir.dtypes import BOOL, INDEX, DType, DTypeLike
 
-FLOAT = FLOAT32
 UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
 
 

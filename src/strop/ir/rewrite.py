@@ -83,7 +83,7 @@ def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return rewrite(expr, lambda node: None if children(node) else values.get(node))
 
 
-def stages(output: Tensor) -> list[Tensor]:
+def dependencies(output: Tensor) -> list[Tensor]:
     """Return `output` and every tensor that it is computed from, producers first. What a scan reads is left out."""
     ordered: dict[Tensor, None] = {}
 

@@ -113,14 +113,14 @@ class Tensor:
 class Scan(Tensor):
     """A recurrence, whose states lie along its first axis.
 
-    State `t` is `step`, computed with `t` in the placeholder `time`, and the state before it in the placeholder
+    State `t` is `next_state`, computed with `t` in the placeholder `time`, and the state before it in the placeholder
     `previous`. Before the first state comes `initial`.
     """
 
     initial: Tensor
     time: Tensor
     previous: Tensor
-    step: Tensor
+    next_state: Tensor
 
 
 class Read(Expr, frozen=True):
@@ -165,9 +165,9 @@ def scan(length: int, initial: Tensor, next_state: Callable[[Tensor, Expr], Tens
     previous = placeholder(initial.shape, initial.dtype, "previous")
     state = next_state(previous, clamp(cast(time[()], INDEX), 0, max(length - 1, 0)))
     if state.type != initial.type:
-        raise TypeError(f"a step turns {initial.type} into {state.type}")
+        raise TypeError(f"a recurrence turns {initial.type} into {state.type}")
     shape = (length, *initial.shape)
-    return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, step=state)
+    return Scan(shape, initial.dtype, name, initial=initial, time=time, previous=previous, next_state=state)
 
 
 def identity(reducer: Reducer, dtype: DType) -> Expr:

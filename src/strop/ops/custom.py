@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from strop.ir.dtypes import INDEX
 from strop.ir.expr import Call
-from strop.ir.rewrite import stages, walk
+from strop.ir.rewrite import dependencies, walk
 from strop.ir.tensor import Tensor, TensorType, placeholder
 from strop.ops.base import Op, require
 from strop.ops.definition import Definition, decode
@@ -36,18 +36,18 @@ class Custom(Op):
 
     def flops(self, *inputs: TensorType) -> int:
         output = self.define(*_placeholders(inputs))
-        return max(sum(map(_operations, stages(output))), output.type.size)
+        return max(sum(map(_operations, dependencies(output))), output.type.size)
 
 
 def _placeholders(types: tuple[TensorType, ...]) -> list[Tensor]:
     return [placeholder(tensor.shape, tensor.dtype) for tensor in types]
 
 
-def _operations(stage: Tensor) -> int:
-    """Count a stage's arithmetic on data. That on indices, and the choices that padding makes, do not count."""
-    calls = [x for x in walk(stage.body) if isinstance(x, Call)] if stage.body is not None else []
+def _operations(tensor: Tensor) -> int:
+    """Count a tensor's arithmetic on data. That on indices, and the choices that padding makes, do not count."""
+    calls = [x for x in walk(tensor.body) if isinstance(x, Call)] if tensor.body is not None else []
     arithmetic = [x for x in calls if x.name not in _NOT_ARITHMETIC and x.args[0].dtype != INDEX]
     each = sum(2 if x.name == "fma" else 1 for x in arithmetic)
-    if stage.reducer:
+    if tensor.reducer:
         each += 1
-    return each * math.prod(axis.high + 1 for axis in stage.axes + stage.reduced)
+    return each * math.prod(axis.high + 1 for axis in tensor.axes + tensor.reduced)

@@ -30,7 +30,7 @@ from strop.ir.expr import (
     static,
     where,
 )
-from strop.ir.rewrite import children, stages
+from strop.ir.rewrite import children, dependencies
 from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, TensorType, compute, reduce
 
 Term: TypeAlias = tuple[str | int, ...]
@@ -82,7 +82,7 @@ class Definition(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=Tru
 
 def encode(inputs: Sequence[Tensor], output: Tensor) -> Definition:
     """Return the computation of `output` as data. Names are left out, so equal computations give equal data."""
-    computed = [tensor for tensor in stages(output) if tensor not in inputs]
+    computed = [tensor for tensor in dependencies(output) if tensor not in inputs]
     numbers = {tensor: number for number, tensor in enumerate([*inputs, *computed])}
     return Definition(1, tuple(x.type for x in inputs), tuple(_encode_stage(stage, numbers) for stage in computed))
 

@@ -56,9 +56,6 @@ def line_elements(dtype: DType) -> int:
     return ALIGNMENT * 8 // dtype.bits
 
 
-LINE = line_elements(FLOAT32)
-
-
 # Choosing a tile
 
 
@@ -226,9 +223,20 @@ class Panels:
                 pieces.append(words.swapaxes(-1, -2).reshape(count, -1))
         return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
+    def gather(self, matrix: Pointer, strides: Sequence[int], word: Span, columns: Span) -> Expr:
+        """Read one vector of a panel from a matrix that is not packed, and has these strides of steps and columns.
 
-class Turn(NamedTuple):
-    """Several tiles use a panel, one after another. This is tile `number` of `of`."""
+        Where `word` has too few steps, or `columns` too few for a vector, the rest is zeros.
+        """
+        step_stride, column_stride = strides
+        places = [matrix + step * step_stride + columns.start * column_stride for step in word.indices()]
+        vectors = [place.load(columns.size, column_stride) for place in places]
+        vectors += [constant(0, matrix.dtype)] * (self.products - word.size)
+        return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
+
+
+class PrefetchSlot(NamedTuple):
+    """The tiles that use one panel share the work of prefetching. This tile does part `number` of `of`."""
 
     number: Expr
     of: int
@@ -253,12 +261,12 @@ class Blocks:
         end = minimum(self.first_tile(block + 1) * self.tile, self.extent)
         return first, end
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, Turn]]:
-        """Loop over the block's tiles. Yield the rows of each, and its place in the block."""
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Loop over the block's tiles. Yield the rows of each, and its part of the block's prefetching."""
         first = k.let(self.first_tile(block), "first")
         end = k.let(self.first_tile(block + 1), "end")
         for rows in k.tiles(self.extent, self.tile, first, end, "rows"):
-            yield rows, Turn(rows.start // self.tile - first, self.tiles // self.count)
+            yield rows, PrefetchSlot(rows.start // self.tile - first, self.tiles // self.count)
 
 
 def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
@@ -293,14 +301,14 @@ def stacked_matrices(
 # Its code
 
 
-def prefetch_streams(target: Target | None, elements: int, turn: Turn, dtype: DType = FLOAT32) -> int:
+def prefetch_streams(target: Target | None, elements: int, slot: PrefetchSlot, dtype: DType = FLOAT32) -> int:
     """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`."""
     if target is None or not target.has_far_cache:
         return 1
-    return min(_FAR_STREAMS, ceil_div(elements, turn.of * line_elements(dtype)))
+    return min(_FAR_STREAMS, ceil_div(elements, slot.of * line_elements(dtype)))
 
 
-class Wanted(NamedTuple):
+class PrefetchRange(NamedTuple):
     """Memory that a tile prefetches, a little at each step of its sum."""
 
     start: Pointer
@@ -316,20 +324,21 @@ class Sums:
         shape: tuple[int, int],
         panel: Pointer,
         panels: Panels,
-        turn: Turn | None,
+        turn: PrefetchSlot | None,
         target: Target | None = None,
-        wanted: Sequence[Wanted] = (),
+        wanted: Sequence[PrefetchRange] = (),
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
-        Given a `turn`, the tile prefetches its share of the next panel, so that memory is never idle.
+        Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible.
         """
         self.k = k
         self.panel = panel
+        self.panels = panels
         self.depth = panels.padded_depth
         self.strides = panels.strides
-        self.turn = turn
+        self.slot = turn
         self.target = target
         self.wanted = wanted
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
@@ -379,13 +388,13 @@ class Sums:
     def _prefetch_streams(self, first: Index, turn_steps: int) -> Iterator[tuple[Pointer, int]]:
         """Yield where each stream of prefetches stands at step `first`, and the elements that it takes in one turn."""
         depth = self.depth
-        if self.turn:
+        if self.slot:
             panel_size = depth * self.width
             turn_size = turn_steps * self.width
-            streams = prefetch_streams(self.target, turn_size, self.turn, self.panel.dtype)
+            streams = prefetch_streams(self.target, turn_size, self.slot, self.panel.dtype)
             # All the tiles and their streams share one panel, so each stream moves that much slower than the sum.
-            slowdown = self.turn.of * streams
-            progress = (self.turn.number * depth + first) * self.width // slowdown
+            slowdown = self.slot.of * streams
+            progress = (self.slot.number * depth + first) * self.width // slowdown
             ahead = self.k.pin(self.panel + panel_size + progress, "ahead")
             for stream in range(streams):
                 yield ahead + stream * panel_size // streams, ceil_div(turn_size, slowdown)
@@ -399,16 +408,9 @@ class Sums:
             if self.strides is None:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
             else:
-                vector = self._weights_in_place(start, word, column, *self.strides)
+                columns = Span(constant(column), min(self.lanes, self.columns - column))
+                vector = self.panels.gather(start, self.strides, word, columns)
             yield self.k.let(vector, "w")
-
-    def _weights_in_place(self, start: Pointer, word: Span, column: int, step_stride: int, column_stride: int) -> Expr:
-        """Build the vector that a packed panel would hold, with zeros where the matrix ends."""
-        columns = min(self.lanes, self.columns - column)
-        places = [start + step * step_stride + column * column_stride for step in word.indices()]
-        vectors = [place.load(columns, column_stride) for place in places]
-        vectors += [constant(0, start.dtype)] * (self.dot.products - word.size)
-        return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
 
     def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: int, weights: Sequence[Expr]) -> None:
         """Broadcast one word of each row in turn, and multiply it by every vector of weights."""

@@ -73,7 +73,7 @@ class _Flow:
         sources = _Sources()
         if isinstance(tensor, Scan):
             self._of_tensors[tensor.previous] = _Sources(self.magnitudes)  # any input may reach a later state
-            sources = self.sources_of(tensor.initial) | self.sources_of(tensor.step)
+            sources = self.sources_of(tensor.initial) | self.sources_of(tensor.next_state)
         elif tensor.body is not None:
             sources = self._sources_in(tensor.body)
             if tensor.reducer and tensor.dtype.is_float:

@@ -1,6 +1,6 @@
 """Flatten a variant's tensor expression into loop nests over named memory.
 
-Stages without a reduction are inlined, unless they are worth storing. A reduction is computed where it is
+Producers without a reduction are inlined, unless they are worth storing. A reduction is computed where it is
 used if that costs nothing more, and otherwise goes to scratch, in a nest of its own. So a softmax becomes three
 nests: each row's maximum, each row's sum of powers, and the output.
 """
@@ -20,12 +20,12 @@ from strop.ir.tensor import Read, Scan, Tensor, TensorType
 from strop.templates.auto.axes import in_memory_order, joined, linearised, partitioned, split_reduction
 from strop.templates.auto.nest import Nest, Recurrence, extent, loads, volume
 from strop.templates.auto.packing import ConstantInput, StridedView
-from strop.templates.auto.producers import hoisted, stored_stages
+from strop.templates.auto.producers import hoisted, stored_producers
 from strop.templates.operands import has_plain_dot
 
 Views: TypeAlias = dict[Tensor, View]  # the tensors that are in memory: inputs, and what has gone to scratch
 
-_LARGEST_STAGE = 4  # times the kernel's own tensors
+_LARGEST_PRODUCER = 4  # times the kernel's own tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def flatten(variant: Variant, stores: bool, parts: int, partitions: bool = True)
     operands = (*variant.inputs, variant.output)
     names = tuple(Var(POINTER, 1, "operand") for _ in operands)
     views = [View(Pointer(name, x.dtype), x.shape, x.strides, x.block) for name, x in zip(names, operands)]
-    flattener = _Flattener(stores, partitions, _LARGEST_STAGE * sum(x.type.size for x in operands))
+    flattener = _Flattener(stores, partitions, _LARGEST_PRODUCER * sum(x.type.size for x in operands))
     body = list(flattener.definition(output, dict(zip(inputs, views)), destination=views[-1]))
 
     main = _heaviest(_runs(body))
@@ -140,10 +140,10 @@ def _with_constants_in_order(
 class _Flattener:
     """Its methods yield nests in the order in which they must run, and add what those store to `views`."""
 
-    def __init__(self, stores: bool, partitions: bool, largest_stage: int) -> None:
+    def __init__(self, stores: bool, partitions: bool, largest_producer: int) -> None:
         self.stores = stores
         self.partitions = partitions
-        self.largest_stage = largest_stage
+        self.largest_producer = largest_producer
         self.scratch: dict[Var, TensorType] = {}
         self.stored: set[Tensor] = set()
 
@@ -153,10 +153,10 @@ class _Flattener:
         return Pointer(base, tensor.dtype)
 
     def definition(self, output: Tensor, views: Views, destination: View) -> Iterator[Nest | Recurrence]:
-        self.stored |= stored_stages(output, self.stores)
-        return self._stage(output, views, destination)
+        self.stored |= stored_producers(output, self.stores)
+        return self._nests(output, views, destination)
 
-    def _stage(self, output: Tensor, views: Views, destination: View) -> Iterator[Nest | Recurrence]:
+    def _nests(self, output: Tensor, views: Views, destination: View) -> Iterator[Nest | Recurrence]:
         """Yield the nests that compute `output` into `destination`, after those of all that it reads."""
         if not output.type.size:
             return
@@ -171,7 +171,7 @@ class _Flattener:
             nest = _with_reduction(nest, fused, self._inlined(_body_at(fused), output, views))
             yield from self._producers(nest.element if nest.reduced else nest.value, views, order)
             if self.stores:
-                most = min(nest.work // 2, self.largest_stage)
+                most = min(nest.work // 2, self.largest_producer)
                 element = hoisted(nest.element, most, lambda tensor, axis: views[tensor].stride(axis))
                 nest = replace(nest, element=element)
                 yield from self._producers(element, views, order=())
@@ -184,14 +184,16 @@ class _Flattener:
         yield from partitioned(nest) if self.partitions else [nest]
 
     def _inlined(self, expr: Expr, output: Tensor, views: Views) -> Expr:
-        """Replace each read of a stage by that stage's formula, unless it is a reduction or goes to scratch."""
+        """Replace each read of a producer by that producer's formula, unless it is a reduction or goes to scratch."""
 
         def inline(node: Expr) -> Expr | None:
             if not isinstance(node, Read):
                 return None
-            stage = node.tensor
-            is_stored = stage in views or isinstance(stage, Scan) or (stage in self.stored and stage is not output)
-            if is_stored or stage.reducer:
+            producer = node.tensor
+            is_stored = (
+                producer in views or isinstance(producer, Scan) or (producer in self.stored and producer is not output)
+            )
+            if is_stored or producer.reducer:
                 return None
             return rewrite(_body_at(node), inline)
 
@@ -200,18 +202,18 @@ class _Flattener:
     def _producers(
         self, expr: Expr, views: Views, order: Sequence[int], but: Read | None = None
     ) -> Iterator[Nest | Recurrence]:
-        """Compute into scratch all that `expr` reads and is not in memory. Stages of the same rank take `order`."""
+        """Compute into scratch all that `expr` reads and is not in memory. Producers of the same rank take `order`."""
         for read in _reads(expr):
-            stage = read.tensor
-            if stage in views:
+            producer = read.tensor
+            if producer in views:
                 continue
-            if isinstance(stage, Scan):
-                yield from self._recurrence(stage, views)
+            if isinstance(producer, Scan):
+                yield from self._recurrence(producer, views)
             elif read != but:
-                strides = dense_strides(stage.shape, order if stage.rank == len(order) else None)
-                view = View(self.allocate(stage.name, stage.type), stage.shape, strides)
-                yield from self._stage(stage, views, view)
-                views[stage] = view
+                strides = dense_strides(producer.shape, order if producer.rank == len(order) else None)
+                view = View(self.allocate(producer.name, producer.type), producer.shape, strides)
+                yield from self._nests(producer, views, view)
+                views[producer] = view
 
     def _recurrence(self, scan: Scan, views: Views) -> Iterator[Nest | Recurrence]:
         """The states lie one after another, from the initial one. All but that one are the scan's value."""
@@ -228,7 +230,7 @@ class _Flattener:
         if steps:
             set_clock = Nest((), clock, cast(time, scan.time.dtype))
             inside = views | {scan.previous: state(time), scan.time: View(clock, (), ())}
-            yield Recurrence(time, (set_clock, *self.definition(scan.step, inside, state(time + 1))))
+            yield Recurrence(time, (set_clock, *self.definition(scan.next_state, inside, state(time + 1))))
         views[scan] = View(states + state_size, scan.shape, dense_strides(scan.shape))
 
 

@@ -7,19 +7,19 @@ from typing import NamedTuple, TypeAlias
 
 from strop.ir.dtypes import INDEX
 from strop.ir.expr import Call, Expr, Linear, Var, bounds, linear, split, variable
-from strop.ir.rewrite import children, rewrite_from_root, stages, walk
+from strop.ir.rewrite import children, dependencies, rewrite_from_root, walk
 from strop.ir.tensor import Read, Tensor
 
 AxisSum: TypeAlias = frozenset[tuple[Expr, int]]  # a sum of multiples of axes, such as `2 * row + tap`
 StrideOf: TypeAlias = Callable[[Tensor, int], int]  # gives the stride in memory of one of a tensor's axes
 
-_MOST_COPIES = 32  # of one stage's code, however cheap it is
+_MOST_COPIES = 32  # of one producer's code, however cheap it is
 _DEEPEST = 120  # of an expression after inlining, since the compiler recurses over it
-_MOST_REPEATS = 256  # of the axes inside one index, which multiply with each stage that divides them anew
+_MOST_REPEATS = 256  # of the axes inside one index, which multiply with each producer that divides them anew
 
 
-def stored_stages(output: Tensor, stores: bool) -> set[Tensor]:
-    """Return the stages that go to scratch. With `stores`, that is each one that is read in several places."""
+def stored_producers(output: Tensor, stores: bool) -> set[Tensor]:
+    """Return the producers that go to scratch. With `stores`, that is each one that is read in several places."""
     often_read = _often_read(output, most_copies=1 if stores else _MOST_COPIES)
     return often_read | _too_large_to_inline(output, often_read)
 
@@ -29,18 +29,18 @@ def _reads(body: Expr) -> set[Read]:
 
 
 def _often_read(output: Tensor, most_copies: int) -> set[Tensor]:
-    """Return the stages that compute something, and whose code inlining would copy more often than that."""
+    """Return the producers that compute something, and whose code inlining would copy more often than that."""
     copies = Counter({output: 1})
     stored = set()
-    for stage in reversed(stages(output)):
-        if stage.body is None:
+    for producer in reversed(dependencies(output)):
+        if producer.body is None:
             continue
-        reads = _reads(stage.body)
-        computes = isinstance(stage.body, Call) or len(reads) > 1
-        if computes and copies[stage] > most_copies:
-            stored.add(stage)
+        reads = _reads(producer.body)
+        computes = isinstance(producer.body, Call) or len(reads) > 1
+        if computes and copies[producer] > most_copies:
+            stored.add(producer)
         for read in reads:
-            copies[read.tensor] += 1 if stage in stored or stage.reducer else copies[stage]
+            copies[read.tensor] += 1 if producer in stored or producer.reducer else copies[producer]
     return stored
 
 
@@ -50,23 +50,23 @@ class _InlinedSize(NamedTuple):
 
 
 def _too_large_to_inline(output: Tensor, already_stored: set[Tensor]) -> set[Tensor]:
-    """Return the stages that, if they were inlined, would make their reader's expression too large."""
+    """Return the producers that, if they were inlined, would make their reader's expression too large."""
     inlined: dict[Tensor, _InlinedSize] = {}
     stored = set()
-    for stage in stages(output):
-        if stage.body is None:
+    for producer in dependencies(output):
+        if producer.body is None:
             continue
-        size = _inlined_size(stage.body, inlined)
+        size = _inlined_size(producer.body, inlined)
         if size.depth > _DEEPEST or size.repeats > _MOST_REPEATS:
-            stored |= {read.tensor for read in _reads(stage.body) if read.tensor in inlined}
-            size = _inlined_size(stage.body, {})
-        if stage not in already_stored and not stage.reducer:
-            inlined[stage] = size
+            stored |= {read.tensor for read in _reads(producer.body) if read.tensor in inlined}
+            size = _inlined_size(producer.body, {})
+        if producer not in already_stored and not producer.reducer:
+            inlined[producer] = size
     return stored
 
 
 def _inlined_size(body: Expr, inlined: Mapping[Tensor, _InlinedSize]) -> _InlinedSize:
-    """Return the most that an expression grows to, once the stages that it reads are inlined."""
+    """Return the most that an expression grows to, once the producers that it reads are inlined."""
     known: dict[int, _InlinedSize] = {}
 
     def visit(node: Expr) -> _InlinedSize:
@@ -90,11 +90,11 @@ def _inlined_size(body: Expr, inlined: Mapping[Tensor, _InlinedSize]) -> _Inline
 
 
 def hoisted(element: Expr, most: int, stride_of: StrideOf) -> Expr:
-    """Turn into stages the largest costly parts that take no more than `most` different values.
+    """Turn into producers the largest costly parts that take no more than `most` different values.
 
         sum of where(inside, x[clamp(row + tap - 1)], 0) * w[tap]    becomes    sum of padded[row + tap] * w[tap]
 
-    A stage keeps the order in memory of the tensor that it reads.
+    A producer keeps the order in memory of the tensor that it reads.
     """
 
     def hoist(part: Expr) -> Expr | None:
@@ -107,7 +107,7 @@ def hoisted(element: Expr, most: int, stride_of: StrideOf) -> Expr:
         are_independent = len(set(axes)) == len(axes)
         if not sums or not are_independent or prod(len(_values_of(axis_sum)) for axis_sum in sums) > most:
             return None
-        return _as_stage(part, _in_memory_order(sums, part, stride_of))
+        return _as_producer(part, _in_memory_order(sums, part, stride_of))
 
     return rewrite_from_root(element, hoist)
 
@@ -159,12 +159,12 @@ def _in_memory_order(sums: Sequence[AxisSum], part: Expr, stride_of: StrideOf) -
     return sorted(sums, key=lambda axis_sum: -strides.get(axis_sum, inf))
 
 
-def _as_stage(part: Expr, sums: Sequence[AxisSum]) -> Expr:
-    """Return a read of a new stage that computes `part`, and has an axis for each sum."""
+def _as_producer(part: Expr, sums: Sequence[AxisSum]) -> Expr:
+    """Return a read of a new producer that computes `part`, and has an axis for each sum."""
     values = {axis_sum: _values_of(axis_sum) for axis_sum in sums}
     axes = {axis_sum: variable("i", len(values[axis_sum])) for axis_sum in sums}
 
-    def in_stage(index: Expr) -> Expr | None:
+    def in_producer(index: Expr) -> Expr | None:
         found = _axis_sum(index)
         if found is None:
             return None
@@ -173,7 +173,7 @@ def _as_stage(part: Expr, sums: Sequence[AxisSum]) -> Expr:
         return (axes[axis_sum] + values[axis_sum].start) * sign + offset
 
     shape = tuple(len(values[axis_sum]) for axis_sum in sums)
-    stage = Tensor(shape, part.dtype, "reused", tuple(axes.values()), rewrite_from_root(part, in_stage))
+    producer = Tensor(shape, part.dtype, "reused", tuple(axes.values()), rewrite_from_root(part, in_producer))
     order = {node: number for number, node in enumerate(walk(part))}  # a set's own differs from run to run
     index = [linear(sorted(axis_sum, key=lambda term: order[term[0]]), -values[axis_sum].start) for axis_sum in sums]
-    return stage[index]
+    return producer[index]

@@ -18,7 +18,7 @@ from strop.templates.auto.packing import ConstantInput
 from strop.templates.auto.streams import Position, Stream, StreamSource
 from strop.templates.auto.tiling import AxisRoles, Tiling, chosen_roles
 from strop.templates.operands import has_plain_dot
-from strop.templates.register_tile import Turn, holds_inputs, line_elements, prefetch_streams
+from strop.templates.register_tile import PrefetchSlot, holds_inputs, line_elements, prefetch_streams
 from strop.templates.scalars import add_by_column, scalars_by_lane
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled
 
@@ -67,8 +67,8 @@ def emit_tiles(
             for panel in each_panel(group):
                 for source in sources:
                     source.begin_panel(outer, panel)
-                for rows, turn in blocks.each_tile(k, block):
-                    tile.emit(positions(outer, rows), panel, turn if tiling.prefetch else None)
+                for rows, slot in blocks.each_tile(k, block):
+                    tile.emit(positions(outer, rows), panel, slot if tiling.prefetch else None)
 
 
 class _TilePlace(NamedTuple):
@@ -77,7 +77,7 @@ class _TilePlace(NamedTuple):
     rows: Sequence[Position]
     vectors: Sequence[Span]
     streams: Sequence[Stream]  # one for each source
-    turn: Turn | None  # None if it does not prefetch
+    slot: PrefetchSlot | None  # None if it does not prefetch
 
 
 class _TileEmitter:
@@ -115,11 +115,11 @@ class _TileEmitter:
                 return scalar, vector
         return None
 
-    def emit(self, rows: Sequence[Position], panel: Span, turn: Turn | None) -> None:
+    def emit(self, rows: Sequence[Position], panel: Span, slot: PrefetchSlot | None) -> None:
         """Reduce, finish and store one tile."""
         streams = [source.stream(rows, panel) for source in self.sources]
         vectors = [Span(panel.start + start, self.columns.size) for start in self.columns.starts(panel.size)]
-        tile = _TilePlace(rows, vectors, streams, turn)
+        tile = _TilePlace(rows, vectors, streams, slot)
         sums = self._new_accumulators(tile)
         self._reduce(tile, [(axis, Span(constant(0), extent(axis))) for axis in self.nest.reduced], sums)
         for row, registers in zip(rows, sums):
@@ -202,19 +202,19 @@ class _TileEmitter:
 
     def _prefetch(self, tile: _TilePlace, steps: Sequence[Point]) -> None:
         """The tiles that use one panel each fetch their share of the next."""
-        turn = tile.turn
-        if turn is None:
+        slot = tile.slot
+        if slot is None:
             return
         for stream in tile.streams:
             if not stream.panel_size:
                 continue
             elements = len(steps) * self.columns.width
-            parts = prefetch_streams(self.target, elements, turn, stream.rows[0].dtype)
-            shares = turn.of * parts
+            parts = prefetch_streams(self.target, elements, slot, stream.rows[0].dtype)
+            shares = slot.of * parts
             # A prefetch moves through its share as many times slower than the sum as there are shares.
             terms, _ = split(substitute(stream.offset, _starts(steps[0])))
             progress = linear((index, ceil_div(stride, shares)) for index, stride in terms)
-            ahead = stream.rows[0] + stream.panel_size + turn.number * (stream.panel_size // shares)
+            ahead = stream.rows[0] + stream.panel_size + slot.number * (stream.panel_size // shares)
             for part in range(parts):
                 for line in range(0, ceil_div(elements, shares), line_elements(ahead.dtype)):
                     self.k.prefetch(ahead + progress + part * stream.panel_size // parts + line)

@@ -23,10 +23,10 @@ from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import (
     Blocks,
     Panels,
+    PrefetchRange,
+    PrefetchSlot,
     RegisterTile,
     Sums,
-    Turn,
-    Wanted,
     block_sizes,
     product_cycles,
     product_traits,
@@ -93,13 +93,13 @@ class DirectConv(Template):
             patches = _Patches(k, conv, source, group, phase)
             for filters in k.tile(conv.filters, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
-                for tile, turn in blocks.each_tile(k, block):
+                for tile, slot in blocks.each_tile(k, block):
                     pixels = [unravel(pixel, conv.pixel_shape) for pixel in tile.indices()]
-                    next_panel = turn if self.prefetch else None
+                    next_panel = slot if self.prefetch else None
                     next_block = []
                     if prefetches_images:
-                        turn_in_block = Turn(panel_number * turn.of + turn.number, panels.count * turn.of)
-                        next_block = _share_of_next_block(io, source.view, blocks, block, turn_in_block)
+                        slot_in_block = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
+                        next_block = _share_of_next_block(io, source.view, blocks, block, slot_in_block)
 
                     sums = Sums(k, (tile.size, filters.size), panel, panels, next_panel, io.target, next_block)
                     patches.accumulate(sums, pixels, self.unroll)
@@ -350,7 +350,7 @@ def _large_images(variant: Variant, target: Target) -> int:
     return elements if variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES else 0
 
 
-def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, turn: Turn) -> list[Wanted]:
+def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, slot: PrefetchSlot) -> list[PrefetchRange]:
     """Return what one tile prefetches of all that the next block reads and writes, in channels-last images."""
     conv = correlation(io.variant.task)
     _, next_pixel = blocks.rows(block)
@@ -363,9 +363,9 @@ def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, tur
         is_dense = view.strides[CHANNEL] == 1 and 0 < view.strides[-1] <= 2 * view.shape[CHANNEL]
         is_mostly_read = prod(strides) <= prod(conv.window)
         if is_dense and is_mostly_read:
-            share = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), turn.of)
+            share = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), slot.of)
             start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
-            wanted.append(Wanted(start + turn.number * share, share))
+            wanted.append(PrefetchRange(start + slot.number * share, share))
     return wanted
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, ravel, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, epilogue_cycles
@@ -68,9 +68,9 @@ class TiledMatMul(Template):
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
             for columns in k.tile(product.columns, panels.width, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns)
-                for tile, turn in blocks.each_tile(k, block):
+                for tile, slot in blocks.each_tile(k, block):
                     rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
-                    next_panel = turn if self.prefetch and b_is_constant else None
+                    next_panel = slot if self.prefetch and b_is_constant else None
                     sums = Sums(k, (tile.size, columns.size), panel, panels, next_panel, io.target)
                     sums.accumulate([row_start(a, row) for row in rows], product.depth, a.strides[-1], 0, self.unroll)
                     io.finish(sums.results(rows, columns.start), column_axis)
@@ -144,16 +144,16 @@ class _CopiedPanels:
         self.k = k
         self.b = b
         self.panels = panels
-        self.copy = k.scratch("panel", panels.depth * panels.width, "private", b.start.dtype)
+        self.copy = k.scratch("panel", panels.padded_depth * panels.width, "private", b.start.dtype)
 
     def panel(self, matrix: Sequence[Expr], columns: Span) -> Pointer:
         lanes = self.panels.lanes
         width = round_up(columns.size, lanes)
         start = self.b.at(*matrix, 0, 0)
-        row_stride, column_stride = self.b.strides[-2:]
-        for row in self.k.loop(self.panels.depth, name="row"):
+        products = self.panels.products
+        for word in self.k.tiles(self.panels.depth, products, name="row"):
             for column in range(0, width, lanes):
-                source = start + row * row_stride + (columns.start + column) * column_stride
-                values = source.load(min(lanes, columns.size - column), column_stride)
-                self.k.store(self.copy + row * width + column, with_lanes(values, lanes))
+                vector_columns = Span(columns.start + column, min(lanes, columns.size - column))
+                vector = self.panels.gather(start, self.b.strides[-2:], word, vector_columns)
+                self.k.store(self.copy + word.start * width + column * products, vector)
         return self.copy

@@ -286,9 +286,9 @@ class _StrassenKernel:
         panels = Panels(self.depth, width, width, self.lanes, dot=self.io.dot)
         earlier_columns = columns.start // self.side * self.schedule.factors + factor * width
         panel = k.pin(self.weights + earlier_columns * self.depth, "panel")
-        for tile, turn in self.blocks.each_tile(k, block):
+        for tile, slot in self.blocks.each_tile(k, block):
             rows = [row - first for row in tile.indices()]
-            next_panel = turn if self.schedule.prefetch else None
+            next_panel = slot if self.schedule.prefetch else None
             sums = Sums(k, (tile.size, width), panel, panels, next_panel, self.io.target)
             sums.accumulate([self.left_factors.at(0, factor, row, 0) for row in rows], self.depth, 1, 0, _UNROLL)
             for value, (row, column) in sums.results([[row] for row in rows], constant(0)):

@@ -302,8 +302,8 @@ class _WinogradKernel:
             weights = self.weights + self.panels.offset(self.conv.matrix(group, phase), filters) * tiling.points
             for point in k.loop(tiling.points, name="point"):
                 panel = k.pin(weights + point * tiling.depth * round_up(filters.size, self.lanes))
-                for tiles, turn in self.blocks.each_tile(k, block):
-                    next_panel = turn if self.prefetch else None
+                for tiles, slot in self.blocks.each_tile(k, block):
+                    next_panel = slot if self.prefetch else None
                     sums = Sums(k, (tiles.size, filters.size), panel, self.panels, next_panel, self.io.target)
                     rows = [inputs.at(group, point, tile - first_held, 0) for tile in tiles.indices()]
                     sums.accumulate(rows, tiling.depth, 1, 0, _UNROLL)
