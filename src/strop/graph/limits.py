@@ -24,4 +24,5 @@ def check_bytes(nbytes: int, subject: str) -> None:
 def check_tensor(tensor: TensorType) -> None:
     if len(tensor.shape) > HIGHEST_RANK:
         raise UnsupportedError(f"a tensor has {len(tensor.shape)} axes, and {HIGHEST_RANK} are the most. Merge some")
-    check_bytes(tensor.nbytes, f"a tensor of {tensor}")
+    if tensor.nbytes > MOST_BYTES:  # every node passes through here, so the words are made only when needed
+        check_bytes(tensor.nbytes, f"a tensor of {tensor}")
