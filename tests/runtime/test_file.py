@@ -48,7 +48,7 @@ def test_a_truncated_extended_or_altered_file(convnet, seed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "message"), [(VERSION + 1, f"has format {VERSION + 1}.*Upgrade Strop"), (0, "damaged")]
+    ("version", "message"), [(VERSION + 1, f"has format {VERSION + 1}.*Upgrade Strop"), (0, "damaged"), (1, "damaged")]
 )
 def test_another_version(convnet, version, message, tmp_path):
     with pytest.raises(InputError, match=message):

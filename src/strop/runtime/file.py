@@ -2,7 +2,7 @@
 
 8 bytes   "\\x89STROP\\r\\n"
 4 bytes   format version      (integers are little-endian)
-4 bytes   CRC-32 of all that follows
+4 bytes   CRC-32 of the version, the header, the objects and the weights
 8 bytes   length of the header
 header    JSON: the manifest, the length of each object, the length of the weights
 the objects, then the weights
@@ -18,7 +18,7 @@ import msgspec
 
 from strop.codegen.program import Manifest, Program
 from strop.errors import InputError
-from strop.runtime.old_formats import upgraded
+from strop.runtime.old_formats import OLD_VERSIONS, upgraded
 from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 from strop.system.memory import allocate
 
@@ -52,8 +52,14 @@ def _contents(program: Program) -> tuple[bytes, memoryview]:
     """Return all that precedes the weights, and the weights themselves with no copy."""
     header = msgspec.json.encode(_FileHeader(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
-    checksum = zlib.crc32(program.weights.data, zlib.crc32(header + code))
+    checksum = _checksum(VERSION, header + code, program.weights.data)
     return _PREFIX.pack(MAGIC, VERSION, checksum, len(header)) + header + code, program.weights.data
+
+
+def _checksum(version: int, header_and_code: bytes, weights: memoryview) -> int:
+    """It covers the version, so that damage cannot make a file pass for one whose code is called in another way."""
+    covered_version = b"" if version in OLD_VERSIONS else version.to_bytes(4, "little")
+    return zlib.crc32(weights, zlib.crc32(covered_version + header_and_code))
 
 
 def is_program(path: PathLike) -> bool:
@@ -91,7 +97,7 @@ def _read(file: BinaryIO, size: int, name: str) -> Program:
     objects = tuple(file.read(length) for length in header.object_bytes)
     weights = allocate(header.weight_bytes)
     file.readinto(weights.data)  # type: ignore[attr-defined]
-    if zlib.crc32(weights.data, zlib.crc32(text + b"".join(objects))) != checksum:
+    if _checksum(version, text + b"".join(objects), weights.data) != checksum:
         raise damaged
     program = Program(header.manifest, objects, weights)
-    return program if version == VERSION else upgraded(program)
+    return upgraded(program) if version in OLD_VERSIONS else program

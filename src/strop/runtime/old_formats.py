@@ -1,7 +1,8 @@
 """`.strop` files of versions 1 and 2, which have no host function.
 
-They are laid out like today's. A processor's file holds a table of calls in its manifest, and its first object is a
-thread pool that walked that table. Version 2 only added GPUs, whose programs are the same today.
+They are laid out like today's, though their checksum leaves out the version. A processor's file holds a table of calls
+in its manifest, and a thread pool that walked that table.
+Version 2 only added GPUs, whose programs are the same today.
 """
 
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.program import Program
 
+OLD_VERSIONS = (1, 2)
 _OLD_POOL_SYMBOL = b"strop_pool_start"
 
 
