@@ -1,4 +1,8 @@
-"""Join built kernels, packed weights and an arena into a program."""
+"""Join built kernels, packed weights and an arena into a program.
+
+This decides where each argument of each kernel lies. The back end then turns that list of calls into what it runs: on
+a processor, the host function.
+"""
 
 from collections.abc import Hashable, Mapping
 from typing import TypeAlias
@@ -27,17 +31,25 @@ def link(
     threads: int,
     shared: SharedWeights | None = None,
 ) -> Program:
+    """With `shared`, the program borrows its weights from there, and has no block of its own."""
     back_end = back_end_of(target)
     offsets, arena_bytes = allocate_arena(_lifetimes(graph, built), back_end.largest_buffer, back_end.alignment)
     weights = _weights(graph, built)
-    weight_bytes, output_bytes = (sum(x.nbytes for x in group.values()) for group in (weights, graph.outputs))
+    weight_bytes = sum(weight.nbytes for weight in weights.values())
+    output_bytes = sum(output.nbytes for output in graph.outputs.values())
     check_bytes(arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
-    block, parts = (allocate(0), shared.borrow([*weights.values()])) if shared else pack([*weights.values()])
+    if shared:
+        block = allocate(0)  # only an address, from which the borrowed weights' offsets count
+        parts = shared.borrow(list(weights.values()))
+    else:
+        block, parts = pack(list(weights.values()))
     # NumPy gives an empty slice no meaningful address.
     starts = {identity: address(part) - address(block) if part.size else 0 for identity, part in zip(weights, parts)}
 
     def locate(place: Placement, packing: Packing | None) -> tuple[int, int]:
-        storage, offset = place.storage, place.offset * place.operand.dtype.bytes
+        """Return an argument's region and its byte offset there."""
+        storage = place.storage
+        offset = place.offset * place.operand.dtype.bytes
         match storage.role:
             case "input":
                 return FIRST_INPUT + storage.number, offset
@@ -45,15 +57,18 @@ def link(
                 return FIRST_INPUT + len(graph.inputs) + storage.number, offset
             case "activation":
                 return ARENA, offsets[storage] + offset
-        return WEIGHTS, starts[Weight(place, packing).identity] + (0 if packing else offset)
+        start = starts[Weight(place, packing).identity]
+        return WEIGHTS, start if packing else start + offset  # a packed weight holds only the view that is used
 
     calls = []
     for number, kernel in enumerate(graph.kernels):
         code = built[kernel.variant]
         places = enumerate((*kernel.inputs, kernel.output))
-        arguments = (*(locate(place, code.packings.get(at)) for at, place in places), (ARENA, offsets[number]))
-        task, schedule = kernel.variant.task.id, str(plan[kernel.variant])
-        calls.append(Call(kernel.name, kernel.nodes, task, schedule, code.stages, arguments))
+        operands = [locate(place, code.packings.get(position)) for position, place in places]
+        shared_scratch = (ARENA, offsets[number])
+        arguments = (*operands, shared_scratch)
+        schedule = str(plan[kernel.variant])
+        calls.append(Call(kernel.name, kernel.nodes, kernel.variant.task.id, schedule, code.stages, arguments))
 
     used = [built[kernel.variant] for kernel in graph.kernels]
     manifest = Manifest(
@@ -72,7 +87,7 @@ def link(
 
 
 def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Lifetime]:
-    """Of each activation, and under its number, of each kernel's shared scratch."""
+    """Return the lifetime of each activation by its storage, and of each kernel's shared scratch by its number."""
     lifetimes: dict[Hashable, Lifetime] = {}
     for number, kernel in enumerate(graph.kernels):
         for storage in (place.storage for place in (*kernel.inputs, kernel.output)):
@@ -84,7 +99,7 @@ def _lifetimes(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict
 
 
 def _weights(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Weight]:
-    """The distinct ones, in the order of their first use."""
+    """Return the distinct weights, in the order of their first use."""
     weights = (
         Weight(place, built[kernel.variant].packings.get(at))
         for kernel in graph.kernels

@@ -32,7 +32,7 @@ class Status(IntEnum):
 
 
 def messages(manifest: Manifest, target: Target) -> list[str]:
-    """By status code."""
+    """Return the text of each status, in the order of their codes."""
     fixed = {
         Status.OK: "success",
         Status.ERROR_PROCESSOR: f"this processor cannot run {target.name} code. Compile the model for an older target",
@@ -46,7 +46,7 @@ def messages(manifest: Manifest, target: Target) -> list[str]:
 
 
 def library_name(path: Path, given: str | None) -> str:
-    """The prefix of every C name. By default `libres-net.so` gives `res_net`."""
+    """Return the prefix of every C name. By default `libres-net.so` gives `res_net`."""
     name = given
     if name is None:
         name = "_".join(re.findall(r"[A-Za-z0-9]+", path.stem.removeprefix("lib")))
@@ -73,6 +73,6 @@ def header(manifest: Manifest, target: Target, name: str) -> bytes:
 
 
 def _literal(text: str) -> str:
-    """Octal escapes end after three digits, and leave no quote, trigraph or comment mark."""
+    """Return a C string. Octal escapes end after three digits, and leave no quote, trigraph or comment mark."""
     escaped = re.sub(rb'[^ -~]|["\\?*]', lambda found: b"\\%03o" % found[0][0], text.encode(errors="replace"))
     return f'"{escaped.decode()}"'

@@ -90,10 +90,10 @@ class Library:
         is_macho = target.system == "darwin"
         if is_macho and program.weights.size > _MOST_MACHO_WEIGHTS:
             raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")
-        file_format = macho if is_macho else elf
+        read = macho.read if is_macho else elf.read
         codes = (entry_object(program.manifest, target), *program.objects)
         # Linkers may drop an empty section, and with it the symbol.
         weights = defining(WEIGHTS_SYMBOL, SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
         exports = {entry_symbol(function): f"{self.name}_{function}" for function in FUNCTIONS}
-        whole = merged([*map(file_format.read, codes), *probes(target), weights], exports)
+        whole = merged([*map(read, codes), *probes(target), weights], exports)
         return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)

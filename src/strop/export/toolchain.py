@@ -30,7 +30,7 @@ class Toolchain:
     is_chosen: bool = False  # by the user, so that its failure is theirs to mend
 
     def static_executable(self, files: Mapping[str, bytes], flags: Sequence[str] = ()) -> bytes:
-        """For Linux, from `find_toolchain(static=True)`."""
+        """Link a program for Linux. The toolchain must come from `find_toolchain(static=True)`."""
         with scratch_folder() as folder:
             for name, contents in files.items():
                 (folder / name).write_bytes(contents)
@@ -60,7 +60,7 @@ class Toolchain:
 
 
 def find_toolchain(target: Target, cc: str | None = None, static: bool = False) -> Toolchain:
-    """`cc`, split as a shell would; else a compiler on the PATH that builds for the target; else Zig."""
+    """Return `cc` if it is given, or else a compiler on the PATH that builds for the target, or else Zig."""
     if cc is not None:
         return Toolchain(_parsed(cc), target, is_chosen=True)
     for name in ("cc", "gcc", "clang", f"{target.architecture}-linux-gnu-gcc"):

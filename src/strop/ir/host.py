@@ -50,7 +50,7 @@ class UseScratch(FunctionStatement, frozen=True):
     stride: Expr
 
 
-class Launch(FunctionStatement, frozen=True):
+class LaunchStage(FunctionStatement, frozen=True):
     """Run all work items of one stage on the pool's threads, and wait for them. There may be none."""
 
     kernel: Expr  # when a run is timed, the time counts towards the kernel of this number
@@ -102,4 +102,4 @@ class HostBuilder(FunctionBuilder):
         return self._arguments
 
     def launch(self, kernel: Index, stage: Expr, items: Index, arguments: Expr) -> None:
-        self._body.append(Launch(constant(kernel), stage, constant(items), arguments))
+        self._body.append(LaunchStage(constant(kernel), stage, constant(items), arguments))

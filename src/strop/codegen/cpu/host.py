@@ -12,7 +12,7 @@ from strop.codegen.cpu.systems import system_builder
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Var, constant
 from strop.ir.functions import Forever, Function, Invoke, Return, build_functions, is_null
-from strop.ir.host import MAIN, OUT_OF_MEMORY, Allocate, HostFunction, Launch, UseScratch
+from strop.ir.host import MAIN, OUT_OF_MEMORY, Allocate, HostFunction, LaunchStage, UseScratch
 from strop.ir.loops import If, Let, Loop, Statement, Store
 from strop.targets import Target
 
@@ -42,7 +42,7 @@ def _lowered(statements: list[Statement], pool: PoolInterface) -> list[Statement
     lowered: list[Statement] = []
     for statement in statements:
         match statement:
-            case Launch(kernel, stage, items, arguments):
+            case LaunchStage(kernel, stage, items, arguments):
                 lowered.append(Invoke(None, launch, (pool.address, kernel, stage, items, arguments)))
             case Allocate(var, block, nbytes):
                 lowered.append(Invoke(var, pool.allocate.load(), (pool.address, block, nbytes)))

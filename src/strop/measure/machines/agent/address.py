@@ -32,7 +32,7 @@ class Address:
         return not self.is_ssh and any(_EMULATORS.fullmatch(os.path.basename(word)) for word in self.command)
 
     def starting(self, agent: str) -> list[str]:
-        """The command that runs a local file (exec), or a line of shell on the device (ssh)."""
+        """Return the command that runs a local file (exec), or a line of shell on the device (ssh)."""
         if self.is_ssh or not any("{agent}" in word for word in self.command):
             return [*self.command, agent]
         return [word.replace("{agent}", agent) for word in self.command]
@@ -49,7 +49,10 @@ def parse_address(spec: str) -> Address:
         raise InputError(f"{spec!r} is not a device. Write ssh://USER@HOST[:PORT], or exec:COMMAND.")
     command = [*_words(os.environ.get("STROP_SSH") or "ssh", "Install OpenSSH, or name it in STROP_SSH."), "-T"]
     command += [word for option in _SSH_OPTIONS for word in ("-o", option)]
-    command += ["-l", user] * bool(user) + ["-p", match["port"]] * bool(match["port"])
+    if user:
+        command += ["-l", user]
+    if match["port"]:
+        command += ["-p", match["port"]]
     return Address(spec, (*command, "--", match["v6"] or match["host"]), is_ssh=True)
 
 

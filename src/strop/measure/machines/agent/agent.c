@@ -99,8 +99,10 @@ static char *locate(struct range range) {
 
 /* Zeroed and on a page, in huge pages if large. Or poisoned, between inaccessible pages, and ending at one. */
 static void map(struct block *block, size_t size, int is_guarded) {
-    size_t page = sysconf(_SC_PAGESIZE), is_huge = !is_guarded && size >= HUGE_PAGE / 2;
-    size_t usable = round_up(size, is_huge ? HUGE_PAGE : page), margin = is_huge ? HUGE_PAGE : 16 * page;
+    size_t page = sysconf(_SC_PAGESIZE);
+    int is_huge = !is_guarded && size >= HUGE_PAGE / 2;
+    size_t usable = round_up(size, is_huge ? HUGE_PAGE : page);
+    size_t margin = is_huge ? HUGE_PAGE : 16 * page;
     char *mapping = mmap(NULL, usable + 2 * margin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) { fail(errno); return; }
     char *start = is_huge ? (char *)round_up((size_t)mapping, HUGE_PAGE) : mapping + margin;
@@ -108,6 +110,11 @@ static void map(struct block *block, size_t size, int is_guarded) {
     if (is_huge) madvise(start, usable, MADV_HUGEPAGE);
     if (is_guarded) start = (char *)memset(start, POISON, usable) + usable - size;
     *block = (struct block){mapping, start, usable + 2 * margin, size};
+}
+
+static void unmap(struct block *block) {
+    munmap(block->mapping, block->mapped);
+    *block = (struct block){0};
 }
 
 static void protect(struct block *block, int is_code) {
@@ -260,14 +267,16 @@ static void serve(void) {
         switch (r.kind) {
         case DESCRIBE: describe(body, r.a); break;
         case MAP: map(block, r.a, r.b); break;
-        case UNMAP: munmap(block->mapping, block->mapped), *block = (struct block){0}; break;
+        case UNMAP: unmap(block); break;
         case WRITE: write_block((struct range){r.block, r.a, r.b}); break;
         case FILL: fill(block, r.a); break;
         case PROTECT: protect(block, r.a); break;
         case POOL: start_pool(r.a); break;
         case RUN: execute(body); break;
         case RESET: _exit(EXIT_RESET);
-        default: fputs("strop-agent: unknown request\n", stderr), _exit(1);
+        default:
+            fputs("strop-agent: unknown request\n", stderr);
+            _exit(1);
         }
         free(body);
     }
@@ -277,7 +286,8 @@ int main(void) {
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
-    signal(SIGALRM, SIG_DFL), signal(SIGCHLD, SIG_DFL);
+    signal(SIGALRM, SIG_DFL);
+    signal(SIGCHLD, SIG_DFL);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     is_running = mmap(NULL, sizeof *is_running, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (is_running == MAP_FAILED) return EXIT_NO_MEMORY;
@@ -285,8 +295,14 @@ int main(void) {
     for (;;) {
         int life[2], status;
         pid_t child = pipe(life) ? -1 : fork();
-        if (child < 0) return perror("strop-agent: fork"), 1;
-        if (!child) prctl(PR_SET_PDEATHSIG, SIGKILL), serve();
+        if (child < 0) {
+            perror("strop-agent: fork");
+            return 1;
+        }
+        if (!child) {
+            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            serve();
+        }
         close(life[1]);
         struct pollfd ends[] = {{0, POLLRDHUP, 0}, {life[0], POLLIN, 0}};
         while (poll(ends, 2, -1) < 0 && errno == EINTR) {}

@@ -57,12 +57,12 @@ _CAUSES = {  # by what ssh, or the device's shell, prints
 
 
 def launch(address: Address, architecture: str | None, on_wait: Callable[[float], None]) -> Link:
-    """An agent that has greeted. A command is tried with each architecture if none is given. Raises `Broken`."""
+    """Start an agent, and wait for its greeting. With no `architecture`, a command tries each. Raises `Broken`."""
     if address.is_ssh:
         return _over_ssh(address, on_wait)
-    here = ARCHITECTURE
-    named = [name for name in BASELINES if name in address.spec]
-    first, *others = [architecture] if architecture else dict.fromkeys([*named, *{here} & {*BASELINES}, *BASELINES])
+    # The likeliest come first: one that the command names, and then this machine's.
+    by_likelihood = sorted(BASELINES, key=lambda name: (name not in address.spec, name != ARCHITECTURE))
+    first, *others = [architecture] if architecture else by_likelihood
     try:
         return _through_command(address, first, on_wait)
     except Broken:
@@ -73,7 +73,7 @@ def launch(address: Address, architecture: str | None, on_wait: Callable[[float]
 
 
 def explained(address: Address, failure: Broken) -> str:
-    """The cause, what was printed, and a remedy."""
+    """Return the cause, what was printed, and a remedy."""
     said = " ".join([line.strip() for line in str(failure).splitlines() if line.strip()][-_LINES_SHOWN:])
     for pattern, (cause, remedy) in _CAUSES.items():
         if address.is_ssh and re.search(pattern, str(failure)):
@@ -104,13 +104,15 @@ def _over_ssh(address: Address, on_wait: Callable[[float], None]) -> Link:
 def _through_command(address: Address, architecture: str, on_wait: Callable[[float], None]) -> Link:
     binary = agent_binary(architecture)
     with scratch_folder() as folder:
-        (agent := folder / "strop-agent").write_bytes(binary)
+        agent = folder / "strop-agent"
+        agent.write_bytes(binary)
         agent.chmod(0o755)
         return _greeted(Link(address.starting(str(agent)), on_wait))
 
 
 def _greeted(link: Link) -> Link:
-    if (version := link.line_after(GREETING, _PATIENCE)) != str(VERSION):
+    version = link.line_after(GREETING, _PATIENCE)
+    if version != str(VERSION):
         link.close()
         raise StropError(
             f"its agent speaks version {version[:20]} of the protocol, and this Strop speaks {VERSION}. "
