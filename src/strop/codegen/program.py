@@ -15,7 +15,7 @@ ARENA = 1
 FIRST_INPUT = 2
 
 
-class Call(Struct, frozen=True, omit_defaults=True):
+class KernelCall(Struct, frozen=True, omit_defaults=True):
     """One kernel. On a processor, `stages` and `arguments` are emptied once the host function is written from them."""
 
     name: str
@@ -40,7 +40,7 @@ class Manifest(Struct, frozen=True):
     threads: int
     inputs: tuple[tuple[str, TensorType], ...]
     outputs: tuple[tuple[str, TensorType], ...]
-    calls: tuple[Call, ...]
+    calls: tuple[KernelCall, ...]
     arena_bytes: int
     private_bytes: int  # of scratch, for each thread
     checks: tuple[str, ...] = ()  # what is wrong with the inputs, if a run sets that check's byte

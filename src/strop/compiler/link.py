@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, KernelCall, Manifest, Program
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.build import BuiltKernel
 from strop.compiler.weights import SharedWeights, Weight, pack
@@ -68,7 +68,7 @@ def link(
         shared_scratch = (ARENA, offsets[number])
         arguments = (*operands, shared_scratch)
         schedule = str(plan[kernel.variant])
-        calls.append(Call(kernel.name, kernel.nodes, kernel.variant.task.id, schedule, code.stages, arguments))
+        calls.append(KernelCall(kernel.name, kernel.nodes, kernel.variant.task.id, schedule, code.stages, arguments))
 
     used = [built[kernel.variant] for kernel in graph.kernels]
     manifest = Manifest(

@@ -12,7 +12,7 @@ import msgspec
 
 from strop.codegen.cpu.cache import cached_function
 from strop.codegen.cpu.host import host_object, pool_object
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Manifest, Program
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, KernelCall, Manifest, Program
 from strop.errors import InputError
 from strop.ir.dtypes import UINT8
 from strop.ir.functions import is_null, moved, symbol
@@ -38,7 +38,7 @@ def with_host_function(program: Program, target: Target) -> Program:
     """Turn a program's list of calls into code, and add the thread pool."""
     outline = _outline(program)
     main = cached_function(repr(outline), target, lambda: host_object(_host_function(outline), target))
-    calls = tuple(Call(call.name, call.nodes, call.task, call.schedule) for call in program.manifest.calls)
+    calls = tuple(KernelCall(call.name, call.nodes, call.task, call.schedule) for call in program.manifest.calls)
     manifest = msgspec.structs.replace(program.manifest, calls=calls)
     return replace(program, manifest=manifest, objects=(pool_object(target), main, *program.objects))
 

@@ -12,7 +12,7 @@ from strop.codegen.feeds import checked_feeds
 from strop.codegen.gpu.drivers.driver import Batch, CompiledStage, Dispatch, Driver, KernelRefused, Memory
 from strop.codegen.gpu.regions import ByteRange, Region, borrowed_weights, pieces, tensors_in, uploaded
 from strop.codegen.gpu.shader import stages_of
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, Call, Program
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, KernelCall, Program
 from strop.errors import InputError, UnsupportedError
 from strop.ir.loops import ALIGNMENT, Array
 from strop.targets.gpu import Gpu
@@ -84,7 +84,7 @@ class GpuProgram:
         boundaries = accumulate(map(len, self._stages_by_call), initial=0)
         return np.array([seconds_by_stage[first:end].sum() for first, end in pairwise(boundaries)])
 
-    def _compiled(self, call: Call, text_by_symbol: Mapping[str, str]) -> list[CompiledStage]:
+    def _compiled(self, call: KernelCall, text_by_symbol: Mapping[str, str]) -> list[CompiledStage]:
         if not call.stages:
             return []
         first_symbol, _ = call.stages[0]
@@ -142,7 +142,7 @@ class GpuProgram:
             self._activations.batches[self] = self._driver.batch(dispatches)
         return self._activations.batches[self]
 
-    def _dispatch(self, call: Call, stage: CompiledStage, regions: Sequence[Region]) -> Dispatch:
+    def _dispatch(self, call: KernelCall, stage: CompiledStage, regions: Sequence[Region]) -> Dispatch:
         touched = {reach.argument for reach in stage.launch.arguments if reach.length}
         arguments = [
             regions[region].locate(offset) if position in touched else (self._empty_buffer, 0)

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 
 from strop.errors import InputError, StropError
 from strop.measure.machine_lock import MachineLock
-from strop.measure.machines.agent.address import Address, parse_address
+from strop.measure.machines.agent.address import DeviceAddress, parse_address
 from strop.measure.machines.agent.machine import attach, meet
 from strop.measure.process import CallFailed, DeviceLost, Worker
 from strop.targets import TARGETS, Device, Target, can_run, default_threads, host_device, resolve_target
@@ -91,7 +91,7 @@ def connect(specs: Sequence[str], target: str | None, threads: int | None) -> It
         yield Connected(targets[0], devices[0], stations, facts)
 
 
-def _meet(architecture: str | None, station: Worker, address: Address) -> Facts:
+def _meet(architecture: str | None, station: Worker, address: DeviceAddress) -> Facts:
     try:
         facts = station.call(math.inf, meet, address, architecture)
     except CallFailed as failure:

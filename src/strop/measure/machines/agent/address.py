@@ -22,7 +22,7 @@ _EMULATORS = re.compile(r"qemu-.*|valgrind.*|sde(64)?|box64|blink|FEX\w*|rosetta
 
 
 @dataclass(frozen=True)
-class Address:
+class DeviceAddress:
     spec: str  # as the user wrote it
     command: tuple[str, ...]
     is_ssh: bool
@@ -38,9 +38,9 @@ class Address:
         return [word.replace("{agent}", agent) for word in self.command]
 
 
-def parse_address(spec: str) -> Address:
+def parse_address(spec: str) -> DeviceAddress:
     if spec.startswith("exec:") and "\0" not in spec:
-        return Address(spec, _words(spec.removeprefix("exec:"), "Write it like exec:qemu-aarch64."), is_ssh=False)
+        return DeviceAddress(spec, _words(spec.removeprefix("exec:"), "Write it like exec:qemu-aarch64."), is_ssh=False)
     match = _SSH.fullmatch(spec)
     user = unquote(match["user"] or "") if match else ""
     if ":" in user:
@@ -53,7 +53,7 @@ def parse_address(spec: str) -> Address:
         command += ["-l", user]
     if match["port"]:
         command += ["-p", match["port"]]
-    return Address(spec, (*command, "--", match["v6"] or match["host"]), is_ssh=True)
+    return DeviceAddress(spec, (*command, "--", match["v6"] or match["host"]), is_ssh=True)
 
 
 def _words(command: str, remedy: str) -> tuple[str, ...]:

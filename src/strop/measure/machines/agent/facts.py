@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from shlex import join
 
-from strop.measure.machines.agent.address import Address
+from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.client import Agent
 from strop.system.cgroups import GROUPS_FILE, MOUNTS_FILE, quota_files, within_quota
 from strop.system.linux import (
@@ -23,7 +23,7 @@ from strop.targets.features import ARM_FEATURES, X86_FEATURES
 Registers = Mapping[str, Sequence[int]]
 
 
-def ask_facts(agent: Agent, address: Address) -> Facts:
+def ask_facts(agent: Agent, address: DeviceAddress) -> Facts:
     lines, files = agent.describe([ARCHITECTURE_FILE, CPUINFO_FILE, BOARD_FILE, GROUPS_FILE, MOUNTS_FILE])
     registers = {name: list(map(int, numbers)) for name, *numbers in map(str.split, lines.splitlines())}
     cpus = registers["cpus"]

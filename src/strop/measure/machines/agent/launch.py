@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from strop.errors import StropError
 from strop.export.toolchain import scratch_folder
-from strop.measure.machines.agent.address import Address
+from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.binary import BASELINES, agent_binary
 from strop.measure.machines.agent.protocol import GREETING, VERSION
 from strop.system.host import ARCHITECTURE
@@ -56,7 +56,7 @@ _CAUSES = {  # by what ssh, or the device's shell, prints
 }
 
 
-def launch(address: Address, architecture: str | None, on_wait: Callable[[float], None]) -> Link:
+def launch(address: DeviceAddress, architecture: str | None, on_wait: Callable[[float], None]) -> Link:
     """Start an agent, and wait for its greeting. With no `architecture`, a command tries each. Raises `Broken`."""
     if address.is_ssh:
         return _over_ssh(address, on_wait)
@@ -72,7 +72,7 @@ def launch(address: Address, architecture: str | None, on_wait: Callable[[float]
         raise
 
 
-def explained(address: Address, failure: Broken) -> str:
+def explained(address: DeviceAddress, failure: Broken) -> str:
     """Return the cause, what was printed, and a remedy."""
     said = " ".join([line.strip() for line in str(failure).splitlines() if line.strip()][-_LINES_SHOWN:])
     for pattern, (cause, remedy) in _CAUSES.items():
@@ -82,7 +82,7 @@ def explained(address: Address, failure: Broken) -> str:
     return f"the agent did not start ({said}). Check that {remedy}."
 
 
-def _over_ssh(address: Address, on_wait: Callable[[float], None]) -> Link:
+def _over_ssh(address: DeviceAddress, on_wait: Callable[[float], None]) -> Link:
     link = Link(address.starting(f"sh -c '{_BOOTSTRAP}'"), on_wait)
     try:
         system, _, machine = link.line_after(b"strop-machine ", _PATIENCE).partition(" ")
@@ -101,7 +101,7 @@ def _over_ssh(address: Address, on_wait: Callable[[float], None]) -> Link:
     return _greeted(link)
 
 
-def _through_command(address: Address, architecture: str, on_wait: Callable[[float], None]) -> Link:
+def _through_command(address: DeviceAddress, architecture: str, on_wait: Callable[[float], None]) -> Link:
     binary = agent_binary(architecture)
     with scratch_folder() as folder:
         agent = folder / "strop-agent"

@@ -22,7 +22,7 @@ from strop.compiler.build import BuiltKernel
 from strop.errors import StropError
 from strop.ir.host import MAIN
 from strop.ir.loops import ALIGNMENT, Array, round_up
-from strop.measure.machines.agent.address import Address
+from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.client import Agent, DeviceBlock, DeviceRange, RunRequest, RunResult
 from strop.measure.machines.agent.facts import ask_facts
 from strop.measure.machines.agent.image import flatten
@@ -104,7 +104,7 @@ class _DeviceMemory:
 
 
 class RemoteMachine:
-    def __init__(self, address: Address, architecture: str | None, facts: Facts | None = None) -> None:
+    def __init__(self, address: DeviceAddress, architecture: str | None, facts: Facts | None = None) -> None:
         """With `facts`, the device has been met before, and must turn out to be the same."""
         self._address, self._architecture, self._facts = address, architecture, facts
         self._memory: _DeviceMemory | None = None
@@ -253,12 +253,12 @@ class RemoteModel:
         return self._execute(laps=count).nanoseconds * 1e-9
 
 
-def attach(address: Address, facts: Facts) -> None:
+def attach(address: DeviceAddress, facts: Facts) -> None:
     """Make this worker a station of a device that has been met before. It logs in when it first needs to."""
     use_machine(RemoteMachine(address, facts.architecture, facts))
 
 
-def meet(address: Address, architecture: str | None) -> Facts:
+def meet(address: DeviceAddress, architecture: str | None) -> Facts:
     """Make this worker a station of a new device."""
     device = RemoteMachine(address, architecture)
     facts = device.facts()
