@@ -17,7 +17,7 @@ _PLAIN = Signature()
 def checked_feeds(
     feeds: Mapping[str, Any], inputs: Mapping[str, TensorType], signature: Signature = _PLAIN
 ) -> list[Array]:
-    """In the order of `inputs`, each contiguous and aligned."""
+    """Return the arrays in the order of `inputs`, each contiguous and aligned. Raises `InputError` if any is wrong."""
     check_names(feeds, inputs, signature)
     return [checked_array(name, feeds[name], expected) for name, expected in inputs.items()]
 

@@ -20,13 +20,14 @@ from strop.system.files import draft_in, is_private, read_private
 from strop.targets import Target
 
 _FOLDER = "kernels-v1"
-_SHARDS, _SHARD_BYTES = 64, 2 << 20
+_SHARDS = 64
+_SHARD_BYTES = 2 << 20
 _BLOCK_BYTES = 4096  # what even the smallest file takes
 _CHECKSUM_BYTES = 32
 
 
 def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. `digest` stands for the LLVM text that it compiles."""
+    """Return what `build` returns, from the cache if it is there. `digest` stands for the LLVM text that it compiles."""
     setting = os.environ.get("STROP_CACHE", "")
     if setting.lower() in ("off", "0"):
         return build()
@@ -63,7 +64,7 @@ def _source_digest() -> str:
 
 @cache
 def _toolchain() -> str:
-    """All else that decides object code: LLVM, and the passes that are asked of it."""
+    """Return all else that decides object code: LLVM, and the passes that are asked of it."""
     source = files("strop.codegen.cpu").joinpath("machine.py").read_bytes()
     return f"{llvmlite.__version__} {llvm.llvm_version_info} {hashlib.sha256(source).hexdigest()}"
 
@@ -74,7 +75,8 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 def _read(path: Path) -> bytes | None:
     entry = read_private(path, _CHECKSUM_BYTES + _SHARD_BYTES)  # it is going to be run
-    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    checksum = entry[:_CHECKSUM_BYTES]
+    code = entry[_CHECKSUM_BYTES:]
     with suppress(OSError):
         os.utime(path)  # trimming drops the longest unused
     return code if checksum == _checksum(path, code) else None

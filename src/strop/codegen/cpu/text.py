@@ -67,21 +67,21 @@ class Body:
         self.lines.append(f"  {instruction}")
 
     def effect(self, instruction: str) -> str:
-        """An instruction whose result depends on when it runs."""
+        """Write an instruction whose result depends on when it runs, and return the result's name."""
         self._count += 1
         name = f"%v{self._count}"
         self.lines.append(f"  {name} = {instruction}")
         return name
 
     def pure(self, instruction: str) -> str:
-        """An instruction whose result depends only on its operands, so that it is written only once."""
+        """Like `effect`, for a result that depends only on the operands. Such an instruction is written only once."""
         name = self._numbered.get(instruction)
         if name is None:
             name = self._numbered[instruction] = self.effect(instruction)
         return name
 
     def intrinsic(self, name: str, result: str, *args: tuple[str, str]) -> str:
-        """The text of a call; each argument is a type and a value."""
+        """Declare an intrinsic, and return the text of a call to it. Each argument is a type and a value."""
         types = ", ".join([llvm_type for llvm_type, _ in args])
         self.declarations[f"declare {result} @llvm.{name}({types})"] = None
         operands = ", ".join([f"{llvm_type} {value}" for llvm_type, value in args])
@@ -93,7 +93,7 @@ class Body:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """Code that may not run, so that what follows cannot use its values."""
+        """Enclose code that may not run. What follows it will not use its values."""
         outside = self._numbered
         self._numbered = dict(outside)
         yield

@@ -2,7 +2,7 @@
 
 from strop.codegen.gpu.indices import TOO_LARGE
 from strop.codegen.gpu.opencl import OpenClWriter
-from strop.codegen.gpu.shader import Launch, Reach, joined
+from strop.codegen.gpu.shader import Reach, ShaderLaunch, joined
 from strop.codegen.gpu.wgsl import WgslWriter
 from strop.codegen.gpu.writer import Writer
 from strop.codegen.kernel import Module
@@ -30,7 +30,7 @@ def render_for_gpu(kernel: LoopKernel, gpu: Gpu) -> Module:
         source = writer.source(name)
         # A work item is a whole group if the stage numbers its threads, and otherwise one thread.
         groups = ceil_div(stage.items, stage.group_size) if stage.thread is None else stage.items
-        launch = Launch(name, groups, stage.group_size, tuple(reaches[position] for position in writer.arguments))
+        launch = ShaderLaunch(name, groups, stage.group_size, tuple(reaches[position] for position in writer.arguments))
         _check_limits(launch, writer, gpu)
         stages.append((launch, source))
     return Module.named_by_digest(joined(stages), _PLACEHOLDER, len(stages))
@@ -44,7 +44,7 @@ def _reaches(kernel: LoopKernel) -> list[Reach]:
     return [*reaches, Reach(len(reaches), 0, scratch_bytes(kernel))]
 
 
-def _check_limits(launch: Launch, writer: Writer, gpu: Gpu) -> None:
+def _check_limits(launch: ShaderLaunch, writer: Writer, gpu: Gpu) -> None:
     device = gpu.name or "every such GPU"
     largest = launch.largest_argument
     if len(launch.arguments) > gpu.most_arguments:

@@ -18,7 +18,7 @@ class Reach(Struct, frozen=True, array_like=True):
     length: int
 
 
-class Launch(Struct, frozen=True):
+class ShaderLaunch(Struct, frozen=True):
     """How to start one stage."""
 
     name: str
@@ -32,10 +32,10 @@ class Launch(Struct, frozen=True):
         return max((reach.length for reach in self.arguments), default=0)
 
 
-def joined(stages: Iterable[tuple[Launch, str]]) -> str:
+def joined(stages: Iterable[tuple[ShaderLaunch, str]]) -> str:
     return "".join(f"{_MARK}{msgspec.json.encode(launch).decode()}\n{source}\n\n" for launch, source in stages)
 
 
-def stages_of(text: str) -> list[tuple[Launch, str]]:
+def stages_of(text: str) -> list[tuple[ShaderLaunch, str]]:
     sections = (section.partition("\n") for section in text.split(_MARK)[1:])
-    return [(msgspec.json.decode(head, type=Launch), source) for head, _, source in sections]
+    return [(msgspec.json.decode(head, type=ShaderLaunch), source) for head, _, source in sections]

@@ -17,14 +17,17 @@ from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import LoadedModel
 from strop.targets import Target
 
-LEAST_ROUNDS, _MOST_ROUNDS = 2, 200
-_MOST_PROFILED, _MOST_RUNS, _BATCH_SECONDS = 5000, 100_000, 0.1
+LEAST_ROUNDS = 2
+_MOST_ROUNDS = 200  # of comparing plans
+_MOST_PROFILED_ROUNDS = 5000
+_BATCH_SECONDS = 0.1  # of runs that a benchmark asks for at once
+_MOST_RUNS = 100_000  # in such a batch
 _WARM_UP = 0.002  # seconds; long enough, too, that the last model's threads have stopped spinning
 _WARM_UP_BELOW = 0.05  # seconds; a slower model has outgrown the caches that a warm-up would fill
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _LoadedPlan:
     model: LoadedModel
     graph: KernelGraph
     plan: Plan
@@ -34,19 +37,19 @@ class _Loaded:
 
 
 @dataclass
-class _Bench:
+class _HeldModel:
     graphs: Sequence[KernelGraph]  # of one model, in different layouts
     feeds: Mapping[str, Array]
     target: Target
     threads: int
-    loaded: dict[str, _Loaded] = field(default_factory=dict)
+    loaded: dict[str, _LoadedPlan] = field(default_factory=dict)
 
 
-_open: list[_Bench] = []
+_open: list[_HeldModel] = []
 
 
 def open_model(graphs: Sequence[KernelGraph], feeds: Mapping[str, Array], target: Target, threads: int) -> None:
-    _open[:] = [_Bench(graphs, feeds, target, threads)]
+    _open[:] = [_HeldModel(graphs, feeds, target, threads)]
 
 
 def close_model() -> None:
@@ -56,29 +59,34 @@ def close_model() -> None:
 def load_plan(
     name: str, number: int, plan: Plan, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
 ) -> list[Array]:
-    """For the graph of that number. Returns its outputs. Loaded plans other than `keep` are dropped first."""
-    (bench,) = _open
-    bench.loaded, graph = {key: bench.loaded[key] for key in keep}, bench.graphs[number]
+    """Load a plan for the graph of that number, and return its outputs. Plans other than `keep` are dropped first."""
+    (held,) = _open
+    held.loaded = {key: held.loaded[key] for key in keep}
+    graph = held.graphs[number]
     joined = graph.joined(plan)
-    fitting = {v: fitted(built[v], v, plan[v], bench.target) for v in joined.variants()}
-    program = link(joined, plan, fitting, bench.target, bench.threads)
-    model = machine().load_model(program, bench.threads, bench.feeds)
-    bench.loaded[name] = _Loaded(model, graph, plan)
+    fitting = {v: fitted(built[v], v, plan[v], held.target) for v in joined.variants()}
+    program = link(joined, plan, fitting, held.target, held.threads)
+    model = machine().load_model(program, held.threads, held.feeds)
+    held.loaded[name] = _LoadedPlan(model, graph, plan)
     return model.run(is_checked=False)
 
 
 def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
-    """For each plan, seconds by round and kernel. A joint kernel's time is shared among its members."""
-    (bench,) = _open
+    """Return, for each plan, seconds by round and kernel. A joint kernel's time is shared among its members."""
+    (held,) = _open
     rounds: list[dict[str, Array]] = []
-    start, warm_up = time.monotonic(), True
-    while len(rounds) < LEAST_ROUNDS or (
-        len(rounds) < _MOST_ROUNDS and (time.monotonic() - start) * (1 + 1 / len(rounds)) < seconds
-    ):
+    start = time.monotonic()
+    warm_up = _WARM_UP
+
+    def has_time_for_another() -> bool:
+        elapsed = time.monotonic() - start
+        return len(rounds) < _MOST_ROUNDS and elapsed + elapsed / len(rounds) < seconds
+
+    while len(rounds) < LEAST_ROUNDS or has_time_for_another():
         times = {}
         for name in random.sample(names, len(names)):  # so that no plan always follows the same other
-            times[name] = bench.loaded[name].kernel_seconds(_WARM_UP * warm_up)
-            warm_up = times[name].sum() < _WARM_UP_BELOW
+            times[name] = held.loaded[name].kernel_seconds(warm_up)
+            warm_up = _WARM_UP if times[name].sum() < _WARM_UP_BELOW else 0
         rounds.append(times)
     return [np.array([times[name] for times in rounds]) for name in names]
 
@@ -88,12 +96,12 @@ def run_program(program: Program, threads: int, feeds: Mapping[str, Array]) -> l
 
 
 def profile_program(program: Program, threads: int, feeds: Mapping[str, Array], seconds: float) -> tuple[Array, Array]:
-    """Seconds by round and kernel; and by round, those of a whole run."""
+    """Return the seconds of each kernel in each round, and those of one whole run in each round."""
     model = machine().load_model(program, threads, feeds)
     model.run(is_checked=True)
     rounds: list[tuple[Array, float]] = []
     deadline = time.monotonic() + seconds
-    while len(rounds) <= LEAST_ROUNDS or (len(rounds) < _MOST_PROFILED and time.monotonic() < deadline):
+    while len(rounds) <= LEAST_ROUNDS or (len(rounds) < _MOST_PROFILED_ROUNDS and time.monotonic() < deadline):
         rounds.append((model.time_kernels(), model.time_runs(1)[0]))
     return np.array([parts for parts, _ in rounds]), np.array([whole for _, whole in rounds])
 
@@ -101,11 +109,12 @@ def profile_program(program: Program, threads: int, feeds: Mapping[str, Array], 
 def time_program(
     program: Program, threads: int, feeds: Mapping[str, Array], seconds: float
 ) -> tuple[float, list[Array]]:
-    """Seconds until the first result; and those of each later run, in batches."""
+    """Return the seconds until the first result, and the seconds of each later run, in batches."""
     start = time.monotonic()
     model = machine().load_model(program, threads, feeds)
     model.run(is_checked=True)
-    ready, batches = time.monotonic(), [model.time_runs(1)]
+    ready = time.monotonic()
+    batches = [model.time_runs(1)]  # this one only shows how many runs fill a batch
     while len(batches) <= LEAST_ROUNDS or time.monotonic() < ready + seconds:
         count = min(_BATCH_SECONDS, seconds) / max(float(np.median(batches[-1])), 1e-9)
         batches.append(model.time_runs(min(int(count) + 1, _MOST_RUNS)))

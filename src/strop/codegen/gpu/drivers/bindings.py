@@ -13,7 +13,7 @@ In all these cases, the kernel is given a copy in a spare buffer.
 from typing import NamedTuple
 
 from strop.codegen.gpu.drivers.driver import Dispatch, Driver, Memory
-from strop.codegen.gpu.shader import ROW_OF_GROUPS, Launch, Reach, joined
+from strop.codegen.gpu.shader import ROW_OF_GROUPS, Reach, ShaderLaunch, joined
 from strop.ir.loops import ceil_div, round_up
 
 _UNIT = 16  # bytes: the widest element of a binding, and what one thread copies
@@ -108,6 +108,6 @@ class Separator:
         return Dispatch(stage._replace(launch=_copy_launch(source.size)), arguments)
 
 
-def _copy_launch(nbytes: int) -> Launch:
+def _copy_launch(nbytes: int) -> ShaderLaunch:
     groups = ceil_div(nbytes, _UNIT * _COPY_THREADS)
-    return Launch("copy", groups, _COPY_THREADS, (Reach(0, 0, nbytes), Reach(1, 0, nbytes)))
+    return ShaderLaunch("copy", groups, _COPY_THREADS, (Reach(0, 0, nbytes), Reach(1, 0, nbytes)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.codegen.gpu.shader import Launch
+from strop.codegen.gpu.shader import ShaderLaunch
 from strop.codegen.interface import DriverError
 from strop.errors import StropError
 from strop.ir.loops import Array
@@ -46,7 +46,7 @@ class GroupTooLarge(KernelRefused):
 class CompiledStage(NamedTuple):
     """One stage of a kernel, compiled by the driver."""
 
-    launch: Launch
+    launch: ShaderLaunch
     handle: Any  # the library's own object
 
 

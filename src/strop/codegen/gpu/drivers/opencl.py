@@ -17,7 +17,7 @@ from strop.codegen.gpu.drivers.driver import (
     KernelRefused,
     Memory,
 )
-from strop.codegen.gpu.shader import Launch, stages_of
+from strop.codegen.gpu.shader import ShaderLaunch, stages_of
 from strop.ir.loops import Array, round_up
 
 
@@ -52,7 +52,7 @@ class OpenCl(Driver):
             self._check_group(program, launch)
         return [CompiledStage(launch, program) for launch in launches]
 
-    def _check_group(self, program: Any, launch: Launch) -> None:
+    def _check_group(self, program: Any, launch: ShaderLaunch) -> None:
         kernel = cl.Kernel(program, launch.name)
         allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
         if launch.threads > allowed:
