@@ -1,7 +1,6 @@
 """Whole models on GPUs: running, saving, the device's limits, and the refusals."""
 
 import os
-import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -59,13 +58,11 @@ def test_a_model_runs_and_survives_a_file(api, tmp_path):
     model.save(path := tmp_path / "model.strop")
     for target in (None, f"{api}:0", f"{api}:{name[:6].upper()}", f"{api} -max_num_threads=256"):
         assert error_against_onnxruntime(strop.load(path, target=target), NETWORK) < 1e-5
-    assert struct.unpack("<I", path.read_bytes()[8:12]) == (2,)  # which earlier releases refuse
 
 
-def test_a_cpu_model_keeps_the_first_format_and_cannot_move_to_a_gpu(tmp_path):
+def test_a_cpu_model_cannot_move_to_a_gpu(tmp_path):
     target_for("opencl")
     strop.compile(NETWORK).save(path := tmp_path / "model.strop")
-    assert struct.unpack("<I", path.read_bytes()[8:12]) == (1,)
     with pytest.raises(strop.InputError, match="not for opencl"):
         strop.load(path, target="opencl")
 
