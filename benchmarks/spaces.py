@@ -13,8 +13,9 @@ from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.codegen.space import Space
 from strop.compiler.limits import Peaks
 from strop.graph.task import Json, Task, Variant
-from strop.targets import Device, Target
+from strop.targets import TARGETS, Device, Target
 from strop.templates import Schedule, Workload
+from strop.templates.ranking import Choices
 
 
 class RecordedSpace(Struct):
@@ -39,14 +40,19 @@ class RecordedSpace(Struct):
 
 class Recording(Struct):
     device: Device
-    target: Target
+    caches: tuple[int, int, int]  # the bytes of each level
     peaks: Peaks
     spaces: list[RecordedSpace]
+
+    @property
+    def target(self) -> Target:
+        l1_bytes, l2_bytes, l3_bytes = self.caches
+        return dataclasses.replace(TARGETS[self.device.target], l1_bytes=l1_bytes, l2_bytes=l2_bytes, l3_bytes=l3_bytes)
 
     def restored(self, recorded: RecordedSpace) -> tuple[Space, dict[Schedule, float]]:
         """The space, and each schedule's seconds."""
         variant = Variant.from_json(Task.from_json(recorded.task), recorded.variant)
-        choices = {
+        choices: Choices = {
             template: {
                 field.name: [msgspec.convert(value, field.type) for value in knobs[field.name]]
                 for field in dataclasses.fields(template)
