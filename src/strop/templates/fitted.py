@@ -59,6 +59,10 @@ STRASSEN_FACTOR = 1.2  # making one vector of a left factor
 STRASSEN_PRODUCT = 2.2  # storing one vector of a product, and adding it into the results
 STRASSEN_ROW = 6.0  # finding the results' addresses, for one row and panel
 
+# Strips
+STRIP_MOVE = 0.25  # moving one element to the top of the strip
+STRIP_MARGIN = 0.5  # what else the layers keep in the cache, as a share of the strip
+
 # Sliding windows
 SLIDING_LOAD = 1 / 1.5
 SLIDING_LATENCY = 0.8  # the share of a multiply-add's latency that each tap waits, in a short run

@@ -13,13 +13,13 @@ from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_targ
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
 from strop.ir.loops import ALIGNMENT, LoopKernel
-from strop.ops import Conv, ConvTranspose, MatMul, Pool
 from strop.targets import TARGETS, Device, Target, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.target import KIB
 from strop.templates import Template, Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
@@ -27,7 +27,6 @@ from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
 from strop.templates.cpu.winograd import Winograd
-from strop.templates.operands import CHANNEL
 
 
 class CpuBackEnd(BackEnd):
@@ -66,16 +65,7 @@ class CpuBackEnd(BackEnd):
         return not template.for_gpu
 
     def strains_templates(self, workload: Workload) -> bool:
-        # Their vectors lie along channels or columns, which may be too few, or far apart in memory.
-        variant = workload.variant
-        op = workload.task.op
-        if isinstance(op, MatMul):
-            return variant.output.shape[-1] < self.target.lanes
-        if not isinstance(op, Conv | ConvTranspose | Pool):
-            return False
-        groups = 1 if isinstance(op, Pool) or DepthwiseConv.applies(variant) else op.groups
-        is_planar = all(x.strides[-1] == 1 and not x.block for x in (variant.inputs[0], variant.output))
-        return is_planar or variant.output.shape[CHANNEL] // groups < self.target.lanes
+        return has_poor_vectors(workload)
 
     @property
     def channel_multiple(self) -> int:
