@@ -13,8 +13,11 @@ import numpy as np
 from strop.ir.loops import Array
 from strop.records.types import Timing, Trial, plausible_measurements
 
-_LEAST_NOISE = 0.01
-_DOUBT = 2  # standard errors that are added to each time, since the best of many was probably lucky
+_USUAL_ERROR = 0.01  # of a measurement; those that fit worse count for less
+# The best of many times was probably lucky. So each is ranked as if it were slower by this many mean errors, over the
+# root of its number of measurements. The factor is large because the fit absorbs most of the real error.
+_DOUBT = 8
+_LEAST_NOISE = 0.0025
 _ITERATIONS = 40
 _PRIOR_WEIGHT = 0.02  # in measurements, of the belief that a round was neither slow nor fast
 _QUIET_QUANTILE = 0.25  # of the rounds' slowness
@@ -65,7 +68,7 @@ def _without_drift(times: Array, trial_of: Array, round_of: Array) -> tuple[Arra
         slowness = np.bincount(round_of, round_weights * (times - true_times[trial_of])) / (evidence + _PRIOR_WEIGHT)
         true_times = np.bincount(trial_of, weights * (times - slowness[round_of])) / np.bincount(trial_of, weights)
         errors = np.abs(times - true_times[trial_of] - slowness[round_of])
-        weights = _LEAST_NOISE / np.maximum(errors, _LEAST_NOISE)  # as in a median, outliers count for little
+        weights = _USUAL_ERROR / np.maximum(errors, _USUAL_ERROR)  # as in a median, outliers count for little
     # Times are given as in a quiet round, where a trial's rounds can be compared with the others at all.
     quiet = np.quantile(slowness[evidence > 0], _QUIET_QUANTILE)
     is_comparable = np.bincount(trial_of, evidence[round_of]) > 0
