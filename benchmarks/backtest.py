@@ -13,6 +13,7 @@ the latency. `test` forecasts the end of the run from each earlier cut.
 import argparse
 import dataclasses
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,15 +27,15 @@ from scipy.optimize import least_squares
 import strop
 from strop.codegen.space import default_schedule, is_tunable
 from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.local import LocalLab
-from strop.measure.work.stopwatch import Timer
+from strop.measure.model_timer import open_timer
 from strop.records import Store, Trial
 from strop.templates import Schedule
-from strop.tuning.campaign import Campaign
-from strop.tuning.check import ModelCheck
-from strop.tuning.rehearsal import Rehearsal
-from strop.tuning.search.outlook import FITTED, GainModel, Interval, Outlook, Prospect
+from strop.tuning.check import by_variant
+from strop.tuning.gain import FITTED, GainForecast, GainModel, Interval, SearchState
+from strop.tuning.variant_search import VariantSearch
 
 CUTS = (0, 0.04, 0.1, 0.2, 0.35, 0.55, 1)  # shares of the search; the first three are the early ones
 EARLY = 0.1
@@ -45,7 +46,7 @@ class Cut(Struct):
     share: float
     at_s: float
     latency_s: float
-    prospects: list[Prospect]
+    prospects: list[SearchState]
 
 
 class Run(Struct):
@@ -58,7 +59,7 @@ class Run(Struct):
 def record(source: str, threads: int, seconds: float) -> Run:
     options = Options.of(None, None, threads)
     model = prepare(source, options)
-    workloads, uses = model.workloads(options), model.graph.variants()
+    workloads, uses = options.workloads(model.graph), model.graph.variants()
     with TemporaryDirectory() as folder:
         database = strop.Database(Path(folder, "run.db"))
         strop.tune(source, time=seconds, threads=threads, db=database)
@@ -72,12 +73,18 @@ def record(source: str, threads: int, seconds: float) -> Run:
             store.add_variant(workload.variant)
         for trial in until(trials, start + share * length) if share else ():
             store.add_trial(trial)
-        stages.append([Campaign(w, len(uses[w.variant]), options, store) for w in workloads])
+        stages.append([VariantSearch(w, len(uses[w.variant]), options, store) for w in workloads])
         plans.append({c.workload.variant: next(iter(c.standings), default_schedule(c.workload)) for c in stages[-1]})
 
-    with LocalLab(options.target, Timer()) as lab:
-        check = ModelCheck(model, Rehearsal(seeded_inputs(model.graph.inputs, 0), options, lab), Store(None))
-        times, peaks = check.profile(plans, TIMING_SECONDS), lab.peaks(threads)
+    whole_plans = [Plan({}, model.graph, schedules) for schedules in plans]
+    with LocalLab(options.target) as lab:
+        peaks = lab.peaks(threads)
+        with open_timer(lab, model.name, [model.graph], seeded_inputs(model.graph.inputs, 0), options) as timer:
+            for whole in whole_plans:
+                timer.outputs(whole, keep=whole_plans)
+            by_kernel = timer.time(whole_plans, time.monotonic() + TIMING_SECONDS)
+    # Seconds by plan, round and variant.
+    times = np.array([np.transpose(list(by_variant(model.graph, rounds).values())) for rounds in by_kernel])
     ratios, typical = times / np.median(times, axis=0), np.median(times, axis=(0, 1))
 
     def timed(at: int, schedule: Schedule, half: int) -> float:
@@ -86,12 +93,12 @@ def record(source: str, threads: int, seconds: float) -> Run:
         return float(typical[at] * np.median(ratios[having, half::2, at]))
 
     cuts, kept = [], list(plans[0].values())
-    for share, campaigns, plan in zip(CUTS, stages, plans):
+    for share, searches, plan in zip(CUTS, stages, plans):
         # As a run that stopped here would: keep a leader only if it is faster inside the model.
         kept = [min(pair, key=lambda s: timed(at, s, 0)) for at, pair in enumerate(zip(kept, plan.values()))]
         parts = [timed(at, schedule, 1) for at, schedule in enumerate(kept)]
-        pairs = zip(campaigns, parts)
-        prospects = [c.prospect(peaks).timed_in_model(part) for c, part in pairs if is_tunable(c.workload.variant)]
+        pairs = zip(searches, parts)
+        prospects = [c.state(peaks).timed_in_model(part) for c, part in pairs if is_tunable(c.workload.variant)]
         cuts.append(Cut(share, share * length, sum(parts), prospects))
     return Run(model.name, str(options.device), [str(w.task) for w in workloads if is_tunable(w.variant)], cuts)
 
@@ -107,7 +114,7 @@ def forecasts(runs: Sequence[Run], model: GainModel) -> Iterator[tuple[Cut, Inte
     for run in runs:
         *cuts, end = run.cuts
         for cut in cuts:
-            interval = Outlook(cut.prospects, cut.latency_s, model=model).after(end.at_s - cut.at_s)
+            interval = GainForecast(cut.prospects, cut.latency_s, model=model).after(end.at_s - cut.at_s)
             yield cut, Interval(*(value / cut.latency_s for value in interval)), end.latency_s / cut.latency_s
 
 

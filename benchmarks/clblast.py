@@ -31,7 +31,7 @@ from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.gpu.regions import uploaded
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.build import build
-from strop.compiler.plan import plan
+from strop.compiler.plan import choose_plan
 from strop.compiler.prepare import Options, prepare
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
@@ -70,7 +70,7 @@ def strop_product(driver: OpenCl, a: Array, b: Array, is_constant: bool, setting
         if settings.time:
             strop.tune(model, target=settings.target, time=settings.time, db=database)
         with open_records(database) as store:
-            ((variant, choice),) = plan(prepare(model, options), options, store).items()
+            ((variant, choice),) = choose_plan(prepare(model, options), options, store).choices.items()
     print(f"  {choice.schedule}", file=sys.stderr)
     built = build(variant, choice.schedule, options.target)
     operands = [uploaded(driver, built.packings[at](x) if at in built.packings else x) for at, x in enumerate((a, b))]

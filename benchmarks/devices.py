@@ -24,10 +24,9 @@ from strop.measure.labs.remote import RemoteLab, builders_for
 from strop.measure.process import Worker
 from strop.measure.work import kernels
 from strop.measure.work.peaks import measure_peaks
-from strop.measure.work.stopwatch import Timer
 from strop.records.exchange import open_to_write
 from strop.templates.cost import CYCLES_PER_SECOND
-from strop.tuning.session import Session
+from strop.tuning.run import TuningRun
 from strop.tuning.settings import Settings
 
 PEAKS = Peaks(200e9, 200e9, 60e9, 20e9)
@@ -84,9 +83,9 @@ def run(tasks: strop.TaskList, devices: int, latency: float, build: float | None
     with (
         tempfile.TemporaryDirectory() as folder,
         open_to_write(Path(folder) / "tuning.db") as store,
-        RemoteLab(options.target, Timer(), cast(list[Worker], builders), cast(list[Worker], stations)) as lab,
+        RemoteLab(options.target, cast(list[Worker], builders), cast(list[Worker], stations)) as lab,
     ):
-        result = Session(options, Settings(seconds=seconds), store, lab, lambda _: None).run(as_sources(tasks))
+        result = TuningRun(options, Settings(seconds=seconds), store, lab, lambda _: None).run(as_sources(tasks))
     searched = sum(result.spent_s[activity] for activity in ("search", "build", "verify", "measure"))
     busy = sum(station.slept for station in stations) / devices / searched
     return Figures(result.trials, result.trials / searched, busy, result.spent_s["search"] / max(result.trials, 1))

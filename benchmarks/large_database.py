@@ -87,7 +87,7 @@ def fill(path: Path, own: list[Workload], options: Options, records: int) -> int
 
 
 def workloads_of(model: str, options: Options) -> list[Workload]:
-    return [workload for workload in prepare(model, options).workloads(options) if is_tunable(workload.variant)]
+    return [workload for workload in options.workloads(prepare(model, options).graph) if is_tunable(workload.variant)]
 
 
 class FirstTrial(Exception):

@@ -1,4 +1,4 @@
-"""What the layout search gained: a tuned model beside itself in the usual layouts, timed in turns.
+"""What layouts and strips gained: a tuned model beside itself without each, timed in turns.
 
     python benchmarks/layouts.py model.onnx --db tuning.db --threads 1
 
@@ -7,17 +7,30 @@ The usual layouts get the fastest trial of each kernel, whatever its error, and 
 
 import argparse
 import time
+from collections import Counter
 
 import numpy as np
 from arguments import MODEL_HELP, duration
 
 from strop.codegen.space import Space
 from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.driver import compile_plan, compile_prepared
-from strop.compiler.plan import Choice, choose, choose_joints, laid_out, leaders
-from strop.compiler.prepare import Options, prepare
+from strop.compiler.choice import Choice, choose, fastest_first
+from strop.compiler.driver import compile_plan
+from strop.compiler.plan import Plan, choose_joints, choose_plan
+from strop.compiler.prepare import Options, Prepared, prepare
+from strop.records import Store
 from strop.records.exchange import open_records
 from strop.runtime import Model
+
+
+def usual_plan(model: Prepared, options: Options, store: Store) -> Plan:
+    choices = {}
+    for workload in options.workloads(model.graph):
+        trials = store.trials(variant=workload.variant.id, device=options.device)
+        best = (Choice(timed.schedule, "trial", timed.seconds) for timed in fastest_first(Space(workload), trials))
+        choices[workload.variant] = next(best, None) or choose(workload, options, store)
+    choices |= choose_joints(model.graph, choices, options, store, None)
+    return Plan({}, model.graph, {variant: choice.schedule for variant, choice in choices.items()})
 
 
 def main() -> None:
@@ -28,21 +41,18 @@ def main() -> None:
     parser.add_argument("--seconds", type=duration, default=4)
     args = parser.parse_args()
     options = Options.of(threads=args.threads)
-    usual, choices = prepare(args.model, options), {}
+    model = prepare(args.model, options)
     with open_records(args.db) as store:
-        if not (layouts := laid_out(usual, options, store).layouts):
-            print(f"{usual.name}: the search kept the usual layouts")
-            return
-        for workload in usual.workloads(options):
-            trials = store.trials(variant=workload.variant.id, device=options.device)
-            best = (Choice(schedule, "best", seconds) for schedule, _, seconds in leaders(Space(workload), trials))
-            choices[workload.variant] = next(best, None) or choose(workload, options, store)
-        choices |= choose_joints(usual, choices, options, store, None)
-    programs = (
-        compile_plan(usual.joined(choices), choices, options),
-        compile_prepared(usual, options, args.db, False)[0],
-    )
-    models, feeds = [Model(program, args.threads) for program in programs], seeded_inputs(usual.graph.inputs, 0)
+        tuned = choose_plan(model, options, store)
+        others = {}
+        if tuned.layouts:
+            changed = Counter(tuned.layouts.values())
+            others[", ".join(f"{count} {name}" for name, count in changed.items())] = usual_plan(model, options, store)
+    if tuned.joints:
+        others[f"{len(tuned.joints)} joint variants"] = tuned.without_joints()
+    if not others:
+        print(f"{model.name}: tuning kept the usual layouts, and joined no kernels")
+    feeds = seeded_inputs(model.graph.inputs, 0)
 
     def latency(model: Model) -> float:
         model.run(None, feeds)
@@ -50,12 +60,14 @@ def main() -> None:
         model.run(None, feeds)
         return time.perf_counter() - start
 
-    ratios, end = [], time.monotonic() + args.seconds
-    while time.monotonic() < end:
-        ratios.append(latency(models[0]) / latency(models[1]))
-    low, median, high = np.quantile(ratios, [0.25, 0.5, 0.75])
-    changed = ", ".join(f"{list(layouts.values()).count(name)} {name}" for name in sorted(set(layouts.values())))
-    print(f"{usual.name}: {changed}; {median:.3f}x as fast (quartiles {low:.3f} and {high:.3f})")
+    for change, other in others.items():
+        without, with_it = (Model(compile_plan(model, plan, options), args.threads) for plan in (other, tuned))
+        ratios = []
+        end = time.monotonic() + args.seconds
+        while time.monotonic() < end:
+            ratios.append(latency(without) / latency(with_it))
+        low, median, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+        print(f"{model.name}: {change}; {median:.3f}x as fast (quartiles {low:.3f} and {high:.3f})")
 
 
 if __name__ == "__main__":

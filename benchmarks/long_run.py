@@ -20,9 +20,8 @@ from strop.api.extensions.knobs import with_space
 from strop.api.tasks import as_sources
 from strop.compiler.prepare import Options
 from strop.measure.labs.remote import RemoteLab
-from strop.measure.work.stopwatch import Timer
 from strop.records.exchange import open_to_write
-from strop.tuning.session import Session
+from strop.tuning.run import TuningRun
 from strop.tuning.settings import Settings
 
 
@@ -74,12 +73,10 @@ def main() -> None:
             strop.tune(small_tasks(), trials=count, db=db, progress=lambda now: note(now.trials), **quick)
         else:
             options = with_space(Options.of(threads=1), "wide", ())
-            lab = RemoteLab(options.target, Timer(), [Forgetful(0, {})], [Forgetful(0, {})])  # type: ignore[list-item]
+            lab = RemoteLab(options.target, [Forgetful(0, {})], [Forgetful(0, {})])  # type: ignore[list-item]
             with open_to_write(db) as store, lab:
-                session = Session(
-                    options, Settings(trials=count, tuner=tuner), store, lab, lambda now: note(now.trials)
-                )
-                session.run(as_sources(small_tasks()))
+                run = TuningRun(options, Settings(trials=count, tuner=tuner), store, lab, lambda now: note(now.trials))
+                run.run(as_sources(small_tasks()))
 
 
 if __name__ == "__main__":

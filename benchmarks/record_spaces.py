@@ -22,11 +22,11 @@ from strop.compiler.prepare import Options
 from strop.graph.standard import make_task, standard_variant
 from strop.ir.tensor import TensorType
 from strop.measure.labs.local import LocalLab
-from strop.measure.labs.trials import Job
+from strop.measure.trial import Outcome, Round
 from strop.measure.work.stopwatch import Timer
 from strop.records import Store
 from strop.templates import Schedule, Workload
-from strop.tuning.campaign import Campaign
+from strop.tuning.variant_search import VariantSearch
 
 MOST_SCHEDULES = 280  # of one template; the direct one gets fewer where Winograd competes
 MOST_HELD_OUT_SCHEDULES = 160
@@ -72,32 +72,33 @@ def record(workload: Workload, options: Options, lab: LocalLab, most: int) -> Re
     full = {template: knobs for template, knobs in Space(workload).choices.items() if template.template in TEMPLATES}
     shares = {template: most // (3 if template.is_exact and len(full) > 1 else 1) for template in full}
     space = Space(workload, choices={t: thinned(dict(choices), shares[t]) for t, choices in full.items()})
-    campaign = Campaign(workload, 1, options, Store(None))
+    search = VariantSearch(workload, 1, options, Store(None))
     codes: dict[Schedule, str] = {}
 
-    def run(candidates: Sequence[Schedule], rivals: Sequence[Schedule]) -> None:
-        known = {trial.code for trial in campaign.ledger.trials.values()}
-        lab.submit(Job(workload, candidates, rivals, known))
-        ((_, outcomes),) = lab.collect()
-        campaign.record(outcomes)
+    def run(candidates: Sequence[Schedule], controls: Sequence[Schedule]) -> None:
+        outcomes = [Outcome(schedule) for schedule in candidates]
+        outcomes += [Outcome(schedule, is_control=True) for schedule in controls]
+        lab.submit(Round(workload, outcomes, Timer(), search.known_codes()))
+        (_,) = lab.collect()
+        search.record(outcomes)
         codes.update({outcome.schedule: outcome.code for outcome in outcomes})
 
     schedules = list(space)
     for first in range(0, len(schedules), ROUND):
-        run(schedules[first : first + ROUND], list(campaign.standings)[:1])
-    trial_cost = campaign.trial_cost
+        run(schedules[first : first + ROUND], list(search.standings)[:1])
+    trial_cost = search.trial_cost
     for seed in range(REPEATS):  # in other company and at other moments, to average the machine's moods
-        again = list(campaign.standings)
+        again = list(search.standings)
         random.Random(seed).shuffle(again)
         for first in range(0, len(again), ROUND):
             run([], again[first : first + ROUND])
     while True:  # or the recorded best would be the luckiest
-        finalists = sorted(campaign.standings, key=lambda schedule: campaign.standings[schedule].seconds)[:FINALISTS]
-        if all(campaign.standings[schedule].rounds >= FINAL_ROUNDS for schedule in finalists):
+        finalists = sorted(search.standings, key=lambda schedule: search.standings[schedule].seconds)[:FINALISTS]
+        if all(search.standings[schedule].rounds >= FINAL_ROUNDS for schedule in finalists):
             break
         random.shuffle(finalists)
-        run([], sorted(finalists, key=lambda schedule: campaign.standings[schedule].rounds >= FINAL_ROUNDS)[:ROUND])
-    seconds = {standing.trial.code: standing.seconds for standing in campaign.standings.values()}
+        run([], sorted(finalists, key=lambda schedule: search.standings[schedule].rounds >= FINAL_ROUNDS)[:ROUND])
+    seconds = {standing.trial.code: standing.seconds for standing in search.standings.values()}
     return RecordedSpace.of(space, [seconds[codes[schedule]] for schedule in schedules], trial_cost)
 
 
@@ -119,12 +120,13 @@ def main() -> None:
         if earlier.device != options.device:
             parser.error(f"{arguments.output} was recorded on {earlier.device}. Name a new file.")
         spaces = earlier.spaces
-    with LocalLab(options.target, Timer()) as lab:
+    with LocalLab(options.target) as lab:
         for kind, x, weights, attributes, cold in tasks:
             variant = standard_variant(make_task(kind, [TensorType(x), TensorType(weights)], attributes))
             spaces.append(record(Workload(variant, options.target, options.threads, cold), options, lab, most))
             print(f"{variant.task}: {len(spaces[-1].microseconds)} schedules", file=sys.stderr)
-        recording = Recording(options.device, options.target, lab.peaks(options.threads), spaces)
+        caches = options.target.l1_bytes, options.target.l2_bytes, options.target.l3_bytes
+        recording = Recording(options.device, caches, lab.peaks(options.threads), spaces)
     arguments.output.write_bytes(msgspec.json.encode(recording) + b"\n")
 
 

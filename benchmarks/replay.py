@@ -7,7 +7,8 @@ import argparse
 import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from functools import cache
+from itertools import count, islice
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,19 +16,20 @@ import msgspec
 from spaces import Recording
 
 from strop.codegen.space import Space
-from strop.compiler.limits import floor
 from strop.templates import Schedule
-from strop.templates.cost import CYCLES_PER_SECOND
-from strop.tuning.search.experience import Experience
-from strop.tuning.search.guided import GuidedSearch
-from strop.tuning.search.outlook import ROUND, Prospect, compared
-from strop.tuning.search.strategy import RandomSearch, Strategy
+from strop.tuning.gain import ROUND
+from strop.tuning.loop import priority
+from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.guided import GuidedSearch
+from strop.tuning.strategies.strategy import RandomSearch, Strategy
+from strop.tuning.variant_search import misfit
 
 Table: TypeAlias = tuple[Space, dict[Schedule, float]]
 
 RECORDED = Path(__file__).parent / "data" / "spaces.json"
 GOOD_ENOUGH = 1.03
 RANDOM_SEEDS = 201  # random search varies far more than the others, and costs nothing to replay
+MODELS = 4  # for each seed
 BUDGETS = (2, 3, 5, 10, 20)  # seconds of tuning
 
 
@@ -67,47 +69,48 @@ def compare_strategies(tables: Sequence[Table], seeds: int) -> Iterator[tuple[fl
 
 
 def compare_schedulers(recording: Recording, seed: int) -> list[tuple[float, float]]:
-    """For each budget, a model's latency above its best: by the scheduler, and by an even split of the time.
+    """For each budget, a model's latency above its best: by the loop's priority, and by an even split of the time.
 
-    The model uses each task a random number of times. Both follow the same searches.
+    Both follow the same searches. Each figure is a mean over models that use each task a random number of times.
     """
-    tables, costs = list(map(recording.restored, recording.spaces)), [s.trial_cost_s for s in recording.spaces]
-    draw = random.Random(seed)
-    uses = [draw.choice([1, 1, 2, 4, 8]) for _ in tables]
-    floors = [floor(space, recording.peaks).seconds for space, _ in tables]
-    estimates = [space.estimate(space.promising[0]) / CYCLES_PER_SECOND for space, _ in tables]
-    searches = [rounds(guided(table, seed), table[1]) for table in tables]
-    histories = [next(search) for search in searches]
+    tables = list(map(recording.restored, recording.spaces))
+    costs = [space.trial_cost_s for space in recording.spaces]
+    strategies = [guided(table, seed) for table in tables]
+    searches = [rounds(strategy, times) for strategy, (_, times) in zip(strategies, tables)]
     tasks = range(len(tables))
 
-    def latency(task: int, trials: int) -> float:
-        while len(histories[task]) < trials and (batch := next(searches[task], None)):
-            histories[task] += batch
-        return uses[task] * min(histories[task][:trials])
+    @cache
+    def state(task: int, trials: int) -> tuple[float, float]:
+        """The best time after so many trials, and how far their times scatter around their estimates."""
+        while len(strategies[task].seconds) < trials and next(searches[task], None):
+            pass
+        timed = dict(islice(strategies[task].seconds.items(), trials))
+        return min(timed.values()), misfit(tables[task][0], timed)
 
-    def prospect(task: int, made: int) -> Prospect:
-        seconds, untried = latency(task, made), max(len(tables[task][1]) - made, 0)
-        stalled = sum(latency(task, earlier) <= 1.01 * seconds for earlier in range(1, made))
-        return Prospect(
-            seconds, uses[task] * floors[task], uses[task] * estimates[task], made, untried, costs[task], stalled
-        )
+    def by_priority(task: int, trials: int, uses: int) -> float:
+        seconds, scatter = state(task, trials)
+        return priority(uses * seconds, scatter, trials, costs[task], statistics.fmean(costs))
 
-    def rates(made: Sequence[int]) -> list[float]:
-        return [one.priority(ROUND) for one in compared(list(map(prospect, tasks, made)))]
+    def evenly(task: int, trials: int, uses: int) -> float:
+        return -trials * costs[task]
 
-    def shortfalls(made: Sequence[int]) -> list[float]:
-        return [-n * cost for n, cost in zip(made, costs)]
-
-    def excess(budget: float, priorities: Callable[[Sequence[int]], list[float]]) -> float:
+    def excess(budget: float, uses: Sequence[int], urgency: Callable[[int, int, int], float]) -> float:
         made = [1 for _ in tasks]
-        while True:
-            task = max(tasks, key=priorities(made).__getitem__)
+        while unfinished := [task for task in tasks if made[task] < len(tables[task][1])]:
+            task = max(unfinished, key=lambda task: urgency(task, made[task], uses[task]))
             if sum(n * cost for n, cost in zip(made, costs)) + ROUND * costs[task] > budget:
-                best = sum(n * min(times.values()) for n, (_, times) in zip(uses, tables))
-                return sum(map(latency, tasks, made)) / best - 1
+                break
             made[task] += ROUND
+        best = sum(uses[task] * min(tables[task][1].values()) for task in tasks)
+        return sum(uses[task] * state(task, made[task])[0] for task in tasks) / best - 1
 
-    return [(excess(budget, rates), excess(budget, shortfalls)) for budget in BUDGETS]
+    draw = random.Random(seed)
+    models = [[draw.choice([1, 1, 2, 4, 8]) for _ in tasks] for _ in range(MODELS)]
+
+    def mean_excess(budget: float, urgency: Callable[[int, int, int], float]) -> float:
+        return statistics.fmean(excess(budget, uses, urgency) for uses in models)
+
+    return [(mean_excess(budget, by_priority), mean_excess(budget, evenly)) for budget in BUDGETS]
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ from strop.ops.custom import Custom
 from strop.templates.operands import Operands, is_float32
 from strop.templates.register_tile import Panels, RegisterTile, Sums, register_tiles
 from strop.templates.template import Template, Workload, knob
-from strop.tuning.search.strategy import Strategy
+from strop.tuning.strategies.strategy import Strategy
 
 __all__ = [
     "AveragePool",

@@ -12,17 +12,16 @@ from strop.api.tasks import as_sources
 from strop.compiler.build import BuiltKernel
 from strop.compiler.limits import Peaks
 from strop.compiler.prepare import Options
+from strop.measure import trial as steps
 from strop.measure.labs.remote import RemoteLab
-from strop.measure.labs.trials import Examiner
 from strop.measure.machine_lock import MachineLock
 from strop.measure.process import DeviceLost, Interrupted
 from strop.measure.work import kernels
 from strop.measure.work.peaks import measure_peaks
-from strop.measure.work.stopwatch import Timer
 from strop.records.exchange import open_to_write
-from strop.tuning.search.strategy import GridSearch
-from strop.tuning.session import Session
+from strop.tuning.run import TuningRun
 from strop.tuning.settings import Settings
+from strop.tuning.strategies.strategy import GridSearch
 
 CONV = strop.task("conv", (1, 16, 12, 12), (16, 16, 3, 3))
 
@@ -56,8 +55,8 @@ class StandIn:
 
 def tune(db, stations, builder=None, task=CONV, tuner="random", **settings):
     options = Options.of(threads=1)
-    with open_to_write(db) as store, RemoteLab(options.target, Timer(), [builder or StandIn()], stations) as lab:
-        return Session(options, Settings(tuner=tuner, **settings), store, lab, lambda _: None).run(as_sources(task))
+    with open_to_write(db) as store, RemoteLab(options.target, [builder or StandIn()], stations) as lab:
+        return TuningRun(options, Settings(tuner=tuner, **settings), store, lab, lambda _: None).run(as_sources(task))
 
 
 def stored(db):
@@ -127,10 +126,8 @@ def test_nothing_works_on_a_machine_while_it_times():
 @pytest.mark.system
 @pytest.mark.skipif(not shutil.which("cc"), reason="the agent needs a C compiler")
 def test_real_devices_share_a_run(db, monkeypatch):
-    used, measure_all = set(), Examiner.measure_all
-    monkeypatch.setattr(
-        Examiner, "measure_all", lambda self, station, *rest: used.add(station) or measure_all(self, station, *rest)
-    )
+    used, measure_round = set(), steps.measure_round
+    monkeypatch.setattr(steps, "measure_round", lambda device, round: used.add(device) or measure_round(device, round))
     devices = ["exec:env", "exec:env"]
     result = strop.tune(convolutions((16, 3)), device=devices, trials=14, tuner="random", db=db, **QUICK)
     assert (result.trials, result.failed, len(stored(db)), len(used)) == (14, {}, 14, 2)

@@ -15,7 +15,7 @@ import strop
 from strop import extend
 from strop.api.extensions.plugins import Parts
 from strop.cli import app
-from strop.tuning.search.tuners import strategy_maker
+from strop.tuning.strategies.tuners import strategy_maker
 
 TASK = strop.task("matmul", (8, 16), (16, 24))
 

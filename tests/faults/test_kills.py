@@ -25,9 +25,9 @@ WITNESSED = """
 import os, sys, time
 from strop.cli import main, progress
 from strop.measure.labs.local import LocalLab
-from strop.tuning.campaign import Campaign
+from strop.tuning.variant_search import VariantSearch
 
-log, record, show = os.open(sys.argv.pop(1), os.O_WRONLY), Campaign.record, progress.ProgressDisplay.__call__
+log, record, show = os.open(sys.argv.pop(1), os.O_WRONLY), VariantSearch.record, progress.ProgressDisplay.__call__
 def noted(self, outcomes):
     trials = record(self, outcomes)
     os.write(log, "".join(f"trial {trial.variant} {trial.code}\\n" for trial in trials).encode())
@@ -36,7 +36,7 @@ def pause(where):
     os.write(log, f"at {where}\\n".encode())
     if where in os.environ["HOLD"]:
         time.sleep(600)
-Campaign.record, close = noted, LocalLab.close
+VariantSearch.record, close = noted, LocalLab.close
 progress.ProgressDisplay.__call__ = lambda self, now: (show(self, now), now.subject and pause(now.stage))
 LocalLab.close = lambda self: (pause("closing"), close(self))
 main()

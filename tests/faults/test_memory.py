@@ -2,6 +2,7 @@
 
 import gc
 
+import cachetools
 import numpy as np
 import psutil
 import pytest
@@ -10,7 +11,8 @@ from networks import QUICK, convolutions
 import strop
 from strop.measure import process
 from strop.records import Store
-from strop.tuning import ledger
+from strop.tuning import run
+from strop.tuning.history import History
 
 pytestmark = pytest.mark.system
 
@@ -40,12 +42,11 @@ def test_worn_workers_are_replaced_and_no_trial_suffers(db, monkeypatch):
 
 
 def test_trials_that_leave_memory_are_neither_forgotten_nor_repeated(db, monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_HELD", 0)
-    monkeypatch.setattr(ledger, "_LEAST_LEDGERS", 1)
+    monkeypatch.setattr(run, "history_cache", lambda: cachetools.LRUCache(1))
     held = []
 
     def note(_):
-        held.append(sum(isinstance(thing, ledger.Ledger) for thing in gc.get_objects()))
+        held.append(sum(isinstance(thing, History) for thing in gc.get_objects()))
 
     gc.collect()
     result = strop.tune(convolutions((16, 3), (24, 3), (8, 1)), trials=30, tuner="grid", db=db, progress=note, **QUICK)
@@ -55,16 +56,15 @@ def test_trials_that_leave_memory_are_neither_forgotten_nor_repeated(db, monkeyp
     assert max(held) == 1 and result.models[0].checked
 
 
-def test_the_check_reads_each_ledger_once(db, monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_HELD", 0)
-    monkeypatch.setattr(ledger, "_LEAST_LEDGERS", 1)
-    stages, read, original = [], [], ledger.Ledger.__init__
+def test_the_check_reads_each_history_once(db, monkeypatch):
+    monkeypatch.setattr(run, "history_cache", lambda: cachetools.LRUCache(1))
+    stages, read, original = [], [], History.__init__
 
     def reading(self, space, *others):
         read.extend([space.workload.variant] * (stages[-1] == "checking"))
         original(self, space, *others)
 
-    monkeypatch.setattr(ledger.Ledger, "__init__", reading)
+    monkeypatch.setattr(History, "__init__", reading)
     model = convolutions((16, 3), (24, 3), (8, 1))
     result = strop.tune(model, trials=8, db=db, progress=lambda progress: stages.append(progress.stage), **QUICK)
     assert result.models[0].checked and len(read) == len(set(read)) > 1

@@ -1,4 +1,4 @@
-"""Injected noise is noticed, repeated and flagged. The device is simulated, so the real machine's has no part."""
+"""Injected noise is noticed and flagged. The device is simulated, so the real machine's has no part."""
 
 import json
 import random
@@ -43,32 +43,28 @@ def tasks(tmp_path):
     return path
 
 
-def test_a_quiet_machine_repeats_nothing(db, device, tasks):
+def test_a_quiet_machine_is_not_flagged(db, device, tasks):
     noise = strop.tune(tasks, trials=30, tuner="random", db=db).noise
     assert noise.rounds > 5 and (noise.is_noisy, noise.disturbed, noise.repeated) == (False, 0, 0)
 
 
-def test_one_disturbed_round_is_timed_again(db, device, tasks):
-    def has_new_kernels(number):
-        return bool(set(device.rounds[number]).difference(*device.rounds[:number]))
+def test_a_slow_round_is_noticed_and_does_not_hide_the_best_schedule(db, device, tasks):
+    def chosen(db):
+        result = strop.tune(tasks, trials=40, tuner="grid", db=db)
+        return result.noise, result.models[0].kernels[0].schedule
 
-    hit = []
-
-    def slowness(number):
-        if number >= 6 and not hit and has_new_kernels(number):
-            hit.append(number)
-        return 3 if hit == [number] else 1
-
-    device.slowness = staticmethod(slowness)
-    noise = strop.tune(tasks, trials=40, tuner="random", db=db).noise
-    assert not noise.is_noisy and noise.repeated == 1
-    assert device.rounds[hit[0]] in device.rounds[hit[0] + 1 :]
+    _, best = chosen(db)
+    found_in = next(number for number, codes in enumerate(device.rounds) if best in codes)
+    device.rounds.clear()
+    device.slowness = staticmethod(lambda number: 3 if number == found_in else 1)
+    noise, still_best = chosen(f"{db}2")
+    assert noise.disturbed > 0 and not noise.is_noisy and still_best == best
 
 
-def test_lasting_noise_is_flagged_and_only_some_rounds_are_repeated(db, device, tasks):
+def test_lasting_noise_is_flagged(db, device, tasks):
     device.slowness = staticmethod(lambda number: random.Random(number).choice([1, 1.6, 2.5]))
     command = ["tune", str(tasks), "--trials", "40", "--tuner", "random", "--db"]
     result = json.loads(CliRunner().invoke(app, [*command, str(db), "--json"]).stdout)
     noise = result["noise"]
-    assert result["trials"] == 40 and noise["is_noisy"] and 0 < noise["repeated"] < noise["disturbed"]
+    assert result["trials"] == 40 and noise["is_noisy"] and 3 <= noise["disturbed"] <= noise["rounds"]
     assert "The machine was noisy" in CliRunner().invoke(app, [*command, f"{db}2"]).stdout

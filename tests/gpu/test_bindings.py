@@ -19,7 +19,7 @@ from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.space import default_schedule
 from strop.compiler import link
 from strop.compiler.driver import compile_plan
-from strop.compiler.plan import Choice
+from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, prepare
 from strop.runtime import Model
 
@@ -97,8 +97,8 @@ def test_scratch_beside_the_output_is_copied_back(released_layout, copies):
     options = Options(target_for("vulkan"), 1)
     prepared = prepare(model, options)
     # The partial sums of a split product pass through scratch, from one stage to the next.
-    split = {w.variant: replace(default_schedule(w), stage=8, split=2) for w in prepared.workloads(options)}
-    program = compile_plan(prepared, {variant: Choice(x, "best") for variant, x in split.items()}, options)
+    split = {w.variant: replace(default_schedule(w), stage=8, split=2) for w in options.workloads(prepared.graph)}
+    program = compile_plan(prepared, Plan({}, prepared.graph, split), options)
     assert error_against_onnxruntime(Model(program, 1), model, net.feeds) < 1e-5
     assert any(names[-1] == "copy" for names in copies)
 

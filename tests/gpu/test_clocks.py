@@ -72,7 +72,7 @@ def test_trials_and_models_are_timed_although_the_device_gives_zeros(api, monkey
     monkeypatch.setattr(batch_type, "time_on_device", zeros)
     monkeypatch.setattr(driver, "has_clock", True)
     options = Options(target, 1)
-    workload = next(w for w in prepare(network, options).workloads(options) if w.task.op.kind == "conv")
+    workload = next(w for w in options.workloads(prepare(network, options).graph) if w.task.op.kind == "conv")
     (seconds,) = time_together(workload, [build(workload.variant, default_schedule(workload), target)], Timer())
     assert seconds > 1e-7 and not driver.has_clock
     feeds = {"x": np.zeros((1, 8, 12, 12), "float32")}

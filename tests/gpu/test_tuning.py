@@ -18,7 +18,7 @@ from strop.compiler.prepare import Options, prepare
 from strop.measure.process import Crashed, Worker
 from strop.records.exchange import open_records, open_to_write
 from strop.targets import Device
-from strop.tuning.search.experience import Experience
+from strop.tuning.strategies.experience import Experience
 
 pytestmark = pytest.mark.system
 
@@ -123,7 +123,7 @@ def test_a_cluster_offers_its_gpu_and_an_absent_one_still_teaches(db, tmp_path):
     assert (result.device.processor, result.trials, result.failed) == (target.gpu.name, 3, {})
 
     options = Options(target, 1)
-    (workload,) = (w for w in prepare(NETWORK, options).workloads(options) if w.task.op.kind == "conv")
+    (workload,) = (w for w in options.workloads(prepare(NETWORK, options).graph) if w.task.op.kind == "conv")
     with open_to_write(tmp_path / "other.db") as store:
         store.add_variant(workload.variant)
         for trial in (trial for trial in trials_in(db) if trial.variant == workload.variant.id):

@@ -13,8 +13,8 @@ from strop.codegen.gpu.shader import stages_of
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.prepare import Options, prepare
-from strop.measure.labs.trials import Examiner, Job, Outcome
 from strop.measure.process import Raised
+from strop.measure.trial import Outcome, Round, build_round, measure_round
 from strop.measure.work import models
 from strop.measure.work.stopwatch import Timer
 from strop.runtime import read_program
@@ -79,13 +79,13 @@ def test_a_trial_that_exceeds_the_limit_fails_and_the_whole_model_still_runs(low
     lower_the_limit()
     options = Options(target_for("opencl", is_cpu=False, vector_lanes=1), 1)  # whose defaults have large groups
     model = prepare(NETWORK, options)
-    workloads = model.workloads(options)
+    workloads = options.workloads(model.graph)
     plan = {workload.variant: default_schedule(workload) for workload in workloads}
     convolution = next(workload for workload in workloads if workload.task.op.kind == "conv")
     outcome = Outcome(plan[convolution.variant])
-    job, examiner = Job(convolution, [outcome.schedule]), Examiner(Timer())
-    examiner.build_all(ThisProcess(), job, [outcome])
-    examiner.measure_all(ThisProcess(), job, [outcome])
+    round = Round(convolution, [outcome], Timer())
+    build_round(ThisProcess(), round)
+    measure_round(ThisProcess(), round)
     assert outcome.status == "build_error" and f"allows {ALLOWED} for this kernel" in outcome.detail
 
     feeds = {"x": np.ones((1, 8, 12, 12), "float32")}

@@ -24,7 +24,7 @@ from strop.templates.cpu.winograd import Winograd
 )
 def test_trials_that_cannot_be_used(tmp_path, changes, status, reason):
     model, options, db = convolutions((16, 3)), Options.of(threads=1), tmp_path / "tuning.db"
-    workload = next(w for w in prepare(model, options).workloads(options) if Winograd.applies(w.variant))
+    workload = next(w for w in options.workloads(prepare(model, options).graph) if Winograd.applies(w.variant))
     variant, schedule = workload.variant, next(s for s in Space(workload).algorithms if not s.is_exact)
     stored, timed = schedule.to_json() | changes, (Measurement(1e-3, "warm", 1),)
     with Store(db, writable=True) as store:
@@ -47,7 +47,7 @@ def test_trials_that_cannot_be_used(tmp_path, changes, status, reason):
 def test_trials_of_another_device_say_how_it_differs(db, others, reason):
     model, options = convolutions((16, 3)), Options.of(target="sse2", threads=1)
     with Store(db, writable=True) as store:
-        for workload in prepare(model, options).workloads(options):
+        for workload in options.workloads(prepare(model, options).graph):
             variant, schedule = workload.variant, default_schedule(workload).to_json()
             store.add_variant(variant)
             for changes in others:

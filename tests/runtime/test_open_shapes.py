@@ -165,7 +165,7 @@ def test_weights_end_with_the_last_shape_that_uses_them():
 
 def space_of(batch):
     options = Options.of(dims={"batch": batch}, threads=1)
-    (workload,) = prepare(dense(), options).workloads(options)
+    (workload,) = options.workloads(prepare(dense(), options).graph)
     return Space(workload, exact=True)
 
 

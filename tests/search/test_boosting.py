@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from strop.tuning.search.boosting import fit_ranking
+from strop.tuning.strategies.boosting import fit_ranking
 
 
 def share_in_order(scores, merits):

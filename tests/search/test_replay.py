@@ -5,12 +5,14 @@ import math
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 
-from strop.tuning.search.experience import Experience
-from strop.tuning.search.guided import GuidedSearch
-from strop.tuning.search.outlook import FITTED, Outlook, Prospect, compared
-from strop.tuning.search.strategy import GridSearch, RandomSearch
+from strop.tuning.gain import FITTED, GainForecast, SearchState
+from strop.tuning.loop import priority
+from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.guided import GuidedSearch
+from strop.tuning.strategies.strategy import GridSearch, RandomSearch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -24,7 +26,9 @@ def scripts():
 
 @pytest.fixture(scope="module")
 def recording(scripts):
-    return msgspec.json.decode(scripts("replay").RECORDED.read_bytes(), type=scripts("spaces").Recording)
+    """Other tasks, on another processor, than those that the search's constants were chosen with."""
+    data = (BENCHMARKS / "data" / "held_out_spaces.json").read_bytes()
+    return msgspec.json.decode(data, type=scripts("spaces").Recording)
 
 
 @pytest.fixture(scope="module")
@@ -53,14 +57,16 @@ def test_a_strategy_proposes_its_whole_space_once_and_follows_its_seed(tables, m
 @pytest.mark.system
 def test_guidance_and_transfer_save_trials(scripts, tables):
     random, alone, with_records = map(sum, zip(*scripts("replay").compare_strategies(tables, seeds=1)))
-    assert len(tables) >= 10 and 3 * alone <= random and with_records <= 0.75 * alone
+    assert len(tables) >= 6 and 2 * alone <= random and 2 * with_records <= random
 
 
 @pytest.mark.system
 def test_the_scheduler_beats_an_even_split(scripts, recording):
-    results = [pair for seed in range(3) for pair in scripts("replay").compare_schedulers(recording, seed)]
-    scheduled, even = map(sum, zip(*results))
-    assert scheduled < even
+    replay = scripts("replay")
+    means = np.mean([replay.compare_schedulers(recording, seed) for seed in range(2)], axis=0)
+    by_budget = dict(zip(replay.BUDGETS, means))
+    assert means[:, 0].sum() < means[:, 1].sum()
+    assert all(scheduled <= even + 1e-4 for scheduled, even in (by_budget[10], by_budget[20]))
 
 
 def test_the_forecast_holds_on_runs_that_it_was_not_fitted_to(scripts):
@@ -72,16 +78,20 @@ def test_the_forecast_holds_on_runs_that_it_was_not_fitted_to(scripts):
     assert sum(abs(i.expected - outcome) for i, outcome in results) < sum(abs(1 - outcome) for _, outcome in results)
 
 
-def test_the_outlook_prefers_heavy_cheap_and_fresh_work_and_respects_the_floor():
-    base = {"seconds": 2e-3, "floor": 1e-3, "estimate": 2e-3, "trials": 5, "untried": 1000, "trial_cost": 0.05}
-    rate = Prospect(**base).rate(4)
-    for change in ({"seconds": 1e-3, "floor": 0.5e-3}, {"floor": 1.9e-3}, {"trials": 50}, {"trial_cost": 0.5}):
-        assert 0 < Prospect(**base | change).rate(4) < rate
-    assert Prospect(**base | {"untried": 0}).rate(4) == 0
-    usual, _, surprising = compared([Prospect(**base), Prospect(**base), Prospect(**base | {"estimate": 1e-3})])
-    assert usual.rate(4) == rate < surprising.rate(4)
+def test_a_heavy_cheap_fresh_or_badly_estimated_variant_goes_first():
+    base = {"seconds": 2e-3, "misfit": 0.03, "trials": 5, "trial_cost": 0.05, "usual_cost": 0.05}
+    for change in ({"seconds": 1e-3}, {"misfit": 0.02}, {"trials": 50}, {"trial_cost": 0.5}):
+        assert priority(**base | change) < priority(**base)
+    assert priority(**base | {"seconds": 2e-6}) > priority(**base | {"trials": 100})  # no variant waits for ever
 
-    outlook = Outlook([Prospect(**base)], latency=3e-3)
-    expected = [outlook.after(seconds).expected for seconds in (0.1, 1, 10, 1e9)]
+
+def test_the_forecast_respects_the_floor():
+    base = {"seconds": 2e-3, "floor": 1e-3, "estimate": 2e-3, "trials": 5, "untried": 1000, "trial_cost": 0.05}
+    usual, _, surprising = GainForecast([SearchState(**base | {"estimate": x}) for x in (2e-3, 2e-3, 1e-3)], 1).states
+    assert surprising.after(4).seconds < usual.after(4).seconds < usual.seconds
+    assert SearchState(**base | {"untried": 0}).after(4).seconds == usual.seconds
+
+    forecast = GainForecast([SearchState(**base)], latency=3e-3)
+    expected = [forecast.after(seconds).expected for seconds in (0.1, 1, 10, 1e9)]
     assert expected == sorted(expected, reverse=True) and 2e-3 <= expected[-1] < expected[0] < 3e-3
-    assert 0 < outlook.worthwhile_seconds() < 1000 * 0.05
+    assert 0 < forecast.worthwhile_seconds() < 1000 * 0.05

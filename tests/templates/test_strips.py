@@ -21,7 +21,7 @@ from strop.runtime import Model
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 from strop.tuning import check
-from strop.tuning.subject import Subject
+from strop.tuning.budget import TimeBudget
 
 LEAST_BYTES = 384 << 10  # of a tensor that is worth keeping in strips
 LEAST_WIDTH_BEFORE_A_WINDOW = 27  # a window of 5 with a stride of 2 leaves the 12 pixels that a row needs
@@ -93,8 +93,9 @@ def test_layers_are_joined_only_if_strips_can_gain(channels, wide, rows, width, 
 @pytest.mark.system
 def test_a_joint_is_tuned_and_used_only_if_it_wins_inside_the_model(db, monkeypatch, wins):
     monkeypatch.setattr(check, "_CLEAR_GAIN", 1e9 if wins else 0)
-    monkeypatch.setattr(check.ModelCheck, "_is_no_faster", lambda *_: False)
-    monkeypatch.setattr(Subject, "check_seconds", lambda *_, **__: (0, 600))  # it ends after 200 rounds
+    monkeypatch.setattr(check, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(check, "clear_ratio", lambda *_: 1)
+    monkeypatch.setattr(TimeBudget, "_check_needs", lambda *_, **__: (0, 600))  # it ends after 200 rounds
     net = Net()
     wide = net.Relu(net.conv(net.input(1, 8, 48, 48), 8, 48, 1))
     model = net.model(net.GlobalMaxPool(net.conv(wide, 1, 48, 3, group=48, name="slide")))

@@ -13,5 +13,5 @@ from strop.tuning.advice import about_trials
     ],
 )
 def test_advice_needs_slow_trials_and_enough_evidence(spent, trials, remedy):
-    advice = about_trials(spent, trials, ran_out=False, is_gpu=False)
+    advice = about_trials(spent, trials, ran_out=False, build_remedy="building them")
     assert remedy in advice if remedy else not advice

@@ -20,7 +20,7 @@ OPTIONS = Options(resolve_target("native"), 1)
 
 @pytest.fixture
 def workload():
-    return next(w for w in prepare(NETWORK, OPTIONS).workloads(OPTIONS) if w.task.op.kind == "conv")
+    return next(w for w in OPTIONS.workloads(prepare(NETWORK, OPTIONS).graph) if w.task.op.kind == "conv")
 
 
 def trial_of(workload, schedule, seconds, at=1.0):

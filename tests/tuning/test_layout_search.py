@@ -8,24 +8,24 @@ import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
-from strop.tuning.layouts import LayoutSearch
-from strop.tuning.search.layouts import Sample, combined
+from strop.tuning.layouts.mixing import TimedLayouts, mixed
+from strop.tuning.layouts.search import LayoutSearch
 
 
 def favour_planar(monkeypatch, factor):
     """The models really run, but their times are set, so that the outcome does not depend on the machine."""
-    timed = LayoutSearch._timed
+    timed = LayoutSearch._time
 
-    def set_times(self, models, plans, seconds):
-        def seconds_of(model, kernel):
+    def set_times(self, plans, lab, feeds, seconds):
+        def seconds_of(plan, kernel):
             return (
-                1e-9 if ":copy" in kernel.name else 1e-4 * (factor if model.layouts.get(kernel.name) == "planar" else 1)
+                1e-9 if ":copy" in kernel.name else 1e-4 * (factor if plan.layouts.get(kernel.name) == "planar" else 1)
             )
 
-        timed(self, models, plans, 0)
-        return [np.array([seconds_of(model, kernel) for kernel in model.graph.kernels]) for model in models]
+        timed(self, plans, lab, feeds, 0)
+        return [np.array([seconds_of(plan, kernel) for kernel in plan.graph.kernels]) for plan in plans]
 
-    monkeypatch.setattr(LayoutSearch, "_timed", set_times)
+    monkeypatch.setattr(LayoutSearch, "_time", set_times)
 
 
 @pytest.mark.parametrize(("factor", "layouts"), [(0.5, {"conv0": "planar", "conv1": "planar"}), (2, {})])
@@ -52,8 +52,8 @@ def test_the_faster_layout_is_stored_and_compiled(monkeypatch, db, tmp_path, fac
     ("conversion", "tied", "planar"), [(0.1, "", "ac"), (2, "", "abc"), (9, "", "abc"), (0.1, "b", "abc")]
 )
 def test_a_layer_keeps_its_neighbours_layout_unless_its_own_pays_for_the_conversions(conversion, tied, planar):
-    samples = [Sample({}, np.array([5, 1, 5])), Sample(dict.fromkeys("abc", "planar"), np.array([1, 2, 1]))]
-    assert "".join(combined(samples, dict.fromkeys("abc", conversion), tied)) == planar
+    samples = [TimedLayouts({}, np.array([5, 1, 5])), TimedLayouts(dict.fromkeys("abc", "planar"), np.array([1, 2, 1]))]
+    assert "".join(mixed(samples, dict.fromkeys("abc", conversion), tied)) == planar
 
 
 def test_a_plan_from_before_layouts_were_searched_has_none(tmp_path):

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import strop
 from strop.codegen.space import _default_schedule
-from strop.measure.labs.trials import Examiner
+from strop.measure import trial as steps
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.cpu.winograd import Winograd
 
@@ -127,13 +127,13 @@ def test_records_outlive_the_compiler(db):
 def one_winograd_leads(monkeypatch):
     """Trials take the time of their estimates, and Winograd has one size, so that no milder one can take its place."""
 
-    def estimated(_, station, workload, outcomes):
+    def estimated(device, round, outcomes):
         for outcome in (outcome for outcome in outcomes if outcome.status == "ok"):
-            outcome.seconds = outcome.schedule.estimate(workload) / CYCLES_PER_SECOND
+            outcome.seconds = outcome.schedule.estimate(round.workload) / CYCLES_PER_SECOND
 
     choices = Winograd.choices
     monkeypatch.setattr(Winograd, "choices", staticmethod(lambda workload: choices(workload) | {"size": [(4, 5)]}))
-    monkeypatch.setattr(Examiner, "time", estimated)
+    monkeypatch.setattr(steps, "time_together", estimated)
     _default_schedule.cache_clear()
     yield
     _default_schedule.cache_clear()

@@ -10,7 +10,8 @@ from strop.api.extensions.knobs import with_space
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
 from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.plan import laid_out, plan, warn_of_other_pipeline
+from strop.compiler.driver import plan_on_record
+from strop.compiler.plan import choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare, with_shapes_of
 from strop.compiler.survey import survey
 from strop.errors import InputError
@@ -53,12 +54,9 @@ def profile(
     with place_of(options, device, target, threads) as place:
         options = place.options
         prepared = prepare(model, options)
-        with open_records(db) as store:
-            warn_of_other_pipeline(prepared, options, store)
-            prepared = laid_out(prepared, options, store)
-            choices = plan(prepared, options, store)
+        plan = plan_on_record(prepared, options, db)
         feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
-        return profile_model(prepared.joined(choices), choices, options, feeds, checked_seconds(time), place.station)
+        return profile_model(prepared, plan, options, feeds, checked_seconds(time), place.station)
 
 
 def explain(
@@ -97,9 +95,7 @@ def explain(
         else:
             prepared = prepare(model, options)
             warn_of_other_pipeline(prepared, options, store)
-            prepared = laid_out(prepared, options, store)
-            choices = plan(prepared, options, store)
-            explainer = Explainer.of_model(prepared.joined(choices), choices, options, store)
+            explainer = Explainer.of_model(prepared, choose_plan(prepared, options, store), options, store)
         return explainer.whole() if name is None else explainer.kernel(name)
 
 

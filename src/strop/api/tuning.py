@@ -22,11 +22,11 @@ from strop.records.exchange import open_to_write
 from strop.system.files import PathLike
 from strop.templates import Template
 from strop.tuning.results import Progress, TuneResult
-from strop.tuning.search.strategy import Strategy
-from strop.tuning.search.tuners import find_tuner
+from strop.tuning.run import TuningRun
 from strop.tuning.selection import Selection
-from strop.tuning.session import Session
 from strop.tuning.settings import Settings
+from strop.tuning.strategies.strategy import Strategy
+from strop.tuning.strategies.tuners import find_tuner
 
 
 def tune(
@@ -107,11 +107,11 @@ def tune(
         early_stopping=early_stopping,
         seed=seed,
         inputs=inputs,
+        timer=Timer(number, repeat, min_repeat_ms, timeout),
     )
-    timer = Timer(number, repeat, min_repeat_ms, timeout)
     cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)
     with (
         open_to_write(database_path(db)) as store,
-        open_lab(options, timer, as_specs(device), cluster, target, threads) as (lab, options),
+        open_lab(options, as_specs(device), cluster, target, threads) as (lab, options),
     ):
-        return Session(options, settings, store, lab, progress or (lambda _: None)).run(listed)
+        return TuningRun(options, settings, store, lab, progress or (lambda _: None)).run(listed)

@@ -10,7 +10,7 @@ from strop.cli import options as o
 from strop.errors import InputError, Listing
 
 if TYPE_CHECKING:
-    from strop.compiler.plan import Choice
+    from strop.compiler.choice import Choice
     from strop.compiler.prepare import Options
     from strop.runtime import Program
 
@@ -107,8 +107,7 @@ def _stored_program(path: str, given: o.ModelOptions, settled: "Options", strict
 
 def _counts(choices: list["Choice"]) -> tuple[int, int]:
     """Of the kernels that are tuned, and of those that could be."""
-    tunable = sum(choice.basis != "not_tunable" for choice in choices)
-    return tunable - sum(choice.is_miss for choice in choices), tunable
+    return sum(choice.is_tuned for choice in choices), sum(choice.is_tunable for choice in choices)
 
 
 def _tuning_of(program: "Program", choices: list["Choice"]) -> dict[str, object]:
@@ -132,7 +131,7 @@ def _say_misses(program: "Program", choices: list["Choice"]) -> None:
     say(f"Tuned: {tuned} of {counted(tunable, 'tunable kernel')} ({len(choices)} kernels in all).")
     by_reason: dict[str, list[str]] = {}
     for call, choice in zip(program.manifest.calls, choices):
-        if choice.is_miss:
+        if choice.miss:
             by_reason.setdefault(choice.why_missed, []).append(call.name)
     for reason, names in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         listing = Listing(names, shown=3)

@@ -1,12 +1,13 @@
 """From a model to kernels. Every command goes through here, so they cannot disagree."""
 
 import hashlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
+from strop.codegen.back_ends import back_end_of
 from strop.errors import InputError
 from strop.frontends.onnx import Binding, Source, read_model
 from strop.frontends.onnx.converters.registry import Converter
@@ -33,8 +34,6 @@ from strop.templates.template import Scope
 Shapes = Mapping[str, Sequence[int]]
 Dims = Mapping[str, int]
 Names = str | Sequence[str]
-
-_CPU_STEPS = {"strips", "layout_search"}  # they suit caches and vector registers
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,13 @@ class Options:
     def workload(self, variant: Variant, traits: ModelTraits) -> Workload:
         # Packing enlarges weights, and activations and other programs need their share of the last cache.
         is_cold = traits.weight_bytes > self.target.l3_bytes / 4
-        return Workload(
-            variant, self.target, 1 if self.target.gpu else self.threads, is_cold, self.scope, traits.batched
-        )
+        threads = self.target.threads_used(self.threads)
+        return Workload(variant, self.target, threads, is_cold, self.scope, traits.batched)
+
+    def workloads(self, graph: KernelGraph) -> list[Workload]:
+        """Return one for each distinct variant of a model."""
+        traits = ModelTraits.of(graph)
+        return [self.workload(variant, traits) for variant in graph.variants()]
 
 
 def with_shapes_of(inputs: Mapping[str, Array] | None, shapes: Shapes | None) -> Shapes:
@@ -100,24 +103,23 @@ def timing_of(workload: Workload) -> Timing:
 
 @dataclass(frozen=True)
 class Prepared:
+    """A model after its passes. Nothing in it depends on the records: what they decide is a `Plan`."""
+
     name: str
-    graph: KernelGraph
+    graph: KernelGraph  # in the usual layouts
     nodes: int  # in the user's model
-    binding: Binding = field(default_factory=Binding)  # as far as it concerns this model
-    signature: Signature = field(default_factory=Signature)
-    layouts: Mapping[str, Layout] = field(default_factory=dict)  # as searched, by site
-    open_sites: dict[str, Group] = field(default_factory=dict)  # those whose layout the search may change
-    closed_sites: tuple[str, ...] = ()  # those that the pipeline keeps from the search
-    fused: Fused | None = None  # kept only if a site is open
-    first: "Prepared | None" = None  # the model as first prepared, if this is not it
-    structure: str = ""  # see `structure_of`
+    binding: Binding  # as far as it concerns this model
+    signature: Signature
+    structure: str  # see `structure_of`
+    open_sites: dict[str, Group]  # the kernels whose layout tuning may change
+    closed_sites: tuple[str, ...]  # those whose layout the user has fixed
+    fused: Fused | None  # what other layouts are made from; None if no site is open
 
     @cached_property
     def key(self) -> str:
-        """A hash of the kernels, their wiring and their weights, as first prepared."""
-        if self.first:
-            return self.first.key
-        digest, numbers = hashlib.sha256(), dict[Storage, int]()
+        """A hash of the kernels, their wiring and their weights. The model's plan is stored under it."""
+        digest = hashlib.sha256()
+        numbers: dict[Storage, int] = {}
         for kernel in self.graph.kernels:
             digest.update(kernel.variant.id.encode())
             for place in (*kernel.inputs, kernel.output):
@@ -131,38 +133,38 @@ class Prepared:
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
         return digest.hexdigest()[:32]
 
-    def relaid(self, layouts: Mapping[str, Layout], joints: bool = True) -> "Prepared":
-        """With these layouts in the place of any searched before. Those for sites that are not open are dropped."""
-        if self.fused is None:
-            return self if joints else replace(self, graph=replace(self.graph, joints=()), first=self.first or self)
-        kept = {site: layout for site, layout in layouts.items() if site in self.open_sites}
-        return replace(self, graph=self.fused.kernels(kept, joints), layouts=kept, first=self.first or self)
-
-    def joined(self, chosen: Container[Variant]) -> "Prepared":
-        """With the joint kernels that a plan has chosen."""
-        return replace(self, graph=self.graph.joined(chosen))
-
-    def workloads(self, options: Options) -> list[Workload]:
-        traits = ModelTraits.of(self.graph)
-        return [options.workload(variant, traits) for variant in self.graph.variants()]
+    def laid_out(self, layouts: Mapping[str, Layout]) -> KernelGraph:
+        """Return the kernels with these layouts at some open sites, and the usual ones elsewhere."""
+        return self.fused.kernels(layouts) if self.fused and layouts else self.graph
 
 
 def prepare(source: Source | Loaded, options: Options) -> Prepared:
     loaded = load_source(source)
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
-    graph, name, nodes = read_model(loaded, binding, options.operators), loaded.name, len(loaded.proto.graph.node)
+    graph = read_model(loaded, binding, options.operators)
+    name = loaded.name
+    nodes = len(loaded.proto.graph.node)
     signature = signature_of(loaded, binding, [x.name for x in graph.inputs])
     del loaded  # the graph keeps only the weights that it uses
     structure = structure_of(graph)
-    dump, recipe = Dump(options.recipe.dump), options.recipe
-    if options.target.gpu:
-        recipe = replace(recipe, steps=recipe.steps - _CPU_STEPS)
+    dump = Dump(options.recipe.dump)
+    recipe = replace(options.recipe, steps=options.recipe.steps - back_end_of(options.target).skipped_steps)
     fused = run_passes(graph, recipe, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
-    kernels, open_sites = fused.kernels(), fused.open_sites()
+    kernels = fused.kernels()
     dump.kernels(kernels)
-    closed, kept = fused.closed_sites(), fused if open_sites else None
-    return Prepared(name, kernels, nodes, binding, signature, {}, open_sites, closed, kept, structure=structure)
+    open_sites = fused.open_sites()
+    return Prepared(
+        name=name,
+        graph=kernels,
+        nodes=nodes,
+        binding=binding,
+        signature=signature,
+        structure=structure,
+        open_sites=open_sites,
+        closed_sites=fused.closed_sites(),
+        fused=fused if open_sites else None,
+    )
 
 
 def structure_of(graph: Graph) -> str:

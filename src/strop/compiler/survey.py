@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.compiler.plan import laid_out
+from strop.compiler.plan import stored_layouts, stored_plan
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import InputError, Listing
 from strop.frontends.autotvm import read_log
@@ -62,7 +62,8 @@ def survey(
 
     With a `store`, models take the layouts that are on record.
     """
-    result, errors = Survey(), list[InputError]()
+    result = Survey()
+    errors: list[InputError] = []
 
     def fail(source: TaskSource, error: InputError) -> None:
         label = os.fspath(source) if isinstance(source, str | os.PathLike) else "a model in memory"
@@ -89,9 +90,8 @@ def survey(
         raise InputError("no source was given. Give a model.")
     for name in options.binding.shapes:
         if not any(name in member.binding.shapes for member in result.members):
-            warnings.warn(
-                f"no model has an open input{f' {name!r}' * bool(name)}, so its shape was not used.", stacklevel=3
-            )
+            named = f" {name!r}" if name else ""
+            warnings.warn(f"no model has an open input{named}, so its shape was not used.", stacklevel=3)
     for name in options.binding.dims:
         if not any(name in member.binding.dims for member in result.members):
             warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
@@ -121,14 +121,15 @@ def _names(sources: Sequence[TaskSource]) -> list[str]:
     """Short names, unless two sources would share one."""
     short = ["tasks" if isinstance(source, Catalog) else source_name(source) for source in sources]
     counts = Counter(short)
-    return [
-        name
-        if counts[name] == 1
-        else os.fspath(source)
-        if isinstance(source, str | os.PathLike)
-        else f"{name}#{number}"
-        for number, (name, source) in enumerate(zip(short, sources), 1)
-    ]
+    names = []
+    for number, (name, source) in enumerate(zip(short, sources), 1):
+        if counts[name] == 1:
+            names.append(name)
+        elif isinstance(source, str | os.PathLike):
+            names.append(os.fspath(source))
+        else:
+            names.append(f"{name}#{number}")
+    return names
 
 
 def _read(
@@ -151,11 +152,13 @@ def _read(
             catalog = read_task_file(Path(source))
         member = Member(name, catalog)
     else:
-        start, options = time.monotonic(), options.for_one_of_many(name) if is_one_of_many else options
+        start = time.monotonic()
+        if is_one_of_many:
+            options = options.for_one_of_many(name)
         # A visitor may keep the model for hours, and meanwhile the user may export it again.
         model = prepare(load_source(source).detached() if visit else source, options)
-        model = laid_out(model, options, store) if store else model
-        catalog = Catalog.of(name, model.graph)
+        stored = stored_plan(model, options, store) if store and model.open_sites else None
+        catalog = Catalog.of(name, model.laid_out(stored_layouts(model, stored)))
         member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
     if visit:
         visit(member, model)

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, default_schedule
-from strop.compiler.plan import Basis, Choice, choose, leaders
+from strop.compiler.choice import Choice, Origin, choose, fastest_first
+from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import InputError, Listing
 from strop.graph.catalog import Catalog, Entry, Use
@@ -26,11 +27,11 @@ from strop.templates.template import spelt
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5
-_BASES: dict[Basis, str] = {
-    "checked": "tuned, and checked inside this model",
-    "best": "tuned: the fastest trial that is safely accurate",
+_ORIGINS: dict[Origin, str] = {
+    "plan": "tuned, and checked inside this model",
+    "trial": "tuned: the fastest trial that is safely accurate",
     "sibling": "tuned: the fastest trial of the same task with another layout or other fused steps",
-    "not_tunable": "it has only one schedule, so nothing to tune",
+    "guess": "it has only one schedule, so nothing to tune",
 }
 
 
@@ -97,7 +98,7 @@ class ModelExplanation(Struct, frozen=True):
 
 def basis_of(choice: Choice) -> str:
     """Why a kernel has its schedule."""
-    return f"not tuned, because {choice.why_missed}" if choice.is_miss else _BASES[choice.basis]
+    return f"not tuned, because {choice.why_missed}" if choice.miss else _ORIGINS[choice.origin]
 
 
 def documentation(schedule: Schedule) -> str:
@@ -131,11 +132,10 @@ class Explainer:
     relaid: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of_model(
-        cls, model: Prepared, choices: Mapping[Variant, Choice], options: Options, store: Store
-    ) -> "Explainer":
-        catalog = Catalog.of(model.name, model.graph)
-        return cls(model.name, catalog, choices, options, store, model.nodes, model.graph.constant_bytes, model.layouts)
+    def of_model(cls, model: Prepared, plan: Plan, options: Options, store: Store) -> "Explainer":
+        catalog = Catalog.of(model.name, plan.joined)
+        weight_bytes = plan.joined.constant_bytes
+        return cls(model.name, catalog, plan.choices, options, store, model.nodes, weight_bytes, plan.layouts)
 
     @classmethod
     def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: Store) -> "Explainer":
@@ -153,7 +153,9 @@ class Explainer:
 
     def _timed(self, workload: Workload) -> dict[Schedule, float]:
         trials = self.store.trials(variant=workload.variant.id, device=self.options.device)
-        return {schedule: seconds for schedule, _, seconds in leaders(Space(workload, self.options.exact), trials)}
+        return {
+            schedule: seconds for schedule, _, seconds in fastest_first(Space(workload, self.options.exact), trials)
+        }
 
     def _default(self, workload: Workload, timed: Mapping[Schedule, float]) -> Alternative:
         if isinstance(workload.task.op, Chain):
@@ -242,8 +244,7 @@ class Explainer:
                     Change(kernels, str(choice.schedule), timed.get(choice.schedule), self._default(workload, timed))
                 )
             else:
-                is_tuned = not choice.is_miss and choice.basis != "not_tunable"
-                unchanged["no trial beat the default" if is_tuned else basis_of(choice)] += len(kernels)
+                unchanged["no trial beat the default" if choice.is_tuned else basis_of(choice)] += len(kernels)
         # The greatest gain comes first.
         changed.sort(key=lambda c: len(c.kernels) * ((c.seconds or 0) - (c.default.seconds or c.seconds or 0)))
         return ModelExplanation(

@@ -8,8 +8,9 @@ from msgspec import Struct
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, is_tunable
 from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.choice import choose
 from strop.compiler.limits import Peaks, floor
-from strop.compiler.plan import Choice, choose, plan
+from strop.compiler.plan import Plan, choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Failure, Member, Survey, TaskSource, survey
 from strop.errors import InputError
@@ -24,8 +25,8 @@ from strop.report.profile import Profile, profile_model
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
-from strop.tuning.campaign import Campaign
-from strop.tuning.search.outlook import Outlook, Prospect
+from strop.tuning.gain import GainForecast, SearchState
+from strop.tuning.variant_search import VariantSearch
 
 BUDGETS = (30, 60, 300, 1800)
 _PROFILE_SECONDS = 2  # for a single model; each of several gets a tenth
@@ -81,9 +82,10 @@ def forecast_sources(
 
     def time_today(member: Member, model: Prepared | None) -> None:
         if model:
-            choices, feeds = plan(model, options, store), seeded_inputs(model.graph.inputs, 0)
-            profile = profile_model(model.joined(choices), choices, options, feeds, profile_seconds(member), station)
-            times.update(times_in_model(model, choices, profile))
+            plan = choose_plan(model, options, store)
+            feeds = seeded_inputs(model.graph.inputs, 0)
+            profile = profile_model(model, plan, options, feeds, profile_seconds(member), station)
+            times.update(times_in_model(plan, profile))
         else:
             times.update(times_alone(member, options, store))
 
@@ -98,12 +100,12 @@ def profile_seconds(member: Member) -> float:
     return _PROFILE_SECONDS / (10 if member.options and member.options.shapes_are_shared else 1)
 
 
-def times_in_model(model: Prepared, choices: dict[Variant, Choice], profile: Profile) -> Counter[Variant]:
+def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
     """Each variant's share of a run. A joint kernel's is divided among its members."""
     by_name = {kernel.name: kernel.seconds * profile.total_s / profile.sum_s for kernel in profile.kernels}
-    shares = model.graph.apart(choices, [by_name[kernel.name] for kernel in model.joined(choices).graph.kernels])
+    shares = plan.graph.apart(plan.schedules, [by_name[kernel.name] for kernel in plan.joined.kernels])
     times = Counter[Variant]()
-    for kernel, share in zip(model.graph.kernels, shares):
+    for kernel, share in zip(plan.graph.kernels, shares):
         times.update({kernel.variant: share})
     return times
 
@@ -132,26 +134,26 @@ def forecast_from_times(
 
     `budgets` are in seconds, and `trials` are more budgets, in trials.
     """
-    prospects, floors = {}, {}
+    states, floors = {}, {}
     for entry in found.catalog:
         workload = options.workload(entry.variant, entry.traits)
         least = floor(Space(workload, options.exact), peaks)
         floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.weight, times[entry.variant]))
         if is_tunable(entry.variant):
-            prospect = Campaign(workload, entry.weight, options, store).prospect(peaks)
-            prospects[entry.variant] = prospect.timed_in_model(times[entry.variant])
+            state = VariantSearch(workload, entry.weight, options, store).state(peaks)
+            states[entry.variant] = state.timed_in_model(times[entry.variant])
 
     current, lowest = float(times.total()), sum(limit.seconds for limit in floors.values())
-    outlook = Outlook(list(prospects.values()), current, models=len(found.members))
-    recommended = outlook.worthwhile_seconds() / _SEARCH_SHARE
+    gains = GainForecast(list(states.values()), current, models=len(found.members))
+    recommended = gains.worthwhile_seconds() / _SEARCH_SHARE
     recommended_trials = 0
     stalled = []
     if recommended:
         recommended = next(
             (step for step in (10, 20, 30, 45) if step >= recommended), 60 * max(round(recommended / 60), 1)
         )
-        gain = 1 - outlook.after(recommended * _SEARCH_SHARE).expected / current
-        recommended_trials = outlook.trials_in(recommended * _SEARCH_SHARE)
+        gain = 1 - gains.after(recommended * _SEARCH_SHARE).expected / current
+        recommended_trials = gains.trials_in(recommended * _SEARCH_SHARE)
         advice = (
             f"Tune for about {recommended} s more, or {recommended_trials:,} trials, to gain about {gain:.1%}: "
             f"strop tune ... --time {recommended}"
@@ -162,17 +164,17 @@ def forecast_from_times(
         far = [entry for entry in found.catalog if times[entry.variant] > _FAR_ABOVE * floors[entry.variant].seconds]
         for entry in sorted(far, key=lambda e: floors[e.variant].seconds - times[e.variant])[:_STALLED_SHOWN]:
             variant, name = entry.variant, next((use.kernel for use in entry.uses), str(entry.variant.task))
-            suggestion = _suggestion(entry, floors[variant].bound, prospects.get(variant), options)
+            suggestion = _suggestion(entry, floors[variant].bound, states.get(variant), options)
             stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
     else:
         advice = "More tuning would not pay: the search has settled, near the floor."
-    in_seconds = sorted([*budgets, *(outlook.seconds_for(count) / _SEARCH_SHARE for count in trials)])
+    in_seconds = sorted([*budgets, *(gains.seconds_for(count) / _SEARCH_SHARE for count in trials)])
     return Forecast(
         device=options.device,
-        trials=sum(prospect.trials for prospect in prospects.values()),
+        trials=sum(state.trials for state in states.values()),
         current_s=current,
         floor_s=lowest,
-        budgets=tuple(_budget(seconds, outlook, lowest) for seconds in in_seconds),
+        budgets=tuple(_budget(seconds, gains, lowest) for seconds in in_seconds),
         recommended_s=recommended,
         advice=advice,
         stalled=tuple(stalled),
@@ -181,19 +183,19 @@ def forecast_from_times(
     )
 
 
-def _budget(seconds: float, outlook: Outlook, floor_s: float) -> Budget:
+def _budget(seconds: float, gains: GainForecast, floor_s: float) -> Budget:
     searching = seconds * _SEARCH_SHARE
-    expected, low, high = (max(latency, floor_s) for latency in outlook.after(searching))
-    return Budget(seconds, expected, low, high, outlook.trials_in(searching))
+    expected, low, high = (max(latency, floor_s) for latency in gains.after(searching))
+    return Budget(seconds, expected, low, high, gains.trials_in(searching))
 
 
-def _suggestion(entry: Entry, bound: str, prospect: Prospect | None, options: Options) -> str:
+def _suggestion(entry: Entry, bound: str, state: SearchState | None, options: Options) -> str:
     variant = entry.variant
     back_end = back_end_of(options.target)
     lanes = back_end.channel_multiple
-    if prospect is None:
+    if state is None:
         return "It has only one schedule, so tuning cannot change it. See whether the model can do without it."
-    if prospect.seconds / entry.weight < 2e-5:
+    if state.seconds / entry.weight < 2e-5:
         return f"It is too small to keep the cores busy. {back_end.small_kernel_advice}."
     if variant.task.op.prefers_channels_last:
         channels = variant.output.shape[CHANNEL] // getattr(variant.task.op, "groups", 1)

@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from strop.compiler.driver import compile_plan
 from strop.compiler.limits import Peaks, limit
-from strop.compiler.plan import Choice
+from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
-from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_station
 from strop.measure.process import Worker
@@ -45,24 +44,23 @@ class Profile(Struct, frozen=True):
 
 def profile_model(
     model: Prepared,
-    choices: Mapping[Variant, Choice],
+    plan: Plan,
     options: Options,
     feeds: Mapping[str, Array],
     seconds: float,
     station: Worker | None = None,
 ) -> Profile:
-    program = compile_plan(model, choices, options)
+    program = compile_plan(model, plan, options)
     parts, totals = on_station(station, profile_program, program, options.threads, feeds, seconds)
     times = np.maximum(np.median(parts, axis=0), 1e-9).tolist()
     peaks = on_station(station, measure_peaks, options.target, options.threads)
-    workloads = {workload.variant: workload for workload in model.workloads(options)}
+    workloads = {workload.variant: workload for workload in options.workloads(plan.joined)}
     total = sum(times)
     kernels = []
-    for kernel, spent in zip(model.graph.kernels, times):
+    for kernel, spent in zip(plan.joined.kernels, times):
         task = kernel.variant.task
-        choice = choices[kernel.variant]
+        choice = plan.choices[kernel.variant]
         least = limit(choice.schedule, workloads[kernel.variant], peaks)
-        tunable = choice.basis != "not_tunable"
         executed_flops, _ = choice.schedule.work(workloads[kernel.variant])
         kernels.append(
             KernelProfile(
@@ -75,8 +73,8 @@ def profile_model(
                 gflops=task.flops / spent / 1e9,
                 limit_s=least.seconds,
                 bound=least.bound,
-                tunable=tunable,
-                tuned=tunable and not choice.is_miss,
+                tunable=choice.is_tunable,
+                tuned=choice.is_tuned,
                 schedule=str(choice.schedule),
                 executed_gflops=executed_flops / spent / 1e9,
             )

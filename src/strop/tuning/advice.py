@@ -4,25 +4,25 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 from strop.templates.template import Override, spelt
-from strop.tuning.campaign import Campaign
+from strop.tuning.variant_search import VariantSearch
 
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."
 _CROWDED_SHARE = 0.5  # of the time worked
 _SLOW_TRIAL = 0.3  # seconds
-_TELLING_TRIALS, _TELLING_SECONDS = 30, 30  # short of both, the mean is mostly the start of workers
+# Short of both, the mean time of a trial is mostly the start of the workers.
+_TELLING_TRIALS = 30
+_TELLING_SECONDS = 30
 _REMEDIES = {
     "search": "choosing them. Try --no-transfer, or `strop db prune`",
-    "build": "building them. Give Strop more cores or builders, or stop other programs",
     "verify": "checking large outputs. Narrow the search with --top, or tune a smaller input first, which transfers",
     "measure": "timing them. Lower --repeat, --number and --min-repeat-ms, or narrow the search with --top",
 }
-_GPU_BUILD_REMEDY = "building them, which the GPU's driver does. Narrow the search with --top, or give more time"
 
 
-def warn_of_untried_values(overrides: Iterable[Override], campaigns: Collection[Campaign]) -> None:
+def warn_of_untried_values(overrides: Iterable[Override], searches: Collection[VariantSearch]) -> None:
     """Name each knob value from `Knobs` that has had no trial on any task, and say why."""
-    named = [schedule for campaign in campaigns for schedule in campaign.space.named]
-    tried = [s for campaign in campaigns for s in campaign.space.named if s not in campaign.untried_named]
+    named = [schedule for search in searches for schedule in search.space.named]
+    tried = [s for search in searches for s in search.space.named if s not in search.untried_named]
     for override in overrides:
         offered = {s.knobs[override.knob] for s in named if s.template == override.template}
         reached = {s.knobs[override.knob] for s in tried if s.template == override.template}
@@ -38,7 +38,7 @@ def about_waiting(waited: float, worked: float) -> str:
     return _CROWDED if waited > _CROWDED_SHARE * worked else ""
 
 
-def about_trials(spent: Mapping[str, float], trials: int, *, ran_out: bool, is_gpu: bool) -> str:
+def about_trials(spent: Mapping[str, float], trials: int, ran_out: bool, build_remedy: str) -> str:
     """`spent` holds the search's seconds, by activity."""
     if ran_out and not trials:
         return "The time ran out before any trial ended. Give more, or save reading time with `strop tasks -o`."
@@ -46,5 +46,5 @@ def about_trials(spent: Mapping[str, float], trials: int, *, ran_out: bool, is_g
     is_telling = trials >= _TELLING_TRIALS or seconds >= _TELLING_SECONDS
     if not trials or not is_telling or seconds / trials < _SLOW_TRIAL:
         return ""
-    remedies = _REMEDIES | {"build": _GPU_BUILD_REMEDY} if is_gpu else _REMEDIES
+    remedies = _REMEDIES | {"build": build_remedy}
     return f"Trials took {seconds / trials:.2g} s each, mostly in {remedies[max(spent, key=spent.__getitem__)]}."

@@ -1,196 +1,223 @@
-"""The last stage of tuning: try the leaders inside the whole model, check its accuracy, and store the plan."""
+"""The last stage of tuning: run the whole model, to see that its new schedules are accurate and really faster.
+
+1. Run it with exact algorithms, for reference, and then with its old plan.
+2. Give each variant its fastest trial. While the outputs are too far from the reference, allow less error.
+3. Time those leaders in turns with the old schedules, the runners-up and the joint kernels. Keep the best of each.
+4. Time the result in turns with the old plan, which stays unless it is slower or too inexact.
+"""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
-import msgspec
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
-from strop.compiler.build import generator_digest
-from strop.compiler.link import Plan
-from strop.compiler.plan import choose
-from strop.compiler.prepare import Prepared
+from strop.compiler.choice import choose
+from strop.compiler.plan import Plan
+from strop.compiler.prepare import Options
+from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
-from strop.measure.work import models
-from strop.records import Store, StoredPlan
+from strop.measure.model_timer import ModelTimer
+from strop.measure.work.models import LEAST_ROUNDS
+from strop.records import Store
 from strop.templates import Schedule
-from strop.tuning.campaign import Campaign
 from strop.tuning.noise import clear_ratio
-from strop.tuning.rehearsal import Rehearsal
+from strop.tuning.variant_search import VariantSearch
 
-_CONTENDERS = 3
+_RUNNERS_UP = 2
 _CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
-_CLEAR_GAIN = 0.985  # by which a runner-up must win there
+_CLEAR_GAIN = 0.985  # by which it must win there
+_MIXING_SHARE = 0.65  # of the time for timing, which goes to step 3
 _ALLOWED_ERROR = BUDGET / 2  # other inputs than those checked may fare worse
 
 
 @dataclass(frozen=True)
-class Checked:
-    before_s: float
-    after_s: float
+class CheckResult:
+    plan: Plan
+    before: dict[Variant, float]  # seconds over all uses
+    after: dict[Variant, float]
     error: float  # against exact algorithms
-    backed_off: bool
-    kernels: dict[Variant, tuple[Schedule, float, float]]  # the schedule; seconds before and after, over all uses
+    error_limit: float  # that schedules had to keep to
+
+    @property
+    def backed_off(self) -> bool:
+        return self.error_limit < math.inf
 
 
 class ModelCheck:
-    def __init__(self, model: Prepared, rehearsal: Rehearsal, store: Store) -> None:
-        self.model, self.rehearsal, self.options, self.store = model, rehearsal, rehearsal.options, store
-        self.workloads = {workload.variant: workload for workload in model.workloads(self.options)}
-        self.campaigns: Mapping[Variant, Campaign] = {}
-        self._ranked: dict[Variant, dict[Schedule, float]] = {}  # seconds alone; a ledger may be slow to read again
-
-    def profile(self, plans: Sequence[Plan], seconds: float) -> Array:
-        """The seconds that the running model spends, by plan, round and variant."""
-        names: list[str] = []
-        with self.rehearsal.of(self.model):
-            for plan in plans:
-                names.append(self.rehearsal.load(plan, keep=names))
-            return self._by_variant(self._time(names, seconds))
-
-    def run(self, before: Plan, campaigns: Mapping[Variant, Campaign], limit: float, deadline: float) -> Checked:
-        """Only the variants of `campaigns` may gain a new schedule, and none may have more error than `limit`."""
-        self.campaigns = campaigns
-        for variant in (*self.workloads, *self.model.graph.joint_variants()):
-            standings = campaigns[variant].standings if variant in campaigns else {}
+    def __init__(
+        self, timer: ModelTimer, old: Plan, searches: Mapping[Variant, VariantSearch], options: Options, store: Store
+    ) -> None:
+        """Only the variants of `searches` may get a new schedule. This does step 1."""
+        self._timer = timer
+        self._old = old
+        self._options = options
+        self._store = store
+        self._workloads = {workload.variant: workload for workload in options.workloads(old.graph)}
+        # Each variant's schedules with their seconds alone, the leader first. A history may be slow to read again.
+        self._ranked: dict[Variant, dict[Schedule, float]] = {}
+        for variant in (*self._workloads, *old.graph.joint_variants()):
+            standings = searches[variant].standings if variant in searches else {}
             self._ranked[variant] = {schedule: standing.seconds for schedule, standing in standings.items()}
-        with self.rehearsal.of(self.model):
-            return self._run(before, limit, deadline)
 
-    def _run(self, earlier: Plan, limit: float, deadline: float) -> Checked:
-        started, before = time.monotonic(), {variant: earlier[variant] for variant in self.workloads}
-        exact = {v: s if s.is_exact else self._contenders(v, s, 0)[0] for v, s in before.items()}
-        name = self.rehearsal.load(exact, keep=())
-        reference = self.rehearsal.loaded[name].outputs
-        load_seconds = time.monotonic() - started
+        start = time.monotonic()
+        exact = {v: self._contenders(v, 0)[0] for v in self._workloads if not old.schedules[v].is_exact}
+        self._reference = timer.outputs(old.without_joints().with_schedules(exact))
+        self._load_seconds = time.monotonic() - start
 
-        def affords(loads: int, plans: int) -> bool:
-            """Loading and timing that many plans, before the last two are timed. A slow model's runs are the cost."""
-            runs = models.LEAST_ROUNDS * (plans + 2)
-            return deadline - time.monotonic() > loads * load_seconds + runs * min(self._latency, load_seconds)
+        # Tuning must not make a model slower for the sake of a margin that it did not have before.
+        old_error = relative_error(timer.outputs(old), self._reference)
+        self._old_is_accurate = old_error <= BUDGET
+        self._allowed_error = max(_ALLOWED_ERROR, old_error) if self._old_is_accurate else _ALLOWED_ERROR
 
-        def error_of(name: str) -> float:
-            return relative_error(self.rehearsal.loaded[name].outputs, reference)
+    def run(self, error_limit: float, deadline: float) -> CheckResult:
+        """Do steps 2 to 4. No new schedule may have more error than `error_limit`."""
+        leaders, error_limit = self._accurate_leaders(error_limit)
+        new = self._best_of_each(leaders, error_limit, deadline)
 
-        old = self.rehearsal.load(before, keep=[name] if exact == before else ())
+        old_times, new_times = self._timer.time([self._old, new], deadline)
+        before, after = self._compare(new, old_times, new_times)
+        is_faster = _is_faster(new_times, old_times) and sum(after.values()) <= sum(before.values())
+        if self._old_is_accurate and not is_faster:
+            new = self._old
+            after = before
+        return CheckResult(new, before, after, self._error_of(new), error_limit)
+
+    def _error_of(self, plan: Plan, keep: Sequence[Plan] = ()) -> float:
+        return relative_error(self._timer.outputs(plan, [self._old, *keep]), self._reference)
+
+    def _contenders(self, variant: Variant, error_limit: float) -> list[Schedule]:
+        """Return the variant's leader among the schedules within the limit, and then its fastest runners-up."""
+        workload = self._workloads[variant]
+        seconds = {s: time for s, time in self._ranked[variant].items() if s.is_within(workload, error_limit)}
+        if not seconds:
+            old = self._old.schedules[variant]
+            if old.is_within(workload, error_limit):
+                return [old]
+            return [choose(workload, replace(self._options, exact=True), self._store).schedule]
+        leader, *others = seconds
+        close = [schedule for schedule in others if seconds[schedule] <= _CLOSE * seconds[leader]]
+        return [leader, *sorted(close, key=seconds.__getitem__)[:_RUNNERS_UP]]
+
+    def _proven_error(self, variant: Variant) -> float:
+        """Return the error that a variant's schedule may have under any limit, as the old plan was accurate with it."""
+        old = self._old.schedules[variant]
+        return old.error(self._workloads[variant]) if self._old_is_accurate and not old.is_exact else 0
+
+    def _ranked_plan(self, rank: int, error_limit: float) -> Plan:
+        """Give each variant its leader (rank 0), or a runner-up if it has that many. No kernels are joined."""
+        schedules = {}
+        for variant in self._workloads:
+            contenders = self._contenders(variant, max(error_limit, self._proven_error(variant)))
+            schedules[variant] = contenders[min(rank, len(contenders) - 1)]
+        return self._old.without_joints().with_schedules(schedules)
+
+    def _accurate_leaders(self, error_limit: float) -> tuple[Plan, float]:
+        """Step 2. Return the plan, and the limit that it keeps to."""
         while True:
-            contenders = {variant: self._contenders(variant, schedule, limit) for variant, schedule in before.items()}
-            best = self.rehearsal.load({variant: ranked[0] for variant, ranked in contenders.items()}, keep=[old])
-            inexact = [s.error(self.workloads[v]) for v, s in self._plan(best).items() if not s.is_exact]
-            if error_of(best) <= _ALLOWED_ERROR or not inexact:
-                break
-            limit = max(inexact) / 2
+            plan = self._ranked_plan(0, error_limit)
+            if self._error_of(plan) <= self._allowed_error:
+                return plan, error_limit
+            errors = {v: s.error(self._workloads[v]) for v, s in plan.schedules.items() if not s.is_exact}
+            unproven = [error for variant, error in errors.items() if error > self._proven_error(variant)]
+            if not unproven:
+                return self._old.without_joints() if self._old_is_accurate else plan, error_limit
+            error_limit = max(unproven) / 2
 
-        names = list(dict.fromkeys([best, old] if error_of(old) <= _ALLOWED_ERROR else [best]))
-        for rank in range(1, _CONTENDERS):
-            if affords(4, len(names) + 1):
-                plan = {variant: ranked[min(rank, len(ranked) - 1)] for variant, ranked in contenders.items()}
-                names = list(dict.fromkeys([*names, self.rehearsal.load(plan, keep=[*names, old])]))
-        joints = {variant: schedule for variant, schedule in earlier.items() if variant not in before}
-        contending = joints | {
-            variant: next(iter(self._ranked[variant]))
-            for variant in self.model.graph.joint_variants()
-            if self._ranked[variant]
-        }
-        if len(names) > 1 and affords(2, len(names)):
-            share = 0.4 if contending else 0.65
-            mixed = self._best_of_each(names, share * (deadline - time.monotonic() - load_seconds))
-            candidate = self.rehearsal.load(mixed, keep=[best, old])
-            best = candidate if error_of(candidate) <= _ALLOWED_ERROR else best
+    def _best_of_each(self, leaders: Plan, error_limit: float, deadline: float) -> Plan:
+        """Step 3, as far as the time reaches. Without it, the leaders keep the old plan's joint kernels."""
+        untimed = leaders.with_schedules(self._old.joints)
+        joints = {v: next(iter(self._ranked[v])) for v in leaders.graph.joint_variants() if self._ranked[v]}
+        joined = untimed.with_schedules(joints)
 
-        if contending and affords(2, 2):
-            joined = self.rehearsal.load({**self._plan(best), **contending}, keep=[best, old])
-            faster = self._faster_joints(best, joined, 0.4 * (deadline - time.monotonic() - load_seconds))
-            joints = {variant: contending[variant] for variant in faster}
-        best = self.rehearsal.load({**self._plan(best), **joints}, keep=[best, old])
-        old = self.rehearsal.load(earlier, keep=[old, best])
+        wanted = [self._old.without_joints()] if self._old_is_accurate else []
+        wanted += [joined, *(self._ranked_plan(rank, error_limit) for rank in range(1, _RUNNERS_UP + 1))]
+        plans = [leaders]
+        for plan in wanted:
+            if plan not in plans and self._has_time_for([*plans, plan], deadline):
+                plans.append(plan)
+        if len(plans) == 1:
+            return untimed
+        for plan in plans:
+            self._timer.outputs(plan, keep=plans)
+        seconds = _MIXING_SHARE * (deadline - time.monotonic() - self._load_seconds)
+        times = self._timer.time(plans, time.monotonic() + seconds)
 
-        old_times, new_times = self._time([old, best], deadline - time.monotonic())
-        if self._is_no_faster(new_times, old_times) and error_of(old) <= _ALLOWED_ERROR:
-            best, new_times = old, old_times
-        kernels = self._compare(earlier, self._plan(best), old_times, new_times)
-        if sum(after - before for _, before, after in kernels.values()) > 0 and error_of(old) <= _ALLOWED_ERROR:
-            best, kernels = old, self._compare(earlier, earlier, old_times, old_times)
-        before_s = sum(before for _, before, _ in kernels.values())
-        after_s = sum(after for _, _, after in kernels.values())
-        self._store(self._plan(best), after_s, limit)
-        return Checked(before_s, after_s, error_of(best), limit < math.inf, kernels)
+        apart = [(plan, rounds) for plan, rounds in zip(plans, times) if not plan.joints]
+        mixed, mixed_times = _mix(apart)
+        if joined.joints and joined in plans:
+            mixed = mixed.with_schedules(_faster_joints(joined, times[plans.index(joined)], mixed_times))
+        else:
+            mixed = mixed.with_schedules(self._old.joints)
+        return mixed if self._error_of(mixed, keep=[untimed]) <= self._allowed_error else untimed
+
+    def _has_time_for(self, plans: Sequence[Plan], deadline: float) -> bool:
+        """Return whether these plans can be loaded and timed, and then their mixture, beside the old plan."""
+        loads = sum(plan != self._old for plan in plans)  # the leaders are loaded, but the mixture is not
+        runs = LEAST_ROUNDS * (len(plans) + 2)
+        latency = sum(next(iter(self._ranked[kernel.variant].values()), 0) for kernel in self._old.graph.kernels)
+        return loads * self._load_seconds + runs * min(latency, self._load_seconds) < deadline - time.monotonic()
 
     def _compare(
-        self, old: Plan, new: Plan, old_times: Array, new_times: Array
-    ) -> dict[Variant, tuple[Schedule, float, float]]:
-        """Each variant's new schedule, and its seconds before and after. Only new code can have a new time."""
-        changed = {variant for variant in self.workloads if old[variant] != new[variant]}
-        for variant, joints in self.model.graph.joint_variants().items():
-            if old.get(variant) != new.get(variant):
-                changed |= {kernel.variant for joint in joints for kernel in self.model.graph.kernels[joint.members]}
-        kernels = {}
-        for variant, was, now in zip(self.workloads, self._by_variant(old_times).T, self._by_variant(new_times).T):
-            before = float(np.median(was))
-            ratio = clear_ratio(now, was) if variant in changed else 1.0
-            kernels[variant] = new[variant], before, before * ratio
-        return kernels
+        self, new: Plan, old_times: Array, new_times: Array
+    ) -> tuple[dict[Variant, float], dict[Variant, float]]:
+        """Return each variant's seconds before and after. Only new code that is clearly different has a new time."""
+        old = self._old
+        changed = {variant for variant in self._workloads if old.schedules[variant] != new.schedules[variant]}
+        for joint in old.graph.joints:
+            if old.schedules.get(joint.kernel.variant) != new.schedules.get(joint.kernel.variant):
+                changed.update(kernel.variant for kernel in old.graph.kernels[joint.members])
+        was = by_variant(old.graph, old_times)
+        now = by_variant(old.graph, new_times)
+        before = {variant: float(np.median(rounds)) for variant, rounds in was.items()}
+        after = before | {variant: before[variant] * clear_ratio(now[variant], was[variant]) for variant in changed}
+        return before, after
 
-    @property
-    def _latency(self) -> float:
-        """Of the kernels that have been timed alone."""
-        kernels = (self.campaigns.get(kernel.variant) for kernel in self.model.graph.kernels)
-        return sum(campaign.summary.seconds or 0 for campaign in kernels if campaign)
 
-    def _is_no_faster(self, new: Array, old: Array) -> bool:
-        return bool(np.median(new.sum(1) / old.sum(1)) >= 1)
+def by_variant(graph: KernelGraph, times: Array) -> dict[Variant, Array]:
+    """From seconds by round and kernel, return each variant's seconds by round."""
+    sums: dict[Variant, Array] = {}
+    for number, kernel in enumerate(graph.kernels):
+        sums[kernel.variant] = sums.get(kernel.variant, 0) + times[:, number]
+    return sums
 
-    def _contenders(self, variant: Variant, previous: Schedule, error_limit: float) -> list[Schedule]:
-        workload = self.workloads[variant]
-        within = ((s, seconds) for s, seconds in self._ranked[variant].items() if s.is_within(workload, error_limit))
-        allowed = list(islice(within, _CONTENDERS))
-        if not allowed:
-            is_allowed = previous.is_within(workload, error_limit)
-            return [
-                previous if is_allowed else choose(workload, replace(self.options, exact=True), self.store).schedule
-            ]
-        return [schedule for schedule, seconds in allowed if seconds <= _CLOSE * allowed[0][1]]
 
-    def _plan(self, name: str) -> Plan:
-        return self.rehearsal.loaded[name].plan
+def _is_faster(new_times: Array, old_times: Array) -> bool:
+    return bool(np.median(new_times.sum(1) / old_times.sum(1)) < 1)
 
-    def _time(self, names: Sequence[str], seconds: float) -> Array:
-        return np.array(self.rehearsal.time(names, seconds))
 
-    def _by_variant(self, times: Array) -> Array:
-        """Sum the last axis, which is of kernels, for each variant."""
-        position = {variant: number for number, variant in enumerate(self.workloads)}
-        sums = np.zeros((*times.shape[:-1], len(position)))
-        for number, kernel in enumerate(self.model.graph.kernels):
-            sums[..., position[kernel.variant]] += times[..., number]
-        return sums
+def _ratio(new: Array, old: Array) -> float:
+    """Return the usual ratio of two times over the rounds. A kernel may be too short for the clock."""
+    return float(np.median((new + 1e-9) / (old + 1e-9)))
 
-    def _best_of_each(self, names: Sequence[str], seconds: float) -> Plan:
-        """For each variant, the schedule of the first plan, unless another plan's is clearly faster."""
-        times = self._by_variant(self._time(names, seconds)) + 1e-9
-        ratios = np.median(times / times[0], axis=1)
-        ratios[0] = _CLEAR_GAIN
-        return {v: self._plan(names[winner])[v] for v, winner in zip(self.workloads, ratios.argmin(0))}
 
-    def _faster_joints(self, apart: str, joined: str, seconds: float) -> list[Variant]:
-        times, faster = self._time([apart, joined], seconds), []
-        for variant, joints in self.model.graph.joint_variants().items():
-            alone, together = np.sum([times[..., joint.members].sum(-1) for joint in joints], axis=0)
-            if variant in self._plan(joined) and np.median(together / alone) < _CLEAR_GAIN:
-                faster.append(variant)
-        return faster
+def _mix(timed: Sequence[tuple[Plan, Array]]) -> tuple[Plan, Array]:
+    """Give each variant the first plan's schedule, unless another plan's is clearly faster.
 
-    def _store(self, plan: Plan, seconds: float, error_limit: float) -> None:
-        kernels = {v.id: (schedule.to_json(), self.rehearsal.built[v, schedule].digest) for v, schedule in plan.items()}
-        sites = enumerate(self.model.open_sites)
-        layouts = {str(number): str(self.model.layouts[site]) for number, site in sites if site in self.model.layouts}
-        identity = self.model.key, self.options.exact, self.options.device
-        stored = StoredPlan(*identity, time.time(), seconds, min(error_limit, 1), kernels, generator_digest(), layouts)
-        self.store.add_plan(
-            msgspec.structs.replace(stored, structure=self.model.structure, pipeline=self.options.recipe.flags)
-        )
+    Each plan comes with its seconds by round and kernel, and so does the mixture.
+    """
+    first, _ = timed[0]
+    sums = [by_variant(first.graph, times) for _, times in timed]
+    winners = {}
+    for variant, first_sums in sums[0].items():
+        ratios = [_CLEAR_GAIN] * len(timed)
+        for number, (plan, _) in enumerate(timed):
+            if plan.schedules[variant] != first.schedules[variant]:
+                ratios[number] = _ratio(sums[number][variant], first_sums)
+        winners[variant] = timed[int(np.argmin(ratios))]
+    schedules = {variant: plan.schedules[variant] for variant, (plan, _) in winners.items()}
+    columns = [winners[kernel.variant][1][:, number] for number, kernel in enumerate(first.graph.kernels)]
+    return first.with_schedules(schedules), np.transpose(columns)
+
+
+def _faster_joints(joined: Plan, joined_times: Array, apart_times: Array) -> dict[Variant, Schedule]:
+    """Return the joint kernels of a plan that are clearly faster than their members."""
+    faster = {}
+    for variant, schedule in joined.joints.items():
+        kernels = np.r_[tuple(joint.members for joint in joined.graph.joint_variants()[variant])]
+        if _ratio(joined_times[:, kernels].sum(1), apart_times[:, kernels].sum(1)) < _CLEAR_GAIN:
+            faster[variant] = schedule
+    return faster

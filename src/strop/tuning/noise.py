@@ -1,18 +1,21 @@
-"""Noticing a noisy machine. Each round times known kernels again, and on a quiet machine their times repeat."""
+"""Telling noise from a real difference."""
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
 from strop.ir.loops import Array
+from strop.measure.trial import Outcome
+from strop.tuning.history import History
 from strop.tuning.results import Noise
 
-_DISTURBED = 1.25  # the factor by which a known kernel's time must be off...
+_RECENT = 5  # measurements, which say what time to expect of a control
+_DISTURBED = 1.25  # the factor by which its time must be off...
 _RESOLUTION = 1e-6  # ...and the seconds, since the smallest kernels vary by more on any machine
-_NOISY_SHARE, _LEAST_DISTURBED = 0.2, 3  # of the rounds
-_REPEATED_SHARE, _FREE_REPEATS = 0.2, 3  # where noise never ends, repeating everything would only halve the search
+_NOISY_SHARE = 0.2  # of the rounds, which must be disturbed for a machine to count as noisy...
+_LEAST_DISTURBED = 3  # ...and at least this many
 
 
 def clear_ratio(new: Array, old: Array) -> float:
@@ -28,23 +31,23 @@ def clear_ratio(new: Array, old: Array) -> float:
 
 
 class NoiseWatch:
+    """Each round times known kernels again. On a quiet machine their times repeat."""
+
     def __init__(self) -> None:
-        self._rounds = self._disturbed = self._repeated = 0
+        self._rounds = 0
+        self._disturbed = 0
 
-    def is_disturbed(self, rivals: Iterable[tuple[float, list[float]]]) -> bool:
-        """Note a round, given each rival's time in it and its times before."""
-        pairs = [sorted((now, statistics.median(earlier))) for now, earlier in rivals if earlier]
-        is_off = any(slower > _DISTURBED * faster + _RESOLUTION for faster, slower in pairs)
-        self._rounds += bool(pairs)
-        self._disturbed += is_off
-        return is_off
+    def note(self, outcomes: Sequence[Outcome], history: History) -> None:
+        """Judge a round that has not yet been recorded, by the control whose time is known best."""
+        controls = [(o.seconds, history.times_of(o.schedule)) for o in outcomes if o.is_control and o.seconds]
+        seconds, earlier = max(controls, key=lambda control: len(control[1]), default=(0, []))
+        if not earlier:
+            return
+        self._rounds += 1
+        faster, slower = sorted((seconds, statistics.median(earlier[-_RECENT:])))
+        if slower > _DISTURBED * faster + _RESOLUTION:
+            self._disturbed += 1
 
-    def grants_repeat(self) -> bool:
-        is_granted = self._repeated < _FREE_REPEATS + _REPEATED_SHARE * self._rounds
-        self._repeated += is_granted
-        return is_granted
-
-    @property
-    def noise(self) -> Noise:
+    def result(self) -> Noise:
         is_noisy = self._disturbed >= max(_LEAST_DISTURBED, _NOISY_SHARE * self._rounds)
-        return Noise(is_noisy, self._rounds, self._disturbed, self._repeated)
+        return Noise(is_noisy, self._rounds, self._disturbed)

@@ -54,7 +54,7 @@ class Noise(Struct, frozen=True):
     is_noisy: bool = False  # so badly that the run's choices and times are in doubt
     rounds: int = 0  # that timed a known kernel again
     disturbed: int = 0  # of those, the ones in which its time was off by over a quarter
-    repeated: int = 0  # of those, the ones that were timed again
+    repeated: int = 0  # always 0, and kept for programs that read it
 
 
 class TuneResult(Struct, frozen=True):

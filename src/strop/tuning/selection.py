@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from strop.codegen.space import Space, is_tunable
+from strop.compiler.prepare import Options
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.lookup import find
 from strop.graph.standard import op_kind
 from strop.graph.task import Task, Variant
-from strop.templates import is_tunable
 from strop.templates.template import Override
 
 
@@ -55,6 +56,19 @@ class Selection:
         if self.top:
             tasks = set(sorted(tasks, key=lambda task: (-sum(model[task] for model in by_task), task.id))[: self.top])
         return [entry for entry in catalog if entry.variant.task in tasks and is_tunable(entry.variant)]
+
+
+def served_by(template: str, catalog: Catalog, options: Options) -> Catalog:
+    """Return the entries that a template applies to."""
+    served = Catalog()
+    for entry in catalog:
+        space = Space(options.workload(entry.variant, entry.traits), options.exact)
+        if space.of_template(template).choices:
+            served.merge([entry])
+    if not served.entries:
+        exactly = " under --exact" if options.exact else ""
+        raise InputError(f"the template {template!r} applies to none of these tasks{exactly}. Choose another.")
+    return served
 
 
 def with_task_ids(overrides: Sequence[Override], catalog: Catalog) -> tuple[Override, ...]:

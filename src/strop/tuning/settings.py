@@ -7,8 +7,9 @@ from numbers import Integral
 
 from strop.errors import InputError
 from strop.ir.loops import Array
-from strop.tuning.search.tuners import Tuner, tuner_name
+from strop.measure.work.stopwatch import Timer
 from strop.tuning.selection import Selection
+from strop.tuning.strategies.tuners import Tuner, tuner_name
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Settings:
     early_stopping: int | None = None
     seed: int = 0
     inputs: Mapping[str, Array] | None = None
+    timer: Timer = field(default_factory=Timer)
 
     def __post_init__(self) -> None:
         tuner_name(self.tuner)

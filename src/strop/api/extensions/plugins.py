@@ -23,8 +23,8 @@ from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, Recipe, one_or_many
 from strop.system.files import PathLike
 from strop.templates.template import Schedule, Scope, Template
-from strop.tuning.search.strategy import Strategy
-from strop.tuning.search.tuners import check_names
+from strop.tuning.strategies.strategy import Strategy
+from strop.tuning.strategies.tuners import check_names
 
 Plugin: TypeAlias = "OperatorPlugin | Pass | type[Template] | type[Strategy] | ModuleType | PathLike | Parts"
 Plugins: TypeAlias = "Plugin | Iterable[Plugin]"

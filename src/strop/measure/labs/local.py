@@ -1,24 +1,23 @@
-"""This machine as a lab. Workers build and verify side by side; then one times, alone."""
+"""This machine as a lab. Workers build and verify side by side. When all have finished, one of them times, alone."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
+from strop.codegen.back_ends import back_end_of
 from strop.compiler.build import BuiltKernel, build
 from strop.errors import InputError
-from strop.measure.labs.crew import Crew
-from strop.measure.labs.lab import Finished, Key, Lab
-from strop.measure.labs.trials import BUILD_SECONDS, Job, Outcome, drop_twins
+from strop.measure import trial
+from strop.measure.labs.lab import KernelKey, Lab
+from strop.measure.labs.workers import Workers
 from strop.measure.process import Worker
-from strop.measure.work.stopwatch import Timer
+from strop.measure.trial import BUILD_SECONDS, Outcome, Round
 from strop.targets import Target, can_run, default_threads
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 _MOST_WORKERS = 4  # each evaluates and holds its own reference outputs
+# Workers stand idle while the last candidate is built, and until the next is chosen. Larger batches make that rarer.
+_CANDIDATES_A_WORKER = 8
 
 
 def require_runnable(target: Target) -> None:
@@ -27,70 +26,76 @@ def require_runnable(target: Target) -> None:
 
 
 class LocalLab(Lab):
-    streams = False
-
-    def __init__(self, target: Target, timer: Timer) -> None:
+    def __init__(self, target: Target) -> None:
         require_runnable(target)
-        super().__init__(target, timer)
-        # A GPU has one, since each process would compile every kernel again, and one that hung would stall the others.
-        self._crew = Crew(Worker() for _ in range(1 if target.gpu else min(default_threads(), _MOST_WORKERS)))
-        self._threads = ThreadPoolExecutor(self.capacity)
-        self._submitted: list[Job] = []
+        super().__init__(target)
+        self._needs_one_process = back_end_of(target).needs_one_process
+        count = 1 if self._needs_one_process else min(default_threads(), _MOST_WORKERS)
+        self._workers = Workers(Worker() for _ in range(count))
+        self._threads = ThreadPoolExecutor(count)
+        self._batch: list[Round] = []
+        self._building: list[Future[None]] = []
+        self._batch_start = 0.0
 
     @property
     def capacity(self) -> int:
-        return len(self._crew.workers)
+        return _CANDIDATES_A_WORKER * len(self._workers.all)
 
-    def submit(self, job: Job) -> None:
-        self._submitted.append(job)
+    def device(self) -> Worker:
+        return self._workers.first()
 
-    def collect(self) -> Iterator[Finished]:
-        start, examiner = time.monotonic(), self._examiner
-        batch, self._submitted = [(job, self._outcomes_for(job)) for job in self._submitted], []
+    def working(self) -> AbstractContextManager[bool]:
+        return self.lock.shared()
 
-        for worker in () if self.target.gpu else self._crew.workers:  # a GPU's would compile everything again
-            worker.renew_if_worn()
-
-        def prepare(worker: Worker, pair: tuple[Job, Outcome]) -> None:
-            job, outcome = pair
-            examiner.build(worker, job, outcome)
-            examiner.verify(worker, job.workload, outcome)
-
-        pairs = [(job, outcome) for job, outcomes in batch for outcome in outcomes]
-        self._each(prepare, pairs)
-        # Workers overlap, so their times are scaled to what the wait was.
-        share = (time.monotonic() - start) / max(sum(sum(o.spent.values()) for _, o in pairs), 1e-9)
-        for _, outcome in pairs:
-            outcome.spent = {activity: seconds * share for activity, seconds in outcome.spent.items()}
-        # One turn serves the batch. If the deadline comes first, the examiner abandons it.
-        with self.lock.alone(self.deadline):
-            for job, outcomes in batch:
-                drop_twins(job, outcomes)
-                examiner.time(self.timekeeper(), job.workload, outcomes)
-                self._keep_code(job, outcomes)
-                yield job, outcomes
-
-    def undisturbed(self) -> AbstractContextManager[bool]:
+    def timing(self) -> AbstractContextManager[bool]:
         return self.lock.alone()
 
-    def timekeeper(self) -> Worker:
-        return self._crew.first()
-
     def release_memory(self) -> None:
-        self._crew.release_memory()
+        self._workers.release_memory()
 
     def close(self) -> None:
-        self._crew.interrupt()
+        self._workers.interrupt()
         self._threads.shutdown(cancel_futures=True)
-        for worker in self._crew.workers:
+        for worker in self._workers.all:
             worker.close()
 
-    def _build(self, keys: Sequence[Key]) -> list[BuiltKernel]:
-        return self._each(lambda worker, key: worker.call(BUILD_SECONDS, build, *key, self.target), keys)
+    def _start(self, round: Round) -> None:
+        if not self._batch:
+            self._batch_start = time.monotonic()
+        self._batch.append(round)
+        self._building += [self._threads.submit(self._build_and_verify, round, outcome) for outcome in round.outcomes]
 
-    def _each(self, function: Callable[[Worker, T], R], items: Iterable[T]) -> list[R]:
-        def on_idle_worker(item: T) -> R:
-            with self._crew.borrowed() as worker:
-                return function(worker, item)
+    def _build_and_verify(self, round: Round, outcome: Outcome) -> None:
+        with self._workers.borrowed() as worker:
+            if not self._needs_one_process:
+                worker.renew_if_worn()
+            trial.build(worker, round, outcome)
+            trial.verify(worker, round, outcome)
 
-        return list(self._threads.map(on_idle_worker, items))
+    def _finished(self) -> Iterator[Round]:
+        batch, self._batch = self._batch, []
+        while self._building:
+            self._building.pop().result()
+        _scale_spent(batch, time.monotonic() - self._batch_start)
+        # One turn serves the whole batch. If the deadline comes first, its rounds are abandoned.
+        with self.lock.alone(batch[0].deadline):
+            for round in batch:
+                trial.mark_duplicates(round)
+                trial.time_together(self.device(), round, round.outcomes)
+                yield round
+
+    def _build(self, keys: Sequence[KernelKey]) -> list[BuiltKernel]:
+        def build_one(key: KernelKey) -> BuiltKernel:
+            with self._workers.borrowed() as worker:
+                return worker.call(BUILD_SECONDS, build, *key, self.target)
+
+        return list(self._threads.map(build_one, keys))
+
+
+def _scale_spent(batch: Sequence[Round], seconds: float) -> None:
+    """Workers overlap, so make their times add up to the seconds that the batch took."""
+    outcomes = [outcome for round in batch for outcome in round.outcomes]
+    total = sum(sum(outcome.spent.values()) for outcome in outcomes)
+    scale = seconds / total if total else 1
+    for outcome in outcomes:
+        outcome.spent = {activity: spent * scale for activity, spent in outcome.spent.items()}

@@ -12,17 +12,11 @@ from strop.measure.labs.devices import connect
 from strop.measure.labs.lab import Lab
 from strop.measure.labs.local import LocalLab
 from strop.measure.labs.remote import RemoteLab, builders_for
-from strop.measure.work.stopwatch import Timer
 
 
 @contextmanager
 def open_lab(
-    options: Options,
-    timer: Timer,
-    devices: Sequence[str],
-    cluster: Cluster | None,
-    target: str | None,
-    threads: int | None,
+    options: Options, devices: Sequence[str], cluster: Cluster | None, target: str | None, threads: int | None
 ) -> Iterator[tuple[Lab, Options]]:
     """The lab, and the options for its device. `target` and `threads` are as the user gave them."""
     if cluster and devices:
@@ -33,14 +27,14 @@ def open_lab(
         from strop.measure.labs.cluster.connection import client_for
         from strop.measure.labs.cluster.lab import DaskLab
 
-        with client_for(cluster) as client, DaskLab(client, target, threads, timer) as lab:
-            yield lab, options.on(lab.target, lab.device)
+        with client_for(cluster) as client, DaskLab(client, target, threads) as lab:
+            yield lab, options.on(lab.target, lab.description)
     elif devices:
         with (
             connect(devices, target, threads) as reached,
-            RemoteLab(reached.target, timer, builders_for(len(devices)), reached.stations) as remote,
+            RemoteLab(reached.target, builders_for(len(devices)), reached.stations) as remote,
         ):
             yield remote, options.on(reached.target, reached.device)
     else:
-        with LocalLab(options.target, timer) as local:
+        with LocalLab(options.target) as local:
             yield local, options

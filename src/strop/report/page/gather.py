@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Literal
 
 from strop.codegen.space import default_schedule
-from strop.compiler.plan import Choice
+from strop.compiler.choice import Choice
 from strop.compiler.prepare import Options
 from strop.compiler.survey import Survey, TaskSource
 from strop.errors import InputError
@@ -121,9 +121,9 @@ def _variant(variant: Variant, choice: Choice, default: Schedule, trials: TrialH
 
 
 def _state(choice: Choice) -> Literal["tuned", "untuned", "fixed"]:
-    if choice.basis == "not_tunable":
+    if not choice.is_tunable:
         return "fixed"
-    return "untuned" if choice.is_miss else "tuned"
+    return "tuned" if choice.is_tuned else "untuned"
 
 
 def _note(schedule: Schedule) -> TemplateNote:

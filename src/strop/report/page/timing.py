@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.choice import Choice, choose
 from strop.compiler.limits import Peaks, limit
-from strop.compiler.plan import Choice, choose, plan
+from strop.compiler.plan import choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Member, Survey, TaskSource, survey
 from strop.graph.catalog import ModelTraits, Use
@@ -53,23 +54,22 @@ class Timings:
         return found
 
     def _profile(self, name: str, model: Prepared, seconds: float, seed: int) -> None:
-        choices = plan(model, self.options, self.store)
-        joined = model.joined(choices)
+        plan = choose_plan(model, self.options, self.store)
         feeds = seeded_inputs(model.graph.inputs, seed)
-        profile = profile_model(joined, choices, self.options, feeds, seconds, self.station)
-        self.by_variant.update(times_in_model(model, choices, profile))
-        variants = {kernel.name: kernel.variant for kernel in joined.graph.kernels}
+        profile = profile_model(model, plan, self.options, feeds, seconds, self.station)
+        self.by_variant.update(times_in_model(plan, profile))
+        variants = {kernel.name: kernel.variant for kernel in plan.joined.kernels}
         for kernel in profile.kernels:
             use = Use(name, kernel.name, kernel.nodes)
             # As shares of a whole run, since the clock between kernels costs time too.
             spent = kernel.share * profile.total_s
             executed_flops = round(kernel.executed_gflops * 1e9 * kernel.seconds)
             self.kernels.append(KernelTime(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
-        traits = ModelTraits.of(model.graph)
-        for variant, choice in choices.items():
+        traits = ModelTraits.of(plan.graph)
+        for variant, choice in plan.choices.items():
             self.choices.setdefault(variant, (self.options.workload(variant, traits), choice))
-        for variant, (joint, *_) in model.graph.joint_variants().items():
-            self.joints[variant] = [kernel.variant for kernel in model.graph.kernels[joint.members]]
+        for variant, (joint, *_) in plan.graph.joint_variants().items():
+            self.joints[variant] = [kernel.variant for kernel in plan.graph.kernels[joint.members]]
 
     def _without_models(self, found: Survey) -> Iterator[KernelTime]:
         """Yield the kernels of task files and logs, unless another source has given them."""

@@ -19,13 +19,12 @@ from strop.errors import StropError
 from strop.measure.labs.cluster import tasks
 from strop.measure.labs.cluster.roster import Roster
 from strop.measure.labs.cluster.tasks import BUILD, DEVICE, Role
-from strop.measure.labs.lab import Key
-from strop.measure.labs.streaming import StreamingLab
-from strop.measure.labs.trials import BUILD_SECONDS, Activity, Caller, Examiner, Job, Outcome
+from strop.measure.labs.lab import KernelKey
+from strop.measure.labs.pipelined import PipelinedLab
 from strop.measure.pickling import pickled
 from strop.measure.process import CallFailed, DeviceLost
+from strop.measure.trial import BUILD_SECONDS, Activity, Caller, Round
 from strop.measure.work import kernels
-from strop.measure.work.stopwatch import Timer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,24 +41,28 @@ class _Overdue(Exception):
     pass
 
 
-class DaskLab(StreamingLab):
-    def __init__(self, client: Client, target: str | None, threads: int | None, timer: Timer) -> None:
+class DaskLab(PipelinedLab):
+    def __init__(self, client: Client, target: str | None, threads: int | None) -> None:
         """`target` and `threads` are as the user gave them."""
-        self._client, self._run, self._is_closing = client, uuid4().hex, False
-        self._url, early = client.scheduler.address, list[str]()
+        self._client = client
+        self._url = client.scheduler.address
+        self._run_id = uuid4().hex
+        self._is_closing = False
+        early: list[str] = []  # notices from before there is a queue for them
         self._notify: Callable[[str], None] = early.append
         with self._explaining():
             self._roster = Roster(client, target, threads, lambda notice: self._notify(notice))
-        super().__init__(self._roster.target, timer)
-        self.device, self._notify = self._roster.device, self._notices.put
+        super().__init__(self._roster.target)
+        self.description = self._roster.device  # of every device that it uses
+        self._notify = self._notices.put
         for notice in early:
             self._notify(notice)
         self._warn()
 
-    def width(self, activity: Activity) -> int:
+    def parallelism(self, activity: Activity) -> int:
         return max(sum(self._roster.offering(BUILD if activity == "build" else DEVICE).values()), 1)
 
-    def timekeeper(self) -> Caller:
+    def device(self) -> Caller:
         with self._explaining():
             return _Pinned(self._request_of, self._workers(DEVICE)[0])
 
@@ -77,26 +80,26 @@ class DaskLab(StreamingLab):
         self._is_closing = True
         if self._client.status == "running":
             with suppress(StropError), self._explaining():
-                self._client.run(tasks.depart, self._run, on_error="ignore", callback_timeout=_REPLACEMENT_SECONDS)
+                self._client.run(tasks.end_run, self._run_id, on_error="ignore", callback_timeout=_REPLACEMENT_SECONDS)
         self._threads.shutdown(cancel_futures=True)
 
-    def _build_one(self, key: Key) -> BuiltKernel:
+    def _build_one(self, key: KernelKey) -> BuiltKernel:
         request = pickled((tasks.call, (BUILD_SECONDS, build, (*key, self.target), {})))
         return cast(BuiltKernel, self._request_any(BUILD, request))
 
-    def _build_all(self, examiner: Examiner, job: Job, outcomes: list[Outcome]) -> list[Outcome]:
-        return self._examined(BUILD, examiner, job, outcomes)
+    def _build_round(self, round: Round) -> None:
+        self._advance(BUILD, round, round)
 
-    def _measure_all(self, examiner: Examiner, job: Job, outcomes: list[Outcome]) -> list[Outcome]:
-        return self._examined(DEVICE, examiner, replace(job, known=()), outcomes)
+    def _measure_round(self, round: Round) -> None:
+        self._advance(DEVICE, round, replace(round, known_codes=()))  # only builders need them
 
-    def _examined(self, role: Role, examiner: Examiner, job: Job, outcomes: list[Outcome]) -> list[Outcome]:
-        request = pickled((tasks.examine, (role, examiner, job, outcomes)))
+    def _advance(self, role: Role, round: Round, sent: Round) -> None:
+        """Have a worker do its role's steps, and copy what it found into the round."""
         try:
-            findings = self._request_any(role, request, examiner.deadline)
+            findings = self._request_any(role, pickled((tasks.advance, (role, sent))), round.deadline)
         except _Overdue:
-            return [replace(o, status="abandoned") if o.status == "ok" else o for o in outcomes]
-        return [Outcome(outcome.schedule, **fields) for outcome, fields in zip(outcomes, findings)]
+            findings = [{"status": "abandoned"} if outcome.status == "ok" else {} for outcome in round.outcomes]
+        round.outcomes = [replace(outcome, **fields) for outcome, fields in zip(round.outcomes, findings)]
 
     def _request_any(self, role: Role, request: bytes, deadline: float = math.inf) -> Any:
         """A task may run only on workers that were vetted when it was sent. If all leave, it is sent anew."""
@@ -114,7 +117,7 @@ class DaskLab(StreamingLab):
     def _request(self, role: Role, request: bytes, workers: Sequence[str], deadline: float) -> Any:
         future = self._client.submit(
             tasks.serve,
-            *(self._run, role, time.monotonic(), request),
+            *(self._run_id, role, time.monotonic(), request),
             key=f"strop-{role}-{uuid4().hex}",  # no two are the same task, and the prefix groups their durations
             workers=list(workers),
             resources={role: 1},

@@ -10,16 +10,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
+from strop.codegen.back_ends import back_end_of
 from strop.compiler.build import generator_digest
 from strop.errors import InputError, StropError
-from strop.measure.labs.trials import Examiner, Job, Outcome
 from strop.measure.machine_lock import MachineLock
 from strop.measure.pickling import pickled
 from strop.measure.process import CallFailed, Worker
+from strop.measure.trial import Round, build_round, measure_round
 from strop.measure.work import kernels, models
 from strop.measure.work.peaks import measure_peaks
 from strop.targets import can_run, default_threads, host_device, resolve_target
@@ -52,7 +53,7 @@ def describe(target: str | None, threads: int | None) -> tuple[str, bytes]:
 
 
 @dataclass(frozen=True)
-class Considerate:
+class LockingWorker:
     """A worker that times only when nothing else of Strop's runs on its machine."""
 
     worker: Worker
@@ -64,7 +65,7 @@ class Considerate:
 
 
 @dataclass
-class _Guest:
+class _RunProcesses:
     """What one Dask worker holds for one run in one role."""
 
     idle: list[Worker] = field(default_factory=list)
@@ -74,13 +75,13 @@ class _Guest:
     last_seen: float = 0
 
 
-_guests: dict[tuple[str, str, Role], _Guest] = {}  # by run, worker and role: workers may share a process
-_departed: set[str] = set()
+_by_run: dict[tuple[str, str, Role], _RunProcesses] = {}  # by run, worker and role: workers may share a process
+_ended_runs: set[str] = set()
 _lock = threading.Lock()
 
 
 def serve(run: str, role: Role, sent: float, request: bytes) -> bytes:
-    """`request` holds a function, which takes a `Considerate`, and its other arguments. `sent` is its sender's time."""
+    """`request` holds a function of a `LockingWorker`, and its other arguments. `sent` is its sender's time."""
     from distributed import get_worker
 
     address = get_worker().address
@@ -98,61 +99,67 @@ def serve(run: str, role: Role, sent: float, request: bytes) -> bytes:
         raise StropError(f"on the worker {address}, {error}") from None
 
 
-def examine(worker: Considerate, role: Role, examiner: Examiner, job: Job, outcomes: list[Outcome]) -> list[Any]:
-    """Each outcome's fields but for its schedule, whose class the coordinator must not load a second time."""
-    examiner = replace(examiner, deadline=examiner.deadline + worker.clock_offset)
-    if role == BUILD or not job.workload.target.gpu:
+def advance(worker: LockingWorker, role: Role, round: Round) -> list[Any]:
+    """Build or measure a round, and return each outcome's fields.
+
+    Its schedule is left out, since the coordinator must not load a plugin's class a second time.
+    """
+    round.deadline += worker.clock_offset
+    if role == BUILD or not back_end_of(round.workload.target).needs_one_process:
         worker.worker.renew_if_worn()
-    (examiner.build_all if role == BUILD else examiner.measure_all)(worker, job, outcomes)
-    return [{name: value for name, value in vars(outcome).items() if name != "schedule"} for outcome in outcomes]
+    if role == BUILD:
+        build_round(worker, round)
+    else:
+        measure_round(worker, round)
+    return [{name: value for name, value in vars(outcome).items() if name != "schedule"} for outcome in round.outcomes]
 
 
-def call(worker: Considerate, timeout: float, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+def call(worker: LockingWorker, timeout: float, function: Callable[..., T], args: Any, kwargs: Any) -> T:
     return worker.call(timeout, function, *args, **kwargs)
 
 
-def depart(run: str) -> None:
+def end_run(run: str) -> None:
     """End the processes of a run."""
     with _lock:
-        _departed.add(run)
-        _dismiss(lambda key, _: key[0] == run)
+        _ended_runs.add(run)
+        _end_processes(lambda key, _: key[0] == run)
 
 
-def _dismiss(is_gone: Callable[[tuple[str, str, Role], _Guest], bool]) -> None:
-    for key in [key for key, guest in _guests.items() if is_gone(key, guest)]:
-        guest = _guests.pop(key)
-        for worker in guest.idle:
+def _end_processes(is_gone: Callable[[tuple[str, str, Role], _RunProcesses], bool]) -> None:
+    for key in [key for key, processes in _by_run.items() if is_gone(key, processes)]:
+        processes = _by_run.pop(key)
+        for worker in processes.idle:
             worker.close()
-        for worker in guest.busy:
+        for worker in processes.busy:
             worker.interrupt()
 
 
 @contextmanager
-def _borrowed(key: tuple[str, str, Role], sent: float) -> Iterator[Considerate]:
+def _borrowed(key: tuple[str, str, Role], sent: float) -> Iterator[LockingWorker]:
     with _lock:
-        if key[0] in _departed:
+        if key[0] in _ended_runs:
             raise StropError("the run has ended.")
         now = time.monotonic()
-        _dismiss(lambda other, guest: other[0] != key[0] and now - guest.last_seen > _FORGOTTEN_SECONDS)
-        guest = _guests.setdefault(key, _Guest())
+        _end_processes(lambda other, processes: other[0] != key[0] and now - processes.last_seen > _FORGOTTEN_SECONDS)
+        processes = _by_run.setdefault(key, _RunProcesses())
         # The request that took the least time to come shows best how the clocks differ.
-        guest.clock_offset, guest.last_seen = min(guest.clock_offset, now - sent), math.inf
+        processes.clock_offset, processes.last_seen = min(processes.clock_offset, now - sent), math.inf
     # A device has one process, whatever its worker offers, since that holds the model between calls.
-    with guest.turn if key[2] == DEVICE else nullcontext(), _process_of(guest, key) as worker:
-        yield Considerate(worker, guest.clock_offset)
+    with processes.turn if key[2] == DEVICE else nullcontext(), _process_of(processes, key) as worker:
+        yield LockingWorker(worker, processes.clock_offset)
 
 
 @contextmanager
-def _process_of(guest: _Guest, key: tuple[str, str, Role]) -> Iterator[Worker]:
+def _process_of(processes: _RunProcesses, key: tuple[str, str, Role]) -> Iterator[Worker]:
     with _lock:
-        guest.busy.append(worker := guest.idle.pop() if guest.idle else Worker())
+        processes.busy.append(worker := processes.idle.pop() if processes.idle else Worker())
     try:
         yield worker
     finally:
         with _lock:
-            guest.busy.remove(worker)
-            guest.last_seen = math.inf if guest.busy else time.monotonic()
-            if key in _guests:
-                guest.idle.append(worker)
+            processes.busy.remove(worker)
+            processes.last_seen = math.inf if processes.busy else time.monotonic()
+            if key in _by_run:
+                processes.idle.append(worker)
             else:
                 worker.close()

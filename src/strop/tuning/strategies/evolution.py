@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
 
+from strop.codegen.space import Space
 from strop.ir.loops import Array
-from strop.templates import Schedule, Space
+from strop.templates import Schedule
 
 _GENERATIONS, _CHILDREN, _SURVIVORS = 3, 48, 24
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TypeAlias
 
+from strop.codegen.space import Space
 from strop.errors import InputError, PluginError, blaming
 from strop.records import Store
-from strop.templates import Schedule, Space
-from strop.tuning.search.experience import Experience
-from strop.tuning.search.guided import GuidedSearch
-from strop.tuning.search.strategy import GridSearch, RandomSearch, Strategy
+from strop.templates import Schedule
+from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.guided import GuidedSearch
+from strop.tuning.strategies.strategy import GridSearch, RandomSearch, Strategy
 
 Tuner: TypeAlias = str | type[Strategy]
 

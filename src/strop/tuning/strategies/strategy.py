@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cached_property
 from itertools import islice
 
-from strop.templates import Schedule, Space
+from strop.codegen.space import Space
+from strop.templates import Schedule
 
 _SMALL_SPACE = 2500
 

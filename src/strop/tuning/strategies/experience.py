@@ -8,15 +8,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from strop.codegen.back_ends import back_end_of
+from strop.codegen.space import Space, schedule_from_json
 from strop.errors import InputError
 from strop.ir.loops import Array
 from strop.records import Store, standings
-from strop.targets import Device, Target, resolve_target
-from strop.targets.gpu import LANGUAGES, Gpu
-from strop.targets.host_gpus import as_target
-from strop.templates import Schedule, Space, Workload, schedule_from_json
-from strop.tuning.search.boosting import Forest, fit_ranking
-from strop.tuning.search.features import distance, features
+from strop.targets import Target
+from strop.templates import Schedule, Workload
+from strop.tuning.strategies.boosting import Forest, fit_ranking
+from strop.tuning.strategies.features import distance, features
 
 _MOST_ROWS = 4000  # that are trained on, so that a large database costs no more than this
 _MOST_ROWS_A_SERIES = 300
@@ -128,25 +128,16 @@ def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
     return list(ranked) if len(ranked) <= most else [ranked[int(at)] for at in positions]
 
 
-def _target_of(device: Device, own: Target) -> Target:
-    """Another GPU may be absent, so it is taken to be a typical one."""
-    if not own.gpu:
-        return resolve_target(device.target)
-    is_own = (device.target, device.processor) == (own.name, own.gpu.name)
-    return own if is_own else as_target(device.target, Gpu(LANGUAGES[device.target], device.processor))
-
-
 def _read(records: Store, own: Target) -> Iterator[tuple[Workload, dict[Schedule, float]]]:
     """The most recent series, as far as they will be trained on."""
     rows = 0
     for name, device in records.recent_series(_MOST_SCANNED):
-        if (device.target in LANGUAGES) != bool(own.gpu):  # they share no template
-            continue
         try:
-            variant, target = records.variant(name), _target_of(device, own)
+            target = back_end_of(own).target_of(device)  # None for another back end, which shares no template
+            variant = records.variant(name) if target else None
         except InputError:  # from a later version of Strop
             continue
-        if variant is None:
+        if target is None or variant is None:
             continue
         ranked = standings(records.trials(variant=name, device=device), "cold")
         schedules = ((schedule_from_json(standing.trial.schedule), standing.seconds) for standing in ranked[::-1])

@@ -11,11 +11,12 @@ from itertools import chain, islice, tee, zip_longest
 
 import numpy as np
 
+from strop.codegen.space import Space
 from strop.ir.loops import Array
-from strop.templates import Schedule, Space
-from strop.tuning.search.evolution import evolve
-from strop.tuning.search.experience import Experience
-from strop.tuning.search.strategy import Strategy
+from strop.templates import Schedule
+from strop.tuning.strategies.evolution import evolve
+from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.strategy import Strategy
 
 _PROMISING, _DRAWN, _LEADERS = 120, 60, 3  # how the pool of candidates is made up
 _LARGE_SPACE, _PARENTS = 5000, 8

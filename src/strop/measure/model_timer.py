@@ -1,0 +1,97 @@
+"""Run and time a whole model on a lab's device, under several plans."""
+
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from strop.codegen.back_ends import back_end_of
+from strop.compiler.plan import Plan
+from strop.compiler.prepare import Options
+from strop.errors import StropError
+from strop.graph.kernels import KernelGraph
+from strop.ir.loops import Array
+from strop.measure.labs.lab import Lab
+from strop.measure.process import CallFailed
+from strop.measure.work import models
+from strop.templates.cost import CYCLES_PER_SECOND
+
+_LEAST_SECONDS = 0.2  # of timing, however long the wait for the machine was
+
+
+class _LoadedPlan(NamedTuple):
+    plan: Plan
+    name: str  # by which the worker knows it
+    outputs: list[Array]
+
+
+class ModelTimer:
+    """A worker holds the model's graphs and inputs. Each plan that it has loaded holds a copy of the weights."""
+
+    def __init__(self, lab: Lab, graphs: Sequence[KernelGraph], options: Options) -> None:
+        self._lab = lab
+        self._device = lab.device()
+        self._graphs = graphs
+        self._options = options
+        self._loaded: list[_LoadedPlan] = []
+        self._numbers = itertools.count()
+        # Only a run that hangs should meet this: it allows minutes, a slow machine, and a slow driver.
+        flops = sum(kernel.variant.task.flops for kernel in graphs[0].kernels)
+        driver_seconds = back_end_of(options.target).load_seconds * len(graphs[0].variants())
+        self._timeout = 300 + 100 * flops / CYCLES_PER_SECOND + 20 * driver_seconds
+
+    def open(self, feeds: Mapping[str, Array]) -> None:
+        options = self._options
+        self._device.call(self._timeout, models.open_model, self._graphs, feeds, options.target, options.threads)
+
+    def close(self) -> None:
+        self._device.call(self._timeout, models.close_model)
+
+    def outputs(self, plan: Plan, keep: Sequence[Plan] = ()) -> list[Array]:
+        """Run the model under a plan. If that has to be loaded, all loaded plans but those to `keep` are dropped."""
+        return self._load(plan, keep).outputs
+
+    def time(self, plans: Sequence[Plan], until: float, keep: Sequence[Plan] = ()) -> list[Array]:
+        """Time the plans in turns, until a moment on the monotonic clock.
+
+        Return for each its seconds by round and by kernel of `plan.graph`. A joint kernel's seconds are shared
+        among its members.
+        """
+        names = [self._load(plan, [*plans, *keep]).name for plan in plans]
+        distinct = list(dict.fromkeys(names))
+        with self._lab.timing() as is_turn:
+            if not is_turn:
+                raise StropError("another run of Strop kept the machine busy until the time was spent.")
+            seconds = max(until - time.monotonic(), _LEAST_SECONDS)
+            times = self._device.call(seconds + self._timeout, models.time_plans, distinct, seconds)
+        return [times[distinct.index(name)] for name in names]
+
+    def _load(self, plan: Plan, keep: Sequence[Plan]) -> _LoadedPlan:
+        for loaded in self._loaded:
+            if loaded.plan == plan:
+                return loaded
+        self._loaded = [loaded for loaded in self._loaded if loaded.plan in keep]
+        kept_names = [loaded.name for loaded in self._loaded]
+        name = f"plan{next(self._numbers)}"
+        graph_number = next(number for number, graph in enumerate(self._graphs) if graph is plan.graph)
+        built = self._lab.build(plan.schedules)
+        outputs = self._device.call(
+            self._timeout, models.load_plan, name, graph_number, plan.schedules, built, kept_names
+        )
+        self._loaded.append(_LoadedPlan(plan, name, outputs))
+        return self._loaded[-1]
+
+
+@contextmanager
+def open_timer(
+    lab: Lab, name: str, graphs: Sequence[KernelGraph], feeds: Mapping[str, Array], options: Options
+) -> Iterator[ModelTimer]:
+    """`graphs` are one model in any number of layouts. Every plan that is timed must be for one of them."""
+    try:
+        timer = ModelTimer(lab, graphs, options)
+        timer.open(feeds)
+        yield timer
+        timer.close()
+    except CallFailed as failure:
+        raise StropError(f"{name} could not be run as a whole: {failure}.") from None

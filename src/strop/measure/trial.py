@@ -1,0 +1,224 @@
+"""The three steps of a trial: build a schedule, verify its output, and time it.
+
+Trials come in rounds. A round holds a few new schedules of one variant, and one that is already known as a control.
+They are timed in turns, so the control shows how fast the machine was at that moment.
+
+The steps are the same in every lab. Each sends its work to a worker process, and notes the result in an `Outcome`.
+A candidate that fails or crashes gets that as its status, and later steps pass over it. The steps raise only what is
+no candidate's fault, such as a lost connection.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal, ParamSpec, Protocol, TypeAlias, TypeVar
+
+from strop.codegen.back_ends import back_end_of
+from strop.compiler.build import BuiltKernel
+from strop.measure.process import CallFailed, Crashed, Interrupted, OutOfMemory, Raised, TimedOut
+from strop.measure.work import kernels
+from strop.measure.work.stopwatch import Timer
+from strop.records import Status
+from strop.templates import Schedule, Workload
+from strop.templates.cost import CYCLES_PER_SECOND
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# Why a candidate is not stored: its code has had a trial; the deadline came; its variant is too large for the device.
+NoTrial: TypeAlias = Literal["duplicate", "abandoned", "unmeasurable"]
+Activity: TypeAlias = Literal["build", "verify", "measure"]
+
+ACTIVITIES: tuple[Activity, ...] = ("build", "verify", "measure")
+BUILD_SECONDS = 120  # the time-out of a build
+_SLOWEST = 100  # times its estimate, which a candidate may take on top of the user's time-out
+_WARM_UP_FACTOR = 3  # on the time-out of a kernel's first run, during which a driver may still be compiling
+
+
+class Caller(Protocol):
+    """A `process.Worker`, or a way to reach one."""
+
+    def call(self, timeout: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+
+@dataclass
+class Outcome:
+    """What a round has found out about one schedule so far."""
+
+    schedule: Schedule
+    is_control: bool = False  # it has had its trial, and is timed again for comparison
+    status: Status | NoTrial = "ok"
+    built: BuiltKernel | None = None
+    code: str = ""  # the hash of its code
+    is_verified: bool = False
+    error: float = 0.0
+    seconds: float | None = None
+    detail: str = ""  # why it failed
+    spent: dict[Activity, float] = field(default_factory=lambda: dict.fromkeys(ACTIVITIES, 0.0))
+
+
+@dataclass(eq=False)
+class Round:
+    workload: Workload
+    outcomes: list[Outcome]
+    timer: Timer
+    known_codes: Collection[str] = ()  # a candidate with one of these hashes is a duplicate, and is not compiled
+    deadline: float = math.inf  # on the monotonic clock; what is under way then is abandoned
+
+    @property
+    def candidates(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.is_control]
+
+
+def build_round(builder: Caller, round: Round) -> None:
+    for outcome in round.outcomes:
+        build(builder, round, outcome)
+    mark_duplicates(round)
+
+
+def measure_round(device: Caller, round: Round) -> None:
+    for outcome in round.outcomes:
+        verify(device, round, outcome)
+    time_together(device, round, round.outcomes)
+
+
+def build(builder: Caller, round: Round, outcome: Outcome) -> None:
+    if outcome.built or not _goes_on(round, outcome):
+        return
+    known = () if outcome.is_control else round.known_codes
+    with _noting_failure(round, outcome), _spending([outcome], "build"):
+        timeout = _until_deadline(round, BUILD_SECONDS)
+        built = builder.call(timeout, kernels.build_if_new, round.workload, outcome.schedule, known)
+        if isinstance(built, str):
+            outcome.status = "duplicate"
+            outcome.code = built
+        else:
+            outcome.built = built
+            outcome.code = built.digest
+
+
+def mark_duplicates(round: Round) -> None:
+    """Of the candidates in a round that have the same code, only the first is timed."""
+    seen = set()
+    for outcome in round.candidates:
+        if outcome.status == "ok" and outcome.code in seen:
+            outcome.status = "duplicate"
+        seen.add(outcome.code)
+
+
+def verify(device: Caller, round: Round, outcome: Outcome) -> None:
+    if outcome.is_verified or not _load(device, round, outcome):
+        return
+    assert outcome.built
+    with _noting_failure(round, outcome), _spending([outcome], "verify"):
+        try:
+            device.call(_until_deadline(round, math.inf), kernels.consult_oracle, round.workload.variant)
+        except (Crashed, Raised) as failure:  # no candidate is to blame
+            raise OutOfMemory(f"its reference output could not be computed: {failure}") from None
+        timeout = _until_deadline(round, _run_timeout(round, outcome))
+        verdict = device.call(timeout, kernels.verify, round.workload, outcome.schedule, outcome.built)
+        outcome.error = verdict.error
+        outcome.detail = verdict.fault
+        outcome.is_verified = not verdict.fault
+        outcome.status = "wrong" if verdict.fault else "ok"
+
+
+def time_together(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> None:
+    outcomes = _load_all(device, round, outcomes)
+    if not outcomes:
+        return
+    built = [outcome.built for outcome in outcomes if outcome.built]
+    timeout = _until_deadline(round, sum(_timing_timeout(round, outcome) for outcome in outcomes))
+    try:
+        with _spending(outcomes, "measure"):
+            times = device.call(timeout, kernels.time_kernels, round.workload, built, round.timer)
+    except Interrupted:
+        raise
+    except CallFailed as failure:
+        if len(outcomes) == 1:
+            _note_failure(round, outcomes[0], failure)
+        else:
+            for outcome in outcomes:  # one at a time shows which is at fault
+                time_together(device, round, [outcome])
+    else:
+        for outcome, seconds in zip(outcomes, times):
+            outcome.seconds = seconds
+
+
+def _load(device: Caller, round: Round, outcome: Outcome) -> bool:
+    """Where a driver finishes the build in each process, have it do so. Return whether the outcome goes on."""
+    if back_end_of(round.workload.target).load_seconds and _goes_on(round, outcome):
+        assert outcome.built
+        with _noting_failure(round, outcome), _spending([outcome], "build"):
+            device.call(_until_deadline(round, BUILD_SECONDS), kernels.load_kernel, round.workload, outcome.built)
+            timeout = _until_deadline(round, _WARM_UP_FACTOR * _run_timeout(round, outcome))
+            device.call(timeout, kernels.warm_up, round.workload, outcome.built)
+    return _goes_on(round, outcome)
+
+
+def _load_all(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Return those that go on. One that fails may end the process, and then the others must be loaded again."""
+    while True:
+        remaining = [outcome for outcome in outcomes if _goes_on(round, outcome)]
+        if all(_load(device, round, outcome) for outcome in remaining):
+            return remaining
+
+
+def _goes_on(round: Round, outcome: Outcome) -> bool:
+    if outcome.status == "ok" and time.monotonic() >= round.deadline:
+        outcome.status = "abandoned"
+    return outcome.status == "ok"
+
+
+def _until_deadline(round: Round, timeout: float) -> float:
+    return min(timeout, round.deadline - time.monotonic())
+
+
+def _slowest_run(round: Round, outcome: Outcome) -> float:
+    return _SLOWEST * outcome.schedule.estimate(round.workload) / CYCLES_PER_SECOND
+
+
+def _run_timeout(round: Round, outcome: Outcome) -> float:
+    return round.timer.timeout + _slowest_run(round, outcome)
+
+
+def _timing_timeout(round: Round, outcome: Outcome) -> float:
+    """Allow one run at its slowest, and samples whose calls take a tenth of that and twice their least length."""
+    timer = round.timer
+    sample_seconds = timer.number * _slowest_run(round, outcome) / 10 + 2 * timer.min_repeat_ms / 1000
+    return _run_timeout(round, outcome) + timer.repeat * sample_seconds
+
+
+@contextmanager
+def _noting_failure(round: Round, outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        raise
+    except CallFailed as failure:
+        _note_failure(round, outcome, failure)
+
+
+def _note_failure(round: Round, outcome: Outcome, failure: CallFailed) -> None:
+    outcome.detail = str(failure)
+    if isinstance(failure, OutOfMemory):
+        outcome.status = "unmeasurable"
+    elif isinstance(failure, TimedOut):
+        outcome.status = "abandoned" if time.monotonic() >= round.deadline else "timeout"
+    elif isinstance(failure, Crashed):
+        outcome.status = "crashed"
+    else:
+        outcome.status = "build_error"
+
+
+@contextmanager
+def _spending(outcomes: Sequence[Outcome], activity: Activity) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        for outcome in outcomes:
+            outcome.spent[activity] += (time.monotonic() - start) / len(outcomes)

@@ -1,1 +1,0 @@
-"""Deciding what to try next. Nothing here builds, times or stores anything."""
