@@ -57,6 +57,7 @@ def caches_of(device: Device) -> dict[int, int]:
 
 
 def with_caches(target: Target, sizes: Mapping[int, int]) -> Target:
+    """Return the target with these bytes by cache level. A machine that reports no L3 has its L2 as the last level."""
     """Return the target with a device's own caches, as far as they are known."""
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)

@@ -31,6 +31,7 @@ def resolve_target(name: str | None = None) -> Target:
 
 
 def can_run(target: Target) -> bool:
+    """Whether this machine can run code for the target."""
     """Return whether this machine runs a target's code."""
     if target.own_device:  # it was found here
         return True
@@ -53,6 +54,7 @@ def host_device(target: Target, threads: int) -> Device:
 
 
 def checked_threads(threads: int | None, default: int) -> int:
+    """Return the thread count that a user gave, or `default` for None."""
     if threads is None:
         return default
     if not isinstance(threads, Integral) or not 1 <= threads <= _MOST_THREADS:
