@@ -95,8 +95,8 @@ def tune(
     options = with_space(options, space, knobs)
     only_template = None if template is None else find_template(template, options).template
     listed = as_sources(sources)
-    if inputs and outputs and len(listed) == 1 and not isinstance(only_source := listed[0], Catalog):
-        needed = {entry.name for entry in open_inputs(load_source(only_source), options.binding)}
+    if inputs and outputs and len(listed) == 1 and not isinstance(listed[0], Catalog):
+        needed = {entry.name for entry in open_inputs(load_source(listed[0]), options.binding)}
         inputs = {name: array for name, array in inputs.items() if name in needed}  # as `run` ignores the others
     settings = Settings(
         seconds=math.inf if time is None else checked_seconds(time),

@@ -60,32 +60,42 @@ def compile(
     if not is_library and (name is not None or cc is not None):
         raise InputError("--name and --cc are for C libraries. Leave them out, or write a file such as libmodel.so.")
     refuse_to_replace(output, o.input_files([model], options, db))
-    settled = options_of(**options)
+    resolved = options_of(**options)
     if device or records_of is not None or not is_compiled(model):
-        settled = building_for(settled, device, records_of, options["target"], options["threads"], db)
-    stored = _stored_program(model, options, settled, strict) if is_library and is_compiled(model) else None
-    target = target_of(stored.manifest) if stored else settled.target
+        resolved = building_for(resolved, device, records_of, options["target"], options["threads"], db)
+    stored = _stored_program(model, options, resolved, strict) if is_library and is_compiled(model) else None
+    target = target_of(stored.manifest) if stored else resolved.target
     library = Library.plan(output, target, name, cc, o.input_files([model], options, db)) if is_library else None
-    program, choices = (stored, []) if stored else compile_model(model, settled, db, strict)
+    choices: list[Choice] = []
+    if stored:
+        program = stored
+    else:
+        program, choices = compile_model(model, resolved, db, strict)
     if library:
         library.write(program)
     else:
         write_program(program, output)
 
     if as_json:
-        written = {"output": str(output)} | ({"header": str(library.header), "name": library.name} if library else {})
-        print_json(written if stored else written | _tuning_of(program, choices))
+        written: dict[str, object] = {"output": str(output)}
+        if library:
+            written |= {"header": str(library.header), "name": library.name}
+        if not stored:
+            written |= _tuning_of(program, choices)
+        print_json(written)
         return
-    if verbose and not stored:
-        _list_kernels(program, choices)
     files = f"{output} and {library.header}" if library else output
-    say(f"Wrote {files} for {f'{target.name} on {target.triple}' if stored else settled.device}.")
-    if not stored:
-        _say_misses(program, choices)
+    if stored:
+        say(f"Wrote {files} for {target.name} on {target.triple}.")
+        return
+    if verbose:
+        _list_kernels(program, choices)
+    say(f"Wrote {files} for {resolved.device}.")
+    _say_misses(program, choices)
 
 
-def _stored_program(path: str, given: o.ModelOptions, settled: "Options", strict: bool) -> "Program":
-    """A `.strop` file's code is final. Only its usual number of threads can change."""
+def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", strict: bool) -> "Program":
+    """Read a `.strop` file to make a library of. Its code is final, so only its default thread count can change."""
     import msgspec
 
     from strop.codegen.back_ends import target_of
@@ -93,20 +103,20 @@ def _stored_program(path: str, given: o.ModelOptions, settled: "Options", strict
 
     program = read_program(path)
     built = target_of(program.manifest)
-    is_placed = given["target"] or settled.other_device
-    is_elsewhere = is_placed and (settled.target.name, settled.target.system) != (built.name, built.system)
+    is_placed = given["target"] or resolved.other_device
+    is_elsewhere = is_placed and (resolved.target.name, resolved.target.system) != (built.name, built.system)
     is_reshaped = given["shapes"] or given["dims"] or given["outputs"]
-    if strict or is_elsewhere or is_reshaped or settled.exact or not settled.recipe.is_usual:
+    if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.recipe.is_usual:
         raise InputError(
             f"{path} is already compiled, for {built.name} on {built.system}. "
             "Give no options but --name, --cc and --threads, or give the ONNX model."
         )
-    threads = settled.threads if given["threads"] else program.manifest.threads
+    threads = resolved.threads if given["threads"] else program.manifest.threads
     return replace(program, manifest=msgspec.structs.replace(program.manifest, threads=threads))
 
 
 def _counts(choices: list["Choice"]) -> tuple[int, int]:
-    """Of the kernels that are tuned, and of those that could be."""
+    """Return the number of kernels that are tuned, and of those that could be."""
     return sum(choice.is_tuned for choice in choices), sum(choice.is_tunable for choice in choices)
 
 

@@ -31,6 +31,7 @@ from strop.tuning.variant_search import VariantSearch
 BUDGETS = (30, 60, 300, 1800)
 _PROFILE_SECONDS = 2  # for a single model; each of several gets a tenth
 _FAR_ABOVE = 1.5  # times the floor
+_TINY_KERNEL_SECONDS = 2e-5
 _STALLED_SHOWN = 5
 _SEARCH_SHARE = 0.85  # of a budget; reading and checking the models take the rest
 
@@ -101,7 +102,7 @@ def profile_seconds(member: Member) -> float:
 
 
 def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
-    """Each variant's share of a run. A joint kernel's is divided among its members."""
+    """Return each variant's seconds in one run. A joint kernel's is divided among its members."""
     by_name = {kernel.name: kernel.seconds * profile.total_s / profile.sum_s for kernel in profile.kernels}
     shares = plan.graph.apart(plan.schedules, [by_name[kernel.name] for kernel in plan.joined.kernels])
     times = Counter[Variant]()
@@ -111,7 +112,7 @@ def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
 
 
 def times_alone(member: Member, options: Options, store: Store) -> Counter[Variant]:
-    """For a source with no model to run: each variant's best trial, or else an estimate."""
+    """For a source with no model to run, return each variant's best trial, or else an estimate."""
     times = Counter[Variant]()
     for entry in member.catalog:
         workload = options.workload(entry.variant, entry.traits)
@@ -143,15 +144,14 @@ def forecast_from_times(
             state = VariantSearch(workload, entry.weight, options, store).state(peaks)
             states[entry.variant] = state.timed_in_model(times[entry.variant])
 
-    current, lowest = float(times.total()), sum(limit.seconds for limit in floors.values())
+    current = float(times.total())
+    lowest = sum(limit.seconds for limit in floors.values())
     gains = GainForecast(list(states.values()), current, models=len(found.members))
     recommended = gains.worthwhile_seconds() / _SEARCH_SHARE
     recommended_trials = 0
     stalled = []
     if recommended:
-        recommended = next(
-            (step for step in (10, 20, 30, 45) if step >= recommended), 60 * max(round(recommended / 60), 1)
-        )
+        recommended = _round_budget(recommended)
         gain = 1 - gains.after(recommended * _SEARCH_SHARE).expected / current
         recommended_trials = gains.trials_in(recommended * _SEARCH_SHARE)
         advice = (
@@ -163,7 +163,8 @@ def forecast_from_times(
         advice = f"Progress has stalled well above the floor.{wider} Most of the gap is in these kernels:"
         far = [entry for entry in found.catalog if times[entry.variant] > _FAR_ABOVE * floors[entry.variant].seconds]
         for entry in sorted(far, key=lambda e: floors[e.variant].seconds - times[e.variant])[:_STALLED_SHOWN]:
-            variant, name = entry.variant, next((use.kernel for use in entry.uses), str(entry.variant.task))
+            variant = entry.variant
+            name = next((use.kernel for use in entry.uses), str(entry.variant.task))
             suggestion = _suggestion(entry, floors[variant].bound, states.get(variant), options)
             stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
     else:
@@ -183,6 +184,14 @@ def forecast_from_times(
     )
 
 
+def _round_budget(seconds: float) -> int:
+    """Return a budget that people would type: 10, 20, 30 or 45 seconds, or else whole minutes."""
+    for budget in (10, 20, 30, 45):
+        if budget >= seconds:
+            return budget
+    return 60 * max(round(seconds / 60), 1)
+
+
 def _budget(seconds: float, gains: GainForecast, floor_s: float) -> Budget:
     searching = seconds * _SEARCH_SHARE
     expected, low, high = (max(latency, floor_s) for latency in gains.after(searching))
@@ -195,7 +204,7 @@ def _suggestion(entry: Entry, bound: str, state: SearchState | None, options: Op
     lanes = back_end.channel_multiple
     if state is None:
         return "It has only one schedule, so tuning cannot change it. See whether the model can do without it."
-    if state.seconds / entry.weight < 2e-5:
+    if state.seconds / entry.weight < _TINY_KERNEL_SECONDS:
         return f"It is too small to keep the cores busy. {back_end.small_kernel_advice}."
     if variant.task.op.prefers_channels_last:
         channels = variant.output.shape[CHANNEL] // getattr(variant.task.op, "groups", 1)
