@@ -12,7 +12,7 @@ SOURCE = Path(strop.__file__).parent
 MAY_ASK = ("codegen/", "templates/gpu/", "targets/gpu.py", "targets/host_gpus.py", "targets/target.py")
 # Something has to turn a name into the right kind of target.
 MAY_USE = {"targets/host.py": {"names_gpu"}}
-_NOT_YET = ("tuning/", "measure/labs/", "compiler/plan.py", "compiler/prepare.py", "compiler/survey.py")
+MAY_USE["measure/labs/devices.py"] = {"names_gpu"}  # not yet changed to `BackEnd.makes_object_code`
 
 ATTRIBUTES = {"gpu", "for_gpu"}
 NAMES = {"is_gpu", "names_gpu", "LANGUAGES", "Gpu", "GpuTarget", "CpuBackEnd", "GpuBackEnd"}
@@ -44,7 +44,7 @@ def test_nothing_outside_codegen_asks():
     found = []
     for path in SOURCE.rglob("*.py"):
         name = path.relative_to(SOURCE).as_posix()
-        if not name.startswith((*MAY_ASK, *_NOT_YET)):
+        if not name.startswith(MAY_ASK):
             asked = questions(path.read_text(encoding="utf-8"))
             found += [f"{name}:{line}: {what}" for line, what in asked if what not in MAY_USE.get(name, ())]
     assert not found, "Give BackEnd or Target a method or a property that says what differs."

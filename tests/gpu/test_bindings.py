@@ -14,10 +14,10 @@ from networks import convolutions, error_against_onnxruntime
 from templates import reference
 
 import strop
+from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.gpu.drivers.bindings import Separator
 from strop.codegen.gpu.drivers.opening import driver_of
 from strop.codegen.space import default_schedule
-from strop.compiler import link
 from strop.compiler.driver import compile_plan
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, prepare
@@ -64,7 +64,7 @@ def copies(monkeypatch):
 @pytest.fixture
 def released_layout(monkeypatch):
     """Version 2 files may have their tensors on any multiple of 64 bytes."""
-    monkeypatch.setattr(link, "BINDING_ALIGNMENT", 64)
+    monkeypatch.setattr(GpuBackEnd, "alignment", 64)
 
 
 def assert_right(net, *outputs):

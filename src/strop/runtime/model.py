@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from strop.codegen.back_ends import back_end_of, target_of
-from strop.codegen.feeds import checked_feeds, listed
+from strop.codegen.feeds import listed
 from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.ir.loops import Array
@@ -17,8 +17,6 @@ from strop.runtime.file import program_from_bytes, program_to_bytes, read_progra
 from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
-
-__all__ = ["Model", "TensorInfo", "checked_feeds", "load_model", "time_kernels"]
 
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 

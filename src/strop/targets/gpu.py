@@ -36,8 +36,3 @@ class Gpu:
     @property
     def widest_float(self) -> DType:
         return FLOAT64 if self.has_float64 else FLOAT32
-
-    @property
-    def compile_seconds(self) -> float:
-        """A first guess at what its driver takes for one kernel."""
-        return 0.7 if self.is_cpu or self.language == "opencl" else 0.3

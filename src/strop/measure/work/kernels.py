@@ -51,10 +51,6 @@ def warm_up(workload: Workload, built: BuiltKernel) -> None:
     back_end_of(workload.target).runner.warm_up(calls_of(workload, built, 1))
 
 
-compile_on_gpu = load_kernel
-launch_once = warm_up
-
-
 def consult_oracle(variant: Variant) -> None:
     """Evaluate the definition, unless that has been done. No candidate is to blame if this request fails."""
     _oracles[variant] = _oracles.get(variant) or oracles_of(variant)
