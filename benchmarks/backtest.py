@@ -31,7 +31,7 @@ from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.local import LocalLab
 from strop.measure.model_timer import open_timer
-from strop.records import Store, Trial
+from strop.records import RecordStore, Trial
 from strop.templates import Schedule
 from strop.tuning.check import by_variant
 from strop.tuning.gain import FITTED, GainForecast, GainModel, Interval, SearchState
@@ -68,7 +68,7 @@ def record(source: str, threads: int, seconds: float) -> Run:
 
     stages, plans = [], []
     for share in CUTS:
-        store = Store(None)
+        store = RecordStore(None)
         for workload in workloads:
             store.add_variant(workload.variant)
         for trial in until(trials, start + share * length) if share else ():

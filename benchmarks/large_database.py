@@ -27,7 +27,7 @@ from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.graph.catalog import ModelTraits
 from strop.graph.task import Json, Variant
-from strop.records import Measurement, Store, StoredPlan, Trial
+from strop.records import Measurement, RecordStore, StoredPlan, Trial
 from strop.targets import Device
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
@@ -73,7 +73,7 @@ def fill(path: Path, own: list[Workload], options: Options, records: int) -> int
                 kernels = {f"{draws.getrandbits(48):012x}": (schedule, code) for _ in range(50)}
                 store.add_plan(StoredPlan(code, False, device, ats[0], seconds, 1, kernels, generator_digest()))
 
-    with Store(path, writable=True) as store, store.transaction():
+    with RecordStore(path, writable=True) as store, store.transaction():
         for workload in own:
             add(workload, drawn(workload, min(records // 10 // len(own), 1000)), options.device)
         by_weights: dict[tuple[int, ...], Timed] = {}  # drawing for every size would take longer than all the rest
@@ -105,7 +105,7 @@ def start_tuning(model: str, db: Path) -> None:
 
 
 def created(path: Path) -> Path:
-    Store(path, writable=True).close()
+    RecordStore(path, writable=True).close()
     return path
 
 

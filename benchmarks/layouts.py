@@ -18,12 +18,12 @@ from strop.compiler.choice import Choice, choose, fastest_first
 from strop.compiler.driver import compile_plan
 from strop.compiler.plan import Plan, choose_joints, choose_plan
 from strop.compiler.prepare import Options, Prepared, prepare
-from strop.records import Store
+from strop.records import RecordStore
 from strop.records.exchange import open_records
 from strop.runtime import Model
 
 
-def usual_plan(model: Prepared, options: Options, store: Store) -> Plan:
+def usual_plan(model: Prepared, options: Options, store: RecordStore) -> Plan:
     choices = {}
     for workload in options.workloads(model.graph):
         trials = store.trials(variant=workload.variant.id, device=options.device)

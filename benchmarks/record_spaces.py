@@ -24,7 +24,7 @@ from strop.ir.tensor import TensorType
 from strop.measure.labs.local import LocalLab
 from strop.measure.trial import Outcome, Round
 from strop.measure.work.stopwatch import Timer
-from strop.records import Store
+from strop.records import RecordStore
 from strop.templates import Schedule, Workload
 from strop.tuning.variant_search import VariantSearch
 
@@ -72,7 +72,7 @@ def record(workload: Workload, options: Options, lab: LocalLab, most: int) -> Re
     full = {template: knobs for template, knobs in Space(workload).choices.items() if template.template in TEMPLATES}
     shares = {template: most // (3 if template.is_exact and len(full) > 1 else 1) for template in full}
     space = Space(workload, choices={t: thinned(dict(choices), shares[t]) for t, choices in full.items()})
-    search = VariantSearch(workload, 1, options, Store(None))
+    search = VariantSearch(workload, 1, options, RecordStore(None))
     codes: dict[Schedule, str] = {}
 
     def run(candidates: Sequence[Schedule], controls: Sequence[Schedule]) -> None:

@@ -17,7 +17,7 @@ import strop
 from strop.cli.arrays import read_arrays
 from strop.codegen.cpu.cache import cached_code
 from strop.export.toolchain import scratch_folder
-from strop.records import Store
+from strop.records import RecordStore
 from strop.system.files import replacing
 from strop.targets import resolve_target
 
@@ -70,7 +70,7 @@ MISTAKES = {
 @pytest.mark.parametrize("use", READS)
 def test_reading_a_database_keeps_a_writers_locks(db, use):
     files = [str(db), f"{db}-shm"]
-    with Store(db, writable=True):
+    with RecordStore(db, writable=True):
         READS[use](db)
         assert locked(files) == files
         with suppress(strop.InputError):
@@ -83,7 +83,7 @@ def test_reading_a_database_keeps_a_writers_locks(db, use):
 def test_a_database_given_for_another_file_is_named_and_keeps_its_locks(tmp_path, role):
     path = tmp_path / "records.py"  # a name that even a plugin may have
     files = [str(path), f"{path}-shm"]
-    with Store(path, writable=True):
+    with RecordStore(path, writable=True):
         os.link(path, alias := tmp_path / "alias.py")
         for given in (path, alias, tmp_path / "records.py-shm"):
             with pytest.raises(strop.InputError, match=r"[iI]s an? (SQLite )?database"):
@@ -92,7 +92,7 @@ def test_a_database_given_for_another_file_is_named_and_keeps_its_locks(tmp_path
 
 
 def test_the_programs_own_connection_keeps_its_locks_and_reading_leaks_no_descriptors(db):
-    Store(db, writable=True).close()
+    RecordStore(db, writable=True).close()
     with closing(sqlite3.connect(db)) as own:
         own.execute("SELECT * FROM trials").fetchall()
         strop.Database(db).plans()
@@ -125,7 +125,7 @@ def save(path, contents=b"whole"):
     ("function", "action"),
     [
         ("os.fsync", "with replacing(folder / 'killed') as file: file.write(b'half')"),
-        ("import strop.records; strop.records.Store.close", "strop.Database(folder / 'killed.db').merge()"),
+        ("import strop.records; strop.records.RecordStore.close", "strop.Database(folder / 'killed.db').merge()"),
     ],
 )
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path, function, action):

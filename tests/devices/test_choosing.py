@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from networks import convolutions
 
 import strop
-from strop.records import Store
+from strop.records import RecordStore
 
 MODEL = convolutions((8, 3))
 
@@ -45,7 +45,7 @@ def test_a_cross_compile_takes_its_targets_device_or_asks(db):
     target = "avx2" if trial.device.target == "neon" else "neon"
 
     def record(processor):
-        with Store(db, writable=True) as store:
+        with RecordStore(db, writable=True) as store:
             store.add_trial(replace(trial, device=strop.Device(processor, target, 4)))
         return strop.Device(processor, target, 4)
 

@@ -10,7 +10,7 @@ from networks import QUICK, convolutions
 
 import strop
 from strop.measure import process
-from strop.records import Store
+from strop.records import RecordStore
 from strop.tuning import run
 from strop.tuning.history import History
 
@@ -50,7 +50,7 @@ def test_trials_that_leave_memory_are_neither_forgotten_nor_repeated(db, monkeyp
 
     gc.collect()
     result = strop.tune(convolutions((16, 3), (24, 3), (8, 1)), trials=30, tuner="grid", db=db, progress=note, **QUICK)
-    with Store(db) as store:
+    with RecordStore(db) as store:
         trials = list(store.trials())
     assert result.trials == len({(trial.variant, trial.code) for trial in trials}) == len(trials) == 30
     assert max(held) == 1 and result.models[0].checked

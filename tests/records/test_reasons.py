@@ -9,7 +9,7 @@ from networks import convolutions
 import strop
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.prepare import Options, prepare
-from strop.records import Measurement, Store, Trial
+from strop.records import Measurement, RecordStore, Trial
 from strop.templates.cpu.winograd import Winograd
 
 
@@ -27,7 +27,7 @@ def test_trials_that_cannot_be_used(tmp_path, changes, status, reason):
     workload = next(w for w in options.workloads(prepare(model, options).graph) if Winograd.applies(w.variant))
     variant, schedule = workload.variant, next(s for s in Space(workload).algorithms if not s.is_exact)
     stored, timed = schedule.to_json() | changes, (Measurement(1e-3, "warm", 1),)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         store.add_variant(variant)
         store.add_trial(Trial(variant.task.id, variant.id, options.device, stored, status, "", "", 1, 0, 0, "", timed))
     with pytest.raises(strop.NotTunedError, match=reason):
@@ -46,7 +46,7 @@ def test_trials_that_cannot_be_used(tmp_path, changes, status, reason):
 )
 def test_trials_of_another_device_say_how_it_differs(db, others, reason):
     model, options = convolutions((16, 3)), Options.of(target="sse2", threads=1)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         for workload in options.workloads(prepare(model, options).graph):
             variant, schedule = workload.variant, default_schedule(workload).to_json()
             store.add_variant(variant)

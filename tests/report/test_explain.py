@@ -23,7 +23,7 @@ from strop.graph.catalog import ModelTraits
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import apply, constant, maximum, minimum
 from strop.ir.sketch import sketch
-from strop.records import Measurement, Store, Trial
+from strop.records import Measurement, RecordStore, Trial
 from strop.targets import TARGETS
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
@@ -50,7 +50,7 @@ def test_a_file_of_one_task_explains_its_best_trial(tmp_path, db):
     best = replace(default_schedule(workload), prefetch=not default_schedule(workload).prefetch)
     code = code_digest(variant, best, options.target)
     identity = variant.task.id, variant.id, options.device, best.to_json(), "ok", code, generator_of(best)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         store.add_variant(variant)
         store.add_trial(Trial(*identity, 1, measurements=(Measurement(1e-5, "warm", 1),)))
     for source in (path, strop.tasks(path), strop.tasks(path)[0]):

@@ -12,14 +12,14 @@ from strop.compiler.limits import Peaks
 from strop.compiler.prepare import Options
 from strop.compiler.survey import survey
 from strop.graph.catalog import ModelTraits
-from strop.records import Store
+from strop.records import RecordStore
 from strop.report.forecast import forecast_from_times
 
 
 def test_a_stalled_kernel_of_one_axis_gets_a_suggestion():
     model, _ = one_node("TopK", floats(5000), [2000], outputs=("y", "where"))
     options = Options.of(threads=1)
-    with Store(None) as store:
+    with RecordStore(None) as store:
         found = survey(as_sources(model), options, store)
         times = Counter({entry.variant: 1e-4 if is_tunable(entry.variant) else 100 for entry in found.catalog})
         forecast = forecast_from_times(found, times, Peaks(1e11, 1e11, 3e10, 1e10), options, store, [60])
@@ -30,7 +30,7 @@ def test_a_stalled_kernel_of_one_axis_gets_a_suggestion():
 
 def test_budgets_in_trials_and_in_seconds_agree():
     options = Options.of(threads=1)
-    with Store(None) as store:
+    with RecordStore(None) as store:
         found = survey(as_sources(strop.task("conv", (1, 32, 28, 28), (32, 32, 3, 3))), options, store)
         (entry,) = found.catalog
 

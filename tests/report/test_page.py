@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from networks import cli, convolutions, saved
 
 import strop
-from strop.records import Measurement, Store
+from strop.records import Measurement, RecordStore
 
 ODD = "</script><img src=x onerror=alert(1)><!--\"'&amp;{{7*7}}\n\x1b\u202e層אב"
 SHOWN = "</script><img src=x onerror=alert(1)><!--\"'&amp;{{7*7}}\\n\\x1b\\u202e層אב"
@@ -25,7 +25,7 @@ def record(db, task, times):
     """A trial for each time, a second apart and costing two; a string is the message of a crash."""
     variant = task._entries[0].variant
     device = strop.forecast(task, time=1, threads=1, db=db).device
-    with Store(db, writable=True) as store, store.transaction():
+    with RecordStore(db, writable=True) as store, store.transaction():
         store.add_variant(variant)
         for at, time in enumerate(times):
             trial = strop.Trial(
@@ -99,7 +99,7 @@ def report(tmp_path_factory):
     saved(convolutions((16, 3), *[(16, 1)] * 12), folder / "models/plain.onnx")
     db, path = folder / "t.db", folder / "r.html"
     strop.tune(strop.tasks(folder / "models"), trials=12, threads=1, db=db)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         trial = replace(list(store.trials())[-1], schedule={"template": "gone", "knobs": {}}, code="", measurements=())
         store.add_trial(replace(trial, status="crashed", detail=ODD))
     result = strop.write_report(folder / "models", path, time=0.02, threads=1, db=db)

@@ -18,7 +18,7 @@ from strop.codegen.cpu import machine
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
-from strop.records import Measurement, Store, Trial
+from strop.records import Measurement, RecordStore, Trial
 
 W = floats(24, 16)
 
@@ -175,7 +175,7 @@ def record(db, batch, pick):
     variant, shared = space.workload.variant, set(space) - {default_schedule(fewer.workload)}
     schedule = pick((s for s in fewer if s in shared), key=fewer.estimate)
     facts = Options.of(threads=1).device, schedule.to_json(), "ok", "code", generator_digest(), 1, 0, 0, ""
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         store.add_variant(variant)
         store.add_trial(Trial(variant.task.id, variant.id, *facts, (Measurement(1e-6, "warm", 1),)))
     return str(schedule)

@@ -11,7 +11,7 @@ from strop.compiler.build import build, generator_of
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.measure.machines.loaded import LocalMachine
 from strop.measure.work.stopwatch import calls_of, seconds_per_call
-from strop.records import Measurement, Store, StoredPlan, Trial, standings
+from strop.records import Measurement, RecordStore, StoredPlan, Trial, standings
 from strop.targets import Device, resolve_target
 
 NETWORK = convolutions((8, 3))
@@ -78,7 +78,7 @@ def test_only_plausible_times_have_a_standing(target, flops, seconds, counts):
 @pytest.mark.parametrize("plan_seconds", [None, 0.0, float("nan"), 1e-3])
 def test_a_stored_trial_of_1_ns_does_not_win_even_through_a_plan(workload, db, plan_seconds):
     honest, mistimed = two_schedules(workload)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         store.add_variant(workload.variant)
         store.add_trial(trial_of(workload, honest, 1e-5))
         store.add_trial(trial := trial_of(workload, mistimed, 1e-9))
@@ -93,7 +93,7 @@ def test_a_stored_trial_of_1_ns_does_not_win_even_through_a_plan(workload, db, p
 @pytest.mark.system
 def test_a_mistimed_schedule_is_timed_again(workload, db):
     default = default_schedule(workload)
-    with Store(db, writable=True) as store:
+    with RecordStore(db, writable=True) as store:
         store.add_variant(workload.variant)
         store.add_trial(trial_of(workload, default, 1e-9))
     strop.tune(NETWORK, trials=3, ops="conv", db=db, **QUICK)

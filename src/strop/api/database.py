@@ -11,7 +11,7 @@ from strop.codegen.space import schedule_from_json
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.graph.task import Json
-from strop.records import Store, StoredPlan, Trial, database_path, standings
+from strop.records import RecordStore, StoredPlan, Trial, database_path, standings
 from strop.records.exchange import (
     add_file,
     add_lines,
@@ -57,7 +57,7 @@ class Database:
     def __repr__(self) -> str:
         return f"Database({os.fspath(self)!r})"
 
-    def _read(self) -> Store:
+    def _read(self) -> RecordStore:
         return open_records(self._given)
 
     def trials(self, task: str | None = None) -> Iterator[Trial]:
@@ -98,7 +98,7 @@ class Database:
             raise InputError(f"{path} holds more than best trials, or is in use. Choose another output.")
         with scratch_folder() as folder, self._read() as store:
             draft = folder / "best.db"
-            with Store(draft, writable=True) as small:
+            with RecordStore(draft, writable=True) as small:
                 added = add_lines(small, ((str(self.path), line) for line in _lines(store, best=True)))
             with replacing(path, database=True) as file:
                 file.write(draft.read_bytes())
@@ -109,7 +109,7 @@ class Database:
 
         If any file has a fault, nothing is added.
         """
-        with Store(None) as staged:
+        with RecordStore(None) as staged:
             for path in paths:
                 add_file(staged, Path(path))
             return merge_into(self.path, staged)
@@ -146,15 +146,15 @@ class Database:
 
 
 def _holds_only_best(path: Path) -> bool:
-    with Store(path) as store:
+    with RecordStore(path) as store:
         return all(is_kept for _, is_kept in best_trials(store))
 
 
-def _lines(store: Store, best: bool) -> Iterable[Json]:
+def _lines(store: RecordStore, best: bool) -> Iterable[Json]:
     return export_lines(store, (trial for trial, is_kept in best_trials(store) if is_kept) if best else None)
 
 
-def _summarised(store: Store, task: str, device: Device, variants: list[str]) -> TaskRecords:
+def _summarised(store: RecordStore, task: str, device: Device, variants: list[str]) -> TaskRecords:
     groups = [list(store.trials(variant=variant, device=device)) for variant in variants]
     best = min((s for trials in groups for s in standings(trials, "cold")[:1]), key=lambda s: s.seconds, default=None)
     known = store.variant(variants[0])

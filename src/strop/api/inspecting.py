@@ -20,7 +20,7 @@ from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.measure.labs.devices import as_specs
-from strop.records import Store
+from strop.records import RecordStore
 from strop.records.exchange import open_records
 from strop.report.doctor import Diagnosis, diagnose
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
@@ -103,7 +103,7 @@ def _holds_tasks(source: Source) -> bool:
     return isinstance(source, str | os.PathLike) and kind_of(Path(source)) != "model"
 
 
-def _explainer_of_tasks(source: Sources, options: Options, store: Store) -> Explainer:
+def _explainer_of_tasks(source: Sources, options: Options, store: RecordStore) -> Explainer:
     found = survey(as_sources(source), options)
     if not found.catalog.entries:
         reasons = "".join(f" Left out: {reason}." for reason in found.unusable)

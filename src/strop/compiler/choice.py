@@ -22,7 +22,7 @@ from strop.compiler.build import code_digest, fits, generator_of
 from strop.compiler.neighbours import neighbours
 from strop.compiler.prepare import Options, timing_of
 from strop.graph.task import Variant
-from strop.records import Store, StoredPlan, Trial, standings
+from strop.records import RecordStore, StoredPlan, Trial, standings
 from strop.records.types import is_mistimed
 from strop.targets import Device
 from strop.templates import Schedule, Workload
@@ -96,7 +96,7 @@ def fastest_first(space: Space, trials: Iterable[Trial], error_limit: float = ma
             yield TimedSchedule(schedule, standing.trial, standing.seconds)
 
 
-def choose(workload: Workload, options: Options, store: Store, stored: StoredPlan | None = None) -> Choice:
+def choose(workload: Workload, options: Options, store: RecordStore, stored: StoredPlan | None = None) -> Choice:
     """`stored` is the plan on record for the model that the variant is in."""
     if not is_tunable(workload.variant):
         return Choice(default_schedule(workload), "guess")
@@ -112,7 +112,7 @@ def choose(workload: Workload, options: Options, store: Store, stored: StoredPla
 class _VariantRecords:
     """What the records say of one variant on one device."""
 
-    def __init__(self, workload: Workload, options: Options, store: Store, stored: StoredPlan | None) -> None:
+    def __init__(self, workload: Workload, options: Options, store: RecordStore, stored: StoredPlan | None) -> None:
         self.workload = workload
         self.variant = workload.variant
         self.options = options

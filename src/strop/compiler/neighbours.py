@@ -7,15 +7,15 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from strop.graph.task import Json, Variant, canonical_json
-from strop.records import Store
+from strop.records import RecordStore
 from strop.targets import Device
 
 # Each device's tuned variants, by family. They are listed once for each open store, so a tuner's choices for
 # untried tasks stay the same throughout its run.
-_families: WeakKeyDictionary[Store, dict[Device, dict[str, list[str]]]] = WeakKeyDictionary()
+_families: WeakKeyDictionary[RecordStore, dict[Device, dict[str, list[str]]]] = WeakKeyDictionary()
 
 
-def neighbours(variant: Variant, store: Store, device: Device) -> list[Variant]:
+def neighbours(variant: Variant, store: RecordStore, device: Device) -> list[Variant]:
     """Of the same operator, attributes and constant operand shapes; the nearest in size first."""
     by_device = _families.setdefault(store, {})
     if device not in by_device:
@@ -25,7 +25,7 @@ def neighbours(variant: Variant, store: Store, device: Device) -> list[Variant]:
     return sorted(found, key=lambda other: (_distance(variant, other), other.steps != variant.steps, other.id))
 
 
-def _list_families(store: Store, device: Device) -> dict[str, list[str]]:
+def _list_families(store: RecordStore, device: Device) -> dict[str, list[str]]:
     """It reads no trial and builds no variant, which keeps it cheap for a large database."""
     families = defaultdict(list)
     for variant in store.tuned_variants(device):

@@ -16,7 +16,7 @@ from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import LAYOUTS, Layout
 from strop.graph.task import Variant
-from strop.records import Store, StoredPlan
+from strop.records import RecordStore, StoredPlan
 from strop.templates import Schedule
 
 _JOINT_GAIN = 0.95  # a joint kernel's time over its members', below which it is used although no model was checked
@@ -50,7 +50,7 @@ class Plan:
         return replace(self, schedules={variant: self.schedules[variant] for variant in self.graph.variants()})
 
 
-def stored_plan(model: Prepared, options: Options, store: Store) -> StoredPlan | None:
+def stored_plan(model: Prepared, options: Options, store: RecordStore) -> StoredPlan | None:
     if not store.has_plans(options.device):  # then the key, which reads every weight, is not needed
         return None
     return store.plan(model.key, options.exact, options.device)
@@ -92,7 +92,7 @@ def to_stored(
     )
 
 
-def choose_plan(model: Prepared, options: Options, store: Store) -> Plan:
+def choose_plan(model: Prepared, options: Options, store: RecordStore) -> Plan:
     stored = stored_plan(model, options, store)
     layouts = stored_layouts(model, stored)
     graph = model.laid_out(layouts)
@@ -103,7 +103,11 @@ def choose_plan(model: Prepared, options: Options, store: Store) -> Plan:
 
 
 def choose_joints(
-    graph: KernelGraph, members: Mapping[Variant, Choice], options: Options, store: Store, stored: StoredPlan | None
+    graph: KernelGraph,
+    members: Mapping[Variant, Choice],
+    options: Options,
+    store: RecordStore,
+    stored: StoredPlan | None,
 ) -> dict[Variant, Choice]:
     """Return the joint kernels that beat their members: inside the model or, if it was never checked, alone."""
     chosen = {}
@@ -120,7 +124,7 @@ def choose_joints(
     return chosen
 
 
-def warn_of_other_pipeline(model: Prepared, options: Options, store: Store) -> None:
+def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:
     """Warn if the model was tuned only with other passes or layouts, which gave it other kernels."""
     plans = store.plans_like(model.structure, options.device)
     flags = options.recipe.flags

@@ -21,7 +21,7 @@ from strop.frontends.onnx import Binding, Source, source_name
 from strop.frontends.onnx.source import load_source
 from strop.frontends.task_file import read_task_file
 from strop.graph.catalog import Catalog
-from strop.records import Store
+from strop.records import RecordStore
 
 TaskSource: TypeAlias = Source | Catalog
 
@@ -55,7 +55,7 @@ class Survey:
 def survey(
     sources: Sequence[TaskSource],
     options: Options,
-    store: Store | None = None,
+    store: RecordStore | None = None,
     visit: Callable[[Member, Prepared | None], None] | None = None,
 ) -> Survey:
     """A bad source is noted and the rest go on; if all are bad, that is an error. `visit` sees each in turn.
@@ -138,7 +138,7 @@ def _read(
     options: Options,
     is_one_of_many: bool,
     result: Survey,
-    store: Store | None,
+    store: RecordStore | None,
     visit: Callable[[Member, Prepared | None], None] | None,
 ) -> Member:
     model = None

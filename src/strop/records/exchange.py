@@ -18,7 +18,7 @@ from strop.codegen.space import schedule_from_json
 from strop.errors import DatabaseError, InputError
 from strop.graph.task import Json, digest
 from strop.records.standings import standings
-from strop.records.store import Store, database_path
+from strop.records.store import RecordStore, database_path
 from strop.records.types import StoredPlan, Trial
 from strop.system.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
 from strop.text import json_records
@@ -34,7 +34,7 @@ class _LineExtras(Struct):
     plans: list[StoredPlan] = []
 
 
-def export_lines(store: Store, trials: Iterable[Trial] | None = None) -> Iterator[Json]:
+def export_lines(store: RecordStore, trials: Iterable[Trial] | None = None) -> Iterator[Json]:
     """Yield a JSON object for each trial, by default of all. A plan goes in the line of one of its trials."""
     plans = store.plans()
     definitions = lru_cache(maxsize=256)(store.definitions)
@@ -53,7 +53,7 @@ def is_export(path: Path) -> bool:
     return first_bytes(path, 4096).lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff")[:1] in (b"{", b"[", b"#", b"/")
 
 
-def add_lines(store: Store, lines: Iterable[tuple[str, Any]]) -> int:
+def add_lines(store: RecordStore, lines: Iterable[tuple[str, Any]]) -> int:
     """Add exported lines, and return the number of new trials. Each line comes after its place, for messages."""
     added = 0
     with store.transaction():
@@ -97,7 +97,7 @@ def _parsed(line: Any, place: str) -> tuple[Trial, _LineExtras]:
     return trial, extras
 
 
-def add_file(store: Store, path: Path) -> None:
+def add_file(store: RecordStore, path: Path) -> None:
     """Add the records of an exported file or of another database."""
     if not os.path.exists(path) or os.path.isdir(path):
         raise InputError(f"{path} is not a file. Give exported records or a Strop database.")
@@ -107,7 +107,7 @@ def add_file(store: Store, path: Path) -> None:
         add_lines(store, ((f"{path}, {place}", record) for place, record in json_records(path)))
         return
     try:
-        with Store(path) as other:
+        with RecordStore(path) as other:
             add_lines(store, ((str(path), line) for line in export_lines(other)))
     except DatabaseError as error:
         raise InputError(f"{str(error).partition('. ')[0]}. Copy that file again.") from None
@@ -119,28 +119,28 @@ def _is_task_file(path: Path) -> bool:
     return key is not None and key[1] in (b"tasks", b"op")
 
 
-def open_records(db: PathLike | None) -> Store:
+def open_records(db: PathLike | None) -> RecordStore:
     """Open a database or an exported file for reading. One that does not exist is empty."""
     path = database_path(db)
     if db and not os.path.exists(path):
         warnings.warn(f"{path} does not exist, so there are no tuning records.", stacklevel=3)
     if not is_export(path):
-        return Store(path)
-    store = Store(None)
+        return RecordStore(path)
+    store = RecordStore(None)
     add_file(store, path)
     return store
 
 
-def open_to_write(path: Path) -> Store:
+def open_to_write(path: Path) -> RecordStore:
     if is_export(path):
         raise InputError(
             f"{path} is text, which can be read as records but not added to. "
             "Copy it into a database with `strop db import FILE --db NEW.db`."
         )
-    return Store(path, writable=True)
+    return RecordStore(path, writable=True)
 
 
-def merge_into(path: Path, source: Store) -> int:
+def merge_into(path: Path, source: RecordStore) -> int:
     """Add all of `source`, and return the number of new trials. A new database appears whole or not at all."""
 
     def add_to(file: Path) -> int:
@@ -164,7 +164,7 @@ def merge_into(path: Path, source: Store) -> int:
     return add_to(path)
 
 
-def best_trials(store: Store, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
+def best_trials(store: RecordStore, keep: int = 1) -> Iterator[tuple[Trial, bool]]:
     """Yield every trial, and whether compiling might use it.
 
     Those are, for each variant, device and way of timing, the `keep` fastest of each template and the fastest

@@ -96,7 +96,7 @@ def _trial_key(trial: Trial) -> tuple[object, ...]:
     return trial.variant, *_device_key(trial.device), canonical_json(trial.schedule), trial.code
 
 
-class Store:
+class RecordStore:
     """An open database. Each write is committed before it returns, unless it is inside `transaction`."""
 
     def __init__(self, path: Path | None, writable: bool = False) -> None:
@@ -112,7 +112,7 @@ class Store:
             else:
                 self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
 
-    def __enter__(self) -> Store:
+    def __enter__(self) -> RecordStore:
         return self
 
     def __exit__(self, *_: object) -> None:

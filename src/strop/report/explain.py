@@ -20,7 +20,7 @@ from strop.graph.task import Variant
 from strop.ir.printer import pseudo_code
 from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
-from strop.records import Store
+from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
 from strop.templates.template import spelt
@@ -126,19 +126,19 @@ class Explainer:
     catalog: Catalog
     choices: Mapping[Variant, Choice]
     options: Options
-    store: Store
+    store: RecordStore
     nodes: int = 0
     weight_bytes: int = 0
     relaid: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of_model(cls, model: Prepared, plan: Plan, options: Options, store: Store) -> "Explainer":
+    def of_model(cls, model: Prepared, plan: Plan, options: Options, store: RecordStore) -> "Explainer":
         catalog = Catalog.of(model.name, plan.joined)
         weight_bytes = plan.joined.constant_bytes
         return cls(model.name, catalog, plan.choices, options, store, model.nodes, weight_bytes, plan.layouts)
 
     @classmethod
-    def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: Store) -> "Explainer":
+    def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: RecordStore) -> "Explainer":
         choices = {}
         nodes: set[tuple[str, str]] = set()
         weight_bytes = 0

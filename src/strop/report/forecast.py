@@ -20,7 +20,7 @@ from strop.measure.labs.devices import on_station
 from strop.measure.labs.local import require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
-from strop.records import Store
+from strop.records import RecordStore
 from strop.report.profile import Profile, profile_model
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
@@ -72,7 +72,7 @@ class Forecast(Struct, frozen=True):
 def forecast_sources(
     sources: Sequence[TaskSource],
     options: Options,
-    store: Store,
+    store: RecordStore,
     budgets: Sequence[float],
     station: Worker | None = None,
     trials: Sequence[int] = (),
@@ -111,7 +111,7 @@ def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
     return times
 
 
-def times_alone(member: Member, options: Options, store: Store) -> Counter[Variant]:
+def times_alone(member: Member, options: Options, store: RecordStore) -> Counter[Variant]:
     """For a source with no model to run, return each variant's best trial, or else an estimate."""
     times = Counter[Variant]()
     for entry in member.catalog:
@@ -127,7 +127,7 @@ def forecast_from_times(
     times: Counter[Variant],
     peaks: Peaks,
     options: Options,
-    store: Store,
+    store: RecordStore,
     budgets: Sequence[float],
     trials: Sequence[int] = (),
 ) -> Forecast:

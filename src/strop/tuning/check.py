@@ -22,7 +22,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.model_timer import ModelTimer
 from strop.measure.work.models import LEAST_ROUNDS
-from strop.records import Store
+from strop.records import RecordStore
 from strop.templates import Schedule
 from strop.tuning.noise import clear_ratio
 from strop.tuning.variant_search import VariantSearch
@@ -49,7 +49,12 @@ class CheckResult:
 
 class ModelCheck:
     def __init__(
-        self, timer: ModelTimer, old: Plan, searches: Mapping[Variant, VariantSearch], options: Options, store: Store
+        self,
+        timer: ModelTimer,
+        old: Plan,
+        searches: Mapping[Variant, VariantSearch],
+        options: Options,
+        store: RecordStore,
     ) -> None:
         """Only the variants of `searches` may get a new schedule. This does step 1."""
         self._timer = timer

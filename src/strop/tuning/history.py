@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from strop.codegen.space import Space
 from strop.compiler.build import generator_of
 from strop.compiler.prepare import timing_of
-from strop.records import Standing, Store, Trial, standings
+from strop.records import RecordStore, Standing, Trial, standings
 from strop.records.types import is_mistimed
 from strop.targets import Device
 from strop.templates import Schedule
@@ -16,7 +16,7 @@ from strop.templates import Schedule
 class History:
     """It is read from the database, and then kept equal to it."""
 
-    def __init__(self, space: Space, device: Device, store: Store) -> None:
+    def __init__(self, space: Space, device: Device, store: RecordStore) -> None:
         self.timing = timing_of(space.workload)
         self._flops = space.workload.task.flops
         self.trials: dict[Schedule, Trial] = {}

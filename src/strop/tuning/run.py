@@ -31,7 +31,7 @@ from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
 from strop.ops.chain import Chain
-from strop.records import Store
+from strop.records import RecordStore
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.budget import TimeBudget
 from strop.tuning.check import ModelCheck, by_variant
@@ -56,7 +56,7 @@ _NEW_VARIANTS_SHARE = 0.4  # of a model's time for layouts, which goes to trials
 
 class TuningRun:
     def __init__(
-        self, options: Options, settings: Settings, store: Store, lab: Lab, progress: Callable[[Progress], None]
+        self, options: Options, settings: Settings, store: RecordStore, lab: Lab, progress: Callable[[Progress], None]
     ) -> None:
         self._options = options
         self._settings = settings

@@ -9,14 +9,14 @@ from strop.compiler.survey import Member
 from strop.graph.catalog import Catalog, ModelTraits, Use
 from strop.graph.layout.sites import Layout
 from strop.graph.task import Task, Variant
-from strop.records import Store
+from strop.records import RecordStore
 from strop.templates import Schedule, Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.variant_search import VariantSearch
 
 
 class TunedSource:
-    def __init__(self, member: Member, model: Prepared | None, options: Options, store: Store) -> None:
+    def __init__(self, member: Member, model: Prepared | None, options: Options, store: RecordStore) -> None:
         self.member = member
         self.name = member.name
         self._options = options

@@ -23,7 +23,7 @@ from strop.compiler.choice import choose, fastest_first
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.prepare import Options, timing_of
 from strop.measure.trial import Outcome
-from strop.records import Measurement, Standing, Status, Store, Trial
+from strop.records import Measurement, RecordStore, Standing, Status, Trial
 from strop.templates import Schedule, Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.gain import SearchState
@@ -72,7 +72,7 @@ class VariantSearch:
         workload: Workload,
         uses: int,
         options: Options,
-        store: Store,
+        store: RecordStore,
         baselines: Sequence[Schedule] = (),
         limits: SearchLimits = SearchLimits(),
         histories: HistoryCache | None = None,

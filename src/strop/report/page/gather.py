@@ -16,11 +16,11 @@ from strop.measure.labs.devices import on_station
 from strop.measure.labs.local import require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
-from strop.records import Store
+from strop.records import RecordStore
 from strop.report.explain import basis_of, differences, documentation
 from strop.report.forecast import Budget, forecast_from_times
 from strop.report.page.data import Curve, KernelRow, Page, TaskRow, TemplateNote, TrialHistory, VariantRow
-from strop.report.page.history import History
+from strop.report.page.history import TuningTimeline
 from strop.report.page.timing import Timings
 from strop.templates import Schedule
 from strop.templates.template import spelt
@@ -35,7 +35,7 @@ _BUDGETS = 12
 def gather(
     sources: Sequence[TaskSource],
     options: Options,
-    store: Store,
+    store: RecordStore,
     seconds: float | None,
     seed: int,
     station: Worker | None,
@@ -61,7 +61,7 @@ def gather(
         )
         for k in timings.kernels
     )
-    history = History()
+    history = TuningTimeline()
     tasks = tuple(_tasks(timings, models, history))
     ids = {task.id for task in tasks}
     others = {device for task, _, device, _ in store.series() if task in ids and device != options.device}
@@ -81,7 +81,7 @@ def gather(
     )
 
 
-def _tasks(timings: Timings, models: dict[str, int], history: History) -> Iterator[TaskRow]:
+def _tasks(timings: Timings, models: dict[str, int], history: TuningTimeline) -> Iterator[TaskRow]:
     options = timings.options
     users = defaultdict[Task, set[int]](set)  # the numbers of the models that have each task
     for kernel in timings.kernels:
@@ -131,7 +131,7 @@ def _note(schedule: Schedule) -> TemplateNote:
     return TemplateNote(algorithm, {knob.name: knob.metadata["meaning"] for knob in fields(schedule)})
 
 
-def _curve(found: Survey, timings: Timings, history: History) -> Curve:
+def _curve(found: Survey, timings: Timings, history: TuningTimeline) -> Curve:
     today = defaultdict[Variant, float](float)
     for kernel in timings.kernels:
         today[kernel.variant] += kernel.seconds

@@ -28,7 +28,7 @@ class _Gains(NamedTuple):
     seconds: Array
 
 
-class History:
+class TuningTimeline:
     """A summary of all trials. It takes them one task at a time, so that they need not all be in memory."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from strop.compiler.survey import Member, Survey, TaskSource, survey
 from strop.graph.catalog import ModelTraits, Use
 from strop.graph.task import Variant
 from strop.measure.process import Worker
-from strop.records import Store
+from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
 from strop.report.profile import profile_model
 from strop.templates import Workload
@@ -34,7 +34,7 @@ class KernelTime:
 @dataclass
 class Timings:
     options: Options
-    store: Store
+    store: RecordStore
     peaks: Peaks
     station: Worker | None
     kernels: list[KernelTime] = field(default_factory=list)

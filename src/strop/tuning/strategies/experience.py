@@ -12,7 +12,7 @@ from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, schedule_from_json
 from strop.errors import InputError
 from strop.ir.loops import Array
-from strop.records import Store, standings
+from strop.records import RecordStore, standings
 from strop.targets import Target
 from strop.templates import Schedule, Workload
 from strop.tuning.strategies.boosting import Forest, fit_ranking
@@ -51,7 +51,7 @@ def _row(series: _Series, schedule: Schedule) -> tuple[dict[str, float], float]:
 class Experience:
     """The trees start from the analytic estimate, so they learn only where it is wrong."""
 
-    def __init__(self, seed: int, records: Store | None = None) -> None:
+    def __init__(self, seed: int, records: RecordStore | None = None) -> None:
         self.seed, self._records = seed, records
         self._series: dict[Hashable, _Series] = {}
         self._forest: Forest | None = None
@@ -128,7 +128,7 @@ def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
     return list(ranked) if len(ranked) <= most else [ranked[int(at)] for at in positions]
 
 
-def _read(records: Store, own: Target) -> Iterator[tuple[Workload, dict[Schedule, float]]]:
+def _read(records: RecordStore, own: Target) -> Iterator[tuple[Workload, dict[Schedule, float]]]:
     """The most recent series, as far as they will be trained on."""
     rows = 0
     for name, device in records.recent_series(_MOST_SCANNED):

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from strop.codegen.space import Space
 from strop.errors import InputError, PluginError, blaming
-from strop.records import Store
+from strop.records import RecordStore
 from strop.templates import Schedule
 from strop.tuning.strategies.experience import Experience
 from strop.tuning.strategies.guided import GuidedSearch
@@ -46,7 +46,7 @@ def find_tuner(tuner: Tuner, offered: Sequence[type[Strategy]]) -> Tuner:
     raise InputError(f"there is no tuner {tuner!r}. Choose {', '.join(others)} or {last}.")
 
 
-def strategy_maker(tuner: Tuner, seed: int, records: Store | None) -> Callable[[Space], Strategy]:
+def strategy_maker(tuner: Tuner, seed: int, records: RecordStore | None) -> Callable[[Space], Strategy]:
     """With `records`, what is learnt from them and in any one space is used in all."""
     if not isinstance(tuner, str):
         return lambda space: _Guarded(space, seed, tuner)
