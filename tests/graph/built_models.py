@@ -2,24 +2,18 @@
 
 import numpy as np
 
-from strop.codegen.space import default_schedule
-from strop.compiler.build import build
-from strop.compiler.link import link
+from strop.compiler.driver import compile_model
+from strop.compiler.prepare import Options
 from strop.frontends.custom.language import compute, maximum
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.builder import GraphBuilder
 from strop.graph.composites.attention import Mask, attend, merge_heads, split_heads
 from strop.graph.composites.movement import gather, split
 from strop.graph.composites.normalization import layer_norm
-from strop.graph.dump import Dump
-from strop.graph.fused import run_passes
-from strop.graph.pipeline import Recipe
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ir.tensor import TensorType
 from strop.ops import Normalize
 from strop.runtime import Model
-from strop.targets import resolve_target
-from strop.templates import Workload
 
 WORDS, TOKENS, HEADS, SIZE = 11, 6, 2, 16
 WIDTH = HEADS * SIZE
@@ -31,11 +25,8 @@ PROJECTION = _noise.standard_normal((WIDTH, 3 * WIDTH), "float32") / WIDTH
 
 
 def compile_graph(graph):
-    target = resolve_target(None)
-    kernels = run_passes(graph, Recipe(), Dump(None)).kernels()
-    schedules = {variant: default_schedule(Workload(variant, target)) for variant in kernels.variants()}
-    built = {variant: build(variant, schedule, target) for variant, schedule in schedules.items()}
-    return Model(link(kernels, schedules, built, target, 1), 1)
+    program, _ = compile_model(graph, Options.of(threads=1), db=None, strict=False)
+    return Model(program, 1)
 
 
 def at_least(x, floor):

@@ -9,13 +9,11 @@ import pytest
 from graph.built_models import TOKENS, WORDS, compile_graph, decoder
 
 import strop
+from strop.compiler.prepare import Options, prepare
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.composites.einsum import einsum
 from strop.graph.composites.quantization import dequantize
 from strop.graph.composites.resize import resize_nearest, scaled_coordinates, stretches_to_sizes
-from strop.graph.dump import Dump
-from strop.graph.fused import run_passes
-from strop.graph.pipeline import Recipe
 from strop.ir.dtypes import FLOAT16, FLOAT32
 from strop.ir.tensor import TensorType
 
@@ -37,7 +35,7 @@ def test_a_model_is_built_and_run_where_onnx_cannot_be_imported():
 
 
 def test_composites_reach_the_fused_kernels_under_their_origins():
-    kernels = run_passes(decoder(), Recipe(), Dump(None)).kernels().kernels
+    kernels = prepare(decoder(), Options.of()).graph.kernels
     nodes = {kernel.variant.task.op.kind: kernel.nodes for kernel in kernels}
     assert nodes["attention"] == ("attention",)
     assert nodes["normalize"] == ("norm",)

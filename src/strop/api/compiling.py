@@ -11,8 +11,8 @@ from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_model, compile_prepared
 from strop.compiler.prepare import Dims, Names, Shapes, prepare
 from strop.errors import InputError, Listing
+from strop.frontends.binding import SOLE_INPUT
 from strop.frontends.onnx import Source
-from strop.frontends.onnx.inputs import SOLE_INPUT
 from strop.frontends.onnx.interface import open_inputs
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,8 +14,7 @@ from strop.compiler.plan import Plan, choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.weights import SharedWeights
 from strop.errors import Listing, NotTunedError, UnsupportedError
-from strop.frontends.onnx import Source
-from strop.frontends.onnx.source import Loaded
+from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.records.exchange import open_records
@@ -23,9 +23,12 @@ from strop.system.files import PathLike
 from strop.targets import Target
 from strop.templates import Schedule
 
+if TYPE_CHECKING:
+    from strop.frontends.onnx.source import Loaded, Source
+
 
 def compile_model(
-    source: Source | Loaded, options: Options, db: PathLike | None, strict: bool
+    source: "Source | Loaded | Graph", options: Options, db: PathLike | None, strict: bool
 ) -> tuple[Program, list[Choice]]:
     """The program, and the choice that was made for each of its kernels."""
     return compile_prepared(prepare(source, options), options, db, strict)

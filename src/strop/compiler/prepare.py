@@ -4,16 +4,14 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.errors import InputError
-from strop.frontends.onnx import Binding, Source, read_model
-from strop.frontends.onnx.converters.registry import Converter
-from strop.frontends.onnx.inputs import share_of, stored_inputs
-from strop.frontends.onnx.reader import output_names
-from strop.frontends.onnx.source import Loaded, load_source
+from strop.frontends.binding import Binding
+from strop.frontends.custom.tracing import Tracer
 from strop.graph.catalog import ModelTraits
 from strop.graph.dump import Dump
 from strop.graph.fused import Fused, run_passes
@@ -31,6 +29,9 @@ from strop.targets.host import checked_threads
 from strop.templates import Workload
 from strop.templates.template import Scope
 
+if TYPE_CHECKING:
+    from strop.frontends.onnx.source import Loaded, Source
+
 Shapes = Mapping[str, Sequence[int]]
 Dims = Mapping[str, int]
 Names = str | Sequence[str]
@@ -45,7 +46,7 @@ class Options:
     recipe: Recipe = field(default_factory=Recipe)
     shapes_are_shared: bool = False  # with other models, so that each takes only those that it has open
     scope: Scope = field(default_factory=Scope)
-    operators: Mapping[str, Converter] = field(default_factory=dict)  # the user's own, by `domain.Type`
+    operators: Mapping[str, Tracer] = field(default_factory=dict)  # the user's own, by `domain.Type`
     other_device: Device | None = None  # whose records count, if not this machine's
 
     @classmethod
@@ -138,14 +139,39 @@ class Prepared:
         return self.fused.kernels(layouts) if self.fused and layouts else self.graph
 
 
-def prepare(source: Source | Loaded, options: Options) -> Prepared:
+class _Imported(NamedTuple):
+    """A graph as its front end made it. The other fields are those of `Prepared`."""
+
+    graph: Graph
+    name: str
+    nodes: int
+    binding: Binding
+    signature: Signature
+
+
+def _import_model(source: "Source | Loaded | Graph", options: Options) -> _Imported:
+    if isinstance(source, Graph):
+        nodes = {name for node in source.nodes for name in node.origins}
+        return _Imported(source, "model", len(nodes), Binding(), Signature())
+    return _import_onnx(source, options)
+
+
+def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
+    # A front end is imported only for a model of its format.
+    from strop.frontends.onnx.inputs import share_of
+    from strop.frontends.onnx.reader import read_model
+    from strop.frontends.onnx.source import load_source
+
     loaded = load_source(source)
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph = read_model(loaded, binding, options.operators)
-    name = loaded.name
-    nodes = len(loaded.proto.graph.node)
-    signature = signature_of(loaded, binding, [x.name for x in graph.inputs])
-    del loaded  # the graph keeps only the weights that it uses
+    signature = signature_of(loaded, binding, [value.name for value in graph.inputs])
+    return _Imported(graph, loaded.name, len(loaded.proto.graph.node), binding, signature)
+
+
+def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
+    """Turn an ONNX model, or a graph from a `GraphBuilder`, into kernels."""
+    graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
     dump = Dump(options.recipe.dump)
     recipe = replace(options.recipe, steps=options.recipe.steps - back_end_of(options.target).skipped_steps)
@@ -176,9 +202,15 @@ def structure_of(graph: Graph) -> str:
     return digest.hexdigest()[:32]
 
 
-def signature_of(loaded: Loaded, binding: Binding, inputs: Sequence[str]) -> Signature:
-    graph = loaded.proto.graph
-    stored, outputs = stored_inputs(graph), output_names(graph, binding.outputs)
+def signature_of(loaded: "Loaded", binding: Binding, inputs: Sequence[str]) -> Signature:
+    """Return how an ONNX model's inputs and outputs differ from those of its graph, whose `inputs` are given."""
+    from strop.frontends.onnx.inputs import stored_inputs
+    from strop.frontends.onnx.reader import output_names
+
+    proto = loaded.proto.graph
+    stored = stored_inputs(proto)
     taken = {*inputs, *stored}
-    spare = tuple(info.name for info in graph.input if info.name not in taken)
-    return Signature(tuple(stored), spare, tuple(outputs) if len(set(outputs)) < len(outputs) else ())
+    spare = tuple(info.name for info in proto.input if info.name not in taken)
+    outputs = output_names(proto, binding.outputs)
+    has_repeats = len(set(outputs)) < len(outputs)
+    return Signature(tuple(stored), spare, tuple(outputs) if has_repeats else ())

@@ -16,8 +16,6 @@ from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.errors import InputError, PluginError, blaming
 from strop.frontends.custom.tracing import Tracer
-from strop.frontends.onnx.converters.registry import Converter
-from strop.frontends.onnx.custom import custom_converter
 from strop.frontends.onnx.functions import domain_of
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, Recipe, one_or_many
@@ -80,7 +78,7 @@ class Parts:
         check_names(parts.strategies)
         return parts
 
-    def converters(self) -> dict[str, Converter]:
+    def bound_operators(self) -> dict[str, Tracer]:
         bound: dict[str, OperatorPlugin] = {}
         for operator in self.operators:
             if not operator.binding:
@@ -88,7 +86,7 @@ class Parts:
             first = bound.setdefault(operator.binding, operator)
             if first is not operator:
                 raise PluginError(f"{first.name!r} and {operator.name!r} are both bound to {first.binding}. Keep one.")
-        return {binding: custom_converter(operator.tracer) for binding, operator in bound.items()}
+        return {binding: operator.tracer for binding, operator in bound.items()}
 
 
 def options_of(
@@ -110,7 +108,7 @@ def options_of(
         Options.of(shapes, target, threads, exact, dims, outputs),
         recipe=Recipe.of(pipeline or Pipeline(), opt_level, parts.passes),
         scope=Scope(parts.templates),
-        operators=parts.converters(),
+        operators=parts.bound_operators(),
     )
 
 

@@ -1,6 +1,6 @@
 """ONNX models in, graphs out."""
 
-from strop.frontends.onnx.inputs import Binding
+from strop.frontends.binding import Binding
 from strop.frontends.onnx.reader import read_model
 from strop.frontends.onnx.source import Source, load_proto, source_name
 

@@ -20,7 +20,7 @@ ALONE_OP_TYPE = "Operator"
 
 
 def custom_converter(tracer: Tracer) -> Converter:
-    """Return a converter that calls the user's operator. It can be pickled."""
+    """Return a converter that calls the user's operator."""
     return partial(_convert, tracer)
 
 

@@ -3,29 +3,18 @@
 import operator
 import shlex
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import onnx
 
 from strop.errors import Listing, ShapeError, UnsupportedError
+from strop.frontends.binding import SOLE_INPUT, Binding
 from strop.frontends.onnx.tensors import read_dtype
 from strop.ir.dtypes import DType
-from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
 
 UNNAMED = "?"
-SOLE_INPUT = ""  # in the place of a name: the model's one open input
-
-
-@dataclass(frozen=True)
-class Binding:
-    """What the caller settles about a model."""
-
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs with open dimensions
-    outputs: Sequence[str] = ()  # any values of the graph, in the place of its own outputs
-    values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that are to be constants
-    dims: Mapping[str, int] = field(default_factory=dict)  # of open dimensions, by their names
 
 
 @dataclass(frozen=True)

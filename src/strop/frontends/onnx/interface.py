@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from strop.frontends.onnx.inputs import UNNAMED, Binding, Declared, bound_inputs, declared_dims
+from strop.frontends.binding import Binding
+from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declared_dims
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
 from strop.frontends.onnx.tensors import is_external, locate, outside_data, read_dtype, stored_tensors

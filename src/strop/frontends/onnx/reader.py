@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from strop.errors import InputError, ShapeError, UnsupportedError, unsupported
-from strop.frontends.onnx.converters.registry import Converter
+from strop.frontends.binding import Binding
+from strop.frontends.custom.tracing import Tracer
+from strop.frontends.onnx.custom import custom_converter
 from strop.frontends.onnx.functions import Functions, read_opsets
-from strop.frontends.onnx.inputs import Binding, read_inputs
+from strop.frontends.onnx.inputs import read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
@@ -21,14 +23,14 @@ from strop.suggestions import did_you_mean
 
 
 def read_model(
-    source: Source | Loaded, binding: Binding | None = None, custom: Mapping[str, Converter] | None = None
+    source: Source | Loaded, binding: Binding | None = None, custom: Mapping[str, Tracer] | None = None
 ) -> Graph:
-    """Return the graph of a model. `custom` holds the converters of the user's own operators."""
+    """Return the graph of a model. `custom` holds the user's own operators, by `domain.Type`."""
     loaded = load_source(source)
     binding = binding or Binding()
     model = loaded.proto
     graph = model.graph
-    functions = Functions(model, custom or {})
+    functions = Functions(model, {name: custom_converter(tracer) for name, tracer in (custom or {}).items()})
     opsets = _opsets(model)
     functions.check_size(graph.node)
     wanted = output_names(graph, binding.outputs)
