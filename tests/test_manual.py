@@ -11,7 +11,7 @@ import strop
 from strop.codegen.back_ends import built_in_templates
 from strop.frontends.onnx import refusals
 from strop.graph import limits
-from strop.graph.pipeline import PASSES, STEPS
+from strop.graph.pipeline import KERNEL_PASSES, PASSES
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -36,7 +36,7 @@ def test_the_pages_on_extending(tmp_path, monkeypatch):
     exec("\n".join(block for page in pages for block in blocks(page, "python")), {})
     text = "".join(page.read_text("utf-8") for page in pages)
     assert [name for name in strop.extend.__all__ if not re.search(rf"\b{name}[`(.]", text)] == []
-    levels = {graph_pass.name: graph_pass.level for graph_pass in reversed(PASSES)} | STEPS
+    levels = {graph_pass.name: graph_pass.level for graph_pass in reversed(PASSES)} | KERNEL_PASSES
     assert [name for name, level in levels.items() if f"| `{name}` | {level} |" not in text] == []
 
 

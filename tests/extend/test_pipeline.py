@@ -9,7 +9,7 @@ from networks import QUICK, convolutions, error_against_onnxruntime, saved
 
 import strop
 from strop import Pipeline, extend
-from strop.graph.pipeline import PASSES, STEPS
+from strop.graph.pipeline import KERNEL_PASSES, PASSES
 
 MODEL = convolutions((16, 3), (16, 1), size=6)
 
@@ -51,7 +51,7 @@ def test_steps_and_passes_go_by_name():
 
 
 def test_each_pass_can_run_alone_or_be_left_out():
-    for name in {*STEPS, *(graph_pass.name for graph_pass in PASSES)}:
+    for name in {*KERNEL_PASSES, *(graph_pass.name for graph_pass in PASSES)}:
         for pipeline in (Pipeline(0, passes=name), Pipeline(disabled=name)):
             assert strop.tasks("zoo:tiny", pipeline=pipeline, ops="conv")
 

@@ -7,7 +7,7 @@ import pytest
 from networks import QUICK
 
 import strop
-from strop.graph.pipeline import Recipe
+from strop.graph.pipeline import ResolvedPipeline
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from strop.graph.pipeline import Recipe
     ],
 )
 def test_a_pipeline_as_flags(pipeline, flags):
-    assert Recipe.of(pipeline).flags == flags
+    assert ResolvedPipeline.of(pipeline).flags == flags
 
 
 def warned(model, db, **options):

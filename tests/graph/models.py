@@ -11,11 +11,11 @@ import strop
 from strop.frontends.onnx import read_model
 from strop.graph.dump import Dump
 from strop.graph.fused import run_passes
-from strop.graph.pipeline import Recipe
+from strop.graph.pipeline import ResolvedPipeline
 
 
 def to_kernels(graph):
-    return run_passes(graph, Recipe(), Dump(None)).kernels()
+    return run_passes(graph, ResolvedPipeline(), Dump(None)).kernels()
 
 
 class Net:

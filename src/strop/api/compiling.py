@@ -109,7 +109,7 @@ def fixed_model(model: Source, place: RunPlace, db: PathLike | None, target: str
     )
     fixed = {x.name: tuple(x.shape) for x in loaded.get_inputs()}
     is_same = all(_takes_shape(loaded, name, tuple(shape)) for name, shape in binding.shapes.items())
-    is_recompiling = options.exact or not options.recipe.is_usual or binding.dims or binding.outputs
+    is_recompiling = options.exact or not options.pipeline.is_usual or binding.dims or binding.outputs
     if not is_same or is_recompiling or (target and options.target.name != loaded.target):
         listed = Listing(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
         raise InputError(

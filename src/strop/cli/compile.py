@@ -106,7 +106,7 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     is_placed = given["target"] or resolved.other_device
     is_elsewhere = is_placed and (resolved.target.name, resolved.target.system) != (built.name, built.system)
     is_reshaped = given["shapes"] or given["dims"] or given["outputs"]
-    if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.recipe.is_usual:
+    if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.pipeline.is_usual:
         raise InputError(
             f"{path} is already compiled, for {built.name} on {built.system}. "
             "Give no options but --name, --cc and --threads, or give the ONNX model."

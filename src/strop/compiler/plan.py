@@ -88,7 +88,7 @@ def to_stored(
         generator=generator_digest(),
         layouts={str(number): plan.layouts[site] for number, site in sites if site in plan.layouts},
         structure=model.structure,
-        pipeline=options.recipe.flags,
+        pipeline=options.pipeline.flags,
     )
 
 
@@ -127,7 +127,7 @@ def choose_joints(
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:
     """Warn if the model was tuned only with other passes or layouts, which gave it other kernels."""
     plans = store.plans_like(model.structure, options.device)
-    flags = options.recipe.flags
+    flags = options.pipeline.flags
     if not plans or any(stored.pipeline == flags or stored.model == model.key for stored in plans):
         return
     tuned_with = " ".join(plans[-1].pipeline) or "the default pipeline"

@@ -14,12 +14,12 @@ from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.catalog import ModelTraits
 from strop.graph.dump import Dump
-from strop.graph.fused import Fused, run_passes
+from strop.graph.fused import FusedGraph, run_passes
 from strop.graph.fusion import Group
 from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
-from strop.graph.pipeline import Recipe
+from strop.graph.pipeline import ResolvedPipeline
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.records import Timing
@@ -43,7 +43,7 @@ class Options:
     threads: int
     binding: Binding = field(default_factory=Binding)
     exact: bool = False
-    recipe: Recipe = field(default_factory=Recipe)
+    pipeline: ResolvedPipeline = field(default_factory=ResolvedPipeline)
     shapes_are_shared: bool = False  # with other models, so that each takes only those that it has open
     scope: Scope = field(default_factory=Scope)
     operators: Mapping[str, Tracer] = field(default_factory=dict)  # the user's own, by `domain.Type`
@@ -69,7 +69,7 @@ class Options:
         return cls(resolve_target(target), checked_threads(threads, default_threads()), binding, exact)
 
     def for_one_of_many(self, model: str) -> "Options":
-        return replace(self, shapes_are_shared=True, recipe=self.recipe.for_one_of_many(model))
+        return replace(self, shapes_are_shared=True, pipeline=self.pipeline.for_one_of_many(model))
 
     def on(self, target: Target, device: Device) -> "Options":
         """For that device, with its threads and its records."""
@@ -114,7 +114,7 @@ class Prepared:
     structure: str  # see `structure_of`
     open_sites: dict[str, Group]  # the kernels whose layout tuning may change
     closed_sites: tuple[str, ...]  # those whose layout the user has fixed
-    fused: Fused | None  # what other layouts are made from; None if no site is open
+    fused: FusedGraph | None  # what other layouts are made from; None if no site is open
 
     @cached_property
     def key(self) -> str:
@@ -173,9 +173,11 @@ def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     """Turn an ONNX model, or a graph from a `GraphBuilder`, into kernels."""
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
-    dump = Dump(options.recipe.dump)
-    recipe = replace(options.recipe, steps=options.recipe.steps - back_end_of(options.target).skipped_steps)
-    fused = run_passes(graph, recipe, dump, is_only_model=not options.shapes_are_shared)
+    dump = Dump(options.pipeline.dump)
+    pipeline = replace(
+        options.pipeline, kernel_passes=options.pipeline.kernel_passes - back_end_of(options.target).skipped_passes
+    )
+    fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
     kernels = fused.kernels()
     dump.kernels(kernels)

@@ -1,4 +1,4 @@
-"""The passes in order, the steps after them, and the user's changes to both. `fused` runs them."""
+"""The passes in order, and the user's changes to them. `fused.py` runs them."""
 
 import os
 import re
@@ -41,7 +41,8 @@ PASSES = (
     Pass("fold_batch_norm", fold_batch_norm, 1),  # after the patterns, whose factors it would take away
     Pass("nest_concats", nest_concats, 2),
 )
-STEPS = {"fuse": 2, "channels_last": 2, "strips": 3, "layout_search": 3}
+# These come last, and make and arrange kernels. Users add and disable them by name, like the others.
+KERNEL_PASSES = {"fuse": 2, "channels_last": 2, "strips": 3, "layout_search": 3}
 HIGHEST_LEVEL = 3
 
 AnyPass: TypeAlias = Pass | Callable[[Graph], Graph] | str
@@ -52,8 +53,8 @@ class Pipeline:
     """How a model becomes kernels. Give the same one to `tune` and to `compile`.
 
     opt_level: as the argument of that name.
-    passes: to run whatever the level; each a pass, or the name of a built-in or plugin pass or step.
-    disabled: the names of passes and steps to leave out.
+    passes: to run whatever the level; each a pass, or the name of a built-in or plugin pass.
+    disabled: the names of passes to leave out.
     dump: a folder for the graph after each pass, and for the kernels.
     layouts: "channels_last", "planar" or "blocked"; for all heavy kernels, or by node, kernel or glob.
     """
@@ -84,6 +85,7 @@ class Pipeline:
 
 
 def one_or_many(given: object) -> tuple[Any, ...]:
+    """Return an argument that may be None, one thing or several as a tuple. A string is one thing."""
     if given is None:
         return ()
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else (given,)
@@ -108,22 +110,22 @@ def _checked_layouts(given: str | Mapping[str, str] | Iterable[tuple[str, str]] 
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A pipeline with its level applied and its names looked up."""
+class ResolvedPipeline:
+    """What a `Pipeline` comes to: the passes that will run, once its level is applied and its names are looked up."""
 
     passes: tuple[Pass, ...] = PASSES
-    steps: frozenset[str] = frozenset(STEPS)
+    kernel_passes: frozenset[str] = frozenset(KERNEL_PASSES)
     layouts: tuple[tuple[str, Layout], ...] = ()
     dump: Path | None = None
 
     @classmethod
-    def of(cls, pipeline: Pipeline, level: int | None = None, offered: Sequence[Pass] = ()) -> "Recipe":
-        """`offered` are the passes of plugins."""
+    def of(cls, pipeline: Pipeline, level: int | None = None, offered: Sequence[Pass] = ()) -> "ResolvedPipeline":
+        """Resolve a pipeline. `offered` are the passes of plugins, and `level` is the `opt_level` given beside it."""
         levels = {checked_level(x) for x in (level, pipeline.opt_level) if x is not None} or {HIGHEST_LEVEL}
         if len(levels) > 1:
             raise InputError(f"opt_level is {level}, but the pipeline's is {pipeline.opt_level}. Give only one.")
         ordered = _ordered([*offered, *(x for x in pipeline.passes if isinstance(x, Pass))])
-        known = dict.fromkeys([*(x.name for x in ordered), *STEPS])
+        known = dict.fromkeys([*(x.name for x in ordered), *KERNEL_PASSES])
         asked = [x if isinstance(x, str) else x.name for x in pipeline.passes]
         for name in (*asked, *pipeline.disabled):
             if name not in known:
@@ -131,23 +133,25 @@ class Recipe:
             if name in asked and name in pipeline.disabled:
                 raise InputError(f"the pass {name!r} is both added and disabled. Keep one.")
 
-        def runs(name: str, least: int | None) -> bool:
-            return name in asked or (name not in pipeline.disabled and least is not None and least <= max(levels))
+        def runs(name: str, from_level: int | None) -> bool:
+            is_in_level = from_level is not None and from_level <= max(levels)
+            return name in asked or (is_in_level and name not in pipeline.disabled)
 
-        steps = frozenset(name for name, least in STEPS.items() if runs(name, least))
-        return cls(tuple(x for x in ordered if runs(x.name, x.level)), steps, pipeline.layouts, pipeline.dump)
+        kernel_passes = frozenset(name for name, least in KERNEL_PASSES.items() if runs(name, least))
+        return cls(tuple(x for x in ordered if runs(x.name, x.level)), kernel_passes, pipeline.layouts, pipeline.dump)
 
     @property
     def is_usual(self) -> bool:
         """Whether it is the default, but for the passes that plugins run unasked."""
-        return replace(self, passes=tuple(x for x in self.passes if x in PASSES or x.level is None)) == Recipe()
+        passes = tuple(x for x in self.passes if x in PASSES or x.level is None)
+        return replace(self, passes=passes) == ResolvedPipeline()
 
     @property
     def flags(self) -> tuple[str, ...]:
         """The fewest flags that ask for it, such as `("--opt-level 1", "--pass fuse")`. The default needs none."""
         spellings = []
         for level in range(HIGHEST_LEVEL, -1, -1):
-            usual = Recipe.of(Pipeline(level))._names
+            usual = ResolvedPipeline.of(Pipeline(level))._names
             flags = [] if level == HIGHEST_LEVEL else [f"--opt-level {level}"]
             flags += [f"--pass {name}" for name in sorted(self._names - usual)]
             flags += [f"--disable-pass {name}" for name in sorted(usual - self._names)]
@@ -157,22 +161,24 @@ class Recipe:
 
     @property
     def _names(self) -> frozenset[str]:
-        return self.steps | {graph_pass.name for graph_pass in self.passes}
+        return self.kernel_passes | {graph_pass.name for graph_pass in self.passes}
 
-    def for_one_of_many(self, model: str) -> "Recipe":
+    def for_one_of_many(self, model: str) -> "ResolvedPipeline":
         return replace(self, dump=self.dump and self.dump / re.sub(r"^\.|[^\w.#-]", "_", model))
 
 
 def _ordered(own: Sequence[Pass]) -> list[Pass]:
-    """The built-in passes with the user's among them. Those that ask for one place keep their order."""
-    own, taken = list(dict.fromkeys(own)), [*(x.name for x in PASSES), *STEPS]
+    """Return the built-in passes with the user's among them. Those that ask for one place keep their order."""
+    own = list(dict.fromkeys(own))
+    taken = [*(x.name for x in PASSES), *KERNEL_PASSES]
     for graph_pass in own:
         if graph_pass.name in taken:
             raise InputError(f"two passes are called {graph_pass.name!r}. Give yours another name.")
         taken.append(graph_pass.name)
 
     def with_neighbours(graph_pass: Pass) -> list[Pass]:
-        name, alike = graph_pass.name, [x for x in PASSES if x.name == graph_pass.name] or [graph_pass]
+        name = graph_pass.name
+        alike = [x for x in PASSES if x.name == graph_pass.name] or [graph_pass]
         before = [y for x in own if x.before == name and graph_pass is alike[0] for y in with_neighbours(x)]
         after = [y for x in own if x.after == name and graph_pass is alike[-1] for y in with_neighbours(x)]
         return [*before, graph_pass, *after]

@@ -18,7 +18,7 @@ from strop.errors import InputError, PluginError, blaming
 from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.functions import domain_of
 from strop.graph.passes.base import Pass
-from strop.graph.pipeline import Pipeline, Recipe, one_or_many
+from strop.graph.pipeline import Pipeline, ResolvedPipeline, one_or_many
 from strop.system.files import PathLike
 from strop.templates.template import Schedule, Scope, Template
 from strop.tuning.strategies.strategy import Strategy
@@ -106,7 +106,7 @@ def options_of(
     parts = Parts.of(plugins)
     return replace(
         Options.of(shapes, target, threads, exact, dims, outputs),
-        recipe=Recipe.of(pipeline or Pipeline(), opt_level, parts.passes),
+        pipeline=ResolvedPipeline.of(pipeline or Pipeline(), opt_level, parts.passes),
         scope=Scope(parts.templates),
         operators=parts.bound_operators(),
     )

@@ -34,7 +34,7 @@ from strop.templates.gpu.rows import GpuRows
 class GpuBackEnd(BackEnd):
     templates = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
     automatic_template = GpuAuto
-    skipped_steps = frozenset({"strips", "layout_search"})  # they serve a processor's caches and vector registers
+    skipped_passes = frozenset({"strips", "layout_search"})  # they serve a processor's caches and vector registers
 
     can_cross_compile = False
     makes_object_code = False
