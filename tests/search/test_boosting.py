@@ -29,7 +29,7 @@ def test_it_ranks_rows_that_it_has_not_seen(seed):
     forest = fit_ranking(rows, merits + np.repeat([0, 100, 200], 100), np.zeros(300), [100] * 3, seed)
     new_rows, new_merits = drawn(random, 200)
     new_rows[:, 3] *= 3
-    assert share_in_order(forest.predict(new_rows), new_merits) > 0.75  # chance gives 0.5
+    assert share_in_order(forest.predict(new_rows), new_merits) > 0.85  # chance gives 0.5
 
 
 def test_it_corrects_the_given_scores_where_they_are_wrong():

@@ -17,7 +17,6 @@ _DEPTH = 3
 _LEAVES = 2**_DEPTH
 _LEARNING_RATE = 0.3
 _PAIRS = 4  # that each row draws for each tree
-_FEATURE_SHARE = 0.3  # that a level of a tree chooses from, so that features which agree so far share the credit
 _MOST_BINS = 32  # of one feature
 _PENALTY = 1.0  # on the square of a leaf's value
 _LEAST_WEIGHT = 1.0  # the sum of the loss's second derivatives that each side of a split needs
@@ -71,7 +70,7 @@ def fit_ranking(rows: Array, merits: Array, scores: Array, group_sizes: Sequence
     for tree in range(_TREES):
         better, worse = _draw_pairs(merits, group_sizes, random)
         gradients, weights = _derivatives(scores, better, worse)
-        leaf_of_row = _grow(forest, tree, rows, splits, gradients, weights, random)
+        leaf_of_row = _grow(forest, tree, rows, splits, gradients, weights)
         steps = -np.bincount(leaf_of_row, gradients, _LEAVES) / (np.bincount(leaf_of_row, weights, _LEAVES) + _PENALTY)
         forest.leaves[tree] = _LEARNING_RATE * steps
         scores = scores + forest.leaves[tree, leaf_of_row]
@@ -158,15 +157,7 @@ def _limits(values: Array) -> Array:
     return np.append(limits, np.inf)
 
 
-def _grow(
-    forest: Forest,
-    tree: int,
-    rows: Array,
-    splits: _Splits,
-    gradients: Array,
-    weights: Array,
-    random: np.random.Generator,
-) -> Array:
+def _grow(forest: Forest, tree: int, rows: Array, splits: _Splits, gradients: Array, weights: Array) -> Array:
     """Choose one tree's splits, a level at a time. Return the leaf of each row."""
     entry_gradients = gradients[splits.entry_rows]
     entry_weights = weights[splits.entry_rows]
@@ -181,8 +172,6 @@ def _grow(
         right_weight = weight - left_weight
         gains = _gain(left_gradient, left_weight) + _gain(gradient - left_gradient, right_weight)
         gains[np.minimum(left_weight, right_weight) < _LEAST_WEIGHT] = 0
-        is_left_out = np.greater(random.random(rows.shape[1]), _FEATURE_SHARE)
-        gains[:, is_left_out[splits.features]] = 0
         splitting = np.flatnonzero(gains.max(axis=1) > _gain(gradient, weight)[:, 0] + _LEAST_GAIN)
         if not len(splitting):
             return np.asarray(node_of_row * (_LEAVES // nodes))
