@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.guarded import Guarded
@@ -20,6 +19,7 @@ from strop.templates import Schedule, Workload
 _TOLERANCE = 10  # times the error that the algorithm usually has
 _LEAST_TOLERANCE = 2e-5
 _ORACLE_BYTES = min(usable_memory() // 16, 2 << 30)
+_PACKED_BYTES = min(usable_memory() // 32, 256 << 20)
 
 
 def _cached_size(draws: list[Oracle]) -> int:
@@ -56,7 +56,12 @@ def consult_oracle(variant: Variant) -> None:
     _oracles[variant] = _oracles.get(variant) or oracles_of(variant)
 
 
-@lru_cache(maxsize=3)
+def _packed_size(weights: Guarded) -> int:
+    """Small weights count as larger, which bounds their number. Those too large for the cache fill it alone."""
+    return min(max(weights.bytes.size, _PACKED_BYTES // 64), _PACKED_BYTES)
+
+
+@cached(LRUCache(_PACKED_BYTES, _packed_size))  # Winograd's packing takes as long as a build
 def _packed(variant: Variant, draw: int, position: int, packing: Packing) -> Guarded:
     return Guarded.holding(packing(_oracles[variant][draw].inputs[position].read()))
 
