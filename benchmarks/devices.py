@@ -78,16 +78,16 @@ class Figures(NamedTuple):
 
 def run(tasks: strop.TaskList, devices: int, latency: float, build: float | None, seconds: float) -> Figures:
     options, estimates = Options.of(threads=4), dict[str, float]()
-    stations = [Simulated(latency, estimates) for _ in range(devices)]
-    builders = builders_for(devices) if build is None else [Simulated(build, estimates) for _ in stations]
+    workers = [Simulated(latency, estimates) for _ in range(devices)]
+    builders = builders_for(devices) if build is None else [Simulated(build, estimates) for _ in workers]
     with (
         tempfile.TemporaryDirectory() as folder,
         open_to_write(Path(folder) / "tuning.db") as store,
-        RemoteLab(options.target, cast(list[Worker], builders), cast(list[Worker], stations)) as lab,
+        RemoteLab(options.target, cast(list[Worker], builders), cast(list[Worker], workers)) as lab,
     ):
         result = TuningRun(options, Settings(seconds=seconds), store, lab, lambda _: None).run(as_sources(tasks))
     searched = sum(result.spent_s[activity] for activity in ("search", "build", "verify", "measure"))
-    busy = sum(station.slept for station in stations) / devices / searched
+    busy = sum(worker.slept for worker in workers) / devices / searched
     return Figures(result.trials, result.trials / searched, busy, result.spent_s["search"] / max(result.trials, 1))
 
 

@@ -12,7 +12,6 @@ SOURCE = Path(strop.__file__).parent
 MAY_ASK = ("codegen/", "templates/gpu/", "targets/gpu.py", "targets/host_gpus.py", "targets/target.py")
 # Something has to turn a name into the right kind of target.
 MAY_USE = {"targets/host.py": {"names_gpu"}}
-MAY_USE["measure/labs/devices.py"] = {"names_gpu"}  # not yet changed to `BackEnd.makes_object_code`
 
 ATTRIBUTES = {"gpu", "for_gpu"}
 NAMES = {"is_gpu", "names_gpu", "LANGUAGES", "Gpu", "GpuTarget", "CpuBackEnd", "GpuBackEnd"}

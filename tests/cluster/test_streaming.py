@@ -53,9 +53,9 @@ class StandIn:
     close = renew_if_worn = interrupt
 
 
-def tune(db, stations, builder=None, task=CONV, tuner="random", **settings):
+def tune(db, workers, builder=None, task=CONV, tuner="random", **settings):
     options = Options.of(threads=1)
-    with open_to_write(db) as store, RemoteLab(options.target, [builder or StandIn()], stations) as lab:
+    with open_to_write(db) as store, RemoteLab(options.target, [builder or StandIn()], workers) as lab:
         return TuningRun(options, Settings(tuner=tuner, **settings), store, lab, lambda _: None).run(as_sources(task))
 
 
@@ -98,10 +98,10 @@ def test_the_others_take_over_from_a_lost_device(db, failure):
 
 @pytest.mark.filterwarnings("ignore:stand-in is left out")
 def test_when_no_device_is_left_the_finished_trials_are_kept(db):
-    stations = [StandIn(2), StandIn(3)]
+    workers = [StandIn(2), StandIn(3)]
     with pytest.raises(strop.StropError, match=r"no device is left. it was unplugged.\nFinished trials are kept"):
-        tune(db, stations, trials=100)
-    assert set(stored(db)) == {code for station in stations for codes in station.timed for code in codes}
+        tune(db, workers, trials=100)
+    assert set(stored(db)) == {code for worker in workers for codes in worker.timed for code in codes}
 
 
 def test_nothing_works_on_a_machine_while_it_times():

@@ -63,8 +63,8 @@ def bench(
         if inputs:
             check_names(inputs, compiled._inputs, compiled._signature)
         feeds = {name: inputs[name] for name in compiled._inputs} if inputs else seeded_feeds(compiled, seed)
-        if place.station:
-            return time_on(place.station, place.options.device, compiled._program, compiled.threads, feeds, seconds)
+        if place.worker:
+            return time_on(place.worker, place.options.device, compiled._program, compiled.threads, feeds, seconds)
     with scratch_folder() as folder:
         saved = folder / "model.strop"
         compiled.save(saved)

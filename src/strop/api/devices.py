@@ -18,10 +18,10 @@ Devices: TypeAlias = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class RunPlace:
-    """Where a model runs: on a station's device, or with none in this process."""
+    """Where a model runs: on a worker's device, or with none in this process."""
 
     options: Options
-    station: Worker | None = None
+    worker: Worker | None = None
     facts: Facts | None = None
 
 
@@ -33,7 +33,7 @@ def place_of(options: Options, device: Devices, target: str | None, threads: int
         yield RunPlace(options)
         return
     with connect(specs, target, threads) as connected:
-        yield RunPlace(options.on(connected.target, connected.device), connected.stations[0], connected.facts[0])
+        yield RunPlace(options.on(connected.target, connected.device), connected.workers[0], connected.facts[0])
 
 
 def building_for(

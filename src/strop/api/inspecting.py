@@ -56,7 +56,7 @@ def profile(
         prepared = prepare(model, options)
         plan = plan_on_record(prepared, options, db)
         feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
-        return profile_model(prepared, plan, options, feeds, checked_seconds(time), place.station)
+        return profile_model(prepared, plan, options, feeds, checked_seconds(time), place.worker)
 
 
 def explain(
@@ -107,8 +107,8 @@ def _explainer_of_tasks(source: Sources, options: Options, store: RecordStore) -
     found = survey(as_sources(source), options)
     if not found.catalog.entries:
         reasons = "".join(f" Left out: {reason}." for reason in found.unusable)
-        raise InputError(f"{found.members[0].name} holds no task to explain.{reasons} Give the ONNX model.")
-    return Explainer.of_tasks(found.members[0].name, found.catalog, options, store)
+        raise InputError(f"{found.sources[0].name} holds no task to explain.{reasons} Give the ONNX model.")
+    return Explainer.of_tasks(found.sources[0].name, found.catalog, options, store)
 
 
 def forecast(
@@ -140,7 +140,7 @@ def forecast(
     budgets = [checked_seconds(seconds) for seconds in (time if isinstance(time, Sequence) else [time])]
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
-        return forecast_sources(as_sources(sources), place.options, store, budgets, place.station, counts)
+        return forecast_sources(as_sources(sources), place.options, store, budgets, place.worker, counts)
 
 
 def _checked_trials(count: object) -> int:

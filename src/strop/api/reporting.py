@@ -61,7 +61,7 @@ def write_report(
     _check_output(path, listed, database_path(db))
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
-        page = gather(listed, place.options, store, seconds, seed, place.station)
+        page = gather(listed, place.options, store, seconds, seed, place.worker)
     text = render(page).encode()
     with replacing(path) as file:
         file.write(text)

@@ -9,7 +9,7 @@ from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
-from strop.measure.labs.devices import on_station
+from strop.measure.labs.devices import on_device
 from strop.measure.work.models import run_program
 from strop.system.files import PathLike
 
@@ -43,8 +43,8 @@ def run(
         feeds = seeded_feeds(compiled, seed) if inputs is None else inputs
         program = compiled._program
         arrays = (
-            on_station(place.station, run_program, program, compiled.threads, feeds)
-            if place.station
+            on_device(place.worker, run_program, program, compiled.threads, feeds)
+            if place.worker
             else compiled._loaded_program.run(feeds)
         )
     by_name = dict(zip(dict(program.manifest.outputs), arrays))

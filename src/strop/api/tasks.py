@@ -120,7 +120,7 @@ def tasks(
     groups = [entries for task, entries in found.catalog.by_task().items() if not kinds or type(task.op) in kinds]
     groups.sort(key=lambda entries: -entries[0].variant.task.flops * sum(entry.weight for entry in entries))
     listed = list(map(_described, groups))
-    return TaskList(listed, _summary(found, listed), [member.model for member in found.members])
+    return TaskList(listed, _summary(found, listed), [info.model for info in found.sources])
 
 
 def task(op: str, *inputs: Sequence[int] | str, **attributes: Any) -> TaskInfo:
@@ -148,8 +148,8 @@ def _described(entries: Sequence[Entry]) -> TaskInfo:
 
 
 def _summary(found: Survey, listed: Sequence[TaskInfo]) -> TaskSummary:
-    models = [member for member in found.members if member.model is not None]
-    nodes = sum(member.nodes for member in models)
+    models = [info for info in found.sources if info.model is not None]
+    nodes = sum(info.nodes for info in models)
     fused = sum(len({node for entry in m.catalog for use in entry.uses for node in use.nodes}) for m in models)
     return TaskSummary(
         models=len(models),

@@ -20,12 +20,12 @@ from strop.system.memory import address, allocate
 from strop.targets import Target
 from strop.templates import Schedule
 
-Plan: TypeAlias = Mapping[Variant, Schedule]
+Schedules: TypeAlias = Mapping[Variant, Schedule]
 
 
 def link(
     graph: KernelGraph,
-    plan: Plan,
+    schedules: Schedules,
     built: Mapping[Variant, BuiltKernel],
     target: Target,
     threads: int,
@@ -67,7 +67,7 @@ def link(
         operands = [locate(place, code.packings.get(position)) for position, place in places]
         shared_scratch = (ARENA, offsets[number])
         arguments = (*operands, shared_scratch)
-        schedule = str(plan[kernel.variant])
+        schedule = str(schedules[kernel.variant])
         calls.append(KernelCall(kernel.name, kernel.nodes, kernel.variant.task.id, schedule, code.stages, arguments))
 
     used = [built[kernel.variant] for kernel in graph.kernels]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
+from strop.codegen.program import Signature
 from strop.errors import InputError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
@@ -23,7 +24,6 @@ from strop.graph.pipeline import ResolvedPipeline
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.records import Timing
-from strop.runtime.program import Signature
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
 from strop.targets.host import checked_threads
 from strop.templates import Workload

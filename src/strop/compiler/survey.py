@@ -32,7 +32,7 @@ class Failure(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Member:
+class SourceInfo:
     """One source, as it is remembered once its weights are out of memory."""
 
     name: str
@@ -46,7 +46,7 @@ class Member:
 
 @dataclass
 class Survey:
-    members: list[Member] = field(default_factory=list)
+    sources: list[SourceInfo] = field(default_factory=list)
     catalog: Catalog = field(default_factory=Catalog)
     failures: list[Failure] = field(default_factory=list)
     unusable: Counter[str] = field(default_factory=Counter)  # workloads of logs, by reason
@@ -56,7 +56,7 @@ def survey(
     sources: Sequence[TaskSource],
     options: Options,
     store: RecordStore | None = None,
-    visit: Callable[[Member, Prepared | None], None] | None = None,
+    visit: Callable[[SourceInfo, Prepared | None], None] | None = None,
 ) -> Survey:
     """A bad source is noted and the rest go on; if all are bad, that is an error. `visit` sees each in turn.
 
@@ -73,27 +73,27 @@ def survey(
     expanded = list(_expanded(sources, fail))
     for source, name in zip(expanded, _names(expanded)):
         try:
-            member = _read(source, name, options, len(expanded) > 1, result, store, visit)
+            info = _read(source, name, options, len(expanded) > 1, result, store, visit)
         except InputError as error:
             fail(source, error)
         else:
-            result.members.append(member)
-            result.catalog.merge(member.catalog)
+            result.sources.append(info)
+            result.catalog.merge(info.catalog)
         if len(expanded) > 1:
             gc.collect()  # graphs hold cycles
-    if len(errors) == 1 and not result.members:
+    if len(errors) == 1 and not result.sources:
         raise errors[0]
-    if errors and not result.members:
+    if errors and not result.sources:
         each = Listing((f"  {failure.source}: {error}" for failure, error in zip(result.failures, errors)), "\n")
         raise InputError(f"no source could be used:\n{each}").quoting(each, *errors)
-    if not result.members:
+    if not result.sources:
         raise InputError("no source was given. Give a model.")
     for name in options.binding.shapes:
-        if not any(name in member.binding.shapes for member in result.members):
+        if not any(name in info.binding.shapes for info in result.sources):
             named = f" {name!r}" if name else ""
             warnings.warn(f"no model has an open input{named}, so its shape was not used.", stacklevel=3)
     for name in options.binding.dims:
-        if not any(name in member.binding.dims for member in result.members):
+        if not any(name in info.binding.dims for info in result.sources):
             warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
     for failure, cause in zip(result.failures, errors):
         warnings.warn(f"{failure.source} was left out: {cause}", stacklevel=3)
@@ -139,18 +139,18 @@ def _read(
     is_one_of_many: bool,
     result: Survey,
     store: RecordStore | None,
-    visit: Callable[[Member, Prepared | None], None] | None,
-) -> Member:
+    visit: Callable[[SourceInfo, Prepared | None], None] | None,
+) -> SourceInfo:
     model = None
     if isinstance(source, Catalog):
-        member = Member(name, source)
+        info = SourceInfo(name, source)
     elif isinstance(source, str | os.PathLike) and (kind := kind_of(Path(source))) != "model":
         if kind == "log":
             catalog, unusable = read_log(Path(source))
             result.unusable += unusable
         else:
             catalog = read_task_file(Path(source))
-        member = Member(name, catalog)
+        info = SourceInfo(name, catalog)
     else:
         start = time.monotonic()
         if is_one_of_many:
@@ -159,7 +159,7 @@ def _read(
         model = prepare(load_source(source).detached() if visit else source, options)
         stored = stored_plan(model, options, store) if store and model.open_sites else None
         catalog = Catalog.of(name, model.laid_out(stored_layouts(model, stored)))
-        member = Member(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
+        info = SourceInfo(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
     if visit:
-        visit(member, model)
-    return member
+        visit(info, model)
+    return info

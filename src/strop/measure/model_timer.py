@@ -20,7 +20,7 @@ from strop.templates.cost import CYCLES_PER_SECOND
 _LEAST_SECONDS = 0.2  # of timing, however long the wait for the machine was
 
 
-class _LoadedPlan(NamedTuple):
+class _PlanInWorker(NamedTuple):
     plan: Plan
     name: str  # by which the worker knows it
     outputs: list[Array]
@@ -34,7 +34,7 @@ class ModelTimer:
         self._device = lab.device()
         self._graphs = graphs
         self._options = options
-        self._loaded: list[_LoadedPlan] = []
+        self._loaded: list[_PlanInWorker] = []
         self._numbers = itertools.count()
         # Only a run that hangs should meet this: it allows minutes, a slow machine, and a slow driver.
         flops = sum(kernel.variant.task.flops for kernel in graphs[0].kernels)
@@ -67,7 +67,7 @@ class ModelTimer:
             times = self._device.call(seconds + self._timeout, models.time_plans, distinct, seconds)
         return [times[distinct.index(name)] for name in names]
 
-    def _load(self, plan: Plan, keep: Sequence[Plan]) -> _LoadedPlan:
+    def _load(self, plan: Plan, keep: Sequence[Plan]) -> _PlanInWorker:
         for loaded in self._loaded:
             if loaded.plan == plan:
                 return loaded
@@ -79,7 +79,7 @@ class ModelTimer:
         outputs = self._device.call(
             self._timeout, models.load_plan, name, graph_number, plan.schedules, built, kept_names
         )
-        self._loaded.append(_LoadedPlan(plan, name, outputs))
+        self._loaded.append(_PlanInWorker(plan, name, outputs))
         return self._loaded[-1]
 
 

@@ -16,7 +16,7 @@ from strop.compiler.limits import Peaks
 from strop.errors import InputError, StropError
 from strop.export.toolchain import find_toolchain
 from strop.extras import EXTRAS, how_to_install
-from strop.measure.labs.devices import connect, on_station
+from strop.measure.labs.devices import connect, on_device
 from strop.measure.work.peaks import measure_noise, measure_peaks
 from strop.records import database_path
 from strop.records.exchange import is_export, open_records
@@ -136,11 +136,11 @@ def _check(specs: Sequence[str], target: str | None, threads: int | None) -> Dev
     kind = back_end.device_kind
     try:
         with connect(specs, target, threads) as connected:
-            (station,) = connected.stations
+            (worker,) = connected.workers
             (facts,) = connected.facts
             device = connected.device
-            peaks = on_station(station, measure_peaks, connected.target, device.threads)
-            noise = on_station(station, measure_noise, connected.target, device.threads)
+            peaks = on_device(worker, measure_peaks, connected.target, device.threads)
+            noise = on_device(worker, measure_noise, connected.target, device.threads)
     except InputError:
         raise
     except StropError as error:

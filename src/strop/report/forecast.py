@@ -12,12 +12,11 @@ from strop.compiler.choice import choose
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.plan import Plan, choose_plan
 from strop.compiler.prepare import Options, Prepared
-from strop.compiler.survey import Failure, Member, Survey, TaskSource, survey
+from strop.compiler.survey import Failure, SourceInfo, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.graph.catalog import Entry
 from strop.graph.task import Variant
-from strop.measure.labs.devices import on_station
-from strop.measure.labs.local import require_runnable
+from strop.measure.labs.devices import on_device, require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
@@ -74,31 +73,31 @@ def forecast_sources(
     options: Options,
     store: RecordStore,
     budgets: Sequence[float],
-    station: Worker | None = None,
+    worker: Worker | None = None,
     trials: Sequence[int] = (),
 ) -> Forecast:
-    if station is None:
+    if worker is None:
         require_runnable(options.target)
     times = Counter[Variant]()
 
-    def time_today(member: Member, model: Prepared | None) -> None:
+    def time_today(info: SourceInfo, model: Prepared | None) -> None:
         if model:
             plan = choose_plan(model, options, store)
             feeds = seeded_inputs(model.graph.inputs, 0)
-            profile = profile_model(model, plan, options, feeds, profile_seconds(member), station)
+            profile = profile_model(model, plan, options, feeds, profile_seconds(info), worker)
             times.update(times_in_model(plan, profile))
         else:
-            times.update(times_alone(member, options, store))
+            times.update(times_alone(info, options, store))
 
     found = survey(sources, options, store, time_today)
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
-    peaks = on_station(station, measure_peaks, options.target, options.threads)
+    peaks = on_device(worker, measure_peaks, options.target, options.threads)
     return forecast_from_times(found, times, peaks, options, store, budgets, trials)
 
 
-def profile_seconds(member: Member) -> float:
-    return _PROFILE_SECONDS / (10 if member.options and member.options.shapes_are_shared else 1)
+def profile_seconds(info: SourceInfo) -> float:
+    return _PROFILE_SECONDS / (10 if info.options and info.options.shapes_are_shared else 1)
 
 
 def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
@@ -111,10 +110,10 @@ def times_in_model(plan: Plan, profile: Profile) -> Counter[Variant]:
     return times
 
 
-def times_alone(member: Member, options: Options, store: RecordStore) -> Counter[Variant]:
+def times_alone(info: SourceInfo, options: Options, store: RecordStore) -> Counter[Variant]:
     """For a source with no model to run, return each variant's best trial, or else an estimate."""
     times = Counter[Variant]()
-    for entry in member.catalog:
+    for entry in info.catalog:
         workload = options.workload(entry.variant, entry.traits)
         choice = choose(workload, options, store)
         alone = choice.seconds or choice.schedule.estimate(workload) / CYCLES_PER_SECOND
@@ -146,7 +145,7 @@ def forecast_from_times(
 
     current = float(times.total())
     lowest = sum(limit.seconds for limit in floors.values())
-    gains = GainForecast(list(states.values()), current, models=len(found.members))
+    gains = GainForecast(list(states.values()), current, models=len(found.sources))
     recommended = gains.worthwhile_seconds() / _SEARCH_SHARE
     recommended_trials = 0
     stalled = []

@@ -10,7 +10,7 @@ from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.ir.loops import Array
-from strop.measure.labs.devices import on_station
+from strop.measure.labs.devices import on_device
 from strop.measure.process import Worker
 from strop.measure.work.models import profile_program
 from strop.measure.work.peaks import measure_peaks
@@ -48,12 +48,12 @@ def profile_model(
     options: Options,
     feeds: Mapping[str, Array],
     seconds: float,
-    station: Worker | None = None,
+    worker: Worker | None = None,
 ) -> Profile:
     program = compile_plan(model, plan, options)
-    parts, totals = on_station(station, profile_program, program, options.threads, feeds, seconds)
+    parts, totals = on_device(worker, profile_program, program, options.threads, feeds, seconds)
     times = np.maximum(np.median(parts, axis=0), 1e-9).tolist()
-    peaks = on_station(station, measure_peaks, options.target, options.threads)
+    peaks = on_device(worker, measure_peaks, options.target, options.threads)
     workloads = {workload.variant: workload for workload in options.workloads(plan.joined)}
     total = sum(times)
     kernels = []

@@ -63,7 +63,7 @@ class TimeBudget:
         for source in sources:
             least, most = self._check_needs(source, source.latency(searches), timing)
             variants = [*source.catalog.entries, *source.joint_catalog.entries]
-            if source.member.model is None:
+            if source.info.model is None:
                 self.why_unchecked[source] = "it holds only tasks"
             elif settings.inputs is None and not any(variant in selected for variant in variants):
                 self.why_unchecked[source] = "none of its tasks was selected"
@@ -109,8 +109,8 @@ class TimeBudget:
 
 def _read_seconds(source: TunedSource) -> float:
     """A run's only model stays in memory. Each of several is read again."""
-    member = source.member
-    return member.read_seconds if member.options and member.options.shapes_are_shared else 0
+    info = source.info
+    return info.read_seconds if info.options and info.options.shapes_are_shared else 0
 
 
 def _load_seconds(source: TunedSource, latency: float) -> float:

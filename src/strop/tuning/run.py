@@ -22,7 +22,7 @@ from strop.compiler.build import fits
 from strop.compiler.driver import build_all
 from strop.compiler.plan import to_stored
 from strop.compiler.prepare import Options, Prepared, prepare
-from strop.compiler.survey import Member, Survey, TaskSource, survey
+from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.errors import DatabaseError, StropError
 from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
@@ -117,10 +117,10 @@ class TuningRun:
             self._budget.reserve_checks(self._sources, variants, self._searches)
         return found
 
-    def _add_source(self, member: Member, model: Prepared | None) -> None:
+    def _add_source(self, info: SourceInfo, model: Prepared | None) -> None:
         if model and self._settings.inputs is not None:
             checked_feeds(self._settings.inputs, model.graph.inputs)
-        source = TunedSource(member, model, self._options, self._store)
+        source = TunedSource(info, model, self._options, self._store)
         if model:
             # Refuse now what compiling would refuse.
             target = self._options.target
@@ -130,10 +130,10 @@ class TuningRun:
             build_all(model.laid_out(source.layouts), doubtful, target)
             if self._settings.selection.is_everything:
                 source.layouts_to_try = promising_layouts(model, source.layouts, self._options)
-        if member.options and not member.options.shapes_are_shared:
+        if info.options and not info.options.shapes_are_shared:
             self._only_model = model
         self._sources.append(source)
-        self._report("reading", member.name, self._budget.end - time.monotonic())
+        self._report("reading", info.name, self._budget.end - time.monotonic())
 
     def _select(self, catalog: Catalog) -> list[Entry]:
         selection = self._settings.selection
@@ -158,10 +158,10 @@ class TuningRun:
     def _model_of(self, source: TunedSource) -> Prepared:
         if self._only_model:
             return self._only_model
-        member = source.member
-        assert member.model is not None and member.options
+        info = source.info
+        assert info.model is not None and info.options
         with self._lab.lock.shared():
-            return prepare(load_source(member.model).detached(), member.options)
+            return prepare(load_source(info.model).detached(), info.options)
 
     def _feeds(self, model: Prepared) -> Mapping[str, Array]:
         return self._settings.inputs or seeded_inputs(model.graph.inputs, self._settings.seed)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from strop.compiler.choice import Choice, choose
 from strop.compiler.plan import Plan, choose_plan, stored_plan
 from strop.compiler.prepare import Options, Prepared
-from strop.compiler.survey import Member
+from strop.compiler.survey import SourceInfo
 from strop.graph.catalog import Catalog, ModelTraits, Use
 from strop.graph.layout.sites import Layout
 from strop.graph.task import Task, Variant
@@ -16,15 +16,15 @@ from strop.tuning.variant_search import VariantSearch
 
 
 class TunedSource:
-    def __init__(self, member: Member, model: Prepared | None, options: Options, store: RecordStore) -> None:
-        self.member = member
-        self.name = member.name
+    def __init__(self, info: SourceInfo, model: Prepared | None, options: Options, store: RecordStore) -> None:
+        self.info = info
+        self.name = info.name
         self._options = options
         self._store = store
         self.stored = stored_plan(model, options, store) if model else None
         self.layouts: Mapping[str, Layout] = {}
         self.layouts_to_try: list[dict[str, Layout]] = []
-        self.catalog = member.catalog  # its kernels, in those layouts
+        self.catalog = info.catalog  # its kernels, in those layouts
         self.joint_catalog = Catalog()  # the joint kernels that could replace some of them
         self._joint_members: dict[Variant, list[Variant]] = {}
         # If other layouts have won: the time before this run over the time with `baseline`, in all and by variant.

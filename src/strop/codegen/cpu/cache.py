@@ -27,7 +27,7 @@ _CHECKSUM_BYTES = 32
 
 
 def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
-    """Return what `build` returns, from the cache if it is there. `digest` stands for the LLVM text that it compiles."""
+    """Return what `build` returns, from the cache if it is there. `digest` stands for its LLVM text."""
     setting = os.environ.get("STROP_CACHE", "")
     if setting.lower() in ("off", "0"):
         return build()

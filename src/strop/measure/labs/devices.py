@@ -1,4 +1,4 @@
-"""From `--device` to stations: workers whose functions run native code on that device."""
+"""From `--device` to workers whose functions run native code on that device."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+from strop.codegen.back_ends import back_end_named
 from strop.errors import InputError, StropError
 from strop.measure.machine_lock import MachineLock
 from strop.measure.machines.agent.address import DeviceAddress, parse_address
@@ -16,7 +17,6 @@ from strop.measure.process import CallFailed, DeviceLost, Worker
 from strop.targets import TARGETS, Device, Target, can_run, default_threads, host_device, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.host import checked_threads, host_facts
-from strop.targets.host_gpus import names_gpu
 from strop.targets.names import parse_target
 
 P = ParamSpec("P")
@@ -27,15 +27,15 @@ T = TypeVar("T")
 class Connected:
     """Identical devices. `options.on(target, device)` gives the options for them.
 
-    A station runs `kernels.consult_oracle`, `verify` and `time_kernels`, `models.*` and `peaks.measure_peaks` on its
+    A worker runs `kernels.consult_oracle`, `verify` and `time_kernels`, `models.*` and `peaks.measure_peaks` on its
     device. Its `call` reconnects and repeats by itself; it raises `Interrupted` if the connection is cut every time,
     and `DeviceLost` if the device stays away. Time spent on transfers does not count against a call's time-out.
     """
 
     target: Target
     device: Device
-    stations: list[Worker]
-    facts: list[Facts]  # of each station
+    workers: list[Worker]
+    facts: list[Facts]  # of each worker
 
 
 def as_specs(device: str | Sequence[str] | None) -> list[str]:
@@ -46,73 +46,88 @@ def as_specs(device: str | Sequence[str] | None) -> list[str]:
     return list(map(str, specs))
 
 
+def require_runnable(target: Target) -> None:
+    if not can_run(target):
+        raise InputError(f"this machine cannot run code for {target.name} on {target.system}. Leave out --target.")
+
+
 @contextmanager
 def connect(specs: Sequence[str], target: str | None, threads: int | None) -> Iterator[Connected]:
-    """A station for each spec; with none, one for this machine. `target` and `threads` are as the user gave them."""
+    """Start a worker for each device; with none, one for this machine. `target` and `threads` are the user's."""
     if not specs:
         resolved = resolve_target(target)
-        if not can_run(resolved):
-            raise InputError(
-                f"this machine cannot run code for {resolved.name} on {resolved.system}. Leave out --target."
-            )
+        require_runnable(resolved)
         device = host_device(resolved, checked_threads(threads, default_threads()))
-        with closing(Worker()) as station:
-            yield Connected(resolved, device, [station], [host_facts()])
+        with closing(Worker()) as worker:
+            yield Connected(resolved, device, [worker], [host_facts()])
         return
-    if names_gpu(target or ""):
+    if not back_end_named(target).makes_object_code:
         raise InputError(
             "--device reaches only processors. For another machine's GPU, run Strop there, "
             "or start a Dask worker there and tune with --cluster."
         )
-    addresses, named = list(map(parse_address, specs)), TARGETS.get(parse_target(target or "")[0])
-    checked_threads(threads, 1)
-    if twice := [
-        x.spec for at, x in enumerate(addresses) if x.is_ssh and x.command in [y.command for y in addresses[:at]]
-    ]:
-        raise InputError(f"{twice[0]} is given twice, and would spoil its own timings. Give it once.")
+    addresses = list(map(parse_address, specs))
+    named = TARGETS.get(parse_target(target or "")[0])
+    checked_threads(threads, 1)  # before any login
+    for position, address in enumerate(addresses):
+        if address.is_ssh and any(address.command == earlier.command for earlier in addresses[:position]):
+            raise InputError(f"{address.spec} is given twice, and would spoil its own timings. Give it once.")
     with ExitStack() as stack:
-        stations = [stack.enter_context(closing(Worker(spec))) for spec in specs]
-        with ThreadPoolExecutor(len(stations)) as logins:
-            try:
-                facts = list(logins.map(partial(_meet, named.architecture if named else None), stations, addresses))
-            except BaseException:
-                for station in stations:
-                    station.interrupt()
-                raise
-        targets = [each.target(target) for each in facts]
-        devices = [Device(x.name, y.name, checked_threads(threads, x.cores)) for x, y in zip(facts, targets)]
-        for spec, other in zip(specs, devices):
-            if other != devices[0]:
-                is_threads = (other.processor, other.target) == (devices[0].processor, devices[0].target)
-                raise InputError(
-                    f"only identical devices can share work, but {specs[0]} is {devices[0]}, and {spec} is {other}. "
-                    + ("Give --threads." if is_threads else "Use each in a command of its own.")
-                )
-        yield Connected(targets[0], devices[0], stations, facts)
+        workers = [stack.enter_context(closing(Worker(spec))) for spec in specs]
+        facts = _meet_all(named.architecture if named else None, workers, addresses)
+        targets = [machine.target(target) for machine in facts]
+        devices = [
+            Device(machine.name, its_target.name, checked_threads(threads, machine.cores))
+            for machine, its_target in zip(facts, targets)
+        ]
+        _require_identical(specs, devices)
+        yield Connected(targets[0], devices[0], workers, facts)
 
 
-def _meet(architecture: str | None, station: Worker, address: DeviceAddress) -> Facts:
+def _require_identical(specs: Sequence[str], devices: Sequence[Device]) -> None:
+    first = devices[0]
+    for spec, other in zip(specs, devices):
+        if other != first:
+            only_threads_differ = (other.processor, other.target) == (first.processor, first.target)
+            remedy = "Give --threads" if only_threads_differ else "Use each in a command of its own"
+            raise InputError(
+                f"only identical devices can share work, but {specs[0]} is {first}, and {spec} is {other}. {remedy}."
+            )
+
+
+def _meet_all(architecture: str | None, workers: Sequence[Worker], addresses: Sequence[DeviceAddress]) -> list[Facts]:
+    """Log in to all devices at once. If one fails, the others are not waited for."""
+    with ThreadPoolExecutor(len(workers)) as logins:
+        try:
+            return list(logins.map(partial(_meet, architecture), workers, addresses))
+        except BaseException:
+            for worker in workers:
+                worker.interrupt()
+            raise
+
+
+def _meet(architecture: str | None, worker: Worker, address: DeviceAddress) -> Facts:
     try:
-        facts = station.call(math.inf, meet, address, architecture)
+        facts = worker.call(math.inf, meet, address, architecture)
     except CallFailed as failure:
         raise DeviceLost(f"cannot use {address.spec}: {failure}. Try again, or run strop doctor.") from None
-    station.attachment = partial(attach, address, facts)
+    worker.attachment = partial(attach, address, facts)
     return facts
 
 
-def on_station(station: Worker | None, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """For work whose failure ends the command. With no station, it is done in this process.
+def on_device(worker: Worker | None, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For work whose failure ends the command. With no worker, it is done in this process.
 
     On this machine, it has the machine to itself.
     """
     try:
-        with nullcontext() if station and station.attachment else MachineLock().alone():
-            if station is None:
+        with nullcontext() if worker and worker.attachment else MachineLock().alone():
+            if worker is None:
                 return function(*args, **kwargs)
-            result = station.call(math.inf, _or_error, partial(function, *args, **kwargs))
+            result = worker.call(math.inf, _or_error, partial(function, *args, **kwargs))
     except CallFailed as failure:
-        assert station
-        raise StropError(f"the run on {station.name} failed: {failure}. Check it with strop doctor --device.") from None
+        assert worker
+        raise StropError(f"the run on {worker.name} failed: {failure}. Check it with strop doctor --device.") from None
     if isinstance(result, StropError):
         raise result
     return result

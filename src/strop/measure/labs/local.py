@@ -7,22 +7,17 @@ from contextlib import AbstractContextManager
 
 from strop.codegen.back_ends import back_end_of
 from strop.compiler.build import BuiltKernel, build
-from strop.errors import InputError
 from strop.measure import trial
+from strop.measure.labs.devices import require_runnable
 from strop.measure.labs.lab import KernelKey, Lab
 from strop.measure.labs.workers import Workers
 from strop.measure.process import Worker
 from strop.measure.trial import BUILD_SECONDS, Outcome, Round
-from strop.targets import Target, can_run, default_threads
+from strop.targets import Target, default_threads
 
 _MOST_WORKERS = 4  # each evaluates and holds its own reference outputs
 # Workers stand idle while the last candidate is built, and until the next is chosen. Larger batches make that rarer.
 _CANDIDATES_A_WORKER = 8
-
-
-def require_runnable(target: Target) -> None:
-    if not can_run(target):
-        raise InputError(f"this machine cannot run code for {target.name} on {target.system}. Leave out --target.")
 
 
 class LocalLab(Lab):

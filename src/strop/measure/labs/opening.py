@@ -32,7 +32,7 @@ def open_lab(
     elif devices:
         with (
             connect(devices, target, threads) as reached,
-            RemoteLab(reached.target, builders_for(len(devices)), reached.stations) as remote,
+            RemoteLab(reached.target, builders_for(len(devices)), reached.workers) as remote,
         ):
             yield remote, options.on(reached.target, reached.device)
     else:

@@ -9,7 +9,7 @@ import numpy as np
 
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel, fitted
-from strop.compiler.link import Plan, link
+from strop.compiler.link import Schedules, link
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
@@ -30,10 +30,10 @@ _WARM_UP_BELOW = 0.05  # seconds; a slower model has outgrown the caches that a 
 class _LoadedPlan:
     model: LoadedModel
     graph: KernelGraph
-    plan: Plan
+    schedules: Schedules
 
     def kernel_seconds(self, warm_up: float) -> Array:
-        return np.array(self.graph.apart(self.plan, self.model.time_kernels(warm_up).tolist()))
+        return np.array(self.graph.apart(self.schedules, self.model.time_kernels(warm_up).tolist()))
 
 
 @dataclass
@@ -57,17 +57,17 @@ def close_model() -> None:
 
 
 def load_plan(
-    name: str, number: int, plan: Plan, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
+    name: str, number: int, schedules: Schedules, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
 ) -> list[Array]:
     """Load a plan for the graph of that number, and return its outputs. Plans other than `keep` are dropped first."""
     (held,) = _open
     held.loaded = {key: held.loaded[key] for key in keep}
     graph = held.graphs[number]
-    joined = graph.joined(plan)
-    fitting = {v: fitted(built[v], v, plan[v], held.target) for v in joined.variants()}
-    program = link(joined, plan, fitting, held.target, held.threads)
+    joined = graph.joined(schedules)
+    fitting = {v: fitted(built[v], v, schedules[v], held.target) for v in joined.variants()}
+    program = link(joined, schedules, fitting, held.target, held.threads)
     model = machine().load_model(program, held.threads, held.feeds)
-    held.loaded[name] = _LoadedPlan(model, graph, plan)
+    held.loaded[name] = _LoadedPlan(model, graph, schedules)
     return model.run(is_checked=False)
 
 

@@ -12,8 +12,7 @@ from strop.compiler.survey import Survey, TaskSource
 from strop.errors import InputError
 from strop.graph.describe import describe
 from strop.graph.task import Task, Variant
-from strop.measure.labs.devices import on_station
-from strop.measure.labs.local import require_runnable
+from strop.measure.labs.devices import on_device, require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
@@ -38,11 +37,11 @@ def gather(
     store: RecordStore,
     seconds: float | None,
     seed: int,
-    station: Worker | None,
+    worker: Worker | None,
 ) -> Page:
-    if station is None:
+    if worker is None:
         require_runnable(options.target)
-    timings = Timings(options, store, on_station(station, measure_peaks, options.target, options.threads), station)
+    timings = Timings(options, store, on_device(worker, measure_peaks, options.target, options.threads), worker)
     found = timings.read(sources, seconds, seed)
     if not timings.kernels:
         reasons = "".join(f" Left out: {reason}." for reason in found.unusable)

@@ -10,7 +10,7 @@ from strop.compiler.choice import Choice, choose
 from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import choose_plan
 from strop.compiler.prepare import Options, Prepared
-from strop.compiler.survey import Member, Survey, TaskSource, survey
+from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.graph.catalog import ModelTraits, Use
 from strop.graph.task import Variant
 from strop.measure.process import Worker
@@ -36,18 +36,18 @@ class Timings:
     options: Options
     store: RecordStore
     peaks: Peaks
-    station: Worker | None
+    worker: Worker | None
     kernels: list[KernelTime] = field(default_factory=list)
     choices: dict[Variant, tuple[Workload, Choice]] = field(default_factory=dict)  # in the first source to have each
     joints: dict[Variant, list[Variant]] = field(default_factory=dict)  # with their members, whether chosen or not
     by_variant: Counter[Variant] = field(default_factory=Counter)  # seconds, as the forecast counts them
 
     def read(self, sources: Sequence[TaskSource], seconds: float | None, seed: int) -> Survey:
-        def visit(member: Member, model: Prepared | None) -> None:
+        def visit(info: SourceInfo, model: Prepared | None) -> None:
             if model:
-                self._profile(member.name, model, seconds or profile_seconds(member), seed)
+                self._profile(info.name, model, seconds or profile_seconds(info), seed)
             else:
-                self.by_variant.update(times_alone(member, self.options, self.store))
+                self.by_variant.update(times_alone(info, self.options, self.store))
 
         found = survey(sources, self.options, self.store, visit)
         self.kernels += self._without_models(found)
@@ -56,7 +56,7 @@ class Timings:
     def _profile(self, name: str, model: Prepared, seconds: float, seed: int) -> None:
         plan = choose_plan(model, self.options, self.store)
         feeds = seeded_inputs(model.graph.inputs, seed)
-        profile = profile_model(model, plan, self.options, feeds, seconds, self.station)
+        profile = profile_model(model, plan, self.options, feeds, seconds, self.worker)
         self.by_variant.update(times_in_model(plan, profile))
         variants = {kernel.name: kernel.variant for kernel in plan.joined.kernels}
         for kernel in profile.kernels:
@@ -73,12 +73,12 @@ class Timings:
 
     def _without_models(self, found: Survey) -> Iterator[KernelTime]:
         """Yield the kernels of task files and logs, unless another source has given them."""
-        profiled = (entry for member in found.members if member.model is not None for entry in member.catalog)
+        profiled = (entry for info in found.sources if info.model is not None for entry in info.catalog)
         seen = {(entry.variant.task, use) for entry in profiled for use in entry.uses}
-        for member in found.members:
-            if member.model is not None:
+        for info in found.sources:
+            if info.model is not None:
                 continue
-            for entry in member.catalog:
+            for entry in info.catalog:
                 variant = entry.variant
                 task = variant.task
                 is_nameless = not found.catalog.entries[variant].uses and variant not in self.choices
@@ -93,7 +93,7 @@ class Timings:
                 seconds = choice.seconds or max(choice.schedule.estimate(workload) / CYCLES_PER_SECOND, 1e-9)
                 least = limit(choice.schedule, workload, self.peaks).seconds
                 executed_flops, _ = choice.schedule.work(workload)
-                for use in uses or [Use(member.name, str(task))]:
+                for use in uses or [Use(info.name, str(task))]:
                     yield KernelTime(
                         use, variant, seconds, least, "alone" if choice.seconds else "estimate", executed_flops
                     )

@@ -21,7 +21,7 @@ import numpy as np
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
-from strop.measure.labs.devices import on_station
+from strop.measure.labs.devices import on_device
 from strop.measure.machine_lock import MachineLock
 from strop.measure.process import Worker
 from strop.measure.work.models import time_program
@@ -148,10 +148,10 @@ def compare_many(
 
 
 def time_on(
-    station: Worker, device: Device, program: Program, threads: int, feeds: Mapping[str, Array], seconds: float
+    worker: Worker, device: Device, program: Program, threads: int, feeds: Mapping[str, Array], seconds: float
 ) -> Comparison:
-    """Time a compiled model alone, by the clock of the station's device."""
-    load_s, batches = on_station(station, time_program, program, threads, feeds, seconds)
+    """Time a compiled model alone, by the clock of the worker's device."""
+    load_s, batches = on_device(worker, time_program, program, threads, feeds, seconds)
     timing = _timing(STROP, version("strop"), np.concatenate(batches), load_s)
     return Comparison(threads, len(batches), (timing,), (), (), msgspec.structs.replace(device, threads=threads))
 

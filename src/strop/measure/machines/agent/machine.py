@@ -254,12 +254,12 @@ class RemoteModel:
 
 
 def attach(address: DeviceAddress, facts: Facts) -> None:
-    """Make this worker a station of a device that has been met before. It logs in when it first needs to."""
+    """Make this worker a worker of a device that has been met before. It logs in when it first needs to."""
     use_machine(RemoteMachine(address, facts.architecture, facts))
 
 
 def meet(address: DeviceAddress, architecture: str | None) -> Facts:
-    """Make this worker a station of a new device."""
+    """Make this worker a worker of a new device."""
     device = RemoteMachine(address, architecture)
     facts = device.facts()
     use_machine(device)
