@@ -71,7 +71,7 @@ def convert_dynamic_quantize_linear(g: GraphBuilder, node: OnnxNode) -> list[Val
     return list(quantize_dynamically(g, require_dtype(node.input(), (FLOAT32,))))
 
 
-@converts("MatMulInteger", limit="computed in float32, with_own_dtype")
+@converts("MatMulInteger", limit="computed in float32, exactly")
 def convert_matmul_integer(g: GraphBuilder, node: OnnxNode) -> Value:
     a_zero = node.optional(2)
     a = centred(g, require_dtype(node.input(0), _BYTES), a_zero and per_row(g, a_zero))

@@ -23,7 +23,7 @@ _POOLS = ("MaxPool", "AveragePool", "LpPool")  # ONNX Runtime lets only these ha
 
 @dataclass(frozen=True)
 class WindowAttributes:
-    """The attributes that these operators split_padding, checked against the input."""
+    """The attributes that these operators share, checked against the input."""
 
     spatial: Shape
     reach: Shape  # the pixels that a window spans, with its dilation
