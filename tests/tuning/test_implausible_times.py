@@ -10,7 +10,7 @@ from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build, generator_of
 from strop.compiler.prepare import Options, prepare, timing_of
 from strop.measure.machines.loaded import LocalMachine
-from strop.measure.work.stopwatch import calls_of, seconds_per_call
+from strop.measure.work.stopwatch import Timer, calls_of, seconds_per_call, time_together
 from strop.records import Measurement, RecordStore, StoredPlan, Trial, standings
 from strop.targets import Device, resolve_target
 
@@ -48,6 +48,18 @@ def seconds_by(clock, workload, monkeypatch):
     kernel = build(workload.variant, two_schedules(workload)[0], workload.target)
     (seconds,) = seconds_per_call(workload.target, 1, [calls_of(workload, kernel, 5)])
     return seconds
+
+
+def test_a_kernel_is_not_dropped_for_one_interrupted_call(workload, monkeypatch):
+    def time_calls(self, target, threads, series):
+        times = [np.full(len(calls.shifts), 200_000) for calls in series]
+        times[0][0] = interruptions.pop() if interruptions else times[0][0]
+        return times
+
+    interruptions = [12_000_000]
+    monkeypatch.setattr(LocalMachine, "time_calls", time_calls)
+    kernels = [build(workload.variant, schedule, workload.target) for schedule in two_schedules(workload)]
+    assert time_together(workload, kernels, Timer()) == pytest.approx([2e-4, 2e-4])
 
 
 def test_a_clock_that_is_too_coarse_for_one_call_times_many(workload, monkeypatch):

@@ -19,6 +19,7 @@ from strop.templates import Workload
 # How many times slower than the best a candidate may seem and still be timed in the first, the second and later turns.
 _MOST_SLOWNESS = (2.0, 2.0, 1.3)
 _WARM_UP_BELOW = 0.01  # seconds; a longer call warms the caches by itself
+_LONGEST_HICCUP = 0.1  # seconds; a shorter first call may have been interrupted, so no kernel is dropped for it
 _MOST_CALLS = 2000
 _WEIGHTS, _INPUTS, _OUTPUTS = range(3)  # the regions of memory in which a timed kernel's arguments lie
 _LONG_SERIES_SECONDS = 0.02  # several ticks of the coarsest clock
@@ -132,8 +133,7 @@ def time_together(workload: Workload, kernels: Sequence[BuiltKernel], timer: Tim
         warm_up_calls = np.where(seconds < _WARM_UP_BELOW, 1, 0)
         planned = {}
         for number, kernel in enumerate(kernels):
-            # A short kernel's first call ran on cold caches, so it says too little to drop the kernel.
-            is_known = turn > 0 or warm_up_calls[number] == 0
+            is_known = turn > 0 or seconds[number] > _LONGEST_HICCUP
             if not is_known or seconds[number] <= slowest_allowed:
                 calls_to_fill = math.ceil(timer.min_repeat_ms * 1e-3 / seconds[number])
                 count = max(timer.number, min(calls_to_fill, most_calls))
