@@ -83,7 +83,7 @@ def tune(
     early_stopping: leave a variant after this many trials with no gain.
     number, repeat, min_repeat_ms: the least calls in a sample, the samples, and a sample's least length.
     timeout: seconds after which a candidate counts as hung, beyond what its size explains.
-    progress: called after each round.
+    progress: called whenever some rounds of trials have ended.
     """
     parts = Parts.of(plugins)
     here = target

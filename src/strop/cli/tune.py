@@ -147,8 +147,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     noise = result.noise
     if noise.is_noisy:
         say(
-            f"The machine was noisy: times were over 25% off in {noise.disturbed} of {noise.rounds} rounds, "
-            f"and {noise.repeated} {'was' if noise.repeated == 1 else 'were'} repeated. "
+            f"The machine was noisy: times were over 25% off in {noise.disturbed} of {noise.rounds} rounds. "
             "Stop other programs, and run the same command again."
         )
     if result.advice:
