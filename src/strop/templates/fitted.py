@@ -46,9 +46,7 @@ PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 
 # Winograd convolution
 WINOGRAD_INPUT_PASS = 1.7  # transforming one vector of inputs along one axis
-WINOGRAD_INPUT_POINT = 2.0  # finding the address of one point
 WINOGRAD_OUTPUT_PASS = 1.4
-WINOGRAD_OUTPUT_VECTOR = 0.5  # storing one vector of products
 WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
@@ -67,7 +65,6 @@ STRIP_MARGIN = 0.5  # what else the layers keep in the cache, as a share of the 
 SLIDING_LOAD = 1 / 1.5
 SLIDING_LATENCY = 0.8  # the share of a multiply-add's latency that each tap waits, in a short run
 SLIDING_WINDOW_ROW = 2.0  # one turn of the loop over a window's rows
-SLIDING_SHUFFLE = 1 / 3
 SLIDING_VECTOR = 6.0  # starting one vector of channels
 SLIDING_RUN = 12.0  # starting one run of outputs
 SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
@@ -81,34 +78,20 @@ ROW_TOTAL = 40.0  # reducing across lanes, which they share too
 
 # Attention
 ATTENTION_SOFTMAX = 10.0  # one vector of scores
-ATTENTION_TRANSPOSE = 3.0  # one vector of queries
 ATTENTION_COPY = 1 / 3  # one element of the keys or values
 SCATTERED_FOOTPRINT_OVERHEAD = 1.0  # rows that are far apart use only some of the cache's sets
 SCATTERED_FETCH_OVERHEAD = 3.0  # and they defeat the prefetcher
 ATTENTION_HIDDEN = 0.7
 
 # Automatic schedules. They share the register tile's constants, so that the estimates compare.
-AUTO_OVERHEAD = 0.04  # so that a template wins where the estimates are level
-AUTO_UNALIGNED_OVERHEAD = 0.35  # of loading under a sliding window, where a vector often lies in two cache lines
-AUTO_ODD_VECTOR_LOADS = 2.0  # more loads for a vector whose length is no power of two
-AUTO_IRREGULAR_LOADS = 2.0  # more loads for an address that is not a pointer and an offset
-AUTO_SPILL_LOADS = 2.0  # for each value that does not fit in the registers
-AUTO_GATHER_LOADS = 3.0  # for each lane that has an address of its own
-AUTO_STRIDED_LOADS = 1.5  # for each lane, if they lie far apart
+AUTO_STRIDED_LOADS = 1.5  # for each lane, if they lie far apart or unevenly
 AUTO_SHUFFLED_LOADS = 1.8  # for each vector, if they lie near enough to be picked from whole vectors
 AUTO_STRIDED_STORE = 1.2  # one lane
 AUTO_LANE_TOTAL = 4.0  # reducing across lanes
 AUTO_LOOP_TURN = 0.3
-AUTO_UNROLLED_STEP = 0.002  # for each step of a turn, as the code grows
-AUTO_INNER_LOOP = 1.5  # starting the innermost loop of a reduction again
-AUTO_ROW_AXIS = 3.0  # finding a row's position along one more axis
 AUTO_WORK_ITEM = 6.0
-AUTO_OUTER_AXIS = 4.0  # finding a work item's position along one axis
 AUTO_GROUP_REREAD = 0.6  # like `PANEL_REREAD`, for a tile that goes through a group of panels
-AUTO_UNPACKED_OVERHEAD = 0.15  # of a large panel that is read in place, whose rows meet in the cache's sets
-SWEEP_LONG_CHAIN_OVERHEAD = 0.3  # of one vector at a time in a long formula; more vectors share it
-SWEEP_VECTOR_OVERHEAD = 0.01  # of each vector at a time in a short one
-SWEEP_START = 5.0
+SWEEP_VECTOR_OVERHEAD = 0.01  # of each vector that a turn of the loop takes
 SWEEP_UNUSUAL_ITEM_OVERHEAD = 0.03  # the usual size serves any number of threads, so another must be measured to win
 
 # GPUs. These count one thread's instructions, unless they say otherwise. They have not been fitted to a real GPU.

@@ -7,7 +7,7 @@ from strop.ir.expr import Expr
 from strop.ir.loops import ceil_div
 from strop.templates import cost, fitted
 from strop.templates.auto.lanes import arithmetic, load_count, store_cycles
-from strop.templates.auto.nest import Nest, extent, volume
+from strop.templates.auto.nest import Nest, volume
 from strop.templates.auto.packing import Columns
 from strop.templates.auto.streams import packing_of
 from strop.templates.auto.tiles import is_product_sum
@@ -15,7 +15,6 @@ from strop.templates.auto.tiling import Access, AxisRoles, Tiling, chosen_roles
 from strop.templates.register_tile import ENOUGH_ROWS, Blocks
 from strop.templates.template import Workload
 
-_LARGE_PANEL = 1024  # elements, beyond which the rows of a panel that is read in place meet in the cache's sets
 _WINDOW_LINES = 3  # that a sliding window is taken to span, along the outer axes
 
 
@@ -31,7 +30,7 @@ def tile_cycles(nest: Nest, tiling: Tiling, workload: Workload, constants: Conta
     compute = volume(roles.outer) * _matrix_cycles(roles, tiling, columns, blocks, are_packed, workload)
     if tiling.prefetch:
         compute *= 1 + fitted.PREFETCH_OVERHEAD
-    compute += items * (fitted.AUTO_WORK_ITEM + len(roles.outer) * fitted.AUTO_OUTER_AXIS)
+    compute += items * fitted.AUTO_WORK_ITEM
 
     packing_stages = 0.0
     for access, pack in zip(roles.accesses, packs):
@@ -45,8 +44,6 @@ def tile_cycles(nest: Nest, tiling: Tiling, workload: Workload, constants: Conta
         elif pack == "ahead":
             fetching = fitted.COPY_FETCHES * cost.fetch(workload, access.size, access.size)
             packing_stages += cost.on_threads(workload, _copy_cycles(access, columns) + fetching, panels)
-        elif roles.is_worth_copying(access) and volume(nest.reduced) * columns.width > _LARGE_PANEL:
-            compute *= 1 + fitted.AUTO_UNPACKED_OVERHEAD
     cycles = cost.overlapped(compute, _memory_cycles(roles, tiling, blocks, panels, workload), fitted.REREAD_HIDDEN)
     return packing_stages + cost.on_threads(workload, cycles, items)
 
@@ -68,8 +65,7 @@ def _matrix_cycles(
 ) -> float:
     """Return the time of all the tiles at one position of the outer axes, from the first-level cache."""
     depth = volume(roles.nest.reduced)
-    looping = _loop_cycles(roles, tiling.unroll, columns)
-    addressing = 1 + max(len(roles.rows) - 1, 0) * fitted.AUTO_ROW_AXIS
+    looping = fitted.AUTO_LOOP_TURN / tiling.unroll
     finishing = _finish_cycles(roles, columns.size)
     cycles = 0.0
     for height, tiles_down in _tile_sizes(roles.height, blocks.tile):
@@ -78,21 +74,10 @@ def _matrix_cycles(
             if roles.is_along_reduction:  # the "tiles across" are then steps of one tile
                 cycles += tiles_down * tiles_across * step * depth / columns.length
             else:
-                one_tile = depth * step + fitted.TILE_START + height * (addressing + width * finishing)
+                one_tile = depth * step + fitted.TILE_START + height * (1 + width * finishing)
                 cycles += tiles_down * tiles_across * one_tile
         if roles.is_along_reduction:
-            cycles += tiles_down * (fitted.TILE_START + height * (addressing + columns.vectors + finishing))
-    return cycles
-
-
-def _loop_cycles(roles: AxisRoles, unroll: int, columns: Columns) -> float:
-    """Return what the reduction's loops add to each step."""
-    cycles = fitted.AUTO_LOOP_TURN / unroll + fitted.AUTO_UNROLLED_STEP * unroll
-    inner_steps = extent(roles.nest.reduced[-1])
-    if roles.is_along_reduction:
-        inner_steps //= columns.width
-    if inner_steps < volume(roles.nest.reduced):
-        cycles += fitted.AUTO_INNER_LOOP / max(inner_steps, unroll)
+            cycles += tiles_down * (fitted.TILE_START + height * (1 + columns.vectors + finishing))
     return cycles
 
 
@@ -116,33 +101,16 @@ def _step_cycles(
 ) -> float:
     """Return the time of one step of the reduction, for a tile of `height` rows by `width` vectors."""
     loads = 0.0
-    registers = height * width + 1
     for access, is_packed in zip(roles.accesses, are_packed):
-        is_shared = roles.is_shared(access)
-        is_vector = access.stride != 0
-        values = (1 if is_shared else height) * (width if is_vector else 1)
-        loads += values * _loads_a_value(access, is_packed, lanes)
-        if is_shared and is_vector and height > 1:  # it is held while the rows go by
-            registers += width
-    loads += max(registers - workload.target.registers, 0) * fitted.AUTO_SPILL_LOADS
+        rows = 1 if roles.is_shared(access) else height
+        vectors = 1 if access.stride == 0 else width
+        loads += rows * vectors * (1 if is_packed else load_count(access.stride, lanes))
 
     computing = height * width * _step_operations(roles.nest) / workload.dot.per_cycle
     step = max(computing, loads * fitted.LOAD, workload.dot.latency * (1 + fitted.LATENCY_OVERHEAD))
     if width == 1:
         step *= 1 + max(height - ENOUGH_ROWS, 0) * fitted.TALL_TILE_OVERHEAD
     return step + loads * fitted.LOAD_STALL
-
-
-def _loads_a_value(access: Access, is_packed: bool, lanes: int) -> float:
-    loads = 1 if is_packed else load_count(access.stride, lanes)
-    if access.stride:
-        if loads == 1 and access.overlaps:
-            loads += fitted.AUTO_UNALIGNED_OVERHEAD
-        if not is_packed and lanes.bit_count() > 1:
-            loads += fitted.AUTO_ODD_VECTOR_LOADS
-    if not access.is_regular:
-        loads += fitted.AUTO_IRREGULAR_LOADS
-    return loads
 
 
 def _memory_cycles(roles: AxisRoles, tiling: Tiling, blocks: Blocks, panels: int, workload: Workload) -> float:

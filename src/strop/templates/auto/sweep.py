@@ -8,14 +8,12 @@ from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, Var, minimum
 from strop.ir.loops import ceil_div
 from strop.templates import cost, fitted
-from strop.templates.auto.lanes import arithmetic, store, store_cycles
+from strop.templates.auto.lanes import store, store_cycles
 from strop.templates.auto.nest import Nest, extent, loads, variables, volume
 from strop.templates.auto.tiling import Tiling, vector_axis
 from strop.templates.template import Workload
 
 ITEM_ELEMENTS = 4096  # work in one item: enough to be worth sending to another core
-
-_LONG_CHAIN = 12  # instructions that depend on one another, beyond which one vector leaves the processor waiting
 
 
 class _SweepLoop(NamedTuple):
@@ -63,15 +61,12 @@ def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
     vector = vector_axis(nest, tiling.vector)
     length = 1 if vector is None else extent(vector)
     lanes = min(workload.target.lanes, length)
-    if arithmetic(nest.value) > _LONG_CHAIN:
-        overhead = fitted.SWEEP_LONG_CHAIN_OVERHEAD / tiling.tile.vectors
-    else:
-        overhead = fitted.SWEEP_VECTOR_OVERHEAD * tiling.tile.vectors
+    overhead = fitted.SWEEP_VECTOR_OVERHEAD * tiling.tile.vectors
     one_line = ceil_div(length, lanes) * store_cycles(nest, vector, lanes) * (1 + overhead) + 1
     compute = nest.work / length * one_line
 
     moved = nest.work + sum(volume(variables(load.offset) & nest.all_axes) for load in loads(nest.value))
-    cycles = cost.overlapped(compute, cost.fetch(workload, moved, moved), fitted.STREAM_HIDDEN) + fitted.SWEEP_START
+    cycles = cost.overlapped(compute, cost.fetch(workload, moved, moved), fitted.STREAM_HIDDEN)
     items = prod(loop.items for loop in _sweep_loops(nest, tiling, workload.target.lanes))
     cycles = cost.on_threads(workload, cycles, items)
     if tiling.block != ITEM_ELEMENTS:

@@ -98,7 +98,7 @@ class BlockedAttention(Template):
         )
         one_block = product_cycles(self.value_tile, target, block, size.columns, size.keys, self.unroll, workload.dot)
         compute += one_block * size.queries / block
-        compute += query_vectors * (size.keys * fitted.ATTENTION_SOFTMAX + size.depth * fitted.ATTENTION_TRANSPOSE)
+        compute += query_vectors * size.keys * fitted.ATTENTION_SOFTMAX
         compute += size.queries * size.columns / target.lanes * epilogue_cycles(workload.variant)
         if self.copy:
             compute += size.keys * (size.depth + size.columns) * fitted.ATTENTION_COPY + fitted.BARRIER / heads

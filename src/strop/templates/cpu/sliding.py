@@ -150,7 +150,6 @@ class Sliding(Template, ABC):
         loading = (inputs + taps) * fitted.SLIDING_LOAD
         waiting = taps * workload.dot.latency * fitted.SLIDING_LATENCY
         window_row = group_size * (max(multiplying, loading, waiting) + fitted.SLIDING_WINDOW_ROW)
-        window_row += (group_size - 1) * inputs * fitted.SLIDING_SHUFFLE
         finishing = self.run * epilogue_cycles(workload.variant)
         return prod(window[:-1]) * window_row + finishing + fitted.SLIDING_VECTOR
 
