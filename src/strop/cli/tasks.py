@@ -73,14 +73,14 @@ def _steps(steps: list[dict[str, Any]]) -> str:
 
 def _attributes(task: strop.TaskInfo) -> list[str]:
     """Return `name=value` for each attribute that is worth showing."""
-    from strop.templates.template import spelt
+    from strop.templates.template import knob_text
 
     shown = []
     for name, value in task.attributes.items():
         if name in _NOT_SHOWN or (name in _USUAL_VALUES and set(value) == {_USUAL_VALUES[name]}):
             continue
         if name != "steps":
-            shown.append(f"{name}={spelt(value, ',')}")
+            shown.append(f"{name}={knob_text(value, ',')}")
         elif value:
             shown.append(f"steps={_steps(value)}")
     return shown

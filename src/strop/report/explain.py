@@ -23,7 +23,7 @@ from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
-from strop.templates.template import spelt
+from strop.templates.template import knob_text
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5
@@ -115,7 +115,9 @@ def differences(old: Schedule, new: Schedule) -> tuple[str, ...]:
     if old.template != new.template:
         return (f"{old.template} -> {new.template}",)
     pairs = zip(old.knobs.items(), new.knobs.values())
-    return tuple(f"{name} {spelt(before)} -> {spelt(after)}" for (name, before), after in pairs if before != after)
+    return tuple(
+        f"{name} {knob_text(before)} -> {knob_text(after)}" for (name, before), after in pairs if before != after
+    )
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ class Explainer:
             algorithm=" ".join(algorithm.split()),
             outline=outline,
             knobs=tuple(
-                Knob(k.name, spelt(getattr(schedule, k.name)), k.metadata["meaning"]) for k in fields(schedule)
+                Knob(k.name, knob_text(getattr(schedule, k.name)), k.metadata["meaning"]) for k in fields(schedule)
             ),
             default=self._default(workload, timed),
             runners_up=tuple(Alternative(str(other), timed[other], differences(other, schedule)) for other in others),

@@ -84,7 +84,10 @@ class Workload:
 
 
 def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]], meaning: str, least: int = 1) -> Any:
-    """Declare a knob. Its choices are listed so that neighbours behave alike; users may add numbers from `least` up."""
+    """Declare a knob, as in `unroll: int = knob([2, 4], "steps in one turn of the loop")`.
+
+    List the choices so that neighbours behave alike. Users may add numbers from `least` up.
+    """
     return field(metadata={"choices": choices, "meaning": meaning, "least": least})
 
 
@@ -107,11 +110,11 @@ class Template(ABC):
 
     @classmethod
     def has_good_estimates(cls) -> bool:
-        """If not, the search believes trials sooner, and always tries the template."""
+        """Whether `estimate` ranks well. If not, the search trusts trials sooner, and always tries the template."""
         return cls.is_built_in()
 
     def estimate(self, workload: Workload) -> float:
-        """Processor cycles from start to end. It ranks the space, so only its order has to be good."""
+        """Return the time of one run, in cycles. It ranks the space, so only its order has to be good."""
         return 1 + workload.task.flops / (3 * workload.target.lanes * workload.threads)
 
     @abstractmethod
@@ -119,15 +122,15 @@ class Template(ABC):
         """Write the loop nest."""
 
     def error(self, workload: Workload) -> float:
-        """The usual largest error, as a share of the output's largest magnitude."""
+        """Return the usual largest error, as a share of the output's largest magnitude."""
         return 1e-6
 
     def work(self, workload: Workload) -> tuple[int, int]:
-        """The arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
+        """Return the arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
         return workload.task.flops, sum(x.type.nbytes for x in workload.variant.inputs if x.constant)
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        """Positive amounts that bear on speed in the same way for every task, for the cost model to learn from."""
+        """Return features for the cost model: positive amounts that bear on speed in the same way for every task."""
         return {}
 
     def code_key(self, workload: Workload) -> Hashable:
@@ -139,11 +142,12 @@ class Template(ABC):
         return self.code_key(workload)
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
-        """Exact algorithms are within any limit."""
+        """Whether its error is within the limit. An exact algorithm is within any."""
         return self.is_exact or self.error(workload) <= error_limit
 
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
+        """Return the usual values of each knob."""
         declared = {knob.name: knob.metadata["choices"] for knob in fields(cls)}
         return {name: values(workload) if callable(values) else values for name, values in declared.items()}
 
@@ -157,6 +161,7 @@ class Template(ABC):
         return next(iter(self.knobs.values()), None)
 
     def lower(self, variant: Variant, target: Target) -> LoopKernel:
+        """Return the kernel that `emit` writes."""
         k = KernelBuilder(arguments=len(variant.inputs) + 1)
         k.group_size = min(_USUAL_GROUP, target.most_group_threads)  # unless the template chooses
         self.emit(k, Operands(k, variant, target))
@@ -166,11 +171,14 @@ class Template(ABC):
         return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}
 
     def __str__(self) -> str:
-        return " ".join([self.template, *(f"{name}={spelt(value)}" for name, value in self.knobs.items())])
+        return " ".join([self.template, *(f"{name}={knob_text(value)}" for name, value in self.knobs.items())])
 
 
 Schedule: TypeAlias = Template  # in annotations: an instance of a template, with a value for each knob
 
 
-def spelt(value: object, separator: str = "x") -> str:
-    return separator.join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
+def knob_text(value: object, separator: str = "x") -> str:
+    """Return a knob's value as users read and type it: `6x2` for (6, 2), and `true` for True."""
+    if isinstance(value, tuple | list):
+        return separator.join(map(str, value))
+    return str(value).lower()

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 
-from strop.templates.template import Override, spelt
+from strop.templates.template import Override, knob_text
 from strop.tuning.variant_search import VariantSearch
 
 _CROWDED = "Another run of Strop shared this machine, and much of the time went to waiting. One at a time is quicker."
@@ -27,7 +27,7 @@ def warn_of_untried_values(overrides: Iterable[Override], searches: Collection[V
         offered = {s.knobs[override.knob] for s in named if s.template == override.template}
         reached = {s.knobs[override.knob] for s in tried if s.template == override.template}
         if missed := [value for value in override.values if value not in reached]:
-            values = f"{override.template} {override.knob}={', '.join(map(spelt, missed))}"
+            values = f"{override.template} {override.knob}={', '.join(map(knob_text, missed))}"
             reason = "the budget ended first. Give more"
             if offered.isdisjoint(missed):
                 reason = "no selected task can use it. `strop explain` lists a kernel's templates"

@@ -22,7 +22,7 @@ from strop.report.page.data import Curve, KernelRow, Page, TaskRow, TemplateNote
 from strop.report.page.history import TuningTimeline
 from strop.report.page.timing import Timings
 from strop.templates import Schedule
-from strop.templates.template import spelt
+from strop.templates.template import knob_text
 
 _POINTS = 40_000  # trials that are drawn on the whole page
 _LEAST_POINTS = 16  # for one variant
@@ -112,7 +112,7 @@ def _variant(variant: Variant, choice: Choice, default: Schedule, trials: TrialH
         state=_state(choice),
         basis=basis_of(choice),
         template=schedule.template,
-        knobs={name: spelt(value) for name, value in schedule.knobs.items()},
+        knobs={name: knob_text(value) for name, value in schedule.knobs.items()},
         changes=differences(default, schedule),
         seconds=choice.seconds,
         trials=trials,
