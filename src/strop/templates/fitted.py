@@ -46,7 +46,9 @@ PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 
 # Winograd convolution
 WINOGRAD_INPUT_PASS = 1.7  # transforming one vector of inputs along one axis
+WINOGRAD_INPUT_POINT = 2.0  # finding the address of one point
 WINOGRAD_OUTPUT_PASS = 1.4
+WINOGRAD_OUTPUT_VECTOR = 0.5  # storing one vector of products
 WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
@@ -84,11 +86,15 @@ SCATTERED_FETCH_OVERHEAD = 3.0  # and they defeat the prefetcher
 ATTENTION_HIDDEN = 0.7
 
 # Automatic schedules. They share the register tile's constants, so that the estimates compare.
-AUTO_STRIDED_LOADS = 1.5  # for each lane, if they lie far apart or unevenly
+AUTO_OVERHEAD = 0.04  # so that a template wins where the estimates are level
+AUTO_UNALIGNED_OVERHEAD = 0.35  # of loading under a sliding window, where a vector often lies in two cache lines
+AUTO_GATHER_LOADS = 3.0  # for each lane that has an address of its own
+AUTO_STRIDED_LOADS = 1.5  # for each lane, if they lie far apart
 AUTO_SHUFFLED_LOADS = 1.8  # for each vector, if they lie near enough to be picked from whole vectors
 AUTO_STRIDED_STORE = 1.2  # one lane
 AUTO_LANE_TOTAL = 4.0  # reducing across lanes
 AUTO_LOOP_TURN = 0.3
+AUTO_ROW_AXIS = 3.0  # finding a row's position along one more axis
 AUTO_WORK_ITEM = 6.0
 AUTO_GROUP_REREAD = 0.6  # like `PANEL_REREAD`, for a tile that goes through a group of panels
 SWEEP_VECTOR_OVERHEAD = 0.01  # of each vector that a turn of the loop takes

@@ -66,6 +66,7 @@ def _matrix_cycles(
     """Return the time of all the tiles at one position of the outer axes, from the first-level cache."""
     depth = volume(roles.nest.reduced)
     looping = fitted.AUTO_LOOP_TURN / tiling.unroll
+    addressing = 1 + max(len(roles.rows) - 1, 0) * fitted.AUTO_ROW_AXIS
     finishing = _finish_cycles(roles, columns.size)
     cycles = 0.0
     for height, tiles_down in _tile_sizes(roles.height, blocks.tile):
@@ -74,10 +75,10 @@ def _matrix_cycles(
             if roles.is_along_reduction:  # the "tiles across" are then steps of one tile
                 cycles += tiles_down * tiles_across * step * depth / columns.length
             else:
-                one_tile = depth * step + fitted.TILE_START + height * (1 + width * finishing)
+                one_tile = depth * step + fitted.TILE_START + height * (addressing + width * finishing)
                 cycles += tiles_down * tiles_across * one_tile
         if roles.is_along_reduction:
-            cycles += tiles_down * (fitted.TILE_START + height * (1 + columns.vectors + finishing))
+            cycles += tiles_down * (fitted.TILE_START + height * (addressing + columns.vectors + finishing))
     return cycles
 
 
@@ -104,7 +105,10 @@ def _step_cycles(
     for access, is_packed in zip(roles.accesses, are_packed):
         rows = 1 if roles.is_shared(access) else height
         vectors = 1 if access.stride == 0 else width
-        loads += rows * vectors * (1 if is_packed else load_count(access.stride, lanes))
+        one_value = 1 if is_packed else load_count(access.stride, lanes)
+        if one_value == 1 and access.stride and access.overlaps:
+            one_value += fitted.AUTO_UNALIGNED_OVERHEAD
+        loads += rows * vectors * one_value
 
     computing = height * width * _step_operations(roles.nest) / workload.dot.per_cycle
     step = max(computing, loads * fitted.LOAD, workload.dot.latency * (1 + fitted.LATENCY_OVERHEAD))

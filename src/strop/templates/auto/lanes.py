@@ -70,7 +70,9 @@ def load_count(stride: int | None, lanes: int) -> float:
     """Return how many plain loads it costs to load lanes that lie `stride` apart, or unevenly if that is None."""
     if stride in (0, 1) or lanes == 1:
         return 1
-    if stride is not None and 1 < stride <= _SHORT_STRIDE:
+    if stride is None:
+        return lanes * fitted.AUTO_GATHER_LOADS
+    if 1 < stride <= _SHORT_STRIDE:
         return stride * fitted.AUTO_SHUFFLED_LOADS
     return lanes * fitted.AUTO_STRIDED_LOADS
 

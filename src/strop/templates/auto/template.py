@@ -180,7 +180,7 @@ class Auto(Template):
             tiling = self._tiling_of(nest, kernel, workload.variant, workload.target)
             setting = replace(workload, threads=1) if kernel.is_in_recurrence(nest) else workload
             cycles += runs * _nest_cycles(kernel, nest, tiling, setting)
-        return 1 + cycles  # it must be positive for an empty tensor too
+        return 1 + cycles * (1 + fitted.AUTO_OVERHEAD)  # it must be positive for an empty tensor too
 
     def work(self, workload: Workload) -> tuple[int, int]:
         """Of a table, only what is looked up is read."""

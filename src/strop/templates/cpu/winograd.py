@@ -216,7 +216,7 @@ def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inp
     if x.strides[CHANNEL] > 1 and not x.block:  # each lane is loaded by itself
         vector_cycles += min(conv.channels, lanes)
     points = conv.groups * tiling.tiles * tiling.points * prod(tiling.input_phases)
-    cycles = points * ceil_div(conv.channels, lanes) * vector_cycles
+    cycles = points * (ceil_div(conv.channels, lanes) * vector_cycles + fitted.WINOGRAD_INPUT_POINT)
     return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
 
 
@@ -225,7 +225,7 @@ def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_s
     lanes = workload.target.lanes
     product_vectors = conv.matrices * tiling.tiles * tiling.points * ceil_div(conv.filters, lanes)
     output_vectors = workload.task.output.size / min(lanes, conv.filters)
-    cycles = product_vectors * tiling.passes * fitted.WINOGRAD_OUTPUT_PASS
+    cycles = product_vectors * (fitted.WINOGRAD_OUTPUT_PASS * tiling.passes + fitted.WINOGRAD_OUTPUT_VECTOR)
     cycles += output_vectors * epilogue_cycles(workload.variant)
     return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, product_vectors * lanes, block_scratch)
 
