@@ -1,7 +1,6 @@
 """Primitives at the edges of their ranges, in generated code and in the evaluator."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -45,12 +44,13 @@ def test_exact_functions(function, target):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("function", ["floor", "ceil", "round"])
-def test_rounding_without_instructions_for_it_is_exact_and_keeps_the_sign_of_zero(function, dtype):
+def test_rounding_without_instructions_for_it_is_exact_and_keeps_the_sign_of_zero(function, dtype, monkeypatch):
     large = 2.0 ** np.finfo(dtype).nmant
     edges = np.array([0, 0.5, 1, 1.5, 2.5, large / 2, large - 0.5, large, large + 1, 2 * large, 1e30, np.inf], dtype)
     x = np.concatenate([edges, np.nextafter(edges, -1), np.nextafter(edges, np.inf)])
     x = np.concatenate([x, -x])
-    got = run_op(Elementwise(function), x, target=replace(NATIVE, has_rounding=False))
+    monkeypatch.setattr(type(NATIVE), "has_rounding", False)
+    got = run_op(Elementwise(function), x)
     assert got.tobytes() == getattr(np, function)(x).tobytes()
 
 

@@ -111,7 +111,9 @@ def test_python_on_linux(monkeypatch, files, cpus, cores):
 @pytest.mark.parametrize(("files", "cpus", "cores"), CASES)
 def test_the_agents_facts(files, cpus, cores):
     def describe(paths):
-        return f"cpus {' '.join(map(str, cpus))}", {path: files.get(path, "").strip() for path in paths}
+        return f"cpus {' '.join(map(str, cpus))}\nauxv16 0\nauxv26 0", {
+            path: files.get(path, "").strip() for path in paths
+        }
 
     assert ask_facts(SimpleNamespace(describe=describe), parse_address("exec:env")).cores == cores
 
