@@ -79,8 +79,8 @@ def survey(
         else:
             result.sources.append(info)
             result.catalog.merge(info.catalog)
-        if len(expanded) > 1:
-            gc.collect()  # graphs hold cycles
+            if len(expanded) > 1 and info.model is not None:
+                gc.collect()  # its graph holds cycles, and with them its weights
     if len(errors) == 1 and not result.sources:
         raise errors[0]
     if errors and not result.sources:
