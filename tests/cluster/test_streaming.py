@@ -15,7 +15,7 @@ from strop.compiler.prepare import Options
 from strop.measure import trial as steps
 from strop.measure.labs.remote import RemoteLab
 from strop.measure.machine_lock import MachineLock
-from strop.measure.process import DeviceLost, Interrupted
+from strop.measure.process import DeviceLost, Interrupted, TimedOut
 from strop.measure.work import kernels
 from strop.measure.work.peaks import measure_peaks
 from strop.records.exchange import open_to_write
@@ -83,6 +83,19 @@ def test_rounds_that_overlap_do_not_store_the_same_code_twice(db):
     builder = StandIn(code=lambda schedule: str(sum(str(schedule).encode()) % 3))
     result = tune(db, [StandIn() for _ in range(4)], builder, strop.task("matmul", (4, 8), (8, 16)), trials=1000)
     assert result.stopped == "exhausted" and result.trials == len(stored(db)) <= 3
+
+
+def test_a_control_that_cannot_be_built_again_keeps_its_trial(db):
+    tune(db, [StandIn()], trials=1)
+    (first,) = strop.Database(db).trials()
+
+    def code(schedule):
+        if str(schedule) == first.code:
+            raise TimedOut("no result within 120 s")
+        return str(schedule)
+
+    result = tune(db, [StandIn()], StandIn(code=code), trials=4)
+    assert result.failed == {} and [trial.status for trial in strop.Database(db).trials()] == ["ok"] * 5
 
 
 def test_early_stopping_counts_what_is_under_way(db):

@@ -169,7 +169,8 @@ class TrialLoop:
             return False
         outcomes = [Outcome(schedule) for schedule in candidates]
         outcomes += [Outcome(schedule, is_control=True) for schedule in search.controls()]
-        round = Round(search.workload, outcomes, self._settings.timer, search.known_codes(), deadline + _GRACE)
+        known = search.known_codes(candidates)
+        round = Round(search.workload, outcomes, self._settings.timer, known, deadline + _GRACE)
         self._under_way[round] = search
         self._lab.submit(round)
         return True

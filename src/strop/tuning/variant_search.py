@@ -195,9 +195,11 @@ class VariantSearch:
         ]
         return list(dict.fromkeys([leader, anchor, *self._to_time_again, *unsettled]))[:_MOST_CONTROLS]
 
-    def known_codes(self) -> set[str]:
+    def known_codes(self, candidates: Sequence[Schedule]) -> set[str]:
+        """Return the digests that spare a candidate its trial. An outdated trial speaks only for its own schedule."""
         history = self.history
-        return {trial.code for trial in chain(history.trials.values(), history.outdated.values()) if trial.code}
+        outdated = [history.outdated[schedule] for schedule in candidates if schedule in history.outdated]
+        return {trial.code for trial in chain(history.trials.values(), outdated) if trial.code}
 
     def _known_times(self) -> dict[Schedule, float]:
         """Return the time of every schedule that needs no trial. It is infinite for those that failed."""
@@ -254,6 +256,8 @@ class VariantSearch:
                     self._note_duplicate(outcome, history)
                 elif outcome.status == "unmeasurable":
                     self._give_up(outcome.detail)
+                elif outcome.is_control and not outcome.built:  # a failure to build it again says nothing of its code
+                    continue
                 elif outcome.status != "abandoned":
                     trial = self._trial(outcome, outcome.status, now, cost)
                     history.add(outcome.schedule, trial)
