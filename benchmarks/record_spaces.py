@@ -78,10 +78,10 @@ def record(workload: Workload, options: Options, lab: LocalLab, most: int) -> Re
     def run(candidates: Sequence[Schedule], controls: Sequence[Schedule]) -> None:
         outcomes = [Outcome(schedule) for schedule in candidates]
         outcomes += [Outcome(schedule, is_control=True) for schedule in controls]
-        lab.submit(Round(workload, outcomes, Timer(), search.known_codes(candidates)))
+        lab.submit(Round(workload, outcomes, Timer(), search.known_digests(candidates)))
         (_,) = lab.collect()
         search.record(outcomes)
-        codes.update({outcome.schedule: outcome.code for outcome in outcomes})
+        codes.update({outcome.schedule: outcome.digest for outcome in outcomes})
 
     schedules = list(space)
     for first in range(0, len(schedules), ROUND):

@@ -22,7 +22,7 @@ from strop.tuning.loop import priority
 from strop.tuning.strategies.experience import Experience
 from strop.tuning.strategies.guided import GuidedSearch
 from strop.tuning.strategies.strategy import RandomSearch, Strategy
-from strop.tuning.variant_search import misfit
+from strop.tuning.variant_search import scatter
 
 Table: TypeAlias = tuple[Space, dict[Schedule, float]]
 
@@ -85,11 +85,11 @@ def compare_schedulers(recording: Recording, seed: int) -> list[tuple[float, flo
         while len(strategies[task].seconds) < trials and next(searches[task], None):
             pass
         timed = dict(islice(strategies[task].seconds.items(), trials))
-        return min(timed.values()), misfit(tables[task][0], timed)
+        return min(timed.values()), scatter(tables[task][0], timed)
 
     def by_priority(task: int, trials: int, uses: int) -> float:
-        seconds, scatter = state(task, trials)
-        return priority(uses * seconds, scatter, trials, costs[task], statistics.fmean(costs))
+        seconds, its_scatter = state(task, trials)
+        return priority(uses * seconds, its_scatter, trials, costs[task], statistics.fmean(costs))
 
     def evenly(task: int, trials: int, uses: int) -> float:
         return -trials * costs[task]

@@ -37,7 +37,7 @@ class StandIn:
         if function is kernels.build_if_new:
             self.built.append(args[1])
             code = self.code(args[1])
-            return code if code in args[2] else BuiltKernel(code, b"", (), {}, 0, 0)
+            return kernels.Duplicate(code) if code in args[2] else BuiltKernel(code, b"", (), {}, 0, 0)
         if function is kernels.time_kernels:
             if len(self.timed) >= self.rounds:
                 raise self.failure("it was unplugged.")

@@ -79,8 +79,8 @@ def test_the_forecast_holds_on_runs_that_it_was_not_fitted_to(scripts):
 
 
 def test_a_heavy_cheap_fresh_or_badly_estimated_variant_goes_first():
-    base = {"seconds": 2e-3, "misfit": 0.03, "trials": 5, "trial_cost": 0.05, "usual_cost": 0.05}
-    for change in ({"seconds": 1e-3}, {"misfit": 0.02}, {"trials": 50}, {"trial_cost": 0.5}):
+    base = {"seconds": 2e-3, "scatter": 0.03, "trials": 5, "trial_cost": 0.05, "usual_cost": 0.05}
+    for change in ({"seconds": 1e-3}, {"scatter": 0.02}, {"trials": 50}, {"trial_cost": 0.5}):
         assert priority(**base | change) < priority(**base)
     assert priority(**base | {"seconds": 2e-6}) > priority(**base | {"trials": 100})  # no variant waits for ever
 

@@ -17,7 +17,16 @@ from strop.ir.loops import LoopKernel
 from strop.targets import Target
 from strop.templates import Schedule
 
-__all__ = ["BuiltKernel", "Rendered", "build", "code_digest", "fits", "fitted", "generator_digest", "generator_of"]
+__all__ = [
+    "BuiltKernel",
+    "Rendered",
+    "build",
+    "code_digest",
+    "fits",
+    "generator_digest",
+    "generator_of",
+    "rebuilt_within_limits",
+]
 
 _GENERATOR_PACKAGES = ("targets", "ir", "ops", "graph", "templates", "codegen")  # all that decide what code is made
 
@@ -57,7 +66,7 @@ def build(variant: Variant, schedule: Schedule, target: Target, cached: bool = F
     return Rendered(schedule.lower(variant, target), target).build(cached)
 
 
-def fitted(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
+def rebuilt_within_limits(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
     """Return the kernel, built again with lower limits if the device turns out to need that."""
     back_end = back_end_of(target)
     while stricter := back_end.stricter_target(kernel):  # this ends, as `build` refuses what exceeds the new limits

@@ -105,7 +105,7 @@ def choose(workload: Workload, options: Options, store: RecordStore, stored: Sto
     if planned and any(trial.status == "ok" for trial in records.own_trials):
         return Choice(planned, "plan", records.seconds_of(planned))
     choice = records.from_trials() or records.guess()
-    # The check did not tune this variant, but what it ran is what it found to be accurate.
+    # The variant has no trial of its own. Keep the plan's schedule all the same, since it passed the accuracy check.
     return replace(choice, schedule=planned) if planned else choice
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from strop.codegen.space import needs_trial
-from strop.compiler.build import BuiltKernel, build, fitted
+from strop.compiler.build import BuiltKernel, build, rebuilt_within_limits
 from strop.compiler.choice import Choice
 from strop.compiler.link import link
 from strop.compiler.plan import Plan, choose_plan, warn_of_other_pipeline
@@ -63,7 +63,7 @@ def build_all(graph: KernelGraph, schedules: Mapping[Variant, Schedule], target:
     for variant, schedule in schedules.items():
         try:
             code = build(variant, schedule, target, cached=True)
-            built[variant] = fitted(code, variant, schedule, target)
+            built[variant] = rebuilt_within_limits(code, variant, schedule, target)
         except UnsupportedError as error:
             kernel = next(k for k in graph.kernels if k.variant == variant)
             nodes = kernel.nodes or [kernel.name]

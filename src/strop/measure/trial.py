@@ -1,7 +1,7 @@
 """The three steps of a trial: build a schedule, verify its output, and time it.
 
-Trials come in rounds. A round holds a few new schedules of one variant, and one that is already known as a control.
-They are timed in turns, so the control shows how fast the machine was at that moment.
+Trials come in rounds. A round holds a few new schedules of one variant, and up to three known ones as controls.
+They are timed in turns, so the controls show how fast the machine was at that moment.
 
 The steps are the same in every lab. Each sends its work to a worker process, and notes the result in an `Outcome`.
 A candidate that fails or crashes gets that as its status, and later steps pass over it. The steps raise only what is
@@ -52,7 +52,7 @@ class Outcome:
     is_control: bool = False  # it has had its trial, and is timed again for comparison
     status: Status | NoTrial = "ok"
     built: BuiltKernel | None = None
-    code: str = ""  # the hash of its code
+    digest: str = ""  # the hash of its code, which a stored trial calls `code`
     is_verified: bool = False
     error: float = 0.0
     seconds: float | None = None
@@ -65,7 +65,7 @@ class Round:
     workload: Workload
     outcomes: list[Outcome]
     timer: Timer
-    known_codes: Collection[str] = ()  # a candidate with one of these hashes is a duplicate, and is not compiled
+    known_digests: Collection[str] = ()  # a candidate with one of these hashes is a duplicate, and is not compiled
     deadline: float = math.inf  # on the monotonic clock; what is under way then is abandoned
 
     @property
@@ -74,12 +74,14 @@ class Round:
 
 
 def build_round(builder: Caller, round: Round) -> None:
+    """The first half of a round, for labs that give a whole round to one builder. The local lab shares it out."""
     for outcome in round.outcomes:
         build(builder, round, outcome)
     mark_duplicates(round)
 
 
 def measure_round(device: Caller, round: Round) -> None:
+    """The second half, on one device."""
     for outcome in round.outcomes:
         verify(device, round, outcome)
     time_together(device, round, round.outcomes)
@@ -88,25 +90,25 @@ def measure_round(device: Caller, round: Round) -> None:
 def build(builder: Caller, round: Round, outcome: Outcome) -> None:
     if outcome.built or not _goes_on(round, outcome):
         return
-    known = () if outcome.is_control else round.known_codes
+    known = () if outcome.is_control else round.known_digests
     with _noting_failure(round, outcome), _spending([outcome], "build"):
         timeout = _until_deadline(round, BUILD_SECONDS)
         built = builder.call(timeout, kernels.build_if_new, round.workload, outcome.schedule, known)
-        if isinstance(built, str):
+        if isinstance(built, kernels.Duplicate):
             outcome.status = "duplicate"
-            outcome.code = built
+            outcome.digest = built.digest
         else:
             outcome.built = built
-            outcome.code = built.digest
+            outcome.digest = built.digest
 
 
 def mark_duplicates(round: Round) -> None:
     """Of the candidates in a round that have the same code, only the first is timed."""
     seen = set()
     for outcome in round.candidates:
-        if outcome.status == "ok" and outcome.code in seen:
+        if outcome.status == "ok" and outcome.digest in seen:
             outcome.status = "duplicate"
-        seen.add(outcome.code)
+        seen.add(outcome.digest)
 
 
 def verify(device: Caller, round: Round, outcome: Outcome) -> None:

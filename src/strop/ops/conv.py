@@ -17,9 +17,12 @@ def _grouped_sum(
     """Sum `product(group, channel in the group, (image, *position), r)` over `r`."""
     images, channels, *spatial = shape
     per_group = channels // groups
-    sums = reduce(
-        "sum", (images, groups, per_group, *spatial), extents, lambda i, r: product(i[1], i[2], (i[0], *i[3:]), r)
-    )
+
+    def term(index: Indices, r: Indices) -> Expr:
+        image, group, channel, *position = index
+        return product(group, channel, (image, *position), r)
+
+    sums = reduce("sum", (images, groups, per_group, *spatial), extents, term)
     divisor = max(per_group, 1)  # there may be no channels
     return compute(shape, lambda i: sums[i[0], i[1] // divisor, i[1] % divisor, *i[2:]])
 
@@ -47,7 +50,9 @@ class Conv(Windowed):
         padded = self.pad(x, 0, self.padded_extents(x.shape[2:]))
 
         def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
-            value = padded[pixel[0], group * depth + r[0], *self.taps(pixel[1:], r[1:])]
+            image, position = pixel[0], pixel[1:]
+            channel, tap = r[0], r[1:]
+            value = padded[image, group * depth + channel, *self.taps(position, tap)]
             return value * weights[group * (outputs // self.groups) + output, *r]
 
         shape = (x.shape[0], outputs, *self.positions(x.shape[2:], weights.shape[2:]))

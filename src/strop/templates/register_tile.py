@@ -331,7 +331,7 @@ class Sums:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
-        Given the `target`, it multiplies by lane where that is possible.
+        Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
         """
         self.k = k
         self.panel = panel

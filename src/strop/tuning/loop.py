@@ -24,19 +24,19 @@ _LONG_ROUND = 2.0  # seconds; slow trials come in smaller rounds, so that budget
 _GRACE = 1.0  # seconds past the deadline, after which a round is abandoned
 
 # The constants of `priority`. `benchmarks/replay.py` judges them.
-_HEAD_START = 5  # trials of the usual cost, for each factor of e in what a variant promises
-_LEAST_MISFIT = 0.02
-_UNKNOWN_MISFIT = 0.1  # added before the second trial, and less with each
+_HEAD_START = 5  # in trials, times a logarithm: a variant that promises twice as much is 3.5 trials ahead
+_LEAST_SCATTER = 0.02
+_UNKNOWN_SCATTER = 0.1  # added before the second trial, and less with each
 
 
-def priority(seconds: float, misfit: float, trials: int, trial_cost: float, usual_cost: float) -> float:
+def priority(seconds: float, scatter: float, trials: int, trial_cost: float, usual_cost: float) -> float:
     """Return how soon a variant should have its next round. The highest goes first.
 
     A variant promises more if the models spend more `seconds` in it, if its trials are cheap, and if its times
     scatter around their estimates, for then the search needs longer to find the best. What promises more gets a head
     start in tuning time. So a short budget goes to the heavy variants, and a long one reaches them all.
     """
-    doubt = max(misfit, _LEAST_MISFIT) + _UNKNOWN_MISFIT / max(trials, 1)
+    doubt = max(scatter, _LEAST_SCATTER) + _UNKNOWN_SCATTER / max(trials, 1)
     promise = seconds * doubt**2 / trial_cost
     head_start = _HEAD_START * usual_cost * math.log(promise)
     return head_start - trials * trial_cost
@@ -169,7 +169,7 @@ class TrialLoop:
             return False
         outcomes = [Outcome(schedule) for schedule in candidates]
         outcomes += [Outcome(schedule, is_control=True) for schedule in search.controls()]
-        known = search.known_codes(candidates)
+        known = search.known_digests(candidates)
         round = Round(search.workload, outcomes, self._settings.timer, known, deadline + _GRACE)
         self._under_way[round] = search
         self._lab.submit(round)
@@ -222,5 +222,5 @@ def _urgency(search: VariantSearch, tried: set[Task], usual_cost: float) -> tupl
         not trials and search.needs_trial,  # a strict compilation wants these
         not trials,
         search.workload.task not in tried,
-        priority(search.uses * search.seconds, search.misfit, trials, search.trial_cost, usual_cost),
+        priority(search.uses * search.seconds, search.scatter, trials, search.trial_cost, usual_cost),
     )

@@ -1,4 +1,8 @@
-"""The search of one variant: it chooses each round's schedules, and stores what comes of them."""
+"""The search of one variant: it chooses each round's schedules, and stores what comes of them.
+
+A verified trial has a *standing*: its time with the machine's drift divided out, and its rank. The first is the
+*leader*. A search begins with its *openers*, such as the schedule in use today, and then asks its strategy.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ def history_cache() -> HistoryCache:
     return LRUCache(_TRIALS_IN_MEMORY, getsizeof=lambda history: min(len(history), _TRIALS_IN_MEMORY // 4) or 1)
 
 
-def misfit(space: Space, seconds: Mapping[Schedule, float]) -> float:
+def scatter(space: Space, seconds: Mapping[Schedule, float]) -> float:
     """Return how far the best times scatter around their estimates, as a share. It is 0 if they are in proportion."""
     fastest = heapq.nsmallest(_JUDGED_TRIALS, seconds, key=seconds.__getitem__)
     ratios = [seconds[schedule] / space.estimate(schedule) for schedule in fastest]
@@ -98,7 +102,8 @@ class VariantSearch:
         self._openers_found_at = -1  # trials
 
         history = self.history
-        # Trials that were timed with weights at another temperature have no standing until they are timed again.
+        # A trial may have been timed with weights in the cache, where they now come from memory, or the reverse.
+        # It has no standing until it is timed again.
         stale = [schedule for schedule in history.trials if not history.times_of(schedule)]
         self._to_time_again = list(history.ranked(stale))[:_MOST_CONTROLS]
         self._summarise(history)
@@ -128,7 +133,7 @@ class VariantSearch:
         last_gain_at = min(as_good, default=0)
         self.trials_since_gain = sum(trial.at > last_gain_at for trial in trials)
 
-        self.misfit = misfit(self.space, {schedule: standing.seconds for schedule, standing in ranked.items()})
+        self.scatter = scatter(self.space, {schedule: standing.seconds for schedule, standing in ranked.items()})
 
         costs = [trial.cost_s for trial in trials[1:][-_RECENT_TRIALS:]]  # the first also paid for the reference
         load_seconds = back_end_of(self.workload.target).load_seconds
@@ -166,7 +171,8 @@ class VariantSearch:
     def next_candidates(self, strategy: Strategy, count: int) -> list[Schedule]:
         """Return up to `count` new schedules, which are `pending` from now until they are recorded."""
         times = self._known_times()
-        if self.trials > 2 * self._openers_found_at:  # siblings find new leaders too
+        # Siblings find new leaders too, so look again whenever the number of trials has doubled.
+        if self.trials > 2 * self._openers_found_at:
             self._openers = self._find_openers()
             self._openers_found_at = self.trials
         candidates = [s for s in self._openers if s not in times and s not in self.pending][:count]
@@ -195,7 +201,7 @@ class VariantSearch:
         ]
         return list(dict.fromkeys([leader, anchor, *self._to_time_again, *unsettled]))[:_MOST_CONTROLS]
 
-    def known_codes(self, candidates: Sequence[Schedule]) -> set[str]:
+    def known_digests(self, candidates: Sequence[Schedule]) -> set[str]:
         """Return the digests that spare a candidate its trial. An outdated trial speaks only for its own schedule."""
         history = self.history
         outdated = [history.outdated[schedule] for schedule in candidates if schedule in history.outdated]
@@ -239,10 +245,10 @@ class VariantSearch:
         self.pending -= schedules
         self._to_time_again = [schedule for schedule in self._to_time_again if schedule not in schedules]
 
-        stored_codes = {trial.code for trial in history.trials.values() if trial.code}
+        stored_digests = {trial.code for trial in history.trials.values() if trial.code}
         candidates = [outcome for outcome in outcomes if not outcome.is_control]
         for outcome in candidates:
-            if outcome.code in stored_codes:  # rounds that overlap cannot know of each other's code
+            if outcome.digest in stored_digests:  # rounds that overlap cannot know of each other's code
                 outcome.status = "duplicate"
         count = sum(outcome.status != "duplicate" for outcome in candidates)
         cost = sum(sum(outcome.spent.values()) for outcome in outcomes) / max(count, 1)
@@ -277,7 +283,7 @@ class VariantSearch:
             device=self._options.device,
             schedule=outcome.schedule.to_json(),
             status=status,
-            code=outcome.code,
+            code=outcome.digest,
             generator=generator_of(outcome.schedule),
             at=now,
             cost_s=cost,
@@ -289,13 +295,13 @@ class VariantSearch:
     def _note_duplicate(self, outcome: Outcome, history: History) -> None:
         schedule = outcome.schedule
         earlier = history.outdated.pop(schedule, None)
-        if earlier and earlier.code == outcome.code:  # the compiler has changed, but not this kernel
+        if earlier and earlier.code == outcome.digest:  # the compiler has changed, but not this kernel
             self._store.confirm(earlier, generator_of(schedule))
             history.trials[schedule] = replace(earlier, generator=generator_of(schedule))
             if earlier.status == "ok":
                 self._to_time_again.append(schedule)
         else:
-            self._duplicates[schedule] = outcome.code
+            self._duplicates[schedule] = outcome.digest
 
     def _give_up(self, reason: str) -> None:
         if not self.is_exhausted:

@@ -56,7 +56,7 @@ class Lab(ABC):
             built = self._verified.get((round.workload.variant, outcome.schedule))
             if built and outcome.is_control:
                 outcome.built = built
-                outcome.code = built.digest
+                outcome.digest = built.digest
                 outcome.is_verified = True
         self._start(round)
 

@@ -36,10 +36,17 @@ class Verdict:
     fault: str  # empty if the output was right
 
 
-def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | str:
-    """Build a kernel. If its digest is among `known`, return only that."""
+@dataclass(frozen=True)
+class Duplicate:
+    """A schedule that was not compiled, because its code has had a trial."""
+
+    digest: str
+
+
+def build_if_new(workload: Workload, schedule: Schedule, known: Collection[str]) -> BuiltKernel | Duplicate:
+    """Build a kernel, unless its digest is among `known`."""
     rendered = Rendered(schedule.lower(workload.variant, workload.target), workload.target)
-    return rendered.digest if rendered.digest in known else rendered.build()
+    return Duplicate(rendered.digest) if rendered.digest in known else rendered.build()
 
 
 def load_kernel(workload: Workload, built: BuiltKernel) -> None:

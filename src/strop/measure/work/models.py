@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from strop.codegen.program import Program
-from strop.compiler.build import BuiltKernel, fitted
+from strop.compiler.build import BuiltKernel, rebuilt_within_limits
 from strop.compiler.link import Schedules, link
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
@@ -64,7 +64,7 @@ def load_plan(
     held.loaded = {key: held.loaded[key] for key in keep}
     graph = held.graphs[number]
     joined = graph.joined(schedules)
-    fitting = {v: fitted(built[v], v, schedules[v], held.target) for v in joined.variants()}
+    fitting = {v: rebuilt_within_limits(built[v], v, schedules[v], held.target) for v in joined.variants()}
     program = link(joined, schedules, fitting, held.target, held.threads)
     model = machine().load_model(program, held.threads, held.feeds)
     held.loaded[name] = _LoadedPlan(model, graph, schedules)

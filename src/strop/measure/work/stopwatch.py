@@ -1,4 +1,4 @@
-"""Time kernels as a model will meet them: activations in the cache, weights not."""
+"""Time kernels as a model will meet them: activations in the nearest caches, and weights further away."""
 
 import math
 import time

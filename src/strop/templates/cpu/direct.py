@@ -101,7 +101,8 @@ class DirectConv(Template):
                         slot_in_block = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
                         next_block = _share_of_next_block(io, source.view, blocks, block, slot_in_block)
 
-                    sums = Sums(k, (tile.size, filters.size), panel, panels, next_panel, io.target, next_block)
+                    shape = (tile.size, filters.size)
+                    sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
                     patches.accumulate(sums, pixels, self.unroll)
                     _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
 

@@ -91,7 +91,7 @@ class DaskLab(PipelinedLab):
         self._advance(BUILD, round, round)
 
     def _measure_round(self, round: Round) -> None:
-        self._advance(DEVICE, round, replace(round, known_codes=()))  # only builders need them
+        self._advance(DEVICE, round, replace(round, known_digests=()))  # only builders need them
 
     def _advance(self, role: Role, round: Round, sent: Round) -> None:
         """Have a worker do its role's steps, and copy what it found into the round."""
