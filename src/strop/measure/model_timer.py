@@ -17,7 +17,7 @@ from strop.measure.process import CallFailed
 from strop.measure.work import models
 from strop.templates.cost import CYCLES_PER_SECOND
 
-_LEAST_SECONDS = 0.2  # of timing, however long the wait for the machine was
+_LEAST_SECONDS = 0.2  # of the timing that was asked for, which a wait for the machine does not take away
 
 
 class _PlanInWorker(NamedTuple):
@@ -60,10 +60,11 @@ class ModelTimer:
         """
         names = [self._load(plan, [*plans, *keep]).name for plan in plans]
         distinct = list(dict.fromkeys(names))
+        least_seconds = min(until - time.monotonic(), _LEAST_SECONDS)
         with self._lab.timing() as is_turn:
             if not is_turn:
                 raise StropError("another run of Strop kept the machine busy until the time was spent.")
-            seconds = max(until - time.monotonic(), _LEAST_SECONDS)
+            seconds = max(until - time.monotonic(), least_seconds, 0)
             times = self._device.call(seconds + self._timeout, models.time_plans, distinct, seconds)
         return [times[distinct.index(name)] for name in names]
 
