@@ -1,5 +1,6 @@
 """The one loop that shares out a budget: fill the lab with rounds, wait for some, store them, and repeat."""
 
+import heapq
 import math
 import statistics
 import time
@@ -87,7 +88,21 @@ class TrialLoop:
 
         `report` is given the task in hand, and the seconds of searching that are left.
         """
-        last_trial = min(self._settings.trials, self.trials + most_trials)
+        if self._failure:  # rounds were lost with it, so they must not be waited for, even if the caller carried on
+            raise self._failure
+        try:
+            return self._run(searches, deadline, min(self._settings.trials, self.trials + most_trials), report)
+        except StropError as error:
+            self._failure = error
+            raise
+
+    def _run(
+        self,
+        searches: Sequence[VariantSearch],
+        deadline: float,
+        last_trial: float,
+        report: Callable[[Task, float], None],
+    ) -> Stop:
         trials_before = self.trials
         start = self._lab.lock.clock()
         while True:
@@ -97,7 +112,7 @@ class TrialLoop:
             if not self._under_way:
                 self._elapsed += self._lab.lock.clock() - start
                 return self._why_stopped(searches, last_trial)
-            for round in self._collect():
+            for round in self._lab.collect():
                 with self._own_work():
                     self._record(round)
             seconds_a_trial = (self._lab.lock.clock() - start) / max(self.trials - trials_before, 1)
@@ -124,20 +139,23 @@ class TrialLoop:
             return
         usual_cost = statistics.fmean(search.trial_cost for search in active)
         tried |= {search.workload.task for search in self._under_way.values()}
-        ready = list(active)
-        while ready and self._pending < self._lab.capacity:
+        queue = [(_place(search, tried, usual_cost), number) for number, search in enumerate(active)]
+        heapq.heapify(queue)
+        while queue and len(self._under_way) < self._lab.capacity:
             allowance = last_trial - self.trials - self._pending
             if allowance <= 0 or time.monotonic() >= deadline:
                 return
-            search = max(ready, key=lambda search: _urgency(search, tried, usual_cost))
-            size = int(min(self._round_size(search, deadline), allowance))
-            if size > 0 and self._submit(search, size, deadline):
+            place, number = heapq.heappop(queue)
+            search = active[number]
+            if place == _place(search, tried, usual_cost):  # or a sibling has been started since it joined the queue
+                size = int(min(self._round_size(search, deadline), allowance))
+                if size <= 0 or not self._submit(search, size, deadline):
+                    continue
                 tried.add(search.workload.task)
-            else:
-                ready.remove(search)
-        # The cost of a first trial is only a guess, so one is attempted even if none seems to fit.
+            heapq.heappush(queue, (_place(search, tried, usual_cost), number))
+        # The cost of a first trial is only a guess. So a run attempts one, even if none seems to fit.
         untried = [search for search in active if not search.trials and not search.is_exhausted]
-        if untried and not self._under_way:
+        if untried and not self._under_way and not self.trials:
             self._submit(min(untried, key=lambda search: search.trial_cost), 1, deadline)
 
     @property
@@ -175,16 +193,6 @@ class TrialLoop:
         self._lab.submit(round)
         return True
 
-    def _collect(self) -> Iterator[Round]:
-        """Once the lab has failed, rounds are lost. So it is not waited for again, even if the caller carries on."""
-        if self._failure:
-            raise self._failure
-        try:
-            yield from self._lab.collect()
-        except StropError as error:
-            self._failure = error
-            raise
-
     def _record(self, round: Round) -> None:
         search = self._under_way.pop(round)
         self.noise.note(round.outcomes, search.history)
@@ -214,13 +222,18 @@ class TrialLoop:
         self._own_seconds += time.monotonic() - start
 
 
-def _urgency(search: VariantSearch, tried: set[Task], usual_cost: float) -> tuple[float, ...]:
-    """The user's knob values come first. Then every task gets a trial, and every variant, before any gets many."""
+def _place(search: VariantSearch, tried: set[Task], usual_cost: float) -> tuple[float, ...]:
+    """Return what orders the queue, the least first.
+
+    The user's knob values come first. Then every task gets a trial, and every variant, before any gets many.
+    """
     trials = search.trials + len(search.pending)
+    has_named_values = bool(search.untried_named) and not search.pending
+    is_missed = trials == 0 and search.needs_trial  # by a strict compilation
     return (
-        bool(search.untried_named) and not search.pending,
-        not trials and search.needs_trial,  # a strict compilation wants these
-        not trials,
-        search.workload.task not in tried,
-        priority(search.uses * search.seconds, search.scatter, trials, search.trial_cost, usual_cost),
+        not has_named_values,
+        not is_missed,
+        trials > 0,
+        search.workload.task in tried,
+        -priority(search.uses * search.seconds, search.scatter, trials, search.trial_cost, usual_cost),
     )

@@ -126,6 +126,8 @@ class VariantSearch:
         trials = list(history.trials.values())
         self.trials = len(trials)
         self.failed = {schedule for schedule, trial in history.trials.items() if trial.status != "ok"}
+        # The schedules with the user's own knob values that are still to be tried.
+        self.untried_named = [s for s in self.space.named if s not in history.trials and s not in self._duplicates]
         self.leader_seconds = next((standing.seconds for standing in ranked.values()), 0.0)  # 0 if there is none
         self.baseline_seconds = next((ranked[s].seconds for s in self._baselines if s in ranked), self.leader_seconds)
 
@@ -160,11 +162,6 @@ class VariantSearch:
             untried=0 if self.is_exhausted else max(untried, 0),
             trial_cost=self.trial_cost,
         )
-
-    @property
-    def untried_named(self) -> list[Schedule]:
-        """The schedules with the user's knob values that are still to be tried."""
-        return [s for s in self.space.named if s not in self.history.trials and s not in self._duplicates]
 
     # Choosing a round
 

@@ -48,7 +48,7 @@ class Lab(ABC):
     @property
     @abstractmethod
     def capacity(self) -> int:
-        """How many candidates must be under way to keep it busy."""
+        """How many rounds must be under way to keep it busy."""
 
     def submit(self, round: Round) -> None:
         """Start a round. A control whose code is still at hand is not built and verified again."""

@@ -17,7 +17,7 @@ from strop.targets import Target, default_threads
 
 _MOST_WORKERS = 4  # each evaluates and holds its own reference outputs
 # Workers stand idle while the last candidate is built, and until the next is chosen. Larger batches make that rarer.
-_CANDIDATES_A_WORKER = 8
+_ROUNDS_A_WORKER = 2
 
 
 class LocalLab(Lab):
@@ -34,7 +34,7 @@ class LocalLab(Lab):
 
     @property
     def capacity(self) -> int:
-        return _CANDIDATES_A_WORKER * len(self._workers.all)
+        return _ROUNDS_A_WORKER * len(self._workers.all)
 
     def device(self) -> Worker:
         return self._workers.first()
@@ -88,9 +88,9 @@ class LocalLab(Lab):
 
 
 def _scale_spent(batch: Sequence[Round], seconds: float) -> None:
-    """Workers overlap, so make their times add up to the seconds that the batch took."""
+    """Workers overlap, so make their times add up to no more than the seconds that the batch took."""
     outcomes = [outcome for round in batch for outcome in round.outcomes]
     total = sum(sum(outcome.spent.values()) for outcome in outcomes)
-    scale = seconds / total if total else 1
+    scale = seconds / total if total > seconds else 1
     for outcome in outcomes:
         outcome.spent = {activity: spent * scale for activity, spent in outcome.spent.items()}

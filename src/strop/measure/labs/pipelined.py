@@ -12,7 +12,6 @@ from strop.measure.trial import Activity, Round
 from strop.targets import Target
 
 _MOST_THREADS = 1024  # they only wait, and are started as they are needed
-_CANDIDATES_A_ROUND = 4  # usually
 
 
 class PipelinedLab(Lab):
@@ -29,7 +28,7 @@ class PipelinedLab(Lab):
         """A round on each device, one waiting for it, and some being built. More would only be chosen too early."""
         devices = self.parallelism("measure")
         builders = min(self.parallelism("build"), 2 * devices)
-        return _CANDIDATES_A_ROUND * (2 * devices + builders)
+        return 2 * devices + builders
 
     @abstractmethod
     def parallelism(self, activity: Activity) -> int: ...
