@@ -1,13 +1,20 @@
 """One run tunes, compares layouts and tunes again; compiling then reproduces its choice."""
 
+import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
+from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule
+from strop.compiler.plan import choose_plan
+from strop.compiler.prepare import Options, prepare
+from strop.records import RecordStore
 from strop.tuning.layouts.mixing import TimedLayouts, mixed
 from strop.tuning.layouts.search import LayoutSearch
 
@@ -46,6 +53,23 @@ def test_the_faster_layout_is_stored_and_compiled(monkeypatch, db, tmp_path, fac
     renamed = convolutions((2, 3), (2, 5), channels=2, size=40, prefix="layer")
     assert list(strop.explain(renamed, db=db, threads=1).relaid.values()) == list(layouts.values())
     assert strop.explain(model, db=db, threads=1, opt_level=2).relaid == {}
+
+
+def test_layouts_compete_only_with_schedules_that_are_safe_unchecked():
+    options = Options.of(threads=1)
+    model = prepare(convolutions((32, 3), channels=32, size=24), options)
+    workload = next(w for w in options.workloads(model.graph) if w.task.op.kind == "conv")
+    roughest = max(Space(workload).algorithms, key=lambda schedule: schedule.error(workload))
+    exact = default_schedule(workload, exact=True)
+    baseline = choose_plan(model, replace(options, exact=True), RecordStore(None))
+    search = SimpleNamespace(workload=workload, standings=[roughest, exact], leader_seconds=1)
+    assert roughest.error(workload) > UNCHECKED_ERROR
+
+    for limit, most in ((math.inf, UNCHECKED_ERROR), (1e-9, 0)):
+        layout_search = LayoutSearch(model, baseline, [], {workload.variant: search}, options, limit)
+        for layouts in ({}, {"conv0": "blocked"}, {"conv0": "planar"}):
+            plan = layout_search._best_plan(layouts, model.laid_out(layouts))
+            assert all(plan.schedules[w.variant].is_within(w, most) for w in options.workloads(plan.graph))
 
 
 @pytest.mark.parametrize(

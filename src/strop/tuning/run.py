@@ -233,7 +233,9 @@ class TuningRun:
         with _warning_of_failure(f"{source.name} keeps its layouts"):
             model = self._model_of(source)
             baseline = source.baseline_plan(model, self._searches)
-            layout_search = LayoutSearch(model, baseline, source.layouts_to_try, self._searches, self._options)
+            layout_search = LayoutSearch(
+                model, baseline, source.layouts_to_try, self._searches, self._options, self._error_limit(source)
+            )
 
             new = self._searches_for(layout_search.variants_to_try())
             seconds = _NEW_VARIANTS_SHARE * (deadline - time.monotonic())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.space import Space, default_schedule, needs_trial
+from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule, needs_trial
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.catalog import Catalog, Entry
@@ -44,13 +44,20 @@ class LayoutSearch:
         candidates: Sequence[Mapping[str, Layout]],
         searches: Mapping[Variant, VariantSearch],
         options: Options,
+        error_limit: float,
     ) -> None:
-        """`baseline` is the plan from before this run, in the current layouts."""
+        """`baseline` is the plan from before this run, in the current layouts.
+
+        A winner takes its place before any check. So each kernel keeps to the error of its baseline, or else to what
+        is safe unchecked and within `error_limit`.
+        """
         self._model = model
         self._baseline = baseline
         self._candidates = [(layouts, model.laid_out(layouts)) for layouts in candidates]
         self._searches = searches
         self._options = options
+        self._safe_error = min(error_limit, UNCHECKED_ERROR)
+        self._baseline_variants = {kernel.name: kernel.variant for kernel in baseline.graph.kernels}
 
     def variants_to_try(self) -> list[Entry]:
         """Return the new variants that need some trials before they can compete.
@@ -120,7 +127,7 @@ class LayoutSearch:
         for workload, (kernel, *_) in zip(self._options.workloads(graph), graph.variants().values()):
             schedules[workload.variant] = self._best_schedule(workload, kernel.name, layouts.get(kernel.name))
         for variant, (joint, *_) in graph.joint_variants().items():
-            leader = self._leader(variant)
+            leader = self._leader(variant, self._safe_error)
             apart = sum(self._leader_seconds(kernel.variant) for kernel in graph.kernels[joint.members])
             is_faster = self._leader_seconds(variant) < _JOINT_GAIN * apart
             if leader and (is_faster or variant in self._baseline.schedules):
@@ -130,18 +137,26 @@ class LayoutSearch:
     def _best_schedule(self, workload: Workload, kernel_name: str, layout: Layout | None) -> Schedule:
         """Return the variant's leader. Failing that, borrow the leader of the same kernel in its current layout."""
         variant = workload.variant
-        own = self._leader(variant) or self._baseline.schedules.get(variant)
+        current = self._baseline_variants.get(kernel_name)
+        baseline = self._baseline.schedules[current] if current and current.task == variant.task else None
+        error_limit = self._safe_error
+        if baseline and not baseline.is_exact:
+            error_limit = max(error_limit, baseline.error(workload))
+        own = self._leader(variant, error_limit) or self._baseline.schedules.get(variant)
         if own:
             return own
-        current = next((k.variant for k in self._baseline.graph.kernels if k.name == kernel_name), None)
-        if current and current.task == variant.task and layout != "planar":
-            borrowed = self._leader(current)
+        if current and baseline and layout != "planar":
+            borrowed = self._leader(current, error_limit)
             if borrowed and borrowed.has_good_estimates() and borrowed.applies(variant):
                 return borrowed
-        return default_schedule(workload, self._options.exact)
+        default = default_schedule(workload, self._options.exact)
+        return default if default.is_within(workload, error_limit) else default_schedule(workload, exact=True)
 
-    def _leader(self, variant: Variant) -> Schedule | None:
-        return next(iter(self._searches[variant].standings), None) if variant in self._searches else None
+    def _leader(self, variant: Variant, error_limit: float) -> Schedule | None:
+        search = self._searches.get(variant)
+        if search is None:
+            return None
+        return next((s for s in search.standings if s.is_within(search.workload, error_limit)), None)
 
     def _leader_seconds(self, variant: Variant) -> float:
         return self._searches[variant].leader_seconds if variant in self._searches else 0
