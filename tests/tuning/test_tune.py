@@ -10,9 +10,11 @@ from onnx import helper, numpy_helper
 
 import strop
 from strop.codegen.space import _default_schedule
+from strop.compiler import accuracy
 from strop.measure import trial as steps
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.cpu.winograd import Winograd
+from strop.tuning import check
 
 THREE_LAYERS = (16, 3), (24, 1), (8, 3)
 
@@ -158,6 +160,24 @@ def test_winograd_is_given_up_where_the_model_magnifies_its_error(one_winograd_l
     for source in (strop.tasks(model), model):  # neither newer records nor a check on noise undo it
         strop.tune(source, trials=6, db=db, **QUICK)
         assert error_against_onnxruntime(strop.compile(model, db=db, threads=1), model, feeds) < 2e-4
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("winograd_error", "kept"), [(1.5e-4, True), (2.5e-4, False)])
+def test_a_model_within_the_budget_is_not_slowed_for_a_margin(
+    one_winograd_leads, db, monkeypatch, winograd_error, kept
+):
+    def error_of(got, want):
+        return winograd_error if accuracy.relative_error(got, want) > 2e-7 else 0
+
+    monkeypatch.setattr(accuracy, "ALLOWANCE", 0)
+    monkeypatch.setattr(check, "relative_error", error_of)
+    monkeypatch.setattr(check, "_is_faster", lambda *_: False)
+    model = convolutions((32, 3), channels=32, size=24)
+    assert schedules(model, db)["conv0"].startswith("winograd")
+    (result,) = strop.tune(model, trials=1, ops="conv", db=db, **QUICK).models
+    assert schedules(model, db)["conv0"].startswith("winograd") == kept
+    assert result.error == (winograd_error if kept else 0)
 
 
 def test_exact_leaves_out_winograd(db):
