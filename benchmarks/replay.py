@@ -19,7 +19,7 @@ from strop.codegen.space import Space
 from strop.templates import Schedule
 from strop.tuning.gain import ROUND
 from strop.tuning.loop import priority
-from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.cost_model import CostModel
 from strop.tuning.strategies.guided import GuidedSearch
 from strop.tuning.strategies.strategy import RandomSearch, Strategy
 from strop.tuning.variant_search import scatter
@@ -47,10 +47,10 @@ def trials_needed(strategy: Strategy, times: dict[Schedule, float]) -> int:
 
 
 def guided(table: Table, seed: int, others: Sequence[Table] = ()) -> Strategy:
-    experience = Experience(seed)
+    cost_model = CostModel(seed)
     for space, times in others:
-        experience.observe(space.workload, times)
-    return GuidedSearch(table[0], seed, experience)
+        cost_model.observe(space.workload, times)
+    return GuidedSearch(table[0], seed, cost_model)
 
 
 def compare_strategies(tables: Sequence[Table], seeds: int) -> Iterator[tuple[float, float, float]]:

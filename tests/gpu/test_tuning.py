@@ -18,7 +18,7 @@ from strop.compiler.prepare import Options, prepare
 from strop.measure.process import Crashed, Worker
 from strop.records.exchange import open_records, open_to_write
 from strop.targets import Device
-from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.cost_model import CostModel
 
 pytestmark = pytest.mark.system
 
@@ -128,4 +128,4 @@ def test_a_cluster_offers_its_gpu_and_an_absent_one_still_teaches(db, tmp_path):
         store.add_variant(workload.variant)
         for trial in (trial for trial in trials_in(db) if trial.variant == workload.variant.id):
             store.add_trial(msgspec.structs.replace(trial, device=Device("Apple M2", "metal", 1)))
-        assert list(Experience(0, store).suggestions(Space(workload)))
+        assert list(CostModel(0, store).suggestions(Space(workload)))

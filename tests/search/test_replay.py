@@ -10,7 +10,7 @@ import pytest
 
 from strop.tuning.gain import FITTED, GainForecast, SearchState
 from strop.tuning.loop import priority
-from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.cost_model import CostModel
 from strop.tuning.strategies.guided import GuidedSearch
 from strop.tuning.strategies.strategy import GridSearch, RandomSearch
 
@@ -37,7 +37,7 @@ def tables(recording):
 
 
 @pytest.mark.parametrize(
-    "make", [GridSearch, RandomSearch, lambda space, seed: GuidedSearch(space, seed, Experience(seed))]
+    "make", [GridSearch, RandomSearch, lambda space, seed: GuidedSearch(space, seed, CostModel(seed))]
 )
 def test_a_strategy_proposes_its_whole_space_once_and_follows_its_seed(tables, make):
     space, times = min(tables, key=lambda table: len(table[1]))

@@ -1,1 +1,1 @@
-"""Strategies choose which schedules of one variant to try next. The default one learns a cost model."""
+"""Strategies choose which schedules of one variant to try next. The default one learns a `CostModel`."""

@@ -8,7 +8,9 @@ from strop.codegen.space import Space
 from strop.ir.loops import Array
 from strop.templates import Schedule
 
-_GENERATIONS, _CHILDREN, _SURVIVORS = 3, 48, 24
+_GENERATIONS = 3
+_CHILDREN = 48  # in each generation
+_SURVIVORS = 24
 
 
 def evolve(

@@ -10,7 +10,8 @@ from strop.templates import Schedule, Workload
 @lru_cache(maxsize=4096)
 def shape_features(task: Task) -> dict[str, float]:
     """Logarithms, so that the distance between two tasks is a sum of ratios."""
-    x, output = (*task.inputs, task.output)[0], task.output
+    output = task.output
+    x = task.inputs[0] if task.inputs else output
     axis = 1 if task.op.prefers_channels_last else -1
     channels = output.shape[axis] if output.shape else 1
     amounts = {
@@ -25,7 +26,8 @@ def shape_features(task: Task) -> dict[str, float]:
 
 
 def features(workload: Workload, schedule: Schedule, estimate: float) -> dict[str, float]:
-    variant, target = workload.variant, workload.target
+    variant = workload.variant
+    target = workload.target
     row = {
         **shape_features(workload.task),
         f"is_{schedule.template}": 1.0,
@@ -39,9 +41,10 @@ def features(workload: Workload, schedule: Schedule, estimate: float) -> dict[st
     row |= {name: math.log2(max(amount, 1e-6)) for name, amount in schedule.traits(workload).items()}
     for name, value in schedule.knobs.items():
         for position, part in enumerate(value[::-1] if isinstance(value, tuple) else (value,)):
-            row[f"{name}={part}" if isinstance(part, str) else f"{name}{position}"] = (
-                1.0 if isinstance(part, str) else part
-            )
+            if isinstance(part, str):
+                row[f"{name}={part}"] = 1.0
+            else:
+                row[f"{name}{position}"] = part
     return row
 
 
@@ -51,5 +54,9 @@ def distance(one: Workload, other: Workload) -> float:
         return math.inf
     a, b = shape_features(one.task), shape_features(other.task)
     apart = sum(abs(a[name] - b[name]) * (2 if name in ("window", "stride") else 0.5) for name in a)
-    apart += abs(math.log2(one.threads / other.threads)) + 0.5 * (one.cold != other.cold)
-    return apart + 2 * (one.target.name != other.target.name)
+    apart += abs(math.log2(one.threads / other.threads))
+    if one.cold != other.cold:
+        apart += 0.5
+    if one.target.name != other.target.name:
+        apart += 2
+    return apart

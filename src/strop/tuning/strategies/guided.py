@@ -14,15 +14,20 @@ import numpy as np
 from strop.codegen.space import Space
 from strop.ir.loops import Array
 from strop.templates import Schedule
+from strop.tuning.strategies.cost_model import CostModel
 from strop.tuning.strategies.evolution import evolve
-from strop.tuning.strategies.experience import Experience
 from strop.tuning.strategies.strategy import Strategy
 
-_PROMISING, _DRAWN, _LEADERS = 120, 60, 3  # how the pool of candidates is made up
-_LARGE_SPACE, _PARENTS = 5000, 8
+# The pool of candidates: the best estimates, random draws, and the neighbours of the leaders.
+_PROMISING = 120
+_DRAWN = 60
+_LEADERS = 3
+_LARGE_SPACE = 5000  # schedules, from which candidates are also bred...
+_PARENTS = 8  # ...from this many leaders, and as many of the best estimates
 _MOST_EVIDENCE = 100  # trials that correct the ranking
-_MODEL_ERROR, _TIMING_ERROR = 0.06, 0.025  # standard deviations, as shares of a time
-_ROUGH = 6  # times that variance, for a template whose estimates are not known to be good
+_MODEL_ERROR = 0.06  # the standard deviation of a prediction, as a share of the time
+_TIMING_ERROR = 0.025  # the same for a measurement
+_ROUGH = 6  # times a prediction's variance, for a template whose estimates are not known to be good
 _DOUBT = 0.4  # standard deviation of the share of a predicted difference that is real...
 _DOUBTED_SPREAD = 0.5  # ...up to this logarithm; what is predicted to be slower still is believed to be
 _CURIOSITY = 1.5  # standard deviations of credit
@@ -31,28 +36,29 @@ _DESCENT_AFTER = 24  # trials; from then on, every other candidate is one step f
 
 
 class GuidedSearch(Strategy):
-    def __init__(self, space: Space, seed: int, experience: Experience) -> None:
+    def __init__(self, space: Space, seed: int, cost_model: CostModel) -> None:
         super().__init__(space, seed)
-        self.experience = experience
+        self.cost_model = cost_model
 
     def learn(self, seconds: Mapping[Schedule, float]) -> None:
         super().learn(seconds)
-        self.experience.observe(self.space.workload, self.seconds)
+        self.cost_model.observe(self.space.workload, self.seconds)
 
     def candidates(self) -> Iterator[Schedule]:
-        space, leaders = self.space, self.leaders()
-        steps = [space.neighbours(leader) for leader in islice(filter(space.__contains__, leaders), _LEADERS)]
+        space = self.space
+        leaders = self.leaders()
+        searched_leaders = [leader for leader in leaders if leader in space]
+        neighbours = [space.neighbours(leader) for leader in searched_leaders[:_LEADERS]]
         drawn = (space.draw(self.random) for _ in range(_DRAWN))
-        pool = chain(
-            space.promising[:_PROMISING], self.experience.suggestions(space), *steps, drawn, self._bred(leaders)
-        )
+        suggested = self.cost_model.suggestions(space)
+        pool = chain(space.promising[:_PROMISING], suggested, *neighbours, drawn, self._bred(leaders))
         ranked = self._ranked(list(space.distinct(pool, known=self.seconds)), leaders[:_MOST_EVIDENCE])
-        if len(self.seconds) >= _DESCENT_AFTER and steps:
+        if len(self.seconds) >= _DESCENT_AFTER and neighbours:
             ranked, again = tee(ranked)
-            descent = (schedule for schedule in again if schedule in steps[0])
-            ranked = filter(None, chain.from_iterable(zip_longest(descent, ranked)))
+            descent = (schedule for schedule in again if schedule in neighbours[0])
+            ranked = filter(None, chain.from_iterable(zip_longest(descent, ranked)))  # one of each in turn
         if 0 < len(self.seconds) <= _FIRST_ROUND:
-            yield from islice((s for s in self.experience.suggestions(space) if s not in self.seconds), 1)
+            yield from islice((s for s in self.cost_model.suggestions(space) if s not in self.seconds), 1)
         yield from ranked
         yield from space.distinct(space, known=self.seconds)
 
@@ -61,14 +67,15 @@ class GuidedSearch(Strategy):
         if len(self.space) < _LARGE_SPACE or len(self.seconds) < _FIRST_ROUND:
             return []
         parents = [*filter(self.space.__contains__, leaders[:_PARENTS]), *self.space.promising[:_PARENTS]]
-        return evolve(self.space, parents, partial(self.experience.predict, self.space.workload), self.random)
+        return evolve(self.space, parents, partial(self.cost_model.predict, self.space.workload), self.random)
 
     def _ranked(self, pool: Sequence[Schedule], tried: Sequence[Schedule]) -> Iterator[Schedule]:
         """Gaussian-process regression of the model's error. Each pick lowers the credit of those like it."""
         if not pool:
             return
-        everything, count = [*tried, *pool], len(tried)
-        mean = self.experience.predict(self.space.workload, everything)
+        everything = [*tried, *pool]
+        count = len(tried)
+        mean = self.cost_model.predict(self.space.workload, everything)
         # The ranking's constant is unknown, and so, in part, is how much of its spread is real.
         spread = np.minimum(mean - mean.min(), _DOUBTED_SPREAD)
         covariance = _MODEL_ERROR**2 * self._likeness(everything) + 1 + _DOUBT**2 * np.outer(spread, spread)
@@ -77,7 +84,8 @@ class GuidedSearch(Strategy):
             weights = np.linalg.solve(noisy, covariance[:count]).T
             mean = mean + weights @ (np.log([self.seconds[schedule] for schedule in tried]) - mean[:count])
             covariance = covariance - weights @ covariance[:count]
-        mean, covariance = mean[count:], covariance[count:, count:]
+        mean = mean[count:]
+        covariance = covariance[count:, count:]
         for _ in pool:
             at = int(np.argmin(mean - _CURIOSITY * np.sqrt(np.diag(covariance))))
             yield pool[at]

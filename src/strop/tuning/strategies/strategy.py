@@ -19,7 +19,8 @@ class Strategy(ABC):
     pending: Set[Schedule] = frozenset()  # proposed before and still being tried, where several devices share a search
 
     def __init__(self, space: Space, seed: int) -> None:
-        self.space, self.random = space, random.Random(seed)
+        self.space = space
+        self.random = random.Random(seed)
         self.seconds: dict[Schedule, float] = {}  # of all that has been tried; infinite where it failed
 
     @abstractmethod
@@ -29,8 +30,14 @@ class Strategy(ABC):
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` untried schedules; none when the space is exhausted."""
         seen = {*self.seconds, *self.pending}
-        fresh = (s for s in self.candidates() if s not in seen and not seen.add(s))  # type: ignore[func-returns-value]
-        return list(islice(fresh, count))
+
+        def fresh() -> Iterator[Schedule]:
+            for schedule in self.candidates():
+                if schedule not in seen:
+                    seen.add(schedule)
+                    yield schedule
+
+        return list(islice(fresh(), count))
 
     def learn(self, seconds: Mapping[Schedule, float]) -> None:
         """Take in new times. A schedule that was timed again may come again."""

@@ -9,7 +9,7 @@ from strop.codegen.space import Space
 from strop.errors import InputError, PluginError, blaming
 from strop.records import RecordStore
 from strop.templates import Schedule
-from strop.tuning.strategies.experience import Experience
+from strop.tuning.strategies.cost_model import CostModel
 from strop.tuning.strategies.guided import GuidedSearch
 from strop.tuning.strategies.strategy import GridSearch, RandomSearch, Strategy
 
@@ -49,18 +49,21 @@ def find_tuner(tuner: Tuner, offered: Sequence[type[Strategy]]) -> Tuner:
 def strategy_maker(tuner: Tuner, seed: int, records: RecordStore | None) -> Callable[[Space], Strategy]:
     """With `records`, what is learnt from them and in any one space is used in all."""
     if not isinstance(tuner, str):
-        return lambda space: _Guarded(space, seed, tuner)
+        return lambda space: _UsersStrategy(space, seed, tuner)
     if tuner_name(tuner) == "xgb":
-        shared = Experience(seed, records) if records else None
-        return lambda space: GuidedSearch(space, seed, shared or Experience(seed))
+        shared = CostModel(seed, records) if records else None
+        return lambda space: GuidedSearch(space, seed, shared or CostModel(seed))
     simple = RandomSearch if tuner_name(tuner) == "random" else GridSearch
     return lambda space: simple(space, seed)
 
 
-class _Guarded(Strategy):
+class _UsersStrategy(Strategy):
+    """Wraps a user's strategy. Its errors name it, it may propose only members of the space, and it cannot loop."""
+
     def __init__(self, space: Space, seed: int, strategy: type[Strategy]) -> None:
         super().__init__(space, seed)
-        self._label, self._count = f"the strategy {tuner_name(strategy)!r}", 1
+        self._label = f"the strategy {tuner_name(strategy)!r}"
+        self._count = 1  # of the schedules that were last asked for
         with blaming(self._label):
             self._inner = strategy(space, seed)
 
@@ -70,7 +73,8 @@ class _Guarded(Strategy):
             self._inner.learn(dict(seconds))
 
     def propose(self, count: int) -> list[Schedule]:
-        self._count, self._inner.pending = count, self.pending
+        self._count = count
+        self._inner.pending = self.pending
         with blaming(self._label):
             return super().propose(count)
 
@@ -94,7 +98,8 @@ class _Guarded(Strategy):
         if not isinstance(offer, Schedule) or not self.space.allows(offer):
             return False
         # A neighbour of a schedule from an earlier, wider search keeps that one's other values.
-        choices, tried = self.space.choices.get(type(offer), {}), [s for s in self.seconds if type(s) is type(offer)]
+        choices = self.space.choices.get(type(offer), {})
+        tried = [schedule for schedule in self.seconds if type(schedule) is type(offer)]
         return all(
             value in choices.get(name, ()) or any(getattr(s, name) == value for s in tried)
             for name, value in offer.knobs.items()

@@ -25,7 +25,8 @@ _LEAST_ROWS = 6
 _SLOW_TO_LEARN = 2000  # trials in a database, from which on a run times its first rounds before it learns from them
 _GROWTH = 1.2  # of the rows, after which the model is trained again
 _SHARPNESS = 12  # the ranking's log-odds for each factor of e in time
-_SIMILAR, _FARTHEST = 3, 6.0
+_SIMILAR = 3  # workloads whose best schedules are suggested...
+_FARTHEST = 6.0  # ...if they are within this `distance`
 
 
 @dataclass(eq=False)
@@ -48,15 +49,17 @@ def _row(series: _Series, schedule: Schedule) -> tuple[dict[str, float], float]:
     return {sys.intern(name): value for name, value in described.items()}, -_SHARPNESS * math.log(estimate)
 
 
-class Experience:
+class CostModel:
     """The trees start from the analytic estimate, so they learn only where it is wrong."""
 
     def __init__(self, seed: int, records: RecordStore | None = None) -> None:
-        self.seed, self._records = seed, records
+        self.seed = seed
+        self._records = records  # until they have been read
         self._series: dict[Hashable, _Series] = {}
         self._forest: Forest | None = None
         self._columns: dict[str, int] = {}
-        self._observed = self._trained_at = 0
+        self._observed = 0  # times, over all series
+        self._trained_at = 0  # that many
         self._opened_at = records.last_trial() if records else 0
 
     def _of(self, workload: Workload) -> _Series:
@@ -70,10 +73,13 @@ class Experience:
 
     def observe(self, workload: Workload, seconds: Mapping[Schedule, float]) -> None:
         """Take in all the times that a workload has so far."""
-        series, timed = self._of(workload), {s: time for s, time in seconds.items() if time < math.inf}
-        self._observed, series.observed = self._observed + len(timed) - series.observed, len(timed)
+        series = self._of(workload)
+        timed = {schedule: time for schedule, time in seconds.items() if time < math.inf}
+        self._observed += len(timed) - series.observed
+        series.observed = len(timed)
         series.seconds = timed
-        if len(timed) > (most := _rows_each(len(self._usable()))):
+        most = _rows_each(len(self._usable()))
+        if len(timed) > most:
             series.seconds = {s: timed[s] for s in _thinned(sorted(timed, key=timed.__getitem__), most)}
 
     def _usable(self) -> list[_Series]:
@@ -101,7 +107,10 @@ class Experience:
 
     def _train(self) -> None:
         self._trained_at = self._observed
-        rows, margins, labels, groups = list[dict[str, float]](), list[float](), list[float](), []
+        rows: list[dict[str, float]] = []
+        margins: list[float] = []  # each row's score by its estimate alone
+        labels: list[float] = []  # its speed, where the best of its series has 1
+        groups = []
         usable = self._usable()
         for series in usable:
             ranked = sorted(series.seconds, key=series.seconds.__getitem__)
@@ -144,5 +153,6 @@ def _read(records: RecordStore, own: Target) -> Iterator[tuple[Workload, dict[Sc
         if seconds := {schedule: time for schedule, time in schedules if schedule and schedule.applies(variant)}:
             is_cold = any(m.timing == "cold" for m in ranked[0].trial.measurements)
             yield Workload(variant, target, device.threads, is_cold), seconds
-        if (rows := rows + len(ranked)) > 3 * _MOST_ROWS:
+        rows += len(ranked)
+        if rows > 3 * _MOST_ROWS:
             return
