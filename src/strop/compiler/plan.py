@@ -126,6 +126,8 @@ def choose_joints(
 
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:
     """Warn if the model was tuned only with other passes or layouts, which gave it other kernels."""
+    if stored_plan(model, options, store):  # the usual case, which then needs no search of all the plans
+        return
     plans = store.plans_like(model.structure, options.device)
     flags = options.pipeline.flags
     if not plans or any(stored.pipeline == flags or stored.model == model.key for stored in plans):
