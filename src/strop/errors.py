@@ -9,8 +9,10 @@ from os.path import dirname
 from typing import Self
 
 # A screen has 24 lines of 80 characters. A message starts with its cause and ends with its remedy, so both ends stay.
-_HEAD_LINES, _HEAD_CHARACTERS = 14, 1000
-_TAIL_LINES, _TAIL_CHARACTERS = 5, 400
+_HEAD_LINES = 14
+_HEAD_CHARACTERS = 1000
+_TAIL_LINES = 5
+_TAIL_CHARACTERS = 400
 _LEAST_CUT = 100  # characters; it is not worth a note to leave out fewer
 
 
@@ -108,7 +110,8 @@ def blaming(part: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        ours, libraries = (dirname(__file__) + sep, "<frozen"), tuple(map(sysconfig.get_path, ("stdlib", "purelib")))
+        ours = (dirname(__file__) + sep, "<frozen")
+        libraries = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))
         frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(ours)]
         theirs = [x for x in frames if not x.filename.startswith(libraries)] or frames[:1]  # an installed plugin's
         place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""

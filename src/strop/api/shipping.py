@@ -19,9 +19,11 @@ def save_library(model: Model | PathLike, path: PathLike, *, name: str | None = 
     cc: the command that links a shared library; by default the system's C compiler, else that of the `cross` extra.
     """
     if isinstance(model, Model):
-        program, sources = model._fixed_program(), list(model._sources)
+        program = model._fixed_program()
+        sources = list(model._sources)
     elif isinstance(model, str | os.PathLike):
-        program, sources = read_program(model), [model]
+        program = read_program(model)
+        sources = [model]
     else:
         raise InputError(f"a library is made of a compiled model, not {type(model).__name__}. Use strop.compile first.")
     library = Library.plan(path, target_of(program.manifest), name, cc, sources)

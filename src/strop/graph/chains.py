@@ -39,7 +39,8 @@ def find_joints(kernels: Sequence[Kernel]) -> Iterator[Joint]:
 
 
 def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
-    link, has_window = run[-1].output, not all(is_pointwise(member.variant.task) for member in run)
+    link = run[-1].output
+    has_window = not all(is_pointwise(member.variant.task) for member in run)
     if not _is_suitable(kernel) or not _follows(kernel, link):
         return False
     if (
@@ -68,7 +69,8 @@ def _can_slide(op: Op) -> bool:
 
 
 def _is_suitable(kernel: Kernel) -> bool:
-    variant, shape = kernel.variant, kernel.variant.output.shape
+    variant = kernel.variant
+    shape = kernel.variant.output.shape
     if len(shape) != 4 or shape[-1] < _LEAST_WIDTH or variant.output.strides[1] != 1 or variant.has_blocks:
         return False
     if any(x.dtype != FLOAT32 or not x.type.size for x in (*variant.inputs, variant.output)):

@@ -36,11 +36,14 @@ class Roster:
     """It waits for a builder and a device, and from then on admits only devices of the commonest kind."""
 
     def __init__(self, client: Client, target: str | None, threads: int | None, notify: Callable[[str], None]) -> None:
-        self._client, self._wanted, self._notify = client, (target, threads), notify
+        self._client = client
+        self._wanted = (target, threads)
+        self._notify = notify
         self._members: dict[str, _Member] = {}  # by address
         self._refusals: dict[str, str] = {}
         self._chosen: _Member | None = None
-        self._lock, self._read_at = threading.Lock(), 0.0
+        self._lock = threading.Lock()
+        self._read_at = 0.0
         self._await_both_roles()
         self.target, self.device = self._choose()
 
@@ -62,7 +65,8 @@ class Roster:
             if self._chosen:
                 for address in self._members.keys() - members.keys():
                     self._notify(f"the worker {self._members[address].name} has left.")
-            self._members, self._read_at = members, time.monotonic()
+            self._members = members
+            self._read_at = time.monotonic()
 
     def shortage(self, role: Role) -> str:
         """What to tell the user when no worker has a role."""
@@ -72,7 +76,8 @@ class Roster:
         return f"no worker of the cluster {what}. Start one with: {command}{refusals}"
 
     def _await_both_roles(self) -> None:
-        until, has_waited = time.monotonic() + _FIRST_WAIT_SECONDS, False
+        until = time.monotonic() + _FIRST_WAIT_SECONDS
+        has_waited = False
         self.refresh()
         while missing := [role for role in (DEVICE, BUILD) if not self.offering(role)]:
             if time.monotonic() > until:
@@ -101,7 +106,8 @@ class Roster:
         return self._chosen.offer
 
     def _vetted(self, address: str, info: Any, answer: Any) -> _Member:
-        name, slots = address if info["name"] == address else f"{info['name']} ({address})", _slots(info)
+        name = address if info["name"] == address else f"{info['name']} ({address})"
+        slots = _slots(info)
         if isinstance(answer, BaseException) or answer[0] != tasks.version():
             fault = f"cannot run Strop ({answer})" if isinstance(answer, BaseException) else f"has {answer[0]}"
             self._refuse(name, f"is refused: it {fault}. Install {tasks.version()} there, as here.")

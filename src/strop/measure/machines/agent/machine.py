@@ -106,13 +106,16 @@ class _DeviceMemory:
 class RemoteMachine:
     def __init__(self, address: DeviceAddress, architecture: str | None, facts: Facts | None = None) -> None:
         """With `facts`, the device has been met before, and must turn out to be the same."""
-        self._address, self._architecture, self._facts = address, architecture, facts
+        self._address = address
+        self._architecture = architecture
+        self._facts = facts
         self._memory: _DeviceMemory | None = None
         self._allowance = np.inf
         self._on_wait: Callable[[float], None] = lambda _: None
 
     def begin_call(self, timeout: float, on_wait: Callable[[float], None]) -> None:
-        self._allowance, self._on_wait = timeout, on_wait
+        self._allowance = timeout
+        self._on_wait = on_wait
 
     def facts(self) -> Facts:
         self._connected()
@@ -125,7 +128,8 @@ class RemoteMachine:
         self._memory = None
 
     def _connected(self) -> _DeviceMemory:
-        spec, cause = self._address.spec, ""
+        spec = self._address.spec
+        cause = ""
         for pause in () if self._memory else _PAUSES if self._facts else (0,):
             self._on_wait(pause)
             time.sleep(pause)
@@ -150,7 +154,8 @@ class RemoteMachine:
         if self._facts not in (None, facts):
             memory.agent.link.close()
             raise StropError(f"it is now {facts}, and was {self._facts}. Start again.")
-        self._memory, self._facts = memory, facts
+        self._memory = memory
+        self._facts = facts
 
     @contextmanager
     def session(self) -> Iterator[_DeviceMemory]:
