@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar, cast
 
 from strop.errors import StropError
 from strop.measure.pickling import pickled
+from strop.system.memory import REUSE_FREED_MEMORY
 from strop.system.processes import Child
 
 P = ParamSpec("P")
@@ -64,7 +65,7 @@ class Worker:
         self._start()
 
     def _start(self) -> None:
-        self._child = Child("strop.measure.worker", _ONE_THREAD)
+        self._child = Child("strop.measure.worker", _ONE_THREAD | REUSE_FREED_MEMORY)
         self._ready = False
         self._calls = 0
 

@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_BYTES = mmap.PAGESIZE
+# In a child's environment, this has glibc keep up to 64 MiB of what is freed. A process with many temporary arrays
+# then does not get fresh pages for each. Other C libraries ignore it.
+REUSE_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 _HUGE_PAGE_BYTES = 2 << 20
 _GUARD_BYTES = 16 * PAGE_BYTES
@@ -30,9 +33,7 @@ def allocate(nbytes: int) -> NDArray[Any]:
         return np.frombuffer(_map_zeros(max(nbytes, 1), nbytes), np.uint8)[:nbytes]
     # One more huge page leaves room to start on the boundary of one.
     region = _map_zeros(_round_up(nbytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, nbytes)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # Linux may be built without them
-            region.madvise(mmap.MADV_HUGEPAGE)
+    _ask_for_huge_pages(region)
     block = np.frombuffer(region, np.uint8)
     start = -address(block) % _HUGE_PAGE_BYTES
     return block[start : start + nbytes]
@@ -55,7 +56,12 @@ def release_with(part: NDArray[Any]) -> None:
 def allocate_guarded(nbytes: int) -> NDArray[Any]:
     """Return whole pages with room for `nbytes`. Touching the pages just before or after them ends the process."""
     size = _round_up(nbytes, PAGE_BYTES) + 2 * _GUARD_BYTES
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
+    # Its user fills it at once. Either way spares a fault for each small page.
+    if size >= 2 * _HUGE_PAGE_BYTES:
+        region = _map_zeros(size, nbytes)
+        _ask_for_huge_pages(region)
+    else:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
     whole = np.frombuffer(region, np.uint8)
     _protect(whole[:_GUARD_BYTES], _PROT_NONE)
     _protect(whole[-_GUARD_BYTES:], _PROT_NONE)
@@ -103,6 +109,12 @@ def _map_zeros(size: int, wanted: int) -> mmap.mmap:
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {wanted:,} bytes") from None
+
+
+def _ask_for_huge_pages(region: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # Linux may be built without them
+            region.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _drop_pages(region: mmap.mmap, start: int, length: int) -> None:
