@@ -1,6 +1,6 @@
 """Measure every schedule of some varied tasks, so that search strategies can be replayed on them.
 
-    python benchmarks/record_spaces.py FILE.json [--held-out] [--tasks 0 1 2]
+    python benchmarks/record_spaces.py FILE.json [--set fitted|held-out|test] [--tasks 0 1 2]
 
 Large spaces are thinned evenly, with no regard to estimates or times, to a few hundred schedules. The spaces are
 added to the file, so a recording can be made a few tasks at a time.
@@ -49,7 +49,7 @@ TASKS = [
     ("conv_transpose", (1, 67, 40, 40), (67, 152, 4, 4), {"strides": 2, "pads": 1}, False),
     ("matmul", (1, 197, 192), (192, 768), {}, True),
 ]
-# No constant of the search may be chosen with these in view: the tests judge it on them.
+# No constant of the estimates may be chosen with these in view.
 HELD_OUT_TASKS = [
     ("conv", (1, 112, 20, 20), (336, 112, 1, 1), {}, False),
     ("conv", (1, 96, 38, 38), (96, 1, 3, 3), {"pads": 1, "groups": 96}, False),
@@ -58,6 +58,18 @@ HELD_OUT_TASKS = [
     ("matmul", (1, 77, 320), (320, 640), {}, False),
     ("conv", (1, 48, 30, 30), (80, 48, 3, 3), {"pads": 1}, False),
 ]
+# No constant of the search may be chosen with these in view: the tests judge it on them.
+TEST_TASKS = [
+    ("conv", (1, 160, 17, 17), (480, 160, 1, 1), {}, False),
+    ("conv", (1, 32, 60, 60), (64, 32, 3, 3), {"pads": 1, "strides": 2}, False),
+    ("conv", (1, 96, 22, 22), (112, 96, 3, 3), {"pads": 1}, True),
+    ("conv", (1, 288, 30, 30), (288, 1, 5, 5), {"pads": 2, "groups": 288}, False),
+    ("conv", (1, 64, 80, 80), (64, 1, 3, 3), {"pads": 1, "groups": 64}, False),
+    ("conv", (1, 176, 44, 44), (176, 1, 3, 3), {"pads": 1, "strides": 2, "groups": 176}, False),
+    ("matmul", (1, 50, 512), (512, 384), {}, True),
+    ("conv_transpose", (1, 48, 24, 24), (48, 32, 4, 4), {"strides": 2, "pads": 1}, False),
+]
+TASK_SETS = {"fitted": TASKS, "held-out": HELD_OUT_TASKS, "test": TEST_TASKS}
 
 
 def thinned(choices: dict[str, Sequence[Hashable]], most: int) -> dict[str, Sequence[Hashable]]:
@@ -106,12 +118,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--held-out", action="store_true", help="record the tasks that the search is tested on")
+    parser.add_argument("--set", choices=TASK_SETS, default="fitted", help="which tasks to record")
     parser.add_argument("--tasks", type=int, nargs="+", help="only those at these positions")
     arguments = parser.parse_args()
     options = Options.of(None, None, arguments.threads)
-    tasks = HELD_OUT_TASKS if arguments.held_out else TASKS
-    most = MOST_HELD_OUT_SCHEDULES if arguments.held_out else MOST_SCHEDULES
+    tasks = TASK_SETS[arguments.set]
+    most = MOST_SCHEDULES if arguments.set == "fitted" else MOST_HELD_OUT_SCHEDULES
     if arguments.tasks:
         tasks = [tasks[position] for position in arguments.tasks]
     spaces = []
