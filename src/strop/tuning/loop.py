@@ -22,6 +22,7 @@ from strop.tuning.strategies.strategy import Strategy
 from strop.tuning.variant_search import VariantSearch
 
 _LONG_ROUND = 2.0  # seconds; slow trials come in smaller rounds, so that budgets are kept
+_BOOKED_SHARE = 0.8  # of the time left. Costs are uncertain, and what is under way at the deadline is lost
 _GRACE = 1.0  # seconds past the deadline, after which a round is abandoned
 
 # The constants of `priority`. `benchmarks/replay.py` judges them.
@@ -166,9 +167,8 @@ class TrialLoop:
         """Return how many candidates a search may start now."""
         seconds = deadline - time.monotonic()
         if self._under_way:
-            # Costs are uncertain, and what is under way at the deadline is lost. So book only half of what is left.
             booked = sum(len(other.pending) * other.trial_cost for other in set(self._under_way.values()))
-            seconds = seconds / 2 - booked / self._lab.parallelism("measure")
+            seconds = _BOOKED_SHARE * seconds - booked / self._lab.parallelism("measure")
         size = min(ROUND, seconds / search.trial_cost, max(_LONG_ROUND / search.trial_cost, 2))
         if search.untried_named and not search.pending:
             return int(min(size, len(search.untried_named) + 1))  # with the baseline
