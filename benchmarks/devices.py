@@ -2,8 +2,8 @@
 
     python benchmarks/devices.py [MODEL] [--devices 1,2,4,8,16,32] [--latency 0.1] [--real-builds]
 
-The coordinator is real: task scheduler, search, cost model, lab and database. A device sleeps for half the latency
-to verify a candidate, and for the other half to time it or a rival. Builders are simulated too, one for each device,
+The coordinator is real: tuning loop, search, cost model, lab and database. A device sleeps for half the latency
+to verify a candidate, and for the other half to time it or a control. Builders are simulated too, one for each device,
 unless --real-builds uses this machine's cores. Efficiency is trials a second over N times those of one device.
 The last row has no latency at all, so it shows the most that the coordinator can feed.
 """

@@ -1,4 +1,4 @@
-"""Replay the search strategies and the task scheduler on recorded spaces. Nothing is built or timed.
+"""Replay the search strategies and the tuning loop's priorities on recorded spaces. Nothing is built or timed.
 
 python benchmarks/replay.py [FILE.json] [--seeds 5]
 """
