@@ -36,11 +36,11 @@ class FusedGraph:
         is_disabled = "strips" in self.kernel_passes and "layout_search" not in self.kernel_passes
         return tuple(site for site in sites(self.groups) if is_disabled or site in self.forced)
 
-    def kernels(self, layouts: Mapping[str, Layout] | None = None, joints: bool = True) -> KernelGraph:
+    def kernels(self, layouts: Mapping[str, Layout] | None = None) -> KernelGraph:
         kernels = lay_out(
             self.graph, self.groups, "channels_last" in self.kernel_passes, {**(layouts or {}), **self.forced}
         )
-        if joints and "strips" in self.kernel_passes:
+        if "strips" in self.kernel_passes:
             return replace(kernels, joints=tuple(find_joints(kernels.kernels)))
         return kernels
 
