@@ -80,8 +80,7 @@ def record(source: str, threads: int, seconds: float) -> Run:
     with LocalLab(options.target) as lab:
         peaks = lab.peaks(threads)
         with open_timer(lab, model.name, [model.graph], seeded_inputs(model.graph.inputs, 0), options) as timer:
-            for whole in whole_plans:
-                timer.outputs(whole, keep=whole_plans)
+            timer.load(whole_plans)
             by_kernel = timer.time(whole_plans, time.monotonic() + TIMING_SECONDS)
     # Seconds by plan, round and variant.
     times = np.array([np.transpose(list(by_variant(model.graph, rounds).values())) for rounds in by_kernel])

@@ -52,13 +52,18 @@ class ModelTimer:
         """Run the model under a plan. If that has to be loaded, all loaded plans but those to `keep` are dropped."""
         return self._load(plan, keep).outputs
 
-    def time(self, plans: Sequence[Plan], until: float, keep: Sequence[Plan] = ()) -> list[Array]:
+    def load(self, plans: Sequence[Plan]) -> None:
+        """Load plans ahead of `time`, so that loading them does not use up the time for timing."""
+        for plan in plans:
+            self._load(plan, keep=plans)
+
+    def time(self, plans: Sequence[Plan], until: float) -> list[Array]:
         """Time the plans in turns, until a moment on the monotonic clock.
 
         Return for each its seconds by round and by kernel of `plan.graph`. A joint kernel's seconds are shared
         among its members.
         """
-        names = [self._load(plan, [*plans, *keep]).name for plan in plans]
+        names = [self._load(plan, keep=plans).name for plan in plans]
         distinct = list(dict.fromkeys(names))
         least_seconds = min(until - time.monotonic(), _LEAST_SECONDS)
         with self._lab.timing() as is_turn:

@@ -146,8 +146,7 @@ class ModelCheck:
                 plans.append(plan)
         if len(plans) == 1:
             return untimed
-        for plan in plans:
-            self._timer.outputs(plan, keep=plans)
+        self._timer.load(plans)
         seconds = _MIXING_SHARE * (deadline - time.monotonic() - self._load_seconds)
         times = self._timer.time(plans, time.monotonic() + seconds)
 

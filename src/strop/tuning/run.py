@@ -150,7 +150,7 @@ class TuningRun:
     def _profile(self, source: TunedSource, model: Prepared) -> dict[Variant, float]:
         plan = source.baseline_plan(model, self._searches)
         with open_timer(self._lab, model.name, [plan.graph], self._feeds(model), self._options) as timer:
-            timer.outputs(plan)
+            timer.load([plan])
             (times,) = timer.time([plan], time.monotonic() + _PROFILE_SECONDS)
         self._budget.loaded.update(plan.schedules)
         return {variant: float(np.median(rounds)) for variant, rounds in by_variant(plan.graph, times).items()}

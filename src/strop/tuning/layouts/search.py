@@ -110,8 +110,7 @@ class LayoutSearch:
     def _time(self, plans: Sequence[Plan], lab: Lab, feeds: Mapping[str, Array], seconds: float) -> list[Array]:
         """Return each plan's seconds by kernel, with every round scaled to the usual speed of the first plan."""
         with open_timer(lab, self._model.name, [plan.graph for plan in plans], feeds, self._options) as timer:
-            for plan in plans:
-                timer.outputs(plan, keep=plans)
+            timer.load(plans)
             times = timer.time(plans, time.monotonic() + seconds)
         first_totals = times[0].sum(1)
         scaled = []
