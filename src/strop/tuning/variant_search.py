@@ -98,6 +98,7 @@ class VariantSearch:
         self.new_trials = 0
         self.is_exhausted = not self.space.choices
         self._duplicates: dict[Schedule, str] = {}  # schedules that generate the code of another, and its hash
+        self._floor_seconds: float | None = None
         self._openers: list[Schedule] = []
         self._openers_found_at = -1  # trials
 
@@ -153,10 +154,12 @@ class VariantSearch:
 
     def state(self, peaks: Peaks) -> SearchState:
         """Return what the gain of more trials is forecast from."""
+        if self._floor_seconds is None:  # a run with no budget asks every search again after each round
+            self._floor_seconds = floor(self.space if self.space.choices else Space(self.workload), peaks).seconds
         untried = len(self.space) - self.trials - len(self._duplicates)
         return SearchState(
             seconds=self.uses * self.seconds,
-            floor=self.uses * floor(self.space if self.space.choices else Space(self.workload), peaks).seconds,
+            floor=self.uses * self._floor_seconds,
             estimate=self.uses * self._default_estimate,
             trials=self.trials,
             untried=0 if self.is_exhausted else max(untried, 0),
