@@ -108,8 +108,7 @@ class TrialLoop:
         start = self._lab.lock.clock()
         while True:
             with self._lab.lock.shared(deadline), self._own_work():
-                active = self._active(searches)
-                self._fill_lab(active, {s.workload.task for s in searches if s.trials}, deadline, last_trial)
+                self._fill_lab(searches, deadline, last_trial)
             if not self._under_way:
                 self._elapsed += self._lab.lock.clock() - start
                 return self._why_stopped(searches, last_trial)
@@ -134,12 +133,13 @@ class TrialLoop:
         patience = self._settings.early_stopping
         return search.is_exhausted or (patience is not None and search.trials_since_gain >= patience)
 
-    def _fill_lab(self, active: list[VariantSearch], tried: set[Task], deadline: float, last_trial: float) -> None:
+    def _fill_lab(self, searches: Sequence[VariantSearch], deadline: float, last_trial: float) -> None:
         """Submit a round of the most urgent search, for as long as the lab and the budget have room."""
+        active = self._active(searches)
         if not active:
             return
         usual_cost = statistics.fmean(search.trial_cost for search in active)
-        tried |= {search.workload.task for search in self._under_way.values()}
+        tried = {search.workload.task for search in searches if search.trials or search.pending}
         queue = [(_place(search, tried, usual_cost), number) for number, search in enumerate(active)]
         heapq.heapify(queue)
         while queue and len(self._under_way) < self._lab.capacity:
@@ -148,7 +148,8 @@ class TrialLoop:
                 return
             place, number = heapq.heappop(queue)
             search = active[number]
-            if place == _place(search, tried, usual_cost):  # or a sibling has been started since it joined the queue
+            # If a sibling has been started since it joined the queue, its place has changed, and it queues again.
+            if place == _place(search, tried, usual_cost):
                 size = int(min(self._round_size(search, deadline), allowance))
                 if size <= 0 or not self._submit(search, size, deadline):
                     continue
@@ -169,7 +170,9 @@ class TrialLoop:
         if self._under_way:
             booked = sum(len(other.pending) * other.trial_cost for other in set(self._under_way.values()))
             seconds = _BOOKED_SHARE * seconds - booked / self._lab.parallelism("measure")
-        size = min(ROUND, seconds / search.trial_cost, max(_LONG_ROUND / search.trial_cost, 2))
+        within_budget = seconds / search.trial_cost
+        within_long_round = max(_LONG_ROUND / search.trial_cost, 2)
+        size = min(ROUND, within_budget, within_long_round)
         if search.untried_named and not search.pending:
             return int(min(size, len(search.untried_named) + 1))  # with the baseline
         if not search.trials:  # its first trial is the control of the next round, which must wait for it
