@@ -88,6 +88,10 @@ class UnsupportedError(ModelError):
     """A valid model uses an operator, attribute or type that Strop lacks."""
 
 
+class OpenSizeError(UnsupportedError):
+    """Something needs a size as a number while the model is compiled, and the size is open."""
+
+
 class ShapeError(InputError):
     """A shape is unbound, or does not fit where it is used."""
 
