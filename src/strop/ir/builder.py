@@ -9,15 +9,33 @@ loop over a builder's method does not run once for each index. It runs once for 
 needed: above, once for whole vectors, and once more if the last vector is narrower.
 
 A Python loop over `range` is unrolled, since every turn adds its own statements.
+
+Any extent may be open (see `ir.sizes`). Tiles then keep their size, and the loops around them take their length at run
+time. What is left over is done in smaller tiles, so the code above serves every `width` as it is.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from strop.ir.dtypes import FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
-from strop.ir.expr import Const, Expr, Index, Var, bounds, constant, minimum, split_offset, static, unravel, variable
+from strop.ir.expr import (
+    Const,
+    Expr,
+    Index,
+    Var,
+    as_dim,
+    bounds,
+    constant,
+    limits,
+    maximum,
+    minimum,
+    split_offset,
+    static,
+    unravel,
+    variable,
+)
 from strop.ir.loops import (
     ALIGNMENT,
     Assign,
@@ -40,6 +58,7 @@ from strop.ir.loops import (
     ceil_div,
     round_up,
 )
+from strop.ir.sizes import Dim
 
 
 class Span(NamedTuple):
@@ -50,6 +69,21 @@ class Span(NamedTuple):
 
     def indices(self) -> list[Expr]:
         return [self.start + offset for offset in range(self.size)]
+
+
+class Piece(NamedTuple):
+    """Consecutive indices, whose number may be known only at run time."""
+
+    start: Expr
+    size: Index
+
+
+def tail_sizes(size: int) -> list[int]:
+    """Return the smaller tiles that finish an open extent: 3 and 1 after tiles of 6, and 4 and 1 after tiles of 16.
+
+    Each is one more version of the loop's body, and so adds to the time that building takes.
+    """
+    return sorted({isqrt(size - 1) + 1, 1} - {size, size - 1} | {1} - {size}, reverse=True)
 
 
 class BlockBuilder:
@@ -70,10 +104,10 @@ class BlockBuilder:
 
     def let(self, value: Expr, name: str = "t") -> Expr:
         """Evaluate `value` here. Otherwise each use evaluates it again, and sees the stores and assignments between."""
-        if isinstance(value, Const | Var):
+        if isinstance(value, Const | Var) or as_dim(value) is not None:
             return value
         if value.dtype == INDEX:
-            var = Var(INDEX, value.lanes, name, *bounds(value))
+            var = Var(INDEX, value.lanes, name, *limits(value))
         else:
             var = Var(value.dtype, value.lanes, name)
         self._body.append(Let(var, value))
@@ -108,7 +142,7 @@ class BlockBuilder:
 
     # Memory
 
-    def store(self, pointer: Pointer, value: Expr, stride: int = 1) -> None:
+    def store(self, pointer: Pointer, value: Expr, stride: Dim = 1) -> None:
         """Write lane `i` of `value` at `pointer + i * stride`."""
         self._body.append(Store(pointer, value, stride))
 
@@ -134,8 +168,8 @@ class BlockBuilder:
         _, most_turns = bounds(count)
         if most_turns <= 0:
             return
-        lowest_start, _ = bounds(start)
-        _, highest_stop = bounds(stop)
+        lowest_start, _ = limits(start)
+        _, highest_stop = limits(stop)
         loop = Loop(Var(INDEX, 1, name, lowest_start, highest_stop - 1), start, stop, [])
         self._body.append(loop)
         with self._inside(loop.body):
@@ -163,41 +197,86 @@ class BlockBuilder:
             yield
 
     def tiles(
-        self, extent: int, size: int, first: Index = 0, end: Index | None = None, name: str = "tile"
+        self,
+        extent: Index,
+        size: int,
+        first: Index = 0,
+        end: Index | None = None,
+        name: str = "tile",
+        tails: Sequence[int] | None = None,
     ) -> Iterator[Span]:
         """Cut `extent` indices into tiles of `size`, and loop over them all, or over those from `first` up to `end`.
 
         `tiles(10, 4)` yields twice: a tile of 4 inside a loop of two turns, and then the tile of 2 that starts at 8.
-        """
-        whole_tiles, last_size = divmod(extent, size)
-        first = constant(first)
-        end = constant(ceil_div(extent, size) if end is None else end)
-        if whole_tiles:
-            stop = minimum(end, whole_tiles) if last_size else end
-            for tile in self.loop(stop, first, name):
-                yield Span(tile * size, size)
-        if last_size:
-            with self.when((end > whole_tiles) & (first <= whole_tiles)):
-                yield Span(constant(whole_tiles * size), last_size)
 
-    def tile(self, extent: int, size: int, number: Expr) -> Iterator[Span]:
-        """Pick tile `number` of those that `tiles` loops over. It too yields twice if the last tile is shorter."""
-        whole_tiles, last_size = divmod(extent, size)
-        if whole_tiles:
+        If the last tile's size is known only at run time, it is covered by tiles of the sizes in `tails`, which go down
+        to 1. By default those are `tail_sizes(size)`.
+        """
+        whole_tiles, last_size = self._divided(extent, size)
+        first = constant(first)
+        is_to_the_end = end is None
+        end = constant((constant(extent) + size - 1) // size if end is None else end)
+        if static(whole_tiles) != 0:
+            stop = whole_tiles if is_to_the_end else minimum(end, whole_tiles)
+            for tile in self.loop(end if static(last_size) == 0 else stop, first, name):
+                yield Span(tile * size, size)
+        if static(last_size) != 0:
+            is_included = first <= whole_tiles
+            with self.when(is_included if is_to_the_end else (end > whole_tiles) & is_included):
+                yield from self._tail(whole_tiles * size, last_size, size, tails, name)
+
+    def tile(self, extent: Index, size: int, number: Expr, tails: Sequence[int] | None = None) -> Iterator[Span]:
+        """Pick tile `number` of those that `tiles` loops over. It too yields again for a last tile that is shorter."""
+        whole_tiles, last_size = self._divided(extent, size)
+        if static(whole_tiles) != 0:
             with self.when(number < whole_tiles):
                 yield Span(number * size, size)
-        if last_size:
+        if static(last_size) != 0:
             with self.when(number >= whole_tiles):
-                yield Span(constant(whole_tiles * size), last_size)
+                yield from self._tail(whole_tiles * size, last_size, size, tails, "tail")
 
-    def overlapping_tiles(self, extent: int, size: int, name: str = "tile") -> Iterator[Span]:
+    def _divided(self, extent: Index, size: int) -> tuple[Expr, Expr]:
+        """Return the number of whole tiles, and of the indices that are left."""
+        extent = self.let(constant(extent), "extent")
+        return extent // size, extent % size
+
+    def _tail(self, start: Expr, count: Expr, size: int, tails: Sequence[int] | None, name: str) -> Iterator[Span]:
+        """Loop over the `count` indices that the whole tiles leave."""
+        known = static(count)
+        if known is not None:
+            yield Span(start, known)
+            return
+        for tail in tail_sizes(size) if tails is None else tails:
+            for turn in self.loop(count // tail, name=name):
+                yield Span(start + turn * tail, tail)
+            start += count // tail * tail
+            count %= tail
+
+    def pieces(self, extent: Index, size: int, name: str = "piece") -> Iterator[Piece]:
+        """Like `tiles`, for a body that loops over the indices. For an open extent, one version of it serves all."""
+        if static(extent) is not None:
+            for span in self.tiles(extent, size, name=name):
+                yield Piece(*span)
+            return
+        for number in self.loop((constant(extent) + size - 1) // size, name=name):
+            start = number * size
+            yield Piece(start, self.let(maximum(minimum(extent - start, size), 1), "count"))
+
+    def overlapping_tiles(self, extent: Index, size: int, name: str = "tile") -> Iterator[Span]:
         """Loop over tiles of one size, so that one version of the body serves all. The last is moved back to fit.
 
         The tiles of `overlapping_tiles(10, 4)` start at 0, 4 and 6. Use it for work that is harmless to repeat.
+        An open extent may be shorter than one tile, so it has a second version, for single indices.
         """
-        size = min(size, extent)
-        for tile in self.loop(ceil_div(extent, size), name=name):
-            yield Span(minimum(tile * size, extent - size), size)
+        size = min(size, bounds(extent)[1])
+        has_whole_tile = constant(extent) >= size
+        with self.when(has_whole_tile):
+            for tile in self.loop((extent + size - 1) // size, name=name):
+                yield Span(minimum(tile * size, extent - size), size)
+        if size > 1 and static(has_whole_tile) != 1:
+            with self.when(~has_whole_tile):
+                for index in self.loop(extent, name=name):
+                    yield Span(index, 1)
 
 
 class KernelBuilder(BlockBuilder):
@@ -225,6 +304,7 @@ class KernelBuilder(BlockBuilder):
             shared_bytes=self._scratch_bytes["shared"],
             private_bytes=self._scratch_bytes["private"],
             reaches=tuple(reaches),
+            first_symbol=self._shared_scratch_position + 1,
         )
 
     # Memory
@@ -240,7 +320,7 @@ class KernelBuilder(BlockBuilder):
         self._packings[position] = packing
         return self.argument(position, packing.dtype, name)
 
-    def scratch(self, name: str, size: int, scope: ScratchScope, dtype: DTypeLike = FLOAT32) -> Pointer:
+    def scratch(self, name: str, size: Dim, scope: ScratchScope, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Reserve temporary memory for `size` elements.
 
         All threads see "shared" memory, which lasts through all stages. "private" memory lasts through one work item.
@@ -255,7 +335,7 @@ class KernelBuilder(BlockBuilder):
 
     # Stages
 
-    def parallel(self, *extents: int) -> Iterator[tuple[Expr, ...]]:
+    def parallel(self, *extents: Dim) -> Iterator[tuple[Expr, ...]]:
         """Begin a stage with one work item for each index into `extents`. Neighbouring items tend to share a thread."""
         if self._group_thread is not None:
             for item in self.dealt(prod(extents), self._group_thread):
@@ -275,7 +355,7 @@ class KernelBuilder(BlockBuilder):
         with self._inside(stage.body):
             yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
 
-    def sequence(self, steps: int) -> Iterator[Expr]:
+    def sequence(self, steps: Dim) -> Iterator[Expr]:
         """Begin a stage that is one loop, each turn of which needs the turn before, as in a recurrent layer.
 
         One thread runs all of it, or one work-group on a GPU. `parallel` inside it is a loop, and begins no stage.

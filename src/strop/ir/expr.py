@@ -5,6 +5,8 @@ vector and another a scalar, the scalar is broadcast.
 
 An index is an expression of type `INDEX`. It is simplified as soon as it is written: `(p // 7) * 448 + (p % 7) * 64`
 becomes `p * 64`. Every index has bounds, so a comparison whose answer is certain becomes a constant.
+
+Wherever an index takes a whole number, it takes any dim (see `ir.sizes`): as an offset, a factor, a divisor or a bound.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from strop.ir.dtypes import BOOL, INDEX, DType, DTypeLike
+from strop.ir.sizes import Dim, Size, exact_quotient, greatest, least, maybe, range_of, surely
 
 UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
 
@@ -41,11 +44,12 @@ class Expr(Struct, frozen=True, cache_hash=True):
 
     def __mul__(self, other: Value) -> Expr:
         if self.dtype == INDEX:
-            factor = static(other)
+            factor = as_dim(other)
             if factor is not None:
                 return _scaled(self, factor)
-            if isinstance(self, Const):
-                return linear(((other, int(self.value)),))
+            own = as_dim(self)
+            if own is not None:
+                return linear(((other, own),))
         return apply("mul", self, other)
 
     __radd__ = __add__
@@ -60,11 +64,11 @@ class Expr(Struct, frozen=True, cache_hash=True):
     def __neg__(self) -> Expr:
         return self * -1 if self.dtype == INDEX else apply("neg", self)
 
-    def __floordiv__(self, divisor: int) -> Expr:
+    def __floordiv__(self, divisor: Dim) -> Expr:
         quotient, _ = _divide(self, divisor)
         return quotient
 
-    def __mod__(self, divisor: int) -> Expr:
+    def __mod__(self, divisor: Dim) -> Expr:
         _, remainder = _divide(self, divisor)
         return remainder
 
@@ -107,15 +111,15 @@ class Var(Expr, frozen=True, eq=False):
     """A named value. An index variable lies between `low` and `high`, both included."""
 
     name: str
-    low: int = -UNBOUNDED
-    high: int = UNBOUNDED
+    low: Dim = -UNBOUNDED
+    high: Dim = UNBOUNDED
 
 
 class Linear(Expr, frozen=True):
-    """An index: `offset` plus each term's expression times its coefficient."""
+    """An index: `offset` plus each term's expression times its coefficient. An open size alone has no terms."""
 
     terms: Terms
-    offset: int
+    offset: Dim
 
 
 class Call(Expr, frozen=True):
@@ -127,7 +131,7 @@ class Call(Expr, frozen=True):
 
 Value: TypeAlias = Expr | float
 Index: TypeAlias = Expr | int
-Terms: TypeAlias = tuple[tuple[Expr, int], ...]  # expressions that are not sums themselves, with their coefficients
+Terms: TypeAlias = tuple[tuple[Expr, Dim], ...]  # expressions that are not sums themselves, with their coefficients
 
 TRUE = Const(BOOL, 1, True)
 FALSE = Const(BOOL, 1, False)
@@ -138,15 +142,17 @@ _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 
 def constant(value: Value, dtype: DTypeLike = INDEX) -> Expr:
-    """Turn a Python number into an expression. An expression is returned as it is."""
+    """Turn a Python number or a dim into an expression. An expression is returned as it is."""
     if isinstance(value, Expr):
         return value
+    if isinstance(value, Size):
+        return cast(Linear(INDEX, 1, (), value), dtype)
     if not isinstance(dtype, DType):
         dtype = DType.of(dtype)
     return Const(dtype, 1, float(value) if dtype.is_float else int(value))
 
 
-def variable(name: str, extent: int) -> Var:
+def variable(name: str, extent: Dim) -> Var:
     """Return a new index that runs from 0 up to `extent`."""
     return Var(INDEX, 1, name, 0, extent - 1)
 
@@ -155,11 +161,26 @@ def static(value: Value) -> int | None:
     """Return the value of an index if it is known while generating code, or else None."""
     if isinstance(value, Const):
         return int(value.value)
-    return None if isinstance(value, Expr) else int(value)
+    return None if isinstance(value, Expr | Size) else int(value)
+
+
+def as_dim(value: Value) -> Dim | None:
+    """Return the value of an index if it is the same throughout a run, or else None."""
+    if isinstance(value, Linear):
+        return None if value.terms else value.offset
+    return value if isinstance(value, Size) else static(value)
+
+
+def require_dim(value: Value) -> Dim:
+    """Return the value of an index that must be the same throughout a run, such as a divisor."""
+    dim = as_dim(value)
+    if dim is None:
+        raise TypeError("this index must follow from sizes alone")
+    return dim
 
 
 def require_static(value: Value) -> int:
-    """Return the value of an index that must be known while generating code, such as a divisor or a lane's number."""
+    """Return the value of an index that must be known while generating code, such as a lane's number."""
     number = static(value)
     if number is None:
         raise TypeError("this index must be known while code is generated")
@@ -191,7 +212,7 @@ def apply(name: str, *values: Value) -> Expr:
 # Indices
 
 
-def linear(parts: Iterable[tuple[Value, int]], offset: int = 0) -> Expr:
+def linear(parts: Iterable[tuple[Value, Dim]], offset: Dim = 0) -> Expr:
     """Return `offset` plus each index times its factor, simplified."""
     coefficients: dict[Expr, int] = {}
     for part, factor in parts:
@@ -206,7 +227,7 @@ def linear(parts: Iterable[tuple[Value, int]], offset: int = 0) -> Expr:
                 raise TypeError(f"an index cannot take a {part.dtype} term; cast it")
             coefficients[part] = coefficients.get(part, 0) + factor
         else:
-            offset += int(part) * factor
+            offset += (part if isinstance(part, Size) else int(part)) * factor
 
     # (x // d) * d + x % d is x. Joining them again lets a loop walk through a dense tensor with one counter.
     terms = []
@@ -215,7 +236,7 @@ def linear(parts: Iterable[tuple[Value, int]], offset: int = 0) -> Expr:
             continue
         if isinstance(atom, Call) and atom.name == "mod":
             dividend = atom.args[0]
-            divisor = require_static(atom.args[1])
+            divisor = require_dim(atom.args[1])
             quotient = dividend // divisor
             if _includes(coefficients, quotient, coefficient * divisor):
                 others = [term for term in coefficients.items() if term[0] is not atom]
@@ -235,7 +256,7 @@ def _includes(coefficients: dict[Expr, int], quotient: Expr, factor: int) -> boo
 def _from_terms(terms: Terms, offset: int) -> Expr:
     """The reverse of `split`. The terms must be simplified already."""
     if not terms:
-        return Const(INDEX, 1, offset)
+        return Linear(INDEX, 1, (), offset) if isinstance(offset, Size) else Const(INDEX, 1, offset)
     first, coefficient = terms[0]
     if len(terms) == 1 and coefficient == 1 and offset == 0:
         return first
@@ -253,7 +274,7 @@ def _scaled(index: Expr, factor: int) -> Expr:
     return _from_terms(tuple([(atom, coefficient * factor) for atom, coefficient in terms]), offset * factor)
 
 
-def split(index: Expr) -> tuple[Terms, int]:
+def split(index: Expr) -> tuple[Terms, Dim]:
     """Return the terms of an index and its constant offset. For `2 * i + j + 5` that is `((i, 2), (j, 1)), 5`."""
     if isinstance(index, Linear):
         return index.terms, index.offset
@@ -265,59 +286,96 @@ def split(index: Expr) -> tuple[Terms, int]:
 def split_offset(index: Expr) -> tuple[Expr, int]:
     """Return the part of an index that varies, and its constant offset. For `2 * i + 5` that is `2 * i, 5`."""
     terms, offset = split(index)
-    return _from_terms(terms, 0), offset
+    number = offset.terms.get((), 0) if isinstance(offset, Size) else offset
+    return _from_terms(terms, offset - number), number
 
 
 def bounds(index: Index) -> tuple[int, int]:
     """Return two numbers between which an index always lies, both included."""
+    low, high = limits(index)
+    if type(low) is int and type(high) is int:
+        return low, high
+    return range_of(low)[0], range_of(high)[1]
+
+
+def limits(index: Index) -> tuple[Dim, Dim]:
+    """Return two dims between which an index lies in any run. For `i < n` and `j < 8`, `8 * i + j` has `8 * n - 1`."""
     if isinstance(index, Var):
         return index.low, index.high
     if isinstance(index, Linear):
         low = high = index.offset
         for atom, coefficient in index.terms:
-            atom_low, atom_high = bounds(atom)
-            low += coefficient * (atom_low if coefficient > 0 else atom_high)
-            high += coefficient * (atom_high if coefficient > 0 else atom_low)
+            atom_low, atom_high = limits(atom)
+            sign = coefficient if type(coefficient) is int else _sign(coefficient, index.terms)
+            if not sign:
+                return -UNBOUNDED, UNBOUNDED
+            low += coefficient * (atom_low if sign > 0 else atom_high)
+            high += coefficient * (atom_high if sign > 0 else atom_low)
         return low, high
     if isinstance(index, Call):
-        return _bounds_of_call(index)
-    value = static(index)
+        return _limits_of_call(index)
+    value = as_dim(index)
     return (-UNBOUNDED, UNBOUNDED) if value is None else (value, value)
 
 
-def _bounds_of_call(call: Call) -> tuple[int, int]:
+def _sign(coefficient: Dim, terms: Terms) -> int:
+    """Return 1 if a coefficient is never negative, -1 if it is never positive, and otherwise 0.
+
+    A stride such as `width - 2` could be negative. But it is not if it is the extent of a variable in the same sum,
+    since the sum is computed only while that variable has a value.
+    """
+    for atom, _ in terms:
+        if surely(coefficient >= 0) or surely(coefficient <= 0):
+            break
+        if isinstance(atom, Var):
+            coefficient = exact_quotient(coefficient, atom.high - atom.low + 1) or coefficient
+    if surely(coefficient >= 0):
+        return 1
+    return -1 if surely(coefficient <= 0) else 0
+
+
+def _limits_of_call(call: Call) -> tuple[Dim, Dim]:
     match call.name:
         case "iota":
             return 0, call.lanes - 1
         case "floordiv":
-            low, high = bounds(call.args[0])
-            divisor = require_static(call.args[1])
-            return low // divisor, high // divisor
+            low, high = limits(call.args[0])
+            divisor = require_dim(call.args[1])
+            if not isinstance(divisor, Size):
+                return low // divisor, high // divisor
+            multiple = exact_quotient(high + 1, divisor)
+            return least(low, 0), greatest(high, 0) if multiple is None else multiple - 1
         case "mod":
-            return 0, require_static(call.args[1]) - 1
+            return 0, require_dim(call.args[1]) - 1
         case "min" | "max" | "select":
-            lows, highs = zip(*map(bounds, call.args[-2:]))
-            low = max(lows) if call.name == "max" else min(lows)
-            high = min(highs) if call.name == "min" else max(highs)
+            lows, highs = zip(*map(limits, call.args[-2:]))
+            low = greatest(*lows) if call.name == "max" else least(*lows)
+            high = least(*highs) if call.name == "min" else greatest(*highs)
             return low, high
     return -UNBOUNDED, UNBOUNDED
 
 
-def _divide(index: Expr, divisor: int) -> tuple[Expr, Expr]:
-    """Return the quotient and the remainder. Dividing `8 * i + j` by 4 gives `2 * i + j // 4` and `j % 4`."""
-    if index.dtype != INDEX or divisor < 1:
-        raise TypeError("// and % take an index and a positive integer")
-    terms, offset = split(index)
-    divided = [(atom, coefficient // divisor) for atom, coefficient in terms if coefficient % divisor == 0]
-    undivided = [(atom, coefficient) for atom, coefficient in terms if coefficient % divisor != 0]
-    quotient = linear(divided, offset // divisor)
-    rest = linear(undivided, offset % divisor)
+def _divide(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
+    """Return the quotient and the remainder. Dividing `8 * i + j` by 4 gives `2 * i + j // 4` and `j % 4`.
 
-    low, high = bounds(rest)
-    carry = low // divisor
-    if high // divisor == carry:  # every value of the rest has the same quotient
-        return quotient + carry, rest - carry * divisor
-    args = (rest, Const(INDEX, 1, divisor))
+    A divisor that is open must be positive wherever the result is used.
+    """
+    if index.dtype != INDEX or isinstance(divisor, Expr) or surely(divisor < 1):
+        raise TypeError("// and % take an index and a positive dim")
+    terms, offset = split(index)
+    quotients = [exact_quotient(coefficient, divisor) for _, coefficient in terms]
+    divided = [(atom, factor) for (atom, _), factor in zip(terms, quotients) if factor is not None]
+    undivided = [term for term, factor in zip(terms, quotients) if factor is None]
+    wholes = (exact_quotient(offset, divisor) or 0) if isinstance(divisor, Size) else offset // divisor
+    quotient = linear(divided, wholes)
+    rest = linear(undivided, offset - wholes * divisor)
+
+    low, high = limits(rest)
+    carry = 0 if isinstance(divisor, Size) else range_of(low)[0] // divisor
+    is_zero = static(rest) == 0
+    if is_zero or (surely(low >= carry * divisor) and surely(high < (carry + 1) * divisor)):
+        return quotient + carry, rest - carry * divisor  # every value of the rest has the same quotient
+    args = (rest, constant(divisor))
     return quotient + Call(INDEX, rest.lanes, "floordiv", args), Call(INDEX, rest.lanes, "mod", args)
 
 
@@ -329,11 +387,11 @@ def ravel(index: Iterable[Index], extents: Iterable[Index]) -> Expr:
     return position
 
 
-def unravel(flat: Index, extents: Iterable[int]) -> tuple[Expr, ...]:
+def unravel(flat: Index, extents: Iterable[Dim]) -> tuple[Expr, ...]:
     """Return the index at a row-major position, which must be in range. This is the reverse of `ravel`."""
     sizes = list(extents)
     index = [constant(0)] * len(sizes)
-    long_axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    long_axes = [axis for axis, size in enumerate(sizes) if maybe(size > 1)]
     rest = constant(flat)
     for axis in reversed(long_axes):
         if axis == long_axes[0]:
@@ -363,7 +421,7 @@ def equal(left: Value, right: Value) -> Expr:
     return apply("eq", left, right)
 
 
-def within(index: Index, extent: int) -> Expr:
+def within(index: Index, extent: Dim) -> Expr:
     """Whether `0 <= index < extent`."""
     index = constant(index)
     is_after_start = index >= 0
@@ -481,15 +539,15 @@ def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
     """Return the same operation on other operands, simplified again."""
     match call.name:
         case "floordiv":
-            return args[0] // require_static(args[1])
+            return args[0] // require_dim(args[1])
         case "mod":
-            return args[0] % require_static(args[1])
+            return args[0] % require_dim(args[1])
         case "lt" | "le":
             return _compare(call.name, *args)
         case "min" | "max":
             return _min_or_max(call.name, *args)
         case "within":
-            return within(args[0], require_static(args[1]))
+            return within(args[0], require_dim(args[1]))
         case "select":
             return where(*args)
         case "and":

@@ -5,8 +5,9 @@ ends before the next begins. On a processor, a stage is a function:
 
     void stage(void **arguments, void *private_scratch, int64 first_item, int64 end_item)
 
-where `arguments` holds the kernel's inputs, then its output, then its shared scratch. The output
-never overlaps an input, and scratch holds nothing on entry.
+where `arguments` holds the kernel's inputs, then its output, then its shared scratch, and then the value of each
+symbol, in the place of an address. The output never overlaps an input, and scratch holds nothing on entry. A kernel
+whose output is empty is not run.
 
 On a GPU a work item is one thread or, if the stage names a `thread`, a work-group whose threads share local
 memory and meet at barriers.
@@ -23,6 +24,7 @@ from numpy.typing import NDArray
 
 from strop.ir.dtypes import FLOAT32, POINTER, DType
 from strop.ir.expr import Expr, Index, Var, constant, linear, static, where, with_lanes
+from strop.ir.sizes import Dim, maybe, nominal
 from strop.ir.tensor import Shape
 
 Array: TypeAlias = NDArray[Any]
@@ -35,7 +37,7 @@ class Buffer(Expr, frozen=True, eq=False):
 
     name: str
     argument: int | None  # its position among the arguments, or None for private scratch
-    byte_offset: int = 0
+    byte_offset: Dim = 0
 
 
 class Local(Buffer, frozen=True, eq=False):
@@ -142,7 +144,7 @@ class Store(Struct, frozen=True):
 
     pointer: Pointer
     value: Expr
-    stride: int
+    stride: Dim
 
 
 class Prefetch(Struct, frozen=True):
@@ -183,7 +185,7 @@ class Stage:
     """Work items that may run at the same time. `body` runs once for each value of `item` below `items`."""
 
     item: Var
-    items: int
+    items: Dim
     body: list[Statement]
     group_size: int = 0  # threads that a GPU starts together
     thread: Var | None = None  # the thread's number within its work-group
@@ -215,10 +217,11 @@ class Packing:
 class LoopKernel:
     stages: tuple[Stage, ...]
     packings: dict[int, Packing]  # by the position of the argument
-    shared_bytes: int  # of scratch for all threads together
-    private_bytes: int  # of scratch for each thread
+    shared_bytes: Dim  # of scratch for all threads together
+    private_bytes: Dim  # of scratch for each thread
     # For each input and the output: the bytes that lie before its first element, and the bytes that it spans in all.
     reaches: tuple[tuple[int, int], ...] = ()
+    first_symbol: int = 0  # the position of symbol 0 among the arguments
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
@@ -231,7 +234,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     strides = [0] * len(shape)
     inner_size = 1
     for axis in reversed(order):
-        if shape[axis] > 1:
+        if maybe(shape[axis] > 1):
             strides[axis] = inner_size
         inner_size *= shape[axis]
     return tuple(strides)
@@ -249,11 +252,11 @@ def unfolded(shape: Shape, strides: Shape, block: int) -> tuple[Shape, Shape]:
 
 def axis_order(strides: Sequence[int]) -> Shape:
     """Return the axes from outermost to innermost in memory. Those with stride 0 come first."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -abs(strides[axis]))))
+    return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -abs(nominal(strides[axis])))))
 
 
 def ceil_div(amount: int, divisor: int) -> int:
-    return -(-amount // divisor)
+    return (amount + divisor - 1) // divisor
 
 
 def round_up(amount: int, multiple: int) -> int:

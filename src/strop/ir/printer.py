@@ -22,6 +22,7 @@ from strop.ir.loops import (
     Store,
     Table,
 )
+from strop.ir.sizes import Dim, terms_of
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<="}
 _INFIX |= {"eq": "==", "ne": "!=", "and": "and", "or": "or"}
@@ -40,6 +41,10 @@ def pseudo_code(kernel: LoopKernel, longest_run: int | None = None) -> str:
     if longest_run:
         lines = [line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..." for line in lines]
     return "\n".join(lines)
+
+
+def _factor(factor: Dim) -> str:
+    return f"({factor})" if len(terms_of(factor)) > 1 else str(factor)
 
 
 class _Printer:
@@ -119,9 +124,10 @@ class _Printer:
 
     def sum(self, index: Linear) -> str:
         terms = [
-            self.operand(atom) if factor == 1 else f"{factor}*{self.operand(atom)}" for atom, factor in index.terms
+            self.operand(atom) if factor == 1 else f"{_factor(factor)}*{self.operand(atom)}"
+            for atom, factor in index.terms
         ]
-        if index.offset:
+        if index.offset or not terms:
             terms.append(str(index.offset))
         return " + ".join(terms).replace("+ -", "- ").replace(" 1*", " ")
 

@@ -35,8 +35,9 @@ from strop.ir.expr import (
     where,
     within,
 )
+from strop.ir.sizes import Dim, greatest
 
-Shape: TypeAlias = tuple[int, ...]
+Shape: TypeAlias = tuple[Dim, ...]
 Indices: TypeAlias = tuple[Expr, ...]
 Reducer: TypeAlias = Literal["sum", "product", "max", "min", "max_or_nan"]
 
@@ -163,7 +164,7 @@ def scan(length: int, initial: Tensor, next_state: Callable[[Tensor, Expr], Tens
     """Return `length` states along a new first axis. State `t` is `next_state(the state before it, t)`."""
     time = placeholder((), INT64, "time")
     previous = placeholder(initial.shape, initial.dtype, "previous")
-    state = next_state(previous, clamp(cast(time[()], INDEX), 0, max(length - 1, 0)))
+    state = next_state(previous, clamp(cast(time[()], INDEX), 0, greatest(length - 1, 0)))
     if state.type != initial.type:
         raise TypeError(f"a recurrence turns {initial.type} into {state.type}")
     shape = (length, *initial.shape)

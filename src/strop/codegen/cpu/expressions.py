@@ -6,7 +6,7 @@ literal. The order of the instructions is part of a kernel's digest.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 from strop.codegen.cpu.dots import LOWERINGS
 from strop.codegen.cpu.rounding import ROUNDINGS
@@ -14,8 +14,23 @@ from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffi
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
 from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, UINT8, DType
-from strop.ir.expr import Call, Const, Expr, Linear, bounds, lane, require_static, split_offset, static
+from strop.ir.expr import (
+    Call,
+    Const,
+    Expr,
+    Linear,
+    Var,
+    bounds,
+    constant,
+    lane,
+    require_dim,
+    require_static,
+    split_offset,
+    static,
+)
 from strop.ir.loops import Address, Buffer, Load, Register, Table
+from strop.ir.size_code import function_code, size_code
+from strop.ir.sizes import Atom, Dim, Size, from_atom, greatest, range_of
 from strop.targets import Target
 
 _SAME_IN_LLVM = frozenset({"add", "sub", "mul", "and", "or", "xor", "shl"})  # on floats, with an "f" in front
@@ -40,15 +55,23 @@ def memory_type(dtype: DType) -> DType:
 class ExpressionWriter:
     """Writes the expressions of one function, and reuses the values that it has written for as long as they hold."""
 
-    def __init__(self, body: Body, tables: dict[Table, str], target: Target) -> None:
+    def __init__(self, body: Body, tables: dict[Table, str], target: Target, first_symbol: int = 0) -> None:
+        """`first_symbol` is the position of symbol 0 in a kernel's `%arguments`."""
         self.body = body
         self.tables = tables
         self.target = target
+        self._first_symbol = first_symbol
+        self._sizes: dict[Size | Atom, Var] = {}  # those that the entry block has computed
         self.slots: dict[Expr, str] = {}  # the addresses of registers and buffers, which are found on entry
         self._in_block: dict[Expr, str] = {}  # values that hold until their block ends
         # Values that hold until the next statement, by id. Keeping the expression keeps its id from being reused.
         self._in_statement: dict[int, tuple[Expr, str]] = {}
         self._reads = 0  # of memory and of registers. A value that needed one may change with the next statement
+
+    @cached_property
+    def _on_entry(self) -> "ExpressionWriter":
+        """Writes to the function's entry block. LLVM would not move a division out of a loop."""
+        return ExpressionWriter(self.body.entry_block(), self.tables, self.target)
 
     def bind(self, expr: Expr, name: str) -> None:
         """Let `name` stand for `expr` until the block ends."""
@@ -120,13 +143,14 @@ class ExpressionWriter:
         if buffer in self.slots:
             return self.slots[buffer]
         name = self.body.fresh("%buffer")
+        offset = self._dim(buffer.byte_offset)
         if buffer.argument is None:
             base = "%private"
         else:
             base = f"{name}.base"
             self.body.entry.append(f"  {name}.slot = getelementptr ptr, ptr %arguments, i64 {buffer.argument}")
             self.body.entry.append(f"  {base} = load ptr, ptr {name}.slot")
-        self.body.entry.append(f"  {name} = getelementptr i8, ptr {base}, i64 {buffer.byte_offset}")
+        self.body.entry.append(f"  {name} = getelementptr i8, ptr {base}, i64 {offset}")
         self.slots[buffer] = name
         return name
 
@@ -162,6 +186,32 @@ class ExpressionWriter:
         address = self.address(base, dtype, offset)
         return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {dtype.bytes}")
 
+    # Sizes
+
+    def _dim(self, dim: Dim, lanes: int = 1) -> str:
+        """Write a number, or an open size. That is computed once, when the function is entered."""
+        if not isinstance(dim, Size):
+            return literal(dim, INDEX, lanes)
+        return self._on_entry.value(self._computed(dim), lanes)
+
+    def _computed(self, size: Dim | Atom) -> Expr:
+        """Return a variable of the entry block that holds a size."""
+        if not isinstance(size, Size | Atom):
+            return constant(size)
+        if size not in self._sizes:
+            entry = self._on_entry
+            if isinstance(size, Size):
+                name = entry.value(size_code(size, self._computed))
+            elif size.name == "symbol":
+                slot = entry.body.pure(f"getelementptr i64, ptr %arguments, i64 {self._first_symbol + size.args[0]}")
+                name = entry.body.pure(f"load i64, ptr {slot}")
+            else:
+                name = entry.value(function_code(size, self._computed))
+            known = range_of(size if isinstance(size, Size) else from_atom(size))
+            self._sizes[size] = Var(INDEX, 1, "size", *known)
+            entry.bind(self._sizes[size], name)
+        return self._sizes[size]
+
     # Indices
 
     def _linear(self, index: Linear) -> str:
@@ -170,21 +220,31 @@ class ExpressionWriter:
         for atom, coefficient in index.terms:
             term = self.value(atom, index.lanes)
             if coefficient != 1:
-                term = self.body.pure(f"mul nsw {llvm_type} {term}, {literal(coefficient, INDEX, index.lanes)}")
+                term = self.body.pure(f"mul nsw {llvm_type} {term}, {self._dim(coefficient, index.lanes)}")
             total = term if total is None else self.body.pure(f"add nsw {llvm_type} {total}, {term}")
-        assert total is not None
+        if total is None:
+            return self._dim(index.offset)
         if index.offset:
-            total = self.body.pure(f"add nsw {llvm_type} {total}, {literal(index.offset, INDEX, index.lanes)}")
+            total = self.body.pure(f"add nsw {llvm_type} {total}, {self._dim(index.offset, index.lanes)}")
         return total
 
     def _index_division(self, call: Call) -> str:
-        """Write `//` or `%` by a positive constant. They round down, while LLVM's division rounds toward zero."""
+        """Write `//` or `%` by a positive dim. They round down, while LLVM's division rounds toward zero."""
         pure = self.body.pure
         wide = type_of(INDEX, call.lanes)
         dividend = self.value(call.args[0], call.lanes)
         divisor = self.value(call.args[1], call.lanes)
         low, high = bounds(call.args[0])
-        if low >= 0 and high <= INT32.max:  # a 32-bit division by a constant becomes one ordinary multiplication
+        open_divisor = require_dim(call.args[1]) if static(call.args[1]) is None else None
+        if open_divisor is not None:
+            divisor = self._dim(
+                greatest(open_divisor, 1), call.lanes
+            )  # a loop of no turns may still divide by its extent
+        if low >= 0 and open_divisor is not None and call.lanes == 1:
+            quotient = self._by_reciprocal(dividend, divisor)
+        elif low >= 0 and (high > INT32.max or open_divisor is not None):
+            quotient = pure(f"udiv {wide} {dividend}, {divisor}")
+        elif low >= 0:  # a 32-bit division by a constant becomes one ordinary multiplication
             narrow = type_of(INT32, call.lanes)
             narrow_dividend = pure(f"trunc {wide} {dividend} to {narrow}")
             narrow_divisor = literal(require_static(call.args[1]), INT32, call.lanes)
@@ -199,6 +259,18 @@ class ExpressionWriter:
             return quotient
         multiple = pure(f"mul nsw {wide} {quotient}, {divisor}")
         return pure(f"sub nsw {wide} {dividend}, {multiple}")
+
+    def _by_reciprocal(self, dividend: str, divisor: str) -> str:
+        """Multiply by `(2**64 - 1) // divisor`. The product's upper half is the quotient, or 1 less."""
+        pure = self.body.pure
+        entry = self._on_entry.body
+        reciprocal = entry.pure(f"udiv i64 -1, {divisor}")
+        factors = [pure(f"zext i64 {factor} to i128") for factor in (dividend, reciprocal)]
+        upper = pure(f"lshr i128 {pure(f'mul nuw i128 {factors[0]}, {factors[1]}')}, 64")
+        estimate = pure(f"trunc i128 {upper} to i64")
+        rest = pure(f"sub i64 {dividend}, {pure(f'mul i64 {estimate}, {divisor}')}")
+        is_short = pure(f"icmp uge i64 {rest}, {divisor}")
+        return pure(f"add i64 {estimate}, {pure(f'zext i1 {is_short} to i64')}")
 
     # Primitives
 

@@ -5,6 +5,7 @@ from strop.codegen.cpu.statements import StatementWriter
 from strop.codegen.cpu.text import Body, elements, type_of
 from strop.codegen.kernel import Module
 from strop.ir.loops import LoopKernel, Stage, Table
+from strop.ir.sizes import range_of
 from strop.targets import Target
 
 _PLACEHOLDER = "@stage."
@@ -14,7 +15,9 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     declarations: dict[str, None] = {}
     tables: dict[Table, str] = {}
     functions = [
-        _stage(stage, f"{_PLACEHOLDER}{number}", ExpressionWriter(Body(declarations), tables, target))
+        _stage(
+            stage, f"{_PLACEHOLDER}{number}", ExpressionWriter(Body(declarations), tables, target, kernel.first_symbol)
+        )
         for number, stage in enumerate(kernel.stages)
     ]
     width = target.lanes * 32
@@ -33,7 +36,8 @@ def table_definition(table: Table, name: str) -> str:
 
 
 def _stage(stage: Stage, name: str, expressions: ExpressionWriter) -> str:
-    StatementWriter(expressions).loop(stage.item, "%first", "%end", stage.body, iterations=(1, stage.items))
+    _, most_items = range_of(stage.items)
+    StatementWriter(expressions).loop(stage.item, "%first", "%end", stage.body, iterations=(1, most_items))
     body = expressions.body
     head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end) #0 {{"
     lines = [f"; {stage.items} items", head, *body.entry, "  br label %body", "body:", *body.lines]

@@ -51,13 +51,21 @@ def elements(values: Iterable[float], dtype: DType) -> str:
 class Body:
     """The text of one function, written from top to bottom."""
 
-    def __init__(self, declarations: dict[str, None]) -> None:
+    def __init__(self, declarations: dict[str, None], prefix: str = "%v") -> None:
+        """The names of values begin with `prefix`."""
+        self._prefix = prefix
         self.declarations = declarations
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.block = "body"
         self._count = 0
         self._numbered: dict[str, str] = {}  # the result of each pure instruction that is sure to have run
+
+    def entry_block(self) -> "Body":
+        """Return a body whose instructions go to this one's entry block. Call it at most once."""
+        block = Body(self.declarations, prefix="%e")
+        block.lines = self.entry
+        return block
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -69,7 +77,7 @@ class Body:
     def effect(self, instruction: str) -> str:
         """Write an instruction whose result depends on when it runs, and return the result's name."""
         self._count += 1
-        name = f"%v{self._count}"
+        name = f"{self._prefix}{self._count}"
         self.lines.append(f"  {name} = {instruction}")
         return name
 
