@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Task, Variant
+from strop.ir.sizes import maybe
 
 
 class Use(Struct, frozen=True):
@@ -26,13 +27,13 @@ class ModelTraits(Struct, frozen=True):
     @classmethod
     def of(cls, graph: KernelGraph) -> "ModelTraits":
         """Return a model's traits. It is batched if the first axis of any input is longer than 1."""
-        batched = any(tensor.shape and tensor.shape[0] > 1 for tensor in graph.inputs.values())
+        batched = any(tensor.shape and maybe(tensor.shape[0] > 1) for tensor in graph.inputs.values())
         return cls(graph.constant_bytes, batched)
 
     @classmethod
     def guess(cls, task: Task, weight_bytes: int = 0) -> "ModelTraits":
         """Guess the traits for a task that comes without its model. They steer only the search, not compiling."""
-        batched = any(len(tensor.shape) > 2 and tensor.shape[0] > 1 for tensor in task.inputs[:1])
+        batched = any(len(tensor.shape) > 2 and maybe(tensor.shape[0] > 1) for tensor in task.inputs[:1])
         return cls(weight_bytes, batched)
 
     def merged(self, other: "ModelTraits") -> "ModelTraits":

@@ -1,4 +1,4 @@
-"""A model as a graph of operators on statically shaped values.
+"""A model as a graph of operators on values whose shapes are known, as numbers or as formulas.
 
 Values are compared by identity, so names are labels only and may collide.
 """
@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from strop.graph.open_sizes import OpenSizes
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType
@@ -71,6 +72,7 @@ class Graph:
     nodes: tuple[Node, ...]  # producers first
     outputs: Mapping[str, Value]
     checks: Mapping[str, Value] = field(default_factory=dict)  # bools; a run fails with the message of one that is true
+    sizes: OpenSizes = OpenSizes()
 
     @property
     def results(self) -> list[Value]:
@@ -91,7 +93,7 @@ class Graph:
         for node in reversed(self.nodes):
             if node in live:
                 live.update(node.inputs)
-        return Graph(self.inputs, tuple(node for node in self.nodes if node in live), self.outputs, self.checks)
+        return replace(self, nodes=tuple(node for node in self.nodes if node in live))
 
     def rewrite(self, rule: Callable[[Node, Node], Value]) -> Graph:
         """Replace each node by `rule(node with its inputs replaced, original node)`.
@@ -120,4 +122,4 @@ class Graph:
             add(replaced[node])
         outputs = {name: replaced.get(x, x) for name, x in self.outputs.items()}
         checks = {message: replaced.get(x, x) for message, x in self.checks.items()}
-        return Graph(self.inputs, tuple(nodes), outputs, checks)
+        return Graph(self.inputs, tuple(nodes), outputs, checks, self.sizes)

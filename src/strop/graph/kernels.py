@@ -8,8 +8,10 @@ from typing import Literal
 from numpy.lib.stride_tricks import as_strided
 
 from strop.graph.graph import Constant
+from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.task import Operand, Variant
 from strop.ir.loops import Array
+from strop.ir.sizes import Dim, value_of
 from strop.ir.tensor import TensorType
 from strop.system.memory import release_pages
 
@@ -38,7 +40,7 @@ class Placement:
 
     storage: Storage
     operand: Operand
-    offset: int = 0  # elements
+    offset: Dim = 0  # elements
 
     def view(self, contents: Array) -> Array:
         """Return the value, among its storage's contents."""
@@ -49,13 +51,21 @@ class Placement:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Fused nodes that run as one piece, and the memory that they read and write."""
+    """Fused nodes that run as one piece, and the memory that they read and write.
+
+    Open sizes are in the model's symbols in the placements, and in the kernel's own in the variant.
+    """
 
     name: str  # unique in its model
     nodes: tuple[str, ...]
     variant: Variant
     inputs: tuple[Placement, ...]
     output: Placement
+    symbols: tuple[Dim, ...] = ()  # what each of the variant's symbols stands for
+
+    def symbol_values(self, request: SymbolValues) -> SymbolValues:
+        """Return the values of the variant's symbols, given those of the model's."""
+        return tuple(value_of(meaning, request) for meaning in self.symbols)
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,8 @@ class KernelGraph:
     kernels: tuple[Kernel, ...]  # in the order in which they run
     checks: tuple[str, ...] = ()  # the messages of bools that are numbered after the outputs
     joints: tuple[Joint, ...] = ()  # a plan may choose any of them
+    sizes: OpenSizes = OpenSizes()
+    expected: tuple[SymbolValues, ...] = ()  # the sizes of some requests, all equally likely, to choose schedules for
 
     def joined(self, chosen: Container[Variant]) -> "KernelGraph":
         kernels = list(self.kernels)

@@ -1,6 +1,7 @@
 """Limits on a graph's size. They lie far above real models, and are checked before anything is allocated."""
 
 from strop.errors import UnsupportedError
+from strop.ir.sizes import range_of, surely
 from strop.ir.tensor import TensorType
 from strop.system.host import usable_memory
 
@@ -15,14 +16,15 @@ def check_nodes(count: int) -> None:
 
 
 def check_bytes(nbytes: int, subject: str) -> None:
-    if nbytes > MOST_BYTES:
+    if surely(nbytes > MOST_BYTES):  # open sizes are checked in each run
+        least_bytes, _ = range_of(nbytes)
         raise UnsupportedError(
-            f"{subject} would take {nbytes:,} bytes, and this process may use {MOST_BYTES:,}. Use smaller shapes"
+            f"{subject} would take {least_bytes:,} bytes, and this process may use {MOST_BYTES:,}. Use smaller shapes"
         )
 
 
 def check_tensor(tensor: TensorType) -> None:
     if len(tensor.shape) > HIGHEST_RANK:
         raise UnsupportedError(f"a tensor has {len(tensor.shape)} axes, and {HIGHEST_RANK} are the most. Merge some")
-    if tensor.nbytes > MOST_BYTES:  # every node passes through here, so the words are made only when needed
+    if surely(tensor.nbytes > MOST_BYTES):  # every node passes through here, so the words are made only when needed
         check_bytes(tensor.nbytes, f"a tensor of {tensor}")

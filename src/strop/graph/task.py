@@ -14,11 +14,12 @@ from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from strop.ir.dtypes import DType
 from strop.ir.expr import Expr
 from strop.ir.loops import dense_strides, unfolded
+from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
 from strop.ops.base import KINDS
@@ -58,6 +59,10 @@ class Task:
     @cached_property
     def id(self) -> str:
         return digest(self.to_json())
+
+    @cached_property
+    def is_open(self) -> bool:
+        return has_open_sizes(self)
 
     def to_json(self) -> Json:
         attributes = {}
@@ -127,6 +132,8 @@ class Variant:
 
     The epilogue is the elementwise `steps` that are applied to the task's result before it is stored, such as a bias
     and a ReLU.
+
+    Its sizes may be open. They are then formulas in symbols of its own (see `graph.symbols`).
     """
 
     task: Task
@@ -146,6 +153,21 @@ class Variant:
         inputs = msgspec.convert(data["inputs"], tuple[Operand, ...])
         steps = msgspec.convert(data["steps"], tuple[EpilogueStep, ...])
         return cls(task, inputs, msgspec.convert(data["output"], Operand), steps)
+
+    @cached_property
+    def is_open(self) -> bool:
+        return has_open_sizes(self)
+
+    def at(self, values: Sequence[int]) -> Variant:
+        """Return the variant with fixed shapes that this one is, given the value of each symbol."""
+        if not self.is_open:
+            return self
+        fixed = at_sizes(self, values)
+        *inputs, output = (
+            replace(x, strides=tuple(stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides)))
+            for x in (*fixed.inputs, fixed.output)
+        )
+        return Variant(fixed.task, tuple(inputs), output, self.steps)
 
     @property
     def has_blocks(self) -> bool:

@@ -1,7 +1,9 @@
 """What every operator provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
@@ -10,9 +12,12 @@ from typing import Any, ClassVar
 from strop.errors import ShapeError
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
+from strop.ir.sizes import Condition, surely
 from strop.ir.tensor import Shape, Tensor, TensorType, placeholder
 
 KINDS: dict[str, type["Op"]] = {}
+
+_conditions: ContextVar[list[Condition] | None] = ContextVar("conditions", default=None)  # those that `require` has met
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Op(ABC):
 
     A subclass needs only `kind` and `define`. The shape rule, constant folding, the reference for trials and a
     fallback kernel all follow from `define`. `ops/matmul.py` is a short example.
+
+    Sizes in the inputs and the fields may be open (see `ir.sizes`), except in `flops` and `evaluate`.
     """
 
     kind: ClassVar[str]
@@ -48,7 +55,11 @@ class Op(ABC):
         return max(tensor.size for tensor in (self.output_type(*inputs), *inputs))
 
     def output_type(self, *inputs: TensorType) -> TensorType:
-        return _output_type(self, inputs)
+        return _shape_rule(self, inputs)[0]
+
+    def conditions(self, *inputs: TensorType) -> tuple[Condition, ...]:
+        """Return what open sizes must satisfy for the inputs to fit."""
+        return _shape_rule(self, inputs)[1]
 
     def evaluate(self, *arrays: Array) -> Array:
         """Compute the output in NumPy."""
@@ -57,13 +68,33 @@ class Op(ABC):
 
 
 @lru_cache(maxsize=4096)
-def _output_type(op: Op, inputs: tuple[TensorType, ...]) -> TensorType:
-    return op.define(*(placeholder(tensor.shape, tensor.dtype) for tensor in inputs)).type
+def _shape_rule(op: Op, inputs: tuple[TensorType, ...]) -> tuple[TensorType, tuple[Condition, ...]]:
+    with noting_conditions() as conditions:
+        output = op.define(*(placeholder(tensor.shape, tensor.dtype) for tensor in inputs))
+    return output.type, tuple(conditions)
+
+
+@contextmanager
+def noting_conditions() -> Iterator[list[Condition]]:
+    """Yield a list, to which `require` adds each condition that only a run can decide."""
+    conditions: list[Condition] = []
+    token = _conditions.set(conditions)
+    try:
+        yield conditions
+    finally:
+        _conditions.reset(token)
 
 
 def require(condition: bool, problem: str) -> None:
-    """Raise `ShapeError(problem)` unless the condition holds."""
-    if not condition:
+    """Raise `ShapeError(problem)` unless the condition holds.
+
+    A comparison of open sizes may be undecided. Each run of the model then checks it first.
+    """
+    if isinstance(condition, Condition):
+        noted = _conditions.get()
+        if noted is not None:
+            noted.append(condition)
+    elif not condition:
         raise ShapeError(problem)
 
 
@@ -73,8 +104,11 @@ def require_one_type(inputs: Sequence[Tensor]) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """Return the shape that these broadcast to, as in NumPy: (3, 1) and (2, 1, 4) give (2, 3, 4)."""
+    """Return the shape that these broadcast to, as in NumPy: (3, 1) and (2, 1, 4) give (2, 3, 4).
+
+    An open size broadcasts only against 1 and against itself. `GraphBuilder` expands the operands for any other case.
+    """
     sizes = [set(axis) - {1} for axis in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(options) > 1 or min(options, default=0) < 0 for options in sizes):
+    if any(len(options) > 1 or any(surely(size < 0) for size in options) for options in sizes):
         raise ShapeError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together")
-    return tuple(max(options, default=1) for options in reversed(sizes))
+    return tuple(next(iter(options), 1) for options in reversed(sizes))

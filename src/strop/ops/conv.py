@@ -6,6 +6,7 @@ from math import prod
 from typing import ClassVar
 
 from strop.ir.expr import Expr, all_of, equal, where
+from strop.ir.sizes import equals, greatest
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import require, require_one_type
 from strop.ops.window import Windowed
@@ -23,7 +24,7 @@ def _grouped_sum(
         return product(group, channel, (image, *position), r)
 
     sums = reduce("sum", (images, groups, per_group, *spatial), extents, term)
-    divisor = max(per_group, 1)  # there may be no channels
+    divisor = greatest(per_group, 1)  # there may be no channels
     return compute(shape, lambda i: sums[i[0], i[1] // divisor, i[1] % divisor, *i[2:]])
 
 
@@ -45,7 +46,7 @@ class Conv(Windowed):
         require_one_type(inputs)
         self.check_geometry(x, weights.shape[2:])
         outputs, depth = weights.shape[:2]
-        fits = self.groups > 0 and x.shape[1] == depth * self.groups and outputs % self.groups == 0
+        fits = self.groups > 0 and outputs % self.groups == 0 and equals(x.shape[1], depth * self.groups)
         require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
         padded = self.pad(x, 0, self.padded_extents(x.shape[2:]))
 
@@ -79,13 +80,14 @@ class ConvTranspose(Windowed):
         require_one_type(inputs)
         kernel = weights.shape[2:]
         self.check_geometry(x, kernel)
-        fits = self.groups > 0 and x.shape[1] == weights.shape[0] and x.shape[1] % self.groups == 0
+        fits = self.groups > 0 and weights.shape[0] % self.groups == 0 and equals(x.shape[1], weights.shape[0])
         require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
-        depth = x.shape[1] // self.groups
+        depth = weights.shape[0] // self.groups
         reach = self.reach(kernel)
         cropped = self.padded_extents((0,) * len(kernel))
         spatial = [(n - 1) * s + r - crop for n, s, r, crop in zip(x.shape[2:], self.strides, reach, cropped)]
-        require(min(spatial) > 0, f"pads {list(self.pads)} leave nothing of the output")
+        for size in spatial:
+            require(size > 0, f"pads {list(self.pads)} leave nothing of the output")
 
         # It is a plain convolution, with a flipped kernel, of the input with zeros spread between its pixels.
         def spread_element(i: Indices) -> Expr:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.ir.expr import Expr
+from strop.ir.sizes import equals
 from strop.ir.tensor import Indices, Tensor, TensorType, reduce
 from strop.ops.base import Op, broadcast_shapes, require, require_one_type
 
@@ -23,7 +24,7 @@ class MatMul(Op):
     def define(self, *inputs: Tensor) -> Tensor:
         a, b = inputs
         require_one_type(inputs)
-        fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
+        fits = min(a.rank, b.rank) >= 2 and equals(a.shape[-1], b.shape[-2])
         require(fits, f"{a.type} cannot be multiplied by {b.type}")
 
         def product(i: Indices, r: Indices) -> Expr:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.ir.expr import Value
+from strop.ir.sizes import greatest, least
 from strop.ir.tensor import Indices, Shape, Tensor, compute
 from strop.ops.base import Op, require
 
@@ -32,7 +33,7 @@ class Windowed(Op, ABC):
 
     def kept_extents(self, spatial: Shape) -> Shape:
         """Return where the input ends once negative pads have cropped it."""
-        return tuple(max(size + min(pad, 0), 0) for size, pad in zip(spatial, self.pads[len(spatial) :]))
+        return tuple(greatest(size + least(pad, 0), 0) for size, pad in zip(spatial, self.pads[len(spatial) :]))
 
     def reach(self, kernel: Shape) -> Shape:
         """Return how many input pixels one window spans: 5 for a kernel of 3 with a dilation of 2."""
@@ -42,8 +43,8 @@ class Windowed(Op, ABC):
         """Return how many whole windows fit along each axis, which is the output's spatial shape."""
         padded = self.padded_extents(spatial)
         reach = self.reach(kernel)
-        fits = all(size >= needed for size, needed in zip(padded, reach))
-        require(fits, f"a window of {list(reach)} does not fit a padded input of {list(padded)}")
+        for size, needed in zip(padded, reach):
+            require(size >= needed, f"a window of {list(reach)} does not fit a padded input of {list(padded)}")
         return tuple((size - needed) // stride + 1 for size, needed, stride in zip(padded, reach, self.strides))
 
     def pad(self, x: Tensor, fill: Value, extents: Shape) -> Tensor:

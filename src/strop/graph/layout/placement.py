@@ -18,8 +18,10 @@ from strop.graph.kernels import Kernel, KernelGraph, Placement, Storage
 from strop.graph.layout import blocks, strides
 from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked, sites
 from strop.graph.layout.strides import Order
+from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
+from strop.ir.sizes import nominal
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, MatMul, Slice, Transpose
 from strop.ops.attention import Attention
@@ -43,7 +45,7 @@ def lay_out(
     placer.copy_outputs()
     inputs = {value.name: value.type for value in graph.inputs}
     outputs = {name: value.type for name, value in graph.outputs.items()}
-    return KernelGraph(inputs, outputs, tuple(placer.kernels), tuple(graph.checks))
+    return KernelGraph(inputs, outputs, tuple(placer.kernels), tuple(graph.checks), sizes=graph.sizes)
 
 
 def _view(source: Placement, op: Movement) -> Placement | None:
@@ -212,7 +214,7 @@ class _Placer:
         alike = [x for x in operands if len(x.shape) == len(node.shape) and not x.constant]
         if not alike or isinstance(node.op, MatMul | Attention) or not self.is_optimised:
             return None
-        leader = max(alike, key=lambda x: (x.type.size, x != Operand.dense(x.type)))
+        leader = max(alike, key=lambda x: (nominal(x.type.size), x != Operand.dense(x.type)))
         if leader.block:
             return "blocked"
         order = axis_order(leader.strides)
@@ -233,7 +235,7 @@ class _Placer:
         if isinstance(main.op, Attention):  # its vectors run along the queries, so they should be innermost in a mask
             for number, mask in enumerate(main.inputs[3:], start=3):
                 query_stride, key_stride = (0, 0, *inputs[number].operand.strides)[-2:]
-                if query_stride > 1 and key_stride:
+                if nominal(query_stride) > 1 and key_stride:
                     inputs[number] = self._copy_in_order(mask, Transpose.of_matrices(len(mask.shape)).order, main)
         return inputs
 
@@ -269,5 +271,5 @@ class _Placer:
         if output.operand.type.size == 0:
             return
         unique = self.names.unique(name)
-        variant = Variant(task, tuple(place.operand for place in inputs), output.operand, steps)
-        self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output))
+        variant, symbols = with_own_symbols(Variant(task, tuple(x.operand for x in inputs), output.operand, steps))
+        self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output, symbols))
