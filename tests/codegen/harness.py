@@ -94,7 +94,7 @@ def _arguments(variant, built, arrays, poison, at_end):
 
 def _run_item_by_item(library, built, arguments):
     """In shuffled pieces, with fresh poison in private scratch for each."""
-    pointers = (ctypes.c_void_p * len(arguments))(*(buffer.address for buffer in arguments))
+    pointers = (ctypes.c_void_p * len(arguments))(*arguments)
     private, shuffler = Guarded(built.private_bytes, NAN, at_end=True), random.Random(0)
     for symbol, items in built.stages:
         cuts = sorted({0, items, *shuffler.sample(range(items), min(items, 12))})
@@ -112,7 +112,7 @@ def _run_on_pool(library, built, arguments, target, threads):
     stride = round_up(built.private_bytes, mmap.PAGESIZE)
     scratch = Guarded(threads * stride, HUGE, at_end=True)
     stages = [library[symbol] for symbol, _ in built.stages]
-    buffers = np.array(repeater_buffers(scratch.address, stages, [buffer.address for buffer in arguments]))
+    buffers = np.array(repeater_buffers(scratch.address, stages, arguments))
     dims = np.array(repeater_dims(stride, [items for _, items in built.stages], [False] * len(arguments), [0]))
     pool = ThreadPool(pool_object(target), threads)
     assert _repeater(target).call(pool.address, address(buffers), address(dims)) == OK
@@ -120,12 +120,16 @@ def _run_on_pool(library, built, arguments, target, threads):
 
 def run_kernel(variant, schedule, target, arrays, threads=1):
     """The kernel's output, which must depend on neither poison, placement nor the order of work items."""
-    built = build(variant, schedule, target)
+    return run_built(variant, build(variant, schedule, target), target, arrays, threads)
+
+
+def run_built(variant, built, target, arrays, threads=1):
+    """For open sizes, give `variant.at(sizes)` and `built.at(sizes)`."""
     library = LoadedObjects([built.code], dict(built.stages))
     first = _arguments(variant, built, arrays, NAN, at_end=True)
-    _run_item_by_item(library, built, first)
+    _run_item_by_item(library, built, [*(buffer.address for buffer in first), *built.symbol_values])
     second = _arguments(variant, built, arrays, HUGE, at_end=False)
-    _run_on_pool(library, built, second, target, threads)
+    _run_on_pool(library, built, [*(buffer.address for buffer in second), *built.symbol_values], target, threads)
     result = first[-2].take()
     np.testing.assert_array_equal(second[-2].take(), result, "two runs of the kernel differ")
     return result

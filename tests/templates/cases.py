@@ -11,6 +11,7 @@ from strop import ops
 from strop.errors import ShapeError
 from strop.graph.layout.blocks import BLOCK, has_whole_blocks
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
@@ -185,8 +186,8 @@ def operand(draw, tensor, broadcasts=True):
     is_view, strides, step = draw.random() < 0.4, [0] * rank, 1
     for axis in reversed(order):
         skip, gap = (draw.choice((1, 1, 1, 2, -1, 1 - broadcasts)), draw.choice((0, 3))) if is_view else (1, 0)
-        strides[axis] = step * skip * (tensor.shape[axis] > 1)
-        step *= max(tensor.shape[axis] * abs(skip), 1) + gap * (step < 4096)
+        strides[axis] = step * skip * maybe(tensor.shape[axis] > 1)
+        step *= (tensor.shape[axis] * abs(skip) or 1) + gap * maybe(step < 4096)
     return Operand(tensor.shape, tensor.dtype, tuple(strides))
 
 
@@ -198,7 +199,7 @@ def blocked_operand(draw, tensor):
     is_view, strides, step = draw.random() < 0.3, [], BLOCK
     for size in reversed(shape):
         skip, gap = (draw.choice((1, 1, 2, -1)), draw.choice((0, 2))) if is_view else (1, 0)
-        strides.insert(0, step * skip * (size > 1))
+        strides.insert(0, step * skip * maybe(size > 1))
         step *= size * abs(skip) + gap
     return Operand(tensor.shape, tensor.dtype, tuple(strides), block=BLOCK)
 

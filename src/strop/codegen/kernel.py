@@ -1,9 +1,11 @@
 """One kernel on its way from loop IR to running code: first as text, then built."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from strop.ir.loops import Packing
+from strop.ir.sizes import Dim, value_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,18 @@ class BuiltKernel:
 
     digest: str
     code: bytes  # object code, or source text for a GPU's driver
-    stages: tuple[tuple[str, int], ...]  # each function's symbol, and its number of work items
+    stages: tuple[tuple[str, Dim], ...]  # each function's symbol, and its number of work items
     packings: dict[int, Packing]  # how to rearrange a constant input, by its position
-    shared_bytes: int  # of scratch that all threads see
-    private_bytes: int  # of scratch for each thread
+    shared_bytes: Dim  # of scratch that all threads see
+    private_bytes: Dim  # of scratch for each thread
+    symbol_values: tuple[int, ...] = ()  # set by `at`; they end the kernel's arguments
+
+    def at(self, values: Sequence[int]) -> "BuiltKernel":
+        """Return the same code, ready to be called with these values of its symbols."""
+        return replace(
+            self,
+            stages=tuple((symbol, value_of(items, values)) for symbol, items in self.stages),
+            shared_bytes=value_of(self.shared_bytes, values),
+            private_bytes=value_of(self.private_bytes, values),
+            symbol_values=tuple(values),
+        )

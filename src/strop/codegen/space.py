@@ -35,7 +35,7 @@ def is_tunable(variant: Variant) -> bool:
 def has_template(variant: Variant) -> bool:
     """Whether a template is written for its operator. Processors have most, so theirs decide for every target."""
     special = (template for template in CpuBackEnd.templates if template is not CpuBackEnd.automatic_template)
-    return any(template.applies(variant) for template in special)
+    return any(_applies(template, variant) for template in special)
 
 
 def needs_trial(variant: Variant) -> bool:
@@ -63,8 +63,12 @@ def _ask(template: type[Template], question: Callable[[Any], T], subject: object
         return question(subject)
 
 
+def _applies(template: type[Template], variant: Variant) -> bool:
+    return (template.handles_open_sizes or not variant.is_open) and _ask(template, template.applies, variant)
+
+
 def _checked_estimate(schedule: Schedule, workload: Workload) -> float:
-    cycles = schedule.estimate(workload)
+    cycles = sum(schedule.estimate(point) * share for point, share in workload.points)
     if not 0 < cycles < inf:
         raise ValueError(f"the estimate of {schedule} is {cycles}, and must be a positive number of cycles")
     return cycles
@@ -95,7 +99,7 @@ class Space:
         for template in (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates)):
             is_too_inexact = exact and not template.is_exact
             mixes_samples = workload.batched and template.mixes_rows
-            if _ask(template, template.applies, workload.variant) and not is_too_inexact and not mixes_samples:
+            if not is_too_inexact and not mixes_samples and _applies(template, workload.variant):
                 self._applicable.append(template)
 
     @cached_property
@@ -119,7 +123,7 @@ class Space:
             for override in workload.scope.overrides
         )
         has_special = any(t is not automatic and t in self._back_end.templates for t in self._applicable)
-        return is_asked_for or not has_special or self._back_end.strains_templates(workload)
+        return is_asked_for or not has_special or self._back_end.strains_templates(workload.usual)
 
     def __len__(self) -> int:
         return sum(prod(map(len, choices.values())) for choices in self.choices.values())
@@ -139,7 +143,7 @@ class Space:
 
     def is_usual(self, schedule: Schedule) -> bool:
         """Whether each knob has one of its template's own values, every mix of which computes this variant."""
-        choices = type(schedule).choices(self.workload)
+        choices = type(schedule).choices(self.workload.usual)
         return all(value in choices[name] for name, value in schedule.knobs.items())
 
     def parse(self, data: Json) -> Schedule | None:

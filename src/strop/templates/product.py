@@ -39,7 +39,7 @@ class BatchedProduct:
         zero = constant(0)
         index = [*batch, *[zero] * (len(self.row_shape) - 1)]
         missing_axes = len(index) - len(b.shape[:-2])
-        return [at if size > 1 else zero for at, size in zip(index[missing_axes:], b.shape)]
+        return [at if size != 1 else zero for at, size in zip(index[missing_axes:], b.shape)]
 
 
 @lru_cache(maxsize=256)
@@ -47,7 +47,7 @@ def batched_product(task: Task) -> BatchedProduct:
     *leading, columns = task.output.shape
     *b_batch, depth, _ = task.inputs[1].shape
     missing_axes = len(leading) - 1 - len(b_batch)
-    varying = [axis for axis, size in enumerate(b_batch, missing_axes) if size > 1]
+    varying = [axis for axis, size in enumerate(b_batch, missing_axes) if size != 1]
     batch_axes = varying[-1] + 1 if varying else 0
     return BatchedProduct(tuple(leading[:batch_axes]), tuple(leading[batch_axes:]), depth, columns)
 

@@ -53,7 +53,7 @@ def is_plausible(schedule: Schedule) -> bool:
 
 
 def choices_in_scope(template: type[Template], workload: Workload) -> dict[str, Sequence[Hashable]]:
-    choices = template.choices(workload)
+    choices = template.choices(workload.usual)
     if workload.scope.wide and template.is_built_in():
         # The first knob of an inexact template decides its error, so it keeps its values.
         fixed = [] if template.is_exact else list(choices)[:1]

@@ -21,13 +21,18 @@ def algorithms(choices: Choices) -> Iterator[Schedule]:
 
 def distinct(workload: Workload, schedules: Iterable[Schedule], known: Iterable[Schedule] = ()) -> Iterator[Schedule]:
     """Leave out the schedules that are sure to generate the code of an earlier one, or of one that is `known`."""
-    # `essence` calls `code_key`, unless a user's template has overridden it.
-    seen = {schedule.essence(workload) for schedule in known}
+    seen = {_code_key(schedule, workload) for schedule in known}
     for schedule in schedules:
-        key = schedule.essence(workload)
+        key = _code_key(schedule, workload)
         if key not in seen:
             seen.add(key)
             yield schedule
+
+
+def _code_key(schedule: Schedule, workload: Workload) -> Hashable:
+    """Schedules of an open variant count as one if they do the same at all its expected sizes."""
+    # `essence` calls `code_key`, unless a user's template has overridden it.
+    return tuple(schedule.essence(point) for point, _ in workload.points)
 
 
 def ranked(workload: Workload, choices: Choices, estimate: Callable[[Schedule], float] | None = None) -> list[Schedule]:

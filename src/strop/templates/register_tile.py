@@ -35,6 +35,7 @@ from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, minimum, repeated, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import Dim, is_open, least
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
@@ -245,12 +246,12 @@ class PrefetchSlot(NamedTuple):
 class Blocks:
     """Cuts `extent` rows into tiles of `tile` rows, and shares the tiles evenly among blocks of about `size` rows."""
 
-    def __init__(self, extent: int, tile: int, size: int) -> None:
+    def __init__(self, extent: Dim, tile: int, size: int) -> None:
         self.extent = extent
         self.tile = tile
         self.tiles = ceil_div(extent, tile)
-        self.count = min(ceil_div(extent, size), self.tiles)
-        self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
+        self.count = ceil_div(extent, max(size, tile))
+        self.most_rows = least(ceil_div(self.tiles, self.count) * tile, extent)
 
     def first_tile(self, block: Expr) -> Expr:
         return block * self.tiles // self.count
@@ -380,7 +381,9 @@ class Sums:
                     self._add_by_row(places, word.size, stride, list(self._weights(weights, word)))
 
     def _words_a_turn(self, words: int, unroll: int) -> int:
-        count = words if words < 2 * unroll else unroll  # a loop of one turn and a bit is not worth having
+        count = (
+            words if not is_open(words) and words < 2 * unroll else unroll
+        )  # a loop of one turn and a bit is not worth having
         if self.by_lane:  # in a longer turn, LLVM loads the next inputs early and spills the sums
             return min(count, self.lanes)
         return count

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Task, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32
@@ -54,7 +55,10 @@ class Scope:
 
 @dataclass(frozen=True)
 class Workload:
-    """A variant, and where it will run. `threads` and `cold` change which schedule is best, but not its code."""
+    """A variant, and where it will run. `threads` and `cold` change which schedule is best, but not its code.
+
+    Only a template's `applies` and `emit` see open sizes. Its other methods get one of the workload's `points`.
+    """
 
     variant: Variant
     target: Target
@@ -62,6 +66,23 @@ class Workload:
     cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
     scope: Scope = Scope()
     batched: bool = False  # whether the rows of an operand may belong to different samples
+    expected: tuple[tuple[SymbolValues, float], ...] = ()  # of an open variant: sizes, each with its share of the calls
+
+    def at(self, values: SymbolValues) -> Workload:
+        """Return the workload with fixed shapes that this one is, given the value of each symbol."""
+        return replace(self, variant=self.variant.at(values), expected=()) if self.variant.is_open else self
+
+    @cached_property
+    def points(self) -> tuple[tuple[Workload, float], ...]:
+        """The workload at each of its expected sizes, with their shares. One with fixed shapes is its only point."""
+        return tuple((self.at(values), share) for values, share in self.expected) or ((self, 1.0),)
+
+    @cached_property
+    def usual(self) -> Workload:
+        """The point that does most of the work. Knobs take their choices from it."""
+        if not self.expected:
+            return self
+        return max(self.points, key=lambda entry: entry[0].task.flops * entry[1])[0]
 
     @property
     def task(self) -> Task:
@@ -98,6 +119,7 @@ class Template(ABC):
     can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory
     mixes_rows: ClassVar[bool] = False  # True if one row's values reach another's result; not used for batches
     for_gpu: ClassVar[bool] = False
+    handles_open_sizes: ClassVar[bool] = False  # whether `applies` and `emit` take dims that are known only at run time
 
     @classmethod
     @abstractmethod
@@ -143,7 +165,7 @@ class Template(ABC):
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Whether its error is within the limit. An exact algorithm is within any."""
-        return self.is_exact or self.error(workload) <= error_limit
+        return self.is_exact or self.error(workload.usual) <= error_limit
 
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
@@ -165,7 +187,7 @@ class Template(ABC):
         k = KernelBuilder(arguments=len(variant.inputs) + 1)
         k.group_size = min(_USUAL_GROUP, target.most_group_threads)  # unless the template chooses
         self.emit(k, Operands(k, variant, target))
-        return k.finish([x.reach for x in (*variant.inputs, variant.output)])
+        return k.finish([] if variant.is_open else [x.reach for x in (*variant.inputs, variant.output)])
 
     def to_json(self) -> Json:
         return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}

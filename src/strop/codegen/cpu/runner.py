@@ -28,7 +28,7 @@ class CpuRunner(KernelRunner):
         self._regions: dict[int, Array] = {}
 
     def load(self, kernel: BuiltKernel) -> None:
-        _loaded(kernel.code, kernel.stages)
+        _loaded(kernel.code, _symbols_of(kernel))
 
     def warm_up(self, calls: TimedCalls) -> None:
         """Object code is complete once it is loaded."""
@@ -65,7 +65,9 @@ class CpuRunner(KernelRunner):
         shifts: Sequence[int],
     ) -> Array:
         """Call the kernel once for each shift, and return the nanoseconds that each call took."""
-        code = _loaded(kernel.code, kernel.stages)
+        code = _loaded(kernel.code, _symbols_of(kernel))
+        arguments = [*arguments, *kernel.symbol_values]
+        is_shifted = [*is_shifted, *[False] * len(kernel.symbol_values)]
         scratch = self._scratch(threads, kernel.private_bytes)
         buffers = repeater_buffers(address(scratch), [code[symbol] for symbol, _ in kernel.stages], arguments)
         dims = repeater_dims(scratch.shape[1], [items for _, items in kernel.stages], is_shifted, shifts)
@@ -95,6 +97,10 @@ class CpuRunner(KernelRunner):
         return address(self._regions[number])
 
 
+def _symbols_of(kernel: BuiltKernel) -> tuple[str, ...]:
+    return tuple(symbol for symbol, _ in kernel.stages)
+
+
 @lru_cache(KERNELS_KEPT)
-def _loaded(code: bytes, stages: tuple[tuple[str, int], ...]) -> LoadedObjects:
-    return LoadedObjects([code], [symbol for symbol, _ in stages])
+def _loaded(code: bytes, symbols: tuple[str, ...]) -> LoadedObjects:
+    return LoadedObjects([code], list(symbols))

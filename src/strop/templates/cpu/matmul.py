@@ -45,6 +45,7 @@ class TiledMatMul(Template):
     """
 
     template: ClassVar[str] = "matmul"
+    handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
     block: int = knob(_blocks, "rows that use one panel before the next is taken")
