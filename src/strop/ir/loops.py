@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from strop.ir.dtypes import FLOAT32, POINTER, DType
 from strop.ir.expr import Expr, Index, Var, constant, linear, static, where, with_lanes
-from strop.ir.sizes import Dim, maybe, nominal
+from strop.ir.sizes import Dim, is_open, maybe, nominal
 from strop.ir.tensor import Shape
 
 Array: TypeAlias = NDArray[Any]
@@ -236,7 +236,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     for axis in reversed(order):
         if maybe(shape[axis] > 1):
             strides[axis] = inner_size
-        inner_size *= shape[axis]
+        if strides[axis] or not is_open(shape[axis]):  # an open size that is at most 1 only decides whether it is empty
+            inner_size *= shape[axis]
     return tuple(strides)
 
 

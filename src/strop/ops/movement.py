@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from strop.ir.expr import Expr, Var, linear, split, unravel, variable, where
 from strop.ir.loops import dense_strides
+from strop.ir.sizes import Dim, broadcasts_to, equals, indicator, is_open, maybe, surely
 from strop.ir.tensor import Indices, Shape, Tensor, compute
 from strop.ops.base import Op, broadcast_shapes, require, require_one_type
 
@@ -27,7 +28,7 @@ class Movement(Op, ABC):
         (x,) = inputs
         return compute(self.output_shape(x.shape), lambda i: x[self.source(i, x.shape)], self.kind)
 
-    def as_view(self, shape: Shape, strides: Shape) -> tuple[Shape, int] | None:
+    def as_view(self, shape: Shape, strides: Shape) -> tuple[Shape, Dim] | None:
         """Return the strides and offset that show the output in the input's memory, if there are any."""
         axes = tuple(variable("i", size) for size in self.output_shape(shape))
         index = tuple(axis if axis.high else axis * 0 for axis in axes)
@@ -44,9 +45,14 @@ class Reshape(Movement):
     shape: Shape
 
     def output_shape(self, shape: Shape) -> Shape:
-        fits = prod(shape) == prod(self.shape) and min(self.shape, default=0) >= 0
+        fits = all(maybe(size >= 0) for size in self.shape) and equals(prod(shape), prod(self.shape))
         require(fits, f"shape {list(shape)} cannot be reshaped to {list(self.shape)}")
         return self.shape
+
+    def as_view(self, shape: Shape, strides: Shape) -> tuple[Shape, Dim] | None:
+        if strides == dense_strides(shape):
+            return dense_strides(self.output_shape(shape)), 0
+        return super().as_view(shape, strides)
 
     def source(self, index: Indices, shape: Shape) -> Indices:
         return unravel(linear(zip(index, dense_strides(self.shape))), shape)
@@ -78,7 +84,10 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class Slice(Movement):
-    """Along every axis, `size` elements from `start`, `step` apart."""
+    """Along every axis, `size` elements from `start`, `step` apart.
+
+    Open starts and sizes are not checked. Whoever makes the slice must clamp them to the input.
+    """
 
     kind: ClassVar[str] = "slice"
 
@@ -88,8 +97,9 @@ class Slice(Movement):
 
     def output_shape(self, shape: Shape) -> Shape:
         for start, step, size, extent in zip(self.starts, self.steps, self.sizes, shape, strict=True):
-            inside = size == 0 or (0 <= start < extent and 0 <= start + (size - 1) * step < extent)
-            require(inside, f"the slice reaches outside shape {list(shape)}")
+            ends = (start, start + (size - 1) * step)
+            is_outside = surely(size > 0) and any(surely(end < 0) or surely(end >= extent) for end in ends)
+            require(maybe(size >= 0) and not is_outside, f"the slice reaches outside shape {list(shape)}")
         return self.sizes
 
     def source(self, index: Indices, shape: Shape) -> Indices:
@@ -98,15 +108,33 @@ class Slice(Movement):
 
 @dataclass(frozen=True)
 class Expand(Movement):
+    """Broadcast against `shape`. Where an open size meets another size, it must be that size or 1 in each run."""
+
     kind: ClassVar[str] = "expand"
 
     shape: Shape
 
     def output_shape(self, shape: Shape) -> Shape:
-        return broadcast_shapes(shape, self.shape)
+        sizes = list(shape)
+        for axis in self.run_time_axes(shape):
+            fits = broadcasts_to(shape[axis], self.shape[axis])
+            require(fits, f"shape {list(shape)} cannot be broadcast to {list(self.shape)}")
+            sizes[axis] = self.shape[axis]
+        return broadcast_shapes(tuple(sizes), self.shape)
+
+    def run_time_axes(self, shape: Shape) -> list[int]:
+        """Return the axes, counted from the end as -1, -2..., of which only a run knows whether they broadcast."""
+        pairs = zip(range(-1, -len(shape) - 1, -1), reversed(shape), reversed(self.shape))
+        return [
+            axis for axis, own, new in pairs if own != new and 1 not in (own, new) and (is_open(own) or is_open(new))
+        ]
 
     def source(self, index: Indices, shape: Shape) -> Indices:
-        return index[len(index) - len(shape) :]
+        own = list(index[len(index) - len(shape) :])
+        for axis in self.run_time_axes(shape):
+            if maybe(equals(shape[axis], 1)):
+                own[axis] *= indicator(shape[axis] > 1)
+        return tuple(own)
 
 
 @dataclass(frozen=True)
@@ -115,7 +143,7 @@ class Concat(Op):
 
     axis: int
 
-    def starts(self, *shapes: Shape) -> list[int]:
+    def starts(self, *shapes: Shape) -> list[Dim]:
         """Return where each input begins along the axis, and then the total: [0, 2, 5] for sizes 2 and 3."""
         return list(accumulate((shape[self.axis] for shape in shapes), initial=0))
 
@@ -123,10 +151,14 @@ class Concat(Op):
         require_one_type(inputs)
         axis = self.axis
         shapes = [tensor.shape for tensor in inputs]
-        others = {(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}
-        listed = ", ".join(str(list(shape)) for shape in shapes)
-        require(len(others) == 1 and 0 <= axis < inputs[0].rank, f"{listed} cannot be joined on axis {axis}")
+        problem = f"{', '.join(str(list(shape)) for shape in shapes)} cannot be joined on axis {axis}"
+        require(len(set(map(len, shapes))) == 1 and 0 <= axis < inputs[0].rank, problem)
         starts = self.starts(*shapes)
+        joined = [min(sizes, key=is_open) for sizes in zip(*shapes)]  # a number, if any part has one
+        for shape in dict.fromkeys(shapes):
+            for other_axis in set(range(len(shape))) - {axis}:
+                require(equals(shape[other_axis], joined[other_axis]), problem)
+        joined[axis] = starts[-1]
 
         def pick(i: Indices, first: int, end: int) -> Expr:
             if end - first == 1:
@@ -134,4 +166,4 @@ class Concat(Op):
             middle = (first + end) // 2
             return where(i[axis] < starts[middle], pick(i, first, middle), pick(i, middle, end))
 
-        return compute((*shapes[0][:axis], starts[-1], *shapes[0][axis + 1 :]), lambda i: pick(i, 0, len(inputs)))
+        return compute(joined, lambda i: pick(i, 0, len(inputs)))

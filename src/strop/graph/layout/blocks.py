@@ -5,6 +5,7 @@ from math import prod
 from strop.graph.task import Operand
 from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import dense_strides
+from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.tensor import TensorType
 from strop.ops import MatMul, Normalize, Op, Slice, Softmax
 from strop.ops.attention import Attention
@@ -16,12 +17,14 @@ BLOCK = 16  # channels: a cache line, and a whole number of vectors on every tar
 
 def has_whole_blocks(tensor: TensorType) -> bool:
     shape = tensor.shape
-    return tensor.dtype == FLOAT32 and len(shape) > 2 and all(shape) and shape[1] > BLOCK and shape[1] % BLOCK == 0
+    if tensor.dtype != FLOAT32 or len(shape) <= 2 or not all(shape) or is_open(shape[1]):
+        return False
+    return shape[1] > BLOCK and shape[1] % BLOCK == 0
 
 
 def can_block(tensor: TensorType) -> bool:
     """Return whether blocking makes a difference. With one block or one pixel, it is the same as channels-last."""
-    return has_whole_blocks(tensor) and prod(tensor.shape[2:]) > 1
+    return has_whole_blocks(tensor) and maybe(prod(tensor.shape[2:]) > 1)
 
 
 def blocked(tensor: TensorType) -> Operand:
@@ -30,8 +33,10 @@ def blocked(tensor: TensorType) -> Operand:
     return Operand(tensor.shape, tensor.dtype, strides[:-1], block=BLOCK)
 
 
-def groups_fit(op: Op, channels: int) -> bool:
+def groups_fit(op: Op, channels: Dim) -> bool:
     """Return whether each of a convolution's groups is whole blocks, or lies inside one."""
+    if is_open(channels):
+        return False
     size = max(channels // getattr(op, "groups", 1), 1)
     return size % BLOCK == 0 or BLOCK % size == 0
 
@@ -41,16 +46,16 @@ def takes_blocks(op: Op) -> bool:
     return not isinstance(op, Procedure | MatMul | Attention | Softmax | Normalize)
 
 
-def sliced(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
+def sliced(operand: Operand, op: Movement) -> tuple[Operand, Dim] | None:
     """Return a slice of whole blocks and its offset. No other movement is a view of a blocked tensor."""
     if not isinstance(op, Slice):
         return None
     shape = op.output_shape(operand.shape)
-    if op.steps[1] != 1 or op.starts[1] % BLOCK or shape[1] % BLOCK:
+    if op.steps[1] != 1 or op.starts[1] % BLOCK or shape[1] % BLOCK or is_open(shape[1]):
         return None
     starts = (op.starts[0], op.starts[1] // BLOCK, *op.starts[2:])
     offset = sum(start * stride for start, stride in zip(starts, operand.strides))
-    strides = [stride * step if size > 1 else 0 for stride, step, size in zip(operand.strides, op.steps, shape)]
+    strides = [stride * step if maybe(size > 1) else 0 for stride, step, size in zip(operand.strides, op.steps, shape)]
     if shape[1] == BLOCK:
         return Operand(shape, operand.dtype, (strides[0], 1, *strides[2:])), offset
     return Operand(shape, operand.dtype, tuple(strides), block=BLOCK), offset

@@ -8,6 +8,7 @@ from strop.graph.fusion import Group
 from strop.graph.graph import Node
 from strop.graph.layout import blocks, strides
 from strop.graph.task import Operand
+from strop.ir.sizes import surely
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Op
 from strop.ops.indexing import AnyOutside
@@ -67,7 +68,7 @@ def input_conversion(op: Op, x: Operand, layout: Layout) -> strides.Order | None
         return None if strides.is_planar(x) else order_for(op, x.type, layout)
     if x.block:
         return None if order_for(op, x.type, "blocked") == "blocked" else strides.channels_last(len(x.shape))
-    if x.strides[1] == 1 or x.shape[1] <= 1 or strides.reads_any_layout(op, x.shape):
+    if x.strides[1] == 1 or surely(x.shape[1] <= 1) or strides.reads_any_layout(op, x.shape):
         return None
     return order_for(op, x.type, layout if blocks.can_block(x.type) and not x.constant else "channels_last")
 

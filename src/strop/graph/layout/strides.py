@@ -9,6 +9,8 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.layout import blocks
 from strop.graph.task import Operand
 from strop.ir.loops import axis_order
+from strop.ir.sizes import Dim, nominal, surely
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Conv, Elementwise, Op, Pad, Reshape, Slice, Transpose
 from strop.ops.movement import Movement
@@ -34,12 +36,12 @@ def dense_operand(tensor: TensorType, order: Order | None) -> Operand:
 
 def is_planar(operand: Operand) -> bool:
     """Return whether an operand is row-major, perhaps with gaps between rows."""
-    moving = [abs(stride) for stride in operand.strides if stride]
+    moving = [abs(nominal(stride)) for stride in operand.strides if stride]
     return not operand.block and moving == sorted(moving, reverse=True) and moving[-1:] in ([], [1])
 
 
 def reads_any_layout(op: Op, shape: Shape) -> bool:
-    return isinstance(op, Conv) and op.groups == 1 and shape[1] < _FEW_CHANNELS
+    return isinstance(op, Conv) and op.groups == 1 and surely(shape[1] < _FEW_CHANNELS)
 
 
 def innermost(operand: Operand) -> int | None:
@@ -47,7 +49,7 @@ def innermost(operand: Operand) -> int | None:
     return axis_order(operand.strides)[-1] if any(operand.strides) else None
 
 
-def view_of(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
+def view_of(operand: Operand, op: Movement) -> tuple[Operand, Dim] | None:
     """Return a movement's result as a view of its input's memory, and its offset there; None if it needs a copy."""
     shape = op.output_shape(operand.shape)
     if not all(shape):
@@ -58,7 +60,8 @@ def view_of(operand: Operand, op: Movement) -> tuple[Operand, int] | None:
     if found is None:
         return None
     strides, offset = found
-    return replace(operand, shape=shape, strides=strides), offset
+    is_constant = operand.constant and not has_open_sizes((shape, strides, offset))  # or it could not be packed
+    return replace(operand, shape=shape, strides=strides, constant=is_constant), offset
 
 
 def layout_before_views(views: Sequence[Node], result: Operand) -> Operand | None:

@@ -7,6 +7,7 @@ from functools import cache
 
 from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Elementwise
 from strop.ops.movement import Movement
 
@@ -22,7 +23,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(node: Node, original: Node) -> Value:
         constants = [value for value in node.inputs if isinstance(value, Constant)]
-        if len(constants) < len(node.inputs):
+        if len(constants) < len(node.inputs) or has_open_sizes(node.op):
             return node
         operands = [
             stored(constant) if len(consumers[value]) > _MOST_READERS else constant

@@ -4,6 +4,7 @@ add(reshape(matmul(a, b)), c)  ->  reshape(add(matmul(a, b), reshape(c)))
 """
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Elementwise, MatMul, Op, Reduce, Reshape, Transpose
 from strop.ops.movement import Movement
 
@@ -53,9 +54,9 @@ def _operand_before_view(view: Node, x: Value) -> Value | None:
     aligned = (1,) * (len(view.shape) - len(x.shape)) + x.shape
 
     def apply(op: Op, value: Value) -> Value:
-        return (
-            Constant.of(op.evaluate(value.array)) if isinstance(value, Constant) else Node.of(op, [value], view.origins)
-        )
+        if isinstance(value, Constant) and not has_open_sizes(op):
+            return Constant.of(op.evaluate(value.array))
+        return Node.of(op, [value], view.origins)
 
     if x.type.size == 1:
         return apply(Reshape(()), x)
