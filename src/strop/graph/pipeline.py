@@ -14,6 +14,7 @@ from strop.graph.layout.sites import Layout
 from strop.graph.passes.attention import fuse_attention
 from strop.graph.passes.base import Pass
 from strop.graph.passes.batch_norm import fold_batch_norm
+from strop.graph.passes.broadcasts import broadcast_early
 from strop.graph.passes.concats import nest_concats
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.gelu import recognise_gelu
@@ -33,6 +34,7 @@ PASSES = (
     Pass("merge_repeats", merge_repeats, 1),  # patterns compare values by identity
     Pass("recognise_log_partition", recognise_log_partition, 1),
     Pass("recognise_gelu", recognise_gelu, 2),
+    Pass("broadcast_early", broadcast_early, 2),
     Pass("delay_views", delay_views, 2),
     Pass("merge_views", merge_views, 2),
     Pass("recognise_normalization", recognise_normalization, 2),
