@@ -24,6 +24,8 @@ def _grouped_sum(
         return product(group, channel, (image, *position), r)
 
     sums = reduce("sum", (images, groups, per_group, *spatial), extents, term)
+    if groups == 1:
+        return compute(shape, lambda i: sums[i[0], 0, *i[1:]])
     divisor = greatest(per_group, 1)  # there may be no channels
     return compute(shape, lambda i: sums[i[0], i[1] // divisor, i[1] % divisor, *i[2:]])
 
@@ -46,8 +48,9 @@ class Conv(Windowed):
         require_one_type(inputs)
         self.check_geometry(x, weights.shape[2:])
         outputs, depth = weights.shape[:2]
-        fits = self.groups > 0 and outputs % self.groups == 0 and equals(x.shape[1], depth * self.groups)
-        require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
+        problem = f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}"
+        require(self.groups > 0 and equals(outputs % self.groups, 0), problem)
+        require(equals(x.shape[1], depth * self.groups), problem)
         padded = self.pad(x, 0, self.padded_extents(x.shape[2:]))
 
         def product(group: Expr, output: Expr, pixel: Indices, r: Indices) -> Expr:
@@ -80,8 +83,9 @@ class ConvTranspose(Windowed):
         require_one_type(inputs)
         kernel = weights.shape[2:]
         self.check_geometry(x, kernel)
-        fits = self.groups > 0 and weights.shape[0] % self.groups == 0 and equals(x.shape[1], weights.shape[0])
-        require(fits, f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}")
+        problem = f"weights {weights.type} in {self.groups} group(s) do not fit the input {x.type}"
+        require(self.groups > 0 and equals(weights.shape[0] % self.groups, 0), problem)
+        require(equals(x.shape[1], weights.shape[0]), problem)
         depth = weights.shape[0] // self.groups
         reach = self.reach(kernel)
         cropped = self.padded_extents((0,) * len(kernel))

@@ -8,6 +8,7 @@ from typing import ClassVar
 from strop.ir.dtypes import INDEX, INT64
 from strop.ir.expr import Expr, all_of, cast, constant, equal, maximum, minimum, ravel, unravel, where, within
 from strop.ir.loops import ceil_div
+from strop.ir.sizes import Dim, indicator
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, TensorType, compute, identity, reduce
 from strop.ops.base import require
 from strop.ops.window import Windowed
@@ -32,8 +33,8 @@ class Pool(Windowed, ABC):
         for size, padded, reach, stride, pad in axes:
             count = ceil_div(padded - reach, stride) + 1
             last_begins_in_padding = (count - 1) * stride >= size + pad
-            counts.append(count - 1 if last_begins_in_padding else count)
-        require(min(counts) > 0, f"a window of {list(kernel)} does not fit an input of {list(spatial)}")
+            counts.append(count - indicator(last_begins_in_padding))
+            require(counts[-1] > 0, f"a window of {list(kernel)} does not fit an input of {list(spatial)}")
         return tuple(counts)
 
     def define(self, *inputs: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ class AveragePool(Pool):
         return total * (1 / cast(count, total.dtype))
 
 
-def taps_between(origin: Expr, low: int, high: int, taps: int, dilation: int) -> tuple[Expr, Expr]:
+def taps_between(origin: Expr, low: Dim, high: Dim, taps: int, dilation: int) -> tuple[Expr, Expr]:
     """Return the first tap and the end of the taps for which low <= origin + tap * dilation < high."""
     first = maximum((low - origin + dilation - 1) // dilation, 0)
     end = minimum((high - origin + dilation - 1) // dilation, taps)

@@ -25,7 +25,8 @@ class Windowed(Op, ABC):
         require(x.rank == rank + 2 > 2, f"a {rank}-D window needs an input of rank {rank + 2}, not {x.type}")
         lengths = (len(kernel), len(self.dilations), len(self.pads) / 2)
         require(lengths == (rank,) * 3, f"the kernel, dilations and pads must each cover {rank} axes")
-        require(min(*kernel, *self.strides, *self.dilations) > 0, "window sizes and steps must be positive")
+        for size in (*kernel, *self.strides, *self.dilations):
+            require(size > 0, "window sizes and steps must be positive")
 
     def padded_extents(self, spatial: Shape) -> Shape:
         rank = len(spatial)

@@ -13,6 +13,7 @@ from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, require_dtype
 from strop.graph.composites.arithmetic import add_channel_bias, raised
 from strop.graph.composites.movement import fold_blocks, scatter_on_zeros
 from strop.graph.graph import Value
+from strop.ir.sizes import Dim, equals, greatest, maybe
 from strop.ir.tensor import Shape
 from strop.ops import AveragePool, Conv, ConvTranspose, MaxPool
 from strop.ops.base import require
@@ -56,17 +57,17 @@ class WindowAttributes:
     def is_same(self) -> bool:
         return self.auto_pad.startswith("SAME")
 
-    def split_padding(self, totals: Sequence[int]) -> Shape:
+    def split_padding(self, totals: Sequence[Dim]) -> Shape:
         """Divide each axis's padding between its ends. A negative total all goes to the far end."""
         rounding = 0 if self.auto_pad == "SAME_UPPER" else 1  # which end gets the odd pixel
-        starts = [max(total + rounding, 0) // 2 for total in totals]
+        starts = [greatest(total + rounding, 0) // 2 for total in totals]
         return (*starts, *(total - start for total, start in zip(totals, starts)))
 
     def pads(self) -> Shape:
         if not self.is_same:
             return self.explicit_pads
         axes = zip(self.spatial, self.reach, self.strides)
-        return self.split_padding([max(reach - 1 - (size - 1) % stride, 0) for size, reach, stride in axes])
+        return self.split_padding([greatest(reach - 1 - (size - 1) % stride, 0) for size, reach, stride in axes])
 
 
 def _per_axis(node: OnnxNode, name: str, count: int, least: int) -> Shape:
@@ -113,17 +114,18 @@ def convert_conv_transpose(g: GraphBuilder, node: OnnxNode) -> Value:
     return add_channel_bias(g, g.emit(op, x, weights), node.optional(2))
 
 
-def _overhangs(window: WindowAttributes) -> list[bool]:
-    """Return for each axis whether its windows stop short of the end, so that ceil_mode may add one."""
+def _leftovers(window: WindowAttributes) -> list[Dim]:
+    """Return for each axis the pixels after its last whole window. If there are any, ceil_mode may add a window."""
     pads = window.explicit_pads
     rank = len(window.spatial)
     axes = zip(window.spatial, pads[:rank], pads[rank:], window.reach, window.strides)
-    return [(size + start + end - reach) % stride > 0 for size, start, end, reach, stride in axes]
+    return [(size + start + end - reach) % stride for size, start, end, reach, stride in axes]
 
 
 def _ceil_mode(g: GraphBuilder, node: OnnxNode, window: WindowAttributes) -> bool:
     """Return whether ceil_mode is set and can matter, so that equal pools have equal attributes."""
-    matters = node.flag("ceil_mode") and not window.is_same and any(_overhangs(window))
+    has_leftovers = any(maybe(pixels > 0) for pixels in _leftovers(window))
+    matters = node.flag("ceil_mode") and not window.is_same and has_leftovers
     if matters and window.auto_pad == "VALID":
         g.warn(
             "a pool has ceil_mode=1 with auto_pad=VALID. Strop rounds its size up, as ONNX's shape inference and "
@@ -153,13 +155,15 @@ def convert_average_pool(g: GraphBuilder, node: OnnxNode) -> Value:
     ceil_mode = _ceil_mode(g, node, window)
     # What ceil_mode lets a window overhang is not padding to PyTorch, which ONNX's text cites, or to ONNX Runtime.
     # But PyTorch has no dilated averages, and for those ONNX's stored answers count it.
-    is_disputed = any(over and dilation > 1 for over, dilation in zip(_overhangs(window), window.dilations))
-    if count_pads and ceil_mode and is_disputed:
-        raise unsupported(
-            "count_include_pad=1 with ceil_mode=1 and dilations, for which ONNX and ONNX Runtime disagree on the "
-            "divisor of a window that overhangs",
-            "Export the model with explicit pads in the place of ceil_mode",
-        )
+    for pixels, dilation in zip(_leftovers(window), window.dilations):
+        if count_pads and ceil_mode and dilation > 1:
+            if not maybe(equals(pixels, 0)):
+                raise unsupported(
+                    "count_include_pad=1 with ceil_mode=1 and dilations, for which ONNX and ONNX Runtime disagree on "
+                    "the divisor of a window that overhangs",
+                    "Export the model with explicit pads in the place of ceil_mode",
+                )
+            require(equals(pixels, 0), "a dilated window overhangs the input")
     op = AveragePool(window.strides, window.dilations, pads, kernel, ceil_mode, count_pads and any(pads))
     return g.emit(op, x)
 
