@@ -11,7 +11,8 @@ needed: above, once for whole vectors, and once more if the last vector is narro
 A Python loop over `range` is unrolled, since every turn adds its own statements.
 
 Any extent may be open (see `ir.sizes`). Tiles then keep their size, and the loops around them take their length at run
-time. What is left over is done in smaller tiles, so the code above serves every `width` as it is.
+time. What is left over is done in smaller tiles, so the code above serves every `width` as it is. Along a vector's
+lanes, `masked_tiles` is faster and makes less code: it finishes with one vector of which only some lanes are active.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,7 @@ from strop.ir.expr import (
     Var,
     as_dim,
     bounds,
+    clamp,
     constant,
     limits,
     maximum,
@@ -56,6 +58,7 @@ from strop.ir.loops import (
     Store,
     Table,
     ceil_div,
+    mask_length,
     round_up,
 )
 from strop.ir.sizes import Dim
@@ -76,6 +79,14 @@ class Piece(NamedTuple):
 
     start: Expr
     size: Index
+
+
+class MaskedSpan(NamedTuple):
+    """Consecutive indices in the lanes of vectors. If `active` is given, they are one vector and only so many exist."""
+
+    start: Expr
+    size: int
+    active: Expr | None = None
 
 
 def tail_sizes(size: int) -> list[int]:
@@ -142,9 +153,9 @@ class BlockBuilder:
 
     # Memory
 
-    def store(self, pointer: Pointer, value: Expr, stride: Dim = 1) -> None:
-        """Write lane `i` of `value` at `pointer + i * stride`."""
-        self._body.append(Store(pointer, value, stride))
+    def store(self, pointer: Pointer, value: Expr, stride: Dim = 1, active: Index | None = None) -> None:
+        """Write lane `i` of `value` at `pointer + i * stride`. Given `active`, write only that many lanes."""
+        self._body.append(Store(pointer, value, stride, mask_length(active, value.lanes)))
 
     def prefetch(self, pointer: Pointer) -> None:
         """Ask for a cache line that will be read later. Any address is harmless."""
@@ -251,6 +262,44 @@ class BlockBuilder:
                 yield Span(start + turn * tail, tail)
             start += count // tail * tail
             count %= tail
+
+    def masked_tiles(
+        self, extent: Index, size: int, lanes: int, first: Index = 0, end: Index | None = None, name: str = "tile"
+    ) -> Iterator[MaskedSpan]:
+        """Like `tiles`, along the lanes of vectors. `size` is a multiple of `lanes`.
+
+        If the last tile's size is known only at run time, a loop over single masked vectors covers it. Pass their
+        `active` to each load and store.
+        """
+        whole_tiles, last_size = self._divided(extent, size)
+        if static(last_size) is not None:
+            for span in self.tiles(extent, size, first, end, name):
+                yield MaskedSpan(*span)
+            return
+        if static(whole_tiles) != 0:
+            for tile in self.loop(whole_tiles if end is None else minimum(end, whole_tiles), first, name):
+                yield MaskedSpan(tile * size, size)
+        is_included = whole_tiles >= first
+        with self.when(is_included if end is None else is_included & (whole_tiles < end)):
+            yield from self._masked_tail(whole_tiles * size, last_size, lanes)
+
+    def masked_tile(self, extent: Index, size: int, lanes: int, number: Expr) -> Iterator[MaskedSpan]:
+        """Pick tile `number` of those that `masked_tiles` loops over."""
+        whole_tiles, last_size = self._divided(extent, size)
+        if static(last_size) is not None:
+            for span in self.tile(extent, size, number):
+                yield MaskedSpan(*span)
+            return
+        if static(whole_tiles) != 0:
+            with self.when(number < whole_tiles):
+                yield MaskedSpan(number * size, size)
+        with self.when(number >= whole_tiles):
+            yield from self._masked_tail(whole_tiles * size, last_size, lanes)
+
+    def _masked_tail(self, start: Expr, count: Expr, lanes: int) -> Iterator[MaskedSpan]:
+        for vector in self.loop((count + lanes - 1) // lanes, name="vector"):
+            active = self.let(clamp(count - vector * lanes, 1, lanes), "active")
+            yield MaskedSpan(start + vector * lanes, lanes, active)
 
     def pieces(self, extent: Index, size: int, name: str = "piece") -> Iterator[Piece]:
         """Like `tiles`, for a body that loops over the indices. For an open extent, one version of it serves all."""

@@ -22,8 +22,22 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from strop.ir.dtypes import FLOAT32, POINTER, DType
-from strop.ir.expr import Expr, Index, Var, constant, linear, static, where, with_lanes
+from strop.ir.dtypes import FLOAT32, INT32, POINTER, DType
+from strop.ir.expr import (
+    Expr,
+    Index,
+    Value,
+    Var,
+    bounds,
+    cast,
+    clamp,
+    constant,
+    iota,
+    linear,
+    static,
+    where,
+    with_lanes,
+)
 from strop.ir.sizes import Dim, is_open, maybe, nominal
 from strop.ir.tensor import Shape
 
@@ -62,11 +76,15 @@ class Address(Expr, frozen=True):
 
 
 class Load(Expr, frozen=True):
-    """Lane `i` is element `offset + i * stride` of `base`, or `offset[i]` if that is a vector."""
+    """Lane `i` is element `offset + i * stride` of `base`, or `offset[i]` if that is a vector.
+
+    A masked load reads only its first `active` lanes, which may be none or all. The others are 0. GPUs have no masks.
+    """
 
     base: Expr
     offset: Expr
     stride: Expr
+    active: Expr | None = None
 
 
 class Register(Expr, frozen=True, eq=False):
@@ -85,11 +103,13 @@ class Pointer(Struct, frozen=True):
     def __add__(self, elements: Index) -> Pointer:
         return Pointer(self.base, self.dtype, self.offset + elements)
 
-    def load(self, lanes: int = 1, stride: Index = 1) -> Expr:
-        """Read `lanes` elements, each `stride` after the one before."""
-        if lanes > 1 and static(stride) == 0:
-            return with_lanes(self.load(), lanes)
-        return Load(self.dtype, max(lanes, self.offset.lanes), self.base, self.offset, constant(stride))
+    def load(self, lanes: int = 1, stride: Index = 1, active: Index | None = None) -> Expr:
+        """Read `lanes` elements, each `stride` after the one before. Given `active`, read only that many."""
+        lanes = max(lanes, self.offset.lanes)
+        count = mask_length(active, lanes)
+        if lanes > 1 and static(stride) == 0 and self.offset.lanes == 1:
+            return only_active(with_lanes(self.load(active=count), lanes), count, 0)
+        return Load(self.dtype, lanes, self.base, self.offset, constant(stride), count)
 
     @property
     def address(self) -> Expr:
@@ -98,6 +118,22 @@ class Pointer(Struct, frozen=True):
     def only_if(self, condition: Expr, otherwise: Pointer) -> Pointer:
         """Return this position where `condition` holds, and else the other."""
         return Pointer(where(condition, self.address, otherwise.address), self.dtype)
+
+
+def mask_length(active: Index | None, lanes: int) -> Expr | None:
+    """Return the number of active lanes as an index, or None if a vector of `lanes` is sure to need no mask."""
+    return None if active is None or bounds(active)[0] >= lanes else constant(active)
+
+
+def lane_mask(active: Index, lanes: int) -> Expr:
+    """Return a vector that is true in its first `active` lanes."""
+    return cast(iota(lanes), INT32) < cast(clamp(active, 0, lanes), INT32)
+
+
+def only_active(vector: Expr, active: Index | None, fill: Value) -> Expr:
+    """Keep the first `active` lanes of a vector, and put `fill` in the others."""
+    count = mask_length(active, vector.lanes)
+    return vector if count is None else where(lane_mask(count, vector.lanes), vector, fill)
 
 
 class View(Struct, frozen=True):
@@ -116,9 +152,9 @@ class View(Struct, frozen=True):
         block_index = (index[0], channel // self.block, *index[2:])
         return self.start + linear(zip(block_index, self.strides, strict=True)) + channel % self.block
 
-    def load(self, index: Sequence[Index], axis: int, lanes: int) -> Expr:
+    def load(self, index: Sequence[Index], axis: int, lanes: int, active: Index | None = None) -> Expr:
         """Read `lanes` elements along `axis`, from `index` on. They must not cross the end of a block."""
-        return self.at(*index).load(lanes, self.stride(axis))
+        return self.at(*index).load(lanes, self.stride(axis), active)
 
     def stride(self, axis: int) -> int:
         """Return the distance between neighbours along an axis. For channels, this holds only inside a block."""
@@ -140,11 +176,12 @@ class Assign(Struct, frozen=True):
 
 
 class Store(Struct, frozen=True):
-    """Write lane `i` of `value` at `pointer + i * stride`."""
+    """Write lane `i` of `value` at `pointer + i * stride`. A masked store writes only its first `active` lanes."""
 
     pointer: Pointer
     value: Expr
     stride: Dim
+    active: Expr | None = None
 
 
 class Prefetch(Struct, frozen=True):

@@ -76,8 +76,8 @@ class _Printer:
         match statement:
             case Let(target, value) | Assign(target, value):
                 yield f"{indent}{self.name(target)} = {self.expr(value)}"
-            case Store(pointer, value, stride):
-                yield f"{indent}{self.elements(pointer, value.lanes, stride)} = {self.expr(value)}"
+            case Store(pointer, value, stride, active):
+                yield f"{indent}{self.elements(pointer, value.lanes, stride, active)} = {self.expr(value)}"
             case Prefetch(pointer):
                 yield f"{indent}prefetch({self.elements(pointer)})"
             case Barrier():
@@ -90,13 +90,15 @@ class _Printer:
                 yield f"{indent}if {self.expr(condition)}:"
                 yield from self.block(body, indent + "  ")
 
-    def elements(self, pointer: Pointer, lanes: int = 1, stride: object = 1) -> str:
+    def elements(self, pointer: Pointer, lanes: int = 1, stride: object = 1, active: Expr | None = None) -> str:
         """Such as `x[i]` for one element, or `x[i :+8 by 2]` for every second one of sixteen."""
         position = self.expr(pointer.offset)
         if lanes > 1:
             position += f" :+{lanes}"
             if str(stride) != "1":
                 position += f" by {stride}"
+        if active is not None:
+            position += f", first {self.expr(active)}"
         return f"{self.expr(pointer.base)}[{position}]"
 
     def operand(self, expr: Expr) -> str:
@@ -116,7 +118,8 @@ class _Printer:
             case Address():
                 return "&" + self.elements(Pointer(expr.base, expr.element, expr.offset))
             case Load():
-                return self.elements(Pointer(expr.base, expr.dtype, expr.offset), expr.lanes, self.expr(expr.stride))
+                start = Pointer(expr.base, expr.dtype, expr.offset)
+                return self.elements(start, expr.lanes, self.expr(expr.stride), expr.active)
             case Linear():
                 return self.sum(expr)
         assert isinstance(expr, Call)

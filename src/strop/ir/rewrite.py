@@ -16,7 +16,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
         case Read():
             return expr.indices
         case Load():
-            return (expr.offset,)
+            return (expr.offset,) if expr.active is None else (expr.offset, expr.active)
     return ()
 
 
@@ -75,7 +75,7 @@ def _map_children(node: Expr, function: Callable[[Expr], Expr]) -> Expr:
         case Read():
             return node.tensor[new]
     assert isinstance(node, Load)
-    return Load(node.dtype, max(node.lanes, new[0].lanes), node.base, new[0], node.stride)
+    return Load(node.dtype, max(node.lanes, new[0].lanes), node.base, new[0], node.stride, *new[1:])
 
 
 def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:

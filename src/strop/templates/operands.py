@@ -1,7 +1,7 @@
 """A kernel's tensors as a template sees them, and the epilogue that finishes its results."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant
@@ -9,6 +9,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
+from strop.ir.sizes import Dim
 from strop.targets import Target
 from strop.targets.dots import DOTS, Dot
 from strop.templates.vectors import SIDE_BY_SIDE, joined, parts
@@ -27,11 +28,15 @@ _PLAIN_TYPES = frozenset(
 ResultVector: TypeAlias = tuple[Expr, Sequence[Index]]  # results of the main operator, and the index of the first
 
 
+class Finisher(Protocol):
+    def __call__(self, vector: Expr, distance: Index, active: Index | None = None) -> None: ...
+
+
 class _Place(NamedTuple):
     """Where the lanes of a vector lie in one tensor."""
 
     start: Pointer
-    stride: int
+    stride: Dim
 
 
 class Operands:
@@ -60,25 +65,28 @@ class Operands:
         """The tensors that the epilogue touches: its own inputs, and last the output."""
         return [*self.inputs[len(self.variant.task.inputs) :], self.output]
 
-    def finish(self, results: Iterable[ResultVector], axis: int) -> None:
-        """Apply the epilogue to vectors of results, and store them. Each lies along `axis`, from its index on."""
+    def finish(self, results: Iterable[ResultVector], axis: int, active: Index | None = None) -> None:
+        """Apply the epilogue to vectors of results, and store them. Each lies along `axis`, from its index on.
+
+        Given `active`, only that many lanes of each vector exist.
+        """
         # In a long epilogue each operation waits for the one before. Several vectors go through it as one to hide that.
         most_together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
         pending = list(results)
         while pending:
             group = self._take_group(pending, most_together)
             places = [[self._locate(view, index, axis) for view in self.finishing] for _, index in group]
-            self._finish_as_one([vector for vector, _ in group], places)
+            self._finish_as_one([vector for vector, _ in group], places, active)
 
-    def finisher(self, index: Sequence[Index], axis: int) -> Callable[[Expr, Index], None]:
+    def finisher(self, index: Sequence[Index], axis: int) -> Finisher:
         """Return a function that finishes one vector, given its distance along `axis` from `index`.
 
         The addresses at `index` are computed now, so a loop that calls the function need not compute them again.
         """
         locators = [self._locator(view, index, axis) for view in self.finishing]
 
-        def finish(vector: Expr, distance: Index) -> None:
-            self._finish_as_one([vector], [[locate(distance) for locate in locators]])
+        def finish(vector: Expr, distance: Index, active: Index | None = None) -> None:
+            self._finish_as_one([vector], [[locate(distance) for locate in locators]], active)
 
         return finish
 
@@ -111,19 +119,19 @@ class Operands:
         start, stride = self._locate(view, index, axis)
         return lambda distance: _Place(start + distance * stride, stride)
 
-    def _finish_as_one(self, vectors: Sequence[Expr], places: Sequence[Sequence[_Place]]) -> None:
+    def _finish_as_one(self, vectors: Sequence[Expr], places: Sequence[Sequence[_Place]], active: Index | None) -> None:
         """`places` has a list for each vector, with its place in each tensor of `finishing`."""
         lanes = vectors[0].lanes
         *input_places, output_places = zip(*places)
 
         def read(number: int) -> Expr:
             own_number = number - len(self.variant.task.inputs)
-            return joined([start.load(lanes, stride) for start, stride in input_places[own_number]])
+            return joined([start.load(lanes, stride, active) for start, stride in input_places[own_number]])
 
         result = self.variant.epilogue(joined(vectors), read)
         result = self._k.let(with_lanes(result, lanes * len(vectors)), "result")
         for part, (start, stride) in zip(parts(result, lanes), output_places):
-            self._k.store(start, part, stride)
+            self._k.store(start, part, stride, active)
 
 
 def operations(function: str) -> int:

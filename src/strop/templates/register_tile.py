@@ -31,11 +31,11 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.ir import expr
-from strop.ir.builder import KernelBuilder, Span
+from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, minimum, repeated, with_lanes
+from strop.ir.expr import Expr, Index, constant, minimum, repeated, static, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, is_open, least
+from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
@@ -169,11 +169,11 @@ class Panels:
     One panel is indexed by [word, column, step of the word]. With one product an instruction, that is [step, column].
     """
 
-    depth: int
-    columns: int
+    depth: Dim
+    columns: Dim
     width: int
     lanes: int  # columns in one vector of sums
-    strides: tuple[int, int] | None = None  # of steps and columns, for a matrix that is read in place and not packed
+    strides: tuple[Dim, Dim] | None = None  # of steps and columns, for a matrix that is read in place and not packed
     dot: Dot | None = None
 
     @property
@@ -195,7 +195,7 @@ class Panels:
         """The elements in one packed matrix. The last panel is padded to whole vectors, not to the full width."""
         return self.padded_depth * round_up(self.columns, self.lanes)
 
-    def offset(self, matrix: Index, panel: Span) -> Expr:
+    def offset(self, matrix: Index, panel: Span | MaskedSpan) -> Expr:
         """Return where the panel with those columns starts."""
         return panel.start * self.padded_depth + matrix * self.size
 
@@ -224,14 +224,15 @@ class Panels:
                 pieces.append(words.swapaxes(-1, -2).reshape(count, -1))
         return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
-    def gather(self, matrix: Pointer, strides: Sequence[int], word: Span, columns: Span) -> Expr:
+    def gather(self, matrix: Pointer, strides: Sequence[Dim], word: Span, columns: Span | MaskedSpan) -> Expr:
         """Read one vector of a panel from a matrix that is not packed, and has these strides of steps and columns.
 
         Where `word` has too few steps, or `columns` too few for a vector, the rest is zeros.
         """
         step_stride, column_stride = strides
         places = [matrix + step * step_stride + columns.start * column_stride for step in word.indices()]
-        vectors = [place.load(columns.size, column_stride) for place in places]
+        active = columns.active if isinstance(columns, MaskedSpan) else None
+        vectors = [place.load(columns.size, column_stride, active) for place in places]
         vectors += [constant(0, matrix.dtype)] * (self.products - word.size)
         return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
 
@@ -240,7 +241,7 @@ class PrefetchSlot(NamedTuple):
     """The tiles that use one panel share the work of prefetching. This tile does part `number` of `of`."""
 
     number: Expr
-    of: int
+    of: Dim
 
 
 class Blocks:
@@ -262,12 +263,17 @@ class Blocks:
         end = minimum(self.first_tile(block + 1) * self.tile, self.extent)
         return first, end
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
-        """Loop over the block's tiles. Yield the rows of each, and its part of the block's prefetching."""
+    def each_tile(
+        self, k: KernelBuilder, block: Expr, tails: Sequence[int] | None = None
+    ) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Loop over the block's tiles. Yield the rows of each, and its part of the block's prefetching.
+
+        `tails` are the heights of the tiles that finish an open extent, as for `k.tiles`.
+        """
         first = k.let(self.first_tile(block), "first")
         end = k.let(self.first_tile(block + 1), "end")
-        for rows in k.tiles(self.extent, self.tile, first, end, "rows"):
-            yield rows, PrefetchSlot(rows.start // self.tile - first, self.tiles // self.count)
+        for rows in k.tiles(self.extent, self.tile, first, end, "rows", tails):
+            yield rows, PrefetchSlot(rows.start // self.tile - first, greatest(self.tiles // self.count, 1))
 
 
 def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
@@ -302,18 +308,36 @@ def stacked_matrices(
 # Its code
 
 
-def prefetch_streams(target: Target | None, elements: int, slot: PrefetchSlot, dtype: DType = FLOAT32) -> int:
-    """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`."""
+def prefetch_streams(target: Target | None, elements: int, slot: PrefetchSlot, dtype: DType = FLOAT32) -> Dim:
+    """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`.
+
+    If the number of tiles is open, each part gets one line in a turn.
+    """
     if target is None or not target.has_far_cache:
         return 1
-    return min(_FAR_STREAMS, ceil_div(elements, slot.of * line_elements(dtype)))
+    lines = ceil_div(elements, slot.of * line_elements(dtype))
+    return greatest(lines, 1) if is_open(lines) else min(_FAR_STREAMS, lines)
 
 
 class PrefetchRange(NamedTuple):
     """Memory that a tile prefetches, a little at each step of its sum."""
 
     start: Pointer
-    size: int  # elements
+    size: Dim  # elements
+
+
+class _PrefetchStream(NamedTuple):
+    """What one turn of a sum prefetches: `lines` cache lines that lie `spacing` apart. Distances count elements."""
+
+    start: Pointer
+    advance: Dim  # from one turn to the next
+    lines: Dim
+    spacing: Dim
+
+    @classmethod
+    def contiguous(cls, start: Pointer, advance: Dim) -> "_PrefetchStream":
+        line = line_elements(start.dtype)
+        return cls(start, advance, ceil_div(advance, line), line)
 
 
 class Sums:
@@ -328,11 +352,13 @@ class Sums:
         turn: PrefetchSlot | None,
         target: Target | None = None,
         wanted: Sequence[PrefetchRange] = (),
+        active: Expr | None = None,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
+        A panel that is read in place may be one masked vector, with `active` columns.
         """
         self.k = k
         self.panel = panel
@@ -342,6 +368,7 @@ class Sums:
         self.slot = turn
         self.target = target
         self.wanted = wanted
+        self.active = active
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
         self.lanes = panels.lanes
         rows, self.columns = shape
@@ -351,7 +378,7 @@ class Sums:
         zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
         self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
 
-    def accumulate(self, rows: Sequence[Pointer], steps: int, stride: int, first: Index, unroll: int) -> None:
+    def accumulate(self, rows: Sequence[Pointer], steps: Index, stride: Dim, first: Index, unroll: int) -> None:
         """Add `steps` products to each sum, with `unroll` words of each row in one turn of the loop.
 
         The inputs of a row start at its pointer in `rows`, and lie `stride` apart. The weights start at step `first`
@@ -362,13 +389,13 @@ class Sums:
         step_stride = self.strides[0] if self.strides else self.width
         weights = k.pin(self.panel + first * step_stride, "weights")
         rows = pinned_together(k, rows) if self.by_lane else [k.pin(row, "row") for row in rows]
-        turn_steps = self._words_a_turn(ceil_div(steps, products), unroll) * products
+        turn_steps = self._words_a_turn(steps, unroll) * products
         streams = list(self._prefetch_streams(first, turn_steps))
 
-        for span in k.tiles(steps, turn_steps, name="step"):
-            for ahead, share in streams:
-                for line in range(0, share * span.size // turn_steps, line_elements(ahead.dtype)):
-                    k.prefetch(ahead + span.start // turn_steps * share + line)
+        tails = range(min(products, turn_steps - 1), 0, -1)  # single words, and then a part of one
+        for span in k.tiles(steps, turn_steps, name="step", tails=tails):
+            for stream in streams:
+                self._prefetch(stream, span, turn_steps)
             words = [Span(span.start + at, min(products, span.size - at)) for at in range(0, span.size, products)]
             offsets = [word.start * stride for word in words]
             inputs = [[row + offset for row in rows] for offset in offsets]
@@ -380,16 +407,17 @@ class Sums:
                 for word, places in zip(words, inputs):
                     self._add_by_row(places, word.size, stride, list(self._weights(weights, word)))
 
-    def _words_a_turn(self, words: int, unroll: int) -> int:
-        count = (
-            words if not is_open(words) and words < 2 * unroll else unroll
-        )  # a loop of one turn and a bit is not worth having
+    def _words_a_turn(self, steps: Index, unroll: int) -> int:
+        words = static((constant(steps) + self.dot.products - 1) // self.dot.products)
+        count = unroll
+        if words is not None and words < 2 * unroll:  # a loop of one turn and a bit is not worth having
+            count = words
         if self.by_lane:  # in a longer turn, LLVM loads the next inputs early and spills the sums
             return min(count, self.lanes)
         return count
 
-    def _prefetch_streams(self, first: Index, turn_steps: int) -> Iterator[tuple[Pointer, int]]:
-        """Yield where each stream of prefetches stands at step `first`, and the elements that it takes in one turn."""
+    def _prefetch_streams(self, first: Index, turn_steps: int) -> Iterator[_PrefetchStream]:
+        """Yield the streams of prefetches, as they stand at step `first`."""
         depth = self.depth
         if self.slot:
             panel_size = depth * self.width
@@ -399,10 +427,26 @@ class Sums:
             slowdown = self.slot.of * streams
             progress = (self.slot.number * depth + first) * self.width // slowdown
             ahead = self.k.pin(self.panel + panel_size + progress, "ahead")
-            for stream in range(streams):
-                yield ahead + stream * panel_size // streams, ceil_div(turn_size, slowdown)
+            if is_open(streams):  # one loop serves them all
+                yield _PrefetchStream(ahead, ceil_div(turn_size, slowdown), streams, panel_size // streams)
+            else:
+                for stream in range(streams):
+                    start = ahead + stream * panel_size // streams
+                    yield _PrefetchStream.contiguous(start, ceil_div(turn_size, slowdown))
         for start, size in self.wanted:
-            yield self.k.pin(start + first * size // depth, "ahead"), ceil_div(turn_steps * size, depth)
+            ahead = self.k.pin(start + first * size // depth, "ahead")
+            yield _PrefetchStream.contiguous(ahead, ceil_div(turn_steps * size, depth))
+
+    def _prefetch(self, stream: _PrefetchStream, steps: Span, turn_steps: int) -> None:
+        """Prefetch a stream's share for some steps, which are one turn or the rest after the last."""
+        start = stream.start + steps.start // turn_steps * stream.advance
+        if not is_open(stream.advance):
+            for distance in range(0, stream.advance * steps.size // turn_steps, stream.spacing):
+                self.k.prefetch(start + distance)
+        elif steps.size == turn_steps:
+            self.k.prefetch(start)
+            for line in self.k.loop(stream.lines, 1, "line"):
+                self.k.prefetch(start + line * stream.spacing)
 
     def _weights(self, start: Pointer, word: Span) -> Iterator[Expr]:
         """Load the weights for one word of steps. Each vector of columns is loaded only when it is asked for."""
@@ -411,11 +455,11 @@ class Sums:
             if self.strides is None:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
             else:
-                columns = Span(constant(column), min(self.lanes, self.columns - column))
+                columns = MaskedSpan(constant(column), min(self.lanes, self.columns - column), self.active)
                 vector = self.panels.gather(start, self.strides, word, columns)
             yield self.k.let(vector, "w")
 
-    def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: int, weights: Sequence[Expr]) -> None:
+    def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: Dim, weights: Sequence[Expr]) -> None:
         """Broadcast one word of each row in turn, and multiply it by every vector of weights."""
         for place, registers in zip(places, self.registers, strict=True):
             word = place.load(steps, stride if steps > 1 else 1)

@@ -13,7 +13,7 @@ from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, UINT8, DType
+from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, POINTER, UINT8, DType
 from strop.ir.expr import (
     Call,
     Const,
@@ -27,8 +27,9 @@ from strop.ir.expr import (
     require_static,
     split_offset,
     static,
+    where,
 )
-from strop.ir.loops import Address, Buffer, Load, Register, Table
+from strop.ir.loops import Address, Buffer, Load, Pointer, Register, Table, lane_mask, mask_length
 from strop.ir.size_code import function_code, size_code
 from strop.ir.sizes import Atom, Dim, Size, from_atom, greatest, range_of
 from strop.targets import Target
@@ -50,6 +51,17 @@ _UNSIGNED_COMPARISONS = {"lt": "ult", "le": "ule", "eq": "eq", "ne": "ne"}
 def memory_type(dtype: DType) -> DType:
     """A bool is one bit in a register, but a byte in memory."""
     return UINT8 if dtype == BOOL else dtype
+
+
+def _zeros(dtype: DType, count: int) -> Pointer:
+    return Pointer(Table(POINTER, 1, dtype, (0,) * count), dtype)
+
+
+def _contiguous_or_repeated(start: Pointer, load: Load) -> Expr:
+    """Return a load whose stride is 0 or 1 at run time, as for an operand that may broadcast. It needs no gather."""
+    is_contiguous = load.stride > 0
+    contiguous = start.only_if(is_contiguous, _zeros(start.dtype, load.lanes)).load(load.lanes, 1, load.active)
+    return where(is_contiguous, contiguous, start.load(load.lanes, 0, load.active))
 
 
 class ExpressionWriter:
@@ -170,21 +182,41 @@ class ExpressionWriter:
         dtype = memory_type(load.dtype)
         vector_type = type_of(dtype, load.lanes)
         is_gather = load.offset.lanes > 1
+        start = Pointer(load.base, dtype, load.offset)
         if load.lanes == 1 or (not is_gather and static(load.stride) == 1):
-            vector = self._load_contiguous(load.base, dtype, load.offset, load.lanes)
+            vector = self._load_contiguous(start, load.lanes, load.active)
+        elif not is_gather and bounds(load.stride) == (0, 1):
+            vector = self.value(_contiguous_or_repeated(start, load))
         else:
             vector = "poison"
             for at in range(load.lanes):
                 offset = lane(load.offset, at) if is_gather else load.offset + load.stride * at
-                element = self._load_contiguous(load.base, dtype, offset, lanes=1)
+                active = None if load.active is None else mask_length(load.active - at, 1)
+                element = self._load_contiguous(Pointer(load.base, dtype, offset), 1, active)
                 vector = self.body.pure(f"insertelement {vector_type} {vector}, {type_of(dtype)} {element}, i32 {at}")
         if load.dtype == BOOL:
             return self.body.pure(f"icmp ne {vector_type} {vector}, zeroinitializer")
         return vector
 
-    def _load_contiguous(self, base: Expr, dtype: DType, offset: Expr, lanes: int) -> str:
-        address = self.address(base, dtype, offset)
-        return self.body.effect(f"load {type_of(dtype, lanes)}, ptr {address}, align {dtype.bytes}")
+    def _load_contiguous(self, start: Pointer, lanes: int, active: Expr | None) -> str:
+        dtype = start.dtype
+        vector_type = type_of(dtype, lanes)
+        if active is not None and lanes == 1:
+            start = start.only_if(active > 0, _zeros(dtype, 1))
+        address = self.address(start.base, dtype, start.offset)
+        if active is None or lanes == 1:
+            return self.body.effect(f"load {vector_type}, ptr {address}, align {dtype.bytes}")
+        operands = (*self.masked_access(address, dtype, lanes, active), (vector_type, "zeroinitializer"))
+        intrinsic = f"masked.load.{suffix_of(dtype, lanes)}.p0"
+        return self.body.effect(self.body.intrinsic(intrinsic, vector_type, *operands))
+
+    def masked_access(self, address: str, dtype: DType, lanes: int, active: Expr) -> list[tuple[str, str]]:
+        """Return the operands that a masked load and a masked store share.
+
+        Where a target has no such instruction, LLVM writes a branch for each lane.
+        """
+        mask = self.value(lane_mask(active, lanes))
+        return [("ptr", address), ("i32", str(dtype.bytes)), (type_of(BOOL, lanes), mask)]
 
     # Sizes
 

@@ -1,7 +1,9 @@
 """Render statements as LLVM instructions."""
 
+from functools import cached_property
+
 from strop.codegen.cpu.expressions import ExpressionWriter, memory_type
-from strop.codegen.cpu.text import type_of
+from strop.codegen.cpu.text import suffix_of, type_of
 from strop.ir.dtypes import POINTER
 from strop.ir.expr import Expr, Var, bounds, cast, lane
 from strop.ir.loops import Assign, If, Let, Loop, Prefetch, Register, Statement, Store
@@ -99,4 +101,20 @@ class StatementWriter:
         for at, part in enumerate(parts):
             name = self.expressions.value(part)
             address = self.expressions.address(pointer.base, dtype, pointer.offset + at * store.stride)
-            self.body.do(f"store {type_of(dtype, part.lanes)} {name}, ptr {address}, align {dtype.bytes}")
+            part_type = type_of(dtype, part.lanes)
+            if store.active is not None and part.lanes > 1:
+                access = self.expressions.masked_access(address, dtype, part.lanes, store.active)
+                intrinsic = f"masked.store.{suffix_of(dtype, part.lanes)}.p0"
+                self.body.do(self.body.intrinsic(intrinsic, "void", (part_type, name), *access))
+                continue
+            if store.active is not None:
+                is_active = self.expressions.value(store.active > at)
+                address = self.body.pure(f"select i1 {is_active}, ptr {address}, ptr {self._unread_slot}")
+            self.body.do(f"store {part_type} {name}, ptr {address}, align {dtype.bytes}")
+
+    @cached_property
+    def _unread_slot(self) -> str:
+        """Where an inactive lane is stored, so that it needs no branch."""
+        name = self.body.fresh("%unread")
+        self.body.entry.append(f"  {name} = alloca i64")
+        return name

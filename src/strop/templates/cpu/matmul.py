@@ -6,7 +6,7 @@ from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, Span
+from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.expr import Expr, ravel, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.templates import cost, fitted
@@ -67,14 +67,14 @@ class TiledMatMul(Template):
         b_panels = _PackedPanels(k, b, panels) if b_is_constant else _CopiedPanels(k, b, panels)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
-            for columns in k.tile(product.columns, panels.width, panel_number):
+            for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns)
                 for tile, slot in blocks.each_tile(k, block):
                     rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
                     next_panel = slot if self.prefetch and b_is_constant else None
                     sums = Sums(k, (tile.size, columns.size), panel, panels, next_panel, io.target)
                     sums.accumulate([row_start(a, row) for row in rows], product.depth, a.strides[-1], 0, self.unroll)
-                    io.finish(sums.results(rows, columns.start), column_axis)
+                    io.finish(sums.results(rows, columns.start), column_axis, columns.active)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
@@ -130,7 +130,7 @@ class _PackedPanels:
         self.panels = panels
         self.start = k.packed(1, Packing(_pack, (panels,), prod(self.batch_shape) * panels.size, b.start.dtype))
 
-    def panel(self, matrix: Sequence[Expr], columns: Span) -> Pointer:
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan) -> Pointer:
         return self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns))
 
 
@@ -147,14 +147,14 @@ class _CopiedPanels:
         self.panels = panels
         self.copy = k.scratch("panel", panels.padded_depth * panels.width, "private", b.start.dtype)
 
-    def panel(self, matrix: Sequence[Expr], columns: Span) -> Pointer:
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan) -> Pointer:
         lanes = self.panels.lanes
         width = round_up(columns.size, lanes)
         start = self.b.at(*matrix, 0, 0)
         products = self.panels.products
-        for word in self.k.tiles(self.panels.depth, products, name="row"):
+        for word in self.k.tiles(self.panels.depth, products, name="row", tails=range(products - 1, 0, -1)):
             for column in range(0, width, lanes):
-                vector_columns = Span(columns.start + column, min(lanes, columns.size - column))
+                vector_columns = MaskedSpan(columns.start + column, min(lanes, columns.size - column), columns.active)
                 vector = self.panels.gather(start, self.b.strides[-2:], word, vector_columns)
                 self.k.store(self.copy + word.start * width + column * products, vector)
         return self.copy
