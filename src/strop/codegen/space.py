@@ -68,7 +68,7 @@ def _applies(template: type[Template], variant: Variant) -> bool:
 
 
 def _checked_estimate(schedule: Schedule, workload: Workload) -> float:
-    cycles = sum(schedule.estimate(point) * share for point, share in workload.points)
+    cycles = schedule.expected_cycles(workload)
     if not 0 < cycles < inf:
         raise ValueError(f"the estimate of {schedule} is {cycles}, and must be a positive number of cycles")
     return cycles

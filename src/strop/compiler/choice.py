@@ -90,7 +90,7 @@ class TimedSchedule(NamedTuple):
 def fastest_first(space: Space, trials: Iterable[Trial], error_limit: float = math.inf) -> Iterator[TimedSchedule]:
     """Rank one variant's verified trials, leaving out those that the space or the error limit does not allow."""
     workload = space.workload
-    for standing in standings(trials, timing_of(workload), workload.task.flops):
+    for standing in standings(trials, timing_of(workload), workload.points[0][0].task.flops):
         schedule = space.parse(standing.trial.schedule)
         if schedule and schedule.is_within(workload, error_limit):
             yield TimedSchedule(schedule, standing.trial, standing.seconds)
@@ -144,7 +144,10 @@ class _VariantRecords:
             return None
         if self._has_failed(schedule):
             return None
-        if any(trial.code == code and is_mistimed(trial, self.variant.task.flops) for trial in self.own_trials):
+        if any(
+            trial.code == code and is_mistimed(trial, self.workload.points[0][0].task.flops)
+            for trial in self.own_trials
+        ):
             return None  # it came into the plan by a broken clock
         if self.stored.generator == generator_of(schedule) or self._digest(self.variant, schedule) == code:
             return schedule
@@ -229,7 +232,7 @@ class _VariantRecords:
         return "unusable"
 
     def _from_neighbour(self) -> Schedule | None:
-        for other in neighbours(self.variant, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
+        for other in neighbours(self.workload.usual.variant, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
             trials = self.store.trials(variant=other.id, device=self.options.device)
             for timed in fastest_first(self.space, trials):
                 adapted = self._adapted(timed.schedule) if timed.schedule.is_built_in() else None
@@ -243,7 +246,7 @@ class _VariantRecords:
         back_end = back_end_of(usual.target)
         own_space = Space(usual, self.options.exact)
         automatic = back_end.automatic_template
-        automatic_space = Space(usual, choices={automatic: automatic.choices(usual)})
+        automatic_space = Space(usual, choices={automatic: automatic.choices(usual.usual)})
         if back_end.may_refuse_kernels:
             random = Random(0)
             others = chain(_varied_sample(own_space, random), _varied_sample(automatic_space, random))

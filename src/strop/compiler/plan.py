@@ -111,13 +111,13 @@ def choose_joints(
 ) -> dict[Variant, Choice]:
     """Return the joint kernels that beat their members: inside the model or, if it was never checked, alone."""
     chosen = {}
-    traits = ModelTraits.of(graph)
+    traits = ModelTraits.by_variant(graph) if graph.joints else {}
     for variant, joints in graph.joint_variants().items():
         member_seconds = [members[kernel.variant].seconds or 0 for kernel in graph.kernels[joints[0].members]]
         has_evidence = variant.id in stored.kernels if stored else all(member_seconds)
         if not has_evidence:
             continue
-        choice = choose(options.workload(variant, traits), options, store, stored)
+        choice = choose(options.workload(variant, traits[variant]), options, store, stored)
         is_faster_alone = (choice.seconds or math.inf) < _JOINT_GAIN * sum(member_seconds)
         if choice.is_tuned and (stored or is_faster_alone):
             chosen[variant] = choice

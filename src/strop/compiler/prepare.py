@@ -18,6 +18,7 @@ from strop.graph.dump import Dump
 from strop.graph.fused import FusedGraph, run_passes
 from strop.graph.fusion import Group
 from strop.graph.graph import Graph
+from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import ResolvedPipeline
@@ -83,12 +84,13 @@ class Options:
         # Packing enlarges weights, and activations and other programs need their share of the last cache.
         is_cold = traits.weight_bytes > self.target.l3_bytes / 4
         threads = self.target.threads_used(self.threads)
-        return Workload(variant, self.target, threads, is_cold, self.scope, traits.batched)
+        expected = representatives(traits.expected, open_elements(variant)) if traits.expected else ()
+        return Workload(variant, self.target, threads, is_cold, self.scope, traits.batched, expected, traits.checked)
 
     def workloads(self, graph: KernelGraph) -> list[Workload]:
         """Return one for each distinct variant of a model."""
-        traits = ModelTraits.of(graph)
-        return [self.workload(variant, traits) for variant in graph.variants()]
+        traits = ModelTraits.by_variant(graph)
+        return [self.workload(variant, traits[variant]) for variant in graph.variants()]
 
 
 def with_shapes_of(inputs: Mapping[str, Array] | None, shapes: Shapes | None) -> Shapes:

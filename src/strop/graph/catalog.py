@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from strop.graph.kernel_sizes import KernelSizes, Shares
 from strop.graph.kernels import KernelGraph
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Task, Variant
 from strop.ir.sizes import maybe
 
@@ -23,12 +26,28 @@ class ModelTraits(Struct, frozen=True):
 
     weight_bytes: int = 0  # which decide whether the weights stay in the cache
     batched: bool = False  # whether a run may hold several samples, which no schedule may mix
+    expected: Shares = ()  # of an open kernel: values of its symbols, and how often each occurs
+    checked: tuple[SymbolValues, ...] = ()  # values at which its trials are verified
 
     @classmethod
     def of(cls, graph: KernelGraph) -> "ModelTraits":
-        """Return a model's traits. It is batched if the first axis of any input is longer than 1."""
+        """Return the traits that all kernels share. A model is batched if an input's first axis may exceed 1."""
         batched = any(tensor.shape and maybe(tensor.shape[0] > 1) for tensor in graph.inputs.values())
         return cls(graph.constant_bytes, batched)
+
+    @classmethod
+    def by_variant(cls, graph: KernelGraph, for_trials: bool = False) -> dict[Variant, "ModelTraits"]:
+        """Return the traits of each kernel and joint kernel, with their sizes. Only trials need `checked`."""
+        shared = cls.of(graph)
+        sizes = KernelSizes(graph)
+        joints = {variant: [joint.kernel for joint in uses] for variant, uses in graph.joint_variants().items()}
+        traits = {}
+        for variant, kernels in (graph.variants() | joints).items():
+            traits[variant] = shared
+            if variant.is_open:
+                checked = sizes.checked(kernels) if for_trials else ()
+                traits[variant] = replace(shared, expected=sizes.expected(kernels), checked=checked)
+        return traits
 
     @classmethod
     def guess(cls, task: Task, weight_bytes: int = 0) -> "ModelTraits":
@@ -38,7 +57,12 @@ class ModelTraits(Struct, frozen=True):
 
     def merged(self, other: "ModelTraits") -> "ModelTraits":
         """Return the traits for which to tune a kernel that both models use."""
-        return ModelTraits(max(self.weight_bytes, other.weight_bytes), self.batched or other.batched)
+        return ModelTraits(
+            weight_bytes=max(self.weight_bytes, other.weight_bytes),
+            batched=self.batched or other.batched,
+            expected=tuple(dict.fromkeys(self.expected + other.expected)),
+            checked=self.checked or other.checked,
+        )
 
 
 @dataclass
@@ -76,9 +100,9 @@ class Catalog:
     @classmethod
     def of(cls, model: str, graph: KernelGraph) -> "Catalog":
         catalog = cls()
-        traits = ModelTraits.of(graph)
+        traits = ModelTraits.by_variant(graph, for_trials=True)
         for variant, kernels in graph.variants().items():
-            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], traits)
+            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], traits[variant])
         return catalog
 
     def by_task(self) -> dict[Task, list[Entry]]:

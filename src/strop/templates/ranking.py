@@ -37,7 +37,7 @@ def _code_key(schedule: Schedule, workload: Workload) -> Hashable:
 
 def ranked(workload: Workload, choices: Choices, estimate: Callable[[Schedule], float] | None = None) -> list[Schedule]:
     """Return the schedules that are met while descending from each of the `algorithms`, the lowest estimate first."""
-    estimate = estimate or cache(lambda schedule: schedule.estimate(workload))
+    estimate = estimate or cache(lambda schedule: schedule.expected_cycles(workload))
     met: dict[Schedule, None] = {}  # an ordered set
     for start in algorithms(choices):
         met |= dict.fromkeys(_descend(start, choices[type(start)], estimate))

@@ -11,10 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from math import sqrt
 from typing import Any, ClassVar, TypeAlias
 
 import msgspec
 
+from strop.graph.kernel_sizes import Shares
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Task, Variant
 from strop.ir.builder import KernelBuilder
@@ -28,6 +30,8 @@ LANE_TYPE = FLOAT32  # what `Target.lanes` counts; automatic schedules give ever
 
 _USUAL_GROUP = 64  # threads
 _USUAL_ROUNDING = 0.201326592  # of one operation, in units of its type's epsilon; that is 2.4e-8 for float32
+_FLOPS_A_BYTE = 8  # that a processor does in the time of reading one
+_CALL_FLOPS = 1e5  # that it does in the time of starting a kernel
 
 
 @dataclass(frozen=True)
@@ -66,11 +70,14 @@ class Workload:
     cold: bool = False  # whether the model outgrows the cache, so that weights come from memory
     scope: Scope = Scope()
     batched: bool = False  # whether the rows of an operand may belong to different samples
-    expected: tuple[tuple[SymbolValues, float], ...] = ()  # of an open variant: sizes, each with its share of the calls
+    expected: Shares = ()  # of an open variant: a few sizes, the smallest first, each with its share of the calls
+    checked: tuple[SymbolValues, ...] = field(default=(), compare=False)  # the sizes at which a trial is verified
 
     def at(self, values: SymbolValues) -> Workload:
         """Return the workload with fixed shapes that this one is, given the value of each symbol."""
-        return replace(self, variant=self.variant.at(values), expected=()) if self.variant.is_open else self
+        if not self.variant.is_open:
+            return self
+        return replace(self, variant=self.variant.at(values), expected=(), checked=())
 
     @cached_property
     def points(self) -> tuple[tuple[Workload, float], ...]:
@@ -83,6 +90,29 @@ class Workload:
         if not self.expected:
             return self
         return max(self.points, key=lambda entry: entry[0].task.flops * entry[1])[0]
+
+    def mean(self, amount: Callable[[Workload], float]) -> float:
+        """Return the mean of an amount over all calls, as in `workload.mean(lambda point: point.task.flops)`."""
+        return sum(amount(point) * share for point, share in self.points)
+
+    @cached_property
+    def weights(self) -> tuple[float, ...]:
+        """How much the time at each point counts when a schedule is judged.
+
+        By the mean time alone, a schedule could be slow at all but the largest sizes. So a point with 100 times less
+        work counts 10 times its share. If times are in proportion to work, the weighted sum is still their mean.
+        """
+        if len(self.points) == 1:
+            return (1.0,)
+        total = self.mean(lambda point: point.work)
+        scale = total / self.mean(lambda point: sqrt(point.work))
+        return tuple(share * scale / sqrt(point.work) for point, share in self.points)
+
+    @cached_property
+    def work(self) -> float:
+        """A rough measure of the time of a call with fixed shapes, under any schedule."""
+        nbytes = sum(x.type.nbytes for x in (*self.variant.inputs, self.variant.output))
+        return self.task.flops + _FLOPS_A_BYTE * nbytes + _CALL_FLOPS
 
     @property
     def task(self) -> Task:
@@ -162,6 +192,10 @@ class Template(ABC):
     def essence(self, workload: Workload) -> Hashable:
         """The older name of `code_key`. A user's template may override either."""
         return self.code_key(workload)
+
+    def expected_cycles(self, workload: Workload) -> float:
+        """Return the `estimate` over all the sizes that are expected. The workload may be open."""
+        return sum(self.estimate(point) * weight for (point, _), weight in zip(workload.points, workload.weights))
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Whether its error is within the limit. An exact algorithm is within any."""

@@ -1,0 +1,140 @@
+"""The sizes for which an open kernel's schedule is chosen, and those at which it is verified.
+
+Both come from requests that the whole model accepts, so the values of a kernel's symbols always fit together.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from strop.graph.kernels import Kernel, KernelGraph
+from strop.graph.open_sizes import SymbolValues
+from strop.graph.task import Variant
+from strop.ir.sizes import Dim, is_open, value_of
+
+Shares: TypeAlias = tuple[tuple[SymbolValues, float], ...]  # sizes, each with its share of the calls
+
+_MOST_POINTS = 3
+_DIVISORS = (1, 2, 4, 8, 16, 32, 1 << 40)  # of a request's sizes, to make smaller requests
+_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)  # of which a model may need its sizes to be
+_PLAIN_SIZE = 64  # of every axis, where no expected request gives a kernel any work
+# NumPy computes a trial's reference output, so these bound the elements of the open operands.
+_MOST_CHECKED_ELEMENTS = 1 << 18
+_MOST_ELEMENTS_FOR_TAILS = 1 << 16
+
+
+def representatives(shares: Iterable[tuple[SymbolValues, float]], work: Callable[[SymbolValues], float]) -> Shares:
+    """Reduce any number of sizes to a few, the smallest first. Their shares add up to 1.
+
+    The range of their `work` is cut into parts of equal ratio. The sizes whose work is nearest to a part's mean stand
+    for all of it. Lengths from 8 to 512 thus become about 17, 70 and 280.
+    """
+    totals: dict[SymbolValues, float] = {}
+    for values, share in shares:
+        totals[values] = totals.get(values, 0) + share
+    works = {values: max(work(values), 1) for values in totals}
+    ordered = sorted(totals, key=lambda values: (works[values], values))
+    groups = [[values] for values in ordered]
+    if len(ordered) > _MOST_POINTS:
+        groups = _groups_of_equal_ratio(ordered, works)
+
+    points = []
+    for group in groups:
+        share = sum(totals[values] for values in group)
+        mean_work = sum(works[values] * totals[values] for values in group) / share
+        _, nearest = min((abs(works[values] - mean_work), values) for values in group)
+        points.append((nearest, share / sum(totals.values())))
+    return tuple(points)
+
+
+def _groups_of_equal_ratio(
+    ordered: Sequence[SymbolValues], works: Mapping[SymbolValues, float]
+) -> list[list[SymbolValues]]:
+    least = works[ordered[0]]
+    doublings = math.log2(works[ordered[-1]] / least)
+    width = max(doublings / _MOST_POINTS, 1)
+    groups: dict[int, list[SymbolValues]] = {}
+    for values in ordered:
+        number = min(int(math.log2(works[values] / least) / width), _MOST_POINTS - 1)
+        groups.setdefault(number, []).append(values)
+    return list(groups.values())
+
+
+def open_elements(variant: Variant) -> Callable[[SymbolValues], int]:
+    """Return a function that counts the elements of a variant's open operands, as a quick measure of its work."""
+    total = sum(size for x in (*variant.inputs, variant.output) if is_open(size := x.type.size))
+    return lambda values: value_of(total, values)
+
+
+class KernelSizes:
+    """Translates one model's requests into the symbols of its kernels."""
+
+    def __init__(self, graph: KernelGraph) -> None:
+        self._graph = graph
+        self._values: dict[tuple[Dim, SymbolValues], int] = {}  # most kernels of a model share a few formulas
+        self._smaller: list[SymbolValues] | None = None
+
+    def expected(self, kernels: Sequence[Kernel]) -> Shares:
+        """Return a few sizes for some kernels that share a variant. The shares add up to the number of kernels."""
+        calls = self._calls(kernels, self._graph.expected) or self._calls(kernels, self._smaller_requests())
+        if not calls:  # they never run, so any sizes will do
+            calls = Counter([(_PLAIN_SIZE,) * len(kernels[0].symbols)])
+        points = representatives(calls.items(), open_elements(kernels[0].variant))
+        return tuple((values, share * len(kernels)) for values, share in points)
+
+    def checked(self, kernels: Sequence[Kernel]) -> tuple[SymbolValues, ...]:
+        """Return the sizes at which to verify: the smallest, some that leave tails, and some like the expected ones."""
+        variant = kernels[0].variant
+        elements = open_elements(variant)
+        expected = self._calls(kernels, self._graph.expected)
+        known = sorted({*expected, *self._calls(kernels, self._smaller_requests())}, key=lambda v: (elements(v), v))
+        if not known:
+            return ()
+        extents = {size for x in (*variant.task.inputs, variant.output.type) for size in x.shape if is_open(size)}
+
+        def odd_extents(values: SymbolValues) -> int:
+            sizes = [value_of(extent, values) for extent in extents]
+            return sum(size > 1 and size % 2 == 1 for size in sizes)
+
+        small = [values for values in known if elements(values) <= _MOST_ELEMENTS_FOR_TAILS] or known[:1]
+        with_tails = max(reversed(small), key=odd_extents)
+        affordable = [values for values in known if elements(values) <= _MOST_CHECKED_ELEMENTS] or known[:1]
+        realistic = [values for values in affordable if values in expected] or affordable
+        return tuple(dict.fromkeys([known[0], with_tails, realistic[-1]]))
+
+    def _calls(self, kernels: Sequence[Kernel], requests: Sequence[SymbolValues]) -> Counter[SymbolValues]:
+        """Count the calls at each size. Those with an empty input count only if there are no others."""
+        calls = Counter[SymbolValues]()
+        for symbols, count in Counter(kernel.symbols for kernel in kernels).items():
+            for request in requests:
+                calls[tuple(self._value(meaning, request) for meaning in symbols)] += count
+        variant = kernels[0].variant
+        for tensors in ([variant.output.type, *variant.task.inputs], [variant.output.type]):
+            sizes = {tensor.size for tensor in tensors}
+            full = {values: count for values, count in calls.items() if all(value_of(n, values) for n in sizes)}
+            if full:
+                return Counter(full)
+        return Counter()
+
+    def _value(self, meaning: Dim, request: SymbolValues) -> int:
+        if (meaning, request) not in self._values:
+            self._values[meaning, request] = value_of(meaning, request)
+        return self._values[meaning, request]
+
+    def _smaller_requests(self) -> list[SymbolValues]:
+        """Return requests that the model accepts, from the largest that is expected down to the least sizes."""
+        if self._smaller is None:
+            sizes = self._graph.sizes
+            largest = max(self._graph.expected, key=math.prod, default=())
+            start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
+            found = (next((r for r in _shrunk(start, by) if not sizes.unmet(r)), None) for by in _DIVISORS)
+            self._smaller = [request for request in found if request is not None]
+        return self._smaller
+
+
+def _shrunk(request: SymbolValues, divisor: int) -> Iterator[SymbolValues]:
+    """Divide each size, and make it odd; or an odd multiple of 2, of 4 and so on. Equal sizes stay equal."""
+    for multiple in _MULTIPLES:
+        odd_counts = (size // divisor // multiple | 1 for size in request)
+        yield tuple(count * multiple if size >= multiple else size for count, size in zip(odd_counts, request))
