@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
+from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
 from strop.errors import InputError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
@@ -24,6 +25,7 @@ from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import ResolvedPipeline
 from strop.graph.task import Variant
 from strop.ir.loops import Array
+from strop.ir.sizes import is_open
 from strop.records import Timing
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
 from strop.targets.host import checked_threads
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from strop.frontends.onnx.source import Loaded, Source
 
 Shapes = Mapping[str, Sequence[int]]
-Dims = Mapping[str, int]
+Dims = Mapping[str, int | tuple[int, int]]  # a size binds a dimension, and a range leaves it open
 Names = str | Sequence[str]
 
 
@@ -49,6 +51,7 @@ class Options:
     scope: Scope = field(default_factory=Scope)
     operators: Mapping[str, Tracer] = field(default_factory=dict)  # the user's own, by `domain.Type`
     other_device: Device | None = None  # whose records count, if not this machine's
+    hints: SizeHints = field(default_factory=SizeHints)
 
     @classmethod
     def of(
@@ -66,8 +69,11 @@ class Options:
         names = (outputs,) if isinstance(outputs, str) else tuple(outputs or ())
         if not all(isinstance(name, str) for name in names):
             raise InputError(f"outputs must be the names of tensors, not {outputs!r}. Give a list of strings.")
-        binding = Binding(dict(shapes or {}), names, dims=dict(dims or {}))
-        return cls(resolve_target(target), checked_threads(threads, default_threads()), binding, exact)
+        ranges = {name: ends for name, ends in (dims or {}).items() if isinstance(ends, tuple | list)}
+        sizes = {name: size for name, size in (dims or {}).items() if not isinstance(size, tuple | list)}
+        binding = Binding(dict(shapes or {}), names, dims=sizes)
+        hints = SizeHints.of_ranges(ranges)
+        return cls(resolve_target(target), checked_threads(threads, default_threads()), binding, exact, hints=hints)
 
     def for_one_of_many(self, model: str) -> "Options":
         return replace(self, shapes_are_shared=True, pipeline=self.pipeline.for_one_of_many(model))
@@ -117,6 +123,8 @@ class Prepared:
     open_sites: dict[str, Group]  # the kernels whose layout tuning may change
     closed_sites: tuple[str, ...]  # those whose layout the user has fixed
     fused: FusedGraph | None  # what other layouts are made from; None if no site is open
+    hints: SizeHints  # as far as they concern this model
+    expected: ExpectedSizes
 
     @cached_property
     def key(self) -> str:
@@ -132,13 +140,17 @@ class Prepared:
                         with place.storage.contents() as contents:
                             digest.update(contents.view(np.uint8).data)
                 digest.update(f"{numbers[place.storage]}+{place.offset};".encode())
+            if kernel.symbols:
+                digest.update(f"{kernel.symbols};".encode())
         digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
         return digest.hexdigest()[:32]
 
     def laid_out(self, layouts: Mapping[str, Layout]) -> KernelGraph:
         """Return the kernels with these layouts at some open sites, and the usual ones elsewhere."""
-        return self.fused.kernels(layouts) if self.fused and layouts else self.graph
+        if not self.fused or not layouts:
+            return self.graph
+        return replace(self.fused.kernels(layouts), expected=self.graph.expected)
 
 
 class _Imported(NamedTuple):
@@ -181,7 +193,9 @@ def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     )
     fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
-    kernels = fused.kernels()
+    hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
+    expected = expected_sizes(fused.graph, hints)
+    kernels = replace(fused.kernels(), expected=expected.requests)
     dump.kernels(kernels)
     open_sites = fused.open_sites()
     return Prepared(
@@ -194,6 +208,8 @@ def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
         open_sites=open_sites,
         closed_sites=fused.closed_sites(),
         fused=fused if open_sites else None,
+        hints=hints,
+        expected=expected,
     )
 
 
@@ -201,7 +217,7 @@ def structure_of(graph: Graph) -> str:
     """A hash of a model's operators and their shapes, as it was read. No pass, name or weight changes it."""
     digest = hashlib.sha256()
     for node in graph.nodes:
-        shapes = [list(map(int, value.shape)) for value in (*node.inputs, node)]
+        shapes = [[dim if is_open(dim) else int(dim) for dim in value.shape] for value in (*node.inputs, node)]
         digest.update(f"{node.op.kind} {node.dtype} {shapes};".encode())
     return digest.hexdigest()[:32]
 

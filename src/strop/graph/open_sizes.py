@@ -17,6 +17,16 @@ class OpenAxis(Struct, frozen=True):
     axis: int
     name: str = ""  # as the model calls it. That is a hint: equal names do not make sizes equal
 
+    @property
+    def label(self) -> str:
+        """What users call it: the model's name for it, or else its place."""
+        return self.name or self.places[0]
+
+    @property
+    def places(self) -> tuple[str, str]:
+        """How users name it whatever the model calls it: `x.shape[2]`, or `x.2`, which a shell needs no quotes for."""
+        return f"{self.input}.shape[{self.axis}]", f"{self.input}.{self.axis}"
+
 
 class Requirement(Struct, frozen=True):
     """A condition that a run's sizes must meet."""
