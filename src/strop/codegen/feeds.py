@@ -1,11 +1,11 @@
 """Checking the arrays that a run is given."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from strop.codegen.program import Signature
+from strop.codegen.program import DeclaredShape, Manifest, Signature
 from strop.errors import InputError, Listing, ShapeError
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
@@ -67,9 +67,42 @@ def checked_array(name: str, value: Any, expected: TensorType) -> Array:
             f"input {name!r} has shape {list(array.shape)}, but the model was compiled for "
             f"{list(expected.shape)}. Give that shape, or compile for this one."
         )
+    return contiguous(array)
+
+
+def contiguous(array: Array) -> Array:
+    """Return the array, or else a copy, in the form that kernels read."""
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
-    return np.array(array, expected.dtype, order="C")
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def open_feeds(feeds: Mapping[str, Any], manifest: Manifest) -> dict[str, Array]:
+    """Check the names, types, ranks and fixed axes of the inputs of a program with open sizes.
+
+    The arrays are not made contiguous yet, since a view may stand for more elements than any memory holds.
+    """
+    shapes = manifest.input_shapes()
+    types = {name: f"{tensor.dtype}{shape_text(shapes[name], ',')}" for name, tensor in manifest.inputs}
+    check_names(feeds, types, manifest.signature)
+    return {name: checked_open_array(name, feeds[name], x.dtype, shapes[name]) for name, x in manifest.inputs}
+
+
+def checked_open_array(name: str, value: Any, dtype: DType, declared: DeclaredShape) -> Array:
+    array = as_array(name, value, dtype)
+    if not declared and array.size == 1:
+        return array.reshape(())
+    is_fitting = all(not isinstance(dim, int) or dim == size for dim, size in zip(declared, array.shape))
+    if array.ndim != len(declared) or not is_fitting:
+        raise ShapeError(
+            f"input {name!r} has shape {shape_text(declared)}, which {list(array.shape)} does not fit. "
+            "Give that many axes, and keep the sizes that are numbers."
+        )
+    return array
+
+
+def shape_text(shape: Sequence[int | str | None], separator: str = ", ") -> str:
+    return f"[{separator.join('?' if dim is None else str(dim) for dim in shape)}]"
 
 
 def listed(tensors: Mapping[str, object]) -> Listing:

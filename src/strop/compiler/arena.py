@@ -1,18 +1,95 @@
-"""Lay activations out in one block, so that those whose lives do not overlap share memory."""
+"""Lay activations out in one block, so that those whose lives do not overlap share memory.
+
+With open sizes, the blocks are laid out once, at usual sizes. That fixes which block lies below which. In a run, each
+block then starts where those below it end. This is right at every size, and tight while the blocks keep their ratios.
+"""
 
 import bisect
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from strop.ir.loops import ALIGNMENT, round_up
+from strop.ir.sizes import Dim, is_open, symbol, value_of
 
 
 class Lifetime(NamedTuple):
     first: int  # kernel numbers, both included
     last: int
-    nbytes: int
+    nbytes: Dim
+
+
+class Maxima:
+    """Collects a program's `Manifest.maxima`. Giving a size a symbol keeps the formulas that use it short."""
+
+    def __init__(self, usual_axes: Sequence[int]) -> None:
+        self._usual_values = list(usual_axes)  # of every symbol so far
+        self._symbols: dict[tuple[Dim, ...], Dim] = {}
+
+    @property
+    def entries(self) -> tuple[tuple[Dim, ...], ...]:
+        return tuple(self._symbols)
+
+    def of(self, dims: Iterable[Dim]) -> Dim:
+        """Return the greatest of 0 and these dims: a number if they all are, and otherwise a symbol."""
+        distinct = dict.fromkeys(dims)
+        number = max([0, *(dim for dim in distinct if not is_open(dim))])
+        entry = tuple(sorted(filter(is_open, distinct), key=str))
+        if not entry:
+            return number
+        if number:
+            entry += (number,)
+        if entry not in self._symbols:
+            self._symbols[entry] = symbol(len(self._usual_values))
+            self._usual_values.append(max(0, *map(self.usual, entry)))
+        return self._symbols[entry]
+
+    def usual(self, dim: Dim) -> int:
+        return value_of(dim, self._usual_values)
+
+
+def allocate_open_arena(
+    lifetimes: Mapping[Hashable, Lifetime], maxima: Maxima, alignment: int = ALIGNMENT
+) -> tuple[dict[Hashable, Dim], Dim]:
+    """Like `allocate_arena`, for blocks whose sizes may be open."""
+    nbytes = {key: maxima.of([round_up(life.nbytes, alignment)]) for key, life in lifetimes.items()}
+    # A block that is empty at the usual sizes still needs its place in the order.
+    usual = {
+        key: life._replace(nbytes=max(maxima.usual(nbytes[key]), 1))
+        for key, life in lifetimes.items()
+        if nbytes[key] != 0
+    }
+    usual_offsets, _ = allocate_arena(usual, alignment=alignment)
+    below = _blocks_below(usual, usual_offsets)
+
+    offsets: dict[Hashable, Dim] = dict.fromkeys(lifetimes, 0)
+    ends: dict[Hashable, Dim] = {}
+    for key in sorted(usual, key=usual_offsets.__getitem__):
+        offsets[key] = maxima.of(ends[lower] for lower in below[key])
+        ends[key] = offsets[key] + nbytes[key]
+    covered = {lower for blocks in below.values() for lower in blocks}
+    return offsets, maxima.of(end for key, end in ends.items() if key not in covered)
+
+
+def _blocks_below(
+    lifetimes: Mapping[Hashable, Lifetime], offsets: Mapping[Hashable, int]
+) -> dict[Hashable, list[Hashable]]:
+    """Return, for each block, those that must end before it starts.
+
+    A new block is tied only to its two neighbours among the living. They are tied to theirs, so all stay apart.
+    """
+    below: dict[Hashable, list[Hashable]] = {key: [] for key in lifetimes}
+    living: list[Hashable] = []  # in the order of their offsets
+    for key in sorted(lifetimes, key=lambda key: lifetimes[key].first):
+        living = [other for other in living if lifetimes[other].last >= lifetimes[key].first]
+        at = bisect.bisect(living, offsets[key], key=offsets.__getitem__)
+        if at > 0:
+            below[key].append(living[at - 1])
+        if at < len(living):
+            below[living[at]].append(key)
+        living.insert(at, key)
+    return below
 
 
 def allocate_arena(

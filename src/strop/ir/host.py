@@ -26,6 +26,7 @@ from strop.ir.loops import ALIGNMENT, FunctionStatement, Pointer, Statement, rou
 MAIN = "strop_main"  # its symbol
 
 # What `main` returns. FIRST_ERROR + n stands for the program's own error number n, such as an index out of range.
+# A negative status refuses the run's sizes.
 OK = 0
 OUT_OF_MEMORY = 1
 FIRST_ERROR = 2
@@ -34,8 +35,8 @@ FIRST_ERROR = 2
 class Allocate(FunctionStatement, frozen=True):
     """Bind `var` to at least `nbytes` that start on a page. If there are none, `main` returns `OUT_OF_MEMORY`.
 
-    The pool keeps each numbered block for later runs, and replaces it only when it is too small. So the contents are
-    undefined, and the address holds until the same block is allocated again.
+    The pool keeps each numbered block for later runs. It replaces one that is too small, or that has long been far too
+    large. So the contents are undefined, and the address holds until the same block is allocated again.
     """
 
     var: Var
@@ -94,11 +95,11 @@ class HostBuilder(FunctionBuilder):
     def use_scratch(self, address: Expr, stride: Index) -> None:
         self._body.append(UseScratch(address, constant(stride)))
 
-    def argument_list(self, addresses: Sequence[Expr]) -> Expr:
-        """Return the address of a list of these arguments. The next list takes its place."""
-        self._most_arguments = max(self._most_arguments, len(addresses))
-        for position, address in enumerate(addresses):
-            self.store(Pointer(self._arguments, POINTER, constant(position)), address)
+    def argument_list(self, arguments: Sequence[Expr]) -> Expr:
+        """Return the address of a list of these addresses and indices. The next list takes its place."""
+        self._most_arguments = max(self._most_arguments, len(arguments))
+        for position, argument in enumerate(arguments):
+            self.store(Pointer(self._arguments, argument.dtype, constant(position)), argument)
         return self._arguments
 
     def launch(self, kernel: Index, stage: Expr, items: Index, arguments: Expr) -> None:

@@ -23,7 +23,7 @@ from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 from strop.system.memory import allocate
 
 MAGIC = b"\x89STROP\r\n"
-VERSION = 3
+VERSION = 4  # it added open sizes to version 3, which is read in the same way
 LIBRARY_SUFFIXES = (".so", ".dylib", ".a", ".o")  # of the other files that a model compiles to
 _PREFIX = struct.Struct("<8sIIQ")
 

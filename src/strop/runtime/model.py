@@ -8,9 +8,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from strop.codegen.back_ends import back_end_of, target_of
-from strop.codegen.feeds import listed
-from strop.codegen.program import Program
-from strop.errors import InputError
+from strop.codegen.feeds import shape_text
+from strop.codegen.program import DeclaredShape, Program
+from strop.errors import InputError, Listing
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
@@ -63,10 +63,12 @@ class Model:
         return self._program.manifest.target
 
     def get_inputs(self) -> list[TensorInfo]:
-        return [_describe(name, tensor) for name, tensor in self._inputs.items()]
+        shapes = self._program.manifest.input_shapes()
+        return [_describe(name, shapes[name], tensor) for name, tensor in self._inputs.items()]
 
     def get_outputs(self) -> list[TensorInfo]:
-        return [_describe(name, self._outputs[name]) for name in self._signature.outputs or self._outputs]
+        shapes = self._program.manifest.output_shapes()
+        return [_describe(name, shapes[name], self._outputs[name]) for name in self._signature.outputs or self._outputs]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.strop` file, which `strop.load` reads. `strop.save_library` writes a C library."""
@@ -91,7 +93,7 @@ class Model:
             raise InputError(f"output names must be a list. Pass [{output_names!r}], or None for all outputs.")
         for name in output_names:
             if name not in self._outputs:
-                known = listed(self._outputs)
+                known = Listing(f"{x.name!r} ({x.dtype}{shape_text(x.shape, ',')})" for x in self.get_outputs())
                 raise InputError(f"the model has no output {name!r}. Choose from {known}.").quoting(known)
         outputs = dict(zip(self._outputs, self._loaded_program.run(input_feed)))
         if len(set(output_names)) < len(output_names):  # writing to one must not change its twin
@@ -103,8 +105,8 @@ def _unpickled(data: bytes, threads: int) -> Model:
     return Model(program_from_bytes(data), threads)
 
 
-def _describe(name: str, tensor: TensorType) -> TensorInfo:
-    return TensorInfo(name, list(tensor.shape), str(tensor.dtype))
+def _describe(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo:
+    return TensorInfo(name, list(shape), str(tensor.dtype))
 
 
 def load_model(path: str | os.PathLike[str], threads: int | None = None, target: str | None = None) -> Model:

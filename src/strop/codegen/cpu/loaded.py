@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from strop.codegen.cpu import dims
 from strop.codegen.cpu.main import code_of, pool_of, raise_for_status
 from strop.codegen.cpu.native import LoadedMain, ThreadPool
-from strop.codegen.feeds import checked_array, checked_feeds
+from strop.codegen.feeds import checked_array, checked_feeds, checked_open_array, contiguous, open_feeds
 from strop.codegen.program import Program
-from strop.errors import InputError
+from strop.errors import InputError, ShapeError
+from strop.graph import limits
+from strop.ir.host import OUT_OF_MEMORY
 from strop.ir.loops import Array
 from strop.system.forking import call_in_forked_child
 from strop.system.memory import address
@@ -20,6 +23,7 @@ from strop.targets import Target, can_run
 
 # The quickest way to an array's address. It raises TypeError unless the array is contiguous and writable.
 _borrow: Any = (ctypes.c_char * 0).from_buffer
+_KEPT_BYTES = 1 << 20  # gets a huge page, so that small sizes cause no page faults after the first run
 
 
 def require_runnable(target: Target) -> None:
@@ -29,12 +33,13 @@ def require_runnable(target: Target) -> None:
 
 
 class _Workspace:
-    """What one run needs for itself: a pool, and a list of buffers. Runs that overlap each take their own."""
+    """What one run needs for itself: a pool, buffers and dims. Runs that overlap each take their own."""
 
     def __init__(self, pool: ThreadPool) -> None:
         self.pool = pool
         self.pool_address = ctypes.c_void_p(pool.address)  # ctypes passes this sooner than an int
         self.buffers: Any = None
+        self.dims: Any = None  # if the program has open sizes
         self.copied_from: object = None  # the first buffers of the program that last ran here
 
 
@@ -59,7 +64,7 @@ call_in_forked_child(_forget_threads)
 
 
 class NativeProgram:
-    """A processor's `LoadedProgram`."""
+    """A processor's `LoadedProgram`. Small models spend most of a call here, so right arrays take the shortest way."""
 
     def __init__(self, program: Program, target: Target, threads: int, workspaces: Workspaces) -> None:
         manifest = program.manifest
@@ -69,9 +74,14 @@ class NativeProgram:
         self._workspaces = workspaces
         self._inputs = dict(manifest.inputs)
         self._signature = manifest.signature
+        self._is_open = manifest.is_open
+        self._declared = manifest.input_shapes()
 
-        tensors = enumerate((*manifest.inputs, *manifest.outputs))
-        slots = [(number, name, tensor.shape, tensor.dtype.numpy) for number, (name, tensor) in tensors]
+        # A slot is a buffer's number, its name, its shape and its dtype. Open shapes lie in a slice of the dims.
+        names = [name for name, _ in (*manifest.inputs, *manifest.outputs)]
+        tensors = [tensor for _, tensor in (*manifest.inputs, *manifest.outputs)]
+        shapes: list[Any] = dims.shape_slices(tensors) if self._is_open else [tensor.shape for tensor in tensors]
+        slots = list(zip(range(len(tensors)), names, shapes, (tensor.dtype.numpy for tensor in tensors)))
         self._input_slots = slots[: len(self._inputs)]
         self._output_slots = slots[len(self._inputs) :]
         addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
@@ -85,60 +95,103 @@ class NativeProgram:
     def _new_workspace(self) -> _Workspace:
         return _Workspace(ThreadPool(pool_of(self._program), self._threads))
 
-    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True, times: Array | None = None) -> list[Array]:
-        """Small models spend most of a call here, so arrays that are already right take the shortest way.
+    def _furnish(self, workspace: _Workspace) -> None:
+        """Give a workspace the buffers and the dims of this program."""
+        workspace.copied_from = None  # in case Ctrl-C comes before the last line
+        workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
+        workspace.dims = None
+        if self._is_open:
+            workspace.dims = (ctypes.c_int64 * dims.dims_length(self._program.manifest))()
+            workspace.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES - self._program.weights.size
+            workspace.dims[dims.KEPT_BYTES] = _KEPT_BYTES
+        workspace.copied_from = self._first_buffers
 
-        `times` gets the nanoseconds of each kernel.
-        """
+    def _checked(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Return the inputs as arrays of the right types and ranks, or raise an error that says what is wrong."""
+        if self._is_open:
+            return open_feeds(feeds, self._program.manifest)
+        return dict(zip(self._inputs, checked_feeds(feeds, self._inputs, self._signature)))
+
+    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True, times: Array | None = None) -> list[Array]:
+        """`times` gets the nanoseconds of each kernel."""
         main = self._main or self._loaded()
         idle = self._workspaces.idle
         held: dict[str, Any]  # until the run ends, whatever happens to the caller's dict
-        if type(feeds) is dict and len(feeds) == len(self._input_slots):
-            held = feeds.copy()
-        else:
-            held = dict(zip(self._inputs, checked_feeds(feeds, self._inputs, self._signature)))
+        held = feeds.copy() if type(feeds) is dict and len(feeds) == len(self._input_slots) else self._checked(feeds)
         try:
             workspace = idle.pop()
         except IndexError:
             workspace = self._new_workspace()
         try:
             if workspace.copied_from is not self._first_buffers:
-                workspace.copied_from = None  # in case Ctrl-C comes between the next two lines
-                workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
-                workspace.copied_from = self._first_buffers
+                self._furnish(workspace)
             buffers = workspace.buffers
+            sizes = workspace.dims
+            if sizes is not None:
+                self._check_sizes(main, workspace, held)
 
             for number, name, shape, dtype in self._input_slots:
                 array = held.get(name)
-                if type(array) is np.ndarray and array.dtype is dtype and array.shape == shape:
+                if sizes is not None or (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
                     try:
                         buffers[number] = start = ctypes.addressof(_borrow(array))
                         if not start % dtype.itemsize:
                             continue
                     except TypeError:
                         pass
-                elif array is None:
-                    checked_feeds(held, self._inputs, self._signature)  # raises, and names what is missing
-                held[name] = array = checked_array(name, array, self._inputs[name])
+                    array = contiguous(held[name])
+                else:
+                    if array is None:
+                        self._checked(held)  # raises, and names what is missing
+                    array = checked_array(name, array, self._inputs[name])
+                held[name] = array
                 buffers[number] = address(array)
 
             outputs = []
             for number, _, shape, dtype in self._output_slots:
-                array = np.empty(shape, dtype)
+                array = np.empty(shape if sizes is None else sizes[shape], dtype)
                 outputs.append(array)
                 buffers[number] = ctypes.addressof(_borrow(array))
 
             if times is None:
-                status = main.call(workspace.pool_address, buffers, None)
+                status = main.call(workspace.pool_address, buffers, sizes)
             else:
                 with workspace.pool.timing(times.size) as nanoseconds:
-                    status = main.call(workspace.pool_address, buffers, None)
+                    status = main.call(workspace.pool_address, buffers, sizes)
                 times[:] = nanoseconds
+            if status:
+                raise_for_status(status, self._program.manifest, is_checked)
+        except MemoryError:
+            if workspace.dims is None:
+                raise
+            raise self._size_error(OUT_OF_MEMORY, workspace, held) from None
         finally:
             idle.append(workspace)
-        if status:
-            raise_for_status(status, self._program.manifest, is_checked)
         return outputs
+
+    def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
+        """Have `main` check the inputs' sizes and write the outputs'. What is `held` is then arrays of right types."""
+        sizes = workspace.dims
+        for _, name, words, dtype in self._input_slots:
+            array = held.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or array.ndim != words.stop - words.start:
+                if array is None:
+                    self._checked(held)  # raises, and names what is missing
+                array = held[name] = checked_open_array(name, array, self._inputs[name].dtype, self._declared[name])
+                if not array.dtype.isnative:
+                    array = held[name] = contiguous(array)
+            sizes[words] = array.shape
+        sizes[dims.ONLY_SIZES] = 1
+        status = main.call(workspace.pool_address, None, sizes)
+        sizes[dims.ONLY_SIZES] = 0
+        if status:
+            raise self._size_error(status, workspace, held)
+
+    def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> ShapeError:
+        shapes = {name: array.shape for name, array in self._checked(held).items()}  # which refuses a wrong shape
+        needed = workspace.dims[dims.NEEDED_BYTES]
+        allowed = workspace.dims[dims.ALLOWED_BYTES]
+        return dims.size_error(status, self._program.manifest.sizes, shapes, needed, allowed)
 
     def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
         nanoseconds = np.empty(len(self._program.manifest.calls))

@@ -24,7 +24,10 @@ _AWAKE_NANOSECONDS = 500_000  # bridges runs that come back to back, for which w
 _HUGE_PAGE = 2 << 20
 _MOST_BYTES = 1 << 60  # more than any system maps, and little enough that rounding it up cannot overflow
 _MOST_BLOCKS = 1 << 32
+_GROWTH = 4  # a block that is replaced gets addresses for this many times its bytes. They take memory only when used
+_RUNS_BEFORE_SHRINKING = 32  # in a row, each of which needs less than half of a block's peak
 _END_SHIFT = 32
+MOST_ITEMS = (1 << _END_SHIFT) - 1  # of one stage
 
 
 class PoolInterface(Structure):
@@ -57,6 +60,8 @@ class _Block(Structure):
     mapped_bytes = Field(INDEX)
     start = Field(POINTER)
     usable_bytes = Field(INDEX)
+    peak_bytes = Field(INDEX)  # the most that was asked of this mapping
+    small_runs = Field(INDEX)  # in a row, up to now
 
 
 class _Pool(PoolInterface):
@@ -181,12 +186,42 @@ def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> No
         _grow_block_table(f, pool, 2 * number + 1)
     block = _Block(f.let(pool.block(number).address))
     wanted = maximum(nbytes, 1)
-    f.return_if(wanted <= block.usable_bytes.load(), block.start.load())
+    peak_bytes = f.let(maximum(block.peak_bytes.load(), wanted))
+    is_small = maximum(wanted, _HUGE_PAGE) * 2 < peak_bytes
+    small_runs = f.let(where(is_small, block.small_runs.load() + 1, 0))
+    with f.when((wanted <= block.usable_bytes.load()) & (small_runs < _RUNS_BEFORE_SHRINKING)):
+        f.store(block.peak_bytes, peak_bytes)
+        f.store(block.small_runs, small_runs)
+        f.return_(block.start.load())
 
-    _free_block(f, block)  # first, so that the old and the new never take memory at once
+    is_first = f.let(is_null(block.mapping.load()))
+    _free_block(f, block)  # before the next is mapped, so that the two never take memory at once
+    f.store(block.peak_bytes, wanted)
+    f.store(block.small_runs, constant(0))
+    with f.when(~is_first):
+        # Room to grow keeps the pages that are in use, which a new mapping would have to fault in again.
+        start = f.call(_map_block, block.address, wanted * _GROWTH)
+        f.return_if(~is_null(start), start)
+    f.return_(f.call(_map_block, block.address, wanted))
+
+
+@routine(POINTER)
+def _end_run(f: SystemBuilder, address: Expr) -> None:
+    pool = _Pool(address)
+    f.store(pool.last_time, constant(0))
+    f.atomic_store(pool.is_running, 0, "relaxed")
+
+
+# Memory.
+
+
+@routine(POINTER, INDEX, returns=POINTER)
+def _map_block(f: SystemBuilder, address: Expr, nbytes: Expr) -> None:
+    """Give an empty block its memory, and return the start of that, or null."""
+    block = _Block(address)
     # A block that fills half a huge page is rounded up to whole ones, and gets one more so that it can start on one.
-    is_huge = wanted >= _HUGE_PAGE // 2
-    usable_bytes = where(is_huge, (wanted + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE, wanted)
+    is_huge = nbytes >= _HUGE_PAGE // 2
+    usable_bytes = where(is_huge, (nbytes + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE, nbytes)
     mapped_bytes = where(is_huge, usable_bytes + _HUGE_PAGE, usable_bytes)
     mapping = f.map_memory(mapped_bytes)
     f.return_if(is_null(mapping), NULL)
@@ -198,16 +233,6 @@ def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> No
     f.store(block.start, start)
     f.store(block.usable_bytes, usable_bytes)
     f.return_(start)
-
-
-@routine(POINTER)
-def _end_run(f: SystemBuilder, address: Expr) -> None:
-    pool = _Pool(address)
-    f.store(pool.last_time, constant(0))
-    f.atomic_store(pool.is_running, 0, "relaxed")
-
-
-# Memory.
 
 
 def _grow_block_table(f: SystemBuilder, pool: _Pool, count: Expr) -> None:

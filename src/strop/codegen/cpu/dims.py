@@ -1,0 +1,101 @@
+"""The `dims` of a program with open sizes: the words through which a caller and `main` tell each other of sizes.
+
+    settings    the five words below
+    inputs      the size of every axis of every input, as the caller gives them
+    outputs     the size of every axis of every output, as `main` writes them
+
+`main` checks the inputs' sizes before it allocates anything. If it refuses them, its status is negative.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+
+from strop.codegen.program import Manifest
+from strop.errors import Listing, ShapeError
+from strop.graph.open_sizes import OpenSizes, Requirement
+from strop.ir.sizes import Dim, symbols_in, value_of
+from strop.ir.tensor import TensorType
+
+# What the caller sets
+ONLY_SIZES = 0  # if not 0, `main` returns as soon as it has checked the sizes and written those of the outputs
+ALLOWED_BYTES = 1  # the most that the inputs, the outputs and the working memory may take together
+KEPT_BYTES = 2  # the least working memory to hold, so that runs which need no more never allocate
+# What `main` writes
+NEEDED_BYTES = 3  # of the inputs, the outputs and the working memory
+WORKING_BYTES = 4  # of the arena and every thread's scratch
+FIRST_SIZE = 5
+
+# Why `main` refuses sizes
+WRONG_SHAPE = -1  # an axis that is fixed has another size, or an open one is negative
+TOO_LARGE = -2  # beyond what the arithmetic on sizes can hold
+OVER_LIMIT = -3  # NEEDED_BYTES exceeds ALLOWED_BYTES
+FIRST_UNMET = -4  # FIRST_UNMET - n stands for requirement n
+
+MOST_BYTES = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
+
+
+def shape_slices(tensors: Iterable[TensorType]) -> list[slice]:
+    """Return where in `dims` each tensor's shape lies. `tensors` are the inputs, and may go on with the outputs."""
+    ends = accumulate((len(tensor.shape) for tensor in tensors), initial=FIRST_SIZE)
+    return [slice(start, end) for start, end in pairwise(ends)]
+
+
+def dims_length(manifest: Manifest) -> int:
+    return FIRST_SIZE + sum(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
+
+
+def axis_values(sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> list[int]:
+    """Return the value of each of a model's symbols, given its inputs' shapes."""
+    return [shapes[axis.input][axis.axis] for axis in sizes.axes]
+
+
+def requirement_text(requirement: Requirement, sizes: OpenSizes) -> str:
+    """Return words such as: node 'sum' (Add) needs a.shape[1] to equal b.shape[1]."""
+
+    def spelled(dim: Dim) -> str:
+        def axis_text(found: re.Match[str]) -> str:
+            axis = sizes.axes[int(found[1])]
+            return f"{axis.input}.shape[{axis.axis}]"
+
+        return re.sub(r"\bn(\d+)", axis_text, str(dim))
+
+    condition = requirement.condition
+    left = spelled(condition.left)
+    right = spelled(condition.right)
+    if condition.relation == "<=" and isinstance(condition.left, int):
+        return f"{requirement.origin} needs {right} to be at least {left}"
+    wording = {"==": "to equal", "<=": "to be at most", "broadcasts to": "to be 1 or to equal"}
+    return f"{requirement.origin} needs {left} {wording[condition.relation]} {right}"
+
+
+def size_error(
+    status: int, sizes: OpenSizes, shapes: Mapping[str, Sequence[int]], needed: int, allowed: int
+) -> ShapeError:
+    """Explain a negative status other than `WRONG_SHAPE`, or `OUT_OF_MEMORY`. `needed` is `NEEDED_BYTES`."""
+    if status <= FIRST_UNMET:
+        return _unmet_error(sizes.requirements[FIRST_UNMET - status], sizes, shapes)
+    if status == TOO_LARGE:
+        cause = "more memory than any machine has"
+    elif status == OVER_LIMIT:
+        cause = f"{needed:,} bytes of memory, and may use {allowed:,}"
+    else:
+        cause = f"{needed:,} bytes of memory, which the system refuses"
+    inputs = _listed(shapes, [axis.input for axis in sizes.axes])
+    return ShapeError(f"a run with {inputs} would take {cause}. Give smaller inputs.").quoting(inputs)
+
+
+def _unmet_error(requirement: Requirement, sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> ShapeError:
+    condition = requirement.condition
+    values = axis_values(sizes, shapes)
+    concerned = sorted(symbols_in(condition.left) | symbols_in(condition.right))
+    inputs = _listed(shapes, [axis.input for axis in (*(sizes.axes[number] for number in concerned), *sizes.axes)])
+    found = " and ".join(str(value_of(side, values)) for side in (condition.left, condition.right) if symbols_in(side))
+    return ShapeError(
+        f"the sizes of {inputs} do not fit: {requirement_text(requirement, sizes)}, but got {found}. "
+        "Give inputs whose sizes meet that."
+    ).quoting(inputs)
+
+
+def _listed(shapes: Mapping[str, Sequence[int]], names: Iterable[str]) -> Listing:
+    return Listing(f"input {name!r} {list(shapes[name])}" for name in dict.fromkeys(names))
