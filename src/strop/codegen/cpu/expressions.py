@@ -297,7 +297,9 @@ class ExpressionWriter:
         pure = self.body.pure
         entry = self._on_entry.body
         reciprocal = entry.pure(f"udiv i64 -1, {divisor}")
-        factors = [pure(f"zext i64 {factor} to i128") for factor in (dividend, reciprocal)]
+        # If a factor is not frozen, LLVM may widen the division that made it, and call a library for that.
+        frozen = (pure(f"freeze i64 {dividend}"), entry.pure(f"freeze i64 {reciprocal}"))
+        factors = [pure(f"zext i64 {factor} to i128") for factor in frozen]
         upper = pure(f"lshr i128 {pure(f'mul nuw i128 {factors[0]}, {factors[1]}')}, 64")
         estimate = pure(f"trunc i128 {upper} to i64")
         rest = pure(f"sub i64 {dividend}, {pure(f'mul i64 {estimate}, {divisor}')}")
