@@ -1,6 +1,7 @@
 """Random variants with open sizes, and sizes to run them at."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from templates import cases
 
@@ -8,7 +9,7 @@ from strop import ops
 from strop.errors import ShapeError
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.sizes import symbol, value_of
+from strop.ir.sizes import greatest, symbol, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
 from strop.ops.window import Windowed
@@ -26,7 +27,20 @@ def _opened(draw, task):
         kept = [is_window and (number > 0 or axis == 1) for axis in range(len(x.shape))]  # weights and channels
         return tuple(n if keep or n not in sizes else symbol(sizes.index(n)) for n, keep in zip(x.shape, kept))
 
-    return Task(task.op, tuple(TensorType(shape(n, x), x.dtype) for n, x in enumerate(task.inputs))), sizes
+    opened = Task(task.op, tuple(TensorType(shape(n, x), x.dtype) for n, x in enumerate(task.inputs)))
+    return _with_same_pads(opened) if isinstance(
+        task.op, ops.Conv | ops.Pool
+    ) and draw.random() < 0.3 else opened, sizes
+
+
+def _with_same_pads(task):
+    """Pad as `auto_pad=SAME_UPPER` does. With a stride, the pads are then open too."""
+    op = task.op
+    reach = op.reach(op.kernel if isinstance(op, ops.Pool) else task.inputs[1].shape[2:])
+    axes = zip(task.inputs[0].shape[2:], reach, op.strides)
+    totals = [greatest(span - 1 - (size - 1) % stride, 0) for size, span, stride in axes]
+    pads = (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
+    return Task(replace(op, pads=pads), task.inputs)
 
 
 def variant(draw, template, blocked=False):

@@ -39,6 +39,9 @@ def conv(op, x, weights):
 def conv_transpose(op, x, weights):
     kernel, counts = weights.shape[2:], x.shape[2:]
     extents = [(n - 1) * s + (k - 1) * d + 1 for n, k, d, s in zip(counts, kernel, op.dilations, op.strides)]
+    if not x.size:
+        cropped = (n - before - after for n, before, after in zip(extents, *_halves(op.pads)))
+        return np.zeros((len(x), weights.shape[1] * op.groups, *cropped))
     total = np.zeros((len(x), weights.shape[1] * op.groups, *extents))
     for tap, met in _taps(total, kernel, op, counts):
         matrices = weights[:, :, *tap].reshape(op.groups, -1, weights.shape[1]).transpose(0, 2, 1)

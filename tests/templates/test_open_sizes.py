@@ -12,7 +12,11 @@ from templates import cases, open_cases, reference
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
 from strop.graph.task import Task, Variant
+from strop.ir.substitution import has_open_sizes
 from strop.templates import Workload
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.winograd import Winograd
 
 each_template = pytest.mark.parametrize(
     "template", [t for t in cases.TASKS if t.handles_open_sizes], ids=lambda t: t.template
@@ -44,6 +48,23 @@ def test_one_kernel_is_right_at_every_size(template, seed):
     draw, target = Random(f"open {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, requests = open_cases.variant(draw, template)
     check(draw, variant, any_schedule(draw, template, variant, target, requests), target, requests)
+
+
+@draws(5)
+@pytest.mark.parametrize("template", [DirectConv, Winograd, DepthwiseConv, Pooling], ids=lambda t: t.template)
+def test_a_window_over_blocks_of_channels_is_right_at_every_size(template, seed):
+    draw, target = Random(f"open blocks {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant, requests = open_cases.variant(draw, template, blocked=True)
+    check(draw, variant, any_schedule(draw, template, variant, target, requests), target, requests)
+
+
+@draws(2)
+@pytest.mark.parametrize("template", [DirectConv, Winograd, DepthwiseConv], ids=lambda t: t.template)
+def test_packed_filters_do_not_depend_on_the_image(template, seed):
+    draw = Random(f"open packing {template.template} {seed}")
+    variant, requests = open_cases.variant(draw, template)
+    schedule = any_schedule(draw, template, variant, RUNNABLE[0], requests)
+    assert not has_open_sizes(tuple(schedule.lower(variant, RUNNABLE[0]).packings.values()))
 
 
 @draws(2)

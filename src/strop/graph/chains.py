@@ -2,6 +2,7 @@
 
 Such a run is pointwise layers with at most one sliding window among them, which is not the first:
 expand, depthwise and project; a squeeze-and-excite scale and its projection; a 1x1 convolution and a pool.
+An open size counts as a large one here. Tuning finds out whether the run gains at the sizes that are expected.
 """
 
 from collections import Counter
@@ -9,8 +10,11 @@ from collections.abc import Iterator, Sequence
 from math import prod
 
 from strop.graph.kernels import Joint, Kernel, Placement
+from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Task, Variant, canonical_json
 from strop.ir.dtypes import FLOAT32
+from strop.ir.sizes import is_open, nominal, surely
+from strop.ir.substitution import has_open_sizes
 from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
 from strop.ops.chain import PREVIOUS, Chain, Layer
 
@@ -43,14 +47,17 @@ def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
     has_window = not all(is_pointwise(member.variant.task) for member in run)
     if not _is_suitable(kernel) or not _follows(kernel, link):
         return False
-    if (
-        sum(x.type.nbytes for member in (*run, kernel) for x in member.variant.inputs if x.constant)
-        > _MOST_WEIGHT_BYTES
-    ):
+    weights = [x for member in (*run, kernel) for x in member.variant.inputs if x.constant]
+    if sum(nominal(x.type.nbytes) for x in weights) > _MOST_WEIGHT_BYTES:
         return False
-    if has_window:  # a layer that widens again is better as the start of the next run
-        return is_pointwise(kernel.variant.task) and kernel.output.operand.type.size <= link.operand.type.size
-    return link.operand.type.nbytes >= _LEAST_BYTES
+    link_bytes = nominal(link.operand.type.nbytes)
+    if not has_window:
+        return link_bytes >= _LEAST_BYTES
+    task = kernel.variant.task
+    if task.is_open and isinstance(task.op, Elementwise):
+        return False  # the chain's own symbols would not show that its operands are as large as the window's result
+    widens = nominal(kernel.output.operand.type.nbytes) > link_bytes  # then it is better as the start of the next run
+    return is_pointwise(task) and not widens
 
 
 def is_pointwise(task: Task) -> bool:
@@ -71,7 +78,9 @@ def _can_slide(op: Op) -> bool:
 def _is_suitable(kernel: Kernel) -> bool:
     variant = kernel.variant
     shape = kernel.variant.output.shape
-    if len(shape) != 4 or shape[-1] < _LEAST_WIDTH or variant.output.strides[1] != 1 or variant.has_blocks:
+    if len(shape) != 4 or surely(shape[-1] < _LEAST_WIDTH) or variant.output.strides[1] != 1 or variant.has_blocks:
+        return False
+    if is_open(shape[1]) or has_open_sizes(variant.task.op):  # a layer stores its attributes as text
         return False
     if any(x.dtype != FLOAT32 or not x.type.size for x in (*variant.inputs, variant.output)):
         return False
@@ -106,6 +115,7 @@ def _joined(run: Sequence[Kernel]) -> Kernel:
         attributes = canonical_json(task.to_json()["attributes"])
         layers.append(Layer(task.op.kind, attributes, tuple(operands), len(task.inputs), kernel.variant.steps))
     task = Task(Chain(tuple(layers)), tuple(place.operand.type for place in inputs))
-    variant = Variant(task, tuple(place.operand for place in inputs), run[-1].output.operand)
+    output = run[-1].output
+    variant, symbols = with_own_symbols(Variant(task, tuple(place.operand for place in inputs), output.operand))
     nodes = tuple(dict.fromkeys(name for kernel in run for name in kernel.nodes))
-    return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), run[-1].output)
+    return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), output, symbols)

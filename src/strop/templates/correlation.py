@@ -8,7 +8,7 @@ of its output, and none of them multiplies by an inserted zero. A plain convolut
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
 from math import gcd, prod
@@ -18,6 +18,8 @@ import numpy as np
 from strop.graph.task import Task, Variant
 from strop.ir.expr import Expr, all_of, ravel
 from strop.ir.loops import Array, ceil_div
+from strop.ir.sizes import Dim, greatest, is_open
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Conv, ConvTranspose
 from strop.templates.operands import CHANNEL, has_plain_inputs, stays_in_blocks
 
@@ -26,11 +28,11 @@ from strop.templates.operands import CHANNEL, has_plain_inputs, stays_in_blocks
 class Axis:
     """One spatial axis. A 3-tap convolution padded by 1 has `origins=(-1,)` and `taps=((0, 1, 2),)`."""
 
-    inputs: int
-    outputs: int
+    inputs: Dim
+    outputs: Dim
     stride: int
     dilation: int
-    origins: tuple[int, ...]  # for each phase, the first input that position 0 reads
+    origins: tuple[Dim, ...]  # for each phase, the first input that position 0 reads
     taps: tuple[tuple[int, ...], ...]  # for each phase, the weights' taps in the order of the inputs that they meet
 
     @property
@@ -38,7 +40,7 @@ class Axis:
         return len(self.origins)
 
     @property
-    def positions(self) -> int:
+    def positions(self) -> Dim:
         """The outputs of one phase. The last position may lie past the end for the later phases."""
         return ceil_div(self.outputs, self.phases)
 
@@ -47,20 +49,20 @@ class Axis:
         return [len(taps) for taps in self.taps]
 
     @property
-    def margins(self) -> tuple[int, int]:
+    def margins(self) -> tuple[Dim, Dim]:
         """How far reads reach before the input's start, and past its end."""
         reach = max(at + (count - 1) * self.dilation for at, count in zip(self.origins, self.tap_counts))
         first_read = min(self.origins)
         last_read = (self.positions - 1) * self.stride + reach
-        return max(-first_read, 0), max(last_read + 1 - self.inputs, 0)
+        return greatest(-first_read, 0), greatest(last_read + 1 - self.inputs, 0)
 
     @property
     def is_ragged(self) -> bool:
-        """Whether the output ends before the last position has had all its phases."""
+        """Whether the output may end before the last position has had all its phases."""
         return self.outputs % self.phases != 0
 
 
-def _transposed_axis(inputs: int, outputs: int, kernel: int, stride: int, dilation: int, pad: int) -> Axis:
+def _transposed_axis(inputs: Dim, outputs: Dim, kernel: int, stride: int, dilation: int, pad: int) -> Axis:
     origins = []
     taps = []
     for phase in range(stride):
@@ -74,7 +76,7 @@ def _transposed_axis(inputs: int, outputs: int, kernel: int, stride: int, dilati
 class Correlation:
     """For each group and phase, a product of pixels x depth by depth x filters."""
 
-    images: int
+    images: Dim
     groups: int
     channels: int  # that one group reads
     filters: int  # that one group writes
@@ -82,11 +84,11 @@ class Correlation:
     transposed: bool
 
     @cached_property
-    def pixel_shape(self) -> tuple[int, ...]:
+    def pixel_shape(self) -> tuple[Dim, ...]:
         return (self.images, *(axis.positions for axis in self.axes))
 
     @cached_property
-    def pixels(self) -> int:
+    def pixels(self) -> Dim:
         return prod(self.pixel_shape)
 
     @cached_property
@@ -111,6 +113,11 @@ class Correlation:
     @cached_property
     def is_padded(self) -> bool:
         return any(any(axis.margins) for axis in self.axes)
+
+    def without_images(self) -> "Correlation":
+        """Return only what the order of the weights depends on, so that all sizes of image share one packing."""
+        axes = (replace(axis, inputs=0, outputs=0, origins=(0,) * axis.phases) for axis in self.axes)
+        return replace(self, images=0, axes=tuple(axes))
 
     def matrix(self, group: Expr, phase: Sequence[Expr]) -> Expr:
         """Return the number of the weight matrix of a group and phase."""
@@ -154,8 +161,19 @@ def correlation(task: Task) -> Correlation:
 
 
 def is_convolution(variant: Variant) -> bool:
-    """Whether it is a convolution, transposed or not, that the templates can compute in its types and layouts."""
-    return isinstance(variant.task.op, Conv | ConvTranspose) and has_plain_inputs(variant) and stays_in_blocks(variant)
+    """Whether it is a convolution, transposed or not, that the templates can compute in its types and layouts.
+
+    The batch and the image may be open, and so may the pads, unless they decide which taps a phase has.
+    """
+    op = variant.task.op
+    if not isinstance(op, Conv | ConvTranspose):
+        return False
+    x, weights = variant.task.inputs
+    if is_open(x.shape[CHANNEL]) or has_open_sizes(weights):
+        return False
+    if isinstance(op, ConvTranspose) and has_open_sizes(op.pads[: len(op.strides)]):
+        return False
+    return has_plain_inputs(variant) and stays_in_blocks(variant)
 
 
 def input_block(variant: Variant) -> int:

@@ -33,9 +33,9 @@ import numpy as np
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, minimum, repeated, static, with_lanes
+from strop.ir.expr import Expr, Index, constant, maximum, minimum, repeated, static, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, greatest, is_open, least
+from strop.ir.sizes import Dim, greatest, is_open
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
@@ -252,7 +252,10 @@ class Blocks:
         self.tile = tile
         self.tiles = ceil_div(extent, tile)
         self.count = ceil_div(extent, max(size, tile))
-        self.most_rows = least(ceil_div(self.tiles, self.count) * tile, extent)
+        if is_open(extent):  # a number, so that a block's scratch has fixed strides
+            self.most_rows = round_up(size, tile)
+        else:
+            self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
 
     def first_tile(self, block: Expr) -> Expr:
         return block * self.tiles // self.count
@@ -273,7 +276,28 @@ class Blocks:
         first = k.let(self.first_tile(block), "first")
         end = k.let(self.first_tile(block + 1), "end")
         for rows in k.tiles(self.extent, self.tile, first, end, "rows", tails):
-            yield rows, PrefetchSlot(rows.start // self.tile - first, greatest(self.tiles // self.count, 1))
+            yield rows, self._slot(rows.start // self.tile - first)
+
+    def overlapping_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Like `each_tile`, with less code for an open extent: its last tile is moved back, and repeats some rows.
+
+        Only an extent that is shorter than one tile has a second version, for single rows.
+        """
+        if not is_open(self.extent):
+            yield from self.each_tile(k, block)
+            return
+        first = k.let(self.first_tile(block), "first")
+        has_whole_tile = constant(self.extent) >= self.tile
+        with k.when(has_whole_tile):
+            for number in k.loop(self.first_tile(block + 1), first, "rows"):
+                start = k.let(maximum(minimum(number * self.tile, self.extent - self.tile), 0), "row")
+                yield Span(start, self.tile), self._slot(number - first)
+        with k.when(~has_whole_tile):
+            for row in k.loop(self.extent, name="row"):
+                yield Span(row, 1), PrefetchSlot(row, self.tile)
+
+    def _slot(self, tile_in_block: Expr) -> PrefetchSlot:
+        return PrefetchSlot(tile_in_block, greatest(self.tiles // self.count, 1))
 
 
 def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
@@ -284,7 +308,7 @@ def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
 
 
 def stacked_matrices(
-    k: KernelBuilder, name: str, count: int, rows: int, columns: int, groups: int | None = None, dtype: DType = FLOAT32
+    k: KernelBuilder, name: str, count: int, rows: Dim, columns: int, groups: int | None = None, dtype: DType = FLOAT32
 ) -> View:
     """Reserve scratch for `count` matrices, indexed by [group, matrix, row, column].
 
@@ -295,7 +319,7 @@ def stacked_matrices(
     row_stride = round_up(columns, line) if columns > line else columns
     if row_stride % (8 * line) == 0:
         row_stride += line
-    odd_lines = ceil_div(rows * row_stride, line) | 1
+    odd_lines = ceil_div(rows * row_stride, line) // 2 * 2 + 1
     matrix_stride = odd_lines * line
     group_size = count * matrix_stride
     if groups:

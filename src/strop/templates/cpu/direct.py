@@ -15,6 +15,7 @@ from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, unravel, with_lanes, within
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import Dim, maybe, nominal
 from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import Axis, Correlation, correlation, input_block, is_convolution, is_depthwise
@@ -65,6 +66,7 @@ class DirectConv(Template):
     """
 
     template: ClassVar[str] = "direct"
+    handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "pixels x vectors of filters held in registers")
     block: int = knob(_blocks, "pixels that use one weight panel before the next is taken")
@@ -93,7 +95,7 @@ class DirectConv(Template):
             patches = _Patches(k, conv, source, group, phase)
             for filters in k.tile(conv.filters, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
-                for tile, slot in blocks.each_tile(k, block):
+                for tile, slot in blocks.overlapping_tiles(k, block):
                     pixels = [unravel(pixel, conv.pixel_shape) for pixel in tile.indices()]
                     next_panel = slot if self.prefetch else None
                     next_block = []
@@ -116,9 +118,9 @@ class DirectConv(Template):
             x = padded_copy(k, x, margins, io.target.lanes)
         return _ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
 
-    def _prefetches_images(self, conv: Correlation, large_images: int) -> bool:
-        has_next_block = self.block < conv.pixels
-        return self.prefetch and has_next_block and conv.matrices == 1 and large_images > 0
+    def _prefetches_images(self, conv: Correlation, large_images: Dim) -> bool:
+        has_next_block = maybe(self.block < conv.pixels)
+        return self.prefetch and has_next_block and conv.matrices == 1 and large_images != 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
@@ -206,7 +208,7 @@ class _ConvInput(NamedTuple):
 
 def _channel_run(conv: Correlation, x: View) -> int:
     """Return all the channels, or 1 if neighbouring taps lie closer in memory than neighbouring channels."""
-    taps_are_closer = not x.block and 0 < abs(x.strides[-1]) < abs(x.strides[CHANNEL])
+    taps_are_closer = not x.block and 0 < abs(nominal(x.strides[-1])) < abs(nominal(x.strides[CHANNEL]))
     phases_are_alike = len(set(conv.axes[-1].tap_counts)) == 1
     return 1 if taps_are_closer and phases_are_alike else conv.channels
 
@@ -215,7 +217,7 @@ class _SumLoop(NamedTuple):
     """One of the nested loops over a patch."""
 
     extent: Expr
-    stride: int  # in the input
+    stride: Dim  # in the input
 
 
 class _Patches:
@@ -255,8 +257,8 @@ class _Patches:
         outer_loops, steps, stride = _join_inner_loops(loops)
 
         starts = [self._start(pixel) for pixel in pixels]
-        pixel_distance = abs(self.conv.axes[-1].stride * self.x.strides[-1])
-        if pixel_distance < min(steps, 2 * unroll) * abs(stride):
+        pixel_distance = abs(self.conv.axes[-1].stride * nominal(self.x.strides[-1]))
+        if pixel_distance < min(steps, 2 * unroll) * abs(nominal(stride)):
             # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
             starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
 
@@ -303,7 +305,7 @@ class _Patches:
         return steps if steps == self.x.block else unroll
 
 
-def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, int]:
+def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, Dim]:
     """Make one long loop of the innermost ones. Return the loops that remain, and the long one's steps and stride.
 
     In a channels-last input, the 3 taps of a row and their 64 channels are 192 steps with a stride of 1.
@@ -342,13 +344,13 @@ def _finish(
     io.finish(results, CHANNEL)
 
 
-def _large_images(variant: Variant, target: Target) -> int:
-    """Return the elements of the inputs and the output, if they come from a slow last cache. Otherwise return 0."""
+def _large_images(variant: Variant, target: Target) -> Dim:
+    """Return the elements of the inputs and the output, if they may come from a slow last cache. Otherwise return 0."""
     if not target.has_far_cache:
         return 0
     images = [x for x in (*variant.inputs, variant.output) if not x.constant]
     elements = sum(prod(x.shape) for x in images)
-    return elements if variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES else 0
+    return elements if maybe(variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES) else 0
 
 
 def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, slot: PrefetchSlot) -> list[PrefetchRange]:
@@ -361,7 +363,7 @@ def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, slo
     images.append((x, [axis.stride for axis in conv.axes]))
     wanted = []
     for view, strides in images:
-        is_dense = view.strides[CHANNEL] == 1 and 0 < view.strides[-1] <= 2 * view.shape[CHANNEL]
+        is_dense = view.strides[CHANNEL] == 1 and view.strides[-1] in range(1, 2 * view.shape[CHANNEL] + 1)
         is_mostly_read = prod(strides) <= prod(conv.window)
         if is_dense and is_mostly_read:
             share = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), slot.of)
@@ -374,7 +376,8 @@ def _packed_weights(k: KernelBuilder, io: Operands, panels: Panels, run: int) ->
     """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run."""
     conv = correlation(io.variant.task)
     if io.variant.inputs[1].constant:
-        return k.packed(1, Packing(_pack, (conv, panels, run), conv.matrices * panels.size, io.dot.right))
+        settings = (conv.without_images(), panels, run)
+        return k.packed(1, Packing(_pack, settings, conv.matrices * panels.size, io.dot.right))
     return _pack_at_run_time(k, io.inputs[1], conv, panels, run)
 
 

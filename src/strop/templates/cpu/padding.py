@@ -7,8 +7,9 @@ from typing import TypeAlias
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import all_of, constant, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, dense_strides, unfolded
+from strop.ir.sizes import Dim
 
-Margins: TypeAlias = Sequence[tuple[int, int]]  # for each axis, the zeros before its start and after its end
+Margins: TypeAlias = Sequence[tuple[Dim, Dim]]  # for each axis, the zeros before its start and after its end
 
 
 def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int) -> View:
@@ -45,7 +46,7 @@ def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int) -> View
     return inside
 
 
-def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, int]:
+def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, Dim]:
     """Cut `x` into the longest rows that are evenly spaced both in it and in the copy.
 
     Return the axes outside a row, a row's outermost axis, and the elements in one step of that axis. A row of a
@@ -64,7 +65,7 @@ def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, int]:
     return outer_axes, row_axis, inner_size
 
 
-def _clear(k: KernelBuilder, start: Pointer, count: int, lanes: int) -> None:
+def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int) -> None:
     if count:
         for span in k.overlapping_tiles(count, lanes):
             k.store(start + span.start, with_lanes(constant(0, start.dtype), span.size))

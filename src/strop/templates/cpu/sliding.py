@@ -6,7 +6,7 @@ is loaded once for all of them.
 
 from abc import ABC
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -17,8 +17,23 @@ import numpy as np
 
 from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, apply, constant, fma, minimum, ravel, shuffle, unravel, with_lanes
+from strop.ir.expr import (
+    Expr,
+    apply,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    ravel,
+    shuffle,
+    unravel,
+    where,
+    with_lanes,
+    within,
+)
 from strop.ir.loops import Array, Packing, Pointer, Register, View, ceil_div, round_up
+from strop.ir.sizes import is_open, surely
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Conv, Pool
 from strop.ops.pool import taps_between
@@ -95,7 +110,10 @@ class Sliding(Template, ABC):
     A channel-blocked input is taken one block at a time, through all the rows of the band.
     In groups of 2, 4 or 8 channels, each input is also shuffled to meet each of its group's outputs.
     Runs at the left and right borders get code of their own, without the taps that fall outside.
+    If the width is open, all runs share their code, and check only their outermost inputs.
     """
+
+    handles_open_sizes: ClassVar[bool] = True
 
     run: int = knob(_runs, "outputs along a row held in registers")
     band: int = knob(_bands, "rows in one work item")
@@ -201,7 +219,10 @@ class Pooling(Sliding):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return isinstance(variant.task.op, Pool) and has_plain_inputs(variant) and stays_in_blocks(variant)
+        op = variant.task.op
+        if not isinstance(op, Pool) or has_open_sizes(op.kernel) or is_open(variant.output.shape[CHANNEL]):
+            return False
+        return has_plain_inputs(variant) and stays_in_blocks(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         op = io.variant.task.op
@@ -219,7 +240,8 @@ class _VectorRange(NamedTuple):
 
 class _OutputRun(NamedTuple):
     columns: Span
-    uses: Uses  # of the inputs that are inside the image
+    uses: Uses  # of the inputs that may be inside the image
+    checks: Mapping[int, Expr] = {}  # for those of them that may also be outside: whether they are inside
 
 
 class _SlidingKernel:
@@ -239,6 +261,10 @@ class _SlidingKernel:
         self.lanes = min(io.target.lanes, self.channels)
         self.vectors = ceil_div(self.channels, self.lanes)
         self.block_vectors = self.x.block // self.lanes  # in one block of a channel-blocked input, or 0
+        self.columns = io.output.shape[-1]
+        self.left_pad = self.op.pads[len(self.window) - 1]
+        self.width = self.op.kept_extents(self.x.shape[2:])[-1]
+        self.nothing = with_lanes(identity(reducer, self.x.start.dtype), self.lanes)
 
     def vectors_for(self, channels: int) -> int:
         """Return the vectors of a work item that takes about that many channels. It takes whole blocks."""
@@ -256,24 +282,57 @@ class _SlidingKernel:
             yield _VectorRange(block * self.block_vectors, zero, constant(self.block_vectors))
 
     def runs(self, length: int) -> Iterator[_OutputRun]:
-        """Loop over the runs of a row. Neighbours that lose the same inputs to the borders share their code."""
-        columns = self.io.output.shape[-1]
+        """Loop over the runs of a row."""
         if not self.is_unrolled:
-            for column in self.k.loop(columns, name="column"):
+            for column in self.k.loop(self.columns, name="column"):
                 yield _OutputRun(Span(column, 1), {0: [(0, 0)]})
-            return
-        pad = self.op.pads[len(self.window) - 1]
-        width = self.op.kept_extents(self.x.shape[2:])[-1]
+        elif has_open_sizes((self.columns, self.left_pad, self.width)):
+            yield from map(self._with_checks, self._overlapping_runs(length))
+        else:
+            yield from self._runs_by_borders(length)
+
+    def _overlapping_runs(self, length: int) -> Iterator[Span]:
+        """Cover a row with long runs, and the rest with short ones. The last of each is moved back to fit.
+
+        With runs of 12, a row of 29 has those at 0 and 12, and short ones at 24 and 25. A row of 34 has long ones at 0,
+        12 and 22. Only a row that no run fits is done in single outputs.
+        """
+        k = self.k
+        columns = constant(self.columns)
+        sizes = sorted({length, min(length, _SHORTEST_RUN), 1}, reverse=True)
+        done = constant(0)
+        for size in sizes:
+            has_shorter_runs = size > _SHORTEST_RUN
+            most_repeated = size // 3 if has_shorter_runs else size - 1
+            count = k.let(where(columns >= size, maximum(columns - done + most_repeated, 0) // size, 0), "runs")
+            for number in k.loop(count, name="run"):
+                yield Span(k.let(minimum(done + number * size, columns - size), "column"), size)
+            done += count * size
+
+    def _with_checks(self, columns: Span) -> _OutputRun:
+        """Check the inputs that lie outside the image if this is the first run of its row, or the last."""
+        stride = self.op.strides[-1]
+        last_start = self.columns - columns.size
+        uses = self._uses(columns.size)
+        checks = {}
+        for offset in uses:
+            at = offset - self.left_pad
+            if not surely(at >= 0) or not surely(last_start * stride + at < self.width):
+                checks[offset] = within(columns.start * stride + at, self.width)
+        return _OutputRun(columns, uses, checks)
+
+    def _runs_by_borders(self, length: int) -> Iterator[_OutputRun]:
+        """Neighbours that lose the same inputs to the borders share their code."""
         uses_of = cache(self._uses)
 
         def size_and_inputs(start: int) -> tuple[int, list[int]]:
             """Only inputs that some tap reads count, or a wide dilation would make every run differ."""
-            size = min(length, columns - start)
-            origin = start * self.op.strides[-1] - pad
+            size = min(length, self.columns - start)
+            origin = start * self.op.strides[-1] - self.left_pad
             used = list(uses_of(size))
-            return size, used[bisect_left(used, -origin) : bisect_left(used, width - origin)]
+            return size, used[bisect_left(used, -origin) : bisect_left(used, self.width - origin)]
 
-        for (size, inside), alike in groupby(range(0, columns, length), size_and_inputs):
+        for (size, inside), alike in groupby(range(0, self.columns, length), size_and_inputs):
             starts = list(alike)
             uses = {offset: uses_of(size)[offset] for offset in inside}
             for number in self.k.loop(len(starts), name="run"):
@@ -295,8 +354,7 @@ class _SlidingKernel:
         op = self.op
         # The last vector overlaps its neighbour, so that all have one size.
         channel = minimum(vector * self.lanes, self.channels - self.lanes)
-        nothing = with_lanes(identity(self.reducer, x.start.dtype), self.lanes)
-        totals = [k.register(nothing) for _ in range(run.columns.size)]
+        totals = [k.register(self.nothing) for _ in range(run.columns.size)]
         corner = [at * stride - pad for at, stride, pad in zip((*row, run.columns.start), op.strides, op.pads)]
         window = View(k.pin(x.at(image, channel, *corner)), x.shape[2:], x.strides[2:])
         weights = None
@@ -306,10 +364,10 @@ class _SlidingKernel:
         for taps in self._window_rows(corner):
             inputs = k.pin(window.at(*(tap * dilation for tap, dilation in zip(taps, op.dilations))))
             if weights is None:
-                self._pool_row(totals, inputs, run.uses)
+                self._pool_row(totals, inputs, run)
             else:
                 row_weights = weights + ravel(taps, self.window) * self.group_size * self.lanes
-                self._convolve_row(totals, inputs, run.uses, row_weights, channel)
+                self._convolve_row(totals, inputs, run, row_weights, channel)
 
         results = []
         for column, total in zip(run.columns.indices(), totals):
@@ -325,25 +383,36 @@ class _SlidingKernel:
         for taps in _nested_loops(self.k, ranges):
             yield (*taps, constant(0)) if self.is_unrolled else taps
 
-    def _pool_row(self, totals: Sequence[Register], inputs: Pointer, uses: Uses) -> None:
-        for offset, users in uses.items():
-            value = self.k.let((inputs + offset * self.x.strides[-1]).load(self.lanes, self.x.stride(CHANNEL)))
+    def _pool_row(self, totals: Sequence[Register], inputs: Pointer, run: _OutputRun) -> None:
+        for offset, users in run.uses.items():
+            load = (inputs + offset * self.x.strides[-1]).load(self.lanes, self.x.stride(CHANNEL))
+            value = self._if_inside(load, run.checks.get(offset))
             for output, _ in users:
                 self.k.assign(totals[output], combine(self.reducer, totals[output], value))
 
     def _convolve_row(
-        self, totals: Sequence[Register], inputs: Pointer, uses: Uses, weights: Pointer, channel: Expr
+        self, totals: Sequence[Register], inputs: Pointer, run: _OutputRun, weights: Pointer, channel: Expr
     ) -> None:
         """In turn `swap`, output channel `c` reads input channel `c ^ swap`. So it meets each channel of its group."""
         k = self.k
         for swap in range(self.group_size):
             factors: dict[int, Expr] = {}  # by tap; each is loaded just before its first use
-            for offset, users in uses.items():
-                value = k.let(self._load_swapped(inputs + offset * self.x.strides[-1], channel, swap))
+            for offset, users in run.uses.items():
+                load = self._load_swapped(inputs + offset * self.x.strides[-1], channel, swap)
+                value = self._if_inside(load, run.checks.get(offset))
                 for output, tap in users:
                     if tap not in factors:
                         factors[tap] = k.let((weights + (tap * self.group_size + swap) * self.lanes).load(self.lanes))
                     k.assign(totals[output], fma(value, factors[tap], totals[output]))
+
+    def _if_inside(self, load: Expr, is_inside: Expr | None) -> Expr:
+        """Carry out a load. If it has a check and that fails, give the value that changes no total."""
+        if is_inside is None:
+            return self.k.let(load)
+        value = self.k.register(self.nothing, "input")
+        with self.k.when(is_inside):
+            self.k.assign(value, load)
+        return value
 
     def _load_swapped(self, start: Pointer, channel: Expr, swap: int) -> Expr:
         """Load channel `c ^ swap` for each channel `c` of the vector that begins at `channel`."""

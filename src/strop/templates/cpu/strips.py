@@ -11,6 +11,8 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, minimum, where, with_lanes, within
 from strop.ir.loops import Pointer, View, ceil_div
+from strop.ir.sizes import Dim, least, nominal
+from strop.ir.substitution import with_sizes
 from strop.ir.tensor import TensorType, identity, placeholder
 from strop.ops import Conv, Pool
 from strop.ops.chain import PREVIOUS, Chain
@@ -36,7 +38,7 @@ class _RowWindow:
     reach: int  # the rows of input under the window
     stride: int
     pad: int
-    input_rows: int
+    input_rows: Dim
 
     @property
     def overlap(self) -> int:
@@ -80,7 +82,7 @@ def _by_rows(variant: Variant) -> _RowLayers:
     return _RowLayers(layers, window)
 
 
-def _as_image(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
+def _as_image(values: tuple[Dim, ...], missing: int) -> tuple[Dim, ...]:
     """Extend a shape or its strides to four axes, as broadcasting does."""
     return (missing,) * (4 - len(values)) + values
 
@@ -98,7 +100,8 @@ def _rows_in_scratch(tensor: TensorType, height: int) -> Operand:
 
 @lru_cache(maxsize=1024)
 def _row_schedule(layer: Variant, target: Target) -> Schedule:
-    """Return the exact schedule with the best estimate for one row."""
+    """Return the exact schedule with the best estimate for one row. An open width counts as a long one."""
+    layer = with_sizes(layer, nominal)
     workload = Workload(layer, target)
     templates: list[type[Template]] = [t for t in (DirectConv, DepthwiseConv, Pooling) if t.applies(layer)]
     if not templates or has_poor_vectors(workload):
@@ -128,6 +131,7 @@ class Strips(Template):
     """
 
     template: ClassVar[str] = "strips"
+    handles_open_sizes: ClassVar[bool] = True
 
     parts: int = knob(_parts, "work items of one image; each makes the rows that it shares with the last again")
     band: int = knob(_bands, "rows of output for which the strip holds the window's input")
@@ -138,7 +142,7 @@ class Strips(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         images, _, height, _ = io.output.shape
-        parts = min(self.parts, height)
+        parts = least(self.parts, height)
         rows = _RowEmitter(k, io, self.band)
         for image, part in k.parallel(images, parts):
             first = k.let(part * height // parts, "first")

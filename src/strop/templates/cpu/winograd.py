@@ -100,6 +100,7 @@ class Winograd(Template):
 
     template: ClassVar[str] = "winograd"
     is_exact: ClassVar[bool] = False
+    handles_open_sizes: ClassVar[bool] = True
 
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along each axis")
     tile: RegisterTile = knob(_tiles, "Winograd tiles x vectors of filters held in registers")
@@ -246,7 +247,8 @@ class _WinogradKernel:
         self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=io.dot)
 
         weight_count = self.conv.matrices * tiling.points * self.panels.size
-        self.weights = k.packed(1, Packing(transform_weights, (tiling, self.panels), weight_count, io.dot.right))
+        settings = (tiling.without_images(), self.panels)
+        self.weights = k.packed(1, Packing(transform_weights, settings, weight_count, io.dot.right))
         dtype = io.dot.accumulator
         self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
         self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(_CHUNK, width), dtype)

@@ -7,7 +7,7 @@ Along each axis the convolution becomes one of stride 1 and dilation 1:
 """
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 from itertools import cycle
 from math import gcd, lcm, prod
 
@@ -16,6 +16,7 @@ import numpy as np
 from strop.graph.task import Task
 from strop.ir.expr import Expr, Index
 from strop.ir.loops import Array, ceil_div
+from strop.ir.sizes import Dim, greatest
 from strop.templates.correlation import Axis, Correlation, correlation
 from strop.templates.cpu.cook_toom import MOST_POINTS, Transform, transform
 from strop.templates.register_tile import Panels
@@ -45,14 +46,14 @@ class TiledAxis:
         return [origin - min(self.axis.origins) for origin in self.axis.origins]
 
     @property
-    def length(self) -> int:
+    def length(self) -> Dim:
         """The positions of one residue that some phase needs."""
         axis = self.axis
         ends = (shift + ceil_div(axis.outputs - phase, axis.phases) for phase, shift in enumerate(self.shifts))
-        return ceil_div(max(ends), self.residues)
+        return ceil_div(reduce(greatest, ends), self.residues)
 
     @property
-    def tiles(self) -> int:
+    def tiles(self) -> Dim:
         return self.residues * ceil_div(self.length, self.size)
 
     @property
@@ -80,11 +81,11 @@ class WinogradTiling:
     axes: tuple[TiledAxis, ...]
 
     @cached_property
-    def tile_shape(self) -> tuple[int, ...]:
+    def tile_shape(self) -> tuple[Dim, ...]:
         return (self.conv.images, *(axis.tiles for axis in self.axes))
 
     @cached_property
-    def tiles(self) -> int:
+    def tiles(self) -> Dim:
         return prod(self.tile_shape)
 
     @cached_property
@@ -112,6 +113,11 @@ class WinogradTiling:
     def amplification(self) -> float:
         """How much larger rounding errors are than in the plain sum."""
         return prod(axis.transform.amplification for axis in self.axes)
+
+    def without_images(self) -> "WinogradTiling":
+        """Return only what the transformed weights depend on, so that all sizes of image share them."""
+        conv = self.conv.without_images()
+        return WinogradTiling(conv, tuple(TiledAxis(axis, tiled.size) for axis, tiled in zip(conv.axes, self.axes)))
 
 
 @lru_cache(maxsize=1024)
