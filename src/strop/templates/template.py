@@ -72,6 +72,7 @@ class Workload:
     batched: bool = False  # whether the rows of an operand may belong to different samples
     expected: Shares = ()  # of an open variant: a few sizes, the smallest first, each with its share of the calls
     checked: tuple[SymbolValues, ...] = field(default=(), compare=False)  # the sizes at which a trial is verified
+    origin: tuple[Variant, SymbolValues] | None = None  # of one of the `points`: the open variant, and its sizes here
 
     def at(self, values: SymbolValues) -> Workload:
         """Return the workload with fixed shapes that this one is, given the value of each symbol."""
@@ -82,7 +83,9 @@ class Workload:
     @cached_property
     def points(self) -> tuple[tuple[Workload, float], ...]:
         """The workload at each of its expected sizes, with their shares. One with fixed shapes is its only point."""
-        return tuple((self.at(values), share) for values, share in self.expected) or ((self, 1.0),)
+        if not self.expected:
+            return ((self, 1.0),)
+        return tuple((replace(self.at(at), origin=(self.variant, at)), share) for at, share in self.expected)
 
     @cached_property
     def usual(self) -> Workload:

@@ -6,9 +6,10 @@ from itertools import pairwise
 from math import inf
 
 from strop.ir.dtypes import INDEX
-from strop.ir.expr import Call, Expr, Var, bounds, constant, linear, split, static, variable
+from strop.ir.expr import Call, Expr, Var, constant, limits, linear, require_dim, split, variable
 from strop.ir.loops import Pointer, ceil_div
 from strop.ir.rewrite import substitute, walk
+from strop.ir.sizes import Dim, exact_quotient, greatest, is_open, least, maybe, nominal
 from strop.ir.tensor import combine, identity
 from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
 
@@ -29,9 +30,12 @@ def linearised(nest: Nest) -> Nest:
     nest = _without_short_axes(nest)
     for call in _calls(nest, "floordiv", "mod"):
         axis = call.args[0]
-        divisor = static(call.args[1])
-        if divisor and isinstance(axis, Var) and axis in nest.all_axes and extent(axis) % divisor == 0:
-            outer = variable(axis.name, extent(axis) // divisor)
+        if not isinstance(axis, Var) or axis not in nest.all_axes:
+            continue
+        divisor = require_dim(call.args[1])
+        quotient = exact_quotient(extent(axis), divisor)
+        if quotient is not None:
+            outer = variable(axis.name, quotient)
             inner = variable(axis.name, divisor)
             return linearised(nest.with_axes(axis, (outer, inner), {axis: outer * divisor + inner}))
     return nest
@@ -55,7 +59,7 @@ def in_memory_order(nest: Nest) -> Nest:
 
     def ordered(axes: Sequence[Var], offset: Expr) -> tuple[Var, ...]:
         """Longest stride first. An axis that has none goes outside."""
-        return tuple(sorted(axes, key=lambda axis: -abs(stride_along(offset, axis) or inf)))
+        return tuple(sorted(axes, key=lambda axis: -abs(nominal(stride_along(offset, axis) or 0) or inf)))
 
     offsets = [load.offset for load in loads(nest.element)] or [constant(0)]
     leader = max(offsets, key=lambda offset: len(variables(offset) & nest.all_axes))
@@ -75,41 +79,47 @@ def joined(nest: Nest) -> Nest:
 
 def partitioned(nest: Nest) -> list[Nest]:
     """Return a nest for the interior, which needs no bounds checks, and then one for each border."""
-    if nest.work < _LEAST_PARTITIONED:
+    if nominal(nest.work) < _LEAST_PARTITIONED:
         return [nest]
     borders = []
     axes = nest.axes if nest.reduced else nest.axes[-1:]
     for axis in axes:
         start, stop = _interior(nest, axis)
-        if _LEAST_INTERIOR * extent(axis) <= stop - start < extent(axis):
-            if start > 0:
-                borders.append(_restricted(nest, axis, 0, start))
-            if stop < extent(axis):
-                borders.append(_restricted(nest, axis, stop, extent(axis)))
+        length = extent(axis)
+        if stop - start != length and nominal(stop - start) >= _LEAST_INTERIOR * nominal(length):
+            # An open axis may be too short to have an interior. The borders then meet.
+            first_end = least(start, length)
+            last_start = greatest(stop, first_end)
+            if maybe(first_end > 0):
+                borders.append(_restricted(nest, axis, 0, first_end))
+            if maybe(last_start < length):
+                borders.append(_restricted(nest, axis, last_start, length))
             nest = _restricted(nest, axis, start, stop)
     return [nest, *borders]
 
 
-def _restricted(nest: Nest, axis: Var, start: int, stop: int) -> Nest:
+def _restricted(nest: Nest, axis: Var, start: Dim, stop: Dim) -> Nest:
     part = variable(axis.name, stop - start)
     return linearised(nest.with_axes(axis, (part,), {axis: part + start}))
 
 
-def _interior(nest: Nest, axis: Var) -> tuple[int, int]:
+def _interior(nest: Nest, axis: Var) -> tuple[Dim, Dim]:
     """Return the start and end of the longest part of `axis` in which no bounds check changes its answer.
 
     For a 3x3 convolution padded by 1 on 56 pixels, that leaves out a pixel or two at each end.
     """
     end_of_axis = (extent(axis), extent(axis))
     gaps = []
-    start = 0
-    for first, end in [*sorted(_changing_ranges(nest, axis)), end_of_axis]:
-        gaps.append((start, min(first, extent(axis))))
-        start = max(start, end)
-    return max(gaps, key=lambda gap: gap[1] - gap[0])
+    start: Dim = 0
+    changing = sorted(_changing_ranges(nest, axis), key=lambda ends: tuple(map(nominal, ends)))
+    for first, end in [*changing, end_of_axis]:
+        gaps.append((start, first))
+        start = max(start, end, key=nominal)
+    start, stop = max(gaps, key=lambda gap: min(nominal(gap[1]), nominal(extent(axis))) - nominal(gap[0]))
+    return greatest(start, 0), least(stop, extent(axis))
 
 
-def _changing_ranges(nest: Nest, axis: Var) -> Iterator[tuple[int, int]]:
+def _changing_ranges(nest: Nest, axis: Var) -> Iterator[tuple[Dim, Dim]]:
     """For each comparison of `axis` with the reduction's axes, yield the range in which its answer may change."""
     reduced = set(nest.reduced)
     for call in _calls(nest, "lt", "le", "min", "max", "within"):
@@ -122,24 +132,34 @@ def _changing_ranges(nest: Nest, axis: Var) -> Iterator[tuple[int, int]]:
         for difference in differences:
             stride = dict(split(difference)[0]).get(axis, 0)
             rest = linear([(difference, 1), (axis, -stride)])
-            if stride and all(atom in reduced for atom, _ in split(rest)[0]):
-                first, last = sorted(-bound // stride for bound in bounds(rest))
+            if stride and not is_open(stride) and all(atom in reduced for atom, _ in split(rest)[0]):
+                first, last = sorted((-limit // stride for limit in limits(rest)), key=nominal)
                 yield first, last + 1
 
 
+def most_pieces(nest: Nest, parts: int) -> int:
+    """Return how many pieces `split_reduction` may make. What `parts` leave of an open axis is one more."""
+    return parts + 1 if is_open(extent(nest.reduced[0])) else parts
+
+
 def split_reduction(nest: Nest, parts: int, partials: Pointer) -> list[Nest]:
-    """Reduce up to `parts` pieces of the outermost reduced axis side by side into `partials`, then combine them."""
+    """Reduce pieces of the outermost reduced axis side by side into `partials`, then combine them."""
     total = nest.total
     assert total is not None
     axis = nest.reduced[0]
-    size = ceil_div(extent(axis), parts)
-    whole, rest = divmod(extent(axis), size)
+    if is_open(extent(axis)):
+        size = extent(axis) // parts
+        whole = parts
+    else:
+        size = ceil_div(extent(axis), parts)
+        whole = extent(axis) // size
+    rest = extent(axis) - whole * size
     result = linear((at, volume(nest.axes[number + 1 :])) for number, at in enumerate(nest.axes))
 
     def partial_of(piece: Expr) -> Pointer:
         return partials + piece * volume(nest.axes) + result
 
-    def pieces(first: int, count: int, length: int) -> Nest:
+    def pieces(first: int, count: int, length: Dim) -> Nest:
         piece = variable("piece", count)
         step = variable(axis.name, length)
         shorter = nest.with_axes(axis, (step,), {axis: (piece + first) * size + step})
@@ -148,6 +168,6 @@ def split_reduction(nest: Nest, parts: int, partials: Pointer) -> list[Nest]:
     nests = [pieces(0, whole, size)]
     if rest:
         nests.append(pieces(whole, 1, rest))
-    piece = variable("piece", ceil_div(extent(axis), size))
+    piece = variable("piece", whole + 1 if rest else whole)
     nests.append(replace(nest, reduced=(piece,), element=partial_of(piece).load()))
     return [linearised(nest) for nest in nests]

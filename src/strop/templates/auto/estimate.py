@@ -11,15 +11,15 @@ from strop.templates.auto.nest import Nest, volume
 from strop.templates.auto.packing import Columns
 from strop.templates.auto.streams import packing_of
 from strop.templates.auto.tiles import is_product_sum
-from strop.templates.auto.tiling import Access, AxisRoles, Tiling, chosen_roles
+from strop.templates.auto.tiling import Access, AxisRoles, Tiling
 from strop.templates.register_tile import ENOUGH_ROWS, Blocks
 from strop.templates.template import Workload
 
 _WINDOW_LINES = 3  # that a sliding window is taken to span, along the outer axes
 
 
-def tile_cycles(nest: Nest, tiling: Tiling, workload: Workload, constants: Container[Expr]) -> float:
-    roles = chosen_roles(nest, tiling)
+def tile_cycles(roles: AxisRoles, tiling: Tiling, workload: Workload, constants: Container[Expr]) -> float:
+    """The nest's sizes must be numbers."""
     columns = roles.columns(tiling, workload.target.lanes)
     blocks = roles.blocks(tiling)
     panels = roles.panels(tiling, workload.target.lanes)

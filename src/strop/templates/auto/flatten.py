@@ -3,6 +3,8 @@
 Producers without a reduction are inlined, unless they are worth storing. A reduction is computed where it is
 used if that costs nothing more, and otherwise goes to scratch, in a nest of its own. So a softmax becomes three
 nests: each row's maximum, each row's sum of powers, and the output.
+
+Where sizes are open, a choice that depends on them goes by their `nominal` values.
 """
 
 from collections import Counter
@@ -13,11 +15,13 @@ from typing import TypeAlias
 
 from strop.graph.task import Variant
 from strop.ir.dtypes import POINTER
-from strop.ir.expr import Expr, Index, Var, cast, constant, ravel, split, variable
+from strop.ir.expr import Expr, Index, Var, cast, constant, limits, ravel, split, variable
 from strop.ir.loops import Load, Pointer, View, axis_order, dense_strides
 from strop.ir.rewrite import rewrite, substitute, walk
+from strop.ir.sizes import Dim, exact_quotient, is_open, maybe, nominal, surely
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Read, Scan, Tensor, TensorType
-from strop.templates.auto.axes import in_memory_order, joined, linearised, partitioned, split_reduction
+from strop.templates.auto.axes import in_memory_order, joined, linearised, most_pieces, partitioned, split_reduction
 from strop.templates.auto.nest import Nest, Recurrence, extent, loads, volume
 from strop.templates.auto.packing import ConstantInput, StridedView
 from strop.templates.auto.producers import hoisted, stored_producers
@@ -32,11 +36,15 @@ _LARGEST_PRODUCER = 4  # times the kernel's own tensors
 class FlatKernel:
     """A kernel as nests. Memory is known by name, until `placing` gives it addresses."""
 
+    variant: Variant
     body: tuple[Nest | Recurrence, ...]
     operands: tuple[Expr, ...]  # the names of the inputs' memory, and then the output's
     scratch: dict[Var, TensorType]
     constants: dict[Expr, ConstantInput]  # inputs that are rearranged at compile time
-    runs: dict[Nest, int]  # how often each nest runs
+    maybe_empty: dict[
+        Var, View
+    ]  # other names for tensors that are read, in vain, even in a run in which they are empty
+    runs: dict[Nest, Dim]  # how often each nest runs
     main: Nest | None  # the one with the most work
 
     def is_in_recurrence(self, nest: Nest) -> bool:
@@ -54,19 +62,23 @@ def flatten(variant: Variant, stores: bool, parts: int, partitions: bool = True)
     operands = (*variant.inputs, variant.output)
     names = tuple(Var(POINTER, 1, "operand") for _ in operands)
     views = [View(Pointer(name, x.dtype), x.shape, x.strides, x.block) for name, x in zip(names, operands)]
-    flattener = _Flattener(stores, partitions, _LARGEST_PRODUCER * sum(x.type.size for x in operands))
+    largest_producer = _LARGEST_PRODUCER * sum(nominal(x.type.size) for x in operands)
+    flattener = _Flattener(stores, partitions, largest_producer, output.type.size)
     body = list(flattener.definition(output, dict(zip(inputs, views)), destination=views[-1]))
 
     main = _heaviest(_runs(body))
     if parts > 1 and main and main.reduced and main in body:
-        partials = flattener.allocate("partials", TensorType((parts, volume(main.axes)), main.element.dtype))
+        shape = (most_pieces(main, parts), volume(main.axes) * main.exists)
+        partials = flattener.allocate("partials", TensorType(shape, main.element.dtype))
         at = body.index(main)
         body[at : at + 1] = split_reduction(main, parts, partials)
 
     constants: dict[Expr, ConstantInput] = {}
     finished = _with_constants_in_order(body, _movable_constants(variant, names, body), constants)
     runs = _runs(finished)
-    return FlatKernel(finished, names, flattener.scratch, constants, runs, _heaviest(runs))
+    return FlatKernel(
+        variant, finished, names, flattener.scratch, constants, flattener.maybe_empty, runs, _heaviest(runs)
+    )
 
 
 def store_choices(inlined: FlatKernel, stored: FlatKernel) -> list[bool]:
@@ -74,8 +86,8 @@ def store_choices(inlined: FlatKernel, stored: FlatKernel) -> list[bool]:
     return [False, True] if len(stored.scratch) > len(inlined.scratch) else [False]
 
 
-def _runs(body: Sequence[Nest | Recurrence], times: int = 1) -> dict[Nest, int]:
-    runs: dict[Nest, int] = {}
+def _runs(body: Sequence[Nest | Recurrence], times: Dim = 1) -> dict[Nest, Dim]:
+    runs: dict[Nest, Dim] = {}
     for part in body:
         if isinstance(part, Nest):
             runs[part] = times
@@ -84,10 +96,10 @@ def _runs(body: Sequence[Nest | Recurrence], times: int = 1) -> dict[Nest, int]:
     return runs
 
 
-def _heaviest(runs: dict[Nest, int]) -> Nest | None:
+def _heaviest(runs: dict[Nest, Dim]) -> Nest | None:
     def operations(nest: Nest) -> int:
         at_each_point = 2 if nest.reduced else 1
-        return runs[nest] * nest.work * at_each_point
+        return nominal(runs[nest]) * nominal(nest.work) * at_each_point
 
     return max(runs, key=operations, default=None)
 
@@ -102,7 +114,7 @@ def _movable_constants(
     return {
         name: ConstantInput(number, x)
         for number, (name, x) in enumerate(zip(names, variant.inputs))
-        if x.constant and has_plain_dot(x.dtype) and readers[name] == 1
+        if x.constant and has_plain_dot(x.dtype) and readers[name] == 1 and not has_open_sizes(x)
     }
 
 
@@ -119,7 +131,7 @@ def _with_constants_in_order(
             strides = dict(split(load.offset)[0])
             axes = [axis for axis in (*nest.axes, *nest.reduced) if axis in strides]
             is_linear = len(axes) == len(strides)
-            if not is_linear or volume(axes) > source.operand.type.size:
+            if not is_linear or has_open_sizes(load.offset) or volume(axes) > source.operand.type.size:
                 return None
             moved[load.base] = replace(source, read=StridedView.of(load.offset, axes))
             return Pointer(load.base, load.dtype, ravel(axes, map(extent, axes))).load()
@@ -140,11 +152,13 @@ def _with_constants_in_order(
 class _Flattener:
     """Its methods yield nests in the order in which they must run, and add what those store to `views`."""
 
-    def __init__(self, stores: bool, partitions: bool, largest_producer: int) -> None:
+    def __init__(self, stores: bool, partitions: bool, largest_producer: int, output_size: Dim) -> None:
         self.stores = stores
         self.partitions = partitions
         self.largest_producer = largest_producer
+        self.output_size = output_size  # of the kernel, which runs only if this is not 0
         self.scratch: dict[Var, TensorType] = {}
+        self.maybe_empty: dict[Var, View] = {}
         self.stored: set[Tensor] = set()
 
     def allocate(self, name: str, tensor: TensorType) -> Pointer:
@@ -160,28 +174,46 @@ class _Flattener:
         """Yield the nests that compute `output` into `destination`, after those of all that it reads."""
         if not output.type.size:
             return
-        index = [variable("i", size) if size > 1 else constant(0) for size in output.shape]
+        index = [variable("i", size) if size != 1 else constant(0) for size in output.shape]
         axes = tuple(axis for axis in index if isinstance(axis, Var))
         order = axis_order([destination.stride(axis) for axis in range(output.rank)])
         nest = Nest(axes, destination.at(*index), self._inlined(output[index], output, views))
 
-        fused = _fusable_reduction(nest.value, output, views)
+        fused = self._fusable_reduction(nest.value, output, views)
         yield from self._producers(nest.value, views, order, but=fused)
         if fused is not None and fused.tensor not in views:  # a producer may have needed it too
             nest = _with_reduction(nest, fused, self._inlined(_body_at(fused), output, views))
             yield from self._producers(nest.element if nest.reduced else nest.value, views, order)
             if self.stores:
-                most = min(nest.work // 2, self.largest_producer)
+                most = min(nominal(nest.work) // 2, self.largest_producer)
                 element = hoisted(nest.element, most, lambda tensor, axis: views[tensor].stride(axis))
                 nest = replace(nest, element=element)
                 yield from self._producers(element, views, order=())
 
         def load(node: Expr) -> Expr | None:
-            return views[node.tensor].at(*node.indices).load() if isinstance(node, Read) else None
+            if not isinstance(node, Read):
+                return None
+            view = views[node.tensor]
+            return (self._renamed(view) if self._may_find_nothing(node) else view).at(*node.indices).load()
 
         nest = nest.mapped(lambda expr: rewrite(expr, load))
         nest = joined(in_memory_order(linearised(nest)))
         yield from partitioned(nest) if self.partitions else [nest]
+
+    def _may_find_nothing(self, read: Read) -> bool:
+        """Whether the read may happen although its tensor is empty. `padded` reads, and then throws the value away."""
+        for index, size in zip(read.indices, read.tensor.shape):
+            if is_open(size) and maybe(size < 1) and exact_quotient(self.output_size, size) is None:
+                low, high = limits(index)
+                if not (surely(low >= 0) and surely(high < size)):
+                    return True
+        return False
+
+    def _renamed(self, view: View) -> View:
+        """Return the view under a name of its own, which `placing` points at harmless memory if it is empty."""
+        name = next((name for name, other in self.maybe_empty.items() if other == view), Var(POINTER, 1, "operand"))
+        self.maybe_empty[name] = view
+        return View(Pointer(name, view.start.dtype, view.start.offset), view.shape, view.strides, view.block)
 
     def _inlined(self, expr: Expr, output: Tensor, views: Views) -> Expr:
         """Replace each read of a producer by that producer's formula, unless it is a reduction or goes to scratch."""
@@ -193,7 +225,7 @@ class _Flattener:
             is_stored = (
                 producer in views or isinstance(producer, Scan) or (producer in self.stored and producer is not output)
             )
-            if is_stored or producer.reducer:
+            if is_stored or producer.reducer or self._may_find_nothing(node):
                 return None
             return rewrite(_body_at(node), inline)
 
@@ -233,13 +265,13 @@ class _Flattener:
             yield Recurrence(time, (set_clock, *self.definition(scan.next_state, inside, state(time + 1))))
         views[scan] = View(states + state_size, scan.shape, dense_strides(scan.shape))
 
-
-def _fusable_reduction(value: Expr, output: Tensor, views: Views) -> Read | None:
-    """Return the first read of a reduction that has one result for each of the output's, so that none is repeated."""
-    for read in _reads(value):
-        if read.tensor.reducer and read.tensor not in views and read.tensor.type.size == output.type.size:
-            return read
-    return None
+    def _fusable_reduction(self, value: Expr, output: Tensor, views: Views) -> Read | None:
+        """Return the first read of a reduction with one result for each of the output's, so that none is repeated."""
+        for read in _reads(value):
+            is_pending = read.tensor.reducer and read.tensor not in views
+            if is_pending and read.tensor.type.size == output.type.size and not self._may_find_nothing(read):
+                return read
+        return None
 
 
 def _with_reduction(nest: Nest, read: Read, element: Expr) -> Nest:

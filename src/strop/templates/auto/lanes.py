@@ -1,12 +1,13 @@
 """Evaluate a scalar expression on vectors, and what that costs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import BOOL, INDEX
-from strop.ir.expr import Call, Expr, Var, iota, linear, shuffle, split, with_lanes
+from strop.ir.expr import Call, Expr, Var, constant, iota, linear, minimum, shuffle, split, with_lanes
 from strop.ir.loops import Load, Pointer, ceil_div
 from strop.ir.rewrite import rewrite, substitute, walk
+from strop.ir.sizes import Dim, is_open
 from strop.templates import fitted
 from strop.templates.auto.nest import Nest, loads, stride_along
 from strop.templates.operands import operations
@@ -15,9 +16,36 @@ _SHORT_STRIDE = 4  # up to which whole vectors are loaded, and their lanes picke
 _LEAST_SHUFFLED = 4  # lanes; fewer are loaded one by one
 
 
-def load_lanes(start: Pointer, lanes: int, stride: int) -> Expr:
+def tiled_length(length: Dim, width: int) -> Dim:
+    """Return how much of the vectors' axis is cut into tiles. Of an open one, `last_vectors` covers the rest."""
+    return length // width * width if is_open(length) else length
+
+
+def last_vectors(k: KernelBuilder, length: Dim, width: int, lanes: int, end: Expr) -> Iterator[Span]:
+    """Loop over what the tiles of `width` leave of an open axis, if the tiles up to number `end` reach that far.
+
+    The last vector is moved back to fit, so some results are computed twice. An axis that is shorter than one vector
+    is done an element at a time.
+    """
+    start = tiled_length(length, width)
+    if start == length:
+        return
+    with k.when(end > length // width):
+        if lanes == 1:
+            yield from (Span(index, 1) for index in k.loop(length, start, "tail"))
+            return
+        fills_vector = constant(length) >= lanes
+        with k.when(fills_vector):
+            for number in k.loop(ceil_div(length - start, lanes), name="tail"):
+                yield Span(k.let(minimum(number * lanes + start, length - lanes), "first"), lanes)
+        if length % lanes != 0:
+            with k.when(~fills_vector):
+                yield from (Span(index, 1) for index in k.loop(length, name="tail"))
+
+
+def load_lanes(start: Pointer, lanes: int, stride: Dim) -> Expr:
     """Load a vector whose lanes lie `stride` apart. For a stride of 2, that is two whole vectors and a shuffle."""
-    if not 1 < stride <= _SHORT_STRIDE or lanes < _LEAST_SHUFFLED or start.dtype == BOOL:
+    if is_open(stride) or not 1 < stride <= _SHORT_STRIDE or lanes < _LEAST_SHUFFLED or start.dtype == BOOL:
         return start.load(lanes, stride)
     reach = (lanes - 1) * stride + 1
     result = start.load(lanes)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
-from strop.ir.expr import Expr, Var, constant, split
+from strop.ir.expr import Call, Expr, Linear, Var, constant, linear, rebuild, require_dim, split, variable
 from strop.ir.loops import Load, Pointer
-from strop.ir.rewrite import substitute, walk
+from strop.ir.rewrite import rewrite_from_root, substitute, walk
+from strop.ir.sizes import Dim, indicator, maybe, value_of
 from strop.ir.tensor import Reducer
 
 
@@ -19,6 +20,8 @@ class Nest:
 
     For `relu(a @ b)`, `axes` are the row and the column, `reduced` is the depth, `element` is
     `a[row, depth] * b[depth, column]`, and `value` is `relu(total)`.
+
+    Extents may be open. The interior of a small image may then have a negative one, which means no points.
     """
 
     axes: tuple[Var, ...]  # outermost first
@@ -38,8 +41,13 @@ class Nest:
         return frozenset((*self.axes, *self.reduced))
 
     @cached_property
-    def work(self) -> int:
+    def work(self) -> Dim:
         return volume((*self.axes, *self.reduced))
+
+    @cached_property
+    def exists(self) -> Dim:
+        """0 in a run in which an extent is negative, and else 1. It is a factor of the number of work items."""
+        return prod(indicator(extent(axis) > 0) for axis in self.axes if maybe(extent(axis) < 0))
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Nest:
         """Return the nest with `change` applied to each of its expressions."""
@@ -65,11 +73,37 @@ class Recurrence:
     body: tuple[Nest | Recurrence, ...]
 
 
-def extent(axis: Var) -> int:
+@lru_cache(maxsize=2048)
+def sized(nest: Nest, values: tuple[int, ...]) -> Nest:
+    """Return the same loops with a number for each open size, for an estimate. Every axis keeps at least one step."""
+    axes: dict[Expr, Var] = {
+        axis: variable(axis.name, max(value_of(extent(axis), values), 1)) for axis in nest.all_axes
+    }
+
+    def with_numbers(expr: Expr) -> Expr:
+        return rewrite_from_root(expr, rule)
+
+    def rule(node: Expr) -> Expr | None:
+        if isinstance(node, Linear):
+            terms = [(with_numbers(atom), value_of(factor, values)) for atom, factor in node.terms]
+            return linear(terms, value_of(node.offset, values))
+        if isinstance(node, Call) and node.name in ("floordiv", "mod"):
+            divisor = max(value_of(require_dim(node.args[1]), values), 1)
+            return rebuild(node, (with_numbers(node.args[0]), constant(divisor)))
+        return axes.get(node) if isinstance(node, Var) else None
+
+    return replace(
+        nest.mapped(with_numbers),
+        axes=tuple(axes[axis] for axis in nest.axes),
+        reduced=tuple(axes[axis] for axis in nest.reduced),
+    )
+
+
+def extent(axis: Var) -> Dim:
     return axis.high + 1
 
 
-def volume(axes: Iterable[Var]) -> int:
+def volume(axes: Iterable[Var]) -> Dim:
     return prod(map(extent, axes))
 
 
@@ -82,7 +116,7 @@ def loads(expr: Expr) -> list[Load]:
     return list(dict.fromkeys(node for node in walk(expr) if isinstance(node, Load)))[::-1]
 
 
-def stride_along(offset: Expr, axis: Var) -> int | None:
+def stride_along(offset: Expr, axis: Var) -> Dim | None:
     """Return how far an offset moves with each step of an axis, or None if it is not linear in it."""
     terms = dict(split(offset)[0])
     others = (atom for atom in terms if atom is not axis)

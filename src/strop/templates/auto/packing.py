@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from strop.graph.task import Operand
 from strop.ir.expr import Expr, Var, split
 from strop.ir.loops import Array, Packing, ceil_div
+from strop.ir.sizes import Dim, range_of
 from strop.ir.tensor import Shape
 from strop.templates.auto.nest import extent
 
@@ -39,7 +40,7 @@ class StridedView(NamedTuple):
 class Columns(NamedTuple):
     """An axis, cut into panels of vectors. The last vector is moved back to fit, so that all are equally long."""
 
-    length: int
+    length: Dim
     lanes: int  # of a vector, which an axis that is shorter does not fill
     vectors: int  # in a panel
 
@@ -48,13 +49,14 @@ class Columns(NamedTuple):
         return self.lanes * self.vectors
 
     @property
-    def panels(self) -> int:
+    def panels(self) -> Dim:
         return ceil_div(self.length, self.width)
 
     @property
     def size(self) -> int:
         """The lanes that are in use."""
-        return min(self.lanes, self.length)
+        _, longest = range_of(self.length)
+        return min(self.lanes, longest)
 
     def starts(self, columns: int) -> list[int]:
         """Return where each vector starts in a panel of that many columns: 0, 8 and 12 for 20 columns and 8 lanes."""

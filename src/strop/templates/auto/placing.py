@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr
-from strop.ir.loops import Load, Pointer
+from strop.ir.expr import Expr, constant
+from strop.ir.loops import Load, Pointer, View, unfolded
 from strop.ir.rewrite import rewrite
+from strop.ir.sizes import greatest
 from strop.templates.auto.flatten import FlatKernel
 from strop.templates.auto.nest import Nest, Recurrence, extent
 from strop.templates.operands import Operands
@@ -21,7 +23,23 @@ def placed_nests(k: KernelBuilder, io: Operands, kernel: FlatKernel) -> Iterator
     addresses = {name: view.start for name, view in zip(kernel.operands, views) if name not in kernel.constants}
     for name, tensor in kernel.scratch.items():
         addresses[name] = k.scratch(name.name, tensor.size, "shared", tensor.dtype)
+    for name, view in kernel.maybe_empty.items():
+        addresses[name] = _readable(k, addresses[view.start.base], view)
     return _placed(k, kernel.body, addresses, {})
+
+
+def _readable(k: KernelBuilder, start: Pointer, view: View) -> Pointer:
+    """Return `start` or, in a run in which the view is empty, scratch in which any clamped index can be read.
+
+    So the loops need no test. In all other runs the scratch has no size.
+    """
+    size = prod(view.shape)
+    shape, strides = unfolded(view.shape, view.strides, view.block)
+    # An index that is clamped to an empty axis is -1, and a stride may have either sign.
+    farthest = sum((length + 1) * abs(stride) for length, stride in zip(shape, strides)) + 1
+    margin = farthest * greatest(1 - size, 0)
+    unused = k.scratch("unused", 2 * margin, "shared", start.dtype)
+    return start.only_if(constant(size) > 0, unused + margin)
 
 
 def _placed(

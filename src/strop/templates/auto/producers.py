@@ -6,12 +6,13 @@ from math import inf, prod
 from typing import NamedTuple, TypeAlias
 
 from strop.ir.dtypes import INDEX
-from strop.ir.expr import Call, Expr, Linear, Var, bounds, linear, split, variable
+from strop.ir.expr import Call, Expr, Linear, Var, limits, linear, split, variable
 from strop.ir.rewrite import children, dependencies, rewrite_from_root, walk
+from strop.ir.sizes import Dim, greatest, nominal
 from strop.ir.tensor import Read, Tensor
 
-AxisSum: TypeAlias = frozenset[tuple[Expr, int]]  # a sum of multiples of axes, such as `2 * row + tap`
-StrideOf: TypeAlias = Callable[[Tensor, int], int]  # gives the stride in memory of one of a tensor's axes
+AxisSum: TypeAlias = frozenset[tuple[Expr, Dim]]  # a sum of multiples of axes, such as `2 * row + tap`
+StrideOf: TypeAlias = Callable[[Tensor, int], Dim]  # gives the stride in memory of one of a tensor's axes
 
 _MOST_COPIES = 32  # of one producer's code, however cheap it is
 _DEEPEST = 120  # of an expression after inlining, since the compiler recurses over it
@@ -105,7 +106,7 @@ def hoisted(element: Expr, most: int, stride_of: StrideOf) -> Expr:
         sums = list(dict.fromkeys(_axis_sums(part)))
         axes = [axis for axis_sum in sums for axis, _ in axis_sum]
         are_independent = len(set(axes)) == len(axes)
-        if not sums or not are_independent or prod(len(_values_of(axis_sum)) for axis_sum in sums) > most:
+        if not sums or not are_independent or prod(nominal(_values_of(axis_sum).size) for axis_sum in sums) > most:
             return None
         return _as_producer(part, _in_memory_order(sums, part, stride_of))
 
@@ -124,9 +125,9 @@ def _axis_sum(expr: Expr) -> tuple[AxisSum, int] | None:
     if expr.dtype != INDEX or not isinstance(expr, Var | Linear):
         return None
     terms, _ = split(expr)
-    if not all(isinstance(atom, Var) for atom, _ in terms):
+    if not terms or not all(isinstance(atom, Var) for atom, _ in terms):
         return None
-    sign = 1 if max(coefficient for _, coefficient in terms) > 0 else -1
+    sign = 1 if max(nominal(coefficient) for _, coefficient in terms) > 0 else -1
     return frozenset((atom, sign * coefficient) for atom, coefficient in terms), sign
 
 
@@ -144,25 +145,32 @@ def _axis_sums(expr: Expr) -> Iterator[AxisSum]:
             pending += children(node)
 
 
-def _values_of(axis_sum: AxisSum) -> range:
-    low, high = bounds(linear(axis_sum))
-    return range(low, high + 1)
+class _Values(NamedTuple):
+    """Consecutive numbers."""
+
+    start: Dim
+    size: Dim
+
+
+def _values_of(axis_sum: AxisSum) -> _Values:
+    low, high = limits(linear(axis_sum))
+    return _Values(low, greatest(high + 1 - low, 0))
 
 
 def _in_memory_order(sums: Sequence[AxisSum], part: Expr, stride_of: StrideOf) -> list[AxisSum]:
     """Order the sums by the strides of the axes that they index, in the largest tensor that uses each."""
     reads = [node for node in walk(part) if isinstance(node, Read)]
     strides: dict[AxisSum, int] = {}
-    for read in sorted(reads, key=lambda read: read.tensor.type.size):
+    for read in sorted(reads, key=lambda read: nominal(read.tensor.type.size)):
         for axis, index in enumerate(read.indices):
-            strides |= dict.fromkeys(_axis_sums(index), abs(stride_of(read.tensor, axis)))
+            strides |= dict.fromkeys(_axis_sums(index), abs(nominal(stride_of(read.tensor, axis))))
     return sorted(sums, key=lambda axis_sum: -strides.get(axis_sum, inf))
 
 
 def _as_producer(part: Expr, sums: Sequence[AxisSum]) -> Expr:
     """Return a read of a new producer that computes `part`, and has an axis for each sum."""
     values = {axis_sum: _values_of(axis_sum) for axis_sum in sums}
-    axes = {axis_sum: variable("i", len(values[axis_sum])) for axis_sum in sums}
+    axes = {axis_sum: variable("i", values[axis_sum].size) for axis_sum in sums}
 
     def in_producer(index: Expr) -> Expr | None:
         found = _axis_sum(index)
@@ -172,7 +180,7 @@ def _as_producer(part: Expr, sums: Sequence[AxisSum]) -> Expr:
         _, offset = split(index)
         return (axes[axis_sum] + values[axis_sum].start) * sign + offset
 
-    shape = tuple(len(values[axis_sum]) for axis_sum in sums)
+    shape = tuple(values[axis_sum].size for axis_sum in sums)
     producer = Tensor(shape, part.dtype, "reused", tuple(axes.values()), rewrite_from_root(part, in_producer))
     order = {node: number for number, node in enumerate(walk(part))}  # a set's own differs from run to run
     index = [linear(sorted(axis_sum, key=lambda term: order[term[0]]), -values[axis_sum].start) for axis_sum in sums]

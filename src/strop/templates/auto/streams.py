@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, Var, constant, linear, ravel, with_lanes
-from strop.ir.loops import Pointer
+from strop.ir.loops import Pointer, ceil_div
 from strop.ir.rewrite import substitute
-from strop.templates.auto.lanes import load_lanes
+from strop.ir.sizes import Dim
+from strop.templates.auto.lanes import load_lanes, tiled_length
 from strop.templates.auto.nest import extent, stride_along, volume
 from strop.templates.auto.packing import Columns, ConstantInput, StridedView
 from strop.templates.auto.tiling import Access, AxisRoles, Pack, Tiling
@@ -34,9 +35,9 @@ class Stream:
 
     rows: Sequence[Pointer]
     offset: Expr  # in terms of the reduction's axes
-    columns: Sequence[int]
-    stride: int  # between lanes
-    panel_size: int = 0  # if it is packed, and another panel follows
+    columns: Sequence[Dim]
+    stride: Dim  # between lanes
+    panel_size: Dim = 0  # if it is packed, and another panel follows
 
     def places(self, step: Mapping[Expr, Expr]) -> list[Pointer]:
         """Return where each row begins at one step of the reduction."""
@@ -77,6 +78,8 @@ class StreamSource:
         self.matrix_axes = [axis for axis in roles.nest.axes if axis in access.axes and axis is not roles.vector]
         self.step_axes = [axis for axis in roles.nest.reduced if axis in access.axes]
         self.panel_size = volume(self.step_axes) * columns.width
+        length = tiled_length(columns.length, columns.width)  # the rest is read in place
+        self.panels = ceil_div(length, columns.width)
         self.original = Pointer(access.load.base, access.load.dtype)
 
         if constant_input is not None:
@@ -86,10 +89,11 @@ class StreamSource:
         elif self.pack == "panel":
             self.start = k.scratch("panel", self.panel_size, "private", access.load.dtype)
         else:
-            size = volume(self.matrix_axes) * columns.panels * self.panel_size
+            exists = roles.nest.exists
+            size = exists * volume(self.matrix_axes) * self.panels * self.panel_size
             self.start = k.scratch("panels", size, "shared", access.load.dtype)
-            for *matrix, number in k.parallel(*map(extent, self.matrix_axes), columns.panels):
-                for panel in k.tile(columns.length, columns.width, number):
+            for _, *matrix, number in k.parallel(exists, *map(extent, self.matrix_axes), self.panels):
+                for panel in k.tile(length, columns.width, number):
                     self._copy(dict(zip(self.matrix_axes, matrix)), panel)
 
     def _packed_at_compile_time(self, source: ConstantInput) -> Pointer:
@@ -106,7 +110,7 @@ class StreamSource:
         if self.pack == "panel":
             return self.start
         matrix = ravel([at[axis] for axis in self.matrix_axes], map(extent, self.matrix_axes))
-        return self.start + (matrix * self.columns.panels + panel.start // self.columns.width) * self.panel_size
+        return self.start + (matrix * self.panels + panel.start // self.columns.width) * self.panel_size
 
     def _copy(self, at: Position, panel: Span) -> None:
         k = self.k

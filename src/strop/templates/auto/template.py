@@ -2,6 +2,9 @@
 
 `flatten` turns the operator's definition into loop nests. A nest with a reduction is computed in register tiles
 (`tiles`), and one without in a single pass (`sweep`). The knobs shape the *main* nest, which has the most work.
+
+A variant with open sizes may have other nests than the same variant at fixed sizes, where an axis of 1 is dropped and
+more axes join. So the knobs always refer to the open nests, and estimates put numbers into those.
 """
 
 from collections.abc import Hashable
@@ -9,19 +12,32 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import ClassVar
 
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.loops import ceil_div
+from strop.ir.sizes import nominal, symbol, symbols_in, value_of
+from strop.ir.substitution import open_sizes_in
 from strop.ops.procedure import Procedure
 from strop.targets import Target
 from strop.templates import fitted
 from strop.templates.auto.estimate import tile_cycles
 from strop.templates.auto.flatten import FlatKernel, flatten, store_choices
-from strop.templates.auto.nest import Nest, extent, volume
+from strop.templates.auto.nest import Nest, extent, sized, volume
 from strop.templates.auto.placing import placed_nests
 from strop.templates.auto.sweep import ITEM_ELEMENTS, emit_sweep, sweep_cycles
 from strop.templates.auto.tiles import emit_tiles
-from strop.templates.auto.tiling import AxisRoles, Order, Pack, Tiling, chosen_roles, role_choices, vector_choices
+from strop.templates.auto.tiling import (
+    AxisRoles,
+    Order,
+    Pack,
+    Tiling,
+    chosen_roles,
+    role_choices,
+    sized_roles,
+    vector_axis,
+    vector_choices,
+)
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile, block_sizes, register_tiles
 from strop.templates.template import Template, Workload, knob
@@ -32,11 +48,45 @@ _LEAST_PIECE = 8192  # elements in one piece of a split reduction
 _PROCEDURE_OPERATION = 2.0  # cycles; a procedure has one schedule, so this ranks nothing
 
 
+def _flattened(workload: Workload, stores: bool, parts: int = 1) -> FlatKernel:
+    """Return the kernel that `emit` will write. Its sizes may be open, though the workload's are not."""
+    return flatten(workload.origin[0] if workload.origin else workload.variant, stores, parts)
+
+
+def _sizes(workload: Workload) -> SymbolValues:
+    """Return the value of each symbol of the `_flattened` kernel."""
+    return workload.origin[1] if workload.origin else ()
+
+
+def _at_nominal_sizes(variant: Variant, target: Target) -> Workload:
+    """Return the workload for which the nests other than the main one are tiled."""
+    workload = Workload(variant, target, _USUAL_THREADS)
+    if not variant.is_open:
+        return workload
+    count = 1 + max(number for size in open_sizes_in(variant) for number in symbols_in(size))
+    return replace(workload, origin=(variant, (nominal(symbol(0)),) * count))
+
+
+def _sized(nest: Nest, workload: Workload) -> Nest:
+    return sized(nest, _sizes(workload)) if workload.origin else nest
+
+
+def _sized_roles(roles: AxisRoles, workload: Workload) -> AxisRoles:
+    return sized_roles(roles, _sizes(workload)) if workload.origin else roles
+
+
+def _vector_choices(nest: Nest, workload: Workload) -> list[int]:
+    """Leave out the axes that have one step at these sizes, unless all have."""
+    fixed = _sized(nest, workload)
+    axes = {vector: vector_axis(fixed, vector) for vector in vector_choices(nest)}
+    return [vector for vector, axis in axes.items() if axis is not None and extent(axis) > 1] or list(axes)
+
+
 def _main_nests(workload: Workload) -> list[Nest]:
     """Return the main nest for each value of the knob `store`."""
     if isinstance(workload.task.op, Procedure):
         return []
-    kernels = (flatten(workload.variant, stores, 1) for stores in _stores(workload))
+    kernels = (_flattened(workload, stores) for stores in _stores(workload))
     return [kernel.main for kernel in kernels if kernel.main]
 
 
@@ -45,23 +95,27 @@ def _main_reductions(workload: Workload) -> list[Nest]:
 
 
 def _all_roles(workload: Workload) -> list[AxisRoles]:
-    nests = _main_reductions(workload)
-    return [roles for nest in nests for vector in vector_choices(nest) for roles in role_choices(nest, vector)]
+    return [
+        _sized_roles(roles, workload)
+        for nest in _main_reductions(workload)
+        for vector in _vector_choices(nest, workload)
+        for roles in role_choices(nest, vector)
+    ]
 
 
 def _stores(workload: Workload) -> list[bool]:
     if isinstance(workload.task.op, Procedure):
         return [False]
-    return store_choices(flatten(workload.variant, False, 1), flatten(workload.variant, True, 1))
+    return store_choices(_flattened(workload, stores=False), _flattened(workload, stores=True))
 
 
 def _vectors(workload: Workload) -> list[int]:
-    return sorted({vector for nest in _main_nests(workload) for vector in vector_choices(nest)}) or [0]
+    return sorted({vector for nest in _main_nests(workload) for vector in _vector_choices(nest, workload)}) or [0]
 
 
 def _shares(workload: Workload) -> list[int]:
     nests = _main_reductions(workload)
-    counts = [len(role_choices(nest, vector)) for nest in nests for vector in vector_choices(nest)]
+    counts = [len(role_choices(nest, vector)) for nest in nests for vector in _vector_choices(nest, workload)]
     return list(range(max(counts, default=1)))
 
 
@@ -110,7 +164,8 @@ def _prefetches(workload: Workload) -> list[bool]:
 
 
 def _splits(workload: Workload) -> list[int]:
-    nests = [nest for nest in _main_reductions(workload) if volume(nest.axes) <= _FEW_RESULTS]
+    reductions = [_sized(nest, workload) for nest in _main_reductions(workload)]
+    nests = [nest for nest in reductions if volume(nest.axes) <= _FEW_RESULTS]
     most = max((min(extent(nest.reduced[0]), nest.work // _LEAST_PIECE) for nest in nests), default=1)
     return [parts for parts in (1, 4, 16, 64) if parts <= max(most, 1)]
 
@@ -127,6 +182,7 @@ class Auto(Template):
     """
 
     template: ClassVar[str] = "auto"
+    handles_open_sizes: ClassVar[bool] = True
 
     vector: int = knob(
         _vectors, "the axis of the vectors, counted from the output's innermost; -1 is the reduction", least=-1
@@ -157,7 +213,7 @@ class Auto(Template):
             return
         kernel = flatten(io.variant, self.store, self.split)
         for nest, placed in placed_nests(k, io, kernel):
-            tiling = self._tiling_of(nest, kernel, io.variant, io.target)
+            tiling = self._tiling_of(nest, kernel, io.target)
             if nest.reduced:
                 emit_tiles(k, placed, tiling, io.target, kernel.constants)
             else:
@@ -166,20 +222,20 @@ class Auto(Template):
     def _main_tiling(self) -> Tiling:
         return Tiling(*(getattr(self, name) for name in Tiling._fields))
 
-    def _tiling_of(self, nest: Nest, kernel: FlatKernel, variant: Variant, target: Target) -> Tiling:
+    def _tiling_of(self, nest: Nest, kernel: FlatKernel, target: Target) -> Tiling:
         if nest is kernel.main:
             return self._main_tiling()
-        return _default_tiling(kernel, nest, Workload(variant, target, _USUAL_THREADS))
+        return _default_tiling(kernel, nest, target)
 
     def estimate(self, workload: Workload) -> float:
         if isinstance(workload.task.op, Procedure):
             return 1 + fitted.BARRIER + _PROCEDURE_OPERATION * workload.task.flops
-        kernel = flatten(workload.variant, self.store, self.split)
+        kernel = _flattened(workload, self.store, self.split)
         cycles = 0.0
         for nest, runs in kernel.runs.items():
-            tiling = self._tiling_of(nest, kernel, workload.variant, workload.target)
+            tiling = self._tiling_of(nest, kernel, workload.target)
             setting = replace(workload, threads=1) if kernel.is_in_recurrence(nest) else workload
-            cycles += runs * _nest_cycles(kernel, nest, tiling, setting)
+            cycles += value_of(runs, _sizes(workload)) * _nest_cycles(kernel, nest, tiling, setting)
         return 1 + cycles * (1 + fitted.AUTO_OVERHEAD)  # it must be positive for an empty tensor too
 
     def work(self, workload: Workload) -> tuple[int, int]:
@@ -187,22 +243,24 @@ class Auto(Template):
         flops, constant_bytes = super().work(workload)
         return flops, min(constant_bytes, flops * workload.element_bytes)
 
-    def _main_roles(self, variant: Variant) -> AxisRoles | None:
+    def _main_roles(self, workload: Workload) -> AxisRoles | None:
         """Return None unless the main nest is a reduction."""
-        if isinstance(variant.task.op, Procedure):
+        if isinstance(workload.task.op, Procedure):
             return None
-        main = flatten(variant, self.store, self.split).main
-        return chosen_roles(main, self._main_tiling()) if main and main.reduced else None
+        main = _flattened(workload, self.store, self.split).main
+        if main is None or not main.reduced:
+            return None
+        return _sized_roles(chosen_roles(main, self._main_tiling()), workload)
 
     def code_key(self, workload: Workload) -> Hashable:
-        roles = self._main_roles(workload.variant)
+        roles = self._main_roles(workload)
         if roles is None:
             return self
         tiling = self._main_tiling()
         columns = roles.columns(tiling, workload.target.lanes)
         blocks = roles.blocks(tiling)
         panels = min(self.panels, roles.panels(tiling, workload.target.lanes))
-        constants = flatten(workload.variant, self.store, self.split).constants
+        constants = _flattened(workload, self.store, self.split).constants
         in_panels = [access.load.base for access in roles.accesses if roles.is_worth_copying(access)]
 
         # A knob that has nothing to act on is left out.
@@ -212,7 +270,7 @@ class Auto(Template):
         return roles, columns, blocks.tile, blocks.count, panels, order, self.unroll, pack, prefetch
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        roles = self._main_roles(workload.variant)
+        roles = self._main_roles(workload)
         if roles is None:
             return {}
         target = workload.target
@@ -234,15 +292,16 @@ class Auto(Template):
 
 def _nest_cycles(kernel: FlatKernel, nest: Nest, tiling: Tiling, workload: Workload) -> float:
     if nest.reduced:
-        return tile_cycles(nest, tiling, workload, kernel.constants)
-    return sweep_cycles(nest, tiling, workload)
+        return tile_cycles(_sized_roles(chosen_roles(nest, tiling), workload), tiling, workload, kernel.constants)
+    return sweep_cycles(_sized(nest, workload), tiling, workload)
 
 
 @lru_cache(maxsize=2048)
-def _default_tiling(kernel: FlatKernel, nest: Nest, workload: Workload) -> Tiling:
+def _default_tiling(kernel: FlatKernel, nest: Nest, target: Target) -> Tiling:
     """For a nest other than the main one, return the best estimate among a few tilings that are quick to build."""
+    workload = _at_nominal_sizes(kernel.variant, target)
     if nest.reduced:
-        rows = max(ITEM_ELEMENTS // volume(nest.reduced), 16)
+        rows = max(ITEM_ELEMENTS // volume(_sized(nest, workload).reduced), 16)
         packs: tuple[Pack, ...] = ("none", "ahead")
         tilings = [
             Tiling(vector, share=0, tile=tile, block=rows, panels=4, unroll=2, pack=pack)

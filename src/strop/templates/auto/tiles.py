@@ -3,18 +3,35 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import permutations, product
-from math import isqrt, prod
+from math import inf, isqrt, prod
 from typing import NamedTuple, TypeAlias
 
-from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Call, Expr, Var, constant, fma, lane, linear, minimum, split, unravel, with_lanes
+from strop.ir.builder import KernelBuilder, Piece, Span
+from strop.ir.expr import (
+    Call,
+    Expr,
+    Var,
+    bounds,
+    constant,
+    fma,
+    lane,
+    limits,
+    linear,
+    minimum,
+    require_static,
+    split,
+    static,
+    unravel,
+    with_lanes,
+)
 from strop.ir.loops import Register, ceil_div
 from strop.ir.rewrite import rewrite_from_root, substitute
+from strop.ir.sizes import nominal
 from strop.ir.tensor import combine, identity
 from strop.targets import Target
-from strop.templates.auto.lanes import store, vectorised
+from strop.templates.auto.lanes import last_vectors, store, tiled_length, vectorised
 from strop.templates.auto.nest import Nest, extent, variables
-from strop.templates.auto.packing import ConstantInput
+from strop.templates.auto.packing import Columns, ConstantInput
 from strop.templates.auto.streams import Position, Stream, StreamSource
 from strop.templates.auto.tiling import AxisRoles, Tiling, chosen_roles
 from strop.templates.operands import has_plain_dot
@@ -22,7 +39,7 @@ from strop.templates.register_tile import PrefetchSlot, holds_inputs, line_eleme
 from strop.templates.scalars import add_by_column, scalars_by_lane
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled
 
-Ranges: TypeAlias = Sequence[tuple[Var, Span]]  # a part of the reduction, from its outermost axis
+Ranges: TypeAlias = Sequence[tuple[Var, Piece]]  # a part of the reduction, from its outermost axis
 Point: TypeAlias = Mapping[Var, Span]  # one step of it; only along the vectors' axis is a span longer than 1
 Accumulators: TypeAlias = list[list[Register]]  # by row and vector
 
@@ -41,33 +58,35 @@ def emit_tiles(
     columns = roles.columns(tiling, target.lanes)
     blocks = roles.blocks(tiling)
     panels = roles.panels(tiling, target.lanes)
-    sources = [
-        StreamSource(k, roles, access, tiling, columns, constants.get(access.load.base))
-        for access in roles.accesses
-        if access.is_regular
-    ]
-    tile = _TileEmitter(k, roles, tiling, target, sources)
+    usual_tile = _TileEmitter(k, roles, tiling, columns, target, constants)
+    length = 1 if roles.is_along_reduction else columns.length
 
-    def each_panel(group: Expr) -> Iterator[Span]:
-        length = 1 if roles.is_along_reduction else columns.length
-        end = minimum((group + 1) * tiling.panels, panels)
-        return k.tiles(length, columns.width, group * tiling.panels, end, "panel")
+    def each_panel(group: Expr) -> Iterator[tuple[_TileEmitter, Span]]:
+        tiled = tiled_length(length, columns.width)
+        end = (group + 1) * tiling.panels
+        last = minimum(end, ceil_div(tiled, columns.width))
+        for panel in k.tiles(tiled, columns.width, group * tiling.panels, last, "panel"):
+            yield usual_tile, panel
+        for vector in last_vectors(k, length, columns.width, columns.lanes, end):
+            plain = tiling._replace(unroll=1, pack="none")
+            yield _TileEmitter(k, roles, plain, Columns(vector.size, vector.size, 1), target, constants), vector
 
     def positions(outer: Position, rows: Span) -> list[Position]:
         row_shape = [extent(axis) for axis in roles.rows]
         return [{**outer, **dict(zip(roles.rows, unravel(row, row_shape)))} for row in rows.indices()]
 
-    for *indices, block, group in k.parallel(*map(extent, roles.outer), blocks.count, ceil_div(panels, tiling.panels)):
+    groups = ceil_div(panels, tiling.panels)
+    for _, *indices, block, group in k.parallel(nest.exists, *map(extent, roles.outer), blocks.count, groups):
         outer = dict(zip(roles.outer, indices))
         if tiling.order == "rows":
-            for rows, _ in blocks.each_tile(k, block):
-                for panel in each_panel(group):
+            for rows, _ in blocks.each_tile(k, block, tails=[1]):
+                for tile, panel in each_panel(group):
                     tile.emit(positions(outer, rows), panel, None)
         else:
-            for panel in each_panel(group):
-                for source in sources:
+            for tile, panel in each_panel(group):
+                for source in tile.sources:
                     source.begin_panel(outer, panel)
-                for rows, slot in blocks.each_tile(k, block):
+                for rows, slot in blocks.each_tile(k, block, tails=[1]):
                     tile.emit(positions(outer, rows), panel, slot if tiling.prefetch else None)
 
 
@@ -82,16 +101,28 @@ class _TilePlace(NamedTuple):
 
 class _TileEmitter:
     def __init__(
-        self, k: KernelBuilder, roles: AxisRoles, tiling: Tiling, target: Target, sources: Sequence[StreamSource]
+        self,
+        k: KernelBuilder,
+        roles: AxisRoles,
+        tiling: Tiling,
+        columns: Columns,
+        target: Target,
+        constants: Mapping[Expr, ConstantInput],
     ) -> None:
+        """This emits the stages that pack operands ahead, if there are any."""
         nest = roles.nest
+        sources = [
+            StreamSource(k, roles, access, tiling, columns, constants.get(access.load.base))
+            for access in roles.accesses
+            if access.is_regular
+        ]
         self.k = k
         self.nest = nest
         self.roles = roles
         self.unroll = tiling.unroll
         self.target = target
         self.sources = sources
-        self.columns = roles.columns(tiling, target.lanes)
+        self.columns = columns
         self.nothing = identity(nest.reducer, nest.element.dtype)
         self.longest_sum = _longest_sum(nest)
         # In `element`, each source's load is replaced by a name, which each step fills with the loaded value.
@@ -121,7 +152,7 @@ class _TileEmitter:
         vectors = [Span(panel.start + start, self.columns.size) for start in self.columns.starts(panel.size)]
         tile = _TilePlace(rows, vectors, streams, slot)
         sums = self._new_accumulators(tile)
-        self._reduce(tile, [(axis, Span(constant(0), extent(axis))) for axis in self.nest.reduced], sums)
+        self._reduce(tile, [(axis, Piece(constant(0), extent(axis))) for axis in self.nest.reduced], sums)
         for row, registers in zip(rows, sums):
             self._store_row(row, vectors, registers)
 
@@ -149,7 +180,8 @@ class _TileEmitter:
         return self.columns.width if axis is self.roles.vector else 1
 
     def _step_counts(self, ranges: Ranges) -> list[int]:
-        return [ceil_div(span.size, self._step_size(axis)) for axis, span in ranges]
+        """Return the most steps that each axis has in any run."""
+        return [ceil_div(bounds(piece.size)[1], self._step_size(axis)) for axis, piece in ranges]
 
     def _reduce(self, tile: _TilePlace, ranges: Ranges, sums: Accumulators) -> None:
         if prod(self._step_counts(ranges)) > self.longest_sum:
@@ -172,12 +204,17 @@ class _TileEmitter:
         """A long sum would lose its small terms. Cut its outermost axis that has several steps."""
         counts = self._step_counts(ranges)
         cut = next(number for number, count in enumerate(counts) if count > 1)
-        axis, span = ranges[cut]
-        inner_steps = prod(counts[cut + 1 :])
-        length = max(self.longest_sum // inner_steps, isqrt(counts[cut]), 1)  # so that the parts are few, too
-        for part in self.k.tiles(span.size, length * self._step_size(axis), name="part"):
+        axis, piece = ranges[cut]
+        longest = int(self.longest_sum)
+        length = max(longest // prod(counts[cut + 1 :]), 1)
+        # The parts are added up too, so they must not be too many.
+        if _are_fixed(ranges[cut:]):
+            length = max(length, isqrt(counts[cut]))
+        elif length > 1 and nominal(limits(piece.size)[1]) > length * longest * self._step_size(axis):
+            length *= longest
+        for part in self.k.pieces(piece.size, length * self._step_size(axis), name="part"):
             partials = self._new_accumulators(tile)
-            shorter = (axis, Span(span.start + part.start, part.size))
+            shorter = (axis, Piece(piece.start + part.start, part.size))
             self._reduce(tile, [*ranges[:cut], shorter, *ranges[cut + 1 :]], partials)
             for totals, registers in zip(sums, partials):
                 for total, register in zip(totals, registers):
@@ -185,18 +222,22 @@ class _TileEmitter:
 
     def _unrolled(self, ranges: Ranges, outer: Point, unroll: int) -> Iterator[list[Point]]:
         """Loop over the reduction, and yield the steps of one turn. Inner axes that fit in a turn need no loop."""
-        axis, span = ranges[0]
+        axis, piece = ranges[0]
         count, *inner_counts = self._step_counts(ranges)
-        if prod(inner_counts) > unroll:
-            for index in self.k.loop(span.size, name="step"):
-                yield from self._unrolled(ranges[1:], {**outer, axis: Span(span.start + index, 1)}, unroll)
+        if prod(inner_counts) > unroll or not _are_fixed(ranges[1:]):
+            for index in self.k.loop(piece.size, name="step"):
+                yield from self._unrolled(ranges[1:], {**outer, axis: Span(piece.start + index, 1)}, unroll)
             return
         in_a_turn = unroll // prod(inner_counts)
         if count < 2 * in_a_turn:  # too few for a loop
             in_a_turn = count
+        size = in_a_turn * self._step_size(axis)
+        shorter = {self.columns.width, self.columns.lanes, 1} if axis is self.roles.vector else {1}
+        tails = sorted(shorter - {size}, reverse=True)
         axes = [axis for axis, _ in ranges]
-        for turn in self.k.tiles(span.size, in_a_turn * self._step_size(axis), name="step"):
-            here = [(axis, Span(span.start + turn.start, turn.size)), *ranges[1:]]
+        inner = [(along, Span(whole.start, require_static(whole.size))) for along, whole in ranges[1:]]
+        for turn in self.k.tiles(piece.size, size, name="step", tails=tails):
+            here = [(axis, Span(piece.start + turn.start, turn.size)), *inner]
             spans = [_cut(whole, self._step_size(along)) for along, whole in here]
             yield [{**outer, **dict(zip(axes, step))} for step in product(*spans)]
 
@@ -209,8 +250,9 @@ class _TileEmitter:
             if not stream.panel_size:
                 continue
             elements = len(steps) * self.columns.width
-            parts = prefetch_streams(self.target, elements, slot, stream.rows[0].dtype)
-            shares = slot.of * parts
+            tiles = nominal(slot.of)
+            parts = prefetch_streams(self.target, elements, slot._replace(of=tiles), stream.rows[0].dtype)
+            shares = tiles * parts
             # A prefetch moves through its share as many times slower than the sum as there are shares.
             terms, _ = split(substitute(stream.offset, _starts(steps[0])))
             progress = linear((index, ceil_div(stride, shares)) for index, stride in terms)
@@ -249,10 +291,14 @@ class _TileEmitter:
         return combine(self.nest.reducer, total, filled(with_lanes(element, lanes), total.lanes, self.nothing))
 
 
-def _longest_sum(nest: Nest) -> int:
+def _are_fixed(ranges: Ranges) -> bool:
+    return all(static(piece.size) is not None for _, piece in ranges)
+
+
+def _longest_sum(nest: Nest) -> float:
     """Return the most steps that go into one accumulator. Only sums of floats lose anything by length."""
     if nest.reducer != "sum" or not nest.element.dtype.is_float:
-        return nest.work
+        return inf
     return _LONGEST_PRODUCT_SUM if is_product_sum(nest) else LONGEST_SUM
 
 

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from strop.ir.expr import Expr, Var, bounds, split
 from strop.ir.loops import Load, ceil_div
-from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
+from strop.ir.sizes import Dim, maybe, nominal, range_of
+from strop.templates.auto.nest import Nest, extent, loads, sized, stride_along, variables, volume
 from strop.templates.auto.packing import Columns
 from strop.templates.operands import has_plain_dot
 from strop.templates.register_tile import Blocks, RegisterTile
@@ -37,14 +38,14 @@ class Access:
 
     load: Load
     axes: frozenset[Var]  # that it varies with
-    stride: int | None  # along the vector
+    stride: Dim | None  # along the vector
     is_regular: bool  # linear in the vector's axis and in the reduction, so that it is a pointer and an offset
-    size: int  # distinct elements
+    size: int  # distinct elements, at nominal sizes
 
     @property
     def overlaps(self) -> bool:
         """Whether different positions meet the same element, as under a sliding window."""
-        return self.size < volume(self.axes)
+        return self.size < nominal(volume(self.axes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class AxisRoles:
         return tuple(axis for axis in self.nest.axes if axis not in {self.vector, *self.rows})
 
     @cached_property
-    def height(self) -> int:
+    def height(self) -> Dim:
         return volume(self.rows)
 
     def is_shared(self, access: Access) -> bool:
@@ -83,18 +84,21 @@ class AxisRoles:
 
     def is_worth_copying(self, access: Access) -> bool:
         """Whether copying it into panels at run time may pay."""
-        return self.can_lie_in_panels(access) and self.is_shared(access) and not access.overlaps and self.height > 1
+        is_reused = self.is_shared(access) and maybe(self.height > 1)
+        return self.can_lie_in_panels(access) and is_reused and not access.overlaps
 
     def columns(self, tiling: Tiling, lanes: int) -> Columns:
-        count = extent(self.vector)
-        lanes = min(lanes, next_power_of_two(count))
-        return Columns(count, lanes, min(tiling.tile.vectors, ceil_div(count, lanes)))
+        length = extent(self.vector)
+        _, longest = range_of(length)
+        lanes = min(lanes, next_power_of_two(longest))
+        return Columns(length, lanes, min(tiling.tile.vectors, ceil_div(longest, lanes)))
 
-    def panels(self, tiling: Tiling, lanes: int) -> int:
+    def panels(self, tiling: Tiling, lanes: int) -> Dim:
         return 1 if self.is_along_reduction else self.columns(tiling, lanes).panels
 
     def blocks(self, tiling: Tiling) -> Blocks:
-        return Blocks(self.height, min(tiling.tile.rows, self.height), tiling.block)
+        _, tallest = range_of(self.height)
+        return Blocks(self.height, min(tiling.tile.rows, tallest), tiling.block)
 
 
 def next_power_of_two(count: int) -> int:
@@ -133,13 +137,23 @@ def role_choices(nest: Nest, vector: int) -> list[AxisRoles]:
     others = tuple(other for other in nest.axes if other is not axis)
     vector_loads = [access for access in accesses if access.stride != 0]
     sharing = [tuple(other for other in others if other not in access.axes) for access in vector_loads]
-    sharing = sorted((rows for rows in sharing if rows), key=volume, reverse=True)
+    sharing = sorted((rows for rows in sharing if rows), key=lambda rows: nominal(volume(rows)), reverse=True)
     return [AxisRoles(nest, axis, rows, accesses) for rows in dict.fromkeys([*sharing, others])]
 
 
 def chosen_roles(nest: Nest, tiling: Tiling) -> AxisRoles:
     choices = role_choices(nest, tiling.vector)
     return choices[min(max(tiling.share, 0), len(choices) - 1)]
+
+
+@lru_cache(maxsize=2048)
+def sized_roles(roles: AxisRoles, values: tuple[int, ...]) -> AxisRoles:
+    """Return the same roles in the `sized` nest."""
+    nest = sized(roles.nest, values)
+    axes = dict(zip((*roles.nest.axes, *roles.nest.reduced), (*nest.axes, *nest.reduced)))
+    vector = axes[roles.vector]
+    accesses = tuple(_access(nest, load, vector) for load in loads(nest.element))
+    return AxisRoles(nest, vector, tuple(axes[axis] for axis in roles.rows), accesses)
 
 
 def _access(nest: Nest, load: Load, vector: Var) -> Access:
@@ -151,13 +165,13 @@ def _access(nest: Nest, load: Load, vector: Var) -> Access:
 def _distinct_values(offset: Expr, axes: frozenset[Var]) -> int:
     """Return how many values an offset takes, at most. `pixel + tap`, for 56 pixels and 3 taps, takes 58."""
     terms, _ = split(offset)
-    strides = [(abs(stride), atom) for atom, stride in terms if isinstance(atom, Var)]
+    strides = [(abs(nominal(stride)), atom) for atom, stride in terms if isinstance(atom, Var)]
     if len(strides) < len(terms):  # it is not linear
         low, high = bounds(offset)
-        return min(volume(axes), high - low + 1)
+        return min(nominal(volume(axes)), high - low + 1)
     reach = 1
     count = 1
     for stride, axis in sorted(strides, key=lambda term: term[0]):
-        reach += stride * axis.high
-        count = min(count * extent(axis), reach)
+        reach += stride * nominal(axis.high)
+        count = min(count * nominal(extent(axis)), reach)
     return count
