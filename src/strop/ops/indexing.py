@@ -53,7 +53,7 @@ class Gather(Op):
         end = self.axis + indices.rank
         require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
         require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
-        require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
+        require(x.shape[axis] != 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
 
         def element(i: Indices) -> Expr:
             return x[*i[:axis], data_index(indices[i[axis:end]], x.shape[axis]), *i[end:]]

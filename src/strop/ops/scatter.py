@@ -10,6 +10,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import BOOL, INT64
 from strop.ir.expr import Expr, with_lanes
 from strop.ir.loops import Array, View, ceil_div
+from strop.ir.sizes import least, maybe, nominal
 from strop.ir.tensor import Indices, Shape, Tensor, placeholder
 from strop.ops.base import broadcast_shapes, require, require_one_type
 from strop.ops.elementwise import FUNCTIONS
@@ -43,11 +44,11 @@ class Scatter(Procedure):
             broadcast_shapes(indices.shape, updates.shape) == updates.shape,
             f"the indices {indices.type} do not fit the updates {updates.type}",
         )
-        fits = 0 <= self.axis < updates.rank == len(self.shape) and all(
-            count <= size or (axis == self.axis and (size > 0 or 0 in updates.shape))
-            for axis, (count, size) in enumerate(zip(updates.shape, self.shape))
-        )
-        require(fits, f"the updates {updates.type} do not fit shape {list(self.shape)}")
+        problem = f"the updates {updates.type} do not fit shape {list(self.shape)}"
+        require(0 <= self.axis < updates.rank == len(self.shape), problem)
+        for axis, (count, size) in enumerate(zip(updates.shape, self.shape)):
+            # Along `axis` there may be any number of updates, if there is a place for them.
+            require((least(updates.type.size, 1) if axis == self.axis else count) <= size, problem)
         return placeholder(self.shape, x.dtype)
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -78,7 +79,7 @@ class Scatter(Procedure):
         axis = self.axis
         count = updates.shape[self.axis]
         lines = (*updates.shape[:axis], 1, *updates.shape[axis + 1 :])
-        sharing = [other for other, size in enumerate(lines) if size > 1 and not indices.strides[other]]
+        sharing = [other for other, size in enumerate(lines) if maybe(size > 1) and not indices.strides[other]]
         along = _innermost(output, sharing or [axis])
         for line, lanes in _runs(k, lines, along):
             for number in k.loop(count):
@@ -101,7 +102,7 @@ def _broadcast(view: View, shape: Shape) -> View:
 
 
 def _innermost(view: View, axes: Sequence[int]) -> int:
-    return min(axes, key=lambda axis: (view.shape[axis] == 1, abs(view.strides[axis])))
+    return min(axes, key=lambda axis: (view.shape[axis] == 1, abs(nominal(view.strides[axis]))))
 
 
 def _runs(k: KernelBuilder, shape: Shape, along: int) -> Iterator[tuple[Indices, int]]:

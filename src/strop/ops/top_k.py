@@ -7,12 +7,16 @@ from typing import ClassVar
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import INT64, DType
-from strop.ir.expr import Expr, Index, bitcast, cast, constant, equal, minimum, where
+from strop.ir.dtypes import FLOAT32, INDEX, INT32, INT64, DType
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, minimum, where
 from strop.ir.loops import Array, View
+from strop.ir.sizes import Dim, is_open
 from strop.ir.tensor import Tensor, placeholder
 from strop.ops.base import require
 from strop.ops.procedure import Procedure
+
+_MANTISSA_BITS = 23  # of float32
+_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,16 @@ class TopIndices(Procedure):
     kind: ClassVar[str] = "top_indices"
 
     axis: int
-    count: int
+    count: Dim
     largest: bool = True
 
     def define(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         axis = self.axis
-        fits = 0 <= axis < x.rank and 0 <= self.count <= x.shape[axis]
-        require(fits, f"axis {axis} of {x.type} does not have {self.count} elements to take")
+        problem = f"axis {axis} of {x.type} does not have {self.count} elements to take"
+        require(0 <= axis < x.rank, problem)
+        require(self.count >= 0, problem)
+        require(self.count <= x.shape[axis], problem)
         return placeholder((*x.shape[:axis], self.count, *x.shape[axis + 1 :]), INT64)
 
     def evaluate(self, *arrays: Array) -> Array:
@@ -76,6 +82,14 @@ def _key(value: Expr) -> Expr:
     return where(equal(value, value), where(bits < 0, bits.dtype.min - bits, bits), bits.dtype.max)
 
 
+def _heap_depth(capacity: Dim) -> Index:
+    """Return the levels below the root. For an open capacity it is a float's exponent, which may be one too many."""
+    if not is_open(capacity):
+        return capacity.bit_length() - 1
+    bits = bitcast(constant(capacity, FLOAT32), INT32)
+    return cast(apply("shr", bits, _MANTISSA_BITS), INDEX) - _EXPONENT_BIAS
+
+
 @dataclass(frozen=True)
 class _Entry:
     key: Expr
@@ -88,9 +102,9 @@ class _Entry:
 class _Heap:
     """The best entries so far, with the worst of them at the root."""
 
-    def __init__(self, k: KernelBuilder, capacity: int, key_type: str) -> None:
+    def __init__(self, k: KernelBuilder, capacity: Dim, key_type: str) -> None:
         self.k = k
-        self.depth = capacity.bit_length() - 1
+        self.depth = _heap_depth(capacity)
         self.keys = k.scratch("keys", capacity, "private", key_type)
         self.positions = k.scratch("positions", capacity, "private", INT64)
 
