@@ -113,6 +113,7 @@ class BackEnd(ABC):
 
     # Building and linking
     can_cross_compile: ClassVar[bool]  # if not, a target's name picks a device of this machine, whose limits are read
+    handles_open_sizes: ClassVar[bool]  # if not, a model with open dimensions is compiled for each shape
     makes_object_code: ClassVar[bool]  # which a C library or the device agent can hold
     may_refuse_kernels: ClassVar[bool]  # because they exceed a limit of the device
     alignment: ClassVar[int]  # in bytes, of tensors that share a block of memory

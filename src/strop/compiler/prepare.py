@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
@@ -22,7 +23,7 @@ from strop.graph.graph import Graph
 from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
-from strop.graph.pipeline import ResolvedPipeline
+from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.ir.sizes import is_open
@@ -81,6 +82,20 @@ class Options:
     def on(self, target: Target, device: Device) -> "Options":
         """For that device, with its threads and its records."""
         return replace(self, target=target, threads=device.threads, other_device=device)
+
+    @property
+    def fixed_shape_reason(self) -> str | None:
+        """Why these options cannot give one program for every size, or None if they can."""
+        back_end = back_end_of(self.target)
+        if not back_end.handles_open_sizes:
+            return f"code for {self.target.name} needs fixed shapes"
+        for graph_pass in self.pipeline.passes:
+            if not graph_pass.handles_open_sizes and graph_pass not in PASSES:
+                return f"the pass {graph_pass.name!r} does not declare handles_open_sizes"
+        for template in filter(back_end.accepts, self.scope.templates):
+            if not template.handles_open_sizes:
+                return f"the template {template.template!r} does not declare handles_open_sizes"
+        return None
 
     @cached_property
     def device(self) -> Device:
@@ -172,7 +187,8 @@ def _import_model(source: "Source | Loaded | Graph", options: Options) -> _Impor
 
 def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
     # A front end is imported only for a model of its format.
-    from strop.frontends.onnx.inputs import share_of
+    from strop.frontends.onnx.inputs import UNNAMED, share_of
+    from strop.frontends.onnx.interface import open_inputs, open_outputs
     from strop.frontends.onnx.reader import read_model
     from strop.frontends.onnx.source import load_source
 
@@ -180,6 +196,10 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph = read_model(loaded, binding, options.operators)
     signature = signature_of(loaded, binding, [value.name for value in graph.inputs])
+    if graph.sizes.axes:
+        declared = open_outputs(loaded, binding, open_inputs(loaded, binding))
+        shapes = tuple((x.name, tuple(None if dim == UNNAMED else dim for dim in x.dims)) for x in declared if x.dims)
+        signature = msgspec.structs.replace(signature, output_shapes=shapes)
     return _Imported(graph, loaded.name, len(loaded.proto.graph.node), binding, signature)
 
 

@@ -45,6 +45,7 @@ class CpuBackEnd(BackEnd):
     automatic_template = Auto
 
     can_cross_compile = True
+    handles_open_sizes = True
     makes_object_code = True
     may_refuse_kernels = False
     alignment = ALIGNMENT

@@ -37,6 +37,7 @@ class GpuBackEnd(BackEnd):
     skipped_passes = frozenset({"strips", "layout_search"})  # they serve a processor's caches and vector registers
 
     can_cross_compile = False
+    handles_open_sizes = False
     makes_object_code = False
     may_refuse_kernels = True
     alignment = BINDING_ALIGNMENT  # with less, the bindings of neighbours could overlap, which costs WebGPU a copy

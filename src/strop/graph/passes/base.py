@@ -20,6 +20,7 @@ class Pass:
     level: int | None = None  # from which it runs unasked
     before: str | None = None
     after: str | None = None
+    handles_open_sizes: bool = False  # asked only of a user's pass; the built-in ones all do
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.-]*", self.name):
@@ -41,20 +42,26 @@ class Pass:
     def checked(self, graph: Graph) -> Graph:
         """Run a pass that a user wrote, and raise `PluginError` if it fails or returns a broken graph."""
         # The pass gets mappings of its own, so that changing them in place cannot hide a fault.
-        given = Graph(graph.inputs, graph.nodes, dict(graph.outputs), dict(graph.checks))
+        given = Graph(graph.inputs, graph.nodes, dict(graph.outputs), dict(graph.checks), graph.sizes)
         with blaming(f"the pass {self.name!r}"):
             result = self.function(given)
             fault = _fault(graph, result)
         if fault:
             raise PluginError(f"the pass {self.name!r} broke the graph: {fault}. Correct it, or disable it.")
-        return Graph(graph.inputs, tuple(result.nodes), {x: result.outputs[x] for x in graph.outputs}, result.checks)
+        outputs = {name: result.outputs[name] for name in graph.outputs}
+        return Graph(graph.inputs, tuple(result.nodes), outputs, result.checks, graph.sizes)
 
 
 @overload
 def graph_pass(function: Callable[[Graph], Graph], /) -> Pass: ...
 @overload
 def graph_pass(
-    *, name: str | None = None, before: str | None = None, after: str | None = None, level: int | None = None
+    *,
+    name: str | None = None,
+    before: str | None = None,
+    after: str | None = None,
+    level: int | None = None,
+    handles_open_sizes: bool = False,
 ) -> Callable[[Callable[[Graph], Graph]], Pass]: ...
 def graph_pass(
     function: Callable[[Graph], Graph] | None = None,
@@ -64,16 +71,19 @@ def graph_pass(
     before: str | None = None,
     after: str | None = None,
     level: int | None = None,
+    handles_open_sizes: bool = False,
 ) -> Pass | Callable[[Callable[[Graph], Graph]], Pass]:
     """Make a pass of a function from `Graph` to `Graph`.
 
     name: by default the function's.
     before, after: another pass's name. With neither, it runs last, just before fusion.
     level: as a plugin, it runs unasked from this optimisation level. With None, only when a pipeline names it.
+    handles_open_sizes: whether it takes shapes with sizes that are known only at run time. If not, a model with open
+        dimensions is compiled for each shape, and the pass sees only numbers.
     """
 
     def make(function: Callable[[Graph], Graph]) -> Pass:
-        return Pass.of(function, name, level=level, before=before, after=after)
+        return Pass.of(function, name, level=level, before=before, after=after, handles_open_sizes=handles_open_sizes)
 
     return make if function is None else make(function)
 
