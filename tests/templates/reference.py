@@ -66,7 +66,7 @@ def pool(op, x):
 
 
 def softmax(op, x):
-    powers = np.exp(x - x.max(op.axes, keepdims=True))
+    powers = np.exp(x - x.max(op.axes, keepdims=True, initial=-np.inf))
     return powers / powers.sum(op.axes, keepdims=True)
 
 

@@ -311,6 +311,15 @@ class BlockBuilder:
             start = number * size
             yield Piece(start, self.let(maximum(minimum(extent - start, size), 1), "count"))
 
+    def piece(self, extent: Index, size: int, number: Expr) -> Iterator[Piece]:
+        """Pick piece `number` of those that `pieces` loops over."""
+        if static(extent) is not None:
+            for span in self.tile(extent, size, number):
+                yield Piece(*span)
+        else:
+            start = number * size
+            yield Piece(start, self.let(clamp(extent - start, 1, size), "count"))
+
     def overlapping_tiles(self, extent: Index, size: int, name: str = "tile") -> Iterator[Span]:
         """Loop over tiles of one size, so that one version of the body serves all. The last is moved back to fit.
 

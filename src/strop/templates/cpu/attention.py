@@ -12,25 +12,26 @@ from operator import add
 from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, apply, equal, maximum, where, with_lanes
-from strop.ir.loops import View, ceil_div, dense_strides, round_up
-from strop.ir.tensor import identity
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum, where, with_lanes
+from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
+from strop.ir.sizes import Dim, is_open
+from strop.ir.tensor import Shape, identity
 from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
-from strop.templates.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
+from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
 
 
 class _HeadSize(NamedTuple):
-    queries: int
-    depth: int
-    keys: int
-    columns: int
+    queries: Dim
+    depth: Dim
+    keys: Dim
+    columns: Dim
 
 
 def _head_size(variant: Variant) -> _HeadSize:
@@ -61,6 +62,7 @@ class BlockedAttention(Template):
     """
 
     template: ClassVar[str] = "attention"
+    handles_open_sizes: ClassVar[bool] = True
 
     score_tile: RegisterTile = knob(_score_tiles, "keys x vectors of queries held in registers")
     value_tile: RegisterTile = knob(_value_tiles, "queries x vectors of columns held in registers")
@@ -79,9 +81,9 @@ class BlockedAttention(Template):
         kernel = _AttentionKernel(k, io, self)
         queries = kernel.size.queries
         for *head, block_number in k.parallel(*io.output.shape[:-2], ceil_div(queries, kernel.block_size)):
-            for block in k.tile(queries, kernel.block_size, block_number):
-                for panel in k.tiles(block.size, kernel.panel_width, name="panel"):
-                    kernel.transpose_queries(head, Span(block.start + panel.start, panel.size))
+            for block in k.piece(queries, kernel.block_size, block_number):
+                for panel in k.masked_tiles(block.size, kernel.panel_width, kernel.lanes, name="panel"):
+                    kernel.transpose_queries(head, block, panel)
                     peaks = kernel.score(head, block, panel)
                     kernel.exponentiate(panel, peaks)
                 kernel.multiply_values(head, block)
@@ -139,10 +141,14 @@ class _AttentionKernel:
         size = _head_size(io.variant)
         self.size = size
         self.panel_width = schedule.score_tile.vectors * self.lanes
-        self.block_size = min(self.panel_width * schedule.panels, round_up(size.queries, self.lanes))
+        self.block_size = self.panel_width * schedule.panels
+        if not is_open(size.queries):
+            self.block_size = min(self.block_size, round_up(size.queries, self.lanes))
         self.value_width = schedule.value_tile.vectors * self.lanes
 
-        self.query_panel = k.scratch("queries", size.depth * self.panel_width, "private", self.dtype)
+        # The transposition of an open depth writes whole squares.
+        panel_depth = round_up(size.depth, self.lanes) if is_open(size.depth) else size.depth
+        self.query_panel = k.scratch("queries", panel_depth * self.panel_width, "private", self.dtype)
         scores = k.scratch("scores", size.keys * self.block_size, "private", self.dtype)
         self.scores = View(scores, (size.keys, self.block_size), (self.block_size, 1))
         self.scales = k.scratch("scales", self.block_size, "private", self.dtype)
@@ -150,13 +156,13 @@ class _AttentionKernel:
         value_shape = (*io.output.shape[:-2], ceil_div(size.columns, self.value_width), size.keys, self.value_width)
         self.keys, self.values = self._copies(value_shape) if schedule.copy else self._in_place(value_shape)
 
-    def _in_place(self, value_shape: tuple[int, ...]) -> tuple[View, View]:
+    def _in_place(self, value_shape: Shape) -> tuple[View, View]:
         values = self.io.inputs[2]
         *head_strides, key_stride, column_stride = _broadcast_strides(values, len(self.io.output.shape))
         strides = (*head_strides, self.value_width * column_stride, key_stride, column_stride)
         return self.io.inputs[1], View(values.start, value_shape, strides)
 
-    def _copies(self, value_shape: tuple[int, ...]) -> tuple[View, View]:
+    def _copies(self, value_shape: Shape) -> tuple[View, View]:
         k = self.k
         size = self.size
         heads = self.io.output.shape[:-2]
@@ -166,28 +172,33 @@ class _AttentionKernel:
         dense = dense_strides(value_shape)
         values = View(k.scratch("values", prod(value_shape), "shared", self.dtype), value_shape, dense)
         for *head, key in k.parallel(*heads, size.keys):
-            for span in k.tiles(size.depth, self.lanes):
-                vector = _matrix(self.io.inputs[1], head).load((span.start, key), 0, span.size)
-                k.store(keys.at(*head, span.start, key), vector)
-            for span in k.tiles(size.columns, self.value_width):
-                vector = _matrix(self.io.inputs[2], head).load((key, span.start), 1, span.size)
-                k.store(values.at(*head, span.start // self.value_width, key, 0), vector)
+            for span in k.masked_tiles(size.depth, self.lanes, self.lanes):
+                vector = _matrix(self.io.inputs[1], head).load((span.start, key), 0, span.size, span.active)
+                k.store(keys.at(*head, span.start, key), vector, active=span.active)
+            for span in k.masked_tiles(size.columns, self.value_width, self.lanes):
+                vector = _matrix(self.io.inputs[2], head).load((key, span.start), 1, span.size, span.active)
+                k.store(self._value_at(values, head, key, span.start), vector, active=span.active)
         return keys, values
 
-    def transpose_queries(self, head: Sequence[Expr], queries: Span) -> None:
+    def _value_at(self, values: View, head: Sequence[Expr], key: Index, column: Expr) -> Pointer:
+        return values.at(*head, column // self.value_width, key, column % self.value_width)
+
+    def transpose_queries(self, head: Sequence[Expr], block: Piece, panel: MaskedSpan) -> None:
         """Fill the panel of queries, as depth x queries. Lanes beyond the last query repeat it."""
         k = self.k
         lanes = self.lanes
         matrix = _matrix(self.io.inputs[0], head)
-        width = round_up(queries.size, lanes)
-        for steps in k.tiles(matrix.shape[1], lanes, name="steps"):
+        width = round_up(panel.size, lanes)
+        last = (panel.size if panel.active is None else panel.active) - 1
+        for steps in k.masked_tiles(matrix.shape[1], lanes, lanes, name="steps"):
             for first in range(0, width, lanes):
-                rows = [queries.start + min(first + lane, queries.size - 1) for lane in range(lanes)]
-                square = [with_lanes(matrix.load((row, steps.start), 1, steps.size), lanes) for row in rows]
-                for step, vector in zip(steps.indices(), transposed(k, square)):
-                    k.store(self.query_panel + step * width + first, vector)
+                rows = [block.start + panel.start + minimum(first + lane, last) for lane in range(lanes)]
+                vectors = [matrix.load((row, steps.start), 1, steps.size, steps.active) for row in rows]
+                square = [with_lanes(vector, lanes) for vector in vectors]
+                for step, vector in enumerate(transposed(k, square)[: steps.size]):
+                    k.store(self.query_panel + (steps.start + step) * width + first, vector)
 
-    def score(self, head: Sequence[Expr], block: Span, panel: Span) -> list[Expr]:
+    def score(self, head: Sequence[Expr], block: Piece, panel: MaskedSpan) -> list[Expr]:
         """Store a panel's scaled and masked scores. Return each query's largest, as vectors."""
         k = self.k
         lanes = self.lanes
@@ -197,28 +208,32 @@ class _AttentionKernel:
         scores = self._scores_of(panel)
         lowest = with_lanes(identity("max", self.dtype), lanes)
         peaks = [k.register(lowest, "peak") for _ in range(0, panel.size, lanes)]
-        for tile in k.tiles(key_count, self.schedule.score_tile.rows, name="keys"):
+        tile_keys = self.schedule.score_tile.rows
+        if panel.active is not None:  # a single vector leaves registers for more keys
+            tile_keys = ENOUGH_ROWS
+        for tile in k.tiles(key_count, tile_keys, name="keys"):
             sums = Sums(k, (tile.size, panel.size), self.query_panel, panels, None, self.io.target)
             sums.accumulate(
                 [keys.at(0, key) for key in tile.indices()], depth, keys.strides[0], 0, self.schedule.unroll
             )
             for row, key in enumerate(tile.indices()):
                 for (query, product), peak in zip(sums.row(row), peaks):
-                    score = self._scale_and_mask(product, head, block.start + panel.start + query, key)
+                    queries = MaskedSpan(block.start + panel.start + query, product.lanes, panel.active)
+                    score = self._scale_and_mask(product, head, queries, key)
                     k.store(scores.at(key, query), score)
                     k.assign(peak, maximum(peak, score))
         return [k.let(peak) for peak in peaks]
 
-    def _scores_of(self, panel: Span) -> View:
+    def _scores_of(self, panel: MaskedSpan) -> View:
         return View(self.scores.at(0, panel.start), (self.size.keys, panel.size), self.scores.strides)
 
-    def _scale_and_mask(self, product: Expr, head: Sequence[Expr], first_query: Expr, key: Expr) -> Expr:
+    def _scale_and_mask(self, product: Expr, head: Sequence[Expr], queries: MaskedSpan, key: Expr) -> Expr:
         def read_mask(number: int) -> Expr:
-            return _matrix(self.io.inputs[number], head).load((first_query, key), 0, product.lanes)
+            return _matrix(self.io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
 
         return self.k.let(with_lanes(apply_epilogue(self.op.steps, product, read_mask), self.lanes), "score")
 
-    def exponentiate(self, panel: Span, peaks: Sequence[Expr]) -> None:
+    def exponentiate(self, panel: MaskedSpan, peaks: Sequence[Expr]) -> None:
         """Replace each score by `exp(score - peak)`. Each query's scale becomes one over the sum of those."""
         k = self.k
         lanes = self.lanes
@@ -227,16 +242,17 @@ class _AttentionKernel:
         for vector, peak in enumerate(peaks):
             query = vector * lanes
             total = k.register(zero, "total")
-            for part in k.tiles(self.size.keys, LONGEST_SUM, name="part"):
+            for part in k.pieces(self.size.keys, LONGEST_SUM, name="part"):
                 partial = k.register(zero)
-                for keys in k.tiles(part.size, SIDE_BY_SIDE, name="keys"):
+                for keys in k.tiles(part.size, SIDE_BY_SIDE, name="keys", tails=[1]):
                     places = [scores.at(part.start + key, query) for key in keys.indices()]
                     powers = self._exp([place.load(lanes) - peak for place in places])
                     for place, power in zip(places, powers):
                         k.store(place, power)
                     k.assign(partial, partial + reduce(add, powers))
                 k.assign(total, total + partial)
-            k.store(self.scales + panel.start + query, 1 / total)
+            has_keys = constant(self.size.keys) > 0  # with none, the result is a sum of nothing
+            k.store(self.scales + panel.start + query, where(has_keys, 1 / total, zero))
 
     def _exp(self, vectors: list[Expr]) -> list[Expr]:
         """Several vectors go through it as one, or its long chain of steps would leave the processor waiting."""
@@ -244,16 +260,16 @@ class _AttentionKernel:
             return parts(self.k.let(apply("exp", joined(vectors)), "powers"), self.lanes)
         return [self.k.let(apply("exp", vector), "powers") for vector in vectors]
 
-    def multiply_values(self, head: Sequence[Expr], block: Span) -> None:
+    def multiply_values(self, head: Sequence[Expr], block: Piece) -> None:
         """Multiply a block's powers by the values, scale the results, apply the epilogue, and store them."""
         k = self.k
         size = self.size
         in_place = (self.values.strides[-2], self.values.strides[-1])
-        panels = Panels(size.keys, size.columns, size.columns, self.lanes, in_place, self.io.dot)
-        for columns in k.tiles(size.columns, self.value_width, name="columns"):
-            panel = self.values.at(*head, columns.start // self.value_width, 0, 0)
+        panels = Panels(size.keys, size.columns, self.value_width, self.lanes, in_place, self.io.dot)
+        for columns in k.masked_tiles(size.columns, self.value_width, self.lanes, name="columns"):
+            panel = self._value_at(self.values, head, 0, columns.start)
             for tile in k.tiles(block.size, self.schedule.value_tile.rows, name="queries"):
-                sums = Sums(k, (tile.size, columns.size), panel, panels, None, self.io.target)
+                sums = Sums(k, (tile.size, columns.size), panel, panels, None, self.io.target, active=columns.active)
                 rows = [self.scores.at(0, query) for query in tile.indices()]
                 sums.accumulate(rows, size.keys, self.scores.strides[0], 0, self.schedule.unroll)
                 for row, query in enumerate(tile.indices()):
@@ -263,10 +279,10 @@ class _AttentionKernel:
                         if self.op.zero_nan:  # a query whose keys are all masked has a scale of NaN
                             result = where(equal(scale, scale), result, 0)
                         index = (*head, block.start + query, columns.start + column)
-                        self.io.finish([(result, index)], len(index) - 1)
+                        self.io.finish([(result, index)], len(index) - 1, columns.active)
 
 
-def _broadcast_strides(tensor: View, rank: int) -> tuple[int, ...]:
+def _broadcast_strides(tensor: View, rank: int) -> Shape:
     return (0,) * (rank - len(tensor.shape)) + tensor.strides
 
 

@@ -10,9 +10,10 @@ from math import isqrt, prod
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, apply, constant, ravel, unravel, with_lanes
-from strop.ir.loops import Pointer, axis_order, ceil_div
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.expr import Expr, apply, cast, constant, ravel, static, unravel, with_lanes
+from strop.ir.loops import Pointer, axis_order, ceil_div, only_active
+from strop.ir.sizes import is_open, least, maybe, nominal
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
 from strop.templates import cost, fitted
@@ -64,6 +65,7 @@ class Rows(Template):
     """
 
     template: ClassVar[str] = "rows"
+    handles_open_sizes: ClassVar[bool] = True
 
     together: int = knob([1, 2, 4], "rows that advance side by side")
     block: int = knob(_blocks, "rows in one work item")
@@ -81,11 +83,11 @@ class Rows(Template):
         outer_shape = _extents(io.variant, axes.outer)
         length = prod(_extents(io.variant, axes.inner))
         blocks = Blocks(prod(outer_shape), self.together, self.block)
-        held_rows = min(self.together, blocks.extent) if isinstance(op, Softmax) else 0
+        held_rows = least(self.together, blocks.extent) if isinstance(op, Softmax) else 0
         powers = k.scratch("powers", held_rows * length, "private", io.inputs[0].start.dtype)
 
         for (block,) in k.parallel(blocks.count):
-            for tile, _ in blocks.each_tile(k, block):
+            for tile, _ in blocks.each_tile(k, block, tails=[1]):
                 positions = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in tile.indices()]
                 rows = _RowTile(k, io, axes.inner, positions)
                 if isinstance(op, Normalize):
@@ -112,7 +114,7 @@ class _RowVector(NamedTuple):
 
     row: int  # among those that go together
     line: tuple[Expr, ...]
-    span: Span  # along the line
+    span: MaskedSpan  # along the line
 
 
 Term: TypeAlias = Callable[[_RowVector], Expr]
@@ -130,11 +132,13 @@ class _RowTile:
         self.axes = axes
         self.positions = positions
         self.lanes = io.target.lanes
+        self.dtype = io.inputs[0].start.dtype
         self.shape = _extents(io.variant, axes)
 
     def normalize(self, op: Normalize) -> None:
         k = self.k
-        share = 1 / prod(self.shape)
+        length = prod(self.shape)
+        share = k.let(1 / cast(constant(length), self.dtype), "share") if is_open(length) else 1 / length
         means = [k.let(total * share) for total in self._reduce("sum", self._load)] if op.centred else []
 
         def deviation(at: _RowVector) -> Expr:
@@ -157,11 +161,13 @@ class _RowTile:
 
         def power(at: _RowVector) -> Expr:
             value = self.k.let(apply("exp", self._load(at) - with_lanes(peaks[at.row], at.span.size)))
-            self.k.store(in_scratch(at), value)
+            self.k.store(in_scratch(at), value, active=at.span.active)
             return value
 
         totals = self._reduce("sum", power)
-        self._store(lambda at: in_scratch(at).load(at.span.size), [1 / total for total in totals])
+        self._store(
+            lambda at: in_scratch(at).load(at.span.size, active=at.span.active), [1 / total for total in totals]
+        )
 
     def _index(self, row: int, index_in_row: Sequence[Expr]) -> list[Expr]:
         by_axis = self.positions[row] | dict(zip(self.axes, index_in_row))
@@ -169,16 +175,17 @@ class _RowTile:
 
     def _load(self, at: _RowVector) -> Expr:
         index = self._index(at.row, (*at.line, at.span.start))
-        return self.io.inputs[0].load(index, self.axes[-1], at.span.size)
+        return self.io.inputs[0].load(index, self.axes[-1], at.span.size, at.span.active)
 
-    def _vectors(self, part: Span) -> Iterator[Span]:
+    def _vectors(self, part: Piece) -> Iterator[MaskedSpan]:
         """Loop over the vectors of a part of a line."""
-        if part.size <= _LONGEST_UNROLLED * self.lanes:
-            for start in range(0, part.size, self.lanes):
-                yield Span(part.start + start, min(self.lanes, part.size - start))
+        size = static(part.size)
+        if size is not None and size <= _LONGEST_UNROLLED * self.lanes:
+            for start in range(0, size, self.lanes):
+                yield MaskedSpan(part.start + start, min(self.lanes, size - start))
         else:
-            for span in self.k.tiles(part.size, self.lanes):
-                yield Span(part.start + span.start, span.size)
+            for span in self.k.masked_tiles(part.size, self.lanes, self.lanes):
+                yield span._replace(start=part.start + span.start)
 
     def _reduce(self, reducer: Reducer, term: Term) -> list[Expr]:
         """Return each row's total, in every lane."""
@@ -186,19 +193,21 @@ class _RowTile:
         *line_shape, line_length = self.shape
         lines = prod(line_shape)
         line_vectors = ceil_div(line_length, self.lanes)
-        part_vectors = max(_LONGEST_SUM, isqrt(lines * line_vectors))  # so that the sum of the parts is short too
-        has_parts = lines * line_vectors > part_vectors
-        nothing = identity(reducer, self.io.inputs[0].start.dtype)
+        part_vectors = max(_LONGEST_SUM, isqrt(nominal(lines * line_vectors)))  # so that the sum of parts is short too
+        part_lines = max(part_vectors // nominal(line_vectors), 1)
+        has_parts = maybe(lines * line_vectors > part_vectors)
+        nothing = identity(reducer, self.dtype)
 
         totals = [k.register(with_lanes(nothing, self.lanes)) for _ in self.positions]
-        for some_lines in k.tiles(lines, max(part_vectors // line_vectors, 1), name="lines"):
-            for part in k.tiles(line_length, part_vectors * self.lanes, name="part"):
+        for some_lines in k.pieces(lines, part_lines, name="lines"):
+            for part in k.pieces(line_length, part_vectors * self.lanes, name="part"):
                 partials = [k.register(with_lanes(nothing, self.lanes)) for _ in totals] if has_parts else totals
                 for line_number in k.loop(some_lines.size, name="line"):
                     line = unravel(some_lines.start + line_number, line_shape)
                     for span in self._vectors(part):
                         for row, partial in enumerate(partials):
-                            value = filled(term(_RowVector(row, line, span)), self.lanes, nothing)
+                            value = only_active(term(_RowVector(row, line, span)), span.active, nothing)
+                            value = filled(value, self.lanes, nothing)
                             k.assign(partial, combine(reducer, partial, value))
                 if has_parts:
                     for total, partial in zip(totals, partials):
@@ -213,6 +222,6 @@ class _RowTile:
             finishers = [
                 self.io.finisher(self._index(row, (*line, zero)), self.axes[-1]) for row in range(len(factors))
             ]
-            for span in self._vectors(Span(zero, self.shape[-1])):
+            for span in self._vectors(Piece(zero, self.shape[-1])):
                 for row, (factor, finish) in enumerate(zip(factors, finishers)):
-                    finish(term(_RowVector(row, line, span)) * with_lanes(factor, span.size), span.start)
+                    finish(term(_RowVector(row, line, span)) * with_lanes(factor, span.size), span.start, span.active)
