@@ -16,3 +16,4 @@ class Binding:
     outputs: Sequence[str] = ()  # any values of the graph, in the place of its own outputs
     values: Mapping[str, Array] = field(default_factory=dict)  # of inputs that are to be constants
     dims: Mapping[str, int] = field(default_factory=dict)  # of open dimensions, by their names
+    is_open: bool = False  # whether the dimensions that remain become symbols. Otherwise they are an error

@@ -7,25 +7,36 @@
     g.output("y", y)
     graph = g.finish()
 
+A size may be open: `g.open_axis("x", 0)` in the place of the 1 above. What the operators need of such sizes becomes the
+graph's requirements. Let `build` run the code, so that sizes which must be equal get one formula.
+
 `strop.graph.composites` has the operators that are made of several others, such as attention.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
-from strop.errors import unsupported
+from strop.errors import StropError, unsupported
 from strop.graph.deferred import deferred
+from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.limits import check_bytes, check_nodes, check_tensor
+from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
+from strop.graph.size_data import MOST_ELEMENTS, fold, formula_array, is_number
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, TENSOR_DTYPES, DType
 from strop.ir.loops import Array
+from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, is_open, maybe, symbol
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, Expand, MatMul, Op, Reduce, Reshape, Slice, Transpose
-from strop.ops.base import broadcast_shapes, require
+from strop.ops.base import broadcast_shapes, noting_conditions, require
 from strop.ops.indexing import AnyOutside
+from strop.ops.sizes import Formula, FromSizes, Progression
 
 BOOLS = (BOOL,)
 FLOATS = (FLOAT32, FLOAT64)  # float16 is computed as float32: see `ModelValue`
@@ -45,6 +56,14 @@ class ModelValue:
     dtype: DType
 
 
+class Span(NamedTuple):
+    """`count` positions along an axis, from `start` and `step` apart. Unlike a `range`, it takes open sizes."""
+
+    start: Dim
+    count: Dim  # type: ignore[assignment]
+    step: int = 1
+
+
 class GraphBuilder:
     """Collects the inputs, nodes, outputs and checks of one graph.
 
@@ -52,10 +71,15 @@ class GraphBuilder:
     Operands that do not fit raise `ShapeError`, and sizes beyond `strop.graph.limits` raise `UnsupportedError`.
 
     No node is replaced by a constant here. `contents` computes a value for whoever asks, and leaves its nodes in the
-    graph, so that passes still see how each weight was stored.
+    graph, so that passes still see how each weight was stored. Only arithmetic on open sizes is done at once: a small
+    tensor of them is always one `FromSizes` node.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, facts: SizeFacts | None = None) -> None:
+        self.facts = facts or SizeFacts()
+        self._axes: list[OpenAxis] = []
+        self._conditions: list[Condition] = []  # that `require` has met, and that are not among the facts yet
+        self._varying: set[Value] = set()  # the nodes that depend on open sizes, and on no input's elements
         self._inputs: list[Input] = []
         self._nodes: list[Node] = []
         self._outputs: dict[str, Value] = {}
@@ -67,6 +91,11 @@ class GraphBuilder:
         self._constant_bytes = 0  # of all constant nodes together
 
     # The graph's interface
+
+    def open_axis(self, input: str, axis: int, name: str = "") -> Dim:
+        """Return the size of an input's axis that each run decides, for the type that `input` gets."""
+        self._axes.append(OpenAxis(input, axis, name))
+        return self.facts.simplified(symbol(len(self._axes) - 1))
 
     def input(self, name: str, type: TensorType) -> Input:
         """Add an input. If it may be float16, give it to `widen` before computing with it."""
@@ -94,7 +123,8 @@ class GraphBuilder:
 
     def finish(self) -> Graph:
         """Return the graph, without the nodes that no output or check needs."""
-        graph = Graph(tuple(self._inputs), tuple(self._nodes), dict(self._outputs), dict(self._checks))
+        sizes = OpenSizes(tuple(self._axes), self.facts.requirements)
+        graph = Graph(tuple(self._inputs), tuple(self._nodes), dict(self._outputs), dict(self._checks), sizes)
         return graph.without_dead_nodes()
 
     # Nodes
@@ -106,53 +136,132 @@ class GraphBuilder:
         Kernels, profiles and failed checks show its name. Outside any block, a node is named by its operator's kind.
         """
         outer = self._origin
-        self._origin = (name, operator)
-        try:
-            yield
-        finally:
-            self._origin = outer
+        with self._noting():
+            self._origin = (name, operator)
+            try:
+                try:
+                    yield
+                finally:
+                    self._take_conditions()  # also after an error, which they may help the next attempt to avoid
+            except StropError as error:
+                error.args = (self._in_words(error.args[0]),)
+                raise
+            finally:
+                self._origin = outer
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        """Inside the block, `require` makes requirements."""
+        self._take_conditions()
+        outer = self._conditions
+        with noting_conditions() as self._conditions:
+            try:
+                yield
+                self._take_conditions()
+            finally:
+                self._conditions = outer
+
+    def _take_conditions(self) -> None:
+        while self._conditions:
+            origin = "node {!r} ({})".format(*self._origin) if self._origin else "the model"
+            self.facts.add(Requirement(self._conditions.pop(0), origin))
+
+    def require(self, condition: bool, problem: str) -> None:
+        """As `ops.base.require`. What follows may rely on the condition at once."""
+        self._take_conditions()
+        condition = self.facts.decided(condition)
+        if isinstance(condition, Condition):
+            self._conditions.append(condition)
+            self._take_conditions()
+        else:
+            require(condition, problem)
+
+    def _in_words(self, text: str) -> str:
+        return OpenSizes(tuple(self._axes)).in_words(text)
 
     def emit(self, op: Op, *inputs: Value) -> Value:
-        """Add one node."""
+        """Add one node. The operands of `Elementwise` and `MatMul` are expanded where they broadcast in some runs."""
+        if self._axes and isinstance(op, Elementwise | MatMul):
+            inputs = self._broadcast_operands(inputs, own_axes=2 if isinstance(op, MatMul) else 0)
         return self._add(op, inputs, self._origin[0] if self._origin else op.kind)
 
     def _add(self, op: Op, inputs: Sequence[Value], origin: str) -> Value:
         node = Node.of(op, inputs, (origin,))
         check_tensor(node.type)
+        if self._axes:
+            self._conditions += op.conditions(*(value.type for value in inputs))
+            self._take_conditions()
+        source = next(filter(None, map(self.source, inputs)), None)
+        if source:
+            self._sources[node] = source
+        elif self._axes and (has_open_sizes(op) or not self._varying.isdisjoint(inputs)):
+            formulas = self._folded(node)
+            if formulas is not None:
+                return self._from_formulas(formulas, node.dtype, origin)
+            self._varying.add(node)
+        else:
+            self._constant_bytes += node.type.nbytes
+            check_bytes(self._constant_bytes, "the constants that the model computes")
         self._nodes.append(node)
         check_nodes(len(self._nodes))
-        for value in inputs:
-            if source := self.source(value):
-                self._sources[node] = source
-                return node
-        self._constant_bytes += node.type.nbytes
-        check_bytes(self._constant_bytes, "the constants that the model computes")
         return node
+
+    def _folded(self, node: Node) -> Array | None:
+        """Return the formulas of a node that computes with sizes, or None if it needs a kernel."""
+        types = [value.type for value in node.inputs]
+        is_small = all(not has_open_sizes(x) and x.size <= MOST_ELEMENTS for x in (node.type, *types))
+        if not is_small or has_open_sizes(node.op):
+            return None
+        operands = [formulas for formulas in map(self.formulas, node.inputs) if formulas is not None]
+        return fold(node.op, operands, types, node.type, self.facts) if len(operands) == len(types) else None
+
+    def _from_formulas(self, formulas: Array, dtype: DType, origin: str) -> Value:
+        if all(map(is_number, formulas.flat)):
+            return Constant.of(formulas.astype(FLOAT64 if dtype.is_float else INT64).astype(dtype))
+        return self._add(FromSizes.of(formulas.shape, dtype, formulas.flat), (), origin)
 
     # Constants
 
     def constant(self, array: Array) -> Value:
         return Constant.of(array)
 
-    def scalar(self, number: float, dtype: DType) -> Value:
-        return Constant.of(np.array(number, dtype))
+    def scalar(self, number: Formula, dtype: DType) -> Value:
+        """Return a number, a dim or a `Real` as data."""
+        if isinstance(number, Real):
+            return self.cast(self.emit(FromSizes.of((), FLOAT64, [number])), dtype)
+        return self.sizes(number, dtype) if isinstance(number, Size) else Constant.of(np.array(number, dtype))
 
-    def sizes(self, sizes: int | Sequence[int]) -> Value:
-        """Return one size, or the sizes of some axes, as int64 data."""
-        return Constant.of(np.array(sizes, INT64))
+    def sizes(self, sizes: Dim | Sequence[Dim], dtype: DType = INT64) -> Value:
+        """Return one size, or the sizes of some axes, as data."""
+        formulas = formula_array(sizes, [len(sizes)]) if isinstance(sizes, Sequence) else formula_array([sizes], ())
+        if all(map(is_number, formulas.flat)):
+            return Constant.of(formulas.astype(dtype))
+        return self.cast(self.emit(FromSizes.of(formulas.shape, INT64, formulas.flat)), dtype)
 
-    def positions(self, count: int) -> Value:
-        """Return the int64 vector 0, 1, ..., count - 1."""
-        check_tensor(TensorType((count,), INT64))
-        return Constant.of(np.arange(count))
+    def positions(self, count: Dim, start: Dim = 0, step: Dim = 1) -> Value:
+        """Return an int64 vector of `count` numbers, by default 0, 1, ..., count - 1."""
+        progression = Progression(self.facts.simplified(count), start, step)
+        if has_open_sizes(progression):
+            return self.emit(progression)
+        check_tensor(TensorType((progression.count,), INT64))
+        return Constant.of(start + np.arange(progression.count) * step)
 
     def source(self, value: Value) -> Input | None:
-        """Return an input of the model that `value` depends on, or None if it is known while compiling."""
+        """Return an input of the model on whose elements `value` depends, or None if there is none."""
         return value if isinstance(value, Input) else self._sources.get(value)
+
+    def formulas(self, value: Value) -> Array | None:
+        """As `contents`, where the elements may follow from open sizes: an array of dims, or of floats and `Real`s."""
+        if isinstance(value, Node) and isinstance(value.op, FromSizes):
+            return formula_array(value.op.formulas, value.shape)
+        contents = self.contents(value)
+        if contents is None:
+            return None
+        return (contents.astype(INT64) if value.dtype == BOOL else contents).astype(object)
 
     def contents(self, value: Value) -> Array | None:
         """Return the elements of a value that is known while compiling, and None for any other."""
-        if self.source(value):
+        if self.source(value) or value in self._varying:
             return None
         pending = [value]  # a stack of our own, since a chain of nodes may be deeper than Python lets calls go
         while pending:
@@ -174,10 +283,10 @@ class GraphBuilder:
 
     # Arithmetic
 
-    def apply(self, function: str, first: Value, *others: Value | float) -> Value:
+    def apply(self, function: str, first: Value, *others: Value | Formula) -> Value:
         """Apply one of `ops.elementwise.FUNCTIONS`, as in `g.apply("clip", x, 0, 6)`.
 
-        Operands broadcast as in NumPy. A Python number takes the dtype of the first operand.
+        Operands broadcast as in NumPy. A Python number or a formula takes the dtype of the first operand.
         """
         operands = [x if isinstance(x, Value) else self.scalar(x, first.dtype) for x in others]
         return self.emit(Elementwise(function), first, *operands)
@@ -208,34 +317,91 @@ class GraphBuilder:
         rank = len(x.shape)
         return x if rank < 2 else self.emit(Transpose.of_matrices(rank), x)
 
+    def common_shape(self, *shapes: Shape) -> Shape:
+        """Return the shape that these broadcast to. An open size must be the common one or else 1, in each run."""
+        if not self._axes:
+            return broadcast_shapes(*shapes)
+        self._take_conditions()
+        common = []
+        for axis in zip_longest(*map(reversed, shapes), fillvalue=1):
+            sizes = [size for size in dict.fromkeys(axis) if size != 1]
+            if len(sizes) < 2:
+                common.append(sizes[0] if sizes else 1)
+                continue
+            problem = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together"
+            common.append(self.facts.simplified(broadcast(sizes)))
+            for size in sizes:
+                self.require(broadcasts_to(size, common[-1]), problem)
+        require(all(maybe(size >= 0) for size in common), f"shape {common[::-1]} has a negative size")
+        return tuple(reversed(common))
+
+    def _broadcast_operands(self, operands: Sequence[Value], own_axes: int) -> tuple[Value, ...]:
+        """Give the operands the same formulas on the axes that broadcast: all but the last `own_axes`."""
+        shapes = [x.shape[: max(len(x.shape) - own_axes, 0)] for x in operands]
+        common = self.common_shape(*shapes)
+        return tuple(self._expanded(x, common + x.shape[len(shape) :]) for x, shape in zip(operands, shapes))
+
+    def _expanded(self, x: Value, shape: Shape) -> Value:
+        """Give `x` the sizes of the last axes of `shape`, except where it has the number 1."""
+        sizes = tuple(1 if own == 1 else new for own, new in zip(x.shape, shape[len(shape) - len(x.shape) :]))
+        return x if sizes == x.shape else self.emit(Expand(sizes), x)
+
     def broadcast(self, x: Value, shape: Shape) -> Value:
         """Broadcast `x` and `shape` against each other: (3, 1) and (2, 1, 4) give (2, 3, 4)."""
-        shape = broadcast_shapes(x.shape, shape)
+        shape = self.common_shape(x.shape, shape)
         return x if shape == x.shape else self.emit(Expand(shape), x)
+
+    def broadcast_to(self, x: Value, shape: Shape, problem: str) -> Value:
+        """Broadcast `x` to exactly `shape`, or raise `ShapeError(problem)`."""
+        self._require_fit(x, shape, problem)
+        return x if shape == x.shape else self.emit(Expand(shape), x)
+
+    def fitted(self, x: Value, shape: Shape, problem: str) -> Value:
+        """Return `x`, such as a bias, as an operand that broadcasts to `shape` without making it larger.
+
+        Each of its sizes is then 1 or the very formula of `shape`. With fixed shapes this only checks.
+        """
+        self._require_fit(x, shape, problem)
+        return self._expanded(x, shape)
+
+    def _require_fit(self, x: Value, shape: Shape, problem: str) -> None:
+        require(len(x.shape) <= len(shape), problem)
+        for own, new in zip(reversed(x.shape), reversed(shape)):
+            self.require(broadcasts_to(own, new), problem)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self.emit(Concat(axis), *parts)
 
-    def slice(self, x: Value, ranges: Mapping[int, range]) -> Value:
-        """Keep some positions of some axes: `g.slice(x, {1: range(0, 8, 2)})` is `x[:, 0:8:2]`."""
-        whole = [range(size) for size in x.shape]
-        kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
+    def slice(self, x: Value, spans: Mapping[int, Span | range]) -> Value:
+        """Keep some positions of some axes: `g.slice(x, {1: Span(0, 4, 2)})` is `x[:, 0:8:2]`.
+
+        The positions must lie inside `x`. Where sizes are open, the caller clamps them or requires that.
+        """
+        self._take_conditions()
+        whole = [Span(0, size) for size in x.shape]
+        kept = [self._simplest(spans[axis]) if axis in spans else span for axis, span in enumerate(whole)]
         if kept == whole:
             return x
-        starts = tuple(positions.start if positions else 0 for positions in kept)
-        steps = tuple(positions.step if len(positions) > 1 else 1 for positions in kept)
-        return self.emit(Slice(starts, steps, tuple(map(len, kept))), x)
+        starts, counts, steps = zip(*kept)
+        return self.emit(Slice(starts, steps, counts), x)
 
-    def pick(self, x: Value, axis: int, position: int) -> Value:
+    def _simplest(self, span: Span | range) -> Span:
+        """Return the one spelling of some positions, so that equal slices are the same task."""
+        count = len(span) if isinstance(span, range) else self.facts.simplified(span.count)
+        start = self.facts.simplified(span.start) if count != 0 else 0
+        return Span(start, count, span.step if maybe(count > 1) else 1)
+
+    def pick(self, x: Value, axis: int, position: Dim) -> Value:
         """Keep one position of an axis, and drop the axis: `g.pick(x, 1, 3)` is `x[:, 3]`. -1 is the last axis."""
         axis = normalize_axis(axis, len(x.shape))
-        picked = self.slice(x, {axis: range(position, position + 1)})
+        self.require(position < x.shape[axis], f"the slice reaches outside shape {list(x.shape)}")
+        picked = self.slice(x, {axis: Span(position, 1)})
         return self.reshape(picked, x.shape[:axis] + x.shape[axis + 1 :])
 
     def per_channel(self, values: Value, like: Value, role: str) -> Value:
         """Shape a vector to broadcast along axis 1 of `like`. `role`, such as "bias", names it in an error."""
-        fits = len(like.shape) >= 2 and values.shape == like.shape[1:2]
-        require(fits, f"the {role} {values.type} needs one value for each channel of {like.type}")
+        fits = len(like.shape) >= 2 and len(values.shape) == 1 and equals(values.shape[0], like.shape[1])
+        self.require(fits, f"the {role} {values.type} needs one value for each channel of {like.type}")
         return self.reshape(values, (1, *values.shape, *[1] * (len(like.shape) - 2)))
 
     # Checks and warnings
@@ -246,20 +412,27 @@ class GraphBuilder:
         if known is not None:
             require(not known.any(), problem)
             return
+        problem = self._in_words(problem)
         message = "node {!r} ({}): {}".format(*self._origin, problem) if self._origin else problem
         failed = self.reshape(failed, ())
         if message in self._checks:
             failed = self.apply("or", self._checks[message], failed)
         self._checks[message] = failed
 
-    def check_indices(self, indices: Value, *extents: int) -> None:
+    def check_indices(self, indices: Value, *extents: Dim) -> None:
         """Check that indices lie from -extent to extent - 1. Several extents go with the last axis of `indices`."""
-        if indices.type.size:
-            limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
-            failed = self.emit(AnyOutside(extents), indices)
-            self.check(failed, f"an index is out of range. Keep indices within {limits}")
+        if indices.type.size == 0:
+            return
+        limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
+        problem = f"an index is out of range. Keep indices within {limits}"
+        known = self.contents(indices) if any(map(is_open, extents)) else None
+        if known is not None:  # the sizes alone decide, so a run can be refused before it starts
+            for column, extent in zip(known.reshape(-1, len(extents)).T, extents):
+                self.require(extent >= max(int(column.max()) + 1, -int(column.min())), problem)
+        else:
+            self.check(self.emit(AnyOutside(extents), indices), problem)
 
-    def check_between(self, x: Value, least: int, most: int, role: str) -> None:
+    def check_between(self, x: Value, least: Dim, most: Dim, role: str) -> None:
         """Check that `least <= x <= most` everywhere. `role`, such as "position", names an element in the error."""
         too_low = self.apply("less", x, least)
         too_high = self.apply("not", self.apply("less_or_equal", x, most))
@@ -274,6 +447,27 @@ class GraphBuilder:
     def warnings(self) -> list[str]:
         """Each text given to `warn`, once."""
         return list(self._warnings)
+
+
+def build(client: Callable[[GraphBuilder], None]) -> GraphBuilder:
+    """Let `client` build a graph, and return the builder, ready to `finish`.
+
+    An operator late in a model may show that two open sizes are equal, or that an input has 3 channels. The client then
+    runs again, and gets those sizes from the start. That goes for a run that failed, too.
+    """
+    facts = SizeFacts()
+    while True:
+        g = GraphBuilder(facts)
+        facts.forget_answers()
+        try:
+            with g._noting():
+                client(g)
+        except StropError as error:
+            if isinstance(error, UnmetError) or not facts.has_better_answers():
+                raise
+        else:
+            if not facts.has_better_answers():
+                return g
 
 
 def require_dtype(value: Value, dtypes: Sequence[DType]) -> Value:

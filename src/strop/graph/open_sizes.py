@@ -1,5 +1,6 @@
 """What a model leaves open: the meaning of its symbols, and what they must satisfy."""
 
+import re
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -8,6 +9,8 @@ from msgspec import Struct
 from strop.ir.sizes import Condition
 
 SymbolValues: TypeAlias = tuple[int, ...]  # a number for each symbol, of a model or of a kernel
+
+_SYMBOL = re.compile(r"""'[^'\s]*'|"[^"\s]*"|\bn(\d+)\b""")  # or a quoted name, which may look like one
 
 
 class OpenAxis(Struct, frozen=True):
@@ -43,6 +46,21 @@ class OpenSizes(Struct, frozen=True):
 
     axes: tuple[OpenAxis, ...] = ()
     requirements: tuple[Requirement, ...] = ()  # in the order in which they are checked
+
+    def in_words(self, text: str) -> str:
+        """Return a text with each symbol named as users know it: by the model's name, or else as `x.shape[2]`."""
+        numbers = {int(digits) for digits in _SYMBOL.findall(text) if digits}
+        axes = {number: self.axes[number] for number in numbers if number < len(self.axes)}
+        names = [axis.name for axis in axes.values()]
+
+        def word(match: re.Match[str]) -> str:
+            axis = axes.get(int(match[1])) if match[1] else None
+            if axis is None:
+                return match[0]
+            is_clear = axis.name.isidentifier() and names.count(axis.name) == 1 and not _SYMBOL.match(axis.name)
+            return axis.name if is_clear else axis.places[0]
+
+        return _SYMBOL.sub(word, text)
 
     def unmet(self, values: Sequence[int]) -> Requirement | None:
         """Return the first requirement that these sizes of the `axes` do not meet."""

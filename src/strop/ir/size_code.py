@@ -21,7 +21,7 @@ def size_code(size: Size, atom_value: Callable[[Atom], Expr]) -> Expr:
 def function_code(atom: Atom, value: Callable[[Dim], Expr]) -> Expr:
     """Return an atom that is not a symbol, given a way to get the index that each dim inside it is."""
     if atom.name == "whole":
-        number = _real_code(atom.args[0], value)
+        number = real_code(atom.args[0], value)
         return cast(clamp(number, -float(LARGEST_SIZE), float(LARGEST_SIZE)), INDEX)
     first, *others = map(value, atom.args)
     if atom.name == "broadcast":
@@ -37,12 +37,13 @@ def function_code(atom: Atom, value: Callable[[Dim], Expr]) -> Expr:
     return where(first < toward_zero * divisor, toward_zero - 1, toward_zero)
 
 
-def _real_code(number: Real | Dim | float, value: Callable[[Dim], Expr]) -> Expr:
+def real_code(number: Real | Dim | float, value: Callable[[Dim], Expr]) -> Expr:
+    """Return a float that follows from sizes, as a float64."""
     if isinstance(number, Size):
         return cast(value(number), FLOAT64)
     if not isinstance(number, Real):
         return constant(number, FLOAT64)
-    args = [_real_code(arg, value) for arg in number.args]
+    args = [real_code(arg, value) for arg in number.args]
     if number.name == "float32":
         return cast(cast(args[0], FLOAT32), FLOAT64)
     return apply(_REAL_PRIMITIVES.get(number.name, number.name), *args)

@@ -255,7 +255,7 @@ def _is_one_with(dim: Dim, other: Dim) -> bool:
 
 def whole(number: Real) -> Dim:
     """Cut off the fraction. The result stays within `LARGEST_SIZE` of 0, and NaN gives 0."""
-    return _function("whole", number) if any(_atoms_in(number)) else _whole_value(_real_value(number, ()))
+    return _function("whole", number) if any(atoms_in(number)) else _whole_value(_real_value(number, ()))
 
 
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -423,18 +423,19 @@ def sole_atom(dim: Dim) -> Atom | None:
 
 
 def symbols_in(dim: Dim) -> set[int]:
-    return {atom.args[0] for atom in _atoms_in(dim) if atom.name == "symbol"}
+    return {atom.args[0] for atom in atoms_in(dim) if atom.name == "symbol"}
 
 
-def _atoms_in(value: object) -> Iterator[Atom]:
+def atoms_in(value: object) -> Iterator[Atom]:
+    """Yield the atoms of a dim or a `Real`, with those inside other atoms."""
     if isinstance(value, Real):
         for arg in value.args:
-            yield from _atoms_in(arg)
+            yield from atoms_in(arg)
     elif isinstance(value, Size):
         for atom in {atom for monomial in value.terms for atom in monomial}:
             yield atom
             for arg in atom.args:
-                yield from _atoms_in(arg)
+                yield from atoms_in(arg)
 
 
 def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:

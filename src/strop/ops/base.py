@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from strop.errors import ShapeError
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
-from strop.ir.sizes import Condition, surely
+from strop.ir.sizes import Condition, equals, surely
 from strop.ir.tensor import Shape, Tensor, TensorType, placeholder
 
 KINDS: dict[str, type["Op"]] = {}
@@ -96,6 +96,13 @@ def require(condition: bool, problem: str) -> None:
             noted.append(condition)
     elif not condition:
         raise ShapeError(problem)
+
+
+def require_equal(shape: Shape, other: Shape, problem: str) -> None:
+    """Require that two shapes are the same."""
+    require(len(shape) == len(other), problem)
+    for size, other_size in zip(shape, other):
+        require(equals(size, other_size), problem)
 
 
 def require_one_type(inputs: Sequence[Tensor]) -> None:

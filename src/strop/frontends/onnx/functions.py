@@ -14,6 +14,7 @@ from strop.frontends.onnx.converters.registry import Converter
 from strop.frontends.onnx.order import subgraphs
 from strop.frontends.onnx.refusals import NEWEST_OPSET, check_nesting, invalid
 from strop.graph.limits import check_nodes
+from strop.ir.sizes import is_open
 from strop.ir.tensor import TensorType
 
 Opsets: TypeAlias = Mapping[str, int]  # by domain; the standard one is ""
@@ -123,12 +124,7 @@ def _standard_body(schema: OpSchema, node: NodeProto, opset: int, inputs: Sequen
 
     if schema.has_function:  # type: ignore[attr-defined]
         return bytes(schema.get_function_with_opset_version(nearest(schema.function_opset_versions)))  # type: ignore[attr-defined]
-    types = [
-        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
-        if x
-        else onnx.TypeProto()
-        for x in inputs
-    ]
+    types = [_type_proto(x) if x else onnx.TypeProto() for x in inputs]
     version = nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
     try:
         body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
@@ -139,6 +135,11 @@ def _standard_body(schema: OpSchema, node: NodeProto, opset: int, inputs: Sequen
     if not body:
         raise unsupported("this operator with these attributes and types")
     return bytes(body)
+
+
+def _type_proto(tensor: TensorType) -> onnx.TypeProto:
+    shape = [str(size) if is_open(size) else size for size in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), shape)
 
 
 def _bind(nodes: Iterable[NodeProto], values: Mapping[str, AttributeProto]) -> None:

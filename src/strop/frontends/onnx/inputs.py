@@ -1,4 +1,4 @@
-"""The model's inputs, with every open dimension bound to a size."""
+"""The model's inputs, with each open dimension bound to a size or given a symbol."""
 
 import operator
 import shlex
@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from strop.errors import Listing, ShapeError, UnsupportedError
+from strop.errors import Listing, OpenSizeError, ShapeError, UnsupportedError
 from strop.frontends.binding import SOLE_INPUT, Binding
 from strop.frontends.onnx.tensors import read_dtype
+from strop.graph.builder import GraphBuilder
 from strop.ir.dtypes import DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
@@ -37,18 +38,30 @@ class Declared:
     def with_sizes(self, sizes: Mapping[str, int]) -> "Declared":
         return replace(self, dims=self.dims and tuple(sizes.get(d, d) if isinstance(d, str) else d for d in self.dims))
 
+    def type_in(self, g: GraphBuilder) -> TensorType:
+        """Return the type of an input, with a symbol of the graph for each open dimension."""
+        shape = [
+            g.open_axis(self.name, axis, "" if dim == UNNAMED else dim) if isinstance(dim, str) else dim
+            for axis, dim in enumerate(self.dims or ())
+        ]
+        return TensorType(tuple(shape), DType.of(self.dtype))
+
     def __str__(self) -> str:
         if self.dims is None:
             return f"input {self.name!r} has no declared shape"
         return f"input {self.name!r} has shape [{', '.join(map(str, self.dims))}]"
 
 
-def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> dict[str, TensorType]:
+def read_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:
     """Return the inputs that a caller supplies. Those with an initializer are constants, and are left out."""
     entries = bound_inputs(graph, binding, only)
-    if unbound := [entry for entry in entries if entry.is_open]:
+    unbound = [entry for entry in entries if entry.is_open]
+    if unbound and not binding.is_open:
         raise _unbound_error(unbound)
-    return {x.name: TensorType(tuple(map(int, x.dims or ())), DType.of(x.dtype)) for x in entries}
+    for entry in unbound:
+        if entry.dims is None:
+            raise OpenSizeError(f"{entry}, so not even its number of axes is known. Declare it, or give --shapes")
+    return entries
 
 
 def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] | None = None) -> list[Declared]:

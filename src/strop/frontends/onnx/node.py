@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 import onnx
 from onnx import AttributeProto
 
-from strop.errors import unsupported
+from strop.errors import OpenSizeError, UnsupportedError, unsupported
 from strop.frontends.onnx.refusals import DataDependentError, invalid
 from strop.frontends.onnx.tensors import read_array, read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.graph import Value
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
+from strop.ir.sizes import Dim
 from strop.ir.tensor import Shape
 
 Choice = TypeVar("Choice", bound=str)
@@ -80,29 +81,54 @@ class OnnxNode:
         return [self.optional(position) for position in range(last + 1)]
 
     def known(self, position: int, role: str) -> Array:
-        """Return the contents of an input that decides shapes or structure, and so must be known while compiling."""
-        value = self.input(position)
-        if source := self._builder.source(value):
-            raise DataDependentError(
-                f"its {role!r} input depends on run-time data (the model's input {source.name!r}), "
-                "but Strop needs it while compiling. Export the model with a constant there",
-                source.name,
-            )
-        contents = self._builder.contents(value)
-        assert contents is not None
+        """Return the contents of an input that decides the structure of the graph, and so must be numbers."""
+        contents = self._builder.contents(self.input(position))
+        if contents is None:
+            raise self._not_known(position, role)
         return contents
 
+    def formulas(self, position: int, role: str) -> Array:
+        """As `known`, where the elements may follow from open sizes. They are dims, or floats and `Real`s."""
+        formulas = self._builder.formulas(self.input(position))
+        if formulas is None:
+            raise self._not_known(position, role)
+        return formulas
+
+    def _not_known(self, position: int, role: str) -> UnsupportedError:
+        source = self._builder.source(self.input(position))
+        if source is None:
+            return OpenSizeError(f"its {role!r} input depends on open sizes, but Strop needs it while compiling")
+        return DataDependentError(
+            f"its {role!r} input depends on run-time data (the model's input {source.name!r}), "
+            "but Strop needs it while compiling. Export the model with a constant there",
+            source.name,
+        )
+
     def known_ints(self, position: int, role: str, default: Sequence[int] | None = None) -> Shape:
+        return self._integers(self.known, position, role, default)
+
+    def dims(self, position: int, role: str, default: Sequence[Dim] | None = None) -> Shape:
+        """Return an input of integers that may be open sizes, such as a shape."""
+        return self._integers(self.formulas, position, role, default)
+
+    def _integers(
+        self, read: Callable[[int, str], Array], position: int, role: str, default: Sequence[Dim] | None
+    ) -> Shape:
         if default is not None and self.optional(position) is None:
             return tuple(default)
-        array = self.known(position, role)
-        if array.size and array.dtype.kind not in "iu":
-            raise invalid(f"its {role!r} input must hold integers, not {array.dtype}")
+        array = read(position, role)
+        dtype = self.input(position).dtype
+        if array.size and not dtype.is_integer:
+            raise invalid(f"its {role!r} input must hold integers, not {dtype}")
         return tuple(array.ravel().tolist())
 
     def moved_ints(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
         """Return integers that were an attribute before opset `since`, and are an input from then on."""
         return self.ints(name, default) if self.opset < since else self.known_ints(position, name, default)
+
+    def moved_dims(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
+        """As `moved_ints`, where the input may hold open sizes."""
+        return self.ints(name, default) if self.opset < since else self.dims(position, name, default)
 
     def indices(self, position: int) -> Value:
         """Return an input that must hold integers."""

@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from strop.errors import InputError, ShapeError, UnsupportedError, unsupported
+from strop.errors import InputError, OpenSizeError, ShapeError, UnsupportedError, unsupported
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.custom import custom_converter
 from strop.frontends.onnx.functions import Functions, read_opsets
-from strop.frontends.onnx.inputs import read_inputs
+from strop.frontends.onnx.inputs import Declared, read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
-from strop.frontends.onnx.translation import Namespace, Translator, names_used, output_values
+from strop.frontends.onnx.translation import Namespace, Translator, initializers, names_used, output_values
 from strop.frontends.onnx.unsupported import UnsupportedNodes
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, build
 from strop.graph.graph import Graph, Value
 from strop.suggestions import did_you_mean
 
@@ -36,41 +36,52 @@ def read_model(
     wanted = output_names(graph, binding.outputs)
     nodes = nodes_for(graph, wanted)
     used = names_used(nodes, wanted)
-    unsupported_nodes = UnsupportedNodes(
-        nodes, {x.name for x in graph.input} - {x.name for x in graph.initializer}, wanted
-    )
-    for node in nodes:
-        unsupported_nodes.add_unknown(node, functions.unknown(node, opsets))
+    unknown = [(node, operators) for node in nodes if (operators := functions.unknown(node, opsets))]
+
+    def note_unknown() -> UnsupportedNodes:
+        given = {x.name for x in graph.input} - {x.name for x in graph.initializer}
+        unsupported_nodes = UnsupportedNodes(nodes, given, wanted)
+        for node, operators in unknown:
+            unsupported_nodes.add_unknown(node, operators)
+        return unsupported_nodes
+
     try:
         inputs = read_inputs(graph, binding, used if binding.outputs else None)
-    except ShapeError:
-        unsupported_nodes.refuse_if_any()
+    except (ShapeError, OpenSizeError):
+        note_unknown().refuse_if_any()
         raise
+    weights = initializers(graph, used)
 
-    builder = GraphBuilder()
-    translator = Translator(functions, builder)
-    namespace = Namespace(ChainMap(translator.constants(graph, used)), opsets)
-    for name, tensor_type in inputs.items():
-        value: Value = builder.input(name, tensor_type)
-        fixed = binding.values.get(name)
-        if fixed is not None:
-            if fixed.dtype != value.dtype:
-                raise InputError(f"input {name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
-            value = builder.constant(fixed)
-        namespace.values[name] = builder.widen(value, name)
-    for node in nodes:
-        try:
-            if not unsupported_nodes.is_blocked(node):
-                translator.convert(node, namespace, used)
-        except UnsupportedError as error:
-            unsupported_nodes.add_error(node, error)
-    unsupported_nodes.refuse_if_any()
+    def convert_graph(g: GraphBuilder) -> None:
+        translator = Translator(functions, g)
+        values = weights | {entry.name: _input(g, entry, binding) for entry in inputs}
+        namespace = Namespace(ChainMap({name: g.widen(value, name) for name, value in values.items()}), opsets)
+        unsupported_nodes = note_unknown()
+        for node in nodes:
+            try:
+                if not unsupported_nodes.is_blocked(node):
+                    translator.convert(node, namespace, used)
+            except UnsupportedError as error:
+                unsupported_nodes.add_error(node, error)
+        unsupported_nodes.refuse_if_any()
+        for name, output in zip(wanted, output_values(namespace.values, wanted)):
+            g.output(name, output)
 
-    for name, output in zip(wanted, output_values(namespace.values, wanted)):
-        builder.output(name, output)
+    builder = build(convert_graph)
     for text in builder.warnings:
         warnings.warn(text, stacklevel=2)
     return builder.finish()
+
+
+def _input(g: GraphBuilder, entry: Declared, binding: Binding) -> Value:
+    """Add an input. Return it, or the constant that the binding puts in its place."""
+    value = g.input(entry.name, entry.type_in(g))
+    fixed = binding.values.get(entry.name)
+    if fixed is None:
+        return value
+    if fixed.dtype != value.dtype:
+        raise InputError(f"input {entry.name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
+    return g.constant(fixed)
 
 
 def nodes_for(graph: onnx.GraphProto, wanted: Sequence[str]) -> list[onnx.NodeProto]:

@@ -37,21 +37,18 @@ def names_used(nodes: Iterable[onnx.NodeProto], wanted: Iterable[str]) -> set[st
     return {*wanted, *(name for node in nodes for name in reads(node))}
 
 
+def initializers(graph: onnx.GraphProto, used: Collection[str]) -> dict[str, Value]:
+    if graph.sparse_initializer:
+        raise unsupported("sparse initializers", "Export the model with dense weights")
+    return {x.name: read_constant(x, f"initializer {x.name!r}") for x in graph.initializer if x.name in used}
+
+
 class Translator:
     """Gives each node to its converter, or converts the body of the function that it calls."""
 
     def __init__(self, functions: Functions, builder: GraphBuilder) -> None:
         self.functions = functions
         self.builder = builder
-
-    def constants(self, graph: onnx.GraphProto, used: Collection[str]) -> dict[str, ModelValue | None]:
-        if graph.sparse_initializer:
-            raise unsupported("sparse initializers", "Export the model with dense weights")
-        return {
-            tensor.name: self.builder.widen(read_constant(tensor, f"initializer {tensor.name!r}"), tensor.name)
-            for tensor in graph.initializer
-            if tensor.name in used
-        }
 
     def convert(self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str]) -> None:
         """Add the node's outputs to the namespace. Whatever goes wrong is reported under the node's name."""
@@ -85,7 +82,8 @@ class Translator:
     ) -> dict[int, ModelValue]:
         def convert_subgraph(graph: onnx.GraphProto) -> list[ModelValue]:
             outputs = [output.name for output in graph.output]
-            own = self.constants(graph, names_used(graph.node, outputs))
+            weights = initializers(graph, names_used(graph.node, outputs))
+            own: dict[str, ModelValue | None] = {key: self.builder.widen(x, key) for key, x in weights.items()}
             return self._convert_nodes(graph.node, outputs, replace(namespace, values=namespace.values.new_child(own)))
 
         onnx_node = OnnxNode(node, namespace.opsets[""], inputs, wanted, self.builder, convert_subgraph)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
-from strop.errors import Listing, UnsupportedError
+from strop.errors import Listing, OpenSizeError, UnsupportedError
 from strop.frontends.onnx.order import node_name, reads
 from strop.frontends.onnx.refusals import DataDependentError
 
@@ -65,6 +65,8 @@ class UnsupportedNodes:
         first = None if self._unknown else self._errors[0]
         if isinstance(first, DataDependentError):
             raise DataDependentError("\n".join(lines), first.decider).quoting(*quoted)
+        if isinstance(first, OpenSizeError):
+            raise first  # the whole model compiles at given sizes, so there is no need to cut it
         raise UnsupportedError("\n".join(lines)).quoting(*quoted)
 
     def _outputs_before(self) -> list[str]:
