@@ -30,12 +30,13 @@ from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
 from strop.graph.size_data import MOST_ELEMENTS, fold, formula_array, is_number
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, TENSOR_DTYPES, DType
 from strop.ir.loops import Array
-from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, is_open, maybe, symbol
+from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, maybe, symbol
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, Expand, MatMul, Op, Reduce, Reshape, Slice, Transpose
 from strop.ops.base import broadcast_shapes, noting_conditions, require
 from strop.ops.indexing import AnyOutside
+from strop.ops.movement import Movement
 from strop.ops.sizes import Formula, FromSizes, Progression
 
 BOOLS = (BOOL,)
@@ -175,6 +176,11 @@ class GraphBuilder:
             self._take_conditions()
         else:
             require(condition, problem)
+
+    def require_sizes(self, sizes: Sequence[Dim], problem: str) -> None:
+        """Require that none of these is negative."""
+        for size in sizes:
+            self.require(size >= 0, problem)
 
     def _in_words(self, text: str) -> str:
         return OpenSizes(tuple(self._axes)).in_words(text)
@@ -425,12 +431,35 @@ class GraphBuilder:
             return
         limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
         problem = f"an index is out of range. Keep indices within {limits}"
-        known = self.contents(indices) if any(map(is_open, extents)) else None
-        if known is not None:  # the sizes alone decide, so a run can be refused before it starts
-            for column, extent in zip(known.reshape(-1, len(extents)).T, extents):
-                self.require(extent >= max(int(column.max()) + 1, -int(column.min())), problem)
-        else:
+        ends = self._ends(indices, extents[0]) if self._axes and len(extents) == 1 else None
+        if ends is None:
             self.check(self.emit(AnyOutside(extents), indices), problem)
+            return
+        for end in ends:  # the sizes alone decide, so a run can be refused before it starts
+            self.require(end < extents[0], problem)
+            self.require(end >= -extents[0], problem)
+
+    def _ends(self, indices: Value, extent: Dim) -> Sequence[Dim] | None:
+        """Return dims that are all valid indices exactly if `indices` are, or None if only the data can tell."""
+        if self.source(indices):
+            return None
+        is_part = False
+        while isinstance(indices, Node) and isinstance(indices.op, Movement):
+            is_part = is_part or isinstance(indices.op, Slice)
+            indices = indices.inputs[0]
+        ends: Sequence[Dim]
+        if isinstance(indices, Node) and isinstance(indices.op, Progression) and indices.op.step == 1:
+            ends = (indices.op.start + indices.op.count - 1,)
+            if not self.facts.surely(indices.op.start >= 0):
+                return None
+        elif isinstance(indices, Node) and isinstance(indices.op, FromSizes):
+            ends = formula_array(indices.op.formulas, [-1]).tolist()
+        elif (known := self.contents(indices)) is not None and known.size:
+            ends = (int(known.min()), int(known.max()))
+        else:
+            return None
+        are_valid = all(self.facts.surely(end < extent) and self.facts.surely(end >= -extent) for end in ends)
+        return None if is_part and not are_valid else ends
 
     def check_between(self, x: Value, least: Dim, most: Dim, role: str) -> None:
         """Check that `least <= x <= most` everywhere. `role`, such as "position", names an element in the error."""

@@ -37,6 +37,7 @@ from strop.ir.sizes import (
     symbols_in,
     terms_of,
 )
+from strop.ir.tensor import Shape
 
 _MOST_TRIES = 1024  # sizes that are tried, from the least up, to find the first that meets a requirement
 
@@ -113,9 +114,9 @@ class SizeFacts:
                 if self._range(greater - lesser)[0] >= 0:
                     return cast(Dim, lesser if atom.name == "min" else greater)
         if atom.name == "broadcast":
-            member: Dim
-            for member in atom.args:
-                others = [other for other in atom.args if other != member]
+            members: Shape = atom.args
+            for member in members:
+                others = [other for other in members if other != member]
                 if not self._can_be_equal(member, 1):
                     return member
                 if any((member, other) in self._broadcasts for other in others):

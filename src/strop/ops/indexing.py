@@ -5,16 +5,22 @@ from typing import ClassVar, Literal, TypeAlias
 
 from strop.ir.dtypes import INDEX, INT64
 from strop.ir.expr import Expr, all_of, cast, clamp, minimum, ravel, where
+from strop.ir.sizes import Dim, greatest, least, maybe
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
-from strop.ops.base import Op, require, require_one_type
+from strop.ops.base import Op, require, require_equal, require_one_type
 
 PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 
-def data_index(value: Expr, extent: int) -> Expr:
+def data_index(value: Expr, extent: Dim) -> Expr:
     """Make an index that was read from a tensor safe. A negative one counts from the end, and any is clamped."""
     index = cast(value, INDEX)
     return clamp(where(index < 0, index + extent, index), 0, extent - 1)
+
+
+def require_source(extent: Dim, count: Dim, problem: str) -> None:
+    """Require that an axis from which `count` elements are taken is not empty, unless that count is 0."""
+    require(least(count, 1) <= extent, problem)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Gather(Op):
         end = self.axis + indices.rank
         require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
         require(indices.dtype.is_integer, f"indices must be integers, not {indices.dtype}")
-        require(x.shape[axis] != 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
+        require_source(x.shape[axis], indices.type.size, f"axis {axis} of {x.type} is empty")
 
         def element(i: Indices) -> Expr:
             return x[*i[:axis], data_index(indices[i[axis:end]], x.shape[axis]), *i[end:]]
@@ -75,17 +81,18 @@ class GatherElements(Op):
     def define(self, *inputs: Tensor) -> Tensor:
         x, indices = inputs
         axis = self.axis
-        fits = 0 <= axis < x.rank == indices.rank and all(
-            count <= size or other == axis for other, (count, size) in enumerate(zip(indices.shape, x.shape))
-        )
-        require(fits, f"the indices {indices.type} do not fit {x.type}")
-        require(x.shape[axis] > 0 or 0 in indices.shape, f"axis {axis} of {x.type} is empty")
+        problem = f"the indices {indices.type} do not fit {x.type}"
+        require(0 <= axis < x.rank == indices.rank, problem)
+        for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
+            require(other == axis or count <= size, problem)
+        require_source(x.shape[axis], indices.type.size, f"axis {axis} of {x.type} is empty")
         return compute(indices.shape, lambda i: x[*i[:axis], data_index(indices[i], x.shape[axis]), *i[axis + 1 :]])
 
 
 def _point(indices: Tensor, at: Indices, extents: Shape) -> Indices:
     """Return the index that lies along the last axis of `indices`."""
-    require(all(extents) or 0 in indices.shape, f"shape {list(extents)} has no element to index")
+    for extent in extents:
+        require_source(extent, indices.type.size, f"shape {list(extents)} has no element to index")
     return tuple(data_index(indices[*at, axis], extent) for axis, extent in enumerate(extents))
 
 
@@ -103,8 +110,9 @@ class GatherPoints(Op):
     def define(self, *inputs: Tensor) -> Tensor:
         x, indices = inputs
         batch = self.batch_axes
-        fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= x.rank
-        require(fits and x.shape[:batch] == indices.shape[:batch], f"the indices {indices.type} do not fit {x.type}")
+        problem = f"the indices {indices.type} do not fit {x.type}"
+        require(0 <= batch < indices.rank and batch + indices.shape[-1] <= x.rank, problem)
+        require_equal(x.shape[:batch], indices.shape[:batch], problem)
         outer = indices.rank - 1
         end = batch + indices.shape[-1]
 
@@ -141,11 +149,12 @@ class Pad(Op):
     def define(self, *inputs: Tensor) -> Tensor:
         x = inputs[0]
         require_one_type(inputs)
-        fits = len(self.pads) == 2 * x.rank and min(self.pads, default=0) >= 0
+        fits = len(self.pads) == 2 * x.rank and all(maybe(pad >= 0) for pad in self.pads)
         require(fits, f"pads {list(self.pads)} do not fit {x.type}")
         shape = tuple(map(sum, zip(x.shape, self.pads, self.pads[x.rank :])))
-        has_source = self.mode == "constant" or all(old or not new for old, new in zip(x.shape, shape))
-        require(has_source, f"an empty axis of {x.type} has nothing to repeat in {self.mode} mode")
+        if self.mode != "constant":
+            for old, new in zip(x.shape, shape):
+                require_source(old, new, f"an empty axis of {x.type} has nothing to repeat in {self.mode} mode")
 
         def element(i: Indices) -> Expr:
             at = [index - pad for index, pad in zip(i, self.pads)]
@@ -155,10 +164,10 @@ class Pad(Op):
 
         return compute(shape, element, self.kind)
 
-    def _inside(self, index: Expr, extent: int) -> Expr:
+    def _inside(self, index: Expr, extent: Dim) -> Expr:
         if self.mode == "edge" or extent == 1:
             return clamp(index, 0, extent - 1)
         if self.mode == "wrap":
             return index % extent
-        period = 2 * (extent - 1)
+        period = greatest(2 * (extent - 1), 1)
         return minimum(index % period, period - index % period)

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 from strop.ir.dtypes import INT32, INT64, DType
 from strop.ir.expr import Expr, apply, cast, equal, where
+from strop.ir.sizes import surely
 from strop.ir.tensor import Indices, Reducer, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require
 
@@ -66,7 +67,7 @@ class ArgExtreme(Op):
         peak = _extreme(self.reducer, x, (self.axis,))
         extent = x.shape[self.axis]
         require(extent > 0, f"{x.type} has no elements along axis {self.axis}")
-        dtype = INT32 if extent < 1 << 31 else INT64  # vector units compare the narrow type faster
+        dtype = INT32 if surely(extent < 1 << 31) else INT64  # vector units compare the narrow type faster
 
         def candidate(i: Indices) -> Expr:
             wins = equal(x[i], peak[i]) | ~equal(x[i], x[i])

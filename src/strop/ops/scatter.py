@@ -10,9 +10,9 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import BOOL, INT64
 from strop.ir.expr import Expr, with_lanes
 from strop.ir.loops import Array, View, ceil_div
-from strop.ir.sizes import least, maybe, nominal
+from strop.ir.sizes import equals, least, maybe, nominal
 from strop.ir.tensor import Indices, Shape, Tensor, placeholder
-from strop.ops.base import broadcast_shapes, require, require_one_type
+from strop.ops.base import require, require_one_type
 from strop.ops.elementwise import FUNCTIONS
 from strop.ops.indexing import data_index
 from strop.ops.procedure import Procedure
@@ -39,11 +39,8 @@ class Scatter(Procedure):
     def define(self, *inputs: Tensor) -> Tensor:
         x, indices, updates = inputs
         require_one_type((x, updates))
-        require(broadcast_shapes(x.shape, self.shape) == self.shape, f"{x.type} does not fill {list(self.shape)}")
-        require(
-            broadcast_shapes(indices.shape, updates.shape) == updates.shape,
-            f"the indices {indices.type} do not fit the updates {updates.type}",
-        )
+        _require_fill(x.shape, self.shape, f"{x.type} does not fill {list(self.shape)}")
+        _require_fill(indices.shape, updates.shape, f"the indices {indices.type} do not fit the updates {updates.type}")
         problem = f"the updates {updates.type} do not fit shape {list(self.shape)}"
         require(0 <= self.axis < updates.rank == len(self.shape), problem)
         for axis, (count, size) in enumerate(zip(updates.shape, self.shape)):
@@ -95,6 +92,13 @@ class Scatter(Procedure):
         if old.dtype == BOOL:
             return old | update if self.reduction in ("add", "max") else old & update
         return FUNCTIONS[self.reduction](old, update)
+
+
+def _require_fill(shape: Shape, whole: Shape, problem: str) -> None:
+    """Require that `shape` broadcasts to `whole`. Only the number 1 does: an open size must be equal."""
+    require(len(shape) <= len(whole), problem)
+    for size, whole_size in zip(reversed(shape), reversed(whole)):
+        require(size == 1 or equals(size, whole_size), problem)
 
 
 def _broadcast(view: View, shape: Shape) -> View:

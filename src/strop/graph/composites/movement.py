@@ -1,35 +1,129 @@
 """Tiling, padding, gathering, scattering and other ways of moving elements."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from math import prod
+from itertools import accumulate, combinations, product
+from math import gcd, prod
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from strop.graph.builder import NUMBERS, GraphBuilder, require_dtype
+from strop.graph.builder import NUMBERS, GraphBuilder, Span, require_dtype
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT64, DType
+from strop.ir.dtypes import FLOAT64, INT32, DType
+from strop.ir.loops import ceil_div
+from strop.ir.sizes import (
+    LARGEST_SYMBOL,
+    Dim,
+    atoms_in,
+    equals,
+    exact_quotient,
+    from_atom,
+    greatest,
+    indicator,
+    is_open,
+    least,
+    substitute,
+    terms_of,
+)
 from strop.ir.tensor import Shape
 from strop.ops import Conv, Expand, Gather, Pad
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 from strop.ops.indexing import GatherPoints, PadMode, RavelIndices
 from strop.ops.scatter import Reduction, Scatter
 
 _HALF_WORD = 1 << 32
+_NO_LIMITS = (INT32.max, -INT32.min)  # beside larger numbers, these are how models write a slice without an end
 
 ScatterReduction: TypeAlias = Reduction | Literal["mean"]
 
 
 def split(g: GraphBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     """Cut an axis into parts of these sizes."""
-    return [g.slice(x, {axis: range(end - size, end)}) for size, end in zip(sizes, accumulate(sizes))]
+    return [g.slice(x, {axis: Span(end - size, size)}) for size, end in zip(sizes, accumulate(sizes))]
+
+
+def clamped_span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: int) -> Span:
+    """Return the positions `start:end:step` of an axis, as Python slices it.
+
+    Unlike in Python, a backward slice that starts before the first element includes it.
+    """
+    require(step != 0, "a step cannot be 0")
+
+    def from_front(index: Dim) -> Dim:
+        if is_open(size) and not is_open(index) and (abs(index) in _NO_LIMITS or abs(index) > LARGEST_SYMBOL):
+            return size if index > 0 else -1
+        return index + size * indicator(g.facts.decided(index < 0))
+
+    start = from_front(start)
+    end = from_front(end)
+    if step > 0:
+        end = least(end, size)
+        first = greatest(start, 0)
+        length = least(end - start, end)  # this is `end - first`, in a form that stays short for `x[-1:]`
+    else:
+        first = least(greatest(start, 0), size - 1)
+        length = first - greatest(end, -1)
+    return Span(first, greatest(ceil_div(length, abs(step)), 0), step)
+
+
+def reshape(g: GraphBuilder, x: Value, shape: Sequence[Dim], problem: str) -> Value:
+    """Reshape as NumPy does: one size may be -1, which stands for whatever is left."""
+    given = list(shape)
+    if -1 in given:
+        given.remove(-1)
+    g.require_sizes(given, problem)
+    total, rest = _cancelled(g, x.shape, given)
+    if len(given) == len(shape):
+        g.require(equals(total, rest), problem)
+        return g.reshape(x, shape)
+
+    _require_whole_broadcasts(g, total, rest, problem)
+    total, rest = _cancelled(g, x.shape, given)
+    g.require(rest > 0, problem)
+    missing = total // rest
+    g.require(equals(missing * rest, total), problem)
+    return g.reshape(x, [missing if size == -1 else size for size in shape])
+
+
+def _cancelled(g: GraphBuilder, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Dim, Dim]:
+    """Return the numbers of elements of two shapes, without the open sizes that divide both."""
+    total = g.facts.simplified(prod(old))
+    rest = g.facts.simplified(prod(new))
+    for size in map(g.facts.simplified, filter(is_open, (*new, *old))):
+        if is_open(size):
+            factor = size // gcd(*terms_of(size).values())
+            less_total = exact_quotient(total, factor)
+            less_rest = exact_quotient(rest, factor)
+            if less_total is not None and less_rest is not None:
+                total = less_total
+                rest = less_rest
+    return total, rest
+
+
+def _require_whole_broadcasts(g: GraphBuilder, total: Dim, rest: Dim, problem: str) -> None:
+    """Require that a size is not broadcast, if only then `rest` divides `total`.
+
+    A model may take the batch size from its tokens, add a mask with a batch size of its own, and then reshape to
+    `(batch, -1, features)`. That mixes the samples unless the tokens have the whole batch.
+    """
+    if exact_quotient(total, rest) is not None:
+        return
+    atoms = sorted({atom for size in (total, rest) for atom in atoms_in(size) if atom.name == "broadcast"})
+    for count in (1, 2):
+        for chosen in combinations(atoms, count):
+            for members in product(*(atom.args for atom in chosen)):
+                guess = dict(zip(chosen, members))
+                if exact_quotient(substitute(total, guess), substitute(rest, guess)) is not None:
+                    for atom, member in guess.items():
+                        g.require(equals(from_atom(atom), member), problem)
+                    return
 
 
 def tile(g: GraphBuilder, x: Value, repeats: Shape) -> Value:
     """Repeat `x` along each axis, as `numpy.tile` does."""
-    fits = len(repeats) == len(x.shape) and min(repeats, default=0) >= 0
-    require(fits, f"repeats {list(repeats)} must be a count for each axis of {x.type}")
+    problem = f"repeats {list(repeats)} must be a count for each axis of {x.type}"
+    require(len(repeats) == len(x.shape), problem)
+    g.require_sizes(repeats, problem)
     shape = [size * count for size, count in zip(x.shape, repeats)]
     single = []
     repeated = []
@@ -47,7 +141,7 @@ def depth_to_space(g: GraphBuilder, x: Value, side: int, channels_first: bool) -
     """
     images, depth, height, width = x.shape
     channels, rest = divmod(depth, side * side)
-    require(not rest, f"the channels of {x.type} do not fill blocks of {side}")
+    g.require(equals(rest, 0), f"the channels of {x.type} do not fill blocks of {side}")
     parts = (channels, side, side) if channels_first else (side, side, channels)
     order = (0, 1, 4, 2, 5, 3) if channels_first else (0, 3, 4, 1, 5, 2)
     x = g.transpose(g.reshape(x, (images, *parts, height, width)), order)
@@ -57,7 +151,7 @@ def depth_to_space(g: GraphBuilder, x: Value, side: int, channels_first: bool) -
 def space_to_depth(g: GraphBuilder, x: Value, side: int, channels_first: bool) -> Value:
     """Undo `depth_to_space`."""
     images, channels, height, width = x.shape
-    require(height % side == width % side == 0, f"{x.type} cannot be cut into blocks of {side}")
+    require_equal((height % side, width % side), (0, 0), f"{x.type} cannot be cut into blocks of {side}")
     x = g.reshape(x, (images, channels, height // side, side, width // side, side))
     x = g.transpose(x, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
     return g.reshape(x, (images, channels * side * side, height // side, width // side))
@@ -72,10 +166,11 @@ def pad(g: GraphBuilder, x: Value, axes: Shape, amounts: Shape, mode: PadMode, f
     for axis, start, end in zip(axes, amounts, amounts[len(axes) :]):
         # Negative pads crop first. A crop that goes past the data eats into the other end's padding.
         size = x.shape[axis]
-        require(size + start + end >= 0, f"pads {list(amounts)} remove more than all of {x.type}")
-        kept[axis] = range(max(-start, 0), size - max(-end, 0))
-        added = size + start + end - len(kept[axis])
-        pads[axis] = min(max(start, 0), added)
+        g.require(size + start + end >= 0, f"pads {list(amounts)} remove more than all of {x.type}")
+        count = g.facts.simplified(greatest(size + least(start, 0) + least(end, 0), 0))
+        kept[axis] = Span(greatest(-start, 0), count)
+        added = size + start + end - count
+        pads[axis] = g.facts.simplified(least(greatest(start, 0), added))
         pads[rank + axis] = added - pads[axis]
     x = g.slice(x, kept)
     if not any(pads):
@@ -86,19 +181,20 @@ def pad(g: GraphBuilder, x: Value, axes: Shape, amounts: Shape, mode: PadMode, f
 
 def gather(g: GraphBuilder, x: Value, indices: Value, axis: int) -> Value:
     """Return `numpy.take(x, indices, axis)`, for indices that have been given to `g.check_indices`."""
-    known = g.contents(indices) if indices.type.size == 1 else None
+    known = g.formulas(indices) if indices.type.size == 1 else None
     if known is None:
         return g.emit(Gather(axis), x, indices)
     # One position is a slice, which can be a view.
-    picked = g.slice(x, {axis: range(x.shape[axis])[known.item() :][:1]})
+    index = known.item()
+    picked = g.slice(x, {axis: Span(index + x.shape[axis] * indicator(g.facts.decided(index < 0)), 1)})
     return g.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
 def reverse_sequences(g: GraphBuilder, x: Value, lengths: Value) -> Value:
     """Reverse each sequence of (batch, time, ...) up to its own length."""
     batch, steps = x.shape[:2]
-    require(lengths.shape == (batch,), f"the lengths {lengths.type} must be one for each of {batch} sequences")
-    times = g.constant(np.arange(steps, dtype=lengths.dtype)[:, None])
+    require_equal(lengths.shape, (batch,), f"the lengths {lengths.type} must be one for each of {batch} sequences")
+    times = g.reshape(g.cast(g.positions(steps), lengths.dtype), (steps, 1))
     mirrored = g.apply("sub", g.apply("sub", g.reshape(lengths, (batch, 1, 1)), 1), times)
     sources = g.apply("where", g.apply("less", mirrored, 0), times, mirrored)
     return g.emit(GatherPoints(1), x, sources)
@@ -108,7 +204,7 @@ def triangle(g: GraphBuilder, x: Value, offset: Value | None, upper: bool) -> Va
     """Return `numpy.triu(x, offset)`, or `numpy.tril(x, offset)` if not `upper`."""
     require(len(x.shape) >= 2, f"the input {x.type} is not a matrix")
     rows, columns = x.shape[-2:]
-    diagonal = g.constant(np.arange(rows).reshape(rows, 1))
+    diagonal = g.reshape(g.positions(rows), (rows, 1))
     if offset is not None:
         diagonal = g.apply("add", diagonal, g.apply("clip", g.reshape(offset, ()), -rows, columns))
     column = g.positions(columns)

@@ -184,9 +184,8 @@ def convert_prelu(g: GraphBuilder, node: OnnxNode) -> Value:
     slope = node.input(1)
     if node.opset < 7 and len(slope.shape) == 1 and slope.shape == x.shape[1:2]:
         slope = g.per_channel(slope, x, "slope")
-    result = g.apply("leaky_relu", x, slope)
-    require(result.shape == x.shape, f"the slope {slope.type} is larger than the input {x.type}")
-    return result
+    slope = g.fitted(slope, x.shape, f"the slope {slope.type} is larger than the input {x.type}, or does not fit it")
+    return g.apply("leaky_relu", x, slope)
 
 
 @converts("HardSigmoid")

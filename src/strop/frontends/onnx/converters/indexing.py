@@ -16,9 +16,11 @@ from strop.graph.composites.movement import (
     triangle,
 )
 from strop.graph.graph import Value
+from strop.graph.size_data import truncated
 from strop.ir.dtypes import INT64, DType
+from strop.ir.sizes import Dim
 from strop.ops import Gather
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 from strop.ops.indexing import AnyOutside, GatherElements, GatherPoints, PadMode
 from strop.ops.scatter import Scatter
 
@@ -26,18 +28,18 @@ _PAD_MODES: tuple[PadMode, ...] = ("constant", "reflect", "edge", "wrap")
 _REDUCTIONS: tuple[ScatterReduction, ...] = ("none", "add", "mul", "max", "min", "mean")
 
 
-def checked_indices(g: GraphBuilder, node: OnnxNode, position: int, *extents: int) -> Value:
+def checked_indices(g: GraphBuilder, node: OnnxNode, position: int, *extents: Dim) -> Value:
     """Return an input of indices, and check that they lie from -extent to extent - 1."""
     indices = node.indices(position)
     g.check_indices(indices, *extents)
     return indices
 
 
-def indices_from_zero(g: GraphBuilder, node: OnnxNode, position: int, extent: int) -> Value:
+def indices_from_zero(g: GraphBuilder, node: OnnxNode, position: int, extent: Dim) -> Value:
     """As `checked_indices`, for indices that cannot count from the end."""
     indices = node.input(position)
     require(indices.dtype.is_integer, f"input {position} must hold integers, not {indices.dtype}")
-    if indices.type.size:
+    if indices.type.size != 0:
         problem = f"a value of input {position} is out of range. Keep it within 0 to {extent - 1}"
         g.check(g.emit(AnyOutside((extent,), wraps=False), indices), problem)
     return indices
@@ -92,14 +94,14 @@ def convert_trilu(g: GraphBuilder, node: OnnxNode) -> Value:
     return triangle(g, node.input(), node.optional(1), node.flag("upper", True))
 
 
-@converts("OneHot", limit="constant depth")
+@converts("OneHot", limit="depth from constants and sizes")
 def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     indices = g.cast(require_dtype(node.input(0), NUMBERS), INT64)
     values = node.input(2)
-    depth = int(node.known(1, "depth").item())
+    depth = truncated(node.formulas(1, "depth").item(), g.facts)
     axis = normalize_axis(node.integer("axis", -1), len(indices.shape) + 1)
-    require(depth >= 0, f"the depth {depth} is negative")
-    require(values.shape == (2,), f"the values must be two, off and on, not {values.type}")
+    g.require(depth >= 0, f"the depth {depth} is negative")
+    require_equal(values.shape, (2,), f"the values must be two, off and on, not {values.type}")
     if node.opset >= 11:
         indices = g.apply("where", g.apply("less", indices, 0), g.apply("add", indices, depth), indices)
     is_hot = one_hot(g, indices, depth, axis)
@@ -108,10 +110,10 @@ def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.apply("where", is_hot, on, off)
 
 
-@converts("Pad", limit="constant pads and axes")
+@converts("Pad", limit="pads from constants and sizes; constant axes")
 def convert_pad(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    amounts = node.moved_ints("pads", 1, since=11)
+    amounts = node.moved_dims("pads", 1, since=11)
     mode = node.choice("mode", _PAD_MODES)
     fill = _fill(g, node, x.dtype)
     axes = normalize_axes(node.known_ints(3, "axes", range(len(x.shape))), len(x.shape))
@@ -124,7 +126,7 @@ def convert_scatter_elements(g: GraphBuilder, node: OnnxNode) -> Value:
     updates = node.input(2)
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
     indices = checked_indices(g, node, 1, x.shape[axis])
-    require(indices.shape == updates.shape, f"the indices {indices.type} do not fit the updates {updates.type}")
+    require_equal(indices.shape, updates.shape, f"the indices {indices.type} do not fit the updates {updates.type}")
     return scatter(g, x, indices, updates, axis, node.choice("reduction", _REDUCTIONS))
 
 
@@ -134,7 +136,7 @@ def convert_scatter_nd(g: GraphBuilder, node: OnnxNode) -> Value:
     require(len(indices.shape) > 0 and indices.shape[-1] <= len(x.shape), f"{indices.type} cannot index {x.type}")
     *points, depth = indices.shape
     expected = (*points, *x.shape[depth:])
-    require(updates.shape == expected, f"the updates {updates.type} must have shape {list(expected)}")
+    require_equal(updates.shape, expected, f"the updates {updates.type} must have shape {list(expected)}")
     indices = checked_indices(g, node, 1, *x.shape[:depth])
     return scatter_points(g, x, indices, updates, node.choice("reduction", _REDUCTIONS))
 
@@ -147,15 +149,16 @@ def convert_tensor_scatter(g: GraphBuilder, node: OnnxNode) -> Value:
     is_circular = node.choice("mode", ("linear", "circular")) == "circular"
     axis = normalize_axis(node.integer("axis", -2), rank)
     require(axis > 0, "the sequence axis cannot be the batch axis")
-    others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in (cache, update)}
-    fits = len(others) == 1 and update.shape[axis] <= cache.shape[axis]
-    require(fits, f"the update {update.type} does not fit the cache {cache.type}")
+    problem = f"the update {update.type} does not fit the cache {cache.type}"
+    require(len(update.shape) == rank, problem)
     room = cache.shape[axis]
     length = update.shape[axis]
-    positions = g.constant(np.arange(length, dtype=INT64).reshape(length, *[1] * (rank - axis - 1)))
+    require_equal(update.shape, (*cache.shape[:axis], length, *cache.shape[axis + 1 :]), problem)
+    require(length <= room, problem)
+    positions = g.reshape(g.positions(length), (length, *[1] * (rank - axis - 1)))
     starts = node.optional(2)
     if starts is not None:
-        require(starts.shape == cache.shape[:1], f"the write indices {starts.type} must be one for each sequence")
+        require_equal(starts.shape, cache.shape[:1], f"the write indices {starts.type} must be one for each sequence")
         starts = g.apply("modulo", starts, room) if is_circular else indices_from_zero(g, node, 2, room - length + 1)
         positions = g.apply("add", g.reshape(starts, (*starts.shape, *[1] * (rank - 1))), positions)
         if is_circular:

@@ -41,9 +41,8 @@ def convert_gemm(g: GraphBuilder, node: OnnxNode) -> Value:
     if node.real("beta", 1) == 0 or c is None:
         return y
     bias = g.reshape(c, (1,) * (len(y.shape) - 1) + c.shape) if len(c.shape) == 1 else c
-    result = g.apply("add", y, times_attribute(g, node, bias, "beta"))
-    require(result.shape == y.shape, f"the bias {c.type} is larger than the product {y.type}")
-    return result
+    bias = g.fitted(bias, y.shape, f"the bias {c.type} is larger than the product {y.type}, or does not fit it")
+    return g.apply("add", y, times_attribute(g, node, bias, "beta"))
 
 
 @converts("Det")

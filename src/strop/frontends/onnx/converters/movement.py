@@ -2,30 +2,29 @@
 
 from math import prod
 
+from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.graph.builder import GraphBuilder, normalize_axes, normalize_axis
-from strop.graph.composites.movement import depth_to_space, space_to_depth, split, tile
+from strop.graph.composites.movement import clamped_span, depth_to_space, reshape, space_to_depth, split, tile
 from strop.graph.graph import Value
 from strop.ir.loops import ceil_div
+from strop.ir.sizes import Dim, equals, is_open, least
+from strop.ir.tensor import Shape
 from strop.ops import Transpose
 from strop.ops.base import require
 
 
-@converts("Reshape", limit="constant shape")
+@converts("Reshape", limit="shape from constants and sizes")
 def convert_reshape(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    target = node.moved_ints("shape", 1, since=5)
+    target = node.moved_dims("shape", 1, since=5)
     problem = f"shape {list(x.shape)} cannot be reshaped to {list(target)}"
     shape = list(target)
-    if not node.flag("allowzero"):
+    if not node.flag("allowzero"):  # an open size that is 0 in some run is taken at its word
         require(0 not in target[len(x.shape) :], problem)
-        shape = [size or x.shape[axis] for axis, size in enumerate(target)]
-    rest = -prod(shape)  # the product of the other sizes, if one is -1
-    if shape.count(-1) == 1 and rest > 0:
-        shape[shape.index(-1)] = x.type.size // rest
-    require(prod(shape) == x.type.size and min(shape, default=0) >= 0, problem)
-    return g.reshape(x, shape)
+        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
+    return reshape(g, x, shape, problem)
 
 
 @converts("Flatten")
@@ -39,9 +38,13 @@ def convert_flatten(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("Squeeze", limit="constant axes")
 def convert_squeeze(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
+    is_listed = node.has("axes") or (node.opset >= 13 and node.optional(1) is not None)
+    if not is_listed and any(is_open(size) and g.facts.maybe(equals(size, 1)) for size in x.shape):
+        raise OpenSizeError(f"it drops the axes of {x.type} that have size 1. Export the model with those axes listed")
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     axes = normalize_axes(node.moved_ints("axes", 1, since=13, default=ones), len(x.shape))
-    require(set(axes) <= set(ones), f"axes {list(axes)} of {x.type} must have size 1")
+    for axis in axes:
+        g.require(equals(x.shape[axis], 1), f"axes {list(axes)} of {x.type} must have size 1")
     return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
@@ -61,14 +64,16 @@ def convert_transpose(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.emit(Transpose(node.ints("perm", range(len(x.shape))[::-1])), x)
 
 
-@converts("Expand", limit="constant shape")
+@converts("Expand", limit="shape from constants and sizes")
 def convert_expand(g: GraphBuilder, node: OnnxNode) -> Value:
-    return g.broadcast(node.input(), node.known_ints(1, "shape"))
+    shape = node.dims(1, "shape")
+    g.require_sizes(shape, f"shape {list(shape)} has a negative size")
+    return g.broadcast(node.input(), shape)
 
 
-@converts("Tile", limit="constant repeats")
+@converts("Tile", limit="repeats from constants and sizes")
 def convert_tile(g: GraphBuilder, node: OnnxNode) -> Value:
-    return tile(g, node.input(), node.known_ints(1, "repeats"))
+    return tile(g, node.input(), node.dims(1, "repeats"))
 
 
 def _blocks(node: OnnxNode) -> tuple[Value, int, bool]:
@@ -98,36 +103,40 @@ def convert_concat(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.concat(filled, axis)
 
 
-def _slice_range(size: int, start: int, end: int, step: int) -> range:
-    """Unlike in Python, a backward slice that starts before the first element includes it."""
-    require(step != 0, "a step cannot be 0")
-    return range(size)[max(start, -size) : end : step]
-
-
-@converts("Slice", limit="constant starts, ends, axes and steps")
+@converts("Slice", limit="starts and ends from constants and sizes; constant axes and steps")
 def convert_slice(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    starts = node.moved_ints("starts", 1, since=10)
-    ends = node.moved_ints("ends", 2, since=10)
+    starts = node.moved_dims("starts", 1, since=10)
+    ends = node.moved_dims("ends", 2, since=10)
     axes = normalize_axes(node.moved_ints("axes", 3, since=10, default=range(len(starts))), len(x.shape))
     steps = node.known_ints(4, "steps", [1] * len(starts))
     same_length = len(starts) == len(ends) == len(axes) == len(steps)
     require(same_length, "starts, ends, axes and steps must have the same length")
-    ranges = {axis: _slice_range(x.shape[axis], *cut) for axis, *cut in zip(axes, starts, ends, steps)}
-    return g.slice(x, ranges)
+    spans = {axis: clamped_span(g, x.shape[axis], *cut) for axis, *cut in zip(axes, starts, ends, steps)}
+    return g.slice(x, spans)
 
 
-@converts("Split", limit="constant split")
+def _even_parts(total: Dim, count: int) -> Shape:
+    """Return the sizes of parts that are all alike, until too little is left: 7 in 3 parts is (3, 3, 1)."""
+    chunk = ceil_div(total, count)
+    sizes: list[Dim] = []
+    for _ in range(count - 1):
+        sizes.append(least(chunk, total - sum(sizes)))
+    return (*sizes, total - sum(sizes))
+
+
+@converts("Split", limit="split from constants and sizes")
 def convert_split(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = node.input()
     count = len(node.outputs)
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
     total = x.shape[axis]
     require(node.integer("num_outputs", count) == count, f"num_outputs contradicts its {count} outputs")
-    sizes = node.moved_ints("split", 1, since=13, default=())
+    sizes = node.moved_dims("split", 1, since=13, default=())
     if not sizes:
-        chunk = ceil_div(total, count) if node.opset >= 18 else total // count
-        sizes = tuple(len(range(total)[part * chunk : (part + 1) * chunk]) for part in range(count))
-    fits = len(sizes) == count and sum(sizes) == total and min(sizes) >= 0
-    require(fits, f"axis {axis} of {x.type} cannot be split into {count} parts of {list(sizes)}")
+        sizes = _even_parts(total, count) if node.opset >= 18 else (total // count,) * count
+    problem = f"axis {axis} of {x.type} cannot be split into {count} parts of {list(sizes)}"
+    require(len(sizes) == count, problem)
+    g.require_sizes(sizes, problem)
+    g.require(equals(sum(sizes), total), problem)
     return split(g, x, axis, sizes)

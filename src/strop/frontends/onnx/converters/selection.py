@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import DataDependentError
 from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axis, require_dtype
-from strop.graph.graph import Value
+from strop.graph.graph import Node, Value
 from strop.ir.dtypes import INT64
 from strop.ir.loops import Array
-from strop.ops import Gather
+from strop.ops import Expand, Gather
 from strop.ops.base import require
 from strop.ops.indexing import GatherElements
 from strop.ops.top_k import TopIndices
@@ -17,11 +18,11 @@ from strop.ops.top_k import TopIndices
 _OF_CONSTANTS = "of constants only"
 
 
-@converts("TopK", limit="constant K")
+@converts("TopK", limit="K from constants and sizes")
 def convert_top_k(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = require_dtype(node.input(), NUMBERS)
     axis = normalize_axis(node.integer("axis", -1), len(x.shape))
-    counts = (node.integer("k"),) if node.opset < 10 else node.known_ints(1, "K")
+    counts = (node.integer("k"),) if node.opset < 10 else node.dims(1, "K")
     require(len(counts) == 1, f"K must be one number, not {list(counts)}")
     node.ignore("sorted")  # without it any order is right
     indices = g.emit(TopIndices(axis, counts[0], node.flag("largest", True)), x)
@@ -31,12 +32,15 @@ def convert_top_k(g: GraphBuilder, node: OnnxNode) -> list[Value]:
 def _deciding(g: GraphBuilder, node: OnnxNode, position: int, default: float | None = None) -> Array:
     if default is not None and node.optional(position) is None:
         return np.array(default)
-    contents = g.contents(node.input(position))
-    if contents is None:
-        raise DataDependentError(
-            "the shape of its output depends on run-time data, and Strop fixes every shape while compiling"
-        )
-    return contents
+    value = node.input(position)
+    contents = g.contents(value)
+    if contents is not None:
+        return contents
+    if g.source(value) is None:
+        raise OpenSizeError("the shape of its output depends on elements that are computed from open sizes")
+    raise DataDependentError(
+        "the shape of its output depends on run-time data, and Strop needs it to follow from the inputs' shapes"
+    )
 
 
 def _positions(g: GraphBuilder, array: Array) -> Value:
@@ -45,6 +49,9 @@ def _positions(g: GraphBuilder, array: Array) -> Value:
 
 @converts("NonZero", limit=_OF_CONSTANTS)
 def convert_non_zero(g: GraphBuilder, node: OnnxNode) -> Value:
+    x = node.input()
+    if isinstance(x, Node) and isinstance(x.op, Expand) and len(x.shape) == 1 and g.is_all_true(x.inputs[0]):
+        return g.reshape(g.positions(x.shape[0]), (1, *x.shape))  # how older exporters write `arange(n)`
     return _positions(g, np.argwhere(_deciding(g, node, 0)).T)
 
 
@@ -60,7 +67,7 @@ def _along_axis(g: GraphBuilder, node: OnnxNode) -> tuple[Value, int]:
 def convert_compress(g: GraphBuilder, node: OnnxNode) -> Value:
     x, axis = _along_axis(g, node)
     kept = np.flatnonzero(_deciding(g, node, 1))
-    require(kept.max(initial=-1) < x.shape[axis], f"the condition is true beyond the end of {x.type}")
+    require(int(kept.max(initial=-1)) < x.shape[axis], f"the condition is true beyond the end of {x.type}")
     return g.emit(Gather(axis), x, _positions(g, kept))
 
 
