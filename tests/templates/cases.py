@@ -23,6 +23,7 @@ from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.strassen import Strassen
+from strop.templates.cpu.subpixel import SubpixelConv
 from strop.templates.cpu.winograd import Winograd
 
 COUNTS = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 33, 67)  # around each vector width
@@ -58,6 +59,14 @@ def convolution(draw, depthwise=False):
     if draw.random() < 0.35:
         return _task(ops.ConvTranspose(*geometry, groups), x, (groups * channels, filters, *kernel))
     return _task(ops.Conv(*geometry, groups), x, (groups * filters, channels, *kernel))
+
+
+def few_transposed_filters(draw):
+    spatial, kernel, (strides, dilations, pads) = _window(draw)
+    spatial = (*spatial[:-1], draw.choice((spatial[-1], spatial[-1], 250)))  # a long row is done in pieces
+    op = ops.ConvTranspose((*strides[:-1], draw.choice((1, 2, 2, 3, 4, 8))), (1,) * len(dilations), pads)
+    channels = draw.choice(COUNTS)
+    return _task(op, (draw.choice((1, 2)), channels, *spatial), (channels, draw.choice((1, 1, 2, 3, 8)), *kernel))
 
 
 def pooling(draw):
@@ -168,6 +177,7 @@ def other(draw):
 TASKS = {
     DirectConv: convolution,
     Winograd: convolution,
+    SubpixelConv: few_transposed_filters,
     DepthwiseConv: lambda draw: convolution(draw, depthwise=True),
     Pooling: pooling,
     TiledMatMul: matmul,

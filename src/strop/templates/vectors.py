@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, shuffle, with_lanes
+from strop.ir.expr import Expr, lane, shuffle, with_lanes
 from strop.ir.tensor import Reducer, combine
 
 LONGEST_SUM = 512  # a longer sum is taken in parts, or float32 would lose its small terms
@@ -42,6 +42,8 @@ def parts(vector: Expr, lanes: int) -> list[Expr]:
     """Cut a long vector into vectors of `lanes`. This is the reverse of `joined`."""
     if vector.lanes == lanes:
         return [vector]
+    if lanes == 1:
+        return [lane(vector, at) for at in range(vector.lanes)]
     return [shuffle(vector, vector, range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
 
 

@@ -26,6 +26,7 @@ from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
+from strop.templates.cpu.subpixel import SubpixelConv
 from strop.templates.cpu.winograd import Winograd
 
 
@@ -33,6 +34,7 @@ class CpuBackEnd(BackEnd):
     templates = (
         DirectConv,
         Winograd,
+        SubpixelConv,
         DepthwiseConv,
         Pooling,
         TiledMatMul,

@@ -11,8 +11,8 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, Index, minimum, where, with_lanes, within
 from strop.ir.loops import Pointer, View, ceil_div
-from strop.ir.sizes import Dim, least, nominal
-from strop.ir.substitution import with_sizes
+from strop.ir.sizes import Dim, least, symbols_in
+from strop.ir.substitution import open_sizes_in
 from strop.ir.tensor import TensorType, identity, placeholder
 from strop.ops import Conv, Pool
 from strop.ops.chain import PREVIOUS, Chain
@@ -28,6 +28,7 @@ from strop.templates.template import Schedule, Template, Workload, knob
 
 ROW = 2  # the axis
 _VECTORS_AT_ONCE = 4  # in filling a row of the strip
+_LONG_ROW = 128  # pixels
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,9 @@ def _rows_in_scratch(tensor: TensorType, height: int) -> Operand:
 @lru_cache(maxsize=1024)
 def _row_schedule(layer: Variant, target: Target) -> Schedule:
     """Return the exact schedule with the best estimate for one row. An open width counts as a long one."""
-    layer = with_sizes(layer, nominal)
-    workload = Workload(layer, target)
+    symbols = {number for size in open_sizes_in(layer) for number in symbols_in(size)}
+    expected = (((_LONG_ROW,) * (max(symbols) + 1), 1.0),) if symbols else ()
+    workload = Workload(layer, target, expected=expected).usual
     templates: list[type[Template]] = [t for t in (DirectConv, DepthwiseConv, Pooling) if t.applies(layer)]
     if not templates or has_poor_vectors(workload):
         templates.append(Auto)

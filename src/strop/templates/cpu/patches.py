@@ -1,0 +1,167 @@
+"""A convolution's operands as a register tile reads them. A *patch* is the inputs under one pixel's window."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, within
+from strop.ir.loops import Array, Pointer, View
+from strop.ir.sizes import Dim, nominal
+from strop.templates.correlation import Correlation, input_block
+from strop.templates.cpu.padding import padded_copy
+from strop.templates.operands import CHANNEL, Operands
+from strop.templates.register_tile import Panels, Sums
+
+Pixel: TypeAlias = Sequence[Expr]  # the image, then the position along each spatial axis
+
+
+class ConvInput(NamedTuple):
+    view: View
+    run: int  # channels that are summed at one tap before the next tap is taken
+    needs_checks: bool  # whether a tap may fall outside the view
+
+
+def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool) -> ConvInput:
+    """Return the input as tiles read it. If it needs padding and `copies` is set, emit the stage that pads a copy."""
+    x = io.inputs[0]
+    if conv.is_padded and not copies:
+        return ConvInput(x, conv.channels, needs_checks=True)
+    if conv.is_padded:
+        margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
+        x = padded_copy(k, x, margins, io.target.lanes)
+    return ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
+
+
+def _channel_run(conv: Correlation, x: View) -> int:
+    """Return all the channels, or 1 if neighbouring taps lie closer in memory than neighbouring channels."""
+    taps_are_closer = not x.block and 0 < abs(nominal(x.strides[-1])) < abs(nominal(x.strides[CHANNEL]))
+    phases_are_alike = len(set(conv.axes[-1].tap_counts)) == 1
+    return 1 if taps_are_closer and phases_are_alike else conv.channels
+
+
+class _SumLoop(NamedTuple):
+    """One of the nested loops over a patch."""
+
+    extent: Expr
+    stride: Dim  # in the input
+
+
+class Patches:
+    """The left side of the product for one group and phase: for any pixel, the inputs under its window."""
+
+    def __init__(
+        self, k: KernelBuilder, conv: Correlation, source: ConvInput, group: Index, phase: Sequence[Index]
+    ) -> None:
+        self.k = k
+        self.conv = conv
+        self.source = source
+        self.x = source.view
+        self.group = group
+        self.origins = [k.lookup(axis.origins, at, "origin") for axis, at in zip(conv.axes, phase)]
+        self.tap_loops = [
+            _SumLoop(k.lookup(axis.tap_counts, at, "taps"), axis.dilation * stride)
+            for axis, at, stride in zip(conv.axes, phase, self.x.strides[2:])
+        ]
+
+    def accumulate(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """Add each pixel's patch times the weight panel to that pixel's row of `sums`."""
+        if self.source.needs_checks:
+            self._accumulate_checked(sums, pixels, unroll)
+        else:
+            self._accumulate_unchecked(sums, pixels, unroll)
+
+    def _accumulate_unchecked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """For each run of channels, for each tap, for each channel of the run."""
+        k = self.k
+        run = self.source.run
+        runs = self.conv.channels // run
+        loops = list(self.tap_loops)
+        if runs > 1:
+            loops.insert(0, _SumLoop(constant(runs), self.x.strides[CHANNEL]))
+        if run > 1 or runs == 1:
+            loops.append(_SumLoop(constant(run), self.x.stride(CHANNEL)))
+        outer_loops, steps, stride = _join_inner_loops(loops)
+
+        starts = [self._start(pixel) for pixel in pixels]
+        pixel_distance = abs(self.conv.axes[-1].stride * nominal(self.x.strides[-1]))
+        if pixel_distance < min(steps, 2 * unroll) * abs(nominal(stride)):
+            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
+            starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
+
+        extents = [loop.extent for loop in outer_loops]
+        for index in k.grid(extents, "tap"):
+            offset = sum(at * loop.stride for at, loop in zip(index, outer_loops))
+            rows = [start + offset for start in starts]
+            sums.accumulate(rows, steps, stride, ravel(index, extents) * steps, self._unrolled(steps, unroll))
+
+    def _accumulate_checked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
+        """For each tap, for each contiguous piece of the channels. A tap outside the input reads zeros."""
+        k = self.k
+        channels = self.conv.channels
+        piece_stride = self.x.strides[CHANNEL]
+        piece = channels if piece_stride == 1 else 1
+        if self.x.block:
+            piece = min(self.x.block, channels)
+        starts = [k.pin(self._start(pixel)) for pixel in pixels]
+        corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels]
+
+        extents: list[Index] = [*(loop.extent for loop in self.tap_loops), channels // piece]
+        for index in k.grid(extents, "tap"):
+            *taps, piece_number = index
+            offset = sum(tap * loop.stride for tap, loop in zip(taps, self.tap_loops)) + piece_number * piece_stride
+            rows = [
+                k.pin((start + offset).only_if(self._is_inside(corner, taps), k.zeros(piece, start.dtype)))
+                for start, corner in zip(starts, corners)
+            ]
+            sums.accumulate(rows, piece, 1, ravel(index, extents) * piece, self._unrolled(piece, unroll))
+
+    def _corner(self, pixel: Pixel) -> list[Expr]:
+        """Return the position in the input of a pixel's first tap."""
+        return [at * axis.stride + origin for at, axis, origin in zip(pixel[1:], self.conv.axes, self.origins)]
+
+    def _start(self, pixel: Pixel) -> Pointer:
+        return self.x.at(pixel[0], self.group * self.conv.channels, *self._corner(pixel))
+
+    def _is_inside(self, corner: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        reads = zip(corner, taps, self.conv.axes)
+        return all_of(within(at + tap * axis.dilation, axis.inputs) for at, tap, axis in reads if any(axis.margins))
+
+    def _unrolled(self, steps: int, unroll: int) -> int:
+        """One block's channels are too few to pay for a loop."""
+        return steps if steps == self.x.block else unroll
+
+
+def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, Dim]:
+    """Make one long loop of the innermost ones. Return the loops that remain, and the long one's steps and stride.
+
+    In a channels-last input, the 3 taps of a row and their 64 channels are 192 steps with a stride of 1.
+    """
+    outer = list(loops)
+    steps = 1
+    stride = 0
+    while outer:
+        count = static(outer[-1].extent)
+        if count is None:
+            break
+        if steps == 1:
+            stride = outer[-1].stride
+        elif count > 1 and outer[-1].stride != steps * stride:
+            break
+        steps *= count
+        outer.pop()
+    return outer, steps, stride
+
+
+def pack_filters(weights: Array, conv: Correlation, panels: Panels, run: int) -> Array:
+    """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run."""
+    phases = conv.phase_weights(weights)
+    matrices = np.zeros((conv.groups, len(phases), panels.depth, conv.filters), weights.dtype)
+    for number, phase in enumerate(phases):
+        in_runs = phase.reshape(*phase.shape[:-2], conv.channels // run, run, conv.filters)
+        ordered = np.moveaxis(in_runs, -3, 1)  # (group, run, *taps, channel, filter)
+        depth = prod(ordered.shape[1:-1])
+        matrices[:, number, :depth] = ordered.reshape(conv.groups, depth, conv.filters)
+    return panels.pack(matrices.reshape(-1, panels.depth, conv.filters))
