@@ -7,6 +7,7 @@
         output[12 vectors of 8] = f(acc, input2)  # add, max
 
 Addresses and temporaries are left out, and so are the extra versions of a loop that edges and remainders need.
+An open length is shown as a formula in the kernel's symbols, such as `(n0 + 7) // 8`, or as `...` if that is long.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import numpy as np
 
 from strop.ir.dtypes import BOOL, INDEX, POINTER
 from strop.ir.evaluate import PRIMITIVES
-from strop.ir.expr import Call, Const, Expr, Linear, bounds
+from strop.ir.expr import Call, Const, Expr, Linear, as_dim, bounds
 from strop.ir.loops import (
     Address,
     Assign,
@@ -39,12 +40,17 @@ from strop.ir.loops import (
     Store,
 )
 from strop.ir.rewrite import children
+from strop.ir.sizes import Dim, is_open, nominal
+from strop.ir.substitution import has_open_sizes
 
 _MOVES = frozenset({"resize", "lane", "shuffle", "select", "bitcast"})  # they compute nothing
 _ARITHMETIC = frozenset({"add", "sub", "mul", "floordiv", "mod", "min", "max"})
 _MOST_CASES = 1 << 20  # of the outer indices, for which a loop's length is worked out
 _LONGEST_LOOP = 1 << 40  # a longer one has no known bound
+_LONGEST_OPEN_LOOP = 1 << 20  # a higher bound says only that an open size may be large
+_OPEN_TURNS = 1024  # that a loop over an open size is taken to make
 _NAMES_SHOWN = 6
+_LONGEST_FORMULA = 40  # characters
 
 
 def sketch(kernel: LoopKernel) -> str:
@@ -101,8 +107,8 @@ class _Sketcher:
             body = [_Line(f"together for thread in range({stage.group_size}):", body=body)]
         # A stage starts by splitting its item's number into an index for each parallel axis.
         axes = [s.var.high + 1 for s in stage.body if isinstance(s, Let) and s.var.name == "i" and s.var.dtype == INDEX]
-        notes = [" x ".join(map(str, axes))] if len(axes) > 1 and prod(axes) == stage.items else []
-        return _Line(f"parallel for item in range({stage.items}):", notes, body=body)
+        notes = [" x ".join(map(_length, axes))] if len(axes) > 1 and prod(axes) == stage.items else []
+        return _Line(f"parallel for item in range({_length(stage.items)}):", notes, body=body)
 
     def block(self, statements: Sequence[Statement]) -> list[_Line]:
         lines: list[_Line] = []
@@ -134,13 +140,21 @@ class _Sketcher:
         work = sum(line.work for line in body)
         if isinstance(statement, If):
             return [_Line("in some cases:", [], effects, body, work, is_condition=True)]
-        least, most = self.limits(statement.stop - statement.start)
+        extent, turns = self.extent(statement.stop - statement.start)
+        return [_Line(f"for {statement.var.name} in range({extent}):", [], effects, body, work * turns)]
+
+    def extent(self, length: Expr) -> tuple[str, int]:
+        """Return how to show the length of a loop, and about how many turns it makes."""
+        dim = as_dim(length)
+        if dim is not None and is_open(dim):
+            _, most = bounds(length)
+            return (f"up to {most}", most) if most < _OPEN_TURNS else (_length(dim), nominal(dim))
+        least, most = self.limits(length)
+        if most > _LONGEST_OPEN_LOOP and self.is_open(length):
+            return "...", _OPEN_TURNS
         if most > _LONGEST_LOOP:
-            extent = "..."
-            most = 1
-        else:
-            extent = str(most) if least == most else f"up to {most}"
-        return [_Line(f"for {statement.var.name} in range({extent}):", [], effects, body, work * most)]
+            return "...", 1
+        return str(most) if least == most else f"up to {most}", most
 
     def straight_line(self, statements: Sequence[Statement]) -> list[_Line]:
         """One line for each buffer or kind of register that the statements write."""
@@ -231,11 +245,17 @@ class _Sketcher:
         the length is computed for every value of such indices.
         """
         ranges = {index: bounds(index) for index in self.free_indices(length)}
-        if prod(high - low + 1 for low, high in ranges.values()) > _MOST_CASES:
+        if prod(high - low + 1 for low, high in ranges.values()) > _MOST_CASES or self.is_open(length):
             return bounds(length)
         axes = np.meshgrid(*(np.arange(low, high + 1) for low, high in ranges.values()), sparse=True)
         lengths = np.asarray(self.computed(length, dict(zip(ranges, axes))))
         return int(lengths.min()), int(lengths.max())
+
+    def is_open(self, index: Expr) -> bool:
+        """Whether an index depends on an open size."""
+        if index in self.definitions:
+            return self.is_open(self.definitions[index])
+        return has_open_sizes(index) or any(map(self.is_open, children(index)))
 
     def is_arithmetic(self, index: Expr) -> bool:
         if index in self.definitions:
@@ -342,6 +362,10 @@ def _without_repeats(lines: list[_Line]) -> list[_Line]:
             result.append(lines[start])
             start += 1
     return result
+
+
+def _length(dim: Dim) -> str:
+    return str(dim) if len(str(dim)) <= _LONGEST_FORMULA else "..."
 
 
 def _amount(values: Sequence[Expr]) -> str:
