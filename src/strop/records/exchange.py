@@ -7,23 +7,26 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import product
 from math import inf, isfinite
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
 
 from strop.codegen.space import schedule_from_json
 from strop.errors import DatabaseError, InputError
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, digest
+from strop.ir.sizes import LARGEST_SIZE
 from strop.records.standings import standings
 from strop.records.store import RecordStore, database_path
-from strop.records.types import StoredPlan, Trial
+from strop.records.types import StoredPlan, Timing, Trial
 from strop.system.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
 from strop.text import json_records
 
-VERSION = 1
+VERSION = 2  # a line whose measurements have no sizes is written as version 1, which earlier releases read
 
 
 class _LineExtras(Struct):
@@ -39,7 +42,8 @@ def export_lines(store: RecordStore, trials: Iterable[Trial] | None = None) -> I
     plans = store.plans()
     definitions = lru_cache(maxsize=256)(store.definitions)
     for trial in store.trials() if trials is None else trials:
-        line = {"version": VERSION, **msgspec.to_builtins(trial), "seconds": trial.seconds}
+        version = VERSION if any(measurement.sizes for measurement in trial.measurements) else 1
+        line = {"version": version, **msgspec.to_builtins(trial), "seconds": trial.seconds}
         line["task_definition"], line["variant_definition"] = definitions(trial.variant)
         carried = [plan for plan in plans if trial.variant in plan.kernels and plan.device == trial.device]
         if carried:
@@ -90,6 +94,8 @@ def _parsed(line: Any, place: str) -> tuple[Trial, _LineExtras]:
     numbers = [trial.at, trial.cost_s, trial.error, *(m.at for m in trial.measurements), *(p.at for p in extras.plans)]
     if not all(map(isfinite, numbers)) or not all(0 < m.seconds < inf for m in trial.measurements):
         raise InputError(f"{place}: a time is not a positive number. Correct or remove that record.")
+    if not all(0 <= size <= LARGEST_SIZE for m in trial.measurements for size in m.sizes):
+        raise InputError(f"{place}: a size is negative or too large. Correct or remove that record.")
     if not isinstance(trial.schedule.get("template"), str) or not isinstance(trial.schedule.get("knobs"), dict):
         raise InputError(f"{place}: the schedule needs a template and knobs. Correct or remove that record.")
     if trial.status == "ok" and not trial.measurements:
@@ -176,7 +182,8 @@ def best_trials(store: RecordStore, keep: int = 1) -> Iterator[tuple[Trial, bool
         trials = list(store.trials(variant=variant, device=device))
         kept = {id(trial) for trial in trials if (device, variant, trial.code) in planned or trial.status != "ok"}
         newest = max(trials, key=lambda trial: trial.at).generator
-        rankings = _rankings(trials, newest)
+        sizes = [None, *sorted({m.sizes for trial in trials for m in trial.measurements if m.sizes})]
+        rankings = _rankings(trials, newest, sizes)
         for ranking in rankings:
             kept.update(id(trial) for trial in _leaders(ranking, keep))
         # A trial that was timed in several rounds tells how slow the machine was in each. Such trials are put back,
@@ -185,7 +192,7 @@ def best_trials(store: RecordStore, keep: int = 1) -> Iterator[tuple[Trial, bool
             if id(extra) in kept:
                 continue
             wanted = [[trial for trial in ranking if id(trial) in kept] for ranking in rankings]
-            if _rankings([trial for trial in trials if id(trial) in kept], newest) == wanted:
+            if _rankings([trial for trial in trials if id(trial) in kept], newest, sizes) == wanted:
                 break
             kept.add(id(extra))
         yield from ((trial, id(trial) in kept) for trial in trials)
@@ -205,7 +212,11 @@ def _leaders(ranking: list[Trial], keep: int) -> Iterator[Trial]:
         accuracies.add((template, inexact_algorithm))
 
 
-def _rankings(trials: list[Trial], generator: str) -> list[list[Trial]]:
-    """Return, for each way of timing, the order of all trials and of those that one version of the compiler made."""
+def _rankings(trials: list[Trial], generator: str, sizes: list[SymbolValues | None]) -> list[list[Trial]]:
+    """Return, for each way of timing, the order of all trials and of those that one version of the compiler made.
+
+    An open variant has such orders for each of the `sizes` at which it was timed.
+    """
     groups = trials, [trial for trial in trials if trial.generator == generator]
-    return [[s.trial for s in standings(group, timing)] for group in groups for timing in ("cold", "warm")]
+    cases = product(groups, get_args(Timing), sizes)
+    return [[standing.trial for standing in standings(group, timing, sizes=at)] for group, timing, at in cases]

@@ -8,11 +8,27 @@ from pathlib import Path
 from strop.errors import InputError
 
 APPLICATION_ID = 0x53545250  # "STRP"
-VERSION = 1
+VERSION = 2
 BUSY_SECONDS = 60
 _NO_SHARING = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY)
 
-_TABLES = """
+_MEASUREMENTS = """
+CREATE TABLE measurements (
+    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
+    sizes TEXT NOT NULL, seconds REAL NOT NULL,
+    PRIMARY KEY (trial, at, timing, sizes)
+) WITHOUT ROWID"""
+
+# In version 1, a measurement had no sizes.
+_FROM_VERSION_1 = f"""
+ALTER TABLE measurements RENAME TO old_measurements;
+{_MEASUREMENTS};
+INSERT INTO measurements
+    SELECT trial, at, timing, '[]', seconds FROM old_measurements WHERE trial IN (SELECT id FROM trials);
+DROP TABLE old_measurements
+"""
+
+_TABLES = f"""
 CREATE TABLE tasks (id TEXT PRIMARY KEY, definition TEXT NOT NULL);
 CREATE TABLE variants (id TEXT PRIMARY KEY, task TEXT NOT NULL REFERENCES tasks, definition TEXT NOT NULL);
 CREATE INDEX variants_by_task ON variants (task);
@@ -26,11 +42,7 @@ CREATE TABLE trials (
     cost_s REAL NOT NULL, error REAL NOT NULL, detail TEXT NOT NULL,
     UNIQUE (variant, device, schedule, code)
 );
-CREATE TABLE measurements (
-    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
-    seconds REAL NOT NULL,
-    PRIMARY KEY (trial, at, timing)
-) WITHOUT ROWID;
+{_MEASUREMENTS};
 CREATE TABLE plans (
     model TEXT NOT NULL, exact INTEGER NOT NULL, device INTEGER NOT NULL REFERENCES devices, at REAL NOT NULL,
     definition TEXT NOT NULL,
@@ -116,11 +128,18 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     connection.execute("PRAGMA synchronous = NORMAL")
 
 
+def version_of(connection: sqlite3.Connection) -> int:
+    """Return the version of an open database. It may be old if the database was opened for reading."""
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
 def _with_tables(connection: sqlite3.Connection) -> sqlite3.Connection:
+    """Create the tables, or bring them up to this version, in one transaction."""
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("BEGIN IMMEDIATE")
-    if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-        for statement in _TABLES.split(";"):
+    is_new = not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+    if is_new or version_of(connection) < VERSION:
+        for statement in (_TABLES if is_new else _FROM_VERSION_1).split(";"):
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {VERSION}")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.graph.open_sizes import SymbolValues
 from strop.ir.loops import Array
 from strop.records.types import Timing, Trial, plausible_measurements
 
@@ -31,14 +32,17 @@ class Standing(NamedTuple):
     rounds: int
 
 
-def standings(trials: Iterable[Trial], timing: Timing, flops: int = 0) -> list[Standing]:
+def standings(
+    trials: Iterable[Trial], timing: Timing, flops: int = 0, sizes: SymbolValues | None = None
+) -> list[Standing]:
     """Rank the verified trials, the fastest first.
 
     Only plausible times count, and giving the task's `flops` makes that test stricter. Of those, it uses the ones of
-    this `timing` if there are any.
+    this `timing` if there are any. An open variant is ranked at the given `sizes`, or else by the mean over those
+    that were timed; `compiler.judging` ranks it over the sizes that a user expects.
     """
     passed = [trial for trial in trials if trial.status == "ok"]
-    every = [(number, m) for number, trial in enumerate(passed) for m in plausible_measurements(trial, flops)]
+    every = [(number, m) for number, trial in enumerate(passed) for m in plausible_measurements(trial, flops, sizes)]
     chosen = [(number, m) for number, m in every if m.timing == timing] or every
     if not chosen:
         return []

@@ -7,6 +7,7 @@ import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypedDict
@@ -15,7 +16,9 @@ import msgspec
 import platformdirs
 
 from strop.errors import DatabaseError, InputError
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Task, Variant, canonical_json, digest
+from strop.ir.sizes import LARGEST_SIZE
 from strop.records import schema
 from strop.records.types import Measurement, Status, StoredPlan, Timing, Trial
 from strop.system.files import PathLike, is_database_companion
@@ -28,6 +31,7 @@ _TRIAL = f"variant = ? AND device = {_DEVICE} AND schedule = ? AND code = ?"
 _Threads: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
 _Number: TypeAlias = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]
 _Seconds: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
+_Size: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SIZE)]
 
 
 class _TrialRow(msgspec.Struct, array_like=True, gc=False):
@@ -50,6 +54,7 @@ class _TrialRow(msgspec.Struct, array_like=True, gc=False):
     seconds: _Seconds | None
     timing: Timing | None
     measured_at: _Number | None
+    sizes: str | None
 
 
 class _StoredSchedule(TypedDict):
@@ -58,12 +63,13 @@ class _StoredSchedule(TypedDict):
 
 
 _decode_schedule: Callable[[str], Any] = msgspec.json.Decoder(_StoredSchedule).decode
+_decode_sizes: Callable[[str], SymbolValues] = lru_cache(1024)(msgspec.json.Decoder(tuple[_Size, ...]).decode)
 
 
 def _trial(rows: Sequence[_TrialRow]) -> Trial:
     row = rows[0]
     measurements = tuple(
-        Measurement(m.seconds, m.timing, m.measured_at)
+        Measurement(m.seconds, m.timing, m.measured_at, _decode_sizes(m.sizes or "[]"))
         for m in rows
         if m.seconds and m.timing and m.measured_at is not None
     )
@@ -111,6 +117,7 @@ class RecordStore:
                 raise InputError(f"{path} is only a part of a database. Give the name without its last ending.")
             else:
                 self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
+            self._sizes_column = "m.sizes" if schema.version_of(self._connection) > 1 else "NULL"
 
     def __enter__(self) -> RecordStore:
         return self
@@ -185,8 +192,8 @@ class RecordStore:
             (number,) = execute(f"SELECT id FROM trials WHERE {_TRIAL}", key).fetchone()
             if not added and trial.status != "ok":  # a kernel that has failed once is not to be trusted
                 execute("UPDATE trials SET status = ?, detail = ? WHERE id = ?", (trial.status, trial.detail, number))
-            rows = [(number, m.at, m.timing, m.seconds) for m in trial.measurements]
-            self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?)", rows)
+            rows = [(number, m.at, m.timing, canonical_json(m.sizes), m.seconds) for m in trial.measurements]
+            self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?, ?)", rows)
         return bool(added)
 
     def confirm(self, trial: Trial, generator: str) -> None:
@@ -207,7 +214,7 @@ class RecordStore:
             conditions[f"t.device = {_DEVICE}"] = _device_key(device)
         query = f"""
             SELECT t.id, v.task, t.variant, d.processor, d.target, d.threads, t.schedule, t.status, t.code,
-                t.generator, t.at, t.cost_s, t.error, t.detail, m.seconds, m.timing, m.at
+                t.generator, t.at, t.cost_s, t.error, t.detail, m.seconds, m.timing, m.at, {self._sizes_column}
             FROM trials t CROSS JOIN variants v ON v.id = t.variant CROSS JOIN devices d ON d.id = t.device
             LEFT JOIN measurements m ON m.trial = t.id
             WHERE {" AND ".join(conditions) or "1"} ORDER BY t.id"""

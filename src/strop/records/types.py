@@ -1,10 +1,12 @@
 """What the tuning database holds."""
 
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from strop.codegen.back_ends import back_end_named
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json
 from strop.targets import Device
 
@@ -12,10 +14,11 @@ Status: TypeAlias = Literal["ok", "wrong", "crashed", "timeout", "build_error"]
 Timing: TypeAlias = Literal["cold", "warm"]  # whether weights came from memory or from the last cache
 
 
-class Measurement(Struct, frozen=True, gc=False):
+class Measurement(Struct, frozen=True, gc=False, omit_defaults=True):
     seconds: float
     timing: Timing
     at: float  # Unix time; measurements that were interleaved share it
+    sizes: SymbolValues = ()  # of an open variant: the value of each of its symbols
 
 
 class Trial(Struct, frozen=True, gc=False):  # read by the thousand, and part of no cycle
@@ -36,7 +39,10 @@ class Trial(Struct, frozen=True, gc=False):  # read by the thousand, and part of
 
     @property
     def seconds(self) -> float | None:
-        """The fastest plausible measurement; None if there is none, as for a failed trial."""
+        """The fastest plausible measurement; None if there is none, as for a failed trial.
+
+        For an open variant, each is the mean over the sizes at which a round timed it.
+        """
         return min((measurement.seconds for measurement in plausible_measurements(self)), default=None)
 
 
@@ -56,13 +62,28 @@ class StoredPlan(Struct, frozen=True):
     pipeline: tuple[str, ...] = ()  # the flags that changed the default pipeline, such as "--pass NAME"
 
 
-def plausible_measurements(trial: Trial, flops: int = 0) -> list[Measurement]:
+def rounds_of(measurements: Iterable[Measurement]) -> dict[tuple[float, Timing], dict[SymbolValues, float]]:
+    """Return, for each round's `at` and `timing`, the seconds at each size."""
+    rounds: dict[tuple[float, Timing], dict[SymbolValues, float]] = {}
+    for measurement in measurements:
+        rounds.setdefault((measurement.at, measurement.timing), {})[measurement.sizes] = measurement.seconds
+    return rounds
+
+
+def plausible_measurements(trial: Trial, flops: int = 0, sizes: SymbolValues | None = None) -> list[Measurement]:
     """Return the measurements that hardware could give for that much work.
 
-    Earlier releases stored 1 ns where a clock gave zero.
+    Earlier releases stored 1 ns where a clock gave zero. For an open variant, these are the measurements at `sizes`,
+    or else the mean of each round.
     """
     least = back_end_named(trial.device.target).least_seconds(flops)
-    return [measurement for measurement in trial.measurements if measurement.seconds >= least]
+    plausible = [measurement for measurement in trial.measurements if measurement.seconds >= least]
+    if sizes is not None:
+        return [measurement for measurement in plausible if measurement.sizes == sizes]
+    if not any(measurement.sizes for measurement in plausible):
+        return plausible
+    rounds = rounds_of(plausible).items()
+    return [Measurement(sum(times.values()) / len(times), timing, at) for (at, timing), times in rounds]
 
 
 def is_mistimed(trial: Trial, flops: int = 0) -> bool:
