@@ -26,7 +26,6 @@ from scipy.optimize import least_squares
 
 import strop
 from strop.codegen.space import default_schedule, is_tunable
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, prepare
 from strop.measure.labs.local import LocalLab
@@ -35,6 +34,7 @@ from strop.records import RecordStore, Trial
 from strop.templates import Schedule
 from strop.tuning.check import by_variant
 from strop.tuning.gain import FITTED, GainForecast, GainModel, Interval, SearchState
+from strop.tuning.requests import requests_for
 from strop.tuning.variant_search import VariantSearch
 
 CUTS = (0, 0.04, 0.1, 0.2, 0.35, 0.55, 1)  # shares of the search; the first three are the early ones
@@ -79,7 +79,7 @@ def record(source: str, threads: int, seconds: float) -> Run:
     whole_plans = [Plan({}, model.graph, schedules) for schedules in plans]
     with LocalLab(options.target) as lab:
         peaks = lab.peaks(threads)
-        with open_timer(lab, model.name, [model.graph], seeded_inputs(model.graph.inputs, 0), options) as timer:
+        with open_timer(lab, model.name, [model.graph], requests_for(model, (), 0, 0), options) as timer:
             timer.load(whole_plans)
             by_kernel = timer.time(whole_plans, time.monotonic() + TIMING_SECONDS)
     # Seconds by plan, round and variant.

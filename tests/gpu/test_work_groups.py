@@ -90,7 +90,7 @@ def test_a_trial_that_exceeds_the_limit_fails_and_the_whole_model_still_runs(low
 
     feeds = {"x": np.ones((1, 8, 12, 12), "float32")}
     built = {variant: build(variant, schedule, options.target) for variant, schedule in plan.items()}
-    models.open_model([model.graph], feeds, options.target, 1)
+    models.open_model([model.graph], [models.Request(feeds)], options.target, 1)
     (got,) = models.load_plan("default", 0, plan, built, keep=())
     models.close_model()
     np.testing.assert_allclose(got, strop.compile(NETWORK).run(None, feeds)[0], atol=1e-5)

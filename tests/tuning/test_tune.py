@@ -132,6 +132,7 @@ def one_winograd_leads(monkeypatch):
     def estimated(device, round, outcomes):
         for outcome in (outcome for outcome in outcomes if outcome.status == "ok"):
             outcome.seconds = outcome.schedule.estimate(round.workload) / CYCLES_PER_SECOND
+            outcome.seconds_by_size = {(): outcome.seconds}
 
     choices = Winograd.choices
     monkeypatch.setattr(Winograd, "choices", staticmethod(lambda workload: choices(workload) | {"size": [(4, 5)]}))

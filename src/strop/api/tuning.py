@@ -106,7 +106,7 @@ def tune(
         transfer=transfer,
         early_stopping=early_stopping,
         seed=seed,
-        inputs=inputs,
+        inputs=() if inputs is None else (inputs,),
         timer=Timer(number, repeat, min_repeat_ms, timeout),
     )
     cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)

@@ -1,6 +1,6 @@
 """A variant's search space: all the templates that apply to it, with all their settings."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import product
@@ -13,6 +13,7 @@ import msgspec
 from strop.codegen.back_ends import back_end_of, built_in_templates
 from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.errors import blaming
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Variant
 from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
@@ -141,10 +142,16 @@ class Space:
         """Whether a schedule, perhaps of a sibling variant or from a wider search, computes this variant."""
         return type(schedule) in self._applicable
 
-    def is_usual(self, schedule: Schedule) -> bool:
-        """Whether each knob has one of its template's own values, every mix of which computes this variant."""
-        choices = type(schedule).choices(self.workload.usual)
-        return all(value in choices[name] for name, value in schedule.knobs.items())
+    def is_usual(self, schedule: Schedule, sizes: Sequence[SymbolValues] | None = None) -> bool:
+        """Whether each knob has one of its template's own values, every mix of which computes this variant.
+
+        An open variant may have the values for any one of these `sizes`, by default the expected ones.
+        """
+        points = [point for point, _ in self.workload.points] if sizes is None else map(self.workload.point, sizes)
+        for choices in map(type(schedule).choices, points):
+            if all(value in choices[name] for name, value in schedule.knobs.items()):
+                return True
+        return False
 
     def parse(self, data: Json) -> Schedule | None:
         """Return a stored schedule, or None unless this space allows it."""

@@ -6,10 +6,14 @@ It is the first of these that exists:
 2. trial    the variant's fastest trial
 3. sibling  the fastest trial of another variant of the same task
 4. guess    a schedule that has no valid trial: one from outdated or similar records, or else the default
+
+An open variant's trials are judged over the sizes that are expected now. Its plan gives way only if the user has named
+other sizes than those that were timed, and another schedule is clearly better for them.
 """
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
@@ -19,10 +23,12 @@ from typing import Literal, NamedTuple, TypeAlias
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule, is_tunable
 from strop.compiler.build import code_digest, fits, generator_of
+from strop.compiler.judging import standings_of, was_timed_as_expected
 from strop.compiler.neighbours import neighbours
-from strop.compiler.prepare import Options, timing_of
+from strop.compiler.prepare import Options
+from strop.errors import ShapeError
 from strop.graph.task import Variant
-from strop.records import RecordStore, StoredPlan, Trial, standings
+from strop.records import RecordStore, StoredPlan, Trial
 from strop.records.types import is_mistimed
 from strop.targets import Device
 from strop.templates import Schedule, Workload
@@ -38,6 +44,7 @@ MISSES = {
     "unusable": "the trials' schedules do not suit this kernel, are damaged, or need a plugin that is gone or changed",
     "nearest": "there are no trials on this device, so the schedule comes from the nearest tuned task",
     "other_device": "there are no trials on this device",
+    "other_sizes": "the trials were timed at other sizes, and their schedules do not suit these",
     "no_trials": "there are no trials",
 }
 _BASES: dict[Origin, str] = {"plan": "checked", "trial": "best", "sibling": "sibling", "guess": "not_tunable"}
@@ -49,6 +56,8 @@ _MOST_NEIGHBOURS = 3  # whose trials are read
 # A borrowed schedule is refused if its estimate is this many times the default's.
 _WORST_FROM_NEIGHBOUR = 1.1
 _WORST_FROM_SIBLING = 1.5
+_WORST_FROM_OTHER_SIZES = 1.25
+_GAIN_AT_OTHER_SIZES = 0.9  # a trial's time over the planned schedule's, below which it takes that one's place
 
 
 @dataclass(frozen=True)
@@ -87,10 +96,15 @@ class TimedSchedule(NamedTuple):
     seconds: float
 
 
-def fastest_first(space: Space, trials: Iterable[Trial], error_limit: float = math.inf) -> Iterator[TimedSchedule]:
-    """Rank one variant's verified trials, leaving out those that the space or the error limit does not allow."""
+def fastest_first(
+    space: Space, trials: Iterable[Trial], error_limit: float = math.inf, tuned: Variant | None = None
+) -> Iterator[TimedSchedule]:
+    """Rank one variant's verified trials, leaving out those that the space or the error limit does not allow.
+
+    `tuned` is that variant, if it is not the space's own.
+    """
     workload = space.workload
-    for standing in standings(trials, timing_of(workload), workload.points[0][0].task.flops):
+    for standing in standings_of(workload, trials, tuned):
         schedule = space.parse(standing.trial.schedule)
         if schedule and schedule.is_within(workload, error_limit):
             yield TimedSchedule(schedule, standing.trial, standing.seconds)
@@ -103,8 +117,10 @@ def choose(workload: Workload, options: Options, store: RecordStore, stored: Sto
     records = _VariantRecords(workload, options, store, stored)
     planned = records.planned if records.is_plan_current() else None
     if planned and any(trial.status == "ok" for trial in records.own_trials):
-        return Choice(planned, "plan", records.seconds_of(planned))
-    choice = records.from_trials() or records.guess()
+        choice = Choice(planned, "plan", records.seconds_of(planned))
+        has_named_sizes = options.hints.ranges or options.hints.samples
+        return records.at_expected_sizes(choice) if has_named_sizes else choice
+    choice = records.at_expected_sizes(records.from_trials() or records.guess())
     # The variant has no trial of its own. Keep the plan's schedule all the same, since it passed the accuracy check.
     return replace(choice, schedule=planned) if planned else choice
 
@@ -128,8 +144,30 @@ class _VariantRecords:
         return list(self.store.trials(task=self.workload.task.id, device=self.options.device))
 
     def seconds_of(self, schedule: Schedule) -> float | None:
-        ranked = fastest_first(self.space, self.own_trials)
+        trials = self.own_trials
+        if self._has_other_sizes:  # scaling every trial's times would slow down compiling
+            trials = [trial for trial in trials if self.space.parse(trial.schedule) == schedule]
+        ranked = fastest_first(self.space, trials)
         return next((timed.seconds for timed in ranked if timed.schedule == schedule), None)
+
+    # Trials at other sizes
+
+    @cached_property
+    def _has_other_sizes(self) -> bool:
+        return self.variant.is_open and not was_timed_as_expected(self.workload, self.own_trials)
+
+    def at_expected_sizes(self, choice: Choice) -> Choice:
+        """Replace a schedule that was tuned for other sizes, if another should be clearly faster at these."""
+        if choice.origin not in ("plan", "trial") or not self._has_other_sizes:
+            return choice
+        fastest = self.from_trials() if choice.origin == "plan" else None
+        if fastest and (fastest.seconds or math.inf) < _GAIN_AT_OTHER_SIZES * (choice.seconds or 0):
+            choice = fastest
+        default = default_schedule(self.workload, self.options.exact)
+        is_far_worse = self.space.estimate(choice.schedule) > _WORST_FROM_OTHER_SIZES * self.space.estimate(default)
+        if is_far_worse and self._is_usable(default):
+            return Choice(default, "guess", miss="other_sizes")
+        return choice
 
     # The stored plan
 
@@ -144,10 +182,7 @@ class _VariantRecords:
             return None
         if self._has_failed(schedule):
             return None
-        if any(
-            trial.code == code and is_mistimed(trial, self.workload.points[0][0].task.flops)
-            for trial in self.own_trials
-        ):
+        if any(trial.code == code and is_mistimed(trial, self.workload.least_flops) for trial in self.own_trials):
             return None  # it came into the plan by a broken clock
         if self.stored.generator == generator_of(schedule) or self._digest(self.variant, schedule) == code:
             return schedule
@@ -168,7 +203,7 @@ class _VariantRecords:
         for tuned, trials in self._trials_by_variant():
             is_own = tuned == self.variant
             code_checks = 0
-            for schedule, trial, seconds in fastest_first(self.space, trials):
+            for schedule, trial, seconds in fastest_first(self.space, trials, tuned=tuned):
                 if not is_own and not schedule.is_built_in():  # a user's code runs only where it has been verified
                     continue
                 is_same_compiler = trial.generator == generator_of(schedule)
@@ -232,9 +267,9 @@ class _VariantRecords:
         return "unusable"
 
     def _from_neighbour(self) -> Schedule | None:
-        for other in neighbours(self.workload.usual.variant, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
+        for other in neighbours(self.workload, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
             trials = self.store.trials(variant=other.id, device=self.options.device)
-            for timed in fastest_first(self.space, trials):
+            for timed in fastest_first(self.space, trials, tuned=other):
                 adapted = self._adapted(timed.schedule) if timed.schedule.is_built_in() else None
                 if adapted:
                     return adapted
@@ -276,10 +311,19 @@ class _VariantRecords:
         """Unusual knobs are trusted only if they generate the very code that was verified."""
         if not schedule.is_built_in() or self.space.is_usual(schedule):
             return False
+        if tuned == self.variant and self._was_usual(schedule):
+            return False
         try:
             return not code or self._digest(tuned, schedule) != code
         except Exception:
             return True
+
+    def _was_usual(self, schedule: Schedule) -> bool:
+        """Whether the knobs are the template's own at some size that was timed. Their choices follow the sizes."""
+        timed = {measurement.sizes for trial in self.own_trials for measurement in trial.measurements} - {()}
+        with suppress(LookupError, ShapeError):  # the sizes may be damaged too
+            return self.space.is_usual(schedule, sorted(timed, reverse=True))
+        return False
 
     def _has_failed(self, schedule: Schedule) -> bool:
         """A failure belongs to the code: other schedules may generate it too, and a later compiler may not."""

@@ -23,8 +23,17 @@ class Limit(NamedTuple):
 
 
 def limit(schedule: Schedule, workload: Workload, peaks: Peaks) -> Limit:
-    """For the schedule's algorithm: its arithmetic at the peak rate, or each byte moved once, if that is slower."""
-    variant, target = workload.variant, workload.target
+    """For the schedule's algorithm: its arithmetic at the peak rate, or each byte moved once, if that is slower.
+
+    For an open variant it is the mean over the expected sizes, and the bound is that of the usual one.
+    """
+    seconds = workload.mean(lambda point: _fixed_limit(schedule, point, peaks).seconds)
+    return Limit(seconds, _fixed_limit(schedule, workload.usual, peaks).bound)
+
+
+def _fixed_limit(schedule: Schedule, workload: Workload, peaks: Peaks) -> Limit:
+    variant = workload.variant
+    target = workload.target
     flops, weight_bytes = schedule.work(workload)
     moved = sum(x.type.nbytes for x in (*variant.inputs, variant.output) if not x.constant)
     rate = peaks.l3_rate if moved <= target.l3_bytes else peaks.memory_rate
@@ -36,5 +45,5 @@ def limit(schedule: Schedule, workload: Workload, peaks: Peaks) -> Limit:
 
 def floor(space: Space, peaks: Peaks) -> Limit:
     """The limit of the cheapest algorithm in a space."""
-    algorithms = {schedule.work(space.workload): schedule for schedule in space.algorithms}
+    algorithms = {schedule.work(space.workload.usual): schedule for schedule in space.algorithms}
     return min(limit(schedule, space.workload, peaks) for schedule in algorithms.values())

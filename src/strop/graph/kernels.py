@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
@@ -105,9 +106,16 @@ class KernelGraph:
         times = list(seconds)
         for joint in self.joints:
             if joint.kernel.variant in chosen:
-                work = [kernel.variant.task.flops for kernel in self.kernels[joint.members]]
+                work = [self._flops[kernel.name] for kernel in self.kernels[joint.members]]
                 times[joint.first : joint.first + 1] = [times[joint.first] * part / sum(work) for part in work]
         return times
+
+    @cached_property
+    def _flops(self) -> dict[str, int]:
+        """The work of each joint kernel's members, by name. If sizes are open, it is that in the largest request."""
+        request = max(self.expected, key=sum, default=())
+        members = (kernel for joint in self.joints for kernel in self.kernels[joint.members])
+        return {k.name: max(k.variant.at(k.symbol_values(request)).task.flops, 1) for k in members}
 
     def joint_variants(self) -> dict[Variant, list[Joint]]:
         uses: dict[Variant, list[Joint]] = {}

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.measure.process import CallFailed
 from strop.measure.work import models
+from strop.measure.work.models import Request
 from strop.templates.cost import CYCLES_PER_SECOND
 
 _LEAST_SECONDS = 0.2  # of the timing that was asked for, which a wait for the machine does not take away
@@ -27,7 +28,7 @@ class _PlanInWorker(NamedTuple):
 
 
 class ModelTimer:
-    """A worker holds the model's graphs and inputs. Each plan that it has loaded holds a copy of the weights."""
+    """A worker holds the model's graphs and requests. Each plan that it has loaded holds a copy of the weights."""
 
     def __init__(self, lab: Lab, graphs: Sequence[KernelGraph], options: Options) -> None:
         self._lab = lab
@@ -37,19 +38,22 @@ class ModelTimer:
         self._loaded: list[_PlanInWorker] = []
         self._numbers = itertools.count()
         # Only a run that hangs should meet this: it allows minutes, a slow machine, and a slow driver.
-        flops = sum(kernel.variant.task.flops for kernel in graphs[0].kernels)
-        driver_seconds = back_end_of(options.target).load_seconds * len(graphs[0].variants())
+        uses = graphs[0].variants()
+        flops = sum(
+            len(uses[w.variant]) * point.task.flops for w in options.workloads(graphs[0]) for point, _ in w.points
+        )
+        driver_seconds = back_end_of(options.target).load_seconds * len(uses)
         self._timeout = 300 + 100 * flops / CYCLES_PER_SECOND + 20 * driver_seconds
 
-    def open(self, feeds: Mapping[str, Array]) -> None:
+    def open(self, requests: Sequence[Request]) -> None:
         options = self._options
-        self._device.call(self._timeout, models.open_model, self._graphs, feeds, options.target, options.threads)
+        self._device.call(self._timeout, models.open_model, self._graphs, requests, options.target, options.threads)
 
     def close(self) -> None:
         self._device.call(self._timeout, models.close_model)
 
     def outputs(self, plan: Plan, keep: Sequence[Plan] = ()) -> list[Array]:
-        """Run the model under a plan. If that has to be loaded, all loaded plans but those to `keep` are dropped."""
+        """Run every request under a plan. If that has to be loaded, all plans but those to `keep` are dropped."""
         return self._load(plan, keep).outputs
 
     def load(self, plans: Sequence[Plan]) -> None:
@@ -60,8 +64,8 @@ class ModelTimer:
     def time(self, plans: Sequence[Plan], until: float) -> list[Array]:
         """Time the plans in turns, until a moment on the monotonic clock.
 
-        Return for each its seconds by round and by kernel of `plan.graph`. A joint kernel's seconds are shared
-        among its members.
+        Return for each its seconds by round and by kernel of `plan.graph`, as the mean over the requests. A joint
+        kernel's seconds are shared among its members.
         """
         names = [self._load(plan, keep=plans).name for plan in plans]
         distinct = list(dict.fromkeys(names))
@@ -91,12 +95,12 @@ class ModelTimer:
 
 @contextmanager
 def open_timer(
-    lab: Lab, name: str, graphs: Sequence[KernelGraph], feeds: Mapping[str, Array], options: Options
+    lab: Lab, name: str, graphs: Sequence[KernelGraph], requests: Sequence[Request], options: Options
 ) -> Iterator[ModelTimer]:
     """`graphs` are one model in any number of layouts. Every plan that is timed must be for one of them."""
     try:
         timer = ModelTimer(lab, graphs, options)
-        timer.open(feeds)
+        timer.open(requests)
         yield timer
         timer.close()
     except CallFailed as failure:

@@ -3,6 +3,9 @@
 Trials come in rounds. A round holds a few new schedules of one variant, and up to three known ones as controls.
 They are timed in turns, so the controls show how fast the machine was at that moment.
 
+An open variant is built once. It is verified at its workload's `checked` sizes, and timed at the expected ones. To the
+worker, each of those is a variant with fixed shapes.
+
 The steps are the same in every lab. Each sends its work to a worker process, and notes the result in an `Outcome`.
 A candidate that fails or crashes gets that as its status, and later steps pass over it. The steps raise only what is
 no candidate's fault, such as a lost connection.
@@ -19,6 +22,8 @@ from typing import Literal, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from strop.codegen.back_ends import back_end_of
 from strop.compiler.build import BuiltKernel
+from strop.compiler.judging import weighted_seconds
+from strop.graph.open_sizes import SymbolValues
 from strop.measure.process import CallFailed, Crashed, Interrupted, OutOfMemory, Raised, TimedOut
 from strop.measure.work import kernels
 from strop.measure.work.stopwatch import Timer
@@ -55,7 +60,8 @@ class Outcome:
     digest: str = ""  # the hash of its code, which a stored trial calls `code`
     is_verified: bool = False
     error: float = 0.0
-    seconds: float | None = None
+    seconds: float | None = None  # of an open variant: over all its sizes, by their weights
+    seconds_by_size: dict[SymbolValues, float] = field(default_factory=dict)
     detail: str = ""  # why it failed
     spent: dict[Activity, float] = field(default_factory=lambda: dict.fromkeys(ACTIVITIES, 0.0))
 
@@ -114,29 +120,40 @@ def mark_duplicates(round: Round) -> None:
 def verify(device: Caller, round: Round, outcome: Outcome) -> None:
     if outcome.is_verified or not _load(device, round, outcome):
         return
-    assert outcome.built
     with _noting_failure(round, outcome), _spending([outcome], "verify"):
-        try:
-            device.call(_until_deadline(round, math.inf), kernels.consult_oracle, round.workload.variant)
-        except (Crashed, Raised) as failure:  # no candidate is to blame
-            raise OutOfMemory(f"its reference output could not be computed: {failure}") from None
-        timeout = _until_deadline(round, _run_timeout(round, outcome))
-        verdict = device.call(timeout, kernels.verify, round.workload, outcome.schedule, outcome.built)
-        outcome.error = verdict.error
-        outcome.detail = verdict.fault
-        outcome.is_verified = not verdict.fault
-        outcome.status = "wrong" if verdict.fault else "ok"
+        for values, point in round.workload.checked_points.items():
+            verdict = _verdict(device, round, outcome, values)
+            outcome.error = max(outcome.error, verdict.error)
+            if verdict.fault:
+                outcome.status = "wrong"
+                outcome.detail = f"as {point.task}, {verdict.fault}" if values else verdict.fault
+                return
+        outcome.is_verified = True
+
+
+def _verdict(device: Caller, round: Round, outcome: Outcome, values: SymbolValues) -> kernels.Verdict:
+    assert outcome.built
+    point = round.workload.checked_points[values]
+    try:
+        device.call(_until_deadline(round, math.inf), kernels.consult_oracle, point.variant)
+    except (Crashed, Raised) as failure:  # no candidate is to blame
+        raise OutOfMemory(f"its reference output could not be computed: {failure}") from None
+    timeout = _until_deadline(round, _run_timeout(round, outcome))
+    return device.call(timeout, kernels.verify, point, outcome.schedule, outcome.built.at(values))
 
 
 def time_together(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> None:
     outcomes = _load_all(device, round, outcomes)
     if not outcomes:
         return
-    built = [outcome.built for outcome in outcomes if outcome.built]
-    timeout = _until_deadline(round, sum(_timing_timeout(round, outcome) for outcome in outcomes))
+    workload = round.workload
+    times = {}
     try:
         with _spending(outcomes, "measure"):
-            times = device.call(timeout, kernels.time_kernels, round.workload, built, round.timer)
+            for values, (point, _) in zip(workload.sizes, workload.points):
+                built = [outcome.built.at(values) for outcome in outcomes if outcome.built]
+                timeout = _until_deadline(round, sum(_timing_timeout(round, outcome) for outcome in outcomes))
+                times[values] = device.call(timeout, kernels.time_kernels, point, built, round.timer)
     except Interrupted:
         raise
     except CallFailed as failure:
@@ -146,8 +163,9 @@ def time_together(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> 
             for outcome in outcomes:  # one at a time shows which is at fault
                 time_together(device, round, [outcome])
     else:
-        for outcome, seconds in zip(outcomes, times):
-            outcome.seconds = seconds
+        for number, outcome in enumerate(outcomes):
+            outcome.seconds_by_size = {values: seconds[number] for values, seconds in times.items()}
+            outcome.seconds = weighted_seconds(workload, outcome.seconds_by_size)
 
 
 def _load(device: Caller, round: Round, outcome: Outcome) -> bool:
@@ -180,7 +198,8 @@ def _until_deadline(round: Round, timeout: float) -> float:
 
 
 def _slowest_run(round: Round, outcome: Outcome) -> float:
-    return _SLOWEST * outcome.schedule.estimate(round.workload) / CYCLES_PER_SECOND
+    cycles = max(outcome.schedule.estimate(point) for point, _ in round.workload.points)
+    return _SLOWEST * cycles / CYCLES_PER_SECOND
 
 
 def _run_timeout(round: Round, outcome: Outcome) -> float:

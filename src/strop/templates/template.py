@@ -80,12 +80,30 @@ class Workload:
             return self
         return replace(self, variant=self.variant.at(values), expected=(), checked=())
 
+    def point(self, values: SymbolValues) -> Workload:
+        """Like `at`, for knobs and estimates that concern the open kernel's code at these sizes."""
+        return replace(self.at(values), origin=(self.variant, values)) if self.variant.is_open else self
+
+    @property
+    def sizes(self) -> list[SymbolValues]:
+        """The symbols' values at each of the `points`."""
+        return [values for values, _ in self.expected] or [()]
+
+    @property
+    def least_flops(self) -> int:
+        return min(point.task.flops for point, _ in self.points)
+
     @cached_property
     def points(self) -> tuple[tuple[Workload, float], ...]:
         """The workload at each of its expected sizes, with their shares. One with fixed shapes is its only point."""
         if not self.expected:
             return ((self, 1.0),)
-        return tuple((replace(self.at(at), origin=(self.variant, at)), share) for at, share in self.expected)
+        return tuple((self.point(values), share) for values, share in self.expected)
+
+    @cached_property
+    def checked_points(self) -> dict[SymbolValues, Workload]:
+        """The workloads as which a trial is verified. With no `checked` sizes, that is the smallest of the `points`."""
+        return {values: self.at(values) for values in self.checked or self.sizes[:1]}
 
     @cached_property
     def usual(self) -> Workload:

@@ -61,11 +61,11 @@ class TimeBudget:
         timing = min(_TIMING_SHARE * settings.seconds, _TIMING_SECONDS_A_TRIAL * settings.trials) / len(sources)
         self.check_seconds = {}
         for source in sources:
-            least, most = self._check_needs(source, source.latency(searches), timing)
+            least, most = self._check_needs(source, source.runs * source.latency(searches), timing)
             variants = [*source.catalog.entries, *source.joint_catalog.entries]
             if source.info.model is None:
                 self.why_unchecked[source] = "it holds only tasks"
-            elif settings.inputs is None and not any(variant in selected for variant in variants):
+            elif not settings.inputs and not any(variant in selected for variant in variants):
                 self.why_unchecked[source] = "none of its tasks was selected"
             elif least > allowance:
                 more = math.ceil((least - allowance) / _CHECK_SHARE)
@@ -83,7 +83,7 @@ class TimeBudget:
         for source in self.check_seconds:
             if not source.layouts_to_try:
                 continue
-            latency = sum(source.times().values())
+            latency = source.runs * sum(source.times().values())
             building = _BUILD_SECONDS * len(source.choices)
             least = _read_seconds(source) + building + 6 * _load_seconds(source, latency) + 16 * latency
             if least <= allowance:
@@ -94,7 +94,8 @@ class TimeBudget:
     def _check_needs(self, source: TunedSource, latency: float, timing: float) -> tuple[float, float]:
         """Return the seconds that a check needs at least, and those that it can use.
 
-        At the least it loads three plans (exact, old and new), and times two of them twice.
+        At the least it loads three plans (exact, old and new), and times two of them twice. `latency` is the
+        time of all the requests that are timed.
         """
         load = _load_seconds(source, latency)
         building = _CHECK_BUILD_SECONDS * len(source.choices) + self._driver_seconds(source)

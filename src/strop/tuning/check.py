@@ -25,6 +25,7 @@ from strop.measure.work.models import LEAST_ROUNDS
 from strop.records import RecordStore
 from strop.templates import Schedule
 from strop.tuning.noise import clear_ratio
+from strop.tuning.requests import usual_runs
 from strop.tuning.variant_search import VariantSearch
 
 _RUNNERS_UP = 2
@@ -62,6 +63,7 @@ class ModelCheck:
         self._options = options
         self._store = store
         self._workloads = {workload.variant: workload for workload in options.workloads(old.graph)}
+        self._usual_runs = usual_runs(old.graph)
         # Each variant's schedules with their seconds alone, the leader first. A history may be slow to read again.
         self._ranked: dict[Variant, dict[Schedule, float]] = {}
         for variant in (*self._workloads, *old.graph.joint_variants()):
@@ -110,7 +112,7 @@ class ModelCheck:
     def _proven_error(self, variant: Variant) -> float:
         """Return the error that a variant's schedule may have under any limit, as the old plan was accurate with it."""
         old = self._old.schedules[variant]
-        return old.error(self._workloads[variant]) if self._old_is_accurate and not old.is_exact else 0
+        return old.error(self._workloads[variant].usual) if self._old_is_accurate and not old.is_exact else 0
 
     def _ranked_plan(self, rank: int, error_limit: float) -> Plan:
         """Give each variant its leader (rank 0), or a runner-up if it has that many. No kernels are joined."""
@@ -126,7 +128,7 @@ class ModelCheck:
             plan = self._ranked_plan(0, error_limit)
             if self._error_of(plan) <= self._allowed_error:
                 return plan, error_limit
-            errors = {v: s.error(self._workloads[v]) for v, s in plan.schedules.items() if not s.is_exact}
+            errors = {v: s.error(self._workloads[v].usual) for v, s in plan.schedules.items() if not s.is_exact}
             unproven = [error for variant, error in errors.items() if error > self._proven_error(variant)]
             if not unproven:
                 return self._old.without_joints() if self._old_is_accurate else plan, error_limit
@@ -163,7 +165,8 @@ class ModelCheck:
         loads = sum(plan != self._old for plan in plans)  # the leaders are loaded, but the mixture is not
         runs = LEAST_ROUNDS * (len(plans) + 2)
         latency = sum(next(iter(self._ranked[kernel.variant].values()), 0) for kernel in self._old.graph.kernels)
-        return loads * self._load_seconds + runs * min(latency, self._load_seconds) < deadline - time.monotonic()
+        run_seconds = min(self._usual_runs * latency, self._load_seconds)
+        return loads * self._load_seconds + runs * run_seconds < deadline - time.monotonic()
 
     def _compare(
         self, new: Plan, old_times: Array, new_times: Array

@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from strop.codegen.space import Space
 from strop.compiler.build import generator_of
+from strop.compiler.judging import standings_of, weighted_seconds
 from strop.compiler.prepare import timing_of
-from strop.records import RecordStore, Standing, Trial, standings
-from strop.records.types import is_mistimed
+from strop.records import RecordStore, Standing, Trial
+from strop.records.types import is_mistimed, rounds_of
 from strop.targets import Device
 from strop.templates import Schedule
 
@@ -18,12 +19,12 @@ class History:
 
     def __init__(self, space: Space, device: Device, store: RecordStore) -> None:
         self.timing = timing_of(space.workload)
-        self._flops = space.workload.task.flops
+        self._workload = space.workload
         self.trials: dict[Schedule, Trial] = {}
         self.outdated: dict[Schedule, Trial] = {}  # made by another version of the compiler, so their code may differ
         for trial in store.trials(variant=space.workload.variant.id, device=device):
             schedule = space.parse(trial.schedule)
-            if schedule is None or is_mistimed(trial, self._flops):  # then its schedule counts as untried
+            if schedule is None or is_mistimed(trial, space.workload.least_flops):  # then it counts as untried
                 continue
             if trial.generator == generator_of(schedule):
                 self.trials[schedule] = trial
@@ -37,7 +38,7 @@ class History:
     def ranked(self, schedules: Iterable[Schedule]) -> dict[Schedule, Standing]:
         by_trial = {id(self.trials[schedule]): schedule for schedule in schedules}
         trials = [self.trials[schedule] for schedule in by_trial.values()]
-        return {by_trial[id(standing.trial)]: standing for standing in standings(trials, self.timing, self._flops)}
+        return {by_trial[id(standing.trial)]: standing for standing in standings_of(self._workload, trials)}
 
     def add(self, schedule: Schedule, trial: Trial) -> None:
         """A known trial gains the new measurements, and stays failed once it has failed."""
@@ -48,6 +49,7 @@ class History:
         self.trials[schedule] = trial
 
     def times_of(self, schedule: Schedule) -> list[float]:
-        """Return a schedule's measurements, the oldest first."""
+        """Return a schedule's time in each round that had this timing and these sizes, the oldest first."""
         measurements = self.trials[schedule].measurements if schedule in self.trials else ()
-        return [measurement.seconds for measurement in measurements if measurement.timing == self.timing]
+        rounds = [by_size for (_, timing), by_size in rounds_of(measurements).items() if timing == self.timing]
+        return list(filter(None, (weighted_seconds(self._workload, by_size) for by_size in rounds)))

@@ -8,16 +8,14 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.feeds import checked_feeds
 from strop.codegen.space import UNCHECKED_ERROR, is_tunable
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.build import fits
 from strop.compiler.driver import build_all
 from strop.compiler.plan import to_stored
@@ -27,9 +25,9 @@ from strop.errors import DatabaseError, StropError
 from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.task import Task, Variant
-from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
+from strop.measure.work.models import Request
 from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
@@ -38,6 +36,7 @@ from strop.tuning.check import ModelCheck, by_variant
 from strop.tuning.layouts.candidates import promising_layouts
 from strop.tuning.layouts.search import LayoutSearch
 from strop.tuning.loop import TrialLoop
+from strop.tuning.requests import checked_samples, requests_for
 from strop.tuning.results import ModelResult, Progress, Stage, Stop, TuneResult
 from strop.tuning.selection import served_by, with_task_ids
 from strop.tuning.settings import Settings
@@ -118,8 +117,8 @@ class TuningRun:
         return found
 
     def _add_source(self, info: SourceInfo, model: Prepared | None) -> None:
-        if model and self._settings.inputs is not None:
-            checked_feeds(self._settings.inputs, model.graph.inputs)
+        if model:
+            checked_samples(model, self._settings.inputs)
         source = TunedSource(info, model, self._options, self._store)
         if model:
             # Refuse now what compiling would refuse.
@@ -149,7 +148,7 @@ class TuningRun:
 
     def _profile(self, source: TunedSource, model: Prepared) -> dict[Variant, float]:
         plan = source.baseline_plan(model, self._searches)
-        with open_timer(self._lab, model.name, [plan.graph], self._feeds(model), self._options) as timer:
+        with open_timer(self._lab, model.name, [plan.graph], self._requests(source, model), self._options) as timer:
             timer.load([plan])
             (times,) = timer.time([plan], time.monotonic() + _PROFILE_SECONDS)
         self._budget.loaded.update(plan.schedules)
@@ -163,8 +162,8 @@ class TuningRun:
         with self._lab.lock.shared():
             return prepare(load_source(info.model).detached(), info.options)
 
-    def _feeds(self, model: Prepared) -> Mapping[str, Array]:
-        return self._settings.inputs or seeded_inputs(model.graph.inputs, self._settings.seed)
+    def _requests(self, source: TunedSource, model: Prepared) -> list[Request]:
+        return requests_for(model, self._settings.inputs, self._settings.seed, source.latency(self._searches))
 
     # Searching
 
@@ -194,7 +193,7 @@ class TuningRun:
 
     def _error_limit(self, source: TunedSource) -> float:
         """An earlier check may have seen real inputs, so only real inputs can lift its limit."""
-        if source.stored and source.stored.error_limit < 1 and self._settings.inputs is None:
+        if source.stored and source.stored.error_limit < 1 and not self._settings.inputs:
             return source.stored.error_limit
         return math.inf
 
@@ -242,7 +241,7 @@ class TuningRun:
             trials = min(_TRIALS_TO_COMPETE * len(new), (self._settings.trials - self._loop.trials) / 2)
             self._search(new, time.monotonic() + seconds, int(trials))
 
-            better = layout_search.run(self._lab, self._feeds(model), deadline)
+            better = layout_search.run(self._lab, self._requests(source, model), deadline)
             if better:
                 source.start_from(better.plan)
                 source.layout_gain = better.gain
@@ -277,7 +276,7 @@ class TuningRun:
         with _warning_of_failure(f"{source.name} was not checked, but its trials are kept"):
             model = self._model_of(source)
             old = source.baseline_plan(model, self._searches)
-            with open_timer(self._lab, model.name, [old.graph], self._feeds(model), self._options) as timer:
+            with open_timer(self._lab, model.name, [old.graph], self._requests(source, model), self._options) as timer:
                 check = ModelCheck(timer, old, self._searches, self._options, self._store)
                 result = check.run(self._error_limit(source), deadline)
             built = self._lab.build(result.plan.schedules)

@@ -21,7 +21,7 @@ class Settings:
     transfer: bool = True
     early_stopping: int | None = None
     seed: int = 0
-    inputs: Mapping[str, Array] | None = None
+    inputs: tuple[Mapping[str, Array], ...] = ()  # sample requests; with none, models are checked on seeded noise
     timer: Timer = field(default_factory=Timer)
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from strop.graph.task import Task, Variant
 from strop.records import RecordStore
 from strop.templates import Schedule, Workload
 from strop.templates.cost import CYCLES_PER_SECOND
+from strop.tuning.requests import usual_runs
 from strop.tuning.variant_search import VariantSearch
 
 
@@ -21,7 +22,9 @@ class TunedSource:
         self.name = info.name
         self._options = options
         self._store = store
+        self._workloads: dict[Variant, Workload] = {}
         self.stored = stored_plan(model, options, store) if model else None
+        self.runs = usual_runs(model.graph) if model else 1  # the time of all timed requests, over the mean latency
         self.layouts: Mapping[str, Layout] = {}
         self.layouts_to_try: list[dict[str, Layout]] = []
         self.catalog = info.catalog  # its kernels, in those layouts
@@ -47,17 +50,19 @@ class TunedSource:
         self.choices = {v: plan.choices.get(v) or self.choice_now(v) for v in self.catalog.entries}
         self.joint_catalog = Catalog()
         self._joint_members = {}
-        traits = ModelTraits.of(plan.graph)
+        traits = ModelTraits.by_variant(plan.graph, for_trials=True) if plan.graph.joints else {}
         for joint in plan.graph.joints:
             variant = joint.kernel.variant
             nodes = joint.kernel.nodes if variant in plan.schedules else ()  # a node means the kernel that it runs in
-            self.joint_catalog.add(variant, [Use(self.name, joint.kernel.name, nodes)], traits)
+            self.joint_catalog.add(variant, [Use(self.name, joint.kernel.name, nodes)], traits[variant])
             members = self._joint_members.setdefault(variant, [])
             members += [kernel.variant for kernel in plan.graph.kernels[joint.members]]
 
     def workload(self, variant: Variant) -> Workload:
-        entry = self.catalog.entries.get(variant) or self.joint_catalog.entries[variant]
-        return self._options.workload(variant, entry.traits)
+        if variant not in self._workloads:
+            entry = self.catalog.entries.get(variant) or self.joint_catalog.entries[variant]
+            self._workloads[variant] = self._options.workload(variant, entry.traits)
+        return self._workloads[variant]
 
     def choice_now(self, variant: Variant) -> Choice:
         """Return what compiling would use, with the trials so far."""
@@ -80,7 +85,7 @@ class TunedSource:
 
     def seconds_in(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
         """Return the time of all the source's uses of a variant: by one measured use, or else by estimate."""
-        seconds = measured or schedule.estimate(self.workload(variant)) / CYCLES_PER_SECOND
+        seconds = measured or schedule.expected_cycles(self.workload(variant)) / CYCLES_PER_SECOND
         return self.catalog.entries[variant].weight * seconds
 
     def times(self) -> dict[Variant, float]:

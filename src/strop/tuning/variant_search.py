@@ -104,7 +104,7 @@ class VariantSearch:
 
         history = self.history
         # A trial may have been timed with weights in the cache, where they now come from memory, or the reverse.
-        # It has no standing until it is timed again.
+        # It has no standing until it is timed again. One that was timed at other sizes has only a predicted one.
         stale = [schedule for schedule in history.trials if not history.times_of(schedule)]
         self._to_time_again = list(history.ranked(stale))[:_MOST_CONTROLS]
         self._summarise(history)
@@ -228,11 +228,12 @@ class VariantSearch:
     def _borrowed_leaders(self) -> list[Schedule]:
         """Take the best outdated trial and each sibling's leader, then their runners-up, and so on."""
         device = self._options.device
-        groups = [list(self.history.outdated.values())]
-        for sibling in self._store.tuned_variants(device, self.workload.task.id):
-            if sibling != self.workload.variant.id:
-                groups.append(list(self._store.trials(variant=sibling, device=device)))
-        rankings = [fastest_first(self.space, trials, self._limits.error) for trials in groups]
+        groups = {self.workload.variant: list(self.history.outdated.values())}
+        for name in self._store.tuned_variants(device, self.workload.task.id):
+            sibling = self._store.variant(name) if name != self.workload.variant.id else None
+            if sibling:
+                groups[sibling] = list(self._store.trials(variant=name, device=device))
+        rankings = [fastest_first(self.space, trials, self._limits.error, tuned) for tuned, trials in groups.items()]
         in_turns = filter(None, chain.from_iterable(zip_longest(*rankings)))
         return [timed.schedule for timed in islice(in_turns, _MOST_BORROWED)]
 
@@ -276,7 +277,8 @@ class VariantSearch:
         return new_trials
 
     def _trial(self, outcome: Outcome, status: Status, now: float, cost: float) -> Trial:
-        timed = () if outcome.seconds is None else (Measurement(outcome.seconds, timing_of(self.workload), now),)
+        timing = timing_of(self.workload)
+        timed = tuple(Measurement(seconds, timing, now, sizes) for sizes, seconds in outcome.seconds_by_size.items())
         return Trial(
             task=self.workload.task.id,
             variant=self.workload.variant.id,

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,20 +27,47 @@ _WARM_UP = 0.002  # seconds; long enough, too, that the last model's threads hav
 _WARM_UP_BELOW = 0.05  # seconds; a slower model has outgrown the caches that a warm-up would fill
 
 
-@dataclass(frozen=True)
+class Request(NamedTuple):
+    """The inputs of one run of a model."""
+
+    feeds: Mapping[str, Array]
+    share: float = 1.0  # of the model's time; with 0, only its outputs are checked
+
+
+@dataclass
 class _LoadedPlan:
     model: LoadedModel
     graph: KernelGraph
     schedules: Schedules
+    fed: Request
 
-    def kernel_seconds(self, warm_up: float) -> Array:
-        return np.array(self.graph.apart(self.schedules, self.model.time_kernels(warm_up).tolist()))
+    def _feed(self, request: Request) -> None:
+        if request is not self.fed:  # on a device, feeding sends the arrays again
+            self.model.feed(request.feeds)
+            self.fed = request
+
+    def outputs(self, requests: Sequence[Request]) -> list[Array]:
+        """Return the outputs of the first request, then those of the second, and so on."""
+        outputs = []
+        for request in requests:
+            self._feed(request)
+            outputs += self.model.run(is_checked=False)
+        return outputs
+
+    def kernel_seconds(self, requests: Sequence[Request], warm_up: float) -> Array:
+        """Return each kernel's mean time. The first request warms the caches for the others."""
+        times: list[Array] = []
+        for request in requests:
+            if request.share:
+                self._feed(request)
+                times.append(request.share * self.model.time_kernels(0 if times else warm_up))
+        return np.array(self.graph.apart(self.schedules, np.sum(times, axis=0).tolist()))
 
 
 @dataclass
 class _HeldModel:
     graphs: Sequence[KernelGraph]  # of one model, in different layouts
-    feeds: Mapping[str, Array]
+    requests: Sequence[Request]
     target: Target
     threads: int
     loaded: dict[str, _LoadedPlan] = field(default_factory=dict)
@@ -48,8 +76,8 @@ class _HeldModel:
 _open: list[_HeldModel] = []
 
 
-def open_model(graphs: Sequence[KernelGraph], feeds: Mapping[str, Array], target: Target, threads: int) -> None:
-    _open[:] = [_HeldModel(graphs, feeds, target, threads)]
+def open_model(graphs: Sequence[KernelGraph], requests: Sequence[Request], target: Target, threads: int) -> None:
+    _open[:] = [_HeldModel(graphs, requests, target, threads)]
 
 
 def close_model() -> None:
@@ -66,9 +94,9 @@ def load_plan(
     joined = graph.joined(schedules)
     fitting = {v: rebuilt_within_limits(built[v], v, schedules[v], held.target) for v in joined.variants()}
     program = link(joined, schedules, fitting, held.target, held.threads)
-    model = machine().load_model(program, held.threads, held.feeds)
-    held.loaded[name] = _LoadedPlan(model, graph, schedules)
-    return model.run(is_checked=False)
+    model = machine().load_model(program, held.threads, held.requests[0].feeds)
+    held.loaded[name] = _LoadedPlan(model, graph, schedules, held.requests[0])
+    return held.loaded[name].outputs(held.requests)
 
 
 def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
@@ -85,7 +113,7 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
     while len(rounds) < LEAST_ROUNDS or has_time_for_another():
         times = {}
         for name in random.sample(names, len(names)):  # so that no plan always follows the same other
-            times[name] = held.loaded[name].kernel_seconds(warm_up)
+            times[name] = held.loaded[name].kernel_seconds(held.requests, warm_up)
             warm_up = _WARM_UP if times[name].sum() < _WARM_UP_BELOW else 0
         rounds.append(times)
     return [np.array([times[name] for times in rounds]) for name in names]

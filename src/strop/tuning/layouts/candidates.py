@@ -8,6 +8,7 @@ from strop.codegen.space import default_schedule
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.layout.sites import Layout
 from strop.ir.loops import Array
+from strop.ir.sizes import surely
 from strop.ops import Conv, ConvTranspose, Pool
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.layouts.mixing import TimedLayouts, by_site, conversion_seconds, mixed
@@ -37,7 +38,7 @@ def promising_layouts(model: Prepared, current: Mapping[str, Layout], options: O
 def _estimates(model: Prepared, layouts: Mapping[str, Layout], options: Options) -> Array:
     """Return the seconds at each open site, with default schedules."""
     graph = model.laid_out(layouts)
-    cycles = {w.variant: default_schedule(w, options.exact).estimate(w) for w in options.workloads(graph)}
+    cycles = {w.variant: default_schedule(w, options.exact).expected_cycles(w) for w in options.workloads(graph)}
     seconds = [cycles[kernel.variant] / CYCLES_PER_SECOND for kernel in graph.kernels]
     return by_site(graph, seconds, list(model.open_sites))
 
@@ -47,9 +48,9 @@ def _planar(model: Prepared, usual: Array, custom: Sequence[str], options: Optio
     sites = list(model.open_sites)
     hopes = {}
     for site, (main, *_) in model.open_sites.items():
-        if main.shape[1] <= options.target.lanes:
+        if surely(main.shape[1] <= options.target.lanes):
             hopes[site] = _HOPE_WITH_FEW_FILTERS
-        elif options.scope.wide or site in custom or main.inputs[0].shape[1] < options.target.lanes:
+        elif options.scope.wide or site in custom or surely(main.inputs[0].shape[1] < options.target.lanes):
             hopes[site] = _HOPE
     least_gain = _LEAST_PROMISE * usual.sum()
     if usual[[site in hopes for site in sites]].sum() < least_gain:

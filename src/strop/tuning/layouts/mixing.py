@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import Layout
 from strop.ir.loops import Array
+from strop.ir.sizes import value_of
 from strop.templates.cost import CYCLES_PER_SECOND, fetch
 
 _MIXING = 0.03  # of a kernel's time, for reading blocks and writing channels-last or the reverse
@@ -38,7 +40,8 @@ def conversion_seconds(model: Prepared, options: Options) -> dict[str, float]:
     workload = options.workload(model.graph.kernels[0].variant, ModelTraits())
     seconds = {}
     for site, (main, *_) in model.open_sites.items():
-        size = main.inputs[0].type.size if main.inputs else 0
+        elements = main.inputs[0].type.size if main.inputs else 0
+        size = fmean(value_of(elements, request) for request in model.graph.expected or [()])
         cycles = size + fetch(workload, 2 * size, 2 * size)
         seconds[site] = cycles / options.threads / CYCLES_PER_SECOND
     return seconds

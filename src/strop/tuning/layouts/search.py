@@ -20,6 +20,7 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
+from strop.measure.work.models import Request
 from strop.templates import Schedule, Workload
 from strop.tuning.layouts.mixing import TimedLayouts, by_site, conversion_seconds, mixed
 from strop.tuning.variant_search import VariantSearch
@@ -69,11 +70,11 @@ class LayoutSearch:
         new = [e for e in entries if e.variant not in self._baseline.schedules and needs_trial(e.variant)]
         return [e for e in new if automatic in Space(self._options.workload(e.variant, e.traits)).choices]
 
-    def run(self, lab: Lab, feeds: Mapping[str, Array], deadline: float) -> BetterLayouts | None:
+    def run(self, lab: Lab, requests: Sequence[Request], deadline: float) -> BetterLayouts | None:
         """Return None if the current layouts stay."""
         current = self._best_plan(self._baseline.layouts, self._baseline.graph)
         plans = [current, *(self._best_plan(layouts, graph) for layouts, graph in self._candidates)]
-        times = self._time(plans, lab, feeds, _FIRST_TIMING_SHARE * (deadline - time.monotonic()))
+        times = self._time(plans, lab, requests, _FIRST_TIMING_SHARE * (deadline - time.monotonic()))
 
         fastest = plans[int(np.argmin([kernels.sum() for kernels in times]))]
         finalists = [] if fastest is current else [fastest]
@@ -84,7 +85,9 @@ class LayoutSearch:
             return None
 
         seconds = _FINAL_TIMING_SHARE * (deadline - time.monotonic())
-        current_times, baseline_times, *times = self._time([current, self._baseline, *finalists], lab, feeds, seconds)
+        current_times, baseline_times, *times = self._time(
+            [current, self._baseline, *finalists], lab, requests, seconds
+        )
         winner_times, winner = min(zip(times, finalists), key=lambda pair: pair[0].sum())
         if winner_times.sum() > _CLEAR_GAIN * min(current_times.sum(), baseline_times.sum()):
             return None
@@ -107,9 +110,9 @@ class LayoutSearch:
                 tied.update(members[1:])
         return mixed(timed, conversion_seconds(self._model, self._options), tied)
 
-    def _time(self, plans: Sequence[Plan], lab: Lab, feeds: Mapping[str, Array], seconds: float) -> list[Array]:
+    def _time(self, plans: Sequence[Plan], lab: Lab, requests: Sequence[Request], seconds: float) -> list[Array]:
         """Return each plan's seconds by kernel, with every round scaled to the usual speed of the first plan."""
-        with open_timer(lab, self._model.name, [plan.graph for plan in plans], feeds, self._options) as timer:
+        with open_timer(lab, self._model.name, [plan.graph for plan in plans], requests, self._options) as timer:
             timer.load(plans)
             times = timer.time(plans, time.monotonic() + seconds)
         first_totals = times[0].sum(1)
@@ -140,7 +143,7 @@ class LayoutSearch:
         baseline = self._baseline.schedules[current] if current and current.task == variant.task else None
         error_limit = self._safe_error
         if baseline and not baseline.is_exact:
-            error_limit = max(error_limit, baseline.error(workload))
+            error_limit = max(error_limit, baseline.error(workload.usual))
         own = self._leader(variant, error_limit) or self._baseline.schedules.get(variant)
         if own:
             return own

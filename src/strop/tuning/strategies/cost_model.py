@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, schedule_from_json
-from strop.errors import InputError
+from strop.errors import InputError, ShapeError
 from strop.ir.loops import Array
 from strop.records import RecordStore, standings
 from strop.targets import Target
@@ -44,9 +45,11 @@ class _Series:
 
 @lru_cache(maxsize=3 * _MOST_ROWS)  # every schedule that is considered has one, and there are many for each trial
 def _row(series: _Series, schedule: Schedule) -> tuple[dict[str, float], float]:
-    estimate = schedule.estimate(series.workload)
-    described = features(series.workload, schedule, estimate)
-    return {sys.intern(name): value for name, value in described.items()}, -_SHARPNESS * math.log(estimate)
+    workload = series.workload
+    usual_cycles = schedule.estimate(workload.usual)
+    described = features(workload.usual, schedule, usual_cycles)
+    cycles = schedule.expected_cycles(workload) if workload.expected else usual_cycles
+    return {sys.intern(name): value for name, value in described.items()}, -_SHARPNESS * math.log(cycles)
 
 
 class CostModel:
@@ -88,7 +91,7 @@ class CostModel:
     def suggestions(self, space: Space) -> Iterator[Schedule]:
         """The best schedules of the most similar workloads, fitted to this space."""
         own = self._of(space.workload)
-        others = [(distance(space.workload, s.workload), s) for s in self._series.values() if s is not own]
+        others = [(distance(space.workload.usual, s.workload.usual), s) for s in self._series.values() if s is not own]
         for _, series in sorted((pair for pair in others if pair[0] < _FARTHEST), key=lambda pair: pair[0])[:_SIMILAR]:
             allowed = sorted(filter(space.__contains__, series.seconds), key=series.seconds.__getitem__)
             yield from map(space.nearest, allowed[:2])
@@ -138,7 +141,7 @@ def _thinned(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
 
 
 def _read(records: RecordStore, own: Target) -> Iterator[tuple[Workload, dict[Schedule, float]]]:
-    """The most recent series, as far as they will be trained on."""
+    """The most recent series, as far as they will be trained on. An open variant has one for each timed size."""
     rows = 0
     for name, device in records.recent_series(_MOST_SCANNED):
         try:
@@ -148,11 +151,15 @@ def _read(records: RecordStore, own: Target) -> Iterator[tuple[Workload, dict[Sc
             continue
         if target is None or variant is None:
             continue
-        ranked = standings(records.trials(variant=name, device=device), "cold")
-        schedules = ((schedule_from_json(standing.trial.schedule), standing.seconds) for standing in ranked[::-1])
-        if seconds := {schedule: time for schedule, time in schedules if schedule and schedule.applies(variant)}:
-            is_cold = any(m.timing == "cold" for m in ranked[0].trial.measurements)
-            yield Workload(variant, target, device.threads, is_cold), seconds
-        rows += len(ranked)
+        trials = list(records.trials(variant=name, device=device))
+        for sizes in sorted({measurement.sizes for trial in trials for measurement in trial.measurements}):
+            ranked = standings(trials, "cold", sizes=sizes)
+            schedules = ((schedule_from_json(standing.trial.schedule), standing.seconds) for standing in ranked[::-1])
+            seconds = {schedule: time for schedule, time in schedules if schedule and schedule.applies(variant)}
+            if seconds:
+                is_cold = any(m.timing == "cold" for m in ranked[0].trial.measurements)
+                with suppress(LookupError, ShapeError):  # the sizes may be damaged
+                    yield Workload(variant, target, device.threads, is_cold).point(sizes), seconds
+            rows += len(ranked)
         if rows > 3 * _MOST_ROWS:
             return
