@@ -94,13 +94,14 @@ def is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def read_private(path: Path, most_bytes: int) -> bytes:
-    """Read a regular file that `is_private`, and is no link. Raises `OSError` for anything else."""
+@contextmanager
+def open_private(path: Path) -> Iterator[BinaryIO]:
+    """Open a regular file that `is_private`, and is no link. Raises `OSError` for anything else."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or not is_private(status):
             raise PermissionError(errno.EPERM, "Others may have written it", os.fspath(path))
-        return file.read(most_bytes)
+        yield file
 
 
 def refuse_to_replace(output: PathLike, inputs: Iterable[PathLike | None]) -> None:
