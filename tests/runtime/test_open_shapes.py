@@ -1,6 +1,7 @@
-"""Models that are compiled for each shape on its first run."""
+"""The fallback: models that are compiled for each shape on its first run."""
 
 import multiprocessing
+import pickle
 import re
 import threading
 import time
@@ -14,10 +15,12 @@ from llvmlite.binding import ffi
 from onnx.helper import make_node
 
 import strop
+from strop import extend
 from strop.codegen.cpu import machine
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
+from strop.ir.sizes import is_open
 from strop.records import Measurement, RecordStore, Trial
 
 W = floats(24, 16)
@@ -26,6 +29,16 @@ W = floats(24, 16)
 def dense(dims=("batch", 24), weights=W):
     nodes = [make_node("MatMul", ["x", "w"], ["product"], "dense"), make_node("Relu", ["product"], ["y"])]
     return make_model(nodes, {"x": dims}, {"w": weights})
+
+
+def only_numbers(graph):
+    assert all(type(size) is int for node in graph.nodes for size in node.shape)
+    return graph
+
+
+def for_each_shape(source, **options):
+    """Compile with a pass that does not declare that it handles open sizes."""
+    return strop.compile(source, pipeline=strop.Pipeline(passes=only_numbers), **options)
 
 
 def check(model, *sizes):
@@ -43,17 +56,40 @@ def compilations(monkeypatch):
 
 
 def test_open_dimensions_are_shown_by_name(tmp_path):
-    model = strop.compile(dense(("batch", "words", None, 24)), dims={"words": 3}, threads=1)
+    model = for_each_shape(dense(("batch", "words", None, 24)), dims={"words": 3}, threads=1)
     assert isinstance(model, strop.Model) and model.threads == 1
     assert model.get_inputs() == [strop.TensorInfo("x", ["batch", 3, None, 24], "float32")]
     assert model.get_outputs() == [strop.TensorInfo("y", ["batch", 3, None, 16], "float32")]
     check(model, 2, 3, 1)
-    with pytest.raises(strop.ShapeError, match=r"holds fixed shapes.*batch.*shapes= or dims="):
+    with pytest.raises(strop.ShapeError, match=r"the pass 'only_numbers'.*holds fixed shapes.*batch.*shapes= or dims="):
         model.save(tmp_path / "m.strop")
 
 
+def test_a_pass_that_handles_open_sizes_keeps_one_program(tmp_path):
+    seen = []
+
+    @extend.graph_pass(handles_open_sizes=True, level=0)
+    def look(graph):
+        seen.append(graph.inputs[0].shape)
+        return graph
+
+    strop.compile(dense(), plugins=look, threads=1).save(tmp_path / "m.strop")
+    check(strop.load(tmp_path / "m.strop"), 5)
+    assert [list(map(is_open, shape)) for shape in seen] == [[True, False]]
+
+
+def test_a_node_that_needs_a_number_is_named_once(tmp_path):
+    source = make_model([make_node("Squeeze", ["x"], ["y"], "squeeze")], {"x": ["n", 3]})
+    with pytest.warns(UserWarning, match="compiled again for each new shape.*'squeeze'") as caught:
+        model = strop.compile(source, threads=1)
+        shapes = [pickle.loads(pickle.dumps(model)).run(None, {"x": floats(n, 3)})[0].shape for n in (1, 2)]
+    assert len(caught) == 1 and shapes == [(3,), (2, 3)]
+    with pytest.raises(strop.ShapeError, match="because node 'squeeze'"):
+        strop.save_library(model, tmp_path / "libm.a")
+
+
 def test_the_longest_unused_shape_is_dropped(compilations):
-    model = strop.compile(source := dense(), threads=1, max_shapes=2)
+    model = for_each_shape(source := dense(), threads=1, max_shapes=2)
     source.Clear()
     for batch in (1, 2, 1, 0, 1, 2):
         check(model, batch)
@@ -64,7 +100,7 @@ def test_the_longest_unused_shape_is_dropped(compilations):
 @pytest.mark.parametrize(
     ("feeds", "message"),
     [
-        ({}, "input 'x' is missing. Give exactly 'x' (float32['batch', 24])"),
+        ({}, "input 'x' is missing. Give exactly 'x' (float32[batch,24])"),
         ([W], "must be a dict"),
         ({"x": floats(2, 23)}, "has shape [batch, 24], which [2, 23] does not fit"),
         ({"x": floats(24)}, "which [24] does not fit"),
@@ -73,21 +109,21 @@ def test_the_longest_unused_shape_is_dropped(compilations):
 )
 def test_bad_inputs_compile_nothing(compilations, feeds, message):
     with pytest.raises(strop.InputError, match=re.escape(message)):
-        strop.compile(dense()).run(None, feeds)
+        for_each_shape(dense()).run(None, feeds)
     assert compilations == []
 
 
 def test_what_is_refused_at_once(tmp_path):
     with pytest.raises(strop.UnsupportedError, match="Odd"):
-        strop.compile(make_model([make_node("Odd", ["x"], ["y"])], {"x": ["n"]}))
+        for_each_shape(make_model([make_node("Odd", ["x"], ["y"])], {"x": ["n"]}))
     with pytest.raises(strop.InputError, match="is a folder"):
-        strop.compile(dense(), db=tmp_path)
+        for_each_shape(dense(), db=tmp_path)
     with pytest.raises(strop.InputError, match="max_shapes"):
-        strop.compile(dense(), max_shapes=0)
+        for_each_shape(dense(), max_shapes=0)
 
 
 def test_threads_share_compilations(compilations):
-    model = strop.compile(dense(), threads=2)
+    model = for_each_shape(dense(), threads=2)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda batch: check(model, batch), [1, 1, 2, 2] * 20))
     assert sorted(compilations) == [1, 2]
@@ -95,7 +131,7 @@ def test_threads_share_compilations(compilations):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_during_a_compilation():
-    model = strop.compile(dense(), threads=2)
+    model = for_each_shape(dense(), threads=2)
     check(model, 1)
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(check, model, 37)
@@ -119,7 +155,7 @@ def test_a_child_forked_while_another_model_is_inside_llvm(monkeypatch):
                 time.sleep(0.3)
         return optimised(*arguments)
 
-    model = strop.compile(dense(), threads=1)
+    model = for_each_shape(dense(), threads=1)
     monkeypatch.setenv("STROP_CACHE", "off")
     monkeypatch.setattr(machine, "_optimised", held)
     child = multiprocessing.get_context("fork").Process(target=check, args=(model, 5), daemon=True)
@@ -137,7 +173,7 @@ def test_shapes_share_weights_and_threads():
     table, process = floats(8192, 1024), psutil.Process()
     source = make_model([make_node("Gather", ["w", "x"], ["y"])], {"x": ["n"]}, {"w": table})
     source.graph.input[0].type.tensor_type.elem_type = 7
-    model = strop.compile(source, threads=3)
+    model = for_each_shape(source, threads=3)
     model.run(None, {"x": [0, 1]})
     memory, threads = process.memory_info().rss, process.num_threads()
     for count in (3, 4, 5):
@@ -156,7 +192,9 @@ def test_weights_end_with_the_last_shape_that_uses_them():
         make_node("Mul", ["most", "kept"], ["y"]),
     ]
     kept, process, large = floats(3000), psutil.Process(), 1 << 24
-    model = strop.compile(make_model(nodes, {"x": ["n"]}, {"zero": 0, "one": 1, "kept": kept}), threads=1, max_shapes=1)
+    model = for_each_shape(
+        make_model(nodes, {"x": ["n"]}, {"zero": 0, "one": 1, "kept": kept}), threads=1, max_shapes=1
+    )
     model.run(None, {"x": np.zeros(large, "f")})
     memory = process.memory_info().rss
     assert_same(model.run(None, {"x": np.zeros(3, "f")}), [kept * 2])
@@ -189,8 +227,8 @@ def test_a_new_shape_borrows_from_the_nearest_records(db):
     assert "nearest tuned task" in explained(239).basis and explained(239).schedule == good != default
     for other in (explained(2399), explained(239, floats(24, 32)), explained(239, threads=2)):
         assert "nearest" not in other.basis
-    model = strop.compile(dense(), db=db, threads=1, strict=True)
+    model = for_each_shape(dense(), db=db, threads=1, strict=True)
     check(model, 240)
     with pytest.raises(strop.NotTunedError, match="nearest tuned task"):
         check(model, 239)
-    check(strop.compile(dense(), db=db, threads=1), 239)
+    check(for_each_shape(dense(), db=db, threads=1), 239)

@@ -1,6 +1,9 @@
 """`strop.compile` and `strop.load`."""
 
 import os
+import warnings
+from contextlib import suppress
+from dataclasses import replace
 from typing import TypeGuard
 
 from strop.api.devices import Devices, RunPlace, building_for
@@ -9,12 +12,12 @@ from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import compile_model, compile_prepared
-from strop.compiler.prepare import Dims, Names, Shapes, prepare
-from strop.errors import InputError, Listing
+from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare
+from strop.errors import InputError, Listing, OpenSizeError
 from strop.frontends.binding import SOLE_INPUT
-from strop.frontends.onnx import Source
+from strop.frontends.onnx import Source, read_model
 from strop.frontends.onnx.interface import open_inputs
-from strop.frontends.onnx.source import load_source
+from strop.frontends.onnx.source import Loaded, load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
@@ -45,7 +48,8 @@ def compile(
 ) -> Model:
     """Compile a model with the best schedules on record, and good defaults for the rest.
 
-    If dimensions are left open, the model compiles itself on its first run with each new shape.
+    Dimensions that are left open stay open: the one program takes any size. Only for a GPU, for plugins that do not
+    declare `handles_open_sizes`, or for a node that needs a size as a number is it compiled for each new shape.
 
     model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`.
     shapes: by name, the shapes of inputs that have open dimensions.
@@ -59,9 +63,9 @@ def compile(
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
     exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen).
-    strict: raise `NotTunedError` if a tunable task has no verified trial on this device; with open dimensions,
-        from the run that meets such a shape.
-    max_shapes: with open dimensions, the number of shapes whose code is kept.
+    strict: raise `NotTunedError` if a tunable task has no verified trial on this device. A model that is compiled
+        for each shape raises it from the run that meets such a shape.
+    max_shapes: if the model is compiled for each shape, the number of shapes whose code is kept.
     device: build for this device, such as "ssh://user@host", with its target, threads and records.
     records_of: the same without connecting, by any part of the device's description in the records.
         With only a `target` for which this machine has no records, that target's one device is taken.
@@ -71,14 +75,34 @@ def compile(
     max_shapes = checked_max_shapes(max_shapes)
     loaded = load_source(model)
     sources = loaded.files
-    if any(entry.is_open for entry in open_inputs(loaded, options.binding)):
-        compiled: Model = OpenModel(loaded, options, db, strict, max_shapes)
+    prepared = _prepared_for_every_size(loaded, options)
+    if isinstance(prepared, str):
+        compiled: Model = OpenModel(loaded, options, db, strict, max_shapes, reason=prepared)
     else:
-        prepared = prepare(loaded, options)
         del loaded  # with any weights that the graph does not use
         compiled = Model(compile_prepared(prepared, options, db, strict)[0], options.threads)
     compiled._sources = sources
     return compiled
+
+
+def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str:
+    """Prepare one program for every size that the options leave open, or return the reason why there can be none."""
+    declared = open_inputs(loaded, options.binding)
+    if not any(entry.is_open for entry in declared):
+        return prepare(loaded, options)
+    options = replace(options, binding=replace(options.binding, is_open=True))
+    reason = options.fixed_shape_reason
+    if reason:
+        with suppress(OpenSizeError):  # what no size can cure is refused now, and not in some later run
+            read_model(loaded, options.binding, options.operators)
+        return reason
+    try:
+        return prepare(loaded, options)
+    except OpenSizeError as error:
+        reason = str(error).rstrip(".")
+    if all(entry.dims is not None for entry in declared):
+        warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=3)
+    return reason
 
 
 def load(path: PathLike, *, threads: int | None = None, target: str | None = None) -> Model:

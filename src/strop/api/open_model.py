@@ -1,4 +1,4 @@
-"""A model with open dimensions, which is compiled for each shape that it meets."""
+"""The fallback for open dimensions that one program cannot serve: compiling for each shape that a run brings."""
 
 import os
 import pickle
@@ -12,12 +12,11 @@ from weakref import WeakValueDictionary
 from numpy.typing import ArrayLike
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.feeds import as_array, check_names
+from strop.codegen.feeds import as_array, check_names, shape_text
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
 from strop.errors import InputError, Listing, ShapeError
-from strop.frontends.onnx import read_model
 from strop.frontends.onnx.inputs import UNNAMED, Declared
 from strop.frontends.onnx.interface import open_inputs, open_outputs
 from strop.frontends.onnx.source import Loaded
@@ -34,11 +33,12 @@ from strop.system.forking import compiling
 class OpenModel(Model):
     """It has no program of its own, and hands each run to the `Model` for that run's shapes."""
 
-    def __init__(self, loaded: Loaded, options: Options, db: PathLike | None, strict: bool, max_shapes: int) -> None:
-        # Unknown operators and a bad database are refused now, and not in some later run.
-        with suppress(ShapeError):
-            read_model(loaded, options.binding, options.operators)
-        open_records(db).close()
+    def __init__(
+        self, loaded: Loaded, options: Options, db: PathLike | None, strict: bool, max_shapes: int, reason: str
+    ) -> None:
+        """`reason` says why one program cannot serve every size."""
+        open_records(db).close()  # a bad database is refused now, and not in some later run
+        self._reason = reason
         self._loaded = loaded.for_rereading()
         self._options = options
         self._strict = strict
@@ -55,7 +55,7 @@ class OpenModel(Model):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy takes the source, and compiles each shape again. Plugins go by value, as they do to workers."""
-        arguments = (self._loaded, pickled(self._options), self._db, self._strict, self._max_shapes)
+        arguments = (self._loaded, pickled(self._options), self._db, self._strict, self._max_shapes, self._reason)
         return _unpickled, arguments, {"_sources": self._sources}
 
     @property
@@ -76,10 +76,11 @@ class OpenModel(Model):
     def _declared_outputs(self) -> list[Declared]:
         return open_outputs(self._loaded, self._options.binding, self._declared)
 
-    def _fixed_program(self) -> Program:
+    def _sole_program(self) -> Program:
         entries = Listing((str(entry) for entry in self._declared if entry.is_open), "; ")
         raise ShapeError(
-            f"a saved model holds fixed shapes, but {entries}. Bind them with shapes= or dims= in strop.compile."
+            f"this model is compiled for each shape, because {self._reason}. A saved one then holds fixed shapes, "
+            f"but {entries}. Bind them with shapes= or dims= in strop.compile."
         ).quoting(entries)
 
     def run(
@@ -95,7 +96,7 @@ class OpenModel(Model):
         return (model or self._model_for(feeds)).run(output_names, feeds)
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
-        check_names(feeds, {x.name: f"{x.dtype}{_describe(x).shape}" for x in self._declared}, self._signature)
+        check_names(feeds, {x.name: f"{x.dtype}{shape_text(x.shape, ',')}" for x in self.get_inputs()}, self._signature)
         shapes = {x.name: as_array(x.name, feeds[x.name], DType.of(x.dtype)).shape for x in self._declared}
         key = tuple(shapes[name] for name in self._open_names)
         with suppress(KeyError):  # shapes that are known never wait for others to compile
@@ -115,8 +116,8 @@ class OpenModel(Model):
         return Model(program, options.threads, self._workspaces)
 
 
-def _unpickled(loaded: Loaded, options: bytes, db: PathLike | None, strict: bool, max_shapes: int) -> OpenModel:
-    return OpenModel(loaded, pickle.loads(options), db, strict, max_shapes)
+def _unpickled(loaded: Loaded, options: bytes, *others: Any) -> OpenModel:
+    return OpenModel(loaded, pickle.loads(options), *others)
 
 
 def checked_max_shapes(count: int) -> int:

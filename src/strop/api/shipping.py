@@ -19,7 +19,7 @@ def save_library(model: Model | PathLike, path: PathLike, *, name: str | None = 
     cc: the command that links a shared library; by default the system's C compiler, else that of the `cross` extra.
     """
     if isinstance(model, Model):
-        program = model._fixed_program()
+        program = model._sole_program()
         sources = list(model._sources)
     elif isinstance(model, str | os.PathLike):
         program = read_program(model)

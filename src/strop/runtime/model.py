@@ -73,9 +73,10 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.strop` file, which `strop.load` reads. `strop.save_library` writes a C library."""
         refuse_to_replace(path, self._sources)
-        write_program(self._fixed_program(), path)
+        write_program(self._sole_program(), path)
 
-    def _fixed_program(self) -> Program:
+    def _sole_program(self) -> Program:
+        """Return the program that serves every run. A model that is compiled for each shape has none."""
         return self._program
 
     def run(
