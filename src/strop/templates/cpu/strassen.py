@@ -6,7 +6,7 @@ levels, the squares are 4x4 and there are 49 factors.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod, sqrt
 from typing import Any, ClassVar, TypeAlias
@@ -17,6 +17,7 @@ from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, constant, minimum, static, unravel, with_lanes
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import Dim, maybe
 from strop.ir.tensor import Shape
 from strop.ops import Conv, MatMul
 from strop.templates import cost, fitted
@@ -55,14 +56,14 @@ class _FlatProduct:
     conv_strides: Shape | None  # None for a matrix product
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Dim:
         return prod(self.row_shape)
 
     @property
     def column_axis(self) -> int:
         return len(self.row_shape) if self.conv_strides is None else CHANNEL
 
-    def input(self, x: View, row: Expr) -> tuple[Pointer, int]:
+    def input(self, x: View, row: Expr) -> tuple[Pointer, Dim]:
         """Return where a row starts, and its stride."""
         index = unravel(row, self.row_shape)
         if self.conv_strides is None:
@@ -122,6 +123,7 @@ class Strassen(Template):
     is_exact: ClassVar[bool] = False
     can_be_default: ClassVar[bool] = False
     mixes_rows: ClassVar[bool] = True  # neighbouring rows are added before they are multiplied
+    handles_open_sizes: ClassVar[bool] = True
 
     levels: int = knob(_levels, "times that the matrices are cut in two")
     tile: RegisterTile = knob(_tiles, "rows x vectors of one factor's product held in registers")
@@ -136,7 +138,9 @@ class Strassen(Template):
         if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
         product = _flat_product(variant.task)
-        is_large = product.rows >= _LEAST_ROWS and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
+        is_large = (
+            maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
+        )
         return is_large and product.depth % 4 == 0  # so that two levels divide it
 
     @property
@@ -260,7 +264,7 @@ class _StrassenKernel:
         self.blocks = schedule.row_blocks(self.product)
 
         width = schedule.tile.vectors * self.lanes
-        settings = (self.product, self.side, width, self.lanes)
+        settings = (replace(self.product, row_shape=()), self.side, width, self.lanes)
         weight_count = schedule.weight_count(self.product, self.lanes)
         self.weights = k.packed(1, Packing(_pack, settings, weight_count, io.dot.right))
         rows = self.blocks.most_rows
