@@ -21,6 +21,7 @@ from strop.graph.passes.gelu import recognise_gelu
 from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
 from strop.graph.passes.log_softmax import recognise_log_partition
+from strop.graph.passes.merged_heads import keep_heads_apart
 from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.views import merge_views
@@ -39,6 +40,7 @@ PASSES = (
     Pass("merge_views", merge_views, 2),
     Pass("recognise_normalization", recognise_normalization, 2),
     Pass("put_queries_first", put_queries_first, 2),
+    Pass("keep_heads_apart", keep_heads_apart, 2),
     Pass("fuse_attention", fuse_attention, 2),
     Pass("fold_batch_norm", fold_batch_norm, 1),  # after the patterns, whose factors it would take away
     Pass("nest_concats", nest_concats, 2),
