@@ -22,6 +22,7 @@ from strop.targets.host_gpus import as_target, gpu_target
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
@@ -124,7 +125,8 @@ def run_op(api, op, *arrays):
 
 def drawn_variant(draw, template, most_flops=4e7):
     while True:
-        variant = cases.variant(draw, _LIKE[template.template])
+        like = _LIKE[template.template]
+        variant = cases.variant(draw, SoftmaxOfProduct if like is BlockedAttention and draw.random() < 0.3 else like)
         if template.applies(variant) and variant.task.flops <= most_flops:
             return variant
 

@@ -131,6 +131,37 @@ def test_attention_whose_shares_are_an_output_too(net):
     assert kinds(net, net.MatMul(shares, heads(net)), shares) == ["matmul", "softmax", "matmul"]
 
 
+def merged(n, x):
+    return n.Reshape(x, [6, 11, 6])
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_merging_heads_with_the_batch_needs_no_copy(net, has_mask):
+    queries = net.Mul(merged(net, heads(net)), 0.5)
+    scores = net.MatMul(queries, net.Transpose(merged(net, heads(net)), perm=[0, 2, 1]))
+    if has_mask:
+        scores = net.Reshape(net.Add(net.Reshape(scores, [2, 3, 11, 11]), net.input(2, 1, 1, 11)), [6, 11, 11])
+    apart = net.Reshape(net.MatMul(net.Softmax(scores), merged(net, heads(net))), [2, 3, 11, 6])
+    joined = net.Reshape(net.Transpose(apart, perm=[0, 2, 1, 3]), [2, 11, 18])
+    assert kinds(net, net.MatMul(joined, net.noise(18, 4))) == ["attention", "matmul"]
+
+
+@pytest.mark.parametrize("mask", [(2, 1, 1, 7), (1, 6, 1, 7), (7,)], ids=str)
+def test_repeating_keys_for_a_group_of_heads_needs_no_copy(net, mask):
+    def repeated():
+        return net.Reshape(net.Expand(net.input(2, 2, 1, 7, 4), [2, 2, 3, 7, 4]), [2, 6, 7, 4])
+
+    scores = net.MatMul(net.input(2, 6, 5, 4), net.Transpose(repeated(), perm=[0, 1, 3, 2]))
+    assert kinds(net, net.MatMul(net.Softmax(net.Add(scores, net.input(*mask))), repeated())) == ["attention"]
+
+
+def test_large_weights_that_are_an_output_are_written_once(net):
+    scores = net.Div(net.MatMul(net.input(4, 520, 8), net.input(4, 8, 515)), 3.0)
+    shares = net.Softmax(net.Add(scores, net.input(515)))
+    outputs = net.MatMul(shares, net.input(4, 515, 8)), net.Reshape(shares, [1, 4, 520, 515])
+    assert kinds(net, *outputs) == ["attention_weights", "matmul"]
+
+
 def test_steps_fuse_through_views(net):
     x = net.input(2, 5, 8)
     y = net.Reshape(net.Gemm(net.Reshape(x, [10, 8]), net.noise(8, 8), net.noise(8)), [2, 5, 8])

@@ -13,11 +13,12 @@ from strop.graph.layout.blocks import BLOCK, has_whole_blocks
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
-from strop.ops.attention import Attention
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
@@ -111,16 +112,19 @@ def rows(draw):
     return _task(draw.choice((ops.Softmax(axes), ops.Normalize(axes, 0.01, draw.random() < 0.7))), shape)
 
 
-def attention(draw):
+def attention(draw, has_values=True):
     batch = tuple(draw.randint(1, 3) for _ in range(draw.randint(0, 2)))
     queries, depth, keys, columns = (draw.choice(COUNTS) for _ in range(4))
     matrices = [(*broadcastable(draw, batch), *sizes) for sizes in ((queries, depth), (depth, keys), (keys, columns))]
+    matrices = matrices if has_values else matrices[:2]
     masks = [broadcastable(draw, (*batch, queries, keys)) for _ in range(draw.randint(0, 2))]
     steps = [EpilogueStep("mul", (StepResult(0), Scalar(0.5, "float32")))]
     steps += [
-        EpilogueStep(draw.choice(("add", "min")), (StepResult(1 + at), Argument(3 + at))) for at in range(len(masks))
+        EpilogueStep(draw.choice(("add", "min")), (StepResult(1 + at), Argument(len(matrices) + at)))
+        for at in range(len(masks))
     ]
-    return _task(Attention(tuple(steps), draw.random() < 0.5), *matrices, *masks)
+    op = Attention(tuple(steps), draw.random() < 0.5) if has_values else AttentionWeights(tuple(steps))
+    return _task(op, *matrices, *masks)
 
 
 def regrouped(draw, shape):
@@ -182,6 +186,7 @@ TASKS = {
     Pooling: pooling,
     TiledMatMul: matmul,
     BlockedAttention: attention,
+    SoftmaxOfProduct: lambda draw: attention(draw, has_values=False),
     Rows: rows,
     Strassen: large_product,
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
@@ -307,7 +312,7 @@ def arrays(draw, drawn):
             values = noise.integers(0, task.inputs[0].shape[task.op.axis], stored)
         if number == 1 and isinstance(task.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
             values /= max(task.flops / 2 / task.output.size, 1) ** 0.5
-        if number == 1 and isinstance(task.op, Attention):
+        if number == 1 and isinstance(task.op, Attention | AttentionWeights):
             values /= x.shape[-2] ** 0.5
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))
     return result

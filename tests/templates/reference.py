@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from strop import ops
-from strop.ops.attention import Attention
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Scalar, StepResult
 
 
@@ -92,6 +92,10 @@ def attention(op, q, k, v, *masks):
     return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, v, *masks))[-1]) @ v
 
 
+def attention_weights(op, q, k, *masks):
+    return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, *masks))[-1])
+
+
 def pad(op, x, fill=None):
     settings = {} if fill is None else {"constant_values": fill}
     return np.pad(x, list(zip(*_halves(op.pads))), op.mode, **settings)
@@ -134,6 +138,7 @@ _OPERATORS = {
     ops.Softmax: softmax,
     ops.Normalize: normalize,
     Attention: attention,
+    AttentionWeights: attention_weights,
     ops.Reduce: lambda op, x: _REDUCERS[op.reducer](x, op.axes, keepdims=True),
     ops.Elementwise: lambda op, *operands: FUNCTIONS[op.function](*operands),
     ops.Pad: pad,

@@ -1,5 +1,6 @@
 """Attention: two matrix products with a softmax between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
@@ -25,19 +26,47 @@ class Attention(Op):
 
     def define(self, *inputs: Tensor) -> Tensor:
         q, k, v, *masks = inputs
-        products = MatMul().define(q, k)
-        shape = broadcast_shapes(products.shape, *(mask.shape for mask in masks))
-        require(shape[-2:] == products.shape[-2:], f"a mask is larger than the scores {products.type}")
-        scores = compute(
-            shape,
-            lambda i: apply_epilogue(self.steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)),
-            "scores",
+        shares = _weights(q, k, masks, self.steps, inputs)
+        kept = (
+            compute(shares.shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0))
+            if self.zero_nan
+            else shares
         )
-        shares = Softmax((scores.rank - 1,)).define(scores)
-        kept = compute(shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0)) if self.zero_nan else shares
         return MatMul().define(kept, v)
 
     def flops(self, *inputs: TensorType) -> int:
         *rows, columns = self.output_type(*inputs).shape
         depth, keys = inputs[1].shape[-2:]
         return 2 * prod(rows) * keys * (depth + columns)
+
+
+@dataclass(frozen=True)
+class AttentionWeights(Op):
+    """softmax(steps(q @ k)), for a model that needs more of it than its product with the values.
+
+    Inputs: q (*batch, queries, depth), k (*batch, depth, keys), then the masks that the steps read.
+    """
+
+    kind: ClassVar[str] = "attention_weights"
+
+    steps: tuple[EpilogueStep, ...] = ()
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        q, k, *masks = inputs
+        return _weights(q, k, masks, self.steps, inputs)
+
+    def flops(self, *inputs: TensorType) -> int:
+        return 2 * self.output_type(*inputs).size * inputs[0].shape[-1]
+
+
+def _weights(
+    q: Tensor, k: Tensor, masks: Sequence[Tensor], steps: Sequence[EpilogueStep], inputs: Sequence[Tensor]
+) -> Tensor:
+    """The steps name each mask by its position among all the operator's `inputs`."""
+    products = MatMul().define(q, k)
+    shape = broadcast_shapes(products.shape, *(mask.shape for mask in masks))
+    require(shape[-2:] == products.shape[-2:], f"a mask is larger than the scores {products.type}")
+    scores = compute(
+        shape, lambda i: apply_epilogue(steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)), "scores"
+    )
+    return Softmax((scores.rank - 1,)).define(scores)

@@ -236,6 +236,14 @@ class Panels:
         vectors += [constant(0, matrix.dtype)] * (self.products - word.size)
         return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
 
+    def copy(self, k: KernelBuilder, matrix: Pointer, strides: Sequence[Dim], columns: MaskedSpan, to: Pointer) -> None:
+        """Pack one panel at run time, from a matrix that has these strides of steps and columns."""
+        width = round_up(columns.size, self.lanes)
+        for word in k.tiles(self.depth, self.products, name="row", tails=range(self.products - 1, 0, -1)):
+            for column in range(0, width, self.lanes):
+                part = MaskedSpan(columns.start + column, min(self.lanes, columns.size - column), columns.active)
+                k.store(to + word.start * width + column * self.products, self.gather(matrix, strides, word, part))
+
 
 class PrefetchSlot(NamedTuple):
     """The tiles that use one panel share the work of prefetching. This tile does part `number` of `of`."""

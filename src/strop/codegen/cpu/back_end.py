@@ -19,6 +19,7 @@ from strop.targets.target import KIB
 from strop.templates import Template, Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
@@ -40,6 +41,7 @@ class CpuBackEnd(BackEnd):
         TiledMatMul,
         Strassen,
         BlockedAttention,
+        SoftmaxOfProduct,
         Rows,
         Strips,
         Auto,

@@ -23,8 +23,8 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
 from strop.ir.sizes import nominal
 from strop.ir.tensor import TensorType
-from strop.ops import Concat, Elementwise, MatMul, Slice, Transpose
-from strop.ops.attention import Attention
+from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.movement import Movement
 
@@ -104,7 +104,7 @@ class _Placer:
         """Copy each result that no kernel has written straight into the caller's memory."""
         names = [*self.graph.outputs, *["check"] * len(self.graph.checks)]
         for name, (value, place) in zip(names, self.outputs):
-            if self._place(value) is not place:
+            if self._place(value) != place:
                 self._copy(self._place(value), place, name, self.view_origins.get(value, ()))
 
     def _place(self, value: Value) -> Placement:
@@ -158,13 +158,17 @@ class _Placer:
         return not own.block and strides.innermost(whole) == strides.innermost(own)
 
     def _new_placement(self, value: Value, order: Order | None) -> Placement:
-        """Return the model's output itself if the value is one and its layout suits, and otherwise new storage."""
+        """Return the model's output if the value, or a reshape of it, is one and the layout suits; else new storage."""
         operand = _dense_operand(value, order)
         output = self.output_places.get(value)
         if output and (output.operand == operand or not self.consumers[value]):
             return output
         if self.is_optimised and not operand.block:
             operand = strides.layout_for_views(value, operand, self.consumers)
+        if self.is_optimised and operand == Operand.dense(value.type):
+            for reader in self.consumers[value]:
+                if isinstance(reader.op, Reshape) and reader in self.output_places:
+                    return Placement(self.output_places[reader].storage, operand)
         return Placement(Storage("activation", value.type), operand)
 
     def _copy_in_order(self, value: Value, order: Order, reader: Node) -> Placement:
@@ -212,7 +216,7 @@ class _Placer:
         """Return the order of the largest computed input, preferring one that is not row-major."""
         operands = [place.operand for place in inputs]
         alike = [x for x in operands if len(x.shape) == len(node.shape) and not x.constant]
-        if not alike or isinstance(node.op, MatMul | Attention) or not self.is_optimised:
+        if not alike or isinstance(node.op, MatMul | Attention | AttentionWeights) or not self.is_optimised:
             return None
         leader = max(alike, key=lambda x: (nominal(x.type.size), x != Operand.dense(x.type)))
         if leader.block:

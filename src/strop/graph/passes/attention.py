@@ -4,10 +4,15 @@ softmax(matmul(q * a, k * b) + mask) @ v  ->  attention(q, k, v, mask)
 
 Between the first product and the softmax there may be any elementwise nodes, and anywhere reshapes
 of the batch axes. The softmax may be followed by where(is_nan(p), 0, p).
+
+If the weights are needed elsewhere too, as when they are an output, the first half alone is fused:
+
+softmax(matmul(q * a, k * b) + mask)  ->  attention_weights(q, k, mask)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,23 +20,35 @@ from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of, matches, scalar
 from strop.ir.dtypes import FLOAT32
+from strop.ir.sizes import nominal
 from strop.ir.tensor import Shape
-from strop.ops import Elementwise, MatMul, Reshape, Softmax, Transpose
-from strop.ops.attention import Attention
+from strop.ops import Elementwise, Expand, MatMul, Op, Reshape, Softmax, Transpose
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep
 
 _MOST_NODES = 16  # between the two products
+_LEAST_WEIGHTS = 1 << 20  # elements; fewer scores stay in the cache between a product and a softmax anyway
 
 
 def fuse_attention(graph: Graph) -> Graph:
+    graph = _fuse_chains(graph, MatMul, _attention_node).without_dead_nodes()
+    return _fuse_chains(graph, Softmax, _weights_node)
+
+
+def _fuse_chains(
+    graph: Graph, last_op: type[Op], fused_node: Callable[[Sequence[Node], Mapping[Value, Value]], Node | None]
+) -> Graph:
+    """Replace each chain from a product to a `last_op` by what `fused_node` makes of it, if anything."""
     consumers = graph.consumers()
     results = set(graph.results)
     current: dict[Value, Value] = {}  # what each original node has become
 
     def fuse(node: Node, original: Node) -> Value:
-        chain = _chain(original, consumers, results) if isinstance(node.op, MatMul) else None
-        attention = _attention_node(chain, current) if chain else None
-        current[original] = attention or node
+        chain = _chain(original, consumers, results) if isinstance(node.op, last_op) else None
+        fused = fused_node(chain, current) if chain else None
+        if fused and fused.shape != node.shape:
+            fused = Node.of(Reshape(node.shape), [fused], node.origins)
+        current[original] = fused or node
         return current[original]
 
     return graph.rewrite(fuse)
@@ -59,44 +76,82 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
     if last.dtype != FLOAT32 or 0 in (last.type.size, scores.type.size) or not leads_to_product(scores, _MOST_NODES):
         return None
     is_private = all(reader is last or found.get(reader) for node in chain for reader in consumers[node])
-    return [*chain, last] if is_private and last.inputs[1] not in chain else None
+    return [*chain, last] if is_private and not any(x in chain for x in last.inputs[1:]) else None
 
 
-def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Value | None:
+def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Node | None:
     """Return one node that computes the chain, or None if it is not attention."""
-    first, *between, last = chain
-    work = [node for node in between if not isinstance(node.op, Reshape)]
+    *_, last = chain
+    work = [node for node in chain[1:-1] if not isinstance(node.op, Reshape)]
     softmaxes = [node for node in work if isinstance(node.op, Softmax)]
-    if len(softmaxes) != 1 or softmaxes[0].op != Softmax((len(softmaxes[0].shape) - 1,)):
+    if len(softmaxes) != 1 or not _is_along_keys(softmaxes[0]):
         return None
     before = work[: work.index(softmaxes[0])]
     after = work[work.index(softmaxes[0]) + 1 :]
     guards = matches(("where", ("is_nan", "p"), 0, "p"), after[-1]) if len(after) == 2 else ()
     if after and not any(_before_reshapes(match.values["p"]) is softmaxes[0] for match in guards):
         return None
+    scores = _scores(chain, before, current)
+    if scores is None:
+        return None
+    values = _with_batch_axes(
+        current.get(last.inputs[1], last.inputs[1]), last.shape[:-2], scores.batch, scores.origins
+    )
+    if values is None:
+        return None
+    op = Attention(tuple(map(_renumber_masks, scores.steps)), zero_nan=bool(after))
+    return Node.of(op, (scores.queries, scores.keys, values, *scores.masks), scores.origins)
+
+
+def _weights_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Node | None:
+    """Return one node that computes a chain which ends in a softmax, or None if that would gain nothing."""
+    first, *between, last = chain
+    if not _is_along_keys(last) or nominal(last.type.size) < _LEAST_WEIGHTS or isinstance(first.inputs[1], Constant):
+        return None
+    before = [node for node in between if not isinstance(node.op, Reshape)]
+    scores = None if any(isinstance(node.op, Softmax) for node in before) else _scores(chain, before, current)
+    if scores is None:
+        return None
+    return Node.of(AttentionWeights(scores.steps), (scores.queries, scores.keys, *scores.masks), scores.origins)
+
+
+def _is_along_keys(softmax: Node) -> bool:
+    return softmax.op == Softmax((len(softmax.shape) - 1,))
+
+
+class _Scores(NamedTuple):
+    """What a softmax reads, as one product with an epilogue."""
+
+    batch: Shape
+    queries: Value
+    keys: Value
+    masks: list[Value]
+    steps: tuple[EpilogueStep, ...]
+    origins: list[str]
+
+
+def _scores(chain: Sequence[Node], before: Sequence[Node], current: Mapping[Value, Value]) -> _Scores | None:
+    """`before` are the chain's elementwise nodes ahead of its softmax. Return None if the batch axes do not agree."""
+    first, *between, last = chain
     if first.dtype != last.dtype or any(node.type.size != last.inputs[0].type.size for node in (first, *between)):
         return None
-
     origins = [name for node in chain for name in node.origins]
-    masked = [node.shape for node in before if any(x not in chain and x.type.size > 1 for x in node.inputs)]
+    masked = [node.shape for node in before if any(x not in chain and x.type.size != 1 for x in node.inputs)]
     batch = (masked or [first.shape])[0][:-2]
     if any(shape[:-2] != batch for shape in masked):
         return None
     operands = []
     scale = 1.0
-    for value, product in ((first.inputs[0], first), (first.inputs[1], first), (last.inputs[1], last)):
-        x = current.get(value, value)
-        factor = 1.0
-        if product is first:
-            x, factor = _without_scale(x, origins)
-        operand = _with_batch_axes(x, product.shape[:-2], batch, origins)
+    for value in first.inputs:
+        x, factor = _without_scale(current.get(value, value), origins)
+        operand = _with_batch_axes(x, first.shape[:-2], batch, origins)
         if operand is None:
             return None
         operands.append(operand)
         scale *= factor
 
     # What happens to the scores becomes an epilogue of the first product.
-    group = [Node.of(MatMul(), operands[:2], origins)]
+    group = [Node.of(MatMul(), operands, origins)]
     renamed: dict[Value, Value] = {x: current[x] for node in before for x in node.inputs if x in current}
     if scale != 1:
         group.append(Node.of(Elementwise("mul"), (group[0], Constant.of(np.array(scale, FLOAT32))), origins))
@@ -108,9 +163,8 @@ def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Va
         ]
         group.append(_without_division(Node.of(node.op, inputs, origins)))
         renamed[node] = group[-1]
-    (_, _, *masks), steps = epilogue_of(group)
-    fused = Node.of(Attention(tuple(map(_renumber_masks, steps)), bool(after)), (*operands, *masks), origins)
-    return fused if fused.shape == last.shape else Node.of(Reshape(last.shape), [fused], last.origins)
+    (queries, keys, *masks), steps = epilogue_of(group)
+    return _Scores(batch, queries, keys, masks, steps, origins)
 
 
 def _before_reshapes(value: Value) -> Value:
@@ -121,7 +175,7 @@ def _before_reshapes(value: Value) -> Value:
 
 def _without_scale(x: Value, origins: list[str], depth: int = _MOST_NODES) -> tuple[Value, float]:
     """Return `x` without its multiplication by a scalar, and that scalar. After a view, it would need a kernel."""
-    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose) and depth:
+    if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose | Expand) and depth:
         source, factor = _without_scale(x.inputs[0], origins, depth - 1)
         return x if source is x.inputs[0] else Node.of(x.op, [source], x.origins), factor
     for match in matches(("mul", "x", "factor"), x):

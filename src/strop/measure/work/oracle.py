@@ -14,7 +14,7 @@ from strop.ir.loops import Array
 from strop.ir.tensor import Tensor
 from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
 from strop.ops import Conv, ConvTranspose, MatMul
-from strop.ops.attention import Attention
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
 from strop.ops.recurrent import Recurrent
 
@@ -179,7 +179,7 @@ def _terms(task: Task) -> dict[int, float]:
         return {number: math.prod(task.inputs[number].shape[1:]) for number in filters}
     if isinstance(task.op, Recurrent):  # at half the usual gain, or rounding would grow with each step
         return {1: 4 * task.inputs[1].shape[0], 4: 4}
-    if isinstance(task.op, Attention):
+    if isinstance(task.op, Attention | AttentionWeights):
         return {1: task.inputs[1].shape[-2]}
     if isinstance(task.op, Conv | ConvTranspose | MatMul):
         return {1: task.flops / (2 * task.output.size)}

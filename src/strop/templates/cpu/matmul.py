@@ -148,13 +148,5 @@ class _CopiedPanels:
         self.copy = k.scratch("panel", panels.padded_depth * panels.width, "private", b.start.dtype)
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan) -> Pointer:
-        lanes = self.panels.lanes
-        width = round_up(columns.size, lanes)
-        start = self.b.at(*matrix, 0, 0)
-        products = self.panels.products
-        for word in self.k.tiles(self.panels.depth, products, name="row", tails=range(products - 1, 0, -1)):
-            for column in range(0, width, lanes):
-                vector_columns = MaskedSpan(columns.start + column, min(lanes, columns.size - column), columns.active)
-                vector = self.panels.gather(start, self.b.strides[-2:], word, vector_columns)
-                self.k.store(self.copy + word.start * width + column * products, vector)
+        self.panels.copy(self.k, self.b.at(*matrix, 0, 0), self.b.strides[-2:], columns, self.copy)
         return self.copy

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
 from strop.ir.expr import Expr, apply, cast, constant, ravel, static, unravel, with_lanes
-from strop.ir.loops import Pointer, axis_order, ceil_div, only_active
+from strop.ir.loops import Pointer, View, axis_order, ceil_div, only_active
 from strop.ir.sizes import is_open, least, maybe, nominal
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
@@ -89,7 +89,7 @@ class Rows(Template):
         for (block,) in k.parallel(blocks.count):
             for tile, _ in blocks.each_tile(k, block, tails=[1]):
                 positions = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in tile.indices()]
-                rows = _RowTile(k, io, axes.inner, positions)
+                rows = RowTile(k, io, io.inputs[0], axes.inner, positions)
                 if isinstance(op, Normalize):
                     rows.normalize(op)
                 else:
@@ -120,19 +120,20 @@ class _RowVector(NamedTuple):
 Term: TypeAlias = Callable[[_RowVector], Expr]
 
 
-class _RowTile:
+class RowTile:
     """Emits the code for a few rows that go together."""
 
     def __init__(
-        self, k: KernelBuilder, io: Operands, axes: Sequence[int], positions: Sequence[dict[int, Expr]]
+        self, k: KernelBuilder, io: Operands, source: View, axes: Sequence[int], positions: Sequence[dict[int, Expr]]
     ) -> None:
-        """`axes` are those within a row. Each row is given by its position along the other axes."""
+        """`axes` are those within a row of `source`. Each row is given by its position along the other axes."""
         self.k = k
         self.io = io
+        self.source = source
         self.axes = axes
         self.positions = positions
         self.lanes = io.target.lanes
-        self.dtype = io.inputs[0].start.dtype
+        self.dtype = source.start.dtype
         self.shape = _extents(io.variant, axes)
 
     def normalize(self, op: Normalize) -> None:
@@ -153,7 +154,7 @@ class _RowTile:
         self._store(deviation, [1 / apply("sqrt", variance + op.epsilon) for variance in variances])
 
     def softmax(self, scratch: Sequence[Pointer]) -> None:
-        """`scratch` has room for each row's powers."""
+        """`scratch` has room for each row's powers. It may be the row itself."""
         peaks = self._reduce("max", self._load)
 
         def in_scratch(at: _RowVector) -> Pointer:
@@ -175,7 +176,7 @@ class _RowTile:
 
     def _load(self, at: _RowVector) -> Expr:
         index = self._index(at.row, (*at.line, at.span.start))
-        return self.io.inputs[0].load(index, self.axes[-1], at.span.size, at.span.active)
+        return self.source.load(index, self.axes[-1], at.span.size, at.span.active)
 
     def _vectors(self, part: Piece) -> Iterator[MaskedSpan]:
         """Loop over the vectors of a part of a line."""

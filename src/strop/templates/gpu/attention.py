@@ -11,7 +11,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.loops import Pointer
 from strop.ops import MatMul, Softmax
-from strop.ops.attention import Attention
+from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.targets import Target
 from strop.templates.gpu.base import GpuTemplate
@@ -27,7 +27,7 @@ _RANKS = [1, 2, 3, 5, 8, 13, 21, 34]
 
 
 class _AttentionPart(NamedTuple):
-    """One of the three kernels."""
+    """One of the kernels."""
 
     template: type[Template]
     variant: Variant
@@ -35,38 +35,44 @@ class _AttentionPart(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _parts(variant: Variant) -> tuple[_AttentionPart, _AttentionPart, _AttentionPart]:
+def _parts(variant: Variant) -> tuple[_AttentionPart, ...]:
     op = variant.task.op
-    assert isinstance(op, Attention)
+    assert isinstance(op, Attention | AttentionWeights)
     inputs = [replace(x, constant=False) for x in variant.inputs]
-    queries, keys, values = inputs[:3]
-    masks = range(3, len(variant.task.inputs))
+    queries, keys = inputs[:2]
+    masks = range(3 if isinstance(op, Attention) else 2, len(variant.task.inputs))
     epilogue_inputs = range(masks.stop, len(inputs))
 
     first_product = Task(MatMul(), (queries.type, keys.type))
     square = Operand.dense(first_product.output)
     scores = Variant(first_product, (queries, keys, *(inputs[n] for n in masks)), square, _renumbered(op.steps, masks))
+    scores_part = _AttentionPart(GpuMatMul, scores, (0, 1, *masks, "scores"))
 
     softmax = Task(Softmax((len(square.shape) - 1,)), (square.type,))
+    if isinstance(op, AttentionWeights):
+        steps = _renumbered(variant.steps, epilogue_inputs, first=1)
+        weights = Variant(softmax, (square, *(inputs[n] for n in epilogue_inputs)), variant.output, steps)
+        return scores_part, _AttentionPart(GpuRows, weights, ("scores", *epilogue_inputs, "output"))
     zero_nan = (
         EpilogueStep("is_nan", (StepResult(0),)),
         EpilogueStep("where", (StepResult(1), Scalar(0.0, square.dtype), StepResult(0))),
     )
     shares = Variant(softmax, (square,), square, zero_nan if op.zero_nan else ())
 
+    values = inputs[2]
     second_product = Task(MatMul(), (square.type, values.type))
     operands = (square, values, *(inputs[n] for n in epilogue_inputs))
     output = Variant(second_product, operands, variant.output, _renumbered(variant.steps, epilogue_inputs))
     return (
-        _AttentionPart(GpuMatMul, scores, (0, 1, *masks, "scores")),
+        scores_part,
         _AttentionPart(GpuRows, shares, ("scores", "shares")),
         _AttentionPart(GpuMatMul, output, ("shares", 2, *epilogue_inputs, "output")),
     )
 
 
-def _renumbered(steps: Sequence[EpilogueStep], inputs: range) -> tuple[EpilogueStep, ...]:
-    """Return the steps for a kernel in which their `inputs` come right after the two of a product."""
-    shift = 2 - inputs.start
+def _renumbered(steps: Sequence[EpilogueStep], inputs: range, first: int = 2) -> tuple[EpilogueStep, ...]:
+    """Return the steps for a kernel in which their `inputs` begin at position `first`."""
+    shift = first - inputs.start
     renumbered = []
     for step in steps:
         args = tuple(Argument(arg.number + shift) if isinstance(arg, Argument) else arg for arg in step.args)
@@ -87,7 +93,8 @@ def _best_schedules(template: type[Template], variant: Variant, target: Target) 
 @dataclass(frozen=True)
 class GpuAttention(GpuTemplate):
     """Attention as three kernels that read their operands in place: a product with the masks fused after it, a
-    softmax, and another product. Each has one of its own template's schedules with the best estimates.
+    softmax, and another product. Each has one of its own template's schedules with the best estimates. Attention's
+    weights alone are the first two.
 
     scores = steps(queries @ keys)
     shares = softmax(scores)
@@ -102,12 +109,13 @@ class GpuAttention(GpuTemplate):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, Attention) or variant.has_blocks:
+        if not isinstance(variant.task.op, Attention | AttentionWeights) or variant.has_blocks:
             return False
-        scores, _, output = (part.variant for part in _parts(variant))
-        masks = variant.task.inputs[3:]
-        masks_add_no_axes = all(_broadcasts_to(mask.shape, scores.output.shape) for mask in masks)
-        return masks_add_no_axes and GpuMatMul.applies(scores) and GpuMatMul.applies(output)
+        parts = _parts(variant)
+        scores = parts[0].variant
+        masks_add_no_axes = all(_broadcasts_to(mask.shape, scores.output.shape) for mask in scores.inputs[2:])
+        products = [part.variant for part in parts if part.template is GpuMatMul]
+        return masks_add_no_axes and all(map(GpuMatMul.applies, products))
 
     def _schedules(self, variant: Variant, target: Target) -> list[tuple[_AttentionPart, Schedule]]:
         schedules = []
@@ -120,7 +128,8 @@ class GpuAttention(GpuTemplate):
         square = _parts(io.variant)[0].variant.output.type
         starts: dict[Place, Pointer] = {number: view.start for number, view in enumerate(io.inputs)}
         starts["scores"] = k.scratch("scores", square.size, "shared", square.dtype)
-        starts["shares"] = k.scratch("shares", square.size, "shared", square.dtype)
+        if isinstance(io.variant.task.op, Attention):
+            starts["shares"] = k.scratch("shares", square.size, "shared", square.dtype)
         starts["output"] = io.output.start
         for part, schedule in self._schedules(io.variant, io.target):
             schedule.emit(k, Operands(k, part.variant, io.target, [starts[place] for place in part.places]))

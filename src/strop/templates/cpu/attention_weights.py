@@ -1,0 +1,124 @@
+"""Attention's weights, `softmax(queries @ keys)`, for a model that needs them in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+from strop.graph.task import Operand, Task, Variant
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import Expr, constant, ravel
+from strop.ir.loops import Pointer, View, ceil_div, round_up
+from strop.ops import MatMul
+from strop.ops.attention import AttentionWeights
+from strop.templates import cost, fitted
+from strop.templates.cpu.rows import RowTile
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
+from strop.templates.product import row_start
+from strop.templates.register_tile import Blocks, Panels, RegisterTile, Sums, product_cycles, register_tiles
+from strop.templates.template import Template, Workload, knob
+from strop.templates.vectors import SIDE_BY_SIDE
+
+
+def _tiles(workload: Workload) -> list[RegisterTile]:
+    queries, keys = workload.task.output.shape[-2:]
+    return register_tiles(workload.target, queries, keys, workload.dot)
+
+
+@dataclass(frozen=True)
+class SoftmaxOfProduct(Template):
+    """Attention's weights, for a few queries at a time. Their scores stay in the cache, so that only the weights
+    go to memory.
+
+    for each head and panel of keys (parallel): pack the panel
+    for each head and block of queries (parallel):
+        for each panel of keys and tile of queries: multiply, scale and mask
+        for each few queries: find their largest scores; sum their powers; scale, finish and store
+    """
+
+    template: ClassVar[str] = "attention_weights"
+    handles_open_sizes: ClassVar[bool] = True
+
+    tile: RegisterTile = knob(_tiles, "queries x vectors of keys held in registers")
+    tiles: int = knob([2, 4, 8], "tiles of queries in one block")
+    unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        if not isinstance(variant.task.op, AttentionWeights) or variant.has_blocks:
+            return False
+        inputs = variant.task.inputs
+        return has_plain_dot(inputs[0].dtype) and all(x.size for x in inputs)
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        queries, keys = io.inputs[:2]
+        *heads, query_count, key_count = io.output.shape
+        key_axis = len(heads) + 1
+        lanes = io.target.lanes
+        depth = keys.shape[-2]
+        panels = Panels(depth, key_count, self.tile.vectors * lanes, lanes, dot=io.dot)
+        packed_keys = _packed_keys(k, keys, panels)
+        blocks = Blocks(query_count, self.tile.rows, self.tile.rows * self.tiles)
+        row_stride = round_up(key_count, 2 * lanes) + lanes  # an odd number of vectors, to use all the cache's sets
+        scratch = k.scratch("scores", blocks.most_rows * row_stride, "private", keys.start.dtype)
+
+        for *head, block in k.parallel(*heads, blocks.count):
+            first, end = map(k.let, blocks.rows(block))
+            # The scratch is seen as the whole matrix of scores, of which only the block's rows exist.
+            scores = View(scratch + -first * row_stride, io.output.shape, (*[0] * len(heads), row_stride, 1))
+            product = _product_operands(k, io, scores)
+            for columns in k.masked_tiles(key_count, panels.width, lanes, name="keys"):
+                panel = packed_keys + panels.offset(_matrix_number(keys, head), columns)
+                for tile, _ in blocks.each_tile(k, block):
+                    rows = [(*head, query) for query in tile.indices()]
+                    sums = Sums(k, (tile.size, columns.size), panel, panels, None, io.target)
+                    sums.accumulate(
+                        [row_start(queries, row) for row in rows], depth, queries.strides[-1], 0, self.unroll
+                    )
+                    product.finish(sums.results(rows, columns.start), key_axis, columns.active)
+            for tile in k.tiles(end - first, SIDE_BY_SIDE, name="queries", tails=[1]):
+                rows = [(*head, first + query) for query in tile.indices()]
+                row_tile = RowTile(k, io, scores, [key_axis], [dict(enumerate(row)) for row in rows])
+                row_tile.softmax([scores.at(*row, 0) for row in rows])
+
+    def estimate(self, workload: Workload) -> float:
+        *heads, queries, keys = workload.task.output.shape
+        depth = workload.task.inputs[1].shape[-2]
+        blocks = Blocks(queries, self.tile.rows, self.tile.rows * self.tiles)
+        one_vector = fitted.SOFTMAX_VECTOR + epilogue_cycles(workload.variant)
+        compute = product_cycles(self.tile, workload.target, queries, keys, depth, self.unroll, workload.dot)
+        compute += queries * ceil_div(keys, workload.target.lanes) * one_vector + blocks.count * fitted.WORK_ITEM
+
+        # Each block reads all the keys. It writes its scores, and reads them again for the softmax.
+        footprint = keys * (depth + 2 * blocks.most_rows)
+        memory = cost.fetch(workload, blocks.count * keys * depth + 2 * queries * keys, footprint)
+        one_head = cost.overlapped(compute, memory, fitted.REREAD_HIDDEN) + keys * depth * fitted.ATTENTION_COPY
+        return cost.on_threads(workload, prod(heads) * one_head, prod(heads) * blocks.count)
+
+
+def _packed_keys(k: KernelBuilder, keys: View, panels: Panels) -> Pointer:
+    """Emit the stage that copies the keys into panels, and return where those start."""
+    heads = keys.shape[:-2]
+    packed = k.scratch("keys", prod(heads) * panels.size, "shared", keys.start.dtype)
+    for *head, number in k.parallel(*heads, panels.count):
+        for columns in k.masked_tile(panels.columns, panels.width, panels.lanes, number):
+            panel = packed + panels.offset(ravel(head, heads), columns)
+            panels.copy(k, keys.at(*head, 0, 0), keys.strides[-2:], columns, panel)
+    return packed
+
+
+def _matrix_number(keys: View, head: Sequence[Expr]) -> Expr:
+    """Return which matrix of keys a head reads. They may broadcast along any axis."""
+    shape = keys.shape[:-2]
+    index = head[len(head) - len(shape) :]
+    return ravel([constant(0) if size == 1 else at for at, size in zip(index, shape)], shape)
+
+
+def _product_operands(k: KernelBuilder, io: Operands, scores: View) -> Operands:
+    """Return the operands of the product alone, whose epilogue scales and masks it, and writes to `scores`."""
+    task = io.variant.task
+    assert isinstance(task.op, AttentionWeights)
+    count = len(task.inputs)
+    output = Operand(scores.shape, scores.start.dtype, scores.strides)
+    variant = Variant(Task(MatMul(), task.inputs[:2]), io.variant.inputs[:count], output, task.op.steps)
+    return Operands(k, variant, io.target, [*(x.start for x in io.inputs[:count]), scores.start])
