@@ -95,7 +95,7 @@ def test_nodes_that_change_nothing_or_that_nothing_reads_are_left_out():
 def test_einsum_and_resize():
     g, x = builder_with_input()
     gram = einsum(g, "ij, kj -> ik", [x, x])
-    coordinates = scaled_coordinates(g, stretches_to_sizes(gram, (1,), (6,)), "asymmetric")
+    coordinates = scaled_coordinates(g, stretches_to_sizes(g, gram, (1,), (6,)), "asymmetric")
     g.output("y", resize_nearest(g, gram, coordinates, "floor"))
     (y,) = compile_graph(g.finish()).run(None, {"x": X})
     np.testing.assert_array_equal(y, (X @ X.T).repeat(3, 1))

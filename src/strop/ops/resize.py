@@ -1,14 +1,59 @@
 """Resampling. Coordinate conventions live in tables, so one operator serves them all."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, TypeAlias
 
-from strop.ir.expr import Expr, Index, fma
+from strop.ir.dtypes import FLOAT32, FLOAT64
+from strop.ir.expr import Expr, Index, cast, constant, equal, fma, where
+from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
-from strop.ops.base import Op, require, require_one_type
+from strop.ops.base import Op, require, require_equal, require_one_type
 from strop.ops.indexing import data_index
 
+CoordinateMode: TypeAlias = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
+]
+
 _MOST_UNROLLED = 4  # taps
+
+
+@dataclass(frozen=True)
+class SourceCoordinates(Op):
+    """Where each of `new` positions lies among `old` ones. Input: the scale from old to new, a float32 scalar.
+
+    It rounds at the same steps as ONNX Runtime does, since rounding decides which pixel is nearest.
+    """
+
+    kind: ClassVar[str] = "source_coordinates"
+
+    old: Dim
+    new: Dim
+    mode: CoordinateMode
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        (scale,) = inputs
+
+        def element(i: Indices) -> Expr:
+            at = cast(i[0], FLOAT32)
+            return where(equal(scale[()], 1), at, self._scaled(at, scale[()]))
+
+        return compute((self.new,), element, self.kind)
+
+    def _scaled(self, at: Expr, scale: Expr) -> Expr:
+        match self.mode:
+            case "align_corners":
+                return at * (self.old - 1) / greatest(self.new - 1, 1)
+            case "asymmetric":
+                return at / scale
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / scale
+            case "pytorch_half_pixel":
+                return where(constant(self.new) > 1, (at + 0.5) / scale - 0.5, 0)
+            case "half_pixel_symmetric":
+                old = constant(self.old, FLOAT32)
+                offset = old / 2 * (1 - self.new / (scale * old))
+                return cast(cast(offset, FLOAT64) + (cast(at, FLOAT64) + 0.5) / cast(scale, FLOAT64) - 0.5, FLOAT32)
+        return (at + 0.5) / scale - 0.5
 
 
 @dataclass(frozen=True)
@@ -41,10 +86,11 @@ class Interpolate(Op):
         x, indices, weights = inputs
         axis = self.axis
         require_one_type((x, weights))
-        require(0 <= axis < x.rank and x.shape[axis] > 0, f"{x.type} has nothing along axis {axis}")
-        fits = indices.rank == 2 and indices.shape == weights.shape and indices.shape[1] > 0
-        require(fits, f"indices {indices.type} and weights {weights.type} must be tables of one shape")
+        problem = f"indices {indices.type} and weights {weights.type} must be tables of one shape"
+        require_equal(indices.shape, weights.shape, problem)
+        require(indices.rank == 2 and indices.shape[1] != 0, problem)
         positions, taps = indices.shape
+        require(0 <= axis < x.rank and least(positions, 1) <= x.shape[axis], f"{x.type} has nothing along axis {axis}")
 
         def sample(i: Indices, tap: Index) -> Expr:
             return x[*i[:axis], data_index(indices[i[axis], tap], x.shape[axis]), *i[axis + 1 :]]
@@ -56,6 +102,6 @@ class Interpolate(Op):
             return total
 
         shape = (*x.shape[:axis], positions, *x.shape[axis + 1 :])
-        if taps > _MOST_UNROLLED:
+        if is_open(taps) or taps > _MOST_UNROLLED:
             return reduce("sum", shape, (taps,), lambda i, r: sample(i, r[0]) * weights[i[axis], r[0]], self.kind)
         return compute(shape, element, self.kind)

@@ -4,12 +4,13 @@ Resizing and sampling read only these tables, which are constants wherever the c
 """
 
 from abc import ABC
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from typing import ClassVar, Literal, TypeAlias
 
 from strop.ir.dtypes import INDEX, INT32
 from strop.ir.expr import Expr, apply, cast, clamp, constant, maximum, minimum, where, within
+from strop.ir.sizes import Dim, greatest, least
 from strop.ir.tensor import Indices, Tensor, compute
 from strop.ops.base import Op, require
 from strop.ops.reduction import reduce_axes
@@ -18,7 +19,7 @@ Filter: TypeAlias = Literal["nearest", "linear", "cubic"]
 # Beyond the ends: -1; the end pixel; mirrored about the end pixel's centre; mirrored about its outer side.
 Outside: TypeAlias = Literal["marked", "edge", "reflect", "symmetric"]
 
-_RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}
+RADIUS = {"nearest": 0, "linear": 1, "cubic": 2}  # in pixels
 _FARTHEST = 2.0**40  # so that an infinite coordinate is merely outside
 
 
@@ -26,17 +27,19 @@ _FARTHEST = 2.0**40  # so that an infinite coordinate is merely outside
 class _Taps(Op, ABC):
     """Input: coordinates, in pixels. The output has a further axis, of taps."""
 
-    extent: int
+    extent: Dim
     filter: Filter
     widening: float = 1.0  # of the filter, against aliasing
+    open_radius: Dim = field(default=0, kw_only=True)  # of the widened filter, if open sizes decide the widening
 
     @property
-    def taps(self) -> int:
-        return max(2 * ceil(_RADIUS[self.filter] * self.widening), 1)
+    def taps(self) -> Dim:
+        radius = self.open_radius or ceil(RADIUS[self.filter] * self.widening)
+        return 2 * radius or 1
 
     def locate(self, coordinates: Tensor, i: Indices) -> tuple[Expr, Expr]:
         """Return a tap's pixel, and its distance from the coordinate."""
-        require(self.extent > 0, "an empty axis cannot be sampled")
+        require(least(coordinates.type.size, 1) <= self.extent, "an empty axis cannot be sampled")
         at = clamp(coordinates[i[:-1]], -_FARTHEST, _FARTHEST)
         whole = apply("round" if self.filter == "nearest" else "floor", at)
         step = i[-1] - (self.taps - 1) // 2
@@ -58,28 +61,33 @@ class TapIndices(_Taps):
             return where(within(pixel, self.extent), pixel, -1)
         if self.outside == "edge" or self.extent == 1:
             return clamp(pixel, 0, self.extent - 1)
-        repeats_end = self.outside == "symmetric"
-        period = 2 * (self.extent - 1 + repeats_end)
-        return minimum(pixel % period, period - repeats_end - pixel % period)
+        if self.outside == "symmetric":
+            period = greatest(2 * self.extent, 1)
+            return minimum(pixel % period, period - 1 - pixel % period)
+        period = greatest(2 * (self.extent - 1), 1)
+        return minimum(pixel % period, period - pixel % period)
 
 
 @dataclass(frozen=True)
 class TapWeights(_Taps):
+    """With an `open_radius`, a second input holds the inverse of the widening."""
+
     kind: ClassVar[str] = "tap_weights"
 
     cubic_slope: float = -0.75  # of Keys's filter, one pixel from its centre
     exclude_outside: bool = False
 
     def define(self, *inputs: Tensor) -> Tensor:
-        (at,) = inputs
+        at = inputs[0]
+        narrowing = inputs[1][()] if self.open_radius else 1 / self.widening
 
         def weight(i: Indices) -> Expr:
             pixel, distance = self.locate(at, i)
-            value = self._response(distance * (1 / self.widening))
+            value = self._response(distance * narrowing)
             return where(within(pixel, self.extent), value, 0) if self.exclude_outside else value
 
         weights = compute((*at.shape, self.taps), weight)
-        if self.widening == 1 and not self.exclude_outside:
+        if self.widening == 1 and not self.open_radius and not self.exclude_outside:
             return weights
         total = reduce_axes("sum", weights, (at.rank,))
         return compute(weights.shape, lambda i: weights[i] / total[i])

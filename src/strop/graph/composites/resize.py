@@ -1,27 +1,32 @@
 """Resize a tensor, one axis at a time, from where each output position lies in the input.
 
-Coordinates are computed in float32, as ONNX Runtime does: rounding decides which pixel is nearest.
+Coordinates are computed in float32, as ONNX Runtime does: rounding decides which pixel is nearest. They are one vector
+for each axis, which is a constant if the sizes are fixed, and is otherwise computed in each run.
 
-    stretches = stretches_to_sizes(x, (2, 3), (64, 64))
+    stretches = stretches_to_sizes(g, x, (2, 3), (64, 64))
     y = resize_filtered(g, x, scaled_coordinates(g, stretches, "half_pixel"), "linear")
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from strop.errors import OpenSizeError
 from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, require_dtype
-from strop.graph.graph import Value
+from strop.graph.graph import Node, Value
 from strop.graph.limits import check_tensor
-from strop.ir.dtypes import FLOAT32, FLOAT64, INT32
+from strop.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from strop.ir.loops import Array
-from strop.ir.tensor import TensorType
+from strop.ir.sizes import Dim, Real, exact_quotient, greatest, indicator, is_open, least, nominal
+from strop.ir.tensor import Shape, TensorType
 from strop.ops import Gather, Interpolate
 from strop.ops.base import require
-from strop.ops.resize import Repeat
-from strop.ops.taps import Filter, TapIndices, TapWeights
+from strop.ops.resize import CoordinateMode, Repeat, SourceCoordinates
+from strop.ops.taps import RADIUS, Filter, TapIndices, TapWeights
 
 _TIE = 1e-6  # a coordinate this close to halfway is taken to be halfway
 ROUNDINGS = {  # a shift, and the function after it
@@ -30,6 +35,7 @@ ROUNDINGS = {  # a shift, and the function after it
     "floor": (0, "floor"),
     "ceil": (0, "ceil"),
 }
+_SHORT_AXIS = 3  # pixels: the first, the last, and one that stands for all between them
 
 
 @dataclass(frozen=True)
@@ -37,62 +43,82 @@ class Stretch:
     """What happens to one axis."""
 
     axis: int
-    old: int
-    new: int
-    scale: np.float32
+    old: Dim
+    new: Dim
+    scale: float | Real  # rounded to float32
 
-    def coordinates(self, mode: str) -> Array:
-        """Return where each output position lies in the input."""
-        at = np.arange(self.new, dtype=np.float32)
-        match mode:
-            case "align_corners" | "pytorch_half_pixel" if self.new == 1:
-                return at
-            case "align_corners":
-                return at * (self.old - 1) / (self.new - 1)
-            case "asymmetric":
-                return at / self.scale
-            case "tf_half_pixel_for_nn":
-                return (at + 0.5) / self.scale
-            case "half_pixel_symmetric":
-                offset = self.old / 2 * (1 - self.new / (self.scale * self.old))
-                return (offset + (at.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32)
-        return (at + 0.5) / self.scale - 0.5
+
+def _formula(g: GraphBuilder, scalar: Value) -> Any:
+    """Return the one element of a value that was computed from sizes."""
+    formulas = g.formulas(scalar)
+    if formulas is None:
+        raise OpenSizeError("its sizes follow from open sizes in too many steps")
+    return formulas.item()
+
+
+def _scaled_size(g: GraphBuilder, size: Dim, scale: Value, rounds_to_nearest: bool = False) -> Dim:
+    product = g.apply("mul", g.sizes(size, FLOAT32), scale)
+    new: Dim = _formula(g, g.cast(g.apply("add", product, 0.5) if rounds_to_nearest else product, INT64))
+    require(new >= 0, "a scale is negative")
+    return new
+
+
+def _scale_between(g: GraphBuilder, old: Dim, new: Dim) -> Value:
+    """Return `new / old`, which is a number wherever one is a multiple of the other. It is 1 for an empty axis."""
+    growth = exact_quotient(new, old)
+    if growth and not is_open(growth):
+        return g.scalar(growth, FLOAT32)
+    shrinkage = exact_quotient(old, new)
+    if shrinkage and not is_open(shrinkage):
+        return g.scalar(1 / shrinkage, FLOAT32)
+    return g.cast(g.apply("div", g.sizes(greatest(new, 1), FLOAT64), greatest(old, 1)), FLOAT32)
 
 
 def _bounded(x: Value, stretches: list[Stretch]) -> list[Stretch]:
-    """Refuse a result that is too large. It is done now, since coordinates are allocated before any node is made."""
+    """Refuse a result that is too large, before its coordinates are computed."""
     sizes = dict(enumerate(x.shape)) | {stretch.axis: stretch.new for stretch in stretches}
-    check_tensor(TensorType(tuple(max(size, 1) for size in sizes.values()), x.dtype))
+    check_tensor(TensorType(tuple(size or 1 for size in sizes.values()), x.dtype))
     return stretches
 
 
-def stretches_by_scales(x: Value, axes: tuple[int, ...], scales: Array) -> list[Stretch]:
-    fits = scales.size == len(axes) and bool(np.all((scales > 0) & np.isfinite(scales)))
-    require(fits, f"scales {scales.tolist()} must be {len(axes)} positive numbers")
-    pairs = zip(axes, scales.astype(np.float32).ravel())
-    return _bounded(x, [Stretch(axis, x.shape[axis], int(x.shape[axis] * scale), scale) for axis, scale in pairs])
+def stretches_by_scales(g: GraphBuilder, x: Value, axes: Shape, scales: Array) -> list[Stretch]:
+    """Stretch axes by these scales, each of which is a float or a `Real`."""
+    given = scales.ravel().tolist()
+    fits = len(given) == len(axes) and all(isinstance(scale, Real) or 0 < scale < math.inf for scale in given)
+    require(fits, f"scales [{', '.join(map(str, given))}] must be {len(axes)} positive numbers")
+    stretches = []
+    for axis, formula in zip(axes, given):
+        scale = g.scalar(formula, FLOAT32)
+        stretches.append(Stretch(axis, x.shape[axis], _scaled_size(g, x.shape[axis], scale), _formula(g, scale)))
+    return _bounded(x, stretches)
 
 
-def stretches_to_sizes(
-    x: Value, axes: tuple[int, ...], sizes: tuple[int, ...], policy: str = "stretch"
-) -> list[Stretch]:
+def stretches_to_sizes(g: GraphBuilder, x: Value, axes: Shape, sizes: Shape, policy: str = "stretch") -> list[Stretch]:
     """Stretch axes to these sizes. The policies "not_larger" and "not_smaller" keep the aspect ratio."""
     olds = [x.shape[axis] for axis in axes]
-    fits = len(sizes) == len(axes) and all(new > 0 if old else new == 0 for old, new in zip(olds, sizes))
-    require(fits, f"sizes {list(sizes)} do not fit axes {list(axes)} of {x.type}")
-    scales = [np.float32(new / old if old else 1) for old, new in zip(olds, sizes)]
+    problem = f"sizes {list(sizes)} do not fit axes {list(axes)} of {x.type}"
+    require(len(sizes) == len(axes), problem)
+    for old, new in zip(olds, sizes):  # both are empty, or neither is
+        require(least(old, 1) <= new, problem)
+        require(least(new, 1) <= old, problem)
+    scales = [_scale_between(g, old, new) for old, new in zip(olds, sizes)]
     if policy != "stretch":
-        scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
-        sizes = tuple(int(old * scale + 0.5) for old, scale in zip(olds, scales))
-    return _bounded(x, list(map(Stretch, axes, olds, sizes, scales)))
+        common = reduce(partial(g.apply, "min" if policy == "not_larger" else "max"), scales)
+        scales = [common] * len(axes)
+        sizes = tuple(_scaled_size(g, old, common, rounds_to_nearest=True) for old in olds)
+    return _bounded(x, list(map(Stretch, axes, olds, sizes, [_formula(g, scale) for scale in scales])))
 
 
 Coordinates: TypeAlias = dict[Stretch, Value]  # for each axis that changes, where its new positions lie in the old
 
 
-def scaled_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], mode: str) -> Coordinates:
-    """Spread the output over the whole input, by one of the modes of `Stretch.coordinates`."""
-    return {stretch: g.constant(stretch.coordinates(mode)) for stretch in stretches if stretch.scale != 1}
+def scaled_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], mode: CoordinateMode) -> Coordinates:
+    """Spread the output over the whole input."""
+    return {
+        stretch: g.emit(SourceCoordinates(stretch.old, stretch.new, mode), g.scalar(stretch.scale, FLOAT32))
+        for stretch in stretches
+        if stretch.scale != 1
+    }
 
 
 def cropped_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], roi: Value) -> Coordinates:
@@ -103,13 +129,14 @@ def cropped_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], roi: Valu
     roi = g.cast(roi, FLOAT32)
     for number, stretch in enumerate(stretches):
         is_whole = known is not None and known[number::count].tolist() == [0, 1]
-        if not stretch.old or (is_whole and stretch.old == stretch.new):
+        if stretch.old == 0 or (is_whole and stretch.old == stretch.new):
             continue
         start, end = (g.slice(roi, {0: range(at, at + 1)}) for at in (number, count + number))
         # Position p lies p / last of the way from start to end. A single position lies halfway.
-        positions = np.arange(stretch.new) if stretch.new > 1 else np.ones(stretch.new)
-        last = stretch.new - 1 if stretch.new > 1 else 2
-        along = g.apply("mul", g.apply("sub", end, start), g.constant(positions.astype(FLOAT32)))
+        if_single = indicator(stretch.new <= 1)
+        positions = g.positions(stretch.new, start=if_single)
+        last = stretch.new - 1 + 2 * if_single
+        along = g.apply("mul", g.apply("sub", end, start), g.cast(positions, FLOAT32))
         along = g.apply("div", g.apply("mul", along, stretch.old - 1), last)
         coordinates[stretch] = g.apply("add", along, g.apply("mul", start, stretch.old - 1))
     return coordinates
@@ -126,8 +153,8 @@ def fill_outside(g: GraphBuilder, y: Value, coordinates: Coordinates, value: flo
 
 def _in_cheapest_order(coordinates: Coordinates) -> list[tuple[Stretch, Value]]:
     """Shrink before enlarging. The last axis may not be vectorised, so it is done while the tensor is smallest."""
-    shrinking = sorted((s for s in coordinates if s.new <= s.old), key=lambda s: s.axis)
-    growing = sorted((s for s in coordinates if s.new > s.old), key=lambda s: -s.axis)
+    shrinking = sorted((s for s in coordinates if nominal(s.new) <= nominal(s.old)), key=lambda s: s.axis)
+    growing = sorted((s for s in coordinates if s not in shrinking), key=lambda s: -s.axis)
     return [(stretch, coordinates[stretch]) for stretch in shrinking + growing]
 
 
@@ -135,16 +162,43 @@ def resize_nearest(g: GraphBuilder, x: Value, coordinates: Coordinates, rounding
     """Take the nearest pixel by one of `ROUNDINGS`. With none, round down when enlarging and up when shrinking."""
     factors = [1] * len(x.shape)
     for stretch, at in _in_cheapest_order(coordinates):
-        shift, function = ROUNDINGS[rounding or ("ceil" if stretch.scale < 1 else "floor")]
-        nearest = g.apply(function, g.apply("add", g.cast(at, FLOAT64), shift))
-        indices = g.cast(g.apply("clip", nearest, 0, stretch.old - 1), INT32)
-        factor = stretch.new // max(stretch.old, 1)
-        known = g.contents(indices)
-        if factor and known is not None and np.array_equal(known, np.arange(stretch.old).repeat(factor)):
+        factor = _repeats(g, stretch, at, rounding)
+        if factor:
             factors[stretch.axis] = factor
         else:
-            x = g.emit(Gather(stretch.axis), x, indices)
+            x = g.emit(Gather(stretch.axis), x, _nearest_pixels(g, stretch, at, rounding))
     return g.emit(Repeat(tuple(factors)), x) if max(factors, default=1) > 1 else x
+
+
+def _nearest_pixels(g: GraphBuilder, stretch: Stretch, at: Value, rounding: str | None) -> Value:
+    def rounded(name: str) -> Value:
+        shift, function = ROUNDINGS[name]
+        return g.apply(function, g.apply("add", g.cast(at, FLOAT64), shift))
+
+    if rounding:
+        nearest = rounded(rounding)
+    elif isinstance(stretch.scale, Real):
+        is_shrinking = g.apply("less", g.scalar(stretch.scale, FLOAT32), 1)
+        nearest = g.apply("where", is_shrinking, rounded("ceil"), rounded("floor"))
+    else:
+        nearest = rounded("ceil" if stretch.scale < 1 else "floor")
+    return g.cast(g.apply("clip", nearest, 0, stretch.old - 1), INT32)
+
+
+def _repeats(g: GraphBuilder, stretch: Stretch, at: Value, rounding: str | None) -> int | None:
+    """Return how often each pixel is repeated, if that is all that happens along the axis."""
+    factor = exact_quotient(stretch.new, stretch.old)
+    if not factor or is_open(factor):
+        return None
+    if is_open(stretch.old):
+        op = at.op if isinstance(at, Node) else None
+        if not isinstance(op, SourceCoordinates) or op.mode == "align_corners" or stretch.scale != factor:
+            return None
+        # In the other modes, `factor` positions further on is exactly one pixel further on, at any size.
+        stretch = replace(stretch, old=_SHORT_AXIS, new=_SHORT_AXIS * factor)
+        at = scaled_coordinates(g, [stretch], op.mode)[stretch]
+    pixels = g.contents(_nearest_pixels(g, stretch, at, rounding))
+    return factor if pixels is not None and np.array_equal(pixels, np.arange(stretch.old).repeat(factor)) else None
 
 
 def resize_filtered(
@@ -165,8 +219,19 @@ def resize_filtered(
     if dtype not in FLOATS and coordinates:
         x = g.cast(x, FLOAT32 if dtype.bytes <= 2 else FLOAT64)
     for stretch, at in _in_cheapest_order(coordinates):
-        taps = (stretch.old, filter_, max(1 / float(stretch.scale), 1.0) if antialias else 1.0)
-        indices = g.emit(TapIndices(*taps), at)
-        weights = g.emit(TapWeights(*taps, cubic_coefficient, exclude_outside), g.cast(at, x.dtype))
-        x = g.emit(Interpolate(stretch.axis), x, indices, weights)
+        widening = 1.0
+        open_radius: Dim = 0
+        narrowing = []
+        if antialias and isinstance(stretch.scale, Real):
+            scale = g.apply("min", g.scalar(stretch.scale, FLOAT64), 1)
+            radius = g.apply("ceil", g.apply("mul", g.apply("div", g.scalar(1, FLOAT64), scale), RADIUS[filter_]))
+            open_radius = _formula(g, g.cast(radius, INT64))
+            narrowing = [g.cast(scale, x.dtype)]
+        elif antialias and not isinstance(stretch.scale, Real):
+            widening = max(1 / stretch.scale, 1.0)
+        indices = TapIndices(stretch.old, filter_, widening, open_radius=open_radius)
+        weights = TapWeights(
+            stretch.old, filter_, widening, cubic_coefficient, exclude_outside, open_radius=open_radius
+        )
+        x = g.emit(Interpolate(stretch.axis), x, g.emit(indices, at), g.emit(weights, g.cast(at, x.dtype), *narrowing))
     return x if x.dtype == dtype else g.cast(g.apply("round", x), dtype)

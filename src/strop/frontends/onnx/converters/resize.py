@@ -1,5 +1,7 @@
 """Resize and Upsample."""
 
+from typing import Any, get_args
+
 import numpy as np
 
 from strop.errors import unsupported
@@ -20,20 +22,13 @@ from strop.graph.composites.resize import (
     stretches_to_sizes,
 )
 from strop.graph.graph import Value
-from strop.ops.base import require
+from strop.ops.base import require_equal
+from strop.ops.resize import CoordinateMode
 from strop.ops.taps import Filter
 
 _FILTERS: tuple[Filter, ...] = ("nearest", "linear", "cubic")
 _CROP = "tf_crop_and_resize"
-_COORDINATE_MODES = (
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-    _CROP,
-)
+_COORDINATE_MODES: tuple[Any, ...] = (*get_args(CoordinateMode), _CROP)
 
 
 def _filtered(g: GraphBuilder, node: OnnxNode, x: Value, coordinates: Coordinates, filter_: Filter) -> Value:
@@ -44,7 +39,7 @@ def _filtered(g: GraphBuilder, node: OnnxNode, x: Value, coordinates: Coordinate
 
 def _region(node: OnnxNode, axes: int) -> Value:
     roi = node.input(1)
-    require(roi.shape == (2 * axes,), f"the roi {roi.type} must be a start and an end for each of {axes} axes")
+    require_equal(roi.shape, (2 * axes,), f"the roi {roi.type} must be a start and an end for each of {axes} axes")
     if _has(node, 2):
         starts, ends = node.known(1, "roi").reshape(2, axes)
         if any(ends - starts != 1):
@@ -57,8 +52,8 @@ def _region(node: OnnxNode, axes: int) -> Value:
 def convert_upsample(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     filter_ = node.choice("mode", _FILTERS[:2])
-    scales = np.array(node.reals("scales")) if node.opset < 9 else node.known(1, "scales")
-    coordinates = scaled_coordinates(g, stretches_by_scales(x, tuple(range(len(x.shape))), scales), "asymmetric")
+    scales = np.array(node.reals("scales")) if node.opset < 9 else node.formulas(1, "scales")
+    coordinates = scaled_coordinates(g, stretches_by_scales(g, x, tuple(range(len(x.shape))), scales), "asymmetric")
     return (
         resize_nearest(g, x, coordinates, None) if filter_ == "nearest" else _filtered(g, node, x, coordinates, filter_)
     )
@@ -66,10 +61,10 @@ def convert_upsample(g: GraphBuilder, node: OnnxNode) -> Value:
 
 def _has(node: OnnxNode, position: int) -> bool:
     value = node.optional(position)
-    return value is not None and value.type.size > 0
+    return value is not None and value.type.size != 0
 
 
-def _stretches(node: OnnxNode, x: Value) -> list[Stretch]:
+def _stretches(g: GraphBuilder, node: OnnxNode, x: Value) -> list[Stretch]:
     axes = normalize_axes(node.ints("axes", range(len(x.shape))), len(x.shape))
     policy = node.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
     has_scales = _has(node, 2)
@@ -77,8 +72,8 @@ def _stretches(node: OnnxNode, x: Value) -> list[Stretch]:
     if has_scales == has_sizes:
         raise invalid("it needs either scales or sizes, and not both")
     if has_scales:
-        return stretches_by_scales(x, axes, node.known(2, "scales"))
-    return stretches_to_sizes(x, axes, node.known_ints(3, "sizes"), policy)
+        return stretches_by_scales(g, x, axes, node.formulas(2, "scales"))
+    return stretches_to_sizes(g, x, axes, node.dims(3, "sizes"), policy)
 
 
 @converts("Resize", limit="constant scales or sizes; a roi that crops needs sizes")
@@ -90,7 +85,7 @@ def convert_resize(g: GraphBuilder, node: OnnxNode) -> Value:
     mode = node.choice("coordinate_transformation_mode", _COORDINATE_MODES)
     rounding = node.choice("nearest_mode", tuple(ROUNDINGS))
     fill = node.real("extrapolation_value", 0)
-    stretches = _stretches(node, x)
+    stretches = _stretches(g, node, x)
     node.optional(1)  # the region matters only when cropping
     coordinates = (
         cropped_coordinates(g, stretches, _region(node, len(stretches)))
