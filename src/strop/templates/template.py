@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from math import sqrt
 from typing import Any, ClassVar, TypeAlias
@@ -155,12 +155,18 @@ class Workload:
         return _USUAL_ROUNDING * self.dot.accumulator.epsilon
 
 
-def knob(choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]], meaning: str, least: int = 1) -> Any:
+def knob(
+    choices: Sequence[Hashable] | Callable[[Workload], Sequence[Hashable]],
+    meaning: str,
+    least: int = 1,
+    default: Hashable = MISSING,
+) -> Any:
     """Declare a knob, as in `unroll: int = knob([2, 4], "steps in one turn of the loop")`.
 
     List the choices so that neighbours behave alike. Users may add numbers from `least` up.
+    A knob that is added to a template later needs a `default`: the value that older records stand for.
     """
-    return field(metadata={"choices": choices, "meaning": meaning, "least": least})
+    return field(default=default, metadata={"choices": choices, "meaning": meaning, "least": least})
 
 
 @dataclass(frozen=True)
@@ -233,6 +239,12 @@ class Template(ABC):
         return {knob.name: getattr(self, knob.name) for knob in fields(self)}
 
     @property
+    def _stated_knobs(self) -> dict[str, Any]:
+        """The knobs without those that have their default, so that a new knob changes no stored schedule."""
+        defaults = {knob.name: knob.default for knob in fields(self)}
+        return {name: value for name, value in self.knobs.items() if value != defaults[name]}
+
+    @property
     def algorithm(self) -> Hashable:
         """The first knob's value. It alone may change `work` and `error`."""
         return next(iter(self.knobs.values()), None)
@@ -245,10 +257,10 @@ class Template(ABC):
         return k.finish([] if variant.is_open else [x.reach for x in (*variant.inputs, variant.output)])
 
     def to_json(self) -> Json:
-        return {"template": self.template, "knobs": msgspec.to_builtins(self.knobs)}
+        return {"template": self.template, "knobs": msgspec.to_builtins(self._stated_knobs)}
 
     def __str__(self) -> str:
-        return " ".join([self.template, *(f"{name}={knob_text(value)}" for name, value in self.knobs.items())])
+        return " ".join([self.template, *(f"{name}={knob_text(value)}" for name, value in self._stated_knobs.items())])
 
 
 Schedule: TypeAlias = Template  # in annotations: an instance of a template, with a value for each knob
