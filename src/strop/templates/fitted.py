@@ -70,6 +70,7 @@ SLIDING_WINDOW_ROW = 2.0  # one turn of the loop over a window's rows
 SLIDING_VECTOR = 6.0  # starting one vector of channels
 SLIDING_RUN = 12.0  # starting one run of outputs
 SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
+SLIDING_PREFETCH_HIDDEN = 0.2  # on top of `STREAM_HIDDEN`, for images that outgrow a core's own cache
 
 # Normalisation and softmax
 SOFTMAX_VECTOR = 9.0

@@ -6,8 +6,8 @@ is loaded once for all of them.
 
 from abc import ABC
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 from math import prod
@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.graph.task import Task, Variant
+from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import (
     Expr,
@@ -40,7 +40,7 @@ from strop.ops.pool import taps_between
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_plain_inputs, stays_in_blocks
-from strop.templates.register_tile import block_sizes
+from strop.templates.register_tile import block_sizes, line_elements
 from strop.templates.template import Template, Workload, knob
 
 # For each input along a row, counted from the first that a run's windows span: the outputs that use it, and the tap.
@@ -51,6 +51,7 @@ _SHUFFLE_REGISTERS = 3  # that each output of a group needs besides, as found in
 _WIDEST_UNROLLED = 13  # taps; a wider window is a loop, and gives one output at a time
 _SHORTEST_RUN = 4
 _LONGEST_RUN = 16
+_LONGEST_PREFETCHED_STRIDE = 3  # each pixel that a run moves over takes one more instruction
 
 
 def _windowed_op(task: Task) -> Conv | Pool:
@@ -97,6 +98,21 @@ def _channel_blocks(workload: Workload) -> list[int]:
     return [*(size for size in (16, 32, 64, 128, 256) if size < channels), channels]
 
 
+def _has_dense_rows(x: Operand | View) -> bool:
+    """Whether it is an image with the channels last, and with no long gaps between the pixels of a row."""
+    if len(x.shape) < 4 or x.block or x.strides[CHANNEL] != 1:
+        return False
+    return x.strides[-1] in range(1, 2 * x.shape[CHANNEL] + 1)
+
+
+def _can_prefetch(variant: Variant) -> bool:
+    return _has_dense_rows(variant.inputs[0]) and max(_windowed_op(variant.task).strides) <= _LONGEST_PREFETCHED_STRIDE
+
+
+def _prefetches(workload: Workload) -> list[bool]:
+    return [False, True] if _can_prefetch(workload.variant) else [False]
+
+
 @dataclass(frozen=True)
 class Sliding(Template, ABC):
     """A sliding window, as in depthwise convolution and pooling. A run of outputs along a row is held in
@@ -118,6 +134,7 @@ class Sliding(Template, ABC):
     run: int = knob(_runs, "outputs along a row held in registers")
     band: int = knob(_bands, "rows in one work item")
     channels: int = knob(_channel_blocks, "channels in one work item")
+    prefetch: bool = knob(_prefetches, "fetch the next rows ahead, if a work item has all the channels", default=False)
 
     def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
         """Reduce each window, multiplying by packed weights if there are any."""
@@ -125,6 +142,7 @@ class Sliding(Template, ABC):
         images, _, *row_shape, _ = io.output.shape
         rows = prod(row_shape)
         item_vectors = kernel.vectors_for(self.channels)
+        prefetches = self._prefetches_rows(io.variant)
 
         for image, band, block in k.parallel(images, ceil_div(rows, self.band), ceil_div(kernel.vectors, item_vectors)):
             for vectors in kernel.channel_passes(block, item_vectors):
@@ -132,7 +150,15 @@ class Sliding(Template, ABC):
                     row = tuple(map(k.let, unravel(row_number, row_shape)))
                     for run in kernel.runs(self.run):
                         for vector in k.loop(vectors.stop, vectors.start, "vector"):
+                            if prefetches:
+                                kernel.prefetch_next_rows(image, vector, row, run.columns)
                             kernel.compute(image, vectors.base + vector, row, run)
+
+    def _prefetches_rows(self, variant: Variant) -> bool:
+        return self.prefetch and self.channels >= variant.output.shape[CHANNEL] and _can_prefetch(variant)
+
+    def code_key(self, workload: Workload) -> Hashable:
+        return replace(self, prefetch=self._prefetches_rows(workload.variant))
 
     def traits(self, workload: Workload) -> dict[str, float]:
         images, channels, *row_shape, _ = workload.task.output.shape
@@ -152,7 +178,12 @@ class Sliding(Template, ABC):
         one_run = ceil_div(channels, workload.target.lanes) * self._vector_cycles(workload)
         one_run += ceil_div(channels, channels_a_pass) * fitted.SLIDING_RUN
         compute = images * rows * ceil_div(columns, self.run) * one_run
-        cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), fitted.STREAM_HIDDEN)
+        hidden = fitted.STREAM_HIDDEN
+        if self._prefetches_rows(workload.variant):
+            compute *= 1 + fitted.PREFETCH_OVERHEAD
+            if workload.task.inputs[0].nbytes > workload.target.l2_bytes:
+                hidden += fitted.SLIDING_PREFETCH_HIDDEN
+        cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), hidden)
         items = images * ceil_div(rows, self.band) * ceil_div(channels, self.channels)
         return cost.on_threads(workload, cycles, items)
 
@@ -346,6 +377,32 @@ class _SlidingKernel:
                 offset = output * self.op.strides[-1] + tap * self.op.dilations[-1]
                 uses.setdefault(offset, []).append((output, tap))
         return dict(sorted(uses.items()))
+
+    def prefetch_next_rows(self, image: Expr, vector: Expr, row: Sequence[Expr], columns: Span) -> None:
+        """Fetch one vector's share of the new inputs and the outputs of the run below this one.
+
+        A run reads one cache line from each of many pixels, which the processor's own prefetcher cannot follow.
+        """
+        op = self.op
+        reach = op.reach(self.window)
+        *outer, last_row = (
+            at * stride - pad + span - 1 for at, stride, pad, span in zip(row, op.strides, op.pads, reach)
+        )
+        *_, row_step, column_step = op.strides
+        for step in range(max(row_step - reach[-2], 0), row_step):
+            start = self.x.at(image, 0, *outer, last_row + step + 1, columns.start * column_step)
+            self._prefetch_share(start, columns.size * column_step * self.x.strides[-1], vector)
+        output = self.io.output
+        if _has_dense_rows(output):
+            start = output.at(image, 0, *row[:-1], row[-1] + 1, columns.start)
+            self._prefetch_share(start, columns.size * output.strides[-1], vector)
+
+    def _prefetch_share(self, start: Pointer, size: int, vector: Expr) -> None:
+        """The vectors of channels share the `size` elements from `start` on, in the order of memory."""
+        share = ceil_div(size, self.vectors)
+        own_start = self.k.pin(start + vector * share, "ahead")
+        for offset in range(0, share, line_elements(start.dtype)):
+            self.k.prefetch(own_start + offset)
 
     def compute(self, image: Expr, vector: Expr, row: Sequence[Expr], run: _OutputRun) -> None:
         """Compute, finish and store one run of outputs, for one vector of channels."""
