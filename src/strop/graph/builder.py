@@ -431,35 +431,33 @@ class GraphBuilder:
             return
         limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
         problem = f"an index is out of range. Keep indices within {limits}"
-        ends = self._ends(indices, extents[0]) if self._axes and len(extents) == 1 else None
-        if ends is None:
+        conditions = self._index_conditions(indices, extents[0]) if self._axes and len(extents) == 1 else None
+        if conditions is None:
             self.check(self.emit(AnyOutside(extents), indices), problem)
             return
-        for end in ends:  # the sizes alone decide, so a run can be refused before it starts
-            self.require(end < extents[0], problem)
-            self.require(end >= -extents[0], problem)
+        for condition in conditions:  # the sizes alone decide, so a run can be refused before it starts
+            self.require(condition, problem)
 
-    def _ends(self, indices: Value, extent: Dim) -> Sequence[Dim] | None:
-        """Return dims that are all valid indices exactly if `indices` are, or None if only the data can tell."""
+    def _index_conditions(self, indices: Value, extent: Dim) -> list[bool] | None:
+        """Return what sizes must satisfy for indices to be in range, or None if only a kernel can tell."""
         if self.source(indices):
             return None
         is_part = False
         while isinstance(indices, Node) and isinstance(indices.op, Movement):
             is_part = is_part or isinstance(indices.op, Slice)
             indices = indices.inputs[0]
-        ends: Sequence[Dim]
-        if isinstance(indices, Node) and isinstance(indices.op, Progression) and indices.op.step == 1:
-            ends = (indices.op.start + indices.op.count - 1,)
-            if not self.facts.surely(indices.op.start >= 0):
-                return None
-        elif isinstance(indices, Node) and isinstance(indices.op, FromSizes):
-            ends = formula_array(indices.op.formulas, [-1]).tolist()
-        elif (known := self.contents(indices)) is not None and known.size:
-            ends = (int(known.min()), int(known.max()))
+        op = indices.op if isinstance(indices, Node) else None
+        known = self.contents(indices)
+        if isinstance(op, Progression) and op.step == 1 and self.facts.surely(op.start >= 0):
+            conditions = [op.start + op.count <= extent]
+        elif isinstance(op, FromSizes):
+            dims = formula_array(op.formulas, [-1])
+            conditions = [condition for index in dims for condition in (index < extent, index >= -extent)]
+        elif known is not None and known.size:
+            conditions = [int(known.max()) < extent, int(known.min()) >= -extent]
         else:
             return None
-        are_valid = all(self.facts.surely(end < extent) and self.facts.surely(end >= -extent) for end in ends)
-        return None if is_part and not are_valid else ends
+        return None if is_part and not all(map(self.facts.surely, conditions)) else conditions
 
     def check_between(self, x: Value, least: Dim, most: Dim, role: str) -> None:
         """Check that `least <= x <= most` everywhere. `role`, such as "position", names an element in the error."""

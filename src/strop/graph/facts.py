@@ -8,8 +8,11 @@ Each run checks the requirements first, so the graph may take them as facts:
     n2 broadcasts to n0      broadcast(n0, n2) is n0
 """
 
+from bisect import bisect_left
+from collections.abc import Callable
 from math import gcd
-from typing import cast
+from operator import le
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -20,6 +23,7 @@ from strop.ir.sizes import (
     Atom,
     Condition,
     Dim,
+    Relation,
     atoms_in,
     broadcast,
     broadcasts_to,
@@ -39,7 +43,8 @@ from strop.ir.sizes import (
 )
 from strop.ir.tensor import Shape
 
-_MOST_TRIES = 1024  # sizes that are tried, from the least up, to find the first that meets a requirement
+_MOST_TRIES = 64  # sizes that are tried, from the least up, to find the first that meets the requirements
+_COMPARISONS: dict[Relation, Callable[[Dim, Dim], bool]] = {"==": equals, "<=": le, "broadcasts to": broadcasts_to}
 
 
 class SizeFacts:
@@ -119,7 +124,7 @@ class SizeFacts:
                 others = [other for other in members if other != member]
                 if not self._can_be_equal(member, 1):
                     return member
-                if any((member, other) in self._broadcasts for other in others):
+                if any((member, other) in self._broadcasts or _is_limited(member, other) for other in others):
                     return broadcast(others)
         return None
 
@@ -180,93 +185,174 @@ class SizeFacts:
     def add(self, requirement: Requirement) -> None:
         """Take a requirement, unless it follows from those before it. Raise `UnmetError` if it contradicts them."""
         condition = self._decided(requirement.condition)
-        if not isinstance(condition, Condition):
-            if not condition:
-                raise UnmetError(requirement, self.requirements)
-            return
-        requirement = replace(requirement, condition=condition)
+        if isinstance(condition, Condition) and not self._solved(condition):
+            for consequence in self._consequences(condition):
+                if isinstance(consequence, Condition):
+                    self.add(replace(requirement, condition=consequence))
+                elif not consequence:
+                    raise UnmetError(requirement, self.requirements)
+            condition = self._decided(condition)  # they may say it all
+        if isinstance(condition, Condition):
+            self._keep(replace(requirement, condition=condition))
+        elif not condition:
+            raise UnmetError(requirement, self.requirements)
+
+    def _consequences(self, condition: Condition) -> list[bool]:
+        """Return simpler conditions that must hold if this one does."""
+        if _plain_limit(condition):
+            return []
+        numbers = _symbols(condition)
+        if len(numbers) == 1:
+            return self._limits_for(numbers.pop(), condition)
+        if condition.relation == "<=":
+            gap = condition.right - condition.left
+            for atom in _linear_atoms(gap):  # x <= min(a, b) needs both x <= a and x <= b
+                is_binding = atom.name == ("min" if terms_of(gap)[atom,] > 0 else "max")
+                if is_binding and not _mentions(atom, gap - terms_of(gap)[atom,] * from_atom(atom)):
+                    return [_with_replacement(condition, atom, side) for side in atom.args]
+        return []
+
+    def _limits_for(self, number: int, condition: Condition) -> list[bool]:
+        """Return the limits that a condition puts on its one symbol: `(n + 15) // 48 == 1` needs n from 33 to 80."""
+        size = symbol(number)
+        lowest, highest = self._limits.get(number, (0, LARGEST_SYMBOL))
+
+        def fails(values: Dim) -> bool:
+            return not maybe(_with_replacement(condition, _symbol_atom(number), values))
+
+        if fails(size + highest):
+            highest = bisect_left(range(highest), True, lowest, key=lambda first: fails(size + first)) - 1
+        if fails(lowest):
+            lowest = bisect_left(range(highest + 1), True, lowest, key=lambda last: not fails(least(size, last)))
+        conditions = [condition, *(x.condition for x in self._others if _symbols(x.condition) == {number})]
+        tried = range(lowest, min(lowest + _MOST_TRIES, highest + 1))
+        fitting = (value for value in tried if all(each.holds([value] * (number + 1)) for each in conditions))
+        lowest = next(fitting, highest + 1 if tried.stop > highest else lowest)
+        return [size >= lowest, size <= highest]
+
+    def _keep(self, requirement: Requirement) -> None:
+        condition = requirement.condition
         replacement = self._solved(condition)
         if replacement:
-            self._equalities.append(requirement)
-            self._replace(*replacement)
-        elif all(condition != other.condition for other in self._others):
-            self._learn(requirement)
-            self._others.append(requirement)
-            self._simplest.clear()
+            self._replace(*replacement, requirement.origin)
+            return
+        if any(condition == other.condition for other in self._others):
+            return
+        limit = _plain_limit(condition)
+        if limit:
+            self._others = [x for x in self._others if not _are_limits_on_one_side(x.condition, condition)]
+        self._others.append(requirement)
+        self._learn(condition)
+        self._simplest.clear()
+        if limit:
+            lowest, highest = self._limits[limit.symbol]
+            if lowest == highest:
+                self._replace(_symbol_atom(limit.symbol), lowest, requirement.origin)
 
     def _solved(self, condition: Condition) -> tuple[Atom, Dim] | None:
         """Return a symbol or a broadcast size that an equality defines, with its formula in the others."""
         if condition.relation != "==":
             return None
         gap = condition.left - condition.right
-        atoms = [monomial[0] for monomial in terms_of(gap) if len(monomial) == 1]
+        atoms = _linear_atoms(gap)
         broadcasts = [atom for atom in atoms if atom.name == "broadcast"]
         symbols = sorted((atom for atom in atoms if atom.name == "symbol"), key=lambda atom: -atom.args[0])
         for atom in (*broadcasts, *symbols):  # the last symbol goes, so that the first input keeps its own
             factor = terms_of(gap)[atom,]
             formula = exact_quotient(factor * from_atom(atom) - gap, factor)
-            if formula is not None and atom not in set(atoms_in(formula)) and surely(formula >= 0):
+            if formula is not None and not _mentions(atom, formula) and surely(formula >= 0):
                 return atom, formula
         return None
 
-    def _replace(self, atom: Atom, formula: Dim) -> None:
+    def _replace(self, atom: Atom, formula: Dim, origin: str) -> None:
+        """Write `atom` as `formula` from now on, also in the requirements so far."""
+        self._equalities.append(Requirement(Condition(from_atom(atom), "==", formula), origin))
         new = {atom: formula}
         for old_atom, old_formula in self._replacements.items():
-            old_formula = substitute(old_formula, {atom: formula})
-            renamed = sole_atom(substitute(from_atom(old_atom), {atom: formula}))
-            if renamed and renamed.name == old_atom.name and renamed not in set(atoms_in(old_formula)):
-                new[renamed] = old_formula
+            if not _mentions(atom, from_atom(old_atom), old_formula):
+                new[old_atom] = old_formula
+                continue
+            new_atom = sole_atom(substitute(from_atom(old_atom), {atom: formula}))
+            new_formula = substitute(old_formula, {atom: formula})
+            if new_atom and new_atom.name == old_atom.name and not _mentions(new_atom, new_formula):
+                new[new_atom] = new_formula
         self._replacements = new
-        others = self._others
-        self._others = []
+
+        changed = [x for x in self._others if _mentions(atom, x.condition.left, x.condition.right)]
+        self._others = [x for x in self._others if x not in changed]
         self._forget_others()
-        for requirement in others:
+        for requirement in self._others:
+            self._learn(requirement.condition)
+        for requirement in changed:
             self.add(requirement)
 
-    def _learn(self, requirement: Requirement) -> None:
-        condition = requirement.condition
-        gap = condition.right - condition.left
-        numbers = symbols_in(condition.left) | symbols_in(condition.right)
-        if len(numbers) == 1:
-            self._limit_symbol(numbers.pop(), requirement)
+    def _learn(self, condition: Condition) -> None:
+        limit = _plain_limit(condition)
+        if limit:
+            lowest, highest = self._limits.get(limit.symbol, (0, LARGEST_SYMBOL))
+            self._limits[limit.symbol] = (max(lowest, limit.lowest), min(highest, limit.highest))
+            return
         if condition.relation == "broadcasts to":
             self._broadcasts.add((condition.left, condition.right))
             return
+        gap = condition.right - condition.left
         for never_negative in (gap,) if condition.relation == "<=" else (gap, -gap):
             core, factor, offset = _split(never_negative)
             self._lower_limits[core] = -(offset // factor)
         if condition.relation == "==":
             self._zeros.append(gap)
 
-    def _limit_symbol(self, number: int, requirement: Requirement) -> None:
-        """Narrow the range of the one symbol that a requirement is about."""
-        condition = requirement.condition
-        lowest, highest = self._limits.get(number, (0, LARGEST_SYMBOL))
-        core, factor, offset = _split(condition.right - condition.left)
-        if condition.relation == "<=" and core == -symbol(number):
-            highest = min(highest, offset // factor)
-        values = [0] * (number + 1)
-        for values[number] in range(lowest, lowest + _MOST_TRIES):
-            if condition.holds(values):
-                lowest = values[number]
-                break
-        else:
-            lowest += _MOST_TRIES
-        if lowest > highest:
-            raise UnmetError(requirement, self.requirements)
-        self._limits[number] = (lowest, highest)
-
 
 class UnmetError(ShapeError):
     """No sizes meet a requirement together with those before it."""
 
     def __init__(self, requirement: Requirement, earlier: tuple[Requirement, ...]) -> None:
-        def symbols(entry: Requirement) -> set[int]:
-            return symbols_in(entry.condition.left) | symbols_in(entry.condition.right)
-
-        related = [entry for entry in earlier if symbols(entry) & symbols(requirement)]
+        related = [entry for entry in earlier if _symbols(entry.condition) & _symbols(requirement.condition)]
         needs = "; ".join(f"{entry.origin} needs {entry.condition}" for entry in (requirement, *related[-3:]))
         super().__init__(f"no sizes of the inputs fit the model: {needs}. Check the model's shapes")
+
+
+def _symbols(condition: Condition) -> set[int]:
+    return symbols_in(condition.left) | symbols_in(condition.right)
+
+
+def _linear_atoms(dim: Dim) -> list[Atom]:
+    return [monomial[0] for monomial in terms_of(dim) if len(monomial) == 1]
+
+
+def _with_replacement(condition: Condition, atom: Atom, formula: Dim) -> bool:
+    left = substitute(condition.left, {atom: formula})
+    right = substitute(condition.right, {atom: formula})
+    return _COMPARISONS[condition.relation](left, right)
+
+
+def _mentions(atom: Atom, *dims: Dim) -> bool:
+    return any(atom.text in str(dim) and atom in atoms_in(dim) for dim in dims)  # the text rules most out quickly
+
+
+class _Limit(NamedTuple):
+    symbol: int
+    lowest: int
+    highest: int
+
+
+def _are_limits_on_one_side(first: Condition, second: Condition) -> bool:
+    """Whether both are lower limits of one symbol, or both upper limits."""
+    if not _plain_limit(first):
+        return False
+    return first.left == second.left if is_open(second.left) else first.right == second.right
+
+
+def _plain_limit(condition: Condition) -> _Limit | None:
+    """If a condition is like `3 <= n0` or `n0 <= 512`, return the range that it allows."""
+    if condition.relation != "<=":
+        return None
+    left = condition.left
+    right = condition.right
+    atom = sole_atom(right if is_open(right) else left)
+    if atom is None or atom.name != "symbol" or (is_open(left) and is_open(right)):
+        return None
+    return _Limit(atom.args[0], 0, right) if is_open(left) else _Limit(atom.args[0], left, LARGEST_SYMBOL)
 
 
 def _symbol_atom(number: int) -> Atom:

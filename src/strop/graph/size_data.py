@@ -16,7 +16,20 @@ from strop.errors import OpenSizeError
 from strop.graph.facts import SizeFacts
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from strop.ir.loops import Array
-from strop.ir.sizes import LARGEST_SIZE, Dim, Real, Size, equals, greatest, indicator, is_open, least, surely, whole
+from strop.ir.sizes import (
+    LARGEST_SIZE,
+    Dim,
+    Real,
+    Size,
+    equals,
+    exact_quotient,
+    greatest,
+    indicator,
+    is_open,
+    least,
+    surely,
+    whole,
+)
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, Gather, Op, Pad, Reduce
 from strop.ops.indexing import GatherElements, GatherPoints
@@ -248,6 +261,12 @@ def _fraction(number: Formula) -> tuple[Dim, Dim] | None:
         dividend, divisor = map(_exact, number.args)
         if dividend and divisor and divisor[0] != 0 and surely(divisor[0] >= 0):
             return dividend[0] * divisor[1], dividend[1] * divisor[0]
+    if isinstance(number, Real) and number.name in ("add", "sub") and not _exact(number):
+        fraction = _fraction(number.args[0])
+        addend = _exact(number.args[1])
+        if fraction and addend and addend[1] == 1:  # as in `(n - 400) / 160 + 1`
+            top, bottom = fraction
+            return top + bottom * (addend[0] if number.name == "add" else -addend[0]), bottom
     return _exact(number)
 
 
@@ -275,6 +294,9 @@ def _exact(number: Formula) -> tuple[Dim, int] | None:
         return parts[0] if number.name == "float32" else None
     (a, a_unit), (b, b_unit) = parts
     if number.name == "div":
+        quotient = exact_quotient(a * b_unit, b)
+        if quotient is not None:
+            return quotient, a_unit
         is_power_of_two = not is_open(b) and b > 0 and b.bit_count() == 1
         return (a * b_unit, a_unit * b) if is_power_of_two else None
     if number.name == "mul":

@@ -72,13 +72,11 @@ def reshape(g: GraphBuilder, x: Value, shape: Sequence[Dim], problem: str) -> Va
     if -1 in given:
         given.remove(-1)
     g.require_sizes(given, problem)
+    _require_whole_broadcasts(g, *_cancelled(g, x.shape, given), problem)
     total, rest = _cancelled(g, x.shape, given)
     if len(given) == len(shape):
         g.require(equals(total, rest), problem)
         return g.reshape(x, shape)
-
-    _require_whole_broadcasts(g, total, rest, problem)
-    total, rest = _cancelled(g, x.shape, given)
     g.require(rest > 0, problem)
     missing = total // rest
     g.require(equals(missing * rest, total), problem)
