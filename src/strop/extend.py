@@ -36,6 +36,7 @@ from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, constant, lane, with_lanes
 from strop.ir.loops import Packing
+from strop.ir.sizes import equals, greatest, least
 from strop.ops import (
     AveragePool,
     Concat,
@@ -50,6 +51,7 @@ from strop.ops import (
     Softmax,
     Transpose,
 )
+from strop.ops.base import require
 from strop.ops.custom import Custom
 from strop.templates.operands import Operands, is_float32
 from strop.templates.register_tile import Panels, RegisterTile, Sums, register_tiles
@@ -102,14 +104,17 @@ __all__ = [
     "compute",
     "constant",
     "cos",
+    "equals",
     "erf",
     "exp",
     "floor",
     "fma",
     "graph_pass",
+    "greatest",
     "is_float32",
     "knob",
     "lane",
+    "least",
     "log",
     "matches",
     "maximum",
@@ -118,6 +123,7 @@ __all__ = [
     "power",
     "reduce",
     "register_tiles",
+    "require",
     "rint",
     "sigmoid",
     "sin",

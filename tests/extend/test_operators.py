@@ -12,6 +12,9 @@ from draws import draws
 import strop
 from strop import extend
 from strop.extend import compute, reduce
+from strop.frontends.onnx import Binding, read_model
+from strop.graph.task import Task
+from strop.ir.substitution import at_sizes
 
 X = np.random.default_rng(0).standard_normal((5, 7), np.float32)
 
@@ -202,3 +205,109 @@ def test_arithmetic_is_exact_where_numpys_is(x, element):
     got = extend.operator(lambda x: extend.compute(x.shape, lambda i: element(x[i], i)))(x)
     expected = element(x, np.arange(len(x), dtype="uint64" if x.dtype == "uint64" else "int64"))
     np.testing.assert_array_equal(got, expected, strict=True)
+
+
+# Open sizes
+
+
+def open_model_of(body, inputs="float[rows, columns] x"):
+    header = '<ir_version: 10, opset_import: ["": 18, "com.example": 1]>'
+    return onnx.parser.parse_model(f"{header} g ({inputs}) => (float[] y) {{ {body} }}")
+
+
+def open_operator(function):
+    return extend.operator(domain="com.example", op_type="F", name="f", handles_open_sizes=True)(function)
+
+
+def smoothed(x):
+    rows, columns = x.shape
+    mean = reduce("sum", rows, columns, lambda i, r: x[i, r] / columns)
+    return compute((rows, columns + 1), lambda i, j: x.padded((i, j - 1), 2) + x.padded((i, j)) - mean[i])
+
+
+def flattened(x):
+    rows, columns = x.shape
+    return compute(rows * columns, lambda i: x[i // columns, i % columns] / extend.sqrt(columns) - x[0, 0])
+
+
+def differences(x):
+    rows, columns = x.shape
+    shape = (extend.least(rows, 3), extend.greatest(columns - 1, 0))
+    return compute(shape, lambda i, j: x[i, j + 1] - x[i, j] + (j < columns // 2))
+
+
+@pytest.mark.parametrize(
+    ("function", "in_numpy"),
+    [
+        (smoothed, None),
+        (differences, None),
+        (flattened, lambda x: (x / np.float32(x.shape[1] ** 0.5) - x[:1, :1]).ravel()),
+    ],
+)
+def test_an_operator_that_handles_open_sizes_is_compiled_once(function, in_numpy, tmp_path):
+    operator = open_operator(function)
+    source = open_model_of("h = Concat<axis = 0>(x, x) f = com.example.F(h) y = Abs(f)")
+    strop.compile(source, plugins=operator).save(tmp_path / "model.strop")
+    model = strop.load(tmp_path / "model.strop")
+    for rows, columns in [(5, 7), (1, 1), (0, 3), (2, 0), (3, 33)]:
+        x = np.random.default_rng(0).standard_normal((rows, columns), np.float32)
+        (got,) = model.run(None, {"x": x})
+        expected = abs((in_numpy or operator)(np.concatenate([x, x])))
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_an_open_task_holds_its_definition_for_every_size():
+    (value,) = read_model(
+        open_model_of("y = com.example.F(x)"), Binding(is_open=True), {"com.example.F": open_operator(smoothed).tracer}
+    ).outputs.values()
+    task = Task(value.op, tuple(x.type for x in value.inputs))
+    restored = Task.from_json(json.loads(json.dumps(task.to_json())))
+    assert restored == task
+    np.testing.assert_allclose(at_sizes(restored, X.shape).op.evaluate(X), extend.operator(smoothed)(X), atol=1e-6)
+
+
+def test_each_run_checks_what_an_operator_needs_of_open_sizes():
+    @open_operator
+    def weighted(x, weights):
+        extend.require(extend.equals(x.shape[0] % 2, 0), "the rows must come in pairs")
+        return compute(x.shape, lambda i, j: x[i, j] * weights[j])
+
+    source = open_model_of("[weigh] y = com.example.F(x, w)", "float[rows, columns] x, float[count] w")
+    model = strop.compile(source, plugins=weighted)
+    np.testing.assert_array_equal(model.run(None, {"x": X[:4, :5], "w": X[0]})[0], X[:4, :5] * X[0, :5])
+    for x, weights in [(X, X[0]), (X[:4], X[0, :6])]:
+        with pytest.raises(strop.ShapeError, match="weigh"):
+            model.run(None, {"x": x, "w": weights})
+
+
+@pytest.mark.parametrize(
+    ("operator", "reason"),
+    [
+        (extend.operator(domain="com.example", op_type="F")(smoothed), "'smoothed' needs.*handles_open_sizes=True"),
+        (open_operator(lambda x: moments(x)[1]), "'moments' needs.*handles_open_sizes=True"),
+        (open_operator(lambda x: smoothed(x) if x.shape[0] > 2 else x), r"test_operators.py, line \d+: whether"),
+    ],
+)
+def test_an_operator_that_needs_numbers_is_compiled_for_each_shape(operator, reason):
+    with pytest.warns(UserWarning, match=reason):
+        model = strop.compile(open_model_of("y = com.example.F(x)"), plugins=operator)
+    np.testing.assert_array_equal(model.run(None, {"x": X})[0], operator(X))
+
+
+def test_a_read_that_is_outside_at_every_size_is_refused():
+    operator = open_operator(lambda x: compute(x.shape, lambda i, j: x[i, j + 1]))
+    with pytest.raises(strop.PluginError, match=r"index 1 of .* runs from 1 to"):
+        strop.compile(open_model_of("y = com.example.F(x)"), plugins=operator)
+
+
+def test_each_run_checks_what_a_pass_needs_of_open_sizes():
+    third_column = open_operator(lambda x: compute(x.shape, lambda i, j: x[i, 2]))
+
+    @extend.graph_pass(level=0, handles_open_sizes=True)
+    def replace_nodes(graph):
+        return graph.rewrite(lambda node, _: third_column.node(*node.inputs, origins=node.origins))
+
+    model = strop.compile(open_model_of("[only] y = Abs(x)"), plugins=replace_nodes)
+    np.testing.assert_array_equal(model.run(None, {"x": X})[0], X[:, [2] * 7])
+    with pytest.raises(strop.ShapeError, match="only"):
+        model.run(None, {"x": X[:, :2]})

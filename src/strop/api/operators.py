@@ -33,13 +33,20 @@ _MOST_SHAPES = 32
 class Operator(OperatorPlugin):
     """Call it on NumPy arrays, or give it as a plugin. Inside another operator, call it on tensors."""
 
-    def __init__(self, function: Callable[..., Any], name: str | None, domain: str, op_type: str | None) -> None:
-        super().__init__(function, name, domain, op_type)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None,
+        domain: str,
+        op_type: str | None,
+        handles_open_sizes: bool = False,
+    ) -> None:
+        super().__init__(function, name, domain, op_type, handles_open_sizes)
         self._compiled = lru_cache(_MOST_SHAPES)(self._compile_for)
         update_wrapper(self, function, updated=())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Operator, (self.tracer.function, self.name, self.domain, self.op_type)
+        return Operator, (self.tracer.function, self.name, self.domain, self.op_type, self.tracer.handles_open_sizes)
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -47,6 +54,7 @@ class Operator(OperatorPlugin):
     def __call__(self, *inputs: Any, **attributes: Any) -> Any:
         """The first call with each set of shapes and attributes compiles, with the best schedules on record."""
         if any(isinstance(x, Tensor) for x in inputs):
+            self.tracer.check_sizes(x.stage.type for x in inputs if isinstance(x, Tensor))
             return self.tracer.function(*inputs, **attributes)
         arrays = _arrays(inputs)
         attributes = {name: _frozen(value) for name, value in attributes.items()}
@@ -123,7 +131,7 @@ class CompiledOperator:
 def operator(function: Callable[..., Any], /) -> Operator: ...
 @overload
 def operator(
-    *, name: str | None = None, domain: str = "", op_type: str | None = None
+    *, name: str | None = None, domain: str = "", op_type: str | None = None, handles_open_sizes: bool = False
 ) -> Callable[[Callable[..., Any]], Operator]: ...
 def operator(
     function: Callable[..., Any] | None = None,
@@ -132,15 +140,18 @@ def operator(
     name: str | None = None,
     domain: str = "",
     op_type: str | None = None,
+    handles_open_sizes: bool = False,
 ) -> Operator | Callable[[Callable[..., Any]], Operator]:
     """Make an operator of a function that takes tensors and keyword attributes, and returns one tensor or several.
 
     name: by default the function's.
     domain, op_type: as a plugin, it computes the ONNX nodes of this domain and type.
+    handles_open_sizes: whether the function can take formulas in the place of the sizes that a model leaves open.
+        The model is then compiled once for every size.
     """
 
     def make(function: Callable[..., Any]) -> Operator:
-        return Operator(function, name, domain, op_type)
+        return Operator(function, name, domain, op_type, handles_open_sizes)
 
     return make if function is None else make(function)
 

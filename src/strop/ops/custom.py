@@ -5,11 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
+from strop.errors import ShapeError
 from strop.ir.dtypes import INDEX
 from strop.ir.expr import Call
 from strop.ir.rewrite import dependencies, walk
 from strop.ir.tensor import Tensor, TensorType, placeholder
-from strop.ops.base import Op, require
+from strop.ops.base import Op, noting_conditions
 from strop.ops.definition import Definition, decode
 
 _NOT_ARITHMETIC = frozenset({"select", "cast", "and", "or", "not"})
@@ -25,22 +26,20 @@ class Custom(Op):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", self.name):
             raise ValueError(f"{self.name!r} cannot name an operator. Use letters, digits and underscores")
-        decode(self.definition, _placeholders(self.definition.inputs))
+        with noting_conditions():  # these are in the definition's own symbols, and so of no use to a graph
+            decode(self.definition, self.definition.placeholders())
 
     def define(self, *inputs: Tensor) -> Tensor:
-        traced = self.definition.inputs
-        given = tuple(tensor.type for tensor in inputs)
-        listed = [", ".join(map(str, types)) for types in (traced, given)]
-        require(given == traced, f"{self.name} was traced for {listed[0]}, not {listed[1]}. Trace it again")
-        return decode(self.definition, inputs)
+        try:
+            return decode(self.definition, inputs)
+        except ValueError as error:
+            traced = ", ".join(map(str, self.definition.inputs))
+            given = ", ".join(str(tensor.type) for tensor in inputs)
+            raise ShapeError(f"{self.name} was traced for {traced}, not {given}: {error}. Trace it again") from None
 
     def flops(self, *inputs: TensorType) -> int:
-        output = self.define(*_placeholders(inputs))
+        output = self.define(*(placeholder(x.shape, x.dtype) for x in inputs))
         return max(sum(map(_operations, dependencies(output))), output.type.size)
-
-
-def _placeholders(types: tuple[TensorType, ...]) -> list[Tensor]:
-    return [placeholder(tensor.shape, tensor.dtype) for tensor in types]
 
 
 def _operations(tensor: Tensor) -> int:

@@ -4,10 +4,14 @@ A stage lists its terms, each of which refers to earlier ones by number; the las
 numbered through the inputs and then the stages. A matrix product's one stage:
 
     axis 0, axis 2, read 0 (0, 1), axis 1, read 1 (1, 3), mul (2, 4)
+
+Version 2 has open sizes. They are stored as text, in symbols of the definition's own, each of which is the size of
+an input's axis. So one definition serves inputs of any such sizes, and `ir.substitution` leaves it as it is.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -21,19 +25,39 @@ from strop.ir.expr import (
     Linear,
     Var,
     apply,
+    as_dim,
     bounds,
     cast,
     clamp,
     constant,
+    limits,
     linear,
     rebuild,
-    static,
     where,
 )
 from strop.ir.rewrite import children, dependencies
-from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, TensorType, compute, reduce
+from strop.ir.sizes import (
+    Atom,
+    Condition,
+    Dim,
+    Relation,
+    Size,
+    broadcasts_to,
+    equals,
+    exact_quotient,
+    is_open,
+    least,
+    maybe,
+    sole_atom,
+    substitute,
+    surely,
+    symbols_in,
+)
+from strop.ir.tensor import Indices, Read, Reducer, Shape, Tensor, compute, placeholder, reduce
+from strop.ops.base import require
 
 Term: TypeAlias = tuple[str | int, ...]
+EncodedDim: TypeAlias = int | str  # a number, or the formula of an open size
 
 _MOST_STAGES = 100
 _MOST_TERMS = 10_000
@@ -63,28 +87,73 @@ _PRIMITIVES: dict[str, tuple[int, frozenset[DType]]] = {
     "not": (1, _WHOLE | {BOOL}),
     "fma": (3, _FLOATS | _WHOLE),
 }
+_RELATIONS: dict[Relation, Callable[[Dim, Dim], bool]] = {
+    "==": equals,
+    "<=": operator.le,
+    "broadcasts to": broadcasts_to,
+}
+
+
+class PaddedRead(Read, frozen=True):
+    """`Tensor.padded` of a tensor with open sizes, as it is encoded. The last of its `indices` is the fill.
+
+    It is spelt out when it is decoded, since only then is it known whether the tensor is empty.
+    """
+
+
+class EncodedInput(Struct, frozen=True, forbid_unknown_fields=True):
+    shape: tuple[EncodedDim, ...]
+    dtype: DType = FLOAT32
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
 class EncodedTensor(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """One computed tensor, which the stored format calls a stage."""
 
-    shape: Shape
+    shape: tuple[EncodedDim, ...]
     terms: tuple[Term, ...]
     reducer: Reducer | None = None
-    extents: Shape = ()  # of the reduced axes, which are numbered after the others
+    extents: tuple[EncodedDim, ...] = ()  # of the reduced axes, which are numbered after the others
 
 
-class Definition(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True):
-    version: Literal[1]
-    inputs: tuple[TensorType, ...]
+class Definition(Struct, frozen=True, forbid_unknown_fields=True, cache_hash=True, omit_defaults=True):
+    version: Literal[1, 2]
+    inputs: tuple[EncodedInput, ...]
     stages: tuple[EncodedTensor, ...]  # the last is the output
+    conditions: tuple[tuple[EncodedDim, Relation, EncodedDim], ...] = ()  # that its author requires of open sizes
+
+    def placeholders(self) -> list[Tensor]:
+        """Return inputs of the types that it was written for."""
+        return [placeholder(list(map(_parsed_dim, x.shape)), x.dtype) for x in self.inputs]
 
 
-def encode(inputs: Sequence[Tensor], output: Tensor) -> Definition:
-    """Return the computation of `output` as data. Names are left out, so equal computations give equal data."""
+def encode(inputs: Sequence[Tensor], output: Tensor, conditions: Iterable[Condition] = ()) -> Definition:
+    """Return the computation of `output` as data. Names are left out, so equal computations give equal data.
+
+    Each open size of the inputs must be a symbol.
+    """
     computed = [tensor for tensor in dependencies(output) if tensor not in inputs]
     numbers = {tensor: number for number, tensor in enumerate([*inputs, *computed])}
-    return Definition(1, tuple(x.type for x in inputs), tuple(_encode_stage(stage, numbers) for stage in computed))
+    return Definition(
+        version=2 if any(is_open(size) for x in inputs for size in x.shape) else 1,
+        inputs=tuple(EncodedInput(_encode_dims(x.shape), x.dtype) for x in inputs),
+        stages=tuple(_encode_stage(stage, numbers) for stage in computed),
+        conditions=tuple((_encode_dim(x.left), x.relation, _encode_dim(x.right)) for x in dict.fromkeys(conditions)),
+    )
+
+
+def _encode_dim(dim: Dim) -> EncodedDim:
+    return str(dim) if is_open(dim) else dim
+
+
+def _encode_dims(dims: Iterable[Dim]) -> tuple[EncodedDim, ...]:
+    return tuple(map(_encode_dim, dims))
+
+
+def _parsed_dim(dim: EncodedDim) -> Dim:
+    return Size(dim) if isinstance(dim, str) else dim
 
 
 def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
@@ -104,7 +173,10 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
             case Var() if expr in axes:
                 return "axis", axes[expr]
             case Linear():
-                return "linear", expr.offset, *(x for at, (_, by) in zip(operands, expr.terms) for x in (at, by))
+                pairs = [(at, _encode_dim(factor)) for at, (_, factor) in zip(operands, expr.terms)]
+                return "linear", _encode_dim(expr.offset), *(entry for pair in pairs for entry in pair)
+            case PaddedRead():
+                return "padded", tensors[expr.tensor], *operands
             case Read():
                 return "read", tensors[expr.tensor], *operands
             case Call() if expr.name == "cast":
@@ -116,12 +188,20 @@ def _encode_stage(stage: Tensor, tensors: dict[Tensor, int]) -> EncodedTensor:
     _check(stage.body is not None, "it reads a tensor from another call. Use only the function's arguments")
     assert stage.body is not None
     number(stage.body)
-    return EncodedTensor(stage.shape, tuple(terms), stage.reducer, tuple(axis.high + 1 for axis in stage.reduced))
+    extents = _encode_dims(axis.high + 1 for axis in stage.reduced)
+    return EncodedTensor(_encode_dims(stage.shape), tuple(terms), stage.reducer, extents)
 
 
 def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
-    """Undo `encode`. Raise `ValueError` unless every operation is well typed and every read stays in its tensor."""
+    """Undo `encode`. Raise `ValueError` unless every operation is well typed and every read stays in its tensor.
+
+    Where that depends on open sizes, it is left to `require`, which has each run check it.
+    """
     _check(bool(inputs), "it needs at least one input")
+    symbols = _Symbols(definition, inputs)
+    for left, relation, right in definition.conditions:
+        holds = _RELATIONS[relation](symbols.dim(left), symbols.dim(right))
+        _check(holds, f"it requires {left} {relation} {right}")
     _check(0 < len(definition.stages) <= _MOST_STAGES, f"it must have 1 to {_MOST_STAGES} stages")
     _check(sum(len(x.terms) for x in definition.stages) <= _MOST_TERMS, "it has too many terms. Write loops as reduce")
     for tensor in inputs:
@@ -129,27 +209,60 @@ def decode(definition: Definition, inputs: Sequence[Tensor]) -> Tensor:
         _check(tensor.dtype in TENSOR_DTYPES, f"{tensor.dtype!r} is not a type of tensor")
     tensors = list(inputs)
     for stage in definition.stages:
-        tensors.append(_decode_stage(stage, tensors))
+        tensors.append(_decode_stage(stage, tensors, symbols))
     return tensors[-1]
 
 
+class _Symbols:
+    """What the symbols of a definition stand for, given its inputs."""
+
+    def __init__(self, definition: Definition, inputs: Sequence[Tensor]) -> None:
+        self._values: dict[Atom, Dim] = {}
+        problem = "these are not the inputs that it was traced for"
+        _check(len(inputs) == len(definition.inputs), problem)
+        for traced, given in zip(definition.placeholders(), inputs):
+            _check(traced.dtype == given.dtype and traced.rank == given.rank, problem)
+            for own, size in zip(traced.shape, given.shape):
+                atom = sole_atom(own)
+                if atom and atom.name == "symbol":
+                    own = self._values.setdefault(atom, size)
+                else:
+                    _check(not is_open(own), f"the size {own} of an input is neither a number nor a symbol")
+                _check(equals(size, own), problem)
+
+    def dim(self, encoded: EncodedDim) -> Dim:
+        dim = _parsed_dim(encoded)
+        _check(symbols_in(dim) <= {atom.args[0] for atom in self._values}, f"no input has the sizes in {dim}")
+        return substitute(dim, self._values)
+
+
 def _check(condition: bool, problem: str) -> None:
-    if not condition:
+    if not maybe(condition):
         raise ValueError(problem)
+    require(condition, problem)
+
+
+def _least_volume(shape: Shape) -> int:
+    """Return the product of the extents that are numbers other than 0."""
+    return math.prod(size for size in shape if size != 0 and not is_open(size))
 
 
 def _check_shape(shape: Shape, most: int) -> None:
-    fits = len(shape) <= _MOST_AXES and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) <= most
-    _check(fits, f"the extents {list(shape)} are negative, too many or too large")
+    problem = f"the extents {list(shape)} are negative, too many or too large"
+    _check(len(shape) <= _MOST_AXES and _least_volume(shape) <= most, problem)
+    for size in shape:
+        _check(size >= 0, problem)
 
 
-def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor]) -> Tensor:
-    _check_shape(stage.shape, _MOST_ELEMENTS)
-    _check_shape(stage.extents, _MOST_POINTS // math.prod(filter(None, stage.shape)))
+def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor], symbols: _Symbols) -> Tensor:
+    shape = tuple(map(symbols.dim, stage.shape))
+    extents = tuple(map(symbols.dim, stage.extents))
+    _check_shape(shape, _MOST_ELEMENTS)
+    _check_shape(extents, _MOST_POINTS // _least_volume(shape))
     _check(bool(stage.terms) and (bool(stage.reducer) or not stage.extents), "a stage lacks its body or its reducer")
 
     def body(i: Indices, r: Indices = ()) -> Expr:
-        reader = _TermReader(tensors, i + r, is_empty=0 in stage.shape + stage.extents)
+        reader = _TermReader(tensors, i + r, shape + extents, symbols)
         result = [reader.read(term) for term in stage.terms][-1]
         types = set(TENSOR_DTYPES)
         if stage.reducer:
@@ -159,23 +272,24 @@ def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor]) -> Tensor:
         _check(result.dtype in types, f"a {stage.reducer or 'stage'} cannot be of type {result.dtype}. Cast it")
         return result
 
-    return reduce(stage.reducer, stage.shape, stage.extents, body) if stage.reducer else compute(stage.shape, body)
+    return reduce(stage.reducer, shape, extents, body) if stage.reducer else compute(shape, body)
 
 
 class _TermReader:
-    def __init__(self, tensors: Sequence[Tensor], axes: Indices, is_empty: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], axes: Indices, extents: Shape, symbols: _Symbols) -> None:
         self._tensors = tensors
         self._axes = axes
-        self._is_empty = is_empty
+        self._symbols = symbols
+        self._extents = set(extents)
         self._terms: list[tuple[Expr, int, int]] = []  # with its depth, and its size as a tree of indices
 
     def read(self, term: Term) -> Expr:
         match term:
             case ("const", str(), str()) | ("axis", int()):
                 numbers: Term = ()
-            case ("linear", int(), *pairs) if len(pairs) % 2 == 0 and all(type(x) is int for x in pairs):
+            case ("linear", _, *pairs) if len(pairs) % 2 == 0:
                 numbers = term[2::2]
-            case ("read", int(), *_) | ("cast", str(), _):
+            case ("read" | "padded", int(), *_) | ("cast", str(), _):
                 numbers = term[2:]
             case (str() as name, *_) if name in _PRIMITIVES or name == "select":
                 numbers = term[1:]
@@ -189,9 +303,18 @@ class _TermReader:
         if expr.dtype == INDEX:
             if isinstance(expr, Call) and bounds(expr) == (-UNBOUNDED, UNBOUNDED):
                 expr = clamp(expr, -LARGEST_INDEX, LARGEST_INDEX)
-            _check(max(map(abs, bounds(expr))) < UNBOUNDED // 4, "an index could overflow")
+            low, high = limits(expr)
+            _check(low > -UNBOUNDED // 4, "an index could overflow")
+            _check(high < UNBOUNDED // 4, "an index could overflow")
         self._terms.append((expr, depth, size))
         return expr
+
+    def _check_at_most(self, left: Dim, right: Dim, problem: str) -> None:
+        """Check that `left <= right`, unless the stage has no elements to compute."""
+        if surely(left <= right) or 0 in self._extents:
+            return
+        others = [extent for extent in self._extents if exact_quotient(left, extent) is None]
+        _check(left * math.prod(least(extent, 1) for extent in others) <= right, problem)
 
     def _expression(self, term: tuple[Any, ...], args: Sequence[Expr]) -> Expr:
         name = term[0]
@@ -203,13 +326,19 @@ class _TermReader:
                 return constant(_item(self._axes, term[1]))
             case "linear":
                 _check(set(types) <= {INDEX}, "a sum of indices has a term that is no index")
-                _check(all(abs(x) <= LARGEST_INDEX for x in term[1:]), "an index could overflow")
-                return linear(zip(args, term[3::2]), term[1])
+                offset, *factors = map(self._symbols.dim, term[1::2])
+                _check(all(maybe(abs(x) <= LARGEST_INDEX) for x in (offset, *factors)), "an index could overflow")
+                return linear(zip(args, factors), offset)
+            case "padded":
+                source: Tensor = _item(self._tensors, term[1])
+                _check(types == [*[INDEX] * source.rank, source.dtype], f"{source.type} cannot be padded with {types}")
+                return source.padded(args[:-1], args[-1])
             case "read":
                 tensor: Tensor = _item(self._tensors, term[1])
                 _check(types == [INDEX] * tensor.rank, f"{tensor.type} is read with indices of types {types}")
-                is_inside = all(low >= 0 and high < size for (low, high), size in zip(map(bounds, args), tensor.shape))
-                _check(is_inside or self._is_empty, f"a read can leave {tensor.type}")
+                for (low, high), size in zip(map(limits, args), tensor.shape):
+                    self._check_at_most(-low, 0, f"a read can leave {tensor.type}")
+                    self._check_at_most(high + 1, size, f"a read can leave {tensor.type}")
                 return tensor[args]
             case "cast":
                 _check(
@@ -223,7 +352,10 @@ class _TermReader:
         count, allowed = _PRIMITIVES[name]
         _check(len(args) == count and len(set(types)) == 1 and types[0] in allowed, f"{name} cannot take {types}")
         if name in ("floordiv", "mod", "within"):
-            _check((static(args[1]) or 0) > 0, f"{name} needs a positive constant")
+            divisor = as_dim(args[1]) or 0
+            self._check_at_most(1, divisor, f"{name} needs a positive constant")
+            if surely(divisor < 1):  # in an empty stage
+                args = [args[0], constant(1)]
         call = apply(name, *args)
         assert isinstance(call, Call)
         return rebuild(call, call.args)

@@ -33,7 +33,14 @@ _ENTRY_POINTS = "strop.plugins"
 class OperatorPlugin:
     """What reading a model needs of a user's operator. `extend.Operator` adds compiling and tuning it by itself."""
 
-    def __init__(self, function: Callable[..., Any], name: str | None, domain: str, op_type: str | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str | None,
+        domain: str,
+        op_type: str | None,
+        handles_open_sizes: bool = False,
+    ) -> None:
         if not callable(function):
             raise PluginError(f'{function!r} is not a function. Write @extend.operator(domain="...", op_type="...").')
         self.name = name or getattr(function, "__name__", "operator").strip("<>")
@@ -43,7 +50,7 @@ class OperatorPlugin:
             raise PluginError(f"the operator {self.name!r} has a domain but no op_type. Add it.")
         self.domain = domain
         self.op_type = op_type
-        self.tracer = Tracer(function, self.name)
+        self.tracer = Tracer(function, self.name, handles_open_sizes)
 
     @property
     def binding(self) -> str | None:

@@ -21,15 +21,16 @@ from strop.ir import tensor as tensors
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, INDEX, INT64, TENSOR_DTYPES, UINT64, DType, DTypeLike
 from strop.ir.expr import Call, Expr
 from strop.ir.rewrite import walk
+from strop.ir.sizes import Dim, Size, is_open, maybe, surely
 from strop.ir.tensor import Indices, Read, Reducer, Shape
-from strop.ops.definition import LARGEST_INDEX
+from strop.ops.definition import LARGEST_INDEX, PaddedRead
 from strop.ops.elementwise import FUNCTIONS
 
 Operand: TypeAlias = "Element | Expr | float"
-Extents: TypeAlias = int | Sequence[int]
+Extents: TypeAlias = Dim | Sequence[Dim]
 
 _REDUCERS = ("sum", "product", "max", "min")
-_HAVE_EXACT_BOUNDS = ("floordiv", "mod", "min", "max")
+_HAVE_EXACT_LIMITS = ("floordiv", "mod", "min", "max")
 _MOST_FACTORS = 8  # a power up to this is a product
 
 
@@ -40,11 +41,11 @@ def _promoted(values: Sequence[Operand], to_float: bool = False) -> list[Expr]:
     """
     plain = [value.expr if isinstance(value, Element) else value for value in values]
     for value in plain:
-        if not isinstance(value, Expr | Real):
+        if not isinstance(value, Expr | Real | Size):
             raise InputError(f"{type(value).__name__} is not an element or a number. Index each tensor, as in x[i, j].")
     types = {value.dtype for value in plain if isinstance(value, Expr)}
     numbers = [value for value in plain if not isinstance(value, Expr)]
-    if to_float or FLOAT16 in types or not all(isinstance(number, Integral) for number in numbers):
+    if to_float or FLOAT16 in types or not all(isinstance(number, Integral | Size) for number in numbers):
         types.add(FLOAT32)
     if types <= {BOOL}:
         types.add(BOOL if all(isinstance(number, bool) for number in numbers) else INDEX)
@@ -72,7 +73,7 @@ def _arithmetic(function: Callable[[Expr, Expr], Expr], to_float: bool = False) 
 
 
 def _multiply(a: Expr, b: Expr) -> Expr:
-    if a.dtype != INDEX or ir.static(a) is not None or ir.static(b) is not None:
+    if a.dtype != INDEX or ir.as_dim(a) is not None or ir.as_dim(b) is not None:
         return a * b
     is_index = math.prod(max(map(abs, ir.bounds(x))) for x in (a, b)) <= LARGEST_INDEX
     return a * b if is_index else ir.cast(a, INT64) * ir.cast(b, INT64)
@@ -89,9 +90,9 @@ def _modulo(a: Expr, b: Expr) -> Expr:
     return a % _divisor(b) if a.dtype == INDEX else FUNCTIONS["modulo"](a, b)
 
 
-def _divisor(index: Expr) -> int:
-    divisor = ir.static(index) or 0
-    if divisor < 1:
+def _divisor(index: Expr) -> Dim:
+    divisor = ir.as_dim(index) or 0
+    if surely(divisor < 1):
         raise InputError("an index can be divided only by a positive constant. Cast both to int64.")
     return divisor
 
@@ -154,11 +155,12 @@ class Tensor:
         """Return one element. An index that depends on data is clamped; any other has to stay in range."""
         parts = self._indices(index)
         for axis, (part, size) in enumerate(zip(parts, self.shape)):
-            low, high = ir.bounds(part)
+            low, high = ir.limits(part)
             nodes = list(walk(part))
-            if any(isinstance(x, Read) or (isinstance(x, Call) and x.name not in _HAVE_EXACT_BOUNDS) for x in nodes):
+            is_computed = not any(isinstance(x, ir.Var) and surely(x.high < 0) for x in nodes)
+            if not all(map(_has_exact_limits, nodes)):
                 parts[axis] = ir.clamp(part, 0, size - 1)
-            elif (low < 0 or high >= size) and not any(isinstance(x, ir.Var) and x.high < 0 for x in nodes):
+            elif is_computed and (surely(low < 0) or surely(high >= size)):
                 raise InputError(
                     f"index {axis} of {self.stage.type} runs from {low} to {high}, outside 0 to {size - 1}. "
                     "Read it with .padded(index, fill), or clamp the index."
@@ -168,6 +170,8 @@ class Tensor:
     def padded(self, index: Operand | Sequence[Operand], fill: Operand = 0) -> Element:
         """Return one element, or `fill` where the index is out of range."""
         value = cast(fill, self.dtype)
+        if any(map(is_open, self.shape)):
+            return Element(PaddedRead(self.dtype, 1, self.stage, (*self._indices(index), value.expr)))
         return Element(self.stage.padded(self._indices(index), value.expr))
 
     def _indices(self, index: Operand | Sequence[Operand]) -> list[Expr]:
@@ -183,11 +187,18 @@ class Tensor:
         raise InputError("a tensor cannot be iterated over. Use compute or reduce.")
 
 
+def _has_exact_limits(part: Expr) -> bool:
+    """Whether `ir.limits` knows exactly what this part of an index can be."""
+    if not isinstance(part, Call):
+        return not isinstance(part, Read)
+    return part.name in _HAVE_EXACT_LIMITS and not (part.name == "floordiv" and is_open(ir.as_dim(part.args[1])))
+
+
 def _extents(given: Extents) -> Shape:
     sizes = tuple(given) if isinstance(given, Sequence) else (given,)
-    if not all(isinstance(size, Integral) and size >= 0 for size in sizes):
+    if not all(isinstance(size, Integral | Size) and maybe(size >= 0) for size in sizes):
         raise InputError(f"{given!r} is not a shape. Give whole numbers from 0 up.")
-    return tuple(map(int, sizes))
+    return tuple(size if is_open(size) else int(size) for size in sizes)
 
 
 def _body(element: Callable[..., Operand], i: Indices, r: Indices = ()) -> Expr:
@@ -221,6 +232,8 @@ def cast(value: Operand, dtype: DTypeLike) -> Any:
     if name not in (*TENSOR_DTYPES, INDEX):
         raise InputError(f"there is no type {name}. Choose from {', '.join(TENSOR_DTYPES)}.")
     plain = value.expr if isinstance(value, Element) else value
+    if isinstance(plain, Size):
+        return Element(ir.constant(plain, name))
     if not isinstance(plain, Expr):
         _promoted([plain])  # refuses what is no number
         return Element(ir.constant(bool(plain) if name == BOOL else plain, name))

@@ -7,7 +7,9 @@ from typing import Any, overload
 
 from strop.errors import InputError, PluginError, blaming
 from strop.graph.graph import Constant, Graph, Input, Node, Value
+from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.ir.dtypes import BOOL
+from strop.ir.sizes import Condition
 from strop.ops import Op
 
 
@@ -49,7 +51,22 @@ class Pass:
         if fault:
             raise PluginError(f"the pass {self.name!r} broke the graph: {fault}. Correct it, or disable it.")
         outputs = {name: result.outputs[name] for name in graph.outputs}
-        return Graph(graph.inputs, tuple(result.nodes), outputs, result.checks, graph.sizes)
+        return Graph(graph.inputs, tuple(result.nodes), outputs, result.checks, _sizes_after(graph, result))
+
+
+def _sizes_after(before: Graph, after: Graph) -> OpenSizes:
+    """Add what a pass's own nodes need of open sizes to the requirements, so that none of them reads out of bounds."""
+
+    def needs(graph: Graph) -> dict[Condition, Node]:
+        return {need: node for node in graph.nodes for need in node.op.conditions(*(x.type for x in node.inputs))}
+
+    known = needs(before)
+    added = [
+        Requirement(condition, f"node {node.origins[0]!r} ({node.op.kind})")
+        for condition, node in needs(after).items()
+        if condition not in known
+    ]
+    return OpenSizes(before.sizes.axes, (*before.sizes.requirements, *added))
 
 
 @overload
