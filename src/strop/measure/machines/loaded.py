@@ -42,6 +42,9 @@ class LocalModel:
         self._model = model
         self._feeds = feeds
 
+    def feed(self, feeds: Mapping[str, Array]) -> None:
+        self._feeds = feeds
+
     def run(self, is_checked: bool) -> list[Array]:
         return self._model._loaded_program.run(self._feeds, is_checked=is_checked)
 

@@ -15,6 +15,9 @@ from strop.targets.facts import Facts
 class LoadedModel(Protocol):
     """A program with its inputs."""
 
+    def feed(self, feeds: Mapping[str, Array]) -> None:
+        """Have later runs take these inputs. If the program has open sizes, they may have other shapes."""
+
     def run(self, is_checked: bool) -> list[Array]:
         """Return the program's outputs. If `is_checked`, an index that is out of range raises `InputError`."""
 

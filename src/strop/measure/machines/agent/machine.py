@@ -12,16 +12,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from strop.codegen.cpu import dims
 from strop.codegen.cpu.main import code_of, raise_for_status
 from strop.codegen.cpu.repeater import repeater_buffers, repeater_dims, repeater_object
-from strop.codegen.feeds import checked_feeds
+from strop.codegen.feeds import checked_feeds, contiguous, open_feeds
 from strop.codegen.guarded import POISON, SCRATCH_MARGIN, Guarded
 from strop.codegen.interface import KERNELS_KEPT, NOISE, TimedCalls
-from strop.codegen.program import Program
+from strop.codegen.program import Manifest, Program
 from strop.compiler.build import BuiltKernel
-from strop.errors import StropError
+from strop.errors import ShapeError, StropError
+from strop.graph import limits
 from strop.ir.host import MAIN
 from strop.ir.loops import ALIGNMENT, Array, round_up
+from strop.ir.substitution import at_sizes
 from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.client import Agent, DeviceBlock, DeviceRange, RunRequest, RunResult
 from strop.measure.machines.agent.facts import ask_facts
@@ -99,8 +102,8 @@ class _DeviceMemory:
         code = self.loaded(kernel.code)
         scratch = self.scratch(threads, kernel.private_bytes)
         buffers = repeater_buffers(scratch.part(), [code[symbol] for symbol, _ in kernel.stages], arguments)
-        dims = repeater_dims(scratch.size // threads, [items for _, items in kernel.stages], is_shifted, shifts)
-        return RunRequest(main, buffers, dims, kernels=len(shifts))
+        sizes = repeater_dims(scratch.size // threads, [items for _, items in kernel.stages], is_shifted, shifts)
+        return RunRequest(main, buffers, sizes, kernels=len(shifts))
 
 
 class RemoteMachine:
@@ -215,41 +218,86 @@ class RemoteMachine:
         return RemoteModel(self, program, threads, feeds)
 
 
+class _ModelRequest:
+    """A model's inputs, and the sizes that follow from them.
+
+    The outputs are allocated before `main` is called, so their sizes are worked out here. The inputs and the outputs
+    pass through this process and must fit its memory. Whether the arena fits, the device's system decides.
+    """
+
+    def __init__(self, manifest: Manifest, feeds: Mapping[str, Array]) -> None:
+        self._sizes = manifest.sizes
+        self.outputs = [tensor for _, tensor in manifest.outputs]
+        self.dims: list[int] = []
+        if not manifest.is_open:
+            self.inputs = checked_feeds(feeds, dict(manifest.inputs), manifest.signature)
+            return
+
+        arrays = open_feeds(feeds, manifest)
+        self._shapes = {name: array.shape for name, array in arrays.items()}
+        values = dims.axis_values(manifest.sizes, self._shapes)
+        unmet = manifest.sizes.unmet(values)
+        if unmet:
+            raise self.refusal(dims.FIRST_UNMET - manifest.sizes.requirements.index(unmet))
+        self.outputs = [at_sizes(tensor, values) for tensor in self.outputs]
+        nbytes = sum(array.nbytes for array in arrays.values()) + sum(tensor.nbytes for tensor in self.outputs)
+        if nbytes > limits.MOST_BYTES:
+            raise self.refusal(dims.OVER_LIMIT, nbytes)
+        self.inputs = list(map(contiguous, arrays.values()))
+
+        given = [size for shape in self._shapes.values() for size in shape]
+        self.dims = [0] * dims.dims_length(manifest)
+        self.dims[dims.ALLOWED_BYTES] = dims.MOST_BYTES
+        self.dims[dims.FIRST_SIZE : dims.FIRST_SIZE + len(given)] = given
+
+    def refusal(self, status: int, nbytes: int = 0) -> ShapeError:
+        return dims.size_error(status, self._sizes, self._shapes, nbytes, limits.MOST_BYTES)
+
+
 class RemoteModel:
     def __init__(self, device: RemoteMachine, program: Program, threads: int, feeds: Mapping[str, Array]) -> None:
         self._device = device
         self._program = program
         self._threads = threads
-        self._inputs = checked_feeds(feeds, dict(program.manifest.inputs), program.manifest.signature)
+        self.feed(feeds)
+
+    def feed(self, feeds: Mapping[str, Array]) -> None:
+        self._request = _ModelRequest(self._program.manifest, feeds)
         self._seconds = np.inf  # of a run
 
     def _placed(self, memory: _DeviceMemory) -> RunRequest:
-        """Send the program and its inputs to the device, and return the request that runs it."""
-        manifest = self._program.manifest
-        main = memory.load(code_of(self._program))[MAIN]
-        inputs = [memory.copy(array).part() for array in self._inputs]
-        outputs = [memory.agent.allocate(tensor.nbytes).part() for _, tensor in manifest.outputs]
-        weights = [memory.copy(block).part() for block in self._program.weight_blocks]
-        return RunRequest(main, [*inputs, *outputs, *weights], (), kernels=len(manifest.calls), fetched=outputs)
+        """Send what the device lacks of the program and its inputs, and return the request that runs it."""
+        if self not in memory.owned:
+            weights = [memory.copy(block).part() for block in self._program.weight_blocks]
+            memory.owned[self] = memory.load(code_of(self._program))[MAIN], weights
+        request = self._request
+        if request not in memory.owned:
+            main, weights = memory.owned[self]
+            inputs = [memory.copy(array).part() for array in request.inputs]
+            outputs = [memory.agent.allocate(tensor.nbytes).part() for tensor in request.outputs]
+            buffers = [*inputs, *outputs, *weights]
+            kernels = len(self._program.manifest.calls)
+            memory.owned[request] = RunRequest(main, buffers, request.dims, kernels, fetched=outputs)
+        run: RunRequest = memory.owned[request]
+        return run
 
     def _execute(self, warm_up: float = 0, laps: int = 0, fetch: bool = False) -> RunResult:
         if self._seconds < _WAKE_BELOW:
             warm_up = max(warm_up, _ONE_RUN)
         with self._device.session() as memory:
-            if self not in memory.owned:
-                memory.owned[self] = self._placed(memory)
+            run = self._placed(memory)
             memory.use_threads(self._threads)
-            run = memory.owned[self]
             run = replace(run, warm_up=warm_up, laps=laps, fetched=run.fetched if fetch else ())
             (result,) = self._device.execute(memory, [run])
+        if result.status < 0:
+            raise self._request.refusal(result.status)
         self._seconds = result.nanoseconds.sum() * 1e-9 / max(laps, 1)
         return result
 
     def run(self, is_checked: bool) -> list[Array]:
-        manifest = self._program.manifest
         result = self._execute(fetch=True)
-        raise_for_status(result.status, manifest, is_checked)
-        return [raw.copy().view(y.dtype).reshape(y.shape) for (_, y), raw in zip(manifest.outputs, result.fetched)]
+        raise_for_status(result.status, self._program.manifest, is_checked)
+        return [raw.copy().view(y.dtype).reshape(y.shape) for y, raw in zip(self._request.outputs, result.fetched)]
 
     def time_kernels(self, warm_up: float = 0) -> Array:
         return self._execute(warm_up).nanoseconds * 1e-9
