@@ -53,7 +53,8 @@ def test_what_cannot_become_a_library(lookup, lookup_proto, tmp_path):
     with pytest.raises(InputError, match=r"Use strop\.compile first"):
         strop.save_library(lookup_proto, tmp_path / "m.a")
     with pytest.raises(strop.ShapeError, match="fixed shapes"):
-        strop.save_library(strop.compile(convolutions((4, 1), batch="n")), tmp_path / "m.a")
+        for_each_shape = strop.compile(convolutions((4, 1), batch="n"), pipeline=strop.Pipeline(passes=lambda x: x))
+        strop.save_library(for_each_shape, tmp_path / "m.a")
     if sys.platform == "linux":
         with pytest.raises(InputError, match="is for macOS"):
             strop.save_library(lookup, tmp_path / "m.dylib")

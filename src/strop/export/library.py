@@ -11,8 +11,9 @@ from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.export import elf, macho
 from strop.export.archive import archive
-from strop.export.entry import WEIGHTS_SYMBOL, entry_object, entry_symbol
-from strop.export.interface import FUNCTIONS, HEADER_MARK, header, library_name
+from strop.export.calls import entry_symbol
+from strop.export.entry import WEIGHTS_SYMBOL, entry_object
+from strop.export.interface import HEADER_MARK, function_names, header, library_name
 from strop.export.objects import Pieces, SectionKind, defining, merged
 from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
@@ -63,7 +64,8 @@ class Library:
     def write(self, program: Program) -> None:
         contents = self._object(program)
         if self.path.suffix.lower() == ".a":
-            contents = archive(contents, sorted(f"{self.name}_{x}" for x in FUNCTIONS), self.target.system)
+            symbols = sorted(f"{self.name}_{function}" for function in function_names(program.manifest))
+            contents = archive(contents, symbols, self.target.system)
         if self.linker is None:
             self._publish(program, contents)
             return
@@ -94,6 +96,6 @@ class Library:
         codes = (entry_object(program.manifest, target), *program.objects)
         # Linkers may drop an empty section, and with it the symbol.
         weights = defining(WEIGHTS_SYMBOL, SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
-        exports = {entry_symbol(function): f"{self.name}_{function}" for function in FUNCTIONS}
+        exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(program.manifest)}
         whole = merged([*map(read, codes), *probes(target), weights], exports)
         return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)

@@ -12,6 +12,8 @@ _NAME_BYTES = 64
 class DarwinBuilder(PosixBuilder):
     clock = 8  # CLOCK_UPTIME_RAW, since CLOCK_MONOTONIC counts only whole microseconds
     private_anonymous = 0x1002
+    page_size_name = 29
+    page_count_name = 200
 
     def ask_for_huge_pages(self, address: Expr, nbytes: Index) -> None:
         """There are none to ask for."""

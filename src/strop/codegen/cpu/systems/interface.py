@@ -35,6 +35,10 @@ class SystemBuilder(FunctionBuilder, ABC):
         """Ask whether the processor has a feature. On x86-64 the processor itself answers, with `cpuid`."""
 
     @abstractmethod
+    def physical_memory(self) -> Expr:
+        """Return the bytes of the machine's memory."""
+
+    @abstractmethod
     def map_memory(self, nbytes: Index) -> Expr:
         """Return zeroed pages, or null if there are none."""
 

@@ -21,6 +21,8 @@ _NO_QUOTA = 1 << 32
 class LinuxBuilder(PosixBuilder):
     clock = 1  # CLOCK_MONOTONIC
     private_anonymous = 0x22
+    page_size_name = 30
+    page_count_name = 85
 
     def ask_for_huge_pages(self, address: Expr, nbytes: Index) -> None:
         self.call_external("madvise", INT32, address, nbytes, c_int(_MADV_HUGEPAGE))

@@ -16,11 +16,18 @@ _NO_FILE = -1
 class PosixBuilder(SystemBuilder):
     clock: ClassVar[int]  # the argument of clock_gettime
     private_anonymous: ClassVar[int]  # MAP_PRIVATE | MAP_ANONYMOUS
+    page_size_name: ClassVar[int]  # _SC_PAGESIZE
+    page_count_name: ClassVar[int]  # _SC_PHYS_PAGES
 
     def nanoseconds(self) -> Expr:
         time = self.stack(2, INDEX)
         self.call_external("clock_gettime", INT32, c_int(self.clock), time)
         return self.let(time.load() * 1_000_000_000 + (time + 1).load())
+
+    def physical_memory(self) -> Expr:
+        page_bytes = self.call_external("sysconf", INDEX, c_int(self.page_size_name))
+        pages = self.call_external("sysconf", INDEX, c_int(self.page_count_name))
+        return self.let(page_bytes * pages)
 
     def map_memory(self, nbytes: Index) -> Expr:
         settings = map(c_int, (_READ_AND_WRITE, self.private_anonymous, _NO_FILE))
