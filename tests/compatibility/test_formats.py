@@ -1,7 +1,7 @@
 """Files that Strop has written. They must open in every later release: never write them again.
 
 `v1` is from the first release. `v2` adds automatic schedules, custom operators, layouts and GPUs.
-`v3` has compiled models with a host function.
+`v3` has compiled models with a host function. In `v4`, they have open sizes.
 """
 
 import pickle
@@ -27,6 +27,7 @@ SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")
 # Each holds `shipped_model` for two processors.
 COMPILED = {"version 1": SAMPLES.parents[1] / "releases" / "0.1.0", "version 3": SAMPLES.with_name("v3")}
+COMPILED["version 4"] = SAMPLES.with_name("v4")  # with the batch, the image's size and the rows open
 each_version = pytest.mark.parametrize("folder", COMPILED.values(), ids=list(COMPILED))
 
 
@@ -70,6 +71,18 @@ def test_a_compiled_model_is_pickled_and_saved_in_todays_version(folder, tmp_pat
         with pytest.raises(strop.InputError, match="found"):
             copy.run(None, feeds | {"rows": np.array([0, 5, 0])})
         assert_is_the_shipped_models(copy.run(None, feeds))
+
+
+def test_a_compiled_model_with_open_sizes():
+    model = skip_unless_runnable(COMPILED["version 4"] / "sse4-linux.strop")
+    assert [x.shape for x in model.get_inputs()] == [["batch", 8, "height", "width"], ["rows"], ["rows", 4]]
+    _, feeds = shipped_model()
+    y, total, later = model.run(None, feeds)
+    fewer = model.run(None, {"x": np.repeat(feeds["x"], 2, 0), "rows": feeds["rows"][:2], "half": feeds["half"][:2]})
+    for got, wanted in zip(fewer, (np.repeat(y, 2, 0), total[:2], later[:2]), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
+    with pytest.raises(strop.ShapeError, match="Add"):
+        model.run(None, feeds | {"half": feeds["half"][:2]})
 
 
 @pytest.mark.system
