@@ -1,0 +1,24 @@
+"""Whole models with open sizes, each compiled once and run at several sizes."""
+
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from codegen.harness import run_built
+from draws import draws
+from graph.open_models import check_answers, kernel_by_kernel, random_open_net
+
+import strop
+from strop.compiler.prepare import Options, prepare
+from strop.frontends.binding import Binding
+
+
+@draws(10)
+def test_a_random_graph_is_right_at_every_size(seed, tmp_path):
+    draw = Random(seed)
+    net, model, outputs = random_open_net(draw)
+    threads = draw.randint(1, 3)
+    strop.compile(model, threads=threads).save(tmp_path / "model.strop")
+    options = replace(Options.of(threads=threads), binding=Binding(is_open=True))
+    guarded = kernel_by_kernel(prepare(model, options), options, partial(run_built, threads=threads))
+    check_answers(net, model, outputs, [guarded, partial(strop.load(tmp_path / "model.strop").run, None)])
