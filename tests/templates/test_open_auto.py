@@ -132,7 +132,7 @@ def procedure(draw):
 def _fits(task, sizes):
     with suppress(ShapeError):
         meets = all(condition.holds(sizes) for condition in task.op.conditions(*task.inputs))
-        return meets and 0 < at_sizes(task, sizes).output.size and at_sizes(task, sizes).flops < 3e6
+        return meets and at_sizes(task, sizes).output.size > 0 and at_sizes(task, sizes).flops < 3e6
     return False
 
 
