@@ -1,6 +1,7 @@
 """What the operators mean, in plain NumPy and double precision. Nothing here uses Strop's definitions."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -128,7 +129,13 @@ FUNCTIONS = {
     "less": np.less,
     "where": np.where,
 }
-_REDUCERS = {"sum": np.sum, "mean": np.mean, "product": np.prod, "max": np.max, "min": np.min}
+_REDUCERS = {
+    "sum": np.sum,
+    "mean": np.mean,
+    "product": np.prod,
+    "max": partial(np.max, initial=-np.inf),
+    "min": partial(np.min, initial=np.inf),
+}
 _OPERATORS = {
     ops.Conv: conv,
     ops.ConvTranspose: conv_transpose,

@@ -115,6 +115,7 @@ _REDUCERS: dict[str, np.ufunc] = {
     "max": np.fmax,
     "min": np.fmin,
     "max_or_nan": np.maximum,
+    "min_or_nan": np.minimum,
 }
 
 

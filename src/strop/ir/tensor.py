@@ -39,7 +39,7 @@ from strop.ir.sizes import Dim, greatest
 
 Shape: TypeAlias = tuple[Dim, ...]
 Indices: TypeAlias = tuple[Expr, ...]
-Reducer: TypeAlias = Literal["sum", "product", "max", "min", "max_or_nan"]
+Reducer: TypeAlias = Literal["sum", "product", "max", "min", "max_or_nan", "min_or_nan"]
 
 
 class TensorType(Struct, frozen=True, forbid_unknown_fields=True):
@@ -177,13 +177,14 @@ def identity(reducer: Reducer, dtype: DType) -> Expr:
         return constant(0, dtype)
     if reducer == "product":
         return constant(1, dtype)
+    is_minimum = reducer in ("min", "min_or_nan")
     if dtype.is_float:
-        return constant(math.inf if reducer == "min" else -math.inf, dtype)
-    return constant(dtype.max if reducer == "min" else dtype.min, dtype)
+        return constant(math.inf if is_minimum else -math.inf, dtype)
+    return constant(dtype.max if is_minimum else dtype.min, dtype)
 
 
 def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
-    """Take one more element into a reduction. `max` and `min` pass over NaN, and `max_or_nan` keeps it."""
+    """Take one more element into a reduction. `max` and `min` pass over NaN, and those with `_or_nan` keep it."""
     match reducer:
         case "sum":
             return total + element
@@ -191,6 +192,8 @@ def combine(reducer: Reducer, total: Expr, element: Expr) -> Expr:
             return total * element
         case "max_or_nan" if element.dtype.is_float:
             return where(equal(element, element), maximum(total, element), element)
+        case "min_or_nan" if element.dtype.is_float:
+            return where(equal(element, element), minimum(total, element), element)
         case "max" | "max_or_nan":
             return maximum(total, element)
     return minimum(total, element)

@@ -1,7 +1,7 @@
 """Reductions along axes, and softmax."""
 
 from dataclasses import dataclass
-from math import nan, prod
+from math import prod
 from typing import ClassVar, Literal
 
 from strop.ir.dtypes import INT32, INT64, DType
@@ -23,12 +23,8 @@ def reduce_axes(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
 
 
 def _extreme(reducer: Reducer, x: Tensor, axes: Shape) -> Tensor:
-    """Return the maximum or minimum, which is NaN if any element is, as in NumPy. The reducers skip NaN."""
-    peak = reduce_axes(reducer, x, axes)
-    if not x.dtype.is_float:
-        return peak
-    nans = reduce_axes("sum", compute(x.shape, lambda i: where(equal(x[i], x[i]), 0, x[i])), axes)
-    return compute(peak.shape, lambda i: where(equal(nans[i], 0), peak[i], nan))
+    """Return the maximum or minimum, which is NaN if any element is, as in NumPy."""
+    return reduce_axes("max_or_nan" if reducer == "max" else "min_or_nan", x, axes)
 
 
 @dataclass(frozen=True)

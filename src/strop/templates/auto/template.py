@@ -306,7 +306,7 @@ def _default_tiling(kernel: FlatKernel, nest: Nest, target: Target) -> Tiling:
         tilings = [
             Tiling(vector, share=0, tile=tile, block=rows, panels=4, unroll=2, pack=pack)
             for vector in vector_choices(nest)
-            for tile in (RegisterTile(1, 4), RegisterTile(4, 2))
+            for tile in (RegisterTile(1, 4), RegisterTile(1, 8), RegisterTile(4, 2))
             for pack in packs
         ]
     else:
