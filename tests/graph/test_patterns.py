@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from frontends.support import run_onnxruntime
 from graph.models import Net
+from templates import reference
 
 import strop
 
@@ -72,8 +74,21 @@ def rms_norm(n, x, axes, gain, bias):
     return n.Add(n.Mul(gain, n.Mul(x, n.Div(1.0, spread))), bias)
 
 
+def flax_norm(n, x, axes, gain, bias, share=None):
+    """The reduced axes are dropped, and come back just before they are needed. The input must be 2 x 5 x 19."""
+    kept = np.ones((2, 5, 19)).sum(tuple(axes), keepdims=True)
+    mean, squares = (n.Mul(n.ReduceSum(y, axes, keepdims=0), share or 1 / kept.max()) for y in (x, n.Mul(x, x)))
+    spread = n.Sqrt(n.Add(n.Reshape(n.Max(0.0, n.Sub(squares, n.Mul(mean, mean))), kept.shape), 1e-3))
+    deviation = n.Sub(x, n.Expand(n.Reshape(mean, kept.shape), [2, 5, 19]))
+    return n.Add(n.Mul(deviation, n.Mul(n.Reciprocal(spread), gain)), bias)
+
+
+def test_a_sum_that_is_scaled_by_another_factor_is_no_mean(net):
+    assert "normalize" not in "".join(kinds(net, flax_norm(net, net.input(2, 5, 19), [2], 1.5, 0.5, share=1 / 20)))
+
+
 @pytest.mark.parametrize("axes", [[-1], [1], [1, 2]])
-@pytest.mark.parametrize("write", [pytorch_norm, tensorflow_norm, repeated_mean_norm, rms_norm])
+@pytest.mark.parametrize("write", [pytorch_norm, tensorflow_norm, repeated_mean_norm, rms_norm, flax_norm])
 def test_normalisation(net, write, axes):
     assert kinds(net, write(net, net.input(2, 5, 19), axes, net.noise(19), net.noise(19))) == ["normalize+mul+add"]
 
@@ -86,6 +101,77 @@ def test_a_mean_and_a_variance_over_different_axes_are_no_layer_norm(net):
 
 def test_a_long_row_with_a_large_mean(net):
     net.check(pytorch_norm(net, net.Add(net.input(2, 300_001), 30.0), [1], 1.0, 0.0))
+
+
+def jax_softmax(n, x, peak_axis, sum_axis):
+    def restored(statistic, axis):
+        return n.Unsqueeze(statistic, [axis])
+
+    peak = n.Max(-np.inf, n.ReduceMax(x, axes=[peak_axis], keepdims=0))
+    powers = n.Exp(n.Sub(x, restored(peak, peak_axis)))
+    return n.Div(powers, restored(n.ReduceSum(powers, [sum_axis], keepdims=0), sum_axis))
+
+
+@pytest.mark.parametrize(("peak_axis", "sum_axis"), [(1, 1), (0, 0), (0, 1)])
+def test_softmax_is_found_if_both_reductions_have_one_axis(net, peak_axis, sum_axis):
+    found = kinds(net, jax_softmax(net, net.input(7, 7), peak_axis, sum_axis))
+    assert (found == ["softmax"]) == (peak_axis == sum_axis)
+
+
+def one_hot_product(n, classes, weights, dtype="int32"):
+    """Some indices name no class."""
+    x = n.input(3, 40, 1)
+    n.feeds[x] = np.arange(-60, 60).reshape(3, 40, 1).astype(dtype)
+    return n.MatMul(n.Cast(n.Equal(x, np.array(classes, dtype)), to=1), weights)
+
+
+def lookup_kinds(net, y):
+    """`kinds`, without its run on NaNs, which integers cannot hold."""
+    model = net.model(y)
+    (got,) = strop.compile(model).run(None, net.feeds)
+    assert reference.error(got, run_onnxruntime(model, net.feeds)[0]) < 1e-5
+    return [kernel.variant.task.op.kind for kernel in net.kernels(y)]
+
+
+@pytest.mark.parametrize("first", [0, 5, -3])
+def test_a_one_hot_times_weights_is_a_table_with_the_steps_after_it_folded_in(net, first):
+    product = one_hot_product(net, range(first, first + 9), net.noise(9, 20))
+    y = net.Tanh(net.Add(product, net.noise(1, 1, 20)))
+    assert lookup_kinds(net, y) == ["elementwise", "gather"]
+    assert not net.kernels(y)[-1].variant.steps
+
+
+def test_the_one_hot_operator_is_a_table_too(net):
+    x = net.input(50)
+    net.feeds[x] = np.arange(-25, 25)
+    assert "matmul" not in lookup_kinds(net, net.MatMul(net.OneHot(x, 9, [0.0, 1.0]), net.noise(9, 20)))
+
+
+def test_a_step_that_differs_between_positions_stays_out_of_the_table(net):
+    y = net.Add(one_hot_product(net, range(9), net.noise(9, 20)), net.noise(40, 1))
+    assert lookup_kinds(net, y) == ["elementwise", "gather"]
+
+
+def test_repeated_classes_and_infinite_weights_keep_their_product(net):
+    weights = net.noise(4, 20)
+    assert "matmul" in lookup_kinds(net, one_hot_product(net, [0, 1, 1, 2], weights))
+    spoilt = np.where(weights > 1.5, np.float32("inf"), weights)
+    assert "matmul" in lookup_kinds(net, one_hot_product(net, range(4), spoilt))
+
+
+@pytest.mark.parametrize("shift", [0.0, -4.0])
+@pytest.mark.parametrize("activation", ["Sigmoid", "gelu"])
+def test_a_maximum_is_taken_before_a_costly_activation(net, activation, shift):
+    """After the shift every element is negative, and the greatest GELU is that of the least."""
+    x = net.Add(net.Mul(net.input(3, 6, 40), 0.5), shift)
+    y = net.GlobalMaxPool(GELUS["gpt2"][1](net, x) if activation == "gelu" else net.Sigmoid(x))
+    first, *others = kinds(net, y)
+    assert first == "mul+add" and all(kind.startswith("reduce+") for kind in others)
+
+
+def test_a_bias_fuses_with_a_convolution_across_a_squeeze(net):
+    y = net.Squeeze(net.Conv(net.input(2, 8, 30, 1), net.noise(16, 8, 3, 1)), [3])
+    assert "conv+add+relu" in kinds(net, net.Relu(net.Add(y, net.noise(16, 1))))
 
 
 def heads(n, order=(0, 2, 1, 3)):

@@ -54,7 +54,7 @@ def matches(pattern: Pattern, value: Value, so_far: Match | None = None) -> Iter
     elif not isinstance(pattern, tuple):
         if scalar(value) == pattern:
             yield so_far
-    elif isinstance(value, Node) and function_of(value) == pattern[0]:
+    elif isinstance(value, Node) and function_of(value) == pattern[0] and len(value.inputs) == len(pattern) - 1:
         orders = [value.inputs, value.inputs[::-1]] if pattern[0] in _COMMUTATIVE else [value.inputs]
         for operands in orders:
             yield from _all(pattern[1:], operands, Match(so_far.values, (*so_far.nodes, value)))

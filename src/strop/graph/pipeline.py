@@ -17,13 +17,17 @@ from strop.graph.passes.batch_norm import fold_batch_norm
 from strop.graph.passes.broadcasts import broadcast_early
 from strop.graph.passes.concats import nest_concats
 from strop.graph.passes.constants import fold_constants
+from strop.graph.passes.extremes import take_maxima_early
 from strop.graph.passes.gelu import recognise_gelu
+from strop.graph.passes.kept_axes import keep_reduced_axes
 from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
 from strop.graph.passes.log_softmax import recognise_log_partition
+from strop.graph.passes.lookups import fold_into_tables, look_up_one_hots
 from strop.graph.passes.merged_heads import keep_heads_apart
 from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
+from strop.graph.passes.softmax import recognise_softmax
 from strop.graph.passes.views import merge_views
 from strop.suggestions import did_you_mean
 from strop.system.files import PathLike
@@ -32,9 +36,14 @@ from strop.system.files import PathLike
 PASSES = (
     Pass("fold_constants", fold_constants, 1),
     Pass("merge_views", merge_views, 1),
+    Pass("keep_reduced_axes", keep_reduced_axes, 2),
     Pass("merge_repeats", merge_repeats, 1),  # patterns compare values by identity
     Pass("recognise_log_partition", recognise_log_partition, 1),
     Pass("recognise_gelu", recognise_gelu, 2),
+    Pass("recognise_softmax", recognise_softmax, 2),
+    Pass("look_up_one_hots", look_up_one_hots, 2),
+    Pass("fold_into_tables", fold_into_tables, 2),
+    Pass("take_maxima_early", take_maxima_early, 2),
     Pass("broadcast_early", broadcast_early, 2),
     Pass("delay_views", delay_views, 2),
     Pass("merge_views", merge_views, 2),

@@ -21,7 +21,7 @@ def delay_views(graph: Graph) -> Graph:
             return None
         (y,) = view.inputs
         can_fuse = isinstance(y, Node) and not isinstance(y.op, Movement | Concat) and {view, y} <= read_once
-        if not can_fuse or (isinstance(view.op, Reshape) and y not in row_major):
+        if not can_fuse or (isinstance(view.op, Reshape) and y not in row_major and not _keeps_long_axes(view)):
             return None
         operands = [y if x is view else _operand_before_view(view, x) for x in node.inputs]
         if None in operands:
@@ -48,6 +48,11 @@ def delay_views(graph: Graph) -> Graph:
     return graph.rewrite(delay)
 
 
+def _keeps_long_axes(view: Node) -> bool:
+    """Whether a reshape only adds or drops axes of size 1, as around a 1-D convolution. That suits any layout."""
+    return [size for size in view.shape if size != 1] == [size for size in view.inputs[0].shape if size != 1]
+
+
 def _operand_before_view(view: Node, x: Value) -> Value | None:
     """Turn an operand that broadcasts against a view into one that broadcasts against the view's input."""
     shape = view.inputs[0].shape
@@ -64,4 +69,9 @@ def _operand_before_view(view: Node, x: Value) -> Value | None:
         return apply(view.op.inverse, x if x.shape == aligned else apply(Reshape(aligned), x))
     if aligned == view.shape:
         return apply(Reshape(shape), x)
-    return apply(Reshape(shape[-1:]), x) if (x.type.size,) == x.shape[-1:] == shape[-1:] else None
+    if (x.type.size,) == x.shape[-1:] == shape[-1:]:
+        return apply(Reshape(shape[-1:]), x)
+    if not _keeps_long_axes(view):
+        return None
+    along_long_axes = (own for own, size in zip(aligned, view.shape) if size != 1)
+    return apply(Reshape(tuple(1 if size == 1 else next(along_long_axes) for size in shape)), x)
