@@ -8,6 +8,7 @@ from strop.graph.describe import describe
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.kernels import KernelGraph, Placement, Storage
 from strop.graph.task import Task
+from strop.ir.substitution import has_open_sizes
 from strop.ops.custom import Custom
 from strop.system.files import first_bytes, replacing
 
@@ -63,6 +64,8 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
             return str(value.array.flat[0]) if value.type.size == 1 else f"constant {value.type}"
         return labels[value]
 
+    yield from (f"n{number} = {axis.places[0]}" for number, axis in enumerate(graph.sizes.axes))
+    yield from (f"require {entry.condition}  # {entry.origin!r}" for entry in graph.sizes.requirements)
     yield from (f"input {value.name!r}: {value.type}" for value in graph.inputs)
     for node in graph.nodes:
         name, attributes = _name_and_attributes(node)
@@ -76,6 +79,9 @@ def _name_and_attributes(node: Node) -> tuple[str, list[str]]:
     if isinstance(node.op, Custom):
         return node.op.name, []
     attributes = Task(node.op, ()).to_json()["attributes"]
+    for name in attributes:
+        if has_open_sizes(getattr(node.op, name)):  # formulas read better than their JSON
+            attributes[name] = getattr(node.op, name)
     return attributes.pop("function", node.op.kind), [f"{name}={value}" for name, value in attributes.items()]
 
 

@@ -372,4 +372,6 @@ def _split(dim: Dim) -> tuple[Dim, int, int]:
 def _is_limited(dim: Dim, other: Dim) -> bool:
     """Whether `dim` is `other` cut to some number above 1, so that it is 1 only when `other` is."""
     atom = sole_atom(dim)
-    return atom is not None and atom.name == "min" and other in atom.args and any(surely(x > 1) for x in atom.args)
+    if atom is None or atom.name != "min" or other not in atom.args:
+        return False
+    return all(surely(limit > 1) for limit in atom.args if limit != other)
