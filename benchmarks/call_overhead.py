@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 import strop
-from strop.report.peers.engines import import_engine
+from strop.report.peers.engines import EngineSetup, import_engine
 
 CALLS, ROUNDS = 2000, 50
 
@@ -28,9 +28,9 @@ def main() -> None:
     feeds = {"x": np.ones(8, np.float32)}
     with NamedTemporaryFile(suffix=".onnx") as file:
         Path(file.name).write_bytes(relu(8))
-        peer = import_engine("onnxruntime")(file.name, feeds, 1)
+        peer = import_engine("onnxruntime")(EngineSetup(file.name, feeds, 1))
     calls: dict[str, Callable[[], object]] = {
-        "onnxruntime": peer.run,
+        "onnxruntime": peer.bind(feeds),
         "strop": partial(strop.compile(relu(8), threads=1).run, None, feeds),
         "strop, open shape": partial(strop.compile(relu("n"), threads=1).run, None, feeds),
     }

@@ -14,8 +14,8 @@ import pytest
 from networks import convolutions
 
 import strop
-from strop.cli.arrays import read_arrays
 from strop.codegen.cpu.cache import cached_code
+from strop.compiler.samples import read_arrays
 from strop.export.toolchain import scratch_folder
 from strop.records import RecordStore
 from strop.system.files import replacing

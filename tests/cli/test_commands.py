@@ -161,11 +161,11 @@ def unsupported():
         (b"", [], "is empty"),
         (b"just some text", [], "not an ONNX model"),
         (convolutions((8, 3)).SerializeToString()[:999], [], "truncated"),
-        (convolutions((8, 3), batch="n").SerializeToString(), [], "--shapes x:1x8x12x12"),
+        (convolutions((8, 3), batch="n").SerializeToString(), ["--dim", "m=1:4"], "no open dimension 'm'"),
         (convolutions((8, 3)).SerializeToString(), ["--shapes", "x:1x8x9x9"], "fixed at 12"),
         (unsupported(), [], "Frobnicate: node 'activation0'\n  Twiddle: node 'activation1'"),
     ],
-    ids=["missing", "empty", "text", "truncated", "unbound", "wrong shape", "unsupported"],
+    ids=["missing", "empty", "text", "truncated", "wrong range", "wrong shape", "unsupported"],
 )
 def test_bad_models_get_one_message_and_status_2(tmp_path, db, contents, flags, message):
     path = tmp_path / "bad.onnx"

@@ -64,7 +64,6 @@ def test_running_a_cut(path, shape):
         (["--outputs", "midle"], "no tensor 'midle'"),
         (["--opt-level", "4"], "no optimisation level 4"),
         (["--outputs", "z", "--shapes", "2x24"], "no name needs one open input, and the model has: 'x', 'z'"),
-        ([], "dimension 0 .'batch'. unbound.*--dim batch=1"),
     ],
 )
 def test_every_command_refuses_alike(path, db, command, flags, message):

@@ -24,8 +24,8 @@ from faults import damage
 from networks import QUICK, convolutions
 
 import strop
-from strop.cli.arrays import read_arrays
 from strop.codegen.space import default_schedule
+from strop.compiler.samples import read_arrays
 from strop.targets import resolve_target
 from strop.templates import Workload
 

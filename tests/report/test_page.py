@@ -205,3 +205,15 @@ def test_a_task_file_and_a_bad_source_with_no_database(visit, tmp_path, db):
     assert "There are no trials" in page.inner_text("header") and "<i>.onnx was left out" in page.inner_text("header")
     assert all(time.startswith("~") for time in column(page, "#kernels", 2))
     assert page.locator("#latency .band").count() == 1 and page.locator("#roofline circle").count() > 0
+
+
+@pytest.mark.system
+def test_latency_is_plotted_against_size(visit, tmp_path, db):
+    path = tmp_path / "r.html"
+    strop.write_report(convolutions((8, 3), batch=ODD), path, dims={ODD: (1, 64)}, time=0.02, threads=1, db=db)
+    (by_size,) = data_of(path)["by_size"]
+    page = visit(path)
+    assert page.locator("#sizes circle").count() == len(by_size["requests"]) > 10
+    assert f"{SHOWN} 1 to 64 (as given)" in page.inner_text("#sizes figcaption")
+    page.press("#sizes svg", "Home")
+    assert page.inner_text("#tip").endswith(f"{SHOWN} 1") and page.locator("img").count() == 0

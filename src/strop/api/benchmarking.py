@@ -1,27 +1,30 @@
 """`strop.bench`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from strop.api.compiling import fixed_model, is_compiled, seeded_feeds
+from strop.api.compiling import is_compiled, runnable_model
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
-from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.samples import Feeds, Inputs
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
-from strop.ir.dtypes import DType
-from strop.ir.loops import Array
-from strop.ir.tensor import TensorType
-from strop.report.peers.bench import Comparison, compare, time_on
-from strop.report.peers.engines import check_peers
+from strop.report.peers.bench import Comparison, compare, compare_on_stream, time_on, time_stream_on
+from strop.report.peers.engines import STROP, check_peers
 from strop.runtime import Model
 from strop.system.files import PathLike
+
+_MOST_REQUESTS = 2000  # in a stream of noise
+_MOST_ON_A_DEVICE = 64  # where all are sent at once
 
 
 def bench(
@@ -29,7 +32,7 @@ def bench(
     *,
     vs: str | Sequence[str] = (),
     time: float = 5,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -45,6 +48,8 @@ def bench(
 ) -> Comparison:
     """Time a model or a `.strop` file for `time` seconds, and compare its speed and outputs with those of `vs`.
 
+    With open sizes, each engine serves the same stream of requests, each once: those of `inputs`, or else noise.
+
     vs: any of "onnxruntime", "openvino" and "ncnn". Each engine runs in a process of its own, and they take turns.
     device: where to time it, such as "ssh://user@host". Peers run only here.
     """
@@ -55,21 +60,33 @@ def bench(
     check_peers(peers)
     if peers and is_compiled(model):
         raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    options = options_of(
-        with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level, pipeline, plugins
-    )
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with place_of(options, device, target, threads) as place:
-        compiled = fixed_model(model, place, db, target, threads)
-        if inputs:
-            check_names(inputs, compiled._inputs, compiled._signature)
-        feeds = {name: inputs[name] for name in compiled._inputs} if inputs else seeded_feeds(compiled, seed)
+        compiled, expected = runnable_model(model, place, db, target, threads)
+        is_stream = bool(expected.sizes.axes) and not options.feeds
+        if options.feeds:
+            check_names(options.feeds, compiled._inputs, compiled._signature)
+            requests: Iterator[Feeds] = iter([{name: options.feeds[name] for name in compiled._inputs}])
+        elif options.hints.samples:
+            requests = map(expected.arrays_of, options.hints.samples)
+        else:
+            requests = islice(expected.noise_stream(seed), _MOST_REQUESTS)
+        open_dims = expected.open_dims if is_stream else ()
+
         if place.worker:
-            return time_on(place.worker, place.options.device, compiled._program, compiled.threads, feeds, seconds)
+            where = (place.worker, place.options.device, compiled._program, compiled.threads)
+            if not is_stream:
+                return time_on(*where, next(requests), seconds)
+            timed = time_stream_on(*where, list(islice(requests, _MOST_ON_A_DEVICE)), seconds)
+            return replace(timed, open_dims=open_dims)
     with scratch_folder() as folder:
         saved = folder / "model.strop"
         compiled.save(saved)
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
-        return compare(saved, original, feeds, peers, compiled.threads, seconds)
+        if not is_stream:
+            return compare(saved, original, next(requests), peers, compiled.threads, seconds)
+        timed = compare_on_stream({STROP: saved}, original, requests, expected.sizes, peers, compiled.threads, seconds)
+        return replace(timed, open_dims=open_dims)
 
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:
@@ -77,8 +94,7 @@ def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -
     loaded = load_source(model)
     has_linked_data = len(loaded.files) > 1 and loaded.path and loaded.path.is_symlink()  # which peers may refuse
     if is_cut or has_linked_data:
-        outputs = {y.name: TensorType(tuple(y.shape), DType.of(y.dtype)) for y in compiled.get_outputs()}
-        write_cut(loaded, outputs, spare)
+        write_cut(loaded, compiled._outputs, spare)
     elif loaded.path:
         return loaded.path
     else:

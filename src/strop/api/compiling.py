@@ -10,18 +10,19 @@ from strop.api.devices import Devices, RunPlace, building_for
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.codegen.back_ends import back_end_of, target_of
-from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.driver import compile_model, compile_prepared
-from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare
+from strop.codegen.feeds import fits_shape, shape_text
+from strop.compiler.driver import compile_prepared
+from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
+from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
+from strop.compiler.samples import Inputs
 from strop.errors import InputError, Listing, OpenSizeError
 from strop.frontends.binding import SOLE_INPUT
 from strop.frontends.onnx import Source, read_model
 from strop.frontends.onnx.interface import open_inputs
 from strop.frontends.onnx.source import Loaded, load_source
 from strop.graph.pipeline import Pipeline
-from strop.ir.dtypes import DType
 from strop.ir.loops import Array
-from strop.ir.tensor import Shape, TensorType, stands_for_scalar
+from strop.ir.tensor import Shape
 from strop.runtime import Model, load_model
 from strop.runtime.file import is_program, read_program
 from strop.system.files import PathLike
@@ -31,6 +32,7 @@ from strop.targets.facts import Facts
 def compile(
     model: Source,
     *,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -53,7 +55,9 @@ def compile(
 
     model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`.
     shapes: by name, the shapes of inputs that have open dimensions.
-    dims: by name, the sizes of open dimensions.
+    dims: by name, the sizes of open dimensions. A range, such as (8, 512), leaves one open and says what to expect.
+    inputs: sample requests, as a list of dicts or a folder of .npz files, whose sizes are then expected.
+        A single dict or file binds the shapes.
     outputs: any tensors of the model, to compute in the place of its own outputs.
     opt_level: 0 folds only what shapes need; 1 adds constants and batch norm; 2 adds fusion and channels-last;
         3, the default, adds the choices that are searched over the whole graph.
@@ -70,13 +74,14 @@ def compile(
     records_of: the same without connecting, by any part of the device's description in the records.
         With only a `target` for which this machine has no records, that target's one device is taken.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     options = building_for(options, device, records_of, target, threads, db)
     max_shapes = checked_max_shapes(max_shapes)
     loaded = load_source(model)
     sources = loaded.files
     prepared = _prepared_for_every_size(loaded, options)
     if isinstance(prepared, str):
+        options = replace(options, hints=SizeHints(), feeds=None)  # each run will say what its sizes are
         compiled: Model = OpenModel(loaded, options, db, strict, max_shapes, reason=prepared)
     else:
         del loaded  # with any weights that the graph does not use
@@ -90,14 +95,13 @@ def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str
     declared = open_inputs(loaded, options.binding)
     if not any(entry.is_open for entry in declared):
         return prepare(loaded, options)
-    options = replace(options, binding=replace(options.binding, is_open=True))
     reason = options.fixed_shape_reason
     if reason:
         with suppress(OpenSizeError):  # what no size can cure is refused now, and not in some later run
-            read_model(loaded, options.binding, options.operators)
+            read_model(loaded, replace(options.binding, is_open=True), options.operators)
         return reason
     try:
-        return prepare(loaded, options)
+        return prepare_open(loaded, options)
     except OpenSizeError as error:
         reason = str(error).rstrip(".")
     if all(entry.dims is not None for entry in declared):
@@ -118,37 +122,57 @@ def is_compiled(model: Source) -> TypeGuard[PathLike]:
     return isinstance(model, str | os.PathLike) and (os.fspath(model).lower().endswith(".strop") or is_program(model))
 
 
-def fixed_model(model: Source, place: RunPlace, db: PathLike | None, target: str | None, threads: int | None) -> Model:
-    """Compile a model for bound shapes, or load a `.strop` file that agrees with the options.
+def runnable_model(
+    model: Source, place: RunPlace, db: PathLike | None, target: str | None, threads: int | None
+) -> tuple[Model, ExpectedSizes]:
+    """Compile a model, or load a `.strop` file that agrees with the options. Also return the sizes to run it at.
 
     `target` and `threads` are as the caller gave them, since a file has defaults of its own.
     """
     options = place.options
     if not is_compiled(model):
-        return Model(compile_model(model, options, db, strict=False)[0], options.threads)
+        prepared = prepare(model, options)
+        return Model(compile_prepared(prepared, options, db, strict=False)[0], options.threads), prepared.expected
     binding = options.binding
     device_name = None if back_end_of(options.target).can_cross_compile else target
     loaded = (
         _loaded_for(place.facts, model, threads) if place.facts else load(model, threads=threads, target=device_name)
     )
-    fixed = {x.name: tuple(x.shape) for x in loaded.get_inputs()}
+    manifest = loaded._program.manifest
     is_same = all(_takes_shape(loaded, name, tuple(shape)) for name, shape in binding.shapes.items())
-    is_recompiling = options.exact or not options.pipeline.is_usual or binding.dims or binding.outputs
-    if not is_same or is_recompiling or (target and options.target.name != loaded.target):
-        listed = Listing(f"{name!r} of shape {list(shape)}" for name, shape in fixed.items())
+    is_reshaped = not is_same or (binding.dims and not manifest.is_open) or binding.outputs
+    if (
+        is_reshaped
+        or options.exact
+        or not options.pipeline.is_usual
+        or (target and options.target.name != loaded.target)
+    ):
+        listed = Listing(f"{x.name!r} of shape {shape_text(x.shape)}" for x in loaded.get_inputs())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
             "Give such inputs and no --exact, --dim, --outputs or options of the pipeline, or give the ONNX model."
         ).quoting(listed)
-    return loaded
+    return loaded, expected_of_program(manifest, _hints_for_file(loaded, options))
+
+
+def _hints_for_file(model: Model, options: Options) -> SizeHints:
+    """A file's sizes are open for good. So a size that would bind a dimension is a range of just that size."""
+    if options.has_inputs:
+        return options.hints
+    sizes = dict(options.binding.dims)
+    for axis in model._program.manifest.sizes.axes:
+        shape = options.binding.shapes.get(axis.input) or options.binding.shapes.get(SOLE_INPUT, ())
+        if axis.axis < len(shape):
+            sizes[axis.places[0]] = shape[axis.axis]
+    return SizeHints.of({**options.hints.ranges, **{name: (size, size) for name, size in sizes.items()}}, ())
 
 
 def _takes_shape(model: Model, name: str, shape: Shape) -> bool:
     """Whether a compiled model agrees with a shape that the caller gave for one of its inputs."""
     if name in (*model._signature.spare_inputs, *model._signature.stored_inputs):
         return True
-    compiled = [tuple(x.shape) for x in model.get_inputs() if name in (x.name, SOLE_INPUT)]
-    return any(shape == own or stands_for_scalar(shape, own) for own in compiled)
+    declared = [tuple(x.shape) for x in model.get_inputs() if name in (x.name, SOLE_INPUT)]
+    return any(fits_shape(shape, own) for own in declared)
 
 
 def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
@@ -162,4 +186,5 @@ def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
 
 
 def seeded_feeds(model: Model, seed: int) -> dict[str, Array]:
-    return seeded_inputs({x.name: TensorType(tuple(x.shape), DType.of(x.dtype)) for x in model.get_inputs()}, seed)
+    """Return noise for a model's inputs. Open sizes are the middling ones of those that it was compiled for."""
+    return dict(expected_of_program(model._program.manifest, SizeHints()).middling_noise(seed))

@@ -1,7 +1,7 @@
 """`strop.profile`, `strop.explain`, `strop.forecast` and `strop.doctor`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
 
@@ -9,16 +9,15 @@ from strop.api.devices import Devices, building_for, place_of
 from strop.api.extensions.knobs import with_space
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.driver import plan_on_record
 from strop.compiler.plan import choose_plan, warn_of_other_pipeline
-from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
+from strop.compiler.samples import Inputs
 from strop.compiler.survey import survey
 from strop.errors import InputError
 from strop.frontends.kinds import kind_of
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
-from strop.ir.loops import Array
 from strop.measure.labs.devices import as_specs
 from strop.records import RecordStore
 from strop.records.exchange import open_records
@@ -33,7 +32,7 @@ def profile(
     model: Source,
     *,
     time: float = 2,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -48,21 +47,19 @@ def profile(
     device: Devices = None,
 ) -> Profile:
     """Compile a model as `compile` would, run it for `time` seconds, here or on `device`, and report on each kernel."""
-    options = options_of(
-        with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level, pipeline, plugins
-    )
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with place_of(options, device, target, threads) as place:
         options = place.options
         prepared = prepare(model, options)
         plan = plan_on_record(prepared, options, db)
-        feeds = seeded_inputs(prepared.graph.inputs, seed) if inputs is None else inputs
-        return profile_model(prepared, plan, options, feeds, checked_seconds(time), place.worker)
+        return profile_model(prepared, plan, options, checked_seconds(time), seed, place.worker)
 
 
 def explain(
     model: Source | TaskInfo | TaskList,
     name: str | None = None,
     *,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -84,7 +81,7 @@ def explain(
     Nothing is run, so `target` need not be one that this machine has. `device` and `records_of` are as for
     `compile`.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     options = building_for(options, device, records_of, target, threads, db)
     with open_records(db) as store:
         if isinstance(model, TaskInfo | TaskList) or _holds_tasks(model):
@@ -117,6 +114,7 @@ def forecast(
     time: float | Sequence[float] | None = None,
     trials: int | Sequence[int] = (),
     space: str = "default",
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -138,7 +136,7 @@ def forecast(
     if time is None:
         time = () if counts else BUDGETS
     budgets = [checked_seconds(seconds) for seconds in (time if isinstance(time, Sequence) else [time])]
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
         return forecast_sources(as_sources(sources), place.options, store, budgets, place.worker, counts)
 

@@ -8,7 +8,9 @@ from msgspec import Struct
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import Sources, as_sources, checked_seconds
+from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.samples import Inputs
 from strop.compiler.survey import Failure, TaskSource
 from strop.errors import InputError
 from strop.graph.pipeline import Pipeline
@@ -31,6 +33,7 @@ class Report(Struct, frozen=True):
     current_s: float  # summed over the models
     floor_s: float
     failures: tuple[Failure, ...]  # sources that could not be read
+    open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any
 
 
 def write_report(
@@ -38,6 +41,7 @@ def write_report(
     path: PathLike,
     *,
     time: float | None = None,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -59,7 +63,7 @@ def write_report(
     listed = as_sources(sources)
     seconds = None if time is None else checked_seconds(time)
     _check_output(path, listed, database_path(db))
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
         page = gather(listed, place.options, store, seconds, seed, place.worker)
     text = render(page).encode()
@@ -75,6 +79,7 @@ def write_report(
         current_s=page.curve.past[-1][1],
         floor_s=page.curve.floor_s,
         failures=page.failures,
+        open_dims={entry.model: entry.open_dims for entry in page.by_size},
     )
 
 

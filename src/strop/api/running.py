@@ -1,22 +1,33 @@
 """`strop.run`."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any, TypeAlias, overload
 
-from strop.api.compiling import fixed_model, seeded_feeds
+from strop.api.compiling import runnable_model
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
-from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
+from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.samples import Feeds, Inputs
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_device
 from strop.measure.work.models import run_program
+from strop.runtime import Model
 from strop.system.files import PathLike
 
+Outputs: TypeAlias = list[tuple[str, Array]]
 
-def run(
+
+@overload
+def run(model: Source, inputs: Feeds | None = None, **options: Any) -> Outputs: ...
+@overload
+def run(model: Source, inputs: Sequence[Feeds], **options: Any) -> list[Outputs]: ...
+@overload
+def run(model: Source, inputs: PathLike, **options: Any) -> Outputs | list[Outputs]: ...
+def run(  # type: ignore[misc]  # the overloads do not repeat the options
     model: Source,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Inputs = None,
     *,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
@@ -30,22 +41,27 @@ def run(
     exact: bool = False,
     device: Devices = None,
     seed: int = 0,
-) -> list[tuple[str, Array]]:
+) -> Outputs | list[Outputs]:
     """Run a model or a `.strop` file once, on `inputs` or else on seeded noise. Returns each output with its name.
 
+    inputs: a dict of arrays or an .npz file. With a list of dicts or a folder, each request gives such a result.
     device: where to run it, such as "ssh://user@host"; by default here.
     """
-    options = options_of(
-        with_shapes_of(inputs, shapes), target, threads, exact, dims, outputs, opt_level, pipeline, plugins
-    )
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    samples = options.hints.samples
     with place_of(options, device, target, threads) as place:
-        compiled = fixed_model(model, place, db, target, threads)
-        feeds = seeded_feeds(compiled, seed) if inputs is None else inputs
-        program = compiled._program
-        arrays = (
-            on_device(place.worker, run_program, program, compiled.threads, feeds)
-            if place.worker
-            else compiled._loaded_program.run(feeds)
-        )
-    by_name = dict(zip(dict(program.manifest.outputs), arrays))
-    return [(info.name, by_name[info.name]) for info in compiled.get_outputs()]
+        compiled, expected = runnable_model(model, place, db, target, threads)
+        requests = list(map(expected.arrays_of, samples))
+        if not samples:
+            requests = [expected.middling_noise(seed) if options.feeds is None else options.feeds]
+        if place.worker:
+            results = on_device(place.worker, run_program, compiled._program, compiled.threads, requests)
+        else:
+            results = list(map(compiled._loaded_program.run, requests))
+    named = [_with_names(compiled, arrays) for arrays in results]
+    return named if samples else named[0]
+
+
+def _with_names(model: Model, arrays: Sequence[Array]) -> Outputs:
+    by_name = dict(zip(model._outputs, arrays))
+    return [(info.name, by_name[info.name]) for info in model.get_outputs()]

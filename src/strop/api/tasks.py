@@ -14,16 +14,21 @@ from msgspec import Struct
 
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.codegen.space import is_tunable
+from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.samples import Inputs
 from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.frontends.kinds import files_of
 from strop.frontends.onnx import Source
 from strop.frontends.task_file import add_entry, to_text
 from strop.graph.catalog import Catalog, Entry, Use
-from strop.graph.describe import describe
+from strop.graph.describe import describe, describe_task, usual_values
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.pipeline import Pipeline
 from strop.graph.standard import op_kind
+from strop.graph.task import Task
+from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
 from strop.system.files import PathLike, refuse_to_replace, replacing
 
@@ -48,12 +53,17 @@ class TaskInfo:
     models: tuple[str, ...]
     variants: tuple[VariantInfo, ...]
     _entries: Sequence[Entry] = field(repr=False, compare=False)
+    usual_sizes: SymbolValues = ()  # if its sizes are open, and so formulas in n0, n1 and so on: a value for each
 
     def __hash__(self) -> int:
         return hash(self.id)
 
     def __str__(self) -> str:
-        return str(self._entries[0].variant.task)
+        entry = self._entries[0]
+        return describe_task(entry.variant.task, entry.traits.expected)
+
+    def _at_usual_sizes(self) -> Task:
+        return at_sizes(self._entries[0].variant.task, self.usual_sizes)
 
 
 class TaskSummary(Struct, frozen=True):
@@ -69,6 +79,7 @@ class TaskSummary(Struct, frozen=True):
     tunable_tasks: int
     unusable: dict[str, int]  # workloads of AutoTVM logs, by reason
     failures: tuple[Failure, ...]  # sources that could not be read
+    open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any
 
 
 class TaskList(Sequence[TaskInfo]):
@@ -100,6 +111,7 @@ Sources: TypeAlias = Source | TaskInfo | Iterable[Source | TaskInfo | TaskList]
 def tasks(
     sources: Sources,
     *,
+    inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -115,11 +127,12 @@ def tasks(
     kinds = [op_kind(name) for name in as_names(ops, separator=",")]
     found = survey(
         as_sources(sources),
-        options_of(shapes, dims=dims, outputs=outputs, opt_level=opt_level, pipeline=pipeline, plugins=plugins),
+        options_of(
+            shapes, dims=dims, outputs=outputs, opt_level=opt_level, pipeline=pipeline, plugins=plugins, inputs=inputs
+        ),
     )
     groups = [entries for task, entries in found.catalog.by_task().items() if not kinds or type(task.op) in kinds]
-    groups.sort(key=lambda entries: -entries[0].variant.task.flops * sum(entry.weight for entry in entries))
-    listed = list(map(_described, groups))
+    listed = sorted(map(_described, groups), key=_work, reverse=True)
     return TaskList(listed, _summary(found, listed), [info.model for info in found.sources])
 
 
@@ -128,6 +141,10 @@ def task(op: str, *inputs: Sequence[int] | str, **attributes: Any) -> TaskInfo:
     catalog = Catalog()
     add_entry(catalog, {"op": op, "inputs": inputs, "attributes": attributes})
     return _described(list(catalog))
+
+
+def _work(task: TaskInfo) -> int:
+    return task._at_usual_sizes().flops * sum(entry.weight for entry in task._entries)
 
 
 def _described(entries: Sequence[Entry]) -> TaskInfo:
@@ -142,8 +159,11 @@ def _described(entries: Sequence[Entry]) -> TaskInfo:
         tunable=any(is_tunable(entry.variant) for entry in entries),
         uses=len(uses),
         models=tuple(dict.fromkeys(use.model for use in uses)),
-        variants=tuple(VariantInfo(e.variant.id, describe(e.variant), tuple(e.uses)) for e in entries),
+        variants=tuple(
+            VariantInfo(e.variant.id, describe(e.variant, e.traits.expected), tuple(e.uses)) for e in entries
+        ),
         _entries=entries,
+        usual_sizes=usual_values(task, entries[0].traits.expected),
     )
 
 
@@ -162,6 +182,7 @@ def _summary(found: Survey, listed: Sequence[TaskInfo]) -> TaskSummary:
         tunable_tasks=sum(task.tunable for task in listed),
         unusable=dict(found.unusable),
         failures=tuple(found.failures),
+        open_dims=found.open_dims,
     )
 
 

@@ -1,18 +1,15 @@
 """`strop.tune`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.codegen.back_ends import back_end_named
-from strop.compiler.prepare import Dims, Names, Shapes, with_shapes_of
-from strop.frontends.onnx.interface import open_inputs
-from strop.frontends.onnx.source import load_source
-from strop.graph.catalog import Catalog
+from strop.compiler.prepare import Dims, Names, Shapes
+from strop.compiler.samples import Inputs
 from strop.graph.pipeline import Pipeline
-from strop.ir.loops import Array
 from strop.measure.labs.cluster.address import Cluster
 from strop.measure.labs.devices import as_specs
 from strop.measure.labs.opening import open_lab
@@ -46,7 +43,7 @@ def tune(
     cluster: str | Cluster | None = None,
     db: PathLike | None = None,
     exact: bool = False,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Inputs = None,
     only: str | Sequence[str] = (),
     ops: str | Sequence[str] = (),
     top: int | None = None,
@@ -72,7 +69,8 @@ def tune(
     shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact: as for `compile`.
     device: one or several identical devices to measure on, such as "ssh://user@host". This machine builds.
     cluster: a Dask scheduler's address, "local:N", or a `Cluster`, which also takes certificates.
-    inputs: arrays on which to check the whole model's accuracy; by default seeded noise.
+    inputs: arrays on which to check the whole model's accuracy; by default seeded noise. One request binds the
+        shapes. Sample requests, as a list or a folder, leave them open and give the sizes to tune for.
     only, ops, top, min_share, skip_tuned: tune only the tasks with these names (of nodes, kernels or tasks, or
         globs), of these operators, that are the slowest, that take this share of a model, that have no trial yet.
     space: "wide" adds wider ranges of knobs, and automatic schedules beside the templates.
@@ -89,15 +87,10 @@ def tune(
     here = target
     if (cluster or device) and not back_end_named(target).can_cross_compile:
         here = None  # the name picks a device of another machine
-    options = options_of(
-        with_shapes_of(inputs, shapes), here, threads, exact, dims, outputs, opt_level, pipeline, parts
-    )
+    options = options_of(shapes, here, threads, exact, dims, outputs, opt_level, pipeline, parts, inputs)
     options = with_space(options, space, knobs)
     only_template = None if template is None else find_template(template, options).template
     listed = as_sources(sources)
-    if inputs and outputs and len(listed) == 1 and not isinstance(listed[0], Catalog):
-        needed = {entry.name for entry in open_inputs(load_source(listed[0]), options.binding)}
-        inputs = {name: array for name, array in inputs.items() if name in needed}  # as `run` ignores the others
     settings = Settings(
         seconds=math.inf if time is None else checked_seconds(time),
         trials=math.inf if trials is None else trials,
@@ -106,7 +99,6 @@ def tune(
         transfer=transfer,
         early_stopping=early_stopping,
         seed=seed,
-        inputs=() if inputs is None else (inputs,),
         timer=Timer(number, repeat, min_repeat_ms, timeout),
     )
     cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)

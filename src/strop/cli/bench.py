@@ -25,18 +25,18 @@ def bench(
     """Measure a model's latency.
 
     With --vs, other engines are timed beside it, and their outputs are compared.
+    A model with open sizes serves a stream of requests, each once.
     """
-    from strop.cli.arrays import read_arrays
-    from strop.cli.output import console, print_json, say
+    from strop.cli.output import console, print_json, say, say_open_dims
     from strop.report.tables import comparison_table
 
-    feeds = read_arrays(inputs)
     seconds = o.parse_duration(time)
-    result = strop.bench(model, vs=vs, time=seconds, inputs=feeds, device=device, db=db, **options, seed=seed)
+    result = strop.bench(model, vs=vs, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed)
     if as_json:
         print_json(result)
     else:
         console().print(comparison_table(result))
+        say_open_dims({"the requests": result.open_dims})
         if result.device:
             say(f"On {result.device}.", "dim")
     if not result.within_budget:

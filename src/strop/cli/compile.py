@@ -11,6 +11,7 @@ from strop.errors import InputError, Listing
 
 if TYPE_CHECKING:
     from strop.compiler.choice import Choice
+    from strop.compiler.expected import OpenDim
     from strop.compiler.prepare import Options
     from strop.runtime import Program
 
@@ -27,6 +28,7 @@ def compile(
     cc: Annotated[
         str | None, Option("--cc", metavar="COMMAND", help="The C compiler that links a shared library.")
     ] = None,
+    inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
@@ -45,7 +47,9 @@ def compile(
     from strop.api.extensions.plugins import options_of
     from strop.cli.output import print_json, say
     from strop.codegen.back_ends import target_of
-    from strop.compiler.driver import compile_model
+    from strop.compiler.driver import compile_prepared
+    from strop.compiler.expected import open_dims_in_words
+    from strop.compiler.prepare import prepare
     from strop.export.library import Library
     from strop.runtime import write_program
     from strop.runtime.file import LIBRARY_SUFFIXES
@@ -60,17 +64,20 @@ def compile(
     if not is_library and (name is not None or cc is not None):
         raise InputError("--name and --cc are for C libraries. Leave them out, or write a file such as libmodel.so.")
     refuse_to_replace(output, o.input_files([model], options, db))
-    resolved = options_of(**options)
+    resolved = options_of(**options, inputs=inputs)
     if device or records_of is not None or not is_compiled(model):
         resolved = building_for(resolved, device, records_of, options["target"], options["threads"], db)
     stored = _stored_program(model, options, resolved, strict) if is_library and is_compiled(model) else None
     target = target_of(stored.manifest) if stored else resolved.target
     library = Library.plan(output, target, name, cc, o.input_files([model], options, db)) if is_library else None
     choices: list[Choice] = []
+    open_dims: tuple[OpenDim, ...] = ()
     if stored:
         program = stored
     else:
-        program, choices = compile_model(model, resolved, db, strict)
+        prepared = prepare(model, resolved)
+        program, choices = compile_prepared(prepared, resolved, db, strict)
+        open_dims = prepared.expected.open_dims
     if library:
         library.write(program)
     else:
@@ -82,6 +89,8 @@ def compile(
             written |= {"header": str(library.header), "name": library.name}
         if not stored:
             written |= _tuning_of(program, choices)
+        if open_dims:
+            written["open_dims"] = open_dims
         print_json(written)
         return
     files = f"{output} and {library.header}" if library else output
@@ -91,6 +100,8 @@ def compile(
     if verbose:
         _list_kernels(program, choices)
     say(f"Wrote {files} for {resolved.device}.")
+    if open_dims:
+        say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
     _say_misses(program, choices)
 
 
@@ -105,7 +116,7 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     built = target_of(program.manifest)
     is_placed = given["target"] or resolved.other_device
     is_elsewhere = is_placed and (resolved.target.name, resolved.target.system) != (built.name, built.system)
-    is_reshaped = given["shapes"] or given["dims"] or given["outputs"]
+    is_reshaped = given["shapes"] or given["dims"] or given["outputs"] or resolved.has_inputs
     if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.pipeline.is_usual:
         raise InputError(
             f"{path} is already compiled, for {built.name} on {built.system}. "

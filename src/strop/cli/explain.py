@@ -21,6 +21,7 @@ def explain(
     llvm: Annotated[bool, Option("--llvm", help="Print the kernel's LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the kernel's assembly.")] = False,
     shader: Annotated[bool, Option("--shader", help="Print only a GPU kernel's OpenCL C or WGSL.")] = False,
+    inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
@@ -33,7 +34,7 @@ def explain(
     """Say what tuning changed, or with a NAME, what a kernel does."""
     from strop.cli.output import print_json
 
-    result = strop.explain(model, name, device=device, records_of=records_of, db=db, **options)
+    result = strop.explain(model, name, inputs=inputs, device=device, records_of=records_of, db=db, **options)
     if isinstance(result, strop.ModelExplanation) and (llvm or asm or shader):
         raise InputError("--shader, --llvm and --asm show one kernel. Add its name, as `strop tasks` lists them.")
     if as_json:
@@ -65,7 +66,7 @@ def _time(seconds: float | None) -> str:
 
 
 def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
-    from strop.cli.output import heading, print_table, say
+    from strop.cli.output import heading, print_table, say, say_open_dims
 
     say(kernel.name, "bold")
     if kernel.nodes:
@@ -73,6 +74,11 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
     say(f"Task:     {kernel.task}, {kernel.description}; {kernel.variant}")
     say(f"Device:   {kernel.device}")
     say(f"Schedule: {kernel.schedule} ({_time(kernel.seconds)}); {kernel.basis}")
+    if kernel.symbols:
+        heading("Sizes that it is told in each run")
+        symbols = ((x.name, x.meaning, f"~{x.usual}", ", ".join(map(str, x.expected))) for x in kernel.symbols)
+        print_table(("Symbol", "Meaning", ">Usual", "Timed and judged at"), symbols)
+        say_open_dims({"the model": kernel.open_dims})
     heading("Algorithm")
     say(kernel.algorithm)
     print("\n" + indent(kernel.outline, "  "))
@@ -102,10 +108,11 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
 
 
 def _print_model(model: strop.ModelExplanation) -> None:
-    from strop.cli.output import counted, heading, print_table, say
+    from strop.cli.output import counted, heading, print_table, say, say_open_dims
 
     nodes = f"{counted(model.nodes, 'node')} in " if model.nodes else ""  # a task file need not name any
     say(f"{model.model} on {model.device}: {nodes}{counted(model.kernels, 'kernel')}.")
+    say_open_dims({model.model: model.open_dims})
     heading(f"Tuning changed the schedules of {counted(sum(len(c.kernels) for c in model.changed), 'kernel')}")
     if model.changed:
         rows = (

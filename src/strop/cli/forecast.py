@@ -18,6 +18,7 @@ def forecast(
         Option("--trials", metavar="N", help="A budget to show, in trials over all tasks. Repeatable."),
     ] = None,
     space: o.Space = "default",
+    inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
@@ -27,16 +28,19 @@ def forecast(
     verbose: o.Verbose = False,
 ) -> None:
     """Say what more tuning would buy, and how far the floor is."""
-    from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say
+    from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims
     from strop.report.tables import milliseconds
 
     budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or None
-    result = strop.forecast(sources, time=budgets, trials=trials or (), space=space, device=device, db=db, **options)
+    result = strop.forecast(
+        sources, time=budgets, trials=trials or (), space=space, inputs=inputs, device=device, db=db, **options
+    )
     if as_json:
         print_json(result)
     else:
         say(f"Now {milliseconds(result.current_s)} ms on {result.device}, after {result.trials:,} trials.")
         say(f"The floor is {milliseconds(result.floor_s)} ms: the cheapest algorithms at the measured peak rates.")
+        say_open_dims(result.open_dims)
         say()
         rows = (
             (

@@ -43,7 +43,10 @@ Db = Annotated[
     Path | None,
     Option("--db", "--tuning-records", metavar="FILE", help="The tuning database [default: $STROP_DB, else your own]."),
 ]
-Inputs = Annotated[Path | None, Option("--inputs", metavar="FILE", help="Input arrays by name, as an .npz file.")]
+Inputs = Annotated[
+    Path | None,
+    Option("--inputs", metavar="PATH", help="An .npz file of input arrays, or a folder of them as sample requests."),
+]
 Devices = Annotated[
     list[str] | None, Option("--device", metavar="ADDRESS", help="ssh://USER@HOST[:PORT], or exec:COMMAND. Repeatable.")
 ]
@@ -64,12 +67,15 @@ _SHAPE = re.compile(rf"\s*(?P<name>[^\[\s].*?)\s*(?:[:=]\s*|(?=\[))(?:{_LISTED}|
 # A size such as -1, ? or 1..8
 _OPEN_SIZE = re.compile(r"(?:^|[\[,:=]|[\d?][xX])\s*(?:-\d+|\?|\d*\.\.\.?\d*)\s*(?:[\],xX\s]|$)")
 
+_DIM_SIZES = r"(?P<low>[0-9]{1,19})(?:\s*(?::|\.\.)\s*(?P<high>[0-9]{1,19}))?"  # 4, 8:512, or OpenVINO's 8..512
+_DIM = re.compile(rf"\s*(?P<name>\S.*?)\s*=\s*{_DIM_SIZES}\s*|\s*(?P<bound>[^=]+?)\s*:\s*(?P<size>[0-9]{{1,19}})\s*")
+
 
 class ModelOptions(TypedDict):
     """How a model is read and compiled, under the names that the Python functions take."""
 
     shapes: Mapping[str, Sequence[int]]
-    dims: dict[str, int]
+    dims: dict[str, int | tuple[int, int]]
     outputs: list[str]
     pipeline: "Pipeline"
     plugins: "Parts"
@@ -84,7 +90,8 @@ def _model_options(
         Option("--shapes", "--input-shapes", metavar="NAME:1x3x224x224", help="An input's shape. Repeatable."),
     ] = None,
     dims: Annotated[
-        list[str] | None, Option("--dim", metavar="NAME=SIZE", help="An open dimension's size. Repeatable.")
+        list[str] | None,
+        Option("--dim", metavar="NAME=N[:M]", help="Bind an open dimension, or give its usual range. Repeatable."),
     ] = None,
     outputs: Annotated[
         list[str] | None, Option("--outputs", metavar="NAME", help="Cut the model at this tensor. Repeatable.")
@@ -199,7 +206,7 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
         if _OPEN_SIZE.search(text):
             raise InputError(
                 f"{text!r} is not a shape to compile for: it has a range or an open size. Give each size as a number. "
-                "In Python, strop.compile can leave sizes open."
+                "To keep a size open, leave out --shapes; --dim NAME=8:512 gives its range."
             )
         position = 0
         while position < len(text) or not text:
@@ -213,13 +220,17 @@ def parse_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def parse_dims(texts: list[str] | None) -> dict[str, int]:
-    """Read `batch=1`, or `batch=1,sequence=128`."""
-    dims = {}
+def parse_dims(texts: list[str] | None) -> dict[str, int | tuple[int, int]]:
+    """Read `batch=1`, the range `sequence=8:512`, or several such with commas between them."""
+    dims: dict[str, int | tuple[int, int]] = {}
     for text in texts or ():
-        for part in re.split(r"(?<=\d),(?=.*[=:])", text):
-            match = re.fullmatch(r"\s*(.+?)\s*[=:]\s*(\d+)\s*", part)
+        for part in re.split(r"(?<=\d)\s*,(?=[^,]*?[^\d\s,.:].*[=:])", text):
+            match = _DIM.fullmatch(part)
             if not match:
-                raise InputError(f"{text!r} is not a dimension's size. Write its name and one whole number: batch=1.")
-            dims[match[1]] = int(match[2])
+                raise InputError(
+                    f"{text!r} is not a dimension's size. "
+                    "Write its name and one whole number, or a range: batch=1 or sequence=8:512."
+                )
+            size = int(match["low"] or match["size"])
+            dims[match["name"] or match["bound"]] = (size, int(match["high"])) if match["high"] else size
     return dims

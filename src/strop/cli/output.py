@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,6 +17,7 @@ from strop.errors import InputError, Listing
 from strop.text import escaped_json, printable
 
 if TYPE_CHECKING:
+    from strop.compiler.expected import OpenDim
     from strop.compiler.survey import Failure
 
 _PIPED_WIDTH = 240  # wide enough that `grep` finds names whole
@@ -35,6 +36,15 @@ def say(text: str = "", style: str = "", stderr: bool = False) -> None:
 def heading(text: str) -> None:
     say()
     say(text, "bold")
+
+
+def say_open_dims(by_model: Mapping[str, Sequence[OpenDim]]) -> None:
+    """Say which sizes were expected of each model that leaves any open."""
+    from strop.compiler.expected import open_dims_in_words
+
+    for name, dims in by_model.items():
+        if dims:
+            say(f"Open sizes of {name}: {open_dims_in_words(dims)}.")
 
 
 def exit_if_any_failed(failures: Sequence[Failure]) -> None:

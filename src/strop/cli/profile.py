@@ -21,13 +21,12 @@ def profile(
     verbose: o.Verbose = False,
 ) -> None:
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
-    from strop.cli.arrays import read_arrays
-    from strop.cli.output import print_json, print_table, say
+    from strop.cli.output import print_json, print_table, say, say_open_dims
+    from strop.graph.describe import OPEN_MARK_NOTE
     from strop.report.tables import milliseconds
 
-    feeds = read_arrays(inputs)
     seconds = o.parse_duration(time)
-    result = strop.profile(model, time=seconds, inputs=feeds, device=device, db=db, **options, seed=seed)
+    result = strop.profile(model, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed)
     if as_json:
         print_json(result)
         return
@@ -49,6 +48,11 @@ def profile(
     print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
+    if result.requests:
+        times = [request.seconds for request in result.requests]
+        span = f"{milliseconds(min(times))} to {milliseconds(max(times))} ms"
+        say(f"These are means over {len(times)} requests, which took {span}. {OPEN_MARK_NOTE if verbose else ''}")
+        say_open_dims({result.model: result.open_dims})
     peaks = result.peaks
     say(
         f"{result.device}: at best {peaks.flops / 1e9:.0f} GFLOP/s, and {peaks.memory_rate / 1e9:.0f} GB/s from memory."

@@ -18,6 +18,7 @@ def report(
             "--time", metavar="DURATION", help="How long to run each model [default: 2s; 0.2s for each of several]."
         ),
     ] = None,
+    inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
@@ -27,13 +28,16 @@ def report(
     verbose: o.Verbose = False,
 ) -> None:
     """Write one HTML page on latency, kernels, tasks and trials."""
-    from strop.cli.output import counted, exit_if_any_failed, print_json, say
+    from strop.cli.output import counted, exit_if_any_failed, print_json, say, say_open_dims
 
     seconds = None if time is None else o.parse_duration(time)
-    result = strop.write_report(sources, output, time=seconds, device=device, db=db, **options, seed=seed)
+    result = strop.write_report(
+        sources, output, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed
+    )
     if as_json:
         print_json(result)
     else:
         counts = {"model": result.models, "kernel": result.kernels, "task": result.tasks, "trial": result.trials}
         say(f"Wrote {output}: {', '.join(counted(number, noun) for noun, number in counts.items())}.")
+        say_open_dims(result.open_dims)
     exit_if_any_failed(result.failures)

@@ -1,18 +1,28 @@
 """`strop run`."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Option
 
 import strop
 from strop.cli import options as o
+from strop.errors import InputError
+
+if TYPE_CHECKING:
+    from strop.api.running import Outputs
+
+_HEADINGS = ("Output", "Type", "Shape", ">Least", ">Greatest")
 
 
 def run(
     model: o.RunnableArgument,
     inputs: o.Inputs = None,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write the outputs as .npz.")] = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="PATH", help="Write the outputs as .npz; for a folder, into this folder."),
+    ] = None,
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
@@ -21,24 +31,55 @@ def run(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Run a model once, on --inputs or else on seeded noise."""
-    from strop.cli.arrays import read_arrays, write_arrays
+    """Run a model once, on --inputs or else on seeded noise. Each request of a folder is run."""
     from strop.cli.output import print_json, print_table
-    from strop.runtime import TensorInfo
+    from strop.compiler.samples import request_files, write_arrays
     from strop.system.files import refuse_to_replace
 
-    feeds = read_arrays(inputs)
-    if output:
+    files = request_files(inputs) if inputs and os.path.isdir(inputs) else []
+    if output and files:
+        _make_empty_folder(output)
+    elif output:
         refuse_to_replace(output, o.input_files([model, inputs], options, db))
-    results = strop.run(model, feeds, device=device, db=db, **options, seed=seed)
-    described = [TensorInfo(name, list(array.shape), array.dtype.name) for name, array in results]
-    if output:
-        write_arrays(output, dict(results))
-    if as_json:
-        print_json({"outputs": described})
+    returned = strop.run(model, cast(Path, inputs), device=device, db=db, **options, seed=seed)
+
+    if not files:
+        outputs = cast("Outputs", returned)
+        if output:
+            write_arrays(output, dict(outputs))
+        if as_json:
+            print_json({"outputs": _described(outputs)})
+        else:
+            print_table(_HEADINGS, _rows(outputs))
         return
-    rows = []
-    for info, (_, array) in zip(described, results):
+    by_file = dict(zip((file.name for file in files), cast("list[Outputs]", returned)))
+    if output:
+        for name, outputs in by_file.items():
+            write_arrays(output / name, dict(outputs))
+    if as_json:
+        print_json({"requests": [{"name": name, "outputs": _described(outputs)} for name, outputs in by_file.items()]})
+    else:
+        print_table(("Request", *_HEADINGS), ((name, *row) for name in by_file for row in _rows(by_file[name])))
+
+
+def _make_empty_folder(path: Path) -> None:
+    """The outputs take their requests' file names, so a folder with files in it may be that of some requests."""
+    try:
+        path.mkdir(exist_ok=True)
+        is_empty = not os.listdir(path)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}. Choose another output.") from None
+    if not is_empty:
+        raise InputError(f"{path} is not empty, and its files could be lost. Give a new folder for the outputs.")
+
+
+def _described(outputs: "Outputs") -> list["strop.TensorInfo"]:
+    return [strop.TensorInfo(name, list(array.shape), array.dtype.name) for name, array in outputs]
+
+
+def _rows(outputs: "Outputs") -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for name, array in outputs:
         extremes = [f"{array.min():.6g}", f"{array.max():.6g}"] if array.size else ["", ""]
-        rows.append((info.name, info.dtype, info.shape, *extremes))
-    print_table(("Output", "Type", "Shape", ">Least", ">Greatest"), rows)
+        rows.append((name, array.dtype.name, list(array.shape), *extremes))
+    return rows

@@ -24,6 +24,7 @@ def tasks(
     sources: o.SourceArguments,
     output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write a task file.")] = None,
     ops: o.Ops = None,
+    inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
     db: o.Db = None,
@@ -38,6 +39,7 @@ def tasks(
 
     found = strop.tasks(
         sources,
+        inputs=inputs,
         shapes=options["shapes"],
         dims=options["dims"],
         outputs=options["outputs"],
@@ -49,7 +51,7 @@ def tasks(
         # A task file may be rewritten with more in it, once it has been read whole.
         unread = [failure.source for failure in found.summary.failures]
         kept = [s for s in sources if s in unread or ops or kind_of(Path(s)) != "task_file"]
-        refuse_to_replace(output, o.input_files(kept, options, db))
+        refuse_to_replace(output, o.input_files([*kept, inputs], options, db))
         found.save(output)
     if as_json:
         listed = [{f.name: getattr(task, f.name) for f in fields(task) if f.repr} for task in found]
@@ -76,7 +78,7 @@ def _attributes(task: strop.TaskInfo) -> list[str]:
     from strop.templates.template import knob_text
 
     shown = []
-    for name, value in task.attributes.items():
+    for name, value in task._at_usual_sizes().to_json()["attributes"].items():
         if name in _NOT_SHOWN or (name in _USUAL_VALUES and set(value) == {_USUAL_VALUES[name]}):
             continue
         if name != "steps":
@@ -123,7 +125,8 @@ def _print_tasks(found: strop.TaskList, verbose: bool) -> None:
 
 
 def _print_summary(found: strop.TaskList) -> None:
-    from strop.cli.output import counted, say
+    from strop.cli.output import counted, say, say_open_dims
+    from strop.graph.describe import OPEN_MARK_NOTE
 
     summary = found.summary
     if summary.models:
@@ -137,5 +140,8 @@ def _print_summary(found: strop.TaskList) -> None:
         f"{kernels}{counted(summary.variants, 'variant')} of {counted(summary.tasks, 'task')}; "
         f"{summary.tunable_tasks:,} can be tuned."
     )
+    say_open_dims(summary.open_dims)
+    if any(task.usual_sizes for task in found):
+        say(OPEN_MARK_NOTE, "dim")
     for reason, count in summary.unusable.items():
         say(f"{counted(count, 'workload')} cannot be used: {reason}.")

@@ -84,36 +84,33 @@ def tune(
         display(progress)
         interruption.check()
 
-    with Interruption(lambda: display.print_interrupted(as_json)) as interruption:
-        from strop.cli.arrays import read_arrays
-
-        with display:
-            result = strop.tune(
-                sources,
-                time=None if time is None else o.parse_duration(time),
-                trials=trials,
-                device=device,
-                cluster=scheduler,
-                db=db,
-                **options,
-                inputs=read_arrays(inputs),
-                only=only or (),
-                ops=ops or (),
-                top=top,
-                min_share=o.parse_share(min_share),
-                skip_tuned=skip_tuned,
-                space=space,
-                template=template,
-                tuner=tuner,
-                transfer=not no_transfer,
-                early_stopping=early_stopping,
-                number=number,
-                repeat=repeat,
-                min_repeat_ms=min_repeat_ms,
-                timeout=o.parse_duration(timeout),
-                seed=seed,
-                progress=show,
-            )
+    with Interruption(lambda: display.print_interrupted(as_json)) as interruption, display:
+        result = strop.tune(
+            sources,
+            time=None if time is None else o.parse_duration(time),
+            trials=trials,
+            device=device,
+            cluster=scheduler,
+            db=db,
+            **options,
+            inputs=inputs,
+            only=only or (),
+            ops=ops or (),
+            top=top,
+            min_share=o.parse_share(min_share),
+            skip_tuned=skip_tuned,
+            space=space,
+            template=template,
+            tuner=tuner,
+            transfer=not no_transfer,
+            early_stopping=early_stopping,
+            number=number,
+            repeat=repeat,
+            min_repeat_ms=min_repeat_ms,
+            timeout=o.parse_duration(timeout),
+            seed=seed,
+            progress=show,
+        )
     if as_json:
         print_json(result)
     else:
@@ -122,7 +119,7 @@ def tune(
 
 
 def _print_result(result: TuneResult, verbose: bool) -> None:
-    from strop.cli.output import counted, duration, print_table, say
+    from strop.cli.output import counted, duration, print_table, say, say_open_dims
     from strop.report.tables import milliseconds
 
     if verbose or len(result.models) == 1:
@@ -135,6 +132,9 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         before, after = milliseconds(model.before_s), milliseconds(model.after_s)
         rows.append((model.name, before, after, f"{gain:.2f}x", _check(model)))
     print_table(("Model", ">Before ms", ">After ms", ">Gain", "Check"), rows)
+    if any(model.open_dims for model in result.models):
+        say("With open sizes, times are those of the mean request.")
+        say_open_dims({model.name: model.open_dims for model in result.models})
     failed = "".join(f", {count} {status}" for status, count in result.failed.items())
     say()
     say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {result.device}.")

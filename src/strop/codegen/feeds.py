@@ -1,5 +1,6 @@
 """Checking the arrays that a run is given."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -90,15 +91,19 @@ def open_feeds(feeds: Mapping[str, Any], manifest: Manifest) -> dict[str, Array]
 
 def checked_open_array(name: str, value: Any, dtype: DType, declared: DeclaredShape) -> Array:
     array = as_array(name, value, dtype)
-    if not declared and array.size == 1:
-        return array.reshape(())
-    is_fitting = all(not isinstance(dim, int) or dim == size for dim, size in zip(declared, array.shape))
-    if array.ndim != len(declared) or not is_fitting:
+    if not fits_shape(array.shape, declared):
         raise ShapeError(
             f"input {name!r} has shape {shape_text(declared)}, which {list(array.shape)} does not fit. "
             "Give that many axes, and keep the sizes that are numbers."
         )
-    return array
+    return array if declared else array.reshape(())
+
+
+def fits_shape(shape: Sequence[int], declared: DeclaredShape) -> bool:
+    """Whether a shape has the declared number of axes, and those sizes that are numbers. One element fits a scalar."""
+    if not declared:
+        return math.prod(shape) == 1
+    return len(shape) == len(declared) and all(not isinstance(d, int) or d == size for d, size in zip(declared, shape))
 
 
 def shape_text(shape: Sequence[int | str | None], separator: str = ", ") -> str:

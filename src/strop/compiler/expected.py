@@ -5,42 +5,76 @@ They decide which schedules are chosen and timed. A program gives right answers 
 
 import math
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
-from strop.compiler.size_ranges import SizeRange, draw_requests, request_of
+import msgspec
+from msgspec import Struct
+
+from strop.codegen.feeds import as_array, fits_shape, shape_text
+from strop.codegen.program import Manifest
+from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.samples import Feeds, Sample
+from strop.compiler.size_ranges import RangeSource, SizeRange, draw_requests, request_of
 from strop.compiler.usual_sizes import Bounds, largest_tensor_bytes, size_ranges
-from strop.errors import Listing, OpenSizeError, ShapeError
+from strop.errors import InputError, Listing, OpenSizeError, ShapeError
 from strop.graph.graph import Graph
 from strop.graph.limits import check_bytes
-from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.ir.sizes import LARGEST_SYMBOL, is_open, symbols_in
-from strop.ir.tensor import Shape, TensorType, stands_for_scalar
+from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, sole_atom, substitute, symbol, symbols_in, value_of
+from strop.ir.substitution import at_sizes
+from strop.ir.tensor import TensorType
 from strop.suggestions import did_you_mean
 
 _DRAWN_REQUESTS = 16
 _MOST_SAMPLES = 24  # of more, this many stand for all
+_SOURCES_IN_WORDS: dict[RangeSource, str] = {
+    "given": "as given",
+    "samples": "as in the sample requests",
+    "compiled": "as it was compiled for",
+    "picked": "picked by Strop; --dim NAME=LOW:HIGH or --inputs FOLDER says what to expect",
+}
+
+
+class OpenDim(Struct, frozen=True):
+    """A dimension that a model leaves open, and the sizes that are expected of it."""
+
+    name: str  # as `--dim` takes it
+    low: int
+    high: int
+    source: RangeSource
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.low}" if self.low == self.high else f"{self.name} {self.low} to {self.high}"
+
+
+def open_dims_in_words(dims: Sequence[OpenDim]) -> str:
+    """Return a line such as "batch 1 to 8, seq 8 to 512 (as given)"."""
+    by_source = {source: [str(dim) for dim in dims if dim.source == source] for source in _SOURCES_IN_WORDS}
+    return "; ".join(f"{', '.join(own)} ({_SOURCES_IN_WORDS[source]})" for source, own in by_source.items() if own)
 
 
 @dataclass(frozen=True)
 class SizeHints:
-    """What the user says about the sizes to come. It leaves them open."""
+    """What the user says about the sizes to come: ranges or sample requests. Either leaves the sizes open."""
 
     ranges: Mapping[str, Bounds] = field(default_factory=dict)  # by a dimension's name, or by an axis's place
-    samples: Mapping[str, Mapping[str, Shape]] = field(default_factory=dict)  # each request's shapes, by its name
+    samples: tuple[Sample, ...] = ()
 
     @classmethod
-    def of_ranges(cls, ranges: Mapping[str, Sequence[int]]) -> "SizeHints":
-        """From a caller's `dims`, which are checked."""
+    def of(cls, ranges: Mapping[str, Sequence[int]], samples: tuple[Sample, ...]) -> "SizeHints":
+        """From a caller's arguments, which are checked."""
+        if ranges and samples:
+            raise InputError("ranges and sample requests both say which sizes to expect. Give one or the other.")
         for name, ends in ranges.items():
             is_pair = len(ends) == 2 and all(isinstance(end, Integral) for end in ends)
-            if not is_pair or not 0 <= ends[0] <= ends[1] <= LARGEST_SYMBOL or not ends[1]:
+            if not is_pair or not 0 <= ends[0] <= ends[1] <= LARGEST_SYMBOL:
                 raise ShapeError(
                     f"{':'.join(map(str, ends))} is not a range for dimension {name!r}. "
                     "Give its least and then its greatest size, as in --dim seq=8:512 or dims={'seq': (8, 512)}."
                 )
-        return cls({name: (int(low), int(high)) for name, (low, high) in ranges.items()})
+        return cls({name: (int(low), int(high)) for name, (low, high) in ranges.items()}, samples)
 
     def share_of(self, graph: Graph) -> "SizeHints":
         """Return the part of the hints for several models that concerns this one."""
@@ -48,136 +82,192 @@ class SizeHints:
         inputs = {value.name for value in graph.inputs}
         return SizeHints(
             {name: bounds for name, bounds in self.ranges.items() if name in names},
-            {name: shapes for name, shapes in self.samples.items() if inputs.issubset(shapes)},
+            tuple(sample for sample in self.samples if inputs.issubset(sample.outlines)),
         )
 
 
 @dataclass(frozen=True)
 class ExpectedSizes:
-    """What is expected of one model. With fixed shapes, it is empty."""
+    """The requests that are expected of one model. With fixed shapes, each has no sizes: it is `()`."""
 
-    sizes: OpenSizes = OpenSizes()
+    inputs: Mapping[str, TensorType]
+    sizes: OpenSizes
     ranges: tuple[SizeRange, ...] = ()
-    requests: tuple[SymbolValues, ...] = ()  # all equally likely
+    requests: tuple[SymbolValues, ...] = ((),)  # all equally likely
+    samples: tuple[Sample, ...] = ()  # if the user gave any, the one for each of the requests
 
     @property
-    def typical(self) -> SymbolValues:
-        """The request of middling size."""
-        return self.by_size(self.requests)[len(self.requests) // 2] if self.requests else ()
+    def open_dims(self) -> tuple[OpenDim, ...]:
+        return tuple(OpenDim(entry.name, entry.low, entry.high, entry.source) for entry in self.ranges)
 
     def volume(self, request: SymbolValues) -> int:
-        """Return the product of a request's sizes, each range counted once."""
-        return math.prod(max(request[entry.symbols[0]], 1) for entry in self.ranges)
+        """Return the product of those of a request's sizes that vary, such as its batch times its length."""
+        return math.prod(max(request[entry.symbols[0]], 1) for entry in self.ranges if entry.low < entry.high)
 
-    def by_size(self, requests: Sequence[SymbolValues]) -> list[SymbolValues]:
-        return sorted(requests, key=lambda request: (self.volume(request), request))
+    def named(self, request: SymbolValues) -> dict[str, int]:
+        """Return a request's sizes by the names of the `open_dims`."""
+        return {entry.name: request[entry.symbols[0]] for entry in self.ranges}
 
-    def draw(self, count: int, seed: int) -> list[SymbolValues]:
-        """Return other valid requests from the same ranges."""
-        return draw_requests(self.sizes, self.ranges, count, random.Random(seed).random()) or list(self.requests)
+    def in_words(self, dim: Dim) -> str:
+        """Return a formula in the names of the `open_dims`, as it is while the axes of each have one size."""
+        firsts = {number: symbol(entry.symbols[0]) for entry in self.ranges for number in entry.symbols}
+        atoms = {atom: first for number, first in firsts.items() if (atom := sole_atom(symbol(number)))}
+        return self.sizes.in_words(str(substitute(dim, atoms)))
+
+    def feeds(self, seed: int) -> list[Feeds]:
+        """Return inputs for each of the requests: the user's own, or else seeded noise."""
+        if self.samples:
+            return list(map(self.arrays_of, self.samples))
+        return [self.noise(request, seed) for request in self.requests]
+
+    def arrays_of(self, sample: Sample) -> Feeds:
+        """Return a sample's inputs, without whatever else was saved beside them."""
+        arrays = sample.arrays()
+        return {name: as_array(name, arrays[name], tensor.dtype) for name, tensor in self.inputs.items()}
+
+    def noise(self, request: SymbolValues, seed: int) -> Feeds:
+        return seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
+
+    def middling_noise(self, seed: int) -> Feeds:
+        return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)
+
+    def noise_stream(self, seed: int) -> Iterator[Feeds]:
+        """Yield requests from the same ranges without end, at other sizes than those that were tuned for."""
+        offsets = random.Random(seed)
+        while True:
+            drawn = draw_requests(self.sizes, self.ranges, _DRAWN_REQUESTS, offsets.random())
+            for request in drawn or self.requests:
+                yield self.noise(request, seed)
 
 
 def expected_sizes(graph: Graph, hints: SizeHints) -> ExpectedSizes:
     """Return the sizes to choose a model's schedules for. Hints that the model cannot meet are refused."""
-    sizes = graph.sizes
-    given = bounds_by_symbol(sizes, hints.ranges)
-    types = {value.name: value.type for value in graph.inputs}
-    samples = [sample_sizes(sizes, types, name, shapes) for name, shapes in hints.samples.items()]
-    if not sizes.axes:
-        return ExpectedSizes()
-    if samples:
-        return of_samples(sizes, samples)
-    expected = within_ranges(sizes, size_ranges(graph, given))
-    for request in expected.requests if given else ():
-        check_bytes(largest_tensor_bytes(graph, request), "within these ranges, a tensor")
+    model = ExpectedSizes({value.name: value.type for value in graph.inputs}, graph.sizes)
+    given = _bounds_by_symbol(graph.sizes, hints.ranges)
+    if hints.samples:
+        return _of_samples(model, hints.samples)
+    if not graph.sizes.axes:
+        return model
+    expected = _within_ranges(model, size_ranges(graph, given))
+    if given:
+        largest = max(largest_tensor_bytes(graph, request) for request in expected.requests)
+        check_bytes(largest, "within these ranges, a tensor")
     return expected
 
 
-def within_ranges(sizes: OpenSizes, ranges: tuple[SizeRange, ...]) -> ExpectedSizes:
-    requests = draw_requests(sizes, ranges, _DRAWN_REQUESTS)
-    if requests:
-        return ExpectedSizes(sizes, ranges, tuple(requests))
-    given = [entry for entry in ranges if entry.source == "given"]
+def expected_of_program(manifest: Manifest, hints: SizeHints) -> ExpectedSizes:
+    """As `expected_sizes`, for a model that is compiled already. Without hints, those that it was compiled for."""
+    model = ExpectedSizes(dict(manifest.inputs), manifest.sizes)
+    given = _bounds_by_symbol(manifest.sizes, hints.ranges)
+    if hints.samples:
+        return _of_samples(model, hints.samples)
+    if not manifest.is_open:
+        return model
+    recorded = replace(
+        model, ranges=_ranges_around(model.sizes, manifest.expected, "compiled"), requests=manifest.expected
+    )
     if not given:
-        raise OpenSizeError("no sizes were found that the model accepts")
-
-    # Name the first requirement that cannot be met together with those before it.
-    middle = request_of(ranges, [entry.size_at(0.5) for entry in ranges])
-    count = next(
-        count
-        for count in range(1, len(sizes.requirements) + 1)
-        if not draw_requests(OpenSizes(sizes.axes, sizes.requirements[:count]), ranges, _DRAWN_REQUESTS)
-    )
-    raise ShapeError(
-        f"the model accepts no request with {Listing(map(str, given))}: {_needs(sizes, count - 1, middle)}. "
-        "Widen the range, or give sample requests."
-    )
-
-
-def of_samples(sizes: OpenSizes, samples: Sequence[SymbolValues]) -> ExpectedSizes:
-    """Return what is expected if requests are like these. Axes that are equal in all of them share a range."""
-    groups: dict[tuple[object, ...], list[int]] = {}
-    for number, (axis, column) in enumerate(zip(sizes.axes, zip(*samples))):
-        is_constant = len(set(column)) == 1  # which says nothing of whether two axes belong together
-        groups.setdefault((axis.label, *column) if is_constant else column, []).append(number)
+        return recorded
     ranges = []
-    for symbols in groups.values():
-        seen = [request[symbols[0]] for request in samples]
-        ranges.append(SizeRange(sizes.axes[symbols[0]].label, tuple(symbols), min(seen), max(seen), "samples"))
+    for entry in recorded.ranges:
+        low, high = next((given[number] for number in entry.symbols if number in given), (None, None))
+        ranges.append(entry if low is None else msgspec.structs.replace(entry, low=low, high=high, source="given"))
+    expected = _within_ranges(model, tuple(ranges))
+    sizes = (value_of(tensor.nbytes, request) for tensor in model.inputs.values() for request in expected.requests)
+    check_bytes(max(sizes), "within these ranges, an input")
+    return expected
 
-    ordered = ExpectedSizes(sizes, tuple(ranges)).by_size(samples)
-    count = min(len(ordered), _MOST_SAMPLES)
-    spread = (ordered[int((position + 0.5) * len(ordered) / count)] for position in range(count))
-    return ExpectedSizes(sizes, tuple(ranges), tuple(spread))
 
-
-def bounds_by_symbol(sizes: OpenSizes, ranges: Mapping[str, Bounds]) -> dict[int, Bounds]:
+def _bounds_by_symbol(sizes: OpenSizes, ranges: Mapping[str, Bounds]) -> dict[int, Bounds]:
     bounds = {}
     for name, ends in ranges.items():
-        named = [number for number, axis in enumerate(sizes.axes) if axis.name == name]
+        named = [number for number, axis in enumerate(sizes.axes) if name and axis.name == name]
         symbols = named or [number for number, axis in enumerate(sizes.axes) if name in axis.places]
         if not symbols:
             known = list(dict.fromkeys(axis.label for axis in sizes.axes))
             names = Listing(map(repr, known))
             choices = f"Choose from {names}" if known else "All its sizes are fixed: leave out the range"
-            message = f"the model has no open dimension {name!r}.{did_you_mean(name, known)} {choices}"
+            message = f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}"
             raise ShapeError(message).quoting(names)
         bounds.update(dict.fromkeys(symbols, ends))
     return bounds
 
 
-def sample_sizes(
-    sizes: OpenSizes, types: Mapping[str, TensorType], name: str, shapes: Mapping[str, Shape]
-) -> SymbolValues:
-    """Return the value of each symbol in the sample request `name`. Raise `ShapeError` unless the model accepts it."""
-    open_axes = {(axis.input, axis.axis): axis.label for axis in sizes.axes}
-    for input_name, tensor in types.items():
-        if input_name not in shapes:
-            held = Listing(map(repr, shapes))
-            message = f"{name} has no array for the input {input_name!r}, only: {held}. Save each input under its name."
-            raise ShapeError(message).quoting(held)
-        shape = shapes[input_name]
-        declared = [open_axes.get((input_name, axis), dim) for axis, dim in enumerate(tensor.shape)]
-        fits = all(isinstance(dim, str) or is_open(dim) or dim == size for dim, size in zip(declared, shape))
-        if not (fits and len(shape) == len(declared)) and not stands_for_scalar(shape, tensor.shape):
+def _within_ranges(model: ExpectedSizes, ranges: tuple[SizeRange, ...]) -> ExpectedSizes:
+    sizes = model.sizes
+    expected = replace(model, ranges=ranges, requests=tuple(draw_requests(sizes, ranges, _DRAWN_REQUESTS)))
+    if expected.requests:
+        return expected
+    given = [str(dim) for dim in expected.open_dims if dim.source == "given"]
+    if not given:
+        raise OpenSizeError("no sizes were found that the model accepts")
+    middle = request_of(ranges, [entry.size_at(0.5) for entry in ranges])
+    first_impossible = next(
+        requirement
+        for count, requirement in enumerate(sizes.requirements, 1)
+        if not draw_requests(OpenSizes(sizes.axes, sizes.requirements[:count]), ranges, _DRAWN_REQUESTS)
+    )
+    raise ShapeError(
+        f"the model accepts no request with {' and '.join(given)}: {_unmet_in_words(sizes, first_impossible, middle)}. "
+        "Give another range, or sample requests."
+    )
+
+
+def _of_samples(model: ExpectedSizes, samples: Sequence[Sample]) -> ExpectedSizes:
+    """Of many samples, keep a few that are spread evenly from the smallest to the largest."""
+    requests = {sample: _sizes_of(model, sample) for sample in samples}
+    model = replace(model, ranges=_ranges_around(model.sizes, list(requests.values()), "samples"))
+    ordered = sorted(samples, key=lambda sample: (model.volume(requests[sample]), requests[sample]))
+    count = min(len(ordered), _MOST_SAMPLES)
+    kept = tuple(ordered[int((position + 0.5) * len(ordered) / count)] for position in range(count))
+    return replace(model, requests=tuple(requests[sample] for sample in kept), samples=kept)
+
+
+def _ranges_around(sizes: OpenSizes, requests: Sequence[SymbolValues], source: RangeSource) -> tuple[SizeRange, ...]:
+    """Return the least ranges that hold these requests. Axes that vary together share one."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for number, (axis, column) in enumerate(zip(sizes.axes, zip(*requests))):
+        is_constant = len(set(column)) == 1  # which says nothing of whether two axes belong together
+        groups.setdefault((axis.label, *column) if is_constant else column, []).append(number)
+    ranges: list[SizeRange] = []
+    for symbols in groups.values():
+        seen = [request[symbols[0]] for request in requests]
+        axis = sizes.axes[symbols[0]]
+        is_reused = any(entry.name == axis.label for entry in ranges)  # by the exporter, for another size
+        name = axis.places[0] if is_reused else axis.label
+        ranges.append(SizeRange(name, tuple(symbols), min(seen), max(seen), source, step=math.gcd(*seen) or 1))
+    return tuple(ranges)
+
+
+def _sizes_of(model: ExpectedSizes, sample: Sample) -> SymbolValues:
+    """Return the value of each symbol in a sample request. Raise `InputError` unless the model accepts it."""
+    labels = {(axis.input, axis.axis): axis.label for axis in model.sizes.axes}
+    shapes = {}
+    for name, tensor in model.inputs.items():
+        if name not in sample.outlines:
+            held = Listing(map(repr, sample.outlines))
+            message = f"{sample.name} has no array for input {name!r}, only: {held}. Save each input under its name."
+            raise InputError(message).quoting(held)
+        try:
+            shape = shapes[name] = as_array(name, sample.outlines[name], tensor.dtype).shape
+        except InputError as error:
+            raise InputError(f"in {sample.name}, {error}") from None
+        declared = tuple(labels.get((name, axis), dim) for axis, dim in enumerate(tensor.shape))
+        if not fits_shape(shape, declared):
             raise ShapeError(
-                f"in {name}, input {input_name!r} has shape {list(shape)}, "
-                f"but the model takes [{', '.join(map(str, declared))}]. Correct that request, or remove it."
+                f"in {sample.name}, input {name!r} has shape {list(shape)}, "
+                f"but the model takes {shape_text(declared)}. Correct that request, or remove it."
             )
 
-    request = tuple(shapes[axis.input][axis.axis] for axis in sizes.axes)
-    unmet = sizes.unmet(request)
+    request = tuple(shapes[axis.input][axis.axis] for axis in model.sizes.axes)
+    unmet = model.sizes.unmet(request)
     if unmet:
-        problem = _needs(sizes, sizes.requirements.index(unmet), request)
-        raise ShapeError(f"the model does not accept {name}: {problem}. Correct that request, or remove it.")
+        problem = _unmet_in_words(model.sizes, unmet, request)
+        raise ShapeError(f"the model does not accept {sample.name}: {problem}. Correct that request, or remove it.")
     return request
 
 
-def _needs(sizes: OpenSizes, position: int, request: SymbolValues) -> str:
-    """Say which node has the requirement at this position, and which sizes of a request it concerns."""
-    requirement = sizes.requirements[position]
+def _unmet_in_words(sizes: OpenSizes, requirement: Requirement, request: SymbolValues) -> str:
     symbols = sorted(symbols_in(requirement.condition.left) | symbols_in(requirement.condition.right))
-    axes = (
-        f"{request[number]} on axis {sizes.axes[number].axis} of {sizes.axes[number].input!r}" for number in symbols
-    )
-    return f"{requirement.origin} cannot take {' with '.join(axes)}"
+    values = " with ".join(f"{sizes.axes[number].places[0]} = {request[number]}" for number in symbols)
+    return f"{requirement.origin} cannot take {values}"

@@ -12,7 +12,8 @@ import numpy as np
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
-from strop.errors import InputError
+from strop.compiler.samples import Feeds, Inputs, read_inputs
+from strop.errors import InputError, OpenSizeError, ShapeError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.catalog import ModelTraits
@@ -25,7 +26,6 @@ from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.task import Variant
-from strop.ir.loops import Array
 from strop.ir.sizes import is_open
 from strop.records import Timing
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
@@ -53,6 +53,7 @@ class Options:
     operators: Mapping[str, Tracer] = field(default_factory=dict)  # the user's own, by `domain.Type`
     other_device: Device | None = None  # whose records count, if not this machine's
     hints: SizeHints = field(default_factory=SizeHints)
+    feeds: Feeds | None = None  # the one request that the user gave, which has bound the shapes
 
     @classmethod
     def of(
@@ -63,6 +64,7 @@ class Options:
         exact: bool = False,
         dims: Dims | None = None,
         outputs: Names | None = None,
+        inputs: Inputs = None,
     ) -> "Options":
         """From a caller's arguments, which are checked and copied."""
         if not isinstance(shapes or {}, Mapping) or not isinstance(dims or {}, Mapping):
@@ -72,9 +74,13 @@ class Options:
             raise InputError(f"outputs must be the names of tensors, not {outputs!r}. Give a list of strings.")
         ranges = {name: ends for name, ends in (dims or {}).items() if isinstance(ends, tuple | list)}
         sizes = {name: size for name, size in (dims or {}).items() if not isinstance(size, tuple | list)}
-        binding = Binding(dict(shapes or {}), names, dims=sizes)
-        hints = SizeHints.of_ranges(ranges)
-        return cls(resolve_target(target), checked_threads(threads, default_threads()), binding, exact, hints=hints)
+        given = read_inputs(inputs)
+        feeds = given if isinstance(given, Mapping) else None
+        fed_shapes = {name: np.shape(array) for name, array in (feeds or {}).items()}
+        binding = Binding({**fed_shapes, **(shapes or {})}, names, dims=sizes)
+        hints = SizeHints.of(ranges, () if isinstance(given, Mapping) else given)
+        threads = checked_threads(threads, default_threads())
+        return cls(resolve_target(target), threads, binding, exact, hints=hints, feeds=feeds)
 
     def for_one_of_many(self, model: str) -> "Options":
         return replace(self, shapes_are_shared=True, pipeline=self.pipeline.for_one_of_many(model))
@@ -82,6 +88,11 @@ class Options:
     def on(self, target: Target, device: Device) -> "Options":
         """For that device, with its threads and its records."""
         return replace(self, target=target, threads=device.threads, other_device=device)
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether the user has given real data to run models on."""
+        return bool(self.feeds or self.hints.samples)
 
     @property
     def fixed_shape_reason(self) -> str | None:
@@ -112,13 +123,6 @@ class Options:
         """Return one for each distinct variant of a model."""
         traits = ModelTraits.by_variant(graph)
         return [self.workload(variant, traits[variant]) for variant in graph.variants()]
-
-
-def with_shapes_of(inputs: Mapping[str, Array] | None, shapes: Shapes | None) -> Shapes:
-    """The arrays to be fed bind whatever open dimensions `shapes` leaves."""
-    if not inputs:
-        return shapes or {}
-    return {**{name: np.shape(array) for name, array in inputs.items()}, **(shapes or {})}
 
 
 def timing_of(workload: Workload) -> Timing:
@@ -204,7 +208,42 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
 
 
 def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
-    """Turn an ONNX model, or a graph from a `GraphBuilder`, into kernels."""
+    """Turn an ONNX model, or a graph from a `GraphBuilder`, into kernels.
+
+    Sizes that the options do not bind stay open. If one program cannot serve them all, a `ShapeError` asks for them.
+    """
+    if isinstance(source, Graph):
+        return _prepare(source, options)
+    reason = options.fixed_shape_reason
+    if not reason:
+        try:
+            return prepare_open(source, options)
+        except OpenSizeError as error:
+            reason = str(error).rstrip(".")
+    return _prepare_bound(source, options, reason)
+
+
+def prepare_open(source: "Source | Loaded", options: Options) -> Prepared:
+    """Prepare one program for every size. Raise `OpenSizeError` if the model needs a size as a number."""
+    return _prepare(source, replace(options, binding=replace(options.binding, is_open=True)))
+
+
+def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> Prepared:
+    from strop.frontends.onnx.inputs import share_of
+    from strop.frontends.onnx.interface import open_inputs
+    from strop.frontends.onnx.source import load_source
+
+    loaded = load_source(source)
+    try:
+        return _prepare(loaded, options)
+    except ShapeError as error:
+        binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
+        if not any(entry.is_open for entry in open_inputs(loaded, binding)):
+            raise
+        raise ShapeError(f"{error}. Sizes cannot stay open here: {reason}.").quoting(error) from None
+
+
+def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
     dump = Dump(options.pipeline.dump)
@@ -215,7 +254,7 @@ def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     del graph  # with the weights that passes have replaced
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
     expected = expected_sizes(fused.graph, hints)
-    kernels = replace(fused.kernels(), expected=expected.requests)
+    kernels = replace(fused.kernels(), expected=expected.requests if expected.sizes.axes else ())
     dump.kernels(kernels)
     open_sites = fused.open_sites()
     return Prepared(

@@ -5,12 +5,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.ir.sizes import Condition, symbol, symbols_in, value_of
+
+RangeSource: TypeAlias = Literal["given", "samples", "compiled", "picked"]
 
 _LONGEST_PICKED = 1 << 24  # no axis is made longer than this to meet a requirement
 _NEARBY = 128  # how far around a size every other size is tried
@@ -24,7 +26,7 @@ class SizeRange(Struct, frozen=True):
     symbols: tuple[int, ...]
     low: int
     high: int
-    source: Literal["given", "samples", "picked"]  # a request never leaves a range that is given
+    source: RangeSource  # a request never leaves a range that is given
     step: int = 1  # its multiples are preferred: the product of the model's strides along the axis
 
     def size_at(self, share: float) -> int:
@@ -33,9 +35,6 @@ class SizeRange(Struct, frozen=True):
         first = max(math.ceil(self.low / step), 1)
         last = self.high // step
         return min(int(first * ((last + 1) / first) ** share), last) * step
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.low}" if self.low == self.high else f"{self.name} {self.low} to {self.high}"
 
 
 def request_of(ranges: Sequence[SizeRange], sizes: Sequence[int]) -> SymbolValues:

@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from strop.compiler.expected import OpenDim, SizeHints
 from strop.compiler.plan import stored_layouts, stored_plan
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.errors import InputError, Listing
@@ -42,6 +43,8 @@ class SourceInfo:
     nodes: int = 0
     read_seconds: float = 0
     binding: Binding = field(default_factory=Binding)  # the part that the model took
+    hints: SizeHints = field(default_factory=SizeHints)  # likewise
+    open_dims: tuple[OpenDim, ...] = ()
 
 
 @dataclass
@@ -50,6 +53,10 @@ class Survey:
     catalog: Catalog = field(default_factory=Catalog)
     failures: list[Failure] = field(default_factory=list)
     unusable: Counter[str] = field(default_factory=Counter)  # workloads of logs, by reason
+
+    @property
+    def open_dims(self) -> dict[str, tuple[OpenDim, ...]]:
+        return {info.name: info.open_dims for info in self.sources if info.open_dims}
 
 
 def survey(
@@ -95,6 +102,11 @@ def survey(
     for name in options.binding.dims:
         if not any(name in info.binding.dims for info in result.sources):
             warnings.warn(f"no model has an open dimension {name!r}, so its size was not used.", stacklevel=3)
+    for name in options.hints.ranges:
+        if not any(name in info.hints.ranges for info in result.sources):
+            warnings.warn(f"no model has an open dimension {name!r}, so its range was not used.", stacklevel=3)
+    if options.hints.samples and not any(info.hints.samples for info in result.sources):
+        warnings.warn("no model takes the inputs of the sample requests, so they were not used.", stacklevel=3)
     for failure, cause in zip(result.failures, errors):
         warnings.warn(f"{failure.source} was left out: {cause}", stacklevel=3)
     return result
@@ -159,7 +171,9 @@ def _read(
         model = prepare(load_source(source).detached() if visit else source, options)
         stored = stored_plan(model, options, store) if store and model.open_sites else None
         catalog = Catalog.of(name, model.laid_out(stored_layouts(model, stored)))
-        info = SourceInfo(name, catalog, source, options, model.nodes, time.monotonic() - start, model.binding)
+        seconds = time.monotonic() - start
+        open_dims = model.expected.open_dims
+        info = SourceInfo(name, catalog, source, options, model.nodes, seconds, model.binding, model.hints, open_dims)
     if visit:
         visit(info, model)
     return info

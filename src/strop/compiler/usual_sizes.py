@@ -68,7 +68,9 @@ def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, .
     largest_batch = _LARGEST_BATCH[min(varying, len(_LARGEST_BATCH) - 1)]
     for position in batches:
         ranges[position] = replace(ranges[position], high=ranges[position].low * largest_batch)
-    return tuple(_affordable(graph, _accepted(graph.sizes, ranges), batches))
+    ranges = _accepted(graph.sizes, ranges)
+    affordable = _affordable(graph, ranges, batches)
+    return tuple(ranges if affordable == ranges else _accepted(graph.sizes, affordable))
 
 
 def _groups(sizes: OpenSizes, given: Mapping[int, Bounds]) -> list[tuple[int, ...]]:

@@ -1,12 +1,34 @@
-"""Variants in words."""
+"""Tasks and variants in words. An open size is shown by its usual value, as in `matmul ~245x384 * 384x384`."""
 
+from collections.abc import Callable
+
+from strop.graph.kernel_sizes import Shares
 from strop.graph.layout.strides import channels_last
-from strop.graph.task import Operand, Variant
+from strop.graph.open_sizes import SymbolValues
+from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import dense_strides
+from strop.ir.sizes import Dim, is_open, value_of
 from strop.ops.epilogue import Argument, EpilogueStep
 
+OPEN_MARK_NOTE = "~ marks a size that is open, at its usual value."
 
-def layout_name(operand: Operand) -> str:
+
+def usual_values(task: Task, expected: Shares) -> SymbolValues:
+    """Return those of the expected sizes at which the task handles most of its data."""
+    elements = sum(tensor.size for tensor in (*task.inputs, task.output))
+    return max(expected, key=lambda entry: value_of(elements, entry[0]) * entry[1])[0] if expected else ()
+
+
+def _dim_text(task: Task, expected: Shares) -> Callable[[Dim], str]:
+    values = usual_values(task, expected)
+    return lambda dim: f"~{value_of(dim, values)}" if is_open(dim) and values else str(dim)
+
+
+def describe_task(task: Task, expected: Shares) -> str:
+    return task.described(_dim_text(task, expected))
+
+
+def layout_name(operand: Operand, dim_text: Callable[[Dim], str] = str) -> str:
     if operand.block:
         return "channel-blocked"
     if operand.strides == dense_strides(operand.shape):
@@ -14,7 +36,7 @@ def layout_name(operand: Operand) -> str:
     rank = len(operand.shape)
     if rank > 2 and operand.strides == dense_strides(operand.shape, channels_last(rank)):
         return "channels-last"
-    return f"strides {','.join(map(str, operand.strides))}"
+    return f"strides {','.join(map(dim_text, operand.strides))}"
 
 
 def _epilogue_names(variant: Variant) -> list[str]:
@@ -27,7 +49,8 @@ def _epilogue_names(variant: Variant) -> list[str]:
     return list(map(name, variant.steps))
 
 
-def describe(variant: Variant) -> str:
+def describe(variant: Variant, expected: Shares = ()) -> str:
     """Return a variant's layouts and epilogue, such as "row-major to channels-last + bias + relu"."""
-    layouts = dict.fromkeys((layout_name(variant.inputs[0]), layout_name(variant.output)))
+    dim_text = _dim_text(variant.task, expected)
+    layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (variant.inputs[0], variant.output))
     return " + ".join([" to ".join(layouts), *_epilogue_names(variant)])

@@ -19,6 +19,7 @@ from msgspec.structs import force_setattr, replace
 from strop.ir.dtypes import DType
 from strop.ir.expr import Expr
 from strop.ir.loops import dense_strides, unfolded
+from strop.ir.sizes import Dim
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
@@ -78,11 +79,14 @@ class Task:
         return cls(op, msgspec.convert(data["inputs"], tuple[TensorType, ...]))
 
     def __str__(self) -> str:
+        return self.described(str)
+
+    def described(self, dim_text: Callable[[Dim], str]) -> str:
         name = self.op.function if isinstance(self.op, Elementwise) else getattr(self.op, "name", self.op.kind)
         if isinstance(self.op, Chain):
-            sizes = ("x".join(map(str, x.shape)) for x in (self.inputs[0], self.output))
+            sizes = ("x".join(map(dim_text, x.shape)) for x in (self.inputs[0], self.output))
             return f"{', '.join(layer.kind for layer in self.op.layers)} {' to '.join(sizes)}"
-        shapes = " * ".join("x".join(map(str, tensor.shape)) or "scalar" for tensor in self.inputs)
+        shapes = " * ".join("x".join(map(dim_text, tensor.shape)) or "scalar" for tensor in self.inputs)
         strides = getattr(self.op, "strides", ())
         return f"{name} {shapes}" + (f" /{max(strides)}" if max(strides, default=1) > 1 else "")
 

@@ -10,14 +10,17 @@ from msgspec import Struct
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.choice import Choice, Origin, choose, fastest_first
+from strop.compiler.expected import ExpectedSizes, OpenDim
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import InputError, Listing
 from strop.graph.catalog import Catalog, Entry, Use
-from strop.graph.describe import describe, layout_name
+from strop.graph.describe import describe, describe_task, layout_name, usual_values
 from strop.graph.lookup import find
+from strop.graph.open_sizes import OpenSizes
 from strop.graph.task import Variant
 from strop.ir.printer import pseudo_code
+from strop.ir.sizes import Dim
 from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import RecordStore
@@ -47,6 +50,15 @@ class Alternative(Struct, frozen=True):
     differences: tuple[str, ...]  # from this to the schedule in use
 
 
+class KernelSymbol(Struct, frozen=True):
+    """One of the sizes that an open kernel is told in each run."""
+
+    name: str  # as its loops call it
+    meaning: str  # in the model's dimensions; empty if the task comes without its model
+    usual: int
+    expected: tuple[int, ...]  # the values at which its schedules are judged
+
+
 class KernelExplanation(Struct, frozen=True):
     name: str
     nodes: tuple[str, ...]
@@ -69,6 +81,8 @@ class KernelExplanation(Struct, frozen=True):
     asm: str
     shader: str = ""  # for a GPU, in the place of those two
     sketch: str = ""  # the loops alone, with a line for the work of each
+    symbols: tuple[KernelSymbol, ...] = ()  # with any, each time is a mean over their expected values
+    open_dims: tuple[OpenDim, ...] = ()  # of the model
 
 
 class Change(Struct, frozen=True):
@@ -94,6 +108,7 @@ class ModelExplanation(Struct, frozen=True):
     default_packed_bytes: int
     packed_bytes: int
     relaid: dict[str, str] = {}  # the kernels whose layout the search has changed
+    open_dims: tuple[OpenDim, ...] = ()
 
 
 def basis_of(choice: Choice) -> str:
@@ -132,12 +147,24 @@ class Explainer:
     nodes: int = 0
     weight_bytes: int = 0
     relaid: Mapping[str, str] = field(default_factory=dict)
+    expected: ExpectedSizes = field(default_factory=lambda: ExpectedSizes({}, OpenSizes()))
+    meanings: Mapping[str, tuple[Dim, ...]] = field(default_factory=dict)  # of each kernel's symbols, by its name
 
     @classmethod
     def of_model(cls, model: Prepared, plan: Plan, options: Options, store: RecordStore) -> "Explainer":
-        catalog = Catalog.of(model.name, plan.joined)
-        weight_bytes = plan.joined.constant_bytes
-        return cls(model.name, catalog, plan.choices, options, store, model.nodes, weight_bytes, plan.layouts)
+        graph = plan.joined
+        return cls(
+            model.name,
+            Catalog.of(model.name, graph),
+            plan.choices,
+            options,
+            store,
+            nodes=model.nodes,
+            weight_bytes=graph.constant_bytes,
+            relaid=plan.layouts,
+            expected=model.expected,
+            meanings={kernel.name: kernel.symbols for kernel in graph.kernels},
+        )
 
     @classmethod
     def of_tasks(cls, name: str, catalog: Catalog, options: Options, store: RecordStore) -> "Explainer":
@@ -191,8 +218,8 @@ class Explainer:
             name=use.kernel,
             nodes=use.nodes,
             task=workload.task.id,
-            description=str(workload.task),
-            variant=describe(variant),
+            description=describe_task(workload.task, workload.expected),
+            variant=describe(variant, workload.expected),
             device=self.options.device,
             basis=basis_of(choice),
             schedule=str(schedule),
@@ -211,7 +238,18 @@ class Explainer:
             asm=listings.asm,
             shader=listings.shader,
             sketch=sketch(loops),
+            symbols=self._symbols(workload, use.kernel),
+            open_dims=self.expected.open_dims,
         )
+
+    def _symbols(self, workload: Workload, kernel: str) -> tuple[KernelSymbol, ...]:
+        meanings = self.meanings.get(kernel)
+        symbols = []
+        for number, usual in enumerate(usual_values(workload.task, workload.expected)):
+            meaning = self.expected.in_words(meanings[number]) if meanings else ""
+            expected = tuple(values[number] for values, _ in workload.expected)
+            symbols.append(KernelSymbol(f"n{number}", meaning, usual, expected))
+        return tuple(symbols)
 
     def _packed_bytes(self, variant: Variant, schedule: Schedule) -> int:
         """Return the size of a kernel's weights once they are packed for that schedule."""
@@ -263,6 +301,7 @@ class Explainer:
             default_packed_bytes=default_packed_bytes,
             packed_bytes=packed_bytes,
             relaid=dict(self.relaid),
+            open_dims=self.expected.open_dims,
         )
 
 

@@ -7,14 +7,15 @@ from msgspec import Struct
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, is_tunable
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.choice import choose
+from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.plan import Plan, choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import Failure, SourceInfo, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.graph.catalog import Entry
+from strop.graph.describe import describe_task
 from strop.graph.task import Variant
 from strop.measure.labs.devices import on_device, require_runnable
 from strop.measure.process import Worker
@@ -66,6 +67,7 @@ class Forecast(Struct, frozen=True):
     stalled: tuple[Stalled, ...]
     failures: tuple[Failure, ...]
     recommended_trials: int = 0  # about as many as `recommended_s` has time for
+    open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any; its latency is the mean over them
 
 
 def forecast_sources(
@@ -83,8 +85,7 @@ def forecast_sources(
     def time_today(info: SourceInfo, model: Prepared | None) -> None:
         if model:
             plan = choose_plan(model, options, store)
-            feeds = seeded_inputs(model.graph.inputs, 0)
-            profile = profile_model(model, plan, options, feeds, profile_seconds(info), worker)
+            profile = profile_model(model, plan, options, profile_seconds(info), 0, worker)
             times.update(times_in_model(plan, profile))
         else:
             times.update(times_alone(info, options, store))
@@ -116,7 +117,7 @@ def times_alone(info: SourceInfo, options: Options, store: RecordStore) -> Count
     for entry in info.catalog:
         workload = options.workload(entry.variant, entry.traits)
         choice = choose(workload, options, store)
-        alone = choice.seconds or choice.schedule.estimate(workload) / CYCLES_PER_SECOND
+        alone = choice.seconds or choice.schedule.expected_cycles(workload) / CYCLES_PER_SECOND
         times.update({entry.variant: entry.weight * alone})
     return times
 
@@ -163,7 +164,7 @@ def forecast_from_times(
         far = [entry for entry in found.catalog if times[entry.variant] > _FAR_ABOVE * floors[entry.variant].seconds]
         for entry in sorted(far, key=lambda e: floors[e.variant].seconds - times[e.variant])[:_STALLED_SHOWN]:
             variant = entry.variant
-            name = next((use.kernel for use in entry.uses), str(entry.variant.task))
+            name = next((use.kernel for use in entry.uses), describe_task(variant.task, entry.traits.expected))
             suggestion = _suggestion(entry, floors[variant].bound, states.get(variant), options)
             stalled.append(Stalled(name, variant.task.id, times[variant], floors[variant].seconds, suggestion))
     else:
@@ -180,6 +181,7 @@ def forecast_from_times(
         stalled=tuple(stalled),
         failures=tuple(found.failures),
         recommended_trials=recommended_trials,
+        open_dims=found.open_dims,
     )
 
 

@@ -22,6 +22,8 @@ def comparison_table(comparison: Comparison) -> RenderableType:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Engine", overflow="fold")
     headings = ["Median ms", "Quartiles", "Runs"]
+    if comparison.open_dims:
+        headings[-1:] = ["Requests", "Total ms"]
     if subject:
         headings += ["Strop's speed", "Error"]
     for heading in headings:
@@ -34,6 +36,7 @@ def comparison_table(comparison: Comparison) -> RenderableType:
             milliseconds(timing.median_s),
             f"{milliseconds(timing.lower_quartile_s)}-{milliseconds(timing.upper_quartile_s)}",
             str(timing.runs),
+            *([milliseconds(timing.total_s)] if comparison.open_dims else ()),
             *(_match_cells(match) if match else ()),
         )
     return Group(table, *_notes(comparison))
@@ -49,6 +52,8 @@ def _match_cells(match: PeerResult) -> tuple[Text, Text]:
 def _notes(comparison: Comparison) -> list[Text]:
     threads = "1 thread" if comparison.threads == 1 else f"{comparison.threads} threads"
     summary = f"{threads}, {comparison.rounds} rounds."
+    if comparison.open_dims:
+        summary += " Each request ran once, with no warming up."
     if comparison.matches:
         summary += f" Error is a share of the largest output (budget {BUDGET:.0e})."
     return [

@@ -65,7 +65,9 @@ class TimeBudget:
             variants = [*source.catalog.entries, *source.joint_catalog.entries]
             if source.info.model is None:
                 self.why_unchecked[source] = "it holds only tasks"
-            elif not settings.inputs and not any(variant in selected for variant in variants):
+            elif not (source.info.options and source.info.options.has_inputs) and not any(
+                variant in selected for variant in variants
+            ):
                 self.why_unchecked[source] = "none of its tasks was selected"
             elif least > allowance:
                 more = math.ceil((least - allowance) / _CHECK_SHARE)

@@ -1,20 +1,14 @@
 """The few requests on which a whole model is checked and timed: the user's samples, or else seeded noise."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from strop.codegen.feeds import check_names, checked_feeds
-from strop.compiler.accuracy import seeded_inputs
-from strop.compiler.expected import sample_sizes
 from strop.compiler.prepare import Prepared
+from strop.compiler.samples import Feeds
 from strop.graph.kernel_sizes import Shares, representatives
 from strop.graph.kernels import KernelGraph
 from strop.graph.open_sizes import SymbolValues
-from strop.ir.loops import Array
 from strop.ir.sizes import value_of
-from strop.ir.substitution import at_sizes
 from strop.measure.work.models import Request
 
 _MOST_SAMPLES = 16
@@ -40,37 +34,25 @@ def _elements(graph: KernelGraph) -> Callable[[SymbolValues], int]:
     return lambda request: sum(value_of(size, request) * count for size, count in sizes.items())
 
 
-def checked_samples(model: Prepared, samples: Sequence[Mapping[str, Array]]) -> list[tuple[SymbolValues, Request]]:
-    """Return each sample's sizes, and its arrays. Raises `InputError` if the model cannot take one."""
-    graph = model.graph
-    checked = []
-    for number, feeds in enumerate(samples, 1):
-        check_names(feeds, graph.inputs, model.signature)
-        values: SymbolValues = ()
-        if graph.sizes.axes:
-            shapes = {name: np.shape(array) for name, array in feeds.items()}
-            values = sample_sizes(graph.sizes, graph.inputs, f"request {number}", shapes)
-        types = {name: at_sizes(tensor, values) for name, tensor in graph.inputs.items()}
-        arrays = checked_feeds(feeds, types, model.signature)
-        checked.append((values, Request(dict(zip(types, arrays)), share=0)))
-    return checked
+def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float) -> list[Request]:
+    """Return the requests to time, the smallest first. If the model is quick, more samples follow, to check it on.
 
+    `feeds` is the user's one request, if there is one.
+    """
+    expected = model.expected
+    if feeds is not None:
+        return [Request({name: feeds[name] for name in expected.inputs})]
+    sizes = timed_sizes(model.graph, expected.requests)
+    if not expected.samples:
+        return [Request(expected.noise(values, seed), share) for values, share in sizes]
 
-def requests_for(model: Prepared, samples: Sequence[Mapping[str, Array]], seed: int, latency: float) -> list[Request]:
-    """Return the requests to time, the smallest first. If the model is quick, more samples follow, to check it on."""
-    graph = model.graph
-    if not samples:
-        requests = []
-        for values, share in timed_sizes(graph, graph.expected):
-            types = {name: at_sizes(tensor, values) for name, tensor in graph.inputs.items()}
-            requests.append(Request(seeded_inputs(types, seed), share))
-        return requests
-
-    unused = checked_samples(model, samples)
+    unused = dict(zip(expected.samples, expected.requests))
     timed = []
-    for values, share in timed_sizes(graph, [values for values, _ in unused]):
-        _, request = unused.pop([values for values, _ in unused].index(values))
-        timed.append(request._replace(share=share))
-    count = min(int(_SAMPLE_SECONDS / max(latency, 1e-6)), _MOST_SAMPLES - len(timed), len(unused))
-    spread = (unused[position * len(unused) // count] for position in range(count))
-    return timed + [request for _, request in spread]
+    for values, share in sizes:
+        sample = next(sample for sample, own in unused.items() if own == values)
+        del unused[sample]
+        timed.append(Request(expected.arrays_of(sample), share))
+    others = list(unused)
+    count = min(int(_SAMPLE_SECONDS / max(latency, 1e-6)), _MOST_SAMPLES - len(timed), len(others))
+    spread = (others[position * len(others) // count] for position in range(count))
+    return timed + [Request(expected.arrays_of(sample), share=0) for sample in spread]

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from strop.compiler.expected import OpenDim
 from strop.compiler.survey import Failure
 from strop.targets import Device
 
@@ -46,6 +47,7 @@ class ModelResult(Struct, frozen=True):
     backed_off: bool  # whether faster schedules were given up for accuracy
     kernels: tuple[KernelResult, ...]
     why_unchecked: str = ""  # if it is not `checked`
+    open_dims: tuple[OpenDim, ...] = ()  # with any, its times are means over the expected sizes
 
 
 class Noise(Struct, frozen=True):

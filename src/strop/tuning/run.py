@@ -15,6 +15,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
+from strop.codegen.feeds import checked_feeds
 from strop.codegen.space import UNCHECKED_ERROR, is_tunable
 from strop.compiler.build import fits
 from strop.compiler.driver import build_all
@@ -36,7 +37,7 @@ from strop.tuning.check import ModelCheck, by_variant
 from strop.tuning.layouts.candidates import promising_layouts
 from strop.tuning.layouts.search import LayoutSearch
 from strop.tuning.loop import TrialLoop
-from strop.tuning.requests import checked_samples, requests_for
+from strop.tuning.requests import requests_for
 from strop.tuning.results import ModelResult, Progress, Stage, Stop, TuneResult
 from strop.tuning.selection import served_by, with_task_ids
 from strop.tuning.settings import Settings
@@ -117,8 +118,8 @@ class TuningRun:
         return found
 
     def _add_source(self, info: SourceInfo, model: Prepared | None) -> None:
-        if model:
-            checked_samples(model, self._settings.inputs)
+        if model and self._options.feeds is not None:
+            checked_feeds(self._options.feeds, model.graph.inputs, model.signature)
         source = TunedSource(info, model, self._options, self._store)
         if model:
             # Refuse now what compiling would refuse.
@@ -163,7 +164,7 @@ class TuningRun:
             return prepare(load_source(info.model).detached(), info.options)
 
     def _requests(self, source: TunedSource, model: Prepared) -> list[Request]:
-        return requests_for(model, self._settings.inputs, self._settings.seed, source.latency(self._searches))
+        return requests_for(model, self._options.feeds, self._settings.seed, source.latency(self._searches))
 
     # Searching
 
@@ -193,7 +194,7 @@ class TuningRun:
 
     def _error_limit(self, source: TunedSource) -> float:
         """An earlier check may have seen real inputs, so only real inputs can lift its limit."""
-        if source.stored and source.stored.error_limit < 1 and not self._settings.inputs:
+        if source.stored and source.stored.error_limit < 1 and not self._options.has_inputs:
             return source.stored.error_limit
         return math.inf
 

@@ -1,12 +1,10 @@
 """How a tuning run is to go."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 
 from strop.errors import InputError
-from strop.ir.loops import Array
 from strop.measure.work.stopwatch import Timer
 from strop.tuning.selection import Selection
 from strop.tuning.strategies.tuners import Tuner, tuner_name
@@ -21,7 +19,6 @@ class Settings:
     transfer: bool = True
     early_stopping: int | None = None
     seed: int = 0
-    inputs: tuple[Mapping[str, Array], ...] = ()  # sample requests; with none, models are checked on seeded noise
     timer: Timer = field(default_factory=Timer)
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from strop.compiler.choice import Choice
+from strop.graph.describe import describe_task
 from strop.graph.task import Variant
 from strop.templates import Schedule
 from strop.tuning.check import CheckResult
@@ -27,6 +28,7 @@ def checked_result(source: TunedSource, check: CheckResult, searches: Mapping[Va
         error=check.error,
         backed_off=check.backed_off,
         kernels=tuple(kernels),
+        open_dims=source.info.open_dims,
     )
 
 
@@ -41,6 +43,7 @@ def summed_result(source: TunedSource, searches: Mapping[Variant, VariantSearch]
         error=None,
         backed_off=False,
         kernels=tuple(kernels),
+        open_dims=source.info.open_dims,
         why_unchecked=why_unchecked,
     )
 
@@ -62,11 +65,12 @@ def _kernel(
     source: TunedSource, variant: Variant, search: VariantSearch | None, schedule: Schedule, before: float, after: float
 ) -> KernelResult:
     entry = source.catalog.entries[variant]
+    description = describe_task(variant.task, entry.traits.expected)
     return KernelResult(
-        name=next((use.kernel for use in entry.uses), str(variant.task)),
+        name=next((use.kernel for use in entry.uses), description),
         uses=entry.weight,
         task=variant.task.id,
-        description=str(variant.task),
+        description=description,
         schedule=str(schedule),
         trials=search.new_trials if search else 0,
         before_s=before,

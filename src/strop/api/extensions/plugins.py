@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from strop.api.extensions.plugin_files import load_file
 from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
+from strop.compiler.samples import Inputs
 from strop.errors import InputError, PluginError, blaming
 from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.functions import domain_of
@@ -106,13 +107,14 @@ def options_of(
     opt_level: int | None = None,
     pipeline: Pipeline | None = None,
     plugins: Plugins = (),
+    inputs: Inputs = None,
 ) -> Options:
     """Turn the arguments that the public functions share into the compiler's options."""
     if not isinstance(pipeline, Pipeline | None):
         raise InputError(f"{pipeline!r} is not a pipeline. Write pipeline=strop.Pipeline(...).")
     parts = Parts.of(plugins)
     return replace(
-        Options.of(shapes, target, threads, exact, dims, outputs),
+        Options.of(shapes, target, threads, exact, dims, outputs, inputs),
         pipeline=ResolvedPipeline.of(pipeline or Pipeline(), opt_level, parts.passes),
         scope=Scope(parts.templates),
         operators=parts.bound_operators(),

@@ -11,6 +11,7 @@ from strop.errors import Listing, OpenSizeError, ShapeError, UnsupportedError
 from strop.frontends.binding import SOLE_INPUT, Binding
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder
+from strop.graph.open_sizes import OpenAxis
 from strop.ir.dtypes import DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
@@ -37,6 +38,15 @@ class Declared:
 
     def with_sizes(self, sizes: Mapping[str, int]) -> "Declared":
         return replace(self, dims=self.dims and tuple(sizes.get(d, d) if isinstance(d, str) else d for d in self.dims))
+
+    def open_places(self) -> dict[str, int]:
+        """Return each open axis by the ways to name it whatever the model calls it, such as `x.shape[2]`."""
+        axes = [axis for axis, dim in enumerate(self.dims or ()) if isinstance(dim, str)]
+        return {place: axis for axis in axes for place in OpenAxis(self.name, axis).places}
+
+    def with_sizes_at(self, sizes: Mapping[str, int]) -> "Declared":
+        by_axis = {axis: sizes[place] for place, axis in self.open_places().items() if place in sizes}
+        return replace(self, dims=self.dims and tuple(by_axis.get(axis, dim) for axis, dim in enumerate(self.dims)))
 
     def type_in(self, g: GraphBuilder) -> TensorType:
         """Return the type of an input, with a symbol of the graph for each open dimension."""
@@ -68,7 +78,8 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
     """Return the inputs, as far as the binding settles them."""
     declared = _declarations(graph)
     shapes = dict(binding.shapes)
-    dims = _checked_dims(binding.dims, _dimension_names(declared.values()))
+    dims = _checked_dims(binding.dims, list(declared.values()))
+    declared = {name: entry.with_sizes_at(dims) for name, entry in declared.items()}
     if SOLE_INPUT in shapes:
         shapes[_sole_input([x for x in declared.values() if only is None or x.name in only])] = shapes.pop(SOLE_INPUT)
     for name in shapes:
@@ -89,7 +100,7 @@ def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
     """Return the part of a binding for several models that concerns this one: the sizes that it leaves open."""
     entries = [entry for entry in _declarations(graph).values() if entry.is_open]
     names = [*(entry.name for entry in entries), SOLE_INPUT] if entries else []
-    dimensions = _dimension_names(entries)
+    dimensions = _bindable_names(entries)
     return replace(
         binding,
         shapes={name: shape for name, shape in binding.shapes.items() if name in names},
@@ -130,9 +141,15 @@ def _dimension_names(entries: Iterable[Declared]) -> list[str]:
     return list(dict.fromkeys(d for x in entries for d in x.dims or () if isinstance(d, str) and d != UNNAMED))
 
 
-def _checked_dims(dims: Mapping[str, int], known: Sequence[str]) -> dict[str, int]:
+def _bindable_names(entries: Sequence[Declared]) -> set[str]:
+    return {*_dimension_names(entries), *(place for entry in entries for place in entry.open_places())}
+
+
+def _checked_dims(dims: Mapping[str, int], entries: Sequence[Declared]) -> dict[str, int]:
     for name, size in dims.items():
-        if name not in known:
+        if name not in _bindable_names(entries):
+            unnamed = [OpenAxis(x.name, at) for x in entries for at, dim in enumerate(x.dims or ()) if dim == UNNAMED]
+            known = [*_dimension_names(entries), *(axis.label for axis in unnamed)]
             names = Listing(map(repr, known))
             choices = f"Choose from {names}" if known else "It names none: use --shapes"
             message = f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}"

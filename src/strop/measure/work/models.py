@@ -1,8 +1,9 @@
 """What a worker does for a whole model: hold it under several plans, run them, and time them in turns."""
 
+import math
 import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -119,19 +120,53 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
     return [np.array([times[name] for times in rounds]) for name in names]
 
 
-def run_program(program: Program, threads: int, feeds: Mapping[str, Array]) -> list[Array]:
-    return machine().load_model(program, threads, feeds).run(is_checked=True)
+def run_program(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
+    return [model.run(is_checked=True) for model in _fed_in_turn(program, threads, requests)]
 
 
-def profile_program(program: Program, threads: int, feeds: Mapping[str, Array], seconds: float) -> tuple[Array, Array]:
-    """Return the seconds of each kernel in each round, and those of one whole run in each round."""
-    model = machine().load_model(program, threads, feeds)
-    model.run(is_checked=True)
-    rounds: list[tuple[Array, float]] = []
-    deadline = time.monotonic() + seconds
-    while len(rounds) <= LEAST_ROUNDS or (len(rounds) < _MOST_PROFILED_ROUNDS and time.monotonic() < deadline):
-        rounds.append((model.time_kernels(), model.time_runs(1)[0]))
-    return np.array([parts for parts, _ in rounds]), np.array([whole for _, whole in rounds])
+def _fed_in_turn(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> Iterator[LoadedModel]:
+    """Load a program once, and yield it with each request's inputs."""
+    model = machine().load_model(program, threads, requests[0])
+    yield model
+    for feeds in requests[1:]:
+        model.feed(feeds)
+        yield model
+
+
+def profile_program(
+    program: Program, threads: int, requests: Sequence[Mapping[str, Array]], seconds: float
+) -> tuple[Array, Array]:
+    """Return, for each request, the median seconds of each kernel, and those of a whole run."""
+    least_rounds = math.ceil((LEAST_ROUNDS + 1) / len(requests))
+    end = time.monotonic() + seconds
+    kernel_seconds = []
+    run_seconds = []
+    for done, model in enumerate(_fed_in_turn(program, threads, requests)):
+        model.run(is_checked=True)
+        now = time.monotonic()
+        deadline = now + (end - now) / (len(requests) - done)
+        rounds: list[tuple[Array, float]] = []
+        while len(rounds) < least_rounds or (len(rounds) < _MOST_PROFILED_ROUNDS and time.monotonic() < deadline):
+            rounds.append((model.time_kernels(), model.time_runs(1)[0]))
+        kernel_seconds.append(np.median([parts for parts, _ in rounds], axis=0))
+        run_seconds.append(np.median([whole for _, whole in rounds]))
+    return np.array(kernel_seconds), np.array(run_seconds)
+
+
+def time_stream(
+    program: Program, threads: int, requests: Sequence[Mapping[str, Array]], seconds: float
+) -> tuple[float, list[Array]]:
+    """Return the seconds to load a program, and those of one run of each request, until the time is spent."""
+    start = time.monotonic()
+    ready = start
+    times: list[Array] = []
+    for model in _fed_in_turn(program, threads, requests):
+        if not times:
+            ready = time.monotonic()
+        times.append(model.time_runs(1))
+        if len(times) > LEAST_ROUNDS and time.monotonic() > ready + seconds:
+            break
+    return ready - start, times
 
 
 def time_program(

@@ -137,6 +137,26 @@ function latencyPlot(width, { past, future, floor_s }) {
   return plot;
 }
 
+// A request's size is the product of the dimensions that vary, such as its batch times its length.
+function sizePlot(width, { open_dims, requests }) {
+  const varying = open_dims.filter((dim) => dim.low < dim.high), dims = varying.length ? varying : open_dims;
+  const volume = ({ sizes }) => dims.reduce((product, dim) => product * Math.max(sizes[dim.name], 1), 1);
+  const seconds = (request) => Math.max(request.seconds, 1e-9), [unit, size] = latencyUnit(largest(requests, seconds));
+  const names = dims.map((dim) => dim.name).join(" × "), title = names.length < width / 8 ? names : "Product of the open sizes";
+  const x = logAxis(title, smallest(requests, volume) / 1.3, largest(requests, volume) * 1.3);
+  const y = logAxis(`Latency (${unit})`, smallest(requests, seconds) / 1.3, largest(requests, seconds) * 1.3, size);
+  const plot = new Plot(width, 290, x, y);
+  const rate = smallest(requests, (request) => seconds(request) / volume(request));
+  const ends = [Math.max(x.low, y.low / rate), Math.min(x.high, y.high / rate)];
+  plot.line(ends.map((end) => [end, end * rate]), "guide");
+  for (const request of requests) {
+    const lines = Object.entries(request.sizes).map(([name, value]) => `${name} ${whole(value)}`);
+    plot.dot(volume(request), seconds(request), 3.5, "tuned");
+    plot.mark(volume(request), seconds(request), [latency(request.seconds), ...lines]);
+  }
+  return plot;
+}
+
 // Each dot has an `intensity`, a `rate`, `seconds`, a `state`, a tooltip's `lines` and a `link`; the slowest first.
 function rooflinePlot(width, dots, peaks) {
   const peak = peaks.flops, ridge = (rate) => peak / rate;

@@ -4,9 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks
 from strop.compiler.survey import Failure
 from strop.report.forecast import Budget, Stalled
+from strop.report.profile import RequestTime
 
 
 class KernelRow(Struct, frozen=True):
@@ -17,7 +19,8 @@ class KernelRow(Struct, frozen=True):
     seconds: float
     limit_s: float
     timed: Literal["model", "alone", "estimate"]
-    executed_flops: int  # by the algorithm in use; Winograd needs fewer than the variant's `flops`
+    flops: int  # of the plain algorithm; with open sizes, the mean over the requests
+    executed_flops: int  # by the algorithm in use; Winograd needs fewer
 
 
 class TrialHistory(Struct, frozen=True):
@@ -73,6 +76,15 @@ class Curve(Struct, frozen=True):
     stalled: tuple[Stalled, ...]
 
 
+class LatencyBySize(Struct, frozen=True):
+    """The time of each request that a model with open sizes was run on."""
+
+    model: str
+    open_dims: tuple[OpenDim, ...]
+    in_words: str  # the same
+    requests: tuple[RequestTime, ...]
+
+
 class Page(Struct, frozen=True):
     device: str
     peaks: Peaks
@@ -85,6 +97,7 @@ class Page(Struct, frozen=True):
     other_devices: tuple[str, ...]  # that have trials of these tasks
     unusable: dict[str, int]  # workloads of logs, by reason
     failures: tuple[Failure, ...]
+    by_size: tuple[LatencyBySize, ...]
 
     @property
     def trials(self) -> int:

@@ -7,10 +7,11 @@ from typing import Literal
 
 from strop.codegen.space import default_schedule
 from strop.compiler.choice import Choice
+from strop.compiler.expected import open_dims_in_words
 from strop.compiler.prepare import Options
 from strop.compiler.survey import Survey, TaskSource
 from strop.errors import InputError
-from strop.graph.describe import describe
+from strop.graph.describe import describe, describe_task
 from strop.graph.task import Task, Variant
 from strop.measure.labs.devices import on_device, require_runnable
 from strop.measure.process import Worker
@@ -18,10 +19,19 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
 from strop.report.explain import basis_of, differences, documentation
 from strop.report.forecast import Budget, forecast_from_times
-from strop.report.page.data import Curve, KernelRow, Page, TaskRow, TemplateNote, TrialHistory, VariantRow
+from strop.report.page.data import (
+    Curve,
+    KernelRow,
+    LatencyBySize,
+    Page,
+    TaskRow,
+    TemplateNote,
+    TrialHistory,
+    VariantRow,
+)
 from strop.report.page.history import TuningTimeline
 from strop.report.page.timing import Timings
-from strop.templates import Schedule
+from strop.templates import Schedule, Workload
 from strop.templates.template import knob_text
 
 _POINTS = 40_000  # trials that are drawn on the whole page
@@ -56,6 +66,7 @@ def gather(
             seconds=k.seconds,
             limit_s=k.limit_s,
             timed=k.how,
+            flops=k.flops,
             executed_flops=k.executed_flops,
         )
         for k in timings.kernels
@@ -77,6 +88,10 @@ def gather(
         other_devices=tuple(sorted(map(str, others))),
         unusable=dict(found.unusable),
         failures=tuple(found.failures),
+        by_size=tuple(
+            LatencyBySize(name, profile.open_dims, open_dims_in_words(profile.open_dims), profile.requests)
+            for name, profile in timings.open_profiles.items()
+        ),
     )
 
 
@@ -97,18 +112,20 @@ def _tasks(timings: Timings, models: dict[str, int], history: TuningTimeline) ->
         for variant in in_use:
             workload, choice = timings.choices[variant]
             default = default_schedule(workload, options.exact)
-            rows.append(_variant(variant, choice, default, history.follow(workload, trials, default, most_points)))
+            rows.append(_variant(workload, choice, default, history.follow(workload, trials, default, most_points)))
         if rows or trials:  # a joint kernel that lost has only trials
-            yield TaskRow(task.id, str(task), tuple(sorted(users[task])), len(trials), tuple(rows))
+            expected = timings.choices[in_use[0]][0].expected if in_use else timings.joint_sizes[task]
+            yield TaskRow(task.id, describe_task(task, expected), tuple(sorted(users[task])), len(trials), tuple(rows))
 
 
-def _variant(variant: Variant, choice: Choice, default: Schedule, trials: TrialHistory) -> VariantRow:
+def _variant(workload: Workload, choice: Choice, default: Schedule, trials: TrialHistory) -> VariantRow:
+    variant = workload.variant
     schedule = choice.schedule
     return VariantRow(
         id=variant.id,
-        description=describe(variant),
-        flops=variant.task.flops,
-        nbytes=sum(operand.type.nbytes for operand in (*variant.inputs, variant.output)),
+        description=describe(variant, workload.expected),
+        flops=round(workload.mean(lambda point: point.task.flops)),
+        nbytes=round(workload.mean(_operand_bytes)),
         state=_state(choice),
         basis=basis_of(choice),
         template=schedule.template,
@@ -117,6 +134,10 @@ def _variant(variant: Variant, choice: Choice, default: Schedule, trials: TrialH
         seconds=choice.seconds,
         trials=trials,
     )
+
+
+def _operand_bytes(point: Workload) -> int:
+    return sum(operand.type.nbytes for operand in (*point.variant.inputs, point.variant.output))
 
 
 def _state(choice: Choice) -> Literal["tuned", "untuned", "fixed"]:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.compiler.prepare import timing_of
+from strop.compiler.judging import standings_of
 from strop.graph.task import Variant
 from strop.ir.loops import Array
-from strop.records import Trial, standings
+from strop.records import Trial
 from strop.report.page.data import Cause, TrialHistory
 from strop.templates import Schedule, Workload
 
@@ -52,7 +52,7 @@ class TuningTimeline:
         """
         variant = workload.variant
         own = sorted((trial for trial in trials if trial.variant == variant.id), key=lambda trial: trial.at)
-        timed = {id(standing.trial): standing.seconds for standing in standings(own, timing_of(workload))}
+        timed = {id(standing.trial): standing.seconds for standing in standings_of(workload, own)}
         times = np.array([timed.get(id(trial), np.inf) for trial in own])
         best_before = np.minimum.accumulate(np.r_[np.inf, times])[:-1]
         gained = np.flatnonzero(times < best_before)

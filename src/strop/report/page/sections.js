@@ -37,8 +37,9 @@ function showFigures() {
   const { past, future, floor_s } = page.curve, before = past[0][1], [spent, now] = past.at(-1), last = future.at(-1);
   const trials = sum(page.tasks, (task) => task.trials), failed = sum(page.causes, (cause) => cause.trials);
   const [tuned, tunable] = tunedOf(page.kernels);
+  const ofOneRun = page.by_size.length ? "of the mean request" : "of one run";
   const figures = [
-    ["Latency", timeOf(page.kernels), hasManyModels ? `summed over ${page.models.length} models` : "of one run"],
+    ["Latency", timeOf(page.kernels), hasManyModels ? `summed over ${page.models.length} models` : ofOneRun],
     ["Gain from trials", trials ? `${(before / now).toFixed(2)}×` : "–", trials ? `from about ${latency(before)}` : "none yet"],
     [`After ${duration(last.budget_s)} more`, latency(last.expected_s), `${latency(last.low_s)} to ${latency(last.high_s)}`],
     ["Floor", latency(floor_s), `${whole((100 * floor_s) / now)}% of the latency`],
@@ -61,7 +62,7 @@ function warnIfBusy() {
 function showRoofline() {
   const inUse = [...variants.values()].filter((variant) => variant.kernels.length);
   const dots = inUse.filter((variant) => variant.flops && variant.nbytes).map((variant) => {
-    const { task, kernels, state, flops, nbytes, total: seconds } = variant, rate = (flops * kernels.length) / seconds;
+    const { task, kernels, state, flops, nbytes, total: seconds } = variant, rate = sum(kernels, (k) => k.flops) / seconds;
     const lines = [
       kernels[0].name + (kernels.length > 1 ? ` and ${kernels.length - 1} more` : ""),
       task.description,
@@ -77,8 +78,8 @@ function showRoofline() {
 
 function showKernels() {
   const slowest = largest(page.kernels, time);
-  const rate = (k) => k.variant.flops / k.seconds / 1e9, distance = (k) => (k.limit_s ? k.seconds / k.limit_s : 0);
-  const executed = (k) => (k.executed_flops < k.variant.flops ? ` (${rounded(k.executed_flops / k.seconds / 1e9)})` : "");
+  const rate = (k) => k.flops / k.seconds / 1e9, distance = (k) => (k.limit_s ? k.seconds / k.limit_s : 0);
+  const executed = (k) => (k.executed_flops < k.flops ? ` (${rounded(k.executed_flops / k.seconds / 1e9)})` : "");
   const name = (k) => [isolated(k.name), k.nodes.length ? html("small", {}, "+ ", listed(k.nodes, isolated, 2)) : ""];
   const state = ({ variant }) => html("span", { class: `state ${variant.state}`, title: variant.basis }, STATES[variant.state]);
   const columns = [
@@ -205,6 +206,7 @@ function showFailures() {
 showFigures();
 warnIfBusy();
 chart(find("#latency .chart"), (width) => latencyPlot(width, page.curve));
+document.querySelectorAll("#sizes .chart").forEach((holder, at) => chart(holder, (width) => sizePlot(width, page.by_size[at])));
 showRoofline();
 showKernels();
 showModels();

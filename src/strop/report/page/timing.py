@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.choice import Choice, choose
 from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import choose_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.graph.catalog import ModelTraits, Use
-from strop.graph.task import Variant
+from strop.graph.describe import describe_task
+from strop.graph.kernel_sizes import Shares
+from strop.graph.task import Task, Variant
 from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
-from strop.report.profile import profile_model
+from strop.report.profile import Profile, mean_flops, profile_model
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 
@@ -28,6 +29,7 @@ class KernelTime:
     seconds: float
     limit_s: float
     how: Literal["model", "alone", "estimate"]
+    flops: int  # in a call; with open sizes, the mean
     executed_flops: int
 
 
@@ -40,7 +42,9 @@ class Timings:
     kernels: list[KernelTime] = field(default_factory=list)
     choices: dict[Variant, tuple[Workload, Choice]] = field(default_factory=dict)  # in the first source to have each
     joints: dict[Variant, list[Variant]] = field(default_factory=dict)  # with their members, whether chosen or not
+    joint_sizes: dict[Task, Shares] = field(default_factory=dict)  # that are expected of them
     by_variant: Counter[Variant] = field(default_factory=Counter)  # seconds, as the forecast counts them
+    open_profiles: dict[str, Profile] = field(default_factory=dict)  # of the models with open sizes
 
     def read(self, sources: Sequence[TaskSource], seconds: float | None, seed: int) -> Survey:
         def visit(info: SourceInfo, model: Prepared | None) -> None:
@@ -55,21 +59,23 @@ class Timings:
 
     def _profile(self, name: str, model: Prepared, seconds: float, seed: int) -> None:
         plan = choose_plan(model, self.options, self.store)
-        feeds = seeded_inputs(model.graph.inputs, seed)
-        profile = profile_model(model, plan, self.options, feeds, seconds, self.worker)
+        profile = profile_model(model, plan, self.options, seconds, seed, self.worker)
         self.by_variant.update(times_in_model(plan, profile))
+        if profile.requests:
+            self.open_profiles[name] = profile
         variants = {kernel.name: kernel.variant for kernel in plan.joined.kernels}
         for kernel in profile.kernels:
             use = Use(name, kernel.name, kernel.nodes)
             # As shares of a whole run, since the clock between kernels costs time too.
             spent = kernel.share * profile.total_s
-            executed_flops = round(kernel.executed_gflops * 1e9 * kernel.seconds)
-            self.kernels.append(KernelTime(use, variants[kernel.name], spent, kernel.limit_s, "model", executed_flops))
-        traits = ModelTraits.of(plan.graph)
+            flops, executed = (round(rate * 1e9 * kernel.seconds) for rate in (kernel.gflops, kernel.executed_gflops))
+            self.kernels.append(KernelTime(use, variants[kernel.name], spent, kernel.limit_s, "model", flops, executed))
+        traits = ModelTraits.by_variant(plan.graph)
         for variant, choice in plan.choices.items():
-            self.choices.setdefault(variant, (self.options.workload(variant, traits), choice))
+            self.choices.setdefault(variant, (self.options.workload(variant, traits[variant]), choice))
         for variant, (joint, *_) in plan.graph.joint_variants().items():
             self.joints[variant] = [kernel.variant for kernel in plan.graph.kernels[joint.members]]
+            self.joint_sizes[variant.task] = traits[variant].expected
 
     def _without_models(self, found: Survey) -> Iterator[KernelTime]:
         """Yield the kernels of task files and logs, unless another source has given them."""
@@ -90,10 +96,10 @@ class Timings:
                 if variant not in self.choices:
                     self.choices[variant] = workload, choose(workload, self.options, self.store)
                 choice = self.choices[variant][1]
-                seconds = choice.seconds or max(choice.schedule.estimate(workload) / CYCLES_PER_SECOND, 1e-9)
+                seconds = choice.seconds or max(choice.schedule.expected_cycles(workload) / CYCLES_PER_SECOND, 1e-9)
                 least = limit(choice.schedule, workload, self.peaks).seconds
-                executed_flops, _ = choice.schedule.work(workload)
-                for use in uses or [Use(info.name, str(task))]:
+                flops, executed = map(round, mean_flops(choice.schedule, workload))
+                for use in uses or [Use(info.name, describe_task(task, workload.expected))]:
                     yield KernelTime(
-                        use, variant, seconds, least, "alone" if choice.seconds else "estimate", executed_flops
+                        use, variant, seconds, least, "alone" if choice.seconds else "estimate", flops, executed
                     )

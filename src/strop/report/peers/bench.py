@@ -1,7 +1,8 @@
 """Time compiled models beside other engines, fairly, and check that their outputs agree.
 
 Each engine has a process of its own. They take short turns in rotating order, so a slow spell of the machine
-meets them all, and a speed ratio is the median of the ratios within each round.
+meets them all. With fixed shapes they repeat one request, and a speed ratio is the median of the ratios within each
+round. With open sizes they serve one stream of requests, and it is the ratio of their total times.
 """
 
 import math
@@ -9,28 +10,35 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
+from strop.compiler.expected import OpenDim
 from strop.errors import InputError, StropError
+from strop.graph.open_sizes import OpenSizes
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_device
 from strop.measure.machine_lock import MachineLock
 from strop.measure.process import Worker
-from strop.measure.work.models import time_program
-from strop.report.peers.engines import PEERS, REFEREE, STROP, check_peers, is_installed
+from strop.measure.work.models import time_program, time_stream
+from strop.report.peers.engines import PEERS, REFEREE, STROP, EngineSetup, Feeds, check_peers, is_installed
 from strop.report.peers.worker import (
     EngineProcess,
     FailureReply,
     LoadReply,
     LoadRequest,
+    Reply,
+    RunReply,
+    RunRequest,
     TimeReply,
     TimeRequest,
     engine_process,
@@ -41,6 +49,10 @@ from strop.targets import Device
 MIN_ROUNDS = 4
 TURNS_PER_ENGINE = 30  # aimed at; warming up and falling idle take their share of the time
 MAX_TURN_S = 0.1
+_STREAM_TURN_S = 0.25  # longer, since no warming up hides that the other engines have emptied the caches
+_MOST_IN_A_TURN = 200  # requests, whose inputs and outputs are all in memory at once
+
+Rounds: TypeAlias = Sequence[Sequence[float]]  # the seconds of each run in each round
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,7 @@ class Timing:
     upper_quartile_s: float
     runs: int
     load_s: float
+    total_s: float = 0  # of all the runs
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class Comparison:
     matches: tuple[PeerResult, ...]
     refusals: tuple[Refusal, ...]
     device: Device | None = None  # if not this machine
+    open_dims: tuple[OpenDim, ...] = ()  # if there are any, each run had another request
 
     @property
     def within_budget(self) -> bool:
@@ -117,48 +131,59 @@ def compare_many(
 ) -> Comparison:
     """As `compare`, for several named builds of one model. Each meets the peers and the builds before it."""
     _check_request(compiled, onnx_file, peers, threads, seconds)
-    arrays = {name: np.asarray(array) for name, array in feeds.items()}
-    jobs = {name: LoadRequest(STROP, os.fspath(path), arrays, threads) for name, path in compiled.items()}
-    if onnx_file is not None:
-        jobs |= {peer: LoadRequest(peer, os.fspath(onnx_file), arrays, threads) for peer in peers}
-
-    rotation = _Rotation()
-    with MachineLock().alone(), ExitStack() as stack:  # loading is timed too
-        processes = [stack.enter_context(engine_process()) for _ in jobs]
-        for (name, job), process in zip(jobs.items(), processes):
-            rotation.load(name, job, process)
-        rounds = rotation.take_turns(seconds)
-
-    engines = rotation.engines
-    builds = engines[: len(compiled)]
-    others = engines[len(compiled) :]
-    matches = [build.against(other) for i, build in enumerate(builds) for other in [*builds[:i], *others]]
-    wrong: dict[str, Refusal] = {}
-    disputed = {match.peer for match in matches if not match.within_budget}.intersection(peers) - {REFEREE}
-    if disputed:
-        reference = _reference(others, replace(jobs[peers[0]], engine=REFEREE))
-        wrong = _wrong_peers(builds, [other for other in others if other.name in disputed], reference)
-    return Comparison(
-        threads,
-        rounds,
-        tuple(engine.timing() for engine in engines),
-        tuple(match for match in matches if match.peer not in wrong),
-        (*rotation.refusals, *wrong.values()),
-    )
+    setup = EngineSetup("", _as_arrays(feeds), threads)
+    with _loaded(compiled, onnx_file, peers, setup) as rotation:
+        rotation.run_each([setup.feeds])
+        rounds = rotation.repeat(seconds)
+    return rotation.comparison(rounds, speedup)
 
 
-def time_on(
-    worker: Worker, device: Device, program: Program, threads: int, feeds: Mapping[str, Array], seconds: float
+def compare_on_stream(
+    compiled: Mapping[str, Path],
+    onnx_file: Path | None,
+    requests: Iterable[Feeds],
+    sizes: OpenSizes,
+    peers: Sequence[str],
+    threads: int,
+    seconds: float,
 ) -> Comparison:
+    """Give every engine the same requests, each once, until they or the `seconds` run out.
+
+    Nothing is warmed up, so the first call counts, and so does whatever an engine does when it meets a new size.
+    """
+    _check_request(compiled, onnx_file, peers, threads, seconds)
+    stream = map(_as_arrays, requests)
+    first = next(stream)
+    setup = EngineSetup("", first, threads, {(axis.input, axis.axis) for axis in sizes.axes})
+    with _loaded(compiled, onnx_file, peers, setup) as rotation:
+        rounds = rotation.stream(chain([first], stream), seconds)
+    return rotation.comparison(rounds, _total_speedup)
+
+
+def time_on(worker: Worker, device: Device, program: Program, threads: int, feeds: Feeds, seconds: float) -> Comparison:
     """Time a compiled model alone, by the clock of the worker's device."""
-    load_s, batches = on_device(worker, time_program, program, threads, feeds, seconds)
+    return _alone_on(device, threads, *on_device(worker, time_program, program, threads, feeds, seconds))
+
+
+def time_stream_on(
+    worker: Worker, device: Device, program: Program, threads: int, requests: Sequence[Feeds], seconds: float
+) -> Comparison:
+    """As `time_on`, with each request run once."""
+    return _alone_on(device, threads, *on_device(worker, time_stream, program, threads, requests, seconds))
+
+
+def _alone_on(device: Device, threads: int, load_s: float, batches: Sequence[Array]) -> Comparison:
     timing = _timing(STROP, version("strop"), np.concatenate(batches), load_s)
     return Comparison(threads, len(batches), (timing,), (), (), msgspec.structs.replace(device, threads=threads))
 
 
+def _as_arrays(feeds: Feeds) -> Feeds:
+    return {name: np.asarray(array) for name, array in feeds.items()}
+
+
 def _timing(name: str, engine_version: str, times: Array, load_s: float) -> Timing:
     lower, median, upper = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
-    return Timing(name, engine_version, median, lower, upper, len(times), load_s)
+    return Timing(name, engine_version, median, lower, upper, len(times), load_s, float(times.sum()))
 
 
 def _check_request(
@@ -182,6 +207,7 @@ class _TimedEngine:
     """A loaded engine, and the times of its runs in each round so far."""
 
     name: str
+    job: LoadRequest
     process: EngineProcess
     loaded: LoadReply
     rounds: list[list[float]] = field(default_factory=list)
@@ -189,43 +215,124 @@ class _TimedEngine:
     def timing(self) -> Timing:
         return _timing(self.name, self.loaded.version, np.concatenate(self.rounds), self.loaded.load_s)
 
-    def against(self, other: "_TimedEngine") -> PeerResult:
-        error = _disagreement(self.loaded.outputs, other.loaded.outputs)
-        return PeerResult(self.name, other.name, speedup(self.rounds, other.rounds), error, error <= BUDGET)
+
+@dataclass(frozen=True)
+class _Dispute:
+    """The request on which a compiled model and another engine disagree most."""
+
+    error: float
+    feeds: Feeds
+    outputs: Mapping[str, Mapping[str, Array]]  # of every engine
+
+
+@contextmanager
+def _loaded(
+    compiled: Mapping[str, Path], onnx_file: Path | None, peers: Sequence[str], setup: EngineSetup
+) -> Iterator["_Rotation"]:
+    """Start every engine, and end them on leaving. `setup` lacks only the path, which depends on the engine."""
+    jobs = {name: LoadRequest(STROP, replace(setup, path=os.fspath(path))) for name, path in compiled.items()}
+    if onnx_file is not None:
+        jobs |= {peer: LoadRequest(peer, replace(setup, path=os.fspath(onnx_file))) for peer in peers}
+    rotation = _Rotation()
+    with MachineLock().alone(), ExitStack() as stack:  # loading is timed too
+        processes = [stack.enter_context(engine_process()) for _ in jobs]
+        for (name, job), process in zip(jobs.items(), processes):
+            rotation.load(name, job, process)
+        yield rotation
 
 
 @dataclass
 class _Rotation:
     """The engines that are still running, and the peers that dropped out."""
 
-    engines: list[_TimedEngine] = field(default_factory=list)
+    engines: list[_TimedEngine] = field(default_factory=list)  # compiled models first
     refusals: list[Refusal] = field(default_factory=list)
+    disputes: dict[tuple[str, str], _Dispute] = field(default_factory=dict)  # by the names of each pair
+    turns: int = 0
 
     def load(self, name: str, job: LoadRequest, process: EngineProcess) -> None:
         reply = process.ask(job, LoadReply)
         if isinstance(reply, FailureReply):
             self._drop(name, process, reply)
         else:
-            self.engines.append(_TimedEngine(name, process, reply))
+            self.engines.append(_TimedEngine(name, job, process, reply))
 
-    def take_turns(self, seconds: float) -> int:
-        """Give turns until the time is spent, and return the number of rounds."""
+    def repeat(self, seconds: float) -> int:
+        """Time the one request again and again until the time is spent. Return the number of rounds."""
         turn = TimeRequest(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.engines))))
-        order = deque(self.engines)
         deadline = time.monotonic() + seconds
         rounds = 0
         while rounds < MIN_ROUNDS or time.monotonic() < deadline:
-            for engine in list(order):
-                reply = engine.process.ask(turn, TimeReply)
-                if isinstance(reply, FailureReply):
-                    self._drop(engine.name, engine.process, reply)
-                    self.engines.remove(engine)
-                    order.remove(engine)
-                else:
-                    engine.rounds.append(reply.seconds)
-            order.rotate()
+            for engine, reply in self._ask_each(turn, TimeReply).items():
+                engine.rounds.append(reply.seconds)
             rounds += 1
         return rounds
+
+    def stream(self, requests: Iterator[Feeds], seconds: float) -> int:
+        """Time each request once, a few in a round, until they or the time run out. Return the number of rounds."""
+        deadline = time.monotonic() + seconds
+        rounds = 0
+        count = 1
+        while rounds < MIN_ROUNDS or time.monotonic() < deadline:
+            batch = list(islice(requests, count))
+            if not batch:
+                break
+            for engine, reply in self.run_each(batch).items():
+                engine.rounds.append(reply.seconds)
+            rounds += 1
+            mean_s = float(np.concatenate(self.engines[0].rounds).mean())
+            count = max(min(int(_STREAM_TURN_S / mean_s), 4 * count, _MOST_IN_A_TURN), 1)
+        return rounds
+
+    def run_each(self, requests: Sequence[Feeds]) -> dict[_TimedEngine, RunReply]:
+        """Have every engine run these requests once, and compare their outputs."""
+        replies = self._ask_each(RunRequest(requests), RunReply)
+        for position, feeds in enumerate(requests):
+            outputs = {engine.name: reply.outputs[position] for engine, reply in replies.items()}
+            for build, other in self._pairs():
+                error = _disagreement(outputs[build.name], outputs[other.name])
+                worst = self.disputes.get((build.name, other.name))
+                if worst is None or error > worst.error:
+                    self.disputes[build.name, other.name] = _Dispute(error, feeds, outputs)
+        return replies
+
+    def comparison(self, rounds: int, ratio: Callable[[Rounds, Rounds], float]) -> Comparison:
+        matches = []
+        wrong: dict[str, Refusal] = {}
+        for build, other in self._pairs():
+            dispute = self.disputes[build.name, other.name]
+            agrees = dispute.error <= BUDGET
+            matches.append(PeerResult(build.name, other.name, ratio(build.rounds, other.rounds), dispute.error, agrees))
+            if not agrees and other.name in PEERS.keys() - {REFEREE, *wrong}:
+                wrong |= _blame(other, dispute)
+        return Comparison(
+            self.engines[0].job.setup.threads,
+            rounds,
+            tuple(engine.timing() for engine in self.engines),
+            tuple(match for match in matches if match.peer not in wrong),
+            (*self.refusals, *wrong.values()),
+        )
+
+    def _pairs(self) -> list[tuple[_TimedEngine, _TimedEngine]]:
+        """Each compiled model meets those before it, and the peers."""
+        builds = [engine for engine in self.engines if engine.name not in PEERS]
+        peers = self.engines[len(builds) :]
+        return [(build, other) for position, build in enumerate(builds) for other in [*builds[:position], *peers]]
+
+    def _ask_each(self, request: RunRequest | TimeRequest, expected: type[Reply]) -> dict[_TimedEngine, Reply]:
+        """Give each engine one turn. Another one goes first each time."""
+        order = deque(self.engines)
+        order.rotate(self.turns)
+        self.turns += 1
+        replies = {}
+        for engine in order:
+            reply = engine.process.ask(request, expected)
+            if isinstance(reply, FailureReply):
+                self._drop(engine.name, engine.process, reply)
+                self.engines.remove(engine)
+            else:
+                replies[engine] = reply
+        return replies
 
     def _drop(self, name: str, process: EngineProcess, failure: FailureReply) -> None:
         """A comparison can go on without a peer, but not without a compiled model."""
@@ -238,29 +345,33 @@ class _Rotation:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
 
 
-def _reference(peers: Sequence[_TimedEngine], job: LoadRequest) -> Mapping[str, Array] | None:
-    """Return the referee's outputs, if it can give them. It is run now if it was not among the peers."""
-    reply: LoadReply | FailureReply | None = next((peer.loaded for peer in peers if peer.name == REFEREE), None)
-    if reply is None and is_installed(REFEREE):
-        with engine_process() as process:
-            reply = process.ask(job, LoadReply)
-    return reply.outputs if isinstance(reply, LoadReply) else None
-
-
-def _wrong_peers(
-    builds: Sequence[_TimedEngine], disputed: Sequence[_TimedEngine], reference: Mapping[str, Array] | None
-) -> dict[str, Refusal]:
-    """Peers that disagree with the compiled models take the blame only if the referee agrees with every one."""
-    if reference is None or any(_disagreement(build.loaded.outputs, reference) > BUDGET for build in builds):
+def _blame(peer: _TimedEngine, dispute: _Dispute) -> dict[str, Refusal]:
+    """A peer that disagrees with the compiled models takes the blame only if the referee agrees with every one."""
+    reference = dispute.outputs.get(REFEREE) or _referee_outputs(peer.job.setup, dispute.feeds)
+    builds = [outputs for name, outputs in dispute.outputs.items() if name not in PEERS]
+    if reference is None or any(_disagreement(outputs, reference) > BUDGET for outputs in builds):
         return {}
-    errors = {peer.name: _disagreement(reference, peer.loaded.outputs) for peer in disputed}
-    return {
-        name: Refusal(name, f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees")
-        for name, error in errors.items()
-    }
+    error = _disagreement(reference, dispute.outputs[peer.name])
+    reason = f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees"
+    return {peer.name: Refusal(peer.name, reason)}
 
 
-def speedup(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> float:
+def _referee_outputs(setup: EngineSetup, feeds: Feeds) -> Mapping[str, Array] | None:
+    """Run the referee, which was not among the peers. Return None if it cannot give an answer."""
+    if not is_installed(REFEREE):
+        return None
+    with engine_process() as process:
+        if isinstance(process.ask(LoadRequest(REFEREE, setup), LoadReply), FailureReply):
+            return None
+        reply = process.ask(RunRequest([feeds]), RunReply)
+    return reply.outputs[0] if isinstance(reply, RunReply) else None
+
+
+def _total_speedup(ours: Rounds, theirs: Rounds) -> float:
+    return sum(map(sum, theirs)) / sum(map(sum, ours))
+
+
+def speedup(ours: Rounds, theirs: Rounds) -> float:
     """Return how many times faster we are, from the times of both sides' runs in each round."""
     median = statistics.median
     return median(median(their) / median(our) for our, their in zip(ours, theirs, strict=True))

@@ -9,7 +9,7 @@ import importlib.util
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,56 +29,71 @@ Feeds: TypeAlias = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
+class EngineSetup:
+    """What to load. Every engine is told the sizes that Strop was compiled for, and no others."""
+
+    path: str
+    feeds: Feeds  # of one request
+    threads: int
+    open_axes: Container[tuple[str, int]] = ()  # whose sizes differ between requests: the input, and the axis
+
+    def known_sizes(self, name: str) -> list[int | None]:
+        return [None if (name, axis) in self.open_axes else size for axis, size in enumerate(self.feeds[name].shape)]
+
+
+@dataclass(frozen=True)
 class LoadedEngine:
-    """A loaded model, bound to its inputs. `run` is all that is timed."""
+    """A loaded model. `bind` takes a request's inputs, and returns the call that is timed."""
 
     version: str
     output_names: Sequence[Iterable[str]]  # an engine may know one output by several names
-    run: Callable[[], Sequence[Array]]
+    bind: Callable[[Feeds], Callable[[], Sequence[Array]]]
 
 
-Loader: TypeAlias = Callable[[str, Feeds, int], LoadedEngine]
-PeerLoader: TypeAlias = Callable[[ModuleType, str, Feeds, int], LoadedEngine]
+Loader: TypeAlias = Callable[[EngineSetup], LoadedEngine]
+PeerLoader: TypeAlias = Callable[[ModuleType, EngineSetup], LoadedEngine]
 
 
-def _load_strop(path: str, feeds: Feeds, threads: int) -> LoadedEngine:
-    model = load_model(path, threads=threads)
+def _load_strop(setup: EngineSetup) -> LoadedEngine:
+    model = load_model(setup.path, threads=setup.threads)
     names = [[output.name] for output in model.get_outputs()]
-    return LoadedEngine(importlib.metadata.version(STROP), names, lambda: model.run(None, feeds))
+    return LoadedEngine(importlib.metadata.version(STROP), names, lambda feeds: partial(model.run, None, feeds))
 
 
-def _load_onnxruntime(ort: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
+def _load_onnxruntime(ort: ModuleType, setup: EngineSetup) -> LoadedEngine:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = setup.threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    create = partial(ort.InferenceSession, path, options, providers=["CPUExecutionProvider"])
+    create = partial(ort.InferenceSession, setup.path, options, providers=["CPUExecutionProvider"])
     session = create()
 
-    # Strop compiles for fixed shapes, so its peers get to know them too.
-    sizes: dict[str, set[int]] = defaultdict(set)
+    sizes: dict[str, set[int | None]] = defaultdict(set)
     for value in session.get_inputs():
-        for dimension, size in zip(value.shape, feeds[value.name].shape):
+        for dimension, size in zip(value.shape, setup.known_sizes(value.name)):
             if isinstance(dimension, str):
                 sizes[dimension].add(size)
-    for dimension, seen in sizes.items():
-        if len(seen) == 1:  # some exporters give unrelated dimensions one name
-            options.add_free_dimension_override_by_name(dimension, *seen)
-    if sizes:
+    # Some exporters give unrelated dimensions one name.
+    known = {dimension: seen for dimension, seen in sizes.items() if len(seen) == 1 and None not in seen}
+    for dimension, seen in known.items():
+        options.add_free_dimension_override_by_name(dimension, *seen)
+    if known:
         session = create()
 
     names = [output.name for output in session.get_outputs()]
-    return LoadedEngine(ort.__version__, [[name] for name in names], lambda: session.run(names, feeds))
+    return LoadedEngine(ort.__version__, [[name] for name in names], lambda feeds: partial(session.run, names, feeds))
 
 
-def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
+def _load_openvino(ov: ModuleType, setup: EngineSetup) -> LoadedEngine:
+    threads = setup.threads
     core = ov.Core()
-    model = core.read_model(path)
+    model = core.read_model(setup.path)
     # OpenVINO drops inputs that nothing reads.
-    used = {name: feeds[name] for port in model.inputs for name in port.get_names() if name in feeds}
+    used = [name for port in model.inputs for name in port.get_names() if name in setup.feeds]
     if model.is_dynamic():
-        model.reshape({name: ov.PartialShape(list(array.shape)) for name, array in used.items()})
+        shapes = {name: [-1 if size is None else size for size in setup.known_sizes(name)] for name in used}
+        model.reshape({name: ov.PartialShape(shape) for name, shape in shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",  # or it picks bfloat16 or float16 on some processors
@@ -89,35 +104,40 @@ def _load_openvino(ov: ModuleType, path: str, feeds: Feeds, threads: int) -> Loa
         # The latency hint stops at one thread a core, while the other engines use all that were asked for.
         compiled = core.compile_model(model, "CPU", settings | {"ENABLE_HYPER_THREADING": True})
     request = compiled.create_infer_request()
-    return LoadedEngine(
-        ov.__version__.partition("-")[0],
-        [port.get_names() for port in compiled.outputs],
-        lambda: request.infer(used, share_inputs=True, share_outputs=True).to_tuple(),
-    )
+
+    def bind(feeds: Feeds) -> Callable[[], Sequence[Array]]:
+        inputs = {name: feeds[name] for name in used}
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+    return LoadedEngine(ov.__version__.partition("-")[0], [port.get_names() for port in compiled.outputs], bind)
 
 
-def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> LoadedEngine:
+def _load_ncnn(ncnn: ModuleType, setup: EngineSetup) -> LoadedEngine:
     from strop.report.peers.pnnx import convert  # imports onnx, which the other engines' processes can do without
 
+    if setup.open_axes:
+        raise StropError("its converter takes fixed shapes. Give --shapes to compare with it")
     net = ncnn.Net()
     options = net.opt
-    options.num_threads = threads
+    options.num_threads = setup.threads
     options.use_vulkan_compute = False
     options.use_winograd_convolution = options.use_sgemm_convolution = options.use_packing_layout = True
     options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = False
     options.use_bf16_packed = options.use_bf16_storage = False
     with TemporaryDirectory() as folder:
-        model = convert(path, feeds, Path(folder))
+        model = convert(setup.path, setup.feeds, Path(folder))
         if net.load_param(str(model.graph)) or net.load_model(str(model.weights)):
             raise StropError("it cannot load what pnnx made of the model")
 
-    inputs = {}
-    for name, blob in model.inputs.items():
-        if blob.name in net.input_names():
-            array = feeds[name].astype("int32" if feeds[name].dtype.kind in "iu" else "float32", order="C")
-            inputs[blob.name] = ncnn.Mat(array, batch_index=blob.batch_axis).clone()  # into ncnn's own alignment
+    def bind(feeds: Feeds) -> Callable[[], Sequence[Array]]:
+        inputs = {}
+        for name, blob in model.inputs.items():
+            if blob.name in net.input_names():
+                array = feeds[name].astype("int32" if feeds[name].dtype.kind in "iu" else "float32", order="C")
+                inputs[blob.name] = ncnn.Mat(array, batch_index=blob.batch_axis).clone()  # into ncnn's own alignment
+        return partial(run, inputs)
 
-    def run() -> list[Array]:
+    def run(inputs: Mapping[str, object]) -> list[Array]:
         outputs = []
         with net.create_extractor() as extractor:
             for name, mat in inputs.items():
@@ -129,7 +149,7 @@ def _load_ncnn(ncnn: ModuleType, path: str, feeds: Feeds, threads: int) -> Loade
                 outputs.append(mat.numpy(batch_index=blob.batch_axis))
         return outputs
 
-    return LoadedEngine(ncnn.__version__, [[name] for name in model.outputs], run)
+    return LoadedEngine(ncnn.__version__, [[name] for name in model.outputs], bind)
 
 
 PEERS: Mapping[str, PeerLoader] = {"onnxruntime": _load_onnxruntime, "openvino": _load_openvino, "ncnn": _load_ncnn}

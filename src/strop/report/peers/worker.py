@@ -1,23 +1,23 @@
 """The process that runs one engine for a comparison, and the parent's handle on it.
 
-The parent sends one `LoadRequest`, then any number of `TimeRequest`s. The process answers only once its threads are
-idle, so it takes no processor time from the engine that is timed next. Stopping it by a signal would be quicker, but
-would leave it stopped for ever if its parent were killed.
+The parent sends one `LoadRequest`, then any number of `RunRequest`s and `TimeRequest`s. The process answers only once
+its threads are idle, so it takes no processor time from the engine that is timed next. Stopping it by a signal would be
+quicker, but would leave it stopped for ever if its parent were killed.
 """
 
 import gc
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, TypeVar
 
 import numpy as np
 
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
-from strop.report.peers.engines import LoadedEngine, import_engine
+from strop.report.peers.engines import EngineSetup, Feeds, LoadedEngine, import_engine
 from strop.system.processes import Child, Connection
 
 WARM_UP_SHARE = 0.25  # of a turn: wakes the threads, and refills the caches that other engines emptied
@@ -32,17 +32,22 @@ _NO_BLAS_THREADS = dict.fromkeys(("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VE
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """Load this model and run it once."""
+    """Load this model, and do not run it yet."""
 
     engine: str
-    path: str
-    feeds: Mapping[str, Array]
-    threads: int
+    setup: EngineSetup
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Run each of these requests once, with no warming up."""
+
+    requests: Sequence[Feeds]
 
 
 @dataclass(frozen=True)
 class TimeRequest:
-    """Warm up, time runs for about this long, then fall idle."""
+    """Warm up, time runs of the setup's request for about this long, then fall idle."""
 
     seconds: float
 
@@ -51,7 +56,12 @@ class TimeRequest:
 class LoadReply:
     version: str
     load_s: float
-    outputs: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class RunReply:
+    seconds: list[float]  # of each request
+    outputs: list[Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ class FailureReply:
     bad_input: bool = False
 
 
-Reply = TypeVar("Reply", LoadReply, TimeReply)
+Reply = TypeVar("Reply", LoadReply, RunReply, TimeReply)
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ class EngineProcess:
     child: Child
     log: IO[bytes]  # all that the engine prints
 
-    def ask(self, request: LoadRequest | TimeRequest, expected: type[Reply]) -> Reply | FailureReply:
+    def ask(self, request: LoadRequest | RunRequest | TimeRequest, expected: type[Reply]) -> Reply | FailureReply:
         """Wait for the answer to one request. The death of the process is an answer too."""
         try:
             self.child.connection.send(request)
@@ -107,31 +117,42 @@ def engine_process() -> Iterator[EngineProcess]:
 def serve(connection: Connection) -> None:
     """The process's side: answer requests until the engine fails or the parent has gone."""
     try:
-        reply: LoadReply | TimeReply
-        engine, reply = _load(connection.recv())
+        load: LoadRequest = connection.recv()
+        loader = import_engine(load.engine)
+        setup = replace(load.setup, feeds=_copied(load.setup.feeds))
+        start = time.perf_counter()
+        engine = loader(setup)
+        reply: LoadReply | RunReply | TimeReply = LoadReply(engine.version, time.perf_counter() - start)
+        run = engine.bind(setup.feeds)
         gc.disable()
         while True:
             wait_until_idle()
             connection.send(reply)
-            seconds = connection.recv().seconds
-            time_runs(engine.run, seconds * WARM_UP_SHARE)
-            reply = TimeReply(time_runs(engine.run, seconds))
+            request = connection.recv()
+            if isinstance(request, RunRequest):
+                reply = _run_each(engine, request.requests)
+            else:
+                time_runs(run, request.seconds * WARM_UP_SHARE)
+                reply = TimeReply(time_runs(run, request.seconds))
     except Exception as error:  # each engine has its own exception types
         reason = str(error).strip() or type(error).__name__
         connection.send(FailureReply(reason.encode(errors="replace").decode(), isinstance(error, InputError)))
 
 
-def _load(request: LoadRequest) -> tuple[LoadedEngine, LoadReply]:
-    loader = import_engine(request.engine)
-    # The copies are writable, aligned and in order, so no engine has a reason to copy them again while it is timed.
-    feeds = {name: array.astype(array.dtype.str, order="C") for name, array in request.feeds.items()}
-    start = time.perf_counter()
-    engine = loader(request.path, feeds, request.threads)
-    load_s = time.perf_counter() - start
-    outputs = {
-        name: np.array(array) for names, array in zip(engine.output_names, engine.run(), strict=True) for name in names
-    }
-    return engine, LoadReply(engine.version, load_s, outputs)
+def _copied(feeds: Feeds) -> Feeds:
+    """The copies are writable, aligned and in order, so no engine has a reason to copy them again while it is timed."""
+    return {name: array.astype(array.dtype.str, order="C") for name, array in feeds.items()}
+
+
+def _run_each(engine: LoadedEngine, requests: Sequence[Feeds]) -> RunReply:
+    reply = RunReply([], [])
+    for run in [engine.bind(_copied(feeds)) for feeds in requests]:
+        start = time.perf_counter()
+        arrays = run()
+        reply.seconds.append(time.perf_counter() - start)
+        named = zip(engine.output_names, arrays, strict=True)
+        reply.outputs.append({name: np.array(array) for names, array in named for name in names})
+    return reply
 
 
 def time_runs(run: Callable[[], object], seconds: float, limit: int = MAX_RUNS_PER_TURN) -> list[float]:
