@@ -16,7 +16,7 @@ import psutil
 RUNS = 5
 
 
-def import_loader(way: str, threads: int, shapes: dict[str, list[int]]) -> Callable[[str], Any]:
+def import_loader(way: str, threads: int, **compiling: Any) -> Callable[[str], Any]:
     if way == "onnxruntime":
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
@@ -28,13 +28,13 @@ def import_loader(way: str, threads: int, shapes: dict[str, list[int]]) -> Calla
 
     if way == "load":
         return partial(strop.load, threads=threads)
-    return partial(strop.compile, threads=threads, shapes=shapes, exact=True)
+    return partial(strop.compile, threads=threads, **compiling)
 
 
 def main() -> None:
     way, path, feeds_file, threads = sys.argv[1:]
     feeds = dict(np.load(feeds_file))
-    load = import_loader(way, int(threads), {name: list(array.shape) for name, array in feeds.items()})
+    load = import_loader(way, int(threads), shapes={name: array.shape for name, array in feeds.items()}, exact=True)
     before = psutil.Process().memory_info().rss
     model = load(path)
     for _ in range(RUNS):

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from networks import convolutions, saved
 
 pytestmark = pytest.mark.system
 
@@ -38,3 +39,25 @@ def test_contention_has_a_row_for_each_case(need):
     need("onnxruntime")
     rows = table("contention.py", "--seconds", "0")
     assert list(rows) == ["1 thread", "2 threads", "2 threads, one core busy", "2 threads on one core"]
+
+
+def test_streams_has_a_table_for_each_part(need, tmp_path):
+    need("onnxruntime")
+    model = saved(convolutions((8, 3), batch="n"), tmp_path / "net.onnx")
+    brief = [
+        "--threads",
+        "1",
+        "--vs",
+        "onnxruntime",
+        "--tune",
+        "0",
+        "--requests",
+        "4",
+        "--sizes",
+        "8",
+        "--seconds",
+        "0",
+    ]
+    done = subprocess.run([sys.executable, BENCHMARKS / "streams.py", model, *brief], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("| net |") == 5 and "| Geometric mean | 1 |" in done.stdout
