@@ -25,7 +25,9 @@ Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +35,7 @@ import numpy as np
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, maximum, minimum, repeated, static, with_lanes
+from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.targets import Target
@@ -50,6 +52,8 @@ ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows 
 _ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
 _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
+_FEW_TILES = 2  # with no more to a panel, a product is limited by memory
+_NEAR_LINES = 64  # how far ahead of its sum such a tile prefetches
 
 
 def line_elements(dtype: DType) -> int:
@@ -286,6 +290,31 @@ class Blocks:
         for rows in k.tiles(self.extent, self.tile, first, end, "rows", tails):
             yield rows, self._slot(rows.start // self.tile - first)
 
+    def even_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Like `each_tile`, with more code for an open extent, so that a few rows are as fast as with a fixed one.
+
+        The rows after the last whole tile are one more tile, with a version for each height up to `ENOUGH_ROWS`. More
+        rows than that are cut evenly: 9 become 4 and 5. Short tiles are slow, since each reads the whole panel.
+        """
+        if not is_open(self.extent) or self.tile == 1:
+            yield from self.each_tile(k, block)
+            return
+        first = k.let(self.first_tile(block), "first")
+        end = k.let(self.first_tile(block + 1), "end")
+        whole_tiles, left = divmod(self.extent, self.tile)
+        tails = ceil_div(left, ENOUGH_ROWS)
+        sharing = greatest((whole_tiles + tails) // self.count, 1)
+        for number in k.loop(minimum(end, whole_tiles), first, "rows"):
+            yield Span(number * self.tile, self.tile), PrefetchSlot(number - first, sharing)
+        with k.when(end > whole_tiles):
+            for number in k.loop(tails, name="tail"):
+                start = k.let(number * left // greatest(tails, 1), "start")
+                height = k.let((number + 1) * left // greatest(tails, 1) - start, "height")
+                slot = PrefetchSlot(whole_tiles + number - first, sharing)
+                for size in range(1, min(ENOUGH_ROWS, self.tile - 1) + 1):
+                    with k.when(equal(height, size)):
+                        yield Span(whole_tiles * self.tile + start, size), slot
+
     def overlapping_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
         """Like `each_tile`, with less code for an open extent: its last tile is moved back, and repeats some rows.
 
@@ -340,15 +369,11 @@ def stacked_matrices(
 # Its code
 
 
-def prefetch_streams(target: Target | None, elements: int, slot: PrefetchSlot, dtype: DType = FLOAT32) -> Dim:
-    """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`.
-
-    If the number of tiles is open, each part gets one line in a turn.
-    """
+def prefetch_streams(target: Target | None, elements: int, slot: PrefetchSlot, dtype: DType = FLOAT32) -> int:
+    """Return in how many parts, side by side, the next panel is prefetched. One turn of a tile reads `elements`."""
     if target is None or not target.has_far_cache:
         return 1
-    lines = ceil_div(elements, slot.of * line_elements(dtype))
-    return greatest(lines, 1) if is_open(lines) else min(_FAR_STREAMS, lines)
+    return min(_FAR_STREAMS, ceil_div(elements, slot.of * line_elements(dtype)))
 
 
 class PrefetchRange(NamedTuple):
@@ -359,17 +384,59 @@ class PrefetchRange(NamedTuple):
 
 
 class _PrefetchStream(NamedTuple):
-    """What one turn of a sum prefetches: `lines` cache lines that lie `spacing` apart. Distances count elements."""
+    """Prefetches that move through memory by `advance` elements in each turn of a sum."""
 
     start: Pointer
-    advance: Dim  # from one turn to the next
-    lines: Dim
-    spacing: Dim
+    advance: Dim
+    turn_steps: int
 
-    @classmethod
-    def contiguous(cls, start: Pointer, advance: Dim) -> "_PrefetchStream":
+    def emit(self, k: KernelBuilder, steps: Span) -> None:
+        """Prefetch the share of some steps, which are one turn or the rest after the last."""
+        start = self.start + steps.start // self.turn_steps * self.advance
         line = line_elements(start.dtype)
-        return cls(start, advance, ceil_div(advance, line), line)
+        if not is_open(self.advance):
+            for distance in range(0, self.advance * steps.size // self.turn_steps, line):
+                k.prefetch(start + distance)
+        elif steps.size == self.turn_steps:
+            k.prefetch(start)
+            for number in k.loop(ceil_div(self.advance, line), 1, "line"):
+                k.prefetch(start + number * line)
+
+
+class _OpenPrefetches:
+    """The prefetches of weights for a panel that an open number of tiles share.
+
+    A few tiles cannot hide the wait for memory, and do best to fetch just ahead of their own sums. For more, the next
+    panel is cut into as many parts as one turn reads cache lines, and each tile takes some. Either way all distances
+    are numbers, and a turn pays only for a few branches that always go the same way.
+    """
+
+    def __init__(self, sums: "Sums", slot: PrefetchSlot, weights: Pointer, first: Index, turn_steps: int) -> None:
+        """`weights` is where the panel has step `first`."""
+        panel_size = sums.depth * sums.width
+        self.turn_steps = turn_steps
+        self.turn_size = turn_steps * sums.width
+        self.parts = ceil_div(self.turn_size, line_elements(weights.dtype))
+        self.part_size = panel_size // self.parts
+        self.has_few_tiles = constant(slot.of) <= _FEW_TILES
+        self.taken = constant(ceil_div(self.parts, slot.of))
+        self.near = _PrefetchStream(weights + _NEAR_LINES * line_elements(weights.dtype), self.turn_size, turn_steps)
+        progress = minimum(slot.number * self.taken, self.parts) * self.part_size + first * sums.width // self.parts
+        self.first_part = sums.k.pin(sums.panel + panel_size + progress, "ahead")
+
+    def emit(self, k: KernelBuilder, steps: Span) -> None:
+        if steps.size < self.turn_steps:
+            return
+        with k.when(self.has_few_tiles):
+            self.near.emit(k, steps)
+        start = self.first_part + steps.start // self.turn_steps * ceil_div(self.turn_size, self.parts)
+        counts = {1} | {ceil_div(self.parts, tiles) for tiles in range(_FEW_TILES + 1, self.parts)}
+        with k.when(~self.has_few_tiles), ExitStack() as branches:
+            k.prefetch(start)
+            for fewer, more in pairwise(sorted(counts)):
+                branches.enter_context(k.when(self.taken > fewer))
+                for part in range(fewer, more):
+                    k.prefetch(start + part * self.part_size)
 
 
 class Sums:
@@ -422,12 +489,12 @@ class Sums:
         weights = k.pin(self.panel + first * step_stride, "weights")
         rows = pinned_together(k, rows) if self.by_lane else [k.pin(row, "row") for row in rows]
         turn_steps = self._words_a_turn(steps, unroll) * products
-        streams = list(self._prefetch_streams(first, turn_steps))
+        streams = list(self._prefetch_streams(weights, first, turn_steps))
 
         tails = range(min(products, turn_steps - 1), 0, -1)  # single words, and then a part of one
         for span in k.tiles(steps, turn_steps, name="step", tails=tails):
             for stream in streams:
-                self._prefetch(stream, span, turn_steps)
+                stream.emit(k, span)
             words = [Span(span.start + at, min(products, span.size - at)) for at in range(0, span.size, products)]
             offsets = [word.start * stride for word in words]
             inputs = [[row + offset for row in rows] for offset in offsets]
@@ -448,37 +515,27 @@ class Sums:
             return min(count, self.lanes)
         return count
 
-    def _prefetch_streams(self, first: Index, turn_steps: int) -> Iterator[_PrefetchStream]:
+    def _prefetch_streams(
+        self, weights: Pointer, first: Index, turn_steps: int
+    ) -> Iterator[_PrefetchStream | _OpenPrefetches]:
         """Yield the streams of prefetches, as they stand at step `first`."""
+        k = self.k
         depth = self.depth
-        if self.slot:
-            panel_size = depth * self.width
-            turn_size = turn_steps * self.width
+        panel_size = depth * self.width
+        turn_size = turn_steps * self.width
+        if self.slot and is_open(self.slot.of):
+            yield _OpenPrefetches(self, self.slot, weights, first, turn_steps)
+        elif self.slot:
             streams = prefetch_streams(self.target, turn_size, self.slot, self.panel.dtype)
             # All the tiles and their streams share one panel, so each stream moves that much slower than the sum.
             slowdown = self.slot.of * streams
             progress = (self.slot.number * depth + first) * self.width // slowdown
-            ahead = self.k.pin(self.panel + panel_size + progress, "ahead")
-            if is_open(streams):  # one loop serves them all
-                yield _PrefetchStream(ahead, ceil_div(turn_size, slowdown), streams, panel_size // streams)
-            else:
-                for stream in range(streams):
-                    start = ahead + stream * panel_size // streams
-                    yield _PrefetchStream.contiguous(start, ceil_div(turn_size, slowdown))
+            ahead = k.pin(self.panel + panel_size + progress, "ahead")
+            for stream in range(streams):
+                yield _PrefetchStream(ahead + stream * panel_size // streams, ceil_div(turn_size, slowdown), turn_steps)
         for start, size in self.wanted:
-            ahead = self.k.pin(start + first * size // depth, "ahead")
-            yield _PrefetchStream.contiguous(ahead, ceil_div(turn_steps * size, depth))
-
-    def _prefetch(self, stream: _PrefetchStream, steps: Span, turn_steps: int) -> None:
-        """Prefetch a stream's share for some steps, which are one turn or the rest after the last."""
-        start = stream.start + steps.start // turn_steps * stream.advance
-        if not is_open(stream.advance):
-            for distance in range(0, stream.advance * steps.size // turn_steps, stream.spacing):
-                self.k.prefetch(start + distance)
-        elif steps.size == turn_steps:
-            self.k.prefetch(start)
-            for line in self.k.loop(stream.lines, 1, "line"):
-                self.k.prefetch(start + line * stream.spacing)
+            ahead = k.pin(start + first * size // depth, "ahead")
+            yield _PrefetchStream(ahead, ceil_div(turn_steps * size, depth), turn_steps)
 
     def _weights(self, start: Pointer, word: Span) -> Iterator[Expr]:
         """Load the weights for one word of steps. Each vector of columns is loaded only when it is asked for."""

@@ -69,7 +69,7 @@ class TiledMatMul(Template):
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns)
-                for tile, slot in blocks.each_tile(k, block):
+                for tile, slot in blocks.even_tiles(k, block):
                     rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
                     next_panel = slot if self.prefetch and b_is_constant else None
                     sums = Sums(k, (tile.size, columns.size), panel, panels, next_panel, io.target)
