@@ -12,6 +12,7 @@ Wherever an index takes a whole number, it takes any dim (see `ir.sizes`): as an
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -360,6 +361,10 @@ def _divide(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
 
     A divisor that is open must be positive wherever the result is used.
     """
+    return (_cached_division if isinstance(divisor, Size) else _division)(index, divisor)
+
+
+def _division(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
     if index.dtype != INDEX or isinstance(divisor, Expr) or surely(divisor < 1):
         raise TypeError("// and % take an index and a positive dim")
     terms, offset = split(index)
@@ -377,6 +382,10 @@ def _divide(index: Expr, divisor: Dim) -> tuple[Expr, Expr]:
         return quotient + carry, rest - carry * divisor  # every value of the rest has the same quotient
     args = (rest, constant(divisor))
     return quotient + Call(INDEX, rest.lanes, "floordiv", args), Call(INDEX, rest.lanes, "mod", args)
+
+
+# Comparing open sizes is slow, and `linear` repeats a division for each sum that holds its remainder.
+_cached_division = lru_cache(maxsize=256)(_division)
 
 
 def ravel(index: Iterable[Index], extents: Iterable[Index]) -> Expr:

@@ -5,7 +5,7 @@ from functools import reduce
 
 from strop.ir.dtypes import FLOAT32, FLOAT64, INDEX
 from strop.ir.expr import Expr, apply, cast, clamp, constant, equal, maximum, minimum, where
-from strop.ir.sizes import LARGEST_SIZE, Atom, Dim, Real, Size
+from strop.ir.sizes import LARGEST_SIZE, Atom, Dim, Real, Size, surely
 
 _REAL_PRIMITIVES = {"lesser": "min", "greater": "max"}  # the other functions have the names of their primitives
 
@@ -34,6 +34,8 @@ def function_code(atom: Atom, value: Callable[[Dim], Expr]) -> Expr:
         return first // int(atom.args[1])
     divisor = maximum(others[0], 1)
     toward_zero = apply("div", first, divisor)
+    if surely(atom.args[0] >= 0):
+        return toward_zero
     return where(first < toward_zero * divisor, toward_zero - 1, toward_zero)
 
 

@@ -320,6 +320,9 @@ class ExpressionWriter:
                 return self._shuffle(call)
             case "floordiv" | "mod":
                 return self._index_division(call)
+            case "div" if call.dtype == INDEX and bounds(call.args[0])[0] >= 0 and bounds(call.args[1])[0] > 0:
+                dividend, divisor = (self.value(arg, call.lanes) for arg in call.args)
+                return self.body.pure(f"udiv {type_of(INDEX, call.lanes)} {dividend}, {divisor}")  # it cannot trap
             case "cast" if FLOAT16 in (call.dtype, call.args[0].dtype):
                 return self.value(cast_half(call.args[0], call.dtype))
             case name if name in ROUNDINGS and is_llvm_float(call.dtype) and not self.target.has_rounding:
