@@ -111,6 +111,11 @@ class Correlation:
         return prod(self.window) * self.channels
 
     @cached_property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads only the input pixel at its own position."""
+        return not self.is_padded and prod((*self.window, *self.phase_shape, *(axis.stride for axis in self.axes))) == 1
+
+    @cached_property
     def is_padded(self) -> bool:
         return any(any(axis.margins) for axis in self.axes)
 

@@ -39,6 +39,7 @@ PREFETCHED_WEIGHTS_HIDDEN = 0.85
 
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
+PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an open width
 TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
 COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache

@@ -4,16 +4,16 @@ The product's rows are output pixels, its columns are filters (output channels),
 A transposed convolution is one such product for each *phase* of its output; a plain one has a single phase.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, Index, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, Index, constant, maximum, minimum, ravel, unravel, with_lanes
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, maybe
+from strop.ir.sizes import Dim, is_open, maybe
 from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import Axis, Correlation, correlation, input_block, is_convolution, is_depthwise
@@ -50,6 +50,20 @@ def _borders(workload: Workload) -> list[str]:
     return ["copy", "check"] if correlation(workload.task).is_padded else ["check"]
 
 
+def _divides_by_open_sizes(workload: Workload) -> bool:
+    """Whether a pixel's position takes slow divisions. A pointwise convolution needs none, nor does a single row."""
+    if not workload.origin:
+        return False
+    variant, _ = workload.origin
+    conv = correlation(variant.task)
+    long_axes = [size for size in conv.pixel_shape if size != 1]
+    return not conv.is_pointwise and any(map(is_open, long_axes[1:]))
+
+
+def _in_rows(workload: Workload) -> list[bool]:
+    return [False, True] if _divides_by_open_sizes(workload) else [False]
+
+
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
@@ -69,6 +83,7 @@ class DirectConv(Template):
     border: Literal["copy", "check"] = knob(_borders, "pad a copy of the input, or check each tap")
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
+    in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -79,30 +94,33 @@ class DirectConv(Template):
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         conv = correlation(io.variant.task)
         lanes = io.target.lanes
-        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        tiles = self._pixel_tiles(conv)
         panels = Panels(conv.depth, conv.filters, self.tile.vectors * lanes, lanes, dot=io.dot)
         source = conv_input(k, io, conv, copies=self.border == "copy")
         weights = _packed_weights(k, io, panels, source.run)
         prefetches_images = self._prefetches_images(conv, _large_images(io.variant, io.target))
 
         for block, group, *phase, panel_number in k.parallel(
-            blocks.count, conv.groups, *conv.phase_shape, panels.count
+            tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
         ):
             patches = Patches(k, conv, source, group, phase)
             for filters in k.tile(conv.filters, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
-                for tile, slot in blocks.overlapping_tiles(k, block):
-                    pixels = [unravel(pixel, conv.pixel_shape) for pixel in tile.indices()]
+                for pixels, slot in tiles.each_tile(k, block):
                     next_panel = slot if self.prefetch else None
                     next_block = []
                     if prefetches_images:
-                        slot_in_block = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
-                        next_block = _share_of_next_block(io, source.view, blocks, block, slot_in_block)
+                        sharing = tiles.blocks.most_rows // tiles.blocks.tile if is_open(slot.of) else slot.of
+                        slot_in_block = PrefetchSlot(panel_number * sharing + slot.number, panels.count * sharing)
+                        next_block = _share_of_next_block(io, source.view, tiles, block, slot_in_block)
 
-                    shape = (tile.size, filters.size)
+                    shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
                     patches.accumulate(sums, pixels, self.unroll)
                     _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
+
+    def _pixel_tiles(self, conv: Correlation) -> "_PixelTiles":
+        return (_TilesInRows if self.in_rows else _PixelTiles)(conv, self.tile.rows, self.block)
 
     def _prefetches_images(self, conv: Correlation, large_images: Dim) -> bool:
         has_next_block = maybe(self.block < conv.pixels)
@@ -110,13 +128,13 @@ class DirectConv(Template):
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
-        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        blocks = self._pixel_tiles(conv).blocks
         return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
         conv = correlation(workload.task)
         lanes = workload.target.lanes
-        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        blocks = self._pixel_tiles(conv).blocks
         panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * lanes)
         weights_a_filter = workload.task.inputs[1].size // conv.filters
         depth = max(weights_a_filter // conv.matrices, 1)  # the mean over the phases
@@ -138,11 +156,14 @@ class DirectConv(Template):
         """Return the time that the instructions take, if every operand is in the first-level cache."""
         target = workload.target
         output_vectors = workload.task.output.size / min(target.lanes, conv.filters)
+        tile = RegisterTile(blocks.tile, self.tile.vectors)
         cycles = conv.matrices * product_cycles(
-            self.tile, target, conv.pixels, conv.filters, depth, self.unroll, workload.dot
+            tile, target, blocks.extent, conv.filters, depth, self.unroll, workload.dot
         )
         cycles += output_vectors * epilogue_cycles(workload.variant)
         cycles += panels * blocks.count * fitted.WORK_ITEM
+        if not self.in_rows and _divides_by_open_sizes(workload):
+            cycles += panels * conv.pixels * fitted.PIXEL_ADDRESS
         channel_block = input_block(workload.variant)
         if channel_block:
             joined_taps = conv.window[-1] if conv.axes[-1].dilation == 1 else 1
@@ -186,6 +207,49 @@ class DirectConv(Template):
         return cost.overlapped(cycles, cost.fetch(workload, images, images), hidden)
 
 
+class _PixelTiles:
+    """Cuts the pixels of all images into tiles of neighbours, and groups the tiles into blocks."""
+
+    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
+        self.shape = conv.pixel_shape
+        self.blocks = Blocks(conv.pixels, tile, block)
+
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        for tile, slot in self.blocks.overlapping_tiles(k, block):
+            yield [unravel(number, self.shape) for number in tile.indices()], slot
+
+    def pixel_after(self, block: Expr) -> Pixel:
+        _, end = self.blocks.rows(block)
+        return unravel(end, self.shape)
+
+
+class _TilesInRows(_PixelTiles):
+    """No tile crosses the end of a row, so only its first pixel takes divisions. A row's last tile is moved back."""
+
+    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
+        *row_shape, self.width = conv.pixel_shape
+        tile = tile if is_open(self.width) else min(tile, self.width)
+        self.shape = (*row_shape, ceil_div(self.width, tile))  # in tiles
+        self.blocks = Blocks(prod(self.shape) * tile, tile, block)
+
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        size = self.blocks.tile
+        has_whole_tile = constant(self.width) >= size
+        for tile, slot in self.blocks.each_tile(k, block):
+            *row, number = map(k.let, unravel(tile.start // size, self.shape))
+            with k.when(has_whole_tile):
+                first = k.let(maximum(minimum(number * size, self.width - size), 0), "column")
+                yield [(*row, first + offset) for offset in range(size)], slot
+            if maybe(self.width < size):
+                with k.when(~has_whole_tile):
+                    for column in k.loop(self.width, name="column"):
+                        yield [(*row, column)], slot
+
+    def pixel_after(self, block: Expr) -> Pixel:
+        *row, number = unravel(self.blocks.first_tile(block + 1), self.shape)
+        return (*row, number * self.blocks.tile)
+
+
 def _finish(
     k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Pixel], phase: Sequence[Expr], first_filter: Expr
 ) -> None:
@@ -213,11 +277,12 @@ def _large_images(variant: Variant, target: Target) -> Dim:
     return elements if maybe(variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES) else 0
 
 
-def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, slot: PrefetchSlot) -> list[PrefetchRange]:
+def _share_of_next_block(
+    io: Operands, x: View, tiles: _PixelTiles, block: Expr, slot: PrefetchSlot
+) -> list[PrefetchRange]:
     """Return what one tile prefetches of all that the next block reads and writes, in channels-last images."""
     conv = correlation(io.variant.task)
-    _, next_pixel = blocks.rows(block)
-    image, *position = unravel(next_pixel, conv.pixel_shape)
+    image, *position = tiles.pixel_after(block)
     # Each image, with the pixels that it moves along each axis for one pixel of the output.
     images = [(view, [1] * len(position)) for view in io.finishing if view.shape == io.output.shape]
     images.append((x, [axis.stride for axis in conv.axes]))
@@ -226,7 +291,7 @@ def _share_of_next_block(io: Operands, x: View, blocks: Blocks, block: Expr, slo
         is_dense = view.strides[CHANNEL] == 1 and view.strides[-1] in range(1, 2 * view.shape[CHANNEL] + 1)
         is_mostly_read = prod(strides) <= prod(conv.window)
         if is_dense and is_mostly_read:
-            share = ceil_div(blocks.most_rows * view.strides[-1] * prod(strides), slot.of)
+            share = ceil_div(tiles.blocks.most_rows * view.strides[-1] * prod(strides), slot.of)
             start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
             wanted.append(PrefetchRange(start + slot.number * share, share))
     return wanted
