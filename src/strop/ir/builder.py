@@ -61,7 +61,9 @@ from strop.ir.loops import (
     mask_length,
     round_up,
 )
-from strop.ir.sizes import Dim
+from strop.ir.sizes import Dim, range_of
+
+_LONGEST_LIMIT = 60  # characters of a formula
 
 
 class Span(NamedTuple):
@@ -97,6 +99,16 @@ def tail_sizes(size: int) -> list[int]:
     return sorted({isqrt(size - 1) + 1, 1} - {size, size - 1} | {1} - {size}, reverse=True)
 
 
+def _brief_limits(index: Expr) -> tuple[Dim, Dim]:
+    """Return an index's limits, with numbers in the place of long formulas. Those prove nothing, and multiply."""
+    low, high = limits(index)
+    if len(str(low)) > _LONGEST_LIMIT:
+        low, _ = range_of(low)
+    if len(str(high)) > _LONGEST_LIMIT:
+        _, high = range_of(high)
+    return low, high
+
+
 class BlockBuilder:
     """Builds a list of statements: values, stores, loops and branches."""
 
@@ -118,7 +130,7 @@ class BlockBuilder:
         if isinstance(value, Const | Var) or as_dim(value) is not None:
             return value
         if value.dtype == INDEX:
-            var = Var(INDEX, value.lanes, name, *limits(value))
+            var = Var(INDEX, value.lanes, name, *_brief_limits(value))
         else:
             var = Var(value.dtype, value.lanes, name)
         self._body.append(Let(var, value))
