@@ -1,6 +1,7 @@
 """Every template that takes open sizes is built once, and run at several."""
 
 import json
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -56,6 +57,14 @@ def test_a_window_over_blocks_of_channels_is_right_at_every_size(template, seed)
     draw, target = Random(f"open blocks {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, requests = open_cases.variant(draw, template, blocked=True)
     check(draw, variant, any_schedule(draw, template, variant, target, requests), target, requests)
+
+
+@draws(10)
+def test_tiles_that_stay_inside_rows_are_right_at_every_size(seed):
+    draw, target = Random(f"open rows {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant, requests = open_cases.variant(draw, DirectConv, blocked=seed % 3 == 0)
+    schedule = replace(any_schedule(draw, DirectConv, variant, target, requests), in_rows=True)
+    check(draw, variant, schedule, target, requests)
 
 
 @draws(2)

@@ -1,12 +1,13 @@
 """Layers that run together on strips, against ONNX Runtime running them apart."""
 
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 from codegen.harness import RUNNABLE
 from draws import draws
-from frontends.support import run_onnxruntime
+from frontends.support import make_model, run_onnxruntime
 from graph.models import Net, to_kernels
 from networks import QUICK
 from templates import cases, reference
@@ -15,6 +16,7 @@ import strop
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.link import link
+from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.ir.loops import ceil_div
 from strop.runtime import Model
@@ -42,9 +44,8 @@ def window(draw, net, x, channels):
     )
 
 
-@draws(24)
-def test_any_strips_compute_their_layers(seed):
-    draw, net, target = Random(seed), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
+def layers_to_join(draw, net):
+    """Return a model's outputs, and how many of its kernels at least are in joints."""
     images, channels, wide = draw.randint(1, 2), draw.choice(cases.COUNTS[2:12]), 2 * draw.choice(cases.COUNTS[2:12])
     is_gated = draw.random() < 0.4
     narrowest = min(channels, wide) if is_gated else wide  # of the tensors that lie between the layers
@@ -58,16 +59,45 @@ def test_any_strips_compute_their_layers(seed):
     if is_sliding := draw.random() < 0.8:
         y = window(draw, net, y, wide)
     y = net.conv(net.Tanh(y), wide, min(channels, wide), 1)
-    model = net.model(net.GlobalMaxPool(x), net.MaxPool(y, kernel_shape=[1, 1], pads=[0] * 4, strides=[1, 1]), y)
-    graph = to_kernels(read_model(model))
-    assert sum(joint.count for joint in graph.joints) >= 2 + is_sliding * (not is_gated)
+    outputs = net.GlobalMaxPool(x), net.MaxPool(y, kernel_shape=[1, 1], pads=[0] * 4, strides=[1, 1]), y
+    return outputs, 2 + is_sliding * (not is_gated)
 
+
+def check_strips(draw, model, graph, target, requests):
     graph, threads = graph.joined(graph.joint_variants()), draw.randint(1, 3)
     strips = Strips(draw.choice((1, 2, 4, 64)), draw.choice((1, 2, 4, 8)))
-    plan = {v: strips if Strips.applies(v) else default_schedule(Workload(v, target)) for v in graph.variants()}
+    plan = {}
+    for kernel in graph.kernels:
+        expected = tuple((kernel.symbol_values(sizes), 1.0) for sizes in graph.expected if kernel.symbols)
+        workload = Workload(kernel.variant, target, expected=expected)
+        plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
     program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
-    for got, want in zip(Model(program, threads).run(None, net.feeds), run_onnxruntime(model, net.feeds), strict=True):
-        assert reference.error(got, want) < 2e-5
+    compiled = Model(program, threads)
+    for feeds in requests:
+        for got, want in zip(compiled.run(None, feeds), run_onnxruntime(model, feeds), strict=True):
+            assert reference.error(got, want) < 2e-5
+
+
+@draws(24)
+def test_any_strips_compute_their_layers(seed):
+    draw, net, target = Random(seed), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
+    outputs, joined = layers_to_join(draw, net)
+    model = net.model(*outputs)
+    graph = to_kernels(read_model(model))
+    assert sum(joint.count for joint in graph.joints) >= joined
+    check_strips(draw, model, graph, target, [net.feeds])
+
+
+@draws(6)
+def test_strips_are_built_once_for_every_size(seed):
+    draw, net, target = Random(f"open {seed}"), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
+    outputs, joined = layers_to_join(draw, net)
+    (name,) = net.feeds
+    model = make_model(net.nodes, {name: ["images", 3, "height", "width"]}, net.constants, outputs)
+    graph = replace(to_kernels(read_model(model, Binding(is_open=True))), expected=((1, 40, 40),))
+    assert sum(joint.count for joint in graph.joints) >= joined
+    shapes = [(1, 3, 9, 5), *((draw.randint(1, 3), 3, draw.randint(9, 70), draw.randint(5, 40)) for _ in range(3))]
+    check_strips(draw, model, graph, target, [{name: net.noise(*shape)} for shape in shapes])
 
 
 @pytest.mark.parametrize(
