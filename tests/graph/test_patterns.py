@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from frontends.support import run_onnxruntime
-from graph.models import Net
+from frontends.support import make_model, run_onnxruntime
+from graph.models import Net, to_kernels
 from templates import reference
 
 import strop
+from strop.frontends.binding import Binding
+from strop.frontends.onnx import read_model
 
 LOWEST = float(np.finfo("float32").min)
 
@@ -45,6 +47,24 @@ def test_gelu(net, form):
 def test_what_is_nearly_gelu_is_left_alone(net):
     x = net.input(40)
     assert "gelu" not in kinds(net, net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 1.42)), 1.0)), 0.5))[0]
+
+
+HARD_SWISHES = {
+    "paddle": ("hard_swish", lambda n, x: n.Div(n.Mul(x, n.Clip(n.Add(x, 3.0), 0.0, 6.0)), 6.0)),
+    "keras": ("hard_swish", lambda n, x: n.Mul(x, n.Mul(n.Clip(n.Add(x, 3.0), 0.0, 6.0), 1 / 6))),
+    "another function": ("div", lambda n, x: n.Div(n.Mul(x, n.Clip(n.Add(x, 3.0), 0.0, 7.0)), 6.0)),
+}
+
+
+@pytest.mark.parametrize("form", HARD_SWISHES)
+def test_hard_swish(net, form):
+    last_step, write = HARD_SWISHES[form]
+    x = net.input(5, 9)
+    y = write(net, net.MatMul(x, net.noise(9, 11)))
+    model = make_model(net.nodes, {x: ["rows", 9]}, net.constants, [y])
+    (kernel,) = to_kernels(read_model(model, Binding(is_open=True))).kernels
+    assert kernel.variant.steps[-1].function == last_step
+    assert reference.error(strop.compile(model).run(None, net.feeds)[0], run_onnxruntime(model, net.feeds)[0]) < 1e-5
 
 
 def variance(n, x, mean, axes):

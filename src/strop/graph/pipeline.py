@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, get_args
 from strop.errors import InputError
 from strop.graph.graph import Graph
 from strop.graph.layout.sites import Layout
+from strop.graph.passes.activations import recognise_gelu, recognise_hard_swish
 from strop.graph.passes.attention import fuse_attention
 from strop.graph.passes.base import Pass
 from strop.graph.passes.batch_norm import fold_batch_norm
@@ -18,7 +19,6 @@ from strop.graph.passes.broadcasts import broadcast_early
 from strop.graph.passes.concats import nest_concats
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.extremes import take_maxima_early
-from strop.graph.passes.gelu import recognise_gelu
 from strop.graph.passes.kept_axes import keep_reduced_axes
 from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
@@ -40,6 +40,7 @@ PASSES = (
     Pass("merge_repeats", merge_repeats, 1),  # patterns compare values by identity
     Pass("recognise_log_partition", recognise_log_partition, 1),
     Pass("recognise_gelu", recognise_gelu, 2),
+    Pass("recognise_hard_swish", recognise_hard_swish, 2),
     Pass("recognise_softmax", recognise_softmax, 2),
     Pass("look_up_one_hots", look_up_one_hots, 2),
     Pass("fold_into_tables", fold_into_tables, 2),
