@@ -4,7 +4,9 @@ import re
 
 import numpy as np
 import pytest
+from graph.models import Net
 
+import strop
 from strop import InputError, ShapeError
 from strop.runtime.model import time_kernels
 
@@ -77,3 +79,19 @@ def test_each_kernel_is_timed(adder):
     seconds = time_kernels(adder, FEEDS)
     assert seconds.shape == (2,)
     assert (seconds >= 0).all()
+
+
+def test_a_large_output_is_reused_only_once_no_view_of_it_is_left():
+    net = Net()
+    model = strop.compile(net.model(net.Add(net.input(3000, 1), net.input(1, 3000))))
+    row = model.run(None, net.feeds)[0][7]
+    expected = row.copy()
+    start = row.ctypes.data
+
+    zeros = {name: np.zeros_like(x) for name, x in net.feeds.items()}
+    (second,) = model.run(None, zeros)
+    np.testing.assert_array_equal(row, expected)
+    del row
+    (third,) = model.run(None, net.feeds)
+    assert third[7].ctypes.data == start
+    assert not second.any()

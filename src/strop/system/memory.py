@@ -1,8 +1,11 @@
 """Memory straight from the operating system: aligned blocks, guarded blocks, and maps of files."""
 
 import ctypes
+import math
 import mmap
 import weakref
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -13,6 +16,7 @@ PAGE_BYTES = mmap.PAGESIZE
 # In a child's environment, this has glibc keep up to 64 MiB of what is freed. A process with many temporary arrays
 # then does not get fresh pages for each. Other C libraries ignore it.
 REUSE_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+LEAST_RECYCLED_BYTES = 32 << 20  # glibc reuses smaller blocks by itself
 
 _HUGE_PAGE_BYTES = 2 << 20
 _GUARD_BYTES = 16 * PAGE_BYTES
@@ -37,6 +41,32 @@ def allocate(nbytes: int) -> NDArray[Any]:
     block = np.frombuffer(region, np.uint8)
     start = -address(block) % _HUGE_PAGE_BYTES
     return block[start : start + nbytes]
+
+
+class RecycledArrays:
+    """Makes arrays, and keeps the memory of the last large one that was collected, for the next.
+
+    The system must zero fresh pages, which can take longer than computing what goes into them.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[NDArray[Any]] = deque(maxlen=1)  # its operations are atomic, so any thread may use it
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Like `np.empty`. A spare block that is too small, or more than twice too large, goes back to the system."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < LEAST_RECYCLED_BYTES:
+            self._spare.clear()
+            return np.empty(shape, dtype)
+        block = None
+        with suppress(IndexError):
+            block = self._spare.pop()
+        if block is None or not nbytes <= block.size <= 2 * nbytes:
+            block = allocate(nbytes)
+        # NumPy does not look behind a memoryview, so every view of the result keeps `flat` alive.
+        flat = np.frombuffer(block[:nbytes].data, dtype)
+        weakref.finalize(flat, self._spare.append, block).atexit = False
+        return flat.reshape(shape)
 
 
 def release_with(part: NDArray[Any]) -> None:

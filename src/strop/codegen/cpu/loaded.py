@@ -2,7 +2,8 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from strop.errors import InputError, ShapeError
 from strop.graph import limits
 from strop.ir.host import OUT_OF_MEMORY
 from strop.ir.loops import Array
+from strop.ir.sizes import maybe
+from strop.ir.tensor import TensorType
 from strop.system.forking import call_in_forked_child
-from strop.system.memory import address
+from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address
 from strop.targets import Target, can_run
 
 # The quickest way to an array's address. It raises TypeError unless the array is contiguous and writable.
@@ -48,6 +51,7 @@ class Workspaces:
 
     def __init__(self) -> None:
         self.idle: list[_Workspace] = []
+        self.outputs: dict[str, RecycledArrays] = defaultdict(RecycledArrays)
         _all.add(self)
 
 
@@ -83,10 +87,19 @@ class NativeProgram:
         shapes: list[Any] = dims.shape_slices(tensors) if self._is_open else [tensor.shape for tensor in tensors]
         slots = list(zip(range(len(tensors)), names, shapes, (tensor.dtype.numpy for tensor in tensors)))
         self._input_slots = slots[: len(self._inputs)]
-        self._output_slots = slots[len(self._inputs) :]
+        self._output_slots = [
+            (number, self._allocator(name, tensors[number]), shape, dtype)
+            for number, name, shape, dtype in slots[len(self._inputs) :]
+        ]
         addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
         self._first_buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._main = self._loaded() if can_run(target) else None
+
+    def _allocator(self, name: str, output: TensorType) -> Callable[..., Array]:
+        """Return the function that makes an output's array, given its shape and dtype."""
+        if maybe(output.nbytes >= LEAST_RECYCLED_BYTES):
+            return self._workspaces.outputs[name].empty
+        return np.empty
 
     def _loaded(self) -> LoadedMain:
         require_runnable(self._target)
@@ -148,8 +161,8 @@ class NativeProgram:
                 buffers[number] = address(array)
 
             outputs = []
-            for number, _, shape, dtype in self._output_slots:
-                array = np.empty(shape if sizes is None else sizes[shape], dtype)
+            for number, empty, shape, dtype in self._output_slots:
+                array = empty(shape if sizes is None else sizes[shape], dtype)
                 outputs.append(array)
                 buffers[number] = ctypes.addressof(_borrow(array))
 
