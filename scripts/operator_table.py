@@ -20,7 +20,8 @@ HEAD = """\
 # Operators
 
 `make operators` writes this page from the code. [Which models run](models.md) has the rules that hold for all
-operators. A *constant* input is one that follows from weights and shapes alone.
+operators. A *constant* input follows from weights and fixed shapes alone. One *from constants and sizes* may also
+follow from [open sizes](sizes.md).
 """
 
 

@@ -161,6 +161,11 @@ MODELS = {
         AS_FLOAT + "p = Mul(f, #0.7); q = Cast<to=7>(p); y = ConstantOfShape(q);"
         "r = Div(f, #3.0); s = Ceil(r); t = Cast<to=7>(s); z = ConstantOfShape(t)",
     ),
+    "remainders through floats": (
+        VECTOR,
+        AS_FLOAT + "r = Mod<fmod=1>(f, #4.0); p = Less(r, #1.5); q = Where(p, f, #2.0); s = Cast<to=7>(q);"
+        "y = ConstantOfShape(s); z = Neg(q)",
+    ),
     "negative sizes through floats": (
         VECTOR,
         AS_FLOAT + "p = Sub(f, #4.0); q = Div(p, #3.0); r = Add(q, #1.0); s = Floor(r); y = Cast<to=7>(s);"

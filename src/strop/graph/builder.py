@@ -30,7 +30,7 @@ from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
 from strop.graph.size_data import MOST_ELEMENTS, fold, formula_array, is_number
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, TENSOR_DTYPES, DType
 from strop.ir.loops import Array
-from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, maybe, symbol
+from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, is_open, maybe, symbol
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, Expand, MatMul, Op, Reduce, Reshape, Slice, Transpose
@@ -169,8 +169,6 @@ class GraphBuilder:
 
     def require(self, condition: bool, problem: str) -> None:
         """As `ops.base.require`. What follows may rely on the condition at once."""
-        self._take_conditions()
-        condition = self.facts.decided(condition)
         if isinstance(condition, Condition):
             self._conditions.append(condition)
             self._take_conditions()
@@ -331,15 +329,18 @@ class GraphBuilder:
         common = []
         for axis in zip_longest(*map(reversed, shapes), fillvalue=1):
             sizes = [size for size in dict.fromkeys(axis) if size != 1]
-            if len(sizes) < 2:
-                common.append(sizes[0] if sizes else 1)
-                continue
-            problem = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together"
-            common.append(self.facts.simplified(broadcast(sizes)))
-            for size in sizes:
-                self.require(broadcasts_to(size, common[-1]), problem)
+            common.append(self._common_size(sizes, shapes) if len(sizes) > 1 else next(iter(sizes), 1))
         require(all(maybe(size >= 0) for size in common), f"shape {common[::-1]} has a negative size")
         return tuple(reversed(common))
+
+    def _common_size(self, sizes: Sequence[Dim], shapes: Sequence[Shape]) -> Dim:
+        problem = f"shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast together"
+        common = self.facts.simplified(broadcast(sizes))
+        for size in sizes:
+            self.require(broadcasts_to(size, common), problem)
+        # Where a layer's output meets an upsampled image, the layer's formula is the shorter, and can stay as it is.
+        equal = [size for size in sizes if self.facts.surely(equals(size, common))]
+        return min([common, *map(self.facts.simplified, equal)], key=lambda size: (is_open(size), len(str(size))))
 
     def _broadcast_operands(self, operands: Sequence[Value], own_axes: int) -> tuple[Value, ...]:
         """Give the operands the same formulas on the axes that broadcast: all but the last `own_axes`."""

@@ -157,8 +157,12 @@ class _Arithmetic:
             return self._of_floats("div", (1.0, operands[0]), dtype)
         if function == "clip":
             return Real.of("lesser", Real.of("greater", *operands[:2]), operands[2])
-        if function not in _REAL_NAMES:
-            raise _NoFormulaError
+        if function not in _REAL_NAMES:  # floats that hold whole numbers can do whatever dims can
+            fractions = [fraction for fraction in map(_exact, operands) if fraction and fraction[1] == 1]
+            if len(fractions) < len(operands):
+                raise _NoFormulaError
+            dim = self._of_dims(function, [numerator for numerator, _ in fractions], INT64)
+            return dim if is_open(dim) else float(dim)
         real = Real.of(_REAL_NAMES[function], *operands)
         return Real.of("float32", real) if dtype == FLOAT32 else real
 
