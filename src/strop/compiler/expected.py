@@ -195,7 +195,8 @@ def _bounds_by_symbol(sizes: OpenSizes, ranges: Mapping[str, Bounds]) -> dict[in
 
 def _within_ranges(model: ExpectedSizes, ranges: tuple[SizeRange, ...]) -> ExpectedSizes:
     sizes = model.sizes
-    expected = replace(model, ranges=ranges, requests=tuple(draw_requests(sizes, ranges, _DRAWN_REQUESTS)))
+    drawn = draw_requests(sizes, ranges, _DRAWN_REQUESTS)
+    expected = replace(model, ranges=ranges, requests=tuple(drawn[:1] if len(set(drawn)) == 1 else drawn))
     if expected.requests:
         return expected
     given = [str(dim) for dim in expected.open_dims if dim.source == "given"]

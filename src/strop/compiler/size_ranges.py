@@ -45,19 +45,27 @@ def request_of(ranges: Sequence[SizeRange], sizes: Sequence[int]) -> SymbolValue
 
 def draw_requests(sizes: OpenSizes, ranges: Sequence[SizeRange], count: int, offset: float = 0.5) -> list[SymbolValues]:
     """Return up to `count` valid requests that cover the ranges evenly. Another `offset` gives other requests."""
-    # Multiples of these irrational numbers, modulo 1, fill a cube evenly. In one dimension it is the golden ratio.
-    ratio = 2.0
-    for _ in range(32):
-        ratio = (1 + ratio) ** (1 / (len(ranges) + 1))
-    increments = [ratio**-power for power in range(1, len(ranges) + 1)]
-
     requests = []
-    for turn in range(count):
-        wanted = [entry.size_at((offset + turn * increment) % 1) for entry, increment in zip(ranges, increments)]
+    for shares in _even_points(len(ranges), count, offset):
+        wanted = [entry.size_at(share) for entry, share in zip(ranges, shares)]
         request = nearest_valid(sizes, ranges, request_of(ranges, wanted))
         if request is not None:
             requests.append(request)
     return requests
+
+
+def _even_points(dimensions: int, count: int, offset: float) -> list[list[float]]:
+    """Return points in the unit cube. Along each axis they are evenly spaced, and no two axes rise together."""
+    # Multiples of this number's powers, modulo 1, fill the cube evenly. In one dimension it is the golden ratio.
+    ratio = 2.0
+    for _ in range(32):
+        ratio = (1 + ratio) ** (1 / (dimensions + 1))
+    points: list[list[float]] = [[] for _ in range(count)]
+    for power in range(1, dimensions + 1):
+        places = [(offset + turn / ratio**power) % 1 for turn in range(count)]
+        for rank, turn in enumerate(sorted(range(count), key=places.__getitem__)):
+            points[turn].append((rank + offset) / count)
+    return points
 
 
 def nearest_valid(sizes: OpenSizes, ranges: Sequence[SizeRange], wanted: SymbolValues) -> SymbolValues | None:
