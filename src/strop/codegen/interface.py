@@ -5,7 +5,7 @@ This has nothing to do with `strop.backend`, which offers Strop to others throug
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -161,8 +161,12 @@ class BackEnd(ABC):
         """Write a kernel as text. Raises `UnsupportedError` if it exceeds a limit of the device."""
 
     @abstractmethod
-    def build(self, kernel: LoopKernel, module: Module, cached: bool) -> BuiltKernel:
-        """Turn a rendered kernel into what is loaded. If `cached`, slow work may be kept on disk."""
+    def build(self, kernel: LoopKernel, module: Module) -> BuiltKernel:
+        """Turn a rendered kernel into what is loaded."""
+
+    def build_together(self, kernels: Iterable[tuple[LoopKernel, Module]], count: int) -> list[BuiltKernel]:
+        """Build a model's `count` kernels, as they come. Slow work may be kept on disk, and shared among the cores."""
+        return [self.build(kernel, module) for kernel, module in kernels]
 
     def stricter_target(self, kernel: BuiltKernel) -> Target | None:
         """Return a target with lower limits to build the kernel for again, or None if that is not needed."""

@@ -1,6 +1,7 @@
 """Build one schedule of one variant, and tell whether its code has changed since it was measured."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from uuid import uuid4
 import llvmlite
 
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.kernel import BuiltKernel
+from strop.codegen.kernel import BuiltKernel, Module
 from strop.errors import UnsupportedError
 from strop.graph.task import Variant
 from strop.ir.loops import LoopKernel
@@ -21,6 +22,7 @@ __all__ = [
     "BuiltKernel",
     "Rendered",
     "build",
+    "build_together",
     "code_digest",
     "fits",
     "generator_digest",
@@ -35,14 +37,27 @@ class Rendered:
     """A kernel as text. That gives its digest at a fraction of the cost of building it."""
 
     def __init__(self, kernel: LoopKernel, target: Target) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         self._back_end = back_end_of(target)
         self.module = self._back_end.render(kernel)
         self.digest = self.module.digest + _digest_of_users_packings(kernel)
 
-    def build(self, cached: bool = False) -> BuiltKernel:
-        """Only a model's own kernels are `cached`: a tuner's candidates would crowd them out."""
-        return replace(self._back_end.build(self._kernel, self.module, cached), digest=self.digest)
+    def build(self) -> BuiltKernel:
+        """Build it alone. It is not cached, since a tuner's candidates would crowd out the kernels of models."""
+        return replace(self._back_end.build(self.kernel, self.module), digest=self.digest)
+
+
+def build_together(kernels: Iterable[Rendered], count: int, target: Target) -> list[BuiltKernel]:
+    """Build the `count` kernels of a model, through the cache. `kernels` may render each only when it is asked for."""
+    digests = []
+
+    def each() -> Iterator[tuple[LoopKernel, Module]]:
+        for rendered in kernels:
+            digests.append(rendered.digest)
+            yield rendered.kernel, rendered.module
+
+    built = back_end_of(target).build_together(each(), count)
+    return [replace(kernel, digest=digest) for kernel, digest in zip(built, digests)]
 
 
 def _digest_of_users_packings(kernel: LoopKernel) -> str:
@@ -62,8 +77,8 @@ def _fingerprint(value: object) -> object:
     return code.co_code, code.co_names, list(map(_fingerprint, code.co_consts))
 
 
-def build(variant: Variant, schedule: Schedule, target: Target, cached: bool = False) -> BuiltKernel:
-    return Rendered(schedule.lower(variant, target), target).build(cached)
+def build(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
+    return Rendered(schedule.lower(variant, target), target).build()
 
 
 def rebuilt_within_limits(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:

@@ -1,13 +1,15 @@
 """From a model and the records to a program."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from strop.codegen.space import needs_trial
-from strop.compiler.build import BuiltKernel, build, rebuilt_within_limits
+from strop.compiler.build import BuiltKernel, Rendered, build_together, rebuilt_within_limits
 from strop.compiler.choice import Choice
 from strop.compiler.link import link
 from strop.compiler.plan import Plan, choose_plan, warn_of_other_pipeline
@@ -25,6 +27,8 @@ from strop.templates import Schedule
 
 if TYPE_CHECKING:
     from strop.frontends.onnx.source import Loaded, Source
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def compile_model(
@@ -45,7 +49,7 @@ def compile_prepared(
 
 
 def plan_on_record(model: Prepared, options: Options, db: PathLike | None) -> Plan:
-    with open_records(db) as store:
+    with open_records(db) as store, _fewer_collections():
         warn_of_other_pipeline(model, options, store)
         return choose_plan(model, options, store)
 
@@ -59,17 +63,43 @@ def compile_plan(model: Prepared, plan: Plan, options: Options, shared: SharedWe
 
 def build_all(graph: KernelGraph, schedules: Mapping[Variant, Schedule], target: Target) -> dict[Variant, BuiltKernel]:
     """Build some of a graph's variants. One that the target cannot run is refused by the names of its nodes."""
+
+    def render(variant: Variant) -> Rendered:
+        with _naming_nodes(graph, variant, target):
+            return Rendered(schedules[variant].lower(variant, target), target)
+
+    with _fewer_collections():
+        codes = build_together(map(render, schedules), len(schedules), target)
     built = {}
-    for variant, schedule in schedules.items():
-        try:
-            code = build(variant, schedule, target, cached=True)
+    for (variant, schedule), code in zip(schedules.items(), codes):
+        with _naming_nodes(graph, variant, target):
             built[variant] = rebuilt_within_limits(code, variant, schedule, target)
-        except UnsupportedError as error:
-            kernel = next(k for k in graph.kernels if k.variant == variant)
-            nodes = kernel.nodes or [kernel.name]
-            named = f"{'nodes' if len(nodes) > 1 else 'node'} {', '.join(map(repr, nodes))}"
-            raise UnsupportedError(f"{target.name} cannot run the kernel of {named}: {error}.") from None
     return built
+
+
+@contextmanager
+def _naming_nodes(graph: KernelGraph, variant: Variant, target: Target) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        kernel = next(k for k in graph.kernels if k.variant == variant)
+        nodes = kernel.nodes or [kernel.name]
+        named = f"{'nodes' if len(nodes) > 1 else 'node'} {', '.join(map(repr, nodes))}"
+        raise UnsupportedError(f"{target.name} cannot run the kernel of {named}: {error}.") from None
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Expressions are made by the million, and searching them for cycles would take a tenth of the time."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # by the user's choice, or by another thread's compiling
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _require_tuned(name: str, plan: Plan, options: Options) -> None:

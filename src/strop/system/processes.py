@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO
 
-__all__ = ["Child", "Connection", "Finished", "run_program"]
+__all__ = ["Child", "Connection", "Finished", "can_start_children", "run_program"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ def run_program(command: Sequence[str], folder: Path | None = None) -> Finished:
     """Run a program in `folder`, with no input, and wait for its end. Raises `OSError` if it cannot start."""
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     return Finished(done.returncode, done.stdout, done.stderr)
+
+
+def can_start_children() -> bool:
+    """Whether this process is Python itself. A frozen or an embedding program would only start itself again."""
+    return not hasattr(sys, "frozen") and Path(sys.executable or "").name.lower().startswith("python")
 
 
 class Child:

@@ -1,9 +1,11 @@
 """The back end for processors."""
 
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 
 from strop.codegen.cpu import probes
-from strop.codegen.cpu.cache import cached_code
+from strop.codegen.cpu.compilers import object_codes
 from strop.codegen.cpu.loaded import NativeProgram, Workspaces, require_runnable
 from strop.codegen.cpu.machine import assembly, object_code
 from strop.codegen.cpu.main import with_host_function
@@ -29,6 +31,11 @@ from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
 from strop.templates.cpu.subpixel import SubpixelConv
 from strop.templates.cpu.winograd import Winograd
+
+
+def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
+    stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
+    return BuiltKernel(module.digest, b"", stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
 
 
 class CpuBackEnd(BackEnd):
@@ -82,11 +89,19 @@ class CpuBackEnd(BackEnd):
     def render(self, kernel: LoopKernel) -> Module:
         return render_for_processor(kernel, self.target)
 
-    def build(self, kernel: LoopKernel, module: Module, cached: bool) -> BuiltKernel:
-        compile_text = partial(object_code, module.text, self.target)
-        code = cached_code(module.digest, self.target, compile_text) if cached else compile_text()
-        stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
-        return BuiltKernel(module.digest, code, stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
+    def build(self, kernel: LoopKernel, module: Module) -> BuiltKernel:
+        return replace(_without_code(kernel, module), code=object_code(module.text, self.target))
+
+    def build_together(self, kernels: Iterable[tuple[LoopKernel, Module]], count: int) -> list[BuiltKernel]:
+        built = []
+
+        def modules() -> Iterator[Module]:
+            for kernel, module in kernels:
+                built.append(_without_code(kernel, module))
+                yield module
+
+        codes = object_codes(modules(), count, self.target)
+        return [replace(kernel, code=codes[kernel.digest]) for kernel in built]
 
     def complete(self, program: Program) -> Program:
         return with_host_function(program, self.target)

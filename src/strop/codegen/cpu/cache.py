@@ -25,16 +25,32 @@ _CHECKSUM_BYTES = 32
 
 def cached_code(digest: str, target: Target, build: Callable[[], bytes]) -> bytes:
     """Return what `build` returns, from the cache if it is there. `digest` stands for its LLVM text."""
-    key = hashlib.sha256(f"{digest} {target.triple} {target.cpu} {_toolchain()}".encode()).hexdigest()
-    shard = CacheFolder(f"{_FOLDER}/{int(key, 16) % _SHARDS:02x}", _SHARD_BYTES)
+    code = find_code(digest, target)
+    if not code:
+        code = build()
+        keep_code(digest, target, code)
+    return code
+
+
+def find_code(digest: str, target: Target) -> bytes:
+    """Return the code that is kept for a digest of LLVM text, or else nothing."""
+    shard, key = _place_of(digest, target)
     with suppress(OSError), shard.open(key) as file:
         checksum = file.read(_CHECKSUM_BYTES)
         code = file.read(_SHARD_BYTES)
         if checksum == _checksum(key, code):
             return code
-    code = build()
+    return b""
+
+
+def keep_code(digest: str, target: Target, code: bytes) -> None:
+    shard, key = _place_of(digest, target)
     shard.add(key, [_checksum(key, code), code])
-    return code
+
+
+def _place_of(digest: str, target: Target) -> tuple[CacheFolder, str]:
+    key = hashlib.sha256(f"{digest} {target.triple} {target.cpu} {_toolchain()}".encode()).hexdigest()
+    return CacheFolder(f"{_FOLDER}/{int(key, 16) % _SHARDS:02x}", _SHARD_BYTES), key
 
 
 def cached_function(description: str, target: Target, build: Callable[[], bytes]) -> bytes:

@@ -1,14 +1,18 @@
 """LLVM IR to object code or assembly."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llvmlite.binding as llvm
 
 from strop.system.forking import compiling
-from strop.targets import Target
+
+if TYPE_CHECKING:  # a child that only compiles would take twice as long to start
+    from strop.targets import Target
 
 
 @cache
@@ -39,15 +43,18 @@ def _compiled(text: str, triple: str, cpu: str) -> Iterator[tuple[Any, Any]]:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with _compiled(text, target.triple, target.cpu) as (machine, module):
+    return object_code_for(text, target.triple, target.cpu)
+
+
+def object_code_for(text: str, triple: str, cpu: str) -> bytes:
+    with _compiled(text, triple, cpu) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def baseline_object_code(text: str, target: Target) -> bytes:
     """Compile for the oldest processor of the target's architecture."""
-    oldest = Target.of("baseline", target.architecture)
-    with _compiled(text, target.triple, oldest.cpu) as (machine, module):
-        return bytes(machine.emit_object(module))
+    oldest = target.of("baseline", target.architecture)
+    return object_code_for(text, target.triple, oldest.cpu)
 
 
 def quick_object_code(text: str, target: Target) -> bytes:

@@ -73,7 +73,7 @@ class GpuBackEnd(BackEnd):
     def render(self, kernel: LoopKernel) -> Module:
         return render_for_gpu(kernel, self.gpu)
 
-    def build(self, kernel: LoopKernel, module: Module, cached: bool) -> BuiltKernel:
+    def build(self, kernel: LoopKernel, module: Module) -> BuiltKernel:
         """The driver compiles the text when the kernel is loaded, and has a cache of its own."""
         stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
         code = module.text.encode()
