@@ -113,7 +113,7 @@ def _run_on_pool(library, built, arguments, target, threads):
     scratch = Guarded(threads * stride, HUGE, at_end=True)
     stages = [library[symbol] for symbol, _ in built.stages]
     buffers = np.array(repeater_buffers(scratch.address, stages, arguments))
-    dims = np.array(repeater_dims(stride, [items for _, items in built.stages], [False] * len(arguments), [0]))
+    dims = np.array(repeater_dims(built, stride, [False] * len(arguments), [0]))
     pool = ThreadPool(pool_object(target), threads)
     assert _repeater(target).call(pool.address, address(buffers), address(dims)) == OK
 
@@ -129,7 +129,7 @@ def run_built(variant, built, target, arrays, threads=1):
     first = _arguments(variant, built, arrays, NAN, at_end=True)
     _run_item_by_item(library, built, [*(buffer.address for buffer in first), *built.symbol_values])
     second = _arguments(variant, built, arrays, HUGE, at_end=False)
-    _run_on_pool(library, built, [*(buffer.address for buffer in second), *built.symbol_values], target, threads)
+    _run_on_pool(library, built, [buffer.address for buffer in second], target, threads)
     result = first[-2].take()
     np.testing.assert_array_equal(second[-2].take(), result, "two runs of the kernel differ")
     return result

@@ -6,10 +6,12 @@ builds nothing but its kernel.
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from typing import TypeVar
 
 from strop.codegen.cpu.cache import cached_function
 from strop.codegen.cpu.host import host_object
+from strop.codegen.kernel import BuiltKernel
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.functions import moved
 from strop.ir.host import HostBuilder, HostFunction
@@ -25,13 +27,15 @@ def repeater_buffers(scratch: _Address, stages: Sequence[_Address], arguments: S
 
 
 def repeater_dims(
-    scratch_stride: int, items: Sequence[int], is_shifted: Sequence[bool], shifts: Sequence[int]
+    kernel: BuiltKernel, scratch_stride: int, is_shifted: Sequence[bool], shifts: Sequence[int]
 ) -> list[int]:
     """There is one call for each shift, by which the arguments that are marked in `is_shifted` are moved.
 
     When the run is timed, each call counts as a kernel of its own.
     """
-    return [scratch_stride, len(items), len(is_shifted), len(shifts), *items, *map(int, is_shifted), *shifts]
+    items = [count for _, count in kernel.stages]
+    lists = (items, list(map(int, is_shifted)), kernel.symbol_values, shifts)
+    return [scratch_stride, *map(len, lists), *chain(*lists)]
 
 
 @cache
@@ -41,15 +45,19 @@ def repeater_object(target: Target) -> bytes:
 
 def _repeater() -> HostFunction:
     host = HostBuilder()
-    scratch_stride, stage_count, argument_count, call_count = map(host.dim, range(4))
-    items = Pointer(host.dims, INDEX) + 4
+    scratch_stride, stage_count, argument_count, symbol_count, call_count = map(host.dim, range(5))
+    items = Pointer(host.dims, INDEX) + 5
     is_shifted = items + stage_count
-    shifts = is_shifted + argument_count
+    symbol_values = is_shifted + argument_count
+    shifts = symbol_values + symbol_count
     stages = Pointer(host.buffers, POINTER) + 1
     arguments = stages + stage_count
 
     host.use_scratch(host.buffer(0), scratch_stride)
-    shifted = Pointer(host.allocate(1, argument_count * POINTER.bytes), POINTER)  # block 0 is a model's arena
+    memory = host.allocate(1, (argument_count + symbol_count) * POINTER.bytes)  # block 0 is a model's arena
+    shifted = Pointer(memory, POINTER)
+    for number in host.loop(symbol_count):  # their values follow the addresses
+        host.store(Pointer(memory, INDEX) + argument_count + number, (symbol_values + number).load())
     for call in host.loop(call_count):
         for number in host.loop(argument_count):
             shift = (shifts + call).load() * (is_shifted + number).load()

@@ -66,11 +66,9 @@ class CpuRunner(KernelRunner):
     ) -> Array:
         """Call the kernel once for each shift, and return the nanoseconds that each call took."""
         code = _loaded(kernel.code, _symbols_of(kernel))
-        arguments = [*arguments, *kernel.symbol_values]
-        is_shifted = [*is_shifted, *[False] * len(kernel.symbol_values)]
         scratch = self._scratch(threads, kernel.private_bytes)
         buffers = repeater_buffers(address(scratch), [code[symbol] for symbol, _ in kernel.stages], arguments)
-        dims = repeater_dims(scratch.shape[1], [items for _, items in kernel.stages], is_shifted, shifts)
+        dims = repeater_dims(kernel, scratch.shape[1], is_shifted, shifts)
         c_buffers = (ctypes.c_void_p * len(buffers))(*buffers)
         c_dims = (ctypes.c_int64 * len(dims))(*dims)
 

@@ -102,7 +102,7 @@ class _DeviceMemory:
         code = self.loaded(kernel.code)
         scratch = self.scratch(threads, kernel.private_bytes)
         buffers = repeater_buffers(scratch.part(), [code[symbol] for symbol, _ in kernel.stages], arguments)
-        sizes = repeater_dims(scratch.size // threads, [items for _, items in kernel.stages], is_shifted, shifts)
+        sizes = repeater_dims(kernel, scratch.size // threads, is_shifted, shifts)
         return RunRequest(main, buffers, sizes, kernels=len(shifts))
 
 
