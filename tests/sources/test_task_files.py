@@ -55,8 +55,7 @@ def test_a_file_holds_all_that_the_model_gave(tmp_path, name):
 
 @pytest.mark.system
 def test_every_stored_case_survives_a_file(tmp_path, request):
-    with pytest.warns(UserWarning, match="float16|unbound"):
-        found = strop.tasks(request.config.rootpath / "tests/data/cases")
+    found = strop.tasks(request.config.rootpath / "tests/data/cases")
     found.save(tmp_path / "tasks.json")
     assert {"conv", "matmul"} <= {task.op for task in found}
     assert summary(strop.tasks(tmp_path / "tasks.json")) == summary(found)
@@ -120,7 +119,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ('{"tasks": [\n{"op": "conv",}]}', "line 2, column 15: not valid JSON"),
         ('{"tasks": [{"op": "conv", "op": "matmul"}]}', "'op' appears twice"),
         ("", "holds no tasks"),
-        ({"version": 2, "tasks": []}, "format 2.*Upgrade"),
+        ({"version": 3, "tasks": []}, "format 3.*Upgrade"),
         ({"name": "x"}, 'no "tasks" list'),
         ([SHORT, {"op": "conv"}], 'task 2: an entry needs "op" and "inputs"'),
         ([SHORT | {"op": "convolve"}], "task 1: there is no operator 'convolve'"),

@@ -8,37 +8,43 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry, ModelTraits, Use
 from strop.graph.layout.blocks import BLOCK, blocked, has_whole_blocks
 from strop.graph.layout.strides import channels_last
-from strop.graph.standard import make_task, standard_variant
+from strop.graph.open_sizes import SymbolValues
+from strop.graph.standard import check_size, make_task, standard_variant
+from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Json, Operand, Task, Variant
 from strop.ir.dtypes import FLOAT32, TENSOR_DTYPES, DType
 from strop.ir.loops import axis_order, dense_strides, unfolded
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, Size, maybe, symbols_in, value_of
+from strop.ir.substitution import open_sizes_in
 from strop.ir.tensor import TensorType
 from strop.ops.base import broadcast_shapes
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.text import escaped_json, json_document, open_text
 
 FORMAT = "strop-tasks"
-VERSION = 1
+VERSION = 2  # a file with no open sizes is written as version 1, which earlier releases read
 _WIDTH = 110
-_SIZES = re.compile(r"[\[(]?\s*(\d+(?:\s*[xX×*,]\s*\d+)*)\s*[\])]?")  # noqa: RUF001
+_SIZES = re.compile(r"[\[(]?\s*(n?\d+(?:\s*[xX×*,]\s*n?\d+)*)\s*[\])]?")  # noqa: RUF001
 
 Sizes: TypeAlias = tuple[int | Literal["*"], ...]  # "*" is the output's size on that axis
+_Values: TypeAlias = tuple[Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SYMBOL)], ...]  # of the symbols n0, n1...
 
 
 class _WrittenOperand(Struct, omit_defaults=True, forbid_unknown_fields=True):
     shape: Sizes | None = None  # only for the inputs of the epilogue
     dtype: str | None = None
     layout: Literal["row_major", "channels_last", "blocked"] | tuple[int, ...] = "row_major"  # axes, outermost first
-    strides: tuple[int, ...] | None = None  # for a view with gaps
+    strides: tuple[int | str, ...] | None = None  # for a view with gaps; a string is a formula
     constant: bool = False
 
 
@@ -48,14 +54,18 @@ class _WrittenVariant(Struct, omit_defaults=True, forbid_unknown_fields=True):
     steps: tuple[tuple[str | int | float, ...], ...] = ()  # a function, then its arguments
     model_bytes: int = 0
     uses: tuple[Use, ...] = ()
+    expected: tuple[_Values, ...] = ()
+    shares: tuple[Annotated[float, msgspec.Meta(gt=0, le=1e12)], ...] = ()  # how often each is expected
+    checked: tuple[_Values, ...] = ()
 
 
 def to_text(catalog: Catalog) -> str:
     tasks = [
-        {"id": task.id, **task.to_json(), "variants": [_spelt_variant(entry) for entry in entries]}
+        {"id": task.id, **_spelt_task(task), "variants": [_spelt_variant(entry) for entry in entries]}
         for task, entries in catalog.by_task().items()
     ]
-    document = msgspec.to_builtins({"format": FORMAT, "version": VERSION, "tasks": tasks})
+    version = VERSION if any(entry.variant.is_open for entry in catalog) else 1
+    document = msgspec.to_builtins({"format": FORMAT, "version": version, "tasks": tasks})
     return escaped_json(_formatted(document, "")) + "\n"
 
 
@@ -72,6 +82,15 @@ def _formatted(value: object, indent: str) -> str:
         items = [_formatted(item, inner) for item in value]
         marks = "[]"
     return f"{marks[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{marks[1]}"
+
+
+def _spelt_task(task: Task) -> Json:
+    inputs = [msgspec.to_builtins(x) | {"shape": _spelt_dims(x.shape)} for x in task.inputs]
+    return task.to_json() | {"inputs": inputs}
+
+
+def _spelt_dims(dims: Sequence[Dim]) -> tuple[int | str, ...]:
+    return tuple(dim.formula if isinstance(dim, Size) else dim for dim in dims)
 
 
 def _spelt_variant(entry: Entry) -> _WrittenVariant:
@@ -91,14 +110,15 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
         fitting = [name for name, order in named.items() if dense_strides(operand.shape, order) == operand.strides]
         if operand.block:
             result.layout = "blocked"
-            result.strides = None if operand == blocked(operand.type) else operand.strides
+            result.strides = None if operand == blocked(operand.type) else _spelt_dims(operand.strides)
         elif fitting:
             result.layout = fitting[0]
         else:
-            result.strides = operand.strides
+            result.strides = _spelt_dims(operand.strides)
         if is_for_epilogue:
             spans_all = operand.shape == shape
-            result.shape = tuple("*" if spans_all or size > 1 else size for size in operand.shape)
+            sizes = zip(operand.shape, shape[len(shape) - rank :])
+            result.shape = tuple("*" if spans_all or (n == extent and maybe(n > 1)) else n for n, extent in sizes)
             result.dtype = None if operand.dtype == task.output.dtype else operand.dtype
         return result
 
@@ -106,7 +126,11 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
     output = spelt(variant.output, is_for_epilogue=False)
     output.dtype = None if variant.output.dtype == task.output.dtype else variant.output.dtype
     steps = tuple((step.function, *map(_spelt_argument, step.args)) for step in variant.steps)
-    return _WrittenVariant(inputs, output, steps, entry.traits.weight_bytes, tuple(entry.uses))
+    traits = entry.traits
+    expected = tuple(values for values, _ in traits.expected)
+    shares = tuple(share for _, share in traits.expected)
+    uses = tuple(entry.uses)
+    return _WrittenVariant(inputs, output, steps, traits.weight_bytes, uses, expected, shares, traits.checked)
 
 
 def _spelt_argument(arg: StepResult | Argument | Scalar) -> str | float:
@@ -124,7 +148,7 @@ def read_task_file(path: Path) -> Catalog:
         document = {"tasks": document if isinstance(document, list) else [document]}
     is_ours = isinstance(document, dict) and ("tasks" in document or document.get("format") == FORMAT)
     version = document.get("version", VERSION) if is_ours else VERSION
-    if str(version) not in (f"{VERSION}", f"{VERSION}.0"):
+    if str(version).removesuffix(".0") not in map(str, range(1, VERSION + 1)):
         raise InputError(f"{path} has format {version}, and this Strop reads up to {VERSION}. Upgrade Strop.")
     if not is_ours or not isinstance(document.get("tasks"), list):
         raise InputError(f'{path} is not a task file: it has no "tasks" list. `strop tasks MODEL -o FILE` writes one.')
@@ -158,27 +182,91 @@ def add_entry(catalog: Catalog, entry: object) -> None:
     attributes = {key: value for key, value in fields.items() if key not in ("id", "comment")}
     if both := attributes.keys() & _lower_keys(nested).keys():
         raise InputError(f"{min(both)!r} is given twice. Keep one.")
-    task = make_task(kind, [_tensor(spelling) for spelling in inputs], nested | attributes)
+    attributes |= nested
+    expected = attributes.pop("expected", ())
+    task = make_task(kind, [_tensor(spelling) for spelling in inputs], attributes)
     if not variants:
-        catalog.add(standard_variant(task), [], ModelTraits.guess(task))
+        _add_standard_variant(catalog, task, expected)
         return
     try:
         for spelling in msgspec.convert(variants, list[_WrittenVariant], strict=False):
-            catalog.add(_variant(task, spelling), list(spelling.uses), ModelTraits.guess(task, spelling.model_bytes))
+            variant = _variant(task, spelling)
+            catalog.add(variant, list(spelling.uses), _traits(variant, spelling))
     except (InputError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f'a variant does not fit ({error}). Correct it, or remove "variants".') from None
+
+
+def _add_standard_variant(catalog: Catalog, task: Task, expected: object) -> None:
+    """Its symbols are numbered as in any model, so that models find its trials."""
+    variant = standard_variant(task)
+    traits = ModelTraits.guess(task)
+    if variant.is_open:
+        try:
+            sizes = msgspec.convert(expected, tuple[_Values, ...], strict=False)
+            _check_sizes(variant, sizes)
+        except (InputError, ValueError) as error:
+            raise InputError(
+                f'the expected sizes do not fit ({error}). Write them like "expected": [[8], [64]].'
+            ) from None
+        variant, meanings = with_own_symbols(variant)
+        own_sizes = (tuple(value_of(meaning, values) for meaning in meanings) for values in sizes)
+        traits = replace(traits, expected=tuple((values, 1.0) for values in own_sizes))
+    catalog.add(variant, [], traits)
+
+
+def _traits(variant: Variant, spelling: _WrittenVariant) -> ModelTraits:
+    traits = ModelTraits.guess(variant.task, spelling.model_bytes)
+    if not variant.is_open:
+        _check_layout(variant)
+        return traits
+    shares = spelling.shares or [1.0] * len(spelling.expected)
+    if len(shares) != len(spelling.expected):
+        raise ValueError('"shares" needs a number for each entry of "expected"')
+    _check_sizes(variant, spelling.expected)
+    if spelling.checked:
+        _check_sizes(variant, spelling.checked)
+    return replace(traits, expected=tuple(zip(spelling.expected, shares)), checked=spelling.checked)
+
+
+def _check_sizes(variant: Variant, sizes: Sequence[SymbolValues]) -> None:
+    """Raise unless a trial can run an open variant at each of these values of its symbols."""
+    if not sizes:
+        raise ValueError('open sizes need "expected" values')
+    count = 1 + max(number for size in open_sizes_in(variant) for number in symbols_in(size))
+    conditions = variant.task.op.conditions(*variant.task.inputs)
+    for values in sizes:
+        if len(values) < count:
+            raise ValueError(f"{list(values)} needs a value for each of {count} symbols")
+        fixed = variant.at(values)
+        for operand in (*fixed.inputs, fixed.output):
+            check_size(operand.type)
+        if not all(condition.holds(values) for condition in conditions) or not fixed.output.type.size:
+            raise ValueError(f"{variant.task} has no result at {list(values)}")
+        _check_layout(fixed)
+
+
+def _check_layout(variant: Variant) -> None:
+    if _overlaps_itself(variant.output):
+        raise ValueError("the output's strides are too small for its shape")
+
+
+def _dims(spelling: Sequence[Any]) -> tuple[Any, ...]:
+    """Read the strings that name a symbol as formulas."""
+    return tuple(Size(dim) if isinstance(dim, str) and re.search(r"\bn\d", dim) else dim for dim in spelling)
 
 
 def _tensor(spelling: object) -> TensorType:
     fields = _lower_keys(spelling) if isinstance(spelling, dict) else {"shape": spelling}
     shape = fields.get("shape")
     if isinstance(shape, str) and (match := _SIZES.fullmatch(shape.strip())):
-        fields["shape"] = re.findall(r"\d+", match[1])
+        shape = re.findall(r"n?\d+", match[1])
     if "dtype" in fields:
         fields["dtype"] = DType.of(str(fields["dtype"]).strip().lower())
     try:
+        if isinstance(shape, list | tuple):
+            fields["shape"] = _dims(shape)
         return msgspec.convert(fields, TensorType, strict=False)
-    except msgspec.ValidationError:
+    except ValueError:
         raise InputError(f'{spelling!r} is not a shape. Write it like [1, 3, 224, 224] or "1x3x224x224".') from None
 
 
@@ -192,6 +280,7 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
             if broadcast_shapes(shape, task.output.shape) != task.output.shape:
                 raise ValueError(f"shape {list(shape)} is larger than the output")
         rank = len(tensor.shape)
+        given_strides = msgspec.convert(_dims(spelt.strides or ()), tuple[Dim, ...], strict=False)
         dtype = DType.of(spelt.dtype or tensor.dtype)
         named = channels_last(rank) if spelt.layout == "channels_last" else tuple(range(rank))
         order = named if isinstance(spelt.layout, str) else spelt.layout
@@ -202,8 +291,8 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
                 raise ValueError(
                     f"only a float32 activation with {2 * BLOCK}, {3 * BLOCK}... channels can be blocked, not {tensor}"
                 )
-            return Operand(tensor.shape, dtype, spelt.strides or blocked(tensor).strides, block=BLOCK)
-        strides = spelt.strides or dense_strides(tensor.shape, order)
+            return Operand(tensor.shape, dtype, given_strides or blocked(tensor).strides, block=BLOCK)
+        strides = given_strides or dense_strides(tensor.shape, order)
         return Operand(tensor.shape, dtype, strides, spelt.constant)
 
     tensors = [*task.inputs, *[None] * (len(spelling.inputs) - len(task.inputs))]
@@ -217,8 +306,6 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
     _, _, output = variant.define()
     if output.type != variant.output.type or tuple(x.type for x in inputs[: len(task.inputs)]) != task.inputs:
         raise ValueError("its types do not agree")
-    if _overlaps_itself(variant.output):
-        raise ValueError("the output's strides are too small for its shape")
     return variant
 
 

@@ -9,6 +9,7 @@ from strop.errors import InputError
 from strop.graph.layout.strides import channels_last, reads_any_layout
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.dtypes import TENSOR_DTYPES
+from strop.ir.sizes import surely
 from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
 from strop.ops.base import KINDS
@@ -45,8 +46,7 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
     if len(given) < len(attributes):
         raise InputError(f"an attribute is given twice among {', '.join(attributes)}. Keep one.")
     for tensor in inputs:
-        if tensor.dtype not in TENSOR_DTYPES or min(tensor.shape, default=0) < 0 or tensor.size > _LARGEST_TENSOR:
-            raise InputError(f"{tensor} is not a tensor that Strop can tune. Check its sizes and its type.")
+        check_size(tensor)
     if issubclass(op_type, Windowed) and inputs:
         given = _for_every_axis(given, len(inputs[0].shape) - 2)
     for name, field in known.items():
@@ -56,13 +56,19 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
         task = Task(msgspec.convert(given, op_type, strict=False), tuple(inputs))
         if isinstance(task.op, Elementwise) and task.op.function not in FUNCTIONS:
             raise InputError(f"there is no function {task.op.function!r}.{did_you_mean(task.op.function, FUNCTIONS)}")
-        if task.output.size > _LARGEST_TENSOR:
+        if surely(task.output.size > _LARGEST_TENSOR):
             raise InputError(f"an output of {task.output} is too large to tune. Check the sizes and pads.")
     except msgspec.ValidationError as error:
         raise InputError(f"an attribute of {op_type.kind} is wrong: {error}.") from None
     except (ValueError, TypeError, LookupError):
         raise InputError(f"{op_type.kind} cannot take {len(inputs)} input(s) of these shapes. Check them.") from None
     return task
+
+
+def check_size(tensor: TensorType) -> None:
+    is_negative = any(surely(dim < 0) for dim in tensor.shape)
+    if tensor.dtype not in TENSOR_DTYPES or is_negative or surely(tensor.size > _LARGEST_TENSOR):
+        raise InputError(f"{tensor} is not a tensor that Strop can tune. Check its sizes and its type.")
 
 
 def _for_every_axis(given: Mapping[str, object], rank: int) -> dict[str, object]:
