@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 from itertools import product
 from math import inf, log, prod
 from random import Random
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -15,8 +15,10 @@ from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.errors import blaming
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Variant
+from strop.ir.sizes import LARGEST_SIZE
 from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
+from strop.templates.by_size import BySize, combined
 from strop.templates.ranges import choices_in_scope, is_plausible
 from strop.templates.ranking import Choices, algorithms, distinct, ranked
 from strop.templates.template import Schedule, Scope, Template, Workload
@@ -26,6 +28,15 @@ T = TypeVar("T")
 # The error allowed to one layer of a model that `tune` has not checked as a whole. It keeps inside the accuracy budget
 # even if the model magnifies their errors thirty times, as an untrained Inception does.
 UNCHECKED_ERROR = 3e-6
+
+# A default takes another schedule for some sizes if its estimate there is this much lower, and by this many cycles.
+_PART_RATIO = 0.8
+_PART_CYCLES = 20_000
+
+
+class _StoredParts(msgspec.Struct):
+    parts: Annotated[list[Json], msgspec.Meta(min_length=2, max_length=8)]
+    limits: list[Annotated[int, msgspec.Meta(gt=0, le=LARGEST_SIZE)]]
 
 
 def is_tunable(variant: Variant) -> bool:
@@ -46,6 +57,8 @@ def needs_trial(variant: Variant) -> bool:
 
 def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Schedule | None:
     """Read a stored schedule. Returns None if its template is not built in or in `extra`, or its knobs are absurd."""
+    if data.get("template") == BySize.template:
+        return _by_size_from_json(data.get("knobs"))
     for template in (*built_in_templates(), *extra):
         if template.template == data.get("template"):
             try:
@@ -54,6 +67,17 @@ def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Sche
                 return None
             return schedule if is_plausible(schedule) else None
     return None
+
+
+def _by_size_from_json(knobs: object) -> BySize | None:
+    try:
+        stored = msgspec.convert(knobs, _StoredParts)
+    except msgspec.ValidationError:
+        return None
+    plain = (schedule_from_json(part) for part in stored.parts if part.get("template") != BySize.template)
+    parts = tuple(filter(None, plain))
+    is_whole = len(parts) == len(stored.parts) == len(stored.limits) + 1
+    return BySize(parts, tuple(stored.limits)) if is_whole and stored.limits == sorted(stored.limits) else None
 
 
 def _ask(template: type[Template], question: Callable[[Any], T], subject: object) -> T:
@@ -69,7 +93,7 @@ def _applies(template: type[Template], variant: Variant) -> bool:
 
 
 def _checked_estimate(schedule: Schedule, workload: Workload) -> float:
-    cycles = schedule.expected_cycles(workload)
+    cycles = schedule.estimate(workload)
     if not 0 < cycles < inf:
         raise ValueError(f"the estimate of {schedule} is {cycles}, and must be a positive number of cycles")
     return cycles
@@ -96,6 +120,7 @@ class Space:
         self._given_choices = choices
         self._back_end = back_end_of(workload.target)
         self._estimates: dict[Schedule, float] = {}
+        self.estimates_by_size: dict[Schedule, list[float]] = {}  # of all schedules so far, at each of the points
         self._applicable = []
         for template in (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates)):
             is_too_inexact = exact and not template.is_exact
@@ -140,6 +165,8 @@ class Space:
 
     def allows(self, schedule: Schedule) -> bool:
         """Whether a schedule, perhaps of a sibling variant or from a wider search, computes this variant."""
+        if isinstance(schedule, BySize):
+            return self.workload.variant.is_open and all(map(self.allows, schedule.parts))
         return type(schedule) in self._applicable
 
     def is_usual(self, schedule: Schedule, sizes: Sequence[SymbolValues] | None = None) -> bool:
@@ -147,6 +174,8 @@ class Space:
 
         An open variant may have the values for any one of these `sizes`, by default the expected ones.
         """
+        if isinstance(schedule, BySize):
+            return all(self.is_usual(part, sizes) for part in schedule.parts)
         points = [point for point, _ in self.workload.points] if sizes is None else map(self.workload.point, sizes)
         for choices in map(type(schedule).choices, points):
             if all(value in choices[name] for name, value in schedule.knobs.items()):
@@ -169,7 +198,10 @@ class Space:
 
     def estimate(self, schedule: Schedule) -> float:
         if schedule not in self._estimates:
-            self._estimates[schedule] = _ask(type(schedule), partial(_checked_estimate, schedule), self.workload)
+            question = partial(_checked_estimate, schedule)
+            cycles = [_ask(type(schedule), question, point) for point, _ in self.workload.points]
+            self.estimates_by_size[schedule] = cycles
+            self._estimates[schedule] = self.workload.weighted(cycles)
         return self._estimates[schedule]
 
     @cached_property
@@ -248,4 +280,6 @@ def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
 @lru_cache(maxsize=1024)
 def _default_schedule(workload: Workload, exact: bool) -> Schedule:
     choices = {template: knobs for template, knobs in Space(workload, exact).choices.items() if template.can_be_default}
-    return next(s for s in Space(workload, choices=choices).promising if s.is_within(workload, UNCHECKED_ERROR))
+    space = Space(workload, choices=choices)
+    best = next(schedule for schedule in space.promising if schedule.is_within(workload, UNCHECKED_ERROR))
+    return combined(workload, best, space.estimates_by_size, _PART_RATIO, _PART_CYCLES)

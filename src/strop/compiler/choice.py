@@ -23,7 +23,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule, is_tunable
 from strop.compiler.build import code_digest, fits, generator_of
-from strop.compiler.judging import standings_of, was_timed_as_expected
+from strop.compiler.judging import loss_at_other_sizes, standings_of, was_timed_as_expected
 from strop.compiler.neighbours import neighbours
 from strop.compiler.prepare import Options
 from strop.errors import ShapeError
@@ -164,8 +164,8 @@ class _VariantRecords:
         if fastest and (fastest.seconds or math.inf) < _GAIN_AT_OTHER_SIZES * (choice.seconds or 0):
             choice = fastest
         default = default_schedule(self.workload, self.options.exact)
-        is_far_worse = self.space.estimate(choice.schedule) > _WORST_FROM_OTHER_SIZES * self.space.estimate(default)
-        if is_far_worse and self._is_usable(default):
+        loss = loss_at_other_sizes(self.workload, choice.schedule, default, self.own_trials)
+        if loss > _WORST_FROM_OTHER_SIZES and self._is_usable(default):
             return Choice(default, "guess", miss="other_sizes")
         return choice
 
@@ -228,7 +228,7 @@ class _VariantRecords:
             by_id.setdefault(trial.variant, []).append(trial)
         by_id.pop(self.variant.id, None)
         siblings = filter(None, map(self.store.variant, sorted(by_id)))
-        for sibling in sorted(siblings, key=lambda s: (s.inputs[0] != self.variant.inputs[0], -len(by_id[s.id]))):
+        for sibling in sorted(siblings, key=lambda s: (s.inputs[:1] != self.variant.inputs[:1], -len(by_id[s.id]))):
             yield sibling, by_id[sibling.id]
 
     def _from_sibling(self, schedule: Schedule, seconds: float) -> Choice:

@@ -26,6 +26,7 @@ from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
+from strop.templates.by_size import BySize
 from strop.templates.template import knob_text
 
 _RUNNERS_UP = 5
@@ -125,10 +126,23 @@ def documentation(schedule: Schedule) -> str:
     return inspect.cleandoc(next((doc for doc in docs if "\n" in doc), ""))
 
 
+def _knobs(schedule: Schedule) -> tuple[Knob, ...]:
+    if not isinstance(schedule, BySize):
+        return tuple(
+            Knob(k.name, knob_text(getattr(schedule, k.name)), k.metadata["meaning"]) for k in fields(schedule)
+        )
+    knobs = []
+    for sizes, part in zip(schedule.ranges(), schedule.parts):
+        knobs += [Knob("template", part.template, f"the schedule for sizes {sizes}"), *_knobs(part)]
+    return tuple(knobs)
+
+
 def differences(old: Schedule, new: Schedule) -> tuple[str, ...]:
     """Describe each change between two schedules, as in `unroll 1 -> 4`."""
     if old.template != new.template:
         return (f"{old.template} -> {new.template}",)
+    if isinstance(new, BySize):
+        return ("other schedules by size",) if old != new else ()
     pairs = zip(old.knobs.items(), new.knobs.values())
     return tuple(
         f"{name} {knob_text(before)} -> {knob_text(after)}" for (name, before), after in pairs if before != after
@@ -226,9 +240,7 @@ class Explainer:
             seconds=timed.get(schedule),
             algorithm=" ".join(algorithm.split()),
             outline=outline,
-            knobs=tuple(
-                Knob(k.name, knob_text(getattr(schedule, k.name)), k.metadata["meaning"]) for k in fields(schedule)
-            ),
+            knobs=_knobs(schedule),
             default=self._default(workload, timed),
             runners_up=tuple(Alternative(str(other), timed[other], differences(other, schedule)) for other in others),
             trials=len(timed),

@@ -8,7 +8,7 @@ paragraph on the algorithm, then the outline of its loops.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from math import sqrt
@@ -129,6 +129,10 @@ class Workload:
         scale = total / self.mean(lambda point: sqrt(point.work))
         return tuple(share * scale / sqrt(point.work) for point, share in self.points)
 
+    def weighted(self, times: Iterable[float]) -> float:
+        """Return one time for the times at the `points`, by their `weights`."""
+        return sum(time * weight for time, weight in zip(times, self.weights))
+
     @cached_property
     def work(self) -> float:
         """A rough measure of the time of a call with fixed shapes, under any schedule."""
@@ -222,7 +226,7 @@ class Template(ABC):
 
     def expected_cycles(self, workload: Workload) -> float:
         """Return the `estimate` over all the sizes that are expected. The workload may be open."""
-        return sum(self.estimate(point) * weight for (point, _), weight in zip(workload.points, workload.weights))
+        return workload.weighted(self.estimate(point) for point, _ in workload.points)
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Whether its error is within the limit. An exact algorithm is within any."""

@@ -8,7 +8,7 @@ from strop.codegen.space import Space
 from strop.compiler.build import generator_of
 from strop.compiler.judging import standings_of, weighted_seconds
 from strop.compiler.prepare import timing_of
-from strop.records import RecordStore, Standing, Trial
+from strop.records import RecordStore, Standing, Trial, standings
 from strop.records.types import is_mistimed, rounds_of
 from strop.targets import Device
 from strop.templates import Schedule
@@ -39,6 +39,19 @@ class History:
         by_trial = {id(self.trials[schedule]): schedule for schedule in schedules}
         trials = [self.trials[schedule] for schedule in by_trial.values()]
         return {by_trial[id(standing.trial)]: standing for standing in standings_of(self._workload, trials)}
+
+    def seconds_by_size(self) -> dict[Schedule, list[float]]:
+        """Return the time at each expected size, of the schedules that were timed at all of them; the leader first."""
+        trials = [self.trials[schedule] for schedule in self.standings]
+        columns = [
+            {id(standing.trial): standing.seconds for standing in standings(trials, self.timing, sizes=values)}
+            for values in self._workload.sizes
+        ]
+        return {
+            schedule: [column[id(trial)] for column in columns]
+            for schedule, trial in zip(self.standings, trials)
+            if all(id(trial) in column for column in columns)
+        }
 
     def add(self, schedule: Schedule, trial: Trial) -> None:
         """A known trial gains the new measurements, and stays failed once it has failed."""

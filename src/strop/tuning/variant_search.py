@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, zip_longest
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
@@ -29,11 +29,13 @@ from strop.compiler.prepare import Options, timing_of
 from strop.measure.trial import Outcome
 from strop.records import Measurement, RecordStore, Standing, Status, Trial
 from strop.templates import Schedule, Workload
+from strop.templates.by_size import BySize, combined
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.gain import SearchState
 from strop.tuning.history import History
 from strop.tuning.strategies.strategy import Strategy
 
+T = TypeVar("T")
 HistoryCache: TypeAlias = LRUCache["VariantSearch", History]
 
 _MOST_CONTROLS = 3
@@ -41,6 +43,9 @@ _CLOSE = 1.03  # a runner-up within this of the leader's time is timed again...
 _ROUNDS_TO_SETTLE = 4  # ...until it has been in this many rounds
 _LEAST_GAIN = 1.01  # by which a new leader must be faster to count as progress
 _MOST_BORROWED = 3  # leaders of sibling variants, and of an earlier version of the compiler
+# The leader takes another schedule for some sizes if that is this much faster there, and by this many seconds.
+_PART_RATIO = 0.9
+_PART_SECONDS = 3e-6
 _JUDGED_TRIALS = 48  # the fastest, by which the estimate is judged
 _RECENT_TRIALS = 16  # whose cost says what the next will cost
 # A guess at the seconds of a trial, until there is one: building, some runs of the kernel, and choosing and storing.
@@ -60,6 +65,11 @@ def scatter(space: Space, seconds: Mapping[Schedule, float]) -> float:
     fastest = heapq.nsmallest(_JUDGED_TRIALS, seconds, key=seconds.__getitem__)
     ratios = [seconds[schedule] / space.estimate(schedule) for schedule in fastest]
     return float(np.std(np.log(ratios))) if ratios else 0.0
+
+
+def _without_parts(times: Mapping[Schedule, T]) -> dict[Schedule, T]:
+    """Leave out the schedules that consist of others. Strategies know only those that a space lists."""
+    return {schedule: time for schedule, time in times.items() if not isinstance(schedule, BySize)}
 
 
 @dataclass(frozen=True)
@@ -177,8 +187,8 @@ class VariantSearch:
             self._openers_found_at = self.trials
         candidates = [s for s in self._openers if s not in times and s not in self.pending][:count]
         if len(candidates) < count:
-            strategy.learn(times)
-            strategy.pending = frozenset(self.pending)
+            strategy.learn(_without_parts(times))
+            strategy.pending = frozenset(s for s in self.pending if not isinstance(s, BySize))
             candidates = list(dict.fromkeys(candidates + strategy.propose(count)))[:count]
             strategy.seconds.clear()  # it learns them all again for the next round
         self.pending.update(candidates)
@@ -221,9 +231,17 @@ class VariantSearch:
         tried = {type(schedule) for schedule in self.history.trials}
         rough = [t for t in self.space.choices if t not in tried and not t.has_good_estimates()]
         best_of_rough = [next(s for s in self.space.promising if type(s) is template) for template in rough]
-        others = [*self._borrowed_leaders(), default, *best_of_rough]
+        others = [*self._borrowed_leaders(), default, *best_of_rough, *self._leaders_by_size()]
         others = [schedule for schedule in others if self._limits.template in (None, schedule.template)]
         return list(dict.fromkeys([*baselines, *self.space.named, *others]))
+
+    def _leaders_by_size(self) -> list[Schedule]:
+        """Combine the leader with the schedules that clearly beat it at some sizes. The result needs its own trial."""
+        if len(self.workload.points) == 1:
+            return []
+        times = _without_parts(self.history.seconds_by_size())
+        times = {s: row for s, row in times.items() if s.is_within(self.workload, self._limits.error)}
+        return [combined(self.workload, leader, times, _PART_RATIO, _PART_SECONDS) for leader in islice(times, 1)]
 
     def _borrowed_leaders(self) -> list[Schedule]:
         """Take the best outdated trial and each sibling's leader, then their runners-up, and so on."""

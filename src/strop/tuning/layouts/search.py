@@ -149,7 +149,7 @@ class LayoutSearch:
             return own
         if current and baseline and layout != "planar":
             borrowed = self._leader(current, error_limit)
-            if borrowed and borrowed.has_good_estimates() and borrowed.applies(variant):
+            if borrowed and borrowed.has_good_estimates() and Space(workload).allows(borrowed):
                 return borrowed
         default = default_schedule(workload, self._options.exact)
         return default if default.is_within(workload, error_limit) else default_schedule(workload, exact=True)
