@@ -1,11 +1,13 @@
 """Files that Strop has written. They must open in every later release: never write them again.
 
 `v1` is from the first release. `v2` adds automatic schedules, custom operators, layouts and GPUs.
-`v3` has compiled models with a host function. In `v4`, they have open sizes.
+`v3` has compiled models with a host function. In `v4`, models, records and tasks have open sizes.
 """
 
 import pickle
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from strop.targets.host_gpus import devices
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")
+OPEN_SAMPLES = SAMPLES.with_name("v4")
 # Each holds `shipped_model` for two processors.
 COMPILED = {"version 1": SAMPLES.parents[1] / "releases" / "0.1.0", "version 3": SAMPLES.with_name("v3")}
 COMPILED["version 4"] = SAMPLES.with_name("v4")  # with the batch, the image's size and the rows open
@@ -42,6 +45,43 @@ def test_records(name, tmp_path, db):
 
     assert strop.Database(db).merge(sample) == 24
     assert strop.tune("zoo:tiny", trials=2, db=sample if name == "tuning.db" else db, **QUICK).trials == 2
+
+
+def version_of(path):
+    with closing(sqlite3.connect(path)) as connection:
+        return connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_database_of_version_1_is_converted_only_when_it_is_written_to(tmp_path):
+    path = Path(shutil.copy(SAMPLES / "tuning.db", tmp_path / "old.db"))
+    trials = list(strop.Database(path).trials())
+    path.chmod(0o400)
+    assert list(strop.Database(path).trials()) == trials
+    assert path.read_bytes() == (SAMPLES / "tuning.db").read_bytes()
+
+    path.chmod(0o600)
+    assert version_of(path) == 1
+    added = strop.Database(path).merge(OPEN_SAMPLES / "records.jsonl")
+    assert version_of(path) == 2
+    assert list(strop.Database(path).trials())[:-added] == trials
+    assert strop.Database(path).prune(keep=1) > 0
+    with closing(sqlite3.connect(path)) as connection:
+        assert connection.execute("PRAGMA foreign_key_check").fetchall() == []
+
+
+@pytest.mark.parametrize("name", ["tuning.db", "records.jsonl"])
+def test_records_with_open_sizes(name, tmp_path, db):
+    sample = strop.Database(shutil.copy(OPEN_SAMPLES / name, tmp_path / f"old-{name}"))
+    trials = list(sample.trials())
+    assert {schedule_from_json(trial.schedule).template for trial in trials} >= {"matmul", "by_size"}
+    assert all(len({m.sizes for m in trial.measurements}) == 3 for trial in trials)
+    assert {trial.task for trial in trials} <= {task.id for task in strop.tasks(OPEN_SAMPLES / "tasks.json")}
+    assert strop.Database(db).merge(sample) == len(trials) and list(strop.Database(db).trials()) == trials
+
+
+def test_task_file_with_open_sizes(db):
+    assert strop.tune(OPEN_SAMPLES / "tasks.json", trials=3, db=db, **QUICK).failed == {}
+    assert all(m.sizes for trial in strop.Database(db).trials() for m in trial.measurements)
 
 
 def test_task_file():
