@@ -6,7 +6,7 @@ from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.builder import KernelBuilder
+from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.expr import Expr, constant, ravel
 from strop.ir.loops import Pointer, View, ceil_div, round_up
 from strop.ops import MatMul
@@ -15,7 +15,15 @@ from strop.templates import cost, fitted
 from strop.templates.cpu.rows import RowTile
 from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
 from strop.templates.product import row_start
-from strop.templates.register_tile import Blocks, Panels, RegisterTile, Sums, product_cycles, register_tiles
+from strop.templates.register_tile import (
+    Blocks,
+    Panels,
+    PrefetchRange,
+    RegisterTile,
+    Sums,
+    product_cycles,
+    register_tiles,
+)
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import SIDE_BY_SIDE
 
@@ -40,7 +48,7 @@ class SoftmaxOfProduct(Template):
     handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "queries x vectors of keys held in registers")
-    tiles: int = knob([2, 4, 8], "tiles of queries in one block")
+    tiles: int = knob([1, 2, 4], "tiles of queries in one block")
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
 
     @classmethod
@@ -71,7 +79,8 @@ class SoftmaxOfProduct(Template):
                 panel = packed_keys + panels.offset(_matrix_number(keys, head), columns)
                 for tile, _ in blocks.each_tile(k, block):
                     rows = [(*head, query) for query in tile.indices()]
-                    sums = Sums(k, (tile.size, columns.size), panel, panels, None, io.target)
+                    wanted = _share_of_output(io.output, rows, columns)
+                    sums = Sums(k, (tile.size, columns.size), panel, panels, None, io.target, wanted)
                     sums.accumulate(
                         [row_start(queries, row) for row in rows], depth, queries.strides[-1], 0, self.unroll
                     )
@@ -105,6 +114,13 @@ def _packed_keys(k: KernelBuilder, keys: View, panels: Panels) -> Pointer:
             panel = packed + panels.offset(ravel(head, heads), columns)
             panels.copy(k, keys.at(*head, 0, 0), keys.strides[-2:], columns, panel)
     return packed
+
+
+def _share_of_output(output: View, rows: Sequence[Sequence[Expr]], columns: MaskedSpan) -> list[PrefetchRange]:
+    """Return what a tile prefetches of its rows of the output, so that the softmax need not wait to store them."""
+    if output.strides[-2:] != (output.shape[-1], 1):
+        return []
+    return [PrefetchRange(output.at(*rows[0], 0) + columns.start * len(rows), columns.size * len(rows))]
 
 
 def _matrix_number(keys: View, head: Sequence[Expr]) -> Expr:
