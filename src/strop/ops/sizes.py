@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar, TypeAlias
 
 from strop.ir.dtypes import INT64, DType
 from strop.ir.expr import Expr, cast, constant, ravel, where
 from strop.ir.size_code import real_code
-from strop.ir.sizes import Dim, Real
+from strop.ir.sizes import REAL_FUNCTIONS, Dim, Real, maybe
 from strop.ir.tensor import Shape, Tensor, compute
-from strop.ops.base import Op
+from strop.ops.base import Op, require
 
 Formula: TypeAlias = Dim | Real | float  # one element of a tensor that follows from sizes
 
@@ -41,14 +42,16 @@ class FromSizes(Op):
         for item in self.postfix:
             if isinstance(item, str):
                 count = 1 if item in _UNARY else 2
+                require(item in REAL_FUNCTIONS and len(stack) >= count, f"{item!r} has no place in a formula")
                 stack[-count:] = [Real.of(item, *stack[-count:])]
             else:
                 stack.append(item)
         return stack
 
     def define(self, *inputs: Tensor) -> Tensor:
-        dtype = self.dtype
-        elements = [cast(real_code(x, constant) if dtype.is_float else _index(x), dtype) for x in self.formulas]
+        formulas = self.formulas
+        require(len(formulas) == prod(self.shape) > 0, f"shape {list(self.shape)} needs one formula for each element")
+        elements = [cast(self._code(formula), self.dtype) for formula in formulas]
 
         def pick(position: Expr) -> Expr:
             result = elements[-1]
@@ -58,10 +61,10 @@ class FromSizes(Op):
 
         return compute(self.shape, lambda i: pick(ravel(i, self.shape)), self.kind)
 
-
-def _index(formula: Formula) -> Expr:
-    assert not isinstance(formula, Real)
-    return constant(formula, INT64)
+    def _code(self, formula: Formula) -> Expr:
+        if self.dtype.is_float or isinstance(formula, Real):
+            return real_code(formula, constant)
+        return constant(formula, INT64)
 
 
 def _postfix(formula: Formula) -> Iterator[Dim | float | str]:
@@ -84,4 +87,5 @@ class Progression(Op):
     step: Dim = 1
 
     def define(self, *inputs: Tensor) -> Tensor:
+        require(maybe(self.count >= 0), f"a progression cannot have {self.count} elements")
         return compute((self.count,), lambda i: cast(i[0] * self.step + self.start, INT64), self.kind)
