@@ -17,7 +17,7 @@ from strop.errors import (
 if TYPE_CHECKING:
     from strop import backend, extend
     from strop.api.benchmarking import bench
-    from strop.api.compiling import compile, load
+    from strop.api.compiling import compile
     from strop.api.database import Database
     from strop.api.inspecting import doctor, explain, forecast, profile
     from strop.api.reporting import Report, write_report
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from strop.report.forecast import Forecast
     from strop.report.peers.bench import Comparison
     from strop.report.profile import Profile
-    from strop.runtime import Model, TensorInfo
+    from strop.runtime import Model, TensorInfo, load
     from strop.targets import Device
     from strop.tuning.results import Progress, TuneResult
 
@@ -42,7 +42,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that the command line and the workers start without ONNX and LLVM.
 _HOMES = {
     "strop.api.benchmarking": ("bench",),
-    "strop.api.compiling": ("compile", "load"),
+    "strop.api.compiling": ("compile",),
     "strop.api.database": ("Database",),
     "strop.api.running": ("run",),
     "strop.api.inspecting": ("doctor", "explain", "forecast", "profile"),
@@ -58,7 +58,7 @@ _HOMES = {
     "strop.report.explain": ("KernelExplanation", "ModelExplanation"),
     "strop.report.forecast": ("Forecast",),
     "strop.report.profile": ("Profile",),
-    "strop.runtime": ("Model", "TensorInfo"),
+    "strop.runtime": ("Model", "TensorInfo", "load"),
     "strop.targets": ("Device",),
     "strop.tuning.results": ("Progress", "TuneResult"),
 }

@@ -1,4 +1,4 @@
-"""`strop.compile` and `strop.load`."""
+"""`strop.compile`, and the model that a command runs."""
 
 import os
 import warnings
@@ -23,7 +23,7 @@ from strop.frontends.onnx.source import Loaded, load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
-from strop.runtime import Model, load_model
+from strop.runtime import Model, load
 from strop.runtime.file import is_program, read_program
 from strop.system.files import PathLike
 from strop.targets.facts import Facts
@@ -107,15 +107,6 @@ def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str
     if all(entry.dims is not None for entry in declared):
         warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=3)
     return reason
-
-
-def load(path: PathLike, *, threads: int | None = None, target: str | None = None) -> Model:
-    """Load a `.strop` file. It holds native code, so trust it as you would a program.
-
-    threads: by default those that it was compiled for, as far as this machine has them.
-    target: for a GPU's model, the device, such as `opencl:1`; by default one like that which it was compiled for.
-    """
-    return load_model(path, threads, target)
 
 
 def is_compiled(model: Source) -> TypeGuard[PathLike]:

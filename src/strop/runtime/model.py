@@ -110,8 +110,12 @@ def _describe(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo
     return TensorInfo(name, list(shape), str(tensor.dtype))
 
 
-def load_model(path: str | os.PathLike[str], threads: int | None = None, target: str | None = None) -> Model:
-    """With no `threads`, a model takes those it was compiled for, as far as this machine has them."""
+def load(path: PathLike, *, threads: int | None = None, target: str | None = None) -> Model:
+    """Load a `.strop` file. It holds native code, so trust it as you would a program.
+
+    threads: by default those that it was compiled for, as far as this machine has them.
+    target: for a GPU's model, the device, such as `opencl:1`; by default one like that which it was compiled for.
+    """
     program = read_program(path)
     program = back_end_of(target_of(program.manifest)).place(program, target)
     return Model(program, checked_threads(threads, min(program.manifest.threads, default_threads())))

@@ -20,7 +20,7 @@ from typing import TypeAlias
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
 from strop.ir.loops import Array
-from strop.runtime import load_model
+from strop.runtime import load
 
 STROP = "strop"
 REFEREE = "onnxruntime"  # decides who is wrong when Strop and another peer disagree
@@ -55,7 +55,7 @@ PeerLoader: TypeAlias = Callable[[ModuleType, EngineSetup], LoadedEngine]
 
 
 def _load_strop(setup: EngineSetup) -> LoadedEngine:
-    model = load_model(setup.path, threads=setup.threads)
+    model = load(setup.path, threads=setup.threads)
     names = [[output.name] for output in model.get_outputs()]
     return LoadedEngine(importlib.metadata.version(STROP), names, lambda feeds: partial(model.run, None, feeds))
 
