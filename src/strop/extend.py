@@ -36,7 +36,7 @@ from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, constant, lane, with_lanes
 from strop.ir.loops import Packing
-from strop.ir.sizes import equals, greatest, least
+from strop.ir.sizes import equals, greatest, is_open, least, maybe, surely
 from strop.ops import (
     AveragePool,
     Concat,
@@ -112,12 +112,14 @@ __all__ = [
     "graph_pass",
     "greatest",
     "is_float32",
+    "is_open",
     "knob",
     "lane",
     "least",
     "log",
     "matches",
     "maximum",
+    "maybe",
     "minimum",
     "operator",
     "power",
@@ -128,6 +130,7 @@ __all__ = [
     "sigmoid",
     "sin",
     "sqrt",
+    "surely",
     "tanh",
     "where",
     "with_lanes",

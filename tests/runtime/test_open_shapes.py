@@ -20,7 +20,6 @@ from strop.codegen.cpu import machine
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import generator_digest
 from strop.compiler.prepare import Options, prepare
-from strop.ir.sizes import is_open
 from strop.records import Measurement, RecordStore, Trial
 
 W = floats(24, 16)
@@ -75,7 +74,7 @@ def test_a_pass_that_handles_open_sizes_keeps_one_program(tmp_path):
 
     strop.compile(dense(), plugins=look, threads=1).save(tmp_path / "m.strop")
     check(strop.load(tmp_path / "m.strop"), 5)
-    assert [list(map(is_open, shape)) for shape in seen] == [[True, False]]
+    assert [list(map(extend.is_open, shape)) for shape in seen] == [[True, False]]
 
 
 def test_a_node_that_needs_a_number_is_named_once(tmp_path):
