@@ -57,6 +57,19 @@ def test_any_size_runs_in_a_saved_or_pickled_copy_too(model, tmp_path):
             check(copy, rows, columns)
 
 
+def test_damage_to_a_formula_is_refused(model, tmp_path):
+    path = tmp_path / "m.strop"
+    model.save(path)
+    stored = path.read_bytes()
+    starts = [found.end() for found in re.finditer(b'"formula":"', stored)]
+    assert starts
+    for start in (starts[0], starts[-1]):
+        for junk in (b"n9", b"1.", b"((", b"n\0", b"77"):
+            path.write_bytes(stored[:start] + junk + stored[start + 2 :])
+            with pytest.raises(strop.InputError, match="damaged"):
+                strop.load(path)
+
+
 def test_inputs_of_any_kind_and_layout(model):
     feeds = request(4, 3)
     odd = {"a": feeds["a"].astype(">f4"), "b": np.asfortranarray(feeds["b"]), "ids": feeds["ids"].tolist()}

@@ -90,7 +90,7 @@ class SizedRuns:
 
     def _set_memory_limit(self, f: SystemBuilder, address: Expr, nbytes: Expr) -> None:
         with holding(f, address) as handle:
-            allowed = where(within(nbytes, dims.MOST_BYTES), nbytes, dims.MOST_BYTES)  # SIZE_MAX arrives as -1
+            allowed = where(within(nbytes, dims.BYTES_CEILING), nbytes, dims.BYTES_CEILING)  # SIZE_MAX arrives as -1
             f.store(dims_of(handle, self._manifest) + dims.ALLOWED_BYTES, allowed)
         f.return_(c_int(Status.OK))
 

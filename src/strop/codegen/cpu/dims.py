@@ -32,7 +32,7 @@ TOO_LARGE = -2  # beyond what the arithmetic on sizes can hold
 OVER_LIMIT = -3  # NEEDED_BYTES exceeds ALLOWED_BYTES
 FIRST_UNMET = -4  # FIRST_UNMET - n stands for requirement n
 
-MOST_BYTES = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
+BYTES_CEILING = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
 
 
 def shape_slices(tensors: Iterable[TensorType]) -> list[slice]:

@@ -144,19 +144,17 @@ class NativeProgram:
                 self._check_sizes(main, workspace, held)
 
             for number, name, shape, dtype in self._input_slots:
-                array = held.get(name)
-                if sizes is not None or (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
+                array: Any = held.get(name)
+                if type(array) is np.ndarray and array.dtype is dtype and (array.shape == shape or sizes is not None):
                     try:
                         buffers[number] = start = ctypes.addressof(_borrow(array))
                         if not start % dtype.itemsize:
                             continue
                     except TypeError:
                         pass
-                    array = contiguous(held[name])
-                else:
-                    if array is None:
-                        self._checked(held)  # raises, and names what is missing
-                    array = checked_array(name, array, self._inputs[name])
+                elif array is None:
+                    self._checked(held)  # raises, and names what is missing
+                array = checked_array(name, array, self._inputs[name]) if sizes is None else contiguous(array)
                 held[name] = array
                 buffers[number] = address(array)
 
@@ -183,7 +181,7 @@ class NativeProgram:
         return outputs
 
     def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
-        """Have `main` check the inputs' sizes and write the outputs'. What is `held` is then arrays of right types."""
+        """Have `main` check the inputs' sizes and write the outputs'. Afterwards `held` has only arrays."""
         sizes = workspace.dims
         for _, name, words, dtype in self._input_slots:
             array = held.get(name)
@@ -191,8 +189,6 @@ class NativeProgram:
                 if array is None:
                     self._checked(held)  # raises, and names what is missing
                 array = held[name] = checked_open_array(name, array, self._inputs[name].dtype, self._declared[name])
-                if not array.dtype.isnative:
-                    array = held[name] = contiguous(array)
             sizes[words] = array.shape
         sizes[dims.ONLY_SIZES] = 1
         status = main.call(workspace.pool_address, None, sizes)

@@ -13,7 +13,6 @@ import msgspec
 
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.cache import cached_function
-from strop.codegen.cpu.dims import MOST_BYTES
 from strop.codegen.cpu.host import host_object, pool_object
 from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.sizes import SizeWriter
@@ -169,14 +168,14 @@ def _report_sizes(
     for word, dim in enumerate(output_dims, first_output):
         host.store(words + word, sizes.value(dim))
 
-    sizes.refuse_above(scratch_stride, MOST_BYTES / host.threads)
+    sizes.refuse_above(scratch_stride, dims.BYTES_CEILING / host.threads)
     working_bytes = host.let(scratch_offset + host.threads * scratch_stride)
     needed_bytes = working_bytes
     for tensor in (*outline.inputs, *outline.outputs):
-        needed_bytes = host.let(minimum(needed_bytes + sizes.value(tensor.nbytes), MOST_BYTES))
+        needed_bytes = host.let(minimum(needed_bytes + sizes.value(tensor.nbytes), dims.BYTES_CEILING))
     host.store(words + dims.WORKING_BYTES, working_bytes)
     host.store(words + dims.NEEDED_BYTES, needed_bytes)
-    host.return_if(needed_bytes >= MOST_BYTES, dims.TOO_LARGE)
+    host.return_if(needed_bytes >= dims.BYTES_CEILING, dims.TOO_LARGE)
     host.return_if(needed_bytes > host.dim(dims.ALLOWED_BYTES), dims.OVER_LIMIT)
     host.return_if(~equal(host.dim(dims.ONLY_SIZES), 0), OK)
     return maximum(working_bytes, host.dim(dims.KEPT_BYTES))

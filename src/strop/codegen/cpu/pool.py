@@ -25,7 +25,10 @@ _HUGE_PAGE = 2 << 20
 _MOST_BYTES = 1 << 60  # more than any system maps, and little enough that rounding it up cannot overflow
 _MOST_BLOCKS = 1 << 32
 _GROWTH = 4  # a block that is replaced gets addresses for this many times its bytes. They take memory only when used
-_RUNS_BEFORE_SHRINKING = 32  # in a row, each of which needs less than half of a block's peak
+# A block is given back after this many runs in a row that each need less than half of its peak. Growing again costs
+# page faults, so it takes many. If all of them need less than an eighth, it takes fewer.
+_SMALL_RUNS = 128
+_TINY_RUNS = 32
 _END_SHIFT = 32
 MOST_ITEMS = (1 << _END_SHIFT) - 1  # of one stage
 
@@ -62,6 +65,7 @@ class _Block(Structure):
     usable_bytes = Field(INDEX)
     peak_bytes = Field(INDEX)  # the most that was asked of this mapping
     small_runs = Field(INDEX)  # in a row, up to now
+    tiny_runs = Field(INDEX)
 
 
 class _Pool(PoolInterface):
@@ -187,17 +191,21 @@ def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> No
     block = _Block(f.let(pool.block(number).address))
     wanted = maximum(nbytes, 1)
     peak_bytes = f.let(maximum(block.peak_bytes.load(), wanted))
-    is_small = maximum(wanted, _HUGE_PAGE) * 2 < peak_bytes
-    small_runs = f.let(where(is_small, block.small_runs.load() + 1, 0))
-    with f.when((wanted <= block.usable_bytes.load()) & (small_runs < _RUNS_BEFORE_SHRINKING)):
+    least_mapped = maximum(wanted, _HUGE_PAGE)
+    small_runs = f.let(where(least_mapped < peak_bytes // 2, block.small_runs.load() + 1, 0))
+    tiny_runs = f.let(where(least_mapped < peak_bytes // 8, block.tiny_runs.load() + 1, 0))
+    is_worth_keeping = (small_runs < _SMALL_RUNS) & (tiny_runs < _TINY_RUNS)
+    with f.when((wanted <= block.usable_bytes.load()) & is_worth_keeping):
         f.store(block.peak_bytes, peak_bytes)
         f.store(block.small_runs, small_runs)
+        f.store(block.tiny_runs, tiny_runs)
         f.return_(block.start.load())
 
     is_first = f.let(is_null(block.mapping.load()))
     _free_block(f, block)  # before the next is mapped, so that the two never take memory at once
     f.store(block.peak_bytes, wanted)
     f.store(block.small_runs, constant(0))
+    f.store(block.tiny_runs, constant(0))
     with f.when(~is_first):
         # Room to grow keeps the pages that are in use, which a new mapping would have to fault in again.
         start = f.call(_map_block, block.address, wanted * _GROWTH)

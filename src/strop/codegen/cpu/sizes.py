@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import reduce
 from math import prod
 
-from strop.codegen.cpu.dims import MOST_BYTES, TOO_LARGE
+from strop.codegen.cpu.dims import BYTES_CEILING, TOO_LARGE
 from strop.ir.dtypes import FLOAT64
 from strop.ir.expr import Expr, Index, apply, bounds, cast, clamp, constant, equal, maximum
 from strop.ir.host import HostBuilder
@@ -33,9 +33,9 @@ class SizeWriter:
         self._symbols.append(self._host.let(clamp(size, 0, LARGEST_SYMBOL), "size"))
 
     def bind_greatest(self, dims: Iterable[Dim]) -> None:
-        """Let the next symbol stand for the greatest of some dims, kept between 0 and `MOST_BYTES`."""
+        """Let the next symbol stand for the greatest of some dims, kept between 0 and `BYTES_CEILING`."""
         greatest = reduce(maximum, map(self.value, dims))
-        self._symbols.append(self._host.let(clamp(greatest, 0, MOST_BYTES), "size"))
+        self._symbols.append(self._host.let(clamp(greatest, 0, BYTES_CEILING), "size"))
 
     def refuse_above(self, value: Expr, most: Index) -> None:
         is_above = value > most

@@ -247,7 +247,7 @@ class _ModelRequest:
 
         given = [size for shape in self._shapes.values() for size in shape]
         self.dims = [0] * dims.dims_length(manifest)
-        self.dims[dims.ALLOWED_BYTES] = dims.MOST_BYTES
+        self.dims[dims.ALLOWED_BYTES] = dims.BYTES_CEILING
         self.dims[dims.FIRST_SIZE : dims.FIRST_SIZE + len(given)] = given
 
     def refusal(self, status: int, nbytes: int = 0) -> ShapeError:
