@@ -1,11 +1,15 @@
 """Each family of operators is compiled once, and agrees with ONNX Runtime at several sizes."""
 
+import subprocess
+import sys
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from frontends.support import assert_same, floats, make_model, one_node, run_onnxruntime
+from frontends.agreement import integers
+from frontends.support import assert_same, floats, make_model, one_node, run_onnxruntime, run_strop
 from onnx import helper
 
 import strop
@@ -169,3 +173,163 @@ def test_a_whole_factor_repeats_pixels_wherever_it_does_with_fixed_sizes(mode, r
         return read_model(model, Binding(is_open=True)).nodes[-1].op.kind
 
     assert kinds([2, "width"]) == kinds([2, 101]) or mode == "align_corners"
+
+
+def other(*shape):
+    return np.flip(floats(*shape)).copy()
+
+
+def ones(*shape):
+    """A padding mask whose last position is off, if it has several."""
+    return np.broadcast_to(np.arange(shape[-1]) < max(shape[-1] - 1, 1), shape).astype("int32")
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "settings"),
+    [
+        case("InstanceNormalization", lambda x: (x, weights(4), weights(4))),
+        case("GroupNormalization", lambda x: (x, weights(4), weights(4)), num_groups=2, opset=21),
+        case("LayerNormalization", lambda x: (x, other(*x.shape[2:]), other(x.shape[3])), axis=2, outputs="yms"),
+        case("LRN", lambda x: (x.transpose(0, 2, 1, 3).copy(),), size=5),
+        case("Hardmax", lambda x: (x,), axis=2),
+        case("CumSum", lambda x: (x, 3), exclusive=1, reverse=1),
+        case("Det", lambda x: (floats(len(x), x.shape[2], x.shape[2]) / 3,)),
+        case("Einsum", lambda x: (x, other(len(x), x.shape[3], x.shape[3])), equation="bchw,bww->bch"),
+        case(
+            "Einsum", lambda x: (x, other(1 + x.shape[2] % 2 * (len(x) - 1), x.shape[3], 5)), equation="bchw,bwk->bkh"
+        ),
+        case("Conv", lambda x: (x, other(len(x) + 1, 4, (x.shape[2] + 1) // 2, 1))),
+        case("MaxUnpool", lambda x: (x, np.arange(x.size).reshape(x.shape) * 3), kernel_shape=[2, 2], strides=[2, 2]),
+        case(
+            "Col2Im",
+            lambda x: (x.reshape(len(x), 4, x.shape[2] * x.shape[3]), ShapeOf((x.shape[2], x.shape[3] + 1)), [2, 2]),
+            pads=[1, 0, 0, 0],
+            opset=18,
+        ),
+        case("GridSample", lambda x: (x, other(len(x), x.shape[3], 3, 2))),
+        case("GridSample", lambda x: (x, other(len(x), 2, x.shape[2], 2)), padding_mode="reflection", align_corners=1),
+        case("AffineGrid", lambda x: (floats(len(x), 2, 3), ShapeOf(x.shape)), opset=20),
+        case(
+            "RoiAlign",
+            lambda x: (x, np.sort(abs(floats(x.shape[3] - 1, 4))) * 3, integers(0, len(x), x.shape[3] - 1)),
+            output_height=2,
+        ),
+        case(
+            "DeformConv", lambda x: (x, weights(3, 4, 1, 3), other(len(x), 6, *x.shape[2:])), pads=[0, 1] * 2, opset=19
+        ),
+        case("DFT", lambda x: (x[:, 0, :, :1],), onesided=1),
+        case("DFT", lambda x: (floats(len(x), x.shape[2], 2),), inverse=1),
+        case("STFT", lambda x: (floats(len(x), 7 + x.shape[3], 1), 3, weights(8), 8)),
+        case("DynamicQuantizeLinear", lambda x: (x,), outputs="ysz"),
+        case("DequantizeLinear", lambda x: (x.astype("int8"), other(x.shape[2])), axis=2),
+        case(
+            "MatMulInteger",
+            lambda x: (integers(0, 256, *x.shape, dtype="uint8"), np.full((x.shape[3], 2), 255, "uint8")),
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Strop runs this quantised")
+def test_operators_on_images(op, operands, settings):
+    assert_agrees_at([(2, 5, 6), (1, 1, 1), (3, 2, 17)], op, lambda *size: operands(image(*size)), **settings)
+
+
+def with_state(op, gates, steps, batch):
+    parameters = (weights(2, gates * 3, 5), weights(2, gates * 3, 3), weights(2, gates * 6))
+    lengths = integers(1, steps + 1, batch, dtype="int32")
+    return floats(steps, batch, 5), *parameters, *((lengths, other(2, batch, 3)) if op == "GRU" else ())
+
+
+@pytest.mark.parametrize(("op", "gates", "outputs"), [("RNN", 1, "yh"), ("GRU", 3, "yh"), ("LSTM", 4, "yhc")])
+def test_recurrent_layers(op, gates, outputs):
+    settings = {"direction": "bidirectional", "hidden_size": 3, "outputs": outputs}
+    assert_agrees_at([(4, 2), (1, 1), (9, 5)], op, lambda *size: with_state(op, gates, *size), **settings)
+
+
+def with_past(batch, count, past):
+    new = (floats(batch, count, 64), floats(batch, count, 32), other(batch, count, 32))
+    return new, (floats(batch, 2, past, 16), other(batch, 2, past, 16))
+
+
+def standard(batch, count, past, mask=None):
+    new, cache = with_past(batch, count, past)
+    return *new, mask, *cache
+
+
+def multi_head(batch, count, past, mask):
+    new, cache = with_past(batch, count, past)
+    return new[0][..., :32].copy(), *new[1:], None, mask, None, *cache
+
+
+def grouped(batch, count, past):
+    new, cache = with_past(batch, count, past)
+    angles = (np.cos(floats(40, 8)).tolist(), np.sin(floats(40, 8)).tolist())
+    return *new, *cache, np.full(batch, past + count - 1, "int32"), ShapeOf((past + count,), ("int32",)), *angles
+
+
+STANDARD = {"q_num_heads": 4, "kv_num_heads": 2, "opset": 23, "outputs": "ykv"}
+MICROSOFT = {"domain": "com.microsoft", "outputs": "ykv"}
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "settings"),
+    [
+        case("Attention", standard, is_causal=1, **STANDARD),
+        case("Attention", lambda b, n, past: standard(b, n, past, floats(b, 1, n, past + n)), **STANDARD),
+        case(
+            "MultiHeadAttention",
+            lambda b, n, past: multi_head(b, n, past, ones(b, past + n)),
+            num_heads=2,
+            unidirectional=1,
+            **MICROSOFT,
+        ),
+        case(
+            "Attention",
+            lambda b, n, past: (floats(b, n, 8), weights(8, 24), weights(24), np.int32([n] * b + [1] * b * (past > 4))),
+            num_heads=2,
+            domain="com.microsoft",
+        ),
+        case("GroupQueryAttention", grouped, num_heads=4, kv_num_heads=2, do_rotary=1, **MICROSOFT),
+        case(
+            "RotaryEmbedding",
+            lambda b, n, past: (floats(b, 2, n, 8), weights(9, 2), weights(9, 2), integers(0, 9, b, n)),
+            rotary_embedding_dim=4,
+            opset=23,
+        ),
+    ],
+)
+def test_attention_over_prompts_and_growing_caches(op, operands, settings):
+    assert_agrees_at([(2, 5, 0), (2, 1, 4), (1, 1, 0), (1, 7, 9)], op, operands, **settings)
+
+
+@pytest.mark.parametrize("op", ["CumSum", "Hardmax"])
+def test_an_empty_axis_gives_an_empty_result(op):
+    model, requests = open_model(op, [(floats(2, size), *([1] if op == "CumSum" else [])) for size in (0, 3)])
+    (y,) = compile_once(model).run(None, requests[0])
+    assert y.shape == (2, 0)
+
+
+def test_linear_attention_over_no_tokens_keeps_its_state():
+    def operands(count, decays):
+        new = (floats(2, count, 8), other(2, count, 8), floats(2, count, 6))
+        return *new, floats(2, 2, 4, 3), -abs(floats(2, count, decays))
+
+    settings = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "gated", "outputs": "ys", "opset": 27}
+    model, requests = open_model("LinearAttention", [operands(0, 8), operands(3, 2), operands(5, 8)], **settings)
+    compiled = compile_once(model)
+    assert_same(compiled.run(["s"], requests[0]), [requests[0]["in3"]])
+    for feeds in requests[1:]:
+        assert_same(compiled.run(None, feeds), run_strop(model, feeds))
+
+
+def test_a_causal_mask_needs_no_search_for_queries_that_see_nothing():
+    model, _ = open_model("Attention", [standard(1, 2, 3), standard(2, 3, 4)], is_causal=1, **STANDARD)
+    assert "reduce" not in [node.op.kind for node in read_model(model, Binding(is_open=True)).nodes]
+
+
+@pytest.mark.system
+def test_onnxs_own_cases_are_right_with_every_axis_open():
+    script = Path(__file__).parents[2] / "benchmarks" / "conformance.py"
+    done = subprocess.run([sys.executable, script, "--open", "numpy", "--each", "2"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    fixed = {line.split(": ")[1].split("_")[0] for line in done.stdout.splitlines() if line.startswith("fixed: ")}
+    assert fixed <= {"causal", "gathernd", "pack", "unpack"}

@@ -29,7 +29,7 @@ class Cumulative(Op):
         (x,) = inputs
         axis = self.axis
         accumulator = self.accumulator
-        require(0 <= axis < x.rank and x.shape[axis] != 0, f"{x.type} has no elements along axis {axis}")
+        require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
         length = x.shape[axis]
         others = x.shape[:axis] + x.shape[axis + 1 :]
         nothing = constant(-inf, x.dtype) if accumulator == "log_sum_exp" else identity(accumulator, x.dtype)

@@ -10,6 +10,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT64
 from strop.ir.expr import apply, cast, constant, equal, where
 from strop.ir.loops import Array, View
+from strop.ir.sizes import equals
 from strop.ir.tensor import Tensor, placeholder
 from strop.ops.base import require
 from strop.ops.procedure import Procedure
@@ -21,7 +22,7 @@ class Determinant(Procedure):
 
     def define(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"{x.type} does not end in square matrices")
+        require(x.rank >= 2 and equals(x.shape[-1], x.shape[-2]), f"{x.type} does not end in square matrices")
         return placeholder(x.shape[:-2], x.dtype)
 
     def evaluate(self, *arrays: Array) -> Array:

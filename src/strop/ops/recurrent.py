@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 
 from strop.ir.expr import Expr, clamp, constant, where
 from strop.ir.tensor import Indices, Tensor, TensorType, compute, reduce, scan
-from strop.ops.base import Op, require
+from strop.ops.base import Op, require_equal
 from strop.ops.elementwise import FUNCTIONS
 
 Activation: TypeAlias = tuple[str, tuple[float, ...]]  # a function's name and its parameters
@@ -45,7 +45,8 @@ class Recurrent(Op, ABC):
         _, batch, hidden = initial.shape
         width = self.gates * hidden
         shapes = ((steps, batch, width), (hidden, width), (self.parts, batch, hidden), (steps, batch))
-        require(tuple(x.shape for x in inputs[:4]) == shapes, f"the inputs must have shapes {shapes}")
+        for x, shape in zip(inputs, shapes):
+            require_equal(x.shape, shape, f"the inputs must have shapes {shapes}")
 
         def ordered(time: Expr) -> Expr:
             return steps - 1 - time if self.reverse else time

@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, TypeAlias
 
 from strop.ir.dtypes import FLOAT32, FLOAT64
 from strop.ir.expr import Expr, Index, cast, constant, equal, fma, where
-from strop.ir.sizes import Dim, greatest, is_open, least
+from strop.ir.sizes import Dim, greatest, is_open
 from strop.ir.tensor import Indices, Shape, Tensor, compute, reduce
 from strop.ops.base import Op, require, require_equal, require_one_type
-from strop.ops.indexing import data_index
+from strop.ops.indexing import data_index, require_source
 
 CoordinateMode: TypeAlias = Literal[
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
@@ -90,7 +90,8 @@ class Interpolate(Op):
         require_equal(indices.shape, weights.shape, problem)
         require(indices.rank == 2 and indices.shape[1] != 0, problem)
         positions, taps = indices.shape
-        require(0 <= axis < x.rank and least(positions, 1) <= x.shape[axis], f"{x.type} has nothing along axis {axis}")
+        require(0 <= axis < x.rank, f"{x.type} has no axis {axis}")
+        require_source(x.shape[axis], positions, f"{x.type} has nothing along axis {axis}")
 
         def sample(i: Indices, tap: Index) -> Expr:
             return x[*i[:axis], data_index(indices[i[axis], tap], x.shape[axis]), *i[axis + 1 :]]

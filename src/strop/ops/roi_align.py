@@ -11,9 +11,10 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import INDEX, INT64
 from strop.ir.expr import Expr, apply, cast, clamp, constant, maximum, minimum, where, with_lanes
 from strop.ir.loops import Array, View
+from strop.ir.sizes import Dim
 from strop.ir.tensor import Tensor, combine, identity, placeholder
-from strop.ops.base import require, require_one_type
-from strop.ops.indexing import data_index
+from strop.ops.base import require, require_equal, require_one_type
+from strop.ops.indexing import data_index, require_source
 from strop.ops.procedure import Procedure
 
 _CHANNELS = 32  # that share the work of locating a sample
@@ -39,13 +40,15 @@ class RoiAlign(Procedure):
     def define(self, *inputs: Tensor) -> Tensor:
         x, boxes, images = inputs
         require_one_type((x, boxes))
-        fits = x.rank == 4 and images.rank == 1 and boxes.shape == (*images.shape, 4)
-        require(fits, f"boxes {boxes.type} and batch indices {images.type} do not fit the input {x.type}")
-        require(min(x.shape[0], *x.shape[2:]) > 0 or 0 in images.shape, f"{x.type} has nothing to sample")
+        problem = f"boxes {boxes.type} and batch indices {images.type} do not fit the input {x.type}"
+        require(x.rank == 4 and images.rank == 1, problem)
+        require_equal(boxes.shape, (*images.shape, 4), problem)
+        for extent in (x.shape[0], *x.shape[2:]):
+            require_source(extent, images.shape[0], f"{x.type} has nothing to sample")
         require(min(self.cells) > 0 <= self.samples, "the output size must be positive, and the ratio not negative")
         return placeholder((boxes.shape[0], x.shape[1], *self.cells), x.dtype)
 
-    def _most_samples(self, extent: int) -> int:
+    def _most_samples(self, extent: Dim) -> Dim:
         """Return the most samples that fit in the image, however large the box. They are over half a pixel apart."""
         return self.samples or 2 * extent + 8
 
@@ -96,7 +99,7 @@ class RoiAlign(Procedure):
                 value = where((down.count > 0) & (across.count > 0), pooled, 0)
                 k.store(output.at(region, channels.start, row, column), value, output.strides[1])
 
-    def _side(self, k: KernelBuilder, low: Expr, high: Expr, cell: Expr, cells: int, extent: int) -> "_Side":
+    def _side(self, k: KernelBuilder, low: Expr, high: Expr, cell: Expr, cells: int, extent: Dim) -> "_Side":
         size = k.let((high - low if self.half_pixel else maximum(high - low, 1)) / cells)
         count = k.let(constant(self.samples, size.dtype) if self.samples else apply("ceil", size))
         start = k.let(low + cast(cell, size.dtype) * size)
@@ -112,7 +115,7 @@ class RoiAlign(Procedure):
 class _Side:
     """A cell's `count` samples along one axis, of which `taken` from `first` can lie in the image."""
 
-    extent: int
+    extent: Dim
     start: Expr
     step: Expr
     count: Expr

@@ -6,7 +6,7 @@ from typing import ClassVar
 from strop.ir.dtypes import INDEX
 from strop.ir.expr import Expr, cast
 from strop.ir.tensor import Indices, Tensor, reduce
-from strop.ops.base import Op, require, require_one_type
+from strop.ops.base import Op, require, require_equal, require_one_type
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,10 @@ class SamplePoints(Op):
         weights = inputs[2::2]
         require_one_type((x, *weights))
         shape = indices[0].shape
-        fits = len(indices) == len(weights) == x.rank - 2 == len(shape) - 2 and shape[0] == x.shape[0]
-        require(fits and all(table.shape == shape for table in inputs[1:]), f"the points do not fit {x.type}")
+        problem = f"the points do not fit {x.type}"
+        require(len(indices) == len(weights) == x.rank - 2 == len(shape) - 2, problem)
+        for table in inputs[1:]:
+            require_equal(table.shape, (x.shape[0], *shape[1:]), problem)
 
         def term(i: Indices, r: Indices) -> Expr:
             entries = [(i[0], *i[2:], tap) for tap in r]

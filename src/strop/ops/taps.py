@@ -10,9 +10,10 @@ from typing import ClassVar, Literal, TypeAlias
 
 from strop.ir.dtypes import INDEX, INT32
 from strop.ir.expr import Expr, apply, cast, clamp, constant, maximum, minimum, where, within
-from strop.ir.sizes import Dim, greatest, least
+from strop.ir.sizes import Dim, greatest
 from strop.ir.tensor import Indices, Tensor, compute
-from strop.ops.base import Op, require
+from strop.ops.base import Op
+from strop.ops.indexing import require_source
 from strop.ops.reduction import reduce_axes
 
 Filter: TypeAlias = Literal["nearest", "linear", "cubic"]
@@ -39,7 +40,7 @@ class _Taps(Op, ABC):
 
     def locate(self, coordinates: Tensor, i: Indices) -> tuple[Expr, Expr]:
         """Return a tap's pixel, and its distance from the coordinate."""
-        require(least(coordinates.type.size, 1) <= self.extent, "an empty axis cannot be sampled")
+        require_source(self.extent, coordinates.type.size, "an empty axis cannot be sampled")
         at = clamp(coordinates[i[:-1]], -_FARTHEST, _FARTHEST)
         whole = apply("round" if self.filter == "nearest" else "floor", at)
         step = i[-1] - (self.taps - 1) // 2

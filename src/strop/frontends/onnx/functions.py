@@ -8,13 +8,14 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema
 
-from strop.errors import unsupported
+from strop.errors import OpenSizeError, unsupported
 from strop.frontends.onnx.converters import CONVERTERS
 from strop.frontends.onnx.converters.registry import Converter
 from strop.frontends.onnx.order import subgraphs
 from strop.frontends.onnx.refusals import NEWEST_OPSET, check_nesting, invalid
 from strop.graph.limits import check_nodes
-from strop.ir.sizes import is_open
+from strop.ir.sizes import is_open, nominal
+from strop.ir.substitution import has_open_sizes, with_sizes
 from strop.ir.tensor import TensorType
 
 Opsets: TypeAlias = Mapping[str, int]  # by domain; the standard one is ""
@@ -132,6 +133,9 @@ def _standard_body(schema: OpSchema, node: NodeProto, opset: int, inputs: Sequen
         )
     except onnx.shape_inference.InferenceError as error:
         raise invalid(str(error).removeprefix("[ShapeInferenceError] ").rstrip(".")) from None
+    if not body and has_open_sizes(tuple(inputs)):
+        _standard_body(schema, node, opset, with_sizes(tuple(inputs), nominal))  # which refuses what no size would cure
+        raise OpenSizeError("ONNX defines this operator only where more of its inputs' sizes are numbers")
     if not body:
         raise unsupported("this operator with these attributes and types")
     return bytes(body)

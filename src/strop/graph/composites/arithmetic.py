@@ -3,13 +3,12 @@
 from math import prod
 from typing import Literal
 
-import numpy as np
-
 from strop.graph.builder import FLOATS, INTEGERS, GraphBuilder
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64
+from strop.ir.sizes import Dim, Real, is_open, least
 from strop.ir.tensor import Reducer, Shape
-from strop.ops import Reduce
+from strop.ops import Pad, Reduce
 from strop.ops.base import broadcast_shapes, require
 from strop.ops.reduction import ArgExtreme, LogPartition
 
@@ -18,9 +17,7 @@ def add_bias(g: GraphBuilder, x: Value, bias: Value | None) -> Value:
     """Add a bias, if there is one. It may broadcast, but must not make `x` larger."""
     if bias is None:
         return x
-    total = g.apply("add", x, bias)
-    require(total.shape == x.shape, f"{bias.type} is too large to be added to {x.type}")
-    return total
+    return g.apply("add", x, g.fitted(bias, x.shape, f"the bias {bias.type} cannot be broadcast to {x.type}"))
 
 
 def add_channel_bias(g: GraphBuilder, x: Value, bias: Value | None) -> Value:
@@ -30,6 +27,11 @@ def add_channel_bias(g: GraphBuilder, x: Value, bias: Value | None) -> Value:
 
 def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.apply("mul", x, factor)
+
+
+def inverse_root(size: Dim) -> float | Real:
+    """Return `size ** -0.5`, the usual scale of attention's scores."""
+    return Real.of("div", 1.0, Real.of("sqrt", size)) if is_open(size) else float(size**-0.5)
 
 
 def swish(g: GraphBuilder, x: Value, slope: float = 1) -> Value:
@@ -105,11 +107,16 @@ def log_softmax(g: GraphBuilder, x: Value, axes: Shape) -> Value:
 
 def hardmax(g: GraphBuilder, x: Value, axes: Shape) -> Value:
     """Return 1 at the first maximum over some neighbouring axes, and 0 elsewhere."""
-    if not x.type.size:
+    if x.type.size == 0:
         return x
     before = x.shape[: axes[0]]
     count = prod(x.shape[axis] for axis in axes)
     after = x.shape[axes[-1] + 1 :]
-    winners = g.emit(ArgExtreme("max", len(before)), g.reshape(x, (*before, count, *after)))
-    positions = g.constant(np.arange(count).reshape(count, *[1] * len(after)))
+    rows = g.reshape(x, (*before, count, *after))
+    if g.facts.maybe(count < 1):  # an empty row has no maximum, so it gets one element
+        pads = [0] * (2 * len(rows.shape))
+        pads[len(before)] = 1 - least(count, 1)
+        rows = g.emit(Pad(tuple(pads)), rows, g.scalar(0, x.dtype))
+    winners = g.emit(ArgExtreme("max", len(before)), rows)
+    positions = g.reshape(g.positions(count), (count, *[1] * len(after)))
     return g.reshape(g.cast(g.apply("equal", winners, positions), x.dtype), x.shape)

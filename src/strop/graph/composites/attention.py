@@ -12,19 +12,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.graph.builder import FLOATS, GraphBuilder, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, Span, require_dtype
+from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64
+from strop.ir.sizes import Dim, equals, maybe
 from strop.ops import Gather, MatMul, Pad, Reduce, Softmax
-from strop.ops.base import broadcast_shapes, require
+from strop.ops.base import require, require_equal
 
 # One constant for all layers of a model, so that a program stores it once.
 ZERO = Constant.of(np.zeros((), FLOAT32))
 
 
-def split_heads(g: GraphBuilder, x: Value, heads: int) -> Value:
+def split_heads(g: GraphBuilder, x: Value, heads: Dim) -> Value:
     """Turn (batch, sequence, heads * size) into (batch, heads, sequence, size)."""
-    require(len(x.shape) == 3 and heads > 0 and x.shape[2] % heads == 0, f"{x.type} does not hold {heads} heads")
+    problem = f"{x.type} does not hold {heads} heads"
+    require(len(x.shape) == 3 and heads > 0, problem)
+    require(equals(x.shape[2] % heads, 0), problem)
     return g.transpose(g.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
@@ -34,9 +38,9 @@ def merge_heads(g: GraphBuilder, x: Value) -> Value:
     return g.reshape(g.transpose(x, (0, 2, 1, 3)), (batch, sequence, heads * size))
 
 
-def per_sample(g: GraphBuilder, lengths: Value, batch: int) -> Value:
+def per_sample(g: GraphBuilder, lengths: Value, batch: Dim) -> Value:
     """Shape one length for each sample so that it broadcasts over that sample's scores."""
-    fits = lengths.type.size == batch and lengths.dtype.is_integer
+    fits = lengths.dtype.is_integer and equals(lengths.type.size, batch)
     require(fits, f"the lengths {lengths.type} must be one integer for each of {batch} samples")
     return g.reshape(g.cast(lengths, INT64), (batch, 1, 1, 1))
 
@@ -54,10 +58,12 @@ class Mask:
         self.dtype = queries.dtype
         self.bias: Value | None = None
         self.allowed: Value | None = None
+        self._may_hide_all = False  # whether `allowed` may leave a query without any key
 
     def _combine(self, function: str, earlier: Value | None, part: Value) -> Value:
-        fits = broadcast_shapes(part.shape, self.shape) == self.shape
-        require(fits, f"the mask {part.type} is larger than the scores {list(self.shape)}")
+        part = self._g.fitted(
+            part, self.shape, f"the mask {part.type} cannot be broadcast to the scores {list(self.shape)}"
+        )
         part = self._g.reshape(part, (1,) * (4 - len(part.shape)) + part.shape)
         return part if earlier is None else self._g.apply(function, earlier, part)
 
@@ -71,12 +77,13 @@ class Mask:
         combined = self._combine("and", self.allowed, allowed)
         if not self._g.is_all_true(allowed):
             self.allowed = combined
+            self._may_hide_all = True
 
     def allow_first(self, lengths: Value) -> None:
         """Hide the keys beyond each sample's length, which comes from `per_sample`."""
         self.allow(self._g.apply("less", self._g.positions(self.shape[3]), lengths))
 
-    def allow_window(self, offset: Value | int, before: int | None, after: int | None) -> None:
+    def allow_window(self, offset: Value | Dim, before: int | None, after: int | None) -> None:
         """Let query i see only the keys from `i + offset - before` to `i + offset + after`. None sets no bound.
 
         A causal mask is `allow_window(0, None, 0)`.
@@ -86,10 +93,17 @@ class Mask:
         keys = g.positions(key_count)
         queries = g.apply("add", g.reshape(g.positions(query_count), (query_count, 1)), offset)
         widest = query_count + key_count  # a wider window hides nothing, and could overflow
-        if before is not None and before < widest:
+        last_key = key_count - 1
+        # The least and the greatest `i + offset`.
+        low, high = (-widest, widest) if isinstance(offset, Value) else (offset, query_count - 1 + offset)
+        # A query sees the first key if nothing limits its window on the left, or else the key at its own position.
+        reaches_keys = before is None or (before >= 0 and g.facts.surely(high <= last_key))
+        may_hide_all = self.allowed is not None or not g.facts.surely(low >= 0) or not reaches_keys
+        if before is not None and maybe(before < widest) and g.facts.maybe(high - before > 0):
             self.allow(g.apply("less_or_equal", g.apply("sub", queries, before), keys))
-        if after is not None and after < widest:
+        if after is not None and maybe(after < widest) and g.facts.maybe(low + after < last_key):
             self.allow(g.apply("less_or_equal", keys, g.apply("add", queries, after)))
+        self._may_hide_all = self._may_hide_all and may_hide_all
 
     def sees_any_key(self) -> Value | None:
         """Return a bool for each query, or None if all are known to see a key."""
@@ -97,7 +111,7 @@ class Mask:
         visible = self.allowed
         if self.bias is not None:
             visible = self._combine("and", visible, g.apply("not", g.apply("equal", self.bias, -math.inf)))
-        if visible is None:
+        if visible is None or (self.bias is None and not self._may_hide_all):
             return None
         rows = g.emit(Reduce("max", (3,)), visible)
         return None if g.is_all_true(rows) else rows
@@ -119,8 +133,11 @@ def attend(
     """
     batch, heads, _, size = require_dtype(queries, FLOATS).shape
     key_heads = keys.shape[1]
-    fits = keys.shape[:3] == values.shape[:-1] and keys.shape[0] == batch and key_heads > 0 and heads % key_heads == 0
-    require(fits, f"queries {queries.type}, keys {keys.type} and values {values.type} do not fit one another")
+    problem = f"queries {queries.type}, keys {keys.type} and values {values.type} do not fit one another"
+    require_equal(keys.shape[:3], values.shape[:-1], problem)
+    require(equals(keys.shape[0], batch), problem)
+    require(key_heads > 0, problem)
+    require(equals(heads % key_heads, 0), problem)
 
     def grouped(x: Value) -> Value:
         """Queries that share a head of keys get an axis of their own, along which the keys broadcast."""
@@ -133,7 +150,7 @@ def attend(
         return g.reshape(x, (batch, heads, *x.shape[-2:]))
 
     products = g.emit(MatMul(), grouped(queries), grouped(g.transpose(keys, (0, 1, 3, 2))))
-    scaled = g.apply("mul", products, size**-0.5 if scale is None else scale)
+    scaled = g.apply("mul", products, inverse_root(size) if scale is None else scale)
     capped = g.apply("mul", g.apply("tanh", g.apply("div", scaled, cap)), cap) if cap > 0 else scaled
     masked = capped if mask.bias is None else g.apply("add", capped, grouped(mask.bias))
     if mask.allowed is not None:
@@ -153,7 +170,7 @@ def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
     return new if past is None or 0 in past.shape[2:3] else g.concat([past, new], 2)
 
 
-def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: int) -> Value:
+def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: Dim) -> Value:
     """Return a cache of `capacity` tokens: each sample's past up to its `start`, then its new tokens, then zeros."""
     batch, heads, count, size = new.shape
     offsets = g.apply("sub", g.reshape(g.positions(capacity), (capacity, 1)), start)
@@ -162,19 +179,20 @@ def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Val
     table = g.reshape(g.transpose(new, (0, 2, 1, 3)), (batch * count, heads, size))
     placed = g.transpose(g.emit(Gather(0), table, rows), (0, 2, 1, 3))
     placed = g.apply("where", g.apply("less", offsets, count), placed, ZERO)
-    if past is None or not past.shape[2]:
+    if past is None or past.shape[2] == 0:
         return placed
-    require(past.shape == (batch, heads, past.shape[2], size), f"the past {past.type} does not fit {new.type}")
+    require_equal(past.shape, (batch, heads, past.shape[2], size), f"the past {past.type} does not fit {new.type}")
     spare = capacity - past.shape[2]
-    if spare:
+    if spare != 0:
         past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, ZERO)
     return g.apply("where", g.apply("less", offsets, 0), past, placed)
 
 
 def look_up_angles(g: GraphBuilder, cos: Value, sin: Value, positions: Value) -> tuple[Value, Value]:
     """Return the rows of two tables, (positions, pairs), for tokens at the given positions."""
-    fits = len(cos.shape) == 2 and cos.shape == sin.shape and positions.dtype.is_integer
-    require(fits, f"cosines {cos.type} and sines {sin.type} cannot be looked up by {positions.type}")
+    problem = f"cosines {cos.type} and sines {sin.type} cannot be looked up by {positions.type}"
+    require(len(cos.shape) == 2 and positions.dtype.is_integer, problem)
+    require_equal(cos.shape, sin.shape, problem)
     g.check_between(positions, 0, cos.shape[0] - 1, "position")
     return g.emit(Gather(0), cos, positions), g.emit(Gather(0), sin, positions)
 
@@ -185,14 +203,17 @@ def rotary_embedding(g: GraphBuilder, x: Value, cos: Value, sin: Value, interlea
     Feature i is paired with `i + pairs` or, if `interleaved`, with its neighbour.
     """
     batch, _, sequence, size = require_dtype(x, FLOATS).shape
-    fits = len(cos.shape) == 3 and cos.shape == sin.shape and cos.shape[0] in (1, batch) and cos.shape[1] == sequence
-    require(fits and 2 * cos.shape[2] <= size, f"cosines {cos.type} and sines {sin.type} do not fit heads {x.type}")
+    problem = f"cosines {cos.type} and sines {sin.type} do not fit heads {x.type}"
+    require_equal(cos.shape, sin.shape, problem)
+    require(len(cos.shape) == 3 and equals(cos.shape[1], sequence), problem)
     pairs = cos.shape[2]
+    require(2 * pairs <= size, problem)
+    cos, sin = (g.fitted(table, (batch, sequence, pairs), problem) for table in (cos, sin))
     # With an axis for the two of a pair, the rotation is x * cos + swapped * (-sin, sin), and nothing is joined.
     pair_axis = 4 if interleaved else 3
     feature_shape = (pairs, 2) if interleaved else (2, pairs)
     angle_shape = (pairs, 1) if interleaved else (1, pairs)
-    paired = g.reshape(g.slice(x, {3: range(2 * pairs)}), (*x.shape[:3], *feature_shape))
+    paired = g.reshape(g.slice(x, {3: Span(0, 2 * pairs)}), (*x.shape[:3], *feature_shape))
     cos, sin = (g.reshape(table, (table.shape[0], 1, sequence, *angle_shape)) for table in (cos, sin))
     signs = g.constant(np.array([-1, 1], x.dtype).reshape((1, 2) if interleaved else (2, 1)))
     swapped = g.slice(paired, {pair_axis: range(1, -1, -1)})
@@ -200,4 +221,4 @@ def rotary_embedding(g: GraphBuilder, x: Value, cos: Value, sin: Value, interlea
     rotated = g.reshape(g.apply("add", g.apply("mul", paired, cos), across), (*x.shape[:3], 2 * pairs))
     if 2 * pairs == size:
         return rotated
-    return g.concat([rotated, g.slice(x, {3: range(2 * pairs, size)})], 3)
+    return g.concat([rotated, g.slice(x, {3: Span(2 * pairs, size - 2 * pairs)})], 3)

@@ -7,8 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from strop.errors import InputError
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, Span
 from strop.graph.graph import Value
+from strop.ir.sizes import Dim, broadcasts_to, equals, maybe, nominal
 from strop.ops import MatMul, Reduce
 from strop.ops.base import require
 
@@ -25,7 +26,7 @@ class _Term(NamedTuple):
     labels: list[str]  # one for each axis
 
     @property
-    def extents(self) -> dict[str, int]:
+    def extents(self) -> dict[str, Dim]:
         return dict(zip(self.labels, self.value.shape))
 
 
@@ -68,10 +69,11 @@ def _diagonal(g: GraphBuilder, term: _Term) -> _Term:
         same = [axis for axis, other in enumerate(labels) if other == label]
         rest = [axis for axis, other in enumerate(labels) if other != label]
         size = x.shape[same[0]]
-        require(all(x.shape[axis] == size for axis in same), f"the axes {label!r} of {term.value.type} differ in size")
-        flat = g.reshape(g.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), size ** len(same)])
-        step = sum(size**power for power in range(len(same)))
-        x = g.slice(flat, {len(rest): range(0, size * step, step)})
+        for axis in same:
+            require(equals(x.shape[axis], size), f"the axes {label!r} of {term.value.type} differ in size")
+        flat = g.reshape(g.transpose(x, rest + same), [*(x.shape[axis] for axis in rest), prod([size] * len(same))])
+        step = sum(prod([size] * power) for power in range(len(same)))
+        x = g.slice(flat, {len(rest): Span(0, size, step)})
         labels = [*(labels[axis] for axis in rest), label]
     return _Term(x, labels)
 
@@ -82,6 +84,25 @@ def _summed(g: GraphBuilder, term: _Term, kept: Collection[str]) -> _Term:
     total = g.emit(Reduce("sum", axes), term.value) if axes else term.value
     labels = [label for label in term.labels if label in kept]
     return _Term(g.reshape(total, [term.extents[label] for label in labels]), labels)
+
+
+def _common_extents(g: GraphBuilder, terms: Sequence[_Term]) -> dict[str, Dim]:
+    """Return the extent to which the axes of each label broadcast."""
+    extents: dict[str, Dim] = {}
+    for term in terms:
+        for label, size in term.extents.items():
+            earlier = extents.get(label, 1)
+            fits = maybe(broadcasts_to(size, earlier)) or maybe(broadcasts_to(earlier, size))
+            require(fits, f"axis {label!r} has sizes {earlier} and {size}")
+            (extents[label],) = g.common_shape((earlier,), (size,))
+    return extents
+
+
+def _fitted(g: GraphBuilder, term: _Term, extents: dict[str, Dim]) -> _Term:
+    """Give each axis its label's extent, or drop it if it is broadcast in every run."""
+    shape = tuple(extents[label] for label in term.labels)
+    term = _Term(g.fitted(term.value, shape, f"{term.value.type} does not fit the other operands"), term.labels)
+    return _summed(g, term, [label for label, size in term.extents.items() if size == extents[label]])
 
 
 def _product(g: GraphBuilder, a: _Term, b: _Term, kept: Sequence[str]) -> _Term:
@@ -109,11 +130,8 @@ def einsum(g: GraphBuilder, equation: str, operands: Sequence[Value]) -> Value:
     """Return `numpy.einsum(equation, *operands)`. The pair whose product is smallest is multiplied first."""
     terms, output = _parse(equation.replace(" ", ""), operands)
     terms = [_diagonal(g, term) for term in terms]
-    extents: dict[str, int] = {}
-    for label, size in (axis for term in terms for axis in term.extents.items() if axis[1] != 1):
-        require(extents.setdefault(label, size) == size, f"axis {label!r} has sizes {extents[label]} and {size}")
-    # An axis that is broadcast is as good as absent.
-    terms = [_summed(g, t, [x for x, size in t.extents.items() if size == extents.get(x, 1)]) for t in terms]
+    extents = _common_extents(g, terms)
+    terms = [_fitted(g, term, extents) for term in terms]
 
     def needed_after(pair: tuple[int, int]) -> list[str]:
         later = [label for number, term in enumerate(terms) if number not in pair for label in term.labels]
@@ -121,7 +139,7 @@ def einsum(g: GraphBuilder, equation: str, operands: Sequence[Value]) -> Value:
 
     def result_size(pair: tuple[int, int]) -> int:
         present = terms[pair[0]].extents | terms[pair[1]].extents
-        return prod(present.get(label, 1) for label in needed_after(pair))
+        return nominal(prod(present.get(label, 1) for label in needed_after(pair)))
 
     while len(terms) > 1:
         pair = min(combinations(range(len(terms)), 2), key=result_size)

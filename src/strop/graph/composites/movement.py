@@ -10,7 +10,7 @@ import numpy as np
 from strop.graph.builder import NUMBERS, GraphBuilder, Span, require_dtype
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, INT32, DType
-from strop.ir.loops import ceil_div
+from strop.ir.loops import ceil_div, dense_strides
 from strop.ir.sizes import (
     LARGEST_SYMBOL,
     Dim,
@@ -88,7 +88,7 @@ def _cancelled(g: GraphBuilder, old: Sequence[Dim], new: Sequence[Dim]) -> tuple
     total = g.facts.simplified(prod(old))
     rest = g.facts.simplified(prod(new))
     for size in map(g.facts.simplified, filter(is_open, (*new, *old))):
-        if is_open(size):
+        if is_open(size) and 0 not in (total, rest):
             factor = size // gcd(*terms_of(size).values())
             less_total = exact_quotient(total, factor)
             less_rest = exact_quotient(rest, factor)
@@ -275,13 +275,14 @@ def fold_blocks(g: GraphBuilder, x: Value, window: Conv, image: Shape, block: Sh
     """
     counts = window.positions(image, block)
     padded = window.padded_extents(image)
-    fits = len(x.shape) == 3 and x.shape[1] % prod(block) == 0 and x.shape[2] == prod(counts)
-    require(fits, f"{x.type} does not hold {prod(counts)} blocks of {list(block)}")
+    problem = f"{x.type} does not hold {prod(counts)} blocks of {list(block)}"
+    require(len(x.shape) == 3 and equals(x.shape[1] % prod(block), 0), problem)
+    require(equals(x.shape[2], prod(counts)), problem)
     planes = (x.shape[0], x.shape[1] // prod(block))
-    grid = np.indices((*block, *counts), sparse=True)
-    axes = zip(grid[: len(image)], window.dilations, grid[len(image) :], window.strides)
-    pixels = np.ravel_multi_index([tap * dilation + at * stride for tap, dilation, at, stride in axes], padded).ravel()
-    updates = g.reshape(x, (*planes, pixels.size))
-    y = scatter_on_zeros(g, (*planes, prod(padded)), g.constant(pixels), updates, "add")
-    inside = {2 + axis: range(start, start + size) for axis, (start, size) in enumerate(zip(window.pads, image))}
+    pixels = g.sizes(0)  # where each element of each block lies in the padded image: (*block, *counts)
+    for extent, step, pitch in zip(block + counts, window.dilations + window.strides, dense_strides(padded) * 2):
+        pixels = g.apply("add", g.reshape(pixels, (*pixels.shape, 1)), g.positions(extent, step=step * pitch))
+    updates = g.reshape(x, (*planes, pixels.type.size))
+    y = scatter_on_zeros(g, (*planes, prod(padded)), g.reshape(pixels, (pixels.type.size,)), updates, "add")
+    inside = {2 + axis: Span(start, size) for axis, (start, size) in enumerate(zip(window.pads, image))}
     return g.slice(g.reshape(y, (*planes, *padded)), inside)

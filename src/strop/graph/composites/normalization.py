@@ -3,21 +3,20 @@
 import math
 from typing import Literal
 
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, Span
 from strop.graph.composites.arithmetic import norm, raised
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64
+from strop.ir.sizes import equals, range_of
 from strop.ir.tensor import Shape
 from strop.ops import Normalize, Pad, Reduce
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 
 
 def scale_and_shift(g: GraphBuilder, x: Value, scale: Value, bias: Value | None) -> Value:
-    y = g.apply("mul", x, scale)
-    if bias is not None:
-        y = g.apply("add", y, bias)
-    require(y.shape == x.shape, f"the scale or the bias is larger than the input {x.type}")
-    return y
+    problem = f"the scale or the bias cannot be broadcast to the input {x.type}"
+    y = g.apply("mul", x, g.fitted(scale, x.shape, problem))
+    return y if bias is None else g.apply("add", y, g.fitted(bias, x.shape, problem))
 
 
 def layer_norm(
@@ -60,13 +59,13 @@ def group_norm(
     in_double: bool = False,
 ) -> Value:
     """Normalise groups of channels of (batch, channels, *spatial). The scale and bias have a value for `each`."""
-    fits = len(x.shape) >= 2 and groups > 0 and x.shape[1] % groups == 0
+    fits = len(x.shape) >= 2 and groups > 0 and equals(x.shape[1] % groups, 0)
     require(fits, f"the channels of {x.type} cannot be divided into {groups} groups")
     batch, channels, *spatial = x.shape
     count = groups if each == "group" else channels
 
     def by_group(values: Value, role: str) -> Value:
-        require(values.shape == (count,), f"the {role} {values.type} needs one value for each {each} of {x.type}")
+        require_equal(values.shape, (count,), f"the {role} {values.type} needs one value for each {each} of {x.type}")
         return g.reshape(values, (1, groups, count // groups, *[1] * len(spatial)))
 
     grouped = g.reshape(x, (batch, groups, channels // groups, *spatial))
@@ -93,7 +92,8 @@ def batch_norm(
 
     def shaped(values: Value, role: str) -> Value:
         values = g.cast(values, x.dtype)
-        if per_element and values.shape == x.shape[1:]:
+        if per_element and len(values.shape) == len(x.shape) - 1:
+            require_equal(values.shape, x.shape[1:], f"the {role} {values.type} does not fit a sample of {x.type}")
             return g.reshape(values, (1, *values.shape))
         return g.per_channel(values, x, role)
 
@@ -122,11 +122,12 @@ def local_response_norm(g: GraphBuilder, x: Value, size: int, alpha: float, beta
     rank = len(x.shape)
     require(rank >= 2 and size > 0, f"a window of {size} channels does not fit {x.type}")
     channels = x.shape[1]
-    before = min((size - 1) // 2, channels)
-    after = min(size // 2, channels)
+    _, most_channels = range_of(channels)
+    before = min((size - 1) // 2, most_channels)
+    after = min(size // 2, most_channels)
     pads = (0, before, *[0] * (rank - 1), after, *[0] * (rank - 2))
     squares = g.emit(Pad(pads), g.apply("mul", x, x), g.scalar(0, x.dtype))
-    total, *others = (g.slice(squares, {1: range(at, at + channels)}) for at in range(before + after + 1))
+    total, *others = (g.slice(squares, {1: Span(at, channels)}) for at in range(before + after + 1))
     for other in others:
         total = g.apply("add", total, other)
     base = g.apply("add", g.apply("mul", total, alpha / size), bias)

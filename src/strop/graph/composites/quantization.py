@@ -14,8 +14,9 @@ from strop.graph.builder import INTEGERS, GraphBuilder, normalize_axis, require_
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8, DType
 from strop.ir.loops import Array, ceil_div
+from strop.ir.sizes import equals, is_open
 from strop.ops import Conv, Gather, Reduce
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 
 _WARNING = "Strop runs this quantised model in float32, so it is no faster or smaller than the float model"
 _EXACT = 2**24  # float32 holds every whole number up to this
@@ -28,9 +29,8 @@ def centred(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
     if zero is None:
         return g.cast(x, FLOAT32)
     require(zero.dtype == x.dtype, f"the zero point of {x.type} has type {zero.dtype}")
-    result = g.apply("sub", g.cast(x, FLOAT32), g.cast(zero, FLOAT32))
-    require(result.shape == x.shape, f"the zero point {zero.type} does not fit {x.type}")
-    return result
+    zero = g.fitted(zero, x.shape, f"the zero point {zero.type} does not fit {x.type}")
+    return g.apply("sub", g.cast(x, FLOAT32), g.cast(zero, FLOAT32))
 
 
 def to_integers(g: GraphBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:
@@ -52,16 +52,21 @@ def along_axis(g: GraphBuilder, parameter: Value, x: Value, axis: int, block: in
 
     It holds one value for all of `x`, one for each position of `axis`, or one for each `block` of positions.
     """
-    if parameter.type.size == 1 and len(parameter.shape) <= 1:
+    rank = len(x.shape)
+    is_open_vector = len(parameter.shape) == 1 and is_open(parameter.shape[0])
+    if parameter.shape in ((), (1,)) or (is_open_vector and axis not in range(-rank, rank)):
         return g.reshape(parameter, ())
-    axis = normalize_axis(axis, len(x.shape))
+    axis = normalize_axis(axis, rank)
     before = x.shape[:axis]
     extent = x.shape[axis]
     after = x.shape[axis + 1 :]
     shape = (*before, ceil_div(extent, block), *after) if block > 0 else (extent,)
-    require(parameter.shape == shape, f"a scale or zero point of {x.type} must be {list(shape)}, not {parameter.type}")
+    problem = f"a scale or zero point of {x.type} must be {list(shape)}, not {parameter.type}"
+    if is_open_vector and block == 0:  # a run may give one value
+        parameter = g.broadcast_to(parameter, shape, problem)
+    require_equal(parameter.shape, shape, problem)
     if block > 0:
-        return g.emit(Gather(axis), parameter, g.constant(np.arange(extent) // block))
+        return g.emit(Gather(axis), parameter, g.apply("div", g.positions(extent), block))
     return g.reshape(parameter, (*[1] * len(before), extent, *[1] * len(after)))
 
 
@@ -103,23 +108,23 @@ def requantize(g: GraphBuilder, sums: Value, x_scale: Value, weight_scale: Value
     scale = per_row(g, scale)
     zero = per_row(g, zero)
     factor = g.apply("div", g.apply("mul", x_scale, weight_scale), scale)
-    result = to_integers(g, g.apply("mul", sums, factor), zero, zero.dtype)
-    require(result.shape == sums.shape, f"the scales do not fit the result {sums.type}")
-    return result
+    factor, zero = (g.fitted(x, sums.shape, f"the scales do not fit the result {sums.type}") for x in (factor, zero))
+    return to_integers(g, g.apply("mul", sums, factor), zero, zero.dtype)
 
 
 def scaled_matmul(g: GraphBuilder, a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
     """Return the product of two `centred` operands as real numbers."""
     sums = g.matmul(a, b)
-    y = g.apply("mul", g.apply("mul", sums, a_scale), b_scale)
-    require(y.shape == sums.shape, f"the scales do not fit the product {sums.type}")
-    return y
+    problem = f"the scales do not fit the product {sums.type}"
+    a_scale, b_scale = (g.fitted(scale, sums.shape, problem) for scale in (a_scale, b_scale))
+    return g.apply("mul", g.apply("mul", sums, a_scale), b_scale)
 
 
 def _magnitudes(g: GraphBuilder, weights: Value) -> Array:
-    """Return an upper bound on the magnitude of each centred weight."""
+    """Return an upper bound on the magnitude of each centred weight. An open axis gets one entry."""
     known = g.contents(weights)
-    return np.broadcast_to(_BYTE_RANGE, weights.shape) if known is None else np.abs(known)
+    shape = [1 if is_open(size) else size for size in weights.shape]
+    return np.broadcast_to(_BYTE_RANGE, shape) if known is None else np.abs(known)
 
 
 def _exact_depth(g: GraphBuilder, b: Value, axis: int) -> int:
@@ -134,10 +139,12 @@ def _exact_depth(g: GraphBuilder, b: Value, axis: int) -> int:
 def integer_matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
     """Return the exact int32 product of `centred` bytes. A long sum is cut into parts that float32 holds exactly."""
     axis = max(len(b.shape) - 2, 0)
-    fits = bool(b.shape) and a.shape[-1:] == b.shape[axis : axis + 1]
+    fits = bool(a.shape and b.shape) and equals(a.shape[-1], b.shape[axis])
     require(fits, f"{a.type} cannot be multiplied by {b.type}")
-    total = b.shape[axis]
-    depth = _exact_depth(g, b, axis) if b.type.size else total
+    total = g.facts.simplified(b.shape[axis])
+    if is_open(total):  # the number of parts would not be known
+        return g.matmul(g.cast(a, INT32), g.cast(b, INT32))
+    depth = _exact_depth(g, b, axis) if b.type.size != 0 else total
     sides = [(a, b)]
     if depth < total:
         cuts = [range(total)[start : start + depth] for start in range(0, total, depth)]
@@ -149,7 +156,8 @@ def integer_matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
 def integer_conv(g: GraphBuilder, op: Conv, x: Value, weights: Value) -> Value:
     """Return the exact int32 convolution of `centred` bytes. It runs in float32 if no sum can be too large for that."""
     largest = _magnitudes(g, weights).sum(tuple(range(1, len(weights.shape)))).max(initial=0)
-    dtype = FLOAT32 if largest <= _EXACT // _BYTE_RANGE else INT32
+    is_bounded = not any(map(is_open, weights.shape[1:])) and largest <= _EXACT // _BYTE_RANGE
+    dtype = FLOAT32 if is_bounded else INT32
     sums = g.emit(replace(op, whole_numbers=True), g.cast(x, dtype), g.cast(weights, dtype))
     return g.cast(sums, INT32)
 

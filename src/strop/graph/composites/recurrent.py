@@ -6,11 +6,13 @@ from math import prod
 
 import numpy as np
 
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, Span
+from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT32, INT64
+from strop.ir.dtypes import BOOL, FLOAT32, INT64
+from strop.ir.sizes import Dim, equals, is_open, least, maybe
 from strop.ops.associate import Associate
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 from strop.ops.recurrent import Gru, Recurrent
 
 
@@ -61,23 +63,25 @@ def recurrent_layer(
         sequences.append(_part(g, states, 1, 0))
         finals.append(g.pick(states, 0, 0 if cell.reverse else steps - 1))
 
-    y = _zero_unless(g, g.reshape(is_valid, (steps, 1, batch, 1)), g.concat(sequences, 1))
-    # A sample of length 0 ends in a state of zeros, as in ONNX Runtime.
-    has_begun = g.reshape(g.pick(is_valid, 0, 0), (batch, 1))
+    y = g.concat(sequences, 1)
     last = [g.concat([_part(g, final, 0, number) for final in finals], 0) for number in range(len(initial))]
-    last = [g.transpose(_zero_unless(g, has_begun, state), order) for state in last]
-    return [g.transpose(y, (2, 0, 1, 3)) if batch_first else y, *last]
+    if lengths is not None:
+        y = _zero_unless(g, g.reshape(is_valid, (steps, 1, batch, 1)), y)
+        # A sample of length 0 ends in a state of zeros, as in ONNX Runtime.
+        has_begun = g.reshape(g.pick(is_valid, 0, 0), (batch, 1))
+        last = [_zero_unless(g, has_begun, state) for state in last]
+    return [g.transpose(y, (2, 0, 1, 3)) if batch_first else y, *(g.transpose(state, order) for state in last)]
 
 
-def _part(g: GraphBuilder, x: Value, axis: int, number: int, size: int = 1) -> Value:
+def _part(g: GraphBuilder, x: Value, axis: int, number: int, size: Dim = 1) -> Value:
     """Return one of the parts of `size` positions that an axis consists of."""
-    return g.slice(x, {axis: range(number * size, (number + 1) * size)})
+    return g.slice(x, {axis: Span(number * size, size)})
 
 
-def _valid_steps(g: GraphBuilder, lengths: Value | None, steps: int, batch: int) -> Value:
+def _valid_steps(g: GraphBuilder, lengths: Value | None, steps: Dim, batch: Dim) -> Value:
     """Return (time, batch) bools that are true within each sample's length."""
     if lengths is None:
-        return g.constant(np.ones((steps, batch), bool))
+        return g.broadcast(g.scalar(True, BOOL), (steps, batch))
     g.check_between(lengths, 0, steps, "sequence length")
     return g.apply("less", g.reshape(g.positions(steps), (steps, 1)), g.cast(lengths, INT64))
 
@@ -86,7 +90,7 @@ def _zero_unless(g: GraphBuilder, condition: Value, x: Value) -> Value:
     return x if g.is_all_true(condition) else g.apply("where", condition, x, g.scalar(0, x.dtype))
 
 
-def _split_bias(g: GraphBuilder, cell: Recurrent, weights: RecurrentWeights, hidden: int) -> tuple[Value, list[Value]]:
+def _split_bias(g: GraphBuilder, cell: Recurrent, weights: RecurrentWeights, hidden: Dim) -> tuple[Value, list[Value]]:
     """Return what is added to the projection, and the parameters that only the cell can apply."""
     width = cell.gates * hidden
     input_bias = _part(g, weights.bias, 1, 0, width)
@@ -94,7 +98,7 @@ def _split_bias(g: GraphBuilder, cell: Recurrent, weights: RecurrentWeights, hid
     cell_inputs = [weights.peepholes] if weights.peepholes else []
     if isinstance(cell, Gru) and cell.linear_before_reset:
         cell_inputs = [_part(g, hidden_bias, 1, 2, hidden)]
-        hidden_bias = _zero_unless(g, g.constant(np.arange(width) < 2 * hidden), hidden_bias)
+        hidden_bias = _zero_unless(g, g.apply("less", g.positions(width), 2 * hidden), hidden_bias)
     return g.apply("add", input_bias, hidden_bias), cell_inputs
 
 
@@ -123,14 +127,25 @@ def linear_attention(
     value_size = values.shape[-1] // (heads * writers)
 
     def by_token(x: Value, *choices: tuple[int, int, int, int]) -> Value:
-        """Return `x` as (sequence, batch, head, its value head, row, column), by the first choice that fits."""
-        fitting = [axes for axes in choices if x.shape == (batch, steps, prod(axes))]
-        require(bool(fitting), f"{x.type} does not hold heads of {list(choices[0])} for each token")
+        """Return `x` as (sequence, batch, head, its value head, row, column), by the first choice that fits.
+
+        A second choice has one value for a run of those in the first.
+        """
+        problem = f"{x.type} does not hold heads of {list(choices[0])} for each token"
+        require_equal(x.shape[:-1], (batch, steps), problem)
+        fitting = [axes for axes in choices if maybe(equals(x.shape[2], prod(axes)))]
+        require(bool(fitting), problem)
+        if len(fitting) > 1 and x.shape[2] != prod(fitting[0]):  # only a run can tell which it is
+            all_values, runs = map(prod, fitting)
+            by_run = g.reshape(x, (batch, steps, runs, x.shape[2] // runs))
+            x = g.broadcast_to(by_run, (batch, steps, runs, all_values // runs), problem)
+        else:
+            require(equals(x.shape[2], prod(fitting[0])), problem)
         return g.transpose(g.reshape(x, (batch, steps, *fitting[0])), (1, 0, 2, 3, 4, 5))
 
     shape = (batch, heads * writers, key_size, value_size)
-    initial = past or g.constant(np.zeros(shape, FLOAT32))
-    require(initial.shape == shape, f"past_state must have shape {list(shape)}, not {list(initial.shape)}")
+    initial = past or g.broadcast(g.scalar(0, FLOAT32), shape)
+    require_equal(initial.shape, shape, f"past_state must have shape {list(shape)}, not {list(initial.shape)}")
     decays = g.constant(np.ones((1,) * 6, FLOAT32))
     if decay is not None:
         decays = by_token(g.apply("exp", decay), (heads, writers, key_size, 1), (heads, writers, 1, 1))
@@ -144,8 +159,13 @@ def linear_attention(
         operands.append(by_token(rate, (heads, writers, 1, 1), (1, 1, 1, 1)))
     states = g.emit(Associate(), *operands)
     read = g.matmul(by_token(queries, (heads, 1, readers, key_size)), states)
-    read = g.apply("mul", read, key_size**-0.5 if scale is None else scale)
+    read = g.apply("mul", read, inverse_root(key_size) if scale is None else scale)
     output = g.reshape(g.transpose(read, (1, 0, 2, 3, 4, 5)), (batch, steps, heads * writers * readers * value_size))
-    final = g.reshape(g.slice(states, {0: range(steps - 1, steps)}), shape) if steps else initial
+    count = least(steps, 1)
+    last = g.reshape(g.slice(states, {0: Span(steps - count, count)}), (count, *shape))
+    if is_open(count):  # a run with no tokens ends in the initial state
+        final = g.pick(g.concat([g.reshape(initial, (1, *shape)), last], 0), 0, count)
+    else:
+        final = g.reshape(last, shape) if count else initial
     history = g.transpose(g.reshape(states, (steps, *shape)), (1, 0, 2, 3, 4))
     return output, final, history

@@ -21,10 +21,11 @@ from strop.graph.graph import Node, Value
 from strop.graph.limits import check_tensor
 from strop.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from strop.ir.loops import Array
-from strop.ir.sizes import Dim, Real, exact_quotient, greatest, indicator, is_open, least, nominal
+from strop.ir.sizes import Dim, Real, exact_quotient, greatest, indicator, is_open, nominal
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Gather, Interpolate
 from strop.ops.base import require
+from strop.ops.indexing import require_source
 from strop.ops.resize import CoordinateMode, Repeat, SourceCoordinates
 from strop.ops.taps import RADIUS, Filter, TapIndices, TapWeights
 
@@ -99,8 +100,8 @@ def stretches_to_sizes(g: GraphBuilder, x: Value, axes: Shape, sizes: Shape, pol
     problem = f"sizes {list(sizes)} do not fit axes {list(axes)} of {x.type}"
     require(len(sizes) == len(axes), problem)
     for old, new in zip(olds, sizes):  # both are empty, or neither is
-        require(least(old, 1) <= new, problem)
-        require(least(new, 1) <= old, problem)
+        require_source(new, old, problem)
+        require_source(old, new, problem)
     scales = [_scale_between(g, old, new) for old, new in zip(olds, sizes)]
     if policy != "stretch":
         common = reduce(partial(g.apply, "min" if policy == "not_larger" else "max"), scales)

@@ -22,6 +22,7 @@ from strop.graph.composites.attention import (
 from strop.graph.composites.recurrent import linear_attention
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from strop.ir.sizes import Dim, equals
 from strop.ops import Pad
 from strop.ops.base import require
 
@@ -30,7 +31,8 @@ def _heads(g: GraphBuilder, node: OnnxNode, position: int, attribute: str) -> Va
     x = node.input(position)
     if len(x.shape) != 4:
         return split_heads(g, x, node.integer(attribute))
-    require(node.integer(attribute, x.shape[1]) == x.shape[1], f"{attribute} contradicts {x.type}")
+    if node.has(attribute):
+        require(equals(x.shape[1], node.integer(attribute)), f"{attribute} contradicts {x.type}")
     return x
 
 
@@ -41,20 +43,21 @@ def _window_size(node: OnnxNode, attribute: str) -> int | None:
     return None if size == -1 else size
 
 
-def _standard_mask(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, past: int) -> Mask:
+def _standard_mask(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, past: Dim) -> Mask:
     mask = Mask(g, queries, keys)
     batch, _, count, total = mask.shape
     given = node.optional(3)
     if given is not None:
         given = given if given.dtype == BOOL else g.cast(given, mask.dtype)
-        if given.shape and given.shape[-1] < total:
+        if given.shape and g.facts.maybe(given.shape[-1] < total):
+            require(given.shape[-1] <= total, f"the mask {given.type} is longer than the {total} keys")
             pads = (*[0] * (2 * len(given.shape) - 1), total - given.shape[-1])
             given = g.emit(Pad(pads), given, g.scalar(False if given.dtype == BOOL else -math.inf, given.dtype))
         if given.dtype == BOOL:
             mask.allow(given)
         else:
             mask.add(given)
-    offset: Value | int = past
+    offset: Value | Dim = past
     lengths = node.optional(6)
     if lengths is not None:
         lengths = per_sample(g, lengths, batch)
@@ -89,11 +92,12 @@ def convert_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     return [output, keys, values, result.scores[stage]]
 
 
-def _embed(g: GraphBuilder, node: OnnxNode, cos: Value, sin: Value, heads: int) -> Value:
+def _embed(g: GraphBuilder, node: OnnxNode, cos: Value, sin: Value, heads: Dim) -> Value:
     x = node.input(0)
     split = x if len(x.shape) == 4 else split_heads(g, x, heads)
     width = node.integer("rotary_embedding_dim", 0) or split.shape[3]
-    require(2 * cos.shape[-1] == width, f"the cosines {cos.type} must be half as wide as the {width} rotated features")
+    problem = f"the cosines {cos.type} must be half as wide as the {width} rotated features"
+    require(equals(2 * cos.shape[-1], width), problem)
     y = rotary_embedding(g, split, cos, sin, node.flag("interleaved"))
     return y if len(x.shape) == 4 else merge_heads(g, y)
 

@@ -18,7 +18,7 @@ from strop.graph.composites.movement import (
 from strop.graph.graph import Value
 from strop.graph.size_data import truncated
 from strop.ir.dtypes import INT64, DType
-from strop.ir.sizes import Dim
+from strop.ir.sizes import Dim, equals, is_open
 from strop.ops import Gather
 from strop.ops.base import require, require_equal
 from strop.ops.indexing import AnyOutside, GatherElements, GatherPoints, PadMode
@@ -135,6 +135,10 @@ def convert_scatter_nd(g: GraphBuilder, node: OnnxNode) -> Value:
     x, indices, updates = map(node.input, (0, 1, 2))
     require(len(indices.shape) > 0 and indices.shape[-1] <= len(x.shape), f"{indices.type} cannot index {x.type}")
     *points, depth = indices.shape
+    if is_open(depth):  # the ranks leave it one value
+        depth = max(len(points) + len(x.shape) - len(updates.shape), 0)
+        g.require(equals(indices.shape[-1], depth), f"{indices.type} cannot index {x.type}")
+        indices = g.reshape(indices, (*points, depth))
     expected = (*points, *x.shape[depth:])
     require_equal(updates.shape, expected, f"the updates {updates.type} must have shape {list(expected)}")
     indices = checked_indices(g, node, 1, *x.shape[:depth])

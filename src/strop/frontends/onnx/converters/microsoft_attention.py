@@ -7,8 +7,9 @@ import numpy as np
 from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import GraphBuilder
+from strop.frontends.onnx.refusals import invalid, require_supported
+from strop.graph.builder import GraphBuilder, Span
+from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import (
     ZERO,
     Mask,
@@ -24,11 +25,12 @@ from strop.graph.composites.attention import (
 from strop.graph.composites.movement import split
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32
-from strop.ops.base import require
+from strop.ir.sizes import Dim, equals, greatest, indicator, least, maybe
+from strop.ops.base import require, require_equal
 
 
-def _split_columns(g: GraphBuilder, x: Value, widths: Sequence[int]) -> list[Value]:
-    require(x.shape[-1:] == (sum(widths),), f"{x.type} cannot be divided into {list(widths)}")
+def _split_columns(g: GraphBuilder, x: Value, widths: Sequence[Dim]) -> list[Value]:
+    require_equal(x.shape[-1:], (sum(widths),), f"{x.type} cannot be divided into {list(widths)}")
     return split(g, x, len(x.shape) - 1, widths)
 
 
@@ -42,18 +44,28 @@ def _refuse_other_values(node: OnnxNode, **accepted: int) -> None:
 def _unpadded(g: GraphBuilder, given: Value, mask: Mask) -> Value:
     """Return which keys are not padding. `given` holds 0 for padding, or each sample's end and perhaps its start."""
     batch, _, count, total = mask.shape
-    if given.shape in ((batch, total), (batch, count, total)):
-        rows = count if len(given.shape) == 3 else 1
+    rank = len(given.shape)
+    length = given.type.size
+    has_starts = indicator(g.facts.decided(length > batch))
+    expected = {1: (batch + batch * has_starts,), 2: (batch, total), 3: (batch, count, total)}
+    refusal = (f"a mask of {given.type} for scores {list(mask.shape)}", "Give one of (batch, keys)")
+    require_supported(rank in expected, *refusal)
+    for size, wanted in zip(given.shape, expected[rank]):
+        require_supported(equals(size, wanted), *refusal)
+    if rank > 1:
+        rows = count if rank == 3 else 1
         return g.reshape(g.apply("not", g.apply("less_or_equal", given, 0)), (batch, 1, rows, total))
-    if given.shape not in ((batch,), (2 * batch,)):
-        raise unsupported(f"a mask of {given.type} for scores {list(mask.shape)}", "Give one of (batch, keys)")
-    parts = _split_columns(g, given, [batch] * (given.type.size // batch))
-    below_end, *below_start = (g.apply("less", g.positions(total), per_sample(g, x, batch)) for x in parts)
-    return g.apply("and", below_end, g.apply("not", below_start[0])) if below_start else below_end
+
+    keys = g.positions(total)
+    below_end = g.apply("less", keys, per_sample(g, g.slice(given, {0: Span(0, batch)}), batch))
+    if has_starts == 0:
+        return below_end
+    starts = per_sample(g, g.slice(given, {0: Span(length - batch, batch)}), batch)
+    return g.apply("and", below_end, g.apply("not", g.apply("less", keys, scaled(g, starts, has_starts))))
 
 
 def _attend(
-    g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, values: Value, padding: Value | None, past: int
+    g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, values: Value, padding: Value | None, past: Dim
 ) -> Value:
     mask = Mask(g, queries, keys)
     penalty = node.real("mask_filter_value", -10000)
@@ -61,10 +73,12 @@ def _attend(
         # The penalty is finite, so a sample that is all padding attends to all of it.
         mask.add(g.apply("where", _unpadded(g, padding, mask), ZERO, g.scalar(penalty, FLOAT32)))
     mask.add(node.optional(5))
-    if node.flag("unidirectional") and queries.shape[2] > 1:
-        if past + queries.shape[2] != keys.shape[2]:
-            raise unsupported("unidirectional=1 with queries and keys of different lengths", "Give a mask instead")
-        mask.allow_window(past, None, 0)
+    _, _, count, total = mask.shape
+    if node.flag("unidirectional") and maybe(count > 1):
+        extra_keys = (total - past - count) * indicator(count > 1)  # a single query sees all keys
+        feature = "unidirectional=1 with queries and keys of different lengths"
+        require_supported(equals(extra_keys, 0), feature, "Give a mask instead")
+        mask.allow_window(total - count, None, 0)
     return merge_heads(g, attend(g, queries, keys, values, mask, node.real("scale", 0) or None).output)
 
 
@@ -82,7 +96,7 @@ def convert_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     queries, keys, values = (split_heads(g, x, node.integer("num_heads")) for x in _split_columns(g, packed, widths))
     past = node.optional(4)
     if past is not None:
-        require(len(past.shape) == 5 and past.shape[0] == 2, f"the past {past.type} must hold keys and values")
+        require(len(past.shape) == 5 and equals(past.shape[0], 2), f"the past {past.type} must hold keys and values")
         halves = (g.pick(past, 0, half) for half in range(2))
         keys, values = (append_to_cache(g, half, new) for half, new in zip(halves, (keys, values)))
     output = _attend(g, node, queries, keys, values, node.optional(3), keys.shape[2] - queries.shape[2])
@@ -119,14 +133,15 @@ def _grouped_heads(g: GraphBuilder, node: OnnxNode) -> list[Value]:
         inputs = _split_columns(g, node.input(0), [node.input(0).shape[-1] // sum(counts) * count for count in counts])
     else:
         inputs = [node.input(position) for position in range(3)]
-    if len({x.shape[:2] for x in inputs}) > 1:
-        raise unsupported("queries and keys of different lengths here")
+    for x in inputs[1:]:
+        for size, wanted in zip(x.shape[:2], inputs[0].shape):
+            require_supported(equals(size, wanted), "queries and keys of different lengths here")
     return [split_heads(g, x, count) for x, count in zip(inputs, counts)]
 
 
 @converts(
     "com.microsoft.GroupQueryAttention",
-    limit="constant total length; as many new keys as queries; "
+    limit="total length from constants and sizes; as many new keys as queries; "
     "no quantised cache, head sink, smooth softmax, or position_ids with a prompt",
 )
 def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
@@ -137,36 +152,43 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
         node.choice(name, ("NONE",))
     node.ignore("qk_norm_epsilon")  # the weights that it goes with are refused
     queries, keys, values = _grouped_heads(g, node)
-    (total,) = node.known_ints(6, "total_sequence_length")
+    (total,) = node.dims(6, "total_sequence_length")
     batch, _, count, _ = queries.shape
     past_keys = node.optional(3)
     past_values = node.optional(4)
-    if (past_keys and past_keys.shape[:3]) != (past_values and past_values.shape[:3]):
-        raise invalid("past_key and past_value must be given together, and be equally long")
+    problem = "past_key and past_value must be given together, and be equally long"
+    if (past_keys is None) != (past_values is None):
+        raise invalid(problem)
+    if past_keys and past_values:
+        require_equal(past_keys.shape[:3], past_values.shape[:3], problem)
     stored = 0 if past_keys is None else past_keys.shape[2]
+    g.require(total >= count, f"total_sequence_length is {total}, but there are {count} new tokens")
 
     # A prompt starts at 0 and may be padded at its end. Later tokens end at their sample's length.
     lengths = g.apply("add", per_sample(g, node.input(5), batch), 1)
-    is_prompt = count == total
-    least = 1 if is_prompt else count
-    most = count if is_prompt else min(total, stored + count)
-    g.check_between(lengths, least, most, "sequence length (seqlens_k + 1)")
-    start = g.constant(np.zeros((1, 1, 1, 1), np.int64)) if is_prompt else g.apply("sub", lengths, count)
+    has_earlier = indicator(total > count)  # 0 for a prompt, and otherwise 1
+    shortest = 1 + (count - 1) * has_earlier
+    g.check_between(lengths, shortest, least(total, stored + count), "sequence length (seqlens_k + 1)")
+    if has_earlier == 0:
+        start = g.constant(np.zeros((1, 1, 1, 1), np.int64))
+    else:
+        start = scaled(g, g.apply("sub", lengths, count), has_earlier)
     # Without do_rotary, the tables and the positions are accepted and have no effect.
     node.optional(7)
     node.optional(8)
     at = node.optional(9)
     interleaved = node.flag("rotary_interleaved")
     if node.flag("do_rotary"):
-        if at is not None and is_prompt:
-            raise unsupported("position_ids with a prompt, of which ONNX Runtime's kernels read different parts")
+        if at is not None:
+            feature = "position_ids with a prompt, of which ONNX Runtime's kernels read different parts"
+            require_supported(total > count, feature)
         at = at or g.apply("add", g.reshape(start, (start.shape[0], 1)), g.positions(count))
         cos, sin = look_up_angles(g, node.input(7), node.input(8), at)
         queries, keys = (rotary_embedding(g, x, cos, sin, interleaved) for x in (queries, keys))
-    keys = write_into_cache(g, past_keys, keys, start, max(total, stored))
-    values = write_into_cache(g, past_values, values, start, max(total, stored))
+    keys = write_into_cache(g, past_keys, keys, start, greatest(total, stored))
+    values = write_into_cache(g, past_values, values, start, greatest(total, stored))
 
-    used_keys, used_values = (g.slice(x, {2: range(total)}) for x in (keys, values))
+    used_keys, used_values = (g.slice(x, {2: Span(0, total)}) for x in (keys, values))
     mask = Mask(g, queries, used_keys)
     window = node.integer("local_window_size", -1)
     mask.add(node.optional(10))

@@ -1,14 +1,12 @@
 """What ONNX Runtime's optimisers fuse, taken apart again so that Strop's own fusion sees plain operators."""
 
-import numpy as np
-
 from strop.frontends.onnx.converters.indexing import checked_indices
 from strop.frontends.onnx.converters.matrices import convert_gemm, times_attribute
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.converters.windows import convert_conv
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import FLOATS, GraphBuilder, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, Span, require_dtype
 from strop.graph.composites.arithmetic import add_bias
 from strop.graph.composites.normalization import scale_and_shift, statistics
 from strop.graph.graph import Value
@@ -99,7 +97,7 @@ def convert_embed_layer_normalization(g: GraphBuilder, node: OnnxNode) -> list[V
     batch, sequence = node.input(0).shape
     if node.optional(8) is None:
         require(sequence <= node.input(3).shape[0], f"{node.input(3).type} has fewer than {sequence} positions")
-        places = g.slice(node.input(3), {0: range(sequence)})
+        places = g.slice(node.input(3), {0: Span(0, sequence)})
     else:
         places = rows(3, 8)
     total = g.apply("add", rows(2, 0), places)
@@ -107,7 +105,7 @@ def convert_embed_layer_normalization(g: GraphBuilder, node: OnnxNode) -> list[V
         total = g.apply("add", total, rows(4, 1))
     y = scale_and_shift(g, g.emit(_last_axis(node, total), total), node.input(5), node.input(6))
 
-    lengths = g.constant(np.zeros(batch, np.int32))
+    lengths = g.broadcast(g.scalar(0, INT32), (batch,))
     mask = node.optional(7)
     if mask is not None:
         ones = g.cast(g.apply("equal", mask, 1), INT32)

@@ -4,7 +4,7 @@ from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.converters.windows import filter_window
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.refusals import invalid
+from strop.frontends.onnx.refusals import invalid, require_supported
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import INTEGERS, GraphBuilder, ModelValue, require_dtype
 from strop.graph.composites.arithmetic import add_bias, add_channel_bias
@@ -23,6 +23,7 @@ from strop.graph.composites.quantization import (
 )
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType
+from strop.ir.sizes import equals
 from strop.ops import Conv
 from strop.ops.base import require
 
@@ -112,7 +113,8 @@ def convert_qlinear_conv(g: GraphBuilder, node: OnnxNode) -> Value:
     bias = node.optional(8)
     if bias is not None:
         sums = add_channel_bias(g, sums, g.cast(bias, FLOAT32))
-    require(node.input(6).type.size == node.input(7).type.size == 1, "the output takes one scale and one zero point")
+    for position in (6, 7):
+        require(equals(node.input(position).type.size, 1), "the output takes one scale and one zero point")
     x_scale = g.reshape(node.input(1), ())
     weight_scale = along_axis(g, node.input(4), sums, 1)
     return requantize(g, sums, x_scale, weight_scale, node.input(6), node.input(7))
@@ -128,8 +130,8 @@ def convert_dynamic_quantize_matmul(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("com.microsoft.MatMulIntegerToFloat", limit=f"{_IN_FLOAT32}; one zero point for the first input")
 def convert_matmul_integer_to_float(g: GraphBuilder, node: OnnxNode) -> Value:
     zero = node.optional(4)
-    if zero is not None and zero.type.size != 1:
-        raise unsupported("more than one zero point for the first input")
+    if zero is not None:
+        require_supported(equals(zero.type.size, 1), "more than one zero point for the first input")
     a = centred(g, node.input(0), zero)
     b = centred(g, node.input(1), node.optional(5))
     return add_bias(g, scaled_matmul(g, a, node.input(2), b, node.input(3)), node.optional(6))

@@ -9,7 +9,8 @@ from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import FLOATS, GraphBuilder, require_dtype
 from strop.graph.composites.recurrent import RecurrentWeights, recurrent_layer
 from strop.graph.graph import Value
-from strop.ops.base import require
+from strop.ir.tensor import Shape
+from strop.ops.base import require, require_equal
 from strop.ops.recurrent import Activation, Gru, Lstm, Recurrent, Rnn
 
 _CELLS: dict[str, tuple[type[Recurrent], tuple[str, ...]]] = {
@@ -69,11 +70,11 @@ def _recurrences(node: OnnxNode) -> list[Recurrent]:
     ]
 
 
-def _shaped(g: GraphBuilder, node: OnnxNode, position: int, role: str, shape: tuple[int, ...]) -> Value:
+def _shaped(g: GraphBuilder, node: OnnxNode, position: int, role: str, shape: Shape) -> Value:
     """Return an input that is zeros if left out."""
     dtype = node.input(0).dtype
-    x = node.optional(position) or g.constant(np.zeros(shape, dtype))
-    require(x.shape == shape, f"{role} must have shape {list(shape)}, not {list(x.shape)}")
+    x = node.optional(position) or g.broadcast(g.scalar(0, dtype), shape)
+    require_equal(x.shape, shape, f"{role} must have shape {list(shape)}, not {list(x.shape)}")
     return require_dtype(x, (dtype,))
 
 
@@ -88,7 +89,7 @@ def convert_recurrent(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     steps, batch, features = (x.shape[1], x.shape[0], x.shape[2]) if batch_first else x.shape
     require(steps > 0, "the sequence is empty")
     directions = len(ops)
-    hidden = node.integer("hidden_size", node.input(2).shape[2])
+    hidden = node.integer("hidden_size") if node.has("hidden_size") else node.input(2).shape[2]
     width = ops[0].gates * hidden
     has_peepholes = isinstance(ops[0], Lstm) and node.optional(7) is not None
     weights = RecurrentWeights(
@@ -102,5 +103,6 @@ def convert_recurrent(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     initial = [_shaped(g, node, 5 + number, role, state_shape) for number, role in enumerate(roles)]
     lengths = node.optional(4)
     if lengths is not None:
-        require(lengths.shape == (batch,), f"sequence_lens {lengths.type} needs one length for each of {batch} samples")
+        problem = f"sequence_lens {lengths.type} needs one length for each of {batch} samples"
+        require_equal(lengths.shape, (batch,), problem)
     return recurrent_layer(g, ops, x, weights, initial, lengths, batch_first)

@@ -48,7 +48,7 @@ def _region(node: OnnxNode, axes: int) -> Value:
     return roi
 
 
-@converts("Upsample", limit="constant scales")
+@converts("Upsample", limit="scales from constants and sizes")
 def convert_upsample(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     filter_ = node.choice("mode", _FILTERS[:2])
@@ -76,7 +76,7 @@ def _stretches(g: GraphBuilder, node: OnnxNode, x: Value) -> list[Stretch]:
     return stretches_to_sizes(g, x, axes, node.dims(3, "sizes"), policy)
 
 
-@converts("Resize", limit="constant scales or sizes; a roi that crops needs sizes")
+@converts("Resize", limit="scales or sizes from constants and sizes; a roi that crops needs sizes")
 def convert_resize(g: GraphBuilder, node: OnnxNode) -> Value:
     if node.opset < 11:
         return convert_upsample(g, node)

@@ -6,19 +6,28 @@ from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import FLOATS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.composites.spectral import MOST_POINTS, dft, mel_filters, stft
 from strop.graph.graph import Value
+from strop.ir.sizes import Dim, equals, maybe
 from strop.ops.base import require
 
-_LIMIT = f"up to {MOST_POINTS} points; constant lengths, step and axis"
+_LIMIT = f"up to {MOST_POINTS} points; lengths from constants and sizes; constant step and axis"
 
 
 def _signal(node: OnnxNode) -> Value:
     x = require_dtype(node.input(), FLOATS)
-    require(len(x.shape) >= 2 and x.shape[-1] in (1, 2), f"{x.type} must end in an axis of 1 (real) or 2 (complex)")
+    problem = f"{x.type} must end in an axis of 1 (real) or 2 (complex)"
+    require(len(x.shape) >= 2 and x.shape[-1] >= 1, problem)
+    require(x.shape[-1] <= 2, problem)
     return x
 
 
-def _count(node: OnnxNode, position: int, role: str, default: int | None = None) -> int:
-    values = node.known_ints(position, role, None if default is None else [default])
+def _require_parts(x: Value, parts: int, problem: str) -> None:
+    if not maybe(equals(x.shape[-1], parts)):
+        raise invalid(problem)
+    require(equals(x.shape[-1], parts), problem)
+
+
+def _count(node: OnnxNode, position: int, role: str, default: Dim | None = None) -> Dim:
+    values = node.dims(position, role, None if default is None else [default])
     require(len(values) == 1 and values[0] > 0, f"its {role!r} must be one positive number, not {list(values)}")
     return values[0]
 
@@ -29,12 +38,12 @@ def convert_dft(g: GraphBuilder, node: OnnxNode) -> Value:
     is_inverse = node.flag("inverse")
     is_onesided = node.flag("onesided")
     rank = len(x.shape)
-    parts = x.shape[-1]
     (axis,) = (node.integer("axis", 1),) if node.opset < 20 else node.known_ints(2, "axis", [-2])
     axis = normalize_axis(axis, rank)
     require(axis < rank - 1, "the last axis holds the parts of a number, and cannot be transformed")
-    if is_onesided and parts != (2 if is_inverse else 1):
-        raise invalid(f"a one-sided transform in this direction needs {'complex' if is_inverse else 'real'} input")
+    if is_onesided:
+        problem = f"a one-sided transform in this direction needs {'complex' if is_inverse else 'real'} input"
+        _require_parts(x, 2 if is_inverse else 1, problem)
     to_real = is_inverse and is_onesided
     length = _count(node, 1, "dft_length", 2 * (x.shape[axis] - 1) if to_real else x.shape[axis])
     return dft(g, x, axis, length, is_inverse, is_onesided)
@@ -48,14 +57,14 @@ def convert_stft(g: GraphBuilder, node: OnnxNode) -> Value:
     # PyTorch exports a real signal without its last axis.
     x = g.reshape(require_dtype(x, FLOATS), (*x.shape, 1)) if len(x.shape) == 2 else _signal(node)
     require(len(x.shape) == 3, f"the signal {x.type} must have 3 axes")
-    if is_onesided and x.shape[-1] == 2:
-        raise invalid("a one-sided transform needs real input")
-    step = _count(node, 1, "frame_step")
+    if is_onesided:
+        _require_parts(x, 1, "a one-sided transform needs real input")
+    step = int(_count(node, 1, "frame_step"))  # a stride must be a number
     length = _count(node, 3, "frame_length", x.shape[1] if window is None else window.type.size)
     return stft(g, x, window, length, step, is_onesided)
 
 
-@converts("MelWeightMatrix", limit="constant num_mel_bins and dft_length")
+@converts("MelWeightMatrix", limit="num_mel_bins and dft_length from constants and sizes")
 def convert_mel_weight_matrix(g: GraphBuilder, node: OnnxNode) -> Value:
     bands = _count(node, 0, "num_mel_bins")
     length = _count(node, 1, "dft_length")

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
-from strop.errors import unsupported
 from strop.frontends.onnx.converters.indexing import indices_from_zero
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.refusals import invalid
+from strop.frontends.onnx.refusals import invalid, require_supported
 from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, require_dtype
 from strop.graph.composites.arithmetic import add_channel_bias, raised
 from strop.graph.composites.movement import fold_blocks, scatter_on_zeros
@@ -16,7 +15,7 @@ from strop.graph.graph import Value
 from strop.ir.sizes import Dim, equals, greatest, maybe
 from strop.ir.tensor import Shape
 from strop.ops import AveragePool, Conv, ConvTranspose, MaxPool
-from strop.ops.base import require
+from strop.ops.base import require, require_equal
 from strop.ops.pool import MaxPoolIndices, SumPool
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")  # ONNX Runtime lets only these have both pads and auto_pad
@@ -81,7 +80,7 @@ def _per_axis(node: OnnxNode, name: str, count: int, least: int) -> Shape:
 def filter_window(g: GraphBuilder, node: OnnxNode, x: Value, weights: Value) -> WindowAttributes:
     kernel = weights.shape[2:]
     declared = node.ints("kernel_shape", kernel)
-    require(declared == kernel, f"kernel_shape {list(declared)} contradicts the weights {weights.type}")
+    require_equal(declared, kernel, f"kernel_shape {list(declared)} contradicts the weights {weights.type}")
     return WindowAttributes.read(g, node, x, kernel)
 
 
@@ -157,13 +156,12 @@ def convert_average_pool(g: GraphBuilder, node: OnnxNode) -> Value:
     # But PyTorch has no dilated averages, and for those ONNX's stored answers count it.
     for pixels, dilation in zip(_leftovers(window), window.dilations):
         if count_pads and ceil_mode and dilation > 1:
-            if not maybe(equals(pixels, 0)):
-                raise unsupported(
-                    "count_include_pad=1 with ceil_mode=1 and dilations, for which ONNX and ONNX Runtime disagree on "
-                    "the divisor of a window that overhangs",
-                    "Export the model with explicit pads in the place of ceil_mode",
-                )
-            require(equals(pixels, 0), "a dilated window overhangs the input")
+            require_supported(
+                equals(pixels, 0),
+                "count_include_pad=1 with ceil_mode=1 and dilations, for which ONNX and ONNX Runtime disagree on the "
+                "divisor of a window that overhangs",
+                "Export the model with explicit pads in the place of ceil_mode",
+            )
     op = AveragePool(window.strides, window.dilations, pads, kernel, ceil_mode, count_pads and any(pads))
     return g.emit(op, x)
 
@@ -179,7 +177,7 @@ def convert_lp_pool(g: GraphBuilder, node: OnnxNode) -> Value:
     return raised(g, g.emit(op, raised(g, g.apply("abs", x), p)), 1 / p)
 
 
-@converts("MaxUnpool", limit="constant output_shape")
+@converts("MaxUnpool", limit="output_shape from constants and sizes")
 def convert_max_unpool(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     window = WindowAttributes.read(g, node, x, node.ints("kernel_shape"))
@@ -187,21 +185,25 @@ def convert_max_unpool(g: GraphBuilder, node: OnnxNode) -> Value:
     rank = len(window.spatial)
     axes = zip(window.spatial, window.strides, window.reach, pads, pads[rank:])
     spatial = [(size - 1) * stride + reach - start - end for size, stride, reach, start, end in axes]
-    shape = node.known_ints(2, "output_shape", (*x.shape[:2], *spatial))
-    require(len(shape) == len(x.shape) and min(shape) >= 0, f"shape {list(shape)} does not fit the input {x.type}")
+    shape = node.dims(2, "output_shape", (*x.shape[:2], *spatial))
+    problem = f"shape {list(shape)} does not fit the input {x.type}"
+    require(len(shape) == len(x.shape), problem)
+    g.require_sizes(shape, problem)
     indices = indices_from_zero(g, node, 1, prod(shape))
     flat = (x.type.size,)
-    require(indices.shape == x.shape, f"the indices {indices.type} do not fit the input {x.type}")
+    require_equal(indices.shape, x.shape, f"the indices {indices.type} do not fit the input {x.type}")
     y = scatter_on_zeros(g, (prod(shape),), g.reshape(indices, flat), g.reshape(x, flat), "none")
     return g.reshape(y, shape)
 
 
-@converts("Col2Im", limit="constant image_shape and block_shape")
+@converts("Col2Im", limit="image_shape and block_shape from constants and sizes")
 def convert_col2im(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    image = node.known_ints(1, "image_shape")
-    block = node.known_ints(2, "block_shape")
-    fits = len(image) == len(block) > 0 and min(*image, *block) > 0
-    require(fits, f"blocks of {list(block)} do not fit an image of {list(image)}")
+    image = node.dims(1, "image_shape")
+    block = node.dims(2, "block_shape")
+    problem = f"blocks of {list(block)} do not fit an image of {list(image)}"
+    require(len(image) == len(block) > 0, problem)
+    for size in (*image, *block):
+        require(size > 0, problem)
     window = WindowAttributes.over(g, node, image, block)
     return fold_blocks(g, x, Conv(window.strides, window.dilations, window.pads()), image, block)
