@@ -4,9 +4,12 @@ python benchmarks/conformance.py                 all of them
 python benchmarks/conformance.py -v 'gather*'    some, with the reason for each refusal
 python benchmarks/conformance.py --save          also write the list of right cases
 python benchmarks/conformance.py --target vulkan --each 2    on a GPU, the first two of each operator
+python benchmarks/conformance.py --open          with every axis of the inputs open, compiled once, saved and loaded
+python benchmarks/conformance.py --open numpy    the same graphs, evaluated in NumPy, which is far quicker
 
 A case is refused if it raises a StropError. Any other exception, a failure of a GPU's driver, or the death of the
 process counts as a crash.
+With --open, it is "fixed" if it needs a size as a number, and so can be compiled only for its own shapes.
 Some stored answers carry more rounding noise than their own tolerance allows, so a case also counts as right
 within one rounding of its largest value. Those cases are listed.
 
@@ -17,6 +20,7 @@ That list is the processor's, since a GPU may lack a type.
 import argparse
 import multiprocessing
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -34,10 +38,17 @@ from onnx.backend.test.loader import load_model_tests
 
 import strop.backend
 from strop.codegen.interface import DriverError
+from strop.compiler.driver import compile_model
+from strop.compiler.prepare import Options
+from strop.errors import OpenSizeError
+from strop.frontends.onnx import Binding, read_model
+from strop.frontends.onnx.refusals import DataDependentError
+from strop.graph.graph import Constant, Graph, Value
+from strop.ir.substitution import at_sizes
 from strop.targets import resolve_target
 
 RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
-VERDICTS = ("right", "refused", "wrong", "crashed")
+VERDICTS = ("right", "fixed", "refused", "wrong", "crashed")
 ROUNDED = "only within one rounding of the largest value"
 
 
@@ -60,14 +71,72 @@ def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
     return np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol + slack, strict=True)
 
 
-def judge(name: str, target: str | None = None) -> tuple[str, str]:
+def read_open(model: onnx.ModelProto, inputs: Sequence[Any]) -> tuple[Graph, dict[str, Any]]:
+    """The graph with every axis open, and its feeds. As in the backend, inputs that decide shapes become constants."""
+    opened = onnx.ModelProto()
+    opened.CopyFrom(model)
+    for info in opened.graph.input:
+        for dim in info.type.tensor_type.shape.dim:
+            dim.Clear()
+    stored = {tensor.name for tensor in model.graph.initializer}
+    names = [info.name for info in model.graph.input if info.name not in stored]
+    feeds = dict(zip(names, inputs, strict=True))
+    values: dict[str, Any] = {}
+    while True:
+        try:
+            shapes = {name: value.shape for name, value in values.items()}
+            graph = read_model(opened, Binding(shapes, values=values, is_open=True))
+            return graph, {name: np.asarray(value) for name, value in feeds.items()}
+        except DataDependentError as error:
+            if error.decider not in feeds:
+                raise
+            values[error.decider] = np.asarray(feeds[error.decider])
+
+
+def run_in_numpy(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
+    sizes = [feeds[axis.input].shape[axis.axis] for axis in graph.sizes.axes]
+    unmet = graph.sizes.unmet(sizes)
+    if unmet:
+        raise strop.ShapeError(f"{unmet.origin} needs {unmet.condition}")
+    arrays: dict[Value, Any] = {value: feeds[value.name] for value in graph.inputs}
+
+    def array(value: Value) -> Any:
+        return value.array if isinstance(value, Constant) else arrays[value]
+
+    for node in graph.nodes:
+        arrays[node] = at_sizes(node.op, sizes).evaluate(*map(array, node.inputs))
+        if arrays[node].shape != at_sizes(node.shape, sizes):
+            raise ValueError(f"a {node.op.kind} node of shape {list(node.shape)} gives {list(arrays[node].shape)}")
+    return [array(value) for value in graph.outputs.values()]
+
+
+def run_saved(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
+    program, _ = compile_model(graph, Options.of(None, None, 1), None, strict=False)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "case.strop")
+        strop.Model(program, 1).save(path)
+        return strop.load(path, threads=1).run(None, feeds)
+
+
+OPEN_RUNNERS = {"saved": run_saved, "numpy": run_in_numpy}
+
+
+def judge(name: str, target: str | None = None, open_runner: str | None = None) -> tuple[str, str]:
     """A verdict, and its reason."""
     case = cases()[name]
     assert case.model and case.data_sets
     try:
         with warnings.catch_warnings(action="ignore"):
             model = strop.backend.prepare(case.model, threads=1, target=target)
-            runs = [(model.run(list(map(_array, inputs))), expected) for inputs, expected in case.data_sets]
+            runs = []
+            for inputs, expected in case.data_sets:
+                arrays = list(map(_array, inputs))
+                if open_runner:
+                    runs.append((OPEN_RUNNERS[open_runner](*read_open(case.model, arrays)), expected))
+                else:
+                    runs.append((model.run(arrays), expected))
+    except OpenSizeError as error:
+        return "fixed", str(error)
     except strop.StropError as error:
         return "crashed" if isinstance(error, DriverError) else "refused", str(error)
     except Exception as error:
@@ -83,13 +152,13 @@ def judge(name: str, target: str | None = None) -> tuple[str, str]:
     return "wrong", fault
 
 
-def judge_all(names: Sequence[str], jobs: int, target: str | None = None) -> Iterator[tuple[str, str]]:
+def judge_all(names: Sequence[str], jobs: int, **settings: Any) -> Iterator[tuple[str, str]]:
     """In other processes, which are forked so that they need not build the cases again."""
     done, workers = 0, jobs
     while done < len(names):
         try:
             with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-                for verdict in pool.map(partial(judge, target=target), names[done:]):
+                for verdict in pool.map(partial(judge, **settings), names[done:]):
                     done += 1
                     yield verdict
         except BrokenProcessPool:
@@ -123,9 +192,12 @@ def main() -> int:
     parser.add_argument("--save", action="store_true")
     parser.add_argument("--target", help="such as opencl or vulkan; by default this processor")
     parser.add_argument("--each", type=int, metavar="N", help="only the first N cases of each operator")
+    parser.add_argument("--open", nargs="?", const="saved", choices=OPEN_RUNNERS, help="leave every axis open")
     args = parser.parse_args()
-    if args.save and (args.patterns or args.each or args.target):
-        parser.error("--save needs all the cases, on this processor")
+    if args.save and (args.patterns or args.each or args.target or args.open):
+        parser.error("--save needs all the cases, with their own shapes, on this processor")
+    if args.open and args.target:
+        parser.error("--open runs on this processor. Leave out --target")
     try:
         has_list = not args.save and not (args.target and is_gpu(args.target))
     except strop.StropError as error:
@@ -135,16 +207,18 @@ def main() -> int:
     if not names:
         parser.error("no case has such a name")
     listed, verdicts = set(RIGHT_CASES.read_text().split()) if has_list else set(), {}
-    for name, (verdict, reason) in zip(names, judge_all(names, args.jobs, args.target), strict=True):
+    judged = judge_all(names, args.jobs, target=args.target, open_runner=args.open)
+    for name, (verdict, reason) in zip(names, judged, strict=True):
         verdicts[name] = verdict
         is_fault = verdict in ("wrong", "crashed") or (verdict != "right" and name in listed)
         if is_fault or reason == ROUNDED or (args.verbose and reason):
             print(f"{verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
     counts = Counter(verdicts.values())
-    print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS))
+    shown = [verdict for verdict in VERDICTS if args.open or verdict != "fixed"]
+    print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in shown))
     if args.save:
         RIGHT_CASES.write_text("".join(f"{name}\n" for name in sorted(names) if verdicts[name] == "right"))
-    if lost := [name for name in names if name in listed and verdicts[name] != "right"]:
+    if lost := [name for name in names if name in listed and verdicts[name] not in ("right", "fixed")]:
         print(f"No longer right: {', '.join(lost)}")
     return 1 if lost or counts["wrong"] or counts["crashed"] else 0
 

@@ -24,6 +24,28 @@ operators. A *constant* input follows from weights and fixed shapes alone. One *
 follow from [open sizes](sizes.md).
 """
 
+OPEN_SIZES = """\
+## Open sizes
+
+Every operator takes open sizes, except in the cases below. A model with one of these is compiled again for each new
+shape, with a warning that names the node, and cannot be saved until `dims` or `shapes` fixes that size.
+
+| Operator | Needs as a number |
+|---|---|
+| Any with a *constant* input | that input |
+| CausalConvWithState | the shape of its weights |
+| DeformConv | the size of its window, unless `kernel_shape` gives it |
+| GatherND | the last axis of its indices, which decides the output's rank |
+| If | its condition |
+| Pack, Unpack | every size, since they test for an empty input with `If` |
+| Range | the sign of its step |
+| Squeeze without axes | every size that could be 1 |
+| [Custom operators](extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
+
+Some take open sizes slowly. Each run computes the table of a DFT or STFT whose length is open. Convolutions with
+weights of open shape, and MatMulInteger with an open depth, get automatic schedules in the place of the fast templates.
+"""
+
 
 def has_pinned_onnx() -> bool:
     return f"onnx=={onnx.__version__}" in (ROOT / "constraints.txt").read_text().split()
@@ -77,7 +99,7 @@ def _unconverted() -> str:
 
 
 def page() -> str:
-    return "\n".join([HEAD, converted(), _unconverted()])
+    return "\n".join([HEAD, converted(), OPEN_SIZES, _unconverted()])
 
 
 if __name__ == "__main__":
