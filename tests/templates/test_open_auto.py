@@ -18,8 +18,8 @@ from strop.compiler.build import build
 from strop.errors import ShapeError
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.expr import apply, cast, clamp
-from strop.ir.sizes import least, symbol, value_of
+from strop.ir.expr import apply, cast, clamp, where
+from strop.ir.sizes import greatest, least, symbol, value_of
 from strop.ir.sketch import sketch
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType, compute, reduce, scan
@@ -79,6 +79,25 @@ def stencils(draw):
         return compute(x.shape, lambda i: cut.padded((i[0] - 1, i[1] + 1), 0) + cut.padded((i[0], i[1] - 2), 1) + x[i])
 
     return Defined(define), [(A + 1, B)]
+
+
+def shifted(draw):
+    """Bounds checks of every kind, with indices that rise or fall by any step."""
+    checks = [(draw.randrange(4), draw.choice((1, 1, 2, -1, -3)), draw.choice((-2, 0, 3, 40))) for _ in range(3)]
+    axis = draw.randrange(2)
+
+    def define(x):
+        size = x.shape[axis]
+
+        def term(i, kind, step, offset):
+            at = i[axis] * step + offset + (size if step < 0 else 0)
+            index = (at, clamp(at, 0, size - 1), at % greatest(size, 1), i[axis])[kind]
+            value = x.padded((i[0], index) if axis else (index, i[1]), 0.5)
+            return where(at <= 5, value, -value) if kind == 3 else value
+
+        return compute(x.shape, lambda i: sum(term(i, *check) for check in checks))
+
+    return Defined(define), [(draw.choice((A, A, 130)), draw.choice((B, B, 131)))]
 
 
 def long_sum(draw):
@@ -170,7 +189,7 @@ def _check(variant, schedule, target, requests):
 
 
 @draws(8)
-@pytest.mark.parametrize("kind", [window, pairs, stencils, long_sum, recurrence, movement, procedure])
+@pytest.mark.parametrize("kind", [window, pairs, stencils, shifted, long_sum, recurrence, movement, procedure])
 def test_any_schedule_is_right_at_every_size(kind, seed):
     draw, target = Random(f"open {kind.__name__} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, requests = _open_variant(draw, kind)

@@ -13,11 +13,10 @@ from strop.ir.sizes import Dim, exact_quotient, greatest, is_open, least, maybe,
 from strop.ir.tensor import combine, identity
 from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
 
-_LEAST_PARTITIONED = 1 << 14  # points; less is not worth more stages
 _LEAST_INTERIOR = 0.7  # of an axis
 
 
-def _calls(nest: Nest, *names: str) -> Iterator[Call]:
+def calls(nest: Nest, *names: str) -> Iterator[Call]:
     nodes = (node for expr in nest.expressions for node in walk(expr))
     return (node for node in nodes if isinstance(node, Call) and node.name in names)
 
@@ -28,7 +27,7 @@ def linearised(nest: Nest) -> Nest:
     `x[c // 16, c % 16]` for c below 64 becomes `x[outer, inner]`, for outer below 4 and inner below 16.
     """
     nest = _without_short_axes(nest)
-    for call in _calls(nest, "floordiv", "mod"):
+    for call in calls(nest, "floordiv", "mod"):
         axis = call.args[0]
         if not isinstance(axis, Var) or axis not in nest.all_axes:
             continue
@@ -71,19 +70,16 @@ def joined(nest: Nest) -> Nest:
     for outer, inner in (*pairwise(nest.axes), *pairwise(nest.reduced)):
         both = variable(inner.name, extent(outer) * extent(inner))
         attempt = nest.with_axes(inner, (both,), {outer: both // extent(inner), inner: both % extent(inner)})
-        is_still_divided = any(call.args[0] is both for call in _calls(attempt, "floordiv", "mod"))
+        is_still_divided = any(call.args[0] is both for call in calls(attempt, "floordiv", "mod"))
         if not is_still_divided:
             return joined(attempt.with_axes(outer, (), {}))
     return nest
 
 
 def partitioned(nest: Nest) -> list[Nest]:
-    """Return a nest for the interior, which needs no bounds checks, and then one for each border."""
-    if nominal(nest.work) < _LEAST_PARTITIONED:
-        return [nest]
+    """Return a reduction's interior, which needs no bounds checks, and then a nest for each border."""
     borders = []
-    axes = nest.axes if nest.reduced else nest.axes[-1:]
-    for axis in axes:
+    for axis in nest.axes:
         start, stop = _interior(nest, axis)
         length = extent(axis)
         if stop - start != length and nominal(stop - start) >= _LEAST_INTERIOR * nominal(length):
@@ -91,14 +87,15 @@ def partitioned(nest: Nest) -> list[Nest]:
             first_end = least(start, length)
             last_start = greatest(stop, first_end)
             if maybe(first_end > 0):
-                borders.append(_restricted(nest, axis, 0, first_end))
+                borders.append(restricted(nest, axis, 0, first_end))
             if maybe(last_start < length):
-                borders.append(_restricted(nest, axis, last_start, length))
-            nest = _restricted(nest, axis, start, stop)
+                borders.append(restricted(nest, axis, last_start, length))
+            nest = restricted(nest, axis, start, stop)
     return [nest, *borders]
 
 
-def _restricted(nest: Nest, axis: Var, start: Dim, stop: Dim) -> Nest:
+def restricted(nest: Nest, axis: Var, start: Dim, stop: Dim) -> Nest:
+    """Return the part of a nest in which one axis runs from `start` up to `stop`."""
     part = variable(axis.name, stop - start)
     return linearised(nest.with_axes(axis, (part,), {axis: part + start}))
 
@@ -122,7 +119,7 @@ def _interior(nest: Nest, axis: Var) -> tuple[Dim, Dim]:
 def _changing_ranges(nest: Nest, axis: Var) -> Iterator[tuple[Dim, Dim]]:
     """For each comparison of `axis` with the reduction's axes, yield the range in which its answer may change."""
     reduced = set(nest.reduced)
-    for call in _calls(nest, "lt", "le", "min", "max", "within"):
+    for call in calls(nest, "lt", "le", "min", "max", "within"):
         left, right = call.args
         if left.dtype != INDEX:
             continue

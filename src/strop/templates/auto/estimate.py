@@ -52,12 +52,15 @@ def _copy_cycles(access: Access, columns: Columns) -> float:
     return access.size / columns.size * (1 + load_count(access.stride, columns.size) / 2)
 
 
-def _tile_sizes(total: int, size: int) -> Iterator[tuple[int, int]]:
-    """Yield each size of tile and how many have it: 10 in tiles of 4 gives (4, 2) and (2, 1)."""
+def _tile_sizes(total: int, size: int, is_open: bool) -> Iterator[tuple[int, int]]:
+    """Yield each size of tile and how many have it: 10 in tiles of 4 gives (4, 2) and (2, 1).
+
+    What is left of an open extent is done in tiles of 1.
+    """
     whole, rest = divmod(total, size)
     yield size, whole
     if rest:
-        yield rest, 1
+        yield (1, rest) if is_open else (rest, 1)
 
 
 def _matrix_cycles(
@@ -69,8 +72,9 @@ def _matrix_cycles(
     addressing = 1 + max(len(roles.rows) - 1, 0) * fitted.AUTO_ROW_AXIS
     finishing = _finish_cycles(roles, columns.size)
     cycles = 0.0
-    for height, tiles_down in _tile_sizes(roles.height, blocks.tile):
-        for width, tiles_across in _tile_sizes(ceil_div(columns.length, columns.lanes), columns.vectors):
+    vectors = ceil_div(columns.length, columns.lanes)
+    for height, tiles_down in _tile_sizes(roles.height, blocks.tile, not roles.open_axes.isdisjoint(roles.rows)):
+        for width, tiles_across in _tile_sizes(vectors, columns.vectors, roles.vector in roles.open_axes):
             step = _step_cycles(roles, are_packed, height, width, columns.size, workload) + looping
             if roles.is_along_reduction:  # the "tiles across" are then steps of one tile
                 cycles += tiles_down * tiles_across * step * depth / columns.length

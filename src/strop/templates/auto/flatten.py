@@ -24,12 +24,14 @@ from strop.ir.tensor import Read, Scan, Tensor, TensorType
 from strop.templates.auto.axes import in_memory_order, joined, linearised, most_pieces, partitioned, split_reduction
 from strop.templates.auto.nest import Nest, Recurrence, extent, loads, volume
 from strop.templates.auto.packing import ConstantInput, StridedView
+from strop.templates.auto.pieces import in_pieces
 from strop.templates.auto.producers import hoisted, stored_producers
 from strop.templates.operands import has_plain_dot
 
 Views: TypeAlias = dict[Tensor, View]  # the tensors that are in memory: inputs, and what has gone to scratch
 
 _LARGEST_PRODUCER = 4  # times the kernel's own tensors
+_LEAST_PARTITIONED = 1 << 14  # points; less is not worth more stages
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,7 +200,10 @@ class _Flattener:
 
         nest = nest.mapped(lambda expr: rewrite(expr, load))
         nest = joined(in_memory_order(linearised(nest)))
-        yield from partitioned(nest) if self.partitions else [nest]
+        if not self.partitions or nominal(nest.work) < _LEAST_PARTITIONED:
+            yield nest
+        else:
+            yield from partitioned(nest) if nest.reduced else in_pieces(nest)
 
     def _may_find_nothing(self, read: Read) -> bool:
         """Whether the read may happen although its tensor is empty. `padded` reads, and then throws the value away."""

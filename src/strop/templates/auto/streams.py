@@ -10,7 +10,7 @@ from strop.ir.expr import Expr, Var, constant, linear, ravel, with_lanes
 from strop.ir.loops import Pointer, ceil_div
 from strop.ir.rewrite import substitute
 from strop.ir.sizes import Dim
-from strop.templates.auto.lanes import load_lanes, tiled_length
+from strop.templates.auto.lanes import LaneSpan, active_lanes, load_lanes, tiled_length
 from strop.templates.auto.nest import extent, stride_along, volume
 from strop.templates.auto.packing import Columns, ConstantInput, StridedView
 from strop.templates.auto.tiling import Access, AxisRoles, Pack, Tiling
@@ -45,16 +45,20 @@ class Stream:
         return [row + offset for row in self.rows]
 
     def reader(
-        self, k: KernelBuilder, step: Mapping[Expr, Expr], vectors: Sequence[Span]
+        self, k: KernelBuilder, step: Mapping[Expr, Expr], vectors: Sequence[LaneSpan]
     ) -> Callable[[int, int], Expr]:
         """Return a function from a row and a vector to their value at one step. What several share is loaded once."""
         offset = substitute(self.offset, step)
 
         @cache
-        def load(start: Pointer, lanes: int) -> Expr:
-            return k.let(load_lanes(start + offset, lanes, self.stride), "x")
+        def load(start: Pointer, lanes: int, active: Expr | None) -> Expr:
+            return k.let(load_lanes(start + offset, lanes, self.stride, active), "x")
 
-        return lambda row, column: load(self.rows[row] + self.columns[column], vectors[column].size)
+        def read(row: int, column: int) -> Expr:
+            vector = vectors[column]
+            return load(self.rows[row] + self.columns[column], vector.size, active_lanes(vector))
+
+        return read
 
 
 class StreamSource:

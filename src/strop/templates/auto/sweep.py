@@ -1,17 +1,19 @@
 """A nest with no reduction: one pass over its output, a vector at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from math import prod
 from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, Var, minimum
-from strop.ir.loops import ceil_div
+from strop.ir.expr import Call, Expr, Var, minimum
+from strop.ir.loops import Load, Pointer, ceil_div
+from strop.ir.rewrite import rewrite_from_root
 from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.templates import cost, fitted
-from strop.templates.auto.lanes import last_vectors, store, store_cycles, tiled_length
-from strop.templates.auto.nest import Nest, extent, loads, variables, volume
+from strop.templates.auto.lanes import LastVectors, store, store_cycles, suits_masks, tiled_length, vectorised
+from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
 from strop.templates.auto.tiling import Tiling, vector_axis
 from strop.templates.template import Workload
 
@@ -46,20 +48,66 @@ def _sweep_loops(nest: Nest, tiling: Tiling, lanes: int) -> list[_SweepLoop]:
 
 
 def emit_sweep(k: KernelBuilder, nest: Nest, tiling: Tiling, lanes: int) -> None:
-    def emit_loops(loops: Sequence[_SweepLoop], item: Sequence[Expr], at: Mapping[Var, Span]) -> None:
-        if not loops:
-            store(k, nest, at, vector_axis(nest, tiling.vector))
-            return
-        axis, step, turns = loops[0]
-        length = tiled_length(extent(axis), step)
-        end = (item[0] + 1) * turns
-        tiles = k.tiles(length, step, item[0] * turns, minimum(end, ceil_div(length, step)))
-        for span in chain(tiles, last_vectors(k, extent(axis), step, lanes, end)):
-            emit_loops(loops[1:], item[1:], {**at, axis: span})
-
     loops = _sweep_loops(nest, tiling, lanes)
     for _, *item in k.parallel(nest.exists, *(loop.items for loop in loops)):
-        emit_loops(loops, item, {})
+        if not loops:
+            store(k, nest, {}, None)
+            continue
+        turns = [_turns(k, nest, loop, number) for loop, number in zip(loops, item)]
+        vector, step, _ = loops[-1]
+        last_vectors = LastVectors(k, extent(vector), step, lanes, (item[-1] + 1) * loops[-1].turns)
+        masks = suits_masks([nest.destination.offset, *(load.offset for load in loads(nest.value))], vector)
+        for line in _lines(k, loops[:-1], turns[:-1]):
+            on_line = _with_invariants_computed(k, nest, line, vector) if is_open(nest.work) else nest
+            tiles = k.tiles(tiled_length(extent(vector), step), step, *turns[-1])
+            for span in chain(tiles, last_vectors.spans(masks)):
+                store(k, on_line, {**line, vector: span}, vector)
+
+
+def _turns(k: KernelBuilder, nest: Nest, loop: _SweepLoop, item: Expr) -> tuple[Expr, Expr]:
+    """Return a work item's first turn of a loop, and the one after its last."""
+    first = item * loop.turns
+    end = minimum((item + 1) * loop.turns, ceil_div(tiled_length(extent(loop.axis), loop.step), loop.step))
+    return (k.let(first, "first"), k.let(end, "end")) if is_open(nest.work) else (first, end)
+
+
+def _lines(
+    k: KernelBuilder, loops: Sequence[_SweepLoop], turns: Sequence[tuple[Expr, Expr]]
+) -> Iterator[dict[Var, Span]]:
+    """Nest the loops around the vectors'."""
+    if not loops:
+        yield {}
+        return
+    for span in k.tiles(extent(loops[0].axis), 1, *turns[0]):
+        for inner in _lines(k, loops[1:], turns[1:]):
+            yield {loops[0].axis: span, **inner}
+
+
+def _with_invariants_computed(k: KernelBuilder, nest: Nest, line: Mapping[Var, Span], vector: Var) -> Nest:
+    """Compute here what is the same along the whole line, such as the row of a table, and where each operand starts.
+
+    With open sizes that is more work, and an open line has several loops.
+    """
+    has_several_loops = is_open(extent(vector))
+
+    def pinned(pointer: Pointer) -> Pointer:
+        along = vector * (stride_along(pointer.offset, vector) or 0)
+        return k.pin(Pointer(pointer.base, pointer.dtype, vectorised(pointer.offset - along, line))) + along
+
+    def computed(part: Expr) -> Expr | None:
+        if isinstance(part, Call | Load) and vector not in variables(part):
+            return k.let(vectorised(part, line))
+        if not isinstance(part, Load) or stride_along(part.offset, vector) is None:
+            return None
+        is_chosen_at_run_time = isinstance(part.base, Call)
+        return (
+            pinned(Pointer(part.base, part.dtype, part.offset)).load()
+            if has_several_loops or is_chosen_at_run_time
+            else None
+        )
+
+    destination = pinned(nest.destination) if has_several_loops else nest.destination
+    return replace(nest, destination=destination, value=rewrite_from_root(nest.value, computed))
 
 
 def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:

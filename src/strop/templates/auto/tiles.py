@@ -6,10 +6,11 @@ from itertools import permutations, product
 from math import inf, isqrt, prod
 from typing import NamedTuple, TypeAlias
 
-from strop.ir.builder import KernelBuilder, Piece, Span
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
 from strop.ir.expr import (
     Call,
     Expr,
+    Index,
     Var,
     bounds,
     constant,
@@ -24,12 +25,12 @@ from strop.ir.expr import (
     unravel,
     with_lanes,
 )
-from strop.ir.loops import Register, ceil_div
+from strop.ir.loops import Register, ceil_div, only_active
 from strop.ir.rewrite import rewrite_from_root, substitute
 from strop.ir.sizes import nominal
 from strop.ir.tensor import combine, identity
 from strop.targets import Target
-from strop.templates.auto.lanes import last_vectors, store, tiled_length, vectorised
+from strop.templates.auto.lanes import LaneSpan, LastVectors, active_lanes, store, suits_masks, tiled_length, vectorised
 from strop.templates.auto.nest import Nest, extent, variables
 from strop.templates.auto.packing import Columns, ConstantInput
 from strop.templates.auto.streams import Position, Stream, StreamSource
@@ -40,7 +41,7 @@ from strop.templates.scalars import add_by_column, scalars_by_lane
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled
 
 Ranges: TypeAlias = Sequence[tuple[Var, Piece]]  # a part of the reduction, from its outermost axis
-Point: TypeAlias = Mapping[Var, Span]  # one step of it; only along the vectors' axis is a span longer than 1
+Point: TypeAlias = Mapping[Var, LaneSpan]  # one step of it; only along the vectors' axis is a span longer than 1
 Accumulators: TypeAlias = list[list[Register]]  # by row and vector
 
 _LONGEST_PRODUCT_SUM = 16 * LONGEST_SUM  # the terms have either sign, so the sum grows slowly
@@ -67,9 +68,12 @@ def emit_tiles(
         last = minimum(end, ceil_div(tiled, columns.width))
         for panel in k.tiles(tiled, columns.width, group * tiling.panels, last, "panel"):
             yield usual_tile, panel
-        for vector in last_vectors(k, length, columns.width, columns.lanes, end):
+        for vector in LastVectors(k, length, columns.width, columns.lanes, end).spans():
             plain = tiling._replace(unroll=1, pack="none")
-            yield _TileEmitter(k, roles, plain, Columns(vector.size, vector.size, 1), target, constants), vector
+            yield (
+                _TileEmitter(k, roles, plain, Columns(vector.size, vector.size, 1), target, constants),
+                Span(vector.start, vector.size),
+            )
 
     def positions(outer: Position, rows: Span) -> list[Position]:
         row_shape = [extent(axis) for axis in roles.rows]
@@ -231,15 +235,28 @@ class _TileEmitter:
         in_a_turn = unroll // prod(inner_counts)
         if count < 2 * in_a_turn:  # too few for a loop
             in_a_turn = count
-        size = in_a_turn * self._step_size(axis)
-        shorter = {self.columns.width, self.columns.lanes, 1} if axis is self.roles.vector else {1}
-        tails = sorted(shorter - {size}, reverse=True)
         axes = [axis for axis, _ in ranges]
         inner = [(along, Span(whole.start, require_static(whole.size))) for along, whole in ranges[1:]]
-        for turn in self.k.tiles(piece.size, size, name="step", tails=tails):
-            here = [(axis, Span(piece.start + turn.start, turn.size)), *inner]
+        for turn in self._turns(axis, piece.size, in_a_turn * self._step_size(axis)):
+            here = [(axis, turn._replace(start=piece.start + turn.start)), *inner]
             spans = [_cut(whole, self._step_size(along)) for along, whole in here]
             yield [{**outer, **dict(zip(axes, step))} for step in product(*spans)]
+
+    def _turns(self, axis: Var, length: Index, size: int) -> Iterator[LaneSpan]:
+        """Loop over an axis of the reduction in turns of `size` elements. An open one ends in shorter turns."""
+        k = self.k
+        width = self.columns.width
+        lanes = self.columns.lanes
+        if axis is not self.roles.vector or static(length) is not None:
+            yield from k.tiles(length, size, name="step", tails=[1])
+        elif suits_masks((access.load.offset for access in self.roles.accesses), axis):
+            whole = k.let(constant(length) // width * width, "whole")
+            yield from k.tiles(constant(length) // width * width, size, name="step", tails=[width])
+            for vector in k.loop((length - whole + lanes - 1) // lanes, name="step"):
+                start = whole + vector * lanes
+                yield MaskedSpan(start, lanes, k.let(length - start, "active"))
+        else:
+            yield from k.tiles(length, size, name="step", tails=sorted({width, lanes, 1} - {size}, reverse=True))
 
     def _prefetch(self, tile: _TilePlace, steps: Sequence[Point]) -> None:
         """The tiles that use one panel each fetch their share of the next."""
@@ -283,9 +300,13 @@ class _TileEmitter:
                     element = vectorised(self.element, {**step, **_as_spans(row), axis: vector}, loaded)
                 else:
                     element = substitute(self.element, loaded)
-                self.k.assign(total, self._added(total, element, vector.size))
+                self.k.assign(total, self._added(total, element, vector))
 
-    def _added(self, total: Expr, element: Expr, lanes: int) -> Expr:
+    def _added(self, total: Expr, element: Expr, vector: LaneSpan) -> Expr:
+        lanes = vector.size
+        active = active_lanes(vector)
+        if active is not None:
+            return combine(self.nest.reducer, total, only_active(with_lanes(element, lanes), active, self.nothing))
         if is_product_sum(self.nest) and isinstance(element, Call) and lanes == total.lanes:
             return fma(element.args[0], element.args[1], total)
         return combine(self.nest.reducer, total, filled(with_lanes(element, lanes), total.lanes, self.nothing))
@@ -310,5 +331,7 @@ def _starts(step: Point) -> dict[Expr, Expr]:
     return {axis: span.start for axis, span in step.items()}
 
 
-def _cut(span: Span, size: int) -> list[Span]:
+def _cut(span: LaneSpan, size: int) -> list[LaneSpan]:
+    if span.size <= size:
+        return [span]
     return [Span(span.start + start, min(size, span.size - start)) for start in range(0, span.size, size)]

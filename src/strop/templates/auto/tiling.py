@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from strop.ir.expr import Expr, Var, bounds, split
 from strop.ir.loops import Load, ceil_div
-from strop.ir.sizes import Dim, maybe, nominal, range_of
+from strop.ir.sizes import Dim, is_open, maybe, nominal, range_of
 from strop.templates.auto.nest import Nest, extent, loads, sized, stride_along, variables, volume
 from strop.templates.auto.packing import Columns
 from strop.templates.operands import has_plain_dot
@@ -60,6 +60,7 @@ class AxisRoles:
     vector: Var
     rows: tuple[Var, ...]  # numbered through, so that a tile may cross from one line of an image to the next
     accesses: tuple[Access, ...]
+    open_axes: frozenset[Var] = frozenset()  # in a `sized` nest, those whose extent was open
 
     @cached_property
     def is_along_reduction(self) -> bool:
@@ -98,7 +99,8 @@ class AxisRoles:
 
     def blocks(self, tiling: Tiling) -> Blocks:
         _, tallest = range_of(self.height)
-        return Blocks(self.height, min(tiling.tile.rows, tallest), tiling.block)
+        is_fixed = self.open_axes.isdisjoint(self.rows)
+        return Blocks(self.height, min(tiling.tile.rows, tallest) if is_fixed else tiling.tile.rows, tiling.block)
 
 
 def next_power_of_two(count: int) -> int:
@@ -152,8 +154,9 @@ def sized_roles(roles: AxisRoles, values: tuple[int, ...]) -> AxisRoles:
     nest = sized(roles.nest, values)
     axes = dict(zip((*roles.nest.axes, *roles.nest.reduced), (*nest.axes, *nest.reduced)))
     vector = axes[roles.vector]
+    open_axes = frozenset(new for old, new in axes.items() if is_open(extent(old)))
     accesses = tuple(_access(nest, load, vector) for load in loads(nest.element))
-    return AxisRoles(nest, vector, tuple(axes[axis] for axis in roles.rows), accesses)
+    return AxisRoles(nest, vector, tuple(axes[axis] for axis in roles.rows), accesses, open_axes)
 
 
 def _access(nest: Nest, load: Load, vector: Var) -> Access:
