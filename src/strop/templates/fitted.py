@@ -71,7 +71,9 @@ SLIDING_WINDOW_ROW = 2.0  # one turn of the loop over a window's rows
 SLIDING_VECTOR = 6.0  # starting one vector of channels
 SLIDING_RUN = 12.0  # starting one run of outputs
 SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
-SLIDING_PREFETCH_HIDDEN = 0.2  # on top of `STREAM_HIDDEN`, for images that outgrow a core's own cache
+SLIDING_PREFETCHED_JUMP = 8.0  # the same, if the kernel prefetches
+SLIDING_PREFETCH_HIDDEN = 0.1  # on top of `STREAM_HIDDEN`
+SLIDING_PREFETCH_OVERHEAD = 0.06  # of the prefetch instructions
 
 # Normalisation and softmax
 SOFTMAX_VECTOR = 9.0

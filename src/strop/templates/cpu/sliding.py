@@ -6,8 +6,8 @@ is loaded once for all of them.
 
 from abc import ABC
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from math import prod
@@ -15,7 +15,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.graph.task import Operand, Task, Variant
+from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import (
     Expr,
@@ -68,8 +68,12 @@ def _group_size(task: Task) -> int:
     return task.inputs[1].shape[1] if isinstance(task.op, Conv) else 1
 
 
+def _has_open_width(workload: Workload) -> bool:
+    return workload.origin is not None and is_open(workload.origin[0].output.shape[-1])
+
+
 def _runs(workload: Workload) -> list[int]:
-    """Return the lengths that fit in the registers, each shortened so that it cuts a row evenly."""
+    """Return the lengths that fit in the registers, each shortened so that it cuts a fixed row evenly."""
     task = workload.task
     target = workload.target
     taps = _window_shape(task)[-1]
@@ -84,6 +88,8 @@ def _runs(workload: Workload) -> list[int]:
             registers_an_output += _SHUFFLE_REGISTERS
         fitting = (target.registers - 2 * taps) // registers_an_output
     longest = min(max(fitting, _SHORTEST_RUN), _LONGEST_RUN)
+    if _has_open_width(workload):
+        return list(range(_SHORTEST_RUN, longest + 1))
     columns = task.output.shape[-1]
     return sorted({ceil_div(columns, ceil_div(columns, run)) for run in range(_SHORTEST_RUN, longest + 1)})
 
@@ -98,19 +104,12 @@ def _channel_blocks(workload: Workload) -> list[int]:
     return [*(size for size in (16, 32, 64, 128, 256) if size < channels), channels]
 
 
-def _has_dense_rows(x: Operand | View) -> bool:
-    """Whether it is an image with the channels last, and with no long gaps between the pixels of a row."""
-    if len(x.shape) < 4 or x.block or x.strides[CHANNEL] != 1:
-        return False
-    return x.strides[-1] in range(1, 2 * x.shape[CHANNEL] + 1)
-
-
-def _can_prefetch(variant: Variant) -> bool:
-    return _has_dense_rows(variant.inputs[0]) and max(_windowed_op(variant.task).strides) <= _LONGEST_PREFETCHED_STRIDE
-
-
-def _prefetches(workload: Workload) -> list[bool]:
-    return [False, True] if _can_prefetch(workload.variant) else [False]
+def _downward(workload: Workload) -> list[bool]:
+    x = workload.variant.inputs[0]
+    has_rows = len(x.shape) > 3
+    has_contiguous_channels = bool(x.block) or x.strides[CHANNEL] == 1
+    has_short_steps = max(_windowed_op(workload.task).strides) <= _LONGEST_PREFETCHED_STRIDE
+    return [False, True] if has_rows and has_contiguous_channels and has_short_steps else [False]
 
 
 @dataclass(frozen=True)
@@ -123,6 +122,7 @@ class Sliding(Template, ABC):
             for each row of the window inside the input: load each input once, for all outputs that use it
             finish and store
 
+    With `downward`, the loop over rows is inside that over runs, so a window's rows stay in the first-level cache.
     A channel-blocked input is taken one block at a time, through all the rows of the band.
     In groups of 2, 4 or 8 channels, each input is also shuffled to meet each of its group's outputs.
     Runs at the left and right borders get code of their own, without the taps that fall outside.
@@ -134,7 +134,7 @@ class Sliding(Template, ABC):
     run: int = knob(_runs, "outputs along a row held in registers")
     band: int = knob(_bands, "rows in one work item")
     channels: int = knob(_channel_blocks, "channels in one work item")
-    prefetch: bool = knob(_prefetches, "fetch the next rows ahead, if a work item has all the channels", default=False)
+    downward: bool = knob(_downward, "take each run down the whole band, and prefetch its next row", default=False)
 
     def _slide(self, k: KernelBuilder, io: Operands, reducer: Reducer, weights: Pointer | None) -> None:
         """Reduce each window, multiplying by packed weights if there are any."""
@@ -142,23 +142,24 @@ class Sliding(Template, ABC):
         images, _, *row_shape, _ = io.output.shape
         rows = prod(row_shape)
         item_vectors = kernel.vectors_for(self.channels)
-        prefetches = self._prefetches_rows(io.variant)
 
         for image, band, block in k.parallel(images, ceil_div(rows, self.band), ceil_div(kernel.vectors, item_vectors)):
             for vectors in kernel.channel_passes(block, item_vectors):
-                for row_number in k.loop(minimum((band + 1) * self.band, rows), band * self.band, "row"):
-                    row = tuple(map(k.let, unravel(row_number, row_shape)))
-                    for run in kernel.runs(self.run):
-                        for vector in k.loop(vectors.stop, vectors.start, "vector"):
-                            if prefetches:
-                                kernel.prefetch_next_rows(image, vector, row, run.columns)
-                            kernel.compute(image, vectors.base + vector, row, run)
+                for row, run in self._rows_and_runs(kernel, band):
+                    for vector in k.loop(vectors.stop, vectors.start, "vector"):
+                        if self.downward and row:
+                            kernel.prefetch_below(image, vectors.base + vector, row, run.columns)
+                        kernel.compute(image, vectors.base + vector, row, run)
 
-    def _prefetches_rows(self, variant: Variant) -> bool:
-        return self.prefetch and self.channels >= variant.output.shape[CHANNEL] and _can_prefetch(variant)
-
-    def code_key(self, workload: Workload) -> Hashable:
-        return replace(self, prefetch=self._prefetches_rows(workload.variant))
+    def _rows_and_runs(self, kernel: "_SlidingKernel", band: Expr) -> Iterator[tuple[Sequence[Expr], "_OutputRun"]]:
+        if self.downward:
+            for run in kernel.runs(self.run):
+                for row in kernel.rows(band, self.band):
+                    yield row, run
+        else:
+            for row in kernel.rows(band, self.band):
+                for run in kernel.runs(self.run):
+                    yield row, run
 
     def traits(self, workload: Workload) -> dict[str, float]:
         images, channels, *row_shape, _ = workload.task.output.shape
@@ -175,31 +176,40 @@ class Sliding(Template, ABC):
         images, channels, *row_shape, columns = workload.task.output.shape
         rows = prod(row_shape)
         channels_a_pass = workload.variant.inputs[0].block or self.channels
-        one_run = ceil_div(channels, workload.target.lanes) * self._vector_cycles(workload)
-        one_run += ceil_div(channels, channels_a_pass) * fitted.SLIDING_RUN
-        compute = images * rows * ceil_div(columns, self.run) * one_run
+        compute = 0.0
+        for length, count in self._runs_in_row(workload, columns):
+            one_run = ceil_div(channels, workload.target.lanes) * self._vector_cycles(workload, length)
+            one_run += ceil_div(channels, channels_a_pass) * fitted.SLIDING_RUN
+            compute += images * rows * count * one_run
         hidden = fitted.STREAM_HIDDEN
-        if self._prefetches_rows(workload.variant):
-            compute *= 1 + fitted.PREFETCH_OVERHEAD
-            if workload.task.inputs[0].nbytes > workload.target.l2_bytes:
-                hidden += fitted.SLIDING_PREFETCH_HIDDEN
+        if self.downward:
+            compute *= 1 + fitted.SLIDING_PREFETCH_OVERHEAD
+            hidden += fitted.SLIDING_PREFETCH_HIDDEN
         cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), hidden)
         items = images * ceil_div(rows, self.band) * ceil_div(channels, self.channels)
         return cost.on_threads(workload, cycles, items)
 
-    def _vector_cycles(self, workload: Workload) -> float:
+    def _runs_in_row(self, workload: Workload, columns: int) -> list[tuple[int, float]]:
+        """Return each length of run, and how many have it. An open width stands for the widths near it too."""
+        if not _has_open_width(workload):
+            return [(self.run, ceil_div(columns, self.run))]
+        in_short_runs = columns if columns < self.run else self.run / 3
+        short = min(self.run, _SHORTEST_RUN)
+        return [(self.run, (columns - in_short_runs) / self.run), (short, (in_short_runs + short / 2) / short)]
+
+    def _vector_cycles(self, workload: Workload, length: int) -> float:
         """Return the time of one run, for one vector of channels."""
         op = _windowed_op(workload.task)
         window = _window_shape(workload.task)
         taps = window[-1]
         group_size = _group_size(workload.task)
-        inputs = min((self.run - 1) * op.strides[-1] + op.reach(window)[-1], self.run * taps)
+        inputs = min((length - 1) * op.strides[-1] + op.reach(window)[-1], length * taps)
 
-        multiplying = self.run * taps / workload.dot.per_cycle
+        multiplying = length * taps / workload.dot.per_cycle
         loading = (inputs + taps) * fitted.SLIDING_LOAD
         waiting = taps * workload.dot.latency * fitted.SLIDING_LATENCY
         window_row = group_size * (max(multiplying, loading, waiting) + fitted.SLIDING_WINDOW_ROW)
-        finishing = self.run * epilogue_cycles(workload.variant)
+        finishing = length * epilogue_cycles(workload.variant)
         return prod(window[:-1]) * window_row + finishing + fitted.SLIDING_VECTOR
 
     def _memory_cycles(self, workload: Workload, channels_a_pass: int) -> float:
@@ -211,14 +221,21 @@ class Sliding(Template, ABC):
 
         window_rows = prod(_window_shape(task)[:-1])
         reads_of_a_row = window_rows / prod(_windowed_op(task).strides[:-1])
-        held = window_rows * width * (channels_a_pass if self.band > 1 else channels)
-        rereading = cost.fetch(workload, inputs * max(reads_of_a_row - 1, 0), held)
+        rereads = inputs * max(reads_of_a_row - 1, 0)
+        if self.downward:  # only the rows that a band shares with the last have been away for long
+            run_width = min(self.run * _windowed_op(task).strides[-1] + 2 * _window_shape(task)[-1], width)
+            band = min(self.band, prod(task.output.shape[2:-1]))
+            rereading = cost.fetch(workload, rereads / band, window_rows * width * channels)
+            rereading += cost.fetch(workload, rereads - rereads / band, window_rows * run_width * channels_a_pass)
+        else:
+            held = window_rows * width * (channels_a_pass if self.band > 1 else channels)
+            rereading = cost.fetch(workload, rereads, held)
 
         moved = inputs + task.output.size
         streaming = cost.fetch(workload, moved, moved)
         if channels_a_pass < channels:  # short pieces defeat the prefetcher
             piece = x.block * width * self.band if x.block else self.channels
-            streaming *= 1 + fitted.SLIDING_JUMP / piece
+            streaming *= 1 + (fitted.SLIDING_PREFETCHED_JUMP if self.downward else fitted.SLIDING_JUMP) / piece
         return rereading + streaming
 
 
@@ -312,6 +329,12 @@ class _SlidingKernel:
         for block in self.k.loop(end, item * item_blocks):
             yield _VectorRange(block * self.block_vectors, zero, constant(self.block_vectors))
 
+    def rows(self, band: Expr, size: int) -> Iterator[tuple[Expr, ...]]:
+        """Loop over the rows of a band of `size`. Yield each one's index along the spatial axes before the last."""
+        shape = self.io.output.shape[2:-1]
+        for number in self.k.loop(minimum((band + 1) * size, prod(shape)), band * size, "row"):
+            yield tuple(map(self.k.let, unravel(number, shape)))
+
     def runs(self, length: int) -> Iterator[_OutputRun]:
         """Loop over the runs of a row."""
         if not self.is_unrolled:
@@ -378,8 +401,8 @@ class _SlidingKernel:
                 uses.setdefault(offset, []).append((output, tap))
         return dict(sorted(uses.items()))
 
-    def prefetch_next_rows(self, image: Expr, vector: Expr, row: Sequence[Expr], columns: Span) -> None:
-        """Fetch one vector's share of the new inputs and the outputs of the run below this one.
+    def prefetch_below(self, image: Expr, vector: Expr, row: Sequence[Expr], columns: Span) -> None:
+        """Fetch the inputs that the run below this one needs besides, for one vector of channels.
 
         A run reads one cache line from each of many pixels, which the processor's own prefetcher cannot follow.
         """
@@ -388,21 +411,13 @@ class _SlidingKernel:
         *outer, last_row = (
             at * stride - pad + span - 1 for at, stride, pad, span in zip(row, op.strides, op.pads, reach)
         )
-        *_, row_step, column_step = op.strides
+        *_, row_step, column_step = (min(stride, _LONGEST_PREFETCHED_STRIDE) for stride in op.strides)
+        sharing = max(line_elements(self.x.start.dtype) // self.lanes, 1)  # vectors in a line; they take turns
+        first_column = columns.start * column_step + vector % sharing
         for step in range(max(row_step - reach[-2], 0), row_step):
-            start = self.x.at(image, 0, *outer, last_row + step + 1, columns.start * column_step)
-            self._prefetch_share(start, columns.size * column_step * self.x.strides[-1], vector)
-        output = self.io.output
-        if _has_dense_rows(output):
-            start = output.at(image, 0, *row[:-1], row[-1] + 1, columns.start)
-            self._prefetch_share(start, columns.size * output.strides[-1], vector)
-
-    def _prefetch_share(self, start: Pointer, size: int, vector: Expr) -> None:
-        """The vectors of channels share the `size` elements from `start` on, in the order of memory."""
-        share = ceil_div(size, self.vectors)
-        own_start = self.k.pin(start + vector * share, "ahead")
-        for offset in range(0, share, line_elements(start.dtype)):
-            self.k.prefetch(own_start + offset)
+            start = self.k.pin(self.x.at(image, vector * self.lanes, *outer, last_row + step + 1, first_column))
+            for column in range(0, columns.size * column_step, sharing):
+                self.k.prefetch(start + column * self.x.strides[-1])
 
     def compute(self, image: Expr, vector: Expr, row: Sequence[Expr], run: _OutputRun) -> None:
         """Compute, finish and store one run of outputs, for one vector of channels."""
