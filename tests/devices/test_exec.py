@@ -58,6 +58,18 @@ def test_the_commands_run_on_a_device(tmp_path):
     assert strop.forecast(path, device=ENV).device == timed.device
 
 
+def test_requests_of_changing_sizes_run_on_a_device():
+    model = convolutions((8, 1), batch="n")
+    requests = [{"x": np.full((batch, 8, 12, 12), batch, np.float32)} for batch in (3, 1, 2)]
+    for ((_, got),), ((_, want),) in zip(
+        strop.run(model, requests, device=ENV), strop.run(model, requests), strict=True
+    ):
+        np.testing.assert_array_equal(got, want)
+    assert strop.bench(model, inputs=requests, device=ENV).timing().runs == 3
+    profile = strop.profile(model, inputs=requests, time=0.01, device=ENV)
+    assert [request.sizes for request in profile.requests] == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
 def test_bad_inputs_are_refused_as_they_are_here():
     info = helper.make_tensor_value_info
     inputs = [info("x", TensorProto.FLOAT, [3]), info("at", TensorProto.INT64, [1])]

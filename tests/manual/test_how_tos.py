@@ -4,9 +4,11 @@ import fnmatch
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from manual.pages import ROOT, command, follow
+from networks import convolutions
 
 import strop
 from strop.frontends.onnx import zoo
@@ -72,6 +74,15 @@ def test_many_models():
     }
     assert "2 models" in follow(page("how-to/many-models.md"), 6, stand_ins)[0]
     assert [task.uses for task in strop.tasks("tasks.json")] == [2 * task.uses for task in strop.tasks("zoo:tiny")]
+
+
+def test_changing_sizes():
+    onnx.save(convolutions((8, 1), batch="batch"), "encoder.onnx")
+    Path("requests").mkdir()
+    for batch in (2, 5):
+        np.savez(f"requests/{batch}.npz", x=np.ones((batch, 8, 12, 12), np.float32))
+    picked, _, given, sampled, timed, _ = follow(page("how-to/changing-sizes.md"), 1)
+    assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
 
 
 def test_carrying_on():

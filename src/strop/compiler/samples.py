@@ -61,6 +61,9 @@ def request_files(folder: Path) -> list[Path]:
         raise InputError(f"cannot read {folder}: {error.strerror}. Check the path.") from None
     if not names:
         raise InputError(f"{folder} holds no .npz files, and each request must be one. {_HOW_TO_SAVE}")
+    for name in names:
+        if not os.path.isfile(folder / name):  # a pipe could not be read twice
+            raise InputError(f"{folder / name} is not a regular file. Remove it from the folder of requests.")
     names.sort(key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
     return [folder / name for name in names]
 
