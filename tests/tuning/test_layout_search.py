@@ -55,6 +55,17 @@ def test_the_faster_layout_is_stored_and_compiled(monkeypatch, db, tmp_path, fac
     assert strop.explain(model, db=db, threads=1, opt_level=2).relaid == {}
 
 
+@pytest.mark.system
+def test_an_open_model_has_its_layouts_searched_too(monkeypatch, db):
+    favour_planar(monkeypatch, 0.5)
+    model = convolutions((2, 3), (2, 5), channels=2, size="side")
+    result = strop.tune(model, trials=24, dims={"side": (20, 60)}, db=db, **QUICK)
+    assert "layouts" in result.spent_s and result.models[0].checked and not result.failed
+    assert strop.explain(model, db=db, threads=1).relaid == {"conv0": "planar", "conv1": "planar"}
+    feeds = {"x": np.random.default_rng(0).standard_normal((1, 2, 13, 35), np.float32)}
+    assert error_against_onnxruntime(strop.compile(model, db=db, threads=1, strict=True), model, feeds) < 1e-5
+
+
 def test_layouts_compete_only_with_schedules_that_are_safe_unchecked():
     options = Options.of(threads=1)
     model = prepare(convolutions((32, 3), channels=32, size=24), options)

@@ -77,6 +77,11 @@ def test_a_plan_that_was_tuned_with_ranges_is_found_with_none(db):
         assert error_against_onnxruntime(compiled, model, noise(1, 8, side, side)) < 2e-4
 
 
+def test_a_run_with_no_budget_picks_the_slowest_task_and_stops_by_itself(db):
+    result = strop.tune(product(), top=1, early_stopping=4, dims={"rows": (4, 40)}, db=db, **QUICK)
+    assert result.stopped in ("converged", "early_stopping") and result.trials and result.models[0].checked
+
+
 def test_sample_requests_give_the_sizes_and_the_data(db):
     samples = [noise(rows, 64) for rows in (3, 3, 20, 90)]
     (tuned,) = strop.tune(product(), trials=3, inputs=samples, db=db, **QUICK).models
