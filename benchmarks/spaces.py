@@ -54,7 +54,7 @@ class Recording(Struct):
         variant = Variant.from_json(Task.from_json(recorded.task), recorded.variant)
         choices: Choices = {
             template: {
-                field.name: [msgspec.convert(value, field.type) for value in knobs[field.name]]
+                field.name: [msgspec.convert(value, field.type) for value in knobs.get(field.name, [field.default])]
                 for field in dataclasses.fields(template)
             }
             for template in CpuBackEnd.templates
