@@ -2,8 +2,10 @@
 
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from os import sep
 from os.path import dirname
 from typing import Self
@@ -121,6 +123,28 @@ def blaming(part: str) -> Iterator[None]:
         place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
         cause = error if isinstance(error, StropError) else f"{type(error).__name__}: {error}"
         raise PluginError(f"{part} failed{place}: {cause}") from error
+
+
+_warned: ContextVar[list[str] | None] = ContextVar("warned", default=None)
+
+
+def warn_while_compiling(text: str) -> None:
+    """Issue a warning that the user has to see each time, so that the program is not taken from a cache instead."""
+    warned = _warned.get()
+    if warned is not None:
+        warned.append(text)
+    warnings.warn(text, stacklevel=3)
+
+
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Yield a list of what this thread gives to `warn_while_compiling` inside the block."""
+    warned: list[str] = []
+    token = _warned.set(warned)
+    try:
+        yield warned
+    finally:
+        _warned.reset(token)
 
 
 def unsupported(feature: str, remedy: str = "Export the model without it") -> UnsupportedError:

@@ -1,9 +1,12 @@
 """Object code that is kept between processes."""
 
 import os
+import sys
 
 import numpy as np
+import onnx
 import pytest
+from graph.models import Net
 from networks import QUICK, convolutions, fingerprint
 
 import strop
@@ -82,3 +85,53 @@ def test_open_shapes_find_their_host_functions_again(cache):
         model.run(None, {"x": np.ones((2, 8, 4, 4), np.float32)})
         seen.append(entries(cache))
     assert seen[0] and seen[0] == seen[1]
+
+
+@pytest.fixture
+def many_kernels(tmp_path):
+    """A file with enough distinct kernels for its program to be kept, and for children to compile them."""
+    net = Net()
+    x = net.input(1, 1)
+    for width in range(1, 18):
+        x = net.Tanh(net.MatMul(x, net.noise(width, width + 1)))
+    onnx.save(net.model(x), tmp_path / "model.onnx")
+    return tmp_path / "model.onnx", net.feeds
+
+
+def test_a_program_is_kept_until_its_model_options_or_records_change(cache, many_kernels, db):
+    path, feeds = many_kernels
+
+    def run(**options):
+        return strop.compile(path, **{"threads": 1, "db": db, **options}).run(None, feeds)[0]
+
+    def programs():
+        return entries(cache / "programs-v1")
+
+    strop.tune(strop.task("matmul", (1, 2), (2, 3)), trials=1, db=db, **QUICK)
+    first, kept = run(), programs()
+    assert len(kept) == 1 and (run() == first).all() and programs() == kept
+
+    next(iter(kept)).write_bytes(next(iter(kept)).read_bytes()[:-1] + b"\1")
+    assert (run() == first).all() and programs() != kept and len(programs()) == 1
+
+    run(threads=2)
+    strop.tune(strop.task("matmul", (1, 3), (3, 4)), trials=1, db=db, **QUICK)
+    run()
+    assert len(programs()) == 3
+
+    proto, status = onnx.load(path), path.stat()
+    last = proto.graph.initializer[-1]
+    last.raw_data = (-onnx.numpy_helper.to_array(last)).tobytes()
+    onnx.save(proto, path)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    np.testing.assert_allclose(run(), -first, atol=1e-6)
+
+
+@pytest.mark.parametrize("python", ["/no/such/python", "/bin/false"])
+def test_the_same_bytes_if_no_child_can_compile(many_kernels, monkeypatch, tmp_path, python):
+    monkeypatch.setenv("STROP_CACHE", "off")
+    strop.compile(many_kernels[0], threads=1).save(tmp_path / "shared.strop")
+    (tmp_path / "python").symlink_to(python)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    strop.compile(many_kernels[0], threads=1).save(tmp_path / "alone.strop")
+    assert fingerprint(tmp_path / "alone.strop") == fingerprint(tmp_path / "shared.strop")

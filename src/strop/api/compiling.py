@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeGuard
@@ -14,8 +15,9 @@ from strop.codegen.feeds import fits_shape, shape_text
 from strop.compiler.driver import compile_prepared
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
+from strop.compiler.program_cache import CachedProgram
 from strop.compiler.samples import Inputs
-from strop.errors import InputError, Listing, OpenSizeError
+from strop.errors import InputError, Listing, OpenSizeError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
 from strop.frontends.onnx import Source, read_model
 from strop.frontends.onnx.interface import open_inputs
@@ -79,15 +81,24 @@ def compile(
     max_shapes = checked_max_shapes(max_shapes)
     loaded = load_source(model)
     sources = loaded.files
-    prepared = _prepared_for_every_size(loaded, options)
-    if isinstance(prepared, str):
-        options = replace(options, hints=SizeHints(), feeds=None)  # each run will say what its sizes are
-        compiled: Model = OpenModel(loaded, options, db, strict, max_shapes, reason=prepared)
-    else:
-        del loaded  # with any weights that the graph does not use
-        compiled = Model(compile_prepared(prepared, options, db, strict)[0], options.threads)
-    compiled._sources = sources
-    return compiled
+    cached = CachedProgram(loaded, options, db, strict)
+    program = cached.find()
+    if program is None:
+        with noting_warnings() as warned:
+            prepared = _prepared_for_every_size(loaded, options)
+            if isinstance(prepared, str):
+                options = replace(options, hints=SizeHints(), feeds=None)  # each run will say what its sizes are
+                return _read_from(sources, OpenModel(loaded, options, db, strict, max_shapes, reason=prepared))
+            del loaded  # with any weights that the graph does not use
+            program, _ = compile_prepared(prepared, options, db, strict)
+        if not warned:
+            cached.keep(program)
+    return _read_from(sources, Model(program, options.threads))
+
+
+def _read_from(sources: Sequence[PathLike], model: Model) -> Model:
+    model._sources = sources
+    return model
 
 
 def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ from functools import cached_property
 from strop.compiler.build import BuiltKernel, generator_digest
 from strop.compiler.choice import Choice, choose
 from strop.compiler.prepare import Options, Prepared
+from strop.errors import warn_while_compiling
 from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import LAYOUTS, Layout
@@ -134,8 +134,7 @@ def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore
         return
     tuned_with = " ".join(plans[-1].pipeline) or "the default pipeline"
     given = " ".join(flags) or "the default pipeline"
-    warnings.warn(
+    warn_while_compiling(
         f"{model.name} was tuned with {tuned_with}, but is now read with {given}, which gives other kernels. "
-        "Use the same passes, plugins and layouts as for tuning, or tune again with these.",
-        stacklevel=2,
+        "Use the same passes, plugins and layouts as for tuning, or tune again with these."
     )

@@ -285,6 +285,15 @@ class RecordStore:
         ((number,),) = self._rows("SELECT coalesce(max(id), 0) FROM trials")
         return int(number)
 
+    def fingerprint(self) -> list[tuple[float, ...]]:
+        """Return numbers that change whenever Strop adds, changes or removes a record."""
+        queries = (
+            "SELECT count(*), total(at), total(status = 'ok') FROM trials",
+            "SELECT count(*), total(at), total(seconds) FROM measurements",
+            "SELECT count(*), total(at) FROM plans",
+        )
+        return [row for query in queries for row in self._rows(query)]
+
     def remove_trials(self, trials: Iterable[Trial]) -> None:
         with self.transaction():
             self._connection.executemany(f"DELETE FROM trials WHERE {_TRIAL}", list(map(_trial_key, trials)))

@@ -36,19 +36,19 @@ class _FileHeader(msgspec.Struct):
 
 def write_program(program: Program, path: str | os.PathLike[str]) -> None:
     with replacing(path) as file:
-        file.writelines(_contents(program))
+        file.writelines(program_contents(program))
 
 
 def program_to_bytes(program: Program) -> bytes:
     """Return what its file would hold."""
-    return b"".join(_contents(program))
+    return b"".join(program_contents(program))
 
 
 def program_from_bytes(data: bytes) -> Program:
-    return _read(io.BytesIO(data), len(data), "the pickled model")
+    return read_open_program(io.BytesIO(data), len(data), "the pickled model")
 
 
-def _contents(program: Program) -> tuple[bytes, memoryview]:
+def program_contents(program: Program) -> tuple[bytes, memoryview]:
     """Return all that precedes the weights, and the weights themselves with no copy."""
     header = msgspec.json.encode(_FileHeader(program.manifest, list(map(len, program.objects)), program.weights.size))
     code = b"".join(program.objects)
@@ -69,12 +69,13 @@ def is_program(path: PathLike) -> bool:
 def read_program(path: str | os.PathLike[str]) -> Program:
     try:
         with open_to_read(path) as file:
-            return _read(file, os.fstat(file.fileno()).st_size, str(path))
+            return read_open_program(file, os.fstat(file.fileno()).st_size, str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _read(file: BinaryIO, size: int, name: str) -> Program:
+def read_open_program(file: BinaryIO, size: int, name: str) -> Program:
+    """Read a file of `size` bytes from its start. Errors call it `name`."""
     damaged = InputError(f"{name} is truncated or damaged. Copy it again, or compile the model again.")
     prefix = file.read(_PREFIX.size)
     if not prefix.startswith(MAGIC):

@@ -1,12 +1,11 @@
 """An ONNX model as a graph: find the nodes that are needed, then convert each in turn."""
 
-import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 import onnx
 
-from strop.errors import InputError, OpenSizeError, ShapeError, UnsupportedError, unsupported
+from strop.errors import InputError, OpenSizeError, ShapeError, UnsupportedError, unsupported, warn_while_compiling
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.custom import custom_converter
@@ -69,7 +68,7 @@ def read_model(
 
     builder = build(convert_graph)
     for text in builder.warnings:
-        warnings.warn(text, stacklevel=2)
+        warn_while_compiling(text)
     return builder.finish()
 
 
