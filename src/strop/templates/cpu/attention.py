@@ -12,7 +12,7 @@ from operator import add
 from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, tail_sizes
 from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum, where, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
 from strop.ir.sizes import Dim, is_open
@@ -266,9 +266,12 @@ class _AttentionKernel:
         size = self.size
         in_place = (self.values.strides[-2], self.values.strides[-1])
         panels = Panels(size.keys, size.columns, self.value_width, self.lanes, in_place, self.io.dot)
+        tile_rows = self.schedule.value_tile.rows
+        # Most blocks are whole, so what their tiles leave has a version of its own.
+        tails = sorted({*tail_sizes(tile_rows), self.block_size % tile_rows} - {0}, reverse=True)
         for columns in k.masked_tiles(size.columns, self.value_width, self.lanes, name="columns"):
             panel = self._value_at(self.values, head, 0, columns.start)
-            for tile in k.tiles(block.size, self.schedule.value_tile.rows, name="queries"):
+            for tile in k.tiles(block.size, tile_rows, name="queries", tails=tails):
                 sums = Sums(k, (tile.size, columns.size), panel, panels, None, self.io.target, active=columns.active)
                 rows = [self.scores.at(0, query) for query in tile.indices()]
                 sums.accumulate(rows, size.keys, self.scores.strides[0], 0, self.schedule.unroll)
