@@ -311,3 +311,12 @@ def test_each_run_checks_what_a_pass_needs_of_open_sizes():
     np.testing.assert_array_equal(model.run(None, {"x": X})[0], X[:, [2] * 7])
     with pytest.raises(strop.ShapeError, match="only"):
         model.run(None, {"x": X[:, :2]})
+
+
+@pytest.mark.system
+def test_an_open_operator_is_tuned_once_for_every_size(tmp_path):
+    settings = {"plugins": open_operator(smoothed), "db": tmp_path / "tuning.db", "threads": 1}
+    source = open_model_of("y = com.example.F(x)")
+    strop.tune(source, trials=3, **settings)
+    model = strop.compile(source, strict=True, **settings)
+    np.testing.assert_allclose(model.run(None, {"x": X})[0], extend.operator(smoothed)(X), atol=1e-5)
