@@ -35,6 +35,8 @@ from markdown_tables import hardware, heading, row
 import strop
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.samples import Feeds, Sample, read_arrays, request_files
+from strop.compiler.size_ranges import draw_requests
+from strop.ir.substitution import at_sizes
 from strop.report.peers.bench import Comparison, compare_many, compare_on_stream
 from strop.report.peers.engines import check_peers
 from strop.runtime import read_program
@@ -44,6 +46,7 @@ MEGABYTE = 1e6
 NO_TIME_LIMIT = 86400  # seconds
 FIRST_CALL_REQUESTS = 16
 FIRST_CALL_REPEATS = 3
+DRAWS_PER_SIZE = 10  # since many draws repeat a size
 
 
 @dataclass
@@ -178,9 +181,7 @@ def memory_table(streams: Sequence[Stream], options: argparse.Namespace) -> Iter
     for stream in streams:
         saved = stream.built(threads)
         database = saved.with_suffix(".db")
-        noise = islice(stream.expected(saved).noise_stream(seed=1), options.sizes)
-        shapes = [json.dumps({name: [x.shape, x.dtype.name] for name, x in feeds.items()}) for feeds in noise]
-        distinct = list(dict.fromkeys(shapes))
+        distinct = distinct_shapes(stream.expected(saved), options.sizes)
         ways = ("compile", "onnxruntime")
         results = [probe(way, stream.path, threads, distinct, {"STROP_DB": str(database)}) for way in ways]
         cells = (f"{(x['after'] - x['before']) / MEGABYTE:.0f} ({x['after'] / MEGABYTE:.0f})" for x in results)
@@ -189,6 +190,16 @@ def memory_table(streams: Sequence[Stream], options: argparse.Namespace) -> Iter
         packing = max(explained.packed_bytes - explained.weight_bytes, 0)
         yield row(stream.name, str(len(distinct)), *cells, f"{packing / MEGABYTE:.0f}")
     yield "\nResident memory after the last request, over that after the imports. In brackets, the whole process."
+
+
+def distinct_shapes(expected: ExpectedSizes, count: int) -> list[str]:
+    """Return the inputs of that many different requests, or of all that the ranges hold, as lines for the probe."""
+    drawn = draw_requests(expected.sizes, expected.ranges, DRAWS_PER_SIZE * count)
+    lines = []
+    for request in list(dict.fromkeys(drawn or expected.requests))[:count]:
+        inputs = {name: [at_sizes(x.shape, request), str(x.dtype)] for name, x in expected.inputs.items()}
+        lines.append(json.dumps(inputs))
+    return lines
 
 
 def probe(way: str, path: Path, threads: int, shapes: Sequence[str], environment: dict[str, str]) -> Any:
@@ -217,7 +228,7 @@ def main() -> None:
     add("--tune", type=duration, default=60, metavar="SECONDS", help="for each model and thread count; 0 for none (60)")
     add("--generator", metavar="FILE.py:FUNCTION", help="takes a model's name and a count, and returns dicts of arrays")
     add("--requests", type=int, default=100, metavar="N", help="the most in a stream (100)")
-    add("--sizes", type=int, default=1000, metavar="N", help="draws for `memory`, of which the distinct run (1000)")
+    add("--sizes", type=int, default=1000, metavar="N", help="distinct sizes for `memory`, if there are so many (1000)")
     add("--seconds", type=duration, default=1.5, help="of timing at each size, for `exact` (1.5)")
     add("--keep", type=Path, metavar="FOLDER", help="keep the databases here, so that a later run need not tune again")
     options = parser.parse_args()
