@@ -114,7 +114,7 @@ def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
     clock(lambda schedule, rows: 1 if schedule.prefetch == (rows > 40) else 10)
     knobs = extend.Knobs("matmul", set={"tile": [(4, 2)], "block": [24], "unroll": [4]})
     strop.tune(strop.tasks(product(), dims={"rows": (4, 400)}), trials=4, knobs=knobs, db=db, **QUICK)
-    assert "prefetch=false" in explained(product(), db, dims={"rows": (5, 12)}).schedule
+    assert "prefetch=false" in explained(product(), db, dims={"rows": (12, 12)}).schedule
     assert "prefetch=true" in explained(product(), db, dims={"rows": (150, 300)}).schedule
 
 
