@@ -6,6 +6,7 @@
 #   make test-lowest                                  run the main job on the lowest versions that Strop allows
 #   make soak [SOAK=20]                               run them with that many times the random draws
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
+#   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm
 #   make conformance                                  run all of ONNX's node cases
 #   make operators                                    write docs/operators.md from the code
 #   make lint                                         check style, types and layers
@@ -30,7 +31,7 @@ LOWEST := build/lowest
 INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile -c $(LOWEST)/versions.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest soak soak-faults conformance operators lint bench env clean has-models
+.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint bench env clean has-models
 .NOTPARALLEL:
 
 demo: .venv/.has-strop
@@ -60,6 +61,9 @@ soak: .venv/.has-tools
 
 soak-faults: .venv/.has-tools
 	STROP_SOAK=10 $(PY) -m pytest tests/faults/test_kills.py tests/faults/test_memory.py
+
+soak-sizes: .venv/.has-tools
+	STROP_SOAK=200 $(PY) -m pytest -n 2 tests/graph/test_open_models.py tests/devices/test_neon.py -k a_random_graph
 
 conformance: .venv/.has-strop
 	$(PY) benchmarks/conformance.py --jobs 2

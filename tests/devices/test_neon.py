@@ -1,15 +1,19 @@
 """The templates' property tests for AArch64, under an emulator."""
 
+from functools import partial
 from random import Random
 
 import numpy as np
 import pytest
 from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
+from graph.open_models import check_answers, kernel_by_kernel, random_open_net
 from templates import cases, reference
 
 from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.build import build
+from strop.compiler.driver import compile_prepared
+from strop.compiler.prepare import Options, prepare_open
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
@@ -37,3 +41,16 @@ def test_any_schedule_computes_its_variant(arm, template, seed):
     largest = [np.abs(result[np.isfinite(result)]).max(initial=1) for result in results]
     allowed = max(10 * schedule.error(Workload(variant, NEON)), 1e-5) * max(largest) / largest[-1]
     assert reference.error(got, results[-1]) < allowed
+
+
+@draws(10)
+def test_a_random_graph_is_right_at_every_size(arm, seed):
+    draw = Random(f"neon {seed}")
+    net, model, outputs = random_open_net(draw)
+    options = Options.of(target="neon", threads=draw.randint(1, 3))
+    prepared = prepare_open(model, options)
+    program, _ = compile_prepared(prepared, options, None, strict=False)
+    guarded = kernel_by_kernel(prepared, options, partial(run_on_agent, arm, threads=options.threads))
+    check_answers(
+        net, model, outputs, [guarded, lambda feeds: arm.load_model(program, options.threads, feeds).run(True)]
+    )

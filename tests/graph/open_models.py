@@ -68,7 +68,8 @@ def random_open_net(draw):
             x = draw.choice(small if draw.random() < 0.3 else small[-1:]) if small else None
             found = x and draw.choice(_STEPS)(draw, net, x, list(net.shapes[x]))
             if found:
-                name, net.shapes[found[0]] = found[0], [np.maximum(size, 0) for size in found[1]]
+                name, shape = found
+                net.shapes[name] = [np.maximum(size, 0) for size in shape]
         computed = [name for name in net.shapes if name not in net.declared]
         is_open = any(not isinstance(size, int) for dims in net.declared.values() for size in dims)
         if computed and is_open and net.is_judged.sum() >= 3:

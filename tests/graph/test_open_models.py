@@ -1,6 +1,5 @@
 """Whole models with open sizes, each compiled once and run at several sizes."""
 
-from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -9,8 +8,7 @@ from draws import draws
 from graph.open_models import check_answers, kernel_by_kernel, random_open_net
 
 import strop
-from strop.compiler.prepare import Options, prepare
-from strop.frontends.binding import Binding
+from strop.compiler.prepare import Options, prepare_open
 
 
 @draws(10)
@@ -19,6 +17,6 @@ def test_a_random_graph_is_right_at_every_size(seed, tmp_path):
     net, model, outputs = random_open_net(draw)
     threads = draw.randint(1, 3)
     strop.compile(model, threads=threads).save(tmp_path / "model.strop")
-    options = replace(Options.of(threads=threads), binding=Binding(is_open=True))
-    guarded = kernel_by_kernel(prepare(model, options), options, partial(run_built, threads=threads))
+    options = Options.of(threads=threads)
+    guarded = kernel_by_kernel(prepare_open(model, options), options, partial(run_built, threads=threads))
     check_answers(net, model, outputs, [guarded, partial(strop.load(tmp_path / "model.strop").run, None)])
