@@ -202,6 +202,18 @@ def test_any_schedule_is_right_at_every_size(kind, seed):
     _check(variant, schedule, target, requests)
 
 
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{target.name}-{target.lanes}")
+@pytest.mark.parametrize("shape", [(2, A, B), (C, 21, B), (2, 37, 70)])
+def test_a_transposed_operand_is_read_in_squares(shape, target):
+    tensor = TensorType(shape)
+    inputs = (Operand.dense(tensor, (0, 2, 1)), Operand.dense(tensor))
+    variant = Variant(Task(ops.Elementwise("sub"), (tensor, tensor)), inputs, Operand.dense(tensor))
+    requests = [(100, 75, 2), (16, 16, 1), (3, 40, 2), (17, 3, 3)] if variant.is_open else [()]
+    schedule = default_schedule(Workload(variant, target, expected=((requests[0], 1.0),) if variant.is_open else ()))
+    assert schedule.tile.rows >= 4
+    _check(variant, schedule, target, requests)
+
+
 @pytest.mark.parametrize("vector", [0, 1])
 def test_a_stride_may_be_0_in_some_runs(vector):
     full = TensorType((A, B))

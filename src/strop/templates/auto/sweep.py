@@ -47,9 +47,10 @@ def _sweep_loops(nest: Nest, tiling: Tiling, lanes: int) -> list[_SweepLoop]:
     return loops[::-1]
 
 
-def emit_sweep(k: KernelBuilder, nest: Nest, tiling: Tiling, lanes: int) -> None:
+def emit_sweep(k: KernelBuilder, nest: Nest, tiling: Tiling, lanes: int, runs: Dim = 1) -> None:
+    """`runs` is 1, or else 0 at the sizes for which other code computes the nest."""
     loops = _sweep_loops(nest, tiling, lanes)
-    for _, *item in k.parallel(nest.exists, *(loop.items for loop in loops)):
+    for _, *item in k.parallel(runs * nest.exists, *(loop.items for loop in loops)):
         if not loops:
             store(k, nest, {}, None)
             continue
@@ -116,11 +117,14 @@ def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
     lanes = min(workload.target.lanes, length)
     overhead = fitted.SWEEP_VECTOR_OVERHEAD * tiling.tile.vectors
     one_line = ceil_div(length, lanes) * store_cycles(nest, vector, lanes) * (1 + overhead) + 1
-    compute = nest.work / length * one_line
+    items = prod(loop.items for loop in _sweep_loops(nest, tiling, workload.target.lanes))
+    return pass_cycles(nest, tiling, workload, nest.work / length * one_line, items)
 
+
+def pass_cycles(nest: Nest, tiling: Tiling, workload: Workload, compute: float, items: int) -> float:
+    """Return the time of a nest with no reduction, given that of its instructions."""
     moved = nest.work + sum(volume(variables(load.offset) & nest.all_axes) for load in loads(nest.value))
     cycles = cost.overlapped(compute, cost.fetch(workload, moved, moved), fitted.STREAM_HIDDEN)
-    items = prod(loop.items for loop in _sweep_loops(nest, tiling, workload.target.lanes))
     cycles = cost.on_threads(workload, cycles, items)
     if tiling.block != ITEM_ELEMENTS:
         cycles *= 1 + fitted.SWEEP_UNUSUAL_ITEM_OVERHEAD

@@ -1,7 +1,8 @@
 """The template that needs no knowledge of its operator.
 
 `flatten` turns the operator's definition into loop nests. A nest with a reduction is computed in register tiles
-(`tiles`), and one without in a single pass (`sweep`). The knobs shape the *main* nest, which has the most work.
+(`tiles`), and one without in a single pass (`sweep`, or `squares` if it transposes).
+The knobs shape the *main* nest, which has the most work.
 
 A variant with open sizes may have other nests than the same variant at fixed sizes, where an axis of 1 is dropped and
 more axes join. So the knobs always refer to the open nests, and estimates put numbers into those.
@@ -25,6 +26,7 @@ from strop.templates.auto.estimate import tile_cycles
 from strop.templates.auto.flatten import FlatKernel, flatten, store_choices
 from strop.templates.auto.nest import Nest, extent, sized, volume
 from strop.templates.auto.placing import placed_nests
+from strop.templates.auto.squares import SIDES, emit_squares, squares_cycles, squares_of
 from strop.templates.auto.sweep import ITEM_ELEMENTS, emit_sweep, sweep_cycles
 from strop.templates.auto.tiles import emit_tiles
 from strop.templates.auto.tiling import (
@@ -127,10 +129,22 @@ def _tiles_for(roles: AxisRoles, target: Target) -> list[RegisterTile]:
     return tiles
 
 
+def _square_tiles(workload: Workload) -> list[RegisterTile]:
+    """Return the tiles with which a main nest goes in squares."""
+    sides = set()
+    for nest in _main_nests(workload):
+        for side in SIDES:
+            tiling = Tiling(vector=0, share=0, tile=RegisterTile(side, 1), block=ITEM_ELEMENTS)
+            squares = squares_of(_sized(nest, workload), tiling, workload.target.lanes)
+            if squares and squares_of(nest, tiling, workload.target.lanes):
+                sides.add(squares.side)
+    return [RegisterTile(side, 1) for side in sorted(sides)]
+
+
 def _tiles(workload: Workload) -> list[RegisterTile]:
     tiles = {tile for roles in _all_roles(workload) for tile in _tiles_for(roles, workload.target)}
     if not tiles:
-        return [RegisterTile(1, vectors) for vectors in (1, 2, 4)]
+        return [*(RegisterTile(1, vectors) for vectors in (1, 2, 4)), *_square_tiles(workload)]
     return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
 
 
@@ -189,7 +203,7 @@ class Auto(Template):
     )
     store: bool = knob(_stores, "compute values that have several uses once, into scratch")
     share: int = knob(_shares, "which operand's vectors the rows of a tile share, from the most used", least=0)
-    tile: RegisterTile = knob(_tiles, "rows x vectors held in registers")
+    tile: RegisterTile = knob(_tiles, "rows x vectors held in registers; in a transpose, the rows are a square's side")
     block: int = knob(_blocks, "rows in one work item; with no reduction, elements")
     panels: int = knob(_panels, "panels of vectors in one work item")
     order: Order = knob(_orders, "which of the loops over an item's panels and rows is outside")
@@ -214,8 +228,11 @@ class Auto(Template):
         kernel = flatten(io.variant, self.store, self.split)
         for nest, placed in placed_nests(k, io, kernel):
             tiling = self._tiling_of(nest, kernel, io.target)
+            squares = squares_of(placed, tiling, io.target.lanes)
             if nest.reduced:
                 emit_tiles(k, placed, tiling, io.target, kernel.constants)
+            elif squares:
+                emit_squares(k, squares, tiling)
             else:
                 emit_sweep(k, placed, tiling, io.target.lanes)
 
@@ -293,7 +310,14 @@ class Auto(Template):
 def _nest_cycles(kernel: FlatKernel, nest: Nest, tiling: Tiling, workload: Workload) -> float:
     if nest.reduced:
         return tile_cycles(_sized_roles(chosen_roles(nest, tiling), workload), tiling, workload, kernel.constants)
-    return sweep_cycles(_sized(nest, workload), tiling, workload)
+    fixed = _sized(nest, workload)
+    target = workload.target
+    if squares_of(nest, tiling, target.lanes) is None:
+        return sweep_cycles(fixed, tiling, workload)
+    squares = squares_of(fixed, tiling, target.lanes)
+    if squares is None:  # it is too small for one, and goes an element at a time
+        return sweep_cycles(fixed, tiling, replace(workload, target=replace(target, lanes=1)))
+    return squares_cycles(squares, tiling, workload)
 
 
 @lru_cache(maxsize=2048)
