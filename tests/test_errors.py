@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 import strop
 from strop.errors import blaming, shortened
+from strop.extend import Pipeline
 
 COUNT = 200
 
@@ -28,14 +29,15 @@ def fits(text):
     return len(text) <= 24 * 80 and text.count("\n") < 24
 
 
+NEEDS_NUMBERS = Pipeline(passes=[lambda graph: graph])  # it does not declare that it handles open sizes
 FAULTS = {
-    "unbound inputs": lambda: strop.tasks(many_inputs()),
+    "unbound inputs": lambda: strop.tasks(many_inputs(), pipeline=NEEDS_NUMBERS),
     "no such input": lambda: strop.tasks(many_inputs(), shapes={"x": (1, 4)}),
     "a shape with no name": lambda: strop.tasks(many_inputs(), shapes={"": (1, 4)}),
     "many unknown operators": lambda: strop.tasks(many_inputs("Odd{}", 1, "other")),
     "one unknown operator": lambda: strop.tasks(many_inputs("Odd", 1, "other")),
     "missing feeds": lambda: strop.compile(many_inputs()).run(None, {"x": np.zeros(1)}),
-    "saving open shapes": lambda: strop.compile(many_inputs()).save("never.strop"),
+    "saving open shapes": lambda: strop.compile(many_inputs(), pipeline=NEEDS_NUMBERS).save("never.strop"),
     "missing sources": lambda: strop.tasks([f"past.{number}.key" for number in range(COUNT)]),
 }
 
