@@ -35,7 +35,7 @@ import numpy as np
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, with_lanes
+from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, where, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.targets import Target
@@ -53,7 +53,7 @@ _ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; onl
 _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
 _FEW_TILES = 2  # with no more to a panel, a product is limited by memory
-_NEAR_LINES = 64  # how far ahead of its sum such a tile prefetches
+_NEAR_LINES = 64  # how far ahead of its sums the first of them prefetches
 
 
 def line_elements(dtype: DType) -> int:
@@ -406,9 +406,9 @@ class _PrefetchStream(NamedTuple):
 class _OpenPrefetches:
     """The prefetches of weights for a panel that an open number of tiles share.
 
-    A few tiles cannot hide the wait for memory, and do best to fetch just ahead of their own sums. For more, the next
-    panel is cut into as many parts as one turn reads cache lines, and each tile takes some. Either way all distances
-    are numbers, and a turn pays only for a few branches that always go the same way.
+    One or two tiles cannot hide the wait for memory. The first does best to fetch just ahead of its own sums, and the
+    second fetches half of the next panel. For more tiles, the next panel is cut into as many parts as one turn reads
+    cache lines, and each tile takes some. Either way a turn pays only for a few branches that always go the same way.
     """
 
     def __init__(self, sums: "Sums", slot: PrefetchSlot, weights: Pointer, first: Index, turn_steps: int) -> None:
@@ -416,20 +416,25 @@ class _OpenPrefetches:
         panel_size = sums.depth * sums.width
         self.turn_steps = turn_steps
         self.turn_size = turn_steps * sums.width
-        self.parts = ceil_div(self.turn_size, line_elements(weights.dtype))
+        self.line = line_elements(weights.dtype)
+        self.parts = ceil_div(self.turn_size, self.line)
         self.part_size = panel_size // self.parts
         self.has_few_tiles = constant(slot.of) <= _FEW_TILES
         self.taken = constant(ceil_div(self.parts, slot.of))
-        self.near = _PrefetchStream(weights + _NEAR_LINES * line_elements(weights.dtype), self.turn_size, turn_steps)
+        is_first = slot.number < 1
+        self.near = sums.k.pin(weights + where(is_first, _NEAR_LINES * self.line, panel_size), "ahead")
+        self.near_advance = sums.k.let(where(is_first, self.turn_size, self.turn_size // 2), "advance")
         progress = minimum(slot.number * self.taken, self.parts) * self.part_size + first * sums.width // self.parts
         self.first_part = sums.k.pin(sums.panel + panel_size + progress, "ahead")
 
     def emit(self, k: KernelBuilder, steps: Span) -> None:
         if steps.size < self.turn_steps:
             return
+        turn = steps.start // self.turn_steps
         with k.when(self.has_few_tiles):
-            self.near.emit(k, steps)
-        start = self.first_part + steps.start // self.turn_steps * ceil_div(self.turn_size, self.parts)
+            for distance in range(0, self.turn_size, self.line):
+                k.prefetch(self.near + turn * self.near_advance + distance)
+        start = self.first_part + turn * ceil_div(self.turn_size, self.parts)
         counts = {1} | {ceil_div(self.parts, tiles) for tiles in range(_FEW_TILES + 1, self.parts)}
         with k.when(~self.has_few_tiles), ExitStack() as branches:
             k.prefetch(start)
