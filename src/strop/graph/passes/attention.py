@@ -18,6 +18,7 @@ import numpy as np
 
 from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.passes.views import merge_views
 from strop.graph.patterns import function_of, matches, scalar
 from strop.ir.dtypes import FLOAT32
 from strop.ir.sizes import nominal
@@ -32,7 +33,9 @@ _LEAST_WEIGHTS = 1 << 20  # elements; fewer scores stay in the cache between a p
 
 def fuse_attention(graph: Graph) -> Graph:
     graph = _fuse_chains(graph, MatMul, _attention_node).without_dead_nodes()
-    return _fuse_chains(graph, Softmax, _weights_node)
+    graph = _fuse_chains(graph, Softmax, _weights_node)
+    has_weights = any(isinstance(node.op, AttentionWeights) for node in graph.nodes)
+    return merge_views(graph) if has_weights else graph  # so that an output is at most one reshape away from them
 
 
 def _fuse_chains(

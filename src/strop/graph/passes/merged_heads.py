@@ -13,7 +13,7 @@ from strop.graph.patterns import matches, scalar
 from strop.graph.task import Operand
 from strop.ir.loops import dense_strides
 from strop.ir.tensor import Shape
-from strop.ops import Elementwise, MatMul, Reshape, Softmax, Transpose
+from strop.ops import Elementwise, Expand, MatMul, Reshape, Softmax, Transpose
 from strop.ops.movement import Movement
 
 _MOST_NODES = 8  # that are looked at before an operand
@@ -52,14 +52,16 @@ def _wanted_batch(node: Node, delayed: dict[Value, Value]) -> Shape | None:
     return found[0] if found and node.type.size != 0 else None
 
 
-def _batch_before_copy(x: Value) -> Shape | None:
+def _batch_before_copy(x: Value, depth: int = _MOST_NODES) -> Shape | None:
     """If an operand's batch axes come from a reshape that no strides can express, return them as they were before."""
-    for _ in range(_MOST_NODES):
-        source = _matrices_source(x)
-        if source is None:
-            break
-        x = source
-    if not isinstance(x, Node) or not _regroups_batch(x):
+    if not isinstance(x, Node) or not depth:
+        return None
+    if matrices := _matrices_source(x):
+        return _batch_before_copy(matrices, depth - 1)
+    if _broadcasts_samples(x):
+        batch = _batch_before_copy(x.inputs[0], depth - 1)
+        return (x.shape[0], *batch[1:]) if batch and batch[0] == x.inputs[0].shape[0] else None
+    if not _regroups_batch(x):
         return None
     (source,) = x.inputs
     return source.shape[:-2] if view_of(_usual_layout(source), Reshape(x.shape)) is None else None
@@ -76,6 +78,11 @@ def _usual_layout(x: Value, depth: int = _MOST_NODES) -> Operand:
 
 def _regroups_batch(node: Node) -> bool:
     return isinstance(node.op, Reshape) and len(node.shape) > 2 and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
+def _broadcasts_samples(node: Node) -> bool:
+    """Whether a node only broadcasts the first axis, as where two inputs each have an open batch."""
+    return isinstance(node.op, Expand) and len(node.shape) > 2 and node.shape[1:] == node.inputs[0].shape[1:]
 
 
 def _matrices_source(x: Value) -> Value | None:
@@ -98,6 +105,10 @@ def _with_batch(x: Value, old: Shape, new: Shape, origins: tuple[str, ...], dept
         operands = [_with_batch(operand, old, new, origins, depth - 1) for operand in x.inputs]
         op = Transpose.of_matrices(len(new) + 2) if isinstance(x.op, Transpose) else x.op
         return None if None in operands else Node.of(op, filter(None, operands), x.origins)
+    if isinstance(x, Node) and _broadcasts_samples(x) and depth and _batch_before_copy(x) == new:
+        (few,) = x.inputs
+        regrouped = _with_batch(few, few.shape[:-2], (few.shape[0], *new[1:]), origins, depth - 1)
+        return regrouped and Node.of(Expand((*new, *x.shape[-2:])), [regrouped], x.origins)
 
     # The axes along which the operand is repeated are those whose stride is 0.
     own = (1,) * (len(old) + 2 - len(x.shape)) + x.shape[:-2]
