@@ -51,6 +51,7 @@ WINOGRAD_INPUT_POINT = 2.0  # finding the address of one point
 WINOGRAD_OUTPUT_PASS = 1.4
 WINOGRAD_OUTPUT_VECTOR = 0.5  # storing one vector of products
 WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
+WINOGRAD_PANEL_FETCHES = 0.85  # fetches that each tile pays for a panel that outgrows the cache
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
 SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product

@@ -156,10 +156,7 @@ class DirectConv(Template):
         """Return the time that the instructions take, if every operand is in the first-level cache."""
         target = workload.target
         output_vectors = workload.task.output.size / min(target.lanes, conv.filters)
-        tile = RegisterTile(blocks.tile, self.tile.vectors)
-        cycles = conv.matrices * product_cycles(
-            tile, target, blocks.extent, conv.filters, depth, self.unroll, workload.dot
-        )
+        cycles = conv.matrices * self._product_cycles(workload, conv, blocks, depth)
         cycles += output_vectors * epilogue_cycles(workload.variant)
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if not self.in_rows and _divides_by_open_sizes(workload):
@@ -174,6 +171,21 @@ class DirectConv(Template):
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         return cycles
+
+    def _product_cycles(self, workload: Workload, conv: Correlation, blocks: Blocks, depth: int) -> float:
+        def cycles_of(pixels: int, tile_rows: int) -> float:
+            tile = RegisterTile(tile_rows, self.tile.vectors)
+            return product_cycles(tile, workload.target, pixels, conv.filters, depth, self.unroll, workload.dot)
+
+        if not workload.origin:
+            return cycles_of(blocks.extent, blocks.tile)
+        tile_rows = self.tile.rows
+        tiled = conv.pixel_shape[-1] if self.in_rows else conv.pixels  # the pixels that end in a tile of their own
+        if tiled < tile_rows:
+            return cycles_of(conv.pixels, 1)
+        # An open size stands for those near it too, where the last tile repeats half of itself on average.
+        repeated = conv.pixels / tiled * (tile_rows - 1) / 2
+        return cycles_of(tile_rows, tile_rows) * (conv.pixels + repeated) / tile_rows
 
     def _reread_cycles(
         self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, weights: int

@@ -196,6 +196,11 @@ class Winograd(Template):
         cycles = products * product_cycles(
             self.tile, target, tiling.tiles, conv.filters, tiling.depth, _UNROLL, workload.dot
         )
+        if workload.origin:
+            # A short, wide tile suits many sizes. But it can wait longer for its panel than it multiplies.
+            panel_size = tiling.depth * self.tile.vectors * target.lanes
+            waiting = fitted.WINOGRAD_PANEL_FETCHES * cost.fetch(workload, weights * blocks.tiles, panel_size)
+            cycles = max(cycles, waiting)
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         reading_inputs = cost.fetch(workload, panels * tiling.tiles * tiling.points * tiling.depth, footprint)
@@ -304,7 +309,7 @@ class _WinogradKernel:
             weights = self.weights + self.panels.offset(self.conv.matrix(group, phase), filters) * tiling.points
             for point in k.loop(tiling.points, name="point"):
                 panel = k.pin(weights + point * tiling.depth * round_up(filters.size, self.lanes))
-                for tiles, slot in self.blocks.each_tile(k, block):
+                for tiles, slot in self.blocks.even_tiles(k, block):
                     next_panel = slot if self.prefetch else None
                     sums = Sums(k, (tiles.size, filters.size), panel, self.panels, next_panel, self.io.target)
                     rows = [inputs.at(group, point, tile - first_held, 0) for tile in tiles.indices()]
