@@ -261,3 +261,23 @@ def test_a_mask_follows_the_past_and_the_new_tokens():
 def test_a_heavy_model_gets_smaller_requests():
     light, heavy = (ranges_of(convolutions((filters, 3), size=56, channels=64, batch="n")) for filters in (1, 512))
     assert light["n"][1] > 4 * heavy["n"][1]
+
+
+def test_records_and_progress_show_sizes_and_no_symbols(db):
+    seen = []
+    strop.tune(strop.tasks(layer(), dims={"batch": 1, "seq": (9, 9)}), trials=1, db=db, progress=seen.append, **QUICK)
+    (task,) = strop.Database(db).tasks()
+    assert task.description == "matmul 1x~9x24 * 24x16" and task.seconds
+    assert task.description in str(seen)
+    assert "~ marks a size that is open" in CliRunner().invoke(app, ["db", "list", "--db", str(db)]).output
+
+
+def test_a_kernel_that_never_runs_has_no_rate():
+    kernels = strop.profile(layer(), inputs=[request(0, 4)], time=0.01).kernels
+    assert {(kernel.gflops, kernel.limit_s) for kernel in kernels} == {(0, 0)}
+
+
+def test_run_names_the_request_that_it_refuses():
+    model = make_model([node("Gather", "w at")], {"at": np.zeros(2, np.int64)}, {"w": WEIGHTS})
+    with pytest.raises(strop.InputError, match=r"in inputs\[1\], .* out of range"):
+        strop.run(model, [{"at": np.array([0, 1])}, {"at": np.array([0, 99])}])

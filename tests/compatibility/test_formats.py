@@ -21,6 +21,7 @@ from networks import QUICK, convolutions, error_against_onnxruntime
 import strop
 from strop.codegen.gpu.shader import stages_of
 from strop.codegen.space import schedule_from_json
+from strop.records import RecordStore
 from strop.runtime import read_program
 from strop.runtime.file import VERSION
 from strop.targets.host_gpus import devices
@@ -52,7 +53,7 @@ def version_of(path):
         return connection.execute("PRAGMA user_version").fetchone()[0]
 
 
-def test_a_database_of_version_1_is_converted_only_when_it_is_written_to(tmp_path):
+def test_a_database_stays_at_version_1_until_it_holds_open_sizes(tmp_path):
     path = Path(shutil.copy(SAMPLES / "tuning.db", tmp_path / "old.db"))
     trials = list(strop.Database(path).trials())
     path.chmod(0o400)
@@ -60,9 +61,15 @@ def test_a_database_of_version_1_is_converted_only_when_it_is_written_to(tmp_pat
     assert path.read_bytes() == (SAMPLES / "tuning.db").read_bytes()
 
     path.chmod(0o600)
+    strop.Database(path).merge(SAMPLES / "records.jsonl")
+    trials = list(strop.Database(path).trials())
     assert version_of(path) == 1
-    added = strop.Database(path).merge(OPEN_SAMPLES / "records.jsonl")
-    assert version_of(path) == 2
+    with closing(sqlite3.connect(path)) as first_release, RecordStore(path) as reader:
+        added = strop.Database(path).merge(OPEN_SAMPLES / "records.jsonl")
+        assert version_of(path) == 2
+        # Those that had it open go on.
+        first_release.execute("INSERT OR IGNORE INTO measurements SELECT trial, at, timing, seconds FROM measurements")
+        assert all(m.sizes for m in list(reader.trials())[-1].measurements) and list(reader.trials())[-1].seconds
     assert list(strop.Database(path).trials())[:-added] == trials
     assert strop.Database(path).prune(keep=1) > 0
     with closing(sqlite3.connect(path)) as connection:

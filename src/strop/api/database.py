@@ -1,16 +1,20 @@
 """`strop.Database`."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from strop.codegen.space import schedule_from_json
-from strop.errors import InputError
+from strop.errors import InputError, ShapeError
 from strop.export.toolchain import scratch_folder
-from strop.graph.task import Json
+from strop.graph.describe import describe_task
+from strop.graph.open_sizes import SymbolValues
+from strop.graph.task import Json, Variant
 from strop.records import RecordStore, StoredPlan, Trial, database_path, standings
 from strop.records.exchange import (
     add_file,
@@ -37,7 +41,7 @@ class TaskRecords(Struct, frozen=True):
     variants: int
     trials: int
     failed: int
-    seconds: float | None  # of the best trial
+    seconds: float | None  # of the best trial; for an open task, at the sizes in its description
     schedule: str | None
 
 
@@ -154,13 +158,32 @@ def _lines(store: RecordStore, best: bool) -> Iterable[Json]:
     return export_lines(store, (trial for trial, is_kept in best_trials(store) if is_kept) if best else None)
 
 
+def _latest_sizes(trials: Iterable[Trial]) -> SymbolValues:
+    """Return the largest sizes of the last round. With fixed shapes, they are `()`."""
+    rounds = ((m.at, math.prod(m.sizes), m.sizes) for trial in trials for m in trial.measurements)
+    return max(rounds, default=(0, 0, ()))[2]
+
+
+def _description(variant: Variant | None, sizes: SymbolValues) -> str:
+    if variant is None:
+        return "an operator that this version lacks"
+    with suppress(LookupError, ShapeError):  # the sizes may be damaged
+        return describe_task(variant.task, ((sizes, 1.0),) if sizes else ())
+    return str(variant.task)
+
+
 def _summarised(store: RecordStore, task: str, device: Device, variants: list[str]) -> TaskRecords:
     groups = [list(store.trials(variant=variant, device=device)) for variant in variants]
-    best = min((s for trials in groups for s in standings(trials, "cold")[:1]), key=lambda s: s.seconds, default=None)
     known = store.variant(variants[0])
+    sizes = _latest_sizes(groups[0])
+    if sizes:  # each variant numbers its symbols in its own way, so only the latest has a time at these sizes
+        leaders = standings(groups[0], "cold", sizes=sizes)[:1]
+    else:
+        leaders = [standing for trials in groups for standing in standings(trials, "cold")[:1]]
+    best = min(leaders, key=lambda standing: standing.seconds, default=None)
     return TaskRecords(
         task=task,
-        description=str(known.task) if known else "an operator that this version lacks",
+        description=_description(known, sizes),
         device=device,
         variants=len(variants),
         trials=sum(map(len, groups)),

@@ -1,6 +1,7 @@
 """`strop.run`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias, overload
 
 from strop.api.compiling import runnable_model
@@ -51,13 +52,17 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
     samples = options.hints.samples
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)
-        requests = list(map(expected.arrays_of, samples))
-        if not samples:
+        if samples:
+            requests: Iterable[Feeds] = map(expected.arrays_of, samples)  # one at a time: a folder may outgrow memory
+        else:
             requests = [expected.middling_noise(seed) if options.feeds is None else options.feeds]
         if place.worker:
-            results = on_device(place.worker, run_program, compiled._program, compiled.threads, requests)
+            results = on_device(place.worker, run_program, compiled._program, compiled.threads, list(requests))
         else:
-            results = list(map(compiled._loaded_program.run, requests))
+            results = []
+            for number, feeds in enumerate(requests):
+                with samples[number].named_in_errors() if samples else nullcontext():
+                    results.append(compiled._loaded_program.run(feeds))
     named = [_with_names(compiled, arrays) for arrays in results]
     return named if samples else named[0]
 

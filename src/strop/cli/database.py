@@ -48,6 +48,8 @@ def list_tasks(db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = 
         )
         print_table(("Task", "Operator", ">Trials", ">Failed", ">Best ms", "Schedule"), rows)
         say()
+    if any("~" in task.description for task in tasks):
+        say("~ marks a size that is open. The best time is that at the sizes shown.", "dim")
     totals = [
         counted(len({task.task for task in tasks}), "task"),
         counted(sum(task.trials for task in tasks), "trial"),

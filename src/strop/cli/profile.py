@@ -21,7 +21,7 @@ def profile(
     verbose: o.Verbose = False,
 ) -> None:
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
-    from strop.cli.output import print_json, print_table, say, say_open_dims
+    from strop.cli.output import counted, print_json, print_table, say, say_open_dims
     from strop.graph.describe import OPEN_MARK_NOTE
     from strop.report.tables import milliseconds
 
@@ -51,7 +51,9 @@ def profile(
     if result.requests:
         times = [request.seconds for request in result.requests]
         span = f"{milliseconds(min(times))} to {milliseconds(max(times))} ms"
-        say(f"These are means over {len(times)} requests, which took {span}. {OPEN_MARK_NOTE if verbose else ''}")
+        say(f"These are means over {counted(len(times), 'request')}, which took {span}.")
+        if verbose:
+            say(OPEN_MARK_NOTE, "dim")
         say_open_dims({result.model: result.open_dims})
     peaks = result.peaks
     say(

@@ -29,6 +29,7 @@ from strop.suggestions import did_you_mean
 
 _DRAWN_REQUESTS = 16
 _MOST_SAMPLES = 24  # of more, this many stand for all
+_ALL_FIXED = "All its sizes are fixed, by the model or by the shapes or the one request given: leave out the range"
 _SOURCES_IN_WORDS: dict[RangeSource, str] = {
     "given": "as given",
     "samples": "as in the sample requests",
@@ -186,7 +187,7 @@ def _bounds_by_symbol(sizes: OpenSizes, ranges: Mapping[str, Bounds]) -> dict[in
         if not symbols:
             known = list(dict.fromkeys(axis.label for axis in sizes.axes))
             names = Listing(map(repr, known))
-            choices = f"Choose from {names}" if known else "All its sizes are fixed: leave out the range"
+            choices = f"Choose from {names}" if known else _ALL_FIXED
             message = f"the model has no open dimension {name!r}.{did_you_mean(str(name), known)} {choices}"
             raise ShapeError(message).quoting(names)
         bounds.update(dict.fromkeys(symbols, ends))
@@ -249,10 +250,8 @@ def _sizes_of(model: ExpectedSizes, sample: Sample) -> SymbolValues:
             held = Listing(map(repr, sample.outlines))
             message = f"{sample.name} has no array for input {name!r}, only: {held}. Save each input under its name."
             raise InputError(message).quoting(held)
-        try:
+        with sample.named_in_errors():
             shape = shapes[name] = as_array(name, sample.outlines[name], tensor.dtype).shape
-        except InputError as error:
-            raise InputError(f"in {sample.name}, {error}") from None
         declared = tuple(labels.get((name, axis), dim) for axis, dim in enumerate(tensor.shape))
         if not fits_shape(shape, declared):
             raise ShapeError(

@@ -4,7 +4,8 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -36,6 +37,14 @@ class Sample:
 
     def arrays(self) -> Feeds:
         return read_arrays(self.path) if self.path else self.outlines
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Say which request it is, if its inputs are refused."""
+        try:
+            yield
+        except InputError as error:
+            raise type(error)(f"in {self.name}, {error}").quoting(error) from None
 
 
 def read_inputs(inputs: Inputs) -> Feeds | tuple[Sample, ...]:

@@ -12,23 +12,7 @@ VERSION = 2
 BUSY_SECONDS = 60
 _NO_SHARING = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY)
 
-_MEASUREMENTS = """
-CREATE TABLE measurements (
-    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
-    sizes TEXT NOT NULL, seconds REAL NOT NULL,
-    PRIMARY KEY (trial, at, timing, sizes)
-) WITHOUT ROWID"""
-
-# In version 1, a measurement had no sizes.
-_FROM_VERSION_1 = f"""
-ALTER TABLE measurements RENAME TO old_measurements;
-{_MEASUREMENTS};
-INSERT INTO measurements
-    SELECT trial, at, timing, '[]', seconds FROM old_measurements WHERE trial IN (SELECT id FROM trials);
-DROP TABLE old_measurements
-"""
-
-_TABLES = f"""
+_TABLES = """
 CREATE TABLE tasks (id TEXT PRIMARY KEY, definition TEXT NOT NULL);
 CREATE TABLE variants (id TEXT PRIMARY KEY, task TEXT NOT NULL REFERENCES tasks, definition TEXT NOT NULL);
 CREATE INDEX variants_by_task ON variants (task);
@@ -42,12 +26,25 @@ CREATE TABLE trials (
     cost_s REAL NOT NULL, error REAL NOT NULL, detail TEXT NOT NULL,
     UNIQUE (variant, device, schedule, code)
 );
-{_MEASUREMENTS};
+CREATE TABLE measurements (
+    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
+    seconds REAL NOT NULL,
+    PRIMARY KEY (trial, at, timing)
+) WITHOUT ROWID;
 CREATE TABLE plans (
     model TEXT NOT NULL, exact INTEGER NOT NULL, device INTEGER NOT NULL REFERENCES devices, at REAL NOT NULL,
     definition TEXT NOT NULL,
     PRIMARY KEY (model, exact, device)
 )
+"""
+
+# All that version 2 adds. The other tables stay as they are, so a release that has the file open can go on writing.
+_OPEN_MEASUREMENTS = """
+CREATE TABLE open_measurements (
+    trial INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE, at REAL NOT NULL, timing TEXT NOT NULL,
+    seconds REAL NOT NULL, sizes TEXT NOT NULL,
+    PRIMARY KEY (trial, at, timing, sizes)
+) WITHOUT ROWID
 """
 
 
@@ -128,20 +125,25 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     connection.execute("PRAGMA synchronous = NORMAL")
 
 
-def version_of(connection: sqlite3.Connection) -> int:
-    """Return the version of an open database. It may be old if the database was opened for reading."""
-    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+def has_open_measurements(connection: sqlite3.Connection) -> bool:
+    """Return whether that table exists. Another process may add it at any time."""
+    return int(connection.execute("PRAGMA user_version").fetchone()[0]) >= 2
+
+
+def add_open_measurements(connection: sqlite3.Connection) -> None:
+    """Add that table, within the caller's transaction. Until then, earlier releases can share the database."""
+    if not has_open_measurements(connection):
+        connection.execute(_OPEN_MEASUREMENTS)
+        connection.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def _with_tables(connection: sqlite3.Connection) -> sqlite3.Connection:
-    """Create the tables, or bring them up to this version, in one transaction."""
     connection.execute("PRAGMA foreign_keys = ON")
     connection.execute("BEGIN IMMEDIATE")
-    is_new = not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
-    if is_new or version_of(connection) < VERSION:
-        for statement in (_TABLES if is_new else _FROM_VERSION_1).split(";"):
+    if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+        for statement in _TABLES.split(";"):
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {VERSION}")
+        connection.execute("PRAGMA user_version = 1")
     connection.execute("COMMIT")
     return connection

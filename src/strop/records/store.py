@@ -117,7 +117,6 @@ class RecordStore:
                 raise InputError(f"{path} is only a part of a database. Give the name without its last ending.")
             else:
                 self._connection = (schema.open_for_writing if writable else schema.open_for_reading)(path)
-            self._sizes_column = "m.sizes" if schema.version_of(self._connection) > 1 else "NULL"
 
     def __enter__(self) -> RecordStore:
         return self
@@ -192,9 +191,20 @@ class RecordStore:
             (number,) = execute(f"SELECT id FROM trials WHERE {_TRIAL}", key).fetchone()
             if not added and trial.status != "ok":  # a kernel that has failed once is not to be trusted
                 execute("UPDATE trials SET status = ?, detail = ? WHERE id = ?", (trial.status, trial.detail, number))
-            rows = [(number, m.at, m.timing, canonical_json(m.sizes), m.seconds) for m in trial.measurements]
-            self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?, ?)", rows)
+            self._add_measurements(number, trial.measurements)
         return bool(added)
+
+    def _add_measurements(self, trial: int, measurements: Sequence[Measurement]) -> None:
+        fixed_rows = [(trial, m.at, m.timing, m.seconds) for m in measurements if not m.sizes]
+        self._connection.executemany("INSERT OR IGNORE INTO measurements VALUES (?, ?, ?, ?)", fixed_rows)
+        open_rows = [(trial, m.at, m.timing, m.seconds, canonical_json(m.sizes)) for m in measurements if m.sizes]
+        if open_rows:
+            schema.add_open_measurements(self._connection)
+            self._connection.executemany("INSERT OR IGNORE INTO open_measurements VALUES (?, ?, ?, ?, ?)", open_rows)
+
+    def _has_open_measurements(self) -> bool:
+        with self._with_clear_errors():
+            return schema.has_open_measurements(self._connection)
 
     def confirm(self, trial: Trial, generator: str) -> None:
         """Note that another version of the compiler generates the same code."""
@@ -212,12 +222,16 @@ class RecordStore:
             conditions["t.variant = ?"] = [variant]
         if device is not None:
             conditions[f"t.device = {_DEVICE}"] = _device_key(device)
+        measured = "m.seconds, m.timing, m.at, NULL"
+        joins = "LEFT JOIN measurements m ON m.trial = t.id"
+        if self._has_open_measurements():  # a trial's measurements are all in one of the two tables
+            measured = "coalesce(o.seconds, m.seconds), coalesce(o.timing, m.timing), coalesce(o.at, m.at), o.sizes"
+            joins += " LEFT JOIN open_measurements o ON o.trial = t.id"
         query = f"""
             SELECT t.id, v.task, t.variant, d.processor, d.target, d.threads, t.schedule, t.status, t.code,
-                t.generator, t.at, t.cost_s, t.error, t.detail, m.seconds, m.timing, m.at, {self._sizes_column}
+                t.generator, t.at, t.cost_s, t.error, t.detail, {measured}
             FROM trials t CROSS JOIN variants v ON v.id = t.variant CROSS JOIN devices d ON d.id = t.device
-            LEFT JOIN measurements m ON m.trial = t.id
-            WHERE {" AND ".join(conditions) or "1"} ORDER BY t.id"""
+            {joins} WHERE {" AND ".join(conditions) or "1"} ORDER BY t.id"""
         rows = self._rows(query, *(value for values in conditions.values() for value in values))
         with self._with_clear_errors():
             for _, same in groupby(rows, lambda row: row[0]):
@@ -287,11 +301,13 @@ class RecordStore:
 
     def fingerprint(self) -> list[tuple[float, ...]]:
         """Return numbers that change whenever Strop adds, changes or removes a record."""
-        queries = (
+        queries = [
             "SELECT count(*), total(at), total(status = 'ok') FROM trials",
             "SELECT count(*), total(at), total(seconds) FROM measurements",
             "SELECT count(*), total(at) FROM plans",
-        )
+        ]
+        if self._has_open_measurements():
+            queries.append("SELECT count(*), total(at), total(seconds) FROM open_measurements")
         return [row for query in queries for row in self._rows(query)]
 
     def remove_trials(self, trials: Iterable[Trial]) -> None:

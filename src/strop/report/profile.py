@@ -116,4 +116,5 @@ def _at_requests(workload: Workload, kernel: Kernel, requests: Sequence[SymbolVa
     tensors = (*workload.task.inputs, workload.task.output)
     busy = [values for values in calls if all(value_of(tensor.size, values) for tensor in tensors)]
     expected = tuple((values, calls[values] / len(requests)) for values in busy)
-    return replace(workload, expected=expected or workload.expected)
+    never_called = tuple((values, 0.0) for values, _ in workload.expected[:1])
+    return replace(workload, expected=expected or never_called)

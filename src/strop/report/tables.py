@@ -51,7 +51,8 @@ def _match_cells(match: PeerResult) -> tuple[Text, Text]:
 
 def _notes(comparison: Comparison) -> list[Text]:
     threads = "1 thread" if comparison.threads == 1 else f"{comparison.threads} threads"
-    summary = f"{threads}, {comparison.rounds} rounds."
+    rounds = "1 round" if comparison.rounds == 1 else f"{comparison.rounds} rounds"
+    summary = f"{threads}, {rounds}."
     if comparison.open_dims:
         summary += " Each request ran once, with no warming up."
     if comparison.matches:

@@ -63,11 +63,10 @@ class TimeBudget:
         for source in sources:
             least, most = self._check_needs(source, source.runs * source.latency(searches), timing)
             variants = [*source.catalog.entries, *source.joint_catalog.entries]
+            has_inputs = source.info.options is not None and source.info.options.has_inputs
             if source.info.model is None:
                 self.why_unchecked[source] = "it holds only tasks"
-            elif not (source.info.options and source.info.options.has_inputs) and not any(
-                variant in selected for variant in variants
-            ):
+            elif not has_inputs and not any(variant in selected for variant in variants):
                 self.why_unchecked[source] = "none of its tasks was selected"
             elif least > allowance:
                 more = math.ceil((least - allowance) / _CHECK_SHARE)

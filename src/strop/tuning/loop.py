@@ -14,6 +14,7 @@ from strop.errors import StropError
 from strop.graph.task import Task
 from strop.measure.labs.lab import Lab
 from strop.measure.trial import ACTIVITIES, Outcome, Round
+from strop.templates import Workload
 from strop.tuning.gain import ROUND, GainForecast
 from strop.tuning.noise import NoiseWatch
 from strop.tuning.results import Stop
@@ -83,11 +84,11 @@ class TrialLoop:
         searches: Sequence[VariantSearch],
         deadline: float,
         most_trials: float,
-        report: Callable[[Task, float], None],
+        report: Callable[[Workload, float], None],
     ) -> Stop:
         """Make trials until the deadline, or `most_trials` more, and return why it stopped.
 
-        `report` is given the task in hand, and the seconds of searching that are left.
+        `report` is given the workload in hand, and the seconds of searching that are left.
         """
         if self._failure:  # rounds were lost with it, so they must not be waited for, even if the caller carried on
             raise self._failure
@@ -102,7 +103,7 @@ class TrialLoop:
         searches: Sequence[VariantSearch],
         deadline: float,
         last_trial: float,
-        report: Callable[[Task, float], None],
+        report: Callable[[Workload, float], None],
     ) -> Stop:
         trials_before = self.trials
         start = self._lab.lock.clock()
@@ -116,7 +117,7 @@ class TrialLoop:
                 with self._own_work():
                     self._record(round)
             seconds_a_trial = (self._lab.lock.clock() - start) / max(self.trials - trials_before, 1)
-            report(round.workload.task, self._seconds_left(deadline, seconds_a_trial))
+            report(round.workload, self._seconds_left(deadline, seconds_a_trial))
 
     def _active(self, searches: Sequence[VariantSearch]) -> list[VariantSearch]:
         """Return the searches that should go on."""

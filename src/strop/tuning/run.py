@@ -25,12 +25,14 @@ from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.errors import DatabaseError, StropError
 from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
-from strop.graph.task import Task, Variant
+from strop.graph.describe import describe_task
+from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
 from strop.measure.work.models import Request
 from strop.ops.chain import Chain
 from strop.records import RecordStore
+from strop.templates import Workload
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.budget import TimeBudget
 from strop.tuning.check import ModelCheck, by_variant
@@ -201,8 +203,8 @@ class TuningRun:
     def _search(self, searches: Sequence[VariantSearch], deadline: float, most_trials: float = math.inf) -> Stop:
         seconds_after = self._budget.end - deadline if self._budget.end < math.inf else self._budget.reserved
 
-        def report(task: Task, seconds_left: float) -> None:
-            self._report("searching", str(task), seconds_left + seconds_after)
+        def report(workload: Workload, seconds_left: float) -> None:
+            self._report("searching", describe_task(workload.task, workload.expected), seconds_left + seconds_after)
 
         return self._loop.run(searches, deadline, most_trials, report)
 

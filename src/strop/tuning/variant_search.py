@@ -26,6 +26,7 @@ from strop.compiler.build import generator_of
 from strop.compiler.choice import choose, fastest_first
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.prepare import Options, timing_of
+from strop.graph.describe import describe_task
 from strop.measure.trial import Outcome
 from strop.records import Measurement, RecordStore, Standing, Status, Trial
 from strop.templates import Schedule, Workload
@@ -325,5 +326,6 @@ class VariantSearch:
 
     def _give_up(self, reason: str) -> None:
         if not self.is_exhausted:
-            warnings.warn(f"{self.workload.task} is left as it is: {reason}.", stacklevel=1)
+            task = describe_task(self.workload.task, self.workload.expected)
+            warnings.warn(f"{task} is left as it is: {reason}.", stacklevel=1)
         self.is_exhausted = True
