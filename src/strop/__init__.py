@@ -114,7 +114,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"strop.{name}")
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(module), name)
+            with import_module("strop.system.footprint").fewer_collections():
+                return getattr(import_module(module), name)
     raise AttributeError(f"module 'strop' has no attribute {name!r}")
 
 

@@ -1,6 +1,7 @@
 """Object code that is kept between processes."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -125,6 +126,29 @@ def test_a_program_is_kept_until_its_model_options_or_records_change(cache, many
     onnx.save(proto, path)
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     np.testing.assert_allclose(run(), -first, atol=1e-6)
+
+
+def test_a_kept_program_is_found_without_onnx(cache, many_kernels, db):
+    path, _ = many_kernels
+    strop.tune(strop.task("matmul", (1, 2), (2, 3)), trials=1, db=db, **QUICK)
+    strop.compile(path, db=db)
+    script = "import strop, sys; strop.compile(sys.argv[1], db=sys.argv[2]); print('onnx' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, path, db], text=True) == "False\n"
+
+
+def test_a_program_is_kept_until_its_external_data_changes(cache, many_kernels):
+    path, feeds = many_kernels
+    proto = onnx.load(path)
+    last = onnx.numpy_helper.to_array(proto.graph.initializer[-1])
+    onnx.save(proto, path, save_as_external_data=True, location="weights", size_threshold=0)
+    first = strop.compile(path).run(None, feeds)[0]
+    kept = entries(cache / "programs-v1")
+    assert (strop.compile(path).run(None, feeds)[0] == first).all()
+    assert len(kept) == 1 and entries(cache / "programs-v1") == kept
+
+    weights = path.with_name("weights")
+    weights.write_bytes(weights.read_bytes().replace(last.tobytes(), (-last).tobytes()))
+    np.testing.assert_allclose(strop.compile(path).run(None, feeds)[0], -first, atol=1e-6)
 
 
 @pytest.mark.parametrize("python", ["/no/such/python", "/bin/false"])

@@ -5,34 +5,35 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeGuard
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
 
 from strop.api.devices import Devices, RunPlace, building_for
 from strop.api.extensions.plugins import Plugins, options_of
-from strop.api.open_model import OpenModel, checked_max_shapes
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import fits_shape, shape_text
 from strop.compiler.driver import compile_prepared
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
-from strop.compiler.program_cache import CachedProgram
+from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs
 from strop.errors import InputError, Listing, OpenSizeError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
-from strop.frontends.onnx import Source, read_model
-from strop.frontends.onnx.interface import open_inputs
-from strop.frontends.onnx.source import Loaded, load_source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
 from strop.runtime import Model, load
 from strop.runtime.file import is_program, read_program
 from strop.system.files import PathLike
+from strop.system.footprint import fewer_collections, release_compiler_memory
 from strop.targets.facts import Facts
+
+if TYPE_CHECKING:
+    from strop.frontends.onnx.source import Loaded, Source
 
 
 def compile(
-    model: Source,
+    model: "Source",
     *,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
@@ -78,11 +79,31 @@ def compile(
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     options = building_for(options, device, records_of, target, threads, db)
-    max_shapes = checked_max_shapes(max_shapes)
+    if not isinstance(max_shapes, int) or max_shapes < 1:
+        raise InputError(f"max_shapes must be a whole number from 1 up, not {max_shapes!r}.")
+    with fewer_collections():
+        compiled = _cached_or_compiled(model, options, db, strict, max_shapes)
+    if type(compiled) is Model and len(compiled._program.objects) >= MANY_OBJECTS:
+        release_compiler_memory()
+    return compiled
+
+
+def _cached_or_compiled(model: "Source", options: Options, db: PathLike | None, strict: bool, max_shapes: int) -> Model:
+    cache = ProgramCache(options, db, strict)
+    # Most models are one local file, and are found without being parsed. `zoo:` and `hf:` name no such file.
+    if isinstance(model, str | os.PathLike) and ":" not in os.fspath(model):
+        sources: Sequence[Path] = (Path(model).absolute(),)
+        program = cache.find(sources)
+        if program:
+            return _read_from(sources, Model(program, options.threads))
+
+    # These are imported only now, since onnx takes time and memory.
+    from strop.api.open_model import OpenModel
+    from strop.frontends.onnx.source import load_source
+
     loaded = load_source(model)
     sources = loaded.files
-    cached = CachedProgram(loaded, options, db, strict)
-    program = cached.find()
+    program = cache.find(sources)
     if program is None:
         with noting_warnings() as warned:
             prepared = _prepared_for_every_size(loaded, options)
@@ -92,7 +113,7 @@ def compile(
             del loaded  # with any weights that the graph does not use
             program, _ = compile_prepared(prepared, options, db, strict)
         if not warned:
-            cached.keep(program)
+            cache.keep(sources, program)
     return _read_from(sources, Model(program, options.threads))
 
 
@@ -101,8 +122,11 @@ def _read_from(sources: Sequence[PathLike], model: Model) -> Model:
     return model
 
 
-def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str:
+def _prepared_for_every_size(loaded: "Loaded", options: Options) -> Prepared | str:
     """Prepare one program for every size that the options leave open, or return the reason why there can be none."""
+    from strop.frontends.onnx import read_model
+    from strop.frontends.onnx.interface import open_inputs
+
     declared = open_inputs(loaded, options.binding)
     if not any(entry.is_open for entry in declared):
         return prepare(loaded, options)
@@ -116,16 +140,16 @@ def _prepared_for_every_size(loaded: Loaded, options: Options) -> Prepared | str
     except OpenSizeError as error:
         reason = str(error).rstrip(".")
     if all(entry.dims is not None for entry in declared):
-        warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=3)
+        warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=4)
     return reason
 
 
-def is_compiled(model: Source) -> TypeGuard[PathLike]:
+def is_compiled(model: "Source") -> TypeGuard[PathLike]:
     return isinstance(model, str | os.PathLike) and (os.fspath(model).lower().endswith(".strop") or is_program(model))
 
 
 def runnable_model(
-    model: Source, place: RunPlace, db: PathLike | None, target: str | None, threads: int | None
+    model: "Source", place: RunPlace, db: PathLike | None, target: str | None, threads: int | None
 ) -> tuple[Model, ExpectedSizes]:
     """Compile a model, or load a `.strop` file that agrees with the options. Also return the sizes to run it at.
 

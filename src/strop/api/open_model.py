@@ -16,7 +16,7 @@ from strop.codegen.feeds import as_array, check_names, shape_text
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
-from strop.errors import InputError, Listing, ShapeError
+from strop.errors import Listing, ShapeError
 from strop.frontends.onnx.inputs import UNNAMED, Declared
 from strop.frontends.onnx.interface import open_inputs, open_outputs
 from strop.frontends.onnx.source import Loaded
@@ -118,12 +118,6 @@ class OpenModel(Model):
 
 def _unpickled(loaded: Loaded, options: bytes, *others: Any) -> OpenModel:
     return OpenModel(loaded, pickle.loads(options), *others)
-
-
-def checked_max_shapes(count: int) -> int:
-    if not isinstance(count, int) or count < 1:
-        raise InputError(f"max_shapes must be a whole number from 1 up, not {count!r}.")
-    return count
 
 
 def _describe(entry: Declared) -> TensorInfo:

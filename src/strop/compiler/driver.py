@@ -1,6 +1,5 @@
 """From a model and the records to a program."""
 
-import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,13 +21,12 @@ from strop.graph.task import Variant
 from strop.records.exchange import open_records
 from strop.runtime import Program
 from strop.system.files import PathLike
+from strop.system.footprint import fewer_collections
 from strop.targets import Target
 from strop.templates import Schedule
 
 if TYPE_CHECKING:
     from strop.frontends.onnx.source import Loaded, Source
-
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def compile_model(
@@ -49,7 +47,7 @@ def compile_prepared(
 
 
 def plan_on_record(model: Prepared, options: Options, db: PathLike | None) -> Plan:
-    with open_records(db) as store, _fewer_collections():
+    with open_records(db) as store, fewer_collections():
         warn_of_other_pipeline(model, options, store)
         return choose_plan(model, options, store)
 
@@ -68,7 +66,7 @@ def build_all(graph: KernelGraph, schedules: Mapping[Variant, Schedule], target:
         with _naming_nodes(graph, variant, target):
             return Rendered(schedules[variant].lower(variant, target), target)
 
-    with _fewer_collections():
+    with fewer_collections():
         codes = build_together(map(render, schedules), len(schedules), target)
     built = {}
     for (variant, schedule), code in zip(schedules.items(), codes):
@@ -86,20 +84,6 @@ def _naming_nodes(graph: KernelGraph, variant: Variant, target: Target) -> Itera
         nodes = kernel.nodes or [kernel.name]
         named = f"{'nodes' if len(nodes) > 1 else 'node'} {', '.join(map(repr, nodes))}"
         raise UnsupportedError(f"{target.name} cannot run the kernel of {named}: {error}.") from None
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Expressions are made by the million, and searching them for cycles would take a tenth of the time."""
-    thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # by the user's choice, or by another thread's compiling
-        yield
-        return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _require_tuned(name: str, plan: Plan, options: Options) -> None:

@@ -1,17 +1,17 @@
 """Whole programs kept on disk, so that a later process has a model ready without compiling it.
 
-An entry is a `.strop` file. Its name is a hash of all that decides its bytes: the model's contents, the options, the
+An entry is a `.strop` file. Its name is a hash of all that decides its bytes: the model's files, the options, the
 state of the records, and Strop itself.
 """
 
 import hashlib
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -23,42 +23,72 @@ from strop.graph.pipeline import ResolvedPipeline
 from strop.records.exchange import open_records
 from strop.runtime.file import program_contents, read_open_program
 from strop.system.cache import CacheFolder
-from strop.system.files import PathLike
+from strop.system.files import PathLike, open_to_read
 from strop.templates.template import Scope
-
-if TYPE_CHECKING:
-    from strop.frontends.onnx.source import Loaded
 
 _FOLDER = "programs-v1"
 _FOLDER_BYTES = 1 << 30
 _LARGEST_BYTES = _FOLDER_BYTES // 4  # of weights; a larger model spends its time on them, however they are read
-_FEWEST_OBJECTS = 10  # a program with fewer is quick to compile
+MANY_OBJECTS = 10  # a program with fewer is quick to compile, and leaves little behind
 
 
-class CachedProgram:
-    """The place in the cache of one model's program. It has none where the user's own code takes part."""
+class ProgramCache:
+    """The programs that were compiled with one set of options. It has none where the user's own code takes part."""
 
-    def __init__(self, model: "Loaded", options: Options, db: PathLike | None, strict: bool) -> None:
+    def __init__(self, options: Options, db: PathLike | None, strict: bool) -> None:
         self._folder = CacheFolder(_FOLDER, _FOLDER_BYTES)
-        self._key = ""
-        is_plain = options.pipeline == ResolvedPipeline() and options.scope == Scope() and not options.operators
-        is_small = bool(model.files) and sum(data.nbytes for data in model.outside) <= _LARGEST_BYTES
-        if self._folder.is_on and is_plain and is_small and back_end_of(options.target).makes_object_code:
-            with open_records(db) as store:
-                records = store.fingerprint()
-            settings = replace(options, pipeline=ResolvedPipeline(passes=()), feeds=None)
-            parts = (_strop_digest(), model.digest(), settings, options.device, records, strict)
-            self._key = hashlib.sha256(msgspec.json.encode(parts, enc_hook=repr, order="deterministic")).hexdigest()
+        self._options = options
+        self._db = db
+        self._strict = strict
+        self._keys: dict[tuple[Path, ...], str] = {}  # as the files and the records were before compiling
 
-    def find(self) -> Program | None:
-        if self._key:
-            with suppress(OSError, InputError), self._folder.open(self._key) as file:
-                return read_open_program(file, os.fstat(file.fileno()).st_size, self._key)
+    def find(self, files: Sequence[Path]) -> Program | None:
+        """Return the program of the model that consists of exactly these files."""
+        if tuple(files) in self._keys:  # it was not there a moment ago
+            return None
+        key = self._keys[tuple(files)] = self._key(files)
+        if key:
+            with suppress(OSError, InputError), self._folder.open(key) as file:
+                return read_open_program(file, os.fstat(file.fileno()).st_size, key)
         return None
 
-    def keep(self, program: Program) -> None:
-        if self._key and len(program.objects) >= _FEWEST_OBJECTS and program.weights.nbytes <= _LARGEST_BYTES:
-            self._folder.add(self._key, program_contents(program))
+    def keep(self, files: Sequence[Path], program: Program) -> None:
+        """Add the program that `find` has missed, unless its files or the records have changed meanwhile."""
+        key = self._keys[tuple(files)]
+        is_worth_keeping = len(program.objects) >= MANY_OBJECTS and program.weights.nbytes <= _LARGEST_BYTES
+        if key and is_worth_keeping and key == self._key(files):
+            self._folder.add(key, program_contents(program))
+
+    def _key(self, files: Sequence[Path]) -> str:
+        """Return the name of a model's entry, or "" if it can have none."""
+        options = self._options
+        is_plain = options.pipeline == ResolvedPipeline() and options.scope == Scope() and not options.operators
+        if not (self._folder.is_on and is_plain and back_end_of(options.target).makes_object_code):
+            return ""
+        digests = _digests(files)
+        if not digests:
+            return ""
+        with open_records(self._db) as store:
+            records = store.fingerprint()
+        settings = replace(options, pipeline=ResolvedPipeline(passes=()), feeds=None)
+        parts = (_strop_digest(), digests, settings, options.device, records, self._strict)
+        return hashlib.sha256(msgspec.json.encode(parts, enc_hook=repr, order="deterministic")).hexdigest()
+
+
+def _digests(files: Sequence[Path]) -> list[str]:
+    """Return a hash of each file, or nothing if they are too large or cannot be read twice, as a pipe cannot."""
+    if not all(map(os.path.isfile, files)):
+        return []
+    digests = []
+    try:
+        if sum(map(os.path.getsize, files)) > _LARGEST_BYTES:
+            return []
+        for path in files:
+            with open_to_read(path) as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    except OSError:  # reading the model will say what is wrong
+        return []
+    return digests
 
 
 @cache

@@ -17,7 +17,6 @@ from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.compiler.samples import Inputs
 from strop.errors import InputError, PluginError, blaming
 from strop.frontends.custom.tracing import Tracer
-from strop.frontends.onnx.functions import domain_of
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, ResolvedPipeline, one_or_many
 from strop.system.files import PathLike
@@ -56,6 +55,8 @@ class OperatorPlugin:
     @property
     def binding(self) -> str | None:
         """The ONNX nodes that it computes, as `domain.op_type`; None if it computes none."""
+        from strop.frontends.onnx.functions import domain_of  # a program from the cache needs no onnx
+
         return f"{self.domain}.{self.op_type}" if domain_of(self.domain) else self.op_type
 
 

@@ -1,6 +1,5 @@
 """From a path, bytes, a zoo name or a Hub address to an ONNX model whose tensors can be read."""
 
-import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -49,18 +48,6 @@ class Loaded:
         """Tensors refer to their outside data by keys that only this process knows, so the data goes in their order."""
         data = [outside_data(tensor) for tensor in filter(is_external, stored_tensors(self.proto))]
         return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files)
-
-    def digest(self) -> str:
-        """Return a hash of all that was read, wherever it was read from."""
-        proto = copy_of(self.proto)
-        digest = hashlib.sha256()
-        for tensor in filter(is_external, stored_tensors(proto)):
-            data = outside_data(tensor)
-            digest.update(hashlib.sha256(data.data).digest())
-            release_pages(data)
-            tensor.ClearField("external_data")
-        digest.update(proto.SerializeToString(deterministic=True))
-        return digest.hexdigest()
 
     def detached(self) -> "Loaded":
         """Return the model with its weights in memory, so that the user may change or remove its files."""
