@@ -116,8 +116,8 @@ def outer_sum():
 
 
 def test_the_arena_counts_towards_the_limit(monkeypatch):
-    model = strop.compile(outer_sum(), threads=1)
     monkeypatch.setattr(limits, "MOST_BYTES", 1 << 24)
+    model = strop.compile(outer_sum(), threads=1)
     with pytest.raises(strop.ShapeError, match=r"input 'x' \[3000, 1\] would take 3\d,...,... bytes"):
         model.run(None, {"x": floats(3000, 1)})
     assert_same(model.run(None, {"x": floats(30, 1)}), run_onnxruntime(outer_sum(), {"x": floats(30, 1)}))

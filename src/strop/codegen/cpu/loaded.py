@@ -1,6 +1,7 @@
 """A program whose object code is loaded into this process, and the threads and memory that its runs need."""
 
 import ctypes
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ from strop.errors import InputError, ShapeError
 from strop.graph import limits
 from strop.ir.host import OUT_OF_MEMORY
 from strop.ir.loops import Array
-from strop.ir.sizes import maybe
+from strop.ir.sizes import maybe, value_of
 from strop.ir.tensor import TensorType
 from strop.system.forking import call_in_forked_child
 from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address
@@ -94,6 +95,8 @@ class NativeProgram:
         addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
         self._first_buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._main = self._loaded() if can_run(target) else None
+        if self._main and self._is_open:
+            self._prepare_first_run(self._main)
 
     def _allocator(self, name: str, output: TensorType) -> Callable[..., Array]:
         """Return the function that makes an output's array, given its shape and dtype."""
@@ -107,6 +110,21 @@ class NativeProgram:
 
     def _new_workspace(self) -> _Workspace:
         return _Workspace(ThreadPool(pool_of(self._program), self._threads))
+
+    def _prepare_first_run(self, main: LoadedMain) -> None:
+        """Start the threads, and allocate for the least sizes that are expected.
+
+        Only a block that replaces another has room to grow. So no run but the very least drops pages that it has used.
+        """
+        manifest = self._program.manifest
+        workspace = self._new_workspace()
+        self._furnish(workspace)
+        if manifest.expected:
+            request = min(manifest.expected, key=math.prod)
+            for _, name, words, _ in self._input_slots:
+                workspace.dims[words] = [value_of(dim, request) for dim in self._inputs[name].shape]
+            main.call(workspace.pool_address, None, workspace.dims)  # if it refuses, the first run will say why
+        self._workspaces.idle.append(workspace)
 
     def _furnish(self, workspace: _Workspace) -> None:
         """Give a workspace the buffers and the dims of this program."""

@@ -24,7 +24,10 @@ _AWAKE_NANOSECONDS = 500_000  # bridges runs that come back to back, for which w
 _HUGE_PAGE = 2 << 20
 _MOST_BYTES = 1 << 60  # more than any system maps, and little enough that rounding it up cannot overflow
 _MOST_BLOCKS = 1 << 32
-_GROWTH = 4  # a block that is replaced gets addresses for this many times its bytes. They take memory only when used
+# A block that is replaced gets addresses for this many times its bytes, and at least for `_LEAST_ROOM`. They take
+# memory only when used.
+_GROWTH = 4
+_LEAST_ROOM = 256 << 20
 # A block is given back after this many runs in a row that each need less than half of its peak. Growing again costs
 # page faults, so it takes many. If all of them need less than an eighth, it takes fewer.
 _SMALL_RUNS = 128
@@ -208,7 +211,7 @@ def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> No
     f.store(block.tiny_runs, constant(0))
     with f.when(~is_first):
         # Room to grow keeps the pages that are in use, which a new mapping would have to fault in again.
-        start = f.call(_map_block, block.address, wanted * _GROWTH)
+        start = f.call(_map_block, block.address, maximum(wanted * _GROWTH, _LEAST_ROOM))
         f.return_if(~is_null(start), start)
     f.return_(f.call(_map_block, block.address, wanted))
 
