@@ -20,7 +20,7 @@ from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
 from strop.templates.by_size import BySize, combined
 from strop.templates.ranges import choices_in_scope, is_plausible
-from strop.templates.ranking import Choices, algorithms, distinct, ranked
+from strop.templates.ranking import Choices, algorithms, best_estimated, distinct, ranked
 from strop.templates.template import Schedule, Scope, Template, Workload
 
 T = TypeVar("T")
@@ -281,5 +281,5 @@ def default_schedule(workload: Workload, exact: bool = False) -> Schedule:
 def _default_schedule(workload: Workload, exact: bool) -> Schedule:
     choices = {template: knobs for template, knobs in Space(workload, exact).choices.items() if template.can_be_default}
     space = Space(workload, choices=choices)
-    best = next(schedule for schedule in space.promising if schedule.is_within(workload, UNCHECKED_ERROR))
+    best = best_estimated(workload, choices, space.estimate, UNCHECKED_ERROR)
     return combined(workload, best, space.estimates_by_size, _PART_RATIO, _PART_CYCLES)

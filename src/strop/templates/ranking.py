@@ -9,6 +9,8 @@ from strop.templates.template import Schedule, Template, Workload
 
 Choices: TypeAlias = Mapping[type[Template], Mapping[str, Sequence[Hashable]]]
 
+_LEADERS = 3
+
 
 def algorithms(choices: Choices) -> Iterator[Schedule]:
     """Yield a schedule for each value of each template's first knob. Its other knobs have their middle values."""
@@ -38,10 +40,30 @@ def _code_key(schedule: Schedule, workload: Workload) -> Hashable:
 def ranked(workload: Workload, choices: Choices, estimate: Callable[[Schedule], float] | None = None) -> list[Schedule]:
     """Return the schedules that are met while descending from each of the `algorithms`, the lowest estimate first."""
     estimate = estimate or cache(lambda schedule: schedule.expected_cycles(workload))
+    return list(distinct(workload, _met_from(algorithms(choices), choices, estimate)))
+
+
+def best_estimated(
+    workload: Workload, choices: Choices, estimate: Callable[[Schedule], float], error_limit: float
+) -> Schedule:
+    """Return the schedule with the lowest estimate among those within the error limit.
+
+    With open sizes, each algorithm descends at the usual size alone. Only the leaders go on at all the sizes.
+    """
+    starts = [start for start in algorithms(choices) if start.is_within(workload, error_limit)]
+    if len(workload.points) > 1:
+        usual_estimate = cache(lambda schedule: schedule.estimate(workload.usual))
+        ends = [_met_from([start], choices, usual_estimate)[0] for start in starts]
+        starts = sorted(ends, key=estimate)[:_LEADERS]
+    return _met_from(starts, choices, estimate)[0]
+
+
+def _met_from(starts: Iterable[Schedule], choices: Choices, estimate: Callable[[Schedule], float]) -> list[Schedule]:
+    """Descend from each start. Return all that was tried, the lowest estimate first."""
     met: dict[Schedule, None] = {}  # an ordered set
-    for start in algorithms(choices):
+    for start in starts:
         met |= dict.fromkeys(_descend(start, choices[type(start)], estimate))
-    return list(distinct(workload, sorted(met, key=estimate)))
+    return sorted(met, key=estimate)
 
 
 def _descend(
