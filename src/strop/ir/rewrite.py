@@ -12,7 +12,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
         case Call():
             return expr.args
         case Linear():
-            return tuple(atom for atom, _ in expr.terms)
+            return tuple([atom for atom, _ in expr.terms])
         case Read():
             return expr.indices
         case Load():

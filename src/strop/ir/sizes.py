@@ -323,6 +323,7 @@ def broadcasts_to(size: Dim, result: Dim) -> bool:
     return _open_condition(size, "broadcasts to", result)
 
 
+@lru_cache(maxsize=1 << 12)
 def _at_most(left: Dim, right: Dim) -> bool:
     low, high = range_of(right - left)
     if low >= 0 or high < 0:
@@ -511,15 +512,18 @@ def nominal(dim: Dim) -> int:
 
 # Arithmetic
 
+_DIM_TYPES = (int, Size, np.integer)
+
 
 def _is_dim(value: object) -> bool:
-    return isinstance(value, int | Size | np.integer)
+    return isinstance(value, _DIM_TYPES)
 
 
 def _as_dim(value: Dim) -> Dim:
     return value if isinstance(value, Size) else int(value)
 
 
+@lru_cache(maxsize=1 << 12)
 def _sum(size: Dim, other: Dim, sign: int) -> Dim:
     if other == 0:
         return size
