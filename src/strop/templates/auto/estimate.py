@@ -16,6 +16,7 @@ from strop.templates.register_tile import ENOUGH_ROWS, Blocks
 from strop.templates.template import Workload
 
 _WINDOW_LINES = 3  # that a sliding window is taken to span, along the outer axes
+_UNSHARED_ROWS = 1.05  # breaks a tie: rows that share no operand save no loads, and read places that lie far apart
 
 
 def tile_cycles(roles: AxisRoles, tiling: Tiling, workload: Workload, constants: Container[Expr]) -> float:
@@ -45,6 +46,8 @@ def tile_cycles(roles: AxisRoles, tiling: Tiling, workload: Workload, constants:
             fetching = fitted.COPY_FETCHES * cost.fetch(workload, access.size, access.size)
             packing_stages += cost.on_threads(workload, _copy_cycles(access, columns) + fetching, panels)
     cycles = cost.overlapped(compute, _memory_cycles(roles, tiling, blocks, panels, workload), fitted.REREAD_HIDDEN)
+    if blocks.tile > 1 and not roles.is_along_reduction and not any(map(roles.is_shared, roles.accesses)):
+        cycles *= _UNSHARED_ROWS
     return packing_stages + cost.on_threads(workload, cycles, items)
 
 

@@ -126,6 +126,9 @@ def _tiles_for(roles: AxisRoles, target: Target) -> list[RegisterTile]:
     shares_vectors = any(roles.is_shared(access) and access.stride != 0 for access in roles.accesses)
     if roles.is_along_reduction or not shares_vectors:  # then a large tile saves no loads
         tiles += [RegisterTile(min(rows, roles.height), vectors) for rows, vectors in ((1, 4), (2, 4), (4, 1), (4, 2))]
+    widest = RegisterTile(1, target.registers // 2)  # it reads a long row in the fewest pieces
+    if not shares_vectors and not roles.is_along_reduction and extent(roles.vector) >= widest.vectors * target.lanes:
+        tiles.append(widest)
     return tiles
 
 
