@@ -71,7 +71,9 @@ def test_an_error_that_quotes_another_has_all_of_it():
 @pytest.mark.system
 def test_the_command_prints_the_rest_with_v(tmp_path):
     path = saved(many_inputs(), tmp_path / "wide.onnx")
-    short = cli("tasks", path, status=2).stderr
+    plugin = tmp_path / "needs_numbers.py"
+    plugin.write_text("from strop.extend import graph_pass\n\nsame = graph_pass(name='same', level=1)(lambda g: g)\n")
+    short = cli("tasks", path, "--plugin", plugin, status=2).stderr
     assert fits(short) and "--dim batch=1" in short and "Add -v" in short
-    whole = cli("tasks", path, "-v", status=2).stderr
+    whole = cli("tasks", path, "--plugin", plugin, "-v", status=2).stderr
     assert "--shapes past.199.key:1x4" in whole and "Add -v" not in whole
