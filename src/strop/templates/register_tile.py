@@ -52,7 +52,7 @@ ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows 
 _ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
 _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
-_FEW_TILES = 2  # with no more to a panel, a product is limited by memory
+_FEW_TILES = 4  # with no more to a panel, a product is limited by memory
 _NEAR_LINES = 64  # how far ahead of its sums the first of them prefetches
 
 
@@ -406,8 +406,8 @@ class _PrefetchStream(NamedTuple):
 class _OpenPrefetches:
     """The prefetches of weights for a panel that an open number of tiles share.
 
-    One or two tiles cannot hide the wait for memory. The first does best to fetch just ahead of its own sums, and the
-    second fetches half of the next panel. For more tiles, the next panel is cut into as many parts as one turn reads
+    A few tiles cannot hide the wait for memory. The first does best to fetch just ahead of its own sums, and the
+    others share the next panel, in order. For more tiles, the next panel is cut into as many parts as one turn reads
     cache lines, and each tile takes some. Either way a turn pays only for a few branches that always go the same way.
     """
 
@@ -422,8 +422,10 @@ class _OpenPrefetches:
         self.has_few_tiles = constant(slot.of) <= _FEW_TILES
         self.taken = constant(ceil_div(self.parts, slot.of))
         is_first = slot.number < 1
-        self.near = sums.k.pin(weights + where(is_first, _NEAR_LINES * self.line, panel_size), "ahead")
-        self.near_advance = sums.k.let(where(is_first, self.turn_size, self.turn_size // 2), "advance")
+        shares = greatest(slot.of - 1, 2)  # a second tile alone would wait for a whole panel
+        share_of_next = panel_size + (slot.number - 1) * (panel_size // shares)
+        self.near = sums.k.pin(weights + where(is_first, _NEAR_LINES * self.line, share_of_next), "ahead")
+        self.near_advance = sums.k.let(where(is_first, self.turn_size, self.turn_size // shares), "advance")
         progress = minimum(slot.number * self.taken, self.parts) * self.part_size + first * sums.width // self.parts
         self.first_part = sums.k.pin(sums.panel + panel_size + progress, "ahead")
 
