@@ -139,7 +139,10 @@ def _memory_cycles(roles: AxisRoles, tiling: Tiling, blocks: Blocks, panels: int
         tile = block / blocks.tiles * blocks.count
         again = fitted.PANEL_REREAD * cost.fetch(workload, shared * blocks.tiles, panel + tile)
         block_reads = panels
-    again += cost.fetch(workload, block * blocks.count * (block_reads - 1), block + panel)
+    # A row's operand is read again for each panel, unless each panel has columns of its own in it.
+    repeated = [access for access in roles.accesses if not roles.is_shared(access) and roles.vector not in access.axes]
+    reread = sum(_size_in_matrix(roles, access) for access in repeated) * blocks.most_rows / roles.height
+    again += cost.fetch(workload, reread * blocks.count * (block_reads - 1), block + panel)
     again += cost.fetch(workload, shared * (blocks.count - 1), shared + block)
     everything = sum(access.size for access in roles.accesses) + volume(roles.nest.axes)
     return volume(roles.outer) * again + cost.fetch(workload, everything, everything)
