@@ -281,3 +281,14 @@ def test_run_names_the_request_that_it_refuses():
     model = make_model([node("Gather", "w at")], {"at": np.zeros(2, np.int64)}, {"w": WEIGHTS})
     with pytest.raises(strop.InputError, match=r"in inputs\[1\], .* out of range"):
         strop.run(model, [{"at": np.array([0, 1])}, {"at": np.array([0, 99])}])
+
+
+def test_a_first_layer_whose_padding_is_open_compiles_once():
+    weights = np.random.default_rng(0).standard_normal((8, 3, 3, 3), np.float32)
+    conv = node("Conv", "x w", strides=[2, 2], auto_pad="SAME_UPPER")
+    model = make_model([conv], {"x": [1, 3, "height", "width"]}, {"w": weights})
+    compiled = strop.compile(model, dims={"height": (8, 64)})
+    feeds = {"x": np.random.default_rng(1).standard_normal((1, 3, 9, 14), np.float32)}
+    (wanted,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    assert type(compiled) is strop.Model
+    np.testing.assert_allclose(compiled.run(None, feeds)[0], wanted, atol=1e-4)

@@ -16,6 +16,7 @@ from strop.errors import blaming
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Json, Variant
 from strop.ir.sizes import LARGEST_SIZE
+from strop.ir.substitution import has_open_sizes
 from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
 from strop.templates.by_size import BySize, combined
@@ -149,7 +150,10 @@ class Space:
             for override in workload.scope.overrides
         )
         has_special = any(t is not automatic and t in self._back_end.templates for t in self._applicable)
-        return is_asked_for or not has_special or self._back_end.strains_templates(workload.usual)
+        if is_asked_for or not has_special:
+            return True
+        # With open padding, finding the part that needs no bounds checks takes an automatic schedule many seconds.
+        return not has_open_sizes(workload.task.op) and self._back_end.strains_templates(workload.usual)
 
     def __len__(self) -> int:
         return sum(prod(map(len, choices.values())) for choices in self.choices.values())
