@@ -114,8 +114,11 @@ def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
     clock(lambda schedule, rows: 1 if schedule.prefetch == (rows > 40) else 10)
     knobs = extend.Knobs("matmul", set={"tile": [(4, 2)], "block": [24], "unroll": [4]})
     strop.tune(strop.tasks(product(), dims={"rows": (4, 400)}), trials=4, knobs=knobs, db=db, **QUICK)
-    assert "prefetch=false" in explained(product(), db, dims={"rows": (12, 12)}).schedule
-    assert "prefetch=true" in explained(product(), db, dims={"rows": (150, 300)}).schedule
+    # Neither size was timed. The tuned tile divides 12, so the estimates do not prefer the default there.
+    few = explained(product(), db, dims={"rows": (12, 12)})
+    many = explained(product(), db, dims={"rows": (150, 300)})
+    assert "prefetch=false" in few.schedule and few.basis.startswith("tuned")
+    assert "prefetch=true" in many.schedule and many.basis.startswith("tuned")
 
 
 @pytest.mark.parametrize(
