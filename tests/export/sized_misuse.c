@@ -72,7 +72,10 @@ int main(void) {
     tight = usual, tight.rlim_cur = 4096;
     set_rows(4096), inputs[0].data = NULL, output = (model_output_buffer){0};
     setrlimit(RLIMIT_AS, &tight);
-    int measured = model_output_shapes(handle, inputs, &output), reserved = model_reserve(handle, inputs);
+    int measured = model_output_shapes(handle, inputs, &output);
+    inputs[0].shape[0] = inputs[1].shape[0] = 16384; /* 1 GiB, which is beyond the room that a block has to grow */
+    int reserved = model_reserve(handle, inputs);
+    inputs[0].shape[0] = inputs[1].shape[0] = 4096;
     setrlimit(RLIMIT_AS, &usual);
     assert(!measured && output.bytes == sizeof y && reserved == model_ERROR_MEMORY);
 

@@ -112,15 +112,16 @@ class NativeProgram:
         return _Workspace(ThreadPool(pool_of(self._program), self._threads))
 
     def _prepare_first_run(self, main: LoadedMain) -> None:
-        """Start the threads, and allocate for the least sizes that are expected.
+        """Start the threads, and allocate enough for three quarters of the requests that are expected.
 
-        Only a block that replaces another has room to grow. So no run but the very least drops pages that it has used.
+        Only a block that replaces another has room to grow and keep its pages. So the smallest request goes first.
         """
         manifest = self._program.manifest
         workspace = self._new_workspace()
         self._furnish(workspace)
-        if manifest.expected:
-            request = min(manifest.expected, key=math.prod)
+        requests = sorted(manifest.expected, key=math.prod)
+        upper_quartile = len(requests) * 3 // 4
+        for request in (requests[0], requests[upper_quartile]) if requests else ():
             for _, name, words, _ in self._input_slots:
                 workspace.dims[words] = [value_of(dim, request) for dim in self._inputs[name].shape]
             main.call(workspace.pool_address, None, workspace.dims)  # if it refuses, the first run will say why

@@ -29,6 +29,7 @@ from strop.system.memory import address
 from strop.targets import Target
 
 _PAGE = 4096  # each thread's scratch starts on one
+_MOST_TOUCHED_BYTES = 32 << 20
 
 
 class _Call(NamedTuple):
@@ -104,6 +105,11 @@ def _host_function(outline: _Outline) -> HostFunction:
         block_bytes = scratch_offset + host.threads * scratch_stride
     arena = host.allocate(0, block_bytes)
     host.use_scratch(moved(arena, scratch_offset), scratch_stride)
+    if outline.open_sizes:
+        # A caller that allocates ahead of its runs wants to spare them the page faults too.
+        touched_bytes = where(is_null(host.buffers), minimum(block_bytes, _MOST_TOUCHED_BYTES), 0)
+        for page in host.loop(host.let(touched_bytes // _PAGE)):
+            host.store(Pointer(arena, UINT8) + page * _PAGE, constant(0, UINT8))
     host.return_if(is_null(host.buffers), OK)
 
     checks = Pointer(arena, UINT8) + arena_bytes
