@@ -118,6 +118,16 @@ MODELS = {
     "reshape keeps an axis": ("float[a, b, 4] x", "y = Reshape(x, #(0, -1, 2)); z = Flatten<axis=2>(x)"),
     "squeeze": (MATRIX, "y = Squeeze(x, #(1))"),
     "tile": (MATRIX, "s = Concat<axis=0>(#(2), rows); y = Tile(x, s)"),
+    "stride that is 0 at large sizes": (
+        MATRIX,
+        "m = Mod(columns, #4); p = Slice(x, #(0), m, #(1)); t = Softmax(p); r = Slice(t, #(-1), #(-99), #(0), #(-1));"
+        "c = Slice(r, #(0), #(1), #(1)); y = Neg(c)",
+    ),
+    "stride that shrinks as a size grows": (
+        MATRIX,
+        "m = Sub(#(99), columns); s = Concat<axis=0>(rows, m); q = ReduceSum(x, #(1)); e = Expand(q, s);"
+        "t = CumSum(e, #0); c = Slice(t, #(1), #(3), #(1)); y = Neg(c)",
+    ),
     "split evenly": (VECTOR, "y, z = Split<num_outputs=2>(x)"),
     "split by sizes": (MATRIX, "r = Sub(rows, columns); s = Concat<axis=0>(columns, r); y, z = Split(x, s)"),
     "slice by sizes": (MATRIX, "s = Sub(columns, #3); y = Slice(x, s, columns); m = Neg(columns); z = Slice(x, m, s)"),
@@ -225,6 +235,20 @@ def output_shape(inputs, body):
 )
 def test_formulas_stay_short(body, shape):
     assert output_shape(VECTOR, body) == shape
+
+
+def test_a_kernel_that_is_not_launched_takes_no_scratch():
+    model = parse(MATRIX, "t = Transpose(x); u = Softmax(t); y = MatMul(x, u)")
+    (y,) = strop.compile(model, threads=1).run(None, {"x": np.empty((0, 1 << 40), np.float32)})
+    assert y.shape == (0, 0)
+
+
+def test_sizes_are_found_for_an_image_of_few_pixels(tmp_path):
+    model = parse("float[batch, 1, height, width] x", "t = MaxPool<kernel_shape=[3, 3]>(x); y = Reshape(t, #(1, 16))")
+    program = strop.compile(model, threads=1)
+    program.save(tmp_path / "model.strop")  # which fails for a model that compiles for each shape
+    feeds = {"x": floats(1, 1, 4, 10)}
+    assert_same(program.run(None, feeds), run_onnxruntime(model, feeds))
 
 
 def test_a_size_that_is_used_as_data_is_one_node():

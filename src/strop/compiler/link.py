@@ -19,7 +19,7 @@ from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
-from strop.ir.sizes import Condition, Dim, is_open, nominal, sole_atom, substitute, symbol, value_of
+from strop.ir.sizes import Condition, Dim, is_open, least, nominal, sole_atom, substitute, symbol, value_of
 from strop.system.memory import address, allocate
 from strop.targets import Target
 from strop.templates import Schedule
@@ -118,11 +118,17 @@ def _in_symbols_of_program(code: BuiltKernel, kernel: Kernel, maxima: Maxima) ->
     """Like `BuiltKernel.at`, where the values of the kernel's symbols are symbols of the program."""
     values = tuple(maxima.of([meaning]) for meaning in kernel.symbols)
     renamed = {atom: value for number, value in enumerate(values) if (atom := sole_atom(symbol(number)))}
+    has_output = least(kernel.output.operand.type.size, 1)
+
+    def scratch(nbytes: Dim) -> Dim:
+        """A kernel with an empty output is not launched, however long its inputs' axes are."""
+        return substitute(nbytes, renamed) * has_output if is_open(nbytes) else nbytes
+
     return replace(
         code,
         stages=tuple((name, substitute(items, renamed)) for name, items in code.stages),
-        shared_bytes=substitute(code.shared_bytes, renamed),
-        private_bytes=substitute(code.private_bytes, renamed),
+        shared_bytes=scratch(code.shared_bytes),
+        private_bytes=scratch(code.private_bytes),
         symbol_values=values,
     )
 

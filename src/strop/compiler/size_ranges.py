@@ -81,7 +81,7 @@ def nearest_valid(sizes: OpenSizes, ranges: Sequence[SizeRange], wanted: SymbolV
 
 
 class _Repair:
-    """Meets one condition after another, each by changing the size of one range or of one axis."""
+    """Meets one condition after another, each by giving a new size to one range, to one axis, or to several ranges."""
 
     def __init__(self, conditions: Sequence[Condition], ranges: Sequence[SizeRange], least: int) -> None:
         self._conditions = conditions
@@ -103,14 +103,14 @@ class _Repair:
 
     def _meeting(self, condition: Condition, kept: Sequence[Condition], request: SymbolValues) -> SymbolValues | None:
         """Return a changed request that meets the condition, and also those that are to be `kept`."""
-        for symbols, size_range in self._movable(condition):
+        for symbols, size_range in self._movable(condition, request):
             for changed in self._candidates(condition, request, symbols, size_range):
                 if condition.holds(changed) and all(other.holds(changed) for other in kept):
                     self._changes[symbols] += 1
                     return changed
         return None
 
-    def _movable(self, condition: Condition) -> list[tuple[tuple[int, ...], SizeRange]]:
+    def _movable(self, condition: Condition, request: SymbolValues) -> list[tuple[tuple[int, ...], SizeRange]]:
         """Return the sets of symbols whose size could be changed, with the best first."""
         involved = symbols_in(condition.left) | symbols_in(condition.right)
         together = [(entry.symbols, entry) for entry in self._ranges if involved.intersection(entry.symbols)]
@@ -122,7 +122,12 @@ class _Repair:
             follows = any(symbol(number) in (condition.left, condition.right) for number in symbols)
             return symbols != size_range.symbols, self._changes[symbols], size_range.source == "given", not follows
 
-        return sorted([*together, *alone], key=cost)
+        choices = sorted([*together, *alone], key=cost)
+        # Where an image must have few pixels, neither side alone may be able to shrink enough.
+        long_ranges = [entry for symbols, entry in together if entry.source != "given" and request[symbols[0]] > 1]
+        if len(long_ranges) > 1:
+            choices.append((tuple(number for entry in long_ranges for number in entry.symbols), long_ranges[0]))
+        return choices
 
     def _candidates(
         self, condition: Condition, request: SymbolValues, symbols: Sequence[int], size_range: SizeRange

@@ -116,6 +116,7 @@ def _joined(run: Sequence[Kernel]) -> Kernel:
         layers.append(Layer(task.op.kind, attributes, tuple(operands), len(task.inputs), kernel.variant.steps))
     task = Task(Chain(tuple(layers)), tuple(place.operand.type for place in inputs))
     output = run[-1].output
-    variant, symbols = with_own_symbols(Variant(task, tuple(place.operand for place in inputs), output.operand))
+    variant = Variant(task, tuple(place.operand for place in inputs), output.operand)
+    variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
     nodes = tuple(dict.fromkeys(name for kernel in run for name in kernel.nodes))
     return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), output, symbols)

@@ -4,6 +4,7 @@ In the graph, a layer's image may be `(n1 + 7) // 8` pixels high. Its kernel onl
 `n0`, and is told the number in each run. So equal layers share one task and one kernel, at any depth of any model.
 """
 
+from collections.abc import Iterable
 from math import gcd
 
 from msgspec.structs import replace
@@ -28,11 +29,14 @@ from strop.ir.tensor import Shape, TensorType
 _SMALL = 64  # a kernel is told the range of a size that stays below this, such as a pad that is 0 or 1
 
 
-def with_own_symbols(variant: Variant) -> tuple[Variant, tuple[Dim, ...]]:
-    """Return a variant in symbols of its own, and what each of them stands for."""
+def with_own_symbols(variant: Variant, viewed: Iterable[TensorType] = ()) -> tuple[Variant, tuple[Dim, ...]]:
+    """Return a variant in symbols of its own, and what each of them stands for.
+
+    `viewed` are the tensors that its operands are views of. Their sizes tell the signs of strides.
+    """
     if not has_open_sizes(variant):
         return variant, ()
-    symbols = _Symbols()
+    symbols = _Symbols([dim for tensor in viewed for dim in tensor.shape if is_open(dim)])
     types = tuple(TensorType(tuple(map(symbols.extent, x.shape)), x.dtype) for x in variant.task.inputs)
     task = Task(with_sizes(variant.task.op, symbols.any_dim), types)
     for outer, own in zip(variant.output.shape, task.output.shape):
@@ -48,7 +52,8 @@ def with_own_symbols(variant: Variant) -> tuple[Variant, tuple[Dim, ...]]:
 
 
 class _Symbols:
-    def __init__(self) -> None:
+    def __init__(self, viewed_sizes: list[Dim]) -> None:
+        self._viewed_sizes = viewed_sizes
         self.meanings: list[Dim] = []  # of each of the kernel's symbols, in the graph's
         self.known: dict[Dim, Dim] = {}  # the kernel's formula for each of the graph's
 
@@ -92,5 +97,16 @@ class _Symbols:
         quotient, unit = next((quotient, own) for quotient, own in quotients if quotient is not None)
         if not is_open(quotient) or quotient in self.known:
             return unit * self.extent(quotient)
-        number = gcd(*terms_of(quotient).values()) * (-1 if nominal(quotient) < 0 else 1)
-        return unit * number * self.extent(quotient // number)
+        number = gcd(*terms_of(quotient).values())
+        for factor in (number, -number):
+            if self._is_never_negative(quotient // factor):
+                return unit * factor * self.extent(quotient // factor)
+        return unit * number * self.any_dim(quotient // number)
+
+    def _is_never_negative(self, dim: Dim) -> bool:
+        """The size of an axis is never negative, even if its formula, such as `512 - n0`, does not show that."""
+        for size in self._viewed_sizes:
+            if surely(dim >= 0):
+                break
+            dim = exact_quotient(dim, size // gcd(*terms_of(size).values())) or dim
+        return surely(dim >= 0)

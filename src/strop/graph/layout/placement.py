@@ -275,5 +275,6 @@ class _Placer:
         if output.operand.type.size == 0:
             return
         unique = self.names.unique(name)
-        variant, symbols = with_own_symbols(Variant(task, tuple(x.operand for x in inputs), output.operand, steps))
+        variant = Variant(task, tuple(place.operand for place in inputs), output.operand, steps)
+        variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
         self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output, symbols))
