@@ -128,6 +128,20 @@ def test_a_program_is_kept_until_its_model_options_or_records_change(cache, many
     np.testing.assert_allclose(run(), -first, atol=1e-6)
 
 
+def test_the_shapes_of_samples_decide_the_program_and_their_contents_do_not(cache, many_kernels):
+    path, feeds = many_kernels
+    (name,) = feeds
+    proto = onnx.load(path)
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    onnx.save(proto, path)
+
+    def programs_after(rows, fill):
+        strop.compile(path, threads=1, inputs=[{name: np.full((rows, 1), fill, np.float32)}])
+        return len(entries(cache / "programs-v1"))
+
+    assert [programs_after(2000, 0), programs_after(2000, 1), programs_after(3000, 0)] == [1, 1, 2]
+
+
 def test_a_kept_program_is_found_without_onnx(cache, many_kernels, db):
     path, _ = many_kernels
     strop.tune(strop.task("matmul", (1, 2), (2, 3)), trials=1, db=db, **QUICK)

@@ -14,10 +14,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Program
 from strop.compiler.prepare import Options
+from strop.compiler.samples import Sample
 from strop.errors import InputError
 from strop.graph.pipeline import ResolvedPipeline
 from strop.records.exchange import open_records
@@ -70,9 +72,16 @@ class ProgramCache:
             return ""
         with open_records(self._db) as store:
             records = store.fingerprint()
-        settings = replace(options, pipeline=ResolvedPipeline(passes=()), feeds=None)
-        parts = (_strop_digest(), digests, settings, options.device, records, self._strict)
+        hints = replace(options.hints, samples=())
+        settings = replace(options, pipeline=ResolvedPipeline(passes=()), hints=hints, feeds=None)
+        samples = list(map(_outline, options.hints.samples))
+        parts = (_strop_digest(), digests, settings, samples, options.device, records, self._strict)
         return hashlib.sha256(msgspec.json.encode(parts, enc_hook=repr, order="deterministic")).hexdigest()
+
+
+def _outline(sample: Sample) -> list[tuple[str, object]]:
+    """Return what compiling uses of a sample request: its arrays' types and shapes, and not their contents."""
+    return [(name, (x.dtype, x.shape) if isinstance(x, np.ndarray) else x) for name, x in sample.outlines.items()]
 
 
 def _digests(files: Sequence[Path]) -> list[str]:
