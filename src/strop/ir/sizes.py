@@ -36,6 +36,7 @@ LARGEST_SYMBOL = 1 << 40  # a run with a longer axis is refused
 LARGEST_SIZE = 1 << 60  # and so is one in which any step of a formula goes beyond this
 
 _LONGEST_FORMULA = 6000  # characters; real models stay far below it
+_LONGEST_REFINED = 200  # characters; a longer formula gets a rough range, since the cases of a close one multiply
 _MOST_CASES = 4  # minima and maxima in one formula whose two sides are bounded one by one
 
 
@@ -343,6 +344,8 @@ def range_of(dim: Dim) -> tuple[int, int]:
 @lru_cache(maxsize=1 << 14)
 def _range(size: Size) -> tuple[int, int]:
     ranges = [_range_of_terms(size.terms)]
+    if len(size.formula) > _LONGEST_REFINED:
+        return ranges[0]
     linear_atoms = [monomial[0] for monomial in size.terms if len(monomial) == 1]
     choices = [atom for atom in linear_atoms if atom.name in ("min", "max")]
     if 0 < len(choices) <= _MOST_CASES:
