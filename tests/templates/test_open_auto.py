@@ -248,3 +248,13 @@ def test_a_long_open_sum_keeps_its_small_terms():
     built = build(variant, default_schedule(Workload(variant, target, expected=(((8, 8), 1.0),))), target)
     total = run_built(variant.at((2000, 4000)), built.at((2000, 4000)), target, [np.full((2000, 4000), 0.1, "float32")])
     np.testing.assert_allclose(total, 8e5, rtol=1e-5)
+
+
+def test_a_window_with_open_padding_has_an_automatic_schedule():
+    """Cutting its padded copy at every border gave formulas that were too long."""
+    pads = tuple(least(symbol(number), 2) for number in range(2, 6))
+    task = Task(ops.Conv((2, 2), (1, 1), pads), (TensorType((1, 3, A, B)), TensorType((2, 3, 5, 5))))
+    variant = Variant(task, tuple(map(Operand.dense, task.inputs)), Operand.dense(task.output))
+    workload = Workload(variant, RUNNABLE[0], expected=(((64, 64, 1, 1, 2, 2), 1.0),))
+    schedule = Space(workload).of_template("auto").promising[0]
+    _check(variant, schedule, RUNNABLE[0], [(9, 12, 2, 1, 2, 2), (1, 2, 2, 1, 2, 2)])

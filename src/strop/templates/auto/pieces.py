@@ -15,6 +15,7 @@ from strop.templates.auto.axes import calls, joined, restricted
 from strop.templates.auto.nest import Nest, extent, volume
 
 _MOST_PIECES = 8  # each is a stage, with code of its own
+_LONGEST_END = 48  # characters in the formula of a piece's end; those of the stages' sizes multiply
 _LEAST_RUN = 32  # elements along the axis that is cut, with the axes inside it
 
 
@@ -55,7 +56,8 @@ def _all_pieces(whole: _Piece, axis: Var) -> list[_Piece]:
             finished.append(piece)
             continue
         parts = _cut(piece, cases)
-        if len(finished) + len(pending) + len(parts) > _MOST_PIECES:
+        is_intricate = any(len(str(part.stop)) > _LONGEST_END for part in parts)
+        if is_intricate or len(finished) + len(pending) + len(parts) > _MOST_PIECES:
             parts = [piece._replace(settled=piece.settled | {cases.call})]
         pending += parts
     return finished
