@@ -122,3 +122,8 @@ def test_indices_simplify_with_open_extents():
 def test_a_damaged_formula_is_refused(formula):
     with pytest.raises(msgspec.ValidationError, match="not the formula of a size"):
         msgspec.convert({"formula": formula}, Size)
+
+
+def test_a_symbol_is_replaced_once_when_a_function_simplifies_to_it():
+    distance = greatest(N - 1, 1 - N)
+    assert sizes.substitute(distance, {sizes.sole_atom(N): N + 1}) == N

@@ -457,7 +457,9 @@ def substitute(dim: Dim, replacements: Mapping[Atom, Dim]) -> Dim:
             return replacements.get(atom, from_atom(atom))
         simplified = _SIMPLIFIERS[atom.name](*map(in_argument, atom.args))
         new_atom = sole_atom(simplified)
-        return replacements.get(new_atom, simplified) if new_atom else simplified
+        if new_atom is None or new_atom.name == "symbol":  # a symbol has been replaced already
+            return simplified
+        return replacements.get(new_atom, simplified)
 
     return sum(factor * math.prod(map(replaced, monomial)) for monomial, factor in dim.terms.items())
 
