@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 LIBC = ctypes.CDLL(None)
 
-_SAME_ON_MACOS = ["munmap", "sched_yield", "snprintf", "strcmp", "pthread_create", "pthread_join"]
+_SAME_ON_MACOS = ["memcpy", "munmap", "sched_yield", "snprintf", "strcmp", "pthread_create", "pthread_join"]
 _SAME_ON_MACOS += [f"pthread_mutex_{name}" for name in ("init", "destroy", "lock", "unlock")]
 _SAME_ON_MACOS += [f"pthread_cond_{name}" for name in ("init", "destroy", "wait", "broadcast")]
 _MMAP = CFUNCTYPE(c_void_p, c_void_p, c_int64, c_int, c_int, c_int, c_int64)

@@ -58,7 +58,7 @@ def test_no_primitive_becomes_a_library_call(target):
 @each_target
 def test_the_pool_needs_only_libc(target):
     others = {name for name in imports(pool_object(target)) if not name.startswith("pthread_")}
-    assert others == {"clock_gettime", "sched_yield", "mmap", "munmap", "madvise"}
+    assert others == {"clock_gettime", "sched_yield", "memcpy", "mmap", "munmap", "madvise"}
 
 
 @each_target

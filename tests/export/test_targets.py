@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", re
 CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "data/cases").glob("*/model.onnx"))
 EXPORTS = {f"m_{name}" for name in ("create", "try_create", "run", "destroy", "input", "output", "error_text")}
 THREADS = "create join mutex_init mutex_destroy mutex_lock mutex_unlock cond_init cond_destroy cond_wait cond_broadcast"
-COMMON = {"mmap", "munmap", "sched_yield", "clock_gettime", *(f"pthread_{name}" for name in THREADS.split())}
+COMMON = {"memcpy", "mmap", "munmap", "sched_yield", "clock_gettime", *(f"pthread_{name}" for name in THREADS.split())}
 READING = {"fopen", "fclose", "fgets", "fscanf", "sscanf", "snprintf", "strlen", "strncmp", "strrchr", "strstr"}
 IMPORTS = {
     "linux": COMMON | READING | {"madvise", "sched_getaffinity"},

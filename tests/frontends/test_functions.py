@@ -90,8 +90,8 @@ def test_only_the_branch_that_is_taken_needs_known_operators():
         run(IS_SIZE.format(7) + BRANCH)
 
 
-def test_a_branch_on_data_is_refused():
-    with pytest.raises(strop.StropError, match="'condition' input depends on run-time data"):
+def test_an_unknown_operator_in_a_branch_that_may_run_is_refused():
+    with pytest.raises(strop.StropError, match=r"own\.Missing"):
         run("top = ReduceMax (x)  condition = Cast <to = 9> (top)" + BRANCH)
 
 

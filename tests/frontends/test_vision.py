@@ -9,7 +9,7 @@ from onnx.helper import make_node
 from strop.errors import UnsupportedError
 from strop.frontends.onnx import read_model
 from strop.graph.fusion import fuse
-from strop.graph.layout.placement import lay_out
+from strop.graph.layout.model import lay_out
 
 X = floats(2, 4, 5, 7)
 VOLUME = floats(1, 3, 4, 5, 6)

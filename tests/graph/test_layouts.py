@@ -26,7 +26,7 @@ from strop.graph.describe import layout_name
 from strop.graph.fusion import fuse
 from strop.graph.graph import Node
 from strop.graph.layout.blocks import blocked
-from strop.graph.layout.placement import lay_out
+from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import sites
 from strop.graph.passes.constants import fold_constants
 from strop.ir.tensor import TensorType, compute, placeholder
@@ -187,7 +187,7 @@ def test_only_channels_last_kernels_join_in_strips(layout):
     net = models.Net()
     x = net.conv(net.conv(net.conv(net.input(1, 3, 64, 64), 3, 32), 32, 96, 1), 1, 96, group=96)
     graph = laid_out(net, [net.conv(net.conv(x, 96, 32, 1), 32, 3)], lambda _: layout)
-    assert bool(list(find_joints(graph.kernels))) == (layout == "channels_last")
+    assert bool(list(find_joints(graph))) == (layout == "channels_last")
 
 
 @draws(10)

@@ -33,8 +33,9 @@ def test_open_blocks_never_overlap_at_any_sizes(seed):
     lives = {key: Lifetime(x, x + draw.choice((0, 1, 1, 2, 9)), draw.choice(sizes)) for key, x in enumerate(firsts)}
     maxima = Maxima((draw.choice((0, 7, 90)), 20))
     offsets, size = allocate_open_arena(lives, maxima)
+    entries = maxima.end_segment()
     for values in ([0, 0], [1, 300], [300, 1], [7, 20], [99, 99]):
-        for entry in maxima.entries:
+        for _, entry in entries:
             values.append(max(0, *(value_of(dim, values) for dim in entry)))
         in_run = {key: life._replace(nbytes=max(value_of(life.nbytes, values), 0)) for key, life in lives.items()}
         assert_apart(in_run, {key: value_of(dim, values) for key, dim in offsets.items()}, value_of(size, values))

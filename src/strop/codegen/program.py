@@ -1,10 +1,11 @@
 """A compiled model as data: object code, packed weights, and a manifest that describes them."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, is_open, symbol
@@ -12,14 +13,22 @@ from strop.ir.tensor import TensorType
 from strop.targets.gpu import Gpu
 
 # The regions of memory in which a kernel's arguments lie. The model's inputs are followed by its outputs, and those by
-# one byte for each check.
+# one byte for each check. The regions below 0 are variables: addresses that the host function sets in mid-run.
 WEIGHTS = 0
 ARENA = 1
 FIRST_INPUT = 2
 
 
+def variable_region(variable: int) -> int:
+    return -1 - variable
+
+
+def variable_of(region: int) -> int:
+    return -1 - region
+
+
 class KernelCall(Struct, frozen=True, omit_defaults=True):
-    """One kernel. On a processor, `stages` and all after it are emptied once the host function is written from them."""
+    """One kernel. On a processor, the fields from `stages` to `elements` are emptied once they have become code."""
 
     name: str
     nodes: tuple[str, ...]
@@ -30,6 +39,30 @@ class KernelCall(Struct, frozen=True, omit_defaults=True):
     # Only for a kernel with open sizes:
     symbols: tuple[Dim, ...] = ()  # the value of each of its own symbols
     elements: tuple[Dim, ...] = ()  # of each input, and of the output
+    segment: int = 0
+
+
+class SegmentMemory(NamedTuple):
+    """What one segment allocates.
+
+    Its sizes are formulas in the model's symbols, and in further symbols that `maxima` numbers and defines. Each of
+    those is the greatest of 0 and some dims, which use only earlier symbols. So an offset can be "after these blocks".
+    """
+
+    arena_bytes: Dim
+    private_bytes: Dim  # of scratch, for each thread
+    kept_bytes: Dim = 0  # of the activations that later segments use
+    kept_variable: int = 0  # which gets their address
+    late_outputs: tuple[tuple[int, Dim], ...] = ()  # the number and the bytes of each that it writes
+    maxima: tuple[tuple[int, tuple[Dim, ...]], ...] = ()
+
+
+class HostPlan(NamedTuple):
+    """What a host function does besides launching kernels. It is not stored, since that function's code is."""
+
+    memory: tuple[SegmentMemory, ...]  # by segment
+    flow: Flow = STRAIGHT
+    held: tuple[tuple[int, Dim], ...] = ()  # the region and the byte offset of each tensor that the flow names
 
 
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # an open axis has its name, or None
@@ -45,12 +78,7 @@ class Signature(Struct, frozen=True, omit_defaults=True):
 
 
 class Manifest(Struct, frozen=True):
-    """Open sizes are formulas in the symbols of `sizes.axes`, and in further symbols that are numbered after those.
-
-    Each further symbol is the greatest of 0 and the dims in its entry of `maxima`, which use only earlier symbols. So
-    an offset in the arena can be "after all of these blocks". Like the calls' arguments, the maxima and an open
-    `arena_bytes` or `private_bytes` are dropped once the host function is written.
-    """
+    """Open sizes are formulas in the symbols of `sizes`."""
 
     target: str
     system: str
@@ -58,18 +86,23 @@ class Manifest(Struct, frozen=True):
     inputs: tuple[tuple[str, TensorType], ...]
     outputs: tuple[tuple[str, TensorType], ...]
     calls: tuple[KernelCall, ...]
-    arena_bytes: Dim
-    private_bytes: Dim  # of scratch, for each thread
+    arena_bytes: int  # 0 if sizes are open
+    private_bytes: int  # of scratch for each thread; likewise
     checks: tuple[str, ...] = ()  # what is wrong with the inputs, if a run sets that check's byte
     signature: Signature = Signature()
     gpu: Gpu | None = None
     sizes: OpenSizes = OpenSizes()
     expected: tuple[SymbolValues, ...] = ()  # the sizes of some requests that it was compiled for
-    maxima: tuple[tuple[Dim, ...], ...] = ()
+    segments: int = 1
 
     @property
     def is_open(self) -> bool:
-        return bool(self.sizes.axes)
+        return self.sizes.count > 0
+
+    @property
+    def late_outputs(self) -> tuple[int, ...]:
+        """The numbers of the outputs whose shapes only the run itself tells."""
+        return self.sizes.decided_among(tensor for _, tensor in self.outputs)
 
     def input_shapes(self) -> dict[str, DeclaredShape]:
         shapes: dict[str, list[int | str | None]] = {name: list(tensor.shape) for name, tensor in self.inputs}
@@ -96,6 +129,7 @@ class Program:
     objects: tuple[bytes, ...]  # the thread pool, the host function, and each distinct kernel; for a GPU, kernels' text
     weights: Array  # bytes, aligned
     borrowed: tuple[Array, ...] = ()  # weights that lie outside that block, so that the program cannot be saved
+    host_plan: HostPlan | None = None  # until the back end has completed the program
 
     @property
     def weight_blocks(self) -> tuple[Array, ...]:

@@ -21,15 +21,18 @@ class Lifetime(NamedTuple):
 
 
 class Maxima:
-    """Collects a program's `Manifest.maxima`. Giving a size a symbol keeps the formulas that use it short."""
+    """Collects each `SegmentMemory.maxima`. Giving a size a symbol keeps the formulas that use it short."""
 
-    def __init__(self, usual_axes: Sequence[int]) -> None:
-        self._usual_values = list(usual_axes)  # of every symbol so far
+    def __init__(self, usual_values: Sequence[int]) -> None:
+        self._usual_values = list(usual_values)  # of every symbol so far
         self._symbols: dict[tuple[Dim, ...], Dim] = {}
 
-    @property
-    def entries(self) -> tuple[tuple[Dim, ...], ...]:
-        return tuple(self._symbols)
+    def end_segment(self) -> tuple[tuple[int, tuple[Dim, ...]], ...]:
+        """Return the new symbols' numbers and entries. No later segment is given them, as it may run without this."""
+        first = len(self._usual_values) - len(self._symbols)
+        entries = tuple(enumerate(self._symbols, first))
+        self._symbols = {}
+        return entries
 
     def of(self, dims: Iterable[Dim]) -> Dim:
         """Return the greatest of 0 and these dims: a number if they all are, and otherwise a symbol."""

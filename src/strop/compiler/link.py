@@ -4,22 +4,25 @@ This decides where each argument of each kernel lies. The back end then turns th
 a processor, the host function.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from math import prod
 from typing import TypeAlias
 
+import msgspec
+
 from strop.codegen.back_ends import back_end_of
-from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, KernelCall, Manifest, Program
-from strop.compiler.arena import Lifetime, Maxima, allocate_arena, allocate_open_arena
+from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, KernelCall, Manifest, Program, variable_region
 from strop.compiler.build import BuiltKernel
+from strop.compiler.memory import MemoryPlan
 from strop.compiler.weights import SharedWeights, Weight, pack
-from strop.graph.kernels import Kernel, KernelGraph, Placement
+from strop.graph.flow import Flow, all_segments, with_requirements
+from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
-from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
+from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.task import Variant
 from strop.ir.loops import Packing
-from strop.ir.sizes import Condition, Dim, is_open, least, nominal, sole_atom, substitute, symbol, value_of
+from strop.ir.sizes import Condition, Dim, is_open
 from strop.system.memory import address, allocate
 from strop.targets import Target
 from strop.templates import Schedule
@@ -35,28 +38,26 @@ def link(
     threads: int,
     shared: SharedWeights | None = None,
 ) -> Program:
-    """With `shared`, the program borrows its weights from there, and has no block of its own."""
+    """With `shared`, a program with fixed shapes borrows its weights from there, and has no block of its own."""
     back_end = back_end_of(target)
-    maxima = Maxima(_largest_request(graph))
-    codes = [_in_symbols_of_program(built[kernel.variant], kernel, maxima) for kernel in graph.kernels]
-    lifetimes = _lifetimes(graph, codes)
-    if graph.sizes.axes:
-        offsets, arena_bytes = allocate_open_arena(lifetimes, maxima, back_end.alignment)
-    else:
-        offsets, arena_bytes = allocate_arena(lifetimes, back_end.largest_buffer, back_end.alignment)
+    memory = MemoryPlan(graph, [built[kernel.variant] for kernel in graph.kernels], back_end)
     weights = _weights(graph, built)
-    weight_bytes = sum(weight.nbytes for weight in weights.values())
+    distinct = list(dict.fromkeys(weights.values()))
+    first_segment = memory.segments[0]
+    weight_bytes = sum(weight.nbytes for weight in distinct)
     output_bytes = sum(output.nbytes for output in graph.outputs.values())
-    check_bytes(arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
-    if shared:
+    check_bytes(first_segment.arena_bytes + weight_bytes + output_bytes, "the model's weights and activations")
+    is_open_program = graph.sizes.count > 0
+    if shared and not is_open_program:
         block = allocate(0)  # only an address, from which the borrowed weights' offsets count
-        parts = shared.borrow(list(weights.values()))
+        parts = borrowed = shared.borrow(distinct)
     else:
-        block, parts = pack(list(weights.values()))
+        block, parts = pack(distinct)
+        borrowed = []
     # NumPy gives an empty slice no meaningful address.
-    starts = {identity: address(part) - address(block) if part.size else 0 for identity, part in zip(weights, parts)}
+    starts = {weight: address(part) - address(block) if part.size else 0 for weight, part in zip(distinct, parts)}
 
-    def locate(place: Placement, packing: Packing | None) -> tuple[int, Dim]:
+    def locate(place: Placement, packing: Packing | None = None) -> tuple[int, Dim]:
         """Return an argument's region and its byte offset there."""
         storage = place.storage
         offset = place.offset * place.operand.dtype.bytes
@@ -65,16 +66,19 @@ def link(
                 return FIRST_INPUT + storage.number, offset
             case "output":
                 return FIRST_INPUT + len(graph.inputs) + storage.number, offset
+            case "variable":
+                return variable_region(storage.number), offset
             case "activation":
-                return ARENA, offsets[storage] + offset
-        start = starts[Weight(place, packing).identity]
+                region, start = memory.places.get(storage, (ARENA, 0))  # no kernel may touch an empty one
+                return region, start + offset
+        start = starts[weights[Weight(place, packing).identity]]
         return WEIGHTS, start if packing else start + offset  # a packed weight holds only the view that is used
 
     calls = []
-    for number, (kernel, code) in enumerate(zip(graph.kernels, codes)):
+    for number, (kernel, code) in enumerate(zip(graph.kernels, memory.codes)):
         places = (*kernel.inputs, kernel.output)
         operands = [locate(place, code.packings.get(position)) for position, place in enumerate(places)]
-        shared_scratch = (ARENA, offsets[number])
+        shared_scratch = memory.places[number]
         call = KernelCall(
             name=kernel.name,
             nodes=kernel.nodes,
@@ -84,10 +88,11 @@ def link(
             arguments=(*operands, shared_scratch),
             symbols=code.symbol_values,
             elements=tuple(prod(place.operand.shape) for place in places) if kernel.symbols else (),
+            segment=kernel.segment,
         )
         calls.append(call)
 
-    private_bytes = maxima.of(code.private_bytes for code in codes)
+    sizes, flow = _with_no_negative_size(graph)
     manifest = Manifest(
         target=target.name,
         system=target.system,
@@ -95,77 +100,64 @@ def link(
         inputs=tuple(graph.inputs.items()),
         outputs=tuple(graph.outputs.items()),
         calls=tuple(calls),
-        arena_bytes=arena_bytes,
-        private_bytes=private_bytes,
+        arena_bytes=0 if is_open_program else first_segment.arena_bytes,
+        private_bytes=0 if is_open_program else first_segment.private_bytes,
         checks=graph.checks,
-        sizes=_with_no_negative_size(graph),
-        expected=graph.expected,
-        maxima=maxima.entries,
+        sizes=sizes,
+        expected=tuple(request[: len(sizes.axes)] for request in graph.expected),
+        segments=len(memory.segments),
     )
-    objects = tuple({code.digest: code.code for code in codes}.values())
-    return back_end.complete(Program(manifest, objects, block, tuple(parts) if shared else ()))
+    objects = tuple({code.digest: code.code for code in memory.codes}.values())
+    host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)))
+    return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan))
 
 
-def _largest_request(graph: KernelGraph) -> SymbolValues:
-    """Return the expected sizes at which the activations take most memory, since a tight arena saves most there."""
-    if not graph.expected:
-        return tuple(nominal(symbol(number)) for number in range(len(graph.sizes.axes)))
-    nbytes = {kernel.output.storage.type.nbytes for kernel in graph.kernels}
-    return max(graph.expected, key=lambda request: sum(value_of(dim, request) for dim in nbytes))
+def _with_no_negative_size(graph: KernelGraph) -> tuple[OpenSizes, Flow]:
+    """Require that no axis is negative. Operators should have seen to that, but memory is safe only if all have.
 
-
-def _in_symbols_of_program(code: BuiltKernel, kernel: Kernel, maxima: Maxima) -> BuiltKernel:
-    """Like `BuiltKernel.at`, where the values of the kernel's symbols are symbols of the program."""
-    values = tuple(maxima.of([meaning]) for meaning in kernel.symbols)
-    renamed = {atom: value for number, value in enumerate(values) if (atom := sole_atom(symbol(number)))}
-    has_output = least(kernel.output.operand.type.size, 1)
-
-    def scratch(nbytes: Dim) -> Dim:
-        """A kernel with an empty output is not launched, however long its inputs' axes are."""
-        return substitute(nbytes, renamed) * has_output if is_open(nbytes) else nbytes
-
-    return replace(
-        code,
-        stages=tuple((name, substitute(items, renamed)) for name, items in code.stages),
-        shared_bytes=scratch(code.shared_bytes),
-        private_bytes=scratch(code.private_bytes),
-        symbol_values=values,
-    )
-
-
-def _with_no_negative_size(graph: KernelGraph) -> OpenSizes:
-    """Require that no axis is negative. Operators should have seen to that, but memory is safe only if all have."""
-    origins: dict[Dim, str] = {}
+    Return the program's sizes, whose `later` requirements are those of all the segments, and its flow.
+    """
+    origins: dict[int, dict[Dim, str]] = defaultdict(dict)  # by segment
     for kernel in graph.kernels:
         for place in (*kernel.inputs, kernel.output):
             for dim in filter(is_open, place.operand.shape):
-                origins.setdefault(dim, f"node {(*kernel.nodes, kernel.name)[0]!r}")
-    for name, tensor in graph.outputs.items():
+                origins[kernel.segment].setdefault(dim, f"node {(*kernel.nodes, kernel.name)[0]!r}")
+    late = graph.sizes.decided_among(graph.outputs.values())
+    last_segment = all_segments(graph.flow)[-1].number
+    for number, (name, tensor) in enumerate(graph.outputs.items()):
         for dim in filter(is_open, tensor.shape):
-            origins.setdefault(dim, f"output {name!r}")
-    conditions: dict[object, str] = {dim >= 0: origin for dim, origin in origins.items()}
-    added = (Requirement(x, origin) for x, origin in conditions.items() if isinstance(x, Condition))
-    return OpenSizes(graph.sizes.axes, (*graph.sizes.requirements, *added))
+            origins[last_segment if number in late else 0].setdefault(dim, f"output {name!r}")
 
-
-def _lifetimes(graph: KernelGraph, codes: Sequence[BuiltKernel]) -> dict[Hashable, Lifetime]:
-    """Return the lifetime of each activation by its storage, and of each kernel's shared scratch by its number."""
-    lifetimes: dict[Hashable, Lifetime] = {}
-    for number, kernel in enumerate(graph.kernels):
-        for storage in (place.storage for place in (*kernel.inputs, kernel.output)):
-            if storage.role == "activation":
-                first = lifetimes[storage].first if storage in lifetimes else number
-                lifetimes[storage] = Lifetime(first, number, storage.type.nbytes)
-        lifetimes[number] = Lifetime(number, number, codes[number].shared_bytes)
-    return lifetimes
+    added: dict[int, list[Requirement]] = {}
+    for segment, own in origins.items():
+        conditions: dict[object, str] = {dim >= 0: origin for dim, origin in own.items()}
+        added[segment] = [Requirement(x, origin) for x, origin in conditions.items() if isinstance(x, Condition)]
+    sizes = graph.sizes.requiring(added.pop(0, ()))
+    flow = with_requirements(graph.flow, added)
+    later = dict.fromkeys(requirement for segment in all_segments(flow) for requirement in segment.requirements)
+    return msgspec.structs.replace(sizes, later=tuple(later)), flow
 
 
 def _weights(graph: KernelGraph, built: Mapping[Variant, BuiltKernel]) -> dict[Hashable, Weight]:
-    """Return the distinct weights, in the order of their first use."""
-    weights = (
-        Weight(place, built[kernel.variant].packings.get(at))
+    """Return the weight that is stored for each identity, in the order of their first use.
+
+    Branches often hold the same weights under other names, so those of different segments are compared by content.
+    """
+    uses = [
+        (Weight(place, built[kernel.variant].packings.get(at)), kernel.segment)
         for kernel in graph.kernels
         for at, place in enumerate(kernel.inputs)
-        if place.storage.role == "constant"
-    )
-    return {weight.identity: weight for weight in weights}
+    ]
+    uses += [(Weight(place, None), 0) for place in graph.held]
+    uses = [(weight, segment) for weight, segment in uses if weight.place.storage.role == "constant"]
+    segments_by_size: dict[int, set[int]] = defaultdict(set)
+    for weight, segment in uses:
+        segments_by_size[weight.nbytes].add(segment)
+
+    stored: dict[Hashable, Weight] = {}
+    by_content: dict[Hashable, Weight] = {}
+    for weight, _ in uses:
+        if weight.identity not in stored:
+            may_have_twin = len(segments_by_size[weight.nbytes]) > 1
+            stored[weight.identity] = by_content.setdefault(weight.fingerprint, weight) if may_have_twin else weight
+    return stored

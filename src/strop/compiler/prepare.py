@@ -25,6 +25,7 @@ from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.subgraphs import all_nodes
 from strop.graph.task import Variant
 from strop.ir.sizes import is_open
 from strop.records import Timing
@@ -184,7 +185,7 @@ class _Imported(NamedTuple):
 
 def _import_model(source: "Source | Loaded | Graph", options: Options) -> _Imported:
     if isinstance(source, Graph):
-        nodes = {name for node in source.nodes for name in node.origins}
+        nodes = {name for node in all_nodes(source) for name in node.origins}
         return _Imported(source, "model", len(nodes), Binding(), Signature())
     return _import_onnx(source, options)
 
@@ -200,7 +201,7 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph = read_model(loaded, binding, options.operators)
     signature = signature_of(loaded, binding, [value.name for value in graph.inputs])
-    if graph.sizes.axes:
+    if graph.sizes.count:
         declared = open_outputs(loaded, binding, open_inputs(loaded, binding))
         shapes = tuple((x.name, tuple(None if dim == UNNAMED else dim for dim in x.dims)) for x in declared if x.dims)
         signature = msgspec.structs.replace(signature, output_shapes=shapes)
@@ -254,7 +255,8 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     del graph  # with the weights that passes have replaced
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
     expected = expected_sizes(fused.graph, hints)
-    kernels = replace(fused.kernels(), expected=expected.requests if expected.sizes.axes else ())
+    sizes = fused.graph.sizes
+    kernels = replace(fused.kernels(), expected=tuple(map(sizes.completed, expected.requests)) if sizes.count else ())
     dump.kernels(kernels)
     open_sites = fused.open_sites()
     return Prepared(
@@ -275,7 +277,7 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
 def structure_of(graph: Graph) -> str:
     """A hash of a model's operators and their shapes, as it was read. No pass, name or weight changes it."""
     digest = hashlib.sha256()
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         shapes = [[dim if is_open(dim) else int(dim) for dim in value.shape] for value in (*node.inputs, node)]
         digest.update(f"{node.op.kind} {node.dtype} {shapes};".encode())
     return digest.hexdigest()[:32]

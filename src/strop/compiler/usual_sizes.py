@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from strop.compiler.size_ranges import SizeRange, nearest_valid, request_of
 from strop.graph.graph import Graph
 from strop.graph.open_sizes import OpenSizes
+from strop.graph.subgraphs import all_nodes
 from strop.ir.sizes import Dim, is_open, sole_atom, symbols_in, value_of
 from strop.ops.attention import Attention
 from strop.ops.conv import Conv, ConvTranspose
@@ -44,7 +45,7 @@ _PROBE = 2**10 * 3**2 * 5 * 7  # a size that the usual strides divide
 
 def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, ...]:
     """Return ranges for all of a graph's symbols. `given` has the user's own, by symbol."""
-    dims = {dim for node in graph.nodes for dim in node.shape if is_open(dim)}
+    dims = {dim for node in all_nodes(graph) for dim in node.shape if is_open(dim)}
     for requirement in graph.sizes.requirements:
         dims.update(side for side in (requirement.condition.left, requirement.condition.right) if is_open(side))
     roles = _roles_in_operators(graph)
@@ -116,7 +117,7 @@ def _total_stride(dims: Iterable[Dim], symbols: Sequence[int]) -> int:
 def _roles_in_operators(graph: Graph) -> dict[int, Role]:
     """Return the role that each symbol has in the first operator that tells."""
     uses: list[tuple[Role, Dim]] = []
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if isinstance(node.op, Windowed):
             images, _, *spatial = node.inputs[0].shape
             extents = [extent for extent in spatial if extent != 1]  # exporters write 1-D convolutions as 2-D ones
@@ -174,12 +175,12 @@ def _affordable(graph: Graph, ranges: Sequence[SizeRange], batches: Sequence[int
     products = (Conv, ConvTranspose, MatMul, Attention)  # whose `flops` is a formula in open sizes
     work = Counter(
         node.op.flops(*(x.type for x in node.inputs)) if isinstance(node.op, products) else node.type.size
-        for node in graph.nodes
+        for node in all_nodes(graph)
     )
     ranges = list(ranges)
 
     def is_light() -> bool:
-        mean = request_of(ranges, [_mean_size(entry) for entry in ranges])
+        mean = graph.sizes.completed(request_of(ranges, [_mean_size(entry) for entry in ranges]))
         flops = sum(count * value_of(dim, mean) for dim, count in work.items())
         largest = request_of(ranges, [entry.high for entry in ranges])
         return flops <= _MOST_FLOPS and largest_tensor_bytes(graph, largest) <= _MOST_BYTES
@@ -208,5 +209,6 @@ def _mean_size(entry: SizeRange) -> int:
 
 def largest_tensor_bytes(graph: Graph, request: Sequence[int]) -> int:
     """Return the bytes of the largest tensor whose size depends on the request."""
-    types = {value.type for value in (*graph.inputs, *graph.nodes)}
-    return max((value_of(tensor.nbytes, request) for tensor in types if is_open(tensor.nbytes)), default=0)
+    types = {value.type for value in (*graph.inputs, *all_nodes(graph))}
+    values = graph.sizes.completed(tuple(request))
+    return max((value_of(tensor.nbytes, values) for tensor in types if is_open(tensor.nbytes)), default=0)

@@ -8,7 +8,8 @@
     graph = g.finish()
 
 A size may be open: `g.open_axis("x", 0)` in the place of the 1 above. What the operators need of such sizes becomes the
-graph's requirements. Let `build` run the code, so that sizes which must be equal get one formula.
+graph's requirements. Let `build` run the code, so that sizes which must be equal get one formula. `read_sizes` turns
+data into sizes, and `composites/control.py` builds branches and loops.
 
 `strop.graph.composites` has the operators that are made of several others, such as attention.
 """
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,15 +27,28 @@ from strop.graph.deferred import deferred
 from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.limits import check_bytes, check_nodes, check_tensor
-from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
+from strop.graph.open_sizes import DecidedSize, OpenAxis, OpenSizes, Requirement
 from strop.graph.size_data import MOST_ELEMENTS, fold, formula_array, is_number
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, TENSOR_DTYPES, DType
 from strop.ir.loops import Array
-from strop.ir.sizes import Condition, Dim, Real, Size, broadcast, broadcasts_to, equals, is_open, maybe, symbol
-from strop.ir.substitution import has_open_sizes
+from strop.ir.sizes import (
+    Condition,
+    Dim,
+    Real,
+    Size,
+    broadcast,
+    broadcasts_to,
+    equals,
+    is_open,
+    maybe,
+    symbol,
+    symbols_in,
+)
+from strop.ir.substitution import has_open_sizes, with_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Concat, Elementwise, Expand, MatMul, Op, Reduce, Reshape, Slice, Transpose
 from strop.ops.base import broadcast_shapes, noting_conditions, require
+from strop.ops.control import SIZE_DTYPES, ReadSizes
 from strop.ops.indexing import AnyOutside
 from strop.ops.movement import Movement
 from strop.ops.sizes import Formula, FromSizes, Progression
@@ -43,6 +57,8 @@ BOOLS = (BOOL,)
 FLOATS = (FLOAT32, FLOAT64)  # float16 is computed as float32: see `ModelValue`
 INTEGERS = tuple(dtype for dtype in TENSOR_DTYPES if dtype.is_integer)
 NUMBERS = tuple(dtype for dtype in TENSOR_DTYPES if dtype != BOOL)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,6 +81,13 @@ class Span(NamedTuple):
     step: int = 1
 
 
+class _Renumbered(Exception):
+    """A symbol means something else than in the last attempt to build the graph, so the facts about it are void."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
 class GraphBuilder:
     """Collects the inputs, nodes, outputs and checks of one graph.
 
@@ -76,17 +99,30 @@ class GraphBuilder:
     tensor of them is always one `FromSizes` node.
     """
 
-    def __init__(self, facts: SizeFacts | None = None) -> None:
+    def __init__(self, facts: SizeFacts | None = None, outer: "GraphBuilder | None" = None) -> None:
+        """`outer` builds the graph around this one."""
         self.facts = facts or SizeFacts()
-        self._axes: list[OpenAxis] = []
+        self._outer = outer
+        self._axes: list[OpenAxis] = outer._axes if outer else []
+        self._decided: list[DecidedSize] = outer._decided if outer else []
+        self.first_own_symbol = self._symbol_count
+        self._own_symbols: list[tuple[int, str]] = []  # the number and the meaning of each
+        self._earlier_symbols: Sequence[tuple[int, str]] = ()  # the same, of the last attempt
+        self._read_symbols: set[int] = outer._read_symbols if outer else set()  # that are elements of tensors
+        self._unlearnt: list[Requirement] = []  # which are checked, but are no facts
+        self._inherited = set(outer.facts.requirements if outer else ())
+        self.operands: list[Value] = []  # of a sub-graph: the outer value that each input stands for
+        self._captured: dict[Value, Value] = {}
         self._conditions: list[Condition] = []  # that `require` has met, and that are not among the facts yet
         self._varying: set[Value] = set()  # the nodes that depend on open sizes, and on no input's elements
         self._inputs: list[Input] = []
         self._nodes: list[Node] = []
+        self._own_values: set[Value] = set()  # its inputs and nodes
         self._outputs: dict[str, Value] = {}
         self._checks: dict[str, Value] = {}  # by the message with which a run fails
-        self._warnings: dict[str, None] = {}  # an ordered set
-        self._origin: tuple[str, str] | None = None  # the name and the operator of the model's node being built
+        self._warnings: dict[str, None] = outer._warnings if outer else {}  # an ordered set
+        # The name and the operator of the model's node that is being built.
+        self._origin: tuple[str, str] | None = outer._origin if outer else None
         self._sources: dict[Value, Input] = {}  # for each node that is not constant, an input that it depends on
         self._contents: dict[Value, Array] = {}  # of the constant values that have been asked for
         self._constant_bytes = 0  # of all constant nodes together
@@ -95,6 +131,7 @@ class GraphBuilder:
 
     def open_axis(self, input: str, axis: int, name: str = "") -> Dim:
         """Return the size of an input's axis that each run decides, for the type that `input` gets."""
+        assert not self._decided, "the axes are numbered before the sizes that a run decides"
         self._axes.append(OpenAxis(input, axis, name))
         return self.facts.simplified(symbol(len(self._axes) - 1))
 
@@ -103,6 +140,7 @@ class GraphBuilder:
         check_tensor(type)
         value = Input(type, name)
         self._inputs.append(value)
+        self._own_values.add(value)
         return value
 
     def output(self, name: str, value: Value | ModelValue) -> None:
@@ -124,11 +162,116 @@ class GraphBuilder:
 
     def finish(self) -> Graph:
         """Return the graph, without the nodes that no output or check needs."""
-        sizes = OpenSizes(tuple(self._axes), self.facts.requirements)
+        own = [x for x in (*self.facts.requirements, *self._unlearnt) if x not in self._inherited]
+        sizes = self._sizes.requiring(own)
         graph = Graph(tuple(self._inputs), tuple(self._nodes), dict(self._outputs), dict(self._checks), sizes)
         return graph.without_dead_nodes()
 
+    # Sizes that a run decides
+
+    @property
+    def _sizes(self) -> OpenSizes:
+        return OpenSizes(tuple(self._axes), decided=tuple(self._decided))
+
+    @property
+    def _symbol_count(self) -> int:
+        return len(self._axes) + len(self._decided)
+
+    def new_symbol(self, role: str, usual: Dim) -> int:
+        """Return the number of a new symbol, to which the next `Control` node must give its value.
+
+        `role` names it in messages, and `usual` is a guess at that value.
+        """
+        number = self._symbol_count
+        entry = DecidedSize(self.origin_name, role, usual)
+        position = len(self._own_symbols)
+        self._own_symbols.append((number, str(entry)))
+        earlier = self._earlier_symbols[position : position + 1]
+        if earlier and earlier[0] != self._own_symbols[-1]:
+            raise _Renumbered(min(number, earlier[0][0]))
+        self.facts.first_decided = len(self._axes)
+        self._read_symbols.discard(number)
+        self._decided.append(entry)
+        return number
+
+    def read_sizes(self, x: Value, role: str, usual: Dim | Sequence[Dim]) -> Shape:
+        """Return the elements of a small tensor of integers or bools as dims, such as the count of a selection.
+
+        Unless they follow from sizes, a run stops at this point to read them. It fails if one is negative.
+        `usual` is a guess at them, by which schedules are chosen for the kernels that follow.
+        """
+        formulas = self.formulas(x)
+        if formulas is not None:
+            sizes = tuple(formulas.ravel().tolist())
+            self.require_sizes(sizes, f"its {role} is negative")
+            return sizes
+        guesses = usual if isinstance(usual, Sequence) else [usual] * x.type.size
+        readable = x if x.dtype in SIZE_DTYPES else self.cast(x, INT64)
+        numbers = tuple(self.new_symbol(role, guess) for guess in guesses)
+        self._read_symbols.update(numbers)
+        self.emit(ReadSizes(numbers), readable)
+        return tuple(self.facts.simplified(symbol(number)) for number in numbers)
+
+    def is_read_from_data(self, size: Dim) -> bool:
+        """Whether a dim is just one element that `read_sizes` has read."""
+        return any(size == symbol(number) for number in symbols_in(size) & self._read_symbols)
+
+    def check_sizes(self, condition: bool) -> None:
+        """Have each run check a comparison of dims. Unlike after `require`, no formula is changed by it."""
+        if isinstance(condition, Condition):
+            self._unlearnt.append(Requirement(condition, self._origin_in_words))
+
+    # Sub-graphs
+
+    def nested(self, client: "Callable[[GraphBuilder], T]") -> "tuple[GraphBuilder, T]":
+        """Let `client` build a sub-graph, as `build` does a model. Return its builder, and what the client returned."""
+        self._take_conditions()
+        return _settled(client, self.facts.before(self._symbol_count), self)
+
+    def discard(self, inner: "GraphBuilder") -> None:
+        """Free the symbols of a sub-graph that will not be used, and those of any sub-graph that was built after it."""
+        del self._decided[inner.first_own_symbol - len(self._axes) :]
+
+    def capture(self, value: Value) -> Value:
+        """Return a value of the graph around this one, for use in this one. Its own values are returned as they are."""
+        outer = self._outer
+        if outer is None or isinstance(value, Constant) or value in self._own_values:
+            return value
+        if value not in self._captured:
+            self._captured[value] = self._captured_from(outer, outer.capture(value))
+        return self._captured[value]
+
+    def _captured_from(self, outer: "GraphBuilder", value: Value) -> Value:
+        if isinstance(value, Node) and isinstance(value.op, FromSizes):
+            formulas = with_sizes(value.op, self.facts.simplified).formulas
+            return self._from_formulas(formula_array(formulas, value.shape), value.dtype, value.origins[0])
+        if isinstance(value, Node) and not outer.source(value) and value not in outer._varying:
+            # It is computed again here, so that it is still a constant and passes see how it was stored.
+            return self._add(value.op, list(map(self.capture, value.inputs)), value.origins[0])
+        return value if isinstance(value, Constant) else self._input_for(value, value.shape)
+
+    def carried(self, first: Value, shape: Sequence[Dim]) -> Value:
+        """Add an input to the body of a loop, which is the outer value `first` in the first turn."""
+        assert self._outer
+        return self._input_for(self._outer.capture(first), shape)
+
+    def _input_for(self, operand: Value, shape: Sequence[Dim]) -> Value:
+        assert self._outer
+        source = self._outer.source(operand)
+        self.operands.append(operand)
+        type = TensorType(tuple(map(self.facts.simplified, shape)), operand.dtype)
+        return self.input(source.name if source else self.origin_name, type)
+
     # Nodes
+
+    @property
+    def origin_name(self) -> str:
+        """The name of the model's node that is being built."""
+        return self._origin[0] if self._origin else "the model"
+
+    @property
+    def _origin_in_words(self) -> str:
+        return "node {!r} ({})".format(*self._origin) if self._origin else "the model"
 
     @contextmanager
     def origin(self, name: str, operator: str) -> Iterator[None]:
@@ -164,8 +307,7 @@ class GraphBuilder:
 
     def _take_conditions(self) -> None:
         while self._conditions:
-            origin = "node {!r} ({})".format(*self._origin) if self._origin else "the model"
-            self.facts.add(Requirement(self._conditions.pop(0), origin))
+            self.facts.add(Requirement(self._conditions.pop(0), self._origin_in_words))
 
     def require(self, condition: bool, problem: str) -> None:
         """As `ops.base.require`. What follows may rely on the condition at once."""
@@ -181,24 +323,26 @@ class GraphBuilder:
             self.require(size >= 0, problem)
 
     def _in_words(self, text: str) -> str:
-        return OpenSizes(tuple(self._axes)).in_words(text)
+        return self._sizes.in_words(text)
 
     def emit(self, op: Op, *inputs: Value) -> Value:
         """Add one node. The operands of `Elementwise` and `MatMul` are expanded where they broadcast in some runs."""
-        if self._axes and isinstance(op, Elementwise | MatMul):
+        if self._symbol_count and isinstance(op, Elementwise | MatMul):
             inputs = self._broadcast_operands(inputs, own_axes=2 if isinstance(op, MatMul) else 0)
         return self._add(op, inputs, self._origin[0] if self._origin else op.kind)
 
     def _add(self, op: Op, inputs: Sequence[Value], origin: str) -> Value:
         node = Node.of(op, inputs, (origin,))
         check_tensor(node.type)
-        if self._axes:
+        if self._symbol_count:
             self._conditions += op.conditions(*(value.type for value in inputs))
             self._take_conditions()
         source = next(filter(None, map(self.source, inputs)), None)
         if source:
             self._sources[node] = source
-        elif self._axes and (has_open_sizes(op) or not self._varying.isdisjoint(inputs)):
+        elif not op.is_task:
+            self._varying.add(node)
+        elif self._symbol_count and (has_open_sizes(op) or not self._varying.isdisjoint(inputs)):
             formulas = self._folded(node)
             if formulas is not None:
                 return self._from_formulas(formulas, node.dtype, origin)
@@ -207,6 +351,7 @@ class GraphBuilder:
             self._constant_bytes += node.type.nbytes
             check_bytes(self._constant_bytes, "the constants that the model computes")
         self._nodes.append(node)
+        self._own_values.add(node)
         check_nodes(len(self._nodes))
         return node
 
@@ -323,7 +468,7 @@ class GraphBuilder:
 
     def common_shape(self, *shapes: Shape) -> Shape:
         """Return the shape that these broadcast to. An open size must be the common one or else 1, in each run."""
-        if not self._axes:
+        if not self._symbol_count:
             return broadcast_shapes(*shapes)
         self._take_conditions()
         common = []
@@ -432,7 +577,7 @@ class GraphBuilder:
             return
         limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
         problem = f"an index is out of range. Keep indices within {limits}"
-        conditions = self._index_conditions(indices, extents[0]) if self._axes and len(extents) == 1 else None
+        conditions = self._index_conditions(indices, extents[0]) if self._symbol_count and len(extents) == 1 else None
         if conditions is None:
             self.check(self.emit(AnyOutside(extents), indices), problem)
             return
@@ -483,19 +628,38 @@ def build(client: Callable[[GraphBuilder], None]) -> GraphBuilder:
     An operator late in a model may show that two open sizes are equal, or that an input has 3 channels. The client then
     runs again, and gets those sizes from the start. That goes for a run that failed, too.
     """
-    facts = SizeFacts()
+    g, _ = _settled(client, SizeFacts(), None)
+    return g
+
+
+def _settled(
+    client: Callable[[GraphBuilder], T], facts: SizeFacts, outer: GraphBuilder | None
+) -> tuple[GraphBuilder, T]:
+    symbols: Sequence[tuple[int, str]] = ()  # those that the facts may speak of
     while True:
-        g = GraphBuilder(facts)
+        g = GraphBuilder(facts, outer)
+        g._earlier_symbols = symbols
         facts.forget_answers()
         try:
             with g._noting():
-                client(g)
+                result = client(g)
+            if len(g._own_symbols) < len(symbols):
+                raise _Renumbered(symbols[len(g._own_symbols)][0])
+            if not facts.has_better_answers():
+                return g, result
+        except _Renumbered as change:
+            facts = facts.before(change.number)
+            symbols = [entry for entry in symbols if entry[0] < change.number]
         except StropError as error:
             if isinstance(error, UnmetError) or not facts.has_better_answers():
+                if outer:
+                    outer.discard(g)
                 raise
+            symbols = max(symbols, g._own_symbols, key=len)
         else:
-            if not facts.has_better_answers():
-                return g
+            symbols = g._own_symbols
+        if outer:
+            outer.discard(g)
 
 
 def require_dtype(value: Value, dtypes: Sequence[DType]) -> Value:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from strop.graph.kernels import Joint, Kernel, Placement
+from strop.graph.kernels import Joint, Kernel, KernelGraph, Placement
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Task, Variant, canonical_json
 from strop.ir.dtypes import FLOAT32
@@ -26,8 +26,10 @@ _MOST_LAYERS = 4
 _JUMPS = {"floor", "ceil", "round", "sign", "less", "less_or_equal", "equal", "shrink", "thresholded_relu"}
 
 
-def find_joints(kernels: Sequence[Kernel]) -> Iterator[Joint]:
+def find_joints(graph: KernelGraph) -> Iterator[Joint]:
+    kernels = graph.kernels
     touches = Counter(place.storage for kernel in kernels for place in {*kernel.inputs, kernel.output})
+    touches.update(place.storage for place in graph.held)
     first = 0
     while first < len(kernels):
         run = [kernels[first]]
@@ -45,7 +47,7 @@ def find_joints(kernels: Sequence[Kernel]) -> Iterator[Joint]:
 def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
     link = run[-1].output
     has_window = not all(is_pointwise(member.variant.task) for member in run)
-    if not _is_suitable(kernel) or not _follows(kernel, link):
+    if kernel.segment != run[0].segment or not _is_suitable(kernel) or not _follows(kernel, link):
         return False
     weights = [x for member in (*run, kernel) for x in member.variant.inputs if x.constant]
     if sum(nominal(x.type.nbytes) for x in weights) > _MOST_WEIGHT_BYTES:
@@ -119,4 +121,4 @@ def _joined(run: Sequence[Kernel]) -> Kernel:
     variant = Variant(task, tuple(place.operand for place in inputs), output.operand)
     variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
     nodes = tuple(dict.fromkeys(name for kernel in run for name in kernel.nodes))
-    return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), output, symbols)
+    return Kernel(f"{run[0].name}:strips", nodes, variant, tuple(inputs), output, symbols, run[0].segment)

@@ -51,6 +51,7 @@ class SizeFacts:
     """Collects requirements, and answers questions about dims in their light. It outlives one reading of a model."""
 
     def __init__(self) -> None:
+        self.first_decided = LARGEST_SYMBOL  # symbols from this number on get their values one by one, in mid-run
         self._equalities: list[Requirement] = []  # those that the replacements come from
         self._replacements: dict[Atom, Dim] = {}
         self._others: list[Requirement] = []  # with the replacements made in them
@@ -67,6 +68,21 @@ class SizeFacts:
     @property
     def requirements(self) -> tuple[Requirement, ...]:
         return (*self._equalities, *self._others)
+
+    def before(self, count: int) -> "SizeFacts":
+        """Return a copy that knows only of the first `count` symbols."""
+
+        def is_kept(*dims: Dim) -> bool:
+            return all(number < count for dim in dims for number in symbols_in(dim))
+
+        facts = SizeFacts()
+        facts.first_decided = self.first_decided
+        facts._equalities = [x for x in self._equalities if is_kept(x.condition.left, x.condition.right)]
+        facts._replacements = {old: new for old, new in self._replacements.items() if is_kept(from_atom(old), new)}
+        facts._others = [x for x in self._others if is_kept(x.condition.left, x.condition.right)]
+        for requirement in facts._others:
+            facts._learn(requirement.condition)
+        return facts
 
     # Questions
 
@@ -260,7 +276,11 @@ class SizeFacts:
         for atom in (*broadcasts, *symbols):  # the last symbol goes, so that the first input keeps its own
             factor = terms_of(gap)[atom,]
             formula = exact_quotient(factor * from_atom(atom) - gap, factor)
-            if formula is not None and not _mentions(atom, formula) and surely(formula >= 0):
+            if formula is None or _mentions(atom, formula) or not surely(formula >= 0):
+                continue
+            # A size cannot be written in symbols that get their values after it is needed.
+            latest = max(symbols_in(formula), default=0)
+            if latest < self.first_decided or latest <= max(symbols_in(from_atom(atom))):
                 return atom, formula
         return None
 

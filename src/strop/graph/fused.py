@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from strop.errors import InputError
 from strop.graph.chains import find_joints
@@ -10,9 +11,11 @@ from strop.graph.dump import Dump
 from strop.graph.fusion import Group, fuse
 from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
-from strop.graph.layout.placement import lay_out
+from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import Layout, sites
+from strop.graph.passes.base import Pass
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.subgraphs import on_every_graph
 from strop.suggestions import did_you_mean
 
 
@@ -41,7 +44,7 @@ class FusedGraph:
             self.graph, self.groups, "channels_last" in self.kernel_passes, {**(layouts or {}), **self.forced}
         )
         if "strips" in self.kernel_passes:
-            return replace(kernels, joints=tuple(find_joints(kernels.kernels)))
+            return replace(kernels, joints=tuple(find_joints(kernels)))
         return kernels
 
 
@@ -49,11 +52,15 @@ def run_passes(graph: Graph, pipeline: ResolvedPipeline, dump: Dump, is_only_mod
     """Run the graph passes, and group the nodes into what will be kernels."""
     dump.graph("imported", graph)
     for graph_pass in pipeline.passes:
-        graph = graph_pass(graph) if graph_pass in PASSES else graph_pass.checked(graph)
-        graph = graph.without_dead_nodes()  # passes and fusion count each value's readers
+        graph = on_every_graph(partial(_after_pass, graph_pass), graph)
         dump.graph(graph_pass.name, graph)
     groups = fuse(graph, "fuse" in pipeline.kernel_passes)
     return FusedGraph(graph, groups, pipeline.kernel_passes, _forced(groups, pipeline.layouts, is_only_model))
+
+
+def _after_pass(graph_pass: Pass, graph: Graph) -> Graph:
+    graph = graph_pass(graph) if graph_pass in PASSES else graph_pass.checked(graph)
+    return graph.without_dead_nodes()  # passes and fusion count each value's readers
 
 
 def _forced(groups: Sequence[Group], layouts: Sequence[tuple[str, Layout]], must_match: bool) -> dict[str, Layout]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.subgraphs import WithBodies
 from strop.ops import Concat, Elementwise
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.ops.movement import Movement
@@ -20,7 +21,20 @@ _LONGEST_GROUP = 24  # the epilogue is repeated for every register of a tile, so
 
 
 def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
-    """Return every node's group, in an order in which the groups can run. If not enabled, each node is alone."""
+    """Return every node's group, in an order in which the groups can run. If not enabled, each node is alone.
+
+    The groups of a sub-graph come just before that of its owner.
+    """
+    groups = []
+    for group in _own_groups(graph, is_enabled):
+        op = group[0].op
+        for body in op.bodies if isinstance(op, WithBodies) else ():
+            groups += fuse(body.graph, is_enabled)
+        groups.append(group)
+    return groups
+
+
+def _own_groups(graph: Graph, is_enabled: bool) -> list[Group]:
     consumers = graph.consumers()
     results = set(graph.results)
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -44,7 +58,7 @@ def fuse(graph: Graph, is_enabled: bool = True) -> list[Group]:
     groups = []
     for node in graph.nodes:
         if node not in grouped:
-            takes_epilogue = is_enabled and not isinstance(node.op, Movement | Concat | Procedure)
+            takes_epilogue = is_enabled and node.op.is_task and not isinstance(node.op, Movement | Concat | Procedure)
             group = longest_group(node) if takes_epilogue else (node,)
             grouped.update(group)
             groups.append(group)

@@ -14,6 +14,7 @@ from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape, TensorType
 from strop.ops import Op
+from strop.ops.control import Control
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,7 @@ class Node(Value):
 
 @dataclass(frozen=True)
 class Graph:
-    """A whole model. It is never changed: a pass returns a new one, usually through `rewrite`."""
+    """A whole model, or the body of a branch or a loop. It is never changed: a pass returns a new one."""
 
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]  # producers first
@@ -88,8 +89,8 @@ class Graph:
         return readers
 
     def without_dead_nodes(self) -> Graph:
-        """Return the graph without the nodes that no output or check depends on."""
-        live = set(self.results)
+        """Return the graph without the nodes that no output, check or size depends on."""
+        live = {*self.results, *(node for node in self.nodes if isinstance(node.op, Control))}
         for node in reversed(self.nodes):
             if node in live:
                 live.update(node.inputs)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from strop.graph.flow import possible_segments
 from strop.graph.kernels import Kernel, KernelGraph
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
@@ -73,6 +74,7 @@ class KernelSizes:
     def __init__(self, graph: KernelGraph) -> None:
         self._graph = graph
         self._values: dict[tuple[Dim, SymbolValues], int] = {}  # most kernels of a model share a few formulas
+        self._possible: dict[SymbolValues, set[int]] = {}  # the segments that can run at some sizes
         self._smaller: list[SymbolValues] | None = None
 
     def expected(self, kernels: Sequence[Kernel]) -> Shares:
@@ -106,9 +108,10 @@ class KernelSizes:
     def _calls(self, kernels: Sequence[Kernel], requests: Sequence[SymbolValues]) -> Counter[SymbolValues]:
         """Count the calls at each size. Those with an empty input count only if there are no others."""
         calls = Counter[SymbolValues]()
-        for symbols, count in Counter(kernel.symbols for kernel in kernels).items():
+        for (symbols, segment), count in Counter((kernel.symbols, kernel.segment) for kernel in kernels).items():
             for request in requests:
-                calls[tuple(self._value(meaning, request) for meaning in symbols)] += count
+                if segment in self._segments(request):
+                    calls[tuple(self._value(meaning, request) for meaning in symbols)] += count
         variant = kernels[0].variant
         for tensors in ([variant.output.type, *variant.task.inputs], [variant.output.type]):
             sizes = {tensor.size for tensor in tensors}
@@ -116,6 +119,11 @@ class KernelSizes:
             if full:
                 return Counter(full)
         return Counter()
+
+    def _segments(self, request: SymbolValues) -> set[int]:
+        if request not in self._possible:
+            self._possible[request] = set(possible_segments(self._graph.flow, request))
+        return self._possible[request]
 
     def _value(self, meaning: Dim, request: SymbolValues) -> int:
         if (meaning, request) not in self._values:
@@ -126,10 +134,10 @@ class KernelSizes:
         """Return requests that the model accepts, from the largest that is expected down to the least sizes."""
         if self._smaller is None:
             sizes = self._graph.sizes
-            largest = max(self._graph.expected, key=math.prod, default=())
+            largest = max((request[: len(sizes.axes)] for request in self._graph.expected), key=math.prod, default=())
             start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
             found = (next((r for r in _shrunk(start, by) if not sizes.unmet(r)), None) for by in _DIVISORS)
-            self._smaller = [request for request in found if request is not None]
+            self._smaller = [sizes.completed(request) for request in found if request is not None]
         return self._smaller
 
 

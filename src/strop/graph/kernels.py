@@ -8,6 +8,7 @@ from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
 
+from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.graph import Constant
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.task import Operand, Variant
@@ -19,11 +20,11 @@ from strop.system.memory import release_pages
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """One block of memory."""
+    """One block of memory. A variable (see `graph.flow`) is none of its own: it has the address of another."""
 
-    role: Literal["input", "output", "constant", "activation"]
+    role: Literal["input", "output", "constant", "activation", "variable"]
     type: TensorType
-    number: int = 0  # of the model's input or output
+    number: int = 0  # of the model's input or output, or of the variable
     constant: Constant | None = field(default=None, repr=False)
 
     @contextmanager
@@ -63,6 +64,7 @@ class Kernel:
     inputs: tuple[Placement, ...]
     output: Placement
     symbols: tuple[Dim, ...] = ()  # what each of the variant's symbols stands for
+    segment: int = 0
 
     def symbol_values(self, request: SymbolValues) -> SymbolValues:
         """Return the values of the variant's symbols, given those of the model's."""
@@ -92,7 +94,11 @@ class KernelGraph:
     checks: tuple[str, ...] = ()  # the messages of bools that are numbered after the outputs
     joints: tuple[Joint, ...] = ()  # a plan may choose any of them
     sizes: OpenSizes = OpenSizes()
-    expected: tuple[SymbolValues, ...] = ()  # the sizes of some requests, all equally likely, to choose schedules for
+    # The values of all symbols in some requests, which are equally likely, to choose schedules for.
+    expected: tuple[SymbolValues, ...] = ()
+    flow: Flow = STRAIGHT
+    held: tuple[Placement, ...] = ()  # the tensors that the flow's steps name
+    variables: int = 0  # how many the flow has
 
     def joined(self, chosen: Container[Variant]) -> "KernelGraph":
         kernels = list(self.kernels)

@@ -1,12 +1,14 @@
 """What a model leaves open: the meaning of its symbols, and what they must satisfy."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from strop.ir.sizes import Condition
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, symbols_in, value_of
+from strop.ir.tensor import TensorType
 
 SymbolValues: TypeAlias = tuple[int, ...]  # a number for each symbol, of a model or of a kernel
 
@@ -31,21 +33,65 @@ class OpenAxis(Struct, frozen=True):
         return f"{self.input}.shape[{self.axis}]", f"{self.input}.{self.axis}"
 
 
+class DecidedSize(Struct, frozen=True):
+    """A symbol that gets its value in the middle of a run: from data, from a branch or from a loop."""
+
+    node: str  # that decides it
+    role: str  # what it is to that node, such as "count"
+    usual: Dim  # a guess at its value in earlier symbols, for choosing schedules
+
+    def __str__(self) -> str:
+        return f"the {self.role} of {self.node!r}"
+
+
 class Requirement(Struct, frozen=True):
     """A condition that a run's sizes must meet."""
 
     condition: Condition
     origin: str  # the node that needs it, as messages name it: "node 'scores' (MatMul)"
 
+    @property
+    def symbols(self) -> set[int]:
+        return symbols_in(self.condition.left) | symbols_in(self.condition.right)
 
-class OpenSizes(Struct, frozen=True):
-    """Symbol `n` of a graph is the size of `axes[n]`. A graph with fixed shapes has none.
+
+class OpenSizes(Struct, frozen=True, omit_defaults=True):
+    """Symbol `n` of a graph is the size of `axes[n]`, and the `decided` ones follow. Fixed shapes have neither.
 
     Where the operators make an axis equal to others, the graph uses their symbols, and only a requirement has its own.
+    A sub-graph shares the model's symbols, and has requirements of its own, which hold only while it runs.
     """
 
     axes: tuple[OpenAxis, ...] = ()
-    requirements: tuple[Requirement, ...] = ()  # in the order in which they are checked
+    requirements: tuple[Requirement, ...] = ()  # on the axes alone, in the order in which they are checked
+    decided: tuple[DecidedSize, ...] = ()
+    later: tuple[Requirement, ...] = ()  # each is checked as soon as the run has decided its symbols
+
+    @property
+    def count(self) -> int:
+        """The number of symbols."""
+        return len(self.axes) + len(self.decided)
+
+    def requiring(self, added: Iterable[Requirement]) -> "OpenSizes":
+        """Return these sizes with more requirements."""
+        first = list(self.requirements)
+        later = list(self.later)
+        for requirement in added:
+            is_known_at_first = all(number < len(self.axes) for number in requirement.symbols)
+            (first if is_known_at_first else later).append(requirement)
+        return replace(self, requirements=tuple(first), later=tuple(later))
+
+    def decided_among(self, tensors: Iterable[TensorType]) -> tuple[int, ...]:
+        """Return the numbers of the tensors whose shapes are not known when a run starts."""
+        latest = (max((n for dim in tensor.shape for n in symbols_in(dim)), default=-1) for tensor in tensors)
+        return tuple(number for number, symbol in enumerate(latest) if symbol >= len(self.axes))
+
+    def completed(self, request: SymbolValues) -> SymbolValues:
+        """Return the sizes of the `axes`, followed by the usual values of the `decided` symbols."""
+        values = list(request)
+        for entry in self.decided[len(request) - len(self.axes) :]:
+            values.append(min(max(value_of(entry.usual, values), 0), LARGEST_SYMBOL))
+        return tuple(values)
 
     def in_words(self, text: str) -> str:
         """Return a text with each symbol named as users know it: by the model's name, or else as `x.shape[2]`."""
@@ -56,7 +102,8 @@ class OpenSizes(Struct, frozen=True):
         def word(match: re.Match[str]) -> str:
             axis = axes.get(int(match[1])) if match[1] else None
             if axis is None:
-                return match[0]
+                is_decided = match[1] and int(match[1]) < self.count
+                return f"<{self.decided[int(match[1]) - len(self.axes)]}>" if is_decided else match[0]
             is_clear = axis.name.isidentifier() and names.count(axis.name) == 1 and not _SYMBOL.match(axis.name)
             return axis.name if is_clear else axis.places[0]
 

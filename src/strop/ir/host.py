@@ -51,6 +51,14 @@ class UseScratch(FunctionStatement, frozen=True):
     stride: Expr
 
 
+class Copy(FunctionStatement, frozen=True):
+    """Copy some bytes, which may be none, to a place that does not overlap them."""
+
+    destination: Expr
+    source: Expr
+    nbytes: Expr
+
+
 class LaunchStage(FunctionStatement, frozen=True):
     """Run all work items of one stage on the pool's threads, and wait for them. There may be none."""
 
@@ -94,6 +102,9 @@ class HostBuilder(FunctionBuilder):
 
     def use_scratch(self, address: Expr, stride: Index) -> None:
         self._body.append(UseScratch(address, constant(stride)))
+
+    def copy(self, destination: Expr, source: Expr, nbytes: Expr) -> None:
+        self._body.append(Copy(destination, source, nbytes))
 
     def argument_list(self, arguments: Sequence[Expr]) -> Expr:
         """Return the address of a list of these addresses and indices. The next list takes its place."""

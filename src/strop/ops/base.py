@@ -35,10 +35,11 @@ class Op(ABC):
 
     kind: ClassVar[str]
     prefers_channels_last: ClassVar[bool] = False
+    is_task: ClassVar[bool] = True  # whether it computes something, unlike those of `ops/control.py`
 
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
-        if "kind" in vars(cls):
+        if "kind" in vars(cls) and cls.is_task:
             KINDS[cls.kind] = cls
 
     @property

@@ -4,12 +4,17 @@
     inputs      the size of every axis of every input, as the caller gives them
     outputs     the size of every axis of every output, as `main` writes them
 
-`main` checks the inputs' sizes before it allocates anything. If it refuses them, its status is negative.
+`main` checks sizes before it allocates anything for them. If it refuses them, its status is negative.
+
+Where data decides something, the words of a `Layout` follow. An output is *late* if only the run tells its shape. The
+caller offers a buffer for it. If that is too small, `main` writes to memory of its own, which lasts until the next
+run, and puts that address in the output's place in `buffers`.
 """
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from strop.codegen.program import Manifest
 from strop.errors import Listing, ShapeError
@@ -25,12 +30,13 @@ KEPT_BYTES = 2  # the least working memory to hold, so that runs which need no m
 NEEDED_BYTES = 3  # of the inputs, the outputs and the working memory
 WORKING_BYTES = 4  # of the arena and every thread's scratch
 FIRST_SIZE = 5
+NOT_YET_KNOWN = -1  # each size of a late output, until the run ends
 
 # Why `main` refuses sizes
 WRONG_SHAPE = -1  # an axis that is fixed has another size, or an open one is negative
-TOO_LARGE = -2  # beyond what the arithmetic on sizes can hold
+TOO_LARGE = -2  # beyond what the arithmetic on sizes can hold; or negative, if data has decided it
 OVER_LIMIT = -3  # NEEDED_BYTES exceeds ALLOWED_BYTES
-FIRST_UNMET = -4  # FIRST_UNMET - n stands for requirement n
+FIRST_UNMET = -4  # FIRST_UNMET - n stands for requirement n. The `later` ones are numbered after the others
 
 BYTES_CEILING = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
 
@@ -41,8 +47,24 @@ def shape_slices(tensors: Iterable[TensorType]) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(ends)]
 
 
+class Layout(NamedTuple):
+    """Where the words after the outputs' shapes start. The caller sets the first kind, and `main` the others."""
+
+    capacities: int  # for each output, if it is late: the bytes of the buffer that is offered
+    decided: int  # for each decided symbol, its last value
+    latest: int  # one word: 1 + the number of the symbol that was decided last, or 0
+    visits: int  # for each segment that has kernels, how often it ran
+    length: int  # of all `dims`
+
+
+def layout_of(manifest: Manifest) -> Layout:
+    start = FIRST_SIZE + sum(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
+    counts = (len(manifest.outputs), len(manifest.sizes.decided), 1, manifest.segments)
+    return Layout(*accumulate(counts if manifest.sizes.decided else [0] * len(counts), initial=start))
+
+
 def dims_length(manifest: Manifest) -> int:
-    return FIRST_SIZE + sum(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
+    return layout_of(manifest).length
 
 
 def axis_values(sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> list[int]:
@@ -55,7 +77,10 @@ def requirement_text(requirement: Requirement, sizes: OpenSizes) -> str:
 
     def spelled(dim: Dim) -> str:
         def axis_text(found: re.Match[str]) -> str:
-            axis = sizes.axes[int(found[1])]
+            number = int(found[1])
+            if number >= len(sizes.axes):
+                return str(sizes.decided[number - len(sizes.axes)])
+            axis = sizes.axes[number]
             return f"{axis.input}.shape[{axis.axis}]"
 
         return re.sub(r"\bn(\d+)", axis_text, str(dim))
@@ -75,14 +100,40 @@ def size_error(
     """Explain a negative status other than `WRONG_SHAPE`, or `OUT_OF_MEMORY`. `needed` is `NEEDED_BYTES`."""
     if status <= FIRST_UNMET:
         return _unmet_error(sizes.requirements[FIRST_UNMET - status], sizes, shapes)
-    if status == TOO_LARGE:
-        cause = "more memory than any machine has"
-    elif status == OVER_LIMIT:
-        cause = f"{needed:,} bytes of memory, and may use {allowed:,}"
-    else:
-        cause = f"{needed:,} bytes of memory, which the system refuses"
+    cause = _memory_in_words(status, needed, allowed)
     inputs = _listed(shapes, [axis.input for axis in sizes.axes])
     return ShapeError(f"a run with {inputs} would take {cause}. Give smaller inputs.").quoting(inputs)
+
+
+def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int]], words: Sequence[int]) -> ShapeError:
+    """As `size_error`, for a run that may have decided sizes. `words` are its `dims`."""
+    sizes = manifest.sizes
+    layout = layout_of(manifest)
+    needed = words[NEEDED_BYTES]
+    allowed = words[ALLOWED_BYTES]
+    values = [*axis_values(sizes, shapes), *words[layout.decided : layout.latest]]
+    later = FIRST_UNMET - status - len(sizes.requirements)
+    if later >= 0:
+        requirement = sizes.later[later]
+        sides = (requirement.condition.left, requirement.condition.right)
+        found = " and ".join(str(value_of(side, values)) for side in sides if symbols_in(side))
+        return ShapeError(f"{requirement_text(requirement, sizes)}, but got {found}. Give inputs that meet that.")
+    if not sizes.decided or not words[layout.latest]:
+        return size_error(status, sizes, shapes, needed, allowed)
+    latest = words[layout.latest] - 1
+    decided = f"{sizes.decided[latest - len(sizes.axes)]} is {values[latest]:,}"
+    if values[latest] < 0:
+        return ShapeError(f"{decided}, but a size cannot be negative. Check the inputs that decide it.")
+    cause = _memory_in_words(status, needed, allowed)
+    return ShapeError(f"{decided}, and the run would take {cause}. Check the inputs that decide it.")
+
+
+def _memory_in_words(status: int, needed: int, allowed: int) -> str:
+    if status == TOO_LARGE:
+        return "more memory than any machine has"
+    if status == OVER_LIMIT:
+        return f"{needed:,} bytes of memory, and may use {allowed:,}"
+    return f"{needed:,} bytes of memory, which the system refuses"
 
 
 def _unmet_error(requirement: Requirement, sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> ShapeError:

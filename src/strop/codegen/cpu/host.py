@@ -12,7 +12,7 @@ from strop.codegen.cpu.systems import system_builder
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Var, constant
 from strop.ir.functions import Forever, Function, Invoke, Return, build_functions, is_null
-from strop.ir.host import MAIN, OUT_OF_MEMORY, Allocate, HostFunction, LaunchStage, UseScratch
+from strop.ir.host import MAIN, OUT_OF_MEMORY, Allocate, Copy, HostFunction, LaunchStage, UseScratch
 from strop.ir.loops import If, Let, Loop, Statement, Store
 from strop.targets import Target
 
@@ -47,6 +47,8 @@ def _lowered(statements: list[Statement], pool: PoolInterface) -> list[Statement
             case Allocate(var, block, nbytes):
                 lowered.append(Invoke(var, pool.allocate.load(), (pool.address, block, nbytes)))
                 lowered.append(If(is_null(var), [end_run, Return(constant(OUT_OF_MEMORY))]))
+            case Copy(destination, source, nbytes):
+                lowered.append(Invoke(None, pool.copy.load(), (destination, source, nbytes)))
             case UseScratch(address, stride):
                 lowered.append(Store(pool.scratch, address, 1))
                 lowered.append(Store(pool.scratch_stride, stride, 1))

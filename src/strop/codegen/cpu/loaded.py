@@ -92,6 +92,8 @@ class NativeProgram:
             (number, self._allocator(name, tensors[number]), shape, dtype)
             for number, name, shape, dtype in slots[len(self._inputs) :]
         ]
+        self._late_slots = [(at, self._output_slots[at]) for at in manifest.late_outputs]
+        self._output_slots = [slot for at, slot in enumerate(self._output_slots) if at not in manifest.late_outputs]
         addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
         self._first_buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         self._main = self._loaded() if can_run(target) else None
@@ -189,8 +191,14 @@ class NativeProgram:
                 with workspace.pool.timing(times.size) as nanoseconds:
                     status = main.call(workspace.pool_address, buffers, sizes)
                 times[:] = nanoseconds
+            if status < 0:
+                raise self._size_error(status, workspace, held)
             if status:
                 raise_for_status(status, self._program.manifest, is_checked)
+            for position, (number, empty, shape, dtype) in self._late_slots:
+                array = empty(sizes[shape], dtype)
+                ctypes.memmove(address(array), buffers[number], array.nbytes)
+                outputs.insert(position, array)
         except MemoryError:
             if workspace.dims is None:
                 raise
@@ -217,9 +225,7 @@ class NativeProgram:
 
     def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> ShapeError:
         shapes = {name: array.shape for name, array in self._checked(held).items()}  # which refuses a wrong shape
-        needed = workspace.dims[dims.NEEDED_BYTES]
-        allowed = workspace.dims[dims.ALLOWED_BYTES]
-        return dims.size_error(status, self._program.manifest.sizes, shapes, needed, allowed)
+        return dims.run_error(status, self._program.manifest, shapes, workspace.dims)
 
     def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
         nanoseconds = np.empty(len(self._program.manifest.calls))

@@ -49,6 +49,7 @@ class PoolInterface(Structure):
     threads = Field(INDEX)
     scratch = Field(POINTER, on_new_line=True)
     scratch_stride = Field(INDEX)
+    copy = Field(POINTER)  # holds the function of that name
 
 
 class _Slot(Structure):
@@ -117,6 +118,7 @@ def strop_pool_create(f: SystemBuilder, threads: Expr) -> None:
     f.store(pool.launch, f.address_of(_launch))
     f.store(pool.allocate, f.address_of(_allocate))
     f.store(pool.end_run, f.address_of(_end_run))
+    f.store(pool.copy, f.address_of(_copy))
     f.store(pool.threads, threads)
     f.create_lock(pool.mutex, pool.condition)
     for number in f.loop(threads, start=1):
@@ -214,6 +216,12 @@ def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> No
         start = f.call(_map_block, block.address, maximum(wanted * _GROWTH, _LEAST_ROOM))
         f.return_if(~is_null(start), start)
     f.return_(f.call(_map_block, block.address, wanted))
+
+
+@routine(POINTER, POINTER, INDEX)
+def _copy(f: SystemBuilder, destination: Expr, source: Expr, nbytes: Expr) -> None:
+    with f.when(nbytes > 0):
+        f.call_external("memcpy", None, destination, source, nbytes)
 
 
 @routine(POINTER)

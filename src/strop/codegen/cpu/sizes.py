@@ -5,7 +5,9 @@ if the formula could pass `LARGEST_SIZE`. The estimate takes a factor of 0 for 1
 product, such as the strides that a kernel computes for an empty tensor.
 """
 
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from math import prod
 
@@ -18,29 +20,39 @@ from strop.ir.sizes import LARGEST_SIZE, LARGEST_SYMBOL, Atom, Condition, Dim, M
 
 
 class SizeWriter:
-    """Computes each size once, where it is first asked for. So ask only outside branches and loops."""
+    """Computes each size once, where it is first asked for. So each branch and loop needs a `scope`."""
 
     def __init__(self, host: HostBuilder) -> None:
         self._host = host
-        self._symbols: list[Expr] = []
-        self._values: dict[Size | Atom, Expr] = {}
-        self._bounds: dict[Monomial, int] = {}  # that the code so far has made sure of
-        self._refused: set[Expr] = set()  # conditions that it has tested
+        self._symbols: dict[int, Expr] = {}
+        self._values = ChainMap[Size | Atom, Expr]()
+        self._bounds = ChainMap[Monomial, int]()  # that the code so far has made sure of
+        self._refused = ChainMap[Expr, None]()  # conditions that it has tested
 
-    def bind_axis(self, size: Expr) -> None:
-        """Let the next symbol stand for a number that is not negative. One above `LARGEST_SYMBOL` is refused."""
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget afterwards what is computed inside the block."""
+        outer = self._values, self._bounds, self._refused
+        self._values = self._values.new_child()
+        self._bounds = self._bounds.new_child()
+        self._refused = self._refused.new_child()
+        yield
+        self._values, self._bounds, self._refused = outer
+
+    def bind(self, symbol: int, size: Expr) -> None:
+        """Let a symbol stand for a number that is not negative. One above `LARGEST_SYMBOL` is refused."""
         self.refuse_above(size, LARGEST_SYMBOL)
-        self._symbols.append(self._host.let(clamp(size, 0, LARGEST_SYMBOL), "size"))
+        self._symbols[symbol] = self._host.let(clamp(size, 0, LARGEST_SYMBOL), "size")
 
-    def bind_greatest(self, dims: Iterable[Dim]) -> None:
-        """Let the next symbol stand for the greatest of some dims, kept between 0 and `BYTES_CEILING`."""
+    def bind_greatest(self, symbol: int, dims: Iterable[Dim]) -> None:
+        """Let a symbol stand for the greatest of some dims, kept between 0 and `BYTES_CEILING`."""
         greatest = reduce(maximum, map(self.value, dims))
-        self._symbols.append(self._host.let(clamp(greatest, 0, BYTES_CEILING), "size"))
+        self._symbols[symbol] = self._host.let(clamp(greatest, 0, BYTES_CEILING), "size")
 
     def refuse_above(self, value: Expr, most: Index) -> None:
         is_above = value > most
         if is_above not in self._refused:
-            self._refused.add(is_above)
+            self._refused[is_above] = None
             self._host.return_if(is_above, TOO_LARGE)
 
     def value(self, dim: Dim) -> Expr:

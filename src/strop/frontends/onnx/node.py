@@ -33,7 +33,7 @@ class OnnxNode:
         inputs: Sequence[ModelValue | None],
         wanted: Collection[int],
         builder: GraphBuilder,
-        convert_subgraph: Callable[[onnx.GraphProto], list[ModelValue]],
+        convert_subgraph: Callable[[GraphBuilder, onnx.GraphProto, Sequence[ModelValue]], list[ModelValue]],
     ) -> None:
         self.op_type = proto.op_type
         self.opset = opset  # the opset of the standard operators
@@ -171,9 +171,9 @@ class OnnxNode:
     def texts(self, name: str) -> tuple[str, ...]:
         return tuple(text.decode(errors="replace") for text in self._attribute(name, AttributeProto.STRINGS, ()))
 
-    def subgraph(self, name: str) -> list[ModelValue]:
-        """Convert a graph that has no inputs of its own, and return its outputs."""
-        return self._convert_subgraph(self._attribute(name, AttributeProto.GRAPH, None))
+    def subgraph(self, name: str, g: GraphBuilder, inputs: Sequence[ModelValue] = ()) -> list[ModelValue]:
+        """Convert a graph into the builder `g`, and return its outputs."""
+        return self._convert_subgraph(g, self._attribute(name, AttributeProto.GRAPH, None), inputs)
 
     def array(self, name: str) -> Array:
         return read_array(self._attribute(name, AttributeProto.TENSOR, None), f"attribute {name!r}")

@@ -55,7 +55,7 @@ class Translator:
         name = namespace.origin or namespace.prefix + node_name(node)
         label = f"in its {node.op_type}" if namespace.origin else f"node {name!r} ({node.op_type})"
         wanted = [position for position, output in enumerate(node.output) if output in used]
-        inputs = [namespace.values[value] if value else None for value in node.input]
+        inputs = [self._captured(namespace.values[value]) if value else None for value in node.input]
         try:
             if operator_of(node) in self.functions.converters and not self.functions.own(node):
                 results = self._run_converter(node, name, inputs, namespace, wanted)
@@ -72,6 +72,10 @@ class Translator:
             # No checker runs first, so a malformed node can fail in ways that no converter foresaw.
             raise ModelError(f"{label} cannot be read ({error}). Check the model with onnx.checker") from error
 
+    def _captured(self, given: ModelValue | None) -> ModelValue | None:
+        """Return a value for use in this builder's graph, though it may be one of a graph around it."""
+        return given and ModelValue(self.builder.capture(given.value), given.dtype)
+
     def _run_converter(
         self,
         node: onnx.NodeProto,
@@ -80,11 +84,15 @@ class Translator:
         namespace: Namespace,
         wanted: Sequence[int],
     ) -> dict[int, ModelValue]:
-        def convert_subgraph(graph: onnx.GraphProto) -> list[ModelValue]:
+        def convert_subgraph(g: GraphBuilder, graph: onnx.GraphProto, given: Sequence[ModelValue]) -> list[ModelValue]:
+            if len(given) != len(graph.input):
+                raise invalid(f"its sub-graph has {len(graph.input)} inputs, where {len(given)} are needed")
             outputs = [output.name for output in graph.output]
             weights = initializers(graph, names_used(graph.node, outputs))
-            own: dict[str, ModelValue | None] = {key: self.builder.widen(x, key) for key, x in weights.items()}
-            return self._convert_nodes(graph.node, outputs, replace(namespace, values=namespace.values.new_child(own)))
+            own: dict[str, ModelValue | None] = {key: g.widen(x, key) for key, x in weights.items()}
+            own.update(zip((info.name for info in graph.input), given))
+            inside = replace(namespace, values=namespace.values.new_child(own))
+            return Translator(self.functions, g)._convert_nodes(graph.node, outputs, inside)
 
         onnx_node = OnnxNode(node, namespace.opsets[""], inputs, wanted, self.builder, convert_subgraph)
         with self.builder.origin(name, node.op_type):
@@ -127,7 +135,7 @@ class Translator:
         used = names_used(needed, wanted)
         for node in needed:
             self.convert(node, namespace, used)
-        return output_values(namespace.values, wanted)
+        return output_values({name: self._captured(namespace.values[name]) for name in wanted}, wanted)
 
 
 def output_values(values: Mapping[str, ModelValue | None], names: Sequence[str]) -> list[ModelValue]:

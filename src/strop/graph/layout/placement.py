@@ -4,9 +4,12 @@ Convolutions and pools work in the layout chosen for them, by default channels-l
 input. Reshapes, transposes and slices are views, and the parts of a concatenation are computed in their places in it.
 A copy is made only where a view or a kernel needs another order, and for parts and outputs that no
 kernel can write directly.
+
+This file places one graph. `model.py` joins the graphs of a model.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -14,9 +17,9 @@ import numpy as np
 from strop.graph.deferred import deferred
 from strop.graph.fusion import Group, epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.kernels import Kernel, KernelGraph, Placement, Storage
+from strop.graph.kernels import Kernel, Placement, Storage
 from strop.graph.layout import blocks, strides
-from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked, sites
+from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked
 from strop.graph.layout.strides import Order
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
@@ -25,27 +28,23 @@ from strop.ir.sizes import nominal
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
+from strop.ops.control import Control
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.movement import Movement
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
 
-def lay_out(
-    graph: Graph, groups: Sequence[Group], is_optimised: bool = True, layouts: Mapping[str, Layout] = {}
-) -> KernelGraph:
-    """Return the kernels for a graph's groups, with a place in memory for every value.
+@dataclass
+class Shared:
+    """What the placers of a model's graphs have in common."""
 
-    `layouts` goes by the names of `sites`. If not optimised, every kernel writes a row-major tensor of its own.
-    """
-    chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
-    placer = _Placer(graph, is_optimised, chosen if is_optimised else {})
-    for group in groups:
-        placer.add(group)
-    placer.copy_outputs()
-    inputs = {value.name: value.type for value in graph.inputs}
-    outputs = {name: value.type for name, value in graph.outputs.items()}
-    return KernelGraph(inputs, outputs, tuple(placer.kernels), tuple(graph.checks), sizes=graph.sizes)
+    is_optimised: bool
+    chosen: Mapping[Node, Layout]  # the layout of some groups, by their main node
+    kernels: list[Kernel] = field(default_factory=list)
+    names: UniqueNames = field(default_factory=UniqueNames)
+    constants: dict[Constant, Placement] = field(default_factory=dict)
+    segment: int = -1  # to which new kernels belong
 
 
 def _view(source: Placement, op: Movement) -> Placement | None:
@@ -64,27 +63,25 @@ def _dense_operand(value: Value, order: Order | None) -> Operand:
     return strides.dense_operand(value.type, order)
 
 
-class _Placer:
-    """Takes groups in the order in which they run, places their values, and collects the kernels."""
+class Placer:
+    """Takes one graph's groups in the order in which they run, places their values, and collects the kernels."""
 
-    def __init__(self, graph: Graph, is_optimised: bool, chosen: Mapping[Node, Layout]) -> None:
+    def __init__(self, graph: Graph, shared: Shared, inputs: Sequence[Placement], results: Sequence[Placement]) -> None:
+        """`inputs` are where the graph's inputs are, and `results` where its results should be written."""
         self.graph = graph
+        self.shared = shared
         self.consumers = graph.consumers()
-        self.is_optimised = is_optimised
-        self.chosen = chosen  # the layout of some groups, by their main node
-        planar = {node for node, layout in chosen.items() if layout == "planar"}
-        self.channels_last = strides.wanted_channels_last(graph, planar) if is_optimised else set()
-        self.kernels: list[Kernel] = []
-        self.names = UniqueNames()
-        self.places: dict[Value, Placement] = {
-            value: Placement(Storage("input", value.type, number), Operand.dense(value.type))
-            for number, value in enumerate(graph.inputs)
-        }
-        self.outputs = [
-            (value, Placement(Storage("output", value.type, number), Operand.dense(value.type)))
-            for number, value in enumerate(graph.results)
-        ]
-        self.output_places = dict(self.outputs)
+        self.is_optimised = shared.is_optimised
+        planar = {node for node, layout in shared.chosen.items() if layout == "planar"}
+        self.channels_last = strides.wanted_channels_last(graph, planar) if self.is_optimised else set()
+        self.places: dict[Value, Placement] = dict(zip(graph.inputs, inputs))
+        self.output_places = dict(zip(graph.results, results))
+        # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
+        self.controls_before: dict[Value, int] = {}
+        count = 0
+        for node in graph.nodes:
+            self.controls_before[node] = count
+            count += isinstance(node.op, Control)
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
         self.view_origins: dict[
@@ -100,18 +97,21 @@ class _Placer:
         else:
             self._add_kernel(group)
 
-    def copy_outputs(self) -> None:
-        """Copy each result that no kernel has written straight into the caller's memory."""
-        names = [*self.graph.outputs, *["check"] * len(self.graph.checks)]
-        for name, (value, place) in zip(names, self.outputs):
-            if self._place(value) != place:
-                self._copy(self._place(value), place, name, self.view_origins.get(value, ()))
+    def write(self, value: Value, destination: Placement, name: str) -> None:
+        """Copy a value to some place, unless a kernel has written it straight there."""
+        if self.place(value) != destination:
+            self._copy(self.place(value), destination, name, self.view_origins.get(value, ()))
 
-    def _place(self, value: Value) -> Placement:
-        if isinstance(value, Constant) and value not in self.places:
+    def place(self, value: Value) -> Placement:
+        if not isinstance(value, Constant):
+            return self.places[value]
+        if value not in self.shared.constants:
             storage = Storage("constant", value.type, constant=value)
-            self.places[value] = Placement(storage, Operand.dense(value.type, constant=True))
-        return self.places[value]
+            self.shared.constants[value] = Placement(storage, Operand.dense(value.type, constant=True))
+        return self.shared.constants[value]
+
+    def _is_in_one_segment(self, value: Value, later: Node) -> bool:
+        return self.controls_before[value] == self.controls_before[later]
 
     def _allocate(self, value: Value, order: Order | None) -> Placement:
         """Place a value that a kernel will write, if possible inside a concatenation, so that joining needs no copy.
@@ -121,6 +121,7 @@ class _Placer:
         nested = [value]
         while self.is_optimised and nested[-1] not in self.places and nested[-1] not in self.output_places:
             concats = [node for node in self.consumers[nested[-1]] if isinstance(node.op, Concat)]
+            concats = [node for node in concats if self._is_in_one_segment(value, node)]
             if not concats or not self._can_write_into(concats[0], nested[-1], value, order):
                 break
             nested.append(concats[0])
@@ -167,11 +168,12 @@ class _Placer:
             operand = strides.layout_for_views(value, operand, self.consumers)
         if self.is_optimised and operand == Operand.dense(value.type):
             for reader in self.consumers[value]:
-                if isinstance(reader.op, Reshape) and reader in self.output_places:
+                is_output = isinstance(reader.op, Reshape) and reader in self.output_places
+                if is_output and self._is_in_one_segment(value, reader):
                     return Placement(self.output_places[reader].storage, operand)
         return Placement(Storage("activation", value.type), operand)
 
-    def _copy_in_order(self, value: Value, order: Order, reader: Node) -> Placement:
+    def copy_in_order(self, value: Value, order: Order, reader: Node) -> Placement:
         """Return a copy of a value in another order. A constant is copied while compiling, others by a kernel."""
         if (value, order) not in self.reordered:
             if isinstance(value, Constant):
@@ -182,35 +184,35 @@ class _Placer:
                 copy = Placement(Storage("constant", value.type, constant=constant), operand)
             else:
                 copy = Placement(Storage("activation", value.type), strides.dense_operand(value.type, order))
-                self._copy(self._place(value), copy, reader.origins[0], self.view_origins.get(value, ()))
+                self._copy(self.place(value), copy, reader.origins[0], self.view_origins.get(value, ()))
             self.reordered[value, order] = copy
         return self.reordered[value, order]
 
     def _add_view(self, node: Node, op: Movement) -> None:
         """Show a movement in its input's memory. If no strides can express it, first copy the input."""
         (source,) = node.inputs
-        view = _view(self._place(source), op)
-        if view is None and self._place(source).operand.block:
+        view = _view(self.place(source), op)
+        if view is None and self.place(source).operand.block:
             unblocked = strides.channels_last(len(source.shape))
             if strides.view_of(Operand.dense(source.type, unblocked), op):
-                view = _view(self._copy_in_order(source, unblocked, node), op)
+                view = _view(self.copy_in_order(source, unblocked, node), op)
         if view is None:  # a reshape of axes that are not neighbours in memory
             order = strides.channels_last(len(node.shape)) if node in self.channels_last else None
             wanted = strides.layout_before_views([node], Operand.dense(node.type, order)) or Operand.dense(source.type)
-            view = _view(self._copy_in_order(source, axis_order(wanted.strides), node), op)
+            view = _view(self.copy_in_order(source, axis_order(wanted.strides), node), op)
         assert view is not None
         self.places[node] = view
         self.view_origins[node] = (*self.view_origins.get(source, ())[-_MOST_VIEW_ORIGINS:], *node.origins)
 
     def _add_concat(self, node: Node) -> None:
         if node not in self.places:
-            self._allocate(node, self._order_of_inputs(node, [self._place(part) for part in node.inputs]))
+            self._allocate(node, self._order_of_inputs(node, [self.place(part) for part in node.inputs]))
         self.view_origins[node] = node.origins
         for number, part in enumerate(node.inputs):
             window = self._part_of_concat(node, number)
-            if self._place(part) != window:
+            if self.place(part) != window:
                 nodes = (*self.view_origins.get(part, ()), *node.origins)
-                self._copy(self._place(part), window, node.origins[0], nodes)
+                self._copy(self.place(part), window, node.origins[0], nodes)
 
     def _order_of_inputs(self, node: Node, inputs: Sequence[Placement]) -> Order | None:
         """Return the order of the largest computed input, preferring one that is not row-major."""
@@ -227,26 +229,26 @@ class _Placer:
 
     def _kernel_inputs(self, main: Node, values: Sequence[Value], layout: Layout | None) -> list[Placement]:
         """Return where a kernel reads each value: in its own place, or in a copy whose layout the kernel can read."""
-        inputs = [self._place(value) for value in values]
+        inputs = [self.place(value) for value in values]
         if layout and main.op.prefers_channels_last:
             wanted = input_conversion(main.op, inputs[0].operand, layout)
             if wanted:
-                inputs[0] = self._copy_in_order(values[0], wanted, main)
+                inputs[0] = self.copy_in_order(values[0], wanted, main)
         for number, value in enumerate(values):
             operand = inputs[number].operand
             if operand.block and not reads_blocked(main, number, operand):
-                inputs[number] = self._copy_in_order(value, strides.channels_last(len(value.shape)), main)
+                inputs[number] = self.copy_in_order(value, strides.channels_last(len(value.shape)), main)
         if isinstance(main.op, Attention):  # its vectors run along the queries, so they should be innermost in a mask
             for number, mask in enumerate(main.inputs[3:], start=3):
                 query_stride, key_stride = (0, 0, *inputs[number].operand.strides)[-2:]
                 if nominal(query_stride) > 1 and key_stride:
-                    inputs[number] = self._copy_in_order(mask, Transpose.of_matrices(len(mask.shape)).order, main)
+                    inputs[number] = self.copy_in_order(mask, Transpose.of_matrices(len(mask.shape)).order, main)
         return inputs
 
     def _add_kernel(self, group: Group) -> None:
         main = group[0]
         values, steps = epilogue_of(group)
-        layout = self.chosen.get(main)
+        layout = self.shared.chosen.get(main)
         if layout is None and main.op.prefers_channels_last and self.is_optimised:
             layout = "channels_last"
         inputs = self._kernel_inputs(main, values, layout)
@@ -274,7 +276,10 @@ class _Placer:
     ) -> None:
         if output.operand.type.size == 0:
             return
-        unique = self.names.unique(name)
+        unique = self.shared.names.unique(name)
         variant = Variant(task, tuple(place.operand for place in inputs), output.operand, steps)
         variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
-        self.kernels.append(Kernel(unique, tuple(dict.fromkeys(nodes)), variant, tuple(inputs), output, symbols))
+        origins = tuple(dict.fromkeys(nodes))
+        self.shared.kernels.append(
+            Kernel(unique, origins, variant, tuple(inputs), output, symbols, self.shared.segment)
+        )

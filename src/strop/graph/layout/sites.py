@@ -43,7 +43,7 @@ def sites(groups: Sequence[Group]) -> dict[str, Group]:
     found = {}
     for group in groups:
         main = group[0]
-        if not isinstance(main.op, Movement | Concat) and main.type.size:
+        if main.op.is_task and not isinstance(main.op, Movement | Concat) and main.type.size:
             name = names.unique(kernel_name(main))
             is_image = main.type.dtype.is_float and len(main.shape) > 2
             if main.op.prefers_channels_last or (main.op.kind == "custom" and is_image):

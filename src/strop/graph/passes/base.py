@@ -66,7 +66,7 @@ def _sizes_after(before: Graph, after: Graph) -> OpenSizes:
         for condition, node in needs(after).items()
         if condition not in known
     ]
-    return OpenSizes(before.sizes.axes, (*before.sizes.requirements, *added))
+    return before.sizes.requiring(added)
 
 
 @overload

@@ -23,7 +23,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(node: Node, original: Node) -> Value:
         constants = [value for value in node.inputs if isinstance(value, Constant)]
-        if len(constants) < len(node.inputs) or has_open_sizes(node.op):
+        if len(constants) < len(node.inputs) or not node.op.is_task or has_open_sizes(node.op):
             return node
         operands = [
             stored(constant) if len(consumers[value]) > _MOST_READERS else constant

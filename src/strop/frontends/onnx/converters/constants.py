@@ -1,4 +1,4 @@
-"""Operators whose result, or whose branch, is known while compiling."""
+"""Operators whose result is known while compiling."""
 
 import math
 
@@ -97,11 +97,3 @@ def convert_shape(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("Size")
 def convert_size(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.sizes(node.input().type.size)
-
-
-@converts("If", limit="a condition that is the same at all sizes")
-def convert_if(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
-    condition = node.known(0, "condition")
-    require(condition.size == 1, f"the condition must be one value, not {condition.size}")
-    node.ignore("then_branch", "else_branch")
-    return node.subgraph("then_branch" if condition.item() else "else_branch")
