@@ -20,6 +20,7 @@ from strop.compiler.samples import Inputs
 from strop.errors import InputError, Listing, OpenSizeError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
 from strop.graph.pipeline import Pipeline
+from strop.graph.straighten import require_no_sizes_from_data
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
 from strop.runtime import Model, load
@@ -133,7 +134,8 @@ def _prepared_for_every_size(loaded: "Loaded", options: Options) -> Prepared | s
     reason = options.fixed_shape_reason
     if reason:
         with suppress(OpenSizeError):  # what no size can cure is refused now, and not in some later run
-            read_model(loaded, replace(options.binding, is_open=True), options.operators)
+            graph = read_model(loaded, replace(options.binding, is_open=True), options.operators)
+            require_no_sizes_from_data(graph, reason)
         return reason
     try:
         return prepare_open(loaded, options)

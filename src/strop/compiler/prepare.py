@@ -25,6 +25,7 @@ from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
 from strop.graph.task import Variant
 from strop.ir.sizes import is_open
@@ -186,8 +187,14 @@ class _Imported(NamedTuple):
 def _import_model(source: "Source | Loaded | Graph", options: Options) -> _Imported:
     if isinstance(source, Graph):
         nodes = {name for node in all_nodes(source) for name in node.origins}
-        return _Imported(source, "model", len(nodes), Binding(), Signature())
+        return _Imported(_runnable(source, options), "model", len(nodes), Binding(), Signature())
     return _import_onnx(source, options)
+
+
+def _runnable(graph: Graph, options: Options) -> Graph:
+    """Where sizes cannot stay open, no run can decide one either. Branches and loops then become a straight line."""
+    reason = options.fixed_shape_reason
+    return straightened(graph, reason) if reason and graph.sizes.decided else graph
 
 
 def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
@@ -199,7 +206,7 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
 
     loaded = load_source(source)
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
-    graph = read_model(loaded, binding, options.operators)
+    graph = _runnable(read_model(loaded, binding, options.operators), options)
     signature = signature_of(loaded, binding, [value.name for value in graph.inputs])
     if graph.sizes.count:
         declared = open_outputs(loaded, binding, open_inputs(loaded, binding))
