@@ -5,9 +5,10 @@ import pytest
 
 import strop
 from strop.compiler.driver import compile_model
-from strop.compiler.prepare import Options
+from strop.compiler.prepare import Options, prepare
 from strop.graph.builder import Span, build
 from strop.graph.composites.control import Turn, branch, flag, loop
+from strop.graph.flow import LoopStep
 from strop.ir.dtypes import BOOL, FLOAT32, INT64
 from strop.ir.sizes import LARGEST_SYMBOL
 from strop.ir.tensor import TensorType
@@ -140,3 +141,28 @@ def test_a_failed_check_ends_an_endless_loop():
 
     with pytest.raises(strop.InputError, match="index is out of range"):
         compiled(client).run(None, feeds(4, 0))
+
+
+def test_a_carried_value_grows_in_place():
+    def client(g):
+        x = vector(g)
+        (turns,) = g.read_sizes(number(g), "turns", usual=4)
+
+        def body(inner, turn, carried):
+            series, _ = carried
+            last_two = inner.slice(series, {0: Span(series.shape[0] - 2, 2)})
+            return Turn([inner.concat([series, last_two, inner.apply("add", last_two, 1)], 0), series])
+
+        g.require(x.shape[0] >= 2, "too short")
+        (series, before), _ = loop(g, turns, [x, x], body)
+        g.output("series", series)
+        g.output("before", before)
+
+    model = compiled(client)
+    (step,) = [step for step in prepare(build(client).finish(), Options.of()).graph.flow if isinstance(step, LoopStep)]
+    assert len(step.stacked) == 1
+    for length, turns in [(2, 0), (3, 1), (2, 300), (5, 7)]:
+        series = before = list(range(length))
+        for _ in range(turns):
+            series, before = [*series, *series[-2:], series[-2] + 1, series[-1] + 1], series
+        assert [x.tolist() for x in model.run(None, feeds(length, turns))] == [series, before]

@@ -51,10 +51,17 @@ class CarriedTensor(Struct, frozen=True):
     next: int
 
 
+class StackPart(Struct, frozen=True):
+    tensor: int  # held
+    nbytes: Dim
+
+
 class StackedTensor(Struct, frozen=True):
-    variable: int  # after the loop
-    part: int  # the held tensor that each turn adds
-    nbytes: Dim  # of that part
+    """A tensor that a loop only adds to: a stack of its results, or a carried value that grows at its end."""
+
+    variable: int  # inside the loop, and after it
+    parts: tuple[StackPart, ...]  # that each turn adds
+    first: StackPart | None = None  # what a carried value is before the first turn
 
 
 class Segment(Struct, frozen=True):

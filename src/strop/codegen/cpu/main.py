@@ -157,7 +157,7 @@ class _MainWriter:
                 self._decide(size.symbol, register)
             self._flow(step.body, host.let(turn % 2))
             for stack in stacks:
-                stack.append(turn)
+                stack.append()
             # One carried tensor may become another, so all the addresses are read before any is changed.
             addresses = [host.let(segments.held(tensor.next)) for tensor in step.carried]
             for tensor, address in zip(step.carried, addresses):
@@ -179,33 +179,38 @@ class _MainWriter:
 
 
 class _Stack:
-    """A tensor that grows by one part in each turn. When it is full, it moves to the other of its two blocks."""
+    """A tensor that grows in each turn. When it is full, it moves to the other of its two blocks."""
 
     def __init__(
-        self, host: HostBuilder, sizes: SizeWriter, segments: SegmentWriter, tensor: StackedTensor, first_parts: Expr
+        self, host: HostBuilder, sizes: SizeWriter, segments: SegmentWriter, tensor: StackedTensor, turns: Expr
     ) -> None:
+        """Unless the tensor is carried, all its parts have one size, and it starts with room for that many `turns`."""
+        first = tensor.first
         self._host = host
         self._sizes = sizes
         self._segments = segments
         self._tensor = tensor
-        self._first_parts = first_parts
+        self._turns_ahead = constant(1) if first else turns
         self._blocks = segments.new_blocks(2)
         self._side = host.register(constant(0), "side")
-        self._room = host.register(constant(0), "parts")
-        segments.assign(tensor.variable, NULL)
+        self._room = host.register(constant(0), "bytes")
+        self._used = host.register(sizes.value(first.nbytes if first else 0), "bytes")
+        segments.assign(tensor.variable, segments.held(first.tensor) if first else NULL)
 
-    def append(self, turn: Expr) -> None:
+    def append(self) -> None:
         host = self._host
         segments = self._segments
         variable = self._tensor.variable
-        part_bytes = self._sizes.value(self._tensor.nbytes)
-        with host.when(turn >= self._room), self._sizes.scope():
-            parts = host.let(maximum(2 * turn, self._first_parts))
-            self._sizes.refuse_above(part_bytes, dims.BYTES_CEILING / maximum(parts, 1))
+        added = self._sizes.value(sum(part.nbytes for part in self._tensor.parts))
+        # It moves at most once in a turn, since a part may lie in the block that it leaves.
+        with host.when(self._used + added > self._room), self._sizes.scope():
+            self._sizes.refuse_above(added, dims.BYTES_CEILING / maximum(self._turns_ahead, 1))
+            host.assign(self._room, self._used + maximum(self._used, self._turns_ahead * added))
             host.assign(self._side, where(equal(self._side, 0), 1, 0))
-            larger = segments.claim(self._blocks + self._side, parts * part_bytes)
-            host.copy(larger, segments.variable(variable), turn * part_bytes)
+            larger = segments.claim(self._blocks + self._side, self._room)
+            host.copy(larger, segments.variable(variable), self._used)
             segments.assign(variable, larger)
-            host.assign(self._room, parts)
-        end = moved(segments.variable(variable), turn * part_bytes)
-        host.copy(end, segments.held(self._tensor.part), part_bytes)
+        for part in self._tensor.parts:
+            nbytes = self._sizes.value(part.nbytes)
+            host.copy(moved(segments.variable(variable), self._used), segments.held(part.tensor), nbytes)
+            host.assign(self._used, self._used + nbytes)

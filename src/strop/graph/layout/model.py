@@ -1,5 +1,6 @@
 """Lay a whole model out: its graph, the sub-graphs of its branches and loops, and the flow that joins them."""
 
+import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from itertools import count
 
@@ -14,6 +15,7 @@ from strop.graph.flow import (
     ReadStep,
     Segment,
     StackedTensor,
+    StackPart,
     Step,
 )
 from strop.graph.fusion import Group
@@ -27,6 +29,7 @@ from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.graph.task import Operand
 from strop.ir.loops import axis_order
 from strop.ir.tensor import TensorType
+from strop.ops import Concat
 from strop.ops.control import Control, ReadSizes, Result
 
 
@@ -186,7 +189,12 @@ class _Model:
             for position, (value, operand) in enumerate(zip(graph.inputs, operands))
         ]
         inside = {*known, op.turn, *(size.symbol for size in op.sizes)}
-        flow, inner = self.place_graph(graph, inputs, [None] * len(graph.outputs), _requirements_of(graph), inside)
+        grown = _grown_values(graph, op)
+        body = _with_parts_as_outputs(graph, grown)
+        flow, inner = self.place_graph(body, inputs, [None] * len(body.outputs), _requirements_of(graph), inside)
+
+        def stack_parts(name: str, parts: Sequence[Value]) -> tuple[StackPart, ...]:
+            return tuple(StackPart(self._hold(inner, part, name), part.type.nbytes) for part in parts)
 
         # A turn's memory lasts through the next turn only. A variable of this loop may point to that of an earlier one.
         unsafe = set(self._variables[first_variable:])
@@ -195,16 +203,43 @@ class _Model:
         for number, (name, value) in enumerate(graph.outputs.items()):
             if number < len(op.carried):
                 variable = inputs[op.carried[number]].storage.number
-                carried.append(CarriedTensor(variable, firsts[number], self._hold(inner, value, name, unsafe)))
+                if name in grown:
+                    first = StackPart(firsts[number], operands[op.carried[number]].type.nbytes)
+                    stacked.append(StackedTensor(variable, stack_parts(name, grown[name].inputs[1:]), first))
+                else:
+                    carried.append(CarriedTensor(variable, firsts[number], self._hold(inner, value, name, unsafe)))
             elif number in results:
                 variable = next(self.variable_numbers)
-                stacked.append(StackedTensor(variable, self._hold(inner, value, name), value.type.nbytes))
+                stacked.append(StackedTensor(variable, stack_parts(name, [value])))
             if number in results:
                 placer.places[results[number]] = self._new_variable(results[number].type, variable)
 
         known.update([op.turns, *(size.last for size in op.sizes)])
         checks = range(first_check, len(self.checks))
         return LoopStep(op.limit, op.goes_on, op.turn, op.turns, op.sizes, flow, tuple(carried), tuple(stacked), checks)
+
+
+def _grown_values(body: Graph, op: Repeat) -> dict[str, Node]:
+    """Return the carried outputs that only add to the end of their input's memory, as `concat(tokens, token)` does.
+
+    These grow in place. Joining them anew in each turn would take time in proportion to the square of the turns.
+    """
+    consumers = body.consumers()
+    grown = {}
+    for position, (name, value) in zip(op.carried, body.outputs.items()):
+        if isinstance(value, Node) and isinstance(value.op, Concat) and value.inputs[0] is body.inputs[position]:
+            is_at_end = all(size == 1 for size in value.shape[: value.op.axis])
+            if is_at_end and not consumers[value] and body.results.count(value) == 1:
+                grown[name] = value
+    return grown
+
+
+def _with_parts_as_outputs(body: Graph, grown: Mapping[str, Node]) -> Graph:
+    """Return a loop's body that gives what it adds to the grown values, and does not join them."""
+    outputs = {name: value for name, value in body.outputs.items() if name not in grown}
+    for name, concat in grown.items():
+        outputs.update({f"{name}:part{number}": part for number, part in enumerate(concat.inputs[1:])})
+    return dataclasses.replace(body, outputs=outputs).without_dead_nodes()
 
 
 def _requirements_of(subgraph: Graph) -> tuple[Requirement, ...]:
