@@ -18,6 +18,7 @@ from strop.compiler.build import build
 from strop.compiler.link import link
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
+from strop.graph.courses import Course
 from strop.ir.loops import ceil_div
 from strop.runtime import Model
 from strop.templates import Workload
@@ -68,7 +69,7 @@ def check_strips(draw, model, graph, target, requests):
     strips = Strips(draw.choice((1, 2, 4, 64)), draw.choice((1, 2, 4, 8)))
     plan = {}
     for kernel in graph.kernels:
-        expected = tuple((kernel.symbol_values(sizes), 1.0) for sizes in graph.expected if kernel.symbols)
+        expected = tuple((kernel.symbol_values(sizes), 1.0) for sizes, _ in graph.expected if kernel.symbols)
         workload = Workload(kernel.variant, target, expected=expected)
         plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
     program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
@@ -94,7 +95,7 @@ def test_strips_are_built_once_for_every_size(seed):
     outputs, joined = layers_to_join(draw, net)
     (name,) = net.feeds
     model = make_model(net.nodes, {name: ["images", 3, "height", "width"]}, net.constants, outputs)
-    graph = replace(to_kernels(read_model(model, Binding(is_open=True))), expected=((1, 40, 40),))
+    graph = replace(to_kernels(read_model(model, Binding(is_open=True))), expected=(Course((1, 40, 40)),))
     assert sum(joint.count for joint in graph.joints) >= joined
     shapes = [(1, 3, 9, 5), *((draw.randint(1, 3), 3, draw.randint(9, 70), draw.randint(5, 40)) for _ in range(3))]
     check_strips(draw, model, graph, target, [{name: net.noise(*shape)} for shape in shapes])

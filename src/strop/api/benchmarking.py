@@ -18,12 +18,14 @@ from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
+from strop.measure.tracing import refusal_of_noise
 from strop.report.peers.bench import Comparison, compare, compare_on_stream, time_on, time_stream_on
 from strop.report.peers.engines import STROP, check_peers
 from strop.runtime import Model
 from strop.system.files import PathLike
 
 _MOST_REQUESTS = 2000  # in a stream of noise
+_MOST_REFUSED = 32  # of the first made-up requests, before real ones are asked for
 _MOST_ON_A_DEVICE = 64  # where all are sent at once
 
 
@@ -71,6 +73,8 @@ def bench(
             requests = map(expected.arrays_of, options.hints.samples)
         else:
             requests = islice(expected.noise_stream(seed), _MOST_REQUESTS)
+            if expected.sizes.decided and not place.worker:
+                requests = _those_that_run(compiled, requests)
         open_dims = expected.open_dims if is_stream else ()
 
         if place.worker:
@@ -87,6 +91,20 @@ def bench(
             return compare(saved, original, next(requests), peers, compiled.threads, seconds)
         timed = compare_on_stream({STROP: saved}, original, requests, expected.sizes, peers, compiled.threads, seconds)
         return replace(timed, open_dims=open_dims)
+
+
+def _those_that_run(model: Model, noise: Iterator[Feeds]) -> Iterator[Feeds]:
+    """Noise may pick a branch that its sizes do not suit, or ask for a size that cannot be."""
+    has_run = False
+    for count, feeds in enumerate(noise, 1):
+        try:
+            model.run(None, feeds)
+        except InputError as error:
+            if count == _MOST_REFUSED and not has_run:
+                raise refusal_of_noise("the model", error) from None
+        else:
+            has_run = True
+            yield feeds
 
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:

@@ -24,7 +24,7 @@ from strop.records.exchange import open_records
 from strop.report.doctor import Diagnosis, diagnose
 from strop.report.explain import Explainer, KernelExplanation, ModelExplanation
 from strop.report.forecast import BUDGETS, Forecast, forecast_sources
-from strop.report.profile import Profile, profile_model
+from strop.report.profile import Profile, profile_model, tracer_on
 from strop.system.files import PathLike
 
 
@@ -52,6 +52,8 @@ def profile(
         options = place.options
         prepared = prepare(model, options)
         plan = plan_on_record(prepared, options, db)
+        with open_records(db) as store:
+            prepared = tracer_on(place.worker, store, seed)(prepared, options)
         return profile_model(prepared, plan, options, checked_seconds(time), seed, place.worker)
 
 

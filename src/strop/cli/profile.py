@@ -42,6 +42,8 @@ def profile(
         share = f"{kernel.share:.1%}"
         rows.append((kernel.name, kernel.task, milliseconds(kernel.seconds), share, rate, distance, tuned))
         details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
+        if kernel.calls != 1:
+            details.insert(0, f"runs {kernel.calls:,.3g} times a request" if kernel.calls else "did not run")
         if verbose:
             details += [kernel.description, kernel.schedule]
         rows += [(f"  {line}",) for line in details]

@@ -7,7 +7,7 @@ This has nothing to do with `strop.backend`, which offers Strop to others throug
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,7 @@ from strop.codegen.guarded import Guarded
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
 from strop.errors import InputError, StropError
+from strop.graph.courses import Course
 from strop.ir.loops import Array, LoopKernel
 from strop.targets import Device, Target
 from strop.targets.facts import Facts
@@ -40,6 +41,14 @@ class LoadedProgram(Protocol):
 
     def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
         """Run once, and return the seconds that each kernel took."""
+
+
+@runtime_checkable
+class TracedProgram(Protocol):
+    """What a `LoadedProgram` adds if its back end lets data decide sizes and branches."""
+
+    def last_course(self) -> Course:
+        """Return what the last run has decided. Only one thread may have run the program."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, cycle, islice
 from numbers import Integral
 
 import msgspec
@@ -15,10 +16,12 @@ from msgspec import Struct
 from strop.codegen.feeds import as_array, fits_shape, shape_text
 from strop.codegen.program import Manifest
 from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.paths import sizes_for_all_paths, sizes_for_each_path
 from strop.compiler.samples import Feeds, Sample
 from strop.compiler.size_ranges import RangeSource, SizeRange, draw_requests, request_of
 from strop.compiler.usual_sizes import Bounds, largest_tensor_bytes, size_ranges
 from strop.errors import InputError, Listing, OpenSizeError, ShapeError
+from strop.graph.courses import Course
 from strop.graph.graph import Graph
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
@@ -96,6 +99,7 @@ class ExpectedSizes:
     ranges: tuple[SizeRange, ...] = ()
     requests: tuple[SymbolValues, ...] = ((),)  # all equally likely
     samples: tuple[Sample, ...] = ()  # if the user gave any, the one for each of the requests
+    courses: tuple[Course, ...] = ()  # likewise, if they have been run to see what their data decides
 
     @property
     def open_dims(self) -> tuple[OpenDim, ...]:
@@ -135,8 +139,10 @@ class ExpectedSizes:
     def noise_stream(self, seed: int) -> Iterator[Feeds]:
         """Yield requests from the same ranges without end, at other sizes than those that were tuned for."""
         offsets = random.Random(seed)
+        # Only the expected sizes are known to suit a model's branches.
+        has_paths = any(max(x.symbols) < len(self.sizes.axes) for x in self.sizes.later)
         while True:
-            drawn = draw_requests(self.sizes, self.ranges, _DRAWN_REQUESTS, offsets.random())
+            drawn = [] if has_paths else draw_requests(self.sizes, self.ranges, _DRAWN_REQUESTS, offsets.random())
             for request in drawn or self.requests:
                 yield self.noise(request, seed)
 
@@ -149,11 +155,32 @@ def expected_sizes(graph: Graph, hints: SizeHints) -> ExpectedSizes:
         return _of_samples(model, hints.samples)
     if not graph.sizes.axes:
         return model
-    expected = _within_ranges(model, size_ranges(graph, given))
+    expected = _on_some_paths(model, graph, given) or _within_ranges(model, size_ranges(graph, given))
     if given:
         largest = max(largest_tensor_bytes(graph, request) for request in expected.requests)
         check_bytes(largest, "within these ranges, a tensor")
     return expected
+
+
+def _on_some_paths(model: ExpectedSizes, graph: Graph, given: Mapping[int, Bounds]) -> ExpectedSizes | None:
+    """Return requests that suit the model's branches too: all of them if some can, and else a part for each side."""
+
+    def suiting(sizes: OpenSizes) -> ExpectedSizes | None:
+        ranges = size_ranges(replace(graph, sizes=sizes), given)
+        requests = _drawn(sizes, ranges)
+        return replace(model, ranges=ranges, requests=requests) if requests else None
+
+    for_all = sizes_for_all_paths(graph)
+    if for_all.requirements == graph.sizes.requirements:
+        return None
+    if expected := suiting(for_all):
+        return expected
+    parts = list(filter(None, map(suiting, sizes_for_each_path(graph))))
+    if len(parts) < 2:
+        return next(iter(parts), None)
+    halves = [islice(cycle(part.requests[::2]), _DRAWN_REQUESTS // 2) for part in parts]
+    requests = tuple(chain(*halves))
+    return replace(model, ranges=_ranges_around(model.sizes, requests, "picked"), requests=requests)
 
 
 def expected_of_program(manifest: Manifest, hints: SizeHints) -> ExpectedSizes:
@@ -194,10 +221,14 @@ def _bounds_by_symbol(sizes: OpenSizes, ranges: Mapping[str, Bounds]) -> dict[in
     return bounds
 
 
+def _drawn(sizes: OpenSizes, ranges: Sequence[SizeRange]) -> tuple[SymbolValues, ...]:
+    drawn = draw_requests(sizes, ranges, _DRAWN_REQUESTS)
+    return tuple(drawn[:1] if len(set(drawn)) == 1 else drawn)
+
+
 def _within_ranges(model: ExpectedSizes, ranges: tuple[SizeRange, ...]) -> ExpectedSizes:
     sizes = model.sizes
-    drawn = draw_requests(sizes, ranges, _DRAWN_REQUESTS)
-    expected = replace(model, ranges=ranges, requests=tuple(drawn[:1] if len(set(drawn)) == 1 else drawn))
+    expected = replace(model, ranges=ranges, requests=_drawn(sizes, ranges))
     if expected.requests:
         return expected
     given = [str(dim) for dim in expected.open_dims if dim.source == "given"]

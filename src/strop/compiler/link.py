@@ -104,7 +104,7 @@ def link(
         private_bytes=0 if is_open_program else first_segment.private_bytes,
         checks=graph.checks,
         sizes=sizes,
-        expected=tuple(request[: len(sizes.axes)] for request in graph.expected),
+        expected=tuple(course.values[: len(sizes.axes)] for course in graph.expected),
         segments=len(memory.segments),
     )
     objects = tuple({code.digest: code.code for code in memory.codes}.values())

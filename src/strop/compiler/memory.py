@@ -88,7 +88,8 @@ def _largest_request(graph: KernelGraph) -> SymbolValues:
     if not graph.expected:
         return tuple(nominal(symbol(number)) for number in range(graph.sizes.count))
     nbytes = {kernel.output.storage.type.nbytes for kernel in graph.kernels}
-    return max(graph.expected, key=lambda request: sum(value_of(dim, request) for dim in nbytes))
+    requests = [course.values for course in graph.expected]
+    return max(requests, key=lambda request: sum(value_of(dim, request) for dim in nbytes))
 
 
 def _in_symbols_of_program(code: BuiltKernel, kernel: Kernel, maxima: Maxima) -> BuiltKernel:

@@ -17,6 +17,7 @@ from strop.errors import InputError, OpenSizeError, ShapeError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.catalog import ModelTraits
+from strop.graph.courses import Course, guessed_course
 from strop.graph.dump import Dump
 from strop.graph.fused import FusedGraph, run_passes
 from strop.graph.fusion import Group
@@ -167,6 +168,13 @@ class Prepared:
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
         return digest.hexdigest()[:32]
 
+    def taking(self, courses: Sequence[Course]) -> "Prepared":
+        """Return the model with the courses that its requests were seen to take. They may be fewer than before."""
+        axes = len(self.graph.sizes.axes)
+        requests = tuple(course.values[:axes] for course in courses)
+        expected = replace(self.expected, requests=requests, courses=tuple(courses))
+        return replace(self, graph=replace(self.graph, expected=tuple(courses)), expected=expected)
+
     def laid_out(self, layouts: Mapping[str, Layout]) -> KernelGraph:
         """Return the kernels with these layouts at some open sites, and the usual ones elsewhere."""
         if not self.fused or not layouts:
@@ -263,7 +271,9 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
     expected = expected_sizes(fused.graph, hints)
     sizes = fused.graph.sizes
-    kernels = replace(fused.kernels(), expected=tuple(map(sizes.completed, expected.requests)) if sizes.count else ())
+    kernels = fused.kernels()
+    if sizes.count:
+        kernels = replace(kernels, expected=tuple(guessed_course(kernels.flow, sizes, x) for x in expected.requests))
     dump.kernels(kernels)
     open_sites = fused.open_sites()
     return Prepared(

@@ -25,6 +25,7 @@ from strop.graph.catalog import Catalog
 from strop.records import RecordStore
 
 TaskSource: TypeAlias = Source | Catalog
+Trace: TypeAlias = Callable[[Prepared, Options], Prepared]  # runs a model to learn its courses; see `measure.tracing`
 
 
 class Failure(Struct, frozen=True):
@@ -64,6 +65,7 @@ def survey(
     options: Options,
     store: RecordStore | None = None,
     visit: Callable[[SourceInfo, Prepared | None], None] | None = None,
+    trace: Trace | None = None,
 ) -> Survey:
     """A bad source is noted and the rest go on; if all are bad, that is an error. `visit` sees each in turn.
 
@@ -80,7 +82,7 @@ def survey(
     expanded = list(_expanded(sources, fail))
     for source, name in zip(expanded, _names(expanded)):
         try:
-            info = _read(source, name, options, len(expanded) > 1, result, store, visit)
+            info = _read(source, name, options, len(expanded) > 1, result, store, visit, trace)
         except InputError as error:
             fail(source, error)
         else:
@@ -152,6 +154,7 @@ def _read(
     result: Survey,
     store: RecordStore | None,
     visit: Callable[[SourceInfo, Prepared | None], None] | None,
+    trace: Trace | None,
 ) -> SourceInfo:
     model = None
     if isinstance(source, Catalog):
@@ -169,6 +172,8 @@ def _read(
             options = options.for_one_of_many(name)
         # A visitor may keep the model for hours, and meanwhile the user may export it again.
         model = prepare(load_source(source).detached() if visit else source, options)
+        if trace:
+            model = trace(model, options)
         stored = stored_plan(model, options, store) if store and model.open_sites else None
         catalog = Catalog.of(name, model.laid_out(stored_layouts(model, stored)))
         seconds = time.monotonic() - start

@@ -57,6 +57,7 @@ class _WrittenVariant(Struct, omit_defaults=True, forbid_unknown_fields=True):
     expected: tuple[_Values, ...] = ()
     shares: tuple[Annotated[float, msgspec.Meta(gt=0, le=1e12)], ...] = ()  # how often each is expected
     checked: tuple[_Values, ...] = ()
+    calls: tuple[Annotated[float, msgspec.Meta(ge=0, le=1e15)], ...] = ()  # of each use, if they are not all 1
 
 
 def to_text(catalog: Catalog) -> str:
@@ -130,7 +131,8 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
     expected = tuple(values for values, _ in traits.expected)
     shares = tuple(share for _, share in traits.expected)
     uses = tuple(entry.uses)
-    return _WrittenVariant(inputs, output, steps, traits.weight_bytes, uses, expected, shares, traits.checked)
+    calls = tuple(entry.uses.values()) if set(entry.uses.values()) - {1} else ()
+    return _WrittenVariant(inputs, output, steps, traits.weight_bytes, uses, expected, shares, traits.checked, calls)
 
 
 def _spelt_argument(arg: StepResult | Argument | Scalar) -> str | float:
@@ -191,7 +193,8 @@ def add_entry(catalog: Catalog, entry: object) -> None:
     try:
         for spelling in msgspec.convert(variants, list[_WrittenVariant], strict=False):
             variant = _variant(task, spelling)
-            catalog.add(variant, list(spelling.uses), _traits(variant, spelling))
+            uses = dict(zip(spelling.uses, spelling.calls or [1.0] * len(spelling.uses), strict=True))
+            catalog.add(variant, uses, _traits(variant, spelling))
     except (InputError, LookupError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f'a variant does not fit ({error}). Correct it, or remove "variants".') from None
 

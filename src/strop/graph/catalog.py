@@ -1,6 +1,6 @@
 """The distinct tasks of any number of models, with their variants and who uses them. It holds no weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -11,6 +11,8 @@ from strop.graph.kernels import KernelGraph
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Task, Variant
 from strop.ir.sizes import maybe
+
+_RARE_CALLS = 0.02  # what a kernel counts for if no expected request reaches it, since some other request may
 
 
 class Use(Struct, frozen=True):
@@ -70,13 +72,18 @@ class Entry:
     """One variant, and the kernels that use it."""
 
     variant: Variant
-    uses: dict[Use, None] = field(default_factory=dict)  # an ordered set
+    uses: dict[Use, float] = field(default_factory=dict)  # each with its calls in the mean request
     traits: ModelTraits = ModelTraits()  # of all the models that use it
 
     @property
     def weight(self) -> int:
         """How many kernels gain when this variant gets faster."""
         return max(len(self.uses), 1)
+
+    @property
+    def calls(self) -> float:
+        """How often it runs, in one request of each model. That is its `weight`, but for branches and loops."""
+        return sum(max(calls, _RARE_CALLS) for calls in self.uses.values()) or 1
 
 
 @dataclass
@@ -88,21 +95,22 @@ class Catalog:
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries.values())
 
-    def add(self, variant: Variant, uses: list[Use], traits: ModelTraits) -> None:
+    def add(self, variant: Variant, uses: Iterable[Use] | Mapping[Use, float], traits: ModelTraits) -> None:
         entry = self.entries.setdefault(variant, Entry(variant))
-        entry.uses.update(dict.fromkeys(uses))
+        entry.uses.update(uses if isinstance(uses, Mapping) else dict.fromkeys(uses, 1))
         entry.traits = entry.traits.merged(traits)
 
     def merge(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self.add(entry.variant, list(entry.uses), entry.traits)
+            self.add(entry.variant, entry.uses, entry.traits)
 
     @classmethod
     def of(cls, model: str, graph: KernelGraph) -> "Catalog":
         catalog = cls()
         traits = ModelTraits.by_variant(graph, for_trials=True)
         for variant, kernels in graph.variants().items():
-            catalog.add(variant, [Use(model, kernel.name, kernel.nodes) for kernel in kernels], traits[variant])
+            uses = {Use(model, kernel.name, kernel.nodes): graph.calls(kernel) for kernel in kernels}
+            catalog.add(variant, uses, traits[variant])
         return catalog
 
     def by_task(self) -> dict[Task, list[Entry]]:

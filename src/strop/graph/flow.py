@@ -135,14 +135,3 @@ def with_requirements(flow: Flow, added: Mapping[int, Sequence[Requirement]]) ->
         return replace(step, body=bodies[0]) if isinstance(step, LoopStep) else step
 
     return tuple(map(changed, flow))
-
-
-def possible_segments(flow: Flow, values: tuple[int, ...]) -> Iterator[int]:
-    """Yield the numbers of the segments whose requirements, and all those on the way there, these values meet."""
-    for step in flow:
-        if isinstance(step, Segment):
-            if not all(entry.condition.holds(values) for entry in step.requirements):
-                return
-            yield step.number
-        for body in bodies_of(step):
-            yield from possible_segments(body, values)

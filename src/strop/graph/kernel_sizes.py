@@ -4,11 +4,12 @@ Both come from requests that the whole model accepts, so the values of a kernel'
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
-from strop.graph.flow import possible_segments
+from strop.graph.courses import Course, guessed_course
 from strop.graph.kernels import Kernel, KernelGraph
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
@@ -74,14 +75,12 @@ class KernelSizes:
     def __init__(self, graph: KernelGraph) -> None:
         self._graph = graph
         self._values: dict[tuple[Dim, SymbolValues], int] = {}  # most kernels of a model share a few formulas
-        self._possible: dict[SymbolValues, set[int]] = {}  # the segments that can run at some sizes
-        self._smaller: list[SymbolValues] | None = None
 
     def expected(self, kernels: Sequence[Kernel]) -> Shares:
         """Return a few sizes for some kernels that share a variant. The shares add up to the number of kernels."""
-        calls = self._calls(kernels, self._graph.expected) or self._calls(kernels, self._smaller_requests())
+        calls = self._calls(kernels, self._graph.expected) or self._calls_off_the_path(kernels)
         if not calls:  # they never run, so any sizes will do
-            calls = Counter([(_PLAIN_SIZE,) * len(kernels[0].symbols)])
+            calls = {(_PLAIN_SIZE,) * len(kernels[0].symbols): 1.0}
         points = representatives(calls.items(), open_elements(kernels[0].variant))
         return tuple((values, share * len(kernels)) for values, share in points)
 
@@ -90,7 +89,7 @@ class KernelSizes:
         variant = kernels[0].variant
         elements = open_elements(variant)
         expected = self._calls(kernels, self._graph.expected)
-        known = sorted({*expected, *self._calls(kernels, self._smaller_requests())}, key=lambda v: (elements(v), v))
+        known = sorted({*expected, *self._calls(kernels, self._smaller_requests)}, key=lambda v: (elements(v), v))
         if not known:
             return ()
         extents = {size for x in (*variant.task.inputs, variant.output.type) for size in x.shape if is_open(size)}
@@ -105,40 +104,55 @@ class KernelSizes:
         realistic = [values for values in affordable if values in expected] or affordable
         return tuple(dict.fromkeys([known[0], with_tails, realistic[-1]]))
 
-    def _calls(self, kernels: Sequence[Kernel], requests: Sequence[SymbolValues]) -> Counter[SymbolValues]:
+    def _calls(self, kernels: Sequence[Kernel], courses: Sequence[Course]) -> dict[SymbolValues, float]:
         """Count the calls at each size. Those with an empty input count only if there are no others."""
-        calls = Counter[SymbolValues]()
+        calls: dict[SymbolValues, float] = defaultdict(float)
         for (symbols, segment), count in Counter((kernel.symbols, kernel.segment) for kernel in kernels).items():
-            for request in requests:
-                if segment in self._segments(request):
-                    calls[tuple(self._value(meaning, request) for meaning in symbols)] += count
+            for course in courses:
+                if course.visits[segment]:
+                    values = tuple(self._value(meaning, course.values) for meaning in symbols)
+                    calls[values] += count * course.visits[segment]
         variant = kernels[0].variant
         for tensors in ([variant.output.type, *variant.task.inputs], [variant.output.type]):
             sizes = {tensor.size for tensor in tensors}
             full = {values: count for values, count in calls.items() if all(value_of(n, values) for n in sizes)}
             if full:
-                return Counter(full)
-        return Counter()
-
-    def _segments(self, request: SymbolValues) -> set[int]:
-        if request not in self._possible:
-            self._possible[request] = set(possible_segments(self._graph.flow, request))
-        return self._possible[request]
+                return full
+        return {}
 
     def _value(self, meaning: Dim, request: SymbolValues) -> int:
         if (meaning, request) not in self._values:
             self._values[meaning, request] = value_of(meaning, request)
         return self._values[meaning, request]
 
-    def _smaller_requests(self) -> list[SymbolValues]:
-        """Return requests that the model accepts, from the largest that is expected down to the least sizes."""
-        if self._smaller is None:
-            sizes = self._graph.sizes
-            largest = max((request[: len(sizes.axes)] for request in self._graph.expected), key=math.prod, default=())
-            start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
-            found = (next((r for r in _shrunk(start, by) if not sizes.unmet(r)), None) for by in _DIVISORS)
-            self._smaller = [sizes.completed(request) for request in found if request is not None]
-        return self._smaller
+    def _guessed(self, request: SymbolValues) -> Course:
+        return guessed_course(self._graph.flow, self._graph.sizes, request)
+
+    @cached_property
+    def _smaller_requests(self) -> list[Course]:
+        """Requests that the model accepts, from the largest that is expected down to the least sizes."""
+        sizes = self._graph.sizes
+        largest = max((course.values[: len(sizes.axes)] for course in self._graph.expected), key=math.prod, default=())
+        start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
+        starts = [start, sizes.completed(start)] if sizes.decided else [start]
+        found = (next((r for r in _shrunk(s, by) if not sizes.unmet(r)), None) for s in starts for by in _DIVISORS)
+        return [self._guessed(request) for request in found if request is not None]
+
+    def _calls_off_the_path(self, kernels: Sequence[Kernel]) -> dict[SymbolValues, float]:
+        """For kernels that no expected request reaches, take guesses that reach them, or else any that suit them."""
+        axes = len(self._graph.sizes.axes)
+        courses = [*(self._guessed(course.values[:axes]) for course in self._graph.expected), *self._smaller_requests]
+        calls = self._calls(kernels, courses if self._graph.sizes.decided else self._smaller_requests)
+        if calls:
+            return calls
+        everywhere = [Course(course.values, (1.0,) * len(course.visits)) for course in courses]
+        task = kernels[0].variant.task
+        conditions = task.op.conditions(*task.inputs)
+        return {
+            values: count
+            for values, count in self._calls(kernels, everywhere).items()
+            if min(values) >= 0 and all(condition.holds(values) for condition in conditions)
+        }
 
 
 def _shrunk(request: SymbolValues, divisor: int) -> Iterator[SymbolValues]:

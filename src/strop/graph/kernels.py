@@ -4,10 +4,12 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
 
+from strop.graph.courses import Course
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.graph import Constant
 from strop.graph.open_sizes import OpenSizes, SymbolValues
@@ -94,8 +96,7 @@ class KernelGraph:
     checks: tuple[str, ...] = ()  # the messages of bools that are numbered after the outputs
     joints: tuple[Joint, ...] = ()  # a plan may choose any of them
     sizes: OpenSizes = OpenSizes()
-    # The values of all symbols in some requests, which are equally likely, to choose schedules for.
-    expected: tuple[SymbolValues, ...] = ()
+    expected: tuple[Course, ...] = ()  # of some requests, all equally likely, to choose schedules for
     flow: Flow = STRAIGHT
     held: tuple[Placement, ...] = ()  # the tensors that the flow's steps name
     variables: int = 0  # how many the flow has
@@ -119,9 +120,13 @@ class KernelGraph:
     @cached_property
     def _flops(self) -> dict[str, int]:
         """The work of each joint kernel's members, by name. If sizes are open, it is that in the largest request."""
-        request = max(self.expected, key=sum, default=())
+        request = max((course.values for course in self.expected), key=sum, default=())
         members = (kernel for joint in self.joints for kernel in self.kernels[joint.members])
         return {k.name: max(k.variant.at(k.symbol_values(request)).task.flops, 1) for k in members}
+
+    def calls(self, kernel: Kernel) -> float:
+        """Return how often a kernel runs in the mean request."""
+        return fmean(course.visits[kernel.segment] for course in self.expected) if self.expected else 1
 
     def joint_variants(self) -> dict[Variant, list[Joint]]:
         uses: dict[Variant, list[Joint]] = {}

@@ -21,7 +21,7 @@ from strop.measure.labs.devices import on_device, require_runnable
 from strop.measure.process import Worker
 from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
-from strop.report.profile import Profile, profile_model
+from strop.report.profile import Profile, profile_model, tracer_on
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
@@ -90,7 +90,7 @@ def forecast_sources(
         else:
             times.update(times_alone(info, options, store))
 
-    found = survey(sources, options, store, time_today)
+    found = survey(sources, options, store, time_today, tracer_on(worker, store, 0))
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = on_device(worker, measure_peaks, options.target, options.threads)
@@ -118,7 +118,7 @@ def times_alone(info: SourceInfo, options: Options, store: RecordStore) -> Count
         workload = options.workload(entry.variant, entry.traits)
         choice = choose(workload, options, store)
         alone = choice.seconds or choice.schedule.expected_cycles(workload) / CYCLES_PER_SECOND
-        times.update({entry.variant: entry.weight * alone})
+        times.update({entry.variant: entry.calls * alone})
     return times
 
 
@@ -139,9 +139,9 @@ def forecast_from_times(
     for entry in found.catalog:
         workload = options.workload(entry.variant, entry.traits)
         least = floor(Space(workload, options.exact), peaks)
-        floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.weight, times[entry.variant]))
+        floors[entry.variant] = least._replace(seconds=min(least.seconds * entry.calls, times[entry.variant]))
         if is_tunable(entry.variant):
-            state = VariantSearch(workload, entry.weight, options, store).state(peaks)
+            state = VariantSearch(workload, entry.calls, options, store).state(peaks)
             states[entry.variant] = state.timed_in_model(times[entry.variant])
 
     current = float(times.total())
@@ -205,7 +205,7 @@ def _suggestion(entry: Entry, bound: str, state: SearchState | None, options: Op
     lanes = back_end.channel_multiple
     if state is None:
         return "It has only one schedule, so tuning cannot change it. See whether the model can do without it."
-    if state.seconds / entry.weight < _TINY_KERNEL_SECONDS:
+    if state.seconds / entry.calls < _TINY_KERNEL_SECONDS:
         return f"It is too small to keep the cores busy. {back_end.small_kernel_advice}."
     if variant.task.op.prefers_channels_last:
         channels = variant.output.shape[CHANNEL] // getattr(variant.task.op, "groups", 1)

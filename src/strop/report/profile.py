@@ -1,25 +1,32 @@
 """Where a model's time goes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from msgspec import Struct
 
+from strop.codegen.program import Program
 from strop.compiler.driver import compile_plan
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, limit
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
+from strop.compiler.samples import Feeds
+from strop.compiler.survey import Trace
+from strop.errors import ShapeError
+from strop.graph.courses import Course
 from strop.graph.describe import describe_task
 from strop.graph.kernels import Kernel
 from strop.graph.open_sizes import SymbolValues
 from strop.ir.sizes import value_of
 from strop.measure.labs.devices import on_device
 from strop.measure.process import Worker
-from strop.measure.work.models import profile_program
+from strop.measure.tracing import traced
+from strop.measure.work.models import profile_program, trace_program
 from strop.measure.work.peaks import measure_peaks
+from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
 
@@ -38,6 +45,7 @@ class KernelProfile(Struct, frozen=True):
     tuned: bool
     schedule: str
     executed_gflops: float = 0  # counting the operations of the algorithm in use, which the peak does limit
+    calls: float = 1  # in the mean request, if it lies in a branch or a loop. Its times are those of all of them
 
 
 class RequestTime(Struct, frozen=True):
@@ -61,7 +69,10 @@ class Profile(Struct, frozen=True):
 def profile_model(
     model: Prepared, plan: Plan, options: Options, seconds: float, seed: int, worker: Worker | None = None
 ) -> Profile:
-    """Run the model on the user's inputs, or else on seeded noise at each of its expected sizes."""
+    """Run the model on the user's inputs, or else on seeded noise at each of its expected sizes.
+
+    If data decides its course, it must have been traced with the same seed.
+    """
     program = compile_plan(model, plan, options)
     expected = model.expected
     feeds = expected.feeds(seed) if options.feeds is None else [options.feeds]
@@ -75,9 +86,11 @@ def profile_model(
     for kernel, spent in zip(plan.joined.kernels, times):
         task = kernel.variant.task
         choice = plan.choices[kernel.variant]
-        workload = _at_requests(of_variants[kernel.variant], kernel, expected.requests)
+        workload = _at_requests(of_variants[kernel.variant], kernel, model.graph.expected)
         least = limit(choice.schedule, workload, peaks)
-        flops, executed_flops = mean_flops(choice.schedule, workload)
+        calls = model.graph.calls(kernel)
+        repeats = 1 if kernel.symbols else calls  # the shares of an open kernel's sizes count its calls already
+        flops, executed_flops = (repeats * amount for amount in mean_flops(choice.schedule, workload))
         kernels.append(
             KernelProfile(
                 name=kernel.name,
@@ -87,12 +100,13 @@ def profile_model(
                 seconds=spent,
                 share=spent / total,
                 gflops=flops / spent / 1e9,
-                limit_s=least.seconds,
+                limit_s=repeats * least.seconds,
                 bound=least.bound,
                 tunable=choice.is_tunable,
                 tuned=choice.is_tuned,
                 schedule=str(choice.schedule),
                 executed_gflops=executed_flops / spent / 1e9,
+                calls=calls,
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)
@@ -103,18 +117,30 @@ def profile_model(
     return Profile(model.name, options.device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests)
 
 
+def tracer_on(worker: Worker | None, store: RecordStore, seed: int) -> Trace:
+    """Return the function that traces models where `profile_model` will run them."""
+
+    def call(program: Program, threads: int, feeds: Sequence[Feeds]) -> list[Course | ShapeError]:
+        return on_device(worker, trace_program, program, threads, feeds)
+
+    return lambda model, options: traced(model, options, store, call, seed)
+
+
 def mean_flops(schedule: Schedule, workload: Workload) -> tuple[float, float]:
     """Return the operations in a call: those of the plain algorithm, and those of the schedule's own."""
     return workload.mean(lambda point: point.task.flops), workload.mean(lambda point: schedule.work(point)[0])
 
 
-def _at_requests(workload: Workload, kernel: Kernel, requests: Sequence[SymbolValues]) -> Workload:
+def _at_requests(workload: Workload, kernel: Kernel, courses: Sequence[Course]) -> Workload:
     """Return a variant's workload with the very sizes that one of its kernels had, and not those of all of them."""
     if not kernel.symbols:
         return workload
-    calls = Counter(map(kernel.symbol_values, requests))
+    calls: dict[SymbolValues, float] = defaultdict(float)
+    for course in courses:
+        if course.visits[kernel.segment]:
+            calls[kernel.symbol_values(course.values)] += course.visits[kernel.segment]
     tensors = (*workload.task.inputs, workload.task.output)
     busy = [values for values in calls if all(value_of(tensor.size, values) for tensor in tensors)]
-    expected = tuple((values, calls[values] / len(requests)) for values in busy)
+    expected = tuple((values, calls[values] / len(courses)) for values in busy)
     never_called = tuple((values, 0.0) for values, _ in workload.expected[:1])
     return replace(workload, expected=expected or never_called)

@@ -8,11 +8,12 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from strop.codegen.space import UNCHECKED_ERROR
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.choice import choose
 from strop.compiler.plan import Plan
@@ -56,8 +57,12 @@ class ModelCheck:
         searches: Mapping[Variant, VariantSearch],
         options: Options,
         store: RecordStore,
+        unseen: Container[Variant] = (),
     ) -> None:
-        """Only the variants of `searches` may get a new schedule. This does step 1."""
+        """Only the variants of `searches` may get a new schedule. This does step 1.
+
+        The `unseen` ones lie in branches that the timer's requests do not take, so their error cannot be measured.
+        """
         self._timer = timer
         self._old = old
         self._options = options
@@ -68,6 +73,9 @@ class ModelCheck:
         self._ranked: dict[Variant, dict[Schedule, float]] = {}
         for variant in (*self._workloads, *old.graph.joint_variants()):
             standings = searches[variant].standings if variant in searches else {}
+            if variant in unseen:
+                workload = self._workloads[variant]
+                standings = {s: standing for s, standing in standings.items() if s.is_within(workload, UNCHECKED_ERROR)}
             self._ranked[variant] = {schedule: standing.seconds for schedule, standing in standings.items()}
 
         start = time.monotonic()
@@ -164,7 +172,8 @@ class ModelCheck:
         """Return whether these plans can be loaded and timed, and then their mixture, beside the old plan."""
         loads = sum(plan != self._old for plan in plans)  # the leaders are loaded, but the mixture is not
         runs = LEAST_ROUNDS * (len(plans) + 2)
-        latency = sum(next(iter(self._ranked[kernel.variant].values()), 0) for kernel in self._old.graph.kernels)
+        graph = self._old.graph
+        latency = sum(graph.calls(k) * next(iter(self._ranked[k.variant].values()), 0) for k in graph.kernels)
         run_seconds = min(self._usual_runs * latency, self._load_seconds)
         return loads * self._load_seconds + runs * run_seconds < deadline - time.monotonic()
 

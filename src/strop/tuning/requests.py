@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
-from strop.graph.kernel_sizes import Shares, representatives
+from strop.graph.courses import Course
+from strop.graph.kernel_sizes import representatives
 from strop.graph.kernels import KernelGraph
-from strop.graph.open_sizes import SymbolValues
+from strop.graph.task import Variant
 from strop.ir.sizes import value_of
 from strop.measure.work.models import Request
 
@@ -15,44 +16,61 @@ _MOST_SAMPLES = 16
 _SAMPLE_SECONDS = 0.25  # of running samples beyond those that are timed, under each plan that is checked
 
 
-def timed_sizes(graph: KernelGraph, requests: Sequence[SymbolValues]) -> Shares:
-    """Return the few sizes that stand for these, with their shares. A model with fixed shapes has one, `()`."""
-    return representatives(Counter(requests or [()]).items(), _elements(graph))
+def _timed(graph: KernelGraph, courses: Sequence[Course]) -> dict[int, float]:
+    """Return the numbers of the few courses that stand for all, with their shares. The lightest comes first."""
+    elements = _elements(graph)
+    counts = Counter((courses.index(course),) for course in courses)
+    return {number: share for (number,), share in representatives(counts.items(), lambda at: elements(courses[at[0]]))}
 
 
 def usual_runs(graph: KernelGraph) -> float:
-    """Return the time to run all the timed sizes once, as a multiple of the model's mean latency."""
+    """Return the time to run all the timed requests once, as a multiple of the model's mean latency."""
     elements = _elements(graph)
-    sizes = timed_sizes(graph, graph.expected)
-    mean = sum(elements(values) * share for values, share in sizes)
-    return sum(elements(values) for values, _ in sizes) / mean if mean else 1
+    courses = graph.expected or [Course(())]
+    timed = _timed(graph, courses)
+    mean = sum(elements(courses[number]) * share for number, share in timed.items())
+    return sum(elements(courses[number]) for number in timed) / mean if mean else 1
 
 
-def _elements(graph: KernelGraph) -> Callable[[SymbolValues], int]:
+def _elements(graph: KernelGraph) -> Callable[[Course], float]:
     """Return a function that counts the elements which all kernels write, as a quick measure of a request's work."""
-    sizes = Counter(kernel.output.operand.type.size for kernel in graph.kernels)
-    return lambda request: sum(value_of(size, request) * count for size, count in sizes.items())
+    sizes = Counter((kernel.output.operand.type.size, kernel.segment) for kernel in graph.kernels)
+    return lambda course: sum(
+        value_of(size, course.values) * count * course.visits[segment] for (size, segment), count in sizes.items()
+    )
 
 
 def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float) -> list[Request]:
-    """Return the requests to time, the smallest first. If the model is quick, more samples follow, to check it on.
+    """Return the requests to time, the smallest first. More follow, to check the model on.
 
+    Those are one for each branch that the others leave out and, if the model is quick, more of the samples.
     `feeds` is the user's one request, if there is one.
     """
     expected = model.expected
-    if feeds is not None:
-        return [Request({name: feeds[name] for name in expected.inputs})]
-    sizes = timed_sizes(model.graph, expected.requests)
-    if not expected.samples:
-        return [Request(expected.noise(values, seed), share) for values, share in sizes]
+    courses = expected.courses or model.graph.expected or [Course(())]
 
-    unused = dict(zip(expected.samples, expected.requests))
-    timed = []
-    for values, share in sizes:
-        sample = next(sample for sample, own in unused.items() if own == values)
-        del unused[sample]
-        timed.append(Request(expected.arrays_of(sample), share))
-    others = list(unused)
-    count = min(int(_SAMPLE_SECONDS / max(latency, 1e-6)), _MOST_SAMPLES - len(timed), len(others))
-    spread = (others[position * len(others) // count] for position in range(count))
-    return timed + [Request(expected.arrays_of(sample), share=0) for sample in spread]
+    def request(number: int, share: float) -> Request:
+        course = expected.courses[number] if expected.courses else None
+        if feeds is not None:
+            return Request({name: feeds[name] for name in expected.inputs}, share, course)
+        if expected.samples:
+            return Request(expected.arrays_of(expected.samples[number]), share, course)
+        return Request(expected.noise(expected.requests[number], seed), share, course)
+
+    shares = _timed(model.graph, courses)
+    for segment in {kernel.segment for kernel in model.graph.kernels}:
+        visitors = [number for number, course in enumerate(courses) if course.visits[segment]]
+        if visitors and shares.keys().isdisjoint(visitors):
+            shares[visitors[0]] = 0
+    others = [number for number in range(len(expected.samples)) if number not in shares]
+    count = min(int(_SAMPLE_SECONDS / max(latency, 1e-6)), _MOST_SAMPLES - len(shares), len(others))
+    shares |= {others[position * len(others) // count]: 0 for position in range(count)}
+    return [request(number, share) for number, share in shares.items()]
+
+
+def unseen(graph: KernelGraph, requests: Sequence[Request]) -> set[Variant]:
+    """Return the variants that have a kernel which none of these requests is known to run."""
+    if not graph.sizes.decided:
+        return set()
+    courses = [request.course for request in requests if request.course]
+    return {k.variant for k in graph.kernels if not any(course.visits[k.segment] for course in courses)}

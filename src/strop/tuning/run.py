@@ -16,20 +16,25 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.feeds import checked_feeds
+from strop.codegen.program import Program
 from strop.codegen.space import UNCHECKED_ERROR, is_tunable
 from strop.compiler.build import fits
 from strop.compiler.driver import build_all
 from strop.compiler.plan import to_stored
 from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.samples import Feeds
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
-from strop.errors import DatabaseError, StropError
+from strop.errors import DatabaseError, InputError, ShapeError, StropError
 from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
+from strop.graph.courses import Course
 from strop.graph.describe import describe_task
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
-from strop.measure.work.models import Request
+from strop.measure.process import CallFailed
+from strop.measure.tracing import traced
+from strop.measure.work.models import Request, trace_program
 from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.templates import Workload
@@ -39,7 +44,7 @@ from strop.tuning.check import ModelCheck, by_variant
 from strop.tuning.layouts.candidates import promising_layouts
 from strop.tuning.layouts.search import LayoutSearch
 from strop.tuning.loop import TrialLoop
-from strop.tuning.requests import requests_for
+from strop.tuning.requests import requests_for, unseen
 from strop.tuning.results import ModelResult, Progress, Stage, Stop, TuneResult
 from strop.tuning.selection import served_by, with_task_ids
 from strop.tuning.settings import Settings
@@ -49,6 +54,7 @@ from strop.tuning.summary import checked_result, summed_result
 from strop.tuning.variant_search import SearchLimits, VariantSearch, history_cache
 
 _PROFILE_SECONDS = 0.7
+_TRACE_SECONDS = 120  # for all requests; noise may keep a loop from ending
 _GRACE = 1.0  # seconds past the budget, for which a turn on the machine is still awaited
 _CHECK_OVERRUN = 1.5  # times its reserve, which a check may take if the search has ended early
 _FIRST_SHARE = 0.35  # of the search's budget, which goes to the current layouts before others are tried
@@ -95,7 +101,7 @@ class TuningRun:
 
     def _read(self, sources: Sequence[TaskSource]) -> Survey:
         with self._lab.lock.shared():
-            found = survey(sources, self._options, self._store, self._add_source)
+            found = survey(sources, self._options, self._store, self._add_source, self._traced)
         catalog = found.catalog
         for source in self._sources:
             catalog.merge(source.joint_catalog)
@@ -119,9 +125,27 @@ class TuningRun:
             self._budget.reserve_checks(self._sources, variants, self._searches)
         return found
 
+    def _traced(self, model: Prepared, options: Options) -> Prepared:
+        """Noise shows which requests can run. Only real inputs show which sizes and branches are usual."""
+
+        def call(program: Program, threads: int, feeds: Sequence[Feeds]) -> list[Course | ShapeError]:
+            try:
+                return self._lab.device().call(_TRACE_SECONDS, trace_program, program, threads, feeds)
+            except CallFailed as failure:
+                raise StropError(f"{failure}. If the values of its inputs matter, give --inputs.") from None
+
+        if options.feeds is not None:
+            checked_feeds(options.feeds, model.graph.inputs, model.signature)
+        try:
+            observed = traced(model, options, self._store, call, self._settings.seed)
+        except StropError as error:
+            if options.has_inputs and isinstance(error, InputError):
+                raise
+            warnings.warn(f"{model.name} is tuned for sizes that are guessed: {error}", stacklevel=1)
+            return model
+        return observed if options.has_inputs else replace(observed, graph=model.graph)
+
     def _add_source(self, info: SourceInfo, model: Prepared | None) -> None:
-        if model and self._options.feeds is not None:
-            checked_feeds(self._options.feeds, model.graph.inputs, model.signature)
         source = TunedSource(info, model, self._options, self._store)
         if model:
             # Refuse now what compiling would refuse.
@@ -163,7 +187,8 @@ class TuningRun:
         info = source.info
         assert info.model is not None and info.options
         with self._lab.lock.shared():
-            return prepare(load_source(info.model).detached(), info.options)
+            model = prepare(load_source(info.model).detached(), info.options)
+            return self._traced(model, info.options)
 
     def _requests(self, source: TunedSource, model: Prepared) -> list[Request]:
         return requests_for(model, self._options.feeds, self._settings.seed, source.latency(self._searches))
@@ -176,7 +201,7 @@ class TuningRun:
             if entry.variant not in self._searches:
                 self._searches[entry.variant] = self._new_search(entry)
             searches[entry.variant] = self._searches[entry.variant]
-            searches[entry.variant].uses = entry.weight
+            searches[entry.variant].uses = entry.calls
         return list(searches.values())
 
     def _new_search(self, entry: Entry) -> VariantSearch:
@@ -186,7 +211,7 @@ class TuningRun:
         error_limit = max(map(self._error_limit, checked), default=UNCHECKED_ERROR)
         return VariantSearch(
             self._options.workload(entry.variant, entry.traits),
-            entry.weight,
+            entry.calls,
             self._options,
             self._store,
             baselines=[source.baseline[entry.variant] for source in users],
@@ -279,8 +304,9 @@ class TuningRun:
         with _warning_of_failure(f"{source.name} was not checked, but its trials are kept"):
             model = self._model_of(source)
             old = source.baseline_plan(model, self._searches)
-            with open_timer(self._lab, model.name, [old.graph], self._requests(source, model), self._options) as timer:
-                check = ModelCheck(timer, old, self._searches, self._options, self._store)
+            requests = self._requests(source, model)
+            with open_timer(self._lab, model.name, [old.graph], requests, self._options) as timer:
+                check = ModelCheck(timer, old, self._searches, self._options, self._store, unseen(old.graph, requests))
                 result = check.run(self._error_limit(source), deadline)
             built = self._lab.build(result.plan.schedules)
             seconds = sum(result.after.values())

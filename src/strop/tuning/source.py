@@ -54,7 +54,8 @@ class TunedSource:
         for joint in plan.graph.joints:
             variant = joint.kernel.variant
             nodes = joint.kernel.nodes if variant in plan.schedules else ()  # a node means the kernel that it runs in
-            self.joint_catalog.add(variant, [Use(self.name, joint.kernel.name, nodes)], traits[variant])
+            uses = {Use(self.name, joint.kernel.name, nodes): plan.graph.calls(joint.kernel)}
+            self.joint_catalog.add(variant, uses, traits[variant])
             members = self._joint_members.setdefault(variant, [])
             members += [kernel.variant for kernel in plan.graph.kernels[joint.members]]
 
@@ -86,7 +87,7 @@ class TunedSource:
     def seconds_in(self, variant: Variant, schedule: Schedule, measured: float | None) -> float:
         """Return the time of all the source's uses of a variant: by one measured use, or else by estimate."""
         seconds = measured or schedule.expected_cycles(self.workload(variant)) / CYCLES_PER_SECOND
-        return self.catalog.entries[variant].weight * seconds
+        return self.catalog.entries[variant].calls * seconds
 
     def times(self) -> dict[Variant, float]:
         """Return the time in each variant before the run, by the records or else by estimate."""

@@ -85,7 +85,7 @@ class VariantSearch:
     def __init__(
         self,
         workload: Workload,
-        uses: int,
+        uses: float,
         options: Options,
         store: RecordStore,
         baselines: Sequence[Schedule] = (),

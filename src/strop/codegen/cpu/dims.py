@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from strop.codegen.program import Manifest
 from strop.errors import Listing, ShapeError
+from strop.graph.courses import Course
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.ir.sizes import Dim, symbols_in, value_of
 from strop.ir.tensor import TensorType
@@ -70,6 +71,15 @@ def dims_length(manifest: Manifest) -> int:
 def axis_values(sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> list[int]:
     """Return the value of each of a model's symbols, given its inputs' shapes."""
     return [shapes[axis.input][axis.axis] for axis in sizes.axes]
+
+
+def course_of(manifest: Manifest, words: Sequence[int]) -> Course:
+    """Return what a run has decided, given its `dims`."""
+    layout = layout_of(manifest)
+    inputs = dict(manifest.inputs)
+    shapes = {name: words[own] for name, own in zip(inputs, shape_slices(inputs.values()))}
+    values = (*axis_values(manifest.sizes, shapes), *words[layout.decided : layout.latest])
+    return Course(values, tuple(words[layout.visits : layout.visits + manifest.segments]))
 
 
 def requirement_text(requirement: Requirement, sizes: OpenSizes) -> str:

@@ -17,6 +17,7 @@ from strop.codegen.feeds import checked_array, checked_feeds, checked_open_array
 from strop.codegen.program import Program
 from strop.errors import InputError, ShapeError
 from strop.graph import limits
+from strop.graph.courses import Course
 from strop.ir.host import OUT_OF_MEMORY
 from strop.ir.loops import Array
 from strop.ir.sizes import maybe, value_of
@@ -226,6 +227,9 @@ class NativeProgram:
     def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> ShapeError:
         shapes = {name: array.shape for name, array in self._checked(held).items()}  # which refuses a wrong shape
         return dims.run_error(status, self._program.manifest, shapes, workspace.dims)
+
+    def last_course(self) -> Course:
+        return dims.course_of(self._program.manifest, self._workspaces.idle[-1].dims)
 
     def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
         nanoseconds = np.empty(len(self._program.manifest.calls))

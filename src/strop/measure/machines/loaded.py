@@ -7,9 +7,10 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.guarded import Guarded
-from strop.codegen.interface import TimedCalls
+from strop.codegen.interface import TimedCalls, TracedProgram
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel
+from strop.graph.courses import Course
 from strop.ir.loops import Array
 from strop.measure.machines.machine import Machine
 from strop.runtime.model import Model, time_kernels
@@ -47,6 +48,11 @@ class LocalModel:
 
     def run(self, is_checked: bool) -> list[Array]:
         return self._model._loaded_program.run(self._feeds, is_checked=is_checked)
+
+    def course(self) -> Course:
+        loaded = self._model._loaded_program
+        assert isinstance(loaded, TracedProgram)
+        return loaded.last_course()
 
     def time_kernels(self, warm_up: float = 0) -> Array:
         until = time.monotonic() + warm_up

@@ -7,6 +7,7 @@ from strop.codegen.guarded import Guarded
 from strop.codegen.interface import TimedCalls
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel
+from strop.graph.courses import Course
 from strop.ir.loops import Array
 from strop.targets import Target
 from strop.targets.facts import Facts
@@ -20,6 +21,9 @@ class LoadedModel(Protocol):
 
     def run(self, is_checked: bool) -> list[Array]:
         """Return the program's outputs. If `is_checked`, an index that is out of range raises `InputError`."""
+
+    def course(self) -> Course:
+        """Return what the last run has decided, for a program in which data decides something."""
 
     def time_kernels(self, warm_up: float = 0) -> Array:
         """Run for `warm_up` seconds and then once more. Return the seconds of each kernel in that last run."""

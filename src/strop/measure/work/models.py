@@ -12,6 +12,8 @@ import numpy as np
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel, rebuilt_within_limits
 from strop.compiler.link import Schedules, link
+from strop.errors import ShapeError
+from strop.graph.courses import Course
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
@@ -33,6 +35,7 @@ class Request(NamedTuple):
 
     feeds: Mapping[str, Array]
     share: float = 1.0  # of the model's time; with 0, only its outputs are checked
+    course: Course | None = None  # if data decides it, and it has been seen
 
 
 @dataclass
@@ -122,6 +125,18 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
 
 def run_program(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
     return [model.run(is_checked=True) for model in _fed_in_turn(program, threads, requests)]
+
+
+def trace_program(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> list[Course | ShapeError]:
+    """Return the course that each request takes, or the reason why it is refused on the way."""
+    results: list[Course | ShapeError] = []
+    for model in _fed_in_turn(program, threads, requests):
+        try:
+            model.run(is_checked=False)
+            results.append(model.course())
+        except ShapeError as error:
+            results.append(error.with_traceback(None))
+    return results
 
 
 def _fed_in_turn(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> Iterator[LoadedModel]:

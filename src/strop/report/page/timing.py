@@ -17,7 +17,7 @@ from strop.graph.task import Task, Variant
 from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
-from strop.report.profile import Profile, mean_flops, profile_model
+from strop.report.profile import Profile, mean_flops, profile_model, tracer_on
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 
@@ -53,7 +53,7 @@ class Timings:
             else:
                 self.by_variant.update(times_alone(info, self.options, self.store))
 
-        found = survey(sources, self.options, self.store, visit)
+        found = survey(sources, self.options, self.store, visit, tracer_on(self.worker, self.store, seed))
         self.kernels += self._without_models(found)
         return found
 
