@@ -34,7 +34,8 @@ def run_folded(model, feeds):
     def fold(value):
         return value.array if isinstance(value, Constant) else value.op.evaluate(*map(fold, value.inputs))
 
-    return [fold(value) for value in read_model(model, Binding(values=feeds)).outputs.values()]
+    binding = Binding(shapes={name: array.shape for name, array in feeds.items()}, values=feeds)
+    return [fold(value) for value in read_model(model, binding).outputs.values()]
 
 
 def assert_agrees(op, *operands, expected=None, **settings):

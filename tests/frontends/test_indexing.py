@@ -1,16 +1,11 @@
 """Operators that read or write by indices, and those that select by value."""
 
-import ast
-
 import numpy as np
 import pytest
 from frontends.agreement import assert_agrees, case, integers
-from frontends.support import assert_same, floats, make_model, one_node, run_onnxruntime, run_strop
-from onnx.helper import make_node
+from frontends.support import assert_same, floats, one_node, run_onnxruntime
 
 import strop
-from strop.frontends.onnx import Binding, read_model
-from strop.frontends.onnx.refusals import DataDependentError
 
 X = floats(2, 8, 4, 6)
 TABLE = floats(5, 37)
@@ -101,36 +96,3 @@ def test_an_index_out_of_range_is_an_error_that_leaves_the_model_usable(op, oper
         with pytest.raises(strop.StropError, match=f"node 'n' \\({op}\\).*out of range"):
             compiled.run(None, feeds | {name: indices})
     assert_same(compiled.run(None, feeds), run_onnxruntime(model, feeds))
-
-
-@pytest.mark.parametrize(
-    ("op", "operands"), [("NonZero", [X]), ("Unique", [X]), ("Compress", [[1.0, 2.0], floats(2) > 0])]
-)
-def test_a_shape_that_data_decides_is_refused(op, operands):
-    with pytest.raises(DataDependentError, match="shape of its output depends on run-time data") as caught:
-        read_model(one_node(op, *operands)[0])
-    assert caught.value.decider is None
-
-
-def test_a_detector_compiles_up_to_the_cut_that_its_refusal_names():
-    nodes = [
-        make_node("Conv", ["x", "w"], ["head"]),
-        make_node("Reshape", ["head", "rows"], ["table"]),
-        make_node("Split", ["table", "parts"], ["sides", "logits"], axis=1),
-        make_node("Transpose", ["sides"], ["boxes"], perm=[0, 2, 1]),
-        make_node("Sigmoid", ["logits"], ["scores"]),
-        make_node("NonMaxSuppression", ["boxes", "scores", "most"], ["kept"]),
-        make_node("Gather", ["kept", "two"], ["numbers"], axis=1),
-        make_node("Gather", ["boxes", "numbers"], ["y"], axis=1),
-    ]
-    feeds = {"x": floats(1, 3, 4, 4)}
-    constants = {"w": floats(6, 3, 1, 1), "rows": [1, 6, 16], "parts": [4, 2], "most": [5], "two": 2}
-    model = make_model(nodes, feeds, constants)
-    with pytest.raises(DataDependentError) as caught:
-        run_strop(model, feeds)
-    assert "--outputs boxes --outputs scores" in str(caught.value)
-    cut = ast.literal_eval(str(caught.value).rpartition("outputs=")[2])
-    assert [value.shape for value in read_model(model, Binding(outputs=cut)).outputs.values()] == [
-        (1, 16, 4),
-        (1, 2, 16),
-    ]

@@ -14,6 +14,7 @@ from strop.ir.sizes import Dim, is_open
 from strop.ir.tensor import Tensor, placeholder
 from strop.ops.base import require
 from strop.ops.procedure import Procedure
+from strop.ops.sorting import key_type, sort_key
 
 _MANTISSA_BITS = 23  # of float32
 _EXPONENT_BIAS = 127
@@ -51,11 +52,11 @@ class TopIndices(Procedure):
         (x,) = inputs
         axis = self.axis
         count = self.count
-        heap = _Heap(k, count, _key_type(x.start.dtype))
+        heap = _Heap(k, count, key_type(x.start.dtype))
         for line in k.parallel(*x.shape[:axis], *x.shape[axis + 1 :]):
 
             def entry(position: Expr) -> _Entry:
-                key = _key(x.at(*line[:axis], position, *line[axis:]).load())
+                key = sort_key(x.at(*line[:axis], position, *line[axis:]).load())
                 return _Entry(k.let(key if self.largest else ~key), cast(position, INT64))
 
             for number in k.loop(count):
@@ -68,18 +69,6 @@ class TopIndices(Procedure):
                 last = count - 1 - number
                 k.store(output.at(*line[:axis], last, *line[axis:]), heap.positions.load())
                 heap.sink(heap.read(last), 0, last)
-
-
-def _key_type(dtype: DType) -> DType:
-    return DType.integer(dtype.bits) if dtype.is_float else dtype
-
-
-def _key(value: Expr) -> Expr:
-    """Return an integer that sorts as the value does. NaN sorts last, and the two zeros are equal."""
-    if not value.dtype.is_float:
-        return value
-    bits = bitcast(value, _key_type(value.dtype))
-    return where(equal(value, value), where(bits < 0, bits.dtype.min - bits, bits), bits.dtype.max)
 
 
 def _heap_depth(capacity: Dim) -> Index:
@@ -102,10 +91,10 @@ class _Entry:
 class _Heap:
     """The best entries so far, with the worst of them at the root."""
 
-    def __init__(self, k: KernelBuilder, capacity: Dim, key_type: str) -> None:
+    def __init__(self, k: KernelBuilder, capacity: Dim, dtype: DType) -> None:
         self.k = k
         self.depth = _heap_depth(capacity)
-        self.keys = k.scratch("keys", capacity, "private", key_type)
+        self.keys = k.scratch("keys", capacity, "private", dtype)
         self.positions = k.scratch("positions", capacity, "private", INT64)
 
     def read(self, slot: Expr) -> _Entry:

@@ -1,21 +1,14 @@
-"""Operators that select by value. Except for TopK, data decides their shapes, so it must be constant."""
+"""Operators that select by value."""
 
-import numpy as np
-
-from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.refusals import DataDependentError
 from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axis, require_dtype
-from strop.graph.graph import Node, Value
-from strop.ir.dtypes import INT64
-from strop.ir.loops import Array
-from strop.ops import Expand, Gather
+from strop.graph.composites.selection import compress, non_zero, suppress_non_maxima, unique
+from strop.graph.graph import Value
+from strop.ir.dtypes import FLOAT32, INT64
 from strop.ops.base import require
 from strop.ops.indexing import GatherElements
 from strop.ops.top_k import TopIndices
-
-_OF_CONSTANTS = "of constants only"
 
 
 @converts("TopK", limit="K from constants and sizes")
@@ -29,30 +22,9 @@ def convert_top_k(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     return [g.emit(GatherElements(axis), x, indices), indices]
 
 
-def _deciding(g: GraphBuilder, node: OnnxNode, position: int, default: float | None = None) -> Array:
-    if default is not None and node.optional(position) is None:
-        return np.array(default)
-    value = node.input(position)
-    contents = g.contents(value)
-    if contents is not None:
-        return contents
-    if g.source(value) is None:
-        raise OpenSizeError("the shape of its output depends on elements that are computed from open sizes")
-    raise DataDependentError(
-        "the shape of its output depends on run-time data, and Strop needs it to follow from the inputs' shapes"
-    )
-
-
-def _positions(g: GraphBuilder, array: Array) -> Value:
-    return g.constant(np.ascontiguousarray(array, INT64))
-
-
-@converts("NonZero", limit=_OF_CONSTANTS)
+@converts("NonZero")
 def convert_non_zero(g: GraphBuilder, node: OnnxNode) -> Value:
-    x = node.input()
-    if isinstance(x, Node) and isinstance(x.op, Expand) and len(x.shape) == 1 and g.is_all_true(x.inputs[0]):
-        return g.reshape(g.positions(x.shape[0]), (1, *x.shape))  # how older exporters write `arange(n)`
-    return _positions(g, np.argwhere(_deciding(g, node, 0)).T)
+    return non_zero(g, node.input())
 
 
 def _along_axis(g: GraphBuilder, node: OnnxNode) -> tuple[Value, int]:
@@ -63,52 +35,27 @@ def _along_axis(g: GraphBuilder, node: OnnxNode) -> tuple[Value, int]:
     return g.reshape(x, (x.type.size,)), 0
 
 
-@converts("Compress", limit="constant condition")
+@converts("Compress")
 def convert_compress(g: GraphBuilder, node: OnnxNode) -> Value:
     x, axis = _along_axis(g, node)
-    kept = np.flatnonzero(_deciding(g, node, 1))
-    require(int(kept.max(initial=-1)) < x.shape[axis], f"the condition is true beyond the end of {x.type}")
-    return g.emit(Gather(axis), x, _positions(g, kept))
+    return compress(g, x, node.input(1), axis)
 
 
-@converts("Unique", limit=_OF_CONSTANTS)
+@converts("Unique")
 def convert_unique(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     x, axis = _along_axis(g, node)
-    contents = _deciding(g, node, 0).reshape(x.shape)
-    _, firsts, inverse, counts = np.unique(contents, True, True, True, axis if len(x.shape) > 1 else None)
-    order = np.arange(len(firsts)) if node.flag("sorted", True) else np.argsort(firsts)
-    tables = [_positions(g, table) for table in (firsts[order], np.argsort(order)[inverse.ravel()], counts[order])]
-    return [g.emit(Gather(axis), x, tables[0]), *tables]
+    return list(unique(g, x, axis, node.flag("sorted", True)))
 
 
-@converts("NonMaxSuppression", limit=_OF_CONSTANTS)
+def _one_number(g: GraphBuilder, node: OnnxNode, position: int) -> Value | None:
+    given = node.optional(position)
+    return None if given is None else g.reshape(given, ())
+
+
+@converts("NonMaxSuppression")
 def convert_non_max_suppression(g: GraphBuilder, node: OnnxNode) -> Value:
-    boxes = _deciding(g, node, 0)
-    scores = _deciding(g, node, 1)
-    most, overlap, least = (_deciding(g, node, *which).item() for which in ((2, 0), (3, 0), (4, -np.inf)))
-    fits = scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4)
-    require(fits, f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}")
-    a = boxes[..., :2]
-    b = boxes[..., 2:]
-    if node.flag("center_point_box"):
-        a, b = a - b / 2, a + b / 2
-    lows = np.minimum(a, b)
-    highs = np.maximum(a, b)
-    selected = []
-    for image, category in np.ndindex(scores.shape[:2]):
-        low = lows[image]
-        high = highs[image]
-        score = scores[image, category]
-        areas = (high - low).prod(1)
-        waiting = np.argsort(-score, kind="stable")
-        waiting = waiting[score[waiting] > least]
-        for _ in range(most):
-            if not waiting.size:
-                break
-            best = waiting[0]
-            waiting = waiting[1:]
-            selected.append((image, category, best))
-            shared = (np.minimum(high[best], high[waiting]) - np.maximum(low[best], low[waiting])).clip(0).prod(1)
-            with np.errstate(all="ignore"):
-                waiting = waiting[~(shared / (areas[best] + areas[waiting] - shared) > overlap)]
-    return _positions(g, np.reshape(selected, (-1, 3)))
+    most = _one_number(g, node, 2) or g.scalar(0, INT64)
+    overlap = _one_number(g, node, 3) or g.scalar(0, FLOAT32)
+    threshold = _one_number(g, node, 4)
+    centered = node.flag("center_point_box")
+    return suppress_non_maxima(g, node.input(0), node.input(1), most, overlap, threshold, centered)
