@@ -31,7 +31,8 @@ def profile(
         print_json(result)
         return
     rows: list[tuple[object, ...]] = []
-    for kernel in result.kernels:
+    visited = [kernel for kernel in result.kernels if kernel.calls]
+    for kernel in visited:
         distance = f"{kernel.seconds / kernel.limit_s:.1f}x {kernel.bound}" if kernel.limit_s else ""
         tuned = "-"
         if kernel.tunable:
@@ -43,13 +44,16 @@ def profile(
         rows.append((kernel.name, kernel.task, milliseconds(kernel.seconds), share, rate, distance, tuned))
         details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
         if kernel.calls != 1:
-            details.insert(0, f"runs {kernel.calls:,.3g} times a request" if kernel.calls else "did not run")
+            details.insert(0, f"runs {kernel.calls:,.3g} times a request")
         if verbose:
             details += [kernel.description, kernel.schedule]
         rows += [(f"  {line}",) for line in details]
     print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
+    if len(visited) < len(result.kernels):
+        left_out = counted(len(result.kernels) - len(visited), "more kernel")
+        say(f"No request reached {left_out}, in branches and loops. --inputs FOLDER gives requests of your own.")
     if result.requests:
         times = [request.seconds for request in result.requests]
         span = f"{milliseconds(min(times))} to {milliseconds(max(times))} ms"
