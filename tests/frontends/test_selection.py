@@ -1,6 +1,7 @@
 """Selections whose size data decides, against ONNX Runtime. Each model is compiled once, with open sizes."""
 
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -110,3 +111,20 @@ def test_an_overlap_that_is_no_share_is_an_error_that_leaves_the_model_usable(ov
     with pytest.raises(strop.StropError, match=r"node 'n' \(NonMaxSuppression\).*between 0 and 1"):
         suppression()[1].run(None, dict(zip("abcde", arrays)) | {"d": np.array(overlap, "f")})
     assert_agrees(suppression(), *arrays)
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 1), ("int64", 0), ("uint8", 1)])
+def test_top_k_of_many(dtype, largest):
+    model = make_model(
+        [helper.make_node("TopK", ["a", "k"], ["y", "at"], axis=0, largest=largest)],
+        {"a": np.zeros((1, 2), dtype)},
+        {"k": [70]},
+        outputs=("y", "at"),
+    )
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    compiled = strop.compile(model, threads=2)
+    random = np.random.default_rng(0)
+    for length, spread in product([70, 71, 150, 5000], [0, 3, 100, 1e15]):
+        x = (random.standard_normal((length, 2)) * spread).astype("int64").astype(dtype)
+        order = np.argsort(-x.astype(float) if largest else x, 0, kind="stable")[:70]
+        assert_same(compiled.run(None, {"a": x}), [np.take_along_axis(x, order, 0), order])

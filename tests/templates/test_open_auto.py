@@ -24,9 +24,12 @@ from strop.ir.sketch import sketch
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType, compute, reduce, scan
 from strop.ops.determinant import Determinant
+from strop.ops.non_zero import TrueIndices
 from strop.ops.recurrent import Lstm
 from strop.ops.resize import Repeat
 from strop.ops.scatter import Scatter
+from strop.ops.sorting import SortRows
+from strop.ops.suppression import KeptBoxes
 from strop.ops.top_k import TopIndices
 from strop.templates import Workload
 from strop.templates.auto import Auto
@@ -200,6 +203,22 @@ def test_any_schedule_is_right_at_every_size(kind, seed):
     assert schedule.expected_cycles(workload) > 0
     assert sketch(schedule.lower(variant, target)).startswith("parallel for")
     _check(variant, schedule, target, requests)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda _: (TrueIndices((A, B), C), [TensorType((A * B,), "bool")]),
+        lambda _: (SortRows(), [TensorType((A, B), "int8")]),
+        lambda _: (KeptBoxes(C), [(2, A, 4), (2, least(B, 3), A), TensorType((), "int64"), (), ()]),
+        lambda _: (TopIndices(0, C), [(A, B)]),
+    ],
+    ids=["true_indices", "sort_rows", "kept_boxes", "top_indices"],
+)
+def test_a_selection_defines_all_of_its_output_for_any_input(kind):
+    variant, requests = _open_variant(Random("selection"), kind)
+    target = RUNNABLE[-1]
+    _check(variant, default_schedule(Workload(variant, target, expected=((requests[0], 1.0),))), target, requests)
 
 
 @pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{target.name}-{target.lanes}")

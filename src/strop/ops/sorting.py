@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import BOOL, INDEX, INT64, UINT8, DType
-from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, maximum, where
+from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, maximum, where
 from strop.ir.loops import Array, Pointer, View
 from strop.ir.sizes import Dim
 from strop.ir.tensor import Indices, Tensor, compute, placeholder, reduce
@@ -46,18 +46,23 @@ class Sorter:
         self._positions = k.scratch("positions", 2 * capacity, "private", INDEX)
         self._places = k.scratch("places", _DIGITS, "private", INDEX)
         self._half = k.register(constant(0), "half")  # where the entries are
+        self.count = k.register(constant(0), "count")
 
-    def put(self, slot: Expr, key: Expr, position: Expr) -> None:
+    def append(self, key: Expr, position: Expr) -> None:
+        self._k.store(self._positions + self._half + self.count, position)
+        self.set_key(self.count, key)
+        self._k.assign(self.count, self.count + 1)
+
+    def set_key(self, slot: Expr, key: Expr) -> None:
         self._k.store(self._keys + self._half + slot, key)
-        self._k.store(self._positions + self._half + slot, position)
 
     def position(self, slot: Expr) -> Expr:
         return self._k.let((self._positions + self._half + slot).load(), "position")
 
-    def sort(self, count: Index) -> None:
-        """Sort the first `count` entries. Those with equal keys keep their order."""
+    def sort(self) -> None:
+        """Entries with equal keys keep their order."""
         k = self._k
-        count = k.let(constant(count), "count")
+        count = k.let(self.count, "count")
         with k.when(count <= _FEW):
             self._sort_by_pairs(count)
         with k.when(count > _FEW):
@@ -146,12 +151,12 @@ class SortRows(Procedure):
             dtype = key_type(x.start.dtype)
             sorter = Sorter(k, rows, dtype)
             for row in k.loop(rows):
-                sorter.put(row, constant(0, dtype), row)
+                sorter.append(constant(0, dtype), row)
             for number in k.loop(columns):
                 for slot in k.loop(rows):
                     row = sorter.position(slot)
-                    sorter.put(slot, sort_key(x.at(row, columns - 1 - number).load()), row)
-                sorter.sort(rows)
+                    sorter.set_key(slot, sort_key(x.at(row, columns - 1 - number).load()))
+                sorter.sort()
             for slot in k.loop(rows):
                 k.store(output.at(slot), cast(sorter.position(slot), INT64))
 

@@ -86,15 +86,13 @@ class KeptBoxes(Procedure):
                 return score(position, lanes) > threshold[0].at().load()
 
             sorter = Sorter(k, count, key_type(FLOAT32))
-            candidates = k.register(constant(0), "candidates")
             for position in true_positions(k, is_candidate, 0, count) if threshold else k.loop(count):
-                sorter.put(candidates, ~sort_key(score(position)), position)
-                k.assign(candidates, candidates + 1)
-            sorter.sort(candidates)
+                sorter.append(~sort_key(score(position)), position)
+            sorter.sort()
 
             room = k.let(minimum(most.at().load(), constant(self.capacity, INT64)))
             kept = _KeptList(k, self.capacity, k.let(overlap.at().load()))
-            for rank in k.loop(k.let(candidates)):
+            for rank in k.loop(k.let(sorter.count)):
                 with k.when(cast(kept.count, INT64) < room):
                     position = sorter.position(rank)
                     box = self._box(k, [boxes.at(image, position, side).load() for side in range(4)])
