@@ -10,6 +10,7 @@ from strop.errors import (
     NotTunedError,
     PluginError,
     ShapeError,
+    StoppedError,
     StropError,
     UnsupportedError,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "Progress",
     "Report",
     "ShapeError",
+    "StoppedError",
     "StoredPlan",
     "StropError",
     "TaskInfo",

@@ -106,6 +106,10 @@ class DatabaseError(StropError):
     """The tuning database cannot be read or written."""
 
 
+class StoppedError(StropError):
+    """A run was ended by the `terminate` of its options. The model can run again."""
+
+
 class NotTunedError(StropError):
     """A strict compilation met a task with no verified trial on this device."""
 

@@ -39,7 +39,6 @@ def case(message, op, *operands, **settings):
         case("training_mode=1", "BatchNormalization", *NORM, training_mode=1),
         case("is_test=0", "BatchNormalization", *NORM, opset=6),
         case("running statistics", "BatchNormalization", *NORM, outputs=("y", "mean"), opset=9),
-        case("inference mode", "Dropout", X, 0.5, True),
         case("alpha=0.5 on int32", "Gemm", *[floats(2, 2).astype("int32")] * 2, alpha=0.5),
         case("'value_string'", "Constant", value_string="text"),
     ],

@@ -48,7 +48,8 @@ class OpenModel(Model):
         self._open_names = [entry.name for entry in self._declared if entry.is_open]
         self._signature = signature_of(self._loaded, options.binding, [entry.name for entry in self._declared])
         self._weights = SharedWeights()
-        self._workspaces = back_end_of(options.target).new_workspaces()
+        self._back_end = back_end_of(options.target)
+        self._workspaces = self._back_end.new_workspaces()
         # A model lives for as long as `_find_model` keeps it in its cache. A look-up that fails evicts nothing.
         self._by_shapes: WeakValueDictionary[tuple[Shape, ...], Model] = WeakValueDictionary()
         self._find_model = lru_cache(max_shapes)(self._by_shapes.__getitem__)
@@ -93,7 +94,7 @@ class OpenModel(Model):
             model: Model | None = self._find_model(key)
         except (AttributeError, LookupError, TypeError):
             model = None  # compiled outside this handler, so that its errors stand alone
-        return (model or self._model_for(feeds)).run(output_names, feeds)
+        return (model or self._model_for(feeds)).run(output_names, feeds, run_options)
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
         check_names(feeds, {x.name: f"{x.dtype}{shape_text(x.shape, ',')}" for x in self.get_inputs()}, self._signature)

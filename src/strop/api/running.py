@@ -47,6 +47,7 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
 
     inputs: a dict of arrays or an .npz file. With a list of dicts or a folder, each request gives such a result.
     device: where to run it, such as "ssh://user@host"; by default here.
+    seed: of the noise, and of the random numbers that the model draws.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     samples = options.hints.samples
@@ -59,6 +60,7 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
         if place.worker:
             results = on_device(place.worker, run_program, compiled._program, compiled.threads, list(requests))
         else:
+            compiled.seed(seed % 2**64)
             results = []
             for number, feeds in enumerate(requests):
                 with samples[number].named_in_errors() if samples else nullcontext():

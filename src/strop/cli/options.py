@@ -55,7 +55,7 @@ RecordsOf = Annotated[
     Option("--records-of", metavar="TEXT", help="Build for the device in the records whose description has this text."),
 ]
 Space = Annotated[str, Option("--space", help="default, or wide: more knob values, and automatic schedules.")]
-Seed = Annotated[int, Option("--seed", min=0, help="For the search and for generated inputs, if any.")]
+Seed = Annotated[int, Option("--seed", min=0, help="For the search, generated inputs and random operators.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more, and print errors in full.", callback=_note_verbose)]
 

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from strop.codegen.guarded import Guarded
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
-from strop.errors import InputError, StropError
+from strop.errors import InputError, StoppedError, StropError
 from strop.graph.courses import Course
 from strop.ir.loops import Array, LoopKernel
 from strop.targets import Device, Target
@@ -33,11 +33,19 @@ class DriverError(StropError):
     """A device's driver ran out of memory, or lost the device. This process may not be able to use it again."""
 
 
+def raise_if_terminated(run_options: object) -> None:
+    if getattr(run_options, "terminate", False):
+        raise StoppedError("the run was stopped, since `terminate` is set in its options. Clear that to run again.")
+
+
 class LoadedProgram(Protocol):
     """A program that is ready to run. Several threads may use it at once."""
 
-    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True) -> list[Array]:
-        """Return all the outputs. If `is_checked`, an index that is out of range raises `InputError`."""
+    def run(self, feeds: Mapping[str, ArrayLike], run_options: object = None, is_checked: bool = True) -> list[Array]:
+        """Return all the outputs. If `is_checked`, an index that is out of range raises `InputError`.
+
+        It calls `raise_if_terminated` first, and again from time to time if it can stop a run that has started.
+        """
 
     def time_kernels(self, feeds: Mapping[str, ArrayLike]) -> Array:
         """Run once, and return the seconds that each kernel took."""
@@ -208,6 +216,12 @@ class BackEnd(ABC):
     @abstractmethod
     def load(self, program: Program, threads: int, workspaces: Any) -> LoadedProgram:
         """Load a program. One that was compiled for another machine raises `InputError` only when it is run."""
+
+    def restart_draws(self, workspaces: Any, seed: int | None, is_repeated: bool = False) -> None:  # noqa: B027
+        """Restart the random numbers of the programs that share these workspaces, if its programs can draw any.
+
+        If `is_repeated`, every run draws those of the first.
+        """
 
     # Measuring
 

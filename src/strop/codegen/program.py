@@ -94,6 +94,7 @@ class Manifest(Struct, frozen=True):
     sizes: OpenSizes = OpenSizes()
     expected: tuple[SymbolValues, ...] = ()  # the sizes of some requests that it was compiled for
     segments: int = 1
+    is_random: bool = False  # whether it draws random numbers
 
     @property
     def is_open(self) -> bool:

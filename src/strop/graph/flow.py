@@ -77,6 +77,13 @@ class ReadStep(Struct, frozen=True):
     dtype: DType
 
 
+class DrawStep(Struct, frozen=True):
+    """The fields are those of `ops.control.Draw`."""
+
+    symbols: tuple[int, ...]
+    seed: int | None
+
+
 class BranchStep(Struct, frozen=True):
     condition: Dim
     bodies: tuple["Flow", "Flow"]
@@ -98,7 +105,7 @@ class LoopStep(Struct, frozen=True):
     checks: range  # the numbers of those in the body. The loop ends as soon as one fails
 
 
-Step: TypeAlias = Segment | ReadStep | BranchStep | LoopStep
+Step: TypeAlias = Segment | ReadStep | DrawStep | BranchStep | LoopStep
 Flow: TypeAlias = tuple[Step, ...]  # it starts and ends with a segment
 
 STRAIGHT: Flow = (Segment(0),)

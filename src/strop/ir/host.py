@@ -26,7 +26,8 @@ from strop.ir.loops import ALIGNMENT, FunctionStatement, Pointer, Statement, rou
 MAIN = "strop_main"  # its symbol
 
 # What `main` returns. FIRST_ERROR + n stands for the program's own error number n, such as an index out of range.
-# A negative status refuses the run's sizes.
+# A status below STOPPED refuses the run's sizes.
+STOPPED = -1  # the pool was asked to stop the run, and the outputs are undefined
 OK = 0
 OUT_OF_MEMORY = 1
 FIRST_ERROR = 2
@@ -57,6 +58,13 @@ class Copy(FunctionStatement, frozen=True):
     destination: Expr
     source: Expr
     nbytes: Expr
+
+
+class StopIfAsked(FunctionStatement, frozen=True):
+    """Return `STOPPED` if the pool has been asked to stop the run.
+
+    From such a request on, launches and copies do nothing. So only a loop needs this, since it might not end.
+    """
 
 
 class LaunchStage(FunctionStatement, frozen=True):
@@ -105,6 +113,9 @@ class HostBuilder(FunctionBuilder):
 
     def copy(self, destination: Expr, source: Expr, nbytes: Expr) -> None:
         self._body.append(Copy(destination, source, nbytes))
+
+    def stop_if_asked(self) -> None:
+        self._body.append(StopIfAsked())
 
     def argument_list(self, arguments: Sequence[Expr]) -> Expr:
         """Return the address of a list of these addresses and indices. The next list takes its place."""

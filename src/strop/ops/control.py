@@ -39,6 +39,16 @@ class ReadSizes(Control):
 
 
 @dataclass(frozen=True)
+class Draw(Control):
+    """Give some symbols the words of a new key for random numbers. They are no sizes."""
+
+    kind: ClassVar[str] = "draw"
+
+    symbols: tuple[int, ...]
+    seed: int | None  # the node's own, which takes the place of the model's
+
+
+@dataclass(frozen=True)
 class Result(Op):
     """One of the tensors that a branch or a loop gives. Its input is the node of that branch or loop."""
 

@@ -18,12 +18,12 @@ import msgspec
 
 from strop.codegen.program import Manifest, Program
 from strop.errors import InputError
-from strop.runtime.old_formats import OLD_VERSIONS, upgraded
+from strop.runtime.old_formats import OLD_VERSIONS, is_from_between_releases, upgraded
 from strop.system.files import PathLike, first_bytes, open_to_read, replacing
 from strop.system.memory import allocate
 
 MAGIC = b"\x89STROP\r\n"
-VERSION = 4  # it added open sizes to version 3, which is read in the same way
+VERSION = 4  # no release has written version 3
 LIBRARY_SUFFIXES = (".so", ".dylib", ".a", ".o")  # of the other files that a model compiles to
 _PREFIX = struct.Struct("<8sIIQ")
 
@@ -101,4 +101,8 @@ def read_open_program(file: BinaryIO, size: int, name: str) -> Program:
     if _checksum(version, text + b"".join(objects), weights.data) != checksum:
         raise damaged
     program = Program(header.manifest, objects, weights)
-    return upgraded(program) if version in OLD_VERSIONS else program
+    if version in OLD_VERSIONS:
+        return upgraded(program)
+    if is_from_between_releases(program):
+        raise InputError(f"{name} was written by a development version of Strop. Compile the model again.")
+    return program

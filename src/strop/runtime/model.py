@@ -1,5 +1,6 @@
 """A compiled model that is ready to run."""
 
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import shape_text
 from strop.codegen.program import DeclaredShape, Program
 from strop.errors import InputError, Listing
+from strop.ir.dtypes import UINT64
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
@@ -42,13 +44,14 @@ class Model:
 
     def __init__(self, program: Program, threads: int, workspaces: object = None) -> None:
         manifest = program.manifest
-        back_end = back_end_of(target_of(manifest))
+        self._back_end = back_end_of(target_of(manifest))
+        self._workspaces = workspaces or self._back_end.new_workspaces()
         self._program = program
         self._threads = threads
         self._inputs = dict(manifest.inputs)
         self._outputs = dict(manifest.outputs)
         self._signature = manifest.signature
-        self._loaded_program = back_end.load(program, threads, workspaces or back_end.new_workspaces())
+        self._loaded_program = self._back_end.load(program, threads, self._workspaces)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy takes what a `.strop` file would hold, and loads its own code and threads."""
@@ -70,6 +73,15 @@ class Model:
         shapes = self._program.manifest.output_shapes()
         return [_describe(name, shapes[name], self._outputs[name]) for name in self._signature.outputs or self._outputs]
 
+    def seed(self, seed: int | None) -> None:
+        """Restart the model's random numbers, so that after equal seeds the same runs draw the same ones.
+
+        seed: from 0 to 2**64 - 1. With `None` the system picks one, as it does when a model is loaded or unpickled.
+        """
+        if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed <= UINT64.max):
+            raise InputError(f"{seed!r} cannot be a seed. Give a whole number from 0 to 2**64 - 1.")
+        self._back_end.restart_draws(self._workspaces, None if seed is None else int(seed))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.strop` file, which `strop.load` reads. `strop.save_library` writes a C library."""
         refuse_to_replace(path, self._sources)
@@ -84,11 +96,12 @@ class Model:
     ) -> list[Array]:
         """Compute the named outputs, or with `None` all of them. The arrays returned are the caller's own.
 
-        run_options: accepted so that calls written for ONNX Runtime work, and ignored.
+        run_options: any object with a `terminate` attribute, such as ONNX Runtime's `RunOptions`. If that is true, or
+            another thread sets it during the run, `StoppedError` is raised.
         """
         if not output_names:
             if not self._signature.outputs:
-                return self._loaded_program.run(input_feed)
+                return self._loaded_program.run(input_feed, run_options)
             output_names = self._signature.outputs
         if isinstance(output_names, str):
             raise InputError(f"output names must be a list. Pass [{output_names!r}], or None for all outputs.")
@@ -96,7 +109,7 @@ class Model:
             if name not in self._outputs:
                 known = Listing(f"{x.name!r} ({x.dtype}{shape_text(x.shape, ',')})" for x in self.get_outputs())
                 raise InputError(f"the model has no output {name!r}. Choose from {known}.").quoting(known)
-        outputs = dict(zip(self._outputs, self._loaded_program.run(input_feed)))
+        outputs = dict(zip(self._outputs, self._loaded_program.run(input_feed, run_options)))
         if len(set(output_names)) < len(output_names):  # writing to one must not change its twin
             return [outputs[name].copy() for name in output_names]
         return [outputs[name] for name in output_names]
@@ -119,6 +132,11 @@ def load(path: PathLike, *, threads: int | None = None, target: str | None = Non
     program = read_program(path)
     program = back_end_of(target_of(program.manifest)).place(program, target)
     return Model(program, checked_threads(threads, min(program.manifest.threads, default_threads())))
+
+
+def repeat_draws(model: Model) -> None:
+    """Have every run draw the same random numbers, which any other program of the same graph then draws too."""
+    model._back_end.restart_draws(model._workspaces, 0, is_repeated=True)
 
 
 def time_kernels(model: Model, feeds: Mapping[str, ArrayLike]) -> Array:

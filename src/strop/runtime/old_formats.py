@@ -12,6 +12,12 @@ from strop.codegen.program import Program
 
 OLD_VERSIONS = (1, 2)
 _OLD_POOL_SYMBOL = b"strop_pool_start"
+_STOPPABLE_POOL_SYMBOL = b"strop_pool_watch"
+
+
+def is_from_between_releases(program: Program) -> bool:
+    """Whether it has a host function that cannot be stopped, which no release has written."""
+    return program.manifest.gpu is None and not any(_STOPPABLE_POOL_SYMBOL in code for code in program.objects[:1])
 
 
 def upgraded(program: Program) -> Program:

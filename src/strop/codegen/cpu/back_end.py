@@ -120,6 +120,9 @@ class CpuBackEnd(BackEnd):
     def load(self, program: Program, threads: int, workspaces: Workspaces) -> NativeProgram:
         return NativeProgram(program, self.target, threads, workspaces)
 
+    def restart_draws(self, workspaces: Workspaces, seed: int | None, is_repeated: bool = False) -> None:
+        workspaces.draws.restart(seed, is_repeated)
+
     @cached_property
     def runner(self) -> CpuRunner:
         return CpuRunner(self.target)

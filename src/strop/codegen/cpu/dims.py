@@ -16,10 +16,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from strop.codegen.program import Manifest
-from strop.errors import Listing, ShapeError
+from strop.errors import InputError, Listing, ShapeError
 from strop.graph.courses import Course
 from strop.graph.open_sizes import OpenSizes, Requirement
+from strop.ir.dtypes import INDEX
 from strop.ir.sizes import Dim, symbols_in, value_of
 from strop.ir.tensor import TensorType
 
@@ -34,10 +37,10 @@ FIRST_SIZE = 5
 NOT_YET_KNOWN = -1  # each size of a late output, until the run ends
 
 # Why `main` refuses sizes
-WRONG_SHAPE = -1  # an axis that is fixed has another size, or an open one is negative
-TOO_LARGE = -2  # beyond what the arithmetic on sizes can hold; or negative, if data has decided it
-OVER_LIMIT = -3  # NEEDED_BYTES exceeds ALLOWED_BYTES
-FIRST_UNMET = -4  # FIRST_UNMET - n stands for requirement n. The `later` ones are numbered after the others
+WRONG_SHAPE = -2  # an axis that is fixed has another size, or an open one is negative
+TOO_LARGE = -3  # beyond what the arithmetic on sizes can hold; or negative, if data has decided it
+OVER_LIMIT = -4  # NEEDED_BYTES exceeds ALLOWED_BYTES
+FIRST_UNMET = -5  # FIRST_UNMET - n stands for requirement n. The `later` ones are numbered after the others
 
 BYTES_CEILING = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
 
@@ -49,18 +52,22 @@ def shape_slices(tensors: Iterable[TensorType]) -> list[slice]:
 
 
 class Layout(NamedTuple):
-    """Where the words after the outputs' shapes start. The caller sets the first kind, and `main` the others."""
+    """Where the words after the outputs' shapes start. The caller sets the first three, and `main` the others."""
 
     capacities: int  # for each output, if it is late: the bytes of the buffer that is offered
+    seed: int  # one word. With the next it decides the random numbers, if `Manifest.is_random`
+    run: int  # one word: the number of runs since the seed was chosen
     decided: int  # for each decided symbol, its last value
     latest: int  # one word: 1 + the number of the symbol that was decided last, or 0
     visits: int  # for each segment that has kernels, how often it ran
+    checks: int  # a byte for each check, which is not 0 if it has failed. That is the likely cause of a refusal
     length: int  # of all `dims`
 
 
 def layout_of(manifest: Manifest) -> Layout:
     start = FIRST_SIZE + sum(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
-    counts = (len(manifest.outputs), len(manifest.sizes.decided), 1, manifest.segments)
+    check_words = -(-len(manifest.checks) // INDEX.bytes)
+    counts = (len(manifest.outputs), 1, 1, len(manifest.sizes.decided), 1, manifest.segments, check_words)
     return Layout(*accumulate(counts if manifest.sizes.decided else [0] * len(counts), initial=start))
 
 
@@ -115,10 +122,13 @@ def size_error(
     return ShapeError(f"a run with {inputs} would take {cause}. Give smaller inputs.").quoting(inputs)
 
 
-def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int]], words: Sequence[int]) -> ShapeError:
+def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int]], words: Sequence[int]) -> InputError:
     """As `size_error`, for a run that may have decided sizes. `words` are its `dims`."""
     sizes = manifest.sizes
     layout = layout_of(manifest)
+    checks = np.array(words[layout.checks : layout.length], np.int64).view(np.uint8)[: len(manifest.checks)]
+    if checks.any():  # the kernels went on with clamped indices, so the size that was refused means nothing
+        return InputError(f"{manifest.checks[checks.argmax()]}.")
     needed = words[NEEDED_BYTES]
     allowed = words[ALLOWED_BYTES]
     values = [*axis_values(sizes, shapes), *words[layout.decided : layout.latest]]

@@ -11,23 +11,30 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from strop.codegen.cpu import dims
+from strop.codegen.cpu.draws import Draws
+from strop.codegen.cpu.late_outputs import LateOutput
 from strop.codegen.cpu.main import code_of, pool_of, raise_for_status
 from strop.codegen.cpu.native import LoadedMain, ThreadPool
+from strop.codegen.cpu.watcher import Watcher
 from strop.codegen.feeds import checked_array, checked_feeds, checked_open_array, contiguous, open_feeds
+from strop.codegen.interface import raise_if_terminated
 from strop.codegen.program import Program
-from strop.errors import InputError, ShapeError
+from strop.errors import InputError
 from strop.graph import limits
 from strop.graph.courses import Course
-from strop.ir.host import OUT_OF_MEMORY
+from strop.ir.host import OK, OUT_OF_MEMORY, STOPPED
 from strop.ir.loops import Array
 from strop.ir.sizes import maybe, value_of
-from strop.ir.tensor import TensorType
+from strop.ir.tensor import Shape, TensorType
 from strop.system.forking import call_in_forked_child
 from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address
 from strop.targets import Target, can_run
 
 # The quickest way to an array's address. It raises TypeError unless the array is contiguous and writable.
 _borrow: Any = (ctypes.c_char * 0).from_buffer
+_shape_of: Any = vars(np.ndarray)["shape"].__get__  # raises TypeError for anything but an array
+_address_of = ctypes.addressof
+_MEMORY_STATUSES = frozenset({STOPPED, OUT_OF_MEMORY, dims.OVER_LIMIT})  # of runs that may have grown without end
 _KEPT_BYTES = 1 << 20  # gets a huge page, so that small sizes cause no page faults after the first run
 
 
@@ -43,9 +50,15 @@ class _Workspace:
     def __init__(self, pool: ThreadPool) -> None:
         self.pool = pool
         self.pool_address = ctypes.c_void_p(pool.address)  # ctypes passes this sooner than an int
+        self.watcher = Watcher()
+        pool.watch(self.watcher.hook)
         self.buffers: Any = None
         self.dims: Any = None  # if the program has open sizes
         self.copied_from: object = None  # the first buffers of the program that last ran here
+        self.input_shapes: list[Shape] | None = None  # that the dims hold, and that `main` has accepted
+        self.output_slots: list[Any] = []  # of the outputs that are not late, with their shapes for those inputs
+        self.late_outputs: list[tuple[int, LateOutput]] = []  # each with its place among the outputs
+        self.awaiting_offers: list[LateOutput] = []
 
 
 class Workspaces:
@@ -54,19 +67,21 @@ class Workspaces:
     def __init__(self) -> None:
         self.idle: list[_Workspace] = []
         self.outputs: dict[str, RecycledArrays] = defaultdict(RecycledArrays)
+        self.draws = Draws()
         _all.add(self)
 
 
 _all: weakref.WeakSet[Workspaces] = weakref.WeakSet()
 
 
-def _forget_threads() -> None:
+def _part_from_parent() -> None:
     """Threads do not survive a fork, so a child starts new pools."""
     for workspaces in _all:
         workspaces.idle.clear()
+        workspaces.draws.part_from_parent()
 
 
-call_in_forked_child(_forget_threads)
+call_in_forked_child(_part_from_parent)
 
 
 class NativeProgram:
@@ -81,6 +96,8 @@ class NativeProgram:
         self._inputs = dict(manifest.inputs)
         self._signature = manifest.signature
         self._is_open = manifest.is_open
+        self._is_random = manifest.is_random
+        self._layout = dims.layout_of(manifest)
         self._declared = manifest.input_shapes()
 
         # A slot is a buffer's number, its name, its shape and its dtype. Open shapes lie in a slice of the dims.
@@ -135,10 +152,18 @@ class NativeProgram:
         workspace.copied_from = None  # in case Ctrl-C comes before the last line
         workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
         workspace.dims = None
+        workspace.input_shapes = None
+        workspace.output_slots = self._output_slots
         if self._is_open:
-            workspace.dims = (ctypes.c_int64 * dims.dims_length(self._program.manifest))()
+            workspace.dims = (ctypes.c_int64 * self._layout.length)()
             workspace.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES - self._program.weights.size
             workspace.dims[dims.KEPT_BYTES] = _KEPT_BYTES
+        workspace.late_outputs = []
+        for position, (number, empty, shape_words, dtype) in self._late_slots:
+            capacity_word = self._layout.capacities + position
+            late = LateOutput(workspace.buffers, number, workspace.dims, capacity_word, shape_words, dtype, empty)
+            workspace.late_outputs.append((position, late))
+        workspace.awaiting_offers = [late for _, late in workspace.late_outputs]
         workspace.copied_from = self._first_buffers
 
     def _checked(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -147,84 +172,126 @@ class NativeProgram:
             return open_feeds(feeds, self._program.manifest)
         return dict(zip(self._inputs, checked_feeds(feeds, self._inputs, self._signature)))
 
-    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True, times: Array | None = None) -> list[Array]:
+    def run(
+        self,
+        feeds: Mapping[str, ArrayLike],
+        run_options: object = None,
+        is_checked: bool = True,
+        times: Array | None = None,
+    ) -> list[Array]:
         """`times` gets the nanoseconds of each kernel."""
         main = self._main or self._loaded()
         idle = self._workspaces.idle
         held: dict[str, Any]  # until the run ends, whatever happens to the caller's dict
         held = feeds.copy() if type(feeds) is dict and len(feeds) == len(self._input_slots) else self._checked(feeds)
+        if run_options is not None:
+            raise_if_terminated(run_options)
         try:
             workspace = idle.pop()
         except IndexError:
             workspace = self._new_workspace()
+        status = OK
         try:
             if workspace.copied_from is not self._first_buffers:
                 self._furnish(workspace)
             buffers = workspace.buffers
             sizes = workspace.dims
             if sizes is not None:
-                self._check_sizes(main, workspace, held)
+                self._set_up_run(main, workspace, held)
 
             for number, name, shape, dtype in self._input_slots:
                 array: Any = held.get(name)
-                if type(array) is np.ndarray and array.dtype is dtype and (array.shape == shape or sizes is not None):
+                if type(array) is np.ndarray and array.dtype is dtype and (sizes is not None or array.shape == shape):
                     try:
-                        buffers[number] = start = ctypes.addressof(_borrow(array))
+                        buffers[number] = start = _address_of(_borrow(array))
                         if not start % dtype.itemsize:
                             continue
                     except TypeError:
                         pass
-                elif array is None:
-                    self._checked(held)  # raises, and names what is missing
-                array = checked_array(name, array, self._inputs[name]) if sizes is None else contiguous(array)
-                held[name] = array
+                held[name] = array = self._as_kernels_read(name, held)
                 buffers[number] = address(array)
 
             outputs = []
-            for number, empty, shape, dtype in self._output_slots:
-                array = empty(shape if sizes is None else sizes[shape], dtype)
+            for number, empty, shape, dtype in workspace.output_slots:
+                array = empty(shape, dtype)
                 outputs.append(array)
-                buffers[number] = ctypes.addressof(_borrow(array))
+                buffers[number] = _address_of(_borrow(array))
 
+            workspace.watcher.run_options = run_options
             if times is None:
                 status = main.call(workspace.pool_address, buffers, sizes)
             else:
                 with workspace.pool.timing(times.size) as nanoseconds:
                     status = main.call(workspace.pool_address, buffers, sizes)
                 times[:] = nanoseconds
-            if status < 0:
-                raise self._size_error(status, workspace, held)
             if status:
-                raise_for_status(status, self._program.manifest, is_checked)
-            for position, (number, empty, shape, dtype) in self._late_slots:
-                array = empty(sizes[shape], dtype)
-                ctypes.memmove(address(array), buffers[number], array.nbytes)
-                outputs.insert(position, array)
-        except MemoryError:
-            if workspace.dims is None:
-                raise
-            raise self._size_error(OUT_OF_MEMORY, workspace, held) from None
+                self._raise_for_status(status, workspace, held, is_checked)
+            for position, late in workspace.late_outputs:
+                outputs.insert(position, late.take(workspace.awaiting_offers))
+        except BaseException as error:
+            workspace.copied_from = None  # its buffers may be in any state
+            if isinstance(error, MemoryError) and workspace.dims is not None and workspace.watcher.error is None:
+                raise self._size_error(OUT_OF_MEMORY, workspace, held) from None
+            raise
         finally:
-            idle.append(workspace)
+            if workspace.watcher.error is None and status not in _MEMORY_STATUSES:
+                idle.append(workspace)
+            else:
+                workspace.pool.close()  # it may hold a large part of all memory
         return outputs
+
+    def _as_kernels_read(self, name: str, held: Mapping[str, Any]) -> Array:
+        if held.get(name) is None:
+            self._checked(held)  # raises, and names what is missing
+        if self._is_open:
+            return contiguous(checked_open_array(name, held[name], self._inputs[name].dtype, self._declared[name]))
+        return checked_array(name, held[name], self._inputs[name])
+
+    def _set_up_run(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
+        """Fill in the dims for a run with open sizes."""
+        try:
+            is_as_before = [*map(_shape_of, map(held.get, self._inputs))] == workspace.input_shapes
+        except TypeError:
+            is_as_before = False
+        if not is_as_before:
+            self._check_sizes(main, workspace, held)
+        while workspace.awaiting_offers:
+            workspace.awaiting_offers.pop().offer()
+        if self._is_random:
+            draws = self._workspaces.draws
+            workspace.dims[self._layout.seed] = draws.seed
+            workspace.dims[self._layout.run] = next(draws.runs)
 
     def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
         """Have `main` check the inputs' sizes and write the outputs'. Afterwards `held` has only arrays."""
         sizes = workspace.dims
+        shapes = []
         for _, name, words, dtype in self._input_slots:
             array = held.get(name)
             if type(array) is not np.ndarray or array.dtype is not dtype or array.ndim != words.stop - words.start:
                 if array is None:
                     self._checked(held)  # raises, and names what is missing
                 array = held[name] = checked_open_array(name, array, self._inputs[name].dtype, self._declared[name])
-            sizes[words] = array.shape
+            sizes[words] = shape = array.shape
+            shapes.append(shape)
         sizes[dims.ONLY_SIZES] = 1
         status = main.call(workspace.pool_address, None, sizes)
         sizes[dims.ONLY_SIZES] = 0
         if status:
             raise self._size_error(status, workspace, held)
+        workspace.output_slots = [(at, empty, sizes[words], dtype) for at, empty, words, dtype in self._output_slots]
+        workspace.input_shapes = shapes
 
-    def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> ShapeError:
+    def _raise_for_status(
+        self, status: int, workspace: _Workspace, held: Mapping[str, Array], is_checked: bool
+    ) -> None:
+        if status == STOPPED:
+            raise workspace.watcher.error or KeyboardInterrupt  # a second signal may have cut the watcher short
+        if status < 0:
+            raise self._size_error(status, workspace, held)
+        raise_for_status(status, self._program.manifest, is_checked)
+
+    def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> InputError:
         shapes = {name: array.shape for name, array in self._checked(held).items()}  # which refuses a wrong shape
         return dims.run_error(status, self._program.manifest, shapes, workspace.dims)
 

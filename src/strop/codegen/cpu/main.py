@@ -20,12 +20,14 @@ from strop.codegen.cpu.segments import SegmentWriter
 from strop.codegen.cpu.sizes import SizeWriter
 from strop.codegen.program import KernelCall, Manifest, Program
 from strop.errors import InputError
-from strop.graph.flow import BranchStep, Flow, LoopStep, ReadStep, Segment, StackedTensor
-from strop.ir.dtypes import BOOL, INDEX, UINT8
-from strop.ir.expr import Expr, cast, constant, equal, maximum, minimum, where
+from strop.graph.flow import BranchStep, DrawStep, Flow, LoopStep, ReadStep, Segment, StackedTensor, all_steps
+from strop.ir.dtypes import BOOL, INDEX, UINT8, UINT64
+from strop.ir.expr import Expr, apply, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, moved
 from strop.ir.host import FIRST_ERROR, OUT_OF_MEMORY, HostBuilder, HostFunction
 from strop.ir.loops import Pointer
+from strop.ir.sizes import LARGEST_SYMBOL
+from strop.ops.random import hashed
 from strop.targets import Target
 
 _FIRST_STACKED_PARTS = 16  # that a stack has room for, if its loop may stop early
@@ -39,8 +41,12 @@ def with_host_function(program: Program, target: Target) -> Program:
         KernelCall(call.name, call.nodes, call.task, call.schedule, segment=call.segment)
         for call in program.manifest.calls
     )
-    manifest = msgspec.structs.replace(program.manifest, calls=calls)
+    manifest = msgspec.structs.replace(program.manifest, calls=calls, is_random=bool(_draws_of(outline.flow)))
     return replace(program, manifest=manifest, objects=(pool_object(target), main, *program.objects), host_plan=None)
+
+
+def _draws_of(flow: Flow) -> list[DrawStep]:
+    return [step for step in all_steps(flow) if isinstance(step, DrawStep)]
 
 
 def pool_of(program: Program) -> bytes:
@@ -67,6 +73,7 @@ class _MainWriter:
         self._sizes = SizeWriter(self._host)
         self._segments = SegmentWriter(self._host, self._sizes, outline)
         self._words = Pointer(self._host.dims, INDEX)
+        self._draw_counts = {step: self._host.register(constant(0), "draws") for step in _draws_of(outline.flow)}
 
     def write(self) -> HostFunction:
         host = self._host
@@ -83,13 +90,13 @@ class _MainWriter:
     def _read_axes(self, outline: OpenOutline) -> None:
         """Check the inputs' shapes and the requirements on them, and give the axes' symbols their values."""
         host = self._host
+        for word in host.loop(outline.layout.length, start=outline.layout.decided):
+            host.store(self._words + word, constant(0))
         open_words = set(outline.axis_words)
         declared = (dim for tensor in outline.inputs for dim in tensor.shape)
         for word, dim in enumerate(declared, dims.FIRST_SIZE):
             given = host.dim(word)
             host.return_if(given < 0 if word in open_words else ~equal(given, dim), dims.WRONG_SHAPE)
-        for word in outline.trace_words:
-            host.store(self._words + word, constant(0))
         for number, word in enumerate(outline.axis_words):
             self._sizes.bind(number, host.dim(word))
         for number, condition in enumerate(outline.conditions):
@@ -114,6 +121,8 @@ class _MainWriter:
                     self._segments.write(step, parity)
                 case ReadStep():
                     self._read(step)
+                case DrawStep():
+                    self._draw(step)
                 case BranchStep():
                     self._branch(step, parity)
                 case LoopStep():
@@ -124,6 +133,22 @@ class _MainWriter:
         for position, symbol in enumerate(step.symbols):
             value = cast((elements + position).load(), INDEX)
             self._decide(symbol, minimum(value, 1) if step.dtype == BOOL else value)
+
+    def _draw(self, step: DrawStep) -> None:
+        """A key is a hash of the seed, the run's number, the step's number and how often this run has taken it."""
+        host = self._host
+        assert self._outline.open_sizes
+        layout = self._outline.open_sizes.layout
+        count = self._draw_counts[step]
+        seed = host.dim(layout.seed) if step.seed is None else constant(step.seed)
+        state = cast(seed, UINT64)
+        # The first hash keeps apart the runs of two seeds that are a multiple of the generator's step apart.
+        for counter in (constant(0), host.dim(layout.run), constant(list(self._draw_counts).index(step)), count):
+            state = host.let(hashed(state, counter))
+        host.assign(count, count + 1)
+        for position, symbol in enumerate(step.symbols):
+            word = apply("and", hashed(state, constant(position)), LARGEST_SYMBOL - 1)
+            self._sizes.bind(symbol, host.let(cast(word, INDEX)))
 
     def _branch(self, step: BranchStep, parity: Expr) -> None:
         host = self._host
@@ -152,6 +177,7 @@ class _MainWriter:
 
         with host.forever(), self._sizes.scope():
             host.break_if(turn >= limit)
+            host.stop_if_asked()
             self._decide(step.turn, turn)
             for register, size in zip(sizes, step.sizes):
                 self._decide(size.symbol, register)

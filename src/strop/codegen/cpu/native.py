@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, c_int64, c_void_p
 from functools import cache
@@ -12,7 +12,14 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from strop.codegen.cpu.pool import POOL_FUNCTIONS, strop_pool_create, strop_pool_free, strop_pool_stop, strop_pool_time
+from strop.codegen.cpu.pool import (
+    POOL_FUNCTIONS,
+    strop_pool_create,
+    strop_pool_free,
+    strop_pool_stop,
+    strop_pool_time,
+    strop_pool_watch,
+)
 from strop.ir.dtypes import INDEX, POINTER, DType
 from strop.ir.functions import Routine
 from strop.ir.host import MAIN
@@ -22,6 +29,7 @@ from strop.system.memory import address
 
 _C_TYPES: dict[DType | None, Any] = {None: None, INDEX: c_int64, POINTER: c_void_p}
 _MAIN_TYPE = CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p)
+_HOOK_TYPE = CFUNCTYPE(c_int64)
 _library_numbers = itertools.count()  # llvmlite never frees a name
 _unused_trackers: list[Any] = []
 
@@ -79,6 +87,7 @@ class _PoolFunctions:
         self._code = LoadedObjects([code], [function.name for function in POOL_FUNCTIONS])
         self.create = self._bound(strop_pool_create)
         self.time = self._bound(strop_pool_time)
+        self.watch = self._bound(strop_pool_watch)
         self.stop = self._bound(strop_pool_stop)
         self.free = self._bound(strop_pool_free)
 
@@ -101,8 +110,17 @@ class ThreadPool:
         self.address: int = self._functions.create(threads)
         if not self.address:
             raise MemoryError(f"cannot allocate a pool of {threads:,} threads")
-        finalizer = weakref.finalize(self, _destroy, self._functions, self.address, os.getpid())
-        finalizer.atexit = False  # a daemon thread may still be in a run
+        self._finalizer = weakref.finalize(self, _destroy, self._functions, self.address, os.getpid())
+        self._finalizer.atexit = False  # a daemon thread may still be in a run
+
+    def close(self) -> None:
+        """End the threads and free the memory now, whoever still refers to this."""
+        self._finalizer()
+
+    def watch(self, hook: Callable[[], int]) -> None:
+        """See `strop_pool_watch`. An exception that the hook raises is lost."""
+        self._hook = _HOOK_TYPE(hook)
+        self._functions.watch(self.address, self._hook)
 
     @contextmanager
     def timing(self, kernels: int) -> Iterator[Array]:

@@ -39,11 +39,6 @@ class OpenOutline(NamedTuple):
     later: tuple[Requirement, ...]  # those of the segments. Their numbers follow
     layout: dims.Layout
 
-    @property
-    def trace_words(self) -> range:
-        """The words that tell the caller what a run has decided."""
-        return range(self.layout.decided, self.layout.length)
-
 
 class Outline(NamedTuple):
     checks: int

@@ -8,30 +8,28 @@ nobody unless it holds an item.
 A thread reads which stage to run only after it has claimed items. The caller cannot move on before those are done, so
 what the thread reads is always the stage that its items belong to.
 
+A run can be stopped: by `strop_pool_interrupt`, or by the answer of a hook. Threads look for that between pieces of
+their items, and from then on leave out all work. The hook is timed by a rough clock, which costs a few nanoseconds.
+
 Every function here is generated code, which needs only the system's C library. A pool serves one run at a time.
 """
 
+from strop.codegen.cpu.blocks import Blocks, allocate_block, free_blocks
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.cpu.systems.interface import LOCK_WORDS
 from strop.ir.dtypes import BOOL, INDEX, POINTER, UINT64
-from strop.ir.expr import FALSE, TRUE, Expr, Index, apply, cast, constant, equal, maximum, where
+from strop.ir.expr import FALSE, TRUE, Expr, Index, apply, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, Field, Structure, is_null, moved, routine
-from strop.ir.loops import Pointer
+from strop.ir.host import STOPPED
+from strop.ir.loops import Pointer, Register
 
 _SPINS_BETWEEN_CLOCKS = 256  # most waits are shorter, and never read the clock
 _SPIN_NANOSECONDS = 20_000
 _AWAKE_NANOSECONDS = 500_000  # bridges runs that come back to back, for which waking up would cost too much
-_HUGE_PAGE = 2 << 20
-_MOST_BYTES = 1 << 60  # more than any system maps, and little enough that rounding it up cannot overflow
-_MOST_BLOCKS = 1 << 32
-# A block that is replaced gets addresses for this many times its bytes, and at least for `_LEAST_ROOM`. They take
-# memory only when used.
-_GROWTH = 4
-_LEAST_ROOM = 256 << 20
-# A block is given back after this many runs in a row that each need less than half of its peak. Growing again costs
-# page faults, so it takes many. If all of them need less than an eighth, it takes fewer.
-_SMALL_RUNS = 128
-_TINY_RUNS = 32
+HOOK_NANOSECONDS = 100_000_000  # from the start of a run until the hook is first asked
+_PIECE_NANOSECONDS = 25_000_000  # a piece that takes this long grows no more
+_PIECE_GROWTH = 16  # after a piece that the rough clock has not noticed, and that so took under 16 ms on any system
+_MOST_COPIED_BYTES = 16 << 20  # between two chances to stop
 _END_SHIFT = 32
 MOST_ITEMS = (1 << _END_SHIFT) - 1  # of one stage
 
@@ -43,13 +41,14 @@ class PoolInterface(Structure):
     this layout: add fields only at its end.
     """
 
-    launch = Field(POINTER)  # these three hold the functions of the same names below
+    launch = Field(POINTER)  # these five hold the functions of the same names below
     allocate = Field(POINTER)
+    copy = Field(POINTER)
+    must_stop = Field(POINTER)
     end_run = Field(POINTER)
     threads = Field(INDEX)
     scratch = Field(POINTER, on_new_line=True)
     scratch_stride = Field(INDEX)
-    copy = Field(POINTER)  # holds the function of that name
 
 
 class _Slot(Structure):
@@ -57,19 +56,8 @@ class _Slot(Structure):
     pool = Field(POINTER, on_new_line=True)
     number = Field(INDEX)
     thread = Field(POINTER)  # null if there is none
+    piece_time = Field(INDEX)  # when its last piece ended, by the rough clock
     _next = Field(INDEX, 0, on_new_line=True)
-
-
-class _Block(Structure):
-    """Memory that a host function has allocated."""
-
-    mapping = Field(POINTER)
-    mapped_bytes = Field(INDEX)
-    start = Field(POINTER)
-    usable_bytes = Field(INDEX)
-    peak_bytes = Field(INDEX)  # the most that was asked of this mapping
-    small_runs = Field(INDEX)  # in a row, up to now
-    tiny_runs = Field(INDEX)
 
 
 class _Pool(PoolInterface):
@@ -81,12 +69,14 @@ class _Pool(PoolInterface):
     is_running = Field(INDEX, on_new_line=True)
     sleepers = Field(INDEX)
     is_closing = Field(INDEX)
+    is_stopping = Field(INDEX)
     mutex = Field(INDEX, LOCK_WORDS, on_new_line=True)
     condition = Field(INDEX, LOCK_WORDS)
 
     # Only the thread that called the host function uses these.
-    blocks = Field(POINTER, on_new_line=True)
-    block_count = Field(INDEX)
+    blocks = Field(INDEX, Blocks.nbytes // INDEX.bytes, on_new_line=True)
+    hook = Field(POINTER)  # or null
+    hook_time = Field(INDEX)  # when to ask it next, by the rough clock; 0 until this run has read that clock
     kernel_times = Field(POINTER)  # null unless runs are timed
     last_time = Field(INDEX)  # when the last stage of this run ended, or 0
 
@@ -94,9 +84,6 @@ class _Pool(PoolInterface):
 
     def slot(self, number: Index) -> _Slot:
         return _Slot(moved(self.slots.address, number * _Slot.nbytes))
-
-    def block(self, number: Index) -> _Block:
-        return _Block(moved(self.blocks.load(), number * _Block.nbytes))
 
 
 def _pool_bytes(threads: Expr) -> Expr:
@@ -119,6 +106,7 @@ def strop_pool_create(f: SystemBuilder, threads: Expr) -> None:
     f.store(pool.allocate, f.address_of(_allocate))
     f.store(pool.end_run, f.address_of(_end_run))
     f.store(pool.copy, f.address_of(_copy))
+    f.store(pool.must_stop, f.address_of(_must_stop))
     f.store(pool.threads, threads)
     f.create_lock(pool.mutex, pool.condition)
     for number in f.loop(threads, start=1):
@@ -133,6 +121,24 @@ def strop_pool_create(f: SystemBuilder, threads: Expr) -> None:
 def strop_pool_time(f: SystemBuilder, address: Expr, kernel_times: Expr) -> None:
     """Have each later launch add its nanoseconds to `kernel_times[kernel]`. Null ends that."""
     f.store(_Pool(address).kernel_times, kernel_times)
+
+
+@routine(POINTER, POINTER)
+def strop_pool_watch(f: SystemBuilder, address: Expr, hook: Expr) -> None:
+    """Have a long run call `int64 hook(void)` on the thread that started it.
+
+    The hook returns the nanoseconds until it is to be called again, or 0 to stop the run.
+    """
+    f.store(_Pool(address).hook, hook)
+
+
+@routine(POINTER, INDEX)
+def strop_pool_interrupt(f: SystemBuilder, address: Expr, is_wanted: Expr) -> None:
+    """With 1, have the call of `main` that is running, or else the next one, return `STOPPED`.
+
+    Any thread or signal handler may do that. 0 withdraws the request, and is allowed only while `main` is not running.
+    """
+    f.atomic_store(_Pool(address).is_stopping, is_wanted, "relaxed")
 
 
 @routine(POINTER)
@@ -151,13 +157,18 @@ def strop_pool_stop(f: SystemBuilder, address: Expr) -> None:
 def strop_pool_free(f: SystemBuilder, address: Expr) -> None:
     """Give back all the memory of a pool that has no workers."""
     pool = _Pool(address)
-    for number in f.loop(f.let(pool.block_count.load())):
-        _free_block(f, pool.block(number))
-    _free_block_table(f, pool.blocks.load(), pool.block_count.load())
+    free_blocks(f, Blocks(pool.blocks.address))
     f.unmap_memory(address, _pool_bytes(pool.threads.load()))
 
 
-POOL_FUNCTIONS = (strop_pool_create, strop_pool_time, strop_pool_stop, strop_pool_free)
+POOL_FUNCTIONS = (
+    strop_pool_create,
+    strop_pool_time,
+    strop_pool_watch,
+    strop_pool_interrupt,
+    strop_pool_stop,
+    strop_pool_free,
+)
 
 
 # What a host function calls.
@@ -174,7 +185,7 @@ def _launch(f: SystemBuilder, address: Expr, kernel: Expr, stage: Expr, items: E
 
     is_serial = f.let(equal(pool.threads.load(), 1) | equal(items, 1))
     with f.when(is_serial):
-        f.call_address(stage, None, arguments, pool.scratch.load(), 0, items)
+        _run_items(f, pool, 0, stage, arguments, (0, items), f.register(constant(1)))
     with f.when(~is_serial):
         f.call(_share, address, stage, items, arguments)
 
@@ -190,94 +201,86 @@ def _launch(f: SystemBuilder, address: Expr, kernel: Expr, stage: Expr, items: E
 def _allocate(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) -> None:
     """Return the start of a block of at least `nbytes`, or null."""
     pool = _Pool(address)
-    f.return_if((nbytes < 0) | (nbytes > _MOST_BYTES) | (number < 0) | (number > _MOST_BLOCKS), NULL)
-    with f.when(number >= pool.block_count.load()):
-        _grow_block_table(f, pool, 2 * number + 1)
-    block = _Block(f.let(pool.block(number).address))
-    wanted = maximum(nbytes, 1)
-    peak_bytes = f.let(maximum(block.peak_bytes.load(), wanted))
-    least_mapped = maximum(wanted, _HUGE_PAGE)
-    small_runs = f.let(where(least_mapped < peak_bytes // 2, block.small_runs.load() + 1, 0))
-    tiny_runs = f.let(where(least_mapped < peak_bytes // 8, block.tiny_runs.load() + 1, 0))
-    is_worth_keeping = (small_runs < _SMALL_RUNS) & (tiny_runs < _TINY_RUNS)
-    with f.when((wanted <= block.usable_bytes.load()) & is_worth_keeping):
-        f.store(block.peak_bytes, peak_bytes)
-        f.store(block.small_runs, small_runs)
-        f.store(block.tiny_runs, tiny_runs)
-        f.return_(block.start.load())
-
-    is_first = f.let(is_null(block.mapping.load()))
-    _free_block(f, block)  # before the next is mapped, so that the two never take memory at once
-    f.store(block.peak_bytes, wanted)
-    f.store(block.small_runs, constant(0))
-    f.store(block.tiny_runs, constant(0))
-    with f.when(~is_first):
-        # Room to grow keeps the pages that are in use, which a new mapping would have to fault in again.
-        start = f.call(_map_block, block.address, maximum(wanted * _GROWTH, _LEAST_ROOM))
-        f.return_if(~is_null(start), start)
-    f.return_(f.call(_map_block, block.address, wanted))
+    f.return_if(_is_stopping(f, pool), NULL)  # the size may come from a kernel that was left out
+    f.return_(f.call(allocate_block, pool.blocks, number, nbytes))
 
 
-@routine(POINTER, POINTER, INDEX)
-def _copy(f: SystemBuilder, destination: Expr, source: Expr, nbytes: Expr) -> None:
-    with f.when(nbytes > 0):
-        f.call_external("memcpy", None, destination, source, nbytes)
+@routine(POINTER, POINTER, POINTER, INDEX)
+def _copy(f: SystemBuilder, address: Expr, destination: Expr, source: Expr, nbytes: Expr) -> None:
+    done = f.register(constant(0))
+    with f.forever():
+        f.return_if(done >= nbytes)
+        count = f.let(minimum(nbytes - done, _MOST_COPIED_BYTES))
+        f.call_external("memcpy", None, moved(destination, done), moved(source, done), count)
+        f.assign(done, done + count)
+        with f.when(done < nbytes):
+            f.return_if(f.call(_must_stop, address))
 
 
-@routine(POINTER)
-def _end_run(f: SystemBuilder, address: Expr) -> None:
+@routine(POINTER, returns=BOOL)
+def _must_stop(f: SystemBuilder, address: Expr) -> None:
+    pool = _Pool(address)
+    _ask_hook_if_due(f, pool, f.rough_nanoseconds())
+    f.return_(_is_stopping(f, pool))
+
+
+@routine(POINTER, INDEX, returns=INDEX)
+def _end_run(f: SystemBuilder, address: Expr, status: Expr) -> None:
+    """Return the run's status. Whatever a run finds after it has left out work counts for nothing."""
     pool = _Pool(address)
     f.store(pool.last_time, constant(0))
+    f.store(pool.hook_time, constant(0))
+    f.store(Blocks(pool.blocks.address).is_in_run, constant(0))
     f.atomic_store(pool.is_running, 0, "relaxed")
+    f.return_if(~_is_stopping(f, pool), status)
+    f.atomic_store(pool.is_stopping, 0, "relaxed")
+    f.return_(STOPPED)
 
 
-# Memory.
+# Stopping.
 
 
-@routine(POINTER, INDEX, returns=POINTER)
-def _map_block(f: SystemBuilder, address: Expr, nbytes: Expr) -> None:
-    """Give an empty block its memory, and return the start of that, or null."""
-    block = _Block(address)
-    # A block that fills half a huge page is rounded up to whole ones, and gets one more so that it can start on one.
-    is_huge = nbytes >= _HUGE_PAGE // 2
-    usable_bytes = where(is_huge, (nbytes + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE, nbytes)
-    mapped_bytes = where(is_huge, usable_bytes + _HUGE_PAGE, usable_bytes)
-    mapping = f.map_memory(mapped_bytes)
-    f.return_if(is_null(mapping), NULL)
-    with f.when(is_huge):
-        f.ask_for_huge_pages(mapping, mapped_bytes)
-    start = moved(mapping, where(is_huge, -cast(mapping, INDEX) % _HUGE_PAGE, 0))
-    f.store(block.mapped_bytes, mapped_bytes)
-    f.store(block.mapping, mapping)
-    f.store(block.start, start)
-    f.store(block.usable_bytes, usable_bytes)
-    f.return_(start)
+def _is_stopping(f: SystemBuilder, pool: _Pool) -> Expr:
+    return _is_set(f.atomic_load(pool.is_stopping, "relaxed"))
 
 
-def _grow_block_table(f: SystemBuilder, pool: _Pool, count: Expr) -> None:
-    """Make room for `count` blocks. If there is no memory for that, the calling function returns null."""
-    old_table = f.let(pool.blocks.load())
-    old_count = f.let(pool.block_count.load())
-    table = f.map_memory(count * _Block.nbytes)
-    f.return_if(is_null(table), NULL)
-    for word in f.loop(old_count * (_Block.nbytes // INDEX.bytes)):
-        f.store(Pointer(table, INDEX) + word, (Pointer(old_table, INDEX) + word).load())
-    f.store(pool.blocks, table)
-    f.store(pool.block_count, count)
-    _free_block_table(f, old_table, old_count)
+def _ask_hook_if_due(f: SystemBuilder, pool: _Pool, now: Expr) -> None:
+    with f.when(now >= pool.hook_time.load()):
+        is_first_look = f.let(equal(pool.hook_time.load(), 0))
+        f.store(pool.hook_time, now + HOOK_NANOSECONDS)
+        with f.when(~is_first_look & ~is_null(pool.hook.load()) & ~_is_stopping(f, pool)):
+            pause = f.call_address(pool.hook.load(), INDEX)
+            f.store(pool.hook_time, f.rough_nanoseconds() + pause)
+            with f.when(pause <= 0):
+                f.atomic_store(pool.is_stopping, 1, "relaxed")
 
 
-def _free_block_table(f: SystemBuilder, table: Expr, count: Expr) -> None:
-    with f.when(count > 0):
-        f.unmap_memory(table, count * _Block.nbytes)
+def _run_items(
+    f: SystemBuilder, pool: _Pool, me: Index, stage: Expr, arguments: Expr, items: tuple[Index, Expr], piece: Register
+) -> None:
+    """Run a range of items in pieces that are short enough to stop between them.
 
+    `piece` is the most items for one call. Nothing tells how long an item takes, so it starts at 1 in each stage, and
+    grows for as long as the pieces are quick. A short stage thus takes two or three calls.
+    """
+    first, end = items
+    slot = pool.slot(me)
+    scratch = f.let(moved(pool.scratch.load(), me * pool.scratch_stride.load()))
+    start = f.register(constant(first))
+    with f.forever():
+        f.break_if(_is_stopping(f, pool))
+        count = f.let(minimum(end - start, piece))
+        f.call_address(stage, None, arguments, scratch, start, start + count)
+        f.assign(start, start + count)
 
-def _free_block(f: SystemBuilder, block: _Block) -> None:
-    mapping = f.let(block.mapping.load())
-    with f.when(~is_null(mapping)):
-        f.store(block.mapping, NULL)
-        f.store(block.usable_bytes, constant(0))
-        f.unmap_memory(mapping, block.mapped_bytes.load())
+        now = f.rough_nanoseconds()
+        elapsed = f.let(now - slot.piece_time.load())
+        f.store(slot.piece_time, now)
+        growth = where(equal(elapsed, 0), _PIECE_GROWTH, where(elapsed < _PIECE_NANOSECONDS, 2, 1))
+        f.assign(piece, maximum(piece, count * growth))
+        with f.when(equal(me, 0)):
+            _ask_hook_if_due(f, pool, now)
+        f.break_if(start >= end)
 
 
 # Threads.
@@ -318,6 +321,7 @@ def _share(f: SystemBuilder, address: Expr, stage: Expr, items: Expr, arguments:
     f.call(_work, address, 0)
     with f.forever():
         f.break_if(f.call(_spin, pool.items_done, items, TRUE))
+        _ask_hook_if_due(f, pool, f.rough_nanoseconds())
 
 
 @routine(POINTER, INDEX)
@@ -327,6 +331,7 @@ def _work(f: SystemBuilder, address: Expr, me: Expr) -> None:
     threads = f.let(pool.threads.load())
     owner = f.register(me)
     done = f.register(constant(0))
+    piece = f.register(constant(1))
     with f.forever():
         slot = pool.slot(owner)
         with f.forever():
@@ -339,8 +344,7 @@ def _work(f: SystemBuilder, address: Expr, me: Expr) -> None:
             rest = where(is_mine, _packed(first + count, end), _packed(first, end - count))
             with f.when(f.compare_exchange(slot.items, items, rest, "acquire")):
                 start = f.let(where(is_mine, first, end - count))
-                scratch = moved(pool.scratch.load(), me * pool.scratch_stride.load())
-                f.call_address(pool.stage.load(), None, pool.arguments.load(), scratch, start, start + count)
+                _run_items(f, pool, me, pool.stage.load(), pool.arguments.load(), (start, start + count), piece)
                 f.assign(done, done + count)
         f.assign(owner, where(equal(owner + 1, threads), 0, owner + 1))
         f.break_if(equal(owner, me))

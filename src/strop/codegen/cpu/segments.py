@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from strop.codegen.cpu import dims
+from strop.codegen.cpu.blocks import ARENA_BLOCK
 from strop.codegen.cpu.outline import Call, Location, OpenOutline, Outline
 from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.sizes import SizeWriter
@@ -24,7 +25,6 @@ from strop.ir.sizes import LARGEST_SYMBOL
 
 _PAGE = 4096  # each thread's scratch starts on one
 _MOST_TOUCHED_BYTES = 32 << 20
-_ARENA_BLOCK = 0
 
 
 class _Launch(NamedTuple):
@@ -43,7 +43,7 @@ class SegmentWriter:
         self._sizes = sizes
         self._outline = outline
         self._words = Pointer(host.dims, INDEX)
-        self._checks = host.stack(max(outline.checks, 1))
+        self._checks = self._memory_for_checks()
         self._arena = host.register(NULL, "arena")
         self._variables: dict[int, Register] = {}
         self._block_count = 1
@@ -54,6 +54,13 @@ class SegmentWriter:
             host.store(self._block_bytes + block, constant(0))
         for check in host.loop(outline.checks):
             host.store(self._checks + check, constant(0, UINT8))  # so that it passes if its kernel is skipped
+
+    def _memory_for_checks(self) -> Pointer:
+        """Where data decides sizes, the caller sees the checks too. One that has failed may explain a refusal."""
+        open_sizes = self._outline.open_sizes
+        if open_sizes and open_sizes.layout.checks < open_sizes.layout.length:
+            return Pointer((self._words + open_sizes.layout.checks).address, UINT8)
+        return self._host.stack(max(self._outline.checks, 1))
 
     @cached_property
     def _most_blocks(self) -> int:
@@ -169,7 +176,7 @@ class SegmentWriter:
     def _allocate_first_arena(self, nbytes: Expr) -> None:
         host = self._host
         if not self._outline.open_sizes:
-            host.assign(self._arena, host.allocate(_ARENA_BLOCK, nbytes))
+            host.assign(self._arena, host.allocate(ARENA_BLOCK, nbytes))
         else:
             self._report_first_sizes(nbytes)
             block_bytes = self._allocate_arena(nbytes)
@@ -184,7 +191,7 @@ class SegmentWriter:
         block_bytes = host.let(maximum(nbytes, host.dim(dims.KEPT_BYTES)))
         host.store(self._words + dims.WORKING_BYTES, nbytes)
         host.assign(self._arena_bytes, nbytes)
-        host.assign(self._arena, host.allocate(_ARENA_BLOCK, block_bytes))
+        host.assign(self._arena, host.allocate(ARENA_BLOCK, block_bytes))
         return block_bytes
 
     def _report_first_sizes(self, working_bytes: Expr) -> None:
@@ -232,17 +239,23 @@ class SegmentWriter:
         return self._block_count - count
 
     def claim(self, block: Index, nbytes: Expr) -> Expr:
-        """Return the address of a block with at least that many bytes. What it held before is lost."""
+        """Return the address of a block with at least that many bytes. What it held before is lost.
+
+        What a block grows by within a run counts twice. So a loop whose tensors grow without end is refused at half of
+        the allowed memory, before the system runs out, and whatever reads them after the loop still has room.
+        """
         host = self._host
         counted = self._block_bytes + block
         most_bytes = host.let(maximum(nbytes, counted.load()))
-        self._count_bytes(host.let(most_bytes - counted.load()))
+        added = host.let(minimum(most_bytes - counted.load(), dims.BYTES_CEILING))
+        self._count_bytes(host.let(where(counted.load() > 0, 2 * added, added)))
         host.store(counted, most_bytes)
         return host.allocate(block, most_bytes)
 
     def _place_output(self, output: int, nbytes: Expr) -> None:
         """Write a late output to the caller's buffer if that has room, and else to a block, whose address it gets."""
         host = self._host
+        self._count_bytes(nbytes)  # of the caller's own array, whichever it is
         with host.when(nbytes > host.dim(self._open.layout.capacities + output)):
             slot = Pointer(host.buffers, POINTER) + (len(self._open.inputs) + output)
             host.store(slot, self.claim(self.new_blocks(1), nbytes))

@@ -12,6 +12,7 @@ from strop.codegen.feeds import checked_feeds
 from strop.codegen.gpu.drivers.driver import Batch, CompiledStage, Dispatch, Driver, KernelRefused, Memory
 from strop.codegen.gpu.regions import ByteRange, Region, borrowed_weights, pieces, tensors_in, uploaded
 from strop.codegen.gpu.shader import stages_of
+from strop.codegen.interface import raise_if_terminated
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, KernelCall, Program
 from strop.errors import InputError, UnsupportedError
 from strop.ir.loops import ALIGNMENT, Array
@@ -62,7 +63,8 @@ class GpuProgram:
                 self._weights = Region((start, uploaded(driver, program.weights[start:end])) for start, end in weights)
             self._batch()
 
-    def run(self, feeds: Mapping[str, ArrayLike], is_checked: bool = True) -> list[Array]:
+    def run(self, feeds: Mapping[str, ArrayLike], run_options: object = None, is_checked: bool = True) -> list[Array]:
+        raise_if_terminated(run_options)
         inputs = checked_feeds(feeds, self._inputs, self._manifest.signature)
         outputs = [np.empty(tensor.shape, tensor.dtype) for _, tensor in self._manifest.outputs]
         checks = np.empty((len(self._manifest.checks), ALIGNMENT), np.uint8)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from strop.graph.flow import (
     BranchStep,
     CarriedTensor,
+    DrawStep,
     Flow,
     LoopStep,
     MergedTensor,
@@ -30,7 +31,7 @@ from strop.graph.task import Operand
 from strop.ir.loops import axis_order
 from strop.ir.tensor import TensorType
 from strop.ops import Concat
-from strop.ops.control import Control, ReadSizes, Result
+from strop.ops.control import Control, Draw, ReadSizes, Result
 
 
 def lay_out(
@@ -142,6 +143,9 @@ class _Model:
             (source,) = node.inputs
             known.update(op.symbols)
             return ReadStep(op.symbols, self._hold(placer, source, node.origins[0]), source.dtype)
+        if isinstance(op, Draw):
+            known.update(op.symbols)
+            return DrawStep(op.symbols, op.seed)
         results = {reader.op.number: reader for reader in placer.consumers[node] if isinstance(reader.op, Result)}
         if isinstance(op, Branch):
             return self._branch_step(placer, node, op, results, known)

@@ -13,7 +13,7 @@ from strop.compiler.build import BuiltKernel
 from strop.graph.courses import Course
 from strop.ir.loops import Array
 from strop.measure.machines.machine import Machine
-from strop.runtime.model import Model, time_kernels
+from strop.runtime.model import Model, repeat_draws, time_kernels
 from strop.targets import Target
 from strop.targets.facts import Facts
 from strop.targets.host import host_facts
@@ -40,6 +40,7 @@ class LocalMachine:
 
 class LocalModel:
     def __init__(self, model: Model, feeds: Mapping[str, Array]) -> None:
+        repeat_draws(model)  # so that runs can be compared, in their outputs and in their times
         self._model = model
         self._feeds = feeds
 

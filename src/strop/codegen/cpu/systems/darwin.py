@@ -11,6 +11,7 @@ _NAME_BYTES = 64
 
 class DarwinBuilder(PosixBuilder):
     clock = 8  # CLOCK_UPTIME_RAW, since CLOCK_MONOTONIC counts only whole microseconds
+    rough_clock = clock  # the approximate ones move only when threads switch, and this one is quick enough
     private_anonymous = 0x1002
     page_size_name = 29
     page_count_name = 200

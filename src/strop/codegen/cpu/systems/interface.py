@@ -27,6 +27,10 @@ class SystemBuilder(FunctionBuilder, ABC):
         """Read a clock that never goes back."""
 
     @abstractmethod
+    def rough_nanoseconds(self) -> Expr:
+        """Read such a clock that is many times quicker to read, and that ticks at least every 16 ms."""
+
+    @abstractmethod
     def usable_cores(self) -> Expr:
         """Count the physical cores that the process may keep busy. There is at least one."""
 

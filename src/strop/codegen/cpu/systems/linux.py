@@ -20,6 +20,7 @@ _NO_QUOTA = 1 << 32
 
 class LinuxBuilder(PosixBuilder):
     clock = 1  # CLOCK_MONOTONIC
+    rough_clock = 6  # CLOCK_MONOTONIC_COARSE
     private_anonymous = 0x22
     page_size_name = 30
     page_count_name = 85

@@ -15,13 +15,20 @@ _NO_FILE = -1
 
 class PosixBuilder(SystemBuilder):
     clock: ClassVar[int]  # the argument of clock_gettime
+    rough_clock: ClassVar[int]
     private_anonymous: ClassVar[int]  # MAP_PRIVATE | MAP_ANONYMOUS
     page_size_name: ClassVar[int]  # _SC_PAGESIZE
     page_count_name: ClassVar[int]  # _SC_PHYS_PAGES
 
     def nanoseconds(self) -> Expr:
+        return self._time(self.clock)
+
+    def rough_nanoseconds(self) -> Expr:
+        return self._time(self.rough_clock)
+
+    def _time(self, clock: int) -> Expr:
         time = self.stack(2, INDEX)
-        self.call_external("clock_gettime", INT32, c_int(self.clock), time)
+        self.call_external("clock_gettime", INT32, c_int(clock), time)
         return self.let(time.load() * 1_000_000_000 + (time + 1).load())
 
     def physical_memory(self) -> Expr:

@@ -3,9 +3,6 @@
 import math
 from functools import reduce
 
-import numpy as np
-
-from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts, with_own_dtype
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
@@ -22,7 +19,6 @@ from strop.graph.builder import (
 from strop.graph.composites.arithmetic import power, swish
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, TENSOR_DTYPES, DType
-from strop.ops import Expand
 from strop.ops.base import require
 
 _UNARY = {
@@ -218,21 +214,6 @@ def convert_cast(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
 @converts("Identity")
 def convert_identity(g: GraphBuilder, node: OnnxNode) -> Value:
     return node.input()
-
-
-@converts("Dropout", limit="inference only, or a constant ratio of 0")
-def convert_dropout(g: GraphBuilder, node: OnnxNode) -> list[Value | None]:
-    if node.opset < 7 and not node.flag("is_test"):
-        raise unsupported("training (is_test=0)", "Export the model in inference mode")
-    is_training = node.optional(2) is not None and node.known(2, "training_mode").any()
-    if is_training and (node.optional(1) is None or node.known(1, "ratio").any()):
-        raise unsupported("training (training_mode=1)", "Export the model in inference mode")
-    # The ratio, an attribute or an input, matters only in training.
-    node.ignore("ratio", "seed")
-    node.optional(1)
-    x = node.input()
-    kept = g.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype))
-    return [x, g.emit(Expand(x.shape), kept) if 1 in node.wanted else None]
 
 
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")
