@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from strop.ir.sizes import (
     surely,
     whole,
 )
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, Gather, Op, Pad, Reduce
 from strop.ops.indexing import GatherElements, GatherPoints
@@ -62,6 +64,11 @@ def formula_array(formulas: Sequence[Formula], shape: Sequence[int]) -> Array:
     return np.fromiter(formulas, object, len(formulas)).reshape(shape)
 
 
+def is_small(tensor: TensorType) -> bool:
+    """Whether a tensor can have a formula for each element."""
+    return not has_open_sizes(tensor) and tensor.size <= MOST_ELEMENTS
+
+
 def is_number(formula: Formula) -> bool:
     return not isinstance(formula, Size | Real)
 
@@ -81,10 +88,10 @@ def fold(
 
 def _folded(op: Op, operands: Sequence[Array], dtypes: Sequence[DType], arithmetic: "_Arithmetic") -> list[Formula]:
     match op:
-        case Movement() | Concat() | Pad():
-            return _moved(op, operands, index_input=None)
-        case Gather() | GatherElements() | GatherPoints() | Scatter(reduction="none"):
-            return _moved(op, operands, index_input=1)
+        case _ if only_moves(op):
+            if not all(map(is_number, operands[1].flat if takes_indices(op) else ())):
+                raise _NoFormulaError
+            return moved(op, operands)
         case Elementwise():
             elements = zip(*(array.flat for array in np.broadcast_arrays(*operands)))
             return [arithmetic.apply(op.function, element, dtypes) for element in elements]
@@ -96,18 +103,27 @@ def _folded(op: Op, operands: Sequence[Array], dtypes: Sequence[DType], arithmet
     raise _NoFormulaError
 
 
-def _moved(op: Op, operands: Sequence[Array], index_input: int | None) -> list[Formula]:
-    """Let an operator move the numbers of the elements, and look the elements up."""
-    elements: list[Formula] = []
+def only_moves(op: Op) -> bool:
+    """Whether each element of the output is an element of some input."""
+    return isinstance(op, Movement | Concat | Pad) or takes_indices(op)
+
+
+def takes_indices(op: Op) -> bool:
+    """Whether an operator only moves elements, to or from the positions in its second input."""
+    is_scatter = isinstance(op, Scatter) and op.reduction == "none"
+    return is_scatter or isinstance(op, Gather | GatherElements | GatherPoints)
+
+
+def moved(op: Op, operands: Sequence[Array]) -> list[Any]:
+    """Apply an operator that `only_moves` to arrays of any objects. It moves their numbers, which are looked up."""
+    elements: list[Any] = []
     arrays = []
     for position, operand in enumerate(operands):
-        if position != index_input:
-            arrays.append(len(elements) + np.arange(operand.size).reshape(operand.shape))
-            elements += operand.flat
-        elif all(map(is_number, operand.flat)):
+        if position == 1 and takes_indices(op):
             arrays.append(operand.astype(INT64))
         else:
-            raise _NoFormulaError
+            arrays.append(len(elements) + np.arange(operand.size).reshape(operand.shape))
+            elements += operand.flat
     return [elements[number] for number in op.evaluate(*arrays).flat]
 
 
