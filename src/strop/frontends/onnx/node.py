@@ -13,10 +13,12 @@ from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.graph import Value
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
-from strop.ir.sizes import Dim
+from strop.ir.sizes import Dim, is_open
 from strop.ir.tensor import Shape
 
 Choice = TypeVar("Choice", bound=str)
+
+USUAL_SIZE = 32  # a guess at a size that data decides, where nothing gives a better one
 
 
 class OnnxNode:
@@ -87,13 +89,6 @@ class OnnxNode:
             raise self._not_known(position, role)
         return contents
 
-    def formulas(self, position: int, role: str) -> Array:
-        """As `known`, where the elements may follow from open sizes. They are dims, or floats and `Real`s."""
-        formulas = self._builder.formulas(self.input(position))
-        if formulas is None:
-            raise self._not_known(position, role)
-        return formulas
-
     def _not_known(self, position: int, role: str) -> UnsupportedError:
         source = self._builder.source(self.input(position))
         if source is None:
@@ -105,30 +100,39 @@ class OnnxNode:
         )
 
     def known_ints(self, position: int, role: str, default: Sequence[int] | None = None) -> Shape:
-        return self._integers(self.known, position, role, default)
-
-    def dims(self, position: int, role: str, default: Sequence[Dim] | None = None) -> Shape:
-        """Return an input of integers that may be open sizes, such as a shape."""
-        return self._integers(self.formulas, position, role, default)
-
-    def _integers(
-        self, read: Callable[[int, str], Array], position: int, role: str, default: Sequence[Dim] | None
-    ) -> Shape:
         if default is not None and self.optional(position) is None:
             return tuple(default)
-        array = read(position, role)
-        dtype = self.input(position).dtype
-        if array.size and not dtype.is_integer:
-            raise invalid(f"its {role!r} input must hold integers, not {dtype}")
-        return tuple(array.ravel().tolist())
+        self.integers(position, role)
+        return tuple(self.known(position, role).ravel().tolist())
+
+    def integers(self, position: int, role: str, default: Sequence[Dim] | None = None) -> Value:
+        """Return an input of a few integers, such as a shape, for `g.read_sizes` or `g.read_integers`."""
+        if default is not None and self.optional(position) is None:
+            return self._builder.sizes(list(default))
+        value = self.input(position)
+        if value.type.size == 0:
+            return self._builder.sizes([])
+        if not value.dtype.is_integer:
+            raise invalid(f"its {role!r} input must hold integers, not {value.dtype}")
+        if is_open(value.type.size):
+            raise OpenSizeError(f"the length of its {role!r} input is open, but Strop needs it while compiling")
+        return value
+
+    def dims(
+        self, position: int, role: str, default: Sequence[Dim] | None = None, usual: Dim | Sequence[Dim] = USUAL_SIZE
+    ) -> Shape:
+        """Return an input of sizes, which constants, other sizes or data may decide. `usual` is a guess at them."""
+        return self._builder.read_sizes(self.integers(position, role, default), role, usual)
 
     def moved_ints(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
         """Return integers that were an attribute before opset `since`, and are an input from then on."""
         return self.ints(name, default) if self.opset < since else self.known_ints(position, name, default)
 
-    def moved_dims(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
-        """As `moved_ints`, where the input may hold open sizes."""
-        return self.ints(name, default) if self.opset < since else self.dims(position, name, default)
+    def moved_integers(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Value:
+        """As `moved_ints`, where the input need not be a constant."""
+        if self.opset < since:
+            return self._builder.sizes(self.ints(name, default))
+        return self.integers(position, name, default)
 
     def indices(self, position: int) -> Value:
         """Return an input that must hold integers."""

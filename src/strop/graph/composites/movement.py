@@ -1,30 +1,17 @@
 """Tiling, padding, gathering, scattering and other ways of moving elements."""
 
 from collections.abc import Sequence
-from itertools import accumulate, combinations, product
-from math import gcd, prod
+from itertools import accumulate
+from math import prod
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from strop.graph.builder import NUMBERS, GraphBuilder, Span, require_dtype
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT64, INT32, DType
-from strop.ir.loops import ceil_div, dense_strides
-from strop.ir.sizes import (
-    LARGEST_SYMBOL,
-    Dim,
-    atoms_in,
-    equals,
-    exact_quotient,
-    from_atom,
-    greatest,
-    indicator,
-    is_open,
-    least,
-    substitute,
-    terms_of,
-)
+from strop.ir.dtypes import FLOAT64, DType
+from strop.ir.loops import dense_strides
+from strop.ir.sizes import equals, greatest, indicator, least
 from strop.ir.tensor import Shape
 from strop.ops import Conv, Expand, Gather, Pad
 from strop.ops.base import require, require_equal
@@ -32,7 +19,6 @@ from strop.ops.indexing import GatherPoints, PadMode, RavelIndices
 from strop.ops.scatter import Reduction, Scatter
 
 _HALF_WORD = 1 << 32
-_NO_LIMITS = (INT32.max, -INT32.min)  # beside larger numbers, these are how models write a slice without an end
 
 ScatterReduction: TypeAlias = Reduction | Literal["mean"]
 
@@ -40,81 +26,6 @@ ScatterReduction: TypeAlias = Reduction | Literal["mean"]
 def split(g: GraphBuilder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
     """Cut an axis into parts of these sizes."""
     return [g.slice(x, {axis: Span(end - size, size)}) for size, end in zip(sizes, accumulate(sizes))]
-
-
-def clamped_span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: int) -> Span:
-    """Return the positions `start:end:step` of an axis, as Python slices it.
-
-    Unlike in Python, a backward slice that starts before the first element includes it.
-    """
-    require(step != 0, "a step cannot be 0")
-
-    def from_front(index: Dim) -> Dim:
-        if is_open(size) and not is_open(index) and (abs(index) in _NO_LIMITS or abs(index) > LARGEST_SYMBOL):
-            return size if index > 0 else -1
-        return index + size * indicator(g.facts.decided(index < 0))
-
-    start = from_front(start)
-    end = from_front(end)
-    if step > 0:
-        end = least(end, size)
-        first = greatest(start, 0)
-        length = least(end - start, end)  # this is `end - first`, in a form that stays short for `x[-1:]`
-    else:
-        first = least(greatest(start, 0), size - 1)
-        length = first - greatest(end, -1)
-    return Span(first, greatest(ceil_div(length, abs(step)), 0), step)
-
-
-def reshape(g: GraphBuilder, x: Value, shape: Sequence[Dim], problem: str) -> Value:
-    """Reshape as NumPy does: one size may be -1, which stands for whatever is left."""
-    given = list(shape)
-    if -1 in given:
-        given.remove(-1)
-    g.require_sizes(given, problem)
-    _require_whole_broadcasts(g, *_cancelled(g, x.shape, given), problem)
-    total, rest = _cancelled(g, x.shape, given)
-    if len(given) == len(shape):
-        g.require(equals(total, rest), problem)
-        return g.reshape(x, shape)
-    g.require(rest > 0, problem)
-    missing = total // rest
-    g.require(equals(missing * rest, total), problem)
-    return g.reshape(x, [missing if size == -1 else size for size in shape])
-
-
-def _cancelled(g: GraphBuilder, old: Sequence[Dim], new: Sequence[Dim]) -> tuple[Dim, Dim]:
-    """Return the numbers of elements of two shapes, without the open sizes that divide both."""
-    total = g.facts.simplified(prod(old))
-    rest = g.facts.simplified(prod(new))
-    for size in map(g.facts.simplified, filter(is_open, (*new, *old))):
-        if is_open(size) and 0 not in (total, rest):
-            factor = size // gcd(*terms_of(size).values())
-            less_total = exact_quotient(total, factor)
-            less_rest = exact_quotient(rest, factor)
-            if less_total is not None and less_rest is not None:
-                total = less_total
-                rest = less_rest
-    return total, rest
-
-
-def _require_whole_broadcasts(g: GraphBuilder, total: Dim, rest: Dim, problem: str) -> None:
-    """Require that a size is not broadcast, if only then `rest` divides `total`.
-
-    A model may take the batch size from its tokens, add a mask with a batch size of its own, and then reshape to
-    `(batch, -1, features)`. That mixes the samples unless the tokens have the whole batch.
-    """
-    if exact_quotient(total, rest) is not None:
-        return
-    atoms = sorted({atom for size in (total, rest) for atom in atoms_in(size) if atom.name == "broadcast"})
-    for count in (1, 2):
-        for chosen in combinations(atoms, count):
-            for members in product(*(atom.args for atom in chosen)):
-                guess = dict(zip(chosen, members))
-                if exact_quotient(substitute(total, guess), substitute(rest, guess)) is not None:
-                    for atom, member in guess.items():
-                        g.require(equals(from_atom(atom), member), problem)
-                    return
 
 
 def tile(g: GraphBuilder, x: Value, repeats: Shape) -> Value:
@@ -166,10 +77,10 @@ def pad(g: GraphBuilder, x: Value, axes: Shape, amounts: Shape, mode: PadMode, f
         size = x.shape[axis]
         g.require(size + start + end >= 0, f"pads {list(amounts)} remove more than all of {x.type}")
         count = g.facts.simplified(greatest(size + least(start, 0) + least(end, 0), 0))
-        kept[axis] = Span(greatest(-start, 0), count)
         added = size + start + end - count
-        pads[axis] = g.facts.simplified(least(greatest(start, 0), added))
-        pads[rank + axis] = added - pads[axis]
+        before = g.facts.simplified(least(greatest(start, 0), added))
+        count, pads[axis], pads[rank + axis] = g.shortened([count, before, added - before], "padded size")
+        kept[axis] = Span(greatest(-start, 0), count)
     x = g.slice(x, kept)
     if not any(pads):
         return x

@@ -8,22 +8,21 @@ for each axis, which is a constant if the sizes are fixed, and is otherwise comp
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from strop.errors import OpenSizeError
 from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, require_dtype
+from strop.graph.composites.control import branch, flag
 from strop.graph.graph import Node, Value
 from strop.graph.limits import check_tensor
 from strop.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
-from strop.ir.loops import Array
-from strop.ir.sizes import Dim, Real, exact_quotient, greatest, indicator, is_open, nominal
+from strop.ir.sizes import Dim, equals, exact_quotient, greatest, indicator, is_open, nominal
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Gather, Interpolate
+from strop.ops import Gather, Interpolate, Reduce
 from strop.ops.base import require
 from strop.ops.indexing import require_source
 from strop.ops.resize import CoordinateMode, Repeat, SourceCoordinates
@@ -36,6 +35,7 @@ ROUNDINGS = {  # a shift, and the function after it
     "floor": (0, "floor"),
     "ceil": (0, "ceil"),
 }
+_IMAGE_AXES = 2
 _SHORT_AXIS = 3  # pixels: the first, the last, and one that stands for all between them
 
 
@@ -46,21 +46,27 @@ class Stretch:
     axis: int
     old: Dim
     new: Dim
-    scale: float | Real  # rounded to float32
+    scale: float | Value  # rounded to float32; a scalar of the graph if only a run knows it
 
 
-def _formula(g: GraphBuilder, scalar: Value) -> Any:
-    """Return the one element of a value that was computed from sizes."""
-    formulas = g.formulas(scalar)
-    if formulas is None:
-        raise OpenSizeError("its sizes follow from open sizes in too many steps")
-    return formulas.item()
+def _scale_of(g: GraphBuilder, scalar: Value) -> float | Value:
+    known = g.contents(scalar)
+    return scalar if known is None else float(known)
 
 
-def _scaled_size(g: GraphBuilder, size: Dim, scale: Value, rounds_to_nearest: bool = False) -> Dim:
-    product = g.apply("mul", g.sizes(size, FLOAT32), scale)
-    new: Dim = _formula(g, g.cast(g.apply("add", product, 0.5) if rounds_to_nearest else product, INT64))
-    require(new >= 0, "a scale is negative")
+def _scalar(g: GraphBuilder, scale: float | Value) -> Value:
+    return scale if isinstance(scale, Value) else g.scalar(scale, FLOAT32)
+
+
+def usual_size(x: Value, axis: int) -> Dim:
+    """Guess what becomes of an axis: the batch and the channels stay, and the others double."""
+    return x.shape[axis] * (2 if axis >= 2 else 1)
+
+
+def _scaled_size(g: GraphBuilder, x: Value, axis: int, scale: Value, rounds_to_nearest: bool = False) -> Dim:
+    product = g.apply("mul", g.sizes(x.shape[axis], FLOAT32), scale)
+    rounded = g.cast(g.apply("add", product, 0.5) if rounds_to_nearest else product, INT64)
+    (new,) = g.shortened(g.read_sizes(rounded, "new size", usual_size(x, axis)), "new size")
     return new
 
 
@@ -82,15 +88,21 @@ def _bounded(x: Value, stretches: list[Stretch]) -> list[Stretch]:
     return stretches
 
 
-def stretches_by_scales(g: GraphBuilder, x: Value, axes: Shape, scales: Array) -> list[Stretch]:
-    """Stretch axes by these scales, each of which is a float or a `Real`."""
-    given = scales.ravel().tolist()
-    fits = len(given) == len(axes) and all(isinstance(scale, Real) or 0 < scale < math.inf for scale in given)
-    require(fits, f"scales [{', '.join(map(str, given))}] must be {len(axes)} positive numbers")
+def stretches_by_scales(g: GraphBuilder, x: Value, axes: Shape, scales: Value) -> list[Stretch]:
+    """Stretch axes by a vector of scales."""
+    known = g.known_elements(scales)
+    fits = len(known) == len(axes) and all(0 < scale < math.inf for scale in known if isinstance(scale, int | float))
+    words = ", ".join("?" if scale is None else str(scale) for scale in known)
+    require(fits, f"scales [{words}] must be {len(axes)} positive numbers")
     stretches = []
-    for axis, formula in zip(axes, given):
-        scale = g.scalar(formula, FLOAT32)
-        stretches.append(Stretch(axis, x.shape[axis], _scaled_size(g, x.shape[axis], scale), _formula(g, scale)))
+    for position, (axis, formula) in enumerate(zip(axes, known)):
+        if formula is None:
+            scale = g.cast(g.pick(g.reshape(scales, (len(axes),)), 0, position), FLOAT32)
+            is_positive = g.apply("less", g.scalar(0, FLOAT32), scale)
+            g.check(g.apply("not", is_positive), "scales must be positive. Check the inputs that decide them")
+        else:
+            scale = g.scalar(formula, FLOAT32)
+        stretches.append(Stretch(axis, x.shape[axis], _scaled_size(g, x, axis, scale), _scale_of(g, scale)))
     return _bounded(x, stretches)
 
 
@@ -106,17 +118,18 @@ def stretches_to_sizes(g: GraphBuilder, x: Value, axes: Shape, sizes: Shape, pol
     if policy != "stretch":
         common = reduce(partial(g.apply, "min" if policy == "not_larger" else "max"), scales)
         scales = [common] * len(axes)
-        sizes = tuple(_scaled_size(g, old, common, rounds_to_nearest=True) for old in olds)
-    return _bounded(x, list(map(Stretch, axes, olds, sizes, [_formula(g, scale) for scale in scales])))
+        sizes = tuple(_scaled_size(g, x, axis, common, rounds_to_nearest=True) for axis in axes)
+    return _bounded(x, list(map(Stretch, axes, olds, sizes, [_scale_of(g, scale) for scale in scales])))
 
 
 Coordinates: TypeAlias = dict[Stretch, Value]  # for each axis that changes, where its new positions lie in the old
+_Resampler: TypeAlias = Callable[[GraphBuilder, Value, Value], Value]  # gets a tensor, and one axis's coordinates
 
 
 def scaled_coordinates(g: GraphBuilder, stretches: Sequence[Stretch], mode: CoordinateMode) -> Coordinates:
     """Spread the output over the whole input."""
     return {
-        stretch: g.emit(SourceCoordinates(stretch.old, stretch.new, mode), g.scalar(stretch.scale, FLOAT32))
+        stretch: g.emit(SourceCoordinates(stretch.old, stretch.new, mode), _scalar(g, stretch.scale))
         for stretch in stretches
         if stretch.scale != 1
     }
@@ -159,6 +172,30 @@ def _in_cheapest_order(coordinates: Coordinates) -> list[tuple[Stretch, Value]]:
     return [(stretch, coordinates[stretch]) for stretch in shrinking + growing]
 
 
+def _along(g: GraphBuilder, x: Value, coordinates: Coordinates, stretch: Stretch, resample: _Resampler) -> Value:
+    """Resample one axis. Where data leaves it open which axes change, a run skips each that does not.
+
+    That saves a pass over the tensor, and keeps one sample's NaN, times a weight of 0, out of the next sample.
+    """
+    at = coordinates[stretch]
+    undecided = [each for each, its in coordinates.items() if g.source(its) or g.depends_on_data(each.new)]
+    if len(undecided) <= _IMAGE_AXES or stretch not in undecided or not g.facts.maybe(equals(stretch.new, stretch.old)):
+        return resample(g, x, at)
+    moves = g.apply("not", g.apply("equal", at, g.cast(g.positions(stretch.new), FLOAT32)))
+    has_new_size = g.apply("not", g.apply("equal", g.sizes(stretch.new), stretch.old))
+    changes = g.apply("or", g.emit(Reduce("max", (0,)), moves), has_new_size)
+
+    def resampled(inner: GraphBuilder) -> list[Value]:
+        return [resample(inner, inner.capture(x), inner.capture(at))]
+
+    def unchanged(inner: GraphBuilder) -> list[Value]:
+        inner.require(equals(stretch.new, stretch.old), "the axis changes its size")
+        return [x]
+
+    (y,) = branch(g, flag(g, changes), resampled, unchanged)
+    return y
+
+
 def resize_nearest(g: GraphBuilder, x: Value, coordinates: Coordinates, rounding: str | None) -> Value:
     """Take the nearest pixel by one of `ROUNDINGS`. With none, round down when enlarging and up when shrinking."""
     factors = [1] * len(x.shape)
@@ -167,8 +204,12 @@ def resize_nearest(g: GraphBuilder, x: Value, coordinates: Coordinates, rounding
         if factor:
             factors[stretch.axis] = factor
         else:
-            x = g.emit(Gather(stretch.axis), x, _nearest_pixels(g, stretch, at, rounding))
+            x = _along(g, x, coordinates, stretch, partial(_take_nearest, stretch, rounding))
     return g.emit(Repeat(tuple(factors)), x) if max(factors, default=1) > 1 else x
+
+
+def _take_nearest(stretch: Stretch, rounding: str | None, g: GraphBuilder, x: Value, at: Value) -> Value:
+    return g.emit(Gather(stretch.axis), x, _nearest_pixels(g, stretch, at, rounding))
 
 
 def _nearest_pixels(g: GraphBuilder, stretch: Stretch, at: Value, rounding: str | None) -> Value:
@@ -178,8 +219,8 @@ def _nearest_pixels(g: GraphBuilder, stretch: Stretch, at: Value, rounding: str 
 
     if rounding:
         nearest = rounded(rounding)
-    elif isinstance(stretch.scale, Real):
-        is_shrinking = g.apply("less", g.scalar(stretch.scale, FLOAT32), 1)
+    elif isinstance(stretch.scale, Value):
+        is_shrinking = g.apply("less", g.capture(stretch.scale), 1)
         nearest = g.apply("where", is_shrinking, rounded("ceil"), rounded("floor"))
     else:
         nearest = rounded("ceil" if stretch.scale < 1 else "floor")
@@ -219,20 +260,25 @@ def resize_filtered(
     dtype = require_dtype(x, NUMBERS).dtype
     if dtype not in FLOATS and coordinates:
         x = g.cast(x, FLOAT32 if dtype.bytes <= 2 else FLOAT64)
-    for stretch, at in _in_cheapest_order(coordinates):
+
+    def interpolate(stretch: Stretch, g: GraphBuilder, x: Value, at: Value) -> Value:
         widening = 1.0
         open_radius: Dim = 0
         narrowing = []
-        if antialias and isinstance(stretch.scale, Real):
-            scale = g.apply("min", g.scalar(stretch.scale, FLOAT64), 1)
+        if antialias and isinstance(stretch.scale, Value):
+            scale = g.apply("min", g.cast(g.capture(stretch.scale), FLOAT64), 1)
             radius = g.apply("ceil", g.apply("mul", g.apply("div", g.scalar(1, FLOAT64), scale), RADIUS[filter_]))
-            open_radius = _formula(g, g.cast(radius, INT64))
+            (open_radius,) = g.read_sizes(g.cast(radius, INT64), "filter radius", 2 * RADIUS[filter_])
             narrowing = [g.cast(scale, x.dtype)]
-        elif antialias and not isinstance(stretch.scale, Real):
+        elif antialias and isinstance(stretch.scale, float):
             widening = max(1 / stretch.scale, 1.0)
         indices = TapIndices(stretch.old, filter_, widening, open_radius=open_radius)
         weights = TapWeights(
             stretch.old, filter_, widening, cubic_coefficient, exclude_outside, open_radius=open_radius
         )
-        x = g.emit(Interpolate(stretch.axis), x, g.emit(indices, at), g.emit(weights, g.cast(at, x.dtype), *narrowing))
+        tables = (g.emit(indices, at), g.emit(weights, g.cast(at, x.dtype), *narrowing))
+        return g.emit(Interpolate(stretch.axis), x, *tables)
+
+    for stretch, _ in _in_cheapest_order(coordinates):
+        x = _along(g, x, coordinates, stretch, partial(interpolate, stretch))
     return x if x.dtype == dtype else g.cast(g.apply("round", x), dtype)

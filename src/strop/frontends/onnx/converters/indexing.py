@@ -3,7 +3,7 @@
 import numpy as np
 
 from strop.frontends.onnx.converters.registry import converts
-from strop.frontends.onnx.node import OnnxNode
+from strop.frontends.onnx.node import USUAL_SIZE, OnnxNode
 from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axes, normalize_axis, require_dtype
 from strop.graph.composites.movement import (
     ScatterReduction,
@@ -16,7 +16,6 @@ from strop.graph.composites.movement import (
     triangle,
 )
 from strop.graph.graph import Value
-from strop.graph.size_data import truncated
 from strop.ir.dtypes import INT64, DType
 from strop.ir.sizes import Dim, equals, is_open
 from strop.ops import Gather
@@ -94,13 +93,13 @@ def convert_trilu(g: GraphBuilder, node: OnnxNode) -> Value:
     return triangle(g, node.input(), node.optional(1), node.flag("upper", True))
 
 
-@converts("OneHot", limit="depth from constants and sizes")
+@converts("OneHot")
 def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     indices = g.cast(require_dtype(node.input(0), NUMBERS), INT64)
     values = node.input(2)
-    depth = truncated(node.formulas(1, "depth").item(), g.facts)
+    require(node.input(1).type.size == 1, f"the depth must be one number, not {node.input(1).type}")
+    (depth,) = g.read_sizes(g.cast(node.input(1), INT64), "depth", USUAL_SIZE)
     axis = normalize_axis(node.integer("axis", -1), len(indices.shape) + 1)
-    g.require(depth >= 0, f"the depth {depth} is negative")
     require_equal(values.shape, (2,), f"the values must be two, off and on, not {values.type}")
     if node.opset >= 11:
         indices = g.apply("where", g.apply("less", indices, 0), g.apply("add", indices, depth), indices)
@@ -110,10 +109,10 @@ def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.apply("where", is_hot, on, off)
 
 
-@converts("Pad", limit="pads from constants and sizes; constant axes")
+@converts("Pad", limit="constant axes")
 def convert_pad(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    amounts = node.moved_dims("pads", 1, since=11)
+    amounts = g.read_integers(node.moved_integers("pads", 1, since=11), "pads", usual=0)
     mode = node.choice("mode", _PAD_MODES)
     fill = _fill(g, node, x.dtype)
     axes = normalize_axes(node.known_ints(3, "axes", range(len(x.shape))), len(x.shape))

@@ -6,7 +6,9 @@ from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.graph.builder import GraphBuilder, normalize_axes, normalize_axis
-from strop.graph.composites.movement import clamped_span, depth_to_space, reshape, space_to_depth, split, tile
+from strop.graph.composites.movement import depth_to_space, space_to_depth, split, tile
+from strop.graph.composites.reshaping import reshape_to
+from strop.graph.composites.slicing import slice_between
 from strop.graph.graph import Value
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import Dim, equals, is_open, least
@@ -14,17 +16,13 @@ from strop.ir.tensor import Shape
 from strop.ops import Transpose
 from strop.ops.base import require
 
+_USUAL_COPIES = 8  # that `Expand` makes along an axis, if data decides it
 
-@converts("Reshape", limit="shape from constants and sizes")
+
+@converts("Reshape")
 def convert_reshape(g: GraphBuilder, node: OnnxNode) -> Value:
-    x = node.input()
-    target = node.moved_dims("shape", 1, since=5)
-    problem = f"shape {list(x.shape)} cannot be reshaped to {list(target)}"
-    shape = list(target)
-    if not node.flag("allowzero"):  # an open size that is 0 in some run is taken at its word
-        require(0 not in target[len(x.shape) :], problem)
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
-    return reshape(g, x, shape, problem)
+    target = node.moved_integers("shape", 1, since=5)
+    return reshape_to(g, node.input(), target, copies_zeros=not node.flag("allowzero"))
 
 
 @converts("Flatten")
@@ -64,16 +62,17 @@ def convert_transpose(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.emit(Transpose(node.ints("perm", range(len(x.shape))[::-1])), x)
 
 
-@converts("Expand", limit="shape from constants and sizes")
+@converts("Expand")
 def convert_expand(g: GraphBuilder, node: OnnxNode) -> Value:
-    shape = node.dims(1, "shape")
-    g.require_sizes(shape, f"shape {list(shape)} has a negative size")
-    return g.broadcast(node.input(), shape)
+    x = node.input()
+    rank = node.integers(1, "shape").type.size
+    own = ((1,) * rank + x.shape)[len(x.shape) :]
+    return g.broadcast(x, node.dims(1, "shape", usual=[_USUAL_COPIES if size == 1 else size for size in own]))
 
 
-@converts("Tile", limit="repeats from constants and sizes")
+@converts("Tile")
 def convert_tile(g: GraphBuilder, node: OnnxNode) -> Value:
-    return tile(g, node.input(), node.dims(1, "repeats"))
+    return tile(g, node.input(), node.dims(1, "repeats", usual=2))
 
 
 def _blocks(node: OnnxNode) -> tuple[Value, int, bool]:
@@ -103,17 +102,17 @@ def convert_concat(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.concat(filled, axis)
 
 
-@converts("Slice", limit="starts and ends from constants and sizes; constant axes and steps")
+@converts("Slice", limit="constant axes")
 def convert_slice(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    starts = node.moved_dims("starts", 1, since=10)
-    ends = node.moved_dims("ends", 2, since=10)
-    axes = normalize_axes(node.moved_ints("axes", 3, since=10, default=range(len(starts))), len(x.shape))
-    steps = node.known_ints(4, "steps", [1] * len(starts))
-    same_length = len(starts) == len(ends) == len(axes) == len(steps)
+    starts = node.moved_integers("starts", 1, since=10)
+    ends = node.moved_integers("ends", 2, since=10)
+    count = starts.type.size
+    axes = normalize_axes(node.moved_ints("axes", 3, since=10, default=range(count)), len(x.shape))
+    steps = node.integers(4, "steps", [1] * count)
+    same_length = count == ends.type.size == len(axes) == steps.type.size
     require(same_length, "starts, ends, axes and steps must have the same length")
-    spans = {axis: clamped_span(g, x.shape[axis], *cut) for axis, *cut in zip(axes, starts, ends, steps)}
-    return g.slice(x, spans)
+    return slice_between(g, x, axes, starts, ends, steps)
 
 
 def _even_parts(total: Dim, count: int) -> Shape:
@@ -125,14 +124,14 @@ def _even_parts(total: Dim, count: int) -> Shape:
     return (*sizes, total - sum(sizes))
 
 
-@converts("Split", limit="split from constants and sizes")
+@converts("Split")
 def convert_split(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = node.input()
     count = len(node.outputs)
     axis = normalize_axis(node.integer("axis", 0), len(x.shape))
     total = x.shape[axis]
     require(node.integer("num_outputs", count) == count, f"num_outputs contradicts its {count} outputs")
-    sizes = node.moved_dims("split", 1, since=13, default=())
+    sizes = g.read_sizes(node.moved_integers("split", 1, since=13, default=()), "split", _even_parts(total, count))
     if not sizes:
         sizes = _even_parts(total, count) if node.opset >= 18 else (total // count,) * count
     problem = f"axis {axis} of {x.type} cannot be split into {count} parts of {list(sizes)}"

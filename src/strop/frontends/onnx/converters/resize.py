@@ -9,6 +9,7 @@ from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder, normalize_axes
+from strop.graph.composites.movement import split
 from strop.graph.composites.resize import (
     ROUNDINGS,
     Coordinates,
@@ -20,8 +21,10 @@ from strop.graph.composites.resize import (
     scaled_coordinates,
     stretches_by_scales,
     stretches_to_sizes,
+    usual_size,
 )
 from strop.graph.graph import Value
+from strop.ops import Reduce
 from strop.ops.base import require_equal
 from strop.ops.resize import CoordinateMode
 from strop.ops.taps import Filter
@@ -37,22 +40,25 @@ def _filtered(g: GraphBuilder, node: OnnxNode, x: Value, coordinates: Coordinate
     return resize_filtered(g, x, coordinates, filter_, antialias, exclude_outside, node.real("cubic_coeff_a", -0.75))
 
 
-def _region(node: OnnxNode, axes: int) -> Value:
+def _region(g: GraphBuilder, node: OnnxNode, axes: int) -> Value:
     roi = node.input(1)
     require_equal(roi.shape, (2 * axes,), f"the roi {roi.type} must be a start and an end for each of {axes} axes")
     if _has(node, 2):
-        starts, ends = node.known(1, "roi").reshape(2, axes)
-        if any(ends - starts != 1):
-            feature = "scales with a cropping roi, for which ONNX's text and its runtimes give different shapes"
-            raise unsupported(feature, "Export the model with sizes")
+        starts, ends = split(g, roi, 0, [axes, axes])
+        crops = g.emit(Reduce("max", (0,)), g.apply("not", g.apply("equal", g.apply("sub", ends, starts), 1)))
+        feature = "scales with a cropping roi, for which ONNX's text and its runtimes give different shapes"
+        refusal = unsupported(feature, "Export the model with sizes")
+        if g.is_all_true(crops):
+            raise refusal
+        g.check(crops, str(refusal).removesuffix("."))
     return roi
 
 
-@converts("Upsample", limit="scales from constants and sizes")
+@converts("Upsample")
 def convert_upsample(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     filter_ = node.choice("mode", _FILTERS[:2])
-    scales = np.array(node.reals("scales")) if node.opset < 9 else node.formulas(1, "scales")
+    scales = g.constant(np.array(node.reals("scales"))) if node.opset < 9 else node.input(1)
     coordinates = scaled_coordinates(g, stretches_by_scales(g, x, tuple(range(len(x.shape))), scales), "asymmetric")
     return (
         resize_nearest(g, x, coordinates, None) if filter_ == "nearest" else _filtered(g, node, x, coordinates, filter_)
@@ -72,11 +78,12 @@ def _stretches(g: GraphBuilder, node: OnnxNode, x: Value) -> list[Stretch]:
     if has_scales == has_sizes:
         raise invalid("it needs either scales or sizes, and not both")
     if has_scales:
-        return stretches_by_scales(g, x, axes, node.formulas(2, "scales"))
-    return stretches_to_sizes(g, x, axes, node.dims(3, "sizes"), policy)
+        return stretches_by_scales(g, x, axes, node.input(2))
+    sizes = node.dims(3, "sizes", usual=[usual_size(x, axis) for axis in axes])
+    return stretches_to_sizes(g, x, axes, sizes, policy)
 
 
-@converts("Resize", limit="scales or sizes from constants and sizes; a roi that crops needs sizes")
+@converts("Resize", limit="a roi that crops needs sizes")
 def convert_resize(g: GraphBuilder, node: OnnxNode) -> Value:
     if node.opset < 11:
         return convert_upsample(g, node)
@@ -88,7 +95,7 @@ def convert_resize(g: GraphBuilder, node: OnnxNode) -> Value:
     stretches = _stretches(g, node, x)
     node.optional(1)  # the region matters only when cropping
     coordinates = (
-        cropped_coordinates(g, stretches, _region(node, len(stretches)))
+        cropped_coordinates(g, stretches, _region(g, node, len(stretches)))
         if mode == _CROP
         else scaled_coordinates(g, stretches, mode)
     )

@@ -1,21 +1,22 @@
 """Operators that select by value."""
 
 from strop.frontends.onnx.converters.registry import converts
-from strop.frontends.onnx.node import OnnxNode
+from strop.frontends.onnx.node import USUAL_SIZE, OnnxNode
 from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.composites.selection import compress, non_zero, suppress_non_maxima, unique
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32, INT64
+from strop.ir.sizes import least
 from strop.ops.base import require
 from strop.ops.indexing import GatherElements
 from strop.ops.top_k import TopIndices
 
 
-@converts("TopK", limit="K from constants and sizes")
+@converts("TopK")
 def convert_top_k(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     x = require_dtype(node.input(), NUMBERS)
     axis = normalize_axis(node.integer("axis", -1), len(x.shape))
-    counts = (node.integer("k"),) if node.opset < 10 else node.dims(1, "K")
+    counts = (node.integer("k"),) if node.opset < 10 else node.dims(1, "K", usual=least(x.shape[axis], USUAL_SIZE))
     require(len(counts) == 1, f"K must be one number, not {list(counts)}")
     node.ignore("sorted")  # without it any order is right
     indices = g.emit(TopIndices(axis, counts[0], node.flag("largest", True)), x)
