@@ -1,5 +1,6 @@
 """Operators that are defined by other operators: the model's own functions, and those of the ONNX standard."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from onnx.defs import OpSchema
 from strop.errors import OpenSizeError, unsupported
 from strop.frontends.onnx.converters import CONVERTERS
 from strop.frontends.onnx.converters.registry import Converter
-from strop.frontends.onnx.order import subgraphs
+from strop.frontends.onnx.order import node_name, subgraphs
 from strop.frontends.onnx.refusals import NEWEST_OPSET, check_nesting, invalid
 from strop.graph.limits import check_nodes
 from strop.ir.sizes import is_open, nominal
@@ -26,7 +27,7 @@ def domain_of(name: str) -> str:
 
 
 def operator_of(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else str(node.op_type)
 
 
 def read_opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -61,19 +62,25 @@ class Functions:
             return None
         return self._own.get((domain_of(node.domain), node.op_type, node.overload))
 
-    def unknown(self, node: NodeProto, opsets: Opsets) -> list[str]:
-        """Return the operators that Strop lacks for a node. Branches are left out, since one may never be taken."""
+    def unknown(self, node: NodeProto, opsets: Opsets, in_subgraphs: bool = False) -> list[tuple[str, str]]:
+        """Return the operators that Strop lacks for a node, each with the name of its node or of the function's call.
+
+        Sub-graphs are usually left until they are converted, since a branch may never be taken.
+        """
         seen = set()
         missing = []
-        pending = [(node, opsets)]
+        pending = deque([(node, opsets, "")])
         while pending:
-            node, opsets = pending.pop()
+            node, opsets, call = pending.popleft()
+            if in_subgraphs:
+                pending += [(inner, opsets, call) for graph in subgraphs(node) for inner in graph.node]
             if function := self.own(node):
                 if id(function) not in seen:
                     seen.add(id(function))
-                    pending += [(inner, {**opsets, **read_opsets(function.opset_import)}) for inner in function.node]
+                    own_opsets = {**opsets, **read_opsets(function.opset_import)}
+                    pending += [(inner, own_opsets, call or node_name(node)) for inner in function.node]
             elif operator_of(node) not in self.converters and not is_function(schema_of(node, opsets)):
-                missing.append(operator_of(node))
+                missing.append((operator_of(node), call or node_name(node)))
         return list(dict.fromkeys(missing))
 
     def check_size(self, nodes: Iterable[NodeProto]) -> None:

@@ -8,6 +8,7 @@ from onnx import AttributeProto
 
 from strop.errors import OpenSizeError, UnsupportedError, unsupported
 from strop.frontends.onnx.refusals import DataDependentError, invalid
+from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_array, read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.graph import Value
@@ -35,7 +36,7 @@ class OnnxNode:
         inputs: Sequence[ModelValue | None],
         wanted: Collection[int],
         builder: GraphBuilder,
-        convert_subgraph: Callable[[GraphBuilder, onnx.GraphProto, Sequence[ModelValue]], list[ModelValue]],
+        open_subgraph: Callable[[str, onnx.GraphProto], Subgraph],
     ) -> None:
         self.op_type = proto.op_type
         self.opset = opset  # the opset of the standard operators
@@ -43,7 +44,7 @@ class OnnxNode:
         self.wanted = wanted  # the positions of the outputs that something reads
         self._inputs = inputs
         self._builder = builder
-        self._convert_subgraph = convert_subgraph
+        self._open_subgraph = open_subgraph
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self._unread_attributes = set(self._attributes)
         self._unread_inputs = {position for position, value in enumerate(inputs) if value is not None}
@@ -175,9 +176,8 @@ class OnnxNode:
     def texts(self, name: str) -> tuple[str, ...]:
         return tuple(text.decode(errors="replace") for text in self._attribute(name, AttributeProto.STRINGS, ()))
 
-    def subgraph(self, name: str, g: GraphBuilder, inputs: Sequence[ModelValue] = ()) -> list[ModelValue]:
-        """Convert a graph into the builder `g`, and return its outputs."""
-        return self._convert_subgraph(g, self._attribute(name, AttributeProto.GRAPH, None), inputs)
+    def subgraph(self, name: str) -> Subgraph:
+        return self._open_subgraph(name, self._attribute(name, AttributeProto.GRAPH, None))
 
     def array(self, name: str) -> Array:
         return read_array(self._attribute(name, AttributeProto.TENSOR, None), f"attribute {name!r}")

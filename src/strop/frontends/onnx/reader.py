@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from strop.errors import InputError, OpenSizeError, ShapeError, UnsupportedError, unsupported, warn_while_compiling
+from strop.errors import InputError, ShapeError, UnsupportedError, unsupported, warn_while_compiling
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
 from strop.frontends.onnx.custom import custom_converter
-from strop.frontends.onnx.functions import Functions, read_opsets
+from strop.frontends.onnx.functions import Functions, Opsets, read_opsets
 from strop.frontends.onnx.inputs import Declared, read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
-from strop.frontends.onnx.translation import Namespace, Translator, initializers, names_used, output_values
-from strop.frontends.onnx.unsupported import UnsupportedNodes
-from strop.graph.builder import GraphBuilder, build
-from strop.graph.graph import Graph, Value
+from strop.frontends.onnx.translation import Namespace, Translator, names_used
+from strop.frontends.onnx.unsupported import Obstacles
+from strop.graph.builder import GraphBuilder, ModelValue, build
+from strop.graph.composites.control import RanksDiffer
+from strop.graph.graph import Graph
 from strop.suggestions import did_you_mean
 
 
@@ -35,52 +36,56 @@ def read_model(
     wanted = output_names(graph, binding.outputs)
     nodes = nodes_for(graph, wanted)
     used = names_used(nodes, wanted)
-    unknown = [(node, operators) for node in nodes if (operators := functions.unknown(node, opsets))]
+    given = {x.name for x in graph.input} - {x.name for x in graph.initializer}
+    translator = Translator(functions)
 
-    def note_unknown() -> UnsupportedNodes:
-        given = {x.name for x in graph.input} - {x.name for x in graph.initializer}
-        unsupported_nodes = UnsupportedNodes(nodes, given, wanted)
-        for node, operators in unknown:
-            unsupported_nodes.add_unknown(node, operators)
-        return unsupported_nodes
+    def convert_graph(g: GraphBuilder) -> None:
+        translator.start_again()
+        values = translator.initializers(g, graph, used)
+        values |= {entry.name: _input(g, entry, binding) for entry in inputs}
+        outputs = translator.convert_nodes(g, nodes, wanted, Namespace(ChainMap(values), opsets))
+        for name, output in zip(wanted, outputs):
+            g.output(name, output)
 
     try:
         inputs = read_inputs(graph, binding, used if binding.outputs else None)
-    except (ShapeError, OpenSizeError):
-        note_unknown().refuse_if_any()
-        raise
-    weights = initializers(graph, used)
-
-    def convert_graph(g: GraphBuilder) -> None:
-        translator = Translator(functions, g)
-        values = weights | {entry.name: _input(g, entry, binding) for entry in inputs}
-        namespace = Namespace(ChainMap({name: g.widen(value, name) for name, value in values.items()}), opsets)
-        unsupported_nodes = note_unknown()
-        for node in nodes:
-            try:
-                if not unsupported_nodes.is_blocked(node):
-                    translator.convert(node, namespace, used)
-            except UnsupportedError as error:
-                unsupported_nodes.add_error(node, error)
-        unsupported_nodes.refuse_if_any()
-        for name, output in zip(wanted, output_values(namespace.values, wanted)):
-            g.output(name, output)
-
-    builder = build(convert_graph)
+    except (ShapeError, UnsupportedError) as error:
+        obstacles = _unknown_operators(functions, nodes, opsets)
+        if not obstacles.has_any:
+            raise
+        if isinstance(error, UnsupportedError):
+            obstacles.add(error)
+        raise obstacles.refusal(nodes, given, wanted) from None
+    try:
+        builder = build(convert_graph)
+    except Obstacles as obstacles:
+        raise obstacles.refusal(nodes, given, wanted) from None
+    except RanksDiffer as error:
+        error.args = (f"output {wanted[error.numbers[0]]!r} must have one rank, but follows from {error.args[0]}",)
+        raise error.refusal() from None
     for text in builder.warnings:
         warn_while_compiling(text)
     return builder.finish()
 
 
-def _input(g: GraphBuilder, entry: Declared, binding: Binding) -> Value:
+def _unknown_operators(functions: Functions, nodes: Sequence[onnx.NodeProto], opsets: Opsets) -> Obstacles:
+    obstacles = Obstacles()
+    for node in nodes:
+        if unknown := functions.unknown(node, opsets):
+            obstacles.add_unknown(unknown)
+            obstacles.block(node)
+    return obstacles
+
+
+def _input(g: GraphBuilder, entry: Declared, binding: Binding) -> ModelValue:
     """Add an input. Return it, or the constant that the binding puts in its place."""
     value = g.input(entry.name, entry.type_in(g))
     fixed = binding.values.get(entry.name)
     if fixed is None:
-        return value
+        return g.widen(value, entry.name)
     if fixed.dtype != value.dtype:
         raise InputError(f"input {entry.name!r} is {fixed.dtype}. Convert it with .astype('{value.dtype}').")
-    return g.constant(fixed)
+    return g.widen(g.constant(fixed), entry.name)
 
 
 def nodes_for(graph: onnx.GraphProto, wanted: Sequence[str]) -> list[onnx.NodeProto]:

@@ -1,25 +1,38 @@
-"""Turn ONNX nodes into graph nodes, going into functions and branches.
+"""Turn ONNX nodes into graph nodes, going into functions, branches and loops.
 
 Converters see float16 tensors as float32. This module keeps track of which values the model takes to be float16.
 """
 
-from collections import ChainMap
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import onnx
 from onnx.defs import OpSchema
 
-from strop.errors import ModelError, StropError, unsupported
+from strop.errors import ModelError, OpenSizeError, ShapeError, StropError, UnsupportedError, unsupported
+from strop.frontends.onnx.forks import Fork, Reach, Sequel, divide, followed, join
 from strop.frontends.onnx.functions import Functions, Opsets, operator_of, read_opsets, schema_of
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.order import needed_nodes, node_name, reads
 from strop.frontends.onnx.refusals import check_nesting, invalid
+from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_constant
+from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.graph import Value
+from strop.graph.composites.control import Changes, RanksDiffer
+from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT16, FLOAT32
 from strop.ir.tensor import TensorType
+
+_MOST_OPEN_FORKS = 5  # whose ranks differ at one place in a graph. Each doubles the code there
+
+Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
+# Finishes a node that has nodes inside it. It takes a sequel, and the `shapes` of `branch`.
+_Expansion: TypeAlias = Callable[[Sequel | None, Collection[int]], list[ModelValue]]
 
 
 @dataclass(frozen=True)
@@ -28,76 +41,233 @@ class Namespace:
 
     values: ChainMap[str, ModelValue | None]  # None for a function's optional input that was left out
     opsets: Opsets
-    depth: int = 0
+    path: Path = ()
     prefix: str = ""  # of the names of nodes inside one of the model's functions
     origin: str = ""  # the one name for all nodes inside a standard function
+
+    def name_of(self, node: onnx.NodeProto) -> str:
+        return self.origin or self.prefix + node_name(node)
+
+    def path_of(self, node: onnx.NodeProto) -> Path:
+        return (*self.path, next(filter(None, node.output)))
 
 
 def names_used(nodes: Iterable[onnx.NodeProto], wanted: Iterable[str]) -> set[str]:
     return {*wanted, *(name for node in nodes for name in reads(node))}
 
 
-def initializers(graph: onnx.GraphProto, used: Collection[str]) -> dict[str, Value]:
-    if graph.sparse_initializer:
-        raise unsupported("sparse initializers", "Export the model with dense weights")
-    return {x.name: read_constant(x, f"initializer {x.name!r}") for x in graph.initializer if x.name in used}
-
-
 class Translator:
-    """Gives each node to its converter, or converts the body of the function that it calls."""
+    """Gives each node to its converter, or converts the body of the function that it calls.
 
-    def __init__(self, functions: Functions, builder: GraphBuilder) -> None:
+    A graph may be built several times, as its sizes become clearer. This keeps what need not be found out again.
+    """
+
+    def __init__(self, functions: Functions) -> None:
         self.functions = functions
-        self.builder = builder
+        self._weights: dict[Path, ModelValue] = {}
+        self.start_again()
 
-    def convert(self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str]) -> None:
-        """Add the node's outputs to the namespace. Whatever goes wrong is reported under the node's name."""
-        name = namespace.origin or namespace.prefix + node_name(node)
+    def start_again(self) -> None:
+        """Forget what may follow from sizes that are now known better."""
+        self._changes: dict[Path, dict[Hashable, Changes]] = defaultdict(dict)
+        self._reaches: dict[Path, Reach] = defaultdict(Reach)
+        self._open_forks = 0
+
+    def initializers(
+        self, g: GraphBuilder, graph: onnx.GraphProto, used: Collection[str], path: Path = ()
+    ) -> dict[str, ModelValue | None]:
+        if graph.sparse_initializer:
+            raise unsupported("sparse initializers", "Export the model with dense weights")
+        tensors = {tensor.name: tensor for tensor in graph.initializer if tensor.name in used}
+        for name, tensor in tensors.items():
+            if (*path, name) not in self._weights:
+                self._weights[*path, name] = g.widen(read_constant(tensor, f"initializer {name!r}"), name)
+        return {name: self._weights[*path, name] for name in tensors}
+
+    def convert_nodes(
+        self,
+        g: GraphBuilder,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        namespace: Namespace,
+        sequel: Sequel | None = None,
+    ) -> list[ModelValue]:
+        """Convert nodes that are in order. Return the outputs, or what the sequel makes of them.
+
+        Raise `Obstacles` with all that is unsupported, or `RanksDiffer` with the numbers of some of the results.
+        """
+        used = names_used(nodes, outputs)
+        pending = deque(nodes)
+        waiting: set[str] = set()  # the results of the forks that have let other nodes go first
+        obstacles = Obstacles()
+        while pending:
+            node = pending.popleft()
+            is_blocked = obstacles.is_blocked(node)
+            unknown = self.functions.unknown(node, namespace.opsets, in_subgraphs=is_blocked)
+            if is_blocked or unknown:
+                obstacles.add_unknown((operator, namespace.prefix + name) for operator, name in unknown)
+                obstacles.block(node)
+                continue
+            try:
+                expansion = self._convert(g, node, namespace, used)
+                if expansion and obstacles.has_any:  # later nodes may be blocked, so none can go inside
+                    self._store(node, namespace, used, expansion(None, ()))
+                elif expansion:
+                    results = self._expand(node, expansion, pending, waiting, outputs, namespace, used, sequel)
+                    if results is not None:
+                        return results
+            except RanksDiffer:
+                if not obstacles.has_any:
+                    raise
+                obstacles.block(node)
+            except UnsupportedError as error:
+                obstacles.add(error)
+                obstacles.block(node)
+        if obstacles.has_any:
+            raise obstacles
+        return followed(g, _values(g, namespace, outputs), sequel)
+
+    def _expand(
+        self,
+        node: onnx.NodeProto,
+        expansion: _Expansion,
+        pending: deque[onnx.NodeProto],
+        waiting: set[str],
+        outputs: Sequence[str],
+        namespace: Namespace,
+        used: set[str],
+        sequel: Sequel | None,
+    ) -> list[ModelValue] | None:
+        """Finish a fork or a function, with as many `pending` nodes inside as it takes for the ranks to agree.
+
+        If that takes the sequel too, return its results.
+        """
+        reach = self._reaches[namespace.path_of(node)]
+        while True:
+            before, inside, after = divide(pending, reach, {*node.output, *waiting}, outputs)
+            if before:
+                waiting.update(node.output)
+                pending.clear()
+                pending.extend([*before, node, *inside, *after])
+                return None
+            read_later = names_used(after, ()) if inside else used
+            made = [name for each in (node, *inside) for name in each.output if name in read_later or name in outputs]
+            results = outputs if reach.is_to_the_end else made
+            shapes = [] if reach.is_to_the_end else [number for number, name in enumerate(made) if name not in outputs]
+            rest = partial(self._inside_fork, node, inside, results, namespace, used)
+            try:
+                if reach.is_to_the_end:
+                    return expansion(partial(rest, sequel), ())
+                values = expansion(partial(rest, None) if inside else None, shapes)
+            except RanksDiffer as error:
+                if reach.is_to_the_end:
+                    raise
+                differing = [made[number] for number in error.numbers]
+                if not names_used(after, ()).isdisjoint(differing):
+                    reach.extend(differing, pending)
+                elif sequel:
+                    reach.is_to_the_end = True
+                else:
+                    error.numbers = [number for number, name in enumerate(outputs) if name in differing]
+                    raise
+            else:
+                namespace.values.update(zip(made, values))
+                waiting.difference_update(name for each in (node, *inside) for name in each.output)
+                pending.clear()
+                pending.extend(after)
+                return None
+
+    def _inside_fork(
+        self,
+        fork: onnx.NodeProto,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        namespace: Namespace,
+        used: Collection[str],
+        sequel: Sequel | None,
+        g: GraphBuilder,
+        results: list[ModelValue],
+    ) -> list[ModelValue]:
+        """Convert the nodes that follow one way of a fork."""
+        if self._open_forks >= _MOST_OPEN_FORKS:
+            raise OpenSizeError("too many ranks differ from run to run at once. Export the model with fixed ranks")
+        inside = replace(namespace, values=namespace.values.new_child())
+        self._store(fork, inside, used, results)
+        self._open_forks += bool(nodes)
+        try:
+            return self.convert_nodes(g, nodes, outputs, inside, sequel)
+        except ModelError as error:
+            if isinstance(error, UnsupportedError):
+                raise
+            raise ShapeError(error.args[0]) from None  # the nodes may be valid, but not for the ranks of this way
+        finally:
+            self._open_forks -= bool(nodes)
+
+    def _store(
+        self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str], results: Sequence[ModelValue]
+    ) -> None:
+        namespace.values.update(zip((name for name in node.output if name in used), results))
+
+    def _convert(
+        self, g: GraphBuilder, node: onnx.NodeProto, namespace: Namespace, used: Collection[str]
+    ) -> _Expansion | None:
+        """Add the node's outputs to the namespace, or return the way to finish a fork or a function."""
+        name = namespace.name_of(node)
+        path = namespace.path_of(node)
         label = f"in its {node.op_type}" if namespace.origin else f"node {name!r} ({node.op_type})"
         wanted = [position for position, output in enumerate(node.output) if output in used]
-        inputs = [self._captured(namespace.values[value]) if value else None for value in node.input]
-        try:
-            if operator_of(node) in self.functions.converters and not self.functions.own(node):
-                results = self._run_converter(node, name, inputs, namespace, wanted)
-            else:
-                results = self._inline_function(node, name, inputs, namespace, wanted)
-            for position in wanted:
-                if position not in results:
-                    raise unsupported(f"output {position} ({node.output[position]!r}) of this operator")
-                namespace.values[node.output[position]] = results[position]
-        except StropError as error:
-            error.args = (f"{label}: {error.args[0]}",)
-            raise
-        except (ArithmeticError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
-            # No checker runs first, so a malformed node can fail in ways that no converter foresaw.
-            raise ModelError(f"{label} cannot be read ({error}). Check the model with onnx.checker") from error
+        inputs = [_captured(g, namespace.values[value]) if value else None for value in node.input]
 
-    def _captured(self, given: ModelValue | None) -> ModelValue | None:
-        """Return a value for use in this builder's graph, though it may be one of a graph around it."""
-        return given and ModelValue(self.builder.capture(given.value), given.dtype)
+        def call(sequel: Sequel | None, shapes: Collection[int]) -> list[ModelValue]:
+            with _labelled(label):
+                return self._inline_function(g, node, inputs, namespace, wanted, sequel)
+
+        if path in self._weights:
+            namespace.values[node.output[0]] = self._weights[path]
+            return None
+        if operator_of(node) not in self.functions.converters or self.functions.own(node):
+            return call
+        with _labelled(label):
+            try:
+                results = self._run_converter(g, node, inputs, namespace, wanted)
+            except RanksDiffer as error:  # as in the body of a loop, where no later node can join them
+                raise error.refusal() from None
+            if not isinstance(results, Fork):
+                for position in wanted:
+                    if position not in results:
+                        raise unsupported(f"output {position} ({node.output[position]!r}) of this operator")
+                    namespace.values[node.output[position]] = results[position]
+                is_weight = operator_of(node) == "Constant" and isinstance(results[0].value, Constant)
+                if is_weight and not namespace.origin:
+                    self._weights[path] = results[0]
+                return None
+
+        def fork(sequel: Sequel | None, shapes: Collection[int]) -> list[ModelValue]:
+            with _labelled(label), g.origin(name, node.op_type):
+                return join(g, results, sequel, shapes)
+
+        return fork
 
     def _run_converter(
         self,
+        g: GraphBuilder,
         node: onnx.NodeProto,
-        name: str,
         inputs: Sequence[ModelValue | None],
         namespace: Namespace,
         wanted: Sequence[int],
-    ) -> dict[int, ModelValue]:
-        def convert_subgraph(g: GraphBuilder, graph: onnx.GraphProto, given: Sequence[ModelValue]) -> list[ModelValue]:
-            if len(given) != len(graph.input):
-                raise invalid(f"its sub-graph has {len(graph.input)} inputs, where {len(given)} are needed")
-            outputs = [output.name for output in graph.output]
-            weights = initializers(graph, names_used(graph.node, outputs))
-            own: dict[str, ModelValue | None] = {key: g.widen(x, key) for key, x in weights.items()}
-            own.update(zip((info.name for info in graph.input), given))
-            inside = replace(namespace, values=namespace.values.new_child(own))
-            return Translator(self.functions, g)._convert_nodes(graph.node, outputs, inside)
+    ) -> dict[int, ModelValue] | Fork:
+        def subgraph(attribute: str, graph: onnx.GraphProto) -> Subgraph:
+            inside = replace(namespace, path=(*namespace.path, f"{namespace.path_of(node)[-1]} {attribute}"))
+            convert = partial(self._convert_subgraph, graph, inside)
+            return Subgraph(graph, convert, namespace.values, self._changes[inside.path])
 
-        onnx_node = OnnxNode(node, namespace.opsets[""], inputs, wanted, self.builder, convert_subgraph)
-        with self.builder.origin(name, node.op_type):
-            result = self.functions.converters[operator_of(node)](self.builder, onnx_node)
+        name = namespace.name_of(node)
+        onnx_node = OnnxNode(node, namespace.opsets[""], inputs, wanted, g, subgraph)
+        with g.origin(name, node.op_type):
+            result = self.functions.converters[operator_of(node)](g, onnx_node)
         onnx_node.refuse_unread()
+        if isinstance(result, Fork):
+            return result
         outputs = {}
         for position, value in enumerate([result] if isinstance(result, Value) else result):
             if isinstance(value, ModelValue):
@@ -106,40 +276,70 @@ class Translator:
                 schema = None if operator_of(node) in self.functions.custom else schema_of(node, namespace.opsets)
                 outputs[position] = ModelValue(value, FLOAT16 if _is_half(schema, inputs, position) else FLOAT32)
             elif value is not None:
-                outputs[position] = self.builder.widen(value, name)
+                outputs[position] = g.widen(value, name)
         return outputs
+
+    def _convert_subgraph(
+        self,
+        graph: onnx.GraphProto,
+        namespace: Namespace,
+        g: GraphBuilder,
+        inputs: Mapping[str, ModelValue],
+        outputs: Sequence[str],
+        sequel: Sequel | None,
+    ) -> list[ModelValue]:
+        check_nesting(len(namespace.path))
+        given = {value.name for value in (*graph.input, *graph.initializer)}
+        nodes = needed_nodes(graph.node, outputs, given, namespace.values)
+        weights = self.initializers(g, graph, names_used(nodes, outputs), namespace.path)
+        inside = replace(namespace, values=namespace.values.new_child({**weights, **inputs}))
+        return self.convert_nodes(g, nodes, outputs, inside, sequel)
 
     def _inline_function(
         self,
+        g: GraphBuilder,
         node: onnx.NodeProto,
-        name: str,
         inputs: Sequence[ModelValue | None],
         namespace: Namespace,
         wanted: Sequence[int],
-    ) -> dict[int, ModelValue]:
+        sequel: Sequel | None,
+    ) -> list[ModelValue]:
         body = self.functions.body(
             node, namespace.opsets, [TensorType(x.value.shape, x.dtype) if x else None for x in inputs]
         )
         values = ChainMap[str, ModelValue | None](dict.fromkeys(body.input) | dict(zip(body.input, inputs)))
         opsets = {**namespace.opsets, **read_opsets(body.opset_import)}
+        name = namespace.name_of(node)
         origin = "" if self.functions.own(node) else name
-        inside = Namespace(values, opsets, namespace.depth, f"{name}/", namespace.origin or origin)
-        return dict(zip(wanted, self._convert_nodes(body.node, [body.output[position] for position in wanted], inside)))
-
-    def _convert_nodes(
-        self, nodes: Sequence[onnx.NodeProto], wanted: Sequence[str], namespace: Namespace
-    ) -> list[ModelValue]:
-        namespace = replace(namespace, depth=namespace.depth + 1)
-        check_nesting(namespace.depth)
-        needed = needed_nodes(nodes, wanted, namespace.values.maps[0], namespace.values)
-        used = names_used(needed, wanted)
-        for node in needed:
-            self.convert(node, namespace, used)
-        return output_values({name: self._captured(namespace.values[name]) for name in wanted}, wanted)
+        inside = Namespace(values, opsets, namespace.path_of(node), f"{name}/", namespace.origin or origin)
+        check_nesting(len(inside.path))
+        outputs = [body.output[position] for position in wanted]
+        return self.convert_nodes(g, needed_nodes(body.node, outputs, values), outputs, inside, sequel)
 
 
-def output_values(values: Mapping[str, ModelValue | None], names: Sequence[str]) -> list[ModelValue]:
-    found = list(filter(None, (values[name] for name in names)))
+@contextmanager
+def _labelled(label: str) -> Iterator[None]:
+    """Report whatever goes wrong under a node's name."""
+    try:
+        yield
+    except Obstacles as obstacles:
+        obstacles.label(label)
+        raise
+    except StropError as error:
+        error.args = (f"{label}: {error.args[0]}",)
+        raise
+    except (ArithmeticError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
+        # No checker runs first, so a malformed node can fail in ways that no converter foresaw.
+        raise ModelError(f"{label} cannot be read ({error}). Check the model with onnx.checker") from error
+
+
+def _captured(g: GraphBuilder, given: ModelValue | None) -> ModelValue | None:
+    """Return a value for use in a builder's graph, though it may be one of a graph around that."""
+    return given and ModelValue(g.capture(given.value), given.dtype)
+
+
+def _values(g: GraphBuilder, namespace: Namespace, names: Sequence[str]) -> list[ModelValue]:
+    found = list(filter(None, (_captured(g, namespace.values[name]) for name in names)))
     if len(found) < len(names):
         raise invalid("an output is an input that was left out")
     return found

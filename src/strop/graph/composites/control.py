@@ -8,91 +8,222 @@
 A body is called more than once if that makes its sizes simpler, so it must change nothing outside its builder.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
-from strop.errors import UnsupportedError, unsupported
+from strop.errors import OpenSizeError, ShapeError, UnsupportedError
 from strop.graph.builder import GraphBuilder
 from strop.graph.flow import CarriedSize, MergedSize
-from strop.graph.graph import Value
+from strop.graph.graph import Constant, Graph, Value
+from strop.graph.open_sizes import Requirement
+from strop.graph.size_data import MOST_ELEMENTS
 from strop.graph.subgraphs import Body, Branch, Repeat
-from strop.ir.dtypes import BOOL
-from strop.ir.sizes import Dim, equals, is_open, least, symbol, symbols_in
-from strop.ir.tensor import TensorType
+from strop.ir.dtypes import BOOL, INT32, INT64
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, greatest, is_open, least, symbol, symbols_in
+from strop.ir.tensor import Shape, TensorType
+from strop.ops import Expand
 from strop.ops.base import require
 from strop.ops.control import Result
 
 BranchBody: TypeAlias = Callable[[GraphBuilder], Sequence[Value]]
 
 _USUAL_TURNS = 16  # of a loop that may stop early
+_LARGEST_COUNTER = 1 << 16  # of its first value and its step; larger ones may be meant to wrap
 
 
 class RanksDiffer(UnsupportedError):
     """The branches give some results with different numbers of axes."""
 
-    def __init__(self, numbers: Sequence[int]) -> None:
-        super().__init__(f"its branches give output {numbers[0]} with different ranks. Give it one rank in both")
+    def __init__(self, numbers: Sequence[int], is_decided_by_data: bool) -> None:
+        super().__init__("the rank of its result differs from run to run. Export the model with one rank there")
         self.numbers = numbers
+        self._is_decided_by_data = is_decided_by_data
+
+    def refusal(self) -> UnsupportedError:
+        """Return the error for ranks that nothing joins. If shapes alone decide them, each shape can be compiled."""
+        return (UnsupportedError if self._is_decided_by_data else OpenSizeError)(self.args[0])
+
+
+class RankChanges(UnsupportedError):
+    """A turn of a loop changes the number of axes of a carried value."""
+
+
+class FirstTurnError(ShapeError):
+    """The body of a loop does not fit the values that it starts with. The loop is still valid if it has no turn."""
 
 
 def flag(g: GraphBuilder, condition: Value) -> Dim:
     """Return one bool as a dim that is 0 or 1."""
-    require(condition.type.size == 1, f"the condition must be one value, not {condition.type}")
-    (number,) = g.read_sizes(g.cast(condition, BOOL), "condition", usual=1)
+    (number,) = g.read_sizes(g.cast(one_value(g, condition, "condition"), BOOL), "condition", usual=1)
     return number
 
 
-def branch(g: GraphBuilder, condition: Dim, then: BranchBody, otherwise: BranchBody) -> list[Value]:
+def one_value(g: GraphBuilder, x: Value, role: str) -> Value:
+    """Return a tensor of one element as a scalar."""
+    g.require(equals(x.type.size, 1), f"the {role} must be one value, not {x.type}")
+    return g.reshape(x, ())
+
+
+def rule_out(g: GraphBuilder, condition: Dim, part: str, error: ShapeError) -> None:
+    """Refuse the runs in which a dim is not 0, since they would come to a `part` of the node that cannot be built."""
+    is_avoided = g.facts.decided(condition <= 0)
+    if isinstance(is_avoided, Condition):
+        g.facts.add(Requirement(is_avoided, f"node {g.origin_name!r}, whose {part} cannot run ({error}),"))
+    elif not is_avoided:
+        raise error
+
+
+def implies(g: GraphBuilder, premise: bool, conclusion: bool) -> bool:
+    """Whether one comparison of dims is sure to hold wherever another does."""
+    premise = g.facts.decided(premise)
+    if not isinstance(premise, Condition):
+        return not premise or g.facts.surely(conclusion)
+    facts = g.facts.before(LARGEST_SYMBOL)
+    try:
+        facts.add(Requirement(premise, "the premise"))
+    except ShapeError:
+        return True
+    return facts.surely(conclusion)
+
+
+def _as_dims(g: GraphBuilder, value: Value) -> Shape | None:
+    """Return the elements of a small tensor of integers that follows from sizes, or None for any other."""
+    is_small = not is_open(value.type.size) and value.type.size <= MOST_ELEMENTS
+    formulas = g.formulas(value) if is_small and value.dtype in (BOOL, INT32, INT64) else None
+    return None if formulas is None else tuple(formulas.ravel().tolist())
+
+
+def _from_dims(g: GraphBuilder, dims: Sequence[Dim], like: Value) -> Value:
+    return g.reshape(g.sizes([g.facts.simplified(dim) for dim in dims], like.dtype), like.shape)
+
+
+def _finished(g: GraphBuilder, inner: GraphBuilder, outputs: Sequence[Value]) -> Graph:
+    for number, value in enumerate(outputs):
+        inner.output(f"{g.origin_name}:output{number}", value)
+    return inner.finish()
+
+
+def _without_unread(graph: Graph, inner: GraphBuilder, kept: Collection[Value] = ()) -> tuple[Body, list[Value]]:
+    """Drop the inputs of which a sub-graph needs at most the shape. Also return the operands of the others."""
+    read = {*kept, *graph.results, *(value for node in graph.nodes for value in node.inputs)}
+    operands = {value: operand for value, operand in zip(graph.inputs, inner.operands) if value in read}
+    return Body(replace(graph, inputs=tuple(operands))), list(operands.values())
+
+
+# Branches
+
+
+class _Side:
+    """One branch, built."""
+
+    def __init__(self, g: GraphBuilder, condition: Dim, is_taken: bool, body: BranchBody) -> None:
+        def build(inner: GraphBuilder) -> list[Value]:
+            if not g.is_read_from_data(condition):  # such a flag tells nothing of other sizes
+                inner.require(is_taken, "it is never taken")
+            return list(map(inner.capture, body(inner)))
+
+        self.inner, self.values = g.nested(build)
+        self.dims = [_as_dims(self.inner, value) for value in self.values]
+        self._operands: dict[Value, Value] = dict(zip(self.inner.finish().inputs, self.inner.operands))
+
+    def passed_on(self, number: int) -> Value | None:
+        """Return the outer value that one of its results is, if any."""
+        value = self.values[number]
+        return value if isinstance(value, Constant) else self._operands.get(value)
+
+
+def branch(
+    g: GraphBuilder, condition: Dim, then: BranchBody, otherwise: BranchBody, shapes: Collection[int] = ()
+) -> list[Value]:
     """Return the values of `then` in the runs in which a `flag` is 1, and else those of `otherwise`.
 
-    If the flag is the same in every run, only one of them is built, straight into `g`.
+    If the flag is the same in every run, only one of them is built, straight into `g`. So it is if the other raises
+    `ShapeError`, and the runs that would take that one are refused.
+
+    `shapes` numbers the results that may serve as shapes. For those, a different length counts as a different rank.
     """
     if g.facts.surely(condition >= 1):
         return list(then(g))
     if g.facts.surely(condition <= 0):
         return list(otherwise(g))
-
-    def knowing(fact: bool, body: BranchBody) -> BranchBody:
-        def build(inner: GraphBuilder) -> Sequence[Value]:
-            if not g.is_read_from_data(condition):  # such a flag tells nothing of other sizes
-                inner.require(fact, "this branch is never taken")
-            return list(map(inner.capture, body(inner)))
-
-        return build
-
-    yes, yes_values = g.nested(knowing(condition >= 1, then))
-    no, no_values = g.nested(knowing(condition <= 0, otherwise))
-    require(len(yes_values) == len(no_values), "its branches have different numbers of outputs")
-    pairs = list(zip(yes_values, no_values))
-    for a, b in pairs:
-        require(a.dtype == b.dtype, f"one branch gives {a.dtype} where the other gives {b.dtype}")
-    unequal = [number for number, (a, b) in enumerate(pairs) if len(a.shape) != len(b.shape)]
+    try:
+        yes = _Side(g, condition, condition >= 1, then)
+    except ShapeError as error:
+        rule_out(g, condition, "first branch", error)
+        return list(otherwise(g))
+    try:
+        no = _Side(g, condition, condition <= 0, otherwise)
+    except ShapeError as error:
+        g.discard(yes.inner)
+        rule_out(g, 1 - condition, "second branch", error)
+        return list(then(g))
+    except UnsupportedError:
+        g.discard(yes.inner)
+        raise
+    unequal = _unequal_ranks(yes, no, shapes)
     if unequal:
-        raise RanksDiffer(unequal)
+        g.discard(yes.inner)
+        raise RanksDiffer(unequal, any(number >= g.facts.first_decided for number in symbols_in(condition)))
+    return _joined(g, condition, yes, no)
 
+
+def _unequal_ranks(yes: _Side, no: _Side, shapes: Collection[int]) -> list[int]:
+    require(len(yes.values) == len(no.values), "its branches have different numbers of outputs")
+    unequal = []
+    for number, (a, b) in enumerate(zip(yes.values, no.values)):
+        require(a.dtype == b.dtype, f"one branch gives {a.dtype} where the other gives {b.dtype}")
+        is_shape = number in shapes and yes.dims[number] is not None and no.dims[number] is not None
+        if len(a.shape) != len(b.shape) or (is_shape and a.shape != b.shape):
+            unequal.append(number)
+    return unequal
+
+
+def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Value]:
     merged: dict[tuple[Dim, Dim], int] = {}  # the symbol for each pair of sizes that has no common formula
 
-    def common_size(a: Dim, b: Dim) -> Dim:
+    def common_formula(a: Dim, b: Dim) -> Dim | None:
         for size in (a, b):
-            is_outer = all(number < yes.first_own_symbol for number in symbols_in(size))
-            if is_outer and yes.facts.surely(equals(size, a)) and no.facts.surely(equals(size, b)):
+            is_outer = all(number < yes.inner.first_own_symbol for number in symbols_in(size))
+            if is_outer and yes.inner.facts.surely(equals(size, a)) and no.inner.facts.surely(equals(size, b)):
                 return size
+        return None
+
+    def common_size(a: Dim, b: Dim) -> Dim:
+        size = common_formula(a, b)
+        if size is not None:
+            return size
         if (a, b) not in merged:
             merged[a, b] = g.new_symbol("output size", usual=b + condition * (a - b))
         return g.facts.simplified(symbol(merged[a, b]))
 
-    types = [TensorType(tuple(map(common_size, a.shape, b.shape)), a.dtype) for a, b in pairs]
+    def common_value(number: int) -> Value | None:
+        """Return a result that is the same whichever branch runs."""
+        a = yes.dims[number]
+        b = no.dims[number]
+        if a is None or b is None or yes.values[number].shape != no.values[number].shape:
+            return yes.passed_on(number) if yes.passed_on(number) is no.passed_on(number) else None
+        dims = [dim for dim in map(common_formula, a, b) if dim is not None]
+        return _from_dims(g, dims, yes.values[number]) if len(dims) == len(a) else None
+
+    results = {number: value for number in range(len(yes.values)) if (value := common_value(number))}
+    varying = [number for number in range(len(yes.values)) if number not in results]
+    types = [
+        TensorType(tuple(map(common_size, yes.values[number].shape, no.values[number].shape)), no.values[number].dtype)
+        for number in varying
+    ]
     sizes = tuple(MergedSize(number, pair) for pair, number in merged.items())
-    bodies = (_finished(g, yes, yes_values), _finished(g, no, no_values))
-    node = g.emit(Branch(bodies, condition, sizes), *yes.operands, *no.operands)
-    return [g.emit(Result(number, type), node) for number, type in enumerate(types)]
+    (first, first_operands), (second, second_operands) = (
+        _without_unread(_finished(g, side.inner, [side.values[number] for number in varying]), side.inner)
+        for side in (yes, no)
+    )
+    node = g.emit(Branch((first, second), condition, sizes), *first_operands, *second_operands)
+    for position, (number, type) in enumerate(zip(varying, types)):
+        results[number] = g.emit(Result(position, type), node)
+    return [results[number] for number in sorted(results)]
 
 
-def _finished(g: GraphBuilder, inner: GraphBuilder, outputs: Sequence[Value]) -> Body:
-    for number, value in enumerate(outputs):
-        inner.output(f"{g.origin_name}:output{number}", value)
-    return Body(inner.finish())
+# Loops
 
 
 class Turn(NamedTuple):
@@ -107,8 +238,17 @@ LoopBody: TypeAlias = Callable[[GraphBuilder, Dim, list[Value]], Turn]  # gets t
 
 
 @dataclass
+class Changes:
+    """What the turns of a loop are known to do to the carried values, which go by their numbers. It only grows."""
+
+    steps: dict[int, int] = field(default_factory=dict)  # of counters, which are formulas in the turn's number
+    values: set[int] = field(default_factory=set)  # that change in any other way
+    axes: set[tuple[int, int]] = field(default_factory=set)  # of those values, where the size changes
+
+
+@dataclass
 class _Attempt:
-    """A loop's body, built on some assumptions of what stays the same from turn to turn."""
+    """A loop's body, built on the assumption that nothing changes beyond some `Changes`."""
 
     turn_symbol: int
     given: list[Value]
@@ -116,30 +256,30 @@ class _Attempt:
     result: Turn
 
 
-def loop(g: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody) -> tuple[list[Value], list[Value]]:
+def loop(
+    g: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody, changes: Changes | None = None
+) -> tuple[list[Value], list[Value]]:
     """Run a body up to `limit` times. Return the carried values as the last turn leaves them, and the stacks.
 
     A carried value may change its sizes, but not its rank. All parts of a stack must have one shape. After no turns,
     a stack's other sizes are 0 where only a turn could have told them.
-    """
-    # The body is first built as if nothing changed, and then again for each thing that proves to.
-    changing: set[int] = set()
-    resized: set[tuple[int, int]] = set()
-    while True:
-        inner, attempt = g.nested(lambda inner: _attempt(inner, limit, initial, body, changing, resized))
-        new_values, new_axes = _changes(inner, attempt)
-        if new_values <= changing and new_axes <= resized:
-            break
-        changing |= new_values
-        resized |= new_axes
-        g.discard(inner)
 
+    The body is first built as if nothing changed, and then again for each thing that proves to. A caller that builds
+    the same loop again can pass the same `changes`, so that the attempts of nested loops do not multiply.
+    """
+    changes = changes or Changes()
+    inner, attempt = _settled_body(g, limit, initial, body, changes)
     result = attempt.result
+    if limit == 0:
+        g.discard(inner)
+        return list(initial), [_empty_stack(g, inner, part) for part in result.stacked]
+
     turn = symbol(attempt.turn_symbol)
     stack_sizes = _sizes_decided_inside(inner, result.stacked, turn)
-    may_stop = not inner.facts.surely(result.goes_on >= 1)
-    turns_symbol = g.new_symbol("number of turns", usual=least(limit, _USUAL_TURNS) if may_stop else limit)
-    turns = g.facts.simplified(symbol(turns_symbol)) if may_stop else limit
+    # Exporters often repeat the limit in the condition.
+    goes_on = 1 if implies(inner, turn + 1 < limit, result.goes_on >= 1) else result.goes_on
+    turns_symbol = g.new_symbol("number of turns", usual=limit if goes_on == 1 else least(limit, _USUAL_TURNS))
+    turns = limit if goes_on == 1 else g.facts.simplified(symbol(turns_symbol))
 
     sizes: list[CarriedSize] = []
 
@@ -148,72 +288,148 @@ def loop(g: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody) 
         sizes.append(CarriedSize(inner_symbol, first, next, last))
         return g.facts.simplified(symbol(last))
 
-    order = sorted(changing)
+    order = sorted(changes.values)
     shapes = {number: list(initial[number].shape) for number in order}
     for (number, axis), inner_symbol in attempt.size_symbols.items():
         next_size = result.carried[number].shape[axis]
         shapes[number][axis] = after_the_loop(inner_symbol, initial[number].shape[axis], next_size)
     outer_sizes = {size: after_the_loop(inner_symbol, 0, size) for size, inner_symbol in stack_sizes.items()}
     types = [TensorType(tuple(shapes[number]), initial[number].dtype) for number in order]
-    types += [TensorType((turns, *(outer_sizes.get(n, n) for n in x.shape)), x.dtype) for x in result.stacked]
+    for part in result.stacked:
+        shape = [outer_sizes[size] if size in outer_sizes else _never_negative(g, size) for size in part.shape]
+        types.append(TensorType((turns, *shape), part.dtype))
 
-    finished = _finished(g, inner, [*(result.carried[number] for number in order), *result.stacked])
+    given = [attempt.given[number] for number in order]
+    graph = _finished(g, inner, [*(result.carried[number] for number in order), *result.stacked])
+    finished, operands = _without_unread(graph, inner, kept=given)
     inputs: Sequence[Value] = finished.graph.inputs
-    carried = tuple(inputs.index(attempt.given[number]) for number in order)
-    op = Repeat((finished,), limit, result.goes_on, attempt.turn_symbol, turns_symbol, carried, tuple(sizes))
-    node = g.emit(op, *inner.operands)
+    carried = tuple(map(inputs.index, given))
+    node = g.emit(
+        Repeat((finished,), limit, goes_on, attempt.turn_symbol, turns_symbol, carried, tuple(sizes)), *operands
+    )
     results = [g.emit(Result(number, type), node) for number, type in enumerate(types)]
     last_values = dict(zip(order, results))
+    last_values |= {number: _counted(g, initial[number], step * turns) for number, step in changes.steps.items()}
     return [last_values.get(number, value) for number, value in enumerate(initial)], results[len(order) :]
 
 
-def _attempt(
-    inner: GraphBuilder,
-    limit: Dim,
-    initial: Sequence[Value],
-    body: LoopBody,
-    changing: set[int],
-    resized: set[tuple[int, int]],
-) -> _Attempt:
+def _settled_body(
+    g: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody, changes: Changes
+) -> tuple[GraphBuilder, _Attempt]:
+    for number in list(changes.steps):  # what was a counter in an earlier build may now start from data
+        if _counter_value(g, initial[number]) is None:
+            del changes.steps[number]
+            changes.values.add(number)
+    is_first = True
+    while True:
+        try:
+            inner, attempt = g.nested(lambda inner: _attempt(inner, limit, initial, body, changes))
+        except ShapeError as error:
+            if len(changes.values) == len(initial) or changes.axes:
+                raise (FirstTurnError(error.args[0]) if is_first else error) from None
+            changes.values.update(range(len(initial)))  # so that no constant of the first turn is held against it
+            changes.steps.clear()
+            continue
+        try:
+            if not _note_changes(inner, attempt, changes) or limit == 0:
+                return inner, attempt
+        except RankChanges:
+            g.discard(inner)
+            raise
+        g.discard(inner)
+        is_first = False
+
+
+def _attempt(inner: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody, changes: Changes) -> _Attempt:
     turn_symbol = inner.new_symbol("turn", usual=least(limit, _USUAL_TURNS) // 2)
     size_symbols = {
         (number, axis): inner.new_symbol("carried size", usual=initial[number].shape[axis] + symbol(turn_symbol))
-        for number, axis in sorted(resized)
+        for number, axis in sorted(changes.axes)
     }
-    if is_open(limit) or limit > 0:  # the body of a loop that never runs still tells the shapes of its stacks
+    if limit != 0:  # the body of a loop that never runs still tells the shapes of its stacks
         inner.require(symbol(turn_symbol) < limit, "the loop has no turn")
+    turn = inner.facts.simplified(symbol(turn_symbol))
     given = []
     for number, value in enumerate(initial):
-        if number in changing:
+        if number in changes.values:
             own = {axis: symbol(found) for (owner, axis), found in size_symbols.items() if owner == number}
             given.append(inner.carried(value, [own.get(axis, size) for axis, size in enumerate(value.shape)]))
+        elif number in changes.steps:
+            given.append(_counted(inner, inner.capture(value), changes.steps[number] * turn))
         else:
             given.append(inner.capture(value))
-    return _Attempt(turn_symbol, given, size_symbols, body(inner, inner.facts.simplified(symbol(turn_symbol)), given))
+    result = body(inner, turn, given)
+    carried = list(map(inner.capture, result.carried))
+    stacked = list(map(inner.capture, result.stacked))
+    return _Attempt(turn_symbol, given, size_symbols, Turn(carried, stacked, result.goes_on))
 
 
-def _changes(inner: GraphBuilder, attempt: _Attempt) -> tuple[set[int], set[tuple[int, int]]]:
-    """Return the carried values that a turn may change, and those of their axes whose size it may change."""
+def _note_changes(inner: GraphBuilder, attempt: _Attempt, changes: Changes) -> bool:
+    """Add what a turn may do to the carried values, and return whether any of that is new."""
     require(len(attempt.result.carried) == len(attempt.given), "its body must give each carried value again")
-    values = set()
-    axes = set()
-    for number, (before, after) in enumerate(zip(attempt.given, attempt.result.carried)):
+    pairs = list(enumerate(zip(attempt.given, attempt.result.carried)))
+    for _, (before, after) in pairs:
         require(before.dtype == after.dtype, f"a carried value changes from {before.dtype} to {after.dtype}")
         if len(before.shape) != len(after.shape):
-            raise unsupported("a carried value whose rank changes", "Give it the same rank before the first turn")
-        if after is not before:
-            values.add(number)
+            raise RankChanges(
+                f"a carried value changes from {before.type} to {after.type}, and Strop needs it to keep its rank "
+                "after the first turn. Export the model with one rank there"
+            )
+
+    known = (dict(changes.steps), set(changes.values), set(changes.axes))
+    for number, (before, after) in pairs:
+        step = 0 if after is before else _step(inner, before, after)
+        if number not in changes.values and step != changes.steps.get(number, 0):
+            if step is None or number in changes.steps:
+                changes.steps.pop(number, None)
+                changes.values.add(number)
+            else:
+                changes.steps[number] = step
         for axis, (old, new) in enumerate(zip(before.shape, after.shape)):
             if not inner.facts.surely(equals(old, new)):
-                axes.add((number, axis))
-    return values, axes
+                changes.axes.add((number, axis))
+    return known != (changes.steps, changes.values, changes.axes)
+
+
+def _counter_value(g: GraphBuilder, value: Value) -> Dim | None:
+    dims = _as_dims(g, value) if value.type.size == 1 and value.dtype != BOOL else None
+    return dims[0] if dims and (is_open(dims[0]) or abs(dims[0]) <= _LARGEST_COUNTER) else None
+
+
+def _step(inner: GraphBuilder, before: Value, after: Value) -> int | None:
+    """Return the number that a turn adds to a counter, or None if the value is no counter."""
+    old = _counter_value(inner, before)
+    new = None if old is None else _counter_value(inner, after)
+    if old is None or new is None:
+        return None
+    step = inner.facts.simplified(new - old)
+    return None if is_open(step) or abs(step) > _LARGEST_COUNTER else step
+
+
+def _counted(g: GraphBuilder, counter: Value, added: Dim) -> Value:
+    first = _counter_value(g, counter)
+    assert first is not None
+    return _from_dims(g, [first + added], counter)
+
+
+def _never_negative(g: GraphBuilder, size: Dim) -> Dim:
+    """What a body requires of a size need not hold if the loop has no turn."""
+    return g.facts.simplified(greatest(size, 0))
+
+
+def _is_decided_inside(inner: GraphBuilder, size: Dim) -> bool:
+    return any(number >= inner.first_own_symbol for number in symbols_in(size))
+
+
+def _empty_stack(g: GraphBuilder, inner: GraphBuilder, part: Value) -> Value:
+    shape = [0 if _is_decided_inside(inner, size) else _never_negative(g, size) for size in part.shape]
+    return g.emit(Expand((0, *shape)), g.scalar(0, part.dtype))
 
 
 def _sizes_decided_inside(inner: GraphBuilder, stacked: Sequence[Value], turn: Dim) -> dict[Dim, int]:
     """Return the sizes of stacked parts that a turn decides, each with a symbol for its value in the turn before."""
-    sizes = dict.fromkeys(size for part in stacked for size in part.shape)
-    inside = [size for size in sizes if any(number >= inner.first_own_symbol for number in symbols_in(size))]
-    earlier = {size: inner.new_symbol("stacked size", usual=size) for size in inside}
+    sizes = dict.fromkeys(size for part in stacked for size in part.shape if _is_decided_inside(inner, size))
+    earlier = {size: inner.new_symbol("stacked size", usual=size) for size in sizes}
     is_later_turn = least(turn, 1)
     for size, number in earlier.items():
         inner.check_sizes(equals(is_later_turn * size, is_later_turn * symbol(number)))
