@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.open_sizes import OpenSizes, SymbolValues
+from strop.graph.structured import Structured
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, is_open, symbol
 from strop.ir.tensor import TensorType
@@ -73,8 +74,10 @@ class Signature(Struct, frozen=True, omit_defaults=True):
 
     stored_inputs: tuple[str, ...] = ()  # weights that are listed as inputs, and cannot be fed
     spare_inputs: tuple[str, ...] = ()  # cut off by choosing outputs; they may be fed, and are ignored
-    outputs: tuple[str, ...] = ()  # as listed, if one is listed twice
+    outputs: tuple[str, ...] = ()  # as listed, if one is listed twice or if any input or output is structured
     output_shapes: tuple[tuple[str, DeclaredShape], ...] = ()  # as declared, if the model has open sizes
+    structured_inputs: tuple[Structured, ...] = ()
+    structured_outputs: tuple[Structured, ...] = ()
 
 
 class Manifest(Struct, frozen=True):

@@ -2,8 +2,10 @@
 
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -12,10 +14,12 @@ from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import shape_text
 from strop.codegen.program import DeclaredShape, Program
 from strop.errors import InputError, Listing
+from strop.graph.structured import Structured
 from strop.ir.dtypes import UINT64
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
+from strop.runtime.structured import as_tensors, from_tensors
 from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
@@ -30,11 +34,15 @@ class TensorInfo:
     name: str
     shape: list[Any]  # sizes; an open dimension has its name, or None
     dtype: str  # as NumPy names it
+    is_sequence: bool = False  # if so, it is a list of arrays, and `shape` is what the model declares of each
+    is_optional: bool = False  # if so, it may be None
 
     @property
     def type(self) -> str:
         """As ONNX Runtime names it."""
-        return f"tensor({_ONNX_TYPES.get(self.dtype, self.dtype)})"
+        name = f"tensor({_ONNX_TYPES.get(self.dtype, self.dtype)})"
+        name = f"seq({name})" if self.is_sequence else name
+        return f"optional({name})" if self.is_optional else name
 
 
 class Model:
@@ -66,12 +74,18 @@ class Model:
         return self._program.manifest.target
 
     def get_inputs(self) -> list[TensorInfo]:
-        shapes = self._program.manifest.input_shapes()
-        return [_describe(name, shapes[name], tensor) for name, tensor in self._inputs.items()]
+        tensors = (_describe(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())
+        return list(as_declared(tensors, self._signature.structured_inputs).values())
+
+    @cached_property
+    def _input_shapes(self) -> Mapping[str, DeclaredShape]:
+        return self._program.manifest.input_shapes()
 
     def get_outputs(self) -> list[TensorInfo]:
         shapes = self._program.manifest.output_shapes()
-        return [_describe(name, shapes[name], self._outputs[name]) for name in self._signature.outputs or self._outputs]
+        tensors = (_describe(name, shapes[name], tensor) for name, tensor in self._outputs.items())
+        outputs = as_declared(tensors, self._signature.structured_outputs)
+        return [outputs[name] for name in self._signature.outputs or outputs]
 
     def seed(self, seed: int | None) -> None:
         """Restart the model's random numbers, so that after equal seeds the same runs draw the same ones.
@@ -96,6 +110,8 @@ class Model:
     ) -> list[Array]:
         """Compute the named outputs, or with `None` all of them. The arrays returned are the caller's own.
 
+        A sequence is a list of arrays, and an empty optional is None.
+
         run_options: any object with a `terminate` attribute, such as ONNX Runtime's `RunOptions`. If that is true, or
             another thread sets it during the run, `StoppedError` is raised.
         """
@@ -106,12 +122,15 @@ class Model:
         if isinstance(output_names, str):
             raise InputError(f"output names must be a list. Pass [{output_names!r}], or None for all outputs.")
         for name in output_names:
-            if name not in self._outputs:
+            if name not in (self._signature.outputs or self._outputs):
                 known = Listing(f"{x.name!r} ({x.dtype}{shape_text(x.shape, ',')})" for x in self.get_outputs())
                 raise InputError(f"the model has no output {name!r}. Choose from {known}.").quoting(known)
-        outputs = dict(zip(self._outputs, self._loaded_program.run(input_feed, run_options)))
+        if self._signature.structured_inputs:
+            input_feed = as_tensors(input_feed, self._signature.structured_inputs, self._input_shapes)
+        tensors = dict(zip(self._outputs, self._loaded_program.run(input_feed, run_options)))
+        outputs = from_tensors(tensors, self._signature.structured_outputs)
         if len(set(output_names)) < len(output_names):  # writing to one must not change its twin
-            return [outputs[name].copy() for name in output_names]
+            return [deepcopy(outputs[name]) for name in output_names]
         return [outputs[name] for name in output_names]
 
 
@@ -121,6 +140,20 @@ def _unpickled(data: bytes, threads: int) -> Model:
 
 def _describe(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo:
     return TensorInfo(name, list(shape), str(tensor.dtype))
+
+
+def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) -> dict[str, TensorInfo]:
+    """Return a program's inputs or outputs by name, with each sequence or optional in the place of its tensors."""
+    owners = {name: entry for entry in entries for name in entry.tensors}
+    declared: dict[str, TensorInfo] = {}
+    for tensor in tensors:
+        entry = owners.get(tensor.name)
+        if entry is None:
+            declared[tensor.name] = tensor
+        elif entry.name not in declared:
+            shape = list(entry.shape or ()) if entry.is_sequence else tensor.shape
+            declared[entry.name] = TensorInfo(entry.name, shape, str(entry.dtype), entry.is_sequence, entry.is_optional)
+    return declared
 
 
 def load(path: PathLike, *, threads: int | None = None, target: str | None = None) -> Model:

@@ -1,0 +1,51 @@
+"""How a program takes and gives sequences and optionals: as tensors.
+
+    NAME.elements   for a sequence, the elements of one part after the other, each part in row-major order
+    NAME.shapes     for a sequence, an int64 table with a row for each part
+    NAME.present    for an optional, one bool. If it is false, the optional's other tensors mean nothing
+
+A row holds where the part's elements start, its rank, and its sizes, followed by ones.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from strop.graph.limits import HIGHEST_RANK
+from strop.ir.dtypes import DType
+from strop.ir.sizes import Dim
+
+FIRST_SIZE_COLUMN = 2
+TABLE_COLUMNS = FIRST_SIZE_COLUMN + HIGHEST_RANK
+
+
+def table_row(start: Dim, shape: Sequence[Dim]) -> list[Dim]:
+    return [start, len(shape), *shape, *[1] * (HIGHEST_RANK - len(shape))]
+
+
+class Structured(Struct, frozen=True, omit_defaults=True):
+    """An input or output that is a sequence, an optional tensor or an optional sequence."""
+
+    name: str
+    dtype: DType
+    is_sequence: bool = False
+    is_optional: bool = False
+    shape: tuple[int | str | None, ...] | None = None  # of each tensor in it, if the model declares one
+
+    @property
+    def elements(self) -> str:
+        return f"{self.name}.elements"
+
+    @property
+    def shapes(self) -> str:
+        return f"{self.name}.shapes"
+
+    @property
+    def present(self) -> str:
+        return f"{self.name}.present"
+
+    @property
+    def tensors(self) -> list[str]:
+        """The names of the program's tensors that stand for it."""
+        content = [self.elements, self.shapes] if self.is_sequence else [self.name]
+        return [*content, self.present] if self.is_optional else content
