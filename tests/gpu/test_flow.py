@@ -1,17 +1,13 @@
 """Branches and loops where sizes must be fixed: what becomes a straight line, and what is refused."""
 
 import numpy as np
-import onnx.parser
 import pytest
+from flow_models import NOISY, parsed
 from frontends.support import assert_same, run_onnxruntime
 from gpu.harness import each_api, target_for
 
 import strop
 from strop.graph import straighten
-
-
-def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> g {text}')
 
 
 def in_a_straight_line(model):
@@ -112,9 +108,14 @@ def test_a_loop_that_is_too_long_is_refused_by_name(monkeypatch):
 
 @pytest.mark.parametrize("size", ["4", "N"])
 def test_compile_names_each_size_that_data_decides(size):
-    with pytest.raises(strop.UnsupportedError, match="data decides these sizes") as refusal:
+    with pytest.raises(strop.UnsupportedError, match="only a run decides") as refusal:
         in_a_straight_line(parsed(DECIDED.format(size)))
     assert all(f"'{name}'" in str(refusal.value) for name in ("choice", "counted", "until"))
+
+
+def test_random_numbers_are_refused_by_name():
+    with pytest.raises(strop.UnsupportedError, match="the random numbers of 'noise'"):
+        in_a_straight_line(NOISY)
 
 
 @pytest.mark.system

@@ -1,10 +1,14 @@
 """Find the sizes of a graph that depend on its inputs' elements, so that no shapes can make them numbers.
 
+The keys of random operators count as such sizes.
+
 A loop's counter is read from a tensor too, but that tensor follows from constants. A *flag* is a bool that is read from
 data. It counts only if it does more than choose a branch, since both sides of a branch can be computed.
 """
 
 from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize
@@ -12,13 +16,15 @@ from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import equals, maybe, symbols_in
 from strop.ir.substitution import open_sizes_in
-from strop.ops.control import ReadSizes, Result
+from strop.ops.control import Draw, ReadSizes, Result
 
 
 def sizes_from_data(graph: Graph) -> list[DecidedSize]:
     """Return them in the order of their nodes. Those that only follow from them are left out."""
-    found = _Search(len(graph.sizes.axes)).walk(graph, set(graph.inputs))
-    return [graph.sizes.decided[number - len(graph.sizes.axes)] for number in sorted(found.symbols)]
+    search = _Search(len(graph.sizes.axes))
+    found = search.walk(graph, set(graph.inputs))
+    sizes = {number: graph.sizes.decided[number - len(graph.sizes.axes)] for number in sorted(found.symbols)}
+    return [replace(size, role="random numbers") if number in search.keys else size for number, size in sizes.items()]
 
 
 class _Found:
@@ -33,6 +39,7 @@ class _Search:
     def __init__(self, axis_count: int) -> None:
         self._axis_count = axis_count
         self._flags: set[int] = set()
+        self.keys: set[int] = set()
 
     def walk(self, graph: Graph, data_inputs: set[Value]) -> _Found:
         data = set(data_inputs)
@@ -51,6 +58,9 @@ class _Search:
                 (source,) = node.inputs
                 if source in data:
                     (self._flags if source.dtype == BOOL else symbols).update(op.symbols)
+            elif isinstance(op, Draw):
+                self.keys.update(op.symbols)
+                symbols.update(op.symbols)
             else:
                 flags = self._flags_in(op)
                 symbols |= flags

@@ -18,12 +18,12 @@ from strop.graph.builder import GraphBuilder
 from strop.graph.data_sizes import sizes_from_data
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize, Requirement
-from strop.graph.subgraphs import Branch, Repeat, all_nodes, operands_by_body
+from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import symbols_in, value_of
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ops import Op
-from strop.ops.control import Control, Draw, ReadSizes, Result
+from strop.ops.control import Control, ReadSizes, Result
 from strop.ops.sizes import FromSizes, Progression
 
 MOST_UNROLLED_NODES = 20_000  # in all the turns of all loops
@@ -33,13 +33,6 @@ _Truth: TypeAlias = bool | Value  # known now, or one bool of the graph
 
 def require_no_sizes_from_data(graph: Graph, reason: str) -> None:
     """Refuse what no shapes can cure. `reason` says why sizes must be fixed."""
-    names = dict.fromkeys(repr(node.origins[0]) for node in all_nodes(graph) if isinstance(node.op, Draw))
-    if names:
-        drawing = Listing(names)
-        raise UnsupportedError(
-            f"{reason}, and such a program draws no random numbers, as these nodes do: {drawing}. Compile the model "
-            "where sizes may stay open, as for a processor. Or export it with the noise as an input."
-        ).quoting(drawing)
     sizes = sizes_from_data(graph)
     if sizes:
         raise _refusal(sizes, reason)
@@ -59,9 +52,9 @@ def straightened(graph: Graph, reason: str) -> Graph:
 def _refusal(sizes: Sequence[DecidedSize], reason: str) -> UnsupportedError:
     listing = Listing(dict.fromkeys(f"  {size}" for size in sizes), "\n", shown=8)
     return UnsupportedError(
-        f"{reason}, but data decides these sizes:\n{listing}\n"
-        "Compile the model where sizes may stay open, as for a processor. Or export it with constants for them, "
-        "or cut it before those nodes with --outputs."
+        f"{reason}, but only a run decides:\n{listing}\n"
+        "Compile the model where sizes may stay open, as for a processor. Or export it with constants for such sizes "
+        "and inputs for such numbers, or cut it before those nodes with --outputs."
     ).quoting(listing)
 
 
