@@ -57,10 +57,11 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
             requests: Iterable[Feeds] = map(expected.arrays_of, samples)  # one at a time: a folder may outgrow memory
         else:
             requests = [expected.middling_noise(seed) if options.feeds is None else options.feeds]
+        seed %= 2**64
         if place.worker:
-            results = on_device(place.worker, run_program, compiled._program, compiled.threads, list(requests))
+            results = on_device(place.worker, run_program, compiled._program, compiled.threads, list(requests), seed)
         else:
-            compiled.seed(seed % 2**64)
+            compiled.seed(seed)
             results = []
             for number, feeds in enumerate(requests):
                 with samples[number].named_in_errors() if samples else nullcontext():

@@ -47,6 +47,9 @@ class LocalModel:
     def feed(self, feeds: Mapping[str, Array]) -> None:
         self._feeds = feeds
 
+    def seed(self, seed: int) -> None:
+        self._model.seed(seed)
+
     def run(self, is_checked: bool) -> list[Array]:
         return self._model._loaded_program.run(self._feeds, is_checked=is_checked)
 

@@ -19,6 +19,9 @@ class LoadedModel(Protocol):
     def feed(self, feeds: Mapping[str, Array]) -> None:
         """Have later runs take these inputs. If the program has open sizes, they may have other shapes."""
 
+    def seed(self, seed: int) -> None:
+        """As `Model.seed`. Until this is called, every run draws the same random numbers."""
+
     def run(self, is_checked: bool) -> list[Array]:
         """Return the program's outputs. If `is_checked`, an index that is out of range raises `InputError`."""
 

@@ -123,8 +123,15 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
     return [np.array([times[name] for times in rounds]) for name in names]
 
 
-def run_program(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> list[list[Array]]:
-    return [model.run(is_checked=True) for model in _fed_in_turn(program, threads, requests)]
+def run_program(
+    program: Program, threads: int, requests: Sequence[Mapping[str, Array]], seed: int
+) -> list[list[Array]]:
+    results: list[list[Array]] = []
+    for model in _fed_in_turn(program, threads, requests):
+        if not results:
+            model.seed(seed)
+        results.append(model.run(is_checked=True))
+    return results
 
 
 def trace_program(program: Program, threads: int, requests: Sequence[Mapping[str, Array]]) -> list[Course | ShapeError]:

@@ -1,7 +1,7 @@
 /* Strop's agent: it holds blocks of memory, and calls a host function that lies in one. Linux, little-endian.
  *
  * It prints a line with its version, and then serves requests from stdin. A request is four 64-bit words, and for some a
- * payload. Only DESCRIBE and RUN have a reply: a status, a value, and on success that many bytes.
+ * payload. Only DESCRIBE, RUN and READ_BUFFER have a reply: a status, a value, and on success that many bytes.
  *
  * A child does the serving. If a kernel kills it, the parent replies in its place and starts another, with no blocks.
  */
@@ -29,7 +29,7 @@
 
 typedef int64_t word;
 
-enum { DESCRIBE, MAP, UNMAP, WRITE, FILL, PROTECT, POOL, RUN, RESET };
+enum { DESCRIBE, MAP, UNMAP, WRITE, FILL, PROTECT, POOL, RUN, RESET, READ_BUFFER };
 enum { DONE, KILLED, FAILED };
 enum { POISON = 0xFF, HUGE_PAGE = 2 << 20, MOST_BLOCKS = 1 << 14, LARGEST_FILE = 1 << 18 };
 enum { EXIT_RESET = 70, EXIT_NO_MEMORY = 71 };
@@ -39,7 +39,7 @@ struct block { char *mapping, *start; size_t mapped, size; };
 struct range { word block, offset, size; };
 /* Its lists follow it, in the order of their counts. `dims` are words, and the others are ranges. */
 struct run { struct range main; word limit_us, warm_up_ns, laps, kernels, buffers, dims, fetched, margins; };
-/* The reply to a run. The fetched ranges follow it. */
+/* The reply to a run. The dims follow it as the run has left them, and then the fetched ranges. */
 struct results { word nanoseconds, overrun_bytes, status, times[]; };
 
 typedef word host_function(void *pool, char **buffers, word *dims);
@@ -52,6 +52,7 @@ void strop_pool_free(void *pool);
 
 static struct block blocks[MOST_BLOCKS];
 static void *pool;
+static char **buffers;           /* of the last run, which may have put the pool's memory in an output's place */
 static int failure;              /* the first errno since the start, which every RUN then reports */
 static volatile int *is_running; /* shared with the parent: whether a request has been read whole and awaits its reply */
 
@@ -153,7 +154,7 @@ static void set_alarm(word microseconds) {
 }
 
 /* Warm up, and then time either each of `laps` whole runs or, with no laps, each kernel of one run. */
-static void measure(struct run *run, host_function *function, char **buffers, word *dims, struct results *results) {
+static void measure(struct run *run, host_function *function, word *dims, struct results *results) {
     word began = nanoseconds();
     for (word now = began; now < began + run->warm_up_ns; now = nanoseconds()) function(pool, buffers, dims);
     word last = nanoseconds();
@@ -187,7 +188,8 @@ static void execute(struct run *run) {
     word results_size = sizeof(struct results) + (run->laps ? run->laps : run->kernels) * sizeof(word);
     struct results *results = allocate(results_size);
     host_function *function = (host_function *)locate(run->main);
-    char **buffers = allocate(run->buffers * sizeof *buffers);
+    free(buffers);
+    buffers = allocate(run->buffers * sizeof *buffers);
     for (word at = 0; at < run->buffers; at++) buffers[at] = locate(given[at]);
     for (word at = 0; at < run->fetched + run->margins; at++) locate(fetched[at]);
     if (!pool) fail(EINVAL);
@@ -196,18 +198,23 @@ static void execute(struct run *run) {
     } else {
         *is_running = 1;
         set_alarm(run->limit_us);
-        measure(run, function, buffers, dims, results);
+        measure(run, function, dims, results);
         set_alarm(0);
         for (word at = 0; at < run->margins; at++) results->overrun_bytes += bytes_without_poison(margins[at]);
-        word size = results_size;
+        word size = results_size + run->dims * sizeof(word);
         for (word at = 0; at < run->fetched; at++) size += fetched[at].size;
         *is_running = 0;
         reply(DONE, size);
         transmit(results, results_size);
+        transmit(dims, run->dims * sizeof(word));
         for (word at = 0; at < run->fetched; at++) transmit(locate(fetched[at]), fetched[at].size);
     }
     free(results);
-    free(buffers);
+}
+
+static void read_buffer(word number, word size) {
+    reply(DONE, size);
+    transmit(buffers[number], size);
 }
 
 /* What the processor says of itself, as lines of a name and numbers. Under an emulator the files tell of the host. */
@@ -273,6 +280,7 @@ static void serve(void) {
         case PROTECT: protect(block, r.a); break;
         case POOL: start_pool(r.a); break;
         case RUN: execute(body); break;
+        case READ_BUFFER: read_buffer(r.block, r.a); break;
         case RESET: _exit(EXIT_RESET);
         default:
             fputs("strop-agent: unknown request\n", stderr);

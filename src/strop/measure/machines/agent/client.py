@@ -61,6 +61,7 @@ class RunResult:
     is_overrun: bool
     status: int  # what the host function returned
     nanoseconds: Array  # of each lap, or else of each kernel
+    dims: list[int]  # as the host function has left them
     fetched: list[Array]
 
 
@@ -145,6 +146,13 @@ class Agent:
             raise failures[0]
         return results
 
+    def read_buffer(self, number: int, size: int) -> Array:
+        """Return the first bytes of one of the last run's buffers, at the address that the run has left there."""
+        self._send(Request.READ_BUFFER, number, size)
+        if self._reply(_SILENCE) != (ReplyStatus.DONE, size):
+            raise self._garbled()
+        return np.frombuffer(self.link.receive(size, _SILENCE), np.uint8)
+
     def _reply(self, patience: float) -> tuple[int, int]:
         status, value = REPLY.unpack(self.link.receive(REPLY.size, patience))
         if not 0 <= status < len(ReplyStatus) or value < 0:
@@ -152,13 +160,15 @@ class Agent:
         return status, value
 
     def _result(self, run: RunRequest, size: int) -> RunResult:
-        sizes = [8 * (_RESULT_WORDS + (run.laps or run.kernels)), *(part.size for part in run.fetched)]
+        times_end = _RESULT_WORDS + (run.laps or run.kernels)
+        sizes = [8 * (times_end + len(run.dims)), *(part.size for part in run.fetched)]
         if size != sum(sizes):
             raise self._garbled()
         head, *fetched = np.split(np.frombuffer(self.link.receive(size, _SILENCE), np.uint8), np.cumsum(sizes)[:-1])
         words = head.view("<i8")
         nanoseconds, overrun_bytes, status = words[:_RESULT_WORDS].tolist()
-        return RunResult(nanoseconds * 1e-9, overrun_bytes > 0, status, words[_RESULT_WORDS:], fetched)
+        times = words[_RESULT_WORDS:times_end]
+        return RunResult(nanoseconds * 1e-9, overrun_bytes > 0, status, times, words[times_end:].tolist(), fetched)
 
     def _garbled(self) -> Broken:
         self.link.close()

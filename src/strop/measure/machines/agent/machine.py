@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,9 +23,11 @@ from strop.codegen.program import Manifest, Program
 from strop.compiler.build import BuiltKernel
 from strop.errors import ShapeError, StropError
 from strop.graph import limits
+from strop.graph.courses import Course
 from strop.ir.host import MAIN
 from strop.ir.loops import ALIGNMENT, Array, round_up
-from strop.ir.substitution import at_sizes
+from strop.ir.sizes import value_of
+from strop.ir.tensor import TensorType
 from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.client import Agent, DeviceBlock, DeviceRange, RunRequest, RunResult
 from strop.measure.machines.agent.facts import ask_facts
@@ -221,13 +224,14 @@ class RemoteMachine:
 class _ModelRequest:
     """A model's inputs, and the sizes that follow from them.
 
-    The outputs are allocated before `main` is called, so their sizes are worked out here. The inputs and the outputs
-    pass through this process and must fit its memory. Whether the arena fits, the device's system decides.
+    The outputs are allocated before `main` is called, so their sizes are worked out here. A late one gets no room, and
+    is read from where the run leaves it. The inputs and the outputs pass through this process and must fit its memory,
+    which therefore also bounds a run in which data decides sizes. Whether the arena fits, the device's system decides.
     """
 
     def __init__(self, manifest: Manifest, feeds: Mapping[str, Array]) -> None:
-        self._sizes = manifest.sizes
-        self.outputs = [tensor for _, tensor in manifest.outputs]
+        self._manifest = manifest
+        self.output_bytes = [tensor.nbytes for _, tensor in manifest.outputs]
         self.dims: list[int] = []
         if not manifest.is_open:
             self.inputs = checked_feeds(feeds, dict(manifest.inputs), manifest.signature)
@@ -238,20 +242,32 @@ class _ModelRequest:
         values = dims.axis_values(manifest.sizes, self._shapes)
         unmet = manifest.sizes.unmet(values)
         if unmet:
-            raise self.refusal(dims.FIRST_UNMET - manifest.sizes.requirements.index(unmet))
-        self.outputs = [at_sizes(tensor, values) for tensor in self.outputs]
-        nbytes = sum(array.nbytes for array in arrays.values()) + sum(tensor.nbytes for tensor in self.outputs)
+            raise self._early_refusal(dims.FIRST_UNMET - manifest.sizes.requirements.index(unmet))
+        late = manifest.late_outputs
+        self.output_bytes = [0 if at in late else value_of(size, values) for at, size in enumerate(self.output_bytes)]
+        nbytes = sum(array.nbytes for array in arrays.values()) + sum(self.output_bytes)
         if nbytes > limits.MOST_BYTES:
-            raise self.refusal(dims.OVER_LIMIT, nbytes)
+            raise self._early_refusal(dims.OVER_LIMIT, nbytes)
         self.inputs = list(map(contiguous, arrays.values()))
 
         given = [size for shape in self._shapes.values() for size in shape]
         self.dims = [0] * dims.dims_length(manifest)
-        self.dims[dims.ALLOWED_BYTES] = dims.BYTES_CEILING
+        self.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES if manifest.sizes.decided else dims.BYTES_CEILING
         self.dims[dims.FIRST_SIZE : dims.FIRST_SIZE + len(given)] = given
 
-    def refusal(self, status: int, nbytes: int = 0) -> ShapeError:
-        return dims.size_error(status, self._sizes, self._shapes, nbytes, limits.MOST_BYTES)
+    def _early_refusal(self, status: int, nbytes: int = 0) -> ShapeError:
+        return dims.size_error(status, self._manifest.sizes, self._shapes, nbytes, limits.MOST_BYTES)
+
+    def refusal(self, result: RunResult) -> StropError:
+        return dims.run_error(result.status, self._manifest, self._shapes, result.dims)
+
+    def output_types(self, result: RunResult) -> list[TensorType]:
+        """Return the outputs' types as a run has reported them."""
+        inputs, outputs = ([tensor for _, tensor in named] for named in (self._manifest.inputs, self._manifest.outputs))
+        if not self._manifest.is_open:
+            return outputs
+        slices = dims.shape_slices([*inputs, *outputs])[len(inputs) :]
+        return [TensorType(tuple(result.dims[words]), tensor.dtype) for tensor, words in zip(outputs, slices)]
 
 
 class RemoteModel:
@@ -259,11 +275,26 @@ class RemoteModel:
         self._device = device
         self._program = program
         self._threads = threads
+        self._last_dims: list[int] = []
+        self._seed = 0
+        self._run_numbers: Iterator[int] = itertools.repeat(0)
         self.feed(feeds)
 
     def feed(self, feeds: Mapping[str, Array]) -> None:
         self._request = _ModelRequest(self._program.manifest, feeds)
         self._seconds = np.inf  # of a run
+
+    def seed(self, seed: int) -> None:
+        self._seed = int(np.uint64(seed).astype(np.int64))
+        self._run_numbers = itertools.count()
+
+    def _next_dims(self) -> list[int]:
+        words = list(self._request.dims)
+        if self._program.manifest.is_random:
+            layout = dims.layout_of(self._program.manifest)
+            words[layout.seed] = self._seed
+            words[layout.run] = next(self._run_numbers)
+        return words
 
     def _placed(self, memory: _DeviceMemory) -> RunRequest:
         """Send what the device lacks of the program and its inputs, and return the request that runs it."""
@@ -274,7 +305,7 @@ class RemoteModel:
         if request not in memory.owned:
             main, weights = memory.owned[self]
             inputs = [memory.copy(array).part() for array in request.inputs]
-            outputs = [memory.agent.allocate(tensor.nbytes).part() for tensor in request.outputs]
+            outputs = [memory.agent.allocate(nbytes).part() for nbytes in request.output_bytes]
             buffers = [*inputs, *outputs, *weights]
             kernels = len(self._program.manifest.calls)
             memory.owned[request] = RunRequest(main, buffers, request.dims, kernels, fetched=outputs)
@@ -287,17 +318,30 @@ class RemoteModel:
         with self._device.session() as memory:
             run = self._placed(memory)
             memory.use_threads(self._threads)
-            run = replace(run, warm_up=warm_up, laps=laps, fetched=run.fetched if fetch else ())
+            run = replace(run, dims=self._next_dims(), warm_up=warm_up, laps=laps, fetched=run.fetched if fetch else ())
             (result,) = self._device.execute(memory, [run])
+            if fetch and result.status >= 0:
+                self._fetch_late_outputs(memory.agent, result)
         if result.status < 0:
-            raise self._request.refusal(result.status)
+            raise self._request.refusal(result)
+        self._last_dims = result.dims
         self._seconds = result.nanoseconds.sum() * 1e-9 / max(laps, 1)
         return result
+
+    def _fetch_late_outputs(self, agent: Agent, result: RunResult) -> None:
+        manifest = self._program.manifest
+        types = self._request.output_types(result)
+        for number in manifest.late_outputs:
+            result.fetched[number] = agent.read_buffer(len(manifest.inputs) + number, types[number].nbytes)
 
     def run(self, is_checked: bool) -> list[Array]:
         result = self._execute(fetch=True)
         raise_for_status(result.status, self._program.manifest, is_checked)
-        return [raw.copy().view(y.dtype).reshape(y.shape) for y, raw in zip(self._request.outputs, result.fetched)]
+        types = self._request.output_types(result)
+        return [raw.copy().view(y.dtype).reshape(y.shape) for y, raw in zip(types, result.fetched)]
+
+    def course(self) -> Course:
+        return dims.course_of(self._program.manifest, self._last_dims)
 
     def time_kernels(self, warm_up: float = 0) -> Array:
         return self._execute(warm_up).nanoseconds * 1e-9

@@ -3,7 +3,7 @@
 import struct
 from enum import IntEnum
 
-VERSION = 2
+VERSION = 3
 GREETING = b"strop-agent "
 REQUEST = struct.Struct("<4q")
 REPLY = struct.Struct("<2q")
@@ -21,6 +21,7 @@ class Request(IntEnum):
     POOL = 6  # a: threads
     RUN = 7  # a: the payload's size
     RESET = 8
+    READ_BUFFER = 9  # in the place of a block, the number of one of the last run's buffers; a: size
 
 
 class ReplyStatus(IntEnum):
