@@ -40,9 +40,15 @@ def _no_such_setting():
     return -1
 
 
+@CFUNCTYPE(c_int64, c_int)
+def _a_gibibyte(name):
+    return {29: 1 << 14, 200: 1 << 16}[name]  # _SC_PAGESIZE and _SC_PHYS_PAGES
+
+
 def macos_functions():
     """Return what stands in for each function that Strop's code imports on macOS."""
     different = {"mmap": _anonymous_mmap, "clock_gettime": _monotonic_clock, "sysctlbyname": _no_such_setting}
+    different["sysconf"] = _a_gibibyte
     return {name: LIBC[name] for name in _SAME_ON_MACOS} | different
 
 

@@ -24,7 +24,9 @@ def entry_symbol(function: str) -> str:
 class Handle(Structure):
     pool = Field(POINTER)
     is_running = Field(INDEX)
-    buffers = Field(POINTER, 0)  # the host function's, as many as it takes. Its dims follow them, if it has any
+    buffers = Field(
+        POINTER, 0
+    )  # the host function's, as many as it takes. Its dims follow them, and then the records of lent memory
 
 
 class TensorDescription(Structure):

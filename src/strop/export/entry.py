@@ -6,7 +6,6 @@ They are built for the oldest processor of the architecture, and call no other o
 
 from functools import partial
 
-from strop.codegen.cpu import dims
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import baseline_object_code
 from strop.codegen.cpu.pool import strop_pool_create, strop_pool_free, strop_pool_stop
@@ -23,11 +22,12 @@ from strop.export.calls import (
     output_descriptions,
     return_if_failed,
 )
-from strop.export.interface import MOST_THREADS, Status, messages, size_messages
+from strop.export.interface import MOST_THREADS, Status, has_fixed_shapes, messages, size_messages
+from strop.export.open_runs import OpenRuns
 from strop.export.processor import is_supported
-from strop.export.sized_runs import SizedRuns, dims_of
+from strop.export.sized_runs import SizedRuns
 from strop.ir.dtypes import INDEX, INT32, POINTER
-from strop.ir.expr import TRUE, Expr, cast, equal, minimum, where, within
+from strop.ir.expr import Expr, cast, equal, minimum, where, within
 from strop.ir.functions import NULL, Routine, build_functions, c_int, is_null, routine, symbol, words
 from strop.ir.host import MAIN, OK
 from strop.ir.loops import Pointer
@@ -50,11 +50,15 @@ class _EntryPoints:
         self._handle_bytes = Handle.nbytes + POINTER.nbytes(self._tensor_count + 1)  # the weights come last
         self._inputs = input_descriptions(manifest)
         self._outputs = output_descriptions(manifest)
-        if manifest.is_open:
-            self._handle_bytes += INDEX.nbytes(dims.dims_length(manifest))
-            running = SizedRuns(manifest).routines
-        else:
-            running = [Routine(entry_symbol("run"), (POINTER, POINTER, POINTER), INT32, self._run)]
+        self._open = OpenRuns(manifest) if manifest.is_open else None
+        running = [Routine(entry_symbol("run"), (POINTER, POINTER, POINTER), INT32, self._run)]
+        if self._open:
+            self._handle_bytes += INDEX.nbytes(self._open.layout.length)
+            if not has_fixed_shapes(manifest):
+                sized = SizedRuns(manifest, self._open)
+                self._handle_bytes += sized.loans_bytes
+                running = sized.routines
+            running += self._open.routines
 
         self.try_create = Routine(entry_symbol("try_create"), (INT32, POINTER), INT32, self._try_create)
         self.destroy = Routine(entry_symbol("destroy"), (POINTER,), None, self._destroy)
@@ -94,9 +98,8 @@ class _EntryPoints:
 
     def _furnish(self, f: SystemBuilder, handle: Handle) -> Expr:
         """Make a new handle ready for runs, and return whether there was memory for that."""
-        if self._manifest.is_open:
-            f.store(dims_of(handle, self._manifest) + dims.ALLOWED_BYTES, f.physical_memory())
-            return TRUE
+        if self._open:
+            return self._open.furnish(f, handle)
         status = f.call_external(MAIN, INDEX, handle.pool.load(), NULL, NULL)  # allocates now, so that no run has to
         return equal(status, OK)
 
@@ -116,14 +119,19 @@ class _EntryPoints:
     def _run(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
         input_count = len(self._manifest.inputs)
         output_count = len(self._manifest.outputs)
-        with holding(f, address) as handle:
+        with self._open.holding(f, address) if self._open else holding(f, address) as handle:
             status = f.register(f.call(_bind_buffers, handle.buffers, inputs, self._inputs, input_count))
             with f.when(equal(status, Status.OK)):
                 slots = handle.buffers + input_count
                 f.assign(status, f.call(_bind_buffers, slots, outputs, self._outputs, output_count))
             with f.when(equal(status, Status.OK)):
-                f.assign(status, c_status(f.call_external(MAIN, INDEX, handle.pool.load(), handle.buffers, NULL)))
+                f.assign(status, self._run_bound(f, handle))
         f.return_(status)
+
+    def _run_bound(self, f: SystemBuilder, handle: Handle) -> Expr:
+        if self._open:
+            return self._open.run(f, handle)
+        return c_status(f.call_external(MAIN, INDEX, handle.pool.load(), handle.buffers, NULL))
 
     def _error_text(self, f: SystemBuilder, status: Expr) -> None:
         negative = size_messages(self._manifest)

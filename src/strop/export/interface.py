@@ -29,30 +29,52 @@ class Status(IntEnum):
     ERROR_NULL = 4
     ERROR_ALIGNMENT = 5
     ERROR_BUSY = 6
-    ERROR_INPUT = 7  # the model's first check; the others follow
+    ERROR_INPUT = 7  # the model's first check. See `messages` for what follows
 
 
 class SizeStatus(IntEnum):
-    """The further statuses of a library with open sizes."""
+    """The further statuses of a library with open sizes, or one in which data decides something."""
 
     ERROR_CAPACITY = -1
     ERROR_BYTES = -2
     ERROR_TOO_LARGE = -3
-    ERROR_SHAPE = -4  # the first input's shape is wrong. Downwards follow the other inputs, and then the requirements
+    ERROR_STOPPED = -4
+    ERROR_LENT = -5
+    ERROR_SHAPE = -6  # the first input's shape is wrong. Downwards follow the other inputs, and then the requirements
 
 
 _SIZE_COMMENTS = {
     SizeStatus.ERROR_CAPACITY: "an output's buffer is too small",
     SizeStatus.ERROR_BYTES: "an input's bytes are not those of its shape",
     SizeStatus.ERROR_TOO_LARGE: "the run would exceed the memory limit",
+    SizeStatus.ERROR_STOPPED: "the run was stopped before its end",
+    SizeStatus.ERROR_LENT: "a buffer lies in memory that the last run has lent",
     SizeStatus.ERROR_SHAPE: "this and every lower code: the model does not take these shapes",
 }
 
 
+def has_fixed_shapes(manifest: Manifest) -> bool:
+    """Whether its inputs and outputs have. Data may still decide something inside."""
+    return not manifest.sizes.axes and not manifest.late_outputs
+
+
 def function_names(manifest: Manifest) -> tuple[str, ...]:
-    """A library with open sizes has no `run`, so a caller that was written for fixed shapes does not link."""
-    running = ("run_sized", "output_shapes", "reserve", "set_memory_limit") if manifest.is_open else ("run",)
+    """A library with open shapes has no `run`, so a caller that was written for fixed ones does not link."""
+    running = ["run"] if has_fixed_shapes(manifest) else ["run_sized", "output_shapes", "reserve"]
+    if manifest.is_open:
+        running += ["set_memory_limit", "stop"]
+    if manifest.is_random:
+        running.append("seed")
     return ("create", "try_create", *running, "destroy", "input", "output", "error_text")
+
+
+def _size_statuses(manifest: Manifest) -> list[SizeStatus]:
+    """Return those that a library can return."""
+    if not manifest.is_open:
+        return []
+    if has_fixed_shapes(manifest):
+        return [SizeStatus.ERROR_TOO_LARGE, SizeStatus.ERROR_STOPPED]
+    return [status for status in SizeStatus if status != SizeStatus.ERROR_LENT or manifest.late_outputs]
 
 
 def max_rank(manifest: Manifest) -> int:
@@ -63,10 +85,13 @@ def size_messages(manifest: Manifest) -> list[str]:
     """Return the text of each negative status, from -1 down."""
     if not manifest.is_open:
         return []
+    or_values = ", or check the values that decide sizes" if manifest.sizes.decided else ""
     general = [
         "an output's capacity is less than its bytes. Give it a larger buffer",
         "an input's bytes are not those of its shape and type. Check both",
-        "a run at these sizes would exceed the memory limit. Give smaller inputs",
+        f"a run at these sizes would exceed the memory limit. Give smaller inputs{or_values}",
+        "the run was stopped before its end",
+        "a buffer lies in memory that the last run has lent, which this run would overwrite. Copy the result first",
     ]
     shapes = manifest.input_shapes().items()
     inputs = [f"input {name!r} must have rank {len(shape)} and shape {shape_text(shape)}" for name, shape in shapes]
@@ -75,7 +100,10 @@ def size_messages(manifest: Manifest) -> list[str]:
 
 
 def messages(manifest: Manifest, target: Target) -> list[str]:
-    """Return the text of each status from 0 up, in the order of their codes."""
+    """Return the text of each status from 0 up, in the order of their codes.
+
+    The checks are followed by the requirements that are checked in mid-run, and those by each decided size.
+    """
     fixed = {
         Status.OK: "success",
         Status.ERROR_PROCESSOR: f"this processor cannot run {target.name} code. Compile the model for an older target",
@@ -85,7 +113,10 @@ def messages(manifest: Manifest, target: Target) -> list[str]:
         Status.ERROR_ALIGNMENT: "a buffer's address is not a multiple of the size of its elements",
         Status.ERROR_BUSY: "the handle is in another run. Give each thread a handle of its own",
     }
-    return [*(fixed[status] for status in Status if status != Status.ERROR_INPUT), *manifest.checks]
+    general = [fixed[status] for status in Status if status != Status.ERROR_INPUT]
+    later = [requirement_text(requirement, manifest.sizes) for requirement in manifest.sizes.later]
+    negative = [f"{size} is negative. Check the inputs that decide it" for size in manifest.sizes.decided]
+    return [*general, *manifest.checks, *later, *negative]
 
 
 def library_name(path: Path, given: str | None) -> str:
@@ -104,12 +135,17 @@ def library_name(path: Path, given: str | None) -> str:
 
 def header(manifest: Manifest, target: Target, name: str) -> bytes:
     fields: dict[str, object] = {"NAME": name, **{status.name: status.value for status in Status}}
-    if manifest.is_open:
-        running = _filled("run_sized.h.in", fields | {"max_rank": max_rank(manifest)})
-        size_errors = [f"    {name}_{x.name} = {x.value}, /* {_SIZE_COMMENTS[x]} */\n" for x in reversed(SizeStatus)]
-    else:
-        running = _filled("run_fixed.h.in", fields)
-        size_errors = []
+    parts = {
+        "run_fixed.h.in": has_fixed_shapes(manifest),
+        "run_sized.h.in": not has_fixed_shapes(manifest),
+        "late_outputs.h.in": bool(manifest.late_outputs),
+        "controls.h.in": manifest.is_open,
+        "seed.h.in": manifest.is_random,
+    }
+    fields["max_rank"] = max_rank(manifest)
+    running = "\n".join(_filled(template, fields) for template, is_wanted in parts.items() if is_wanted)
+    statuses = reversed(_size_statuses(manifest))
+    size_errors = [f"    {name}_{x.name} = {x.value}, /* {_SIZE_COMMENTS[x]} */\n" for x in statuses]
     fields |= {
         "target": f"{target.name} on {target.triple}",
         "threads": manifest.threads,
@@ -135,12 +171,14 @@ def _tensor_macros(manifest: Manifest, name: str) -> str:
         for number, (label, tensor) in enumerate(tensors):
             prefix = f"#define {name}_{role}_{number}"
             lines.append(f"{prefix}_NAME {_literal(label)}")
-            if manifest.is_open:
+            if not has_fixed_shapes(manifest):
                 # Only these characters of an axis's name are kept, so that none can end the comment.
                 shape = [
                     re.sub(r"[^\w .+-]", "_", x, flags=re.ASCII) if isinstance(x, str) else x for x in shapes[label]
                 ]
                 lines.append(f"{prefix}_RANK {len(shape)} /* {tensor.dtype}{shape_text(shape)} */")
+                if role == "OUTPUT":
+                    lines.append(f"{prefix}_IS_LATE {int(number in manifest.late_outputs)}")
             else:
                 lines.append(f"{prefix}_BYTES {tensor.nbytes} /* {tensor.dtype}{list(tensor.shape)} */")
     return "\n".join(lines[1:])
