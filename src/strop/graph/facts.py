@@ -44,6 +44,7 @@ from strop.ir.sizes import (
 from strop.ir.tensor import Shape
 
 _MOST_TRIES = 64  # sizes that are tried, from the least up, to find the first that meets the requirements
+_MOST_CHOICES = 4  # minima and maxima in a requirement that is taken apart. Each doubles the parts
 _COMPARISONS: dict[Relation, Callable[[Dim, Dim], bool]] = {"==": equals, "<=": le, "broadcasts to": broadcasts_to}
 
 
@@ -222,9 +223,10 @@ class SizeFacts:
             return self._limits_for(numbers.pop(), condition)
         if condition.relation == "<=":
             gap = condition.right - condition.left
-            for atom in _linear_atoms(gap):  # x <= min(a, b) needs both x <= a and x <= b
-                is_binding = atom.name == ("min" if terms_of(gap)[atom,] > 0 else "max")
-                if is_binding and not _mentions(atom, gap - terms_of(gap)[atom,] * from_atom(atom)):
+            # x <= min(a, b) needs both x <= a and x <= b
+            binding = [x for x in _linear_atoms(gap) if x.name == ("min" if terms_of(gap)[x,] > 0 else "max")]
+            for atom in binding if len(binding) <= _MOST_CHOICES else ():
+                if not _mentions(atom, gap - terms_of(gap)[atom,] * from_atom(atom)):
                     return [_with_replacement(condition, atom, side) for side in atom.args]
         return []
 

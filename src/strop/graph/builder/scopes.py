@@ -7,10 +7,11 @@ from strop.errors import StropError
 from strop.graph.builder.checks import CheckBuilder
 from strop.graph.builder.reading import SizeReader
 from strop.graph.builder.symbol_table import Renumbered
+from strop.graph.builder.tensors import Span
 from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Node, Value
 from strop.graph.size_data import formula_array
-from strop.ir.sizes import Dim, symbol
+from strop.ir.sizes import Dim, is_open, symbol, symbols_in
 from strop.ir.substitution import with_sizes
 from strop.ir.tensor import Shape, TensorType
 from strop.ops.sizes import Formula, FromSizes
@@ -18,6 +19,8 @@ from strop.ops.sizes import Formula, FromSizes
 T = TypeVar("T")
 
 _LONGEST_KEPT = 40  # characters; a longer formula in sizes that data decides gets a symbol of its own
+_LONGEST_SUM = 100  # the same for a concatenation, whose formula is worth more: its parts are often cut out again
+_LONGEST_JOINED = 2000  # characters in the sizes of parts that are joined at once
 
 
 class GraphBuilder(CheckBuilder):
@@ -72,6 +75,22 @@ class GraphBuilder(CheckBuilder):
         long = [size for size in simplest if len(str(size)) > _LONGEST_KEPT and self.depends_on_data(size)]
         symbols = self._reader.symbols_for(long, role)
         return tuple(symbols.get(size, size) for size in simplest)
+
+    def concat(self, parts: Sequence[Value], axis: int) -> Value:
+        """Join parts. If a run decides the sizes of many, as of a detector's classes, their sum gets its own symbol."""
+        sizes = {size for part in parts for size in part.shape[axis : axis + 1]}
+        characters = sum(len(str(size)) for size in sizes if is_open(size))
+        is_decided = any(number >= len(self._symbols.axes) for size in sizes for number in symbols_in(size))
+        if not is_decided or len(parts) == 1:
+            return super().concat(parts, axis)
+        if characters > _LONGEST_JOINED and len(parts) > 2:
+            middle = len(parts) // 2
+            return self.concat([self.concat(parts[:middle], axis), self.concat(parts[middle:], axis)], axis)
+        joined = super().concat(parts, axis)
+        total = self.facts.simplified(joined.shape[axis])
+        if len(str(total)) <= _LONGEST_SUM:
+            return joined
+        return self.slice(joined, {axis: Span(0, self._reader.symbols_for([total], "length")[total])})
 
     # Sub-graphs
 
