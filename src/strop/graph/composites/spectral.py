@@ -13,7 +13,7 @@ from strop.errors import unsupported
 from strop.graph.builder import GraphBuilder, Span
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64, INT32
-from strop.ir.sizes import Dim, least, surely
+from strop.ir.sizes import Dim, is_open, least, surely
 from strop.ops import Conv, Gather
 from strop.ops.base import require, require_equal
 
@@ -65,10 +65,11 @@ def dft(g: GraphBuilder, x: Value, axis: int, length: Dim, is_inverse: bool, is_
     return g.transpose(g.reshape(y, (*x.shape[:-2], *table.shape[2:])), np.argsort(order).tolist())
 
 
-def stft(g: GraphBuilder, x: Value, window: Value | None, length: Dim, hop: int, is_onesided: bool) -> Value:
+def stft(g: GraphBuilder, x: Value, window: Value | None, length: Dim, hop: Dim, is_onesided: bool) -> Value:
     """Transform frames of (batch, time, parts) into (batch, frames, bins, 2).
 
-    It is a convolution, with one output channel for each part of each bin.
+    It is a convolution, with one output channel for each part of each bin. A convolution's stride must be a number,
+    so with an open `hop` the frames are gathered and multiplied.
     """
     bins = length // 2 + 1 if is_onesided else length
     table = g.reshape(_rotations(g, x, length, length, bins, -1), (length, x.shape[-1], 2 * bins))
@@ -76,8 +77,22 @@ def stft(g: GraphBuilder, x: Value, window: Value | None, length: Dim, hop: int,
     if window is not None:
         require_equal(window.shape, (length,), f"the window {window.type} must be as long as a frame, {length}")
         filters = g.apply("mul", filters, window)
+    if is_open(hop):
+        frames = g.transpose(_frames(g, x, length, hop), (0, 1, 3, 2))
+        terms = x.shape[-1] * length
+        rows = g.reshape(frames, (*frames.shape[:2], terms))
+        y = g.matmul(rows, g.transpose_matrices(g.reshape(filters, (2 * bins, terms))))
+        return g.reshape(y, (*frames.shape[:2], bins, 2))
     y = g.emit(Conv((hop,), (1,), (0, 0)), g.transpose(x, (0, 2, 1)), filters)
     return g.reshape(g.transpose(y, (0, 2, 1)), (x.shape[0], y.shape[2], bins, 2))
+
+
+def _frames(g: GraphBuilder, x: Value, length: Dim, hop: Dim) -> Value:
+    """Cut (batch, time, parts) into (batch, frames, length, parts)."""
+    g.require(length <= x.shape[1], f"a frame of {length} is longer than the signal {x.type}")
+    count = (x.shape[1] - length) // hop + 1
+    starts = g.reshape(g.positions(count, step=hop), (count, 1))
+    return g.emit(Gather(1), x, g.apply("add", starts, g.positions(length)))
 
 
 def mel_filters(g: GraphBuilder, bands: Dim, length: Dim, rate: Value, low: Value, high: Value) -> Value:

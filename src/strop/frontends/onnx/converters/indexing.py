@@ -4,7 +4,8 @@ import numpy as np
 
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import USUAL_SIZE, OnnxNode
-from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axes, normalize_axis, require_dtype
+from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axis, require_dtype
+from strop.graph.composites.axes import by_axis, known_axes
 from strop.graph.composites.movement import (
     ScatterReduction,
     gather,
@@ -13,6 +14,7 @@ from strop.graph.composites.movement import (
     reverse_sequences,
     scatter,
     scatter_points,
+    split,
     triangle,
 )
 from strop.graph.graph import Value
@@ -109,14 +111,22 @@ def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.apply("where", is_hot, on, off)
 
 
-@converts("Pad", limit="constant axes")
+@converts("Pad")
 def convert_pad(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    amounts = g.read_integers(node.moved_integers("pads", 1, since=11), "pads", usual=0)
+    rank = len(x.shape)
+    amounts = node.moved_integers("pads", 1, since=11)
     mode = node.choice("mode", _PAD_MODES)
     fill = _fill(g, node, x.dtype)
-    axes = normalize_axes(node.known_ints(3, "axes", range(len(x.shape))), len(x.shape))
-    return pad(g, x, axes, amounts, mode, fill)
+    axes = node.integers(3, "axes", range(rank))
+    known = known_axes(g, axes, rank)
+    if known is None:
+        count = axes.type.size
+        require(amounts.type.size == 2 * count, f"the pads {amounts.type} must be two for each of {count} axes")
+        sides = split(g, g.reshape(amounts, (2 * count,)), 0, (count, count))
+        amounts = g.concat([by_axis(g, side, axes, rank, default=0) for side in sides], 0)
+        known = tuple(range(rank))
+    return pad(g, x, known, g.read_integers(amounts, "pads", usual=0), mode, fill)
 
 
 @converts("Scatter", "ScatterElements")

@@ -5,11 +5,13 @@ from math import prod
 from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
-from strop.graph.builder import GraphBuilder, normalize_axes, normalize_axis
+from strop.graph.builder import GraphBuilder, normalize_axis
+from strop.graph.composites.axes import by_axis, for_axes, known_axes
 from strop.graph.composites.movement import depth_to_space, space_to_depth, split, tile
 from strop.graph.composites.reshaping import reshape_to
 from strop.graph.composites.slicing import slice_between
 from strop.graph.graph import Value
+from strop.ir.dtypes import INT64
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import Dim, equals, is_open, least
 from strop.ir.tensor import Shape
@@ -33,27 +35,36 @@ def convert_flatten(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.reshape(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
 
 
-@converts("Squeeze", limit="constant axes")
+@converts("Squeeze")
 def convert_squeeze(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     is_listed = node.has("axes") or (node.opset >= 13 and node.optional(1) is not None)
     if not is_listed and any(is_open(size) and g.facts.maybe(equals(size, 1)) for size in x.shape):
         raise OpenSizeError(f"it drops the axes of {x.type} that have size 1. Export the model with those axes listed")
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    axes = normalize_axes(node.moved_ints("axes", 1, since=13, default=ones), len(x.shape))
-    for axis in axes:
-        g.require(equals(x.shape[axis], 1), f"axes {list(axes)} of {x.type} must have size 1")
-    return g.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    axes = node.moved_integers("axes", 1, since=13, default=ones)
+
+    def squeeze(inner: GraphBuilder, axes: Shape) -> Value:
+        for axis in axes:
+            inner.require(equals(x.shape[axis], 1), f"axes {list(axes)} of {x.type} must have size 1")
+        return inner.reshape(inner.capture(x), [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+    possible = [axis for axis, size in enumerate(x.shape) if g.facts.maybe(equals(size, 1))]
+    return for_axes(g, axes, len(x.shape), squeeze, among=possible)
 
 
-@converts("Unsqueeze", limit="constant axes")
+@converts("Unsqueeze")
 def convert_unsqueeze(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
-    axes = node.moved_ints("axes", 1, since=13)
-    shape = list(x.shape)
-    for axis in sorted(normalize_axes(axes, len(shape) + len(axes))):
-        shape.insert(axis, 1)
-    return g.reshape(x, shape)
+    axes = node.moved_integers("axes", 1, since=13)
+
+    def unsqueeze(inner: GraphBuilder, axes: Shape) -> Value:
+        shape = list(x.shape)
+        for axis in axes:
+            shape.insert(axis, 1)
+        return inner.reshape(inner.capture(x), shape)
+
+    return for_axes(g, axes, len(x.shape) + axes.type.size, unsqueeze)
 
 
 @converts("Transpose")
@@ -102,17 +113,24 @@ def convert_concat(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.concat(filled, axis)
 
 
-@converts("Slice", limit="constant axes")
+@converts("Slice")
 def convert_slice(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     starts = node.moved_integers("starts", 1, since=10)
     ends = node.moved_integers("ends", 2, since=10)
     count = starts.type.size
-    axes = normalize_axes(node.moved_ints("axes", 3, since=10, default=range(count)), len(x.shape))
+    axes = node.moved_integers("axes", 3, since=10, default=range(count))
     steps = node.integers(4, "steps", [1] * count)
-    same_length = count == ends.type.size == len(axes) == steps.type.size
+    same_length = count == ends.type.size == axes.type.size == steps.type.size
     require(same_length, "starts, ends, axes and steps must have the same length")
-    return slice_between(g, x, axes, starts, ends, steps)
+    rank = len(x.shape)
+    known = known_axes(g, axes, rank)
+    if known is not None:
+        return slice_between(g, x, known, starts, ends, steps)
+    starts = by_axis(g, starts, axes, rank, default=0)
+    ends = by_axis(g, ends, axes, rank, default=int(INT64.max))
+    steps = by_axis(g, steps, axes, rank, default=1)
+    return slice_between(g, x, range(rank), starts, ends, steps)
 
 
 def _even_parts(total: Dim, count: int) -> Shape:

@@ -5,8 +5,9 @@ from functools import partial
 
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
-from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, normalize_axes, normalize_axis, require_dtype
+from strop.graph.builder import FLOATS, NUMBERS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.composites.arithmetic import hardmax, log_softmax, log_sum, log_sum_exp, norm, reduced, sum_of_squares
+from strop.graph.composites.axes import for_axes, for_axis
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT64
 from strop.ir.tensor import Shape
@@ -35,15 +36,21 @@ def _apply_keepdims(g: GraphBuilder, node: OnnxNode, y: Value, axes: Shape) -> V
     return y if node.flag("keepdims", True) else g.reshape(y, kept)
 
 
-@converts(*_REDUCTIONS, limit="constant axes")
+@converts(*_REDUCTIONS)
 def convert_reduction(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input() if node.op_type in ("ReduceMax", "ReduceMin") else require_dtype(node.input(), NUMBERS)
-    given = node.moved_ints("axes", 1, since=13 if node.op_type == "ReduceSum" else 18, default=())
+    given = node.moved_integers("axes", 1, since=13 if node.op_type == "ReduceSum" else 18, default=())
     # With no axes at all, what comes before and after the reduction itself still applies, such as the square.
-    default = () if node.flag("noop_with_empty_axes") else range(len(x.shape))
-    axes = tuple(sorted(normalize_axes(given or default, len(x.shape))))
+    default = () if node.flag("noop_with_empty_axes") else tuple(range(len(x.shape)))
     terms = g.cast(x, FLOAT64) if node.op_type in _NEED_FLOATS and x.dtype not in FLOATS else x
-    return _apply_keepdims(g, node, g.cast(_REDUCTIONS[node.op_type](g, terms, axes), x.dtype), axes)
+
+    def reduce(inner: GraphBuilder, axes: Shape) -> Value:
+        y = _REDUCTIONS[node.op_type](inner, inner.capture(terms), axes)
+        return _apply_keepdims(inner, node, inner.cast(y, x.dtype), axes)
+
+    if given.type.size == 0:
+        return reduce(g, default)
+    return for_axes(g, given, len(x.shape), reduce)
 
 
 @converts("ArgMax", "ArgMin")
@@ -87,16 +94,17 @@ def convert_hardmax(g: GraphBuilder, node: OnnxNode) -> Value:
     return hardmax(g, require_dtype(node.input(), FLOATS), _softmax_axes(node))
 
 
-@converts("CumSum", "CumProd", limit="constant axis")
+@converts("CumSum", "CumProd")
 def convert_cumulative(g: GraphBuilder, node: OnnxNode) -> Value:
     x = require_dtype(node.input(), NUMBERS)
-    given = node.known_ints(1, "axis")
-    require(len(given) == 1, f"it takes one axis, not {list(given)}")
-    axis = normalize_axis(given[0], len(x.shape))
     exclusive = node.flag("exclusive")
     reverse = node.flag("reverse")
-    op = Cumulative("sum" if node.op_type == "CumSum" else "product", axis, exclusive, reverse)
-    return g.emit(op, x) if x.type.size else x
+
+    def accumulate(inner: GraphBuilder, axis: int) -> Value:
+        op = Cumulative("sum" if node.op_type == "CumSum" else "product", axis, exclusive, reverse)
+        return inner.emit(op, inner.capture(x)) if x.type.size else x
+
+    return for_axis(g, node.integers(1, "axis"), len(x.shape), accumulate)
 
 
 @converts("LogCumSumExp")

@@ -33,7 +33,7 @@ def convert_grid_sample(g: GraphBuilder, node: OnnxNode) -> Value:
     return grid_sample(g, x, grid, filter_, paddings[node.choice("padding_mode", tuple(paddings))], aligned)
 
 
-@converts("AffineGrid", limit="size from constants and sizes")
+@converts("AffineGrid")
 def convert_affine_grid(g: GraphBuilder, node: OnnxNode) -> Value:
     theta = require_dtype(node.input(0), FLOATS)
     return affine_grid(g, theta, node.dims(1, "size"), node.flag("align_corners"))

@@ -3,13 +3,14 @@
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import FLOATS, GraphBuilder, normalize_axis, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, require_dtype
+from strop.graph.composites.axes import for_axis
 from strop.graph.composites.spectral import MOST_POINTS, dft, mel_filters, stft
 from strop.graph.graph import Value
 from strop.ir.sizes import Dim, equals, maybe
 from strop.ops.base import require
 
-_LIMIT = f"up to {MOST_POINTS} points; lengths from constants and sizes; constant step and axis"
+_LIMIT = f"up to {MOST_POINTS} points"
 
 
 def _signal(node: OnnxNode) -> Value:
@@ -38,15 +39,21 @@ def convert_dft(g: GraphBuilder, node: OnnxNode) -> Value:
     is_inverse = node.flag("inverse")
     is_onesided = node.flag("onesided")
     rank = len(x.shape)
-    (axis,) = (node.integer("axis", 1),) if node.opset < 20 else node.known_ints(2, "axis", [-2])
-    axis = normalize_axis(axis, rank)
-    require(axis < rank - 1, "the last axis holds the parts of a number, and cannot be transformed")
+    axis = g.sizes(node.integer("axis", 1)) if node.opset < 20 else node.integers(2, "axis", [-2])
     if is_onesided:
         problem = f"a one-sided transform in this direction needs {'complex' if is_inverse else 'real'} input"
         _require_parts(x, 2 if is_inverse else 1, problem)
     to_real = is_inverse and is_onesided
-    length = _count(node, 1, "dft_length", 2 * (x.shape[axis] - 1) if to_real else x.shape[axis])
-    return dft(g, x, axis, length, is_inverse, is_onesided)
+    given_length = None if node.optional(1) is None else _count(node, 1, "dft_length")
+
+    def transform(inner: GraphBuilder, axis: int) -> Value:
+        require(axis < rank - 1, "the last axis holds the parts of a number, and cannot be transformed")
+        signal = inner.capture(x)
+        length = given_length or (2 * (signal.shape[axis] - 1) if to_real else signal.shape[axis])
+        inner.require(length > 0, f"its 'dft_length' must be one positive number, not {[length]}")
+        return dft(inner, signal, axis, length, is_inverse, is_onesided)
+
+    return for_axis(g, axis, rank, transform, among=range(rank - 1))
 
 
 @converts("STFT", limit=_LIMIT)
@@ -59,12 +66,12 @@ def convert_stft(g: GraphBuilder, node: OnnxNode) -> Value:
     require(len(x.shape) == 3, f"the signal {x.type} must have 3 axes")
     if is_onesided:
         _require_parts(x, 1, "a one-sided transform needs real input")
-    step = int(_count(node, 1, "frame_step"))  # a stride must be a number
+    step = _count(node, 1, "frame_step")
     length = _count(node, 3, "frame_length", x.shape[1] if window is None else window.type.size)
     return stft(g, x, window, length, step, is_onesided)
 
 
-@converts("MelWeightMatrix", limit="num_mel_bins and dft_length from constants and sizes")
+@converts("MelWeightMatrix")
 def convert_mel_weight_matrix(g: GraphBuilder, node: OnnxNode) -> Value:
     bands = _count(node, 0, "num_mel_bins")
     length = _count(node, 1, "dft_length")

@@ -177,7 +177,7 @@ def convert_lp_pool(g: GraphBuilder, node: OnnxNode) -> Value:
     return raised(g, g.emit(op, raised(g, g.apply("abs", x), p)), 1 / p)
 
 
-@converts("MaxUnpool", limit="output_shape from constants and sizes")
+@converts("MaxUnpool")
 def convert_max_unpool(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     window = WindowAttributes.read(g, node, x, node.ints("kernel_shape"))
@@ -196,7 +196,7 @@ def convert_max_unpool(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.reshape(y, shape)
 
 
-@converts("Col2Im", limit="image_shape and block_shape from constants and sizes")
+@converts("Col2Im")
 def convert_col2im(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     image = node.dims(1, "image_shape")
