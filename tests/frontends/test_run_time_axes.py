@@ -153,3 +153,8 @@ def test_blocks_fold_into_any_image():
     run = compiled_once("Col2Im", floats(1, 12, 6), ints(3, 4), ints(2, 2))
     for image, block in [((3, 4), (2, 2)), ((4, 3), (2, 2)), ((2, 5), (1, 3)), ((2, 8), (2, 3))]:
         run(ints(*image), ints(*block))
+
+
+@pytest.mark.system
+def test_a_guess_at_which_a_window_does_not_fit_refuses_nothing():
+    compiled_once("Col2Im", floats(1, 4, 5), ints(41, 45), ints(2, 2), dilations=[40, 40])()

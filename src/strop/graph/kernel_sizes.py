@@ -114,8 +114,8 @@ class KernelSizes:
                     calls[values] += count * course.visits[segment]
         variant = kernels[0].variant
         for tensors in ([variant.output.type, *variant.task.inputs], [variant.output.type]):
-            sizes = {tensor.size for tensor in tensors}
-            full = {values: count for values, count in calls.items() if all(value_of(n, values) for n in sizes)}
+            extents = {size for tensor in tensors for size in tensor.shape}  # a guess may even make one negative
+            full = {values: count for values, count in calls.items() if all(value_of(n, values) > 0 for n in extents)}
             if full:
                 return full
         return {}

@@ -28,7 +28,7 @@ MOST_CHOICES = 256  # sets of axes, each of which gets kernels of its own. 5 of 
 def for_axes(g: GraphBuilder, axes: Value, rank: int, body: AxesBody, among: Sequence[int] | None = None) -> Value:
     """Return what `body` gives for the axes that a tensor lists, in any order. Its operands need `capture`.
 
-    If the axes are data, there is a branch for each set that they can be, with the kernels that constant axes would get.
+    If the axes are data, there is a branch for each set that they can be, with the kernels that constants would get.
     Only the axes `among` get one, and a run fails on any other.
     """
     known = known_axes(g, axes, rank)

@@ -190,9 +190,17 @@ def fold_blocks(g: GraphBuilder, x: Value, window: Conv, image: Shape, block: Sh
     require(len(x.shape) == 3 and equals(x.shape[1] % prod(block), 0), problem)
     require(equals(x.shape[2], prod(counts)), problem)
     planes = (x.shape[0], x.shape[1] // prod(block))
-    pixels = g.sizes(0)  # where each element of each block lies in the padded image: (*block, *counts)
-    for extent, step, pitch in zip(block + counts, window.dilations + window.strides, dense_strides(padded) * 2):
-        pixels = g.apply("add", g.reshape(pixels, (*pixels.shape, 1)), g.positions(extent, step=step * pitch))
+
+    def offsets(extents: Shape, steps: Shape, shape: Shape) -> Value:
+        """Return where the points of a grid lie in the padded image."""
+        total = g.sizes(0)
+        for extent, step, pitch in zip(extents, steps, dense_strides(padded)):
+            total = g.apply("add", g.reshape(total, (*total.shape, 1)), g.positions(extent, step=step * pitch))
+        return g.reshape(total, shape)
+
+    within_block = offsets(block, window.dilations, (prod(block), 1))
+    corners = offsets(counts, window.strides, x.shape[2:])
+    pixels = g.apply("add", within_block, corners)
     updates = g.reshape(x, (*planes, pixels.type.size))
     y = scatter_on_zeros(g, (*planes, prod(padded)), g.reshape(pixels, (pixels.type.size,)), updates, "add")
     inside = {2 + axis: Span(start, size) for axis, (start, size) in enumerate(zip(window.pads, image))}

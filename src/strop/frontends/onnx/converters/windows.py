@@ -200,7 +200,7 @@ def convert_max_unpool(g: GraphBuilder, node: OnnxNode) -> Value:
 def convert_col2im(g: GraphBuilder, node: OnnxNode) -> Value:
     x = node.input()
     image = node.dims(1, "image_shape")
-    block = node.dims(2, "block_shape")
+    block = node.dims(2, "block_shape", usual=3)
     problem = f"blocks of {list(block)} do not fit an image of {list(image)}"
     require(len(image) == len(block) > 0, problem)
     for size in (*image, *block):
