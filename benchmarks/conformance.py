@@ -5,13 +5,15 @@ python benchmarks/conformance.py -v 'gather*'    some, with the reason for each 
 python benchmarks/conformance.py --save          also write the list of right cases
 python benchmarks/conformance.py --target vulkan --each 2    on a GPU, the first two of each operator
 python benchmarks/conformance.py --open          with every axis of the inputs open, compiled once, saved and loaded
-python benchmarks/conformance.py --open numpy    the same graphs, evaluated in NumPy, which is far quicker
+python benchmarks/conformance.py --open numpy    the same graphs, evaluated in NumPy where data decides no size
 
 A case is refused if it raises a StropError. Any other exception, a failure of a GPU's driver, or the death of the
 process counts as a crash.
-With --open, it is "fixed" if it needs a size as a number, and so can be compiled only for its own shapes.
+It is left out if its stored answer holds NumPy's random draws, which no other generator gives.
+With --open, inputs after the first keep their shapes if a case needs that, as for a list of axes. It is "fixed" if it
+needs a size of the first as a number too.
 Some stored answers carry more rounding noise than their own tolerance allows, so a case also counts as right
-within one rounding of its largest value. Those cases are listed.
+within one rounding of its largest value. Those cases are listed, and the last line gives the count without them.
 
 The status is 1 if a case is wrong or crashes, or if one in tests/data/conformance.txt is no longer right.
 That list is the processor's, since a GPU may lack a type.
@@ -26,6 +28,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from copy import deepcopy
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from pathlib import Path
@@ -35,6 +38,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
 
 import strop.backend
 from strop.codegen.interface import DriverError
@@ -42,13 +46,12 @@ from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import OpenSizeError
 from strop.frontends.onnx import Binding, read_model
-from strop.frontends.onnx.refusals import DataDependentError
 from strop.graph.graph import Constant, Graph, Value
 from strop.ir.substitution import at_sizes
 from strop.targets import resolve_target
 
 RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
-VERDICTS = ("right", "fixed", "refused", "wrong", "crashed")
+VERDICTS = ("right", "fixed", "refused", "left out", "wrong", "crashed")
 ROUNDED = "only within one rounding of the largest value"
 
 
@@ -64,6 +67,13 @@ def _array(value: Any) -> Any:
 
 def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
     """By the case's own tolerance, plus some roundings of the largest value."""
+    if want is None:
+        return np.testing.assert_equal(got, None)
+    if isinstance(want, list):
+        assert isinstance(got, list), f"a sequence is wanted, not {type(got).__name__}"
+        for got_part, wanted_part in zip(got, want, strict=True):
+            _compare(got_part, _array(wanted_part), case, roundings)
+        return None
     want = np.asarray(want)
     if want.dtype.kind != "f":
         return np.testing.assert_array_equal(got, want, strict=True)
@@ -71,29 +81,54 @@ def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
     return np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol + slack, strict=True)
 
 
-def read_open(model: onnx.ModelProto, inputs: Sequence[Any]) -> tuple[Graph, dict[str, Any]]:
-    """The graph with every axis open, and its feeds. As in the backend, inputs that decide shapes become constants."""
-    opened = onnx.ModelProto()
-    opened.CopyFrom(model)
-    for info in opened.graph.input:
-        for dim in info.type.tensor_type.shape.dim:
-            dim.Clear()
+def named(model: onnx.ModelProto, inputs: Sequence[Any]) -> dict[str, Any]:
     stored = {tensor.name for tensor in model.graph.initializer}
     names = [info.name for info in model.graph.input if info.name not in stored]
-    feeds = dict(zip(names, inputs, strict=True))
-    values: dict[str, Any] = {}
-    while True:
-        try:
-            shapes = {name: value.shape for name, value in values.items()}
-            graph = read_model(opened, Binding(shapes, values=values, is_open=True))
-            return graph, {name: np.asarray(value) for name, value in feeds.items()}
-        except DataDependentError as error:
-            if error.decider not in feeds:
-                raise
-            values[error.decider] = np.asarray(feeds[error.decider])
+    return dict(zip(names, map(_array, inputs), strict=True))
+
+
+def expects_random_draws(model: onnx.ModelProto, inputs: Sequence[Any]) -> bool:
+    """Whether the answer of ONNX's reference changes with the seed. That of a Dropout in inference does not."""
+    opset = next((entry.version for entry in model.opset_import if not entry.domain), 1)
+
+    def takes_seed(node: onnx.NodeProto) -> bool:
+        return onnx.defs.has(node.op_type, opset) and "seed" in onnx.defs.get_schema(node.op_type, opset).attributes
+
+    if not any(map(takes_seed, model.graph.node)):
+        return False
+
+    def answer(seed: int) -> list[bytes]:
+        seeded = deepcopy(model)
+        for node in filter(takes_seed, seeded.graph.node):
+            others = [attribute for attribute in node.attribute if attribute.name != "seed"]
+            del node.attribute[:]
+            node.attribute.extend([*others, onnx.helper.make_attribute("seed", seed)])
+        return [np.asarray(y).tobytes() for y in ReferenceEvaluator(seeded).run(None, named(model, inputs))]
+
+    first = answer(1)
+    return any(answer(seed) != first for seed in range(2, 6))
+
+
+def read_open(model: onnx.ModelProto) -> Graph:
+    """The graph with every axis open, or else those of its first input."""
+
+    def read(count: int) -> Graph:
+        opened = deepcopy(model)
+        for info in opened.graph.input[:count]:
+            for dim in info.type.tensor_type.shape.dim:
+                dim.Clear()
+        return read_model(opened, Binding(is_open=True))
+
+    try:
+        return read(len(model.graph.input))
+    except OpenSizeError:
+        return read(1)
 
 
 def run_in_numpy(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
+    if graph.sizes.decided or not all(node.op.is_task for node in graph.nodes):  # NumPy has no host function
+        return run_saved(graph, feeds)
+    feeds = {name: np.asarray(value) for name, value in feeds.items()}
     sizes = [feeds[axis.input].shape[axis.axis] for axis in graph.sizes.axes]
     unmet = graph.sizes.unmet(sizes)
     if unmet:
@@ -125,16 +160,18 @@ def judge(name: str, target: str | None = None, open_runner: str | None = None) 
     """A verdict, and its reason."""
     case = cases()[name]
     assert case.model and case.data_sets
+    if expects_random_draws(case.model, case.data_sets[0][0]):
+        return "left out", "its answer holds NumPy's random draws"
     try:
         with warnings.catch_warnings(action="ignore"):
             model = strop.backend.prepare(case.model, threads=1, target=target)
             runs = []
             for inputs, expected in case.data_sets:
-                arrays = list(map(_array, inputs))
+                feeds = named(case.model, inputs)
                 if open_runner:
-                    runs.append((OPEN_RUNNERS[open_runner](*read_open(case.model, arrays)), expected))
+                    runs.append((OPEN_RUNNERS[open_runner](read_open(case.model), feeds), expected))
                 else:
-                    runs.append((model.run(arrays), expected))
+                    runs.append((model.run(feeds), expected))
     except OpenSizeError as error:
         return "fixed", str(error)
     except strop.StropError as error:
@@ -208,14 +245,18 @@ def main() -> int:
         parser.error("no case has such a name")
     listed, verdicts = set(RIGHT_CASES.read_text().split()) if has_list else set(), {}
     judged = judge_all(names, args.jobs, target=args.target, open_runner=args.open)
+    strictly_right = 0
     for name, (verdict, reason) in zip(names, judged, strict=True):
         verdicts[name] = verdict
+        if verdict == "right" and reason != ROUNDED:
+            strictly_right += 1
         is_fault = verdict in ("wrong", "crashed") or (verdict != "right" and name in listed)
         if is_fault or reason == ROUNDED or (args.verbose and reason):
             print(f"{verdict}: {name}: {' '.join(reason.split())[:300]}", flush=True)
     counts = Counter(verdicts.values())
     shown = [verdict for verdict in VERDICTS if args.open or verdict != "fixed"]
     print(f"{len(names)} cases of onnx {onnx.__version__}: " + ", ".join(f"{counts[v]} {v}" for v in shown))
+    print(f"{strictly_right} are right within ONNX's own tolerances")
     if args.save:
         RIGHT_CASES.write_text("".join(f"{name}\n" for name in sorted(names) if verdicts[name] == "right"))
     if lost := [name for name in names if name in listed and verdicts[name] not in ("right", "fixed")]:

@@ -20,7 +20,7 @@ OPEN = make_model([make_node("Relu", ["x"], ["y"])], {"x": ["batch", 3, None, 22
 def refusal(model, kind, shapes=None):
     with pytest.raises(kind) as caught:
         read_model(model, Binding(shapes or {}))
-    assert caught.type.__name__ in (kind.__name__, "DataDependentError")
+    assert caught.type.__name__ == kind.__name__
     return str(caught.value)
 
 
@@ -34,7 +34,6 @@ def case(message, op, *operands, **settings):
         case("the attribute 'surprise'", "Relu", X, surprise=1),
         case("the attribute 'axes'", "ReduceSum", X, axes=[1], opset=13),
         case("input 1 of this operator at opset 11", "Squeeze", X, [0], opset=11),
-        case("'shape' input depends on run-time data", "Reshape", X, floats(2).astype("int64")),
         case("has type bfloat16", "Cast", X, to=16),
         case("training_mode=1", "BatchNormalization", *NORM, training_mode=1),
         case("is_test=0", "BatchNormalization", *NORM, opset=6),

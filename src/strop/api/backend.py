@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,24 +10,30 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from strop.api.compiling import compile
+from strop.codegen.back_ends import back_end_of
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import InputError, UnsupportedError
-from strop.frontends.onnx import Binding
-from strop.frontends.onnx.refusals import NEWEST_OPSET, DataDependentError
+from strop.frontends.onnx import Binding, read_model
+from strop.frontends.onnx.refusals import NEWEST_OPSET
+from strop.graph.graph import Graph, Input, Value
+from strop.graph.subgraphs import all_nodes
 from strop.ir.loops import Array
+from strop.ops.control import ReadSizes
+from strop.ops.non_zero import CountTrue
 from strop.runtime import Model
 
 
 class Representation(base.BackendRep):
-    """Compiles on the first run, and again if the inputs' shapes change, or the values of those that decide shapes."""
+    """Compiles on the first run, as `strop.compile` does."""
 
     def __init__(self, model: onnx.ModelProto, threads: int | None = None, target: str | None = None) -> None:
         self._model = model
+        self._target = target
         self._options = Options.of(None, target, threads)
         stored = {tensor.name for tensor in model.graph.initializer}
         self._names = [info.name for info in model.graph.input if info.name not in stored]
-        self._latest: tuple[Binding, Model] | None = None
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """`inputs` is a list in the order of the model's inputs, a dict by name, or one array."""
@@ -35,32 +42,65 @@ class Representation(base.BackendRep):
             if len(listed) != len(self._names):
                 raise InputError(f"{len(listed)} inputs were given. Give one for each of {self._names}.")
             inputs = dict(zip(self._names, listed))
-        if not all(isinstance(value, np.ndarray | np.generic) for value in inputs.values()):
-            raise UnsupportedError("Strop takes only tensors as inputs. Give a NumPy array for each.")
-        outputs = self._compiled({name: np.asarray(value) for name, value in inputs.items()}).run(None, inputs)
+        outputs = self._compiled.run(None, inputs)
         names = [output.name for output in self._model.graph.output]
         return tuple.__new__(base.namedtupledict("Outputs", names), outputs)
 
+    @cached_property
+    def _compiled(self) -> "Model | _FixedSizeModel":
+        if back_end_of(self._options.target).handles_open_sizes:
+            return compile(self._model, target=self._target, threads=self._options.threads)
+        return _FixedSizeModel(self._model, self._options)
+
+
+class _FixedSizeModel:
+    """For a GPU, which cannot read a size in mid-run: the inputs that decide sizes become constants.
+
+    It compiles again when their values change, or any input's shape.
+    """
+
+    def __init__(self, model: onnx.ModelProto, options: Options) -> None:
+        self._model = model
+        self._options = options
+        self._latest: tuple[Binding, Model] | None = None
+
+    def run(self, output_names: None, inputs: Mapping[str, Any]) -> list[Array]:
+        if not all(isinstance(value, np.ndarray | np.generic) for value in inputs.values()):
+            raise UnsupportedError("A GPU takes only tensors as inputs. Give a NumPy array for each.")
+        feeds = {name: np.asarray(value) for name, value in inputs.items()}
+        return self._compiled(feeds).run(output_names, feeds)
+
     def _compiled(self, feeds: Mapping[str, Array]) -> Model:
         shapes = {name: array.shape for name, array in feeds.items()}
-        values: dict[str, Array] = {}  # of the inputs that turn out to decide shapes
-        latest = self._latest
-        if latest:
-            binding, model = latest
+        if self._latest:
+            binding, model = self._latest
             if binding.shapes == shapes and all(feeds[n].tobytes() == v.tobytes() for n, v in binding.values.items()):
                 return model
+        binding = Binding(shapes)
         while True:
-            binding = Binding(shapes, values=values)
             try:
                 program, _ = compile_model(self._model, replace(self._options, binding=binding), None, strict=False)
-            except DataDependentError as error:
-                if error.decider is None or error.decider not in feeds:
+            except UnsupportedError:
+                deciding = _deciding_inputs(read_model(self._model, binding)) & feeds.keys() - binding.values.keys()
+                if not deciding:
                     raise
-                values[error.decider] = feeds[error.decider].copy()
+                binding = Binding(shapes, values={name: feeds[name].copy() for name in (*binding.values, *deciding)})
             else:
                 model = Model(program, self._options.threads)
                 self._latest = binding, model
                 return model
+
+
+def _deciding_inputs(graph: Graph) -> set[str]:
+    """Return the names of the inputs from which a run would compute the sizes that it reads.
+
+    What a selection such as NonZero counts is left out: that is the operator's own work, and no argument.
+    """
+    needed: set[Value] = set()
+    for node in reversed(list(all_nodes(graph))):
+        if isinstance(node.op, ReadSizes) or (node in needed and not isinstance(node.op, CountTrue)):
+            needed.update(node.inputs)
+    return {value.name for value in needed if isinstance(value, Input)}
 
 
 class Backend(base.Backend):
