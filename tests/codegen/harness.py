@@ -33,7 +33,8 @@ NATIVE = resolve_target()
 RUNNABLE = [*filter(can_run, map(resolve_target, TARGETS)), replace(NATIVE, lanes=16, registers=32)]
 
 NAN, HUGE = 0xFF, 0x7F  # as float32; a maximum passes over the first, and a zero weight hides the second
-_STAGE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
+_NEVER_STOP = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: False)
 _GUARD = 16 * mmap.PAGESIZE
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -100,7 +101,7 @@ def _run_item_by_item(library, built, arguments):
         cuts = sorted({0, items, *shuffler.sample(range(items), min(items, 12))})
         for first, end in shuffler.sample(list(pairwise(cuts)), len(cuts) - 1):
             private.bytes[:] = NAN
-            _STAGE(library[symbol])(pointers, private.address, first, end)
+            _STAGE(library[symbol])(pointers, private.address, first, end, _NEVER_STOP, None)
 
 
 @cache

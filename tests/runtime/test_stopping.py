@@ -88,13 +88,29 @@ def test_a_loop_that_launches_nothing():
     np.testing.assert_array_equal(model.run(None, {"x": X, "count": 5})[0], X)
 
 
-@pytest.mark.parametrize("threads", [3])
+@pytest.mark.parametrize("threads", [1, pytest.param(3, marks=pytest.mark.system)])
 def test_one_kernel_that_would_take_minutes(threads):
+    """On one thread its default schedule has very few items, so the kernel itself must ask."""
     text = "slow (float[1, 1, 2000, 2000] x, float[1, 1, 999, 999] w) => (float[1, 1, ?, ?] y) { y = Conv(x, w) }"
     model = compiled(text, threads)
     feeds = {x.name: np.zeros(x.shape, np.float32) for x in model.get_inputs()}
+    options = Impatient(patience=3)  # more questions than there are such items
     with pytest.raises(strop.StoppedError):
-        model.run(None, feeds, Impatient())
+        model.run(None, feeds, options)
+
+
+@pytest.mark.system
+def test_a_long_recurrence():
+    model = compiled("""
+        slow (float[steps, 1, 1] x, float[1, 2048, 1] w, float[1, 2048, 2048] r) => (float[1, 1, 2048] last) {
+            all, last = RNN<hidden_size = 2048>(x, w, r)
+        }
+    """)
+    feeds = {"w": np.full((1, 2048, 1), 0.5, np.float32), "r": np.zeros((1, 2048, 2048), np.float32)}
+    options = Impatient(patience=3)  # so that the product of the inputs is over
+    with pytest.raises(strop.StoppedError):
+        model.run(None, feeds | {"x": np.ones((10_000, 1, 1), np.float32)}, options)
+    np.testing.assert_allclose(model.run(None, feeds | {"x": np.ones((40, 1, 1), np.float32)})[0], np.tanh(0.5), 1e-6)
 
 
 def test_a_request_to_the_pool_stops_one_run():

@@ -240,6 +240,11 @@ def _end_run(f: SystemBuilder, address: Expr, status: Expr) -> None:
 # Stopping.
 
 
+@routine(POINTER, returns=BOOL)
+def _worker_must_stop(f: SystemBuilder, address: Expr) -> None:
+    f.return_(_is_stopping(f, _Pool(address)))
+
+
 def _is_stopping(f: SystemBuilder, pool: _Pool) -> Expr:
     return _is_set(f.atomic_load(pool.is_stopping, "relaxed"))
 
@@ -266,11 +271,13 @@ def _run_items(
     first, end = items
     slot = pool.slot(me)
     scratch = f.let(moved(pool.scratch.load(), me * pool.scratch_stride.load()))
+    # A stage with long items asks this itself (see `long_items.py`), and the others take no such arguments.
+    must_stop = f.let(where(equal(me, 0), f.address_of(_must_stop), f.address_of(_worker_must_stop)))
     start = f.register(constant(first))
     with f.forever():
         f.break_if(_is_stopping(f, pool))
         count = f.let(minimum(end - start, piece))
-        f.call_address(stage, None, arguments, scratch, start, start + count)
+        f.call_address(stage, None, arguments, scratch, start, start + count, must_stop, pool.address)
         f.assign(start, start + count)
 
         now = f.rough_nanoseconds()

@@ -1,7 +1,7 @@
 """Render a kernel's loop IR as an LLVM module, one function a stage."""
 
 from strop.codegen.cpu.expressions import ExpressionWriter
-from strop.codegen.cpu.statements import StatementWriter
+from strop.codegen.cpu.long_items import STOP_PARAMETERS, StoppableWriter, long_loops
 from strop.codegen.cpu.text import Body, elements, type_of
 from strop.codegen.kernel import Module
 from strop.ir.loops import LoopKernel, Stage, Table
@@ -37,8 +37,11 @@ def table_definition(table: Table, name: str) -> str:
 
 def _stage(stage: Stage, name: str, expressions: ExpressionWriter) -> str:
     _, most_items = range_of(stage.items)
-    StatementWriter(expressions).loop(stage.item, "%first", "%end", stage.body, iterations=(1, most_items))
+    asking_loops = long_loops(stage)
+    writer = StoppableWriter(expressions, asking_loops)
+    writer.loop(stage.item, "%first", "%end", stage.body, iterations=(1, most_items))
     body = expressions.body
-    head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end) #0 {{"
+    more_parameters = f", {STOP_PARAMETERS}" if asking_loops else ""
+    head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end{more_parameters}) #0 {{"
     lines = [f"; {stage.items} items", head, *body.entry, "  br label %body", "body:", *body.lines]
     return "\n".join([*lines, "  ret void", "}"])

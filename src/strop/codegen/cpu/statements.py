@@ -62,6 +62,7 @@ class StatementWriter:
         body.do("")  # the counter's definition, which has to name the block in which the loop ends
         with self.expressions.scope():
             self.expressions.bind(var, counter)
+            self.begin_turn(var, counter)
             self.block(inner)
         body.do(f"{counter}.next = add nsw i64 {counter}, 1")
         more = body.effect(f"icmp ne i64 {counter}.next, {stop}")
@@ -71,6 +72,9 @@ class StatementWriter:
         body.do(f"br i1 {more}, label %{loop}, label %{loop}.done, !prof {weights}")
         body.lines[phi] = f"  {counter} = phi i64 [{start}, %{before}], [{counter}.next, %{body.block}]"
         body.label(f"{loop}.done")
+
+    def begin_turn(self, var: Var, counter: str) -> None:
+        """A subclass may add code at the start of each turn of a loop."""
 
     def _assign(self, register: Register, value: Expr) -> None:
         slots = self.expressions.slots
