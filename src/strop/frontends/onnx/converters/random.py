@@ -1,5 +1,7 @@
 """Operators that draw random numbers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import TensorProto
 
@@ -8,6 +10,7 @@ from strop.frontends.onnx.converters.registry import converts, with_own_dtype
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import FLOATS, GraphBuilder, ModelValue, require_dtype
+from strop.graph.composites.control import branch, flag
 from strop.graph.composites.random import bernoulli, dropout, multinomial, normal, uniform
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
@@ -75,17 +78,27 @@ def convert_multinomial(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelVa
 
 
 @converts("Dropout")
-def convert_dropout(g: GraphBuilder, node: OnnxNode) -> list[Value | None]:
+def convert_dropout(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     if node.opset < 7 and not node.flag("is_test"):
         raise unsupported("training (is_test=0)", "Export the model in inference mode")
     node.ignore("ratio")  # an attribute only before there was a training mode
     seed = node.integer("seed") if node.has("seed") else None
     x = node.input()
     ratio = _dropped_share(g, node)
-    if ratio is not None:
-        return list(dropout(g, require_dtype(x, FLOATS), ratio, seed))
-    kept = g.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype))
-    return [x, g.emit(Expand(x.shape), kept) if 1 in node.wanted else None]
+    count = 2 if 1 in node.wanted else 1
+
+    def keep_all(inner: GraphBuilder) -> list[Value]:
+        kept = inner.constant(np.ones((), BOOL if node.opset >= 10 else x.dtype))
+        return [x, inner.emit(Expand(x.shape), kept)] if 1 in node.wanted else [x]
+
+    if ratio is None:
+        return keep_all(g)
+
+    def drop_some(inner: GraphBuilder) -> Sequence[Value]:
+        return dropout(inner, inner.capture(require_dtype(x, FLOATS)), inner.capture(ratio), seed)[:count]
+
+    # A run in inference mode draws nothing.
+    return branch(g, flag(g, g.apply("equal", ratio, 0)), keep_all, drop_some)
 
 
 def _dropped_share(g: GraphBuilder, node: OnnxNode) -> Value | None:
