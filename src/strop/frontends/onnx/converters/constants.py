@@ -10,6 +10,7 @@ from strop.graph.builder import NUMBERS, GraphBuilder, ModelValue, require_dtype
 from strop.graph.composites.ranges import arithmetic_range
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32, INT64
+from strop.ir.sizes import equals
 from strop.ops import Expand
 from strop.ops.base import require
 
@@ -45,7 +46,7 @@ def convert_arithmetic_range(g: GraphBuilder, node: OnnxNode) -> Value:
     node.ignore("stash_type")  # each element is computed afresh, in double precision
     operands = [require_dtype(node.input(position), NUMBERS) for position in range(3)]
     for x in operands:
-        require(x.type.size == 1, f"its start, limit and delta must each be one number, not {x.type}")
+        g.require(equals(x.type.size, 1), f"its start, limit and delta must each be one number, not {x.type}")
     start, limit, delta = (g.cast(g.reshape(x, ()), operands[0].dtype) for x in operands)
     return arithmetic_range(g, start, limit, delta)
 

@@ -99,8 +99,8 @@ def convert_trilu(g: GraphBuilder, node: OnnxNode) -> Value:
 def convert_one_hot(g: GraphBuilder, node: OnnxNode) -> Value:
     indices = g.cast(require_dtype(node.input(0), NUMBERS), INT64)
     values = node.input(2)
-    require(node.input(1).type.size == 1, f"the depth must be one number, not {node.input(1).type}")
-    (depth,) = g.read_sizes(g.cast(node.input(1), INT64), "depth", USUAL_SIZE)
+    g.require(equals(node.input(1).type.size, 1), f"the depth must be one number, not {node.input(1).type}")
+    (depth,) = g.read_sizes(g.cast(g.reshape(node.input(1), ()), INT64), "depth", USUAL_SIZE)
     axis = normalize_axis(node.integer("axis", -1), len(indices.shape) + 1)
     require_equal(values.shape, (2,), f"the values must be two, off and on, not {values.type}")
     if node.opset >= 11:
