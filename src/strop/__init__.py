@@ -16,11 +16,12 @@ from strop.errors import (
 )
 
 if TYPE_CHECKING:
-    from strop import backend, extend
+    from strop import backend, extend, ort
     from strop.api.benchmarking import bench
     from strop.api.compiling import compile
     from strop.api.database import Database
     from strop.api.inspecting import doctor, explain, forecast, profile
+    from strop.api.ort.session import InferenceSession
     from strop.api.reporting import Report, write_report
     from strop.api.running import run
     from strop.api.shipping import save_library
@@ -47,6 +48,7 @@ _HOMES = {
     "strop.api.database": ("Database",),
     "strop.api.running": ("run",),
     "strop.api.inspecting": ("doctor", "explain", "forecast", "profile"),
+    "strop.api.ort.session": ("InferenceSession",),
     "strop.api.reporting": ("Report", "write_report"),
     "strop.api.shipping": ("save_library",),
     "strop.api.tasks": ("TaskInfo", "TaskList", "task", "tasks"),
@@ -72,6 +74,7 @@ __all__ = [
     "Device",
     "Diagnosis",
     "Forecast",
+    "InferenceSession",
     "InputError",
     "KernelExplanation",
     "Model",
@@ -101,6 +104,7 @@ __all__ = [
     "extend",
     "forecast",
     "load",
+    "ort",
     "profile",
     "run",
     "save_library",
@@ -112,7 +116,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "extend"):
+    if name in ("backend", "extend", "ort"):
         return import_module(f"strop.{name}")
     for module, names in _HOMES.items():
         if name in names:

@@ -13,7 +13,7 @@ from strop.compiler.driver import plan_on_record
 from strop.compiler.plan import choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
 from strop.compiler.samples import Inputs
-from strop.compiler.survey import survey
+from strop.compiler.survey import recorded_threads, survey
 from strop.errors import InputError
 from strop.frontends.kinds import kind_of
 from strop.frontends.onnx import Source
@@ -138,9 +138,11 @@ def forecast(
     if time is None:
         time = () if counts else BUDGETS
     budgets = [checked_seconds(seconds) for seconds in (time if isinstance(time, Sequence) else [time])]
+    listed = as_sources(sources)
+    threads = recorded_threads(listed) if threads is None else threads
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
-        return forecast_sources(as_sources(sources), place.options, store, budgets, place.worker, counts)
+        return forecast_sources(listed, place.options, store, budgets, place.worker, counts)
 
 
 def _checked_trials(count: object) -> int:

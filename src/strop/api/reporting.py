@@ -11,7 +11,7 @@ from strop.api.tasks import Sources, as_sources, checked_seconds
 from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
-from strop.compiler.survey import Failure, TaskSource
+from strop.compiler.survey import Failure, TaskSource, recorded_threads
 from strop.errors import InputError
 from strop.graph.pipeline import Pipeline
 from strop.records import database_path
@@ -63,6 +63,7 @@ def write_report(
     listed = as_sources(sources)
     seconds = None if time is None else checked_seconds(time)
     _check_output(path, listed, database_path(db))
+    threads = recorded_threads(listed) if threads is None else threads
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
         page = gather(listed, place.options, store, seconds, seed, place.worker)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
@@ -9,6 +10,7 @@ from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.codegen.back_ends import back_end_named
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
+from strop.compiler.survey import TaskSource, by_recorded_threads
 from strop.graph.pipeline import Pipeline
 from strop.measure.labs.cluster.address import Cluster
 from strop.measure.labs.devices import as_specs
@@ -18,6 +20,7 @@ from strop.records import database_path
 from strop.records.exchange import open_to_write
 from strop.system.files import PathLike
 from strop.templates import Template
+from strop.tuning.groups import OnProgress, tune_groups
 from strop.tuning.results import Progress, TuneResult
 from strop.tuning.run import TuningRun
 from strop.tuning.selection import Selection
@@ -65,6 +68,7 @@ def tune(
     """Search for the fastest code for each distinct task, and record every trial as it ends.
 
     sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
+        In a folder that sessions have recorded, each model is tuned on its own requests, threads and overrides.
     time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
     shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact: as for `compile`.
     device: one or several identical devices to measure on, such as "ssh://user@host". This machine builds.
@@ -102,8 +106,12 @@ def tune(
         timer=Timer(number, repeat, min_repeat_ms, timeout),
     )
     cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)
-    with (
-        open_to_write(database_path(db)) as store,
-        open_lab(options, as_specs(device), cluster, target, threads) as (lab, options),
-    ):
-        return TuningRun(options, settings, store, lab, progress or (lambda _: None)).run(listed)
+    groups: dict[int | None, list[TaskSource]] = {threads: listed} if threads else by_recorded_threads(listed)
+
+    def tune_group(group: Sequence[TaskSource], count: int | None, own: Settings, report: OnProgress) -> TuneResult:
+        with_threads = replace(options, threads=count or options.threads)
+        with open_lab(with_threads, as_specs(device), cluster, target, count) as (lab, on_device):
+            return TuningRun(on_device, own, store, lab, report).run(group)
+
+    with open_to_write(database_path(db)) as store:
+        return tune_groups(groups, settings, progress or (lambda _: None), tune_group)

@@ -137,7 +137,8 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         say_open_dims({model.name: model.open_dims for model in result.models})
     failed = "".join(f", {count} {status}" for status, count in result.failed.items())
     say()
-    say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {result.device}.")
+    devices = " and ".join(map(str, (result.device, *result.other_devices)))
+    say(f"{counted(result.trials, 'trial')}{failed} for {counted(result.tasks, 'task')} on {devices}.")
     if result.other_trials:
         say(f"{result.other_trials} of them were of strips or of other layouts, which have no row above.")
     say(f"Stopped after {duration(result.seconds)}, because {_STOPS[result.stopped]}.")

@@ -15,6 +15,7 @@ from msgspec import Struct
 from strop.compiler.expected import OpenDim, SizeHints
 from strop.compiler.plan import stored_layouts, stored_plan
 from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.recordings import Recording, recordings_of
 from strop.errors import InputError, Listing
 from strop.frontends.autotvm import read_log
 from strop.frontends.kinds import kind_of, models_in
@@ -23,8 +24,9 @@ from strop.frontends.onnx.source import load_source
 from strop.frontends.task_file import read_task_file
 from strop.graph.catalog import Catalog
 from strop.records import RecordStore
+from strop.system.files import PathLike
 
-TaskSource: TypeAlias = Source | Catalog
+TaskSource: TypeAlias = Source | Catalog | Recording
 Trace: TypeAlias = Callable[[Prepared, Options], Prepared]  # runs a model to learn its courses; see `measure.tracing`
 
 
@@ -75,8 +77,7 @@ def survey(
     errors: list[InputError] = []
 
     def fail(source: TaskSource, error: InputError) -> None:
-        label = os.fspath(source) if isinstance(source, str | os.PathLike) else "a model in memory"
-        result.failures.append(Failure(label, error.details))
+        result.failures.append(Failure(label_of(source), error.details))
         errors.append(type(error)(str(error)).quoting(error))  # without the traceback, which holds the model
 
     expanded = list(_expanded(sources, fail))
@@ -114,6 +115,39 @@ def survey(
     return result
 
 
+def label_of(source: TaskSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "a model in memory"
+
+
+def by_recorded_threads(sources: Sequence[TaskSource]) -> dict[int | None, list[TaskSource]]:
+    """Group sources by the thread counts of the sessions that recorded them. All other sources are under None."""
+    unreadable: list[TaskSource] = []
+    with warnings.catch_warnings(action="ignore"):  # `survey` reports whatever is wrong
+        expanded = list(_expanded(sources, lambda source, _: unreadable.append(source)))
+    groups: dict[int | None, list[TaskSource]] = {}
+    for source in expanded:
+        try:
+            threads = source.settings.threads if isinstance(source, Recording) else None
+        except InputError:
+            unreadable.append(source)
+        else:
+            groups.setdefault(threads, []).append(source)
+    if not any(groups):
+        return {None: list(sources)}
+    next(iter(groups.values())).extend(unreadable)
+    return groups
+
+
+def recorded_threads(sources: Sequence[TaskSource]) -> int | None:
+    """Return the one thread count for a command that has only one: that of most of the sources."""
+    groups = by_recorded_threads(sources)
+    threads = max(groups, key=lambda count: len(groups[count]))
+    if len(groups) > 1:
+        chosen = f"--threads {threads}" if threads else "the default"
+        warnings.warn(f"the sources use several thread counts, and all are shown with {chosen}.", stacklevel=3)
+    return threads
+
+
 def _expanded(sources: Sequence[TaskSource], fail: Callable[[TaskSource, InputError], None]) -> Iterator[TaskSource]:
     seen = set()
     for source in sources:
@@ -121,7 +155,7 @@ def _expanded(sources: Sequence[TaskSource], fail: Callable[[TaskSource, InputEr
             yield source
             continue
         try:
-            paths = models_in(Path(source)) if os.path.isdir(source) else [source]
+            paths = _members(source)
         except InputError as error:
             fail(source, error)
             continue
@@ -131,9 +165,19 @@ def _expanded(sources: Sequence[TaskSource], fail: Callable[[TaskSource, InputEr
                 yield path
 
 
+def _members(source: PathLike) -> Sequence[PathLike]:
+    """A folder stands for its models, or for their recordings if they have any."""
+    if isinstance(source, Recording) or not os.path.isdir(source):
+        return [source]
+    members: list[PathLike] = []
+    for model in models_in(Path(source)):
+        members += recordings_of(model) or [model]
+    return members
+
+
 def _names(sources: Sequence[TaskSource]) -> list[str]:
     """Short names, unless two sources would share one."""
-    short = ["tasks" if isinstance(source, Catalog) else source_name(source) for source in sources]
+    short = list(map(_short_name, sources))
     counts = Counter(short)
     names = []
     for number, (name, source) in enumerate(zip(short, sources), 1):
@@ -144,6 +188,12 @@ def _names(sources: Sequence[TaskSource]) -> list[str]:
         else:
             names.append(f"{name}#{number}")
     return names
+
+
+def _short_name(source: TaskSource) -> str:
+    if isinstance(source, Catalog):
+        return "tasks"
+    return source.name if isinstance(source, Recording) else source_name(source)
 
 
 def _read(
@@ -157,6 +207,9 @@ def _read(
     trace: Trace | None,
 ) -> SourceInfo:
     model = None
+    if isinstance(source, Recording):
+        options = source.applied_to(options)
+        source = source.model
     if isinstance(source, Catalog):
         info = SourceInfo(name, source)
     elif isinstance(source, str | os.PathLike) and (kind := kind_of(Path(source))) != "model":

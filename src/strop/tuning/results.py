@@ -74,3 +74,4 @@ class TuneResult(Struct, frozen=True):
     failures: tuple[Failure, ...]  # sources that could not be read
     noise: Noise = Noise()
     other_trials: int = 0  # of `trials`, those in no model's `kernels`: of strips, and of layouts that were not kept
+    other_devices: tuple[Device, ...] = ()  # the same with other thread counts, if recorded sessions used several

@@ -221,7 +221,8 @@ class TuningRun:
 
     def _error_limit(self, source: TunedSource) -> float:
         """An earlier check may have seen real inputs, so only real inputs can lift its limit."""
-        if source.stored and source.stored.error_limit < 1 and not self._options.has_inputs:
+        has_inputs = (source.info.options or self._options).has_inputs  # a recording brings its own
+        if source.stored and source.stored.error_limit < 1 and not has_inputs:
             return source.stored.error_limit
         return math.inf
 

@@ -11,12 +11,12 @@ from strop.frontends.binding import Binding
 from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declared_dims
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
-from strop.frontends.onnx.tensors import is_external, locate, outside_data, read_dtype, stored_tensors
+from strop.frontends.onnx.tensors import read_dtype
 from strop.frontends.onnx.translation import names_used
+from strop.frontends.onnx.writing import write_model
 from strop.ir.tensor import TensorType
 
 _INVENTED = "unk__"  # how shape inference names the dimensions that it cannot work out
-_PAGE_BYTES = 4096
 
 
 def open_inputs(loaded: Loaded, binding: Binding) -> list[Declared]:
@@ -70,9 +70,4 @@ def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> 
     for name, tensor in outputs.items():
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
         graph.output.append(helper.make_tensor_value_info(name, code, [None] * len(tensor.shape)))
-    data_path = path.with_suffix(".data")
-    with data_path.open("wb") as file:
-        for stored in filter(is_external, stored_tensors(proto)):
-            offset = file.seek(-file.tell() % _PAGE_BYTES, 1)
-            locate(stored, location=data_path.name, offset=offset, length=file.write(outside_data(stored).data))
-    path.write_bytes(proto.SerializeToString())
+    write_model(proto, path)

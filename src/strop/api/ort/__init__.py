@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface, on Strop's models. The public module is `strop.ort`."""
