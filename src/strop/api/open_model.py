@@ -26,6 +26,8 @@ from strop.ir.tensor import Shape
 from strop.measure.pickling import pickled
 from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
+from strop.runtime.model import as_declared
+from strop.runtime.structured import as_tensors
 from strop.system.files import PathLike
 from strop.system.forking import compiling
 
@@ -68,10 +70,12 @@ class OpenModel(Model):
         return self._options.target.name
 
     def get_inputs(self) -> list[TensorInfo]:
-        return list(map(_describe, self._declared))
+        return list(as_declared(map(_describe, self._declared), self._signature.structured_inputs).values())
 
     def get_outputs(self) -> list[TensorInfo]:
-        return list(map(_describe, self._declared_outputs))
+        tensors = list(map(_describe, self._declared_outputs))
+        outputs = as_declared(tensors, self._signature.structured_outputs)
+        return [outputs[tensor.name] for tensor in tensors]
 
     @cached_property
     def _declared_outputs(self) -> list[Declared]:
@@ -89,6 +93,9 @@ class OpenModel(Model):
     ) -> list[Array]:
         """As `Model.run`. The first call with each new shape compiles for it."""
         feeds: Mapping[str, Any] = input_feed
+        if self._signature.structured_inputs:
+            shapes = {entry.name: entry.dims or () for entry in self._declared}
+            feeds = as_tensors(feeds, self._signature.structured_inputs, shapes)
         try:
             key = tuple([feeds[name].shape for name in self._open_names])
             model: Model | None = self._find_model(key)
@@ -97,7 +104,8 @@ class OpenModel(Model):
         return (model or self._model_for(feeds)).run(output_names, feeds, run_options)
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
-        check_names(feeds, {x.name: f"{x.dtype}{shape_text(x.shape, ',')}" for x in self.get_inputs()}, self._signature)
+        tensors = map(_describe, self._declared)
+        check_names(feeds, {x.name: f"{x.dtype}{shape_text(x.shape, ',')}" for x in tensors}, self._signature)
         shapes = {x.name: as_array(x.name, feeds[x.name], DType.of(x.dtype)).shape for x in self._declared}
         key = tuple(shapes[name] for name in self._open_names)
         with suppress(KeyError):  # shapes that are known never wait for others to compile

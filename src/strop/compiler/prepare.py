@@ -215,7 +215,7 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
     loaded = load_source(source)
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph = _runnable(read_model(loaded, binding, options.operators), options)
-    signature = signature_of(loaded, binding, [value.name for value in graph.inputs])
+    signature = signature_of(loaded, binding, [value.name for value in graph.inputs], graph)
     if graph.sizes.count:
         declared = open_outputs(loaded, binding, open_inputs(loaded, binding))
         shapes = tuple((x.name, tuple(None if dim == UNNAMED else dim for dim in x.dims)) for x in declared if x.dims)
@@ -300,15 +300,21 @@ def structure_of(graph: Graph) -> str:
     return digest.hexdigest()[:32]
 
 
-def signature_of(loaded: "Loaded", binding: Binding, inputs: Sequence[str]) -> Signature:
-    """Return how an ONNX model's inputs and outputs differ from those of its graph, whose `inputs` are given."""
+def signature_of(loaded: "Loaded", binding: Binding, inputs: Sequence[str], graph: Graph | None = None) -> Signature:
+    """Return how an ONNX model's inputs and outputs differ from those of its graph, whose `inputs` are given.
+
+    Without that `graph`, the outputs are taken to be as the model declares them.
+    """
     from strop.frontends.onnx.inputs import stored_inputs
     from strop.frontends.onnx.reader import output_names
+    from strop.frontends.onnx.structured import declared_outputs, structured_inputs, structured_outputs
 
     proto = loaded.proto.graph
     stored = stored_inputs(proto)
-    taken = {*inputs, *stored}
+    given = structured_inputs(proto, inputs)
+    taken = {*inputs, *stored, *(entry.name for entry in given)}
     spare = tuple(info.name for info in proto.input if info.name not in taken)
     outputs = output_names(proto, binding.outputs)
-    has_repeats = len(set(outputs)) < len(outputs)
-    return Signature(tuple(stored), spare, tuple(outputs) if has_repeats else ())
+    returned = structured_outputs(outputs, graph) if graph else declared_outputs(outputs, proto)
+    listed = outputs if given or returned or len(set(outputs)) < len(outputs) else []
+    return Signature(tuple(stored), spare, tuple(listed), (), tuple(given), tuple(returned))

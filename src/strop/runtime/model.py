@@ -144,7 +144,7 @@ def _describe(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo
 
 def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) -> dict[str, TensorInfo]:
     """Return a program's inputs or outputs by name, with each sequence or optional in the place of its tensors."""
-    owners = {name: entry for entry in entries for name in entry.tensors}
+    owners = {name: entry for entry in entries for name in (entry.name, *entry.tensors)}
     declared: dict[str, TensorInfo] = {}
     for tensor in tensors:
         entry = owners.get(tensor.name)

@@ -17,16 +17,15 @@ import onnx
 from strop.errors import ShapeError, UnsupportedError
 from strop.frontends.onnx.order import reads, subgraphs
 from strop.frontends.onnx.unsupported import Obstacles
-from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.composites.control import RanksDiffer, branch
-from strop.graph.graph import Value
-from strop.ir.dtypes import DType
+from strop.graph.builder import GraphBuilder
+from strop.graph.composites.control import RanksDiffer
+from strop.graph.composites.items import Item, branch
 from strop.ir.sizes import Dim
 
 # Converts the nodes that follow some values, and returns the values that those leave.
-Sequel: TypeAlias = Callable[[GraphBuilder, list[ModelValue]], list[ModelValue]]
+Sequel: TypeAlias = Callable[[GraphBuilder, list[Item]], list[Item]]
 # Builds the outputs of a node that are wanted, and returns what the sequel, if there is one, makes of them.
-Way: TypeAlias = Callable[[GraphBuilder, Sequel | None], list[ModelValue]]
+Way: TypeAlias = Callable[[GraphBuilder, Sequel | None], list[Item]]
 
 
 class Fork(NamedTuple):
@@ -37,28 +36,24 @@ class Fork(NamedTuple):
     otherwise: Way
 
 
-def followed(g: GraphBuilder, values: list[ModelValue], sequel: Sequel | None) -> list[ModelValue]:
+def followed(g: GraphBuilder, values: list[Item], sequel: Sequel | None) -> list[Item]:
     return sequel(g, values) if sequel else values
 
 
-def join(g: GraphBuilder, fork: Fork, sequel: Sequel | None, shapes: Collection[int] = ()) -> list[ModelValue]:
+def join(g: GraphBuilder, fork: Fork, sequel: Sequel | None, shapes: Collection[int] = ()) -> list[Item]:
     """Build both ways, each with the sequel. `shapes` is as for `branch`."""
-    dtypes: list[DType] = []
     tried: list[Way] = []
 
-    def body(way: Way, inner: GraphBuilder) -> list[Value]:
+    def body(way: Way, inner: GraphBuilder) -> list[Item]:
         tried.append(way)
-        outputs = way(inner, sequel)
-        dtypes[:] = [output.dtype for output in outputs]
-        return [output.value for output in outputs]
+        return way(inner, sequel)
 
     try:
-        values = branch(g, fork.condition, partial(body, fork.then), partial(body, fork.otherwise), shapes)
+        return branch(g, fork.condition, partial(body, fork.then), partial(body, fork.otherwise), shapes)
     except Obstacles as obstacles:
         if fork.otherwise not in tried and g.facts.maybe(fork.condition <= 0):
             _add_obstacles(obstacles, g, fork.otherwise)
         raise
-    return list(map(ModelValue, values, dtypes))
 
 
 def _add_obstacles(obstacles: Obstacles, g: GraphBuilder, way: Way) -> None:

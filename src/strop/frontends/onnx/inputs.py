@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from strop.errors import Listing, OpenSizeError, ShapeError, UnsupportedError
+from strop.errors import Listing, OpenSizeError, ShapeError
 from strop.frontends.binding import SOLE_INPUT, Binding
+from strop.frontends.onnx.structured import declared_structure, require_own_names
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder
 from strop.graph.open_sizes import OpenAxis
-from strop.ir.dtypes import DType
+from strop.graph.structured import TABLE_COLUMNS
+from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
 
@@ -26,6 +28,7 @@ class Declared:
     name: str
     dtype: str  # "undefined" for an output whose type the model does not give
     dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
+    part_of: str = ""  # the sequence or optional of which it is one tensor
 
     @property
     def is_open(self) -> bool:
@@ -93,7 +96,7 @@ def bound_inputs(graph: onnx.GraphProto, binding: Binding, only: Container[str] 
     given = {name: _check(declared[name], shape, dims) for name, shape in shapes.items()}
     sizes = _named_sizes(declared, given) | dims
     entries = (replace(x, dims=given[x.name]) if x.name in given else x.with_sizes(sizes) for x in declared.values())
-    return [entry for entry in entries if only is None or entry.name in only]
+    return [entry for entry in entries if only is None or (entry.part_of or entry.name) in only]
 
 
 def share_of(graph: onnx.GraphProto, binding: Binding) -> Binding:
@@ -125,16 +128,25 @@ def declared_dims(info: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
 
 def _declarations(graph: onnx.GraphProto) -> dict[str, Declared]:
     stored = set(stored_inputs(graph))
-    return {info.name: _declare(info) for info in graph.input if info.name not in stored}
+    names = {info.name for info in graph.input}
+    return {x.name: x for info in graph.input if info.name not in stored for x in _declare(info, names)}
 
 
-def _declare(info: onnx.ValueInfoProto) -> Declared:
-    kind = info.type.WhichOneof("value")
-    if kind not in (None, "tensor_type"):
-        raise UnsupportedError(
-            f"input {info.name!r} is of {kind.replace('_', ' ')}. Export the model with tensors as inputs"
-        )
-    return Declared(info.name, read_dtype(info.type.tensor_type.elem_type, f"input {info.name!r}"), declared_dims(info))
+def _declare(info: onnx.ValueInfoProto, all_names: Container[str]) -> list[Declared]:
+    """Return the tensors that stand for an input: itself, or those of a sequence or an optional."""
+    entry = declared_structure(info, "input")
+    if entry is None:
+        dtype = read_dtype(info.type.tensor_type.elem_type, f"input {info.name!r}")
+        return [Declared(info.name, dtype, declared_dims(info))]
+    require_own_names(entry, all_names)
+    own_dims = None if entry.shape is None else tuple(UNNAMED if size is None else size for size in entry.shape)
+    possible = [
+        Declared(entry.elements, entry.dtype, (UNNAMED,), entry.name),
+        Declared(entry.shapes, INT64, (UNNAMED, TABLE_COLUMNS), entry.name),
+        Declared(entry.name, entry.dtype, own_dims, entry.name),
+        Declared(entry.present, BOOL, (), entry.name),
+    ]
+    return [tensor for tensor in possible if tensor.name in entry.tensors]
 
 
 def _dimension_names(entries: Iterable[Declared]) -> list[str]:

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import onnx
 from onnx import AttributeProto
 
-from strop.errors import OpenSizeError, UnsupportedError, unsupported
+from strop.errors import OpenSizeError, ShapeError, UnsupportedError, unsupported
 from strop.frontends.onnx.refusals import DataDependentError, invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_array, read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.composites.items import Item, content_of, tensor_of
+from strop.graph.composites.sequences import TensorSequence
 from strop.graph.graph import Value
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
@@ -33,7 +35,7 @@ class OnnxNode:
         self,
         proto: onnx.NodeProto,
         opset: int,
-        inputs: Sequence[ModelValue | None],
+        inputs: Sequence[Item | None],
         wanted: Collection[int],
         builder: GraphBuilder,
         open_subgraph: Callable[[str, onnx.GraphProto], Subgraph],
@@ -41,6 +43,7 @@ class OnnxNode:
         self.op_type = proto.op_type
         self.opset = opset  # the opset of the standard operators
         self.outputs = tuple(proto.output)
+        self.input_count = max((at + 1 for at, given in enumerate(inputs) if given), default=0)  # up to the last given
         self.wanted = wanted  # the positions of the outputs that something reads
         self._inputs = inputs
         self._builder = builder
@@ -58,30 +61,41 @@ class OnnxNode:
     # Inputs
 
     def optional(self, position: int) -> Value | None:
+        return self.tensor(position).value if self._is_given(position) else None
+
+    def _is_given(self, position: int) -> bool:
+        return position < len(self._inputs) and self._inputs[position] is not None
+
+    def item(self, position: int = 0) -> Item:
+        """Return an input that may also be a sequence or an optional."""
         self._unread_inputs.discard(position)
-        given = self._inputs[position] if position < len(self._inputs) else None
-        return given.value if given else None
+        given = self._inputs[position] if self._is_given(position) else None
+        if given is None:
+            raise invalid(f"input {position} is missing")
+        return given
+
+    def tensor(self, position: int) -> ModelValue:
+        return tensor_of(self._builder, self.item(position), f"input {position}")
+
+    def sequence(self, position: int = 0) -> TensorSequence:
+        content = content_of(self._builder, self.item(position))
+        if not isinstance(content, TensorSequence):
+            raise ShapeError(f"input {position} must be a sequence, not a tensor")
+        return content
 
     def declared_type(self, position: int) -> DType:
         """Return an input's dtype in the model. It may be float16, where `input` gives a float32 value."""
-        self.input(position)
-        given = self._inputs[position]
-        assert given
-        return given.dtype
+        return self.tensor(position).dtype
 
     def input(self, position: int = 0) -> Value:
-        value = self.optional(position)
-        if value is None:
-            raise invalid(f"input {position} is missing")
-        return value
+        return self.tensor(position).value
 
     def all_inputs(self) -> list[Value]:
         return [self.input(position) for position in range(max(len(self._inputs), 1))]
 
     def listed_inputs(self) -> list[Value | None]:
         """Return the inputs up to the last that is given, with None for each that is left out."""
-        last = max((position for position, given in enumerate(self._inputs) if given), default=-1)
-        return [self.optional(position) for position in range(last + 1)]
+        return [self.optional(position) for position in range(self.input_count)]
 
     def known(self, position: int, role: str) -> Array:
         """Return the contents of an input that decides the structure of the graph, and so must be numbers."""

@@ -14,6 +14,7 @@ from strop.frontends.onnx.inputs import Declared, read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
+from strop.frontends.onnx.structured import add_output, input_item, structured_inputs
 from strop.frontends.onnx.translation import Namespace, Translator, names_used
 from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue, build
@@ -42,10 +43,12 @@ def read_model(
     def convert_graph(g: GraphBuilder) -> None:
         translator.start_again()
         values = translator.initializers(g, graph, used)
-        values |= {entry.name: _input(g, entry, binding) for entry in inputs}
+        tensors = {entry.name: _input(g, entry, binding) for entry in inputs}
+        values |= {entry.name: tensors[entry.name] for entry in inputs if not entry.part_of}
+        values |= {entry.name: input_item(g, entry, tensors) for entry in structured_inputs(graph, tensors)}
         outputs = translator.convert_nodes(g, nodes, wanted, Namespace(ChainMap(values), opsets))
         for name, output in zip(wanted, outputs):
-            g.output(name, output)
+            add_output(g, graph, name, output, wanted)
 
     try:
         inputs = read_inputs(graph, binding, used if binding.outputs else None)

@@ -1,6 +1,6 @@
 """A graph that is an attribute of a node, as converters see it."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -8,15 +8,16 @@ import onnx
 from strop.frontends.onnx.forks import Sequel
 from strop.frontends.onnx.order import needed_nodes, reads
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.builder import GraphBuilder
 from strop.graph.composites.control import Changes
+from strop.graph.composites.items import Item
 
 
 @dataclass(frozen=True)
 class Subgraph:
     proto: onnx.GraphProto
     # Takes a builder, the inputs by name, the names of the outputs that are wanted, and what follows them.
-    convert_named: Callable[[GraphBuilder, dict[str, ModelValue], list[str], Sequel | None], list[ModelValue]]
+    convert_named: Callable[[GraphBuilder, dict[str, Item], list[str], Sequel | None], list[Item]]
     outer_names: Collection[str]
     changes: dict[Hashable, Changes]  # of the loop whose body it is. They last from one build of it to the next
 
@@ -28,8 +29,8 @@ class Subgraph:
             raise invalid(f"its sub-graph has {len(self.proto.output)} outputs, where {outputs} are needed")
 
     def convert(
-        self, g: GraphBuilder, inputs: dict[int, ModelValue], outputs: Sequence[int], sequel: Sequel | None = None
-    ) -> list[ModelValue]:
+        self, g: GraphBuilder, inputs: Mapping[int, Item], outputs: Sequence[int], sequel: Sequel | None = None
+    ) -> list[Item]:
         """Convert what some outputs need into the builder `g`. Inputs and outputs go by their positions."""
         named = {self.proto.input[position].name: value for position, value in inputs.items()}
         return self.convert_named(g, named, self._output_names(outputs), sequel)

@@ -24,6 +24,7 @@ from strop.frontends.onnx.tensors import read_constant
 from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.composites.control import Changes, RanksDiffer
+from strop.graph.composites.items import Item, Optional
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT16, FLOAT32
 from strop.ir.tensor import TensorType
@@ -32,14 +33,14 @@ _MOST_OPEN_FORKS = 5  # whose ranks differ at one place in a graph. Each doubles
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
 # Finishes a node that has nodes inside it. It takes a sequel, and the `shapes` of `branch`.
-_Expansion: TypeAlias = Callable[[Sequel | None, Collection[int]], list[ModelValue]]
+_Expansion: TypeAlias = Callable[[Sequel | None, Collection[int]], list[Item]]
 
 
 @dataclass(frozen=True)
 class Namespace:
     """The names and opsets that hold inside one graph, branch or function."""
 
-    values: ChainMap[str, ModelValue | None]  # None for a function's optional input that was left out
+    values: ChainMap[str, Item | None]  # None for a function's optional input that was left out
     opsets: Opsets
     path: Path = ()
     prefix: str = ""  # of the names of nodes inside one of the model's functions
@@ -75,7 +76,7 @@ class Translator:
 
     def initializers(
         self, g: GraphBuilder, graph: onnx.GraphProto, used: Collection[str], path: Path = ()
-    ) -> dict[str, ModelValue | None]:
+    ) -> dict[str, Item | None]:
         if graph.sparse_initializer:
             raise unsupported("sparse initializers", "Export the model with dense weights")
         tensors = {tensor.name: tensor for tensor in graph.initializer if tensor.name in used}
@@ -91,7 +92,7 @@ class Translator:
         outputs: Sequence[str],
         namespace: Namespace,
         sequel: Sequel | None = None,
-    ) -> list[ModelValue]:
+    ) -> list[Item]:
         """Convert nodes that are in order. Return the outputs, or what the sequel makes of them.
 
         Raise `Obstacles` with all that is unsupported, or `RanksDiffer` with the numbers of some of the results.
@@ -137,7 +138,7 @@ class Translator:
         namespace: Namespace,
         used: set[str],
         sequel: Sequel | None,
-    ) -> list[ModelValue] | None:
+    ) -> list[Item] | None:
         """Finish a fork or a function, with as many `pending` nodes inside as it takes for the ranks to agree.
 
         If that takes the sequel too, return its results.
@@ -186,8 +187,8 @@ class Translator:
         used: Collection[str],
         sequel: Sequel | None,
         g: GraphBuilder,
-        results: list[ModelValue],
-    ) -> list[ModelValue]:
+        results: list[Item],
+    ) -> list[Item]:
         """Convert the nodes that follow one way of a fork."""
         if self._open_forks >= _MOST_OPEN_FORKS:
             raise OpenSizeError("too many ranks differ from run to run at once. Export the model with fixed ranks")
@@ -204,7 +205,7 @@ class Translator:
             self._open_forks -= bool(nodes)
 
     def _store(
-        self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str], results: Sequence[ModelValue]
+        self, node: onnx.NodeProto, namespace: Namespace, used: Collection[str], results: Sequence[Item]
     ) -> None:
         namespace.values.update(zip((name for name in node.output if name in used), results))
 
@@ -218,7 +219,7 @@ class Translator:
         wanted = [position for position, output in enumerate(node.output) if output in used]
         inputs = [_captured(g, namespace.values[value]) if value else None for value in node.input]
 
-        def call(sequel: Sequel | None, shapes: Collection[int]) -> list[ModelValue]:
+        def call(sequel: Sequel | None, shapes: Collection[int]) -> list[Item]:
             with _labelled(label):
                 return self._inline_function(g, node, inputs, namespace, wanted, sequel)
 
@@ -237,12 +238,12 @@ class Translator:
                     if position not in results:
                         raise unsupported(f"output {position} ({node.output[position]!r}) of this operator")
                     namespace.values[node.output[position]] = results[position]
-                is_weight = operator_of(node) == "Constant" and isinstance(results[0].value, Constant)
-                if is_weight and not namespace.origin:
-                    self._weights[path] = results[0]
+                weight = results[0] if operator_of(node) == "Constant" and not namespace.origin else None
+                if isinstance(weight, ModelValue) and isinstance(weight.value, Constant):
+                    self._weights[path] = weight
                 return None
 
-        def fork(sequel: Sequel | None, shapes: Collection[int]) -> list[ModelValue]:
+        def fork(sequel: Sequel | None, shapes: Collection[int]) -> list[Item]:
             with _labelled(label), g.origin(name, node.op_type):
                 return join(g, results, sequel, shapes)
 
@@ -252,10 +253,10 @@ class Translator:
         self,
         g: GraphBuilder,
         node: onnx.NodeProto,
-        inputs: Sequence[ModelValue | None],
+        inputs: Sequence[Item | None],
         namespace: Namespace,
         wanted: Sequence[int],
-    ) -> dict[int, ModelValue] | Fork:
+    ) -> dict[int, Item] | Fork:
         def subgraph(attribute: str, graph: onnx.GraphProto) -> Subgraph:
             inside = replace(namespace, path=(*namespace.path, f"{namespace.path_of(node)[-1]} {attribute}"))
             convert = partial(self._convert_subgraph, graph, inside)
@@ -268,13 +269,14 @@ class Translator:
         onnx_node.refuse_unread()
         if isinstance(result, Fork):
             return result
-        outputs = {}
+        outputs: dict[int, Item] = {}
+        tensors = list(map(_tensor_in, inputs))
         for position, value in enumerate([result] if isinstance(result, Value) else result):
-            if isinstance(value, ModelValue):
+            if isinstance(value, Item):
                 outputs[position] = value
-            elif value is not None and value.dtype == FLOAT32 and any(x and x.dtype == FLOAT16 for x in inputs):
+            elif value is not None and value.dtype == FLOAT32 and any(x and x.dtype == FLOAT16 for x in tensors):
                 schema = None if operator_of(node) in self.functions.custom else schema_of(node, namespace.opsets)
-                outputs[position] = ModelValue(value, FLOAT16 if _is_half(schema, inputs, position) else FLOAT32)
+                outputs[position] = ModelValue(value, FLOAT16 if _is_half(schema, tensors, position) else FLOAT32)
             elif value is not None:
                 outputs[position] = g.widen(value, name)
         return outputs
@@ -284,10 +286,10 @@ class Translator:
         graph: onnx.GraphProto,
         namespace: Namespace,
         g: GraphBuilder,
-        inputs: Mapping[str, ModelValue],
+        inputs: Mapping[str, Item],
         outputs: Sequence[str],
         sequel: Sequel | None,
-    ) -> list[ModelValue]:
+    ) -> list[Item]:
         check_nesting(len(namespace.path))
         given = {value.name for value in (*graph.input, *graph.initializer)}
         nodes = needed_nodes(graph.node, outputs, given, namespace.values)
@@ -299,15 +301,15 @@ class Translator:
         self,
         g: GraphBuilder,
         node: onnx.NodeProto,
-        inputs: Sequence[ModelValue | None],
+        inputs: Sequence[Item | None],
         namespace: Namespace,
         wanted: Sequence[int],
         sequel: Sequel | None,
-    ) -> list[ModelValue]:
+    ) -> list[Item]:
         body = self.functions.body(
-            node, namespace.opsets, [TensorType(x.value.shape, x.dtype) if x else None for x in inputs]
+            node, namespace.opsets, [TensorType(x.value.shape, x.dtype) if x else None for x in map(_tensor_in, inputs)]
         )
-        values = ChainMap[str, ModelValue | None](dict.fromkeys(body.input) | dict(zip(body.input, inputs)))
+        values = ChainMap[str, Item | None](dict.fromkeys(body.input) | dict(zip(body.input, inputs)))
         opsets = {**namespace.opsets, **read_opsets(body.opset_import)}
         name = namespace.name_of(node)
         origin = "" if self.functions.own(node) else name
@@ -333,12 +335,20 @@ def _labelled(label: str) -> Iterator[None]:
         raise ModelError(f"{label} cannot be read ({error}). Check the model with onnx.checker") from error
 
 
-def _captured(g: GraphBuilder, given: ModelValue | None) -> ModelValue | None:
-    """Return a value for use in a builder's graph, though it may be one of a graph around that."""
-    return given and ModelValue(g.capture(given.value), given.dtype)
+def _captured(g: GraphBuilder, given: Item | None) -> Item | None:
+    """Return a value for use in a builder's graph, though it may be one of a graph around that.
+
+    The values in a sequence or an optional are captured only when they are read.
+    """
+    return ModelValue(g.capture(given.value), given.dtype) if isinstance(given, ModelValue) else given
 
 
-def _values(g: GraphBuilder, namespace: Namespace, names: Sequence[str]) -> list[ModelValue]:
+def _tensor_in(given: Item | None) -> ModelValue | None:
+    content = given.content if isinstance(given, Optional) else given
+    return content if isinstance(content, ModelValue) else None
+
+
+def _values(g: GraphBuilder, namespace: Namespace, names: Sequence[str]) -> list[Item]:
     found = list(filter(None, (_captured(g, namespace.values[name]) for name in names)))
     if len(found) < len(names):
         raise invalid("an output is an input that was left out")

@@ -1,6 +1,6 @@
 """Branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -11,17 +11,8 @@ from strop.frontends.onnx.refusals import invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue, Span, normalize_axis
-from strop.graph.composites.control import (
-    Changes,
-    FirstTurnError,
-    RankChanges,
-    Turn,
-    flag,
-    implies,
-    loop,
-    one_value,
-    rule_out,
-)
+from strop.graph.composites.control import Changes, FirstTurnError, RankChanges, flag, implies, one_value, rule_out
+from strop.graph.composites.items import Item, Turn, loop, tensor_of
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.sizes import LARGEST_SYMBOL, Dim, equals, greatest, indicator, is_open
@@ -33,7 +24,7 @@ _USUAL_TRIP_COUNT = 32
 
 @converts("If")
 def convert_if(g: GraphBuilder, node: OnnxNode) -> Fork:
-    def way(body: Subgraph, inner: GraphBuilder, sequel: Sequel | None) -> list[ModelValue]:
+    def way(body: Subgraph, inner: GraphBuilder, sequel: Sequel | None) -> list[Item]:
         body.check_counts(0, len(node.outputs))
         return body.convert(inner, {}, sorted(node.wanted), sequel)
 
@@ -47,7 +38,7 @@ class _Body:
     """The body of a `Loop` or a `Scan`. The node's outputs are the carried values, and then the stacks."""
 
     graph: Subgraph
-    initial: Sequence[ModelValue]  # the carried values
+    initial: Sequence[Item]  # the carried values
     wanted: Sequence[int]  # of the node's outputs
     has_condition: bool  # if so, two inputs come before the carried values, and one output
 
@@ -77,18 +68,17 @@ class _Body:
     def _output_positions(self, numbers: Sequence[int]) -> list[int]:
         return [*range(self._first_output), *(self._first_output + number for number in numbers)]
 
-    def turn(
-        self, g: GraphBuilder, carried: Sequence[ModelValue], others: dict[int, ModelValue]
-    ) -> tuple[list[ModelValue], Dim]:
+    def turn(self, g: GraphBuilder, carried: Sequence[Item], others: dict[int, Item]) -> tuple[list[Item], Dim]:
         """Return the next carried values followed by the stacks' parts, and whether the loop goes on."""
         inputs = others | {self._first_input + number: value for number, value in zip(self.carried, carried)}
         outputs = self.graph.convert(g, inputs, self._output_positions([*self.carried, *self.stacked]))
-        return outputs[self._first_output :], flag(g, outputs[0].value) if self.has_condition else 1
+        goes_on = flag(g, tensor_of(g, outputs[0], "the condition").value) if self.has_condition else 1
+        return outputs[self._first_output :], goes_on
 
-    def first_values(self) -> list[ModelValue]:
+    def first_values(self) -> list[Item]:
         return [self.initial[number] for number in self.carried]
 
-    def without_turns(self, g: GraphBuilder) -> list[ModelValue]:
+    def without_turns(self, g: GraphBuilder) -> list[Item]:
         """Return the results of a loop whose body is not built. The stacks have the types that the body declares."""
         stacks = []
         for number in self.stacked:
@@ -98,7 +88,7 @@ class _Body:
             stacks.append(g.widen(g.emit(Expand(shape), g.scalar(0, dtype)), g.origin_name))
         return [*self.first_values(), *stacks]
 
-    def by_position(self, results: Sequence[ModelValue]) -> list[ModelValue | None]:
+    def by_position(self, results: Sequence[Item]) -> list[Item | None]:
         """Return the results of `_repeat` as the node's outputs."""
         found = dict(zip([*self.carried, *self.stacked], results))
         return [found.get(number) for number in range(max(self.wanted) + 1)]
@@ -108,36 +98,35 @@ def _repeat(
     g: GraphBuilder,
     body: _Body,
     limit: Dim,
-    initial: Sequence[ModelValue],
-    other_inputs: Callable[[GraphBuilder, Dim], dict[int, ModelValue]],
-) -> list[ModelValue]:
+    initial: Sequence[Item],
+    other_inputs: Callable[[GraphBuilder, Dim], dict[int, Item]],
+) -> list[Item]:
     """Return the last carried values, and then the stacks. `other_inputs` gives those of a turn by position."""
     dtypes: list[DType] = []
 
-    def turn(inner: GraphBuilder, number: Dim, values: list[Value]) -> Turn:
-        carried = [ModelValue(value, first.dtype) for value, first in zip(values, initial)]
+    def turn(inner: GraphBuilder, number: Dim, carried: list[Item]) -> Turn:
         outputs, goes_on = body.turn(inner, carried, other_inputs(inner, number))
-        dtypes[:] = [output.dtype for output in outputs]
-        results = [output.value for output in outputs]
-        return Turn(results[: len(carried)], results[len(carried) :], goes_on)
+        parts = _tensors(inner, outputs[len(carried) :])
+        dtypes[:] = [part.dtype for part in parts]
+        return Turn(outputs[: len(carried)], [part.value for part in parts], goes_on)
 
-    values = [g.capture(first.value) for first in initial]
-    ranks = tuple(len(value.shape) for value in values)
-    changes = body.graph.changes.setdefault((*body.carried, ranks), Changes())
-    carried, stacked = loop(g, limit, values, turn, changes)
-    return list(map(ModelValue, [*carried, *stacked], dtypes))
+    def changes(kinds: Hashable) -> Changes:
+        return body.graph.changes.setdefault((*body.carried, kinds), Changes())
+
+    carried, stacked = loop(g, limit, initial, turn, changes)
+    return [*carried, *map(ModelValue, stacked, dtypes)]
 
 
-def _model_values(node: OnnxNode, positions: range) -> list[ModelValue]:
-    return [ModelValue(node.input(position), node.declared_type(position)) for position in positions]
+def _tensors(g: GraphBuilder, items: Sequence[Item]) -> list[ModelValue]:
+    return [tensor_of(g, item, "what a loop scans or stacks") for item in items]
 
 
 # Loop
 
 
 @converts("Loop")
-def convert_loop(g: GraphBuilder, node: OnnxNode) -> list[ModelValue | None] | Fork:
-    initial = _model_values(node, range(2, len(node.listed_inputs())))
+def convert_loop(g: GraphBuilder, node: OnnxNode) -> list[Item | None] | Fork:
+    initial = [node.item(position) for position in range(2, node.input_count)]
     body = _Body(node.subgraph("body"), initial, sorted(node.wanted), has_condition=True)
     body.graph.check_counts(2 + len(initial), 1 + max(len(initial), len(node.outputs)))
     limit = _limit(g, node.optional(0), node.optional(1))
@@ -149,9 +138,7 @@ def convert_loop(g: GraphBuilder, node: OnnxNode) -> list[ModelValue | None] | F
     except RankChanges:
         pass
 
-    def way(
-        results_in: Callable[[GraphBuilder], list[ModelValue]], inner: GraphBuilder, sequel: Sequel | None
-    ) -> list[ModelValue]:
+    def way(results_in: Callable[[GraphBuilder], list[Item]], inner: GraphBuilder, sequel: Sequel | None) -> list[Item]:
         outputs = body.by_position(results_in(inner))
         return followed(inner, [x for number, x in enumerate(outputs) if x and number in body.wanted], sequel)
 
@@ -180,21 +167,21 @@ def _limit(g: GraphBuilder, trip_count: Value | None, condition: Value | None) -
     return limit if implies(g, limit >= 1, start >= 1) else limit * start
 
 
-def _loop_inputs(body: _Body, first_turn: int, g: GraphBuilder, turn: Dim) -> dict[int, ModelValue]:
+def _loop_inputs(body: _Body, first_turn: int, g: GraphBuilder, turn: Dim) -> dict[int, Item]:
     """Return the turn's number and the condition. Each is a vector if the body declares it as one."""
     values = [g.sizes(first_turn + turn), g.scalar(True, BOOL)]
     shapes = [(1,) if info.type.tensor_type.shape.dim else () for info in body.graph.proto.input[:2]]
     return {at: ModelValue(g.reshape(value, shapes[at]), value.dtype) for at, value in enumerate(values)}
 
 
-def _with_first_turn_apart(body: _Body, limit: Dim, g: GraphBuilder) -> list[ModelValue]:
+def _with_first_turn_apart(body: _Body, limit: Dim, g: GraphBuilder) -> list[Item]:
     """Build a loop whose first turn changes a rank, as when it starts from a scalar or from an empty vector."""
     first, goes_on = body.turn(g, body.first_values(), _loop_inputs(body, 0, g, 0))
     count = len(body.carried)
     later_limit = g.facts.simplified(greatest(limit - 1, 0) * goes_on)
     later = _repeat(g, body, later_limit, first[:count], partial(_loop_inputs, body, 1))
     stacks = []
-    for part, stack in zip(first[count:], later[count:]):
+    for part, stack in zip(_tensors(g, first[count:]), _tensors(g, later[count:])):
         shape = part.value.shape
         parts = [g.reshape(part.value, (1, *shape)), g.reshape(stack.value, (stack.value.shape[0], *shape))]
         stacks.append(ModelValue(g.concat(parts, 0), part.dtype))
@@ -205,9 +192,9 @@ def _with_first_turn_apart(body: _Body, limit: Dim, g: GraphBuilder) -> list[Mod
 
 
 @converts("Scan")
-def convert_scan(g: GraphBuilder, node: OnnxNode) -> list[ModelValue | None]:
+def convert_scan(g: GraphBuilder, node: OnnxNode) -> list[Item | None]:
     is_batched = node.opset < 9
-    given = _model_values(node, range(1 if is_batched else 0, len(node.listed_inputs())))
+    given = [node.tensor(position) for position in range(1 if is_batched else 0, node.input_count)]
     count = node.integer("num_scan_inputs")
     if not 0 < count <= len(given):
         raise invalid(f"it has {len(given)} inputs, so it cannot scan {count}")
@@ -232,7 +219,7 @@ def convert_scan(g: GraphBuilder, node: OnnxNode) -> list[ModelValue | None]:
     output_directions = _directions(node, "scan_output_directions", stack_count)
     for number in body.stacked:
         stack = outputs[number]
-        assert stack
+        assert isinstance(stack, ModelValue)
         value = _reversed(g, stack.value) if output_directions[number - len(states)] else stack.value
         order = list(range(1, len(value.shape)))
         order.insert(normalize_axis(output_axes[number - len(states)], len(value.shape)), 0)
@@ -274,26 +261,25 @@ def _picked(g: GraphBuilder, x: ModelValue, position: Dim) -> ModelValue:
     return ModelValue(g.pick(value, 0, position), x.dtype)
 
 
-def _scan(
-    g: GraphBuilder, body: _Body, states: Sequence[ModelValue], sequences: Sequence[ModelValue]
-) -> list[ModelValue]:
+def _scan(g: GraphBuilder, body: _Body, states: Sequence[Item], sequences: Sequence[ModelValue]) -> list[ModelValue]:
     """Scan along the first axis."""
 
-    def entries(inner: GraphBuilder, turn: Dim) -> dict[int, ModelValue]:
+    def entries(inner: GraphBuilder, turn: Dim) -> dict[int, Item]:
         return {position: _picked(inner, x, turn) for position, x in enumerate(sequences, len(body.initial))}
 
-    return _repeat(g, body, _common_size(g, sequences, 0, "length"), states, entries)
+    return _tensors(g, _repeat(g, body, _common_size(g, sequences, 0, "length"), states, entries))
 
 
 def _scan_batch(
     g: GraphBuilder, body: _Body, batches: Sequence[ModelValue], directions: Sequence[int], lengths: Value | None
 ) -> list[ModelValue]:
     """Opset 8 scans each sample of a batch up to its own length, and fills the rest of its stacks with zeros."""
-    batch = _common_size(g, [*body.initial, *batches], 0, "batch size")
+    batch = _common_size(g, [*_tensors(g, body.initial), *batches], 0, "batch size")
     longest = _common_size(g, batches, 1, "length")
+    states = _tensors(g, body.first_values())
     dtypes: list[DType] = []
 
-    def sample(inner: GraphBuilder, number: Dim, _: list[Value]) -> Turn:
+    def sample(inner: GraphBuilder, number: Dim, _: list[Item]) -> Turn:
         length = longest
         if lengths is not None:
             own = _picked(inner, ModelValue(lengths, lengths.dtype), number).value
@@ -303,7 +289,7 @@ def _scan_batch(
         for x, is_reversed in zip(batches, directions):
             value = inner.slice(_picked(inner, x, number).value, {0: Span(0, length)})
             sequences.append(ModelValue(_reversed(inner, value) if is_reversed else value, x.dtype))
-        results = _scan(inner, body, [_picked(inner, state, number) for state in body.first_values()], sequences)
+        results = _scan(inner, body, [_picked(inner, state, number) for state in states], sequences)
         dtypes[:] = [result.dtype for result in results]
         values = [result.value for result in results]
         for position in range(len(body.carried), len(values) if length != longest else 0):

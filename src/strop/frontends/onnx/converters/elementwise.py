@@ -17,6 +17,7 @@ from strop.graph.builder import (
     require_dtype,
 )
 from strop.graph.composites.arithmetic import power, swish
+from strop.graph.composites.items import Item
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, TENSOR_DTYPES, DType
 from strop.ops.base import require
@@ -212,8 +213,8 @@ def convert_cast(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
 
 
 @converts("Identity")
-def convert_identity(g: GraphBuilder, node: OnnxNode) -> Value:
-    return node.input()
+def convert_identity(g: GraphBuilder, node: OnnxNode) -> list[Item]:
+    return [node.item()]
 
 
 @converts("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot")

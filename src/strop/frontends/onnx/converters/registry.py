@@ -11,10 +11,11 @@ from typing import TypeAlias, TypeVar
 from strop.frontends.onnx.forks import Fork
 from strop.frontends.onnx.node import OnnxNode
 from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.composites.items import Item
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT16
 
-Converter: TypeAlias = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value | ModelValue | None] | Fork]
+Converter: TypeAlias = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value | Item | None] | Fork]
 SomeConverter = TypeVar("SomeConverter", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}  # an operator outside the standard is `domain.Name`

@@ -1,0 +1,118 @@
+"""A model's inputs and outputs that are sequences or optionals. `graph/structured.py` says what tensors they become."""
+
+from collections.abc import Collection, Container, Mapping
+
+import onnx
+
+from strop.errors import UnsupportedError, unsupported
+from strop.frontends.onnx.tensors import read_dtype
+from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.composites.control import flag
+from strop.graph.composites.items import Content, Item, Optional, content_of
+from strop.graph.composites.sequence_pieces import Packed, Patterns, zeros
+from strop.graph.composites.sequences import TensorSequence
+from strop.graph.graph import Graph
+from strop.graph.limits import HIGHEST_RANK
+from strop.graph.structured import Structured
+from strop.ir.dtypes import BOOL, FLOAT32
+
+
+def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | None:
+    """Return None for a tensor. Refuse maps, and whatever nests deeper than an optional sequence of tensors."""
+    kind = info.type
+    is_optional = kind.HasField("optional_type")
+    kind = kind.optional_type.elem_type if is_optional else kind
+    is_sequence = kind.HasField("sequence_type")
+    kind = kind.sequence_type.elem_type if is_sequence else kind
+    innermost = kind.WhichOneof("value")
+    if innermost not in (None, "tensor_type"):
+        raise UnsupportedError(
+            f"{role} {info.name!r} {'holds values' if is_optional or is_sequence else 'is'} of "
+            f"{innermost.replace('_', ' ')}. Export the model with tensors, or with sequences or optionals of tensors"
+        )
+    if not is_optional and not is_sequence:
+        return None
+    sizes = (
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
+        for x in kind.tensor_type.shape.dim
+    )
+    shape = tuple(sizes) if kind.tensor_type.HasField("shape") else None
+    dtype = read_dtype(kind.tensor_type.elem_type, f"{role} {info.name!r}")
+    return Structured(info.name, dtype, is_sequence, is_optional, shape)
+
+
+def structured_inputs(graph: onnx.GraphProto, tensors: Collection[str]) -> list[Structured]:
+    """Return those of the inputs whose tensors are among these."""
+    stored = {tensor.name for tensor in graph.initializer}
+    found = (declared_structure(info, "input") for info in graph.input if info.name not in stored)
+    return [entry for entry in found if entry and entry.tensors[0] in tensors]
+
+
+def require_own_names(entry: Structured, taken: Container[str]) -> None:
+    for name in entry.tensors:
+        if name != entry.name and name in taken:
+            raise unsupported(f"the name {name!r} beside {entry.name!r}, whose tensors are named so", "Rename one")
+
+
+def input_item(g: GraphBuilder, entry: Structured, tensors: Mapping[str, ModelValue]) -> Item:
+    content: Content
+    if entry.is_sequence:
+        pack = Packed(g, tensors[entry.elements].value, tensors[entry.shapes].value, _patterns_of(entry))
+        content = TensorSequence.of_pieces([pack], entry.dtype)
+    else:
+        content = tensors[entry.name]
+    return Optional(flag(g, tensors[entry.present].value), content) if entry.is_optional else content
+
+
+def _patterns_of(entry: Structured) -> Patterns:
+    if entry.shape is None:
+        return tuple((None,) * rank for rank in range(HIGHEST_RANK + 1))
+    return (tuple(size if isinstance(size, int) else None for size in entry.shape),)
+
+
+def add_output(g: GraphBuilder, graph: onnx.GraphProto, name: str, item: Item, all_names: Collection[str]) -> None:
+    """Add the tensors that stand for one output of the model. `all_names` are those of its outputs."""
+    if isinstance(item, ModelValue):
+        g.output(name, item)
+        return
+    info = next((info for info in graph.output if info.name == name), onnx.ValueInfoProto(name=name))
+    if info.type.HasField("tensor_type") or info.type.HasField("sequence_type"):
+        item = content_of(g, item)  # a loop may start from an optional, and still give what it holds
+    content = (item.content or _empty_content(g, info)) if isinstance(item, Optional) else item
+    entry = Structured(name, content.dtype, isinstance(content, TensorSequence), isinstance(item, Optional))
+    require_own_names(entry, all_names)
+    if isinstance(content, TensorSequence):
+        pack = content.packed(g)
+        g.output(entry.elements, ModelValue(pack.elements, content.dtype))
+        g.output(entry.shapes, pack.table)
+    else:
+        g.output(name, content)
+    if isinstance(item, Optional):
+        g.output(entry.present, g.sizes(item.is_present, BOOL))
+
+
+def _empty_content(g: GraphBuilder, info: onnx.ValueInfoProto) -> Content:
+    """Return something of the declared type, for an optional that is empty in every run."""
+    declared = declared_structure(info, "output") or Structured(info.name, FLOAT32)
+    if declared.is_sequence:
+        return TensorSequence((), declared.dtype)
+    return g.widen(zeros(g, (0,), declared.dtype), info.name)
+
+
+def structured_outputs(names: Collection[str], graph: Graph) -> list[Structured]:
+    """Return the outputs for which `add_output` has added other tensors than the one of their name."""
+    found = []
+    for name in dict.fromkeys(names):
+        named = Structured(name, FLOAT32)
+        is_sequence = name not in graph.outputs
+        is_optional = named.present in graph.outputs and named.present not in names
+        if is_sequence or is_optional:
+            dtype = graph.outputs[named.elements if is_sequence else name].dtype
+            found.append(Structured(name, dtype, is_sequence, is_optional))
+    return found
+
+
+def declared_outputs(names: Collection[str], graph: onnx.GraphProto) -> list[Structured]:
+    """As `structured_outputs`, for a model that has not been read yet."""
+    found = (declared_structure(info, "output") for info in graph.output if info.name in names)
+    return [entry for entry in found if entry]
