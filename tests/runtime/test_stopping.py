@@ -11,12 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
-from runtime.flow_models import compiled
+from runtime.flow_models import compiled, model_of
 
 import strop
 from strop.codegen.cpu.native import LoadedObjects
 from strop.codegen.cpu.pool import strop_pool_interrupt
 from strop.ir.host import OK, STOPPED
+from strop.measure.machines import time_limit
+from strop.report.peers import worker
 
 FOREVER = np.array(2**40 - 1)
 HALVING = """
@@ -79,6 +81,18 @@ def test_a_run_off_the_main_thread_is_asked_again_and_again(halving):
         stopped = executor.submit(halving.run, None, {"x": X, "count": FOREVER}, options)
         assert_still_halves(halving)
         assert isinstance(stopped.exception(), strop.StoppedError) and options.reads == 4
+
+
+@pytest.mark.system
+def test_measuring_an_endless_loop_ends(halving, monkeypatch, tmp_path):
+    monkeypatch.setattr(time_limit, "LONGEST_RUN_SECONDS", 0.2)
+    monkeypatch.setattr(worker, "_HUNG_SECONDS", 3)
+    feeds = {"x": X, "count": FOREVER}
+    with pytest.raises(strop.StoppedError, match="did not end within"):
+        strop.profile(model_of(HALVING), inputs=feeds, threads=1, db=tmp_path / "tuning.db")
+    halving.save(tmp_path / "halving.strop")
+    with pytest.raises(strop.StropError, match="did not answer within"):
+        strop.bench(tmp_path / "halving.strop", inputs=feeds, threads=1)
 
 
 def test_a_loop_that_launches_nothing():

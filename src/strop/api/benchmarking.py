@@ -18,6 +18,7 @@ from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
+from strop.measure.machines.time_limit import TimeLimit
 from strop.measure.tracing import refusal_of_noise
 from strop.report.peers.bench import Comparison, compare, compare_on_stream, time_on, time_stream_on
 from strop.report.peers.engines import STROP, check_peers
@@ -98,7 +99,7 @@ def _those_that_run(model: Model, noise: Iterator[Feeds]) -> Iterator[Feeds]:
     has_run = False
     for count, feeds in enumerate(noise, 1):
         try:
-            model.run(None, feeds)
+            model.run(None, feeds, TimeLimit())
         except InputError as error:
             if count == _MOST_REFUSED and not has_run:
                 raise refusal_of_noise("the model", error) from None

@@ -13,6 +13,7 @@ from strop.compiler.build import BuiltKernel
 from strop.graph.courses import Course
 from strop.ir.loops import Array
 from strop.measure.machines.machine import Machine
+from strop.measure.machines.time_limit import TimeLimit
 from strop.runtime.model import Model, repeat_draws, time_kernels
 from strop.targets import Target
 from strop.targets.facts import Facts
@@ -51,7 +52,8 @@ class LocalModel:
         self._model.seed(seed)
 
     def run(self, is_checked: bool) -> list[Array]:
-        return self._model._loaded_program.run(self._feeds, is_checked=is_checked)
+        may_loop = bool(self._model._program.manifest.sizes.decided)
+        return self._model._loaded_program.run(self._feeds, TimeLimit() if may_loop else None, is_checked)
 
     def course(self) -> Course:
         loaded = self._model._loaded_program
@@ -68,7 +70,7 @@ class LocalModel:
         seconds = np.empty(count)
         for at in range(count):
             start = time.perf_counter()
-            self.run(is_checked=False)
+            self._model._loaded_program.run(self._feeds, is_checked=False)
             seconds[at] = time.perf_counter() - start
         return seconds
 

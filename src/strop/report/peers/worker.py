@@ -17,6 +17,7 @@ import numpy as np
 
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
+from strop.measure.machines.time_limit import LONGEST_RUN_SECONDS
 from strop.report.peers.engines import EngineSetup, Feeds, LoadedEngine, import_engine
 from strop.system.processes import Child, Connection
 
@@ -75,6 +76,7 @@ class FailureReply:
     bad_input: bool = False
 
 
+_HUNG_SECONDS = 3 * LONGEST_RUN_SECONDS  # a request is a few runs, if they are long
 Reply = TypeVar("Reply", LoadReply, RunReply, TimeReply)
 
 
@@ -89,6 +91,8 @@ class EngineProcess:
         """Wait for the answer to one request. The death of the process is an answer too."""
         try:
             self.child.connection.send(request)
+            if not self.child.connection.poll(_HUNG_SECONDS):
+                return FailureReply(f"it did not answer within {_HUNG_SECONDS:g} s. Check that its loops end")
             reply = self.child.connection.recv()
         except (EOFError, OSError):
             return FailureReply(self._cause_of_death())
