@@ -19,11 +19,11 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.codegen.program import Manifest
-from strop.errors import InputError, Listing, ShapeError
+from strop.errors import Listing, ShapeError
 from strop.graph.courses import Course
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.ir.dtypes import INDEX
-from strop.ir.sizes import Dim, symbols_in, value_of
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, symbols_in, value_of
 from strop.ir.tensor import TensorType
 
 # What the caller sets
@@ -122,13 +122,13 @@ def size_error(
     return ShapeError(f"a run with {inputs} would take {cause}. Give smaller inputs.").quoting(inputs)
 
 
-def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int]], words: Sequence[int]) -> InputError:
+def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int]], words: Sequence[int]) -> ShapeError:
     """As `size_error`, for a run that may have decided sizes. `words` are its `dims`."""
     sizes = manifest.sizes
     layout = layout_of(manifest)
     checks = np.array(words[layout.checks : layout.length], np.int64).view(np.uint8)[: len(manifest.checks)]
     if checks.any():  # the kernels went on with clamped indices, so the size that was refused means nothing
-        return InputError(f"{manifest.checks[checks.argmax()]}.")
+        return ShapeError(f"{manifest.checks[checks.argmax()]}.")
     needed = words[NEEDED_BYTES]
     allowed = words[ALLOWED_BYTES]
     values = [*axis_values(sizes, shapes), *words[layout.decided : layout.latest]]
@@ -140,12 +140,23 @@ def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int
         return ShapeError(f"{requirement_text(requirement, sizes)}, but got {found}. Give inputs that meet that.")
     if not sizes.decided or not words[layout.latest]:
         return size_error(status, sizes, shapes, needed, allowed)
-    latest = words[layout.latest] - 1
-    decided = f"{sizes.decided[latest - len(sizes.axes)]} is {values[latest]:,}"
-    if values[latest] < 0:
+    blamed = _likely_cause(values, words[layout.latest] - 1)
+    if blamed < len(sizes.axes):
+        return size_error(status, sizes, shapes, needed, allowed)
+    decided = f"{sizes.decided[blamed - len(sizes.axes)]} is {values[blamed]:,}"
+    if values[blamed] < 0:
         return ShapeError(f"{decided}, but a size cannot be negative. Check the inputs that decide it.")
     cause = _memory_in_words(status, needed, allowed)
     return ShapeError(f"{decided}, and the run would take {cause}. Check the inputs that decide it.")
+
+
+def _likely_cause(values: Sequence[int], latest: int) -> int:
+    """Return the symbol to blame for a refusal: the `latest` if it is negative, and otherwise the greatest."""
+    if values[latest] < 0:
+        return latest
+    # The trip count of a loop that only its condition ends is `LARGEST_SYMBOL`.
+    others = (number for number, value in enumerate(values) if value != LARGEST_SYMBOL)
+    return max((latest, *others), key=values.__getitem__)
 
 
 def _memory_in_words(status: int, needed: int, allowed: int) -> str:

@@ -39,7 +39,6 @@ class LateOutput:
         self._shape_words = shape_words
         self._dtype = dtype
         self._empty = empty
-        self._last_bytes = 0  # of the last large result
         self._wanted_bytes = _SMALL_BYTES
         self._buffer: Array | None = None  # None until one is offered
         # The shape of the last result, if that was small, and its place in the buffer.
@@ -69,9 +68,7 @@ class LateOutput:
             self._small_shape = shape
             return self._small_view.copy()  # type: ignore[no-any-return]
 
-        # A size that has changed, such as that of a cache which grows, gets some room to change again.
-        self._wanted_bytes = max(nbytes if nbytes == self._last_bytes else nbytes + nbytes // 4, _SMALL_BYTES)
-        self._last_bytes = nbytes
+        self._wanted_bytes = max(nbytes + nbytes // 4, _SMALL_BYTES)  # with room to grow, as a decoder's cache does
         self._buffer = None
         waiting.append(self)
         if nbytes <= buffer.size <= 2 * nbytes:

@@ -90,8 +90,8 @@ class _MainWriter:
     def _read_axes(self, outline: OpenOutline) -> None:
         """Check the inputs' shapes and the requirements on them, and give the axes' symbols their values."""
         host = self._host
-        for word in host.loop(outline.layout.length, start=outline.layout.decided):
-            host.store(self._words + word, constant(0))
+        for stale in host.loop(outline.layout.length, start=outline.layout.decided):
+            host.store(self._words + stale, constant(0))
         open_words = set(outline.axis_words)
         declared = (dim for tensor in outline.inputs for dim in tensor.shape)
         for word, dim in enumerate(declared, dims.FIRST_SIZE):
@@ -104,14 +104,16 @@ class _MainWriter:
 
     def _decide(self, symbol: int, value: Expr) -> None:
         """Give a symbol its value in the middle of a run, and tell the caller."""
-        host = self._host
+        value = self._host.let(value)
+        self._report(symbol, value)
+        self._host.return_if(value < 0, dims.TOO_LARGE)
+        self._sizes.bind(symbol, value)
+
+    def _report(self, symbol: int, value: Expr) -> None:
         outline = self._outline.open_sizes
         assert outline
-        value = host.let(value)
-        host.store(self._words + (outline.layout.decided + symbol - len(outline.axis_words)), value)
-        host.store(self._words + outline.layout.latest, constant(symbol + 1))
-        host.return_if(value < 0, dims.TOO_LARGE)
-        self._sizes.bind(symbol, value)
+        self._host.store(self._words + (outline.layout.decided + symbol - len(outline.axis_words)), value)
+        self._host.store(self._words + outline.layout.latest, constant(symbol + 1))
 
     def _flow(self, flow: Flow, parity: Expr) -> None:
         """`parity` is 0 and 1 in alternate turns of the innermost loop."""
@@ -182,6 +184,8 @@ class _MainWriter:
             for register, size in zip(sizes, step.sizes):
                 self._decide(size.symbol, register)
             self._flow(step.body, host.let(turn % 2))
+            if stacks and step.goes_on == 1:
+                self._report(step.turns, limit)  # the stacks take room for all turns at once, so a refusal names this
             for stack in stacks:
                 stack.append()
             # One carried tensor may become another, so all the addresses are read before any is changed.
