@@ -1,11 +1,11 @@
 """Small models in which data decides something, for each place that a compiled program can go."""
 
 import numpy as np
-import onnx.parser
+from runtime.flow_models import model_of
 
 
 def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> g {text}')
+    return model_of(f"g {text}")
 
 
 # A branch inside a loop with a stack, a count, a size from an input, and a check. Only `last` is not late.

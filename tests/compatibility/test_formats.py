@@ -1,7 +1,8 @@
 """Files that Strop has written. They must open in every later release: never write them again.
 
 `v1` is from the first release. `v2` adds automatic schedules, custom operators, layouts and GPUs.
-In `v4`, compiled models have a host function, and models, records and tasks have open sizes.
+In `v4`, compiled models have a host function, and models, records and tasks have open sizes. Its `flow-`
+and `random-` files hold `SERIES` and `NOISY` of `flow_models.py`.
 """
 
 import pickle
@@ -16,6 +17,8 @@ from c_programs import answers, build, main_for
 from compatibility.observations import shipped_model
 from compatibility.test_released_files import assert_is_the_shipped_models, skip_unless_runnable
 from devices.on_agent import QEMU, on_linux, require_qemu
+from flow_models import SERIES, SERIES_FAULTS, series_feeds
+from frontends.support import assert_same, run_onnxruntime
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
@@ -130,6 +133,32 @@ def test_a_compiled_model_with_open_sizes():
         np.testing.assert_allclose(got, wanted, atol=1e-6)
     with pytest.raises(strop.ShapeError, match="Add"):
         model.run(None, feeds | {"half": feeds["half"][:2]})
+
+
+def test_a_compiled_model_in_which_data_decides():
+    model = skip_unless_runnable(OPEN_SAMPLES / "flow-sse4-linux.strop")
+    for copy in (model, pickle.loads(pickle.dumps(model))):
+        for feeds, words in SERIES_FAULTS:
+            with pytest.raises(strop.InputError, match=words):
+                copy.run(None, feeds)
+        feeds = series_feeds(5, 20, length=5)
+        assert_same(copy.run(None, feeds), run_onnxruntime(SERIES, feeds))
+
+
+def test_a_compiled_model_draws_the_same_numbers_from_a_seed():
+    model = skip_unless_runnable(OPEN_SAMPLES / "random-sse4-linux.strop")
+    model.seed(7)
+    draws = [model.run(None, {"x": np.zeros(4, np.float32)})[0][0] for _ in range(2)]
+    np.testing.assert_allclose(draws, [0.91882539, 0.92191875], rtol=1e-6)
+
+
+@pytest.mark.system
+@on_linux
+def test_a_compiled_model_in_which_data_decides_runs_on_a_device():
+    require_qemu()
+    feeds = series_feeds(5, 20)
+    outputs = strop.run(OPEN_SAMPLES / "flow-neon-linux.strop", feeds, device=QEMU)
+    assert_same([array for _, array in outputs], run_onnxruntime(SERIES, feeds))
 
 
 @pytest.mark.system

@@ -7,11 +7,13 @@ from ctypes import c_void_p
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from c_programs import AARCH64_LINUX, QEMU_AARCH64, STRICT, build, execute, needs
 from flow_models import DOUBLING, NOISY, SERIES, parsed
 from frontends.support import run_onnxruntime
 from mock_system import load_object
+from networks import cli, cli_json
 
 import strop
 from strop.export.toolchain import find_toolchain
@@ -34,8 +36,11 @@ SPEECH = parsed("""(float[B, N] input, float[2, B, 128] state, int64 sr) => (flo
 
 
 def test_late_outputs_and_faults_in_mid_run(tmp_path):
-    strop.compile(SERIES, threads=2).save(tmp_path / "m.strop")
-    strop.save_library(tmp_path / "m.strop", tmp_path / "libmodel.a")
+    onnx.save(SERIES, tmp_path / "m.onnx")
+    said = cli("compile", tmp_path / "m.onnx", "-o", tmp_path / "m.strop").stdout
+    assert "outputs: 'states', 'places', 'filled'." in said
+    written = cli_json("compile", tmp_path / "m.strop", "-o", tmp_path / "libmodel.a")
+    assert written["late_outputs"] == ["states", "places", "filled"]
     build(tmp_path, HERE / "late_outputs.c", "libmodel.a")
     execute(tmp_path, "./program")
     needs("c++")

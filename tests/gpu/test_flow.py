@@ -113,6 +113,19 @@ def test_compile_names_each_size_that_data_decides(size):
     assert all(f"'{name}'" in str(refusal.value) for name in ("choice", "counted", "until"))
 
 
+def test_sides_that_agree_only_on_empty_inputs_are_refused_at_once():
+    text = """(bool c, float[N] x, float[M] past) => (float[K] y) {{ [choice] y = If(c) <
+        then_branch = a () => (float[K] p) {{ p = {} }}, else_branch = b () => (float[K] q) {{ q = Neg(x) }}> }}"""
+    with pytest.raises(strop.UnsupportedError, match="the output size of 'choice'"):
+        in_a_straight_line(parsed(text.format("Concat<axis = 0>(past, x)")))
+
+    model = in_a_straight_line(parsed(text.format("Abs(past)")))
+    feeds = {"c": np.array(True), "x": np.float32([1, 2]), "past": np.float32([-3, 4])}
+    assert model.run(None, feeds)[0].tolist() == [3, 4]
+    with pytest.raises(strop.UnsupportedError, match="the output size of 'choice'"):
+        model.run(None, feeds | {"past": np.float32([1])})
+
+
 def test_random_numbers_are_refused_by_name():
     with pytest.raises(strop.UnsupportedError, match="the random numbers of 'noise'"):
         in_a_straight_line(NOISY)

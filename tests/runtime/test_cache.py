@@ -7,6 +7,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from flow_models import SERIES, series_feeds
+from frontends.support import assert_same, run_onnxruntime
 from graph.models import Net
 from networks import QUICK, convolutions, fingerprint
 
@@ -140,6 +142,18 @@ def test_the_shapes_of_samples_decide_the_program_and_their_contents_do_not(cach
         return len(entries(cache / "programs-v1"))
 
     assert [programs_after(2000, 0), programs_after(2000, 1), programs_after(3000, 0)] == [1, 1, 2]
+
+
+def test_a_kept_program_takes_any_course(cache, tmp_path):
+    onnx.save(SERIES, path := tmp_path / "series.onnx")
+    strop.compile(path, threads=1, inputs=[series_feeds(5, 0)])
+    kept = entries(cache / "programs-v1")
+    model = strop.compile(path, threads=1, inputs=[series_feeds(5, 9)])
+    assert len(kept) == 1 and entries(cache / "programs-v1") == kept
+    feeds = series_feeds(7, 30, length=7)
+    assert_same(model.run(None, feeds), run_onnxruntime(SERIES, feeds))
+    with pytest.raises(strop.ShapeError, match="'join'"):
+        model.run(None, series_feeds(3, 2, length=2))
 
 
 def test_a_kept_program_is_found_without_onnx(cache, many_kernels, db):

@@ -83,6 +83,7 @@ def compile(
     else:
         write_program(program, output)
 
+    late_outputs = [program.manifest.outputs[number][0] for number in program.manifest.late_outputs]
     if as_json:
         written: dict[str, object] = {"output": str(output)}
         if library:
@@ -91,6 +92,8 @@ def compile(
             written |= _tuning_of(program, choices)
         if open_dims:
             written["open_dims"] = open_dims
+        if late_outputs:
+            written["late_outputs"] = late_outputs
         print_json(written)
         return
     files = f"{output} and {library.header}" if library else output
@@ -102,6 +105,8 @@ def compile(
     say(f"Wrote {files} for {resolved.device}.")
     if open_dims:
         say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
+    if late_outputs:
+        say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
     _say_misses(program, choices)
 
 

@@ -14,7 +14,7 @@ from strop.graph.graph import Graph, Node, Value
 from strop.graph.open_sizes import DecidedSize
 from strop.graph.subgraphs import Branch, Repeat, operands_by_body
 from strop.ir.dtypes import BOOL
-from strop.ir.sizes import equals, maybe, symbols_in
+from strop.ir.sizes import Dim, atoms_in, equals, from_atom, maybe, substitute, symbols_in
 from strop.ir.substitution import open_sizes_in
 from strop.ops.control import Draw, ReadSizes, Result
 
@@ -71,11 +71,17 @@ class _Search:
     def _flags_in(self, value: object) -> set[int]:
         return {number for size in open_sizes_in(value) for number in symbols_in(size) & self._flags}
 
+    def _differ(self, first: Dim, second: Dim) -> bool:
+        """Whether two sizes are unequal for all inputs that are not empty."""
+        gap = first - second
+        axes = (atom for atom in atoms_in(gap) if atom.name == "symbol" and atom.args[0] < self._axis_count)
+        return not maybe(equals(substitute(gap, {atom: from_atom(atom) + 1 for atom in axes}), 0))
+
     def _branch(self, node: Node, op: Branch, data: set[Value]) -> _Found:
         first, second = (self.walk(body, _data_inputs(body, given, data)) for body, given in operands_by_body(node))
         symbols = first.symbols | second.symbols | self._flags_in(op.sizes)
         if self._flags_in(op.condition):
-            symbols |= {size.symbol for size in op.sizes if not maybe(equals(*size.by_branch))}
+            symbols |= {size.symbol for size in op.sizes if self._differ(*size.by_branch)}
             return _Found(symbols, range(len(op.bodies[0].graph.outputs)))
         if any(number < self._axis_count for number in symbols_in(op.condition)):  # some shapes may take the good side
             return _Found(symbols if first.symbols and second.symbols else (), first.outputs & second.outputs)
