@@ -42,6 +42,20 @@ def _rotations(g: GraphBuilder, x: Value, length: Dim, sources: Dim, targets: Di
     return g.transpose(g.emit(Gather(0), g.slice(matrices, {1: Span(0, parts)}), turns), (0, 2, 1, 3))
 
 
+def _off_the_real_axis(g: GraphBuilder, y: Value, length: Dim, axis: int) -> Value:
+    """Make imaginary parts of exactly 0 barely positive. Along `axis`, counted from the end, the two parts alternate.
+
+    Exporters write a phase as `atan(imag / real)`, plus pi if `imag > 0` and else minus pi where `real < 0`. An exact
+    0 gives -pi where the model was trained on +pi, and NaN in the bins that a constant signal leaves empty. ONNX
+    Runtime's rounding spares such models both, except at powers of two, where its zeros are exact too.
+    """
+    if is_open(length) or is_open(y.shape[axis]) or length.bit_count() == 1:
+        return y
+    barely = 8 * np.sqrt(np.finfo(y.dtype).tiny)  # even its square is a normal number, which is fast to compute with
+    offsets = np.resize(np.array([0, barely], y.dtype), y.shape[axis])
+    return g.apply("add", y, g.constant(offsets.reshape(-1, *[1] * (-1 - axis))))
+
+
 def dft(g: GraphBuilder, x: Value, axis: int, length: Dim, is_inverse: bool, is_onesided: bool) -> Value:
     """Transform one axis, cut or padded to `length` points. One-sided transforms are NumPy's `rfft` and `irfft`."""
     rank = len(x.shape)
@@ -62,6 +76,8 @@ def dft(g: GraphBuilder, x: Value, axis: int, length: Dim, is_inverse: bool, is_
     x = g.transpose(g.slice(x, {axis: Span(0, sources)}), order)
     rows = g.reshape(x, (prod(x.shape[:-2]), sources * parts))
     y = g.matmul(rows, g.reshape(table, (sources * parts, prod(table.shape[2:]))))
+    if not is_inverse:
+        y = _off_the_real_axis(g, y, length, -1)
     return g.transpose(g.reshape(y, (*x.shape[:-2], *table.shape[2:])), np.argsort(order).tolist())
 
 
@@ -82,8 +98,9 @@ def stft(g: GraphBuilder, x: Value, window: Value | None, length: Dim, hop: Dim,
         terms = x.shape[-1] * length
         rows = g.reshape(frames, (*frames.shape[:2], terms))
         y = g.matmul(rows, g.transpose_matrices(g.reshape(filters, (2 * bins, terms))))
-        return g.reshape(y, (*frames.shape[:2], bins, 2))
+        return g.reshape(_off_the_real_axis(g, y, length, -1), (*frames.shape[:2], bins, 2))
     y = g.emit(Conv((hop,), (1,), (0, 0)), g.transpose(x, (0, 2, 1)), filters)
+    y = _off_the_real_axis(g, y, length, -2)
     return g.reshape(g.transpose(y, (0, 2, 1)), (x.shape[0], y.shape[2], bins, 2))
 
 
