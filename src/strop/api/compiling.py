@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
@@ -17,7 +16,7 @@ from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_progra
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs
-from strop.errors import InputError, Listing, OpenSizeError, noting_warnings
+from strop.errors import InputError, Listing, OpenSizeError, UnsupportedError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
 from strop.graph.pipeline import Pipeline
 from strop.graph.straighten import require_no_sizes_from_data
@@ -30,7 +29,10 @@ from strop.system.footprint import fewer_collections, release_compiler_memory
 from strop.targets.facts import Facts
 
 if TYPE_CHECKING:
+    from strop.frontends.onnx.inputs import Declared
     from strop.frontends.onnx.source import Loaded, Source
+
+_TRIED_SIZE = 64  # for every open dimension; most models take it
 
 
 def compile(
@@ -133,17 +135,35 @@ def _prepared_for_every_size(loaded: "Loaded", options: Options) -> Prepared | s
         return prepare(loaded, options)
     reason = options.fixed_shape_reason
     if reason:
-        with suppress(OpenSizeError):  # what no size can cure is refused now, and not in some later run
+        try:  # what no size can cure is refused now, and not in some later run
             graph = read_model(loaded, replace(options.binding, is_open=True), options.operators)
+        except OpenSizeError:
+            _require_that_shapes_help(loaded, options, declared)
+        else:
             require_no_sizes_from_data(graph, reason)
         return reason
     try:
         return prepare_open(loaded, options)
     except OpenSizeError as error:
         reason = str(error).rstrip(".")
+    _require_that_shapes_help(loaded, options, declared)
     if all(entry.dims is not None for entry in declared):
         warnings.warn(f"{loaded.name} is compiled again for each new shape, which is slow: {reason}.", stacklevel=4)
     return reason
+
+
+def _require_that_shapes_help(loaded: "Loaded", options: Options, declared: Sequence["Declared"]) -> None:
+    """Refuse a model in which a size that is needed as a number stays open at fixed shapes, since a run decides it."""
+    from strop.frontends.onnx import read_model
+
+    shapes = {x.name: tuple(_TRIED_SIZE if isinstance(dim, str) else dim for dim in x.dims or ()) for x in declared}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            read_model(loaded, replace(options.binding, shapes=shapes, dims={}), options.operators)
+    except OpenSizeError as error:
+        raise UnsupportedError(f"{error}. A run decides a size there, so fixed shapes would not help.") from None
+    except InputError:
+        return  # the model does not take these shapes, so only a run can tell
 
 
 def is_compiled(model: "Source") -> TypeGuard[PathLike]:

@@ -10,7 +10,9 @@ from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.ir.dtypes import BOOL
 from strop.ir.sizes import Condition
+from strop.ir.tensor import TensorType
 from strop.ops import Op
+from strop.ops.control import Control
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,8 @@ def _fault(before: Graph, after: object) -> str | None:
         if fault:
             return f"node {node.origins[0]!r} ({node.op.kind}) {fault}"
         known.add(node)
+    if _controls(after) != _controls(before):
+        return "it dropped, changed or reordered a branch, a loop or a node that reads sizes"
     for name, value in after.outputs.items():
         if fault := _value_fault(value, known):
             return f"output {name!r} is {fault}"
@@ -130,6 +134,10 @@ def _fault(before: Graph, after: object) -> str | None:
     if any(_value_fault(x, known) or x.dtype != BOOL or x.type.size != 1 for x in after.checks.values()):
         return "a check is not one bool of the graph"
     return None
+
+
+def _controls(graph: Graph) -> list[tuple[Op, list[TensorType]]]:
+    return [(node.op, [x.type for x in node.inputs]) for node in graph.nodes if isinstance(node.op, Control)]
 
 
 def _node_fault(node: Node, known: set[Value]) -> str | None:
