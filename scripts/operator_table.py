@@ -36,10 +36,8 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 | CausalConvWithState | the shape of its weights |
 | DeformConv | the size of its window, unless `kernel_shape` gives it |
 | GatherND | the last axis of its indices, which decides the output's rank |
-| If | its condition |
-| Pack, Unpack | every size, since they test for an empty input with `If` |
 | Range | the sign of its step |
-| Squeeze without axes | every size that could be 1 |
+| Squeeze without axes | its sizes, if more than five of them could be 1 |
 | [Custom operators](extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
 
 Some take open sizes slowly. Each run computes the table of a DFT or STFT whose length is open. Convolutions with

@@ -26,7 +26,7 @@ def test_case(name):
     assert_same(run_strop(path, feeds), read_tensors(path.parent, "output"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in CASES.glob("dims-*")))
+@pytest.mark.parametrize("name", sorted(path.name for kind in ("dims", "flow") for path in CASES.glob(f"{kind}-*")))
 def test_one_saved_program_takes_every_data_set(name, tmp_path):
     case = CASES / name
     strop.compile(case / "model.onnx").save(tmp_path / "model.strop")

@@ -1,11 +1,15 @@
 """If, Loop and Scan, compiled once and compared with ONNX Runtime on several inputs."""
 
+import dataclasses
+import re
+
 import numpy as np
 import onnx
 import pytest
 from frontends.support import assert_same, floats, run_onnxruntime
 
 import strop
+from strop import extend
 from strop.compiler.prepare import Options, prepare
 from strop.graph.flow import BranchStep, LoopStep, ReadStep, all_steps
 
@@ -80,6 +84,13 @@ def test_counters_and_conditions_that_follow_from_the_turn_need_no_kernel():
     assert [kernel.name for kernel in graph.kernels if kernel.segment == step.body[0].number] == ["sum"]
 
 
+def test_after_no_turns_a_stacks_open_sizes_are_0():
+    model = parsed("""g (int64 n, float[N, 2] x) => (float[?, N, 2] y) {
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool go, float[N, 2] part) { part = Neg(x) }>
+    }""")
+    assert_agrees(model, (0, floats(3, 2)), (2, floats(3, 2)))
+
+
 def test_a_loop_does_not_compute_what_nothing_reads():
     model = parsed("""g (int64 n, float[2] x) => (float[2] y) {
         y, unread, stack = Loop(n, "", x, x) <body = b (int64 i, bool go, float[2] a, float[2] b)
@@ -123,9 +134,9 @@ def test_the_first_turn_may_change_a_rank():
 def test_deep_loops_build_each_body_only_a_few_times():
     calls = []
 
-    @strop.extend.operator(domain="own", op_type="Halve", handles_open_sizes=True)
+    @extend.operator(domain="own", op_type="Halve", handles_open_sizes=True)
     def halve(x):
-        return strop.extend.compute(x.shape, lambda i: x[i] * 0.5)
+        return extend.compute(x.shape, lambda i: x[i] * 0.5)
 
     build = halve.tracer.build
     halve.tracer.build = lambda *arguments: calls.append(1) or build(*arguments)
@@ -259,21 +270,120 @@ def test_a_branch_that_cannot_be_built_fails_only_the_runs_that_take_it():
         compiled.run(None, fed(model, True, floats(3)))
 
 
-def test_an_output_whose_rank_shapes_decide_is_compiled_for_each_shape():
-    model = parsed(f"g (float[2, A] x) => (float[] y) {{ {squeezed('y', 'x', 1)} }}")
-    with pytest.warns(UserWarning, match="output 'y' must have one rank"):
-        assert_agrees(model, [floats(2, 1)], [floats(2, 3)])
-
-
-def test_an_output_whose_rank_data_decides_is_refused():
-    model = parsed("""g (bool c, float[N, 1] x) => (float[] y) <int64[1] one = {1}> {
-        y = If(c) <then_branch = t () => (float[] a) { a = Squeeze(x, one) },
-            else_branch = e () => (float[] b) { b = Neg(x) }>
+def test_squeeze_without_axes_drops_what_is_1_in_each_run():
+    model = parsed("""g (float[A, 1, B] x) => (float[] y, float[?] z) <float zero = {0}, int64[1] flat = {-1}> {
+        y = Squeeze(x)
+        is_positive = Greater(x, zero)
+        marks = Reshape(is_positive, flat)
+        row = NonZero(marks)
+        positions = Squeeze(row)
+        line = Reshape(x, flat)
+        picked = Gather(line, positions)
+        z = Reshape(picked, flat)
     }""")
-    with pytest.raises(
-        strop.UnsupportedError, match=r"output 'y' must have one rank, but follows from node 'y' \(If\)"
-    ):
+    assert_agrees(model, *([floats(a, 1, b)] for a in (1, 3) for b in (1, 2)), [np.float32([[[1, -1]]])])
+
+
+def test_data_may_decide_the_rank_of_an_output(tmp_path):
+    model = parsed("""g (bool c, float[N, 1] x) => (float[] y, float[N, 1] z) <int64[1] one = {1}> {
+        y = If(c) <then_branch = t () => (float[] a) { a = Squeeze(x, one) },
+            else_branch = e () => (float[] b) { b = Unsqueeze(x, one) }>
+        z = Neg(x)
+    }""")
+    assert_agrees(model, (True, floats(3, 1)), (False, floats(2, 1))).save(tmp_path / "model.strop")
+    loaded = strop.load(tmp_path / "model.strop")
+    assert [(output.name, output.shape) for output in loaded.get_outputs()] == [("y", []), ("z", ["N", 1])]
+    assert loaded.run(["y"], fed(model, True, floats(3, 1)))[0].shape == (3,)
+
+
+def test_the_parts_of_a_stack_must_have_one_rank():
+    model = parsed("""g (int64 n, float[N, 1] x) => (float[] y) <int64 two = {2}, int64[1] one = {1}> {
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool go, float[] part) {
+            is_early = Less(i, two)
+            part = If(is_early) <then_branch = t () => (float[] a) { a = Squeeze(x, one) },
+                else_branch = e () => (float[] b) { b = Neg(x) }>
+        }>
+    }""")
+    with pytest.raises(strop.UnsupportedError, match=r"node 'part' \(If\): the rank of its result differs"):
         strop.compile(model)
+
+
+# Copies and weights
+
+
+def test_a_value_that_a_branch_passes_on_is_not_copied():
+    model = parsed("""g (bool c, float[N] x, float[M] z) => (float[?] y, float[N] same) {
+        chosen, kept = If(c) <then_branch = t () => (float[?] a, float[?] b) { a = Identity(x)  b = Identity(x) },
+            else_branch = e () => (float[?] d, float[?] f) { d = Identity(z)  f = Identity(x) }>
+        y = Neg(chosen)
+        same = Abs(kept)
+    }""")
+    assert_agrees(model, (True, floats(2), floats(3)), (False, floats(2), floats(3)))
+    assert [kernel.name for kernel in kernels_of(model).kernels] == ["y", "same"]
+
+
+def test_branches_store_equal_weights_once(tmp_path):
+    model = parsed("""g (bool c, float[1, 256] x) => (float[1, 256] y) {
+        y = If(c) <then_branch = t () => (float[1, 256] a) { a = MatMul(x, v) },
+            else_branch = e () => (float[1, 256] b) { n = Neg(x)  b = MatMul(n, w) }>
+    }""")
+    weights = floats(256, 256) / 16
+    for attribute, name in zip(model.graph.node[0].attribute, "vw"):
+        attribute.g.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    assert_agrees(model, (True, floats(1, 256)), (False, floats(1, 256))).save(tmp_path / "model.strop")
+    assert (tmp_path / "model.strop").stat().st_size < 1.5 * weights.nbytes
+
+
+# Plugins and dumps
+
+GROWING = """g (bool c, float[N] x) => (float[?] y) <int64 n = {2}> {
+    y = Loop(n, "", x) <body = b (int64 i, bool go, float[?] a) => (bool go, float[?] next) {
+        part = If(c) <then_branch = t () => (float[?] u) { u = %s(a) },
+            else_branch = e () => (float[?] v) { v = Abs(a) }>
+        next = Concat<axis = 0>(part, a)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("handles_open_sizes", [True, False])
+def test_a_users_pass_rewrites_sub_graphs(handles_open_sizes):
+    shapes = []
+
+    @extend.graph_pass(handles_open_sizes=handles_open_sizes)
+    def drop_negations(graph):
+        shapes.extend(node.shape for node in graph.nodes)
+        return graph.rewrite(lambda node, _: node.inputs[0] if node.op == extend.Elementwise("neg") else node)
+
+    compiled = strop.compile(parsed(GROWING % "Neg"), threads=1, pipeline=strop.Pipeline(passes=[drop_negations]))
+    assert compiled.run(None, {"c": np.array(True), "x": np.float32([-3])})[0].tolist() == [-3] * 4
+    assert any(extend.is_open(size) for shape in shapes for size in shape) == handles_open_sizes
+
+
+def test_a_users_pass_must_keep_what_decides_sizes():
+    @extend.graph_pass(handles_open_sizes=True)
+    def careless(graph):
+        return dataclasses.replace(graph, nodes=tuple(x for x in graph.nodes if x.op.kind != "read_sizes"))
+
+    with pytest.raises(strop.PluginError, match="'careless' broke the graph: it dropped"):
+        strop.compile(parsed(GROWING % "Neg"), pipeline=strop.Pipeline(passes=[careless]))
+
+
+@pytest.mark.parametrize("dims", [None, {"N": 2}])
+def test_an_operator_that_needs_numbers_is_refused_where_a_run_decides_a_size(dims):
+    @extend.operator(domain="own", op_type="Halve")
+    def halve(x):
+        return extend.compute(x.shape, lambda i: x[i] * 0.5)
+
+    with pytest.raises(strop.UnsupportedError, match="the operator 'halve' needs the sizes of its inputs as numbers"):
+        strop.compile(parsed(GROWING % "own.Halve"), dims=dims, plugins=[halve])
+
+
+def test_a_dump_shows_sub_graphs_and_the_flow(tmp_path):
+    strop.tasks(parsed(GROWING % "Neg"), pipeline=strop.Pipeline(dump=tmp_path))
+    first, *_, last = (path.read_text() for path in sorted(tmp_path.iterdir()))
+    assert re.search(r"for n\d in range\(2\):  # 'y'\n    %\d = carried\(first='x'\)", first)
+    assert re.search(r"\n    %\d = if n\d:  # 'part'\n        %\d = neg\(", first)
+    assert re.search(r"\n    if n\d:\n        kernel 'u'", last)
 
 
 # Refusals

@@ -292,10 +292,9 @@ def test_a_model_that_no_size_fits_is_refused(body):
 @pytest.mark.parametrize(
     ("inputs", "body", "message"),
     [
-        ("float[batch, length] x", "y = Squeeze(x)", r"float32\[batch,length\]"),
-        ("float[?, 2] x", "y = Squeeze(x)", r"float32\[x.shape\[0\],2\]"),
+        ("float[a, b, c, d, e, f] x", "y = Squeeze(x)", r"float32\[a,b,c,d,e,f\]"),
+        ("float[?, b, c, d, e, f] x", "y = Squeeze(x)", r"float32\[x.shape\[0\],b,c,d,e,f\]"),
         ("float[] x", "y = Neg(x)", "number of axes"),
-        (VECTOR, "c = Less(n, #4);" + BRANCH, "'condition' input depends on open sizes"),
     ],
 )
 def test_what_needs_a_number_says_so(inputs, body, message):

@@ -78,10 +78,11 @@ def test_a_pass_that_handles_open_sizes_keeps_one_program(tmp_path):
 
 
 def test_a_node_that_needs_a_number_is_named_once(tmp_path):
-    source = make_model([make_node("Squeeze", ["x"], ["y"], "squeeze")], {"x": ["n", 3]})
+    source = make_model([make_node("Squeeze", ["x"], ["y"], "squeeze")], {"x": list("abcdef")})
     with pytest.warns(UserWarning, match="compiled again for each new shape.*'squeeze'") as caught:
         model = strop.compile(source, threads=1)
-        shapes = [pickle.loads(pickle.dumps(model)).run(None, {"x": floats(n, 3)})[0].shape for n in (1, 2)]
+        copy = pickle.loads(pickle.dumps(model))
+        shapes = [copy.run(None, {"x": floats(n, 1, 1, 1, 1, 3)})[0].shape for n in (1, 2)]
     assert len(caught) == 1 and shapes == [(3,), (2, 3)]
     with pytest.raises(strop.ShapeError, match="because node 'squeeze'"):
         strop.save_library(model, tmp_path / "libm.a")

@@ -1,8 +1,9 @@
-"""How a program takes and gives sequences and optionals: as tensors.
+"""How a program takes and gives sequences, optionals and outputs whose rank varies: as plain tensors.
 
     NAME.elements   for a sequence, the elements of one part after the other, each part in row-major order
     NAME.shapes     for a sequence, an int64 table with a row for each part
     NAME.present    for an optional, one bool. If it is false, the optional's other tensors mean nothing
+    NAME.rank       for an output whose rank varies, one int64. The axes of NAME beyond that number have size 1
 
 A row holds where the part's elements start, its rank, and its sizes, followed by ones.
 """
@@ -24,13 +25,14 @@ def table_row(start: Dim, shape: Sequence[Dim]) -> list[Dim]:
 
 
 class Structured(Struct, frozen=True, omit_defaults=True):
-    """An input or output that is a sequence, an optional tensor or an optional sequence."""
+    """An input or output that is a sequence, an optional tensor or sequence, or a tensor whose rank varies."""
 
     name: str
     dtype: DType
     is_sequence: bool = False
     is_optional: bool = False
     shape: tuple[int | str | None, ...] | None = None  # of each tensor in it, if the model declares one
+    rank_varies: bool = False
 
     @property
     def elements(self) -> str:
@@ -45,7 +47,13 @@ class Structured(Struct, frozen=True, omit_defaults=True):
         return f"{self.name}.present"
 
     @property
+    def rank(self) -> str:
+        return f"{self.name}.rank"
+
+    @property
     def tensors(self) -> list[str]:
         """The names of the program's tensors that stand for it."""
+        if self.rank_varies:
+            return [self.name, self.rank]
         content = [self.elements, self.shapes] if self.is_sequence else [self.name]
         return [*content, self.present] if self.is_optional else content

@@ -151,7 +151,7 @@ def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) ->
         if entry is None:
             declared[tensor.name] = tensor
         elif entry.name not in declared:
-            shape = list(entry.shape or ()) if entry.is_sequence else tensor.shape
+            shape = list(entry.shape or ()) if entry.is_sequence or entry.rank_varies else tensor.shape
             declared[entry.name] = TensorInfo(entry.name, shape, str(entry.dtype), entry.is_sequence, entry.is_optional)
     return declared
 

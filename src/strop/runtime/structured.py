@@ -72,6 +72,9 @@ def from_tensors(tensors: Mapping[str, Array], entries: Iterable[Structured]) ->
             outputs[entry.name] = None
         elif entry.is_sequence:
             outputs[entry.name] = [_part(tensors[entry.elements], row) for row in tensors[entry.shapes].tolist()]
+        elif entry.rank_varies:
+            padded = tensors[entry.name]
+            outputs[entry.name] = padded.reshape(padded.shape[: tensors[entry.rank].item()])
     return outputs
 
 

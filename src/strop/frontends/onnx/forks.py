@@ -22,6 +22,8 @@ from strop.graph.composites.control import RanksDiffer
 from strop.graph.composites.items import Item, branch
 from strop.ir.sizes import Dim
 
+MOST_OPEN_FORKS = 5  # whose ranks differ at one place in a graph. Each doubles the code there
+
 # Converts the nodes that follow some values, and returns the values that those leave.
 Sequel: TypeAlias = Callable[[GraphBuilder, list[Item]], list[Item]]
 # Builds the outputs of a node that are wanted, and returns what the sequel, if there is one, makes of them.

@@ -14,7 +14,7 @@ from strop.frontends.onnx.inputs import Declared, read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
 from strop.frontends.onnx.source import Loaded, Source, load_source
-from strop.frontends.onnx.structured import add_output, input_item, structured_inputs
+from strop.frontends.onnx.structured import VaryingRanks, add_output, input_item, structured_inputs
 from strop.frontends.onnx.translation import Namespace, Translator, names_used
 from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue, build
@@ -39,6 +39,7 @@ def read_model(
     used = names_used(nodes, wanted)
     given = {x.name for x in graph.input} - {x.name for x in graph.initializer}
     translator = Translator(functions)
+    ranks = VaryingRanks(wanted)
 
     def convert_graph(g: GraphBuilder) -> None:
         translator.start_again()
@@ -46,8 +47,9 @@ def read_model(
         tensors = {entry.name: _input(g, entry, binding) for entry in inputs}
         values |= {entry.name: tensors[entry.name] for entry in inputs if not entry.part_of}
         values |= {entry.name: input_item(g, entry, tensors) for entry in structured_inputs(graph, tensors)}
-        outputs = translator.convert_nodes(g, nodes, wanted, Namespace(ChainMap(values), opsets))
-        for name, output in zip(wanted, outputs):
+        sequel = ranks.padded if ranks.has_any else None
+        outputs = translator.convert_nodes(g, nodes, wanted, Namespace(ChainMap(values), opsets), sequel)
+        for name, output in zip([*wanted, *ranks.rank_names()], outputs):
             add_output(g, graph, name, output, wanted)
 
     try:
@@ -59,13 +61,14 @@ def read_model(
         if isinstance(error, UnsupportedError):
             obstacles.add(error)
         raise obstacles.refusal(nodes, given, wanted) from None
-    try:
-        builder = build(convert_graph)
-    except Obstacles as obstacles:
-        raise obstacles.refusal(nodes, given, wanted) from None
-    except RanksDiffer as error:
-        error.args = (f"output {wanted[error.numbers[0]]!r} must have one rank, but follows from {error.args[0]}",)
-        raise error.refusal() from None
+    builder = None
+    while builder is None:
+        try:
+            builder = build(convert_graph)
+        except Obstacles as obstacles:
+            raise obstacles.refusal(nodes, given, wanted) from None
+        except RanksDiffer as error:
+            ranks.note(error)
     for text in builder.warnings:
         warn_while_compiling(text)
     return builder.finish()

@@ -1,20 +1,20 @@
-"""A model's inputs and outputs that are sequences or optionals. `graph/structured.py` says what tensors they become."""
+"""A model's inputs and outputs that are not plain tensors. `graph/structured.py` says what tensors they become."""
 
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 
 import onnx
 
 from strop.errors import UnsupportedError, unsupported
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.composites.control import flag
-from strop.graph.composites.items import Content, Item, Optional, content_of
+from strop.graph.composites.control import RanksDiffer, flag, with_empty_stack_sizes
+from strop.graph.composites.items import Content, Item, Optional, content_of, tensor_of
 from strop.graph.composites.sequence_pieces import Packed, Patterns, zeros
 from strop.graph.composites.sequences import TensorSequence
 from strop.graph.graph import Graph
 from strop.graph.limits import HIGHEST_RANK
 from strop.graph.structured import Structured
-from strop.ir.dtypes import BOOL, FLOAT32
+from strop.ir.dtypes import BOOL, FLOAT32, INT64
 
 
 def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | None:
@@ -73,7 +73,7 @@ def _patterns_of(entry: Structured) -> Patterns:
 def add_output(g: GraphBuilder, graph: onnx.GraphProto, name: str, item: Item, all_names: Collection[str]) -> None:
     """Add the tensors that stand for one output of the model. `all_names` are those of its outputs."""
     if isinstance(item, ModelValue):
-        g.output(name, item)
+        g.output(name, ModelValue(with_empty_stack_sizes(g, item.value), item.dtype))
         return
     info = next((info for info in graph.output if info.name == name), onnx.ValueInfoProto(name=name))
     if info.type.HasField("tensor_type") or info.type.HasField("sequence_type"):
@@ -91,6 +91,43 @@ def add_output(g: GraphBuilder, graph: onnx.GraphProto, name: str, item: Item, a
         g.output(entry.present, g.sizes(item.is_present, BOOL))
 
 
+class VaryingRanks:
+    """The outputs of a model whose ranks differ from run to run. Each reading of the model may find more."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._highest: dict[int, int] = {}  # rank, by the output's number
+        self._tried: dict[int, int] = {}
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._highest)
+
+    def note(self, error: RanksDiffer) -> None:
+        """Prepare the next reading of the model, or refuse it if that would end as this one has."""
+        self._highest = dict.fromkeys(error.numbers, 0) | self._highest
+        if self._highest == self._tried:
+            raise error.refusal() from None
+        self._tried = dict(self._highest)
+
+    def padded(self, g: GraphBuilder, outputs: list[Item]) -> list[Item]:
+        """Return the outputs, each at its highest rank so far, followed by the true ranks of those that vary."""
+        padded = list(outputs)
+        for number, highest in self._highest.items():
+            output = tensor_of(g, outputs[number], f"output {self._names[number]!r}, whose rank varies,")
+            shape = output.value.shape
+            self._highest[number] = max(highest, len(shape))
+            padded[number] = ModelValue(g.reshape(output.value, (*shape, *[1] * (highest - len(shape)))), output.dtype)
+            padded.append(ModelValue(g.sizes(len(shape)), INT64))
+        return padded
+
+    def rank_names(self) -> list[str]:
+        entries = [Structured(self._names[number], INT64, rank_varies=True) for number in self._highest]
+        for entry in entries:
+            require_own_names(entry, self._names)
+        return [entry.rank for entry in entries]
+
+
 def _empty_content(g: GraphBuilder, info: onnx.ValueInfoProto) -> Content:
     """Return something of the declared type, for an optional that is empty in every run."""
     declared = declared_structure(info, "output") or Structured(info.name, FLOAT32)
@@ -106,9 +143,10 @@ def structured_outputs(names: Collection[str], graph: Graph) -> list[Structured]
         named = Structured(name, FLOAT32)
         is_sequence = name not in graph.outputs
         is_optional = named.present in graph.outputs and named.present not in names
-        if is_sequence or is_optional:
+        rank_varies = named.rank in graph.outputs and named.rank not in names
+        if is_sequence or is_optional or rank_varies:
             dtype = graph.outputs[named.elements if is_sequence else name].dtype
-            found.append(Structured(name, dtype, is_sequence, is_optional))
+            found.append(Structured(name, dtype, is_sequence, is_optional, rank_varies=rank_varies))
     return found
 
 

@@ -14,7 +14,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from strop.errors import ModelError, OpenSizeError, ShapeError, StropError, UnsupportedError, unsupported
-from strop.frontends.onnx.forks import Fork, Reach, Sequel, divide, followed, join
+from strop.frontends.onnx.forks import MOST_OPEN_FORKS, Fork, Reach, Sequel, divide, followed, join
 from strop.frontends.onnx.functions import Functions, Opsets, operator_of, read_opsets, schema_of
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.order import needed_nodes, node_name, reads
@@ -28,8 +28,6 @@ from strop.graph.composites.items import Item, Optional
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT16, FLOAT32
 from strop.ir.tensor import TensorType
-
-_MOST_OPEN_FORKS = 5  # whose ranks differ at one place in a graph. Each doubles the code there
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
 # Finishes a node that has nodes inside it. It takes a sequel, and the `shapes` of `branch`.
@@ -190,7 +188,7 @@ class Translator:
         results: list[Item],
     ) -> list[Item]:
         """Convert the nodes that follow one way of a fork."""
-        if self._open_forks >= _MOST_OPEN_FORKS:
+        if self._open_forks >= MOST_OPEN_FORKS:
             raise OpenSizeError("too many ranks differ from run to run at once. Export the model with fixed ranks")
         inside = replace(namespace, values=namespace.values.new_child())
         self._store(fork, inside, used, results)

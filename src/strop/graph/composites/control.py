@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 from strop.errors import OpenSizeError, ShapeError, UnsupportedError
 from strop.graph.builder import GraphBuilder
 from strop.graph.flow import CarriedSize, MergedSize
-from strop.graph.graph import Constant, Graph, Value
+from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.open_sizes import Requirement
 from strop.graph.size_data import MOST_ELEMENTS
 from strop.graph.subgraphs import Body, Branch, Repeat
@@ -311,6 +311,21 @@ def loop(
     last_values = dict(zip(order, results))
     last_values |= {number: _counted(g, initial[number], step * turns) for number, step in changes.steps.items()}
     return [last_values.get(number, value) for number, value in enumerate(initial)], results[len(order) :]
+
+
+def with_empty_stack_sizes(g: GraphBuilder, x: Value) -> Value:
+    """If a value is a loop's stack, return it with 0 for each open size in the runs that take no turn.
+
+    ONNX Runtime returns such shapes. Inside a model they would only make the formulas long.
+    """
+    if not isinstance(x, Node) or not isinstance(x.op, Result):
+        return x
+    (owner,) = x.inputs
+    if not isinstance(owner, Node) or not isinstance(owner.op, Repeat) or x.op.number < len(owner.op.carried):
+        return x
+    turns, *sizes = x.shape
+    has_turns = g.facts.simplified(least(turns, 1))
+    return g.reshape(x, (turns, *(size * has_turns if is_open(size) else size for size in sizes)))
 
 
 def _settled_body(

@@ -1,19 +1,23 @@
 """Operators that reshape, reorder, cut and join tensors."""
 
+from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from strop.errors import OpenSizeError
 from strop.frontends.onnx.converters.registry import converts
+from strop.frontends.onnx.forks import MOST_OPEN_FORKS, Fork, Sequel, followed, join
 from strop.frontends.onnx.node import OnnxNode
-from strop.graph.builder import GraphBuilder, normalize_axis
+from strop.graph.builder import GraphBuilder, ModelValue, normalize_axis
 from strop.graph.composites.axes import by_axis, for_axes, known_axes
+from strop.graph.composites.items import Item
 from strop.graph.composites.movement import depth_to_space, space_to_depth, split, tile
 from strop.graph.composites.reshaping import reshape_to
 from strop.graph.composites.slicing import slice_between
 from strop.graph.graph import Value
 from strop.ir.dtypes import INT64
 from strop.ir.loops import ceil_div
-from strop.ir.sizes import Dim, equals, is_open, least
+from strop.ir.sizes import Dim, equals, indicator, is_open, least
 from strop.ir.tensor import Shape
 from strop.ops import Transpose
 from strop.ops.base import require
@@ -36,11 +40,14 @@ def convert_flatten(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 @converts("Squeeze")
-def convert_squeeze(g: GraphBuilder, node: OnnxNode) -> Value:
+def convert_squeeze(g: GraphBuilder, node: OnnxNode) -> Value | Fork:
     x = node.input()
     is_listed = node.has("axes") or (node.opset >= 13 and node.optional(1) is not None)
-    if not is_listed and any(is_open(size) and g.facts.maybe(equals(size, 1)) for size in x.shape):
+    uncertain = [axis for axis, size in enumerate(x.shape) if is_open(size) and g.facts.maybe(equals(size, 1))]
+    if not is_listed and len(uncertain) > MOST_OPEN_FORKS:
         raise OpenSizeError(f"it drops the axes of {x.type} that have size 1. Export the model with those axes listed")
+    if not is_listed and uncertain:
+        return _squeeze_fork(g, node.tensor(0), uncertain, dropped=())
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     axes = node.moved_integers("axes", 1, since=13, default=ones)
 
@@ -51,6 +58,22 @@ def convert_squeeze(g: GraphBuilder, node: OnnxNode) -> Value:
 
     possible = [axis for axis, size in enumerate(x.shape) if g.facts.maybe(equals(size, 1))]
     return for_axes(g, axes, len(x.shape), squeeze, among=possible)
+
+
+def _squeeze_fork(g: GraphBuilder, x: ModelValue, uncertain: Sequence[int], dropped: Sequence[int]) -> Fork:
+    """Go one way if the first of the `uncertain` axes has size 1, and another if not. Each way asks about the next."""
+    shape = x.value.shape
+    axis, *others = uncertain
+
+    def way(ones: Sequence[int], inner: GraphBuilder, sequel: Sequel | None) -> list[Item]:
+        if others:
+            return join(inner, _squeeze_fork(inner, x, others, ones), sequel)
+        value = inner.capture(x.value)
+        kept = [size for axis, size in enumerate(value.shape) if axis not in ones and shape[axis] != 1]
+        return followed(inner, [ModelValue(inner.reshape(value, kept), x.dtype)], sequel)
+
+    is_one = indicator(g.facts.decided(equals(shape[axis], 1)))
+    return Fork(is_one, partial(way, [*dropped, axis]), partial(way, dropped))
 
 
 @converts("Unsqueeze")
