@@ -1,14 +1,16 @@
 """The matrix product `a @ b`, batched or not."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan
-from strop.ir.expr import Expr, ravel, unravel
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.dtypes import DType
+from strop.ir.expr import TRUE, Expr, clamp, constant, ravel, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import greatest, maybe
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.product import BatchedProduct, batched_product, is_product, row_start
@@ -24,6 +26,9 @@ from strop.templates.register_tile import (
 )
 from strop.templates.template import Template, Workload, knob
 
+_DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
+_ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
+
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     product = batched_product(workload.task)
@@ -32,6 +37,11 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 def _blocks(workload: Workload) -> list[int]:
     return block_sizes(batched_product(workload.task).rows, least=6, most=4096)
+
+
+def _slabs(workload: Workload) -> list[int]:
+    product = batched_product(workload.task)
+    return [0, 2048, 1024] if product.depth >= _DEEP and product.rows >= _ROWS_FOR_SLABS else [0]
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,7 @@ class TiledMatMul(Template):
     block: int = knob(_blocks, "rows that use one panel before the next is taken")
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
+    slab: int = knob(_slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", 0, 0)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -65,16 +76,21 @@ class TiledMatMul(Template):
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, dot=io.dot)
         b_is_constant = io.variant.inputs[1].constant
         b_panels = _PackedPanels(k, b, panels) if b_is_constant else _CopiedPanels(k, b, panels)
+        slabs = _Slabs(k, panels, self.slab, blocks.most_rows, io.dot.accumulator)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns)
-                for tile, slot in blocks.even_tiles(k, block):
-                    rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
-                    next_panel = slot if self.prefetch and b_is_constant else None
-                    sums = Sums(k, (tile.size, columns.size), panel, panels, next_panel, io.target)
-                    sums.accumulate([row_start(a, row) for row in rows], product.depth, a.strides[-1], 0, self.unroll)
-                    io.finish(sums.results(rows, columns.start), column_axis, columns.active)
+                for slab in slabs.each(k):
+                    weights = panel + slab.start * round_up(columns.size, lanes)
+                    for tile, slot in blocks.even_tiles(k, block):
+                        rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
+                        next_panel = slot if self.prefetch and b_is_constant else None
+                        sums = Sums(k, (tile.size, columns.size), weights, slabs.panels, next_panel, io.target)
+                        inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
+                        sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
+                        with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
+                            io.finish(sums.results(rows, columns.start), column_axis, columns.active)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
@@ -88,9 +104,13 @@ class TiledMatMul(Template):
         panels = ceil_div(product.columns, self.tile.vectors * lanes)
         weights = product.depth * round_up(product.columns, lanes)
 
+        depth = self._slab_depth(product)
         cycles = product_cycles(
-            self.tile, workload.target, blocks.extent, product.columns, product.depth, self.unroll, workload.dot
+            self.tile, workload.target, blocks.extent, product.columns, depth, self.unroll, workload.dot
         )
+        if depth < product.depth:
+            cycles += blocks.extent * ceil_div(product.columns, lanes)  # for the sums of the earlier slabs
+            cycles *= product.depth / depth
         cycles += blocks.extent * ceil_div(product.columns, lanes) * epilogue_cycles(workload.variant)
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if self.prefetch:
@@ -106,12 +126,15 @@ class TiledMatMul(Template):
         matrices = prod(product.batch_shape)
         return cost.on_threads(workload, cycles * matrices, matrices * blocks.count * panels)
 
+    def _slab_depth(self, product: BatchedProduct) -> int:
+        return min(self.slab or product.depth, product.depth)
+
     def _reread_cycles(
         self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int, weights: int
     ) -> float:
         """Return the time to fetch what has left the first-level cache when it is used again."""
-        panel_size = product.depth * self.tile.vectors * workload.target.lanes
-        tile_inputs = self.tile.rows * product.depth
+        panel_size = self._slab_depth(product) * self.tile.vectors * workload.target.lanes
+        tile_inputs = self.tile.rows * self._slab_depth(product)
         block_inputs = blocks.most_rows * product.depth
         block_outputs = blocks.most_rows * product.columns
 
@@ -119,6 +142,41 @@ class TiledMatMul(Template):
         cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)
         cycles += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
         return cycles + cost.fetch(workload, blocks.extent * product.depth * (panels - 1), block_inputs + panel_size)
+
+
+class _Slabs:
+    """Cuts the depth into slabs, each of whose weights stay in the cache while all the tiles of a block use them."""
+
+    def __init__(self, k: KernelBuilder, panels: Panels, size: int, rows: int, dtype: DType) -> None:
+        self._depth = panels.depth
+        self._size = round_up(size, panels.products)
+        self._is_cut = size > 0 and maybe(self._size < panels.depth)
+        self.panels = replace(panels, depth=self._size) if self._is_cut else panels  # as one slab sees them
+        self._earlier = k.scratch("earlier", rows * panels.width if self._is_cut else 0, "private", dtype)
+
+    def each(self, k: KernelBuilder) -> Iterator[Piece]:
+        if not self._is_cut:
+            yield Piece(constant(0), self._depth)
+            return
+        for number in k.loop(greatest(ceil_div(self._depth, self._size), 1), name="slab"):
+            start = number * self._size
+            yield Piece(start, k.let(clamp(self._depth - start, 0, self._size), "steps"))
+
+    def carry(self, k: KernelBuilder, sums: Sums, slab: Piece, first_row: Expr) -> Expr:
+        """Add the earlier slabs' sums to a tile's, and keep the result. Return whether the sums are complete."""
+        if not self._is_cut:
+            return TRUE
+        places = [
+            (register, self._earlier + (first_row + row) * self.panels.width + number * sums.lanes)
+            for row, registers in enumerate(sums.registers)
+            for number, register in enumerate(registers)
+        ]
+        with k.when(slab.start > 0):
+            for register, place in places:
+                k.assign(register, register + place.load(sums.lanes))
+        for register, place in places:
+            k.store(place, register)
+        return slab.start + self._size >= self._depth
 
 
 class _PackedPanels:

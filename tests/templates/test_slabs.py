@@ -1,0 +1,35 @@
+"""Matrix products whose depth is cut into slabs."""
+
+from random import Random
+
+import numpy as np
+from codegen.harness import RUNNABLE, run_built
+from draws import draws
+from templates import reference
+
+from strop import ops
+from strop.compiler.build import build
+from strop.graph.task import Operand, Task, Variant
+from strop.ir.sizes import symbol
+from strop.ir.tensor import TensorType
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.register_tile import RegisterTile
+
+
+@draws(8)
+def test_slabs_add_up_to_the_product(seed):
+    draw, target = Random(seed), RUNNABLE[seed % len(RUNNABLE)]
+    is_constant = seed % 2 == 0
+    rows = symbol(0) if seed % 4 < 3 else 23
+    depth, columns = (50, 70) if is_constant or rows == 23 else (symbol(1), symbol(2))
+    task = Task(ops.MatMul(), (TensorType((rows, depth)), TensorType((depth, columns))))
+    inputs = (Operand.dense(task.inputs[0], draw.sample(range(2), 2)), Operand.dense(task.inputs[1], None, is_constant))
+    variant = Variant(task, inputs, Operand.dense(task.output))
+    schedule = TiledMatMul(RegisterTile(3, 2), draw.choice((6, 10, 100)), 2, True, draw.choice((7, 16, 25)))
+    built = build(variant, schedule, target)
+    noise = np.random.default_rng(seed)
+    for sizes in [(1, 0, 3), (11, 16, 37), (20, 33, 64), (29, 50, 5)]:
+        fixed = variant.at(sizes)
+        arrays = [noise.standard_normal(x.shape, "float32") for x in fixed.inputs]
+        got = run_built(fixed, built.at(sizes), target, arrays, threads=2)
+        assert reference.error(got, arrays[0] @ arrays[1]) < 1e-5
