@@ -212,10 +212,11 @@ def test_any_schedule_is_right_at_every_size(kind, seed):
         lambda _: (SortRows(), [TensorType((A, B), "int8")]),
         lambda _: (KeptBoxes(C), [(2, A, 4), (2, least(B, 3), A), TensorType((), "int64"), (), ()]),
         lambda _: (TopIndices(0, C), [(A, B)]),
+        lambda _: (Scatter((A, 70, 3, 7), 0, "add"), [(), TensorType((C, 1, 1, 1), "int64"), (C, 70, 3, 7)]),
     ],
-    ids=["true_indices", "sort_rows", "kept_boxes", "top_indices"],
+    ids=["true_indices", "sort_rows", "kept_boxes", "top_indices", "scatter"],
 )
-def test_a_selection_defines_all_of_its_output_for_any_input(kind):
+def test_a_procedure_defines_all_of_its_output_for_any_input(kind):
     variant, requests = _open_variant(Random("selection"), kind)
     target = RUNNABLE[-1]
     _check(variant, default_schedule(Workload(variant, target, expected=((requests[0], 1.0),))), target, requests)

@@ -8,9 +8,9 @@ import numpy as np
 
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import BOOL, INT64
-from strop.ir.expr import Expr, with_lanes
+from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Array, View, ceil_div
-from strop.ir.sizes import equals, least, maybe, nominal
+from strop.ir.sizes import equals, is_open, least, maybe, nominal, range_of, surely
 from strop.ir.tensor import Indices, Shape, Tensor, placeholder
 from strop.ops.base import require, require_one_type
 from strop.ops.elementwise import FUNCTIONS
@@ -21,6 +21,7 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min"]
 
 _UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _RUN = 16  # elements moved at once: a cache line of float32
+_ITEM = 1024  # elements that one work item moves for each index. With fewer, it would hop through memory
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,11 @@ class Scatter(Procedure):
         x, indices, updates = inputs
         x = _broadcast(x, self.shape)
         indices = _broadcast(indices, updates.shape)
-        along = _innermost(output, range(len(self.shape)))
-        for at, lanes in _runs(k, self.shape, along):
-            k.store(output.at(*at), with_lanes(x.load(at, along, lanes), lanes), output.strides[along])
+        # Fixed shapes keep the code that was released. Its small work items suit GPUs.
+        item_size = _ITEM if any(map(is_open, (*self.shape, *updates.shape))) else _RUN
+        for block in _blocks(k, self.shape, _inside_out(output, range(len(self.shape))), item_size):
+            for at, lanes in block.runs(k):
+                k.store(output.at(*at), with_lanes(x.load(at, block.along, lanes), lanes), output.strides[block.along])
         if 0 in updates.shape:
             return
 
@@ -77,14 +80,16 @@ class Scatter(Procedure):
         count = updates.shape[self.axis]
         lines = (*updates.shape[:axis], 1, *updates.shape[axis + 1 :])
         sharing = [other for other, size in enumerate(lines) if maybe(size > 1) and not indices.strides[other]]
-        along = _innermost(output, sharing or [axis])
-        for line, lanes in _runs(k, lines, along):
+        for block in _blocks(k, lines, _inside_out(output, sharing or [axis]), item_size):
+            along = block.along
             for number in k.loop(count):
-                source = (*line[:axis], number, *line[axis + 1 :])
-                index = k.let(data_index(indices.at(*source).load(), self.shape[axis]))
-                at = (*line[:axis], index, *line[axis + 1 :])
-                value = self._combine(output.load(at, along, lanes), updates.load(source, along, lanes))
-                k.store(output.at(*at), k.let(value), output.strides[along])
+                corner = (*block.corner[:axis], number, *block.corner[axis + 1 :])
+                index = k.let(data_index(indices.at(*corner).load(), self.shape[axis]))
+                for line, lanes in block.runs(k):
+                    source = (*line[:axis], number, *line[axis + 1 :])
+                    at = (*line[:axis], index, *line[axis + 1 :])
+                    value = self._combine(output.load(at, along, lanes), updates.load(source, along, lanes))
+                    k.store(output.at(*at), k.let(value), output.strides[along])
 
     def _combine(self, old: Expr, update: Expr) -> Expr:
         if self.reduction == "none":
@@ -105,12 +110,41 @@ def _broadcast(view: View, shape: Shape) -> View:
     return View(view.start, shape, (0,) * (len(shape) - len(view.shape)) + view.strides)
 
 
-def _innermost(view: View, axes: Sequence[int]) -> int:
-    return min(axes, key=lambda axis: (view.shape[axis] == 1, abs(nominal(view.strides[axis]))))
+def _inside_out(view: View, axes: Sequence[int]) -> list[int]:
+    return sorted(axes, key=lambda axis: (view.shape[axis] == 1, abs(nominal(view.strides[axis]))))
 
 
-def _runs(k: KernelBuilder, shape: Shape, along: int) -> Iterator[tuple[Indices, int]]:
-    """Emit a parallel loop over `shape`. Yield the first index and the length of each short run along one axis."""
-    for *others, number in k.parallel(*shape[:along], *shape[along + 1 :], ceil_div(shape[along], _RUN)):
-        for run in k.tile(shape[along], _RUN, number):
-            yield (*others[:along], run.start, *others[along:]), run.size
+@dataclass(frozen=True)
+class _Block:
+    """The elements of one work item."""
+
+    corner: Indices
+    extents: dict[int, Index]  # by axis, the innermost first. Along the other axes there is one element
+
+    @property
+    def along(self) -> int:
+        return next(iter(self.extents))
+
+    def runs(self, k: KernelBuilder) -> Iterator[tuple[Indices, int]]:
+        """Loop over the block. Yield the first index and the length of each short run along its innermost axis."""
+        outer = list(self.extents)[:0:-1]
+        for offsets in k.grid([self.extents[axis] for axis in outer]):
+            for run in k.tiles(self.extents[self.along], _RUN):
+                moves = {**dict(zip(outer, offsets)), self.along: run.start}
+                yield tuple(at + moves.get(axis, 0) for axis, at in enumerate(self.corner)), run.size
+
+
+def _blocks(k: KernelBuilder, shape: Shape, axes: Sequence[int], size: int) -> Iterator[_Block]:
+    """Emit a parallel loop over `shape`, in blocks of up to `size` elements. They extend along the first of `axes`."""
+    whole: dict[int, Index] = {}
+    for cut in axes:
+        if size <= _RUN or cut == axes[-1] or not surely(shape[cut] > 0) or not surely(2 * shape[cut] <= size):
+            break
+        whole[cut] = shape[cut]
+        size //= range_of(shape[cut])[1]
+    others = [axis for axis in range(len(shape)) if axis != cut and axis not in whole]
+    for *index, number in k.parallel(*(shape[axis] for axis in others), ceil_div(shape[cut], size)):
+        for piece in k.piece(shape[cut], size, number):
+            starts = {**dict(zip(others, index)), cut: piece.start}
+            corner = tuple(starts.get(axis, constant(0)) for axis in range(len(shape)))
+            yield _Block(corner, {**whole, cut: piece.size})

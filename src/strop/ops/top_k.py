@@ -55,8 +55,8 @@ class TopIndices(Procedure):
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
         (x,) = inputs
-        # A GPU's thread has neither the vectors nor the memory that sorting needs.
-        if k.group_size or surely(self.count < _MANY):
+        # Fixed shapes keep the code that was released. It needs no vectors and little memory, which suits GPUs.
+        if surely(self.count < _MANY) or not any(map(is_open, (*x.shape, self.count))):
             self._emit_heap(k, x, output)
         else:
             self._emit_sorting(k, x, output)
