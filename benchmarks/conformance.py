@@ -109,15 +109,15 @@ def expects_random_draws(model: onnx.ModelProto, inputs: Sequence[Any]) -> bool:
     return any(answer(seed) != first for seed in range(2, 6))
 
 
-def read_open(model: onnx.ModelProto) -> Graph:
-    """The graph with every axis open, or else those of its first input."""
+def read_open(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Graph]:
+    """The model and its graph, with every axis open, or else those of its first input."""
 
-    def read(count: int) -> Graph:
+    def read(count: int) -> tuple[onnx.ModelProto, Graph]:
         opened = deepcopy(model)
         for info in opened.graph.input[:count]:
             for dim in info.type.tensor_type.shape.dim:
                 dim.Clear()
-        return read_model(opened, Binding(is_open=True))
+        return opened, read_model(opened, Binding(is_open=True))
 
     try:
         return read(len(model.graph.input))
@@ -125,9 +125,10 @@ def read_open(model: onnx.ModelProto) -> Graph:
         return read(1)
 
 
-def run_in_numpy(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
-    if graph.sizes.decided or not all(node.op.is_task for node in graph.nodes):  # NumPy has no host function
-        return run_saved(graph, feeds)
+def run_in_numpy(model: onnx.ModelProto, graph: Graph, feeds: dict[str, Any]) -> list[Any]:
+    is_plain = all(info.type.HasField("tensor_type") for info in (*model.graph.input, *model.graph.output))
+    if graph.sizes.decided or not is_plain or not all(node.op.is_task for node in graph.nodes):
+        return run_saved(model, graph, feeds)  # NumPy has no host function, and no signature
     feeds = {name: np.asarray(value) for name, value in feeds.items()}
     sizes = [feeds[axis.input].shape[axis.axis] for axis in graph.sizes.axes]
     unmet = graph.sizes.unmet(sizes)
@@ -145,8 +146,8 @@ def run_in_numpy(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
     return [array(value) for value in graph.outputs.values()]
 
 
-def run_saved(graph: Graph, feeds: dict[str, Any]) -> list[Any]:
-    program, _ = compile_model(graph, Options.of(None, None, 1), None, strict=False)
+def run_saved(model: onnx.ModelProto, graph: Graph, feeds: dict[str, Any]) -> list[Any]:
+    program, _ = compile_model(model, Options.of(None, None, 1), None, strict=False)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case.strop")
         strop.Model(program, 1).save(path)
@@ -169,7 +170,7 @@ def judge(name: str, target: str | None = None, open_runner: str | None = None) 
             for inputs, expected in case.data_sets:
                 feeds = named(case.model, inputs)
                 if open_runner:
-                    runs.append((OPEN_RUNNERS[open_runner](read_open(case.model), feeds), expected))
+                    runs.append((OPEN_RUNNERS[open_runner](*read_open(case.model), feeds), expected))
                 else:
                     runs.append((model.run(feeds), expected))
     except OpenSizeError as error:

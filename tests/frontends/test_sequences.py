@@ -8,7 +8,7 @@ import numpy as np
 import onnx.parser
 import pytest
 from draws import draws
-from frontends.support import assert_same, floats, run_onnxruntime
+from frontends.support import assert_same, floats, onnxruntime, run_onnxruntime
 
 import strop
 from strop.compiler.prepare import Options, prepare
@@ -263,6 +263,26 @@ def test_parts_that_do_not_fit_cannot_be_joined():
     table[:, 2:4] = 1000
     with pytest.raises(strop.ShapeError):  # a table that claims more elements than there are
         compiled.run(None, {"parts.elements": floats(4), "parts.shapes": table})
+
+
+def test_a_session_records_lists_as_tensors_that_commands_take(interface, tmp_path, monkeypatch):
+    monkeypatch.setenv("STROP_RECORD", str(tmp_path))
+    session = strop.InferenceSession(interface.SerializeToString())
+    reference = onnxruntime.InferenceSession(interface.SerializeToString())
+    assert [(x.type, x.shape) for x in session.get_inputs()] == [(x.type, x.shape) for x in reference.get_inputs()]
+    part = floats(3, 2).astype("float16")
+    session.run(None, {"parts": [part]})
+    (request,) = tmp_path.rglob("*.npz")
+    outputs = dict(strop.run(interface, [dict(np.load(request))])[0])
+    assert list(outputs) == ["longer.elements", "longer.shapes", "added", "added.present"]
+    assert outputs["longer.elements"].tolist() == (2 * part).ravel().tolist()
+    assert outputs["longer.shapes"].tolist() == [[0, 2, 3, 2, *[1] * 14]]
+    assert not outputs["added.present"]
+
+
+def test_chunks_of_a_size_from_data_along_an_inner_axis():
+    model = model_of("(float[3, 6] x, int64 size) => (parts)", "parts = SplitToSequence(x, size) <axis = 1>")
+    assert_agrees(model, [{"x": floats(3, 6), "size": np.array(size)} for size in (1, 2, 4, 9)])
 
 
 def test_maps_are_refused():

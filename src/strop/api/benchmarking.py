@@ -66,6 +66,9 @@ def bench(
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)
+        structured = (*compiled._signature.structured_inputs, *compiled._signature.structured_outputs)
+        if peers and structured:
+            raise InputError(f"--vs compares plain tensors, and {structured[0].name!r} is not one. Leave out --vs.")
         is_stream = bool(expected.sizes.axes) and not options.feeds
         if options.feeds:
             check_names(options.feeds, compiled._inputs, compiled._signature)

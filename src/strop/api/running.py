@@ -15,6 +15,7 @@ from strop.ir.loops import Array
 from strop.measure.labs.devices import on_device
 from strop.measure.work.models import run_program
 from strop.runtime import Model
+from strop.runtime.structured import from_tensors
 from strop.system.files import PathLike
 
 Outputs: TypeAlias = list[tuple[str, Array]]
@@ -71,5 +72,8 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
 
 
 def _with_names(model: Model, arrays: Sequence[Array]) -> Outputs:
-    by_name = dict(zip(model._outputs, arrays))
-    return [(info.name, by_name[info.name]) for info in model.get_outputs()]
+    """A sequence or an optional is given as its tensors, which a file can hold."""
+    structured = model._signature.structured_outputs
+    as_tensors = {entry.name: entry.tensors for entry in structured if entry.is_sequence or entry.is_optional}
+    by_name = from_tensors(dict(zip(model._outputs, arrays)), [x for x in structured if x.name not in as_tensors])
+    return [(name, by_name[name]) for info in model.get_outputs() for name in as_tensors.get(info.name, [info.name])]

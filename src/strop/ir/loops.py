@@ -38,7 +38,7 @@ from strop.ir.expr import (
     where,
     with_lanes,
 )
-from strop.ir.sizes import Dim, is_open, maybe, nominal
+from strop.ir.sizes import Dim, exact_quotient, is_open, maybe, nominal
 from strop.ir.tensor import Shape
 
 Array: TypeAlias = NDArray[Any]
@@ -290,7 +290,16 @@ def unfolded(shape: Shape, strides: Shape, block: int) -> tuple[Shape, Shape]:
 
 def axis_order(strides: Sequence[int]) -> Shape:
     """Return the axes from outermost to innermost in memory. Those with stride 0 come first."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: (strides[axis] != 0, -abs(nominal(strides[axis])))))
+    moving = [abs(nominal(stride)) for stride in strides if stride != 0]
+    # A size such as `n - turn` is nominally 0. A stride then still lies outside those of which it is a multiple.
+    is_unclear = any(map(is_open, strides)) and (0 in moving or len(set(moving)) < len(moving))
+
+    def key(axis: int) -> tuple[bool, int, int]:
+        stride = strides[axis]
+        divisors = [other for other in strides if is_unclear and exact_quotient(stride, other) is not None]
+        return stride != 0, -len(divisors), -abs(nominal(stride))
+
+    return tuple(sorted(range(len(strides)), key=key))
 
 
 def ceil_div(amount: int, divisor: int) -> int:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from strop.codegen.feeds import as_array
 from strop.compiler.recordings import add_recording
 from strop.compiler.samples import write_arrays
@@ -20,6 +22,7 @@ from strop.errors import InputError
 from strop.frontends.onnx.source import Loaded
 from strop.ir.dtypes import DType
 from strop.runtime import Model
+from strop.runtime.structured import as_tensors
 
 MOST_REQUESTS = 32
 MOST_BYTES = 256 << 20  # of all the requests in one folder
@@ -30,9 +33,10 @@ _BELOW_EVERY_KEY = ""
 
 
 class Recorder:
-    def __init__(self, folder: Path, dtypes: Mapping[str, DType]) -> None:
+    def __init__(self, folder: Path, model: Model) -> None:
         self._folder = folder
-        self._dtypes = dtypes
+        self._inputs = model.get_inputs()
+        self._structured = model._signature.structured_inputs
         self._key_to_beat = _ABOVE_EVERY_KEY
         self._trim()
 
@@ -48,7 +52,11 @@ class Recorder:
             _warn(f"no more requests are recorded in {self._folder}", error)
 
     def _write(self, key: str, feeds: Mapping[str, Any]) -> None:
-        arrays = {name: as_array(name, feeds[name], dtype) for name, dtype in self._dtypes.items()}
+        tensors = as_tensors(feeds, self._structured, {x.name: tuple(x.shape) for x in self._inputs})
+        arrays = {name: np.asarray(tensors[name]) for entry in self._structured for name in entry.tensors}
+        for info in self._inputs:
+            if not info.is_sequence:
+                arrays[info.name] = as_array(info.name, tensors[info.name], DType.of(info.dtype))
         if sum(array.nbytes for array in arrays.values()) > MOST_BYTES // 2:
             warnings.warn(f"requests of over {MOST_BYTES >> 21} MiB are not recorded in {self._folder}.", stacklevel=1)
             return
@@ -79,10 +87,9 @@ def start_recording(loaded: Loaded, model: Model, dims: Mapping[str, int]) -> Re
     setting = os.environ.get("STROP_RECORD", "")
     if setting.lower() in ("", "off", "0"):
         return None
-    dtypes = {info.name: DType.of(info.dtype) for info in model.get_inputs()}
     try:
         root = Path(os.path.abspath(os.path.expanduser(setting)))  # the program may change its folder later
-        return Recorder(add_recording(root, loaded, model.threads, dims), dtypes)
+        return Recorder(add_recording(root, loaded, model.threads, dims), model)
     except OSError as error:
         _warn(f"{loaded.name} is not recorded in {setting}", error)
         return None

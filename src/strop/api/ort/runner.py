@@ -90,7 +90,8 @@ class Runner:
     def _translated(self, error: StropError, feeds: object) -> StropError:
         if not isinstance(error, InputError):
             return errors.also(errors.Fail, error)
-        is_input_missing = isinstance(feeds, Mapping) and any(arg.name not in feeds for arg in self.inputs)
+        required = [arg.name for arg in self.inputs if not arg.type.startswith("optional")]
+        is_input_missing = isinstance(feeds, Mapping) and any(name not in feeds for name in required)
         return errors.also(ValueError if is_input_missing else errors.InvalidArgument, error)
 
 

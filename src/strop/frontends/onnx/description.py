@@ -84,9 +84,17 @@ def describe(loaded: Loaded) -> Description:
 
 
 def _node_arg(info: onnx.ValueInfoProto) -> NodeArg:
-    tensor = info.type.tensor_type
+    tensor = (info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type).tensor_type
     shape = [dim.dim_value if _is_fixed(dim) else dim.dim_param or None for dim in tensor.shape.dim]
-    return NodeArg(info.name, f"tensor({_TYPE_NAMES.get(tensor.elem_type, 'undefined')})", shape)
+    return NodeArg(info.name, _type_name(info.type), shape)
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    if kind.HasField("optional_type"):
+        return f"optional({_type_name(kind.optional_type.elem_type)})"
+    if kind.HasField("sequence_type"):
+        return f"seq({_type_name(kind.sequence_type.elem_type)})"
+    return f"tensor({_TYPE_NAMES.get(kind.tensor_type.elem_type, 'undefined')})"
 
 
 def _is_fixed(dim: onnx.TensorShapeProto.Dimension) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from strop.graph.builder import GraphBuilder, normalize_axis
-from strop.graph.composites.control import branch
+from strop.graph.composites.control import branch, one_value
 from strop.graph.composites.sequence_pieces import (
     Chunks,
     Packed,
@@ -79,7 +79,8 @@ class TensorSequence:
 
     def position(self, g: GraphBuilder, given: Value, may_be_end: bool = False) -> Dim:
         """Check a position that may count from the end, and return it counted from the front."""
-        require(given.type.size == 1 and given.dtype.is_integer, f"a position must be one integer, not {given.type}")
+        require(given.dtype.is_integer, f"the position must be an integer, not {given.dtype}")
+        given = one_value(g, given, "position")
         length = self.length
         last = length if may_be_end else length - 1
         problem = "the position is out of range for the sequence"
@@ -92,7 +93,7 @@ class TensorSequence:
             require_explained(g, -length <= position, problem)
             return g.facts.simplified(position + length * indicator(g.facts.decided(position < 0)))
         require_explained(g, last >= 0, problem)
-        given = g.cast(g.reshape(given, ()), INT64)
+        given = g.cast(given, INT64)
         g.check_between(given, -length, last, "position")
         from_front = g.apply("where", g.apply("less", given, 0), g.apply("add", given, length), given)
         (position,) = g.read_sizes(g.apply("clip", from_front, 0, last), "position", usual=length // 2)
