@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import onnx
 from onnx import AttributeProto
 
-from strop.errors import OpenSizeError, ShapeError, UnsupportedError, unsupported
-from strop.frontends.onnx.refusals import DataDependentError, invalid
+from strop.errors import OpenSizeError, ShapeError, unsupported
+from strop.frontends.onnx.refusals import invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_array, read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
@@ -97,29 +97,6 @@ class OnnxNode:
         """Return the inputs up to the last that is given, with None for each that is left out."""
         return [self.optional(position) for position in range(self.input_count)]
 
-    def known(self, position: int, role: str) -> Array:
-        """Return the contents of an input that decides the structure of the graph, and so must be numbers."""
-        contents = self._builder.contents(self.input(position))
-        if contents is None:
-            raise self._not_known(position, role)
-        return contents
-
-    def _not_known(self, position: int, role: str) -> UnsupportedError:
-        source = self._builder.source(self.input(position))
-        if source is None:
-            return OpenSizeError(f"its {role!r} input depends on open sizes, but Strop needs it while compiling")
-        return DataDependentError(
-            f"its {role!r} input depends on run-time data (the model's input {source.name!r}), "
-            "but Strop needs it while compiling. Export the model with a constant there",
-            source.name,
-        )
-
-    def known_ints(self, position: int, role: str, default: Sequence[int] | None = None) -> Shape:
-        if default is not None and self.optional(position) is None:
-            return tuple(default)
-        self.integers(position, role)
-        return tuple(self.known(position, role).ravel().tolist())
-
     def integers(self, position: int, role: str, default: Sequence[Dim] | None = None) -> Value:
         """Return an input of a few integers, such as a shape, for `g.read_sizes` or `g.read_integers`."""
         if default is not None and self.optional(position) is None:
@@ -139,12 +116,8 @@ class OnnxNode:
         """Return an input of sizes, which constants, other sizes or data may decide. `usual` is a guess at them."""
         return self._builder.read_sizes(self.integers(position, role, default), role, usual)
 
-    def moved_ints(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Shape:
-        """Return integers that were an attribute before opset `since`, and are an input from then on."""
-        return self.ints(name, default) if self.opset < since else self.known_ints(position, name, default)
-
     def moved_integers(self, name: str, position: int, since: int, default: Sequence[int] | None = None) -> Value:
-        """As `moved_ints`, where the input need not be a constant."""
+        """Return integers that were an attribute before opset `since`, and are an input from then on."""
         if self.opset < since:
             return self._builder.sizes(self.ints(name, default))
         return self.integers(position, name, default)

@@ -8,14 +8,6 @@ NEWEST_OPSET = 29  # a later one may change what an operator means
 DEEPEST_NESTING = 32  # functions and branches inside one another
 
 
-class DataDependentError(UnsupportedError):
-    """A shape cannot be known while compiling. `decider` names a model input whose value would settle it."""
-
-    def __init__(self, message: str, decider: str | None = None) -> None:
-        super().__init__(message)
-        self.decider = decider
-
-
 def invalid(problem: str) -> ModelError:
     return ModelError(f"{problem}. The model is not valid ONNX: export it again")
 
