@@ -31,6 +31,11 @@ def address(array: NDArray[Any]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+# A ctypes object at an array's address. `ctypes.addressof(borrow(array))` is several times quicker than `address`,
+# but raises TypeError unless the array is contiguous and writable.
+borrow: Any = (ctypes.c_char * 0).from_buffer
+
+
 def allocate(nbytes: int) -> NDArray[Any]:
     """Return zeroed bytes that start on a page. They lie in huge pages if they fill at least half of one."""
     if nbytes < _HUGE_PAGE_BYTES // 2:

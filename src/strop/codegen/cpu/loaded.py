@@ -2,9 +2,11 @@
 
 import ctypes
 import math
+import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,19 +24,19 @@ from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.graph import limits
 from strop.graph.courses import Course
+from strop.ir.dtypes import INDEX
 from strop.ir.host import OK, OUT_OF_MEMORY, STOPPED
 from strop.ir.loops import Array
 from strop.ir.sizes import maybe, value_of
 from strop.ir.tensor import Shape, TensorType
 from strop.system.forking import call_in_forked_child
-from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address
+from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address, borrow
 from strop.targets import Target, can_run
 
-# The quickest way to an array's address. It raises TypeError unless the array is contiguous and writable.
-_borrow: Any = (ctypes.c_char * 0).from_buffer
 _shape_of: Any = vars(np.ndarray)["shape"].__get__  # raises TypeError for anything but an array
 _address_of = ctypes.addressof
 _MEMORY_STATUSES = frozenset({STOPPED, OUT_OF_MEMORY, dims.OVER_LIMIT})  # of runs that may have grown without end
+_FIRST_SIZE_BYTE = dims.FIRST_SIZE * INDEX.bytes
 _KEPT_BYTES = 1 << 20  # gets a huge page, so that small sizes cause no page faults after the first run
 
 
@@ -56,7 +58,6 @@ class _Workspace:
         self.dims: Any = None  # if the program has open sizes
         self.copied_from: object = None  # the first buffers of the program that last ran here
         self.input_shapes: list[Shape] | None = None  # that the dims hold, and that `main` has accepted
-        self.output_slots: list[Any] = []  # of the outputs that are not late, with their shapes for those inputs
         self.late_outputs: list[tuple[int, LateOutput]] = []  # each with its place among the outputs
         self.awaiting_offers: list[LateOutput] = []
 
@@ -97,6 +98,8 @@ class NativeProgram:
         self._signature = manifest.signature
         self._is_open = manifest.is_open
         self._is_random = manifest.is_random
+        self._ranks = [len(tensor.shape) for tensor in self._inputs.values()]
+        self._input_words = struct.Struct(f"{sum(self._ranks)}q")  # of their shapes, in the dims
         self._layout = dims.layout_of(manifest)
         self._declared = manifest.input_shapes()
 
@@ -153,7 +156,6 @@ class NativeProgram:
         workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
         workspace.dims = None
         workspace.input_shapes = None
-        workspace.output_slots = self._output_slots
         if self._is_open:
             workspace.dims = (ctypes.c_int64 * self._layout.length)()
             workspace.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES - self._program.weights.size
@@ -203,7 +205,7 @@ class NativeProgram:
                 array: Any = held.get(name)
                 if type(array) is np.ndarray and array.dtype is dtype and (sizes is not None or array.shape == shape):
                     try:
-                        buffers[number] = start = _address_of(_borrow(array))
+                        buffers[number] = start = _address_of(borrow(array))
                         if not start % dtype.itemsize:
                             continue
                     except TypeError:
@@ -212,10 +214,10 @@ class NativeProgram:
                 buffers[number] = address(array)
 
             outputs = []
-            for number, empty, shape, dtype in workspace.output_slots:
-                array = empty(shape, dtype)
+            for number, empty, shape, dtype in self._output_slots:
+                array = empty(shape if sizes is None else sizes[shape], dtype)
                 outputs.append(array)
-                buffers[number] = _address_of(_borrow(array))
+                buffers[number] = _address_of(borrow(array))
 
             workspace.watcher.run_options = run_options
             if times is None:
@@ -250,11 +252,11 @@ class NativeProgram:
     def _set_up_run(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
         """Fill in the dims for a run with open sizes."""
         try:
-            is_as_before = [*map(_shape_of, map(held.get, self._inputs))] == workspace.input_shapes
+            shapes = [*map(_shape_of, map(held.get, self._inputs))]
         except TypeError:
-            is_as_before = False
-        if not is_as_before:
-            self._check_sizes(main, workspace, held)
+            shapes = self._checked_shapes(held)
+        if shapes != workspace.input_shapes:
+            self._check_sizes(main, workspace, held, shapes)
         while workspace.awaiting_offers:
             workspace.awaiting_offers.pop().offer()
         if self._is_random:
@@ -262,24 +264,25 @@ class NativeProgram:
             workspace.dims[self._layout.seed] = draws.seed
             workspace.dims[self._layout.run] = next(draws.runs)
 
-    def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
-        """Have `main` check the inputs' sizes and write the outputs'. Afterwards `held` has only arrays."""
+    def _checked_shapes(self, held: dict[str, Any]) -> list[Shape]:
+        """Turn the inputs into arrays of the right ranks, and return their shapes."""
+        for name, tensor in self._inputs.items():
+            if held.get(name) is None:
+                self._checked(held)  # raises, and names what is missing
+            held[name] = checked_open_array(name, held[name], tensor.dtype, self._declared[name])
+        return [held[name].shape for name in self._inputs]
+
+    def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any], shapes: list[Shape]) -> None:
+        """Have `main` check the inputs' sizes and write the outputs'."""
         sizes = workspace.dims
-        shapes = []
-        for _, name, words, dtype in self._input_slots:
-            array = held.get(name)
-            if type(array) is not np.ndarray or array.dtype is not dtype or array.ndim != words.stop - words.start:
-                if array is None:
-                    self._checked(held)  # raises, and names what is missing
-                array = held[name] = checked_open_array(name, array, self._inputs[name].dtype, self._declared[name])
-            sizes[words] = shape = array.shape
-            shapes.append(shape)
+        if [*map(len, shapes)] != self._ranks:
+            shapes = self._checked_shapes(held)  # which takes one element for a scalar
+        self._input_words.pack_into(sizes, _FIRST_SIZE_BYTE, *chain(*shapes))
         sizes[dims.ONLY_SIZES] = 1
         status = main.call(workspace.pool_address, None, sizes)
         sizes[dims.ONLY_SIZES] = 0
         if status:
             raise self._size_error(status, workspace, held)
-        workspace.output_slots = [(at, empty, sizes[words], dtype) for at, empty, words, dtype in self._output_slots]
         workspace.input_shapes = shapes
 
     def _raise_for_status(
