@@ -17,7 +17,8 @@ _STOPPABLE_POOL_SYMBOL = b"strop_pool_watch"
 
 def is_from_between_releases(program: Program) -> bool:
     """Whether it has a host function that cannot be stopped, which no release has written."""
-    return program.manifest.gpu is None and not any(_STOPPABLE_POOL_SYMBOL in code for code in program.objects[:1])
+    has_pool = back_end_of(target_of(program.manifest)).makes_object_code
+    return has_pool and not any(_STOPPABLE_POOL_SYMBOL in code for code in program.objects[:1])
 
 
 def upgraded(program: Program) -> Program:
