@@ -47,12 +47,14 @@ def _off_the_real_axis(g: GraphBuilder, y: Value, length: Dim, axis: int) -> Val
 
     Exporters write a phase as `atan(imag / real)`, plus pi if `imag > 0` and else minus pi where `real < 0`. An exact
     0 gives -pi where the model was trained on +pi, and NaN in the bins that a constant signal leaves empty. ONNX
-    Runtime's rounding spares such models both, except at powers of two, where its zeros are exact too.
+    Runtime's rounding spares such models both, except in bin 0 of a power of two, which is exact there and here.
     """
-    if is_open(length) or is_open(y.shape[axis]) or length.bit_count() == 1:
+    if is_open(length) or is_open(y.shape[axis]):
         return y
     barely = 8 * np.sqrt(np.finfo(y.dtype).tiny)  # even its square is a normal number, which is fast to compute with
     offsets = np.resize(np.array([0, barely], y.dtype), y.shape[axis])
+    if length.bit_count() == 1:
+        offsets[1] = 0
     return g.apply("add", y, g.constant(offsets.reshape(-1, *[1] * (-1 - axis))))
 
 
