@@ -8,8 +8,10 @@ import pytest
 from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 from graph.open_models import check_answers, kernel_by_kernel, random_open_net
+from graph.test_random_flow import RandomModel
 from templates import cases, reference
 
+import strop
 from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.build import build
 from strop.compiler.driver import compile_prepared
@@ -54,3 +56,12 @@ def test_a_random_graph_is_right_at_every_size(arm, seed):
     check_answers(
         net, model, outputs, [guarded, lambda feeds: arm.load_model(program, options.threads, feeds).run(True)]
     )
+
+
+@draws(2)
+def test_a_random_graph_with_branches_and_loops_is_right(arm, seed):
+    model = RandomModel(100 + seed)
+    loaded = arm.load_model(strop.compile(model.proto, target="neon")._program, 2, model.request())
+    for _ in range(6):
+        loaded.feed(feeds := model.request())
+        model.assert_gives(feeds, loaded.run(is_checked=True))

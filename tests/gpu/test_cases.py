@@ -11,7 +11,14 @@ from gpu.harness import target_for
 import strop
 
 pytestmark = pytest.mark.system
-NAMES = sorted(path.parent.name for path in CASES.glob("*/model.onnx"))
+REFUSED = {  # with the words that name the obstacle
+    "flow-if-input-flag-different-shapes": "the output size of",
+    "flow-loop-zero-trips": "the trip count of 'last'",
+    "flow-nms-flipped-corners-two-batches": "the count of 'y'",
+    "flow-nonzero-transpose-gathernd": "the count of 'nz'",
+    "flow-topk-run-time-k": "the K of 'v'",
+}
+NAMES = sorted({path.parent.name for path in CASES.glob("*/model.onnx")} - set(REFUSED))
 ON_OPENCL = NAMES[:: 1 if os.environ.get("STROP_SOAK") else 5]
 
 
@@ -24,3 +31,10 @@ def test_case(api, name):
     names = [info.name for info in graph.input if info.name not in stored]
     feeds = dict(zip(names, read_tensors(path.parent, "input"), strict=True))
     assert_same(strop.compile(path, target=api).run(None, feeds), read_tensors(path.parent, "output"))
+
+
+@pytest.mark.parametrize(("name", "words"), REFUSED.items())
+def test_a_case_in_which_data_decides_a_size_is_refused(name, words):
+    target_for("vulkan")
+    with pytest.raises(strop.UnsupportedError, match=words):
+        strop.compile(CASES / name / "model.onnx", target="vulkan")

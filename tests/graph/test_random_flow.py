@@ -1,7 +1,9 @@
 """Random models with nested branches, loops and scans, compiled once and compared with ONNX Runtime."""
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -12,6 +14,10 @@ from frontends.support import make_model, onnxruntime
 from onnx import TensorProto, helper
 
 import strop
+from strop.frontends.binding import Binding
+from strop.frontends.onnx import read_model
+from strop.graph.graph import Constant
+from strop.graph.straighten import straightened
 
 CHANNELS = 4
 HEIGHT = 2
@@ -72,6 +78,18 @@ class RandomModel:
             "x_is_3_wide": np.array(feeds["x"].shape[3] == 3),
             "trips": np.array(self.random.choice([0, 1, 2, 3, 5])),
         }
+
+    @cached_property
+    def session(self):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_reuse = False  # its plan takes a shape that one branch infers for that of both
+        return onnxruntime.InferenceSession(self.proto.SerializeToString(), options)
+
+    def assert_gives(self, feeds, outputs):
+        for got, wanted in zip(outputs, self.session.run(None, feeds), strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3, strict=True)
 
     # Pieces
 
@@ -294,13 +312,35 @@ class RandomModel:
 @draws(3)
 def test_a_random_model_agrees_with_onnx_runtime(seed):
     model = RandomModel(seed)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_reuse = False  # its plan takes a shape that one branch infers for that of both
-    session = onnxruntime.InferenceSession(model.proto.SerializeToString(), options)
     compiled = strop.compile(model.proto, threads=1 + seed % 2)
     for _ in range(12):
         feeds = model.request()
-        for got, wanted in zip(compiled.run(None, feeds), session.run(None, feeds), strict=True):
-            np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-3, strict=True)
+        model.assert_gives(feeds, compiled.run(None, feeds))
+
+
+def evaluated(graph, feeds):
+    """Compute a graph without branches or loops in NumPy. No check may fail."""
+    arrays = {value: feeds[value.name] for value in graph.inputs}
+
+    def array_of(value):
+        return value.array if isinstance(value, Constant) else arrays[value]
+
+    for node in graph.nodes:
+        arrays[node] = node.op.evaluate(*map(array_of, node.inputs))
+    assert not any(map(array_of, graph.checks.values()))
+    return list(map(array_of, graph.outputs.values()))
+
+
+@draws(8)
+def test_a_random_model_is_the_same_in_a_straight_line(seed):
+    for attempt in count():  # until data decides none of its sizes
+        model = RandomModel(1000 * seed + attempt)
+        feeds = model.request()
+        binding = Binding({name: feeds[name].shape for name in model.widths}, values={"trips": feeds["trips"]})
+        graph = read_model(model.proto, binding)
+        with suppress(strop.UnsupportedError):
+            straight = straightened(graph, "sizes must be fixed")
+            break
+    for flag in (True, False):
+        feeds["flag"] = np.array(flag)
+        model.assert_gives(feeds, evaluated(straight, feeds))

@@ -159,11 +159,13 @@ def _require_that_shapes_help(loaded: "Loaded", options: Options, declared: Sequ
     shapes = {x.name: tuple(_TRIED_SIZE if isinstance(dim, str) else dim for dim in x.dims or ()) for x in declared}
     try:
         with warnings.catch_warnings(action="ignore"):
-            read_model(loaded, replace(options.binding, shapes=shapes, dims={}), options.operators)
+            graph = read_model(loaded, replace(options.binding, shapes=shapes, dims={}), options.operators)
     except OpenSizeError as error:
         raise UnsupportedError(f"{error}. A run decides a size there, so fixed shapes would not help.") from None
     except InputError:
         return  # the model does not take these shapes, so only a run can tell
+    if options.fixed_shape_reason:
+        require_no_sizes_from_data(graph, options.fixed_shape_reason)
 
 
 def is_compiled(model: "Source") -> TypeGuard[PathLike]:
