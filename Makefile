@@ -113,9 +113,13 @@ clean:
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@
 
+# magika and RapidOCR are run with Strop swapped in. RapidOCR asks for the build of OpenCV that needs libGL, and works
+# with the one that does not.
 .venv/.has-systems: .venv/.has-tools
 	@echo "Installing the optional parts" >&2
 	@$(INSTALL) --editable '.[cluster,cross,opencl,webgpu]' cryptography playwright
+	@$(INSTALL) magika opencv-python-headless pyclipper shapely six
+	@$(INSTALL) --no-deps rapidocr-onnxruntime
 	@touch $@
 
 # Besides NumPy, OpenVINO depends only on its usage reporting, and works without it.

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from manual.pages import ROOT, command, follow
 from networks import convolutions
@@ -83,6 +84,23 @@ def test_changing_sizes():
         np.savez(f"requests/{batch}.npz", x=np.ones((batch, 8, 12, 12), np.float32))
     picked, _, given, sampled, timed, _ = follow(page("how-to/changing-sizes.md"), 1)
     assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
+
+
+def test_swapping_into_a_package(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)  # to undo the page's swap
+    onnx.save(convolutions((8, 1), batch="batch"), "model.onnx")
+    Path("my_program.py").write_text(
+        "import os, numpy, strop\n"
+        "os.environ['STROP_RECORD'] = 'recorded'\n"
+        "strop.InferenceSession('model.onnx').run(None, {'x': numpy.ones((3, 8, 12, 12), 'float32')})\n"
+    )
+    stand_ins = {
+        "from rapidocr_onnxruntime import RapidOCR": "from onnxruntime import InferenceSession",
+        'RapidOCR()("page.png")': 'InferenceSession("model.onnx")',
+        "STROP_RECORD=recorded python": "python",
+    }
+    tuned, _ = follow(page("how-to/swap-into-a-package.md"), 1, stand_ins)
+    assert "batch 3 (as in the sample requests)" in tuned and Path("report.html").exists()
 
 
 def test_carrying_on():
