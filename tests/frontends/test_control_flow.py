@@ -10,6 +10,7 @@ from frontends.support import assert_same, floats, run_onnxruntime
 
 import strop
 from strop import extend
+from strop.codegen.cpu import dims
 from strop.compiler.prepare import Options, prepare
 from strop.graph.flow import BranchStep, LoopStep, ReadStep, all_steps
 
@@ -308,6 +309,17 @@ def test_the_parts_of_a_stack_must_have_one_rank():
         strop.compile(model)
 
 
+def test_a_branch_that_only_shapes_decide_has_room_to_note_its_path():
+    model = parsed("""g (float[N] x) => (float[N] y) <int64 three = {3}> {
+        length = Size(x)
+        c = Less(length, three)
+        y = If(c) <then_branch = t () => (float[N] a) { a = Neg(x) }, else_branch = e () => (float[N] b) { b = Abs(x) }>
+    }""")
+    manifest = assert_agrees(model, [floats(2)], [floats(5)])._program.manifest
+    layout = dims.layout_of(manifest)
+    assert layout.length - layout.visits >= manifest.segments > 1
+
+
 # Copies and weights
 
 
@@ -368,14 +380,14 @@ def test_a_users_pass_must_keep_what_decides_sizes():
         strop.compile(parsed(GROWING % "Neg"), pipeline=strop.Pipeline(passes=[careless]))
 
 
-@pytest.mark.parametrize("dims", [None, {"N": 2}])
-def test_an_operator_that_needs_numbers_is_refused_where_a_run_decides_a_size(dims):
+@pytest.mark.parametrize("bound", [None, {"N": 2}])
+def test_an_operator_that_needs_numbers_is_refused_where_a_run_decides_a_size(bound):
     @extend.operator(domain="own", op_type="Halve")
     def halve(x):
         return extend.compute(x.shape, lambda i: x[i] * 0.5)
 
     with pytest.raises(strop.UnsupportedError, match="the operator 'halve' needs the sizes of its inputs as numbers"):
-        strop.compile(parsed(GROWING % "own.Halve"), dims=dims, plugins=[halve])
+        strop.compile(parsed(GROWING % "own.Halve"), dims=bound, plugins=[halve])
 
 
 def test_a_dump_shows_sub_graphs_and_the_flow(tmp_path):

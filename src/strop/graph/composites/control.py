@@ -164,8 +164,12 @@ def branch(
     unequal = _unequal_ranks(yes, no, shapes)
     if unequal:
         g.discard(yes.inner)
-        raise RanksDiffer(unequal, any(number >= g.facts.first_decided for number in symbols_in(condition)))
+        raise RanksDiffer(unequal, _is_decided_in_the_run(g, condition))
     return _joined(g, condition, yes, no)
+
+
+def _is_decided_in_the_run(g: GraphBuilder, size: Dim) -> bool:
+    return any(number >= g.facts.first_decided for number in symbols_in(size))
 
 
 def _unequal_ranks(yes: _Side, no: _Side, shapes: Collection[int]) -> list[int]:
@@ -212,6 +216,9 @@ def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Valu
         TensorType(tuple(map(common_size, yes.values[number].shape, no.values[number].shape)), no.values[number].dtype)
         for number in varying
     ]
+    if not merged and not _is_decided_in_the_run(g, condition):
+        # A program gets the words in which a run notes its path only if it has a decided symbol.
+        merged[1, 0] = g.new_symbol("condition", usual=condition)
     sizes = tuple(MergedSize(number, pair) for pair, number in merged.items())
     (first, first_operands), (second, second_operands) = (
         _without_unread(_finished(g, side.inner, [side.values[number] for number in varying]), side.inner)
