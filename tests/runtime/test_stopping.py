@@ -127,6 +127,19 @@ def test_a_long_recurrence():
     np.testing.assert_allclose(model.run(None, feeds | {"x": np.ones((40, 1, 1), np.float32)})[0], np.tanh(0.5), 1e-6)
 
 
+@pytest.mark.system
+def test_suppression_among_very_many_boxes():
+    model = compiled("""
+        slow (float[1, n, 4] boxes, float[1, 1, n] scores) => (int64[?, 3] kept) <int64 most = {1000000}> {
+            kept = NonMaxSuppression(boxes, scores, most)
+        }
+    """)
+    boxes = np.arange(0, 600_000, 2, dtype=np.float32)[None, :, None] + np.float32([0, 0, 1, 1])
+    with pytest.raises(strop.StoppedError):
+        model.run(None, {"boxes": boxes, "scores": boxes[None, :, :, 0]}, Impatient(patience=3))
+    assert len(model.run(None, {"boxes": boxes[:, :50], "scores": boxes[None, :, :50, 0]})[0]) == 50
+
+
 def test_a_request_to_the_pool_stops_one_run():
     model = compiled("twice (float[64] x) => (float[64] y) { y = Add(x, x) }")
     model.run(None, {"x": X})

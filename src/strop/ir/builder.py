@@ -180,8 +180,11 @@ class BlockBuilder:
 
     # Loops and branches
 
-    def loop(self, stop: Index, start: Index = 0, name: str = "i") -> Iterator[Expr]:
-        """Loop from `start` up to `stop`. For a single turn no loop is written, and for none the body is left out."""
+    def loop(self, stop: Index, start: Index = 0, name: str = "i", may_be_long: bool = False) -> Iterator[Expr]:
+        """Loop from `start` up to `stop`. For a single turn no loop is written, and for none the body is left out.
+
+        `may_be_long` lets a run stop inside a loop that data can make take seconds.
+        """
         start = constant(start)
         stop = constant(stop)
         count = stop - start
@@ -193,7 +196,7 @@ class BlockBuilder:
             return
         lowest_start, _ = limits(start)
         _, highest_stop = limits(stop)
-        loop = Loop(Var(INDEX, 1, name, lowest_start, highest_stop - 1), start, stop, [])
+        loop = Loop(Var(INDEX, 1, name, lowest_start, highest_stop - 1), start, stop, [], may_be_long)
         self._body.append(loop)
         with self._inside(loop.body):
             yield loop.var

@@ -203,6 +203,7 @@ class Loop(Struct, frozen=True):
     start: Expr
     stop: Expr
     body: list[Statement]
+    may_be_long: bool = False  # data may make it take seconds, so a run should be able to stop inside it
 
 
 class If(Struct, frozen=True):

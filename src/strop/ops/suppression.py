@@ -92,7 +92,7 @@ class KeptBoxes(Procedure):
 
             room = k.let(minimum(most.at().load(), constant(self.capacity, INT64)))
             kept = _KeptList(k, self.capacity, k.let(overlap.at().load()))
-            for rank in k.loop(k.let(sorter.count)):
+            for rank in k.loop(k.let(sorter.count), may_be_long=True):
                 with k.when(cast(kept.count, INT64) < room):
                     position = sorter.position(rank)
                     box = self._box(k, [boxes.at(image, position, side).load() for side in range(4)])

@@ -33,7 +33,7 @@ def long_loops(stage: Stage) -> dict[Var, int]:
                 work = _most_turns(statement) * max(turn, 1)
                 # With open sizes, templates keep their items short, unless one item has to do everything.
                 is_long = is_whole_stage if work == math.inf else work > _LONG_LOOP
-                if is_long and turn > _SHORT_TURN:
+                if statement.may_be_long or (is_long and turn > _SHORT_TURN):
                     found[statement.var] = 1 if _LONG_TURN < turn < math.inf else _TURNS_BETWEEN_QUESTIONS
                 total += work
             else:
