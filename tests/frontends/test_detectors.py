@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+import pytest
 from frontends.support import assert_same, run_onnxruntime
 
 import strop
@@ -73,6 +74,7 @@ def test_equal_selections_share_one_count():
     assert sum(size.role == "count" for size in graph.sizes.decided) == 3 + 1  # the last is the suppression's
 
 
+@pytest.mark.system
 def test_hundreds_of_selections_can_be_joined():
     """The sum of their sizes is longer than a formula may be."""
 
@@ -92,4 +94,4 @@ def test_a_requirement_on_a_sum_of_many_minima_is_kept_whole():
         *counts, kept = g.read_sizes(g.input("counts", TensorType((41,), INT64)), "count", usual=9)
         g.require(kept <= sum(least(count, 300) for count in counts), "too many")
 
-    assert len(build(client).finish().sizes.requirements) == 1
+    assert len(build(client).facts.requirements) == 1

@@ -27,14 +27,17 @@ _MOST_ITEMS = 64  # each adds up the counts of those before it
 
 @dataclass(frozen=True)
 class CountTrue(Op):
-    """How many elements of a mask are true."""
+    """How many elements of a mask are true, for each index into its first `batch_axes` axes."""
 
     kind: ClassVar[str] = "count_true"
 
+    batch_axes: int = 0
+
     def define(self, *inputs: Tensor) -> Tensor:
         (mask,) = inputs
-        require(mask.dtype == BOOL, f"{mask.type} is not a mask")
-        return reduce("sum", (), mask.shape, lambda _, r: cast(mask[r], INT64))
+        batch = self.batch_axes
+        require(mask.dtype == BOOL and 0 <= batch <= mask.rank, f"{mask.type} is not a mask with {batch} batch axes")
+        return reduce("sum", mask.shape[:batch], mask.shape[batch:], lambda i, r: cast(mask[*i, *r], INT64))
 
 
 @dataclass(frozen=True)

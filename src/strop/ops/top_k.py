@@ -21,6 +21,7 @@ from strop.ops.sorting import Sorter, key_type, sort_key
 
 _MANY = 64  # results, from which sorting is quicker than a heap
 _LANES = 32
+_SPARE = 4  # elements, of which sorting a few more is quicker than another pass over all
 _MANTISSA_BITS = 23  # of float32
 _EXPONENT_BIAS = 127
 
@@ -113,7 +114,7 @@ def _limit_for(k: KernelBuilder, keys: Pointer, length: Dim, count: Dim) -> Expr
     high = k.register(constant(dtype.max, dtype), "high")
     within_high = k.register(constant(length), "within")
     for _ in k.loop(dtype.bits):
-        with k.when((within_high > count + count // 4 + _LANES) & (low < high)):
+        with k.when((within_high > count + count // 4 + _SPARE) & (low < high)):
             middle = k.let(apply("and", low, high) + apply("shr", apply("xor", low, high), 1))  # it cannot overflow
             totals = k.register(with_lanes(constant(0, INT32), _LANES), "totals")
             for run in k.loop(ceil_div(length, _LANES)):

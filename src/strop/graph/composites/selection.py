@@ -3,12 +3,12 @@
 from math import prod
 from typing import NamedTuple
 
-from strop.graph.builder import GraphBuilder, Span
+from strop.graph.builder import GraphBuilder, Span, require_dtype
 from strop.graph.graph import Node, Value
 from strop.ir.dtypes import BOOL, INT64
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import LARGEST_SYMBOL, Dim, least
-from strop.ops import Expand, Gather
+from strop.ops import Expand, Gather, Reduce
 from strop.ops.base import require
 from strop.ops.cumulative import Cumulative
 from strop.ops.indexing import GatherPoints
@@ -18,6 +18,7 @@ from strop.ops.sorting import NewRows, SortRows
 from strop.ops.suppression import KeptBoxes
 
 _USUAL_BOXES = 100  # that suppression keeps of one image
+_LITTLE_ROOM = 512  # boxes a class; to fill more takes longer than to count the candidates first
 
 
 class UniqueSlices(NamedTuple):
@@ -88,15 +89,26 @@ def suppress_non_maxima(
 ) -> Value:
     """Return a row of image, class and box for each box that is kept. `KeptBoxes` describes the arguments."""
     require(len(scores.shape) == 3, f"boxes {boxes.type} do not fit scores {scores.type}")
-    images, _, capacity = scores.shape
-    known = g.contents(most)
-    if known is not None and most.dtype == INT64 and known.item() < LARGEST_SYMBOL:
-        capacity = least(capacity, max(known.item(), 0))
+    require_dtype(most, [INT64])
     is_share = g.apply("and", g.apply("less_or_equal", overlap, 1), g.apply("not", g.apply("less", overlap, 0)))
     g.check(g.apply("not", is_share), "the limit for intersection over union must lie between 0 and 1")
 
     limits = [most, overlap] if threshold is None else [most, overlap, threshold]
-    kept = g.emit(KeptBoxes(g.facts.simplified(capacity), centered), boxes, scores, *limits)
-    slots = g.transpose_matrices(non_zero(g, g.apply("add", kept, 1), images * _USUAL_BOXES))
+    kept = g.emit(KeptBoxes(_most_kept(g, scores, most, threshold), centered), boxes, scores, *limits)
+    slots = g.transpose_matrices(non_zero(g, g.apply("add", kept, 1), scores.shape[0] * _USUAL_BOXES))
     numbers = g.reshape(g.emit(GatherPoints(), kept, slots), (slots.shape[0], 1))
     return g.concat([g.slice(slots, {1: range(2)}), numbers], 1)
+
+
+def _most_kept(g: GraphBuilder, scores: Value, most: Value, threshold: Value | None) -> Dim:
+    """Return a limit for the boxes that one class keeps. Each class gets that much room, which has to be filled."""
+    _, classes, boxes = scores.shape
+    known = g.contents(most)
+    room = boxes if known is None else least(boxes, int(known.clip(0, LARGEST_SYMBOL)))
+    if scores.type.size == 0 or classes == 1 or g.facts.surely(room <= _LITTLE_ROOM):
+        return g.facts.simplified(room)
+    if threshold is not None:
+        candidates = g.emit(CountTrue(batch_axes=2), g.apply("less", threshold, scores))
+        most = g.apply("min", most, g.emit(Reduce("max", (0, 1)), candidates))
+    (room,) = g.read_sizes(g.apply("clip", most, 0, boxes), "limit", least(boxes, _USUAL_BOXES))
+    return room
