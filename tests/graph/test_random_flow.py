@@ -19,13 +19,12 @@ from strop.frontends.onnx import read_model
 from strop.graph.graph import Constant
 from strop.graph.straighten import straightened
 
-CHANNELS = 4
 HEIGHT = 2
 DEEPEST = 3
 
 
 class Image(NamedTuple):
-    """A tensor of shape (batch, CHANNELS, HEIGHT, width). Equal labels mean equal widths, and no width is 0."""
+    """A tensor of shape (batch, channels, HEIGHT, width). Equal labels mean equal widths, and no width is 0."""
 
     name: str
     width: object
@@ -54,6 +53,7 @@ class RandomModel:
         self.arrays = np.random.default_rng(seed)
         self.numbers = count()
         self.constants = {}
+        self.channels = self.random.choice([4, 4, 32])  # whole blocks, or not
         self.batch = self.random.choice([1, 2, "batch"])
         self.widths = {"x": self.random.choice([3, 5, "w", "w"]), "z": self.random.choice([1, 4, "v"])}
 
@@ -63,7 +63,7 @@ class RandomModel:
             self.random.choice([self.branch, self.loop, self.loop, self.scan])(scope)
             self.grow(scope, 1)
         outputs = [x.name for x in scope.images[2:] if x in scope.images[-2:] or self.random.random() < 0.5]
-        inputs = {name: (self.batch, CHANNELS, HEIGHT, width) for name, width in self.widths.items()}
+        inputs = {name: (self.batch, self.channels, HEIGHT, width) for name, width in self.widths.items()}
         inputs |= {"flag": np.array(True), "x_is_3_wide": np.array(True), "trips": np.array(0)}
         self.proto = make_model(scope.nodes, inputs, self.constants, outputs)
 
@@ -72,7 +72,7 @@ class RandomModel:
         feeds = {}
         for name, width in self.widths.items():
             width = self.random.choice([1, 2, 3, 3, 6, 17]) if isinstance(width, str) else width
-            feeds[name] = self.arrays.standard_normal((batch, CHANNELS, HEIGHT, width), np.float32)
+            feeds[name] = self.arrays.standard_normal((batch, self.channels, HEIGHT, width), np.float32)
         return feeds | {
             "flag": np.array(self.random.random() < 0.5),
             "x_is_3_wide": np.array(feeds["x"].shape[3] == 3),
@@ -151,9 +151,12 @@ class RandomModel:
         plain = [self.elementwise, self.convolution, self.product, self.concat, self.slice, self.reshape]
         plain += [self.entry] * 2 * bool(scope.turns)
         nested = [self.branch, self.loop, self.scan, self.squeeze, self.guarded] * (scope.depth < DEEPEST)
-        for _ in range(self.random.randint(0, most)):
+        for _ in range(self.random.randint(most // 3, most)):
             is_nested = nested and self.random.random() < 0.35
+            before = scope.images[-1]
             self.random.choice(nested if is_nested else plain)(scope)
+            if self.random.random() < 0.3:  # so that a value must outlast whatever came after it
+                self.mix_in(scope, self.total(scope, before.name))
 
     # Plain nodes
 
@@ -165,19 +168,19 @@ class RandomModel:
 
     def convolution(self, scope):
         x = self.pick(scope)
-        name, channels = x.name, CHANNELS
+        name, channels = x.name, self.channels
         if self.random.random() < 0.3:
-            name, channels = self.add(scope, "Concat", name, self.pick(scope, x.width).name, axis=1), 2 * CHANNELS
+            name, channels = self.add(scope, "Concat", name, self.pick(scope, x.width).name, axis=1), 2 * self.channels
         side = self.random.choice([1, 3])
         stride = self.random.choice([1, 1, 2])
-        weights = self.weights(CHANNELS, channels, side, side)
+        weights = self.weights(self.channels, channels, side, side)
         y = self.add(scope, "Conv", name, weights, pads=[side // 2] * 4, strides=[1, stride])
         scope.images.append(Image(self.add(scope, "Tanh", y), x.width if stride == 1 else y))
 
     def product(self, scope):
         x = self.pick(scope)
         rows = self.add(scope, "Transpose", x.name, perm=[0, 2, 3, 1])
-        y = self.add(scope, "Tanh", self.add(scope, "MatMul", rows, self.weights(CHANNELS, CHANNELS)))
+        y = self.add(scope, "Tanh", self.add(scope, "MatMul", rows, self.weights(self.channels, self.channels)))
         scope.images.append(Image(self.add(scope, "Transpose", y, perm=[0, 3, 1, 2]), x.width))
 
     def concat(self, scope):
@@ -198,7 +201,7 @@ class RandomModel:
     def reshape(self, scope):
         x = self.pick(scope)
         swapped = self.add(scope, "Transpose", x.name, perm=self.random.choice([[0, 1, 2, 3], [0, 2, 1, 3]]))
-        scope.images.append(Image(self.add(scope, "Reshape", swapped, [0, CHANNELS, HEIGHT, -1]), x.width))
+        scope.images.append(Image(self.add(scope, "Reshape", swapped, [0, self.channels, HEIGHT, -1]), x.width))
 
     def entry(self, scope):
         x = self.pick(scope)
@@ -229,7 +232,7 @@ class RandomModel:
 
         def add_three_columns(inner):
             three = self.add(inner, "Concat", "x", self.add(inner, "Neg", "x"), axis=2)
-            three = self.add(inner, "Reshape", three, [0, CHANNELS, HEIGHT, 6])
+            three = self.add(inner, "Reshape", three, [0, self.channels, HEIGHT, 6])
             inner.images.append(Image(self.add(inner, "Mul", three, self.weights(6)), 6))
 
         by_shape = self.add(scope, "Equal", self.width_of(scope, scope.images[0]), 3)
@@ -245,7 +248,7 @@ class RandomModel:
         y = self.add(scope, "If", is_one, then_branch=then, else_branch=otherwise)
         self.grow(scope, 1)
         y = self.add(scope, "Add", self.add(scope, "Softmax", y), self.total(scope, self.pick(scope).name))
-        scope.images.append(Image(self.add(scope, "Reshape", y, [0, CHANNELS, HEIGHT, -1]), x.width))
+        scope.images.append(Image(self.add(scope, "Reshape", y, [0, self.channels, HEIGHT, -1]), x.width))
 
     def loop(self, scope):
         first = [self.pick(scope) for _ in range(self.random.randint(1, 3))]
@@ -312,7 +315,9 @@ class RandomModel:
 @draws(3)
 def test_a_random_model_agrees_with_onnx_runtime(seed):
     model = RandomModel(seed)
-    compiled = strop.compile(model.proto, threads=1 + seed % 2)
+    layouts = model.random.choice([None, None, "planar", "blocked"])
+    pipeline = strop.Pipeline(opt_level=0) if seed % 7 == 6 else strop.Pipeline(layouts=layouts)
+    compiled = strop.compile(model.proto, threads=1 + seed % 2, pipeline=pipeline)
     for _ in range(12):
         feeds = model.request()
         model.assert_gives(feeds, compiled.run(None, feeds))
