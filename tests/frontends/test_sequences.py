@@ -23,7 +23,7 @@ def model_of(signature, nodes, functions=""):
     return onnx.parser.parse_model(f"{header} test {signature} {CONSTANTS} {{ {nodes} }} {functions}")
 
 
-def loop(result, turns, first, nodes, name="", kind="seq(float)"):
+def loop(result, turns, first, nodes, name="", kind="seq(float[])"):
     """The nodes take `turn` and `old`, and make `new`. Those names end in `name`."""
     return f"""{result} = Loop({turns}, yes, {first}) <body = body (int64 turn{name}, bool on{name}, {kind} old{name})
         => (bool still{name}, new{name}) {{ still{name} = Identity(on{name}) {nodes} }}>"""
@@ -291,12 +291,15 @@ def test_maps_are_refused():
 
 
 class RandomEdits:
-    """Writes nodes that change a sequence of matrices with 3 columns, and never leave it empty."""
+    """Writes nodes that change a sequence of matrices, which have 3 entries across `axis`. It never becomes empty."""
+
+    KINDS = ("append", "insert", "replace", "pop", "keep", "map", "cut anew", "optional")
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.numbers = count()
         self.is_ragged = seed % 2
+        self.axis = seed // 2 % 2
 
     def position(self, name, sequence, integers):
         if self.rng.random() < 0.4:
@@ -304,14 +307,20 @@ class RandomEdits:
         return f"{name}_length = SequenceLength({sequence}) {name} = Mod({self.rng.choice(integers)}, {name}_length)"
 
     def part(self, name, sequence, integers):
-        kind = self.rng.choice(["read", "row", "rows" if self.is_ragged else "row"])
+        kind = self.rng.choice(["read", "one", *["head", "tail"] * self.is_ragged])
         if kind == "read":
             position = self.position(f"{name}_at", sequence, integers)
             return f"{position} {name}_old = SequenceAt({sequence}, {name}_at) {name} = Sin({name}_old)"
-        start = f"{name}_at = Mod({self.rng.choice(integers)}, rows) {name}_start = Unsqueeze({name}_at, zeros)"
-        return f"{start} {name} = " + (
-            f"Gather(x, {name}_start)" if kind == "row" else f"Slice(x, zeros, {name}_start)"
-        )
+        start = f"{name}_at = Mod({self.rng.choice(integers)}, length) {name}_start = Unsqueeze({name}_at, zeros)"
+        taken = {
+            "one": f"Gather(x, {name}_start) <axis = {self.axis}>",
+            "head": f"Slice(x, zeros, {name}_start, axes)",
+            "tail": f"Slice(x, {name}_start, threes, axes)",
+        }
+        return f"{start} {name} = {taken[kind]}"
+
+    def is_even(self, name, integers):
+        return f"{name}_rest = Mod({self.rng.choice(integers)}, two) {name} = Equal({name}_rest, zero)"
 
     def edits(self, old, new, integers, depth):
         names = [old, *(f"s{next(self.numbers)}" for _ in range(self.rng.randrange(2))), new]
@@ -319,16 +328,32 @@ class RandomEdits:
 
     def edit(self, old, new, integers, depth):
         name = f"v{next(self.numbers)}"
-        kind = self.rng.choice(["append", "insert", "replace", "keep", *["if", "loop"] * 2 * (depth > 0)])
-        if kind == "keep":
-            return f"{new} = Identity({old})"
-        if kind == "if":
-            sides = [self.edits(old, f"{new}_{side}", integers, depth - 1) for side in ("then", "else")]
-            condition = f"{name}_rest = Mod({self.rng.choice(integers)}, two) {name} = Equal({name}_rest, zero)"
-            return f"{condition} {choice(new, name, *sides)}"
-        if kind == "loop":
-            nodes = self.edits(f"old{name}", f"new{name}", [*integers, f"turn{name}"], depth - 1)
-            return loop(new, self.rng.choice(integers), old, nodes, name)
+        kind = self.rng.choice([*self.KINDS, *["if", "loop"] * 4 * (depth > 0)])
+        unchanged = f"{new}_else = Identity({old})"
+        match kind:
+            case "keep":
+                return f"{new} = Identity({old})"
+            case "if":
+                sides = [self.edits(old, f"{new}_{side}", integers, depth - 1) for side in ("then", "else")]
+                return f"{self.is_even(name, integers)} {choice(new, name, *sides)}"
+            case "loop":
+                nodes = self.edits(f"old{name}", f"new{name}", [*integers, f"turn{name}"], depth - 1)
+                return loop(new, self.rng.choice(integers), old, nodes, name)
+            case "pop":
+                is_long = f"{name}_length = SequenceLength({old}) {name} = Greater({name}_length, one)"
+                return is_long + choice(new, name, f"{new}_then = SequenceErase({old})", unchanged)
+            case "map":
+                return f"""{new} = SequenceMap({old}) <body = body (float[?, ?] {name}) => (float[?, ?] {name}_out)
+                    {{ {name}_out = Cos({name}) }}>"""
+            case "cut anew":
+                return f"""{name}_all = SequenceInsert({old}, head)
+                    {name} = ConcatFromSequence({name}_all) <axis = {self.axis}>
+                    {new} = SplitToSequence({name}, {"two" if self.is_ragged else "one"}) <axis = {self.axis}>"""
+            case "optional":
+                changed = f"{self.edit(old, f'{name}_new', integers, 0)} {name}_then = Optional({name}_new)"
+                maybe = choice(name, f"{name}_is", changed, f"{name}_else = Optional() <type = seq(float[])>")
+                taken = choice(new, f"{name}_has", f"{new}_then = OptionalGetElement({name})", unchanged)
+                return f"{self.is_even(f'{name}_is', integers)} {maybe} {name}_has = OptionalHasElement({name}) {taken}"
         part = self.part(name, old, integers)
         if kind == "append":
             return f"{part} {new} = SequenceInsert({old}, {name})"
@@ -340,15 +365,24 @@ class RandomEdits:
 
 
 @pytest.mark.system
-@draws(4)
+@draws(6)
 def test_random_edits_in_branches_and_loops(seed):
     writer = RandomEdits(seed)
-    starts = ["SplitToSequence(x)", "SequenceConstruct(head, head)"]
-    starts += ["SplitToSequence(x, two)", "SplitToSequence(x, sizes)", "SequenceConstruct(x)"] * writer.is_ragged
+    axis = writer.axis
+    splits = ["x", *["x, two", "x, sizes"] * writer.is_ragged]
+    starts = ["SequenceConstruct(head, head)", *(f"SplitToSequence({split}) <axis = {axis}>" for split in splits)]
+    length = writer.rng.choice(["n", "n", 4])
     model = model_of(
-        "(float[n, 3] x, int64 k, int64[m] sizes) => (parts, y)",
-        f"""{ROWS} head = Gather(x, zeros) first = {writer.rng.choice(starts)}
-        {writer.edits("first", "parts", ["k", "rows", "two"], depth=2)} y = ConcatFromSequence(parts) <axis = 0>""",
+        f"(float[{length if axis == 0 else 3}, {3 if axis == 0 else length}] x, int64 k, int64[m] sizes) => (parts, y)",
+        f"""axes = Constant <value_ints = [{axis}]> () shape = Shape(x)
+        length = Gather(shape, {"one" if axis else "zero"})
+        head = Gather(x, zeros) <axis = {axis}>
+        first = {writer.rng.choice(starts)}
+        {writer.edits("first", "parts", ["k", "length", "two"], depth=2)}
+        y = ConcatFromSequence(parts) <axis = {axis}>""",
     )
-    sizes = [(1, 0), (4, 1), (3, 4), (2, 3)]
-    assert_agrees(model, [{"x": floats(n, 3), "k": np.array(k), "sizes": np.array([1, 0, n - 1])} for n, k in sizes])
+    requests = []
+    for n, k in [(1, 0), (4, 1), (4, 2), (3, 4), (4, 3)]:
+        x = floats(n, 3) if axis == 0 else floats(3, n)
+        requests += [{"x": x, "k": np.array(k), "sizes": np.array([1, 0, n - 1])}] * (length in ("n", n))
+    assert_agrees(model, requests)

@@ -61,7 +61,10 @@ def input_item(g: GraphBuilder, entry: Structured, tensors: Mapping[str, ModelVa
         content = TensorSequence.of_pieces([pack], entry.dtype)
     else:
         content = tensors[entry.name]
-    return Optional(flag(g, tensors[entry.present].value), content) if entry.is_optional else content
+    if not entry.is_optional:
+        return content
+    with g.origin(entry.name, "an input"):
+        return Optional(flag(g, tensors[entry.present].value), content)
 
 
 def _patterns_of(entry: Structured) -> Patterns:
@@ -76,6 +79,12 @@ def add_output(g: GraphBuilder, graph: onnx.GraphProto, name: str, item: Item, a
         g.output(name, ModelValue(with_empty_stack_sizes(g, item.value), item.dtype))
         return
     info = next((info for info in graph.output if info.name == name), onnx.ValueInfoProto(name=name))
+    with g.origin(name, "an output"):
+        _add_structured_output(g, info, item, all_names)
+
+
+def _add_structured_output(g: GraphBuilder, info: onnx.ValueInfoProto, item: Item, all_names: Collection[str]) -> None:
+    name = info.name
     if info.type.HasField("tensor_type") or info.type.HasField("sequence_type"):
         item = content_of(g, item)  # a loop may start from an optional, and still give what it holds
     content = (item.content or _empty_content(g, info)) if isinstance(item, Optional) else item

@@ -56,8 +56,12 @@ PeerLoader: TypeAlias = Callable[[ModuleType, EngineSetup], LoadedEngine]
 
 def _load_strop(setup: EngineSetup) -> LoadedEngine:
     model = load(setup.path, threads=setup.threads)
+    version = importlib.metadata.version(STROP)
+    if model._signature.structured_outputs:  # which are no arrays, so the program's own tensors are taken
+        tensors = [[name] for name in model._outputs]
+        return LoadedEngine(version, tensors, lambda feeds: partial(model._loaded_program.run, feeds))
     names = [[output.name] for output in model.get_outputs()]
-    return LoadedEngine(importlib.metadata.version(STROP), names, lambda feeds: partial(model.run, None, feeds))
+    return LoadedEngine(version, names, lambda feeds: partial(model.run, None, feeds))
 
 
 def _load_onnxruntime(ort: ModuleType, setup: EngineSetup) -> LoadedEngine:
