@@ -1,5 +1,7 @@
 """Sizes that a model takes from data. Each model is compiled once, and then serves many values."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from draws import draws
@@ -23,6 +25,13 @@ def scalar(value, dtype="int64"):
     return np.array(value, dtype)
 
 
+def _session(proto):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options)
+
+
 class Pair:
     """One model in both engines."""
 
@@ -31,10 +40,7 @@ class Pair:
         self.names = list(inputs)
         self.model = strop.compile(self.proto, threads=1)
         assert isinstance(self.model, strop.Model)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self.session = onnxruntime.InferenceSession(self.proto.SerializeToString(), options)
+        self.session = _session(self.proto)
 
     @classmethod
     def of(cls, op, inputs, constants=None, order=None, outputs=("y",), opset=19, **attributes):
@@ -224,6 +230,108 @@ def test_resize_of_a_region(seed):
     for _ in range(RUNS):
         roi = np.concatenate([rng.uniform(-0.2, 0.4, 2), rng.uniform(0.6, 1.2, 2)]).astype("float32")
         pair.agree(floats(1, 2, 7, 8), roi, rng.integers(9, 14, 2))
+
+
+# Several operators, whose arguments follow from the same few numbers
+
+
+class Chain:
+    """Random operators on a tensor of rank 3, one after the other."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.nodes = []
+        self.constants = {}
+
+    def add(self, op, *inputs, **attributes):
+        name = f"v{len(self.nodes)}"
+        self.nodes.append(make_node(op, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, array):
+        name = f"c{len(self.constants)}"
+        self.constants[name] = array
+        return name
+
+    def ints(self, *values):
+        return self.constant(ints(*values))
+
+    def size(self, x, axis):
+        return self.add("Shape", x, start=axis, end=axis + 1)
+
+    def number(self, x, depth=2):
+        """One integer, from the inputs `a` and `b`, constants and the sizes of `x`."""
+        kind = self.rng.choice(["input", "input", "size", "constant", *["unary", "binary", "binary"] * depth])
+        if kind == "input":
+            return str(self.rng.choice(["a", "b"]))
+        if kind == "size":
+            return self.size(x, int(self.rng.integers(3)))
+        if kind == "constant":
+            return self.ints(self.rng.integers(-1, 4))
+        if kind == "unary":
+            return self.add(str(self.rng.choice(["Abs", "Neg"])), self.number(x, depth - 1))
+        op = str(self.rng.choice(["Add", "Sub", "Mul", "Min", "Max"]))
+        return self.add(op, self.number(x, depth - 1), self.number(x, depth - 1))
+
+    def vector(self, *parts):
+        return self.add("Concat", *parts, axis=0)
+
+    def step(self, x):
+        one = self.ints(1)
+        zero = self.ints(0)
+        number = self.number(x)
+        match self.rng.choice(["slice", "pad", "tile", "reshape", "range", "expand", "conv"]):
+            case "slice":
+                step = self.number(x, 0) if self.rng.random() < 0.3 else one
+                return self.add(
+                    "Slice", x, number, self.rng.choice([self.number(x), self.ints(99)]), self.ints(2), step
+                )
+            case "pad":
+                return self.add("Pad", x, self.vector(zero, zero, number, zero, zero, self.number(x, 0)))
+            case "tile":
+                return self.add("Tile", x, self.vector(one, one, self.add("Min", number, self.ints(3))))
+            case "reshape":
+                parts = self.vector(zero, zero, number, self.rng.choice([self.ints(-1), self.number(x, 0)]))
+                return self.add("ReduceSum", self.add("Reshape", x, parts), self.ints(3), keepdims=0)
+            case "range":
+                start, limit, delta = (self.add("Squeeze", each) for each in (self.number(x, 0), number, one))
+                ramp = self.add("Cast", self.add("Range", start, limit, delta), to=TensorProto.FLOAT)
+                return self.add("Add", self.add("ReduceSum", x, self.ints(2)), ramp)
+            case "expand":
+                return self.add("Expand", self.add("ReduceSum", x, self.ints(2)), self.vector(one, one, number))
+        return self.add("Relu", self.add("Conv", x, self.constant(floats(2, 2, 3) / 4), pads=[1, 1]))
+
+
+@draws(3)
+def test_random_chains(seed):
+    rng = np.random.default_rng(seed)
+    x = floats(1, 2, 12)
+    requests = [(x, ints(a), ints(b)) for a in range(-3, 7) for b in range(-3, 7)]
+    inputs = {"x": (1, 2, rng.choice(["n", None]) or 12), "a": ints(0), "b": ints(0)}
+    valid = []
+    while len(valid) < 10:
+        chain = Chain(rng)
+        y = "x"
+        for _ in range(3):
+            y = chain.step(y)
+        valid = _valid_requests(make_model(chain.nodes, inputs, chain.constants, [y], 19), requests)
+    pair = Pair(chain.nodes, inputs, chain.constants, [y])
+    for request in valid:
+        pair.agree(*request)
+
+
+def _valid_requests(proto, requests):
+    """Return those for which ONNX Runtime has an answer that is not empty."""
+    state = onnxruntime.capi.onnxruntime_pybind11_state
+    errors = (state.Fail, state.InvalidArgument, state.RuntimeException)
+    valid = []
+    with suppress(*errors):
+        session = _session(proto)
+        for request in requests:
+            with suppress(*errors):
+                if session.run(None, dict(zip("xab", request)))[0].size:
+                    valid.append(request)
+    return valid
 
 
 # What is read
