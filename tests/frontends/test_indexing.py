@@ -47,6 +47,13 @@ CASES = [
     case("NonZero", [[0, 2], [3, 0], [1, 1]]),
     case("Compress", X, [False, True, True], axis=1),
     case("Compress", TABLE, [False, False]),
+    case("Compress", TABLE, np.array([[False], [True]]), axis=0),
+    case("NonZero", X > 0),
+    case("NonZero", floats(3, 0)),
+    case("Unique", floats(0), outputs=tuple("abcd")),
+    case("Unique", integers(-3, 3, 2, 50, dtype="int8"), axis=1, sorted=0, outputs=tuple("abcd")),
+    case("NonMaxSuppression", floats(2, 600, 4), floats(2, 3, 600), [2**63 - 1], [0.2], [1.0]),
+    case("NonMaxSuppression", floats(1, 9, 4), floats(1, 1, 9)),
     *(case("Unique", [3, 1, 3, 7, 1, 0], sorted=flag, outputs=tuple("abcd")) for flag in (0, 1)),
     case("Unique", [[2, 1, 2], [0, 5, 0]], axis=1, sorted=0, outputs=tuple("abcd")),
     *(

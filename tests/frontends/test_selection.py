@@ -105,6 +105,13 @@ def test_non_max_suppression(seed):
         assert_agrees(suppression(), np.dstack([starts, starts + sizes]).astype("f"), scores, *limits, threshold)
 
 
+def test_suppression_goes_on_when_the_best_boxes_are_all_alike():
+    boxes = np.float32([[0, 0, 1, 1]] * 900 + [[5, 5, 6, 6], [8, 8, 9, 9], [2, 2, 3, 3]])[None]
+    scores = np.linspace(1, 0.1, 903, dtype="f")[None, None]
+    expected = [np.array([[0, 0, 0], [0, 0, 900], [0, 0, 901]])]
+    assert_agrees(suppression(), boxes, scores, [3], np.float32(0.5), np.float32([0]), expected=expected)
+
+
 @pytest.mark.parametrize("overlap", [-0.1, 1.5, np.nan])
 def test_an_overlap_that_is_no_share_is_an_error_that_leaves_the_model_usable(overlap):
     arrays = [floats(1, 9, 4), floats(1, 2, 9), np.array([5]), np.array(0.3, "f"), np.float32([0])]

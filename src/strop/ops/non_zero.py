@@ -120,8 +120,8 @@ def true_positions(k: KernelBuilder, test: Callable[[Expr, int], Expr], start: I
             with k.when(any_lane(test(first + run * _RUN, _RUN))):
                 for offset in range(_RUN):
                     note(first + run * _RUN + offset)
-        for offset in k.loop(size, size // _RUN * _RUN):
-            note(first + offset)
+        for left_over in k.loop(size, size // _RUN * _RUN):
+            note(first + left_over)
         for number in k.loop(k.let(found)):
             yield k.let((passed + number).load(), "position")
 

@@ -1,5 +1,6 @@
 """Stable sorting in linear time, and the operators that find equal rows with it."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,8 +8,9 @@ from typing import ClassVar
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import BOOL, INDEX, INT64, UINT8, DType
-from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, maximum, where
+from strop.ir.dtypes import BOOL, INDEX, INT32, INT64, UINT8, DType
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, maximum, where, with_lanes
+from strop.ir.lanes import fold_lanes
 from strop.ir.loops import Array, Pointer, View
 from strop.ir.sizes import Dim
 from strop.ir.tensor import Indices, Tensor, compute, placeholder, reduce
@@ -16,6 +18,8 @@ from strop.ops.base import Op, require, require_equal
 from strop.ops.indexing import data_index
 from strop.ops.procedure import Procedure
 
+_LANES = 32  # keys that are compared at once
+_SPARE = 4  # keys; to sort a few more is quicker than another pass over all
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _FEW = 40  # entries, for which comparing all pairs is quicker than passes over all digits
@@ -35,14 +39,49 @@ def sort_key(value: Expr) -> Expr:
     return where(equal(value, value), where(bits < 0, bits.dtype.min - bits, bits), bits.dtype.max)
 
 
+class Keys:
+    """An array of keys inside one work item. It finds the least of them, so that only those have to be sorted."""
+
+    def __init__(self, k: KernelBuilder, capacity: Dim, dtype: DType) -> None:
+        self._k = k
+        self._start = k.scratch("all_keys", capacity + _LANES, "private", dtype)
+
+    def store(self, position: Index, keys: Expr) -> None:
+        self._k.store(self._start + position, keys)
+
+    def load(self, position: Expr, lanes: int = 1) -> Expr:
+        return (self._start + position).load(lanes)
+
+    def limit_for(self, count: Index, length: Index) -> Expr:
+        """Bisect for a limit with `count` of the first `length` keys within it, and few more but for ties."""
+        k = self._k
+        dtype = self._start.dtype
+        self.store(length, with_lanes(constant(dtype.max, dtype), _LANES))  # so that the last vector is whole
+        low = k.register(constant(dtype.min, dtype), "low")
+        high = k.register(constant(dtype.max, dtype), "high")
+        within_high = k.register(constant(length), "within")
+        for _ in k.loop(dtype.bits):
+            with k.when((within_high > count + count // 4 + _SPARE) & (low < high)):
+                middle = k.let((low & high) + apply("shr", apply("xor", low, high), 1))  # it cannot overflow
+                totals = k.register(with_lanes(constant(0, INT32), _LANES), "totals")
+                for run in k.loop((length + _LANES - 1) // _LANES):
+                    k.assign(totals, totals + cast(self.load(run * _LANES, _LANES) <= middle, INT32))
+                within = k.let(cast(fold_lanes(totals, operator.add), INDEX))
+                is_enough = k.let(within >= count)
+                k.assign(low, where(is_enough, low, middle + 1))
+                k.assign(high, where(is_enough, middle, high))
+                k.assign(within_high, where(is_enough, within, within_high))
+        return k.let(high)
+
+
 class Sorter:
     """A list of positions with a key for each, inside one work item. It sorts by radix, least key first."""
 
-    def __init__(self, k: KernelBuilder, capacity: Dim, key_type: DType) -> None:
+    def __init__(self, k: KernelBuilder, capacity: Dim, dtype: DType) -> None:
         self._k = k
         self._capacity = capacity
         # Each pass moves the entries from one half of these to the other.
-        self._keys = k.scratch("keys", 2 * capacity, "private", key_type)
+        self._keys = k.scratch("keys", 2 * capacity, "private", dtype)
         self._positions = k.scratch("positions", 2 * capacity, "private", INDEX)
         self._places = k.scratch("places", _DIGITS, "private", INDEX)
         self._half = k.register(constant(0), "half")  # where the entries are

@@ -1,14 +1,14 @@
 """Non-maximum suppression: keep the best boxes, and drop those that overlap a better one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32, INT64
-from strop.ir.expr import FALSE, Expr, cast, constant, maximum, minimum, where, with_lanes
+from strop.ir.dtypes import FLOAT32, INDEX, INT64
+from strop.ir.expr import FALSE, Expr, cast, clamp, constant, equal, maximum, minimum, where, with_lanes
 from strop.ir.lanes import any_lane
 from strop.ir.loops import Array, View, round_up
 from strop.ir.sizes import Dim
@@ -16,9 +16,10 @@ from strop.ir.tensor import Tensor, placeholder
 from strop.ops.base import require, require_equal
 from strop.ops.non_zero import true_positions
 from strop.ops.procedure import Procedure
-from strop.ops.sorting import Sorter, key_type, sort_key
+from strop.ops.sorting import Keys, Sorter, key_type, sort_key
 
 _GROUP = 32  # kept boxes with which a candidate is compared at once
+_USUAL_TRIES = 4  # candidates that are looked at, for each box that is kept
 _NEARLY = 0.999  # leaves room for the rounding of a product that stands in for a quotient
 
 
@@ -76,29 +77,16 @@ class KeptBoxes(Procedure):
 
     def emit(self, k: KernelBuilder, inputs: Sequence[View], output: View) -> None:
         boxes, scores, most, overlap, *threshold = inputs
-        images, classes, count = scores.shape
-        for image, category in k.parallel(images, classes):
-
-            def score(position: Expr, lanes: int = 1) -> Expr:
-                return scores.load((image, category, position), 2, lanes)
-
-            def is_candidate(position: Expr, lanes: int) -> Expr:
-                return score(position, lanes) > threshold[0].at().load()
-
-            sorter = Sorter(k, count, key_type(FLOAT32))
-            for position in true_positions(k, is_candidate, 0, count) if threshold else k.loop(count):
-                sorter.append(~sort_key(score(position)), position)
-            sorter.sort()
-
-            room = k.let(minimum(most.at().load(), constant(self.capacity, INT64)))
+        for image, category in k.parallel(*scores.shape[:2]):
+            own_scores = View(scores.at(image, category, 0), scores.shape[2:], scores.strides[2:])
+            candidates = _Candidates(k, own_scores, threshold[0].at().load() if threshold else None)
+            room = k.let(clamp(cast(most.at().load(), INDEX), 0, self.capacity), "room")
             kept = _KeptList(k, self.capacity, k.let(overlap.at().load()))
-            for rank in k.loop(k.let(sorter.count), may_be_long=True):
-                with k.when(cast(kept.count, INT64) < room):
-                    position = sorter.position(rank)
-                    box = self._box(k, [boxes.at(image, position, side).load() for side in range(4)])
-                    with k.when(~kept.suppresses(box)):
-                        k.store(output.at(image, category, kept.count), cast(position, INT64))
-                        kept.append(box)
+            for position in candidates.best_first(room * _USUAL_TRIES, wanted=kept.count < room):
+                box = self._box(k, [boxes.at(image, position, side).load() for side in range(4)])
+                with k.when(~kept.suppresses(box)):
+                    k.store(output.at(image, category, kept.count), cast(position, INT64))
+                    kept.append(box)
             for slot in k.loop(self.capacity, k.let(kept.count)):
                 k.store(output.at(image, category, slot), constant(-1, INT64))
 
@@ -111,6 +99,44 @@ class KeptBoxes(Procedure):
         top, bottom = ends(numbers[0], numbers[2])
         left, right = ends(numbers[1], numbers[3])
         return _Box(top, left, bottom, right, k.let((bottom - top) * (right - left)))
+
+
+class _Candidates:
+    """The positions of the scores that are above a threshold."""
+
+    def __init__(self, k: KernelBuilder, scores: View, threshold: Expr | None) -> None:
+        self._k = k
+        (self._capacity,) = scores.shape
+        self._keys = Keys(k, self._capacity, key_type(FLOAT32))  # the least is the best
+        self._positions = k.scratch("candidates", self._capacity, "private", INDEX)
+        if threshold is None:
+            positions = k.loop(self._capacity)
+        else:
+            positions = true_positions(k, lambda at, lanes: scores.load([at], 0, lanes) > threshold, 0, self._capacity)
+        count = k.register(constant(0), "count")
+        for position in positions:
+            self._keys.store(count, ~sort_key(scores.at(position).load()))
+            k.store(self._positions + count, position)
+            k.assign(count, count + 1)
+        self._count = k.let(maximum(count, 0), "count")
+
+    def best_first(self, usual: Expr, wanted: Expr) -> Iterator[Expr]:
+        """Loop over the positions while `wanted` holds. The `usual` number are sorted first, and the rest on demand."""
+        k = self._k
+        limit = self._keys.limit_for(usual, self._count)
+        for part in k.loop(2):
+
+            def is_in_part(slot: Expr, lanes: int) -> Expr:
+                return equal(self._keys.load(slot, lanes) <= limit, part < 1)
+
+            with k.when(wanted):
+                sorter = Sorter(k, self._capacity, key_type(FLOAT32))
+                for slot in true_positions(k, is_in_part, 0, self._count):
+                    sorter.append(self._keys.load(slot), (self._positions + slot).load())
+                sorter.sort()
+                for rank in k.loop(k.let(sorter.count)):
+                    with k.when(wanted):
+                        yield sorter.position(rank)
 
 
 class _Box(NamedTuple):

@@ -1,6 +1,5 @@
 """The positions of the greatest or least elements along an axis."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,19 +8,17 @@ import numpy as np
 
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, INDEX, INT32, INT64, DType
-from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, minimum, where, with_lanes
-from strop.ir.lanes import fold_lanes
-from strop.ir.loops import Array, Pointer, View, ceil_div
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, minimum, where
+from strop.ir.loops import Array, View
 from strop.ir.sizes import Dim, is_open, surely
 from strop.ir.tensor import Tensor, placeholder
 from strop.ops.base import require
 from strop.ops.non_zero import true_positions
 from strop.ops.procedure import Procedure
-from strop.ops.sorting import Sorter, key_type, sort_key
+from strop.ops.sorting import Keys, Sorter, key_type, sort_key
 
 _MANY = 64  # results, from which sorting is quicker than a heap
-_LANES = 32
-_SPARE = 4  # elements, of which sorting a few more is quicker than another pass over all
+_LANES = 32  # keys that are made at once
 _MANTISSA_BITS = 23  # of float32
 _EXPONENT_BIAS = 127
 
@@ -67,17 +64,16 @@ class TopIndices(Procedure):
         axis = self.axis
         length = x.shape[axis]
         dtype = key_type(x.start.dtype)
-        keys = k.scratch("all_keys", length + _LANES, "private", dtype)  # the least is the best
+        keys = Keys(k, length, dtype)  # the least is the best
         for line in k.parallel(*x.shape[:axis], *x.shape[axis + 1 :]):
             for run in k.tiles(length, _LANES, tails=[1]):
                 key = sort_key(x.load((*line[:axis], run.start, *line[axis:]), axis, run.size))
-                k.store(keys + run.start, ~key if self.largest else key)
-            k.store(keys + length, with_lanes(constant(dtype.max, dtype), _LANES))
-            limit = _limit_for(k, keys, length, self.count)
+                keys.store(run.start, ~key if self.largest else key)
+            limit = keys.limit_for(self.count, length)
 
             sorter = Sorter(k, length, dtype)
-            for position in true_positions(k, lambda at, lanes: (keys + at).load(lanes) <= limit, 0, length):
-                sorter.append((keys + position).load(), position)
+            for position in true_positions(k, lambda at, lanes: keys.load(at, lanes) <= limit, 0, length):
+                sorter.append(keys.load(position), position)
             sorter.sort()
             for slot in k.loop(self.count):
                 k.store(output.at(*line[:axis], slot, *line[axis:]), cast(sorter.position(slot), INT64))
@@ -102,29 +98,6 @@ class TopIndices(Procedure):
                 last = count - 1 - number
                 k.store(output.at(*line[:axis], last, *line[axis:]), heap.positions.load())
                 heap.sink(heap.read(last), 0, last)
-
-
-def _limit_for(k: KernelBuilder, keys: Pointer, length: Dim, count: Dim) -> Expr:
-    """Bisect for a key that at least `count` keys do not exceed, and few more unless they are equal.
-
-    After the last key comes a vector of the greatest that its type has.
-    """
-    dtype = keys.dtype
-    low = k.register(constant(dtype.min, dtype), "low")
-    high = k.register(constant(dtype.max, dtype), "high")
-    within_high = k.register(constant(length), "within")
-    for _ in k.loop(dtype.bits):
-        with k.when((within_high > count + count // 4 + _SPARE) & (low < high)):
-            middle = k.let(apply("and", low, high) + apply("shr", apply("xor", low, high), 1))  # it cannot overflow
-            totals = k.register(with_lanes(constant(0, INT32), _LANES), "totals")
-            for run in k.loop(ceil_div(length, _LANES)):
-                k.assign(totals, totals + cast((keys + run * _LANES).load(_LANES) <= middle, INT32))
-            within = k.let(cast(fold_lanes(totals, operator.add), INDEX))
-            is_enough = k.let(within >= count)
-            k.assign(low, where(is_enough, low, middle + 1))
-            k.assign(high, where(is_enough, middle, high))
-            k.assign(within_high, where(is_enough, within, within_high))
-    return k.let(high)
 
 
 def _heap_depth(capacity: Dim) -> Index:

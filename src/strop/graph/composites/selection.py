@@ -48,7 +48,7 @@ def _true_positions(g: GraphBuilder, vector: Value) -> Value:
 
 def compress(g: GraphBuilder, x: Value, condition: Value, axis: int) -> Value:
     """Keep the slices along `axis` for which a vector is true. The longer of it and the axis is cut short."""
-    require(len(condition.shape) == 1, f"the condition {condition.type} is not a vector")
+    condition = g.reshape(condition, (condition.type.size,))
     condition = g.slice(condition, {0: Span(0, least(condition.shape[0], x.shape[axis]))})
     return g.emit(Gather(axis), x, _true_positions(g, condition))
 

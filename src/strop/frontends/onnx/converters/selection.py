@@ -6,7 +6,7 @@ from strop.graph.builder import NUMBERS, GraphBuilder, normalize_axis, require_d
 from strop.graph.composites.selection import compress, non_zero, suppress_non_maxima, unique
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32, INT64
-from strop.ir.sizes import least
+from strop.ir.sizes import equals, least
 from strop.ops.base import require
 from strop.ops.indexing import GatherElements
 from strop.ops.top_k import TopIndices
@@ -50,7 +50,10 @@ def convert_unique(g: GraphBuilder, node: OnnxNode) -> list[Value]:
 
 def _one_number(g: GraphBuilder, node: OnnxNode, position: int) -> Value | None:
     given = node.optional(position)
-    return None if given is None else g.reshape(given, ())
+    if given is None:
+        return None
+    g.require(equals(given.type.size, 1), f"input {position} must be one number, not {given.type}")
+    return g.reshape(given, ())
 
 
 @converts("NonMaxSuppression")
