@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from networks import cli
-from runtime.flow_models import compiled
+from networks import QUICK, cli
+from onnx.backend.test.case import node as node_cases
+from runtime.flow_models import compiled, model_of
 
 import strop
 from strop.ir.dtypes import FLOAT64
@@ -239,6 +240,41 @@ def test_dropout():
     for ratio, training in [(0.0, True), (1.0, False)]:
         y, kept, _ = model.run(None, {"x": x, "ratio": ratio, "training": training})
         assert kept.all() and (y == x).all()
+
+
+@pytest.mark.system
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # ONNX's own, as it makes the cases
+def test_onnx_cases_that_expect_numpys_draws():
+    cases = [
+        x for x in node_cases.collect_testcases(None) if x.name.startswith(("test_bernoulli", "test_training_dropout"))
+    ]
+    assert len(cases) >= 12
+    for case in cases:
+        inputs, (expected, *_) = case.data_sets[0]
+        model = strop.compile(case.model, threads=1)
+        model.seed(0)
+        feeds = {info.name: np.asarray(array) for info, array in zip(model.get_inputs(), inputs)}
+        runs = np.array([model.run(None, feeds)[0] for _ in range(2000)])
+        assert (runs.dtype, runs.shape[1:]) == (expected.dtype, expected.shape)
+        if "dropout" in case.name:
+            x, ratio, _ = inputs
+            np.testing.assert_allclose(runs, np.where(runs == 0, 0, x / (1 - ratio)), rtol=1e-6)
+            assert_share(runs == 0, ratio)
+            continue
+        # ONNX's expansion of Bernoulli compares the other way round than its description says.
+        shares = 1 - inputs[0] if "expanded" in case.name else inputs[0]
+        for column, share in enumerate(shares):
+            assert_share(runs[:, column], share)
+
+
+@pytest.mark.system
+def test_a_random_model_is_tuned_and_draws_as_before(like, db):
+    result = strop.tune(model_of(LIKE), dims={"rows": (4, 16), "columns": (8, 64)}, trials=6, db=db, **QUICK)
+    assert result.trials and not result.failed
+    tuned = compiled(LIKE, db=db)
+    tuned.seed(1)
+    like.seed(1)
+    np.testing.assert_allclose(tuned.run(None, zeros(7, 33)), like.run(None, zeros(7, 33)), atol=1e-5)
 
 
 @pytest.mark.parametrize(
