@@ -120,6 +120,12 @@ def test_free_dimension_overrides(ort, tmp_path):
     assert (tmp_path / "optimized.onnx").exists() == (ort.InferenceSession is ORIGINAL)
 
 
+def test_a_negative_override_leaves_the_dimension_open(ort):
+    options = ort.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", -1)
+    np.testing.assert_array_equal(ort.InferenceSession(MODEL, options).run(["y"], {"x": X}), [Y])
+
+
 @only_strop
 def test_threads(ort):
     for asked, used in [(3, 3), (0, strop.compile(MODEL).threads)]:

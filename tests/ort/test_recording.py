@@ -4,6 +4,8 @@ import json
 import pickle
 import shutil
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -111,6 +113,33 @@ def test_a_folder_that_cannot_be_written_breaks_no_run(folder):
     assert len(warned) == 1
     with pytest.warns(UserWarning, match="is not recorded"):
         assert len(InferenceSession(MODEL).run(None, request())) == 2
+
+
+SERVER = """
+import resource, sys, numpy, strop
+session = strop.InferenceSession(sys.argv[1])
+number, most_file_bytes = map(int, sys.argv[2:])
+resource.setrlimit(resource.RLIMIT_FSIZE, (most_file_bytes, -1))
+for _ in range(300):
+    (y,) = session.run(["y"], {"x": numpy.full((50, 1, 1, 3), number, "float32")})
+print(y[0, 0, 0].tolist())
+"""
+
+
+@pytest.mark.system
+def test_processes_share_a_folder_and_one_runs_out_of_room(folder, tmp_path):
+    path = saved(scaling(), tmp_path / "scaling.onnx")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    servers = [
+        subprocess.Popen([sys.executable, "-c", SERVER, path, str(number), str(most_file_bytes)], **pipes)
+        for number, most_file_bytes in [(1, -1), (2, -1), (3, 100)]
+    ]
+    printed, warned = zip(*(server.communicate(timeout=120) for server in servers))
+    assert list(map(json.loads, printed)) == [(number * SCALES).tolist() for number in (1, 2, 3)]
+    assert warned[:2] == ("", "") and warned[2].count("UserWarning: no more requests are recorded") == 1
+    numbers = [x.flat[0] for x in recorded(folder)]
+    assert len(numbers) == recorder.MOST_REQUESTS and set(numbers) == {1, 2}
+    assert list(folder.rglob(".*")) == []
 
 
 def test_nothing_goes_into_a_folder_that_others_can_write_to(folder):

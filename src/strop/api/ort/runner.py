@@ -23,7 +23,8 @@ class Runner:
     def __init__(self, source: str | bytes, options: Any) -> None:
         loaded = _load(source)
         description = describe(loaded)
-        overrides = overrides_of(options, description.free_dimensions)
+        given = overrides_of(options, description.free_dimensions)
+        overrides = {dimension: size for dimension, size in given.items() if size >= 0}  # -1 leaves it open
         self._dims = {dimension.axis.places[0]: size for dimension, size in overrides.items()}
         self._threads = threads_of(options)
         self._seed = process_settings.seed
