@@ -251,20 +251,29 @@ class RandomModel:
         scope.images.append(Image(self.add(scope, "Reshape", y, [0, self.channels, HEIGHT, -1]), x.width))
 
     def loop(self, scope):
-        first = [self.pick(scope) for _ in range(self.random.randint(1, 3))]
+        first = [self.pick(scope, self.random.choice([None, "x"])) for _ in range(self.random.randint(1, 3))]
         kept_widths = [self.random.choice([x.width, None]) for x in first]
         carried = [Image(self.name("carried"), width or self.name("width")) for width in kept_widths]
         turn, goes_on, counter, log = map(self.name, ("turn", "goes_on", "counter", "log"))
         inner = scope.inner(carried, [turn, counter])
         self.grow(inner, 4)
-        stops = self.random.random() < 0.4
+        stops = self.random.random() < 0.3
+        following = [self.pick(inner, width).name for width in kept_widths]
+        if self.random.random() < 0.6:  # a delay line: each value takes the place of the one before it, if that fits
+            added = self.add(inner, "Add", carried[-1].name, self.total(inner, following[-1]))
+            following[-1] = self.add(inner, "Cos", added)
+            inner.images.append(Image(following[-1], carried[-1].width))
+            for position, x in enumerate(carried[1:]):
+                if kept_widths[position] in (None, x.width):
+                    following[position] = x.name
         part = self.pick(inner, self.pick(scope).width)
+        self.mix_in(inner, self.total(inner, carried[0].name))  # which reads it after the next values are written
         entry = self.add(inner, "Unsqueeze", self.total(inner, self.pick(inner).name), [0])
         outputs = [
             (self.condition(inner) if stops else goes_on, TensorProto.BOOL, 0),
             (self.add(inner, "Add", counter, self.random.choice([0, 2, turn])), TensorProto.INT64, 0),
             (self.add(inner, "Concat", *self.random.sample([log, entry], 2), axis=0), TensorProto.FLOAT, 1),
-            *((self.pick(inner, width).name, TensorProto.FLOAT, 4) for width in kept_widths),
+            *((name, TensorProto.FLOAT, 4) for name in following),
             (part.name, TensorProto.FLOAT, 4),
         ]
         scalars = [(turn, TensorProto.INT64), (goes_on, TensorProto.BOOL), (counter, TensorProto.INT64)]
@@ -272,7 +281,7 @@ class RandomModel:
         body = self.graph(inner, [*inputs, *(declared(x.name) for x in carried)], outputs)
 
         width = self.add(scope, "Min", self.width_of(scope, self.pick(scope)), 4)
-        trips = self.random.choice([0, 1, 3, "trips", "trips", "trips", width, *scope.turns[:1]])
+        trips = self.random.choice([0, 1, 4, 4, "trips", "trips", "trips", width, *scope.turns[:1]])
         starts = self.random.choice(["", True, True, None])
         starts = self.condition(scope) if starts is None else starts
         names = [self.name("loop") for _ in outputs[1:]]
@@ -281,7 +290,7 @@ class RandomModel:
         scope.images += [Image(name, width or name) for name, width in zip(names[2:], kept_widths)]
         if self.random.random() < 0.3:
             self.mix_in(scope, self.add(scope, "Sin", self.add(scope, "Cast", names[0], to=TensorProto.FLOAT)))
-        for name in (names[1], names[-1]):
+        for name in names[1:]:
             if self.random.random() < 0.5:
                 self.mix_in(scope, self.total(scope, name))
 
