@@ -92,6 +92,20 @@ def test_after_no_turns_a_stacks_open_sizes_are_0():
     assert_agrees(model, (0, floats(3, 2)), (2, floats(3, 2)))
 
 
+def test_a_value_that_is_handed_on_outlasts_the_turn_that_wrote_it():
+    model = parsed("""g (int64 n, bool c, float[N] x) => (float[N] y) {
+        y, middle, newest = Loop(n, "", x, x, x) <body = b (int64 i, bool go, float[N] a, float[N] b, float[N] d)
+            => (bool go, float[N] a2, float[N] b2, float[N] d2) {
+            sum = Add(a, d)
+            d2 = Cos(sum)
+            b2 = If(c) <then_branch = t () => (float[N] u) { u = Identity(d) },
+                else_branch = e () => (float[N] v) { v = Sub(b, d2) }>
+            a2 = Identity(b)
+        }>
+    }""")
+    assert_agrees(model, (7, True, floats(5)), (6, False, floats(3)))
+
+
 def test_a_loop_does_not_compute_what_nothing_reads():
     model = parsed("""g (int64 n, float[2] x) => (float[2] y) {
         y, unread, stack = Loop(n, "", x, x) <body = b (int64 i, bool go, float[2] a, float[2] b)
@@ -419,6 +433,34 @@ def test_a_refusal_lists_the_obstacles_of_every_sub_graph():
         "node 'y' (If): node 'e' (Abs): Strop does not support the attribute 'strange'",
     ):
         assert words in str(caught.value)
+
+
+def test_strings_and_training_are_refused_in_so_many_words():
+    model = parsed("""g (string[2] text, float[2] x) => (string[2] y, float[2] z) {
+        y = StringNormalizer(text)
+        z = ai.onnx.preview.training.Momentum(x)
+    }""")
+    with pytest.raises(strop.UnsupportedError) as caught:
+        strop.compile(model)
+    for words in ("does not compute with strings", "does not train models", "input 'text' has type string"):
+        assert words in str(caught.value)
+
+
+def test_a_model_that_is_compiled_for_each_shape_keeps_its_branches_and_loops():
+    model = parsed("""g (bool c, float[2, 2] x, int64[K] point) => (float[?] y) <int64[1] flat = {-1}> {
+        picked = GatherND(x, point)
+        line = Reshape(picked, flat)
+        y = own.Grow(c, line)
+    }
+    <domain: "own", opset_import: ["": 17]> Grow (c, x) => (y) {
+        n = Constant<value = int64 {2}>()
+        y = Loop(n, c, x) <body = b (int64 i, bool go, float[?] a) => (bool on, float[?] next) {
+            on = Identity(go)
+            next = Concat<axis = 0>(a, x)
+        }>
+    }""")
+    with pytest.warns(UserWarning, match="compiled again for each new shape"):
+        assert_agrees(model, (True, floats(2, 2), [1]), (False, floats(2, 2), [1]), (True, floats(2, 2), [0, 1]))
 
 
 def test_a_branch_that_is_never_taken_may_hold_anything():

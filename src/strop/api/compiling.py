@@ -130,7 +130,11 @@ def _prepared_for_every_size(loaded: "Loaded", options: Options) -> Prepared | s
     from strop.frontends.onnx import read_model
     from strop.frontends.onnx.interface import open_inputs
 
-    declared = open_inputs(loaded, options.binding)
+    try:
+        declared = open_inputs(loaded, options.binding)
+    except UnsupportedError:
+        read_model(loaded, options.binding, options.operators)  # whose refusal lists the other obstacles too
+        raise
     if not any(entry.is_open for entry in declared):
         return prepare(loaded, options)
     reason = options.fixed_shape_reason

@@ -31,9 +31,9 @@ def read_dtype(code: int, subject: str) -> DType:
         return _DTYPES[code]
     if code not in _TYPE_NAMES:
         raise ModelError(f"{subject} has no known element type (code {code}). Export the model again")
-    raise UnsupportedError(
-        f"{subject} has type {_TYPE_NAMES[code]}, which Strop does not support. Export the model in float32"
-    )
+    is_text = code == onnx.TensorProto.STRING
+    remedy = "Handle text outside the model, and give it numbers" if is_text else "Export the model in float32"
+    raise UnsupportedError(f"{subject} has type {_TYPE_NAMES[code]}, which Strop does not support. {remedy}")
 
 
 def read_array(tensor: onnx.TensorProto, subject: str) -> Array:

@@ -102,7 +102,7 @@ class Translator:
         while pending:
             node = pending.popleft()
             is_blocked = obstacles.is_blocked(node)
-            unknown = self.functions.unknown(node, namespace.opsets, in_subgraphs=is_blocked)
+            unknown = self.functions.unknown(node, namespace.opsets, in_subgraphs=is_blocked and obstacles.is_refusal)
             if is_blocked or unknown:
                 obstacles.add_unknown((operator, namespace.prefix + name) for operator, name in unknown)
                 obstacles.block(node)

@@ -26,6 +26,11 @@ class Obstacles(UnsupportedError):
     def has_any(self) -> bool:
         return bool(self._unknown or self._errors)
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether fixed shapes would not help. Otherwise the model can be compiled for each shape."""
+        return bool(self._unknown) or not all(isinstance(error, OpenSizeError) for error in self._errors)
+
     def add(self, error: UnsupportedError) -> None:
         if isinstance(error, Obstacles):
             for operator, names in error._unknown.items():
@@ -58,10 +63,9 @@ class Obstacles(UnsupportedError):
         self, nodes: Sequence[onnx.NodeProto], inputs: Collection[str], outputs: Sequence[str]
     ) -> UnsupportedError:
         """Return the error that users see, given the model's own graph."""
-        # What only open sizes stand in the way of does not stop the model: it is then compiled for each shape.
-        errors = {str(error): error for error in self._errors if not isinstance(error, OpenSizeError)}
-        if not errors and not self._unknown:
+        if not self.is_refusal:
             return self._errors[0]
+        errors = {str(error): error for error in self._errors if not isinstance(error, OpenSizeError)}
         lines: list[str] = []
         quoted: list[Listing | UnsupportedError] = []
         if self._unknown:

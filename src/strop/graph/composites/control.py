@@ -257,6 +257,7 @@ class Changes:
 class _Attempt:
     """A loop's body, built on the assumption that nothing changes beyond some `Changes`."""
 
+    changes: Changes
     turn_symbol: int
     given: list[Value]
     size_symbols: dict[tuple[int, int], int]  # by the number of a carried value and an axis
@@ -274,8 +275,8 @@ def loop(
     The body is first built as if nothing changed, and then again for each thing that proves to. A caller that builds
     the same loop again can pass the same `changes`, so that the attempts of nested loops do not multiply.
     """
-    changes = changes or Changes()
-    inner, attempt = _settled_body(g, limit, initial, body, changes)
+    inner, attempt = _settled_body(g, limit, initial, body, changes or Changes())
+    changes = attempt.changes
     result = attempt.result
     if limit == 0:
         g.discard(inner)
@@ -349,8 +350,8 @@ def _settled_body(
         except ShapeError as error:
             if len(changes.values) == len(initial) or changes.axes:
                 raise (FirstTurnError(error.args[0]) if is_first else error) from None
-            changes.values.update(range(len(initial)))  # so that no constant of the first turn is held against it
-            changes.steps.clear()
+            # No constant of the first turn is held against it now. Later builds of the loop do not inherit that.
+            changes = Changes(values=set(range(len(initial))))
             continue
         try:
             if not _note_changes(inner, attempt, changes) or limit == 0:
@@ -383,7 +384,7 @@ def _attempt(inner: GraphBuilder, limit: Dim, initial: Sequence[Value], body: Lo
     result = body(inner, turn, given)
     carried = list(map(inner.capture, result.carried))
     stacked = list(map(inner.capture, result.stacked))
-    return _Attempt(turn_symbol, given, size_symbols, Turn(carried, stacked, result.goes_on))
+    return _Attempt(changes, turn_symbol, given, size_symbols, Turn(carried, stacked, result.goes_on))
 
 
 def _note_changes(inner: GraphBuilder, attempt: _Attempt, changes: Changes) -> bool:
