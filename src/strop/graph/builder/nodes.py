@@ -116,13 +116,14 @@ class NodeBuilder:
         """The symbols below this number belong to the graphs around this one."""
         return self._symbols.first_own
 
-    def new_symbol(self, role: str, usual: Dim) -> int:
+    def new_symbol(self, role: str, usual: Dim, place: str = "") -> int:
         """Return the number of a new symbol, to which the next `Control` node must give its value.
 
-        `role` names it in messages, and `usual` is a guess at that value.
+        `role` names it in messages, and `usual` is a guess at that value. `place` tells apart the symbols of one role,
+        where another attempt to build the graph may need only some of them.
         """
         self.facts.first_decided = len(self._symbols.axes)
-        return self._symbols.add_decided(DecidedSize(self.origin_name, role, usual))
+        return self._symbols.add_decided(DecidedSize(self.origin_name, role, usual), place)
 
     # Nodes and requirements
 

@@ -6,7 +6,7 @@ is the difference of two: its parts above and below 0.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ class _Wanted(NamedTuple):
     element: Element
     kind: Kind
     usual: Dim
+    place: int  # in the tensor that the caller asks for
 
 
 class _Parts(NamedTuple):
@@ -56,6 +57,10 @@ class SizeReader:
         """Return those of a dim's symbols that have been read."""
         return symbols_in(dim) & self._symbols
 
+    def has_negative_part(self, dim: Dim) -> bool:
+        """Whether a dim follows from a number that has been read with its sign."""
+        return any(symbols_in(parts.below) & symbols_in(dim) for parts in self._parts.values() if parts.below != 0)
+
     def known(self, x: Value) -> list[Formula | None]:
         formulas = self._g.formulas(x)
         return [element.formula for element in self._elements(x)] if formulas is None else list(formulas.flat)
@@ -67,7 +72,7 @@ class SizeReader:
         elements = self._elements(x)
         guesses = list(usual)[: len(elements)] if isinstance(usual, Sequence) else [usual] * len(elements)
         guesses += [1] * (len(elements) - len(guesses))  # the caller may check the length afterwards
-        needed = [self._earliest(_Wanted(element, kind, guess)) for element, guess in zip(elements, guesses)]
+        needed = [self._earliest(_Wanted(each, kind, guesses[place], place)) for place, each in enumerate(elements)]
 
         groups: dict[tuple[Value, Kind, bool], list[_Wanted]] = defaultdict(list)
         for wanted in {wanted.element.key: wanted for wanted in needed}.values():
@@ -81,12 +86,13 @@ class SizeReader:
             self._tighten(wanted)
         return tuple(self._g.facts.simplified(self._dim(element)) for element in elements)
 
-    def symbols_for(self, sizes: Sequence[Dim], role: str) -> dict[Dim, Dim]:
-        """Return a symbol for each of some formulas, which has its value."""
-        new = [size for size in dict.fromkeys(sizes) if size not in self._named]
+    def symbols_for(self, sizes: Mapping[int, Dim], role: str) -> dict[int, Dim]:
+        """Return a symbol for each of some formulas, which has its value. Both go by their places in a list."""
+        new = {size: place for place, size in sizes.items() if size not in self._named}
         if new:
-            self._named.update(zip(new, self._new_symbols(self._g.sizes(new), [role] * len(new), new)))
-        return {size: self._g.facts.simplified(self._named[size]) for size in sizes}
+            numbers = [self._g.new_symbol(role, size, f"formula {place}") for size, place in new.items()]
+            self._named.update(zip(new, self._bind(self._g.sizes(list(new)), numbers)))
+        return {place: self._g.facts.simplified(self._named[size]) for place, size in sizes.items()}
 
     def _elements(self, x: Value) -> list[Element]:
         if is_open(x.type.size):
@@ -96,12 +102,12 @@ class SizeReader:
 
     def _earliest(self, wanted: _Wanted) -> _Wanted:
         """Return what must be read to know an element. Arithmetic on a clamped number would give a wrong result."""
-        element, kind, usual = wanted
+        element, kind, usual, place = wanted
         if not element.linear or kind == "clamped" or element.formula is not None or element.key in self._parts:
             return wanted
         operand, factor, offset = element.linear
         is_size = kind == "size" and self._g.facts.surely(factor > 0) and self._g.facts.surely(offset <= 0)
-        return self._earliest(_Wanted(operand, "size" if is_size else "signed", (usual - offset) // factor))
+        return self._earliest(_Wanted(operand, "size" if is_size else "signed", (usual - offset) // factor, place))
 
     def _dim(self, element: Element) -> Dim:
         if element.formula is not None:
@@ -139,21 +145,23 @@ class SizeReader:
             x = g.cast(x, INT64)
 
         most = INT64.max if is_exact else LARGEST_SYMBOL
+        places = [f"element {wanted.place}" for wanted in group]
+        numbers = [g.new_symbol(role, greatest(guess, 0), place) for guess, place in zip(guesses, places)]
         if is_signed:
+            below_role = f"negative part of the {role}"
+            numbers += [g.new_symbol(below_role, greatest(-guess, 0), place) for guess, place in zip(guesses, places)]
             signs = g.constant(np.array([[1], [-1]], INT64))
             limited = g.apply("clip", g.reshape(x, (len(group),)), -most, most)
             x = g.apply("max", g.apply("mul", limited, signs), 0)
-            roles = [role] * len(group) + [f"negative part of the {role}"] * len(group)
-            guesses = [greatest(sign * guess, 0) for sign in (1, -1) for guess in guesses]
-            sizes = self._new_symbols(x, roles, guesses)
-        else:
-            sizes = self._new_symbols(x if is_exact else g.apply("min", x, most), [role] * len(group), guesses)
+        elif not is_exact:
+            x = g.apply("min", x, most)
+        sizes = self._bind(x, numbers)
         for number, wanted in enumerate(group):
             below = sizes[len(group) + number] if is_signed else 0
             self._parts[wanted.element.key] = _Parts(sizes[number], below, is_exact)
 
-    def _new_symbols(self, x: Value, roles: Sequence[str], guesses: Sequence[Dim]) -> list[Dim]:
-        numbers = tuple(map(self._g.new_symbol, roles, guesses))
+    def _bind(self, x: Value, numbers: Sequence[int]) -> list[Dim]:
+        """Give some new symbols the values of a tensor's elements."""
         self._symbols.update(numbers)
-        self._g.emit(ReadSizes(numbers), x)
+        self._g.emit(ReadSizes(tuple(numbers)), x)
         return list(map(symbol, numbers))

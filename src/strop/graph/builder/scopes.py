@@ -44,7 +44,7 @@ class GraphBuilder(CheckBuilder):
         """
         sizes = self._reader.read(x, role, usual, "size")
         self.require_sizes(sizes, f"its {role} {list(sizes)} has a negative size")
-        return sizes
+        return self.shortened(sizes, role) if any(map(self._reader.has_negative_part, sizes)) else sizes
 
     def read_integers(self, x: Value, role: str, usual: Dim | Sequence[Dim], clamps: bool = False) -> Shape:
         """As `read_sizes`, for numbers that may be negative.
@@ -69,12 +69,16 @@ class GraphBuilder(CheckBuilder):
     def shortened(self, sizes: Sequence[Dim], role: str) -> Shape:
         """Return dims that are never negative, with a new symbol for each whose formula data has made long.
 
-        Every later stride repeats a size's formula, so it would grow with each slice of a slice.
+        Every later stride repeats a size's formula, so it would grow with each slice of a slice. A formula in a signed
+        number gets a symbol too: it is nominally 0, so passes would take its tensors for empty.
         """
         simplest = list(map(self.facts.simplified, sizes))
-        long = [size for size in simplest if len(str(size)) > _LONGEST_KEPT and self.depends_on_data(size)]
-        symbols = self._reader.symbols_for(long, role)
-        return tuple(symbols.get(size, size) for size in simplest)
+        awkward = {place: size for place, size in enumerate(simplest) if self._is_awkward(size)}
+        symbols = self._reader.symbols_for(awkward, role)
+        return tuple(symbols.get(place, size) for place, size in enumerate(simplest))
+
+    def _is_awkward(self, size: Dim) -> bool:
+        return self._reader.has_negative_part(size) or (len(str(size)) > _LONGEST_KEPT and self.depends_on_data(size))
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         """Join parts. If a run decides the sizes of many, as of a detector's classes, their sum gets its own symbol."""
@@ -90,7 +94,7 @@ class GraphBuilder(CheckBuilder):
         total = self.facts.simplified(joined.shape[axis])
         if len(str(total)) <= _LONGEST_SUM:
             return joined
-        return self.slice(joined, {axis: Span(0, self._reader.symbols_for([total], "length")[total])})
+        return self.slice(joined, {axis: Span(0, self._reader.symbols_for({0: total}, "length")[0])})
 
     # Sub-graphs
 

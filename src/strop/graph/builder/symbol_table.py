@@ -35,10 +35,10 @@ class SymbolTable:
         self.axes.append(axis)
         return self.count - 1
 
-    def add_decided(self, size: DecidedSize) -> int:
+    def add_decided(self, size: DecidedSize, place: str) -> int:
         number = self.count
         position = len(self.own)
-        self.own.append((number, str(size)))
+        self.own.append((number, f"{size} {place}"))
         if position < len(self.earlier) and self.earlier[position] != self.own[position]:
             raise Renumbered(min(number, self.earlier[position][0]))
         self._decided.append(size)

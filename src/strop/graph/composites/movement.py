@@ -79,7 +79,9 @@ def pad(g: GraphBuilder, x: Value, axes: Shape, amounts: Shape, mode: PadMode, f
         count = g.facts.simplified(greatest(size + least(start, 0) + least(end, 0), 0))
         added = size + start + end - count
         before = g.facts.simplified(least(greatest(start, 0), added))
-        count, pads[axis], pads[rank + axis] = g.shortened([count, before, added - before], "padded size")
+        count, pads[axis], pads[rank + axis] = g.shortened(
+            [count, before, added - before], f"padded size of axis {axis}"
+        )
         kept[axis] = Span(greatest(-start, 0), count)
     x = g.slice(x, kept)
     if not any(pads):

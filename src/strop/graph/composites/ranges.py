@@ -4,7 +4,7 @@ import math
 
 from strop.graph.builder import GraphBuilder
 from strop.graph.graph import Value
-from strop.graph.size_data import is_number, truncated
+from strop.graph.size_data import truncated
 from strop.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import Dim, Real, Size, greatest
@@ -20,7 +20,7 @@ def arithmetic_range(g: GraphBuilder, start: Value, limit: Value, delta: Value) 
     known = [g.known_elements(x)[0] for x in (start, limit, delta)]
     first, end, step = known
     problem = "there is no range from {} to {} by {}".format(*("a run-time value" if x is None else x for x in known))
-    require(step != 0 and all(math.isfinite(x) for x in known if x is not None and is_number(x)), problem)
+    require(step != 0 and all(math.isfinite(x) for x in known if isinstance(x, float)), problem)
 
     if not dtype.is_float:
         count = _integer_count(g, g.cast(start, INT64), g.cast(limit, INT64), g.cast(delta, INT64), problem)
@@ -53,7 +53,8 @@ def _integer_count(g: GraphBuilder, start: Value, limit: Value, delta: Value, pr
             return _count_from_data(g, distance, delta)
         (span,) = g.read_integers(distance, "length", sign * _USUAL_COUNT, clamps=True)
     g.require(sign * step > 0, problem)
-    return greatest(ceil_div(sign * span, sign * step), 0)
+    (count,) = g.shortened([greatest(ceil_div(sign * span, sign * step), 0)], "length")
+    return count
 
 
 def _float_count(g: GraphBuilder, start: Formula, limit: Formula, delta: Formula, dtype: DType) -> Dim:

@@ -66,7 +66,8 @@ def usual_size(x: Value, axis: int) -> Dim:
 def _scaled_size(g: GraphBuilder, x: Value, axis: int, scale: Value, rounds_to_nearest: bool = False) -> Dim:
     product = g.apply("mul", g.sizes(x.shape[axis], FLOAT32), scale)
     rounded = g.cast(g.apply("add", product, 0.5) if rounds_to_nearest else product, INT64)
-    (new,) = g.shortened(g.read_sizes(rounded, "new size", usual_size(x, axis)), "new size")
+    role = f"new size of axis {axis}"
+    (new,) = g.shortened(g.read_sizes(rounded, role, usual_size(x, axis)), role)
     return new
 
 
@@ -268,7 +269,9 @@ def resize_filtered(
         if antialias and isinstance(stretch.scale, Value):
             scale = g.apply("min", g.cast(g.capture(stretch.scale), FLOAT64), 1)
             radius = g.apply("ceil", g.apply("mul", g.apply("div", g.scalar(1, FLOAT64), scale), RADIUS[filter_]))
-            (open_radius,) = g.read_sizes(g.cast(radius, INT64), "filter radius", 2 * RADIUS[filter_])
+            (open_radius,) = g.read_sizes(
+                g.cast(radius, INT64), f"filter radius of axis {stretch.axis}", 2 * RADIUS[filter_]
+            )
             narrowing = [g.cast(scale, x.dtype)]
         elif antialias and isinstance(stretch.scale, float):
             widening = max(1 / stretch.scale, 1.0)

@@ -21,7 +21,7 @@ def slice_between(g: GraphBuilder, x: Value, axes: Sequence[int], starts: Value,
         g.read_integers(ends, "end", usual=sizes, clamps=True),
         g.read_integers(steps, "step", usual=1, clamps=True),
     )
-    spans = [_span(g, size, *cut) for size, cut in zip(sizes, cuts)]
+    spans = [_span(g, axis, size, *cut) for axis, size, cut in zip(axes, sizes, cuts)]
     counts = g.shortened([span.count for span in spans], "length")
     kept = {axis: span._replace(count=count) for axis, span, count in zip(axes, spans, counts)}
     x = g.slice(x, {axis: span for axis, span in kept.items() if not is_open(span.step)})
@@ -31,7 +31,7 @@ def slice_between(g: GraphBuilder, x: Value, axes: Sequence[int], starts: Value,
     return x
 
 
-def _span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
+def _span(g: GraphBuilder, axis: int, size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
     if not is_open(step):
         return clamped_span(g, size, start, end, max(-LARGEST_SYMBOL, min(step, LARGEST_SYMBOL)))
     g.check(g.apply("equal", g.sizes(step), 0), "a step cannot be 0. Check the inputs that decide it")
@@ -40,7 +40,7 @@ def _span(g: GraphBuilder, size: Dim, start: Dim, end: Dim, step: Dim) -> Span:
     is_forward = indicator(g.facts.decided(step >= 0))
     first = is_forward * forward.start + (1 - is_forward) * backward.start
     length = is_forward * forward.count + (1 - is_forward) * backward.count
-    first, length = g.shortened([greatest(first, 0), length], "length")
+    first, length = g.shortened([greatest(first, 0), length], f"extent along axis {axis}")
     return Span(first, ceil_div(length, greatest(abs(step), 1)), step)
 
 
