@@ -20,8 +20,8 @@ HEAD = """\
 # Operators
 
 `make operators` writes this page from the code. [Which models run](models.md) has the rules that hold for all
-operators. A *constant* input follows from weights and fixed shapes alone. One *from constants and sizes* may also
-follow from [open sizes](sizes.md).
+operators. A *constant* input follows from weights and fixed shapes alone. Any other input, such as a shape or a count,
+may also follow from [open sizes](sizes.md) or [from data](control-flow.md#sizes-from-data).
 """
 
 OPEN_SIZES = """\
@@ -33,10 +33,10 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 | Operator | Needs as a number |
 |---|---|
 | Any with a *constant* input | that input |
+| Any with an input of sizes, such as a shape | the length of that input |
 | CausalConvWithState | the shape of its weights |
 | DeformConv | the size of its window, unless `kernel_shape` gives it |
 | GatherND | the last axis of its indices, which decides the output's rank |
-| Range | the sign of its step |
 | Squeeze without axes | its sizes, if more than five of them could be 1 |
 | [Custom operators](extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
 

@@ -7,7 +7,7 @@ import pytest
 from draws import draws
 from frontends.support import assert_same, floats, make_model, onnxruntime
 from onnx import TensorProto
-from onnx.helper import make_empty_tensor_value_info, make_graph, make_node
+from onnx.helper import make_empty_tensor_value_info, make_graph, make_node, make_opsetid
 
 import strop
 from strop.frontends.onnx.inputs import Binding
@@ -35,8 +35,9 @@ def _session(proto):
 class Pair:
     """One model in both engines."""
 
-    def __init__(self, nodes, inputs, constants=None, outputs=("y",), opset=19):
+    def __init__(self, nodes, inputs, constants=None, outputs=("y",), opset=19, domains=()):
         self.proto = make_model(nodes, inputs, constants, outputs, opset)
+        self.proto.opset_import.extend(make_opsetid(domain, 1) for domain in domains)
         self.names = list(inputs)
         self.model = strop.compile(self.proto, threads=1)
         assert isinstance(self.model, strop.Model)
@@ -198,8 +199,8 @@ def test_top_k_split_and_one_hot(seed):
 
 
 RESIZES = [
-    {"mode": "nearest"},
     {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
+    pytest.param({"mode": "nearest"}, marks=pytest.mark.system),
     pytest.param({"mode": "cubic", "exclude_outside": 1}, marks=pytest.mark.system),
     pytest.param({"mode": "linear", "antialias": 1}, marks=pytest.mark.system),
 ]
@@ -230,6 +231,25 @@ def test_resize_of_a_region(seed):
     for _ in range(RUNS):
         roi = np.concatenate([rng.uniform(-0.2, 0.4, 2), rng.uniform(0.6, 1.2, 2)]).astype("float32")
         pair.agree(floats(1, 2, 7, 8), roi, rng.integers(9, 14, 2))
+
+
+@pytest.mark.system
+def test_grouped_attention_takes_its_total_length_from_data():
+    caches = dict.fromkeys(("past_k", "past_v"), (1, 2, "past", 16))
+    lengths = {"lengths": ints(0, dtype="int32"), "total": scalar(0, "int32")}
+    inputs = {"q": (1, 1, 64), "k": (1, 1, 32), "v": (1, 1, 32), **caches, **lengths}
+    outputs = ("y", "keys", "values")
+    node = make_node("GroupQueryAttention", inputs, outputs, domain="com.microsoft", num_heads=4, kv_num_heads=2)
+    pair = Pair([node], inputs, None, outputs, domains=["com.microsoft"])
+    for past in (3, 8):
+        tensors = (
+            floats(1, 1, 64),
+            floats(1, 1, 32),
+            -floats(1, 1, 32),
+            floats(1, 2, past, 16),
+            -floats(1, 2, past, 16),
+        )
+        pair.agree(*tensors, ints(past, dtype="int32"), scalar(past + 1, "int32"))
 
 
 # Several operators, whose arguments follow from the same few numbers
@@ -375,6 +395,22 @@ def test_a_repeated_computation_is_read_once_even_in_a_branch():
     graph = _graph(nodes, {"x": ("n",), "flag": scalar(True, bool)}, None, ("y", "z", "w"))
     assert _types(graph) == [["n1"]] * 3
     assert [str(size.usual) for size in graph.sizes.decided] == ["4*n0", "1"]
+
+
+def test_a_signed_limit_leaves_a_plain_size():
+    nodes = [make_node("Range", ["zero", "limit", "one"], ["y"]), make_node("ConstantOfShape", ["shape"], ["z"])]
+    nodes.insert(0, make_node("Squeeze", ["shape"], ["limit"]))
+    constants = {"zero": scalar(0), "one": scalar(1)}
+    assert _types(_graph(nodes, {"shape": ints(0)}, constants)) == [["n2"]]
+    assert _types(_graph(nodes, {"shape": ints(0)}, constants, ("y", "z"))) == [["n0"], ["n0"]]
+
+
+def test_upsample_by_scales_of_which_some_are_constants():
+    nodes = [make_node("Concat", ["ones", "to"], ["scales"], axis=0), make_node("Upsample", ["x", "scales"], ["y"])]
+    pair = Pair(nodes, {"x": (1, 3, 4, 5), "to": floats(2)}, {"ones": np.ones(2, "float32")}, opset=9)
+    assert _types(read_model(pair.proto)) == [["1", "3", "n0", "n1"]]
+    for scales in ((1, 1), (2, 3), (1.5, 1)):
+        pair.agree(floats(1, 3, 4, 5), np.array(scales, "float32"))
 
 
 def test_a_range_of_known_length_may_start_anywhere():

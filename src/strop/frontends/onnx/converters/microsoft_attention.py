@@ -141,8 +141,7 @@ def _grouped_heads(g: GraphBuilder, node: OnnxNode) -> list[Value]:
 
 @converts(
     "com.microsoft.GroupQueryAttention",
-    limit="total length from constants and sizes; as many new keys as queries; "
-    "no quantised cache, head sink, smooth softmax, or position_ids with a prompt",
+    limit="as many new keys as queries; no quantised cache, head sink, smooth softmax, or position_ids with a prompt",
 )
 def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     _refuse_other_values(node, causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
@@ -152,7 +151,6 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
         node.choice(name, ("NONE",))
     node.ignore("qk_norm_epsilon")  # the weights that it goes with are refused
     queries, keys, values = _grouped_heads(g, node)
-    (total,) = node.dims(6, "total_sequence_length")
     batch, _, count, _ = queries.shape
     past_keys = node.optional(3)
     past_values = node.optional(4)
@@ -162,6 +160,7 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     if past_keys and past_values:
         require_equal(past_keys.shape[:3], past_values.shape[:3], problem)
     stored = 0 if past_keys is None else past_keys.shape[2]
+    (total,) = node.dims(6, "total_sequence_length", usual=stored + count)
     g.require(total >= count, f"total_sequence_length is {total}, but there are {count} new tokens")
 
     # A prompt starts at 0 and may be padded at its end. Later tokens end at their sample's length.
