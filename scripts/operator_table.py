@@ -32,8 +32,7 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 
 | Operator | Needs as a number |
 |---|---|
-| Any with a *constant* input | that input |
-| Any with an input of sizes, such as a shape | the length of that input |
+| Any with an input of sizes or axes, such as a shape | the length of that input |
 | CausalConvWithState | the shape of its weights |
 | DeformConv | the size of its window, unless `kernel_shape` gives it |
 | GatherND | the last axis of its indices, which decides the output's rank |

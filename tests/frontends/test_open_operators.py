@@ -332,4 +332,4 @@ def test_onnxs_own_cases_are_right_with_every_axis_open():
     done = subprocess.run([sys.executable, script, "--open", "numpy", "--each", "2"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     fixed = {line.split(": ")[1].split("_")[0] for line in done.stdout.splitlines() if line.startswith("fixed: ")}
-    assert fixed <= {"affine", "causal", "gathernd", "pack", "unpack"}  # AffineGrid only as a function with an If
+    assert fixed <= {"constantofshape"}  # the length of its one input is a rank
