@@ -61,7 +61,7 @@ def test_for_a_gpu_the_inputs_that_decide_sizes_become_constants():
         assert_same(prepared.run([x, np.array(shape)]), [x.reshape(shape)])
     node = helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
     assert_same(strop.backend.run_node(node, [X, np.array([-1])], target="vulkan"), [X.sum(1)])
-    with pytest.raises(strop.UnsupportedError, match="data decides these sizes"):
+    with pytest.raises(strop.UnsupportedError, match="the count of 'y'"):
         strop.backend.run_node(helper.make_node("NonZero", ["x"], ["y"]), [X], target="vulkan")
 
 
