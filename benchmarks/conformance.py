@@ -172,7 +172,7 @@ def judge(name: str, target: str | None = None, open_runner: str | None = None) 
                 if open_runner:
                     runs.append((OPEN_RUNNERS[open_runner](*read_open(case.model), feeds), expected))
                 else:
-                    runs.append((model.run(feeds), expected))
+                    runs.append((list(model.run(feeds)), expected))
     except OpenSizeError as error:
         return "fixed", str(error)
     except strop.StropError as error:
