@@ -292,3 +292,15 @@ def test_a_first_layer_whose_padding_is_open_compiles_once():
     (wanted,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     assert type(compiled) is strop.Model
     np.testing.assert_allclose(compiled.run(None, feeds)[0], wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "lengths"), [("state", (4, 16)), ("speaker", (32, 1024))])
+def test_a_model_that_carries_a_state_expects_short_pieces(name, lengths):
+    nodes = [
+        node("Conv", "x filters", "frames", strides=[4]),
+        node("GlobalAveragePool", "frames", "mean"),
+        node("Add", f"mean {name}"),
+    ]
+    inputs = {"x": ["batch", 1, "samples"], name: ["batch", 8, 1]}
+    expected = expected_of(make_model(nodes, inputs, {"filters": np.ones((8, 1, 4), np.float32)}))
+    assert {dim.name: (dim.low, dim.high) for dim in expected.open_dims}["samples"] == lengths

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 from msgspec.structs import replace
 
 from strop.compiler.size_ranges import SizeRange, nearest_valid, request_of
-from strop.graph.graph import Graph
+from strop.graph.graph import Graph, Value
 from strop.graph.open_sizes import OpenSizes
 from strop.graph.subgraphs import all_nodes
 from strop.ir.sizes import Dim, is_open, sole_atom, symbols_in, value_of
@@ -31,9 +31,11 @@ _ROLES_BY_NAME: dict[Role, str] = {
     "side": r"height|width|^[hw]$",
     "length": r"seq|len|time|frames|tokens|samples",
 }
+_STATE_NAMES = r"state|cache|hidden|^[hc](_?\d+|_?in)?$"
 _LARGEST_BATCH = (256, 8, 2)  # where no other size varies, where one does, and where more do
 _SIDES: Bounds = (128, 1024)  # pixels
 _LENGTHS: Bounds = (8, 256)  # positions, after all of the model's strides
+_CHUNK_LENGTHS: Bounds = (1, 4)  # the same, for a model that takes a stream in chunks
 
 _MOST_FLOPS = 8e9  # of the mean request
 _MOST_BYTES = 128 << 20  # of one tensor in the largest request
@@ -50,6 +52,8 @@ def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, .
         dims.update(side for side in (requirement.condition.left, requirement.condition.right) if is_open(side))
     roles = _roles_in_operators(graph)
 
+    lengths = _CHUNK_LENGTHS if _carries_state(graph, roles) else _LENGTHS
+
     ranges = []
     batches = []
     for symbols in _groups(graph.sizes, given):
@@ -59,7 +63,7 @@ def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, .
             ranges.append(SizeRange(name, symbols, *_common_bounds(symbols, given), "given", step))
             continue
         role = _role(graph, symbols, roles)
-        low, high = {"batch": (1, 1), "side": _SIDES, "length": (_LENGTHS[0] * step, _LENGTHS[1] * step)}[role]
+        low, high = {"batch": (1, 1), "side": _SIDES, "length": (lengths[0] * step, lengths[1] * step)}[role]
         ranges.append(SizeRange(graph.sizes.axes[symbols[0]].label, symbols, low, high, "picked", step))
         if role == "batch":
             batches.append(len(ranges) - 1)
@@ -144,6 +148,24 @@ def _role(graph: Graph, symbols: Sequence[int], in_operators: Mapping[int, Role]
         if any(re.search(pattern, axis.name.lower()) for axis in axes):
             return role
     return "batch" if any(axis.axis == 0 for axis in axes) else "length"
+
+
+def _carries_state(graph: Graph, in_operators: Mapping[int, Role]) -> bool:
+    """Whether an output has the form of an input that has no length, and is taken for a state by its name.
+
+    The caller of such a model hands the state from one call to the next, and gives each a short piece of a stream.
+    """
+
+    def form(value: Value) -> tuple[object, ...]:
+        return value.dtype, *(None if is_open(dim) else dim for dim in value.shape)
+
+    def has_only_batches(value: Value) -> bool:
+        symbols = {number for dim in value.shape for number in symbols_in(dim)}
+        return all(in_operators.get(number, "batch") == "batch" for number in symbols)
+
+    forms = set(map(form, graph.outputs.values()))
+    states = (x for x in graph.inputs if re.search(_STATE_NAMES, x.name.lower()))
+    return any(x.dtype.is_float and form(x) in forms and has_only_batches(x) for x in states)
 
 
 def _accepted(sizes: OpenSizes, ranges: Sequence[SizeRange]) -> list[SizeRange]:
