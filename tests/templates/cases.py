@@ -5,11 +5,13 @@ from dataclasses import replace
 from math import prod
 
 import numpy as np
+from msgspec import structs
 from templates import reference
 
 from strop import ops
 from strop.errors import ShapeError
 from strop.graph.layout.blocks import BLOCK, has_whole_blocks
+from strop.graph.narrow import NARROW_DTYPES, rounded_to
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
@@ -22,6 +24,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.subpixel import SubpixelConv
@@ -187,6 +190,7 @@ TASKS = {
     TiledMatMul: matmul,
     BlockedAttention: attention,
     SoftmaxOfProduct: lambda draw: attention(draw, has_values=False),
+    SingleQuery: lambda draw: attention(draw, has_values=draw.random() < 0.5),
     Rows: rows,
     Strassen: large_product,
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
@@ -204,6 +208,14 @@ def operand(draw, tensor, broadcasts=True):
         strides[axis] = step * skip * maybe(tensor.shape[axis] > 1)
         step *= (tensor.shape[axis] * abs(skip) or 1) + gap * maybe(step < 4096)
     return Operand(tensor.shape, tensor.dtype, tuple(strides))
+
+
+def weights(draw, task):
+    """The second input as a constant. That of a product may fit in 16 bits."""
+    dense = Operand.dense(task.inputs[1], constant=True)
+    if not isinstance(task.op, ops.MatMul):
+        return dense
+    return structs.replace(dense, narrow=draw.choice((None, *NARROW_DTYPES)))
 
 
 def blocked_operand(draw, tensor):
@@ -255,7 +267,7 @@ def variant(draw, template):
             task = TASKS[template](draw)
             inputs = [operand(draw, tensor) for tensor in task.inputs]
             if len(inputs) > 1 and draw.random() < 0.6:
-                inputs[1] = Operand.dense(task.inputs[1], constant=True)
+                inputs[1] = weights(draw, task)
             steps = _steps(draw, task.output.shape, inputs)
             drawn = Variant(task, tuple(inputs), operand(draw, task.output, broadcasts=False), steps)
             if task.flops < 4e7 and template.applies(drawn):
@@ -314,6 +326,8 @@ def arrays(draw, drawn):
             values /= max(task.flops / 2 / task.output.size, 1) ** 0.5
         if number == 1 and isinstance(task.op, Attention | AttentionWeights):
             values /= x.shape[-2] ** 0.5
+        if x.narrow:
+            values = rounded_to(x.narrow, np.asarray(values))
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))
     return result
 

@@ -8,7 +8,7 @@ from templates import cases
 from strop import ops
 from strop.errors import ShapeError
 from strop.graph.symbols import with_own_symbols
-from strop.graph.task import Operand, Task, Variant
+from strop.graph.task import Task, Variant
 from strop.ir.sizes import greatest, symbol, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
@@ -53,7 +53,7 @@ def variant(draw, template, blocked=False):
             operand = cases.blocked_operand if blocked else cases.operand
             inputs = [operand(draw, task.inputs[0]), *(cases.operand(draw, x) for x in task.inputs[1:])]
             if len(inputs) > 1 and isinstance(task.inputs[1].size, int) and draw.random() < 0.6:
-                inputs[1] = Operand.dense(task.inputs[1], constant=True)
+                inputs[1] = cases.weights(draw, task)
             steps = cases._steps(draw, task.output.shape, inputs, operand)
             output = operand(draw, task.output) if blocked else operand(draw, task.output, broadcasts=False)
             drawn, meanings = with_own_symbols(Variant(task, tuple(inputs), output, steps))

@@ -18,6 +18,7 @@ from strop.errors import InputError
 from strop.graph.catalog import Catalog, Entry, ModelTraits, Use
 from strop.graph.layout.blocks import BLOCK, blocked, has_whole_blocks
 from strop.graph.layout.strides import channels_last
+from strop.graph.narrow import NARROW_DTYPES
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.standard import check_size, make_task, standard_variant
 from strop.graph.symbols import with_own_symbols
@@ -46,6 +47,7 @@ class _WrittenOperand(Struct, omit_defaults=True, forbid_unknown_fields=True):
     layout: Literal["row_major", "channels_last", "blocked"] | tuple[int, ...] = "row_major"  # axes, outermost first
     strides: tuple[int | str, ...] | None = None  # for a view with gaps; a string is a formula
     constant: bool = False
+    narrow: DType | None = None
 
 
 class _WrittenVariant(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -101,7 +103,7 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
 
     def spelt(operand: Operand, is_for_epilogue: bool) -> _WrittenOperand:
         rank = len(operand.shape)
-        result = _WrittenOperand(constant=operand.constant)
+        result = _WrittenOperand(constant=operand.constant, narrow=operand.narrow)
         named: dict[Any, Sequence[int] | None] = {"row_major": None}
         if rank > 2:
             named["channels_last"] = channels_last(rank)
@@ -296,7 +298,9 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
                 )
             return Operand(tensor.shape, dtype, given_strides or blocked(tensor).strides, block=BLOCK)
         strides = given_strides or dense_strides(tensor.shape, order)
-        return Operand(tensor.shape, dtype, strides, spelt.constant)
+        if spelt.narrow and not (spelt.narrow in NARROW_DTYPES and spelt.constant and dtype == FLOAT32):
+            raise ValueError(f"only a float32 constant can be narrow, and only as {' or '.join(NARROW_DTYPES)}")
+        return Operand(tensor.shape, dtype, strides, spelt.constant, narrow=spelt.narrow)
 
     tensors = [*task.inputs, *[None] * (len(spelling.inputs) - len(task.inputs))]
     inputs = tuple(operand(spelt, tensor) for spelt, tensor in zip(spelling.inputs, tensors, strict=True))

@@ -102,6 +102,7 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     strides: Shape
     constant: bool = False
     block: int = 0  # if set, runs of this many channels are contiguous, and `strides[1]` lies between the runs
+    narrow: DType | None = None  # of a constant: a smaller type that holds all its values, in which it may be packed
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", DType.of(self.dtype))  # a plugin may give a name or a NumPy type

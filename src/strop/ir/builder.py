@@ -17,6 +17,7 @@ lanes, `masked_tiles` is faster and makes less code: it finishes with one vector
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -427,6 +428,13 @@ class KernelBuilder(BlockBuilder):
         self._stages.append(stage)
         with self._inside(stage.body):
             yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
+
+    @contextmanager
+    def stages_if(self, flag: Dim) -> Iterator[None]:
+        """Give the stages of the block work items only in runs in which `flag` is 1. In the others it must be 0."""
+        first = len(self._stages)
+        yield
+        self._stages[first:] = [replace(stage, items=stage.items * flag) for stage in self._stages[first:]]
 
     def sequence(self, steps: Dim) -> Iterator[Expr]:
         """Begin a stage that is one loop, each turn of which needs the turn before, as in a recurrent layer.

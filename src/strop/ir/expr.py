@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL, INDEX, DType, DTypeLike
+from strop.ir.dtypes import BOOL, FLOAT32, INDEX, DType, DTypeLike
 from strop.ir.sizes import Dim, Size, exact_quotient, greatest, least, maybe, range_of, surely
 
 UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
@@ -503,6 +503,11 @@ def cast(value: Expr, dtype: DTypeLike) -> Expr:
     """Convert to another type. Integers wrap. A float that an integer cannot hold becomes its nearest limit."""
     dtype = DType.of(dtype)
     return value if value.dtype == dtype else Call(dtype, value.lanes, "cast", (value,))
+
+
+def widen(value: Expr) -> Expr:
+    """Convert a float of 16 bits to float32 in one or two instructions. The target must have them: see `widens`."""
+    return Call(FLOAT32, value.lanes, "widen", (value,))
 
 
 def bitcast(value: Expr, dtype: DTypeLike) -> Expr:

@@ -31,6 +31,7 @@ class Feature:
     vector_bits: int = 0  # if it widens the vector registers
     registers: int = 0  # if it adds some
     has_rounding: bool = False  # whether it brings instructions for floor, ceil and round
+    widens_float16: bool = False  # whether it brings one that converts float16 to float32
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ X86_FEATURES = {
     "avx2": X86Feature(_LEAF_7, 5, AVX_STATE, vector_bits=256),  # AVX alone has no wide integer arithmetic
     "bmi": X86Feature(_LEAF_7, 3),
     "bmi2": X86Feature(_LEAF_7, 8),
-    "f16c": X86Feature(_BASIC, 29, AVX_STATE),
+    "f16c": X86Feature(_BASIC, 29, AVX_STATE, widens_float16=True),
     "fma": X86Feature(_BASIC, 12, AVX_STATE),
     "lzcnt": X86Feature(_EXTENDED, 5),
     "movbe": X86Feature(_BASIC, 22),
@@ -109,7 +110,7 @@ ARCHITECTURES = {
         has_memory_operands=True,
     ),
     "aarch64": Architecture(
-        Feature(vector_bits=128, registers=32, has_rounding=True),
+        Feature(vector_bits=128, registers=32, has_rounding=True, widens_float16=True),
         ARM_FEATURES,
         {"generic": frozenset()},
         has_memory_operands=False,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
-from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.dtypes import BFLOAT16, FLOAT32, DType
 from strop.targets.dots import DOTS, Dot
 from strop.targets.features import ARCHITECTURES, X86_64_V2, X86_64_V3, X86_64_V4, Feature
 from strop.targets.gpu import LANGUAGES, Gpu
@@ -105,6 +105,10 @@ class Target:
     def has_lane_fma(self) -> bool:
         """Whether a float32 multiply-add can take one factor from any lane of a register."""
         return self.dot(FLOAT32).by_lane
+
+    def widens(self, dtype: DType) -> bool:
+        """Whether it can convert a float of 16 bits to float32 about as fast as it loads one."""
+        return dtype == BFLOAT16 or any(row.widens_float16 for row in _rows(self.architecture, self.features))
 
     def lanes_of(self, dtype: DType) -> int:
         """Return how many elements of a type a vector register holds."""

@@ -35,7 +35,7 @@ import numpy as np
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, where, with_lanes
+from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, where, widen, with_lanes
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.targets import Target
@@ -459,12 +459,14 @@ class Sums:
         target: Target | None = None,
         wanted: Sequence[PrefetchRange] = (),
         active: Expr | None = None,
+        steps_ahead: int = 0,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
-        A panel that is read in place may be one masked vector, with `active` columns.
+        A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
+        `steps_ahead` of the sum.
         """
         self.k = k
         self.panel = panel
@@ -475,6 +477,7 @@ class Sums:
         self.target = target
         self.wanted = wanted
         self.active = active
+        self.steps_ahead = steps_ahead
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
         self.lanes = panels.lanes
         rows, self.columns = shape
@@ -502,6 +505,9 @@ class Sums:
         for span in k.tiles(steps, turn_steps, name="step", tails=tails):
             for stream in streams:
                 stream.emit(k, span)
+            for step in span.indices() if self.steps_ahead else ():
+                for column in range(0, self.width, line_elements(weights.dtype)):
+                    k.prefetch(weights + (step + self.steps_ahead) * step_stride + column)
             words = [Span(span.start + at, min(products, span.size - at)) for at in range(0, span.size, products)]
             offsets = [word.start * stride for word in words]
             inputs = [[row + offset for row in rows] for offset in offsets]
@@ -550,6 +556,8 @@ class Sums:
         for column in range(0, self.width, self.lanes):
             if self.strides is None:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
+                if vector.dtype.is_float and vector.dtype.bits < self.dot.right.bits:
+                    vector = widen(vector)
             else:
                 columns = MaskedSpan(constant(column), min(self.lanes, self.columns - column), self.active)
                 vector = self.panels.gather(start, self.strides, word, columns)

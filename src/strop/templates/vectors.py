@@ -76,3 +76,19 @@ def transposed(k: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
                 vectors[number + half] = k.let(shuffle(upper, lower, lower_picks))
         half //= 2
     return vectors
+
+
+def sums_of_each(k: KernelBuilder, vectors: Sequence[Expr]) -> Expr:
+    """Return a vector with the sum of each vector's lanes. There must be as many vectors as lanes, a power of two.
+
+    Each round folds two vectors into one, whose lanes hold half as many partial sums of twice as many vectors.
+    """
+    size = len(vectors)
+    folded = [k.let(vector) for vector in vectors]
+    while len(folded) > 1:
+        half = len(folded) // 2
+        own_picks = [size + at if at & half else at for at in range(size)]
+        partner_picks = [size + at - half if at & half else at + half for at in range(size)]
+        pairs = zip(folded[:half], folded[half:])
+        folded = [k.let(shuffle(a, b, own_picks) + shuffle(a, b, partner_picks)) for a, b in pairs]
+    return folded[0]

@@ -26,6 +26,7 @@ from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
+from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
@@ -49,6 +50,7 @@ class CpuBackEnd(BackEnd):
         Strassen,
         BlockedAttention,
         SoftmaxOfProduct,
+        SingleQuery,
         Rows,
         Strips,
         Auto,

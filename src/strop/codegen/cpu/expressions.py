@@ -13,14 +13,17 @@ from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, POINTER, UINT8, DType
+from strop.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT32, POINTER, UINT8, UINT16, DType
 from strop.ir.expr import (
     Call,
     Const,
     Expr,
     Linear,
     Var,
+    apply,
+    bitcast,
     bounds,
+    cast,
     constant,
     lane,
     require_dim,
@@ -325,6 +328,8 @@ class ExpressionWriter:
                 return self.body.pure(f"udiv {type_of(INDEX, call.lanes)} {dividend}, {divisor}")  # it cannot trap
             case "cast" if FLOAT16 in (call.dtype, call.args[0].dtype):
                 return self.value(cast_half(call.args[0], call.dtype))
+            case "widen":
+                return self._widen(call.args[0])
             case name if name in ROUNDINGS and is_llvm_float(call.dtype) and not self.target.has_rounding:
                 return self.value(ROUNDINGS[name](*call.args))
             case name if name in EXPANSIONS:
@@ -334,6 +339,14 @@ class ExpressionWriter:
         if call.name in ("cast", "bitcast"):
             return self._convert(call, operand_dtype, args[0])
         return self._operation(operand_dtype, call.lanes, call.name, *args)
+
+    def _widen(self, narrow: Expr) -> str:
+        if narrow.dtype == BFLOAT16:  # the upper half of a float32
+            bits = cast(bitcast(narrow, UINT16), INT32)
+            return self.value(bitcast(apply("shl", bits, BFLOAT16.bits), FLOAT32))
+        halves = "half" if narrow.lanes == 1 else f"<{narrow.lanes} x half>"
+        value = self.body.pure(f"bitcast {type_of(FLOAT16, narrow.lanes)} {self.value(narrow)} to {halves}")
+        return self.body.pure(f"fpext {halves} {value} to {type_of(FLOAT32, narrow.lanes)}")
 
     def _dot(self, call: Call) -> str:
         left, right, sums = call.args

@@ -42,7 +42,7 @@ def lay_out(
     `layouts` goes by the names of `sites`. If not optimised, every kernel writes a row-major tensor of its own.
     """
     chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
-    model = _Model(graph, groups, Shared(is_optimised, chosen if is_optimised else {}))
+    model = _Model(graph, groups, Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes)))
     inputs = [_whole(Storage("input", value.type, number)) for number, value in enumerate(graph.inputs)]
     outputs = [_whole(Storage("output", value.type, number)) for number, value in enumerate(graph.outputs.values())]
     known = set(range(len(graph.sizes.axes)))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from msgspec.structs import replace
 
 from strop.graph.deferred import deferred
 from strop.graph.fusion import Group, epilogue_of
@@ -21,6 +22,7 @@ from strop.graph.kernels import Kernel, Placement, Storage
 from strop.graph.layout import blocks, strides
 from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked
 from strop.graph.layout.strides import Order
+from strop.graph.narrow import narrow_dtype
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
@@ -41,6 +43,7 @@ class Shared:
 
     is_optimised: bool
     chosen: Mapping[Node, Layout]  # the layout of some groups, by their main node
+    has_open_axes: bool
     kernels: list[Kernel] = field(default_factory=list)
     names: UniqueNames = field(default_factory=UniqueNames)
     constants: dict[Constant, Placement] = field(default_factory=dict)
@@ -53,6 +56,13 @@ def _view(source: Placement, op: Movement) -> Placement | None:
         return None
     operand, offset = found
     return Placement(source.storage, operand, source.offset + offset)
+
+
+def _with_narrow_dtype(place: Placement) -> Operand:
+    constant = place.storage.constant
+    return (
+        replace(place.operand, narrow=narrow_dtype(constant)) if constant and place.operand.constant else place.operand
+    )
 
 
 def _dense_operand(value: Value, order: Order | None) -> Operand:
@@ -277,7 +287,11 @@ class Placer:
         if output.operand.type.size == 0:
             return
         unique = self.shared.names.unique(name)
-        variant = Variant(task, tuple(place.operand for place in inputs), output.operand, steps)
+        operands = [place.operand for place in inputs]
+        # Decoders, which gain most, have open axes. Models with fixed shapes keep the variants of their stored plans.
+        if isinstance(task.op, MatMul) and self.is_optimised and self.shared.has_open_axes:
+            operands[1] = _with_narrow_dtype(inputs[1])
+        variant = Variant(task, tuple(operands), output.operand, steps)
         variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
         origins = tuple(dict.fromkeys(nodes))
         self.shared.kernels.append(

@@ -8,6 +8,7 @@ import numpy as np
 from strop.codegen.guarded import GuardedTensor
 from strop.codegen.space import has_template
 from strop.compiler.accuracy import seeded_array
+from strop.graph.narrow import rounded_to
 from strop.graph.task import Task, Variant
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
@@ -40,7 +41,8 @@ class Oracle:
             if number in terms and values.dtype.kind == "f":
                 # Sums near 1 keep activations from saturating, which would hide faults.
                 values /= math.sqrt(max(terms[number], 1))
-            buffer.write(values)
+            narrow = variant.inputs[number].narrow
+            buffer.write(rounded_to(narrow, values) if narrow else values)
             buffer.frozen()
         self.output = GuardedTensor(variant.output)
         self._given: dict[Tensor, Array] = {p: buffer.read() for p, buffer in zip(placeholders, self.inputs)}

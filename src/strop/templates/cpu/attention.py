@@ -21,7 +21,15 @@ from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
-from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
+from strop.templates.cpu.single_query import (
+    SingleQuery,
+    broadcast_strides,
+    head_matrix,
+    is_attention,
+    takes_single_queries,
+    unless_few_queries,
+)
+from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
@@ -72,12 +80,13 @@ class BlockedAttention(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, Attention) or variant.has_blocks:
-            return False
-        inputs = variant.task.inputs
-        return has_plain_dot(inputs[0].dtype) and all(x.size for x in inputs)
+        return is_attention(variant, Attention)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
+        with unless_few_queries(k, io):
+            self._emit_blocks(k, io)
+
+    def _emit_blocks(self, k: KernelBuilder, io: Operands) -> None:
         kernel = _AttentionKernel(k, io, self)
         queries = kernel.size.queries
         for *head, block_number in k.parallel(*io.output.shape[:-2], ceil_div(queries, kernel.block_size)):
@@ -89,6 +98,8 @@ class BlockedAttention(Template):
                 kernel.multiply_values(head, block)
 
     def estimate(self, workload: Workload) -> float:
+        if takes_single_queries(workload):
+            return SingleQuery().estimate(workload)
         target = workload.target
         size = _head_size(workload.variant)
         heads = prod(workload.task.output.shape[:-2])
@@ -158,7 +169,7 @@ class _AttentionKernel:
 
     def _in_place(self, value_shape: Shape) -> tuple[View, View]:
         values = self.io.inputs[2]
-        *head_strides, key_stride, column_stride = _broadcast_strides(values, len(self.io.output.shape))
+        *head_strides, key_stride, column_stride = broadcast_strides(values, len(self.io.output.shape))
         strides = (*head_strides, self.value_width * column_stride, key_stride, column_stride)
         return self.io.inputs[1], View(values.start, value_shape, strides)
 
@@ -173,10 +184,10 @@ class _AttentionKernel:
         values = View(k.scratch("values", prod(value_shape), "shared", self.dtype), value_shape, dense)
         for *head, key in k.parallel(*heads, size.keys):
             for span in k.masked_tiles(size.depth, self.lanes, self.lanes):
-                vector = _matrix(self.io.inputs[1], head).load((span.start, key), 0, span.size, span.active)
+                vector = head_matrix(self.io.inputs[1], head).load((span.start, key), 0, span.size, span.active)
                 k.store(keys.at(*head, span.start, key), vector, active=span.active)
             for span in k.masked_tiles(size.columns, self.value_width, self.lanes):
-                vector = _matrix(self.io.inputs[2], head).load((key, span.start), 1, span.size, span.active)
+                vector = head_matrix(self.io.inputs[2], head).load((key, span.start), 1, span.size, span.active)
                 k.store(self._value_at(values, head, key, span.start), vector, active=span.active)
         return keys, values
 
@@ -187,7 +198,7 @@ class _AttentionKernel:
         """Fill the panel of queries, as depth x queries. Lanes beyond the last query repeat it."""
         k = self.k
         lanes = self.lanes
-        matrix = _matrix(self.io.inputs[0], head)
+        matrix = head_matrix(self.io.inputs[0], head)
         width = round_up(panel.size, lanes)
         last = (panel.size if panel.active is None else panel.active) - 1
         for steps in k.masked_tiles(matrix.shape[1], lanes, lanes, name="steps"):
@@ -202,7 +213,7 @@ class _AttentionKernel:
         """Store a panel's scaled and masked scores. Return each query's largest, as vectors."""
         k = self.k
         lanes = self.lanes
-        keys = _matrix(self.keys, head)
+        keys = head_matrix(self.keys, head)
         depth, key_count = keys.shape
         panels = Panels(depth, panel.size, panel.size, lanes, dot=self.io.dot)
         scores = self._scores_of(panel)
@@ -229,7 +240,7 @@ class _AttentionKernel:
 
     def _scale_and_mask(self, product: Expr, head: Sequence[Expr], queries: MaskedSpan, key: Expr) -> Expr:
         def read_mask(number: int) -> Expr:
-            return _matrix(self.io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
+            return head_matrix(self.io.inputs[number], head).load((queries.start, key), 0, queries.size, queries.active)
 
         return self.k.let(with_lanes(apply_epilogue(self.op.steps, product, read_mask), self.lanes), "score")
 
@@ -283,14 +294,3 @@ class _AttentionKernel:
                             result = where(equal(scale, scale), result, 0)
                         index = (*head, block.start + query, columns.start + column)
                         self.io.finish([(result, index)], len(index) - 1, columns.active)
-
-
-def _broadcast_strides(tensor: View, rank: int) -> Shape:
-    return (0,) * (rank - len(tensor.shape)) + tensor.strides
-
-
-def _matrix(tensor: View, head: Sequence[Expr]) -> View:
-    """Return one head's matrix, of a tensor that may broadcast along any axis."""
-    strides = _broadcast_strides(tensor, len(head) + 2)
-    start = tensor.start + sum(at * stride for at, stride in zip(head, strides))
-    return View(start, (1, 1, *tensor.shape)[-2:], strides[-2:])

@@ -13,7 +13,8 @@ from strop.ops import MatMul
 from strop.ops.attention import AttentionWeights
 from strop.templates import cost, fitted
 from strop.templates.cpu.rows import RowTile
-from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot
+from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
+from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.product import row_start
 from strop.templates.register_tile import (
     Blocks,
@@ -53,12 +54,13 @@ class SoftmaxOfProduct(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, AttentionWeights) or variant.has_blocks:
-            return False
-        inputs = variant.task.inputs
-        return has_plain_dot(inputs[0].dtype) and all(x.size for x in inputs)
+        return is_attention(variant, AttentionWeights)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
+        with unless_few_queries(k, io):
+            self._emit_blocks(k, io)
+
+    def _emit_blocks(self, k: KernelBuilder, io: Operands) -> None:
         queries, keys = io.inputs[:2]
         *heads, query_count, key_count = io.output.shape
         key_axis = len(heads) + 1
@@ -91,6 +93,8 @@ class SoftmaxOfProduct(Template):
                 row_tile.softmax([scores.at(*row, 0) for row in rows])
 
     def estimate(self, workload: Workload) -> float:
+        if takes_single_queries(workload):
+            return SingleQuery().estimate(workload)
         *heads, queries, keys = workload.task.output.shape
         depth = workload.task.inputs[1].shape[-2]
         blocks = Blocks(queries, self.tile.rows, self.tile.rows * self.tiles)

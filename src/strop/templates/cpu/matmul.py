@@ -1,17 +1,18 @@
 """The matrix product `a @ b`, batched or not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.builder import KernelBuilder, Piece
 from strop.ir.dtypes import DType
-from strop.ir.expr import TRUE, Expr, clamp, constant, ravel, unravel
-from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.expr import TRUE, Expr, clamp, constant, unravel
+from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import greatest, maybe
 from strop.templates import cost, fitted
+from strop.templates.cpu.right_panels import panels_of, stored_dtype
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.product import BatchedProduct, batched_product, is_product, row_start
 from strop.templates.register_tile import (
@@ -27,6 +28,7 @@ from strop.templates.register_tile import (
 from strop.templates.template import Template, Workload, knob
 
 _DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
+_WIDENING = 2  # cycles to copy one vector of narrow weights
 _ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
 
 
@@ -50,7 +52,7 @@ class TiledMatMul(Template):
     a packed panel of columns.
 
     for each matrix of the batch, block of rows and panel of columns (parallel):
-        if b is not constant: pack the panel
+        if b is not constant, or is stored in 16 bits: copy the panel, unless there are only a few rows
         for each tile of rows in the block: accumulate over the depth, finish and store
     """
 
@@ -74,23 +76,25 @@ class TiledMatMul(Template):
         column_axis = len(io.output.shape) - 1
         blocks = Blocks(product.rows, self.tile.rows, self.block)
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, dot=io.dot)
-        b_is_constant = io.variant.inputs[1].constant
-        b_panels = _PackedPanels(k, b, panels) if b_is_constant else _CopiedPanels(k, b, panels)
+        b_panels = panels_of(k, io, panels, blocks, self.prefetch)
         slabs = _Slabs(k, panels, self.slab, blocks.most_rows, io.dot.accumulator)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
-                panel = b_panels.panel(product.matrix_of(b, batch), columns)
+                panel = b_panels.panel(product.matrix_of(b, batch), columns, block)
                 for slab in slabs.each(k):
-                    weights = panel + slab.start * round_up(columns.size, lanes)
                     for tile, slot in blocks.even_tiles(k, block):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
-                        next_panel = slot if self.prefetch and b_is_constant else None
-                        sums = Sums(k, (tile.size, columns.size), weights, slabs.panels, next_panel, io.target)
+                        sums = b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot)
                         inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
                         sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
                         with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
                             io.finish(sums.results(rows, columns.start), column_axis, columns.active)
+
+    def work(self, workload: Workload) -> tuple[int, int]:
+        flops, constant_bytes = super().work(workload)
+        b = workload.variant.inputs[1]
+        return flops, constant_bytes - b.type.nbytes + stored_dtype(b, workload.target).nbytes(b.type.size)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
@@ -118,8 +122,12 @@ class TiledMatMul(Template):
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         b = workload.variant.inputs[1]
+        stored = stored_dtype(b, workload.target)
         if b.constant:
-            cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
+            if stored != b.dtype and blocks.tiles > 1:
+                cycles += blocks.count * weights / lanes * _WIDENING
+            fetched = weights * stored.bits / b.dtype.bits
+            cycles = cost.with_first_fetch(workload, cycles, fetched, blocks.count, self.prefetch)
         else:
             copied_at_once = lanes if b.strides[-1] == 1 else 1
             cycles += blocks.count * weights / copied_at_once
@@ -177,34 +185,3 @@ class _Slabs:
         for register, place in places:
             k.store(place, register)
         return slab.start + self._size >= self._depth
-
-
-class _PackedPanels:
-    """The panels of a constant `b`, which are all packed at compile time."""
-
-    def __init__(self, k: KernelBuilder, b: View, panels: Panels) -> None:
-        self.k = k
-        self.batch_shape = b.shape[:-2]
-        self.panels = panels
-        self.start = k.packed(1, Packing(_pack, (panels,), prod(self.batch_shape) * panels.size, b.start.dtype))
-
-    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan) -> Pointer:
-        return self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns))
-
-
-def _pack(b: Array, panels: Panels) -> Array:
-    return panels.pack(b.reshape(-1, *b.shape[-2:]))
-
-
-class _CopiedPanels:
-    """The panels of any other `b`. Each work item copies the one that it needs."""
-
-    def __init__(self, k: KernelBuilder, b: View, panels: Panels) -> None:
-        self.k = k
-        self.b = b
-        self.panels = panels
-        self.copy = k.scratch("panel", panels.padded_depth * panels.width, "private", b.start.dtype)
-
-    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan) -> Pointer:
-        self.panels.copy(self.k, self.b.at(*matrix, 0, 0), self.b.strides[-2:], columns, self.copy)
-        return self.copy

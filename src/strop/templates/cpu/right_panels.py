@@ -1,0 +1,162 @@
+"""Where the tiles of a matrix product `a @ b` find the panels of `b`.
+
+A copy of a panel pays only if several tiles read it. So where one is needed, the short tiles that finish an open number
+of rows read `b` as it is stored, and a product of a few rows makes no copy at all.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import NamedTuple
+
+from strop.graph.task import Operand
+from strop.ir.builder import KernelBuilder, MaskedSpan
+from strop.ir.dtypes import DType
+from strop.ir.expr import Expr, constant, ravel, widen
+from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
+from strop.ir.sizes import is_open
+from strop.targets import Target
+from strop.templates.operands import Operands
+from strop.templates.register_tile import Blocks, Panels, PrefetchRange, PrefetchSlot, Sums
+
+_ROWS_AHEAD = 32  # how far a matrix that is read in place is prefetched
+
+
+class Panel(NamedTuple):
+    stored: Pointer  # its first element in `b`, or in the packing of `b`
+    columns: MaskedSpan
+
+
+def stored_dtype(b: Operand, target: Target) -> DType:
+    """Return the type in which `b` lies in memory."""
+    return b.narrow if b.narrow and target.widens(b.narrow) else b.dtype
+
+
+def panels_of(k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> "RightPanels":
+    b = io.variant.inputs[1]
+    if not b.constant:
+        return _CopiedPanels(k, io, panels, blocks, prefetches)
+    is_narrow = stored_dtype(b, io.target) != b.dtype
+    return (_NarrowPanels if is_narrow else _PackedPanels)(k, io, panels, blocks, prefetches)
+
+
+@dataclass
+class RightPanels(ABC):
+    k: KernelBuilder
+    io: Operands
+    panels: Panels
+    blocks: Blocks
+    prefetches: bool  # whether the tiles fetch the next panel of a constant
+
+    @abstractmethod
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        """Make one panel ready for the tiles of a block."""
+
+    @abstractmethod
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+        """Return the sums of a tile with so many rows, over the slab of the panel that starts at step `first`."""
+
+    def _packed_sums(
+        self,
+        start: Pointer,
+        shape: tuple[int, int],
+        first: Expr,
+        slab: Panels,
+        slot: PrefetchSlot | None = None,
+        wanted: Sequence[PrefetchRange] = (),
+    ) -> Sums:
+        weights = start + first * round_up(shape[1], slab.lanes)
+        return Sums(self.k, shape, weights, slab, slot, self.io.target, wanted)
+
+    def _new_copy(self) -> Pointer:
+        dtype = self.io.inputs[1].start.dtype
+        return self.k.scratch("panel", self.panels.padded_depth * self.panels.width, "private", dtype)
+
+    def _is_alone(self, rows: int) -> bool:
+        """Whether a tile with so many rows may be the only one that reads its panel."""
+        if is_open(self.blocks.extent):
+            return rows < self.blocks.tile or self.blocks.tile == 1
+        return self.blocks.tiles == 1
+
+    def _has_shared_tiles(self, block: Expr) -> Expr:
+        """Whether a block has any tile for which `_is_alone` does not hold."""
+        if self._is_alone(self.blocks.tile):
+            return constant(False)
+        if not is_open(self.blocks.extent):
+            return constant(True)
+        return self.blocks.first_tile(block) < self.blocks.extent // self.blocks.tile
+
+
+class _PackedPanels(RightPanels):
+    """The panels of a constant `b`, which are all packed at compile time."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
+        super().__init__(k, io, panels, blocks, prefetches)
+        self.batch_shape = io.inputs[1].shape[:-2]
+        dtype = stored_dtype(io.variant.inputs[1], io.target)
+        self.start = k.packed(1, Packing(_pack, (panels, dtype), prod(self.batch_shape) * panels.size, dtype))
+
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        return Panel(self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns)), columns)
+
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+        shape = (rows, panel.columns.size)
+        return self._packed_sums(panel.stored, shape, first, slab, slot if self.prefetches else None)
+
+
+def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
+    return panels.pack(b.reshape(-1, *b.shape[-2:]).astype(dtype.numpy, copy=False))
+
+
+class _NarrowPanels(_PackedPanels):
+    """The panels of a constant that is packed in 16 bits. Tiles that share one read a copy in float32."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
+        super().__init__(k, io, panels, blocks, prefetches)
+        self.copy = self._new_copy()
+
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        k = self.k
+        lanes = self.panels.lanes
+        panel = super().panel(matrix, columns, block)
+        width = round_up(columns.size, lanes)
+        with k.when(self._has_shared_tiles(block)):
+            for step in k.loop(self.panels.padded_depth, name="step"):
+                for column in range(0, width, lanes):
+                    at = step * width + column
+                    k.store(self.copy + at, widen((panel.stored + at).load(lanes)))
+        return panel
+
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+        if self._is_alone(rows):
+            return super().sums(panel, rows, first, slab, slot)
+        width = round_up(panel.columns.size, slab.lanes)
+        share = ceil_div(slab.padded_depth * width, slot.of)
+        next_slab = panel.stored + (self.panels.padded_depth + first) * width
+        wanted = [PrefetchRange(next_slab + slot.number * share, share)] if self.prefetches else []
+        return self._packed_sums(self.copy, (rows, panel.columns.size), first, slab, wanted=wanted)
+
+
+class _CopiedPanels(RightPanels):
+    """The panels of any other `b`. Each work item copies the one that it needs."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
+        super().__init__(k, io, panels, blocks, prefetches)
+        self.b = io.inputs[1]
+        self.copy = self._new_copy()
+        self.may_read_in_place = io.variant.is_open and self.b.strides[-1] == 1
+
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        with self.k.when(self._has_shared_tiles(block) if self.may_read_in_place else constant(True)):
+            self.panels.copy(self.k, self.b.at(*matrix, 0, 0), self.b.strides[-2:], columns, self.copy)
+        return Panel(self.b.at(*matrix, 0, columns.start), columns)
+
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+        shape = (rows, panel.columns.size)
+        if not (self.may_read_in_place and self._is_alone(rows)):
+            return self._packed_sums(self.copy, shape, first, slab)
+        step_stride = self.b.strides[-2]
+        in_place = replace(slab, strides=(step_stride, 1))
+        start = panel.stored + first * step_stride
+        return Sums(self.k, shape, start, in_place, None, self.io.target, (), panel.columns.active, _ROWS_AHEAD)
