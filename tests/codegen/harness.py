@@ -97,7 +97,8 @@ def _run_item_by_item(library, built, arguments):
     """In shuffled pieces, with fresh poison in private scratch for each."""
     pointers = (ctypes.c_void_p * len(arguments))(*arguments)
     private, shuffler = Guarded(built.private_bytes, NAN, at_end=True), random.Random(0)
-    for symbol, items in built.stages:
+    launches = [stage for stage in built.stages for _ in range(dict(built.rounds).get(stage[0], 1))]
+    for symbol, items in launches:
         cuts = sorted({0, items, *shuffler.sample(range(items), min(items, 12))})
         for first, end in shuffler.sample(list(pairwise(cuts)), len(cuts) - 1):
             private.bytes[:] = NAN

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from frontends.support import assert_same, floats, one_node, run_onnxruntime, run_strop
+from frontends.support import assert_same, floats, make_model, one_node, run_onnxruntime, run_strop
+from onnx import helper
 
 import strop
 
@@ -86,3 +87,18 @@ def test_a_length_out_of_range_is_an_error():
 def test_refusals(settings, message):
     with pytest.raises(strop.StropError, match=message):
         run_strop(*layer("GRU", **settings))
+
+
+@pytest.mark.parametrize(("op", "shape"), [("LSTM", ["steps", "batch", 6]), ("GRU", [4, 3, 6])])
+def test_threads_that_share_a_wide_layer_agree_with_onnx_runtime(op, shape):
+    hidden, width = 400, GATES[op] * 400
+    weights = {"w": floats(2, width, 6) / 2, "r": floats(2, width, hidden) / 40, "b": floats(2, 2 * width)}
+    own = {"linear_before_reset": 1} if op == "GRU" else {}
+    node = helper.make_node(op, ["x", *weights], ["y"], hidden_size=hidden, direction="bidirectional", **own)
+    model = make_model([node], {"x": shape}, weights)
+    compiled = strop.compile(model, threads=2)
+    schedules = [call.schedule for call in compiled._program.manifest.calls if "recurrent" in call.schedule]
+    assert len(schedules) == 2 and not any(schedule.endswith("groups=1") for schedule in schedules)
+    for steps, batch in [(4, 3), (1, 1), (7, 14)] if "steps" in shape else [(4, 3)]:
+        feeds = {"x": floats(steps, batch, 6)}
+        assert_same(compiled.run(None, feeds), run_onnxruntime(model, feeds))

@@ -17,12 +17,14 @@ from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
+from strop.ops.recurrent import Gru, Lstm, Recurrent, Rnn
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
@@ -130,6 +132,23 @@ def attention(draw, has_values=True):
     return _task(op, *matrices, *masks)
 
 
+def recurrence(draw):
+    steps, batch, hidden = draw.choice((1, 2, 5)), draw.choice(COUNTS[:12]), draw.choice((*COUNTS, 150))
+    sigmoid, tanh = ("sigmoid", ()), ("tanh", ())
+    common = {"reverse": draw.random() < 0.5, "clip": draw.choice((None, 0.75))}
+    op, own = draw.choice(
+        [
+            (Rnn((tanh,), **common), []),
+            (Gru((sigmoid, tanh), **common, linear_before_reset=True), [(hidden,)]),
+            (Lstm((sigmoid, tanh, tanh), **common), []),
+            (Lstm((sigmoid, tanh, tanh), **common, input_forget=draw.random() < 0.5), [(3 * hidden,)]),
+        ]
+    )
+    width = op.gates * hidden
+    counts = TensorType((steps, batch), "bool")
+    return _task(op, (steps, batch, width), (hidden, width), (op.parts, batch, hidden), counts, *own)
+
+
 def regrouped(draw, shape):
     """Another shape with as many elements."""
     sizes, rest = [], prod(shape)
@@ -191,6 +210,7 @@ TASKS = {
     BlockedAttention: attention,
     SoftmaxOfProduct: lambda draw: attention(draw, has_values=False),
     SingleQuery: lambda draw: attention(draw, has_values=draw.random() < 0.5),
+    SharedRecurrence: recurrence,
     Rows: rows,
     Strassen: large_product,
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
@@ -320,11 +340,13 @@ def arrays(draw, drawn):
         stored = [size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)]
         if x.dtype == "float32":
             values = noise.standard_normal(stored)
+        elif x.dtype == "bool":
+            values = noise.random(stored) < 0.8
         else:
             values = noise.integers(0, task.inputs[0].shape[task.op.axis], stored)
         if number == 1 and isinstance(task.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
             values /= max(task.flops / 2 / task.output.size, 1) ** 0.5
-        if number == 1 and isinstance(task.op, Attention | AttentionWeights):
+        if number == 1 and isinstance(task.op, Attention | AttentionWeights | Recurrent):
             values /= x.shape[-2] ** 0.5
         if x.narrow:
             values = rounded_to(x.narrow, np.asarray(values))

@@ -8,6 +8,7 @@ import numpy as np
 from strop import ops
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Scalar, StepResult
+from strop.ops.recurrent import Gru, Lstm, Rnn
 
 
 def _padded(x, before, after, fill):
@@ -97,6 +98,32 @@ def attention_weights(op, q, k, *masks):
     return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, *masks))[-1])
 
 
+def recurrence(op, projected, weights, initial, counts, own=None):
+    def gate(number, x):
+        clipped = x if op.clip is None else np.clip(x, -op.clip, op.clip)
+        return FUNCTIONS[op.activations[number][0]](clipped)
+
+    def advance(given, state):
+        given = np.split(given, op.gates, axis=-1)
+        fed = np.split(state[0] @ weights, op.gates, axis=-1)
+        totals = [a + b for a, b in zip(given, fed)]
+        if isinstance(op, Rnn):
+            return [gate(0, totals[0])]
+        if isinstance(op, Gru):
+            update = gate(0, totals[0])
+            return [(1 - update) * gate(1, given[2] + gate(0, totals[1]) * (fed[2] + own)) + update * state[0]]
+        peepholes = (0, 0, 0) if own is None else np.split(own, 3)
+        admit = gate(0, totals[0] + peepholes[0] * state[1])
+        keep = 1 - admit if op.input_forget else gate(0, totals[2] + peepholes[2] * state[1])
+        cell = keep * state[1] + admit * gate(1, totals[3])
+        return [gate(0, totals[1] + peepholes[1] * cell) * FUNCTIONS[op.activations[2][0]](cell), cell]
+
+    states, state = np.empty((len(projected), *initial.shape)), initial
+    for time in range(len(projected))[:: -1 if op.reverse else 1]:
+        states[time] = state = np.where(counts[time, :, None], advance(projected[time], state), state)
+    return states
+
+
 def pad(op, x, fill=None):
     settings = {} if fill is None else {"constant_values": fill}
     return np.pad(x, list(zip(*_halves(op.pads))), op.mode, **settings)
@@ -148,6 +175,7 @@ _OPERATORS = {
     AttentionWeights: attention_weights,
     ops.Reduce: lambda op, x: _REDUCERS[op.reducer](x, op.axes, keepdims=True),
     ops.Elementwise: lambda op, *operands: FUNCTIONS[op.function](*operands),
+    **dict.fromkeys((Rnn, Gru, Lstm), recurrence),
     ops.Pad: pad,
     ops.Gather: lambda op, x, indices: np.take(x, indices, op.axis),
     ops.Interpolate: interpolate,

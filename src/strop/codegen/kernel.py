@@ -40,12 +40,14 @@ class BuiltKernel:
     shared_bytes: Dim  # of scratch that all threads see
     private_bytes: Dim  # of scratch for each thread
     symbol_values: tuple[int, ...] = ()  # set by `at`; they end the kernel's arguments
+    rounds: tuple[tuple[str, Dim], ...] = ()  # of each stage that runs more than once, by its symbol
 
     def at(self, values: Sequence[int]) -> "BuiltKernel":
         """Return the same code, ready to be called with these values of its symbols."""
         return replace(
             self,
             stages=tuple((symbol, value_of(items, values)) for symbol, items in self.stages),
+            rounds=tuple((symbol, value_of(count, values)) for symbol, count in self.rounds),
             shared_bytes=value_of(self.shared_bytes, values),
             private_bytes=value_of(self.private_bytes, values),
             symbol_values=tuple(values),

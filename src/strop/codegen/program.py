@@ -36,6 +36,7 @@ class KernelCall(Struct, frozen=True, omit_defaults=True):
     task: str
     schedule: str
     stages: tuple[tuple[str, Dim], ...] = ()  # each function's symbol, and its number of work items
+    rounds: tuple[tuple[str, Dim], ...] = ()  # of each stage that runs more than once, by its symbol
     arguments: tuple[tuple[int, Dim], ...] = ()  # region and byte offset
     # Only for a kernel with open sizes:
     symbols: tuple[Dim, ...] = ()  # the value of each of its own symbols

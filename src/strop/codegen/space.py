@@ -19,6 +19,7 @@ from strop.ir.sizes import LARGEST_SIZE
 from strop.ir.substitution import has_open_sizes
 from strop.ops.chain import Chain
 from strop.ops.procedure import Procedure
+from strop.ops.recurrent import Recurrent
 from strop.templates.by_size import BySize, combined
 from strop.templates.ranges import choices_in_scope, is_plausible
 from strop.templates.ranking import Choices, algorithms, best_estimated, distinct, ranked
@@ -47,6 +48,8 @@ def is_tunable(variant: Variant) -> bool:
 
 def has_template(variant: Variant) -> bool:
     """Whether a template is written for its operator. Processors have most, so theirs decide for every target."""
+    if isinstance(variant.task.op, Recurrent):  # it magnifies rounding, and `--strict` has never asked for its trial
+        return False
     special = (template for template in CpuBackEnd.templates if template is not CpuBackEnd.automatic_template)
     return any(_applies(template, variant) for template in special)
 

@@ -85,6 +85,7 @@ def link(
             task=kernel.variant.task.id,
             schedule=str(schedules[kernel.variant]),
             stages=code.stages,
+            rounds=code.rounds,
             arguments=(*operands, shared_scratch),
             symbols=code.symbol_values,
             elements=tuple(prod(place.operand.shape) for place in places) if kernel.symbols else (),

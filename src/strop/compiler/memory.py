@@ -105,6 +105,7 @@ def _in_symbols_of_program(code: BuiltKernel, kernel: Kernel, maxima: Maxima) ->
     return replace(
         code,
         stages=tuple((name, substitute(items, renamed)) for name, items in code.stages),
+        rounds=tuple((name, substitute(count, renamed)) for name, count in code.rounds),
         shared_bytes=scratch(code.shared_bytes),
         private_bytes=scratch(code.private_bytes),
         symbol_values=values,

@@ -34,6 +34,7 @@ from strop.ir.expr import (
     limits,
     maximum,
     minimum,
+    ravel,
     split_offset,
     static,
     unravel,
@@ -420,14 +421,31 @@ class KernelBuilder(BlockBuilder):
         else:
             yield from self._stage(extents, thread=None)
 
-    def _stage(self, extents: Sequence[int], thread: Var | None) -> Iterator[tuple[Expr, ...]]:
+    def _stage(self, extents: Sequence[int], thread: Var | None, rounds: Dim = 1) -> Iterator[tuple[Expr, ...]]:
         items = prod(extents)
         if not items:
             return
-        stage = Stage(variable("item", items), items, [], self.group_size, thread)
+        stage = Stage(variable("item", items), items, [], self.group_size, thread, rounds)
         self._stages.append(stage)
         with self._inside(stage.body):
             yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
+
+    def rounds(self, count: Dim, *extents: Dim) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
+        """Begin a stage that runs `count` times, on a processor. Yield the number of the round, and the item's index.
+
+        A round sees all that the rounds before it wrote. Each item counts its rounds, on a cache line of its own.
+        """
+        spacing = ALIGNMENT // INDEX.bytes
+        counters = self.scratch("rounds", prod(extents) * spacing, "shared", INDEX)
+        for _ in self.parallel():
+            for item in self.loop(prod(extents)):
+                self.store(counters + item * spacing, constant(0))
+        for index in self._stage(extents, thread=None, rounds=count):
+            counter = counters + ravel(index, extents) * spacing
+            number = Var(INDEX, 1, "round", 0, count - 1)
+            self._body.append(Let(number, counter.load()))
+            self.store(counter, number + 1)
+            yield number, index
 
     @contextmanager
     def stages_if(self, flag: Dim) -> Iterator[None]:

@@ -227,6 +227,7 @@ class Stage:
     body: list[Statement]
     group_size: int = 0  # threads that a GPU starts together
     thread: Var | None = None  # the thread's number within its work-group
+    rounds: Dim = 1  # how many times all its items run, each time after the last has ended; only on a processor
 
 
 @dataclass(frozen=True)

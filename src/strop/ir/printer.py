@@ -34,7 +34,8 @@ def pseudo_code(kernel: LoopKernel, longest_run: int | None = None) -> str:
     lines = []
     for stage in kernel.stages:
         printer = _Printer(longest_run)
-        lines.append(f"parallel for {printer.name(stage.item)} in range({stage.items}):")
+        rounds = "" if stage.rounds == 1 else f"  # in each of {stage.rounds} rounds"
+        lines.append(f"parallel for {printer.name(stage.item)} in range({stage.items}):{rounds}")
         if stage.thread is not None:
             lines.append(f"  together for {printer.name(stage.thread)} in range({stage.group_size}):")
         lines += printer.block(stage.body, "  " if stage.thread is None else "    ")

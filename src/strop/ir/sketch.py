@@ -108,6 +108,8 @@ class _Sketcher:
         # A stage starts by splitting its item's number into an index for each parallel axis.
         axes = [s.var.high + 1 for s in stage.body if isinstance(s, Let) and s.var.name == "i" and s.var.dtype == INDEX]
         notes = [" x ".join(map(_length, axes))] if len(axes) > 1 and prod(axes) == stage.items else []
+        if stage.rounds != 1:
+            notes.append(f"in each of {_length(stage.rounds)} rounds")
         return _Line(f"parallel for item in range({_length(stage.items)}):", notes, body=body)
 
     def block(self, statements: Sequence[Statement]) -> list[_Line]:

@@ -25,6 +25,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
@@ -36,7 +37,10 @@ from strop.templates.cpu.winograd import Winograd
 
 def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
     stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
-    return BuiltKernel(module.digest, b"", stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes)
+    rounds = tuple((symbol, stage.rounds) for symbol, stage in zip(module.symbols, kernel.stages) if stage.rounds != 1)
+    return BuiltKernel(
+        module.digest, b"", stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes, rounds=rounds
+    )
 
 
 class CpuBackEnd(BackEnd):
@@ -51,6 +55,7 @@ class CpuBackEnd(BackEnd):
         BlockedAttention,
         SoftmaxOfProduct,
         SingleQuery,
+        SharedRecurrence,
         Rows,
         Strips,
         Auto,

@@ -28,6 +28,7 @@ class Call(NamedTuple):
     arguments: list[Location]
     symbols: tuple[Dim, ...]
     elements: tuple[Dim, ...]
+    rounds: tuple[tuple[str, Dim], ...]
 
 
 class OpenOutline(NamedTuple):
@@ -81,7 +82,7 @@ def outline_of(program: Program) -> Outline:
     calls: list[list[Call]] = [[] for _ in plan.memory]
     for kernel, call in enumerate(manifest.calls):
         arguments = [locate(region, offset) for region, offset in call.arguments]
-        calls[call.segment].append(Call(kernel, call.stages, arguments, call.symbols, call.elements))
+        calls[call.segment].append(Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds))
     held = [locate(region, offset) for region, offset in plan.held]
     open_sizes = _open_outline(manifest) if manifest.is_open else None
     return Outline(len(manifest.checks), calls, plan.memory, plan.flow, held, open_sizes)

@@ -34,8 +34,9 @@ def repeater_dims(
     When the run is timed, each call counts as a kernel of its own.
     """
     items = [count for _, count in kernel.stages]
+    rounds = [dict(kernel.rounds).get(symbol, 1) for symbol, _ in kernel.stages]
     lists = (items, list(map(int, is_shifted)), kernel.symbol_values, shifts)
-    return [scratch_stride, *map(len, lists), *chain(*lists)]
+    return [scratch_stride, *map(len, lists), *chain(*lists), *rounds]
 
 
 @cache
@@ -50,6 +51,7 @@ def _repeater() -> HostFunction:
     is_shifted = items + stage_count
     symbol_values = is_shifted + argument_count
     shifts = symbol_values + symbol_count
+    rounds = shifts + call_count
     stages = Pointer(host.buffers, POINTER) + 1
     arguments = stages + stage_count
 
@@ -63,5 +65,6 @@ def _repeater() -> HostFunction:
             shift = (shifts + call).load() * (is_shifted + number).load()
             host.store(shifted + number, moved((arguments + number).load(), shift))
         for number in host.loop(stage_count):
-            host.launch(call, (stages + number).load(), (items + number).load(), shifted.address)
+            for _ in host.loop((rounds + number).load()):
+                host.launch(call, (stages + number).load(), (items + number).load(), shifted.address)
     return host.finish()

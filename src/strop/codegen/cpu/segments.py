@@ -33,6 +33,7 @@ class _Launch(NamedTuple):
     call: Call
     stages: list[tuple[str, Expr]]
     symbols: list[Expr]
+    rounds: dict[str, Expr]
 
 
 class SegmentWriter:
@@ -131,7 +132,8 @@ class SegmentWriter:
         for launch in launches:
             arguments = host.argument_list([*map(self._address, launch.call.arguments), *launch.symbols])
             for stage, items in launch.stages:
-                host.launch(launch.call.kernel, symbol(stage), items, arguments)
+                for _ in host.loop(launch.rounds.get(stage, 1), name="round"):
+                    host.launch(launch.call.kernel, symbol(stage), items, arguments)
 
     @cached_property
     def _requirement_numbers(self) -> dict[object, int]:
@@ -153,7 +155,9 @@ class SegmentWriter:
                 sizes.refuse_above(where(has_output, value, 0), LARGEST_SYMBOL)
             for _, items in stages:
                 sizes.refuse_above(items, MOST_ITEMS)
-        return _Launch(call, stages, symbols)
+        items_of = dict(stages)
+        rounds = {stage: where(items_of[stage] > 0, sizes.value(count), 0) for stage, count in call.rounds}
+        return _Launch(call, stages, symbols, rounds)
 
     # Memory
 
