@@ -85,6 +85,19 @@ def test_counters_and_conditions_that_follow_from_the_turn_need_no_kernel():
     assert [kernel.name for kernel in graph.kernels if kernel.segment == step.body[0].number] == ["sum"]
 
 
+@pytest.mark.parametrize("dtype, code, factor", [("int32", 6, 1103515245), ("int64", 7, 10**11), ("int64", 7, 3**37)])
+def test_arithmetic_on_the_turn_wraps_as_it_does_on_data(dtype, code, factor):
+    model = parsed(f"""g (int64 n, float[7] x) => (float[?] y) <{dtype} factor = {{{factor}}}, {dtype} seven = {{7}}> {{
+        y = Loop(n, "") <body = b (int64 i, bool go) => (bool go, float part) {{
+            turn = Cast<to = {code}>(i)
+            hash = Mul(turn, factor)
+            position = Mod(hash, seven)
+            part = Gather(x, position)
+        }}>
+    }}""")
+    assert_agrees(model, [100, floats(7)])
+
+
 def test_after_no_turns_a_stacks_open_sizes_are_0():
     model = parsed("""g (int64 n, float[N, 2] x) => (float[?, N, 2] y) {
         y = Loop(n, "") <body = b (int64 i, bool go) => (bool go, float[N, 2] part) { part = Neg(x) }>
@@ -332,6 +345,34 @@ def test_a_branch_that_only_shapes_decide_has_room_to_note_its_path():
     manifest = assert_agrees(model, [floats(2)], [floats(5)])._program.manifest
     layout = dims.layout_of(manifest)
     assert layout.length - layout.visits >= manifest.segments > 1
+
+
+def test_what_one_result_must_meet_is_not_asked_of_another():
+    """The last node shows that `a` has one size in both branches, so only `b` keeps a symbol of its own."""
+    model = parsed("""g (bool c, float[N] x, float[M] z, float[2] p, float[3] q, float[4] w)
+        => (float y, float[?] b, float dot) {
+        a, b = If(c) <then_branch = t () => (float[N] u, float[2] v) { u = Relu(x) v = Relu(p) },
+            else_branch = e () => (float[M] s, float[3] t) { s = Neg(z) t = Neg(q) }>
+        y = MatMul(a, w)
+        dot = MatMul(x, z)
+    }""")
+    assert_agrees(model, *([c, floats(4), floats(4), floats(2), floats(3), floats(4)] for c in (True, False)))
+
+
+def test_what_a_size_must_meet_is_not_asked_of_its_half():
+    """The last node shows that the size is `2 * d`, so it is `d` that a run reads."""
+    model = parsed("""g (int64[1] d, float[N] x, float[M] z, float[4] w) => (float y, float dot) {
+        n = Shape(x)
+        m = Shape(z)
+        are_equal = Equal(n, m)
+        two = Constant<value_ints = [2]>()
+        doubled = Mul(d, two)
+        size = Where(are_equal, doubled, d)
+        ones = ConstantOfShape<value = float[1] {1}>(size)
+        y = MatMul(ones, w)
+        dot = MatMul(x, z)
+    }""")
+    assert_agrees(model, [[2], floats(3), floats(3), floats(4)])
 
 
 # Copies and weights

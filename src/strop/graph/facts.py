@@ -53,6 +53,7 @@ class SizeFacts:
 
     def __init__(self) -> None:
         self.first_decided = LARGEST_SYMBOL  # symbols from this number on get their values one by one, in mid-run
+        self.turns: set[int] = set()  # the symbols that count the turns of the loops around the graph
         self._equalities: list[Requirement] = []  # those that the replacements come from
         self._replacements: dict[Atom, Dim] = {}
         self._others: list[Requirement] = []  # with the replacements made in them
@@ -78,6 +79,7 @@ class SizeFacts:
 
         facts = SizeFacts()
         facts.first_decided = self.first_decided
+        facts.turns = {number for number in self.turns if number < count}
         facts._equalities = [x for x in self._equalities if is_kept(x.condition.left, x.condition.right)]
         facts._replacements = {old: new for old, new in self._replacements.items() if is_kept(from_atom(old), new)}
         facts._others = [x for x in self._others if is_kept(x.condition.left, x.condition.right)]

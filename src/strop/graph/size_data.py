@@ -19,16 +19,23 @@ from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from strop.ir.loops import Array
 from strop.ir.sizes import (
     LARGEST_SIZE,
+    LARGEST_SYMBOL,
+    Atom,
     Dim,
     Real,
     Size,
+    atoms_in,
     equals,
     exact_quotient,
+    from_atom,
     greatest,
     indicator,
     is_open,
     least,
+    range_of,
+    substitute,
     surely,
+    symbols_in,
     whole,
 )
 from strop.ir.substitution import has_open_sizes
@@ -42,6 +49,8 @@ from strop.ops.sizes import Formula
 MOST_ELEMENTS = 64  # of a tensor of formulas; the pads of a tensor of the highest rank are 32
 
 _DTYPES = (BOOL, INT32, INT64, FLOAT32, FLOAT64)  # narrower integers wrap at sizes that do occur
+_MANY_TURNS = 1 << 24
+_MODEST_SIZE = 1 << 8  # small enough for the product of several to be a size too
 _LONGEST_REAL = 1000  # characters
 _HUGE_NUMBER = re.compile(r"(?<![.\d])\d{19}")  # beyond LARGEST_SIZE, so that every run would be refused
 _REAL_NAMES = {"min": "lesser", "max": "greater"} | {
@@ -83,7 +92,9 @@ def fold(
         formulas = _folded(op, operands, [tensor.dtype for tensor in types], _Arithmetic(facts))
     except (_NoFormulaError, OpenSizeError):  # the second, if a formula grows too long
         return None
-    return formula_array(formulas, result.shape) if all(map(_can_be_stored, formulas)) else None
+    if not all(map(_can_be_stored, formulas)) or any(_is_no_size(x, result.dtype, facts) for x in formulas):
+        return None
+    return formula_array(formulas, result.shape)
 
 
 def _folded(op: Op, operands: Sequence[Array], dtypes: Sequence[DType], arithmetic: "_Arithmetic") -> list[Formula]:
@@ -131,6 +142,23 @@ def _can_be_stored(formula: Formula) -> bool:
     if isinstance(formula, Real):
         return len(formula.text) <= _LONGEST_REAL and all(map(_can_be_stored, formula.args))
     return not _HUGE_NUMBER.search(formula.formula) if isinstance(formula, Size) else math.isfinite(formula)
+
+
+def _is_no_size(formula: Formula, dtype: DType, facts: SizeFacts) -> bool:
+    """Whether an integer that a run decides soon outgrows its dtype or any size, as a hash of a loop's turn does.
+
+    A kernel computes such a number as the model means it. A formula would not wrap, or would have the run refused.
+    """
+    if not isinstance(formula, Size) or not dtype.is_integer or max(symbols_in(formula)) < facts.first_decided:
+        return False
+    usual: dict[Atom, Dim] = {}
+    for atom in atoms_in(formula):
+        if atom.name == "symbol":
+            usual[atom] = least(from_atom(atom), _MANY_TURNS if atom.args[0] in facts.turns else _MODEST_SIZE)
+        elif atom.name == "whole":  # a rounded float, whose range is not known
+            usual[atom] = _MODEST_SIZE
+    low, high = range_of(substitute(formula, usual))
+    return max(-low, high) > min(dtype.max, LARGEST_SYMBOL)
 
 
 class _Arithmetic:

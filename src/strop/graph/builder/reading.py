@@ -31,7 +31,7 @@ class _Wanted(NamedTuple):
     element: Element
     kind: Kind
     usual: Dim
-    place: int  # in the tensor that the caller asks for
+    place: str  # what it is to the tensor that the caller asks for, as `new_symbol` takes it
 
 
 class _Parts(NamedTuple):
@@ -72,7 +72,8 @@ class SizeReader:
         elements = self._elements(x)
         guesses = list(usual)[: len(elements)] if isinstance(usual, Sequence) else [usual] * len(elements)
         guesses += [1] * (len(elements) - len(guesses))  # the caller may check the length afterwards
-        needed = [self._earliest(_Wanted(each, kind, guesses[place], place)) for place, each in enumerate(elements)]
+        asked = (_Wanted(element, kind, guesses[at], f"element {at}") for at, element in enumerate(elements))
+        needed = list(map(self._earliest, asked))
 
         groups: dict[tuple[Value, Kind, bool], list[_Wanted]] = defaultdict(list)
         for wanted in {wanted.element.key: wanted for wanted in needed}.values():
@@ -107,7 +108,8 @@ class SizeReader:
             return wanted
         operand, factor, offset = element.linear
         is_size = kind == "size" and self._g.facts.surely(factor > 0) and self._g.facts.surely(offset <= 0)
-        return self._earliest(_Wanted(operand, "size" if is_size else "signed", (usual - offset) // factor, place))
+        guess = (usual - offset) // factor
+        return self._earliest(_Wanted(operand, "size" if is_size else "signed", guess, f"operand of {place}"))
 
     def _dim(self, element: Element) -> Dim:
         if element.formula is not None:
@@ -145,7 +147,7 @@ class SizeReader:
             x = g.cast(x, INT64)
 
         most = INT64.max if is_exact else LARGEST_SYMBOL
-        places = [f"element {wanted.place}" for wanted in group]
+        places = [wanted.place for wanted in group]
         numbers = [g.new_symbol(role, greatest(guess, 0), place) for guess, place in zip(guesses, places)]
         if is_signed:
             below_role = f"negative part of the {role}"

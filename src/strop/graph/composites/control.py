@@ -98,6 +98,11 @@ def _from_dims(g: GraphBuilder, dims: Sequence[Dim], like: Value) -> Value:
     return g.reshape(g.sizes([g.facts.simplified(dim) for dim in dims], like.dtype), like.shape)
 
 
+def _place(number: int, axis: int) -> str:
+    """Name a size for `new_symbol`, so that the facts about it never pass to another in a later build."""
+    return f"axis {axis} of value {number}"
+
+
 def _finished(g: GraphBuilder, inner: GraphBuilder, outputs: Sequence[Value]) -> Graph:
     for number, value in enumerate(outputs):
         inner.output(f"{g.origin_name}:output{number}", value)
@@ -193,12 +198,14 @@ def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Valu
                 return size
         return None
 
-    def common_size(a: Dim, b: Dim) -> Dim:
+    def common_size(number: int, axis: int) -> Dim:
+        a = yes.values[number].shape[axis]
+        b = no.values[number].shape[axis]
         size = common_formula(a, b)
         if size is not None:
             return size
         if (a, b) not in merged:
-            merged[a, b] = g.new_symbol("output size", usual=b + condition * (a - b))
+            merged[a, b] = g.new_symbol("output size", b + condition * (a - b), _place(number, axis))
         return g.facts.simplified(symbol(merged[a, b]))
 
     def common_value(number: int) -> Value | None:
@@ -212,10 +219,10 @@ def _joined(g: GraphBuilder, condition: Dim, yes: _Side, no: _Side) -> list[Valu
 
     results = {number: value for number in range(len(yes.values)) if (value := common_value(number))}
     varying = [number for number in range(len(yes.values)) if number not in results]
-    types = [
-        TensorType(tuple(map(common_size, yes.values[number].shape, no.values[number].shape)), no.values[number].dtype)
-        for number in varying
-    ]
+    types = []
+    for number in varying:
+        like = no.values[number]
+        types.append(TensorType(tuple(common_size(number, axis) for axis in range(len(like.shape))), like.dtype))
     if not merged and not _is_decided_in_the_run(g, condition):
         # A program gets the words in which a run notes its path only if it has a decided symbol.
         merged[1, 0] = g.new_symbol("condition", usual=condition)
@@ -291,17 +298,22 @@ def loop(
 
     sizes: list[CarriedSize] = []
 
-    def after_the_loop(inner_symbol: int, first: Dim, next: Dim) -> Dim:
-        last = g.new_symbol("output size", usual=next)
+    def after_the_loop(inner_symbol: int, first: Dim, next: Dim, place: str) -> Dim:
+        last = g.new_symbol("output size", next, place)
         sizes.append(CarriedSize(inner_symbol, first, next, last))
         return g.facts.simplified(symbol(last))
 
     order = sorted(changes.values)
     shapes = {number: list(initial[number].shape) for number in order}
     for (number, axis), inner_symbol in attempt.size_symbols.items():
+        first_size = initial[number].shape[axis]
         next_size = result.carried[number].shape[axis]
-        shapes[number][axis] = after_the_loop(inner_symbol, initial[number].shape[axis], next_size)
-    outer_sizes = {size: after_the_loop(inner_symbol, 0, size) for size, inner_symbol in stack_sizes.items()}
+        shapes[number][axis] = after_the_loop(inner_symbol, first_size, next_size, _place(number, axis))
+    outer_sizes: dict[Dim, Dim] = {}
+    for number, part in enumerate(result.stacked, len(initial)):
+        for axis, size in enumerate(part.shape):
+            if size in stack_sizes and size not in outer_sizes:
+                outer_sizes[size] = after_the_loop(stack_sizes[size], 0, size, _place(number, axis))
     types = [TensorType(tuple(shapes[number]), initial[number].dtype) for number in order]
     for part in result.stacked:
         shape = [outer_sizes[size] if size in outer_sizes else _never_negative(g, size) for size in part.shape]
@@ -365,10 +377,11 @@ def _settled_body(
 
 def _attempt(inner: GraphBuilder, limit: Dim, initial: Sequence[Value], body: LoopBody, changes: Changes) -> _Attempt:
     turn_symbol = inner.new_symbol("turn", usual=least(limit, _USUAL_TURNS) // 2)
-    size_symbols = {
-        (number, axis): inner.new_symbol("carried size", usual=initial[number].shape[axis] + symbol(turn_symbol))
-        for number, axis in sorted(changes.axes)
-    }
+    inner.facts.turns.add(turn_symbol)
+    size_symbols = {}
+    for number, axis in sorted(changes.axes):
+        usual = initial[number].shape[axis] + symbol(turn_symbol)
+        size_symbols[number, axis] = inner.new_symbol("carried size", usual, _place(number, axis))
     if limit != 0:  # the body of a loop that never runs still tells the shapes of its stacks
         inner.require(symbol(turn_symbol) < limit, "the loop has no turn")
     turn = inner.facts.simplified(symbol(turn_symbol))
