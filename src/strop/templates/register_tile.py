@@ -460,13 +460,14 @@ class Sums:
         wanted: Sequence[PrefetchRange] = (),
         active: Expr | None = None,
         steps_ahead: int = 0,
+        copy: Pointer | None = None,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
         A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
-        `steps_ahead` of the sum.
+        `steps_ahead` of the sum. A packed panel of narrow floats is widened, and stored in `copy` if that is given.
         """
         self.k = k
         self.panel = panel
@@ -478,6 +479,7 @@ class Sums:
         self.wanted = wanted
         self.active = active
         self.steps_ahead = steps_ahead
+        self.copy = copy
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
         self.lanes = panels.lanes
         rows, self.columns = shape
@@ -495,6 +497,7 @@ class Sums:
         """
         k = self.k
         products = self.dot.products
+        assert self.copy is None or first == 0
         step_stride = self.strides[0] if self.strides else self.width
         weights = k.pin(self.panel + first * step_stride, "weights")
         rows = pinned_together(k, rows) if self.by_lane else [k.pin(row, "row") for row in rows]
@@ -557,7 +560,9 @@ class Sums:
             if self.strides is None:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
                 if vector.dtype.is_float and vector.dtype.bits < self.dot.right.bits:
-                    vector = widen(vector)
+                    vector = self.k.let(widen(vector), "w")
+                if self.copy is not None:
+                    self.k.store(self.copy + word.start * self.width + column, vector)
             else:
                 columns = MaskedSpan(constant(column), min(self.lanes, self.columns - column), self.active)
                 vector = self.panels.gather(start, self.strides, word, columns)

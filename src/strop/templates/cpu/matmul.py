@@ -52,7 +52,7 @@ class TiledMatMul(Template):
     a packed panel of columns.
 
     for each matrix of the batch, block of rows and panel of columns (parallel):
-        if b is not constant, or is stored in 16 bits: copy the panel, unless there are only a few rows
+        if b is not constant: pack the panel, unless there are only a few rows
         for each tile of rows in the block: accumulate over the depth, finish and store
     """
 
@@ -85,11 +85,11 @@ class TiledMatMul(Template):
                 for slab in slabs.each(k):
                     for tile, slot in blocks.even_tiles(k, block):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
-                        sums = b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot)
                         inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
-                        sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
-                        with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
-                            io.finish(sums.results(rows, columns.start), column_axis, columns.active)
+                        for sums in b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot):
+                            sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
+                            with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
+                                io.finish(sums.results(rows, columns.start), column_axis, columns.active)
 
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)

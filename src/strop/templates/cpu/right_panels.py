@@ -5,7 +5,7 @@ of rows read `b` as it is stored, and a product of a few rows makes no copy at a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -13,14 +13,15 @@ from typing import NamedTuple
 from strop.graph.task import Operand
 from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.dtypes import DType
-from strop.ir.expr import Expr, constant, ravel, widen
+from strop.ir.expr import Expr, constant, minimum, ravel
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
 from strop.ir.sizes import is_open
 from strop.targets import Target
 from strop.templates.operands import Operands
 from strop.templates.register_tile import Blocks, Panels, PrefetchRange, PrefetchSlot, Sums
 
-_ROWS_AHEAD = 32  # how far a matrix that is read in place is prefetched
+_ROWS_AHEAD = 32  # how far a panel is prefetched while it is read as it is stored
+_SHARES = 8  # tiles that prefetch the next narrow panel; with a fixed number, their sums need no loop for that
 
 
 class Panel(NamedTuple):
@@ -54,8 +55,8 @@ class RightPanels(ABC):
         """Make one panel ready for the tiles of a block."""
 
     @abstractmethod
-    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
-        """Return the sums of a tile with so many rows, over the slab of the panel that starts at step `first`."""
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
+        """Yield each version of the sums of a tile, over the slab of the panel that starts at step `first`."""
 
     def _packed_sums(
         self,
@@ -79,14 +80,6 @@ class RightPanels(ABC):
             return rows < self.blocks.tile or self.blocks.tile == 1
         return self.blocks.tiles == 1
 
-    def _has_shared_tiles(self, block: Expr) -> Expr:
-        """Whether a block has any tile for which `_is_alone` does not hold."""
-        if self._is_alone(self.blocks.tile):
-            return constant(False)
-        if not is_open(self.blocks.extent):
-            return constant(True)
-        return self.blocks.first_tile(block) < self.blocks.extent // self.blocks.tile
-
 
 class _PackedPanels(RightPanels):
     """The panels of a constant `b`, which are all packed at compile time."""
@@ -100,9 +93,9 @@ class _PackedPanels(RightPanels):
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
         return Panel(self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns)), columns)
 
-    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         shape = (rows, panel.columns.size)
-        return self._packed_sums(panel.stored, shape, first, slab, slot if self.prefetches else None)
+        yield self._packed_sums(panel.stored, shape, first, slab, slot if self.prefetches else None)
 
 
 def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
@@ -110,32 +103,28 @@ def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
 
 
 class _NarrowPanels(_PackedPanels):
-    """The panels of a constant that is packed in 16 bits. Tiles that share one read a copy in float32."""
+    """The panels of a constant that is packed in 16 bits. A block's first tile leaves a float32 copy for the others."""
 
     def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
         super().__init__(k, io, panels, blocks, prefetches)
         self.copy = self._new_copy()
 
-    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
-        k = self.k
-        lanes = self.panels.lanes
-        panel = super().panel(matrix, columns, block)
-        width = round_up(columns.size, lanes)
-        with k.when(self._has_shared_tiles(block)):
-            for step in k.loop(self.panels.padded_depth, name="step"):
-                for column in range(0, width, lanes):
-                    at = step * width + column
-                    k.store(self.copy + at, widen((panel.stored + at).load(lanes)))
-        return panel
-
-    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         if self._is_alone(rows):
-            return super().sums(panel, rows, first, slab, slot)
+            yield from super().sums(panel, rows, first, slab, slot)
+            return
+        k = self.k
+        shape = (rows, panel.columns.size)
         width = round_up(panel.columns.size, slab.lanes)
-        share = ceil_div(slab.padded_depth * width, slot.of)
-        next_slab = panel.stored + (self.panels.padded_depth + first) * width
-        wanted = [PrefetchRange(next_slab + slot.number * share, share)] if self.prefetches else []
-        return self._packed_sums(self.copy, (rows, panel.columns.size), first, slab, wanted=wanted)
+        with k.when(slot.number < 1):
+            stored = panel.stored + first * width
+            copy = self.copy + first * width
+            yield Sums(k, shape, stored, slab, None, self.io.target, steps_ahead=_ROWS_AHEAD, copy=copy)
+        with k.when(slot.number >= 1):
+            share = ceil_div(slab.padded_depth * width, _SHARES)
+            next_slab = panel.stored + (self.panels.padded_depth + first) * width
+            ahead = PrefetchRange(next_slab + minimum(slot.number - 1, _SHARES - 1) * share, share)
+            yield self._packed_sums(self.copy, shape, first, slab, wanted=[ahead] if self.prefetches else [])
 
 
 class _CopiedPanels(RightPanels):
@@ -152,11 +141,20 @@ class _CopiedPanels(RightPanels):
             self.panels.copy(self.k, self.b.at(*matrix, 0, 0), self.b.strides[-2:], columns, self.copy)
         return Panel(self.b.at(*matrix, 0, columns.start), columns)
 
-    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Sums:
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         shape = (rows, panel.columns.size)
         if not (self.may_read_in_place and self._is_alone(rows)):
-            return self._packed_sums(self.copy, shape, first, slab)
+            yield self._packed_sums(self.copy, shape, first, slab)
+            return
         step_stride = self.b.strides[-2]
         in_place = replace(slab, strides=(step_stride, 1))
         start = panel.stored + first * step_stride
-        return Sums(self.k, shape, start, in_place, None, self.io.target, (), panel.columns.active, _ROWS_AHEAD)
+        yield Sums(self.k, shape, start, in_place, None, self.io.target, (), panel.columns.active, _ROWS_AHEAD)
+
+    def _has_shared_tiles(self, block: Expr) -> Expr:
+        """Whether a block has any tile for which `_is_alone` does not hold."""
+        if self._is_alone(self.blocks.tile):
+            return constant(False)
+        if not is_open(self.blocks.extent):
+            return constant(True)
+        return self.blocks.first_tile(block) < self.blocks.extent // self.blocks.tile
