@@ -134,7 +134,7 @@ class _Candidates:
                 for slot in true_positions(k, is_in_part, 0, self._count):
                     sorter.append(self._keys.load(slot), (self._positions + slot).load())
                 sorter.sort()
-                for rank in k.loop(k.let(sorter.count)):
+                for rank in k.loop(k.let(sorter.count), may_be_long=True):
                     with k.when(wanted):
                         yield sorter.position(rank)
 
