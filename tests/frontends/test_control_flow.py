@@ -159,6 +159,21 @@ def test_the_first_turn_may_change_a_rank():
     assert_agrees(model, *((n, floats(2)) for n in (3, 1, 0)))
 
 
+@pytest.mark.parametrize("shape, axis", [("0", 1), ("0", -1), ("0, 0", 0), ("0, 0", -1)])
+def test_a_loop_may_start_to_join_from_any_empty_tensor(shape, axis):
+    model = parsed(f"""g (int64 n, float[N, 3] x) => (float[] y) <float[{shape}] empty = {{}}> {{
+        y = Loop(n, "", empty) <body = b (int64 i, bool go, float[] a) => (bool go, float[] next) {{
+            negated = Neg(x)
+            next = Concat<axis = {axis}>(a, x, negated)
+        }}>
+    }}""")
+    compiled = strop.compile(model, threads=1)
+    x = floats(2, 3)
+    for n in (1, 3):  # ONNX Runtime needs equal ranks; PyTorch does not
+        assert_same(compiled.run(None, fed(model, n, x)), [np.concatenate([x, -x] * n, axis)])
+    assert compiled.run(None, fed(model, 0, x))[0].size == 0
+
+
 def test_deep_loops_build_each_body_only_a_few_times():
     calls = []
 

@@ -131,7 +131,8 @@ def convert_loop(g: GraphBuilder, node: OnnxNode) -> list[Item | None] | Fork:
     body.graph.check_counts(2 + len(initial), 1 + max(len(initial), len(node.outputs)))
     limit = _limit(g, node.optional(0), node.optional(1))
     try:
-        return body.by_position(_repeat(g, body, limit, body.first_values(), partial(_loop_inputs, body, 0)))
+        if not any(map(_is_placeholder, body.first_values())):
+            return body.by_position(_repeat(g, body, limit, body.first_values(), partial(_loop_inputs, body, 0)))
     except FirstTurnError as error:
         rule_out(g, limit, "body", error)
         return body.by_position(body.without_turns(g))
@@ -144,6 +145,11 @@ def convert_loop(g: GraphBuilder, node: OnnxNode) -> list[Item | None] | Fork:
 
     has_turns = indicator(g.facts.decided(limit >= 1))
     return Fork(has_turns, partial(way, partial(_with_first_turn_apart, body, limit)), partial(way, body.without_turns))
+
+
+def _is_placeholder(item: Item) -> bool:
+    """Whether a tensor is empty along several axes. `Concat` ignores its shape, but only where that is known."""
+    return isinstance(item, ModelValue) and item.value.shape.count(0) > 1
 
 
 def _limit(g: GraphBuilder, trip_count: Value | None, condition: Value | None) -> Dim:
@@ -175,7 +181,7 @@ def _loop_inputs(body: _Body, first_turn: int, g: GraphBuilder, turn: Dim) -> di
 
 
 def _with_first_turn_apart(body: _Body, limit: Dim, g: GraphBuilder) -> list[Item]:
-    """Build a loop whose first turn changes a rank, as when it starts from a scalar or from an empty vector."""
+    """Build a loop whose first turn is unlike the others, as when it starts from a scalar or from an empty tensor."""
     first, goes_on = body.turn(g, body.first_values(), _loop_inputs(body, 0, g, 0))
     count = len(body.carried)
     later_limit = g.facts.simplified(greatest(limit - 1, 0) * goes_on)

@@ -130,9 +130,11 @@ def convert_space_to_depth(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("Concat")
 def convert_concat(g: GraphBuilder, node: OnnxNode) -> Value:
     parts = node.all_inputs()
-    axis = normalize_axis(node.integer("axis"), len(parts[0].shape))
-    # Empty parts add nothing, and exporters give them shapes that need not fit.
-    filled = [part for part in parts if part.shape[axis : axis + 1] != (0,)] or parts
+    # Empty parts add nothing, and exporters give them ranks and shapes that need not fit.
+    rank = len(next((part for part in parts if part.type.size != 0), parts[0]).shape)
+    axis = normalize_axis(node.integer("axis"), rank)
+    ranked = [part for part in parts if len(part.shape) == rank or part.type.size != 0]
+    filled = [part for part in ranked if part.shape[axis : axis + 1] != (0,)] or ranked
     return g.concat(filled, axis)
 
 
