@@ -390,6 +390,21 @@ def test_what_a_size_must_meet_is_not_asked_of_its_half():
     assert_agrees(model, [[2], floats(3), floats(3), floats(4)])
 
 
+def test_what_one_axis_of_a_sequence_must_meet_is_not_asked_of_another():
+    """The last node shows that the parts have one height, so only their widths are compared."""
+    model = parsed("""g (int64 n, float[N, K] x, float[M, L] z, float[4] w) => (float[?, ?] y, float[K, L] product) {
+        empty = SequenceEmpty<dtype = 1>()
+        parts = Loop(n, "", empty) <body = b (int64 i, bool go, seq(float[?, ?]) a) => (bool go, seq(float[?, ?]) c) {
+            longer = SequenceInsert(a, x)
+            c = SequenceInsert(longer, z)
+        }>
+        stack = ConcatFromSequence<axis = 0, new_axis = 1>(parts)
+        y = MatMul(w, stack)
+        product = Gemm<transA = 1>(x, z)
+    }""")
+    assert_agrees(model, [2, floats(4, 3), floats(4, 3), floats(4)])
+
+
 # Copies and weights
 
 

@@ -256,7 +256,7 @@ class Packed(Piece):
         column = g.pick(g.capture(self.table), 1, FIRST_SIZE_COLUMN + axis)
         role = {"min": "smallest part", "max": "largest part", "sum": "length"}[reducer]
         usual = _USUAL_SIZE * (self.length if reducer == "sum" else 1)
-        (size,) = g.read_sizes(g.emit(Reduce(reducer, (0,)), column), role, usual)
+        (size,) = g.read_sizes(g.emit(Reduce(reducer, (0,)), column), f"{role} along axis {axis}", usual)
         return size
 
     def with_axis_first(self, g: GraphBuilder, axis: int) -> Value:
