@@ -98,7 +98,7 @@ def test_threads_that_share_a_wide_layer_agree_with_onnx_runtime(op, shape):
     model = make_model([node], {"x": shape}, weights)
     compiled = strop.compile(model, threads=2)
     schedules = [call.schedule for call in compiled._program.manifest.calls if "recurrent" in call.schedule]
-    assert len(schedules) == 2 and not any(schedule.endswith("groups=1") for schedule in schedules)
+    assert len(schedules) == 2 and not any(schedule.endswith("x1") for schedule in schedules)
     for steps, batch in [(4, 3), (1, 1), (7, 14)] if "steps" in shape else [(4, 3)]:
         feeds = {"x": floats(steps, batch, 6)}
         assert_same(compiled.run(None, feeds), run_onnxruntime(model, feeds))

@@ -36,22 +36,33 @@ _HANDOVER = 3000  # cycles in each step beside the barrier, while threads take o
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # of parts or groups
 
 
+def _batch_for_knobs(workload: Workload) -> int:
+    """An open batch counts as a large one, since tall tiles and many parts cost a small one nothing."""
+    batch = workload.task.output.shape[2]
+    is_open_batch = workload.origin is not None and is_open(workload.origin[0].output.shape[2])
+    return max(batch, ENOUGH_ROWS if is_open_batch else 1)
+
+
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    _, _, batch, hidden = workload.task.output.shape
-    if workload.origin and is_open(workload.origin[0].output.shape[2]):
-        batch = max(batch, ENOUGH_ROWS)  # a tile has a version for each lower height, so a tall one suits any batch
+    batch = _batch_for_knobs(workload)
+    hidden = workload.task.output.shape[3]
     columns = hidden if batch == 1 else min(hidden, _MOST_VECTORS * workload.target.lanes)
     tallest = {tile.vectors: tile.rows for tile in register_tiles(workload.target, batch, columns, workload.dot)}
     return [RegisterTile(min(rows, ENOUGH_ROWS), vectors) for vectors, rows in tallest.items()]
 
 
-def _parts(workload: Workload) -> list[int]:
-    return [count for count in _COUNTS if count <= max(workload.task.output.shape[2], 1)]
+class Split(NamedTuple):
+    """These are one knob, since a search that changed one at a time would never trade groups for parts."""
+
+    parts: int  # work items that share the batch
+    groups: int  # work items that share the hidden units
 
 
-def _groups(workload: Workload) -> list[int]:
+def _splits(workload: Workload) -> list[Split]:
     vectors = ceil_div(workload.task.output.shape[3], workload.target.lanes)
-    return [count for count in _COUNTS if count == 1 or 2 * count <= vectors]
+    parts = [count for count in _COUNTS if count <= _batch_for_knobs(workload)]
+    groups = [count for count in _COUNTS if count == 1 or 2 * count <= vectors]
+    return [Split(part_count, group_count) for group_count in groups for part_count in parts]
 
 
 @dataclass(frozen=True)
@@ -70,8 +81,7 @@ class SharedRecurrence(Template):
     handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "samples x vectors of units held in registers")
-    parts: int = knob(_parts, "work items that share the batch")
-    groups: int = knob(_groups, "work items that share the hidden units")
+    split: Split = knob(_splits, "parts of the batch x groups of hidden units, each pair of which is a work item")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -87,8 +97,8 @@ class SharedRecurrence(Template):
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         layer = _Layer(k, io, self.tile)
         steps, _, batch, _ = io.output.shape
-        parts = least(self.parts, batch)
-        groups = min(self.groups, layer.panels.count)
+        parts = least(self.split.parts, batch)
+        groups = min(self.split.groups, layer.panels.count)
 
         def samples_of(part: Expr) -> Piece:
             first = k.let(part * batch // parts, "first")
@@ -113,8 +123,8 @@ class SharedRecurrence(Template):
         steps, _, batch, hidden = workload.task.output.shape
         width = self.tile.vectors * target.lanes
         panels = ceil_div(hidden, width)
-        parts = min(self.parts, batch)
-        groups = min(self.groups, panels)
+        parts = min(self.split.parts, batch)
+        groups = min(self.split.groups, panels)
 
         # One step of the busiest work item.
         samples = ceil_div(batch, parts)
