@@ -7,7 +7,8 @@ import strop
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options, prepare
 from strop.graph.builder import Span, build
-from strop.graph.composites.control import Turn, branch, flag, loop
+from strop.graph.composites.control import branch, flag
+from strop.graph.composites.loops import Turn, loop
 from strop.graph.flow import LoopStep
 from strop.ir.dtypes import BOOL, FLOAT32, INT64
 from strop.ir.sizes import LARGEST_SYMBOL

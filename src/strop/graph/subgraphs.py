@@ -1,7 +1,7 @@
 """Branches and loops: the operators that own graphs.
 
 A sub-graph is a `Graph` like any other, and goes through the same passes. Its inputs are the values that it takes from
-around it, and it shares the model's symbols. Constants need no input. `composites/control.py` builds these nodes.
+around it, and it shares the model's symbols. Constants need no input. `graph.composites` builds these nodes.
 """
 
 from collections.abc import Callable, Iterator

@@ -7,8 +7,9 @@ import onnx
 from strop.errors import UnsupportedError, unsupported
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.composites.control import RanksDiffer, flag, with_empty_stack_sizes
+from strop.graph.composites.control import RanksDiffer, flag
 from strop.graph.composites.items import Content, Item, Optional, content_of, tensor_of
+from strop.graph.composites.loops import with_empty_stack_sizes
 from strop.graph.composites.sequence_pieces import Packed, Patterns, zeros
 from strop.graph.composites.sequences import TensorSequence
 from strop.graph.graph import Graph

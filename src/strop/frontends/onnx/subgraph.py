@@ -9,8 +9,8 @@ from strop.frontends.onnx.forks import Sequel
 from strop.frontends.onnx.order import needed_nodes, reads
 from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder
-from strop.graph.composites.control import Changes
 from strop.graph.composites.items import Item
+from strop.graph.composites.loops import Changes
 
 
 @dataclass(frozen=True)

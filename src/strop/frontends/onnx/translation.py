@@ -23,8 +23,9 @@ from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_constant
 from strop.frontends.onnx.unsupported import Obstacles
 from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.composites.control import Changes, RanksDiffer
+from strop.graph.composites.control import RanksDiffer
 from strop.graph.composites.items import Item, Optional
+from strop.graph.composites.loops import Changes
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT16, FLOAT32
 from strop.ir.tensor import TensorType

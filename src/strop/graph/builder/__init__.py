@@ -9,7 +9,7 @@
 
 A size may be open: `g.open_axis("x", 0)` in the place of the 1 above. What the operators need of such sizes becomes the
 graph's requirements. Let `build` run the code, so that sizes which must be equal get one formula. `read_sizes` turns
-data into sizes, and `composites/control.py` builds branches and loops.
+data into sizes, and `composites/control.py` and `loops.py` build branches and loops.
 
 `GraphBuilder` is written in layers, each a subclass of the one before: `nodes`, `tensors`, `checks` and `scopes`.
 `strop.graph.composites` has the operators that are made of several others, such as attention.

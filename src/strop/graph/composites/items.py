@@ -22,7 +22,7 @@ import numpy as np
 
 from strop.errors import ShapeError
 from strop.graph.builder import GraphBuilder, ModelValue
-from strop.graph.composites import control
+from strop.graph.composites import control, loops
 from strop.graph.composites.sequence_pieces import (
     Packed,
     Pattern,
@@ -294,7 +294,7 @@ def branch(
 
 
 class Turn(NamedTuple):
-    """As `control.Turn`."""
+    """As `loops.Turn`."""
 
     carried: Sequence[Item]
     stacked: Sequence[Value] = ()
@@ -306,25 +306,25 @@ def loop(
     limit: Dim,
     initial: Sequence[Item],
     body: Callable[[GraphBuilder, Dim, list[Item]], Turn],
-    changes: Callable[[Hashable], control.Changes] = lambda _: control.Changes(),
+    changes: Callable[[Hashable], loops.Changes] = lambda _: loops.Changes(),
 ) -> tuple[list[Item], list[Value]]:
-    """As `control.loop`, for items. `changes` gives the same `Changes` for the same way to pass them."""
+    """As `loops.loop`, for items. `changes` gives the same `Changes` for the same way to pass them."""
     forms = _Forms()
     bodies: list[GraphBuilder] = []
 
-    def turn_of(inner: GraphBuilder, turn: Dim, given: list[Value]) -> control.Turn:
+    def turn_of(inner: GraphBuilder, turn: Dim, given: list[Value]) -> loops.Turn:
         bodies.append(inner)
         result = body(inner, turn, forms.items(inner, given))
         if forms.widen(_Place(g, inner), result.carried):
             raise _TooNarrow
-        return control.Turn(forms.tensors(inner, result.carried), result.stacked, result.goes_on)
+        return loops.Turn(forms.tensors(inner, result.carried), result.stacked, result.goes_on)
 
     while True:
         forms.widen(_Place(g, g), initial)
         first = forms.tensors(g, initial)
         kinds = (*(len(x.shape) for x in first), *forms.owners.items())
         try:
-            last, stacks = control.loop(g, limit, first, turn_of, changes(kinds))
+            last, stacks = loops.loop(g, limit, first, turn_of, changes(kinds))
         except _TooNarrow:
             g.discard(bodies[-1])
         else:

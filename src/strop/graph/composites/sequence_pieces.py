@@ -18,7 +18,7 @@ import numpy as np
 
 from strop.errors import unsupported
 from strop.graph.builder import GraphBuilder, Span
-from strop.graph.composites.control import Turn, loop
+from strop.graph.composites.loops import Turn, loop
 from strop.graph.graph import Value
 from strop.graph.structured import FIRST_SIZE_COLUMN, TABLE_COLUMNS, table_row
 from strop.ir.dtypes import INT64, DType

@@ -11,8 +11,9 @@ from strop.frontends.onnx.refusals import invalid
 from strop.frontends.onnx.subgraph import Subgraph
 from strop.frontends.onnx.tensors import read_dtype
 from strop.graph.builder import GraphBuilder, ModelValue, Span, normalize_axis
-from strop.graph.composites.control import Changes, FirstTurnError, RankChanges, flag, implies, one_value, rule_out
+from strop.graph.composites.control import flag, implies, one_value, rule_out
 from strop.graph.composites.items import Item, Turn, loop, tensor_of
+from strop.graph.composites.loops import Changes, FirstTurnError, RankChanges
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.sizes import LARGEST_SYMBOL, Dim, equals, greatest, indicator, is_open
