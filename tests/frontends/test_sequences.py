@@ -280,6 +280,18 @@ def test_a_session_records_lists_as_tensors_that_commands_take(interface, tmp_pa
     assert not outputs["added.present"]
 
 
+def test_a_saved_model_takes_one_request_as_tensors(tmp_path):
+    path = tmp_path / "model.strop"
+    strop.compile(model_of("(seq(float[?, 3]) parts) => (y)", "y = ConcatFromSequence(parts) <axis = 0>")).save(path)
+    part = floats(2, 3)
+    feeds = {"parts.elements": part.ravel(), "parts.shapes": np.array([[0, 2, 2, 3, *[1] * 14]])}
+    np.testing.assert_array_equal(dict(strop.run(path, feeds))["y"], part)
+    with pytest.raises(strop.InputError, match=r"parts differ in shape.*'parts\.elements'"):
+        strop.run(path, {"parts": [part, part[:1]]})
+    with pytest.raises(strop.ShapeError, match="cannot run on made-up inputs"):
+        strop.run(path)
+
+
 def test_chunks_of_a_size_from_data_along_an_inner_axis():
     model = model_of("(float[3, 6] x, int64 size) => (parts)", "parts = SplitToSequence(x, size) <axis = 1>")
     assert_agrees(model, [{"x": floats(3, 6), "size": np.array(size)} for size in (1, 2, 4, 9)])

@@ -201,7 +201,7 @@ def runnable_model(
         or not options.pipeline.is_usual
         or (target and options.target.name != loaded.target)
     ):
-        listed = Listing(f"{x.name!r} of shape {shape_text(x.shape)}" for x in loaded.get_inputs())
+        listed = Listing(f"{name!r} of shape {shape_text(shape)}" for name, shape in loaded._input_shapes.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
             "Give such inputs and no --exact, --dim, --outputs or options of the pipeline, or give the ONNX model."
@@ -225,7 +225,7 @@ def _takes_shape(model: Model, name: str, shape: Shape) -> bool:
     """Whether a compiled model agrees with a shape that the caller gave for one of its inputs."""
     if name in (*model._signature.spare_inputs, *model._signature.stored_inputs):
         return True
-    declared = [tuple(x.shape) for x in model.get_inputs() if name in (x.name, SOLE_INPUT)]
+    declared = [own for own_name, own in model._input_shapes.items() if name in (own_name, SOLE_INPUT)]
     return any(fits_shape(shape, own) for own in declared)
 
 

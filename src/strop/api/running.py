@@ -5,14 +5,16 @@ from contextlib import nullcontext
 from typing import Any, TypeAlias, overload
 
 from strop.api.compiling import runnable_model
-from strop.api.devices import Devices, place_of
+from strop.api.devices import Devices, RunPlace, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
+from strop.errors import ShapeError
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_device
+from strop.measure.tracing import refusal_of_noise
 from strop.measure.work.models import run_program
 from strop.runtime import Model
 from strop.runtime.structured import from_tensors
@@ -58,17 +60,26 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
             requests: Iterable[Feeds] = map(expected.arrays_of, samples)  # one at a time: a folder may outgrow memory
         else:
             requests = [expected.middling_noise(seed) if options.feeds is None else options.feeds]
-        seed %= 2**64
-        if place.worker:
-            results = on_device(place.worker, run_program, compiled._program, compiled.threads, list(requests), seed)
-        else:
-            compiled.seed(seed)
-            results = []
-            for number, feeds in enumerate(requests):
-                with samples[number].named_in_errors() if samples else nullcontext():
-                    results.append(compiled._loaded_program.run(feeds))
+        try:
+            results = _results(compiled, place, requests, seed % 2**64)
+        except ShapeError as error:
+            if options.has_inputs or not expected.sizes.decided:
+                raise
+            raise refusal_of_noise("the model", error) from None
     named = [_with_names(compiled, arrays) for arrays in results]
     return named if samples else named[0]
+
+
+def _results(model: Model, place: RunPlace, requests: Iterable[Feeds], seed: int) -> list[list[Array]]:
+    if place.worker:
+        return on_device(place.worker, run_program, model._program, model.threads, list(requests), seed)
+    samples = place.options.hints.samples
+    model.seed(seed)
+    results = []
+    for number, feeds in enumerate(requests):
+        with samples[number].named_in_errors() if samples else nullcontext():
+            results.append(model._loaded_program.run(feeds))
+    return results
 
 
 def _with_names(model: Model, arrays: Sequence[Array]) -> Outputs:

@@ -12,7 +12,7 @@ import numpy as np
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
-from strop.compiler.samples import Feeds, Inputs, read_inputs
+from strop.compiler.samples import Feeds, Inputs, read_inputs, shape_of_input
 from strop.errors import InputError, OpenSizeError, ShapeError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
@@ -79,7 +79,7 @@ class Options:
         sizes = {name: size for name, size in (dims or {}).items() if not isinstance(size, tuple | list)}
         given = read_inputs(inputs)
         feeds = given if isinstance(given, Mapping) else None
-        fed_shapes = {name: np.shape(array) for name, array in (feeds or {}).items()}
+        fed_shapes = {name: shape_of_input(name, array) for name, array in (feeds or {}).items()}
         binding = Binding({**fed_shapes, **(shapes or {})}, names, dims=sizes)
         hints = SizeHints.of(ranges, () if isinstance(given, Mapping) else given)
         threads = checked_threads(threads, default_threads())

@@ -62,6 +62,16 @@ def read_inputs(inputs: Inputs) -> Feeds | tuple[Sample, ...]:
     return tuple(Sample(f"inputs[{number}]", feeds) for number, feeds in enumerate(requests))
 
 
+def shape_of_input(name: str, value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(np.shape(value))
+    except ValueError:
+        raise InputError(
+            f"input {name!r} is a list whose parts differ in shape. Give one array. "
+            f"Here a sequence is given as its tensors, '{name}.elements' and '{name}.shapes'."
+        ) from None
+
+
 def request_files(folder: Path) -> list[Path]:
     """Return a folder's .npz files, with 9.npz before 10.npz. Hidden ones, such as macOS adds, are left out."""
     try:
