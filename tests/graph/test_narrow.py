@@ -5,7 +5,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import strop
+from strop.compiler.prepare import Options, prepare
+from strop.graph.describe import describe
 from strop.graph.narrow import NARROW_DTYPES, rounded_to
+from strop.ir.dtypes import FLOAT16
 
 DEPTH, COLUMNS = 200, 700
 
@@ -33,3 +36,10 @@ def test_every_weight_keeps_its_value(dtype, last, tmp_path):
     model.save(tmp_path / "model.strop")
     is_smaller = (tmp_path / "model.strop").stat().st_size < weights.nbytes
     assert is_smaller == (last < 1)
+
+
+def test_products_that_differ_only_in_their_weights_are_told_apart():
+    weights = np.random.default_rng(0).standard_normal((DEPTH, COLUMNS), np.float32)
+    models = [product(weights), product(rounded_to(FLOAT16, weights))]
+    variants = [prepare(model, Options.of()).graph.kernels[0].variant for model in models]
+    assert [describe(variant) for variant in variants] == ["row-major", "row-major, weights that fit float16"]

@@ -53,4 +53,5 @@ def describe(variant: Variant, expected: Shares = ()) -> str:
     """Return a variant's layouts and epilogue, such as "row-major to channels-last + bias + relu"."""
     dim_text = _dim_text(variant.task, expected)
     layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (*variant.inputs[:1], variant.output))
-    return " + ".join([" to ".join(layouts), *_epilogue_names(variant)])
+    narrow = "".join(f", weights that fit {operand.narrow}" for operand in variant.inputs if operand.narrow)
+    return " + ".join([" to ".join(layouts), *_epilogue_names(variant)]) + narrow
