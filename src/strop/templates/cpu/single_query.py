@@ -41,8 +41,8 @@ class SingleQuery(Template):
     limited by memory alone.
 
     for each head and query (parallel):
-        for each vector of keys: multiply, scale and mask, and note the largest score
-        turn the scores into powers, and sum them
+        for each vector of keys: multiply, scale and mask
+        find the largest score, turn the scores into powers, and sum them
         for each panel of the values' columns: multiply, divide by the sum, finish and store
     """
 
