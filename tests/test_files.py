@@ -67,6 +67,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("use", READS)
 def test_reading_a_database_keeps_a_writers_locks(db, use):
     files = [str(db), f"{db}-shm"]

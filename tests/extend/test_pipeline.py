@@ -31,6 +31,7 @@ def variants(**options):
     return {variant.id for task in strop.tasks(MODEL, **options) for variant in task.variants}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("pipeline", [*map(Pipeline, range(4)), Pipeline(passes=own_relu)], ids=[*"0123", "pass"])
 def test_a_strict_compilation_finds_what_was_tuned(pipeline, db):
     model, options = convolutions((16, 3), size=6), {"pipeline": pipeline, "db": db}

@@ -20,6 +20,7 @@ from strop.tuning.strategies.tuners import strategy_maker
 TASK = strop.task("matmul", (8, 16), (16, 24))
 
 
+@pytest.mark.system
 def test_editing_a_plugin_invalidates_only_its_own_records(example, examples, tmp_path):
     model, plugin = example("operator_in_model").make_model(), tmp_path / "plugin.py"
     plugin.write_text(source := (examples / "operator_in_model.py").read_text())
@@ -32,6 +33,7 @@ def test_editing_a_plugin_invalidates_only_its_own_records(example, examples, tm
         strop.compile(model, strict=True, **options)
 
 
+@pytest.mark.system
 def test_editing_a_template_invalidates_its_trials(example, examples, tmp_path):
     model, plugin = example("custom_pass").make_model(), tmp_path / "plugin.py"
     plugin.write_text(source := (examples / "custom_template.py").read_text())
@@ -82,6 +84,7 @@ def test_a_module_beside_a_plugin_reaches_the_workers(examples, tmp_path, monkey
     assert {t.status for t in strop.Database().trials() if t.schedule["template"] == "outer_products"} == {"ok"}
 
 
+@pytest.mark.system
 def test_the_command_line_loads_files_and_entry_points(example, examples, tmp_path, monkeypatch):
     model = saved(example("operator_in_model").make_model(), tmp_path / "model.onnx")
     (info := tmp_path / "similarity-1.0.dist-info").mkdir()

@@ -161,6 +161,7 @@ def test_external_data_is_recorded(folder, tmp_path):
     np.testing.assert_array_equal(strop.compile(model).run(["y"], feeds)[0], feeds["x"] * scales)
 
 
+@pytest.mark.system
 def test_each_recording_is_a_source_with_its_own_sizes(folder):
     session = InferenceSession(MODEL, options(1))
     for batch in (2, 5):

@@ -88,6 +88,7 @@ def test_several_builds_meet_each_other(tiny):
     assert [(match.name, match.peer, match.error) for match in comparison.matches] == [("new", "old", 0)]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("peer", ["onnxruntime", "ncnn"])
 def test_other_weights_are_outside_the_budget(tiny, need, tmp_path, peer):
     need(peer)
@@ -126,6 +127,7 @@ def test_a_model_that_ncnn_cannot_run_is_a_refusal(tmp_path, need):
     assert not list(tmp_path.glob("*ncnn*"))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("peers", [["onnxruntime", "openvino"], ["openvino"]])
 def test_a_wrong_peer_takes_the_blame(tiny, need, fake_module, peers):
     need("onnxruntime")

@@ -130,6 +130,7 @@ def test_a_program_is_kept_until_its_model_options_or_records_change(cache, many
     np.testing.assert_allclose(run(), -first, atol=1e-6)
 
 
+@pytest.mark.system
 def test_the_shapes_of_samples_decide_the_program_and_their_contents_do_not(cache, many_kernels):
     path, feeds = many_kernels
     (name,) = feeds

@@ -17,6 +17,7 @@ def tuned(db, **selection):
     return [number for number, name in enumerate(NAMES) if TASKS[name] in touched]
 
 
+@pytest.mark.system
 def test_the_slowest_kernel_of_the_profile(db):
     slowest = strop.profile(MODEL, time=0.05, db=db).kernels[0]
     assert slowest.nodes == (NAMES[1], "activation1") and not slowest.tuned

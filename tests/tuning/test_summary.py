@@ -11,6 +11,7 @@ from strop.tuning.noise import clear_ratio
 MODEL = convolutions((16, 3), (24, 1), (8, 3))
 
 
+@pytest.mark.system
 def test_only_kernels_that_had_trials_can_gain(db):
     (model,) = strop.tune(MODEL, only="conv1", trials=6, db=db, **QUICK).models
     untouched = [kernel for kernel in model.kernels if kernel.name != "conv1"]
@@ -20,6 +21,7 @@ def test_only_kernels_that_had_trials_can_gain(db):
     assert model.after_s == pytest.approx(sum(kernel.after_s for kernel in model.kernels))
 
 
+@pytest.mark.system
 def test_a_run_with_no_trials_gains_nothing(db):
     strop.tune(strop.tasks(MODEL), trials=12, db=db, **QUICK)
     (tasks,) = strop.tune(strop.tasks(MODEL), trials=0, db=db, **QUICK).models

@@ -51,6 +51,7 @@ def test_a_tuned_model_is_right_and_uses_the_plan_that_was_checked(db, tmp_path)
     assert "checked" in strop.explain(model, "conv1", db=db, threads=1).basis
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("tuner", ["xgb", "random", "grid"])
 def test_every_task_gets_a_trial_before_any_gets_two(db, tuner):
     model = convolutions(*THREE_LAYERS)
@@ -62,6 +63,7 @@ def test_every_task_gets_a_trial_before_any_gets_two(db, tuner):
     assert len({trial.task for trial in list(strop.Database(db).trials())[:4]}) == 4
 
 
+@pytest.mark.system
 def test_a_time_budget_ends_the_run(db):
     assert strop.tune(convolutions(*THREE_LAYERS), time=3, db=db).stopped == "time"
 
@@ -71,6 +73,7 @@ def test_with_no_budget_it_stops_by_itself(db):
     assert result.stopped in ("converged", "exhausted") and result.trials > 0
 
 
+@pytest.mark.system
 def test_an_exhausted_space_is_not_tried_again(db):
     task = strop.task("matmul", (1, 8), (8, 16))
     assert strop.tune(task, trials=100, db=db, **QUICK).stopped == "exhausted"
@@ -82,6 +85,7 @@ def test_early_stopping(db):
     assert result.stopped == "early_stopping" and 4 <= result.trials < 100
 
 
+@pytest.mark.system
 def test_a_task_tuned_alone_serves_a_model_with_any_activation(db):
     strop.tune(strop.task("Conv", (1, 8, 12, 12), (16, 8, 3, 3), pads=1), trials=5, db=db, **QUICK)
     tried = [trial.schedule for trial in strop.Database(db).trials()]
@@ -181,6 +185,7 @@ def test_a_model_within_the_budget_is_not_slowed_for_a_margin(
     assert result.error == (winograd_error if kept else 0)
 
 
+@pytest.mark.system
 def test_exact_leaves_out_winograd(db):
     model = convolutions((32, 3), channels=32, size=24)
     assert schedules(model, db)["conv0"].startswith("winograd")
@@ -189,6 +194,7 @@ def test_exact_leaves_out_winograd(db):
     assert schedules(model, db, exact=True)["conv0"].startswith("direct")
 
 
+@pytest.mark.system
 def test_many_models_share_trials_and_a_bad_one_is_left_out(db, tmp_path):
     folder = tmp_path / "models"
     paths = [saved(convolutions((16, 3), (8 * n, 1), seed=n), folder / f"m{n}.onnx") for n in (1, 2, 3)]
