@@ -409,6 +409,8 @@ class _OpenPrefetches:
     A few tiles cannot hide the wait for memory. The first does best to fetch just ahead of its own sums, and the
     others share the next panel, in order. For more tiles, the next panel is cut into as many parts as one turn reads
     cache lines, and each tile takes some. Either way a turn pays only for a few branches that always go the same way.
+
+    A far cache reaches its bandwidth only on several pages at once. There, even a single tile fetches by parts.
     """
 
     def __init__(self, sums: "Sums", slot: PrefetchSlot, weights: Pointer, first: Index, turn_steps: int) -> None:
@@ -419,7 +421,8 @@ class _OpenPrefetches:
         self.line = line_elements(weights.dtype)
         self.parts = ceil_div(self.turn_size, self.line)
         self.part_size = panel_size // self.parts
-        self.has_few_tiles = constant(slot.of) <= _FEW_TILES
+        self.few_tiles = 0 if sums.target and sums.target.has_far_cache else _FEW_TILES
+        self.has_few_tiles = constant(slot.of) <= self.few_tiles
         self.taken = constant(ceil_div(self.parts, slot.of))
         is_first = slot.number < 1
         shares = greatest(slot.of - 1, 2)  # a second tile alone would wait for a whole panel
@@ -437,7 +440,7 @@ class _OpenPrefetches:
             for distance in range(0, self.turn_size, self.line):
                 k.prefetch(self.near + turn * self.near_advance + distance)
         start = self.first_part + turn * ceil_div(self.turn_size, self.parts)
-        counts = {1} | {ceil_div(self.parts, tiles) for tiles in range(_FEW_TILES + 1, self.parts)}
+        counts = {1} | {ceil_div(self.parts, tiles) for tiles in range(self.few_tiles + 1, self.parts)}
         with k.when(~self.has_few_tiles), ExitStack() as branches:
             k.prefetch(start)
             for fewer, more in pairwise(sorted(counts)):
