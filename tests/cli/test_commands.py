@@ -15,6 +15,8 @@ from networks import cli, cli_json, command, convolutions, saved
 from strop.cli.options import parse_duration, parse_shapes, parse_share
 from strop.errors import InputError
 
+pytestmark = pytest.mark.system
+
 ODD = "[bold]'a\x1b[31m\"; DROP TABLE trials; 層"
 
 
@@ -35,7 +37,6 @@ def test_tune_ends_with_before_after_and_where_the_time_went(tuned):
     assert "left" in tuned[2].stderr
 
 
-@pytest.mark.system
 def test_a_terminal_gets_a_live_display(db):
     ours, theirs = pty.openpty()
     shown, environment = b"", os.environ | {"TERM": "xterm"}
@@ -66,7 +67,6 @@ def test_compile_then_run(tuned, tmp_path):
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")["a1"], want, atol=1e-4)
 
 
-@pytest.mark.system
 def test_compile_says_why_kernels_missed(tuned, tmp_path):
     model, db, _ = tuned
     said = cli("compile", model, "-o", tmp_path / "m.strop", "--db", db, "--threads", 7).stdout
@@ -81,14 +81,12 @@ def test_inputs_bind_open_dimensions(tmp_path):
     assert cli_json("run", model, "--inputs", tmp_path / "in.npz")["outputs"][0]["shape"] == [3, 4, 12, 12]
 
 
-@pytest.mark.system
 def test_bench():
     result = cli_json("bench", "zoo:tiny", "--vs", "onnxruntime", "--time", "0.2")
     assert [timing["name"] for timing in result["timings"]] == ["strop", "onnxruntime"]
     assert result["matches"][0]["within_budget"]
 
 
-@pytest.mark.system
 def test_profile(tuned):
     model, db, _ = tuned
     result = cli_json("profile", model, "--db", db, "--time", "0.1")
@@ -101,7 +99,6 @@ def test_profile(tuned):
     assert "+ activation1" in cli("profile", model, "--db", db, "--time", "0.1").stdout
 
 
-@pytest.mark.system
 def test_explain(tuned):
     model, db, _ = tuned
     said = cli("explain", model, "activation0", "--db", db).stdout
@@ -113,7 +110,6 @@ def test_explain(tuned):
     assert "Name one of them" in cli("explain", model, "activation*", status=2).stderr
 
 
-@pytest.mark.system
 def test_forecast(tuned):
     model, db, _ = tuned
     result = cli_json("forecast", model, "--db", db, "--time", "1s", "--time", "5m")
@@ -128,7 +124,6 @@ def test_forecast(tuned):
     assert any(advice in said for advice in ("Tune for about", "Progress has stalled", "would not pay"))
 
 
-@pytest.mark.system
 def test_a_stalled_forecast_names_the_kernels(tmp_path):
     model, _ = one_node("TopK", floats(4, 5000), [2000], outputs=("y", "where"))
     del model.graph.output[0]  # fetching the values can be tuned, and might be worth it
@@ -137,7 +132,6 @@ def test_a_stalled_forecast_names_the_kernels(tmp_path):
     assert result["stalled"][0]["name"] == "n" and "only one schedule" in result["stalled"][0]["suggestion"]
 
 
-@pytest.mark.system
 def test_tasks_reports_a_bad_source_and_goes_on(tuned, tmp_path):
     result = cli("tasks", tmp_path / "gone.onnx", tuned[0], "-o", tmp_path / "tasks.json", "-v", status=2)
     assert "gone.onnx does not exist" in result.stderr
@@ -146,7 +140,6 @@ def test_tasks_reports_a_bad_source_and_goes_on(tuned, tmp_path):
     assert [(task["op"], task["uses"]) for task in listed] == [("conv", 1), ("conv", 1)]
 
 
-@pytest.mark.system
 def test_database_commands(tuned, tmp_path):
     db, copy = tuned[1], tmp_path / "copy.db"
     (tmp_path / "all.jsonl").write_text(cli("db", "export", "--db", db).stdout)
@@ -210,7 +203,6 @@ def test_spellings_of_options():
             parse_shapes([text])
 
 
-@pytest.mark.system
 def test_an_output_never_replaces_an_input(tuned, tmp_path):
     model, db, _ = tuned
     broken = tmp_path / "mine.json"

@@ -16,6 +16,8 @@ from strop.cli import app
 from strop.cli.options import parse_dims
 from strop.compiler.prepare import Options, prepare
 
+pytestmark = pytest.mark.system
+
 LENGTHS = (3, 40, 9, 17)
 BRIEF = ["--time", "10ms"]
 WEIGHTS = np.random.default_rng(0).standard_normal((24, 16)).astype(np.float32)
@@ -136,7 +138,6 @@ def test_one_request_binds_but_a_list_of_one_does_not():
     assert strop.compile(layer(), inputs=[request(2, 5)]).get_inputs()[0].shape == ["batch", "seq", 24]
 
 
-@pytest.mark.system
 def test_bench_gives_every_engine_each_request_once(model, folder):
     result = answer("bench", model, "--inputs", folder, "--vs", "onnxruntime")
     ours, theirs = result["timings"]

@@ -26,6 +26,8 @@ from strop.templates.cpu.strips import Strips
 from strop.tuning import check
 from strop.tuning.budget import TimeBudget
 
+pytestmark = pytest.mark.system
+
 LEAST_BYTES = 384 << 10  # of a tensor that is worth keeping in strips
 LEAST_WIDTH_BEFORE_A_WINDOW = 27  # a window of 5 with a stride of 2 leaves the 12 pixels that a row needs
 
@@ -121,7 +123,6 @@ def test_layers_are_joined_only_if_strips_can_gain(channels, wide, rows, width, 
 
 
 @pytest.mark.parametrize("wins", [True, False])
-@pytest.mark.system
 def test_a_joint_is_tuned_and_used_only_if_it_wins_inside_the_model(db, monkeypatch, wins):
     monkeypatch.setattr(check, "_CLEAR_GAIN", 1e9 if wins else 0)
     monkeypatch.setattr(check, "_is_faster", lambda *_: True)

@@ -18,6 +18,8 @@ from strop.records import RecordStore
 from strop.tuning.layouts.mixing import TimedLayouts, mixed
 from strop.tuning.layouts.search import LayoutSearch
 
+pytestmark = pytest.mark.system
+
 
 def favour_planar(monkeypatch, factor):
     """The models really run, but their times are set, so that the outcome does not depend on the machine."""
@@ -36,7 +38,6 @@ def favour_planar(monkeypatch, factor):
 
 
 @pytest.mark.parametrize(("factor", "layouts"), [(0.5, {"conv0": "planar", "conv1": "planar"}), (2, {})])
-@pytest.mark.system
 def test_the_faster_layout_is_stored_and_compiled(monkeypatch, db, tmp_path, factor, layouts):
     favour_planar(monkeypatch, factor)
     model = convolutions((2, 3), (2, 5), channels=2, size=40)
@@ -55,7 +56,6 @@ def test_the_faster_layout_is_stored_and_compiled(monkeypatch, db, tmp_path, fac
     assert strop.explain(model, db=db, threads=1, opt_level=2).relaid == {}
 
 
-@pytest.mark.system
 def test_an_open_model_has_its_layouts_searched_too(monkeypatch, db):
     favour_planar(monkeypatch, 0.5)
     model = convolutions((2, 3), (2, 5), channels=2, size="side")

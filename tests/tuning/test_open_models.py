@@ -16,6 +16,8 @@ from strop.measure.work import kernels
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.cpu.matmul import TiledMatMul
 
+pytestmark = pytest.mark.system
+
 
 def product(rows="rows"):
     weights = np.random.default_rng(0).standard_normal((64, 96)).astype(np.float32)
@@ -60,7 +62,6 @@ def clock(monkeypatch):
     return use
 
 
-@pytest.mark.system
 def test_a_plan_that_was_tuned_with_ranges_is_found_with_none(db):
     model = convolutions((16, 3), (8, 1), size="side")
     result = strop.tune(model, trials=12, dims={"side": (6, 40)}, db=db, **QUICK)
@@ -78,7 +79,6 @@ def test_a_plan_that_was_tuned_with_ranges_is_found_with_none(db):
         assert error_against_onnxruntime(compiled, model, noise(1, 8, side, side)) < 2e-4
 
 
-@pytest.mark.system
 def test_a_run_with_no_budget_picks_the_slowest_task_and_stops_by_itself(db):
     result = strop.tune(product(), top=1, early_stopping=4, dims={"rows": (4, 40)}, db=db, **QUICK)
     assert result.stopped in ("converged", "early_stopping") and result.trials and result.models[0].checked
@@ -104,7 +104,6 @@ class ForgetsTails(TiledMatMul):
             k.store(last, last.load() + 1)
 
 
-@pytest.mark.system
 def test_a_schedule_that_is_wrong_at_sizes_which_are_not_expected_fails(db):
     samples = [noise(rows, 64) for rows in (16, 64)]
     plugins = [ForgetsTails]
@@ -113,7 +112,6 @@ def test_a_schedule_that_is_wrong_at_sizes_which_are_not_expected_fails(db):
     assert planted and all(trial.status == "wrong" and "as matmul 1x64" in trial.detail for trial in planted)
 
 
-@pytest.mark.system
 def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
     clock(lambda schedule, rows: 1 if schedule.prefetch == (rows > 40) else 10)
     knobs = extend.Knobs("matmul", set={"tile": [(4, 2)], "block": [24], "unroll": [4]})
@@ -128,7 +126,6 @@ def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
 @pytest.mark.parametrize(
     ("first", "second"), [(product(48), product()), (product(), product(48))], ids=["fixed", "open"]
 )
-@pytest.mark.system
 def test_fixed_and_open_trials_guide_each_other(db, clock, first, second):
     clock(lambda schedule, rows: 1 if schedule.unroll == 2 else 3)
     assert "unroll=2" not in explained(second, None).schedule
@@ -141,7 +138,6 @@ def test_fixed_and_open_trials_guide_each_other(db, clock, first, second):
     assert unrolls[0] == 2 and unrolls.count(2) >= 3
 
 
-@pytest.mark.system
 def test_a_kernel_takes_a_schedule_for_each_range_of_sizes(db, clock, tmp_path):
     clock(lambda schedule, rows: 100 if schedule.prefetch == (rows > 40) else 200)
     options = {"dims": {"rows": (4, 400)}}
@@ -190,7 +186,6 @@ def test_expected_sizes_that_do_not_fit_are_refused(expected, message):
         strop.task("matmul", ("n0", 64), (64, 96), expected=expected)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("where", [{"device": "exec:env"}, {"cluster": "local:1"}], ids=["agent", "dask"])
 def test_trials_and_the_check_run_elsewhere(db, where):
     if "cluster" in where:
