@@ -142,7 +142,7 @@ class KernelSizes:
         """For kernels that no expected request reaches, take guesses that reach them, or else any that suit them."""
         axes = len(self._graph.sizes.axes)
         courses = [*(self._guessed(course.values[:axes]) for course in self._graph.expected), *self._smaller_requests]
-        calls = self._calls(kernels, courses if self._graph.sizes.decided else self._smaller_requests)
+        calls = self._calls(kernels, courses)
         if calls:
             return calls
         everywhere = [Course(course.values, (1.0,) * len(course.visits)) for course in courses]
