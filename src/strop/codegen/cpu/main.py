@@ -143,9 +143,10 @@ class _MainWriter:
         layout = self._outline.open_sizes.layout
         count = self._draw_counts[step]
         seed = host.dim(layout.seed) if step.seed is None else constant(step.seed)
+        step_number = list(self._draw_counts).index(step)
         state = cast(seed, UINT64)
         # The first hash keeps apart the runs of two seeds that are a multiple of the generator's step apart.
-        for counter in (constant(0), host.dim(layout.run), constant(list(self._draw_counts).index(step)), count):
+        for counter in (constant(0), host.dim(layout.run), constant(step_number), count):
             state = host.let(hashed(state, counter))
         host.assign(count, count + 1)
         for position, symbol in enumerate(step.symbols):
