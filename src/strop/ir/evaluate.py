@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.ir.dtypes import FLOAT64, DType
+from strop.ir.dtypes import BOOL, FLOAT64, DType
 from strop.ir.expr import Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
 from strop.ir.rewrite import dependencies, walk
@@ -36,6 +36,11 @@ def _cast(value: Array, dtype: DType) -> Array:
     result[value <= float(dtype.min)] = dtype.min
     result[value >= float(dtype.max)] = dtype.max
     return result
+
+
+def _round_to(value: Array, zero: Array) -> Any:
+    limits = np.iinfo(zero.dtype)
+    return np.fmin(np.fmax(np.rint(value) + zero, limits.min), limits.max)
 
 
 def _power(x: Array, y: Array) -> Any:
@@ -72,6 +77,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    "round_to": _round_to,
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
@@ -167,12 +173,18 @@ def _evaluate_tensor(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
 
 
 def _factors(tensor: Tensor) -> tuple[Expr, ...]:
-    """Return the two sides of a sum of float products, or else the whole body. BLAS sums those without storing them."""
+    """Return the two sides of a sum of products, or else the whole body. Products are summed without storing them."""
     body = tensor.body
     assert body is not None
-    if tensor.reducer == "sum" and isinstance(body, Call) and body.name == "mul" and body.dtype.is_float:
+    if tensor.reducer == "sum" and isinstance(body, Call) and body.name == "mul" and body.dtype != BOOL:
         return body.args
     return (body,)
+
+
+def _exact_type(factors: list[Array], terms: int) -> type[np.generic]:
+    """Return the type in which to sum products of integers: float64, which BLAS has, if no sum is too large for it."""
+    largest = math.prod(max(int(factor.max()), -int(factor.min())) for factor in factors)
+    return np.float64 if largest * terms <= 1 / FLOAT64.epsilon else np.int64
 
 
 def _axis_to_halve(tensor: Tensor, ranges: Mapping[Var, range]) -> Var | None:
@@ -212,14 +224,18 @@ class _Region:
         """Sum the product of the factors over all dimensions from `rank` on."""
         operands: list[Any] = []
         used: set[int] = set()
+        terms = math.prod(self.extents[rank:])
+        is_integer = factors[0].dtype.kind != "f"
+        precise = _exact_type(factors, terms) if is_integer else np.float64
         for factor in factors:
             dimensions = [d for d, size in enumerate(factor.shape) if size > 1]
-            operands += [factor.squeeze().astype(np.float64), dimensions]
+            operands += [factor.squeeze().astype(precise), dimensions]
             used.update(dimensions)
         total = np.einsum(*operands, sorted(d for d in used if d < rank), optimize=True)
         # Along a reduced axis that neither factor uses, the same product is added many times.
         repeats = math.prod(size for d, size in enumerate(self.extents) if d >= rank and d not in used)
-        return np.reshape(total * repeats, [self.extents[d] if d in used else 1 for d in range(rank)])
+        sums = np.reshape(total * repeats, [self.extents[d] if d in used else 1 for d in range(rank)])
+        return sums.astype(np.int64).astype(factors[0].dtype) if is_integer else sums  # integers wrap
 
     def value(self, expr: Expr) -> Array:
         if isinstance(expr, Const):

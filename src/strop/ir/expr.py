@@ -505,6 +505,14 @@ def cast(value: Expr, dtype: DTypeLike) -> Expr:
     return value if value.dtype == dtype else Call(dtype, value.lanes, "cast", (value,))
 
 
+def round_to(value: Expr, zero: Expr) -> Expr:
+    """Round a float, ties to even, and add the integer `zero`. The result has its type, of at most 16 bits.
+
+    A value beyond the type becomes the nearest limit, and NaN the least value.
+    """
+    return Call(zero.dtype, max(value.lanes, zero.lanes), "round_to", (value, zero))
+
+
 def widen(value: Expr) -> Expr:
     """Convert a float of 16 bits to float32 in one or two instructions. The target must have them: see `widens`."""
     return Call(FLOAT32, value.lanes, "widen", (value,))

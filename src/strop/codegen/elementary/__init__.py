@@ -5,7 +5,16 @@ None of them counts on `fma` rounding only once, as some targets have no such in
 
 from collections.abc import Callable
 
-from strop.codegen.elementary import exponential, gaussian, hyperbolic, logarithm, power, remainder, trigonometric
+from strop.codegen.elementary import (
+    exponential,
+    gaussian,
+    hyperbolic,
+    logarithm,
+    power,
+    quantizing,
+    remainder,
+    trigonometric,
+)
 from strop.ir.expr import Expr
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
@@ -16,6 +25,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log1p": logarithm.log1p,
     "pow": power.power,
     "fmod": remainder.fmod,
+    "round_to": quantizing.round_to,
     "erf": gaussian.erf,
     "gelu": gaussian.gelu,
     "gelu_tanh": gaussian.gelu_tanh,
