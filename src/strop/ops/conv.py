@@ -31,17 +31,10 @@ def _grouped_sum(
 
 
 @dataclass(frozen=True)
-class Conv(Windowed):
-    """Inputs: x (batch, channels, *spatial) and weights (outputs, channels / groups, *kernel)."""
-
-    kind: ClassVar[str] = "conv"
+class AnyConv(Windowed):
+    """What `Conv` and `IntegerConv` share."""
 
     groups: int = 1
-    whole_numbers: bool = False  # see `MatMul`
-
-    @property
-    def is_exact(self) -> bool:
-        return self.whole_numbers
 
     def define(self, *inputs: Tensor) -> Tensor:
         x, weights = inputs
@@ -67,14 +60,21 @@ class Conv(Windowed):
 
 
 @dataclass(frozen=True)
-class ConvTranspose(Windowed):
-    """Inputs: x (batch, channels, *spatial) and weights (channels, outputs / groups, *kernel).
+class Conv(AnyConv):
+    """Inputs: x (batch, channels, *spatial) and weights (outputs, channels / groups, *kernel)."""
 
-    Input position `p` adds to output `p * stride + tap * dilation - pad`. Pads crop the output, and
-    a negative one extends it, which is how output padding is spelt.
-    """
+    kind: ClassVar[str] = "conv"
 
-    kind: ClassVar[str] = "conv_transpose"
+    whole_numbers: bool = False  # see `MatMul`
+
+    @property
+    def is_exact(self) -> bool:
+        return self.whole_numbers
+
+
+@dataclass(frozen=True)
+class AnyConvTranspose(Windowed):
+    """What `ConvTranspose` and `IntegerConvTranspose` share."""
 
     groups: int = 1
 
@@ -112,3 +112,14 @@ class ConvTranspose(Windowed):
 
     def flops(self, *inputs: TensorType) -> int:
         return 2 * inputs[0].size * prod(inputs[1].shape[1:])
+
+
+@dataclass(frozen=True)
+class ConvTranspose(AnyConvTranspose):
+    """Inputs: x (batch, channels, *spatial) and weights (channels, outputs / groups, *kernel).
+
+    Input position `p` adds to output `p * stride + tap * dilation - pad`. Pads crop the output, and
+    a negative one extends it, which is how output padding is spelt.
+    """
+
+    kind: ClassVar[str] = "conv_transpose"

@@ -11,8 +11,8 @@ from functools import partial
 from typing import ClassVar
 
 from strop.errors import ShapeError
-from strop.ir.dtypes import BOOL, TENSOR_DTYPES
-from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, where
+from strop.ir.dtypes import BOOL, INT32, TENSOR_DTYPES, DType
+from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, round_to, where
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
@@ -74,6 +74,17 @@ def _shift_right(x: Expr, count: Expr) -> Expr:
     return where((count < 0) | (count > last), -cast(x < 0, x.dtype), apply("shr", x, apply("and", count, last)))
 
 
+def _dequantize(x: Expr, scale: Expr, zero: Expr) -> Expr:
+    return (cast(x, scale.dtype) - cast(zero, scale.dtype)) * scale
+
+
+def _flip_sign(x: Expr) -> Expr:
+    """Change between a signed and an unsigned type, and keep the order: -128 to 127 become 0 to 255, and back."""
+    signed = DType.integer(x.dtype.bits)
+    flipped = apply("xor", bitcast(x, signed), signed.min)
+    return bitcast(flipped, DType.integer(x.dtype.bits, not x.dtype.is_signed))
+
+
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "identity": lambda x: x,
     "add": operator.add,
@@ -110,6 +121,12 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "is_nan": lambda x: ~equal(x, x),
     "hard_sigmoid": _hard_sigmoid,
     "hard_swish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "multiply_add": fma,
+    "round_to": round_to,
+    "quantize": lambda x, scale, zero: round_to(x / scale, zero),
+    "dequantize": _dequantize,
+    "centre": lambda x, zero: cast(x, INT32) - cast(zero, INT32),
+    "flip_sign": _flip_sign,
     **{name: partial(apply, name) for name in _PRIMITIVES},
     **{f"bits_as_{dtype}": partial(bitcast, dtype=dtype) for dtype in TENSOR_DTYPES if dtype != BOOL},
     **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in TENSOR_DTYPES},

@@ -10,16 +10,8 @@ from strop.ops.base import Op, broadcast_shapes, require, require_one_type
 
 
 @dataclass(frozen=True)
-class MatMul(Op):
-    """Inputs: a (*batch, rows, depth) and b (*batch, depth, columns). Batch axes broadcast."""
-
-    kind: ClassVar[str] = "matmul"
-
-    whole_numbers: bool = False  # held as floats, with sums so small that the plain algorithm gets them exactly
-
-    @property
-    def is_exact(self) -> bool:
-        return self.whole_numbers
+class AnyMatMul(Op):
+    """What `MatMul` and `IntegerMatMul` share."""
 
     def define(self, *inputs: Tensor) -> Tensor:
         a, b = inputs
@@ -35,3 +27,16 @@ class MatMul(Op):
 
     def flops(self, *inputs: TensorType) -> int:
         return 2 * self.output_type(*inputs).size * inputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class MatMul(AnyMatMul):
+    """Inputs: a (*batch, rows, depth) and b (*batch, depth, columns). Batch axes broadcast."""
+
+    kind: ClassVar[str] = "matmul"
+
+    whole_numbers: bool = False  # held as floats, with sums so small that the plain algorithm gets them exactly
+
+    @property
+    def is_exact(self) -> bool:
+        return self.whole_numbers
