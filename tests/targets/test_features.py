@@ -24,13 +24,13 @@ from strop.targets.features import ARCHITECTURES, X86_64_V3, X86_64_V4
 )
 def test_what_follows_from_the_features(name, cpu, lanes, registers, has_fma, has_rounding):
     target = TARGETS[name]
-    assert (target.cpu, target.llvm_features, target.lanes, target.registers) == (cpu, "", lanes, registers)
+    assert (target.cpu, target.llvm_features(), target.lanes, target.registers) == (cpu, "", lanes, registers)
     assert (target.has_fma, target.has_rounding) == (has_fma, has_rounding)
 
 
 def test_more_features_widen_a_target():
     target = TARGETS["avx2"].with_features("wider", *X86_64_V4, "avx512vnni")
-    assert (target.cpu, target.llvm_features, target.lanes, target.registers) == ("x86-64-v4", "+avx512vnni", 16, 32)
+    assert (target.cpu, target.llvm_features(), target.lanes, target.registers) == ("x86-64-v4", "+avx512vnni", 16, 32)
 
 
 def test_a_machine_runs_the_targets_whose_features_it_has():
@@ -56,5 +56,5 @@ def test_a_feature_reaches_the_generated_code_and_its_digest():
 def test_llvm_knows_every_feature(architecture, capfd):
     """It only warns of one that it does not know, and goes on without it."""
     target = Target.of("all", architecture, ARCHITECTURES[architecture].features)
-    assembly(f'define void @f() "target-features"="{target.llvm_features}" {{ ret void }}', target)
+    assembly(f'define void @f() "target-features"="{target.llvm_features()}" {{ ret void }}', target)
     assert capfd.readouterr().err == ""

@@ -6,7 +6,7 @@ row here, and say how LLVM spells it in `codegen/cpu/dots.py`.
 
 from dataclasses import dataclass
 
-from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -40,4 +40,6 @@ DOTS = [
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="aarch64", by_lane=True),
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="gpu"),
     MULTIPLY_THEN_ADD,
+    Dot("vnni", UINT8, INT8, INT32, products=4, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
+    Dot("widening", UINT8, INT8, INT32, products=4, per_cycle=0.25, latency=1, temporaries=4),
 ]

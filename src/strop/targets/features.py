@@ -78,6 +78,7 @@ X86_FEATURES = {
     "avx512cd": X86Feature(_LEAF_7, 28, _AVX512),
     "avx512dq": X86Feature(_LEAF_7, 17, _AVX512),
     "avx512vl": X86Feature(_LEAF_7, 31, _AVX512),
+    "avx512vbmi": X86Feature(CpuidWord(7, 0, ECX), 1, _AVX512),
     "avx512vnni": X86Feature(CpuidWord(7, 0, ECX), 11, _AVX512),
     "avxvnni": X86Feature(CpuidWord(7, 1, EAX), 4, AVX_STATE),
     # On Linux, a process must also ask with `arch_prctl` before it uses these two.

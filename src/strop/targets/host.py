@@ -21,23 +21,25 @@ def resolve_target(name: str | None = None) -> Target:
     if name and names_gpu(name):
         return gpu_target(name)
     wanted, system = parse_target(name or "")
-    if wanted == "native":
+    is_native = wanted == "native"
+    if is_native:
         runnable = (known for known in TARGETS if can_run(replace(TARGETS[known], system=host.SYSTEM)))
         wanted = next(runnable, "")
         if not wanted:
             raise StropError("Strop needs an x86-64 or AArch64 processor.")
     target = replace(TARGETS[wanted], system=system or host.SYSTEM)
+    if is_native and wanted == "avx512":
+        target = replace(target, extensions=_features() & {"avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"})
     return with_caches(target, host.cache_sizes()) if can_run(target) else target
 
 
 def can_run(target: Target) -> bool:
     """Whether this machine can run code for the target."""
-    """Return whether this machine runs a target's code."""
     if target.own_device:  # it was found here
         return True
     if (target.architecture, target.system) != (host.ARCHITECTURE, host.SYSTEM):
         return False
-    return target.features <= _features()
+    return target.features | target.extensions <= _features()
 
 
 def host_facts() -> Facts:

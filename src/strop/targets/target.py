@@ -44,6 +44,8 @@ class Target:
     l2_bytes: int = 512 * KIB
     l3_bytes: int = 16 * MIB
     has_far_cache: bool = False  # as in servers, whose last cache is slow to answer, so it must be asked early
+    # Further features, which only some kernels use. The code of all other kernels is the same with and without them.
+    extensions: frozenset[str] = frozenset()
     gpu: Gpu | None = None  # its limits, for the GPU back end and its templates
 
     @staticmethod
@@ -73,11 +75,10 @@ class Target:
         cpus = ARCHITECTURES[self.architecture].cpus
         return next(name for name in reversed(list(cpus)) if cpus[name] <= self.features)
 
-    @property
-    def llvm_features(self) -> str:
-        """The features that `cpu` does not imply, such as "+dotprod,+i8mm"."""
+    def llvm_features(self, used: Iterable[str] = ()) -> str:
+        """Return the features that `cpu` does not imply, with those that a kernel has `used`: "+dotprod,+i8mm"."""
         implied = ARCHITECTURES[self.architecture].cpus[self.cpu]
-        return ",".join(f"+{feature}" for feature in sorted(self.features - implied))
+        return ",".join(f"+{feature}" for feature in sorted(self.features.union(used) - implied))
 
     # Its instructions
 
@@ -119,7 +120,8 @@ class Target:
         right = right or left
         for dot in DOTS:
             takes_types = dot.left == left and dot.right == right
-            if takes_types and dot.architecture in (None, self.architecture) and dot.needs <= self.features:
+            has_features = dot.needs <= self.features | self.extensions
+            if takes_types and dot.architecture in (None, self.architecture) and has_features:
                 return dot
         raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
 

@@ -355,6 +355,7 @@ class ExpressionWriter:
         if sums.dtype != dot.accumulator or not {left.lanes, right.lanes} <= {1, lanes}:
             raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")
         operands = self.value(left, lanes), self.value(right, lanes), self.value(sums)
+        self.body.features |= dot.needs
         return LOWERINGS[dot.name](self.body, dot, call.lanes, *operands)
 
     def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:

@@ -14,16 +14,16 @@ _PLACEHOLDER = "@stage."
 def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     declarations: dict[str, None] = {}
     tables: dict[Table, str] = {}
+    writers = [ExpressionWriter(Body(declarations), tables, target, kernel.first_symbol) for _ in kernel.stages]
     functions = [
-        _stage(
-            stage, f"{_PLACEHOLDER}{number}", ExpressionWriter(Body(declarations), tables, target, kernel.first_symbol)
-        )
-        for number, stage in enumerate(kernel.stages)
+        _stage(stage, f"{_PLACEHOLDER}{number}", writer)
+        for number, (stage, writer) in enumerate(zip(kernel.stages, writers))
     ]
+    features = target.llvm_features(feature for writer in writers for feature in writer.body.features)
     width = target.lanes * 32
     attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-    if target.llvm_features:  # as part of the text, they count in the kernel's digest
-        attributes += f' "target-features"="{target.llvm_features}"'
+    if features:  # as part of the text, they count in the kernel's digest
+        attributes += f' "target-features"="{features}"'
     parts = [f'target triple = "{target.triple}"', f"; cpu: {target.cpu}"]
     parts += [table_definition(table, name) for table, name in tables.items()]
     text = "\n".join([*parts, *functions, *declarations, f"attributes #0 = {{ {attributes} }}\n"])

@@ -55,6 +55,7 @@ class Body:
         """The names of values begin with `prefix`."""
         self._prefix = prefix
         self.declarations = declarations
+        self.features: set[str] = set()  # of the processor, that its instructions need
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.block = "body"
