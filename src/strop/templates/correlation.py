@@ -21,6 +21,8 @@ from strop.ir.loops import Array, ceil_div
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Conv, ConvTranspose
+from strop.ops.conv import AnyConv, AnyConvTranspose
+from strop.ops.integer_products import IntegerConv, IntegerConvTranspose
 from strop.templates.operands import CHANNEL, has_plain_inputs, stays_in_blocks
 
 
@@ -149,9 +151,9 @@ class Correlation:
 @lru_cache(maxsize=256)
 def correlation(task: Task) -> Correlation:
     op = task.op
-    x, weights = task.inputs
-    assert isinstance(op, Conv | ConvTranspose)
-    transposed = isinstance(op, ConvTranspose)
+    x, weights = task.inputs[:2]
+    assert isinstance(op, AnyConv | AnyConvTranspose)
+    transposed = isinstance(op, AnyConvTranspose)
     axes = []
     for inputs, outputs, kernel, stride, dilation, pad in zip(
         x.shape[2:], task.output.shape[2:], weights.shape[2:], op.strides, op.dilations, op.pads
@@ -166,19 +168,26 @@ def correlation(task: Task) -> Correlation:
 
 
 def is_convolution(variant: Variant) -> bool:
-    """Whether it is a convolution, transposed or not, that the templates can compute in its types and layouts.
+    """Whether it is a convolution, transposed or not, that the templates can compute in its types and layouts."""
+    return isinstance(variant.task.op, Conv | ConvTranspose) and has_plain_inputs(variant) and _has_usual_form(variant)
 
-    The batch and the image may be open, and so may the pads, unless they decide which taps a phase has.
-    """
-    op = variant.task.op
-    if not isinstance(op, Conv | ConvTranspose):
+
+def is_integer_convolution(variant: Variant) -> bool:
+    """Like `is_convolution`, for quantised inputs. The weights must be constant."""
+    if not isinstance(variant.task.op, IntegerConv | IntegerConvTranspose) or not variant.inputs[1].constant:
         return False
-    x, weights = variant.task.inputs
+    return all(x.size for x in variant.task.inputs) and _has_usual_form(variant)
+
+
+def _has_usual_form(variant: Variant) -> bool:
+    """The batch and the image may be open, and so may the pads, unless they decide which taps a phase has."""
+    op = variant.task.op
+    x, weights = variant.task.inputs[:2]
     if is_open(x.shape[CHANNEL]) or has_open_sizes(weights):
         return False
-    if isinstance(op, ConvTranspose) and has_open_sizes(op.pads[: len(op.strides)]):
+    if isinstance(op, AnyConvTranspose) and has_open_sizes(op.pads[: len(op.strides)]):
         return False
-    return has_plain_inputs(variant) and stays_in_blocks(variant)
+    return stays_in_blocks(variant)
 
 
 def input_block(variant: Variant) -> int:

@@ -10,6 +10,7 @@ from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.ir.sizes import Dim
+from strop.ops.integer_products import IntegerProduct
 from strop.targets import Target
 from strop.targets.dots import DOTS, Dot
 from strop.templates.vectors import SIDE_BY_SIDE, joined, parts
@@ -59,6 +60,11 @@ class Operands:
     def dot(self) -> Dot:
         """The instruction that multiplies the first two inputs."""
         return dot_of(self.variant, self.target)
+
+    @property
+    def zero_point(self) -> Expr | None:
+        """That of the first input, if the main operator is an integer product."""
+        return self.inputs[2].at().load() if has_zero_point(self.variant) else None
 
     @property
     def finishing(self) -> list[View]:
@@ -174,15 +180,21 @@ def has_plain_inputs(variant: Variant) -> bool:
     return all(x.dtype == inputs[0].dtype and has_plain_dot(x.dtype) and x.size for x in inputs)
 
 
+def has_zero_point(variant: Variant) -> bool:
+    return isinstance(variant.task.op, IntegerProduct)
+
+
 def has_dot(variant: Variant) -> bool:
     """Whether every target can multiply the main operator's first two inputs, and no input is empty.
 
-    Any further inputs must have the type of the sums.
+    Any further inputs, but for a zero point, must have the type of the sums.
     """
     inputs = variant.task.inputs
     if len(inputs) < 2 or not all(tensor.size for tensor in inputs):
         return False
     left, right, *others = (tensor.dtype for tensor in inputs)
+    if has_zero_point(variant):
+        others = []
     portable = (dot for dot in DOTS if dot.architecture is None and not dot.needs)
     return any((dot.left, dot.right) == (left, right) and set(others) <= {dot.accumulator} for dot in portable)
 

@@ -10,11 +10,16 @@ from strop.ir.expr import Expr, constant
 from strop.ir.loops import Pointer, View
 from strop.ir.tensor import Shape
 from strop.ops import MatMul
-from strop.templates.operands import has_plain_inputs
+from strop.ops.integer_products import IntegerMatMul
+from strop.templates.operands import has_dot, has_plain_inputs
 
 
 def is_product(variant: Variant) -> bool:
     return isinstance(variant.task.op, MatMul) and has_plain_inputs(variant) and not variant.has_blocks
+
+
+def is_integer_product(variant: Variant) -> bool:
+    return isinstance(variant.task.op, IntegerMatMul) and has_dot(variant) and not variant.has_blocks
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,20 @@ import numpy as np
 from strop.ir import expr
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, repeated, static, where, widen, with_lanes
+from strop.ir.expr import (
+    Expr,
+    Index,
+    cast,
+    constant,
+    equal,
+    maximum,
+    minimum,
+    repeated,
+    static,
+    where,
+    widen,
+    with_lanes,
+)
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.targets import Target
@@ -171,6 +184,9 @@ class Panels:
     """How matrices of depth x columns are packed: in panels of `width` columns, each in the order of its use.
 
     One panel is indexed by [word, column, step of the word]. With one product an instruction, that is [step, column].
+
+    Inputs with a zero point need each column's total, since `sum((x - zero) * w) = sum(x * w) - zero * sum(w)`. The
+    totals lie just before the panel, in the type of the sums, and take as much room as one word of it.
     """
 
     depth: Dim
@@ -179,6 +195,7 @@ class Panels:
     lanes: int  # columns in one vector of sums
     strides: tuple[Dim, Dim] | None = None  # of steps and columns, for a matrix that is read in place and not packed
     dot: Dot | None = None
+    has_totals: bool = False
 
     @property
     def products(self) -> int:
@@ -190,6 +207,11 @@ class Panels:
         return round_up(self.depth, self.products)
 
     @property
+    def total_steps(self) -> int:
+        """The steps whose room the totals take."""
+        return self.products if self.has_totals else 0
+
+    @property
     def count(self) -> int:
         """The panels in one matrix."""
         return ceil_div(self.columns, self.width)
@@ -197,11 +219,17 @@ class Panels:
     @property
     def size(self) -> int:
         """The elements in one packed matrix. The last panel is padded to whole vectors, not to the full width."""
-        return self.padded_depth * round_up(self.columns, self.lanes)
+        return (self.padded_depth + self.total_steps) * round_up(self.columns, self.lanes)
 
     def offset(self, matrix: Index, panel: Span | MaskedSpan) -> Expr:
         """Return where the panel with those columns starts."""
-        return panel.start * self.padded_depth + matrix * self.size
+        totals = self.total_steps * round_up(panel.size, self.lanes)
+        return panel.start * (self.padded_depth + self.total_steps) + matrix * self.size + totals
+
+    def totals(self, panel: Pointer, width: int, column: Index) -> Pointer:
+        """Return where a panel of that width has the total of a column."""
+        assert self.dot
+        return Pointer((panel + -self.total_steps * width).address, self.dot.accumulator) + column
 
     def split(self, matrices: Array) -> list[Array]:
         """Cut an array of [matrix, step, column] into two: the panels of full width, if any, and the narrower last one.
@@ -224,8 +252,11 @@ class Panels:
         for panels in self.split(matrices):
             if panels.size:
                 count, across, _, width = panels.shape
-                words = panels.reshape(count, across, -1, self.products, width)
-                pieces.append(words.swapaxes(-1, -2).reshape(count, -1))
+                words = panels.reshape(count, across, -1, self.products, width).swapaxes(-1, -2)
+                if self.dot and self.has_totals:
+                    totals = np.ascontiguousarray(panels.sum(2, self.dot.accumulator.numpy)).view(panels.dtype)
+                    words = np.concatenate([totals.reshape(count, across, 1, width, -1), words], axis=2)
+                pieces.append(words.reshape(count, -1))
         return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
     def gather(self, matrix: Pointer, strides: Sequence[Dim], word: Span, columns: Span | MaskedSpan) -> Expr:
@@ -243,10 +274,20 @@ class Panels:
     def copy(self, k: KernelBuilder, matrix: Pointer, strides: Sequence[Dim], columns: MaskedSpan, to: Pointer) -> None:
         """Pack one panel at run time, from a matrix that has these strides of steps and columns."""
         width = round_up(columns.size, self.lanes)
+        totals = {}
+        if self.dot and self.has_totals:
+            zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
+            totals = {column: k.register(zero, "total") for column in range(0, width, self.lanes)}
         for word in k.tiles(self.depth, self.products, name="row", tails=range(self.products - 1, 0, -1)):
             for column in range(0, width, self.lanes):
                 part = MaskedSpan(columns.start + column, min(self.lanes, columns.size - column), columns.active)
-                k.store(to + word.start * width + column * self.products, self.gather(matrix, strides, word, part))
+                vector = self.gather(matrix, strides, word, part)
+                if self.dot and totals:
+                    vector = k.let(vector)
+                    k.assign(totals[column], expr.dot(constant(1, self.dot.left), vector, totals[column]))
+                k.store(to + word.start * width + column * self.products, vector)
+        for column, total in totals.items():
+            k.store(self.totals(to, width, column), total)
 
 
 class PrefetchSlot(NamedTuple):
@@ -491,6 +532,14 @@ class Sums:
         self.by_lane = target is not None and holds_inputs(target, rows, vectors, self.dot)
         zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
         self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def centre(self, zero: Expr) -> None:
+        """Start the sums so that they come out as if `zero` had been taken from every input."""
+        factor = -cast(zero, self.dot.accumulator)
+        for column, registers in zip(range(0, self.width, self.lanes), zip(*self.registers)):
+            start = self.k.let(self.panels.totals(self.panel, self.width, column).load(self.lanes) * factor)
+            for register in registers:
+                self.k.assign(register, start)
 
     def accumulate(self, rows: Sequence[Pointer], steps: Index, stride: Dim, first: Index, unroll: int) -> None:
         """Add `steps` products to each sum, with `unroll` words of each row in one turn of the loop.

@@ -16,9 +16,17 @@ from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.targets import Target
 from strop.templates import cost, fitted
-from strop.templates.correlation import Axis, Correlation, correlation, input_block, is_convolution, is_depthwise
+from strop.templates.correlation import (
+    Axis,
+    Correlation,
+    correlation,
+    input_block,
+    is_convolution,
+    is_depthwise,
+    is_integer_convolution,
+)
 from strop.templates.cpu.patches import Patches, Pixel, conv_input, pack_filters
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_dot
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -87,6 +95,9 @@ class DirectConv(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
+        if is_integer_convolution(variant):
+            has_whole_words = correlation(variant.task).channels % 4 == 0 and variant.inputs[0].strides[CHANNEL] == 1
+            return has_dot(variant) and has_whole_words
         if not is_convolution(variant):
             return False
         return not is_depthwise(variant.task) or correlation(variant.task).transposed
@@ -95,8 +106,10 @@ class DirectConv(Template):
         conv = correlation(io.variant.task)
         lanes = io.target.lanes
         tiles = self._pixel_tiles(conv)
-        panels = Panels(conv.depth, conv.filters, self.tile.vectors * lanes, lanes, dot=io.dot)
-        source = conv_input(k, io, conv, copies=self.border == "copy")
+        zero = io.zero_point
+        width = self.tile.vectors * lanes
+        panels = Panels(conv.depth, conv.filters, width, lanes, dot=io.dot, has_totals=zero is not None)
+        source = conv_input(k, io, conv, copies=self.border == "copy" or zero is not None)
         weights = _packed_weights(k, io, panels, source.run)
         prefetches_images = self._prefetches_images(conv, _large_images(io.variant, io.target))
 
@@ -116,6 +129,8 @@ class DirectConv(Template):
 
                     shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
+                    if zero is not None:
+                        sums.centre(zero)
                     patches.accumulate(sums, pixels, self.unroll)
                     _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
 

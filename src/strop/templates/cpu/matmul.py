@@ -13,8 +13,8 @@ from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import greatest, maybe
 from strop.templates import cost, fitted
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
-from strop.templates.operands import Operands, epilogue_cycles
-from strop.templates.product import BatchedProduct, batched_product, is_product, row_start
+from strop.templates.operands import Operands, epilogue_cycles, has_zero_point
+from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product, row_start
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -43,7 +43,8 @@ def _blocks(workload: Workload) -> list[int]:
 
 def _slabs(workload: Workload) -> list[int]:
     product = batched_product(workload.task)
-    return [0, 2048, 1024] if product.depth >= _DEEP and product.rows >= _ROWS_FOR_SLABS else [0]
+    is_deep = product.depth >= _DEEP and not has_zero_point(workload.variant)
+    return [0, 2048, 1024] if is_deep and product.rows >= _ROWS_FOR_SLABS else [0]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class TiledMatMul(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return is_product(variant)
+        return is_product(variant) or is_integer_product(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         product = batched_product(io.variant.task)
@@ -75,7 +76,9 @@ class TiledMatMul(Template):
         lanes = io.target.lanes
         column_axis = len(io.output.shape) - 1
         blocks = Blocks(product.rows, self.tile.rows, self.block)
-        panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, dot=io.dot)
+        zero = io.zero_point
+        width = self.tile.vectors * lanes
+        panels = Panels(product.depth, product.columns, width, lanes, dot=io.dot, has_totals=zero is not None)
         b_panels = panels_of(k, io, panels, blocks, self.prefetch)
         slabs = _Slabs(k, panels, self.slab, blocks.most_rows, io.dot.accumulator)
 
@@ -87,6 +90,8 @@ class TiledMatMul(Template):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
                         inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
                         for sums in b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot):
+                            if zero is not None:
+                                sums.centre(zero)
                             sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
                             with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
                                 io.finish(sums.results(rows, columns.start), column_axis, columns.active)
@@ -158,7 +163,7 @@ class _Slabs:
     def __init__(self, k: KernelBuilder, panels: Panels, size: int, rows: int, dtype: DType) -> None:
         self._depth = panels.depth
         self._size = round_up(size, panels.products)
-        self._is_cut = size > 0 and maybe(self._size < panels.depth)
+        self._is_cut = size > 0 and not panels.has_totals and maybe(self._size < panels.depth)
         self.panels = replace(panels, depth=self._size) if self._is_cut else panels  # as one slab sees them
         self._earlier = k.scratch("earlier", rows * panels.width if self._is_cut else 0, "private", dtype)
 

@@ -1,25 +1,27 @@
-"""A stage that copies a tensor into scratch, with a border of zeros."""
+"""A stage that copies a tensor into scratch, with a border around it."""
 
 from collections.abc import Sequence
 from math import prod
 from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import all_of, constant, with_lanes, within
+from strop.ir.expr import Expr, all_of, constant, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, dense_strides, unfolded
 from strop.ir.sizes import Dim
 
 Margins: TypeAlias = Sequence[tuple[Dim, Dim]]  # for each axis, the zeros before its start and after its end
 
 
-def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int) -> View:
+def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int, fill: Expr | None = None) -> View:
     """Emit the stage. Return a view with the indices of `x`, which may also be read within `margins` of its edges.
 
-    The copy keeps the order in memory of the axes of `x`.
+    The copy keeps the order in memory of the axes of `x`. Its border holds `fill`, by default 0.
     """
+    if fill is None:
+        fill = constant(0, x.start.dtype)
     if x.block:
         plain = View(x.start, *unfolded(x.shape, x.strides, x.block))
-        padded = padded_copy(k, plain, [*margins[:2], (0, 0), *margins[2:]], lanes)
+        padded = padded_copy(k, plain, [*margins[:2], (0, 0), *margins[2:]], lanes, fill)
         return View(padded.start, x.shape, (*padded.strides[:2], *padded.strides[3:]), x.block)
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
     strides = dense_strides(shape, axis_order(x.strides))
@@ -36,13 +38,13 @@ def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int) -> View
         index = [in_copy[axis] - margins[axis][0] if axis in in_copy else 0 for axis in range(len(shape))]
         row = k.pin(inside.at(*index))
         has_source = k.let(all_of(within(index[axis], x.shape[axis]) for axis in outer_axes))
-        _clear(k, row + -before, before, lanes)
-        _clear(k, row + length, after, lanes)
+        _clear(k, row + -before, before, lanes, fill)
+        _clear(k, row + length, after, lanes, fill)
         with k.when(has_source):
             for span in k.overlapping_tiles(length, lanes):
                 k.store(row + span.start, (x.at(*index) + span.start * stride).load(span.size, stride))
         with k.when(~has_source):
-            _clear(k, row, length, lanes)
+            _clear(k, row, length, lanes, fill)
     return inside
 
 
@@ -65,7 +67,7 @@ def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, Dim]:
     return outer_axes, row_axis, inner_size
 
 
-def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int) -> None:
+def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int, fill: Expr) -> None:
     if count:
         for span in k.overlapping_tiles(count, lanes):
-            k.store(start + span.start, with_lanes(constant(0, start.dtype), span.size))
+            k.store(start + span.start, with_lanes(fill, span.size))

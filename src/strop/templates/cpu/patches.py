@@ -31,7 +31,7 @@ def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool) 
         return ConvInput(x, conv.channels, needs_checks=True)
     if conv.is_padded:
         margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
-        x = padded_copy(k, x, margins, io.target.lanes)
+        x = padded_copy(k, x, margins, io.target.lanes_of(x.start.dtype), io.zero_point)
     return ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
 
 

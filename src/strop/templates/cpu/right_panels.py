@@ -72,7 +72,8 @@ class RightPanels(ABC):
 
     def _new_copy(self) -> Pointer:
         dtype = self.io.inputs[1].start.dtype
-        return self.k.scratch("panel", self.panels.padded_depth * self.panels.width, "private", dtype)
+        totals = self.panels.total_steps * self.panels.width
+        return self.k.scratch("panel", totals + self.panels.padded_depth * self.panels.width, "private", dtype) + totals
 
     def _is_alone(self, rows: int) -> bool:
         """Whether a tile with so many rows may be the only one that reads its panel."""
@@ -134,7 +135,7 @@ class _CopiedPanels(RightPanels):
         super().__init__(k, io, panels, blocks, prefetches)
         self.b = io.inputs[1]
         self.copy = self._new_copy()
-        self.may_read_in_place = io.variant.is_open and self.b.strides[-1] == 1
+        self.may_read_in_place = io.variant.is_open and self.b.strides[-1] == 1 and not panels.has_totals
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
         with self.k.when(self._has_shared_tiles(block) if self.may_read_in_place else constant(True)):
