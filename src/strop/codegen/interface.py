@@ -126,7 +126,7 @@ class BackEnd(ABC):
     # Choosing schedules
     templates: ClassVar[tuple[type[Template], ...]]  # the built-in ones
     automatic_template: ClassVar[type[Template]]  # the one among them that computes any variant
-    skipped_passes: ClassVar[frozenset[str]] = frozenset()  # the kernel passes that do not suit its devices
+    skipped_passes: ClassVar[frozenset[str]] = frozenset()  # the passes that do not suit its devices
 
     # Building and linking
     can_cross_compile: ClassVar[bool]  # if not, a target's name picks a device of this machine, whose limits are read

@@ -263,9 +263,7 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
     dump = Dump(options.pipeline.dump)
-    pipeline = replace(
-        options.pipeline, kernel_passes=options.pipeline.kernel_passes - back_end_of(options.target).skipped_passes
-    )
+    pipeline = options.pipeline.without(back_end_of(options.target).skipped_passes)
     fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints

@@ -5,10 +5,11 @@ conv -> sigmoid -> mul(conv's value)        one group: no value but the last is 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import TypeAlias
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.patterns import function_of
 from strop.graph.subgraphs import WithBodies
 from strop.ops import Concat, Elementwise
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
@@ -17,6 +18,7 @@ from strop.ops.procedure import Procedure
 
 Group: TypeAlias = tuple[Node, ...]  # the main node first; only the last one's value is stored
 
+_WITH_SCALES = frozenset({"quantize", "dequantize", "round_to"})
 _LONGEST_GROUP = 24  # the epilogue is repeated for every register of a tile, so code grows with it
 
 
@@ -62,7 +64,36 @@ def _own_groups(graph: Graph, is_enabled: bool) -> list[Group]:
             group = longest_group(node) if takes_epilogue else (node,)
             grouped.update(group)
             groups.append(group)
+    if is_enabled:
+        groups = _with_late_dequantizing(groups, consumers, results)
     return sorted(groups, key=lambda group: position[group[-1]])
+
+
+def _with_late_dequantizing(
+    groups: Sequence[Group], consumers: Mapping[Value, list[Node]], results: Container[Value]
+) -> list[Group]:
+    """Move a `dequantize` that ends a group into its reader's group, so that integers are stored and not floats."""
+
+    def can_move(group: Group) -> bool:
+        node = group[-1]
+        if function_of(node) != "dequantize" or node in results or len(consumers[node]) != 1:
+            return False
+        (reader,) = consumers[node]
+        reads_unstored = any(x in group[:-2] for x in node.inputs)
+        if reads_unstored or function_of(reader) == "dequantize":  # the reader may move too
+            return False
+        return isinstance(reader.op, Elementwise) and reader.shape == node.shape
+
+    moved = {group[-1] for group in groups if can_move(group)}
+    regrouped = []
+    for group in groups:
+        members = []
+        for node in group:
+            if node not in moved:
+                members += [x for x in dict.fromkeys(node.inputs) if isinstance(x, Node) and x in moved]
+                members.append(node)
+        regrouped.append(tuple(members))
+    return [group for group in regrouped if group]
 
 
 def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[EpilogueStep, ...]]:
@@ -76,9 +107,12 @@ def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[EpilogueStep,
         node: StepResult(number) for number, node in enumerate(group)
     }
 
+    # Each quantised layer has scales of its own. As inputs, they let layers of one shape share a kernel.
+    takes_literals = not any(function_of(node) in _WITH_SCALES for node in group)
+
     def operand_for(value: Value) -> StepResult | Argument | Scalar:
         if value not in operands:
-            if isinstance(value, Constant) and _is_literal(value):
+            if takes_literals and isinstance(value, Constant) and _is_literal(value):
                 number = value.array.item()
                 operands[value] = Scalar(int(number) if isinstance(number, bool) else number, value.dtype)
             else:

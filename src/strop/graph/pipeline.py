@@ -29,11 +29,13 @@ from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.softmax import recognise_softmax
 from strop.graph.passes.views import merge_views
+from strop.graph.quantized import dequantize_in_readers, use_integers
 from strop.suggestions import did_you_mean
 from strop.system.files import PathLike
 
 # Each with the optimisation level from which it runs. Users name them, so the names stay.
 PASSES = (
+    Pass("use_integers", use_integers, 1),  # first, or quantised weights would be folded into floats
     Pass("fold_constants", fold_constants, 1),
     Pass("merge_views", merge_views, 1),
     Pass("keep_reduced_axes", keep_reduced_axes, 2),
@@ -54,6 +56,7 @@ PASSES = (
     Pass("fuse_attention", fuse_attention, 2),
     Pass("fold_batch_norm", fold_batch_norm, 1),  # after the patterns, whose factors it would take away
     Pass("nest_concats", nest_concats, 2),
+    Pass("dequantize_in_readers", dequantize_in_readers, 2),
 )
 # These come last, and make and arrange kernels. Users add and disable them by name, like the others.
 KERNEL_PASSES = {"fuse": 2, "channels_last": 2, "strips": 3, "layout_search": 3}
@@ -176,6 +179,10 @@ class ResolvedPipeline:
     @property
     def _names(self) -> frozenset[str]:
         return self.kernel_passes | {graph_pass.name for graph_pass in self.passes}
+
+    def without(self, names: frozenset[str]) -> "ResolvedPipeline":
+        passes = tuple(x for x in self.passes if x.name not in names)
+        return replace(self, passes=passes, kernel_passes=self.kernel_passes - names)
 
     def for_one_of_many(self, model: str) -> "ResolvedPipeline":
         return replace(self, dump=self.dump and self.dump / re.sub(r"^\.|[^\w.#-]", "_", model))

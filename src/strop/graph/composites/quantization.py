@@ -1,36 +1,30 @@
-"""The arithmetic of quantised models: `real = (integer - zero point) * scale`.
+"""The arithmetic of quantised models, `real = (integer - zero point) * scale`, as its specification states it.
 
-It is done in float32, where the fast templates are. Every quantised value enters through `centred` and leaves
-through `to_integers`.
+The passes of `graph/quantized` find the integer products in what is written here.
 """
-
-from dataclasses import replace
-from functools import partial, reduce
 
 import numpy as np
 
 from strop.errors import unsupported
 from strop.graph.builder import INTEGERS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8, DType
-from strop.ir.loops import Array, ceil_div
-from strop.ir.sizes import equals, is_open
-from strop.ops import Conv, Gather, Reduce
+from strop.ir.dtypes import FLOAT16, FLOAT32, INT16, UINT8, DType
+from strop.ir.loops import ceil_div
+from strop.ir.sizes import is_open
+from strop.ops import Gather, Reduce
 from strop.ops.base import require, require_equal
 
-_WARNING = "Strop runs this quantised model in float32, so it is no faster or smaller than the float model"
-_EXACT = 2**24  # float32 holds every whole number up to this
-_BYTE_RANGE = 255  # the greatest distance of a byte from its zero point
+
+def _zero_point(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
+    if zero is None:
+        return g.scalar(0, x.dtype)
+    require(zero.dtype == x.dtype, f"the zero point of {x.type} has type {zero.dtype}")
+    return g.fitted(zero, x.shape, f"the zero point {zero.type} does not fit {x.type}")
 
 
 def centred(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
-    """Return quantised values less their zero point, in float32."""
-    g.warn(_WARNING)
-    if zero is None:
-        return g.cast(x, FLOAT32)
-    require(zero.dtype == x.dtype, f"the zero point of {x.type} has type {zero.dtype}")
-    zero = g.fitted(zero, x.shape, f"the zero point {zero.type} does not fit {x.type}")
-    return g.apply("sub", g.cast(x, FLOAT32), g.cast(zero, FLOAT32))
+    """Return quantised values less their zero point, in int32."""
+    return g.apply("centre", x, _zero_point(g, x, zero))
 
 
 def to_integers(g: GraphBuilder, x: Value, zero: Value | None, dtype: DType) -> Value:
@@ -38,13 +32,12 @@ def to_integers(g: GraphBuilder, x: Value, zero: Value | None, dtype: DType) -> 
 
     Values beyond the range of `dtype` saturate.
     """
-    g.warn(_WARNING)
     if dtype not in INTEGERS:
         raise unsupported(f"quantising to {dtype}")
-    rounded = g.apply("round", x)
-    if zero is not None:
-        rounded = g.apply("add", rounded, g.cast(zero, x.dtype))
-    return g.cast(rounded, dtype)
+    zero = zero or g.scalar(0, dtype)
+    if dtype.bits <= INT16.bits:
+        return g.apply("round_to", x, zero)
+    return g.cast(g.apply("add", g.apply("round", x), g.cast(zero, x.dtype)), dtype)
 
 
 def along_axis(g: GraphBuilder, parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
@@ -85,11 +78,13 @@ def quantize(
     def rounded(value: Value) -> Value:
         return g.cast(g.cast(value, precision), FLOAT32 if precision == FLOAT16 else precision)
 
+    if precision == FLOAT32 and dtype in INTEGERS and dtype.bits <= INT16.bits:
+        return g.apply("quantize", rounded(x), rounded(scale), zero or g.scalar(0, dtype))
     return to_integers(g, rounded(g.apply("div", rounded(x), rounded(scale))), zero, dtype)
 
 
 def dequantize(g: GraphBuilder, x: Value, scale: Value, zero: Value | None) -> Value:
-    return g.apply("mul", centred(g, x, zero), scale)
+    return g.apply("dequantize", x, require_dtype(scale, (FLOAT32,)), _zero_point(g, x, zero))
 
 
 def quantize_dynamically(g: GraphBuilder, x: Value) -> tuple[Value, Value, Value]:
@@ -97,10 +92,10 @@ def quantize_dynamically(g: GraphBuilder, x: Value) -> tuple[Value, Value, Value
     flat = g.reshape(x, (x.type.size,))
     low = g.reshape(g.apply("min", g.emit(Reduce("min", (0,)), flat), 0), ())
     high = g.reshape(g.apply("max", g.emit(Reduce("max", (0,)), flat), 0), ())
-    spread = g.apply("div", g.apply("sub", high, low), _BYTE_RANGE)
+    spread = g.apply("div", g.apply("sub", high, low), UINT8.max)
     scale = g.apply("where", g.apply("equal", high, low), g.scalar(1, FLOAT32), spread)
-    zero = to_integers(g, g.apply("div", g.apply("neg", low), scale), None, UINT8)
-    return to_integers(g, g.apply("div", x, scale), zero, UINT8), scale, zero
+    zero = quantize(g, g.apply("neg", low), scale, None, UINT8)
+    return quantize(g, x, scale, zero, UINT8), scale, zero
 
 
 def requantize(g: GraphBuilder, sums: Value, x_scale: Value, weight_scale: Value, scale: Value, zero: Value) -> Value:
@@ -109,7 +104,7 @@ def requantize(g: GraphBuilder, sums: Value, x_scale: Value, weight_scale: Value
     zero = per_row(g, zero)
     factor = g.apply("div", g.apply("mul", x_scale, weight_scale), scale)
     factor, zero = (g.fitted(x, sums.shape, f"the scales do not fit the result {sums.type}") for x in (factor, zero))
-    return to_integers(g, g.apply("mul", sums, factor), zero, zero.dtype)
+    return to_integers(g, g.apply("mul", g.cast(sums, FLOAT32), factor), zero, zero.dtype)
 
 
 def scaled_matmul(g: GraphBuilder, a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
@@ -117,49 +112,7 @@ def scaled_matmul(g: GraphBuilder, a: Value, a_scale: Value, b: Value, b_scale: 
     sums = g.matmul(a, b)
     problem = f"the scales do not fit the product {sums.type}"
     a_scale, b_scale = (g.fitted(scale, sums.shape, problem) for scale in (a_scale, b_scale))
-    return g.apply("mul", g.apply("mul", sums, a_scale), b_scale)
-
-
-def _magnitudes(g: GraphBuilder, weights: Value) -> Array:
-    """Return an upper bound on the magnitude of each centred weight. An open axis gets one entry."""
-    known = g.contents(weights)
-    shape = [1 if is_open(size) else size for size in weights.shape]
-    return np.broadcast_to(_BYTE_RANGE, shape) if known is None else np.abs(known)
-
-
-def _exact_depth(g: GraphBuilder, b: Value, axis: int) -> int:
-    """Return how many terms of a product with `b` can be summed before float32 might round."""
-    magnitudes = _magnitudes(g, b)
-    depth = b.shape[axis]
-    while np.add.reduceat(magnitudes, range(0, b.shape[axis], depth), axis).max() > _EXACT // _BYTE_RANGE:
-        depth = ceil_div(depth, 2)
-    return depth
-
-
-def integer_matmul(g: GraphBuilder, a: Value, b: Value) -> Value:
-    """Return the exact int32 product of `centred` bytes. A long sum is cut into parts that float32 holds exactly."""
-    axis = max(len(b.shape) - 2, 0)
-    fits = bool(a.shape and b.shape) and equals(a.shape[-1], b.shape[axis])
-    require(fits, f"{a.type} cannot be multiplied by {b.type}")
-    total = g.facts.simplified(b.shape[axis])
-    if is_open(total):  # the number of parts would not be known
-        return g.matmul(g.cast(a, INT32), g.cast(b, INT32))
-    depth = _exact_depth(g, b, axis) if b.type.size != 0 else total
-    sides = [(a, b)]
-    if depth < total:
-        cuts = [range(total)[start : start + depth] for start in range(0, total, depth)]
-        sides = [(g.slice(a, {len(a.shape) - 1: cut}), g.slice(b, {axis: cut})) for cut in cuts]
-    parts = (g.cast(g.matmul(left, right, whole_numbers=True), INT32) for left, right in sides)
-    return reduce(partial(g.apply, "add"), parts)
-
-
-def integer_conv(g: GraphBuilder, op: Conv, x: Value, weights: Value) -> Value:
-    """Return the exact int32 convolution of `centred` bytes. It runs in float32 if no sum can be too large for that."""
-    largest = _magnitudes(g, weights).sum(tuple(range(1, len(weights.shape)))).max(initial=0)
-    is_bounded = not any(map(is_open, weights.shape[1:])) and largest <= _EXACT // _BYTE_RANGE
-    dtype = FLOAT32 if is_bounded else INT32
-    sums = g.emit(replace(op, whole_numbers=True), g.cast(x, dtype), g.cast(weights, dtype))
-    return g.cast(sums, INT32)
+    return g.apply("mul", g.apply("mul", g.cast(sums, FLOAT32), a_scale), b_scale)
 
 
 def _unpack_bits(g: GraphBuilder, packed: Value, bits: int, rows: int, count: int) -> Value:
@@ -187,6 +140,6 @@ def dequantize_blocks(
         zeros = _unpack_bits(g, zeros, bits, rows, blocks)
     fields = g.reshape(_unpack_bits(g, packed, bits, rows, blocks * block), (rows, blocks, block))
     zeros = g.cast(g.reshape(zeros, each_block if zeros.shape else ()), FLOAT32)
-    weights = g.apply("sub", centred(g, fields, None), zeros)
+    weights = g.apply("sub", g.cast(fields, FLOAT32), zeros)
     weights = g.apply("mul", weights, g.reshape(scales, each_block))
     return g.slice(g.reshape(weights, (rows, blocks * block)), {1: range(columns)})

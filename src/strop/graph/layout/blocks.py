@@ -7,8 +7,9 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import dense_strides
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.tensor import TensorType
-from strop.ops import MatMul, Normalize, Op, Slice, Softmax
+from strop.ops import Normalize, Op, Slice, Softmax
 from strop.ops.attention import Attention, AttentionWeights
+from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.procedure import Procedure
 
@@ -43,7 +44,7 @@ def groups_fit(op: Op, channels: Dim) -> bool:
 
 def takes_blocks(op: Op) -> bool:
     """Return whether an operator can work on blocked tensors. The others need one stride for each axis."""
-    return not isinstance(op, Procedure | MatMul | Attention | AttentionWeights | Softmax | Normalize)
+    return not isinstance(op, Procedure | AnyMatMul | Attention | AttentionWeights | Softmax | Normalize)
 
 
 def sliced(operand: Operand, op: Movement) -> tuple[Operand, Dim] | None:

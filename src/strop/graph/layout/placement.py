@@ -32,6 +32,7 @@ from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.control import Control
 from strop.ops.epilogue import EpilogueStep
+from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
@@ -228,7 +229,7 @@ class Placer:
         """Return the order of the largest computed input, preferring one that is not row-major."""
         operands = [place.operand for place in inputs]
         alike = [x for x in operands if len(x.shape) == len(node.shape) and not x.constant]
-        if not alike or isinstance(node.op, MatMul | Attention | AttentionWeights) or not self.is_optimised:
+        if not alike or isinstance(node.op, AnyMatMul | Attention | AttentionWeights) or not self.is_optimised:
             return None
         leader = max(alike, key=lambda x: (nominal(x.type.size), x != Operand.dense(x.type)))
         if leader.block:

@@ -3,6 +3,7 @@
 matmul(x, transpose(W))  ->  matmul(x, W')
 """
 
+from collections.abc import Callable
 from functools import cache
 
 from strop.graph.deferred import computed, deferred
@@ -14,7 +15,7 @@ from strop.ops.movement import Movement
 _MOST_READERS = 4  # of a constant that stays deferred, since each of them computes it again
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: Graph, kept: Callable[[Node], bool] = lambda _: False) -> Graph:
     consumers = graph.consumers()
 
     @cache
@@ -23,7 +24,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(node: Node, original: Node) -> Value:
         constants = [value for value in node.inputs if isinstance(value, Constant)]
-        if len(constants) < len(node.inputs) or not node.op.is_task or has_open_sizes(node.op):
+        if len(constants) < len(node.inputs) or not node.op.is_task or has_open_sizes(node.op) or kept(node):
             return node
         operands = [
             stored(constant) if len(consumers[value]) > _MOST_READERS else constant

@@ -13,8 +13,6 @@ from strop.graph.composites.quantization import (
     centred,
     dequantize,
     dequantize_blocks,
-    integer_conv,
-    integer_matmul,
     per_row,
     quantize,
     quantize_dynamically,
@@ -22,7 +20,7 @@ from strop.graph.composites.quantization import (
     scaled_matmul,
 )
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType
+from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from strop.ir.sizes import equals
 from strop.ops import Conv
 from strop.ops.base import require
@@ -77,7 +75,7 @@ def convert_matmul_integer(g: GraphBuilder, node: OnnxNode) -> Value:
     a_zero = node.optional(2)
     a = centred(g, require_dtype(node.input(0), _BYTES), a_zero and per_row(g, a_zero))
     b = centred(g, require_dtype(node.input(1), _BYTES), node.optional(3))
-    return integer_matmul(g, a, b)
+    return g.matmul(a, b)
 
 
 @converts("QLinearMatMul", limit=_LIMIT)
@@ -104,7 +102,7 @@ def _convolution(g: GraphBuilder, node: OnnxNode, *positions: int) -> tuple[Conv
 
 @converts("ConvInteger", limit="exact; slow if its sums could pass 2**24")
 def convert_conv_integer(g: GraphBuilder, node: OnnxNode) -> Value:
-    return integer_conv(g, *_convolution(g, node, 0, 2, 1, 3))
+    return g.emit(*_convolution(g, node, 0, 2, 1, 3))
 
 
 @converts("QLinearConv", limit=_LIMIT)
@@ -112,7 +110,7 @@ def convert_qlinear_conv(g: GraphBuilder, node: OnnxNode) -> Value:
     sums = g.emit(*_convolution(g, node, 0, 2, 3, 5))
     bias = node.optional(8)
     if bias is not None:
-        sums = add_channel_bias(g, sums, g.cast(bias, FLOAT32))
+        sums = add_channel_bias(g, sums, require_dtype(bias, (INT32,)))
     for position in (6, 7):
         require(equals(node.input(position).type.size, 1), "the output takes one scale and one zero point")
     x_scale = g.reshape(node.input(1), ())

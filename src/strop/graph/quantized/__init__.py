@@ -1,0 +1,47 @@
+"""Run quantised models on integers. Front ends write them as their specification does, around float operators.
+
+quantize(relu(conv(dequantize(x), dequantize(w)) + bias))  ->  round_to(float(integer_conv(x, w) + bias') * scale)
+
+The result is the same graph for every processor, so all of them give the same integers.
+"""
+
+from strop.graph.graph import Graph
+from strop.graph.passes.constants import fold_constants
+from strop.graph.passes.repeats import merge_repeats
+from strop.graph.patterns import function_of
+from strop.graph.quantized.moving import move_integers
+from strop.graph.quantized.nodes import is_decoding, with_plain_parameters
+from strop.graph.quantized.products import multiply_integers
+from strop.graph.quantized.readers import dequantize_in_readers
+from strop.graph.quantized.rescaling import fold_scales
+from strop.graph.quantized.signs import make_unsigned
+
+__all__ = ["dequantize_in_readers", "use_integers"]
+
+_FUNCTIONS = frozenset({"quantize", "dequantize", "round_to", "centre"})
+
+
+def _fold_all_but_weights(graph: Graph) -> Graph:
+    return fold_constants(graph, kept=is_decoding)
+
+
+_STEPS = (
+    _fold_all_but_weights,
+    with_plain_parameters,
+    merge_repeats,
+    make_unsigned,
+    _fold_all_but_weights,
+    move_integers,
+    _fold_all_but_weights,
+    multiply_integers,
+    fold_constants,
+    fold_scales,
+)
+
+
+def use_integers(graph: Graph) -> Graph:
+    if not any(function_of(node) in _FUNCTIONS for node in graph.nodes):
+        return graph
+    for step in _STEPS:
+        graph = step(graph).without_dead_nodes()
+    return graph

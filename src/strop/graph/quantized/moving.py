@@ -1,0 +1,154 @@
+"""Move and select integers, and not the floats that they stand for.
+
+quantize(max_pool(dequantize(x)))  ->  max_pool(x)
+quantize(concat(a, b))             ->  concat(quantize(a), quantize(b))
+
+Decoding is put off, and quantising is done early. Where the two meet with equal parameters, both go.
+"""
+
+from collections.abc import Container
+
+import numpy as np
+
+from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.patterns import function_of
+from strop.graph.quantized.nodes import (
+    NodeMaker,
+    Quantized,
+    compacted,
+    is_same,
+    is_usual_scale,
+    quantized,
+    rewrite_with_readers,
+)
+from strop.ir.sizes import nominal
+from strop.ir.substitution import has_open_sizes
+from strop.ops import Concat, Elementwise, Expand, Gather, MaxPool, Op, Pad, Transpose
+from strop.ops.movement import Movement
+from strop.ops.resize import Repeat
+
+_DEEPEST = 16  # nodes over which one `quantize` moves
+
+
+def move_integers(graph: Graph) -> Graph:
+    def rule(node: Node, shared: Container[Value]) -> Value:
+        if function_of(node) == "quantize":
+            return _quantized_early(node, shared, _DEEPEST)
+        if decoded := quantized(node):
+            return _without_flip(node, decoded)
+        if _moved_inputs(node):
+            return _flipped_late(node) or _decoded_late(node) or node
+        return node
+
+    return rewrite_with_readers(graph, rule)
+
+
+def _moved_inputs(node: Node) -> int:
+    """Return how many of a node's first inputs its elements are picked from, or 0 if it computes new values."""
+    op = node.op
+    if isinstance(op, Concat | Pad):
+        return len(node.inputs)
+    if isinstance(op, MaxPool):
+        return int(_has_no_empty_window(op))
+    return int(isinstance(op, Movement | Gather | Repeat))
+
+
+def _has_no_empty_window(op: MaxPool) -> bool:
+    """The maximum of nothing but padding is minus infinity, for which no integer stands."""
+    if has_open_sizes(op.kernel):
+        return not any(op.pads)
+    if has_open_sizes(op.pads):  # they keep the size of the image, and so are smaller than the window
+        return set(op.dilations) == {1}
+    is_dense = set(op.dilations) == {1} and all(0 <= pad < size for pad, size in zip(op.pads, op.kernel * 2))
+    return is_dense or not any(op.pads)
+
+
+def _with_inputs(node: Node, moved: list[Value]) -> Node:
+    return Node.of(node.op, (*moved, *node.inputs[len(moved) :]), node.origins)
+
+
+def _without_flip(node: Node, x: Quantized) -> Value:
+    if function_of(x.integers) != "flip_sign":
+        return node
+    make = NodeMaker(node.origins)
+    return make.decode(Quantized(make.flip_sign(x.integers), x.scale, make.flip_sign(x.zero)))
+
+
+def _flipped_late(node: Node) -> Value | None:
+    sources = node.inputs[: _moved_inputs(node)]
+    if not any(function_of(x) == "flip_sign" for x in sources):
+        return None
+    make = NodeMaker(node.origins)
+    return make.flip_sign(_with_inputs(node, [make.flip_sign(x) for x in sources]))
+
+
+def _decoded_late(node: Node) -> Value | None:
+    sources = node.inputs[: _moved_inputs(node)]
+    first = next(filter(None, map(quantized, sources)), None)
+    if first is None or (isinstance(node.op, MaxPool) and not is_usual_scale(first.scale)):
+        return None
+    origins = [name for x in sources if isinstance(x, Node) and quantized(x) for name in x.origins]
+    make = NodeMaker([*node.origins, *origins[:1]])
+    if not first.is_per_tensor:
+        return _moved_with_parameters(make, node, first)
+    integers = [_integers_of(x, first) for x in sources]
+    if not all(integers):
+        return None
+    return make.decode(first._replace(integers=_with_inputs(node, list(filter(None, integers)))))
+
+
+def _integers_of(value: Value, like: Quantized) -> Value | None:
+    """Return the integers that give exactly this value with the parameters of `like`, if they are at hand."""
+    own = quantized(value)
+    if own:
+        return own.integers if is_same(own.scale, like.scale) and is_same(own.zero, like.zero) else None
+    if not (isinstance(value, Constant) and isinstance(like.scale, Constant) and isinstance(like.zero, Constant)):
+        return None
+    parameters = (like.scale.array, like.zero.array)
+    integers = Elementwise("quantize").evaluate(value.array, *parameters)
+    is_exact = np.array_equal(Elementwise("dequantize").evaluate(integers, *parameters), value.array)
+    return Constant.of(integers) if is_exact else None
+
+
+def _moved_with_parameters(make: NodeMaker, node: Node, x: Quantized) -> Value | None:
+    """Move a tensor whose scales vary, such as the weights of a `Gemm`. The scales move with it."""
+    op = node.op
+    if not isinstance(op, Movement):
+        return None
+    scale = x.scale and _moved_parameter(op, x.scale, x.integers)
+    zero = _moved_parameter(op, x.zero, x.integers)
+    if zero is None or (x.scale and scale is None):
+        return None
+    return make.decode(Quantized(_with_inputs(node, [x.integers]), scale, zero))
+
+
+def _moved_parameter(op: Op, parameter: Value, x: Value) -> Value | None:
+    if not parameter.shape or isinstance(op, Expand):
+        return parameter
+    if not isinstance(parameter, Constant):
+        return None
+    if isinstance(op, Transpose):
+        return compacted(op.evaluate(np.array(parameter.array, ndmin=len(x.shape))))
+    if not isinstance(x, Constant) or has_open_sizes(op):
+        return None
+    return compacted(op.evaluate(np.broadcast_to(parameter.array, x.shape)))
+
+
+def _quantized_early(node: Node, shared: Container[Value], depth: int) -> Value:
+    x, scale, zero = node.inputs
+    source = quantized(x)
+    if source and is_usual_scale(scale) and is_same(source.scale, scale) and is_same(source.zero, zero):
+        return source.integers
+    if not isinstance(x, Node) or x in shared or not depth or not Quantized(node, scale, zero).is_per_tensor:
+        return node
+    sources = x.inputs[: _moved_inputs(x)]
+    if not sources:
+        return node
+    if isinstance(x.op, MaxPool):
+        gains = is_usual_scale(scale)
+    else:  # it would quantise more elements than are picked
+        gains = nominal(sources[0].type.size) <= nominal(x.type.size)
+    if not gains:
+        return node
+    early = (Node.of(node.op, (part, scale, zero), node.origins) for part in sources)
+    return _with_inputs(x, [_quantized_early(part, shared, depth - 1) for part in early])

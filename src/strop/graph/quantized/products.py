@@ -1,0 +1,204 @@
+"""Turn each product of two quantised operands into integer products, which take uint8 by int8.
+
+conv(dequantize(x), dequantize(w))  ->  float(integer_conv(x, w, zero of x)) * (scale of x * scale of w)
+
+With `P(x, w) = sum((x - zero of x) * w)`, the other forms are these:
+
+- Weights with a zero point: `P(x, w) - zero of w * P(x, ones)`.
+- A zero point for each row of `x`: `P(x, w)` with none, less the row's zero point times `P(ones, w)`.
+- An operand of 16 bits: one product for its high bytes, and one for its low bytes.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from strop.graph.deferred import deferred
+from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.quantized.nodes import NodeMaker, Quantized, number, quantized
+from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from strop.ir.loops import Array
+from strop.ir.sizes import Dim, surely
+from strop.ir.substitution import has_open_sizes
+from strop.ir.tensor import Shape, TensorType
+from strop.ops import Conv, ConvTranspose, Expand, MatMul
+from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct
+
+LONGEST_SUM = 1 << 15  # terms; so many products of centred bytes fit int32, with room for a bias
+
+
+def multiply_integers(graph: Graph) -> Graph:
+    def rule(node: Node, _: Node) -> Value:
+        if not isinstance(node.op, Conv | ConvTranspose | MatMul):
+            return node
+        x, weights = map(quantized, node.inputs)
+        if x is None or weights is None:
+            return node
+        lowering = _Product(node, NodeMaker(node.origins))
+        return lowering.of(x, weights) if lowering.takes(x, weights) else node
+
+    return graph.rewrite(rule)
+
+
+@dataclass(frozen=True)
+class _Product:
+    node: Node
+    make: NodeMaker
+
+    @property
+    def op(self) -> IntegerProduct:
+        op = self.node.op
+        if isinstance(op, Conv):
+            return IntegerConv(op.strides, op.dilations, op.pads, op.groups)
+        if isinstance(op, ConvTranspose):
+            return IntegerConvTranspose(op.strides, op.dilations, op.pads, op.groups)
+        return IntegerMatMul()
+
+    @property
+    def groups(self) -> int:
+        op = self.node.op
+        return op.groups if isinstance(op, Conv | ConvTranspose) else 1
+
+    @property
+    def weight_shape(self) -> Shape:
+        return self.node.inputs[1].shape
+
+    @property
+    def column_axis(self) -> int:
+        """The axis of the weights that gives the result's columns or channels."""
+        op = self.node.op
+        if isinstance(op, MatMul):
+            return len(self.weight_shape) - 1
+        return 1 if isinstance(op, ConvTranspose) else 0
+
+    @property
+    def depth(self) -> Dim:
+        """The most terms of one sum."""
+        shape = self.weight_shape
+        if isinstance(self.node.op, MatMul):
+            return shape[-2]
+        channels = shape[1] if isinstance(self.node.op, Conv) else shape[0] // self.groups
+        return channels * prod(shape[2:])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return isinstance(self.node.op, Conv) and self.groups > 1 and self.weight_shape[1] == 1
+
+    # Which products are taken
+
+    def takes(self, x: Quantized, weights: Quantized) -> bool:
+        """A scale must stay the same along each sum. Where integers would not be faster or might wrap, floats stay."""
+        if not all(self._is_per_row(value) for value in (x.scale, x.zero) if value):
+            return False
+        if not all(self._is_per_column(value) for value in (weights.scale, weights.zero) if value):
+            return False
+        wide_operands = sum(side.integers.dtype.bits > UINT8.bits for side in (x, weights))
+        if x.scale is None:  # the model itself sums in int32
+            return not wide_operands
+        return wide_operands <= (0 if self.is_depthwise else 1) and surely(self.depth <= LONGEST_SUM)
+
+    def _is_per_row(self, parameter: Value) -> bool:
+        return not parameter.shape or (isinstance(self.node.op, MatMul) and parameter.shape[-1] == 1)
+
+    def _is_per_column(self, parameter: Value) -> bool:
+        if isinstance(self.node.op, MatMul):
+            return parameter.shape[-2:-1] in ((), (1,))
+        axes = enumerate(parameter.shape, len(self.weight_shape) - len(parameter.shape))
+        is_along_columns = all(size == 1 or axis == self.column_axis for axis, size in axes)
+        return is_along_columns and not has_open_sizes(parameter.shape)
+
+    # What they become
+
+    def of(self, x: Quantized, weights: Quantized) -> Value:
+        make = self.make
+        if x.scale is None or weights.scale is None:
+            return self._sums(x, weights)
+        terms = []
+        for left, right in product(self._bytes(x), self._bytes(weights)):
+            assert left.scale and right.scale
+            scale = make.apply("mul", left.scale, self._by_column(right.scale))
+            terms.append(make.apply("mul", make.cast(self._sums(left, right), FLOAT32), scale))
+        return reduce(partial(make.apply, "add"), terms)
+
+    def _bytes(self, x: Quantized) -> list[Quantized]:
+        """Return tensors of bytes whose sum is `x`."""
+        if x.integers.dtype.bits == UINT8.bits:
+            return [x]
+        assert x.scale
+        make = self.make
+        dtype = x.integers.dtype
+        high_dtype = INT8 if dtype.is_signed else UINT8
+        both = (x.integers, x.zero)
+        high, high_zero = (make.cast(make.apply("shift_right", v, number(UINT8.bits, dtype)), high_dtype) for v in both)
+        low, low_zero = (make.cast(v, UINT8) for v in both)
+        high_scale = make.apply("mul", x.scale, number(1 << UINT8.bits, FLOAT32))
+        return [Quantized(high, high_scale, high_zero), Quantized(low, x.scale, low_zero)]
+
+    def _by_column(self, parameter: Value) -> Value:
+        """Make a scale or a zero point of the weights broadcast to the result."""
+        if not parameter.shape or isinstance(self.node.op, MatMul):
+            return parameter
+        count = parameter.type.size
+        if isinstance(self.node.op, ConvTranspose) and count > 1:  # all groups have the same
+            parameter = self.make.emit(Expand((self.groups, count)), self.make.reshape(parameter, (1, count)))
+        return self.make.reshape(parameter, (1, parameter.type.size, *[1] * (len(self.node.shape) - 2)))
+
+    def _sums(self, x: Quantized, weights: Quantized) -> Value:
+        """Return the product of two tensors of bytes, less their zero points, in int32."""
+        make = self.make
+        if x.integers.dtype.is_signed:
+            x = Quantized(make.flip_sign(x.integers), None, make.flip_sign(x.zero))
+        if x.zero.type.size == 1:
+            return self._with_one_zero(x.integers, make.reshape(x.zero, ()), weights)
+        no_zero = number(0, UINT8)
+        totals = self._with_one_zero(self._ones((1, self.depth), UINT8), no_zero, weights)
+        return self._less(self._with_one_zero(x.integers, no_zero, weights), totals, x.zero)
+
+    def _with_one_zero(self, x: Value, zero: Value, weights: Quantized) -> Value:
+        make = self.make
+        centred = self._centred_constant(weights)
+        if centred:
+            return make.emit(self.op, x, centred, zero)
+        if not weights.integers.dtype.is_signed:
+            weights = Quantized(make.flip_sign(weights.integers), None, make.flip_sign(weights.zero))
+        sums = make.emit(self.op, x, weights.integers, zero)
+        if isinstance(weights.zero, Constant) and not weights.zero.array.any():
+            return sums
+        totals = make.emit(self.op, x, self._ones(self._shape_of_ones(), INT8), zero)
+        return self._less(sums, totals, self._by_column(weights.zero))
+
+    def _centred_constant(self, weights: Quantized) -> Constant | None:
+        """Return constant weights less their zero point, if a product can take them in that form."""
+        integers, _, zero = weights
+        if not isinstance(integers, Constant) or not isinstance(zero, Constant) or not integers.type.size:
+            return None
+        if integers.dtype == INT8 and not zero.array.any():
+            return integers
+        centred = _centred(integers.array, zero.array, INT16)
+        fits_bytes = INT8.min <= centred.min() and centred.max() <= INT8.max
+        if not fits_bytes and not self.is_depthwise:  # there, the totals would cost as much as the sums
+            return None
+        dtype = INT8 if fits_bytes else INT16
+        return deferred(TensorType(integers.shape, dtype), partial(_centred, dtype=dtype), (integers, zero))
+
+    def _shape_of_ones(self) -> Shape:
+        """With one group, all columns have the same totals, so one column is enough."""
+        if isinstance(self.node.op, MatMul):
+            return (self.depth, 1)
+        if self.groups > 1:
+            return self.weight_shape
+        return tuple(1 if axis == self.column_axis else size for axis, size in enumerate(self.weight_shape))
+
+    def _ones(self, shape: Shape, dtype: DType) -> Value:
+        return self.make.emit(Expand(shape), number(1, dtype))
+
+    def _less(self, sums: Value, totals: Value, zero: Value) -> Value:
+        factor = self.make.apply("neg", self.make.cast(zero, INT32))
+        return self.make.apply("multiply_add", totals, factor, sums)
+
+
+def _centred(integers: Array, zero: Array, dtype: DType) -> Array:
+    return np.asarray(np.subtract(integers, zero, dtype=INT16.numpy), dtype)

@@ -1,0 +1,124 @@
+"""Fold the constants between integer sums and their next quantisation into one factor.
+
+quantize(relu(float(sums) * scale + bias), step, 0)  ->  round_to(float(sums + bias / scale) * (scale / step), 0)
+
+So no kernel divides, and a ReLU or a clip is often the rounding's own saturation.
+"""
+
+from collections.abc import Container
+
+import numpy as np
+
+from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.patterns import function_of, matches
+from strop.graph.quantized.nodes import NodeMaker, is_usual_scale, quantized, rewrite_with_readers
+from strop.ir.dtypes import INT32
+from strop.ir.loops import Array
+from strop.ir.sizes import nominal
+from strop.ops import Elementwise
+from strop.ops.integer_products import IntegerProduct
+
+_LARGEST_BIAS = 1 << 20  # a larger one has lost digits as a float32
+_WHOLE = 4  # roundings of float32 by which a quantised bias may miss a whole number
+_DEEPEST = 8  # nodes through which a division moves
+
+# Functions of which `f(x) / c` is `f(x / c)` for a positive `c`, with how many of their first inputs are divided.
+_SCALING = {"add": 2, "sub": 2, "max": 2, "min": 2, "clip": 3, "neg": 1, "abs": 1, "relu": 1, "leaky_relu": 1, "div": 1}
+
+
+def fold_scales(graph: Graph) -> Graph:
+    def rule(node: Node, shared: Container[Value]) -> Value:
+        if function_of(node) == "add":
+            return _with_integer_bias(node, shared) or node
+        if function_of(node) == "quantize":
+            node = _without_division(node, shared) or node
+        return _without_clamp(node) if function_of(node) in ("quantize", "round_to") else node
+
+    return rewrite_with_readers(graph, rule)
+
+
+def _with_integer_bias(node: Node, shared: Container[Value]) -> Node | None:
+    """Add a bias to the sums, if it is a whole number of their steps, as quantisers make it."""
+    for match in matches(("add", ("mul", ("to_float32", "sums"), "scale"), "bias"), node):
+        sums, scale, bias = (match.values[name] for name in ("sums", "scale", "bias"))
+        if sums.dtype != INT32 or not _is_product(sums) or any(part in shared for part in match.nodes[1:]):
+            continue
+        if not isinstance(scale, Constant) or not isinstance(bias, Constant) or not is_usual_scale(scale):
+            continue
+        steps = bias.array.astype(np.float64) / scale.array
+        if not np.all(np.abs(steps) <= _LARGEST_BIAS):
+            continue
+        whole = np.rint(steps)
+        if np.allclose(steps, whole, rtol=_WHOLE * bias.dtype.epsilon / 2, atol=0):
+            make = NodeMaker(match.origins)
+            biased = make.apply("add", sums, Constant.of(np.asarray(whole, INT32)))
+            return make.apply("mul", make.cast(biased, node.dtype), scale)
+    return None
+
+
+def _is_product(sums: Value) -> bool:
+    if isinstance(sums, Node) and function_of(sums) == "multiply_add":
+        return _is_product(sums.inputs[-1])
+    return isinstance(sums, Node) and isinstance(sums.op, IntegerProduct)
+
+
+def _without_division(node: Node, shared: Container[Value]) -> Node | None:
+    x, scale, zero = node.inputs
+    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not _comes_from_integers(x, _DEEPEST):
+        return None
+    divided = _divided(x, scale.array, shared, _DEEPEST)
+    return NodeMaker(node.origins).apply("round_to", divided, zero) if divided else None
+
+
+def _comes_from_integers(value: Value, depth: int) -> bool:
+    """Other values keep their division, which decides how they round where they lie half way between two steps."""
+    if not isinstance(value, Node) or not isinstance(value.op, Elementwise) or not depth:
+        return False
+    if function_of(value) in ("dequantize", "to_float32"):
+        return value.inputs[0].dtype.is_integer
+    return any(_comes_from_integers(x, depth - 1) for x in value.inputs)
+
+
+def _divided(value: Value, divisor: Array, shared: Container[Value], depth: int) -> Value | None:
+    """Return `value / divisor` with only constants changed, if that is possible."""
+    if isinstance(value, Constant):
+        with np.errstate(all="ignore"):
+            quotient = np.asarray(value.array / divisor)
+        return Constant.of(quotient) if np.array_equal(np.isfinite(quotient), np.isfinite(value.array)) else None
+    if not isinstance(value, Node) or not depth:
+        return None
+    function = function_of(value) or ""
+    if quantized(value):  # each of its readers computes it anyway
+        choices = [[1]]
+    elif value in shared or not isinstance(value.op, Elementwise):
+        choices = []
+    elif function == "mul":
+        sizes = [-1 if isinstance(x, Constant) else nominal(x.type.size) for x in value.inputs]
+        choices = [[position] for position in sorted(range(2), key=sizes.__getitem__)]
+    else:
+        choices = [list(range(_SCALING[function]))] if function in _SCALING else []
+    for positions in choices:
+        operands = [
+            _divided(x, divisor, shared, depth - 1) if position in positions else x
+            for position, x in enumerate(value.inputs)
+        ]
+        if all(operands):
+            return Node.of(value.op, filter(None, operands), value.origins)
+    return None
+
+
+def _without_clamp(node: Node) -> Node:
+    """Drop a ReLU or a clip whose bounds round to the ends of the integers' range."""
+    x, *parameters = node.inputs
+    if not isinstance(x, Node) or function_of(x) not in ("relu", "clip") or x.inputs[0].shape != x.shape:
+        return node
+    constants = [value.array for value in (*parameters, *x.inputs[1:]) if isinstance(value, Constant)]
+    if len(constants) < len(parameters) + len(x.inputs) - 1 or not all(map(is_usual_scale, parameters[:-1])):
+        return node
+    arrays = constants[: len(parameters)]
+    low, high = constants[len(parameters) :] or [np.array(bound, x.dtype) for bound in (0, np.inf)]
+    if np.all(node.op.evaluate(low, *arrays) == node.dtype.min) and np.all(
+        node.op.evaluate(high, *arrays) == node.dtype.max
+    ):
+        return Node.of(node.op, (x.inputs[0], *parameters), (*x.origins, *node.origins))
+    return node
