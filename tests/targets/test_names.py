@@ -4,7 +4,9 @@ import pytest
 
 import strop
 from strop.targets import TARGETS, can_run, host_device, resolve_target
+from strop.targets.host import missing_extensions
 from strop.targets.processors import PROCESSORS
+from strop.targets.target import FULL_NAMES
 
 HERE = sys.platform
 
@@ -44,9 +46,31 @@ def test_names(text, name, system):
     assert (target.name, target.system) == (name, system)
 
 
+@pytest.mark.parametrize(
+    ("text", "full_name"),
+    [
+        *((name, name) for name in FULL_NAMES),
+        ("skylake-avx512", "avx512"),
+        ("cascadelake", "avx512-vnni"),
+        ("znver4", "avx512-vbmi"),
+        ("sapphirerapids", "avx512-amx"),
+        ("alderlake", "avx2-vnni"),
+        ("AVX512_VNNI-linux", "avx512-vnni"),
+        ("apple-m1", "neon-dotprod"),
+        ("graviton3", "neon-i8mm"),
+        ("llvm -mcpu=core-avx2 -mattr=+avxvnni", "avx2-vnni"),
+        ("llvm -mtriple=aarch64-linux-gnu -mattr=+neon,+v8.2a,+dotprod", "neon-dotprod"),
+        ("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v1", "neon-i8mm"),
+    ],
+)
+def test_a_name_brings_its_extensions(text, full_name):
+    target = resolve_target(text)
+    assert (target.full_name, target.name) == (full_name, full_name.partition("-")[0])
+
+
 def test_a_processor_means_the_same_in_a_tvm_string():
     for processor in PROCESSORS:
-        assert resolve_target(f"llvm -mcpu={processor}").name == resolve_target(processor).name, processor
+        assert resolve_target(f"llvm -mcpu={processor}").full_name == resolve_target(processor).full_name, processor
 
 
 def test_a_target_for_another_machine_is_not_labelled_with_this_processor():
@@ -55,7 +79,7 @@ def test_a_target_for_another_machine_is_not_labelled_with_this_processor():
 
 
 def test_native_is_the_best_that_runs_here():
-    best = next(target for target in map(resolve_target, TARGETS) if can_run(target))
+    best = next(x for x in map(resolve_target, FULL_NAMES) if can_run(x) and not missing_extensions(x.extensions))
     assert resolve_target() == resolve_target("") == resolve_target("native") == resolve_target("llvm") == best
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from strop.errors import InputError
 from strop.targets.names import parse_target
-from strop.targets.target import KIB, TARGETS, Device, Target
+from strop.targets.target import FULL_NAMES, KIB, Device, Target, target_named
 
 _EMULATED = "emulated "
 
@@ -32,19 +32,20 @@ class Facts:
         return f"{prefix}{self.processor}{caches}"
 
     def runs(self, target: Target) -> bool:
+        """Whether it runs code for the target, as long as that code uses none of its extensions."""
         is_same_kind = (target.architecture, target.system) == (self.architecture, self.system)
         return is_same_kind and target.features <= self.features
 
     def target(self, name: str | None = None) -> Target:
         """Return the target of that name, or the best that this machine runs."""
         wanted, system = parse_target(name or "")
-        known = (replace(target, system=self.system) for target in TARGETS.values())
-        runnable = {target.name: target for target in known if self.runs(target)}
-        if (wanted != "native" and wanted not in runnable) or system not in (None, self.system):
-            raise InputError(
-                f"{self.processor} cannot run code for {name}. Leave out --target, or give {', '.join(runnable)}."
-            )
-        return with_caches(runnable.get(wanted) or next(iter(runnable.values())), self.caches)
+        known = (target_named(full_name, self.system) for full_name in FULL_NAMES)
+        runnable = [target for target in known if self.runs(target) and target.extensions <= self.features]
+        target = runnable[0] if wanted == "native" else target_named(wanted, self.system)
+        if not self.runs(target) or system not in (None, self.system):
+            names = ", ".join(other.full_name for other in runnable)
+            raise InputError(f"{self.processor} cannot run code for {name}. Leave out --target, or give {names}.")
+        return with_caches(target, self.caches)
 
 
 def is_emulated(device: Device) -> bool:
@@ -58,7 +59,6 @@ def caches_of(device: Device) -> dict[int, int]:
 
 def with_caches(target: Target, sizes: Mapping[int, int]) -> Target:
     """Return the target with these bytes by cache level. A machine that reports no L3 has its L2 as the last level."""
-    """Return the target with a device's own caches, as far as they are known."""
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes, l3_bytes=l3_bytes)

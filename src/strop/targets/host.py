@@ -1,6 +1,6 @@
 """The targets that this machine runs, and the device that it is."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import cache
 from numbers import Integral
 
@@ -11,7 +11,7 @@ from strop.system import host
 from strop.targets.facts import Facts, with_caches
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target
-from strop.targets.target import TARGETS, Device, Target
+from strop.targets.target import FULL_NAMES, Device, Target, target_named
 
 _MOST_THREADS = 1024
 
@@ -21,25 +21,32 @@ def resolve_target(name: str | None = None) -> Target:
     if name and names_gpu(name):
         return gpu_target(name)
     wanted, system = parse_target(name or "")
-    is_native = wanted == "native"
-    if is_native:
-        runnable = (known for known in TARGETS if can_run(replace(TARGETS[known], system=host.SYSTEM)))
-        wanted = next(runnable, "")
-        if not wanted:
-            raise StropError("Strop needs an x86-64 or AArch64 processor.")
-    target = replace(TARGETS[wanted], system=system or host.SYSTEM)
-    if is_native and wanted == "avx512":
-        target = replace(target, extensions=_features() & {"avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"})
+    if wanted == "native":
+        wanted = _native_name()
+    target = target_named(wanted, system or host.SYSTEM)
     return with_caches(target, host.cache_sizes()) if can_run(target) else target
 
 
+def _native_name() -> str:
+    for name in FULL_NAMES:
+        target = target_named(name, host.SYSTEM)
+        if can_run(target) and not missing_extensions(target.extensions):
+            return name
+    raise StropError("Strop needs an x86-64 or AArch64 processor.")
+
+
 def can_run(target: Target) -> bool:
-    """Whether this machine can run code for the target."""
+    """Whether this machine can run code for the target, as long as that code uses none of its extensions."""
     if target.own_device:  # it was found here
         return True
     if (target.architecture, target.system) != (host.ARCHITECTURE, host.SYSTEM):
         return False
-    return target.features | target.extensions <= _features()
+    return target.features <= _features()
+
+
+def missing_extensions(extensions: Iterable[str]) -> list[str]:
+    """Return those of the extensions that this machine lacks."""
+    return sorted(set(extensions) - _features())
 
 
 def host_facts() -> Facts:

@@ -1,14 +1,14 @@
-"""The ways to name a target: `avx2`, `x86-64-v3`, `znver3`, `neon-macos`, `aarch64-linux-gnu`, `llvm -mcpu=...`."""
+"""The ways to name a target: `avx2`, `avx512-vnni`, `znver3`, `neon-macos`, `aarch64-linux-gnu`, `llvm -mcpu=...`."""
 
 import re
 
 from strop.errors import InputError
 from strop.suggestions import did_you_mean
 from strop.targets.processors import PROCESSORS, usual_system
-from strop.targets.target import TARGETS
+from strop.targets.target import FULL_NAMES
 from strop.targets.tvm import from_tvm
 
-_NAMES = {name: name for name in ("native", *TARGETS)} | {"aarch64": "neon", "arm64": "neon", "amd64": "sse2"}
+_NAMES = {name: name for name in ("native", *FULL_NAMES)} | {"aarch64": "neon", "arm64": "neon", "amd64": "sse2"}
 _NAMES |= PROCESSORS
 # What follows the processor in a triple. The vendor and the C library make no difference to the code.
 _SYSTEMS = {
@@ -20,7 +20,7 @@ _OTHER_ARCHITECTURES = r"(arm(v[4-7]\w*|hf|el)?|i[3-6]86|riscv\d+|wasm\d+|(ppc|p
 
 
 def parse_target(text: str) -> tuple[str, str | None]:
-    """Return `native` or a key of `TARGETS`, and the operating system if the text implies one."""
+    """Return `native` or one of `FULL_NAMES`, and the operating system if the text implies one."""
     wanted = text.strip().lower() or "native"
     if wanted.split()[0] == "llvm":
         return from_tvm(wanted)
@@ -35,7 +35,7 @@ def parse_target(text: str) -> tuple[str, str | None]:
         near += [f"{stem}-linux", f"{stem}-macos"]
     raise InputError(
         f"there is no target {text!r}.{did_you_mean(name + ending, near)} Choose opencl, vulkan or metal for a GPU; or "
-        f"native, {', '.join(TARGETS)} or a processor such as znver3 or cortex-a72, with -linux or -macos after it "
+        f"native, {', '.join(FULL_NAMES)} or a processor such as znver3 or cortex-a72, with -linux or -macos after it "
         "for another system, or a TVM string such as 'llvm -mcpu=core-avx2'."
     )
 

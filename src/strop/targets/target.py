@@ -61,6 +61,15 @@ class Target:
         wider = Target.of(name, self.architecture, self.features.union(features))
         return replace(self, name=name, features=wider.features, lanes=wider.lanes, registers=wider.registers)
 
+    @property
+    def full_name(self) -> str:
+        """The name that also tells its extensions, as `avx512-vnni` does: that of the least row that has them."""
+        if not self.extensions:
+            return self.name
+        rows = reversed(EXTENSIONS.get(self.name, {}).items())
+        suffix = next((suffix for suffix, row in rows if self.extensions <= row), "-".join(sorted(self.extensions)))
+        return f"{self.name}-{suffix}"
+
     # What LLVM is told
 
     @property
@@ -187,3 +196,26 @@ TARGETS = {
         replace(Target.of("neon", "aarch64"), l1_bytes=64 * KIB),
     )
 }
+
+# What may follow a target's name, as in `avx512-vnni`, and the extensions that it brings. The most capable comes first.
+EXTENSIONS = {
+    "avx512": {
+        "amx": frozenset({"avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"}),
+        "vbmi": frozenset({"avx512vnni", "avx512vbmi"}),
+        "vnni": frozenset({"avx512vnni"}),
+    },
+    "avx2": {"vnni": frozenset({"avxvnni"})},
+    "neon": {"i8mm": frozenset({"dotprod", "i8mm"}), "dotprod": frozenset({"dotprod"})},
+}
+
+# The full name of every target, in the order of `TARGETS`.
+FULL_NAMES = tuple(
+    full_name for name in TARGETS for full_name in (*(f"{name}-{x}" for x in EXTENSIONS.get(name, {})), name)
+)
+
+
+def target_named(full_name: str, system: str = "linux") -> Target:
+    """Return the target for one of `FULL_NAMES`."""
+    name, _, suffix = full_name.partition("-")
+    extensions = EXTENSIONS[name][suffix] if suffix else frozenset()
+    return replace(TARGETS[name], system=system, extensions=extensions)

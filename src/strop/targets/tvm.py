@@ -5,10 +5,22 @@ import re
 from strop.errors import InputError
 from strop.suggestions import did_you_mean
 from strop.targets.processors import PROCESSORS, target_of_family
-from strop.targets.target import TARGETS
+from strop.targets.target import FULL_NAMES
 
-_FEATURES = {"avx512bw": "avx512", "avx512f": "avx512", "avx2": "avx2", "avx": "sse4", "sse4.2": "sse4"}
-_FEATURES |= {"neon": "neon"}
+# The target that each feature of `-mattr` asks for.
+_FEATURES = {
+    "amx-int8": "avx512-amx",
+    "avx512vnni": "avx512-vnni",
+    "avx512bw": "avx512",
+    "avx512f": "avx512",
+    "avxvnni": "avx2-vnni",
+    "avx2": "avx2",
+    "avx": "sse4",
+    "sse4.2": "sse4",
+    "i8mm": "neon-i8mm",
+    "dotprod": "neon-dotprod",
+    "neon": "neon",
+}
 
 
 def from_tvm(text: str) -> tuple[str, str | None]:
@@ -21,21 +33,25 @@ def from_tvm(text: str) -> tuple[str, str | None]:
         system = "darwin" if re.search("apple|darwin|macos", triple) else "linux"
     if re.search("windows|android|ios", triple) or not re.match("$|x86_64|aarch64|arm64", triple):
         raise InputError(f"Strop has no target for {triple}. It has x86-64 and AArch64, on Linux and macOS.")
-    if triple.startswith(("aarch64", "arm64")):
-        return "neon", system
     features = options.get("mattr", "").split(",")
     named = [target for feature, target in _FEATURES.items() if f"+{feature}" in features]
     if of_cpu := target_of_family(cpu):
         named.append(of_cpu)
-    remedy = f"Name a target instead: {', '.join(TARGETS)}."
+    if triple.startswith(("aarch64", "arm64")):
+        return _most_capable(["neon", *(name for name in named if name.startswith("neon"))]), system
+    remedy = f"Name a target instead: {', '.join(FULL_NAMES)}."
     if not named and cpu not in ("", "native", "generic"):
         raise InputError(f"the processor {cpu!r} is not known.{did_you_mean(cpu, PROCESSORS)} {remedy}")
     if any(feature.startswith("-") for feature in features):
         raise InputError(f"features cannot be turned off one by one. {remedy}")
     if named and cpu != "native":
-        return min(named, key=list(TARGETS).index), system  # the most capable
+        return _most_capable(named), system
     if options.get("device") == "arm_cpu":
         return "neon", system
     if triple and cpu != "native":
         return "sse2", system  # all that the triple promises
     return "native", system
+
+
+def _most_capable(names: list[str]) -> str:
+    return min(names, key=FULL_NAMES.index)

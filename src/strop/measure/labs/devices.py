@@ -14,10 +14,11 @@ from strop.measure.machine_lock import MachineLock
 from strop.measure.machines.agent.address import DeviceAddress, parse_address
 from strop.measure.machines.agent.machine import attach, meet
 from strop.measure.process import CallFailed, DeviceLost, Worker
-from strop.targets import TARGETS, Device, Target, can_run, default_threads, host_device, resolve_target
+from strop.targets import Device, Target, can_run, default_threads, host_device, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.host import checked_threads, host_facts
 from strop.targets.names import parse_target
+from strop.targets.target import target_named
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,14 +68,15 @@ def connect(specs: Sequence[str], target: str | None, threads: int | None) -> It
             "or start a Dask worker there and tune with --cluster."
         )
     addresses = list(map(parse_address, specs))
-    named = TARGETS.get(parse_target(target or "")[0])
+    name, _ = parse_target(target or "")
+    architecture = None if name == "native" else target_named(name).architecture
     checked_threads(threads, 1)  # before any login
     for position, address in enumerate(addresses):
         if address.is_ssh and any(address.command == earlier.command for earlier in addresses[:position]):
             raise InputError(f"{address.spec} is given twice, and would spoil its own timings. Give it once.")
     with ExitStack() as stack:
         workers = [stack.enter_context(closing(Worker(spec))) for spec in specs]
-        facts = _meet_all(named.architecture if named else None, workers, addresses)
+        facts = _meet_all(architecture, workers, addresses)
         targets = [machine.target(target) for machine in facts]
         devices = [
             Device(machine.name, its_target.name, checked_threads(threads, machine.cores))
