@@ -121,7 +121,8 @@ def markdown(results: Sequence[Result], failures: Sequence[Failure], options: ar
         yield from ["## Problems\n", *lines, ""]
     tuned = f"Tuned for {options.time:g} s from an empty database. " if options.time else ""
     yield f"{tuned}A ratio above 1 means that the first is faster; it is a median over interleaved rounds."
-    yield f"Error is the worst against any peer, as a share of the largest output (budget {BUDGET:.0e}).\n"
+    yield f"Error is the worst against any peer, as a share of the largest output (budget {BUDGET:.0e};"
+    yield "for a quantised model, three times as much as ONNX Runtime differs from itself).\n"
     yield f"{hardware()}. " + ", ".join(f"{name} {version}" for name, version in versions(results).items())
 
 

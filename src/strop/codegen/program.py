@@ -71,7 +71,7 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # an open axis has its 
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):
-    """Where the names that a model declares differ from those that its program has."""
+    """What a program's kernels do not tell of its model, such as where the names that it declares differ."""
 
     stored_inputs: tuple[str, ...] = ()  # weights that are listed as inputs, and cannot be fed
     spare_inputs: tuple[str, ...] = ()  # cut off by choosing outputs; they may be fed, and are ignored
@@ -79,6 +79,7 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     output_shapes: tuple[tuple[str, DeclaredShape], ...] = ()  # as declared, if the model has open sizes
     structured_inputs: tuple[Structured, ...] = ()
     structured_outputs: tuple[Structured, ...] = ()
+    is_quantized: bool = False  # then it magnifies rounding, and no two engines agree within the usual budget
 
 
 class Manifest(Struct, frozen=True):

@@ -5,7 +5,6 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from strop.compiler.accuracy import BUDGET
 from strop.report.peers.bench import Comparison, PeerResult
 
 
@@ -56,7 +55,7 @@ def _notes(comparison: Comparison) -> list[Text]:
     if comparison.open_dims:
         summary += " Each request ran once, with no warming up."
     if comparison.matches:
-        summary += f" Error is a share of the largest output (budget {BUDGET:.0e})."
+        summary += f" Error is a share of the largest output (budget {comparison.budget:.0e})."
     return [
         Text(summary, "dim"),
         *(

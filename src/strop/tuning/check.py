@@ -58,10 +58,13 @@ class ModelCheck:
         options: Options,
         store: RecordStore,
         unseen: Container[Variant] = (),
+        is_quantized: bool = False,
     ) -> None:
         """Only the variants of `searches` may get a new schedule. This does step 1.
 
         The `unseen` ones lie in branches that the timer's requests do not take, so their error cannot be measured.
+        Nor can any in a model that `is_quantized`: one rounding that falls the other way changes its outputs by
+        percents, even between exact schedules. Those variants keep to the error that an untuned model has.
         """
         self._timer = timer
         self._old = old
@@ -73,7 +76,7 @@ class ModelCheck:
         self._ranked: dict[Variant, dict[Schedule, float]] = {}
         for variant in (*self._workloads, *old.graph.joint_variants()):
             standings = searches[variant].standings if variant in searches else {}
-            if variant in unseen:
+            if variant in self._workloads and (is_quantized or variant in unseen):
                 workload = self._workloads[variant]
                 standings = {s: standing for s, standing in standings.items() if s.is_within(workload, UNCHECKED_ERROR)}
             self._ranked[variant] = {schedule: standing.seconds for schedule, standing in standings.items()}
@@ -87,6 +90,9 @@ class ModelCheck:
         old_error = relative_error(timer.outputs(old), self._reference)
         self._old_is_accurate = old_error <= BUDGET
         self._allowed_error = max(_ALLOWED_ERROR, old_error) if self._old_is_accurate else _ALLOWED_ERROR
+        if is_quantized:
+            self._old_is_accurate = True
+            self._allowed_error = math.inf
 
     def run(self, error_limit: float, deadline: float) -> CheckResult:
         """Do steps 2 to 4. No new schedule may have more error than `error_limit`."""

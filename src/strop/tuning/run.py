@@ -307,7 +307,9 @@ class TuningRun:
             old = source.baseline_plan(model, self._searches)
             requests = self._requests(source, model)
             with open_timer(self._lab, model.name, [old.graph], requests, self._options) as timer:
-                check = ModelCheck(timer, old, self._searches, self._options, self._store, unseen(old.graph, requests))
+                unmeasured = unseen(old.graph, requests)
+                is_quantized = model.signature.is_quantized
+                check = ModelCheck(timer, old, self._searches, self._options, self._store, unmeasured, is_quantized)
                 result = check.run(self._error_limit(source), deadline)
             built = self._lab.build(result.plan.schedules)
             seconds = sum(result.after.values())

@@ -15,8 +15,9 @@ from strop.graph.quantized.products import multiply_integers
 from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
+from strop.graph.subgraphs import all_nodes
 
-__all__ = ["dequantize_in_readers", "use_integers"]
+__all__ = ["dequantize_in_readers", "rounds_activations", "use_integers"]
 
 _FUNCTIONS = frozenset({"quantize", "dequantize", "round_to", "centre"})
 
@@ -37,6 +38,11 @@ _STEPS = (
     fold_constants,
     fold_scales,
 )
+
+
+def rounds_activations(graph: Graph) -> bool:
+    """Whether a model quantises values as it runs, so that a tiny change in one may move it by a whole step."""
+    return any(function_of(node) in ("quantize", "round_to") for node in all_nodes(graph))
 
 
 def use_integers(graph: Graph) -> Graph:

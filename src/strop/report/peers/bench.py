@@ -21,7 +21,7 @@ from typing import TypeAlias
 import msgspec
 import numpy as np
 
-from strop.compiler.accuracy import BUDGET, relative_error
+from strop.compiler.accuracy import BUDGET
 from strop.compiler.expected import OpenDim
 from strop.errors import InputError, StropError
 from strop.graph.open_sizes import OpenSizes
@@ -30,7 +30,8 @@ from strop.measure.labs.devices import on_device
 from strop.measure.machine_lock import MachineLock
 from strop.measure.process import Worker
 from strop.measure.work.models import time_program, time_stream
-from strop.report.peers.engines import PEERS, REFEREE, STROP, EngineSetup, Feeds, check_peers, is_installed
+from strop.report.peers.agreement import disagreement, quantized_budget, referee_outputs
+from strop.report.peers.engines import PEERS, REFEREE, STROP, EngineSetup, Feeds, check_peers
 from strop.report.peers.worker import (
     EngineProcess,
     FailureReply,
@@ -97,6 +98,7 @@ class Comparison:
     refusals: tuple[Refusal, ...]
     device: Device | None = None  # if not this machine
     open_dims: tuple[OpenDim, ...] = ()  # if there are any, each run had another request
+    budget: float = BUDGET  # the error that is allowed; more for a quantised model
 
     @property
     def within_budget(self) -> bool:
@@ -290,7 +292,7 @@ class _Rotation:
         for position, feeds in enumerate(requests):
             outputs = {engine.name: reply.outputs[position] for engine, reply in replies.items()}
             for build, other in self._pairs():
-                error = _disagreement(outputs[build.name], outputs[other.name])
+                error = disagreement(outputs[build.name], outputs[other.name])
                 worst = self.disputes.get((build.name, other.name))
                 if worst is None or error > worst.error:
                     self.disputes[build.name, other.name] = _Dispute(error, feeds, outputs)
@@ -299,19 +301,28 @@ class _Rotation:
     def comparison(self, rounds: int, ratio: Callable[[Rounds, Rounds], float]) -> Comparison:
         matches = []
         wrong: dict[str, Refusal] = {}
+        budget = self._budget()
         for build, other in self._pairs():
             dispute = self.disputes[build.name, other.name]
-            agrees = dispute.error <= BUDGET
+            agrees = dispute.error <= budget
             matches.append(PeerResult(build.name, other.name, ratio(build.rounds, other.rounds), dispute.error, agrees))
             if not agrees and other.name in PEERS.keys() - {REFEREE, *wrong}:
-                wrong |= _blame(other, dispute)
+                wrong |= _blame(other, dispute, budget)
         return Comparison(
             self.engines[0].job.setup.threads,
             rounds,
             tuple(engine.timing() for engine in self.engines),
             tuple(match for match in matches if match.peer not in wrong),
             (*self.refusals, *wrong.values()),
+            budget=budget,
         )
+
+    def _budget(self) -> float:
+        worst = max(self.disputes.values(), key=lambda dispute: dispute.error, default=None)
+        if worst is None or worst.error <= BUDGET or not self.engines[0].loaded.is_quantized:
+            return BUDGET
+        peer_setups = (engine.job.setup for engine in self.engines if engine.name in PEERS)
+        return quantized_budget(next(peer_setups, None), worst.feeds)
 
     def _pairs(self) -> list[tuple[_TimedEngine, _TimedEngine]]:
         """Each compiled model meets those before it, and the peers."""
@@ -345,26 +356,15 @@ class _Rotation:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
 
 
-def _blame(peer: _TimedEngine, dispute: _Dispute) -> dict[str, Refusal]:
+def _blame(peer: _TimedEngine, dispute: _Dispute, budget: float) -> dict[str, Refusal]:
     """A peer that disagrees with the compiled models takes the blame only if the referee agrees with every one."""
-    reference = dispute.outputs.get(REFEREE) or _referee_outputs(peer.job.setup, dispute.feeds)
+    reference = dispute.outputs.get(REFEREE) or next(iter(referee_outputs(peer.job.setup, [dispute.feeds])), None)
     builds = [outputs for name, outputs in dispute.outputs.items() if name not in PEERS]
-    if reference is None or any(_disagreement(outputs, reference) > BUDGET for outputs in builds):
+    if reference is None or any(disagreement(outputs, reference) > budget for outputs in builds):
         return {}
-    error = _disagreement(reference, dispute.outputs[peer.name])
+    error = disagreement(reference, dispute.outputs[peer.name])
     reason = f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees"
     return {peer.name: Refusal(peer.name, reason)}
-
-
-def _referee_outputs(setup: EngineSetup, feeds: Feeds) -> Mapping[str, Array] | None:
-    """Run the referee, which was not among the peers. Return None if it cannot give an answer."""
-    if not is_installed(REFEREE):
-        return None
-    with engine_process() as process:
-        if isinstance(process.ask(LoadRequest(REFEREE, setup), LoadReply), FailureReply):
-            return None
-        reply = process.ask(RunRequest([feeds]), RunReply)
-    return reply.outputs[0] if isinstance(reply, RunReply) else None
 
 
 def _total_speedup(ours: Rounds, theirs: Rounds) -> float:
@@ -375,9 +375,3 @@ def speedup(ours: Rounds, theirs: Rounds) -> float:
     """Return how many times faster we are, from the times of both sides' runs in each round."""
     median = statistics.median
     return median(median(their) / median(our) for our, their in zip(ours, theirs, strict=True))
-
-
-def _disagreement(got: Mapping[str, Array], want: Mapping[str, Array]) -> float:
-    if any(name not in want or want[name].shape != output.shape for name, output in got.items()):
-        return math.inf
-    return float(relative_error([got[name] for name in got], [want[name] for name in got]))

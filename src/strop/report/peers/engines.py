@@ -36,6 +36,7 @@ class EngineSetup:
     feeds: Feeds  # of one request
     threads: int
     open_axes: Container[tuple[str, int]] = ()  # whose sizes differ between requests: the input, and the axis
+    is_optimised: bool = True  # if not, the referee runs each node as it is written
 
     def known_sizes(self, name: str) -> list[int | None]:
         return [None if (name, axis) in self.open_axes else size for axis, size in enumerate(self.feeds[name].shape)]
@@ -48,6 +49,7 @@ class LoadedEngine:
     version: str
     output_names: Sequence[Iterable[str]]  # an engine may know one output by several names
     bind: Callable[[Feeds], Callable[[], Sequence[Array]]]
+    is_quantized: bool = False  # only Strop tells
 
 
 Loader: TypeAlias = Callable[[EngineSetup], LoadedEngine]
@@ -57,16 +59,18 @@ PeerLoader: TypeAlias = Callable[[ModuleType, EngineSetup], LoadedEngine]
 def _load_strop(setup: EngineSetup) -> LoadedEngine:
     model = load(setup.path, threads=setup.threads)
     version = importlib.metadata.version(STROP)
+    is_quantized = model._signature.is_quantized
     if model._signature.structured_outputs:  # which are no arrays, so the program's own tensors are taken
         tensors = [[name] for name in model._outputs]
-        return LoadedEngine(version, tensors, lambda feeds: partial(model._loaded_program.run, feeds))
+        return LoadedEngine(version, tensors, lambda feeds: partial(model._loaded_program.run, feeds), is_quantized)
     names = [[output.name] for output in model.get_outputs()]
-    return LoadedEngine(version, names, lambda feeds: partial(model.run, None, feeds))
+    return LoadedEngine(version, names, lambda feeds: partial(model.run, None, feeds), is_quantized)
 
 
 def _load_onnxruntime(ort: ModuleType, setup: EngineSetup) -> LoadedEngine:
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if setup.is_optimised else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads = setup.threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3

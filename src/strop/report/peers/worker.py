@@ -57,6 +57,7 @@ class TimeRequest:
 class LoadReply:
     version: str
     load_s: float
+    is_quantized: bool
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def serve(connection: Connection) -> None:
         setup = replace(load.setup, feeds=_copied(load.setup.feeds))
         start = time.perf_counter()
         engine = loader(setup)
-        reply: LoadReply | RunReply | TimeReply = LoadReply(engine.version, time.perf_counter() - start)
+        load_s = time.perf_counter() - start
+        reply: LoadReply | RunReply | TimeReply = LoadReply(engine.version, load_s, engine.is_quantized)
         run = engine.bind(setup.feeds)
         gc.disable()
         while True:

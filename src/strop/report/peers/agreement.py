@@ -1,0 +1,51 @@
+"""How far the outputs of two engines may be apart, and the referee that decides it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from strop.compiler.accuracy import relative_error
+from strop.ir.loops import Array
+from strop.report.peers.engines import REFEREE, EngineSetup, Feeds, is_installed
+from strop.report.peers.worker import FailureReply, LoadReply, LoadRequest, RunReply, RunRequest, engine_process
+
+Outputs = Mapping[str, Array]
+
+_LEAST_QUANTIZED_BUDGET = 0.02  # a few steps of a byte
+_UNMEASURED_QUANTIZED_BUDGET = 0.1
+_NOISE_MARGIN = 3
+_NUDGE = 1.0001
+
+
+def disagreement(got: Outputs, want: Outputs) -> float:
+    if any(name not in want or want[name].shape != output.shape for name, output in got.items()):
+        return math.inf
+    return float(relative_error([got[name] for name in got], [want[name] for name in got]))
+
+
+def referee_outputs(setup: EngineSetup, requests: Sequence[Feeds]) -> Sequence[Outputs]:
+    """Run the referee in a process of its own. Return nothing if it cannot give an answer."""
+    if not is_installed(REFEREE):
+        return []
+    with engine_process() as process:
+        if isinstance(process.ask(LoadRequest(REFEREE, setup), LoadReply), FailureReply):
+            return []
+        reply = process.ask(RunRequest(requests), RunReply)
+    return reply.outputs if isinstance(reply, RunReply) else []
+
+
+def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
+    """Return the budget of a quantised model, whose ONNX file `setup` loads.
+
+    Such a model magnifies each rounding that falls the other way, so right answers differ by percents. To learn by how
+    much, the referee is compared with itself: with its optimiser off, and on inputs that are a little larger.
+    """
+    if setup is None:
+        return _UNMEASURED_QUANTIZED_BUDGET
+    nudged = {name: x * x.dtype.type(_NUDGE) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    literal = referee_outputs(replace(setup, is_optimised=False), [feeds, nudged])
+    if not literal:
+        return _UNMEASURED_QUANTIZED_BUDGET
+    reference, *others = (*literal, *referee_outputs(setup, [feeds]))
+    noise = max(filter(math.isfinite, (disagreement(outputs, reference) for outputs in others)), default=0)
+    return max(_NOISE_MARGIN * noise, _LEAST_QUANTIZED_BUDGET)

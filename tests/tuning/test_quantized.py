@@ -1,0 +1,55 @@
+"""A quantised model magnifies rounding. Tuning and benchmarks must not take that for a fault."""
+
+import numpy as np
+import onnx
+import pytest
+from frontends.support import floats, make_model
+from onnx import helper
+
+import strop
+from strop.compiler.accuracy import BUDGET
+from strop.report.peers.bench import compare
+
+pytestmark = pytest.mark.system
+
+
+def dynamic_layers(count, gain=1):
+    """Float and integer products in turn, so that the order of a float sum decides some roundings."""
+    random = np.random.default_rng(0)
+    constants = {"scale": np.float32(gain / 600), "floats": floats(96, 96) / 10}
+    nodes = []
+    x = "x"
+    for n in range(count):
+        constants[f"w{n}"] = random.integers(-60, 60, (96, 96), np.int8)
+        nodes += [
+            helper.make_node("MatMul", [x, "floats"], [f"a{n}"]),
+            helper.make_node("Tanh", [f"a{n}"], [f"t{n}"]),
+            helper.make_node("DynamicQuantizeLinear", [f"t{n}"], [f"q{n}", f"s{n}", f"z{n}"]),
+            helper.make_node("MatMulInteger", [f"q{n}", f"w{n}", f"z{n}"], [f"i{n}"]),
+            helper.make_node("Cast", [f"i{n}"], [f"f{n}"], to=onnx.TensorProto.FLOAT),
+            helper.make_node("Mul", [f"s{n}", "scale"], [f"m{n}"]),
+            helper.make_node("Mul", [f"f{n}", f"m{n}"], [x := f"y{n}"]),
+        ]
+    return make_model(nodes, {"x": (1024, 96)}, constants, outputs=[x])
+
+
+def test_bench_allows_what_flipped_roundings_explain(tmp_path):
+    onnx.save(dynamic_layers(4), tmp_path / "m.onnx")
+    comparison = strop.bench(tmp_path / "m.onnx", vs="onnxruntime", time=0.01, db=tmp_path / "db", threads=1)
+    assert BUDGET < comparison.match("onnxruntime").error <= comparison.budget < 0.2
+    assert comparison.within_budget
+
+
+def test_bench_still_notices_other_weights(tmp_path):
+    strop.compile(dynamic_layers(4), threads=1).save(tmp_path / "m.strop")
+    onnx.save(dynamic_layers(4, gain=1.5), tmp_path / "other.onnx")
+    feeds = {"x": floats(1024, 96)}
+    assert not compare(tmp_path / "m.strop", tmp_path / "other.onnx", feeds, ["onnxruntime"], 1, 0).within_budget
+
+
+def test_no_trial_fails_and_nothing_is_backed_off(tmp_path):
+    onnx.save(dynamic_layers(2), tmp_path / "m.onnx")
+    result = strop.tune(tmp_path / "m.onnx", trials=24, db=tmp_path / "db", threads=1)
+    (model,) = result.models
+    assert not result.failed
+    assert model.error is not None and not model.backed_off
