@@ -19,6 +19,7 @@ from strop.ir.expr import Expr
 
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
+    "exp_of_negative": exponential.exp_of_negative,
     "expm1": exponential.expm1,
     "sigmoid": exponential.sigmoid,
     "log": logarithm.log,

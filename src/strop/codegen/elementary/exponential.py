@@ -1,10 +1,10 @@
 """exp(x) = 2**n * exp(r), with |r| <= ln(2) / 2."""
 
-from math import factorial
+from math import factorial, log
 
 from strop.codegen.elementary.floats import magnitude, polynomial, scaled, series
 from strop.ir.dtypes import FLOAT32, FLOAT64, INT32
-from strop.ir.expr import Expr, apply, bitcast, clamp, fma, where
+from strop.ir.expr import Expr, apply, bitcast, clamp, fma, maximum, where
 
 # ln(2) in two parts. The first is so short that its product with any exponent is exact.
 LN2 = {FLOAT32: (0.693359375, -2.1219444005471377e-4), FLOAT64: (0.6931471805592082, 7.371002565167799e-13)}
@@ -12,6 +12,7 @@ _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # A least-squares fit at Chebyshev nodes, highest power first.
 _TWICE_EXP = (0.016523062, 0.0837974641, 0.333362285, 0.999982821, 1.99999906, 2)
+_TWICE_POWER_OF_2 = tuple(factor * log(2) ** power for factor, power in zip(_TWICE_EXP, range(5, -1, -1)))
 _RATIO_EVEN, _RATIO_ODD = 25.039108, 8.677839  # a minimax fit of 2**r, off by 4.4e-7 at most
 
 
@@ -27,6 +28,20 @@ def exp(x: Expr) -> Expr:
     r = fma(n, -ln2_low, fma(n, -ln2_high, x))
     half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
     return polynomial(r, _TWICE_EXP) * half_scale
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """exp(x) for x <= 0, in fewer steps. It suits a softmax, whose x is a difference and so has been rounded.
+
+    In float32 it adds an error like that of one more rounding of x.
+    """
+    if x.dtype == FLOAT64:
+        return exp_of_sum(x)
+    x = maximum(x, -87.6)
+    shifted = fma(x, _LOG2_E, _ROUNDER + 126)
+    fraction = fma(x, _LOG2_E, (_ROUNDER + 126) - shifted)
+    half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
+    return polynomial(fraction, _TWICE_POWER_OF_2) * half_scale
 
 
 def sigmoid(x: Expr) -> Expr:

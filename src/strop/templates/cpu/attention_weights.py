@@ -1,18 +1,20 @@
 """Attention's weights, `softmax(queries @ keys)`, for a model that needs them in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
+from operator import add
 from typing import ClassVar
 
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan
-from strop.ir.expr import Expr, constant, ravel
-from strop.ir.loops import Pointer, View, ceil_div, round_up
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
+from strop.ir.expr import Expr, apply, constant, maximum, ravel, with_lanes
+from strop.ir.loops import Pointer, View, ceil_div, only_active, round_up
+from strop.ir.tensor import identity
 from strop.ops import MatMul
 from strop.ops.attention import AttentionWeights
 from strop.templates import cost, fitted
-from strop.templates.cpu.rows import RowTile
 from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.product import row_start
@@ -26,7 +28,7 @@ from strop.templates.register_tile import (
     register_tiles,
 )
 from strop.templates.template import Template, Workload, knob
-from strop.templates.vectors import SIDE_BY_SIDE
+from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, across_lanes, filled, joined, parts
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
@@ -41,8 +43,8 @@ class SoftmaxOfProduct(Template):
 
     for each head and panel of keys (parallel): pack the panel
     for each head and block of queries (parallel):
-        for each panel of keys and tile of queries: multiply, scale and mask
-        for each few queries: find their largest scores; sum their powers; scale, finish and store
+        for each panel of keys and tile of queries: multiply, scale and mask, and note the largest scores
+        for each query: turn its scores into powers and sum them, while the query before is scaled, finished and stored
     """
 
     template: ClassVar[str] = "attention_weights"
@@ -71,12 +73,14 @@ class SoftmaxOfProduct(Template):
         blocks = Blocks(query_count, self.tile.rows, self.tile.rows * self.tiles)
         row_stride = round_up(key_count, 2 * lanes) + lanes  # an odd number of vectors, to use all the cache's sets
         scratch = k.scratch("scores", blocks.most_rows * row_stride, "private", keys.start.dtype)
+        peaks = k.scratch("peaks", blocks.most_rows * lanes, "private", keys.start.dtype)
 
         for *head, block in k.parallel(*heads, blocks.count):
             first, end = map(k.let, blocks.rows(block))
             # The scratch is seen as the whole matrix of scores, of which only the block's rows exist.
             scores = View(scratch + -first * row_stride, io.output.shape, (*[0] * len(heads), row_stride, 1))
             product = _product_operands(k, io, scores)
+            softmax = _BlockSoftmax(k, io, scores, peaks, head, first, end)
             for columns in k.masked_tiles(key_count, panels.width, lanes, name="keys"):
                 panel = packed_keys + panels.offset(_matrix_number(keys, head), columns)
                 for tile, _ in blocks.each_tile(k, block):
@@ -87,10 +91,8 @@ class SoftmaxOfProduct(Template):
                         [row_start(queries, row) for row in rows], depth, queries.strides[-1], 0, self.unroll
                     )
                     product.finish(sums.results(rows, columns.start), key_axis, columns.active)
-            for tile in k.tiles(end - first, SIDE_BY_SIDE, name="queries", tails=[1]):
-                rows = [(*head, first + query) for query in tile.indices()]
-                row_tile = RowTile(k, io, scores, [key_axis], [dict(enumerate(row)) for row in rows])
-                row_tile.softmax([scores.at(*row, 0) for row in rows])
+                    softmax.note_peaks(tile, columns)
+            softmax.finish()
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
@@ -107,6 +109,97 @@ class SoftmaxOfProduct(Template):
         memory = cost.fetch(workload, blocks.count * keys * depth + 2 * queries * keys, footprint)
         one_head = cost.overlapped(compute, memory, fitted.REREAD_HIDDEN) + keys * depth * fitted.ATTENTION_COPY
         return cost.on_threads(workload, prod(heads) * one_head, prod(heads) * blocks.count)
+
+
+class _BlockSoftmax:
+    """Emits the softmax of the queries from `first` up to `end`, whose powers take the place of their scores."""
+
+    def __init__(
+        self, k: KernelBuilder, io: Operands, scores: View, peaks: Pointer, head: Sequence[Expr], first: Expr, end: Expr
+    ) -> None:
+        """`peaks` has room for one vector a query, which holds the largest score so far in each lane."""
+        self.k = k
+        self.io = io
+        self.scores = scores
+        self.head = head
+        self.first = first
+        self.end = end
+        self.lanes = io.target.lanes
+        self.key_count = scores.shape[-1]
+        self.peaks = peaks + -first * self.lanes
+        self.lowest = identity("max", peaks.dtype)
+        self.zero = constant(0, peaks.dtype)
+        for query in k.loop(end, first, "query"):
+            k.store(self.peaks + query * self.lanes, with_lanes(self.lowest, self.lanes))
+
+    def note_peaks(self, tile: Span, columns: MaskedSpan) -> None:
+        """Take in the scores that a tile has just stored, while they are in the first-level cache."""
+        k = self.k
+        for query in tile.indices():
+            place = k.pin(self.peaks + query * self.lanes)
+            row = k.pin(self.scores.at(*self.head, query, columns.start))
+            peak = place.load(self.lanes)
+            for key in range(0, columns.size, self.lanes):
+                score = (row + key).load(min(self.lanes, columns.size - key), active=columns.active)
+                peak = maximum(peak, self._whole_vector(score, columns.active, self.lowest))
+            k.store(place, peak)
+
+    def finish(self) -> None:
+        """Powers are limited by arithmetic, and stores by the cache. So two queries take those steps together."""
+        k = self.k
+        factor = k.register(1 / self._sum_powers(self.first, lambda _: None), "factor")
+        for query in k.loop(self.end, self.first + 1, "query"):
+            k.assign(factor, 1 / self._sum_powers(query, self._storer(query - 1, factor)))
+        store = self._storer(self.end - 1, factor)
+        for keys in self._spans(Piece(constant(0), self.key_count)):
+            store(keys)
+
+    def _sum_powers(self, query: Expr, meanwhile: Callable[[MaskedSpan], None]) -> Expr:
+        """Turn a query's scores into powers, and return their sum in every lane."""
+        k = self.k
+        lanes = self.lanes
+        row = k.pin(self.scores.at(*self.head, query, 0))
+        peak = k.let(across_lanes("max", k.let((self.peaks + query * lanes).load(lanes))), "peak")
+        total = k.register(with_lanes(self.zero, lanes), "total")
+        for part in k.pieces(self.key_count, LONGEST_SUM * lanes, name="part"):
+            partial = k.register(with_lanes(self.zero, lanes), "partial")
+            for keys in self._spans(part):
+                meanwhile(keys)
+                score = (row + keys.start).load(keys.size, active=keys.active)
+                powers = k.let(apply("exp_of_negative", score - _across(peak, keys.size)), "powers")
+                k.store(row + keys.start, powers)  # rows are padded to whole vectors
+                vectors = parts(powers, min(lanes, keys.size))
+                k.assign(partial, partial + self._whole_vector(reduce(add, vectors), keys.active, self.zero))
+            k.assign(total, total + partial)
+        return k.let(across_lanes("sum", total))
+
+    def _storer(self, query: Expr, factor: Expr) -> Callable[[MaskedSpan], None]:
+        """Return a function that multiplies some of a query's powers by `factor`, finishes and stores them."""
+        index = (*self.head, query, constant(0))
+        row = self.k.pin(self.scores.at(*index))
+        finish = self.io.finisher(index, len(index) - 1)
+
+        def store(keys: MaskedSpan) -> None:
+            powers = (row + keys.start).load(keys.size, active=keys.active)
+            finish(powers * _across(factor, keys.size), keys.start, keys.active)
+
+        return store
+
+    def _spans(self, part: Piece) -> Iterator[MaskedSpan]:
+        """Loop over a part of the keys, in several vectors side by side and at its end in single ones."""
+        width = SIDE_BY_SIDE * self.lanes
+        for span in self.k.masked_tiles(part.size, width, self.lanes, name="keys"):
+            size = width if span.size == width else self.lanes
+            for key in range(0, span.size, size):
+                yield MaskedSpan(part.start + span.start + key, min(size, span.size - key), span.active)
+
+    def _whole_vector(self, vector: Expr, active: Expr | None, fill: Expr) -> Expr:
+        return filled(only_active(vector, active, fill), self.lanes, fill)
+
+
+def _across(uniform: Expr, lanes: int) -> Expr:
+    """Shorten or lengthen a vector whose lanes are all equal."""
+    return joined([uniform] * (lanes // uniform.lanes)) if lanes > uniform.lanes else with_lanes(uniform, lanes)
 
 
 def _packed_keys(k: KernelBuilder, keys: View, panels: Panels) -> Pointer:
