@@ -9,19 +9,20 @@ from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 from graph.open_models import check_answers, kernel_by_kernel, random_open_net
 from graph.test_random_flow import RandomModel
-from templates import cases, reference
+from templates import cases, integer_cases, reference
 
 import strop
 from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.build import build
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare_open
-from strop.targets import TARGETS
+from strop.targets import TARGETS, resolve_target
 from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 
 pytestmark = pytest.mark.system
 NEON = TARGETS["neon"]
+ARM_TARGETS = ("neon", "neon-dotprod", "neon-i8mm")
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,20 @@ def test_any_schedule_computes_its_variant(arm, template, seed):
     largest = [np.abs(result[np.isfinite(result)]).max(initial=1) for result in results]
     allowed = max(10 * schedule.error(Workload(variant, NEON)), 1e-5) * max(largest) / largest[-1]
     assert reference.error(got, results[-1]) < allowed
+
+
+@draws(6)
+@pytest.mark.parametrize("template", integer_cases.TASKS, ids=lambda t: t.template)
+def test_a_convolution_of_bytes_gives_the_exact_sums(arm, template, seed):
+    draw, target = (
+        Random(f"neon bytes {template.template} {seed}"),
+        resolve_target(ARM_TARGETS[seed % len(ARM_TARGETS)]),
+    )
+    variant = integer_cases.variant(draw, template)
+    schedule, inputs = integer_cases.schedule(draw, template, variant, target), integer_cases.arrays(draw, variant)
+    print(variant, schedule, target, sep="\n")
+    got = run_on_agent(arm, variant, build(variant, schedule, target), target, inputs, threads=draw.randint(1, 3))
+    np.testing.assert_array_equal(got, integer_cases.expected(variant, inputs))
 
 
 @draws(10)

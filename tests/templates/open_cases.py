@@ -17,7 +17,7 @@ from strop.ops.window import Windowed
 EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 14, 15, 16, 17, 31, 33, 47, 65)  # around the sizes of tiles and vectors
 
 
-def _opened(draw, task):
+def opened(draw, task):
     """Make some sizes symbols, wherever they occur. Returns the task, and the sizes that it had."""
     is_window = isinstance(task.op, Windowed)
     found = {size for x in task.inputs[: 1 if is_window else None] for size in x.shape} - {1}
@@ -27,10 +27,9 @@ def _opened(draw, task):
         kept = [is_window and (number > 0 or axis == 1) for axis in range(len(x.shape))]  # weights and channels
         return tuple(n if keep or n not in sizes else symbol(sizes.index(n)) for n, keep in zip(x.shape, kept))
 
-    opened = Task(task.op, tuple(TensorType(shape(n, x), x.dtype) for n, x in enumerate(task.inputs)))
-    return _with_same_pads(opened) if isinstance(
-        task.op, ops.Conv | ops.Pool
-    ) and draw.random() < 0.3 else opened, sizes
+    result = Task(task.op, tuple(TensorType(shape(n, x), x.dtype) for n, x in enumerate(task.inputs)))
+    has_same_pads = isinstance(task.op, ops.Conv | ops.Pool) and draw.random() < 0.3
+    return _with_same_pads(result) if has_same_pads else result, sizes
 
 
 def _with_same_pads(task):
@@ -49,7 +48,7 @@ def variant(draw, template, blocked=False):
         with suppress(ShapeError):
             fixed = cases.TASKS[template](draw)
             fixed = cases._in_blocks(draw, fixed) if blocked else fixed
-            task, sizes = _opened(draw, fixed)
+            task, sizes = opened(draw, fixed)
             operand = cases.blocked_operand if blocked else cases.operand
             inputs = [operand(draw, task.inputs[0]), *(cases.operand(draw, x) for x in task.inputs[1:])]
             if len(inputs) > 1 and isinstance(task.inputs[1].size, int) and draw.random() < 0.6:
@@ -58,12 +57,12 @@ def variant(draw, template, blocked=False):
             output = operand(draw, task.output) if blocked else operand(draw, task.output, broadcasts=False)
             drawn, meanings = with_own_symbols(Variant(task, tuple(inputs), output, steps))
             others = [[draw.choice(EDGES) for _ in sizes] for _ in range(12)]
-            requests = [request for request in (sizes, *others) if _is_valid(task, request)][:6]
+            requests = [request for request in (sizes, *others) if is_valid(task, request)][:6]
             if drawn.is_open and requests and drawn.has_blocks == blocked and template.applies(drawn):
                 return drawn, [tuple(value_of(meaning, request) for meaning in meanings) for request in requests]
 
 
-def _is_valid(task, sizes):
+def is_valid(task, sizes):
     try:
         fixed = at_sizes(task, sizes)
         reads_nothing = isinstance(task.op, ops.Gather | ops.Interpolate) and not fixed.inputs[0].size

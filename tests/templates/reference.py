@@ -155,6 +155,7 @@ FUNCTIONS = {
     "tanh": np.tanh,
     "less": np.less,
     "where": np.where,
+    "to_uint8": lambda x: x.astype(np.uint8),
 }
 _REDUCERS = {
     "sum": np.sum,

@@ -84,6 +84,7 @@ class Correlation:
     filters: int  # that one group writes
     axes: tuple[Axis, ...]
     transposed: bool
+    merged: int = 1  # groups of the weights in each of its own
 
     @cached_property
     def pixel_shape(self) -> tuple[Dim, ...]:
@@ -126,6 +127,20 @@ class Correlation:
         axes = (replace(axis, inputs=0, outputs=0, origins=(0,) * axis.phases) for axis in self.axes)
         return replace(self, images=0, axes=tuple(axes))
 
+    def with_merged_groups(self, lanes: int, products: int) -> "Correlation":
+        """Join neighbouring groups that are too small to fill a vector with filters, or a word with channels.
+
+        Four groups of 4 channels and 4 filters become one of 16 and 16, whose weights are zero between the groups.
+        """
+
+        def dots_a_group(count: int) -> float:
+            return ceil_div(count * self.filters, lanes) * ceil_div(count * self.channels, products) / count
+
+        counts = [count for count in range(lanes, 0, -1) if self.groups % count == 0]
+        count = min((count for count in counts if count == 1 or count * self.filters <= 2 * lanes), key=dots_a_group)
+        channels = self.channels * count
+        return replace(self, groups=self.groups // count, channels=channels, filters=self.filters * count, merged=count)
+
     def matrix(self, group: Expr, phase: Sequence[Expr]) -> Expr:
         """Return the number of the weight matrix of a group and phase."""
         return ravel((group, *phase), (self.groups, *self.phase_shape))
@@ -141,11 +156,22 @@ class Correlation:
     def phase_weights(self, weights: Array) -> list[Array]:
         """For each phase, in row-major order, its weights as (groups, *taps, channels, filters)."""
         grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
+        if self.merged > 1:
+            grouped = _block_diagonal(grouped, self.merged)
         if not self.transposed:
             return [np.moveaxis(grouped, (1, 2), (-1, -2))]
         arranged = np.moveaxis(grouped, (1, 2), (-2, -1))
         phases = product(*(axis.taps for axis in self.axes))
         return [arranged[np.ix_(range(self.groups), *taps)] for taps in phases]
+
+
+def _block_diagonal(grouped: Array, count: int) -> Array:
+    """Cut the rows of [group, row, column, *taps] into `count` blocks, and give each block columns of its own."""
+    groups, rows, columns, *taps = grouped.shape
+    spread = np.zeros((groups, count, rows // count, count, columns, *taps), grouped.dtype)
+    for block, values in enumerate(np.split(grouped, count, axis=1)):
+        spread[:, block, :, block] = values
+    return spread.reshape(groups, rows, count * columns, *taps)
 
 
 @lru_cache(maxsize=256)

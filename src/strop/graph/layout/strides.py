@@ -12,7 +12,8 @@ from strop.ir.loops import axis_order
 from strop.ir.sizes import Dim, nominal, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Concat, Conv, Elementwise, Op, Pad, Reshape, Slice, Transpose
+from strop.ops import Concat, Elementwise, Op, Pad, Reshape, Slice, Transpose
+from strop.ops.conv import AnyConv
 from strop.ops.movement import Movement
 
 Order: TypeAlias = Shape | Literal["blocked"]  # axes from outermost to innermost
@@ -41,7 +42,7 @@ def is_planar(operand: Operand) -> bool:
 
 
 def reads_any_layout(op: Op, shape: Shape) -> bool:
-    return isinstance(op, Conv) and op.groups == 1 and surely(shape[1] < _FEW_CHANNELS)
+    return isinstance(op, AnyConv) and op.groups == 1 and surely(shape[1] < _FEW_CHANNELS)
 
 
 def innermost(operand: Operand) -> int | None:

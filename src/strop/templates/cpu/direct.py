@@ -6,11 +6,12 @@ A transposed convolution is one such product for each *phase* of its output; a p
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder
+from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, Index, constant, maximum, minimum, ravel, unravel, with_lanes
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
@@ -25,8 +26,8 @@ from strop.templates.correlation import (
     is_depthwise,
     is_integer_convolution,
 )
-from strop.templates.cpu.patches import Patches, Pixel, conv_input, pack_filters
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_dot
+from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input, pack_filters
+from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -45,8 +46,17 @@ _LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not st
 _COPY_ITEMS = 64  # the work items of a padded copy, roughly
 
 
+@lru_cache(maxsize=256)
+def _product(variant: Variant, target: Target) -> Correlation:
+    """Return the convolution as it is computed. On integers, small groups are merged."""
+    conv = correlation(variant.task)
+    if not is_integer_convolution(variant):
+        return conv
+    return conv.with_merged_groups(target.lanes, dot_of(variant, target).products)
+
+
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    conv = correlation(workload.task)
+    conv = _product(workload.variant, workload.target)
     return register_tiles(workload.target, conv.pixels, conv.filters, workload.dot)
 
 
@@ -96,29 +106,27 @@ class DirectConv(Template):
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         if is_integer_convolution(variant):
-            has_whole_words = correlation(variant.task).channels % 4 == 0 and variant.inputs[0].strides[CHANNEL] == 1
-            return has_dot(variant) and has_whole_words
+            return has_dot(variant)
         if not is_convolution(variant):
             return False
         return not is_depthwise(variant.task) or correlation(variant.task).transposed
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        conv = correlation(io.variant.task)
-        lanes = io.target.lanes
+        conv = _product(io.variant, io.target)
         tiles = self._pixel_tiles(conv)
         zero = io.zero_point
-        width = self.tile.vectors * lanes
-        panels = Panels(conv.depth, conv.filters, width, lanes, dot=io.dot, has_totals=zero is not None)
-        source = conv_input(k, io, conv, copies=self.border == "copy" or zero is not None)
-        weights = _packed_weights(k, io, panels, source.run)
+        source = conv_input(k, io, conv, copies=self.border == "copy")
+        panels = self._panels(io, conv, source)
+        weights = _packed_weights(k, io, conv, panels, source)
         prefetches_images = self._prefetches_images(conv, _large_images(io.variant, io.target))
 
         for block, group, *phase, panel_number in k.parallel(
             tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
         ):
             patches = Patches(k, conv, source, group, phase)
-            for filters in k.tile(conv.filters, panels.width, panel_number):
+            for filters in k.tile(panels.columns, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
+                channels = [group * conv.filters + first for first in _first_filters(conv, panels, filters)]
                 for pixels, slot in tiles.each_tile(k, block):
                     next_panel = slot if self.prefetch else None
                     next_block = []
@@ -132,7 +140,17 @@ class DirectConv(Template):
                     if zero is not None:
                         sums.centre(zero)
                     patches.accumulate(sums, pixels, self.unroll)
-                    _finish(k, io, sums, pixels, phase, group * conv.filters + filters.start)
+                    _finish(k, io, sums, pixels, phase, channels)
+
+    def _panels(self, io: Operands, conv: Correlation, source: ConvInput) -> Panels:
+        lanes = io.target.lanes
+        width = self.tile.vectors * lanes
+        if not source.stretches:
+            return Panels(conv.depth, conv.filters, width, lanes, dot=io.dot)
+        # Part of a vector of bytes is slow to load and to store, so the last vector repeats some filters.
+        columns = round_up(conv.filters, lanes) if conv.filters > lanes else conv.filters
+        depth = source.stretches.depth(conv)
+        return Panels(depth, columns, width, lanes, dot=io.dot, has_totals=source.zero is not None)
 
     def _pixel_tiles(self, conv: Correlation) -> "_PixelTiles":
         return (_TilesInRows if self.in_rows else _PixelTiles)(conv, self.tile.rows, self.block)
@@ -142,12 +160,12 @@ class DirectConv(Template):
         return self.prefetch and has_next_block and conv.matrices == 1 and large_images != 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        conv = correlation(workload.task)
+        conv = _product(workload.variant, workload.target)
         blocks = self._pixel_tiles(conv).blocks
         return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
-        conv = correlation(workload.task)
+        conv = _product(workload.variant, workload.target)
         lanes = workload.target.lanes
         blocks = self._pixel_tiles(conv).blocks
         panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * lanes)
@@ -277,16 +295,24 @@ class _TilesInRows(_PixelTiles):
         return (*row, number * self.blocks.tile)
 
 
+def _first_filters(conv: Correlation, panels: Panels, columns: Span) -> list[Expr]:
+    """Return the filter in the first lane of each vector of a panel."""
+    firsts = [columns.start + column for column in range(0, columns.size, panels.lanes)]
+    if panels.columns > conv.filters:
+        firsts[-1] = minimum(firsts[-1], conv.filters - panels.lanes)
+    return firsts
+
+
 def _finish(
-    k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Pixel], phase: Sequence[Expr], first_filter: Expr
+    k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Sequence[Expr]
 ) -> None:
-    """Apply the epilogue to a tile's sums, and store them."""
+    """Apply the epilogue to a tile's sums, and store them. Each vector of a row starts at one of `channels`."""
     conv = correlation(io.variant.task)
     is_ragged = any(axis.is_ragged for axis in conv.axes)
     results = []
     for row, (image, *position) in enumerate(pixels):
         pixel = conv.output_pixel(position, phase)
-        vectors = [(value, (image, first_filter + column, *pixel)) for column, value in sums.row(row)]
+        vectors = [(value, (image, channel, *pixel)) for channel, (_, value) in zip(channels, sums.row(row))]
         if is_ragged:
             with k.when(conv.is_in_output(pixel)):
                 io.finish(vectors, CHANNEL)
@@ -324,12 +350,11 @@ def _share_of_next_block(
     return wanted
 
 
-def _packed_weights(k: KernelBuilder, io: Operands, panels: Panels, run: int) -> Pointer:
-    conv = correlation(io.variant.task)
+def _packed_weights(k: KernelBuilder, io: Operands, conv: Correlation, panels: Panels, source: ConvInput) -> Pointer:
     if io.variant.inputs[1].constant:
-        settings = (conv.without_images(), panels, run)
+        settings = (conv.without_images(), panels, source.run, source.stretches)
         return k.packed(1, Packing(pack_filters, settings, conv.matrices * panels.size, io.dot.right))
-    return _pack_at_run_time(k, io.inputs[1], conv, panels, run)
+    return _pack_at_run_time(k, io.inputs[1], conv, panels, source.run)
 
 
 def _pack_at_run_time(k: KernelBuilder, weights: View, conv: Correlation, panels: Panels, run: int) -> Pointer:

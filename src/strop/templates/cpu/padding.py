@@ -4,18 +4,33 @@ from collections.abc import Sequence
 from math import prod
 from typing import TypeAlias
 
+from strop.graph.layout import strides as layouts
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, all_of, constant, with_lanes, within
-from strop.ir.loops import Pointer, View, axis_order, dense_strides, unfolded
+from strop.ir.expr import Expr, all_of, constant, shuffle, with_lanes, within
+from strop.ir.loops import Pointer, View, axis_order, ceil_div, dense_strides, unfolded
 from strop.ir.sizes import Dim
+from strop.templates.operands import CHANNEL
+from strop.templates.vectors import joined
 
 Margins: TypeAlias = Sequence[tuple[Dim, Dim]]  # for each axis, the zeros before its start and after its end
 
+MOST_INTERLEAVED = 8  # planes that a copy interleaves in registers
+INTERLEAVED_PIXELS = 16  # at a time
 
-def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int, fill: Expr | None = None) -> View:
+
+def padded_copy(
+    k: KernelBuilder,
+    x: View,
+    margins: Margins,
+    lanes: int,
+    fill: Expr | None = None,
+    channels_last: bool = False,
+    slack: int = 0,
+) -> View:
     """Emit the stage. Return a view with the indices of `x`, which may also be read within `margins` of its edges.
 
-    The copy keeps the order in memory of the axes of `x`. Its border holds `fill`, by default 0.
+    The copy keeps the order in memory of the axes of `x`, unless `channels_last` is set. Its border holds `fill`, by
+    default 0. After its end, `slack` more elements may be read, which hold anything.
     """
     if fill is None:
         fill = constant(0, x.start.dtype)
@@ -24,25 +39,32 @@ def padded_copy(k: KernelBuilder, x: View, margins: Margins, lanes: int, fill: E
         padded = padded_copy(k, plain, [*margins[:2], (0, 0), *margins[2:]], lanes, fill)
         return View(padded.start, x.shape, (*padded.strides[:2], *padded.strides[3:]), x.block)
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
-    strides = dense_strides(shape, axis_order(x.strides))
-    copy = View(k.scratch("padded", prod(shape), "shared", x.start.dtype), shape, strides)
+    order = layouts.channels_last(len(shape)) if channels_last else axis_order(x.strides)
+    strides = dense_strides(shape, order)
+    copy = View(k.scratch("padded", prod(shape) + slack, "shared", x.start.dtype), shape, strides)
     inside = View(copy.at(*(before for before, _ in margins)), x.shape, strides)
 
-    outer_axes, row_axis, inner_size = _rows_of(x, margins)
-    stride = x.strides[axis_order(x.strides)[-1]]
+    if channels_last:
+        *outer_axes, row_axis, _ = order
+        inner_size = shape[CHANNEL]
+    else:
+        outer_axes, row_axis, inner_size = _rows_of(x, margins)
     length = x.shape[row_axis] * inner_size
     before, after = (margin * inner_size for margin in margins[row_axis])
 
     for item in k.parallel(*(shape[axis] for axis in outer_axes)):
         in_copy = dict(zip(outer_axes, item))
         index = [in_copy[axis] - margins[axis][0] if axis in in_copy else 0 for axis in range(len(shape))]
-        row = k.pin(inside.at(*index))
+        row = k.pin(inside.at(*index) + (-margins[CHANNEL][0] if channels_last else 0))
         has_source = k.let(all_of(within(index[axis], x.shape[axis]) for axis in outer_axes))
         _clear(k, row + -before, before, lanes, fill)
         _clear(k, row + length, after, lanes, fill)
         with k.when(has_source):
-            for span in k.overlapping_tiles(length, lanes):
-                k.store(row + span.start, (x.at(*index) + span.start * stride).load(span.size, stride))
+            if channels_last:
+                pixels = View(x.at(*index), (x.shape[-1], x.shape[CHANNEL]), (x.strides[-1], x.strides[CHANNEL]))
+                _copy_pixels(k, pixels, row, margins[CHANNEL], lanes, fill)
+            else:
+                _copy(k, x.at(*index), x.strides[order[-1]], row, length, lanes)
         with k.when(~has_source):
             _clear(k, row, length, lanes, fill)
     return inside
@@ -65,6 +87,41 @@ def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, Dim]:
         inner_size = length
         row_axis = outer_axes.pop()
     return outer_axes, row_axis, inner_size
+
+
+def _copy_pixels(k: KernelBuilder, pixels: View, row: Pointer, margin: tuple[Dim, Dim], lanes: int, fill: Expr) -> None:
+    """Copy a row that is indexed by [pixel, channel]. Each pixel gets `margin` more channels around its own."""
+    count, channels = pixels.shape
+    pixel_stride, channel_stride = pixels.strides
+    before, after = margin
+    size = before + channels + after
+    if pixel_stride == size == channels and (channel_stride == 1 or channels == 1):
+        _copy(k, pixels.start, 1, row, count * size, lanes)
+    elif pixel_stride == 1 and 1 < size <= MOST_INTERLEAVED:
+        for span in k.overlapping_tiles(count, INTERLEAVED_PIXELS):
+            planes = [pixels.load((span.start, channel), 0, span.size) for channel in range(channels)]
+            filler = with_lanes(fill, span.size)
+            k.store(row + span.start * size, _interleaved([*[filler] * before, *planes, *[filler] * after]))
+    else:
+        for pixel in k.loop(count, name="pixel"):
+            start = row + pixel * size
+            _clear(k, start, before, lanes, fill)
+            _copy(k, pixels.at(pixel, 0), channel_stride, start + before, channels, lanes)
+            _clear(k, start + before + channels, after, lanes, fill)
+
+
+def _interleaved(planes: Sequence[Expr]) -> Expr:
+    """Take one lane from each of several vectors in turn. Unlike `vectors.interleaved`, it takes any number."""
+    pixels = planes[0].lanes
+    half = 1 << (ceil_div(len(planes), 2) - 1).bit_length()  # the planes in each operand of the shuffle
+    whole = [with_lanes(plane, max(pixels, 2)) for plane in (*planes, *[planes[-1]] * (2 * half - len(planes)))]
+    picks = (number * whole[0].lanes + at for at in range(pixels) for number in range(len(planes)))
+    return shuffle(joined(whole[:half]), joined(whole[half:]), picks)
+
+
+def _copy(k: KernelBuilder, source: Pointer, stride: Dim, destination: Pointer, count: Dim, lanes: int) -> None:
+    for span in k.overlapping_tiles(count, lanes):
+        k.store(destination + span.start, (source + span.start * stride).load(span.size, stride))
 
 
 def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int, fill: Expr) -> None:

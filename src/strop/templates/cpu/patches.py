@@ -7,13 +7,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, within
-from strop.ir.loops import Array, Pointer, View
+from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, with_lanes, within
+from strop.ir.loops import Array, Pointer, View, round_up
 from strop.ir.sizes import Dim, nominal
 from strop.templates.correlation import Correlation, input_block
 from strop.templates.cpu.padding import padded_copy
+from strop.templates.cpu.words import Stretches
 from strop.templates.operands import CHANNEL, Operands
-from strop.templates.register_tile import Panels, Sums
+from strop.templates.register_tile import Panels, Sums, line_elements
 
 Pixel: TypeAlias = Sequence[Expr]  # the image, then the position along each spatial axis
 
@@ -22,16 +23,24 @@ class ConvInput(NamedTuple):
     view: View
     run: int  # channels that are summed at one tap before the next tap is taken
     needs_checks: bool  # whether a tap may fall outside the view
+    stretches: Stretches | None = None  # if the dot instruction takes several inputs at once
+    zero: Expr | None = None  # the zero point, which a tap outside the input reads
 
 
 def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool) -> ConvInput:
     """Return the input as tiles read it. If it needs padding and `copies` is set, emit the stage that pads a copy."""
     x = io.inputs[0]
+    margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
+    lanes = io.target.lanes_of(x.start.dtype)
+    if io.dot.products > 1:
+        stretches = Stretches.of(conv, io.variant.inputs[0], io.dot.products, copies)
+        if stretches.is_copied:
+            x = padded_copy(k, x, margins, lanes, io.zero_point, channels_last=True, slack=stretches.word - 1)
+        return ConvInput(x, conv.channels, conv.is_padded and not stretches.is_copied, stretches, io.zero_point)
     if conv.is_padded and not copies:
         return ConvInput(x, conv.channels, needs_checks=True)
     if conv.is_padded:
-        margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
-        x = padded_copy(k, x, margins, io.target.lanes_of(x.start.dtype), io.zero_point)
+        x = padded_copy(k, x, margins, lanes)
     return ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
 
 
@@ -65,13 +74,53 @@ class Patches:
             _SumLoop(k.lookup(axis.tap_counts, at, "taps"), axis.dilation * stride)
             for axis, at, stride in zip(conv.axes, phase, self.x.strides[2:])
         ]
+        self.outside = self._outside_pixel() if source.needs_checks and source.stretches else None
+
+    def _outside_pixel(self) -> Pointer:
+        """Fill scratch with the zero point, as the pixel that every tap outside the input reads."""
+        dtype = self.x.start.dtype
+        zero = constant(0, dtype) if self.source.zero is None else self.source.zero
+        line = line_elements(dtype)
+        size = round_up(self.conv.channels, line)
+        pixel = self.k.scratch("outside", size, "private", dtype)
+        for span in self.k.tiles(size, line):
+            self.k.store(pixel + span.start, with_lanes(zero, span.size))
+        return pixel
 
     def accumulate(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
         """Add each pixel's patch times the weight panel to that pixel's row of `sums`."""
-        if self.source.needs_checks:
+        if self.source.stretches:
+            self._accumulate_words(sums, pixels, unroll, self.source.stretches)
+        elif self.source.needs_checks:
             self._accumulate_checked(sums, pixels, unroll)
         else:
             self._accumulate_unchecked(sums, pixels, unroll)
+
+    def _accumulate_words(self, sums: Sums, pixels: Sequence[Pixel], unroll: int, stretches: Stretches) -> None:
+        """For each stretch of the patch, for each of its words."""
+        k = self.k
+        loops = self.tap_loops[:-1] if stretches.is_row else self.tap_loops
+        starts = [k.pin(self._start(pixel)) for pixel in pixels]
+        corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels] if self.outside else []
+        pixel_distance = self.conv.axes[-1].stride * nominal(self.x.strides[-1])
+        if pixel_distance % stretches.word == 0 and abs(pixel_distance) < min(
+            stretches.length, 2 * unroll * stretches.word
+        ):
+            starts = _unrelated(k, starts)
+
+        extents = [loop.extent for loop in loops]
+        for taps in k.grid(extents, "tap"):
+            offset = sum(tap * loop.stride for tap, loop in zip(taps, loops))
+            rows = [start + offset for start in starts]
+            if self.outside:
+                inside = [self._is_inside(corner, taps) for corner in corners]
+                rows = [k.pin(row.only_if(condition, self.outside)) for row, condition in zip(rows, inside)]
+            first = ravel(taps, extents) * stretches.steps
+            in_order = stretches.steps_in_order
+            sums.accumulate(rows, in_order, 1, first, unroll)
+            if in_order < stretches.steps:
+                last_words = [row + (stretches.length - stretches.word) for row in rows]
+                sums.accumulate(last_words, stretches.word, 1, first + in_order, unroll)
 
     def _accumulate_unchecked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
         """For each run of channels, for each tap, for each channel of the run."""
@@ -88,8 +137,7 @@ class Patches:
         starts = [self._start(pixel) for pixel in pixels]
         pixel_distance = abs(self.conv.axes[-1].stride * nominal(self.x.strides[-1]))
         if pixel_distance < min(steps, 2 * unroll) * abs(nominal(stride)):
-            # If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums.
-            starts = [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
+            starts = _unrelated(k, starts)
 
         extents = [loop.extent for loop in outer_loops]
         for index in k.grid(extents, "tap"):
@@ -134,6 +182,11 @@ class Patches:
         return steps if steps == self.x.block else unroll
 
 
+def _unrelated(k: KernelBuilder, starts: Sequence[Pointer]) -> list[Pointer]:
+    """If LLVM saw that neighbours share inputs, it would keep those in registers and spill the sums."""
+    return [Pointer(k.let(start.address, "pixel"), start.dtype) for start in starts]
+
+
 def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, Dim]:
     """Make one long loop of the innermost ones. Return the loops that remain, and the long one's steps and stride.
 
@@ -155,13 +208,23 @@ def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, D
     return outer, steps, stride
 
 
-def pack_filters(weights: Array, conv: Correlation, panels: Panels, run: int) -> Array:
-    """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run."""
+def pack_filters(
+    weights: Array, conv: Correlation, panels: Panels, run: int, stretches: Stretches | None = None
+) -> Array:
+    """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run.
+
+    If the panels have more columns than there are filters, their last vector is moved back, and repeats some.
+    """
     phases = conv.phase_weights(weights)
     matrices = np.zeros((conv.groups, len(phases), panels.depth, conv.filters), weights.dtype)
     for number, phase in enumerate(phases):
         in_runs = phase.reshape(*phase.shape[:-2], conv.channels // run, run, conv.filters)
         ordered = np.moveaxis(in_runs, -3, 1)  # (group, run, *taps, channel, filter)
-        depth = prod(ordered.shape[1:-1])
-        matrices[:, number, :depth] = ordered.reshape(conv.groups, depth, conv.filters)
-    return panels.pack(matrices.reshape(-1, panels.depth, conv.filters))
+        rows = ordered.reshape(conv.groups, prod(ordered.shape[1:-1]), conv.filters)
+        if stretches:
+            rows = stretches.spread(rows)
+        matrices[:, number, : rows.shape[1]] = rows
+    if panels.columns > conv.filters:
+        before_last = matrices[..., : panels.columns - panels.lanes]
+        matrices = np.concatenate([before_last, matrices[..., -panels.lanes :]], axis=-1)
+    return panels.pack(matrices.reshape(-1, panels.depth, panels.columns))

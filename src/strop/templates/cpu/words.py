@@ -1,0 +1,69 @@
+"""How a convolution of bytes reads its patches in whole words, whatever its channels and its layout.
+
+A dot instruction takes a *word* of several neighbouring inputs at once. So a patch is cut into *stretches* of inputs
+that lie side by side: the channels of one tap or, where the pixels have no gaps, a whole row of the window. If a
+stretch does not end with a word, its last word is moved back, and the inputs that it repeats meet zero weights:
+
+    inputs   a b c d e f        words   a b c d | c d e f        weights   A B C D | 0 0 E F
+
+That reads nothing outside the stretch. Only one that is shorter than a word reads on, and therefore needs a copy.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.graph.task import Operand
+from strop.ir.loops import Array, round_up
+from strop.ir.sizes import Dim
+from strop.templates.correlation import Correlation
+from strop.templates.operands import CHANNEL
+
+
+class Stretches(NamedTuple):
+    """How a convolution's patches are cut."""
+
+    length: int
+    word: int  # the inputs in one
+    is_row: bool  # whether each is a row of the window, and not one tap
+    is_copied: bool  # whether they are read from a channels-last copy of the input
+
+    @staticmethod
+    def of(conv: Correlation, x: Operand, word: int, pads_copy: bool) -> "Stretches":
+        """`pads_copy` says how a padded convolution gets its border. If it is not set, each tap is checked."""
+        if (x.strides[CHANNEL] == 1 or conv.channels == 1) and not (conv.is_padded and pads_copy):
+            is_row = not conv.is_padded and _has_whole_rows(conv, x.strides[-1])
+            length = conv.channels * (conv.window[-1] if is_row else 1)
+            if length >= word:
+                return Stretches(length, word, is_row, is_copied=False)
+        is_row = _has_whole_rows(conv, x.shape[CHANNEL])
+        return Stretches(conv.channels * (conv.window[-1] if is_row else 1), word, is_row, is_copied=True)
+
+    @property
+    def steps(self) -> int:
+        """The steps of the sum that each takes."""
+        return round_up(self.length, self.word)
+
+    @property
+    def steps_in_order(self) -> int:
+        """Those before the word that is moved back. If there is none, all of them."""
+        return max(self.length - self.length % self.word, self.word)
+
+    def depth(self, conv: Correlation) -> int:
+        """Return the steps of a whole patch."""
+        return conv.depth // self.length * self.steps
+
+    def spread(self, weights: Array) -> Array:
+        """Give weights that are indexed by [group, input of the patch, filter] a row for each step of the sum."""
+        groups, depth, filters = weights.shape
+        each = weights.reshape(groups, depth // self.length, self.length, filters)
+        zeros_at = min(self.steps_in_order, self.length)
+        zeros = np.zeros((*each.shape[:2], self.steps - self.length, filters), weights.dtype)
+        spread = np.concatenate([each[:, :, :zeros_at], zeros, each[:, :, zeros_at:]], axis=2)
+        return spread.reshape(groups, depth // self.length * self.steps, filters)
+
+
+def _has_whole_rows(conv: Correlation, pixel_stride: Dim) -> bool:
+    """Whether the taps of one row of the window have no gaps between them, and all phases have as many."""
+    axis = conv.axes[-1]
+    return len(set(axis.tap_counts)) == 1 and conv.window[-1] > 1 and axis.dilation * pixel_stride == conv.channels
