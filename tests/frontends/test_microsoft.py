@@ -178,11 +178,13 @@ def n_bits(bits, zero):
         microsoft(
             "MatMulIntegerToFloat", small(3, 8), small(8, 5), np.float32(0.01), floats(5) / 50, np.uint8(9), small(5)
         ),
-        n_bits(4, small(5, 2, below=256)),
-        n_bits(4, floats(5, 3) + 8),
-        n_bits(8, None),
     ],
 )
 def test_quantised_products_agree_with_onnx_runtime(case):
+    assert_same(run_strop(*case), run_onnxruntime(*case))
+
+
+@pytest.mark.parametrize("case", [n_bits(4, small(5, 2, below=256)), n_bits(4, floats(5, 3) + 8), n_bits(8, None)])
+def test_weights_in_blocks_agree_with_onnx_runtime(case):
     with pytest.warns(UserWarning, match="in float32"):
         assert_same(run_strop(*case), run_onnxruntime(*case))

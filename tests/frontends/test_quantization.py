@@ -5,7 +5,8 @@ import pytest
 from frontends.support import assert_same, floats, make_model, one_node, run_onnxruntime, run_strop
 from onnx import helper
 
-pytestmark = pytest.mark.filterwarnings("ignore:Strop runs this quantised model")
+import strop
+
 X = floats(2, 6, 21)
 SCALE = np.float32(0.02)
 
@@ -42,13 +43,14 @@ def test_dynamic_quantization(x):
     assert_same(run_strop(*built), run_onnxruntime(*built))
 
 
-def test_the_user_is_told_once_about_float32():
+def test_the_user_is_told_once_if_only_weights_are_quantised():
     nodes = [
-        helper.make_node("QuantizeLinear", ["x", "scale"], ["q"]),
-        helper.make_node("DequantizeLinear", ["q", "scale"], ["y"]),
+        helper.make_node("DequantizeLinear", ["q", "scale"], ["w"]),
+        helper.make_node("MatMul", ["x", "w"], ["hidden"]),
+        helper.make_node("MatMul", ["hidden", "w"], ["y"]),
     ]
     with pytest.warns(UserWarning, match="no faster or smaller") as warnings:
-        run_strop(make_model(nodes, {"x": X}, {"scale": SCALE}), {"x": X})
+        strop.tasks(make_model(nodes, {"x": X}, {"q": codes("int8", 21, 21), "scale": SCALE}))
     assert len(warnings) == 1
 
 

@@ -26,6 +26,7 @@ ON_BITS = ["and", "or", "xor", "not"]
 ON_INTEGERS = [*ON_NUMBERS, *ON_BITS, "div", "pow", "shift_left", "shift_right"]
 ROUNDED = ["div", "reciprocal", "sqrt", "softsign", "mish", "elu", "celu", "hard_sigmoid", "hard_swish"]
 ROUNDED += ["sigmoid", "gelu", "gelu_tanh"]
+QUANTISING = ["round_to", "quantize", "dequantize", "centre", "flip_sign", "multiply_add"]
 
 
 def arity(name):
@@ -88,7 +89,7 @@ def types_of(api):
 
 
 def test_no_function_is_left_out():
-    tested = {*ON_INTEGERS, *ROUNDED, *EXACT, "round", "is_nan", "where"}
+    tested = {*ON_INTEGERS, *ROUNDED, *EXACT, *QUANTISING, "round", "is_nan", "where"}
     assert [name for name in FUNCTIONS if name not in tested and not name.startswith(("to_", "bits_as_"))] == []
 
 
@@ -105,6 +106,21 @@ def test_exact_functions_and_casts(api, dtype):
     names = names + [f"to_{other}" for other in types_of(api)]
     names += [f"bits_as_{other}" for other in alike if "bool" not in (dtype, other)]
     for name, got, want in both(api, names, *triples(dtype)):
+        np.testing.assert_array_equal(got, want, name, strict=True)
+
+
+@each_api
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
+def test_quantising_functions(api, dtype):
+    reals = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e9, 0, 0.5, 1.5, -2.5, 0.75, 127.5, 254.5, -128.5, 32767.5])
+    integers, zeros, _ = triples(dtype)
+    x = np.resize(reals, zeros.shape)
+    scales = np.resize(np.float32([0.5, 2, 0.125]), zeros.shape)
+    arrays = (x, scales, zeros, integers, integers.astype("int32"))
+    operands = dict(zip(QUANTISING, [(0, 2), (0, 1, 2), (3, 1, 2), (3, 2), (3,), (4, 4, 4)]))
+    formulas = [lambda *xs, name=name: FUNCTIONS[name](*(xs[at] for at in operands[name])) for name in operands]
+    for name, got in zip(operands, computed(api, formulas, *arrays)):
+        want = ops.Elementwise(name).evaluate(*(arrays[at] for at in operands[name]))
         np.testing.assert_array_equal(got, want, name, strict=True)
 
 

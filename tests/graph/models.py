@@ -8,6 +8,7 @@ from onnx import helper
 from templates import cases, reference
 
 import strop
+from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.frontends.onnx import read_model
 from strop.graph.dump import Dump
 from strop.graph.fused import run_passes
@@ -15,7 +16,7 @@ from strop.graph.pipeline import ResolvedPipeline
 
 
 def to_kernels(graph):
-    return run_passes(graph, ResolvedPipeline(), Dump(None)).kernels()
+    return run_passes(graph, ResolvedPipeline().without(CpuBackEnd.skipped_passes), Dump(None)).kernels()
 
 
 class Net:

@@ -29,13 +29,14 @@ from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.softmax import recognise_softmax
 from strop.graph.passes.views import merge_views
-from strop.graph.quantized import dequantize_in_readers, use_integers
+from strop.graph.quantized import dequantize_in_readers, use_floats, use_integers
 from strop.suggestions import did_you_mean
 from strop.system.files import PathLike
 
 # Each with the optimisation level from which it runs. Users name them, so the names stay.
 PASSES = (
     Pass("use_integers", use_integers, 1),  # first, or quantised weights would be folded into floats
+    Pass("use_floats", use_floats, 1),  # each back end skips one of these two
     Pass("fold_constants", fold_constants, 1),
     Pass("merge_views", merge_views, 1),
     Pass("keep_reduced_axes", keep_reduced_axes, 2),

@@ -61,6 +61,7 @@ class CpuBackEnd(BackEnd):
         Auto,
     )
     automatic_template = Auto
+    skipped_passes = frozenset({"use_floats"})
 
     can_cross_compile = True
     handles_open_sizes = True

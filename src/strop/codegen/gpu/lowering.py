@@ -25,6 +25,8 @@ def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
     match name, args:
         case "cast", _:
             return _cast(x, dtype)
+        case "round_to", [value, zero]:
+            return cast(maximum(dtype.min, apply("round", value) + cast(zero, value.dtype)), dtype)
         case "min", [a, b]:
             return where(apply("lt", b, a), b, a)
         case "max", [a, b]:

@@ -14,6 +14,8 @@ from strop.ir.sizes import is_open
 from strop.ops import Gather, Reduce
 from strop.ops.base import require, require_equal
 
+IN_FLOAT32_WARNING = "Strop runs this quantised model in float32, so it is no faster or smaller than the float model"
+
 
 def _zero_point(g: GraphBuilder, x: Value, zero: Value | None) -> Value:
     if zero is None:
@@ -132,6 +134,7 @@ def dequantize_blocks(
     Each `block` of a row has a scale and a zero point. The zero points may be packed too, and are by default the
     middle of the fields' range.
     """
+    g.warn(IN_FLOAT32_WARNING)
     rows, columns = shape
     blocks = ceil_div(columns, block)
     each_block = (rows, blocks, 1)

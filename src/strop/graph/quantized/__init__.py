@@ -9,17 +9,16 @@ from strop.graph.graph import Graph
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.patterns import function_of
+from strop.graph.quantized.floats import use_floats, warn_of_float_products
 from strop.graph.quantized.moving import move_integers
-from strop.graph.quantized.nodes import is_decoding, with_plain_parameters
+from strop.graph.quantized.nodes import is_decoding, is_quantised, with_plain_parameters
 from strop.graph.quantized.products import multiply_integers
 from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
 from strop.graph.subgraphs import all_nodes
 
-__all__ = ["dequantize_in_readers", "rounds_activations", "use_integers"]
-
-_FUNCTIONS = frozenset({"quantize", "dequantize", "round_to", "centre"})
+__all__ = ["dequantize_in_readers", "rounds_activations", "use_floats", "use_integers"]
 
 
 def _fold_all_but_weights(graph: Graph) -> Graph:
@@ -35,6 +34,7 @@ _STEPS = (
     move_integers,
     _fold_all_but_weights,
     multiply_integers,
+    warn_of_float_products,
     fold_constants,
     fold_scales,
 )
@@ -46,7 +46,7 @@ def rounds_activations(graph: Graph) -> bool:
 
 
 def use_integers(graph: Graph) -> Graph:
-    if not any(function_of(node) in _FUNCTIONS for node in graph.nodes):
+    if not is_quantised(graph):
         return graph
     for step in _STEPS:
         graph = step(graph).without_dead_nodes()

@@ -39,6 +39,10 @@ def is_decoding(node: Node) -> bool:
     return quantized(node) is not None
 
 
+def is_quantised(graph: Graph) -> bool:
+    return any(function_of(node) in ("quantize", "dequantize", "round_to", "centre") for node in graph.nodes)
+
+
 @dataclass(frozen=True)
 class NodeMaker:
     """Makes nodes that do the work of these nodes of the user's model."""
