@@ -1,7 +1,7 @@
 """A kernel's tensors as a template sees them, and the epilogue that finishes its results."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant
@@ -9,10 +9,11 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
-from strop.ir.sizes import Dim
+from strop.ops import Elementwise
 from strop.ops.integer_products import IntegerProduct
 from strop.targets import Target
 from strop.targets.dots import DOTS, Dot
+from strop.templates.quantized_epilogue import Place, PlacedVector, QuantizedEpilogue
 from strop.templates.vectors import SIDE_BY_SIDE, joined, parts
 
 CHANNEL = 1  # the axis of channels, in every layout
@@ -21,6 +22,9 @@ CHANNEL = 1  # the axis of channels, in every layout
 _INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
+_INSTRUCTIONS |= {"round_to": 4, "quantize": 14, "dequantize": 4, "centre": 2}
+_QUANTIZED = frozenset({"quantize", "dequantize", "round_to"})
+_BYTES_STORE = 0.25  # cycles for each vector, since four share a store
 _SHORT_EPILOGUE = 5  # cycles
 _PLAIN_TYPES = frozenset(
     dot.accumulator for dot in DOTS if dot.architecture is None and dot.left == dot.right == dot.accumulator
@@ -31,13 +35,6 @@ ResultVector: TypeAlias = tuple[Expr, Sequence[Index]]  # results of the main op
 
 class Finisher(Protocol):
     def __call__(self, vector: Expr, distance: Index, active: Index | None = None) -> None: ...
-
-
-class _Place(NamedTuple):
-    """Where the lanes of a vector lie in one tensor."""
-
-    start: Pointer
-    stride: Dim
 
 
 class Operands:
@@ -74,8 +71,13 @@ class Operands:
     def finish(self, results: Iterable[ResultVector], axis: int, active: Index | None = None) -> None:
         """Apply the epilogue to vectors of results, and store them. Each lies along `axis`, from its index on.
 
-        Given `active`, only that many lanes of each vector exist.
+        Given `active`, only that many lanes of each vector exist. Bytes are made from four vectors at once, and
+        are stored at once where they are neighbours. So pass many results in one call, in the order of the output.
         """
+        if is_quantized(self.variant):
+            places = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
+            self._finish_quantized(places, active)
+            return
         # In a long epilogue each operation waits for the one before. Several vectors go through it as one to hide that.
         most_together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
         pending = list(results)
@@ -92,9 +94,22 @@ class Operands:
         locators = [self._locator(view, index, axis) for view in self.finishing]
 
         def finish(vector: Expr, distance: Index, active: Index | None = None) -> None:
-            self._finish_as_one([vector], [[locate(distance) for locate in locators]], active)
+            places = [locate(distance) for locate in locators]
+            if is_quantized(self.variant):
+                self._finish_quantized([(vector, places)], active)
+            else:
+                self._finish_as_one([vector], [places], active)
 
         return finish
+
+    def _finish_quantized(self, results: Sequence[PlacedVector], active: Index | None) -> None:
+        first_input = len(self.variant.task.inputs)
+        scalars = {
+            number: self._k.read_early(view.start)
+            for number, view in enumerate(self.finishing[:-1], first_input)
+            if all(size == 1 for size in view.shape)
+        }
+        QuantizedEpilogue(self._k, self.variant.steps, first_input, scalars, active).finish(results, self.target.lanes)
 
     def _take_group(self, pending: list[ResultVector], most: int) -> list[ResultVector]:
         """Remove the first result and, if it is a whole vector, more like it. Their number is a power of two."""
@@ -109,23 +124,23 @@ class Operands:
             del pending[position]
         return group
 
-    def _locate(self, view: View, index: Sequence[Index], axis: int) -> _Place:
+    def _locate(self, view: View, index: Sequence[Index], axis: int) -> Place:
         """`index` and `axis` are the output's. A tensor that is broadcast to it may lack the first axes."""
         missing_axes = len(index) - len(view.shape)
         start = self._k.pin(view.at(*index[missing_axes:]))
         stride = view.stride(axis - missing_axes) if axis >= missing_axes else 0
-        return _Place(start, stride)
+        return Place(start, stride)
 
-    def _locator(self, view: View, index: Sequence[Index], axis: int) -> Callable[[Index], _Place]:
+    def _locator(self, view: View, index: Sequence[Index], axis: int) -> Callable[[Index], Place]:
         """Return a function from a distance along `axis` to the place that far from `index`."""
         if view.block and axis == CHANNEL:  # no one stride leads from a block of channels into the next
             first_channel = self._locate(view, (index[0], 0, *index[2:]), axis)
             pixel = View(first_channel.start, view.shape[:2], view.strides[:2], view.block)
-            return lambda distance: _Place(pixel.at(0, constant(index[CHANNEL]) + distance), 1)
+            return lambda distance: Place(pixel.at(0, constant(index[CHANNEL]) + distance), 1)
         start, stride = self._locate(view, index, axis)
-        return lambda distance: _Place(start + distance * stride, stride)
+        return lambda distance: Place(start + distance * stride, stride)
 
-    def _finish_as_one(self, vectors: Sequence[Expr], places: Sequence[Sequence[_Place]], active: Index | None) -> None:
+    def _finish_as_one(self, vectors: Sequence[Expr], places: Sequence[Sequence[Place]], active: Index | None) -> None:
         """`places` has a list for each vector, with its place in each tensor of `finishing`."""
         lanes = vectors[0].lanes
         *input_places, output_places = zip(*places)
@@ -147,7 +162,16 @@ def operations(function: str) -> int:
 
 def epilogue_cycles(variant: Variant) -> float:
     """Return the time to finish and store one vector: a cycle for the store, and two instructions in each other."""
-    return 1 + sum(operations(step.function) for step in variant.steps) / 2
+    instructions = sum(operations(step.function) for step in variant.steps)
+    is_bytes = variant.output.dtype.bits == 8 and is_quantized(variant)
+    return (_BYTES_STORE if is_bytes else 1) + instructions / 2
+
+
+def is_quantized(variant: Variant) -> bool:
+    """Whether it multiplies integers, or converts between them and the floats that they stand for."""
+    op = variant.task.op
+    functions = [step.function for step in variant.steps] + ([op.function] if isinstance(op, Elementwise) else [])
+    return isinstance(op, IntegerProduct) or not _QUANTIZED.isdisjoint(functions)
 
 
 def stays_in_blocks(variant: Variant) -> bool:

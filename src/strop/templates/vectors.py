@@ -28,6 +28,11 @@ def filled(vector: Expr, lanes: int, fill: Expr) -> Expr:
     return shuffle(with_lanes(vector, lanes), with_lanes(fill, lanes), picks)
 
 
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is not less than `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def joined(vectors: Sequence[Expr]) -> Expr:
     """Put vectors of one length end to end. Their number must be a power of two."""
     if len(vectors) == 1:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
+from strop.codegen.cpu import intrinsics, requantizing
 from strop.codegen.cpu.dots import LOWERINGS
 from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
@@ -330,6 +331,12 @@ class ExpressionWriter:
                 return self.value(cast_half(call.args[0], call.dtype))
             case "widen":
                 return self._widen(call.args[0])
+            case "round_to":
+                return self.value(requantizing.round_to(call.args[0], call.args[1], self.target))
+            case "sub" if requantizing.is_centring(call):
+                return self.value(requantizing.centred(call, self.target))
+            case name if name.startswith(intrinsics.PREFIX):
+                return self._intrinsic(call)
             case name if name in ROUNDINGS and is_llvm_float(call.dtype) and not self.target.has_rounding:
                 return self.value(ROUNDINGS[name](*call.args))
             case name if name in EXPANSIONS:
@@ -339,6 +346,11 @@ class ExpressionWriter:
         if call.name in ("cast", "bitcast"):
             return self._convert(call, operand_dtype, args[0])
         return self._operation(operand_dtype, call.lanes, call.name, *args)
+
+    def _intrinsic(self, call: Call) -> str:
+        operands = [(type_of(arg.dtype, arg.lanes), self.value(arg)) for arg in call.args]
+        name = call.name.removeprefix(intrinsics.PREFIX)
+        return self.body.pure(self.body.intrinsic(name, type_of(call.dtype, call.lanes), *operands))
 
     def _widen(self, narrow: Expr) -> str:
         if narrow.dtype == BFLOAT16:  # the upper half of a float32

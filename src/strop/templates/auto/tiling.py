@@ -11,6 +11,7 @@ from strop.templates.auto.nest import Nest, extent, loads, sized, stride_along, 
 from strop.templates.auto.packing import Columns
 from strop.templates.operands import has_plain_dot
 from strop.templates.register_tile import Blocks, RegisterTile
+from strop.templates.vectors import next_power_of_two
 
 Order: TypeAlias = Literal["panels", "rows"]
 Pack: TypeAlias = Literal["none", "ahead", "panel"]
@@ -101,11 +102,6 @@ class AxisRoles:
         _, tallest = range_of(self.height)
         is_fixed = self.open_axes.isdisjoint(self.rows)
         return Blocks(self.height, min(tiling.tile.rows, tallest) if is_fixed else tiling.tile.rows, tiling.block)
-
-
-def next_power_of_two(count: int) -> int:
-    """Return the least power of two that is not below `count`."""
-    return 1 << (count - 1).bit_length()
 
 
 def vector_choices(nest: Nest) -> list[int]:

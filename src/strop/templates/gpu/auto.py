@@ -19,12 +19,13 @@ from strop.templates.auto.nest import Nest, extent, loads, stride_along, volume
 from strop.templates.auto.placing import placed_nests
 from strop.templates.auto.sweep import emit_sweep
 from strop.templates.auto.tiles import emit_tiles
-from strop.templates.auto.tiling import AxisRoles, Tiling, chosen_roles, next_power_of_two, role_choices, vector_axis
+from strop.templates.auto.tiling import AxisRoles, Tiling, chosen_roles, role_choices, vector_axis
 from strop.templates.gpu import base
 from strop.templates.gpu.base import GpuTemplate, gpu_of
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import LANE_TYPE, Workload, knob
+from strop.templates.vectors import next_power_of_two
 
 _LEAST_PIECE = 1024  # steps in one piece of a split reduction
 _PROCEDURE_FLOPS = 32  # for each instruction of a thread; a procedure's schedules differ only in their threads

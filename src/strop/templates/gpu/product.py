@@ -23,12 +23,12 @@ from strop.ir.loops import Array, Packing, Pointer, Register, View, ceil_div, de
 from strop.ir.tensor import Shape
 from strop.targets import Target
 from strop.templates import fitted
-from strop.templates.auto.tiling import next_power_of_two
 from strop.templates.gpu import base
 from strop.templates.gpu.base import WIDEST_LOAD, GpuTemplate, gpu_of
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Workload, knob
+from strop.templates.vectors import next_power_of_two
 
 Batch: TypeAlias = Sequence[Expr]  # the index of one product
 Reader: TypeAlias = Callable[[Expr, int], Expr]  # loads some lanes from a position

@@ -1,0 +1,124 @@
+"""Convert between float32 and narrow integers in few instructions. The results are those that `ir.evaluate` gives.
+
+Bytes are made from four registers of floats at once, so a vector of that length costs the least for each lane.
+"""
+
+from collections.abc import Sequence
+
+from strop.codegen.cpu.intrinsics import as_scalar, from_registers, intrinsic, registers
+from strop.codegen.elementary import quantizing
+from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, DType
+from strop.ir.expr import Call, Expr, bitcast, cast, constant, maximum, minimum, shuffle, with_lanes
+from strop.targets import Target
+from strop.templates.vectors import joined, next_power_of_two
+
+_WHOLE = 1.5 * 2**FLOAT32.fraction_bits  # floats near it have no fraction, so adding it rounds, with ties to even
+_BEYOND_BYTES = 2.0**15  # from here on, the result is the same with any zero point
+_NARROWEST = 4  # floats in the smallest register. x86's packing instructions work on each such part by itself
+_X86_PACKS = {4: "x86.sse2.{}.128", 8: "x86.avx2.{}", 16: "x86.avx512.{}.512"}  # by the floats in a register
+
+
+def round_to(x: Expr, zero: Expr, target: Target) -> Expr:
+    if x.dtype != FLOAT32:
+        return quantizing.round_to(x, zero)
+    lanes = max(x.lanes, zero.lanes)
+    one_zero = as_scalar(zero)
+    if one_zero is None or zero.dtype.bits > INT8.bits:
+        return cast(bitcast(_rounded(x, zero), INT32), zero.dtype) + zero
+    x = with_lanes(x, lanes)
+    width = min(max(next_power_of_two(lanes), _NARROWEST), target.lanes)
+    floats = registers(x, width)
+    to_bytes = _bytes_on_arm if target.architecture == "aarch64" else _bytes_on_x86
+    fours = [floats[first : first + 4] for first in range(0, len(floats), 4)]
+    return from_registers([to_bytes(four + four[-1:] * (4 - len(four)), one_zero) for four in fours], lanes)
+
+
+def is_centring(call: Call) -> bool:
+    """Whether it is `float32(integers) - float32(zero)` on narrow integers, as `dequantize` begins."""
+    return call.name == "sub" and call.dtype == FLOAT32 and all(map(_is_narrow_as_float, call.args))
+
+
+def _is_narrow_as_float(value: Expr) -> bool:
+    if not isinstance(value, Call) or value.name != "cast":
+        return False
+    source = value.args[0].dtype
+    return source.is_integer and source.bits <= INT16.bits
+
+
+def centred(call: Call, target: Target) -> Expr:
+    """Rewrite a call for which `is_centring` holds. Integers that have just been rounded stay floats throughout."""
+    integers, zero = (arg.args[0] for arg in call.args if isinstance(arg, Call))
+    zero = _plain(zero)
+    if isinstance(integers, Call) and integers.name == "round_to" and integers.args[0].dtype == FLOAT32:
+        x, first_zero = integers.args[0], _plain(integers.args[1])
+        shift = cast(cast(zero, INT32) - cast(first_zero, INT32), FLOAT32)
+        return with_lanes(_rounded(x, first_zero) - (shift + _WHOLE), call.lanes)
+    if integers.lanes > target.lanes:  # LLVM would widen it in two steps
+        wide = from_registers([cast(piece, INT32) for piece in registers(integers, target.lanes)], integers.lanes)
+    else:
+        wide = cast(integers, INT32)
+    return with_lanes(cast(wide - cast(zero, INT32), FLOAT32), call.lanes)
+
+
+def _plain(value: Expr) -> Expr:
+    scalar = as_scalar(value)
+    return value if scalar is None else scalar
+
+
+def _rounded(x: Expr, zero: Expr) -> Expr:
+    """Return `_WHOLE + round_to(x, zero) - zero` as a float. Its low bits are the difference as an integer."""
+    offset = cast(zero, FLOAT32)
+    not_too_low = maximum(zero.dtype.min - offset, x)  # NaN gives the first operand
+    return minimum(not_too_low, zero.dtype.max - offset) + _WHOLE
+
+
+def _add_zero(words: Expr, zero: Expr) -> Expr:
+    """The zero point is added after the rounding, since an odd one would turn ties the other way."""
+    addend = with_lanes(cast(zero, INT16), words.lanes)
+    return intrinsic(f"sadd.sat.v{words.lanes}i16", INT16, words.lanes, words, addend)
+
+
+# x86
+
+
+def _bytes_on_x86(floats: Sequence[Expr], zero: Expr) -> Expr:
+    lanes = floats[0].lanes
+
+    def pack(name: str, dtype: DType, first: Expr, second: Expr) -> Expr:
+        return intrinsic(_X86_PACKS[lanes].format(name), dtype, 2 * first.lanes, first, second)
+
+    # The conversion gives the least int32 for NaN and for all that is out of range, which is wrong only at the top.
+    a, b, c, d = (_nearest_on_x86(minimum(x, _BEYOND_BYTES)) for x in floats)
+    words = [_add_zero(pack("packssdw", INT16, *pair), zero) for pair in ((a, b), (c, d))]
+    mixed = pack("packsswb" if zero.dtype.is_signed else "packuswb", zero.dtype, *words)
+
+    # Each part of the register now has four bytes of `a`, then four of `b`, of `c` and of `d`.
+    places = ((source, *divmod(at, _NARROWEST)) for source in range(4) for at in range(lanes))
+    return shuffle(mixed, mixed, ((4 * part + source) * _NARROWEST + at for source, part, at in places))
+
+
+def _nearest_on_x86(x: Expr) -> Expr:
+    if x.lanes == 16:
+        unused, all_lanes, current_rounding = (
+            with_lanes(constant(0, INT32), 16),
+            constant(-1, INT16),
+            constant(4, INT32),
+        )
+        return intrinsic("x86.avx512.mask.cvtps2dq.512", INT32, 16, x, unused, all_lanes, current_rounding)
+    return intrinsic("x86.avx.cvt.ps2dq.256" if x.lanes == 8 else "x86.sse2.cvtps2dq", INT32, x.lanes, x)
+
+
+# Arm
+
+
+def _bytes_on_arm(floats: Sequence[Expr], zero: Expr) -> Expr:
+    integers = [intrinsic("aarch64.neon.fcvtns.v4i32.v4f32", INT32, 4, _without_nan_on_arm(x)) for x in floats]
+    a, b, c, d = (intrinsic("aarch64.neon.sqxtn.v4i16", INT16, 4, x) for x in integers)
+    words = [_add_zero(joined(pair), zero) for pair in ((a, b), (c, d))]
+    narrowing = "sqxtn" if zero.dtype.is_signed else "sqxtun"
+    return joined([intrinsic(f"aarch64.neon.{narrowing}.v8i8", zero.dtype, 8, x) for x in words])
+
+
+def _without_nan_on_arm(x: Expr) -> Expr:
+    """The conversion saturates by itself, but would turn NaN into 0. One `fmaxnm` would miss a signalling NaN."""
+    return maximum(-_BEYOND_BYTES, x)
