@@ -8,6 +8,7 @@ import pytest
 from codegen.harness import RUNNABLE, run_kernel
 
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.dtypes import BYTE_TABLE
 from strop.ir.tensor import TensorType
 from strop.ops import Elementwise
 from strop.ops.epilogue import Argument, EpilogueStep, StepResult
@@ -95,3 +96,13 @@ def test_a_residual_sum_is_exact(target, dtype, registers):
     first = (rounded(x, first_zero) - second_zero).astype(np.float32) * scale
     total = first + (skip.astype(np.float32) - skip_zero) * skip_scale
     np.testing.assert_array_equal(finished(steps, arrays, dtype, target, registers), rounded(total, last_zero))
+
+
+@pytest.mark.parametrize(("target", "shape"), by_target(((2, 128),), ((5, 23),), ((1, 3),)))
+def test_every_byte_finds_its_entry_of_a_table(target, shape):
+    random = np.random.default_rng(0)
+    x, entries = (random.permutation(256).astype(np.uint8) for _ in range(2))
+    x = np.resize(x, shape)
+    table = entries.view(BYTE_TABLE).reshape(())
+    got = finished([EpilogueStep("look_up", (StepResult(0), Argument(1)))], [x, table], "uint8", target)
+    np.testing.assert_array_equal(got, entries[x])

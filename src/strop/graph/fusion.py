@@ -18,7 +18,7 @@ from strop.ops.procedure import Procedure
 
 Group: TypeAlias = tuple[Node, ...]  # the main node first; only the last one's value is stored
 
-_WITH_SCALES = frozenset({"quantize", "dequantize", "round_to"})
+_WITH_SCALES = frozenset({"quantize", "dequantize", "round_to", "look_up"})
 _LONGEST_GROUP = 24  # the epilogue is repeated for every register of a tile, so code grows with it
 
 

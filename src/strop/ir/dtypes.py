@@ -14,7 +14,7 @@ import numpy as np
 
 from strop.errors import InputError
 
-Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float", "pointer"]
+Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float", "pointer", "table"]
 DTypeLike: TypeAlias = "str | np.dtype[Any] | type"
 
 
@@ -45,6 +45,7 @@ class DType(StrEnum):
     FLOAT64 = "float64", "float", 64, 52
     INDEX = "index", "signed", 64  # a position or a size: it never overflows, and `//` and `%` round down
     POINTER = "pointer", "pointer", 64
+    BYTE_TABLE = "V256", "table", 2048  # what `look_up` reads: 256 bytes as one element, by NumPy's name for that
 
     def __new__(cls, name: str, kind: Kind, bits: int, fraction_bits: int = 0) -> DType:
         dtype = str.__new__(cls, name)
@@ -124,7 +125,7 @@ class DType(StrEnum):
         """The NumPy type that holds such values. There, an element of 4 bits takes a whole byte."""
         if self in (INDEX, POINTER):
             return np.dtype(DType.integer(self.bits, self.is_signed))
-        if self in TENSOR_DTYPES:
+        if self in (*TENSOR_DTYPES, BYTE_TABLE):
             return np.dtype(self)
         import ml_dtypes  # only here, so that running a saved model need not import it
 
@@ -132,7 +133,7 @@ class DType(StrEnum):
         return np.dtype(scalar_type)
 
 
-_BY_NAME = {str(dtype): dtype for dtype in DType}
+_BY_NAME = {str(dtype): dtype for dtype in DType} | {np.dtype(DType.BYTE_TABLE).name: DType.BYTE_TABLE}
 
 BOOL = DType.BOOL
 INT4 = DType.INT4
@@ -151,6 +152,7 @@ FLOAT32 = DType.FLOAT32
 FLOAT64 = DType.FLOAT64
 INDEX = DType.INDEX
 POINTER = DType.POINTER
+BYTE_TABLE = DType.BYTE_TABLE
 
 # What a model's tensors may hold. No kernel reads bfloat16 or the 4-bit types.
 TENSOR_DTYPES = (FLOAT16, FLOAT32, FLOAT64, BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)

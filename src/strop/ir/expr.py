@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL, FLOAT32, INDEX, DType, DTypeLike
+from strop.ir.dtypes import BOOL, BYTE_TABLE, FLOAT32, INDEX, UINT8, DType, DTypeLike
 from strop.ir.sizes import Dim, Size, exact_quotient, greatest, least, maybe, range_of, surely
 
 UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
@@ -511,6 +511,13 @@ def round_to(value: Expr, zero: Expr) -> Expr:
     A value beyond the type becomes the nearest limit, and NaN the least value.
     """
     return Call(zero.dtype, max(value.lanes, zero.lanes), "round_to", (value, zero))
+
+
+def look_up(value: Expr, table: Expr) -> Expr:
+    """Return the byte at position `value` of a table, which must be the same for all lanes."""
+    if (value.dtype, table.dtype) != (UINT8, BYTE_TABLE):
+        raise TypeError(f"look_up takes {UINT8} and a table, not {value.dtype} and {table.dtype}")
+    return Call(UINT8, value.lanes, "look_up", (value, table))
 
 
 def widen(value: Expr) -> Expr:

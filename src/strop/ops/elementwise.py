@@ -12,7 +12,21 @@ from typing import ClassVar
 
 from strop.errors import ShapeError
 from strop.ir.dtypes import BOOL, INT32, TENSOR_DTYPES, DType
-from strop.ir.expr import Expr, apply, bitcast, cast, clamp, constant, equal, fma, maximum, minimum, round_to, where
+from strop.ir.expr import (
+    Expr,
+    apply,
+    bitcast,
+    cast,
+    clamp,
+    constant,
+    equal,
+    fma,
+    look_up,
+    maximum,
+    minimum,
+    round_to,
+    where,
+)
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, broadcast_shapes
 
@@ -127,6 +141,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "dequantize": _dequantize,
     "centre": lambda x, zero: cast(x, INT32) - cast(zero, INT32),
     "flip_sign": _flip_sign,
+    "look_up": look_up,
     **{name: partial(apply, name) for name in _PRIMITIVES},
     **{f"bits_as_{dtype}": partial(bitcast, dtype=dtype) for dtype in TENSOR_DTYPES if dtype != BOOL},
     **{f"to_{dtype}": partial(cast, dtype=dtype) for dtype in TENSOR_DTYPES},

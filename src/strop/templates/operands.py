@@ -10,6 +10,7 @@ from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.ops import Elementwise
+from strop.ops.epilogue import EpilogueStep, StepResult
 from strop.ops.integer_products import IntegerProduct
 from strop.targets import Target
 from strop.targets.dots import DOTS, Dot
@@ -22,8 +23,8 @@ CHANNEL = 1  # the axis of channels, in every layout
 _INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
-_INSTRUCTIONS |= {"round_to": 4, "quantize": 14, "dequantize": 4, "centre": 2}
-_QUANTIZED = frozenset({"quantize", "dequantize", "round_to"})
+_INSTRUCTIONS |= {"round_to": 4, "quantize": 14, "dequantize": 4, "centre": 2, "look_up": 2}
+_QUANTIZED = frozenset({"quantize", "dequantize", "round_to", "look_up"})
 _BYTES_STORE = 0.25  # cycles for each vector, since four share a store
 _SHORT_EPILOGUE = 5  # cycles
 _PLAIN_TYPES = frozenset(
@@ -162,9 +163,17 @@ def operations(function: str) -> int:
 
 def epilogue_cycles(variant: Variant) -> float:
     """Return the time to finish and store one vector: a cycle for the store, and two instructions in each other."""
-    instructions = sum(operations(step.function) for step in variant.steps)
+    instructions = sum(1 if _stays_float(step, variant) else operations(step.function) for step in variant.steps)
     is_bytes = variant.output.dtype.bits == 8 and is_quantized(variant)
     return (_BYTES_STORE if is_bytes else 1) + instructions / 2
+
+
+def _stays_float(step: EpilogueStep, variant: Variant) -> bool:
+    """Whether a step dequantises what an earlier one has rounded, which takes only a multiplication."""
+    source = step.args[0]
+    if step.function != "dequantize" or not isinstance(source, StepResult) or not source.number:
+        return False
+    return variant.steps[source.number - 1].function in ("quantize", "round_to")
 
 
 def is_quantized(variant: Variant) -> bool:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
-from strop.codegen.cpu import intrinsics, requantizing
+from strop.codegen.cpu import byte_tables, intrinsics, requantizing
 from strop.codegen.cpu.dots import LOWERINGS
 from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INDEX, INT32, POINTER, UINT8, UINT16, DType
+from strop.ir.dtypes import BFLOAT16, BOOL, BYTE_TABLE, FLOAT16, FLOAT32, INDEX, INT32, POINTER, UINT8, UINT16, DType
 from strop.ir.expr import (
     Call,
     Const,
@@ -183,6 +183,8 @@ class ExpressionWriter:
         return address
 
     def _load(self, load: Load) -> str:
+        if load.dtype == BYTE_TABLE:  # no register holds one, and none is ever written, so its address stands for it
+            return self.address(load.base, UINT8, load.offset * BYTE_TABLE.bytes)
         dtype = memory_type(load.dtype)
         vector_type = type_of(dtype, load.lanes)
         is_gather = load.offset.lanes > 1
@@ -333,6 +335,8 @@ class ExpressionWriter:
                 return self._widen(call.args[0])
             case "round_to":
                 return self.value(requantizing.round_to(call.args[0], call.args[1], self.target))
+            case "look_up":
+                return self.value(byte_tables.look_up(call.args[0], call.args[1], self.target, self.body.features))
             case "sub" if requantizing.is_centring(call):
                 return self.value(requantizing.centred(call, self.target))
             case name if name.startswith(intrinsics.PREFIX):

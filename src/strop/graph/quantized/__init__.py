@@ -16,6 +16,7 @@ from strop.graph.quantized.products import multiply_integers
 from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
+from strop.graph.quantized.tables import use_tables
 from strop.graph.subgraphs import all_nodes
 
 __all__ = ["dequantize_in_readers", "rounds_activations", "use_floats", "use_integers"]
@@ -36,6 +37,7 @@ _STEPS = (
     multiply_integers,
     warn_of_float_products,
     fold_constants,
+    use_tables,
     fold_scales,
 )
 
