@@ -56,6 +56,7 @@ class GuardedTensor(Guarded):
         shape, strides = unfolded(operand.shape, operand.strides, operand.block)
         # The memory itself. It has one more axis than the operand if that is blocked.
         self.array = as_strided(self.bytes[before:].view(operand.dtype), shape, [n * itemsize for n in strides])
+        self.header = self.bytes[: 2 * itemsize if operand.header else 0].view(operand.dtype)
         self._shape = operand.shape
         self._has_gaps = span > operand.type.nbytes
 
@@ -70,6 +71,7 @@ class GuardedTensor(Guarded):
     def is_overrun(self) -> bool:
         """Also look at the gaps between the elements. That destroys the contents."""
         if self._has_gaps:
+            self.header.view(np.uint8).fill(POISON)
             self.array.view(f"u{self.array.itemsize}")[...] = np.iinfo(f"u{self.array.itemsize}").max
             if (self.bytes != POISON).any():
                 return True

@@ -20,7 +20,7 @@ from strop.graph.flow import Flow, all_segments, with_requirements
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement
-from strop.graph.task import Variant
+from strop.graph.task import HEADER_ELEMENTS, Variant
 from strop.ir.loops import Packing
 from strop.ir.sizes import Condition, Dim, is_open
 from strop.system.memory import address, allocate
@@ -88,7 +88,7 @@ def link(
             rounds=code.rounds,
             arguments=(*operands, shared_scratch),
             symbols=code.symbol_values,
-            elements=tuple(prod(place.operand.shape) for place in places) if kernel.symbols else (),
+            elements=tuple(map(_elements, places)) if kernel.symbols else (),
             segment=kernel.segment,
         )
         calls.append(call)
@@ -111,6 +111,11 @@ def link(
     objects = tuple({code.digest: code.code for code in memory.codes}.values())
     host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)))
     return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan))
+
+
+def _elements(place: Placement) -> Dim:
+    """A header counts too, so that the kernel which fills it is run even if the tensor is empty."""
+    return prod(place.operand.shape) + (HEADER_ELEMENTS if place.operand.header else 0)
 
 
 def _with_no_negative_size(graph: KernelGraph) -> tuple[OpenSizes, Flow]:

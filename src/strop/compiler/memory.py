@@ -56,7 +56,7 @@ class MemoryPlan:
             for storage in (place.storage for place in (*kernel.inputs, kernel.output)):
                 if storage.role == "activation" and storage not in self.places:
                     first = lifetimes[storage].first if storage in lifetimes else number
-                    lifetimes[storage] = Lifetime(first, number, storage.type.nbytes)
+                    lifetimes[storage] = Lifetime(first, number, storage.nbytes)
             lifetimes[number] = Lifetime(number, number, self.codes[number].shared_bytes)
         return lifetimes
 

@@ -48,6 +48,7 @@ class _WrittenOperand(Struct, omit_defaults=True, forbid_unknown_fields=True):
     strides: tuple[int | str, ...] | None = None  # for a view with gaps; a string is a formula
     constant: bool = False
     narrow: DType | None = None
+    header: bool = False
 
 
 class _WrittenVariant(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -103,7 +104,7 @@ def _spelt_variant(entry: Entry) -> _WrittenVariant:
 
     def spelt(operand: Operand, is_for_epilogue: bool) -> _WrittenOperand:
         rank = len(operand.shape)
-        result = _WrittenOperand(constant=operand.constant, narrow=operand.narrow)
+        result = _WrittenOperand(constant=operand.constant, narrow=operand.narrow, header=operand.header)
         named: dict[Any, Sequence[int] | None] = {"row_major": None}
         if rank > 2:
             named["channels_last"] = channels_last(rank)
@@ -307,7 +308,10 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
     steps = tuple(
         EpilogueStep(str(function).lower(), tuple(map(_argument, args))) for function, *args in spelling.steps
     )
-    variant = Variant(task, inputs, operand(spelling.output, task.output), steps)
+    written = replace(operand(spelling.output, task.output), header=spelling.output.header)
+    if written.header and (written.dtype != FLOAT32 or any(maybe(stride < 0) for stride in written.strides)):
+        raise ValueError("only a float32 output with no negative stride can have a header")
+    variant = Variant(task, inputs, written, steps)
     if any(isinstance(arg, Argument) and arg.number < len(task.inputs) for step in steps for arg in step.args):
         raise ValueError("a step reads one of the operator's own inputs")
     _, _, output = variant.define()

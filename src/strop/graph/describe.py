@@ -54,4 +54,5 @@ def describe(variant: Variant, expected: Shares = ()) -> str:
     dim_text = _dim_text(variant.task, expected)
     layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (*variant.inputs[:1], variant.output))
     narrow = "".join(f", weights that fit {operand.narrow}" for operand in variant.inputs if operand.narrow)
-    return " + ".join([" to ".join(layouts), *_epilogue_names(variant)]) + narrow
+    finds_range = ["range"] if variant.output.header else []
+    return " + ".join([" to ".join(layouts), *_epilogue_names(variant), *finds_range]) + narrow

@@ -41,7 +41,11 @@ class FusedGraph:
 
     def kernels(self, layouts: Mapping[str, Layout] | None = None) -> KernelGraph:
         kernels = lay_out(
-            self.graph, self.groups, "channels_last" in self.kernel_passes, {**(layouts or {}), **self.forced}
+            self.graph,
+            self.groups,
+            "channels_last" in self.kernel_passes,
+            {**(layouts or {}), **self.forced},
+            finds_ranges="fuse_ranges" in self.kernel_passes,
         )
         if "strips" in self.kernel_passes:
             return replace(kernels, joints=tuple(find_joints(kernels)))

@@ -13,7 +13,7 @@ from strop.graph.courses import Course
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.graph import Constant
 from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.graph.task import Operand, Variant
+from strop.graph.task import HEADER_ELEMENTS, Operand, Variant
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, value_of
 from strop.ir.tensor import TensorType
@@ -28,6 +28,15 @@ class Storage:
     type: TensorType
     number: int = 0  # of the model's input or output, or of the variable
     constant: Constant | None = field(default=None, repr=False)
+    has_header: bool = False  # see `Operand.header`
+
+    @property
+    def first_element(self) -> int:
+        return HEADER_ELEMENTS if self.has_header else 0
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.type.dtype.nbytes(self.first_element + self.type.size)
 
     @contextmanager
     def contents(self) -> Iterator[Array]:

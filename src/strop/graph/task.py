@@ -16,9 +16,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from strop.ir.dtypes import DType
+from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr
-from strop.ir.loops import dense_strides, unfolded
+from strop.ir.loops import ALIGNMENT, dense_strides, unfolded
 from strop.ir.sizes import Dim
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
@@ -28,6 +28,8 @@ from strop.ops.chain import Chain
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 
 Json: TypeAlias = dict[str, Any]
+
+HEADER_ELEMENTS = ALIGNMENT // FLOAT32.bytes  # from an operand's header to its first element, which so stays aligned
 
 
 def canonical_json(value: object) -> str:
@@ -103,6 +105,7 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     constant: bool = False
     block: int = 0  # if set, runs of this many channels are contiguous, and `strides[1]` lies between the runs
     narrow: DType | None = None  # of a constant: a smaller type that holds all its values, in which it may be packed
+    header: bool = False  # of a float32 output: the kernel also stores its `QuantizationParameters`, just before it
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", DType.of(self.dtype))  # a plugin may give a name or a NumPy type
@@ -120,15 +123,16 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     def reach(self) -> tuple[int, int]:
         """The memory that it spans: the bytes before its first element, and all bytes.
 
-        The first number is 0 unless a stride is negative.
+        The first number is 0 unless a stride is negative or it has a header.
         """
-        if not self.type.size:
-            return 0, 0
         itemsize = self.dtype.bytes
+        header = HEADER_ELEMENTS * itemsize if self.header else 0
+        if not self.type.size:
+            return header, header
         sizes, strides = unfolded(self.shape, self.strides, self.block)
         spans = [(size - 1) * stride * itemsize for size, stride in zip(sizes, strides)]
         before_first = -sum(min(span, 0) for span in spans)
-        return before_first, sum(map(abs, spans)) + itemsize
+        return header + before_first, header + sum(map(abs, spans)) + itemsize
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,11 @@ from strop.graph.task import Json, Task, Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import LoopKernel
+from strop.ops.procedure import Procedure
 from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates.operands import Operands, dot_of, has_dot
+from strop.templates.value_range import with_header
 
 LANE_TYPE = FLOAT32  # what `Target.lanes` counts; automatic schedules give every type that many lanes
 
@@ -257,8 +259,14 @@ class Template(ABC):
         """Return the kernel that `emit` writes."""
         k = KernelBuilder(arguments=len(variant.inputs) + 1)
         k.group_size = min(_USUAL_GROUP, target.most_group_threads)  # unless the template chooses
-        self.emit(k, Operands(k, variant, target))
-        return k.finish([] if variant.is_open else [x.reach for x in (*variant.inputs, variant.output)])
+        io = Operands(k, variant, target)
+        self.emit(k, io)
+        kernel = k.finish([] if variant.is_open else [x.reach for x in (*variant.inputs, variant.output)])
+        if not variant.output.header:
+            return kernel
+        # A procedure may overwrite its output, and a user's template may keep unfinished sums there.
+        stores_only_results = self.is_built_in() and not isinstance(variant.task.op, Procedure)
+        return with_header(k, io, kernel, stores_only_results)
 
     def to_json(self) -> Json:
         return {"template": self.template, "knobs": msgspec.to_builtins(self._stated_knobs)}

@@ -25,6 +25,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
@@ -57,6 +58,7 @@ class CpuBackEnd(BackEnd):
         SingleQuery,
         SharedRecurrence,
         Rows,
+        RangeScan,
         Strips,
         Auto,
     )

@@ -11,8 +11,9 @@ from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT16, FLOAT32, INT16, UINT8, DType
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import is_open
-from strop.ops import Gather, Reduce
+from strop.ops import Gather
 from strop.ops.base import require, require_equal
+from strop.ops.quantization import QuantizationParameters
 
 IN_FLOAT32_WARNING = "Strop runs this quantised model in float32, so it is no faster or smaller than the float model"
 
@@ -91,12 +92,9 @@ def dequantize(g: GraphBuilder, x: Value, scale: Value, zero: Value | None) -> V
 
 def quantize_dynamically(g: GraphBuilder, x: Value) -> tuple[Value, Value, Value]:
     """Return `x` as uint8, and the scale and the zero point that cover its own range and 0."""
-    flat = g.reshape(x, (x.type.size,))
-    low = g.reshape(g.apply("min", g.emit(Reduce("min", (0,)), flat), 0), ())
-    high = g.reshape(g.apply("max", g.emit(Reduce("max", (0,)), flat), 0), ())
-    spread = g.apply("div", g.apply("sub", high, low), UINT8.max)
-    scale = g.apply("where", g.apply("equal", high, low), g.scalar(1, FLOAT32), spread)
-    zero = quantize(g, g.apply("neg", low), scale, None, UINT8)
+    parameters = g.emit(QuantizationParameters(), x)
+    scale, zero = (g.reshape(g.slice(parameters, {0: range(at, at + 1)}), ()) for at in range(2))
+    zero = g.cast(zero, UINT8)
     return quantize(g, x, scale, zero, UINT8), scale, zero
 
 

@@ -35,14 +35,20 @@ from strop.ops.control import Control, Draw, ReadSizes, Result
 
 
 def lay_out(
-    graph: Graph, groups: Sequence[Group], is_optimised: bool = True, layouts: Mapping[str, Layout] = {}
+    graph: Graph,
+    groups: Sequence[Group],
+    is_optimised: bool = True,
+    layouts: Mapping[str, Layout] = {},
+    finds_ranges: bool = False,
 ) -> KernelGraph:
     """Return the kernels for a model's groups, with a place in memory for every value.
 
     `layouts` goes by the names of `sites`. If not optimised, every kernel writes a row-major tensor of its own.
+    With `finds_ranges`, the kernel that writes a tensor also finds the parameters for its dynamic quantisation.
     """
     chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
-    model = _Model(graph, groups, Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes)))
+    shared = Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes), finds_ranges)
+    model = _Model(graph, groups, shared)
     inputs = [_whole(Storage("input", value.type, number)) for number, value in enumerate(graph.inputs)]
     outputs = [_whole(Storage("output", value.type, number)) for number, value in enumerate(graph.outputs.values())]
     known = set(range(len(graph.sizes.axes)))

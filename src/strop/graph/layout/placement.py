@@ -34,6 +34,7 @@ from strop.ops.control import Control
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
+from strop.ops.quantization import QuantizationParameters
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -45,6 +46,7 @@ class Shared:
     is_optimised: bool
     chosen: Mapping[Node, Layout]  # the layout of some groups, by their main node
     has_open_axes: bool
+    finds_ranges: bool
     kernels: list[Kernel] = field(default_factory=list)
     names: UniqueNames = field(default_factory=UniqueNames)
     constants: dict[Constant, Placement] = field(default_factory=dict)
@@ -57,6 +59,13 @@ def _view(source: Placement, op: Movement) -> Placement | None:
         return None
     operand, offset = found
     return Placement(source.storage, operand, source.offset + offset)
+
+
+def _before_views(value: Value) -> Value:
+    """Return the first value that has the same elements, in any order."""
+    while isinstance(value, Node) and isinstance(value.op, Reshape | Transpose):
+        (value,) = value.inputs
+    return value
 
 
 def _with_narrow_dtype(place: Placement) -> Operand:
@@ -93,6 +102,9 @@ class Placer:
         for node in graph.nodes:
             self.controls_before[node] = count
             count += isinstance(node.op, Control)
+        finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
+        self.ranged = {_before_views(node.inputs[0]) for node in finders} if shared.finds_ranges else set()
+        self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has found their range
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
         self.view_origins: dict[
@@ -105,6 +117,8 @@ class Placer:
             self._add_view(main, main.op)
         elif isinstance(main.op, Concat):
             self._add_concat(main)
+        elif isinstance(main.op, QuantizationParameters) and group == (main,) and (header := self._header_for(main)):
+            self.places[main] = header
         else:
             self._add_kernel(group)
 
@@ -120,6 +134,10 @@ class Placer:
             storage = Storage("constant", value.type, constant=value)
             self.shared.constants[value] = Placement(storage, Operand.dense(value.type, constant=True))
         return self.shared.constants[value]
+
+    def _header_for(self, parameters: Node) -> Placement | None:
+        storage = self.headers.get(_before_views(parameters.inputs[0]))
+        return storage and Placement(storage, Operand.dense(parameters.type))
 
     def _is_in_one_segment(self, value: Value, later: Node) -> bool:
         return self.controls_before[value] == self.controls_before[later]
@@ -182,7 +200,10 @@ class Placer:
                 is_output = isinstance(reader.op, Reshape) and reader in self.output_places
                 if is_output and self._is_in_one_segment(value, reader):
                     return Placement(self.output_places[reader].storage, operand)
-        return Placement(Storage("activation", value.type), operand)
+        is_concat = isinstance(value, Node) and isinstance(value.op, Concat)  # several kernels write that
+        has_header = value in self.ranged and not is_concat and value.type.size != 0
+        storage = Storage("activation", value.type, has_header=has_header)
+        return Placement(storage, operand, storage.first_element)
 
     def copy_in_order(self, value: Value, order: Order, reader: Node) -> Placement:
         """Return a copy of a value in another order. A constant is copied while compiling, others by a kernel."""
@@ -267,6 +288,9 @@ class Placer:
             order_for(main.op, main.type, layout) if layout else self._order_of_inputs(main, inputs[: len(main.inputs)])
         )
         output = self._allocate(group[-1], order)
+        if output.storage.has_header:
+            self.headers[group[-1]] = output.storage
+            output = Placement(output.storage, replace(output.operand, header=True), output.offset)
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.view_origins.get(value, ())]
         task = Task(main.op, tuple(value.type for value in main.inputs))

@@ -17,6 +17,7 @@ from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, 
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
+from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Recurrent
 
 _EPILOGUE_ROUNDING = 1e-5  # the error that the fused epilogue may add, as a share of each value
@@ -83,7 +84,19 @@ class Oracle:
                 if wrong.any():
                     return 0.0, self._describe(got, wrong)
                 error = 0.0
+        if fault := self._fault_in_header(got):
+            return error, fault
         return error, "it wrote outside its output" if self.output.is_overrun() else ""
+
+    def _fault_in_header(self, got: Array) -> str:
+        """The parameters must be exactly those of the values that the kernel has stored."""
+        if not self.variant.output.header:
+            return ""
+        header = self.output.header
+        expected = QuantizationParameters().evaluate(got)
+        if np.array_equal(header, expected, equal_nan=True):
+            return ""
+        return f"its scale and zero point are {header.tolist()}, and should be {expected.tolist()}"
 
     def _error_of(self, got: Array) -> float:
         """Return the largest difference as a share of the largest value. This quick test passes most kernels."""

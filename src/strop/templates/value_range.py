@@ -1,0 +1,229 @@
+"""Find the range of a float32 tensor, and from it the parameters of dynamic quantisation.
+
+    for each work item (parallel): find the least and the greatest of its values, and note them in scratch
+    one thread: find the range of those notes, and store the scale and the zero point
+
+The first stage is usually the one that writes the tensor. No template has code for that: `with_header` follows the
+stores in its loop IR. Minima and maxima are exact in any order, so the result does not depend on the threads.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from msgspec import structs
+
+from strop.graph.task import HEADER_ELEMENTS
+from strop.ir.builder import BlockBuilder, KernelBuilder
+from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT32
+from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, minimum, unravel, with_lanes
+from strop.ir.loops import (
+    Address,
+    Assign,
+    Let,
+    LoopKernel,
+    Pointer,
+    Stage,
+    Statement,
+    Store,
+    View,
+    axis_order,
+    ceil_div,
+    only_active,
+    round_up,
+    unfolded,
+)
+from strop.ir.rewrite import children
+from strop.ir.sizes import Dim, greatest, least
+from strop.ops.quantization import parameters_for
+from strop.templates.operands import Operands
+from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, parts
+
+USUAL_ITEM = 16384  # elements that one work item reads, in a pass of its own
+_SIGN_BIT = 1 << 31
+
+
+class _Extremes:
+    """The running range of 0 and some floats.
+
+    Their bits are compared as integers. As signed ones, the greatest is the highest float; as unsigned ones, it is the
+    lowest. That is quicker than comparing floats, and it keeps a NaN, which lies beyond infinity on one of the sides.
+    """
+
+    def __init__(self, k: BlockBuilder, lanes: int) -> None:
+        self._k = k
+        self._lanes = lanes
+        self._low = k.register(with_lanes(constant(_SIGN_BIT, UINT32), lanes), "low")
+        self._high = k.register(with_lanes(constant(0, INT32), lanes), "high")
+
+    def take(self, values: Expr) -> None:
+        """Any lanes that hold no value must be 0."""
+        for vector in parts(with_lanes(values, round_up(values.lanes, self._lanes)), self._lanes):
+            for register in (self._low, self._high):
+                self._k.assign(register, maximum(register, bitcast(vector, register.dtype)))
+
+    def take_line(self, start: Pointer, length: Index, stride: Dim = 1) -> None:
+        for span in self._k.masked_tiles(length, SIDE_BY_SIDE * self._lanes, self._lanes):
+            self.take(self._k.let((start + span.start * stride).load(span.size, stride, span.active)))
+
+    def ends(self) -> tuple[Expr, Expr]:
+        low, high = (bitcast(lane(across_lanes("max", x), 0), FLOAT32) for x in (self._low, self._high))
+        return self._k.let(low, "low"), self._k.let(high, "high")
+
+
+class ItemRanges(NamedTuple):
+    """Scratch with the two ends of each work item's range."""
+
+    start: Pointer
+    items: Dim
+
+    @classmethod
+    def reserve(cls, k: KernelBuilder, items: Dim) -> "ItemRanges":
+        return cls(k.scratch("ranges", 2 * items, "shared"), items)
+
+    def note(self, k: BlockBuilder, item: Expr, extremes: _Extremes) -> None:
+        _store_pair(k, self.start + 2 * item, extremes.ends())
+
+    def store_parameters(self, k: KernelBuilder, lanes: int, to: Pointer, stride: Dim = 1) -> None:
+        """Emit the last stage."""
+        for _ in k.parallel():
+            extremes = _Extremes(k, lanes)
+            extremes.take_line(self.start, 2 * self.items)
+            _store_pair(k, to, parameters_for(*extremes.ends()), stride)
+
+
+def _store_pair(k: BlockBuilder, to: Pointer, pair: Sequence[Expr], stride: Dim = 1) -> None:
+    for number, value in enumerate(pair):
+        k.store(to + number * stride, value)
+
+
+# A pass of its own
+
+
+def lines_of(x: View) -> View:
+    """Return the same elements in the order of memory, with as few axes as possible."""
+    shape, strides = unfolded(x.shape, x.strides, x.block)
+    sizes: list[Dim] = []
+    steps: list[Dim] = []
+    for axis in axis_order(strides):
+        if sizes and (sizes[-1] == 1 or steps[-1] == shape[axis] * strides[axis]):
+            sizes[-1] *= shape[axis]
+            steps[-1] = strides[axis]
+        else:
+            sizes.append(shape[axis])
+            steps.append(strides[axis])
+    return View(x.start, tuple(sizes or [1]), tuple(steps or [1]))
+
+
+def scan(k: KernelBuilder, x: View, lanes: int, item_size: int = USUAL_ITEM) -> ItemRanges:
+    """Emit a stage that reads all of `x`. A work item takes a piece of a long line, or several short lines."""
+    lines = lines_of(x)
+    *outer, length = lines.shape
+    together = greatest(item_size // greatest(length, 1), 1) if outer else 1
+    pieces = ceil_div(length, item_size)
+    groups = ceil_div(prod(outer), together)
+    ranges = ItemRanges.reserve(k, groups * pieces)
+    for group, number in k.parallel(groups, pieces):
+        extremes = _Extremes(k, lanes)
+        for line in k.loop(minimum((group + 1) * together, prod(outer)), group * together, "line"):
+            for piece in k.piece(length, item_size, number):
+                start = k.pin(lines.at(*unravel(line, outer), piece.start))
+                extremes.take_line(start, piece.size, lines.strides[-1])
+        ranges.note(k, group * pieces + number, extremes)
+    return ranges
+
+
+# In the kernel that writes the tensor
+
+
+def with_header(k: KernelBuilder, io: Operands, kernel: LoopKernel, stores_only_results: bool) -> LoopKernel:
+    """Return the kernel that `k` has built, with the code that fills the header of its output.
+
+    If the output may hold anything but results on the way, it is read again at the end.
+    """
+    lanes = io.target.lanes
+    header = io.output.start + -HEADER_ELEMENTS
+    stages = list(kernel.stages)
+    writers = {number: _OutputStores(stage, len(io.inputs)) for number, stage in enumerate(stages)}
+    if stores_only_results and all(writer.are_plain for writer in writers.values()):
+        writers = {number: writer for number, writer in writers.items() if writer.found}
+        ranges = ItemRanges.reserve(k, sum(stages[number].items for number in writers))
+        first: Dim = 0
+        for number, writer in writers.items():
+            stages[number] = _Watcher(writer, lanes).watched(stages[number], ranges, first)
+            first += stages[number].items
+    else:
+        ranges = scan(k, io.output, lanes)
+    ranges.store_parameters(k, lanes, header)
+    stages += k.finish().stages[len(stages) :]
+
+    # An empty output has a header too, so this kernel is always run. All other stages then have no work.
+    exists = least(prod(io.output.shape), 1)
+    stages = [replace(stage, items=stage.items * exists) for stage in stages]
+    zero = constant(0, FLOAT32)
+    for _ in k.parallel(1 - exists):
+        _store_pair(k, header, parameters_for(zero, zero))
+    whole = k.finish(kernel.reaches)
+    return replace(whole, stages=(*stages, *whole.stages[len(stages) :]))
+
+
+def _all_statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        yield from _all_statements(getattr(statement, "body", ()))
+
+
+class _OutputStores:
+    """The stores of one stage that write to an argument. They are plain if each surely does, once, and as floats."""
+
+    def __init__(self, stage: Stage, argument: int) -> None:
+        self._argument = argument
+        self._pinned: dict[Expr, Expr] = {}
+        self.found: set[int] = set()  # by identity
+        self.are_plain = True
+        for statement in _all_statements(stage.body):
+            match statement:
+                case Let(var, value) if var.dtype == POINTER:
+                    self._pinned[var] = value
+                case Assign(register, value) if register.dtype == POINTER:
+                    self.are_plain &= not any(self._origins(value))
+                case Store(pointer) if any(self._origins(pointer.base)):
+                    self.found.add(id(statement))
+                    is_sure = all(self._origins(pointer.base))
+                    self.are_plain &= is_sure and pointer.dtype == FLOAT32 and stage.rounds == 1
+
+    def _origins(self, address: Expr) -> list[bool]:
+        """Return, for each buffer in which an address may lie, whether that is the argument."""
+        address = self._pinned.get(address, address)
+        sources = [address.base] if isinstance(address, Address) else children(address)
+        origins = [origin for source in sources if source.dtype == POINTER for origin in self._origins(source)]
+        return origins or [getattr(address, "argument", None) == self._argument]
+
+
+class _Watcher(BlockBuilder):
+    """Copies the statements of a stage, and takes each value that is stored in the output into a range."""
+
+    def __init__(self, stores: _OutputStores, lanes: int) -> None:
+        super().__init__()
+        self._stores = stores
+        self._extremes = _Extremes(self, lanes)
+
+    def watched(self, stage: Stage, ranges: ItemRanges, first_item: Dim) -> Stage:
+        self._copy(stage.body)
+        ranges.note(self, stage.item + first_item, self._extremes)
+        return replace(stage, body=self._body)
+
+    def _copy(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, Store) and id(statement) in self._stores.found:
+                value = self.let(statement.value, "result")
+                self._body.append(structs.replace(statement, value=value))
+                self._extremes.take(only_active(value, statement.active, 0))
+            elif hasattr(statement, "body"):
+                inner: list[Statement] = []
+                with self._inside(inner):
+                    self._copy(statement.body)
+                self._body.append(structs.replace(statement, body=inner))
+            else:
+                self._body.append(statement)
