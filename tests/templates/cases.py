@@ -17,6 +17,7 @@ from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
+from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Recurrent, Rnn
 from strop.templates import Workload
 from strop.templates.auto import Auto
@@ -24,6 +25,7 @@ from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
@@ -212,6 +214,7 @@ TASKS = {
     SingleQuery: lambda draw: attention(draw, has_values=draw.random() < 0.5),
     SharedRecurrence: recurrence,
     Rows: rows,
+    RangeScan: lambda draw: _task(QuantizationParameters(), any_shape(draw)),
     Strassen: large_product,
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }

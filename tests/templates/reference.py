@@ -8,6 +8,7 @@ import numpy as np
 from strop import ops
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Scalar, StepResult
+from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Rnn
 
 
@@ -164,7 +165,17 @@ _REDUCERS = {
     "max": partial(np.max, initial=-np.inf),
     "min": partial(np.min, initial=np.inf),
 }
+
+
+def quantization_parameters(op, x):
+    """In float32, as the specification has it."""
+    low, high = np.float32(x.min(initial=0)), np.float32(x.max(initial=0))
+    scale = np.float32(1) if low == high else (high - low) / np.float32(255)
+    return np.array([scale, np.clip(np.nan_to_num(np.rint(-low / scale)), 0, 255)])
+
+
 _OPERATORS = {
+    QuantizationParameters: quantization_parameters,
     ops.Conv: conv,
     ops.ConvTranspose: conv_transpose,
     ops.MaxPool: pool,

@@ -45,18 +45,14 @@ def float_variant(draw_variant, template):
     pytest.skip("it writes no floats")
 
 
-def check_fixed(template, seed):
-    draw, target = Random(f"range {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
-    (variant,) = float_variant(lambda: [cases.variant(draw, template)], template)
-    schedule = cases.schedule(draw, template, variant, target)
-    assert "scale and zero point" not in fault_of(variant, schedule, build(variant, schedule, target), target)
-
-
 @pytest.mark.system
 @draws(2)
 @pytest.mark.parametrize("template", WRITERS, ids=lambda t: t.template)
 def test_any_schedule_finds_the_range_of_what_it_stores(template, seed):
-    check_fixed(template, seed)
+    draw, target = Random(f"range {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    (variant,) = float_variant(lambda: [cases.variant(draw, template)], template)
+    schedule = cases.schedule(draw, template, variant, target)
+    assert not fault_of(variant, schedule, build(variant, schedule, target), target)
 
 
 @pytest.mark.system
@@ -68,7 +64,7 @@ def test_an_open_kernel_finds_the_range_at_every_size(template, seed):
     schedule = any_schedule(draw, template, variant, target, requests)
     built = build(variant, schedule, target)
     for sizes in requests:
-        assert "scale and zero point" not in fault_of(variant.at(sizes), schedule, built.at(sizes), target)
+        assert not fault_of(variant.at(sizes), schedule, built.at(sizes), target)
 
 
 def negation():

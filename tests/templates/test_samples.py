@@ -23,6 +23,7 @@ from strop.compiler.link import link
 from strop.frontends.onnx import read_model
 from strop.runtime import Model
 from strop.templates import Workload
+from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
 
@@ -58,7 +59,9 @@ def disturbs_others(run, inputs, sample, others):
 
 
 @draws(6)
-@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize(
+    "template", [t for t in CpuBackEnd.templates if t not in (Strips, RangeScan)], ids=lambda t: t.template
+)
 def test_a_template_keeps_samples_apart_or_is_refused_for_batches(template, seed):
     draw, target = Random(f"samples {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, inputs, sample, others = draw_batch(draw, lambda: cases.variant(draw, template))
