@@ -68,6 +68,7 @@ def by_target(*values):
         (np.uint8(131), (1, 128)),
         (np.int8(-7), (3, 41)),
         (np.uint8(255), (41, 3)),
+        (np.uint8(0), (7, 1)),
         (np.int16(-32767), (2, 64)),
         (np.arange(1, 256, 4, np.uint8), (2, 64)),
     ),

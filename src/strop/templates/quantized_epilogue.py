@@ -56,7 +56,7 @@ class QuantizedEpilogue:
     def _finish_group(self, group: Sequence[PlacedVector]) -> None:
         width = max(vector.lanes for vector, _ in group)
         if len(group) > 1:
-            width = next_power_of_two(width)
+            width = next_power_of_two(max(width, 2))  # scalars cannot be joined
 
         def as_one(vectors: list[Expr]) -> Expr:
             filling = vectors[-1:] * (next_power_of_two(len(group)) - len(group))
