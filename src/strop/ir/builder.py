@@ -125,6 +125,10 @@ class BlockBuilder:
         yield
         self._body = outer
 
+    def append(self, statement: Statement) -> None:
+        """Add a statement for which there is no method here."""
+        self._body.append(statement)
+
     # Values
 
     def let(self, value: Expr, name: str = "t") -> Expr:
@@ -136,6 +140,12 @@ class BlockBuilder:
         else:
             var = Var(value.dtype, value.lanes, name)
         self._body.append(Let(var, value))
+        return var
+
+    def let_within(self, index: Expr, extent: Dim, name: str = "t") -> Expr:
+        """Like `let`, for an index that is sure to lie in `range(extent)`. Dividing it is then cheaper."""
+        var = variable(name, extent)
+        self._body.append(Let(var, index))
         return var
 
     def pin(self, pointer: Pointer, name: str = "p") -> Pointer:

@@ -215,7 +215,11 @@ class FunctionStatement(Struct, frozen=True):
     """A statement that no kernel has, such as a call or a launch. `ir.functions` and `ir.host` define them."""
 
 
-Statement: TypeAlias = Let | Assign | Store | Prefetch | Barrier | Loop | If | FunctionStatement
+class MatrixStatement(Struct, frozen=True):
+    """An instruction of a processor's matrix unit. `ir.matrices` defines them."""
+
+
+Statement: TypeAlias = Let | Assign | Store | Prefetch | Barrier | Loop | If | FunctionStatement | MatrixStatement
 
 
 @dataclass(frozen=True)

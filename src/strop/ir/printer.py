@@ -15,6 +15,7 @@ from strop.ir.loops import (
     Load,
     Loop,
     LoopKernel,
+    MatrixStatement,
     Pointer,
     Prefetch,
     Register,
@@ -22,6 +23,7 @@ from strop.ir.loops import (
     Store,
     Table,
 )
+from strop.ir.matrices import MatrixDot, MatrixLoad, MatrixSetUp, MatrixStore, MatrixZero
 from strop.ir.sizes import Dim, terms_of
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "lt": "<", "le": "<="}
@@ -81,6 +83,8 @@ class _Printer:
                 yield f"{indent}{self.elements(pointer, value.lanes, stride, active)} = {self.expr(value)}"
             case Prefetch(pointer):
                 yield f"{indent}prefetch({self.elements(pointer)})"
+            case MatrixStatement():
+                yield indent + self.matrix_statement(statement)
             case Barrier():
                 yield f"{indent}barrier()"
             case Loop(var, start, stop, body):
@@ -90,6 +94,20 @@ class _Printer:
             case If(condition, body):
                 yield f"{indent}if {self.expr(condition)}:"
                 yield from self.block(body, indent + "  ")
+
+    def matrix_statement(self, statement: MatrixStatement) -> str:
+        match statement:
+            case MatrixSetUp(registers):
+                return f"set_up_matrices({', '.join(f'{x.shape.rows}x{x.shape.columns}' for x in registers)})"
+            case MatrixZero(register):
+                return f"{register} = 0"
+            case MatrixLoad(register, pointer, stride):
+                return f"{register} = rows({self.elements(pointer)}, {self.expr(stride)})"
+            case MatrixStore(register, pointer, stride):
+                return f"rows({self.elements(pointer)}, {self.expr(stride)}) = {register}"
+            case MatrixDot(sums, left, right):
+                return f"{sums} += {left} @ {right}"
+        return "release_matrices()"
 
     def elements(self, pointer: Pointer, lanes: int = 1, stride: object = 1, active: Expr | None = None) -> str:
         """Such as `x[i]` for one element, or `x[i :+8 by 2]` for every second one of sixteen."""

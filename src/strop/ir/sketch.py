@@ -39,6 +39,7 @@ from strop.ir.loops import (
     Statement,
     Store,
 )
+from strop.ir.matrices import MatrixDot, MatrixLoad, MatrixRegister, MatrixStore
 from strop.ir.rewrite import children
 from strop.ir.sizes import Dim, is_open, nominal
 from strop.ir.substitution import has_open_sizes
@@ -100,6 +101,7 @@ class _Sketcher:
     def __init__(self) -> None:
         self.definitions: dict[Expr, Expr] = {}  # of the variables, and of the registers that hold addresses
         self.origins: dict[Expr, _Origin] = {}
+        self.matrices: dict[MatrixRegister, str] = {}  # what each was last loaded from
 
     def stage(self, stage: Stage) -> _Line:
         body = self.block(stage.body)
@@ -167,6 +169,12 @@ class _Sketcher:
                     groups["store", _names(self.origin(pointer.base).sources)].append(statement)
                 case Prefetch(pointer):
                     groups["prefetch", _names(self.origin(pointer.base).sources)].append(statement)
+                case MatrixLoad(matrix, pointer):
+                    self.matrices[matrix] = _names(self.origin(pointer.base).sources)
+                case MatrixDot():
+                    groups["multiply", "matrices"].append(statement)
+                case MatrixStore(_, pointer):
+                    groups["spill", _names(self.origin(pointer.base).sources)].append(statement)
                 case Assign(register, value) if register in self.origin(value).registers:
                     groups["update", register.name].append(statement)
                 case Assign(register, value) if self.origin(value).sources:
@@ -175,11 +183,22 @@ class _Sketcher:
         for (kind, name), group in groups.items():
             if kind == "prefetch":
                 lines.append(_Line(f"prefetch({name})"))
+            elif kind == "multiply":
+                lines.append(self.matrix_products(group))
+            elif kind == "spill":
+                lines.append(_Line(f"{name} = matrices", effects=frozenset({(name, "matrices")})))
             elif kind == "update":
                 lines.append(self.update(name, group))
             else:
                 lines.append(self.write(name, [statement.value for statement in group]))
         return lines
+
+    def matrix_products(self, products: Sequence[MatrixDot]) -> _Line:
+        first = products[0]
+        rows, columns, _ = first.sums.shape
+        formula = f"{self.matrices[first.left]} @ {self.matrices[first.right]}"
+        text = f"matrices[{len(products)} of {rows} x {columns}] += {formula}"
+        return _Line(text, ["in the matrix unit"], frozenset({formula}), work=len(products) * rows * columns)
 
     def write(self, name: str, values: Sequence[Expr]) -> _Line:
         origin = _Origin.joined(map(self.origin, values))

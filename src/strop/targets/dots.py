@@ -29,6 +29,8 @@ class Dot:
     latency: float = 4  # cycles until the sums can be added to again
     by_lane: bool = False  # whether all lanes can share one word of `left`, picked from any lane of a register
     temporaries: int = 0  # registers that it needs besides its operands
+    # If set, it multiplies matrices in registers of their own. Each has this many rows, and a row is one vector.
+    rows: int = 0
 
 
 MULTIPLY_THEN_ADD = Dot("multiply_then_add", FLOAT32, FLOAT32, FLOAT32, products=1, temporaries=1)
@@ -40,6 +42,7 @@ DOTS = [
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="aarch64", by_lane=True),
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="gpu"),
     MULTIPLY_THEN_ADD,
+    Dot("tdpbusd", UINT8, INT8, INT32, 4, "x86_64", frozenset({"amx-tile", "amx-int8"}), per_cycle=1 / 16, rows=16),
     Dot("vnni", UINT8, INT8, INT32, products=4, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
     Dot("widening", UINT8, INT8, INT32, products=4, per_cycle=0.25, latency=1, temporaries=4),
 ]

@@ -1,6 +1,6 @@
 """What code is generated for, and what it is measured on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
@@ -127,12 +127,21 @@ class Target:
     def dot(self, left: DType, right: DType | None = None) -> Dot:
         """Return the best instruction for products of these types, or of two operands of type `left`."""
         right = right or left
+        for dot in self._dots(left, right):
+            if not dot.rows:
+                return dot
+        raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
+
+    def matrix_dot(self, left: DType, right: DType) -> Dot | None:
+        """Return its matrix unit's instruction for products of these types, if it has one."""
+        return next((dot for dot in self._dots(left, right) if dot.rows), None)
+
+    def _dots(self, left: DType, right: DType) -> Iterator[Dot]:
         for dot in DOTS:
             takes_types = dot.left == left and dot.right == right
             has_features = dot.needs <= self.features | self.extensions
             if takes_types and dot.architecture in (None, self.architecture) and has_features:
-                return dot
-        raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
+                yield dot
 
     # Its devices
 

@@ -10,6 +10,7 @@ from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.codegen.cpu.statements import StatementWriter
 from strop.ir.expr import Var, limits
 from strop.ir.loops import If, Loop, Stage, Statement
+from strop.ir.matrices import MatrixSetUp
 from strop.ir.sizes import LARGEST_SYMBOL, is_open
 
 STOP_PARAMETERS = "ptr %must_stop, ptr %pool"
@@ -28,6 +29,8 @@ def long_loops(stage: Stage) -> dict[Var, int]:
     def work_of(statements: list[Statement], is_whole_stage: bool) -> float:
         total = 0.0
         for statement in statements:
+            if isinstance(statement, MatrixSetUp):
+                break  # asking may run a user's signal handler, which may use the matrix unit too
             if isinstance(statement, Loop):
                 turn = work_of(statement.body, is_whole_stage=False)
                 work = _most_turns(statement) * max(turn, 1)

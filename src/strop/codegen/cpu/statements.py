@@ -3,10 +3,11 @@
 from functools import cached_property
 
 from strop.codegen.cpu.expressions import ExpressionWriter, memory_type
+from strop.codegen.cpu.matrices import write_matrix_statement
 from strop.codegen.cpu.text import suffix_of, type_of
 from strop.ir.dtypes import POINTER
 from strop.ir.expr import Expr, Var, bounds, cast, lane
-from strop.ir.loops import Assign, If, Let, Loop, Prefetch, Register, Statement, Store
+from strop.ir.loops import Assign, If, Let, Loop, MatrixStatement, Prefetch, Register, Statement, Store
 
 _USUAL_ITERATIONS = 4  # of a loop whose length is not known
 _LARGEST_WEIGHT = 1 << 20
@@ -40,6 +41,8 @@ class StatementWriter:
                 address = ("ptr", self.expressions.value(pointer.address))
                 read, into_l2, data = ("i32", "0"), ("i32", "2"), ("i32", "1")
                 self.body.do(self.body.intrinsic("prefetch.p0", "void", address, read, into_l2, data))
+            case MatrixStatement():
+                write_matrix_statement(self.expressions, statement)
             case Loop(var, start, stop, inner):
                 limits = self.expressions.value(start), self.expressions.value(stop)
                 self.loop(var, *limits, inner, iterations=bounds(stop - start))
