@@ -83,8 +83,8 @@ def _results(model: Model, place: RunPlace, requests: Iterable[Feeds], seed: int
 
 
 def _with_names(model: Model, arrays: Sequence[Array]) -> Outputs:
-    """A sequence or an optional is given as its tensors, which a file can hold."""
+    """A sequence or an optional is given as its tensors, and 4-bit integers as bytes, which a file can hold."""
     structured = model._signature.structured_outputs
-    as_tensors = {entry.name: entry.tensors for entry in structured if entry.is_sequence or entry.is_optional}
+    as_tensors = {x.name: x.tensors for x in structured if x.is_sequence or x.is_optional or x.is_in_bytes}
     by_name = from_tensors(dict(zip(model._outputs, arrays)), [x for x in structured if x.name not in as_tensors])
     return [(name, by_name[name]) for info in model.get_outputs() for name in as_tensors.get(info.name, [info.name])]

@@ -315,6 +315,6 @@ def signature_of(loaded: "Loaded", binding: Binding, inputs: Sequence[str], grap
     taken = {*inputs, *stored, *(entry.name for entry in given)}
     spare = tuple(info.name for info in proto.input if info.name not in taken)
     outputs = output_names(proto, binding.outputs)
-    returned = structured_outputs(outputs, graph) if graph else declared_outputs(outputs, proto)
+    returned = structured_outputs(outputs, graph, proto) if graph else declared_outputs(outputs, proto)
     listed = outputs if given or returned or len(set(outputs)) < len(outputs) else []
     return Signature(tuple(stored), spare, tuple(listed), (), tuple(given), tuple(returned))

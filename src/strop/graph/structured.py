@@ -6,6 +6,7 @@
     NAME.rank       for an output whose rank varies, one int64. The axes of NAME beyond that number have size 1
 
 A row holds where the part's elements start, its rank, and its sizes, followed by ones.
+A tensor of 4-bit integers is one of int8 or uint8, with a byte for each element.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from strop.graph.limits import HIGHEST_RANK
-from strop.ir.dtypes import DType
+from strop.ir.dtypes import UINT8, DType
 from strop.ir.sizes import Dim
 
 FIRST_SIZE_COLUMN = 2
@@ -25,7 +26,7 @@ def table_row(start: Dim, shape: Sequence[Dim]) -> list[Dim]:
 
 
 class Structured(Struct, frozen=True, omit_defaults=True):
-    """An input or output that is a sequence, an optional tensor or sequence, or a tensor whose rank varies."""
+    """An input or output that is a sequence, an optional, or a tensor whose rank varies or that holds 4-bit values."""
 
     name: str
     dtype: DType
@@ -33,6 +34,11 @@ class Structured(Struct, frozen=True, omit_defaults=True):
     is_optional: bool = False
     shape: tuple[int | str | None, ...] | None = None  # of each tensor in it, if the model declares one
     rank_varies: bool = False
+
+    @property
+    def is_in_bytes(self) -> bool:
+        """Whether it holds 4-bit integers."""
+        return self.dtype.bits < UINT8.bits
 
     @property
     def elements(self) -> str:

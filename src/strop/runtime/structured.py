@@ -11,7 +11,7 @@ from strop.codegen.program import DeclaredShape
 from strop.errors import InputError, ShapeError
 from strop.graph.limits import HIGHEST_RANK
 from strop.graph.structured import FIRST_SIZE_COLUMN, TABLE_COLUMNS, Structured, table_row
-from strop.ir.dtypes import INT64
+from strop.ir.dtypes import INT8, INT64, UINT8
 from strop.ir.loops import Array
 
 
@@ -26,6 +26,10 @@ def as_tensors(
         return feeds  # and the program says what is wrong
     tensors = dict(feeds)
     for entry in entries:
+        if entry.is_in_bytes:
+            if getattr(feeds.get(entry.name), "dtype", None) == entry.dtype.numpy:
+                tensors[entry.name] = feeds[entry.name].astype(INT8 if entry.dtype.is_signed else UINT8)
+            continue
         if entry.tensors[-1] in feeds:
             continue
         if not entry.is_optional and entry.name not in feeds:
@@ -75,6 +79,8 @@ def from_tensors(tensors: Mapping[str, Array], entries: Iterable[Structured]) ->
         elif entry.rank_varies:
             padded = tensors[entry.name]
             outputs[entry.name] = padded.reshape(padded.shape[: tensors[entry.rank].item()])
+        if entry.is_in_bytes:
+            outputs[entry.name] = outputs[entry.name].astype(entry.dtype.numpy)
     return outputs
 
 

@@ -11,7 +11,7 @@ from strop.errors import Listing, OpenSizeError, ShapeError
 from strop.frontends.binding import SOLE_INPUT, Binding
 from strop.frontends.onnx.structured import declared_structure, require_own_names
 from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, computed_dtype
 from strop.graph.open_sizes import OpenAxis
 from strop.graph.structured import TABLE_COLUMNS
 from strop.ir.dtypes import BOOL, INT64, DType
@@ -28,7 +28,7 @@ class Declared:
     name: str
     dtype: str  # "undefined" for an output whose type the model does not give
     dims: tuple[int | str, ...] | None  # sizes, and names where they are open; None if the rank is open too
-    part_of: str = ""  # the sequence or optional of which it is one tensor
+    part_of: str = ""  # the `Structured` input of which it is one tensor
 
     @property
     def is_open(self) -> bool:
@@ -143,7 +143,7 @@ def _declare(info: onnx.ValueInfoProto, all_names: Container[str]) -> list[Decla
     possible = [
         Declared(entry.elements, entry.dtype, (UNNAMED,), entry.name),
         Declared(entry.shapes, INT64, (UNNAMED, TABLE_COLUMNS), entry.name),
-        Declared(entry.name, entry.dtype, own_dims, entry.name),
+        Declared(entry.name, computed_dtype(entry.dtype) if entry.is_in_bytes else entry.dtype, own_dims, entry.name),
         Declared(entry.present, BOOL, (), entry.name),
     ]
     return [tensor for tensor in possible if tensor.name in entry.tensors]

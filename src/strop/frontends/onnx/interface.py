@@ -11,7 +11,7 @@ from strop.frontends.binding import Binding
 from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declared_dims
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
-from strop.frontends.onnx.tensors import read_dtype
+from strop.frontends.onnx.tensors import NIBBLES, read_dtype
 from strop.frontends.onnx.translation import names_used
 from strop.frontends.onnx.writing import write_model
 from strop.ir.tensor import TensorType
@@ -50,7 +50,7 @@ def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -
             return Declared(name, "undefined", None)
         dims = declared_dims(typed[name])
         dims = dims and tuple(UNNAMED if str(dim).startswith(_INVENTED) else dim for dim in dims)
-        return Declared(name, read_dtype(typed[name].type.tensor_type.elem_type, f"output {name!r}"), dims)
+        return Declared(name, read_dtype(typed[name].type.tensor_type.elem_type, f"output {name!r}", NIBBLES), dims)
 
     return [declare(name).with_sizes(binding.dims) for name in output_names(graph, binding.outputs)]
 

@@ -1,6 +1,7 @@
 """One ONNX node as a converter reads it: its inputs, its attributes and its opset."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import onnx
@@ -58,6 +59,16 @@ class OnnxNode:
         if self._unread_inputs:
             raise unsupported(f"input {min(self._unread_inputs)} of this operator at opset {self.opset}")
 
+    def standing_for(self, op_type: str, inputs: Sequence[Value | None], opset: int) -> "OnnxNode":
+        """Return the node as another operator with other inputs, for that one's converter. They share attributes."""
+        other = copy(self)
+        other.op_type = op_type
+        other.opset = opset
+        other._inputs = [value and ModelValue(value, value.dtype) for value in inputs]
+        other.input_count = len(inputs)
+        other._unread_inputs = set()
+        return other
+
     # Inputs
 
     def optional(self, position: int) -> Value | None:
@@ -84,7 +95,7 @@ class OnnxNode:
         return content
 
     def declared_type(self, position: int) -> DType:
-        """Return an input's dtype in the model. It may be float16, where `input` gives a float32 value."""
+        """Return an input's dtype in the model. `input` gives float16 as float32, and 4-bit integers as bytes."""
         return self.tensor(position).dtype
 
     def input(self, position: int = 0) -> Value:
@@ -131,9 +142,9 @@ class OnnxNode:
 
     # Attributes
 
-    def dtype(self, name: str, role: str, default: int | None = None) -> DType:
+    def dtype(self, name: str, role: str, default: int | None = None, also: Collection[DType] = ()) -> DType:
         """Return an attribute that holds the code of an element type. `role` names it in an error."""
-        return read_dtype(self.integer(name, default), role)
+        return read_dtype(self.integer(name, default), role, also)
 
     def has(self, name: str) -> bool:
         return name in self._attributes

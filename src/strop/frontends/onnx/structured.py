@@ -5,8 +5,9 @@ from collections.abc import Collection, Container, Mapping, Sequence
 import onnx
 
 from strop.errors import UnsupportedError, unsupported
-from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.builder import GraphBuilder, ModelValue
+from strop.frontends.onnx.tensors import NIBBLE_CODES, NIBBLES, read_dtype
+from strop.graph.builder import GraphBuilder, ModelValue, computed_dtype
+from strop.graph.composites.arithmetic import to_nibbles
 from strop.graph.composites.control import RanksDiffer, flag
 from strop.graph.composites.items import Content, Item, Optional, content_of, tensor_of
 from strop.graph.composites.loops import with_empty_stack_sizes
@@ -19,7 +20,7 @@ from strop.ir.dtypes import BOOL, FLOAT32, INT64
 
 
 def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | None:
-    """Return None for a tensor. Refuse maps, and whatever nests deeper than an optional sequence of tensors."""
+    """Return None for a plain tensor. Refuse maps, and whatever nests deeper than an optional sequence of tensors."""
     kind = info.type
     is_optional = kind.HasField("optional_type")
     kind = kind.optional_type.elem_type if is_optional else kind
@@ -31,14 +32,15 @@ def declared_structure(info: onnx.ValueInfoProto, role: str) -> Structured | Non
             f"{role} {info.name!r} {'holds values' if is_optional or is_sequence else 'is'} of "
             f"{innermost.replace('_', ' ')}. Export the model with tensors, or with sequences or optionals of tensors"
         )
-    if not is_optional and not is_sequence:
+    is_tensor = not is_optional and not is_sequence
+    if is_tensor and kind.tensor_type.elem_type not in NIBBLE_CODES:
         return None
     sizes = (
         x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
         for x in kind.tensor_type.shape.dim
     )
     shape = tuple(sizes) if kind.tensor_type.HasField("shape") else None
-    dtype = read_dtype(kind.tensor_type.elem_type, f"{role} {info.name!r}")
+    dtype = read_dtype(kind.tensor_type.elem_type, f"{role} {info.name!r}", NIBBLES if is_tensor else ())
     return Structured(info.name, dtype, is_sequence, is_optional, shape)
 
 
@@ -56,6 +58,9 @@ def require_own_names(entry: Structured, taken: Container[str]) -> None:
 
 
 def input_item(g: GraphBuilder, entry: Structured, tensors: Mapping[str, ModelValue]) -> Item:
+    if entry.is_in_bytes:  # a caller who gives bytes may exceed the range
+        with g.origin(entry.name, "an input"):
+            return to_nibbles(g, tensors[entry.name].value, entry.dtype)
     content: Content
     if entry.is_sequence:
         pack = Packed(g, tensors[entry.elements].value, tensors[entry.shapes].value, _patterns_of(entry))
@@ -146,16 +151,20 @@ def _empty_content(g: GraphBuilder, info: onnx.ValueInfoProto) -> Content:
     return g.widen(zeros(g, (0,), declared.dtype), info.name)
 
 
-def structured_outputs(names: Collection[str], graph: Graph) -> list[Structured]:
-    """Return the outputs for which `add_output` has added other tensors than the one of their name."""
+def structured_outputs(names: Collection[str], graph: Graph, proto: onnx.GraphProto) -> list[Structured]:
+    """Return the outputs for which `add_output` has added other tensors than one of their name and type."""
+    declared = {info.name: NIBBLE_CODES.get(info.type.tensor_type.elem_type) for info in proto.output}
     found = []
     for name in dict.fromkeys(names):
         named = Structured(name, FLOAT32)
         is_sequence = name not in graph.outputs
         is_optional = named.present in graph.outputs and named.present not in names
         rank_varies = named.rank in graph.outputs and named.rank not in names
-        if is_sequence or is_optional or rank_varies:
-            dtype = graph.outputs[named.elements if is_sequence else name].dtype
+        dtype = graph.outputs[named.elements if is_sequence else name].dtype
+        nibbles = declared.get(name)
+        if nibbles and computed_dtype(nibbles) == dtype:
+            dtype = nibbles
+        if is_sequence or is_optional or rank_varies or dtype in NIBBLES:
             found.append(Structured(name, dtype, is_sequence, is_optional, rank_varies=rank_varies))
     return found
 

@@ -1,10 +1,11 @@
 """ONNX element types and stored tensors, as NumPy's."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -12,13 +13,16 @@ from strop.errors import ModelError, UnsupportedError
 from strop.graph.deferred import deferred
 from strop.graph.graph import Constant
 from strop.graph.limits import check_tensor
-from strop.ir.dtypes import TENSOR_DTYPES, DType
+from strop.ir.dtypes import INT4, TENSOR_DTYPES, UINT4, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 
 SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
+NIBBLES = (INT4, UINT4)  # no kernel reads these, so the graph holds them in bytes
+NIBBLE_CODES: dict[int, DType] = {onnx.TensorProto.INT4: INT4, onnx.TensorProto.UINT4: UINT4}
 
 _DTYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in TENSOR_DTYPES}
+_DTYPES |= NIBBLE_CODES
 _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.items() if code}
 
 # Bytes that are kept outside their proto, by the token that the tensor has as its location. Tensors are copied
@@ -26,8 +30,9 @@ _TYPE_NAMES = {code: name.lower() for name, code in onnx.TensorProto.DataType.it
 _outside: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
 
-def read_dtype(code: int, subject: str) -> DType:
-    if code in _DTYPES:
+def read_dtype(code: int, subject: str, also: Collection[DType] = ()) -> DType:
+    """Return one of `TENSOR_DTYPES`, or of the `NIBBLES` that the caller `also` takes."""
+    if code in _DTYPES and _DTYPES[code] in (*TENSOR_DTYPES, *also):
         return _DTYPES[code]
     if code not in _TYPE_NAMES:
         raise ModelError(f"{subject} has no known element type (code {code}). Export the model again")
@@ -37,11 +42,13 @@ def read_dtype(code: int, subject: str) -> DType:
 
 
 def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
-    dtype = read_dtype(tensor.data_type, subject)
+    dtype = read_dtype(tensor.data_type, subject, NIBBLES)
     shape = tuple(tensor.dims)
     try:
         check_tensor(TensorType(shape, dtype))
-        if is_external(tensor):
+        if is_external(tensor) and dtype in NIBBLES:
+            array = _unpacked(outside_data(tensor), TensorType(shape, dtype))
+        elif is_external(tensor):
             array = outside_data(tensor).view(dtype).reshape(shape)
         else:
             array = numpy_helper.to_array(tensor)
@@ -56,11 +63,20 @@ def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
     return array
 
 
+def _unpacked(packed: Array, type: TensorType) -> Array | None:
+    """Each byte holds two elements, the first in its low bits. NumPy takes a byte for each."""
+    if packed.size != type.nbytes:
+        return None
+    nibbles = np.stack([packed & 0x0F, packed >> 4], axis=-1).reshape(-1)
+    return nibbles[: type.size].view(type.dtype.numpy).reshape(type.shape)
+
+
 def read_constant(tensor: onnx.TensorProto, subject: str) -> Constant:
     constant = Constant.of(read_array(tensor, subject))
-    if is_external(tensor) or constant.type.nbytes <= SMALL_BYTES:
+    is_mapped = is_external(tensor) and constant.dtype not in NIBBLES
+    if is_mapped or constant.type.nbytes <= SMALL_BYTES:
         return constant
-    # What is read from inside a proto is a copy. It has shown that the data is sound, and need not be kept.
+    # What is not mapped is a copy. It has shown that the data is sound, and need not be kept.
     return deferred(constant.type, partial(read_array, tensor, subject))
 
 

@@ -1,6 +1,7 @@
 """Turn ONNX nodes into graph nodes, going into functions, branches and loops.
 
-Converters see float16 tensors as float32. This module keeps track of which values the model takes to be float16.
+Converters see float16 tensors as float32, and 4-bit integers as bytes. This module keeps track of which values the
+model takes to be of those types.
 """
 
 from collections import ChainMap, defaultdict, deque
@@ -27,7 +28,7 @@ from strop.graph.composites.control import RanksDiffer
 from strop.graph.composites.items import Item, Optional
 from strop.graph.composites.loops import Changes
 from strop.graph.graph import Constant, Value
-from strop.ir.dtypes import FLOAT16, FLOAT32
+from strop.ir.dtypes import FLOAT16, FLOAT32, DType
 from strop.ir.tensor import TensorType
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
@@ -273,9 +274,9 @@ class Translator:
         for position, value in enumerate([result] if isinstance(result, Value) else result):
             if isinstance(value, Item):
                 outputs[position] = value
-            elif value is not None and value.dtype == FLOAT32 and any(x and x.dtype == FLOAT16 for x in tensors):
+            elif value is not None and any(_is_widened_to(x, value.dtype) for x in tensors):
                 schema = None if operator_of(node) in self.functions.custom else schema_of(node, namespace.opsets)
-                outputs[position] = ModelValue(value, FLOAT16 if _is_half(schema, tensors, position) else FLOAT32)
+                outputs[position] = ModelValue(value, _declared_dtype(schema, tensors, position, value.dtype))
             elif value is not None:
                 outputs[position] = g.widen(value, name)
         return outputs
@@ -354,9 +355,14 @@ def _values(g: GraphBuilder, namespace: Namespace, names: Sequence[str]) -> list
     return found
 
 
-def _is_half(schema: OpSchema | None, inputs: Sequence[ModelValue | None], output: int) -> bool:
-    """Return whether a float output has the type of a float16 input."""
+def _is_widened_to(x: ModelValue | None, dtype: DType) -> bool:
+    return x is not None and x.dtype != dtype and x.value.dtype == dtype
+
+
+def _declared_dtype(schema: OpSchema | None, inputs: Sequence[ModelValue | None], output: int, dtype: DType) -> DType:
+    """Return the model's type for an output that is computed in `dtype`. It may be that of a widened input."""
     if schema is None:
-        return True
+        return FLOAT16 if dtype == FLOAT32 else dtype
     kind = schema.outputs[min(output, len(schema.outputs) - 1)].type_str
-    return any(x and x.dtype == FLOAT16 and formal.type_str == kind for formal, x in zip(schema.inputs, inputs))
+    alike = (x for formal, x in zip(schema.inputs, inputs) if formal.type_str == kind)
+    return next((x.dtype for x in alike if x and _is_widened_to(x, dtype)), dtype)

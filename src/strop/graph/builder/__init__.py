@@ -15,7 +15,7 @@ data into sizes, and `composites/control.py` and `loops.py` build branches and l
 `strop.graph.composites` has the operators that are made of several others, such as attention.
 """
 
-from strop.graph.builder.nodes import ModelValue
+from strop.graph.builder.nodes import ModelValue, computed_dtype
 from strop.graph.builder.operands import BOOLS, FLOATS, INTEGERS, NUMBERS, normalize_axes, normalize_axis, require_dtype
 from strop.graph.builder.scopes import GraphBuilder, build
 from strop.graph.builder.tensors import Span
@@ -29,6 +29,7 @@ __all__ = [
     "ModelValue",
     "Span",
     "build",
+    "computed_dtype",
     "normalize_axes",
     "normalize_axis",
     "require_dtype",

@@ -12,7 +12,7 @@ from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.limits import check_bytes, check_nodes, check_tensor
 from strop.graph.open_sizes import DecidedSize, OpenAxis, Requirement
 from strop.graph.size_data import fold, formula_array, is_number, is_small
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType
+from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT4, INT8, INT64, UINT4, UINT8, DType
 from strop.ir.loops import Array
 from strop.ir.sizes import Condition, Dim, symbol
 from strop.ir.substitution import has_open_sizes
@@ -21,13 +21,20 @@ from strop.ops import Elementwise, Op
 from strop.ops.base import noting_conditions, require
 from strop.ops.sizes import FromSizes
 
+_COMPUTED_DTYPES = {FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
+
+
+def computed_dtype(dtype: DType) -> DType:
+    """Return the dtype in which the graph holds a model's values of this one."""
+    return _COMPUTED_DTYPES.get(dtype, dtype)
+
 
 @dataclass(frozen=True)
 class ModelValue:
     """A value of the graph, with the dtype that it has in the user's model.
 
-    The two dtypes differ only for float16, which Strop computes in float32. Such a value is rounded only where the
-    model casts it, and where it becomes an output.
+    The two dtypes differ for 4-bit integers, which are held in bytes, and for float16, which Strop computes in float32.
+    A float16 value is rounded only where the model casts it, and where it becomes an output.
     """
 
     value: Value
@@ -94,13 +101,14 @@ class NodeBuilder:
         self._outputs[name] = value
 
     def widen(self, value: Value, origin: str) -> ModelValue:
-        """Return a value in the dtype that Strop computes it in: float32 for float16, and otherwise its own."""
-        if value.dtype != FLOAT16:
-            return ModelValue(value, value.dtype)
+        """Return a value in its `computed_dtype`. One of 4 bits must be a constant."""
+        dtype = computed_dtype(value.dtype)
+        if dtype == value.dtype:
+            return ModelValue(value, dtype)
         if isinstance(value, Constant):
-            wide = deferred(TensorType(value.shape, FLOAT32), lambda array: array.astype(FLOAT32), [value])
-            return ModelValue(wide, FLOAT16)
-        return ModelValue(self._add(Elementwise(f"to_{FLOAT32}"), [value], origin), FLOAT16)
+            wide = deferred(TensorType(value.shape, dtype), lambda array: array.astype(dtype), [value])
+            return ModelValue(wide, value.dtype)
+        return ModelValue(self._add(Elementwise(f"to_{dtype}"), [value], origin), value.dtype)
 
     def finish(self) -> Graph:
         """Return the graph, without the nodes that no output or check needs."""

@@ -3,9 +3,9 @@
 from math import prod
 from typing import Literal
 
-from strop.graph.builder import FLOATS, INTEGERS, GraphBuilder
+from strop.graph.builder import FLOATS, INTEGERS, GraphBuilder, ModelValue, computed_dtype
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT64
+from strop.ir.dtypes import FLOAT64, INT32, DType
 from strop.ir.sizes import Dim, Real, is_open, least
 from strop.ir.tensor import Reducer, Shape
 from strop.ops import Pad, Reduce
@@ -27,6 +27,13 @@ def add_channel_bias(g: GraphBuilder, x: Value, bias: Value | None) -> Value:
 
 def scaled(g: GraphBuilder, x: Value, factor: float) -> Value:
     return x if factor == 1 else g.apply("mul", x, factor)
+
+
+def to_nibbles(g: GraphBuilder, x: Value, dtype: DType) -> ModelValue:
+    """Cast to an integer type of 4 bits. As in other casts to a narrower integer, the high bits are dropped."""
+    held = g.cast(g.cast(x, INT32) if x.dtype.is_float else x, computed_dtype(dtype))
+    spare_bits = held.dtype.bits - dtype.bits
+    return ModelValue(g.apply("shift_right", g.apply("shift_left", held, spare_bits), spare_bits), dtype)
 
 
 def inverse_root(size: Dim) -> float | Real:

@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from strop.errors import ShapeError
-from strop.graph.builder import GraphBuilder, ModelValue
+from strop.graph.builder import GraphBuilder, ModelValue, computed_dtype
 from strop.graph.composites import control, loops
 from strop.graph.composites.sequence_pieces import (
     Packed,
@@ -35,7 +35,7 @@ from strop.graph.composites.sequence_pieces import (
     stack_of,
     zeros,
 )
-from strop.graph.composites.sequences import TensorSequence, computed_dtype, require_explained
+from strop.graph.composites.sequences import TensorSequence, require_explained
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import BOOL, DType
 from strop.ir.sizes import Dim, greatest, least, symbols_in

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from strop.graph.builder import GraphBuilder, normalize_axis
+from strop.graph.builder import GraphBuilder, computed_dtype, normalize_axis
 from strop.graph.composites.control import branch, one_value
 from strop.graph.composites.sequence_pieces import (
     Chunks,
@@ -31,7 +31,7 @@ from strop.graph.composites.sequence_pieces import (
 )
 from strop.graph.graph import Node, Value
 from strop.graph.open_sizes import Requirement
-from strop.ir.dtypes import FLOAT16, FLOAT32, INT64, DType
+from strop.ir.dtypes import INT64, DType
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import Condition, Dim, equals, indicator, is_open
 from strop.ops import Expand, Reduce
@@ -176,10 +176,6 @@ class TensorSequence:
         if is_new_axis:
             return stacked
         return g.reshape(stacked, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
-
-
-def computed_dtype(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 def split_evenly(g: GraphBuilder, x: Value, axis: int, size: Dim, drops_axis: bool = False) -> Piece:

@@ -36,8 +36,10 @@ def move_integers(graph: Graph) -> Graph:
             return _quantized_early(node, shared, _DEEPEST)
         if decoded := quantized(node):
             return _without_flip(node, decoded)
-        if _moved_inputs(node):
-            return _flipped_late(node) or _decoded_late(node) or node
+        if function_of(node) == "clip":  # of bytes, as for activations of 4 bits
+            return _flipped_late(node, len(node.inputs)) or node
+        if count := _moved_inputs(node):
+            return _flipped_late(node, count) or _decoded_late(node) or node
         return node
 
     return rewrite_with_readers(graph, rule)
@@ -74,8 +76,8 @@ def _without_flip(node: Node, x: Quantized) -> Value:
     return make.decode(Quantized(make.flip_sign(x.integers), x.scale, make.flip_sign(x.zero)))
 
 
-def _flipped_late(node: Node) -> Value | None:
-    sources = node.inputs[: _moved_inputs(node)]
+def _flipped_late(node: Node, count: int) -> Value | None:
+    sources = node.inputs[:count]
     if not any(function_of(x) == "flip_sign" for x in sources):
         return None
     make = NodeMaker(node.origins)

@@ -6,6 +6,7 @@ from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts, with_own_dtype
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
+from strop.frontends.onnx.tensors import NIBBLES
 from strop.graph.builder import NUMBERS, GraphBuilder, ModelValue, require_dtype
 from strop.graph.composites.ranges import arithmetic_range
 from strop.graph.graph import Value
@@ -34,11 +35,14 @@ def convert_constant(g: GraphBuilder, node: OnnxNode) -> Value:
 
 
 @converts("ConstantOfShape")
-def convert_constant_of_shape(g: GraphBuilder, node: OnnxNode) -> Value:
+def convert_constant_of_shape(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
     shape = node.dims(0, "shape")
     fill = node.array("value") if node.has("value") else np.zeros((), FLOAT32)
     require(fill.size == 1, f"the value must be one element, not {fill.size}")
-    return g.emit(Expand(shape), g.constant(fill.reshape(())))
+    element = g.constant(fill.reshape(()))
+    if element.dtype in NIBBLES:
+        return [ModelValue(g.emit(Expand(shape), g.widen(element, g.origin_name).value), element.dtype)]
+    return [g.emit(Expand(shape), element)]
 
 
 @converts("Range")

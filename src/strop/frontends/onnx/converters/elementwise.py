@@ -6,6 +6,7 @@ from functools import reduce
 from strop.frontends.onnx.converters.registry import converts, with_own_dtype
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
+from strop.frontends.onnx.tensors import NIBBLES
 from strop.graph.builder import (
     BOOLS,
     FLOATS,
@@ -16,7 +17,7 @@ from strop.graph.builder import (
     normalize_axis,
     require_dtype,
 )
-from strop.graph.composites.arithmetic import power, swish
+from strop.graph.composites.arithmetic import power, swish, to_nibbles
 from strop.graph.composites.items import Item
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, TENSOR_DTYPES, DType
@@ -208,7 +209,9 @@ def convert_clip(g: GraphBuilder, node: OnnxNode) -> Value:
 @converts("Cast", "CastLike")
 def convert_cast(g: GraphBuilder, node: OnnxNode) -> list[Value | ModelValue]:
     node.ignore("saturate", "round_mode")  # these apply only to 8-bit floats
-    dtype = node.declared_type(1) if node.op_type == "CastLike" else node.dtype("to", "the result")
+    dtype = node.declared_type(1) if node.op_type == "CastLike" else node.dtype("to", "the result", also=NIBBLES)
+    if dtype in NIBBLES:
+        return [to_nibbles(g, node.input(), dtype)]
     return [with_own_dtype(g.cast(node.input(), dtype))]
 
 
@@ -236,7 +239,7 @@ def convert_bit_shift(g: GraphBuilder, node: OnnxNode) -> Value:
 def convert_bit_cast(g: GraphBuilder, node: OnnxNode) -> Value:
     source = node.declared_type(0)
     dtype = node.dtype("to", "the result")
-    if source.bytes != dtype.bytes:
+    if source.bits != dtype.bits:
         raise invalid(f"{source} and {dtype} differ in width")
     if BOOL in (source, dtype):
         return g.cast(node.input(), dtype)

@@ -1,33 +1,31 @@
-"""Quantised operators, those of ONNX Runtime included."""
+"""The standard quantised operators."""
 
 from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts
 from strop.frontends.onnx.converters.windows import filter_window
 from strop.frontends.onnx.node import OnnxNode
-from strop.frontends.onnx.refusals import invalid, require_supported
-from strop.frontends.onnx.tensors import read_dtype
-from strop.graph.builder import INTEGERS, GraphBuilder, ModelValue, require_dtype
-from strop.graph.composites.arithmetic import add_bias, add_channel_bias
+from strop.frontends.onnx.refusals import invalid
+from strop.frontends.onnx.tensors import NIBBLES, read_dtype
+from strop.graph.builder import INTEGERS, GraphBuilder, ModelValue, computed_dtype, require_dtype
+from strop.graph.composites.arithmetic import add_channel_bias
 from strop.graph.composites.quantization import (
     along_axis,
     centred,
     dequantize,
-    dequantize_blocks,
     per_row,
     quantize,
     quantize_dynamically,
     requantize,
-    scaled_matmul,
 )
-from strop.graph.graph import Value
+from strop.graph.graph import Node, Value
+from strop.graph.patterns import function_of
 from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from strop.ir.sizes import equals
 from strop.ops import Conv
 from strop.ops.base import require
 
-_IN_FLOAT32 = "computed in float32"
-_LIMIT = "computed in float32; integers of 8 bits or more"
-_BYTES = (UINT8, INT8)
+_LIMIT = "integers of 4 bits or more"
+BYTES = (UINT8, INT8)
 
 
 def _scale_and_zero(g: GraphBuilder, node: OnnxNode) -> tuple[Value, Value | None]:
@@ -35,28 +33,41 @@ def _scale_and_zero(g: GraphBuilder, node: OnnxNode) -> tuple[Value, Value | Non
     axis = node.integer("axis", 1)
     block = node.integer("block_size", 0)
     zero = node.optional(2)
+    if zero and node.op_type == "DequantizeLinear" and node.declared_type(2) != node.declared_type(0):
+        raise invalid(f"its input is {node.declared_type(0)}, but its zero point is {node.declared_type(2)}")
     require(block >= 0, f"the block size {block} is negative")
     return along_axis(g, node.input(1), x, axis, block), zero and along_axis(g, zero, x, axis, block)
 
 
 def _type_attribute(node: OnnxNode, name: str, default: DType) -> DType:
     code = node.integer(name, 0)
-    return read_dtype(code, f"its {name}") if code else default
+    return read_dtype(code, f"its {name}", NIBBLES) if code else default
 
 
-@converts("QuantizeLinear", limit=_LIMIT)
-def convert_quantize_linear(g: GraphBuilder, node: OnnxNode) -> Value:
+def _usual_precision(node: OnnxNode) -> DType:
+    """A division has the type of its scale. But a float16 value that Strop has computed in float32 is not rounded."""
+    dtype = node.declared_type(1)
+    x = node.input(0)
+    if dtype == FLOAT16 and isinstance(x, Node) and function_of(x) != f"to_{FLOAT32}":
+        return FLOAT32
+    return FLOAT64 if dtype.is_integer else dtype
+
+
+@converts("QuantizeLinear", "com.microsoft.QuantizeLinear", limit=_LIMIT)
+def convert_quantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
     node.ignore("saturate")  # it applies only to 8-bit floats
     scale, zero = _scale_and_zero(g, node)
-    dtype = _type_attribute(node, "output_dtype", zero.dtype if zero else UINT8)
-    if zero and zero.dtype != dtype:
-        raise invalid(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
-    precision = _type_attribute(node, "precision", node.declared_type(1))
-    precision = FLOAT64 if precision in INTEGERS else precision
-    return quantize(g, node.input(0), scale, zero, dtype, precision)
+    dtype = _type_attribute(node, "output_dtype", node.declared_type(2) if zero else UINT8)
+    if zero and node.declared_type(2) != dtype:
+        raise invalid(f"its output_dtype is {dtype}, but its zero point is {node.declared_type(2)}")
+    precision = _type_attribute(node, "precision", _usual_precision(node))
+    if not precision.is_float:
+        raise invalid(f"its precision is {precision}, which is not a float")
+    y = quantize(g, node.input(0), scale, zero, computed_dtype(dtype) if dtype in NIBBLES else dtype, precision)
+    return [ModelValue(g.apply("clip", y, dtype.min, dtype.max) if dtype in NIBBLES else y, dtype)]
 
 
-@converts("DequantizeLinear", limit=_LIMIT)
+@converts("DequantizeLinear", "com.microsoft.DequantizeLinear", limit=_LIMIT)
 def convert_dequantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
     scale, zero = _scale_and_zero(g, node)
     dtype = _type_attribute(node, "output_dtype", node.declared_type(1))
@@ -65,23 +76,23 @@ def convert_dequantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValu
     return [ModelValue(dequantize(g, require_dtype(node.input(0), INTEGERS), scale, zero), dtype)]
 
 
-@converts("DynamicQuantizeLinear", limit=_IN_FLOAT32)
+@converts("DynamicQuantizeLinear")
 def convert_dynamic_quantize_linear(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     return list(quantize_dynamically(g, require_dtype(node.input(), (FLOAT32,))))
 
 
-@converts("MatMulInteger", limit="computed in float32, exactly")
+@converts("MatMulInteger")
 def convert_matmul_integer(g: GraphBuilder, node: OnnxNode) -> Value:
     a_zero = node.optional(2)
-    a = centred(g, require_dtype(node.input(0), _BYTES), a_zero and per_row(g, a_zero))
-    b = centred(g, require_dtype(node.input(1), _BYTES), node.optional(3))
+    a = centred(g, require_dtype(node.input(0), BYTES), a_zero and per_row(g, a_zero))
+    b = centred(g, require_dtype(node.input(1), BYTES), node.optional(3))
     return g.matmul(a, b)
 
 
-@converts("QLinearMatMul", limit=_LIMIT)
+@converts("QLinearMatMul", limit="integers of 8 bits")
 def convert_qlinear_matmul(g: GraphBuilder, node: OnnxNode) -> Value:
-    a = centred(g, require_dtype(node.input(0), _BYTES), per_row(g, node.input(2)))
-    b = centred(g, require_dtype(node.input(3), _BYTES), node.input(5))
+    a = centred(g, require_dtype(node.input(0), BYTES), per_row(g, node.input(2)))
+    b = centred(g, require_dtype(node.input(3), BYTES), node.input(5))
     return requantize(g, g.matmul(a, b), per_row(g, node.input(1)), node.input(4), node.input(6), node.input(7))
 
 
@@ -90,7 +101,7 @@ def _convolution(g: GraphBuilder, node: OnnxNode, *positions: int) -> tuple[Conv
 
     `positions` are those of the input, its zero point, the weights and their zero point.
     """
-    x, weights = (require_dtype(node.input(position), _BYTES) for position in positions[::2])
+    x, weights = (require_dtype(node.input(position), BYTES) for position in positions[::2])
     x_zero, weight_zero = map(node.optional, positions[1::2])
     window = filter_window(g, node, x, weights)
     return (
@@ -100,12 +111,12 @@ def _convolution(g: GraphBuilder, node: OnnxNode, *positions: int) -> tuple[Conv
     )
 
 
-@converts("ConvInteger", limit="exact; slow if its sums could pass 2**24")
+@converts("ConvInteger")
 def convert_conv_integer(g: GraphBuilder, node: OnnxNode) -> Value:
     return g.emit(*_convolution(g, node, 0, 2, 1, 3))
 
 
-@converts("QLinearConv", limit=_LIMIT)
+@converts("QLinearConv")
 def convert_qlinear_conv(g: GraphBuilder, node: OnnxNode) -> Value:
     sums = g.emit(*_convolution(g, node, 0, 2, 3, 5))
     bias = node.optional(8)
@@ -116,38 +127,3 @@ def convert_qlinear_conv(g: GraphBuilder, node: OnnxNode) -> Value:
     x_scale = g.reshape(node.input(1), ())
     weight_scale = along_axis(g, node.input(4), sums, 1)
     return requantize(g, sums, x_scale, weight_scale, node.input(6), node.input(7))
-
-
-@converts("com.microsoft.DynamicQuantizeMatMul", limit=_IN_FLOAT32)
-def convert_dynamic_quantize_matmul(g: GraphBuilder, node: OnnxNode) -> Value:
-    a, scale, zero = quantize_dynamically(g, require_dtype(node.input(), (FLOAT32,)))
-    b = centred(g, node.input(1), node.optional(3))
-    return add_bias(g, scaled_matmul(g, centred(g, a, zero), scale, b, node.input(2)), node.optional(4))
-
-
-@converts("com.microsoft.MatMulIntegerToFloat", limit=f"{_IN_FLOAT32}; one zero point for the first input")
-def convert_matmul_integer_to_float(g: GraphBuilder, node: OnnxNode) -> Value:
-    zero = node.optional(4)
-    if zero is not None:
-        require_supported(equals(zero.type.size, 1), "more than one zero point for the first input")
-    a = centred(g, node.input(0), zero)
-    b = centred(g, node.input(1), node.optional(5))
-    return add_bias(g, scaled_matmul(g, a, node.input(2), b, node.input(3)), node.optional(6))
-
-
-@converts("com.microsoft.MatMulNBits", limit=f"{_IN_FLOAT32}; 2, 4 or 8 bits; no prepacked weights")
-def convert_matmul_n_bits(g: GraphBuilder, node: OnnxNode) -> Value:
-    depth = node.integer("K")
-    columns = node.integer("N")
-    block = node.integer("block_size")
-    bits = node.integer("bits", 4)
-    if bits not in (2, 4, 8):
-        raise unsupported(f"bits={bits}")
-    if node.flag("weight_prepacked"):
-        raise unsupported("weight_prepacked=1")
-    node.ignore("accuracy_level")  # the least precision that will do
-    require(min(depth, columns, block) > 0, "K, N and block_size must be positive")
-    weights = dequantize_blocks(g, node.input(1), node.input(2), node.optional(3), (columns, depth), bits, block)
-    return add_bias(
-        g, g.matmul(require_dtype(node.input(0), (FLOAT32,)), g.transpose(weights, (1, 0))), node.optional(5)
-    )

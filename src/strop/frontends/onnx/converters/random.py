@@ -9,11 +9,11 @@ from strop.errors import unsupported
 from strop.frontends.onnx.converters.registry import converts, with_own_dtype
 from strop.frontends.onnx.node import OnnxNode
 from strop.frontends.onnx.refusals import invalid
-from strop.graph.builder import FLOATS, GraphBuilder, ModelValue, require_dtype
+from strop.graph.builder import FLOATS, GraphBuilder, ModelValue, computed_dtype, require_dtype
 from strop.graph.composites.control import branch, flag
 from strop.graph.composites.random import bernoulli, dropout, multinomial, normal, uniform
 from strop.graph.graph import Value
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, DType
+from strop.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from strop.ops import Expand
 
 
@@ -24,10 +24,6 @@ def _seed(node: OnnxNode) -> int | None:
 
 def _dtype_like_input(node: OnnxNode) -> DType:
     return node.dtype("dtype", "its output") if node.has("dtype") else node.declared_type(0)
-
-
-def _computed_in(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 @converts("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -43,12 +39,12 @@ def convert_random(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
         raise invalid(f"its output must hold floats, not {dtype}")
 
     if node.op_type.startswith("RandomNormal"):
-        standard = normal(g, shape, _computed_in(dtype), _seed(node))
+        standard = normal(g, shape, computed_dtype(dtype), _seed(node))
         result = g.apply("add", g.apply("mul", standard, node.real("scale", 1.0)), node.real("mean", 0.0))
         return [ModelValue(result, dtype)]
     low = node.real("low", 0.0)
     high = node.real("high", 1.0)
-    share = uniform(g, shape, _computed_in(dtype), _seed(node))
+    share = uniform(g, shape, computed_dtype(dtype), _seed(node))
     result = g.apply("add", g.apply("mul", share, high - low), low)
     if low < high <= dtype.max:  # rounding could reach the end, which is not in the range
         number = dtype.numpy.type
@@ -60,7 +56,7 @@ def convert_random(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
 def convert_bernoulli(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
     dtype = _dtype_like_input(node)
     drawn = bernoulli(g, require_dtype(node.input(), FLOATS), _seed(node))
-    return [ModelValue(g.cast(drawn, _computed_in(dtype)), dtype)]
+    return [ModelValue(g.cast(drawn, computed_dtype(dtype)), dtype)]
 
 
 @converts("Multinomial")

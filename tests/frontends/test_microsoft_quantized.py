@@ -1,0 +1,147 @@
+"""ONNX Runtime's own quantised operators, against its kernels."""
+
+import numpy as np
+import pytest
+from frontends.support import assert_same, floats, run_onnxruntime, run_strop
+from frontends.test_microsoft import ints, microsoft
+from frontends.test_quantization import codes, scales
+from onnx import helper
+
+import strop
+from strop.compiler.prepare import Options, prepare
+
+
+def parameters(scale, zero, dtype="uint8"):
+    return np.float32(scale), np.dtype(dtype).type(zero)
+
+
+def weights(dtype, *shape):
+    """As a list, which makes them a constant. They are so small that no processor's 8-bit products saturate."""
+    return list(codes(dtype, *shape) // 2)
+
+
+def softmax(opset, **attributes):
+    model, feeds = microsoft("QLinearSoftmax", *IMAGE, *SHARES, **attributes)
+    model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
+    return model, feeds
+
+
+def products_of(model):
+    tasks = (kernel.variant.task for kernel in prepare(model, Options.of()).graph.kernels)
+    return [task.op.kind for task in tasks if task.op.kind.endswith(("conv", "matmul", "lstm"))]
+
+
+IMAGE = codes("uint8", 2, 6, 7, 8), *parameters(0.0317, 121)
+SIGNED = codes("int8", 2, 6, 7, 8), *parameters(0.0317, -7, "int8")
+ROW = codes("uint8", 8), *parameters(0.0113, 30)
+RESULT = parameters(0.0431, 110)
+SHARES = parameters(1 / 256, 0)
+FILTERS = weights("int8", 5, 8, 3, 3), list(scales(5)), list(np.zeros(5, "int8"))
+MATRIX = codes("uint8", 9, 12), *parameters(0.02, 130)
+COLUMNS = list(scales(7)), list(codes("int8", 7) // 16)
+BIAS = list(np.arange(7, dtype="int32") * 300)
+WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
+
+ROUNDING = {
+    "add": microsoft("QLinearAdd", *IMAGE, *ROW, *RESULT),
+    "no zero points": microsoft("QLinearLeakyRelu", *SIGNED[:2], None, RESULT[0]),
+    "mul": microsoft("QLinearMul", *ROW, *IMAGE, *RESULT),
+    "sigmoid": microsoft("QLinearSigmoid", *SIGNED, *parameters(1 / 256, -128, "int8")),
+    "leaky relu": microsoft("QLinearLeakyRelu", *IMAGE, *RESULT, alpha=0.3),
+    "softmax": softmax(13, axis=1),
+    "old softmax": softmax(11, axis=2),
+    "softmax with no axis": softmax(11),
+    "where": microsoft("QLinearWhere", floats(7, 8) > 0, *IMAGE, *ROW, *RESULT),
+    "concat": microsoft("QLinearConcat", *RESULT, *IMAGE, IMAGE[0], *RESULT, axis=-3),
+    "pool": microsoft("QLinearAveragePool", *IMAGE, *RESULT, **WINDOW, count_include_pad=1),
+    "pool of pixels": microsoft(
+        "QLinearAveragePool", *SIGNED, *parameters(0.0271, 3, "int8"), **WINDOW, channels_last=1
+    ),
+    "global pool": microsoft("QLinearGlobalAveragePool", *IMAGE, *RESULT),
+    "global pool of pixels": microsoft("QLinearGlobalAveragePool", *IMAGE, *RESULT, channels_last=1),
+    "maxima of pixels": microsoft("NhwcMaxPool", SIGNED[0], **WINDOW, ceil_mode=1),
+    "conv of pixels": microsoft("QLinearConv", *IMAGE, *FILTERS, *RESULT, BIAS[:5], pads=[1] * 4, channels_last=1),
+    "gemm": microsoft("QGemm", *MATRIX, weights("int8", 7, 12), *COLUMNS, BIAS, *RESULT, transB=1, alpha=0.7),
+    "quantize": microsoft("QuantizeLinear", floats(4, 7), list(scales(7) / 50), list(codes("int16", 7))),
+}
+
+TOKENS = codes("uint8", 2, 3, 8)
+PROJECTION = TOKENS, weights("int8", 8, 24), list(floats(24)), np.float32(0.01)
+TABLES = [weights("uint8", *shape) for shape in ((11, 8), (5, 8), (2, 8), (8,), (8,))]
+IDS = ints([3, 10, 0], [7, 7, 1])
+MASK = ints([1, 1, 0], [1, 1, 1])
+
+
+def embedding(has_segments):
+    def listed(values):
+        return [value if has_segments or number != 2 else None for number, value in enumerate(values)]
+
+    operands = *listed(TABLES), MASK, *listed(scales(5)), *listed(codes("uint8", 5))
+    return microsoft("QEmbedLayerNormalization", IDS, IDS % 2 if has_segments else None, *operands, outputs=("y", "m"))
+
+
+IN_FLOATS = {
+    "gemm": microsoft(
+        "QGemm", *MATRIX, weights("uint8", 9, 7), *parameters(0.01, 60), list(ints(*[[40]] * 12)), transA=1
+    ),
+    "dequantize": microsoft(
+        "DequantizeLinear", codes("uint16", 4, 7), list(scales(4)), list(codes("uint16", 4)), axis=0
+    ),
+    "attention": microsoft("QAttention", *PROJECTION, list(scales(24)), MASK, np.uint8(120), num_heads=2),
+    "attention with a past": microsoft(
+        "QAttention",
+        *(*PROJECTION, np.float32(0.01), ints(7, 6), np.uint8(120), np.int8(3), floats(2, 2, 2, 4, 4)),
+        num_heads=2,
+        unidirectional=1,
+        outputs=("y", "present"),
+    ),
+    "embedding": embedding(has_segments=True),
+    "embedding with no segments": embedding(has_segments=False),
+}
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ROUNDING)
+def test_integer_results_are_within_one_step(name):
+    (got,), (want,) = run_strop(*ROUNDING[name]), run_onnxruntime(*ROUNDING[name])
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert abs(got.astype(int) - want).max() <= 1
+    assert (got != want).mean() < 0.01
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", IN_FLOATS)
+def test_float_results_agree(name):
+    assert_same(run_strop(*IN_FLOATS[name]), run_onnxruntime(*IN_FLOATS[name]))
+
+
+def test_a_mean_follows_its_schema():
+    """ONNX Runtime has no kernel for it."""
+    x, scale, zero = IMAGE
+    (got,) = run_strop(*microsoft("QLinearReduceMean", *IMAGE, *RESULT, axes=[1, -1], keepdims=0))
+    want = np.rint((x.mean((1, 3)) - int(zero)) * scale / RESULT[0]) + int(RESULT[1])
+    np.testing.assert_array_equal(got, want.astype("uint8"), strict=True)
+
+
+@pytest.mark.parametrize("case", [ROUNDING["conv of pixels"], ROUNDING["gemm"], IN_FLOATS["attention"]])
+def test_products_run_on_integers(case):
+    assert {kind.split("_")[0] for kind in products_of(case[0])} == {"integer"}
+
+
+@pytest.mark.parametrize(
+    ("problem", "case"),
+    [
+        ("must be one value", microsoft("QLinearAdd", IMAGE[0], list(scales(8)), IMAGE[2], *ROW, *RESULT)),
+        ("has a zero point of int8", microsoft("QLinearSigmoid", *IMAGE, *SIGNED[1:])),
+        ("float32", microsoft("QLinearSigmoid", floats(3), *IMAGE[1:], *RESULT)),
+        ("each of its parts needs", microsoft("QLinearConcat", *RESULT, *IMAGE[:2], axis=0)),
+        ("'opset' is missing", microsoft("QLinearSoftmax", *IMAGE, *SHARES)),
+        ("attribute 'beta'", microsoft("QLinearLeakyRelu", *IMAGE, *RESULT, beta=0.1)),
+        ("must be a matrix", microsoft("QGemm", *IMAGE, *MATRIX)),
+        ("input 8 is missing", microsoft("QGemm", *MATRIX, *MATRIX, None, RESULT[0], transB=1)),
+        ("no spatial axes", microsoft("QLinearGlobalAveragePool", *MATRIX, *RESULT, channels_last=1)),
+    ],
+)
+def test_bad_nodes_are_refused(problem, case):
+    with pytest.raises(strop.InputError, match=f"node 'n'.*{problem}"):
+        strop.tasks(case[0])
