@@ -36,6 +36,7 @@ PANEL_REREAD = 0.3  # the share of a fetch that each tile pays for a panel that 
 REREAD_HIDDEN = 0.8  # for operands that the kernel has read before
 WEIGHTS_HIDDEN = 0.3  # for the first reading of weights
 PREFETCHED_WEIGHTS_HIDDEN = 0.85
+FAR_ROWS_BYTE = 1 / 8  # the wait for one byte of large activations in a slow last cache, unless they are prefetched
 
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
@@ -82,6 +83,7 @@ NORMALIZE_VECTOR = 2.5
 ROW_VECTOR_WAIT = 4.0  # the wait for the last addition, which rows that go together share
 ROW_START = 10.0
 ROW_TOTAL = 40.0  # reducing across lanes, which they share too
+PREFETCHED_ROWS_HIDDEN = 0.3  # on top of `STREAM_HIDDEN`, for rows that come from a slow last cache
 
 # Attention
 ATTENTION_SOFTMAX = 10.0  # one vector of scores

@@ -24,7 +24,7 @@ panel passes by them one vector at a time:
 Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -541,11 +541,20 @@ class Sums:
             for register in registers:
                 self.k.assign(register, start)
 
-    def accumulate(self, rows: Sequence[Pointer], steps: Index, stride: Dim, first: Index, unroll: int) -> None:
+    def accumulate(
+        self,
+        rows: Sequence[Pointer],
+        steps: Index,
+        stride: Dim,
+        first: Index,
+        unroll: int,
+        each_turn: Callable[[Span], None] | None = None,
+    ) -> None:
         """Add `steps` products to each sum, with `unroll` words of each row in one turn of the loop.
 
         The inputs of a row start at its pointer in `rows`, and lie `stride` apart. The weights start at step `first`
         of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
+        `each_turn` is given the steps of each whole turn, and may add prefetches to it.
         """
         k = self.k
         products = self.dot.products
@@ -560,6 +569,8 @@ class Sums:
         for span in k.tiles(steps, turn_steps, name="step", tails=tails):
             for stream in streams:
                 stream.emit(k, span)
+            if each_turn and span.size == turn_steps:
+                each_turn(span)
             for step in span.indices() if self.steps_ahead else ():
                 for column in range(0, self.width, line_elements(weights.dtype)):
                     k.prefetch(weights + (step + self.steps_ahead) * step_stride + column)

@@ -12,6 +12,7 @@ from strop.ir.expr import TRUE, Expr, clamp, constant, unravel
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import greatest, maybe
 from strop.templates import cost, fitted
+from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
 from strop.templates.operands import Operands, epilogue_cycles, has_zero_point
 from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product, row_start
@@ -47,6 +48,14 @@ def _slabs(workload: Workload) -> list[int]:
     return [0, 2048, 1024] if is_deep and product.rows >= _ROWS_FOR_SLABS else [0]
 
 
+def _next_rows(workload: Workload) -> list[bool]:
+    return [False, True] if _has_large_activations(workload) else [False]
+
+
+def _has_large_activations(workload: Workload) -> bool:
+    return activation_bytes(workload.variant) > workload.target.l2_bytes / 2
+
+
 @dataclass(frozen=True)
 class TiledMatMul(Template):
     """Matrix product. A tile of rows by columns is summed in registers, from rows that are read in place and
@@ -65,6 +74,7 @@ class TiledMatMul(Template):
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
     slab: int = knob(_slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", 0, 0)
+    next_rows: bool = knob(_next_rows, "fetch the next tile's rows of the input and the output ahead", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -89,10 +99,11 @@ class TiledMatMul(Template):
                     for tile, slot in blocks.even_tiles(k, block):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
                         inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
+                        ahead = NextRows(k, io, rows, columns).prefetch if self.next_rows else None
                         for sums in b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot):
                             if zero is not None:
                                 sums.centre(zero)
-                            sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll)
+                            sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll, ahead)
                             with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
                                 io.finish(sums.results(rows, columns.start), column_axis, columns.active)
 
@@ -124,6 +135,8 @@ class TiledMatMul(Template):
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        if self.next_rows:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         b = workload.variant.inputs[1]
@@ -137,7 +150,14 @@ class TiledMatMul(Template):
             copied_at_once = lanes if b.strides[-1] == 1 else 1
             cycles += blocks.count * weights / copied_at_once
         matrices = prod(product.batch_shape)
-        return cost.on_threads(workload, cycles * matrices, matrices * blocks.count * panels)
+        cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
+        return cost.on_threads(workload, cycles, matrices * blocks.count * panels)
+
+    def _wait_for_rows(self, workload: Workload, blocks: Blocks) -> float:
+        """Return the wait that `next_rows` would save. No tile prefetches for the first."""
+        if self.next_rows or not workload.target.has_far_cache or not _has_large_activations(workload):
+            return 0
+        return activation_bytes(workload.variant) * fitted.FAR_ROWS_BYTE * (1 - 1 / blocks.tiles)
 
     def _slab_depth(self, product: BatchedProduct) -> int:
         return min(self.slab or product.depth, product.depth)

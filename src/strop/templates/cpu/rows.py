@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
 from strop.ir.expr import Expr, apply, cast, constant, ravel, static, unravel, with_lanes
-from strop.ir.loops import Pointer, View, axis_order, ceil_div, only_active
+from strop.ir.loops import Pointer, axis_order, ceil_div, only_active
 from strop.ir.sizes import is_open, least, maybe, nominal
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
@@ -25,6 +25,8 @@ from strop.templates.vectors import across_lanes, filled
 _LONGEST_SUM = 256  # vectors; a longer sum is taken in parts, or it would lose its small terms
 _LONGEST_UNROLLED = 6  # vectors; a line this short needs no loop
 _LEAST_ITEM = 2048  # elements; less is not worth a work item
+_TILES_AHEAD = 2  # how far rows are prefetched
+_ROWS_IN_CACHE = 32  # with room for fewer, prefetched rows would push out those in use
 
 
 class _RowAxes(NamedTuple):
@@ -55,6 +57,17 @@ def _blocks(workload: Workload) -> list[int]:
     return block_sizes(rows, least=min(ceil_div(_LEAST_ITEM, length), rows))
 
 
+def _prefetches(workload: Workload) -> list[bool]:
+    return [False, True] if _streams_through_cache(workload) else [False]
+
+
+def _streams_through_cache(workload: Workload) -> bool:
+    """Whether the input and the output outgrow a core's own cache, which has room for many of their rows."""
+    variant = workload.variant
+    nbytes = variant.inputs[0].type.nbytes + variant.output.type.nbytes
+    return nbytes / _row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes
+
+
 @dataclass(frozen=True)
 class Rows(Template):
     """Normalisation or softmax of contiguous rows. Each row is read three times while it is in the cache,
@@ -69,6 +82,7 @@ class Rows(Template):
 
     together: int = knob([1, 2, 4], "rows that advance side by side")
     block: int = knob(_blocks, "rows in one work item")
+    prefetch: bool = knob(_prefetches, "fetch later rows of the input and the output ahead", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -89,7 +103,9 @@ class Rows(Template):
         for (block,) in k.parallel(blocks.count):
             for tile, _ in blocks.each_tile(k, block, tails=[1]):
                 positions = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in tile.indices()]
-                rows = RowTile(k, io, io.inputs[0], axes.inner, positions)
+                later_rows = [row + _TILES_AHEAD * self.together for row in tile.indices()] if self.prefetch else []
+                ahead = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in later_rows]
+                rows = RowTile(k, io, axes.inner, positions, ahead)
                 if isinstance(op, Normalize):
                     rows.normalize(op)
                 else:
@@ -104,7 +120,12 @@ class Rows(Template):
         one_vector += epilogue_cycles(variant) + fitted.ROW_VECTOR_WAIT / together
         one_row = ceil_div(size // rows, workload.target.lanes) * one_vector
         one_row += fitted.ROW_START + fitted.ROW_TOTAL / together
-        cycles = cost.overlapped(rows * one_row, cost.fetch(workload, 2 * size, 2 * size), fitted.STREAM_HIDDEN)
+        hidden = fitted.STREAM_HIDDEN
+        if self.prefetch:
+            one_row *= 1 + fitted.PREFETCH_OVERHEAD
+            if workload.target.has_far_cache and _streams_through_cache(workload):
+                hidden += fitted.PREFETCHED_ROWS_HIDDEN
+        cycles = cost.overlapped(rows * one_row, cost.fetch(workload, 2 * size, 2 * size), hidden)
         items = Blocks(rows, self.together, self.block).count
         return cost.on_threads(workload, cycles + items * fitted.WORK_ITEM, items)
 
@@ -124,16 +145,25 @@ class RowTile:
     """Emits the code for a few rows that go together."""
 
     def __init__(
-        self, k: KernelBuilder, io: Operands, source: View, axes: Sequence[int], positions: Sequence[dict[int, Expr]]
+        self,
+        k: KernelBuilder,
+        io: Operands,
+        axes: Sequence[int],
+        positions: Sequence[dict[int, Expr]],
+        ahead: Sequence[dict[int, Expr]],
     ) -> None:
-        """`axes` are those within a row of `source`. Each row is given by its position along the other axes."""
+        """`axes` are those within a row. Each row is given by its position along the other axes.
+
+        `ahead` is empty, or has for each row another one that it prefetches.
+        """
         self.k = k
         self.io = io
-        self.source = source
+        self.source = io.inputs[0]
         self.axes = axes
         self.positions = positions
+        self.ahead = ahead
         self.lanes = io.target.lanes
-        self.dtype = source.start.dtype
+        self.dtype = self.source.start.dtype
         self.shape = _extents(io.variant, axes)
 
     def normalize(self, op: Normalize) -> None:
@@ -147,6 +177,7 @@ class RowTile:
             return k.let(value - with_lanes(means[at.row], value.lanes)) if op.centred else value
 
         def square(at: _RowVector) -> Expr:
+            self._prefetch(at)
             value = deviation(at)
             return value * value
 
@@ -161,6 +192,7 @@ class RowTile:
             return scratch[at.row] + ravel((*at.line, at.span.start), self.shape)
 
         def power(at: _RowVector) -> Expr:
+            self._prefetch(at)
             value = self.k.let(apply("exp", self._load(at) - with_lanes(peaks[at.row], at.span.size)))
             self.k.store(in_scratch(at), value, active=at.span.active)
             return value
@@ -170,12 +202,18 @@ class RowTile:
             lambda at: in_scratch(at).load(at.span.size, active=at.span.active), [1 / total for total in totals]
         )
 
-    def _index(self, row: int, index_in_row: Sequence[Expr]) -> list[Expr]:
-        by_axis = self.positions[row] | dict(zip(self.axes, index_in_row))
+    def _prefetch(self, at: _RowVector) -> None:
+        """Ask for the same place in a later row. The second pass does so, since it has no need of memory itself."""
+        for view in (self.source, self.io.output) if self.ahead else ():
+            if view.strides[self.axes[-1]] == 1:
+                self.k.prefetch(view.at(*self._index(self.ahead[at.row], (*at.line, at.span.start))))
+
+    def _index(self, position: dict[int, Expr], index_in_row: Sequence[Expr]) -> list[Expr]:
+        by_axis = position | dict(zip(self.axes, index_in_row))
         return [by_axis[axis] for axis in sorted(by_axis)]
 
     def _load(self, at: _RowVector) -> Expr:
-        index = self._index(at.row, (*at.line, at.span.start))
+        index = self._index(self.positions[at.row], (*at.line, at.span.start))
         return self.source.load(index, self.axes[-1], at.span.size, at.span.active)
 
     def _vectors(self, part: Piece) -> Iterator[MaskedSpan]:
@@ -220,9 +258,7 @@ class RowTile:
         factors = [self.k.let(factor) for factor in factors]
         zero = constant(0)
         for line in self.k.grid(self.shape[:-1]):
-            finishers = [
-                self.io.finisher(self._index(row, (*line, zero)), self.axes[-1]) for row in range(len(factors))
-            ]
+            finishers = [self.io.finisher(self._index(row, (*line, zero)), self.axes[-1]) for row in self.positions]
             for span in self._vectors(Piece(zero, self.shape[-1])):
                 for row, (factor, finish) in enumerate(zip(factors, finishers)):
                     finish(term(_RowVector(row, line, span)) * with_lanes(factor, span.size), span.start, span.active)

@@ -1,0 +1,67 @@
+"""Prefetch the rows that the next tile of a matrix product reads and writes.
+
+A tile touches a few short pieces of memory that lie far apart, which the processor's own prefetcher does not foresee.
+The requests are spread over the whole sum. All at once, they would hold up the loads of the panel.
+"""
+
+from collections.abc import Sequence
+
+from strop.graph.task import Variant
+from strop.ir.builder import KernelBuilder, MaskedSpan, Span
+from strop.ir.expr import Expr, equal
+from strop.ir.loops import Pointer, View, ceil_div
+from strop.ir.sizes import Dim, nominal
+from strop.templates.operands import Operands
+from strop.templates.product import batched_product, row_start
+from strop.templates.register_tile import line_elements
+
+
+def activation_bytes(variant: Variant) -> int:
+    """Return the size of the tensors that have a row for each row of the product."""
+    a, _, *others = variant.inputs
+    like_output = [x for x in (*others, variant.output) if x.shape == variant.output.shape]
+    return sum(x.type.nbytes for x in (a, *like_output))
+
+
+class NextRows:
+    """The prefetches of one tile, for the tile below it: its rows of `a`, of the output and of residuals."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, rows: Sequence[Sequence[Expr]], columns: MaskedSpan) -> None:
+        """`rows` has the index in the output of each row of this tile."""
+        self.k = k
+        self.height = len(rows)
+        self.width = columns.size
+        self.depth = batched_product(io.variant.task).depth
+        a = io.inputs[0]
+        self.inputs: Pointer | None = None  # only if they are one piece of memory
+        if a.strides[-1] == 1 and _row_stride(a) == self.depth:
+            self.inputs = k.pin(row_start(a, rows[0]) + self.height * self.depth, "ahead")
+        self.results: list[tuple[Pointer, Dim]] = []
+        for view in io.finishing:
+            if view.shape == io.output.shape and view.strides[-1] == 1:
+                stride = _row_stride(view)
+                self.results.append((k.pin(view.at(*rows[0], columns.start) + self.height * stride, "ahead"), stride))
+
+    def prefetch(self, steps: Span) -> None:
+        """Emit the share of one turn of the sum."""
+        k = self.k
+        if self.inputs is not None:
+            for distance in range(0, steps.size * self.height, line_elements(self.inputs.dtype)):
+                k.prefetch(self.inputs + steps.start * self.height + distance)
+
+        # A short sum takes several rows in each turn, and a long one a row in every few turns.
+        turn = steps.start // steps.size
+        turns = max(nominal(self.depth) // steps.size, 1)
+        rows_at_once = ceil_div(self.height, turns)
+        period = 1 << (max(turns // self.height, 1).bit_length() - 1)  # a power of two needs no division
+        with k.when(equal(turn % period, 0)):
+            for start, stride in self.results:
+                for row in range(rows_at_once):
+                    for column in range(0, self.width, line_elements(start.dtype)):
+                        k.prefetch(start + (turn // period * rows_at_once + row) * stride + column)
+
+
+def _row_stride(view: View) -> Dim:
+    """Return the distance from most rows to the next."""
+    strides = [stride for size, stride in zip(view.shape[:-1], view.strides) if size != 1]
+    return strides[-1] if strides else 0
