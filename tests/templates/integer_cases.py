@@ -16,6 +16,7 @@ from strop.ops.epilogue import Argument, EpilogueStep, StepResult
 from strop.ops.integer_products import IntegerConv, IntegerConvTranspose
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.sliding import DepthwiseConv
 
 _INTEGER_OPS = {ops.Conv: IntegerConv, ops.ConvTranspose: IntegerConvTranspose}
 _FLOAT_OPS = {integer: plain for plain, integer in _INTEGER_OPS.items()}
@@ -36,7 +37,19 @@ def _convolution(draw):
     return Task(replace(task.op, groups=groups), (x, weights))
 
 
-TASKS = {DirectConv: _convolution}
+def _in_small_groups(draw):
+    """Mostly depthwise. A row may be longer than a work item, and a window too wide to unroll."""
+    task = cases.convolution(draw, depthwise=True)
+    channels, filters = draw.choice([(1, 1)] * 5 + [(1, 2), (1, 8), (2, 1), (2, 2), (3, 4), (4, 4), (8, 2)])
+    (images, _, *spatial), kernel = task.inputs[0].shape, task.inputs[1].shape[2:]
+    if draw.random() < 0.15:
+        spatial[-1], kernel = draw.choice((70, 150)), (*kernel[:-1], draw.choice((3, 37)))
+    groups = task.op.groups
+    x, weights = TensorType((images, groups * channels, *spatial)), TensorType((groups * filters, channels, *kernel))
+    return Task(ops.Conv(task.op.strides, task.op.dilations, task.op.pads, groups), (x, weights))
+
+
+TASKS = {DirectConv: _convolution, DepthwiseConv: _in_small_groups}
 
 
 def _as(table, op):

@@ -1,0 +1,235 @@
+"""The loops of a depthwise convolution on bytes. `cells.py` explains their words."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from strop.ir.builder import KernelBuilder, Piece, Span
+from strop.ir.dtypes import INT8, INT32, UINT8
+from strop.ir.expr import Expr, all_of, cast, constant, dot, minimum, ravel, shuffle, with_lanes, within
+from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
+from strop.ops import Elementwise
+from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
+from strop.templates.cpu.cells import has_totals, image_axes, pack_cells
+from strop.templates.operands import CHANNEL, Operands
+from strop.templates.vectors import SIDE_BY_SIDE, interleaved, joined
+
+_QUARTERS = 4
+
+
+def convolve_bytes(k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
+    """Interleave a work item's inputs into scratch, with their padding, and then slide over that."""
+    kernel = _CellKernel(k, io, tiling)
+    for item in kernel.items():
+        kernel.start_sums(item)
+        kernel.interleave(item)
+        for row in k.loop(item.rows.size, name="row"):
+            for run in kernel.runs(item):
+                for vector in k.loop(item.slices.size * tiling.slices.vectors, name="vector"):
+                    kernel.compute(item, row, run, vector)
+
+
+class _Item(NamedTuple):
+    """The outputs of one work item."""
+
+    image: Expr
+    plane: Sequence[Expr]
+    rows: Piece
+    columns: Piece
+    slices: Piece
+
+
+class _CellKernel:
+    """Emits the loops inside one work item."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
+        self.k = k
+        self.io = io
+        self.tiling = tiling
+        self.conv = tiling.conv
+        self.axes = image_axes(self.conv)
+        self.dot = tiling.dot
+        self.cells = tiling.cells
+        self.slices = tiling.slices
+        self.lanes = self.slices.lanes
+        self.vector_size = self.lanes * self.dot.products  # the elements in a vector of words
+        item_vectors = tiling.item_slices * self.slices.vectors
+
+        self.total_vectors = int(has_totals(self.dot.right))
+        self.weight_vectors = self.total_vectors + prod(self.cells.weight_shape)  # for each vector of channels
+        size = self.slices.count * self.slices.vectors * self.weight_vectors * self.vector_size
+        settings = (self.cells, self.slices, self.dot.right)
+        self.weights = k.packed(1, Packing(pack_cells, settings, size, self.dot.right))
+
+        shape = (*tiling.scratch_shape, item_vectors)
+        strides = dense_strides((*shape, self.vector_size))[:-1]
+        self.words = View(k.scratch("cells", prod(shape) * self.vector_size, "private", self.dot.left), shape, strides)
+        self.first_sums = k.scratch("first_sums", item_vectors * self.lanes, "private", INT32)
+        self.slice_inputs = self._input_channel(self.slices.width)
+        self.padding = k.scratch("padding", self.tiling.item_slices * self.slice_inputs, "private", UINT8)
+
+    def _input_channel(self, output_channel: int) -> int:
+        return output_channel // self.conv.filters * self.conv.channels
+
+    def items(self) -> Iterator[_Item]:
+        *planes, rows, columns = (axis.outputs for axis in self.axes)
+        extents = (rows, columns, self.slices.count)
+        sizes = (self.tiling.band, self.tiling.item_runs * self.tiling.run, self.tiling.item_slices)
+        for image, *index in self.k.parallel(self.conv.images, *planes, *map(ceil_div, extents, sizes)):
+            pieces = [
+                Piece(number * size, self.k.let(minimum(extent - number * size, size), "count"))
+                for number, extent, size in zip(index[len(planes) :], extents, sizes)
+            ]
+            yield _Item(image, index[: len(planes)], *pieces)
+
+    def runs(self, item: _Item) -> Iterator[Span]:
+        length = self.tiling.run
+        first = item.columns.start // length
+        tails = [size for size in (SIDE_BY_SIDE, 1) if size < length]
+        end = minimum(first + self.tiling.item_runs, ceil_div(self.tiling.columns, length))
+        yield from self.k.tiles(self.tiling.columns, length, first, end, "run", tails)
+
+    def _vector_weights(self, item: _Item, vector: Expr) -> Pointer:
+        number = item.slices.start * self.slices.vectors + vector
+        return self.weights + number * (self.weight_vectors * self.vector_size)
+
+    def _zero_point(self) -> Expr:
+        zero = self.io.zero_point
+        assert zero is not None
+        return self.k.let(zero, "zero")
+
+    def _operand(self, inputs: Expr, zero: Expr) -> Expr:
+        """Convert bytes to the type that the dot instruction takes. A wider one has room to take off the zero point."""
+        if self.dot.left == INT8:
+            return Elementwise("flip_sign").element(inputs)
+        return inputs if self.dot.left == UINT8 else cast(inputs, self.dot.left) - cast(zero, self.dot.left)
+
+    def start_sums(self, item: _Item) -> None:
+        """Store what the sums of each channel start from. That takes off what a window of zero points would add."""
+        k = self.k
+        zero = self._zero_point()
+        factor = k.let(-cast(self._operand(zero, zero), INT32))
+        for vector in k.loop(item.slices.size * self.slices.vectors, name="vector"):
+            sums = with_lanes(constant(0, INT32), self.lanes)
+            if self.total_vectors:
+                sums = Pointer(self._vector_weights(item, vector).address, INT32).load(self.lanes) * factor
+            k.store(self.first_sums + vector * self.lanes, sums)
+
+    def interleave(self, item: _Item) -> None:
+        """Fill the scratch with the cells that lie under the item's windows."""
+        k = self.k
+        cells = self.cells
+        zero = self._zero_point()
+        for number in k.loop(self.tiling.item_slices, name="slice"):
+            k.store(self.padding + number * self.slice_inputs, with_lanes(zero, self.slice_inputs))
+
+        first_channel = k.let(self.slices.first_channel(item.slices.start), "channel")
+        x = self.io.inputs[0]
+        strides = x.strides[2:] if len(x.shape) > 3 else (0, x.strides[2])
+        image = k.pin(x.at(item.image, self._group_start(first_channel), *[0] * len(self.conv.axes)))
+        first_outputs = (*item.plane, item.rows.start, item.columns.start)
+        corner = [k.let(at * axis.stride + axis.origins[0]) for at, axis in zip(first_outputs, self.axes)]
+        counts = [axis.most_words for axis in cells.planes]
+        counts.append(k.let(cells.rows.cells_needed(item.rows.size)))
+        column_count = k.let(cells.columns.cells_needed(item.columns.size))
+
+        for outer in k.grid(counts, "cell"):
+            rows = []
+            for member in product(*(range(axis.size) for axis in cells.axes[1:-1])):
+                places = zip(corner, outer, member, cells.axes[1:])
+                index = [start + cell * axis.step + at * axis.dilation for start, cell, at, axis in places]
+                is_inside = k.let(all_of(within(at, axis.inputs) for at, axis in zip(index, self.axes)))
+                rows.append((k.pin(image + sum(at * stride for at, stride in zip(index, strides))), is_inside))
+            for cell in k.loop(column_count, name="cell"):
+                pixels = []
+                for (row, is_inside), member in product(rows, range(cells.columns.size)):
+                    column = corner[-1] + cell * cells.columns.step + member * cells.columns.dilation
+                    exists = is_inside & within(column, self.axes[-1].inputs)
+                    pixels.append(k.pin((row + column * strides[-1]).only_if(exists, self.padding)))
+                words = k.pin(self.words.at(0, *outer, cell, 0))
+                for number in k.loop(item.slices.size, name="slice"):
+                    offset = self._group_start(self.slices.first_channel(item.slices.start + number) - first_channel)
+                    members = [k.let((pixel + offset).load(self.slice_inputs)) for pixel in pixels]
+                    self._store_words(words + number * (self.slices.vectors * self.vector_size), members, zero)
+
+    def _group_start(self, output_channel: Expr) -> Expr:
+        """Return the first input channel of the group that begins at this output channel."""
+        if self.conv.channels == self.conv.filters:
+            return output_channel
+        return output_channel // self.conv.filters * self.conv.channels
+
+    def _store_words(self, start: Pointer, pixels: Sequence[Expr], zero: Expr) -> None:
+        """Interleave the pixels of one cell, for one slice of channels."""
+        group = self.cells.group
+        lanes = range(self.slices.vectors * self.lanes)
+        group_starts = [self._input_channel(lane % self.slices.width) for lane in lanes]
+        for word in range(group.most_words):
+            members = []
+            for member, pixel in product(range(group.size), pixels):
+                in_group = min(word * group.size + member, group.taps - 1)
+                members.append(shuffle(pixel, pixel, (first + in_group for first in group_starts)))
+            self.k.store(start + word * self.words.strides[0], self._operand(self._as_words(members), zero))
+
+    def _as_words(self, members: Sequence[Expr]) -> Expr:
+        """Interleave vectors of bytes.
+
+        If a slice's words fill just one register, that takes two shuffles: one moves runs of four bytes, and one stays
+        inside each quarter. LLVM would make a single shuffle into eleven instructions.
+        """
+        if len(members) < _QUARTERS or self.lanes != _QUARTERS**2:
+            return interleaved(members)
+        places = list(product(range(_QUARTERS), repeat=3))
+        whole = joined(members)
+        runs = shuffle(whole, whole, (16 * member + 4 * quarter + at for quarter, member, at in places))
+        return shuffle(runs, runs, (16 * quarter + 4 * member + at for quarter, at, member in places))
+
+    def compute(self, item: _Item, row: Expr, run: Span, vector: Expr) -> None:
+        """Compute, finish and store one run of outputs, for one vector of channels. `row` is within the item."""
+        k = self.k
+        cells = self.cells
+        first_sums = k.let((self.first_sums + vector * self.lanes).load(self.lanes))
+        totals = [k.register(first_sums) for _ in range(run.size)]
+        columns = [column - item.columns.start for column in run.indices()]
+        before_rows = [0] * (1 + len(cells.planes))
+        corner = (*before_rows, cells.rows.first_cell(row), cells.columns.first_cell(columns[0]))
+        window = k.pin(self.words.at(*corner, vector))
+        shifts = (*before_rows, cells.rows.shift_number(row))
+        weights = k.pin(self._vector_weights(item, vector) + self.total_vectors * self.vector_size)
+
+        for words in k.grid([axis.most_words for axis in cells.axes[:-1]], "word"):
+            distance = sum(
+                at * axis.spacing * stride for at, axis, stride in zip(words, cells.axes, self.words.strides)
+            )
+            index = [at for pair in zip(shifts, words) for at in pair]
+            row_weights = weights + ravel((*index, 0, 0), cells.weight_shape) * self.vector_size
+            self._multiply_row(totals, columns, k.pin(window + distance), k.pin(row_weights))
+
+        in_slice = vector % self.slices.vectors * self.lanes
+        channel = self.slices.first_channel(item.slices.start + vector // self.slices.vectors) + in_slice
+        outer = (*item.plane, item.rows.start + row) if len(self.conv.axes) > 1 else ()
+        lanes = min(self.lanes, self.slices.width)
+        indices = ((item.image, channel, *outer, column) for column in run.indices())
+        self.io.finish([(with_lanes(total, lanes), index) for total, index in zip(totals, indices)], CHANNEL)
+
+    def _multiply_row(
+        self, totals: Sequence[Register], columns: Sequence[Expr], cells: Pointer, weights: Pointer
+    ) -> None:
+        """Add the products of one row of cells. `cells` is the first that the run reads."""
+        k = self.k
+        axis = self.cells.columns
+        is_unrolled = axis.most_words <= WIDEST_UNROLLED
+        loaded: dict[Pointer, Expr] = {}
+
+        def load(pointer: Pointer) -> Expr:
+            if pointer not in loaded:
+                loaded[pointer] = k.let(pointer.load(self.vector_size))
+            return loaded[pointer]
+
+        for first_word in k.loop(1 if is_unrolled else axis.most_words, name="word"):
+            for total, column in zip(totals, columns):
+                first_cell = axis.first_cell(column) - axis.first_cell(columns[0])
+                for word in (first_word + at for at in range(axis.words(column) if is_unrolled else 1)):
+                    inputs = load(cells + (first_cell + word * axis.spacing) * self.words.strides[-2])
+                    factors = load(weights + (axis.shift_number(column) * axis.most_words + word) * self.vector_size)
+                    k.assign(total, dot(inputs, factors, total))
