@@ -44,7 +44,6 @@ WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}
 
 ROUNDING = {
     "add": microsoft("QLinearAdd", *IMAGE, *ROW, *RESULT),
-    "no zero points": microsoft("QLinearLeakyRelu", *SIGNED[:2], None, RESULT[0]),
     "mul": microsoft("QLinearMul", *ROW, *IMAGE, *RESULT),
     "sigmoid": microsoft("QLinearSigmoid", *SIGNED, *parameters(1 / 256, -128, "int8")),
     "leaky relu": microsoft("QLinearLeakyRelu", *IMAGE, *RESULT, alpha=0.3),
@@ -113,6 +112,13 @@ def test_integer_results_are_within_one_step(name):
 @pytest.mark.parametrize("name", IN_FLOATS)
 def test_float_results_agree(name):
     assert_same(run_strop(*IN_FLOATS[name]), run_onnxruntime(*IN_FLOATS[name]))
+
+
+def test_zero_points_that_are_left_out_are_zero():
+    """The schema allows that, but ONNX Runtime refuses such a node or aborts."""
+    zero = np.int8(0)
+    got = run_strop(*microsoft("QLinearLeakyRelu", *SIGNED[:2], None, RESULT[0]))
+    assert_same(got, run_onnxruntime(*microsoft("QLinearLeakyRelu", *SIGNED[:2], zero, RESULT[0], zero)))
 
 
 def test_a_mean_follows_its_schema():
