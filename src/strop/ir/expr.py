@@ -499,6 +499,14 @@ def dot(left: Expr, right: Expr, sums: Expr) -> Expr:
     return Call(sums.dtype, sums.lanes, "dot", (left, right, sums))
 
 
+def block_dot(left: Expr, right: Expr, sums: Expr) -> Expr:
+    """Add a product of small matrices to `sums`, on a target whose dot instruction takes two rows at once.
+
+    `left` is two rows end to end, and `right` two columns. `sums` is the two by two results, row by row.
+    """
+    return Call(sums.dtype, sums.lanes, "block_dot", (left, right, sums))
+
+
 def cast(value: Expr, dtype: DTypeLike) -> Expr:
     """Convert to another type. Integers wrap. A float that an integer cannot hold becomes its nearest limit."""
     dtype = DType.of(dtype)
@@ -528,6 +536,11 @@ def widen(value: Expr) -> Expr:
 def bitcast(value: Expr, dtype: DTypeLike) -> Expr:
     """Read the same bits as another type of the same width."""
     return Call(DType.of(dtype), value.lanes, "bitcast", (value,))
+
+
+def regrouped(value: Expr, dtype: DType) -> Expr:
+    """Read the same bits as lanes of another width: 16 bytes as 4 of int32, or the reverse."""
+    return Call(dtype, value.lanes * value.dtype.bits // dtype.bits, "regroup", (value,))
 
 
 # Vectors

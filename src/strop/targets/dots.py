@@ -4,9 +4,9 @@ The register tile, the packing of its weights and its estimate all read this tab
 row here, and say how LLVM spells it in `codegen/cpu/dots.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from strop.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,21 @@ class Dot:
     temporaries: int = 0  # registers that it needs besides its operands
     # If set, it multiplies matrices in registers of their own. Each has this many rows, and a row is one vector.
     rows: int = 0
+    # If the instruction itself takes another type than `left`. A register tile converts each input to that type once,
+    # and uses the row for two operands of it, which must have as many products.
+    inputs_as: DType | None = None
+    # With 2, a register tile uses `expr.block_dot`. One of those has as many products as one dot.
+    rows_at_once: int = 1
 
 
 MULTIPLY_THEN_ADD = Dot("multiply_then_add", FLOAT32, FLOAT32, FLOAT32, products=1, temporaries=1)
+
+_BYTES = (UINT8, INT8, INT32)
+_SHORTS = (INT16, INT16, INT32)
+# An addition follows each `pmaddwd`. Only that waits for the sums, but it takes an instruction's place too.
+_PMADDWD = Dot("pmaddwd", *_SHORTS, products=2, architecture="x86_64", per_cycle=1.5, latency=1, temporaries=1)
+_SDOT = Dot("sdot", INT8, INT8, INT32, products=4, architecture="aarch64", needs=frozenset({"dotprod"}), by_lane=True)
+_SMLAL = Dot("smlal", *_SHORTS, products=1, architecture="aarch64", by_lane=True)
 
 # A target uses the first row that it can run for the operands' types. Templates are chosen before the target is known,
 # so each pair of types ends with a row that runs everywhere.
@@ -42,7 +54,23 @@ DOTS = [
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="aarch64", by_lane=True),
     Dot("fma", FLOAT32, FLOAT32, FLOAT32, products=1, architecture="gpu"),
     MULTIPLY_THEN_ADD,
-    Dot("tdpbusd", UINT8, INT8, INT32, 4, "x86_64", frozenset({"amx-tile", "amx-int8"}), per_cycle=1 / 16, rows=16),
-    Dot("vnni", UINT8, INT8, INT32, products=4, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
-    Dot("widening", UINT8, INT8, INT32, products=4, per_cycle=0.25, latency=1, temporaries=4),
+    # Bytes. No row saturates, so all give the same sums.
+    Dot("tdpbusd", *_BYTES, 4, "x86_64", frozenset({"amx-tile", "amx-int8"}), per_cycle=1 / 16, rows=16),
+    Dot("vpdpbusd", *_BYTES, products=4, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
+    Dot("vpdpbusd", *_BYTES, products=4, architecture="x86_64", needs=frozenset({"avxvnni"}), latency=5),
+    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, needs=frozenset({"avx512bw"}), per_cycle=1),
+    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, needs=frozenset({"avx2"})),
+    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, temporaries=2),  # it overwrites an operand
+    Dot(
+        "usmmla", *_BYTES, products=8, architecture="aarch64", needs=frozenset({"i8mm"}), temporaries=2, rows_at_once=2
+    ),
+    replace(_SDOT, left=UINT8, inputs_as=INT8, temporaries=1),
+    replace(_SMLAL, left=UINT8, right=INT8, inputs_as=INT16, temporaries=4),
+    Dot("widening", *_BYTES, products=4, per_cycle=0.25, latency=1, temporaries=4),
+    # What some of those rows convert bytes to.
+    _SDOT,
+    Dot("vpdpwssd", *_SHORTS, products=2, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
+    Dot("vpdpwssd", *_SHORTS, products=2, architecture="x86_64", needs=frozenset({"avxvnni"}), latency=5),
+    _PMADDWD,
+    _SMLAL,
 ]

@@ -120,6 +120,11 @@ class Target:
         """Whether it can convert a float of 16 bits to float32 about as fast as it loads one."""
         return dtype == BFLOAT16 or any(row.widens_float16 for row in _rows(self.architecture, self.features))
 
+    @property
+    def register_bits(self) -> int:
+        """The width of the vectors that its instructions take."""
+        return max(row.vector_bits for row in _rows(self.architecture, self.features))
+
     def lanes_of(self, dtype: DType) -> int:
         """Return how many elements of a type a vector register holds."""
         return self.lanes * FLOAT32.bits // dtype.bits

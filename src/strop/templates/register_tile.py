@@ -21,6 +21,8 @@ panel passes by them one vector at a time:
                 for row in rows:
                     sums[row][vector] += held[row][lane] * panel[steps + lane][vector]
 
+Some instructions need their inputs converted, or two rows side by side. `tile_inputs.py` does that.
+
 Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
@@ -56,6 +58,7 @@ from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
 from strop.templates.scalars import add_by_column, pinned_together, scalars_by_lane
 from strop.templates.template import Workload
+from strop.templates.tile_inputs import PairedRows, converted, offset_of, widened_pieces
 from strop.templates.vectors import filled, interleaved
 
 _MOST_ROWS = 14
@@ -65,6 +68,8 @@ ENOUGH_ROWS = 8  # to hide the latency of a multiplication; with more, the rows 
 _ADDRESS_REGISTERS = 10  # rows whose addresses stay in registers on x86-64; only there are wide tiles taller
 _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the other is in use
 _FAR_STREAMS = 8  # pages that are fetched side by side; one at a time leaves a quarter of the bandwidth unused
+_CONVERSION = 0.4  # cycles that it takes from the multiplications to widen, flip or pair one vector
+_WIDENED_WORDS = 2  # in a turn; in a longer one, LLVM finds no way to use all the registers without spilling
 _FEW_TILES = 4  # with no more to a panel, a product is limited by memory
 _NEAR_LINES = 64  # how far ahead of its sums the first of them prefetches
 
@@ -85,6 +90,8 @@ class RegisterTile(NamedTuple):
 def _most_rows(target: Target, dot: Dot, vectors: int) -> int:
     """Return the height of the tallest tile that fits in the registers together with its operands."""
     free = target.registers - dot.temporaries
+    if dot.rows_at_once > 1:  # the rows that are multiplied together share one more register
+        return (free - _PANEL_REGISTERS) // (dot.rows_at_once * vectors + 1) * dot.rows_at_once
     if dot.by_lane:
         return (free - _PANEL_REGISTERS) // (vectors + 1)  # each row has one more register, for its inputs
     free -= 1  # for the broadcast input
@@ -144,7 +151,10 @@ def _tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, depth: int, 
     loads = rows / words_a_load + vectors
 
     # One word of each row takes as long as the slowest of these: multiplying, loading, and waiting for the last sums.
-    word_cycles = max(rows * vectors / dot.per_cycle, loads * fitted.LOAD, dot.latency * (1 + fitted.LATENCY_OVERHEAD))
+    multiplying = round_up(rows, dot.rows_at_once) * vectors / dot.per_cycle + _CONVERSION * _conversions(
+        target, dot, rows, vectors
+    )
+    word_cycles = max(multiplying, loads * fitted.LOAD, dot.latency * (1 + fitted.LATENCY_OVERHEAD))
     if vectors == 1:
         word_cycles *= 1 + fitted.TALL_TILE_OVERHEAD * max(rows - ENOUGH_ROWS, 0)
     else:
@@ -154,6 +164,16 @@ def _tile_cycles(target: Target, dot: Dot, rows: int, vectors: int, depth: int, 
     load_stall = fitted.LOAD_STALL if target.has_memory_operands else fitted.IN_ORDER_LOAD_STALL
     word_cycles = word_cycles + load_stall * loads + fitted.LOOP_TURN / unroll
     return ceil_div(depth, dot.products) * word_cycles + fitted.TILE_START + rows
+
+
+def _conversions(target: Target, dot: Dot, rows: int, vectors: int) -> float:
+    """Return how many vectors are converted for one word of a tile."""
+    if dot.rows_at_once > 1:
+        return rows / dot.rows_at_once
+    if dot.inputs_as is None:
+        return 0
+    widened_weights = vectors if dot.inputs_as != dot.right else 0
+    return rows / target.lanes_of(dot.accumulator) + widened_weights
 
 
 def product_traits(
@@ -186,7 +206,7 @@ class Panels:
     One panel is indexed by [word, column, step of the word]. With one product an instruction, that is [step, column].
 
     Inputs with a zero point need each column's total, since `sum((x - zero) * w) = sum(x * w) - zero * sum(w)`. The
-    totals lie just before the panel, in the type of the sums, and take as much room as one word of it.
+    totals lie just before the panel, in the type of the sums, and take the room of some of its steps.
     """
 
     depth: Dim
@@ -209,7 +229,7 @@ class Panels:
     @property
     def total_steps(self) -> int:
         """The steps whose room the totals take."""
-        return self.products if self.has_totals else 0
+        return self.dot.accumulator.bits // self.dot.right.bits if self.dot and self.has_totals else 0
 
     @property
     def count(self) -> int:
@@ -253,9 +273,10 @@ class Panels:
             if panels.size:
                 count, across, _, width = panels.shape
                 words = panels.reshape(count, across, -1, self.products, width).swapaxes(-1, -2)
+                words = words.reshape(count, across, -1)
                 if self.dot and self.has_totals:
                     totals = np.ascontiguousarray(panels.sum(2, self.dot.accumulator.numpy)).view(panels.dtype)
-                    words = np.concatenate([totals.reshape(count, across, 1, width, -1), words], axis=2)
+                    words = np.concatenate([totals, words], axis=2)
                 pieces.append(words.reshape(count, -1))
         return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
@@ -530,12 +551,19 @@ class Sums:
         self.width = round_up(self.columns, self.lanes)
         vectors = self.width // self.lanes
         self.by_lane = target is not None and holds_inputs(target, rows, vectors, self.dot)
+        # A conversion that changes the inputs' values has to wait for `centre`, which makes up for it.
+        self._inputs_as = None if self._input_offset else self.dot.inputs_as
         zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
         self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
 
+    @property
+    def _input_offset(self) -> int:
+        return offset_of(self.dot.left, self.dot.inputs_as or self.dot.left)
+
     def centre(self, zero: Expr) -> None:
-        """Start the sums so that they come out as if `zero` had been taken from every input."""
-        factor = -cast(zero, self.dot.accumulator)
+        """Start the sums so that they come out as if `zero` had been taken from every input. All steps must follow."""
+        self._inputs_as = self.dot.inputs_as
+        factor = self._input_offset - cast(zero, self.dot.accumulator)
         for column, registers in zip(range(0, self.width, self.lanes), zip(*self.registers)):
             start = self.k.let(self.panels.totals(self.panel, self.width, column).load(self.lanes) * factor)
             for register in registers:
@@ -556,6 +584,22 @@ class Sums:
         of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
         `each_turn` is given the steps of each whole turn, and may add prefetches to it.
         """
+        if not self._inputs_as or self.dot.by_lane or rows[0].dtype == self._inputs_as:
+            self._accumulate(rows, steps, stride, first, unroll, each_turn)
+            return
+        for piece, copies in widened_pieces(self.k, rows, steps, stride, self.dot, self.lanes):
+            in_piece = each_turn and (lambda span: each_turn(Span(piece.start + span.start, span.size)))
+            self._accumulate(copies, piece.size, 1, first + piece.start, unroll, in_piece)
+
+    def _accumulate(
+        self,
+        rows: Sequence[Pointer],
+        steps: Index,
+        stride: Dim,
+        first: Index,
+        unroll: int,
+        each_turn: Callable[[Span], None] | None,
+    ) -> None:
         k = self.k
         products = self.dot.products
         assert self.copy is None or first == 0
@@ -564,6 +608,7 @@ class Sums:
         rows = pinned_together(k, rows) if self.by_lane else [k.pin(row, "row") for row in rows]
         turn_steps = self._words_a_turn(steps, unroll) * products
         streams = list(self._prefetch_streams(weights, first, turn_steps))
+        paired = PairedRows(k, self.registers) if self.dot.rows_at_once > 1 else None
 
         tails = range(min(products, turn_steps - 1), 0, -1)  # single words, and then a part of one
         for span in k.tiles(steps, turn_steps, name="step", tails=tails):
@@ -578,12 +623,17 @@ class Sums:
             offsets = [word.start * stride for word in words]
             inputs = [[row + offset for row in rows] for offset in offsets]
             is_contiguous = products == 1 or (stride == 1 and span.size % products == 0)
-            if self.by_lane and is_contiguous:
-                for word, held in zip(words, scalars_by_lane(k, inputs, self.lanes, products)):
+            if paired:
+                for word, places in zip(words, inputs):
+                    paired.add([self._word(at, word.size, stride) for at in places], self._weights(weights, word))
+            elif self.by_lane and is_contiguous:
+                for word, held in zip(words, scalars_by_lane(k, inputs, self.lanes, products, self._converted)):
                     add_by_column(k, self.registers, held, self._weights(weights, word), expr.dot)
             else:
                 for word, places in zip(words, inputs):
                     self._add_by_row(places, word.size, stride, list(self._weights(weights, word)))
+        if paired:
+            paired.finish()
 
     def _words_a_turn(self, steps: Index, unroll: int) -> int:
         words = static((constant(steps) + self.dot.products - 1) // self.dot.products)
@@ -592,6 +642,8 @@ class Sums:
             count = words
         if self.by_lane:  # in a longer turn, LLVM loads the next inputs early and spills the sums
             return min(count, self.lanes)
+        if self._inputs_as:
+            return min(count, _WIDENED_WORDS)
         return count
 
     def _prefetch_streams(
@@ -629,15 +681,20 @@ class Sums:
             else:
                 columns = MaskedSpan(constant(column), min(self.lanes, self.columns - column), self.active)
                 vector = self.panels.gather(start, self.strides, word, columns)
-            yield self.k.let(vector, "w")
+            yield self.k.let(cast(vector, self._inputs_as or vector.dtype), "w")
+
+    def _converted(self, inputs: Expr) -> Expr:
+        return converted(inputs, self._inputs_as) if self._inputs_as else inputs
+
+    def _word(self, place: Pointer, steps: int, stride: Dim) -> Expr:
+        """Load some steps of one row, with zeros to fill a word."""
+        word = place.load(steps, stride if steps > 1 else 1)
+        return self._converted(filled(word, self.dot.products, constant(0, word.dtype)))
 
     def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: Dim, weights: Sequence[Expr]) -> None:
         """Broadcast one word of each row in turn, and multiply it by every vector of weights."""
         for place, registers in zip(places, self.registers, strict=True):
-            word = place.load(steps, stride if steps > 1 else 1)
-            if steps < self.dot.products:
-                word = filled(word, self.dot.products, constant(0, word.dtype))
-            inputs = self.k.let(repeated(word, self.lanes), "x")
+            inputs = self.k.let(repeated(self._word(place, steps, stride), self.lanes), "x")
             for register, vector in zip(registers, weights):
                 self.k.assign(register, expr.dot(inputs, vector, register))
 

@@ -7,26 +7,32 @@ products. Words that lie side by side in memory are loaded together, and then us
 from collections.abc import Callable, Iterator, Sequence
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, fma, lane, shuffle, static
+from strop.ir.dtypes import INT32
+from strop.ir.expr import Expr, fma, lane, regrouped, static, with_lanes
 from strop.ir.loops import Pointer, Register
 
 
 def scalars_by_lane(
-    k: KernelBuilder, places: Sequence[Sequence[Pointer]], lanes: int, products: int = 1
+    k: KernelBuilder,
+    places: Sequence[Sequence[Pointer]],
+    lanes: int,
+    products: int = 1,
+    convert: Callable[[Expr], Expr] = lambda vector: vector,
 ) -> Iterator[list[Expr]]:
     """For each list in `places`, yield the word at each of its pointers, one for each row of the tile.
 
     A vector holds consecutive words of one row or, where those are apart, the words of consecutive rows. So there is
     at most one register for each row. Nothing is loaded before it is asked for, and nothing is read but `places`.
+    `convert` is applied to each vector as it is loaded.
     """
     while places:
         words = min(_count_side_by_side(row, lanes, products) for row in zip(*places))
         if words > 1:
-            held = [k.let(place.load(words * products), "x") for place in places[0]]
+            held = [k.let(convert(place.load(words * products)), "x") for place in places[0]]
             for number in range(words):
-                yield [_word(vector, number, products) for vector in held]
+                yield [_word(vector, number, lanes, products) for vector in held]
         else:
-            yield list(_across_rows(k, places[0], lanes, products))
+            yield list(_across_rows(k, places[0], lanes, products, convert))
         places = places[words:]
 
 
@@ -56,19 +62,23 @@ def add_by_column(
             k.assign(row[column], multiply_add(scalar, vector, row[column]))
 
 
-def _across_rows(k: KernelBuilder, places: Sequence[Pointer], lanes: int, products: int) -> Iterator[Expr]:
+def _across_rows(
+    k: KernelBuilder, places: Sequence[Pointer], lanes: int, products: int, convert: Callable[[Expr], Expr]
+) -> Iterator[Expr]:
     while places:
         rows = _count_side_by_side(places, lanes, products)
-        vector = k.let(places[0].load(rows * products), "x")
+        vector = k.let(convert(places[0].load(rows * products)), "x")
         for row in range(rows):
-            yield _word(vector, row, products)
+            yield _word(vector, row, lanes, products)
         places = places[rows:]
 
 
-def _word(vector: Expr, number: int, products: int) -> Expr:
+def _word(vector: Expr, number: int, lanes: int, products: int) -> Expr:
     if products == 1:
         return lane(vector, number)
-    return shuffle(vector, vector, range(number * products, (number + 1) * products))
+    # LLVM picks a lane only if it sees a word as one element.
+    word = lane(regrouped(vector, INT32), number)
+    return regrouped(with_lanes(word, lanes), vector.dtype)
 
 
 def _distance(first: Pointer, second: Pointer) -> int | None:

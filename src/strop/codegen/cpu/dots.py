@@ -1,14 +1,87 @@
 """How LLVM spells each dot instruction of `targets/dots.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from strop.codegen.cpu.text import Body, elements, suffix_of, type_of
-from strop.ir.dtypes import INT32, DType
+from strop.codegen.cpu.text import Body, elements, literal, suffix_of, type_of
+from strop.ir.dtypes import INT8, INT16, INT32, DType
+from strop.targets import Target
 from strop.targets.dots import Dot
 
 # It takes the function's body, the row, the lanes of the sums, and the three operands. It returns the new sums.
 Lowering: TypeAlias = Callable[[Body, Dot, int, str, str, str], str]
+
+_LEAST_LANES = 4  # of sums, in the narrowest vector register
+_ARM_SUMS = type_of(INT32, _LEAST_LANES)
+_ARM_BYTES = type_of(INT8, 16)
+
+
+def write_dot(body: Body, target: Target, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """Write `expr.dot` for any number of lanes of sums."""
+    body.features |= dot.needs
+    lowering = LOWERINGS[dot.name]
+    if lowering is _multiply_add:
+        return lowering(body, dot, lanes, left, right, sums)
+
+    # An intrinsic takes whole registers, so longer vectors are cut and shorter ones are filled.
+    size = min(max(1 << (lanes - 1).bit_length(), _LEAST_LANES), target.register_bits // dot.accumulator.bits)
+    if size == lanes:
+        return lowering(body, dot, lanes, left, right, sums)
+    operands = ((left, dot.left, dot.products), (right, dot.right, dot.products), (sums, dot.accumulator, 1))
+    for start in range(0, lanes, size):
+        parts = [_part(body, value, dtype, lanes * n, start * n, size * n) for value, dtype, n in operands]
+        sums = _replaced(body, sums, dot.accumulator, lanes, start, lowering(body, dot, size, *parts), size)
+    return sums
+
+
+def write_block_dot(body: Body, dot: Dot, left: str, right: str, sums: str) -> str:
+    """Write `expr.block_dot`."""
+    body.features |= dot.needs
+    return _in_order(body, _ARM_SUMS, _arm_bytes(body, dot.name, left, right, sums), "w")
+
+
+def _in_order(body: Body, vector: str, sums: str, register_class: str) -> str:
+    """Pass sums through an empty line of assembly, across which LLVM moves no loads and regroups no additions.
+
+    For some instructions it would otherwise do so, and spill the sums of a tile that fits the registers.
+    """
+    return body.effect(f'call {vector} asm sideeffect "", "={register_class},0"({vector} {sums})')
+
+
+# Moving and widening lanes
+
+
+def _picked(body: Body, dtype: DType, lanes: int, first: str, second: str, picks: Iterable[int]) -> str:
+    picks = list(picks)
+    vector = type_of(dtype, lanes)
+    mask = f"<{len(picks)} x i32> <{elements(picks, INT32)}>"
+    return body.pure(f"shufflevector {vector} {first}, {vector} {second}, {mask}")
+
+
+def _part(body: Body, value: str, dtype: DType, lanes: int, start: int, count: int) -> str:
+    """Return `count` lanes from `start` on, with zeros past the end."""
+    if lanes == 1:
+        return body.pure(f"insertelement {type_of(dtype, count)} zeroinitializer, {type_of(dtype)} {value}, i32 0")
+    return _picked(body, dtype, lanes, value, "zeroinitializer", (min(start + at, lanes) for at in range(count)))
+
+
+def _replaced(body: Body, value: str, dtype: DType, lanes: int, start: int, part: str, count: int) -> str:
+    """Return `value` with the `count` lanes of `part` from `start` on, as far as they fit."""
+    if lanes == 1:
+        return body.pure(f"extractelement {type_of(dtype, count)} {part}, i32 0")
+    as_long = _part(body, part, dtype, count, 0, lanes)
+    picks = (lanes + at - start if start <= at < start + count else at for at in range(lanes))
+    return _picked(body, dtype, lanes, value, as_long, picks)
+
+
+def _widened(body: Body, value: str, dtype: DType, lanes: int, wider: DType) -> str:
+    if dtype.bits == wider.bits:
+        return value
+    instruction = "sext" if dtype.is_signed else "zext"
+    return body.pure(f"{instruction} {type_of(dtype, lanes)} {value} to {type_of(wider, lanes)}")
+
+
+# For any processor
 
 
 def _multiply_add(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
@@ -18,32 +91,88 @@ def _multiply_add(body: Body, dot: Dot, lanes: int, left: str, right: str, sums:
     return body.pure(body.intrinsic(intrinsic, vector, (vector, left), (vector, right), (vector, sums)))
 
 
+def _widening(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """Multiply integers in the type of the sums."""
+    count = lanes * dot.products
+    wide_left = _widened(body, left, dot.left, count, dot.accumulator)
+    wide_right = _widened(body, right, dot.right, count, dot.accumulator)
+    products = body.pure(f"mul {type_of(dot.accumulator, count)} {wide_left}, {wide_right}")
+    for first in range(dot.products):
+        part = _picked(body, dot.accumulator, count, products, "poison", range(first, count, dot.products))
+        sums = body.pure(f"add {type_of(dot.accumulator, lanes)} {sums}, {part}")
+    return sums
+
+
+# For x86-64
+
+
 def _vnni(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """AVX-VNNI and AVX-512 VNNI share their intrinsics. The kernel's features decide the encoding."""
     vector = type_of(dot.accumulator, lanes)
     operand = type_of(dot.left, lanes * dot.products)
-    intrinsic = f"x86.avx512.vpdpbusd.{lanes * dot.accumulator.bits}"
+    intrinsic = f"x86.avx512.{dot.name}.{lanes * dot.accumulator.bits}"
     return body.pure(body.intrinsic(intrinsic, vector, (vector, sums), (operand, left), (operand, right)))
 
 
-def _widening(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
-    """Multiply integers in the type of the sums, as any processor can."""
+_PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}  # by lanes
+
+
+def _pmaddwd(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """Bytes are widened first. `pmaddubsw` would take them as they are, but it saturates."""
     count = lanes * dot.products
-    wide = type_of(dot.accumulator, count)
+    vector = type_of(dot.accumulator, lanes)
+    operand = type_of(INT16, count)
+    wide_left = _widened(body, left, dot.left, count, INT16)
+    wide_right = _widened(body, right, dot.right, count, INT16)
+    pairs = body.pure(body.intrinsic(_PMADDWD[lanes], vector, (operand, wide_left), (operand, wide_right)))
+    return _in_order(body, vector, body.pure(f"add {vector} {sums}, {pairs}"), "v")
 
-    def widened(value: str, dtype: DType) -> str:
-        return body.pure(f"{'sext' if dtype.is_signed else 'zext'} {type_of(dtype, count)} {value} to {wide}")
 
-    products = body.pure(f"mul {wide} {widened(left, dot.left)}, {widened(right, dot.right)}")
-    for first in range(dot.products):
-        picks = f"<{lanes} x i32> <{elements(range(first, count, dot.products), INT32)}>"
-        part = body.pure(f"shufflevector {wide} {products}, {wide} poison, {picks}")
-        sums = body.pure(f"add {type_of(dot.accumulator, lanes)} {sums}, {part}")
-    return sums
+# For AArch64
+
+
+def _arm_bytes(body: Body, instruction: str, left: str, right: str, sums: str) -> str:
+    operands = (_ARM_SUMS, sums), (_ARM_BYTES, left), (_ARM_BYTES, right)
+    return body.pure(body.intrinsic(f"aarch64.neon.{instruction}.v4i32.v16i8", _ARM_SUMS, *operands))
+
+
+def _sdot(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """It takes only signed bytes. An unsigned `x` is the sum of two: `(x - 128) - (-128)`."""
+    if dot.left.is_signed:
+        return _arm_bytes(body, "sdot", right, left, sums)  # only the last operand can be picked by lane
+    least = literal(INT8.min, INT8, lanes * dot.products)
+    flipped = body.pure(f"xor {_ARM_BYTES} {left}, {least}")
+    excess = _arm_bytes(body, "sdot", least, right, "zeroinitializer")
+    return body.pure(f"sub {_ARM_SUMS} {_arm_bytes(body, 'sdot', flipped, right, sums)}, {excess}")
+
+
+def _usmmla_by_lanes(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """Outside a block of two rows, the eight products of a lane are two halves from `usdot`."""
+    count = lanes * dot.products
+    halves = []
+    for start in (0, count // 2):
+        operands = [_part(body, value, INT8, count, start, count // 2) for value in (left, right)]
+        halves.append((_ARM_SUMS, _arm_bytes(body, "usdot", operands[0], operands[1], "zeroinitializer")))
+    whole = body.pure(body.intrinsic("aarch64.neon.addp.v4i32", _ARM_SUMS, *halves))
+    return body.pure(f"add {_ARM_SUMS} {sums}, {whole}")
+
+
+def _smlal(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    operand = type_of(INT16, lanes)
+    wide_left = _widened(body, left, dot.left, lanes, INT16)
+    wide_right = _widened(body, right, dot.right, lanes, INT16)
+    call = body.intrinsic("aarch64.neon.smull.v4i32", _ARM_SUMS, (operand, wide_left), (operand, wide_right))
+    return body.pure(f"add {_ARM_SUMS} {sums}, {body.pure(call)}")
 
 
 LOWERINGS: dict[str, Lowering] = {
     "fma": _multiply_add,
     "multiply_then_add": _multiply_add,
-    "vnni": _vnni,
     "widening": _widening,
+    "vpdpbusd": _vnni,
+    "vpdpwssd": _vnni,
+    "pmaddwd": _pmaddwd,
+    "sdot": _sdot,
+    "usmmla": _usmmla_by_lanes,
+    "smlal": _smlal,
 }

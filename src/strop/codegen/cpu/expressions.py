@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 
 from strop.codegen.cpu import byte_tables, intrinsics, requantizing
-from strop.codegen.cpu.dots import LOWERINGS
+from strop.codegen.cpu.dots import write_block_dot, write_dot
 from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
@@ -318,6 +318,13 @@ class ExpressionWriter:
         match call.name:
             case "dot":
                 return self._dot(call)
+            case "block_dot":
+                left, right, _ = call.args
+                return write_block_dot(self.body, self.target.dot(left.dtype, right.dtype), *map(self.value, call.args))
+            case "regroup":
+                (source,) = call.args
+                old_type, new_type = type_of(source.dtype, source.lanes), type_of(call.dtype, call.lanes)
+                return self.body.pure(f"bitcast {old_type} {self.value(source)} to {new_type}")
             case "iota":
                 return f"<{elements(range(call.lanes), INDEX)}>"
             case "resize" | "lane":
@@ -371,8 +378,7 @@ class ExpressionWriter:
         if sums.dtype != dot.accumulator or not {left.lanes, right.lanes} <= {1, lanes}:
             raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")
         operands = self.value(left, lanes), self.value(right, lanes), self.value(sums)
-        self.body.features |= dot.needs
-        return LOWERINGS[dot.name](self.body, dot, call.lanes, *operands)
+        return write_dot(self.body, self.target, dot, call.lanes, *operands)
 
     def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:
         """Write a primitive whose operands are already written. `dtype` is theirs."""
