@@ -41,6 +41,8 @@ FAR_ROWS_BYTE = 1 / 8  # the wait for one byte of large activations in a slow la
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
 PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an open width
+NEXT_PIXEL_ADDRESS = 1.5  # finding one of a fixed width, from the tile's first. It counts only beside products of bytes
+STRETCH_ADDRESS = 0.3  # finding that pixel's next stretch of bytes
 TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
 COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache

@@ -4,7 +4,7 @@ The product's rows are output pixels, its columns are filters (output channels),
 A transposed convolution is one such product for each *phase* of its output; a plain one has a single phase.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -12,7 +12,7 @@ from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, Index, constant, maximum, minimum, ravel, unravel, with_lanes
+from strop.ir.expr import Expr, Index, minimum, ravel, with_lanes
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.targets import Target
@@ -26,8 +26,12 @@ from strop.templates.correlation import (
     is_depthwise,
     is_integer_convolution,
 )
+from strop.templates.cpu.padding import COPY_ITEMS, copy_cycles
 from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input, pack_filters
-from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot
+from strop.templates.cpu.pixel_tiles import PixelTiles, TilesAcrossTwoRows, TilesInRows
+from strop.templates.cpu.words import Stretches
+from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot, has_zero_point
+from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -43,21 +47,24 @@ from strop.templates.register_tile import (
 from strop.templates.template import Template, Workload, knob
 
 _LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not stay in a core's own cache
-_COPY_ITEMS = 64  # the work items of a padded copy, roughly
 
 
 @lru_cache(maxsize=256)
 def _product(variant: Variant, target: Target) -> Correlation:
     """Return the convolution as it is computed. On integers, small groups are merged."""
     conv = correlation(variant.task)
-    if not is_integer_convolution(variant):
+    if not has_zero_point(variant) or variant.has_blocks:  # a merged group might cross the end of a block
         return conv
     return conv.with_merged_groups(target.lanes, dot_of(variant, target).products)
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = _product(workload.variant, workload.target)
-    return register_tiles(workload.target, conv.pixels, conv.filters, workload.dot)
+    tiles = register_tiles(workload.target, conv.pixels, conv.filters, workload.dot)
+    if _has_short_steps(workload):
+        tiles += register_tiles(workload.target, conv.pixel_shape[-1], conv.filters, workload.dot)
+        tiles = sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
+    return tiles
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -78,8 +85,15 @@ def _divides_by_open_sizes(workload: Workload) -> bool:
     return not conv.is_pointwise and any(map(is_open, long_axes[1:]))
 
 
+def _has_short_steps(workload: Workload) -> bool:
+    """Whether it multiplies bytes, so quickly that even divisions by fixed sizes count."""
+    conv = correlation(workload.task)
+    has_rows = 1 < conv.pixel_shape[-1] < conv.pixels
+    return has_zero_point(workload.variant) and has_rows and not conv.is_pointwise
+
+
 def _in_rows(workload: Workload) -> list[bool]:
-    return [False, True] if _divides_by_open_sizes(workload) else [False]
+    return [False, True] if _divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
 @dataclass(frozen=True)
@@ -113,7 +127,7 @@ class DirectConv(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         conv = _product(io.variant, io.target)
-        tiles = self._pixel_tiles(conv)
+        tiles = self._pixel_tiles(conv, io.variant)
         zero = io.zero_point
         source = conv_input(k, io, conv, copies=self.border == "copy")
         panels = self._panels(io, conv, source)
@@ -152,8 +166,14 @@ class DirectConv(Template):
         depth = source.stretches.depth(conv)
         return Panels(depth, columns, width, lanes, dot=io.dot, has_totals=source.zero is not None)
 
-    def _pixel_tiles(self, conv: Correlation) -> "_PixelTiles":
-        return (_TilesInRows if self.in_rows else _PixelTiles)(conv, self.tile.rows, self.block)
+    def _pixel_tiles(self, conv: Correlation, variant: Variant) -> PixelTiles:
+        width = conv.pixel_shape[-1]
+        kind = PixelTiles
+        if self.in_rows:
+            kind = TilesInRows
+        elif has_zero_point(variant) and not is_open(width) and self.tile.rows <= width and maybe(width < conv.pixels):
+            kind = TilesAcrossTwoRows
+        return kind(conv, self.tile.rows, self.block)
 
     def _prefetches_images(self, conv: Correlation, large_images: Dim) -> bool:
         has_next_block = maybe(self.block < conv.pixels)
@@ -161,29 +181,67 @@ class DirectConv(Template):
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = _product(workload.variant, workload.target)
-        blocks = self._pixel_tiles(conv).blocks
+        blocks = self._pixel_tiles(conv, workload.variant).blocks
         return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
         conv = _product(workload.variant, workload.target)
         lanes = workload.target.lanes
-        blocks = self._pixel_tiles(conv).blocks
+        blocks = self._pixel_tiles(conv, workload.variant).blocks
         panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * lanes)
-        weights_a_filter = workload.task.inputs[1].size // conv.filters
+        stretches = self._stretches(workload, conv)
+        weights_a_filter = workload.task.inputs[1].size * conv.merged // conv.filters
+        if stretches:
+            weights_a_filter = weights_a_filter * stretches.steps // stretches.length
         depth = max(weights_a_filter // conv.matrices, 1)  # the mean over the phases
         weights = weights_a_filter * round_up(conv.filters, lanes)
 
-        cycles = self._compute_cycles(workload, conv, blocks, panels, depth)
+        if stretches:
+            cycles = self._integer_cycles(workload, conv, blocks, panels, depth, stretches)
+        else:
+            cycles = self._compute_cycles(workload, conv, blocks, panels, depth)
         rereading = self._reread_cycles(workload, conv, blocks, panels, depth, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         cycles = self._with_image_fetch(workload, conv, blocks, weights, cycles)
         cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
         cycles = cost.on_threads(workload, cycles, blocks.count * panels)
+        if stretches:
+            return cycles + (copy_cycles(workload) if stretches.is_copied else 0)
         if conv.is_padded and self.border == "copy":
             inputs = workload.task.inputs[0].size
             copying = inputs / lanes + fitted.COPY_FETCHES * cost.fetch(workload, inputs, 2 * inputs)
-            cycles += cost.on_threads(workload, copying, _COPY_ITEMS)
+            cycles += cost.on_threads(workload, copying, COPY_ITEMS)
         return cycles
+
+    def _stretches(self, workload: Workload, conv: Correlation) -> Stretches | None:
+        if not has_zero_point(workload.variant):
+            return None
+        return Stretches.of(conv, workload.variant.inputs[0], workload.dot, self.border == "copy")
+
+    def _integer_cycles(
+        self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, stretches: Stretches
+    ) -> float:
+        """Like `_compute_cycles`. The products are so quick that all that lies between them counts."""
+        variant = workload.variant
+        tiles = panels * blocks.tiles
+        rows = panels * blocks.extent
+        stretches_a_row = depth / stretches.steps
+        vectors = conv.matrices * blocks.extent * ceil_div(conv.filters, workload.target.lanes)
+
+        cycles = conv.matrices * self._product_cycles(workload, conv, blocks, depth)
+        cycles += tiles * round_up(round(vectors / tiles), TOGETHER) * epilogue_cycles(variant)
+        if variant.output.strides[CHANNEL] != 1 and not variant.output.block:
+            cycles += workload.task.output.size * fitted.AUTO_STRIDED_STORE
+        cycles += panels * blocks.count * fitted.WORK_ITEM
+        cycles += tiles * stretches_a_row * fitted.CHANNEL_RUN
+        if not conv.is_pointwise and self.in_rows:
+            cycles += tiles * fitted.PIXEL_ADDRESS
+        elif not conv.is_pointwise:
+            finding = fitted.PIXEL_ADDRESS if _divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS
+            cycles += rows * (finding + stretches_a_row * fitted.STRETCH_ADDRESS)
+        if conv.is_padded and not stretches.is_copied:
+            cycles += rows * stretches_a_row * fitted.TAP_CHECK
+        return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
 
     def _compute_cycles(self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int) -> float:
         """Return the time that the instructions take, if every operand is in the first-level cache."""
@@ -225,7 +283,7 @@ class DirectConv(Template):
     ) -> float:
         """Return the time to fetch what has left the first-level cache when it is used again."""
         inputs = workload.task.inputs[0].size
-        outputs = workload.task.output.size
+        outputs = workload.task.output.size * _output_weight(workload.variant)
         block_inputs = inputs * blocks.most_rows / conv.pixels
         block_outputs = outputs * blocks.most_rows / conv.pixels
         panel_size = depth * self.tile.vectors * workload.target.lanes
@@ -250,49 +308,6 @@ class DirectConv(Template):
         if fits and self._prefetches_images(conv, images):
             hidden += fitted.PREFETCHED_IMAGES_HIDDEN * (1 - 1 / blocks.count)  # all blocks but the first
         return cost.overlapped(cycles, cost.fetch(workload, images, images), hidden)
-
-
-class _PixelTiles:
-    """Cuts the pixels of all images into tiles of neighbours, and groups the tiles into blocks."""
-
-    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
-        self.shape = conv.pixel_shape
-        self.blocks = Blocks(conv.pixels, tile, block)
-
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
-        for tile, slot in self.blocks.overlapping_tiles(k, block):
-            yield [unravel(number, self.shape) for number in tile.indices()], slot
-
-    def pixel_after(self, block: Expr) -> Pixel:
-        _, end = self.blocks.rows(block)
-        return unravel(end, self.shape)
-
-
-class _TilesInRows(_PixelTiles):
-    """No tile crosses the end of a row, so only its first pixel takes divisions. A row's last tile is moved back."""
-
-    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
-        *row_shape, self.width = conv.pixel_shape
-        tile = tile if is_open(self.width) else min(tile, self.width)
-        self.shape = (*row_shape, ceil_div(self.width, tile))  # in tiles
-        self.blocks = Blocks(prod(self.shape) * tile, tile, block)
-
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
-        size = self.blocks.tile
-        has_whole_tile = constant(self.width) >= size
-        for tile, slot in self.blocks.each_tile(k, block):
-            *row, number = map(k.let, unravel(tile.start // size, self.shape))
-            with k.when(has_whole_tile):
-                first = k.let(maximum(minimum(number * size, self.width - size), 0), "column")
-                yield [(*row, first + offset) for offset in range(size)], slot
-            if maybe(self.width < size):
-                with k.when(~has_whole_tile):
-                    for column in k.loop(self.width, name="column"):
-                        yield [(*row, column)], slot
-
-    def pixel_after(self, block: Expr) -> Pixel:
-        *row, number = unravel(self.blocks.first_tile(block + 1), self.shape)
-        return (*row, number * self.blocks.tile)
 
 
 def _first_filters(conv: Correlation, panels: Panels, columns: Span) -> list[Expr]:
@@ -321,17 +336,22 @@ def _finish(
     io.finish(results, CHANNEL)
 
 
+def _output_weight(variant: Variant) -> int:
+    """Return as how many inputs an estimate counts one output. The sums of bytes may be stored as floats."""
+    return variant.output.dtype.bytes if has_zero_point(variant) else 1
+
+
 def _large_images(variant: Variant, target: Target) -> Dim:
     """Return the elements of the inputs and the output, if they may come from a slow last cache. Otherwise return 0."""
     if not target.has_far_cache:
         return 0
-    images = [x for x in (*variant.inputs, variant.output) if not x.constant]
-    elements = sum(prod(x.shape) for x in images)
+    elements = sum(prod(x.shape) for x in variant.inputs if not x.constant)
+    elements += prod(variant.output.shape) * _output_weight(variant)
     return elements if maybe(variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES) else 0
 
 
 def _share_of_next_block(
-    io: Operands, x: View, tiles: _PixelTiles, block: Expr, slot: PrefetchSlot
+    io: Operands, x: View, tiles: PixelTiles, block: Expr, slot: PrefetchSlot
 ) -> list[PrefetchRange]:
     """Return what one tile prefetches of all that the next block reads and writes, in channels-last images."""
     conv = correlation(io.variant.task)

@@ -9,13 +9,16 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.expr import Expr, all_of, constant, shuffle, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, ceil_div, dense_strides, unfolded
 from strop.ir.sizes import Dim
+from strop.templates import cost, fitted
 from strop.templates.operands import CHANNEL
+from strop.templates.template import Workload
 from strop.templates.vectors import joined
 
 Margins: TypeAlias = Sequence[tuple[Dim, Dim]]  # for each axis, the zeros before its start and after its end
 
-MOST_INTERLEAVED = 8  # planes that a copy interleaves in registers
-INTERLEAVED_PIXELS = 16  # at a time
+COPY_ITEMS = 64  # the work items of a copy, roughly
+_MOST_INTERLEAVED = 8  # planes that a copy interleaves in registers
+_INTERLEAVED_PIXELS = 16  # at a time
 
 
 def padded_copy(
@@ -70,6 +73,21 @@ def padded_copy(
     return inside
 
 
+def copy_cycles(workload: Workload) -> float:
+    """Return the time of a channels-last copy of the first input."""
+    x = workload.variant.inputs[0]
+    size = x.type.size
+    channels = x.shape[CHANNEL]
+    if x.strides[CHANNEL] == 1 or channels == 1:
+        cycles = size / min(workload.target.lanes_of(x.dtype), size if x.strides[-1] == channels else channels)
+    elif x.strides[-1] == 1 and channels <= _MOST_INTERLEAVED:
+        cycles = size / _INTERLEAVED_PIXELS * fitted.AUTO_SHUFFLED_LOADS
+    else:
+        cycles = size * fitted.AUTO_STRIDED_LOADS
+    cycles += fitted.COPY_FETCHES * cost.fetch(workload, size, 2 * size)
+    return cost.on_threads(workload, cycles, COPY_ITEMS)
+
+
 def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, Dim]:
     """Cut `x` into the longest rows that are evenly spaced both in it and in the copy.
 
@@ -97,8 +115,8 @@ def _copy_pixels(k: KernelBuilder, pixels: View, row: Pointer, margin: tuple[Dim
     size = before + channels + after
     if pixel_stride == size == channels and (channel_stride == 1 or channels == 1):
         _copy(k, pixels.start, 1, row, count * size, lanes)
-    elif pixel_stride == 1 and 1 < size <= MOST_INTERLEAVED:
-        for span in k.overlapping_tiles(count, INTERLEAVED_PIXELS):
+    elif pixel_stride == 1 and 1 < size <= _MOST_INTERLEAVED:
+        for span in k.overlapping_tiles(count, _INTERLEAVED_PIXELS):
             planes = [pixels.load((span.start, channel), 0, span.size) for channel in range(channels)]
             filler = with_lanes(fill, span.size)
             k.store(row + span.start * size, _interleaved([*[filler] * before, *planes, *[filler] * after]))

@@ -1,7 +1,7 @@
 """A convolution's operands as a register tile reads them. A *patch* is the inputs under one pixel's window."""
 
 from collections.abc import Sequence
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from strop.ir.sizes import Dim, nominal
 from strop.templates.correlation import Correlation, input_block
 from strop.templates.cpu.padding import padded_copy
 from strop.templates.cpu.words import Stretches
-from strop.templates.operands import CHANNEL, Operands
+from strop.templates.operands import CHANNEL, Operands, has_zero_point
 from strop.templates.register_tile import Panels, Sums, line_elements
 
 Pixel: TypeAlias = Sequence[Expr]  # the image, then the position along each spatial axis
@@ -23,7 +23,7 @@ class ConvInput(NamedTuple):
     view: View
     run: int  # channels that are summed at one tap before the next tap is taken
     needs_checks: bool  # whether a tap may fall outside the view
-    stretches: Stretches | None = None  # if the dot instruction takes several inputs at once
+    stretches: Stretches | None = None  # of a convolution of bytes
     zero: Expr | None = None  # the zero point, which a tap outside the input reads
 
 
@@ -32,8 +32,8 @@ def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool) 
     x = io.inputs[0]
     margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
     lanes = io.target.lanes_of(x.start.dtype)
-    if io.dot.products > 1:
-        stretches = Stretches.of(conv, io.variant.inputs[0], io.dot.products, copies)
+    if has_zero_point(io.variant):
+        stretches = Stretches.of(conv, io.variant.inputs[0], io.dot, copies)
         if stretches.is_copied:
             x = padded_copy(k, x, margins, lanes, io.zero_point, channels_last=True, slack=stretches.word - 1)
         return ConvInput(x, conv.channels, conv.is_padded and not stretches.is_copied, stretches, io.zero_point)
@@ -103,9 +103,7 @@ class Patches:
         starts = [k.pin(self._start(pixel)) for pixel in pixels]
         corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels] if self.outside else []
         pixel_distance = self.conv.axes[-1].stride * nominal(self.x.strides[-1])
-        if pixel_distance % stretches.word == 0 and abs(pixel_distance) < min(
-            stretches.length, 2 * unroll * stretches.word
-        ):
+        if lcm(pixel_distance, stretches.word) < min(stretches.steps_in_order, 2 * unroll * stretches.word):
             starts = _unrelated(k, starts)
 
         extents = [loop.extent for loop in loops]

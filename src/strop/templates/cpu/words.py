@@ -16,6 +16,7 @@ import numpy as np
 from strop.graph.task import Operand
 from strop.ir.loops import Array, round_up
 from strop.ir.sizes import Dim
+from strop.targets.dots import Dot
 from strop.templates.correlation import Correlation
 from strop.templates.operands import CHANNEL
 
@@ -29,8 +30,9 @@ class Stretches(NamedTuple):
     is_copied: bool  # whether they are read from a channels-last copy of the input
 
     @staticmethod
-    def of(conv: Correlation, x: Operand, word: int, pads_copy: bool) -> "Stretches":
+    def of(conv: Correlation, x: Operand, dot: Dot, pads_copy: bool) -> "Stretches":
         """`pads_copy` says how a padded convolution gets its border. If it is not set, each tap is checked."""
+        word = dot.products
         if (x.strides[CHANNEL] == 1 or conv.channels == 1) and not (conv.is_padded and pads_copy):
             is_row = not conv.is_padded and _has_whole_rows(conv, x.strides[-1])
             length = conv.channels * (conv.window[-1] if is_row else 1)

@@ -48,6 +48,8 @@ def _planar(model: Prepared, usual: Array, custom: Sequence[str], options: Optio
     sites = list(model.open_sites)
     hopes = {}
     for site, (main, *_) in model.open_sites.items():
+        if main.op.prefers_channels_last and not main.inputs[0].dtype.is_float:
+            continue  # the dot instructions for bytes need neighbouring channels
         if surely(main.shape[1] <= options.target.lanes):
             hopes[site] = _HOPE_WITH_FEW_FILTERS
         elif options.scope.wide or site in custom or surely(main.inputs[0].shape[1] < options.target.lanes):
@@ -64,7 +66,9 @@ def _planar(model: Prepared, usual: Array, custom: Sequence[str], options: Optio
 
 def _blocked(model: Prepared, usual: Array, options: Options) -> dict[str, Layout]:
     """A block's rows are contiguous, which suits windows that slide over each channel on its own."""
-    ops = [main.op for main, *_ in model.open_sites.values()]
+    ops = [
+        main.op if main.dtype.is_float else None for main, *_ in model.open_sites.values()
+    ]  # only floats have blocks
     slides = [isinstance(op, Pool) or (isinstance(op, Conv | ConvTranspose) and op.groups > 1) for op in ops]
     if not options.scope.wide and usual[slides].sum() < _SLIDING_SHARE * usual.sum():
         return {}

@@ -1,0 +1,68 @@
+"""How a direct convolution cuts its pixels into register tiles, and finds each pixel's position."""
+
+from collections.abc import Iterator
+from math import prod
+
+from strop.ir.builder import KernelBuilder
+from strop.ir.expr import Expr, constant, maximum, minimum, unravel, where
+from strop.ir.loops import ceil_div
+from strop.ir.sizes import is_open, maybe
+from strop.templates.correlation import Correlation
+from strop.templates.cpu.patches import Pixel
+from strop.templates.register_tile import Blocks, PrefetchSlot
+
+
+class PixelTiles:
+    """Cuts the pixels of all images into tiles of neighbours, and groups the tiles into blocks."""
+
+    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
+        self.shape = conv.pixel_shape
+        self.blocks = Blocks(conv.pixels, tile, block)
+
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        for tile, slot in self.blocks.overlapping_tiles(k, block):
+            yield [unravel(number, self.shape) for number in tile.indices()], slot
+
+    def pixel_after(self, block: Expr) -> Pixel:
+        _, end = self.blocks.rows(block)
+        return unravel(end, self.shape)
+
+
+class TilesAcrossTwoRows(PixelTiles):
+    """The same tiles, where the width is fixed and none is longer than a row. Only its first pixel takes a division."""
+
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        *row_shape, width = self.shape
+        for tile, slot in self.blocks.overlapping_tiles(k, block):
+            first_row = k.let(tile.start // width, "row")
+            first_column = k.let(tile.start - first_row * width, "column")
+            rows = [k.let(first_row + where(first_column + at >= width, 1, 0), "row") for at in range(1, tile.size)]
+            numbers = zip(tile.indices(), [first_row, *rows])
+            yield [(*unravel(row, row_shape), number - row * width) for number, row in numbers], slot
+
+
+class TilesInRows(PixelTiles):
+    """No tile crosses the end of a row, so only its first pixel takes divisions. A row's last tile is moved back."""
+
+    def __init__(self, conv: Correlation, tile: int, block: int) -> None:
+        *row_shape, self.width = conv.pixel_shape
+        tile = tile if is_open(self.width) else min(tile, self.width)
+        self.shape = (*row_shape, ceil_div(self.width, tile))  # in tiles
+        self.blocks = Blocks(prod(self.shape) * tile, tile, block)
+
+    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        size = self.blocks.tile
+        has_whole_tile = constant(self.width) >= size
+        for tile, slot in self.blocks.each_tile(k, block):
+            *row, number = map(k.let, unravel(tile.start // size, self.shape))
+            with k.when(has_whole_tile):
+                first = k.let(maximum(minimum(number * size, self.width - size), 0), "column")
+                yield [(*row, first + offset) for offset in range(size)], slot
+            if maybe(self.width < size):
+                with k.when(~has_whole_tile):
+                    for column in k.loop(self.width, name="column"):
+                        yield [(*row, column)], slot
+
+    def pixel_after(self, block: Expr) -> Pixel:
+        *row, number = unravel(self.blocks.first_tile(block + 1), self.shape)
+        return (*row, number * self.blocks.tile)
