@@ -129,7 +129,8 @@ class Space:
         for template in (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates)):
             is_too_inexact = exact and not template.is_exact
             mixes_samples = workload.batched and template.mixes_rows
-            if not is_too_inexact and not mixes_samples and _applies(template, workload.variant):
+            is_wanted = not is_too_inexact and not mixes_samples and _applies(template, workload.variant)
+            if is_wanted and template.runs_on(workload.variant, workload.target):
                 self._applicable.append(template)
 
     @cached_property

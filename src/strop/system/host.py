@@ -1,5 +1,6 @@
 """What this machine is, and how much of it this process may use."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -14,6 +15,9 @@ from strop.system.processes import run_program
 SYSTEM: str = sys.platform  # "linux" or "darwin"
 ARCHITECTURE = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
 GRAPHICS_API = "metal" if SYSTEM == "darwin" else "vulkan"  # the one that WebGPU uses here
+
+# x86-64 Linux's `arch_prctl`, its request for a larger saved state, and the number of AMX's registers in that state.
+MATRIX_REQUEST = (158, 0x1023, 18)
 
 
 def description() -> str:
@@ -54,6 +58,18 @@ def usable_memory() -> int:
 def cache_sizes() -> dict[int, int]:
     """Return the bytes of a core's data caches, by level."""
     return linux.cache_sizes(_read) if SYSTEM == "linux" else macos.fast_cache_sizes(_sysctl)
+
+
+@cache
+def request_matrix_unit() -> bool:
+    """Ask that this process may use AMX, and return whether it may. Without that, its first such instruction kills it.
+
+    Linux refuses if the processor has none, or if a thread's stack for signals is too small for the registers. The
+    answer holds for all threads and for forked children, but not for a program that the process starts.
+    """
+    if (SYSTEM, ARCHITECTURE) != ("linux", "x86_64"):
+        return False
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, MATRIX_REQUEST)) == 0)
 
 
 def _read(path: str) -> str:

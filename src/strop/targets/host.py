@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 from strop.errors import InputError, StropError
 from strop.system import host
 from strop.targets.facts import Facts, with_caches
+from strop.targets.features import MATRIX_FEATURES
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, Device, Target, target_named
@@ -78,7 +79,9 @@ def default_threads() -> int:
 
 @cache
 def _features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    is_refused = features & MATRIX_FEATURES and not host.request_matrix_unit()
+    return features - MATRIX_FEATURES if is_refused else features
 
 
 @cache

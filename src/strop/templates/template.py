@@ -190,6 +190,11 @@ class Template(ABC):
         """Whether every setting of the knobs computes this variant."""
 
     @classmethod
+    def runs_on(cls, variant: Variant, target: Target) -> bool:
+        """Whether the target has the instructions that it needs, for a variant to which it `applies`."""
+        return True
+
+    @classmethod
     def is_built_in(cls) -> bool:
         return cls.__module__.startswith(f"{__package__}.")
 

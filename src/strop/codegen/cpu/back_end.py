@@ -25,6 +25,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.matrix import MatrixUnit
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
@@ -53,6 +54,7 @@ class CpuBackEnd(BackEnd):
         Pooling,
         TiledMatMul,
         Strassen,
+        MatrixUnit,
         BlockedAttention,
         SoftmaxOfProduct,
         SingleQuery,

@@ -1,0 +1,101 @@
+"""The epilogue of a matrix unit's tiles. Their sums reach it through scratch, and are finished a few rows at a time."""
+
+from collections.abc import Iterator, Sequence
+
+from strop.ir.builder import KernelBuilder, MaskedSpan
+from strop.ir.expr import Expr, Index, cast, clamp, constant, minimum, ravel, static, unravel, with_lanes
+from strop.ir.loops import Pointer, ceil_div
+from strop.templates.cpu.matrix_operands import MatrixOperands
+from strop.templates.cpu.matrix_tile import SIDE
+from strop.templates.operands import ResultVector
+from strop.templates.quantized_epilogue import TOGETHER
+
+
+class WaitingTile:
+    """The one tile of a work item whose sums are complete, and whose results are not yet all stored."""
+
+    def __init__(self, k: KernelBuilder, operands: MatrixOperands, batch: Sequence[Expr]) -> None:
+        self.k = k
+        self.operands = operands
+        self.io = operands.io
+        self.grid = operands.grid
+        self.batch = batch
+        self.lanes = operands.panels.lanes
+        self.height = SIDE * self.grid.dot.rows
+        self.width = SIDE * self.lanes
+        accumulator = self.grid.dot.accumulator
+        self.sums = k.scratch("sums", self.height * self.width, "private", accumulator)
+        self._position = k.register(constant(0), "position")  # of its first row
+        self._column_tile = k.register(constant(0), "columns")
+        self._next_pixel = k.register(constant(0), "pixel")
+        self._end_pixel = k.register(constant(0), "end")
+        zero = self.io.zero_point
+        assert zero is not None
+        self._zero = k.let(cast(zero, accumulator), "zero")
+        self._centring = [k.register(with_lanes(constant(0, accumulator), self.lanes), "centring") for _ in range(SIDE)]
+
+    def replace(self, position: Expr, column_tile: Expr, panels: Sequence[Pointer]) -> None:
+        """Take on the tile that has just been stored in `sums`. It was multiplied by these panels."""
+        k = self.k
+        k.assign(self._position, position)
+        k.assign(self._column_tile, column_tile)
+        k.assign(self._next_pixel, self.grid.pixels_before(position))
+        end = k.let(minimum(position + self.height, self.grid.positions), "end")
+        k.assign(self._end_pixel, self.grid.pixels_before(end))
+        for register, panel in zip(self._centring, panels):
+            k.assign(register, self.operands.panels.totals(panel, self.lanes, 0).load(self.lanes) * self._zero)
+
+    def finish(self, pixels: Index) -> None:
+        """Finish at least that many more of its pixels, or all that are left."""
+        k = self.k
+        conv = self.grid.conv
+        first = k.let(self._next_pixel, "first")
+        end = k.let(self._end_pixel, "end")
+        with k.when(first < end):
+            count = k.let(clamp(end - first, 1, minimum(pixels, self.height)), "count")
+            column_tiles = ceil_div(conv.filters, self.width)
+            column_tile = k.let_within(self._column_tile, column_tiles, "columns")
+            for vectors in self._versions(column_tile):
+                together = 1 if any(axis.is_ragged for axis in conv.axes) else TOGETHER // len(vectors)
+                turns = k.let((count + together - 1) // together, "turns")
+                for turn in k.loop(turns, name="pixels"):
+                    numbers = [first + turn * together + number for number in range(together)]
+                    if self.grid.halo != 0 or conv.pixels % together != 0:  # the last pixel may be repeated
+                        numbers[1:] = [minimum(number, end - 1) for number in numbers[1:]]
+                    self._finish_pixels(numbers, vectors, column_tile)
+                k.assign(self._next_pixel, first + turns * together)
+
+    def _versions(self, column_tile: Expr) -> Iterator[list[MaskedSpan]]:
+        """Yield the vectors of a row: for a whole tile, and again for the last if that is narrower."""
+        k = self.k
+        whole_tiles, rest = divmod(self.grid.conv.filters, self.width)
+        if whole_tiles != 0:
+            with k.when(column_tile < whole_tiles):
+                yield [MaskedSpan(constant(at), self.lanes) for at in range(0, self.width, self.lanes)]
+        if rest != 0:
+            with k.when(column_tile >= whole_tiles):
+                starts = range(0, self.width, self.lanes)
+                counts = [(at, clamp(constant(rest - at), 0, self.lanes)) for at in starts]
+                yield [self._vector(at, count) for at, count in counts if static(count) != 0]
+
+    def _vector(self, start: int, count: Expr) -> MaskedSpan:
+        """A mask is faster than a vector of an odd length, unless the lanes are stored one by one."""
+        known = static(count)
+        if known == self.lanes or (known and self.io.output.stride(self.operands.column_axis) != 1):
+            return MaskedSpan(constant(start), known)
+        return MaskedSpan(constant(start), self.lanes, count)
+
+    def _finish_pixels(self, numbers: Sequence[Expr], vectors: Sequence[MaskedSpan], column_tile: Expr) -> None:
+        k = self.k
+        conv = self.grid.conv
+        by_mask: dict[Expr | None, list[ResultVector]] = {}
+        for number in numbers:
+            pixel = unravel(k.let_within(number, conv.pixels, "pixel"), conv.pixel_shape)
+            row = k.pin(self.sums + (ravel(pixel, self.grid.shape) - self._position) * self.width, "row")
+            for vector, centring in zip(vectors, self._centring):
+                value = with_lanes((row + vector.start).load(self.lanes) - centring, vector.size)
+                index = self.operands.output_index(self.batch, pixel, column_tile * self.width + vector.start)
+                by_mask.setdefault(vector.active, []).append((value, index))
+        with k.when(self.operands.exists(index)):
+            for active, results in by_mask.items():
+                self.io.finish(results, self.operands.column_axis, active)
