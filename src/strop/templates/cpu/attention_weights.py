@@ -24,6 +24,7 @@ from strop.templates.register_tile import (
     PrefetchRange,
     RegisterTile,
     Sums,
+    line_elements,
     product_cycles,
     register_tiles,
 )
@@ -158,6 +159,7 @@ class _BlockSoftmax:
         """Turn a query's scores into powers, and return their sum in every lane."""
         k = self.k
         lanes = self.lanes
+        self._prefetch_query(query + self.end - self.first)  # for the next block
         row = k.pin(self.scores.at(*self.head, query, 0))
         peak = k.let(across_lanes("max", k.let((self.peaks + query * lanes).load(lanes))), "peak")
         total = k.register(with_lanes(self.zero, lanes), "total")
@@ -172,6 +174,14 @@ class _BlockSoftmax:
                 k.assign(partial, partial + self._whole_vector(reduce(add, vectors), keys.active, self.zero))
             k.assign(total, total + partial)
         return k.let(across_lanes("sum", total))
+
+    def _prefetch_query(self, query: Expr) -> None:
+        queries = self.io.inputs[0]
+        if queries.strides[-1] == 1:
+            start = row_start(queries, (*self.head, query))
+            line = line_elements(start.dtype)
+            for number in self.k.loop(ceil_div(queries.shape[-1], line), name="line"):
+                self.k.prefetch(start + number * line)
 
     def _storer(self, query: Expr, factor: Expr) -> Callable[[MaskedSpan], None]:
         """Return a function that multiplies some of a query's powers by `factor`, finishes and stores them."""
