@@ -12,6 +12,7 @@ from strop.graph.patterns import function_of
 from strop.graph.quantized.floats import use_floats, warn_of_float_products
 from strop.graph.quantized.moving import move_integers
 from strop.graph.quantized.nodes import is_decoding, is_quantised, with_plain_parameters
+from strop.graph.quantized.pools import pool_integers
 from strop.graph.quantized.products import multiply_integers
 from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
@@ -34,6 +35,7 @@ _STEPS = (
     _fold_all_but_weights,
     move_integers,
     _fold_all_but_weights,
+    pool_integers,
     multiply_integers,
     warn_of_float_products,
     fold_constants,
