@@ -56,9 +56,14 @@ def _as(table, op):
     return table[type(op)](op.strides, op.dilations, op.pads, op.groups)
 
 
-def _on_integers(task):
+def _on_integers(draw, template, task):
     x, weights = task.inputs
-    inputs = TensorType(x.shape, "uint8"), TensorType(weights.shape, "int8"), TensorType((), "uint8")
+    is_wide = template is DepthwiseConv and draw.random() < 0.3
+    inputs = (
+        TensorType(x.shape, "uint8"),
+        TensorType(weights.shape, "int16" if is_wide else "int8"),
+        TensorType((), "uint8"),
+    )
     return Task(_as(_INTEGER_OPS, task.op), inputs)
 
 
@@ -84,7 +89,7 @@ def _with_layouts(draw, task):
 def variant(draw, template):
     while True:
         with suppress(ShapeError):  # a window that does not fit
-            drawn = _with_layouts(draw, _on_integers(TASKS[template](draw)))
+            drawn = _with_layouts(draw, _on_integers(draw, template, TASKS[template](draw)))
             if drawn.task.flops < 2e7 and template.applies(drawn):
                 return drawn
 
@@ -94,7 +99,7 @@ def open_variant(draw, template):
     while True:
         with suppress(ShapeError):
             task, sizes = open_cases.opened(draw, TASKS[template](draw))
-            drawn, meanings = with_own_symbols(_with_layouts(draw, _on_integers(task)))
+            drawn, meanings = with_own_symbols(_with_layouts(draw, _on_integers(draw, template, task)))
             others = [[draw.choice(open_cases.EDGES) for _ in sizes] for _ in range(12)]
             requests = [request for request in (sizes, *others) if open_cases.is_valid(task, request)][:5]
             if drawn.is_open and requests and template.applies(drawn):
@@ -113,7 +118,8 @@ def arrays(draw, drawn):
     is_extreme = draw.random() < 0.15
     for number, x in enumerate(drawn.inputs):
         stored = [size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)]
-        values = noise.integers(max(x.dtype.min, -(1 << 20)), min(x.dtype.max, 1 << 20), stored, endpoint=True)
+        limit = 255 if number == 1 else 1 << 20  # weights of 16 bits are bytes less their zero point
+        values = noise.integers(max(x.dtype.min, -limit), min(x.dtype.max, limit), stored, endpoint=True)
         if is_extreme and number < 3:
             values = (255, -128, 0)[number]
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))

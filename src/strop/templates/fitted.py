@@ -78,6 +78,9 @@ SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
 SLIDING_PREFETCHED_JUMP = 8.0  # the same, if the kernel prefetches
 SLIDING_PREFETCH_HIDDEN = 0.1  # on top of `STREAM_HIDDEN`
 SLIDING_PREFETCH_OVERHEAD = 0.06  # of the prefetch instructions
+CELL_MEMBER = 0.75  # interleaving one pixel into a vector of words
+CELL_POSITION = 6.0  # finding the pixels of one cell
+CELL_ITEM = 100.0  # starting one work item of a convolution of bytes
 
 # Normalisation and softmax
 SOFTMAX_VECTOR = 9.0

@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import prod
 
 from strop.graph.task import Variant
-from strop.ir.dtypes import INT8, UINT8
+from strop.ir.dtypes import INT8, INT16, UINT8
 from strop.ir.expr import require_static
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import is_open
@@ -36,15 +36,13 @@ def takes_cells(variant: Variant) -> bool:
         return False
     conv = correlation(variant.task)
     has_small_groups = conv.groups > 1 and conv.channels <= _LARGEST_GROUP and conv.filters in _FILTERS
-    if variant.inputs[1].dtype != INT8:
-        return False
     return has_small_groups and variant.inputs[0].strides[CHANNEL] == 1 and not variant.has_blocks
 
 
 def cell_choices(workload: Workload) -> dict[str, Sequence[Hashable]]:
     """Return the values of the knobs. After a multiple of 4 outputs, the shifts repeat."""
     conv = correlation(workload.task)
-    dot = _best_dot(workload.variant, workload.target)
+    dot = _lane_dot(workload.variant, workload.target)
     *_, rows, columns = (axis.outputs for axis in image_axes(conv))
     *_, open_rows, open_columns = image_axes(correlation(workload.origin[0].task) if workload.origin else conv)
 
@@ -65,9 +63,14 @@ def cell_choices(workload: Workload) -> dict[str, Sequence[Hashable]]:
     return {"run": runs, "band": bands, "channels": blocks, "downward": [False], "cell": list(by_cells.values())}
 
 
-@lru_cache(maxsize=256)
-def _best_dot(variant: Variant, target: Target) -> Dot:
-    return target.dot(UINT8, INT8)
+def _lane_dot(variant: Variant, target: Target) -> Dot:
+    """Return an instruction that sums each lane by itself. The inputs are converted to the type that it takes."""
+    if variant.inputs[1].dtype == INT16:
+        return target.dot(INT16)
+    dot = target.dot(UINT8, INT8)
+    if dot.rows_at_once > 1:  # the channels of a depthwise convolution share no operand
+        return target.dot(INT8)
+    return target.dot(dot.inputs_as) if dot.inputs_as else dot
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ class CellTiling:
 
     @cached_property
     def dot(self) -> Dot:
-        return _best_dot(self.variant, self.target)
+        return _lane_dot(self.variant, self.target)
 
     @cached_property
     def cells(self) -> Cells:
@@ -167,12 +170,12 @@ class CellTiling:
         ):
             positions *= sum(require_static(axis.cells_needed(size)) * count for size, count in _cut(extent, piece))
         words = positions * cells.group.most_words * vectors
-        interleaving = words * self.dot.products * fitted.SLIDING_LOAD + positions * self.blocks * fitted.SLIDING_VECTOR
+        interleaving = words * self.dot.products * fitted.CELL_MEMBER + positions * self.blocks * fitted.CELL_POSITION
 
         one_row = 0.0
         for length, count in self._runs_in_row(workload):
             one_row += count * (vectors * self._run_cycles(length) + self.blocks * fitted.SLIDING_RUN)
-        compute = interleaving + self.planes * self.rows * one_row + self.items * fitted.WORK_ITEM
+        compute = interleaving + self.planes * self.rows * one_row + self.items * fitted.CELL_ITEM
         cycles = cost.overlapped(compute, self._memory_cycles(workload, words), fitted.STREAM_HIDDEN)
         return cost.on_threads(workload, cycles, self.items)
 
