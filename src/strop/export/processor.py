@@ -13,6 +13,7 @@ from strop.targets.features import (
     AVX512_STATE,
     EAX,
     EXTENDED_LEAVES,
+    MATRIX_FEATURES,
     OSXSAVE,
     ArmFeature,
     CpuidWord,
@@ -41,12 +42,13 @@ def is_supported(target: Target) -> Routine:
 
     def write(f: SystemBuilder) -> None:
         table = ARCHITECTURES[target.architecture].features
-        features = [table[name] for name in sorted(target.features)]
+        names = sorted(target.features)
+        features = [table[name] for name in names]
         _require_x86(f, [feature for feature in features if isinstance(feature, X86Feature)], target.system)
         for feature in features:
             if isinstance(feature, ArmFeature):
                 f.return_if(~f.has_arm_feature(feature), FALSE)
-        f.return_(TRUE)
+        f.return_(f.request_matrix_unit() if MATRIX_FEATURES.intersection(names) else TRUE)
 
     return Routine("is_supported", (), BOOL, write)
 

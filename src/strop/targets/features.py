@@ -81,7 +81,7 @@ X86_FEATURES = {
     "avx512vbmi": X86Feature(CpuidWord(7, 0, ECX), 1, _AVX512),
     "avx512vnni": X86Feature(CpuidWord(7, 0, ECX), 11, _AVX512),
     "avxvnni": X86Feature(CpuidWord(7, 1, EAX), 4, AVX_STATE),
-    # On Linux, a process must also ask with `arch_prctl` before it uses these two.
+    # A process must also ask before it uses these two: see `system.host.request_matrix_unit`.
     "amx-tile": X86Feature(CpuidWord(7, 0, EDX), 24, _TILE_STATE),
     "amx-int8": X86Feature(CpuidWord(7, 0, EDX), 25, _TILE_STATE),
 }

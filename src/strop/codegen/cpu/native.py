@@ -25,6 +25,7 @@ from strop.ir.functions import Routine
 from strop.ir.host import MAIN
 from strop.ir.loops import Array
 from strop.system.forking import compiling
+from strop.system.host import request_matrix_unit
 from strop.system.memory import address
 
 _C_TYPES: dict[DType | None, Any] = {None: None, INDEX: c_int64, POINTER: c_void_p}
@@ -41,6 +42,7 @@ def _linker() -> Any:
     Code reaches its constants by short offsets. llvmlite's default linker maps the two separately, and aborts the
     process if they land too far apart, as they can on either side of a large array.
     """
+    request_matrix_unit()  # a worker runs kernels for a target that another process has detected
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)

@@ -2,7 +2,7 @@
 
 from strop.codegen.cpu.systems.posix import PosixBuilder, formatted
 from strop.ir.dtypes import BOOL, INDEX, INT32, POINTER
-from strop.ir.expr import Expr, Index, cast, equal
+from strop.ir.expr import FALSE, Expr, Index, cast, equal
 from strop.ir.functions import NULL, FunctionBuilder, c_int, routine
 from strop.targets.features import ArmFeature
 
@@ -21,6 +21,9 @@ class DarwinBuilder(PosixBuilder):
 
     def usable_cores(self) -> Expr:
         return self.call(_fast_cores)
+
+    def request_matrix_unit(self) -> Expr:
+        return FALSE
 
     def has_arm_feature(self, feature: ArmFeature) -> Expr:
         answer = self.stack(1, INT32)

@@ -39,6 +39,10 @@ class SystemBuilder(FunctionBuilder, ABC):
         """Ask whether the processor has a feature. On x86-64 the processor itself answers, with `cpuid`."""
 
     @abstractmethod
+    def request_matrix_unit(self) -> Expr:
+        """Ask that this process may use AMX, and return whether it may."""
+
+    @abstractmethod
     def physical_memory(self) -> Expr:
         """Return the bytes of the machine's memory."""
 

@@ -8,6 +8,7 @@ from strop.ir.dtypes import BOOL, INDEX, INT32, INT64, POINTER, UINT8
 from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum
 from strop.ir.functions import Argument, FunctionBuilder, c_int, is_null, moved, routine
 from strop.ir.loops import Pointer
+from strop.system.host import MATRIX_REQUEST
 from strop.targets.features import ArmFeature
 
 _MADV_HUGEPAGE = 14
@@ -31,6 +32,9 @@ class LinuxBuilder(PosixBuilder):
     def has_arm_feature(self, feature: ArmFeature) -> Expr:
         capabilities = self.call_external("getauxval", INT64, feature.hwcap)
         return ~equal(apply("and", capabilities, 1 << feature.bit), 0)
+
+    def request_matrix_unit(self) -> Expr:
+        return equal(self.call_external("syscall", INT64, *MATRIX_REQUEST, variadic_from=1), 0)
 
     def usable_cores(self) -> Expr:
         return maximum(minimum(self.call(_physical_cores), self.call(_cpu_quota)), 1)

@@ -17,6 +17,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -217,6 +218,16 @@ static void read_buffer(word number, word size) {
     transmit(buffers[number], size);
 }
 
+/* The bits of XCR0 whose registers this process may not use. Linux wants to be asked for those of AMX. */
+static unsigned refused_state;
+
+static void request_matrix_unit(void) {
+#if defined(__x86_64__)
+    enum { REQUEST_STATE = 0x1023, TILE_DATA = 18 };
+    if (syscall(SYS_arch_prctl, REQUEST_STATE, TILE_DATA)) refused_state = 1u << TILE_DATA;
+#endif
+}
+
 /* What the processor says of itself, as lines of a name and numbers. Under an emulator the files tell of the host. */
 static void describe_processor(FILE *out) {
 #if defined(__x86_64__)
@@ -229,7 +240,7 @@ static void describe_processor(FILE *out) {
             if (leaves[at] == 1 && c & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
         }
     }
-    fprintf(out, "xcr0 %u\n", saved);
+    fprintf(out, "xcr0 %u\n", saved & ~refused_state);
 #else
     fprintf(out, "auxv%d %lu\n", AT_HWCAP, getauxval(AT_HWCAP));
     fprintf(out, "auxv%d %lu\n", AT_HWCAP2, getauxval(AT_HWCAP2));
@@ -297,6 +308,7 @@ int main(void) {
     signal(SIGALRM, SIG_DFL);
     signal(SIGCHLD, SIG_DFL);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+    request_matrix_unit();
     is_running = mmap(NULL, sizeof *is_running, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (is_running == MAP_FAILED) return EXIT_NO_MEMORY;
     dprintf(1, "\nstrop-agent %d\n", PROTOCOL);
