@@ -5,8 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 import pytest
-from codegen.harness import RUNNABLE, run_kernel
+from codegen.harness import RUNNABLE, automatic, plain_variant, run_built, run_kernel
 
+from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.dtypes import BYTE_TABLE
 from strop.ir.tensor import TensorType
@@ -107,3 +108,28 @@ def test_every_byte_finds_its_entry_of_a_table(target, shape):
     table = entries.view(BYTE_TABLE).reshape(())
     got = finished([EpilogueStep("look_up", (StepResult(0), Argument(1)))], [x, table], "uint8", target)
     np.testing.assert_array_equal(got, entries[x])
+
+
+@pytest.mark.parametrize(("target", "zero"), by_target((np.uint8(1),), (np.int8(0),)))
+def test_quantize_rounds_as_true_division_does(target, zero):
+    """Each scale gets the floats around its ties, where a product with the reciprocal would round some otherwise."""
+    unusual = [0, -0.0, np.inf, -np.inf, np.nan, 1e-45, 3e-41, -2e-38, 2.0**-60, 2.0**60, 3e38, -0.3]
+    scales = np.array([*unusual, *np.random.default_rng(0).lognormal(0, 20, 8)], np.float32)
+    built = None
+    for scale in scales:
+        with np.errstate(all="ignore"):
+            ties = (np.arange(-130, 260, dtype=np.float32) + 0.5) * scale
+            x = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, 2 * ties), FLOATS])
+            wanted = rounded(x / scale, zero)
+        arrays = [x, np.asarray(scale), np.asarray(zero)]
+        variant = plain_variant(Elementwise("quantize"), *arrays)
+        built = built or build(variant, automatic(variant, target), target)
+        np.testing.assert_array_equal(run_built(variant, built, target, arrays), wanted, f"with a scale of {scale}")
+
+
+@pytest.mark.parametrize(("target", "shape"), by_target(((37, 21),), ((9, 70),), ((5, 4),)))
+def test_bytes_are_transposed(target, shape):
+    x = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    task = Task(Elementwise("identity"), (TensorType(shape, "uint8"),))
+    variant = Variant(task, (Operand.dense(task.output),), Operand.dense(task.output, order=(1, 0)))
+    np.testing.assert_array_equal(run_kernel(variant, automatic(variant, target), target, [x]), x)

@@ -93,3 +93,10 @@ def test_tables_and_roundings_on_arm(tmp_path):
     feeds = [{"x": floats}, {"x": floats}, every_byte(), every_byte()]
     for model, own, got in zip(models, feeds, answers_on_aarch64(tmp_path, models, feeds)):
         np.testing.assert_array_equal(got["y"], strop.compile(model).run(None, own)[0])
+
+
+@pytest.mark.parametrize("operator", ["Softmax(d)", "LayerNormalization(d, each, each)"])
+def test_rows_between_bytes_are_no_table(operator):
+    model = model_of(f"a = {operator} y = QuantizeLinear(a, fine, u)")
+    (got,) = strop.compile(model).run(None, every_byte())
+    np.testing.assert_array_equal(got, run_onnxruntime(model, every_byte())[0])

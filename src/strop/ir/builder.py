@@ -51,6 +51,7 @@ from strop.ir.loops import (
     Loop,
     LoopKernel,
     Packing,
+    Parameter,
     Pointer,
     Prefetch,
     Register,
@@ -374,7 +375,6 @@ class KernelBuilder(BlockBuilder):
         self.widest_float = FLOAT64  # that the target has
         self._stages: list[Stage] = []
         self._packings: dict[int, Packing] = {}
-        self._read_early: dict[tuple[int, Expr], Var] = {}  # by the stage and the load
         self._scratch_bytes = {"shared": 0, "private": 0}
         self._shared_scratch_position = arguments  # it is passed after the output
 
@@ -419,21 +419,13 @@ class KernelBuilder(BlockBuilder):
         argument = self._shared_scratch_position if scope == "shared" else None
         return Pointer(Buffer(POINTER, 1, name, argument, byte_offset), dtype)
 
-    def read_early(self, pointer: Pointer, name: str = "parameter") -> Expr:
-        """Read a scalar. If it has a fixed place in an input, that is done once, when the work item begins.
-
-        LLVM cannot tell that no store changes it. Read here, whatever is computed from it can leave the loops too.
-        """
-        load = pointer.load()
+    def parameter(self, pointer: Pointer) -> Expr:
+        """Read a scalar. If it has a fixed place in an input, it is a `Parameter`, which no loop reads again."""
         position = pointer.base.argument if isinstance(pointer.base, Buffer) else None
         is_input = position is not None and position < self._shared_scratch_position - 1
         if not is_input or static(pointer.offset) is None:
-            return self.let(load, name)
-        key = (len(self._stages), load)
-        if key not in self._read_early:
-            self._read_early[key] = Var(load.dtype, 1, name)
-            self._stages[-1].body.insert(0, Let(self._read_early[key], load))
-        return self._read_early[key]
+            return pointer.load()
+        return Parameter(pointer.dtype, 1, pointer.base, pointer.offset, constant(1))
 
     # Stages
 

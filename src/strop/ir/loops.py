@@ -87,6 +87,13 @@ class Load(Expr, frozen=True):
     active: Expr | None = None
 
 
+class Parameter(Load, frozen=True):
+    """A scalar at a fixed place in an input, such as a zero point. It is the same throughout a kernel's run.
+
+    LLVM cannot tell that no store changes it. So a stage reads it on entry, with all that follows from it.
+    """
+
+
 class Register(Expr, frozen=True, eq=False):
     """A mutable local value."""
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from strop.ir.expr import Call, Expr, Linear, linear, rebuild
-from strop.ir.loops import Load
+from strop.ir.expr import Call, Const, Expr, Linear, linear, rebuild
+from strop.ir.loops import Load, Parameter
 from strop.ir.tensor import Read, Tensor
 
 
@@ -76,6 +76,22 @@ def _map_children(node: Expr, function: Callable[[Expr], Expr]) -> Expr:
             return node.tensor[new]
     assert isinstance(node, Load)
     return Load(node.dtype, max(node.lanes, new[0].lanes), node.base, new[0], node.stride, *new[1:])
+
+
+class ParameterTracker:
+    """Tells which expressions are computed from nothing but parameters and numbers."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Expr, bool]] = {}  # keeping the expression keeps its id from being reused
+
+    def is_fixed(self, expr: Expr) -> bool:
+        """Numbers alone do not count."""
+        if not isinstance(expr, Call):
+            return isinstance(expr, Parameter)
+        if id(expr) not in self._known:
+            operands = [arg for arg in expr.args if not isinstance(arg, Const)]
+            self._known[id(expr)] = expr, bool(operands) and all(map(self.is_fixed, operands))
+        return self._known[id(expr)][1]
 
 
 def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:

@@ -23,7 +23,7 @@ CHANNEL = 1  # the axis of channels, in every layout
 _INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
-_INSTRUCTIONS |= {"round_to": 4, "quantize": 14, "dequantize": 4, "centre": 2, "look_up": 2}
+_INSTRUCTIONS |= {"round_to": 4, "quantize": 8, "dequantize": 4, "centre": 2, "look_up": 2}
 _QUANTIZED = frozenset({"quantize", "dequantize", "round_to", "look_up"})
 _BYTES_STORE = 0.25  # cycles for each vector, since four share a store
 _SHORT_EPILOGUE = 5  # cycles
@@ -106,7 +106,7 @@ class Operands:
     def _finish_quantized(self, results: Sequence[PlacedVector], active: Index | None) -> None:
         first_input = len(self.variant.task.inputs)
         scalars = {
-            number: self._k.read_early(view.start)
+            number: self._k.parameter(view.start)
             for number, view in enumerate(self.finishing[:-1], first_input)
             if all(size == 1 for size in view.shape)
         }

@@ -68,6 +68,8 @@ def transposed(k: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
     """
     size = len(rows)
     vectors = [k.let(row) for row in rows]
+    if vectors[0].dtype.bits == 8:
+        return _transposed_bytes(k, vectors)
     half = size // 2
     while half:
         # In a shuffle of two rows, the lanes of the lower row are numbered from `size`.
@@ -81,6 +83,17 @@ def transposed(k: KernelBuilder, rows: Sequence[Expr]) -> list[Expr]:
                 vectors[number + half] = k.let(shuffle(upper, lower, lower_picks))
         half //= 2
     return vectors
+
+
+def _transposed_bytes(k: KernelBuilder, rows: list[Expr]) -> list[Expr]:
+    """Interleave each row with the one half the matrix away, again and again. On bytes, that is one instruction."""
+    size = len(rows)
+    half = size // 2
+    halves = [[side + at for at in range(first, first + half) for side in (0, size)] for first in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:])
+        rows = [k.let(shuffle(upper, lower, picks)) for upper, lower in pairs for picks in halves]
+    return rows
 
 
 def sums_of_each(k: KernelBuilder, vectors: Sequence[Expr]) -> Expr:

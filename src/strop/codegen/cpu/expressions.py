@@ -33,7 +33,8 @@ from strop.ir.expr import (
     static,
     where,
 )
-from strop.ir.loops import Address, Buffer, Load, Pointer, Register, Table, lane_mask, mask_length
+from strop.ir.loops import Address, Buffer, Load, Parameter, Pointer, Register, Table, lane_mask, mask_length
+from strop.ir.rewrite import ParameterTracker
 from strop.ir.size_code import function_code, size_code
 from strop.ir.sizes import Atom, Dim, Size, from_atom, greatest, range_of
 from strop.targets import Target
@@ -82,12 +83,17 @@ class ExpressionWriter:
         self._in_block: dict[Expr, str] = {}  # values that hold until their block ends
         # Values that hold until the next statement, by id. Keeping the expression keeps its id from being reused.
         self._in_statement: dict[int, tuple[Expr, str]] = {}
+        self._parameters = ParameterTracker()
+        self._is_entry = False
         self._reads = 0  # of memory and of registers. A value that needed one may change with the next statement
 
     @cached_property
     def _on_entry(self) -> "ExpressionWriter":
         """Writes to the function's entry block. LLVM would not move a division out of a loop."""
-        return ExpressionWriter(self.body.entry_block(), self.tables, self.target)
+        writer = ExpressionWriter(self.body.entry_block(), self.tables, self.target)
+        writer.body.features = self.body.features
+        writer._is_entry = True
+        return writer
 
     def bind(self, expr: Expr, name: str) -> None:
         """Let `name` stand for `expr` until the block ends."""
@@ -109,6 +115,8 @@ class ExpressionWriter:
         """Write an expression. A scalar is broadcast to `lanes`."""
         if isinstance(expr, Const):
             return literal(expr.value, expr.dtype, lanes)
+        if not self._is_entry and self._parameters.is_fixed(expr):
+            return self._on_entry.value(expr, lanes)
         name = self._write_once(expr)
         if expr.lanes >= lanes:
             return name
@@ -137,6 +145,8 @@ class ExpressionWriter:
         match expr:
             case Call():
                 return self._call(expr)
+            case Parameter():
+                return self._parameter(expr)
             case Load():
                 self._reads += 1
                 return self._load(expr)
@@ -154,6 +164,16 @@ class ExpressionWriter:
         raise ValueError(f"{expr} is used outside the block that defines it")
 
     # Memory
+
+    def _parameter(self, parameter: Parameter) -> str:
+        assert isinstance(parameter.base, Buffer)
+        pure = self.body.pure
+        start = pure(f"load ptr, ptr {pure(f'getelementptr ptr, ptr %arguments, i64 {parameter.base.argument}')}")
+        address = pure(f"getelementptr i8, ptr {start}, i64 {parameter.dtype.nbytes(require_static(parameter.offset))}")
+        if parameter.dtype == BYTE_TABLE:
+            return address
+        stored = pure(f"load {type_of(memory_type(parameter.dtype))}, ptr {address}, align 1")
+        return pure(f"icmp ne i8 {stored}, 0") if parameter.dtype == BOOL else stored
 
     def _buffer(self, buffer: Buffer) -> str:
         if buffer in self.slots:

@@ -3,12 +3,15 @@
 Bytes are made from four registers of floats at once, so a vector of that length costs the least for each lane.
 """
 
+import math
 from collections.abc import Sequence
 
 from strop.codegen.cpu.intrinsics import as_scalar, from_registers, intrinsic, registers
 from strop.codegen.elementary import quantizing
+from strop.codegen.elementary.floats import choose, times_sign
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, DType
-from strop.ir.expr import Call, Expr, bitcast, cast, constant, maximum, minimum, shuffle, with_lanes
+from strop.ir.expr import Call, Expr, apply, bitcast, cast, constant, maximum, minimum, shuffle, where, with_lanes
+from strop.ir.loops import Parameter
 from strop.targets import Target
 from strop.templates.vectors import joined, next_power_of_two
 
@@ -27,8 +30,13 @@ def round_to(x: Expr, zero: Expr, target: Target) -> Expr:
         return cast(bitcast(_rounded(x, zero), INT32), zero.dtype) + zero
     x = with_lanes(x, lanes)
     width = min(max(next_power_of_two(lanes), _NARROWEST), target.lanes)
-    floats = registers(x, width)
-    to_bytes = _bytes_on_arm if target.architecture == "aarch64" else _bytes_on_x86
+    is_arm = target.architecture == "aarch64"
+    if division := target.has_fma and _fixed_division(x):
+        dividend, divisor = division
+        floats = _quotients(registers(dividend, width), divisor)
+    else:  # x86 converts NaN and all that is out of range to the least int32, which is wrong only at the top
+        floats = [piece if is_arm else minimum(piece, _BEYOND_BYTES) for piece in registers(x, width)]
+    to_bytes = _bytes_on_arm if is_arm else _bytes_on_x86
     fours = [floats[first : first + 4] for first in range(0, len(floats), 4)]
     return from_registers([to_bytes(four + four[-1:] * (4 - len(four)), one_zero) for four in fours], lanes)
 
@@ -78,6 +86,45 @@ def _add_zero(words: Expr, zero: Expr) -> Expr:
     return intrinsic(f"sadd.sat.v{words.lanes}i16", INT16, words.lanes, words, addend)
 
 
+# Dividing by a scale
+
+
+def _fixed_division(x: Expr) -> tuple[Expr, Expr] | None:
+    """Return the two sides of a vector's division by a parameter, whose reciprocal no loop computes again."""
+    if not isinstance(x, Call) or x.name != "div" or x.lanes == 1:
+        return None
+    dividend, divisor = x.args[0], as_scalar(x.args[1])
+    return (with_lanes(dividend, x.lanes), divisor) if isinstance(divisor, Parameter) else None
+
+
+def _quotients(dividends: Sequence[Expr], divisor: Expr) -> list[Expr]:
+    """Return floats that round to the same bytes as the true quotients, in about half the time. None is far above 255.
+
+    The product with the reciprocal may miss by a place. A fused multiply-add gives its remainder, and a second one
+    the correctly rounded quotient (Brisebarre, Muller and Raina, 2004). That holds while nothing leaves the range of
+    floats, so both sides are first multiplied by a power of two. It also makes the divisor positive.
+    """
+    lanes = dividends[0].lanes
+    divisor = with_lanes(divisor, lanes)
+    size = apply("abs", divisor)
+    power = where(size < 2.0**-60, 2.0**100, choose(size < 2.0**60, 2.0**32, 2.0**-32, FLOAT32))
+    is_usual = (size > 0) & (size < math.inf)  # for the others, the reciprocal alone is right
+    factor = where(is_usual, times_sign(power, divisor), 1 / divisor)
+    divisor = where(is_usual, size * power, 1)
+    reciprocal = 1 / divisor
+
+    def fused(*operands: Expr) -> Expr:
+        return intrinsic(f"fma.v{lanes}f32", FLOAT32, lanes, *operands)
+
+    def quotient(dividend: Expr) -> Expr:
+        """An infinite guess gives NaN. That happens only below zero, where NaN rounds to the same."""
+        dividend = minimum(dividend * factor, divisor * _BEYOND_BYTES)
+        guess = dividend * reciprocal
+        return fused(fused(-guess, divisor, dividend), reciprocal, guess)
+
+    return list(map(quotient, dividends))
+
+
 # x86
 
 
@@ -87,8 +134,7 @@ def _bytes_on_x86(floats: Sequence[Expr], zero: Expr) -> Expr:
     def pack(name: str, dtype: DType, first: Expr, second: Expr) -> Expr:
         return intrinsic(_X86_PACKS[lanes].format(name), dtype, 2 * first.lanes, first, second)
 
-    # The conversion gives the least int32 for NaN and for all that is out of range, which is wrong only at the top.
-    a, b, c, d = (_nearest_on_x86(minimum(x, _BEYOND_BYTES)) for x in floats)
+    a, b, c, d = map(_nearest_on_x86, floats)
     words = [_add_zero(pack("packssdw", INT16, *pair), zero) for pair in ((a, b), (c, d))]
     mixed = pack("packsswb" if zero.dtype.is_signed else "packuswb", zero.dtype, *words)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
+from strop.ir.dtypes import INT8, UINT8
 from strop.ir.expr import Call, Expr, Linear, Var, constant, linear, rebuild, require_dim, split, variable
 from strop.ir.loops import Load, Pointer
 from strop.ir.rewrite import rewrite_from_root, substitute, walk
@@ -48,6 +49,10 @@ class Nest:
     def exists(self) -> Dim:
         """0 in a run in which an extent is negative, and else 1. It is a factor of the number of work items."""
         return prod(indicator(extent(axis) > 0) for axis in self.axes if maybe(extent(axis) < 0))
+
+    @cached_property
+    def writes_bytes(self) -> bool:
+        return self.destination.dtype in (INT8, UINT8)
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Nest:
         """Return the nest with `change` applied to each of its expressions."""

@@ -11,7 +11,7 @@ from strop.ir.rewrite import rewrite
 from strop.ir.sizes import greatest
 from strop.templates.auto.flatten import FlatKernel
 from strop.templates.auto.nest import Nest, Recurrence, extent
-from strop.templates.operands import Operands
+from strop.templates.operands import Operands, is_quantized
 
 
 def placed_nests(k: KernelBuilder, io: Operands, kernel: FlatKernel) -> Iterator[tuple[Nest, Nest]]:
@@ -25,7 +25,7 @@ def placed_nests(k: KernelBuilder, io: Operands, kernel: FlatKernel) -> Iterator
         addresses[name] = k.scratch(name.name, tensor.size, "shared", tensor.dtype)
     for name, view in kernel.maybe_empty.items():
         addresses[name] = _readable(k, addresses[view.start.base], view)
-    return _placed(k, kernel.body, addresses, {})
+    return _placed(k, kernel.body, addresses, {}, is_quantized(io.variant))
 
 
 def _readable(k: KernelBuilder, start: Pointer, view: View) -> Pointer:
@@ -43,19 +43,29 @@ def _readable(k: KernelBuilder, start: Pointer, view: View) -> Pointer:
 
 
 def _placed(
-    k: KernelBuilder, body: Sequence[Nest | Recurrence], addresses: Mapping[Expr, Pointer], times: Mapping[Expr, Expr]
+    k: KernelBuilder,
+    body: Sequence[Nest | Recurrence],
+    addresses: Mapping[Expr, Pointer],
+    times: Mapping[Expr, Expr],
+    has_parameters: bool,
 ) -> Iterator[tuple[Nest, Nest]]:
-    """`times` holds the loop variable of each recurrence that is around `body`."""
+    """`times` holds the loop variable of each recurrence that is around `body`.
+
+    With `has_parameters`, scalar inputs such as scales are read before the loops.
+    """
 
     def place(node: Expr) -> Expr | None:
         if isinstance(node, Load):
-            return (addresses[node.base] + node.offset).load() if node.base in addresses else None
+            if node.base not in addresses:
+                return None
+            pointer = addresses[node.base] + node.offset
+            return k.parameter(pointer) if has_parameters else pointer.load()
         return times.get(node) if times else None
 
     for part in body:
         if isinstance(part, Recurrence):
             for time in k.sequence(extent(part.time)):
-                yield from _placed(k, part.body, addresses, {**times, part.time: time})
+                yield from _placed(k, part.body, addresses, {**times, part.time: time}, has_parameters)
         else:
             nest = part.mapped(lambda expr: rewrite(expr, place))
             yield part, replace(nest, destination=addresses[nest.destination.base] + nest.destination.offset)

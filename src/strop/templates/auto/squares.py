@@ -18,6 +18,7 @@ from strop.templates.auto.lanes import arithmetic, store, vectorised
 from strop.templates.auto.nest import Nest, extent, loads, stride_along
 from strop.templates.auto.sweep import emit_sweep, pass_cycles
 from strop.templates.auto.tiling import Tiling, vector_axis
+from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Workload
 from strop.templates.vectors import transposed
@@ -36,6 +37,8 @@ class Squares(NamedTuple):
 
 def squares_of(nest: Nest, tiling: Tiling, lanes: int) -> Squares | None:
     """Return how the nest goes in squares, if it can and the tile has rows enough."""
+    if nest.writes_bytes:
+        lanes *= TOGETHER
     side = max((side for side in SIDES if side <= min(tiling.tile.rows, lanes)), default=0)
     columns = vector_axis(nest, tiling.vector)
     if not side or nest.reduced or columns is None or stride_along(nest.destination.offset, columns) != 1:

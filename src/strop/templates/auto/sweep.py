@@ -9,12 +9,13 @@ from typing import NamedTuple
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Call, Expr, Var, minimum
 from strop.ir.loops import Load, Pointer, ceil_div
-from strop.ir.rewrite import rewrite_from_root
+from strop.ir.rewrite import ParameterTracker, rewrite_from_root
 from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.templates import cost, fitted
 from strop.templates.auto.lanes import LastVectors, store, store_cycles, suits_masks, tiled_length, vectorised
 from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
 from strop.templates.auto.tiling import Tiling, vector_axis
+from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.template import Workload
 
 ITEM_ELEMENTS = 4096  # work in one item: enough to be worth sending to another core
@@ -96,6 +97,8 @@ def _with_invariants_computed(k: KernelBuilder, nest: Nest, line: Mapping[Var, S
         return k.pin(Pointer(pointer.base, pointer.dtype, vectorised(pointer.offset - along, line))) + along
 
     def computed(part: Expr) -> Expr | None:
+        if ParameterTracker().is_fixed(part):
+            return part
         if isinstance(part, Call | Load) and vector not in variables(part):
             return k.let(vectorised(part, line))
         if not isinstance(part, Load) or stride_along(part.offset, vector) is None:
@@ -111,12 +114,21 @@ def _with_invariants_computed(k: KernelBuilder, nest: Nest, line: Mapping[Var, S
     return replace(nest, destination=destination, value=rewrite_from_root(nest.value, computed))
 
 
+def fills_byte_registers(nest: Nest, vector: Var) -> bool:
+    """Whether it writes bytes, and loads and stores whole vectors. It then gains from several vectors in a turn."""
+    strides = {stride_along(x.offset, vector) for x in (nest.destination, *loads(nest.value))}
+    return nest.writes_bytes and strides <= {0, 1}
+
+
 def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
     vector = vector_axis(nest, tiling.vector)
     length = 1 if vector is None else extent(vector)
     lanes = min(workload.target.lanes, length)
     overhead = fitted.SWEEP_VECTOR_OVERHEAD * tiling.tile.vectors
     one_line = ceil_div(length, lanes) * store_cycles(nest, vector, lanes) * (1 + overhead) + 1
+    if vector is not None and fills_byte_registers(nest, vector):
+        # A turn costs nearly as much for a part of a register of bytes as for all of it.
+        one_line *= ceil_div(length, lanes * min(tiling.tile.vectors, TOGETHER)) / ceil_div(length, lanes)
     items = prod(loop.items for loop in _sweep_loops(nest, tiling, workload.target.lanes))
     return pass_cycles(nest, tiling, workload, nest.work / length * one_line, items)
 

@@ -41,6 +41,7 @@ from strop.templates.auto.tiling import (
     vector_choices,
 )
 from strop.templates.operands import Operands
+from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import RegisterTile, block_sizes, register_tiles
 from strop.templates.template import Template, Workload, knob
 
@@ -337,6 +338,6 @@ def _default_tiling(kernel: FlatKernel, nest: Nest, target: Target) -> Tiling:
             for pack in packs
         ]
     else:
-        one_vector = RegisterTile(1, 1)
-        tilings = [Tiling(vector, share=0, tile=one_vector, block=ITEM_ELEMENTS) for vector in vector_choices(nest)]
+        tiles = [RegisterTile(1, vectors) for vectors in ((1, TOGETHER) if nest.writes_bytes else (1,))]
+        tilings = [Tiling(vector, 0, tile, ITEM_ELEMENTS) for vector in vector_choices(nest) for tile in tiles]
     return min(tilings, key=lambda tiling: _nest_cycles(kernel, nest, tiling, workload))

@@ -17,7 +17,7 @@ from strop.ir.sizes import is_open, least, maybe, nominal
 from strop.ir.tensor import Reducer, Shape, combine, identity
 from strop.ops import Normalize, Softmax
 from strop.templates import cost, fitted
-from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs, is_quantized
 from strop.templates.register_tile import Blocks, block_sizes
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import across_lanes, filled
@@ -257,8 +257,22 @@ class RowTile:
         """Multiply each row's terms by its factor, apply the epilogue, and store them."""
         factors = [self.k.let(factor) for factor in factors]
         zero = constant(0)
+        axis = self.axes[-1]
+
+        def scaled(row: int, line: tuple[Expr, ...], span: MaskedSpan) -> Expr:
+            return term(_RowVector(row, line, span)) * with_lanes(factors[row], span.size)
+
         for line in self.k.grid(self.shape[:-1]):
-            finishers = [self.io.finisher(self._index(row, (*line, zero)), self.axes[-1]) for row in self.positions]
-            for span in self._vectors(Piece(zero, self.shape[-1])):
-                for row, (factor, finish) in enumerate(zip(factors, finishers)):
-                    finish(term(_RowVector(row, line, span)) * with_lanes(factor, span.size), span.start, span.active)
+            spans = self._vectors(Piece(zero, self.shape[-1]))
+            if is_quantized(self.io.variant):  # bytes are made from several vectors at once
+                for span in spans:
+                    indices = [self._index(position, (*line, span.start)) for position in self.positions]
+                    results = [(scaled(row, line, span), index) for row, index in enumerate(indices)]
+                    self.io.finish(results, axis, span.active)
+            else:
+                finishers = [
+                    self.io.finisher(self._index(position, (*line, zero)), axis) for position in self.positions
+                ]
+                for span in spans:
+                    for row, finish in enumerate(finishers):
+                        finish(scaled(row, line, span), span.start, span.active)
