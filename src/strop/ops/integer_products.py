@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.ir.dtypes import INT8, INT16, INT32, UINT8
-from strop.ir.expr import cast
+from strop.ir.expr import cast, constant
 from strop.ir.tensor import Tensor, compute
 from strop.ops.base import Op, require
 from strop.ops.conv import AnyConv, AnyConvTranspose
 from strop.ops.matmul import AnyMatMul
+from strop.ops.reduction import reduce_axes
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,24 @@ class IntegerConvTranspose(IntegerProduct, AnyConvTranspose):
 @dataclass(frozen=True)
 class IntegerMatMul(IntegerProduct, AnyMatMul):
     kind: ClassVar[str] = "integer_matmul"
+
+
+@dataclass(frozen=True)
+class IntegerTotals(Op):
+    """The sums of `x - zero` along an axis, in int32. Inputs: `x` in uint8, and its zero point, a uint8 scalar.
+
+    A product needs them if its weights have a zero point.
+    """
+
+    kind: ClassVar[str] = "integer_totals"
+
+    axis: int  # it stays in the output with extent 1
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, zero = inputs
+        require(
+            x.dtype == zero.dtype == UINT8 and not zero.rank, f"{x.type} and {zero.type} must be uint8 and a scalar"
+        )
+        totals = reduce_axes("sum", compute(x.shape, lambda i: cast(x[i], INT32)), (self.axis,))
+        of_zeros = cast(zero[()], INT32) * cast(constant(x.shape[self.axis]), INT32)
+        return compute(totals.shape, lambda i: totals[i] - of_zeros)

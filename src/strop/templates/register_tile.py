@@ -532,7 +532,7 @@ class Sums:
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
         A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
-        `steps_ahead` of the sum. A packed panel of narrow floats is widened, and stored in `copy` if that is given.
+        `steps_ahead` of the sum. A packed panel of a narrower type is widened, and stored in `copy` if that is given.
         """
         self.k = k
         self.panel = panel
@@ -676,6 +676,8 @@ class Sums:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
                 if vector.dtype.is_float and vector.dtype.bits < self.dot.right.bits:
                     vector = self.k.let(widen(vector), "w")
+                elif vector.dtype.is_integer and self.dot.right.is_float:
+                    vector = self.k.let(cast(vector, self.dot.right), "w")
                 if self.copy is not None:
                     self.k.store(self.copy + word.start * self.width + column, vector)
             else:

@@ -17,7 +17,7 @@ from msgspec import structs
 from strop.graph.task import HEADER_ELEMENTS
 from strop.ir.builder import BlockBuilder, KernelBuilder
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT32
-from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, minimum, unravel, with_lanes
+from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, with_lanes
 from strop.ir.loops import (
     Address,
     Assign,
@@ -28,19 +28,16 @@ from strop.ir.loops import (
     Statement,
     Store,
     View,
-    axis_order,
-    ceil_div,
     only_active,
     round_up,
-    unfolded,
 )
 from strop.ir.rewrite import children
-from strop.ir.sizes import Dim, greatest, least
+from strop.ir.sizes import Dim, least
 from strop.ops.quantization import parameters_for
+from strop.templates.lines import USUAL_ITEM, Lines
 from strop.templates.operands import Operands
 from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, parts
 
-USUAL_ITEM = 16384  # elements that one work item reads, in a pass of its own
 _SIGN_BIT = 1 << 31
 
 
@@ -101,36 +98,15 @@ def _store_pair(k: BlockBuilder, to: Pointer, pair: Sequence[Expr], stride: Dim 
 # A pass of its own
 
 
-def lines_of(x: View) -> View:
-    """Return the same elements in the order of memory, with as few axes as possible."""
-    shape, strides = unfolded(x.shape, x.strides, x.block)
-    sizes: list[Dim] = []
-    steps: list[Dim] = []
-    for axis in axis_order(strides):
-        if sizes and (sizes[-1] == 1 or steps[-1] == shape[axis] * strides[axis]):
-            sizes[-1] *= shape[axis]
-            steps[-1] = strides[axis]
-        else:
-            sizes.append(shape[axis])
-            steps.append(strides[axis])
-    return View(x.start, tuple(sizes or [1]), tuple(steps or [1]))
-
-
 def scan(k: KernelBuilder, x: View, lanes: int, item_size: int = USUAL_ITEM) -> ItemRanges:
-    """Emit a stage that reads all of `x`. A work item takes a piece of a long line, or several short lines."""
-    lines = lines_of(x)
-    *outer, length = lines.shape
-    together = greatest(item_size // greatest(length, 1), 1) if outer else 1
-    pieces = ceil_div(length, item_size)
-    groups = ceil_div(prod(outer), together)
-    ranges = ItemRanges.reserve(k, groups * pieces)
-    for group, number in k.parallel(groups, pieces):
+    """Emit a stage that reads all of `x`."""
+    lines = Lines([x], item_size)
+    ranges = ItemRanges.reserve(k, lines.items)
+    for (item,) in k.parallel(lines.items):
         extremes = _Extremes(k, lanes)
-        for line in k.loop(minimum((group + 1) * together, prod(outer)), group * together, "line"):
-            for piece in k.piece(length, item_size, number):
-                start = k.pin(lines.at(*unravel(line, outer), piece.start))
-                extremes.take_line(start, piece.size, lines.strides[-1])
-        ranges.note(k, group * pieces + number, extremes)
+        for (start,), length in lines.pieces(k, item, [x.start]):
+            extremes.take_line(start, length, *lines.strides)
+        ranges.note(k, item, extremes)
     return ranges
 
 

@@ -8,7 +8,9 @@ all, the product is computed several times over, which is slower but still right
 
 from strop.graph.graph import Graph, Node, Value
 from strop.ir.sizes import Dim
-from strop.ops import Conv, Elementwise, Expand, MatMul, Normalize, Softmax
+from strop.ops import Elementwise, Expand, Normalize, Softmax
+from strop.ops.conv import AnyConv
+from strop.ops.matmul import AnyMatMul
 from strop.ops.window import Windowed
 
 _MOST_NODES = 16  # that one broadcast moves past
@@ -67,16 +69,16 @@ def _sizes_by_input(node: Node, sizes: NewSizes) -> list[NewSizes] | None:
         return [sizes] * len(node.inputs)
     if isinstance(op, Softmax | Normalize):
         return None if any(axis + rank in op.axes for axis in sizes) else [sizes]
-    if isinstance(op, MatMul):
+    if isinstance(op, AnyMatMul):
         of_left = {axis: size for axis, size in sizes.items() if axis != -1}
         of_right = {axis: size for axis, size in sizes.items() if axis != -2}
-        return [of_left, of_right]
-    if isinstance(op, Conv) and _is_pointwise(op, node) and 1 - rank not in sizes:
-        return [sizes, {}]
+        return [of_left, of_right, *[{}] * (len(node.inputs) - 2)]
+    if isinstance(op, AnyConv) and _is_pointwise(op, node) and 1 - rank not in sizes:
+        return [sizes, *[{}] * (len(node.inputs) - 1)]
     if isinstance(op, Windowed) and list(sizes) == [-rank]:
         return [sizes, *[{}] * (len(node.inputs) - 1)]
     return None
 
 
-def _is_pointwise(op: Conv, node: Node) -> bool:
+def _is_pointwise(op: AnyConv, node: Node) -> bool:
     return set(node.inputs[1].shape[2:]) == set(op.strides) == {1} and not any(op.pads)

@@ -5,7 +5,8 @@ add(reshape(matmul(a, b)), c)  ->  reshape(add(matmul(a, b), reshape(c)))
 
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.ir.substitution import has_open_sizes
-from strop.ops import Concat, Elementwise, MatMul, Op, Reduce, Reshape, Transpose
+from strop.ops import Concat, Elementwise, Op, Reduce, Reshape, Transpose
+from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 
 
@@ -39,7 +40,7 @@ def delay_views(graph: Graph) -> Graph:
                     node = swapped
                     break
         is_epilogue = isinstance(node.op, Elementwise) and not row_major.isdisjoint(node.inputs)
-        if is_epilogue or isinstance(node.op, MatMul | Reduce):
+        if is_epilogue or isinstance(node.op, AnyMatMul | Reduce):
             row_major.add(node)
         if len(consumers[original]) == 1 and original not in results:
             read_once.add(node)

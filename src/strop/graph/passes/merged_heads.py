@@ -13,7 +13,8 @@ from strop.graph.patterns import matches, scalar
 from strop.graph.task import Operand
 from strop.ir.loops import dense_strides
 from strop.ir.tensor import Shape
-from strop.ops import Elementwise, Expand, MatMul, Reshape, Softmax, Transpose
+from strop.ops import Elementwise, Expand, Reshape, Softmax, Transpose
+from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 
 _MOST_NODES = 8  # that are looked at before an operand
@@ -42,7 +43,7 @@ def keep_heads_apart(graph: Graph) -> Graph:
 
 def _wanted_batch(node: Node, delayed: dict[Value, Value]) -> Shape | None:
     """Return the batch axes with which a node should be computed, or None to leave it as it is."""
-    is_product = isinstance(node.op, MatMul) and not any(isinstance(x, Constant) for x in node.inputs)
+    is_product = isinstance(node.op, AnyMatMul) and not any(isinstance(x, Constant) for x in node.inputs[:2])
     if not (is_product or isinstance(node.op, Elementwise) or node.op == Softmax((len(node.shape) - 1,))):
         return None
     whole_operands = [x for x in node.inputs if x.shape[:-2] == node.shape[:-2]]

@@ -115,13 +115,26 @@ def _integers_of(value: Value, like: Quantized) -> Value | None:
 def _moved_with_parameters(make: NodeMaker, node: Node, x: Quantized) -> Value | None:
     """Move a tensor whose scales vary, such as the weights of a `Gemm`. The scales move with it."""
     op = node.op
-    if not isinstance(op, Movement):
+    if isinstance(op, Gather):
+        scale, zero = (value and _gathered_parameter(make, op, node, value) for value in (x.scale, x.zero))
+    elif isinstance(op, Movement):
+        scale, zero = (value and _moved_parameter(op, value, x.integers) for value in (x.scale, x.zero))
+    else:
         return None
-    scale = x.scale and _moved_parameter(op, x.scale, x.integers)
-    zero = _moved_parameter(op, x.zero, x.integers)
     if zero is None or (x.scale and scale is None):
         return None
     return make.decode(Quantized(_with_inputs(node, [x.integers]), scale, zero))
+
+
+def _gathered_parameter(make: NodeMaker, op: Gather, node: Node, parameter: Value) -> Value:
+    """An embedding may have a scale for each row, which is looked up with the row."""
+    if not parameter.shape:
+        return parameter
+    table, indices = node.inputs
+    shape = (1,) * (len(table.shape) - len(parameter.shape)) + parameter.shape
+    if shape[op.axis] == 1:
+        return make.reshape(parameter, (*shape[: op.axis], *[1] * len(indices.shape), *shape[op.axis + 1 :]))
+    return make.emit(op, make.reshape(parameter, shape), indices)
 
 
 def _moved_parameter(op: Op, parameter: Value, x: Value) -> Value | None:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from strop.graph.deferred import deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of
 from strop.ir.dtypes import INT16, DType
 from strop.ir.loops import Array
+from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Op, Reshape
 
 
@@ -92,6 +95,25 @@ def is_usual_scale(scale: Value | None) -> bool:
         return False
     dtype = scale.dtype
     return bool(np.all((scale.array >= dtype.smallest_normal) & (scale.array <= dtype.max / 2**INT16.bits)))
+
+
+def centred_constant(weights: Quantized, dtypes: Sequence[DType]) -> Constant | None:
+    """Return constant bytes less their zero point, in the first of these types that holds them all, if any does."""
+    integers, _, zero = weights
+    if not isinstance(integers, Constant) or not isinstance(zero, Constant) or not integers.type.size:
+        return None
+    if integers.dtype == dtypes[0] and not zero.array.any():
+        return integers
+    array = integers.array
+    zeros = np.array(zero.array, INT16, ndmin=array.ndim)
+    shared_axes = tuple(axis for axis, size in enumerate(zeros.shape) if size == 1)
+    least = np.min(array.min(shared_axes, keepdims=True) - zeros)
+    most = np.max(array.max(shared_axes, keepdims=True) - zeros)
+    for dtype in dtypes:
+        if dtype.min <= least and most <= dtype.max:  # then a difference that wraps is right too
+            subtract = partial(np.subtract, dtype=dtype.numpy, casting="unsafe")
+            return deferred(TensorType(integers.shape, dtype), subtract, (integers, zero))
+    return None
 
 
 def compacted(parameter: Array) -> Constant:

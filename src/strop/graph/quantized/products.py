@@ -14,18 +14,14 @@ from functools import partial, reduce
 from itertools import product
 from math import prod
 
-import numpy as np
-
-from strop.graph.deferred import deferred
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.quantized.nodes import NodeMaker, Quantized, number, quantized
+from strop.graph.quantized.nodes import NodeMaker, Quantized, centred_constant, number, quantized
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
-from strop.ir.loops import Array
 from strop.ir.sizes import Dim, surely
 from strop.ir.substitution import has_open_sizes
-from strop.ir.tensor import Shape, TensorType
+from strop.ir.tensor import Shape
 from strop.ops import Conv, ConvTranspose, Expand, MatMul
-from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct
+from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct, IntegerTotals
 
 LONGEST_SUM = 1 << 15  # terms; so many products of centred bytes fit int32, with room for a bias
 
@@ -159,7 +155,8 @@ class _Product:
 
     def _with_one_zero(self, x: Value, zero: Value, weights: Quantized) -> Value:
         make = self.make
-        centred = self._centred_constant(weights)
+        # In a depthwise convolution, the totals would cost as much as the sums.
+        centred = centred_constant(weights, [INT8, INT16] if self.is_depthwise else [INT8])
         if centred:
             return make.emit(self.op, x, centred, zero)
         if not weights.integers.dtype.is_signed:
@@ -167,30 +164,22 @@ class _Product:
         sums = make.emit(self.op, x, weights.integers, zero)
         if isinstance(weights.zero, Constant) and not weights.zero.array.any():
             return sums
-        totals = make.emit(self.op, x, self._ones(self._shape_of_ones(), INT8), zero)
-        return self._less(sums, totals, self._by_column(weights.zero))
+        return self._less(sums, self._totals(x, zero), self._by_column(weights.zero))
 
-    def _centred_constant(self, weights: Quantized) -> Constant | None:
-        """Return constant weights less their zero point, if a product can take them in that form."""
-        integers, _, zero = weights
-        if not isinstance(integers, Constant) or not isinstance(zero, Constant) or not integers.type.size:
-            return None
-        if integers.dtype == INT8 and not zero.array.any():
-            return integers
-        centred = _centred(integers.array, zero.array, INT16)
-        fits_bytes = INT8.min <= centred.min() and centred.max() <= INT8.max
-        if not fits_bytes and not self.is_depthwise:  # there, the totals would cost as much as the sums
-            return None
-        dtype = INT8 if fits_bytes else INT16
-        return deferred(TensorType(integers.shape, dtype), partial(_centred, dtype=dtype), (integers, zero))
-
-    def _shape_of_ones(self) -> Shape:
-        """With one group, all columns have the same totals, so one column is enough."""
-        if isinstance(self.node.op, MatMul):
-            return (self.depth, 1)
+    def _totals(self, x: Value, zero: Value) -> Value:
+        """Return the product with weights that are all 1. With one group, all its columns or channels are the same."""
+        make = self.make
+        op = self.node.op
+        if isinstance(op, MatMul):
+            return make.emit(IntegerTotals(len(x.shape) - 1), x, zero)
         if self.groups > 1:
-            return self.weight_shape
-        return tuple(1 if axis == self.column_axis else size for axis, size in enumerate(self.weight_shape))
+            return make.emit(self.op, x, self._ones(self.weight_shape, INT8), zero)
+        assert isinstance(op, Conv | ConvTranspose)
+        by_pixel = make.emit(IntegerTotals(1), x, zero)
+        window = self.weight_shape[2:]
+        if {*window, *op.strides} == {1} and not any(op.pads):
+            return by_pixel
+        return make.emit(op, by_pixel, self._ones((1, 1, *window), INT32))
 
     def _ones(self, shape: Shape, dtype: DType) -> Value:
         return self.make.emit(Expand(shape), number(1, dtype))
@@ -198,7 +187,3 @@ class _Product:
     def _less(self, sums: Value, totals: Value, zero: Value) -> Value:
         factor = self.make.apply("neg", self.make.cast(zero, INT32))
         return self.make.apply("multiply_add", totals, factor, sums)
-
-
-def _centred(integers: Array, zero: Array, dtype: DType) -> Array:
-    return np.asarray(np.subtract(integers, zero, dtype=INT16.numpy), dtype)

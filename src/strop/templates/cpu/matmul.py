@@ -15,7 +15,14 @@ from strop.templates import cost, fitted
 from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
 from strop.templates.operands import Operands, epilogue_cycles, has_zero_point
-from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product, row_start
+from strop.templates.product import (
+    BatchedProduct,
+    batched_product,
+    is_integer_product,
+    is_product,
+    is_widening_product,
+    row_start,
+)
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -78,7 +85,7 @@ class TiledMatMul(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return is_product(variant) or is_integer_product(variant)
+        return is_product(variant) or is_integer_product(variant) or is_widening_product(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         product = batched_product(io.variant.task)
@@ -87,10 +94,11 @@ class TiledMatMul(Template):
         column_axis = len(io.output.shape) - 1
         blocks = Blocks(product.rows, self.tile.rows, self.block)
         zero = io.zero_point
+        dot = Workload(io.variant, io.target).dot
         width = self.tile.vectors * lanes
-        panels = Panels(product.depth, product.columns, width, lanes, dot=io.dot, has_totals=zero is not None)
+        panels = Panels(product.depth, product.columns, width, lanes, dot=dot, has_totals=zero is not None)
         b_panels = panels_of(k, io, panels, blocks, self.prefetch)
-        slabs = _Slabs(k, panels, self.slab, blocks.most_rows, io.dot.accumulator)
+        slabs = _Slabs(k, panels, self.slab, blocks.most_rows, dot.accumulator)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
@@ -142,9 +150,9 @@ class TiledMatMul(Template):
         b = workload.variant.inputs[1]
         stored = stored_dtype(b, workload.target)
         if b.constant:
-            if stored != b.dtype and blocks.tiles > 1:
+            if stored != workload.dot.right and blocks.tiles > 1:
                 cycles += blocks.count * weights / lanes * _WIDENING
-            fetched = weights * stored.bits / b.dtype.bits
+            fetched = weights * stored.bits / workload.dot.right.bits
             cycles = cost.with_first_fetch(workload, cycles, fetched, blocks.count, self.prefetch)
         else:
             copied_at_once = lanes if b.strides[-1] == 1 else 1

@@ -8,9 +8,10 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.loops import ceil_div
 from strop.ops.quantization import QuantizationParameters
 from strop.templates import cost, fitted
+from strop.templates.lines import ITEM_SIZES
 from strop.templates.operands import Operands
 from strop.templates.template import Template, Workload, knob
-from strop.templates.value_range import USUAL_ITEM, scan
+from strop.templates.value_range import scan
 
 _VECTOR_CYCLES = 2  # for its two comparisons
 
@@ -26,7 +27,7 @@ class RangeScan(Template):
     template: ClassVar[str] = "range"
     handles_open_sizes: ClassVar[bool] = True
 
-    block: int = knob([USUAL_ITEM // 4, USUAL_ITEM, USUAL_ITEM * 4], "elements in one work item")
+    block: int = knob(ITEM_SIZES, "elements in one work item")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:

@@ -38,7 +38,8 @@ def panels_of(k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, pr
     b = io.variant.inputs[1]
     if not b.constant:
         return _CopiedPanels(k, io, panels, blocks, prefetches)
-    is_narrow = stored_dtype(b, io.target) != b.dtype
+    assert panels.dot
+    is_narrow = stored_dtype(b, io.target) != panels.dot.right
     return (_NarrowPanels if is_narrow else _PackedPanels)(k, io, panels, blocks, prefetches)
 
 
@@ -71,7 +72,8 @@ class RightPanels(ABC):
         return Sums(self.k, shape, weights, slab, slot, self.io.target, wanted)
 
     def _new_copy(self) -> Pointer:
-        dtype = self.io.inputs[1].start.dtype
+        assert self.panels.dot
+        dtype = self.panels.dot.right
         totals = self.panels.total_steps * self.panels.width
         return self.k.scratch("panel", totals + self.panels.padded_depth * self.panels.width, "private", dtype) + totals
 
@@ -104,7 +106,7 @@ def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
 
 
 class _NarrowPanels(_PackedPanels):
-    """The panels of a constant that is packed in 16 bits. A block's first tile leaves a float32 copy for the others."""
+    """The panels of a constant that is packed in 8 or 16 bits. A block's first tile leaves a float32 copy for the others."""
 
     def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
         super().__init__(k, io, panels, blocks, prefetches)
