@@ -12,13 +12,11 @@ from graph.test_random_flow import RandomModel
 from templates import cases, integer_cases, reference
 
 import strop
-from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.build import build
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare_open
 from strop.targets import TARGETS, resolve_target
 from strop.templates import Workload
-from strop.templates.cpu.strips import Strips
 
 pytestmark = pytest.mark.system
 NEON = TARGETS["neon"]
@@ -32,7 +30,7 @@ def arm():
 
 
 @draws(5)
-@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(arm, template, seed):
     draw = Random(f"neon {template.template} {seed}")
     variant = cases.variant(draw, template)

@@ -43,14 +43,14 @@ def test_dynamic_quantization(x):
     assert_same(run_strop(*built), run_onnxruntime(*built))
 
 
-def test_the_user_is_told_once_if_only_weights_are_quantised():
+def test_the_user_is_told_once_if_only_filters_are_quantised():
     nodes = [
         helper.make_node("DequantizeLinear", ["q", "scale"], ["w"]),
-        helper.make_node("MatMul", ["x", "w"], ["hidden"]),
-        helper.make_node("MatMul", ["hidden", "w"], ["y"]),
+        helper.make_node("Conv", ["x", "w"], ["hidden"]),
+        helper.make_node("Conv", ["hidden", "w"], ["y"]),
     ]
     with pytest.warns(UserWarning, match="no faster or smaller") as warnings:
-        strop.tasks(make_model(nodes, {"x": X}, {"q": codes("int8", 21, 21), "scale": SCALE}))
+        strop.tasks(make_model(nodes, {"x": X}, {"q": codes("int8", 6, 6, 1), "scale": SCALE}))
     assert len(warnings) == 1
 
 

@@ -55,3 +55,36 @@ def test_a_range_covers_no_more_and_no_less_than_its_tensor(last):
     model = quantizing(node("Neg", "x", "n"), last)
     x = X * np.arange(1, 7, dtype="float32")[:, None]
     assert_equal(strop.compile(model).run(None, {"x": x}), run_onnxruntime(model, {"x": x}))
+
+
+def codes(dtype, *shape):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
+
+
+def test_products_with_one_input_share_its_quantisation_and_its_totals():
+    nodes = [node("DynamicQuantizeLinear", "x", "q scale zero")]
+    nodes += [node("MatMulInteger", f"q {name} zero w_zero", f"y{name}") for name in "ab"]
+    constants = {"a": codes("uint8", 21, 5), "b": codes("uint8", 21, 19), "w_zero": np.array(3, "uint8")}
+    model = opened(make_model(nodes, {"x": X}, constants, outputs=("ya", "yb")))
+    kinds = [variant.task.op.kind for variant in variants(model)]
+    assert (kinds.count("integer_totals"), kinds.count("integer_matmul")) == (1, 2)
+    assert_equal(strop.compile(model).run(None, {"x": X}), run_onnxruntime(model, {"x": X}))
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_a_tied_embedding_stays_bytes(by_row):
+    """With one zero point, the weights less it fit in a byte. With one for each row, they do not."""
+    table = codes("uint8", 300, 21) // (1 if by_row else 2)
+    scale, zero = (abs(floats(300)), codes("uint8", 300)) if by_row else (np.float32(0.1), np.uint8(100))
+    nodes = [
+        node("DequantizeLinear", "table scale zero", "w", axis=0),
+        node("Gather", "w ids", "x"),
+        node("Transpose", "w", "tied"),
+        node("MatMul", "x tied", "y"),
+    ]
+    feeds = {"ids": np.array([[0, 299, 7], [5, 5, -2]])}
+    model = make_model(nodes, feeds, {"table": table, "scale": np.asarray(scale), "zero": np.asarray(zero)})
+    large = [x for variant in variants(model) for x in variant.inputs if x.type.size == table.size]
+    assert [x.dtype for x in large] == ["uint8", "int8"]
+    ((got,), (wanted,)) = strop.compile(model).run(None, feeds), run_onnxruntime(model, feeds)
+    np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())

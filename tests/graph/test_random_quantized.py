@@ -33,4 +33,5 @@ def test_a_quantised_network_is_exact_at_every_size(seed):
 @draws(20)
 def test_no_product_stays_in_float(seed):
     kernels = prepare(QuantizedNetwork(seed).model(), Options.of()).graph.kernels
-    assert not {kernel.variant.task.op.kind for kernel in kernels} & {"conv", "conv_transpose", "matmul"}
+    in_floats = {kernel.variant.task.op.kind for kernel in kernels if kernel.variant.task.output.dtype.is_float}
+    assert not in_floats & {"conv", "conv_transpose", "matmul", "widening_matmul"}

@@ -14,7 +14,6 @@ from templates import cases
 
 import strop
 from strop.api.tasks import as_sources
-from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.space import default_schedule
 from strop.compiler.build import code_digest, generator_of
@@ -27,7 +26,6 @@ from strop.records import Measurement, RecordStore, Trial
 from strop.targets import TARGETS
 from strop.targets.gpu import Gpu
 from strop.targets.host_gpus import as_target
-from strop.templates.cpu.strips import Strips
 
 CONV = {"op": "conv", "inputs": [[1, 8, 12, 12], [16, 8, 1, 1]]}
 PRODUCT = {"op": "matmul", "inputs": [[13, 64], [64, 50]]}
@@ -134,7 +132,7 @@ def test_the_sketch_keeps_different_work_apart_and_finds_the_lengths_of_loops():
 
 
 @draws(6)
-@pytest.mark.parametrize("template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template)
+@pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 def test_any_schedule_has_a_sketch(template, seed):
     draw, target = Random(f"sketch {template.template} {seed}"), TARGETS["avx2"]
     variant = cases.variant(draw, template)

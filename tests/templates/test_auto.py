@@ -10,14 +10,12 @@ from draws import draws
 from templates import cases, reference
 
 from strop import extend
-from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.codegen.space import Space, default_schedule
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.auto import Auto
-from strop.templates.cpu.strips import Strips
 from strop.templates.template import Scope
 
 
@@ -146,9 +144,7 @@ def test_a_long_chain_of_stages_compiles(rounds, element, in_numpy):
 
 
 @draws(4)
-@pytest.mark.parametrize(
-    "template", [t for t in CpuBackEnd.templates if t not in (Auto, Strips)], ids=lambda t: t.template
-)
+@pytest.mark.parametrize("template", [t for t in cases.TASKS if t is not Auto], ids=lambda t: t.template)
 def test_a_wide_space_holds_the_usual_one_and_is_as_right(template, seed):
     draw, target = Random(f"wide {template.template} {seed}"), RUNNABLE[0]
     variant = cases.variant(draw, template)

@@ -15,7 +15,6 @@ from templates import cases, reference
 
 import strop
 from strop import ops
-from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.build import build
@@ -59,9 +58,7 @@ def disturbs_others(run, inputs, sample, others):
 
 
 @draws(6)
-@pytest.mark.parametrize(
-    "template", [t for t in CpuBackEnd.templates if t not in (Strips, RangeScan)], ids=lambda t: t.template
-)
+@pytest.mark.parametrize("template", [t for t in cases.TASKS if t is not RangeScan], ids=lambda t: t.template)
 def test_a_template_keeps_samples_apart_or_is_refused_for_batches(template, seed):
     draw, target = Random(f"samples {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, inputs, sample, others = draw_batch(draw, lambda: cases.variant(draw, template))

@@ -12,7 +12,6 @@ from codegen.harness import NATIVE, RUNNABLE, plain_variant, run_kernel
 from draws import draws
 from templates import cases, reference
 
-from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.codegen.space import Space, default_schedule, schedule_from_json
 from strop.compiler.build import Rendered, build
 from strop.graph.task import Operand, Task, Variant
@@ -21,12 +20,9 @@ from strop.ops import AveragePool, Conv, MaxPool
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu import direct
-from strop.templates.cpu.strips import Strips
 from strop.templates.register_tile import RegisterTile
 
-each_template = pytest.mark.parametrize(
-    "template", [t for t in CpuBackEnd.templates if t is not Strips], ids=lambda t: t.template
-)
+each_template = pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 
 
 @draws(30)

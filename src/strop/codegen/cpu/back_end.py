@@ -26,6 +26,7 @@ from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.matrix import MatrixUnit
+from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
@@ -61,6 +62,7 @@ class CpuBackEnd(BackEnd):
         SharedRecurrence,
         Rows,
         RangeScan,
+        Quantize,
         Strips,
         Auto,
     )

@@ -18,6 +18,7 @@ from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
 from strop.graph.quantized.tables import use_tables
+from strop.graph.quantized.weights import keep_weights_narrow
 from strop.graph.subgraphs import all_nodes
 
 __all__ = ["dequantize_in_readers", "rounds_activations", "use_floats", "use_integers"]
@@ -37,6 +38,7 @@ _STEPS = (
     _fold_all_but_weights,
     pool_integers,
     multiply_integers,
+    keep_weights_narrow,
     warn_of_float_products,
     fold_constants,
     use_tables,

@@ -106,7 +106,7 @@ def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
 
 
 class _NarrowPanels(_PackedPanels):
-    """The panels of a constant that is packed in 8 or 16 bits. A block's first tile leaves a float32 copy for the others."""
+    """The panels of a constant that is packed narrow. A block's first tile leaves a float32 copy for the others."""
 
     def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
         super().__init__(k, io, panels, blocks, prefetches)

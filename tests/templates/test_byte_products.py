@@ -1,0 +1,79 @@
+"""Matrix products of bytes give NumPy's sums exactly, and floats by bytes those of the widened weights."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from codegen.harness import run_built
+from draws import draws
+from templates import cases, integer_cases, open_cases, reference
+from templates.test_integer_convolutions import any_target
+
+from strop.compiler.build import build
+from strop.graph.symbols import with_own_symbols
+from strop.graph.task import Operand, Task, Variant
+from strop.ir.sizes import value_of
+from strop.ir.tensor import TensorType
+from strop.ops.integer_products import IntegerMatMul
+from strop.ops.matmul import WideningMatMul
+from strop.templates import Workload
+from strop.templates.cpu.matmul import TiledMatMul
+
+pytestmark = pytest.mark.system
+
+
+def runs(draw, target, variant_for):
+    """Build one kernel, often with open sizes. Yield the variant and its code at a few sizes."""
+    while True:
+        task, sizes = cases.matmul(draw), []
+        if draw.random() < 0.6:
+            task, sizes = open_cases.opened(draw, task)
+        variant, meanings = with_own_symbols(variant_for(*task.inputs))
+        if TiledMatMul.applies(variant):
+            break
+    others = [[draw.choice(open_cases.EDGES) for _ in sizes] for _ in range(4 if sizes else 0)]
+    requests = [request for request in (sizes, *others) if open_cases.is_valid(task, request)]
+    values = [tuple(value_of(meaning, request) for meaning in meanings) for request in requests]
+    choices = TiledMatMul.choices(Workload(variant.at(values[0]), target))
+    schedule = TiledMatMul(*map(draw.choice, choices.values()))
+    print(variant, schedule, target, values, sep="\n")
+    built = build(variant, schedule, target)
+    return [(variant.at(own), built.at(own)) for own in values]
+
+
+def with_layouts(draw, task, constant_share):
+    inputs = [cases.operand(draw, tensor) for tensor in task.inputs]
+    if isinstance(task.inputs[1].size, int) and draw.random() < constant_share:
+        inputs[1] = Operand.dense(task.inputs[1], constant=True)
+    return Variant(task, tuple(inputs), cases.operand(draw, task.output, broadcasts=False))
+
+
+@draws(12)
+def test_any_schedule_gives_the_exact_sums(seed):
+    draw, target = Random(f"byte product {seed}"), any_target(seed)
+
+    def variant_for(a, b):
+        inputs = TensorType(a.shape, "uint8"), TensorType(b.shape, "int8"), TensorType((), "uint8")
+        return with_layouts(draw, Task(IntegerMatMul(), inputs), 0.5)
+
+    for variant, built in runs(draw, target, variant_for):
+        extremes = [np.broadcast_to(np.array(n, x.dtype), x.shape) for n, x in zip((255, -128, 0), variant.inputs)]
+        for a, b, zero in (integer_cases.arrays(draw, variant), extremes):
+            got = run_built(variant, built, target, [a, b, zero], threads=draw.randint(1, 3))
+            np.testing.assert_array_equal(got, (a.astype("int32") - zero) @ b.astype("int32"))
+
+
+@draws(5)
+def test_weights_of_one_byte_are_widened(seed):
+    draw, target = Random(f"widening {seed}"), any_target(seed)
+
+    def variant_for(a, b):
+        return with_layouts(draw, Task(WideningMatMul(), (a, TensorType(b.shape, "int8"))), 1)
+
+    noise = np.random.default_rng(seed)
+    for variant, built in runs(draw, target, variant_for):
+        left, right = variant.inputs
+        stored = [size if stride else 1 for size, stride in zip(left.shape, left.strides)]
+        a = np.broadcast_to(noise.standard_normal(stored, "float32"), left.shape)
+        b = noise.integers(-128, 128, right.shape, "int8")
+        assert reference.error(run_built(variant, built, target, [a, b]), a.astype("float64") @ b) < 1e-5
