@@ -80,6 +80,7 @@ SLIDING_PREFETCH_HIDDEN = 0.1  # on top of `STREAM_HIDDEN`
 SLIDING_PREFETCH_OVERHEAD = 0.06  # of the prefetch instructions
 CELL_MEMBER = 0.75  # interleaving one pixel into a vector of words
 CELL_POSITION = 6.0  # finding the pixels of one cell
+CELL_SCRATCH_OVERHEAD = 0.5  # of cells that would fill the second-level cache, and so push the tensors out
 CELL_ITEM = 100.0  # starting one work item of a convolution of bytes
 
 # Normalisation and softmax

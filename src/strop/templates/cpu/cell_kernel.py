@@ -13,9 +13,11 @@ from strop.ops import Elementwise
 from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
 from strop.templates.cpu.cells import has_totals, image_axes, pack_cells
 from strop.templates.operands import CHANNEL, Operands
+from strop.templates.register_tile import line_elements
 from strop.templates.vectors import SIDE_BY_SIDE, interleaved, joined
 
 _QUARTERS = 4
+_MOST_PREFETCHES = 12  # in one run
 
 
 def convolve_bytes(k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
@@ -27,6 +29,7 @@ def convolve_bytes(k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
         for row in k.loop(item.rows.size, name="row"):
             for run in kernel.runs(item):
                 for vector in k.loop(item.slices.size * tiling.slices.vectors, name="vector"):
+                    kernel.prefetch_weights(item, row, vector)
                     kernel.compute(item, row, run, vector)
 
 
@@ -183,6 +186,18 @@ class _CellKernel:
         whole = joined(members)
         runs = shuffle(whole, whole, (16 * member + 4 * quarter + at for quarter, member, at in places))
         return shuffle(runs, runs, (16 * quarter + 4 * member + at for quarter, at, member in places))
+
+    def prefetch_weights(self, item: _Item, row: Expr, vector: Expr) -> None:
+        """Fetch one row's share of the next block's weights. On a small image they are larger than the inputs."""
+        if self.tiling.blocks == 1:
+            return
+        line = line_elements(self.dot.right)
+        lines = ceil_div(self.weight_vectors * self.vector_size, line * self.tiling.item_rows)
+        lines = min(lines, _MOST_PREFETCHES)
+        next_weights = self._vector_weights(item, vector + self.tiling.item_slices * self.slices.vectors)
+        start = self.k.pin(next_weights + row * (lines * line))
+        for number in range(lines):
+            self.k.prefetch(start + number * line)
 
     def compute(self, item: _Item, row: Expr, run: Span, vector: Expr) -> None:
         """Compute, finish and store one run of outputs, for one vector of channels. `row` is within the item."""

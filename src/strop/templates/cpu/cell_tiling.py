@@ -124,14 +124,21 @@ class CellTiling:
     def item_slices(self) -> int:
         return min(ceil_div(self.channels, self.slices.width), self.slices.count)
 
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.slices.count, self.item_slices)
+
+    @property
+    def item_rows(self) -> int:
+        return self.band if is_open(self.rows) else min(self.band, self.rows)
+
     @cached_property
     def scratch_shape(self) -> tuple[int, ...]:
         """The cells of a work item, along each axis."""
-        rows = self.band if is_open(self.rows) else min(self.band, self.rows)
         columns = self.item_runs * self.run
         if not is_open(self.columns):
             columns = min(columns, self.columns)
-        outputs = (1, *(1 for _ in self.cells.planes), rows, columns)
+        outputs = (1, *(1 for _ in self.cells.planes), self.item_rows, columns)
         return tuple(axis.cells_read(count) for axis, count in zip(self.cells.axes, outputs))
 
     # The rest is for fixed shapes.
@@ -140,10 +147,6 @@ class CellTiling:
     def planes(self) -> int:
         """The images, times the outputs along any axes before the rows."""
         return self.conv.pixels // (self.rows * self.columns)
-
-    @property
-    def blocks(self) -> int:
-        return ceil_div(self.slices.count, self.item_slices)
 
     @property
     def items(self) -> int:
@@ -177,6 +180,7 @@ class CellTiling:
             one_row += count * (vectors * self._run_cycles(length) + self.blocks * fitted.SLIDING_RUN)
         compute = interleaving + self.planes * self.rows * one_row + self.items * fitted.CELL_ITEM
         cycles = cost.overlapped(compute, self._memory_cycles(workload, words), fitted.STREAM_HIDDEN)
+        cycles *= 1 + fitted.CELL_SCRATCH_OVERHEAD * self.item_bytes / self.target.l2_bytes
         return cost.on_threads(workload, cycles, self.items)
 
     def _runs_in_row(self, workload: Workload) -> list[tuple[int, int]]:
@@ -211,7 +215,10 @@ class CellTiling:
         written_and_read = 2 * words * self.slices.lanes * self.word_bytes / element
         scratch = cost.fetch(workload, written_and_read, self.item_bytes / element)
         weights = self.slices.channels * prod(self.cells.weight_shape) * self.word_bytes / element
-        return streaming + scratch + cost.first_fetch(workload, weights)
+        waiting = cost.first_fetch(workload, weights)
+        if self.blocks > 1:  # each block prefetches the next one's
+            waiting *= 1 - fitted.PREFETCHED_WEIGHTS_HIDDEN * (1 - 1 / self.blocks)
+        return streaming + scratch + waiting
 
 
 def _cut(extent: int, size: int) -> list[tuple[int, int]]:
