@@ -199,7 +199,7 @@ def runnable_model(
         is_reshaped
         or options.exact
         or not options.pipeline.is_usual
-        or (target and options.target.name != loaded.target)
+        or (target and not options.target.covers(target_of(manifest)))
     ):
         listed = Listing(f"{name!r} of shape {shape_text(shape)}" for name, shape in loaded._input_shapes.items())
         raise InputError(
@@ -236,6 +236,7 @@ def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
         raise InputError(
             f"{device.processor} cannot run code for {built.name} on {built.system}. Compile the model with --device."
         )
+    device.require_extensions(built)
     return Model(program, threads or min(program.manifest.threads, device.cores))
 
 

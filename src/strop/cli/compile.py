@@ -98,11 +98,14 @@ def compile(
         return
     files = f"{output} and {library.header}" if library else output
     if stored:
-        say(f"Wrote {files} for {target.name} on {target.triple}.")
+        say(f"Wrote {files} for {target.full_name} on {target.triple}.")
         return
     if verbose:
         _list_kernels(program, choices)
     say(f"Wrote {files} for {resolved.device}.")
+    if program.manifest.extensions:
+        needed = target_of(program.manifest).full_name
+        say(f"Its integer kernels need {needed}. For processors without that, give --target {target.name}.")
     if open_dims:
         say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
     if late_outputs:
@@ -120,11 +123,11 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     program = read_program(path)
     built = target_of(program.manifest)
     is_placed = given["target"] or resolved.other_device
-    is_elsewhere = is_placed and (resolved.target.name, resolved.target.system) != (built.name, built.system)
+    is_elsewhere = is_placed and not (resolved.target.covers(built) and resolved.target.system == built.system)
     is_reshaped = given["shapes"] or given["dims"] or given["outputs"] or resolved.has_inputs
     if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.pipeline.is_usual:
         raise InputError(
-            f"{path} is already compiled, for {built.name} on {built.system}. "
+            f"{path} is already compiled, for {built.full_name} on {built.system}. "
             "Give no options but --name, --cc and --threads, or give the ONNX model."
         )
     threads = resolved.threads if given["threads"] else program.manifest.threads

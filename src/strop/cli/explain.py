@@ -81,6 +81,8 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
         say_open_dims({"the model": kernel.open_dims})
     heading("Algorithm")
     say(kernel.algorithm)
+    if kernel.instructions:
+        say(f"It multiplies integers with {' and '.join(kernel.instructions)}. Their sums are exact.")
     print("\n" + indent(kernel.outline, "  "))
     if kernel.knobs:
         heading(f"Knobs ({kernel.trials:,} of {kernel.space:,} schedules have been timed)")

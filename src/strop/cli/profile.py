@@ -23,7 +23,7 @@ def profile(
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
     from strop.cli.output import counted, print_json, print_table, say, say_open_dims
     from strop.graph.describe import OPEN_MARK_NOTE
-    from strop.report.tables import milliseconds
+    from strop.report.tables import integer_rates, milliseconds
 
     seconds = o.parse_duration(time)
     result = strop.profile(model, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed)
@@ -65,6 +65,8 @@ def profile(
     say(
         f"{result.device}: at best {peaks.flops / 1e9:.0f} GFLOP/s, and {peaks.memory_rate / 1e9:.0f} GB/s from memory."
     )
+    if peaks.integer_ops:
+        say(f"On integers, whose operations count as FLOP here: at best {integer_rates(peaks)}.")
     if any(k.executed_gflops < k.gflops for k in result.kernels):
         say(
             "GFLOP/s counts the plain algorithm's operations. Winograd needs fewer for the same result, so it can "

@@ -9,6 +9,7 @@ from strop.codegen.interface import BackEnd
 from strop.codegen.program import Manifest
 from strop.errors import InputError
 from strop.targets import TARGETS, Target
+from strop.targets.features import ARCHITECTURES
 from strop.targets.host_gpus import as_target, names_gpu
 from strop.templates import Template
 
@@ -29,9 +30,13 @@ def back_end_named(target_name: str | None) -> type[BackEnd]:
 
 
 def target_of(manifest: Manifest) -> Target:
-    """Return the target that a program was compiled for."""
+    """Return the target that a program was compiled for, with only the extensions that it uses."""
     if manifest.gpu and names_gpu(manifest.target):
         return as_target(manifest.target, manifest.gpu)
     if manifest.target not in TARGETS:
         raise InputError(f"the model is compiled for {manifest.target}, which this Strop does not know. Upgrade Strop.")
-    return replace(TARGETS[manifest.target], system=manifest.system)
+    target = replace(TARGETS[manifest.target], system=manifest.system, extensions=frozenset(manifest.extensions))
+    unknown = sorted(target.extensions - ARCHITECTURES[target.architecture].features.keys())
+    if unknown:
+        raise InputError(f"the model uses {', '.join(unknown)}, which this Strop does not know. Upgrade Strop.")
+    return target

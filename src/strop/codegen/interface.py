@@ -110,6 +110,7 @@ class Listings(NamedTuple):
     llvm: str = ""
     asm: str = ""
     shader: str = ""
+    dots: tuple[str, ...] = ()  # the dot instructions for integers that it has
 
 
 class Remark(NamedTuple):
@@ -243,6 +244,10 @@ class BackEnd(ABC):
     def arithmetic_probe(self, threads: int, machine: Facts) -> Probe:
         """Return a kernel of nothing but multiply-adds."""
 
+    def integer_probes(self, threads: int, machine: Facts) -> dict[str, Probe]:
+        """Return such a kernel for each dot instruction for integers, by its name."""
+        return {}
+
     @abstractmethod
     def memory_probes(self, threads: int) -> list[Probe]:
         """Return kernels that only read: one for each of `cache_names`, and then one for main memory."""
@@ -257,9 +262,9 @@ class BackEnd(ABC):
         """Describe the device, and say what keeps it from being tuned well."""
 
 
-def wrong_target(program: Program, target: Target) -> InputError:
+def wrong_target(built: Target, wanted: Target) -> InputError:
     """Return the error for loading a program with the name of a target that it cannot move to."""
     return InputError(
-        f"the model is compiled for {program.manifest.target}, not for {target.name}. "
+        f"the model is compiled for {built.full_name}, not for {wanted.full_name}. "
         "Name no other target, or compile the model again."
     )

@@ -15,6 +15,8 @@ class Module:
     text: str
     digest: str  # equal for kernels that do the same things in the same way
     symbols: tuple[str, ...]  # the name of each stage's function
+    extensions: frozenset[str] = frozenset()  # those of its target that it uses
+    dots: frozenset[str] = frozenset()  # the names of its dot instructions for integers
 
     @staticmethod
     def named_by_digest(text: str, placeholder: str, stages: int, sigil: str = "") -> "Module":
@@ -41,6 +43,7 @@ class BuiltKernel:
     private_bytes: Dim  # of scratch for each thread
     symbol_values: tuple[int, ...] = ()  # set by `at`; they end the kernel's arguments
     rounds: tuple[tuple[str, Dim], ...] = ()  # of each stage that runs more than once, by its symbol
+    extensions: frozenset[str] = frozenset()  # those of its target that it uses
 
     def at(self, values: Sequence[int]) -> "BuiltKernel":
         """Return the same code, ready to be called with these values of its symbols."""

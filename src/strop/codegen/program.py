@@ -100,6 +100,7 @@ class Manifest(Struct, frozen=True):
     expected: tuple[SymbolValues, ...] = ()  # the sizes of some requests that it was compiled for
     segments: int = 1
     is_random: bool = False  # whether it draws random numbers
+    extensions: tuple[str, ...] = ()  # the features beyond those of `target` that its kernels use
 
     @property
     def is_open(self) -> bool:

@@ -134,14 +134,15 @@ class _VariantRecords:
         self.options = options
         self.store = store
         self.stored = stored
+        self.device = options.device_for(workload.task)
         self.space = Space(workload, options.exact)
-        self.own_trials = list(store.trials(variant=self.variant.id, device=options.device))
+        self.own_trials = list(store.trials(variant=self.variant.id, device=self.device))
         self.error_limit = min(stored.error_limit, UNCHECKED_ERROR) if stored else UNCHECKED_ERROR
 
     @cached_property
     def task_trials(self) -> list[Trial]:
         """The trials of all the task's variants. A variant that has been tuned seldom needs them."""
-        return list(self.store.trials(task=self.workload.task.id, device=self.options.device))
+        return list(self.store.trials(task=self.workload.task.id, device=self.device))
 
     def seconds_of(self, schedule: Schedule) -> float | None:
         trials = self.own_trials
@@ -247,7 +248,7 @@ class _VariantRecords:
             default = self._fallback()
         if self.task_trials:
             return Choice(default, "guess", miss=self._why_no_trial_serves())
-        other_device = _nearest_difference(self.store.devices(self.workload.task.id), self.options.device)
+        other_device = _nearest_difference(self.store.devices(self.workload.task.id), self.device)
         borrowed = self._from_neighbour()
         if borrowed and self.space.estimate(borrowed) <= _WORST_FROM_NEIGHBOUR * self.space.estimate(default):
             return Choice(borrowed, "guess", miss="nearest", other_device=other_device)
@@ -267,8 +268,8 @@ class _VariantRecords:
         return "unusable"
 
     def _from_neighbour(self) -> Schedule | None:
-        for other in neighbours(self.workload, self.store, self.options.device)[:_MOST_NEIGHBOURS]:
-            trials = self.store.trials(variant=other.id, device=self.options.device)
+        for other in neighbours(self.workload, self.store, self.device)[:_MOST_NEIGHBOURS]:
+            trials = self.store.trials(variant=other.id, device=self.device)
             for timed in fastest_first(self.space, trials, tuned=other):
                 adapted = self._adapted(timed.schedule) if timed.schedule.is_built_in() else None
                 if adapted:

@@ -96,7 +96,8 @@ def _require_tuned(name: str, plan: Plan, options: Options) -> None:
         return
     count = sum(len(names) for names in by_reason.values())
     listings = {reason: Listing(names, shown=3) for reason, names in by_reason.items()}
-    lines = [f"{count} kernel(s) of {name} are not tuned for {options.device}:"]
+    device = options.device_for(*(variant.task for variant in plan.schedules))
+    lines = [f"{count} kernel(s) of {name} are not tuned for {device}:"]
     lines += [f"  {reason}: {kernels}" for reason, kernels in listings.items()]
     lines.append("Run `strop tune` on the model with the same options.")
     raise NotTunedError("\n".join(lines)).quoting(*listings.values())

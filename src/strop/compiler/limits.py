@@ -8,13 +8,14 @@ from strop.codegen.space import Space
 from strop.templates import Schedule, Workload
 
 
-class Peaks(Struct, frozen=True):
+class Peaks(Struct, frozen=True, omit_defaults=True):
     """Measured on all of a device's threads: FLOP/s, and bytes a second."""
 
     flops: float
     l2_rate: float
     l3_rate: float
     memory_rate: float
+    integer_ops: dict[str, float] = {}  # a second, by dot instruction. They are measured only where they are needed
 
 
 class Limit(NamedTuple):
@@ -39,11 +40,12 @@ def _fixed_limit(schedule: Schedule, workload: Workload, peaks: Peaks) -> Limit:
     rate = peaks.l3_rate if moved <= target.l3_bytes else peaks.memory_rate
     memory = moved / (peaks.l2_rate if moved <= target.l2_bytes * workload.threads else rate)
     memory = max(memory, weight_bytes / (peaks.memory_rate if workload.cold else peaks.l3_rate))
-    compute = flops / peaks.flops
+    compute = flops / peaks.integer_ops.get(schedule.instruction(workload).name, peaks.flops)
     return Limit(compute, "compute") if compute >= memory else Limit(memory, "memory")
 
 
 def floor(space: Space, peaks: Peaks) -> Limit:
     """The limit of the cheapest algorithm in a space."""
-    algorithms = {schedule.work(space.workload.usual): schedule for schedule in space.algorithms}
+    usual = space.workload.usual
+    algorithms = {(schedule.work(usual), schedule.instruction(usual)): schedule for schedule in space.algorithms}
     return min(limit(schedule, space.workload, peaks) for schedule in algorithms.values())

@@ -107,6 +107,7 @@ def link(
         sizes=sizes,
         expected=tuple(course.values[: len(sizes.axes)] for course in graph.expected),
         segments=len(memory.segments),
+        extensions=tuple(sorted({name for code in memory.codes for name in code.extensions})),
     )
     objects = tuple({code.digest: code.code for code in memory.codes}.values())
     host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)))

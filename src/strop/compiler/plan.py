@@ -51,9 +51,10 @@ class Plan:
 
 
 def stored_plan(model: Prepared, options: Options, store: RecordStore) -> StoredPlan | None:
-    if not store.has_plans(options.device):  # then the key, which reads every weight, is not needed
+    device = options.device_for(*model.tasks)
+    if not store.has_plans(device):  # then the key, which reads every weight, is not needed
         return None
-    return store.plan(model.key, options.exact, options.device)
+    return store.plan(model.key, options.exact, device)
 
 
 def stored_layouts(model: Prepared, stored: StoredPlan | None) -> dict[str, Layout]:
@@ -80,7 +81,7 @@ def to_stored(
     return StoredPlan(
         model=model.key,
         exact=options.exact,
-        device=options.device,
+        device=options.device_for(*model.tasks),
         at=time.time(),
         seconds=seconds,
         error_limit=min(error_limit, 1),
@@ -128,7 +129,7 @@ def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore
     """Warn if the model was tuned only with other passes or layouts, which gave it other kernels."""
     if stored_plan(model, options, store):  # the usual case, which then needs no search of all the plans
         return
-    plans = store.plans_like(model.structure, options.device)
+    plans = store.plans_like(model.structure, options.device_for(*model.tasks))
     flags = options.pipeline.flags
     if not plans or any(stored.pipeline == flags or stored.model == model.key for stored in plans):
         return

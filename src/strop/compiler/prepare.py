@@ -29,7 +29,7 @@ from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.quantized import rounds_activations
 from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
-from strop.graph.task import Variant
+from strop.graph.task import Task, Variant
 from strop.ir.sizes import is_open
 from strop.records import Timing
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
@@ -116,6 +116,15 @@ class Options:
     def device(self) -> Device:
         return self.other_device or host_device(self.target, self.threads)
 
+    def device_for(self, *tasks: Task) -> Device:
+        """Return the device whose records count for a task, or for a model of these tasks.
+
+        Products of integers are other code with each set of extensions, so their records are kept apart.
+        """
+        if any(task.multiplies_integers for task in tasks):
+            return msgspec.structs.replace(self.device, target=self.target.full_name)
+        return self.device
+
     def workload(self, variant: Variant, traits: ModelTraits) -> Workload:
         # Packing enlarges weights, and activations and other programs need their share of the last cache.
         is_cold = traits.weight_bytes > self.target.l3_bytes / 4
@@ -168,6 +177,10 @@ class Prepared:
         digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
         return digest.hexdigest()[:32]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [variant.task for variant in self.graph.variants()]
 
     def taking(self, courses: Sequence[Course]) -> "Prepared":
         """Return the model with the courses that its requests were seen to take. They may be fewer than before."""

@@ -6,8 +6,9 @@ from strop.errors import InputError
 from strop.records.exchange import open_records
 from strop.system.files import PathLike
 from strop.targets import Device, can_run, resolve_target
-from strop.targets.facts import caches_of, is_emulated, with_caches
+from strop.targets.facts import caches_of, is_emulated, with_caches, without_extensions
 from strop.targets.names import parse_target
+from strop.targets.target import FULL_NAMES
 
 
 def for_recorded_device(
@@ -23,7 +24,9 @@ def for_recorded_device(
         return options
     with open_records(db) as store:
         known = sorted({device for _, _, device, _ in store.series()}, key=str)
-    fitting = [x for x in known if (not has_target or x.target == options.target.name) and threads in (None, x.threads)]
+    fitting = [x for x in known if threads in (None, x.threads)]
+    if has_target:
+        fitting = [x for x in fitting if without_extensions(x).target == options.target.name]
     if name is not None:
         exact = [x for x in fitting if str(x).casefold() == str(name).casefold()]
         if not (fitting := exact or [x for x in fitting if str(name).casefold() in str(x).casefold()]):
@@ -35,12 +38,17 @@ def for_recorded_device(
         fitting = [x for x in fitting if not is_emulated(x)]
         if not fitting:
             return options
-    if len(fitting) > 1:
+    devices = sorted(set(map(without_extensions, fitting)), key=str)
+    if len(devices) > 1:
         raise InputError(
-            f"the records have several such devices. Name one, by any part, with --records-of:{_listed(fitting)}"
+            f"the records have several such devices. Name one, by any part, with --records-of:{_listed(devices)}"
         )
-    (device,) = fitting
-    chosen = options.target if has_target else resolve_target(device.target + "-linux" * bool(caches_of(device)))
+    (device,) = devices
+    chosen = options.target
+    if not has_target:  # then its integer kernels get the best extensions with which it has been tuned
+        names = {x.target for x in fitting}
+        best = next((name for name in FULL_NAMES if name in names), device.target)
+        chosen = resolve_target(f"{best}-linux" if caches_of(device) else best)
     return options.on(with_caches(chosen, caches_of(device)), device)
 
 

@@ -106,7 +106,8 @@ def messages(manifest: Manifest, target: Target) -> list[str]:
     """
     fixed = {
         Status.OK: "success",
-        Status.ERROR_PROCESSOR: f"this processor cannot run {target.name} code. Compile the model for an older target",
+        Status.ERROR_PROCESSOR: f"this processor cannot run {target.full_name} code. "
+        "Compile the model for an older target",
         Status.ERROR_MEMORY: "out of memory",
         Status.ERROR_THREADS: f"the number of threads must be from 0 to {MOST_THREADS}",
         Status.ERROR_NULL: "a handle, a list of buffers or a buffer is null",
@@ -147,7 +148,7 @@ def header(manifest: Manifest, target: Target, name: str) -> bytes:
     statuses = reversed(_size_statuses(manifest))
     size_errors = [f"    {name}_{x.name} = {x.value}, /* {_SIZE_COMMENTS[x]} */\n" for x in statuses]
     fields |= {
-        "target": f"{target.name} on {target.triple}",
+        "target": f"{target.full_name} on {target.triple}",
         "threads": manifest.threads,
         "tensors": _tensor_macros(manifest, name),
         "size_errors": "".join(size_errors),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from strop.codegen.back_ends import back_end_of
+from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.program import Program
 from strop.errors import InputError
 from strop.export import elf, macho
@@ -32,7 +32,6 @@ class Library:
     path: Path
     header: Path
     name: str
-    target: Target
     linker: Toolchain | None  # only a shared library needs one
 
     @staticmethod
@@ -59,13 +58,13 @@ class Library:
         if first_bytes(header_path, len(HEADER_MARK)) not in (b"", HEADER_MARK):
             raise InputError(f"{header_path} was not written by Strop, and would be lost. Move it, or give --name.")
         linker = find_toolchain(target, cc) if suffix in (".so", ".dylib") else None
-        return Library(path, header_path, name, target, linker)
+        return Library(path, header_path, name, linker)
 
     def write(self, program: Program) -> None:
         contents = self._object(program)
         if self.path.suffix.lower() == ".a":
             symbols = sorted(f"{self.name}_{function}" for function in function_names(program.manifest))
-            contents = archive(contents, symbols, self.target.system)
+            contents = archive(contents, symbols, program.manifest.system)
         if self.linker is None:
             self._publish(program, contents)
             return
@@ -77,7 +76,7 @@ class Library:
     def _publish(self, program: Program, contents: Pieces | Path) -> None:
         """Both files are complete before either takes its place."""
         with replacing(self.header) as header_file:
-            header_file.write(header(program.manifest, self.target, self.name))
+            header_file.write(header(program.manifest, target_of(program.manifest), self.name))
             header_file.flush()
             with replacing(self.path) as file:
                 if isinstance(contents, Path):
@@ -88,7 +87,7 @@ class Library:
 
     def _object(self, program: Program) -> Pieces:
         assert not program.borrowed
-        target = self.target
+        target = target_of(program.manifest)
         is_macho = target.system == "darwin"
         if is_macho and program.weights.size > _MOST_MACHO_WEIGHTS:
             raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")

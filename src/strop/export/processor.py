@@ -42,7 +42,7 @@ def is_supported(target: Target) -> Routine:
 
     def write(f: SystemBuilder) -> None:
         table = ARCHITECTURES[target.architecture].features
-        names = sorted(target.features)
+        names = sorted(target.features | target.extensions)
         features = [table[name] for name in names]
         _require_x86(f, [feature for feature in features if isinstance(feature, X86Feature)], target.system)
         for feature in features:

@@ -20,9 +20,11 @@ from strop.measure.labs.devices import connect, on_device
 from strop.measure.work.peaks import measure_noise, measure_peaks
 from strop.records import database_path
 from strop.records.exchange import is_export, open_records
+from strop.report.tables import integer_rates
 from strop.system import host
 from strop.system.files import PathLike
 from strop.targets import Device, Target, resolve_target
+from strop.targets.facts import without_extensions
 from strop.targets.host_gpus import gpus_of
 
 _NOISY = 0.05  # of a timing; the search tells apart schedules that are closer than this
@@ -93,7 +95,7 @@ def _database(db: PathLike | None) -> Finding:
         except StropError as error:
             return _failure("database", error)
         trials = sum(count for _, _, _, count in series)
-        devices = {device for _, _, device, _ in series}
+        devices = {without_extensions(device) for _, _, device, _ in series}
         state = f"{trials:,} trials on {len(devices)} device(s)"
         is_writable = is_writable and os.access(path, os.W_OK) and not is_export(path)
     if is_writable:
@@ -139,7 +141,8 @@ def _check(specs: Sequence[str], target: str | None, threads: int | None) -> Dev
             (worker,) = connected.workers
             (facts,) = connected.facts
             device = connected.device
-            peaks = on_device(worker, measure_peaks, connected.target, device.threads)
+            has_extensions = connected.target.extensions <= facts.features
+            peaks = on_device(worker, measure_peaks, connected.target, device.threads, has_extensions)
             noise = on_device(worker, measure_noise, connected.target, device.threads)
     except InputError:
         raise
@@ -148,6 +151,8 @@ def _check(specs: Sequence[str], target: str | None, threads: int | None) -> Dev
 
     remarks = back_end_of(connected.target).remarks(facts, device.threads)
     remarks.append(Remark("peaks", _rates(peaks, back_end.cache_names)))
+    if peaks.integer_ops:
+        remarks.append(Remark("integer peaks", integer_rates(peaks)))
     remedy = "Stop other programs and fix the clock speed, or tune with a larger --repeat."
     remarks.append(Remark("timing noise", f"{noise:.1%}", remedy if noise > _NOISY else ""))
     findings = tuple(Finding(x.name, x.value, "warning" if x.remedy else "ok", x.remedy) for x in remarks)

@@ -84,6 +84,7 @@ class KernelExplanation(Struct, frozen=True):
     sketch: str = ""  # the loops alone, with a line for the work of each
     symbols: tuple[KernelSymbol, ...] = ()  # with any, each time is a mean over their expected values
     open_dims: tuple[OpenDim, ...] = ()  # of the model
+    instructions: tuple[str, ...] = ()  # with which it multiplies integers, such as "vpdpbusd"
 
 
 class Change(Struct, frozen=True):
@@ -195,7 +196,7 @@ class Explainer:
         return self.options.workload(entry.variant, entry.traits)
 
     def _timed(self, workload: Workload) -> dict[Schedule, float]:
-        trials = self.store.trials(variant=workload.variant.id, device=self.options.device)
+        trials = self.store.trials(variant=workload.variant.id, device=self.options.device_for(workload.task))
         return {
             schedule: seconds for schedule, _, seconds in fastest_first(Space(workload, self.options.exact), trials)
         }
@@ -234,7 +235,7 @@ class Explainer:
             task=workload.task.id,
             description=describe_task(workload.task, workload.expected),
             variant=describe(variant, workload.expected),
-            device=self.options.device,
+            device=self.options.device_for(workload.task),
             basis=basis_of(choice),
             schedule=str(schedule),
             seconds=timed.get(schedule),
@@ -252,6 +253,7 @@ class Explainer:
             sketch=sketch(loops),
             symbols=self._symbols(workload, use.kernel),
             open_dims=self.expected.open_dims,
+            instructions=listings.dots,
         )
 
     def _symbols(self, workload: Workload, kernel: str) -> tuple[KernelSymbol, ...]:
@@ -301,7 +303,7 @@ class Explainer:
         changed.sort(key=lambda c: len(c.kernels) * ((c.seconds or 0) - (c.default.seconds or c.seconds or 0)))
         return ModelExplanation(
             model=self.name,
-            device=self.options.device,
+            device=self.options.device_for(*(variant.task for variant in self.choices)),
             nodes=self.nodes,
             kernels=layouts.total(),
             changed=tuple(changed),

@@ -17,11 +17,10 @@ from strop.errors import InputError
 from strop.graph.catalog import Entry
 from strop.graph.describe import describe_task
 from strop.graph.task import Variant
-from strop.measure.labs.devices import on_device, require_runnable
+from strop.measure.labs.devices import require_runnable
 from strop.measure.process import Worker
-from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
-from strop.report.profile import Profile, profile_model, tracer_on
+from strop.report.profile import Profile, peaks_for, profile_model, tracer_on
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.templates.operands import CHANNEL
@@ -93,7 +92,7 @@ def forecast_sources(
     found = survey(sources, options, store, time_today, tracer_on(worker, store, 0))
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
-    peaks = on_device(worker, measure_peaks, options.target, options.threads)
+    peaks = peaks_for(times, options, worker)
     return forecast_from_times(found, times, peaks, options, store, budgets, trials)
 
 
@@ -171,7 +170,7 @@ def forecast_from_times(
         advice = "More tuning would not pay: the search has settled, near the floor."
     in_seconds = sorted([*budgets, *(gains.seconds_for(count) / _SEARCH_SHARE for count in trials)])
     return Forecast(
-        device=options.device,
+        device=options.device_for(*(entry.variant.task for entry in found.catalog)),
         trials=sum(state.trials for state in states.values()),
         current_s=current,
         floor_s=lowest,

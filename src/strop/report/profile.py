@@ -1,7 +1,7 @@
 """Where a model's time goes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from strop.graph.courses import Course
 from strop.graph.describe import describe_task
 from strop.graph.kernels import Kernel
 from strop.graph.open_sizes import SymbolValues
+from strop.graph.task import Variant
 from strop.ir.sizes import value_of
 from strop.measure.labs.devices import on_device
 from strop.measure.process import Worker
@@ -29,6 +30,7 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
+from strop.templates.operands import is_quantized
 
 
 class KernelProfile(Struct, frozen=True):
@@ -78,7 +80,7 @@ def profile_model(
     feeds = expected.feeds(seed) if options.feeds is None else [options.feeds]
     parts, totals = on_device(worker, profile_program, program, options.threads, feeds, seconds)
     times = np.maximum(parts.mean(axis=0), 1e-9).tolist()
-    peaks = on_device(worker, measure_peaks, options.target, options.threads)
+    peaks = peaks_for(plan.schedules, options, worker)
 
     of_variants = {workload.variant: workload for workload in options.workloads(plan.joined)}
     total = sum(times)
@@ -114,7 +116,13 @@ def profile_model(
     by_size = sorted(zip(expected.requests, totals.tolist()), key=lambda entry: expected.volume(entry[0]))
     requests = tuple(RequestTime(expected.named(request), spent) for request, spent in by_size if request)
     mean_s = float(totals.mean())
-    return Profile(model.name, options.device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests)
+    device = options.device_for(*model.tasks)
+    return Profile(model.name, device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests)
+
+
+def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | None) -> Peaks:
+    """Measure the peaks that limit these variants."""
+    return on_device(worker, measure_peaks, options.target, options.threads, any(map(is_quantized, variants)))
 
 
 def tracer_on(worker: Worker | None, store: RecordStore, seed: int) -> Trace:

@@ -5,6 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from strop.compiler.limits import Peaks
 from strop.report.peers.bench import Comparison, PeerResult
 
 
@@ -13,6 +14,11 @@ def milliseconds(seconds: float) -> str:
     value = seconds * 1e3
     decimals = next((places for places in range(5) if value >= 10 ** (2 - places)), 5)
     return f"{value:.{decimals}f}"
+
+
+def integer_rates(peaks: Peaks) -> str:
+    """Describe the peaks of the dot instructions for integers, as in "520 GOP/s with vpdpbusd"."""
+    return ", ".join(f"{rate / 1e9:.0f} GOP/s with {name}" for name, rate in peaks.integer_ops.items())
 
 
 def comparison_table(comparison: Comparison) -> RenderableType:

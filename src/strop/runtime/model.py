@@ -71,7 +71,8 @@ class Model:
 
     @property
     def target(self) -> str:
-        return self._program.manifest.target
+        """The target's name. It has extensions, as in `avx512-vnni`, only if the model's kernels use them."""
+        return self._back_end.target.full_name
 
     def get_inputs(self) -> list[TensorInfo]:
         tensors = (_describe(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())

@@ -36,6 +36,15 @@ class Facts:
         is_same_kind = (target.architecture, target.system) == (self.architecture, self.system)
         return is_same_kind and target.features <= self.features
 
+    def require_extensions(self, target: Target) -> None:
+        """Refuse to run code that uses the target's extensions, unless this machine has them all."""
+        missing = sorted(target.extensions - self.features)
+        if missing:
+            raise InputError(
+                f"{self.processor} lacks {', '.join(missing)}, so it cannot run integer kernels for "
+                f"{target.full_name}. Compile the model with --target {self.target().full_name}."
+            )
+
     def target(self, name: str | None = None) -> Target:
         """Return the target of that name, or the best that this machine runs."""
         wanted, system = parse_target(name or "")
@@ -50,6 +59,11 @@ class Facts:
 
 def is_emulated(device: Device) -> bool:
     return device.processor.startswith(_EMULATED)
+
+
+def without_extensions(device: Device) -> Device:
+    """Return the device under which the same machine has its other records."""
+    return Device(device.processor, device.target.partition("-")[0], device.threads)
 
 
 def caches_of(device: Device) -> dict[int, int]:

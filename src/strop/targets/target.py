@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BFLOAT16, FLOAT32, DType
+from strop.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8, DType
 from strop.targets.dots import DOTS, Dot
 from strop.targets.features import ARCHITECTURES, X86_64_V2, X86_64_V3, X86_64_V4, Feature
 from strop.targets.gpu import LANGUAGES, Gpu
@@ -15,7 +15,10 @@ MIB = 1 << 20
 
 
 class Device(Struct, frozen=True):
-    """What a trial ran on. Timings compare only within one device."""
+    """What a trial ran on. Timings compare only within one device.
+
+    `target` has extensions, as in `avx512-vnni`, only for products of integers. No other task is faster with them.
+    """
 
     processor: str
     target: str
@@ -69,6 +72,10 @@ class Target:
         rows = reversed(EXTENSIONS.get(self.name, {}).items())
         suffix = next((suffix for suffix, row in rows if self.extensions <= row), "-".join(sorted(self.extensions)))
         return f"{self.name}-{suffix}"
+
+    def covers(self, other: "Target") -> bool:
+        """Whether code for the other target counts as code for this one, whatever their systems."""
+        return other.name == self.name and other.extensions <= self.extensions
 
     # What LLVM is told
 
@@ -140,6 +147,12 @@ class Target:
     def matrix_dot(self, left: DType, right: DType) -> Dot | None:
         """Return its matrix unit's instruction for products of these types, if it has one."""
         return next((dot for dot in self._dots(left, right) if dot.rows), None)
+
+    @property
+    def integer_dots(self) -> list[Dot]:
+        """The instructions that its kernels use for integers, the fastest first."""
+        rows = [self.matrix_dot(UINT8, INT8), self.dot(UINT8, INT8), self.dot(INT16, INT16)]
+        return list({dot.name: dot for dot in rows if dot}.values())
 
     def _dots(self, left: DType, right: DType) -> Iterator[Dot]:
         for dot in DOTS:

@@ -15,6 +15,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.loops import LoopKernel, Packing
 from strop.ir.sizes import Dim, greatest, indicator
 from strop.targets import Target
+from strop.targets.dots import Dot
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Schedule, Template, Workload
@@ -71,6 +72,9 @@ class BySize(Template):
 
     def work(self, workload: Workload) -> tuple[int, int]:
         return self.part_for(workload).work(workload)
+
+    def instruction(self, workload: Workload) -> Dot:
+        return self.part_for(workload).instruction(workload)
 
     def error(self, workload: Workload) -> float:
         return max(part.error(workload) for part in self.parts)

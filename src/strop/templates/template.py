@@ -219,6 +219,10 @@ class Template(ABC):
         """Return the arithmetic operations that the algorithm cannot do without, and its bytes of constants."""
         return workload.task.flops, sum(x.type.nbytes for x in workload.variant.inputs if x.constant)
 
+    def instruction(self, workload: Workload) -> Dot:
+        """Return the dot instruction whose peak rate limits that `work`."""
+        return workload.dot
+
     def traits(self, workload: Workload) -> dict[str, float]:
         """Return features for the cost model: positive amounts that bear on speed in the same way for every task."""
         return {}

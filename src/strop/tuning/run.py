@@ -38,6 +38,7 @@ from strop.measure.work.models import Request, trace_program
 from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.templates import Workload
+from strop.templates.operands import is_quantized
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.budget import TimeBudget
 from strop.tuning.check import ModelCheck, by_variant
@@ -111,7 +112,8 @@ class TuningRun:
         entries = self._select(catalog)
         variants = {entry.variant for entry in entries}
         self._budget.reserve_checks(self._sources, variants, self._searches)
-        peaks = self._lab.peaks(self._options.threads)  # which also shows that generated code runs there
+        # This also shows that generated code runs there.
+        peaks = self._lab.peaks(self._options.threads, any(is_quantized(entry.variant) for entry in catalog))
         if self._settings.is_open_ended:
             self._loop.stop_when_converged(peaks, models=len({use.model for entry in catalog for use in entry.uses}))
         self._selected = self._searches_for(entries)
@@ -351,7 +353,7 @@ class TuningRun:
         if waited:
             spent["wait"] = waited
         return TuneResult(
-            device=self._options.device,
+            device=self._options.device_for(*tasks),
             trials=loop.trials,
             failed={status: count for status, count in loop.statuses.items() if status != "ok"},
             tasks=len(tasks),

@@ -125,7 +125,9 @@ class VariantSearch:
     @property
     def history(self) -> History:
         if self not in self._histories:
-            self._histories[self] = History(self._whole_space, self._options.device, self._store)
+            self._histories[self] = History(
+                self._whole_space, self._options.device_for(self.workload.task), self._store
+            )
         return self._histories[self]
 
     @property
@@ -246,7 +248,7 @@ class VariantSearch:
 
     def _borrowed_leaders(self) -> list[Schedule]:
         """Take the best outdated trial and each sibling's leader, then their runners-up, and so on."""
-        device = self._options.device
+        device = self._options.device_for(self.workload.task)
         groups = {self.workload.variant: list(self.history.outdated.values())}
         for name in self._store.tuned_variants(device, self.workload.task.id):
             sibling = self._store.variant(name) if name != self.workload.variant.id else None
@@ -301,7 +303,7 @@ class VariantSearch:
         return Trial(
             task=self.workload.task.id,
             variant=self.workload.variant.id,
-            device=self._options.device,
+            device=self._options.device_for(self.workload.task),
             schedule=outcome.schedule.to_json(),
             status=status,
             code=outcome.digest,

@@ -15,9 +15,9 @@ from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_targ
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
 from strop.ir.loops import ALIGNMENT, LoopKernel
-from strop.targets import TARGETS, Device, Target, resolve_target
+from strop.targets import Device, Target, resolve_target
 from strop.targets.facts import Facts
-from strop.targets.target import KIB
+from strop.targets.target import FULL_NAMES, KIB
 from strop.templates import Template, Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
@@ -42,7 +42,14 @@ def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
     stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
     rounds = tuple((symbol, stage.rounds) for symbol, stage in zip(module.symbols, kernel.stages) if stage.rounds != 1)
     return BuiltKernel(
-        module.digest, b"", stages, kernel.packings, kernel.shared_bytes, kernel.private_bytes, rounds=rounds
+        module.digest,
+        b"",
+        stages,
+        kernel.packings,
+        kernel.shared_bytes,
+        kernel.private_bytes,
+        rounds=rounds,
+        extensions=module.extensions,
     )
 
 
@@ -98,7 +105,7 @@ class CpuBackEnd(BackEnd):
         return self.target.lanes
 
     def target_of(self, device: Device) -> Target | None:
-        return resolve_target(device.target) if device.target in TARGETS else None
+        return resolve_target(device.target) if device.target in FULL_NAMES else None
 
     def render(self, kernel: LoopKernel) -> Module:
         return render_for_processor(kernel, self.target)
@@ -123,8 +130,8 @@ class CpuBackEnd(BackEnd):
     def place(self, program: Program, target_name: str | None) -> Program:
         if target_name:
             wanted = resolve_target(target_name)
-            if wanted.name != self.target.name:
-                raise wrong_target(program, wanted)
+            if not wanted.covers(self.target):
+                raise wrong_target(self.target, wanted)
         require_runnable(self.target)
         return program
 
@@ -144,14 +151,18 @@ class CpuBackEnd(BackEnd):
     def arithmetic_probe(self, threads: int, machine: Facts) -> Probe:
         return probes.arithmetic(self.target, threads, machine.is_emulated)
 
+    def integer_probes(self, threads: int, machine: Facts) -> dict[str, Probe]:
+        dots = self.target.integer_dots
+        return {dot.name: probes.integer_products(self.target, dot, threads, machine.is_emulated) for dot in dots}
+
     def memory_probes(self, threads: int) -> list[Probe]:
         all_l2_bytes = self.target.l2_bytes * threads
         sizes = all_l2_bytes // 2, min(4 * all_l2_bytes, self.target.l3_bytes), self.target.cold_bytes
         return [probes.reading(self.target, threads, nbytes) for nbytes in sizes]
 
     def listings(self, kernel: LoopKernel) -> Listings:
-        text = self.render(kernel).text
-        return Listings(llvm=text, asm=assembly(text, self.target))
+        module = self.render(kernel)
+        return Listings(llvm=module.text, asm=assembly(module.text, self.target), dots=tuple(sorted(module.dots)))
 
     def remarks(self, machine: Facts, threads: int) -> list[Remark]:
         processor = Remark("processor", machine.processor)
@@ -160,9 +171,17 @@ class CpuBackEnd(BackEnd):
             processor = Remark("processor", f"{machine.processor} (emulated)", remedy)
 
         target = Remark("target", self.target.name)
-        best = machine.target().name
-        if best != self.target.name:
-            target = target._replace(remedy=f"It also runs {best}. Leave out --target.")
+        best = machine.target()
+        if best.name != self.target.name:
+            target = target._replace(remedy=f"It also runs {best.name}. Leave out --target.")
+
+        instructions = ", ".join(dot.name for dot in self.target.integer_dots)
+        integers = Remark("integers", f"{self.target.full_name}: {instructions}")
+        if not self.target.extensions <= machine.features:
+            remedy = f"It cannot run quantised models for that target. Give --target {best.full_name}."
+            integers = integers._replace(remedy=remedy)
+        elif best.name == self.target.name and best.extensions != self.target.extensions:
+            integers = integers._replace(remedy=f"Integers are faster for {best.full_name}. Leave out --target.")
 
         cores = Remark("threads", f"{threads}, of {machine.cores} usable physical core(s)")
         if threads > machine.cores:
@@ -173,4 +192,4 @@ class CpuBackEnd(BackEnd):
         if not machine.caches:
             remedy = "Typical sizes are assumed, so defaults may be slower. Tuning makes up for it."
             caches = Remark("caches", "not reported", remedy)
-        return [processor, target, cores, caches]
+        return [processor, target, integers, cores, caches]

@@ -18,7 +18,7 @@ _ARM_BYTES = type_of(INT8, 16)
 
 def write_dot(body: Body, target: Target, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
     """Write `expr.dot` for any number of lanes of sums."""
-    body.features |= dot.needs
+    body.note(dot)
     lowering = LOWERINGS[dot.name]
     if lowering is _multiply_add:
         return lowering(body, dot, lanes, left, right, sums)
@@ -36,7 +36,7 @@ def write_dot(body: Body, target: Target, dot: Dot, lanes: int, left: str, right
 
 def write_block_dot(body: Body, dot: Dot, left: str, right: str, sums: str) -> str:
     """Write `expr.block_dot`."""
-    body.features |= dot.needs
+    body.note(dot)
     return _in_order(body, _ARM_SUMS, _arm_bytes(body, dot.name, left, right, sums), "w")
 
 

@@ -32,6 +32,7 @@ from strop.ir.tensor import Shape, TensorType
 from strop.system.forking import call_in_forked_child
 from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address, borrow
 from strop.targets import Target, can_run
+from strop.targets.host import host_facts, missing_extensions
 
 _shape_of: Any = vars(np.ndarray)["shape"].__get__  # raises TypeError for anything but an array
 _address_of = ctypes.addressof
@@ -44,6 +45,8 @@ def require_runnable(target: Target) -> None:
     if not can_run(target):
         built_for = f"{target.name} on {target.system}"
         raise InputError(f"this machine cannot run code for {built_for}. Compile the model again here.")
+    if missing_extensions(target.extensions):
+        host_facts().require_extensions(target)
 
 
 class _Workspace:
@@ -117,7 +120,8 @@ class NativeProgram:
         self._output_slots = [slot for at, slot in enumerate(self._output_slots) if at not in manifest.late_outputs]
         addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
         self._first_buffers = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._main = self._loaded() if can_run(target) else None
+        is_runnable = can_run(target) and not missing_extensions(target.extensions)
+        self._main = self._loaded() if is_runnable else None
         if self._main and self._is_open:
             self._prepare_first_run(self._main)
 

@@ -44,7 +44,7 @@ def write_matrix_statement(expressions: ExpressionWriter, statement: MatrixState
         case MatrixDot(sums, left, right):
             dot = expressions.target.matrix_dot(left.shape.dtype, right.shape.dtype)
             assert dot, "a template has used a matrix unit that its target lacks"
-            body.features |= dot.needs
+            body.note(dot)
             call(dot.name, [sums, left, right])
 
 

@@ -5,15 +5,19 @@ from operator import add
 
 from strop.codegen.interface import Probe
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import fma
+from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.expr import Expr, block_dot, constant, dot, fma, regrouped, with_lanes
+from strop.ir.loops import Pointer
+from strop.ir.matrices import MatrixDot, MatrixLoad, MatrixShape, matrix_registers
 from strop.targets import Target
+from strop.targets.dots import Dot
 from strop.targets.target import KIB, MIB
 
 _CALLS = 7
 _STEPS = 100_000
 _EMULATED_STEPS = 1000
 _SPARE_REGISTERS = 4
+_MATRIX_CHAINS = 4
 _STREAMS = 4  # that each thread reads side by side
 _LEAST_READ_BYTES = 16 * MIB  # in one call, or starting the threads would count
 
@@ -32,6 +36,50 @@ def arithmetic(target: Target, threads: int, is_emulated: bool) -> Probe:
                 k.assign(total, fma(total, factor, factor))
         k.store(k.scratch("result", lanes, "private"), reduce(add, sums))
     return Probe(k.finish(), input_bytes=4 * KIB, amount=2 * lanes * chains * steps * threads, calls=_CALLS)
+
+
+def integer_products(target: Target, row: Dot, threads: int, is_emulated: bool) -> Probe:
+    """Return a kernel of nothing but one dot instruction for integers."""
+    steps = _EMULATED_STEPS if is_emulated else _STEPS
+    k = KernelBuilder(arguments=1)
+    source = k.argument(0, row.accumulator, "source")
+    for _ in k.parallel(threads):
+        dots = (_matrix_chains if row.rows else _vector_chains)(k, target, row, source, steps)
+    amount = 2 * dots * target.lanes * row.products * threads
+    return Probe(k.finish(), input_bytes=4 * KIB, amount=amount, calls=_CALLS)
+
+
+def _vector_chains(k: KernelBuilder, target: Target, row: Dot, source: Pointer, steps: int) -> int:
+    """Write a chain of products in nearly every register, and return how many vectors of sums are computed."""
+    lanes = target.lanes
+    chains = target.registers - _SPARE_REGISTERS
+    multiply = block_dot if row.rows_at_once > 1 else dot
+    elements = lanes * row.products // row.rows_at_once
+
+    def operand(vector: Expr, dtype: DType) -> Expr:
+        return with_lanes(regrouped(vector, row.inputs_as or dtype), elements)
+
+    factor, *sums = (k.register((source + number * lanes).load(lanes)) for number in range(chains + 1))
+    for _ in k.loop(steps):
+        for total in sums:  # each is its own operand, or LLVM would multiply once, before the loop
+            k.assign(total, multiply(operand(total, row.left), operand(factor, row.right), total))
+    k.store(k.scratch("result", lanes, "private", row.accumulator), reduce(add, sums))
+    return chains * steps
+
+
+def _matrix_chains(k: KernelBuilder, target: Target, row: Dot, source: Pointer, steps: int) -> int:
+    """Do the same in the matrix unit. Each of its instructions counts for a vector in each row, for each word."""
+    lanes = target.lanes
+    turns = steps // _MATRIX_CHAINS
+    operands = [MatrixShape(row.rows, lanes * row.products, dtype) for dtype in (row.left, row.right)]
+    shapes = [*operands, *[MatrixShape(row.rows, lanes, row.accumulator)] * _MATRIX_CHAINS]
+    with matrix_registers(k, shapes) as (left, right, *sums):
+        for register in (left, right, *sums):
+            k.append(MatrixLoad(register, source, constant(lanes)))
+        for _ in k.loop(turns):
+            for total in sums:
+                k.append(MatrixDot(total, left, right))
+    return _MATRIX_CHAINS * turns * row.rows * lanes
 
 
 def reading(target: Target, threads: int, nbytes: int) -> Probe:

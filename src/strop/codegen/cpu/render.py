@@ -1,5 +1,7 @@
 """Render a kernel's loop IR as an LLVM module, one function a stage."""
 
+from dataclasses import replace
+
 from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.codegen.cpu.long_items import STOP_PARAMETERS, StoppableWriter, long_loops
 from strop.codegen.cpu.text import Body, elements, type_of
@@ -19,7 +21,9 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
         _stage(stage, f"{_PLACEHOLDER}{number}", writer)
         for number, (stage, writer) in enumerate(zip(kernel.stages, writers))
     ]
-    features = target.llvm_features(feature for writer in writers for feature in writer.body.features)
+    extensions = frozenset(feature for writer in writers for feature in writer.body.features) - target.features
+    dots = frozenset(name for writer in writers for name in writer.body.dots)
+    features = target.llvm_features(extensions)
     width = target.lanes * 32
     attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
     if features:  # as part of the text, they count in the kernel's digest
@@ -27,7 +31,8 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     parts = [f'target triple = "{target.triple}"', f"; cpu: {target.cpu}"]
     parts += [table_definition(table, name) for table, name in tables.items()]
     text = "\n".join([*parts, *functions, *declarations, f"attributes #0 = {{ {attributes} }}\n"])
-    return Module.named_by_digest(text, _PLACEHOLDER, len(functions), sigil="@")
+    module = Module.named_by_digest(text, _PLACEHOLDER, len(functions), sigil="@")
+    return replace(module, extensions=extensions, dots=dots)
 
 
 def table_definition(table: Table, name: str) -> str:

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, POINTER, DType
+from strop.targets.dots import Dot
 
 _SCALARS = {INDEX: "i64", POINTER: "ptr", BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}
 
@@ -56,11 +57,18 @@ class Body:
         self._prefix = prefix
         self.declarations = declarations
         self.features: set[str] = set()  # of the processor, that its instructions need
+        self.dots: set[str] = set()  # the names of its dot instructions for integers
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.block = "body"
         self._count = 0
         self._numbered: dict[str, str] = {}  # the result of each pure instruction that is sure to have run
+
+    def note(self, dot: Dot) -> None:
+        """Record that the function uses a dot instruction."""
+        self.features |= dot.needs
+        if dot.accumulator.is_integer:
+            self.dots.add(dot.name)
 
     def entry_block(self) -> "Body":
         """Return a body whose instructions go to this one's entry block. Call it at most once."""

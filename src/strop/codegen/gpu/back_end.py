@@ -114,7 +114,7 @@ class GpuBackEnd(BackEnd):
         """With no name, it takes a GPU like the one that the program was compiled for, or else the first."""
         target = resolve_target(target_name or self._usual_name())
         if not target.gpu or target.gpu.language != self.gpu.language:
-            raise wrong_target(program, target)
+            raise wrong_target(self.target, target)
         if excess := self._excess(program, target.gpu):
             raise InputError(f"{target.gpu.name} cannot run this model: {excess}. Compile it again for that device.")
         return _for_device(program, target)

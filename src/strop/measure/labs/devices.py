@@ -83,7 +83,8 @@ def connect(specs: Sequence[str], target: str | None, threads: int | None) -> It
             for machine, its_target in zip(facts, targets)
         ]
         _require_identical(specs, devices)
-        yield Connected(targets[0], devices[0], workers, facts)
+        shared = min(targets, key=lambda own: len(own.extensions))  # a virtual machine may hide some
+        yield Connected(shared, devices[0], workers, facts)
 
 
 def _require_identical(specs: Sequence[str], devices: Sequence[Device]) -> None:

@@ -80,10 +80,10 @@ class Lab(ABC):
     def device(self) -> Caller:
         """Return one device, for calls that build on one another. No round may be under way."""
 
-    def peaks(self, threads: int) -> Peaks:
+    def peaks(self, threads: int, with_integers: bool = False) -> Peaks:
         try:
             with self.timing():
-                return self.device().call(BUILD_SECONDS, measure_peaks, self.target, threads)
+                return self.device().call(BUILD_SECONDS, measure_peaks, self.target, threads, with_integers)
         except Interrupted as failure:
             raise StropError(f"the device could not be measured: {failure}. Check its connection.") from None
         except CallFailed as failure:

@@ -36,11 +36,11 @@ class RemoteLab(PipelinedLab):
     def device(self) -> Worker:
         return self._devices.first()
 
-    def peaks(self, threads: int) -> Peaks:
+    def peaks(self, threads: int, with_integers: bool = False) -> Peaks:
         while True:
             device = self.device()
             try:
-                return super().peaks(threads)
+                return super().peaks(threads, with_integers)
             except DeviceLost as loss:
                 self._leave_out(device, str(loss))
 

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import msgspec
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of
@@ -15,10 +16,17 @@ from strop.targets import Target
 
 
 @cache
-def measure_peaks(target: Target, threads: int) -> Peaks:
+def measure_peaks(target: Target, threads: int, with_integers: bool = False) -> Peaks:
+    """`with_integers` adds the dot instructions of quantised models, and refuses a device that lacks them."""
+    if with_integers:
+        facts = machine().facts()
+        facts.require_extensions(target)
+        by_name = back_end_of(target).integer_probes(threads, facts)
+        rates = {name: _best_rate(probe, target, threads) for name, probe in by_name.items()}
+        return msgspec.structs.replace(measure_peaks(target, threads), integer_ops=rates)
     back_end = back_end_of(target)
     probes = [back_end.arithmetic_probe(threads, machine().facts()), *back_end.memory_probes(threads)]
-    flops, *cache_rates, memory_rate = (probe.amount / float(_times(probe, target, threads).min()) for probe in probes)
+    flops, *cache_rates, memory_rate = (_best_rate(probe, target, threads) for probe in probes)
     return Peaks(flops, l2_rate=cache_rates[0], l3_rate=cache_rates[-1], memory_rate=memory_rate)
 
 
@@ -28,6 +36,10 @@ def measure_noise(target: Target, threads: int) -> float:
     probe = back_end.arithmetic_probe(threads, machine().facts())._replace(calls=back_end.noise_calls)
     lower, median, upper = np.quantile(_times(probe, target, threads), (0.25, 0.5, 0.75))
     return float((upper - lower) / median)
+
+
+def _best_rate(probe: Probe, target: Target, threads: int) -> float:
+    return probe.amount / float(_times(probe, target, threads).min())
 
 
 def _times(probe: Probe, target: Target, threads: int) -> Array:

@@ -159,8 +159,9 @@ function sizePlot(width, { open_dims, requests }) {
 
 // Each dot has an `intensity`, a `rate`, `seconds`, a `state`, a tooltip's `lines` and a `link`; the slowest first.
 function rooflinePlot(width, dots, peaks) {
-  const peak = peaks.flops, ridge = (rate) => peak / rate;
-  const left = Math.min(smallest(dots, (dot) => dot.intensity), ridge(peaks.l2_rate) / 4) / 1.6;
+  const roofs = [["float32", peaks.flops], ...Object.entries(peaks.integer_ops ?? {})].sort((a, b) => b[1] - a[1]);
+  const peak = roofs[0][1], ridge = (rate) => peak / rate;
+  const left = Math.min(smallest(dots, (dot) => dot.intensity), peaks.flops / peaks.l2_rate / 4) / 1.6;
   const right = Math.max(largest(dots, (dot) => dot.intensity), ridge(peaks.memory_rate) * 4) * 1.6;
   const bottom = Math.min(smallest(dots, (dot) => dot.rate), left * peaks.memory_rate) / 1.6;
   const top = Math.max(largest(dots, (dot) => dot.rate), peak) * 2;
@@ -168,7 +169,11 @@ function rooflinePlot(width, dots, peaks) {
   const plot = new Plot(width, 330, x, y);
   plot.line([[left, left * peaks.memory_rate], [ridge(peaks.memory_rate), peak]], "guide");
   plot.line([[left, left * peaks.l2_rate], [ridge(peaks.l2_rate), peak], [right, peak]], "roof");
-  plot.text(plot.x(ridge(peaks.l2_rate)), plot.y(peak) - 7, `peak ${whole(peak / 1e9)} GFLOP/s`, "start");
+  for (const [name, rate] of roofs) {
+    const start = rate / peaks.l2_rate, label = roofs.length > 1 ? `${name} peak` : "peak";
+    if (rate < peak) plot.line([[start, rate], [right, rate]], "guide");
+    plot.text(plot.x(start), plot.y(rate) - 7, `${label} ${whole(rate / 1e9)} GFLOP/s`, "start");
+  }
   for (const [name, rate] of [["L2 cache", peaks.l2_rate], ["memory", peaks.memory_rate]]) {
     const from = [plot.x(left), plot.y(left * rate)], to = [plot.x(ridge(rate)), plot.y(peak)];
     const angle = (Math.atan2(to[1] - from[1], to[0] - from[0]) * 180) / Math.PI;

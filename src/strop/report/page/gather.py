@@ -13,9 +13,8 @@ from strop.compiler.survey import Survey, TaskSource
 from strop.errors import InputError
 from strop.graph.describe import describe, describe_task
 from strop.graph.task import Task, Variant
-from strop.measure.labs.devices import on_device, require_runnable
+from strop.measure.labs.devices import require_runnable
 from strop.measure.process import Worker
-from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
 from strop.report.explain import basis_of, differences, documentation
 from strop.report.forecast import Budget, forecast_from_times
@@ -51,7 +50,7 @@ def gather(
 ) -> Page:
     if worker is None:
         require_runnable(options.target)
-    timings = Timings(options, store, on_device(worker, measure_peaks, options.target, options.threads), worker)
+    timings = Timings(options, store, worker)
     found = timings.read(sources, seconds, seed)
     if not timings.kernels:
         reasons = "".join(f" Left out: {reason}." for reason in found.unusable)
@@ -74,10 +73,11 @@ def gather(
     history = TuningTimeline()
     tasks = tuple(_tasks(timings, models, history))
     ids = {task.id for task in tasks}
-    others = {device for task, _, device, _ in store.series() if task in ids and device != options.device}
+    own = options.device_for(*(variant.task for variant in timings.choices))
+    others = {device for task, _, device, _ in store.series() if task in ids} - {options.device, own}
     schedules = {choice.schedule.template: choice.schedule for _, choice in timings.choices.values()}
     return Page(
-        device=str(options.device),
+        device=str(own),
         peaks=timings.peaks,
         models=tuple(models),
         kernels=kernels,
@@ -106,7 +106,7 @@ def _tasks(timings: Timings, models: dict[str, int], history: TuningTimeline) ->
         variants.setdefault(variant.task, []).append(variant)
     most_points = min(max(_POINTS // len(timings.choices), _LEAST_POINTS), _MOST_POINTS)
     for task, in_use in variants.items():
-        trials = list(timings.store.trials(task=task.id, device=options.device))
+        trials = list(timings.store.trials(task=task.id, device=options.device_for(task)))
         history.count(trials)
         rows = []
         for variant in in_use:

@@ -17,7 +17,7 @@ from strop.graph.task import Task, Variant
 from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
-from strop.report.profile import Profile, mean_flops, profile_model, tracer_on
+from strop.report.profile import Profile, mean_flops, peaks_for, profile_model, tracer_on
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 
@@ -37,8 +37,8 @@ class KernelTime:
 class Timings:
     options: Options
     store: RecordStore
-    peaks: Peaks
     worker: Worker | None
+    peaks: Peaks = field(init=False)  # once the sources have been read
     kernels: list[KernelTime] = field(default_factory=list)
     choices: dict[Variant, tuple[Workload, Choice]] = field(default_factory=dict)  # in the first source to have each
     joints: dict[Variant, list[Variant]] = field(default_factory=dict)  # with their members, whether chosen or not
@@ -54,6 +54,7 @@ class Timings:
                 self.by_variant.update(times_alone(info, self.options, self.store))
 
         found = survey(sources, self.options, self.store, visit, tracer_on(self.worker, self.store, seed))
+        self.peaks = peaks_for((entry.variant for entry in found.catalog), self.options, self.worker)
         self.kernels += self._without_models(found)
         return found
 

@@ -194,6 +194,9 @@ class MatrixUnit(Template):
             "weights_in_l2": depth * grid.conv.filters / target.l2_bytes,
         }
 
+    def instruction(self, workload: Workload) -> Dot:
+        return _dot(workload.variant, workload.target) or workload.dot
+
     def estimate(self, workload: Workload) -> float:
         grid = _grid(workload.variant, workload.target, self.shifted)
         blocks = Blocks(grid.positions, SIDE * grid.dot.rows, self.block)

@@ -20,6 +20,7 @@ from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Reducer
 from strop.ops import Conv, MaxPool, Pool
 from strop.targets import Target
+from strop.targets.dots import Dot
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution
 from strop.templates.cpu.cell_kernel import convolve_bytes
@@ -275,6 +276,11 @@ class DepthwiseConv(Sliding):
             tiling = self._tiling(workload.variant, workload.target)
             traits["window_in_l1"] = tiling.item_bytes / workload.target.l1_bytes
         return traits
+
+    def instruction(self, workload: Workload) -> Dot:
+        if not workload.task.multiplies_integers:
+            return workload.dot
+        return self._tiling(workload.variant, workload.target).dot
 
     def _tiling(self, variant: Variant, target: Target) -> CellTiling:
         return CellTiling(variant, target, self.run, self.band, self.channels, self.cell)

@@ -57,6 +57,8 @@ def distance(one: Workload, other: Workload) -> float:
     apart += abs(math.log2(one.threads / other.threads))
     if one.cold != other.cold:
         apart += 0.5
-    if one.target.name != other.target.name:
+    if one.target.name != other.target.name or (
+        one.task.multiplies_integers and one.target.extensions != other.target.extensions
+    ):
         apart += 2
     return apart

@@ -66,10 +66,10 @@ class DaskLab(PipelinedLab):
         with self._explaining():
             return _Pinned(self._request_of, self._workers(DEVICE)[0])
 
-    def peaks(self, threads: int) -> Peaks:
+    def peaks(self, threads: int, with_integers: bool = False) -> Peaks:
         while True:
             with suppress(DeviceLost):
-                return super().peaks(threads)
+                return super().peaks(threads, with_integers)
 
     def release_memory(self) -> None:
         for address in self._roster.offering(DEVICE):

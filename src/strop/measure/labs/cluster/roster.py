@@ -28,8 +28,8 @@ class _Member:
     offer: tuple[Target, Device] | None = None
 
     @property
-    def kind(self) -> tuple[Device, str] | None:
-        return self.offer and (self.offer[1], self.offer[0].system)
+    def kind(self) -> tuple[Device, str, str] | None:
+        return self.offer and (self.offer[1], self.offer[0].system, self.offer[0].full_name)
 
 
 class Roster:
@@ -121,6 +121,8 @@ class Roster:
         if self._chosen and member.kind != self._chosen.kind and member.slots.pop(DEVICE, 0):
             assert member.offer and self._chosen.offer
             own, chosen = (f"{device} on {target.system}" for target, device in (member.offer, self._chosen.offer))
+            if own == chosen:  # a virtual machine may hide extensions
+                own, chosen = member.offer[0].full_name, self._chosen.offer[0].full_name
             remedy = "Choose with --target or --threads"
             self._refuse(member.name, f"is left out as a device: it is {own}, not {chosen}. {remedy}.")
         return member

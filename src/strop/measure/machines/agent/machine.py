@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from strop.codegen.back_ends import target_of
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.main import code_of, raise_for_status
 from strop.codegen.cpu.repeater import repeater_buffers, repeater_dims, repeater_object
@@ -218,6 +219,7 @@ class RemoteMachine:
             return [result.nanoseconds for result in self.execute(memory, map(prepared, series))]
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> RemoteModel:
+        self.facts().require_extensions(target_of(program.manifest))
         return RemoteModel(self, program, threads, feeds)
 
 
