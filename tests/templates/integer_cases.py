@@ -16,21 +16,30 @@ from strop.ops.epilogue import Argument, EpilogueStep, StepResult
 from strop.ops.integer_products import IntegerConv, IntegerConvTranspose
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.few_filters import FewFilters
 from strop.templates.cpu.sliding import DepthwiseConv
+from strop.templates.cpu.subpixel import SubpixelConv
 
 _INTEGER_OPS = {ops.Conv: IntegerConv, ops.ConvTranspose: IntegerConvTranspose}
 _FLOAT_OPS = {integer: plain for plain, integer in _INTEGER_OPS.items()}
 
 
 def _convolution(draw):
-    """Often a stem, or in small groups."""
+    """Often a stem, or in small groups, or deep enough to skip its padding."""
     task = cases.convolution(draw)
     if draw.random() < 0.5:
         return task
     stem = (1, draw.choice((1, 2, 3, 3, 6)), draw.choice(cases.COUNTS))
-    one_filter = (1, draw.choice((32, 67, 131)), 1)
+    deep = (1, draw.choice((96, 131)), draw.choice((1, 19)))
     small_groups = (draw.choice((2, 6, 8, 12)), draw.choice((2, 4, 8)), draw.choice((1, 4, 4, 8, 24)))
-    groups, channels, filters = draw.choice((stem, one_filter, small_groups))
+    return _with_channels(task, *draw.choice((stem, deep, deep, small_groups)))
+
+
+def _few_filters(draw):
+    return _with_channels(cases.convolution(draw), 1, draw.choice((8, 9, 24, 64, 67, 131)), draw.choice((1, 1, 3, 8)))
+
+
+def _with_channels(task, groups, channels, filters):
     (images, _, *spatial), kernel = task.inputs[0].shape, task.inputs[1].shape[2:]
     sizes = (groups * filters, channels) if isinstance(task.op, ops.Conv) else (groups * channels, filters)
     x, weights = TensorType((images, groups * channels, *spatial)), TensorType(sizes + kernel)
@@ -49,7 +58,12 @@ def _in_small_groups(draw):
     return Task(ops.Conv(task.op.strides, task.op.dilations, task.op.pads, groups), (x, weights))
 
 
-TASKS = {DirectConv: _convolution, DepthwiseConv: _in_small_groups}
+TASKS = {
+    DirectConv: _convolution,
+    FewFilters: _few_filters,
+    SubpixelConv: cases.few_transposed_filters,
+    DepthwiseConv: _in_small_groups,
+}
 
 
 def _as(table, op):
@@ -122,6 +136,8 @@ def arrays(draw, drawn):
         values = noise.integers(max(x.dtype.min, -limit), min(x.dtype.max, limit), stored, endpoint=True)
         if is_extreme and number < 3:
             values = (255, -128, 0)[number]
+        elif number == 2:  # padding is skipped where it is multiplied as 0
+            values = draw.choice((0, 128, values, values))
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))
     return result
 

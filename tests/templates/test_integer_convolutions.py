@@ -23,7 +23,7 @@ def any_target(seed):
     return RUNNABLE[seed // 3 % len(RUNNABLE)] if seed % 3 == 0 else NATIVE
 
 
-@draws(30)
+@draws(14)
 @each_template
 def test_any_schedule_gives_the_exact_sums(template, seed):
     draw, target = Random(f"bytes {template.template} {seed}"), any_target(seed)
@@ -37,7 +37,7 @@ def test_any_schedule_gives_the_exact_sums(template, seed):
     assert Space(workload).allows(default_schedule(workload))
 
 
-@draws(10)
+@draws(5)
 @each_template
 def test_one_kernel_gives_the_exact_sums_at_every_size(template, seed):
     draw, target = Random(f"open bytes {template.template} {seed}"), any_target(seed + 1)

@@ -59,6 +59,17 @@ class Axis:
         return greatest(-first_read, 0), greatest(last_read + 1 - self.inputs, 0)
 
     @property
+    def padding_share(self) -> float:
+        """The share of all taps, at all positions, that meet only padding. The sizes must be numbers."""
+        outside = 0
+        for origin, count in zip(self.origins, self.tap_counts):
+            for start in range(origin, origin + count * self.dilation, self.dilation):
+                before = ceil_div(max(-start, 0), self.stride)
+                after = max(self.positions - ceil_div(max(self.inputs - start, 0), self.stride), 0)
+                outside += min(before + after, self.positions)
+        return outside / (self.positions * sum(self.tap_counts))
+
+    @property
     def is_ragged(self) -> bool:
         """Whether the output may end before the last position has had all its phases."""
         return self.outputs % self.phases != 0

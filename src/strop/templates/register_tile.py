@@ -251,6 +251,13 @@ class Panels:
         assert self.dot
         return Pointer((panel + -self.total_steps * width).address, self.dot.accumulator) + column
 
+    def centring(self, panel: Pointer, columns: int, zero: Expr) -> list[Expr]:
+        """Return what takes the zero point out of the sums, for each vector of a panel with that many columns."""
+        assert self.dot
+        width = round_up(columns, self.lanes)
+        factor = input_offset(self.dot) - cast(zero, self.dot.accumulator)
+        return [self.totals(panel, width, column).load(self.lanes) * factor for column in range(0, width, self.lanes)]
+
     def split(self, matrices: Array) -> list[Array]:
         """Cut an array of [matrix, step, column] into two: the panels of full width, if any, and the narrower last one.
 
@@ -309,6 +316,11 @@ class Panels:
                 k.store(to + word.start * width + column * self.products, vector)
         for column, total in totals.items():
             k.store(self.totals(to, width, column), total)
+
+
+def input_offset(dot: Dot) -> int:
+    """Return what a tile takes from each input before it multiplies, as `Panels.centring` expects."""
+    return offset_of(dot.left, dot.inputs_as or dot.left)
 
 
 class PrefetchSlot(NamedTuple):
@@ -552,22 +564,20 @@ class Sums:
         vectors = self.width // self.lanes
         self.by_lane = target is not None and holds_inputs(target, rows, vectors, self.dot)
         # A conversion that changes the inputs' values has to wait for `centre`, which makes up for it.
-        self._inputs_as = None if self._input_offset else self.dot.inputs_as
+        self._inputs_as = None if input_offset(self.dot) else self.dot.inputs_as
         zero = with_lanes(constant(0, self.dot.accumulator), self.lanes)
         self.registers = [[k.register(zero) for _ in range(vectors)] for _ in range(rows)]
 
-    @property
-    def _input_offset(self) -> int:
-        return offset_of(self.dot.left, self.dot.inputs_as or self.dot.left)
-
     def centre(self, zero: Expr) -> None:
         """Start the sums so that they come out as if `zero` had been taken from every input. All steps must follow."""
+        self.start_from([self.k.let(vector) for vector in self.panels.centring(self.panel, self.columns, zero)])
+
+    def start_from(self, vectors: Sequence[Expr]) -> None:
+        """Like `centre`, given what `Panels.centring` returns, to which anything may have been added."""
         self._inputs_as = self.dot.inputs_as
-        factor = self._input_offset - cast(zero, self.dot.accumulator)
-        for column, registers in zip(range(0, self.width, self.lanes), zip(*self.registers)):
-            start = self.k.let(self.panels.totals(self.panel, self.width, column).load(self.lanes) * factor)
-            for register in registers:
-                self.k.assign(register, start)
+        for registers in self.registers:
+            for register, vector in zip(registers, vectors, strict=True):
+                self.k.assign(register, vector)
 
     def accumulate(
         self,

@@ -12,9 +12,10 @@ from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, Index, minimum, ravel, with_lanes
+from strop.ir.expr import FALSE, Expr, Index, equal, minimum, ravel, with_lanes
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
+from strop.ir.substitution import has_open_sizes
 from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import (
@@ -29,7 +30,8 @@ from strop.templates.correlation import (
 from strop.templates.cpu.padding import COPY_ITEMS, copy_cycles
 from strop.templates.cpu.patches import ConvInput, Patches, Pixel, conv_input, pack_filters
 from strop.templates.cpu.pixel_tiles import PixelTiles, TilesAcrossTwoRows, TilesInRows
-from strop.templates.cpu.words import Stretches
+from strop.templates.cpu.words import Stretches, copied_dtype
+from strop.templates.first_sums import FirstSums, without_bias
 from strop.templates.operands import CHANNEL, Operands, dot_of, epilogue_cycles, has_dot, has_zero_point
 from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import (
@@ -40,6 +42,7 @@ from strop.templates.register_tile import (
     RegisterTile,
     Sums,
     block_sizes,
+    input_offset,
     product_cycles,
     product_traits,
     register_tiles,
@@ -47,6 +50,8 @@ from strop.templates.register_tile import (
 from strop.templates.template import Template, Workload, knob
 
 _LARGE_IMAGES = 1 << 20  # bytes; inputs and an output that are larger do not stay in a core's own cache
+_LEAST_SKIPPED = 0.01  # the share of a product's work that is worth testing for
+_LEAST_SKIPPING_DEPTH = 256  # a shorter sum is not
 
 
 @lru_cache(maxsize=256)
@@ -72,7 +77,8 @@ def _blocks(workload: Workload) -> list[int]:
 
 
 def _borders(workload: Workload) -> list[str]:
-    return ["copy", "check"] if correlation(workload.task).is_padded else ["check"]
+    may_copy = correlation(workload.task).is_padded or copied_dtype(workload.dot) != workload.dot.left
+    return ["copy", "check"] if may_copy else ["check"]
 
 
 def _divides_by_open_sizes(workload: Workload) -> bool:
@@ -128,7 +134,7 @@ class DirectConv(Template):
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         conv = _product(io.variant, io.target)
         tiles = self._pixel_tiles(conv, io.variant)
-        zero = io.zero_point
+        first_sums = FirstSums(k, io, CHANNEL)
         source = conv_input(k, io, conv, copies=self.border == "copy")
         panels = self._panels(io, conv, source)
         weights = _packed_weights(k, io, conv, panels, source)
@@ -138,9 +144,13 @@ class DirectConv(Template):
             tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
         ):
             patches = Patches(k, conv, source, group, phase)
+            skips = FALSE
+            if source.zero is not None and _skips_padding(conv, tiles):
+                skips = k.let(equal(source.zero, input_offset(io.dot)), "skips")  # padding is then multiplied as 0
             for filters in k.tile(panels.columns, panels.width, panel_number):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
                 channels = [group * conv.filters + first for first in _first_filters(conv, panels, filters)]
+                starts = first_sums.of_panel(panel, panels, filters.size, channels) if panels.has_totals else []
                 for pixels, slot in tiles.each_tile(k, block):
                     next_panel = slot if self.prefetch else None
                     next_block = []
@@ -151,10 +161,12 @@ class DirectConv(Template):
 
                     shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
-                    if zero is not None:
-                        sums.centre(zero)
-                    patches.accumulate(sums, pixels, self.unroll)
-                    _finish(k, io, sums, pixels, phase, channels)
+                    if starts:
+                        sums.start_from(starts)
+                        patches.accumulate_words(sums, pixels, self.unroll, skips)
+                    else:
+                        patches.accumulate(sums, pixels, self.unroll)
+                    _finish(k, first_sums.operands, sums, pixels, phase, channels)
 
     def _panels(self, io: Operands, conv: Correlation, source: ConvInput) -> Panels:
         lanes = io.target.lanes
@@ -206,7 +218,7 @@ class DirectConv(Template):
         cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
         cycles = cost.on_threads(workload, cycles, blocks.count * panels)
         if stretches:
-            return cycles + (copy_cycles(workload) if stretches.is_copied else 0)
+            return cycles + (copy_cycles(workload, copied_dtype(workload.dot)) if stretches.is_copied else 0)
         if conv.is_padded and self.border == "copy":
             inputs = workload.task.inputs[0].size
             copying = inputs / lanes + fitted.COPY_FETCHES * cost.fetch(workload, inputs, 2 * inputs)
@@ -229,7 +241,12 @@ class DirectConv(Template):
         vectors = conv.matrices * blocks.extent * ceil_div(conv.filters, workload.target.lanes)
 
         cycles = conv.matrices * self._product_cycles(workload, conv, blocks, depth)
-        cycles += tiles * round_up(round(vectors / tiles), TOGETHER) * epilogue_cycles(variant)
+        if _skips_padding(conv, self._pixel_tiles(conv, variant)):  # as after a ReLU, whose zero point is 0
+            in_one_row = 1 if self.in_rows else 1 - (blocks.tile - 1) / conv.pixel_shape[-1]
+            cycles *= 1 - conv.axes[0].padding_share * in_one_row
+        weight_loads = vectors / blocks.tile
+        cycles += (rows + weight_loads) * depth / stretches.word * fitted.SHARED_CORE_LOAD
+        cycles += tiles * round_up(round(vectors / tiles), TOGETHER) * epilogue_cycles(without_bias(variant, CHANNEL))
         if variant.output.strides[CHANNEL] != 1 and not variant.output.block:
             cycles += workload.task.output.size * fitted.AUTO_STRIDED_STORE
         cycles += panels * blocks.count * fitted.WORK_ITEM
@@ -241,6 +258,9 @@ class DirectConv(Template):
             cycles += rows * (finding + stretches_a_row * fitted.STRETCH_ADDRESS)
         if conv.is_padded and not stretches.is_copied:
             cycles += rows * stretches_a_row * fitted.TAP_CHECK
+        if copied_dtype(workload.dot) != workload.dot.left and not stretches.is_copied and not workload.dot.by_lane:
+            vector_steps = workload.target.lanes * stretches.word
+            cycles += rows * stretches_a_row * ceil_div(stretches.length, vector_steps) * fitted.WIDENED_VECTOR
         return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
 
     def _compute_cycles(self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int) -> float:
@@ -308,6 +328,16 @@ class DirectConv(Template):
         if fits and self._prefetches_images(conv, images):
             hidden += fitted.PREFETCHED_IMAGES_HIDDEN * (1 - 1 / blocks.count)  # all blocks but the first
         return cost.overlapped(cycles, cost.fetch(workload, images, images), hidden)
+
+
+def _skips_padding(conv: Correlation, tiles: PixelTiles) -> bool:
+    """Whether tiles of bytes leave out the rows of the window above and below the image: a tenth, for 3 rows on 7."""
+    axis = conv.axes[0]
+    if len(conv.axes) == 1 or not any(axis.margins) or not isinstance(tiles, TilesInRows | TilesAcrossTwoRows):
+        return False
+    if conv.depth < _LEAST_SKIPPING_DEPTH:
+        return False
+    return has_open_sizes(axis) or axis.padding_share >= _LEAST_SKIPPED
 
 
 def _first_filters(conv: Correlation, panels: Panels, columns: Span) -> list[Expr]:

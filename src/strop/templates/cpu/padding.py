@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from strop.graph.layout import strides as layouts
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, all_of, constant, shuffle, with_lanes, within
+from strop.ir.dtypes import DType
+from strop.ir.expr import Expr, all_of, cast, constant, shuffle, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, ceil_div, dense_strides, unfolded
 from strop.ir.sizes import Dim
 from strop.templates import cost, fitted
@@ -33,7 +34,7 @@ def padded_copy(
     """Emit the stage. Return a view with the indices of `x`, which may also be read within `margins` of its edges.
 
     The copy keeps the order in memory of the axes of `x`, unless `channels_last` is set. Its border holds `fill`, by
-    default 0. After its end, `slack` more elements may be read, which hold anything.
+    default 0, and it has the type of that. After its end, `slack` more elements may be read, which hold anything.
     """
     if fill is None:
         fill = constant(0, x.start.dtype)
@@ -44,7 +45,7 @@ def padded_copy(
     shape = tuple(size + sum(margin) for size, margin in zip(x.shape, margins, strict=True))
     order = layouts.channels_last(len(shape)) if channels_last else axis_order(x.strides)
     strides = dense_strides(shape, order)
-    copy = View(k.scratch("padded", prod(shape) + slack, "shared", x.start.dtype), shape, strides)
+    copy = View(k.scratch("padded", prod(shape) + slack, "shared", fill.dtype), shape, strides)
     inside = View(copy.at(*(before for before, _ in margins)), x.shape, strides)
 
     if channels_last:
@@ -73,18 +74,19 @@ def padded_copy(
     return inside
 
 
-def copy_cycles(workload: Workload) -> float:
-    """Return the time of a channels-last copy of the first input."""
+def copy_cycles(workload: Workload, dtype: DType) -> float:
+    """Return the time to copy the first input, channels-last and in that type."""
     x = workload.variant.inputs[0]
     size = x.type.size
     channels = x.shape[CHANNEL]
     if x.strides[CHANNEL] == 1 or channels == 1:
-        cycles = size / min(workload.target.lanes_of(x.dtype), size if x.strides[-1] == channels else channels)
+        cycles = size / min(workload.target.lanes_of(dtype), size if x.strides[-1] == channels else channels)
     elif x.strides[-1] == 1 and channels <= _MOST_INTERLEAVED:
         cycles = size / _INTERLEAVED_PIXELS * fitted.AUTO_SHUFFLED_LOADS
     else:
         cycles = size * fitted.AUTO_STRIDED_LOADS
-    cycles += fitted.COPY_FETCHES * cost.fetch(workload, size, 2 * size)
+    written = size * dtype.bytes // x.dtype.bytes
+    cycles += fitted.COPY_FETCHES * cost.fetch(workload, written, size + written)
     return cost.on_threads(workload, cycles, COPY_ITEMS)
 
 
@@ -117,7 +119,7 @@ def _copy_pixels(k: KernelBuilder, pixels: View, row: Pointer, margin: tuple[Dim
         _copy(k, pixels.start, 1, row, count * size, lanes)
     elif pixel_stride == 1 and 1 < size <= _MOST_INTERLEAVED:
         for span in k.overlapping_tiles(count, _INTERLEAVED_PIXELS):
-            planes = [pixels.load((span.start, channel), 0, span.size) for channel in range(channels)]
+            planes = [cast(pixels.load((span.start, at), 0, span.size), row.dtype) for at in range(channels)]
             filler = with_lanes(fill, span.size)
             k.store(row + span.start * size, _interleaved([*[filler] * before, *planes, *[filler] * after]))
     else:
@@ -139,7 +141,8 @@ def _interleaved(planes: Sequence[Expr]) -> Expr:
 
 def _copy(k: KernelBuilder, source: Pointer, stride: Dim, destination: Pointer, count: Dim, lanes: int) -> None:
     for span in k.overlapping_tiles(count, lanes):
-        k.store(destination + span.start, (source + span.start * stride).load(span.size, stride))
+        values = (source + span.start * stride).load(span.size, stride)
+        k.store(destination + span.start, cast(values, destination.dtype))
 
 
 def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int, fill: Expr) -> None:

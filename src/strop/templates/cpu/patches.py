@@ -1,19 +1,33 @@
 """A convolution's operands as a register tile reads them. A *patch* is the inputs under one pixel's window."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import lcm, prod
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import Expr, Index, all_of, constant, ravel, static, with_lanes, within
+from strop.ir.expr import (
+    FALSE,
+    Expr,
+    Index,
+    all_of,
+    cast,
+    constant,
+    maximum,
+    minimum,
+    ravel,
+    static,
+    where,
+    with_lanes,
+    within,
+)
 from strop.ir.loops import Array, Pointer, View, round_up
 from strop.ir.sizes import Dim, nominal
 from strop.templates.correlation import Correlation, input_block
 from strop.templates.cpu.padding import padded_copy
-from strop.templates.cpu.words import Stretches
-from strop.templates.operands import CHANNEL, Operands, has_zero_point
+from strop.templates.cpu.words import Stretches, copied_dtype
+from strop.templates.operands import CHANNEL, Operands
 from strop.templates.register_tile import Panels, Sums, line_elements
 
 Pixel: TypeAlias = Sequence[Expr]  # the image, then the position along each spatial axis
@@ -27,20 +41,25 @@ class ConvInput(NamedTuple):
     zero: Expr | None = None  # the zero point, which a tap outside the input reads
 
 
-def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool) -> ConvInput:
-    """Return the input as tiles read it. If it needs padding and `copies` is set, emit the stage that pads a copy."""
+def conv_input(k: KernelBuilder, io: Operands, conv: Correlation, copies: bool, lanes: int = 1) -> ConvInput:
+    """Return the input as tiles read it. If it needs padding and `copies` is set, emit the stage that pads a copy.
+
+    Bytes are read in words that fill that many `lanes`.
+    """
     x = io.inputs[0]
     margins = [(0, 0), (0, 0), *(axis.margins for axis in conv.axes)]
-    lanes = io.target.lanes_of(x.start.dtype)
-    if has_zero_point(io.variant):
-        stretches = Stretches.of(conv, io.variant.inputs[0], io.dot, copies)
+    zero = io.zero_point
+    if zero is not None:
+        stretches = Stretches.of(conv, io.variant.inputs[0], io.dot, copies, lanes)
         if stretches.is_copied:
-            x = padded_copy(k, x, margins, lanes, io.zero_point, channels_last=True, slack=stretches.word - 1)
-        return ConvInput(x, conv.channels, conv.is_padded and not stretches.is_copied, stretches, io.zero_point)
+            dtype = copied_dtype(io.dot)
+            at_once = io.target.lanes_of(dtype)
+            x = padded_copy(k, x, margins, at_once, cast(zero, dtype), channels_last=True, slack=stretches.word - 1)
+        return ConvInput(x, conv.channels, conv.is_padded and not stretches.is_copied, stretches, zero)
     if conv.is_padded and not copies:
         return ConvInput(x, conv.channels, needs_checks=True)
     if conv.is_padded:
-        x = padded_copy(k, x, margins, lanes)
+        x = padded_copy(k, x, margins, io.target.lanes_of(x.start.dtype))
     return ConvInput(x, input_block(io.variant) or _channel_run(conv, x), needs_checks=False)
 
 
@@ -56,6 +75,10 @@ class _SumLoop(NamedTuple):
 
     extent: Expr
     stride: Dim  # in the input
+
+
+class _Summing(Protocol):
+    def accumulate(self, rows: Sequence[Pointer], steps: Index, stride: Dim, first: Index, unroll: int) -> None: ...
 
 
 class Patches:
@@ -90,15 +113,21 @@ class Patches:
     def accumulate(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
         """Add each pixel's patch times the weight panel to that pixel's row of `sums`."""
         if self.source.stretches:
-            self._accumulate_words(sums, pixels, unroll, self.source.stretches)
+            self.accumulate_words(sums, pixels, unroll)
         elif self.source.needs_checks:
             self._accumulate_checked(sums, pixels, unroll)
         else:
             self._accumulate_unchecked(sums, pixels, unroll)
 
-    def _accumulate_words(self, sums: Sums, pixels: Sequence[Pixel], unroll: int, stretches: Stretches) -> None:
-        """For each stretch of the patch, for each of its words."""
+    def accumulate_words(self, sums: _Summing, pixels: Sequence[Pixel], unroll: int, skips: Expr = FALSE) -> None:
+        """Like `accumulate`, for bytes: for each stretch of the patch, for each of its words.
+
+        Where `skips` holds, the padding adds nothing, and the rows of the window that meet only padding are left out.
+        The pixels must then lie in at most two rows.
+        """
         k = self.k
+        stretches = self.source.stretches
+        assert stretches
         loops = self.tap_loops[:-1] if stretches.is_row else self.tap_loops
         starts = [k.pin(self._start(pixel)) for pixel in pixels]
         corners = [[k.let(at) for at in self._corner(pixel)] for pixel in pixels] if self.outside else []
@@ -107,7 +136,7 @@ class Patches:
             starts = _unrelated(k, starts)
 
         extents = [loop.extent for loop in loops]
-        for taps in k.grid(extents, "tap"):
+        for taps in self._taps(extents, (pixels[0], pixels[-1]), skips):
             offset = sum(tap * loop.stride for tap, loop in zip(taps, loops))
             rows = [start + offset for start in starts]
             if self.outside:
@@ -119,6 +148,22 @@ class Patches:
             if in_order < stretches.steps:
                 last_words = [row + (stretches.length - stretches.word) for row in rows]
                 sums.accumulate(last_words, stretches.word, 1, first + in_order, unroll)
+
+    def _taps(self, extents: Sequence[Expr], ends: tuple[Pixel, Pixel], skips: Expr) -> Iterator[tuple[Expr, ...]]:
+        """Loop over the taps. Where `skips` holds, those of the first axis must meet the input at one of the `ends`."""
+        k = self.k
+        if skips == FALSE:
+            yield from k.grid(extents, "tap")
+            return
+        axis = self.conv.axes[0]
+        tops = [self._corner(pixel)[0] for pixel in ends]
+        above = maximum(-maximum(*tops), 0)
+        not_below = maximum(axis.inputs - minimum(*tops), 0)
+        first = k.let(where(skips, (above + axis.dilation - 1) // axis.dilation, 0), "first")
+        end = k.let(where(skips, minimum((not_below + axis.dilation - 1) // axis.dilation, extents[0]), extents[0]))
+        for tap in k.loop(end, first, "tap"):
+            for others in k.grid(extents[1:], "tap"):
+                yield (tap, *others)
 
     def _accumulate_unchecked(self, sums: Sums, pixels: Sequence[Pixel], unroll: int) -> None:
         """For each run of channels, for each tap, for each channel of the run."""

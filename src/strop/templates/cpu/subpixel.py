@@ -21,11 +21,12 @@ from strop.graph.task import Task, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, all_of, maximum, minimum, ravel, within
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
-from strop.ops import ConvTranspose
+from strop.ops.conv import AnyConvTranspose
 from strop.templates import cost, fitted
-from strop.templates.correlation import Axis, Correlation, is_convolution
+from strop.templates.correlation import Axis, Correlation, is_convolution, is_integer_convolution
 from strop.templates.cpu.patches import Patches, conv_input, pack_filters
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
+from strop.templates.cpu.words import Stretches
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_dot
 from strop.templates.register_tile import Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import SIDE_BY_SIDE, parts
@@ -36,8 +37,8 @@ _PIECE_TILES = 16  # register tiles in one work item; their results stay in the 
 _UNROLL = 4
 
 
-def _transposed_op(task: Task) -> ConvTranspose:
-    assert isinstance(task.op, ConvTranspose)
+def _transposed_op(task: Task) -> AnyConvTranspose:
+    assert isinstance(task.op, AnyConvTranspose)
     return task.op
 
 
@@ -45,7 +46,7 @@ def _transposed_op(task: Task) -> ConvTranspose:
 def _plain(task: Task) -> Correlation:
     """Return the plain convolution that gives every phase, at each position of which the pads leave something."""
     op = _transposed_op(task)
-    x, weights = task.inputs
+    x, weights = task.inputs[:2]
     axes = []
     for inputs, outputs, kernel, stride, pad in zip(
         x.shape[2:], task.output.shape[2:], weights.shape[2:], op.strides, op.pads
@@ -81,7 +82,9 @@ class SubpixelConv(Template):
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         op = variant.task.op
-        if not isinstance(op, ConvTranspose) or not is_convolution(variant) or not variant.inputs[1].constant:
+        if not isinstance(op, AnyConvTranspose) or not variant.inputs[1].constant:
+            return False
+        if not is_convolution(variant) and not (is_integer_convolution(variant) and has_dot(variant)):
             return False
         filters = variant.output.shape[CHANNEL]
         has_few_columns = filters <= _MOST_FILTERS and filters < filters * prod(op.strides) <= _MOST_COLUMNS
@@ -91,9 +94,11 @@ class SubpixelConv(Template):
         op = _transposed_op(io.variant.task)
         conv = _plain(io.variant.task)
         lanes = io.target.lanes
-        panels = Panels(conv.depth, conv.filters, self.tile.vectors * lanes, lanes, dot=io.dot)
         source = conv_input(k, io, conv, copies=False)
-        settings = (op.strides, conv.without_images(), panels, source.run)
+        depth = source.stretches.depth(conv) if source.stretches else conv.depth
+        has_zero = source.zero is not None
+        panels = Panels(depth, conv.filters, self.tile.vectors * lanes, lanes, dot=io.dot, has_totals=has_zero)
+        settings = (op.strides, conv.without_images(), panels, source.run, source.stretches)
         weights = k.packed(1, Packing(_pack, settings, panels.size, io.dot.right))
         piece_size = _PIECE_TILES * self.tile.rows
         rows = _OutputRows(k, io, piece_size)
@@ -107,6 +112,8 @@ class SubpixelConv(Template):
                 panel = k.pin(weights + panels.offset(0, columns), "panel")
                 for tile in k.tiles(width, self.tile.rows, piece * _PIECE_TILES, end_tile):
                     sums = Sums(k, (tile.size, columns.size), panel, panels, None, io.target)
+                    if source.zero is not None:
+                        sums.centre(source.zero)
                     patches.accumulate(sums, [(*row, at) for at in tile.indices()], _UNROLL)
                     rows.interleave(sums, tile.start - first, columns)
             rows.finish(row, first)
@@ -182,7 +189,9 @@ class _OutputRows:
             self.io.finish(results, len(row), span.active)
 
 
-def _pack(weights: Array, strides: Sequence[int], conv: Correlation, panels: Panels, run: int) -> Array:
+def _pack(
+    weights: Array, strides: Sequence[int], conv: Correlation, panels: Panels, run: int, stretches: Stretches | None
+) -> Array:
     """Pack the plain convolution's filters, which are ordered by filter and phase. Missing taps are zeros."""
     channels, filters, *kernel = weights.shape
     padded = np.pad(weights, [(0, 0), (0, 0), *((0, -size % stride) for size, stride in zip(kernel, strides))])
@@ -190,4 +199,4 @@ def _pack(weights: Array, strides: Sequence[int], conv: Correlation, panels: Pan
     tap_axes = tuple(range(2, split.ndim, 2))
     phase_axes = tuple(range(3, split.ndim, 2))
     plain = np.flip(split, tap_axes).transpose(1, *phase_axes, 0, *tap_axes)
-    return pack_filters(plain.reshape(conv.filters, channels, *conv.window), conv, panels, run)
+    return pack_filters(plain.reshape(conv.filters, channels, *conv.window), conv, panels, run, stretches)

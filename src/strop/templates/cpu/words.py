@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.graph.task import Operand
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array, round_up
 from strop.ir.sizes import Dim
 from strop.targets.dots import Dot
@@ -30,10 +31,14 @@ class Stretches(NamedTuple):
     is_copied: bool  # whether they are read from a channels-last copy of the input
 
     @staticmethod
-    def of(conv: Correlation, x: Operand, dot: Dot, pads_copy: bool) -> "Stretches":
-        """`pads_copy` says how a padded convolution gets its border. If it is not set, each tap is checked."""
-        word = dot.products
-        if (x.strides[CHANNEL] == 1 or conv.channels == 1) and not (conv.is_padded and pads_copy):
+    def of(conv: Correlation, x: Operand, dot: Dot, copies: bool, lanes: int = 1) -> "Stretches":
+        """With `copies`, a copy pads and widens the input. Otherwise each tile checks its taps and widens them.
+
+        Given `lanes`, a word is the inputs of that many lanes.
+        """
+        word = dot.products * lanes
+        wants_copy = copies and (conv.is_padded or copied_dtype(dot) != dot.left)
+        if (x.strides[CHANNEL] == 1 or conv.channels == 1) and not wants_copy:
             is_row = not conv.is_padded and _has_whole_rows(conv, x.strides[-1])
             length = conv.channels * (conv.window[-1] if is_row else 1)
             if length >= word:
@@ -63,6 +68,11 @@ class Stretches(NamedTuple):
         zeros = np.zeros((*each.shape[:2], self.steps - self.length, filters), weights.dtype)
         spread = np.concatenate([each[:, :, :zeros_at], zeros, each[:, :, zeros_at:]], axis=2)
         return spread.reshape(groups, depth // self.length * self.steps, filters)
+
+
+def copied_dtype(dot: Dot) -> DType:
+    """Return the type of a copy of the input. If the instruction takes wider inputs, a copy widens each only once."""
+    return dot.inputs_as if dot.inputs_as and dot.inputs_as.bits > dot.left.bits else dot.left
 
 
 def _has_whole_rows(conv: Correlation, pixel_stride: Dim) -> bool:
