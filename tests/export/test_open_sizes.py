@@ -57,7 +57,7 @@ def encoder():
     return model
 
 
-def assert_serves(folder, *command):
+def assert_serves(folder, *command, source=None):
     """The batches in the middle are refused, for an unknown word and for a text that is too long."""
     batches = [[np.arange(length) * 7 % WORDS for length in lengths] for lengths in LENGTHS]
     given = [*batches[:2], [[WORDS]], [[1] * (POSITIONS + 1)], *batches[2:]]
@@ -67,7 +67,10 @@ def assert_serves(folder, *command):
     assert "'embed'" in unknown and "'place'" in too_long
 
     texts = [ids[None] for batch in batches for ids in batch]
-    alone = [run_onnxruntime(encoder(), {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0] for ids in texts]
+    alone = [
+        run_onnxruntime(source or encoder(), {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
+        for ids in texts
+    ]
     np.testing.assert_allclose(np.loadtxt(done.stdout.splitlines()), [y[0].mean(0) for y in alone], atol=1e-5)
 
 
@@ -78,6 +81,25 @@ def test_the_example_serves_any_batch(tmp_path, library):
     strop.save_library(tmp_path / "m.strop", tmp_path / library)
     build(tmp_path, EXAMPLE, "-L.", "-lmodel")
     assert_serves(tmp_path, "./program")
+
+
+def test_the_example_serves_a_quantised_model(tmp_path):
+    needs("cc")
+    source = encoder()
+    parameters = {"scale": np.float32(0.03), "middle": np.uint8(120), "w_scale": np.float32(0.001)}
+    parameters["bytes"] = np.random.default_rng(0).integers(-128, 128, (WIDTH, WIDTH), np.int8)
+    source.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in parameters.items())
+    at, product = next((at, node) for at, node in enumerate(source.graph.node) if "w" in node.input)
+    product.input[:] = "rounded", "weights_of_bytes"
+    source.graph.node.insert(at, make_node("DequantizeLinear", ["bytes", "w_scale"], ["weights_of_bytes"]))
+    source.graph.node.insert(at, make_node("DequantizeLinear", ["q", "scale", "middle"], ["rounded"]))
+    source.graph.node.insert(at, make_node("QuantizeLinear", ["x", "scale", "middle"], ["q"]))
+    assert any("integer_matmul" in kernel.description for kernel in strop.profile(source, time=0.01).kernels)
+
+    strop.compile(source, threads=2).save(tmp_path / "m.strop")
+    strop.save_library(tmp_path / "m.strop", tmp_path / "libmodel.a")
+    build(tmp_path, EXAMPLE, "-L.", "-lmodel")
+    assert_serves(tmp_path, "./program", source=source)
 
 
 def test_the_example_on_aarch64(tmp_path):
