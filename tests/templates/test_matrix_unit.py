@@ -103,8 +103,9 @@ def _draw(draw, is_open):
 
 def _any_schedule(draw):
     """A stored schedule may come from another variant, so every value must be right for all."""
+    shifted = draw.choice(("none", "last", "outer", "all", "all"))
     block, panels, band = draw.choice((7, 32, 64, 100, 1024)), draw.choice((1, 2, 3, 8)), draw.choice((1, 2, 4))
-    return MatrixUnit(draw.randint(0, 3), draw.random() < 0.7, block, panels, band, draw.random() < 0.5)
+    return MatrixUnit(shifted, draw.random() < 0.7, block, panels, band, draw.choice((1, 2, 3, 4)), draw.random() < 0.5)
 
 
 def _expected(variant, inputs):
@@ -137,13 +138,13 @@ def test_any_schedule_gives_the_exact_sums(is_open, seed):
 @needs_unit
 def test_the_largest_products_do_not_saturate():
     variant, arrays = _product(33, 4100, 17)
-    got = run_kernel(variant, MatrixUnit(0, True, 64, 1, 1, True), AMX, arrays)
+    got = run_kernel(variant, MatrixUnit("none", True, 64, 1, 1, 1, True), AMX, arrays)
     np.testing.assert_array_equal(got, np.full((33, 17), 255 * -128 * 4100))
 
 
 def test_a_work_item_sets_the_unit_up_and_releases_it():
     variant, _ = _product(64, 128, 64)
-    kernel = MatrixUnit(0, True, 64, 2, 1, False).lower(variant, AMX)
+    kernel = MatrixUnit("none", True, 64, 2, 1, 1, False).lower(variant, AMX)
     assembly = back_end_of(AMX).listings(kernel).asm
     assert [assembly.count(name) for name in ("ldtilecfg", "tdpbusd", "tilerelease")] == [1, 4, 1]
     assert "matrix0 += matrix4 @ matrix6" in pseudo_code(kernel)
@@ -152,7 +153,7 @@ def test_a_work_item_sets_the_unit_up_and_releases_it():
 
 def test_a_target_without_the_unit_rejects_its_schedules():
     variant, _ = _product(64, 128, 64)
-    stored = MatrixUnit(0, True, 64, 2, 1, False).to_json()
+    stored = MatrixUnit("none", True, 64, 2, 1, 1, False).to_json()
     assert Space(Workload(variant, AMX)).parse(stored)
     for name in ("avx512-vbmi", "avx2", "neon"):
         assert Space(Workload(variant, resolve_target(name))).parse(stored) is None

@@ -25,7 +25,14 @@ MATRIX_UNALIGNED_LOAD = 24.0  # on top of that, if each of its rows lies in two 
 MATRIX_RESULT = 0.75  # reading one vector of sums back
 MATRIX_RESULT_ROW = 2.0  # finding the place of one pixel's results
 MATRIX_HALF_LINE = 2.0  # on top of that, if the rest of their cache line is written much later
+MATRIX_TURN = 2.0  # one piece of a step
+MATRIX_RESULT_TURN = 6.0  # on top of that, if some pixels are finished after it
+MATRIX_LONGEST_PAUSE = 95.0  # after so much vector work at once, little of it overlaps with the unit's
 MATRIX_EPILOGUE_HIDDEN = 0.8
+MATRIX_PAUSED_HIDDEN = 0.1
+MATRIX_WEIGHT_FETCHES = 2.0  # the processors that have a matrix unit have a slow last cache
+MATRIX_PREFETCH = 2.0  # one cache line
+MATRIX_SCRATCH_BYTE = 0.25  # the first write in a run; other kernels have pushed it out of the cache
 MATRIX_GATHER_RUN = 1.0  # copying some neighbouring taps of one pixel
 MATRIX_GATHER_LINE = 1.5  # on top of that, for each cache line
 
@@ -39,30 +46,18 @@ class MatrixCost:
     blocks: Blocks
     part_size: int  # tiles of filters in one work item
     band: int  # of which so many use one tile of pixels in turn
+    pieces: int
+    prefetch: bool
     stride_in_place: int | None
 
-    def cycles(self, prefetch: bool) -> float:
+    def cycles(self) -> float:
         workload = self.workload
         conv = self.grid.conv
         items = self.blocks.count * self._parts
-        tiles_an_item = self.blocks.tiles * self._column_tiles / items
-        # An item's last tile is finished alone, and a sum of a few steps leaves few places to finish any in.
-        hidden = MATRIX_EPILOGUE_HIDDEN * (1 - 1 / tiles_an_item) * min(self.grid.steps / 4, 1)
-        cycles = cost.overlapped(self._multiplying(), self._finishing(), hidden)
-        cycles += self._gathering() + items * MATRIX_WORK_ITEM
-
-        weights = self._depth * self._column_registers * workload.target.lanes
-        block_data = (self.blocks.most_rows + self.grid.halo) * self.grid.row_stride
-        if weights + block_data > workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN):
-            cycles += cost.fetch(workload, weights * (self.blocks.count - 1), weights + block_data)
-        if workload.variant.inputs[1].constant:
-            has_next_band = prefetch and self.band < self._column_tiles
-            cycles *= 1 + fitted.PREFETCH_OVERHEAD * prefetch
-            cycles = cost.with_first_fetch(workload, cycles, weights, self.blocks.count, has_next_band)
-        else:
-            copied_at_once = workload.target.lanes if workload.variant.inputs[1].strides[-1] == 1 else 1
-            cycles += self.blocks.count * weights / copied_at_once
+        cycles = self._tiles(items) + self._gathering() + items * MATRIX_WORK_ITEM
+        cycles = self._with_weights(cycles)
         cycles = cost.on_threads(workload, cycles * conv.matrices, items * conv.matrices)
+        cycles += self._scratch_bytes * MATRIX_SCRATCH_BYTE
         if input_strides(workload.variant) is None:
             cycles += cost.on_threads(workload, workload.task.inputs[0].size / workload.target.lanes, _COPY_ITEMS)
         return cycles
@@ -82,6 +77,48 @@ class MatrixCost:
     @cached_property
     def _depth(self) -> int:
         return self.grid.steps * self.grid.step
+
+    @cached_property
+    def _gathered_rows(self) -> int:
+        """In all the blocks together."""
+        if self.stride_in_place:
+            return self.grid.positions % self.blocks.tile
+        return self.grid.positions + self.blocks.count * self.grid.halo
+
+    @cached_property
+    def _scratch_bytes(self) -> int:
+        return min(self.blocks.most_rows + self.grid.halo, self._gathered_rows) * self.grid.row_stride
+
+    def _tiles(self, items: int) -> float:
+        """Return the time to multiply and finish all the tiles of one matrix."""
+        tiles = self.blocks.tiles * self._column_tiles
+        turns = self.grid.steps * self.pieces
+        busy_turns = tiles * min(turns, self.blocks.tile // SIDE)
+        finishing = self._finishing()
+        is_kept_busy = finishing / busy_turns < MATRIX_LONGEST_PAUSE
+        hidden = MATRIX_EPILOGUE_HIDDEN if is_kept_busy else MATRIX_PAUSED_HIDDEN
+        hidden *= 1 - items / tiles  # an item's last tile is finished alone
+        finishing += busy_turns * MATRIX_RESULT_TURN
+        return cost.overlapped(self._multiplying(), finishing, hidden) + tiles * turns * MATRIX_TURN
+
+    def _with_weights(self, cycles: float) -> float:
+        """Add the time to fetch or copy the weights of one matrix."""
+        workload = self.workload
+        lanes = workload.target.lanes
+        blocks = self.blocks.count
+        weights = self._depth * self._column_registers * lanes
+        right = workload.variant.inputs[1]
+        if not right.constant:
+            return cycles + blocks * weights / (lanes if right.strides[-1] == 1 else 1)
+        if weights + self._scratch_bytes > workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN):
+            cycles += cost.fetch(workload, weights * (blocks - 1), weights + self._scratch_bytes)
+        waiting = cost.with_first_fetch(workload, cycles, weights * MATRIX_WEIGHT_FETCHES, blocks, prefetch=False)
+        if not self.prefetch:
+            return waiting
+        cycles += blocks * weights / ALIGNMENT * MATRIX_PREFETCH
+        prefetching = cost.with_first_fetch(workload, cycles, weights * MATRIX_WEIGHT_FETCHES, blocks, prefetch=True)
+        first_band = self.band / self._column_tiles  # nothing prefetches that share of the weights
+        return prefetching + first_band * max(waiting - prefetching, 0)
 
     def _multiplying(self) -> float:
         grid = self.grid
@@ -121,11 +158,11 @@ class MatrixCost:
 
     def _gathering(self) -> float:
         grid = self.grid
-        rows = grid.positions + self.blocks.count * grid.halo
-        if self.stride_in_place:
-            rows = grid.positions % self.blocks.tile
         run = grid.gathered_taps[-1] if grid.conv.groups == 1 and grid.conv.axes[-1].dilation == 1 else 1
         lines = ceil_div(run * grid.conv.channels, ALIGNMENT)
         copying = prod(grid.gathered_taps) / run * (MATRIX_GATHER_RUN + lines * MATRIX_GATHER_LINE)
-        scratch = min(self.blocks.most_rows + grid.halo, rows) * grid.row_stride
-        return self._parts * rows * (copying + cost.fetch(self.workload, grid.row_stride, scratch))
+        return (
+            self._parts
+            * self._gathered_rows
+            * (copying + cost.fetch(self.workload, grid.row_stride, self._scratch_bytes))
+        )

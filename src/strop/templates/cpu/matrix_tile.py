@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import TRUE, Expr, constant
+from strop.ir.expr import TRUE, Expr, constant, equal
 from strop.ir.loops import Pointer
 from strop.ir.matrices import (
     MatrixDot,
@@ -49,16 +49,24 @@ class MatrixSums:
             for register in row:
                 self.k.append(MatrixZero(register))
 
-    def accumulate(self, inputs: Pointer, stride: Expr, panels: Sequence[Pointer], extent: Extent) -> None:
-        """Add one step. Its rows lie `stride` apart, and its weights in one panel for each register of columns."""
+    def accumulate(
+        self, inputs: Pointer, stride: Expr, panels: Sequence[Pointer], extent: Extent, piece: Expr, pieces: int
+    ) -> None:
+        """Add one piece of a step. Its rows lie `stride` apart, and its weights in a panel for each register.
+
+        Vector instructions overlap with the unit's only while it is kept busy. So the products of a step are shared
+        among pieces, between which the caller can put short runs of other work.
+        """
         k = self.k
         for row, column in self._in_use(extent):
-            if column == 0:
-                k.append(MatrixLoad(self.inputs[row], inputs + stride * (row * self.rows), stride))
-            if row == 0:
-                weights = self.weights[column]
-                k.append(MatrixLoad(weights, panels[column], constant(weights.shape.columns)))
-            k.append(MatrixDot(self.sums[row][column], self.inputs[row], self.weights[column]))
+            own_piece = (row * SIDE + column) * pieces // (SIDE * SIDE)
+            with k.when(equal(piece, own_piece) if pieces > 1 else TRUE):
+                if column == 0:
+                    k.append(MatrixLoad(self.inputs[row], inputs + stride * (row * self.rows), stride))
+                if row == 0:
+                    weights = self.weights[column]
+                    k.append(MatrixLoad(weights, panels[column], constant(weights.shape.columns)))
+                k.append(MatrixDot(self.sums[row][column], self.inputs[row], self.weights[column]))
 
     def store(self, to: Pointer, extent: Extent) -> None:
         """Write the sums as a dense matrix."""

@@ -1,13 +1,16 @@
 """The left side of a product as a matrix unit reads it: rows that lie at one stride.
 
 A convolution's patches do not lie so, and each work item gathers those of its block into scratch. It need not gather
-every tap. Along an axis with a stride of 1, the next tap of a pixel is the first tap of the next pixel. Such an axis
-can be *shifted*: the rows hold only its first tap, and the others are read from later rows. For 3x3 taps:
+every tap, since one pixel's second tap is the next pixel's first. Along an axis that is *shifted*, the rows hold only
+the first tap, and the others are read from later rows. For 3x3 taps:
 
-    shifted axes    a row holds    a pixel's patch lies in the rows
-    none            9 taps         p
-    width           3 taps         p, p + 1, p + 2
-    both            1 tap          p + y * (width + 2) + x, for y and x below 3
+    shifted    a row holds    pixel p reads the rows
+    none       9 taps         p
+    last       3 taps         p + x, for x below 3
+    outer      3 taps         p + y * width
+    all        1 tap          p + y * (width + 2) + x
+
+With a stride of 2, a row holds two taps along such an axis, and so on.
 
 The rows then form a *grid* that is longer than the output along the shifted axes. The products of its extra positions
 are computed and dropped.
@@ -19,6 +22,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -45,6 +49,9 @@ from strop.targets.dots import Dot
 from strop.templates.correlation import Correlation
 from strop.templates.operands import CHANNEL
 from strop.templates.register_tile import line_elements
+from strop.templates.vectors import next_power_of_two
+
+Shifted: TypeAlias = Literal["none", "last", "outer", "all"]
 
 _UNROLLED_LINES = 8  # of one copy
 _LEAST_LANES = 16  # of a masked copy
@@ -55,20 +62,23 @@ class RowGrid:
     """Where the patches of a convolution lie among the rows. A *step* is the depth that one instruction multiplies."""
 
     conv: Correlation
-    last_axes: int  # how many are shifted, as far as their strides allow
+    shifted: Shifted  # but for axes with both a stride and a dilation
     dot: Dot
-
-    @cached_property
-    def shifted_taps(self) -> tuple[int, ...]:
-        """For each axis, the taps that are read from different rows."""
-        first = len(self.conv.axes) - self.last_axes
-        axes = enumerate(zip(self.conv.axes, self.conv.window))
-        return tuple(taps if number >= first and axis.stride == 1 else 1 for number, (axis, taps) in axes)
 
     @cached_property
     def gathered_taps(self) -> tuple[int, ...]:
         """For each axis, the taps that one row holds."""
-        return tuple(taps // shifted for taps, shifted in zip(self.conv.window, self.shifted_taps))
+        counts = []
+        for number, (axis, taps) in enumerate(zip(self.conv.axes, self.conv.window), 1):
+            is_named = self.shifted in ("all", "last" if number == len(self.conv.axes) else "outer")
+            is_shifted = is_named and 1 in (axis.stride, axis.dilation)
+            counts.append(min(axis.stride, taps) if is_shifted else taps)
+        return tuple(counts)
+
+    @cached_property
+    def shifted_taps(self) -> tuple[int, ...]:
+        """For each axis, the rows over which a pixel's taps are spread."""
+        return tuple(map(ceil_div, self.conv.window, self.gathered_taps))
 
     @cached_property
     def shape(self) -> tuple[Dim, ...]:
@@ -105,24 +115,41 @@ class RowGrid:
 
     @cached_property
     def steps(self) -> Dim:
-        return self.steps_a_row * prod(self.shifted_taps)
+        return self.steps_a_row if is_open(self.steps_a_row) else len(self._step_places[0])
+
+    @cached_property
+    def _step_places(self) -> tuple[list[int], ...]:
+        """For each step, its number within its row, and then that row's shifted tap along each axis.
+
+        Steps that share cache lines are neighbours. Those that lie wholly outside the window are left out.
+        """
+        window = np.ones((1, *self.conv.window, self.conv.channels, 1), bool)
+        is_used = self._in_steps(window).any(axis=(0, 2, 3)).reshape(self.steps_a_row, *self.shifted_taps)
+        return tuple(places.tolist() for places in is_used.nonzero())
 
     @cached_property
     def row_stride(self) -> Dim:
         """In scratch. An odd number of cache lines spreads a tile's rows over the cache's sets."""
         if self.steps_a_row == 1:
-            return 1 << (self.step - 1).bit_length()
+            return max(next_power_of_two(self.step), _LEAST_LANES)
         return (self.steps_a_row // 2 * 2 + 1) * self.step
 
-    def step_offset(self, number: Expr) -> Expr:
-        """Return where a step starts, from the start of a pixel's row. Steps that share cache lines are neighbours."""
-        in_row, *taps = unravel(number, (self.steps_a_row, *self.shifted_taps))
+    def step_offset(self, k: KernelBuilder, number: Expr) -> Expr:
+        """Return where a step starts, from the start of a pixel's row."""
+        if prod(self.shifted_taps) == 1:
+            return number * self.step
+        in_row, *taps = (k.lookup(places, number, "place") for places in self._step_places)
         return linear(zip(taps, self.shifts)) * self.row_stride + in_row * self.step
 
     def in_step_order(self, weights: Array) -> Array:
         """Turn weights of [group, *taps, channel, filter] into [group, depth, filter], with zeros to fill the steps."""
+        used = np.ravel_multi_index(self._step_places, (self.steps_a_row, *self.shifted_taps))
+        return self._in_steps(weights)[:, used].reshape(len(weights), -1, weights.shape[-1])
+
+    def _in_steps(self, weights: Array) -> Array:
+        """Return the weights as [group, step, depth within it, filter], with the steps outside the window too."""
         groups, *taps, channels, filters = weights.shape
-        missing_taps = [(0, most - count) for most, count in zip(self.conv.window, taps)]
+        missing_taps = [(0, a * b - count) for a, b, count in zip(self.shifted_taps, self.gathered_taps, taps)]
         whole = np.pad(weights, [(0, 0), *missing_taps, (0, 0), (0, 0)])
         split_taps = (size for pair in zip(self.shifted_taps, self.gathered_taps) for size in pair)
         split = whole.reshape(groups, *split_taps, channels, filters)
@@ -130,7 +157,7 @@ class RowGrid:
         rows = shifted_first.reshape(groups, prod(self.shifted_taps), self.row_depth, filters)
         rows = np.pad(rows, [(0, 0), (0, 0), (0, self.steps_a_row * self.step - self.row_depth), (0, 0)])
         steps = rows.reshape(groups, -1, self.steps_a_row, self.step, filters).swapaxes(1, 2)
-        return steps.reshape(groups, -1, filters)
+        return steps.reshape(groups, -1, self.step, filters)
 
     def pixels_before(self, position: Expr) -> Expr:
         """Return how many pixels lie before a position, which may be the one after the last."""
@@ -249,9 +276,10 @@ class PatchRows:
 
     @property
     def _may_leave_input(self) -> bool:
-        """A phase of a transposed convolution reads the whole window, even if it has fewer taps."""
-        conv = self.grid.conv
-        return conv.is_padded or any(len(set(axis.tap_counts)) > 1 for axis in conv.axes)
+        """Besides padding, rows may hold taps that have no weights: after the window, or after those of a phase."""
+        grid = self.grid
+        axes = zip(grid.conv.axes, grid.shifted_taps, grid.gathered_taps)
+        return grid.conv.is_padded or any(min(axis.tap_counts) < a * b for axis, a, b in axes)
 
     def _copy_or_fill(self, is_inside: Expr, source: Pointer, destination: Pointer) -> None:
         k = self.k
@@ -262,12 +290,18 @@ class PatchRows:
             self._copy(source, destination, channels)
         with k.when(~is_inside):
             for span in self._vectors(channels):
-                k.store(destination + span.start, with_lanes(self.fill, span.size), 1, span.active)
+                self._store(destination, span, with_lanes(self.fill, span.size))
 
     def _copy(self, source: Pointer, destination: Pointer, count: Dim) -> None:
         for span in self._vectors(count):
-            vector = (source + span.start).load(span.size, 1, span.active)
-            self.k.store(destination + span.start, vector, 1, span.active)
+            self._store(destination, span, (source + span.start).load(span.size, 1, span.active))
+
+    def _store(self, destination: Pointer, span: MaskedSpan, vector: Expr) -> None:
+        """A row is written from left to right. So a store needs no mask if what it adds stays inside the row."""
+        spare = self.grid.row_stride - self.grid.row_depth
+        active = None if span.active is None else static(span.active)
+        fits = active is not None and span.size - active <= spare
+        self.k.store(destination + span.start, vector, 1, None if fits else span.active)
 
     def _vectors(self, count: Index) -> Iterator[MaskedSpan]:
         """Cover `count` elements with vectors. The last is masked."""
@@ -280,5 +314,5 @@ class PatchRows:
         for number in range(lines) if lines <= _UNROLLED_LINES else self.k.loop(lines, name="line"):
             yield MaskedSpan(constant(number * line), line)
         if rest:
-            lanes = max(1 << (rest - 1).bit_length(), _LEAST_LANES)
+            lanes = max(next_power_of_two(rest), _LEAST_LANES)
             yield MaskedSpan(constant(lines * line), lanes, constant(rest))
