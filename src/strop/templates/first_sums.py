@@ -31,14 +31,18 @@ class FirstSums:
         zero = self._io.zero_point
         assert zero is not None
         vectors = panels.centring(panel, columns, zero)
-        if self._bias is not None:
-            bias = self._io.inputs[self._bias]
-            missing_axes = len(self._io.output.shape) - len(bias.shape)
-            stride = bias.strides[self._axis - missing_axes] if self._axis >= missing_axes else 0
-            for number, first in enumerate(firsts):
-                count = min(panels.lanes, columns - number * panels.lanes)
-                vectors[number] += with_lanes((bias.start + first * stride).load(count, stride), panels.lanes)
+        for number, first in enumerate(firsts):
+            vectors[number] = self.with_bias(vectors[number], first, min(panels.lanes, columns - number * panels.lanes))
         return [self._k.let(vector, "first") for vector in vectors]
+
+    def with_bias(self, vector: Expr, first: Expr, count: int) -> Expr:
+        """Add the bias, if there is one, of `count` columns from `first` on."""
+        if self._bias is None:
+            return vector
+        bias = self._io.inputs[self._bias]
+        missing_axes = len(self._io.output.shape) - len(bias.shape)
+        stride = bias.strides[self._axis - missing_axes] if self._axis >= missing_axes else 0
+        return vector + with_lanes((bias.start + first * stride).load(count, stride), vector.lanes)
 
 
 def without_bias(variant: Variant, axis: int) -> Variant:

@@ -11,12 +11,14 @@ from strop.ir.expr import Expr, all_of, cast, constant, dot, minimum, ravel, shu
 from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
 from strop.ops import Elementwise
 from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
-from strop.templates.cpu.cells import has_totals, image_axes, pack_cells
+from strop.templates.cpu.cells import image_axes, pack_cells
+from strop.templates.first_sums import FirstSums
 from strop.templates.operands import CHANNEL, Operands
 from strop.templates.register_tile import line_elements
 from strop.templates.vectors import SIDE_BY_SIDE, interleaved, joined
 
-_QUARTERS = 4
+_WORD = 4  # bytes in a lane of the sums
+_QUARTER = 16  # bytes that the quickest shuffles stay inside
 _MOST_PREFETCHES = 12  # in one run
 
 
@@ -56,19 +58,21 @@ class _CellKernel:
         self.cells = tiling.cells
         self.slices = tiling.slices
         self.lanes = self.slices.lanes
+        self.used_lanes = min(self.lanes, self.slices.width)
         self.vector_size = self.lanes * self.dot.products  # the elements in a vector of words
         item_vectors = tiling.item_slices * self.slices.vectors
 
-        self.total_vectors = int(has_totals(self.dot.right))
-        self.weight_vectors = self.total_vectors + prod(self.cells.weight_shape)  # for each vector of channels
-        size = self.slices.count * self.slices.vectors * self.weight_vectors * self.vector_size
+        self.totals_size = INT32.nbytes(self.lanes) // self.dot.right.bytes
+        self.weights_size = self.totals_size + prod(self.cells.weight_shape) * self.vector_size  # of a vector
+        size = self.slices.count * self.slices.vectors * self.weights_size
         settings = (self.cells, self.slices, self.dot.right)
         self.weights = k.packed(1, Packing(pack_cells, settings, size, self.dot.right))
 
         shape = (*tiling.scratch_shape, item_vectors)
         strides = dense_strides((*shape, self.vector_size))[:-1]
         self.words = View(k.scratch("cells", prod(shape) * self.vector_size, "private", self.dot.left), shape, strides)
-        self.first_sums = k.scratch("first_sums", item_vectors * self.lanes, "private", INT32)
+        self.first_sums = FirstSums(k, io, CHANNEL)
+        self.starts = k.scratch("first_sums", item_vectors * self.lanes, "private", INT32)
         self.slice_inputs = self._input_channel(self.slices.width)
         self.padding = k.scratch("padding", self.tiling.item_slices * self.slice_inputs, "private", UINT8)
 
@@ -95,29 +99,31 @@ class _CellKernel:
 
     def _vector_weights(self, item: _Item, vector: Expr) -> Pointer:
         number = item.slices.start * self.slices.vectors + vector
-        return self.weights + number * (self.weight_vectors * self.vector_size)
+        return self.weights + number * self.weights_size
 
     def _zero_point(self) -> Expr:
         zero = self.io.zero_point
         assert zero is not None
         return self.k.let(zero, "zero")
 
-    def _operand(self, inputs: Expr, zero: Expr) -> Expr:
-        """Convert bytes to the type that the dot instruction takes. A wider one has room to take off the zero point."""
+    def _first_channel(self, item: _Item, vector: Expr) -> Expr:
+        number, in_slice = vector // self.slices.vectors, vector % self.slices.vectors
+        return self.slices.first_channel(item.slices.start + number) + in_slice * self.lanes
+
+    def _operand(self, inputs: Expr) -> Expr:
+        """Convert bytes to the type that the dot instruction takes."""
         if self.dot.left == INT8:
             return Elementwise("flip_sign").element(inputs)
-        return inputs if self.dot.left == UINT8 else cast(inputs, self.dot.left) - cast(zero, self.dot.left)
+        return cast(inputs, self.dot.left)
 
     def start_sums(self, item: _Item) -> None:
-        """Store what the sums of each channel start from. That takes off what a window of zero points would add."""
+        """Store what the sums of each channel start from: its bias, less what a window of zero points would add."""
         k = self.k
-        zero = self._zero_point()
-        factor = k.let(-cast(self._operand(zero, zero), INT32))
+        factor = k.let(-cast(self._operand(self._zero_point()), INT32))
         for vector in k.loop(item.slices.size * self.slices.vectors, name="vector"):
-            sums = with_lanes(constant(0, INT32), self.lanes)
-            if self.total_vectors:
-                sums = Pointer(self._vector_weights(item, vector).address, INT32).load(self.lanes) * factor
-            k.store(self.first_sums + vector * self.lanes, sums)
+            totals = Pointer(self._vector_weights(item, vector).address, INT32).load(self.lanes)
+            sums = self.first_sums.with_bias(totals * factor, self._first_channel(item, vector), self.used_lanes)
+            k.store(self.starts + vector * self.lanes, sums)
 
     def interleave(self, item: _Item) -> None:
         """Fill the scratch with the cells that lie under the item's windows."""
@@ -154,7 +160,7 @@ class _CellKernel:
                 for number in k.loop(item.slices.size, name="slice"):
                     offset = self._group_start(self.slices.first_channel(item.slices.start + number) - first_channel)
                     members = [k.let((pixel + offset).load(self.slice_inputs)) for pixel in pixels]
-                    self._store_words(words + number * (self.slices.vectors * self.vector_size), members, zero)
+                    self._store_words(words + number * (self.slices.vectors * self.vector_size), members)
 
     def _group_start(self, output_channel: Expr) -> Expr:
         """Return the first input channel of the group that begins at this output channel."""
@@ -162,7 +168,7 @@ class _CellKernel:
             return output_channel
         return output_channel // self.conv.filters * self.conv.channels
 
-    def _store_words(self, start: Pointer, pixels: Sequence[Expr], zero: Expr) -> None:
+    def _store_words(self, start: Pointer, pixels: Sequence[Expr]) -> None:
         """Interleave the pixels of one cell, for one slice of channels."""
         group = self.cells.group
         lanes = range(self.slices.vectors * self.lanes)
@@ -172,27 +178,18 @@ class _CellKernel:
             for member, pixel in product(range(group.size), pixels):
                 in_group = min(word * group.size + member, group.taps - 1)
                 members.append(shuffle(pixel, pixel, (first + in_group for first in group_starts)))
-            self.k.store(start + word * self.words.strides[0], self._operand(self._as_words(members), zero))
-
-    def _as_words(self, members: Sequence[Expr]) -> Expr:
-        """Interleave vectors of bytes.
-
-        If a slice's words fill just one register, that takes two shuffles: one moves runs of four bytes, and one stays
-        inside each quarter. LLVM would make a single shuffle into eleven instructions.
-        """
-        if len(members) < _QUARTERS or self.lanes != _QUARTERS**2:
-            return interleaved(members)
-        places = list(product(range(_QUARTERS), repeat=3))
-        whole = joined(members)
-        runs = shuffle(whole, whole, (16 * member + 4 * quarter + at for quarter, member, at in places))
-        return shuffle(runs, runs, (16 * quarter + 4 * member + at for quarter, at, member in places))
+            words = start + word * self.words.strides[0]
+            if self.lanes == _QUARTER and self.tiling.word_bytes == _WORD and self.dot.left != INT8:
+                self.k.store(Pointer(words.address, UINT8), _interleaved_by_quarters(members))
+            else:
+                self.k.store(words, self._operand(interleaved(members)))
 
     def prefetch_weights(self, item: _Item, row: Expr, vector: Expr) -> None:
         """Fetch one row's share of the next block's weights. On a small image they are larger than the inputs."""
         if self.tiling.blocks == 1:
             return
         line = line_elements(self.dot.right)
-        lines = ceil_div(self.weight_vectors * self.vector_size, line * self.tiling.item_rows)
+        lines = ceil_div(self.weights_size, line * self.tiling.item_rows)
         lines = min(lines, _MOST_PREFETCHES)
         next_weights = self._vector_weights(item, vector + self.tiling.item_slices * self.slices.vectors)
         start = self.k.pin(next_weights + row * (lines * line))
@@ -203,14 +200,14 @@ class _CellKernel:
         """Compute, finish and store one run of outputs, for one vector of channels. `row` is within the item."""
         k = self.k
         cells = self.cells
-        first_sums = k.let((self.first_sums + vector * self.lanes).load(self.lanes))
+        first_sums = k.let((self.starts + vector * self.lanes).load(self.lanes))
         totals = [k.register(first_sums) for _ in range(run.size)]
         columns = [column - item.columns.start for column in run.indices()]
         before_rows = [0] * (1 + len(cells.planes))
         corner = (*before_rows, cells.rows.first_cell(row), cells.columns.first_cell(columns[0]))
         window = k.pin(self.words.at(*corner, vector))
         shifts = (*before_rows, cells.rows.shift_number(row))
-        weights = k.pin(self._vector_weights(item, vector) + self.total_vectors * self.vector_size)
+        weights = k.pin(self._vector_weights(item, vector) + self.totals_size)
 
         for words in k.grid([axis.most_words for axis in cells.axes[:-1]], "word"):
             distance = sum(
@@ -220,12 +217,11 @@ class _CellKernel:
             row_weights = weights + ravel((*index, 0, 0), cells.weight_shape) * self.vector_size
             self._multiply_row(totals, columns, k.pin(window + distance), k.pin(row_weights))
 
-        in_slice = vector % self.slices.vectors * self.lanes
-        channel = self.slices.first_channel(item.slices.start + vector // self.slices.vectors) + in_slice
+        channel = self._first_channel(item, vector)
         outer = (*item.plane, item.rows.start + row) if len(self.conv.axes) > 1 else ()
-        lanes = min(self.lanes, self.slices.width)
         indices = ((item.image, channel, *outer, column) for column in run.indices())
-        self.io.finish([(with_lanes(total, lanes), index) for total, index in zip(totals, indices)], CHANNEL)
+        results = [(with_lanes(total, self.used_lanes), index) for total, index in zip(totals, indices)]
+        self.first_sums.operands.finish(results, CHANNEL)
 
     def _multiply_row(
         self, totals: Sequence[Register], columns: Sequence[Expr], cells: Pointer, weights: Pointer
@@ -248,3 +244,22 @@ class _CellKernel:
                     inputs = load(cells + (first_cell + word * axis.spacing) * self.words.strides[-2])
                     factors = load(weights + (axis.shift_number(column) * axis.most_words + word) * self.vector_size)
                     k.assign(total, dot(inputs, factors, total))
+
+
+def _interleaved_by_quarters(members: Sequence[Expr]) -> Expr:
+    """Interleave two or four vectors of 16 bytes into 64 bytes. Of two, each byte is widened with a zero after it.
+
+    One shuffle moves runs of four bytes to their quarter, and another stays inside each quarter. LLVM would make a
+    single shuffle into as many as eleven instructions.
+    """
+    places = list(product(range(_WORD), repeat=3))
+    whole = joined(members)
+    picks = (_QUARTER * (member % len(members)) + _WORD * quarter + at for quarter, member, at in places)
+    runs = shuffle(whole, whole, picks)
+    zeros = with_lanes(constant(0, UINT8), runs.lanes)
+    spread = _WORD // len(members)
+    picks = (
+        runs.lanes if byte % spread else _QUARTER * quarter + _WORD * (byte // spread) + at
+        for quarter, at, byte in places
+    )
+    return shuffle(runs, zeros, picks)

@@ -16,6 +16,7 @@ from strop.targets.dots import Dot
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_integer_convolution
 from strop.templates.cpu.cells import Cells, CellShape, ChannelSlices, image_axes
+from strop.templates.first_sums import without_bias
 from strop.templates.operands import CHANNEL, epilogue_cycles
 from strop.templates.template import Workload
 from strop.templates.vectors import SIDE_BY_SIDE
@@ -204,7 +205,11 @@ class CellTiling:
         waiting = axis.most_words * self.dot.latency * fitted.SLIDING_LATENCY
         window_row = max(multiplying, loading, waiting) + fitted.SLIDING_WINDOW_ROW
         window_rows = prod(outer.most_words for outer in self.cells.axes[:-1])
-        return window_rows * window_row + length * epilogue_cycles(self.variant) + fitted.SLIDING_VECTOR
+        return window_rows * window_row + length * self._finishing + fitted.SLIDING_VECTOR
+
+    @cached_property
+    def _finishing(self) -> float:
+        return epilogue_cycles(without_bias(self.variant, CHANNEL))
 
     def _memory_cycles(self, workload: Workload, words: int) -> float:
         element = workload.element_bytes

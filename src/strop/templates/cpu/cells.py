@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.ir.dtypes import INT8, DType
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, Index, constant, minimum, static
 from strop.ir.loops import Array, ceil_div
 from strop.templates.correlation import Axis, Correlation
@@ -140,15 +140,10 @@ class ChannelSlices(NamedTuple):
         return minimum(number * self.width, self.channels - self.width)
 
 
-def has_totals(dtype: DType) -> bool:
-    """Whether weights of this type meet inputs that still hold their zero point. Wider inputs have room to lose it."""
-    return dtype == INT8
-
-
 def pack_cells(weights: Array, cells: Cells, slices: ChannelSlices, dtype: DType) -> Array:
     """Order the weights by vector of channels, `weight_shape`, lane and member.
 
-    If it `has_totals`, each vector begins with the sum of each channel's weights in int32, which fills one word.
+    Each vector begins with its totals: the sum of each channel's weights, in int32.
     """
     by_tap = weights.reshape(len(weights), *(axis.taps for axis in cells.axes))
     shape = [count for axis in cells.axes for count in (len(axis.shifts), axis.most_words * axis.size)]
@@ -161,10 +156,10 @@ def pack_cells(weights: Array, cells: Cells, slices: ChannelSlices, dtype: DType
     member_axes = range(3, 1 + len(split), 3)
     words = np.moveaxis(shifted.reshape(len(weights), *split), member_axes, range(-len(member_axes), 0))
     words = words.reshape(len(weights), prod(cells.weight_shape), -1)
-    if has_totals(dtype):
-        totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
-        words = np.concatenate([totals.view(dtype).reshape(len(weights), 1, -1), words], axis=1)
+    totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
 
     first_channels = np.minimum(np.arange(slices.count) * slices.width, slices.channels - slices.width)
     channels = first_channels[:, None] + np.arange(slices.vectors * slices.lanes) % slices.width
-    return np.ascontiguousarray(words[channels.reshape(-1, slices.lanes)].swapaxes(1, 2))
+    by_vector = channels.reshape(-1, slices.lanes)
+    vectors = words[by_vector].swapaxes(1, 2).reshape(len(by_vector), -1)
+    return np.concatenate([totals[by_vector].view(dtype), vectors], axis=1)
