@@ -17,6 +17,7 @@ from strop.ops.integer_products import IntegerConv, IntegerConvTranspose
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.few_filters import FewFilters
+from strop.templates.cpu.integer_winograd import IntegerWinograd
 from strop.templates.cpu.sliding import DepthwiseConv
 from strop.templates.cpu.subpixel import SubpixelConv
 
@@ -58,8 +59,14 @@ def _in_small_groups(draw):
     return Task(ops.Conv(task.op.strides, task.op.dilations, task.op.pads, groups), (x, weights))
 
 
+def _small_window(draw):
+    groups, channels = draw.choice(((1, 8), (1, 19), (1, 64), (1, 131), (2, 16)))
+    return _with_channels(cases.convolution(draw), groups, channels, draw.choice((1, 16, 19, 40)))
+
+
 TASKS = {
     DirectConv: _convolution,
+    IntegerWinograd: _small_window,
     FewFilters: _few_filters,
     SubpixelConv: cases.few_transposed_filters,
     DepthwiseConv: _in_small_groups,

@@ -44,6 +44,11 @@ _BYTES = (UINT8, INT8, INT32)
 _SHORTS = (INT16, INT16, INT32)
 # An addition follows each `pmaddwd`. Only that waits for the sums, but it takes an instruction's place too.
 _PMADDWD = Dot("pmaddwd", *_SHORTS, products=2, architecture="x86_64", per_cycle=1.5, latency=1, temporaries=1)
+_PMADDWD_ROWS = (
+    replace(_PMADDWD, needs=frozenset({"avx512bw"}), per_cycle=1),
+    replace(_PMADDWD, needs=frozenset({"avx2"})),
+    replace(_PMADDWD, temporaries=2),  # before AVX, it overwrites an operand
+)
 _SDOT = Dot("sdot", INT8, INT8, INT32, products=4, architecture="aarch64", needs=frozenset({"dotprod"}), by_lane=True)
 _SMLAL = Dot("smlal", *_SHORTS, products=1, architecture="aarch64", by_lane=True)
 
@@ -58,9 +63,7 @@ DOTS = [
     Dot("tdpbusd", *_BYTES, 4, "x86_64", frozenset({"amx-tile", "amx-int8"}), per_cycle=1 / 16, rows=16),
     Dot("vpdpbusd", *_BYTES, products=4, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
     Dot("vpdpbusd", *_BYTES, products=4, architecture="x86_64", needs=frozenset({"avxvnni"}), latency=5),
-    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, needs=frozenset({"avx512bw"}), per_cycle=1),
-    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, needs=frozenset({"avx2"})),
-    replace(_PMADDWD, left=UINT8, right=INT8, inputs_as=INT16, temporaries=2),  # it overwrites an operand
+    *(replace(row, left=UINT8, right=INT8, inputs_as=INT16) for row in _PMADDWD_ROWS),
     Dot(
         "usmmla", *_BYTES, products=8, architecture="aarch64", needs=frozenset({"i8mm"}), temporaries=2, rows_at_once=2
     ),
@@ -71,6 +74,6 @@ DOTS = [
     _SDOT,
     Dot("vpdpwssd", *_SHORTS, products=2, architecture="x86_64", needs=frozenset({"avx512vnni"}), latency=5),
     Dot("vpdpwssd", *_SHORTS, products=2, architecture="x86_64", needs=frozenset({"avxvnni"}), latency=5),
-    _PMADDWD,
+    *_PMADDWD_ROWS,
     _SMLAL,
 ]

@@ -25,6 +25,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.coverage import has_poor_vectors
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.few_filters import FewFilters
+from strop.templates.cpu.integer_winograd import IntegerWinograd
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.matrix import MatrixUnit
 from strop.templates.cpu.quantizing import Quantize
@@ -58,6 +59,7 @@ class CpuBackEnd(BackEnd):
     templates = (
         DirectConv,
         Winograd,
+        IntegerWinograd,
         SubpixelConv,
         FewFilters,
         DepthwiseConv,

@@ -30,8 +30,15 @@ class SeparableTransform:
         size = prod(shape) * round_up(channels, lanes)
         self._buffers = [k.scratch("partial", size, "private", dtype) for _ in range(buffers)]
 
-    def apply(self, matrices: Sequence[Matrix], channels: int, read: ReadPoint, write: WritePoint) -> None:
-        """Emit the transform of one tile, with a matrix for each axis."""
+    def apply(
+        self,
+        matrices: Sequence[Matrix],
+        channels: int,
+        read: ReadPoint,
+        write: WritePoint,
+        convert: Callable[[Expr], Expr] = lambda vector: vector,
+    ) -> None:
+        """Emit the transform of one tile, with a matrix for each axis. `convert` is applied to what is read."""
         k = self.k
         lanes = min(self.lanes, channels)
         shape = [len(matrix[0]) for matrix in matrices]
@@ -55,7 +62,8 @@ class SeparableTransform:
                     in_buffers = vector * lanes
                     span = Span(minimum(in_buffers, channels - lanes), lanes)
                     first = span.start if is_first else in_buffers
-                    values = [k.let((start + first * stride).load(lanes, stride)) for start, stride in sources]
+                    loads = [(start + first * stride).load(lanes, stride) for start, stride in sources]
+                    values = [k.let(convert(load) if is_first else load) for load in loads]
                     results = [k.let(result) for result in multiply(matrices[axis], values)]
                     for destination, result in zip(destinations, results):
                         if isinstance(destination, Pointer):

@@ -12,29 +12,17 @@ from math import inf, prod, sqrt
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, Index, all_of, constant, ravel, unravel, where, within
-from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
+from strop.ir.builder import KernelBuilder
+from strop.ir.loops import ceil_div, round_up
 from strop.templates import cost, fitted
-from strop.templates.correlation import correlation, input_block, is_convolution, is_depthwise
+from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
-from strop.templates.cpu.separable import Point, SeparableTransform, Write
-from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, transform_weights, winograd_tiling
+from strop.templates.cpu.winograd_kernel import WinogradKernel
+from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
-from strop.templates.register_tile import (
-    Blocks,
-    Panels,
-    RegisterTile,
-    Sums,
-    product_cycles,
-    product_traits,
-    register_tiles,
-    stacked_matrices,
-)
+from strop.templates.register_tile import Blocks, RegisterTile, product_cycles, product_traits, register_tiles
 from strop.templates.template import Template, Workload, knob
 
-_CHUNK = 64  # channels that are transformed together; one tile of them stays in the first-level cache
-_UNROLL = 4
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
 _MOST_SIZES = 10
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
@@ -77,9 +65,12 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    """Return sizes up to the first that holds all the tiles."""
+    return tile_blocks(_most_tiles(workload))
+
+
+def tile_blocks(most_tiles: int) -> list[int]:
+    """Return sizes of blocks, up to the first that holds all the tiles."""
     sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
-    most_tiles = _most_tiles(workload)
     smaller = [size for size in sizes if size < most_tiles]
     return sizes[: len(smaller) + 1]
 
@@ -118,26 +109,8 @@ class Winograd(Template):
         return 1 < most_taps < MOST_POINTS
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        kernel = _WinogradKernel(k, io, self)
-        tiling = kernel.tiling
-        blocks = kernel.blocks
-        groups = tiling.conv.groups
-        panel_shape = (*tiling.conv.phase_shape, kernel.panels.count)
-
-        if self.shared:
-            inputs = stacked_matrices(k, "spectra", tiling.points, tiling.tiles, tiling.depth, groups, io.dot.left)
-            for tile, group in k.parallel(tiling.tiles, groups):
-                kernel.transform_input(tile, group, inputs, row=tile)
-            for block, group, *phase, panel in k.parallel(blocks.count, groups, *panel_shape):
-                kernel.multiply_and_finish(block, group, phase, panel, inputs, first_held=0)
-        else:
-            inputs = stacked_matrices(k, "spectra", tiling.points, blocks.most_rows, tiling.depth, dtype=io.dot.left)
-            for block, group in k.parallel(blocks.count, groups):
-                first, end = map(k.let, blocks.rows(block))
-                for tile in k.loop(end, first, "tile"):
-                    kernel.transform_input(tile, group, inputs, row=tile - first)
-                for *phase, panel in k.grid(panel_shape, "panel"):
-                    kernel.multiply_and_finish(block, group, phase, panel, inputs, first_held=first)
+        tiling = winograd_tiling(io.variant.task, self.size)
+        WinogradKernel(k, io, tiling, io.dot, self.tile, self.block, self.prefetch).emit(self.shared)
 
     def error(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
@@ -194,7 +167,7 @@ class Winograd(Template):
         footprint = block_scratch + tiling.points * tiling.depth * self.tile.vectors * target.lanes
 
         cycles = products * product_cycles(
-            self.tile, target, tiling.tiles, conv.filters, tiling.depth, _UNROLL, workload.dot
+            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
         )
         if workload.origin:
             # A short, wide tile suits many sizes. But it can wait longer for its panel than it multiplies.
@@ -234,124 +207,3 @@ def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_s
     cycles = product_vectors * (fitted.WINOGRAD_OUTPUT_PASS * tiling.passes + fitted.WINOGRAD_OUTPUT_VECTOR)
     cycles += output_vectors * epilogue_cycles(workload.variant)
     return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, product_vectors * lanes, block_scratch)
-
-
-class _WinogradKernel:
-    """Emits the three parts of the algorithm. Transformed inputs and products are indexed (group, point, tile, ...)."""
-
-    def __init__(self, k: KernelBuilder, io: Operands, schedule: Winograd) -> None:
-        self.k = k
-        self.io = io
-        self.lanes = io.target.lanes
-        self.prefetch = schedule.prefetch
-        tiling = winograd_tiling(io.variant.task, schedule.size)
-        self.tiling = tiling
-        self.conv = tiling.conv
-        self.blocks = Blocks(tiling.tiles, schedule.tile.rows, schedule.block)
-        width = schedule.tile.vectors * self.lanes
-        self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=io.dot)
-
-        weight_count = self.conv.matrices * tiling.points * self.panels.size
-        settings = (tiling.without_images(), self.panels)
-        self.weights = k.packed(1, Packing(transform_weights, settings, weight_count, io.dot.right))
-        dtype = io.dot.accumulator
-        self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
-        self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(_CHUNK, width), dtype)
-
-    def transform_input(self, tile: Expr, group: Expr, inputs: View, row: Expr) -> None:
-        """Transform one tile of the input into one row of each point's matrix in `inputs`."""
-        k = self.k
-        tiling = self.tiling
-        channels = self.conv.channels
-        image, *position = map(k.let, unravel(tile, tiling.tile_shape))
-        even_chunk = ceil_div(channels, ceil_div(channels, _CHUNK))
-        chunk_size = min(round_up(even_chunk, input_block(self.io.variant) or self.lanes), channels)
-
-        for phase in k.grid(tiling.input_phases, "phase"):
-            for chunk in k.overlapping_tiles(channels, chunk_size, "chunk"):
-                first_channel = k.let(chunk.start)
-                column = ravel(phase, tiling.input_phases) * channels + first_channel
-
-                def read(point: Point) -> tuple[Pointer, Index]:
-                    pixel = [axis.input(*place) for axis, *place in zip(tiling.axes, position, phase, point)]
-                    return self._channels_at(image, Span(group * channels + first_channel, chunk_size), pixel)
-
-                def write(point: Point) -> Write:
-                    start = k.pin(inputs.at(group, ravel(point, tiling.point_shape), row, column))
-                    return lambda span, value: k.store(start + span.start, value)
-
-                self.transform.apply([axis.transform.input for axis in tiling.axes], chunk_size, read, write)
-
-    def _channels_at(self, image: Expr, channels: Span, pixel: Sequence[Expr]) -> tuple[Pointer, Index]:
-        """Return where some channels of an input pixel start, and their stride. Outside the input they are zeros."""
-        k = self.k
-        x = self.io.inputs[0]
-        is_inside = all_of(within(at, axis.inputs) for at, axis in zip(pixel, self.conv.axes))
-        in_input = k.pin(x.at(image, channels.start, *pixel))
-        start = k.pin(in_input.only_if(is_inside, k.zeros(channels.size, in_input.dtype)))
-        block = input_block(self.io.variant)
-        if block:
-            block_stride = k.let(where(is_inside, x.strides[CHANNEL], 0))
-            return _BlockedChannels(start.base, start.dtype, start.offset, size=block, stride=block_stride), 1
-        stride = x.stride(CHANNEL)
-        if stride in (0, 1):
-            return start, stride
-        return start, k.let(where(is_inside, stride, 0))  # any other stride would leave the zeros
-
-    def multiply_and_finish(
-        self, block: Expr, group: Expr, phase: Sequence[Expr], panel_number: Expr, inputs: View, first_held: Index
-    ) -> None:
-        """Compute one panel of filters for a block of tiles. Row 0 of `inputs` holds the tile `first_held`."""
-        k = self.k
-        tiling = self.tiling
-        first, end = map(k.let, self.blocks.rows(block))
-        for filters in k.tile(self.conv.filters, self.panels.width, panel_number):
-            weights = self.weights + self.panels.offset(self.conv.matrix(group, phase), filters) * tiling.points
-            for point in k.loop(tiling.points, name="point"):
-                panel = k.pin(weights + point * tiling.depth * round_up(filters.size, self.lanes))
-                for tiles, slot in self.blocks.even_tiles(k, block):
-                    next_panel = slot if self.prefetch else None
-                    sums = Sums(k, (tiles.size, filters.size), panel, self.panels, next_panel, self.io.target)
-                    rows = [inputs.at(group, point, tile - first_held, 0) for tile in tiles.indices()]
-                    sums.accumulate(rows, tiling.depth, 1, 0, _UNROLL)
-                    for tile, registers in zip(tiles.indices(), sums.registers):
-                        for vector, register in enumerate(registers):
-                            k.store(self.products.at(0, point, tile - first, vector * self.lanes), register)
-
-            output_channels = Span(group * self.conv.filters + filters.start, filters.size)
-            for tile in k.loop(end, first, "tile"):
-                self._transform_output(tile, tile - first, phase, output_channels)
-
-    def _transform_output(self, tile: Expr, row: Expr, phase: Sequence[Expr], channels: Span) -> None:
-        """Transform one row of the products into a tile of outputs, apply the epilogue, and store them."""
-        k = self.k
-        tiling = self.tiling
-        image, *position = map(k.let, unravel(tile, tiling.tile_shape))
-        shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiling.axes, phase)]
-
-        def read(point: Point) -> tuple[Pointer, Index]:
-            return k.pin(self.products.at(0, ravel(point, tiling.point_shape), row, 0)), 1
-
-        def write(result: Point) -> Write:
-            pixel = [axis.output(*place) for axis, *place in zip(tiling.axes, position, phase, shifts, result)]
-            is_inside = k.let(all_of(within(at, axis.outputs) for at, axis in zip(pixel, self.conv.axes)))
-            finish = self.io.finisher((image, channels.start, *pixel), CHANNEL)
-
-            def finish_if_inside(span: Span, value: Expr) -> None:
-                with k.when(is_inside):
-                    finish(value, span.start)
-
-            return finish_if_inside
-
-        self.transform.apply([axis.transform.output for axis in tiling.axes], channels.size, read, write)
-
-
-class _BlockedChannels(Pointer, frozen=True, kw_only=True):
-    """The start of a block of channels. Adding an index moves it by that many channels, into other blocks too."""
-
-    size: int
-    stride: Expr  # from one block to the next
-
-    def __add__(self, elements: Index) -> Pointer:
-        channel = constant(elements)
-        return Pointer(self.base, self.dtype, self.offset + channel // self.size * self.stride + channel % self.size)

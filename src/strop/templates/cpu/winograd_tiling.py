@@ -145,7 +145,7 @@ def transform_weights(weights: Array, tiling: WinogradTiling, panels: Panels) ->
     result = np.empty((matrices, panels.size * tiling.points), weights.dtype)
     start = 0
     # Panels are cut before the transform, while the weights are still small.
-    for part in panels.split(_by_tap(weights, tiling)):
+    for part in panels.split(weights_by_tap(weights, tiling)):
         if not part.size:
             continue
         length = part.size // (matrices * taps) * tiling.points
@@ -156,7 +156,7 @@ def transform_weights(weights: Array, tiling: WinogradTiling, panels: Panels) ->
     return result
 
 
-def _by_tap(weights: Array, tiling: WinogradTiling) -> Array:
+def weights_by_tap(weights: Array, tiling: WinogradTiling) -> Array:
     """Return the weights as (group and phase, tap and input phase and channel, filter). Missing taps are zeros."""
     conv = tiling.conv
     phases = conv.phase_weights(weights)
