@@ -19,7 +19,7 @@ def convolution(channels, filters, size):
     x = TensorType((1, channels, size, size), "uint8")
     weights = TensorType((filters, channels, 3, 3), "int8")
     zero = TensorType((), "uint8")
-    task = Task(IntegerConv((1, 1), (1, 1), ((0, 0), (0, 0)), 1), (x, weights, zero))
+    task = Task(IntegerConv((1, 1), (1, 1), (0, 0, 0, 0), 1), (x, weights, zero))
     inputs = Operand.dense(x, channels_last(4)), Operand.dense(weights, constant=True), Operand.dense(zero)
     return Variant(task, inputs, Operand.dense(task.output, channels_last(4)))
 
