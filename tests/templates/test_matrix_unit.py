@@ -88,7 +88,7 @@ def _draw(draw, is_open):
             if isinstance(task.op, ops.MatMul):
                 variant = _product_variant(draw, task)
             else:
-                variant = integer_cases._with_layouts(draw, integer_cases._on_integers(task))
+                variant = integer_cases._with_layouts(draw, integer_cases._on_integers(draw, DirectConv, task))
                 if draw.random() < 0.7:
                     variant = replace(
                         variant, inputs=(_channels_last(draw, variant.task.inputs[0]), *variant.inputs[1:])
