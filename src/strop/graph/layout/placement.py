@@ -137,7 +137,7 @@ class Placer:
 
     def _header_for(self, parameters: Node) -> Placement | None:
         storage = self.headers.get(_before_views(parameters.inputs[0]))
-        return storage and Placement(storage, Operand.dense(parameters.type))
+        return Placement(storage, Operand.dense(parameters.type)) if storage else None
 
     def _is_in_one_segment(self, value: Value, later: Node) -> bool:
         return self.controls_before[value] == self.controls_before[later]

@@ -71,7 +71,7 @@ class Quantize(Template):
     def estimate(self, workload: Workload) -> float:
         size = workload.task.output.size
         items = Lines([workload.variant.inputs[0], workload.variant.output], self.block).items
-        cycles = ceil_div(size, workload.target.lanes) * _VECTOR_CYCLES
+        cycles: float = ceil_div(size, workload.target.lanes) * _VECTOR_CYCLES
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         is_far = workload.target.has_far_cache and FLOAT32.nbytes(size) > workload.target.l2_bytes / 4
