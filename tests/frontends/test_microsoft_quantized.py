@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from codegen.harness import plain_variant, run_kernel
 from frontends.support import assert_same, floats, run_onnxruntime, run_strop
 from frontends.test_microsoft import ints, microsoft
 from frontends.test_quantization import codes, scales
@@ -9,6 +10,10 @@ from onnx import helper
 
 import strop
 from strop.compiler.prepare import Options, prepare
+from strop.ops.recurrent import IntegerLstm
+from strop.targets import can_run, resolve_target
+from strop.templates.cpu.recurrent import SharedRecurrence, Split
+from strop.templates.register_tile import RegisterTile
 
 
 def parameters(scale, zero, dtype="uint8"):
@@ -79,6 +84,16 @@ def embedding(has_segments):
     return microsoft("QEmbedLayerNormalization", IDS, IDS % 2 if has_segments else None, *operands, outputs=("y", "m"))
 
 
+def lstm(dtype, shape, batch, peepholes=None, lengths=None, kept=list, **attributes):
+    """Five steps of 20 units. `shape` is that of the scales."""
+    directions = shape[0]
+    matrices = (kept(weights(dtype, directions, depth, 80)) for depth in (6, 20))
+    states = floats(directions, batch, 20) / 2, floats(directions, batch, 20)
+    steps = list(scales(*shape)), list(np.full(shape, 0 if dtype == "int8" else 61, dtype))
+    operands = floats(5, batch, 6), *matrices, list(floats(directions, 160)), lengths, *states, peepholes, *steps * 2
+    return microsoft("DynamicQuantizeLSTM", *operands, outputs=("y", "h", "c"), hidden_size=20, **attributes)
+
+
 IN_FLOATS = {
     "gemm": microsoft(
         "QGemm", *MATRIX, weights("uint8", 9, 7), *parameters(0.01, 60), list(ints(*[[40]] * 12)), transA=1
@@ -94,6 +109,10 @@ IN_FLOATS = {
         unidirectional=1,
         outputs=("y", "present"),
     ),
+    "lstm": lstm("int8", (1,), 1),
+    "lstm with zero points": lstm("uint8", (2,), 3, list(floats(2, 60)), direction="bidirectional", clip=2.0),
+    "lstm by column": lstm("int8", (1, 80), 1, lengths=ints(3), direction="reverse"),
+    "lstm with given weights": lstm("uint8", (1,), 2, kept=np.array),
     "embedding": embedding(has_segments=True),
     "embedding with no segments": embedding(has_segments=False),
 }
@@ -114,6 +133,21 @@ def test_float_results_agree(name):
     assert_same(run_strop(*IN_FLOATS[name]), run_onnxruntime(*IN_FLOATS[name]))
 
 
+@pytest.mark.system
+@pytest.mark.parametrize(("split", "target"), [(Split(3, 1), None), (Split(2, 2), "sse2")])
+def test_threads_that_share_an_lstm_use_the_range_of_all_samples(split, target):
+    target = resolve_target(target)
+    if not can_run(target):
+        pytest.skip("this processor is of another family")
+    op = IntegerLstm((("sigmoid", ()), ("tanh", ()), ("tanh", ())), has_zero_points=True)
+    initial = floats(2, 3, 37) * np.float32([[1], [0.5], [0.1]])
+    arrays = floats(4, 3, 148), codes("int8", 37, 148), initial, floats(4, 3) < 1
+    arrays += scales(148) / 4, codes("int8", 148) // 8
+    variant = plain_variant(op, *arrays, constants=[1])
+    got = run_kernel(variant, SharedRecurrence(RegisterTile(2, 1), split), target, arrays, threads=2)
+    assert_same([got], [op.evaluate(*arrays)])
+
+
 def test_zero_points_that_are_left_out_are_zero():
     """The schema allows that, but ONNX Runtime refuses such a node or aborts."""
     zero = np.int8(0)
@@ -129,7 +163,9 @@ def test_a_mean_follows_its_schema():
     np.testing.assert_array_equal(got, want.astype("uint8"), strict=True)
 
 
-@pytest.mark.parametrize("case", [ROUNDING["conv of pixels"], ROUNDING["gemm"], IN_FLOATS["attention"]])
+@pytest.mark.parametrize(
+    "case", [ROUNDING["conv of pixels"], ROUNDING["gemm"], IN_FLOATS["attention"], IN_FLOATS["lstm with zero points"]]
+)
 def test_products_run_on_integers(case):
     assert {kind.split("_")[0] for kind in products_of(case[0])} == {"integer"}
 

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from strop.ir.expr import Expr, clamp, constant, where
+from strop.ir.dtypes import FLOAT32, INT8, INT32, UINT8
+from strop.ir.expr import Expr, cast, clamp, constant, where
 from strop.ir.tensor import Indices, Tensor, TensorType, compute, reduce, scan
-from strop.ops.base import Op, require_equal
+from strop.ops.base import Op, require, require_equal
 from strop.ops.elementwise import FUNCTIONS
+from strop.ops.quantization import QuantizationParameters
 
 Activation: TypeAlias = tuple[str, tuple[float, ...]]  # a function's name and its parameters
 Gate: TypeAlias = Callable[[int, Expr, Expr], Expr]  # by the gate's number, the sample and the unit
@@ -126,7 +128,9 @@ class Lstm(Recurrent):
     input_forget: bool = False  # forget as much as is let in
 
     def cell(self, given: Gate, weights: Tensor, state: Tensor, *own: Tensor) -> Tensor:
-        fed = _fed_back(state, weights, range(4))
+        return self.next_state(given, _fed_back(state, weights, range(4)), state, *own)
+
+    def next_state(self, given: Gate, fed: Gate, state: Tensor, *own: Tensor) -> Tensor:
         hidden = state.shape[2]
 
         def element(i: Indices) -> Expr:
@@ -143,3 +147,48 @@ class Lstm(Recurrent):
             return where(part < 1, opening(1, new) * self.activate(2, new), new)
 
         return compute(state.shape, element)
+
+
+@dataclass(frozen=True)
+class IntegerLstm(Lstm):
+    """An LSTM with int8 recurrent weights. Each step quantises the hidden state of the whole batch by its range.
+
+    Its own inputs are a scale for each column of the weights, their zero points if it has any, and then any peepholes.
+    """
+
+    kind: ClassVar[str] = "integer_lstm"
+
+    has_zero_points: bool = False
+
+    @property
+    def parameter_count(self) -> int:
+        """How many of its own inputs are about the weights."""
+        return 2 if self.has_zero_points else 1
+
+    @property
+    def in_floats(self) -> Lstm:
+        """The cell that does the same with its gates."""
+        return Lstm(self.activations, self.reverse, self.clip, self.input_forget)
+
+    def cell(self, given: Gate, weights: Tensor, state: Tensor, *own: Tensor) -> Tensor:
+        require(weights.dtype == INT8, f"the recurrent weights must be int8, not {weights.dtype}")
+        _, batch, hidden = state.shape
+        output = compute((batch, hidden), lambda i: state[0, *i])
+        parameters = QuantizationParameters().define(output)
+        scale = parameters[0]
+        zero = cast(parameters[1], UINT8)
+
+        def centred(i: Indices, _: Indices) -> Expr:
+            return FUNCTIONS["centre"](FUNCTIONS["quantize"](output[i], scale, zero), zero)
+
+        def term(i: Indices, r: Indices) -> Expr:
+            weight = cast(weights[r[0], i[1]], INT32)
+            return integers[i[0], r[0]] * (weight - cast(own[1][i[1]], INT32) if self.has_zero_points else weight)
+
+        def fed(gate: int, n: Expr, unit: Expr) -> Expr:
+            column = unit + gate * hidden
+            return cast(sums[n, column], FLOAT32) * (scale * own[0][column])
+
+        integers = reduce("sum", output.shape, (1,), centred, "integers")  # a sum of one term, so that it is stored
+        sums = reduce("sum", (batch, self.gates * hidden), (hidden,), term, "gates")
+        return self.next_state(given, fed, state, *own[self.parameter_count :])

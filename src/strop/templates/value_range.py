@@ -41,7 +41,7 @@ from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, parts
 _SIGN_BIT = 1 << 31
 
 
-class _Extremes:
+class Extremes:
     """The running range of 0 and some floats.
 
     Their bits are compared as integers. As signed ones, the greatest is the highest float; as unsigned ones, it is the
@@ -79,13 +79,13 @@ class ItemRanges(NamedTuple):
     def reserve(cls, k: KernelBuilder, items: Dim) -> "ItemRanges":
         return cls(k.scratch("ranges", 2 * items, "shared"), items)
 
-    def note(self, k: BlockBuilder, item: Expr, extremes: _Extremes) -> None:
+    def note(self, k: BlockBuilder, item: Expr, extremes: Extremes) -> None:
         _store_pair(k, self.start + 2 * item, extremes.ends())
 
     def store_parameters(self, k: KernelBuilder, lanes: int, to: Pointer, stride: Dim = 1) -> None:
         """Emit the last stage."""
         for _ in k.parallel():
-            extremes = _Extremes(k, lanes)
+            extremes = Extremes(k, lanes)
             extremes.take_line(self.start, 2 * self.items)
             _store_pair(k, to, parameters_for(*extremes.ends()), stride)
 
@@ -103,7 +103,7 @@ def scan(k: KernelBuilder, x: View, lanes: int, item_size: int = USUAL_ITEM) -> 
     lines = Lines([x], item_size)
     ranges = ItemRanges.reserve(k, lines.items)
     for (item,) in k.parallel(lines.items):
-        extremes = _Extremes(k, lanes)
+        extremes = Extremes(k, lanes)
         for (start,), length in lines.pieces(k, item, [x.start]):
             extremes.take_line(start, length, *lines.strides)
         ranges.note(k, item, extremes)
@@ -183,7 +183,7 @@ class _Watcher(BlockBuilder):
     def __init__(self, stores: _OutputStores, lanes: int) -> None:
         super().__init__()
         self._stores = stores
-        self._extremes = _Extremes(self, lanes)
+        self._extremes = Extremes(self, lanes)
 
     def watched(self, stage: Stage, ranges: ItemRanges, first_item: Dim) -> Stage:
         self._copy(stage.body)

@@ -64,7 +64,7 @@ class OnnxNode:
         other = copy(self)
         other.op_type = op_type
         other.opset = opset
-        other._inputs = [value and ModelValue(value, value.dtype) for value in inputs]
+        other._inputs = [ModelValue(value, value.dtype) if value else None for value in inputs]
         other.input_count = len(inputs)
         other._unread_inputs = set()
         return other

@@ -24,6 +24,7 @@ class RecurrentWeights:
     hidden: Value  # (directions, width, hidden size)
     bias: Value  # (directions, 2 * width): that of the input, then that of the hidden state
     peepholes: Value | None = None  # (directions, 3 * hidden size), for an LSTM
+    hidden_parameters: Sequence[Value] = ()  # each (directions, width): an `IntegerLstm`'s scales and zero points
 
 
 def recurrent_layer(
@@ -95,7 +96,7 @@ def _split_bias(g: GraphBuilder, cell: Recurrent, weights: RecurrentWeights, hid
     width = cell.gates * hidden
     input_bias = _part(g, weights.bias, 1, 0, width)
     hidden_bias = _part(g, weights.bias, 1, 1, width)
-    cell_inputs = [weights.peepholes] if weights.peepholes else []
+    cell_inputs = [*weights.hidden_parameters, *filter(None, [weights.peepholes])]
     if isinstance(cell, Gru) and cell.linear_before_reset:
         cell_inputs = [_part(g, hidden_bias, 1, 2, hidden)]
         hidden_bias = _zero_unless(g, g.apply("less", g.positions(width), 2 * hidden), hidden_bias)

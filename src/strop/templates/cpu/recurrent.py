@@ -8,13 +8,18 @@ from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Piece, Span
-from strop.ir.dtypes import DType
-from strop.ir.expr import Expr, apply, constant, equal, static, where, with_lanes
-from strop.ir.loops import Array, Packing, ScratchScope, View, ceil_div, dense_strides
+from strop.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from strop.ir.expr import Expr, apply, cast, constant, equal, static, where, with_lanes
+from strop.ir.loops import Array, Packing, Pointer, ScratchScope, View, ceil_div, dense_strides
 from strop.ir.rewrite import rewrite, substitute
 from strop.ir.sizes import is_open, least
-from strop.ir.tensor import Read, Shape, Tensor, TensorType, placeholder
-from strop.ops.recurrent import Gru, Recurrent
+from strop.ir.tensor import Read, Shape, Tensor, placeholder
+from strop.ops import Op
+from strop.ops.elementwise import FUNCTIONS
+from strop.ops.quantization import parameters_for
+from strop.ops.recurrent import Gru, IntegerLstm, Recurrent
+from strop.targets.dots import Dot
+from strop.targets.target import Target
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, has_plain_dot
 from strop.templates.register_tile import (
@@ -27,6 +32,7 @@ from strop.templates.register_tile import (
     register_tiles,
 )
 from strop.templates.template import Template, Workload, knob
+from strop.templates.value_range import Extremes
 from strop.templates.vectors import SIDE_BY_SIDE
 
 _UNROLL = 4
@@ -43,11 +49,18 @@ def _batch_for_knobs(workload: Workload) -> int:
     return max(batch, ENOUGH_ROWS if is_open_batch else 1)
 
 
+def _dot(variant: Variant, target: Target) -> Dot:
+    """Return the instruction that multiplies the state by the weights."""
+    weights = variant.task.inputs[1].dtype
+    return target.dot(UINT8 if weights == INT8 else weights, weights)
+
+
 def _tiles(workload: Workload) -> list[RegisterTile]:
     batch = _batch_for_knobs(workload)
     hidden = workload.task.output.shape[3]
     columns = hidden if batch == 1 else min(hidden, _MOST_VECTORS * workload.target.lanes)
-    tallest = {tile.vectors: tile.rows for tile in register_tiles(workload.target, batch, columns, workload.dot)}
+    dot = _dot(workload.variant, workload.target)
+    tallest = {tile.vectors: tile.rows for tile in register_tiles(workload.target, batch, columns, dot)}
     return [RegisterTile(min(rows, ENOUGH_ROWS), vectors) for vectors, rows in tallest.items()]
 
 
@@ -69,6 +82,7 @@ def _splits(workload: Workload) -> list[Split]:
 class SharedRecurrence(Template):
     """An RNN, GRU or LSTM. Samples never meet, so threads that share them need not wait for one another. Threads that
     share the hidden units wait after each step, but each reads only its own weights, which may then fit its cache.
+    The samples of an `IntegerLstm` do meet, in the range of their states, so all its threads wait after each step.
 
     for each part of the batch (parallel, if there is one group of units):
         for each step, and each group of units (parallel, if there are several):
@@ -91,14 +105,16 @@ class SharedRecurrence(Template):
         has_one_product = not isinstance(op, Gru) or op.linear_before_reset
         _, weights, initial, _, *own = variant.task.inputs
         widths = (weights.size, initial.shape[0], initial.shape[2], *(x.size for x in own))
-        is_packable = variant.inputs[1].constant and has_plain_dot(weights.dtype)
+        is_packable = variant.inputs[1].constant and (has_plain_dot(weights.dtype) or isinstance(op, IntegerLstm))
         return has_one_product and is_packable and not any(map(is_open, widths)) and variant.output.type.size != 0
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        layer = _Layer(k, io, self.tile)
+        op = io.variant.task.op
+        layer = _IntegerLayer(k, io, self.tile) if isinstance(op, IntegerLstm) else _Layer(k, io, self.tile)
         steps, _, batch, _ = io.output.shape
         parts = least(self.split.parts, batch)
         groups = min(self.split.groups, layer.panels.count)
+        waits = self._waits(op, groups)
 
         def samples_of(part: Expr) -> Piece:
             first = k.let(part * batch // parts, "first")
@@ -107,14 +123,18 @@ class SharedRecurrence(Template):
         for (part,) in k.parallel(parts):
             samples = samples_of(part)
             layer.begin(samples)
-            if groups == 1:
+            if not waits:
                 for time in k.loop(steps, name="time", may_be_long=True):
                     layer.advance(time, samples, Piece(constant(0), layer.panels.count))
-        if groups > 1:
+        if waits:
             for time, (group, part) in k.rounds(steps, groups, parts):
                 first = k.let(group * layer.panels.count // groups, "first")
                 count = k.let((group + 1) * layer.panels.count // groups - first, "panels")
                 layer.advance(time, samples_of(part), Piece(first, count))
+
+    def _waits(self, op: Op, groups: int) -> bool:
+        """Whether a step needs what other work items have computed in the step before."""
+        return groups > 1 or (self.split.parts > 1 and isinstance(op, IntegerLstm))
 
     def estimate(self, workload: Workload) -> float:
         op = workload.task.op
@@ -131,15 +151,17 @@ class SharedRecurrence(Template):
         units = min(ceil_div(panels, groups) * width, hidden)
         tiles = ceil_div(samples, self.tile.rows)
         tile = RegisterTile(ceil_div(samples, tiles), self.tile.vectors)
-        compute = op.gates * product_cycles(tile, target, samples, units, hidden, _UNROLL, workload.dot)
-        weights = op.gates * hidden * units
+        dot = _dot(workload.variant, target)
+        compute = op.gates * product_cycles(tile, target, samples, units, hidden, _UNROLL, dot)
+        weight_size = dot.right.bytes / workload.element_bytes
+        weights = op.gates * hidden * units * weight_size
         weights_a_thread = weights * ceil_div(groups, workload.threads)
         memory = cost.fetch(workload, weights, weights_a_thread)
-        memory += cost.fetch(workload, weights * (tiles - 1), op.gates * hidden * width)
+        memory += cost.fetch(workload, weights * (tiles - 1), op.gates * hidden * width * weight_size)
         cycles = cost.overlapped(compute, memory, fitted.REREAD_HIDDEN) + fitted.WORK_ITEM
         cycles += samples * ceil_div(units, target.lanes) * (op.gates + op.parts - 1) * _ACTIVATION
 
-        if groups == 1:
+        if not self._waits(op, groups):
             return cost.on_threads(workload, steps * parts * cycles, parts)
         cycles += cost.exchange(workload, samples * hidden) + _HANDOVER
         return steps * cost.on_threads(workload, groups * parts * cycles, groups * parts)
@@ -156,10 +178,13 @@ class _Layer:
         self.lanes = io.target.lanes
         self.steps, parts, batch, self.hidden = io.output.shape
         self.tile_rows = tile.rows if is_open(batch) else min(tile.rows, batch)
-        self.panels = Panels(self.hidden, self.hidden, tile.vectors * self.lanes, self.lanes, dot=io.dot)
-        dtype = io.inputs[1].start.dtype
+        dot = _dot(io.variant, io.target)
+        width = tile.vectors * self.lanes
+        self.panels = Panels(self.hidden, self.hidden, width, self.lanes, dot=dot, has_totals=dot.left == UINT8)
+        self.own = io.inputs[4 : len(io.variant.task.inputs)]  # those that the cell reads
+        dtype = io.inputs[0].start.dtype
         gates = self.op.gates
-        self.weights = k.packed(1, Packing(_pack, (self.panels,), gates * self.panels.size, dtype))
+        self.weights = k.packed(1, Packing(_pack, (self.panels,), gates * self.panels.size, dot.right))
         self.states = _scratch(k, "states", (2, parts, batch, self.hidden), "shared", dtype)
         self.fed = _scratch(k, "gates", (self.tile_rows, gates, self.panels.width), "private", dtype)
 
@@ -215,21 +240,33 @@ class _Layer:
         k = self.k
         for height in range(1, self.tile_rows + 1):
             with k.when(equal(constant(tile.size), height)):
-                rows = [self.states.at(time % 2, 0, tile.start + row, 0) for row in range(height)]
+                rows = [self._factors(time, tile.start + row) for row in range(height)]
                 for gate in k.loop(self.op.gates, name="gate"):
                     panel = k.pin(self.weights + self.panels.offset(gate, units), "panel")
                     sums = Sums(k, (height, units.size), panel, self.panels, None, self.io.target)
+                    self._start(sums)
                     sums.accumulate(rows, self.hidden, 1, 0, _UNROLL)
                     for row in range(height):
                         for column, vector in sums.row(row):
-                            k.store(self.fed.at(row, gate, column), vector)
+                            first = gate * self.hidden + units.start + column
+                            k.store(self.fed.at(row, gate, column), self._as_floats(vector, tile.start + row, first))
+
+    def _factors(self, time: Expr, sample: Expr) -> Pointer:
+        """Return where the values start by which one sample multiplies the weights."""
+        return self.states.at(time % 2, 0, sample, 0)
+
+    def _start(self, sums: Sums) -> None:
+        """Sums of floats start at zero."""
+
+    def _as_floats(self, sums: Expr, sample: Expr, first_column: Expr) -> Expr:
+        return sums
 
     def _update(self, time: Expr, sample: Expr, row: Expr, units: Span, column: Expr) -> None:
         """Compute the next state of some units. Their gates lie at `row` and `column` of the tile."""
         k = self.k
-        projected, _, _, counts, *own = self.io.inputs[: len(self.io.variant.task.inputs)]
+        projected, _, _, counts = self.io.inputs[:4]
         position = self._position(time)
-        cell = _cell_of(self.op, self.io.variant.task.inputs)
+        cell = _cell_of(self.op, self.hidden, projected.start.dtype, self.own)
 
         def load(tensor: Tensor, index: Sequence[int]) -> Expr:
             """Return the vector that stands for an element of the first sample's first unit."""
@@ -239,7 +276,7 @@ class _Layer:
                 return self.states.load((time % 2, index[0], sample, units.start), 3, units.size)
             if tensor is cell.projected:
                 return projected.load((position, sample, units.start + index[-1]), 2, units.size)
-            return own[cell.own.index(tensor)].load((units.start + index[-1],), 0, units.size)
+            return self.own[cell.own.index(tensor)].load((units.start + index[-1],), 0, units.size)
 
         @cache
         def element(tensor: Tensor, *index: int) -> Expr:
@@ -260,6 +297,56 @@ class _Layer:
             self.io.finish([(state, (position, part, sample, units.start))], 3)
 
 
+class _IntegerLayer(_Layer):
+    """Before its products, each step finds the range of all samples' states, and quantises those of its own samples."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, tile: RegisterTile) -> None:
+        super().__init__(k, io, tile)
+        op = self.op
+        assert isinstance(op, IntegerLstm)
+        self.op = op.in_floats
+        self.weight_scales = self.own[0]
+        self.weight_zeros = self.own[1] if op.has_zero_points else None
+        self.own = self.own[op.parameter_count :]
+        batch = io.output.shape[2]
+        self.integers = _scratch(k, "integers", (batch, self.hidden), "private", UINT8)
+        self.totals = _scratch(k, "totals", (batch,), "private", INT32)  # of each sample's centred integers
+
+    def advance(self, time: Expr, samples: Piece, panels: Piece) -> None:
+        k = self.k
+        extremes = Extremes(k, self.lanes)
+        extremes.take_line(self.states.at(time % 2, 0, 0, 0), prod(self.integers.shape))
+        scale, zero = parameters_for(*extremes.ends())
+        self.scale = k.let(scale, "scale")
+        self.zero = k.let(cast(zero, UINT8), "zero")
+        for number in k.loop(samples.size, name="sample"):
+            self._quantize(time, samples.start + number)
+        super().advance(time, samples, panels)
+
+    def _quantize(self, time: Expr, sample: Expr) -> None:
+        k = self.k
+        for units in k.tiles(self.hidden, self.lanes, name="units"):
+            values = self.states.load((time % 2, 0, sample, units.start), 3, units.size)
+            k.store(self.integers.at(sample, units.start), FUNCTIONS["quantize"](values, self.scale, self.zero))
+        if self.weight_zeros:
+            total = k.register(constant(0, INT32), "total")
+            for unit in k.loop(self.hidden, name="unit"):
+                k.assign(total, total + FUNCTIONS["centre"](self.integers.at(sample, unit).load(), self.zero))
+            k.store(self.totals.at(sample), total)
+
+    def _factors(self, time: Expr, sample: Expr) -> Pointer:
+        return self.integers.at(sample, 0)
+
+    def _start(self, sums: Sums) -> None:
+        sums.centre(self.zero)
+
+    def _as_floats(self, sums: Expr, sample: Expr, first_column: Expr) -> Expr:
+        if self.weight_zeros:
+            zeros = cast(self.weight_zeros.load((first_column,), 0, sums.lanes), INT32)
+            sums = sums - zeros * self.totals.at(sample).load()
+        return cast(sums, FLOAT32) * (self.scale * self.weight_scales.load((first_column,), 0, sums.lanes))
+
+
 class _Cell(NamedTuple):
     """The operator's own definition of one step, for one sample. Its only reduction is the product with the weights."""
 
@@ -269,12 +356,11 @@ class _Cell(NamedTuple):
     next_state: Tensor
 
 
-def _cell_of(op: Recurrent, inputs: Sequence[TensorType]) -> _Cell:
-    hidden, width = inputs[1].shape
-    dtype = inputs[1].dtype
+def _cell_of(op: Recurrent, hidden: int, dtype: DType, own_inputs: Sequence[View]) -> _Cell:
+    width = op.gates * hidden
     projected = placeholder((width,), dtype)
     state = placeholder((op.parts, 1, hidden), dtype)
-    own = [placeholder(x.shape, x.dtype) for x in inputs[4:]]
+    own = [placeholder(x.shape, dtype) for x in own_inputs]
     weights = placeholder((hidden, width), dtype)
     next_state = op.cell(lambda gate, _, unit: projected[unit + gate * hidden], weights, state, *own)
     return _Cell(projected, state, own, next_state)
