@@ -6,6 +6,7 @@ from frontends.support import assert_same, floats, make_model, one_node, run_onn
 from onnx import helper
 
 import strop
+from strop.compiler.prepare import Options, prepare
 
 X = floats(2, 6, 21)
 SCALE = np.float32(0.02)
@@ -52,6 +53,39 @@ def test_the_user_is_told_once_if_only_filters_are_quantised():
     with pytest.warns(UserWarning, match="no faster or smaller") as warnings:
         strop.tasks(make_model(nodes, {"x": X}, {"q": codes("int8", 6, 6, 1), "scale": SCALE}))
     assert len(warnings) == 1
+
+
+def kernels_after_quantizing(nodes, x, **constants):
+    """Check the answer, and return the kernels. The nodes read the quantised `x` as "real"."""
+    parameters = {"scale": np.float32(1 / 32), "zero": np.int8(-9)}
+    first = [
+        helper.make_node("QuantizeLinear", ["x", *parameters], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", *parameters], ["real"]),
+    ]
+    model = make_model([*first, *nodes], {"x": x}, parameters | constants)
+    assert_same(run_strop(model, {"x": x}), run_onnxruntime(model, {"x": x}))
+    return [kernel.variant for kernel in prepare(model, Options.of()).graph.kernels]
+
+
+def test_a_product_after_an_unquantised_relu_runs_on_integers():
+    nodes = [
+        helper.make_node("Relu", ["real"], ["positive"]),
+        helper.make_node("DequantizeLinear", ["stored", "scale"], ["w"]),
+        helper.make_node("MatMul", ["positive", "w"], ["y"]),
+    ]
+    kernels = kernels_after_quantizing(nodes, X, stored=codes("int8", 21, 4))
+    assert [kernel.task.op.kind for kernel in kernels] == ["elementwise", "integer_matmul"]
+
+
+def test_a_transposed_sum_stores_no_floats_on_the_way():
+    nodes = [
+        helper.make_node("DequantizeLinear", ["stored", "scale"], ["w"]),
+        helper.make_node("MatMul", ["real", "w"], ["product"]),
+        helper.make_node("Transpose", ["product"], ["turned"]),
+        helper.make_node("Add", ["turned", "real"], ["y"]),
+    ]
+    kernels = kernels_after_quantizing(nodes, floats(8, 8), stored=codes("int8", 8, 8))
+    assert "dequantize" not in [getattr(kernel.task.op, "function", None) for kernel in kernels]
 
 
 @pytest.mark.parametrize("depth", [40, 3001])

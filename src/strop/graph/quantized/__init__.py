@@ -10,7 +10,7 @@ from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.patterns import function_of
 from strop.graph.quantized.floats import use_floats, warn_of_float_products
-from strop.graph.quantized.moving import move_integers
+from strop.graph.quantized.moving import move_integers, rectify_integers
 from strop.graph.quantized.nodes import is_decoding, is_quantised, with_plain_parameters
 from strop.graph.quantized.pools import pool_integers
 from strop.graph.quantized.products import multiply_integers
@@ -32,6 +32,7 @@ _STEPS = (
     _fold_all_but_weights,
     with_plain_parameters,
     merge_repeats,
+    rectify_integers,
     make_unsigned,
     _fold_all_but_weights,
     move_integers,

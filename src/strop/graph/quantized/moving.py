@@ -18,6 +18,7 @@ from strop.graph.quantized.nodes import (
     compacted,
     is_same,
     is_usual_scale,
+    number,
     quantized,
     rewrite_with_readers,
 )
@@ -43,6 +44,26 @@ def move_integers(graph: Graph) -> Graph:
         return node
 
     return rewrite_with_readers(graph, rule)
+
+
+def rectify_integers(graph: Graph) -> Graph:
+    """Apply a ReLU to the integers, where a model does not quantise again before the next layer.
+
+    conv(relu(dequantize(x, scale, zero)))  ->  conv(dequantize(clip(x, zero, 255), scale, zero))
+    """
+    consumers = graph.consumers()
+
+    def rule(node: Node, original: Node) -> Value:
+        x = quantized(node.inputs[0]) if function_of(node) == "relu" else None
+        if x is None or not is_usual_scale(x.scale) or not x.is_per_tensor:
+            return node
+        if all(isinstance(reader.op, Elementwise) for reader in consumers[original]):
+            return node
+        make = NodeMaker(node.origins)
+        dtype = x.integers.dtype
+        return make.decode(x._replace(integers=make.apply("clip", x.integers, x.zero, number(dtype.max, dtype))))
+
+    return graph.rewrite(rule)
 
 
 def _moved_inputs(node: Node) -> int:

@@ -20,7 +20,7 @@ from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from strop.ir.sizes import Dim, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape
-from strop.ops import Conv, ConvTranspose, Expand, MatMul
+from strop.ops import Conv, ConvTranspose, Expand, MatMul, Reshape, Transpose
 from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct, IntegerTotals
 
 LONGEST_SUM = 1 << 15  # terms; so many products of centred bytes fit int32, with room for a bias
@@ -160,11 +160,17 @@ class _Product:
         if centred:
             return make.emit(self.op, x, centred, zero)
         if not weights.integers.dtype.is_signed:
-            weights = Quantized(make.flip_sign(weights.integers), None, make.flip_sign(weights.zero))
+            weights = Quantized(self._flipped_early(weights.integers), None, make.flip_sign(weights.zero))
         sums = make.emit(self.op, x, weights.integers, zero)
         if isinstance(weights.zero, Constant) and not weights.zero.array.any():
             return sums
         return self._less(sums, self._totals(x, zero), self._by_column(weights.zero))
+
+    def _flipped_early(self, x: Value) -> Value:
+        """Flip the sign ahead of any views, such as those of attention's keys, where the kernel before can do it."""
+        if isinstance(x, Node) and isinstance(x.op, Reshape | Transpose):
+            return Node.of(x.op, [self._flipped_early(x.inputs[0])], x.origins)
+        return self.make.flip_sign(x)
 
     def _totals(self, x: Value, zero: Value) -> Value:
         """Return the product with weights that are all 1. With one group, all its columns or channels are the same."""
