@@ -46,6 +46,7 @@ from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
 from strop.errors import OpenSizeError
 from strop.frontends.onnx import Binding, read_model
+from strop.frontends.onnx.structured import declared_structure
 from strop.graph.graph import Constant, Graph, Value
 from strop.ir.substitution import at_sizes
 from strop.targets import resolve_target
@@ -126,7 +127,7 @@ def read_open(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Graph]:
 
 
 def run_in_numpy(model: onnx.ModelProto, graph: Graph, feeds: dict[str, Any]) -> list[Any]:
-    is_plain = all(info.type.HasField("tensor_type") for info in (*model.graph.input, *model.graph.output))
+    is_plain = not any(declared_structure(info, "value") for info in (*model.graph.input, *model.graph.output))
     if graph.sizes.decided or not is_plain or not all(node.op.is_task for node in graph.nodes):
         return run_saved(model, graph, feeds)  # NumPy has no host function, and no signature
     feeds = {name: np.asarray(value) for name, value in feeds.items()}

@@ -40,7 +40,7 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 | [Custom operators](extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
 
 Some take open sizes slowly. Each run computes the table of a DFT or STFT whose length is open. Convolutions with
-weights of open shape, and MatMulInteger with an open depth, get automatic schedules in the place of the fast templates.
+weights of open shape get automatic schedules in the place of the fast templates.
 """
 
 

@@ -228,7 +228,6 @@ def ones(*shape):
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Strop runs this quantised")
 def test_operators_on_images(op, operands, settings):
     assert_agrees_at([(2, 5, 6), (1, 1, 1), (3, 2, 17)], op, lambda *size: operands(image(*size)), **settings)
 
