@@ -130,7 +130,7 @@ def evaluate(output: Tensor, inputs: Mapping[Tensor, Array]) -> Array:
     """Return the value of `output`, given that of each placeholder."""
     values = dict(inputs)
     with np.errstate(all="ignore"):
-        for tensor in dependencies(output):
+        for tensor in dependencies(output, inputs):
             if tensor in values:
                 continue
             if isinstance(tensor, Scan):

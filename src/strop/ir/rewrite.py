@@ -1,6 +1,6 @@
 """Walking and rewriting expressions. Both visit a shared subexpression once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 from strop.ir.expr import Call, Const, Expr, Linear, linear, rebuild
 from strop.ir.loops import Load, Parameter
@@ -99,14 +99,17 @@ def substitute(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
     return rewrite(expr, lambda node: None if children(node) else values.get(node))
 
 
-def dependencies(output: Tensor) -> list[Tensor]:
-    """Return `output` and every tensor that it is computed from, producers first. What a scan reads is left out."""
+def dependencies(output: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
+    """Return `output` and every tensor that it is computed from, producers first.
+
+    What only a scan or a `known` tensor reads is left out.
+    """
     ordered: dict[Tensor, None] = {}
 
     def visit(tensor: Tensor) -> None:
         if tensor in ordered:
             return
-        if tensor.body is not None:
+        if tensor.body is not None and tensor not in known:
             for node in walk(tensor.body):
                 if isinstance(node, Read):
                     visit(node.tensor)

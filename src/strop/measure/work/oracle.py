@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
 from strop.ir.tensor import Tensor
 from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
+from strop.ir.dtypes import INT32
+from strop.ir.rewrite import dependencies
+from strop.measure.work.calibration import Calibration, quantized_input
+from strop.measure.work.roundings import Roundings, has_roundings
+from strop.templates.operands import is_quantized
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
@@ -26,32 +32,50 @@ _PERTURBED_RUNS = 4
 _SENSITIVITY_MARGIN = 2  # a result may be off by this many times as much as perturbed inputs move it
 
 
+# Integers of any size that is safe; only small ones; or the largest products throughout.
+Draw: TypeAlias = Literal["wide", "small", "extreme"]
+
+
 class Oracle:
     """One draw of inputs, and the judge of a kernel's output for them."""
 
-    def __init__(self, variant: Variant, has_small_integers: bool = False) -> None:
+    def __init__(self, variant: Variant, draw: Draw = "wide") -> None:
         self.variant = variant
         placeholders, self._main, self._final = variant.define()
+        self.is_quantized = is_quantized(variant) or has_roundings(self._final)
+        self._roundings = Roundings(self._final)
         magnitudes = safe_magnitudes(placeholders, self._final)
-        self.wide_inputs = {x: most for x, most in magnitudes.items() if most > SMALL and not has_small_integers}
+        self.wide_inputs = {x: most for x, most in magnitudes.items() if most > SMALL and draw != "small"}
         random = np.random.default_rng(0)
         terms = _terms(variant.task)
         self.inputs = [GuardedTensor(operand) for operand in variant.inputs]
         for number, (placeholder, buffer) in enumerate(zip(placeholders, self.inputs)):
-            values = self._seeded(placeholder, random)
+            values = quantized_input(variant, number, random, draw == "extreme") if self.is_quantized else None
+            if values is None:
+                values = self._seeded(placeholder, random)
             if number in terms and values.dtype.kind == "f":
                 # Sums near 1 keep activations from saturating, which would hide faults.
                 values /= math.sqrt(max(terms[number], 1))
             narrow = variant.inputs[number].narrow
             buffer.write(rounded_to(narrow, values) if narrow else values)
+        known: dict[Tensor, Array] = {}
+        if self.is_quantized:
+            calibration = Calibration(dict(zip(placeholders, self.inputs)), random)
+            calibration.run(self._final)
+            known = calibration.values
+        for buffer in self.inputs:
             buffer.frozen()
         self.output = GuardedTensor(variant.output)
         self._given: dict[Tensor, Array] = {p: buffer.read() for p, buffer in zip(placeholders, self.inputs)}
         self._values = dict(self._given)
-        self._values[self._main] = evaluate(self._main, self._values)  # the result before the epilogue
+        self._values[self._main] = evaluate(self._main, known | self._given)  # the result before the epilogue
         self._scale = _largest(self._values[self._main])
         self._expected = self._like_output(evaluate(self._final, self._values))
         self._expected_scale = _largest(self._expected)
+
+    @property
+    def sums_integers(self) -> bool:
+        return any(tensor.reducer == "sum" and tensor.dtype == INT32 for tensor in dependencies(self._main))
 
     @property
     def nbytes(self) -> int:
@@ -101,18 +125,28 @@ class Oracle:
     def _error_of(self, got: Array) -> float:
         """Return the largest difference as a share of the largest value. This quick test passes most kernels."""
         if self._expected.dtype.kind != "f":
-            return math.inf
+            return 0.0 if self._expected.dtype.kind != "b" and np.array_equal(got, self._expected) else math.inf
         difference = np.asarray(got - self._expected)
         return max(float(difference.max(initial=0)), -float(difference.min(initial=0))) / self._expected_scale
 
     def _wrong_values(self, got: Array, tolerance: float) -> Array:
         """Return where the output differs by more than rounding can explain."""
         wrong = ~self._is_plausible(got, tolerance)
-        if wrong.any() and not has_template(self.variant):
+        if wrong.any() and not self._is_main_exact and not has_template(self.variant):
             wrong &= ~self._is_within_sensitivity(got)
         if self._expected.dtype.kind == "b":  # poison reads as true
             wrong |= ~_is_written(got)
         return np.asarray(wrong)
+
+    @cached_property
+    def _is_main_exact(self) -> bool:
+        """Whether the main operator of a quantised kernel must give the definition's very bits."""
+        return self.is_quantized and self._roundings.is_exact(self._main)
+
+    @cached_property
+    def _nudged(self) -> list[Array]:
+        """The outputs if values that lie next to a tie, and are only approximate, round the other way."""
+        return [evaluate(output, self._values) for output in self._roundings.nudged()]
 
     def _describe(self, got: Array, wrong: Array) -> str:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -127,9 +161,10 @@ class Oracle:
         The output itself cannot be held to the tolerance: a threshold or a division may magnify any rounding.
         """
         main = self._values[self._main]
-        margin = tolerance * self._scale if main.dtype.kind == "f" else 0
+        margin = tolerance * self._scale if main.dtype.kind == "f" and not self._is_main_exact else 0
         shifts = (-margin, margin) if margin else ()
         nearby = [evaluate(self._final, self._values | {self._main: main + shift}) for shift in shifts]
+        nearby += self._nudged
         if self._expected.dtype.kind != "f":  # compared in their own type, as float64 would lose the last bits
             bounds = np.array([self._expected, *nearby])
             return np.asarray((got >= bounds.min(0)) & (got <= bounds.max(0)))
@@ -173,9 +208,12 @@ def oracles_of(variant: Variant) -> list[Oracle]:
 
     Large integers show saturation and lost bits. Where there are any, a second draw has only small ones, because
     large values hide small errors in a float result, and are seldom equal or valid as indices.
+    For a quantised kernel's sums, the second draw is instead the one that is likeliest to saturate or overflow.
     """
     first = Oracle(variant)
-    return [first, Oracle(variant, has_small_integers=True)] if first.wide_inputs else [first]
+    if first.is_quantized:
+        return [first, Oracle(variant, "extreme")] if first.sums_integers else [first]
+    return [first, Oracle(variant, "small")] if first.wide_inputs else [first]
 
 
 def _shown(value: np.generic) -> str:
@@ -202,4 +240,7 @@ def _terms(task: Task) -> dict[int, float]:
 
 
 def _largest(values: Array) -> float:
+    """Return the size against which errors are measured. Only floats may have any."""
+    if values.dtype.kind != "f":
+        return 1.0
     return float(np.abs(values[np.isfinite(values)].astype(np.float64)).max(initial=1e-30))

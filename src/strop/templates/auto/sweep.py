@@ -116,8 +116,8 @@ def _with_invariants_computed(k: KernelBuilder, nest: Nest, line: Mapping[Var, S
 
 def fills_byte_registers(nest: Nest, vector: Var) -> bool:
     """Whether it writes bytes, and loads and stores whole vectors. It then gains from several vectors in a turn."""
-    strides = {stride_along(x.offset, vector) for x in (nest.destination, *loads(nest.value))}
-    return nest.writes_bytes and strides <= {0, 1}
+    offsets = [nest.destination.offset, *(load.offset for load in loads(nest.value))]
+    return nest.writes_bytes and suits_masks(offsets, vector)
 
 
 def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
