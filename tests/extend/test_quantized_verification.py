@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 from codegen.harness import NATIVE
+from draws import draws
+from quantized_models import QuantizedNetwork
 
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
+from strop.compiler.prepare import Options, prepare
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.dtypes import BYTE_TABLE
 from strop.ir.tensor import TensorType
@@ -62,13 +65,17 @@ def fault_in(oracle, values):
     return oracle.judge(2e-5)[1]
 
 
-@pytest.mark.parametrize("name", ["table", pytest.param("sigmoid_and_tanh", marks=pytest.mark.system), "gelu"])
-def test_a_right_kernel_passes(name):
-    variant = product_with(EPILOGUES[name])
+def fault_of_trial(variant):
     workload = Workload(variant, NATIVE)
     schedule = default_schedule(workload)
     kernels.consult_oracle(variant)
-    assert kernels.verify(workload, schedule, build(variant, schedule, NATIVE)).fault == ""
+    return kernels.verify(workload, schedule, build(variant, schedule, NATIVE)).fault
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["table", "gelu", "sigmoid_and_tanh"])
+def test_a_right_kernel_passes(name):
+    assert fault_of_trial(product_with(EPILOGUES[name])) == ""
 
 
 @pytest.mark.parametrize("name", ["plain", "table", "rounded_twice"])
@@ -106,3 +113,11 @@ def test_an_approximate_function_may_turn_a_rounding_only_next_to_a_tie(error, p
     values = output_from(oracle, functions={"gelu": lambda x: Elementwise("gelu").evaluate(x) + np.float32(error)})
     assert (values != output_from(oracle)).any()
     assert (fault_in(oracle, values) == "") == passes
+
+
+@pytest.mark.system
+@draws(4)
+def test_no_kernel_of_a_quantised_network_is_called_wrong(seed):
+    graph = prepare(QuantizedNetwork(seed).model(), Options.of()).graph
+    for variant in [*graph.variants(), *graph.joint_variants()]:
+        assert fault_of_trial(variant) == "", variant

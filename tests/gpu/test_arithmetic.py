@@ -27,6 +27,7 @@ ON_INTEGERS = [*ON_NUMBERS, *ON_BITS, "div", "pow", "shift_left", "shift_right"]
 ROUNDED = ["div", "reciprocal", "sqrt", "softsign", "mish", "elu", "celu", "hard_sigmoid", "hard_swish"]
 ROUNDED += ["sigmoid", "gelu", "gelu_tanh"]
 QUANTISING = ["round_to", "quantize", "dequantize", "centre", "flip_sign", "multiply_add"]
+PROCESSORS_ONLY = ["round_bounded_to", "look_up"]
 
 
 def arity(name):
@@ -89,7 +90,7 @@ def types_of(api):
 
 
 def test_no_function_is_left_out():
-    tested = {*ON_INTEGERS, *ROUNDED, *EXACT, *QUANTISING, "round", "is_nan", "where"}
+    tested = {*ON_INTEGERS, *ROUNDED, *EXACT, *QUANTISING, *PROCESSORS_ONLY, "round", "is_nan", "where"}
     assert [name for name in FUNCTIONS if name not in tested and not name.startswith(("to_", "bits_as_"))] == []
 
 

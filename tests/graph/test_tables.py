@@ -100,3 +100,11 @@ def test_rows_between_bytes_are_no_table(operator):
     model = model_of(f"a = {operator} y = QuantizeLinear(a, fine, u)")
     (got,) = strop.compile(model).run(None, every_byte())
     np.testing.assert_array_equal(got, run_onnxruntime(model, every_byte())[0])
+
+
+@pytest.mark.parametrize(("scale", "rounding"), [(1e-3, "round_bounded_to"), (1e-12, "round_to")])
+def test_a_rounding_skips_its_clamp_only_if_no_value_can_leave_int32(scale, rounding):
+    chain = f"""
+        a = Add(d, each) tiny = Constant<value_float = {scale:.1e}>() y = QuantizeLinear(a, tiny, low)
+    """
+    assert checked_functions(model_of(chain)) == [["dequantize", "add", rounding]]

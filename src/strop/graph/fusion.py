@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of
+from strop.graph.quantized.magnitudes import fits_int32
 from strop.graph.subgraphs import WithBodies
 from strop.ops import Concat, Elementwise
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
@@ -108,11 +109,12 @@ def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[EpilogueStep,
     }
 
     # Each quantised layer has scales of its own. As inputs, they let layers of one shape share a kernel.
+    # A zero point of 0 is a literal even so: most layers with a ReLU have it, and it saves instructions.
     takes_literals = not any(function_of(node) in _WITH_SCALES for node in group)
 
     def operand_for(value: Value) -> StepResult | Argument | Scalar:
         if value not in operands:
-            if takes_literals and isinstance(value, Constant) and _is_literal(value):
+            if isinstance(value, Constant) and (takes_literals or _is_integer_zero(value)) and _is_literal(value):
                 number = value.array.item()
                 operands[value] = Scalar(int(number) if isinstance(number, bool) else number, value.dtype)
             else:
@@ -123,8 +125,15 @@ def epilogue_of(group: Sequence[Node]) -> tuple[list[Value], tuple[EpilogueStep,
     steps = []
     for node in group[1:]:
         assert isinstance(node.op, Elementwise)
-        steps.append(EpilogueStep(node.op.function, tuple(map(operand_for, node.inputs))))
+        function = node.op.function
+        if function == "round_to" and fits_int32(node.inputs[0]):
+            function = "round_bounded_to"
+        steps.append(EpilogueStep(function, tuple(map(operand_for, node.inputs))))
     return values, tuple(steps)
+
+
+def _is_integer_zero(value: Constant) -> bool:
+    return value.dtype.is_integer and not value.shape and not value.array
 
 
 def _is_literal(value: Constant) -> bool:

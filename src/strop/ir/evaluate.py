@@ -78,6 +78,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "round": np.rint,
     "round_to": _round_to,
+    "bounded": lambda x: x,
     "look_up": lambda value, table: np.frombuffer(table.tobytes(), np.uint8)[value],
     "exp": np.exp,
     "expm1": np.expm1,

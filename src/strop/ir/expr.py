@@ -521,6 +521,11 @@ def round_to(value: Expr, zero: Expr) -> Expr:
     return Call(zero.dtype, max(value.lanes, zero.lanes), "round_to", (value, zero))
 
 
+def bounded(value: Expr) -> Expr:
+    """Return a float as it is, with the promise that it is a number in the range of int32. It rounds more cheaply."""
+    return apply("bounded", value)
+
+
 def look_up(value: Expr, table: Expr) -> Expr:
     """Return the byte at position `value` of a table, which must be the same for all lanes."""
     if (value.dtype, table.dtype) != (UINT8, BYTE_TABLE):

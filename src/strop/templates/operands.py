@@ -23,8 +23,9 @@ CHANNEL = 1  # the axis of channels, in every layout
 _INSTRUCTIONS = {"clip": 2, "hard_swish": 4, "div": 8, "sigmoid": 12, "exp": 12, "gelu": 16, "gelu_tanh": 16}
 _INSTRUCTIONS |= dict.fromkeys(("tanh", "erf", "log", "log1p", "expm1", "mish", "elu", "celu"), 30)
 _INSTRUCTIONS |= dict.fromkeys(("softplus", "sin", "cos", "pow"), 60)
-_INSTRUCTIONS |= {"round_to": 4, "quantize": 8, "dequantize": 4, "centre": 2, "look_up": 2}
-_QUANTIZED = frozenset({"quantize", "dequantize", "round_to", "look_up"})
+_INSTRUCTIONS |= {"round_to": 4, "round_bounded_to": 3, "quantize": 8, "dequantize": 4, "centre": 2, "look_up": 2}
+_ROUNDINGS = frozenset({"quantize", "round_to", "round_bounded_to"})
+_QUANTIZED = _ROUNDINGS | {"dequantize", "look_up"}
 _BYTES_STORE = 0.25  # cycles for each vector, since four share a store
 _SHORT_EPILOGUE = 5  # cycles
 _PLAIN_TYPES = frozenset(
@@ -173,7 +174,7 @@ def _stays_float(step: EpilogueStep, variant: Variant) -> bool:
     source = step.args[0]
     if step.function != "dequantize" or not isinstance(source, StepResult) or not source.number:
         return False
-    return variant.steps[source.number - 1].function in ("quantize", "round_to")
+    return variant.steps[source.number - 1].function in _ROUNDINGS
 
 
 def is_quantized(variant: Variant) -> bool:

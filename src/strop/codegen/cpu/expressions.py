@@ -362,6 +362,8 @@ class ExpressionWriter:
                 return self._widen(call.args[0])
             case "round_to":
                 return self.value(requantizing.round_to(call.args[0], call.args[1], self.target))
+            case "bounded":
+                return self.value(call.args[0])
             case "look_up":
                 return self.value(byte_tables.look_up(call.args[0], call.args[1], self.target, self.body.features))
             case "sub" if requantizing.is_centring(call):

@@ -28,17 +28,29 @@ def round_to(x: Expr, zero: Expr, target: Target) -> Expr:
     one_zero = as_scalar(zero)
     if one_zero is None or zero.dtype.bits > INT8.bits:
         return cast(bitcast(_rounded(x, zero), INT32), zero.dtype) + zero
-    x = with_lanes(x, lanes)
     width = min(max(next_power_of_two(lanes), _NARROWEST), target.lanes)
-    is_arm = target.architecture == "aarch64"
-    if division := target.has_fma and _fixed_division(x):
-        dividend, divisor = division
-        floats = _quotients(registers(dividend, width), divisor)
-    else:  # x86 converts NaN and all that is out of range to the least int32, which is wrong only at the top
-        floats = [piece if is_arm else minimum(piece, _BEYOND_BYTES) for piece in registers(x, width)]
-    to_bytes = _bytes_on_arm if is_arm else _bytes_on_x86
+    floats = _convertible(x, lanes, width, target)
+    to_bytes = _bytes_on_arm if target.architecture == "aarch64" else _bytes_on_x86
     fours = [floats[first : first + 4] for first in range(0, len(floats), 4)]
     return from_registers([to_bytes(four + four[-1:] * (4 - len(four)), one_zero) for four in fours], lanes)
+
+
+def _convertible(x: Expr, lanes: int, width: int, target: Target) -> list[Expr]:
+    """Return registers of `width` floats that round as `x` does, and that the target's conversion to int32 gets right.
+
+    That of x86 gives the least int32 for NaN and for all that is out of range, which is wrong only at the top.
+    That of Arm saturates, but turns NaN into 0.
+    """
+    if target.has_fma and (division := _fixed_division(x)):
+        dividend, divisor = division
+        floats = _quotients(registers(dividend, width), divisor)
+    else:
+        floats = registers(with_lanes(x, lanes), width)
+        if isinstance(x, Call) and x.name == "bounded":
+            return floats
+        if target.architecture != "aarch64":
+            return [minimum(piece, _BEYOND_BYTES) for piece in floats]
+    return [maximum(-_BEYOND_BYTES, piece) for piece in floats] if target.architecture == "aarch64" else floats
 
 
 def is_centring(call: Call) -> bool:
@@ -158,13 +170,8 @@ def _nearest_on_x86(x: Expr) -> Expr:
 
 
 def _bytes_on_arm(floats: Sequence[Expr], zero: Expr) -> Expr:
-    integers = [intrinsic("aarch64.neon.fcvtns.v4i32.v4f32", INT32, 4, _without_nan_on_arm(x)) for x in floats]
+    integers = [intrinsic("aarch64.neon.fcvtns.v4i32.v4f32", INT32, 4, x) for x in floats]
     a, b, c, d = (intrinsic("aarch64.neon.sqxtn.v4i16", INT16, 4, x) for x in integers)
     words = [_add_zero(joined(pair), zero) for pair in ((a, b), (c, d))]
     narrowing = "sqxtn" if zero.dtype.is_signed else "sqxtun"
     return joined([intrinsic(f"aarch64.neon.{narrowing}.v8i8", zero.dtype, 8, x) for x in words])
-
-
-def _without_nan_on_arm(x: Expr) -> Expr:
-    """The conversion saturates by itself, but would turn NaN into 0. One `fmaxnm` would miss a signalling NaN."""
-    return maximum(-_BEYOND_BYTES, x)

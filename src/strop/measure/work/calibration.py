@@ -22,7 +22,7 @@ _POOL = 1 << 13  # values from which a tensor picks its own, which is quicker th
 _SAMPLES = 1000  # elements from which the size of a value is judged
 _SPREADS_IN_RANGE = 5  # an integer type's range, over the usual size of what is rounded to it
 _LEAST_BIAS = 20  # its usual size, where all sums are equal
-_SCALING = frozenset({"add", "sub", "neg", "abs", "min", "max", "select"})  # they grow as their float operands do
+_SCALING = frozenset({"add", "sub", "neg", "abs", "min", "max", "select", "bounded"})  # they grow as their operands do
 
 
 def quantized_input(variant: Variant, number: int, random: np.random.Generator, is_extreme: bool) -> Array | None:
@@ -83,7 +83,9 @@ class Calibration:
         elif call.name == "add" and call.dtype == INT32:
             for sums, bias in (call.args, call.args[::-1]):
                 if isinstance(bias, Read) and self._is_free(bias.tensor):
-                    self._centre(bias.tensor, self._sample(sums, tensor))
+                    # A sample could miss the only sums that differ, as at a padded border in the extreme draw.
+                    found = self._whole(sums.tensor) if isinstance(sums, Read) else self._sample(sums, tensor)
+                    self._centre(bias.tensor, found)
                     break
 
     def _is_free(self, tensor: Tensor) -> bool:
@@ -125,11 +127,16 @@ class Calibration:
             parts[:2] = [min(filter(None, parts[:2]), key=len, default={})]
         return {factor: exponent for part in parts for factor, exponent in part.items()}
 
+    def _whole(self, tensor: Tensor) -> Array:
+        """Evaluate a tensor, and keep its value."""
+        self.values[tensor] = evaluate(tensor, self.values)
+        return self.values[tensor]
+
     def _sample(self, value: Expr, tensor: Tensor) -> Array:
         """Evaluate a part of a tensor's body at evenly spread positions."""
         for node in walk(value):
-            if isinstance(node, Read) and node.tensor not in self.values:
-                self.values[node.tensor] = evaluate(node.tensor, self.values)
+            if isinstance(node, Read):
+                self._whole(node.tensor)
         long_axes = sum(size > 1 for size in tensor.shape)
         counts = [min(size, math.ceil(_SAMPLES ** (1 / max(long_axes, 1)))) for size in tensor.shape]
         steps = [(size - 1) // max(count - 1, 1) for size, count in zip(tensor.shape, counts)]

@@ -11,20 +11,20 @@ from strop.codegen.space import has_template
 from strop.compiler.accuracy import seeded_array
 from strop.graph.narrow import rounded_to
 from strop.graph.task import Task, Variant
+from strop.ir.dtypes import INT32
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
-from strop.ir.tensor import Tensor
-from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
-from strop.ir.dtypes import INT32
 from strop.ir.rewrite import dependencies
+from strop.ir.tensor import Tensor
 from strop.measure.work.calibration import Calibration, quantized_input
+from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
 from strop.measure.work.roundings import Roundings, has_roundings
-from strop.templates.operands import is_quantized
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Recurrent
+from strop.templates.operands import is_quantized
 
 _EPILOGUE_ROUNDING = 1e-5  # the error that the fused epilogue may add, as a share of each value
 _PERTURBATION = 4e-6  # a few roundings of float32, as a share of an input's value

@@ -13,7 +13,8 @@ from strop.ir.rewrite import children, dependencies, rewrite_from_root, walk
 from strop.ir.tensor import Read, Tensor
 
 _EXACT_ON_FLOATS = frozenset(
-    {"add", "sub", "mul", "div", "neg", "abs", "min", "max", "sqrt", "floor", "ceil", "round", "select", "cast"}
+    {"add", "sub", "mul", "div", "sqrt", "floor", "ceil", "round", "cast"}
+    | {"neg", "abs", "min", "max", "select", "bounded"}  # these only pick or change signs
 )
 _NUDGE = 1e-5  # the error of an approximate function, as a share of the range of the integers
 _MOST_PATTERNS = 8  # each of which is also tried in reverse
