@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.dtypes import INT8, INT32, UINT8
-from strop.ir.expr import Expr, all_of, cast, constant, dot, minimum, ravel, shuffle, with_lanes, within
+from strop.ir.expr import Expr, all_of, cast, constant, dot, linear, minimum, ravel, shuffle, with_lanes, within
 from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
 from strop.ops import Elementwise
 from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
@@ -30,9 +30,9 @@ def convolve_bytes(k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
         kernel.interleave(item)
         for row in k.loop(item.rows.size, name="row"):
             for run in kernel.runs(item):
-                for vector in k.loop(item.slices.size * tiling.slices.vectors, name="vector"):
-                    kernel.prefetch_weights(item, row, vector)
-                    kernel.compute(item, row, run, vector)
+                for number in k.loop(item.slices.size, name="slice"):
+                    kernel.prefetch_weights(item, row, number)
+                    kernel.compute(item, row, run, number)
 
 
 class _Item(NamedTuple):
@@ -184,43 +184,46 @@ class _CellKernel:
             else:
                 self.k.store(words, self._operand(interleaved(members)))
 
-    def prefetch_weights(self, item: _Item, row: Expr, vector: Expr) -> None:
-        """Fetch one row's share of the next block's weights. On a small image they are larger than the inputs."""
+    def prefetch_weights(self, item: _Item, row: Expr, number: Expr) -> None:
+        """Fetch one row's share of a slice's weights in the next block. On a small image they outweigh the inputs."""
         if self.tiling.blocks == 1:
             return
         line = line_elements(self.dot.right)
-        lines = ceil_div(self.weights_size, line * self.tiling.item_rows)
-        lines = min(lines, _MOST_PREFETCHES)
-        next_weights = self._vector_weights(item, vector + self.tiling.item_slices * self.slices.vectors)
+        lines = min(ceil_div(self.slices.vectors * self.weights_size, line * self.tiling.item_rows), _MOST_PREFETCHES)
+        next_weights = self._vector_weights(item, (number + self.tiling.item_slices) * self.slices.vectors)
         start = self.k.pin(next_weights + row * (lines * line))
-        for number in range(lines):
-            self.k.prefetch(start + number * line)
+        for at in range(lines):
+            self.k.prefetch(start + at * line)
 
-    def compute(self, item: _Item, row: Expr, run: Span, vector: Expr) -> None:
-        """Compute, finish and store one run of outputs, for one vector of channels. `row` is within the item."""
+    def compute(self, item: _Item, row: Expr, run: Span, number: Expr) -> None:
+        """Compute, finish and store one run of outputs, for one slice. `row` and `number` count within the item."""
         k = self.k
         cells = self.cells
-        first_sums = k.let((self.starts + vector * self.lanes).load(self.lanes))
-        totals = [k.register(first_sums) for _ in range(run.size)]
+        vectors = [number * self.slices.vectors + at for at in range(self.slices.vectors)]
+        starts = [k.let((self.starts + vector * self.lanes).load(self.lanes)) for vector in vectors]
+        totals = [[k.register(start) for _ in range(run.size)] for start in starts]
         columns = [column - item.columns.start for column in run.indices()]
         before_rows = [0] * (1 + len(cells.planes))
         corner = (*before_rows, cells.rows.first_cell(row), cells.columns.first_cell(columns[0]))
-        window = k.pin(self.words.at(*corner, vector))
+        window = k.pin(self.words.at(*corner, vectors[0]))
         shifts = (*before_rows, cells.rows.shift_number(row))
-        weights = k.pin(self._vector_weights(item, vector) + self.totals_size)
+        weights = k.pin(self._vector_weights(item, vectors[0]) + self.totals_size)
+        word_strides = [axis.spacing * stride for axis, stride in zip(cells.axes, self.words.strides)]
 
         for words in k.grid([axis.most_words for axis in cells.axes[:-1]], "word"):
-            distance = sum(
-                at * axis.spacing * stride for at, axis, stride in zip(words, cells.axes, self.words.strides)
-            )
+            row_cells = k.pin(window + linear(zip(words, word_strides)))
             index = [at for pair in zip(shifts, words) for at in pair]
-            row_weights = weights + ravel((*index, 0, 0), cells.weight_shape) * self.vector_size
-            self._multiply_row(totals, columns, k.pin(window + distance), k.pin(row_weights))
+            row_weights = k.pin(weights + ravel((*index, 0, 0), cells.weight_shape) * self.vector_size)
+            for at, own_totals in enumerate(totals):
+                own_cells = row_cells + at * self.vector_size
+                self._multiply_row(own_totals, columns, own_cells, row_weights + at * self.weights_size)
 
-        channel = self._first_channel(item, vector)
         outer = (*item.plane, item.rows.start + row) if len(self.conv.axes) > 1 else ()
-        indices = ((item.image, channel, *outer, column) for column in run.indices())
-        results = [(with_lanes(total, self.used_lanes), index) for total, index in zip(totals, indices)]
+        results = [
+            (with_lanes(total, self.used_lanes), (item.image, self._first_channel(item, vector), *outer, column))
+            for column, pixel_totals in zip(run.indices(), zip(*totals))
+            for vector, total in zip(vectors, pixel_totals)
+        ]
         self.first_sums.operands.finish(results, CHANNEL)
 
     def _multiply_row(

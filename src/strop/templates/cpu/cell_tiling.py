@@ -41,14 +41,16 @@ def takes_cells(variant: Variant) -> bool:
 
 
 def cell_choices(workload: Workload) -> dict[str, Sequence[Hashable]]:
-    """Return the values of the knobs. After a multiple of 4 outputs, the shifts repeat."""
+    """Return the values of the knobs."""
     conv = correlation(workload.task)
     dot = _lane_dot(workload.variant, workload.target)
     *_, rows, columns = (axis.outputs for axis in image_axes(conv))
     *_, open_rows, open_columns = image_axes(correlation(workload.origin[0].task) if workload.origin else conv)
 
-    longest = min(workload.target.registers - _OTHER_REGISTERS - dot.temporaries, _LONGEST_RUN)
-    runs = list(range(SIDE_BY_SIDE, max(longest, SIDE_BY_SIDE) + 1, SIDE_BY_SIDE))
+    vectors = _slices(workload.variant, workload.target).vectors
+    step = max(SIDE_BY_SIDE // vectors, dot.products)  # the shifts repeat after so many outputs
+    longest = min((workload.target.registers - _OTHER_REGISTERS - dot.temporaries) // vectors, _LONGEST_RUN)
+    runs = list(range(step, max(longest, step) + 1, step))
     if not is_open(open_columns.outputs):
         runs = sorted({min(run, columns) for run in runs})
     bands = [2, 4, 8, 16]
@@ -72,6 +74,12 @@ def _lane_dot(variant: Variant, target: Target) -> Dot:
     if dot.rows_at_once > 1:  # the channels of a depthwise convolution share no operand
         return target.dot(INT8)
     return target.dot(dot.inputs_as) if dot.inputs_as else dot
+
+
+def _slices(variant: Variant, target: Target) -> ChannelSlices:
+    channels = variant.output.shape[CHANNEL]
+    width = max(_SLICE, target.lanes) if channels >= _SLICE else target.lanes
+    return ChannelSlices(channels, min(width, channels), target.lanes)
 
 
 @dataclass(frozen=True)
@@ -99,10 +107,7 @@ class CellTiling:
 
     @cached_property
     def slices(self) -> ChannelSlices:
-        channels = self.variant.output.shape[CHANNEL]
-        lanes = self.target.lanes
-        width = max(_SLICE, lanes) if channels >= _SLICE else lanes
-        return ChannelSlices(channels, min(width, channels), lanes)
+        return _slices(self.variant, self.target)
 
     @property
     def rows(self) -> int:
@@ -178,7 +183,7 @@ class CellTiling:
 
         one_row = 0.0
         for length, count in self._runs_in_row(workload):
-            one_row += count * (vectors * self._run_cycles(length) + self.blocks * fitted.SLIDING_RUN)
+            one_row += count * (self.slices.count * self._run_cycles(length) + self.blocks * fitted.SLIDING_RUN)
         compute = interleaving + self.planes * self.rows * one_row + self.items * fitted.CELL_ITEM
         cycles = cost.overlapped(compute, self._memory_cycles(workload, words), fitted.STREAM_HIDDEN)
         cycles *= 1 + fitted.CELL_SCRATCH_OVERHEAD * self.item_bytes / self.target.l2_bytes
@@ -192,7 +197,7 @@ class CellTiling:
         return [(self.run, whole_runs), (SIDE_BY_SIDE, rest // SIDE_BY_SIDE), (1, rest % SIDE_BY_SIDE)]
 
     def _run_cycles(self, length: int) -> float:
-        """Return the time of one run, for one vector of channels."""
+        """Return the time of one run, for one slice of channels."""
         axis = self.cells.columns
         products = sum(ceil_div(at * axis.stride % axis.step + axis.taps, axis.size) for at in range(length))
         weights = min(len(axis.shifts), length) * axis.most_words
@@ -203,9 +208,9 @@ class CellTiling:
         multiplying = products / self.dot.per_cycle
         loading = (inputs + weights) * fitted.SLIDING_LOAD
         waiting = axis.most_words * self.dot.latency * fitted.SLIDING_LATENCY
-        window_row = max(multiplying, loading, waiting) + fitted.SLIDING_WINDOW_ROW
+        window_row = max(self.slices.vectors * max(multiplying, loading), waiting) + fitted.SLIDING_WINDOW_ROW
         window_rows = prod(outer.most_words for outer in self.cells.axes[:-1])
-        return window_rows * window_row + length * self._finishing + fitted.SLIDING_VECTOR
+        return window_rows * window_row + self.slices.vectors * length * self._finishing + fitted.SLIDING_VECTOR
 
     @cached_property
     def _finishing(self) -> float:
