@@ -37,7 +37,9 @@ def _convolution(draw):
 
 
 def _few_filters(draw):
-    return _with_channels(cases.convolution(draw), 1, draw.choice((8, 9, 24, 64, 67, 131)), draw.choice((1, 1, 3, 8)))
+    return _with_channels(
+        cases.convolution(draw), 1, draw.choice((3, 8, 9, 24, 64, 67, 131)), draw.choice((1, 1, 3, 8))
+    )
 
 
 def _with_channels(task, groups, channels, filters):

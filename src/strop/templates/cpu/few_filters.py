@@ -31,7 +31,7 @@ from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import sums_of_each
 
 _MOST_FILTERS = 8
-_LEAST_CHANNELS = 8
+_LEAST_ROW = 8  # inputs under one row of the window
 _BLOCK = 256  # pixels in one work item
 _FOLDING = 1.5  # cycles that each pixel's vector takes in `sums_of_each`
 
@@ -60,7 +60,7 @@ class FewFilters(Template):
         if not isinstance(variant.task.op, IntegerConv) or not is_integer_convolution(variant) or not has_dot(variant):
             return False
         conv = correlation(variant.task)
-        return conv.groups == 1 and conv.filters <= _MOST_FILTERS and conv.channels >= _LEAST_CHANNELS
+        return conv.groups == 1 and conv.filters <= _MOST_FILTERS and conv.channels * conv.window[-1] >= _LEAST_ROW
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         conv = correlation(io.variant.task)
