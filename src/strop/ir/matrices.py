@@ -54,6 +54,7 @@ class MatrixLoad(MatrixStatement, frozen=True):
     register: MatrixRegister
     pointer: Pointer
     stride: Expr
+    is_passing: bool = False  # whether the first-level cache should drop these lines before others
 
 
 class MatrixStore(MatrixStatement, frozen=True):

@@ -35,14 +35,14 @@ class FirstSums:
             vectors[number] = self.with_bias(vectors[number], first, min(panels.lanes, columns - number * panels.lanes))
         return [self._k.let(vector, "first") for vector in vectors]
 
-    def with_bias(self, vector: Expr, first: Expr, count: int) -> Expr:
-        """Add the bias, if there is one, of `count` columns from `first` on."""
+    def with_bias(self, vector: Expr, first: Expr, count: int, active: Expr | None = None) -> Expr:
+        """Add the bias, if there is one, of `count` columns from `first` on, or of the `active` among them."""
         if self._bias is None:
             return vector
         bias = self._io.inputs[self._bias]
         missing_axes = len(self._io.output.shape) - len(bias.shape)
         stride = bias.strides[self._axis - missing_axes] if self._axis >= missing_axes else 0
-        return vector + with_lanes((bias.start + first * stride).load(count, stride), vector.lanes)
+        return vector + with_lanes((bias.start + first * stride).load(count, stride, active), vector.lanes)
 
 
 def without_bias(variant: Variant, axis: int) -> Variant:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.ir.dtypes import POINTER, UINT8
-from strop.ir.loops import MatrixStatement, Table
+from strop.ir.expr import Expr
+from strop.ir.loops import MatrixStatement, Pointer, Table
 from strop.ir.matrices import MatrixDot, MatrixLoad, MatrixRegister, MatrixRelease, MatrixSetUp, MatrixStore, MatrixZero
 
 # The configuration that `ldtilecfg` reads: its size, and where it has its fields.
@@ -24,6 +25,9 @@ def write_matrix_statement(expressions: ExpressionWriter, statement: MatrixState
         numbers = [("i8", str(register.number)) for register in registers]
         body.do(body.intrinsic(f"x86.{name}", "void", *numbers, *more))
 
+    def rows(pointer: Pointer, stride: Expr) -> list[tuple[str, str]]:
+        return [("ptr", expressions.value(pointer.address)), ("i64", expressions.value(stride * pointer.dtype.bytes))]
+
     match statement:
         case MatrixSetUp(registers):
             body.features.add("amx-tile")
@@ -32,15 +36,10 @@ def write_matrix_statement(expressions: ExpressionWriter, statement: MatrixState
             call("tilerelease")
         case MatrixZero(register):
             call("tilezero", [register])
-        case MatrixLoad(register, pointer, stride) | MatrixStore(register, pointer, stride):
-            address = ("ptr", expressions.value(pointer.address))
-            stride_bytes = ("i64", expressions.value(stride * pointer.dtype.bytes))
-            call(
-                "tileloadd64" if isinstance(statement, MatrixLoad) else "tilestored64",
-                [register],
-                address,
-                stride_bytes,
-            )
+        case MatrixLoad(register, pointer, stride, is_passing):
+            call("tileloaddt164" if is_passing else "tileloadd64", [register], *rows(pointer, stride))
+        case MatrixStore(register, pointer, stride):
+            call("tilestored64", [register], *rows(pointer, stride))
         case MatrixDot(sums, left, right):
             dot = expressions.target.matrix_dot(left.shape.dtype, right.shape.dtype)
             assert dot, "a template has used a matrix unit that its target lacks"

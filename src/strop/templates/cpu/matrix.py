@@ -24,6 +24,7 @@ from strop.templates.register_tile import Blocks, block_sizes, line_elements
 from strop.templates.template import Template, Workload, knob
 
 _MOST_BLOCK = 2048
+_MOST_KEPT_BYTES = 30 << 10  # of weights, in the first-level cache
 _PREFETCHED_BYTES = 128 << 10
 
 
@@ -129,7 +130,9 @@ class MatrixUnit(Template):
         pieces = self.pieces
         tile_stride = SIDE * operands.panel_stride
         prefetches = self.prefetch and io.variant.inputs[1].constant
-        weight_prefetches = _WeightPrefetches(k, grid, blocks, tile_stride, min(self.band, part_size))
+        band = min(self.band, part_size)
+        weight_prefetches = _WeightPrefetches(k, grid, blocks, tile_stride, band)
+        weights_pass = grid.dot.right.nbytes(band * nominal(tile_stride)) > _MOST_KEPT_BYTES
 
         for block, *batch, part in k.parallel(blocks.count, *operands.batch_shape, ceil_div(column_tiles, part_size)):
             first_row, end_row = (k.let(row, "row") for row in blocks.rows(block))
@@ -140,7 +143,7 @@ class MatrixUnit(Template):
             weights = operands.weights(batch, SIDE * first_columns, end_panel) + -first_columns * tile_stride
             waiting = WaitingTile(k, operands, batch)
 
-            with matrix_sums(k, grid.dot, lanes, grid.step) as sums:
+            with matrix_sums(k, grid.dot, lanes, grid.step, weights_pass) as sums:
                 for tile in self._tiles(k, blocks, block, first_columns, end_columns):
                     extent = Extent(
                         _has_second(k, tile.position, grid.dot.rows, grid.positions),

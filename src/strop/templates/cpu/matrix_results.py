@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from strop.ir.builder import KernelBuilder, MaskedSpan
-from strop.ir.expr import Expr, Index, cast, clamp, constant, minimum, ravel, static, unravel, with_lanes
+from strop.ir.expr import Expr, Index, clamp, constant, minimum, ravel, static, unravel, with_lanes
 from strop.ir.loops import Pointer, ceil_div
 from strop.templates.cpu.matrix_operands import MatrixOperands
 from strop.templates.cpu.matrix_tile import SIDE
+from strop.templates.first_sums import FirstSums
 from strop.templates.operands import ResultVector
 from strop.templates.quantized_epilogue import TOGETHER
 
@@ -29,10 +30,8 @@ class WaitingTile:
         self._column_tile = k.register(constant(0), "columns")
         self._next_pixel = k.register(constant(0), "pixel")
         self._end_pixel = k.register(constant(0), "end")
-        zero = self.io.zero_point
-        assert zero is not None
-        self._zero = k.let(cast(zero, accumulator), "zero")
-        self._centring = [k.register(with_lanes(constant(0, accumulator), self.lanes), "centring") for _ in range(SIDE)]
+        self._first_sums = FirstSums(k, self.io, operands.column_axis)
+        self._added = [k.register(with_lanes(constant(0, accumulator), self.lanes), "added") for _ in range(SIDE)]
 
     def replace(self, position: Expr, column_tile: Expr, panels: Sequence[Pointer]) -> None:
         """Take on the tile that has just been stored in `sums`. It was multiplied by these panels."""
@@ -42,28 +41,54 @@ class WaitingTile:
         k.assign(self._next_pixel, self.grid.pixels_before(position))
         end = k.let(minimum(position + self.height, self.grid.positions), "end")
         k.assign(self._end_pixel, self.grid.pixels_before(end))
-        for register, panel in zip(self._centring, panels):
-            k.assign(register, self.operands.panels.totals(panel, self.lanes, 0).load(self.lanes) * self._zero)
+        zero = self.io.zero_point
+        assert zero is not None
+        for vectors in self._versions(column_tile):
+            for register, panel, vector in zip(self._added, panels, vectors):
+                (centring,) = self.operands.panels.centring(panel, self.lanes, zero)
+                index = self.operands.output_index(
+                    self.batch, [constant(0)] * len(self.grid.shape), column_tile * self.width + vector.start
+                )
+                first = index[self.operands.column_axis]
+                k.assign(register, self._first_sums.with_bias(centring, first, vector.size, vector.active))
 
     def finish(self, pixels: Index) -> None:
         """Finish at least that many more of its pixels, or all that are left."""
         k = self.k
-        conv = self.grid.conv
         first = k.let(self._next_pixel, "first")
         end = k.let(self._end_pixel, "end")
         with k.when(first < end):
             count = k.let(clamp(end - first, 1, minimum(pixels, self.height)), "count")
-            column_tiles = ceil_div(conv.filters, self.width)
+            column_tiles = ceil_div(self.grid.conv.filters, self.width)
             column_tile = k.let_within(self._column_tile, column_tiles, "columns")
             for vectors in self._versions(column_tile):
-                together = 1 if any(axis.is_ragged for axis in conv.axes) else TOGETHER // len(vectors)
+                together = self._pixels_together(len(vectors))
                 turns = k.let((count + together - 1) // together, "turns")
                 for turn in k.loop(turns, name="pixels"):
-                    numbers = [first + turn * together + number for number in range(together)]
-                    if self.grid.halo != 0 or conv.pixels % together != 0:  # the last pixel may be repeated
-                        numbers[1:] = [minimum(number, end - 1) for number in numbers[1:]]
-                    self._finish_pixels(numbers, vectors, column_tile)
+                    self._finish_pixels(self._pixels(first + turn * together, together, end), vectors, column_tile)
                 k.assign(self._next_pixel, first + turns * together)
+
+    def _pixels_together(self, vectors: int) -> int:
+        """Return how many pixels go through the epilogue at once, if each has that many vectors."""
+        if any(axis.is_ragged for axis in self.grid.conv.axes):
+            return 1
+        return TOGETHER // vectors
+
+    def _pixels(self, first: Expr, count: int, end: Expr) -> list[Sequence[Expr]]:
+        """Return the indices of some pixels from number `first` on. Those from `end` on repeat earlier ones."""
+        conv = self.grid.conv
+
+        def index(number: Expr) -> tuple[Expr, ...]:
+            return unravel(self.k.let_within(number, conv.pixels, "pixel"), conv.pixel_shape)
+
+        # Only the first pixel of a run takes divisions.
+        run = next(length for length in (count, 2, 1) if length <= count and self.grid.has_runs_of(length))
+        is_whole = self.grid.halo == 0 and conv.pixels % count == 0
+        pixels: list[Sequence[Expr]] = []
+        for at in range(0, count, run):
+            *line, column = index(first + at if is_whole or not at else minimum(first + at, end - run))
+            pixels += [(*line, column + number) for number in range(run)]
+        return pixels
 
     def _versions(self, column_tile: Expr) -> Iterator[list[MaskedSpan]]:
         """Yield the vectors of a row: for a whole tile, and again for the last if that is narrower."""
@@ -85,17 +110,17 @@ class WaitingTile:
             return MaskedSpan(constant(start), known)
         return MaskedSpan(constant(start), self.lanes, count)
 
-    def _finish_pixels(self, numbers: Sequence[Expr], vectors: Sequence[MaskedSpan], column_tile: Expr) -> None:
+    def _finish_pixels(
+        self, pixels: Sequence[Sequence[Expr]], vectors: Sequence[MaskedSpan], column_tile: Expr
+    ) -> None:
         k = self.k
-        conv = self.grid.conv
         by_mask: dict[Expr | None, list[ResultVector]] = {}
-        for number in numbers:
-            pixel = unravel(k.let_within(number, conv.pixels, "pixel"), conv.pixel_shape)
+        for pixel in pixels:
             row = k.pin(self.sums + (ravel(pixel, self.grid.shape) - self._position) * self.width, "row")
-            for vector, centring in zip(vectors, self._centring):
-                value = with_lanes((row + vector.start).load(self.lanes) - centring, vector.size)
+            for vector, added in zip(vectors, self._added):
+                value = with_lanes((row + vector.start).load(self.lanes) + added, vector.size)
                 index = self.operands.output_index(self.batch, pixel, column_tile * self.width + vector.start)
                 by_mask.setdefault(vector.active, []).append((value, index))
         with k.when(self.operands.exists(index)):
             for active, results in by_mask.items():
-                self.io.finish(results, self.operands.column_axis, active)
+                self._first_sums.operands.finish(results, self.operands.column_axis, active)

@@ -37,8 +37,9 @@ class Extent(NamedTuple):
 class MatrixSums:
     """The accumulators of one tile. Call `clear`, then `accumulate` for each step, and then `store`."""
 
-    def __init__(self, k: KernelBuilder, registers: Sequence[MatrixRegister]) -> None:
+    def __init__(self, k: KernelBuilder, registers: Sequence[MatrixRegister], weights_pass: bool) -> None:
         self.k = k
+        self.weights_pass = weights_pass
         self.sums = [registers[:SIDE], registers[SIDE : 2 * SIDE]]
         self.inputs = registers[2 * SIDE : 3 * SIDE]
         self.weights = registers[3 * SIDE :]
@@ -59,13 +60,13 @@ class MatrixSums:
         """
         k = self.k
         for row, column in self._in_use(extent):
-            own_piece = (row * SIDE + column) * pieces // (SIDE * SIDE)
+            own_piece = (column * SIDE + row) * pieces // (SIDE * SIDE)
             with k.when(equal(piece, own_piece) if pieces > 1 else TRUE):
-                if column == 0:
-                    k.append(MatrixLoad(self.inputs[row], inputs + stride * (row * self.rows), stride))
                 if row == 0:
                     weights = self.weights[column]
-                    k.append(MatrixLoad(weights, panels[column], constant(weights.shape.columns)))
+                    k.append(MatrixLoad(weights, panels[column], constant(weights.shape.columns), self.weights_pass))
+                if column == 0:
+                    k.append(MatrixLoad(self.inputs[row], inputs + stride * (row * self.rows), stride))
                 k.append(MatrixDot(self.sums[row][column], self.inputs[row], self.weights[column]))
 
     def store(self, to: Pointer, extent: Extent) -> None:
@@ -76,18 +77,21 @@ class MatrixSums:
             self.k.append(MatrixStore(self.sums[row][column], start, constant(width)))
 
     def _in_use(self, extent: Extent) -> Iterator[tuple[int, int]]:
-        for row, has_row in enumerate((TRUE, extent.has_second_rows)):
-            with self.k.when(has_row):
-                for column, has_column in enumerate((TRUE, extent.has_second_columns)):
-                    with self.k.when(has_column):
+        for column, has_column in enumerate((TRUE, extent.has_second_columns)):
+            with self.k.when(has_column):
+                for row, has_row in enumerate((TRUE, extent.has_second_rows)):
+                    with self.k.when(has_row):
                         yield row, column
 
 
 @contextmanager
-def matrix_sums(k: KernelBuilder, dot: Dot, lanes: int, step: int) -> Iterator[MatrixSums]:
-    """Set the matrix unit up for steps of that depth. `lanes` is the columns of one register."""
+def matrix_sums(k: KernelBuilder, dot: Dot, lanes: int, step: int, weights_pass: bool) -> Iterator[MatrixSums]:
+    """Set the matrix unit up for steps of that depth. `lanes` is the columns of one register.
+
+    Set `weights_pass` if they are too many to stay in the first-level cache. They then push no inputs out of it.
+    """
     sums = MatrixShape(dot.rows, lanes, dot.accumulator)
     inputs = MatrixShape(dot.rows, step, dot.left)
     weights = MatrixShape(step // dot.products, lanes * dot.products, dot.right)
     with matrix_registers(k, [sums] * SIDE * SIDE + [inputs] * SIDE + [weights] * SIDE) as registers:
-        yield MatrixSums(k, registers)
+        yield MatrixSums(k, registers, weights_pass)

@@ -83,7 +83,14 @@ class RowGrid:
     @cached_property
     def shape(self) -> tuple[Dim, ...]:
         axes = zip(self.conv.axes, self.shifted_taps)
-        return (self.conv.images, *(axis.positions + (taps - 1) * axis.dilation for axis, taps in axes))
+        *outer, width = (axis.positions + (taps - 1) * axis.dilation for axis, taps in axes)
+        if self.conv.pixel_shape[-1] % 2 == 0:  # so that pixels can be finished in pairs
+            width = round_up(width, 2)
+        return (self.conv.images, *outer, width)
+
+    def has_runs_of(self, count: int) -> bool:
+        """Whether each `count` pixels in turn lie side by side, in one line of the output and in one tile."""
+        return self.conv.pixel_shape[-1] % count == 0 and self.shape[-1] % count == 0
 
     @cached_property
     def shifts(self) -> list[Dim]:
@@ -98,7 +105,13 @@ class RowGrid:
     @cached_property
     def positions(self) -> Dim:
         """The rows that are multiplied: all up to that of the last pixel."""
-        return greatest(prod(self.shape) - self.halo, 0)
+        return greatest(prod(self.shape) - self.halo - self.extra_columns, 0)
+
+    @cached_property
+    def extra_columns(self) -> Dim:
+        """Those of the grid that no pixel reads."""
+        axis = self.conv.axes[-1]
+        return self.shape[-1] - axis.positions - (self.shifted_taps[-1] - 1) * axis.dilation
 
     @cached_property
     def row_depth(self) -> Dim:
@@ -279,7 +292,9 @@ class PatchRows:
         """Besides padding, rows may hold taps that have no weights: after the window, or after those of a phase."""
         grid = self.grid
         axes = zip(grid.conv.axes, grid.shifted_taps, grid.gathered_taps)
-        return grid.conv.is_padded or any(min(axis.tap_counts) < a * b for axis, a, b in axes)
+        return (
+            grid.conv.is_padded or grid.extra_columns != 0 or any(min(axis.tap_counts) < a * b for axis, a, b in axes)
+        )
 
     def _copy_or_fill(self, is_inside: Expr, source: Pointer, destination: Pointer) -> None:
         k = self.k
