@@ -56,6 +56,25 @@ def test_weights_reach_the_integer_kernels_from_a_data_file(tmp_path):
     assert_same(run_strop(path, feeds), want)
 
 
+@pytest.mark.parametrize(("block", "products"), [(32, ["integer_matmul"] * 3), (8, ["matmul"])])
+@pytest.mark.filterwarnings("ignore:Strop runs this quantised model")
+def test_long_blocks_of_weights_are_multiplied_on_integers(block, products):
+    blocks = -(-70 // block)
+    nodes = [
+        node("QuantizeLinear", ["x", "step", "middle"], ["q"]),
+        node("DequantizeLinear", ["q", "step", "middle"], ["real"]),
+        node("DequantizeLinear", ["stored", "scale", "zero"], ["rows"], axis=1, block_size=block),
+        node("Transpose", ["rows"], ["weights"]),
+        node("MatMul", ["real", "weights"], ["y"]),
+    ]
+    constants = {"step": np.float32(0.02), "middle": np.int8(3), "stored": nibbles(uint4, 9, 70)}
+    constants |= {"scale": scales(9, blocks), "zero": nibbles(uint4, 9, blocks)}
+    feeds = {"x": floats(2, 3, 70)}
+    model = make_model(nodes, feeds, constants, opset=21)
+    assert products_of(model) == products
+    assert_same(run_strop(model, feeds), reference(model, feeds))
+
+
 def test_inputs_and_outputs_survive_a_file(tmp_path):
     x = nibbles(int4, 3, 5)
     nodes = [node("Cast", ["x"], ["y"], to=TensorProto.UINT4), node("Cast", ["y"], ["real"], to=TensorProto.FLOAT)]

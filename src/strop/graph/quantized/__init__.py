@@ -9,6 +9,7 @@ from strop.graph.graph import Graph
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.patterns import function_of
+from strop.graph.quantized.blocks import split_blocks
 from strop.graph.quantized.floats import use_floats, warn_of_float_products
 from strop.graph.quantized.moving import move_integers, rectify_integers
 from strop.graph.quantized.nodes import is_decoding, is_quantised, with_plain_parameters
@@ -38,6 +39,7 @@ _STEPS = (
     move_integers,
     _fold_all_but_weights,
     pool_integers,
+    split_blocks,
     multiply_integers,
     keep_weights_narrow,
     warn_of_float_products,
