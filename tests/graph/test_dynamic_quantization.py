@@ -7,6 +7,8 @@ from onnx import helper
 
 import strop
 from strop.compiler.prepare import Options, prepare
+from strop.frontends.task_file import read_task_file, to_text
+from strop.graph.catalog import Catalog, ModelTraits
 
 X = floats(2, 6, 21)
 
@@ -88,3 +90,12 @@ def test_a_tied_embedding_stays_bytes(by_row):
     assert [x.dtype for x in large] == ["uint8", "int8"]
     ((got,), (wanted,)) = strop.compile(model).run(None, feeds), run_onnxruntime(model, feeds)
     np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
+
+
+def test_a_task_file_keeps_the_search_for_a_range(tmp_path):
+    catalog = Catalog()
+    (variant, *_) = variants(quantizing(node("Neg", "x", "t")))
+    catalog.add(variant, [], ModelTraits.guess(variant.task))
+    (tmp_path / "tasks.json").write_text(to_text(catalog))
+    assert variant.output.header
+    assert [entry.variant for entry in read_task_file(tmp_path / "tasks.json")] == [variant]

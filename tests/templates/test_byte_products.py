@@ -4,7 +4,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import run_built
+from codegen.harness import NATIVE, RUNNABLE, run_built
 from draws import draws
 from templates import cases, integer_cases, open_cases, reference
 from templates.test_integer_convolutions import any_target
@@ -12,12 +12,13 @@ from templates.test_integer_convolutions import any_target
 from strop.compiler.build import build
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.sizes import value_of
+from strop.ir.sizes import symbol, value_of
 from strop.ir.tensor import TensorType
 from strop.ops.integer_products import IntegerMatMul
 from strop.ops.matmul import WideningMatMul
 from strop.templates import Workload
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.register_tile import RegisterTile
 
 pytestmark = pytest.mark.system
 
@@ -77,3 +78,17 @@ def test_weights_of_one_byte_are_widened(seed):
         a = np.broadcast_to(noise.standard_normal(stored, "float32"), left.shape)
         b = noise.integers(-128, 128, right.shape, "int8")
         assert reference.error(run_built(variant, built, target, [a, b]), a.astype("float64") @ b) < 1e-5
+
+
+@pytest.mark.parametrize("target", [NATIVE, RUNNABLE[-2]], ids=["new", "old"])
+def test_a_transposed_right_side_is_packed_by_words(target):
+    types = TensorType((3, 24), "uint8"), TensorType((24, symbol(0)), "int8"), TensorType((), "uint8")
+    task = Task(IntegerMatMul(), types)
+    inputs = Operand.dense(types[0]), Operand.dense(types[1], (1, 0)), Operand.dense(types[2])
+    variant = Variant(task, inputs, Operand.dense(task.output))
+    built = build(variant, TiledMatMul(RegisterTile(3, 2), block=3, unroll=2, prefetch=False), target)
+    for columns in (1, 37):
+        fixed = variant.at([columns])
+        a, b, zero = integer_cases.arrays(Random(columns), fixed)
+        got = run_built(fixed, built.at([columns]), target, [a, b, zero])
+        np.testing.assert_array_equal(got, (a.astype("int32") - zero) @ b.astype("int32"))

@@ -52,7 +52,7 @@ from strop.ir.expr import (
     with_lanes,
 )
 from strop.ir.loops import ALIGNMENT, Array, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, greatest, is_open
+from strop.ir.sizes import Dim, exact_quotient, greatest, is_open
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
@@ -295,6 +295,11 @@ class Panels:
         step_stride, column_stride = strides
         places = [matrix + step * step_stride + columns.start * column_stride for step in word.indices()]
         active = columns.active if isinstance(columns, MaskedSpan) else None
+        word_stride = exact_quotient(column_stride, self.products)
+        if word.size == self.products > 1 and step_stride == 1 and word_stride is not None:  # as in attention's keys
+            first_word = Pointer(places[0].address, DType.integer(self.products * matrix.dtype.bits))
+            words = first_word.load(columns.size, word_stride, active)
+            return expr.regrouped(with_lanes(words, self.lanes), matrix.dtype)
         vectors = [place.load(columns.size, column_stride, active) for place in places]
         vectors += [constant(0, matrix.dtype)] * (self.products - word.size)
         return interleaved([with_lanes(vector, self.lanes) for vector in vectors])
