@@ -26,7 +26,7 @@ class IntegerSum(Op):
         require(x.dtype.is_integer and x.dtype.bits < INT32.bits, f"an integer sum takes 8 or 16 bits, not {x.type}")
         require(zero.dtype == x.dtype and not zero.rank, f"the zero point must be a {x.dtype} scalar, not {zero.type}")
         count = prod(x.shape[axis] for axis in self.axes)
-        wide = INT32 if surely(count <= INT32.max >> x.dtype.bits) else INT64
+        wide = INT32 if surely(count * 2**x.dtype.bits <= INT32.max) else INT64
         totals = reduce_axes("sum", compute(x.shape, lambda i: cast(x[i], wide)), self.axes)
 
         def element(index: Indices) -> Expr:

@@ -6,8 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder, Piece, Span
-from strop.ir.dtypes import INT8, INT32, UINT8
-from strop.ir.expr import Expr, all_of, cast, constant, dot, linear, minimum, ravel, shuffle, with_lanes, within
+from strop.ir.expr import Expr, Index, all_of, cast, constant, dot, linear, minimum, ravel, shuffle, with_lanes, within
 from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
 from strop.ops import Elementwise
 from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
@@ -52,29 +51,31 @@ class _CellKernel:
         self.k = k
         self.io = io
         self.tiling = tiling
+        self.x = io.inputs[0]
         self.conv = tiling.conv
         self.axes = image_axes(self.conv)
         self.dot = tiling.dot
         self.cells = tiling.cells
         self.slices = tiling.slices
+        self.flips_sign = self.dot.left.is_signed and self.dot.left.bits == self.x.start.dtype.bits
         self.lanes = self.slices.lanes
         self.used_lanes = min(self.lanes, self.slices.width)
         self.vector_size = self.lanes * self.dot.products  # the elements in a vector of words
         item_vectors = tiling.item_slices * self.slices.vectors
 
-        self.totals_size = INT32.nbytes(self.lanes) // self.dot.right.bytes
+        self.totals_size = self.dot.accumulator.nbytes(self.lanes) // self.dot.right.bytes
         self.weights_size = self.totals_size + prod(self.cells.weight_shape) * self.vector_size  # of a vector
         size = self.slices.count * self.slices.vectors * self.weights_size
-        settings = (self.cells, self.slices, self.dot.right)
+        settings = (self.cells, self.slices, self.dot.right, self.dot.accumulator)
         self.weights = k.packed(1, Packing(pack_cells, settings, size, self.dot.right))
 
         shape = (*tiling.scratch_shape, item_vectors)
         strides = dense_strides((*shape, self.vector_size))[:-1]
         self.words = View(k.scratch("cells", prod(shape) * self.vector_size, "private", self.dot.left), shape, strides)
         self.first_sums = FirstSums(k, io, CHANNEL)
-        self.starts = k.scratch("first_sums", item_vectors * self.lanes, "private", INT32)
+        self.starts = k.scratch("first_sums", item_vectors * self.lanes, "private", self.dot.accumulator)
         self.slice_inputs = self._input_channel(self.slices.width)
-        self.padding = k.scratch("padding", self.tiling.item_slices * self.slice_inputs, "private", UINT8)
+        self.padding = k.scratch("padding", self.tiling.item_slices * self.slice_inputs, "private", self.x.start.dtype)
 
     def _input_channel(self, output_channel: int) -> int:
         return output_channel // self.conv.filters * self.conv.channels
@@ -112,55 +113,59 @@ class _CellKernel:
 
     def _operand(self, inputs: Expr) -> Expr:
         """Convert bytes to the type that the dot instruction takes."""
-        if self.dot.left == INT8:
+        if self.flips_sign:
             return Elementwise("flip_sign").element(inputs)
         return cast(inputs, self.dot.left)
 
     def start_sums(self, item: _Item) -> None:
         """Store what the sums of each channel start from: its bias, less what a window of zero points would add."""
         k = self.k
-        factor = k.let(-cast(self._operand(self._zero_point()), INT32))
+        factor = k.let(-cast(self._operand(self._zero_point()), self.dot.accumulator))
         for vector in k.loop(item.slices.size * self.slices.vectors, name="vector"):
-            totals = Pointer(self._vector_weights(item, vector).address, INT32).load(self.lanes)
+            totals = Pointer(self._vector_weights(item, vector).address, self.dot.accumulator).load(self.lanes)
             sums = self.first_sums.with_bias(totals * factor, self._first_channel(item, vector), self.used_lanes)
             k.store(self.starts + vector * self.lanes, sums)
 
     def interleave(self, item: _Item) -> None:
         """Fill the scratch with the cells that lie under the item's windows."""
         k = self.k
-        cells = self.cells
         zero = self._zero_point()
         for number in k.loop(self.tiling.item_slices, name="slice"):
             k.store(self.padding + number * self.slice_inputs, with_lanes(zero, self.slice_inputs))
 
         first_channel = k.let(self.slices.first_channel(item.slices.start), "channel")
-        x = self.io.inputs[0]
-        strides = x.strides[2:] if len(x.shape) > 3 else (0, x.strides[2])
-        image = k.pin(x.at(item.image, self._group_start(first_channel), *[0] * len(self.conv.axes)))
-        first_outputs = (*item.plane, item.rows.start, item.columns.start)
-        corner = [k.let(at * axis.stride + axis.origins[0]) for at, axis in zip(first_outputs, self.axes)]
-        counts = [axis.most_words for axis in cells.planes]
-        counts.append(k.let(cells.rows.cells_needed(item.rows.size)))
-        column_count = k.let(cells.columns.cells_needed(item.columns.size))
+        for cell, pixels in self._cells_under(item, self._group_start(first_channel)):
+            words = k.pin(self.words.at(0, *cell, 0))
+            for number in k.loop(item.slices.size, name="slice"):
+                offset = self._group_start(self.slices.first_channel(item.slices.start + number) - first_channel)
+                members = [k.let((pixel + offset).load(self.slice_inputs)) for pixel in pixels]
+                self._store_words(words + number * (self.slices.vectors * self.vector_size), members)
 
-        for outer in k.grid(counts, "cell"):
+    def _cells_under(self, item: _Item, channel: Expr) -> Iterator[tuple[Sequence[Expr], Sequence[Pointer]]]:
+        """Loop over the cells. Yield each one's index, and where its pixels have that channel, or else the padding."""
+        k = self.k
+        _, *row_axes, columns = self.cells.axes
+        *row_strides, column_stride = self.x.strides[2:] if len(self.conv.axes) > 1 else (0, self.x.strides[2])
+        image = k.pin(self.x.at(item.image, channel, *[0] * len(self.conv.axes)))
+        first_outputs = zip((*item.plane, item.rows.start, item.columns.start), self.axes)
+        *row_corner, first_column = (k.let(at * axis.stride + axis.origins[0]) for at, axis in first_outputs)
+        row_counts: list[Index] = [axis.most_words for axis in self.cells.planes]
+        row_counts.append(k.let(self.cells.rows.cells_needed(item.rows.size)))
+        column_count = k.let(columns.cells_needed(item.columns.size))
+
+        for row_cell in k.grid(row_counts, "cell"):
             rows = []
-            for member in product(*(range(axis.size) for axis in cells.axes[1:-1])):
-                places = zip(corner, outer, member, cells.axes[1:])
-                index = [start + cell * axis.step + at * axis.dilation for start, cell, at, axis in places]
-                is_inside = k.let(all_of(within(at, axis.inputs) for at, axis in zip(index, self.axes)))
-                rows.append((k.pin(image + sum(at * stride for at, stride in zip(index, strides))), is_inside))
+            for index in product(*(axis.inputs(cell) for axis, cell in zip(row_axes, row_cell))):
+                row = [start + at for start, at in zip(row_corner, index)]
+                is_inside = k.let(all_of(within(at, axis.inputs) for at, axis in zip(row, self.axes)))
+                rows.append((k.pin(image + linear(zip(row, row_strides))), is_inside))
             for cell in k.loop(column_count, name="cell"):
                 pixels = []
-                for (row, is_inside), member in product(rows, range(cells.columns.size)):
-                    column = corner[-1] + cell * cells.columns.step + member * cells.columns.dilation
+                for (start, is_inside), at in product(rows, columns.inputs(cell)):
+                    column = first_column + at
                     exists = is_inside & within(column, self.axes[-1].inputs)
-                    pixels.append(k.pin((row + column * strides[-1]).only_if(exists, self.padding)))
-                words = k.pin(self.words.at(0, *outer, cell, 0))
-                for number in k.loop(item.slices.size, name="slice"):
-                    offset = self._group_start(self.slices.first_channel(item.slices.start + number) - first_channel)
-                    members = [k.let((pixel + offset).load(self.slice_inputs)) for pixel in pixels]
-                    self._store_words(words + number * (self.slices.vectors * self.vector_size), members)
+                    pixels.append(k.pin((start + column * column_stride).only_if(exists, self.padding)))
+                yield (*row_cell, cell), pixels
 
     def _group_start(self, output_channel: Expr) -> Expr:
         """Return the first input channel of the group that begins at this output channel."""
@@ -179,8 +184,8 @@ class _CellKernel:
                 in_group = min(word * group.size + member, group.taps - 1)
                 members.append(shuffle(pixel, pixel, (first + in_group for first in group_starts)))
             words = start + word * self.words.strides[0]
-            if self.lanes == _QUARTER and self.tiling.word_bytes == _WORD and self.dot.left != INT8:
-                self.k.store(Pointer(words.address, UINT8), _interleaved_by_quarters(members))
+            if self.lanes == _QUARTER and self.tiling.word_bytes == _WORD and not self.flips_sign:
+                self.k.store(Pointer(words.address, self.x.start.dtype), _interleaved_by_quarters(members))
             else:
                 self.k.store(words, self._operand(interleaved(members)))
 
@@ -203,7 +208,7 @@ class _CellKernel:
         starts = [k.let((self.starts + vector * self.lanes).load(self.lanes)) for vector in vectors]
         totals = [[k.register(start) for _ in range(run.size)] for start in starts]
         columns = [column - item.columns.start for column in run.indices()]
-        before_rows = [0] * (1 + len(cells.planes))
+        before_rows = [constant(0)] * (1 + len(cells.planes))
         corner = (*before_rows, cells.rows.first_cell(row), cells.columns.first_cell(columns[0]))
         window = k.pin(self.words.at(*corner, vectors[0]))
         shifts = (*before_rows, cells.rows.shift_number(row))
@@ -259,7 +264,7 @@ def _interleaved_by_quarters(members: Sequence[Expr]) -> Expr:
     whole = joined(members)
     picks = (_QUARTER * (member % len(members)) + _WORD * quarter + at for quarter, member, at in places)
     runs = shuffle(whole, whole, picks)
-    zeros = with_lanes(constant(0, UINT8), runs.lanes)
+    zeros = with_lanes(constant(0, runs.dtype), runs.lanes)
     spread = _WORD // len(members)
     picks = (
         runs.lanes if byte % spread else _QUARTER * quarter + _WORD * (byte // spread) + at

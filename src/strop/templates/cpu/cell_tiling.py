@@ -6,7 +6,6 @@ from functools import cached_property
 from math import prod
 
 from strop.graph.task import Variant
-from strop.ir.dtypes import INT8, INT16, UINT8
 from strop.ir.expr import require_static
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import is_open
@@ -68,11 +67,12 @@ def cell_choices(workload: Workload) -> dict[str, Sequence[Hashable]]:
 
 def _lane_dot(variant: Variant, target: Target) -> Dot:
     """Return an instruction that sums each lane by itself. The inputs are converted to the type that it takes."""
-    if variant.inputs[1].dtype == INT16:
-        return target.dot(INT16)
-    dot = target.dot(UINT8, INT8)
+    x, weights = variant.inputs[:2]
+    if weights.dtype.bits > x.dtype.bits:
+        return target.dot(weights.dtype)
+    dot = target.dot(x.dtype, weights.dtype)
     if dot.rows_at_once > 1:  # the channels of a depthwise convolution share no operand
-        return target.dot(INT8)
+        return target.dot(weights.dtype)
     return target.dot(dot.inputs_as) if dot.inputs_as else dot
 
 

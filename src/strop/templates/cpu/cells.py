@@ -60,6 +60,9 @@ class CellAxis:
         """The cells that a window reads at its worst shift."""
         return ceil_div(self.shifts[-1] + self.taps, self.size)
 
+    def inputs(self, cell: Expr) -> list[Expr]:
+        return [cell * self.step + member * self.dilation for member in range(self.size)]
+
     def first_cell(self, output: Index) -> Expr:
         return constant(output) * self.stride // self.step
 
@@ -120,7 +123,8 @@ def image_axes(conv: Correlation) -> tuple[Axis, ...]:
     return conv.axes if len(conv.axes) > 1 else (SINGLE_ROW, *conv.axes)
 
 
-class ChannelSlices(NamedTuple):
+@dataclass(frozen=True)
+class ChannelSlices:
     """The output channels in slices of one width, which are interleaved together. The last is moved back to fit."""
 
     channels: int
@@ -140,10 +144,10 @@ class ChannelSlices(NamedTuple):
         return minimum(number * self.width, self.channels - self.width)
 
 
-def pack_cells(weights: Array, cells: Cells, slices: ChannelSlices, dtype: DType) -> Array:
+def pack_cells(weights: Array, cells: Cells, slices: ChannelSlices, dtype: DType, sums: DType) -> Array:
     """Order the weights by vector of channels, `weight_shape`, lane and member.
 
-    Each vector begins with its totals: the sum of each channel's weights, in int32.
+    Each vector begins with its totals: the sum of each channel's weights, in the type of the `sums`.
     """
     by_tap = weights.reshape(len(weights), *(axis.taps for axis in cells.axes))
     shape = [count for axis in cells.axes for count in (len(axis.shifts), axis.most_words * axis.size)]
@@ -156,7 +160,7 @@ def pack_cells(weights: Array, cells: Cells, slices: ChannelSlices, dtype: DType
     member_axes = range(3, 1 + len(split), 3)
     words = np.moveaxis(shifted.reshape(len(weights), *split), member_axes, range(-len(member_axes), 0))
     words = words.reshape(len(weights), prod(cells.weight_shape), -1)
-    totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32)
+    totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=sums.numpy)
 
     first_channels = np.minimum(np.arange(slices.count) * slices.width, slices.channels - slices.width)
     channels = first_channels[:, None] + np.arange(slices.vectors * slices.lanes) % slices.width

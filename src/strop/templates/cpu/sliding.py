@@ -12,7 +12,6 @@ from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import INT8, UINT8
 from strop.ir.expr import Expr
 from strop.ir.loops import Packing, Pointer, ceil_div, round_up
 from strop.ir.sizes import is_open
@@ -296,7 +295,7 @@ class Pooling(Sliding):
         if not isinstance(op, Pool) or has_open_sizes(op.kernel) or is_open(variant.output.shape[CHANNEL]):
             return False
         x = variant.task.inputs[0]
-        picks_bytes = isinstance(op, MaxPool) and x.dtype in (UINT8, INT8) and bool(x.size)
+        picks_bytes = isinstance(op, MaxPool) and x.dtype.is_integer and x.dtype.bytes == 1 and bool(x.size)
         return (picks_bytes or has_plain_inputs(variant)) and stays_in_blocks(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
