@@ -77,8 +77,8 @@ class Operands:
         are stored at once where they are neighbours. So pass many results in one call, in the order of the output.
         """
         if is_quantized(self.variant):
-            places = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
-            self._finish_quantized(places, active)
+            placed = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
+            self._finish_quantized(placed, active)
             return
         # In a long epilogue each operation waits for the one before. Several vectors go through it as one to hide that.
         most_together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1

@@ -89,7 +89,8 @@ def _rounded(x: Expr, zero: Expr) -> Expr:
     """Return `_WHOLE + round_to(x, zero) - zero` as a float. Its low bits are the difference as an integer."""
     offset = cast(zero, FLOAT32)
     not_too_low = maximum(zero.dtype.min - offset, x)  # NaN gives the first operand
-    return minimum(not_too_low, zero.dtype.max - offset) + _WHOLE
+    rounded: Expr = minimum(not_too_low, zero.dtype.max - offset) + _WHOLE
+    return rounded
 
 
 def _add_zero(words: Expr, zero: Expr) -> Expr:
