@@ -141,5 +141,6 @@ def test_records_and_reports_follow_the_instruction(layer, db):
     profile = strop.profile(layer, time=0.01, target=NATIVE.name, **options)
     (kernel,) = profile.kernels
     (instruction,) = strop.explain(layer, kernel.name, target=NATIVE.name, **options).instructions
+    assert kernel.description == "integer_matmul 9x40 * 40x24"
     assert instruction in ("pmaddwd", "smlal")
     assert kernel.limit_s >= 2 * SUMS.size * len(WEIGHTS) / profile.peaks.integer_ops[instruction]

@@ -102,7 +102,7 @@ def compile(
         return
     if verbose:
         _list_kernels(program, choices)
-    say(f"Wrote {files} for {resolved.device}.")
+    say(f"Wrote {files} for {resolved.device_for(*prepared.tasks)}.")
     if program.manifest.extensions:
         needed = target_of(program.manifest).full_name
         say(f"Its integer kernels need {needed}. For processors without that, give --target {target.name}.")

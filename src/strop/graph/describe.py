@@ -12,6 +12,15 @@ from strop.ops.epilogue import Argument, EpilogueStep
 
 OPEN_MARK_NOTE = "~ marks a size that is open, at its usual value."
 
+# The usual words for the steps that follow a product of integers, the longest runs first.
+_INTEGER_STEPS = {
+    "to_float32 mul round_to": "requantize",
+    "dequantize dequantize add": "residual",
+    "to_float32 mul": "scale",
+    "round_to": "quantize",
+    "look_up": "table",
+}
+
 
 def usual_values(task: Task, expected: Shares) -> SymbolValues:
     """Return those of the expected sizes at which the task handles most of its data."""
@@ -46,7 +55,13 @@ def _epilogue_names(variant: Variant) -> list[str]:
             return "bias" if added[0].constant else "residual"
         return step.function
 
-    return list(map(name, variant.steps))
+    names = list(map(name, variant.steps))
+    if not variant.task.multiplies_integers:
+        return names
+    text = " ".join(names)
+    for steps, word in _INTEGER_STEPS.items():
+        text = text.replace(steps, word)
+    return text.split()
 
 
 def describe(variant: Variant, expected: Shares = ()) -> str:
