@@ -144,7 +144,7 @@ class DirectConv(Template):
             tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
         ):
             patches = Patches(k, conv, source, group, phase)
-            skips = FALSE
+            skips: Expr = FALSE
             if source.zero is not None and _skips_padding(conv, tiles):
                 skips = k.let(equal(source.zero, input_offset(io.dot)), "skips")  # padding is then multiplied as 0
             for filters in k.tile(panels.columns, panels.width, panel_number):
