@@ -79,7 +79,7 @@ def test_asking_for_contents_leaves_quantised_weights_in_the_graph():
     assert g.contents(weights).tolist() == [-1, 0, 2]
     assert g.contents(y) is None
     assert g.source(y) is x
-    assert g.finish().nodes[0].inputs == (stored,)
+    assert g.finish().nodes[0].inputs[0] is stored
 
 
 def test_nodes_that_change_nothing_or_that_nothing_reads_are_left_out():

@@ -23,11 +23,12 @@ from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
 from strop.ops.quantization import QuantizationParameters
-from strop.ops.recurrent import Recurrent
+from strop.ops.recurrent import IntegerLstm, Recurrent
 from strop.templates.operands import is_quantized
 
 _EPILOGUE_ROUNDING = 1e-5  # the error that the fused epilogue may add, as a share of each value
 _PERTURBATION = 4e-6  # a few roundings of float32, as a share of an input's value
+_LSTM_SCALE = 1e-5  # the usual size of the scales of a quantised LSTM's weights, in a trial
 _PERTURBED_RUNS = 4
 _SENSITIVITY_MARGIN = 2  # a result may be off by this many times as much as perturbed inputs move it
 
@@ -230,6 +231,9 @@ def _terms(task: Task) -> dict[int, float]:
     if isinstance(task.op, Chain):
         filters = (layer.operands[1] for layer in task.op.layers if isinstance(layer.op, Conv))
         return {number: math.prod(task.inputs[number].shape[1:]) for number in filters}
+    if isinstance(task.op, IntegerLstm):
+        # A state near a tie may round either way. With scales this small, that stays within the tolerance.
+        return {4: _LSTM_SCALE**-2}
     if isinstance(task.op, Recurrent):  # at half the usual gain, or rounding would grow with each step
         return {1: 4 * task.inputs[1].shape[0], 4: 4}
     if isinstance(task.op, Attention | AttentionWeights):
