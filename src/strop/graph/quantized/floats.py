@@ -23,6 +23,7 @@ from strop.ir.loops import Array, ceil_div
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Conv, ConvTranspose, MatMul, Slice
 from strop.ops.integer_products import IntegerProduct
+from strop.ops.matmul import WideningMatMul
 from strop.ops.movement import Movement
 
 _EXACT = 2**24  # float32 holds every whole number up to this
@@ -37,11 +38,11 @@ def use_floats(graph: Graph) -> Graph:
 
 
 def warn_of_float_products(graph: Graph) -> Graph:
-    """Tell the user of a model with quantised weights, none of whose products runs on integers."""
+    """Tell the user of a model with quantised weights, none of whose products keeps them as integers."""
     products = (node for node in graph.nodes if isinstance(node.op, Conv | ConvTranspose | MatMul))
     operands = filter(None, (quantized(x) for node in products for x in node.inputs))
     has_quantised_weights = any(isinstance(x.integers, Constant) for x in operands)
-    if has_quantised_weights and not any(isinstance(node.op, IntegerProduct) for node in graph.nodes):
+    if has_quantised_weights and not any(isinstance(node.op, IntegerProduct | WideningMatMul) for node in graph.nodes):
         warn_while_compiling(IN_FLOAT32_WARNING)
     return graph
 
