@@ -50,6 +50,31 @@ COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 
+# The matrix unit
+MATRIX_OVERHEAD = 0.3  # so that its estimates compare with those of the register tile, which are higher than measured
+MATRIX_WORK_ITEM = 320.0  # setting the unit up, and releasing it
+MATRIX_TILE = 31.0  # starting one tile
+MATRIX_TURN = 2.4  # one piece of a step
+MATRIX_STORE = 12.0  # one register of sums
+MATRIX_LOAD = 9.0  # one register, from the first-level cache
+MATRIX_L2_LOAD = 10.0  # on top of that, from the second
+MATRIX_UNALIGNED_LOAD = 30.0  # on top of that, if each of its rows lies in two cache lines
+MATRIX_RESULT_TURN = 3.5  # going on with the epilogue, after a piece of a step
+MATRIX_RESULT = 0.2  # reading one vector of sums back
+MATRIX_RESULT_ROW = 0.6  # finding the place of one pixel's results
+MATRIX_PIXEL_ADDRESS = 1.0  # on top of that, if it takes divisions
+MATRIX_HALF_LINE = 0.9  # on top of that, if the rest of their cache line is written much later
+MATRIX_EPILOGUE_WAIT = 0.035  # overhead for each cycle of an epilogue, since a long one waits for its own results
+MATRIX_EPILOGUE_HIDDEN = 0.6
+MATRIX_PAUSE = 1 / 54  # the share of that which each cycle of vector work at once loses, after the first 54
+MATRIX_RESTART = 4.3  # after a pause that has lost all of it
+MATRIX_GATHER_RUN = 0.6  # copying some neighbouring taps of one pixel
+MATRIX_GATHER_LINE = 0.8  # on top of that, for each vector
+MATRIX_GATHER_BYTE = 0.08  # and for each byte, to fetch the input and the scratch
+MATRIX_SCRATCH_BYTE = 0.25  # the first write in a run, after other kernels have pushed the scratch out of the cache
+MATRIX_WEIGHT_FETCHES = 2.0  # fetches that reading weights costs, since these processors have a slow last cache
+MATRIX_PREFETCH = 1.6  # one cache line
+
 # Winograd convolution
 WINOGRAD_INPUT_PASS = 1.7  # transforming one vector of inputs along one axis
 WINOGRAD_INPUT_POINT = 2.0  # finding the address of one point

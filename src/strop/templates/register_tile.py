@@ -134,13 +134,13 @@ def product_cycles(
     dot = dot or target.dot(FLOAT32)
     vectors = ceil_div(columns, target.lanes_of(dot.accumulator))
     cycles = 0.0
-    for height, tiles_down in _tile_counts(rows, tile.rows):
-        for width, tiles_across in _tile_counts(vectors, tile.vectors):
+    for height, tiles_down in tile_counts(rows, tile.rows):
+        for width, tiles_across in tile_counts(vectors, tile.vectors):
             cycles += tiles_down * tiles_across * _tile_cycles(target, dot, height, width, depth, unroll)
     return cycles
 
 
-def _tile_counts(extent: int, size: int) -> list[tuple[int, int]]:
+def tile_counts(extent: int, size: int) -> list[tuple[int, int]]:
     """Return each size of tile, and how many have it. For 10 in tiles of 4, that is `[(4, 2), (2, 1)]`."""
     whole_tiles, last_size = divmod(extent, size)
     return [(size, whole_tiles), (last_size, 1)] if last_size else [(size, whole_tiles)]

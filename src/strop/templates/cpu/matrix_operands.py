@@ -46,17 +46,22 @@ def input_strides(variant: Variant) -> tuple[Dim, ...] | None:
     return strides if strides[CHANNEL] == 1 or (conv.channels == 1 and conv.groups == 1) else None
 
 
+def column_axis(variant: Variant) -> int:
+    """Return the axis of the output along which the filters lie."""
+    return len(variant.output.shape) - 1 if isinstance(variant.task.op, AnyMatMul) else CHANNEL
+
+
 class MatrixOperands(ABC):
     """Where each product of the batch has its operands. A `batch` is an index into `batch_shape`."""
 
     batch_shape: tuple[Dim, ...]
-    column_axis: int  # of the output
 
     def __init__(self, k: KernelBuilder, io: Operands, grid: RowGrid) -> None:
         self.k = k
         self.io = io
         self.grid = grid
         self.conv = grid.conv
+        self.column_axis = column_axis(io.variant)
         lanes = io.target.lanes
         self.panels = Panels(grid.steps * grid.step, self.conv.filters, lanes, lanes, dot=grid.dot, has_totals=True)
         self.panel_stride = replace(self.panels, columns=lanes).size
@@ -89,8 +94,6 @@ def matrix_operands(k: KernelBuilder, io: Operands, grid: RowGrid, most_panels: 
 
 
 class _ConvOperands(MatrixOperands):
-    column_axis = CHANNEL
-
     def __init__(self, k: KernelBuilder, io: Operands, grid: RowGrid) -> None:
         super().__init__(k, io, grid)
         conv = self.conv
@@ -138,7 +141,6 @@ class _ProductOperands(MatrixOperands):
         super().__init__(k, io, grid)
         self._product = batched_product(io.variant.task)
         self.batch_shape = self._product.batch_shape
-        self.column_axis = len(io.output.shape) - 1
         self._b = io.inputs[1]
         self._is_packed = io.variant.inputs[1].constant
         if self._is_packed:
