@@ -9,12 +9,12 @@ from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.expr import Expr, Index, all_of, cast, constant, dot, linear, minimum, ravel, shuffle, with_lanes, within
 from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
 from strop.ops import Elementwise
-from strop.templates.cpu.cell_tiling import WIDEST_UNROLLED, CellTiling
+from strop.templates.cpu.cell_tiling import SHORT_RUNS, WIDEST_UNROLLED, CellTiling
 from strop.templates.cpu.cells import image_axes, pack_cells
 from strop.templates.first_sums import FirstSums
 from strop.templates.operands import CHANNEL, Operands
 from strop.templates.register_tile import line_elements
-from strop.templates.vectors import SIDE_BY_SIDE, interleaved, joined
+from strop.templates.vectors import interleaved, joined
 
 _WORD = 4  # bytes in a lane of the sums
 _QUARTER = 16  # bytes that the quickest shuffles stay inside
@@ -94,7 +94,7 @@ class _CellKernel:
     def runs(self, item: _Item) -> Iterator[Span]:
         length = self.tiling.run
         first = item.columns.start // length
-        tails = [size for size in (SIDE_BY_SIDE, 1) if size < length]
+        tails = [size for size in SHORT_RUNS if size < length]
         end = minimum(first + self.tiling.item_runs, ceil_div(self.tiling.columns, length))
         yield from self.k.tiles(self.tiling.columns, length, first, end, "run", tails)
 

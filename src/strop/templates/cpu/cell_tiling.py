@@ -8,7 +8,7 @@ from math import prod
 from strop.graph.task import Variant
 from strop.ir.expr import require_static
 from strop.ir.loops import ceil_div
-from strop.ir.sizes import is_open
+from strop.ir.sizes import greatest, is_open, least
 from strop.ops.integer_products import IntegerConv
 from strop.targets import Target
 from strop.targets.dots import Dot
@@ -21,6 +21,7 @@ from strop.templates.template import Workload
 from strop.templates.vectors import SIDE_BY_SIDE
 
 WIDEST_UNROLLED = 8  # words; a wider window is a loop
+SHORT_RUNS = (4, 2, 1)  # that finish a row of open width
 
 _SLICE = 16  # channels; their bytes fill the shortest vector of any target
 _FILTERS = (1, 2, 4, 8)  # of a group; these divide a slice
@@ -141,9 +142,7 @@ class CellTiling:
     @cached_property
     def scratch_shape(self) -> tuple[int, ...]:
         """The cells of a work item, along each axis."""
-        columns = self.item_runs * self.run
-        if not is_open(self.columns):
-            columns = min(columns, self.columns)
+        columns = greatest(least(self.item_runs * self.run, self.columns), 1)
         outputs = (1, *(1 for _ in self.cells.planes), self.item_rows, columns)
         return tuple(axis.cells_read(count) for axis, count in zip(self.cells.axes, outputs))
 
@@ -193,8 +192,12 @@ class CellTiling:
         """Return each length of run, and how many have it."""
         if workload.origin is None or not is_open(workload.origin[0].output.shape[-1]):
             return _cut(self.columns, self.run)
-        whole_runs, rest = divmod(self.columns, self.run)
-        return [(self.run, whole_runs), (SIDE_BY_SIDE, rest // SIDE_BY_SIDE), (1, rest % SIDE_BY_SIDE)]
+        runs = []
+        rest = self.columns
+        for length in (self.run, *SHORT_RUNS):
+            count, rest = divmod(rest, length)
+            runs.append((length, count))
+        return runs
 
     def _run_cycles(self, length: int) -> float:
         """Return the time of one run, for one slice of channels."""
