@@ -51,7 +51,7 @@ class IntegerMatMul(IntegerProduct, AnyMatMul):
 class IntegerTotals(Op):
     """The sums of `x - zero` along an axis, in int32. Inputs: `x` in uint8, and its zero point, a uint8 scalar.
 
-    A product needs them if its weights have a zero point.
+    A matrix product needs them if its weights have a zero point.
     """
 
     kind: ClassVar[str] = "integer_totals"

@@ -174,18 +174,12 @@ class _Product:
 
     def _totals(self, x: Value, zero: Value) -> Value:
         """Return the product with weights that are all 1. With one group, all its columns or channels are the same."""
-        make = self.make
-        op = self.node.op
-        if isinstance(op, MatMul):
-            return make.emit(IntegerTotals(len(x.shape) - 1), x, zero)
-        if self.groups > 1:
-            return make.emit(self.op, x, self._ones(self.weight_shape, INT8), zero)
-        assert isinstance(op, Conv | ConvTranspose)
-        by_pixel = make.emit(IntegerTotals(1), x, zero)
-        window = self.weight_shape[2:]
-        if {*window, *op.strides} == {1} and not any(op.pads):
-            return by_pixel
-        return make.emit(op, by_pixel, self._ones((1, 1, *window), INT32))
+        if isinstance(self.node.op, MatMul):
+            return self.make.emit(IntegerTotals(len(x.shape) - 1), x, zero)
+        shape = self.weight_shape
+        if self.groups == 1:
+            shape = tuple(1 if axis == self.column_axis else size for axis, size in enumerate(shape))
+        return self.make.emit(self.op, x, self._ones(shape, INT8), zero)
 
     def _ones(self, shape: Shape, dtype: DType) -> Value:
         return self.make.emit(Expand(shape), number(1, dtype))
