@@ -105,7 +105,8 @@ def _any_schedule(draw):
     """A stored schedule may come from another variant, so every value must be right for all."""
     shifted = draw.choice(("none", "last", "outer", "all", "all"))
     block, panels, band = draw.choice((7, 32, 64, 100, 1024)), draw.choice((1, 2, 3, 8)), draw.choice((1, 2, 4))
-    return MatrixUnit(shifted, draw.random() < 0.7, block, panels, band, draw.choice((1, 2, 3, 4)), draw.random() < 0.5)
+    in_place, prefetch, prefetch_images = (draw.random() < 0.6 for _ in range(3))
+    return MatrixUnit(shifted, in_place, block, panels, band, draw.choice((1, 2, 3, 4)), prefetch, prefetch_images)
 
 
 def _expected(variant, inputs):
@@ -138,13 +139,13 @@ def test_any_schedule_gives_the_exact_sums(is_open, seed):
 @needs_unit
 def test_the_largest_products_do_not_saturate():
     variant, arrays = _product(33, 4100, 17)
-    got = run_kernel(variant, MatrixUnit("none", True, 64, 1, 1, 1, True), AMX, arrays)
+    got = run_kernel(variant, MatrixUnit("none", True, 64, 1, 1, 1, True, False), AMX, arrays)
     np.testing.assert_array_equal(got, np.full((33, 17), 255 * -128 * 4100))
 
 
 def test_a_work_item_sets_the_unit_up_and_releases_it():
     variant, _ = _product(64, 128, 64)
-    kernel = MatrixUnit("none", True, 64, 2, 1, 1, False).lower(variant, AMX)
+    kernel = MatrixUnit("none", True, 64, 2, 1, 1, False, False).lower(variant, AMX)
     assembly = back_end_of(AMX).listings(kernel).asm
     assert [assembly.count(name) for name in ("ldtilecfg", "tdpbusd", "tilerelease")] == [1, 4, 1]
     assert "matrix0 += matrix4 @ matrix6" in pseudo_code(kernel)
@@ -153,7 +154,7 @@ def test_a_work_item_sets_the_unit_up_and_releases_it():
 
 def test_a_target_without_the_unit_rejects_its_schedules():
     variant, _ = _product(64, 128, 64)
-    stored = MatrixUnit("none", True, 64, 2, 1, 1, False).to_json()
+    stored = MatrixUnit("none", True, 64, 2, 1, 1, False, False).to_json()
     assert Space(Workload(variant, AMX)).parse(stored)
     for name in ("avx512-vbmi", "avx2", "neon"):
         assert Space(Workload(variant, resolve_target(name))).parse(stored) is None

@@ -73,6 +73,9 @@ MATRIX_GATHER_LINE = 0.8  # on top of that, for each vector
 MATRIX_GATHER_BYTE = 0.08  # and for each byte, to fetch the input and the scratch
 MATRIX_SCRATCH_BYTE = 0.25  # the first write in a run, after other kernels have pushed the scratch out of the cache
 MATRIX_WEIGHT_FETCHES = 2.0  # fetches that reading weights costs, since these processors have a slow last cache
+MATRIX_IMAGE_BYTE = 0.11  # the wait for activations that come from the last cache
+MATRIX_SCATTERED_BYTE = 0.28  # on top of that, in bands of one tile
+MATRIX_PREFETCHED_IMAGES = 0.35  # the share of that wait which prefetching saves
 MATRIX_PREFETCH = 1.6  # one cache line
 
 # Winograd convolution

@@ -7,25 +7,25 @@ from typing import ClassVar, NamedTuple, get_args
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.expr import TRUE, Expr, equal, maximum, minimum, where
+from strop.ir.expr import TRUE, Expr, clamp, equal, minimum, where
 from strop.ir.loops import Pointer, ceil_div, round_up
-from strop.ir.sizes import Dim, greatest, is_open, nominal
+from strop.ir.sizes import Dim, is_open, nominal
 from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates.correlation import is_depthwise, is_integer_convolution
 from strop.templates.cpu.matrix_cost import MatrixCost
-from strop.templates.cpu.matrix_operands import as_convolution, input_strides, matrix_operands
+from strop.templates.cpu.matrix_operands import MatrixOperands, as_convolution, input_strides, matrix_operands
+from strop.templates.cpu.matrix_prefetches import WeightPrefetches, prefetch_next_rows
 from strop.templates.cpu.matrix_results import WaitingTile
-from strop.templates.cpu.matrix_tile import SIDE, Extent, matrix_sums
+from strop.templates.cpu.matrix_tile import SIDE, Extent, MatrixSums, matrix_sums
 from strop.templates.cpu.patch_rows import PatchRows, RowGrid, Shifted
 from strop.templates.operands import Operands, has_dot
 from strop.templates.product import is_integer_product
-from strop.templates.register_tile import Blocks, block_sizes, line_elements
+from strop.templates.register_tile import Blocks, block_sizes
 from strop.templates.template import Template, Workload, knob
 
 _MOST_BLOCK = 2048
 _MOST_KEPT_BYTES = 30 << 10  # of weights, in the first-level cache
-_PREFETCHED_BYTES = 128 << 10
 
 
 def _dot(variant: Variant, target: Target) -> Dot | None:
@@ -64,7 +64,7 @@ def _parts(workload: Workload) -> list[int]:
 
 def _bands(workload: Workload) -> list[int]:
     tiles = _column_tiles(workload)
-    return sorted({min(count, tiles) for count in (1, 2, 4, 8, 16)})
+    return sorted({min(count, tiles) for count in (1, 2, 4, 8, 16, 64)})
 
 
 def _in_place(workload: Workload) -> list[bool]:
@@ -78,9 +78,9 @@ def _in_place(workload: Workload) -> list[bool]:
 
 class _Tile(NamedTuple):
     position: Expr  # of its first row
-    columns: Expr  # its number along the columns
     band: Expr  # its band's number in the work item
-    number: Expr  # its own number in the band
+    column: Expr  # its number among the band's tiles of filters
+    number: Expr  # and among all the band's tiles
     exists: Expr  # after the last tile comes one that does not, in whose turn the last is finished
 
 
@@ -105,6 +105,7 @@ class MatrixUnit(Template):
     band: int = knob(_bands, "tiles of filters that use one tile of pixels before the next is taken")
     pieces: int = knob([1, 2, 4], "into which a step is cut; some pixels of the tile before are finished after each")
     prefetch: bool = knob([False, True], "fetch the next weights while these are in use")
+    prefetch_images: bool = knob([False, True], "fetch what the next tile of pixels reads and writes")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -118,58 +119,25 @@ class MatrixUnit(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         grid = _grid(io.variant, io.target, self.shifted)
-        lanes = io.target.lanes
-        filters = grid.conv.filters
         blocks = Blocks(grid.positions, SIDE * grid.dot.rows, self.block)
-        column_tiles = ceil_div(filters, SIDE * lanes)
+        column_tiles = ceil_div(grid.conv.filters, SIDE * io.target.lanes)
         part_size = self._part_size(column_tiles)
         operands = matrix_operands(k, io, grid, SIDE * part_size)
         zero = io.zero_point
         assert zero is not None
         rows = PatchRows(k, grid, zero, blocks.most_rows, self._stride_in_place(io.variant, grid))
-        pieces = self.pieces
-        tile_stride = SIDE * operands.panel_stride
-        prefetches = self.prefetch and io.variant.inputs[1].constant
-        band = min(self.band, part_size)
-        weight_prefetches = _WeightPrefetches(k, grid, blocks, tile_stride, band)
-        weights_pass = grid.dot.right.nbytes(band * nominal(tile_stride)) > _MOST_KEPT_BYTES
+        tiles = _Tiles(k, self, operands, rows, blocks, min(self.band, part_size))
 
         for block, *batch, part in k.parallel(blocks.count, *operands.batch_shape, ceil_div(column_tiles, part_size)):
             first_row, end_row = (k.let(row, "row") for row in blocks.rows(block))
-            first_columns = part * part_size
-            end_columns = k.let(minimum(first_columns + part_size, column_tiles), "end")
             rows.gather(*operands.inputs(batch), first_row, end_row)
-            end_panel = minimum(SIDE * end_columns, operands.panels.count)
-            weights = operands.weights(batch, SIDE * first_columns, end_panel) + -first_columns * tile_stride
-            waiting = WaitingTile(k, operands, batch)
-
-            with matrix_sums(k, grid.dot, lanes, grid.step, weights_pass) as sums:
-                for tile in self._tiles(k, blocks, block, first_columns, end_columns):
-                    extent = Extent(
-                        _has_second(k, tile.position, grid.dot.rows, grid.positions),
-                        _has_second(k, tile.columns * SIDE * lanes, lanes, filters),
-                    )
-                    inputs, stride = rows.tile(tile.position)
-                    panel = k.pin(weights + tile.columns * tile_stride, "panel")
-                    panels = [panel, k.pin((panel + operands.panel_stride).only_if(extent.has_second_columns, panel))]
-                    ahead = weight_prefetches.of_tile(weights, first_columns, tile)
-                    turns = k.let(where(tile.exists, grid.steps * pieces, 1), "turns")
-                    share = k.let(where(tile.exists, ceil_div(waiting.height, grid.steps * pieces), waiting.height))
-
-                    sums.clear()
-                    for turn in k.loop(turns, name="step"):
-                        step = turn // pieces
-                        with k.when(tile.exists):
-                            step_inputs = k.pin(inputs + grid.step_offset(k, step))
-                            step_panels = [start + step * grid.step * lanes for start in panels]
-                            sums.accumulate(step_inputs, stride, step_panels, extent, turn % pieces, pieces)
-                            if prefetches:
-                                with k.when(turn % pieces < 1):
-                                    weight_prefetches.emit(ahead, step)
-                        waiting.finish(share)
-                    with k.when(tile.exists):
-                        sums.store(waiting.sums, extent)
-                        waiting.replace(tile.position, tile.columns, panels)
+            first = part * part_size
+            end = k.let(minimum(first + part_size, column_tiles), "end")
+            weights = operands.weights(batch, SIDE * first, minimum(SIDE * end, operands.panels.count))
+            waiting = WaitingTile(k, operands, batch, self.prefetch_images)
+            with matrix_sums(k, grid.dot, io.target.lanes, grid.step, tiles.weights_pass) as sums:
+                for tile in tiles.each(block, end - first):
+                    tiles.multiply(tile, first, weights, sums, waiting)
 
     def _part_size(self, column_tiles: Dim) -> int:
         """Return the tiles of filters in one work item, made as even as their number allows."""
@@ -178,20 +146,6 @@ class MatrixUnit(Template):
     def _stride_in_place(self, variant: Variant, grid: RowGrid) -> int | None:
         strides = input_strides(variant)
         return grid.stride_in_place(strides) if self.in_place and strides else None
-
-    def _tiles(self, k: KernelBuilder, blocks: Blocks, block: Expr, first: Expr, end: Expr) -> Iterator[_Tile]:
-        """Loop over a work item's tiles. It has those of the filters from `first` up to `end`."""
-        size = min(self.band, self.panels)
-        first_rows = k.let(blocks.first_tile(block), "first")
-        end_rows = k.let(blocks.first_tile(block + 1), "end")
-        for band in k.loop((end - first + size - 1) // size, name="band"):
-            start = k.let(first + band * size, "band")
-            count = k.let(maximum(minimum(end - start, size), 1), "count")
-            for rows in k.loop(end_rows, first_rows, "rows"):
-                is_last = equal(rows + 1, end_rows) & equal(start + count, end)
-                for number in k.loop(k.let(count + where(is_last, 1, 0), "turns"), name="columns"):
-                    in_band = (rows - first_rows) * count + number
-                    yield _Tile(rows * blocks.tile, start + number, band, in_band, k.let(number < count, "exists"))
 
     def traits(self, workload: Workload) -> dict[str, float]:
         grid = _grid(workload.variant, workload.target, self.shifted)
@@ -217,10 +171,81 @@ class MatrixUnit(Template):
         part_size = self._part_size(_column_tiles(workload))
         stride = self._stride_in_place(workload.variant, grid)
         band = min(self.band, part_size)
-        return MatrixCost(workload, grid, blocks, part_size, band, self.pieces, self.prefetch, stride).cycles()
+        prefetches = (self.prefetch, self.prefetch_images)
+        return MatrixCost(workload, grid, blocks, part_size, band, self.pieces, *prefetches, stride).cycles()
 
     def code_key(self, workload: Workload) -> Hashable:
         return replace(self, band=min(self.band, self.panels))
+
+
+class _Tiles:
+    """The loops over the tiles of a work item, and over their steps."""
+
+    def __init__(
+        self, k: KernelBuilder, knobs: MatrixUnit, operands: MatrixOperands, rows: PatchRows, blocks: Blocks, band: int
+    ) -> None:
+        self.k = k
+        self.grid = operands.grid
+        self.operands = operands
+        self.rows = rows
+        self.blocks = blocks
+        self.band = band
+        self.pieces = knobs.pieces
+        self.tile_stride = SIDE * operands.panel_stride
+        self.weights_pass = self.grid.dot.right.nbytes(band * nominal(self.tile_stride)) > _MOST_KEPT_BYTES
+        self.prefetches_rows = knobs.prefetch_images and rows.stride_in_place is not None
+        self.weight_prefetches = None
+        if knobs.prefetch and operands.io.variant.inputs[1].constant:
+            self.weight_prefetches = WeightPrefetches(k, self.grid, blocks, self.tile_stride, band)
+
+    def each(self, block: Expr, columns: Expr) -> Iterator[_Tile]:
+        """Loop over the tiles of a work item that has that many tiles of filters."""
+        k = self.k
+        first_rows = k.let(self.blocks.first_tile(block), "first")
+        end_rows = k.let(self.blocks.first_tile(block + 1), "end")
+        for band in k.loop((columns + self.band - 1) // self.band, name="band"):
+            left = columns - band * self.band
+            count = k.let(clamp(left, 1, self.band), "count")
+            for rows in k.loop(end_rows, first_rows, "rows"):
+                is_last = equal(rows + 1, end_rows) & equal(count, left)
+                for column in k.loop(k.let(count + where(is_last, 1, 0), "turns"), name="columns"):
+                    number = (rows - first_rows) * count + column
+                    yield _Tile(rows * self.blocks.tile, band, column, number, k.let(column < count, "exists"))
+
+    def multiply(self, tile: _Tile, first: Expr, weights: Pointer, sums: MatrixSums, waiting: WaitingTile) -> None:
+        """Sum a tile while the waiting one is finished. The item's tiles of filters start at `first` and `weights`."""
+        k = self.k
+        grid = self.grid
+        lanes = sums.columns
+        in_item = tile.band * self.band + tile.column
+        extent = Extent(
+            _has_second(k, tile.position, sums.rows, grid.positions),
+            _has_second(k, (first + in_item) * SIDE * lanes, lanes, grid.conv.filters),
+        )
+        inputs, stride = self.rows.tile(tile.position)
+        panel = k.pin(weights + in_item * self.tile_stride, "panel")
+        panels = [panel, k.pin((panel + self.operands.panel_stride).only_if(extent.has_second_columns, panel))]
+        ahead = self.weight_prefetches.start(weights, tile.band, tile.number) if self.weight_prefetches else weights
+        turns = grid.steps * self.pieces
+        pixels_a_turn = k.let(where(tile.exists, ceil_div(waiting.height, turns), waiting.height), "pixels")
+
+        sums.clear()
+        for turn in k.loop(k.let(where(tile.exists, turns, 1), "turns"), name="step"):
+            step = turn // self.pieces
+            piece = turn % self.pieces
+            with k.when(tile.exists):
+                step_inputs = k.pin(inputs + grid.step_offset(k, step))
+                step_panels = [start + step * grid.step * lanes for start in panels]
+                sums.accumulate(step_inputs, stride, step_panels, extent, piece, self.pieces)
+                with k.when(piece < 1):
+                    if self.weight_prefetches:
+                        self.weight_prefetches.emit(ahead, step)
+                    if self.prefetches_rows:
+                        prefetch_next_rows(k, step_inputs, stride, waiting.height, tile.column, self.band)
+            waiting.finish(pixels_a_turn)
+        with k.when(tile.exists):
+            sums.store(waiting.sums, extent)
+            waiting.replace(tile.position, first + in_item, panels)
 
 
 def _has_second(k: KernelBuilder, start: Expr, size: int, extent: Dim) -> Expr:
@@ -228,32 +253,3 @@ def _has_second(k: KernelBuilder, start: Expr, size: int, extent: Dim) -> Expr:
     if not is_open(extent) and ceil_div(extent, size) % SIDE == 0:
         return TRUE
     return k.let(start + size < extent, "has_second")
-
-
-class _WeightPrefetches:
-    """While the tiles use one group of bands, each of their steps prefetches a few lines of the next group's weights.
-
-    A far cache reaches its bandwidth only on many pages at once. So a group is large, and a step's lines lie far apart.
-    """
-
-    def __init__(self, k: KernelBuilder, grid: RowGrid, blocks: Blocks, tile_stride: Dim, band: int) -> None:
-        self.k = k
-        self.tile_stride = tile_stride
-        self.steps = grid.steps
-        self.line = line_elements(grid.dot.right)
-        self.bands = ceil_div(_PREFETCHED_BYTES, grid.dot.right.nbytes(band * nominal(tile_stride)))  # in a group
-        self.size = self.bands * band * tile_stride
-        self.tiles_a_band = greatest(blocks.tiles // greatest(blocks.count, 1), 1) * band
-        self.stream_size = self.bands * self.tiles_a_band * grid.steps * self.line
-
-    def of_tile(self, weights: Pointer, first_columns: Expr, tile: _Tile) -> Pointer:
-        """Return the first line that a tile prefetches."""
-        next_group = weights + first_columns * self.tile_stride + (tile.band // self.bands + 1) * self.size
-        earlier_tiles = tile.band % self.bands * self.tiles_a_band + tile.number
-        return self.k.pin(next_group + earlier_tiles * self.steps * self.line, "ahead")
-
-    def emit(self, first: Pointer, step: Expr) -> None:
-        k = self.k
-        streams = ceil_div(self.size, self.stream_size)
-        for stream in k.loop(streams, name="stream") if is_open(streams) else range(streams):
-            k.prefetch(first + step * self.line + stream * self.stream_size)

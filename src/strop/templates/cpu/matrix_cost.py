@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, prod
+from math import gcd, prod, sqrt
 
 from strop.ir.loops import ALIGNMENT, ceil_div
 from strop.templates import cost, fitted
@@ -28,6 +28,7 @@ class MatrixCost:
     band: int  # of which so many use one tile of pixels in turn
     pieces: int
     prefetch: bool
+    prefetch_images: bool
     stride_in_place: int | None
 
     def cycles(self) -> float:
@@ -36,7 +37,7 @@ class MatrixCost:
         items = self.blocks.count * self._parts
         cycles = self._tiles(items) + self._gathering() + items * fitted.MATRIX_WORK_ITEM
         cycles = self._with_weights(cycles * (1 + fitted.MATRIX_OVERHEAD))
-        cycles = cost.on_threads(workload, cycles * conv.matrices, items * conv.matrices)
+        cycles = cost.on_threads(workload, cycles * conv.matrices + self._image_fetching(), items * conv.matrices)
         cycles += self._scratch_bytes * fitted.MATRIX_SCRATCH_BYTE
         if input_strides(workload.variant) is None:
             cycles += cost.on_threads(workload, workload.task.inputs[0].size / workload.target.lanes, _COPY_ITEMS)
@@ -77,9 +78,8 @@ class MatrixCost:
         finishing = self._finishing()
         # 0 if the unit is kept busy, and 1 if it waits so long for its next instruction that it has to start again.
         pausing = min(max(finishing / busy_turns * fitted.MATRIX_PAUSE - 1, 0), 1)
-        hidden = (
-            fitted.MATRIX_EPILOGUE_HIDDEN * (1 - pausing) * (1 - items / tiles)
-        )  # an item's last tile is finished alone
+        overlapping = 1 - items / tiles  # an item's last tile is finished alone
+        hidden = fitted.MATRIX_EPILOGUE_HIDDEN * (1 - pausing) * overlapping
         finishing += busy_turns * (fitted.MATRIX_RESULT_TURN + pausing * fitted.MATRIX_RESTART)
         return cost.overlapped(self._multiplying(), finishing, hidden) + tiles * turns * fitted.MATRIX_TURN
 
@@ -102,6 +102,30 @@ class MatrixCost:
         first_band = self.band / self._column_tiles  # nothing prefetches that share of the weights
         return first_band * waiting + (1 - first_band) * prefetching
 
+    def _image_fetching(self) -> float:
+        """Return the wait for activations that do not stay in the cores' own caches, with the time to prefetch them."""
+        workload = self.workload
+        variant = workload.variant
+        usable = workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN)
+        inputs = variant.inputs[0].type.nbytes
+        finished = [x for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape]
+        results = sum(x.type.nbytes for x in finished)
+        cycles = 0.0
+        if inputs + results > usable * workload.threads:
+            # A narrow band touches a little of each row, which the processor's own prefetcher cannot follow.
+            scattering = 1 / sqrt(self.band) if self.band < self._column_tiles else 0
+            cycles = (inputs + results) * (fitted.MATRIX_IMAGE_BYTE + scattering * fitted.MATRIX_SCATTERED_BYTE)
+        band_data = (inputs + results * self.band / self._column_tiles) / self.blocks.count
+        if self.stride_in_place and band_data > usable:
+            cycles += (ceil_div(self._column_tiles, self.band) - 1) * inputs * fitted.MATRIX_IMAGE_BYTE
+        if not self.prefetch_images:
+            return cycles
+        width = SIDE * workload.target.lanes
+        lines = sum(ceil_div(x.dtype.nbytes(width), ALIGNMENT) for x in finished) * variant.output.type.size / width
+        if self.stride_in_place:
+            lines += inputs / ALIGNMENT * ceil_div(self._column_tiles, self.band)
+        return cycles * (1 - fitted.MATRIX_PREFETCHED_IMAGES) + lines * fitted.MATRIX_PREFETCH
+
     def _multiplying(self) -> float:
         grid = self.grid
         input_load, weight_load = self._loads()
@@ -109,11 +133,8 @@ class MatrixCost:
         for rows, tiles_down in tile_counts(ceil_div(grid.positions, grid.dot.rows), SIDE):
             for columns, tiles_across in tile_counts(self._column_registers, SIDE):
                 step = max(rows * columns / grid.dot.per_cycle, rows * input_load + columns * weight_load)
-                cycles += (
-                    tiles_down
-                    * tiles_across
-                    * (grid.steps * step + rows * columns * fitted.MATRIX_STORE + fitted.MATRIX_TILE)
-                )
+                around_steps = rows * columns * fitted.MATRIX_STORE + fitted.MATRIX_TILE
+                cycles += tiles_down * tiles_across * (grid.steps * step + around_steps)
         return cycles
 
     def _loads(self) -> tuple[float, float]:
@@ -130,9 +151,8 @@ class MatrixCost:
             input_misses /= self.band
         stride = self.stride_in_place or grid.row_stride
         unaligned = max(grid.step - gcd(stride, ALIGNMENT), 0) / ALIGNMENT
-        input_load = (
-            fitted.MATRIX_LOAD + input_misses * fitted.MATRIX_L2_LOAD + unaligned * fitted.MATRIX_UNALIGNED_LOAD
-        )
+        input_load = fitted.MATRIX_LOAD + input_misses * fitted.MATRIX_L2_LOAD
+        input_load += unaligned * fitted.MATRIX_UNALIGNED_LOAD
         return input_load, fitted.MATRIX_LOAD + weight_misses * fitted.MATRIX_L2_LOAD
 
     def _finishing(self) -> float:
@@ -144,10 +164,8 @@ class MatrixCost:
         if self.grid.halo or self.grid.conv.transposed:
             row += fitted.MATRIX_PIXEL_ADDRESS
         epilogue = epilogue_cycles(without_bias(variant, column_axis(variant)))
-        vectors = self._column_registers * (
-            epilogue * (1 + epilogue * fitted.MATRIX_EPILOGUE_WAIT) + fitted.MATRIX_RESULT
-        )
-        return self.grid.conv.pixels * (vectors + self._column_tiles * row)
+        vector = epilogue * (1 + epilogue * fitted.MATRIX_EPILOGUE_WAIT) + fitted.MATRIX_RESULT
+        return self.grid.conv.pixels * (self._column_registers * vector + self._column_tiles * row)
 
     def _gathering(self) -> float:
         grid = self.grid

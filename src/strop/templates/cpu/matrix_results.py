@@ -10,17 +10,20 @@ from strop.templates.cpu.matrix_tile import SIDE
 from strop.templates.first_sums import FirstSums
 from strop.templates.operands import ResultVector
 from strop.templates.quantized_epilogue import TOGETHER
+from strop.templates.register_tile import line_elements
 
 
 class WaitingTile:
     """The one tile of a work item whose sums are complete, and whose results are not yet all stored."""
 
-    def __init__(self, k: KernelBuilder, operands: MatrixOperands, batch: Sequence[Expr]) -> None:
+    def __init__(self, k: KernelBuilder, operands: MatrixOperands, batch: Sequence[Expr], prefetches: bool) -> None:
+        """If it `prefetches`, each pixel asks for what the epilogue will touch one tile of pixels later."""
         self.k = k
         self.operands = operands
         self.io = operands.io
         self.grid = operands.grid
         self.batch = batch
+        self.prefetches = prefetches
         self.lanes = operands.panels.lanes
         self.height = SIDE * self.grid.dot.rows
         self.width = SIDE * self.lanes
@@ -110,6 +113,15 @@ class WaitingTile:
             return MaskedSpan(constant(start), known)
         return MaskedSpan(constant(start), self.lanes, count)
 
+    def _prefetch_later(self, pixel: Sequence[Expr], column_tile: Expr) -> None:
+        """In a dense tensor, a position past the end of a line lies in the next line."""
+        *line, position = pixel
+        index = self.operands.output_index(self.batch, (*line, position + self.height), column_tile * self.width)
+        for view in self.io.finishing:
+            if view.shape == self.io.output.shape and view.stride(self.operands.column_axis) == 1:
+                for column in range(0, self.width, line_elements(view.start.dtype)):
+                    self.k.prefetch(view.at(*index) + column)
+
     def _finish_pixels(
         self, pixels: Sequence[Sequence[Expr]], vectors: Sequence[MaskedSpan], column_tile: Expr
     ) -> None:
@@ -121,6 +133,8 @@ class WaitingTile:
                 value = with_lanes((row + vector.start).load(self.lanes) + added, vector.size)
                 index = self.operands.output_index(self.batch, pixel, column_tile * self.width + vector.start)
                 by_mask.setdefault(vector.active, []).append((value, index))
+            if self.prefetches:
+                self._prefetch_later(pixel, column_tile)
         with k.when(self.operands.exists(index)):
             for active, results in by_mask.items():
                 self._first_sums.operands.finish(results, self.operands.column_axis, active)

@@ -213,7 +213,7 @@ class PatchRows:
         self.k = k
         self.grid = grid
         self.fill = fill
-        self._stride_in_place = stride_in_place
+        self.stride_in_place = stride_in_place
         self._first_gathered: Dim = 0  # the positions before it are read in place
         tile = 2 * grid.dot.rows
         if stride_in_place:
@@ -244,11 +244,11 @@ class PatchRows:
         """Return where a tile's first row is, and the stride of its rows."""
         k = self.k
         gathered = self._scratch + (position - self._first) * self.grid.row_stride
-        if not self._stride_in_place:
+        if not self.stride_in_place:
             return k.pin(gathered, "rows"), constant(self.grid.row_stride)
         is_in_place = position < self._first_gathered
-        start = (self._x.start + position * self._stride_in_place).only_if(is_in_place, gathered)
-        return k.pin(start, "rows"), k.let(where(is_in_place, self._stride_in_place, self.grid.row_stride), "stride")
+        start = (self._x.start + position * self.stride_in_place).only_if(is_in_place, gathered)
+        return k.pin(start, "rows"), k.let(where(is_in_place, self.stride_in_place, self.grid.row_stride), "stride")
 
     def _gather_line(
         self, line: Sequence[Expr], origins: Sequence[Expr], start: Expr, stop: Expr, rows: Pointer
