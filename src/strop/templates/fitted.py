@@ -44,6 +44,7 @@ PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an ope
 NEXT_PIXEL_ADDRESS = 1.5  # finding one of a fixed width, from the tile's first. It counts only beside products of bytes
 STRETCH_ADDRESS = 0.3  # finding that pixel's next stretch of bytes
 SHARED_CORE_LOAD = 0.1  # one load beside products of bytes, where two threads may share a core
+UNEVEN_CORES = 0.15  # for bytes, on top of `THREAD_IMBALANCE`: a core that is shared may be half as fast
 WIDENED_VECTOR = 1.0  # a tile widens one vector of bytes, where no copy has done that
 TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
 COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes

@@ -218,6 +218,8 @@ class DirectConv(Template):
         cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
         cycles = cost.on_threads(workload, cycles, blocks.count * panels)
         if stretches:
+            if workload.threads > 1:
+                cycles *= 1 + fitted.UNEVEN_CORES * workload.threads / max(blocks.count * panels, workload.threads)
             return cycles + (copy_cycles(workload, copied_dtype(workload.dot)) if stretches.is_copied else 0)
         if conv.is_padded and self.border == "copy":
             inputs = workload.task.inputs[0].size
