@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from strop.errors import InputError
+from strop.targets.features import MATRIX_FEATURES
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, KIB, Device, Target, target_named
 
@@ -40,8 +41,9 @@ class Facts:
         """Refuse to run code that uses the target's extensions, unless this machine has them all."""
         missing = sorted(target.extensions - self.features)
         if missing:
+            refusal = " (or the system does not let this process use them)" if set(missing) <= MATRIX_FEATURES else ""
             raise InputError(
-                f"{self.processor} lacks {', '.join(missing)}, so it cannot run integer kernels for "
+                f"{self.processor} lacks {', '.join(missing)}{refusal}, so it cannot run integer kernels for "
                 f"{target.full_name}. Compile the model with --target {self.target().full_name}."
             )
 

@@ -41,8 +41,8 @@ def input_strides(variant: Variant) -> tuple[Dim, ...] | None:
     conv = as_convolution(variant.task)
     strides = x.strides
     if isinstance(variant.task.op, AnyMatMul):
-        *row_strides, depth_stride = (*[0] * len(conv.axes), *x.strides)
-        strides = (0, depth_stride, *row_strides[-len(conv.axes) :])
+        row_strides = (0,) * len(conv.axes) + x.strides[:-1]  # the input may lack the output's outer axes
+        strides = (0, x.strides[-1], *row_strides[-len(conv.axes) :])
     return strides if strides[CHANNEL] == 1 or (conv.channels == 1 and conv.groups == 1) else None
 
 
