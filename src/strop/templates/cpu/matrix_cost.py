@@ -94,11 +94,12 @@ class MatrixCost:
             return cycles + blocks * weights / (lanes if right.strides[-1] == 1 else 1)
         if weights + self._scratch_bytes > workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN):
             cycles += cost.fetch(workload, weights * (blocks - 1), weights + self._scratch_bytes)
-        fetched = weights * fitted.MATRIX_WEIGHT_FETCHES
+        if self.prefetch:
+            cycles += blocks * weights / ALIGNMENT * fitted.MATRIX_PREFETCH
+        waiting = cost.with_first_fetch(workload, cycles, weights * fitted.MATRIX_WEIGHT_FETCHES, blocks, False)
         if not self.prefetch:
-            return cost.with_first_fetch(workload, cycles, fetched, blocks, prefetch=False)
-        cycles += blocks * weights / ALIGNMENT * fitted.MATRIX_PREFETCH
-        waiting, prefetching = (cost.with_first_fetch(workload, cycles, fetched, blocks, x) for x in (False, True))
+            return waiting
+        prefetching = cost.with_first_fetch(workload, cycles, weights, blocks, True)
         first_band = self.band / self._column_tiles  # nothing prefetches that share of the weights
         return first_band * waiting + (1 - first_band) * prefetching
 
