@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod, sqrt
 
+from strop.graph.task import Operand
 from strop.ir.loops import ALIGNMENT, ceil_div
 from strop.templates import cost, fitted
 from strop.templates.cpu.matrix_operands import column_axis, input_strides
@@ -38,7 +39,7 @@ class MatrixCost:
         cycles = self._tiles(items) + self._gathering() + items * fitted.MATRIX_WORK_ITEM
         cycles = self._with_weights(cycles * (1 + fitted.MATRIX_OVERHEAD))
         cycles = cost.on_threads(workload, cycles * conv.matrices + self._image_fetching(), items * conv.matrices)
-        cycles += self._scratch_bytes * fitted.MATRIX_SCRATCH_BYTE
+        cycles += self._scratch_bytes * fitted.MATRIX_SCRATCH_BYTE + self._exchanging()
         if input_strides(workload.variant) is None:
             cycles += cost.on_threads(workload, workload.task.inputs[0].size / workload.target.lanes, _COPY_ITEMS)
         return cycles
@@ -100,8 +101,24 @@ class MatrixCost:
         if not self.prefetch:
             return waiting
         prefetching = cost.with_first_fetch(workload, cycles, weights, blocks, True)
-        first_band = self.band / self._column_tiles  # nothing prefetches that share of the weights
+        first_band = self.band / self._column_tiles * fitted.MATRIX_FIRST_BAND
         return first_band * waiting + (1 - first_band) * prefetching
+
+    @cached_property
+    def _finished(self) -> list[Operand]:
+        """The tensors of the output's size that the epilogue touches."""
+        variant = self.workload.variant
+        return [x for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape]
+
+    def _exchanging(self) -> float:
+        """Return one thread's wait for activations that other cores hold.
+
+        If threads share out the pixels, each finds its own from layer to layer. If they share a block, none does.
+        """
+        sharers = min(ceil_div(self.workload.threads, self.blocks.count), self._parts)
+        inputs = self.workload.variant.inputs[0].type.nbytes
+        own_bytes = (inputs + sum(x.type.nbytes for x in self._finished) / sharers) / self.blocks.count
+        return own_bytes * (1 - 1 / sharers) * fitted.MATRIX_SHARED_BYTE
 
     def _image_fetching(self) -> float:
         """Return the wait for activations that do not stay in the cores' own caches, with the time to prefetch them."""
@@ -109,10 +126,9 @@ class MatrixCost:
         variant = workload.variant
         usable = workload.target.l2_bytes * (1 - fitted.CACHE_MARGIN)
         inputs = variant.inputs[0].type.nbytes
-        finished = [x for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape]
-        results = sum(x.type.nbytes for x in finished)
+        results = sum(x.type.nbytes for x in self._finished)
         cycles = 0.0
-        if inputs + results > usable * workload.threads:
+        if inputs + results > workload.target.l2_bytes * workload.threads:
             # A narrow band touches a little of each row, which the processor's own prefetcher cannot follow.
             scattering = 1 / sqrt(self.band) if self.band < self._column_tiles else 0
             cycles = (inputs + results) * (fitted.MATRIX_IMAGE_BYTE + scattering * fitted.MATRIX_SCATTERED_BYTE)
@@ -122,7 +138,9 @@ class MatrixCost:
         if not self.prefetch_images:
             return cycles
         width = SIDE * workload.target.lanes
-        lines = sum(ceil_div(x.dtype.nbytes(width), ALIGNMENT) for x in finished) * variant.output.type.size / width
+        lines = (
+            sum(ceil_div(x.dtype.nbytes(width), ALIGNMENT) for x in self._finished) * variant.output.type.size / width
+        )
         if self.stride_in_place:
             lines += inputs / ALIGNMENT * ceil_div(self._column_tiles, self.band)
         return cycles * (1 - fitted.MATRIX_PREFETCHED_IMAGES) + lines * fitted.MATRIX_PREFETCH
