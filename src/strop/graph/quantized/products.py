@@ -15,6 +15,7 @@ from itertools import product
 from math import prod
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.quantized.magnitudes import greatest_row_total
 from strop.graph.quantized.nodes import NodeMaker, Quantized, centred_constant, number, quantized
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from strop.ir.sizes import Dim, surely
@@ -94,7 +95,12 @@ class _Product:
         wide_operands = sum(side.integers.dtype.bits > UINT8.bits for side in (x, weights))
         if x.scale is None:  # the model itself sums in int32
             return not wide_operands
-        return wide_operands <= (0 if self.is_depthwise else 1) and surely(self.depth <= LONGEST_SUM)
+        if wide_operands > (0 if self.is_depthwise else 1):
+            return False
+        if surely(self.depth <= LONGEST_SUM):
+            return True
+        is_of_bytes = isinstance(self.node.op, MatMul) and not wide_operands
+        return is_of_bytes and greatest_row_total(x) <= LONGEST_SUM * UINT8.max
 
     def _is_per_row(self, parameter: Value) -> bool:
         return not parameter.shape or (isinstance(self.node.op, MatMul) and parameter.shape[-1] == 1)
