@@ -107,4 +107,4 @@ def test_a_mean_inside_a_normalisation_stays_there():
         helper.make_node("Sqrt", ["raised"], ["spread"]),
         helper.make_node("Div", ["deviation", "spread"], ["y"]),
     ]
-    assert "normalize" in kinds(after_dequantizing(nodes, (4, 32), np.uint8(7)))
+    assert kinds(after_dequantizing(nodes, (4, 32), np.uint8(7))) == ["dequantizing_normalize"]

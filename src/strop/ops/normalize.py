@@ -11,10 +11,8 @@ from strop.ops.reduction import reduce_axes
 
 
 @dataclass(frozen=True)
-class Normalize(Op):
-    """(x - mean) / sqrt(variance + epsilon). If not `centred`, the mean is taken to be 0."""
-
-    kind: ClassVar[str] = "normalize"
+class AnyNormalize(Op):
+    """What normalisations of floats and of quantised tensors share."""
 
     axes: Shape  # ascending; normalised together
     epsilon: float = 1e-5
@@ -30,3 +28,10 @@ class Normalize(Op):
 
     def flops(self, *inputs: TensorType) -> int:
         return 5 * inputs[0].size
+
+
+@dataclass(frozen=True)
+class Normalize(AnyNormalize):
+    """(x - mean) / sqrt(variance + epsilon). If not `centred`, the mean is taken to be 0."""
+
+    kind: ClassVar[str] = "normalize"

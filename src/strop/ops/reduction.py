@@ -93,8 +93,8 @@ class LogPartition(Op):
 
 
 @dataclass(frozen=True)
-class Softmax(Op):
-    kind: ClassVar[str] = "softmax"
+class AnySoftmax(Op):
+    """What the softmaxes of floats and of quantised tensors share."""
 
     axes: Shape  # ascending; normalised together
 
@@ -104,3 +104,8 @@ class Softmax(Op):
         powers = compute(x.shape, lambda i: apply("exp", x[i] - peak[i]), "powers")
         total = reduce_axes("sum", powers, self.axes)
         return compute(x.shape, lambda i: powers[i] / total[i])
+
+
+@dataclass(frozen=True)
+class Softmax(AnySoftmax):
+    kind: ClassVar[str] = "softmax"

@@ -10,6 +10,7 @@ from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.ops import Elementwise
+from strop.ops.dequantizing import Dequantizing
 from strop.ops.epilogue import EpilogueStep, StepResult
 from strop.ops.integer_products import IntegerProduct
 from strop.targets import Target
@@ -181,7 +182,7 @@ def is_quantized(variant: Variant) -> bool:
     """Whether it multiplies integers, or converts between them and the floats that they stand for."""
     op = variant.task.op
     functions = [step.function for step in variant.steps] + ([op.function] if isinstance(op, Elementwise) else [])
-    return isinstance(op, IntegerProduct) or not _QUANTIZED.isdisjoint(functions)
+    return isinstance(op, IntegerProduct | Dequantizing) or not _QUANTIZED.isdisjoint(functions)
 
 
 def stays_in_blocks(variant: Variant) -> bool:

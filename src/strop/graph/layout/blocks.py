@@ -7,11 +7,13 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import dense_strides
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.tensor import TensorType
-from strop.ops import Normalize, Op, Slice, Softmax
+from strop.ops import Op, Slice
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
+from strop.ops.normalize import AnyNormalize
 from strop.ops.procedure import Procedure
+from strop.ops.reduction import AnySoftmax
 
 BLOCK = 16  # channels: a cache line, and a whole number of vectors on every target
 
@@ -44,7 +46,7 @@ def groups_fit(op: Op, channels: Dim) -> bool:
 
 def takes_blocks(op: Op) -> bool:
     """Return whether an operator can work on blocked tensors. The others need one stride for each axis."""
-    return not isinstance(op, Procedure | AnyMatMul | Attention | AttentionWeights | Softmax | Normalize)
+    return not isinstance(op, Procedure | AnyMatMul | Attention | AttentionWeights | AnySoftmax | AnyNormalize)
 
 
 def sliced(operand: Operand, op: Movement) -> tuple[Operand, Dim] | None:

@@ -21,7 +21,8 @@ from strop.ops.integer_sum import IntegerSum
 from strop.ops.pool import SumPool
 
 
-def pool_integers(graph: Graph) -> Graph:
+def pool_integers(graph: Graph, spares_statistics: bool = True) -> Graph:
+    """`spares_statistics` leaves what may be part of a normalisation or a softmax, for later passes to recognise."""
     consumers = graph.consumers()
 
     def rule(node: Node, original: Node) -> Value:
@@ -30,8 +31,7 @@ def pool_integers(graph: Graph) -> Graph:
             return node
         if isinstance(node.op, AveragePool):
             return _averaged(node, node.op, x) or node
-        # A normalisation or a softmax subtracts its statistic from the input. Later passes make one kernel of it.
-        if any(function_of(reader) == "sub" for reader in consumers[original.inputs[0]]):
+        if spares_statistics and any(function_of(reader) == "sub" for reader in consumers[original.inputs[0]]):
             return node
         assert isinstance(node.op, Reduce)
         return _reduced(NodeMaker(node.origins), node.op, x) or node

@@ -15,7 +15,7 @@ from strop.graph.quantized.nodes import NodeMaker, is_usual_scale, quantized, re
 from strop.ir.dtypes import INT32
 from strop.ir.loops import Array
 from strop.ir.sizes import nominal
-from strop.ops import Elementwise
+from strop.ops import Elementwise, Normalize, Softmax
 from strop.ops.integer_products import IntegerProduct
 
 _LARGEST_BIAS = 1 << 20  # a larger one has lost digits as a float32
@@ -32,7 +32,9 @@ def fold_scales(graph: Graph) -> Graph:
             return _with_integer_bias(node, shared) or node
         if function_of(node) == "quantize":
             node = _without_division(node, shared) or node
-        return _without_clamp(node) if function_of(node) in ("quantize", "round_to") else node
+        if function_of(node) in ("quantize", "round_to"):
+            node = _without_clamp(node)
+        return _by_reciprocal(node) if function_of(node) == "quantize" else node
 
     return rewrite_with_readers(graph, rule)
 
@@ -64,10 +66,31 @@ def _is_product(sums: Value) -> bool:
 
 def _without_division(node: Node, shared: Container[Value]) -> Node | None:
     x, scale, zero = node.inputs
-    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not _comes_from_integers(x, _DEEPEST):
+    if not isinstance(scale, Constant) or not is_usual_scale(scale):
+        return None
+    if not _comes_from_integers(x, _DEEPEST) and not _is_normalised(x, _DEEPEST):
         return None
     divided = _divided(x, scale.array, shared, _DEEPEST)
     return NodeMaker(node.origins).apply("round_to", divided, zero) if divided else None
+
+
+def _by_reciprocal(node: Node) -> Node:
+    """Multiply in the place of dividing, where a normalised value has no constant to take the scale."""
+    x, scale, zero = node.inputs
+    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not _is_normalised(x, _DEEPEST):
+        return node
+    make = NodeMaker(node.origins)
+    return make.apply("round_to", make.apply("mul", x, Constant.of(np.asarray(1 / scale.array))), zero)
+
+
+def _is_normalised(value: Value, depth: int) -> bool:
+    """Whether each element depends on a sum of floats along its row. No two engines agree on its last bits."""
+    if not isinstance(value, Node) or not depth:
+        return False
+    if not isinstance(value.op, Elementwise) or not value.dtype.is_float:
+        return isinstance(value.op, Normalize | Softmax)
+    has_statistic = any(function_of(x) in ("sum", "mean") and x.shape != value.shape for x in value.inputs)
+    return has_statistic or any(_is_normalised(x, depth - 1) for x in value.inputs)
 
 
 def _comes_from_integers(value: Value, depth: int) -> bool:

@@ -6,18 +6,22 @@ the innermost of them, which is contiguous.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import isqrt, prod
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
-from strop.ir.expr import Expr, apply, cast, constant, ravel, static, unravel, with_lanes
+from strop.ir.expr import Expr, apply, cast, constant, lane, ravel, static, unravel, with_lanes
 from strop.ir.loops import Pointer, axis_order, ceil_div, only_active
 from strop.ir.sizes import is_open, least, maybe, nominal
 from strop.ir.tensor import Reducer, Shape, combine, identity
-from strop.ops import Normalize, Softmax
+from strop.ops.dequantizing import Dequantizing
+from strop.ops.normalize import AnyNormalize
+from strop.ops.reduction import AnySoftmax
 from strop.templates import cost, fitted
-from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs, is_quantized
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_dot, is_quantized
+from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.register_tile import Blocks, block_sizes
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import across_lanes, filled
@@ -38,7 +42,7 @@ class _RowAxes(NamedTuple):
 
 def _row_axes(variant: Variant) -> _RowAxes:
     op = variant.task.op
-    assert isinstance(op, Normalize | Softmax)
+    assert isinstance(op, AnyNormalize | AnySoftmax)
     order = axis_order(variant.inputs[0].strides)
     return _RowAxes([axis for axis in order if axis not in op.axes], [axis for axis in order if axis in op.axes])
 
@@ -68,6 +72,11 @@ def _streams_through_cache(workload: Workload) -> bool:
     return nbytes / _row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes
 
 
+def _finish_cycles(variant: Variant, together: int) -> float:
+    """Return the time of the epilogue for one vector. Bytes from a few vectors cost nearly as much as from four."""
+    return epilogue_cycles(variant) * (TOGETHER / together if is_quantized(variant) else 1)
+
+
 @dataclass(frozen=True)
 class Rows(Template):
     """Normalisation or softmax of contiguous rows. Each row is read three times while it is in the cache,
@@ -86,7 +95,10 @@ class Rows(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not isinstance(variant.task.op, Normalize | Softmax) or not has_plain_inputs(variant) or variant.has_blocks:
+        task = variant.task
+        if not isinstance(task.op, AnyNormalize | AnySoftmax) or variant.has_blocks:
+            return False
+        if not has_plain_dot(task.output.dtype) or not task.output.size:
             return False
         inner = _row_axes(variant).inner
         return bool(inner) and variant.inputs[0].strides[inner[-1]] == 1
@@ -97,8 +109,8 @@ class Rows(Template):
         outer_shape = _extents(io.variant, axes.outer)
         length = prod(_extents(io.variant, axes.inner))
         blocks = Blocks(prod(outer_shape), self.together, self.block)
-        held_rows = least(self.together, blocks.extent) if isinstance(op, Softmax) else 0
-        powers = k.scratch("powers", held_rows * length, "private", io.inputs[0].start.dtype)
+        held_rows = least(self.together, blocks.extent) if isinstance(op, AnySoftmax) else 0
+        powers = k.scratch("powers", held_rows * length, "private", io.variant.task.output.dtype)
 
         for (block,) in k.parallel(blocks.count):
             for tile, _ in blocks.each_tile(k, block, tails=[1]):
@@ -106,7 +118,7 @@ class Rows(Template):
                 later_rows = [row + _TILES_AHEAD * self.together for row in tile.indices()] if self.prefetch else []
                 ahead = [dict(zip(axes.outer, unravel(row, outer_shape))) for row in later_rows]
                 rows = RowTile(k, io, axes.inner, positions, ahead)
-                if isinstance(op, Normalize):
+                if isinstance(op, AnyNormalize):
                     rows.normalize(op)
                 else:
                     rows.softmax([powers + row * length for row in range(tile.size)])
@@ -116,8 +128,8 @@ class Rows(Template):
         size = workload.task.output.size
         rows = _row_count(variant)
         together = min(self.together, rows)
-        one_vector = fitted.SOFTMAX_VECTOR if isinstance(variant.task.op, Softmax) else fitted.NORMALIZE_VECTOR
-        one_vector += epilogue_cycles(variant) + fitted.ROW_VECTOR_WAIT / together
+        one_vector = fitted.SOFTMAX_VECTOR if isinstance(variant.task.op, AnySoftmax) else fitted.NORMALIZE_VECTOR
+        one_vector += _finish_cycles(variant, together) + fitted.ROW_VECTOR_WAIT / together
         one_row = ceil_div(size // rows, workload.target.lanes) * one_vector
         one_row += fitted.ROW_START + fitted.ROW_TOTAL / together
         hidden = fitted.STREAM_HIDDEN
@@ -163,37 +175,69 @@ class RowTile:
         self.positions = positions
         self.ahead = ahead
         self.lanes = io.target.lanes
-        self.dtype = self.source.start.dtype
+        self.dtype = io.variant.task.output.dtype
         self.shape = _extents(io.variant, axes)
+        self.reads_integers = isinstance(io.variant.task.op, Dequantizing)
 
-    def normalize(self, op: Normalize) -> None:
+    def normalize(self, op: AnyNormalize) -> None:
+        if self.reads_integers:
+            self._normalize_integers(op)
+            return
         k = self.k
         length = prod(self.shape)
         share = k.let(1 / cast(constant(length), self.dtype), "share") if is_open(length) else 1 / length
         means = [k.let(total * share) for total in self._reduce("sum", self._load)] if op.centred else []
+        deviation = partial(self._deviation, means)
+        variances = [total * share for total in self._sum_of_squares(deviation)]
+        self._store(deviation, [1 / apply("sqrt", variance + op.epsilon) for variance in variances])
 
-        def deviation(at: _RowVector) -> Expr:
-            value = self._load(at)
-            return k.let(value - with_lanes(means[at.row], value.lanes)) if op.centred else value
+    def _normalize_integers(self, op: AnyNormalize) -> None:
+        """Work in steps of the scale, and apply it once for each row. The zero point cancels against the mean."""
+        k = self.k
+        scale, zero = self._scale_and_zero()
+        length = cast(constant(prod(self.shape)), self.dtype)
+        if op.centred:  # a true division, so that a row of equal integers has no deviation
+            centres = [k.let(lane(total, 0) / length) for total in self._reduce("sum", self._load)]
+        else:
+            centres = [zero] * len(self.positions)
+        deviation = partial(self._deviation, centres)
+        variances = [lane(total, 0) / length * scale * scale for total in self._sum_of_squares(deviation)]
+        self._store(deviation, [scale / apply("sqrt", variance + op.epsilon) for variance in variances])
 
+    def _deviation(self, centres: Sequence[Expr], at: _RowVector) -> Expr:
+        value = self._load(at)
+        return self.k.let(value - with_lanes(centres[at.row], value.lanes)) if centres else value
+
+    def _sum_of_squares(self, term: Term) -> list[Expr]:
         def square(at: _RowVector) -> Expr:
             self._prefetch(at)
-            value = deviation(at)
+            value = term(at)
             return value * value
 
-        variances = [total * share for total in self._reduce("sum", square)]
-        self._store(deviation, [1 / apply("sqrt", variance + op.epsilon) for variance in variances])
+        return self._reduce("sum", square)
+
+    def _scale_and_zero(self) -> tuple[Expr, Expr]:
+        scale, zero = (self.k.parameter(view.start) for view in self.io.inputs[1:3])
+        return scale, cast(zero, self.dtype)
 
     def softmax(self, scratch: Sequence[Pointer]) -> None:
         """`scratch` has room for each row's powers. It may be the row itself."""
-        peaks = self._reduce("max", self._load)
+
+        def score(at: _RowVector) -> Expr:
+            if not self.reads_integers:
+                return self._load(at)
+            scale, zero = self._scale_and_zero()
+            return (self._load(at) - zero) * scale
+
+        peaks = self._reduce("max", score)
+        exp = "exp_of_negative" if self.reads_integers else "exp"  # stored plans hold floats to their released code
 
         def in_scratch(at: _RowVector) -> Pointer:
             return scratch[at.row] + ravel((*at.line, at.span.start), self.shape)
 
         def power(at: _RowVector) -> Expr:
             self._prefetch(at)
-            value = self.k.let(apply("exp", self._load(at) - with_lanes(peaks[at.row], at.span.size)))
+            value = self.k.let(apply(exp, score(at) - with_lanes(peaks[at.row], at.span.size)))
             self.k.store(in_scratch(at), value, active=at.span.active)
             return value
 
@@ -214,7 +258,7 @@ class RowTile:
 
     def _load(self, at: _RowVector) -> Expr:
         index = self._index(self.positions[at.row], (*at.line, at.span.start))
-        return self.source.load(index, self.axes[-1], at.span.size, at.span.active)
+        return cast(self.source.load(index, self.axes[-1], at.span.size, at.span.active), self.dtype)
 
     def _vectors(self, part: Piece) -> Iterator[MaskedSpan]:
         """Loop over the vectors of a part of a line."""
@@ -244,13 +288,13 @@ class RowTile:
                 for line_number in k.loop(some_lines.size, name="line"):
                     line = unravel(some_lines.start + line_number, line_shape)
                     for span in self._vectors(part):
-                        for row, partial in enumerate(partials):
+                        for row, running in enumerate(partials):
                             value = only_active(term(_RowVector(row, line, span)), span.active, nothing)
                             value = filled(value, self.lanes, nothing)
-                            k.assign(partial, combine(reducer, partial, value))
+                            k.assign(running, combine(reducer, running, value))
                 if has_parts:
-                    for total, partial in zip(totals, partials):
-                        k.assign(total, combine(reducer, total, partial))
+                    for total, running in zip(totals, partials):
+                        k.assign(total, combine(reducer, total, running))
         return [k.let(across_lanes(reducer, total)) for total in totals]
 
     def _store(self, term: Term, factors: Sequence[Expr]) -> None:
