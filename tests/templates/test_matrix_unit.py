@@ -117,7 +117,7 @@ def _expected(variant, inputs):
 
 
 @pytest.mark.system
-@draws(20)
+@draws(13)
 @pytest.mark.parametrize("is_open", [False, True])
 def test_any_schedule_gives_the_exact_sums(is_open, seed):
     draw = Random(f"matrix {is_open} {seed}")

@@ -69,11 +69,8 @@ def _bands(workload: Workload) -> list[int]:
 
 def _in_place(workload: Workload) -> list[bool]:
     strides = input_strides(workload.variant)
-    return (
-        [False, True]
-        if strides and _grid(workload.variant, workload.target, "none").stride_in_place(strides)
-        else [False]
-    )
+    grid = _grid(workload.variant, workload.target, "none")
+    return [False, True] if strides and grid.stride_in_place(strides) else [False]
 
 
 class _Tile(NamedTuple):

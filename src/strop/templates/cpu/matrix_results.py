@@ -46,12 +46,11 @@ class WaitingTile:
         k.assign(self._end_pixel, self.grid.pixels_before(end))
         zero = self.io.zero_point
         assert zero is not None
+        any_pixel = [constant(0)] * len(self.grid.shape)
         for vectors in self._versions(column_tile):
             for register, panel, vector in zip(self._added, panels, vectors):
                 (centring,) = self.operands.panels.centring(panel, self.lanes, zero)
-                index = self.operands.output_index(
-                    self.batch, [constant(0)] * len(self.grid.shape), column_tile * self.width + vector.start
-                )
+                index = self.operands.output_index(self.batch, any_pixel, column_tile * self.width + vector.start)
                 first = index[self.operands.column_axis]
                 k.assign(register, self._first_sums.with_bias(centring, first, vector.size, vector.active))
 
