@@ -2,13 +2,14 @@
 
 matmul(x, dequantize(w))  ->  widening_matmul(x, w - zero) * scale
 
-If `w - zero` does not fit in int8, it is `(widening_matmul(x, w) - sum(x) * zero) * scale`, with both made signed.
+If `w - zero` does not fit in int8, it is the float32 operand of a plain product, which can pack it in 16 bits.
+Subtracting `sum(x) * zero` afterwards would keep bytes, but those two sums nearly cancel, and so lose digits.
 """
 
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.quantized.nodes import NodeMaker, Quantized, centred_constant, quantized
 from strop.ir.dtypes import FLOAT32, INT8
-from strop.ops import MatMul, Reduce
+from strop.ops import MatMul
 from strop.ops.matmul import WideningMatMul
 
 
@@ -36,9 +37,4 @@ def _sums(make: NodeMaker, x: Value, weights: Quantized) -> Value:
     centred = centred_constant(weights, [INT8])
     if centred:
         return make.emit(WideningMatMul(), x, centred)
-    integers, _, zero = weights
-    if not integers.dtype.is_signed:
-        integers, zero = map(make.flip_sign, (integers, zero))
-    totals = make.emit(Reduce("sum", (len(x.shape) - 1,)), x)
-    factor = make.apply("neg", make.cast(zero, FLOAT32))
-    return make.apply("multiply_add", totals, factor, make.emit(WideningMatMul(), x, integers))
+    return make.emit(MatMul(), x, make.cast(make.decode(weights._replace(scale=None)), FLOAT32))
