@@ -22,6 +22,7 @@ from strop.ir.sizes import Dim, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape
 from strop.ops import Conv, ConvTranspose, Expand, MatMul, Reshape, Transpose
+from strop.ops.conv import AnyConv, AnyConvTranspose
 from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct, IntegerTotals
 
 LONGEST_SUM = 1 << 15  # terms; so many products of centred bytes fit int32, with room for a bias
@@ -38,6 +39,16 @@ def multiply_integers(graph: Graph) -> Graph:
         return lowering.of(x, weights) if lowering.takes(x, weights) else node
 
     return graph.rewrite(rule)
+
+
+def depth_of(node: Node) -> Dim:
+    """Return the most terms of one sum of a convolution or a matrix product."""
+    shape = node.inputs[1].shape
+    if isinstance(node.op, AnyConv):
+        return prod(shape[1:])
+    if isinstance(node.op, AnyConvTranspose):
+        return shape[0] // node.op.groups * prod(shape[2:])
+    return shape[-2]
 
 
 @dataclass(frozen=True)
@@ -72,15 +83,6 @@ class _Product:
         return 1 if isinstance(op, ConvTranspose) else 0
 
     @property
-    def depth(self) -> Dim:
-        """The most terms of one sum."""
-        shape = self.weight_shape
-        if isinstance(self.node.op, MatMul):
-            return shape[-2]
-        channels = shape[1] if isinstance(self.node.op, Conv) else shape[0] // self.groups
-        return channels * prod(shape[2:])
-
-    @property
     def is_depthwise(self) -> bool:
         return isinstance(self.node.op, Conv) and self.groups > 1 and self.weight_shape[1] == 1
 
@@ -97,7 +99,7 @@ class _Product:
             return not wide_operands
         if wide_operands > (0 if self.is_depthwise else 1):
             return False
-        if surely(self.depth <= LONGEST_SUM):
+        if surely(depth_of(self.node) <= LONGEST_SUM):
             return True
         is_of_bytes = isinstance(self.node.op, MatMul) and not wide_operands
         return is_of_bytes and greatest_row_total(x) <= LONGEST_SUM * UINT8.max
@@ -133,11 +135,15 @@ class _Product:
         make = self.make
         dtype = x.integers.dtype
         high_dtype = INT8 if dtype.is_signed else UINT8
-        both = (x.integers, x.zero)
-        high, high_zero = (make.cast(make.apply("shift_right", v, number(UINT8.bits, dtype)), high_dtype) for v in both)
-        low, low_zero = (make.cast(v, UINT8) for v in both)
+
+        def high(value: Value) -> Value:
+            return make.cast(make.apply("shift_right", value, number(UINT8.bits, dtype)), high_dtype)
+
+        def low(value: Value) -> Value:
+            return make.cast(value, UINT8)
+
         high_scale = make.apply("mul", x.scale, number(1 << UINT8.bits, FLOAT32))
-        return [Quantized(high, high_scale, high_zero), Quantized(low, x.scale, low_zero)]
+        return [Quantized(high(x.integers), high_scale, high(x.zero)), Quantized(low(x.integers), x.scale, low(x.zero))]
 
     def _by_column(self, parameter: Value) -> Value:
         """Make a scale or a zero point of the weights broadcast to the result."""
@@ -156,7 +162,7 @@ class _Product:
         if x.zero.type.size == 1:
             return self._with_one_zero(x.integers, make.reshape(x.zero, ()), weights)
         no_zero = number(0, UINT8)
-        totals = self._with_one_zero(self._ones((1, self.depth), UINT8), no_zero, weights)
+        totals = self._with_one_zero(self._ones((1, depth_of(self.node)), UINT8), no_zero, weights)
         return self._less(self._with_one_zero(x.integers, no_zero, weights), totals, x.zero)
 
     def _with_one_zero(self, x: Value, zero: Value, weights: Quantized) -> Value:

@@ -11,15 +11,17 @@ import numpy as np
 
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.patterns import function_of, matches
-from strop.graph.quantized.nodes import NodeMaker, is_usual_scale, quantized, rewrite_with_readers
-from strop.ir.dtypes import INT32
+from strop.graph.quantized.nodes import NodeMaker, is_usual_scale, number, quantized, rewrite_with_readers
+from strop.graph.quantized.products import LONGEST_SUM, depth_of
+from strop.ir.dtypes import FLOAT32, INT32
 from strop.ir.loops import Array
-from strop.ir.sizes import nominal
+from strop.ir.sizes import nominal, surely
 from strop.ops import Elementwise, Normalize, Softmax
 from strop.ops.integer_products import IntegerProduct
 
 _LARGEST_BIAS = 1 << 20  # a larger one has lost digits as a float32
 _WHOLE = 4  # roundings of float32 by which a quantised bias may miss a whole number
+_LARGEST_QUOTIENT = FLOAT32.max / 2**INT32.bits  # times any int32, it is finite
 _DEEPEST = 8  # nodes through which a division moves
 
 # Functions of which `f(x) / c` is `f(x / c)` for a positive `c`, with how many of their first inputs are divided.
@@ -43,7 +45,7 @@ def _with_integer_bias(node: Node, shared: Container[Value]) -> Node | None:
     """Add a bias to the sums, if it is a whole number of their steps, as quantisers make it."""
     for match in matches(("add", ("mul", ("to_float32", "sums"), "scale"), "bias"), node):
         sums, scale, bias = (match.values[name] for name in ("sums", "scale", "bias"))
-        if sums.dtype != INT32 or not _is_product(sums) or any(part in shared for part in match.nodes[1:]):
+        if not _has_room(sums) or any(part in shared for part in match.nodes[1:]):
             continue
         if not isinstance(scale, Constant) or not isinstance(bias, Constant) or not is_usual_scale(scale):
             continue
@@ -58,10 +60,13 @@ def _with_integer_bias(node: Node, shared: Container[Value]) -> Node | None:
     return None
 
 
-def _is_product(sums: Value) -> bool:
-    if isinstance(sums, Node) and function_of(sums) == "multiply_add":
-        return _is_product(sums.inputs[-1])
-    return isinstance(sums, Node) and isinstance(sums.op, IntegerProduct)
+def _has_room(sums: Value) -> bool:
+    """Whether it is a product so short that a bias cannot make its int32 sums wrap."""
+    if not isinstance(sums, Node):
+        return False
+    if function_of(sums) == "multiply_add":  # the correction for a zero point
+        return _has_room(sums.inputs[-1])
+    return isinstance(sums.op, IntegerProduct) and surely(depth_of(sums) <= LONGEST_SUM)
 
 
 def _without_division(node: Node, shared: Container[Value]) -> Node | None:
@@ -107,20 +112,11 @@ def _divided(value: Value, divisor: Array, shared: Container[Value], depth: int)
     if isinstance(value, Constant):
         with np.errstate(all="ignore"):
             quotient = np.asarray(value.array / divisor)
-        return Constant.of(quotient) if np.array_equal(np.isfinite(quotient), np.isfinite(value.array)) else None
+        may_overflow = np.any(np.isfinite(value.array) & (np.abs(quotient) > _LARGEST_QUOTIENT))
+        return None if may_overflow else Constant.of(quotient)
     if not isinstance(value, Node) or not depth:
         return None
-    function = function_of(value) or ""
-    if quantized(value):  # each of its readers computes it anyway
-        choices = [[1]]
-    elif value in shared or not isinstance(value.op, Elementwise):
-        choices = []
-    elif function == "mul":
-        sizes = [-1 if isinstance(x, Constant) else nominal(x.type.size) for x in value.inputs]
-        choices = [[position] for position in sorted(range(2), key=sizes.__getitem__)]
-    else:
-        choices = [list(range(_SCALING[function]))] if function in _SCALING else []
-    for positions in choices:
+    for positions in _ways_to_divide(value, shared):
         operands = [
             _divided(x, divisor, shared, depth - 1) if position in positions else x
             for position, x in enumerate(value.inputs)
@@ -130,18 +126,35 @@ def _divided(value: Value, divisor: Array, shared: Container[Value], depth: int)
     return None
 
 
+def _ways_to_divide(node: Node, shared: Container[Value]) -> list[Container[int]]:
+    """Return each set of inputs whose division divides the node, the cheapest first."""
+    if quantized(node):  # by its scale, even if it is shared, since each of its readers computes it anyway
+        return [{1}]
+    if node in shared or not isinstance(node.op, Elementwise):
+        return []
+    if node.op.function == "mul":
+        left, right = (-1 if isinstance(x, Constant) else nominal(x.type.size) for x in node.inputs)
+        return [{0}, {1}] if left <= right else [{1}, {0}]
+    return [range(_SCALING[node.op.function])] if node.op.function in _SCALING else []
+
+
 def _without_clamp(node: Node) -> Node:
     """Drop a ReLU or a clip whose bounds round to the ends of the integers' range."""
-    x, *parameters = node.inputs
-    if not isinstance(x, Node) or function_of(x) not in ("relu", "clip") or x.inputs[0].shape != x.shape:
+    clamp, *parameters = node.inputs
+    if not isinstance(clamp, Node) or function_of(clamp) not in ("relu", "clip"):
         return node
-    constants = [value.array for value in (*parameters, *x.inputs[1:]) if isinstance(value, Constant)]
-    if len(constants) < len(parameters) + len(x.inputs) - 1 or not all(map(is_usual_scale, parameters[:-1])):
+    x, *bounds = clamp.inputs
+    if function_of(clamp) == "relu":
+        bounds = [number(0, x.dtype), number(np.inf, x.dtype)]
+    if x.shape != clamp.shape or (function_of(node) == "quantize" and not is_usual_scale(parameters[0])):
         return node
-    arrays = constants[: len(parameters)]
-    low, high = constants[len(parameters) :] or [np.array(bound, x.dtype) for bound in (0, np.inf)]
-    if np.all(node.op.evaluate(low, *arrays) == node.dtype.min) and np.all(
-        node.op.evaluate(high, *arrays) == node.dtype.max
-    ):
-        return Node.of(node.op, (x.inputs[0], *parameters), (*x.origins, *node.origins))
+
+    def rounds_to(bound: Value, end: float) -> bool:
+        operands = (bound, *parameters)
+        arrays = [value.array for value in operands if isinstance(value, Constant)]
+        return len(arrays) == len(operands) and bool(np.all(node.op.evaluate(*arrays) == end))
+
+    low, high = bounds
+    if rounds_to(low, node.dtype.min) and rounds_to(high, node.dtype.max):
+        return Node.of(node.op, (x, *parameters), (*clamp.origins, *node.origins))
     return node
