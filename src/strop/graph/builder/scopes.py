@@ -10,6 +10,7 @@ from strop.graph.builder.symbol_table import Renumbered
 from strop.graph.builder.tensors import Span
 from strop.graph.facts import SizeFacts, UnmetError
 from strop.graph.graph import Constant, Node, Value
+from strop.graph.patterns import function_of
 from strop.graph.size_data import formula_array
 from strop.ir.sizes import Dim, is_open, symbol, symbols_in
 from strop.ir.substitution import with_sizes
@@ -120,8 +121,9 @@ class GraphBuilder(CheckBuilder):
         if isinstance(value, Node) and isinstance(value.op, FromSizes):
             formulas = with_sizes(value.op, self.facts.simplified).formulas
             return self._from_formulas(formula_array(formulas, value.shape), value.dtype, value.origins[0])
-        if isinstance(value, Node) and not self.source(value) and value not in self._shared.varying:
-            # It is computed again here, so that it is still a constant and passes see how it was stored.
+        is_constant = not self.source(value) and value not in self._shared.varying
+        if isinstance(value, Node) and (is_constant or function_of(value) == "dequantize"):
+            # It is computed again here, so that a constant stays one, and passes see how the value is stored.
             return self._add(value.op, list(map(self.capture, value.inputs)), value.origins[0])
         if isinstance(value, Constant):
             return value

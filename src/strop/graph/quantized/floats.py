@@ -18,6 +18,7 @@ from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.passes.constants import fold_constants
 from strop.graph.patterns import function_of
 from strop.graph.quantized.nodes import NodeMaker, is_decoding, is_quantised, quantized
+from strop.graph.subgraphs import all_nodes
 from strop.ir.dtypes import FLOAT32, INT32, UINT8
 from strop.ir.loops import Array, ceil_div
 from strop.ir.substitution import has_open_sizes
@@ -42,7 +43,8 @@ def warn_of_float_products(graph: Graph) -> Graph:
     products = (node for node in graph.nodes if isinstance(node.op, Conv | ConvTranspose | MatMul))
     operands = filter(None, (quantized(x) for node in products for x in node.inputs))
     has_quantised_weights = any(isinstance(x.integers, Constant) for x in operands)
-    if has_quantised_weights and not any(isinstance(node.op, IntegerProduct | WideningMatMul) for node in graph.nodes):
+    keeps_integers = any(isinstance(node.op, IntegerProduct | WideningMatMul) for node in all_nodes(graph))
+    if has_quantised_weights and not keeps_integers:
         warn_while_compiling(IN_FLOAT32_WARNING)
     return graph
 
