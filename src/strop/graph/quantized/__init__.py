@@ -5,7 +5,7 @@ quantize(relu(conv(dequantize(x), dequantize(w)) + bias))  ->  round_to(float(in
 The result is the same graph for every processor, so all of them give the same integers.
 """
 
-from strop.graph.graph import Graph
+from strop.graph.graph import Constant, Graph, Value
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.patterns import function_of
@@ -51,7 +51,13 @@ _STEPS = (
 
 def rounds_activations(graph: Graph) -> bool:
     """Whether a model quantises values as it runs, so that a tiny change in one may move it by a whole step."""
-    return any(function_of(node) in ("quantize", "round_to") for node in all_nodes(graph))
+    weights: set[Value] = set()  # what the model computes from constants alone
+    for node in all_nodes(graph):
+        if node.op.is_task and node.inputs and all(isinstance(x, Constant) or x in weights for x in node.inputs):
+            weights.add(node)
+        elif function_of(node) in ("quantize", "round_to"):
+            return True
+    return False
 
 
 def use_integers(graph: Graph) -> Graph:
