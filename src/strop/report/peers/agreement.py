@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from strop.compiler.accuracy import relative_error
 from strop.ir.loops import Array
 from strop.report.peers.engines import REFEREE, EngineSetup, Feeds, is_installed
@@ -14,7 +16,7 @@ Outputs = Mapping[str, Array]
 _LEAST_QUANTIZED_BUDGET = 0.02  # a few steps of a byte
 _UNMEASURED_QUANTIZED_BUDGET = 0.1
 _NOISE_MARGIN = 3
-_NUDGE = 1.0001
+_NUDGE = 1e-4
 
 
 def disagreement(got: Outputs, want: Outputs) -> float:
@@ -34,6 +36,13 @@ def referee_outputs(setup: EngineSetup, requests: Sequence[Feeds]) -> Sequence[O
     return reply.outputs if isinstance(reply, RunReply) else []
 
 
+def _nudged(x: Array) -> Array:
+    """Return floats that are a little larger: by at least one step of their type, which for float16 is more."""
+    if x.dtype.kind != "f":
+        return x
+    return np.asarray(x * (1 + max(_NUDGE, float(np.finfo(x.dtype).eps))), x.dtype)
+
+
 def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
     """Return the budget of a quantised model, whose ONNX file `setup` loads.
 
@@ -42,7 +51,7 @@ def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
     """
     if setup is None:
         return _UNMEASURED_QUANTIZED_BUDGET
-    nudged = {name: x * x.dtype.type(_NUDGE) if x.dtype.kind == "f" else x for name, x in feeds.items()}
+    nudged = {name: _nudged(x) for name, x in feeds.items()}
     literal = referee_outputs(replace(setup, is_optimised=False), [feeds, nudged])
     if not literal:
         return _UNMEASURED_QUANTIZED_BUDGET
