@@ -16,6 +16,7 @@ from strop.graph.quantized.nodes import (
     NodeMaker,
     Quantized,
     compacted,
+    is_decoding,
     is_same,
     is_usual_scale,
     number,
@@ -24,7 +25,7 @@ from strop.graph.quantized.nodes import (
 )
 from strop.ir.sizes import nominal
 from strop.ir.substitution import has_open_sizes
-from strop.ops import Concat, Elementwise, Expand, Gather, MaxPool, Op, Pad, Transpose
+from strop.ops import Concat, Elementwise, Expand, Gather, MaxPool, Pad, Transpose
 from strop.ops.movement import Movement
 from strop.ops.resize import Repeat
 
@@ -40,7 +41,7 @@ def move_integers(graph: Graph) -> Graph:
         if function_of(node) == "clip":  # of bytes, as for activations of 4 bits
             return _flipped_late(node, len(node.inputs)) or node
         if count := _moved_inputs(node):
-            return _flipped_late(node, count) or _decoded_late(node) or node
+            return _flipped_late(node, count) or _decoded_late(node, count) or node
         return node
 
     return rewrite_with_readers(graph, rule)
@@ -91,6 +92,7 @@ def _with_inputs(node: Node, moved: list[Value]) -> Node:
 
 
 def _without_flip(node: Node, x: Quantized) -> Value:
+    """dequantize(flip_sign(x), scale, zero)  ->  dequantize(x, scale, flip_sign(zero))"""
     if function_of(x.integers) != "flip_sign":
         return node
     make = NodeMaker(node.origins)
@@ -98,6 +100,7 @@ def _without_flip(node: Node, x: Quantized) -> Value:
 
 
 def _flipped_late(node: Node, count: int) -> Value | None:
+    """concat(flip_sign(a), b)  ->  flip_sign(concat(a, flip_sign(b)))"""
     sources = node.inputs[:count]
     if not any(function_of(x) == "flip_sign" for x in sources):
         return None
@@ -105,13 +108,14 @@ def _flipped_late(node: Node, count: int) -> Value | None:
     return make.flip_sign(_with_inputs(node, [make.flip_sign(x) for x in sources]))
 
 
-def _decoded_late(node: Node) -> Value | None:
-    sources = node.inputs[: _moved_inputs(node)]
-    first = next(filter(None, map(quantized, sources)), None)
-    if first is None or (isinstance(node.op, MaxPool) and not is_usual_scale(first.scale)):
+def _decoded_late(node: Node, count: int) -> Value | None:
+    """concat(dequantize(a), dequantize(b))  ->  dequantize(concat(a, b))"""
+    sources = node.inputs[:count]
+    decoding = next((x for x in sources if isinstance(x, Node) and is_decoding(x)), None)
+    first = decoding and quantized(decoding)
+    if not decoding or not first or (isinstance(node.op, MaxPool) and not is_usual_scale(first.scale)):
         return None
-    origins = [name for x in sources if isinstance(x, Node) and quantized(x) for name in x.origins]
-    make = NodeMaker([*node.origins, *origins[:1]])
+    make = NodeMaker([*node.origins, *decoding.origins[:1]])
     if not first.is_per_tensor:
         return _moved_with_parameters(make, node, first)
     integers = [_integers_of(x, first) for x in sources]
@@ -135,32 +139,22 @@ def _integers_of(value: Value, like: Quantized) -> Value | None:
 
 def _moved_with_parameters(make: NodeMaker, node: Node, x: Quantized) -> Value | None:
     """Move a tensor whose scales vary, such as the weights of a `Gemm`. The scales move with it."""
-    op = node.op
-    if isinstance(op, Gather):
-        scale, zero = (value and _gathered_parameter(make, op, node, value) for value in (x.scale, x.zero))
-    elif isinstance(op, Movement):
-        scale, zero = (value and _moved_parameter(op, value, x.integers) for value in (x.scale, x.zero))
-    else:
-        return None
+    scale = x.scale and _moved_parameter(make, node, x.scale, x.integers)
+    zero = _moved_parameter(make, node, x.zero, x.integers)
     if zero is None or (x.scale and scale is None):
         return None
     return make.decode(Quantized(_with_inputs(node, [x.integers]), scale, zero))
 
 
-def _gathered_parameter(make: NodeMaker, op: Gather, node: Node, parameter: Value) -> Value:
-    """An embedding may have a scale for each row, which is looked up with the row."""
-    if not parameter.shape:
-        return parameter
-    table, indices = node.inputs
-    shape = (1,) * (len(table.shape) - len(parameter.shape)) + parameter.shape
-    if shape[op.axis] == 1:
-        return make.reshape(parameter, (*shape[: op.axis], *[1] * len(indices.shape), *shape[op.axis + 1 :]))
-    return make.emit(op, make.reshape(parameter, shape), indices)
-
-
-def _moved_parameter(op: Op, parameter: Value, x: Value) -> Value | None:
+def _moved_parameter(make: NodeMaker, node: Node, parameter: Value, x: Value) -> Value | None:
+    """Return what a scale or a zero point of `x` is for the node's result, if that is cheap to tell."""
+    op = node.op
+    if not isinstance(op, Gather | Movement):
+        return None
     if not parameter.shape or isinstance(op, Expand):
         return parameter
+    if isinstance(op, Gather):
+        return _gathered_parameter(make, op, node, parameter)
     if not isinstance(parameter, Constant):
         return None
     if isinstance(op, Transpose):
@@ -170,21 +164,31 @@ def _moved_parameter(op: Op, parameter: Value, x: Value) -> Value | None:
     return compacted(op.evaluate(np.broadcast_to(parameter.array, x.shape)))
 
 
+def _gathered_parameter(make: NodeMaker, op: Gather, node: Node, parameter: Value) -> Value:
+    """An embedding may have a scale for each row, which is looked up with the row."""
+    table, indices = node.inputs
+    shape = (1,) * (len(table.shape) - len(parameter.shape)) + parameter.shape
+    if shape[op.axis] == 1:
+        return make.reshape(parameter, (*shape[: op.axis], *[1] * len(indices.shape), *shape[op.axis + 1 :]))
+    return make.emit(op, make.reshape(parameter, shape), indices)
+
+
 def _quantized_early(node: Node, shared: Container[Value], depth: int) -> Value:
+    """Move a `quantize` back over up to `depth` nodes, and drop it where it meets its own `dequantize`."""
     x, scale, zero = node.inputs
     source = quantized(x)
     if source and is_usual_scale(scale) and is_same(source.scale, scale) and is_same(source.zero, zero):
         return source.integers
-    if not isinstance(x, Node) or x in shared or not depth or not Quantized(node, scale, zero).is_per_tensor:
+    if not isinstance(x, Node) or x in shared or not depth or scale.shape or zero.shape:
         return node
     sources = x.inputs[: _moved_inputs(x)]
     if not sources:
         return node
     if isinstance(x.op, MaxPool):
-        gains = is_usual_scale(scale)
-    else:  # it would quantise more elements than are picked
-        gains = nominal(sources[0].type.size) <= nominal(x.type.size)
-    if not gains:
+        moves = is_usual_scale(scale)  # which keeps the order of the values
+    else:
+        moves = nominal(sources[0].type.size) <= nominal(x.type.size)  # or more elements would be quantised
+    if not moves:
         return node
     early = (Node.of(node.op, (part, scale, zero), node.origins) for part in sources)
     return _with_inputs(x, [_quantized_early(part, shared, depth - 1) for part in early])
