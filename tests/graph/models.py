@@ -86,7 +86,7 @@ def random_net(draw):
     for _ in range(draw.randint(3, 16)):
         small = [name for name, shape in shapes.items() if np.prod(shape) < 5000]
         x = draw.choice(small if draw.random() < 0.3 else small[-1:])
-        name, shape = draw.choice((_elementwise, _elementwise, _layer, _layer, _movement))(draw, net, x, shapes)
+        name, shape = draw.choice((_elementwise, _elementwise, _layer, _layer, random_movement))(draw, net, x, shapes)
         shapes[name] = tuple(shape)
     return net, list(dict.fromkeys([name, *draw.sample(list(shapes), draw.randint(0, 3))]))
 
@@ -146,7 +146,7 @@ def _layer(draw, net, x, shapes):
     return reduction(x, axes=axes), [1 if axis in axes else size for axis, size in enumerate(shape)]
 
 
-def _movement(draw, net, x, shapes):
+def random_movement(draw, net, x, shapes):
     shape, axis = shapes[x], draw.randrange(4)
 
     def resized(size, old=shape):
