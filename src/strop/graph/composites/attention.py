@@ -1,4 +1,4 @@
-"""Scaled dot-product attention with its masks, its cache of keys and values, and rotary position embeddings.
+"""Scaled dot-product attention with its masks, and rotary position embeddings.
 
 Attention is built in the plain form that the pass `fuse_attention` turns into one kernel:
 
@@ -17,7 +17,7 @@ from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ir.sizes import Dim, equals, maybe
-from strop.ops import Gather, MatMul, Pad, Reduce, Softmax
+from strop.ops import Gather, MatMul, Reduce, Softmax
 from strop.ops.base import require, require_equal
 
 # One constant for all layers of a model, so that a program stores it once.
@@ -163,29 +163,6 @@ def attend(
         output = g.apply("where", grouped(sees_a_key), output, g.scalar(0, output.dtype))
         weights = g.apply("where", grouped(sees_a_key), weights, g.scalar(0, weights.dtype))
     return AttentionResult(ungrouped(output), tuple(map(ungrouped, (scaled, capped, masked, weights))))
-
-
-def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
-    """Return the keys or values of earlier tokens, if there are any, followed by the new ones."""
-    return new if past is None or 0 in past.shape[2:3] else g.concat([past, new], 2)
-
-
-def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: Dim) -> Value:
-    """Return a cache of `capacity` tokens: each sample's past up to its `start`, then its new tokens, then zeros."""
-    batch, heads, count, size = new.shape
-    offsets = g.apply("sub", g.reshape(g.positions(capacity), (capacity, 1)), start)
-    firsts = g.reshape(g.apply("mul", g.positions(batch), count), (batch, 1, 1, 1))
-    rows = g.reshape(g.apply("add", g.apply("clip", offsets, 0, count - 1), firsts), (batch, capacity))
-    table = g.reshape(g.transpose(new, (0, 2, 1, 3)), (batch * count, heads, size))
-    placed = g.transpose(g.emit(Gather(0), table, rows), (0, 2, 1, 3))
-    placed = g.apply("where", g.apply("less", offsets, count), placed, ZERO)
-    if past is None or past.shape[2] == 0:
-        return placed
-    require_equal(past.shape, (batch, heads, past.shape[2], size), f"the past {past.type} does not fit {new.type}")
-    spare = capacity - past.shape[2]
-    if spare != 0:
-        past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, ZERO)
-    return g.apply("where", g.apply("less", offsets, 0), past, placed)
 
 
 def look_up_angles(g: GraphBuilder, cos: Value, sin: Value, positions: Value) -> tuple[Value, Value]:

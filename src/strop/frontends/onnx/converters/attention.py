@@ -11,7 +11,6 @@ from strop.frontends.onnx.refusals import invalid
 from strop.graph.builder import GraphBuilder, ModelValue, require_dtype
 from strop.graph.composites.attention import (
     Mask,
-    append_to_cache,
     attend,
     look_up_angles,
     merge_heads,
@@ -19,6 +18,7 @@ from strop.graph.composites.attention import (
     rotary_embedding,
     split_heads,
 )
+from strop.graph.composites.caches import append_to_cache
 from strop.graph.composites.recurrent import linear_attention
 from strop.graph.graph import Value
 from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64

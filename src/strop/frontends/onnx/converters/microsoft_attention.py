@@ -13,15 +13,14 @@ from strop.graph.composites.arithmetic import scaled
 from strop.graph.composites.attention import (
     ZERO,
     Mask,
-    append_to_cache,
     attend,
     look_up_angles,
     merge_heads,
     per_sample,
     rotary_embedding,
     split_heads,
-    write_into_cache,
 )
+from strop.graph.composites.caches import append_to_cache, write_into_cache
 from strop.graph.composites.movement import split
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32

@@ -1,0 +1,31 @@
+"""The cache of keys and values that attention keeps between runs. Each has the shape (batch, heads, sequence, size)."""
+
+from strop.graph.builder import GraphBuilder
+from strop.graph.composites.attention import ZERO
+from strop.graph.graph import Value
+from strop.ir.sizes import Dim
+from strop.ops import Gather, Pad
+from strop.ops.base import require_equal
+
+
+def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
+    """Return the keys or values of earlier tokens, if there are any, followed by the new ones."""
+    return new if past is None or 0 in past.shape[2:3] else g.concat([past, new], 2)
+
+
+def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: Dim) -> Value:
+    """Return a cache of `capacity` tokens: each sample's past up to its `start`, then its new tokens, then zeros."""
+    batch, heads, count, size = new.shape
+    offsets = g.apply("sub", g.reshape(g.positions(capacity), (capacity, 1)), start)
+    firsts = g.reshape(g.apply("mul", g.positions(batch), count), (batch, 1, 1, 1))
+    rows = g.reshape(g.apply("add", g.apply("clip", offsets, 0, count - 1), firsts), (batch, capacity))
+    table = g.reshape(g.transpose(new, (0, 2, 1, 3)), (batch * count, heads, size))
+    placed = g.transpose(g.emit(Gather(0), table, rows), (0, 2, 1, 3))
+    placed = g.apply("where", g.apply("less", offsets, count), placed, ZERO)
+    if past is None or past.shape[2] == 0:
+        return placed
+    require_equal(past.shape, (batch, heads, past.shape[2], size), f"the past {past.type} does not fit {new.type}")
+    spare = capacity - past.shape[2]
+    if spare != 0:
+        past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, ZERO)
+    return g.apply("where", g.apply("less", offsets, 0), past, placed)
