@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from strop.graph.caches import Cache
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.structured import Structured
@@ -101,6 +102,7 @@ class Manifest(Struct, frozen=True):
     segments: int = 1
     is_random: bool = False  # whether it draws random numbers
     extensions: tuple[str, ...] = ()  # the features beyond those of `target` that its kernels use
+    caches: tuple[Cache, ...] = ()  # which a run can keep in place
 
     @property
     def is_open(self) -> bool:

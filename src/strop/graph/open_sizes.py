@@ -2,15 +2,22 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, symbols_in, value_of
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, symbol, symbols_in, value_of
 from strop.ir.tensor import TensorType
 
 SymbolValues: TypeAlias = tuple[int, ...]  # a number for each symbol, of a model or of a kernel
+
+# A setting is a symbol whose value the caller of a program gives, beside the inputs' shapes. Users never see one.
+Setting: TypeAlias = Literal["room", "last_rows"]
+PLAIN_SETTINGS: dict[Setting, int] = {  # the values in a plain run
+    "room": 0,  # otherwise the rows of the one buffer that holds both the past and the present of each cache
+    "last_rows": LARGEST_SYMBOL,  # the most rows of an output that has one for each new position
+}
 
 _SYMBOL = re.compile(r"""'[^'\s]*'|"[^"\s]*"|\bn(\d+)\b""")  # or a quoted name, which may look like one
 
@@ -56,7 +63,9 @@ class Requirement(Struct, frozen=True):
 
 
 class OpenSizes(Struct, frozen=True, omit_defaults=True):
-    """Symbol `n` of a graph is the size of `axes[n]`, and the `decided` ones follow. Fixed shapes have neither.
+    """Symbol `n` of a graph is the size of `axes[n]`, and the `decided` ones and the `settings` follow.
+
+    Fixed shapes have none of these.
 
     Where the operators make an axis equal to others, the graph uses their symbols, and only a requirement has its own.
     A sub-graph shares the model's symbols, and has requirements of its own, which hold only while it runs.
@@ -66,11 +75,26 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
     requirements: tuple[Requirement, ...] = ()  # on the axes alone, in the order in which they are checked
     decided: tuple[DecidedSize, ...] = ()
     later: tuple[Requirement, ...] = ()  # each is checked as soon as the run has decided its symbols
+    settings: tuple[Setting, ...] = ()  # no requirement has one
 
     @property
     def count(self) -> int:
         """The number of symbols."""
+        return self.first_setting + len(self.settings)
+
+    @property
+    def first_setting(self) -> int:
+        """The number of the symbol that follows the `decided` ones."""
         return len(self.axes) + len(self.decided)
+
+    @property
+    def plain_settings(self) -> SymbolValues:
+        """The values of the `settings` in a plain run."""
+        return tuple(PLAIN_SETTINGS[name] for name in self.settings)
+
+    def setting(self, name: Setting) -> Dim:
+        """Return a setting's symbol, or its plain value if the model does not have it."""
+        return symbol(self.first_setting + self.settings.index(name)) if name in self.settings else PLAIN_SETTINGS[name]
 
     def requiring(self, added: Iterable[Requirement]) -> "OpenSizes":
         """Return these sizes with more requirements."""
@@ -83,15 +107,16 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
 
     def decided_among(self, tensors: Iterable[TensorType]) -> tuple[int, ...]:
         """Return the numbers of the tensors whose shapes are not known when a run starts."""
-        latest = (max((n for dim in tensor.shape for n in symbols_in(dim)), default=-1) for tensor in tensors)
-        return tuple(number for number, symbol in enumerate(latest) if symbol >= len(self.axes))
+        decided = range(len(self.axes), self.first_setting)
+        symbols = ((n for dim in tensor.shape for n in symbols_in(dim)) for tensor in tensors)
+        return tuple(number for number, own in enumerate(symbols) if any(n in decided for n in own))
 
     def completed(self, request: SymbolValues) -> SymbolValues:
-        """Return the sizes of the `axes`, followed by the usual values of the `decided` symbols."""
-        values = list(request)
+        """Return the sizes of the `axes`, followed by the usual values of the `decided` symbols and of the `settings`."""
+        values = list(request[: self.first_setting])
         for entry in self.decided[len(request) - len(self.axes) :]:
             values.append(min(max(value_of(entry.usual, values), 0), LARGEST_SYMBOL))
-        return tuple(values)
+        return (*values, *self.plain_settings)
 
     def in_words(self, text: str) -> str:
         """Return a text with each symbol named as users know it: by the model's name, or else as `x.shape[2]`."""
@@ -102,7 +127,7 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
         def word(match: re.Match[str]) -> str:
             axis = axes.get(int(match[1])) if match[1] else None
             if axis is None:
-                is_decided = match[1] and int(match[1]) < self.count
+                is_decided = match[1] and int(match[1]) < self.first_setting
                 return f"<{self.decided[int(match[1]) - len(self.axes)]}>" if is_decided else match[0]
             is_clear = axis.name.isidentifier() and names.count(axis.name) == 1 and not _SYMBOL.match(axis.name)
             return axis.name if is_clear else axis.places[0]

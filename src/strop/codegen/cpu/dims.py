@@ -1,14 +1,17 @@
 """The `dims` of a program with open sizes: the words through which a caller and `main` tell each other of sizes.
 
-    settings    the five words below
+    general     the five words below
     inputs      the size of every axis of every input, as the caller gives them
     outputs     the size of every axis of every output, as `main` writes them
 
 `main` checks sizes before it allocates anything for them. If it refuses them, its status is negative.
 
-Where data decides something, the words of a `Layout` follow. An output is *late* if only the run tells its shape. The
-caller offers a buffer for it. If that is too small, `main` writes to memory of its own, which lasts until the next
-run, and puts that address in the output's place in `buffers`.
+Where a program has caches or data decides something, the words of a `Layout` follow. An output is *late* if only the
+run tells its shape. The caller offers a buffer for it. If that is too small, `main` writes to memory of its own, which
+lasts until the next run, and puts that address in the output's place in `buffers`.
+
+A caller that sets `Layout.room` gives one buffer as both the past and the present of each cache. It is row-major, with
+that many rows along the cache's axis. The shapes in `dims` still count only the rows that are in use.
 """
 
 import re
@@ -41,6 +44,7 @@ WRONG_SHAPE = -2  # an axis that is fixed has another size, or an open one is ne
 TOO_LARGE = -3  # beyond what the arithmetic on sizes can hold; or negative, if data has decided it
 OVER_LIMIT = -4  # NEEDED_BYTES exceeds ALLOWED_BYTES
 FIRST_UNMET = -5  # FIRST_UNMET - n stands for requirement n. The `later` ones are numbered after the others
+NO_ROOM = -(1 << 30)  # a cache has more rows than `Layout.room`. No requirement's status is as low
 
 BYTES_CEILING = 1 << 50  # no run is allowed more. Offsets stop growing there, so sums of them cannot overflow
 
@@ -52,8 +56,13 @@ def shape_slices(tensors: Iterable[TensorType]) -> list[slice]:
 
 
 class Layout(NamedTuple):
-    """Where the words after the outputs' shapes start. The caller sets the first three, and `main` the others."""
+    """Where the words after the outputs' shapes start."""
 
+    # One word each, if the program has caches
+    room: int  # set by the caller: 0, or the rows of each cache's one buffer
+    last_rows: int  # set by the caller: 0, or how many of the last positions the other outputs are wanted for
+    needed_room: int  # written by `main` before it returns `NO_ROOM`
+    # If data decides something. The caller sets the first three, and `main` the others
     capacities: int  # for each output, if it is late: the bytes of the buffer that is offered
     seed: int  # one word. With the next it decides the random numbers, if `Manifest.is_random`
     run: int  # one word: the number of runs since the seed was chosen
@@ -68,7 +77,9 @@ def layout_of(manifest: Manifest) -> Layout:
     start = FIRST_SIZE + sum(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
     check_words = -(-len(manifest.checks) // INDEX.bytes)
     counts = (len(manifest.outputs), 1, 1, len(manifest.sizes.decided), 1, manifest.segments, check_words)
-    return Layout(*accumulate(counts if manifest.sizes.decided else [0] * len(counts), initial=start))
+    for_caches = [1 if manifest.caches else 0] * 3
+    for_data = counts if manifest.sizes.decided else [0] * len(counts)
+    return Layout(*accumulate((*for_caches, *for_data), initial=start))
 
 
 def dims_length(manifest: Manifest) -> int:
@@ -86,6 +97,7 @@ def course_of(manifest: Manifest, words: Sequence[int]) -> Course:
     inputs = dict(manifest.inputs)
     shapes = {name: words[own] for name, own in zip(inputs, shape_slices(inputs.values()))}
     values = (*axis_values(manifest.sizes, shapes), *words[layout.decided : layout.latest])
+    values += manifest.sizes.plain_settings
     return Course(values, tuple(words[layout.visits : layout.visits + manifest.segments]))
 
 
