@@ -9,8 +9,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import TypeAlias
 
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.magnitudes import fits_int32
 from strop.graph.patterns import function_of
-from strop.graph.quantized.magnitudes import fits_int32
 from strop.graph.subgraphs import WithBodies
 from strop.ops import Concat, Elementwise
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult

@@ -15,8 +15,8 @@ from itertools import product
 from math import prod
 
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.quantized.magnitudes import greatest_row_total
 from strop.graph.quantized.nodes import NodeMaker, Quantized, centred_constant, number, quantized
+from strop.graph.quantized.row_totals import greatest_row_total
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from strop.ir.sizes import Dim, surely
 from strop.ir.substitution import has_open_sizes

@@ -6,42 +6,16 @@ import numpy as np
 
 from strop.graph.graph import Constant, Node, Value
 from strop.graph.patterns import function_of
-from strop.graph.quantized.nodes import Quantized, is_same, is_usual_scale
 from strop.ir.dtypes import INT32
-from strop.ops import Reshape, Softmax
 
 _DEEPEST = 8  # nodes that are followed back
-_MARGIN = 0.99  # for the rounding of each operation on the way
+MARGIN = 0.99  # for the rounding of each operation on the way
 _NO_LARGER = frozenset({"to_float32", "neg", "abs", "relu", "min", "max", "clip"})  # than their largest operand
 
 
 def fits_int32(value: Value) -> bool:
     """Whether a float is sure to be a number in the range of int32, as sums are after a scale below 1."""
-    return _magnitude(value, _DEEPEST) < _MARGIN * INT32.max
-
-
-def greatest_row_total(x: Quantized) -> float:
-    """Return a bound for the sum of `abs(integers - zero)` along the last axis that holds for any length, or infinity.
-
-    A softmax has one: its values add up to 1, and rounding at most doubles each. So attention's second product fits.
-    """
-    rounding = _before_row_views(x.integers)
-    if not isinstance(rounding, Node) or function_of(rounding) != "quantize":
-        return math.inf
-    values, scale, zero = rounding.inputs
-    softmax = _before_row_views(values)
-    if not isinstance(softmax, Node) or softmax.op != Softmax((len(softmax.shape) - 1,)):
-        return math.inf
-    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not is_same(zero, x.zero):
-        return math.inf
-    return 2 / float(scale.array.min()) / _MARGIN
-
-
-def _before_row_views(value: Value) -> Value:
-    """Go back over the reshapes that keep the last axis."""
-    while isinstance(value, Node) and isinstance(value.op, Reshape) and value.inputs[0].shape[-1:] == value.shape[-1:]:
-        (value,) = value.inputs
-    return value
+    return _magnitude(value, _DEEPEST) < MARGIN * INT32.max
 
 
 def _magnitude(value: Value, depth: int) -> float:
