@@ -166,11 +166,6 @@ def small(*shape, dtype="uint8", below=128):
     return np.random.default_rng(shape).integers(0, below, shape).astype(dtype)
 
 
-def n_bits(bits, zero):
-    operands = floats(2, 3, 40), small(5, 3, 2 * bits, below=256), floats(5, 3) / 2**bits, zero, None, floats(5)
-    return microsoft("MatMulNBits", *operands, K=40, N=5, block_size=16, bits=bits)
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -182,9 +177,3 @@ def n_bits(bits, zero):
 )
 def test_quantised_products_agree_with_onnx_runtime(case):
     assert_same(run_strop(*case), run_onnxruntime(*case))
-
-
-@pytest.mark.parametrize("case", [n_bits(4, small(5, 2, below=256)), n_bits(4, floats(5, 3) + 8), n_bits(8, None)])
-def test_weights_in_blocks_agree_with_onnx_runtime(case):
-    with pytest.warns(UserWarning, match="in float32"):
-        assert_same(run_strop(*case), run_onnxruntime(*case))

@@ -26,7 +26,7 @@ from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
-from strop.graph.quantized import rounds_activations
+from strop.graph.quantized import rounds_activations, with_float_activations
 from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
 from strop.graph.task import Task, Variant
@@ -276,6 +276,8 @@ def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> 
 def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
+    if options.exact:
+        graph = with_float_activations(graph)
     signature = msgspec.structs.replace(signature, is_quantized=rounds_activations(graph))
     dump = Dump(options.pipeline.dump)
     pipeline = options.pipeline.without(back_end_of(options.target).skipped_passes)

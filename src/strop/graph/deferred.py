@@ -8,9 +8,12 @@ packing computes one weight, writes it, and lets it go.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from strop.graph.graph import Constant
+from strop.graph.graph import Constant, Node, Value
 from strop.ir.loops import Array
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import TensorType
+from strop.ops import Elementwise, Reshape, Transpose
+from strop.ops.movement import Movement
 from strop.system.memory import release_pages
 
 _LEAST_BYTES = 1 << 16  # smaller constants are stored, since passes read them often
@@ -50,3 +53,18 @@ def deferred(type: TensorType, function: Callable[..., Array], operands: Sequenc
     if type.nbytes < _LEAST_BYTES or constant.calls > _MOST_CALLS:
         return computed(function, operands)
     return constant
+
+
+def as_constant(value: Value) -> Constant | None:
+    """Return a constant, or one that nodes have only moved or converted, as a deferred constant. Else return None."""
+    if not isinstance(value, Node):
+        return value if isinstance(value, Constant) else None
+    op = value.op
+    source = as_constant(value.inputs[0]) if isinstance(op, Movement | Elementwise) and len(value.inputs) == 1 else None
+    if source is None or has_open_sizes(op):
+        return None
+    if isinstance(op, Reshape):
+        return deferred(value.type, lambda array: array.reshape(op.shape), [source])
+    if isinstance(op, Transpose):
+        return deferred(value.type, lambda array: array.transpose(op.order), [source])
+    return deferred(value.type, op.evaluate, [source])

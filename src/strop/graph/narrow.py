@@ -27,7 +27,7 @@ def narrow_dtype(constant: Constant) -> DType | None:
         return None
     if constant not in _known:
         array = constant.array
-        fitting = (dtype for dtype in NARROW_DTYPES if all(_holds(dtype, chunk) for chunk in _chunks(array)))
+        fitting = (dtype for dtype in NARROW_DTYPES if holds(dtype, array))
         _known[constant] = next(fitting, None)
         release_pages(array)
     return _known[constant]
@@ -39,8 +39,9 @@ def rounded_to(dtype: DType, values: Array) -> Array:
         return values.astype(dtype.numpy).astype(values.dtype)
 
 
-def _holds(dtype: DType, values: Array) -> bool:
-    return np.array_equal(rounded_to(dtype, values), values)
+def holds(dtype: DType, values: Array) -> bool:
+    """Whether a narrow type holds all these values exactly."""
+    return all(np.array_equal(rounded_to(dtype, chunk), chunk) for chunk in _chunks(values))
 
 
 def _chunks(array: Array) -> Iterator[Array]:

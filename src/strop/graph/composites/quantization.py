@@ -3,8 +3,6 @@
 The passes of `graph/quantized` find the integer products in what is written here.
 """
 
-import numpy as np
-
 from strop.errors import unsupported
 from strop.graph.builder import INTEGERS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.graph import Value
@@ -113,34 +111,3 @@ def scaled_matmul(g: GraphBuilder, a: Value, a_scale: Value, b: Value, b_scale: 
     problem = f"the scales do not fit the product {sums.type}"
     a_scale, b_scale = (g.fitted(scale, sums.shape, problem) for scale in (a_scale, b_scale))
     return g.apply("mul", g.apply("mul", g.cast(sums, FLOAT32), a_scale), b_scale)
-
-
-def _unpack_bits(g: GraphBuilder, packed: Value, bits: int, rows: int, count: int) -> Value:
-    """Return the first `count` fields of each row of bytes. A byte's low bits come first."""
-    width = require_dtype(packed, (UINT8,)).type.size // rows
-    require(width * 8 >= count * bits, f"{packed.type} is too small for {rows} rows of {count} values")
-    shifts = g.constant(np.arange(0, 8, bits, dtype=np.uint8))
-    fields = g.apply("and", g.apply("shift_right", g.reshape(packed, (rows, width, 1)), shifts), 2**bits - 1)
-    return g.slice(g.reshape(fields, (rows, width * 8 // bits)), {1: range(count)})
-
-
-def dequantize_blocks(
-    g: GraphBuilder, packed: Value, scales: Value, zeros: Value | None, shape: tuple[int, int], bits: int, block: int
-) -> Value:
-    """Return a matrix of `shape` from its rows of packed 2-, 4- or 8-bit fields.
-
-    Each `block` of a row has a scale and a zero point. The zero points may be packed too, and are by default the
-    middle of the fields' range.
-    """
-    g.warn(IN_FLOAT32_WARNING)
-    rows, columns = shape
-    blocks = ceil_div(columns, block)
-    each_block = (rows, blocks, 1)
-    zeros = zeros or g.scalar(2 ** (bits - 1), FLOAT32)
-    if zeros.dtype == UINT8:
-        zeros = _unpack_bits(g, zeros, bits, rows, blocks)
-    fields = g.reshape(_unpack_bits(g, packed, bits, rows, blocks * block), (rows, blocks, block))
-    zeros = g.cast(g.reshape(zeros, each_block if zeros.shape else ()), FLOAT32)
-    weights = g.apply("sub", g.cast(fields, FLOAT32), zeros)
-    weights = g.apply("mul", weights, g.reshape(scales, each_block))
-    return g.slice(g.reshape(weights, (rows, blocks * block)), {1: range(columns)})

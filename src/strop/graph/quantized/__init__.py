@@ -5,7 +5,9 @@ quantize(relu(conv(dequantize(x), dequantize(w)) + bias))  ->  round_to(float(in
 The result is the same graph for every processor, so all of them give the same integers.
 """
 
-from strop.graph.graph import Constant, Graph, Value
+from dataclasses import replace
+
+from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.repeats import merge_repeats
 from strop.graph.patterns import function_of
@@ -20,9 +22,10 @@ from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
 from strop.graph.quantized.tables import use_tables
 from strop.graph.quantized.weights import keep_weights_narrow
-from strop.graph.subgraphs import all_nodes
+from strop.graph.subgraphs import all_nodes, on_every_graph
+from strop.ops.packed import PackedMatMul
 
-__all__ = ["dequantize_in_readers", "rounds_activations", "use_floats", "use_integers"]
+__all__ = ["dequantize_in_readers", "rounds_activations", "use_floats", "use_integers", "with_float_activations"]
 
 
 def _fold_all_but_weights(graph: Graph) -> Graph:
@@ -55,9 +58,18 @@ def rounds_activations(graph: Graph) -> bool:
     for node in all_nodes(graph):
         if node.op.is_task and node.inputs and all(isinstance(x, Constant) or x in weights for x in node.inputs):
             weights.add(node)
-        elif function_of(node) in ("quantize", "round_to"):
+        elif function_of(node) in ("quantize", "round_to") or (isinstance(node.op, PackedMatMul) and node.op.rounds):
             return True
     return False
+
+
+def with_float_activations(graph: Graph) -> Graph:
+    """Do not round the inputs of products with packed weights, even where the model allows it."""
+
+    def rule(node: Node, _: Node) -> Value:
+        return replace(node, op=replace(node.op, rounds=False)) if isinstance(node.op, PackedMatMul) else node
+
+    return on_every_graph(lambda each: each.rewrite(rule), graph)
 
 
 def use_integers(graph: Graph) -> Graph:

@@ -15,24 +15,26 @@ import numpy as np
 from strop.errors import warn_while_compiling
 from strop.graph.composites.quantization import IN_FLOAT32_WARNING
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.packed_weights import PackedMatrix, unpacked
 from strop.graph.passes.constants import fold_constants
 from strop.graph.patterns import function_of
-from strop.graph.quantized.nodes import NodeMaker, is_decoding, is_quantised, quantized
+from strop.graph.quantized.nodes import NodeMaker, is_decoding, is_quantised, number, quantized
 from strop.graph.subgraphs import all_nodes
 from strop.ir.dtypes import FLOAT32, INT32, UINT8
 from strop.ir.loops import Array, ceil_div
 from strop.ir.substitution import has_open_sizes
-from strop.ops import Conv, ConvTranspose, MatMul, Slice
+from strop.ops import Conv, ConvTranspose, Gather, MatMul, Slice, Transpose
 from strop.ops.integer_products import IntegerProduct
 from strop.ops.matmul import WideningMatMul
 from strop.ops.movement import Movement
+from strop.ops.packed import PackedGather, PackedMatMul
 
 _EXACT = 2**24  # float32 holds every whole number up to this
 _BYTE_RANGE = 255  # the greatest distance of a byte from its zero point
 
 
 def use_floats(graph: Graph) -> Graph:
-    if not is_quantised(graph):
+    if not is_quantised(graph) and not any(isinstance(node.op, PackedMatMul | PackedGather) for node in graph.nodes):
         return graph
     warn_while_compiling(IN_FLOAT32_WARNING)
     return fold_constants(graph, kept=is_decoding).rewrite(_in_floats)
@@ -43,7 +45,9 @@ def warn_of_float_products(graph: Graph) -> Graph:
     products = (node for node in graph.nodes if isinstance(node.op, Conv | ConvTranspose | MatMul))
     operands = filter(None, (quantized(x) for node in products for x in node.inputs))
     has_quantised_weights = any(isinstance(x.integers, Constant) for x in operands)
-    keeps_integers = any(isinstance(node.op, IntegerProduct | WideningMatMul) for node in all_nodes(graph))
+    keeps_integers = any(
+        isinstance(node.op, IntegerProduct | WideningMatMul | PackedMatMul) for node in all_nodes(graph)
+    )
     if has_quantised_weights and not keeps_integers:
         warn_while_compiling(IN_FLOAT32_WARNING)
     return graph
@@ -61,7 +65,20 @@ def _in_floats(node: Node, _: Node) -> Value:
             return _rounded(make, x, zero)
     if isinstance(node.op, Conv | MatMul) and node.dtype == INT32:
         return _exact_product(make, node) or node
+    if isinstance(node.op, PackedMatMul):
+        weights = unpacked(PackedMatrix.of(node.op.encoding, node.inputs))
+        return make.emit(MatMul(), node.inputs[0], make.emit(Transpose((1, 0)), weights))
+    if isinstance(node.op, PackedGather):
+        return _rows_or_zeros(make, unpacked(PackedMatrix.of(node.op.encoding, node.inputs)), node.inputs[0])
     return node
+
+
+def _rows_or_zeros(make: NodeMaker, table: Value, indices: Value) -> Value:
+    rows = table.shape[0]
+    above = make.apply("less_or_equal", number(-rows, indices.dtype), indices)
+    is_inside = make.apply("and", above, make.apply("less", indices, number(rows, indices.dtype)))
+    picked = make.emit(Gather(0), table, indices)
+    return make.apply("where", make.reshape(is_inside, (*indices.shape, 1)), picked, number(0, FLOAT32))
 
 
 def _less_zero(make: NodeMaker, x: Value, zero: Value) -> Value:
@@ -130,7 +147,7 @@ def _exact_product(make: NodeMaker, node: Node) -> Value | None:
 def _sliced(make: NodeMaker, x: Value, axis: int, span: range) -> Value:
     if len(span) == x.shape[axis]:
         return x
-    starts = tuple(span.start if number == axis else 0 for number in range(len(x.shape)))
+    starts = tuple(span.start if other == axis else 0 for other in range(len(x.shape)))
     sizes = (*x.shape[:axis], len(span), *x.shape[axis + 1 :])
     return make.emit(Slice(starts, (1,) * len(sizes), sizes), x)
 

@@ -7,7 +7,6 @@ So they become the same graph as a model in the QDQ format, and reach the same k
 
 from collections.abc import Callable, Sequence
 
-from strop.errors import unsupported
 from strop.frontends.onnx.converters.microsoft_attention import convert_attention
 from strop.frontends.onnx.converters.microsoft_layers import convert_embed_layer_normalization
 from strop.frontends.onnx.converters.quantization import BYTES, convert_qlinear_conv
@@ -21,7 +20,6 @@ from strop.graph.composites.quantization import (
     along_axis,
     centred,
     dequantize,
-    dequantize_blocks,
     quantize,
     quantize_dynamically,
     requantize,
@@ -188,21 +186,3 @@ def convert_matmul_integer_to_float(g: GraphBuilder, node: OnnxNode) -> Value:
     a = centred(g, require_dtype(node.input(0), BYTES), zero)
     b = centred(g, require_dtype(node.input(1), BYTES), node.optional(5))
     return add_bias(g, scaled_matmul(g, a, node.input(2), b, node.input(3)), node.optional(6))
-
-
-@converts("com.microsoft.MatMulNBits", limit="computed in float32; 2, 4 or 8 bits; no prepacked weights")
-def convert_matmul_n_bits(g: GraphBuilder, node: OnnxNode) -> Value:
-    depth = node.integer("K")
-    columns = node.integer("N")
-    block = node.integer("block_size")
-    bits = node.integer("bits", 4)
-    if bits not in (2, 4, 8):
-        raise unsupported(f"bits={bits}")
-    if node.flag("weight_prepacked"):
-        raise unsupported("weight_prepacked=1")
-    node.ignore("accuracy_level")  # the least precision that will do
-    require(min(depth, columns, block) > 0, "K, N and block_size must be positive")
-    weights = dequantize_blocks(g, node.input(1), node.input(2), node.optional(3), (columns, depth), bits, block)
-    return add_bias(
-        g, g.matmul(require_dtype(node.input(0), (FLOAT32,)), g.transpose(weights, (1, 0))), node.optional(5)
-    )

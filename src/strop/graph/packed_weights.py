@@ -1,0 +1,204 @@
+"""Bring quantised matrices into the encoding of `ops/packed.py`, and put such matrices side by side.
+
+All results are deferred, and codes are converted a few panels at a time. So no weight ever takes more than its packed
+size, also while compiling.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from msgspec.structs import replace
+
+from strop.graph.deferred import deferred
+from strop.graph.graph import Constant, Value
+from strop.graph.narrow import holds
+from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
+from strop.ir.loops import Array, ceil_div
+from strop.ir.tensor import TensorType
+from strop.ops.packed import PANEL, WORD, Encoding
+from strop.system.memory import release_pages
+
+# Takes an array in a file's own form and some columns. It returns their codes, a byte each, as (columns, depth).
+CodeReader: TypeAlias = Callable[[Array, range], Array]
+
+_CHUNK = 1 << 18  # codes that are converted at once; their temporary arrays then stay in the cache
+
+
+class PackedMatrix(NamedTuple):
+    encoding: Encoding
+    tensors: tuple[Constant, ...]  # the codes, the scales and perhaps the zero points
+
+    @classmethod
+    def of(cls, encoding: Encoding, inputs: Sequence[Value]) -> "PackedMatrix":
+        """Return the matrix among the inputs of a `PackedMatMul` or a `PackedGather`."""
+        tensors = [x for x in inputs[1 : 1 + encoding.tensors] if isinstance(x, Constant)]
+        assert len(tensors) == encoding.tensors
+        return cls(encoding, tuple(tensors))
+
+
+def split_fields(packed: Array, bits: int) -> Array:
+    """Return the fields of 2, 4 or 8 bits along the last axis, a byte each. A byte's low bits come first."""
+    if bits == UINT8.bits:
+        return packed
+    groups = UINT8.bits // bits
+    wide = packed.astype(f"<u{groups}")
+    spread = wide.copy()
+    for group in range(1, groups):
+        spread |= wide << group * (UINT8.bits - bits)
+    return np.asarray(spread.view(np.uint8) & 2**bits - 1)
+
+
+def pack_matrix(
+    encoding: Encoding, source: Constant, read_codes: CodeReader, scales: Constant, zeros: Constant | None = None
+) -> PackedMatrix:
+    """Pack the codes that are read from `source`.
+
+    `scales` and `zeros` hold a value for each block, column by column. Without `zeros`, the encoding has the zero
+    point. Both are stored in the smallest form that is exact.
+    """
+    codes = deferred(TensorType(encoding.codes_shape, UINT8), partial(_codes, encoding, read_codes), [source])
+    tensors = [codes, _in_panels(encoding, scales, _scale_dtype(_read(scales)))]
+    if zeros is None:
+        return PackedMatrix(encoding, tuple(tensors))
+    values = _read(zeros)
+    with np.errstate(invalid="ignore"):
+        are_codes = np.array_equal(values.astype(UINT8) & 2**encoding.bits - 1, values)
+    if are_codes and values.min() == values.max():
+        return PackedMatrix(replace(encoding, zero=int(values.flat[0])), tuple(tensors))
+    tensors.append(_in_panels(encoding, zeros, UINT8 if are_codes else FLOAT32))
+    return PackedMatrix(replace(encoding, zero=None), tuple(tensors))
+
+
+def pack_integers(integers: Constant, scales: Constant, zeros: Constant, block: int) -> PackedMatrix:
+    """Pack `(integers - zeros) * scales`, in as few bits as hold the integers. Those are bytes, as (columns, depth).
+
+    `scales` and `zeros` broadcast to (columns, blocks).
+    """
+    columns, depth = integers.shape
+    array = integers.array
+    least, most = int(array.min()), int(array.max())
+    release_pages(array)
+    spans = ((bits, low) for bits in (2, 4, 8) for low in (0, -(2 ** (bits - 1))))
+    bits, low = next((bits, low) for bits, low in spans if low <= least and most < low + 2**bits)
+    encoding = Encoding(bits, block, depth, columns)
+
+    def read_codes(array: Array, part: range) -> Array:
+        return array[part.start : part.stop].view(np.uint8) + np.uint8(-low)
+
+    def for_each_block(parameter: Constant, added: int) -> Constant:
+        shape = columns, encoding.blocks
+        return deferred(TensorType(shape), lambda x: np.broadcast_to(x.astype(FLOAT32) + added, shape), [parameter])
+
+    return pack_matrix(encoding, integers, read_codes, for_each_block(scales, 0), for_each_block(zeros, -low))
+
+
+def _read(constant: Constant) -> Array:
+    """Return a copy, so that the pages of a file need not stay in memory."""
+    array = constant.array
+    values = array.astype(FLOAT32)
+    release_pages(array)
+    return values
+
+
+def _codes(encoding: Encoding, read_codes: CodeReader, source: Array) -> Array:
+    codes = np.empty(encoding.codes_shape, np.uint8)
+    words = codes.view(np.uint32)[..., 0]
+    step = ceil_div(_CHUNK, PANEL * encoding.depth)
+    for first in range(0, encoding.panels, step):
+        part = words[first : first + step]
+        columns = range(encoding.columns)[first * PANEL : (first + step) * PANEL]
+        fields = _padded(read_codes(source, columns), (len(part) * PANEL, encoding.blocks * encoding.block))
+        fields = _padded(fields.reshape(-1, encoding.block), (0, encoding.lines * encoding.groups * WORD))
+        groups = fields.view(np.uint32).reshape(-1, encoding.groups)
+        merged = groups[:, 0].copy()
+        for group in range(1, encoding.groups):
+            merged |= groups[:, group] << group * encoding.bits
+        part[...] = np.moveaxis(merged.reshape(len(part), PANEL, encoding.blocks, encoding.lines), 1, -1)
+    return codes
+
+
+def _padded(array: Array, least_shape: Sequence[int]) -> Array:
+    """Return a contiguous array that is filled up with zeros."""
+    pads = [(0, max(least - size, 0)) for size, least in zip(array.shape, least_shape)]
+    return np.ascontiguousarray(np.pad(array, pads) if np.any(pads) else array)
+
+
+def _scale_dtype(scales: Array) -> DType:
+    if holds(BFLOAT16, scales):
+        return UINT16
+    return FLOAT16 if holds(FLOAT16, scales) else FLOAT32
+
+
+def stored_as(dtype: DType, values: Array) -> Array:
+    """Return float32 scales or zero points in a type of the encoding."""
+    if dtype == UINT16:
+        return (values.view(UINT32) >> UINT16.bits).astype(dtype)
+    return values.astype(dtype, copy=False)
+
+
+def as_float32(stored: Array) -> Array:
+    """The reverse of `stored_as`."""
+    if stored.dtype == UINT16:
+        return (stored.astype(UINT32) << UINT16.bits).view(FLOAT32)
+    return stored.astype(FLOAT32, copy=False)
+
+
+def _in_panels(encoding: Encoding, parameter: Constant, dtype: DType) -> Constant:
+    def arrange(array: Array) -> Array:
+        by_column = stored_as(dtype, array.astype(FLOAT32, copy=False)).reshape(encoding.columns, encoding.blocks)
+        panels = _padded(by_column, (encoding.panels * PANEL, 0)).reshape(encoding.panels, PANEL, encoding.blocks)
+        return np.ascontiguousarray(panels.swapaxes(1, 2))
+
+    return deferred(TensorType(encoding.scales_shape, dtype), arrange, [parameter])
+
+
+def unpacked(matrix: PackedMatrix) -> Constant:
+    """Return the weights in float32, as (columns, depth)."""
+    encoding = matrix.encoding
+
+    def unpack(codes: Array, scales: Array, zeros: Array | None = None) -> Array:
+        shifts = np.arange(0, UINT8.bits, encoding.bits, dtype=np.uint8)[:, None]
+        fields = (np.moveaxis(codes, 3, 1)[..., None, :] >> shifts) & 2**encoding.bits - 1
+        fields = fields.reshape(encoding.panels, PANEL, encoding.blocks, -1)[..., : encoding.block]
+        weights = np.array(encoding.levels, FLOAT32)[fields] if encoding.levels else fields.astype(FLOAT32)
+        weights -= encoding.zero if zeros is None else zeros.swapaxes(1, 2)[..., None]
+        weights *= as_float32(scales).swapaxes(1, 2)[..., None]
+        return np.ascontiguousarray(weights.reshape(encoding.panels * PANEL, -1)[: encoding.columns, : encoding.depth])
+
+    return deferred(TensorType((encoding.columns, encoding.depth)), unpack, matrix.tensors)
+
+
+def can_join(a: Encoding, b: Encoding) -> bool:
+    return (a.bits, a.block, a.depth, a.levels) == (b.bits, b.block, b.depth, b.levels)
+
+
+def joined(matrices: Sequence[PackedMatrix], alternate: bool = False) -> PackedMatrix:
+    """Put matrices side by side, each from the start of a panel. Their panels follow one another, or `alternate`."""
+    panels = sum(matrix.encoding.panels for matrix in matrices)
+    last = matrices[-1].encoding
+    unused = 0 if alternate else last.panels * PANEL - last.columns
+    zeros = {matrix.encoding.zero for matrix in matrices}
+    encoding = replace(last, columns=panels * PANEL - unused, zero=zeros.pop() if len(zeros) == 1 else None)
+
+    def join(*arrays: Array) -> Array:
+        if len({array.dtype for array in arrays}) > 1:
+            arrays = tuple(map(as_float32, arrays))
+        return np.stack(arrays, 1).reshape(panels, *arrays[0].shape[1:]) if alternate else np.concatenate(arrays)
+
+    tensors = []
+    for number in range(encoding.tensors):
+        parts = [_with_zeros(matrix)[number] for matrix in matrices]
+        dtypes = {part.dtype for part in parts}
+        dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32
+        tensors.append(deferred(TensorType((panels, *parts[0].shape[1:]), dtype), join, parts))
+    return PackedMatrix(encoding, tuple(tensors))
+
+
+def _with_zeros(matrix: PackedMatrix) -> tuple[Constant, ...]:
+    """Return its tensors, with one of zero points even if they are all the same."""
+    encoding = matrix.encoding
+    if encoding.zero is None:
+        return matrix.tensors
+    return *matrix.tensors, Constant.of(np.broadcast_to(np.uint8(encoding.zero), encoding.scales_shape))
