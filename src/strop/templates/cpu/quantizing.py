@@ -1,16 +1,13 @@
 """Quantising a whole tensor with one scale."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import FALSE, Expr, fma, minimum, round_to, with_lanes
 from strop.ir.loops import ceil_div
 from strop.ops import Elementwise
-from strop.targets.dots import MULTIPLY_THEN_ADD
 from strop.templates import cost, fitted
 from strop.templates.lines import ITEM_SIZES, Lines
 from strop.templates.operands import Operands
@@ -18,16 +15,14 @@ from strop.templates.register_tile import line_elements
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import SIDE_BY_SIDE
 
-_USUAL_SCALE = 2.0**60  # between it and its reciprocal, no step of a quick division overflows or loses digits
-_SATURATED = 2.0**17  # a quotient that is beyond every type of 16 bits, whatever the zero point
+_QUANTIZE = Elementwise("quantize")
 _AHEAD = 1024  # elements
 _VECTOR_CYCLES = 4
 
 
 @dataclass(frozen=True)
 class Quantize(Template):
-    """Quantisation with one scale and zero point. A division is the slowest step by far, so it is a product with the
-    scale's reciprocal, which two fused multiply-adds then correct to exactly the same quotient.
+    """Quantisation with one scale and zero point, in the order of memory.
 
     for each block of elements (parallel):
         for each few vectors: divide, round, saturate and store
@@ -41,7 +36,7 @@ class Quantize(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if variant.task.op != Elementwise("quantize") or variant.steps or variant.has_blocks:
+        if variant.task.op != _QUANTIZE or variant.steps or variant.has_blocks:
             return False
         x, scale, zero = variant.inputs
         if x.dtype != FLOAT32 or scale.shape or zero.shape or not x.type.size:
@@ -52,21 +47,15 @@ class Quantize(Template):
         x = io.inputs[0]
         lines = Lines([x, io.output], self.block)
         lanes = io.target.lanes
-        has_fma = io.target.dot(FLOAT32) != MULTIPLY_THEN_ADD
+        scale, zero = (k.parameter(view.start) for view in io.inputs[1:])
 
         for (item,) in k.parallel(lines.items):
-            scale, zero = (k.let(parameter.at().load()) for parameter in io.inputs[1:])
-            is_quick = k.let((scale <= _USUAL_SCALE) & (scale >= 1 / _USUAL_SCALE)) if has_fma else FALSE
-            ways = [(is_quick, _quick_division(k, scale)), (~is_quick, lambda values: values / scale)]
             for (source, destination), length in lines.pieces(k, item, [x.start, io.output.start]):
-                for condition, divided in ways:
-                    with k.when(condition):
-                        for span in k.masked_tiles(length, SIDE_BY_SIDE * lanes, lanes):
-                            for ahead in range(0, span.size if self.prefetch else 0, line_elements(FLOAT32)):
-                                k.prefetch(source + span.start + ahead + _AHEAD)
-                            values = k.let((source + span.start).load(span.size, active=span.active))
-                            rounded = with_lanes(round_to(divided(values), zero), span.size)
-                            k.store(destination + span.start, rounded, active=span.active)
+                for span in k.masked_tiles(length, SIDE_BY_SIDE * lanes, lanes):
+                    for ahead in range(0, span.size if self.prefetch else 0, line_elements(FLOAT32)):
+                        k.prefetch(source + span.start + ahead + _AHEAD)
+                    values = (source + span.start).load(span.size, active=span.active)
+                    k.store(destination + span.start, _QUANTIZE.element(values, scale, zero), active=span.active)
 
     def estimate(self, workload: Workload) -> float:
         size = workload.task.output.size
@@ -78,20 +67,3 @@ class Quantize(Template):
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch and is_far else fitted.STREAM_HIDDEN
         cycles = cost.overlapped(cycles, cost.fetch(workload, size, size), hidden)
         return cost.on_threads(workload, cycles + items * fitted.WORK_ITEM, items)
-
-
-def _quick_division(k: KernelBuilder, scale: Expr) -> Callable[[Expr], Expr]:
-    """Return a function that divides by a usual scale, exactly wherever the quotient does not saturate.
-
-    Far below that range it may give NaN, which is rounded to the least integer too.
-    """
-    reciprocal = k.let(1 / scale, "reciprocal")
-    limit = k.let(scale * _SATURATED, "limit")
-    negated = k.let(-scale, "negated")
-
-    def divided(values: Expr) -> Expr:
-        bounded = k.let(minimum(values, limit), "bounded")
-        nearly = k.let(bounded * reciprocal, "nearly")
-        return fma(fma(nearly, negated, bounded), reciprocal, nearly)
-
-    return divided
