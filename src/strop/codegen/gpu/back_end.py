@@ -34,9 +34,8 @@ from strop.templates.gpu.rows import GpuRows
 class GpuBackEnd(BackEnd):
     templates = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
     automatic_template = GpuAuto
-    skipped_passes = frozenset(
-        {"use_integers", "fuse_ranges", "strips", "layout_search"}
-    )  # they serve a processor's hardware
+    # These passes serve a processor's hardware.
+    skipped_passes = frozenset({"use_integers", "fuse_ranges", "strips", "layout_search"})
 
     can_cross_compile = False
     handles_open_sizes = False

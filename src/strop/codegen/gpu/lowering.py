@@ -7,6 +7,7 @@ integer type.
 import math
 from collections.abc import Sequence
 
+from strop.codegen.elementary import quantizing
 from strop.codegen.half import cast_half
 from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, INT64, UINT32, UINT64, DType
 from strop.ir.expr import Call, Expr, apply, cast, clamp, constant, equal, maximum, where
@@ -26,7 +27,7 @@ def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
         case "cast", _:
             return _cast(x, dtype)
         case "round_to", [value, zero]:
-            return cast(maximum(dtype.min, apply("round", value) + cast(zero, value.dtype)), dtype)
+            return quantizing.round_to(value, zero)
         case "min", [a, b]:
             return where(apply("lt", b, a), b, a)
         case "max", [a, b]:

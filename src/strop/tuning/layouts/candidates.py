@@ -66,9 +66,8 @@ def _planar(model: Prepared, usual: Array, custom: Sequence[str], options: Optio
 
 def _blocked(model: Prepared, usual: Array, options: Options) -> dict[str, Layout]:
     """A block's rows are contiguous, which suits windows that slide over each channel on its own."""
-    ops = [
-        main.op if main.dtype.is_float else None for main, *_ in model.open_sites.values()
-    ]  # only floats have blocks
+    # Only floats have blocks.
+    ops = [main.op if main.dtype.is_float else None for main, *_ in model.open_sites.values()]
     slides = [isinstance(op, Pool) or (isinstance(op, Conv | ConvTranspose) and op.groups > 1) for op in ops]
     if not options.scope.wide and usual[slides].sum() < _SLIDING_SHARE * usual.sum():
         return {}
