@@ -8,6 +8,8 @@ from frontends.support import run_onnxruntime
 
 import strop
 from strop.compiler.prepare import Options, prepare
+from strop.frontends.task_file import read_task_file, to_text
+from strop.graph.catalog import Catalog, ModelTraits
 
 CONSTANTS = """
     float s = {0.047}, float fine = {0.0039}, float t = {0.029}, float three = {3}, float six = {6}, float nought = {0},
@@ -108,3 +110,20 @@ def test_a_rounding_skips_its_clamp_only_if_no_value_can_leave_int32(scale, roun
         a = Add(d, each) tiny = Constant<value_float = {scale:.1e}>() y = QuantizeLinear(a, tiny, low)
     """
     assert checked_functions(model_of(chain)) == [["dequantize", "add", rounding]]
+
+
+@pytest.mark.parametrize("before", ["", "m = MaxPool<kernel_shape = [1]>(x)"], ids=["alone", "in an epilogue"])
+def test_a_task_file_keeps_a_table(before, tmp_path):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["": 19]>
+        chain (uint8[1, 4, 9] x) => (uint8[1, 4, 9] y) <{CONSTANTS.replace("TYPE", "uint8")}> {{
+            {before} d = DequantizeLinear({"m" if before else "x"}, s, z) {CHAINS["silu"]}
+        }}
+    """)
+    variants = list(prepare(model, Options.of()).graph.variants())
+    catalog = Catalog()
+    for variant in variants:
+        catalog.add(variant, [], ModelTraits.guess(variant.task))
+    (tmp_path / "tasks.json").write_text(to_text(catalog))
+    assert any(x.dtype == "V256" for variant in variants for x in variant.inputs)
+    assert [entry.variant for entry in read_task_file(tmp_path / "tasks.json")] == variants

@@ -20,7 +20,7 @@ from strop.graph.layout.blocks import BLOCK, blocked, has_whole_blocks
 from strop.graph.layout.strides import channels_last
 from strop.graph.narrow import NARROW_DTYPES
 from strop.graph.open_sizes import SymbolValues
-from strop.graph.standard import check_size, make_task, standard_variant
+from strop.graph.standard import check_size, has_usable_type, make_task, standard_variant
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Json, Operand, Task, Variant
 from strop.ir.dtypes import FLOAT32, TENSOR_DTYPES, DType
@@ -290,7 +290,8 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
         dtype = DType.of(spelt.dtype or tensor.dtype)
         named = channels_last(rank) if spelt.layout == "channels_last" else tuple(range(rank))
         order = named if isinstance(spelt.layout, str) else spelt.layout
-        if sorted(order) != list(range(rank)) or len(spelt.strides or order) != rank or dtype not in TENSOR_DTYPES:
+        has_layout = sorted(order) == list(range(rank)) and len(spelt.strides or order) == rank
+        if not has_layout or not has_usable_type(TensorType(tensor.shape, dtype)):
             raise ValueError(f"its layout or type is not one for {tensor}")
         if spelt.layout == "blocked":
             if spelt.constant or not has_whole_blocks(TensorType(tensor.shape, dtype)):

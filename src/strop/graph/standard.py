@@ -8,7 +8,7 @@ import msgspec
 from strop.errors import InputError
 from strop.graph.layout.strides import channels_last, reads_any_layout
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.dtypes import TENSOR_DTYPES
+from strop.ir.dtypes import BYTE_TABLE, TENSOR_DTYPES
 from strop.ir.sizes import surely
 from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
@@ -65,9 +65,14 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
     return task
 
 
+def has_usable_type(tensor: TensorType) -> bool:
+    """Whether a kernel can read it: it has a type that models have, or it is one table."""
+    return tensor.dtype in TENSOR_DTYPES or tensor == TensorType((), BYTE_TABLE)
+
+
 def check_size(tensor: TensorType) -> None:
     is_negative = any(surely(dim < 0) for dim in tensor.shape)
-    if tensor.dtype not in TENSOR_DTYPES or is_negative or surely(tensor.size > _LARGEST_TENSOR):
+    if not has_usable_type(tensor) or is_negative or surely(tensor.size > _LARGEST_TENSOR):
         raise InputError(f"{tensor} is not a tensor that Strop can tune. Check its sizes and its type.")
 
 

@@ -133,7 +133,8 @@ class DType(StrEnum):
         return np.dtype(scalar_type)
 
 
-_BY_NAME = {str(dtype): dtype for dtype in DType} | {np.dtype(DType.BYTE_TABLE).name: DType.BYTE_TABLE}
+_BY_NAME = {str(dtype): dtype for dtype in DType}
+_BY_NAME |= dict.fromkeys((DType.BYTE_TABLE.lower(), np.dtype(DType.BYTE_TABLE).name), DType.BYTE_TABLE)
 
 BOOL = DType.BOOL
 INT4 = DType.INT4
