@@ -120,12 +120,13 @@ def test_a_library_tests_for_the_extensions_that_it_uses(layer, tmp_path, name, 
 
 
 @pytest.mark.system
-def test_a_device_is_not_given_an_instruction_that_it_lacks(layer):
+def test_a_device_is_not_given_an_instruction_that_it_lacks(layer, db):
     needs("qemu-aarch64")
     device = "exec:qemu-aarch64 -cpu neoverse-n1"
     assert strop.compile(layer, device=device).target == "neon-dotprod"
-    with pytest.raises(strop.InputError, match=r"lacks i8mm.* --target neon-dotprod"):
-        strop.profile(layer, device=device, target="neon-i8mm", shapes=SHAPES, time=0.01)
+    for command in (strop.profile, strop.tune):
+        with pytest.raises(strop.InputError, match=r"lacks i8mm.* --target neon-dotprod[.]$"):
+            command(layer, device=device, target="neon-i8mm", shapes=SHAPES, time=5, db=db)
 
 
 @pytest.mark.system

@@ -55,6 +55,14 @@ class DeviceLost(StropError):
     """The device cannot be reached, and reconnecting has failed."""
 
 
+def or_error(kind: type[StropError], function: Callable[[], T]) -> T | StropError:
+    """Return an error of that kind as the result, so that a worker hands it on as it is, and not as `Raised`."""
+    try:
+        return function()
+    except kind as error:
+        return error
+
+
 class Worker:
     """A process that runs functions. It starts again after a crash or a timeout, and ends when this process does."""
 

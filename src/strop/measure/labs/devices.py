@@ -13,7 +13,7 @@ from strop.errors import InputError, StropError
 from strop.measure.machine_lock import MachineLock
 from strop.measure.machines.agent.address import DeviceAddress, parse_address
 from strop.measure.machines.agent.machine import attach, meet
-from strop.measure.process import CallFailed, DeviceLost, Worker
+from strop.measure.process import CallFailed, DeviceLost, Worker, or_error
 from strop.targets import Device, Target, can_run, default_threads, host_device, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.host import checked_threads, host_facts
@@ -127,17 +127,10 @@ def on_device(worker: Worker | None, function: Callable[P, T], *args: P.args, **
         with nullcontext() if worker and worker.attachment else MachineLock().alone():
             if worker is None:
                 return function(*args, **kwargs)
-            result = worker.call(math.inf, _or_error, partial(function, *args, **kwargs))
+            result = worker.call(math.inf, or_error, StropError, partial(function, *args, **kwargs))
     except CallFailed as failure:
         assert worker
         raise StropError(f"the run on {worker.name} failed: {failure}. Check it with strop doctor --device.") from None
     if isinstance(result, StropError):
         raise result
     return result
-
-
-def _or_error(function: Callable[[], T]) -> T | StropError:
-    try:
-        return function()
-    except StropError as error:
-        return error

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Self, TypeAlias
 
 from cachetools import LRUCache
@@ -12,10 +13,10 @@ from cachetools import LRUCache
 from strop.codegen.back_ends import back_end_of
 from strop.compiler.build import BuiltKernel
 from strop.compiler.limits import Peaks
-from strop.errors import StropError
+from strop.errors import InputError, StropError
 from strop.graph.task import Variant
 from strop.measure.machine_lock import MachineLock
-from strop.measure.process import CallFailed, Interrupted
+from strop.measure.process import CallFailed, Interrupted, or_error
 from strop.measure.trial import BUILD_SECONDS, Activity, Caller, Round
 from strop.measure.work.peaks import measure_peaks
 from strop.targets import Target
@@ -81,14 +82,18 @@ class Lab(ABC):
         """Return one device, for calls that build on one another. No round may be under way."""
 
     def peaks(self, threads: int, with_integers: bool = False) -> Peaks:
+        measure = partial(measure_peaks, self.target, threads, with_integers)
         try:
             with self.timing():
-                return self.device().call(BUILD_SECONDS, measure_peaks, self.target, threads, with_integers)
+                peaks = self.device().call(BUILD_SECONDS, or_error, InputError, measure)
         except Interrupted as failure:
             raise StropError(f"the device could not be measured: {failure}. Check its connection.") from None
         except CallFailed as failure:
             remedy = back_end_of(self.target).failure_advice
             raise StropError(f"generated code does not run on the device ({failure}). {remedy}.") from None
+        if isinstance(peaks, StropError):
+            raise peaks
+        return peaks
 
     def parallelism(self, activity: Activity) -> int:
         """How many of the seconds that outcomes have `spent` on an activity can pass in one second."""
