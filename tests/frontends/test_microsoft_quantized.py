@@ -12,6 +12,7 @@ import strop
 from strop.compiler.prepare import Options, prepare
 from strop.ops.recurrent import IntegerLstm
 from strop.targets import can_run, resolve_target
+from strop.templates import Workload
 from strop.templates.cpu.recurrent import SharedRecurrence, Split
 from strop.templates.register_tile import RegisterTile
 
@@ -25,8 +26,8 @@ def weights(dtype, *shape):
     return list(codes(dtype, *shape) // 2)
 
 
-def softmax(opset, **attributes):
-    model, feeds = microsoft("QLinearSoftmax", *IMAGE, *SHARES, **attributes)
+def softmax(opset, operands=(), **attributes):
+    model, feeds = microsoft("QLinearSoftmax", *(operands or (*IMAGE, *SHARES)), **attributes)
     model.graph.node[0].attribute.append(helper.make_attribute("opset", opset))
     return model, feeds
 
@@ -153,6 +154,24 @@ def test_zero_points_that_are_left_out_are_zero():
     zero = np.int8(0)
     got = run_strop(*microsoft("QLinearLeakyRelu", *SIGNED[:2], None, RESULT[0]))
     assert_same(got, run_onnxruntime(*microsoft("QLinearLeakyRelu", *SIGNED[:2], zero, RESULT[0], zero)))
+
+
+def test_a_softmax_divides_by_its_whole_scale():
+    """The reciprocal of this scale is just under 255 in float32, and ONNX Runtime takes it for 254."""
+    x, scale, _ = MATRIX
+    shares = parameters(1 / 255, 0)
+    (got,) = run_strop(*softmax(13, (*MATRIX, *shares)))
+    powers = np.exp(x * np.float64(scale))
+    np.testing.assert_array_equal(got, np.rint(powers / powers.sum(1, keepdims=True) / shares[0]))
+
+
+def test_an_lstm_is_limited_by_the_instruction_for_bytes_and_recorded_under_it():
+    options = Options.of(target="avx512-vnni")
+    model, _ = IN_FLOATS["lstm"]
+    (variant,) = (x for x in prepare(model, options).graph.variants() if isinstance(x.task.op, IntegerLstm))
+    schedule = SharedRecurrence(RegisterTile(1, 1), Split(1, 1))
+    assert schedule.instruction(Workload(variant, options.target)).name == "vpdpbusd"
+    assert options.device_for(variant.task).target == "avx512-vnni"
 
 
 def test_a_mean_follows_its_schema():

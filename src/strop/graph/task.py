@@ -27,6 +27,7 @@ from strop.ops.base import KINDS
 from strop.ops.chain import Chain
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.integer_products import IntegerProduct
+from strop.ops.recurrent import IntegerLstm
 
 Json: TypeAlias = dict[str, Any]
 
@@ -87,14 +88,14 @@ class Task:
     @property
     def multiplies_integers(self) -> bool:
         ops = [layer.op for layer in self.op.layers] if isinstance(self.op, Chain) else [self.op]
-        return any(isinstance(op, IntegerProduct) for op in ops)
+        return any(isinstance(op, IntegerProduct | IntegerLstm) for op in ops)
 
     def described(self, dim_text: Callable[[Dim], str]) -> str:
         name = self.op.function if isinstance(self.op, Elementwise) else getattr(self.op, "name", self.op.kind)
         if isinstance(self.op, Chain):
             sizes = ("x".join(map(dim_text, x.shape)) for x in (self.inputs[0], self.output))
             return f"{', '.join(layer.kind for layer in self.op.layers)} {' to '.join(sizes)}"
-        operands = self.inputs[:2] if self.multiplies_integers else self.inputs  # without the zero point
+        operands = self.inputs[:2] if isinstance(self.op, IntegerProduct) else self.inputs  # without the zero point
         shapes = " * ".join("x".join(map(dim_text, tensor.shape)) or "scalar" for tensor in operands)
         strides = getattr(self.op, "strides", ())
         return f"{name} {shapes}" + (f" /{max(strides)}" if max(strides, default=1) > 1 else "")

@@ -136,6 +136,9 @@ class SharedRecurrence(Template):
         """Whether a step needs what other work items have computed in the step before."""
         return groups > 1 or (self.split.parts > 1 and isinstance(op, IntegerLstm))
 
+    def instruction(self, workload: Workload) -> Dot:
+        return _dot(workload.variant, workload.target)
+
     def estimate(self, workload: Workload) -> float:
         op = workload.task.op
         assert isinstance(op, Recurrent)
