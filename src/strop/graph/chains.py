@@ -2,6 +2,7 @@
 
 Such a run is pointwise layers with at most one sliding window among them, which is not the first:
 expand, depthwise and project; a squeeze-and-excite scale and its projection; a 1x1 convolution and a pool.
+Its layers are all of floats, or all quantised, with bytes between them.
 An open size counts as a large one here. Tuning finds out whether the run gains at the sizes that are expected.
 """
 
@@ -12,11 +13,13 @@ from math import prod
 from strop.graph.kernels import Joint, Kernel, KernelGraph, Placement
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Task, Variant, canonical_json
-from strop.ir.dtypes import FLOAT32
+from strop.ir.dtypes import FLOAT32, INT8
 from strop.ir.sizes import is_open, nominal, surely
 from strop.ir.substitution import has_open_sizes
-from strop.ops import AveragePool, Conv, Elementwise, MaxPool, Op
+from strop.ops import AveragePool, Elementwise, MaxPool, Op
 from strop.ops.chain import PREVIOUS, Chain, Layer
+from strop.ops.conv import AnyConv
+from strop.ops.integer_products import IntegerConv
 
 _LEAST_BYTES = 384 << 10  # a smaller tensor stays in the second-level cache anyway
 _MOST_WEIGHT_BYTES = 192 << 10  # they are read again for every row
@@ -24,6 +27,9 @@ _LEAST_WIDTH = 12  # a row must fill register tiles
 _MOST_LAYERS = 4
 # These turn a rounding error into a large one, so that a chain with one of them could not be verified.
 _JUMPS = {"floor", "ceil", "round", "sign", "less", "less_or_equal", "equal", "shrink", "thresholded_relu"}
+# A quantised layer rounds, which is such a jump. So it may use only these, which give the same bits in every kernel.
+_EXACT = {"identity", "add", "sub", "mul", "div", "neg", "min", "max", "relu", "leaky_relu", "clip", "to_float32"}
+_EXACT |= {"quantize", "dequantize", "round_to", "round_bounded_to", "centre", "flip_sign", "look_up"}
 
 
 def find_joints(graph: KernelGraph) -> Iterator[Joint]:
@@ -39,7 +45,7 @@ def find_joints(graph: KernelGraph) -> Iterator[Joint]:
                 if link.storage.role != "activation" or touches[link.storage] != 2 or not _extends(run, kernel):
                     break
                 run.append(kernel)
-        if len(run) > 1:
+        if len(run) > 1 and (_is_float(run[0].variant) or any(x.variant.task.multiplies_integers for x in run)):
             yield Joint(first, len(run), _joined(run))
         first += len(run)
 
@@ -48,6 +54,9 @@ def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
     link = run[-1].output
     has_window = not all(is_pointwise(member.variant.task) for member in run)
     if kernel.segment != run[0].segment or not _is_suitable(kernel) or not _follows(kernel, link):
+        return False
+    is_linked_well = _is_float(kernel.variant) if _is_float(run[0].variant) else link.operand.dtype.bits == INT8.bits
+    if not is_linked_well:
         return False
     weights = [x for member in (*run, kernel) for x in member.variant.inputs if x.constant]
     if sum(nominal(x.type.nbytes) for x in weights) > _MOST_WEIGHT_BYTES:
@@ -64,7 +73,7 @@ def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
 
 def is_pointwise(task: Task) -> bool:
     op = task.op
-    if isinstance(op, Conv):
+    if isinstance(op, AnyConv):
         return prod((*task.inputs[1].shape[2:], *op.strides)) == 1 and not any(op.pads)
     return isinstance(op, Elementwise)
 
@@ -74,7 +83,7 @@ def _can_slide(op: Op) -> bool:
     if isinstance(op, AveragePool):
         return not any(op.pads) and not op.ceil_mode
     # An ungrouped convolution gains more from Winograd, which needs many rows at once.
-    return (isinstance(op, MaxPool) or (isinstance(op, Conv) and op.groups > 1)) and min(op.pads) >= 0
+    return (isinstance(op, MaxPool) or (isinstance(op, AnyConv) and op.groups > 1)) and min(op.pads) >= 0
 
 
 def _is_suitable(kernel: Kernel) -> bool:
@@ -84,14 +93,27 @@ def _is_suitable(kernel: Kernel) -> bool:
         return False
     if is_open(shape[1]) or has_open_sizes(variant.task.op):  # a layer stores its attributes as text
         return False
-    if any(x.dtype != FLOAT32 or not x.type.size for x in (*variant.inputs, variant.output)):
+    if not all(x.type.size for x in (*variant.inputs, variant.output)) or not _can_be_verified(variant):
         return False
     op = variant.task.op
-    if _JUMPS & {getattr(op, "function", ""), *(step.function for step in variant.steps)}:
-        return False
-    if isinstance(op, Conv) and not variant.inputs[1].constant:
+    if isinstance(op, AnyConv) and not variant.inputs[1].constant:
         return False
     return is_pointwise(variant.task) or _can_slide(op)
+
+
+def _is_float(variant: Variant) -> bool:
+    return all(x.dtype == FLOAT32 for x in (*variant.inputs, variant.output))
+
+
+def _can_be_verified(variant: Variant) -> bool:
+    """Whether a chain with this layer is within a tolerance of its definition or, if it is quantised, equal to it."""
+    op = variant.task.op
+    functions = {step.function for step in variant.steps}
+    if isinstance(op, Elementwise):
+        functions.add(op.function)
+    if _is_float(variant):
+        return not functions & _JUMPS
+    return isinstance(op, IntegerConv | MaxPool | Elementwise) and functions <= _EXACT
 
 
 def _follows(kernel: Kernel, link: Placement) -> bool:

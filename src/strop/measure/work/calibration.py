@@ -17,6 +17,7 @@ from strop.ir.loops import Array
 from strop.ir.rewrite import children, dependencies, substitute, walk
 from strop.ir.tensor import Indices, Read, Tensor, TensorType, compute
 from strop.measure.work.integers import wide_integers
+from strop.ops.chain import Chain
 
 _POOL = 1 << 13  # values from which a tensor picks its own, which is quicker than making each
 _SAMPLES = 1000  # elements from which the size of a value is judged
@@ -36,18 +37,30 @@ def quantized_input(variant: Variant, number: int, random: np.random.Generator, 
         return random.permutation(BYTE_TABLE.bytes).astype(UINT8).view(BYTE_TABLE).reshape(())
     if not dtype.is_integer or dtype.bits > INT16.bits:
         return None
-    is_main = number < len(variant.task.inputs)
-    is_centred_weights = is_main and number > 0 and dtype == INT16
+    position = _position_in_operator(variant, number)
+    is_main = position is not None
+    is_centred_weights = bool(position) and dtype == INT16
     if is_extreme and is_main:
         extreme = -UINT8.max if is_centred_weights else dtype.min if dtype == INT8 else dtype.max
         return np.full(tensor.shape, extreme if tensor.shape else 0, dtype)
     if not tensor.shape:
         # A zero point is odd, has its top bit set, and leaves room on both sides. Sums lean least with the nearest.
-        offset = 1 if is_main else 2 * int(random.integers(1, 16)) + 1
+        # Each layer of a chain gets another, so that none passes for its neighbour's.
+        is_nearest = is_main and not isinstance(variant.task.op, Chain)
+        offset = 1 if is_nearest else 2 * int(random.integers(1, 16)) + 1
         return np.array(-offset if dtype.is_signed else (dtype.max + 1) // 2 + offset, dtype)
     pool = wide_integers(TensorType((_POOL // 2,), dtype), random, UINT8.max if is_centred_weights else math.inf)
     mirrored = -pool if is_centred_weights else ~pool  # so that the mean is the middle of the range
     return np.concatenate([pool, mirrored])[random.integers(_POOL, size=tensor.shape, dtype=np.uint16)]
+
+
+def _position_in_operator(variant: Variant, number: int) -> int | None:
+    """Return which operand of the main operator, or of a chain's layer, an input is. None stands for an epilogue's."""
+    op = variant.task.op
+    if not isinstance(op, Chain):
+        return number if number < len(variant.task.inputs) else None
+    operands = (layer.operands[: layer.own] for layer in op.layers)
+    return next((own.index(number) for own in operands if number in own), None)
 
 
 class Calibration:

@@ -1,0 +1,144 @@
+"""Quantised layers that run together on strips give the very integers that they give apart."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from codegen.harness import NATIVE
+from draws import draws
+from frontends.support import make_model, run_onnxruntime
+from graph.models import Net, to_kernels
+from networks import QUICK
+
+import strop
+from strop.codegen.space import default_schedule
+from strop.compiler.build import build
+from strop.compiler.link import link
+from strop.frontends.binding import Binding
+from strop.frontends.onnx import read_model
+from strop.graph import chains
+from strop.graph.courses import Course
+from strop.measure.work.oracle import Oracle
+from strop.runtime import Model
+from strop.targets import resolve_target
+from strop.templates import Workload
+from strop.templates.cpu.strips import Strips
+
+TARGETS = [NATIVE, replace(NATIVE, extensions=NATIVE.extensions - {"amx-tile", "amx-int8"}), NATIVE]
+TARGETS.append(replace(resolve_target(NATIVE.name), extensions=frozenset()))
+
+
+class Layers:
+    """Writes layers in QDQ form. Scales are powers of two, so that ONNX Runtime's floats are exact too."""
+
+    def __init__(self, seed=0):
+        self.net, self.draw, self.noise = Net(seed), Random(seed), np.random.default_rng(seed)
+
+    def rounded(self, x):
+        parameters = np.float32(1 / 32), np.uint8(self.draw.choice((0, self.draw.randint(60, 190), 128)))
+        return self.net.DequantizeLinear(self.net.QuantizeLinear(x, *parameters), *parameters)
+
+    def conv(self, x, channels, filters, kernel=(1, 1), **attributes):
+        shape = (filters, channels // attributes.get("group", 1), *kernel)
+        scale = np.float32(2.0 ** -(6 + round(np.log2(np.prod(shape[1:])) / 2)))
+        weights = self.net.DequantizeLinear(self.noise.integers(-128, 128, shape, np.int8), scale, np.int8(0))
+        bias = self.net.DequantizeLinear(self.noise.integers(-999, 999, filters, np.int32), scale / np.float32(32))
+        return self.rounded(self.net.Conv(x, weights, bias, **attributes))
+
+    def window(self, x, channels):
+        draw = self.draw
+        kernel, strides = [draw.choice((2, 3, 3, 5)) for _ in "hw"], [draw.choice((1, 1, 2, 3)), draw.choice((1, 2))]
+        geometry = {"strides": strides, "pads": [draw.randrange(size) for size in kernel * 2]}
+        if draw.random() < 0.3:
+            return self.net.MaxPool(x, kernel_shape=kernel, **geometry)
+        groups = draw.choice((channels, channels, channels // 4, 2))
+        return self.conv(x, channels, channels, kernel, group=groups, dilations=[draw.choice((1, 2)), 1], **geometry)
+
+    def block(self, x, channels):
+        """Return the outputs of a gate or a residual, an expansion, a window and a projection."""
+        net, wide = self.net, self.draw.choice((16, 24, 72))
+        x = y = self.conv(self.rounded(x), 3, channels, (3, 3), pads=[1] * 4)
+        match self.draw.randrange(3):
+            case 0:
+                y = self.rounded(net.Mul(x, self.conv(net.GlobalMaxPool(x), channels, channels)))
+            case 1:
+                y = self.rounded(net.Add(self.conv(x, channels, channels), x))
+        y = self.conv(y, channels, wide)
+        if self.draw.random() < 0.85:
+            y = self.window(y, wide)
+        return net.GlobalMaxPool(x), net.GlobalMaxPool(y := self.conv(y, wide, self.draw.choice((3, 16)))), y
+
+    def bottleneck(self, side, middle=lambda net, x: x):
+        x = self.conv(self.rounded(self.net.input(1, 3, side, side)), 3, 8, (3, 3), pads=[1] * 4)
+        wide = middle(self, self.conv(x, 8, 64))
+        return self.net.model(self.net.GlobalMaxPool(self.conv(wide, 64, 64, (3, 3), group=64, pads=[1] * 4)))
+
+
+@pytest.fixture
+def any_size_is_joined(monkeypatch):
+    monkeypatch.setattr(chains, "_LEAST_BYTES", 1)
+
+
+def check_strips(draw, model, graph, target, requests):
+    assert any(joint.kernel.variant.task.multiplies_integers for joint in graph.joints)
+    graph, threads = graph.joined(graph.joint_variants()), draw.randint(1, 3)
+    strips = Strips(draw.choice((1, 2, 64)), draw.choice((2, 4, 4, 8, 14)))
+    plan = {}
+    for kernel in graph.kernels:
+        expected = tuple((kernel.symbol_values(sizes), 1.0) for sizes, _ in graph.expected if kernel.symbols)
+        workload = Workload(kernel.variant, target, expected=expected)
+        plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
+    program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
+    compiled = Model(program, threads)
+    for feeds in requests:
+        for got, want in zip(compiled.run(None, feeds), run_onnxruntime(model, feeds), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.system
+@draws(5)
+def test_any_strips_compute_their_layers_exactly(seed, any_size_is_joined):
+    layers = Layers(seed)
+    draw, net = layers.draw, layers.net
+    x = net.input(draw.randint(1, 2), 3, draw.randint(9, 36), draw.randint(27, 40))
+    model = net.model(*layers.block(x, draw.choice((8, 19, 32))))
+    check_strips(draw, model, to_kernels(read_model(model)), TARGETS[seed % len(TARGETS)], [net.feeds])
+
+
+@pytest.mark.system
+@draws(2)
+def test_strips_are_built_once_for_every_size(seed):
+    layers = Layers(seed + 1000)
+    draw, net = layers.draw, layers.net
+    outputs = layers.block(name := net.input(1, 3, 1, 1), draw.choice((8, 19, 32)))
+    model = make_model(net.nodes, {name: ["images", 3, "height", "width"]}, net.constants, outputs)
+    graph = replace(to_kernels(read_model(model, Binding(is_open=True))), expected=(Course((1, 40, 40)),))
+    shapes = [(1, 3, 9, 5), *((draw.randint(1, 3), 3, draw.randint(9, 50), draw.randint(5, 40)) for _ in range(3))]
+    check_strips(draw, model, graph, TARGETS[seed % len(TARGETS)], [{name: net.noise(*shape)} for shape in shapes])
+
+
+def test_a_layer_that_is_only_approximate_is_not_joined(any_size_is_joined):
+    def gated(layers, x):
+        return layers.rounded(layers.net.Sigmoid(layers.net.Mul(x, layers.net.noise(64, 1, 1))))
+
+    assert [joint.count for joint in to_kernels(read_model(Layers().bottleneck(16))).joints] == [2]
+    assert not to_kernels(read_model(Layers().bottleneck(16, gated))).joints
+
+
+def test_the_oracle_spreads_the_bytes_of_a_joint_and_notices_one_that_is_off(any_size_is_joined):
+    (joint,) = to_kernels(read_model(Layers(1).bottleneck(16))).joints
+    oracle = Oracle(joint.kernel.variant)
+    right = joint.kernel.variant.task.op.evaluate(*(buffer.read() for buffer in oracle.inputs))
+    assert len(np.unique(right)) > 100
+    oracle.output.write(right)
+    assert oracle.judge(1e-3) == (0, "")
+    right[0, 5, 5, 5] ^= 1
+    oracle.output.write(right)
+    assert oracle.judge(1e-3)[1].startswith("1 of ")
+
+
+@pytest.mark.system
+def test_a_joint_is_tuned_and_verified(db):
+    strop.tune(Layers().bottleneck(80), trials=2, ops="chain", db=db, **QUICK)
+    assert {(trial.schedule["template"], trial.status) for trial in strop.Database(db).trials()} == {("strips", "ok")}
