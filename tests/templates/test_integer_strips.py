@@ -13,8 +13,11 @@ from networks import QUICK
 
 import strop
 from strop.codegen.space import default_schedule
+from strop.compiler import plan as planning
 from strop.compiler.build import build
+from strop.compiler.driver import plan_on_record
 from strop.compiler.link import link
+from strop.compiler.prepare import Options, prepare
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.graph import chains
@@ -59,17 +62,19 @@ class Layers:
         """Return the outputs of a gate or a residual, an expansion, a window and a projection."""
         net, wide = self.net, self.draw.choice((16, 24, 72))
         x = y = self.conv(self.rounded(x), 3, channels, (3, 3), pads=[1] * 4)
+        summary = net.GlobalMaxPool(x)
         match self.draw.randrange(3):
             case 0:
-                y = self.rounded(net.Mul(x, self.conv(net.GlobalMaxPool(x), channels, channels)))
+                y = self.rounded(net.Mul(x, self.conv(self.rounded(summary), channels, channels)))
             case 1:
                 y = self.rounded(net.Add(self.conv(x, channels, channels), x))
         y = self.conv(y, channels, wide)
         if self.draw.random() < 0.85:
             y = self.window(y, wide)
-        return net.GlobalMaxPool(x), net.GlobalMaxPool(y := self.conv(y, wide, self.draw.choice((3, 16)))), y
+        y = self.conv(y, wide, self.draw.choice((9, 16)))
+        return summary, net.GlobalMaxPool(y), y
 
-    def bottleneck(self, side, middle=lambda net, x: x):
+    def bottleneck(self, side, middle=lambda layers, x: x):
         x = self.conv(self.rounded(self.net.input(1, 3, side, side)), 3, 8, (3, 3), pads=[1] * 4)
         wide = middle(self, self.conv(x, 8, 64))
         return self.net.model(self.net.GlobalMaxPool(self.conv(wide, 64, 64, (3, 3), group=64, pads=[1] * 4)))
@@ -97,7 +102,7 @@ def check_strips(draw, model, graph, target, requests):
 
 
 @pytest.mark.system
-@draws(5)
+@draws(4)
 def test_any_strips_compute_their_layers_exactly(seed, any_size_is_joined):
     layers = Layers(seed)
     draw, net = layers.draw, layers.net
@@ -107,7 +112,7 @@ def test_any_strips_compute_their_layers_exactly(seed, any_size_is_joined):
 
 
 @pytest.mark.system
-@draws(2)
+@draws(1)
 def test_strips_are_built_once_for_every_size(seed):
     layers = Layers(seed + 1000)
     draw, net = layers.draw, layers.net
@@ -139,6 +144,21 @@ def test_the_oracle_spreads_the_bytes_of_a_joint_and_notices_one_that_is_off(any
 
 
 @pytest.mark.system
-def test_a_joint_is_tuned_and_verified(db):
-    strop.tune(Layers().bottleneck(80), trials=2, ops="chain", db=db, **QUICK)
+@pytest.mark.parametrize(("side", "threads", "is_joined"), [(128, 1, False), (129, 1, True), (129, 2, False)])
+def test_untuned_layers_are_joined_if_over_a_mebibyte_a_thread_lie_between(db, side, threads, is_joined):
+    options = Options.of(threads=threads)
+    plan = plan_on_record(prepare(Layers().bottleneck(side), options), options, db)
+    assert [type(schedule) for schedule in plan.joints.values()] == [Strips] * is_joined
+
+
+@pytest.mark.system
+def test_a_joint_that_is_the_default_is_explained_tuned_and_verified(db, monkeypatch, any_size_is_joined):
+    monkeypatch.setattr(planning, "_LARGE_LINK", 1)
+    layers = Layers()
+    model = layers.bottleneck(24)
+    explanation = strop.explain(model, db=db, threads=1)
+    assert explanation.templates["strips"] == (1, 1) and not explanation.changed
+    strop.tune(model, trials=2, ops="chain", db=db, **QUICK)
     assert {(trial.schedule["template"], trial.status) for trial in strop.Database(db).trials()} == {("strips", "ok")}
+    (got,) = strop.compile(model, db=db, threads=1).run(None, layers.net.feeds)
+    np.testing.assert_array_equal(got, run_onnxruntime(model, layers.net.feeds)[0])

@@ -16,10 +16,12 @@ from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import LAYOUTS, Layout
 from strop.graph.task import Variant
+from strop.ops.chain import Chain
 from strop.records import RecordStore, StoredPlan
-from strop.templates import Schedule
+from strop.templates import Schedule, Workload
 
 _JOINT_GAIN = 0.95  # a joint kernel's time over its members', below which it is used although no model was checked
+_LARGE_LINK = 1 << 20  # bytes for each thread; on less, quantised strips were as often slower as faster
 
 
 @dataclass(frozen=True)
@@ -110,19 +112,35 @@ def choose_joints(
     store: RecordStore,
     stored: StoredPlan | None,
 ) -> dict[Variant, Choice]:
-    """Return the joint kernels that beat their members: inside the model or, if it was never checked, alone."""
+    """Return the joint kernels that beat their members: inside the model or, if it was never checked, alone.
+
+    If none of its members has been tuned, a joint kernel is used where it is known to gain.
+    """
     chosen = {}
     traits = ModelTraits.by_variant(graph) if graph.joints else {}
     for variant, joints in graph.joint_variants().items():
-        member_seconds = [members[kernel.variant].seconds or 0 for kernel in graph.kernels[joints[0].members]]
+        own_members = [members[kernel.variant] for kernel in graph.kernels[joints[0].members]]
+        member_seconds = [member.seconds or 0 for member in own_members]
         has_evidence = variant.id in stored.kernels if stored else all(member_seconds)
-        if not has_evidence:
+        workload = options.workload(variant, traits[variant])
+        needs_no_trial = has_evidence if stored else not any(member.is_tuned for member in own_members)
+        is_default = needs_no_trial and _gains_untuned(workload)
+        if not has_evidence and not is_default:
             continue
-        choice = choose(options.workload(variant, traits[variant]), options, store, stored)
+        choice = choose(workload, options, store, stored)
         is_faster_alone = (choice.seconds or math.inf) < _JOINT_GAIN * sum(member_seconds)
-        if choice.is_tuned and (stored or is_faster_alone):
+        if is_default or (choice.is_tuned and (stored or is_faster_alone)):
             chosen[variant] = choice
     return chosen
+
+
+def _gains_untuned(joint: Workload) -> bool:
+    """Whether its layers are quantised, and at each expected size pass on more than the threads' caches hold."""
+    if not joint.task.multiplies_integers:
+        return False
+    chain = joint.task.op
+    assert isinstance(chain, Chain)
+    return all(chain.largest_link(*point.task.inputs) > _LARGE_LINK * joint.threads for point, _ in joint.points)
 
 
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:

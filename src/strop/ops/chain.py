@@ -48,6 +48,11 @@ class Chain(Op):
             done.append((operands, _stored(result)))
         return done
 
+    def largest_link(self, *inputs: TensorType) -> int:
+        """Return the bytes of the largest tensor between two layers."""
+        *links, _ = self.stages(*(placeholder(x.shape, x.dtype) for x in inputs))
+        return max(result.type.nbytes for _, result in links)
+
     def flops(self, *inputs: TensorType) -> int:
         stages = self.stages(*(placeholder(x.shape, x.dtype) for x in inputs))
         return sum(

@@ -100,6 +100,7 @@ STRASSEN_ROW = 6.0  # finding the results' addresses, for one row and panel
 # Strips
 STRIP_MOVE = 0.25  # moving one element to the top of the strip
 STRIP_MARGIN = 0.5  # what else the layers keep in the cache, as a share of the strip
+STRIP_BAND_OVERHEAD = 0.6  # of the time of quantised layers, if one band of theirs fills the second-level cache
 
 # Sliding windows
 SLIDING_LOAD = 1 / 1.5

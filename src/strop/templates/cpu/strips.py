@@ -34,6 +34,7 @@ from strop.templates.template import Schedule, Template, Workload, knob
 ROW = 2  # the axis
 _VECTORS_AT_ONCE = 4  # in filling a row of the strip
 _LONG_ROW = 128  # pixels
+_USUAL_BAND = 8  # of quantised layers
 _FLOAT_TEMPLATES = (DirectConv, DepthwiseConv, Pooling)
 _INTEGER_TEMPLATES = (*_FLOAT_TEMPLATES, FewFilters, MatrixUnit, Quantize)
 
@@ -211,11 +212,11 @@ class Strips(Template):
         images, _, height, _ = workload.task.output.shape
         at_once = self._rows_at_once(workload.variant)
         parts = min(self.parts, ceil_div(height, at_once))
-        row_cycles = [cycles / at_once for cycles in _layer_cycles(workload, at_once)]
+        row_cycles = [cycles / at_once for cycles in _layer_cycles(workload.variant, workload.target, at_once)]
         single_rows = height % at_once
         cycles = (height - single_rows) * sum(row_cycles)
         if single_rows:
-            cycles += single_rows * sum(_layer_cycles(workload, 1))
+            cycles += single_rows * sum(_layer_cycles(workload.variant, workload.target, 1))
         if window:
             row_size = layers[window.layer - 1].output.type.nbytes / workload.element_bytes
             extra_rows = height * (window.stride - 1) + parts * window.overlap
@@ -224,14 +225,19 @@ class Strips(Template):
             written_and_read = 2 * height * window.stride * row_size
             strip_size = (self.band * window.stride + window.overlap) * row_size
             cycles += cost.fetch(workload, written_and_read, (1 + fitted.STRIP_MARGIN) * strip_size)
+        if workload.task.multiplies_integers:
+            band_layers = _by_rows(workload.variant, at_once).layers
+            band_bytes = sum(layer.inputs[0].type.nbytes + layer.output.type.nbytes for layer in band_layers)
+            cycles *= 1 + fitted.STRIP_BAND_OVERHEAD * band_bytes / workload.target.l2_bytes
         return cost.on_threads(workload, images * cycles, images * parts)
 
 
-def _layer_cycles(workload: Workload, rows: int) -> list[float]:
-    """Return the time in which each layer makes so many rows."""
-    target = workload.target
-    layers = _by_rows(workload.variant, rows).layers
-    return [_row_schedule(layer, target).estimate(Workload(layer, target)) for layer in layers]
+@lru_cache(maxsize=256)
+def _layer_cycles(variant: Variant, target: Target, rows: int) -> list[float]:
+    """Return the time in which each layer makes so many rows. Ranking is slow, so one schedule stands for all bands."""
+    scheduled = _by_rows(variant, _USUAL_BAND if variant.task.multiplies_integers else 1).layers
+    layers = _by_rows(variant, rows).layers
+    return [_row_schedule(like, target).estimate(Workload(layer, target)) for like, layer in zip(scheduled, layers)]
 
 
 class _RowEmitter:
