@@ -144,11 +144,22 @@ def test_the_oracle_spreads_the_bytes_of_a_joint_and_notices_one_that_is_off(any
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("side", "threads", "is_joined"), [(128, 1, False), (129, 1, True), (129, 2, False)])
-def test_untuned_layers_are_joined_if_over_a_mebibyte_a_thread_lie_between(db, side, threads, is_joined):
+@pytest.mark.parametrize(("side", "threads", "is_joined"), [(313, 1, False), (314, 1, True), (314, 2, False)])
+def test_untuned_layers_are_joined_if_over_six_mebibytes_a_thread_lie_between(db, side, threads, is_joined):
     options = Options.of(threads=threads)
     plan = plan_on_record(prepare(Layers().bottleneck(side), options), options, db)
     assert [type(schedule) for schedule in plan.joints.values()] == [Strips] * is_joined
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("sides", "is_joined"), [((400, 500), True), ((16, 500), False)])
+def test_untuned_layers_of_open_size_are_joined_if_all_expected_sizes_are_large(db, sides, is_joined):
+    model = Layers().bottleneck(16)
+    for dim in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dim.dim_param = "side"
+    options = Options.of(threads=1, dims={"side": sides})
+    options = replace(options, binding=replace(options.binding, is_open=True))
+    assert bool(plan_on_record(prepare(model, options), options, db).joints) == is_joined
 
 
 @pytest.mark.system

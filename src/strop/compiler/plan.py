@@ -21,7 +21,7 @@ from strop.records import RecordStore, StoredPlan
 from strop.templates import Schedule, Workload
 
 _JOINT_GAIN = 0.95  # a joint kernel's time over its members', below which it is used although no model was checked
-_LARGE_LINK = 1 << 20  # bytes for each thread; on less, quantised strips were as often slower as faster
+_LARGE_LINK = 6 << 20  # bytes for each thread; on less, quantised strips can be slower than their layers apart
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def choose_joints(
 
 
 def _gains_untuned(joint: Workload) -> bool:
-    """Whether its layers are quantised, and at each expected size pass on more than the threads' caches hold."""
+    """Whether its layers are quantised, and at each expected size pass on far more than the threads' caches hold."""
     if not joint.task.multiplies_integers:
         return False
     chain = joint.task.op

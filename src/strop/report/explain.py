@@ -201,11 +201,8 @@ class Explainer:
             schedule: seconds for schedule, _, seconds in fastest_first(Space(workload, self.options.exact), trials)
         }
 
-    def _is_joined_by_tuning(self, variant: Variant) -> bool:
-        return isinstance(variant.task.op, Chain) and self.choices[variant].is_tuned
-
     def _default(self, workload: Workload, timed: Mapping[Schedule, float]) -> Alternative:
-        if self._is_joined_by_tuning(workload.variant):
+        if isinstance(workload.task.op, Chain) and self.choices[workload.variant].is_tuned:
             return Alternative("its layers apart", None, (f"{len(workload.task.op.layers)} kernels -> strips",))
         default = default_schedule(workload, self.options.exact)
         return Alternative(
@@ -295,7 +292,7 @@ class Explainer:
             templates[choice.schedule.template] += len(kernels)
             default_packed_bytes += len(kernels) * self._packed_bytes(variant, default)
             packed_bytes += len(kernels) * self._packed_bytes(variant, choice.schedule)
-            if choice.schedule != default or self._is_joined_by_tuning(variant):
+            if choice.schedule != default or (isinstance(variant.task.op, Chain) and choice.is_tuned):
                 timed = self._timed(workload)
                 changed.append(
                     Change(kernels, str(choice.schedule), timed.get(choice.schedule), self._default(workload, timed))
