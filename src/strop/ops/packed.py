@@ -11,7 +11,7 @@ A *line* is 64 bytes: a word of 4 bytes for each column. With 4 bits, the low ha
 depths k to k + 3, and their high halves those at k + 4 to k + 7. So a mask and a shift give two operands of a dot
 instruction, on vectors of any width. With 2 bits a word has four such *groups*, and with 8 bits one.
 
-Codes that only fill up a block's last line, the last block or the last panel are 0, and mean nothing.
+Codes that only fill up a block's last line, the last block or the last panel mean nothing.
 """
 
 from collections.abc import Sequence

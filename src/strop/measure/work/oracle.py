@@ -18,10 +18,12 @@ from strop.ir.rewrite import dependencies
 from strop.ir.tensor import Tensor
 from strop.measure.work.calibration import Calibration, quantized_input
 from strop.measure.work.integers import SMALL, safe_magnitudes, small_integers, wide_integers
+from strop.measure.work.packed import packed_input
 from strop.measure.work.roundings import Roundings, has_roundings
 from strop.ops import Conv, ConvTranspose, MatMul
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.chain import Chain
+from strop.ops.packed import PackedGather, PackedMatMul
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import IntegerLstm, Recurrent
 from strop.templates.operands import is_quantized
@@ -51,7 +53,9 @@ class Oracle:
         terms = _terms(variant.task)
         self.inputs = [GuardedTensor(operand) for operand in variant.inputs]
         for number, (placeholder, buffer) in enumerate(zip(placeholders, self.inputs)):
-            values = quantized_input(variant, number, random, draw == "extreme") if self.is_quantized else None
+            values = packed_input(variant.task, number, random, draw == "extreme")
+            if values is None and self.is_quantized:
+                values = quantized_input(variant, number, random, draw == "extreme")
             if values is None:
                 values = self._seeded(placeholder, random)
             if number in terms and values.dtype.kind == "f":
@@ -212,6 +216,9 @@ def oracles_of(variant: Variant) -> list[Oracle]:
     For a quantised kernel's sums, the second draw is instead the one that is likeliest to saturate or overflow.
     """
     first = Oracle(variant)
+    op = variant.task.op
+    if isinstance(op, PackedMatMul | PackedGather):
+        return [first, Oracle(variant, "extreme")] if isinstance(op, PackedMatMul) and op.rounds else [first]
     if first.is_quantized:
         return [first, Oracle(variant, "extreme")] if first.sums_integers else [first]
     return [first, Oracle(variant, "small")] if first.wide_inputs else [first]
