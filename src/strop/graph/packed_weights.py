@@ -170,12 +170,11 @@ def unpacked(matrix: PackedMatrix) -> Constant:
     return deferred(TensorType((encoding.columns, encoding.depth)), unpack, matrix.tensors)
 
 
-def can_join(a: Encoding, b: Encoding) -> bool:
-    return (a.bits, a.block, a.depth, a.levels) == (b.bits, b.block, b.depth, b.levels)
-
-
 def joined(matrices: Sequence[PackedMatrix], alternate: bool = False) -> PackedMatrix:
-    """Put matrices side by side, each from the start of a panel. Their panels follow one another, or `alternate`."""
+    """Put matrices side by side, each from the start of a panel. Their panels follow one another, or `alternate`.
+
+    They must have the same bits, block, depth and levels.
+    """
     panels = sum(matrix.encoding.panels for matrix in matrices)
     last = matrices[-1].encoding
     unused = 0 if alternate else last.panels * PANEL - last.columns

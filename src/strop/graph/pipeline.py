@@ -30,13 +30,16 @@ from strop.graph.passes.repeats import merge_repeats
 from strop.graph.passes.softmax import recognise_softmax
 from strop.graph.passes.views import merge_views
 from strop.graph.quantized import dequantize_in_readers, use_floats, use_integers
+from strop.graph.quantized.packed_layers import fuse_packed_products
+from strop.graph.quantized.packing import pack_weights
 from strop.suggestions import did_you_mean
 from strop.system.files import PathLike
 
 # Each with the optimisation level from which it runs. Users name them, so the names stay.
 PASSES = (
-    Pass("use_integers", use_integers, 1),  # first, or quantised weights would be folded into floats
-    Pass("use_floats", use_floats, 1),  # each back end skips one of these two
+    Pass("pack_weights", pack_weights, 1),  # these come first, or quantised weights would be folded into floats
+    Pass("use_integers", use_integers, 1),
+    Pass("use_floats", use_floats, 1),  # each back end skips either this one or the two before
     Pass("fold_constants", fold_constants, 1),
     Pass("merge_views", merge_views, 1),
     Pass("keep_reduced_axes", keep_reduced_axes, 2),
@@ -56,6 +59,7 @@ PASSES = (
     Pass("keep_heads_apart", keep_heads_apart, 2),
     Pass("fuse_attention", fuse_attention, 2),
     Pass("fold_batch_norm", fold_batch_norm, 1),  # after the patterns, whose factors it would take away
+    Pass("fuse_packed_products", fuse_packed_products, 2),
     Pass("nest_concats", nest_concats, 2),
     Pass("dequantize_in_readers", dequantize_in_readers, 2),
 )

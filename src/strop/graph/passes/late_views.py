@@ -8,6 +8,7 @@ from strop.ir.substitution import has_open_sizes
 from strop.ops import Concat, Elementwise, Op, Reduce, Reshape, Transpose
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
+from strop.ops.packed import PackedMatMul
 
 
 def delay_views(graph: Graph) -> Graph:
@@ -40,7 +41,7 @@ def delay_views(graph: Graph) -> Graph:
                     node = swapped
                     break
         is_epilogue = isinstance(node.op, Elementwise) and not row_major.isdisjoint(node.inputs)
-        if is_epilogue or isinstance(node.op, AnyMatMul | Reduce):
+        if is_epilogue or isinstance(node.op, AnyMatMul | PackedMatMul | Reduce):
             row_major.add(node)
         if len(consumers[original]) == 1 and original not in results:
             read_once.add(node)
