@@ -33,7 +33,7 @@ NATIVE = resolve_target()
 RUNNABLE = [*filter(can_run, map(resolve_target, TARGETS)), replace(NATIVE, lanes=16, registers=32)]
 
 NAN, HUGE = 0xFF, 0x7F  # as float32; a maximum passes over the first, and a zero weight hides the second
-_STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
+_STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2, ctypes.c_int64)
 _NEVER_STOP = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: False)
 _GUARD = 16 * mmap.PAGESIZE
 _mprotect = ctypes.CDLL(None).mprotect
@@ -94,7 +94,7 @@ def _arguments(variant, built, arrays, poison, at_end):
 
 
 def _run_item_by_item(library, built, arguments):
-    """In shuffled pieces, with fresh poison in private scratch for each."""
+    """In shuffled pieces, each like a thread's first, with fresh poison in private scratch."""
     pointers = (ctypes.c_void_p * len(arguments))(*arguments)
     private, shuffler = Guarded(built.private_bytes, NAN, at_end=True), random.Random(0)
     launches = [stage for stage in built.stages for _ in range(dict(built.rounds).get(stage[0], 1))]
@@ -102,7 +102,7 @@ def _run_item_by_item(library, built, arguments):
         cuts = sorted({0, items, *shuffler.sample(range(items), min(items, 12))})
         for first, end in shuffler.sample(list(pairwise(cuts)), len(cuts) - 1):
             private.bytes[:] = NAN
-            _STAGE(library[symbol])(pointers, private.address, first, end, _NEVER_STOP, None)
+            _STAGE(library[symbol])(pointers, private.address, first, end, _NEVER_STOP, None, 1)
 
 
 @cache

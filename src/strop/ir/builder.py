@@ -21,8 +21,9 @@ from dataclasses import replace
 from math import isqrt, prod
 from typing import NamedTuple
 
-from strop.ir.dtypes import FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, POINTER, DType, DTypeLike
 from strop.ir.expr import (
+    TRUE,
     Const,
     Expr,
     Index,
@@ -409,7 +410,8 @@ class KernelBuilder(BlockBuilder):
     def scratch(self, name: str, size: Dim, scope: ScratchScope, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Reserve temporary memory for `size` elements.
 
-        All threads see "shared" memory, which lasts through all stages. "private" memory lasts through one work item.
+        All threads see "shared" memory, which lasts through all stages. "private" memory lasts through one work item,
+        or through one stage if it is written where `is_first_item` holds.
         """
         dtype = DType.of(dtype)
         if self._inlined_positions is not None:
@@ -448,6 +450,18 @@ class KernelBuilder(BlockBuilder):
         self._stages.append(stage)
         with self._inside(stage.body):
             yield tuple(self.let(index, "i") for index in unravel(stage.item, extents))
+
+    def is_first_item(self) -> Expr:
+        """Return whether no item of this stage has run on this thread yet. Only processors can tell.
+
+        A thread can thus prepare in private scratch what all its items need, which saves a stage and its barrier.
+        """
+        if self._is_one_thread:
+            return TRUE
+        stage = self._stages[-1]
+        is_first = Var(BOOL, 1, "is_first") if stage.is_first is None else stage.is_first
+        self._stages[-1] = replace(stage, is_first=is_first)
+        return is_first
 
     def rounds(self, count: Dim, *extents: Dim) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
         """Begin a stage that runs `count` times, on a processor. Yield the number of the round, and the item's index.

@@ -239,6 +239,7 @@ class Stage:
     group_size: int = 0  # threads that a GPU starts together
     thread: Var | None = None  # the thread's number within its work-group
     rounds: Dim = 1  # how many times all its items run, each time after the last has ended; only on a processor
+    is_first: Var | None = None  # true in the first of its items that a thread runs; only on a processor
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ their items, and from then on leave out all work. The hook is timed by a rough c
 Every function here is generated code, which needs only the system's C library. A pool serves one run at a time.
 """
 
+from typing import NamedTuple
+
 from strop.codegen.cpu.blocks import Blocks, allocate_block, free_blocks
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.cpu.systems.interface import LOCK_WORDS
@@ -185,7 +187,7 @@ def _launch(f: SystemBuilder, address: Expr, kernel: Expr, stage: Expr, items: E
 
     is_serial = f.let(equal(pool.threads.load(), 1) | equal(items, 1))
     with f.when(is_serial):
-        _run_items(f, pool, 0, stage, arguments, (0, items), f.register(constant(1)))
+        _run_items(f, pool, 0, stage, arguments, (0, items), _Progress.at_start(f))
     with f.when(~is_serial):
         f.call(_share, address, stage, items, arguments)
 
@@ -260,15 +262,27 @@ def _ask_hook_if_due(f: SystemBuilder, pool: _Pool, now: Expr) -> None:
                 f.atomic_store(pool.is_stopping, 1, "relaxed")
 
 
+class _Progress(NamedTuple):
+    """What one thread knows about its calls of one stage."""
+
+    piece: Register  # the most items for the next call
+    is_first_call: Register
+
+    @classmethod
+    def at_start(cls, f: SystemBuilder) -> "_Progress":
+        return cls(f.register(constant(1)), f.register(constant(1)))
+
+
 def _run_items(
-    f: SystemBuilder, pool: _Pool, me: Index, stage: Expr, arguments: Expr, items: tuple[Index, Expr], piece: Register
+    f: SystemBuilder, pool: _Pool, me: Index, stage: Expr, arguments: Expr, items: tuple[Index, Expr], so_far: _Progress
 ) -> None:
     """Run a range of items in pieces that are short enough to stop between them.
 
-    `piece` is the most items for one call. Nothing tells how long an item takes, so it starts at 1 in each stage, and
-    grows for as long as the pieces are quick. A short stage thus takes two or three calls.
+    Nothing tells how long an item takes, so a piece starts as one item in each stage, and grows for as long as the
+    pieces are quick. A short stage thus takes two or three calls.
     """
     first, end = items
+    piece, is_first_call = so_far
     slot = pool.slot(me)
     scratch = f.let(moved(pool.scratch.load(), me * pool.scratch_stride.load()))
     # A stage with long items asks this itself (see `long_items.py`), and the others take no such arguments.
@@ -277,8 +291,9 @@ def _run_items(
     with f.forever():
         f.break_if(_is_stopping(f, pool))
         count = f.let(minimum(end - start, piece))
-        f.call_address(stage, None, arguments, scratch, start, start + count, must_stop, pool.address)
+        f.call_address(stage, None, arguments, scratch, start, start + count, must_stop, pool.address, is_first_call)
         f.assign(start, start + count)
+        f.assign(is_first_call, constant(0))
 
         now = f.rough_nanoseconds()
         elapsed = f.let(now - slot.piece_time.load())
@@ -338,7 +353,7 @@ def _work(f: SystemBuilder, address: Expr, me: Expr) -> None:
     threads = f.let(pool.threads.load())
     owner = f.register(me)
     done = f.register(constant(0))
-    piece = f.register(constant(1))
+    so_far = _Progress.at_start(f)
     with f.forever():
         slot = pool.slot(owner)
         with f.forever():
@@ -351,7 +366,7 @@ def _work(f: SystemBuilder, address: Expr, me: Expr) -> None:
             rest = where(is_mine, _packed(first + count, end), _packed(first, end - count))
             with f.when(f.compare_exchange(slot.items, items, rest, "acquire")):
                 start = f.let(where(is_mine, first, end - count))
-                _run_items(f, pool, me, pool.stage.load(), pool.arguments.load(), (start, start + count), piece)
+                _run_items(f, pool, me, pool.stage.load(), pool.arguments.load(), (start, start + count), so_far)
                 f.assign(done, done + count)
         f.assign(owner, where(equal(owner + 1, threads), 0, owner + 1))
         f.break_if(equal(owner, me))

@@ -6,6 +6,7 @@ from strop.codegen.cpu.expressions import ExpressionWriter
 from strop.codegen.cpu.long_items import STOP_PARAMETERS, StoppableWriter, long_loops
 from strop.codegen.cpu.text import Body, elements, type_of
 from strop.codegen.kernel import Module
+from strop.ir.expr import Var
 from strop.ir.loops import LoopKernel, Stage, Table
 from strop.ir.sizes import range_of
 from strop.targets import Target
@@ -40,13 +41,28 @@ def table_definition(table: Table, name: str) -> str:
     return f"{name} = private constant [{len(table.values)} x {type_of(table.element)}] {contents}, align 64"
 
 
+class _StageWriter(StoppableWriter):
+    def __init__(self, expressions: ExpressionWriter, asking_loops: dict[Var, int], stage: Stage) -> None:
+        super().__init__(expressions, asking_loops)
+        self._stage = stage
+
+    def begin_turn(self, var: Var, counter: str) -> None:
+        super().begin_turn(var, counter)
+        if var is self._stage.item and self._stage.is_first is not None:
+            is_first_call = self.body.effect("icmp ne i64 %is_first_call, 0")
+            is_first_turn = self.body.effect(f"icmp eq i64 {counter}, %first")
+            self.expressions.bind(self._stage.is_first, self.body.effect(f"and i1 {is_first_call}, {is_first_turn}"))
+
+
 def _stage(stage: Stage, name: str, expressions: ExpressionWriter) -> str:
     _, most_items = range_of(stage.items)
     asking_loops = long_loops(stage)
-    writer = StoppableWriter(expressions, asking_loops)
+    writer = _StageWriter(expressions, asking_loops, stage)
     writer.loop(stage.item, "%first", "%end", stage.body, iterations=(1, most_items))
     body = expressions.body
     more_parameters = f", {STOP_PARAMETERS}" if asking_loops else ""
+    if stage.is_first is not None:
+        more_parameters = f", {STOP_PARAMETERS}, i64 %is_first_call"
     head = f"define void {name}(ptr %arguments, ptr %private, i64 %first, i64 %end{more_parameters}) #0 {{"
     lines = [f"; {stage.items} items", head, *body.entry, "  br label %body", "body:", *body.lines]
     return "\n".join([*lines, "  ret void", "}"])
