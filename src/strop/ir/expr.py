@@ -533,6 +533,11 @@ def look_up(value: Expr, table: Expr) -> Expr:
     return Call(UINT8, value.lanes, "look_up", (value, table))
 
 
+def pick(positions: Expr, levels: Expr) -> Expr:
+    """Return lanes of `levels`, which are 16 floats. Of each position, an int32, only the lowest 4 bits count."""
+    return Call(FLOAT32, positions.lanes, "pick", (positions, levels))
+
+
 def widen(value: Expr) -> Expr:
     """Convert a float of 16 bits to float32 in one or two instructions. The target must have them: see `widens`."""
     return Call(FLOAT32, value.lanes, "widen", (value,))
@@ -601,6 +606,6 @@ def rebuild(call: Call, args: tuple[Expr, ...]) -> Expr:
             return args[0] & args[1]
         case "mul":
             return args[0] * args[1]
-        case "iota" | "resize" | "lane" | "shuffle" | "dot":
+        case "iota" | "resize" | "lane" | "shuffle" | "dot" | "pick":
             return Call(call.dtype, call.lanes, call.name, args)
     return Call(call.dtype, max(arg.lanes for arg in args), call.name, args)

@@ -51,6 +51,7 @@ _PMADDWD_ROWS = (
 )
 _SDOT = Dot("sdot", INT8, INT8, INT32, products=4, architecture="aarch64", needs=frozenset({"dotprod"}), by_lane=True)
 _SMLAL = Dot("smlal", *_SHORTS, products=1, architecture="aarch64", by_lane=True)
+_PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT16, products=2, architecture="x86_64", latency=1, temporaries=1)
 
 # A target uses the first row that it can run for the operands' types. Templates are chosen before the target is known,
 # so each pair of types ends with a row that runs everywhere.
@@ -76,4 +77,9 @@ DOTS = [
     Dot("vpdpwssd", *_SHORTS, products=2, architecture="x86_64", needs=frozenset({"avxvnni"}), latency=5),
     *_PMADDWD_ROWS,
     _SMLAL,
+    # Sums of 16 bits. Only operands of 4 bits or fewer are sure not to overflow them: see `Target.code_dot`.
+    replace(_PMADDUBSW, needs=frozenset({"avx512bw"}), per_cycle=1),
+    replace(_PMADDUBSW, needs=frozenset({"avx2"}), per_cycle=1.5),
+    replace(_PMADDUBSW, needs=frozenset({"ssse3"}), per_cycle=1.5, temporaries=2),
+    Dot("smlal", INT8, INT8, INT16, products=1, architecture="aarch64"),
 ]

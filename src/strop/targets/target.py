@@ -136,13 +136,25 @@ class Target:
         """Return how many elements of a type a vector register holds."""
         return self.lanes * FLOAT32.bits // dtype.bits
 
-    def dot(self, left: DType, right: DType | None = None) -> Dot:
+    def dot(self, left: DType, right: DType | None = None, accumulator: DType | None = None) -> Dot:
         """Return the best instruction for products of these types, or of two operands of type `left`."""
         right = right or left
         for dot in self._dots(left, right):
-            if not dot.rows:
+            if not dot.rows and accumulator in (None, dot.accumulator):
                 return dot
         raise TypeError(f"{self.name} has no dot instruction for {left} and {right}")
+
+    @property
+    def code_dot(self) -> Dot:
+        """The best instruction for the codes of packed weights, as its `left` operand, and signed bytes.
+
+        It needs neither converted, since codes of 4 bits are the same in both types of byte. Its sums may be narrow.
+        """
+        for dot in (*self._dots(UINT8, INT8), *self._dots(INT8, INT8)):
+            is_plain = dot.inputs_as is None and not dot.rows and dot.rows_at_once == 1
+            if is_plain and dot.architecture:
+                return dot
+        return self.dot(UINT8, INT8)
 
     def matrix_dot(self, left: DType, right: DType) -> Dot | None:
         """Return its matrix unit's instruction for products of these types, if it has one."""

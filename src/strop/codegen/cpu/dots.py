@@ -11,8 +11,8 @@ from strop.targets.dots import Dot
 # It takes the function's body, the row, the lanes of the sums, and the three operands. It returns the new sums.
 Lowering: TypeAlias = Callable[[Body, Dot, int, str, str, str], str]
 
-_LEAST_LANES = 4  # of sums, in the narrowest vector register
-_ARM_SUMS = type_of(INT32, _LEAST_LANES)
+_LEAST_BITS = 128  # of the narrowest vector register
+_ARM_SUMS = type_of(INT32, _LEAST_BITS // INT32.bits)
 _ARM_BYTES = type_of(INT8, 16)
 
 
@@ -24,7 +24,8 @@ def write_dot(body: Body, target: Target, dot: Dot, lanes: int, left: str, right
         return lowering(body, dot, lanes, left, right, sums)
 
     # An intrinsic takes whole registers, so longer vectors are cut and shorter ones are filled.
-    size = min(max(1 << (lanes - 1).bit_length(), _LEAST_LANES), target.register_bits // dot.accumulator.bits)
+    bits = dot.accumulator.bits
+    size = min(max(1 << (lanes - 1).bit_length(), _LEAST_BITS // bits), target.register_bits // bits)
     if size == lanes:
         return lowering(body, dot, lanes, left, right, sums)
     operands = ((left, dot.left, dot.products), (right, dot.right, dot.products), (sums, dot.accumulator, 1))
@@ -128,6 +129,16 @@ def _pmaddwd(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str)
     return _in_order(body, vector, body.pure(f"add {vector} {sums}, {pairs}"), "v")
 
 
+_PMADDUBSW = {8: "x86.ssse3.pmadd.ub.sw.128", 16: "x86.avx2.pmadd.ub.sw", 32: "x86.avx512.pmaddubs.w.512"}  # by lanes
+
+
+def _pmaddubsw(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    vector = type_of(dot.accumulator, lanes)
+    operand = type_of(dot.left, lanes * dot.products)
+    pairs = body.pure(body.intrinsic(_PMADDUBSW[lanes], vector, (operand, left), (operand, right)))
+    return _in_order(body, vector, body.pure(f"add {vector} {sums}, {pairs}"), "v")
+
+
 # For AArch64
 
 
@@ -158,11 +169,15 @@ def _usmmla_by_lanes(body: Body, dot: Dot, lanes: int, left: str, right: str, su
 
 
 def _smlal(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
-    operand = type_of(INT16, lanes)
-    wide_left = _widened(body, left, dot.left, lanes, INT16)
-    wide_right = _widened(body, right, dot.right, lanes, INT16)
-    call = body.intrinsic("aarch64.neon.smull.v4i32", _ARM_SUMS, (operand, wide_left), (operand, wide_right))
-    return body.pure(f"add {_ARM_SUMS} {sums}, {body.pure(call)}")
+    """It multiplies integers that are half as wide as its sums."""
+    factor = DType.integer(dot.accumulator.bits // 2)
+    vector = type_of(dot.accumulator, lanes)
+    operand = type_of(factor, lanes)
+    wide_left = _widened(body, left, dot.left, lanes, factor)
+    wide_right = _widened(body, right, dot.right, lanes, factor)
+    intrinsic = f"aarch64.neon.smull.{suffix_of(dot.accumulator, lanes)}"
+    call = body.intrinsic(intrinsic, vector, (operand, wide_left), (operand, wide_right))
+    return body.pure(f"add {vector} {sums}, {body.pure(call)}")
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -172,6 +187,7 @@ LOWERINGS: dict[str, Lowering] = {
     "vpdpbusd": _vnni,
     "vpdpwssd": _vnni,
     "pmaddwd": _pmaddwd,
+    "pmaddubsw": _pmaddubsw,
     "sdot": _sdot,
     "usmmla": _usmmla_by_lanes,
     "smlal": _smlal,

@@ -14,7 +14,20 @@ from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
 from strop.codegen.elementary import EXPANSIONS
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BFLOAT16, BOOL, BYTE_TABLE, FLOAT16, FLOAT32, INDEX, INT32, POINTER, UINT8, UINT16, DType
+from strop.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    BYTE_TABLE,
+    FLOAT16,
+    FLOAT32,
+    INDEX,
+    INT16,
+    INT32,
+    POINTER,
+    UINT8,
+    UINT16,
+    DType,
+)
 from strop.ir.expr import (
     Call,
     Const,
@@ -366,6 +379,8 @@ class ExpressionWriter:
                 return self.value(call.args[0])
             case "look_up":
                 return self.value(byte_tables.look_up(call.args[0], call.args[1], self.target, self.body.features))
+            case "pick":
+                return self.value(byte_tables.pick(call.args[0], call.args[1], self.target))
             case "sub" if requantizing.is_centring(call):
                 return self.value(requantizing.centred(call, self.target))
             case name if name.startswith(intrinsics.PREFIX):
@@ -395,7 +410,7 @@ class ExpressionWriter:
 
     def _dot(self, call: Call) -> str:
         left, right, sums = call.args
-        dot = self.target.dot(left.dtype, right.dtype)
+        dot = self.target.dot(left.dtype, right.dtype, INT16 if sums.dtype == INT16 else None)
         lanes = call.lanes * dot.products
         if sums.dtype != dot.accumulator or not {left.lanes, right.lanes} <= {1, lanes}:
             raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")
