@@ -17,6 +17,7 @@ from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
+from strop.ops.packed import Encoding, PackedMatMul
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Recurrent, Rnn
 from strop.templates import Workload
@@ -25,6 +26,7 @@ from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.cpu.packed import PackedProduct
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rows import Rows
@@ -96,6 +98,27 @@ def matmul(draw):
     rows, depth, columns = (draw.choice(COUNTS) for _ in range(3))
     a, b = (*broadcastable(draw, batch), rows, depth), (*broadcastable(draw, batch), depth, columns)
     return _task(ops.MatMul(), a, b)
+
+
+def packed_product(draw):
+    bits = draw.choice((2, 4, 4, 4, 8))
+    block = draw.choice((16, 32, 32, 32, 64, 128, 1, 3, 20, 200))
+    depth = draw.choice((block, 3 * block, 18 * block, draw.randint(1, 5 * block), draw.randint(1, 600)))
+    rounds = draw.random() < 0.6
+    zero = draw.choice((2 ** (bits - 1), None, draw.choice((0, 1, 2**bits - 1))))
+    levels = ()
+    if bits < 8 and not rounds and draw.random() < 0.3:
+        zero, levels = 0, tuple(draw.randint(-64, 64) / 8 for _ in range(2**bits))
+    gate, columns = (), draw.choice((*COUNTS, 64, 130))
+    if draw.random() < 0.35:
+        gate = (EpilogueStep("tanh", (StepResult(0),)), EpilogueStep("mul", (StepResult(1), Argument(0))))
+        columns = 32 * draw.randint(1, 5)
+    encoding = Encoding(bits, block, depth, columns, zero, levels)
+    inputs = [(*draw.choice(((), (1,), (2,))), draw.choice(COUNTS), depth), TensorType(encoding.codes_shape, "uint8")]
+    inputs += [TensorType(encoding.scales_shape, draw.choice(("float32", "float16", "uint16")))]
+    inputs += [TensorType(encoding.scales_shape, draw.choice(("uint8", "float32")))] * (zero is None)
+    epsilon = draw.choice((None, 0.25))
+    return _task(PackedMatMul(encoding, rounds, epsilon, gate), *inputs, *[(depth,)] * (epsilon is not None))
 
 
 def large_product(draw):
@@ -209,6 +232,7 @@ TASKS = {
     DepthwiseConv: lambda draw: convolution(draw, depthwise=True),
     Pooling: pooling,
     TiledMatMul: matmul,
+    PackedProduct: packed_product,
     BlockedAttention: attention,
     SoftmaxOfProduct: lambda draw: attention(draw, has_values=False),
     SingleQuery: lambda draw: attention(draw, has_values=draw.random() < 0.5),
@@ -239,6 +263,12 @@ def weights(draw, task):
     if not isinstance(task.op, ops.MatMul):
         return dense
     return structs.replace(dense, narrow=draw.choice((None, *NARROW_DTYPES)))
+
+
+def with_packed_weights(task, inputs):
+    """Packed weights are always dense constants."""
+    count = task.op.encoding.tensors if isinstance(task.op, PackedMatMul) else 0
+    return [inputs[0], *(Operand.dense(x, constant=True) for x in task.inputs[1 : 1 + count]), *inputs[1 + count :]]
 
 
 def blocked_operand(draw, tensor):
@@ -291,6 +321,7 @@ def variant(draw, template):
             inputs = [operand(draw, tensor) for tensor in task.inputs]
             if len(inputs) > 1 and draw.random() < 0.6:
                 inputs[1] = weights(draw, task)
+            inputs = with_packed_weights(task, inputs)
             steps = _steps(draw, task.output.shape, inputs)
             drawn = Variant(task, tuple(inputs), operand(draw, task.output, broadcasts=False), steps)
             if task.flops < 4e7 and template.applies(drawn):
@@ -340,6 +371,9 @@ def arrays(draw, drawn):
     """Contents for the inputs. Those with a stride of 0 repeat, and products stay near 1 in size."""
     noise, task, result = np.random.default_rng(draw.getrandbits(32)), drawn.task, []
     for number, x in enumerate(drawn.inputs):
+        if isinstance(task.op, PackedMatMul) and 0 < number <= task.op.encoding.tensors:
+            result.append(_packed_array(noise, task.op.encoding, number, x))
+            continue
         stored = [size if stride else min(size, 1) for size, stride in zip(x.shape, x.strides)]
         if x.dtype == "float32":
             values = noise.standard_normal(stored)
@@ -355,6 +389,16 @@ def arrays(draw, drawn):
             values = rounded_to(x.narrow, np.asarray(values))
         result.append(np.broadcast_to(np.asarray(values, x.dtype), x.shape))
     return result
+
+
+def _packed_array(noise, encoding, number, x):
+    """Codes, scales or zero points. The codes that only fill up have any value too."""
+    if number == 1:
+        return noise.integers(0, 256, x.shape, np.uint8)
+    if number == 3:
+        return noise.uniform(0, 2**encoding.bits, x.shape).astype(x.dtype)
+    scales = np.float32(noise.standard_normal(x.shape) / 2**encoding.bits / encoding.depth**0.5)
+    return (scales.view(np.uint32) >> 16).astype(np.uint16) if x.dtype == "uint16" else scales.astype(x.dtype)
 
 
 def expected(drawn, inputs):

@@ -12,6 +12,7 @@ from strop.graph.task import Task, Variant
 from strop.ir.sizes import greatest, symbol, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
+from strop.ops.packed import PackedMatMul
 from strop.ops.window import Windowed
 
 EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 14, 15, 16, 17, 31, 33, 47, 65)  # around the sizes of tiles and vectors
@@ -19,6 +20,9 @@ EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 14, 15, 16, 17, 31, 33, 47, 65)  # aroun
 
 def opened(draw, task):
     """Make some sizes symbols, wherever they occur. Returns the task, and the sizes that it had."""
+    if isinstance(task.op, PackedMatMul):  # its weights fix the depth and the columns
+        *sizes, depth = task.inputs[0].shape
+        return Task(task.op, (TensorType((*map(symbol, range(len(sizes))), depth)), *task.inputs[1:])), sizes
     is_window = isinstance(task.op, Windowed)
     found = {size for x in task.inputs[: 1 if is_window else None] for size in x.shape} - {1}
     sizes = [size for size in sorted(found) if draw.random() < 0.7]
@@ -53,6 +57,7 @@ def variant(draw, template, blocked=False):
             inputs = [operand(draw, task.inputs[0]), *(cases.operand(draw, x) for x in task.inputs[1:])]
             if len(inputs) > 1 and isinstance(task.inputs[1].size, int) and draw.random() < 0.6:
                 inputs[1] = cases.weights(draw, task)
+            inputs = cases.with_packed_weights(task, inputs)
             steps = cases._steps(draw, task.output.shape, inputs, operand)
             output = operand(draw, task.output) if blocked else operand(draw, task.output, broadcasts=False)
             drawn, meanings = with_own_symbols(Variant(task, tuple(inputs), output, steps))

@@ -8,6 +8,7 @@ import numpy as np
 from strop import ops
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import Scalar, StepResult
+from strop.ops.packed import PackedMatMul
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Rnn
 
@@ -99,6 +100,35 @@ def attention_weights(op, q, k, *masks):
     return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, *masks))[-1])
 
 
+def packed_product(op, x, codes, scales, *others):
+    encoding = op.encoding
+    depth, block = encoding.depth, encoding.block
+    fields = np.stack([codes >> shift & 2**encoding.bits - 1 for shift in range(0, 8, encoding.bits)], axis=3)
+    fields = fields.transpose(1, 2, 3, 5, 0, 4).reshape(encoding.blocks, -1, len(codes) * 16)[:, :block]
+
+    def by_block(values):
+        return values.transpose(1, 0, 2).reshape(encoding.blocks, 1, -1).astype(np.float64)
+
+    if scales.dtype == np.uint16:
+        scales = (scales.astype(np.uint32) << 16).view(np.float32)
+    zeros = by_block(others[0]) if encoding.zero is None else float(encoding.zero)
+    matrix = (np.take(encoding.levels, fields) if encoding.levels else fields - zeros) * by_block(scales)
+    matrix = matrix.reshape(-1, matrix.shape[-1])[:depth, : encoding.columns]
+
+    left = np.float32(x if op.epsilon is None else x * others[-1]).copy()
+    for first in range(0, depth if op.rounds else 0, block):  # in float32, which decides the ties
+        part = left[..., first : first + block]
+        peak = np.maximum(np.abs(part).max(-1, keepdims=True), np.float32(2.0**-100))
+        part[...] = np.rint(part * (np.float32(127) / peak)) * (peak / 127)
+    sums = left @ matrix
+    if op.epsilon is not None:
+        sums /= np.sqrt((x * x).mean(-1, keepdims=True) + op.epsilon)
+    if not op.gate:
+        return sums
+    pairs = sums.reshape(*x.shape[:-1], encoding.columns // 32, 2, 16)
+    return step_by_step(op.gate, pairs[..., 0, :], [pairs[..., 1, :]])[-1].reshape(*x.shape[:-1], op.columns)
+
+
 def recurrence(op, projected, weights, initial, counts, own=None):
     def gate(number, x):
         clipped = x if op.clip is None else np.clip(x, -op.clip, op.clip)
@@ -181,6 +211,7 @@ _OPERATORS = {
     ops.MaxPool: pool,
     ops.AveragePool: pool,
     ops.MatMul: lambda op, a, b: a @ b,
+    PackedMatMul: packed_product,
     ops.Softmax: softmax,
     ops.Normalize: normalize,
     Attention: attention,

@@ -97,9 +97,14 @@ def _transposed_bytes(k: KernelBuilder, rows: list[Expr]) -> list[Expr]:
 
 
 def sums_of_each(k: KernelBuilder, vectors: Sequence[Expr]) -> Expr:
-    """Return a vector with the sum of each vector's lanes. There must be as many vectors as lanes, a power of two.
+    """Return a vector with the sum of each vector's lanes. There must be as many vectors as lanes, a power of two."""
+    return reduced_each(k, "sum", vectors)
 
-    Each round folds two vectors into one, whose lanes hold half as many partial sums of twice as many vectors.
+
+def reduced_each(k: KernelBuilder, reducer: Reducer, vectors: Sequence[Expr]) -> Expr:
+    """Like `sums_of_each`, for any reducer.
+
+    Each round folds two vectors into one, whose lanes hold half as many partial results of twice as many vectors.
     """
     size = len(vectors)
     folded = [k.let(vector) for vector in vectors]
@@ -108,5 +113,5 @@ def sums_of_each(k: KernelBuilder, vectors: Sequence[Expr]) -> Expr:
         own_picks = [size + at if at & half else at for at in range(size)]
         partner_picks = [size + at - half if at & half else at + half for at in range(size)]
         pairs = zip(folded[:half], folded[half:])
-        folded = [k.let(shuffle(a, b, own_picks) + shuffle(a, b, partner_picks)) for a, b in pairs]
+        folded = [k.let(combine(reducer, shuffle(a, b, own_picks), shuffle(a, b, partner_picks))) for a, b in pairs]
     return folded[0]

@@ -28,6 +28,7 @@ from strop.templates.cpu.few_filters import FewFilters
 from strop.templates.cpu.integer_winograd import IntegerWinograd
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.matrix import MatrixUnit
+from strop.templates.cpu.packed import PackedProduct
 from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
@@ -67,6 +68,7 @@ class CpuBackEnd(BackEnd):
         TiledMatMul,
         Strassen,
         MatrixUnit,
+        PackedProduct,
         BlockedAttention,
         SoftmaxOfProduct,
         SingleQuery,
