@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from strop.report.forecast import Forecast
     from strop.report.peers.bench import Comparison
     from strop.report.profile import Profile
-    from strop.runtime import Model, TensorInfo, load
+    from strop.runtime import Model, State, TensorInfo, load
     from strop.targets import Device
     from strop.tuning.results import Progress, TuneResult
 
@@ -61,7 +61,7 @@ _HOMES = {
     "strop.report.explain": ("KernelExplanation", "ModelExplanation"),
     "strop.report.forecast": ("Forecast",),
     "strop.report.profile": ("Profile",),
-    "strop.runtime": ("Model", "TensorInfo", "load"),
+    "strop.runtime": ("Model", "State", "TensorInfo", "load"),
     "strop.targets": ("Device",),
     "strop.tuning.results": ("Progress", "TuneResult"),
 }
@@ -87,6 +87,7 @@ __all__ = [
     "Progress",
     "Report",
     "ShapeError",
+    "State",
     "StoppedError",
     "StoredPlan",
     "StropError",

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,10 +17,12 @@ from strop.codegen.feeds import as_array, check_names, shape_text
 from strop.compiler.driver import compile_prepared
 from strop.compiler.prepare import Options, prepare, signature_of
 from strop.compiler.weights import SharedWeights
-from strop.errors import Listing, ShapeError
+from strop.errors import Listing, OpenSizeError, ShapeError
+from strop.frontends.onnx import read_model
 from strop.frontends.onnx.inputs import UNNAMED, Declared
 from strop.frontends.onnx.interface import open_inputs, open_outputs
 from strop.frontends.onnx.source import Loaded
+from strop.graph.open_sizes import OpenSizes
 from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
@@ -27,6 +30,7 @@ from strop.measure.pickling import pickled
 from strop.records.exchange import open_records
 from strop.runtime import Model, Program, TensorInfo
 from strop.runtime.model import as_declared
+from strop.runtime.state_plan import Pairs, StatePlan, plan_state
 from strop.runtime.structured import as_tensors
 from strop.system.files import PathLike
 from strop.system.forking import compiling
@@ -102,6 +106,19 @@ class OpenModel(Model):
         except (AttributeError, LookupError, TypeError):
             model = None  # compiled outside this handler, so that its errors stand alone
         return (model or self._model_for(feeds)).run(output_names, feeds, run_options)
+
+    def _state_plan(self, pairs: Pairs | None) -> StatePlan:
+        return plan_state(self.get_inputs(), self.get_outputs(), self._open_sizes, (), pairs)
+
+    @cached_property
+    def _open_sizes(self) -> OpenSizes:
+        """What the operators demand of the sizes tells with which shapes a state must start."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                binding = replace(self._options.binding, is_open=True)
+                return read_model(self._loaded, binding, self._options.operators).sizes
+        except OpenSizeError:
+            return OpenSizes()
 
     def _model_for(self, feeds: Mapping[str, Any]) -> Model:
         tensors = map(_describe, self._declared)

@@ -78,15 +78,19 @@ def contiguous(array: Array) -> Array:
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def open_feeds(feeds: Mapping[str, Any], manifest: Manifest) -> dict[str, Array]:
+def open_feeds(
+    feeds: Mapping[str, Any], manifest: Manifest, shapes: Mapping[str, DeclaredShape] | None = None
+) -> dict[str, Array]:
     """Check the names, types, ranks and fixed axes of the inputs of a program with open sizes.
 
     The arrays are not made contiguous yet, since a view may stand for more elements than any memory holds.
+    `shapes` are those of the inputs that are wanted; by default all are.
     """
-    shapes = manifest.input_shapes()
-    types = {name: f"{tensor.dtype}{shape_text(shapes[name], ',')}" for name, tensor in manifest.inputs}
+    shapes = manifest.input_shapes() if shapes is None else shapes
+    inputs = [(name, tensor) for name, tensor in manifest.inputs if name in shapes]
+    types = {name: f"{tensor.dtype}{shape_text(shapes[name], ',')}" for name, tensor in inputs}
     check_names(feeds, types, manifest.signature)
-    return {name: checked_open_array(name, feeds[name], x.dtype, shapes[name]) for name, x in manifest.inputs}
+    return {name: checked_open_array(name, feeds[name], x.dtype, shapes[name]) for name, x in inputs}
 
 
 def checked_open_array(name: str, value: Any, dtype: DType, declared: DeclaredShape) -> Array:

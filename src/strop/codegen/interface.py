@@ -59,6 +59,27 @@ class TracedProgram(Protocol):
         """Return what the last run has decided. Only one thread may have run the program."""
 
 
+class CachesInPlace(Protocol):
+    """Memory for all of a program's caches, to which its runs append. One thread may use it at a time.
+
+    `rows` are the rows in use in each of `manifest.caches`. The caller keeps them, so it can always go back to fewer.
+    """
+
+    def fill(self, tensors: Mapping[str, Array]) -> Array:
+        """Become a copy of these pasts, and return their `rows`."""
+
+    def views(self, rows: Array) -> dict[str, Array]:
+        """Return each past, by its name. The next call of another method may move it."""
+
+    def run(
+        self, rows: Array, feeds: Mapping[str, ArrayLike], run_options: object, last_only: bool
+    ) -> tuple[list[Array], Array]:
+        """Run on the other inputs, and return the other outputs and the new `rows`.
+
+        With `last_only`, the program computes only the last position of those outputs for which it can.
+        """
+
+
 @dataclass(frozen=True)
 class TimedCalls:
     """Calls of one kernel, back to back. Its arguments lie in regions of memory that are filled with `NOISE`."""
@@ -217,6 +238,13 @@ class BackEnd(ABC):
     @abstractmethod
     def load(self, program: Program, threads: int, workspaces: Any) -> LoadedProgram:
         """Load a program. One that was compiled for another machine raises `InputError` only when it is run."""
+
+    def caches_in_place(self, program: Program, loaded: Any, room: int) -> CachesInPlace | None:
+        """Return empty caches for a program that `load` has loaded, or None if its runs cannot append in place.
+
+        They have `room` rows for as long as that is enough.
+        """
+        return None
 
     def restart_draws(self, workspaces: Any, seed: int | None, is_repeated: bool = False) -> None:  # noqa: B027
         """Restart the random numbers of the programs that share these workspaces, if its programs can draw any.

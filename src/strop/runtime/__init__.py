@@ -2,6 +2,8 @@
 
 from strop.codegen.program import Program
 from strop.runtime.file import read_program, write_program
-from strop.runtime.model import Model, TensorInfo, load
+from strop.runtime.model import Model, load
+from strop.runtime.state import State
+from strop.runtime.tensor_info import TensorInfo
 
-__all__ = ["Model", "Program", "TensorInfo", "load", "read_program", "write_program"]
+__all__ = ["Model", "Program", "State", "TensorInfo", "load", "read_program", "write_program"]

@@ -4,7 +4,6 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,37 +11,22 @@ from numpy.typing import ArrayLike
 
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import shape_text
+from strop.codegen.interface import CachesInPlace
 from strop.codegen.program import DeclaredShape, Program
 from strop.errors import InputError, Listing
 from strop.graph.structured import Structured
 from strop.ir.dtypes import UINT64
 from strop.ir.loops import Array
+from strop.ir.sizes import LARGEST_SYMBOL
 from strop.ir.tensor import TensorType
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
+from strop.runtime.state import State
+from strop.runtime.state_plan import Pairs, StatePlan, plan_state
 from strop.runtime.structured import as_tensors, from_tensors
+from strop.runtime.tensor_info import TensorInfo
 from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
-
-_ONNX_TYPES = {"float32": "float", "float64": "double"}
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output of a model."""
-
-    name: str
-    shape: list[Any]  # sizes; an open dimension has its name, or None
-    dtype: str  # as NumPy names it
-    is_sequence: bool = False  # if so, it is a list of arrays, and `shape` is what the model declares of each
-    is_optional: bool = False  # if so, it may be None
-
-    @property
-    def type(self) -> str:
-        """As ONNX Runtime names it."""
-        name = f"tensor({_ONNX_TYPES.get(self.dtype, self.dtype)})"
-        name = f"seq({name})" if self.is_sequence else name
-        return f"optional({name})" if self.is_optional else name
 
 
 class Model:
@@ -133,6 +117,39 @@ class Model:
         if len(set(output_names)) < len(output_names):  # writing to one must not change its twin
             return [deepcopy(outputs[name]) for name in output_names]
         return [outputs[name] for name in output_names]
+
+    def new_state(
+        self, pairs: Pairs | None = None, *, initial: Mapping[str, ArrayLike] | None = None, room: int | None = None
+    ) -> State:
+        """Return an empty `State`, whose `run` feeds some outputs of each run to the next one.
+
+        pairs: for inputs with unusual names, the output that replaces each. The usual pairs, such as
+            `past_key_values.0.key` and `present.0.key`, are added. Pair an input with None to give it yourself.
+        initial: the first values of some of those inputs. The others start empty, or as zeros.
+        room: the number of positions to set memory aside for. A state may grow beyond it.
+        """
+        if room is not None and not (isinstance(room, numbers.Integral) and 1 <= room <= LARGEST_SYMBOL):
+            raise InputError(f"room must be a whole number of positions from 1 to {LARGEST_SYMBOL:,}, not {room!r}.")
+        plan = self._usual_plan if pairs is None else self._state_plan(pairs)
+        if not plan.pairs:
+            raise InputError(
+                "the model has no input that is known to take an output of the run before. "
+                "Name them, as in new_state({'memory': 'next_memory'})."
+            )
+        return State(self, plan, {} if initial is None else initial, int(room or 0))
+
+    @cached_property
+    def _usual_plan(self) -> StatePlan:
+        return self._state_plan(None)
+
+    def _state_plan(self, pairs: Pairs | None) -> StatePlan:
+        manifest = self._program.manifest
+        return plan_state(self.get_inputs(), self.get_outputs(), manifest.sizes, manifest.caches, pairs)
+
+    def _caches_in_place(self, room: int) -> CachesInPlace | None:
+        if self._signature.outputs:  # then the program's tensors are not simply the model's
+            return None
+        return self._back_end.caches_in_place(self._program, self._loaded_program, room)
 
 
 def _unpickled(data: bytes, threads: int) -> Model:

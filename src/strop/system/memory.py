@@ -17,8 +17,14 @@ PAGE_BYTES = mmap.PAGESIZE
 # then does not get fresh pages for each. Other C libraries ignore it.
 REUSE_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 LEAST_RECYCLED_BYTES = 32 << 20  # glibc reuses smaller blocks by itself
+# Memory that may grow reserves addresses for `RESERVED_TIMES` its bytes. From `LEAST_HUGE_BYTES` on it has huge pages,
+# and reserves at least `LEAST_RESERVED_BYTES`.
+RESERVED_TIMES = 8
+LEAST_HUGE_BYTES = 1 << 20
+LEAST_RESERVED_BYTES = 256 << 20
 
 _HUGE_PAGE_BYTES = 2 << 20
+_LEAST_MAPPED_BYTES = 128 << 10  # glibc gives fresh pages to a block that is this large, and larger than any before
 _GUARD_BYTES = 16 * PAGE_BYTES
 _PROT_NONE = 0
 
@@ -38,7 +44,7 @@ borrow: Any = (ctypes.c_char * 0).from_buffer
 
 def allocate(nbytes: int) -> NDArray[Any]:
     """Return zeroed bytes that start on a page. They lie in huge pages if they fill at least half of one."""
-    if nbytes < _HUGE_PAGE_BYTES // 2:
+    if nbytes < LEAST_HUGE_BYTES:
         return np.frombuffer(_map_zeros(max(nbytes, 1), nbytes), np.uint8)[:nbytes]
     # One more huge page leaves room to start on the boundary of one.
     region = _map_zeros(_round_up(nbytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, nbytes)
@@ -48,29 +54,45 @@ def allocate(nbytes: int) -> NDArray[Any]:
     return block[start : start + nbytes]
 
 
+def reserve(nbytes: int) -> NDArray[Any]:
+    """Return at least so many bytes, and many more if there are addresses for them. They take memory only when used."""
+    if nbytes < LEAST_HUGE_BYTES:
+        return allocate(min(nbytes * RESERVED_TIMES, LEAST_HUGE_BYTES - 1))
+    try:
+        return allocate(max(nbytes * RESERVED_TIMES, LEAST_RESERVED_BYTES))
+    except MemoryError:
+        return allocate(nbytes)
+
+
 class RecycledArrays:
     """Makes arrays, and keeps the memory of the last large one that was collected, for the next.
 
     The system must zero fresh pages, which can take longer than computing what goes into them.
     """
 
-    def __init__(self) -> None:
-        self._spare: deque[NDArray[Any]] = deque(maxlen=1)  # its operations are atomic, so any thread may use it
+    def __init__(self, may_grow: bool = False) -> None:
+        """If they `may_grow`, each array is expected to be a little larger than the last, until they start again."""
+        self._allocate = reserve if may_grow else allocate
+        self._least_bytes = _LEAST_MAPPED_BYTES if may_grow else LEAST_RECYCLED_BYTES
+        self._most_excess = RESERVED_TIMES if may_grow else 2
+        # A block, and the most of it that has been used. A deque's operations are atomic, so any thread may use it.
+        self._spare: deque[tuple[NDArray[Any], int]] = deque(maxlen=1)
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-        """Like `np.empty`. A spare block that is too small, or more than twice too large, goes back to the system."""
+        """Like `np.empty`. A spare block that is too small, or far too large, goes back to the system."""
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < LEAST_RECYCLED_BYTES:
+        if nbytes < self._least_bytes:
             self._spare.clear()
             return np.empty(shape, dtype)
-        block = None
-        with suppress(IndexError):
-            block = self._spare.pop()
-        if block is None or not nbytes <= block.size <= 2 * nbytes:
-            block = allocate(nbytes)
+        try:
+            block, used = self._spare.pop()
+        except IndexError:
+            block, used = None, 0
+        if block is None or nbytes > block.size or used > self._most_excess * nbytes:
+            block, used = self._allocate(nbytes), 0
         # NumPy does not look behind a memoryview, so every view of the result keeps `flat` alive.
         flat = np.frombuffer(block[:nbytes].data, dtype)
-        weakref.finalize(flat, self._spare.append, block).atexit = False
+        weakref.finalize(flat, self._spare.append, (block, max(used, nbytes))).atexit = False
         return flat.reshape(shape)
 
 

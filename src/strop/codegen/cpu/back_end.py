@@ -6,6 +6,7 @@ from functools import cached_property
 
 from strop.codegen.cpu import probes
 from strop.codegen.cpu.compilers import object_codes
+from strop.codegen.cpu.in_place import NativeCaches
 from strop.codegen.cpu.loaded import NativeProgram, Workspaces, require_runnable
 from strop.codegen.cpu.machine import assembly, object_code
 from strop.codegen.cpu.main import with_host_function
@@ -146,6 +147,9 @@ class CpuBackEnd(BackEnd):
 
     def load(self, program: Program, threads: int, workspaces: Workspaces) -> NativeProgram:
         return NativeProgram(program, self.target, threads, workspaces)
+
+    def caches_in_place(self, program: Program, loaded: NativeProgram, room: int) -> NativeCaches:
+        return NativeCaches(program.manifest, loaded, room)
 
     def restart_draws(self, workspaces: Workspaces, seed: int | None, is_repeated: bool = False) -> None:
         workspaces.draws.restart(seed, is_repeated)

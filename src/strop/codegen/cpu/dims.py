@@ -91,11 +91,15 @@ def axis_values(sizes: OpenSizes, shapes: Mapping[str, Sequence[int]]) -> list[i
     return [shapes[axis.input][axis.axis] for axis in sizes.axes]
 
 
+def input_shapes_in(manifest: Manifest, words: Sequence[int]) -> dict[str, Sequence[int]]:
+    inputs = dict(manifest.inputs)
+    return {name: words[own] for name, own in zip(inputs, shape_slices(inputs.values()))}
+
+
 def course_of(manifest: Manifest, words: Sequence[int]) -> Course:
     """Return what a run has decided, given its `dims`."""
     layout = layout_of(manifest)
-    inputs = dict(manifest.inputs)
-    shapes = {name: words[own] for name, own in zip(inputs, shape_slices(inputs.values()))}
+    shapes = input_shapes_in(manifest, words)
     values = (*axis_values(manifest.sizes, shapes), *words[layout.decided : layout.latest])
     values += manifest.sizes.plain_settings
     return Course(values, tuple(words[layout.visits : layout.visits + manifest.segments]))

@@ -2,12 +2,12 @@
 
 import ctypes
 import math
-import struct
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,8 @@ from strop.codegen.cpu.draws import Draws
 from strop.codegen.cpu.late_outputs import LateOutput
 from strop.codegen.cpu.main import code_of, pool_of, raise_for_status
 from strop.codegen.cpu.native import LoadedMain, ThreadPool
+from strop.codegen.cpu.slots import Slots
 from strop.codegen.cpu.watcher import Watcher
-from strop.codegen.feeds import checked_array, checked_feeds, checked_open_array, contiguous, open_feeds
 from strop.codegen.interface import raise_if_terminated
 from strop.codegen.program import Program
 from strop.errors import InputError
@@ -27,10 +27,10 @@ from strop.graph.courses import Course
 from strop.ir.dtypes import INDEX
 from strop.ir.host import OK, OUT_OF_MEMORY, STOPPED
 from strop.ir.loops import Array
-from strop.ir.sizes import maybe, value_of
-from strop.ir.tensor import Shape, TensorType
+from strop.ir.sizes import value_of
+from strop.ir.tensor import Shape
 from strop.system.forking import call_in_forked_child
-from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, address, borrow
+from strop.system.memory import RecycledArrays, address, borrow
 from strop.targets import Target, can_run
 from strop.targets.host import host_facts, missing_extensions
 
@@ -49,6 +49,23 @@ def require_runnable(target: Target) -> None:
         host_facts().require_extensions(target)
 
 
+class NoRoomError(Exception):
+    """A run in place needs more rows in its caches, and has changed none that are in use."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+
+
+class BoundCaches(Protocol):
+    """The caches of one run in place."""
+
+    def bind(self, addresses: Array, words: Array) -> None:
+        """Write their addresses, their shapes and the settings, once the other inputs' shapes are written."""
+
+    def note_rows(self, words: Array) -> None:
+        """Read how many rows a run that has succeeded leaves in them."""
+
+
 class _Workspace:
     """What one run needs for itself: a pool, buffers and dims. Runs that overlap each take their own."""
 
@@ -59,7 +76,9 @@ class _Workspace:
         pool.watch(self.watcher.hook)
         self.buffers: Any = None
         self.dims: Any = None  # if the program has open sizes
-        self.copied_from: object = None  # the first buffers of the program that last ran here
+        self.addresses: Any = None  # and `words`: those two as NumPy arrays, if it has
+        self.words: Any = None
+        self.slots: Slots | None = None  # that all these are made for
         self.input_shapes: list[Shape] | None = None  # that the dims hold, and that `main` has accepted
         self.late_outputs: list[tuple[int, LateOutput]] = []  # each with its place among the outputs
         self.awaiting_offers: list[LateOutput] = []
@@ -97,39 +116,23 @@ class NativeProgram:
         self._target = target
         self._threads = threads
         self._workspaces = workspaces
-        self._inputs = dict(manifest.inputs)
-        self._signature = manifest.signature
         self._is_open = manifest.is_open
         self._is_random = manifest.is_random
-        self._ranks = [len(tensor.shape) for tensor in self._inputs.values()]
-        self._input_words = struct.Struct(f"{sum(self._ranks)}q")  # of their shapes, in the dims
         self._layout = dims.layout_of(manifest)
-        self._declared = manifest.input_shapes()
-
-        # A slot is a buffer's number, its name, its shape and its dtype. Open shapes lie in a slice of the dims.
-        names = [name for name, _ in (*manifest.inputs, *manifest.outputs)]
-        tensors = [tensor for _, tensor in (*manifest.inputs, *manifest.outputs)]
-        shapes: list[Any] = dims.shape_slices(tensors) if self._is_open else [tensor.shape for tensor in tensors]
-        slots = list(zip(range(len(tensors)), names, shapes, (tensor.dtype.numpy for tensor in tensors)))
-        self._input_slots = slots[: len(self._inputs)]
-        self._output_slots = [
-            (number, self._allocator(name, tensors[number]), shape, dtype)
-            for number, name, shape, dtype in slots[len(self._inputs) :]
-        ]
-        self._late_slots = [(at, self._output_slots[at]) for at in manifest.late_outputs]
-        self._output_slots = [slot for at, slot in enumerate(self._output_slots) if at not in manifest.late_outputs]
-        addresses = [0] * len(slots) + [address(block) for block in program.weight_blocks]
+        self._slots = Slots(manifest, workspaces.outputs)
+        addresses = [0] * (len(manifest.inputs) + len(manifest.outputs))
+        addresses += [address(block) for block in program.weight_blocks]
         self._first_buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         is_runnable = can_run(target) and not missing_extensions(target.extensions)
         self._main = self._loaded() if is_runnable else None
         if self._main and self._is_open:
             self._prepare_first_run(self._main)
 
-    def _allocator(self, name: str, output: TensorType) -> Callable[..., Array]:
-        """Return the function that makes an output's array, given its shape and dtype."""
-        if maybe(output.nbytes >= LEAST_RECYCLED_BYTES):
-            return self._workspaces.outputs[name].empty
-        return np.empty
+    @cached_property
+    def _slots_in_place(self) -> Slots:
+        manifest = self._program.manifest
+        caches = {name for cache in manifest.caches for name in (cache.past, cache.present)}
+        return Slots(manifest, self._workspaces.outputs, left_out=caches)
 
     def _loaded(self) -> LoadedMain:
         require_runnable(self._target)
@@ -145,18 +148,18 @@ class NativeProgram:
         """
         manifest = self._program.manifest
         workspace = self._new_workspace()
-        self._furnish(workspace)
+        self._furnish(workspace, self._slots)
         requests = sorted(manifest.expected, key=math.prod)
         upper_quartile = len(requests) * 3 // 4
         for request in (requests[0], requests[upper_quartile]) if requests else ():
-            for _, name, words, _ in self._input_slots:
-                workspace.dims[words] = [value_of(dim, request) for dim in self._inputs[name].shape]
+            for _, name, words, _ in self._slots.inputs:
+                workspace.dims[words] = [value_of(dim, request) for dim in self._slots.types[name].shape]
             main.call(workspace.pool_address, None, workspace.dims)  # if it refuses, the first run will say why
         self._workspaces.idle.append(workspace)
 
-    def _furnish(self, workspace: _Workspace) -> None:
+    def _furnish(self, workspace: _Workspace, slots: Slots) -> None:
         """Give a workspace the buffers and the dims of this program."""
-        workspace.copied_from = None  # in case Ctrl-C comes before the last line
+        workspace.slots = None  # in case Ctrl-C comes before the last line
         workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
         workspace.dims = None
         workspace.input_shapes = None
@@ -164,19 +167,15 @@ class NativeProgram:
             workspace.dims = (ctypes.c_int64 * self._layout.length)()
             workspace.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES - self._program.weights.size
             workspace.dims[dims.KEPT_BYTES] = _KEPT_BYTES
+            workspace.words = np.frombuffer(workspace.dims, np.int64)
+            workspace.addresses = np.frombuffer(workspace.buffers, np.int64)
         workspace.late_outputs = []
-        for position, (number, empty, shape_words, dtype) in self._late_slots:
-            capacity_word = self._layout.capacities + position
+        for position, (number, empty, shape_words, dtype) in slots.late_outputs:
+            capacity_word = self._layout.capacities + number - len(self._program.manifest.inputs)
             late = LateOutput(workspace.buffers, number, workspace.dims, capacity_word, shape_words, dtype, empty)
             workspace.late_outputs.append((position, late))
         workspace.awaiting_offers = [late for _, late in workspace.late_outputs]
-        workspace.copied_from = self._first_buffers
-
-    def _checked(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """Return the inputs as arrays of the right types and ranks, or raise an error that says what is wrong."""
-        if self._is_open:
-            return open_feeds(feeds, self._program.manifest)
-        return dict(zip(self._inputs, checked_feeds(feeds, self._inputs, self._signature)))
+        workspace.slots = slots
 
     def run(
         self,
@@ -184,12 +183,14 @@ class NativeProgram:
         run_options: object = None,
         is_checked: bool = True,
         times: Array | None = None,
+        caches: BoundCaches | None = None,
     ) -> list[Array]:
-        """`times` gets the nanoseconds of each kernel."""
+        """`times` gets the nanoseconds of each kernel. With `caches`, the feeds and the results leave those out."""
+        slots = self._slots if caches is None else self._slots_in_place
         main = self._main or self._loaded()
         idle = self._workspaces.idle
         held: dict[str, Any]  # until the run ends, whatever happens to the caller's dict
-        held = feeds.copy() if type(feeds) is dict and len(feeds) == len(self._input_slots) else self._checked(feeds)
+        held = feeds.copy() if type(feeds) is dict and len(feeds) == len(slots.inputs) else slots.checked(feeds)
         if run_options is not None:
             raise_if_terminated(run_options)
         try:
@@ -198,14 +199,14 @@ class NativeProgram:
             workspace = self._new_workspace()
         status = OK
         try:
-            if workspace.copied_from is not self._first_buffers:
-                self._furnish(workspace)
+            if workspace.slots is not slots:
+                self._furnish(workspace, slots)
             buffers = workspace.buffers
             sizes = workspace.dims
             if sizes is not None:
-                self._set_up_run(main, workspace, held)
+                self._set_up_run(main, workspace, slots, held, caches)
 
-            for number, name, shape, dtype in self._input_slots:
+            for number, name, shape, dtype in slots.inputs:
                 array: Any = held.get(name)
                 if type(array) is np.ndarray and array.dtype is dtype and (sizes is not None or array.shape == shape):
                     try:
@@ -214,14 +215,16 @@ class NativeProgram:
                             continue
                     except TypeError:
                         pass
-                held[name] = array = self._as_kernels_read(name, held)
+                held[name] = array = slots.as_kernels_read(name, held)
                 buffers[number] = address(array)
 
             outputs = []
-            for number, empty, shape, dtype in self._output_slots:
+            for number, empty, shape, dtype in slots.outputs:
                 array = empty(shape if sizes is None else sizes[shape], dtype)
                 outputs.append(array)
                 buffers[number] = _address_of(borrow(array))
+            if slots.presents:
+                slots.presents.add_to(outputs, workspace.addresses, workspace.words)
 
             workspace.watcher.run_options = run_options
             if times is None:
@@ -231,13 +234,15 @@ class NativeProgram:
                     status = main.call(workspace.pool_address, buffers, sizes)
                 times[:] = nanoseconds
             if status:
-                self._raise_for_status(status, workspace, held, is_checked)
+                self._raise_for_status(status, workspace, slots, held, is_checked)
+            if caches:
+                caches.note_rows(workspace.words)
             for position, late in workspace.late_outputs:
                 outputs.insert(position, late.take(workspace.awaiting_offers))
         except BaseException as error:
-            workspace.copied_from = None  # its buffers may be in any state
+            workspace.slots = None  # its buffers may be in any state
             if isinstance(error, MemoryError) and workspace.dims is not None and workspace.watcher.error is None:
-                raise self._size_error(OUT_OF_MEMORY, workspace, held) from None
+                raise self._size_error(OUT_OF_MEMORY, workspace, slots, held) from None
             raise
         finally:
             if workspace.watcher.error is None and status not in _MEMORY_STATUSES:
@@ -246,61 +251,50 @@ class NativeProgram:
                 workspace.pool.close()  # it may hold a large part of all memory
         return outputs
 
-    def _as_kernels_read(self, name: str, held: Mapping[str, Any]) -> Array:
-        if held.get(name) is None:
-            self._checked(held)  # raises, and names what is missing
-        if self._is_open:
-            return contiguous(checked_open_array(name, held[name], self._inputs[name].dtype, self._declared[name]))
-        return checked_array(name, held[name], self._inputs[name])
-
-    def _set_up_run(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any]) -> None:
-        """Fill in the dims for a run with open sizes."""
+    def _set_up_run(
+        self, main: LoadedMain, workspace: _Workspace, slots: Slots, held: dict[str, Any], caches: BoundCaches | None
+    ) -> None:
+        """Fill in the dims for a run with open sizes. `main` checks the inputs' sizes, and writes the outputs'."""
+        sizes = workspace.dims
         try:
-            shapes = [*map(_shape_of, map(held.get, self._inputs))]
+            shapes = [*map(_shape_of, map(held.get, slots.types))]
         except TypeError:
-            shapes = self._checked_shapes(held)
-        if shapes != workspace.input_shapes:
-            self._check_sizes(main, workspace, held, shapes)
+            shapes = slots.checked_shapes(held)
+        if caches or shapes != workspace.input_shapes:
+            if [*map(len, shapes)] != slots.ranks:
+                shapes = slots.checked_shapes(held)  # which takes one element for a scalar
+            slots.input_words.pack_into(sizes, _FIRST_SIZE_BYTE, *chain(*shapes))
+            if caches:
+                caches.bind(workspace.addresses, workspace.words)
+            sizes[dims.ONLY_SIZES] = 1
+            status = main.call(workspace.pool_address, None, sizes)
+            sizes[dims.ONLY_SIZES] = 0
+            if status:
+                raise self._size_error(status, workspace, slots, held)
+            workspace.input_shapes = shapes
         while workspace.awaiting_offers:
             workspace.awaiting_offers.pop().offer()
         if self._is_random:
             draws = self._workspaces.draws
-            workspace.dims[self._layout.seed] = draws.seed
-            workspace.dims[self._layout.run] = next(draws.runs)
-
-    def _checked_shapes(self, held: dict[str, Any]) -> list[Shape]:
-        """Turn the inputs into arrays of the right ranks, and return their shapes."""
-        for name, tensor in self._inputs.items():
-            if held.get(name) is None:
-                self._checked(held)  # raises, and names what is missing
-            held[name] = checked_open_array(name, held[name], tensor.dtype, self._declared[name])
-        return [held[name].shape for name in self._inputs]
-
-    def _check_sizes(self, main: LoadedMain, workspace: _Workspace, held: dict[str, Any], shapes: list[Shape]) -> None:
-        """Have `main` check the inputs' sizes and write the outputs'."""
-        sizes = workspace.dims
-        if [*map(len, shapes)] != self._ranks:
-            shapes = self._checked_shapes(held)  # which takes one element for a scalar
-        self._input_words.pack_into(sizes, _FIRST_SIZE_BYTE, *chain(*shapes))
-        sizes[dims.ONLY_SIZES] = 1
-        status = main.call(workspace.pool_address, None, sizes)
-        sizes[dims.ONLY_SIZES] = 0
-        if status:
-            raise self._size_error(status, workspace, held)
-        workspace.input_shapes = shapes
+            sizes[self._layout.seed] = draws.seed
+            sizes[self._layout.run] = next(draws.runs)
 
     def _raise_for_status(
-        self, status: int, workspace: _Workspace, held: Mapping[str, Array], is_checked: bool
+        self, status: int, workspace: _Workspace, slots: Slots, held: Mapping[str, Array], is_checked: bool
     ) -> None:
         if status == STOPPED:
             raise workspace.watcher.error or KeyboardInterrupt  # a second signal may have cut the watcher short
         if status < 0:
-            raise self._size_error(status, workspace, held)
+            raise self._size_error(status, workspace, slots, held)
         raise_for_status(status, self._program.manifest, is_checked)
 
-    def _size_error(self, status: int, workspace: _Workspace, held: Mapping[str, Array]) -> InputError:
-        shapes = {name: array.shape for name, array in self._checked(held).items()}  # which refuses a wrong shape
-        return dims.run_error(status, self._program.manifest, shapes, workspace.dims)
+    def _size_error(self, status: int, workspace: _Workspace, slots: Slots, held: Mapping[str, Array]) -> Exception:
+        manifest = self._program.manifest
+        if status == dims.NO_ROOM:
+            return NoRoomError(workspace.dims[self._layout.needed_room])
+        shapes = dims.input_shapes_in(manifest, workspace.dims)  # of which those of caches are known only there
+        shapes |= {name: array.shape for name, array in slots.checked(held).items()}  # which refuses a wrong shape
+        return dims.run_error(status, manifest, shapes, workspace.dims)
 
     def last_course(self) -> Course:
         return dims.course_of(self._program.manifest, self._workspaces.idle[-1].dims)
