@@ -9,6 +9,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import dense_strides
 from strop.ir.sizes import Dim, is_open, value_of
 from strop.ops.epilogue import Argument, EpilogueStep
+from strop.ops.packed import PackedMatMul
 
 OPEN_MARK_NOTE = "~ marks a size that is open, at its usual value."
 
@@ -64,10 +65,18 @@ def _epilogue_names(variant: Variant) -> list[str]:
     return text.split()
 
 
+def _taken_in(task: Task) -> list[str]:
+    """Name what a product with packed weights does besides multiplying."""
+    if not isinstance(task.op, PackedMatMul):
+        return []
+    parts = {"norm": task.op.epsilon is not None, "int8 inputs": task.op.rounds, "gate": bool(task.op.gate)}
+    return [name for name, is_there in parts.items() if is_there]
+
+
 def describe(variant: Variant, expected: Shares = ()) -> str:
     """Return a variant's layouts and epilogue, such as "row-major to channels-last + bias + relu"."""
     dim_text = _dim_text(variant.task, expected)
     layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (*variant.inputs[:1], variant.output))
     narrow = "".join(f", weights that fit {operand.narrow}" for operand in variant.inputs if operand.narrow)
     finds_range = ["range"] if variant.output.header else []
-    return " + ".join([" to ".join(layouts), *_epilogue_names(variant), *finds_range]) + narrow
+    return " + ".join([" to ".join(layouts), *_taken_in(variant.task), *_epilogue_names(variant), *finds_range]) + narrow

@@ -27,6 +27,7 @@ from strop.ops.base import KINDS
 from strop.ops.chain import Chain
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.integer_products import IntegerProduct
+from strop.ops.packed import PackedGather, PackedMatMul
 from strop.ops.recurrent import IntegerLstm
 
 Json: TypeAlias = dict[str, Any]
@@ -95,6 +96,10 @@ class Task:
         if isinstance(self.op, Chain):
             sizes = ("x".join(map(dim_text, x.shape)) for x in (self.inputs[0], self.output))
             return f"{', '.join(layer.kind for layer in self.op.layers)} {' to '.join(sizes)}"
+        if isinstance(self.op, PackedMatMul | PackedGather):
+            encoding = self.op.encoding
+            first = "x".join(map(dim_text, self.inputs[0].shape)) or "scalar"
+            return f"{name} {first} * {encoding.depth}x{encoding.columns} in {encoding.bits} bits"
         operands = self.inputs[:2] if isinstance(self.op, IntegerProduct) else self.inputs  # without the zero point
         shapes = " * ".join("x".join(map(dim_text, tensor.shape)) or "scalar" for tensor in operands)
         strides = getattr(self.op, "strides", ())
