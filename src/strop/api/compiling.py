@@ -72,7 +72,7 @@ def compile(
     target: the instruction set, by default the best that this processor runs; or a GPU: `opencl`, `vulkan:1`, `metal`.
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
-    exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen).
+    exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen, `accuracy_level` 4).
     strict: raise `NotTunedError` if a tunable task has no verified trial on this device. A model that is compiled
         for each shape raises it from the run that meets such a shape.
     max_shapes: if the model is compiled for each shape, the number of shapes whose code is kept.
