@@ -79,4 +79,5 @@ def describe(variant: Variant, expected: Shares = ()) -> str:
     layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (*variant.inputs[:1], variant.output))
     narrow = "".join(f", weights that fit {operand.narrow}" for operand in variant.inputs if operand.narrow)
     finds_range = ["range"] if variant.output.header else []
-    return " + ".join([" to ".join(layouts), *_taken_in(variant.task), *_epilogue_names(variant), *finds_range]) + narrow
+    fused = [*_taken_in(variant.task), *_epilogue_names(variant), *finds_range]
+    return " + ".join([" to ".join(layouts), *fused]) + narrow
