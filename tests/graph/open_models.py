@@ -252,6 +252,7 @@ def kernel_by_kernel(prepared, options, run_built):
     def run(feeds):
         request = [feeds[entry.input].shape[entry.axis] for entry in graph.sizes.axes]
         assert graph.sizes.unmet(request) is None
+        request = graph.sizes.completed(request)
         results = [_poisoned(tensor, request) for tensor in graph.outputs.values()]
         memory = {}
 

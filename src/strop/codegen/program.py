@@ -11,7 +11,7 @@ from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.structured import Structured
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, is_open, symbol
-from strop.ir.tensor import TensorType
+from strop.ir.tensor import Shape, TensorType
 from strop.targets.gpu import Gpu
 
 # The regions of memory in which a kernel's arguments lie. The model's inputs are followed by its outputs, and those by
@@ -57,6 +57,7 @@ class SegmentMemory(NamedTuple):
     kept_bytes: Dim = 0  # of the activations that later segments use
     kept_variable: int = 0  # which gets their address
     late_outputs: tuple[tuple[int, Dim], ...] = ()  # the number and the bytes of each that it writes
+    presents: tuple[tuple[int, Shape], ...] = ()  # the number and the shape of each output of a cache that it writes
     maxima: tuple[tuple[int, tuple[Dim, ...]], ...] = ()
 
 
@@ -66,6 +67,7 @@ class HostPlan(NamedTuple):
     memory: tuple[SegmentMemory, ...]  # by segment
     flow: Flow = STRAIGHT
     held: tuple[tuple[int, Dim], ...] = ()  # the region and the byte offset of each tensor that the flow names
+    outputs: tuple[TensorType, ...] = ()  # with the settings, which the manifest's types leave out
 
 
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # an open axis has its name, or None

@@ -117,7 +117,7 @@ class ExpectedSizes:
         """Return a formula in the names of the `open_dims`, as it is while the axes of each have one size."""
         firsts = {number: symbol(entry.symbols[0]) for entry in self.ranges for number in entry.symbols}
         atoms = {atom: first for number, first in firsts.items() if (atom := sole_atom(symbol(number)))}
-        return self.sizes.in_words(str(substitute(dim, atoms)))
+        return self.sizes.in_words(str(substitute(self.sizes.in_plain_run(dim), atoms)))
 
     def feeds(self, seed: int) -> list[Feeds]:
         """Return inputs for each of the requests: the user's own, or else seeded noise."""

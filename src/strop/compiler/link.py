@@ -23,6 +23,7 @@ from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.task import HEADER_ELEMENTS, Variant
 from strop.ir.loops import Packing
 from strop.ir.sizes import Condition, Dim, is_open
+from strop.ir.substitution import with_sizes
 from strop.system.memory import address, allocate
 from strop.targets import Target
 from strop.templates import Schedule
@@ -99,7 +100,7 @@ def link(
         system=target.system,
         threads=threads,
         inputs=tuple(graph.inputs.items()),
-        outputs=tuple(graph.outputs.items()),
+        outputs=tuple(with_sizes(output, sizes.in_plain_run) for output in graph.outputs.items()),
         calls=tuple(calls),
         arena_bytes=0 if is_open_program else first_segment.arena_bytes,
         private_bytes=0 if is_open_program else first_segment.private_bytes,
@@ -108,9 +109,10 @@ def link(
         expected=tuple(course.values[: len(sizes.axes)] for course in graph.expected),
         segments=len(memory.segments),
         extensions=tuple(sorted({name for code in memory.codes for name in code.extensions})),
+        caches=graph.caches,
     )
     objects = tuple({code.digest: code.code for code in memory.codes}.values())
-    host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)))
+    host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)), tuple(graph.outputs.values()))
     return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan))
 
 
@@ -137,7 +139,7 @@ def _with_no_negative_size(graph: KernelGraph) -> tuple[OpenSizes, Flow]:
 
     added: dict[int, list[Requirement]] = {}
     for segment, own in origins.items():
-        conditions: dict[object, str] = {dim >= 0: origin for dim, origin in own.items()}
+        conditions: dict[object, str] = {graph.sizes.in_plain_run(dim) >= 0: x for dim, x in own.items()}
         added[segment] = [Requirement(x, origin) for x, origin in conditions.items() if isinstance(x, Condition)]
     sizes = graph.sizes.requiring(added.pop(0, ()))
     flow = with_requirements(graph.flow, added)

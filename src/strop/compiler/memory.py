@@ -21,6 +21,8 @@ class MemoryPlan:
         self._back_end = back_end
         self._maxima = Maxima(_largest_request(graph))
         self._kept = _kept_storages(graph)
+        presents = {cache.present for cache in graph.caches}
+        self._presents = {number for number, name in enumerate(graph.outputs) if name in presents}
         self.codes = list(codes)  # in the program's symbols
         # The region and the offset of each activation, by its storage, and of each kernel's scratch, by its number.
         self.places: dict[Hashable, tuple[int, Dim]] = {}
@@ -45,8 +47,9 @@ class MemoryPlan:
         written = dict.fromkeys(graph.kernels[number].output.storage for number in numbers)
         late = graph.sizes.decided_among(graph.outputs.values())
         late_outputs = tuple((x.number, x.type.nbytes) for x in written if x.role == "output" and x.number in late)
+        presents = tuple((x.number, x.type.shape) for x in written if x.role == "output" and x.number in self._presents)
         maxima = self._maxima.end_segment()
-        return SegmentMemory(arena_bytes, private_bytes, kept_bytes, kept_variable, late_outputs, maxima)
+        return SegmentMemory(arena_bytes, private_bytes, kept_bytes, kept_variable, late_outputs, presents, maxima)
 
     def _lifetimes(self, numbers: Sequence[int]) -> dict[Hashable, Lifetime]:
         """Return those of the activations that some kernels are the first to use, and of their shared scratch."""

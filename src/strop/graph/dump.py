@@ -68,6 +68,7 @@ def _graph_lines(graph: Graph) -> Iterator[str]:
     sizes = graph.sizes
     yield from (f"n{number} = {axis.places[0]}" for number, axis in enumerate(sizes.axes))
     yield from (f"n{number} = {entry}" for number, entry in enumerate(sizes.decided, len(sizes.axes)))
+    yield from (f"{sizes.setting(name)} = the setting {name}" for name in sizes.settings)
     yield from _requirement_lines((*sizes.requirements, *sizes.later))
     yield from (f"input {value.name!r}: {value.type}" for value in graph.inputs)
     yield from _node_lines(graph, {value: repr(value.name) for value in graph.inputs}, count())

@@ -11,11 +11,14 @@ from strop.graph.dump import Dump
 from strop.graph.fusion import Group, fuse
 from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
+from strop.graph.last_rows import with_last_rows
+from strop.graph.layout.caches import CacheLayout, find_caches
 from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import Layout, sites
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.subgraphs import on_every_graph
+from strop.ir.sizes import greatest
 from strop.suggestions import did_you_mean
 
 
@@ -27,6 +30,7 @@ class FusedGraph:
     groups: Sequence[Group]
     kernel_passes: frozenset[str]
     forced: Mapping[str, Layout]  # the layouts that the user has chosen, by site
+    caches: CacheLayout
 
     def open_sites(self) -> dict[str, Group]:
         """Return the groups whose layout the search may change."""
@@ -46,6 +50,7 @@ class FusedGraph:
             "channels_last" in self.kernel_passes,
             {**(layouts or {}), **self.forced},
             finds_ranges="fuse_ranges" in self.kernel_passes,
+            caches=self.caches,
         )
         if "strips" in self.kernel_passes:
             return replace(kernels, joints=tuple(find_joints(kernels)))
@@ -58,8 +63,28 @@ def run_passes(graph: Graph, pipeline: ResolvedPipeline, dump: Dump, is_only_mod
     for graph_pass in pipeline.passes:
         graph = on_every_graph(partial(_after_pass, graph_pass), graph)
         dump.graph(graph_pass.name, graph)
+    caches = CacheLayout()
+    if "caches" in pipeline.kernel_passes and graph.sizes.count:
+        graph, caches = _with_caches(graph)
+        if caches.caches:
+            dump.graph("caches", graph)
     groups = fuse(graph, "fuse" in pipeline.kernel_passes)
-    return FusedGraph(graph, groups, pipeline.kernel_passes, _forced(groups, pipeline.layouts, is_only_model))
+    return FusedGraph(graph, groups, pipeline.kernel_passes, _forced(groups, pipeline.layouts, is_only_model), caches)
+
+
+def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
+    """Give a model that has caches its settings. Any other is returned as it is."""
+    sizes = graph.sizes.with_setting("room")
+    room = sizes.setting("room")
+    layout = find_caches(graph, room)
+    if not layout.caches:
+        return graph, layout
+    both = sizes.with_setting("last_rows")
+    presents = {cache.present for cache in layout.caches}
+    cut = with_last_rows(graph, presents, layout.new_rows, greatest(both.setting("last_rows"), 1))
+    if cut is None:
+        return replace(graph, sizes=sizes), layout
+    return replace(cut, sizes=both), find_caches(cut, room)  # whose nodes may be new ones
 
 
 def _after_pass(graph_pass: Pass, graph: Graph) -> Graph:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from numpy.lib.stride_tricks import as_strided
 
+from strop.graph.caches import Cache
 from strop.graph.courses import Course
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.graph import Constant
@@ -109,6 +110,7 @@ class KernelGraph:
     flow: Flow = STRAIGHT
     held: tuple[Placement, ...] = ()  # the tensors that the flow's steps name
     variables: int = 0  # how many the flow has
+    caches: tuple[Cache, ...] = ()
 
     def joined(self, chosen: Container[Variant]) -> "KernelGraph":
         kernels = list(self.kernels)

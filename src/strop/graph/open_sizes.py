@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, symbol, symbols_in, value_of
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, sole_atom, substitute, symbol, symbols_in, value_of
 from strop.ir.tensor import TensorType
 
 SymbolValues: TypeAlias = tuple[int, ...]  # a number for each symbol, of a model or of a kernel
@@ -96,6 +96,14 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
         """Return a setting's symbol, or its plain value if the model does not have it."""
         return symbol(self.first_setting + self.settings.index(name)) if name in self.settings else PLAIN_SETTINGS[name]
 
+    def with_setting(self, name: Setting) -> "OpenSizes":
+        return replace(self, settings=(*self.settings, name))
+
+    def in_plain_run(self, dim: Dim) -> Dim:
+        """Return a formula without the settings."""
+        atoms = (sole_atom(self.setting(name)) for name in self.settings)
+        return substitute(dim, {atom: value for atom, value in zip(atoms, self.plain_settings) if atom})
+
     def requiring(self, added: Iterable[Requirement]) -> "OpenSizes":
         """Return these sizes with more requirements."""
         first = list(self.requirements)
@@ -112,7 +120,7 @@ class OpenSizes(Struct, frozen=True, omit_defaults=True):
         return tuple(number for number, own in enumerate(symbols) if any(n in decided for n in own))
 
     def completed(self, request: SymbolValues) -> SymbolValues:
-        """Return the sizes of the `axes`, followed by the usual values of the `decided` symbols and of the `settings`."""
+        """Return the sizes of the `axes`, followed by the usual values of the other symbols."""
         values = list(request[: self.first_setting])
         for entry in self.decided[len(request) - len(self.axes) :]:
             values.append(min(max(value_of(entry.usual, values), 0), LARGEST_SYMBOL))

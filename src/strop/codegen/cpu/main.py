@@ -21,6 +21,7 @@ from strop.codegen.cpu.sizes import SizeWriter
 from strop.codegen.program import KernelCall, Manifest, Program
 from strop.errors import InputError
 from strop.graph.flow import BranchStep, DrawStep, Flow, LoopStep, ReadStep, Segment, StackedTensor, all_steps
+from strop.graph.open_sizes import PLAIN_SETTINGS
 from strop.ir.dtypes import BOOL, INDEX, UINT8, UINT64
 from strop.ir.expr import Expr, apply, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, moved
@@ -80,6 +81,7 @@ class _MainWriter:
         open_sizes = self._outline.open_sizes
         if open_sizes:
             self._read_axes(open_sizes)
+            self._read_settings(open_sizes)
         self._flow(self._outline.flow, constant(0))
         if open_sizes:
             self._segments.report_shapes(open_sizes.late_outputs)
@@ -101,6 +103,14 @@ class _MainWriter:
             self._sizes.bind(number, host.dim(word))
         for number, condition in enumerate(outline.conditions):
             host.return_if(~self._sizes.holds(condition), dims.FIRST_UNMET - number)
+
+    def _read_settings(self, outline: OpenOutline) -> None:
+        """A word of 0 stands for a setting's plain value."""
+        words = {"room": outline.layout.room, "last_rows": outline.layout.last_rows}
+        for name, number in outline.settings.items():
+            given = self._host.dim(words[name])
+            self._host.return_if(given < 0, dims.TOO_LARGE)
+            self._sizes.bind(number, self._host.let(where(equal(given, 0), PLAIN_SETTINGS[name], given)))
 
     def _decide(self, symbol: int, value: Expr) -> None:
         """Give a symbol its value in the middle of a run, and tell the caller."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from strop.codegen.cpu import dims
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, Manifest, Program, SegmentMemory, variable_of
 from strop.graph.flow import Flow
-from strop.graph.open_sizes import Requirement
+from strop.graph.open_sizes import Requirement, Setting
 from strop.ir.sizes import Condition, Dim, is_open
 from strop.ir.tensor import TensorType
 from strop.system.memory import address
@@ -31,6 +31,12 @@ class Call(NamedTuple):
     rounds: tuple[tuple[str, Dim], ...]
 
 
+class CacheSlots(NamedTuple):
+    past: int  # among the inputs
+    present: int  # among the outputs
+    axis: int
+
+
 class OpenOutline(NamedTuple):
     inputs: list[TensorType]
     outputs: list[TensorType]
@@ -39,6 +45,8 @@ class OpenOutline(NamedTuple):
     conditions: list[Condition]  # on the axes
     later: tuple[Requirement, ...]  # those of the segments. Their numbers follow
     layout: dims.Layout
+    caches: list[CacheSlots]
+    settings: dict[Setting, int]  # the symbol of each
 
 
 class Outline(NamedTuple):
@@ -84,19 +92,23 @@ def outline_of(program: Program) -> Outline:
         arguments = [locate(region, offset) for region, offset in call.arguments]
         calls[call.segment].append(Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds))
     held = [locate(region, offset) for region, offset in plan.held]
-    open_sizes = _open_outline(manifest) if manifest.is_open else None
+    open_sizes = _open_outline(manifest, plan) if manifest.is_open else None
     return Outline(len(manifest.checks), calls, plan.memory, plan.flow, held, open_sizes)
 
 
-def _open_outline(manifest: Manifest) -> OpenOutline:
+def _open_outline(manifest: Manifest, plan: HostPlan) -> OpenOutline:
     inputs = dict(manifest.inputs)
     slices = dict(zip(inputs, dims.shape_slices(inputs.values())))
+    input_numbers = {name: number for number, name in enumerate(inputs)}
+    output_numbers = {name: number for number, (name, _) in enumerate(manifest.outputs)}
     return OpenOutline(
         inputs=list(inputs.values()),
-        outputs=[tensor for _, tensor in manifest.outputs],
+        outputs=list(plan.outputs),
         late_outputs=manifest.late_outputs,
         axis_words=[slices[axis.input].start + axis.axis for axis in manifest.sizes.axes],
         conditions=[requirement.condition for requirement in manifest.sizes.requirements],
         later=manifest.sizes.later,
         layout=dims.layout_of(manifest),
+        caches=[CacheSlots(input_numbers[x.past], output_numbers[x.present], x.axis) for x in manifest.caches],
+        settings={name: number for number, name in enumerate(manifest.sizes.settings, manifest.sizes.first_setting)},
     )

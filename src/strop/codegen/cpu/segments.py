@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.blocks import ARENA_BLOCK
+from strop.codegen.cpu.cache_checks import CacheChecks
 from strop.codegen.cpu.outline import Call, Location, OpenOutline, Outline
 from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.sizes import SizeWriter
@@ -48,6 +49,7 @@ class SegmentWriter:
         self._arena = host.register(NULL, "arena")
         self._variables: dict[int, Register] = {}
         self._block_count = 1
+        self._caches = CacheChecks(host, sizes, outline.open_sizes)
 
         self._arena_bytes = host.register(constant(0), "bytes")  # the most that a segment of this run has needed
         self._block_bytes = host.stack(self._most_blocks, INDEX)  # the same for the other blocks
@@ -113,6 +115,9 @@ class SegmentWriter:
         for requirement in segment.requirements:
             number = len(self._open.conditions) + self._requirement_numbers[requirement]
             host.return_if(~sizes.holds(requirement.condition), dims.FIRST_UNMET - number)
+        if segment.number == 0:
+            self._caches.check_first_shapes()
+        self._caches.check_presents(memory.presents)
         for number, entry in memory.maxima:
             sizes.bind_greatest(number, entry)
         # Computing a size may refuse the run, so all of them are computed before anything is allocated.
@@ -124,7 +129,7 @@ class SegmentWriter:
             kept = self.claim(self.new_blocks(2) + parity, sizes.value(memory.kept_bytes))
             self.assign(memory.kept_variable, kept)
         for output, nbytes in memory.late_outputs:
-            self._place_output(output, sizes.value(nbytes))
+            self._place_output(output, sizes.value(self._caches.output_bytes(output, nbytes)))
         if launches and len(self._outline.memory) > 1:
             visits = self._words + (self._open.layout.visits + segment.number)
             host.store(visits, visits.load() + 1)
@@ -209,8 +214,10 @@ class SegmentWriter:
                 host.store(self._words + word, constant(dims.NOT_YET_KNOWN))
 
         nbytes = working_bytes
-        for tensor in (*outline.inputs, *(outline.outputs[number] for number in early)):
-            nbytes = host.let(minimum(nbytes + self._sizes.value(tensor.nbytes), dims.BYTES_CEILING))
+        inputs = (self._caches.input_bytes(number, tensor) for number, tensor in enumerate(outline.inputs))
+        outputs = (self._caches.output_bytes(number, outline.outputs[number].nbytes) for number in early)
+        for own_bytes in (*inputs, *outputs):
+            nbytes = host.let(minimum(nbytes + self._sizes.value(own_bytes), dims.BYTES_CEILING))
         host.store(self._words + dims.WORKING_BYTES, working_bytes)
         host.store(self._words + dims.NEEDED_BYTES, constant(0))
         self._count_bytes(nbytes)

@@ -1,11 +1,13 @@
 """The cache of keys and values that attention keeps between runs. Each has the shape (batch, heads, sequence, size)."""
 
-from strop.graph.builder import GraphBuilder
+from strop.graph.builder import GraphBuilder, Span
 from strop.graph.composites.attention import ZERO
 from strop.graph.graph import Value
-from strop.ir.sizes import Dim
+from strop.ir.sizes import Dim, greatest
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Gather, Pad
 from strop.ops.base import require_equal
+from strop.ops.cache import WriteRows
 
 
 def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
@@ -13,8 +15,21 @@ def append_to_cache(g: GraphBuilder, past: Value | None, new: Value) -> Value:
     return new if past is None or 0 in past.shape[2:3] else g.concat([past, new], 2)
 
 
-def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: Dim) -> Value:
-    """Return a cache of `capacity` tokens: each sample's past up to its `start`, then its new tokens, then zeros."""
+def write_into_cache(g: GraphBuilder, past: Value | None, new: Value, start: Value, total: Dim) -> Value:
+    """Return each sample's past up to its `start`, then its new tokens, then zeros.
+
+    That is `total` tokens, or as many as the past has room for if those are more.
+    """
+    stored = 0 if past is None else past.shape[2]
+    if not has_open_sizes((new.type, stored, total)):
+        return _gathered(g, past, new, start, greatest(total, stored))
+    if past is None:
+        past = g.slice(new, {2: Span(0, 0)})
+    return g.emit(WriteRows(total), past, new, g.reshape(start, start.shape[:1]))
+
+
+def _gathered(g: GraphBuilder, past: Value | None, new: Value, start: Value, capacity: Dim) -> Value:
+    """`WriteRows` in plain operators. Stored plans of models with fixed shapes count on these kernels."""
     batch, heads, count, size = new.shape
     offsets = g.apply("sub", g.reshape(g.positions(capacity), (capacity, 1)), start)
     firsts = g.reshape(g.apply("mul", g.positions(batch), count), (batch, 1, 1, 1))

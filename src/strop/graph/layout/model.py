@@ -23,6 +23,7 @@ from strop.graph.fusion import Group
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.kernels import KernelGraph, Placement, Storage
 from strop.graph.layout import strides
+from strop.graph.layout.caches import CacheLayout, with_room
 from strop.graph.layout.placement import Placer, Shared
 from strop.graph.layout.sites import Layout, sites
 from strop.graph.open_sizes import Requirement
@@ -40,6 +41,7 @@ def lay_out(
     is_optimised: bool = True,
     layouts: Mapping[str, Layout] = {},
     finds_ranges: bool = False,
+    caches: CacheLayout | None = None,
 ) -> KernelGraph:
     """Return the kernels for a model's groups, with a place in memory for every value.
 
@@ -47,10 +49,12 @@ def lay_out(
     With `finds_ranges`, the kernel that writes a tensor also finds the parameters for its dynamic quantisation.
     """
     chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
-    shared = Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes), finds_ranges)
+    caches = caches or CacheLayout()
+    room = graph.sizes.setting("room")
+    shared = Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes), finds_ranges, caches, room)
     model = _Model(graph, groups, shared)
-    inputs = [_whole(Storage("input", value.type, number)) for number, value in enumerate(graph.inputs)]
-    outputs = [_whole(Storage("output", value.type, number)) for number, value in enumerate(graph.outputs.values())]
+    inputs = [model.buffer(Storage("input", value.type, number)) for number, value in enumerate(graph.inputs)]
+    outputs = [model.buffer(Storage("output", x.type, number)) for number, x in enumerate(graph.outputs.values())]
     known = set(range(len(graph.sizes.axes)))
     flow, _ = model.place_graph(graph, inputs, outputs, graph.sizes.later, known)
     return KernelGraph(
@@ -62,6 +66,7 @@ def lay_out(
         flow=flow,
         held=tuple(model.held),
         variables=next(model.variable_numbers),
+        caches=tuple(caches.caches),
     )
 
 
@@ -83,6 +88,15 @@ class _Model:
         self._groups = {group[-1]: group for group in groups}
         self.variable_numbers = count()
         self._variables: list[Storage] = []
+        inputs = {value.name: number for number, value in enumerate(graph.inputs)}
+        outputs = {name: number for number, name in enumerate(graph.outputs)}
+        self._cache_axes = {("input", inputs[cache.past]): cache.axis for cache in shared.caches.caches}
+        self._cache_axes |= {("output", outputs[cache.present]): cache.axis for cache in shared.caches.caches}
+
+    def buffer(self, storage: Storage) -> Placement:
+        """Return the place of an input or an output of the model."""
+        axis = self._cache_axes.get((storage.role, storage.number))
+        return _whole(storage) if axis is None else Placement(storage, with_room(storage.type, axis, self.shared.room))
 
     def place_graph(
         self,
@@ -172,8 +186,8 @@ class _Model:
         for graph, inputs in bodies:
             outputs = list(graph.outputs.items())
             destinations = [
-                _whole(Storage("output", value.type, direct[number].storage.number)) if number in direct else None
-                for number, (_, value) in enumerate(outputs)
+                self.buffer(Storage("output", x.type, direct[number].storage.number)) if number in direct else None
+                for number, (_, x) in enumerate(outputs)
             ]
             flow, inner = self.place_graph(graph, inputs, destinations, _requirements_of(graph), known)
             flows.append(flow)

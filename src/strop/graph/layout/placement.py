@@ -8,6 +8,7 @@ kernel can write directly.
 This file places one graph. `model.py` joins the graphs of a model.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,17 +21,18 @@ from strop.graph.fusion import Group, epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.kernels import Kernel, Placement, Storage
 from strop.graph.layout import blocks, strides
+from strop.graph.layout.caches import CacheLayout, segment_numbers
 from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked
 from strop.graph.layout.strides import Order
 from strop.graph.narrow import narrow_dtype
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.loops import axis_order
-from strop.ir.sizes import nominal
+from strop.ir.sizes import Dim, greatest, nominal
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
-from strop.ops.control import Control
+from strop.ops.cache import WriteRows
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
@@ -47,6 +49,8 @@ class Shared:
     chosen: Mapping[Node, Layout]  # the layout of some groups, by their main node
     has_open_axes: bool
     finds_ranges: bool
+    caches: CacheLayout
+    room: Dim  # the setting
     kernels: list[Kernel] = field(default_factory=list)
     names: UniqueNames = field(default_factory=UniqueNames)
     constants: dict[Constant, Placement] = field(default_factory=dict)
@@ -59,6 +63,11 @@ def _view(source: Placement, op: Movement) -> Placement | None:
         return None
     operand, offset = found
     return Placement(source.storage, operand, source.offset + offset)
+
+
+def _first_rows(place: Placement, axis: int, count: Dim) -> Placement:
+    shape = place.operand.shape
+    return dataclasses.replace(place, operand=replace(place.operand, shape=(*shape[:axis], count, *shape[axis + 1 :])))
 
 
 def _before_views(value: Value) -> Value:
@@ -96,12 +105,11 @@ class Placer:
         self.channels_last = strides.wanted_channels_last(graph, planar) if self.is_optimised else set()
         self.places: dict[Value, Placement] = dict(zip(graph.inputs, inputs))
         self.output_places = dict(zip(graph.results, results))
+        for result, place in self.output_places.items():
+            for node, window in shared.caches.windows.get(result, {}).items():
+                self.places[node] = Placement(place.storage, *window)
         # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
-        self.controls_before: dict[Value, int] = {}
-        count = 0
-        for node in graph.nodes:
-            self.controls_before[node] = count
-            count += isinstance(node.op, Control)
+        self.controls_before = segment_numbers(graph)
         finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
         self.ranged = {_before_views(node.inputs[0]) for node in finders} if shared.finds_ranges else set()
         self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has found their range
@@ -197,9 +205,9 @@ class Placer:
             operand = strides.layout_for_views(value, operand, self.consumers)
         if self.is_optimised and operand == Operand.dense(value.type):
             for reader in self.consumers[value]:
-                is_output = isinstance(reader.op, Reshape) and reader in self.output_places
-                if is_output and self._is_in_one_segment(value, reader):
-                    return Placement(self.output_places[reader].storage, operand)
+                output = self.output_places.get(reader) if isinstance(reader.op, Reshape) else None
+                if output and output.operand == Operand.dense(reader.type) and self._is_in_one_segment(value, reader):
+                    return Placement(output.storage, operand)
         is_concat = isinstance(value, Node) and isinstance(value.op, Concat)  # several kernels write that
         has_header = value in self.ranged and not is_concat and value.type.size != 0
         storage = Storage("activation", value.type, has_header=has_header)
@@ -242,9 +250,17 @@ class Placer:
         self.view_origins[node] = node.origins
         for number, part in enumerate(node.inputs):
             window = self._part_of_concat(node, number)
-            if self.place(part) != window:
-                nodes = (*self.view_origins.get(part, ()), *node.origins)
-                self._copy(self.place(part), window, node.origins[0], nodes)
+            source = self.place(part)
+            if source == window:
+                continue
+            if number == 0 and node in self.shared.caches.appends:
+                assert isinstance(node.op, Concat)
+                axis = node.op.axis
+                copied = greatest(part.shape[axis] - self.shared.room, 0)  # none, if the caller gives room for all
+                source = _first_rows(source, axis, copied)
+                window = _first_rows(window, axis, copied)
+            nodes = (*self.view_origins.get(part, ()), *node.origins)
+            self._copy(source, window, node.origins[0], nodes)
 
     def _order_of_inputs(self, node: Node, inputs: Sequence[Placement]) -> Order | None:
         """Return the order of the largest computed input, preferring one that is not row-major."""
@@ -293,7 +309,10 @@ class Placer:
             output = Placement(output.storage, replace(output.operand, header=True), output.offset)
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.view_origins.get(value, ())]
-        task = Task(main.op, tuple(value.type for value in main.inputs))
+        op = main.op
+        if isinstance(op, WriteRows) and main in self.shared.caches.appends:
+            op = dataclasses.replace(op, room=self.shared.room)
+        task = Task(op, tuple(value.type for value in main.inputs))
         self._append_kernel(kernel_name(main), nodes, task, inputs, output, steps)
 
     def _copy(self, source: Placement, destination: Placement, name: str, nodes: Sequence[str]) -> None:

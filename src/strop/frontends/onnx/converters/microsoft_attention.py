@@ -24,7 +24,7 @@ from strop.graph.composites.caches import append_to_cache, write_into_cache
 from strop.graph.composites.movement import split
 from strop.graph.graph import Value
 from strop.ir.dtypes import FLOAT32
-from strop.ir.sizes import Dim, equals, greatest, indicator, least, maybe
+from strop.ir.sizes import Dim, equals, indicator, least, maybe
 from strop.ops.base import require, require_equal
 
 
@@ -183,8 +183,8 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
         at = at or g.apply("add", g.reshape(start, (start.shape[0], 1)), g.positions(count))
         cos, sin = look_up_angles(g, node.input(7), node.input(8), at)
         queries, keys = (rotary_embedding(g, x, cos, sin, interleaved) for x in (queries, keys))
-    keys = write_into_cache(g, past_keys, keys, start, greatest(total, stored))
-    values = write_into_cache(g, past_values, values, start, greatest(total, stored))
+    keys = write_into_cache(g, past_keys, keys, start, total)
+    values = write_into_cache(g, past_values, values, start, total)
 
     used_keys, used_values = (g.slice(x, {2: Span(0, total)}) for x in (keys, values))
     mask = Mask(g, queries, used_keys)
