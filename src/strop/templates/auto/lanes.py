@@ -140,12 +140,14 @@ def arithmetic(expr: Expr) -> float:
     return sum(operations(node.name) for node in walk(expr) if isinstance(node, Call) and node.dtype != INDEX)
 
 
-def store_cycles(nest: Nest, axis: Var | None, lanes: int) -> float:
-    """Return the time to finish and store one vector."""
+def store_cycles(nest: Nest, axis: Var | None, lanes: int, is_interleaved: bool = False) -> float:
+    """Return the time to finish and store one vector, by itself or interleaved with others."""
 
     def stride_of(offset: Expr) -> int | None:
         return 1 if axis is None else stride_along(offset, axis)
 
     storing = 1 if stride_of(nest.destination.offset) == 1 else lanes * fitted.AUTO_STRIDED_STORE
+    if is_interleaved:
+        storing = fitted.AUTO_SHUFFLED_LOADS
     instructions = arithmetic(nest.value) + sum(load_count(stride_of(load.offset), lanes) for load in loads(nest.value))
     return storing + instructions / 2  # two run in each cycle

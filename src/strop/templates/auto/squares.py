@@ -14,6 +14,7 @@ from strop.ir.expr import Expr, Var, minimum
 from strop.ir.loops import Load, ceil_div
 from strop.ir.rewrite import rewrite_from_root
 from strop.ir.sizes import Dim, greatest, indicator, least, maybe
+from strop.templates.auto.axes import calls
 from strop.templates.auto.lanes import arithmetic, store, vectorised
 from strop.templates.auto.nest import Nest, extent, loads, stride_along
 from strop.templates.auto.sweep import emit_sweep, pass_cycles
@@ -25,6 +26,7 @@ from strop.templates.vectors import transposed
 
 SIDES = (4, 8, 16)
 _MOST_ARITHMETIC = 8  # instructions for one vector; their code is repeated for each row of a square
+_MOST_WITH_ROUNDING = 48  # a rounding counts as many, and bytes that are loaded one by one cost far more
 
 
 class Squares(NamedTuple):
@@ -43,7 +45,8 @@ def squares_of(nest: Nest, tiling: Tiling, lanes: int) -> Squares | None:
     columns = vector_axis(nest, tiling.vector)
     if not side or nest.reduced or columns is None or stride_along(nest.destination.offset, columns) != 1:
         return None
-    if not maybe(extent(columns) >= side) or arithmetic(nest.value) > _MOST_ARITHMETIC:
+    most_arithmetic = _MOST_WITH_ROUNDING if list(calls(nest, "round_to")) else _MOST_ARITHMETIC
+    if not maybe(extent(columns) >= side) or arithmetic(nest.value) > most_arithmetic:
         return None
     strided = [x for x in loads(nest.value) if stride_along(x.offset, columns) not in (0, 1, None) and x.dtype != BOOL]
     for rows in nest.axes:

@@ -14,6 +14,7 @@ from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.templates import cost, fitted
 from strop.templates.auto.lanes import LastVectors, store, store_cycles, suits_masks, tiled_length, vectorised
 from strop.templates.auto.nest import Nest, extent, loads, stride_along, variables, volume
+from strop.templates.auto.strands import store_strands, strands_of
 from strop.templates.auto.tiling import Tiling, vector_axis
 from strop.templates.quantized_epilogue import TOGETHER
 from strop.templates.template import Workload
@@ -33,9 +34,8 @@ class _SweepLoop(NamedTuple):
         return ceil_div(extent(self.axis), self.step * self.turns)
 
 
-def _sweep_loops(nest: Nest, tiling: Tiling, lanes: int) -> list[_SweepLoop]:
+def _sweep_loops(nest: Nest, vector: Var | None, tiling: Tiling, lanes: int) -> list[_SweepLoop]:
     """Return the loops from the outermost to the vectors'. A work item takes whole inner axes while they fit."""
-    vector = vector_axis(nest, tiling.vector)
     vector_last = sorted(nest.axes, key=lambda axis: axis is vector)
     inner_elements: Dim = 1
     loops = []
@@ -50,7 +50,9 @@ def _sweep_loops(nest: Nest, tiling: Tiling, lanes: int) -> list[_SweepLoop]:
 
 def emit_sweep(k: KernelBuilder, nest: Nest, tiling: Tiling, lanes: int, runs: Dim = 1) -> None:
     """`runs` is 1, or else 0 at the sizes for which other code computes the nest."""
-    loops = _sweep_loops(nest, tiling, lanes)
+    axis = vector_axis(nest, tiling.vector)
+    strands = strands_of(nest, axis) if lanes > 1 else [nest]
+    loops = _sweep_loops(strands[0], axis, tiling, lanes)
     for _, *item in k.parallel(runs * nest.exists, *(loop.items for loop in loops)):
         if not loops:
             store(k, nest, {}, None)
@@ -60,10 +62,12 @@ def emit_sweep(k: KernelBuilder, nest: Nest, tiling: Tiling, lanes: int, runs: D
         last_vectors = LastVectors(k, extent(vector), step, lanes, (item[-1] + 1) * loops[-1].turns)
         masks = suits_masks([nest.destination.offset, *(load.offset for load in loads(nest.value))], vector)
         for line in _lines(k, loops[:-1], turns[:-1]):
-            on_line = _with_invariants_computed(k, nest, line, vector) if is_open(nest.work) else nest
+            on_line = (
+                [_with_invariants_computed(k, x, line, vector) for x in strands] if is_open(nest.work) else strands
+            )
             tiles = k.tiles(tiled_length(extent(vector), step), step, *turns[-1])
             for span in chain(tiles, last_vectors.spans(masks)):
-                store(k, on_line, {**line, vector: span}, vector)
+                store_strands(k, on_line, {**line, vector: span}, vector)
 
 
 def _turns(k: KernelBuilder, nest: Nest, loop: _SweepLoop, item: Expr) -> tuple[Expr, Expr]:
@@ -116,8 +120,8 @@ def _with_invariants_computed(k: KernelBuilder, nest: Nest, line: Mapping[Var, S
 
 def fills_byte_registers(nest: Nest, vector: Var) -> bool:
     """Whether it writes bytes, and loads and stores whole vectors. It then gains from several vectors in a turn."""
-    offsets = [nest.destination.offset, *(load.offset for load in loads(nest.value))]
-    return nest.writes_bytes and suits_masks(offsets, vector)
+    stores_vectors = suits_masks([nest.destination.offset], vector) or len(strands_of(nest, vector)) > 1
+    return nest.writes_bytes and stores_vectors and suits_masks((load.offset for load in loads(nest.value)), vector)
 
 
 def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
@@ -125,11 +129,13 @@ def sweep_cycles(nest: Nest, tiling: Tiling, workload: Workload) -> float:
     length = 1 if vector is None else extent(vector)
     lanes = min(workload.target.lanes, length)
     overhead = fitted.SWEEP_VECTOR_OVERHEAD * tiling.tile.vectors
-    one_line = ceil_div(length, lanes) * store_cycles(nest, vector, lanes) * (1 + overhead) + 1
+    strands = strands_of(nest, vector)
+    one_vector = store_cycles(nest, vector, lanes, is_interleaved=len(strands) > 1)
+    one_line = ceil_div(length, lanes) * one_vector * (1 + overhead) + 1
     if vector is not None and fills_byte_registers(nest, vector):
         # A turn costs nearly as much for a part of a register of bytes as for all of it.
         one_line *= ceil_div(length, lanes * min(tiling.tile.vectors, TOGETHER)) / ceil_div(length, lanes)
-    items = prod(loop.items for loop in _sweep_loops(nest, tiling, workload.target.lanes))
+    items = prod(loop.items for loop in _sweep_loops(strands[0], vector, tiling, workload.target.lanes))
     return pass_cycles(nest, tiling, workload, nest.work / length * one_line, items)
 
 
