@@ -1,6 +1,7 @@
 """Weights of a few bits in every form that files have, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 from frontends.support import assert_same, run_onnxruntime, run_strop
 from ml_dtypes import bfloat16, iinfo, int4, uint4
@@ -185,3 +186,10 @@ def test_tied_weights_are_stored_once(form):
     model = m.finish(feeds, y)
     assert constant_bytes(model) == fields.nbytes + scales.nbytes
     assert_agrees(model, feeds)
+
+
+def test_large_weights_of_four_bits_outlive_the_reading_of_their_file(tmp_path):
+    m = PackedModel()
+    weights = m.node("DequantizeLinear", integers(m, int4, 512, 512), m.floats(16, 512), axis=0, block_size=32)
+    onnx.save(m.finish({"x": (1, 512)}, m.node("MatMul", "x", weights)), path := tmp_path / "model.onnx")
+    assert constant_bytes(path) == 512 * 512 // 2 + 16 * 512 * 4

@@ -13,9 +13,11 @@ from strop.errors import ModelError, UnsupportedError
 from strop.graph.deferred import deferred
 from strop.graph.graph import Constant
 from strop.graph.limits import check_tensor
+from strop.graph.packed_weights import split_fields
 from strop.ir.dtypes import INT4, TENSOR_DTYPES, UINT4, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
+from strop.system.memory import release_pages
 
 SMALL_BYTES = 1024  # shapes and axes stay inside the proto, where ONNX's shape inference looks for them
 NIBBLES = (INT4, UINT4)  # no kernel reads these, so the graph holds them in bytes
@@ -63,12 +65,11 @@ def read_array(tensor: onnx.TensorProto, subject: str) -> Array:
     return array
 
 
-def _unpacked(packed: Array, type: TensorType) -> Array | None:
+def _unpacked(packed: Array, type: TensorType) -> Array:
     """Each byte holds two elements, the first in its low bits. NumPy takes a byte for each."""
     if packed.size != type.nbytes:
-        return None
-    nibbles = np.stack([packed & 0x0F, packed >> 4], axis=-1).reshape(-1)
-    return nibbles[: type.size].view(type.dtype.numpy).reshape(type.shape)
+        raise ValueError("the bytes do not fit the shape")
+    return split_fields(packed, type.dtype.bits)[: type.size].view(type.dtype.numpy).reshape(type.shape)
 
 
 def read_constant(tensor: onnx.TensorProto, subject: str) -> Constant:
@@ -77,6 +78,10 @@ def read_constant(tensor: onnx.TensorProto, subject: str) -> Constant:
     if is_mapped or constant.type.nbytes <= SMALL_BYTES:
         return constant
     # What is not mapped is a copy. It has shown that the data is sound, and need not be kept.
+    if is_external(tensor):
+        packed = Constant.of(outside_data(tensor))
+        release_pages(packed.array)
+        return deferred(constant.type, partial(_unpacked, type=constant.type), [packed])
     return deferred(constant.type, partial(read_array, tensor, subject))
 
 
