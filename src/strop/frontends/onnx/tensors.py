@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from weakref import WeakValueDictionary
 
-import numpy as np
 import onnx
 from onnx import numpy_helper
 
