@@ -27,6 +27,7 @@ from strop.graph.passes.lookups import fold_into_tables, look_up_one_hots
 from strop.graph.passes.merged_heads import keep_heads_apart
 from strop.graph.passes.normalization import recognise_normalization
 from strop.graph.passes.repeats import merge_repeats
+from strop.graph.passes.rotary import recognise_rotary
 from strop.graph.passes.softmax import recognise_softmax
 from strop.graph.passes.views import merge_views
 from strop.graph.quantized import dequantize_in_readers, use_floats, use_integers
@@ -48,6 +49,7 @@ PASSES = (
     Pass("recognise_gelu", recognise_gelu, 2),
     Pass("recognise_hard_swish", recognise_hard_swish, 2),
     Pass("recognise_softmax", recognise_softmax, 2),
+    Pass("recognise_rotary", recognise_rotary, 2),
     Pass("look_up_one_hots", look_up_one_hots, 2),
     Pass("fold_into_tables", fold_into_tables, 2),
     Pass("take_maxima_early", take_maxima_early, 2),

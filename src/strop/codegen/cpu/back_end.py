@@ -33,6 +33,7 @@ from strop.templates.cpu.packed import PackedProduct
 from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
+from strop.templates.cpu.rotary import Rotary
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
@@ -73,6 +74,7 @@ class CpuBackEnd(BackEnd):
         BlockedAttention,
         SoftmaxOfProduct,
         SingleQuery,
+        Rotary,
         SharedRecurrence,
         Rows,
         RangeScan,

@@ -37,6 +37,7 @@ from strop.ops.epilogue import EpilogueStep
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.quantization import QuantizationParameters
+from strop.ops.rotary import Rotate
 
 _MOST_VIEW_ORIGINS = 8  # names of earlier views that a view passes on; a chain of views may be very long
 
@@ -291,6 +292,10 @@ class Placer:
                 query_stride, key_stride = (0, 0, *inputs[number].operand.strides)[-2:]
                 if nominal(query_stride) > 1 and key_stride:
                     inputs[number] = self.copy_in_order(mask, Transpose.of_matrices(len(mask.shape)).order, main)
+        if isinstance(main.op, Rotate):  # its vectors run along the features
+            for number, table in enumerate(main.inputs[1:], start=1):
+                if inputs[number].operand.strides[-1] not in (0, 1):
+                    inputs[number] = self.copy_in_order(table, tuple(range(len(table.shape))), main)
         return inputs
 
     def _add_kernel(self, group: Group) -> None:
