@@ -28,6 +28,7 @@ def other(*shape):
 X, VECTOR, PAST = floats(2, 3, 8), floats(8), floats(2, 2, 4, 4)
 PROJECTION = (X, floats(8, 24) / 3, floats(24))
 ANGLES = np.cos(floats(9, 8)), np.sin(floats(9, 8))
+POSITIONS = ints([3, 1, 4, 1, 5], [0, 2, 6, 5, 3], dtype="int64")
 CACHES = ("y", "k", "v")
 
 
@@ -134,6 +135,8 @@ CASES = {
     ),
     "grouped prompt": grouped(5, 0, (5, 5), 5, *ANGLES, do_rotary=1, packed=True, local_window_size=2),
     "grouped token": grouped(1, 4, (5, 3), 5, *ANGLES, do_rotary=1, rotary_interleaved=1, softcap=2.0),
+    "grouped prompt with sinks": grouped(5, 0, (5, 5), 5, *ANGLES, POSITIONS, None, floats(4), do_rotary=1),
+    "grouped in both directions": grouped(3, 0, (3, 3), 3, causal=0, smooth_softmax=1),
     "grouped token in a long cache": grouped(1, 8, (2, 6), 6, None, None, None, floats(2, 1, 1, 6), scale=0.1),
 }
 
@@ -147,8 +150,9 @@ def test_agrees_with_onnx_runtime(name):
     ("case", "message"),
     [
         (grouped(1, 4, (5, 6), 5), r"seqlens_k \+ 1\) is out of range"),
-        (grouped(1, 4, (5, 5), 5, smooth_softmax=1), "smooth_softmax=1"),
-        (grouped(1, 4, (5, 5), 5, None, None, None, None, floats(4)), "input 11"),
+        (grouped(1, 4, (5, 5), 5, causal=0, local_window_size=2), "must be -1 if causal is 0"),
+        (grouped(1, 4, (5, 5), 5, None, None, None, None, floats(2)), "one value for each of 4 heads"),
+        (grouped(1, 4, (5, 5), 5, *[None] * 7, floats(16), floats(16)), "input 14"),
         (microsoft("Attention", *PROJECTION, num_heads=2, do_rotary=1), "do_rotary=1"),
         (microsoft("MultiHeadAttention", floats(2, 3, 2, 3, 4), num_heads=2), "packed"),
         (microsoft("MultiHeadAttention", X, PAST, PAST, num_heads=2, unidirectional=1), "different lengths"),

@@ -20,6 +20,7 @@ from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
 from strop.ops.packed import Encoding, PackedMatMul
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Recurrent, Rnn
+from strop.ops.rotary import Rotate
 from strop.templates import Workload
 from strop.templates.auto import Auto
 from strop.templates.cpu.attention import BlockedAttention
@@ -29,6 +30,7 @@ from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.packed import PackedProduct
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
+from strop.templates.cpu.rotary import Rotary
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
@@ -153,8 +155,18 @@ def attention(draw, has_values=True):
         EpilogueStep(draw.choice(("add", "min")), (StepResult(1 + at), Argument(len(matrices) + at)))
         for at in range(len(masks))
     ]
-    op = Attention(tuple(steps), draw.random() < 0.5) if has_values else AttentionWeights(tuple(steps))
-    return _task(op, *matrices, *masks)
+    if not has_values:
+        return _task(AttentionWeights(tuple(steps)), *matrices, *masks)
+    is_masked = draw.random() < 0.5
+    sinks = [(*broadcastable(draw, (*matrices[0][:-2], queries)), 1)] if is_masked and draw.random() < 0.7 else []
+    return _task(Attention(tuple(steps), draw.random() < 0.5, is_masked, bool(sinks)), *matrices, *masks, *sinks)
+
+
+def rotation(draw):
+    rows = tuple(draw.randint(1, 9) for _ in range(draw.randint(0, 3)))
+    pairs = draw.choice((1, 3, 4, 8, 20, 32))
+    tables = [(*broadcastable(draw, rows), pairs * draw.randint(1, 2)) for _ in range(2)]
+    return _task(Rotate(pairs, draw.random() < 0.5), (*rows, 2 * pairs + draw.choice((0, 0, 1, 20))), *tables)
 
 
 def recurrence(draw):
@@ -236,6 +248,7 @@ TASKS = {
     BlockedAttention: attention,
     SoftmaxOfProduct: lambda draw: attention(draw, has_values=False),
     SingleQuery: lambda draw: attention(draw, has_values=draw.random() < 0.5),
+    Rotary: rotation,
     SharedRecurrence: recurrence,
     Rows: rows,
     RangeScan: lambda draw: _task(QuantizationParameters(), any_shape(draw)),

@@ -13,6 +13,7 @@ from strop.ir.sizes import greatest, symbol, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
 from strop.ops.packed import PackedMatMul
+from strop.ops.rotary import Rotate
 from strop.ops.window import Windowed
 
 EDGES = (0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 14, 15, 16, 17, 31, 33, 47, 65)  # around the sizes of tiles and vectors
@@ -25,6 +26,8 @@ def opened(draw, task):
         return Task(task.op, (TensorType((*map(symbol, range(len(sizes))), depth)), *task.inputs[1:])), sizes
     is_window = isinstance(task.op, Windowed)
     found = {size for x in task.inputs[: 1 if is_window else None] for size in x.shape} - {1}
+    if isinstance(task.op, Rotate):
+        found -= {x.shape[-1] for x in task.inputs}
     sizes = [size for size in sorted(found) if draw.random() < 0.7]
 
     def shape(number, x):

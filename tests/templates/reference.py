@@ -11,6 +11,7 @@ from strop.ops.epilogue import Scalar, StepResult
 from strop.ops.packed import PackedMatMul
 from strop.ops.quantization import QuantizationParameters
 from strop.ops.recurrent import Gru, Lstm, Rnn
+from strop.ops.rotary import Rotate
 
 
 def _padded(x, before, after, fill):
@@ -93,7 +94,20 @@ def step_by_step(steps, first, inputs):
 
 
 def attention(op, q, k, v, *masks):
-    return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, v, *masks))[-1]) @ v
+    scores = step_by_step(op.steps, q @ k, (q, k, v, *masks))[-1]
+    if not op.has_sink:
+        return softmax(ops.Softmax((-1,)), scores) @ v
+    sinks = np.broadcast_to(masks[-1], (*scores.shape[:-1], 1))
+    return softmax(ops.Softmax((-1,)), np.concatenate([sinks, scores], -1))[..., 1:] @ v
+
+
+def rotate(op, x, cos, sin):
+    halves = np.arange(2 * op.pairs).reshape(-1, 2).T if op.interleaved else np.arange(2 * op.pairs).reshape(2, -1)
+    result = x.copy()
+    for own, other, sign in ((*halves, -1), (*halves[::-1], 1)):
+        cosines, sines = (table if table.shape[-1] == op.pairs else table[..., own] for table in (cos, sin))
+        result[..., own] = x[..., own] * cosines + sign * x[..., other] * sines
+    return result
 
 
 def attention_weights(op, q, k, *masks):
@@ -216,6 +230,7 @@ _OPERATORS = {
     ops.Normalize: normalize,
     Attention: attention,
     AttentionWeights: attention_weights,
+    Rotate: rotate,
     ops.Reduce: lambda op, x: _REDUCERS[op.reducer](x, op.axes, keepdims=True),
     ops.Elementwise: lambda op, *operands: FUNCTIONS[op.function](*operands),
     **dict.fromkeys((Rnn, Gru, Lstm), recurrence),

@@ -5,28 +5,63 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from strop.ir.expr import equal, where
-from strop.ir.tensor import Tensor, TensorType, compute
+from strop.ir.expr import Expr, apply, equal, maximum, where
+from strop.ir.tensor import Indices, Tensor, TensorType, compute
 from strop.ops.base import Op, broadcast_shapes, require
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.matmul import MatMul
-from strop.ops.reduction import Softmax
+from strop.ops.reduction import Softmax, reduce_axes
+
+
+@dataclass(frozen=True)
+class MaskedSoftmax(Op):
+    """A softmax along the last axis that gives zeros to a row whose scores are all minus infinity.
+
+    A second input is each row's *sink*: one more score, whose weight is left out of the result.
+    """
+
+    kind: ClassVar[str] = "masked_softmax"
+
+    def define(self, *inputs: Tensor) -> Tensor:
+        x, *sinks = inputs
+        axes = (x.rank - 1,)
+        largest = reduce_axes("max", x, axes)
+        for sink in sinks:
+            fits = broadcast_shapes(sink.shape, largest.shape) == largest.shape
+            require(fits, f"the sink {sink.type} needs at most one value for each row of {x.type}")
+
+        def peak(i: Indices) -> Expr:
+            finite = maximum(largest[i], x.dtype.min)
+            return maximum(finite, sinks[0].broadcast(i)) if sinks else finite
+
+        powers = compute(x.shape, lambda i: apply("exp", x[i] - peak(i)), "powers")
+        sums = reduce_axes("sum", powers, axes)
+        total = (
+            compute(sums.shape, lambda i: sums[i] + apply("exp", sinks[0].broadcast(i) - peak(i))) if sinks else sums
+        )
+        return compute(x.shape, lambda i: where(equal(total[i], 0), 0, powers[i] / total[i]))
 
 
 @dataclass(frozen=True)
 class Attention(Op):
     """softmax(steps(q @ k)) @ v. Inputs: q (*batch, queries, depth), k (*batch, depth, keys),
-    v (*batch, keys, columns), then the masks that the steps read. Batch axes broadcast.
+    v (*batch, keys, columns), then the masks that the steps read, and last any sink. Batch axes broadcast.
     """
 
     kind: ClassVar[str] = "attention"
 
     steps: tuple[EpilogueStep, ...] = ()  # on each score: scaling, masking, capping
     zero_nan: bool = False  # a query whose softmax is NaN, as when all its keys are masked, gives zeros
+    masked_softmax: bool = False  # whether the softmax is a `MaskedSoftmax`
+    has_sink: bool = False  # of that
 
     def define(self, *inputs: Tensor) -> Tensor:
         q, k, v, *masks = inputs
-        shares = _weights(q, k, masks, self.steps, inputs)
+        require(self.masked_softmax or not self.has_sink, "only a masked softmax has a sink")
+        sinks = [masks.pop()] if self.has_sink else []
+        scores = _scores(q, k, masks, self.steps, inputs)
+        softmax = MaskedSoftmax() if self.masked_softmax else Softmax((scores.rank - 1,))
+        shares = softmax.define(scores, *sinks)
         kept = (
             compute(shares.shape, lambda i: where(equal(shares[i], shares[i]), shares[i], 0))
             if self.zero_nan
@@ -53,20 +88,20 @@ class AttentionWeights(Op):
 
     def define(self, *inputs: Tensor) -> Tensor:
         q, k, *masks = inputs
-        return _weights(q, k, masks, self.steps, inputs)
+        scores = _scores(q, k, masks, self.steps, inputs)
+        return Softmax((scores.rank - 1,)).define(scores)
 
     def flops(self, *inputs: TensorType) -> int:
         return 2 * self.output_type(*inputs).size * inputs[0].shape[-1]
 
 
-def _weights(
+def _scores(
     q: Tensor, k: Tensor, masks: Sequence[Tensor], steps: Sequence[EpilogueStep], inputs: Sequence[Tensor]
 ) -> Tensor:
     """The steps name each mask by its position among all the operator's `inputs`."""
     products = MatMul().define(q, k)
     shape = broadcast_shapes(products.shape, *(mask.shape for mask in masks))
     require(shape[-2:] == products.shape[-2:], f"a mask is larger than the scores {products.type}")
-    scores = compute(
+    return compute(
         shape, lambda i: apply_epilogue(steps, products.broadcast(i), lambda n: inputs[n].broadcast(i)), "scores"
     )
-    return Softmax((scores.rank - 1,)).define(scores)

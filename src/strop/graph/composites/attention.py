@@ -17,8 +17,11 @@ from strop.graph.composites.arithmetic import inverse_root
 from strop.graph.graph import Constant, Value
 from strop.ir.dtypes import FLOAT32, INT64
 from strop.ir.sizes import Dim, equals, maybe
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Gather, MatMul, Reduce, Softmax
+from strop.ops.attention import MaskedSoftmax
 from strop.ops.base import require, require_equal
+from strop.ops.rotary import Rotate
 
 # One constant for all layers of a model, so that a program stores it once.
 ZERO = Constant.of(np.zeros((), FLOAT32))
@@ -105,14 +108,20 @@ class Mask:
             self.allow(g.apply("less_or_equal", keys, g.apply("add", queries, after)))
         self._may_hide_all = self._may_hide_all and may_hide_all
 
+    @property
+    def may_hide_all(self) -> bool:
+        """Whether some query may be left without any key."""
+        return self.bias is not None or (self.allowed is not None and self._may_hide_all)
+
     def sees_any_key(self) -> Value | None:
         """Return a bool for each query, or None if all are known to see a key."""
+        if not self.may_hide_all:
+            return None
         g = self._g
         visible = self.allowed
         if self.bias is not None:
             visible = self._combine("and", visible, g.apply("not", g.apply("equal", self.bias, -math.inf)))
-        if visible is None or (self.bias is None and not self._may_hide_all):
-            return None
+        assert visible is not None
         rows = g.emit(Reduce("max", (3,)), visible)
         return None if g.is_all_true(rows) else rows
 
@@ -124,12 +133,20 @@ class AttentionResult:
 
 
 def attend(
-    g: GraphBuilder, queries: Value, keys: Value, values: Value, mask: Mask, scale: float | None = None, cap: float = 0
+    g: GraphBuilder,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Mask,
+    scale: float | None = None,
+    cap: float = 0,
+    sink: Value | None = None,
 ) -> AttentionResult:
     """Return `softmax(mask(scale * queries @ keys.T)) @ values`. A query that sees no key gives zeros.
 
     Several heads of queries may share one head of keys and values. `scale` is by default `size ** -0.5`.
-    A positive `cap` limits each score to `cap * tanh(score / cap)`.
+    A positive `cap` limits each score to `cap * tanh(score / cap)`. A `sink`, (1, heads or 1, 1, 1), is one more score
+    of each query, which takes a share of the softmax and has no value.
     """
     batch, heads, _, size = require_dtype(queries, FLOATS).shape
     key_heads = keys.shape[1]
@@ -155,10 +172,13 @@ def attend(
     masked = capped if mask.bias is None else g.apply("add", capped, grouped(mask.bias))
     if mask.allowed is not None:
         masked = g.apply("where", grouped(mask.allowed), masked, g.scalar(-math.inf, mask.dtype))
-    weights = g.emit(Softmax((len(masked.shape) - 1,)), masked)
+    # With open lengths, the mask is never stored. Models with fixed shapes keep the kernels of their stored plans.
+    is_masked = sink is not None or (mask.may_hide_all and has_open_sizes(mask.shape[2:]))
+    sinks = [] if sink is None else [grouped(g.cast(sink, mask.dtype))]
+    weights = g.emit(MaskedSoftmax() if is_masked else Softmax((len(masked.shape) - 1,)), masked, *sinks)
     output = g.emit(MatMul(), weights, grouped(g.cast(values, queries.dtype)))
     # Going by the mask, and not by NaN among the weights, lets a NaN in the data show in the output.
-    sees_a_key = mask.sees_any_key()
+    sees_a_key = None if is_masked else mask.sees_any_key()
     if sees_a_key is not None:
         output = g.apply("where", grouped(sees_a_key), output, g.scalar(0, output.dtype))
         weights = g.apply("where", grouped(sees_a_key), weights, g.scalar(0, weights.dtype))
@@ -186,6 +206,10 @@ def rotary_embedding(g: GraphBuilder, x: Value, cos: Value, sin: Value, interlea
     pairs = cos.shape[2]
     require(2 * pairs <= size, problem)
     cos, sin = (g.fitted(table, (batch, sequence, pairs), problem) for table in (cos, sin))
+    # Models with fixed shapes keep the kernels of their stored plans.
+    if has_open_sizes(x.shape) and not has_open_sizes((size, pairs)) and pairs and x.dtype == cos.dtype == FLOAT32:
+        tables = (g.reshape(table, (table.shape[0], 1, *table.shape[1:])) for table in (cos, sin))
+        return g.emit(Rotate(pairs, interleaved), x, *tables)
     # With an axis for the two of a pair, the rotation is x * cos + swapped * (-sin, sin), and nothing is joined.
     pair_axis = 4 if interleaved else 3
     feature_shape = (pairs, 2) if interleaved else (2, pairs)

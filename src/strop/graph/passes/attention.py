@@ -3,7 +3,8 @@
 softmax(matmul(q * a, k * b) + mask) @ v  ->  attention(q, k, v, mask)
 
 Between the first product and the softmax there may be any elementwise nodes, and anywhere reshapes
-of the batch axes. The softmax may be followed by where(is_nan(p), 0, p).
+of the batch axes. The softmax may be followed by where(is_nan(p), 0, p). If the lengths are open, the kernel also
+computes the masks, as far as `masks.py` can take them apart.
 
 If the weights are needed elsewhere too, as when they are an output, the first half alone is fused:
 
@@ -11,6 +12,7 @@ softmax(matmul(q * a, k * b) + mask)  ->  attention_weights(q, k, mask)
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -18,13 +20,14 @@ import numpy as np
 
 from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.passes.masks import Masks
 from strop.graph.passes.views import merge_views
 from strop.graph.patterns import function_of, matches, scalar
 from strop.ir.dtypes import FLOAT32
 from strop.ir.sizes import nominal
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, MatMul, Op, Reshape, Softmax, Transpose
-from strop.ops.attention import Attention, AttentionWeights
+from strop.ops.attention import Attention, AttentionWeights, MaskedSoftmax
 from strop.ops.epilogue import Argument, EpilogueStep
 
 _MOST_NODES = 16  # between the two products
@@ -32,7 +35,7 @@ _LEAST_WEIGHTS = 1 << 20  # elements; fewer scores stay in the cache between a p
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    graph = _fuse_chains(graph, MatMul, _attention_node).without_dead_nodes()
+    graph = _fuse_chains(graph, MatMul, partial(_attention_node, masks=Masks())).without_dead_nodes()
     graph = _fuse_chains(graph, Softmax, _weights_node)
     has_weights = any(isinstance(node.op, AttentionWeights) for node in graph.nodes)
     return merge_views(graph) if has_weights else graph  # so that an output is at most one reshape away from them
@@ -69,7 +72,7 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
             if isinstance(value, Node) and value.shape[-2:] == scores.shape[-2:] and depth and value not in results:
                 if isinstance(value.op, MatMul):
                     found[value] = not chain
-                elif isinstance(value.op, Elementwise | Reshape | Softmax):
+                elif isinstance(value.op, Elementwise | Reshape | Softmax | MaskedSoftmax):
                     through_inputs = [leads_to_product(x, depth - 1) for x in value.inputs]  # all must be visited
                     found[value] = any(through_inputs)
                 if found[value]:
@@ -82,11 +85,11 @@ def _chain(last: Node, consumers: Mapping[Value, list[Node]], results: set[Value
     return [*chain, last] if is_private and not any(x in chain for x in last.inputs[1:]) else None
 
 
-def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Node | None:
+def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value], masks: Masks) -> Node | None:
     """Return one node that computes the chain, or None if it is not attention."""
     *_, last = chain
     work = [node for node in chain[1:-1] if not isinstance(node.op, Reshape)]
-    softmaxes = [node for node in work if isinstance(node.op, Softmax)]
+    softmaxes = [node for node in work if isinstance(node.op, Softmax | MaskedSoftmax)]
     if len(softmaxes) != 1 or not _is_along_keys(softmaxes[0]):
         return None
     before = work[: work.index(softmaxes[0])]
@@ -94,16 +97,21 @@ def _attention_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> No
     guards = matches(("where", ("is_nan", "p"), 0, "p"), after[-1]) if len(after) == 2 else ()
     if after and not any(_before_reshapes(match.values["p"]) is softmaxes[0] for match in guards):
         return None
-    scores = _scores(chain, before, current)
-    if scores is None:
+    scores = _scores(chain, before, current, masks)
+    is_masked = isinstance(softmaxes[0].op, MaskedSoftmax)
+    sinks = [current.get(x, x) for x in softmaxes[0].inputs[1:]]
+    if scores is None or (sinks and softmaxes[0].shape[:-2] != scores.batch):
         return None
     values = _with_batch_axes(
         current.get(last.inputs[1], last.inputs[1]), last.shape[:-2], scores.batch, scores.origins
     )
     if values is None:
         return None
-    op = Attention(tuple(map(_renumber_masks, scores.steps)), zero_nan=bool(after))
-    return Node.of(op, (scores.queries, scores.keys, values, *scores.masks), scores.origins)
+    op = Attention(tuple(map(_renumber_masks, scores.steps)), bool(after), is_masked, bool(sinks))
+    fused = Node.of(op, (scores.queries, scores.keys, values, *scores.masks, *sinks), scores.origins)
+    if fused.shape[:-2] != scores.batch:  # the masks that were taken apart had batch axes which nothing else has
+        return Node.of(Expand((*scores.batch, *fused.shape[-2:])), [fused], scores.origins)
+    return fused
 
 
 def _weights_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Node | None:
@@ -112,14 +120,14 @@ def _weights_node(chain: Sequence[Node], current: Mapping[Value, Value]) -> Node
     if not _is_along_keys(last) or nominal(last.type.size) < _LEAST_WEIGHTS or isinstance(first.inputs[1], Constant):
         return None
     before = [node for node in between if not isinstance(node.op, Reshape)]
-    scores = None if any(isinstance(node.op, Softmax) for node in before) else _scores(chain, before, current)
+    scores = _scores(chain, before, current) if all(isinstance(node.op, Elementwise) for node in before) else None
     if scores is None:
         return None
     return Node.of(AttentionWeights(scores.steps), (scores.queries, scores.keys, *scores.masks), scores.origins)
 
 
 def _is_along_keys(softmax: Node) -> bool:
-    return softmax.op == Softmax((len(softmax.shape) - 1,))
+    return softmax.op in (Softmax((len(softmax.shape) - 1,)), MaskedSoftmax())
 
 
 class _Scores(NamedTuple):
@@ -133,7 +141,9 @@ class _Scores(NamedTuple):
     origins: list[str]
 
 
-def _scores(chain: Sequence[Node], before: Sequence[Node], current: Mapping[Value, Value]) -> _Scores | None:
+def _scores(
+    chain: Sequence[Node], before: Sequence[Node], current: Mapping[Value, Value], masks: Masks | None = None
+) -> _Scores | None:
     """`before` are the chain's elementwise nodes ahead of its softmax. Return None if the batch axes do not agree."""
     first, *between, last = chain
     if first.dtype != last.dtype or any(node.type.size != last.inputs[0].type.size for node in (first, *between)):
@@ -159,15 +169,22 @@ def _scores(chain: Sequence[Node], before: Sequence[Node], current: Mapping[Valu
     if scale != 1:
         group.append(Node.of(Elementwise("mul"), (group[0], Constant.of(np.array(scale, FLOAT32))), origins))
     renamed[first] = group[-1]
+
+    def operand_for(x: Value) -> Value:
+        if x in chain:
+            return renamed[_before_reshapes(x)]
+        mask = _without_extra_axes(renamed.get(x, x), batch)
+        mask, nodes = masks.taken_apart(mask) if masks else (mask, [])
+        group.extend([node for node in nodes if node not in group])
+        origins.extend(name for node in nodes for name in node.origins)
+        return mask
+
     for node in before:
-        inputs = [
-            renamed[_before_reshapes(x)] if x in chain else _without_extra_axes(renamed.get(x, x), batch)
-            for x in node.inputs
-        ]
+        inputs = list(map(operand_for, node.inputs))
         group.append(_without_division(Node.of(node.op, inputs, origins)))
         renamed[node] = group[-1]
-    (queries, keys, *masks), steps = epilogue_of(group)
-    return _Scores(batch, queries, keys, masks, steps, origins)
+    (queries, keys, *read), steps = epilogue_of(group)
+    return _Scores(batch, queries, keys, read, steps, origins)
 
 
 def _before_reshapes(value: Value) -> Value:

@@ -12,6 +12,7 @@ from strop.graph.layout.strides import view_of
 from strop.graph.patterns import matches, scalar
 from strop.graph.task import Operand
 from strop.ir.loops import dense_strides
+from strop.ir.sizes import is_open
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, Reshape, Softmax, Transpose
 from strop.ops.matmul import AnyMatMul
@@ -59,7 +60,7 @@ def _batch_before_copy(x: Value, depth: int = _MOST_NODES) -> Shape | None:
         return None
     if matrices := _matrices_source(x):
         return _batch_before_copy(matrices, depth - 1)
-    if _broadcasts_samples(x):
+    if _keeps_heads(x):
         batch = _batch_before_copy(x.inputs[0], depth - 1)
         return (x.shape[0], *batch[1:]) if batch and batch[0] == x.inputs[0].shape[0] else None
     if not _regroups_batch(x):
@@ -81,9 +82,12 @@ def _regroups_batch(node: Node) -> bool:
     return isinstance(node.op, Reshape) and len(node.shape) > 2 and node.shape[-2:] == node.inputs[0].shape[-2:]
 
 
-def _broadcasts_samples(node: Node) -> bool:
-    """Whether a node only broadcasts the first axis, as where two inputs each have an open batch."""
-    return isinstance(node.op, Expand) and len(node.shape) > 2 and node.shape[1:] == node.inputs[0].shape[1:]
+def _keeps_heads(node: Node) -> bool:
+    """Whether a node broadcasts only the first axis and open axes of its matrices, as where two open sizes meet."""
+    if not isinstance(node.op, Expand) or not 2 < len(node.shape) == len(node.inputs[0].shape):
+        return False
+    old = node.inputs[0].shape
+    return node.shape[1:-2] == old[1:-2] and all(a == b or is_open(a) for a, b in zip(old[-2:], node.shape[-2:]))
 
 
 def _matrices_source(x: Value) -> Value | None:
@@ -106,7 +110,7 @@ def _with_batch(x: Value, old: Shape, new: Shape, origins: tuple[str, ...], dept
         operands = [_with_batch(operand, old, new, origins, depth - 1) for operand in x.inputs]
         op = Transpose.of_matrices(len(new) + 2) if isinstance(x.op, Transpose) else x.op
         return None if None in operands else Node.of(op, filter(None, operands), x.origins)
-    if isinstance(x, Node) and _broadcasts_samples(x) and depth and _batch_before_copy(x) == new:
+    if isinstance(x, Node) and _keeps_heads(x) and depth and _batch_before_copy(x) == new:
         (few,) = x.inputs
         regrouped = _with_batch(few, few.shape[:-2], (few.shape[0], *new[1:]), origins, depth - 1)
         return regrouped and Node.of(Expand((*new, *x.shape[-2:])), [regrouped], x.origins)

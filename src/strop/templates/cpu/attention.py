@@ -12,8 +12,8 @@ from operator import add
 from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, tail_sizes
-from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum, where, with_lanes
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span, tail_sizes
+from strop.ir.expr import Expr, Index, apply, maximum, minimum, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, round_up
 from strop.ir.sizes import Dim, is_open
 from strop.ir.tensor import Shape, identity
@@ -21,14 +21,9 @@ from strop.ops import Transpose
 from strop.ops.attention import Attention
 from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
-from strop.templates.cpu.single_query import (
-    SingleQuery,
-    broadcast_strides,
-    head_matrix,
-    is_attention,
-    takes_single_queries,
-    unless_few_queries,
-)
+from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
+from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
+from strop.templates.cpu.visible_keys import VisibleKeys, broadcast_strides, head_matrix, hides_keys_by_query
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, register_tiles
 from strop.templates.template import Template, Workload, knob
@@ -46,6 +41,11 @@ def _head_size(variant: Variant) -> _HeadSize:
     return _HeadSize(*variant.inputs[0].shape[-2:], *variant.inputs[2].shape[-2:])
 
 
+def _skips_keys(variant: Variant) -> bool:
+    """A fixed number of keys keeps its loops of known length."""
+    return is_open(_head_size(variant).keys)
+
+
 def _score_tiles(workload: Workload) -> list[RegisterTile]:
     size = _head_size(workload.variant)
     return register_tiles(workload.target, size.keys, size.queries, workload.dot)
@@ -61,10 +61,11 @@ class BlockedAttention(Template):
     """Attention on a few queries at a time, whose scores stay in the cache. Each query has a lane of its own, so
     the softmax needs no work across lanes, and keys and values can be read in place.
 
+    for each query (parallel): if the lengths are open, find the keys that its mask leaves visible
     for each head and block of queries (parallel):
         for each panel of queries in the block:
             transpose it
-            for each tile of keys: multiply, scale and mask, and note the largest scores
+            for each tile of visible keys: multiply, scale and mask, and note the largest scores
             turn the scores into powers, and sum them
         for each panel of the values' columns and tile of queries: multiply, divide by the sum, finish and store
     """
@@ -83,19 +84,21 @@ class BlockedAttention(Template):
         return is_attention(variant, Attention)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        with unless_few_queries(k, io):
-            self._emit_blocks(k, io)
+        visible = VisibleKeys(k, io, skips=_skips_keys(io.variant))
+        with unless_few_queries(k, io, visible):
+            self._emit_blocks(k, io, visible)
 
-    def _emit_blocks(self, k: KernelBuilder, io: Operands) -> None:
+    def _emit_blocks(self, k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
         kernel = _AttentionKernel(k, io, self)
         queries = kernel.size.queries
         for *head, block_number in k.parallel(*io.output.shape[:-2], ceil_div(queries, kernel.block_size)):
             for block in k.piece(queries, kernel.block_size, block_number):
+                keys = visible.of((*head, block.start), len(head), block.size)
                 for panel in k.masked_tiles(block.size, kernel.panel_width, kernel.lanes, name="panel"):
                     kernel.transpose_queries(head, block, panel)
-                    peaks = kernel.score(head, block, panel)
-                    kernel.exponentiate(panel, peaks)
-                kernel.multiply_values(head, block)
+                    peaks = kernel.score(head, block, panel, keys)
+                    kernel.exponentiate(head, block, panel, keys, peaks)
+                kernel.multiply_values(head, block, visible)
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
@@ -105,6 +108,9 @@ class BlockedAttention(Template):
         heads = prod(workload.task.output.shape[:-2])
         block = min(self.score_tile.vectors * target.lanes * self.panels, size.queries)
         query_vectors = ceil_div(size.queries, target.lanes)
+        variant, _ = workload.origin or (workload.variant, ())
+        if _skips_keys(variant) and hides_keys_by_query(variant):  # such a mask is most often causal
+            size = size._replace(keys=max(size.keys - (size.queries - block) // 2, ceil_div(size.keys, 2)))
 
         compute = product_cycles(
             self.score_tile, target, size.keys, size.queries, size.depth, self.unroll, workload.dot
@@ -209,12 +215,12 @@ class _AttentionKernel:
                 for step, vector in enumerate(transposed(k, square)[: steps.size]):
                     k.store(self.query_panel + (steps.start + step) * width + first, vector)
 
-    def score(self, head: Sequence[Expr], block: Piece, panel: MaskedSpan) -> list[Expr]:
+    def score(self, head: Sequence[Expr], block: Piece, panel: MaskedSpan, visible: Piece) -> list[Expr]:
         """Store a panel's scaled and masked scores. Return each query's largest, as vectors."""
         k = self.k
         lanes = self.lanes
         keys = head_matrix(self.keys, head)
-        depth, key_count = keys.shape
+        depth = keys.shape[0]
         panels = Panels(depth, panel.size, panel.size, lanes, dot=self.io.dot)
         scores = self._scores_of(panel)
         lowest = with_lanes(identity("max", self.dtype), lanes)
@@ -222,7 +228,8 @@ class _AttentionKernel:
         tile_keys = self.schedule.score_tile.rows
         if panel.active is not None:  # a single vector leaves registers for more keys
             tile_keys = ENOUGH_ROWS
-        for tile in k.tiles(key_count, tile_keys, name="keys"):
+        for span in k.tiles(visible.size, tile_keys, name="keys"):
+            tile = Span(visible.start + span.start, span.size)
             sums = Sums(k, (tile.size, panel.size), self.query_panel, panels, None, self.io.target)
             sums.accumulate(
                 [keys.at(0, key) for key in tile.indices()], depth, keys.strides[0], 0, self.schedule.unroll
@@ -244,26 +251,29 @@ class _AttentionKernel:
 
         return self.k.let(with_lanes(apply_epilogue(self.op.steps, product, read_mask), self.lanes), "score")
 
-    def exponentiate(self, panel: MaskedSpan, peaks: Sequence[Expr]) -> None:
+    def exponentiate(
+        self, head: Sequence[Expr], block: Piece, panel: MaskedSpan, visible: Piece, peaks: Sequence[Expr]
+    ) -> None:
         """Replace each score by `exp(score - peak)`. Each query's scale becomes one over the sum of those."""
         k = self.k
         lanes = self.lanes
         scores = self._scores_of(panel)
         zero = with_lanes(identity("sum", self.dtype), lanes)
-        for vector, peak in enumerate(peaks):
+        for vector, largest in enumerate(peaks):
             query = vector * lanes
-            total = k.register(zero, "total")
-            for part in k.pieces(self.size.keys, LONGEST_SUM, name="part"):
+            queries = MaskedSpan(block.start + panel.start + query, min(lanes, panel.size - query), panel.active)
+            peak, first_power = peak_with_sink(k, self.io, head, queries, largest)
+            total = k.register(first_power, "total")
+            for part in k.pieces(visible.size, LONGEST_SUM, name="part"):
                 partial = k.register(zero)
                 for keys in k.tiles(part.size, SIDE_BY_SIDE, name="keys", tails=[1]):
-                    places = [scores.at(part.start + key, query) for key in keys.indices()]
+                    places = [scores.at(visible.start + part.start + key, query) for key in keys.indices()]
                     powers = self._exp([place.load(lanes) - peak for place in places])
                     for place, power in zip(places, powers):
                         k.store(place, power)
                     k.assign(partial, partial + reduce(add, powers))
                 k.assign(total, total + partial)
-            has_keys = constant(self.size.keys) > 0  # with none, the result is a sum of nothing
-            k.store(self.scales + panel.start + query, where(has_keys, 1 / total, zero))
+            k.store(self.scales + panel.start + query, inverse_total(self.io, total))
 
     def _exp(self, vectors: list[Expr]) -> list[Expr]:
         """Several vectors go through it as one, or its long chain of steps would leave the processor waiting."""
@@ -271,7 +281,7 @@ class _AttentionKernel:
             return parts(self.k.let(apply("exp", joined(vectors)), "powers"), self.lanes)
         return [self.k.let(apply("exp", vector), "powers") for vector in vectors]
 
-    def multiply_values(self, head: Sequence[Expr], block: Piece) -> None:
+    def multiply_values(self, head: Sequence[Expr], block: Piece, visible: VisibleKeys) -> None:
         """Multiply a block's powers by the values, scale the results, apply the epilogue, and store them."""
         k = self.k
         size = self.size
@@ -284,13 +294,12 @@ class _AttentionKernel:
             panel = self._value_at(self.values, head, 0, columns.start)
             for tile in k.tiles(block.size, tile_rows, name="queries", tails=tails):
                 sums = Sums(k, (tile.size, columns.size), panel, panels, None, self.io.target, active=columns.active)
-                rows = [self.scores.at(0, query) for query in tile.indices()]
-                sums.accumulate(rows, size.keys, self.scores.strides[0], 0, self.schedule.unroll)
+                keys = visible.of((*head, block.start + tile.start), len(head), tile.size)
+                rows = [self.scores.at(keys.start, query) for query in tile.indices()]
+                sums.accumulate(rows, keys.size, self.scores.strides[0], keys.start, self.schedule.unroll)
                 for row, query in enumerate(tile.indices()):
                     scale = k.let((self.scales + query).load(), "scale")
                     for column, value in sums.row(row):
-                        result = value * scale
-                        if self.op.zero_nan:  # a query whose keys are all masked has a scale of NaN
-                            result = where(equal(scale, scale), result, 0)
+                        result = finished(self.op, value, scale)
                         index = (*head, block.start + query, columns.start + column)
                         self.io.finish([(result, index)], len(index) - 1, columns.active)

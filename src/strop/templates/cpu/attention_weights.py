@@ -16,6 +16,7 @@ from strop.ops import MatMul
 from strop.ops.attention import AttentionWeights
 from strop.templates import cost, fitted
 from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
+from strop.templates.cpu.visible_keys import VisibleKeys
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.product import row_start
 from strop.templates.register_tile import (
@@ -60,7 +61,7 @@ class SoftmaxOfProduct(Template):
         return is_attention(variant, AttentionWeights)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        with unless_few_queries(k, io):
+        with unless_few_queries(k, io, VisibleKeys(k, io)):
             self._emit_blocks(k, io)
 
     def _emit_blocks(self, k: KernelBuilder, io: Operands) -> None:

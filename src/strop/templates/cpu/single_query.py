@@ -1,23 +1,25 @@
-"""Attention and its weights for one query at a time, as in a step of a decoder."""
+"""Attention and its weights for one query of each head at a time, as in a step of a decoder."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
+from math import inf, nan, prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan
-from strop.ir.expr import Expr, apply, constant, dot, equal, lane, maximum, minimum, where, with_lanes
-from strop.ir.loops import Pointer, View, ceil_div
-from strop.ir.sizes import indicator, is_open
-from strop.ir.tensor import Shape, identity
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
+from strop.ir.expr import Expr, apply, constant, dot, fma, lane, maximum, minimum, unravel, where, with_lanes
+from strop.ir.loops import Pointer, View, ceil_div, dense_strides, only_active, round_up
+from strop.ir.sizes import Dim, greatest, indicator, is_open, least
+from strop.ir.tensor import identity
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import apply_epilogue
 from strop.targets import Target
 from strop.templates import cost, fitted
+from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
+from strop.templates.cpu.visible_keys import VisibleKeys, head_matrix, mask_reader
 from strop.templates.operands import Operands, has_plain_dot
-from strop.templates.register_tile import Panels, Sums
+from strop.templates.register_tile import Panels, Sums, line_elements
 from strop.templates.template import Template, Workload
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled, sums_of_each
 
@@ -26,6 +28,10 @@ _VALUE_VECTORS = 4  # of columns, in registers
 _UNROLL = 4
 _KEYS_AHEAD = 32  # how far keys and values are prefetched
 _SUM_OF_LANES = 2  # cycles for each key
+_FEW_KEYS = 64  # that are not worth splitting
+_PART_KEYS = 256  # at most, unless that would make too many parts
+_MOST_PARTS = 32
+_JOINED_TOGETHER = 16  # groups in one work item, so that a decoder's step has one item, and no thread waits for it
 
 
 def is_attention(variant: Variant, op: type[Attention | AttentionWeights]) -> bool:
@@ -37,13 +43,15 @@ def is_attention(variant: Variant, op: type[Attention | AttentionWeights]) -> bo
 
 @dataclass(frozen=True)
 class SingleQuery(Template):
-    """Attention, or its weights, for one query at a time. Keys and values are read once and in place, so it is
-    limited by memory alone.
+    """Attention, or its weights, for one query at a time. A group of heads that share their keys and values reads
+    those once and in place, so it is limited by memory alone. The keys are split into parts, for several threads.
 
-    for each head and query (parallel):
-        for each vector of keys: multiply, scale and mask
-        find the largest score, turn the scores into powers, and sum them
-        for each panel of the values' columns: multiply, divide by the sum, finish and store
+    for each query (parallel): find the keys that its mask leaves visible
+    for each group of heads, query and part of those keys (parallel):
+        for each vector of keys and each head: multiply, scale and mask
+        for each head: find the largest score, turn the scores into powers, and sum them
+        for each panel of the values' columns and tile of heads: multiply
+    for each head and query (parallel): join the parts, divide by the sum, finish and store
     """
 
     template: ClassVar[str] = "single_query"
@@ -54,15 +62,7 @@ class SingleQuery(Template):
         return is_attention(variant, Attention) or is_attention(variant, AttentionWeights)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        key_count = io.inputs[1].shape[-1]
-        scores = k.scratch("scores", key_count + io.target.lanes, "private", io.inputs[0].start.dtype)
-        for *head, query in k.parallel(*io.output.shape[:-1]):
-            row = _QueryRow(k, io, head, query, scores)
-            scale = row.exponentiate(row.score())
-            if isinstance(io.variant.task.op, Attention):
-                row.multiply_values(scale)
-            else:
-                row.store_weights(scale)
+        _emit(k, io, VisibleKeys(k, io))
 
     def estimate(self, workload: Workload) -> float:
         task = workload.task
@@ -71,10 +71,12 @@ class SingleQuery(Template):
         columns = task.output.shape[-1] if isinstance(task.op, Attention) else 0
         elements = keys * (depth + columns)
         vectors = keys * (ceil_div(depth, lanes) + ceil_div(columns, lanes))
-        one_query = vectors + keys * _SUM_OF_LANES + ceil_div(keys, lanes) * fitted.SOFTMAX_VECTOR + fitted.WORK_ITEM
-        one_query += cost.fetch(workload, elements, elements)
-        queries = prod(task.output.shape[:-1])
-        cycles = cost.on_threads(workload, queries * one_query, queries)
+        group = _group_size(workload.variant)
+        parts = _part_count(workload.variant, workload.target)
+        one_head = vectors + keys * _SUM_OF_LANES + ceil_div(keys, lanes) * fitted.SOFTMAX_VECTOR
+        one_group = group * (one_head + parts * fitted.WORK_ITEM) + cost.fetch(workload, elements, elements)
+        groups = prod(task.output.shape[:-1]) // group
+        cycles = cost.on_threads(workload, groups * one_group, groups * parts)
         # More queries read the same keys again and again, which the other templates avoid.
         return cycles * ceil_div(task.output.shape[-2], _most_queries(workload.target))
 
@@ -84,7 +86,7 @@ def _most_queries(target: Target) -> int:
 
 
 @contextmanager
-def unless_few_queries(k: KernelBuilder, io: Operands) -> Iterator[None]:
+def unless_few_queries(k: KernelBuilder, io: Operands, visible: VisibleKeys) -> Iterator[None]:
     """If the number of queries is open, run `SingleQuery` for a few, and the block's stages only for more.
 
     One kernel serves both a decoder's prompt and its steps, whichever of them its schedule was chosen for.
@@ -93,7 +95,7 @@ def unless_few_queries(k: KernelBuilder, io: Operands) -> Iterator[None]:
     has_few = indicator(queries <= _most_queries(io.target)) if is_open(queries) else 0
     if has_few != 0:
         with k.stages_if(has_few):
-            SingleQuery().emit(k, io)
+            _emit(k, io, visible)
     with k.stages_if(1 - has_few):
         yield
 
@@ -106,119 +108,226 @@ def takes_single_queries(workload: Workload) -> bool:
     return is_open(variant.output.shape[-2]) and workload.task.output.shape[-2] <= _most_queries(workload.target)
 
 
-class _QueryRow:
-    """Emits the parts of the algorithm for one query. `scores` has room for a vector after the last key."""
+def _group_size(variant: Variant) -> int:
+    """Return how many heads share their keys and values. They lie along the last of the batch axes."""
+    heads = variant.output.shape[:-2]
+    shared = variant.inputs[1 : 3 if isinstance(variant.task.op, Attention) else 2]
+    is_group = heads and not is_open(heads[-1]) and all(x.strides[-3:-2] in ((), (0,)) for x in shared)
+    return heads[-1] if is_group else 1
 
-    def __init__(self, k: KernelBuilder, io: Operands, head: Sequence[Expr], query: Expr, scores: Pointer) -> None:
+
+def _part_count(variant: Variant, target: Target) -> Dim:
+    """Return into how many parts the keys are split. An even number suits two threads, whatever the heads."""
+    if not isinstance(variant.task.op, Attention):
+        return 1
+    keys = variant.inputs[1].shape[-1]
+    has_few_queries = indicator(variant.output.shape[-2] <= _most_queries(target))
+    pairs = least(ceil_div(greatest(keys - _FEW_KEYS, 0), 2 * _PART_KEYS), _MOST_PARTS // 2)
+    return greatest(2 * pairs * has_few_queries, 1)
+
+
+def _emit(k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
+    kernel = _GroupKernel(k, io)
+    is_weights = isinstance(io.variant.task.op, AttentionWeights)
+    for *group, query, part in k.parallel(*kernel.groups, kernel.queries, kernel.parts):
+        keys = kernel.part_of(visible, group, query, part)
+        kernel.score(group, query, keys)
+        for member in k.loop(kernel.group_size, name="head"):
+            peak, total = kernel.exponentiate(member, keys)
+            head = kernel.head(group, member)
+            if is_weights:
+                kernel.store_weights(head, query, member, total)
+            else:
+                kernel.note_part(head, query, part, peak, total)
+        if not is_weights:
+            kernel.multiply_values(group, query, part, keys)
+    if not is_weights:
+        kernel.join_parts()
+
+
+class _GroupKernel:
+    """Emits the parts of the algorithm. A `group` is an index into the batch axes, without that of its members."""
+
+    def __init__(self, k: KernelBuilder, io: Operands) -> None:
+        """Reserve the scratch."""
         assert isinstance(io.variant.task.op, Attention | AttentionWeights)
         self.k = k
         self.io = io
         self.op = io.variant.task.op
-        self.head = head
-        self.query = query
-        self.scores = scores
-        self.lanes = io.target.lanes
-        self.queries = head_matrix(io.inputs[0], head)
-        self.keys = head_matrix(io.inputs[1], head)
-        self.depth, self.key_count = self.keys.shape
-        self.zero = with_lanes(identity("sum", scores.dtype), self.lanes)
+        self.lanes = lanes = io.target.lanes
+        dtype = io.inputs[0].start.dtype
+        self.zero = with_lanes(identity("sum", dtype), lanes)
+        *heads, self.queries, columns = io.output.shape
+        self.group_size = _group_size(io.variant)
+        self.groups = heads[:-1] if self.group_size > 1 else heads
+        self.parts = _part_count(io.variant, io.target)
 
-    def score(self) -> Expr:
-        """Store the scaled and masked scores. Return the largest, in every lane."""
+        row_size = round_up(ceil_div(io.inputs[1].shape[-1], self.parts), lanes) + lanes
+        scores = k.scratch("scores", self.group_size * row_size, "private", dtype)
+        self.scores = View(scores, (self.group_size, row_size), (row_size, 1))
+        # For each head, query and part: its largest score and its sum of powers, and from the next line on its sums.
+        self.first_sum = line_elements(dtype)
+        shape = (*heads, self.queries, self.parts, self.first_sum + round_up(columns, self.first_sum))
+        size = prod(shape) if isinstance(self.op, Attention) else 0
+        self.partial = View(k.scratch("parts", size, "shared", dtype), shape, dense_strides(shape))
+
+    def head(self, group: Sequence[Expr], member: Expr) -> tuple[Expr, ...]:
+        return (*group, member) if self.group_size > 1 else tuple(group)
+
+    def part_of(self, visible: VisibleKeys, group: Sequence[Expr], query: Expr, part: Expr) -> Piece:
+        """Return one part of the keys that a group sees. It starts at a whole vector of them, and may be empty."""
+        k = self.k
+        keys = visible.of((*self.head(group, constant(0)), query), len(group), self.group_size)
+        if self.parts == 1:
+            return keys
+        share = (constant(keys.size) + self.parts - 1) // self.parts
+        size = k.let((share + self.lanes - 1) // self.lanes * self.lanes, "size")
+        first = k.let(minimum(part * size, keys.size), "first")
+        return Piece(k.let(keys.start + first), k.let(maximum(minimum(keys.size - first, size), 0), "count"))
+
+    def score(self, group: Sequence[Expr], query: Expr, part: Piece) -> None:
+        """Store each head's scaled and masked scores. The lanes beyond the last key get no weight."""
         k = self.k
         lanes = self.lanes
-        products = self._products_across_keys if self.keys.strides[1] == 1 else self._products_along_depth
-        for number in k.loop(ceil_div(self.key_count, lanes), name="keys"):
-            active = k.let(minimum(self.key_count - number * lanes, lanes), "active")
-            keys = MaskedSpan(number * lanes, lanes, active)
-            k.store(self.scores + keys.start, self._scale_and_mask(products(keys), keys))
-        lowest = with_lanes(identity("max", self.scores.dtype), lanes)
-        k.store(self.scores + self.key_count, lowest)  # so that the lanes beyond the last key get no weight
-        peak = k.register(lowest, "peak")
-        for number in k.loop(ceil_div(self.key_count, lanes), name="keys"):
-            k.assign(peak, maximum(peak, (self.scores + number * lanes).load(lanes)))
-        return k.let(across_lanes("max", k.let(peak)), "peak")
+        keys = head_matrix(self.io.inputs[1], self.head(group, constant(0)))
+        products = self._products_across_keys if keys.strides[1] == 1 else self._products_along_depth
+        for span in k.masked_tiles(part.size, lanes, lanes, name="keys"):
+            active = constant(span.size) if span.size < lanes else span.active
+            vector = MaskedSpan(part.start + span.start, lanes, active)
+            for member in k.loop(self.group_size, name="head"):
+                head = self.head(group, member)
+                queries = head_matrix(self.io.inputs[0], head)
+                row = View(queries.at(query, 0), queries.shape[1:], queries.strides[1:])
+                read_mask = mask_reader(self.io, head, query, vector)
+                scores = with_lanes(
+                    apply_epilogue(self.op.steps, products(row, keys, vector, member), read_mask), lanes
+                )
+                k.store(self.scores.at(member, span.start), only_active(scores, active, identity("max", scores.dtype)))
 
-    def _products_across_keys(self, keys: MaskedSpan) -> Expr:
+    def _products_across_keys(self, query: View, keys: View, vector: MaskedSpan, member: Expr) -> Expr:
         k = self.k
         total = k.register(self.zero)
-        for step in k.loop(self.depth, name="step"):
-            factor = with_lanes(self.queries.at(self.query, step).load(), self.lanes)
-            k.assign(total, dot(factor, self.keys.load((step, keys.start), 1, keys.size, keys.active), total))
+        for step in k.loop(keys.shape[0], name="step"):
+            factor = with_lanes(query.at(step).load(), self.lanes)
+            k.assign(total, dot(factor, keys.load((step, vector.start), 1, vector.size, vector.active), total))
         return k.let(total, "products")
 
-    def _products_along_depth(self, keys: MaskedSpan) -> Expr:
+    def _products_along_depth(self, query: View, keys: View, vector: MaskedSpan, member: Expr) -> Expr:
         """Each key has a vector of partial sums. Lanes beyond the last key repeat it."""
         k = self.k
         lanes = self.lanes
-        step_stride, key_stride = self.keys.strides
-        starts = [k.pin(self.keys.at(0, minimum(keys.start + at, self.key_count - 1)), "key") for at in range(lanes)]
+        step_stride, key_stride = keys.strides
+        last = lanes - 1 if vector.active is None else vector.active - 1
+        starts = [k.pin(keys.at(0, vector.start + minimum(at, last)), "key") for at in range(lanes)]
+        # The heads share the prefetching, so that memory is never idle.
+        prefetched = ceil_div(lanes, self.group_size)
+        ahead = k.pin(keys.at(0, vector.start + _KEYS_AHEAD + member * prefetched), "ahead")
         totals = [k.register(self.zero) for _ in starts]
-        for steps in k.masked_tiles(self.depth, lanes, lanes, name="steps"):
-            query = self.queries.load((self.query, steps.start), 1, steps.size, steps.active)
-            query = k.let(filled(query, lanes, lane(self.zero, 0)), "query")
+        for steps in k.masked_tiles(keys.shape[0], lanes, lanes, name="steps"):
+            for number in range(prefetched):
+                k.prefetch(ahead + steps.start * step_stride + number * key_stride)
+            factors = query.load((steps.start,), 0, steps.size, steps.active)
+            factors = k.let(filled(factors, lanes, lane(self.zero, 0)), "query")
             for start, total in zip(starts, totals):
-                place = start + steps.start * step_stride
-                k.prefetch(place + _KEYS_AHEAD * key_stride)
-                key = filled(place.load(steps.size, step_stride, steps.active), lanes, lane(self.zero, 0))
-                k.assign(total, dot(query, key, total))
+                key = (start + steps.start * step_stride).load(steps.size, step_stride, steps.active)
+                k.assign(total, dot(factors, filled(key, lanes, lane(self.zero, 0)), total))
         return sums_of_each(k, totals)
 
-    def _scale_and_mask(self, products: Expr, keys: MaskedSpan) -> Expr:
-        def read_mask(number: int) -> Expr:
-            mask = head_matrix(self.io.inputs[number], self.head)
-            return mask.load((self.query, keys.start), 1, keys.size, keys.active)
-
-        return with_lanes(apply_epilogue(self.op.steps, products, read_mask), self.lanes)
-
-    def exponentiate(self, peak: Expr) -> Expr:
-        """Replace each score by `exp(score - peak)`. Return one over the sum of those."""
+    def exponentiate(self, member: Expr, part: Piece) -> tuple[Expr, Expr]:
+        """Replace each of a head's scores by `exp(score - peak)`. Return the peak, and the sum of those."""
         k = self.k
         lanes = self.lanes
+        scores = k.pin(self.scores.at(member, 0), "scores")
+        vectors = (constant(part.size) + lanes - 1) // lanes
+        # The peak is finite, so that a part whose keys are all hidden has a sum of 0.
+        largest = k.register(with_lanes(constant(scores.dtype.min, scores.dtype), lanes), "peak")
+        for number in k.loop(vectors, name="keys"):
+            k.assign(largest, maximum(largest, (scores + number * lanes).load(lanes)))
+        peak = k.let(across_lanes("max", k.let(largest)), "peak")
         total = k.register(self.zero, "total")
-        for part in k.pieces(ceil_div(self.key_count, lanes), LONGEST_SUM, name="part"):
+        for piece in k.pieces(vectors, LONGEST_SUM, name="piece"):
             partial = k.register(self.zero)
-            for number in k.loop(part.size, name="keys"):
-                place = self.scores + (part.start + number) * lanes
+            for number in k.loop(piece.size, name="keys"):
+                place = scores + (piece.start + number) * lanes
                 powers = k.let(apply("exp", place.load(lanes) - peak), "powers")
                 k.store(place, powers)
                 k.assign(partial, partial + powers)
             k.assign(total, total + partial)
-        has_keys = constant(self.key_count) > 0  # with none, the result is a sum of nothing
-        return k.let(where(has_keys, 1 / lane(across_lanes("sum", k.let(total)), 0), 0), "scale")
+        return lane(peak, 0), k.let(lane(across_lanes("sum", k.let(total)), 0), "total")
 
-    def store_weights(self, scale: Expr) -> None:
-        for keys in self.k.masked_tiles(self.key_count, self.lanes, self.lanes, name="keys"):
-            self._finish((self.scores + keys.start).load(keys.size) * scale, keys.start, keys.active)
+    def store_weights(self, head: Sequence[Expr], query: Expr, member: Expr, total: Expr) -> None:
+        scale = self.k.let(inverse_total(self.io, total), "scale")
+        for keys in self.k.masked_tiles(self.io.output.shape[-1], self.lanes, self.lanes, name="keys"):
+            weights = self.scores.at(member, keys.start).load(keys.size) * scale
+            self.io.finish([(weights, (*head, query, keys.start))], len(head) + 1, keys.active)
 
-    def multiply_values(self, scale: Expr) -> None:
-        assert isinstance(self.op, Attention)
+    def note_part(self, head: Sequence[Expr], query: Expr, part: Expr, peak: Expr, total: Expr) -> None:
+        self.k.store(self.partial.at(*head, query, part, 0), peak)
+        self.k.store(self.partial.at(*head, query, part, 1), total)
+
+    def multiply_values(self, group: Sequence[Expr], query: Expr, part: Expr, keys: Piece) -> None:
+        """Store each head's sums of powers times values."""
         k = self.k
-        values = head_matrix(self.io.inputs[2], self.head)
+        values = head_matrix(self.io.inputs[2], self.head(group, constant(0)))
         width = _VALUE_VECTORS * self.lanes
         key_stride, column_stride = values.strides
-        panels = Panels(self.key_count, values.shape[1], width, self.lanes, (key_stride, column_stride), self.io.dot)
+        panels = Panels(values.shape[0], values.shape[1], width, self.lanes, (key_stride, column_stride), self.io.dot)
+        most_heads = self.io.target.registers // (_VALUE_VECTORS + 1) - 1
+        tile_heads = ceil_div(self.group_size, ceil_div(self.group_size, most_heads))
         for columns in k.masked_tiles(values.shape[1], width, self.lanes, name="columns"):
             panel = values.at(0, columns.start)
-            sums = Sums(k, (1, columns.size), panel, panels, None, self.io.target, (), columns.active, _KEYS_AHEAD)
-            sums.accumulate([self.scores], self.key_count, 1, 0, _UNROLL)
-            for column, value in sums.row(0):
-                result = value * scale
-                if self.op.zero_nan:  # a query whose keys are all masked has a scale of NaN
-                    result = where(equal(scale, scale), result, 0)
-                self._finish(result, columns.start + column, columns.active)
+            for tile in k.tiles(self.group_size, tile_heads, name="heads"):
+                shape = (tile.size, columns.size)
+                sums = Sums(k, shape, panel, panels, None, self.io.target, (), columns.active, _KEYS_AHEAD)
+                rows = [self.scores.at(member, 0) for member in tile.indices()]
+                sums.accumulate(rows, keys.size, 1, keys.start, _UNROLL)
+                for row, member in enumerate(tile.indices()):
+                    start = self.partial.at(*self.head(group, member), query, part, self.first_sum + columns.start)
+                    for column, vector in sums.row(row):
+                        k.store(start + column, vector)
 
-    def _finish(self, vector: Expr, column: Expr, active: Expr | None) -> None:
-        index = (*self.head, self.query, column)
-        self.io.finish([(vector, index)], len(index) - 1, active)
+    def join_parts(self) -> None:
+        """Emit the stage that makes each query's results of its parts."""
+        k = self.k
+        extents = (*self.groups, self.queries)
+        for (number,) in k.parallel(ceil_div(prod(extents), _JOINED_TOGETHER)):
+            for block in k.piece(prod(extents), _JOINED_TOGETHER, number):
+                for position in k.loop(block.size, name="group"):
+                    *group, query = map(k.let, unravel(block.start + position, extents))
+                    for member in k.loop(self.group_size, name="head"):
+                        self._join(self.head(group, member), query)
 
+    def _join(self, head: Sequence[Expr], query: Expr) -> None:
+        assert isinstance(self.op, Attention)
+        k = self.k
+        lanes = self.lanes
+        first = k.pin(self.partial.at(*head, query, 0, 0), "parts")
 
-def broadcast_strides(tensor: View, rank: int) -> Shape:
-    return (0,) * (rank - len(tensor.shape)) + tensor.strides
+        def each_part() -> Iterator[Pointer]:
+            return (first + part * self.partial.strides[-2] for part in k.loop(self.parts, name="part"))
 
+        largest = k.register(first.load(), "peak")
+        for part in each_part():
+            k.assign(largest, maximum(largest, part.load()))
+        peak, first_power = peak_with_sink(k, self.io, head, MaskedSpan(query, 1), k.let(largest))
+        total = k.register(first_power, "total")
+        for part in each_part():
+            share = k.let(apply("exp", part.load() - peak), "share")
+            k.store(part, share)
+            k.assign(total, total + share * (part + 1).load())
+        # Where all keys are hidden, a plain softmax divides 0 by 0.
+        scale = k.let(inverse_total(self.io, total), "scale")
+        scale = k.let(where(scale < inf, scale, nan), "scale")
 
-def head_matrix(tensor: View, head: Sequence[Expr]) -> View:
-    """Return one head's matrix, of a tensor that may broadcast along any axis."""
-    strides = broadcast_strides(tensor, len(head) + 2)
-    start = tensor.start + sum(at * stride for at, stride in zip(head, strides))
-    return View(start, (1, 1, *tensor.shape)[-2:], strides[-2:])
+        for columns in k.masked_tiles(self.io.output.shape[-1], _VALUE_VECTORS * lanes, lanes, name="columns"):
+            sizes = {column: min(lanes, columns.size - column) for column in range(0, columns.size, lanes)}
+            sums = {column: k.register(with_lanes(lane(self.zero, 0), size)) for column, size in sizes.items()}
+            for part in each_part():
+                for column, register in sums.items():
+                    vector = (part + self.first_sum + columns.start + column).load(register.lanes)
+                    k.assign(register, fma(part.load(), vector, register))
+            results = [
+                (finished(self.op, register, scale), (*head, query, columns.start + column))
+                for column, register in sums.items()
+            ]
+            self.io.finish(results, len(head) + 1, columns.active)

@@ -111,6 +111,8 @@ class GpuAttention(GpuTemplate):
     def applies(cls, variant: Variant) -> bool:
         if not isinstance(variant.task.op, Attention | AttentionWeights) or variant.has_blocks:
             return False
+        if isinstance(variant.task.op, Attention) and variant.task.op.masked_softmax:
+            return False
         parts = _parts(variant)
         scores = parts[0].variant
         masks_add_no_axes = all(_broadcasts_to(mask.shape, scores.output.shape) for mask in scores.inputs[2:])

@@ -23,8 +23,9 @@ from strop.graph.composites.attention import (
 from strop.graph.composites.caches import append_to_cache, write_into_cache
 from strop.graph.composites.movement import split
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT32
+from strop.ir.dtypes import BOOL, FLOAT32
 from strop.ir.sizes import Dim, equals, indicator, least, maybe
+from strop.ir.substitution import has_open_sizes
 from strop.ops.base import require, require_equal
 
 
@@ -138,17 +139,53 @@ def _grouped_heads(g: GraphBuilder, node: OnnxNode) -> list[Value]:
     return [split_heads(g, x, count) for x, count in zip(inputs, counts)]
 
 
+def _token_positions(g: GraphBuilder, given: Value | None, start: Value, queries: Value, has_earlier: Dim) -> Value:
+    """Return each new token's position. Of those that are `given` for a prompt, only the very first counts."""
+    batch, _, count, _ = queries.shape
+    if given is None:
+        return g.apply("add", g.reshape(start, (start.shape[0], 1)), g.positions(count))
+    problem = f"position_ids {given.type} must have a position for each token of {queries.type}"
+    require(len(given.shape) == 2, problem)
+    if has_earlier == 1:
+        return given
+    require_equal(given.shape, (batch, count), problem)
+    g.require(batch * count > 0, problem)
+    from_first = g.apply("add", g.slice(given, {0: Span(0, 1), 1: Span(0, 1)}), g.positions(count))
+    return from_first if has_earlier == 0 else g.apply("where", g.cast(g.sizes(has_earlier), BOOL), given, from_first)
+
+
+def _rotated(g: GraphBuilder, node: OnnxNode, queries: Value, keys: Value, positions: Value) -> list[Value]:
+    cos, sin = look_up_angles(g, node.input(7), node.input(8), positions)
+    interleaved = node.flag("rotary_interleaved")
+    # Models with fixed shapes keep the kernels of their stored plans.
+    if node.optional(1) is not None or not has_open_sizes(queries.shape):
+        return [rotary_embedding(g, x, cos, sin, interleaved) for x in (queries, keys)]
+    # Packed queries and keys are neighbours, so one kernel rotates both.
+    counts = [queries.shape[1], keys.shape[1]]
+    both = g.slice(split_heads(g, node.input(0), sum(counts) + keys.shape[1]), {1: Span(0, sum(counts))})
+    return split(g, rotary_embedding(g, both, cos, sin, interleaved), 1, counts)
+
+
+def _sink(g: GraphBuilder, node: OnnxNode, heads: Dim) -> Value | None:
+    """A smooth softmax has a sink of 0, unless one is given for each head."""
+    is_smooth = node.integer("smooth_softmax", 0) == 1
+    given = node.optional(11)
+    if given is None:
+        return g.reshape(ZERO, (1, 1, 1, 1)) if is_smooth else None
+    require_equal(given.shape, (heads,), f"head_sink {given.type} needs one value for each of {heads} heads")
+    return g.reshape(given, (1, heads, 1, 1))
+
+
 @converts(
     "com.microsoft.GroupQueryAttention",
-    limit="as many new keys as queries; no quantised cache, head sink, smooth softmax, or position_ids with a prompt",
+    limit="as many new keys as queries; no quantised or window-sized cache, query_seqlens, or norms of heads",
 )
 def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value]:
-    _refuse_other_values(node, causal=1, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
-    if node.integer("smooth_softmax", 0) == 1:
-        raise unsupported("smooth_softmax=1")
+    _refuse_other_values(node, qk_output=0, sliding_window_cache=0, kv_cache_bit_width=0)
     for name in ("k_quant_type", "v_quant_type"):
         node.choice(name, ("NONE",))
-    node.ignore("qk_norm_epsilon")  # the weights that it goes with are refused
+    for name in ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"):
+        node.ignore(name)  # the weights that they go with are refused, as by ONNX Runtime's CPU kernel
     queries, keys, values = _grouped_heads(g, node)
     batch, _, count, _ = queries.shape
     past_keys = node.optional(3)
@@ -175,14 +212,9 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     node.optional(7)
     node.optional(8)
     at = node.optional(9)
-    interleaved = node.flag("rotary_interleaved")
+    node.flag("rotary_interleaved")
     if node.flag("do_rotary"):
-        if at is not None:
-            feature = "position_ids with a prompt, of which ONNX Runtime's kernels read different parts"
-            require_supported(total > count, feature)
-        at = at or g.apply("add", g.reshape(start, (start.shape[0], 1)), g.positions(count))
-        cos, sin = look_up_angles(g, node.input(7), node.input(8), at)
-        queries, keys = (rotary_embedding(g, x, cos, sin, interleaved) for x in (queries, keys))
+        queries, keys = _rotated(g, node, queries, keys, _token_positions(g, at, start, queries, has_earlier))
     keys = write_into_cache(g, past_keys, keys, start, total)
     values = write_into_cache(g, past_values, values, start, total)
 
@@ -191,6 +223,11 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     window = node.integer("local_window_size", -1)
     mask.add(node.optional(10))
     mask.allow_first(lengths)
-    mask.allow_window(start, window - 1 if window >= 0 else None, 0)
-    result = attend(g, queries, used_keys, used_values, mask, node.real("scale", 0) or None, node.real("softcap", 0))
+    if node.flag("causal", True):
+        mask.allow_window(start, window - 1 if window >= 0 else None, 0)
+    elif window != -1:
+        raise invalid(f"local_window_size must be -1 if causal is 0, not {window}")
+    scale = node.real("scale", 0) or None
+    sink = _sink(g, node, queries.shape[1])
+    result = attend(g, queries, used_keys, used_values, mask, scale, node.real("softcap", 0), sink)
     return [merge_heads(g, result.output), keys, values]
