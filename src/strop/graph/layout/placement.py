@@ -34,6 +34,7 @@ from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.cache import WriteRows
 from strop.ops.epilogue import EpilogueStep
+from strop.ops.integer_products import IntegerProduct
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.quantization import QuantizationParameters
@@ -104,6 +105,10 @@ class Placer:
         self.is_optimised = shared.is_optimised
         planar = {node for node, layout in shared.chosen.items() if layout == "planar"}
         self.channels_last = strides.wanted_channels_last(graph, planar) if self.is_optimised else set()
+        is_quantised = any(isinstance(node.op, IntegerProduct) for node in graph.nodes)
+        # Float models with fixed shapes keep the variants of their stored plans.
+        may_transpose_early = self.is_optimised and (shared.has_open_axes or is_quantised)
+        self.last_enlargements = strides.last_enlargements(graph) if may_transpose_early else set()
         self.places: dict[Value, Placement] = dict(zip(graph.inputs, inputs))
         self.output_places = dict(zip(graph.results, results))
         for result, place in self.output_places.items():
@@ -283,6 +288,8 @@ class Placer:
             wanted = input_conversion(main.op, inputs[0].operand, layout)
             if wanted:
                 inputs[0] = self.copy_in_order(values[0], wanted, main)
+        if main in self.last_enlargements and not strides.is_planar(inputs[0].operand):
+            inputs[0] = self.copy_in_order(values[0], tuple(range(len(main.shape))), main)
         for number, value in enumerate(values):
             operand = inputs[number].operand
             if operand.block and not reads_blocked(main, number, operand):

@@ -12,7 +12,7 @@ from strop.ir.loops import axis_order
 from strop.ir.sizes import Dim, nominal, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape, TensorType
-from strop.ops import Concat, Elementwise, Op, Pad, Reshape, Slice, Transpose
+from strop.ops import Concat, Elementwise, Interpolate, Op, Pad, Reshape, Slice, Transpose
 from strop.ops.conv import AnyConv
 from strop.ops.movement import Movement
 
@@ -110,3 +110,23 @@ def wanted_channels_last(graph: Graph, planar: Container[Node] = ()) -> set[Valu
         elif node in wanted and isinstance(node.op, Elementwise | Concat | Slice | Pad):
             wanted.update(value for value in node.inputs if len(value.shape) == len(node.shape))
     return wanted
+
+
+def last_enlargements(graph: Graph) -> set[Node]:
+    """Return the interpolations that at least double an outer axis, and after which only elementwise steps follow.
+
+    Results are planar. These nodes do best to read a planar copy, so that the tensor is transposed while it is small.
+    """
+    consumers = graph.consumers()
+    found: set[Node] = set()
+    ending = {result for result in graph.results if not consumers[result]}
+    for node in reversed(graph.nodes):
+        if node not in ending:
+            continue
+        if isinstance(node.op, Elementwise):
+            ending.update(x for x in node.inputs if x.shape == node.shape and set(consumers[x]) == {node})
+        elif isinstance(node.op, Interpolate):
+            is_doubled = nominal(node.type.size) >= 2 * nominal(node.inputs[0].type.size)
+            if is_doubled and node.op.axis < len(node.shape) - 1:
+                found.add(node)
+    return found
