@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.graph.task import Operand
+from strop.graph.task import Operand, header_type
 from strop.ir.loops import ALIGNMENT, Array, round_up, unfolded
+from strop.ir.tensor import TensorType
 from strop.system.memory import address, allocate_guarded, make_read_only
 
 POISON = 0xFF  # four of these bytes are a NaN that no arithmetic on finite numbers yields
@@ -56,7 +57,8 @@ class GuardedTensor(Guarded):
         shape, strides = unfolded(operand.shape, operand.strides, operand.block)
         # The memory itself. It has one more axis than the operand if that is blocked.
         self.array = as_strided(self.bytes[before:].view(operand.dtype), shape, [n * itemsize for n in strides])
-        self.header = self.bytes[: 2 * itemsize if operand.header else 0].view(operand.dtype)
+        header = header_type(operand.type) if operand.header else TensorType((0,), operand.dtype)
+        self.header = self.bytes[: header.nbytes].view(header.dtype)
         self._shape = operand.shape
         self._has_gaps = span > operand.type.nbytes
 

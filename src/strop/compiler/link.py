@@ -20,7 +20,7 @@ from strop.graph.flow import Flow, all_segments, with_requirements
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement
-from strop.graph.task import HEADER_ELEMENTS, Variant
+from strop.graph.task import Variant, header_elements
 from strop.ir.loops import Packing
 from strop.ir.sizes import Condition, Dim, is_open
 from strop.ir.substitution import with_sizes
@@ -118,7 +118,7 @@ def link(
 
 def _elements(place: Placement) -> Dim:
     """A header counts too, so that the kernel which fills it is run even if the tensor is empty."""
-    return prod(place.operand.shape) + (HEADER_ELEMENTS if place.operand.header else 0)
+    return prod(place.operand.shape) + (header_elements(place.operand.type) if place.operand.header else 0)
 
 
 def _with_no_negative_size(graph: KernelGraph) -> tuple[OpenSizes, Flow]:

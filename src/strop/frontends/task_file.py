@@ -310,8 +310,8 @@ def _variant(task: Task, spelling: _WrittenVariant) -> Variant:
         EpilogueStep(str(function).lower(), tuple(map(_argument, args))) for function, *args in spelling.steps
     )
     written = replace(operand(spelling.output, task.output), header=spelling.output.header)
-    if written.header and (written.dtype != FLOAT32 or any(maybe(stride < 0) for stride in written.strides)):
-        raise ValueError("only a float32 output with no negative stride can have a header")
+    if written.header and not written.can_have_header:
+        raise ValueError("a header needs float32 or an unblocked image of bytes, with no negative stride")
     variant = Variant(task, inputs, written, steps)
     if any(isinstance(arg, Argument) and arg.number < len(task.inputs) for step in steps for arg in step.args):
         raise ValueError("a step reads one of the operator's own inputs")

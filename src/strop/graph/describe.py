@@ -78,6 +78,6 @@ def describe(variant: Variant, expected: Shares = ()) -> str:
     dim_text = _dim_text(variant.task, expected)
     layouts = dict.fromkeys(layout_name(operand, dim_text) for operand in (*variant.inputs[:1], variant.output))
     narrow = "".join(f", weights that fit {operand.narrow}" for operand in variant.inputs if operand.narrow)
-    finds_range = ["range"] if variant.output.header else []
-    fused = [*_taken_in(variant.task), *_epilogue_names(variant), *finds_range]
+    header = ["range" if variant.output.dtype.is_float else "totals"] if variant.output.header else []
+    fused = [*_taken_in(variant.task), *_epilogue_names(variant), *header]
     return " + ".join([" to ".join(layouts), *fused]) + narrow

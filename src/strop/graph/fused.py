@@ -50,6 +50,7 @@ class FusedGraph:
             "channels_last" in self.kernel_passes,
             {**(layouts or {}), **self.forced},
             finds_ranges="fuse_ranges" in self.kernel_passes,
+            finds_totals="fuse_means" in self.kernel_passes,
             caches=self.caches,
         )
         if "strips" in self.kernel_passes:

@@ -14,7 +14,7 @@ from strop.graph.courses import Course
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.graph import Constant
 from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.graph.task import HEADER_ELEMENTS, Operand, Variant
+from strop.graph.task import Operand, Variant, header_elements
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, value_of
 from strop.ir.tensor import TensorType
@@ -32,8 +32,8 @@ class Storage:
     has_header: bool = False  # see `Operand.header`
 
     @property
-    def first_element(self) -> int:
-        return HEADER_ELEMENTS if self.has_header else 0
+    def first_element(self) -> Dim:
+        return header_elements(self.type) if self.has_header else 0
 
     @property
     def nbytes(self) -> Dim:

@@ -66,7 +66,15 @@ PASSES = (
     Pass("dequantize_in_readers", dequantize_in_readers, 2),
 )
 # These come last, and make and arrange kernels. Users add and disable them by name, like the others.
-KERNEL_PASSES = {"caches": 2, "fuse": 2, "channels_last": 2, "fuse_ranges": 2, "strips": 3, "layout_search": 3}
+KERNEL_PASSES = {
+    "caches": 2,
+    "fuse": 2,
+    "channels_last": 2,
+    "fuse_ranges": 2,
+    "fuse_means": 2,
+    "strips": 3,
+    "layout_search": 3,
+}
 HIGHEST_LEVEL = 3
 
 AnyPass: TypeAlias = Pass | Callable[[Graph], Graph] | str

@@ -16,10 +16,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.dtypes import FLOAT32, INT8, INT64, UINT8, DType
 from strop.ir.expr import Expr
-from strop.ir.loops import ALIGNMENT, dense_strides, unfolded
-from strop.ir.sizes import Dim
+from strop.ir.loops import ALIGNMENT, ceil_div, dense_strides, unfolded
+from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
@@ -32,7 +32,15 @@ from strop.ops.recurrent import IntegerLstm
 
 Json: TypeAlias = dict[str, Any]
 
-HEADER_ELEMENTS = ALIGNMENT // FLOAT32.bytes  # from an operand's header to its first element, which so stays aligned
+
+def header_type(tensor: TensorType) -> TensorType:
+    """Return what a tensor's header holds: the `QuantizationParameters` of floats, or each channel's sum of bytes."""
+    return TensorType((2,), FLOAT32) if tensor.dtype.is_float else TensorType((*tensor.shape[:2], 1, 1), INT64)
+
+
+def header_elements(tensor: TensorType) -> Dim:
+    """Return the distance from a tensor's header to its first element, which so stays aligned."""
+    return ceil_div(header_type(tensor).nbytes, ALIGNMENT) * (ALIGNMENT // tensor.dtype.bytes)
 
 
 def canonical_json(value: object) -> str:
@@ -118,7 +126,7 @@ class Operand(Struct, frozen=True, omit_defaults=True):
     constant: bool = False
     block: int = 0  # if set, runs of this many channels are contiguous, and `strides[1]` lies between the runs
     narrow: DType | None = None  # of a constant: a smaller type that holds all its values, in which it may be packed
-    header: bool = False  # of a float32 output: the kernel also stores its `QuantizationParameters`, just before it
+    header: bool = False  # of an output: the kernel also stores its `header_type`, just before it
 
     def __post_init__(self) -> None:
         force_setattr(self, "dtype", DType.of(self.dtype))  # a plugin may give a name or a NumPy type
@@ -133,13 +141,24 @@ class Operand(Struct, frozen=True, omit_defaults=True):
         return TensorType(self.shape, self.dtype)
 
     @property
+    def has_totals(self) -> bool:
+        return self.header and self.dtype.is_integer
+
+    @property
+    def can_have_header(self) -> bool:
+        if any(maybe(stride < 0) for stride in self.strides):
+            return False
+        is_image = len(self.shape) == 4 and not is_open(self.shape[1]) and not self.block
+        return self.dtype == FLOAT32 or (is_image and self.dtype in (INT8, UINT8))
+
+    @property
     def reach(self) -> tuple[int, int]:
         """The memory that it spans: the bytes before its first element, and all bytes.
 
         The first number is 0 unless a stride is negative or it has a header.
         """
         itemsize = self.dtype.bytes
-        header = HEADER_ELEMENTS * itemsize if self.header else 0
+        header = header_elements(self.type) * itemsize if self.header else 0
         if not self.type.size:
             return header, header
         sizes, strides = unfolded(self.shape, self.strides, self.block)

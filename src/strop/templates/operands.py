@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from strop.graph.layout.blocks import groups_fit
-from strop.graph.task import Variant
+from strop.graph.task import Variant, header_elements, header_type
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
@@ -67,6 +67,12 @@ class Operands:
         return self.inputs[2].at().load() if has_zero_point(self.variant) else None
 
     @property
+    def header(self) -> Pointer:
+        """The start of the output's header, if it has one."""
+        output = self.variant.output
+        return Pointer((self.output.start + -header_elements(output.type)).address, header_type(output.type).dtype)
+
+    @property
     def finishing(self) -> list[View]:
         """The tensors that the epilogue touches: its own inputs, and last the output."""
         return [*self.inputs[len(self.variant.task.inputs) :], self.output]
@@ -78,8 +84,7 @@ class Operands:
         are stored at once where they are neighbours. So pass many results in one call, in the order of the output.
         """
         if is_quantized(self.variant):
-            placed = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
-            self._finish_quantized(placed, active)
+            self.finish_quantized(results, axis, active)
             return
         # In a long epilogue each operation waits for the one before. Several vectors go through it as one to hide that.
         most_together = SIDE_BY_SIDE if epilogue_cycles(self.variant) > _SHORT_EPILOGUE else 1
@@ -88,6 +93,11 @@ class Operands:
             group = self._take_group(pending, most_together)
             places = [[self._locate(view, index, axis) for view in self.finishing] for _, index in group]
             self._finish_as_one([vector for vector, _ in group], places, active)
+
+    def finish_quantized(self, results: Iterable[ResultVector], axis: int, active: Index | None = None) -> list[Expr]:
+        """Do what `finish` does in a quantised kernel, and return the vectors that were stored."""
+        placed = [(x, [self._locate(view, index, axis) for view in self.finishing]) for x, index in results]
+        return self._finish_placed(placed, active)
 
     def finisher(self, index: Sequence[Index], axis: int) -> Finisher:
         """Return a function that finishes one vector, given its distance along `axis` from `index`.
@@ -99,20 +109,21 @@ class Operands:
         def finish(vector: Expr, distance: Index, active: Index | None = None) -> None:
             places = [locate(distance) for locate in locators]
             if is_quantized(self.variant):
-                self._finish_quantized([(vector, places)], active)
+                self._finish_placed([(vector, places)], active)
             else:
                 self._finish_as_one([vector], [places], active)
 
         return finish
 
-    def _finish_quantized(self, results: Sequence[PlacedVector], active: Index | None) -> None:
+    def _finish_placed(self, results: Sequence[PlacedVector], active: Index | None) -> list[Expr]:
         first_input = len(self.variant.task.inputs)
         scalars = {
             number: self._k.parameter(view.start)
             for number, view in enumerate(self.finishing[:-1], first_input)
             if all(size == 1 for size in view.shape)
         }
-        QuantizedEpilogue(self._k, self.variant.steps, first_input, scalars, active).finish(results, self.target.lanes)
+        epilogue = QuantizedEpilogue(self._k, self.variant.steps, first_input, scalars, active)
+        return epilogue.finish(results, self.target.lanes)
 
     def _take_group(self, pending: list[ResultVector], most: int) -> list[ResultVector]:
         """Remove the first result and, if it is a whole vector, more like it. Their number is a power of two."""

@@ -45,15 +45,20 @@ class QuantizedEpilogue:
         self._active = active
         self._loaded: dict[Expr, Expr] = {}  # so that the rows of a tile share what is the same for each channel
 
-    def finish(self, results: Sequence[PlacedVector], lanes: int) -> None:
-        """`lanes` is the number of floats in a register. A longer vector is finished by itself."""
+    def finish(self, results: Sequence[PlacedVector], lanes: int) -> list[Expr]:
+        """Return what was stored for each result.
+
+        `lanes` is the number of floats in a register. A longer vector is finished by itself.
+        """
+        stored = []
         for is_long, run in groupby(results, key=lambda result: result[0].lanes > lanes):
             alike = list(run)
             size = 1 if is_long else TOGETHER
             for first in range(0, len(alike), size):
-                self._finish_group(alike[first : first + size])
+                stored += self._finish_group(alike[first : first + size])
+        return stored
 
-    def _finish_group(self, group: Sequence[PlacedVector]) -> None:
+    def _finish_group(self, group: Sequence[PlacedVector]) -> list[Expr]:
         width = max(vector.lanes for vector, _ in group)
         if len(group) > 1:
             width = next_power_of_two(max(width, 2))  # scalars cannot be joined
@@ -70,6 +75,7 @@ class QuantizedEpilogue:
         value = as_one([vector for vector, _ in group])
         result = self._k.let(with_lanes(apply_epilogue(self._steps, value, read), value.lanes), "result")
         self._store(result, width, [(vector.lanes, places[-1]) for vector, places in group])
+        return [with_lanes(part, vector.lanes) for part, (vector, _) in zip(parts(result, width), group)]
 
     def _load(self, place: Place, lanes: int) -> Expr:
         load = place.start.load(lanes, place.stride, self._active)

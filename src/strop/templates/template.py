@@ -25,8 +25,8 @@ from strop.ir.loops import LoopKernel
 from strop.ops.procedure import Procedure
 from strop.targets import Target
 from strop.targets.dots import Dot
+from strop.templates.headers import with_header
 from strop.templates.operands import Operands, dot_of, has_dot
-from strop.templates.value_range import with_header
 
 LANE_TYPE = FLOAT32  # what `Target.lanes` counts; automatic schedules give every type that many lanes
 
@@ -275,7 +275,11 @@ class Template(ABC):
             return kernel
         # A procedure may overwrite its output, and a user's template may keep unfinished sums there.
         stores_only_results = self.is_built_in() and not isinstance(variant.task.op, Procedure)
-        return with_header(k, io, kernel, stores_only_results)
+        return with_header(k, io, kernel, stores_only_results, self._finds_totals(variant))
+
+    def _finds_totals(self, variant: Variant) -> bool:
+        """Whether `emit` fills the header of an output of bytes itself. See `channel_totals.py`."""
+        return False
 
     def to_json(self) -> Json:
         return {"template": self.template, "knobs": msgspec.to_builtins(self._stated_knobs)}

@@ -3,18 +3,16 @@
     for each work item (parallel): find the least and the greatest of its values, and note them in scratch
     one thread: find the range of those notes, and store the scale and the zero point
 
-The first stage is usually the one that writes the tensor. No template has code for that: `with_header` follows the
-stores in its loop IR. Minima and maxima are exact in any order, so the result does not depend on the threads.
+The first stage is usually the one that writes the tensor. No template has code for that: `stages_with_range` follows
+the stores in its loop IR. Minima and maxima are exact in any order, so the result does not depend on the threads.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 from msgspec import structs
 
-from strop.graph.task import HEADER_ELEMENTS
 from strop.ir.builder import BlockBuilder, KernelBuilder
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT32
 from strop.ir.expr import Expr, Index, bitcast, constant, lane, maximum, with_lanes
@@ -32,7 +30,7 @@ from strop.ir.loops import (
     round_up,
 )
 from strop.ir.rewrite import children
-from strop.ir.sizes import Dim, least
+from strop.ir.sizes import Dim
 from strop.ops.quantization import parameters_for
 from strop.templates.lines import USUAL_ITEM, Lines
 from strop.templates.operands import Operands
@@ -113,13 +111,12 @@ def scan(k: KernelBuilder, x: View, lanes: int, item_size: int = USUAL_ITEM) -> 
 # In the kernel that writes the tensor
 
 
-def with_header(k: KernelBuilder, io: Operands, kernel: LoopKernel, stores_only_results: bool) -> LoopKernel:
-    """Return the kernel that `k` has built, with the code that fills the header of its output.
+def stages_with_range(k: KernelBuilder, io: Operands, kernel: LoopKernel, stores_only_results: bool) -> list[Stage]:
+    """Return the stages that `k` has built, with the code that fills the header of its output.
 
     If the output may hold anything but results on the way, it is read again at the end.
     """
     lanes = io.target.lanes
-    header = io.output.start + -HEADER_ELEMENTS
     stages = list(kernel.stages)
     writers = {number: _OutputStores(stage, len(io.inputs)) for number, stage in enumerate(stages)}
     if stores_only_results and all(writer.are_plain for writer in writers.values()):
@@ -131,17 +128,14 @@ def with_header(k: KernelBuilder, io: Operands, kernel: LoopKernel, stores_only_
             first += stages[number].items
     else:
         ranges = scan(k, io.output, lanes)
-    ranges.store_parameters(k, lanes, header)
-    stages += k.finish().stages[len(stages) :]
+    ranges.store_parameters(k, lanes, io.header)
+    return [*stages, *k.finish().stages[len(stages) :]]
 
-    # An empty output has a header too, so this kernel is always run. All other stages then have no work.
-    exists = least(prod(io.output.shape), 1)
-    stages = [replace(stage, items=stage.items * exists) for stage in stages]
+
+def clear_range(k: KernelBuilder, io: Operands) -> None:
+    """Store the parameters of an empty output."""
     zero = constant(0, FLOAT32)
-    for _ in k.parallel(1 - exists):
-        _store_pair(k, header, parameters_for(zero, zero))
-    whole = k.finish(kernel.reaches)
-    return replace(whole, stages=(*stages, *whole.stages[len(stages) :]))
+    _store_pair(k, io.header, parameters_for(zero, zero))
 
 
 def _all_statements(body: Sequence[Statement]) -> Iterator[Statement]:

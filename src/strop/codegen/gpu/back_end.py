@@ -35,7 +35,7 @@ class GpuBackEnd(BackEnd):
     templates = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
     automatic_template = GpuAuto
     # These passes serve a processor's hardware.
-    skipped_passes = frozenset({"pack_weights", "use_integers", "fuse_ranges", "strips", "layout_search"})
+    skipped_passes = frozenset({"pack_weights", "use_integers", "fuse_ranges", "fuse_means", "strips", "layout_search"})
 
     can_cross_compile = False
     handles_open_sizes = False

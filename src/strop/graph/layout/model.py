@@ -41,17 +41,21 @@ def lay_out(
     is_optimised: bool = True,
     layouts: Mapping[str, Layout] = {},
     finds_ranges: bool = False,
+    finds_totals: bool = False,
     caches: CacheLayout | None = None,
 ) -> KernelGraph:
     """Return the kernels for a model's groups, with a place in memory for every value.
 
     `layouts` goes by the names of `sites`. If not optimised, every kernel writes a row-major tensor of its own.
     With `finds_ranges`, the kernel that writes a tensor also finds the parameters for its dynamic quantisation.
+    With `finds_totals`, a depthwise convolution of bytes also sums each channel, if their mean is taken.
     """
     chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
     caches = caches or CacheLayout()
     room = graph.sizes.setting("room")
-    shared = Shared(is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes), finds_ranges, caches, room)
+    shared = Shared(
+        is_optimised, chosen if is_optimised else {}, bool(graph.sizes.axes), finds_ranges, finds_totals, caches, room
+    )
     model = _Model(graph, groups, shared)
     inputs = [model.buffer(Storage("input", value.type, number)) for number, value in enumerate(graph.inputs)]
     outputs = [model.buffer(Storage("output", x.type, number)) for number, x in enumerate(graph.outputs.values())]

@@ -12,6 +12,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import prod
 
 import numpy as np
 from msgspec.structs import replace
@@ -26,7 +27,7 @@ from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kern
 from strop.graph.layout.strides import Order
 from strop.graph.narrow import narrow_dtype
 from strop.graph.symbols import with_own_symbols
-from strop.graph.task import Operand, Task, Variant
+from strop.graph.task import Operand, Task, Variant, header_type
 from strop.ir.loops import axis_order
 from strop.ir.sizes import Dim, greatest, nominal
 from strop.ir.tensor import TensorType
@@ -34,7 +35,8 @@ from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.cache import WriteRows
 from strop.ops.epilogue import EpilogueStep
-from strop.ops.integer_products import IntegerProduct
+from strop.ops.integer_products import IntegerConv, IntegerProduct
+from strop.ops.integer_sum import CentredTotals, IntegerSum
 from strop.ops.matmul import AnyMatMul
 from strop.ops.movement import Movement
 from strop.ops.quantization import QuantizationParameters
@@ -51,6 +53,7 @@ class Shared:
     chosen: Mapping[Node, Layout]  # the layout of some groups, by their main node
     has_open_axes: bool
     finds_ranges: bool
+    finds_totals: bool
     caches: CacheLayout
     room: Dim  # the setting
     kernels: list[Kernel] = field(default_factory=list)
@@ -77,6 +80,10 @@ def _before_views(value: Value) -> Value:
     while isinstance(value, Node) and isinstance(value.op, Reshape | Transpose):
         (value,) = value.inputs
     return value
+
+
+def _sums_channels(node: Node) -> bool:
+    return isinstance(node.op, IntegerSum) and node.op.axes == (2, 3) and len(node.shape) == 4
 
 
 def _with_narrow_dtype(place: Placement) -> Operand:
@@ -117,8 +124,8 @@ class Placer:
         # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
         self.controls_before = segment_numbers(graph)
         finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
-        self.ranged = {_before_views(node.inputs[0]) for node in finders} if shared.finds_ranges else set()
-        self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has found their range
+        self.wants_header = {_before_views(node.inputs[0]) for node in finders} if shared.finds_ranges else set()
+        self.headers: dict[Value, Storage] = {}  # for those of them whose own kernel has filled one
         self.reordered: dict[tuple[Value, Order], Placement] = {}  # copies, which several readers can share
         self.starts: dict[Node, list[int]] = {}  # kept, since a concatenation may have thousands of parts
         self.view_origins: dict[
@@ -133,6 +140,8 @@ class Placer:
             self._add_concat(main)
         elif isinstance(main.op, QuantizationParameters) and group == (main,) and (header := self._header_for(main)):
             self.places[main] = header
+        elif _sums_channels(main) and main.inputs[0] in self.headers:
+            self._add_kernel_on_totals(group)
         else:
             self._add_kernel(group)
 
@@ -215,7 +224,7 @@ class Placer:
                 if output and output.operand == Operand.dense(reader.type) and self._is_in_one_segment(value, reader):
                     return Placement(output.storage, operand)
         is_concat = isinstance(value, Node) and isinstance(value.op, Concat)  # several kernels write that
-        has_header = value in self.ranged and not is_concat and value.type.size != 0
+        has_header = value in self.wants_header and not is_concat and value.type.size != 0
         storage = Storage("activation", value.type, has_header=has_header)
         return Placement(storage, operand, storage.first_element)
 
@@ -315,17 +324,51 @@ class Placer:
         order = (
             order_for(main.op, main.type, layout) if layout else self._order_of_inputs(main, inputs[: len(main.inputs)])
         )
+        if layout == "channels_last" and self._finds_totals(group):
+            self.wants_header.add(group[-1])
+        op = main.op
+        if isinstance(op, WriteRows) and main in self.shared.caches.appends:
+            op = dataclasses.replace(op, room=self.shared.room)
+        task = Task(op, tuple(value.type for value in main.inputs))
+        self._add_writer(group, values, task, inputs, order, steps)
+
+    def _add_writer(
+        self,
+        group: Group,
+        values: Sequence[Value],
+        task: Task,
+        inputs: Sequence[Placement],
+        order: Order | None,
+        steps: tuple[EpilogueStep, ...],
+    ) -> None:
+        """Place a group's result, and add the kernel that writes it."""
         output = self._allocate(group[-1], order)
         if output.storage.has_header:
             self.headers[group[-1]] = output.storage
             output = Placement(output.storage, replace(output.operand, header=True), output.offset)
         nodes = [name for node in group for name in node.origins]
         nodes += [name for value in values for name in self.view_origins.get(value, ())]
-        op = main.op
-        if isinstance(op, WriteRows) and main in self.shared.caches.appends:
-            op = dataclasses.replace(op, room=self.shared.room)
-        task = Task(op, tuple(value.type for value in main.inputs))
-        self._append_kernel(kernel_name(main), nodes, task, inputs, output, steps)
+        self._append_kernel(kernel_name(group[0]), nodes, task, inputs, output, steps)
+
+    def _finds_totals(self, group: Group) -> bool:
+        """Whether it is a depthwise convolution of bytes, and another node sums each channel of its result."""
+        main, result = group[0], group[-1]
+        if not self.shared.finds_totals or not isinstance(main.op, IntegerConv):
+            return False
+        is_depthwise = main.op.groups == main.inputs[0].shape[1] == main.shape[1]
+        is_bytes = result.dtype.is_integer and Operand.dense(result.type).can_have_header
+        return is_depthwise and is_bytes and any(map(_sums_channels, self.consumers[result]))
+
+    def _add_kernel_on_totals(self, group: Group) -> None:
+        """Finish an `IntegerSum` from the totals in its input's header."""
+        main = group[0]
+        assert isinstance(main.op, IntegerSum)
+        (x, *values), steps = epilogue_of(group)
+        totals = Placement(self.headers[x], Operand.dense(header_type(x.type)))
+        inputs = [totals, *self._kernel_inputs(main, (x, *values), None)[1:]]
+        op = CentredTotals(prod(x.shape[2:]), main.op.is_mean)
+        task = Task(op, (totals.operand.type, values[0].type))
+        self._add_writer(group, values, task, inputs, self._order_of_inputs(main, [self.place(x)]), steps)
 
     def _copy(self, source: Placement, destination: Placement, name: str, nodes: Sequence[str]) -> None:
         task = Task(Elementwise("identity"), (TensorType(source.operand.shape, source.operand.dtype),))

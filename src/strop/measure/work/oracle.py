@@ -118,10 +118,13 @@ class Oracle:
         return error, "it wrote outside its output" if self.output.is_overrun() else ""
 
     def _fault_in_header(self, got: Array) -> str:
-        """The parameters must be exactly those of the values that the kernel has stored."""
+        """The totals or the parameters must be exactly those of the values that the kernel has stored."""
         if not self.variant.output.header:
             return ""
         header = self.output.header
+        if got.dtype.kind != "f":
+            wrong = np.count_nonzero(header != got.sum((2, 3), header.dtype).ravel())
+            return f"{wrong} of the {header.size} totals of its channels are wrong" if wrong else ""
         expected = QuantizationParameters().evaluate(got)
         if np.array_equal(header, expected, equal_nan=True):
             return ""

@@ -9,6 +9,7 @@ from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.expr import Expr, Index, all_of, cast, constant, dot, linear, minimum, ravel, shuffle, with_lanes, within
 from strop.ir.loops import Packing, Pointer, Register, View, ceil_div, dense_strides
 from strop.ops import Elementwise
+from strop.templates.channel_totals import ChannelTotals
 from strop.templates.cpu.cell_tiling import SHORT_RUNS, WIDEST_UNROLLED, CellTiling
 from strop.templates.cpu.cells import image_axes, pack_cells
 from strop.templates.first_sums import FirstSums
@@ -32,6 +33,10 @@ def convolve_bytes(k: KernelBuilder, io: Operands, tiling: CellTiling) -> None:
                 for number in k.loop(item.slices.size, name="slice"):
                     kernel.prefetch_weights(item, row, number)
                     kernel.compute(item, row, run, number)
+        if kernel.totals:
+            kernel.note_totals(item, kernel.totals)
+    if kernel.totals:
+        kernel.totals.finish()
 
 
 class _Item(NamedTuple):
@@ -76,6 +81,11 @@ class _CellKernel:
         self.starts = k.scratch("first_sums", item_vectors * self.lanes, "private", self.dot.accumulator)
         self.slice_inputs = self._input_channel(self.slices.width)
         self.padding = k.scratch("padding", self.tiling.item_slices * self.slice_inputs, "private", self.x.start.dtype)
+
+        self.totals = None
+        if io.variant.output.has_totals:
+            self.totals = ChannelTotals(k, io, tiling.band, tiling.item_runs * tiling.run)
+            self.item_totals = k.scratch("item_totals", item_vectors * self.lanes, "private", self.dot.accumulator)
 
     def _input_channel(self, output_channel: int) -> int:
         return output_channel // self.conv.filters * self.conv.channels
@@ -125,6 +135,8 @@ class _CellKernel:
             totals = Pointer(self._vector_weights(item, vector).address, self.dot.accumulator).load(self.lanes)
             sums = self.first_sums.with_bias(totals * factor, self._first_channel(item, vector), self.used_lanes)
             k.store(self.starts + vector * self.lanes, sums)
+            if self.totals:
+                k.store(self.item_totals + vector * self.lanes, with_lanes(constant(0, sums.dtype), self.lanes))
 
     def interleave(self, item: _Item) -> None:
         """Fill the scratch with the cells that lie under the item's windows."""
@@ -229,7 +241,30 @@ class _CellKernel:
             for column, pixel_totals in zip(run.indices(), zip(*totals))
             for vector, total in zip(vectors, pixel_totals)
         ]
-        self.first_sums.operands.finish(results, CHANNEL)
+        stored = self.first_sums.operands.finish_quantized(results, CHANNEL)
+        for at, vector in enumerate(vectors if self.totals else ()):
+            self._add_to_totals(vector, stored[at :: len(vectors)])
+
+    def _add_to_totals(self, vector: Expr, pixels: Sequence[Expr]) -> None:
+        """Add up the results of a run, for one vector of channels. A dot product with ones takes several at once."""
+        start = self.item_totals + vector * self.lanes
+        total = start.load(self.lanes)
+        pixels = [with_lanes(pixel, self.lanes) for pixel in pixels]
+        dtype = pixels[0].dtype
+        if self.dot.left.min <= dtype.min and dtype.max <= self.dot.left.max:
+            products = self.dot.products
+            ones = with_lanes(constant(1, self.dot.right), self.vector_size)
+            pixels += [with_lanes(constant(0, dtype), self.lanes)] * (-len(pixels) % products)
+            for first in range(0, len(pixels), products):
+                total = dot(cast(interleaved(pixels[first : first + products]), self.dot.left), ones, total)
+        else:
+            total = sum((cast(pixel, total.dtype) for pixel in pixels), total)
+        self.k.store(start, total)
+
+    def note_totals(self, item: _Item, totals: ChannelTotals) -> None:
+        for vector in self.k.loop(item.slices.size * self.slices.vectors, name="vector"):
+            sums = (self.item_totals + vector * self.lanes).load(self.used_lanes)
+            totals.note(item.image, item.rows.start, item.columns.start, self._first_channel(item, vector), sums)
 
     def _multiply_row(
         self, totals: Sequence[Register], columns: Sequence[Expr], cells: Pointer, weights: Pointer

@@ -281,6 +281,9 @@ class DepthwiseConv(Sliding):
             return workload.dot
         return self._tiling(workload.variant, workload.target).dot
 
+    def _finds_totals(self, variant: Variant) -> bool:
+        return has_zero_point(variant)
+
     def _tiling(self, variant: Variant, target: Target) -> CellTiling:
         return CellTiling(variant, target, self.run, self.band, self.channels, self.cell)
 

@@ -17,6 +17,7 @@ from strop.ops.conv import AnyConv
 from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates import cost, fitted
+from strop.templates.channel_totals import ChannelTotals
 from strop.templates.cpu.strip_layers import ROW, RowWindow, as_image, by_rows, is_parameter, row_schedule
 from strop.templates.operands import Operands, has_zero_point
 from strop.templates.template import Template, Workload, knob
@@ -61,26 +62,34 @@ class Strips(Template):
         return isinstance(variant.task.op, Chain)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        images, _, height, _ = io.output.shape
+        images, channels, height, _ = io.output.shape
         rows = _RowEmitter(k, io, self.band, self._rows_at_once(io.variant))
         steps = ceil_div(height, rows.at_once)
         parts = least(self.parts, steps)
+        totals = ChannelTotals(k, io, self.band) if self._finds_totals(io.variant) else None
         for image, part in k.parallel(images, parts):
             first = k.let(part * steps // parts * rows.at_once, "first")
             end = k.let(rows.clipped((part + 1) * steps // parts * rows.at_once), "end")
             if rows.window:
-                self._emit_bands(k, rows, rows.window, image, first, end)
+                for band in self._emit_bands(k, rows, rows.window, image, first, end):
+                    if totals:
+                        totals.read_rows(image, band, Span(constant(0), channels))
             else:
                 for span in rows.output_spans(first, end):
                     rows.run(range(len(rows.layers)), image, span, slot=0)
+        if totals:
+            totals.finish()
+
+    def _finds_totals(self, variant: Variant) -> bool:
+        return variant.output.has_totals and variant.task.multiplies_integers and by_rows(variant).window is not None
 
     def _rows_at_once(self, variant: Variant) -> int:
         return self.band if variant.task.multiplies_integers else 1
 
     def _emit_bands(
         self, k: KernelBuilder, rows: "_RowEmitter", window: RowWindow, image: Expr, first: Expr, end: Expr
-    ) -> None:
-        """Make the rows of output from `first` to `end`. A slot is a row's place in the strip."""
+    ) -> Iterator[Piece]:
+        """Make the rows of output from `first` to `end`, and yield each band. A slot is a row's place in the strip."""
         for band in k.loop((end - first + self.band - 1) // self.band, name="band"):
             top = k.let(first + band * self.band, "top")
             count = k.let(minimum(end - top, self.band), "count")
@@ -92,6 +101,7 @@ class Strips(Template):
             rows.fill_strip(image, top * window.stride - window.pad, first_new_slot, end_slot)
             for row, size in rows.output_spans(constant(0), count):
                 rows.run(range(window.layer, len(rows.layers)), image, Span(top + row, size), row * window.stride)
+            yield Piece(top, count)
 
     def instruction(self, workload: Workload) -> Dot:
         if not workload.task.multiplies_integers:
