@@ -28,6 +28,10 @@ def compile(
     cc: Annotated[
         str | None, Option("--cc", metavar="COMMAND", help="The C compiler that links a shared library.")
     ] = None,
+    pair: Annotated[
+        list[str] | None,
+        Option("--pair", metavar="INPUT=OUTPUT", help="Have a library's states feed this output to this input."),
+    ] = None,
     inputs: o.Inputs = None,
     *,
     options: o.ModelOptions,
@@ -63,6 +67,9 @@ def compile(
         )
     if not is_library and (name is not None or cc is not None):
         raise InputError("--name and --cc are for C libraries. Leave them out, or write a file such as libmodel.so.")
+    if pair and not is_library:
+        raise InputError("--pair is for C libraries. In Python, give the pairs to `new_state`.")
+    pairs = dict(map(_pair_of, pair)) if pair else None
     refuse_to_replace(output, o.input_files([model], options, db))
     resolved = options_of(**options, inputs=inputs)
     if device or records_of is not None or not is_compiled(model):
@@ -79,7 +86,7 @@ def compile(
         program, choices = compile_prepared(prepared, resolved, db, strict)
         open_dims = prepared.expected.open_dims
     if library:
-        library.write(program)
+        library.write(program, pairs)
     else:
         write_program(program, output)
 
@@ -113,6 +120,13 @@ def compile(
     _say_misses(program, choices)
 
 
+def _pair_of(text: str) -> tuple[str, str | None]:
+    name, equals, output = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise InputError(f"--pair {text!r} names no input and output. Write INPUT=OUTPUT, or INPUT= not to keep it.")
+    return name, output or None
+
+
 def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", strict: bool) -> "Program":
     """Read a `.strop` file to make a library of. Its code is final, so only its default thread count can change."""
     import msgspec
@@ -128,7 +142,7 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.pipeline.is_usual:
         raise InputError(
             f"{path} is already compiled, for {built.full_name} on {built.system}. "
-            "Give no options but --name, --cc and --threads, or give the ONNX model."
+            "Give no options but --name, --cc, --pair and --threads, or give the ONNX model."
         )
     threads = resolved.threads if given["threads"] else program.manifest.threads
     return replace(program, manifest=msgspec.structs.replace(program.manifest, threads=threads))

@@ -84,11 +84,11 @@ def c_status(status: Expr) -> Expr:
 @routine(POINTER, POINTER, INDEX, INDEX, returns=INT32)
 def bind_buffer(f: FunctionBuilder, slot: Expr, given: Expr, nbytes: Expr, element_bytes: Expr) -> None:
     """Check the address of a caller's buffer, and store it in `slot`. An empty tensor's may be anything."""
-    buffer = f.let(where(equal(nbytes, 0), slot, given))
-    f.return_if(is_null(buffer), c_int(Status.ERROR_NULL))
-    excess = apply("and", cast(buffer, INDEX), element_bytes - 1)
-    f.return_if(~equal(excess, 0), c_int(Status.ERROR_ALIGNMENT))
-    f.store(Pointer(slot, POINTER), buffer)
+    is_aligned = f.let(equal(apply("and", cast(given, INDEX), element_bytes - 1), 0))
+    with f.when(~equal(nbytes, 0)):
+        f.return_if(is_null(given), c_int(Status.ERROR_NULL))
+        f.return_if(~is_aligned, c_int(Status.ERROR_ALIGNMENT))
+    f.store(Pointer(slot, POINTER), where(is_aligned & ~is_null(given), given, slot))
     f.return_(c_int(Status.OK))
 
 

@@ -11,39 +11,34 @@ from strop.codegen.cpu.machine import baseline_object_code
 from strop.codegen.cpu.pool import strop_pool_create, strop_pool_free, strop_pool_stop
 from strop.codegen.cpu.systems import SystemBuilder, system_builder
 from strop.codegen.program import Manifest
-from strop.export.calls import (
-    Handle,
-    TensorDescription,
-    bind_buffer,
-    c_status,
-    entry_symbol,
-    holding,
-    input_descriptions,
-    output_descriptions,
-    return_if_failed,
-)
-from strop.export.interface import MOST_THREADS, Status, has_fixed_shapes, messages, size_messages
+from strop.export.calls import Handle, TensorDescription, entry_symbol, input_descriptions, output_descriptions
+from strop.export.fixed_runs import FixedRuns
+from strop.export.interface import MOST_THREADS, STATE_MESSAGES, Status, has_fixed_shapes, messages, size_messages
 from strop.export.open_runs import OpenRuns
 from strop.export.processor import is_supported
 from strop.export.sized_runs import SizedRuns
+from strop.export.state_runs import StateRuns
+from strop.export.states import States
 from strop.ir.dtypes import INDEX, INT32, POINTER
 from strop.ir.expr import Expr, cast, equal, minimum, where, within
-from strop.ir.functions import NULL, Routine, build_functions, c_int, is_null, routine, symbol, words
+from strop.ir.functions import NULL, Routine, build_functions, c_int, is_null, symbol, words
 from strop.ir.host import MAIN, OK
 from strop.ir.loops import Pointer
+from strop.runtime.state_plan import StatePlan
 from strop.targets import Target
 
 WEIGHTS_SYMBOL = "strop_weights"
 
 
-def entry_object(manifest: Manifest, target: Target) -> bytes:
+def entry_object(manifest: Manifest, state: StatePlan, target: Target) -> bytes:
     """Return an object that needs the program's objects, the processor's probes and `WEIGHTS_SYMBOL`."""
-    functions = build_functions(_EntryPoints(manifest, target).routines, partial(system_builder, target))
+    functions = build_functions(_EntryPoints(manifest, state, target).routines, partial(system_builder, target))
     return baseline_object_code(render_functions(functions, target), target)
 
 
 class _EntryPoints:
-    def __init__(self, manifest: Manifest, target: Target) -> None:
+    def __init__(self, manifest: Manifest, state: StatePlan, target: Target) -> None:
+        self._has_state = bool(state.pairs)
         self._manifest = manifest
         self._target = target
         self._tensor_count = len(manifest.inputs) + len(manifest.outputs)
@@ -51,14 +46,16 @@ class _EntryPoints:
         self._inputs = input_descriptions(manifest)
         self._outputs = output_descriptions(manifest)
         self._open = OpenRuns(manifest) if manifest.is_open else None
-        running = [Routine(entry_symbol("run"), (POINTER, POINTER, POINTER), INT32, self._run)]
+        runs: FixedRuns | SizedRuns = FixedRuns(manifest, self._open)
         if self._open:
             self._handle_bytes += INDEX.nbytes(self._open.layout.length)
             if not has_fixed_shapes(manifest):
-                sized = SizedRuns(manifest, self._open)
-                self._handle_bytes += sized.loans_bytes
-                running = sized.routines
-            running += self._open.routines
+                runs = SizedRuns(manifest, self._open)
+                self._handle_bytes += runs.loans_bytes
+        running = [*runs.routines, *(self._open.routines if self._open else ())]
+        if state.pairs:
+            states = States(manifest, state)
+            running += [*states.routines, StateRuns(manifest, states, runs, self._open).routine]
 
         self.try_create = Routine(entry_symbol("try_create"), (INT32, POINTER), INT32, self._try_create)
         self.destroy = Routine(entry_symbol("destroy"), (POINTER,), None, self._destroy)
@@ -116,24 +113,10 @@ class _EntryPoints:
             f.call_external(strop_pool_free.name, None, pool)
         f.unmap_memory(address, self._handle_bytes)
 
-    def _run(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
-        input_count = len(self._manifest.inputs)
-        output_count = len(self._manifest.outputs)
-        with self._open.holding(f, address) if self._open else holding(f, address) as handle:
-            status = f.register(f.call(_bind_buffers, handle.buffers, inputs, self._inputs, input_count))
-            with f.when(equal(status, Status.OK)):
-                slots = handle.buffers + input_count
-                f.assign(status, f.call(_bind_buffers, slots, outputs, self._outputs, output_count))
-            with f.when(equal(status, Status.OK)):
-                f.assign(status, self._run_bound(f, handle))
-        f.return_(status)
-
-    def _run_bound(self, f: SystemBuilder, handle: Handle) -> Expr:
-        if self._open:
-            return self._open.run(f, handle)
-        return c_status(f.call_external(MAIN, INDEX, handle.pool.load(), handle.buffers, NULL))
-
     def _error_text(self, f: SystemBuilder, status: Expr) -> None:
+        if self._has_state:
+            for code, text in STATE_MESSAGES.items():
+                f.return_if(equal(status, code), Pointer(words([text]), POINTER).load())
         negative = size_messages(self._manifest)
         texts = [*reversed(negative), *messages(self._manifest, self._target)]
         table = Pointer(words([*texts, "unknown status"]), POINTER)
@@ -145,15 +128,3 @@ def _describe(descriptions: Expr, count: int, f: SystemBuilder, number: Expr) ->
     position = cast(number, INDEX)
     f.return_if(~within(position, count), NULL)
     f.return_(TensorDescription.at(descriptions, position).address)
-
-
-@routine(POINTER, POINTER, POINTER, INDEX, returns=INT32)
-def _bind_buffers(f: SystemBuilder, slots: Expr, given: Expr, descriptions: Expr, count: Expr) -> None:
-    """Check the caller's list of buffers, and copy it to `slots`."""
-    for number in f.loop(count):
-        f.return_if(is_null(given), c_int(Status.ERROR_NULL))
-        tensor = TensorDescription.at(descriptions, number)
-        buffer = (Pointer(given, POINTER) + number).load()
-        slot = Pointer(slots, POINTER) + number
-        return_if_failed(f, f.call(bind_buffer, slot, buffer, tensor.size.load(), tensor.element_bytes.load()))
-    f.return_(c_int(Status.OK))

@@ -1,6 +1,7 @@
 """What a C program sees of a model: its name, its status codes and its header."""
 
 import re
+import textwrap
 from enum import IntEnum
 from importlib.resources import files
 from pathlib import Path
@@ -10,6 +11,8 @@ from strop.codegen.cpu.dims import requirement_text
 from strop.codegen.feeds import shape_text
 from strop.codegen.program import Manifest
 from strop.errors import InputError
+from strop.runtime.state_plan import Pairs, StatePlan, plan_state
+from strop.runtime.tensor_info import described
 from strop.targets import Target
 
 MOST_THREADS = 1024
@@ -43,6 +46,26 @@ class SizeStatus(IntEnum):
     ERROR_SHAPE = -6  # the first input's shape is wrong. Downwards follow the other inputs, and then the requirements
 
 
+class StateStatus(IntEnum):
+    """Those of a state. They lie among the codes for wrong shapes and for wrong values, beyond any model's own."""
+
+    ERROR_STATE_BATCH = -1_000_000_001
+    ERROR_STATE_MASK = -1_000_000_002
+    ERROR_STATE_BUSY = 1_000_000_001
+    ERROR_STATE_LENGTH = 1_000_000_002
+    ERROR_STATE_CUT = 1_000_000_003
+    ERROR_STATE_RESULT = 1_000_000_004
+
+
+STATE_MESSAGES = {
+    StateStatus.ERROR_STATE_BATCH: "the batch is not that of the state. Reset the state to change it",
+    StateStatus.ERROR_STATE_MASK: "the mask must cover the state's positions and the new ones",
+    StateStatus.ERROR_STATE_BUSY: "the state is in another call. Fork it for each thread",
+    StateStatus.ERROR_STATE_LENGTH: "the state does not hold that many positions",
+    StateStatus.ERROR_STATE_CUT: "a tensor of the state has no row for each position. Reset it, or keep a fork",
+    StateStatus.ERROR_STATE_RESULT: "an input lies in a result, which this run would overwrite. Copy it first",
+}
+_STATE_FUNCTIONS = ("create", "run", "length", "reset", "truncate", "fork", "destroy")
 _SIZE_COMMENTS = {
     SizeStatus.ERROR_CAPACITY: "an output's buffer is too small",
     SizeStatus.ERROR_BYTES: "an input's bytes are not those of its shape",
@@ -58,13 +81,27 @@ def has_fixed_shapes(manifest: Manifest) -> bool:
     return not manifest.sizes.axes and not manifest.late_outputs
 
 
-def function_names(manifest: Manifest) -> tuple[str, ...]:
+def state_plan_of(manifest: Manifest, pairs: Pairs | None) -> StatePlan:
+    inputs = [
+        described(name, shape, tensor)
+        for (name, tensor), shape in zip(manifest.inputs, manifest.input_shapes().values())
+    ]
+    outputs = [
+        described(name, shape, tensor)
+        for (name, tensor), shape in zip(manifest.outputs, manifest.output_shapes().values())
+    ]
+    return plan_state(inputs, outputs, manifest.sizes, manifest.caches, pairs)
+
+
+def function_names(manifest: Manifest, state: StatePlan) -> tuple[str, ...]:
     """A library with open shapes has no `run`, so a caller that was written for fixed ones does not link."""
     running = ["run"] if has_fixed_shapes(manifest) else ["run_sized", "output_shapes", "reserve"]
     if manifest.is_open:
         running += ["set_memory_limit", "stop"]
     if manifest.is_random:
         running.append("seed")
+    if state.pairs:
+        running += [f"state_{name}" for name in _STATE_FUNCTIONS]
     return ("create", "try_create", *running, "destroy", "input", "output", "error_text")
 
 
@@ -78,7 +115,7 @@ def _size_statuses(manifest: Manifest) -> list[SizeStatus]:
 
 
 def max_rank(manifest: Manifest) -> int:
-    return max(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs))
+    return max(1, *(len(tensor.shape) for _, tensor in (*manifest.inputs, *manifest.outputs)))
 
 
 def size_messages(manifest: Manifest) -> list[str]:
@@ -134,7 +171,7 @@ def library_name(path: Path, given: str | None) -> str:
     return name
 
 
-def header(manifest: Manifest, target: Target, name: str) -> bytes:
+def header(manifest: Manifest, state: StatePlan, target: Target, name: str) -> bytes:
     fields: dict[str, object] = {"NAME": name, **{status.name: status.value for status in Status}}
     parts = {
         "run_fixed.h.in": has_fixed_shapes(manifest),
@@ -142,11 +179,16 @@ def header(manifest: Manifest, target: Target, name: str) -> bytes:
         "late_outputs.h.in": bool(manifest.late_outputs),
         "controls.h.in": manifest.is_open,
         "seed.h.in": manifest.is_random,
+        "state_of_fixed.h.in": bool(state.pairs) and has_fixed_shapes(manifest),
+        "state.h.in": bool(state.pairs),
     }
+    fields["roles"] = _roles(manifest, state)
     fields["max_rank"] = max_rank(manifest)
     running = "\n".join(_filled(template, fields) for template, is_wanted in parts.items() if is_wanted)
     statuses = reversed(_size_statuses(manifest))
     size_errors = [f"    {name}_{x.name} = {x.value}, /* {_SIZE_COMMENTS[x]} */\n" for x in statuses]
+    if state.pairs:
+        size_errors += [f"    {name}_{x.name} = {x.value}, /* {text} */\n" for x, text in STATE_MESSAGES.items()]
     fields |= {
         "target": f"{target.full_name} on {target.triple}",
         "threads": manifest.threads,
@@ -155,6 +197,20 @@ def header(manifest: Manifest, target: Target, name: str) -> bytes:
         "running": running.rstrip(),
     }
     return _filled("header.h.in", fields).encode()
+
+
+def _roles(manifest: Manifest, state: StatePlan) -> str:
+    """Return the lines of a comment that say who provides each input. Numbers need no quoting, as names would."""
+    kept = {pair.input for pair in state.pairs}
+    numbers: dict[str, list[str]] = {}
+    for number, (name, _) in enumerate(manifest.inputs):
+        if name in kept or name == state.supplied.has_past:
+            role = "Inputs that it keeps or sets"
+        else:
+            role = "Inputs that it supplies if `data` is NULL" if name in state.supplied else "Inputs to give"
+        numbers.setdefault(role, []).append(str(number))
+    lines = (f"{role}: {', '.join(own)}." for role, own in numbers.items())
+    return "\n".join(textwrap.fill(line, 116, initial_indent="   ", subsequent_indent="       ") for line in lines)
 
 
 def _filled(template: str, fields: dict[str, object]) -> str:

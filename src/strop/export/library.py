@@ -13,12 +13,13 @@ from strop.export import elf, macho
 from strop.export.archive import archive
 from strop.export.calls import entry_symbol
 from strop.export.entry import WEIGHTS_SYMBOL, entry_object
-from strop.export.interface import HEADER_MARK, function_names, header, library_name
+from strop.export.interface import HEADER_MARK, function_names, header, library_name, state_plan_of
 from strop.export.objects import Pieces, SectionKind, defining, merged
 from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
 from strop.ir.loops import ALIGNMENT
 from strop.runtime.file import LIBRARY_SUFFIXES
+from strop.runtime.state_plan import Pairs, StatePlan
 from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
 from strop.targets import Target
 
@@ -60,23 +61,25 @@ class Library:
         linker = find_toolchain(target, cc) if suffix in (".so", ".dylib") else None
         return Library(path, header_path, name, linker)
 
-    def write(self, program: Program) -> None:
-        contents = self._object(program)
+    def write(self, program: Program, pairs: Pairs | None = None) -> None:
+        """`pairs` are as in `Model.new_state`."""
+        state = state_plan_of(program.manifest, pairs)
+        contents = self._object(program, state)
         if self.path.suffix.lower() == ".a":
-            symbols = sorted(f"{self.name}_{function}" for function in function_names(program.manifest))
+            symbols = sorted(f"{self.name}_{function}" for function in function_names(program.manifest, state))
             contents = archive(contents, symbols, program.manifest.system)
         if self.linker is None:
-            self._publish(program, contents)
+            self._publish(program, state, contents)
             return
         with scratch_folder() as folder:
             with (folder / "model.o").open("wb") as file:
                 file.writelines(contents.parts)
-            self._publish(program, self.linker.shared_library(folder, ["model.o"], self.path.name))
+            self._publish(program, state, self.linker.shared_library(folder, ["model.o"], self.path.name))
 
-    def _publish(self, program: Program, contents: Pieces | Path) -> None:
+    def _publish(self, program: Program, state: StatePlan, contents: Pieces | Path) -> None:
         """Both files are complete before either takes its place."""
         with replacing(self.header) as header_file:
-            header_file.write(header(program.manifest, target_of(program.manifest), self.name))
+            header_file.write(header(program.manifest, state, target_of(program.manifest), self.name))
             header_file.flush()
             with replacing(self.path) as file:
                 if isinstance(contents, Path):
@@ -85,16 +88,16 @@ class Library:
                 else:
                     file.writelines(contents.parts)
 
-    def _object(self, program: Program) -> Pieces:
+    def _object(self, program: Program, state: StatePlan) -> Pieces:
         assert not program.borrowed
         target = target_of(program.manifest)
         is_macho = target.system == "darwin"
         if is_macho and program.weights.size > _MOST_MACHO_WEIGHTS:
             raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")
         read = macho.read if is_macho else elf.read
-        codes = (entry_object(program.manifest, target), *program.objects)
+        codes = (entry_object(program.manifest, state, target), *program.objects)
         # Linkers may drop an empty section, and with it the symbol.
         weights = defining(WEIGHTS_SYMBOL, SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
-        exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(program.manifest)}
+        exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(program.manifest, state)}
         whole = merged([*map(read, codes), *probes(target), weights], exports)
         return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)

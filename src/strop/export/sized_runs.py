@@ -3,41 +3,19 @@
 `run_sized.h.in` and `late_outputs.h.in` describe them.
 """
 
+from contextlib import AbstractContextManager
+
 from strop.codegen.cpu import dims
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.program import Manifest
-from strop.export.calls import (
-    OPEN,
-    Handle,
-    TensorDescription,
-    bind_buffer,
-    entry_symbol,
-    input_descriptions,
-    output_descriptions,
-    return_if_failed,
-)
-from strop.export.interface import SizeStatus, Status, max_rank
+from strop.export.buffers import BufferLists, OutputBuffer, bytes_of
+from strop.export.calls import OPEN, Handle, TensorDescription, bind_buffer, entry_symbol, return_if_failed
+from strop.export.interface import SizeStatus, Status
 from strop.export.open_runs import OpenRuns, below_ceiling
 from strop.ir.dtypes import INDEX, INT32, POINTER
 from strop.ir.expr import Expr, cast, constant, equal, where
 from strop.ir.functions import NULL, Field, Routine, Structure, c_int, is_null, moved, words
 from strop.ir.loops import Pointer
-
-
-class _InputBuffer(Structure):
-    data = Field(POINTER)
-    size = Field(INDEX)  # in bytes
-    rank = Field(INDEX)
-    shape = Field(INDEX, 0)  # with room for the highest rank
-
-
-class _OutputBuffer(Structure):
-    data = Field(POINTER)
-    capacity = Field(INDEX)
-    result = Field(POINTER)
-    size = Field(INDEX)
-    rank = Field(INDEX)
-    shape = Field(INDEX, 0)
 
 
 class _Loan(Structure):
@@ -53,31 +31,34 @@ class SizedRuns:
         self._runs = runs
         self._input_count = len(manifest.inputs)
         self._output_count = len(manifest.outputs)
-        self._shape_bytes = INDEX.nbytes(max_rank(manifest))
+        self._lists = BufferLists(manifest)
         self.loans_bytes = self._output_count * _Loan.nbytes
 
         buffers = (POINTER, POINTER, POINTER)  # the handle, the inputs and the outputs
         self._check = Routine("check_sizes", (POINTER, POINTER), INT32, self._check_sizes)
-        self._measure = Routine("measure_outputs", buffers, INT32, self._measure_outputs)
+        self.measure = Routine("measure_outputs", buffers, INT32, self._measure_outputs)
         self._describe = Routine("describe_outputs", (POINTER, POINTER), None, self._describe_outputs)
         self._bind = Routine("bind_sized_buffers", buffers, INT32, self._bind_buffers)
-        self._run = Routine("run_held", buffers, INT32, self._run_held)
+        self.run = Routine("run_held", buffers, INT32, self._run_held)
         self.routines = [
             Routine(entry_symbol("run_sized"), buffers, INT32, self._run_sized),
             Routine(entry_symbol("output_shapes"), buffers, INT32, self._output_shapes),
             Routine(entry_symbol("reserve"), (POINTER, POINTER), INT32, self._reserve),
         ]
 
+    def holding(self, f: SystemBuilder, address: Expr) -> AbstractContextManager[Handle]:
+        return self._runs.holding(f, address)
+
     # What the library exports
 
     def _run_sized(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
         with self._runs.holding(f, address):
-            status = f.call(self._run, address, inputs, outputs)
+            status = f.call(self.run, address, inputs, outputs)
         f.return_(status)
 
     def _output_shapes(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
         with self._runs.holding(f, address):
-            status = f.call(self._measure, address, inputs, outputs)
+            status = f.call(self.measure, address, inputs, outputs)
         f.return_(status)
 
     def _reserve(self, f: SystemBuilder, address: Expr, inputs: Expr) -> None:
@@ -93,14 +74,6 @@ class SizedRuns:
 
     # Their steps
 
-    def _input(self, inputs: Expr, number: Expr) -> tuple[_InputBuffer, TensorDescription]:
-        buffer = _InputBuffer(moved(inputs, number * (_InputBuffer.nbytes + self._shape_bytes)))
-        return buffer, TensorDescription.at(input_descriptions(self._manifest), number)
-
-    def _output(self, outputs: Expr, number: Expr) -> tuple[_OutputBuffer, TensorDescription]:
-        buffer = _OutputBuffer(moved(outputs, number * (_OutputBuffer.nbytes + self._shape_bytes)))
-        return buffer, TensorDescription.at(output_descriptions(self._manifest), number)
-
     def _is_late(self, output: Expr) -> Expr:
         late = self._manifest.late_outputs
         table = words(int(number in late) for number in range(self._output_count))
@@ -112,7 +85,7 @@ class SizedRuns:
 
     def _run_held(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
         handle = Handle(address)
-        return_if_failed(f, f.call(self._measure, address, inputs, outputs))
+        return_if_failed(f, f.call(self.measure, address, inputs, outputs))
         return_if_failed(f, f.call(self._bind, address, inputs, outputs))
         for number in f.loop(self._output_count):
             f.store(self._loan(handle, number).size, constant(0))
@@ -121,7 +94,7 @@ class SizedRuns:
         f.call(self._describe, address, outputs)
         status = f.register(c_int(Status.OK))
         for number in f.loop(self._output_count):
-            output, _ = self._output(outputs, number)
+            output, _ = self._lists.output(outputs, number)
             result = f.let((handle.buffers + self._input_count + number).load())
             f.store(output.result, result)
             with f.when(output.size.load() > _room_of(output)):
@@ -140,7 +113,7 @@ class SizedRuns:
         sizes = self._runs.dims_of(handle)
         word = f.register(constant(dims.FIRST_SIZE))
         for number in f.loop(self._input_count):
-            buffer, tensor = self._input(inputs, number)
+            buffer, tensor = self._lists.input(inputs, number)
             wrong_shape = cast(SizeStatus.ERROR_SHAPE.value - number, INT32)
             rank = f.let(tensor.rank.load())
             f.return_if(~equal(buffer.rank.load(), rank), wrong_shape)
@@ -159,7 +132,7 @@ class SizedRuns:
     def _measure_outputs(self, f: SystemBuilder, address: Expr, inputs: Expr, outputs: Expr) -> None:
         f.return_if(is_null(outputs), c_int(Status.ERROR_NULL))
         for number in f.loop(self._output_count):
-            f.store(self._output(outputs, number)[0].result, NULL)
+            f.store(self._lists.output(outputs, number)[0].result, NULL)
         return_if_failed(f, f.call(self._check, address, inputs))
         f.call(self._describe, address, outputs)
         f.return_(c_int(Status.OK))
@@ -169,7 +142,7 @@ class SizedRuns:
         sizes = self._runs.dims_of(Handle(address))
         word = f.register(constant(dims.FIRST_SIZE + sum(len(tensor.shape) for _, tensor in self._manifest.inputs)))
         for number in f.loop(self._output_count):
-            buffer, tensor = self._output(outputs, number)
+            buffer, tensor = self._lists.output(outputs, number)
             rank = f.let(tensor.rank.load())
             f.store(buffer.rank, rank)
             nbytes = f.register(tensor.element_bytes.load())
@@ -194,11 +167,11 @@ class SizedRuns:
             return_if_failed(f, f.call(bind_buffer, handle.buffers + slot, data, nbytes, tensor.element_bytes.load()))
 
         for number in f.loop(self._input_count):
-            given, tensor = self._input(inputs, number)
-            f.return_if(~equal(given.size.load(), _bytes_of(f, given.shape, tensor)), c_int(SizeStatus.ERROR_BYTES))
+            given, tensor = self._lists.input(inputs, number)
+            f.return_if(~equal(given.size.load(), bytes_of(f, given.shape, tensor)), c_int(SizeStatus.ERROR_BYTES))
             bind(number, given.data.load(), given.size.load(), tensor)
         for number in f.loop(self._output_count):
-            output, tensor = self._output(outputs, number)
+            output, tensor = self._lists.output(outputs, number)
             f.return_if(below_ceiling(output.capacity.load()) < output.size.load(), c_int(SizeStatus.ERROR_CAPACITY))
             nbytes = f.let(where(self._is_late(number), _room_of(output), output.size.load()))
             bind(self._input_count + number, output.data.load(), nbytes, tensor)
@@ -207,13 +180,5 @@ class SizedRuns:
         f.return_(c_int(Status.OK))
 
 
-def _room_of(output: _OutputBuffer) -> Expr:
+def _room_of(output: OutputBuffer) -> Expr:
     return where(is_null(output.data.load()), 0, below_ceiling(output.capacity.load()))
-
-
-def _bytes_of(f: SystemBuilder, shape: Pointer, tensor: TensorDescription) -> Expr:
-    """Return the bytes of a tensor whose shape `main` has accepted, so that they cannot overflow."""
-    nbytes = f.register(tensor.element_bytes.load())
-    for axis in f.loop(f.let(tensor.rank.load())):
-        f.assign(nbytes, nbytes * (shape + axis).load())
-    return nbytes

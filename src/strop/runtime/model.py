@@ -18,12 +18,11 @@ from strop.graph.structured import Structured
 from strop.ir.dtypes import UINT64
 from strop.ir.loops import Array
 from strop.ir.sizes import LARGEST_SYMBOL
-from strop.ir.tensor import TensorType
 from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
 from strop.runtime.state import State
 from strop.runtime.state_plan import Pairs, StatePlan, plan_state
 from strop.runtime.structured import as_tensors, from_tensors
-from strop.runtime.tensor_info import TensorInfo
+from strop.runtime.tensor_info import TensorInfo, described
 from strop.system.files import PathLike, refuse_to_replace
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
@@ -59,7 +58,7 @@ class Model:
         return self._back_end.target.full_name
 
     def get_inputs(self) -> list[TensorInfo]:
-        tensors = (_describe(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())
+        tensors = (described(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())
         return list(as_declared(tensors, self._signature.structured_inputs).values())
 
     @cached_property
@@ -68,7 +67,7 @@ class Model:
 
     def get_outputs(self) -> list[TensorInfo]:
         shapes = self._program.manifest.output_shapes()
-        tensors = (_describe(name, shapes[name], tensor) for name, tensor in self._outputs.items())
+        tensors = (described(name, shapes[name], tensor) for name, tensor in self._outputs.items())
         outputs = as_declared(tensors, self._signature.structured_outputs)
         return [outputs[name] for name in self._signature.outputs or outputs]
 
@@ -154,10 +153,6 @@ class Model:
 
 def _unpickled(data: bytes, threads: int) -> Model:
     return Model(program_from_bytes(data), threads)
-
-
-def _describe(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo:
-    return TensorInfo(name, list(shape), str(tensor.dtype))
 
 
 def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) -> dict[str, TensorInfo]:

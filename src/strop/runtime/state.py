@@ -275,7 +275,7 @@ class State:
     def _shape_of(self, feeds: Mapping[str, Any], name: str) -> tuple[int, ...]:
         value = feeds.get(name)
         if type(value) is np.ndarray and value.ndim == len(self._inputs[name].shape):
-            return value.shape
+            return tuple(value.shape)
         if value is None:
             self._check_feeds({x: feeds[x] for x in feeds if x not in self._kept_inputs})
         return self._checked_array(name, value).shape

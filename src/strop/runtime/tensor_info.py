@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from strop.codegen.program import DeclaredShape
+from strop.ir.tensor import TensorType
+
 _ONNX_TYPES = {"float32": "float", "float64": "double"}
 
 
@@ -22,3 +25,7 @@ class TensorInfo:
         name = f"tensor({_ONNX_TYPES.get(self.dtype, self.dtype)})"
         name = f"seq({name})" if self.is_sequence else name
         return f"optional({name})" if self.is_optional else name
+
+
+def described(name: str, shape: DeclaredShape, tensor: TensorType) -> TensorInfo:
+    return TensorInfo(name, list(shape), str(tensor.dtype))

@@ -22,7 +22,7 @@ _SMALL_RUNS = 128
 _TINY_RUNS = 32
 
 
-class _Block(Structure):
+class Block(Structure):
     mapping = Field(POINTER)
     mapped_bytes = Field(INDEX)
     start = Field(POINTER)
@@ -40,8 +40,8 @@ class Blocks(Structure):
     count = Field(INDEX)
     is_in_run = Field(INDEX)  # set by a run's first allocation. The pool clears it when the run ends
 
-    def block(self, number: Index) -> _Block:
-        return _Block(moved(self.table.load(), number * _Block.nbytes))
+    def block(self, number: Index) -> Block:
+        return Block(moved(self.table.load(), number * Block.nbytes))
 
 
 @routine(POINTER, INDEX, INDEX, returns=POINTER)
@@ -54,7 +54,7 @@ def allocate_block(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) 
         _give_back_rare_peaks(f, blocks)
     with f.when(number >= blocks.count.load()):
         _grow_table(f, blocks, 2 * number + 1)
-    block = _Block(f.let(blocks.block(number).address))
+    block = Block(f.let(blocks.block(number).address))
     wanted = maximum(nbytes, 1)
     f.store(block.run_bytes, maximum(block.run_bytes.load(), wanted))
     with f.when(wanted <= block.usable_bytes.load()):
@@ -62,42 +62,42 @@ def allocate_block(f: SystemBuilder, address: Expr, number: Expr, nbytes: Expr) 
         f.return_(block.start.load())
 
     is_first = f.let(equal(block.peak_bytes.load(), 0))
-    _free_block(f, block)  # before the next is mapped, so that the two never take memory at once
+    free_block(f, block)  # before the next is mapped, so that the two never take memory at once
     f.store(block.peak_bytes, wanted)
     f.store(block.small_runs, constant(0))
     f.store(block.tiny_runs, constant(0))
     with f.when(~is_first):
         # Room to grow keeps the pages that are in use, which a new mapping would have to fault in again.
         least_room = where(equal(number, ARENA_BLOCK), _ARENA_ROOM, _LEAST_HUGE_BYTES)
-        start = f.call(_map_block, block.address, wanted, maximum(wanted * _GROWTH, least_room))
+        start = f.call(map_block, block.address, wanted, maximum(wanted * _GROWTH, least_room))
         f.return_if(~is_null(start), start)
-    f.return_(f.call(_map_block, block.address, wanted, wanted))
+    f.return_(f.call(map_block, block.address, wanted, wanted))
 
 
 def free_blocks(f: SystemBuilder, blocks: Blocks) -> None:
     for number in f.loop(f.let(blocks.count.load())):
-        _free_block(f, blocks.block(number))
+        free_block(f, blocks.block(number))
     _free_table(f, blocks.table.load(), blocks.count.load())
 
 
 def _give_back_rare_peaks(f: SystemBuilder, blocks: Blocks) -> None:
     """Judge each block by the run before this one. That run's late outputs are no longer needed."""
     for number in f.loop(f.let(blocks.count.load())):
-        block = _Block(f.let(blocks.block(number).address))
+        block = Block(f.let(blocks.block(number).address))
         peak_bytes = f.let(block.peak_bytes.load())
         with f.when(peak_bytes > _HUGE_PAGE):
             least_mapped = f.let(maximum(block.run_bytes.load(), _HUGE_PAGE))
             f.store(block.small_runs, where(least_mapped < peak_bytes // 2, block.small_runs.load() + 1, 0))
             f.store(block.tiny_runs, where(least_mapped < peak_bytes // 8, block.tiny_runs.load() + 1, 0))
             with f.when((block.small_runs.load() >= _SMALL_RUNS) | (block.tiny_runs.load() >= _TINY_RUNS)):
-                _free_block(f, block)
+                free_block(f, block)
         f.store(block.run_bytes, constant(0))
 
 
 @routine(POINTER, INDEX, INDEX, returns=POINTER)
-def _map_block(f: SystemBuilder, address: Expr, wanted: Expr, room: Expr) -> None:
+def map_block(f: SystemBuilder, address: Expr, wanted: Expr, room: Expr) -> None:
     """Give an empty block `room` bytes, of which `wanted` will be used now. Return their start, or null."""
-    block = _Block(address)
+    block = Block(address)
     # A block with huge pages is rounded up to whole ones, and gets one more so that it can start on one.
     is_huge = wanted >= _LEAST_HUGE_BYTES
     usable_bytes = where(is_huge, (room + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE, room)
@@ -118,9 +118,9 @@ def _grow_table(f: SystemBuilder, blocks: Blocks, count: Expr) -> None:
     """Make room for `count` blocks. If there is no memory for that, the calling function returns null."""
     old_table = f.let(blocks.table.load())
     old_count = f.let(blocks.count.load())
-    table = f.map_memory(count * _Block.nbytes)
+    table = f.map_memory(count * Block.nbytes)
     f.return_if(is_null(table), NULL)
-    for word in f.loop(old_count * (_Block.nbytes // INDEX.bytes)):
+    for word in f.loop(old_count * (Block.nbytes // INDEX.bytes)):
         f.store(Pointer(table, INDEX) + word, (Pointer(old_table, INDEX) + word).load())
     f.store(blocks.table, table)
     f.store(blocks.count, count)
@@ -129,10 +129,10 @@ def _grow_table(f: SystemBuilder, blocks: Blocks, count: Expr) -> None:
 
 def _free_table(f: SystemBuilder, table: Expr, count: Expr) -> None:
     with f.when(count > 0):
-        f.unmap_memory(table, count * _Block.nbytes)
+        f.unmap_memory(table, count * Block.nbytes)
 
 
-def _free_block(f: SystemBuilder, block: _Block) -> None:
+def free_block(f: SystemBuilder, block: Block) -> None:
     mapping = f.let(block.mapping.load())
     with f.when(~is_null(mapping)):
         f.store(block.mapping, NULL)
