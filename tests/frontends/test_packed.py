@@ -193,3 +193,30 @@ def test_large_weights_of_four_bits_outlive_the_reading_of_their_file(tmp_path):
     weights = m.node("DequantizeLinear", integers(m, int4, 512, 512), m.floats(16, 512), axis=0, block_size=32)
     onnx.save(m.finish({"x": (1, 512)}, m.node("MatMul", "x", weights)), path := tmp_path / "model.onnx")
     assert constant_bytes(path) == 512 * 512 // 2 + 16 * 512 * 4
+
+
+@system
+def test_a_model_with_integer_products_packs_the_weights_of_its_others():
+    m = PackedModel()
+
+    def weights():
+        return m.node("DequantizeLinear", integers(m, "int8", 40, 40), m.floats(40) / 512, integers(m, "int8", 40))
+
+    steps = np.float32(1 / 32), np.uint8(128)
+    rounded = m.node("DequantizeLinear", m.node("QuantizeLinear", "x", *steps), *steps)
+    feeds = {"x": m.floats(3, 40)}
+    model = m.finish(feeds, m.node("MatMul", m.node("MatMul", rounded, weights()), weights()))
+    assert [kind for kind in kinds_of(model) if kind.endswith("matmul")] == ["integer_matmul", "packed_matmul"]
+    assert_same(run_strop(model, feeds), ReferenceEvaluator(model).run(None, feeds))
+
+
+@system
+def test_a_table_of_bytes_that_is_dequantised_after_its_lookup_is_tied_too():
+    m = PackedModel()
+    table, scale, zero = map(m.name, (integers(m, "uint8", 256, 64), np.float32(1 / 512), np.uint8(101)))
+    rows = m.node("DequantizeLinear", m.node("Gather", table, "ids"), scale, zero)
+    y = m.node("MatMul", m.node("Tanh", rows), m.node("DequantizeLinear", m.node("Transpose", table), scale, zero))
+    feeds = {"ids": np.array([5, 255, -16])}
+    model = m.finish(feeds, y)
+    assert constant_bytes(model) == 256 * 64 + 256 * 2
+    assert_same(run_strop(model, feeds), ReferenceEvaluator(model).run(None, feeds))

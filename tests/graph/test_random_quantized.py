@@ -34,4 +34,4 @@ def test_a_quantised_network_is_exact_at_every_size(seed):
 def test_no_product_stays_in_float(seed):
     kernels = prepare(QuantizedNetwork(seed).model(), Options.of()).graph.kernels
     in_floats = {kernel.variant.task.op.kind for kernel in kernels if kernel.variant.task.output.dtype.is_float}
-    assert not in_floats & {"conv", "conv_transpose", "matmul", "widening_matmul"}
+    assert not in_floats & {"conv", "conv_transpose", "matmul", "packed_matmul"}

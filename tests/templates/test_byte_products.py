@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, run_built
 from draws import draws
-from templates import cases, integer_cases, open_cases, reference
+from templates import cases, integer_cases, open_cases
 from templates.test_integer_convolutions import any_target
 
 from strop.compiler.build import build
@@ -15,7 +15,6 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import symbol, value_of
 from strop.ir.tensor import TensorType
 from strop.ops.integer_products import IntegerMatMul
-from strop.ops.matmul import WideningMatMul
 from strop.templates import Workload
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.register_tile import RegisterTile
@@ -62,22 +61,6 @@ def test_any_schedule_gives_the_exact_sums(seed):
         for a, b, zero in (integer_cases.arrays(draw, variant), extremes):
             got = run_built(variant, built, target, [a, b, zero], threads=draw.randint(1, 3))
             np.testing.assert_array_equal(got, (a.astype("int32") - zero) @ b.astype("int32"))
-
-
-@draws(5)
-def test_weights_of_one_byte_are_widened(seed):
-    draw, target = Random(f"widening {seed}"), any_target(seed)
-
-    def variant_for(a, b):
-        return with_layouts(draw, Task(WideningMatMul(), (a, TensorType(b.shape, "int8"))), 1)
-
-    noise = np.random.default_rng(seed)
-    for variant, built in runs(draw, target, variant_for):
-        left, right = variant.inputs
-        stored = [size if stride else 1 for size, stride in zip(left.shape, left.strides)]
-        a = np.broadcast_to(noise.standard_normal(stored, "float32"), left.shape)
-        b = noise.integers(-128, 128, right.shape, "int8")
-        assert reference.error(run_built(variant, built, target, [a, b]), a.astype("float64") @ b) < 1e-5
 
 
 @pytest.mark.parametrize("target", [NATIVE, RUNNABLE[-2]], ids=["new", "old"])

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from strop.ir.dtypes import FLOAT32, INT8
-from strop.ir.expr import Expr, cast
+from strop.ir.expr import Expr
 from strop.ir.sizes import equals
-from strop.ir.tensor import Indices, Tensor, TensorType, compute, reduce
+from strop.ir.tensor import Indices, Tensor, TensorType, reduce
 from strop.ops.base import Op, broadcast_shapes, require, require_one_type
 
 
@@ -41,15 +40,3 @@ class MatMul(AnyMatMul):
     @property
     def is_exact(self) -> bool:
         return self.whole_numbers
-
-
-@dataclass(frozen=True)
-class WideningMatMul(AnyMatMul):
-    """A product of float32 by int8, which is converted to float32 as it is read."""
-
-    kind: ClassVar[str] = "widening_matmul"
-
-    def define(self, *inputs: Tensor) -> Tensor:
-        a, b = inputs
-        require((a.dtype, b.dtype) == (FLOAT32, INT8), f"it takes float32 and int8, not {a.type} and {b.type}")
-        return super().define(a, compute(b.shape, lambda i: cast(b[i], a.dtype), "widened"))

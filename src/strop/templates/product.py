@@ -11,7 +11,6 @@ from strop.ir.loops import Pointer, View
 from strop.ir.tensor import Shape
 from strop.ops import MatMul
 from strop.ops.integer_products import IntegerMatMul
-from strop.ops.matmul import WideningMatMul
 from strop.templates.operands import has_dot, has_plain_inputs
 
 
@@ -21,12 +20,6 @@ def is_product(variant: Variant) -> bool:
 
 def is_integer_product(variant: Variant) -> bool:
     return isinstance(variant.task.op, IntegerMatMul) and has_dot(variant) and not variant.has_blocks
-
-
-def is_widening_product(variant: Variant) -> bool:
-    has_terms = all(tensor.size for tensor in variant.task.inputs)
-    is_widening = isinstance(variant.task.op, WideningMatMul) and variant.inputs[1].constant
-    return is_widening and has_terms and not variant.has_blocks
 
 
 @dataclass(frozen=True)

@@ -691,8 +691,6 @@ class Sums:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
                 if vector.dtype.is_float and vector.dtype.bits < self.dot.right.bits:
                     vector = self.k.let(widen(vector), "w")
-                elif vector.dtype.is_integer and self.dot.right.is_float:
-                    vector = self.k.let(cast(vector, self.dot.right), "w")
                 if self.copy is not None:
                     self.k.store(self.copy + word.start * self.width + column, vector)
             else:

@@ -15,13 +15,13 @@ from strop.graph.quantized.blocks import split_blocks
 from strop.graph.quantized.floats import use_floats, warn_of_float_products
 from strop.graph.quantized.moving import move_integers, rectify_integers
 from strop.graph.quantized.nodes import is_decoding, is_quantised, with_plain_parameters
+from strop.graph.quantized.packing import pack_products
 from strop.graph.quantized.pools import pool_integers
 from strop.graph.quantized.products import multiply_integers
 from strop.graph.quantized.readers import dequantize_in_readers
 from strop.graph.quantized.rescaling import fold_scales
 from strop.graph.quantized.signs import make_unsigned
 from strop.graph.quantized.tables import use_tables
-from strop.graph.quantized.weights import keep_weights_narrow
 from strop.graph.subgraphs import all_nodes, on_every_graph
 from strop.ops.packed import PackedMatMul
 
@@ -44,7 +44,7 @@ _STEPS = (
     pool_integers,
     split_blocks,
     multiply_integers,
-    keep_weights_narrow,
+    pack_products,
     warn_of_float_products,
     fold_constants,
     use_tables,

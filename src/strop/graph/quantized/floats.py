@@ -25,7 +25,6 @@ from strop.ir.loops import Array, ceil_div
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Conv, ConvTranspose, Gather, MatMul, Slice, Transpose
 from strop.ops.integer_products import IntegerProduct
-from strop.ops.matmul import WideningMatMul
 from strop.ops.movement import Movement
 from strop.ops.packed import PackedGather, PackedMatMul
 
@@ -45,9 +44,7 @@ def warn_of_float_products(graph: Graph) -> Graph:
     products = (node for node in graph.nodes if isinstance(node.op, Conv | ConvTranspose | MatMul))
     operands = filter(None, (quantized(x) for node in products for x in node.inputs))
     has_quantised_weights = any(isinstance(x.integers, Constant) for x in operands)
-    keeps_integers = any(
-        isinstance(node.op, IntegerProduct | WideningMatMul | PackedMatMul) for node in all_nodes(graph)
-    )
+    keeps_integers = any(isinstance(node.op, IntegerProduct | PackedMatMul) for node in all_nodes(graph))
     if has_quantised_weights and not keeps_integers:
         warn_while_compiling(IN_FLOAT32_WARNING)
     return graph

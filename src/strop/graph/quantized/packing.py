@@ -8,7 +8,7 @@ The activations stay in float32, as the specification of `DequantizeLinear` says
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from strop.graph.deferred import as_constant, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.packed_weights import PackedMatrix, pack_integers
 from strop.graph.patterns import matches, scalar
-from strop.graph.quantized.nodes import is_decoding, quantized
+from strop.graph.quantized.nodes import NodeMaker, is_decoding, quantized
 from strop.ir.dtypes import FLOAT32, UINT8
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.tensor import TensorType
@@ -32,29 +32,80 @@ _LONGEST_BLOCK = 256
 _WHOLE_LINES = 16  # weights that fill lines at any number of bits
 
 
+class _Weights(NamedTuple):
+    """A quantised matrix, column by column."""
+
+    integers: Constant
+    scales: Constant
+    zeros: Constant
+    block: int  # 0 if a column has one scale and one zero point
+
+    def packed(self) -> PackedMatrix:
+        """Kernels keep whole blocks in the cache, so a long column is cut into blocks even if it has one scale."""
+        depth = self.integers.shape[1]
+        even_block = round_up(ceil_div(depth, ceil_div(depth, _LONGEST_BLOCK)), _WHOLE_LINES)
+        return pack_integers(self.integers, self.scales, self.zeros, min(self.block, depth) or even_block)
+
+
 def pack_weights(graph: Graph) -> Graph:
-    return _share_equal_weights(_pack_dequantized(graph).without_dead_nodes())
+    """Run before constants are folded, which would repeat a block's scale for each of its weights.
 
-
-def _pack_dequantized(graph: Graph) -> Graph:
-    """In a model that quantises its activations too, `use_integers` does better with weights that have no blocks."""
+    Where a model has integer activations, `use_integers` gets the first look at most products.
+    """
     decoded = (node.inputs[0] for node in graph.nodes if is_decoding(node))
-    needs_blocks = any(not as_constant(integers) for integers in decoded)
+    has_integer_activations = not all(map(as_constant, decoded))
+    tables = {lookup.table.shape for lookup in map(_lookup, graph.nodes) if lookup}
 
-    @cache
-    def packed(weights: Value, depth_axis: int) -> PackedMatrix | None:
-        if isinstance(weights, Node) and weights.op == Transpose((1, 0)):
-            return packed(weights.inputs[0], 1 - depth_axis)
-        return _packed(weights, depth_axis, needs_blocks)
+    def is_wanted(x: Value, weights: _Weights) -> bool:
+        is_for_integers = _is_decoded(x) or not (weights.block or weights.integers.shape in tables)
+        return not (has_integer_activations and is_for_integers)
+
+    graph = _pack_lookups(pack_products(graph, is_wanted))
+    return _share_equal_weights(graph.without_dead_nodes())
+
+
+def pack_products(graph: Graph, is_wanted: Callable[[Value, _Weights], bool] = lambda *_: True) -> Graph:
+    read = cache(_weights)
+    pack = cache(_Weights.packed)
 
     def rule(node: Node, _: Node) -> Value:
-        if isinstance(node.op, MatMul) and node.dtype == FLOAT32 and not _is_decoded(node.inputs[0]):
-            x, weights = node.inputs
-            if matrix := packed(weights, 0):
-                return Node.of(PackedMatMul(matrix.encoding), (x, *matrix.tensors), node.origins)
-        if node.op == Gather(0) and (matrix := packed(node.inputs[0], 1)):
-            return Node.of(PackedGather(matrix.encoding), (node.inputs[1], *matrix.tensors), node.origins)
-        return node
+        weights = read(node.inputs[1], 0) if isinstance(node.op, MatMul) and node.dtype == FLOAT32 else None
+        if weights is None or not is_wanted(node.inputs[0], weights):
+            return node
+        matrix = pack(weights)
+        return Node.of(PackedMatMul(matrix.encoding), (node.inputs[0], *matrix.tensors), node.origins)
+
+    return graph.rewrite(rule)
+
+
+class _Lookup(NamedTuple):
+    table: Value  # dequantised
+    indices: Value
+
+
+def _lookup(node: Node) -> _Lookup | None:
+    """Find a lookup of rows in a table that is dequantised before it or, with one scale, after it."""
+    if node.op == Gather(0):
+        return _Lookup(*node.inputs) if quantized(node.inputs[0]) else None
+    rows = quantized(node)
+    if rows and rows.is_per_tensor and isinstance(rows.integers, Node) and rows.integers.op == Gather(0):
+        table, indices = rows.integers.inputs
+        return _Lookup(NodeMaker(node.origins).decode(rows._replace(integers=table)), indices)
+    return None
+
+
+def _pack_lookups(graph: Graph) -> Graph:
+    """A table of whole bytes with no blocks stays as it is, unless it may be tied to a product."""
+    products = (node.op.encoding for node in graph.nodes if isinstance(node.op, PackedMatMul))
+    shapes = {(encoding.columns, encoding.depth) for encoding in products}
+
+    def rule(node: Node, _: Node) -> Value:
+        lookup = _lookup(node)
+        weights = _weights(lookup.table, 1) if lookup else None
+        if lookup is None or weights is None or not (weights.block or weights.integers.shape in shapes):
+            return node
+        matrix = weights.packed()
+        return Node.of(PackedGather(matrix.encoding), (lookup.indices, *matrix.tensors), node.origins)
 
     return graph.rewrite(rule)
 
@@ -65,28 +116,23 @@ def _is_decoded(x: Value) -> bool:
     return quantized(x) is not None
 
 
-def _packed(weights: Value, depth_axis: int, needs_blocks: bool) -> PackedMatrix | None:
+def _weights(value: Value, depth_axis: int) -> _Weights | None:
     """Return None unless it is a matrix of constant bytes, whose parameters change only between blocks of the depth."""
-    parts = quantized(weights)
-    if parts is None or parts.scale is None or len(weights.shape) != 2 or parts.integers.dtype.bits != UINT8.bits:
+    if isinstance(value, Node) and value.op == Transpose((1, 0)):
+        return _weights(value.inputs[0], 1 - depth_axis)
+    parts = quantized(value)
+    if parts is None or parts.scale is None or len(value.shape) != 2 or parts.integers.dtype.bits != UINT8.bits:
         return None
     integers = as_constant(parts.integers)
     scale = _by_block(parts.scale, depth_axis)
     zero = _by_block(parts.zero, depth_axis)
     if not (integers and scale and zero and integers.type.size):
         return None
-    blocks = {scale.block, zero.block} - {0}
-    if len(blocks) > 1 or any(block < _LEAST_BLOCK for block in blocks) or (needs_blocks and not blocks):
+    block = scale.block or zero.block
+    if zero.block not in (0, block) or 0 < block < _LEAST_BLOCK:
         return None
-    depth = weights.shape[depth_axis]
-    block = min(*blocks, depth) if blocks else _even_block(depth)
     columns, scales, zeros = (_with_depth_last(x, depth_axis) for x in (integers, scale.values, zero.values))
-    return pack_integers(columns, scales, zeros, block)
-
-
-def _even_block(depth: int) -> int:
-    """Return the block for weights with one scale a column. Kernels keep whole blocks in the cache, so it is short."""
-    return round_up(ceil_div(depth, ceil_div(depth, _LONGEST_BLOCK)), _WHOLE_LINES)
+    return _Weights(columns, scales, zeros, block)
 
 
 class _Parameter(NamedTuple):

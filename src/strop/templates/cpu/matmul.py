@@ -15,14 +15,7 @@ from strop.templates import cost, fitted
 from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
 from strop.templates.operands import Operands, epilogue_cycles, has_zero_point
-from strop.templates.product import (
-    BatchedProduct,
-    batched_product,
-    is_integer_product,
-    is_product,
-    is_widening_product,
-    row_start,
-)
+from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product, row_start
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -85,7 +78,7 @@ class TiledMatMul(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return is_product(variant) or is_integer_product(variant) or is_widening_product(variant)
+        return is_product(variant) or is_integer_product(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         product = batched_product(io.variant.task)
