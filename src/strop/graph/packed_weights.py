@@ -134,14 +134,14 @@ def _scale_dtype(scales: Array) -> DType:
 def stored_as(dtype: DType, values: Array) -> Array:
     """Return float32 scales or zero points in a type of the encoding."""
     if dtype == UINT16:
-        return (values.view(UINT32) >> UINT16.bits).astype(dtype)
+        return np.asarray(values.view(UINT32) >> UINT16.bits, dtype)
     return values.astype(dtype, copy=False)
 
 
 def as_float32(stored: Array) -> Array:
     """The reverse of `stored_as`."""
     if stored.dtype == UINT16:
-        return (stored.astype(UINT32) << UINT16.bits).view(FLOAT32)
+        return np.asarray(stored.astype(UINT32) << UINT16.bits).view(FLOAT32)
     return stored.astype(FLOAT32, copy=False)
 
 

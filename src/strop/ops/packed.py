@@ -193,10 +193,11 @@ class PackedMatMul(Op):
         left = compute((*outer, encoding.blocks, *in_block), in_blocks, "blocks")
         if self.rounds:
             left = _rounded(left, range(rank + 1, left.rank))
-        if self.epsilon is None:
+        epsilon = self.epsilon
+        if epsilon is None:
             return left
         squares = reduce_axes("sum", compute(x.shape, lambda i: x[i] * x[i]), (rank,))
-        roots = compute(outer, lambda i: apply("sqrt", squares[*i, 0] / encoding.depth + self.epsilon), "roots")
+        roots = compute(outer, lambda i: apply("sqrt", squares[*i, 0] / encoding.depth + epsilon), "roots")
         return compute(left.shape, lambda i: left[i] * (1 / roots[i[:rank]]), "normalized")
 
     def flops(self, *inputs: TensorType) -> int:

@@ -58,7 +58,7 @@ class FieldMatrix:
         encoding = self.encoding
         fields = as_constant(self.fields)
         scales = as_constant(self.scales)
-        zeros = self.zeros and as_constant(self.zeros)
+        zeros = as_constant(self.zeros) if self.zeros else None
         if fields is None or scales is None or (self.zeros and zeros is None):
             return None
 
