@@ -94,12 +94,23 @@ class Loop:
 def product_loops(variant: Variant, schedule: Schedule, target: Target) -> list[Loop]:
     """The innermost loops that sum products, the longest first. Narrow tiles at the edges have their own."""
     text = back_end_of(target).listings(schedule.lower(variant, target)).asm
-    loops = []
-    for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)*)", text, re.MULTILINE):
-        lines = [" ".join(line.split()) for line in block.splitlines() if not line.startswith("\t.")]
-        if ends := [at for at, line in enumerate(lines) if line.endswith(f" {label}")]:
-            loops.append(Loop(tuple(lines[: ends[0]])))
-    return sorted((loop for loop in loops if loop.is_product), key=lambda loop: -len(loop.multiply_adds))
+    loops = (loop for loop in _innermost_loops(text) if loop.is_product)
+    return sorted(loops, key=lambda loop: -len(loop.multiply_adds))
+
+
+def _innermost_loops(assembly: str) -> Iterator[Loop]:
+    """A loop runs from a label to the first jump back to it, and may have branches inside."""
+    instructions: list[str] = []
+    starts: dict[str, int] = {}  # of the labels since the last loop
+    for line in assembly.splitlines():
+        if label := re.match(r"(\.LBB\w+):", line):
+            starts[label[1]] = len(instructions)
+        elif line.startswith("\t") and not line.startswith("\t."):
+            words = line.split()
+            if words and words[-1] in starts:
+                yield Loop(tuple(instructions[starts[words[-1]] :]))
+                starts.clear()
+            instructions.append(" ".join(words))
 
 
 def schedules(layer: str, target: Target) -> list[Schedule]:
