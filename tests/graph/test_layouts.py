@@ -109,7 +109,7 @@ def wide_net(draw):
                 end = min(start + draw.choice((16, 32, 32)), c)
                 name, shape = net.Slice(x, [start], [end], [1]), (n, end - start, h, w)
             case _:
-                add = draw.choice((models._elementwise, models._elementwise, models._layer, models._movement))
+                add = draw.choice((models._elementwise, models._elementwise, models._layer, models.random_movement))
                 name, shape = add(draw, net, x, shapes)
         shapes[name] = tuple(shape)
         small = [v for v, s in shapes.items() if np.prod(s) < 12000 and s[1] < 200]
