@@ -12,7 +12,10 @@ from strop.templates import fitted
 ROOT = Path(strop.templates.__file__).parent
 # These hold the public interface, in which float32 is the default. Strips are only made of float32 layers.
 INTERFACE = {"template.py", "operands.py", "register_tile.py", "strips.py"}
-SOURCES = sorted(path for path in ROOT.rglob("*.py") if path.name not in INTERFACE)
+# These convert between types that an operator's definition names, as quantising does, or count in integers.
+CONVERSIONS = {"quantizing.py", "quantized_epilogue.py", "value_range.py", "channel_totals.py", "integer_winograd.py"}
+CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}
+SOURCES = sorted(path for path in ROOT.rglob("*.py") if not {path.name, path.parent.name} & (INTERFACE | CONVERSIONS))
 
 TYPE_NAME = re.compile(r"(^|_)(b?float|u?int)\d+$", re.IGNORECASE)
 BYTE_COUNT = re.compile(r"bytes|_in_l\d")

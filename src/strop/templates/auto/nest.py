@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import prod
 
-from strop.ir.dtypes import INT8, UINT8
 from strop.ir.expr import Call, Expr, Linear, Var, constant, linear, rebuild, require_dim, split, variable
 from strop.ir.loops import Load, Pointer
 from strop.ir.rewrite import rewrite_from_root, substitute, walk
@@ -52,7 +51,8 @@ class Nest:
 
     @cached_property
     def writes_bytes(self) -> bool:
-        return self.destination.dtype in (INT8, UINT8)
+        dtype = self.destination.dtype
+        return dtype.is_integer and dtype.bytes == 1
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Nest:
         """Return the nest with `change` applied to each of its expressions."""
