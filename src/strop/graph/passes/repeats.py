@@ -4,6 +4,7 @@ add(mean(x), mean(x))  ->  m = mean(x); add(m, m)
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from strop.graph.graph import Constant, Graph, Node, Value
 
@@ -30,4 +31,14 @@ def merge_repeats(graph: Graph) -> Graph:
             merged[original] = Node(node.type, node.op, node.inputs, tuple(dict.fromkeys(origins[original])))
         return merged[twin[original]]
 
-    return graph.rewrite(merge)
+    graph = graph.rewrite(merge)
+    # Each layer of a decoder checks the same positions. Fixed shapes keep the kernels that their stored plans name.
+    return _without_repeated_checks(graph) if graph.sizes.count else graph
+
+
+def _without_repeated_checks(graph: Graph) -> Graph:
+    """A run reports the first check that fails, so a later one of the same value would never be seen."""
+    messages: dict[Value, str] = {}
+    for message, value in graph.checks.items():
+        messages.setdefault(value, message)
+    return replace(graph, checks={message: value for value, message in messages.items()})
