@@ -16,6 +16,7 @@ from strop.graph.layout.caches import CacheLayout, find_caches
 from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import Layout, sites
 from strop.graph.passes.base import Pass
+from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.subgraphs import on_every_graph
 from strop.ir.sizes import greatest
@@ -78,6 +79,9 @@ def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
     sizes = graph.sizes.with_setting("room")
     room = sizes.setting("room")
     layout = find_caches(graph, room)
+    narrow = append_before_widening(graph)
+    if narrow is not graph and len((with_halves := find_caches(narrow, room)).caches) > len(layout.caches):
+        graph, layout = narrow, with_halves
     if not layout.caches:
         return graph, layout
     both = sizes.with_setting("last_rows")

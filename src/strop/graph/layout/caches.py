@@ -28,6 +28,8 @@ from strop.ops.cache import WriteRows
 from strop.ops.control import Control, Result
 from strop.ops.movement import Movement
 
+_MOST_STEPS = 32  # between a present and its past. An unrolled loop may have thousands of views or concatenations
+
 
 class Window(NamedTuple):
     """A part of a cache's buffer."""
@@ -190,18 +192,19 @@ class _Trace:
         self._past_window = Window(_in_buffer(past.type, axis, rows))
         self._past_rows = past.shape[axis]
         self._row_stride = whole.strides[axis]
-        self.is_cache = self._row_stride != 0 and self._follow(present, Window(whole))
+        self.is_cache = self._row_stride != 0 and self._follow(present, Window(whole), _MOST_STEPS)
 
-    def _follow(self, value: Value, window: Window) -> bool:
+    def _follow(self, value: Value, window: Window, steps_left: int) -> bool:
         """Return whether a value in this window would be the past's own elements there, followed by new rows."""
-        if not isinstance(value, Node):
+        if not isinstance(value, Node) or not value.inputs or not steps_left:
             return False
         self.nodes.append(value)
         op = value.op
-        first = value.inputs[0] if value.inputs else value
+        first = value.inputs[0]
+        steps_left -= 1
         if isinstance(op, Reshape | Transpose):
             before = window.after(op.inverse if isinstance(op, Transpose) else Reshape(first.shape))
-            return before is not None and self._follow(first, before)
+            return before is not None and self._follow(first, before, steps_left)
         self.windows[value] = window
         if isinstance(op, WriteRows):
             self.overwrites = True
@@ -210,30 +213,31 @@ class _Trace:
             return False
         if window.operand.strides[op.axis] != self._row_stride:
             starts = op.starts(*(part.shape for part in value.inputs))
-            return all(self._follow(x, _part(window, op.axis, at, x)) for x, at in zip(value.inputs, starts))
+            parts = zip(value.inputs, starts)
+            return all(self._follow(x, _part(window, op.axis, start, x), steps_left) for x, start in parts)
         # A past of a fixed length could not take the longer present in the next run.
         added = value.shape[op.axis] - first.shape[op.axis]
         if is_open(self._past_rows) and self._appends(value, op.axis, window, added):
             return True
-        return self._follow(first, _part(window, op.axis, 0, first))
+        return self._follow(first, _part(window, op.axis, 0, first), steps_left)
 
     def _appends(self, node: Node, axis: int, window: Window, new_rows: Dim) -> bool:
         """Return whether the node's first input is all the rows of some part of the past, and lies in its place."""
         first = node.inputs[0]
         if window.operand.strides[axis] != self._row_stride or first.shape[axis] != self._past_rows:
             return False
-        if self._window_in_past(first) != _part(window, axis, 0, first):
+        if self._window_in_past(first, _MOST_STEPS) != _part(window, axis, 0, first):
             return False
         self.appends.add(node)
         self.new_rows.add(new_rows)
         return True
 
-    def _window_in_past(self, value: Value) -> Window | None:
+    def _window_in_past(self, value: Value, steps_left: int) -> Window | None:
         if value is self._past:
             return self._past_window
-        if not isinstance(value, Node) or not isinstance(value.op, Movement):
+        if not isinstance(value, Node) or not isinstance(value.op, Movement) or not steps_left:
             return None
-        source = self._window_in_past(value.inputs[0])
+        source = self._window_in_past(value.inputs[0], steps_left - 1)
         if source is None:
             return None
         self.views_of_past.add(value)
