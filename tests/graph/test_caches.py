@@ -95,6 +95,7 @@ def test_a_model_without_caches_has_no_settings():
     assert kernels_of(appending(["concat"]), dims={"rows of concat": 5}).sizes.settings == ()
 
 
+@pytest.mark.system
 def test_a_chain_of_very_many_concatenations_is_no_cache():
     w = _Writer(0)
     x = w.input("past", FLOAT, [ROWS])
@@ -212,7 +213,7 @@ def test_written_rows_are_those_of_the_definition(seed):
 def rows_by_kernel(graph, sizes):
     """The rows of each kernel's output in a run with these sizes that asks for the last row."""
     values = (*graph.sizes.completed(sizes)[:-1], 1)
-    return {kernel.name: value_of(kernel.output.operand.shape[-2], values) for kernel in graph.kernels}
+    return {kernel.name: value_of(kernel.output.operand.shape[1], values) for kernel in graph.kernels}
 
 
 def test_the_last_row_is_taken_as_early_as_nothing_else_needs_the_others():
@@ -221,15 +222,16 @@ def test_the_last_row_is_taken_as_early_as_nothing_else_needs_the_others():
     w.Concat(w.input("past", FLOAT, [1, ROWS, 8]), x, axis=1, out=w.output("present", None))
     mixed = w.CumSum(w.MatMul(x, w.weights(8, 8), name="before mixing"), 1, name="mixing")
     hidden = w.Add(w.MatMul(w.Relu(mixed), w.weights(8, 8), name="after mixing"), x)
-    w.MatMul(w.Softmax(hidden, name="softmax"), w.weights(8, 3), name="head", out=w.output("logits", None))
+    normed = w.LayerNormalization(w.Reshape(hidden, [1, -1, 2, 4]), np.ones(4), name="norm")
+    w.MatMul(w.Reshape(normed, [1, -1, 8]), w.weights(8, 3), name="head", out=w.output("logits", None))
     source = w.model()
     rows = rows_by_kernel(kernels_of(source), (7, 0))
     assert [rows[name] for name in ("cached", "before mixing", "mixing")] == [7, 7, 7]
-    assert [rows[name] for name in ("after mixing", "softmax", "head")] == [1, 1, 1]
+    assert [rows[name] for name in ("after mixing", "norm", "head")] == [1, 1, 1]
 
     model = strop.compile(source, threads=1)
     assert [value.name for value in model.get_inputs()] == ["x", "past"]
-    assert model.get_outputs()[1].shape == [1, "count", 3]
+    assert dict(model._program.manifest.outputs)["logits"].shape == (1, symbol(0), 3)
     feeds = {"x": floats(1, 7, 8)}
     expected = run_onnxruntime(source, feeds | {"past": floats(1, 0, 8)})
     assert_same(model.run(None, feeds | {"past": floats(1, 0, 8)}), expected)
@@ -257,6 +259,7 @@ def test_a_node_that_mixes_rows_gets_all_of_them(mix):
     assert kernels["first"][1] == symbol(0) != kernels["head"][1]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("source", [lambda: decoder("grouped", layers=2), merged_decoder])
 def test_a_decoder_has_both_settings_and_its_last_layer_shares_the_kernels_of_the_others(source):
     graph = kernels_of(source())
