@@ -74,6 +74,15 @@ class Layers:
         y = self.conv(y, wide, self.draw.choice((9, 16)))
         return summary, net.GlobalMaxPool(y), y
 
+    def pooled(self, x, channels, filters):
+        """Return any convolution's result after a max or an average pool."""
+        draw = self.draw
+        kernel = [draw.choice((1, 2, 3, 3, 7)), draw.choice((2, 3))]
+        geometry = {"strides": [draw.choice((1, 2, 3)), 1], "dilations": [draw.choice((1, 1, 2)), 1]}
+        x = self.conv(x, channels, filters, kernel, pads=[draw.randint(0, size) for size in kernel * 2], **geometry)
+        pool, side = draw.choice(((self.net.MaxPool, 3), (self.net.MaxPool, 2), (self.net.AveragePool, 2)))
+        return self.rounded(pool(x, kernel_shape=[side] * 2, strides=[2, 2], pads=[draw.randint(0, 1)] * 4))
+
     def bottleneck(self, side, middle=lambda layers, x: x):
         x = self.conv(self.rounded(self.net.input(1, 3, side, side)), 3, 8, (3, 3), pads=[1] * 4)
         wide = middle(self, self.conv(x, 8, 64))
@@ -123,6 +132,28 @@ def test_strips_are_built_once_for_every_size(seed):
     check_strips(draw, model, graph, TARGETS[seed % len(TARGETS)], [{name: net.noise(*shape)} for shape in shapes])
 
 
+@pytest.mark.system
+@draws(2)
+def test_any_convolution_is_joined_with_its_pool(seed, any_size_is_joined):
+    """The first reads planar rows, and the second channels-last ones. One draw in three has open sizes."""
+    layers = Layers(seed + 2000)
+    draw, net = layers.draw, layers.net
+    shapes = [(draw.randint(1, 2), 3, draw.randint(130, 160), draw.randint(60, 70)) for _ in range(2)]
+    channels = draw.choice((5, 16, 19))
+    x = layers.pooled(layers.rounded(name := net.input(*shapes[0])), 3, channels)
+    y = layers.pooled(x, channels, 24)
+    outputs = net.GlobalMaxPool(y), y
+    if seed % 3:
+        model, requests = net.model(*outputs), [net.feeds]
+        graph = to_kernels(read_model(model))
+        assert [joint.count for joint in graph.joints] == [2, 2]
+    else:
+        model = make_model(net.nodes, {name: ["images", 3, "height", "width"]}, net.constants, outputs)
+        graph = replace(to_kernels(read_model(model, Binding(is_open=True))), expected=(Course((1, 140, 64)),))
+        requests = [{name: net.noise(*shape)} for shape in shapes]
+    check_strips(draw, model, graph, TARGETS[seed % len(TARGETS)], requests)
+
+
 def test_a_layer_that_is_only_approximate_is_not_joined(any_size_is_joined):
     def gated(layers, x):
         return layers.rounded(layers.net.Sigmoid(layers.net.Mul(x, layers.net.noise(64, 1, 1))))
@@ -149,6 +180,17 @@ def test_untuned_layers_are_joined_if_over_six_mebibytes_a_thread_lie_between(db
     options = Options.of(threads=threads)
     plan = plan_on_record(prepare(Layers().bottleneck(side), options), options, db)
     assert [type(schedule) for schedule in plan.joints.values()] == [Strips] * is_joined
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("channels", "is_joined"), [(3, True), (32, False)])
+def test_an_untuned_convolution_is_joined_with_its_pool_if_it_has_little_arithmetic(db, channels, is_joined):
+    layers, options = Layers(), Options.of(threads=1)
+    net = layers.net
+    x = layers.conv(layers.rounded(net.input(1, channels, 320, 320)), channels, 64, (3, 3), pads=[1] * 4)
+    model = net.model(net.GlobalMaxPool(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])))
+    plan = plan_on_record(prepare(model, options), options, db)
+    assert len(plan.graph.joints) == 1 and bool(plan.joints) == is_joined
 
 
 @pytest.mark.system

@@ -22,6 +22,7 @@ from strop.templates import Schedule, Workload
 
 _JOINT_GAIN = 0.95  # a joint kernel's time over its members', below which it is used although no model was checked
 _LARGE_LINK = 6 << 20  # bytes for each thread; on less, quantised strips can be slower than their layers apart
+_MOST_FLOPS_A_BYTE = 200  # of that link; layers with more arithmetic hide the wait for memory anyway
 
 
 @dataclass(frozen=True)
@@ -135,12 +136,14 @@ def choose_joints(
 
 
 def _gains_untuned(joint: Workload) -> bool:
-    """Whether its layers are quantised, and at each expected size pass on far more than the threads' caches hold."""
+    """Whether its layers are quantised, and at each expected size would spend much time waiting for memory."""
     if not joint.task.multiplies_integers:
         return False
     chain = joint.task.op
     assert isinstance(chain, Chain)
-    return all(chain.largest_link(*point.task.inputs) > _LARGE_LINK * joint.threads for point, _ in joint.points)
+    least = _LARGE_LINK * joint.threads
+    tasks = (point.task for point, _ in joint.points)
+    return all(chain.largest_link(*task.inputs) > max(least, task.flops / _MOST_FLOPS_A_BYTE) for task in tasks)
 
 
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:

@@ -2,7 +2,8 @@
 
 Such a run is pointwise layers with at most one sliding window among them, which is not the first:
 expand, depthwise and project; a squeeze-and-excite scale and its projection; a 1x1 convolution and a pool.
-Its layers are all of floats, or all quantised, with bytes between them.
+Its layers are all of floats, or all quantised, with bytes between them. A quantised run may also begin with any
+convolution, if the sliding window comes next: a 7x7 or a 3x3 convolution and its pool.
 An open size counts as a large one here. Tuning finds out whether the run gains at the sizes that are expected.
 """
 
@@ -39,7 +40,7 @@ def find_joints(graph: KernelGraph) -> Iterator[Joint]:
     first = 0
     while first < len(kernels):
         run = [kernels[first]]
-        if is_pointwise(run[0].variant.task) and _is_suitable(run[0]):
+        if _can_begin(run[0]):
             for kernel in kernels[first + 1 : first + _MOST_LAYERS]:
                 link = run[-1].output
                 if link.storage.role != "activation" or touches[link.storage] != 2 or not _extends(run, kernel):
@@ -50,10 +51,21 @@ def find_joints(graph: KernelGraph) -> Iterator[Joint]:
         first += len(run)
 
 
+def _can_begin(kernel: Kernel) -> bool:
+    task = kernel.variant.task
+    is_integer_conv = isinstance(task.op, IntegerConv) and not has_open_sizes(task.op) and min(task.op.pads) >= 0
+    return (is_integer_conv or is_pointwise(task)) and _is_suitable(kernel)
+
+
 def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
     link = run[-1].output
-    has_window = not all(is_pointwise(member.variant.task) for member in run)
-    if kernel.segment != run[0].segment or not _is_suitable(kernel) or not _follows(kernel, link):
+    task = kernel.variant.task
+    has_window = not all(is_pointwise(member.variant.task) for member in run[1:])
+    needs_window = not has_window and not is_pointwise(run[0].variant.task)
+    if kernel.segment != run[0].segment or not _is_suitable(kernel):
+        return False
+    has_fitting_kind = not needs_window if is_pointwise(task) else _can_slide(task.op)
+    if not has_fitting_kind or not _follows(kernel, link):
         return False
     is_linked_well = _is_float(kernel.variant) if _is_float(run[0].variant) else link.operand.dtype.bits == INT8.bits
     if not is_linked_well:
@@ -64,7 +76,6 @@ def _extends(run: Sequence[Kernel], kernel: Kernel) -> bool:
     link_bytes = nominal(link.operand.type.nbytes)
     if not has_window:
         return link_bytes >= _LEAST_BYTES
-    task = kernel.variant.task
     if task.is_open and isinstance(task.op, Elementwise):
         return False  # the chain's own symbols would not show that its operands are as large as the window's result
     widens = nominal(kernel.output.operand.type.nbytes) > link_bytes  # then it is better as the start of the next run
@@ -96,9 +107,7 @@ def _is_suitable(kernel: Kernel) -> bool:
     if not all(x.type.size for x in (*variant.inputs, variant.output)) or not _can_be_verified(variant):
         return False
     op = variant.task.op
-    if isinstance(op, AnyConv) and not variant.inputs[1].constant:
-        return False
-    return is_pointwise(variant.task) or _can_slide(op)
+    return not isinstance(op, AnyConv) or variant.inputs[1].constant
 
 
 def _is_float(variant: Variant) -> bool:

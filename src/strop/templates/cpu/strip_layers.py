@@ -10,7 +10,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import Dim, symbols_in
 from strop.ir.substitution import open_sizes_in
 from strop.ir.tensor import TensorType, placeholder
-from strop.ops import Pool
+from strop.ops import Elementwise, Pool
 from strop.ops.chain import PREVIOUS, Chain
 from strop.ops.conv import AnyConv
 from strop.targets import Target
@@ -21,7 +21,7 @@ from strop.templates.cpu.few_filters import FewFilters
 from strop.templates.cpu.matrix import MatrixUnit
 from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
-from strop.templates.operands import is_quantized
+from strop.templates.operands import CHANNEL, is_quantized
 from strop.templates.ranking import ranked
 from strop.templates.template import Schedule, Template, Workload
 
@@ -54,6 +54,7 @@ class RowWindow:
 class _RowLayers(NamedTuple):
     layers: list[Variant]  # each as a kernel that makes some rows of one image
     window: RowWindow | None
+    first_window: RowWindow | None  # of the first layer, which then reads a copy of its rows
 
 
 @lru_cache(maxsize=256)
@@ -62,14 +63,14 @@ def by_rows(variant: Variant, rows: int = 1) -> _RowLayers:
     assert isinstance(chain, Chain)
     stages = chain.stages(*(placeholder(x.shape, x.dtype) for x in variant.inputs))
     layers = []
-    window = None
+    windows = {}
     for number, (layer, (tensors, result)) in enumerate(zip(chain.layers, stages)):
         op = layer.op
         height = rows
         if isinstance(op, AnyConv | Pool) and not is_pointwise(Task(op, tuple(x.type for x in tensors[: layer.own]))):
             reach = op.reach(op.kernel if isinstance(op, Pool) else tensors[1].shape[2:])[0]
-            window = RowWindow(number, reach, op.strides[0], op.pads[0], tensors[0].shape[ROW])
-            height = window.rows_for(rows)
+            windows[number] = RowWindow(number, reach, op.strides[0], op.pads[0], tensors[0].shape[ROW])
+            height = windows[number].rows_for(rows)
             op = replace(op, pads=(0, op.pads[1], 0, op.pads[3]))  # the strip holds the padding above and below
         inputs = [
             _rows_in_scratch(tensor.type, height) if source == PREVIOUS else _some_rows(variant.inputs[source], rows)
@@ -79,11 +80,21 @@ def by_rows(variant: Variant, rows: int = 1) -> _RowLayers:
             is_filters = isinstance(op, AnyConv) and at == 1
             if is_filters or is_parameter(variant, source):
                 inputs[at] = variant.inputs[source]
+        if number == 0 and windows:
+            inputs[0] = _copied_rows(variant.inputs[layer.operands[0]], height)
         is_last = number == len(stages) - 1
         output = _some_rows(variant.output, rows) if is_last else _rows_in_scratch(result.type, rows)
         task = Task(op, tuple(x.type for x in inputs[: layer.own]))
         layers.append(Variant(task, tuple(inputs), output, layer.steps))
-    return _RowLayers(layers, window)
+    first_window = windows.pop(0, None)
+    return _RowLayers(layers, next(iter(windows.values()), None), first_window)
+
+
+def row_copy(source: Operand, destination: Operand) -> Variant:
+    """Return a kernel that copies one row of an image, or fills it with a scalar."""
+    to = _some_rows(destination, 1)
+    row = Operand(to.shape, source.dtype, _some_rows(source, 1).strides)
+    return Variant(Task(Elementwise("identity"), (to.type,)), (row,), to)
 
 
 def is_parameter(variant: Variant, source: int) -> bool:
@@ -109,6 +120,13 @@ def _some_rows(operand: Operand, rows: int) -> Operand:
 def _rows_in_scratch(tensor: TensorType, height: int) -> Operand:
     _, channels, _, width = tensor.shape
     return Operand.dense(TensorType((1, channels, height, width), tensor.dtype), channels_last(4))
+
+
+def _copied_rows(image: Operand, height: int) -> Operand:
+    """Planar rows stay planar, since a convolution has the quickest way to interleave them."""
+    _, channels, _, width = image.shape
+    order = channels_last(4) if image.strides[CHANNEL] == 1 else None
+    return Operand.dense(TensorType((1, channels, height, width), image.dtype), order)
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
 
-from strop.graph.task import Variant
+from strop.graph.task import Operand, Variant
 from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.expr import Expr, Index, clamp, constant, maximum, minimum, where, with_lanes, within
 from strop.ir.loops import Pointer, View, ceil_div
@@ -18,7 +18,7 @@ from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates import cost, fitted
 from strop.templates.channel_totals import ChannelTotals
-from strop.templates.cpu.strip_layers import ROW, RowWindow, as_image, by_rows, is_parameter, row_schedule
+from strop.templates.cpu.strip_layers import ROW, RowWindow, as_image, by_rows, is_parameter, row_copy, row_schedule
 from strop.templates.operands import Operands, has_zero_point
 from strop.templates.template import Template, Workload, knob
 
@@ -49,6 +49,7 @@ class Strips(Template):
             for each row of the band: run the window and the layers after it
 
     Quantised layers take a whole band at a time, since they are too quick for one row to repay their start.
+    If the first of them has a window too, it reads a copy of its rows, which holds the padding above and below.
     """
 
     template: ClassVar[str] = "strips"
@@ -111,7 +112,7 @@ class Strips(Template):
         return row_schedule(layer, workload.target).instruction(Workload(layer, workload.target))
 
     def estimate(self, workload: Workload) -> float:
-        layers, window = by_rows(workload.variant)
+        layers, window, first_window = by_rows(workload.variant)
         images, _, height, _ = workload.task.output.shape
         at_once = self._rows_at_once(workload.variant)
         parts = min(self.parts, ceil_div(height, at_once))
@@ -128,6 +129,8 @@ class Strips(Template):
             written_and_read = 2 * height * window.stride * row_size
             strip_size = (self.band * window.stride + window.overlap) * row_size
             cycles += cost.fetch(workload, written_and_read, (1 + fitted.STRIP_MARGIN) * strip_size)
+        if first_window:
+            cycles += workload.variant.inputs[0].type.nbytes / workload.element_bytes * fitted.STRIP_MOVE
         if workload.task.multiplies_integers:
             band_layers = by_rows(workload.variant, at_once).layers
             band_bytes = sum(layer.inputs[0].type.nbytes + layer.output.type.nbytes for layer in band_layers)
@@ -150,12 +153,17 @@ class _RowEmitter:
         self.at_once = at_once
         self._k = k
         self._io = io
-        self.layers, self.window = by_rows(io.variant)
+        assert isinstance(io.variant.task.op, Chain)
+        self._chain = io.variant.task.op
+        self.layers, self.window, self._first_window = by_rows(io.variant)
         self._strip = self.window.layer - 1 if self.window else -1  # the layer whose results it holds
         self._results = []
         for number, layer in enumerate(self.layers[:-1]):
             rows = self.window.rows_for(band) if self.window and number == self._strip else at_once
             self._results.append(k.scratch("rows", rows * layer.output.type.size, "private", layer.output.dtype))
+        if self._first_window:
+            copy = by_rows(io.variant, at_once).layers[0].inputs[0]
+            self._first_rows = k.scratch("input_rows", copy.type.size, "private", copy.dtype)
 
     @property
     def _has_last_rows(self) -> bool:
@@ -210,13 +218,14 @@ class _RowEmitter:
         k = self._k
         io = self._io
         row = rows.start
-        chain = io.variant.task.op
-        assert isinstance(chain, Chain)
         results = [self._slot(slot) if at == self._strip else start for at, start in enumerate(self._results)]
         for number in numbers:
             layer = by_rows(io.variant, rows.size).layers[number]
-            sources = chain.layers[number].operands
+            sources = self._chain.layers[number].operands
             inputs = [results[number - 1] if at == PREVIOUS else _row(io.inputs[at], image, row) for at in sources]
+            if number == 0 and self._first_window:
+                self._copy_first_rows(self._first_window, layer.inputs[0], image, row)
+                inputs[0] = self._first_rows
             output = results[number] if number < len(results) else _row(io.output, image, row)
             # Filters are packed once, so a convolution has one schedule for any number of rows.
             whole_step = by_rows(io.variant, self.at_once).layers[number]
@@ -224,6 +233,20 @@ class _RowEmitter:
             with k.inlined(sources):
                 starts = [x if is_parameter(io.variant, at) else k.pin(x) for at, x in zip(sources, inputs)]
                 row_schedule(scheduled, io.target).emit(k, Operands(k, layer, io.target, [*starts, k.pin(output)]))
+
+    def _copy_first_rows(self, window: RowWindow, copy: Operand, image: Expr, first_output: Expr) -> None:
+        """Copy the rows under the first layer's window. Those outside the image are filled with its zero point."""
+        k = self._k
+        io = self._io
+        x, _, zero, *_ = self._chain.layers[0].operands
+        for slot in k.loop(copy.shape[ROW], name="slot"):
+            row = k.let(first_output * window.stride - window.pad + slot, "row")
+            is_inside = within(row, window.input_rows)
+            for condition, source in ((is_inside, x), (~is_inside, zero)):
+                mover = row_copy(io.variant.inputs[source], copy)
+                with k.when(condition), k.inlined([source]):
+                    starts = [_row(io.inputs[source], image, row), self._first_rows + slot * copy.strides[ROW]]
+                    row_schedule(mover, io.target).emit(k, Operands(k, mover, io.target, list(map(k.pin, starts))))
 
     def copy(self, source: Index, slot: Index) -> None:
         start = self._slot(source)
@@ -235,9 +258,7 @@ class _RowEmitter:
         op = sliding.task.op
         value = identity(op.reducer if isinstance(op, Pool) else "sum", sliding.inputs[0].dtype)
         if has_zero_point(sliding):
-            chain = self._io.variant.task.op
-            assert isinstance(chain, Chain)
-            _, _, zero, *_ = chain.layers[self._strip + 1].operands
+            _, _, zero, *_ = self._chain.layers[self._strip + 1].operands
             value = self._k.parameter(self._io.inputs[zero].start)
         self._fill(slot, lambda _, count: with_lanes(value, count))
 
