@@ -24,8 +24,11 @@ from strop.runtime.state_plan import Pairs, StatePlan, plan_state
 from strop.runtime.structured import as_tensors, from_tensors
 from strop.runtime.tensor_info import TensorInfo, described
 from strop.system.files import PathLike, refuse_to_replace
+from strop.system.footprint import release_compiler_memory
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
+
+_LARGE_BYTES = 32 << 20  # of weights; to read so many takes longer than to give memory back
 
 
 class Model:
@@ -177,7 +180,10 @@ def load(path: PathLike, *, threads: int | None = None, target: str | None = Non
     """
     program = read_program(path)
     program = back_end_of(target_of(program.manifest)).place(program, target)
-    return Model(program, checked_threads(threads, min(program.manifest.threads, default_threads())))
+    model = Model(program, checked_threads(threads, min(program.manifest.threads, default_threads())))
+    if program.weights.nbytes >= _LARGE_BYTES:
+        release_compiler_memory()  # LLVM has only linked the code
+    return model
 
 
 def repeat_draws(model: Model) -> None:
