@@ -165,6 +165,13 @@ def test_a_kept_program_is_found_without_onnx(cache, many_kernels, db):
     assert subprocess.check_output([sys.executable, "-c", script, path, db], text=True) == "False\n"
 
 
+@pytest.mark.system
+def test_a_saved_model_loads_without_templates(cache, many_kernels, tmp_path):
+    strop.compile(many_kernels[0]).save(path := tmp_path / "model.strop")
+    script = "import strop, sys; strop.load(sys.argv[1]); print('strop.templates.auto' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "False\n"
+
+
 def test_a_program_is_kept_until_its_external_data_changes(cache, many_kernels):
     path, feeds = many_kernels
     proto = onnx.load(path)

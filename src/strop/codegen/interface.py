@@ -7,7 +7,8 @@ This has nothing to do with `strop.backend`, which offers Strop to others throug
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from importlib import import_module
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,8 @@ from strop.ir.loops import Array, LoopKernel
 from strop.targets import Device, Target
 from strop.targets.facts import Facts
 from strop.templates import Template, Workload
+
+T = TypeVar("T")
 
 KERNELS_KEPT = 128  # loaded, so that the candidates of one round are not loaded again for each timing
 # Repeated, these values stand in for any input of a timing, since times do not depend on values.
@@ -142,12 +145,27 @@ class Remark(NamedTuple):
     remedy: str = ""  # empty if nothing is wrong
 
 
+class ImportedLater(Generic[T]):
+    """A class attribute whose module is imported when it is first read.
+
+    A saved model runs with no templates, and importing them would take longer than loading it.
+    """
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module = module
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> T:
+        value: T = getattr(import_module(self._module), self._name)
+        return value
+
+
 class BackEnd(ABC):
     """The back end of one target. Its class attributes can be read with no device at hand."""
 
     # Choosing schedules
-    templates: ClassVar[tuple[type[Template], ...]]  # the built-in ones
-    automatic_template: ClassVar[type[Template]]  # the one among them that computes any variant
+    templates: ClassVar[ImportedLater[tuple[type[Template], ...]]]  # the built-in ones
+    automatic_template: ClassVar[ImportedLater[type[Template]]]  # the one among them that computes any variant
     skipped_passes: ClassVar[frozenset[str]] = frozenset()  # the passes that do not suit its devices
 
     # Building and linking

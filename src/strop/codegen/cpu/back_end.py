@@ -12,7 +12,7 @@ from strop.codegen.cpu.machine import assembly, object_code
 from strop.codegen.cpu.main import with_host_function
 from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.cpu.runner import CpuRunner
-from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_target
+from strop.codegen.interface import BackEnd, ImportedLater, Listings, Probe, Remark, wrong_target
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
 from strop.ir.loops import ALIGNMENT, LoopKernel
@@ -20,27 +20,6 @@ from strop.targets import Device, Target, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.target import FULL_NAMES, KIB
 from strop.templates import Template, Workload
-from strop.templates.auto import Auto
-from strop.templates.cpu.attention import BlockedAttention
-from strop.templates.cpu.attention_weights import SoftmaxOfProduct
-from strop.templates.cpu.coverage import has_poor_vectors
-from strop.templates.cpu.direct import DirectConv
-from strop.templates.cpu.few_filters import FewFilters
-from strop.templates.cpu.integer_winograd import IntegerWinograd
-from strop.templates.cpu.matmul import TiledMatMul
-from strop.templates.cpu.matrix import MatrixUnit
-from strop.templates.cpu.packed import PackedProduct
-from strop.templates.cpu.quantizing import Quantize
-from strop.templates.cpu.range_scan import RangeScan
-from strop.templates.cpu.recurrent import SharedRecurrence
-from strop.templates.cpu.rotary import Rotary
-from strop.templates.cpu.rows import Rows
-from strop.templates.cpu.single_query import SingleQuery
-from strop.templates.cpu.sliding import DepthwiseConv, Pooling
-from strop.templates.cpu.strassen import Strassen
-from strop.templates.cpu.strips import Strips
-from strop.templates.cpu.subpixel import SubpixelConv
-from strop.templates.cpu.winograd import Winograd
 
 
 def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
@@ -59,30 +38,8 @@ def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
 
 
 class CpuBackEnd(BackEnd):
-    templates = (
-        DirectConv,
-        Winograd,
-        IntegerWinograd,
-        SubpixelConv,
-        FewFilters,
-        DepthwiseConv,
-        Pooling,
-        TiledMatMul,
-        Strassen,
-        MatrixUnit,
-        PackedProduct,
-        BlockedAttention,
-        SoftmaxOfProduct,
-        SingleQuery,
-        Rotary,
-        SharedRecurrence,
-        Rows,
-        RangeScan,
-        Quantize,
-        Strips,
-        Auto,
-    )
-    automatic_template = Auto
+    templates = ImportedLater("strop.codegen.cpu.template_list", "TEMPLATES")
+    automatic_template = ImportedLater("strop.codegen.cpu.template_list", "AUTOMATIC")
     skipped_passes = frozenset({"use_floats"})
 
     can_cross_compile = True
@@ -107,6 +64,8 @@ class CpuBackEnd(BackEnd):
         return not template.for_gpu
 
     def strains_templates(self, workload: Workload) -> bool:
+        from strop.templates.cpu.coverage import has_poor_vectors  # it imports templates
+
         return has_poor_vectors(workload)
 
     @property

@@ -12,7 +12,7 @@ from strop.codegen.gpu.loaded import Activations, GpuProgram
 from strop.codegen.gpu.render import render_for_gpu, scratch_bytes
 from strop.codegen.gpu.runner import GpuRunner
 from strop.codegen.gpu.shader import stages_of
-from strop.codegen.interface import BackEnd, Listings, Probe, Remark, wrong_target
+from strop.codegen.interface import BackEnd, ImportedLater, Listings, Probe, Remark, wrong_target
 from strop.codegen.kernel import BuiltKernel, Module
 from strop.codegen.program import Program
 from strop.errors import InputError
@@ -23,17 +23,11 @@ from strop.targets.gpu import BINDING_ALIGNMENT, LANGUAGES, Gpu
 from strop.targets.host_gpus import as_target, devices, gpu_like
 from strop.targets.target import KIB, MIB
 from strop.templates import Template
-from strop.templates.gpu.attention import GpuAttention
-from strop.templates.gpu.auto import GpuAuto
-from strop.templates.gpu.conv import GpuConv
-from strop.templates.gpu.depthwise import GpuDepthwise
-from strop.templates.gpu.matmul import GpuMatMul
-from strop.templates.gpu.rows import GpuRows
 
 
 class GpuBackEnd(BackEnd):
-    templates = (GpuConv, GpuDepthwise, GpuMatMul, GpuAttention, GpuRows, GpuAuto)
-    automatic_template = GpuAuto
+    templates = ImportedLater("strop.codegen.gpu.template_list", "TEMPLATES")
+    automatic_template = ImportedLater("strop.codegen.gpu.template_list", "AUTOMATIC")
     # These passes serve a processor's hardware.
     skipped_passes = frozenset({"pack_weights", "use_integers", "fuse_ranges", "fuse_means", "strips", "layout_search"})
 
