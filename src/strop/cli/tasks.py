@@ -81,10 +81,12 @@ def _attributes(task: strop.TaskInfo) -> list[str]:
     for name, value in task._at_usual_sizes().to_json()["attributes"].items():
         if name in _NOT_SHOWN or (name in _USUAL_VALUES and set(value) == {_USUAL_VALUES[name]}):
             continue
-        if name != "steps":
+        if name == "encoding":  # the task's name has its bits and its shape
+            shown.append(f"block={value['block']}")
+        elif name not in ("steps", "gate"):
             shown.append(f"{name}={knob_text(value, ',')}")
         elif value:
-            shown.append(f"steps={_steps(value)}")
+            shown.append(f"{name}={_steps(value)}")
     return shown
 
 
