@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from draws import draws
 from frontends.support import assert_same, run_onnxruntime
 from ml_dtypes import bfloat16
 from packed_models import PackedModel, constant_bytes, kernels_of, kinds_of
@@ -11,7 +12,10 @@ from strop.frontends.binding import Binding
 from strop.frontends.onnx.reader import read_model
 from strop.frontends.onnx.source import load_source
 from strop.graph.graph import Constant
+from strop.graph.packed_weights import joined, pack_integers, unpacked
 from strop.graph.quantized import use_floats
+from strop.measure.work.oracle import oracles_of
+from strop.ops.packed import PackedGather
 
 WIDTH = 64
 OPEN = {"x": ("batch", "length", WIDTH)}
@@ -111,3 +115,41 @@ def test_a_back_end_without_packed_products_gets_floats():
     for node in graph.nodes:
         values[node] = node.op.evaluate(*(values[x] for x in node.inputs))
     assert_same([values[x] for x in graph.outputs.values()], run_onnxruntime(model, feeds))
+
+
+@draws(12)
+def test_packed_and_joined_matrices_hold_their_weights(seed):
+    random = np.random.default_rng(seed)
+    bits = random.choice((2, 4, 8))
+    depth, block = (int(size) for size in random.integers(1, 70, 2))
+    parts = []
+    wanted = []
+    for columns in random.integers(2, 40, 3):
+        integers = random.integers(2**bits, size=(columns, depth)) - random.choice((0, 2 ** (bits - 1)))
+        integers = integers.astype("int8" if integers.min() < 0 else "uint8")
+        blocks = (columns, -(-depth // block))
+        scales = random.standard_normal(blocks).astype(random.choice((bfloat16, np.float16, np.float32))).astype("f4")
+        zeros = random.integers(-1, 4, blocks if random.integers(2) else ()).astype("int8")
+        matrix = pack_integers(*map(Constant.of, (integers, scales, zeros)), block)
+        by_position = np.arange(depth) // block
+        weights = (integers.astype("f4") - np.broadcast_to(zeros, blocks)[:, by_position]) * scales[:, by_position]
+        np.testing.assert_array_equal(unpacked(matrix).array, weights)
+        if not parts or matrix.encoding.bits == parts[0].encoding.bits:
+            parts.append(matrix)
+            wanted.append(weights)
+    whole = joined(parts)
+    starts = np.cumsum([0, *(16 * part.encoding.panels for part in parts)])
+    used = np.concatenate([start + np.arange(len(weights)) for start, weights in zip(starts, wanted)])
+    rows = PackedGather(whole.encoding).evaluate(used, *(tensor.array for tensor in whole.tensors))
+    np.testing.assert_array_equal(rows, np.concatenate(wanted))
+
+
+def test_a_trial_notices_one_wrong_code():
+    m = PackedModel()
+    (kernel,) = kernels_of(m.finish({"x": (2, WIDTH)}, m.product("x", WIDTH, 16, level=4, scales=bfloat16)))
+    oracle, _ = oracles_of(kernel.variant)
+    x, codes, scales = (buffer.read().copy() for buffer in oracle.inputs)
+    for is_wrong in (False, True):
+        codes[0, 1, 2, 3, 0] ^= is_wrong
+        oracle.output.write(kernel.variant.task.op.evaluate(x, codes, scales))
+        assert bool(oracle.judge(1e-5)[1]) == is_wrong
