@@ -183,9 +183,9 @@ class BlockBuilder:
         """Write lane `i` of `value` at `pointer + i * stride`. Given `active`, write only that many lanes."""
         self._body.append(Store(pointer, value, stride, mask_length(active, value.lanes)))
 
-    def prefetch(self, pointer: Pointer) -> None:
-        """Ask for a cache line that will be read later. Any address is harmless."""
-        self._body.append(Prefetch(pointer))
+    def prefetch(self, pointer: Pointer, soon: bool = False) -> None:
+        """Ask for a cache line that will be read later, or `soon`. Any address is harmless."""
+        self._body.append(Prefetch(pointer, soon))
 
     def zeros(self, size: int, dtype: DTypeLike = FLOAT32) -> Pointer:
         """Return read-only memory that holds `size` zeros."""

@@ -195,6 +195,7 @@ class Prefetch(Struct, frozen=True):
     """Ask for a cache line that will be read later. Any address is harmless."""
 
     pointer: Pointer
+    soon: bool = False  # into the first-level cache, and not only the second
 
 
 class Barrier(Struct, frozen=True):

@@ -37,10 +37,10 @@ class StatementWriter:
                 self.expressions.bind(var, name)
             case Store():
                 self._store(statement)
-            case Prefetch(pointer):
+            case Prefetch(pointer, soon):
                 address = ("ptr", self.expressions.value(pointer.address))
-                read, into_l2, data = ("i32", "0"), ("i32", "2"), ("i32", "1")
-                self.body.do(self.body.intrinsic("prefetch.p0", "void", address, read, into_l2, data))
+                read, locality, data = ("i32", "0"), ("i32", "3" if soon else "2"), ("i32", "1")
+                self.body.do(self.body.intrinsic("prefetch.p0", "void", address, read, locality, data))
             case MatrixStatement():
                 write_matrix_statement(self.expressions, statement)
             case Loop(var, start, stop, inner):

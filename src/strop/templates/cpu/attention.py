@@ -277,9 +277,10 @@ class _AttentionKernel:
 
     def _exp(self, vectors: list[Expr]) -> list[Expr]:
         """Several vectors go through it as one, or its long chain of steps would leave the processor waiting."""
+        exp = "exp_of_negative" if self.io.variant.is_open else "exp"  # fixed shapes keep the code of stored plans
         if len(vectors) == SIDE_BY_SIDE:
-            return parts(self.k.let(apply("exp", joined(vectors)), "powers"), self.lanes)
-        return [self.k.let(apply("exp", vector), "powers") for vector in vectors]
+            return parts(self.k.let(apply(exp, joined(vectors)), "powers"), self.lanes)
+        return [self.k.let(apply(exp, vector), "powers") for vector in vectors]
 
     def multiply_values(self, head: Sequence[Expr], block: Piece, visible: VisibleKeys) -> None:
         """Multiply a block's powers by the values, scale the results, apply the epilogue, and store them."""

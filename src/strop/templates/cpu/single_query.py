@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from math import inf, nan, prod
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
-from strop.ir.expr import Expr, apply, constant, dot, fma, lane, maximum, minimum, unravel, where, with_lanes
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
+from strop.ir.expr import Expr, Index, apply, constant, dot, fma, lane, maximum, minimum, unravel, where, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, only_active, round_up
 from strop.ir.sizes import Dim, greatest, indicator, is_open, least
 from strop.ir.tensor import identity
@@ -29,7 +30,7 @@ _UNROLL = 4
 _KEYS_AHEAD = 32  # how far keys and values are prefetched
 _SUM_OF_LANES = 2  # cycles for each key
 _FEW_KEYS = 64  # that are not worth splitting
-_PART_KEYS = 256  # at most, unless that would make too many parts
+_PART_KEYS = 512  # at most, unless that would make too many parts
 _MOST_PARTS = 32
 _JOINED_TOGETHER = 16  # groups in one work item, so that a decoder's step has one item, and no thread waits for it
 
@@ -145,6 +146,26 @@ def _emit(k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
         kernel.join_parts()
 
 
+class _Stream(NamedTuple):
+    """A part's keys or values, and what is read after them. Prefetching runs on from the one into the other."""
+
+    start: Pointer
+    rows: Index
+    stride: Dim
+    then: Pointer
+
+    def ahead_of(self, row: Expr) -> Pointer:
+        wanted = row + _KEYS_AHEAD
+        beyond = self.then + (wanted - self.rows) * self.stride
+        return (self.start + wanted * self.stride).only_if(wanted < self.rows, beyond)
+
+    def prefetch_rows(self, k: KernelBuilder, columns: MaskedSpan, rows: Span) -> None:
+        ahead = k.pin(self.ahead_of(rows.start) + columns.start, "ahead")
+        for row in range(rows.size):
+            for column in range(0, columns.size, line_elements(ahead.dtype)):
+                k.prefetch(ahead + row * self.stride + column, soon=True)
+
+
 class _GroupKernel:
     """Emits the parts of the algorithm. A `group` is an index into the batch axes, without that of its members."""
 
@@ -169,7 +190,7 @@ class _GroupKernel:
         self.first_sum = line_elements(dtype)
         shape = (*heads, self.queries, self.parts, self.first_sum + round_up(columns, self.first_sum))
         size = prod(shape) if isinstance(self.op, Attention) else 0
-        self.partial = View(k.scratch("parts", size, "shared", dtype), shape, dense_strides(shape))
+        self.by_part = View(k.scratch("parts", size, "shared", dtype), shape, dense_strides(shape))
 
     def head(self, group: Sequence[Expr], member: Expr) -> tuple[Expr, ...]:
         return (*group, member) if self.group_size > 1 else tuple(group)
@@ -190,7 +211,12 @@ class _GroupKernel:
         k = self.k
         lanes = self.lanes
         keys = head_matrix(self.io.inputs[1], self.head(group, constant(0)))
-        products = self._products_across_keys if keys.strides[1] == 1 else self._products_along_depth
+        then = keys.at(0, part.start + part.size)
+        if isinstance(self.op, Attention):
+            then = head_matrix(self.io.inputs[2], self.head(group, constant(0))).at(part.start, 0)
+        stream = _Stream(k.pin(keys.at(0, part.start)), part.size, keys.strides[1], k.pin(then))
+        # The heads share the prefetching, so that memory is never idle.
+        prefetched = ceil_div(lanes, self.group_size)
         for span in k.masked_tiles(part.size, lanes, lanes, name="keys"):
             active = constant(span.size) if span.size < lanes else span.active
             vector = MaskedSpan(part.start + span.start, lanes, active)
@@ -198,13 +224,16 @@ class _GroupKernel:
                 head = self.head(group, member)
                 queries = head_matrix(self.io.inputs[0], head)
                 row = View(queries.at(query, 0), queries.shape[1:], queries.strides[1:])
-                read_mask = mask_reader(self.io, head, query, vector)
-                scores = with_lanes(
-                    apply_epilogue(self.op.steps, products(row, keys, vector, member), read_mask), lanes
-                )
+                if keys.strides[1] == 1:
+                    products = self._products_across_keys(row, keys, vector)
+                else:
+                    ahead = k.pin(stream.ahead_of(span.start + member * prefetched), "ahead")
+                    products = self._products_along_depth(row, keys, vector, ahead, prefetched)
+                scores = apply_epilogue(self.op.steps, products, mask_reader(self.io, head, query, vector))
+                scores = with_lanes(scores, lanes)
                 k.store(self.scores.at(member, span.start), only_active(scores, active, identity("max", scores.dtype)))
 
-    def _products_across_keys(self, query: View, keys: View, vector: MaskedSpan, member: Expr) -> Expr:
+    def _products_across_keys(self, query: View, keys: View, vector: MaskedSpan) -> Expr:
         k = self.k
         total = k.register(self.zero)
         for step in k.loop(keys.shape[0], name="step"):
@@ -212,20 +241,22 @@ class _GroupKernel:
             k.assign(total, dot(factor, keys.load((step, vector.start), 1, vector.size, vector.active), total))
         return k.let(total, "products")
 
-    def _products_along_depth(self, query: View, keys: View, vector: MaskedSpan, member: Expr) -> Expr:
-        """Each key has a vector of partial sums. Lanes beyond the last key repeat it."""
+    def _products_along_depth(
+        self, query: View, keys: View, vector: MaskedSpan, ahead: Pointer, prefetched: int
+    ) -> Expr:
+        """Each key has a vector of partial sums. Lanes beyond the last key repeat it.
+
+        Meanwhile, as many keys are `prefetched`, from `ahead` on.
+        """
         k = self.k
         lanes = self.lanes
         step_stride, key_stride = keys.strides
         last = lanes - 1 if vector.active is None else vector.active - 1
         starts = [k.pin(keys.at(0, vector.start + minimum(at, last)), "key") for at in range(lanes)]
-        # The heads share the prefetching, so that memory is never idle.
-        prefetched = ceil_div(lanes, self.group_size)
-        ahead = k.pin(keys.at(0, vector.start + _KEYS_AHEAD + member * prefetched), "ahead")
         totals = [k.register(self.zero) for _ in starts]
         for steps in k.masked_tiles(keys.shape[0], lanes, lanes, name="steps"):
             for number in range(prefetched):
-                k.prefetch(ahead + steps.start * step_stride + number * key_stride)
+                k.prefetch(ahead + steps.start * step_stride + number * key_stride, soon=True)
             factors = query.load((steps.start,), 0, steps.size, steps.active)
             factors = k.let(filled(factors, lanes, lane(self.zero, 0)), "query")
             for start, total in zip(starts, totals):
@@ -246,13 +277,13 @@ class _GroupKernel:
         peak = k.let(across_lanes("max", k.let(largest)), "peak")
         total = k.register(self.zero, "total")
         for piece in k.pieces(vectors, LONGEST_SUM, name="piece"):
-            partial = k.register(self.zero)
+            in_piece = k.register(self.zero)
             for number in k.loop(piece.size, name="keys"):
                 place = scores + (piece.start + number) * lanes
-                powers = k.let(apply("exp", place.load(lanes) - peak), "powers")
+                powers = k.let(apply("exp_of_negative", place.load(lanes) - peak), "powers")
                 k.store(place, powers)
-                k.assign(partial, partial + powers)
-            k.assign(total, total + partial)
+                k.assign(in_piece, in_piece + powers)
+            k.assign(total, total + in_piece)
         return lane(peak, 0), k.let(lane(across_lanes("sum", k.let(total)), 0), "total")
 
     def store_weights(self, head: Sequence[Expr], query: Expr, member: Expr, total: Expr) -> None:
@@ -262,8 +293,8 @@ class _GroupKernel:
             self.io.finish([(weights, (*head, query, keys.start))], len(head) + 1, keys.active)
 
     def note_part(self, head: Sequence[Expr], query: Expr, part: Expr, peak: Expr, total: Expr) -> None:
-        self.k.store(self.partial.at(*head, query, part, 0), peak)
-        self.k.store(self.partial.at(*head, query, part, 1), total)
+        self.k.store(self.by_part.at(*head, query, part, 0), peak)
+        self.k.store(self.by_part.at(*head, query, part, 1), total)
 
     def multiply_values(self, group: Sequence[Expr], query: Expr, part: Expr, keys: Piece) -> None:
         """Store each head's sums of powers times values."""
@@ -271,20 +302,29 @@ class _GroupKernel:
         values = head_matrix(self.io.inputs[2], self.head(group, constant(0)))
         width = _VALUE_VECTORS * self.lanes
         key_stride, column_stride = values.strides
+        stream = _Stream(k.pin(values.at(keys.start, 0)), keys.size, key_stride, self._next_keys(group, part, keys))
         panels = Panels(values.shape[0], values.shape[1], width, self.lanes, (key_stride, column_stride), self.io.dot)
         most_heads = self.io.target.registers // (_VALUE_VECTORS + 1) - 1
         tile_heads = ceil_div(self.group_size, ceil_div(self.group_size, most_heads))
         for columns in k.masked_tiles(values.shape[1], width, self.lanes, name="columns"):
             panel = values.at(0, columns.start)
+            prefetch = partial(stream.prefetch_rows, k, columns)
             for tile in k.tiles(self.group_size, tile_heads, name="heads"):
                 shape = (tile.size, columns.size)
-                sums = Sums(k, shape, panel, panels, None, self.io.target, (), columns.active, _KEYS_AHEAD)
+                sums = Sums(k, shape, panel, panels, None, self.io.target, active=columns.active)
                 rows = [self.scores.at(member, 0) for member in tile.indices()]
-                sums.accumulate(rows, keys.size, 1, keys.start, _UNROLL)
+                sums.accumulate(rows, keys.size, 1, keys.start, _UNROLL, prefetch)
                 for row, member in enumerate(tile.indices()):
-                    start = self.partial.at(*self.head(group, member), query, part, self.first_sum + columns.start)
+                    start = self.by_part.at(*self.head(group, member), query, part, self.first_sum + columns.start)
                     for column, vector in sums.row(row):
                         k.store(start + column, vector)
+
+    def _next_keys(self, group: Sequence[Expr], part: Expr, keys: Piece) -> Pointer:
+        """Guess where the next work item starts to read: in the next part, or else in the next group."""
+        own = head_matrix(self.io.inputs[1], self.head(group, constant(0)))
+        next_group = (*group[:-1], group[-1] + 1) if group else ()
+        following = head_matrix(self.io.inputs[1], self.head(next_group, constant(0))).at(0, 0)
+        return self.k.pin(own.at(0, keys.start + keys.size).only_if(part + 1 < self.parts, following), "next")
 
     def join_parts(self) -> None:
         """Emit the stage that makes each query's results of its parts."""
@@ -301,10 +341,10 @@ class _GroupKernel:
         assert isinstance(self.op, Attention)
         k = self.k
         lanes = self.lanes
-        first = k.pin(self.partial.at(*head, query, 0, 0), "parts")
+        first = k.pin(self.by_part.at(*head, query, 0, 0), "parts")
 
         def each_part() -> Iterator[Pointer]:
-            return (first + part * self.partial.strides[-2] for part in k.loop(self.parts, name="part"))
+            return (first + part * self.by_part.strides[-2] for part in k.loop(self.parts, name="part"))
 
         largest = k.register(first.load(), "peak")
         for part in each_part():
