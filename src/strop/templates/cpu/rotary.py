@@ -12,7 +12,7 @@ from strop.ir.loops import View, axis_order, ceil_div
 from strop.ir.sizes import is_open
 from strop.ops.rotary import Rotate
 from strop.templates import cost, fitted
-from strop.templates.operands import Operands, ResultVector, epilogue_cycles, is_float32
+from strop.templates.operands import Operands, ResultVector, epilogue_cycles, has_plain_inputs
 from strop.templates.template import Template, Workload
 
 _ITEM_ELEMENTS = 8192  # so that a decoder's step is one work item, for which no thread waits for another
@@ -35,7 +35,7 @@ class Rotary(Template):
     def applies(cls, variant: Variant) -> bool:
         if not isinstance(variant.task.op, Rotate) or variant.has_blocks:
             return False
-        return is_float32(variant) and not is_open(variant.output.shape[-1])
+        return has_plain_inputs(variant) and not is_open(variant.output.shape[-1])
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         *shape, features = io.output.shape
