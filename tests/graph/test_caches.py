@@ -269,3 +269,28 @@ def test_a_decoder_has_both_settings_and_its_last_layer_shares_the_kernels_of_th
     assert without.sizes.settings == ()
     products = [[x for x in own.variants() if x.task.op.kind == "matmul"] for own in (graph, without)]
     assert len(products[0]) == len(products[1])
+
+
+@pytest.mark.system
+def test_a_branch_that_starts_a_cache_anew_stays_inside_its_buffer():
+    w = _Writer(0)
+    past = w.input("past", FLOAT, ["old batch", ROWS, 4])
+    x = w.input("x", FLOAT, ["batch", "count", 4])
+    branches = {}
+    for side, write in {"then_branch": lambda: w.Concat(past, x, axis=1), "else_branch": lambda: w.Neg(x)}.items():
+        result = helper.make_tensor_value_info(write(), FLOAT, None)
+        branches[side] = helper.make_graph(w.nodes, side, [], [result])
+        w.nodes = []
+    w.If(w.input("appends", TensorProto.BOOL, []), out=w.output("present", None), **branches)
+    model = strop.compile(w.model(), threads=1)
+    state = model.new_state(initial={"past": floats(2, 1, 4)})
+    assert state.in_place == ("past",)
+
+    anew = {"x": floats(50, 300, 4), "appends": np.array(False)}
+    assert_same(model.run(None, anew | {"past": floats(2, 1, 4)}), [-anew["x"]])
+    with pytest.raises(strop.InputError, match="batch"):
+        state.run(None, anew)
+    assert_same(state.tensors().values(), [floats(2, 1, 4)])
+    state.run(None, anew | {"x": floats(2, 300, 4)})
+    state.run(None, {"x": floats(2, 900, 4), "appends": np.array(True)})
+    assert_same(state.tensors().values(), [np.concatenate([-floats(2, 300, 4), floats(2, 900, 4)], 1)])

@@ -30,7 +30,8 @@ class AnyOutside(Op):
     kind: ClassVar[str] = "any_outside"
 
     extents: Shape
-    wraps: bool = True  # if not, indices start at 0
+    wraps: bool = True  # if not, indices start at `first`
+    first: Dim = 0
 
     def define(self, *inputs: Tensor) -> Tensor:
         (indices,) = inputs
@@ -39,7 +40,7 @@ class AnyOutside(Op):
 
         def is_outside(_: Indices, r: Indices) -> Expr:
             values = [cast(indices[r if is_one else (*r, at)], INT64) for at in range(len(self.extents))]
-            lows = [-extent if self.wraps else 0 for extent in self.extents]
+            lows = [-extent if self.wraps else self.first for extent in self.extents]
             return ~all_of((at >= low) & (at < extent) for at, low, extent in zip(values, lows, self.extents))
 
         return reduce("max", (), indices.shape if is_one else indices.shape[:-1], is_outside)

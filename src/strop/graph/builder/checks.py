@@ -4,6 +4,7 @@ from strop.graph.builder.tensors import TensorBuilder
 from strop.graph.graph import Node, Value
 from strop.graph.size_data import formula_array
 from strop.ir.sizes import Dim
+from strop.ir.substitution import has_open_sizes
 from strop.ops import Reduce, Slice
 from strop.ops.base import require
 from strop.ops.indexing import AnyOutside
@@ -59,12 +60,20 @@ class CheckBuilder(TensorBuilder):
             return None
         return None if is_part and not all(map(self.facts.surely, conditions)) else conditions
 
-    def check_between(self, x: Value, least: Dim, most: Dim, role: str) -> None:
-        """Check that `least <= x <= most` everywhere. `role`, such as "position", names an element in the error."""
-        too_low = self.apply("less", x, least)
-        too_high = self.apply("not", self.apply("less_or_equal", x, most))
-        failed = self.emit(Reduce("max", tuple(range(len(x.shape)))), self.apply("or", too_low, too_high))
-        self.check(failed, f"a {role} is out of range. Keep it within {least} to {most}")
+    def check_between(self, x: Value, least: Dim, most: Dim, role: str, remedy: str = "") -> None:
+        """Check that `least <= x <= most` everywhere. `role`, such as "position", names an element in the error.
+
+        If the limits are open, a `remedy` in words takes the place of their formulas.
+        """
+        if self.source(x) and x.dtype.is_integer and has_open_sizes((x.type, least, most)):
+            failed = self.emit(AnyOutside((most + 1,), wraps=False, first=least), x)
+        else:  # stored plans of models with fixed shapes count on these kernels
+            too_low = self.apply("less", x, least)
+            too_high = self.apply("not", self.apply("less_or_equal", x, most))
+            failed = self.emit(Reduce("max", tuple(range(len(x.shape)))), self.apply("or", too_low, too_high))
+        if not remedy or not has_open_sizes((least, most)):
+            remedy = f"Keep it within {least} to {most}"
+        self.check(failed, f"a {role} is out of range. {remedy}")
 
     def warn(self, text: str) -> None:
         """Note something that the user should know about the model. The front end shows `warnings` when it is done."""

@@ -203,7 +203,8 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     lengths = g.apply("add", per_sample(g, node.input(5), batch), 1)
     has_earlier = indicator(total > count)  # 0 for a prompt, and otherwise 1
     shortest = 1 + (count - 1) * has_earlier
-    g.check_between(lengths, shortest, least(total, stored + count), "sequence length (seqlens_k + 1)")
+    remedy = "Let it, or the ones of the attention mask, count a sample's tokens in the past and its new ones"
+    g.check_between(lengths, shortest, least(total, stored + count), "sequence length (seqlens_k + 1)", remedy)
     if has_earlier == 0:
         start = g.constant(np.zeros((1, 1, 1, 1), np.int64))
     else:
