@@ -40,7 +40,7 @@ FIRST_SIZE = 5
 NOT_YET_KNOWN = -1  # each size of a late output, until the run ends
 
 # Why `main` refuses sizes
-WRONG_SHAPE = -2  # an axis that is fixed has another size, or an open one is negative
+WRONG_SHAPE = -2  # a fixed axis has another size, an open one is negative, or a cache in place would change its form
 TOO_LARGE = -3  # beyond what the arithmetic on sizes can hold; or negative, if data has decided it
 OVER_LIMIT = -4  # NEEDED_BYTES exceeds ALLOWED_BYTES
 FIRST_UNMET = -5  # FIRST_UNMET - n stands for requirement n. The `later` ones are numbered after the others
@@ -145,6 +145,8 @@ def run_error(status: int, manifest: Manifest, shapes: Mapping[str, Sequence[int
     checks = np.array(words[layout.checks : layout.length], np.int64).view(np.uint8)[: len(manifest.checks)]
     if checks.any():  # the kernels went on with clamped indices, so the size that was refused means nothing
         return ShapeError(f"{manifest.checks[checks.argmax()]}.")
+    if status == WRONG_SHAPE and manifest.caches and words[layout.room]:
+        return ShapeError("the run would change the batch size, or another axis, of a cache. Use a new state for it.")
     needed = words[NEEDED_BYTES]
     allowed = words[ALLOWED_BYTES]
     values = [*axis_values(sizes, shapes), *words[layout.decided : layout.latest]]
