@@ -220,3 +220,20 @@ def test_a_table_of_bytes_that_is_dequantised_after_its_lookup_is_tied_too():
     model = m.finish(feeds, y)
     assert constant_bytes(model) == 256 * 64 + 256 * 2
     assert_same(run_strop(model, feeds), ReferenceEvaluator(model).run(None, feeds))
+
+
+@pytest.mark.filterwarnings("ignore:Strop runs this quantised model")
+def test_only_weights_that_are_expanded_need_room_for_their_floats(monkeypatch):
+    def model_of(axis):
+        m = PackedModel()
+        x = "x"
+        for _ in range(4):
+            scales = m.floats(64, 2) if axis else m.floats(2, 64)
+            weights = m.node("DequantizeLinear", integers(m, int4, 64, 64), scales, axis=axis, block_size=32)
+            x = m.node("Gemm", x, weights, transB=1)
+        return m.finish({"x": (1, 64)}, x)
+
+    monkeypatch.setattr("strop.graph.limits.MOST_BYTES", 3 * 64 * 64 * 4)
+    assert kinds_of(model_of(axis=1)) == ["packed_matmul"] * 4
+    with pytest.raises(strop.UnsupportedError, match="the constants that the model computes"):
+        kinds_of(model_of(axis=0))

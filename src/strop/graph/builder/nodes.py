@@ -17,7 +17,7 @@ from strop.ir.loops import Array
 from strop.ir.sizes import Condition, Dim, symbol
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import TensorType
-from strop.ops import Elementwise, Op
+from strop.ops import Elementwise, Op, Transpose
 from strop.ops.base import noting_conditions, require
 from strop.ops.sizes import FromSizes
 
@@ -73,7 +73,9 @@ class NodeBuilder:
         self._own_values: set[Value] = set()  # its inputs and nodes
         self._outputs: dict[str, Value] = {}
         self._checks: dict[str, Value] = {}  # by the message with which a run fails
-        self._constant_bytes = 0  # of all constant nodes together
+        self._constant_bytes = 0  # of all constant nodes together, except for those that are `_decoded`
+        self._decoded: set[Value] = set()
+        self._is_decoding = False
         # The name and the operator of the model's node that is being built.
         self._origin: tuple[str, str] | None = outer._origin if outer else None
         self._shared: _Shared = outer._shared if outer else _Shared()
@@ -165,6 +167,18 @@ class NodeBuilder:
                 self._origin = outer
 
     @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Say that the nodes inside the `with` block dequantise a tensor.
+
+        Weights mostly stay integers, so their floats do not count against the memory for computed constants.
+        """
+        self._is_decoding = True
+        try:
+            yield
+        finally:
+            self._is_decoding = False
+
+    @contextmanager
     def _noting(self) -> Iterator[None]:
         """Inside the block, `require` makes requirements."""
         self._take_conditions()
@@ -217,6 +231,8 @@ class NodeBuilder:
             if formulas is not None:
                 return self._from_formulas(formulas, node.dtype, origin)
             self._shared.varying.add(node)
+        elif self._is_decoding or (isinstance(op, Transpose) and inputs[0] in self._decoded):
+            self._decoded.add(node)
         else:
             self._constant_bytes += node.type.nbytes
             check_bytes(self._constant_bytes, "the constants that the model computes")

@@ -69,11 +69,12 @@ def convert_quantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]
 
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear", limit=_LIMIT)
 def convert_dequantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
-    scale, zero = _scale_and_zero(g, node)
     dtype = _type_attribute(node, "output_dtype", node.declared_type(1))
     if dtype not in (FLOAT32, FLOAT16):
         raise unsupported(f"dequantising to {dtype}")
-    return [ModelValue(dequantize(g, require_dtype(node.input(0), INTEGERS), scale, zero), dtype)]
+    with g.decoding():
+        scale, zero = _scale_and_zero(g, node)
+        return [ModelValue(dequantize(g, require_dtype(node.input(0), INTEGERS), scale, zero), dtype)]
 
 
 @converts("DynamicQuantizeLinear")
