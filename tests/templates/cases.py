@@ -255,6 +255,8 @@ TASKS = {
     Strassen: large_product,
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }
+# test_packed.py draws fewer schedules of the other, and runs them with each dot instruction.
+QUICK_TO_BUILD = [template for template in TASKS if template is not PackedProduct]
 
 
 def operand(draw, tensor, broadcasts=True):

@@ -44,7 +44,9 @@ def any_schedule(draw, template, variant, target, requests):
 
 
 @draws(12)
-@each_template
+@pytest.mark.parametrize(
+    "template", [t for t in cases.QUICK_TO_BUILD if t.handles_open_sizes], ids=lambda t: t.template
+)
 def test_one_kernel_is_right_at_every_size(template, seed):
     draw, target = Random(f"open {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant, requests = open_cases.variant(draw, template)

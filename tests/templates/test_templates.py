@@ -26,7 +26,7 @@ each_template = pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t
 
 
 @draws(30)
-@each_template
+@pytest.mark.parametrize("template", cases.QUICK_TO_BUILD, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(template, seed):
     draw, target = Random(f"{template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant = cases.variant(draw, template)

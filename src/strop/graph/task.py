@@ -97,7 +97,8 @@ class Task:
     @property
     def multiplies_integers(self) -> bool:
         ops = [layer.op for layer in self.op.layers] if isinstance(self.op, Chain) else [self.op]
-        return any(isinstance(op, IntegerProduct | IntegerLstm) for op in ops)
+        is_rounded = isinstance(self.op, PackedMatMul) and self.op.rounds
+        return is_rounded or any(isinstance(op, IntegerProduct | IntegerLstm) for op in ops)
 
     def described(self, dim_text: Callable[[Dim], str]) -> str:
         name = self.op.function if isinstance(self.op, Elementwise) else getattr(self.op, "name", self.op.kind)

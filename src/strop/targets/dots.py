@@ -81,5 +81,5 @@ DOTS = [
     replace(_PMADDUBSW, needs=frozenset({"avx512bw"}), per_cycle=1),
     replace(_PMADDUBSW, needs=frozenset({"avx2"}), per_cycle=1.5),
     replace(_PMADDUBSW, needs=frozenset({"ssse3"}), per_cycle=1.5, temporaries=2),
-    Dot("smlal", INT8, INT8, INT16, products=1, architecture="aarch64"),
+    Dot("smlal.8h", INT8, INT8, INT16, products=1, architecture="aarch64"),
 ]

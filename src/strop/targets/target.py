@@ -163,7 +163,7 @@ class Target:
     @property
     def integer_dots(self) -> list[Dot]:
         """The instructions that its kernels use for integers, the fastest first."""
-        rows = [self.matrix_dot(UINT8, INT8), self.dot(UINT8, INT8), self.dot(INT16, INT16)]
+        rows = [self.matrix_dot(UINT8, INT8), self.code_dot, self.dot(UINT8, INT8), self.dot(INT16, INT16)]
         return list({dot.name: dot for dot in rows if dot}.values())
 
     def _dots(self, left: DType, right: DType) -> Iterator[Dot]:

@@ -92,6 +92,14 @@ WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
 SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product
 
+# Packed weights
+PACKED_WEIGHT_LOAD = 0.1  # one vector of unpacked codes, on top of `LOAD_STALL`
+PACKED_RESCALE = 1.0  # adding one vector of a block's sums to its totals
+PACKED_TOTAL_IN_MEMORY = 0.6  # on top of that, if no register holds the total
+PACKED_BLOCK = 2.0  # one turn of a tile's loop over the blocks
+PACKED_UNPACK = 1.2  # one vector of weights
+PACKED_ROUND = 9.0  # one vector of activations
+
 # Strassen's product
 STRASSEN_FACTOR = 1.2  # making one vector of a left factor
 STRASSEN_PRODUCT = 2.2  # storing one vector of a product, and adding it into the results

@@ -191,4 +191,5 @@ LOWERINGS: dict[str, Lowering] = {
     "sdot": _sdot,
     "usmmla": _usmmla_by_lanes,
     "smlal": _smlal,
+    "smlal.8h": _smlal,
 }

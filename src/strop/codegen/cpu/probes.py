@@ -45,13 +45,13 @@ def integer_products(target: Target, row: Dot, threads: int, is_emulated: bool) 
     source = k.argument(0, row.accumulator, "source")
     for _ in k.parallel(threads):
         dots = (_matrix_chains if row.rows else _vector_chains)(k, target, row, source, steps)
-    amount = 2 * dots * target.lanes * row.products * threads
+    amount = 2 * dots * target.lanes_of(row.accumulator) * row.products * threads
     return Probe(k.finish(), input_bytes=4 * KIB, amount=amount, calls=_CALLS)
 
 
 def _vector_chains(k: KernelBuilder, target: Target, row: Dot, source: Pointer, steps: int) -> int:
     """Write a chain of products in nearly every register, and return how many vectors of sums are computed."""
-    lanes = target.lanes
+    lanes = target.lanes_of(row.accumulator)
     chains = target.registers - _SPARE_REGISTERS
     multiply = block_dot if row.rows_at_once > 1 else dot
     elements = lanes * row.products // row.rows_at_once

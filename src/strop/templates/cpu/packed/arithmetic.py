@@ -1,62 +1,68 @@
 """What the loops of a packed product ask of its arithmetic, which is in integers or in floats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import product
+from typing import TypeAlias
 
-from strop.ir.builder import KernelBuilder, Piece, Span
+from strop.ir.builder import Piece, Span
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, constant, fma, with_lanes
-from strop.ir.loops import Pointer, ceil_div
+from strop.ir.loops import Pointer, Register
 from strop.templates.cpu.packed.operands import PackedOperands
-from strop.templates.cpu.packed.rows import PreparedRows
+from strop.templates.cpu.packed.rows import Hook, PreparedRows
 
-_SUMS_IN_FLIGHT = 4  # that do not wait for one another. The next block's sums overlap with them
-
-
-def chains_for(sums: int) -> int:
-    """Return into how many parts a tile splits each of its sums, so that no product waits for the one before."""
-    return ceil_div(_SUMS_IN_FLIGHT, sums)
+Fetch: TypeAlias = Callable[[Pointer], None]  # it is given each line of codes that is read, and may prefetch another
 
 
 class Totals:
-    """The float sums of a tile of `rows`, by row and by vector. They lie in memory, with rows `stride` apart."""
+    """The float sums of a tile of `rows` by `width` columns. They lie in memory, with rows `stride` apart."""
 
-    def __init__(self, k: KernelBuilder, rows: Span, start: Pointer, stride: int, lanes: int) -> None:
+    def __init__(self, p: PackedOperands, rows: Span, width: int, start: Pointer, stride: int) -> None:
         self.rows = rows
-        self._k = k
-        self._start = k.pin(start, "totals")
-        self._stride = stride
-        self._lanes = lanes
+        self.columns = range(0, width, p.lanes)  # the first of each vector
+        self._k = p.k
+        self._lanes = p.lanes
+        self._zero = with_lanes(constant(0, FLOAT32), p.lanes)
+        start = p.k.pin(start, "totals")
+        self._places = {(row, at): start + row * stride + at for row, at in product(range(rows.size), self.columns)}
+        self._registers: dict[tuple[int, int], Register] = {}
 
-    def add(self, row: int, vector: int, value: Expr, factor: Expr | None = None) -> None:
-        place = self._place(row, vector)
-        total = place.load(self._lanes)
-        self._k.store(place, value + total if factor is None else fma(value, factor, total))
+    @contextmanager
+    def summing(self, is_first: Expr) -> Iterator[None]:
+        """Enclose the calls of `add`. The totals start from zero if `is_first` holds, and else from what they were."""
+        with self._k.when(is_first):
+            for place in self._places.values():
+                self._k.store(place, self._zero)
+        yield
 
-    def clear(self, vectors: int) -> None:
-        for row in range(self.rows.size):
-            for vector in range(vectors):
-                self._k.store(self._place(row, vector), with_lanes(constant(0, FLOAT32), self._lanes))
-
-    def _place(self, row: int, vector: int) -> Pointer:
-        return self._start + row * self._stride + vector * self._lanes
+    def add(self, row: int, column: int, value: Expr, factor: Expr | None = None) -> None:
+        place = self._places[row, column]
+        self._k.store(place, _added(place.load(self._lanes), value, factor))
 
 
 class HeldTotals(Totals):
-    """Totals that start at zero in registers, and reach memory when they are complete."""
+    """Totals that are in registers while they are summed."""
 
-    def __init__(self, k: KernelBuilder, rows: Span, start: Pointer, stride: int, lanes: int, vectors: int) -> None:
-        super().__init__(k, rows, start, stride, lanes)
-        zero = with_lanes(constant(0, FLOAT32), lanes)
-        self._registers = {(row, at): k.register(zero, "total") for row in range(rows.size) for at in range(vectors)}
+    @contextmanager
+    def summing(self, is_first: Expr) -> Iterator[None]:
+        k = self._k
+        self._registers = {index: k.register(self._zero, "total") for index in self._places}
+        yield
+        with k.when(~is_first):
+            for index, total in self._registers.items():
+                k.assign(total, total + self._places[index].load(self._lanes))
+        for index, total in self._registers.items():
+            k.store(self._places[index], total)
 
-    def add(self, row: int, vector: int, value: Expr, factor: Expr | None = None) -> None:
-        total = self._registers[row, vector]
-        self._k.assign(total, value + total if factor is None else fma(value, factor, total))
+    def add(self, row: int, column: int, value: Expr, factor: Expr | None = None) -> None:
+        total = self._registers[row, column]
+        self._k.assign(total, _added(total, value, factor))
 
-    def store(self) -> None:
-        for (row, vector), total in self._registers.items():
-            self._k.store(self._place(row, vector), total)
+
+def _added(total: Expr, value: Expr, factor: Expr | None) -> Expr:
+    return total + value if factor is None else fma(value, factor, total)
 
 
 class Arithmetic(ABC):
@@ -71,10 +77,8 @@ class Arithmetic(ABC):
         return None
 
     @abstractmethod
-    def add_packed(
-        self, rows: PreparedRows, totals: Totals, panel: Expr, block: Expr, fetch: Callable[[Pointer], None]
-    ) -> None:
-        """Add the products with one block of a panel. `fetch` is given each line that is read."""
+    def add_packed(self, rows: PreparedRows, totals: Totals, panel: Expr, block: Expr, fetch: Fetch) -> None:
+        """Add the products with one block of a panel."""
 
     @abstractmethod
     def reserve(self, blocks: int, width: int) -> None:
@@ -85,7 +89,5 @@ class Arithmetic(ABC):
         """Make one block of a panel the slab's block number `slot`, from that column on."""
 
     @abstractmethod
-    def add_unpacked(
-        self, rows: PreparedRows, totals: Totals, slab: Piece, strip: Span, each_block: Callable[[], None]
-    ) -> None:
-        """Add the products with a strip of the slab's columns. `slab` tells which of the matrix's blocks it has."""
+    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Piece, column: Expr, each_block: Hook) -> None:
+        """Add the products with the slab, from that column on. `slab` tells which of the matrix's blocks it has."""

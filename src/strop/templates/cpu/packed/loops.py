@@ -2,144 +2,159 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from math import lcm
 
 from strop.ir.builder import Piece, Span
-from strop.ir.expr import Expr, constant, minimum, where
-from strop.ir.loops import ceil_div, round_up
+from strop.ir.expr import TRUE, Expr, constant, minimum, where
+from strop.ir.loops import Pointer, ceil_div, round_up
 from strop.ir.sizes import greatest, is_open
-from strop.ops.packed import PANEL, PackedMatMul
+from strop.ops.packed import PANEL
 from strop.templates.cpu.packed.arithmetic import Arithmetic, HeldTotals, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands, Prefetcher
 from strop.templates.cpu.packed.rows import PreparedRows
-from strop.templates.register_tile import Blocks, RegisterTile
-
-FEW_ROWS_WIDTH = 2 * PANEL  # columns in one work item
-_PASSES = 2  # over the blocks, while a row is rounded
-
-
-def group_width(op: PackedMatMul, tile_width: int) -> int:
-    """Return how many columns are finished together: whole tiles, and whole panels or, with a gate, pairs of them."""
-    return lcm(tile_width, 2 * PANEL if op.gate else PANEL)
-
-
-def slab_blocks(op: PackedMatMul, steps: int) -> int:
-    """Return the blocks in each of a few even slabs of at most about that many steps."""
-    blocks = op.encoding.blocks
-    return ceil_div(blocks, ceil_div(blocks, max(steps // op.encoding.block, 1)))
+from strop.templates.cpu.packed.tiling import FEW_ROWS_WIDTH, Tiling, few_heights, holds_totals, last_height
 
 
 def _output_columns(p: PackedOperands, width: int, group: Expr) -> Iterator[Span]:
+    """Yield the output's columns for group number `group` of the weights' columns."""
     return p.k.tile(p.op.columns, width // 2 if p.op.gate else width, group)
 
 
-def multiply_few_rows(p: PackedOperands, arithmetic: Arithmetic, most: int, ahead: int) -> None:
-    """Stream through the weights once, in the order in which they lie, for at most `most` rows.
+class FewRows:
+    """Streams through the weights once, in the order in which they lie, and unpacks them in registers.
 
-    Each thread prepares the rows for itself, while its first weights are on their way. `ahead` is in bytes of codes.
+    Each thread prepares the rows for itself, while its first weights are on their way. So there is no barrier.
     """
-    k = p.k
-    encoding = p.encoding
-    heights = [1 << power for power in range(most.bit_length())] if is_open(p.rows) else [p.rows]
-    rows = PreparedRows(p, heights[-1], "private", arithmetic.sum_factor)
-    results = k.scratch("totals", heights[-1] * FEW_ROWS_WIDTH, "private")
-    panels = FEW_ROWS_WIDTH // PANEL
-    blocks_ahead = ceil_div(ahead, encoding.lines * LINE)
-    count = constant(p.rows)
 
-    for (group,) in k.parallel(ceil_div(encoding.panels, panels)):
-        first_panel = group * panels
-        with k.when(k.is_first_item()):
-            for line in k.loop(ceil_div(blocks_ahead * p.inputs.scales.start.dtype.nbytes(PANEL), LINE), name="line"):
-                for place in p.by_block(first_panel, 0):
-                    k.prefetch(place + line * (LINE // place.dtype.bytes))
-            prefetcher = Prefetcher(k, p.codes(first_panel, 0), ceil_div(ahead, _PASSES * encoding.blocks * LINE))
-            height = count
-            for lower, upper in pairwise(heights):
-                height = where(count > lower, upper, height)
-            for row in k.loop(height, name="row"):
-                rows.prepare(row, minimum(row, count - 1), prefetcher.turn)
-        for lower, upper in pairwise([0, *heights]):
-            with k.when((count > lower) & (count <= upper)):
-                for panel in k.loop(minimum(first_panel + panels, encoding.panels), first_panel, "panel"):
-                    start = results + (panel - first_panel) * PANEL
-                    totals = HeldTotals(k, Span(constant(0), upper), start, FEW_ROWS_WIDTH, p.lanes, PANEL // p.lanes)
-                    for block in k.loop(encoding.blocks, name="block"):
-                        for place in p.by_block(panel, block + blocks_ahead):
-                            k.prefetch(place)
-                        arithmetic.add_packed(rows, totals, panel, block, lambda line: k.prefetch(line + ahead))
-                    totals.store()
-        for columns in _output_columns(p, FEW_ROWS_WIDTH, group):
-            for row in k.loop(count, name="row"):
-                p.finish(row, results + row * FEW_ROWS_WIDTH, rows.factor(row), columns)
+    def __init__(self, p: PackedOperands, arithmetic: Arithmetic, lines_ahead: int) -> None:
+        self._p = p
+        self._arithmetic = arithmetic
+        self._lines_ahead = lines_ahead
+        self._blocks_ahead = ceil_div(lines_ahead, p.encoding.lines)
+        self._heights = few_heights(p.op, p.target) if is_open(p.rows) else [p.rows]
+        self._rows = PreparedRows(p, self._heights[-1], "private", arithmetic.sum_factor)
+        self._totals = p.k.scratch("totals", self._heights[-1] * FEW_ROWS_WIDTH, "private")
+
+    def emit(self) -> None:
+        p = self._p
+        k = p.k
+        panels = FEW_ROWS_WIDTH // PANEL
+        count = constant(p.rows)
+        for (group,) in k.parallel(ceil_div(p.encoding.panels, panels)):
+            first = group * panels
+            with k.when(k.is_first_item()):
+                self._start(first)
+            for lower, height in pairwise([0, *self._heights]):
+                with k.when((count > lower) & (count <= height)):
+                    for panel in k.loop(minimum(first + panels, p.encoding.panels), first, "panel"):
+                        self._multiply(height, panel, self._totals + (panel - first) * PANEL)
+            for columns in _output_columns(p, FEW_ROWS_WIDTH, group):
+                for row in k.loop(count, name="row"):
+                    p.finish(row, self._totals + row * FEW_ROWS_WIDTH, self._rows.factor(row), columns)
+
+    def _start(self, panel: Expr) -> None:
+        """Prepare the rows, and meanwhile ask for the first weights. Copies of the last row fill the tile."""
+        p = self._p
+        k = p.k
+        for place in p.by_block(panel, 0):
+            Prefetcher(k, place, ceil_div(place.dtype.nbytes(self._blocks_ahead * PANEL), LINE)).turn()
+        prefetcher = Prefetcher(k, p.codes(panel, 0), ceil_div(self._lines_ahead, self._rows.turns))
+        count = constant(p.rows)
+        tile_rows = count
+        for lower, height in pairwise(self._heights):
+            tile_rows = where(count > lower, height, tile_rows)
+        for row in k.loop(tile_rows, name="row"):
+            self._rows.prepare(row, minimum(row, count - 1), prefetcher.turn)
+
+    def _multiply(self, height: int, panel: Expr, to: Pointer) -> None:
+        p = self._p
+        k = p.k
+
+        def fetch(line: Pointer) -> None:
+            k.prefetch(line + self._lines_ahead * LINE, is_near=True)
+
+        totals = HeldTotals(p, Span(constant(0), height), PANEL, to, FEW_ROWS_WIDTH)
+        with totals.summing(is_first=TRUE):
+            for block in k.loop(p.encoding.blocks, name="block"):
+                for place in p.by_block(panel, block + self._blocks_ahead):
+                    k.prefetch(place, is_near=True)
+                self._arithmetic.add_packed(self._rows, totals, panel, block, fetch)
 
 
-def multiply_many_rows(p: PackedOperands, arithmetic: Arithmetic, tile: RegisterTile, block: int, slab: int) -> None:
-    """Prepare all the rows in one stage. In the next, a block of rows shares each slab of weights that is unpacked.
+class ManyRows:
+    """Prepares all the rows in one stage. In the next, a block of rows shares each slab of weights that is unpacked.
 
     The last tile is filled with copies of the last row, whose results are dropped.
     """
-    k = p.k
-    encoding = p.encoding
-    strip_width = tile.vectors * p.lanes
-    width = group_width(p.op, strip_width)
-    panels = width // PANEL
-    blocks = Blocks(p.rows, tile.rows, block)
-    slab_size = slab_blocks(p.op, slab)
-    slabs = ceil_div(encoding.blocks, slab_size)
-    padded_rows = round_up(p.rows, tile.rows)
-    rows = PreparedRows(p, padded_rows, "shared", arithmetic.sum_factor)
-    held_rows = round_up(blocks.most_rows, tile.rows) if slabs > 1 else tile.rows
-    results = k.scratch("totals", held_rows * width, "private")
-    arithmetic.reserve(slab_size, width)
 
-    for (row,) in k.parallel(padded_rows):
-        rows.prepare(row, minimum(row, p.rows - 1))
+    def __init__(self, p: PackedOperands, arithmetic: Arithmetic, tiling: Tiling) -> None:
+        self._p = p
+        self._arithmetic = arithmetic
+        self._tiling = tiling
+        self._padded_rows = round_up(p.rows, tiling.tile.rows)
+        self._rows = PreparedRows(p, self._padded_rows, "shared", arithmetic.sum_factor)
+        # Between slabs, all the tiles of a block keep their totals. With one slab, they use the same memory in turn.
+        tile_size = tiling.tile.rows * tiling.width
+        self._tile_stride = tile_size if tiling.slabs > 1 else 0
+        other_tiles = ceil_div(tiling.blocks.most_rows, tiling.tile.rows) - 1
+        self._totals = p.k.scratch("totals", tile_size + other_tiles * self._tile_stride, "private")
+        arithmetic.reserve(tiling.slab_blocks, tiling.width)
 
-    # The tiles of a block share the work of fetching the next group's weights.
-    turns = greatest(blocks.tiles // blocks.count, 1) * (width // strip_width)
-    for row_block, group in k.parallel(blocks.count, ceil_div(encoding.panels, panels)):
-        first_tile = k.let(blocks.first_tile(row_block), "first")
-        end_tile = k.let(blocks.first_tile(row_block + 1), "end")
-        prefetcher = Prefetcher(k, p.codes((group + 1) * panels, 0), ceil_div(panels * encoding.lines, turns))
-        for number in k.loop(slabs, name="slab"):
-            start = number * slab_size
-            piece = Piece(start, k.let(minimum(encoding.blocks - start, slab_size), "blocks"))
-            _unpack(p, arithmetic, group * panels, panels, piece)
-            for tile_number in k.loop(end_tile, first_tile, "tile"):
-                first_row = tile_number * tile.rows
-                left = k.let(minimum(p.rows - first_row, tile.rows), "rows")
-                own = results + (tile_number - first_tile) * (tile.rows * width if slabs > 1 else 0)
-                for height in _heights(p, tile.rows, left):
-                    for strip in k.tiles(width, strip_width, name="strip"):
-                        totals = Totals(k, Span(first_row, height), own + strip.start, width, p.lanes)
-                        with k.when(number < 1):
-                            totals.clear(tile.vectors)
-                        arithmetic.add_unpacked(rows, totals, piece, strip, prefetcher.turn)
-                with k.when(number >= slabs - 1):
-                    for columns in _output_columns(p, width, group):
-                        for row in k.loop(left, name="row"):
-                            p.finish(first_row + row, own + row * width, rows.factor(first_row + row), columns)
+    def emit(self) -> None:
+        p = self._p
+        k = p.k
+        tiling = self._tiling
+        blocks = tiling.blocks
+        for (row,) in k.parallel(self._padded_rows):
+            self._rows.prepare(row, minimum(row, p.rows - 1))
 
+        # The tiles of a block share the work of fetching the next group's weights.
+        sharing = greatest(blocks.tiles // blocks.count, 1) * (tiling.width // tiling.strip_width)
+        lines_a_turn = ceil_div(tiling.panels * p.encoding.lines, sharing)
+        for row_block, group in k.parallel(blocks.count, tiling.groups):
+            first = k.let(blocks.first_tile(row_block), "first")
+            end = k.let(blocks.first_tile(row_block + 1), "end")
+            prefetcher = Prefetcher(k, p.codes((group + 1) * tiling.panels, 0), lines_a_turn)
+            for number in k.loop(tiling.slabs, name="slab"):
+                start = number * tiling.slab_blocks
+                slab = Piece(start, k.let(minimum(p.encoding.blocks - start, tiling.slab_blocks), "blocks"))
+                self._unpack(group, slab)
+                for tile in k.loop(end, first, "tile"):
+                    first_row = tile * tiling.tile.rows
+                    rows = Piece(first_row, k.let(minimum(p.rows - first_row, tiling.tile.rows), "rows"))
+                    totals = self._totals + (tile - first) * self._tile_stride
+                    self._multiply(rows, slab, totals, prefetcher)
+                    with k.when(number >= tiling.slabs - 1):
+                        self._finish(rows, group, totals)
 
-def _unpack(p: PackedOperands, arithmetic: Arithmetic, first_panel: Expr, panels: int, slab: Piece) -> None:
-    """Unpack a slab of some panels. The last panel of the matrix stands in for any beyond it."""
-    k = p.k
-    for number in k.loop(panels, name="panel"):
-        panel = k.let(minimum(first_panel + number, p.encoding.panels - 1), "panel")
-        for slot in k.loop(slab.size, name="block"):
-            for place in p.by_block(panel + panels, slab.start + slot):
-                k.prefetch(place)
-            arithmetic.unpack(panel, slab.start + slot, slot, number * PANEL)
+    def _unpack(self, group: Expr, slab: Piece) -> None:
+        """The last panel of the matrix stands in for any beyond it."""
+        p = self._p
+        k = p.k
+        panels = self._tiling.panels
+        for number in k.loop(panels, name="panel"):
+            panel = k.let(minimum(group * panels + number, p.encoding.panels - 1), "panel")
+            for slot in k.loop(slab.size, name="block"):
+                for place in p.by_block(panel + panels, slab.start + slot):
+                    k.prefetch(place)
+                self._arithmetic.unpack(panel, slab.start + slot, slot, number * PANEL)
 
+    def _multiply(self, rows: Piece, slab: Piece, to: Pointer, prefetcher: Prefetcher) -> None:
+        p = self._p
+        k = p.k
+        tiling = self._tiling
+        count = constant(rows.size)
+        for lower, height in pairwise(sorted({0, last_height(p.rows, tiling.tile.rows), tiling.tile.rows})):
+            kind = HeldTotals if holds_totals(p.op, p.target, height, tiling.tile.vectors) else Totals
+            with k.when((count > lower) & (count <= height)):
+                for strip in k.tiles(tiling.width, tiling.strip_width, name="strip"):
+                    totals = kind(p, Span(rows.start, height), strip.size, to + strip.start, tiling.width)
+                    with totals.summing(is_first=slab.start < 1):
+                        self._arithmetic.add_unpacked(self._rows, totals, slab, strip.start, prefetcher.turn)
 
-def _heights(p: PackedOperands, most: int, left: Expr) -> Iterator[int]:
-    """Yield the height of the tile that does `left` rows. The last rows may fit into a lower one."""
-    low = ceil_div(most, 2) if is_open(p.rows) else p.rows % most or most
-    if low == most:
-        yield most
-        return
-    with p.k.when(left > low):
-        yield most
-    with p.k.when(left <= low):
-        yield low
+    def _finish(self, rows: Piece, group: Expr, totals: Pointer) -> None:
+        p = self._p
+        width = self._tiling.width
+        for columns in _output_columns(p, width, group):
+            for number in p.k.loop(rows.size, name="row"):
+                row = rows.start + number
+                p.finish(row, totals + number * width, self._rows.factor(row), columns)

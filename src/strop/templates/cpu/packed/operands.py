@@ -3,8 +3,8 @@
 from math import prod
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.dtypes import FLOAT16, FLOAT32
-from strop.ir.expr import Expr, Index, cast, constant, unravel, widen, with_lanes
+from strop.ir.dtypes import FLOAT16, UINT8
+from strop.ir.expr import Expr, Index, constant, unravel, widen, with_lanes
 from strop.ir.loops import Pointer
 from strop.ops.epilogue import apply_epilogue
 from strop.ops.packed import PANEL, WORD, PackedMatMul, widened_scale
@@ -27,6 +27,8 @@ class PackedOperands:
         self.lanes = io.target.lanes
         self.inputs = op.named(io.inputs)
         self.rows = prod(io.output.shape[:-1])
+        self.line_steps = op.encoding.groups * WORD
+        self.block_steps = op.encoding.lines * self.line_steps  # with those that fill its last line
         self._io = io
 
     def row(self, number: Expr) -> Pointer:
@@ -42,12 +44,10 @@ class PackedOperands:
         views = [view for view in (self.inputs.scales, self.inputs.zeros) if view is not None]
         return [view.start + (panel * self.encoding.blocks + block) * PANEL for view in views]
 
-    def scales(self, place: Pointer) -> Expr:
+    def widened(self, place: Pointer) -> Expr:
+        """Load a vector of scales or of zero points, as floats."""
         stored = place.load(self.lanes)
         return widen(stored) if stored.dtype == FLOAT16 and self.target.widens(FLOAT16) else widened_scale(stored)
-
-    def zeros(self, place: Pointer) -> Expr:
-        return cast(place.load(self.lanes), FLOAT32)
 
     def finish(self, row: Expr, totals: Pointer, factor: Expr | None, columns: Span) -> None:
         """Finish some of the output's columns in one row. `totals` has their sums, as the weights' columns lie."""
@@ -83,12 +83,11 @@ class Prefetcher:
     def __init__(self, k: KernelBuilder, start: Pointer, lines_a_turn: Index) -> None:
         self._k = k
         self._next = k.register(start.address, "ahead")
-        self._dtype = start.dtype
         self._lines = k.let(constant(lines_a_turn), "lines")
 
     def turn(self) -> None:
         k = self._k
-        start = Pointer(k.let(self._next, "ahead"), self._dtype)
+        start = Pointer(k.let(self._next, "ahead"), UINT8)
         for line in k.loop(self._lines, name="line"):
             k.prefetch(start + line * LINE)
         k.assign(self._next, (start + self._lines * LINE).address)

@@ -7,6 +7,7 @@ division is left for the product's results. If the operator rounds, each block t
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import add
+from typing import TypeAlias
 
 from strop.ir.builder import Span
 from strop.ir.dtypes import FLOAT32, INT8, INT32, DType
@@ -28,9 +29,11 @@ from strop.ir.expr import (
 from strop.ir.loops import ALIGNMENT, Pointer, Register, ScratchScope, only_active, round_up
 from strop.ir.sizes import Dim
 from strop.ir.tensor import Reducer
-from strop.ops.packed import LEAST_PEAK, WORD
+from strop.ops.packed import LEAST_PEAK
 from strop.templates.cpu.packed.operands import PackedOperands
 from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, parts, reduced_each
+
+Hook: TypeAlias = Callable[[], None]  # it adds statements, such as prefetches, to a loop
 
 
 class PreparedRows:
@@ -41,12 +44,12 @@ class PreparedRows:
         self._p = p
         self._sum_factor = sum_factor
         encoding = p.encoding
-        self.block = encoding.lines * encoding.groups * WORD  # values, with the filling
+        self.turns = encoding.blocks * (2 if p.op.rounds else 1)  # calls of `each_block` for one row
         self._blocks = round_up(encoding.blocks, p.lanes)
         dtype = INT8 if p.op.rounds else FLOAT32
 
         # Rows that are an odd number of cache lines apart do not meet in a few of the cache's sets.
-        values_bytes = round_up(dtype.nbytes(encoding.blocks * self.block), ALIGNMENT)
+        values_bytes = round_up(dtype.nbytes(encoding.blocks * p.block_steps), ALIGNMENT)
         by_block_bytes = FLOAT32.nbytes(self._blocks) if p.op.rounds else 0
         self._steps_at = values_bytes
         self._offsets_at = self._steps_at + by_block_bytes
@@ -61,7 +64,10 @@ class PreparedRows:
     def steps(self, row: Index) -> Pointer:
         return self._part(row, self._steps_at, FLOAT32)
 
-    def offsets(self, row: Index) -> Pointer:
+    def offset(self, row: Index, block: Index) -> Expr:
+        return (self._offsets(row) + block).load()
+
+    def _offsets(self, row: Index) -> Pointer:
         return self._part(row, self._offsets_at, FLOAT32 if self._sum_factor is None else INT32)
 
     def factor(self, row: Index) -> Expr | None:
@@ -71,14 +77,14 @@ class PreparedRows:
     def _part(self, row: Index, first_byte: int, dtype: DType) -> Pointer:
         return Pointer(self._start.base, dtype) + (row * (self._row_bytes // dtype.bytes) + first_byte // dtype.bytes)
 
-    def prepare(self, row: Expr, source: Expr, each_block: Callable[[], None] = lambda: None) -> None:
+    def prepare(self, row: Expr, source: Expr, each_block: Hook = lambda: None) -> None:
         """Fill one row from row `source` of the activations. `each_block` is called in each pass over the blocks."""
         p = self._p
         k = p.k
         if not p.op.rounds:
             self._gain(row, source, self.values(row), None, each_block)
             return
-        floats = k.scratch("gained", p.encoding.blocks * self.block, "private")
+        floats = k.scratch("gained", p.encoding.blocks * p.block_steps, "private")
         partial = k.scratch("partial", self._blocks * p.lanes, "private", INT32)
         factors = k.scratch("factors", self._blocks, "private")
         self._gain(row, source, floats, partial, each_block)
@@ -89,11 +95,9 @@ class PreparedRows:
         self._round(floats, factors, self.values(row), partial, each_block)
         for first, sums in self._reduced("sum", partial):
             offsets = cast(sums, FLOAT32) if self._sum_factor is None else sums * self._sum_factor
-            k.store(self.offsets(row) + first, offsets)
+            k.store(self._offsets(row) + first, offsets)
 
-    def _gain(
-        self, row: Expr, source: Expr, to: Pointer, peaks: Pointer | None, each_block: Callable[[], None]
-    ) -> None:
+    def _gain(self, row: Expr, source: Expr, to: Pointer, peaks: Pointer | None, each_block: Hook) -> None:
         """Store the values as floats. `peaks` gets a vector for each block, with the bits of its largest magnitudes.
 
         Compared as integers, those bits are in the order of the floats, and a NaN is the greatest.
@@ -110,9 +114,9 @@ class PreparedRows:
             each_block()
             number = block.start // encoding.block
             peak = self._zeros(INT32)
-            for span in self._vectors(self.block - block.size):
+            for span in self._vectors(p.block_steps - block.size):
                 filling = with_lanes(constant(0, FLOAT32), span.size)
-                k.store(to + number * self.block + block.size + span.start, filling)
+                k.store(to + number * p.block_steps + block.size + span.start, filling)
             for turn, span in enumerate(self._vectors(block.size)):
                 at = block.start + span.start
                 values = k.let((x + at * x_stride).load(span.size, x_stride), "x")
@@ -121,7 +125,7 @@ class PreparedRows:
                     total = squares[turn % SIDE_BY_SIDE]
                     k.assign(total, fma(whole, whole, total))
                     values = k.let(values * gains.load([at], 0, span.size), "x")
-                k.store(to + number * self.block + span.start, values)
+                k.store(to + number * p.block_steps + span.start, values)
                 if peaks is not None:
                     k.assign(peak, maximum(peak, with_lanes(bitcast(apply("abs", values), INT32), p.lanes)))
             if peaks is not None:
@@ -130,17 +134,17 @@ class PreparedRows:
             mean = lane(across_lanes("sum", k.let(reduce(add, squares))), 0) / encoding.depth
             k.store(self._part(row, self._factor_at, FLOAT32), 1 / apply("sqrt", mean + p.op.epsilon))
 
-    def _round(self, floats: Pointer, factors: Pointer, to: Pointer, sums: Pointer, each: Callable[[], None]) -> None:
+    def _round(self, floats: Pointer, factors: Pointer, to: Pointer, sums: Pointer, each_block: Hook) -> None:
         """Store the values as bytes. `sums` gets a vector for each block, whose lanes add up to the block's bytes."""
         p = self._p
         k = p.k
         to = k.pin(to, "to")
         for block in k.loop(p.encoding.blocks, name="block"):
-            each()
+            each_block()
             factor = k.let((factors + block).load(), "factor")
             total = self._zeros(INT32)
-            for span in k.tiles(self.block, SIDE_BY_SIDE * p.lanes, name="value"):
-                at = block * self.block + span.start
+            for span in k.tiles(p.block_steps, SIDE_BY_SIDE * p.lanes, name="value"):
+                at = block * p.block_steps + span.start
                 # A block that is not finite has a step that is not either, so its bytes do not matter.
                 rounded = k.let(round_to(bounded((floats + at).load(span.size) * factor), constant(0, INT8)), "bytes")
                 k.store(to + at, rounded)

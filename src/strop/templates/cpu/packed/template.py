@@ -1,27 +1,29 @@
-"""The template: its knobs, and its estimate."""
+"""The template, and its knobs."""
 
-from dataclasses import dataclass, replace
-from math import prod
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32, INT32
-from strop.ir.loops import dense_strides, round_up
-from strop.ir.sizes import indicator, maybe
-from strop.ops.packed import PANEL, WORD, PackedMatMul
+from strop.ir.loops import dense_strides
+from strop.ir.sizes import Dim, indicator, maybe
+from strop.ops.packed import PackedMatMul
 from strop.targets import Target
 from strop.targets.dots import Dot
-from strop.templates import cost
-from strop.templates.cpu.packed.floats import FloatArithmetic
+from strop.templates.cpu.packed.estimate import USUAL_AHEAD, Estimate
+from strop.templates.cpu.packed.floats import LEVELS, FloatArithmetic
 from strop.templates.cpu.packed.integers import IntegerArithmetic
-from strop.templates.cpu.packed.loops import multiply_few_rows, multiply_many_rows
+from strop.templates.cpu.packed.loops import FewRows, ManyRows
 from strop.templates.cpu.packed.operands import PackedOperands
+from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, tiles_for
 from strop.templates.operands import Operands
-from strop.templates.register_tile import RegisterTile, product_cycles, register_tiles
+from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Template, Workload, knob
 
-_MOST_FEW_ROWS = 4
+# An open kernel may meet a prompt even if none is expected. So one counts a little in the estimate for a few rows.
+_PROMPT_ROWS = 100
+_PROMPT_SHARE = 1e-4
 
 
 def _op(workload: Workload) -> PackedMatMul:
@@ -29,33 +31,12 @@ def _op(workload: Workload) -> PackedMatMul:
     return workload.task.op
 
 
-def _rows(workload: Workload) -> int:
-    return prod(workload.task.output.shape[:-1])
-
-
-def _dot(op: PackedMatMul, target: Target) -> Dot:
-    return target.code_dot if op.rounds else target.dot(FLOAT32)
-
-
-def _sum_registers(op: PackedMatMul, target: Target) -> int:
-    """Return the registers that the sums of one vector of columns take."""
-    dot = _dot(op, target)
-    return WORD // dot.products * dot.accumulator.bits // INT32.bits if op.rounds else 1
-
-
-def _few_rows(op: PackedMatMul, target: Target) -> int:
-    """Return the most rows for which the weights are not unpacked. Their sums may take half of the registers."""
-    a_row = PANEL // target.lanes * _sum_registers(op, target)
-    return min(max(target.registers // 2 // a_row, 1), _MOST_FEW_ROWS)
-
-
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    op = _op(workload)
-    target = workload.target
-    room = replace(target, registers=target.registers // _sum_registers(op, target))
-    dot = replace(_dot(op, target), accumulator=FLOAT32)
-    tiles = register_tiles(room, 1 << 20, 4 * target.lanes, dot)
-    return [tile for tile in tiles if tile.vectors in (1, 2, 4)]
+    return tiles_for(_op(workload), workload.target)
+
+
+def _slabs(workload: Workload) -> list[int]:
+    return [512, 1024, 2048] if _op(workload).rounds else [128, 256, 512]
 
 
 @dataclass(frozen=True)
@@ -74,35 +55,48 @@ class PackedProduct(Template):
     handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
-    block: int = knob([144], "rows that share the weights that have been unpacked")
-    slab: int = knob([1024], "steps of the sum whose weights are unpacked at once")
-    ahead: int = knob([128], "cache lines by which a few rows prefetch their weights")
+    block: int = knob([32, 64, 128, 256], "rows that share the weights that have been unpacked")
+    slab: int = knob(_slabs, "steps of the sum whose weights are unpacked at once")
+    ahead: int = knob([32, USUAL_AHEAD, 128], "cache lines by which a few rows prefetch their weights")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         op = variant.task.op
         if not isinstance(op, PackedMatMul) or variant.has_blocks or not op.encoding.depth:
             return False
-        weights = variant.inputs[1 : 1 + op.encoding.tensors]
-        are_dense = all(x.strides == dense_strides(x.shape) for x in weights)
-        return are_dense and not (op.encoding.levels and (op.rounds or op.encoding.bits > 4))
+        if op.encoding.levels and (op.rounds or len(op.encoding.levels) > LEVELS):
+            return False
+        return all(x.strides == dense_strides(x.shape) for x in variant.inputs[1 : 1 + op.encoding.tensors])
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         p = PackedOperands(k, io)
         arithmetic = IntegerArithmetic(p) if p.op.rounds else FloatArithmetic(p)
-        most = _few_rows(p.op, p.target)
+        most = few_heights(p.op, p.target)[-1]
         has_few = indicator(p.rows <= most)
         if maybe(p.rows <= most):
             with k.stages_if(has_few):
-                multiply_few_rows(p, arithmetic, most, self.ahead * 64)
+                FewRows(p, arithmetic, self.ahead).emit()
         if maybe(p.rows > most):
             with k.stages_if(1 - has_few):
-                multiply_many_rows(p, arithmetic, self.tile, self.block, self.slab)
+                ManyRows(p, arithmetic, self._tiling(p.op, p.target, p.rows)).emit()
+
+    def _tiling(self, op: PackedMatMul, target: Target, rows: Dim) -> Tiling:
+        return Tiling(op, target, rows, self.tile, self.block, self.slab)
+
+    def instruction(self, workload: Workload) -> Dot:
+        return dot_for(_op(workload), workload.target)
+
+    def code_key(self, workload: Workload) -> Hashable:
+        estimate = Estimate(workload)
+        if estimate.has_few_rows:
+            return self.template, self.ahead
+        tiling = self._tiling(_op(workload), workload.target, estimate.rows)
+        return self.template, self.tile, tiling.blocks.count, tiling.slabs
 
     def estimate(self, workload: Workload) -> float:
-        op = _op(workload)
-        encoding = op.encoding
-        dot = replace(_dot(op, workload.target), accumulator=FLOAT32)
-        rows = round_up(_rows(workload), self.tile.rows)
-        cycles = product_cycles(self.tile, workload.target, rows, encoding.columns, encoding.depth, 8, dot)
-        return cost.on_threads(workload, cycles, encoding.panels)
+        estimate = Estimate(workload)
+        rows = _PROMPT_ROWS if estimate.has_few_rows else estimate.rows
+        cycles = estimate.many_rows(self._tiling(_op(workload), workload.target, rows))
+        if estimate.has_few_rows:
+            cycles = estimate.few_rows() + _PROMPT_SHARE * cycles
+        return cycles * estimate.prefetching(self.ahead)

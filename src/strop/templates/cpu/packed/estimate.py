@@ -1,0 +1,109 @@
+"""The time of a packed product, in cycles."""
+
+from math import log2, prod
+
+from strop.ir.dtypes import FLOAT32
+from strop.ir.loops import ceil_div, round_up
+from strop.ops.packed import PANEL, WORD, PackedMatMul
+from strop.templates import cost, fitted
+from strop.templates.cpu.packed.integers import digits_of
+from strop.templates.cpu.packed.tiling import (
+    FEW_ROWS_WIDTH,
+    Tiling,
+    dot_for,
+    few_heights,
+    holds_totals,
+    last_height,
+    sum_registers,
+)
+from strop.templates.operands import epilogue_cycles
+from strop.templates.register_tile import RegisterTile, product_cycles
+from strop.templates.template import Workload
+
+USUAL_AHEAD = 64  # cache lines
+_UNROLL = 4
+
+
+class Estimate:
+    def __init__(self, workload: Workload) -> None:
+        op = workload.task.op
+        assert isinstance(op, PackedMatMul)
+        self._workload = workload
+        self._op = op
+        self._target = workload.target
+        self._dot = dot_for(op, workload.target)
+        self._block_steps = op.encoding.lines * op.encoding.groups * WORD
+        self._steps = op.encoding.blocks * self._block_steps
+        self._vectors = op.encoding.panels * PANEL // workload.target.lanes
+        self._weight_bytes = sum(x.nbytes for x in workload.task.inputs[1:])
+        self.rows = prod(workload.task.output.shape[:-1])
+        self.has_few_rows = self.rows <= few_heights(op, workload.target)[-1]
+
+    def few_rows(self) -> float:
+        vectors = PANEL // self._target.lanes
+        cycles = self._op.encoding.panels * self._tile(self.rows, vectors)
+        cycles += self._unpacking() + self._finishing(self.rows)
+        cycles = cost.overlapped(cycles, self._first_fetch(), fitted.PREFETCHED_WEIGHTS_HIDDEN)
+        items = ceil_div(self._op.encoding.columns, FEW_ROWS_WIDTH)
+        return cost.on_threads(self._workload, cycles, items) + self._preparing(self.rows)
+
+    def many_rows(self, tiling: Tiling) -> float:
+        workload = self._workload
+        blocks = tiling.blocks
+        rows = blocks.extent
+        height, vectors = tiling.tile
+        strips = tiling.groups * tiling.width // tiling.strip_width
+        whole, left = divmod(rows, height)
+        variant = workload.origin[0] if workload.origin else workload.variant
+        low = last_height(prod(variant.output.shape[:-1]), height)
+        heights = [(height, whole), (low if left <= low else height, min(left, 1))]
+        cycles = strips * sum(count * self._tile(size, vectors) for size, count in heights)
+        cycles += strips * tiling.slabs * rows * vectors + blocks.count * self._unpacking() + self._finishing(rows)
+
+        # Each tile reads its slab, and each group its block's rows. `fetch` counts floats.
+        size = self._dot.left.bytes / FLOAT32.bytes
+        slab = tiling.slab_blocks * self._block_steps * tiling.width * size
+        inputs = blocks.most_rows * self._steps * size
+        reading = fitted.PANEL_REREAD * cost.fetch(workload, slab * tiling.slabs * tiling.groups * blocks.tiles, slab)
+        reading += cost.fetch(workload, rows * self._steps * size * tiling.groups, inputs + slab)
+        reading += blocks.count * self._first_fetch()
+        cycles = cost.overlapped(cycles, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)
+        cycles = cost.on_threads(workload, cycles, blocks.count * tiling.groups)
+        if blocks.count < workload.threads:  # a thread then reads rows that others have written
+            cycles += cost.exchange(workload, rows * (self._steps * size + self._op.columns) / blocks.count)
+        return cycles + cost.on_threads(workload, self._preparing(rows), rows)
+
+    @staticmethod
+    def prefetching(lines_ahead: int) -> float:
+        """Return a factor that is least at the usual distance, so that another must be measured to win."""
+        return 1 + fitted.PREFETCH_OVERHEAD * abs(log2(lines_ahead / USUAL_AHEAD))
+
+    def _tile(self, rows: int, vectors: int) -> float:
+        """Return the time of one tile over the whole depth."""
+        target = self._target
+        if not self._op.rounds:
+            tile = RegisterTile(rows, vectors)
+            return product_cycles(tile, target, rows, vectors * target.lanes, self._steps, _UNROLL)
+        dot = self._dot
+        sums = rows * vectors
+        words = self._block_steps // WORD * digits_of(self._op.encoding, dot)
+        loads = vectors + rows / (target.lanes if dot.by_lane else 1)
+        multiplying = sums * sum_registers(self._op, target) / dot.per_cycle
+        word = max(multiplying, loads * fitted.LOAD, dot.latency)
+        word += loads * fitted.LOAD_STALL + vectors * fitted.PACKED_WEIGHT_LOAD
+        is_held = holds_totals(self._op, target, rows, vectors)
+        rescaling = sums * (fitted.PACKED_RESCALE + (0 if is_held else fitted.PACKED_TOTAL_IN_MEMORY))
+        return self._op.encoding.blocks * (words * word + rescaling + fitted.PACKED_BLOCK) + fitted.TILE_START
+
+    def _unpacking(self) -> float:
+        return self._vectors * self._steps / (WORD if self._op.rounds else 1) * fitted.PACKED_UNPACK
+
+    def _preparing(self, rows: int) -> float:
+        vectors = rows * round_up(self._steps, self._target.lanes) / self._target.lanes
+        return vectors * (fitted.PACKED_ROUND if self._op.rounds else 1)
+
+    def _finishing(self, rows: int) -> float:
+        return rows * self._vectors * epilogue_cycles(self._workload.variant)
+
+    def _first_fetch(self) -> float:
+        return cost.first_fetch(self._workload, self._weight_bytes / self._workload.element_bytes)
