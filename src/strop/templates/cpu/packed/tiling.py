@@ -42,6 +42,8 @@ def _tallest(op: PackedMatMul, target: Target, vectors: int, totals: int) -> int
     """Return the most rows for a tile of integers that has `totals` more registers beside each vector of sums."""
     dot = dot_for(op, target)
     free = target.registers - dot.temporaries - vectors - 2  # for the scales, a row's step, and their product
+    if target.registers > 16:  # LLVM loads the next operands early, and there are registers enough to let it
+        free -= 2
     return min(free // (vectors * (sum_registers(op, target) + totals) + dot.by_lane), _MOST_ROWS)
 
 
@@ -57,7 +59,7 @@ def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
     tiles = []
     for vectors in _WIDTHS:
         tallest = [_tallest(op, target, vectors, totals) for totals in (0, 1)]
-        heights = {*tallest, *(rows * 2 // 3 for rows in tallest)}
+        heights = {rows * sixths // 6 for rows in tallest for sixths in (4, 5, 6)}
         tiles += [RegisterTile(rows, vectors) for rows in sorted(heights) if rows > 1]
     return tiles
 
