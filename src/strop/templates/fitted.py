@@ -93,7 +93,7 @@ WINOGRAD_WEIGHTS_HIDDEN = 0.4
 SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product
 
 # Packed weights
-PACKED_WEIGHT_LOAD = 0.1  # one vector of unpacked codes, on top of `LOAD_STALL`
+PACKED_LOAD = 0.2  # one load, when loads are not the limit
 PACKED_RESCALE = 1.0  # adding one vector of a block's sums to its totals
 PACKED_TOTAL_IN_MEMORY = 0.6  # on top of that, if no register holds the total
 PACKED_BLOCK = 2.0  # one turn of a tile's loop over the blocks

@@ -90,7 +90,7 @@ class Estimate:
         loads = vectors + rows / (target.lanes if dot.by_lane else 1)
         multiplying = sums * sum_registers(self._op, target) / dot.per_cycle
         word = max(multiplying, loads * fitted.LOAD, dot.latency)
-        word += loads * fitted.LOAD_STALL + vectors * fitted.PACKED_WEIGHT_LOAD
+        word += loads * fitted.PACKED_LOAD
         is_held = holds_totals(self._op, target, rows, vectors)
         rescaling = sums * (fitted.PACKED_RESCALE + (0 if is_held else fitted.PACKED_TOTAL_IN_MEMORY))
         return self._op.encoding.blocks * (words * word + rescaling + fitted.PACKED_BLOCK) + fitted.TILE_START

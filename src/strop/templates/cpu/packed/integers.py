@@ -12,7 +12,7 @@ from typing import TypeAlias
 from strop.ir import expr
 from strop.ir.builder import Piece, Span
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
-from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, fma, regrouped, repeated, shuffle, with_lanes
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, fma, regrouped, shuffle, with_lanes
 from strop.ir.loops import Pointer, Register, ceil_div
 from strop.ops.packed import PANEL, WORD, Encoding
 from strop.targets.dots import Dot
@@ -153,7 +153,8 @@ class _BlockSums:
         """A small tile splits each sum into chains, so that no product waits for the one before."""
         count = min(ceil_div(_SUMS_IN_FLIGHT, self._tile.size * self._vectors), self._words)
         chains = [self._registers(self._zeros(INT32, 1) if chain else self._starts()) for chain in range(count)]
-        for run in self._p.k.tiles(self._words, _RUN, name="word"):
+        # Where inputs are picked by lane, LLVM would load those of a longer turn early, and spill the sums.
+        for run in self._p.k.tiles(self._words, self._p.lanes if self._dot.by_lane else _RUN, name="word"):
             self._add_run(chains, run, digit=0)
         return [[reduce(add, links) for links in zip(*row)] for row in zip(*chains)]
 
@@ -211,7 +212,9 @@ class _BlockSums:
         places = [[row + word * WORD for row in self._inputs] for word in run.indices()]
         if self._dot.by_lane:
             return scalars_by_lane(self._p.k, places, lanes, WORD)
-        return ([repeated(place.load(WORD), lanes) for place in word] for word in places)
+        # LLVM broadcasts a word as it loads it only if it sees the word as one element.
+        words = ([Pointer(place.address, INT32).load() for place in word] for word in places)
+        return ([regrouped(with_lanes(word, lanes), INT8) for word in by_row] for by_row in words)
 
     def _folded(self, narrow: Expr, factor: int, sums: Expr) -> Expr:
         """Add neighbouring lanes, times a factor, into each lane of `sums`."""

@@ -70,13 +70,13 @@ class FewRows:
         k = p.k
 
         def fetch(line: Pointer) -> None:
-            k.prefetch(line + self._lines_ahead * LINE, is_near=True)
+            k.prefetch(line + self._lines_ahead * LINE, soon=True)
 
         totals = HeldTotals(p, Span(constant(0), height), PANEL, to, FEW_ROWS_WIDTH)
         with totals.summing(is_first=TRUE):
             for block in k.loop(p.encoding.blocks, name="block"):
                 for place in p.by_block(panel, block + self._blocks_ahead):
-                    k.prefetch(place, is_near=True)
+                    k.prefetch(place, soon=True)
                 self._arithmetic.add_packed(self._rows, totals, panel, block, fetch)
 
 

@@ -60,7 +60,7 @@ def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
     for vectors in _WIDTHS:
         tallest = [_tallest(op, target, vectors, totals) for totals in (0, 1)]
         heights = {rows * sixths // 6 for rows in tallest for sixths in (4, 5, 6)}
-        tiles += [RegisterTile(rows, vectors) for rows in sorted(heights) if rows > 1]
+        tiles += [RegisterTile(rows, vectors) for rows in sorted(heights) if rows >= max(vectors, 2)]
     return tiles
 
 
