@@ -1,8 +1,10 @@
 """Tiny seeded models that carry something from run to run, as exporters write them, and the plain way to run them."""
 
+import json
 from itertools import count
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
@@ -167,7 +169,7 @@ def merged_decoder(heads=2, width=8, positions=POSITIONS, seed=0):
             given = [w.Identity(np.zeros((0, heads, 1, width), np.float32)) for _ in crossed]
         else:
             given = crossed = [w.heads(w.MatMul(encoded, y), heads, width) for y in (to_cross_k, to_cross_v)]
-        x = w.Add(x, w.attend(q, k, v, heads, width, w.Where(w.is_visible(seen, total), 0.0, -1e30)))
+        x = w.Add(x, w.attend(q, k, v, heads, width, w.Where(w.is_visible(seen, w.size(k, 2)), 0.0, -1e30)))
         x = w.Add(x, w.attend(w.heads(w.MatMul(x, to_cross_q), heads, width), *crossed, heads, width))
         outputs = [helper.make_tensor_value_info(name, FLOAT, None) for name in (w.MatMul(x, head), k, v, *given)]
         return helper.make_graph(w.nodes, "branch", [], outputs)
@@ -187,6 +189,18 @@ def stream(names=("state", "stateN"), batch=None, seed=0):
     mixed = w.Add(w.MatMul(state, w.weights(4, 4)), w.MatMul(sound, w.weights(8, 4)))
     w.ReduceSum(w.Tanh(mixed, out=w.output(names[1], [2, batch, 4])), [0], keepdims=0, out=output)
     return w.model()
+
+
+def write_model_folder(folder, model):
+    """As an exporter would. Token 7 is the word "w7". A user's turn starts with "w1" and ends with "w2"."""
+    folder.mkdir()
+    onnx.save(model, folder / "model.onnx")
+    words = {"type": "WordLevel", "vocab": {f"w{token}": token for token in range(VOCABULARY)}, "unk_token": "w0"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": words}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    turn = "{% if x.role == 'user' %}{{ bos_token }} {{ x.content }} w2 {% else %}{{ x.content }} {% endif %}"
+    settings = {"bos_token": "w1", "chat_template": "{% for x in messages %}" + turn + "{% endfor %}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def tokens(*shape, seed=0):

@@ -134,6 +134,15 @@ def test_random_runs_cuts_forks_resets_and_failures(kind, tmp_path):
         assert states[0].length == states[1].length
 
 
+def test_a_model_that_runs_on_beyond_its_positions_is_refused(tmp_path):
+    state = Library(model_of("merged"), tmp_path).new_state()
+    encoded = {"encoder_hidden_states": np.ones((1, 5, 16), np.float32)}
+    state.run(None, {"input_ids": tokens(1, POSITIONS), **encoded})
+    with pytest.raises(LibraryError, match="no more positions"):
+        state.run(None, {"input_ids": tokens(1, 1), **encoded})
+    assert state.length == POSITIONS
+
+
 def test_misuse_is_named(tmp_path):
     model = model_of("grouped")
     library = Library(model, tmp_path)

@@ -33,7 +33,9 @@ def model_of(name):
 
 @cache
 def peer_of(name):
-    return onnxruntime.InferenceSession(source(name).SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(source(name).SerializeToString(), options)
 
 
 def step(state, ids, **options):
@@ -206,6 +208,10 @@ def test_a_merged_decoder_keeps_its_encoders_keys():
     with pytest.raises(strop.InputError, match="holds 93 positions, and could not take 400 more"):
         state.run(None, {"input_ids": tokens(2, POSITIONS), **encoded})
     assert_close(state.run(None, {"input_ids": ids, **encoded})[0], loop.step(ids, **encoded))
+    state.run(None, {"input_ids": tokens(2, POSITIONS - state.length), **encoded})
+    with pytest.raises(strop.ShapeError, match="has no more positions"):
+        state.run(None, {"input_ids": ids, **encoded})
+    assert state.length == POSITIONS
 
 
 def test_a_stream_starts_with_zeros_and_cannot_be_cut():
@@ -259,3 +265,43 @@ def test_other_names_are_the_users_to_pair():
         model_of("stream").new_state({"input": "output"})
     with pytest.raises(strop.InputError, match="no input that is known"):
         model_of("stream").new_state({"state": None})
+
+
+def test_caches_of_any_name_shape_and_axis_are_found_by_what_the_model_does():
+    model = compiled("""
+        g (float[2, n, 3] x, float[2, p, 3] a, float[2, 3, q] b)
+        => (float[2, ?, 3] A, float[2, n, 3] y, float[2, 3, ?] B) {
+            A = Concat<axis = 1>(a, x)
+            turned = Transpose<perm = [0, 2, 1]>(x)
+            B = Concat<axis = 2>(b, turned)
+            sums = MatMul(B, A)
+            y = MatMul(x, sums)
+        }
+    """)
+    state = model.new_state()
+    assert state.in_place == ("a", "b")
+    plain = {"a": np.zeros((2, 0, 3), np.float32), "b": np.zeros((2, 3, 0), np.float32)}
+    for count in (3, 1, 100, 4000, 1):
+        x = np.random.default_rng(count).integers(-2, 3, (2, count, 3)).astype(np.float32)
+        whole = np.concatenate([plain["a"], x], 1)
+        plain["a"], y, plain["b"] = model.run(None, {"x": x, **plain})
+        assert_close(y, x @ (whole.mT @ whole))
+        assert_close(*state.run(None, {"x": x}, last_only=True), y[:, -1:])
+        for tensors in (plain, state.tensors()):
+            assert_close(tensors["a"], whole)
+            assert_close(tensors["b"], whole.mT)
+    state.truncate(2)
+    assert_close(state.tensors()["b"], whole[:, :2].mT)
+
+
+@SLOW
+def test_a_model_that_is_compiled_for_each_shape_behaves_the_same():
+    """As for a GPU. Only the operators tell the width of a head, which the model leaves open."""
+    model = strop.compile(source("grouped"), pipeline=strop.Pipeline(passes=lambda graph: graph))
+    state, history = model.new_state(), [1, 2]
+    assert state.in_place == ()
+    step(state, [history])
+    assert_continues(state.fork(), "grouped", history.copy())
+    assert_continues(state, "grouped", history)
+    state.truncate(2)
+    assert_continues(state, "grouped", history[:2])

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -62,21 +62,24 @@ class TracedProgram(Protocol):
         """Return what the last run has decided. Only one thread may have run the program."""
 
 
+Rows: TypeAlias = Sequence[int]  # how many are in use in each of `manifest.caches`
+
+
 class CachesInPlace(Protocol):
     """Memory for all of a program's caches, to which its runs append. One thread may use it at a time.
 
-    `rows` are the rows in use in each of `manifest.caches`. The caller keeps them, so it can always go back to fewer.
+    The caller keeps the `Rows`, so it can always go back to fewer.
     """
 
-    def fill(self, tensors: Mapping[str, Array]) -> Array:
+    def fill(self, tensors: Mapping[str, Array]) -> Rows:
         """Become a copy of these pasts, and return their `rows`."""
 
-    def views(self, rows: Array) -> dict[str, Array]:
+    def views(self, rows: Rows) -> dict[str, Array]:
         """Return each past, by its name. The next call of another method may move it."""
 
     def run(
-        self, rows: Array, feeds: Mapping[str, ArrayLike], run_options: object, last_only: bool
-    ) -> tuple[list[Array], Array]:
+        self, rows: Rows, feeds: Mapping[str, ArrayLike], run_options: object, last_only: bool
+    ) -> tuple[list[Array], Rows]:
         """Run on the other inputs, and return the other outputs and the new `rows`.
 
         With `last_only`, the program computes only the last position of those outputs for which it can.

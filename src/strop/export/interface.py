@@ -55,6 +55,7 @@ class StateStatus(IntEnum):
     ERROR_STATE_LENGTH = 1_000_000_002
     ERROR_STATE_CUT = 1_000_000_003
     ERROR_STATE_RESULT = 1_000_000_004
+    ERROR_STATE_FULL = 1_000_000_005
 
 
 STATE_MESSAGES = {
@@ -64,6 +65,7 @@ STATE_MESSAGES = {
     StateStatus.ERROR_STATE_LENGTH: "the state does not hold that many positions",
     StateStatus.ERROR_STATE_CUT: "a tensor of the state has no row for each position. Reset it, or keep a fork",
     StateStatus.ERROR_STATE_RESULT: "an input lies in a result, which this run would overwrite. Copy it first",
+    StateStatus.ERROR_STATE_FULL: "the model has no more positions. Truncate or reset the state",
 }
 _STATE_FUNCTIONS = ("create", "run", "length", "reset", "truncate", "fork", "destroy")
 _SIZE_COMMENTS = {

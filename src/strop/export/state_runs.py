@@ -79,6 +79,11 @@ class StateRuns:
         f.return_if(is_null(given) | is_null(results), c_int(Status.ERROR_NULL))
         return_if_failed(f, f.call(self._gather, state, given))
         return_if_failed(f, self._run_with_enough_room(f, handle, state, given, last_only))
+        if self._plan.logits:
+            logits, _ = self._states.output(state, self._states.output_numbers[self._plan.logits])
+            rows = (logits.shape + self._plan.position_axes[self._plan.logits]).load()
+            _, added = self._batch_and_added(f, state)
+            f.return_if(equal(rows, 0) & (added > 0), c_int(StateStatus.ERROR_STATE_FULL))
         self._fetch_late_pairs(f, state)
         added = self._commit(f, state)
         self._lend_results(f, state, results, where(equal(last_only, 0), 0, added))

@@ -3,13 +3,14 @@
 import numbers
 import threading
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from strop.codegen.feeds import as_array, check_names, checked_open_array, shape_text
-from strop.codegen.interface import CachesInPlace
+from strop.codegen.interface import CachesInPlace, Rows
 from strop.codegen.program import Signature
 from strop.errors import InputError, Listing, ShapeError
 from strop.graph import limits
@@ -38,7 +39,7 @@ class _Contents(NamedTuple):
 
     length: int
     tensors: Mapping[str, Array]  # of the pairs that are not in place, by input
-    rows: Array | None  # that are in use, of each cache that is in place
+    rows: Rows  # of the caches that are in place
     mask: Array | None  # of all positions; None stands for ones
     batch: Mapping[Axis, int]  # the sizes that the tensors took from the first run's inputs
     has_past: bool  # whether a run or the user has filled it
@@ -55,11 +56,13 @@ class State:
         self._plan = plan
         self._room = room
         self._lock = threading.Lock()
+        self._ones: Array = np.ones(0)  # at least as many as a mask has
         self._inputs = {entry.name: entry for entry in model.get_inputs()}
         self._caches: CachesInPlace | None = model._caches_in_place(room) if plan.in_place else None
         self._in_place = tuple(cache.past for cache in plan.in_place) if self._caches else ()
         self._swapped = [pair for pair in plan.pairs if pair.input not in self._in_place]
         self._kept_inputs = frozenset(pair.input for pair in plan.pairs)
+        self._logits = plan.logits
         self._growing = [pair for pair in plan.pairs if pair.axis is not None]
 
         outputs = [entry.name for entry in model.get_outputs()]
@@ -104,7 +107,7 @@ class State:
         last_only: return only the last new position of outputs such as the logits. Its axis stays, with size 1.
         """
         names = self._checked_names(output_names) if output_names else self._results
-        if not isinstance(input_feed, Mapping) or not self._kept_inputs.isdisjoint(input_feed):
+        if type(input_feed) is not dict or not self._kept_inputs.isdisjoint(input_feed):
             self._check_feeds(input_feed)
         with self._lock:
             before = self._contents or self._first_contents(input_feed)
@@ -114,21 +117,25 @@ class State:
             added, mask = self._supply(feeds, before)
             try:
                 if self._caches:
-                    assert before.rows is not None
                     arrays, rows = self._caches.run(before.rows, feeds, run_options, last_only)
                 else:
-                    arrays, rows = self._model.run(None, feeds, run_options), None
+                    arrays, rows = self._model.run(None, feeds, run_options), ()
             except InputError as error:
                 raise self._explained(error, input_feed, before.length, added) from None
 
             outputs = dict(zip(self._returned, arrays))
+            if self._logits and added and not outputs[self._logits].shape[self._plan.position_axes[self._logits]]:
+                cause = ShapeError("the model gives no logits for them, so it has no more positions.")
+                raise self._explained(cause, input_feed, before.length, added)
             tensors = {pair.input: _next_value(pair, before, outputs) for pair in self._swapped}
             if added is None:
-                added = (self._rows_of(tensors) if rows is None else int(rows[0])) - before.length
+                added = (rows[0] if rows else self._rows_of(tensors)) - before.length
             if last_only and added > 1:
                 self._keep_last_positions(outputs, names, added)
             self._contents = _Contents(before.length + added, tensors, rows, mask, before.batch, has_past=True)
-        return [outputs[name] if name not in names[:at] else outputs[name].copy() for at, name in enumerate(names)]
+        if len(set(names)) < len(names):  # writing to one must not change its twin
+            return [deepcopy(outputs[name]) for name in names]
+        return [outputs[name] for name in names]
 
     def reset(self) -> None:
         """Make it as it was when it was made. It keeps its memory, and the next run may bring another batch size."""
@@ -152,7 +159,7 @@ class State:
                 self._contents = None
                 return
             tensors = {pair.input: _first_rows(pair, contents.tensors[pair.input], length) for pair in self._swapped}
-            rows = None if contents.rows is None else np.full_like(contents.rows, length)
+            rows = [int(length)] * len(contents.rows)
             mask = None if contents.mask is None else contents.mask[:, :length]
             self._contents = contents._replace(length=int(length), tensors=tensors, rows=rows, mask=mask)
 
@@ -194,12 +201,12 @@ class State:
     # The tensors
 
     def _cache_views(self) -> dict[str, Array]:
-        if self._caches is None or self._contents is None or self._contents.rows is None:
+        if self._caches is None or self._contents is None:
             return {}
         return self._caches.views(self._contents.rows)
 
-    def _fill_caches(self, tensors: Mapping[str, Array]) -> Array | None:
-        return self._caches.fill(tensors) if self._caches and tensors else None
+    def _fill_caches(self, tensors: Mapping[str, Array]) -> Rows:
+        return self._caches.fill(tensors) if self._caches and tensors else ()
 
     def _first_contents(self, feeds: Mapping[str, Any]) -> _Contents:
         """Start each tensor as the user has given it, or as zeros whose batch is that of `feeds`."""
@@ -208,7 +215,8 @@ class State:
         batch = {axis: self._shape_of(feeds, axis.input)[axis.axis] for axis in axes}
         tensors = dict(self._initial)
         for pair in zeroed:
-            tensors[pair.input] = _zeros(pair, [batch[x] if isinstance(x, Axis) else x for x in pair.first_shape])
+            shape = [batch[size] if isinstance(size, Axis) else size for size in pair.first_shape]
+            tensors[pair.input] = _filled(pair.input, shape, pair.dtype, 0)
         length = self._rows_of(tensors)
         rows = self._fill_caches({name: tensors.pop(name) for name in self._in_place})
         return _Contents(length, tensors, rows, None, batch, has_past=length > 0)
@@ -261,12 +269,14 @@ class State:
                     f"positions and {added} new ones. Give shape {list(shape)}, or leave it out."
                 )
             return None if (mask == 1).all() else mask.copy()
-        feeds[name] = mask = _empty(name, shape, self._inputs[name].dtype)
-        mask.fill(1)
+        if self._ones.size <= batch * shape[1]:
+            self._ones = _filled(name, (batch + 1, shape[1] + 1), self._inputs[name].dtype, 1)
+        feeds[name] = np.ndarray(shape, self._ones.dtype, self._ones)
         if before.mask is None:
             return None
         if len(before.mask) != batch:
             raise _batch_error(self._plan.tokens or name, batch, len(before.mask))
+        feeds[name] = mask = np.array(feeds[name])
         mask[:, : before.length] = before.mask
         return mask
 
@@ -330,7 +340,7 @@ class State:
         contents = self._contents
         if contents is None or not needs_all:
             return
-        rows = dict(zip(self._in_place, [] if contents.rows is None else contents.rows.tolist()))
+        rows = dict(zip(self._in_place, contents.rows))
         rows |= {x.input: contents.tensors[x.input].shape[x.axis] for x in self._swapped if x.axis is not None}
         for pair in self._plan.pairs:
             if not pair.is_written_once and rows.get(pair.input) != contents.length:
@@ -363,9 +373,9 @@ def _first_rows(pair: Pair, tensor: Array, length: int) -> Array:
     return tensor if pair.axis is None else tensor[(slice(None),) * pair.axis + (slice(length),)]
 
 
-def _zeros(pair: Pair, shape: Sequence[int]) -> Array:
-    tensor = _empty(pair.input, shape, pair.dtype)
-    tensor.fill(0)
+def _filled(name: str, shape: Sequence[int], dtype: str, value: int) -> Array:
+    tensor = _empty(name, shape, dtype)
+    tensor.fill(value)
     return tensor
 
 
@@ -377,7 +387,7 @@ def _empty(name: str, shape: Sequence[int], dtype: str) -> Array:
             return array
     except (MemoryError, ValueError):
         pass
-    raise ShapeError(f"input {name!r} would have shape {list(shape)}, which is beyond memory. Give smaller inputs.")
+    raise ShapeError(f"at these sizes, input {name!r} alone is beyond memory. Give smaller inputs.")
 
 
 def _batch_error(name: str, given: int, held: int) -> ShapeError:

@@ -71,6 +71,15 @@ class StatePlan:
     supplied: Supplied
     position_axes: Mapping[str, int]  # for each output that is not kept and may have a row for each new position
 
+    @property
+    def logits(self) -> str | None:
+        """The output that must have a row for each new token of a decoder.
+
+        A model that slices a table of positions does not fail beyond its end. It goes on with no rows at all.
+        """
+        is_decoder = self.tokens and any(pair.axis is not None for pair in self.pairs)
+        return "logits" if is_decoder and "logits" in self.position_axes else None
+
 
 def plan_state(
     inputs: Sequence[TensorInfo],

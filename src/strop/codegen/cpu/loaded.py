@@ -59,10 +59,13 @@ class NoRoomError(Exception):
 class BoundCaches(Protocol):
     """The caches of one run in place."""
 
-    def bind(self, addresses: Array, words: Array) -> None:
-        """Write their addresses, their shapes and the settings, once the other inputs' shapes are written."""
+    def bind(self, buffers: Any, sizes: Any, bound: object) -> object:
+        """Write their addresses, their shapes and the settings.
 
-    def note_rows(self, words: Array) -> None:
+        Return a token for what they then hold. `bound` is the one from the last run with these buffers, or None.
+        """
+
+    def note_rows(self, sizes: Any) -> None:
         """Read how many rows a run that has succeeded leaves in them."""
 
 
@@ -76,8 +79,7 @@ class _Workspace:
         pool.watch(self.watcher.hook)
         self.buffers: Any = None
         self.dims: Any = None  # if the program has open sizes
-        self.addresses: Any = None  # and `words`: those two as NumPy arrays, if it has
-        self.words: Any = None
+        self.bound_caches: object = None  # see `BoundCaches.bind`
         self.slots: Slots | None = None  # that all these are made for
         self.input_shapes: list[Shape] | None = None  # that the dims hold, and that `main` has accepted
         self.late_outputs: list[tuple[int, LateOutput]] = []  # each with its place among the outputs
@@ -162,13 +164,11 @@ class NativeProgram:
         workspace.slots = None  # in case Ctrl-C comes before the last line
         workspace.buffers = type(self._first_buffers).from_buffer_copy(self._first_buffers)
         workspace.dims = None
-        workspace.input_shapes = None
+        workspace.input_shapes = workspace.bound_caches = None
         if self._is_open:
             workspace.dims = (ctypes.c_int64 * self._layout.length)()
             workspace.dims[dims.ALLOWED_BYTES] = limits.MOST_BYTES - self._program.weights.size
             workspace.dims[dims.KEPT_BYTES] = _KEPT_BYTES
-            workspace.words = np.frombuffer(workspace.dims, np.int64)
-            workspace.addresses = np.frombuffer(workspace.buffers, np.int64)
         workspace.late_outputs = []
         for position, (number, empty, shape_words, dtype) in slots.late_outputs:
             capacity_word = self._layout.capacities + number - len(self._program.manifest.inputs)
@@ -224,7 +224,7 @@ class NativeProgram:
                 outputs.append(array)
                 buffers[number] = _address_of(borrow(array))
             if slots.presents:
-                slots.presents.add_to(outputs, workspace.addresses, workspace.words)
+                slots.presents.add_to(outputs, buffers, sizes)
 
             workspace.watcher.run_options = run_options
             if times is None:
@@ -236,7 +236,7 @@ class NativeProgram:
             if status:
                 self._raise_for_status(status, workspace, slots, held, is_checked)
             if caches:
-                caches.note_rows(workspace.words)
+                caches.note_rows(sizes)
             for position, late in workspace.late_outputs:
                 outputs.insert(position, late.take(workspace.awaiting_offers))
         except BaseException as error:
@@ -263,9 +263,12 @@ class NativeProgram:
         if caches or shapes != workspace.input_shapes:
             if [*map(len, shapes)] != slots.ranks:
                 shapes = slots.checked_shapes(held)  # which takes one element for a scalar
-            slots.input_words.pack_into(sizes, _FIRST_SIZE_BYTE, *chain(*shapes))
             if caches:
-                caches.bind(workspace.addresses, workspace.words)
+                for (_, _, words, _), shape in zip(slots.inputs, shapes):
+                    sizes[words] = shape
+                workspace.bound_caches = caches.bind(workspace.buffers, sizes, workspace.bound_caches)
+            else:
+                slots.input_words.pack_into(sizes, _FIRST_SIZE_BYTE, *chain(*shapes))
             sizes[dims.ONLY_SIZES] = 1
             status = main.call(workspace.pool_address, None, sizes)
             sizes[dims.ONLY_SIZES] = 0

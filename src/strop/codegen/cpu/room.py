@@ -56,7 +56,8 @@ class Room:
         sizes = (round_up(math.prod(form.before) * rows * form.row_bytes, ALIGNMENT) for form in forms)
         *self._offsets, nbytes = accumulate(sizes, initial=0)
         self.block = block if block is not None and nbytes <= block.size else _reserved(nbytes, rows)
-        self.addresses = np.array(self._offsets, np.int64) + address(self.block)
+        start = address(self.block)
+        self.addresses = [start + offset for offset in self._offsets]
 
     def views(self, used: Sequence[int]) -> list[Array]:
         """Return the first `used` rows of each cache."""
@@ -74,7 +75,7 @@ class Room:
         targets: list[int] = []
         sources: list[int] = []
         sizes: list[int] = []
-        for form, source, target, rows in zip(self.forms, self.addresses.tolist(), other.addresses.tolist(), used):
+        for form, source, target, rows in zip(self.forms, self.addresses, other.addresses, used):
             if rows and form.row_bytes:
                 lanes = range(math.prod(form.before))
                 targets += [target + lane * other.rows * form.row_bytes for lane in lanes]

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Collection, Mapping
-from itertools import repeat
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 from strop.codegen.cpu import dims
 from strop.codegen.feeds import checked_array, checked_feeds, checked_open_array, contiguous, open_feeds
 from strop.codegen.program import Manifest
-from strop.ir.dtypes import INDEX
-from strop.ir.loops import ALIGNMENT, Array
+from strop.ir.loops import ALIGNMENT, Array, round_up
 from strop.ir.sizes import maybe
 from strop.ir.tensor import Shape, TensorType
 from strop.system.memory import LEAST_RECYCLED_BYTES, RecycledArrays, borrow
@@ -33,11 +32,7 @@ class Slots:
         self.types = {name: tensor for name, tensor in manifest.inputs if name not in left_out}
         self._declared = {name: shape for name, shape in manifest.input_shapes().items() if name in self.types}
         self.ranks = [len(tensor.shape) for tensor in self.types.values()]
-        formats = (
-            f"{len(tensor.shape)}q" if name in self.types else f"{INDEX.nbytes(len(tensor.shape))}x"
-            for name, tensor in manifest.inputs
-        )
-        self.input_words = struct.Struct("".join(formats))  # of their shapes, in the dims
+        self.input_words = struct.Struct(f"{sum(self.ranks)}q")  # of their shapes in the dims, if none is left out
 
         names, tensors = zip(*manifest.inputs, *manifest.outputs)
         shapes: list[Any] = dims.shape_slices(tensors) if self._is_open else [tensor.shape for tensor in tensors]
@@ -98,33 +93,31 @@ class Presents:
 
     def __init__(self, slots: list[tuple[int, int, slice, np.dtype[Any]]]) -> None:
         """Each slot starts with its place among the outputs that are not late."""
-        self._places, numbers, self._shape_words, self._dtypes = zip(*slots)
-        self._numbers = np.array(numbers)
+        self._slots = slots
         self._memory = RecycledArrays(may_grow=True)
-        self._are_in_a_row = self._places[-1] - self._places[0] == len(slots) - 1
-        ranks = {words.stop - words.start for words in self._shape_words}
-        self._all_words = np.concatenate([np.arange(words.start, words.stop) for words in self._shape_words])
-        self._are_of_one_kind = len(ranks) == len(set(self._dtypes)) == 1
+        places, numbers, shapes, dtypes = zip(*slots)
+        self._dtype = dtypes[0]
+        self._places = slice(places[0], places[0])
+        self._numbers = slice(numbers[0], numbers[-1] + 1)
+        self._shape_words = slice(shapes[0].start, shapes[-1].stop)
+        ranks = {words.stop - words.start for words in shapes}
+        self._may_stack = numbers[-1] - numbers[0] + 1 == len(slots) and len(ranks) == len(set(dtypes)) == 1
 
-    def add_to(self, outputs: list[Array], addresses: Array, words: Array) -> None:
-        """Make arrays in the shapes that `words` hold. Put them among `outputs`, and their starts in `addresses`."""
-        count = len(self._places)
-        sizes = words[self._all_words].tolist()
-        shape = sizes[: len(sizes) // count]
-        if self._are_of_one_kind and sizes == shape * count:  # as nearly always; this way takes half the time
-            stack = self._memory.empty((count, *shape), self._dtypes[0])
-            arrays = list(stack)
-            offsets = np.arange(count) * (stack.nbytes // count)
-        else:
-            shapes = [words[own].tolist() for own in self._shape_words]
-            lines = [-(-math.prod(own) * dtype.itemsize // ALIGNMENT) for own, dtype in zip(shapes, self._dtypes)]
-            ends = np.cumsum([0, *lines]) * ALIGNMENT
-            offsets = ends[:-1]
-            stack = self._memory.empty((int(ends[-1]),), _BYTE)
-            arrays = list(map(np.ndarray, shapes, self._dtypes, repeat(stack), offsets.tolist()))
-        addresses[self._numbers] = offsets + ctypes.addressof(borrow(stack))
-        if self._are_in_a_row:
-            outputs[self._places[0] : self._places[0]] = arrays
-        else:
-            for place, array in zip(self._places, arrays):
-                outputs.insert(place, array)
+    def add_to(self, outputs: list[Array], buffers: Any, sizes: Any) -> None:
+        """Make arrays in the shapes that the dims `sizes` hold, and put them among `outputs` and `buffers`."""
+        count = len(self._slots)
+        all_sizes = sizes[self._shape_words]
+        shape = all_sizes[: len(all_sizes) // count]
+        if self._may_stack and all(shape) and all_sizes == shape * count:  # as nearly always, and far quicker
+            stack = self._memory.empty((count, *shape), self._dtype)
+            start = ctypes.addressof(borrow(stack))
+            buffers[self._numbers] = range(start, start + stack.nbytes, stack.nbytes // count)
+            outputs[self._places] = stack
+            return
+        nbytes = (round_up(math.prod(sizes[words]) * dtype.itemsize, ALIGNMENT) for _, _, words, dtype in self._slots)
+        *offsets, end = accumulate(nbytes, initial=0)
+        block = self._memory.empty((end,), _BYTE)
+        start = ctypes.addressof(borrow(block))
+        for (place, number, words, dtype), offset in zip(self._slots, offsets):
+            outputs.insert(place, np.ndarray(sizes[words], dtype, block, offset))
+            buffers[number] = start + offset
