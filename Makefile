@@ -117,7 +117,7 @@ clean:
 # with the one that does not.
 .venv/.has-systems: .venv/.has-tools
 	@echo "Installing the optional parts" >&2
-	@$(INSTALL) --editable '.[cluster,cross,opencl,webgpu]' cryptography playwright
+	@$(INSTALL) --editable '.[cluster,cross,opencl,webgpu]' cryptography playwright tokenizers
 	@$(INSTALL) magika opencv-python-headless pyclipper shapely six
 	@$(INSTALL) --no-deps rapidocr-onnxruntime
 	@touch $@

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from decoders import PlainLoop, decoder, write_model_folder
 from manual.pages import ROOT, command, follow
 from networks import convolutions
 
@@ -84,6 +85,29 @@ def test_changing_sizes():
         np.savez(f"requests/{batch}.npz", x=np.ones((batch, 8, 12, 12), np.float32))
     picked, _, given, sampled, timed, _ = follow(page("how-to/changing-sizes.md"), 1)
     assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
+
+
+def test_generating_text(capfd):
+    pytest.importorskip("tokenizers")
+    shutil.copytree(ROOT / "examples", "examples")
+    model = decoder("grouped")
+    write_model_folder(Path("smollm2"), model)
+    questions = {"What is the capital of France?": "w7 w8", "And of Italy?": "w9"}
+    follow(page("how-to/generate-text.md"), 0, questions | {"[1, 4093, 198]": "[1, 7]"})
+
+    def continued(prompt, count):
+        loop, tokens = PlainLoop(onnxruntime.InferenceSession(model.SerializeToString())), [prompt]
+        for _ in range(count):
+            tokens.append([loop.step(np.array(tokens[-1:]))[0, -1].argmax().item()])
+        return [token for (token,) in tokens[1:]]
+
+    first = continued([1, 7, 8, 2], 40)
+    second = continued([1, 7, 8, 2, *first, 1, 9, 2], 40)
+    printed = capfd.readouterr()
+    *answers, from_python = printed.out.splitlines()
+    assert answers == [" ".join(f"w{token}" for token in own) for own in (first, second, first)]
+    assert "[read 4 tokens" in printed.err.splitlines()[1]  # the last of the first answer, and the second question
+    assert from_python == str(continued([1, 7], 20))
 
 
 def test_swapping_into_a_package(monkeypatch):
