@@ -5,7 +5,8 @@ They decide which schedules are chosen and timed. A program gives right answers 
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice
 from numbers import Integral
@@ -16,11 +17,14 @@ from msgspec import Struct
 from strop.codegen.feeds import as_array, fits_shape, shape_text
 from strop.codegen.program import Manifest
 from strop.compiler.accuracy import seeded_inputs
+from strop.compiler.decoders import Decoder, Phase, PhaseSpeed, find_decoder, phase_speeds
+from strop.compiler.generation import REQUESTS_PER_PHASE, USUAL_COUNTS, generation, most_positions, pinned_lengths
 from strop.compiler.paths import sizes_for_all_paths, sizes_for_each_path
 from strop.compiler.samples import Feeds, Sample
 from strop.compiler.size_ranges import RangeSource, SizeRange, draw_requests, request_of
 from strop.compiler.usual_sizes import Bounds, largest_tensor_bytes, size_ranges
 from strop.errors import InputError, Listing, OpenSizeError, ShapeError
+from strop.graph.caches import Cache
 from strop.graph.courses import Course
 from strop.graph.graph import Graph
 from strop.graph.limits import check_bytes
@@ -97,9 +101,36 @@ class ExpectedSizes:
     inputs: Mapping[str, TensorType]
     sizes: OpenSizes
     ranges: tuple[SizeRange, ...] = ()
-    requests: tuple[SymbolValues, ...] = ((),)  # all equally likely
+    requests: tuple[SymbolValues, ...] = ((),)  # equally likely, unless they are of different phases
     samples: tuple[Sample, ...] = ()  # if the user gave any, the one for each of the requests
     courses: tuple[Course, ...] = ()  # likewise, if they have been run to see what their data decides
+    decoder: Decoder | None = None
+    phase_counts: Mapping[Phase, float] = field(default_factory=USUAL_COUNTS.copy)  # how often each of its phases comes
+
+    @property
+    def weights(self) -> list[float]:
+        """How often each of the requests comes. The mean is 1."""
+        if not self.decoder:
+            return [1.0] * len(self.requests)
+        phases = [self.decoder.lengths(request).phase for request in self.requests]
+        members = Counter(phases)
+        scale = len(phases) / sum(self.phase_counts[phase] for phase in members)
+        return [scale * self.phase_counts[phase] / members[phase] for phase in phases]
+
+    def weighted(self, courses: Sequence[Course]) -> tuple[Course, ...]:
+        """Return the course of each of the requests, with its weight and its phase."""
+        decoder = self.decoder
+        return tuple(
+            course._replace(weight=weight, phase=decoder.lengths(course.values).phase) if decoder else course
+            for course, weight in zip(courses, self.weights, strict=True)
+        )
+
+    def speeds(self, timed: Iterable[tuple[SymbolValues, float, float]]) -> tuple[PhaseSpeed, ...]:
+        """Return a decoder's speed in each phase, from requests with their seconds and their weights."""
+        decoder = self.decoder
+        if not decoder:
+            return ()
+        return phase_speeds((decoder.lengths(request), seconds, weight) for request, seconds, weight in timed)
 
     @property
     def open_dims(self) -> tuple[OpenDim, ...]:
@@ -131,7 +162,8 @@ class ExpectedSizes:
         return {name: as_array(name, arrays[name], tensor.dtype) for name, tensor in self.inputs.items()}
 
     def noise(self, request: SymbolValues, seed: int) -> Feeds:
-        return seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
+        noise = seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
+        return self.decoder.made_valid(noise, request) if self.decoder else noise
 
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)
@@ -139,27 +171,61 @@ class ExpectedSizes:
     def noise_stream(self, seed: int) -> Iterator[Feeds]:
         """Yield requests from the same ranges without end, at other sizes than those that were tuned for."""
         offsets = random.Random(seed)
-        # Only the expected sizes are known to suit a model's branches.
+        # Only the expected sizes are known to suit a model's branches, or a decoder's mask.
         has_paths = any(max(x.symbols) < len(self.sizes.axes) for x in self.sizes.later)
+        can_draw = not has_paths and not self.decoder
         while True:
-            drawn = [] if has_paths else draw_requests(self.sizes, self.ranges, _DRAWN_REQUESTS, offsets.random())
+            drawn = draw_requests(self.sizes, self.ranges, _DRAWN_REQUESTS, offsets.random()) if can_draw else []
             for request in drawn or self.requests:
                 yield self.noise(request, seed)
 
 
-def expected_sizes(graph: Graph, hints: SizeHints) -> ExpectedSizes:
+def expected_sizes(graph: Graph, hints: SizeHints, caches: Sequence[Cache] = ()) -> ExpectedSizes:
     """Return the sizes to choose a model's schedules for. Hints that the model cannot meet are refused."""
-    model = ExpectedSizes({value.name: value.type for value in graph.inputs}, graph.sizes)
+    inputs = {value.name: value.type for value in graph.inputs}
+    outputs = {name: value.type for name, value in graph.outputs.items()}
+    model = ExpectedSizes(inputs, graph.sizes, decoder=find_decoder(inputs, outputs, graph.sizes, caches))
     given = _bounds_by_symbol(graph.sizes, hints.ranges)
     if hints.samples:
         return _of_samples(model, hints.samples)
     if not graph.sizes.axes:
         return model
-    expected = _on_some_paths(model, graph, given) or _within_ranges(model, size_ranges(graph, given))
+    expected = _generating(model, graph, given)
+    model = replace(model, decoder=None)
+    expected = expected or _on_some_paths(model, graph, given) or _within_ranges(model, size_ranges(graph, given))
     if given:
         largest = max(largest_tensor_bytes(graph, request) for request in expected.requests)
         check_bytes(largest, "within these ranges, a tensor")
     return expected
+
+
+def _generating(model: ExpectedSizes, graph: Graph, given: Mapping[int, Bounds]) -> ExpectedSizes | None:
+    """Return a decoder's prompts and steps, which suit its branches too if they can."""
+    decoder = model.decoder
+    if not decoder:
+        return None
+    for sizes in dict.fromkeys([sizes_for_all_paths(graph), graph.sizes]):
+        ranges = size_ranges(replace(graph, sizes=sizes), pinned_lengths(decoder, given))
+        others = draw_requests(sizes, ranges, REQUESTS_PER_PHASE)
+        requests = generation(decoder, model.inputs, sizes, others, given, most_positions(graph, decoder))
+        if requests:
+            return _with_requests(model, requests, given, "picked")
+    return None
+
+
+def _with_requests(
+    model: ExpectedSizes, requests: tuple[SymbolValues, ...], given: Mapping[int, Bounds], source: RangeSource
+) -> ExpectedSizes:
+    return replace(model, ranges=_as_given(_ranges_around(model.sizes, requests, source), given), requests=requests)
+
+
+def _as_given(ranges: Iterable[SizeRange], given: Mapping[int, Bounds]) -> tuple[SizeRange, ...]:
+    """Put the user's ranges in the place of those that they concern."""
+    changed = []
+    for entry in ranges:
+        low, high = next((given[number] for number in entry.symbols if number in given), (None, None))
+        changed.append(entry if low is None else msgspec.structs.replace(entry, low=low, high=high, source="given"))
+    return tuple(changed)
 
 
 def _on_some_paths(model: ExpectedSizes, graph: Graph, given: Mapping[int, Bounds]) -> ExpectedSizes | None:
@@ -185,22 +251,28 @@ def _on_some_paths(model: ExpectedSizes, graph: Graph, given: Mapping[int, Bound
 
 def expected_of_program(manifest: Manifest, hints: SizeHints) -> ExpectedSizes:
     """As `expected_sizes`, for a model that is compiled already. Without hints, those that it was compiled for."""
-    model = ExpectedSizes(dict(manifest.inputs), manifest.sizes)
+    inputs = dict(manifest.inputs)
+    decoder = find_decoder(inputs, dict(manifest.outputs), manifest.sizes, manifest.caches)
+    model = ExpectedSizes(inputs, manifest.sizes, decoder=decoder)
     given = _bounds_by_symbol(manifest.sizes, hints.ranges)
     if hints.samples:
         return _of_samples(model, hints.samples)
     if not manifest.is_open:
         return model
-    recorded = replace(
-        model, ranges=_ranges_around(model.sizes, manifest.expected, "compiled"), requests=manifest.expected
-    )
+    recorded = _with_requests(model, manifest.expected, given, "compiled")
     if not given:
         return recorded
-    ranges = []
-    for entry in recorded.ranges:
-        low, high = next((given[number] for number in entry.symbols if number in given), (None, None))
-        ranges.append(entry if low is None else msgspec.structs.replace(entry, low=low, high=high, source="given"))
-    expected = _within_ranges(model, tuple(ranges))
+    requests: tuple[SymbolValues, ...] = ()
+    if decoder:
+        others = draw_requests(
+            model.sizes, _as_given(recorded.ranges, pinned_lengths(decoder, given)), REQUESTS_PER_PHASE
+        )
+        longest = max(sum(decoder.lengths(request)[:2]) for request in manifest.expected)
+        requests = generation(decoder, inputs, model.sizes, others, given, longest)
+    if requests:
+        expected = _with_requests(model, requests, given, "compiled")
+    else:
+        expected = _within_ranges(replace(model, decoder=None), recorded.ranges)
     sizes = (value_of(tensor.nbytes, request) for tensor in model.inputs.values() for request in expected.requests)
     check_bytes(max(sizes), "within these ranges, an input")
     return expected
@@ -247,13 +319,22 @@ def _within_ranges(model: ExpectedSizes, ranges: tuple[SizeRange, ...]) -> Expec
 
 
 def _of_samples(model: ExpectedSizes, samples: Sequence[Sample]) -> ExpectedSizes:
-    """Of many samples, keep a few that are spread evenly from the smallest to the largest."""
+    """Of many samples, keep a few that are spread evenly from the smallest to the largest, and some of each phase."""
     requests = {sample: _sizes_of(model, sample) for sample in samples}
     model = replace(model, ranges=_ranges_around(model.sizes, list(requests.values()), "samples"))
     ordered = sorted(samples, key=lambda sample: (model.volume(requests[sample]), requests[sample]))
-    count = min(len(ordered), _MOST_SAMPLES)
-    kept = tuple(ordered[int((position + 0.5) * len(ordered) / count)] for position in range(count))
+    groups = [ordered]
+    if decoder := model.decoder:
+        phases = {sample: decoder.lengths(request).phase for sample, request in requests.items()}
+        model = replace(model, phase_counts=Counter(phases.values()))
+        groups = [[sample for sample in ordered if phases[sample] == phase] for phase in model.phase_counts]
+    kept = tuple(sample for group in groups for sample in _spread(group, _MOST_SAMPLES // len(groups)))
     return replace(model, requests=tuple(requests[sample] for sample in kept), samples=kept)
+
+
+def _spread(ordered: Sequence[Sample], most: int) -> list[Sample]:
+    count = min(len(ordered), most)
+    return [ordered[int((position + 0.5) * len(ordered) / count)] for position in range(count)]
 
 
 def _ranges_around(sizes: OpenSizes, requests: Sequence[SymbolValues], source: RangeSource) -> tuple[SizeRange, ...]:

@@ -186,8 +186,9 @@ class Prepared:
         """Return the model with the courses that its requests were seen to take. They may be fewer than before."""
         axes = len(self.graph.sizes.axes)
         requests = tuple(course.values[:axes] for course in courses)
-        expected = replace(self.expected, requests=requests, courses=tuple(courses))
-        return replace(self, graph=replace(self.graph, expected=tuple(courses)), expected=expected)
+        expected = replace(self.expected, requests=requests)
+        weighted = expected.weighted(courses)
+        return replace(self, graph=replace(self.graph, expected=weighted), expected=replace(expected, courses=weighted))
 
     def laid_out(self, layouts: Mapping[str, Layout]) -> KernelGraph:
         """Return the kernels with these layouts at some open sites, and the usual ones elsewhere."""
@@ -284,11 +285,12 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
-    expected = expected_sizes(fused.graph, hints)
+    expected = expected_sizes(fused.graph, hints, fused.caches.caches)
     sizes = fused.graph.sizes
     kernels = fused.kernels()
     if sizes.count:
-        kernels = replace(kernels, expected=tuple(guessed_course(kernels.flow, sizes, x) for x in expected.requests))
+        courses = [guessed_course(kernels.flow, sizes, request) for request in expected.requests]
+        kernels = replace(kernels, expected=expected.weighted(courses))
     dump.kernels(kernels)
     open_sites = fused.open_sites()
     return Prepared(

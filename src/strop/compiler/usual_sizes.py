@@ -38,7 +38,7 @@ _LENGTHS: Bounds = (8, 256)  # positions, after all of the model's strides
 _CHUNK_LENGTHS: Bounds = (1, 4)  # the same, for a model that takes a stream in chunks
 
 _MOST_FLOPS = 8e9  # of the mean request
-_MOST_BYTES = 128 << 20  # of one tensor in the largest request
+MOST_BYTES = 128 << 20  # of one tensor in the largest request
 _SHORTEST_LIMIT = 128  # work and memory never cut a side or a length to less than this,
 _FEWEST_POSITIONS = 16  # nor to fewer positions than this after all strides
 _LEAST_SPAN = 4  # the ratio of a range's ends. A model that accepts less than this was made for one size
@@ -56,7 +56,7 @@ def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, .
 
     ranges = []
     batches = []
-    for symbols in _groups(graph.sizes, given):
+    for symbols in symbol_groups(graph.sizes, given):
         name = next((graph.sizes.axes[number].label for number in symbols if number in given), None)
         step = _total_stride(dims, symbols)
         if name:
@@ -78,7 +78,7 @@ def size_ranges(graph: Graph, given: Mapping[int, Bounds]) -> tuple[SizeRange, .
     return tuple(ranges if affordable == ranges else _accepted(graph.sizes, affordable))
 
 
-def _groups(sizes: OpenSizes, given: Mapping[int, Bounds]) -> list[tuple[int, ...]]:
+def symbol_groups(sizes: OpenSizes, given: Mapping[int, Bounds]) -> list[tuple[int, ...]]:
     """Return the symbols in groups of one size: those that must be equal, broadcast together, or share a name."""
     related: list[list[int]] = []
     for requirement in sizes.requirements:
@@ -205,7 +205,7 @@ def _affordable(graph: Graph, ranges: Sequence[SizeRange], batches: Sequence[int
         mean = graph.sizes.completed(request_of(ranges, [_mean_size(entry) for entry in ranges]))
         flops = sum(count * value_of(dim, mean) for dim, count in work.items())
         largest = request_of(ranges, [entry.high for entry in ranges])
-        return flops <= _MOST_FLOPS and largest_tensor_bytes(graph, largest) <= _MOST_BYTES
+        return flops <= _MOST_FLOPS and largest_tensor_bytes(graph, largest) <= MOST_BYTES
 
     while not is_light():
         shorter = {at: replace(ranges[at], high=max(ranges[at].high // 2, ranges[at].low)) for at in batches}

@@ -14,6 +14,8 @@ from strop.ir.sizes import symbols_in, value_of
 class Course(NamedTuple):
     values: SymbolValues  # of all the model's symbols. One inside a loop has that of a single turn
     visits: tuple[float, ...] = (1.0,)  # how often each segment runs
+    weight: float = 1.0  # how often such a request comes. The mean over a model's expected courses is 1
+    phase: str = ""  # of a decoder: "prompt" or "step". No request stands for one of another phase
 
 
 def guessed_course(flow: Flow, sizes: OpenSizes, request: Sequence[int]) -> Course:

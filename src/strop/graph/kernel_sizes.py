@@ -5,7 +5,7 @@ Both come from requests that the whole model accepts, so the values of a kernel'
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ from strop.graph.courses import Course, guessed_course
 from strop.graph.kernels import Kernel, KernelGraph
 from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
-from strop.ir.sizes import Dim, is_open, value_of
+from strop.ir.sizes import Dim, is_open, symbol, value_of
 
 Shares: TypeAlias = tuple[tuple[SymbolValues, float], ...]  # sizes, each with its share of the calls
 
@@ -26,7 +26,9 @@ _MOST_CHECKED_ELEMENTS = 1 << 18
 _MOST_ELEMENTS_FOR_TAILS = 1 << 16
 
 
-def representatives(shares: Iterable[tuple[SymbolValues, float]], work: Callable[[SymbolValues], float]) -> Shares:
+def representatives(
+    shares: Iterable[tuple[SymbolValues, float]], work: Callable[[SymbolValues], float], most: int = _MOST_POINTS
+) -> Shares:
     """Reduce any number of sizes to a few, the smallest first. Their shares add up to 1.
 
     The range of their `work` is cut into parts of equal ratio. The sizes whose work is nearest to a part's mean stand
@@ -38,8 +40,8 @@ def representatives(shares: Iterable[tuple[SymbolValues, float]], work: Callable
     works = {values: max(work(values), 1) for values in totals}
     ordered = sorted(totals, key=lambda values: (works[values], values))
     groups = [[values] for values in ordered]
-    if len(ordered) > _MOST_POINTS:
-        groups = _groups_of_equal_ratio(ordered, works)
+    if len(ordered) > most:
+        groups = _groups_of_equal_ratio(ordered, works, most)
 
     points = []
     for group in groups:
@@ -50,15 +52,37 @@ def representatives(shares: Iterable[tuple[SymbolValues, float]], work: Callable
     return tuple(points)
 
 
+def representatives_of_phases(
+    phases: Iterable[Mapping[SymbolValues, float]], work: Callable[[SymbolValues], float]
+) -> Shares:
+    """Like `representatives`, with at least one for each phase. The commonest phase may have the rest."""
+    ordered = sorted(filter(None, phases), key=lambda shares: -sum(shares.values()))
+    if len(ordered) == 1:
+        return representatives(ordered[0].items(), work)
+    points: list[tuple[SymbolValues, float]] = []
+    for position, shares in enumerate(ordered):
+        later = len(ordered) - position - 1
+        own = representatives(shares.items(), work, _MOST_POINTS - len(points) - later)
+        points += [(values, share * sum(shares.values())) for values, share in own]
+    return representatives(points, work)
+
+
+def by_phase(courses: Iterable[Course]) -> list[list[Course]]:
+    phases: dict[str, list[Course]] = {}
+    for course in courses:
+        phases.setdefault(course.phase, []).append(course)
+    return list(phases.values())
+
+
 def _groups_of_equal_ratio(
-    ordered: Sequence[SymbolValues], works: Mapping[SymbolValues, float]
+    ordered: Sequence[SymbolValues], works: Mapping[SymbolValues, float], most: int
 ) -> list[list[SymbolValues]]:
     least = works[ordered[0]]
     doublings = math.log2(works[ordered[-1]] / least)
-    width = max(doublings / _MOST_POINTS, 1)
+    width = max(doublings / most, 1)
     groups: dict[int, list[SymbolValues]] = {}
     for values in ordered:
-        number = min(int(math.log2(works[values] / least) / width), _MOST_POINTS - 1)
+        number = min(int(math.log2(works[values] / least) / width), most - 1)
         groups.setdefault(number, []).append(values)
     return list(groups.values())
 
@@ -74,14 +98,19 @@ class KernelSizes:
 
     def __init__(self, graph: KernelGraph) -> None:
         self._graph = graph
+        self._phases = by_phase(graph.expected)
         self._values: dict[tuple[Dim, SymbolValues], int] = {}  # most kernels of a model share a few formulas
 
     def expected(self, kernels: Sequence[Kernel]) -> Shares:
         """Return a few sizes for some kernels that share a variant. The shares add up to the number of kernels."""
-        calls = self._calls(kernels, self._graph.expected) or self._calls_off_the_path(kernels)
-        if not calls:  # they never run, so any sizes will do
-            calls = {(_PLAIN_SIZE,) * len(kernels[0].symbols): 1.0}
-        points = representatives(calls.items(), open_elements(kernels[0].variant))
+        calls = self._calls(kernels, self._graph.expected)
+        phases = [calls]
+        if len(self._phases) > 1:
+            counted = (self._calls(kernels, courses) for courses in self._phases)
+            phases = [{values: count for values, count in own.items() if values in calls} for own in counted]
+        if not calls:  # if they never run, any sizes will do
+            phases = [self._calls_off_the_path(kernels) or {(_PLAIN_SIZE,) * len(kernels[0].symbols): 1.0}]
+        points = representatives_of_phases(phases, open_elements(kernels[0].variant))
         return tuple((values, share * len(kernels)) for values, share in points)
 
     def checked(self, kernels: Sequence[Kernel]) -> tuple[SymbolValues, ...]:
@@ -100,6 +129,8 @@ class KernelSizes:
 
         small = [values for values in known if elements(values) <= _MOST_ELEMENTS_FOR_TAILS] or known[:1]
         with_tails = max(reversed(small), key=odd_extents)
+        if len(self._phases) > 1 and not odd_extents(with_tails):  # a step alone would not reach a prompt's code
+            with_tails = next(filter(odd_extents, known), with_tails)
         affordable = [values for values in known if elements(values) <= _MOST_CHECKED_ELEMENTS] or known[:1]
         realistic = [values for values in affordable if values in expected] or affordable
         return tuple(dict.fromkeys([known[0], with_tails, realistic[-1]]))
@@ -111,7 +142,7 @@ class KernelSizes:
             for course in courses:
                 if course.visits[segment]:
                     values = tuple(self._value(meaning, course.values) for meaning in symbols)
-                    calls[values] += count * course.visits[segment]
+                    calls[values] += count * course.weight * course.visits[segment]
         variant = kernels[0].variant
         for tensors in ([variant.output.type, *variant.task.inputs], [variant.output.type]):
             extents = {size for tensor in tensors for size in tensor.shape}  # a guess may even make one negative
@@ -130,12 +161,21 @@ class KernelSizes:
 
     @cached_property
     def _smaller_requests(self) -> list[Course]:
-        """Requests that the model accepts, from the largest that is expected down to the least sizes."""
+        """Requests that the model accepts, from the largest that is expected of each phase down to the least sizes."""
         sizes = self._graph.sizes
-        largest = max((course.values[: len(sizes.axes)] for course in self._graph.expected), key=math.prod, default=())
-        start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
-        starts = [start, sizes.completed(start)] if sizes.decided else [start]
-        found = (next((r for r in _shrunk(s, by) if not sizes.unmet(r)), None) for s in starts for by in _DIVISORS)
+        starts = []
+        for courses in self._phases or [[]]:
+            largest = max((course.values[: len(sizes.axes)] for course in courses), key=math.prod, default=())
+            start = tuple(size or _PLAIN_SIZE for size in largest) or (_PLAIN_SIZE,) * len(sizes.axes)
+            starts += [start, sizes.completed(start)] if sizes.decided else [start]
+            if courses and courses[0].phase:  # a prompt's mask suits only its empty past
+                starts.append(largest)
+        equalities = (entry for entry in sizes.requirements if entry.condition.relation == "==")
+        sides = ((entry.condition.left, entry.condition.right) for entry in equalities)
+        pinned = {dim for pair in sides if not all(map(is_open, pair)) for dim in pair}
+        fixed = {number for number in range(len(sizes.axes)) if symbol(number) in pinned}
+        tries = (_shrunk(start, divisor, fixed) for start in starts for divisor in _DIVISORS)
+        found = (next((request for request in own if not sizes.unmet(request)), None) for own in tries)
         return [self._guessed(request) for request in found if request is not None]
 
     def _calls_off_the_path(self, kernels: Sequence[Kernel]) -> dict[SymbolValues, float]:
@@ -155,8 +195,13 @@ class KernelSizes:
         }
 
 
-def _shrunk(request: SymbolValues, divisor: int) -> Iterator[SymbolValues]:
-    """Divide each size, and make it odd; or an odd multiple of 2, of 4 and so on. Equal sizes stay equal."""
+def _shrunk(request: SymbolValues, divisor: int, fixed: Container[int]) -> Iterator[SymbolValues]:
+    """Divide each size, and make it odd; or an odd multiple of 2, of 4 and so on. Equal sizes stay equal.
+
+    The symbols that are `fixed` keep their size.
+    """
     for multiple in _MULTIPLES:
-        odd_counts = (size // divisor // multiple | 1 for size in request)
-        yield tuple(count * multiple if size >= multiple else size for count, size in zip(odd_counts, request))
+        yield tuple(
+            size if size < multiple or number in fixed else (size // divisor // multiple | 1) * multiple
+            for number, size in enumerate(request)
+        )

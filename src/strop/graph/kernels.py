@@ -137,7 +137,7 @@ class KernelGraph:
 
     def calls(self, kernel: Kernel) -> float:
         """Return how often a kernel runs in the mean request."""
-        return fmean(course.visits[kernel.segment] for course in self.expected) if self.expected else 1
+        return fmean(course.weight * course.visits[kernel.segment] for course in self.expected) if self.expected else 1
 
     def joint_variants(self) -> dict[Variant, list[Joint]]:
         uses: dict[Variant, list[Joint]] = {}

@@ -79,7 +79,7 @@ def profile_model(
     expected = model.expected
     feeds = expected.feeds(seed) if options.feeds is None else [options.feeds]
     parts, totals = on_device(worker, profile_program, program, options.threads, feeds, seconds)
-    times = np.maximum(parts.mean(axis=0), 1e-9).tolist()
+    times = np.maximum(np.average(parts, axis=0, weights=expected.weights), 1e-9).tolist()
     peaks = peaks_for(plan.schedules, options, worker)
 
     of_variants = {workload.variant: workload for workload in options.workloads(plan.joined)}
@@ -115,7 +115,7 @@ def profile_model(
 
     by_size = sorted(zip(expected.requests, totals.tolist()), key=lambda entry: expected.volume(entry[0]))
     requests = tuple(RequestTime(expected.named(request), spent) for request, spent in by_size if request)
-    mean_s = float(totals.mean())
+    mean_s = float(np.average(totals, weights=expected.weights))
     device = options.device_for(*model.tasks)
     return Profile(model.name, device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests)
 
@@ -146,7 +146,7 @@ def _at_requests(workload: Workload, kernel: Kernel, courses: Sequence[Course]) 
     calls: dict[SymbolValues, float] = defaultdict(float)
     for course in courses:
         if course.visits[kernel.segment]:
-            calls[kernel.symbol_values(course.values)] += course.visits[kernel.segment]
+            calls[kernel.symbol_values(course.values)] += course.weight * course.visits[kernel.segment]
     tensors = (*workload.task.inputs, workload.task.output)
     busy = [values for values in calls if all(value_of(tensor.size, values) for tensor in tensors)]
     expected = tuple((values, calls[values] / len(courses)) for values in busy)

@@ -1,13 +1,14 @@
 """The few requests on which a whole model is checked and timed: the user's samples, or else seeded noise."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.courses import Course
-from strop.graph.kernel_sizes import representatives
+from strop.graph.kernel_sizes import by_phase, representatives_of_phases
 from strop.graph.kernels import KernelGraph
+from strop.graph.open_sizes import SymbolValues
 from strop.graph.task import Variant
 from strop.ir.sizes import value_of
 from strop.measure.work.models import Request
@@ -19,8 +20,15 @@ _SAMPLE_SECONDS = 0.25  # of running samples beyond those that are timed, under 
 def _timed(graph: KernelGraph, courses: Sequence[Course]) -> dict[int, float]:
     """Return the numbers of the few courses that stand for all, with their shares. The lightest comes first."""
     elements = _elements(graph)
-    counts = Counter((courses.index(course),) for course in courses)
-    return {number: share for (number,), share in representatives(counts.items(), lambda at: elements(courses[at[0]]))}
+    phases = []
+    for own in by_phase(courses):
+        counts: dict[SymbolValues, float] = defaultdict(float)
+        for course in own:
+            counts[courses.index(course),] += course.weight
+        phases.append(counts)
+    return {
+        number: share for (number,), share in representatives_of_phases(phases, lambda at: elements(courses[at[0]]))
+    }
 
 
 def usual_runs(graph: KernelGraph) -> float:
