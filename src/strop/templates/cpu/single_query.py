@@ -12,7 +12,7 @@ from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
 from strop.ir.expr import Expr, Index, apply, constant, dot, fma, lane, maximum, minimum, unravel, where, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, only_active, round_up
 from strop.ir.sizes import Dim, greatest, indicator, is_open, least
-from strop.ir.tensor import identity
+from strop.ir.tensor import Shape, identity
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import apply_epilogue
 from strop.targets import Target
@@ -25,7 +25,7 @@ from strop.templates.template import Template, Workload
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled, sums_of_each
 
 _LANES_A_QUERY = 4  # with fewer lanes than this to a query, a lane for each query is faster
-_VALUE_VECTORS = 4  # of columns, in registers
+_VECTORS = 4  # of one key or value, in registers
 _UNROLL = 4
 _KEYS_AHEAD = 32  # how far keys and values are prefetched
 _SUM_OF_LANES = 2  # cycles for each key
@@ -155,11 +155,11 @@ class _Stream(NamedTuple):
     then: Pointer
 
     def ahead_of(self, row: Expr) -> Pointer:
-        wanted = row + _KEYS_AHEAD
+        wanted = row + minimum(self.rows, _KEYS_AHEAD)
         beyond = self.then + (wanted - self.rows) * self.stride
         return (self.start + wanted * self.stride).only_if(wanted < self.rows, beyond)
 
-    def prefetch_rows(self, k: KernelBuilder, columns: MaskedSpan, rows: Span) -> None:
+    def prefetch(self, k: KernelBuilder, columns: MaskedSpan, rows: Span) -> None:
         ahead = k.pin(self.ahead_of(rows.start) + columns.start, "ahead")
         for row in range(rows.size):
             for column in range(0, columns.size, line_elements(ahead.dtype)):
@@ -182,7 +182,11 @@ class _GroupKernel:
         self.group_size = _group_size(io.variant)
         self.groups = heads[:-1] if self.group_size > 1 else heads
         self.parts = _part_count(io.variant, io.target)
+        most_heads = io.target.registers // (_VECTORS + 1) - 1
+        self.tile_heads = ceil_div(self.group_size, ceil_div(self.group_size, most_heads))
 
+        shape: Shape = (self.group_size, lanes, lanes)
+        self.by_key = View(k.scratch("products", prod(shape), "private", dtype), shape, dense_strides(shape))
         row_size = round_up(ceil_div(io.inputs[1].shape[-1], self.parts), lanes) + lanes
         scores = k.scratch("scores", self.group_size * row_size, "private", dtype)
         self.scores = View(scores, (self.group_size, row_size), (row_size, 1))
@@ -211,58 +215,61 @@ class _GroupKernel:
         k = self.k
         lanes = self.lanes
         keys = head_matrix(self.io.inputs[1], self.head(group, constant(0)))
+        is_transposed = keys.strides[1] == 1
         then = keys.at(0, part.start + part.size)
         if isinstance(self.op, Attention):
             then = head_matrix(self.io.inputs[2], self.head(group, constant(0))).at(part.start, 0)
         stream = _Stream(k.pin(keys.at(0, part.start)), part.size, keys.strides[1], k.pin(then))
-        # The heads share the prefetching, so that memory is never idle.
-        prefetched = ceil_div(lanes, self.group_size)
         for span in k.masked_tiles(part.size, lanes, lanes, name="keys"):
             active = constant(span.size) if span.size < lanes else span.active
             vector = MaskedSpan(part.start + span.start, lanes, active)
+            if not is_transposed:
+                self._multiply_along_depth(group, query, stream, Piece(span.start, lanes if active is None else active))
             for member in k.loop(self.group_size, name="head"):
                 head = self.head(group, member)
-                queries = head_matrix(self.io.inputs[0], head)
-                row = View(queries.at(query, 0), queries.shape[1:], queries.strides[1:])
-                if keys.strides[1] == 1:
-                    products = self._products_across_keys(row, keys, vector)
+                if is_transposed:
+                    products = self._products_across_keys(head, query, vector)
                 else:
-                    ahead = k.pin(stream.ahead_of(span.start + member * prefetched), "ahead")
-                    products = self._products_along_depth(row, keys, vector, ahead, prefetched)
+                    products = sums_of_each(k, [self.by_key.at(member, key, 0).load(lanes) for key in range(lanes)])
                 scores = apply_epilogue(self.op.steps, products, mask_reader(self.io, head, query, vector))
-                scores = with_lanes(scores, lanes)
-                k.store(self.scores.at(member, span.start), only_active(scores, active, identity("max", scores.dtype)))
+                scores = only_active(with_lanes(scores, lanes), active, identity("max", scores.dtype))
+                k.store(self.scores.at(member, span.start), scores)
 
-    def _products_across_keys(self, query: View, keys: View, vector: MaskedSpan) -> Expr:
+    def _products_across_keys(self, head: Sequence[Expr], query: Expr, vector: MaskedSpan) -> Expr:
         k = self.k
+        queries, keys = (head_matrix(x, head) for x in self.io.inputs[:2])
         total = k.register(self.zero)
         for step in k.loop(keys.shape[0], name="step"):
-            factor = with_lanes(query.at(step).load(), self.lanes)
+            factor = with_lanes(queries.at(query, step).load(), self.lanes)
             k.assign(total, dot(factor, keys.load((step, vector.start), 1, vector.size, vector.active), total))
         return k.let(total, "products")
 
-    def _products_along_depth(
-        self, query: View, keys: View, vector: MaskedSpan, ahead: Pointer, prefetched: int
-    ) -> Expr:
-        """Each key has a vector of partial sums. Lanes beyond the last key repeat it.
-
-        Meanwhile, as many keys are `prefetched`, from `ahead` on.
-        """
+    def _multiply_along_depth(self, group: Sequence[Expr], query: Expr, stream: _Stream, keys: Piece) -> None:
+        """Store a vector of partial sums for each head and key. Memory is fastest if keys are read one by one."""
         k = self.k
         lanes = self.lanes
-        step_stride, key_stride = keys.strides
-        last = lanes - 1 if vector.active is None else vector.active - 1
-        starts = [k.pin(keys.at(0, vector.start + minimum(at, last)), "key") for at in range(lanes)]
-        totals = [k.register(self.zero) for _ in starts]
-        for steps in k.masked_tiles(keys.shape[0], lanes, lanes, name="steps"):
-            for number in range(prefetched):
-                k.prefetch(ahead + steps.start * step_stride + number * key_stride, soon=True)
-            factors = query.load((steps.start,), 0, steps.size, steps.active)
-            factors = k.let(filled(factors, lanes, lane(self.zero, 0)), "query")
-            for start, total in zip(starts, totals):
-                key = (start + steps.start * step_stride).load(steps.size, step_stride, steps.active)
-                k.assign(total, dot(factors, filled(key, lanes, lane(self.zero, 0)), total))
-        return sums_of_each(k, totals)
+        depth = self.io.inputs[1].shape[-2]
+        query_stride, key_stride = self.io.inputs[0].strides[-1], self.io.inputs[1].strides[-2]
+
+        def load(start: Pointer, stride: Dim, steps: MaskedSpan) -> Expr:
+            vector = (start + steps.start * stride).load(steps.size, stride, steps.active)
+            return k.let(filled(vector, lanes, lane(self.zero, 0)))
+
+        for tile in k.tiles(self.group_size, self.tile_heads, name="heads"):
+            heads = [self.head(group, member) for member in tile.indices()]
+            queries = [k.pin(head_matrix(self.io.inputs[0], head).at(query, 0), "query") for head in heads]
+            for number in k.loop(keys.size, name="key"):
+                start = k.pin(stream.start + (keys.start + number) * stream.stride, "key")
+                totals = [k.register(self.zero) for _ in heads]
+                for span in k.masked_tiles(depth, _VECTORS * lanes, lanes, name="steps"):
+                    stream.prefetch(k, span, Span(keys.start + number, 1))
+                    for step in range(0, span.size, lanes):
+                        steps = MaskedSpan(span.start + step, min(lanes, span.size - step), span.active)
+                        key = load(start, key_stride, steps)
+                        for row, total in zip(queries, totals):
+                            k.assign(total, dot(load(row, query_stride, steps), key, total))
+                for member, total in zip(tile.indices(), totals):
+                    k.store(self.by_key.at(member, number, 0), total)
 
     def exponentiate(self, member: Expr, part: Piece) -> tuple[Expr, Expr]:
         """Replace each of a head's scores by `exp(score - peak)`. Return the peak, and the sum of those."""
@@ -300,16 +307,14 @@ class _GroupKernel:
         """Store each head's sums of powers times values."""
         k = self.k
         values = head_matrix(self.io.inputs[2], self.head(group, constant(0)))
-        width = _VALUE_VECTORS * self.lanes
+        width = _VECTORS * self.lanes
         key_stride, column_stride = values.strides
         stream = _Stream(k.pin(values.at(keys.start, 0)), keys.size, key_stride, self._next_keys(group, part, keys))
         panels = Panels(values.shape[0], values.shape[1], width, self.lanes, (key_stride, column_stride), self.io.dot)
-        most_heads = self.io.target.registers // (_VALUE_VECTORS + 1) - 1
-        tile_heads = ceil_div(self.group_size, ceil_div(self.group_size, most_heads))
         for columns in k.masked_tiles(values.shape[1], width, self.lanes, name="columns"):
             panel = values.at(0, columns.start)
-            prefetch = partial(stream.prefetch_rows, k, columns)
-            for tile in k.tiles(self.group_size, tile_heads, name="heads"):
+            prefetch = partial(stream.prefetch, k, columns)
+            for tile in k.tiles(self.group_size, self.tile_heads, name="heads"):
                 shape = (tile.size, columns.size)
                 sums = Sums(k, shape, panel, panels, None, self.io.target, active=columns.active)
                 rows = [self.scores.at(member, 0) for member in tile.indices()]
@@ -359,7 +364,7 @@ class _GroupKernel:
         scale = k.let(inverse_total(self.io, total), "scale")
         scale = k.let(where(scale < inf, scale, nan), "scale")
 
-        for columns in k.masked_tiles(self.io.output.shape[-1], _VALUE_VECTORS * lanes, lanes, name="columns"):
+        for columns in k.masked_tiles(self.io.output.shape[-1], _VECTORS * lanes, lanes, name="columns"):
             sizes = {column: min(lanes, columns.size - column) for column in range(0, columns.size, lanes)}
             sums = {column: k.register(with_lanes(lane(self.zero, 0), size)) for column, size in sizes.items()}
             for part in each_part():
