@@ -26,7 +26,7 @@ from strop.templates.vectors import LONGEST_SUM, across_lanes, filled, sums_of_e
 
 _LANES_A_QUERY = 4  # with fewer lanes than this to a query, a lane for each query is faster
 _VECTORS = 4  # of one key or value, in registers
-_UNROLL = 4
+_UNROLL = 1  # prefetches that come in bursts are slower
 _KEYS_AHEAD = 32  # how far keys and values are prefetched
 _SUM_OF_LANES = 2  # cycles for each key
 _FEW_KEYS = 64  # that are not worth splitting
@@ -49,7 +49,7 @@ class SingleQuery(Template):
 
     for each query (parallel): find the keys that its mask leaves visible
     for each group of heads, query and part of those keys (parallel):
-        for each vector of keys and each head: multiply, scale and mask
+        for each vector of keys: multiply each key by all the heads, then scale and mask
         for each head: find the largest score, turn the scores into powers, and sum them
         for each panel of the values' columns and tile of heads: multiply
     for each head and query (parallel): join the parts, divide by the sum, finish and store
