@@ -22,7 +22,6 @@ from strop.ir.expr import (
     fma,
     lane,
     maximum,
-    minimum,
     round_to,
     with_lanes,
 )
@@ -153,13 +152,15 @@ class PreparedRows:
             k.store(sums + block * p.lanes, total)
 
     def _reduced(self, reducer: Reducer, partial: Pointer) -> Iterator[tuple[Expr, Expr]]:
-        """Reduce each block's vector. Yield vectors with a lane for each block, and the number of the first block."""
+        """Reduce each block's vector. Yield vectors with a lane for each block, and the number of the first block.
+
+        Lanes beyond the last block hold anything, and are never used.
+        """
         k = self._p.k
         lanes = self._p.lanes
-        last = self._p.encoding.blocks - 1
         for group in k.loop(self._blocks // lanes, name="blocks"):
             first = group * lanes
-            vectors = [(partial + minimum(first + block, last) * lanes).load(lanes) for block in range(lanes)]
+            vectors = [(partial + (first + block) * lanes).load(lanes) for block in range(lanes)]
             yield first, reduced_each(k, reducer, vectors)
 
     def _vectors(self, count: int) -> Iterator[Span]:
