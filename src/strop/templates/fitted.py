@@ -95,7 +95,7 @@ SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, al
 # Packed weights
 PACKED_LOAD = 0.2  # one load, when loads are not the limit
 PACKED_RESCALE = 1.0  # adding one vector of a block's sums to its totals
-PACKED_TOTAL_IN_MEMORY = 0.6  # on top of that, if no register holds the total
+PACKED_TOTAL_IN_MEMORY = 0.09  # on top of that for each lane, if no register holds the total
 PACKED_BLOCK = 2.0  # one turn of a tile's loop over the blocks
 PACKED_UNPACK = 1.2  # one vector of weights
 PACKED_ROUND = 9.0  # one vector of activations

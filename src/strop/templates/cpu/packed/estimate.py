@@ -13,11 +13,10 @@ from strop.templates.cpu.packed.tiling import (
     dot_for,
     few_heights,
     holds_totals,
-    last_height,
     sum_registers,
 )
 from strop.templates.operands import epilogue_cycles
-from strop.templates.register_tile import RegisterTile, product_cycles
+from strop.templates.register_tile import RegisterTile, product_cycles, tile_counts
 from strop.templates.template import Workload
 
 USUAL_AHEAD = 64  # cache lines
@@ -53,11 +52,11 @@ class Estimate:
         rows = blocks.extent
         height, vectors = tiling.tile
         strips = tiling.groups * tiling.width // tiling.strip_width
-        whole, left = divmod(rows, height)
-        variant = workload.origin[0] if workload.origin else workload.variant
-        low = last_height(prod(variant.output.shape[:-1]), height)
-        heights = [(height, whole), (low if left <= low else height, min(left, 1))]
-        cycles = strips * sum(count * self._tile(size, vectors) for size, count in heights)
+        if workload.origin:  # the rows may as well be a few more or fewer, so half of a low tile is wasted on average
+            cycles = strips * (rows / height + 1 / 4) * self._tile(height, vectors)
+        else:
+            heights = tile_counts(rows, height)
+            cycles = strips * sum(count * self._tile(size, vectors) for size, count in heights)
         cycles += strips * tiling.slabs * rows * vectors + blocks.count * self._unpacking() + self._finishing(rows)
 
         # Each tile reads its slab, and each group its block's rows. `fetch` counts floats.
@@ -92,7 +91,7 @@ class Estimate:
         word = max(multiplying, loads * fitted.LOAD, dot.latency)
         word += loads * fitted.PACKED_LOAD
         is_held = holds_totals(self._op, target, rows, vectors)
-        rescaling = sums * (fitted.PACKED_RESCALE + (0 if is_held else fitted.PACKED_TOTAL_IN_MEMORY))
+        rescaling = sums * (fitted.PACKED_RESCALE + (0 if is_held else target.lanes * fitted.PACKED_TOTAL_IN_MEMORY))
         return self._op.encoding.blocks * (words * word + rescaling + fitted.PACKED_BLOCK) + fitted.TILE_START
 
     def _unpacking(self) -> float:
