@@ -137,6 +137,7 @@ CASES = {
     "grouped token": grouped(1, 4, (5, 3), 5, *ANGLES, do_rotary=1, rotary_interleaved=1, softcap=2.0),
     "grouped prompt with sinks": grouped(5, 0, (5, 5), 5, *ANGLES, POSITIONS, None, floats(4), do_rotary=1),
     "grouped in both directions": grouped(3, 0, (3, 3), 3, causal=0, smooth_softmax=1),
+    "grouped token in a full window": grouped(1, 4, (9, 4), 9, local_window_size=4, sliding_window_cache=1),
     "grouped token in a long cache": grouped(1, 8, (2, 6), 6, None, None, None, floats(2, 1, 1, 6), scale=0.1),
 }
 

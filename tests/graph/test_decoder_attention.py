@@ -132,6 +132,27 @@ def test_grouped_attention_agrees_with_onnx_runtime(options):
 
 
 @pytest.mark.system
+def test_a_windowed_cache_has_the_layout_of_onnx_runtime_and_may_also_start_empty():
+    model = grouped(local_window_size=WINDOW, sliding_window_cache=1)
+    compiled = strop.compile(model, threads=1)
+    for first_rows in (0, WINDOW, WINDOW + 7):
+        rows = max(first_rows, WINDOW)
+        results, expected = ([None, *np.zeros((2, 1, KEY_HEADS, n, SIZE), "float32")] for n in (first_rows, rows))
+        total = 0
+        for count in (5, 1, 13, 1, 1, 1, 9, *[1] * 9, 50, 1):
+            total += count
+            feeds = {"qkv": floats(1, count, (HEADS + 2 * KEY_HEADS) * SIZE) * np.float32(np.cos(total))}
+            feeds |= {"lengths": np.array([total - 1], "int32"), "total": np.array(total, "int32")}
+            results = compiled.run(None, feeds | {"past_k": results[1], "past_v": results[2]})
+            expected = run_onnxruntime(model, feeds | {"past_k": expected[1], "past_v": expected[2]})
+            held = total if total <= rows else rows - (rows - total) % (rows - WINDOW + 1)
+            assert results[1].shape[2] == max(first_rows, min(total, WINDOW))
+            assert_same(*([y, k[:, :, :held], v[:, :, :held]] for y, k, v in (results, expected)))
+    with pytest.raises(strop.InputError, match="left the window"):
+        compiled.run(None, feeds | {"past_k": results[1][:, :, :3], "past_v": results[2][:, :, :3]})
+
+
+@pytest.mark.system
 def test_a_query_that_sees_no_key_gives_zeros_but_nan_in_the_data_shows():
     node = helper.make_node("Attention", ["q", "k", "k", "mask"], ["y"], is_causal=1)
     inputs = {"q": [1, HEADS, "count", SIZE], "k": [1, 1, "total", SIZE]}

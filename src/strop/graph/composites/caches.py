@@ -3,7 +3,7 @@
 from strop.graph.builder import GraphBuilder, Span
 from strop.graph.composites.attention import ZERO
 from strop.graph.graph import Value
-from strop.ir.sizes import Dim, greatest
+from strop.ir.sizes import Dim, greatest, least
 from strop.ir.substitution import has_open_sizes
 from strop.ops import Gather, Pad
 from strop.ops.base import require_equal
@@ -44,3 +44,34 @@ def _gathered(g: GraphBuilder, past: Value | None, new: Value, start: Value, cap
     if spare != 0:
         past = g.emit(Pad((0, 0, 0, 0, 0, 0, spare, 0)), past, ZERO)
     return g.apply("where", g.apply("less", offsets, 0), past, placed)
+
+
+class WindowedCache:
+    """A cache that keeps only the latest tokens: at least a `window` of them, from its first row on.
+
+    When it is full, it drops as many of the oldest as it has rows beyond the window, and one more. One that is shorter
+    than the window grows until it holds that.
+    """
+
+    def __init__(self, g: GraphBuilder, stored: Dim, window: int, total: Dim) -> None:
+        """`stored` is the length of the past, and `total` the most tokens that any sample will have had."""
+        self._g = g
+        self._capacity = greatest(stored, window)
+        self._dropped_together = self._capacity - window + 1
+        self._rows = greatest(stored, least(total, window))
+
+    def dropped(self, lengths: Value) -> Value:
+        """Return how many tokens it no longer holds, of samples that have had so many."""
+        g = self._g
+        step = self._dropped_together
+        excess = g.apply("max", g.apply("sub", lengths, self._capacity), 0)
+        return g.apply("mul", g.apply("div", g.apply("add", excess, step - 1), step), step)
+
+    def without_first(self, tokens: Value, counts: Value) -> Value:
+        """Return the cache that holds `tokens`, but for each sample's first `counts`, which is (batch, 1, 1, 1)."""
+        g = self._g
+        batch, heads, length, size = tokens.shape
+        rows = g.apply("add", g.reshape(counts, (batch, 1, 1)), g.positions(self._rows))
+        firsts = g.reshape(g.positions(batch * heads, step=length), (batch, heads, 1))
+        rows = g.apply("add", g.apply("min", rows, length - 1), firsts)
+        return g.emit(Gather(0), g.reshape(tokens, (batch * heads * length, size)), rows)
