@@ -35,7 +35,7 @@ INSTRUCTIONS = {
     "neon-i8mm": "sdot",
     "neon": "smlal.8h",
 }
-SMALL = PackedProduct(RegisterTile(2, 1), block=4, slab=64, ahead=32)
+SMALL = PackedProduct(RegisterTile(2, 1), block=4, parts=1, slab=64, ahead=32)
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,8 @@ def check(draw, variant, built, target, run):
 def any_schedule(draw, variant, target):
     """Small blocks and slabs cut up even these small products."""
     schedule = cases.schedule(draw, PackedProduct, variant, target)
-    return replace(schedule, block=draw.choice((1, 9, schedule.block)), slab=draw.choice((1, 100, schedule.slab)))
+    block, slab = draw.choice((1, 9, schedule.block)), draw.choice((1, 100, schedule.slab))
+    return replace(schedule, block=block, parts=draw.randint(1, 3), slab=slab)
 
 
 @draws(4)

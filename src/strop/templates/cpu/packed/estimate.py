@@ -7,14 +7,7 @@ from strop.ir.loops import ceil_div, round_up
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.templates import cost, fitted
 from strop.templates.cpu.packed.integers import digits_of
-from strop.templates.cpu.packed.tiling import (
-    FEW_ROWS_WIDTH,
-    Tiling,
-    dot_for,
-    few_heights,
-    holds_totals,
-    sum_registers,
-)
+from strop.templates.cpu.packed.tiling import FEW_ROWS_WIDTH, Tiling, dot_for, few_heights, holds_totals, sum_registers
 from strop.templates.operands import epilogue_cycles
 from strop.templates.register_tile import RegisterTile, product_cycles, tile_counts
 from strop.templates.template import Workload
@@ -63,7 +56,8 @@ class Estimate:
         size = self._dot.left.bytes / FLOAT32.bytes
         slab = tiling.slab_blocks * self._block_steps * tiling.width * size
         inputs = blocks.most_rows * self._steps * size
-        reading = fitted.PANEL_REREAD * cost.fetch(workload, slab * tiling.slabs * tiling.groups * blocks.tiles, slab)
+        slabs = tiling.slabs * tiling.groups * blocks.tiles
+        reading = fitted.PANEL_REREAD * cost.fetch(workload, slab * slabs, slab * (1 + fitted.PACKED_SLAB_MARGIN))
         reading += cost.fetch(workload, rows * self._steps * size * tiling.groups, inputs + slab)
         reading += blocks.count * self._first_fetch()
         cycles = cost.overlapped(cycles, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)

@@ -16,7 +16,7 @@ from strop.templates.cpu.packed.floats import LEVELS, FloatArithmetic
 from strop.templates.cpu.packed.integers import IntegerArithmetic
 from strop.templates.cpu.packed.loops import FewRows, ManyRows
 from strop.templates.cpu.packed.operands import PackedOperands
-from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, tiles_for
+from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, row_blocks, tiles_for
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Template, Workload, knob
@@ -35,8 +35,13 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     return tiles_for(_op(workload), workload.target)
 
 
+def _parts(workload: Workload) -> list[int]:
+    """A few threads do best with rows of their own. Many would each read all the weights for only a few rows."""
+    return [parts for parts in (2, 3, 4) if workload.threads % parts == 0] or [1]
+
+
 def _slabs(workload: Workload) -> list[int]:
-    return [512, 1024, 2048] if _op(workload).rounds else [128, 256, 512]
+    return [384, 768, 1536] if _op(workload).rounds else [128, 256, 512]
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,8 @@ class PackedProduct(Template):
     handles_open_sizes: ClassVar[bool] = True
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
-    block: int = knob([32, 64, 128, 256], "rows that share the weights that have been unpacked")
+    block: int = knob([64, 128, 256], "rows that share the weights that have been unpacked")
+    parts: int = knob(_parts, "a number of which the blocks of rows are a multiple, if there are rows enough")
     slab: int = knob(_slabs, "steps of the sum whose weights are unpacked at once")
     ahead: int = knob([32, USUAL_AHEAD, 128], "cache lines by which a few rows prefetch their weights")
 
@@ -81,7 +87,7 @@ class PackedProduct(Template):
                 ManyRows(p, arithmetic, self._tiling(p.op, p.target, p.rows)).emit()
 
     def _tiling(self, op: PackedMatMul, target: Target, rows: Dim) -> Tiling:
-        return Tiling(op, target, rows, self.tile, self.block, self.slab)
+        return Tiling(op, target, self.tile, row_blocks(rows, self.tile.rows, self.block, self.parts), self.slab)
 
     def instruction(self, workload: Workload) -> Dot:
         return dot_for(_op(workload), workload.target)

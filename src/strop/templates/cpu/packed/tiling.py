@@ -3,8 +3,8 @@
 from math import lcm
 
 from strop.ir.dtypes import FLOAT32
-from strop.ir.loops import ceil_div
-from strop.ir.sizes import Dim, is_open
+from strop.ir.loops import ceil_div, round_up
+from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.targets import Target
 from strop.targets.dots import Dot
@@ -13,6 +13,7 @@ from strop.templates.register_tile import Blocks, RegisterTile, register_tiles
 FEW_ROWS_WIDTH = 2 * PANEL  # columns in one work item
 _MOST_FEW_ROWS = 8
 _MOST_ROWS = 12
+_LEAST_BLOCK = 16  # rows. With fewer, a thread would mostly wait for weights and unpack them
 _WIDTHS = (1, 2, 4)  # vectors, so that whole tiles make whole panels
 
 
@@ -64,13 +65,24 @@ def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
     return tiles
 
 
+def row_blocks(rows: Dim, height: int, most: int, parts: int) -> Blocks:
+    """Cut the rows into blocks of about `most`. If there are rows enough, their number is a multiple of `parts`.
+
+    That many threads then have the same rows in each product, and no activations move between their caches.
+    """
+    blocks = Blocks(rows, height, most)
+    if parts > 1:
+        blocks.count = greatest(least(round_up(blocks.count, parts), rows // _LEAST_BLOCK), blocks.count)
+    return blocks
+
+
 class Tiling:
     """A work item for many rows is a block of rows by a *group* of panels. A tile takes one *strip* of the group."""
 
-    def __init__(self, op: PackedMatMul, target: Target, rows: Dim, tile: RegisterTile, block: int, slab: int) -> None:
+    def __init__(self, op: PackedMatMul, target: Target, tile: RegisterTile, blocks: Blocks, slab: int) -> None:
         encoding = op.encoding
         self.tile = tile
-        self.blocks = Blocks(rows, tile.rows, block)
+        self.blocks = blocks
         self.strip_width = tile.vectors * target.lanes
         self.width = lcm(self.strip_width, 2 * PANEL if op.gate else PANEL)
         self.panels = self.width // PANEL
