@@ -95,7 +95,7 @@ SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, al
 # Packed weights
 PACKED_LOAD = 0.2  # one load, when loads are not the limit
 PACKED_RESCALE = 1.0  # adding one vector of a block's sums to its totals
-PACKED_TOTAL_IN_MEMORY = 0.09  # on top of that for each lane, if no register holds the total
+PACKED_MEMORY_TOTALS_OVERHEAD = 0.007  # for each lane of a vector, of a tile that has no registers for its totals
 PACKED_BLOCK = 2.0  # one turn of a tile's loop over the blocks
 PACKED_SLAB_MARGIN = 0.5  # what else passes through the cache, as a share of the slab
 PACKED_UNPACK = 1.2  # one vector of weights

@@ -84,9 +84,10 @@ class Estimate:
         multiplying = sums * sum_registers(self._op, target) / dot.per_cycle
         word = max(multiplying, loads * fitted.LOAD, dot.latency)
         word += loads * fitted.PACKED_LOAD
-        is_held = holds_totals(self._op, target, rows, vectors)
-        rescaling = sums * (fitted.PACKED_RESCALE + (0 if is_held else target.lanes * fitted.PACKED_TOTAL_IN_MEMORY))
-        return self._op.encoding.blocks * (words * word + rescaling + fitted.PACKED_BLOCK) + fitted.TILE_START
+        block = words * word + sums * fitted.PACKED_RESCALE + fitted.PACKED_BLOCK
+        if not holds_totals(self._op, target, rows, vectors):
+            block *= 1 + target.lanes * fitted.PACKED_MEMORY_TOTALS_OVERHEAD
+        return self._op.encoding.blocks * block + fitted.TILE_START
 
     def _unpacking(self) -> float:
         return self._vectors * self._steps / (WORD if self._op.rounds else 1) * fitted.PACKED_UNPACK
