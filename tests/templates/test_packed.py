@@ -10,8 +10,10 @@ import pytest
 from codegen.harness import NATIVE, plain_variant, run_built
 from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
+from packed_models import PackedModel
 from templates import cases, open_cases, reference
 
+import strop
 from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
@@ -147,3 +149,12 @@ def test_a_step_of_decoding_is_one_stage():
     built = build(variant, schedule, NATIVE)
     assert [sum(items > 0 for _, items in built.at((rows,)).stages) for rows in (1, 100)] == [1, 2]
     assert not built.packings  # so an embedding can share the weights
+
+
+@pytest.mark.system
+def test_a_profile_holds_it_to_the_peak_of_its_own_instruction(tmp_path):
+    built = PackedModel()
+    model = built.finish({"x": np.zeros((40, 64), np.float32)}, built.product("x", 64, 48, level=4))
+    profile = strop.profile(model, time=0.01, threads=1, db=tmp_path / "tuning.db")
+    (kernel,) = profile.kernels
+    assert kernel.limit_s >= 2 * 40 * 64 * 48 / profile.peaks.integer_ops[NATIVE.code_dot.name]

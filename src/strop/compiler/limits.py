@@ -1,11 +1,14 @@
 """The least time that the hardware allows a kernel."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from strop.codegen.space import Space
+from strop.graph.task import Variant
 from strop.templates import Schedule, Workload
+from strop.templates.operands import is_quantized
 
 
 class Peaks(Struct, frozen=True, omit_defaults=True):
@@ -16,6 +19,10 @@ class Peaks(Struct, frozen=True, omit_defaults=True):
     l3_rate: float
     memory_rate: float
     integer_ops: dict[str, float] = {}  # a second, by dot instruction. They are measured only where they are needed
+
+
+def need_integer_peaks(variants: Iterable[Variant]) -> bool:
+    return any(is_quantized(variant) or variant.task.multiplies_integers for variant in variants)
 
 
 class Limit(NamedTuple):

@@ -7,7 +7,7 @@ ends before the next begins. On a processor, a stage is a function:
 
 where `arguments` holds the kernel's inputs, then its output, then its shared scratch, and then the value of each
 symbol, in the place of an address. The output never overlaps an input, and scratch holds nothing on entry. A kernel
-whose output is empty is not run.
+whose output is empty is not run. A stage that has `is_first` is also told whether this call is its thread's first.
 
 On a GPU a work item is one thread or, if the stage names a `thread`, a work-group whose threads share local
 memory and meet at barriers.

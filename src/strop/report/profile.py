@@ -10,7 +10,7 @@ from msgspec import Struct
 from strop.codegen.program import Program
 from strop.compiler.driver import compile_plan
 from strop.compiler.expected import OpenDim
-from strop.compiler.limits import Peaks, limit
+from strop.compiler.limits import Peaks, limit, need_integer_peaks
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
@@ -30,7 +30,6 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
-from strop.templates.operands import is_quantized
 
 
 class KernelProfile(Struct, frozen=True):
@@ -122,7 +121,7 @@ def profile_model(
 
 def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | None) -> Peaks:
     """Measure the peaks that limit these variants."""
-    return on_device(worker, measure_peaks, options.target, options.threads, any(map(is_quantized, variants)))
+    return on_device(worker, measure_peaks, options.target, options.threads, need_integer_peaks(variants))
 
 
 def tracer_on(worker: Worker | None, store: RecordStore, seed: int) -> Trace:

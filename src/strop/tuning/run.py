@@ -20,6 +20,7 @@ from strop.codegen.program import Program
 from strop.codegen.space import UNCHECKED_ERROR, is_tunable
 from strop.compiler.build import fits
 from strop.compiler.driver import build_all
+from strop.compiler.limits import need_integer_peaks
 from strop.compiler.plan import to_stored
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.samples import Feeds
@@ -38,7 +39,6 @@ from strop.measure.work.models import Request, trace_program
 from strop.ops.chain import Chain
 from strop.records import RecordStore
 from strop.templates import Workload
-from strop.templates.operands import is_quantized
 from strop.tuning.advice import about_trials, about_waiting, warn_of_untried_values
 from strop.tuning.budget import TimeBudget
 from strop.tuning.check import ModelCheck, by_variant
@@ -113,7 +113,7 @@ class TuningRun:
         variants = {entry.variant for entry in entries}
         self._budget.reserve_checks(self._sources, variants, self._searches)
         # This also shows that generated code runs there.
-        peaks = self._lab.peaks(self._options.threads, any(is_quantized(entry.variant) for entry in catalog))
+        peaks = self._lab.peaks(self._options.threads, need_integer_peaks(entry.variant for entry in catalog))
         if self._settings.is_open_ended:
             self._loop.stop_when_converged(peaks, models=len({use.model for entry in catalog for use in entry.uses}))
         self._selected = self._searches_for(entries)
