@@ -99,7 +99,7 @@ def peers_table(streams: Sequence[Stream], options: argparse.Namespace) -> Itera
         ratios: dict[str, list[float]] = {name: [] for name in builds}
         for stream in streams:
             files = {name: stream.built(threads, seconds) for name, seconds in builds.items()}
-            sizes = read_program(files["untuned"]).manifest.sizes
+            sizes = stream.expected(files["untuned"])
             result = compare_on_stream(files, stream.path, stream.requests, sizes, options.vs, threads, NO_TIME_LIMIT)
             for refusal in result.refusals:
                 print(f"{stream.name}: no result from {refusal.name}: {refusal.reason}", file=sys.stderr)

@@ -20,7 +20,15 @@ from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
 from strop.measure.machines.time_limit import TimeLimit
 from strop.measure.tracing import refusal_of_noise
-from strop.report.peers.bench import Comparison, compare, compare_on_stream, time_on, time_stream_on
+from strop.report.peers.bench import (
+    Comparison,
+    compare,
+    compare_on_generation,
+    compare_on_stream,
+    time_generation_on,
+    time_on,
+    time_stream_on,
+)
 from strop.report.peers.engines import STROP, check_peers
 from strop.runtime import Model
 from strop.system.files import PathLike
@@ -52,6 +60,7 @@ def bench(
     """Time a model or a `.strop` file for `time` seconds, and compare its speed and outputs with those of `vs`.
 
     With open sizes, each engine serves the same stream of requests, each once: those of `inputs`, or else noise.
+    With no `inputs`, a language model repeats a few prompts and steps. Each `Timing` then has its tokens a second.
 
     vs: any of "onnxruntime", "openvino" and "ncnn". Each engine runs in a process of its own, and they take turns.
     device: where to time it, such as "ssh://user@host". Peers run only here.
@@ -70,22 +79,29 @@ def bench(
         if peers and structured:
             raise InputError(f"--vs compares plain tensors, and {structured[0].name!r} is not one. Leave out --vs.")
         is_stream = bool(expected.sizes.axes) and not options.feeds
+        is_generation = bool(expected.decoder) and not options.has_inputs
         if options.feeds:
             check_names(options.feeds, compiled._inputs, compiled._signature)
             requests: Iterator[Feeds] = iter([{name: options.feeds[name] for name in compiled._inputs}])
         elif options.hints.samples:
             requests = map(expected.arrays_of, options.hints.samples)
         else:
-            requests = islice(expected.noise_stream(seed), _MOST_REQUESTS)
+            requests = islice(expected.noise_stream(seed), len(expected.requests) if is_generation else _MOST_REQUESTS)
             if expected.sizes.decided and not place.worker:
                 requests = _those_that_run(compiled, requests)
+        if is_generation:
+            generation = list(requests)
+            expected = replace(expected, requests=tuple(map(expected.request_of, generation)))
         open_dims = expected.open_dims if is_stream else ()
 
         if place.worker:
             where = (place.worker, place.options.device, compiled._program, compiled.threads)
             if not is_stream:
                 return time_on(*where, next(requests), seconds)
-            timed = time_stream_on(*where, list(islice(requests, _MOST_ON_A_DEVICE)), seconds)
+            if is_generation:
+                timed = time_generation_on(*where, generation, expected, seconds)
+            else:
+                timed = time_stream_on(*where, list(islice(requests, _MOST_ON_A_DEVICE)), expected, seconds)
             return replace(timed, open_dims=open_dims)
     with scratch_folder() as folder:
         saved = folder / "model.strop"
@@ -93,22 +109,30 @@ def bench(
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
         if not is_stream:
             return compare(saved, original, next(requests), peers, compiled.threads, seconds)
-        timed = compare_on_stream({STROP: saved}, original, requests, expected.sizes, peers, compiled.threads, seconds)
+        files = {STROP: saved}
+        if is_generation:
+            timed = compare_on_generation(files, original, generation, expected, peers, compiled.threads, seconds)
+        else:
+            timed = compare_on_stream(files, original, requests, expected, peers, compiled.threads, seconds)
         return replace(timed, open_dims=open_dims)
 
 
 def _those_that_run(model: Model, noise: Iterator[Feeds]) -> Iterator[Feeds]:
     """Noise may pick a branch that its sizes do not suit, or ask for a size that cannot be."""
     has_run = False
+    refusal = None
     for count, feeds in enumerate(noise, 1):
         try:
             model.run(None, feeds, TimeLimit())
         except InputError as error:
+            refusal = error
             if count == _MOST_REFUSED and not has_run:
-                raise refusal_of_noise("the model", error) from None
+                break
         else:
             has_run = True
             yield feeds
+    if not has_run:
+        raise refusal_of_noise("the model", refusal)
 
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:

@@ -26,6 +26,7 @@ def bench(
 
     With --vs, other engines are timed beside it, and their outputs are compared.
     A model with open sizes serves a stream of requests, each once.
+    A language model is timed on prompts and on single steps, in tokens a second.
     """
     from strop.cli.output import console, print_json, say, say_open_dims
     from strop.report.tables import comparison_table

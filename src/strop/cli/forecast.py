@@ -28,7 +28,7 @@ def forecast(
     verbose: o.Verbose = False,
 ) -> None:
     """Say what more tuning would buy, and how far the floor is."""
-    from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims
+    from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims, say_phases
     from strop.report.tables import milliseconds
 
     budgets = [o.parse_duration(part) for text in time or () for part in text.split(",")] or None
@@ -40,6 +40,8 @@ def forecast(
     else:
         say(f"Now {milliseconds(result.current_s)} ms on {result.device}, after {result.trials:,} trials.")
         say(f"The floor is {milliseconds(result.floor_s)} ms: the cheapest algorithms at the measured peak rates.")
+        for name, speeds in result.phases.items():
+            say_phases(speeds, f"{name}: ")
         say_open_dims(result.open_dims)
         say()
         rows = (

@@ -17,6 +17,7 @@ from strop.errors import InputError, Listing
 from strop.text import escaped_json, printable
 
 if TYPE_CHECKING:
+    from strop.compiler.decoders import PhaseSpeed
     from strop.compiler.expected import OpenDim
     from strop.compiler.survey import Failure
 
@@ -45,6 +46,14 @@ def say_open_dims(by_model: Mapping[str, Sequence[OpenDim]]) -> None:
     for name, dims in by_model.items():
         if dims:
             say(f"Open sizes of {name}: {open_dims_in_words(dims)}.")
+
+
+def say_phases(speeds: Sequence[PhaseSpeed], subject: str = "") -> None:
+    """Say how fast a language model is in each phase."""
+    from strop.report.tables import milliseconds
+
+    for speed in speeds:
+        say(f"{subject}{speed.label} take {milliseconds(speed.seconds)} ms: {speed.rate} tokens a second.")
 
 
 def exit_if_any_failed(failures: Sequence[Failure]) -> None:

@@ -21,7 +21,7 @@ def profile(
     verbose: o.Verbose = False,
 ) -> None:
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
-    from strop.cli.output import counted, print_json, print_table, say, say_open_dims
+    from strop.cli.output import counted, print_json, print_table, say, say_open_dims, say_phases
     from strop.graph.describe import OPEN_MARK_NOTE
     from strop.report.tables import integer_rates, milliseconds
 
@@ -41,14 +41,18 @@ def profile(
         if kernel.executed_gflops < kernel.gflops:
             rate += f" ({kernel.executed_gflops:.0f})"
         share = f"{kernel.share:.1%}"
-        rows.append((kernel.name, kernel.task, milliseconds(kernel.seconds), share, rate, distance, tuned))
+        spent = map(milliseconds, (kernel.seconds, *kernel.phase_seconds.values()))
+        rows.append((kernel.name, kernel.task, *spent, share, rate, distance, tuned))
         details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
         if kernel.calls != 1:
             details.insert(0, f"runs {kernel.calls:,.3g} times a request")
         if verbose:
             details += [kernel.description, kernel.schedule]
         rows += [(f"  {line}",) for line in details]
-    print_table(("Kernel and its other nodes", "Task", ">ms", ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows)
+    in_phases = (f">{speed.phase.title()} ms" for speed in result.phases)
+    print_table(
+        ("Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows
+    )
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
     if len(visited) < len(result.kernels):
@@ -58,6 +62,9 @@ def profile(
         times = [request.seconds for request in result.requests]
         span = f"{milliseconds(min(times))} to {milliseconds(max(times))} ms"
         say(f"These are means over {counted(len(times), 'request')}, which took {span}.")
+        if len(result.phases) > 1:
+            say("Prompts and steps each count as often as they come in a generation.")
+        say_phases(result.phases)
         if verbose:
             say(OPEN_MARK_NOTE, "dim")
         say_open_dims({result.model: result.open_dims})

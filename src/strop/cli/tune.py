@@ -132,6 +132,9 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         before, after = milliseconds(model.before_s), milliseconds(model.after_s)
         rows.append((model.name, before, after, f"{gain:.2f}x", _check(model)))
     print_table(("Model", ">Before ms", ">After ms", ">Gain", "Check"), rows)
+    _print_phases(result.models)
+    if any(model.rounds_activations and model.error for model in result.models):
+        say("A quantised model magnifies each rounding, so its outputs differ even between exact schedules.")
     if any(model.open_dims for model in result.models):
         say("With open sizes, times are those of the mean request.")
         say_open_dims({model.name: model.open_dims for model in result.models})
@@ -155,6 +158,20 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         say(result.advice)
     for reason, count in result.unusable.items():
         say(f"{counted(count, 'workload')} could not be used: {reason}.")
+
+
+def _print_phases(models: Sequence[ModelResult]) -> None:
+    from strop.cli.output import print_table, say
+
+    rows = [
+        (model.name, before.label, before.rate, after.rate, f"{after.tokens_per_s / before.tokens_per_s:.2f}x")
+        for model in models
+        for before, after in zip(model.phases_before, model.phases_after)
+    ]
+    if rows:
+        say()
+        print_table(("Model", "Phase", ">Tokens/s before", ">Tokens/s after", ">Gain"), rows)
+        say()
 
 
 def _check(model: ModelResult) -> str:

@@ -45,8 +45,13 @@ class PhaseSpeed(Struct, frozen=True):
     @property
     def label(self) -> str:
         if self.phase == "prompt":
-            return f"prompts of {self.tokens:,.0f} tokens"
-        return f"steps after {self.past:,.0f} tokens"
+            return f"Prompts of {self.tokens:,.0f} tokens"
+        return f"Steps after {self.past:,.0f} tokens"
+
+    @property
+    def rate(self) -> str:
+        """The tokens a second, with at least three digits."""
+        return f"{self.tokens_per_s:,.0f}" if self.tokens_per_s >= 100 else f"{self.tokens_per_s:#.3g}"
 
 
 def phase_speeds(timed: Iterable[tuple[Lengths, float, float]]) -> tuple[PhaseSpeed, ...]:

@@ -132,6 +132,9 @@ class ExpectedSizes:
             return ()
         return phase_speeds((decoder.lengths(request), seconds, weight) for request, seconds, weight in timed)
 
+    def request_of(self, feeds: Feeds) -> SymbolValues:
+        return tuple(feeds[axis.input].shape[axis.axis] for axis in self.sizes.axes)
+
     @property
     def open_dims(self) -> tuple[OpenDim, ...]:
         return tuple(OpenDim(entry.name, entry.low, entry.high, entry.source) for entry in self.ranges)

@@ -77,6 +77,11 @@ class ModelTimer:
             times = self._device.call(seconds + self._timeout, models.time_plans, distinct, seconds)
         return [times[distinct.index(name)] for name in names]
 
+    def request_seconds(self, plan: Plan) -> list[float]:
+        """Return the time of each request that has a share, as it was in the last call of `time`."""
+        name = next(loaded.name for loaded in self._loaded if loaded.plan == plan)
+        return self._device.call(self._timeout, models.request_seconds, name)
+
     def _load(self, plan: Plan, keep: Sequence[Plan]) -> _PlanInWorker:
         for loaded in self._loaded:
             if loaded.plan == plan:

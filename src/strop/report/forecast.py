@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import Space, is_tunable
 from strop.compiler.choice import choose
+from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, floor
 from strop.compiler.plan import Plan, choose_plan
@@ -67,6 +69,7 @@ class Forecast(Struct, frozen=True):
     failures: tuple[Failure, ...]
     recommended_trials: int = 0  # about as many as `recommended_s` has time for
     open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any; its latency is the mean over them
+    phases: dict[str, tuple[PhaseSpeed, ...]] = {}  # today's speeds of each language model
 
 
 def forecast_sources(
@@ -80,12 +83,15 @@ def forecast_sources(
     if worker is None:
         require_runnable(options.target)
     times = Counter[Variant]()
+    phases = {}
 
     def time_today(info: SourceInfo, model: Prepared | None) -> None:
         if model:
             plan = choose_plan(model, options, store)
             profile = profile_model(model, plan, options, profile_seconds(info), 0, worker)
             times.update(times_in_model(plan, profile))
+            if profile.phases:
+                phases[info.name] = profile.phases
         else:
             times.update(times_alone(info, options, store))
 
@@ -93,7 +99,7 @@ def forecast_sources(
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = peaks_for(times, options, worker)
-    return forecast_from_times(found, times, peaks, options, store, budgets, trials)
+    return replace(forecast_from_times(found, times, peaks, options, store, budgets, trials), phases=phases)
 
 
 def profile_seconds(info: SourceInfo) -> float:

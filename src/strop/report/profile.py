@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from strop.codegen.program import Program
+from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.driver import compile_plan
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, limit, need_integer_peaks
@@ -47,6 +48,7 @@ class KernelProfile(Struct, frozen=True):
     schedule: str
     executed_gflops: float = 0  # counting the operations of the algorithm in use, which the peak does limit
     calls: float = 1  # in the mean request, if it lies in a branch or a loop. Its times are those of all of them
+    phase_seconds: dict[str, float] = {}  # of a language model: in the mean "prompt", and in the mean "step"
 
 
 class RequestTime(Struct, frozen=True):
@@ -65,6 +67,7 @@ class Profile(Struct, frozen=True):
     kernels: tuple[KernelProfile, ...]  # the slowest first
     open_dims: tuple[OpenDim, ...] = ()
     requests: tuple[RequestTime, ...] = ()  # if there are open dimensions; the smallest first
+    phases: tuple[PhaseSpeed, ...] = ()  # of a language model
 
 
 def profile_model(
@@ -83,8 +86,11 @@ def profile_model(
 
     of_variants = {workload.variant: workload for workload in options.workloads(plan.joined)}
     total = sum(times)
+    phases = expected.speeds(zip(expected.requests, totals.tolist(), expected.weights))
+    labels = np.array([course.phase for course in model.graph.expected])
+    by_phase = {speed.phase: parts[labels == speed.phase].mean(axis=0).tolist() for speed in phases}
     kernels = []
-    for kernel, spent in zip(plan.joined.kernels, times):
+    for number, (kernel, spent) in enumerate(zip(plan.joined.kernels, times)):
         task = kernel.variant.task
         choice = plan.choices[kernel.variant]
         workload = _at_requests(of_variants[kernel.variant], kernel, model.graph.expected)
@@ -108,6 +114,7 @@ def profile_model(
                 schedule=str(choice.schedule),
                 executed_gflops=executed_flops / spent / 1e9,
                 calls=calls,
+                phase_seconds={phase: own[number] for phase, own in by_phase.items()},
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)
@@ -116,7 +123,7 @@ def profile_model(
     requests = tuple(RequestTime(expected.named(request), spent) for request, spent in by_size if request)
     mean_s = float(np.average(totals, weights=expected.weights))
     device = options.device_for(*model.tasks)
-    return Profile(model.name, device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests)
+    return Profile(model.name, device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests, phases)
 
 
 def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | None) -> Peaks:

@@ -27,7 +27,8 @@ def comparison_table(comparison: Comparison) -> RenderableType:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("Engine", overflow="fold")
     headings = ["Median ms", "Quartiles", "Runs"]
-    if comparison.open_dims:
+    is_stream = bool(comparison.open_dims) and not comparison.is_generation
+    if is_stream:
         headings[-1:] = ["Requests", "Total ms"]
     if subject:
         headings += ["Strop's speed", "Error"]
@@ -41,24 +42,45 @@ def comparison_table(comparison: Comparison) -> RenderableType:
             milliseconds(timing.median_s),
             f"{milliseconds(timing.lower_quartile_s)}-{milliseconds(timing.upper_quartile_s)}",
             str(timing.runs),
-            *([milliseconds(timing.total_s)] if comparison.open_dims else ()),
+            *([milliseconds(timing.total_s)] if is_stream else ()),
             *(_match_cells(match) if match else ()),
         )
-    return Group(table, *_notes(comparison))
+    return Group(table, *_phase_table(comparison, subject), *_notes(comparison))
+
+
+def _phase_table(comparison: Comparison, subject: str | None) -> list[RenderableType]:
+    """For a language model, a row for each phase and engine."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("Phase")
+    table.add_column("Engine", overflow="fold")
+    for heading in ("ms", "Tokens/s", *(["Strop's speed"] if subject else [])):
+        table.add_column(heading, justify="right", no_wrap=True)
+    ours = comparison.timing(subject) if subject else comparison.timings[0]
+    for position, own in enumerate(ours.phases if ours else ()):
+        for timing in comparison.timings:
+            speed = timing.phases[position]
+            is_match = subject and comparison.match(timing.name, subject)
+            ratio = [_speedup_cell(own.tokens_per_s / speed.tokens_per_s)] if is_match else []
+            label = own.label if timing is comparison.timings[0] else ""
+            table.add_row(label, Text(timing.name), milliseconds(speed.seconds), speed.rate, *ratio)
+    return [Text(), table] if table.rows else []
+
+
+def _speedup_cell(speedup: float) -> Text:
+    return Text(f"{speedup:.2f}x", "bold green" if speedup >= 1 else "bold yellow")
 
 
 def _match_cells(match: PeerResult) -> tuple[Text, Text]:
-    return (
-        Text(f"{match.speedup:.2f}x", "bold green" if match.speedup >= 1 else "bold yellow"),
-        Text(f"{match.error:.1e}", "" if match.within_budget else "bold red"),
-    )
+    return (_speedup_cell(match.speedup), Text(f"{match.error:.1e}", "" if match.within_budget else "bold red"))
 
 
 def _notes(comparison: Comparison) -> list[Text]:
     threads = "1 thread" if comparison.threads == 1 else f"{comparison.threads} threads"
     rounds = "1 round" if comparison.rounds == 1 else f"{comparison.rounds} rounds"
     summary = f"{threads}, {rounds}."
-    if comparison.open_dims:
+    if comparison.is_generation:
+        summary += " A run is the mean request of a generation, with the cache passed in and out."
+    elif comparison.open_dims:
         summary += " Each request ran once, with no warming up."
     if comparison.matches:
         summary += f" Error is a share of the largest output (budget {comparison.budget:.0e})."

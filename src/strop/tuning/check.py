@@ -43,6 +43,8 @@ class CheckResult:
     after: dict[Variant, float]
     error: float  # against exact algorithms
     error_limit: float  # that schedules had to keep to
+    requests_before: Sequence[float] = ()  # the seconds of each request that was timed
+    requests_after: Sequence[float] = ()
 
     @property
     def backed_off(self) -> bool:
@@ -105,7 +107,8 @@ class ModelCheck:
         if self._old_is_accurate and not is_faster:
             new = self._old
             after = before
-        return CheckResult(new, before, after, self._error_of(new), error_limit)
+        by_request = [self._timer.request_seconds(plan) for plan in (self._old, new)]
+        return CheckResult(new, before, after, self._error_of(new), error_limit, *by_request)
 
     def _error_of(self, plan: Plan, keep: Sequence[Plan] = ()) -> float:
         return relative_error(self._timer.outputs(plan, [self._old, *keep]), self._reference)

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import OpenDim
 from strop.compiler.survey import Failure
 from strop.targets import Device
@@ -48,6 +49,9 @@ class ModelResult(Struct, frozen=True):
     kernels: tuple[KernelResult, ...]
     why_unchecked: str = ""  # if it is not `checked`
     open_dims: tuple[OpenDim, ...] = ()  # with any, its times are means over the expected sizes
+    phases_before: tuple[PhaseSpeed, ...] = ()  # of a language model, if it is `checked`
+    phases_after: tuple[PhaseSpeed, ...] = ()
+    rounds_activations: bool = False  # then even exact algorithms give outputs that differ by percents
 
 
 class Noise(Struct, frozen=True):

@@ -316,7 +316,7 @@ class TuningRun:
             built = self._lab.build(result.plan.schedules)
             seconds = sum(result.after.values())
             self._store.add_plan(to_stored(model, result.plan, built, self._options, seconds, result.error_limit))
-            return checked_result(source, result, self._searches)
+            return checked_result(source, model, requests, result, self._searches)
         return summed_result(source, self._searches, "the run failed")
 
     # Reporting

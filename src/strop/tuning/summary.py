@@ -1,10 +1,13 @@
 """What a tuning run reports of each source: the time of its kernels before and after."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from strop.compiler.choice import Choice
+from strop.compiler.decoders import PhaseSpeed
+from strop.compiler.prepare import Prepared
 from strop.graph.describe import describe_task
 from strop.graph.task import Variant
+from strop.measure.work.models import Request
 from strop.templates import Schedule
 from strop.tuning.check import CheckResult
 from strop.tuning.results import KernelResult, ModelResult
@@ -14,8 +17,20 @@ from strop.tuning.variant_search import VariantSearch
 _LEAST_GAIN = 1.02  # kernels that were timed alone differ by this much by chance
 
 
-def checked_result(source: TunedSource, check: CheckResult, searches: Mapping[Variant, VariantSearch]) -> ModelResult:
-    """For a model that was run as a whole."""
+def checked_result(
+    source: TunedSource,
+    model: Prepared,
+    requests: Sequence[Request],
+    check: CheckResult,
+    searches: Mapping[Variant, VariantSearch],
+) -> ModelResult:
+    """For a model that was run as a whole, on those requests."""
+
+    def speeds(seconds: Sequence[float], factor: float = 1) -> tuple[PhaseSpeed, ...]:
+        timed = zip((request for request in requests if request.share), seconds)
+        expected = model.expected
+        return expected.speeds((expected.request_of(x.feeds), factor * spent, x.share) for x, spent in timed)
+
     kernels = []
     for variant, after in check.after.items():
         before = check.before[variant] * source.layout_gains.get(variant, 1)
@@ -29,6 +44,9 @@ def checked_result(source: TunedSource, check: CheckResult, searches: Mapping[Va
         backed_off=check.backed_off,
         kernels=tuple(kernels),
         open_dims=source.info.open_dims,
+        phases_before=speeds(check.requests_before, source.layout_gain),
+        phases_after=speeds(check.requests_after),
+        rounds_activations=model.signature.is_quantized,
     )
 
 

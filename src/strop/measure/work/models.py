@@ -44,6 +44,7 @@ class _LoadedPlan:
     graph: KernelGraph
     schedules: Schedules
     fed: Request
+    rounds: list[list[float]] = field(default_factory=list)  # the seconds of each timed request, in the latest timing
 
     def _feed(self, request: Request) -> None:
         if request is not self.fed:  # on a device, feeding sends the arrays again
@@ -60,12 +61,14 @@ class _LoadedPlan:
 
     def kernel_seconds(self, requests: Sequence[Request], warm_up: float) -> Array:
         """Return each kernel's mean time. The first request warms the caches for the others."""
+        timed = [request for request in requests if request.share]
         times: list[Array] = []
-        for request in requests:
-            if request.share:
-                self._feed(request)
-                times.append(request.share * self.model.time_kernels(0 if times else warm_up))
-        return np.array(self.graph.apart(self.schedules, np.sum(times, axis=0).tolist()))
+        for request in timed:
+            self._feed(request)
+            times.append(self.model.time_kernels(0 if times else warm_up))
+        self.rounds.append([float(own.sum()) for own in times])
+        mean = np.sum([request.share * own for request, own in zip(timed, times)], axis=0)
+        return np.array(self.graph.apart(self.schedules, mean.tolist()))
 
 
 @dataclass
@@ -109,6 +112,8 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
     rounds: list[dict[str, Array]] = []
     start = time.monotonic()
     warm_up = _WARM_UP
+    for name in names:
+        held.loaded[name].rounds.clear()
 
     def has_time_for_another() -> bool:
         elapsed = time.monotonic() - start
@@ -121,6 +126,12 @@ def time_plans(names: Sequence[str], seconds: float) -> list[Array]:
             warm_up = _WARM_UP if times[name].sum() < _WARM_UP_BELOW else 0
         rounds.append(times)
     return [np.array([times[name] for times in rounds]) for name in names]
+
+
+def request_seconds(name: str) -> list[float]:
+    """Return the median time that each timed request took, when `time_plans` last timed that plan."""
+    (held,) = _open
+    return list(np.median(held.loaded[name].rounds, axis=0).tolist())
 
 
 def run_program(

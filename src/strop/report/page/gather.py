@@ -89,7 +89,9 @@ def gather(
         unusable=dict(found.unusable),
         failures=tuple(found.failures),
         by_size=tuple(
-            LatencyBySize(name, profile.open_dims, open_dims_in_words(profile.open_dims), profile.requests)
+            LatencyBySize(
+                name, profile.open_dims, open_dims_in_words(profile.open_dims), profile.requests, profile.phases
+            )
             for name, profile in timings.open_profiles.items()
         ),
     )

@@ -206,7 +206,8 @@ function showFailures() {
 showFigures();
 warnIfBusy();
 chart(find("#latency .chart"), (width) => latencyPlot(width, page.curve));
-document.querySelectorAll("#sizes .chart").forEach((holder, at) => chart(holder, (width) => sizePlot(width, page.by_size[at])));
+const plotted = page.by_size.filter((entry) => !entry.phases.length);
+document.querySelectorAll("#sizes .chart").forEach((holder, at) => chart(holder, (width) => sizePlot(width, plotted[at])));
 showRoofline();
 showKernels();
 showModels();

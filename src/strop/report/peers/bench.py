@@ -3,6 +3,7 @@
 Each engine has a process of its own. They take short turns in rotating order, so a slow spell of the machine
 meets them all. With fixed shapes they repeat one request, and a speed ratio is the median of the ratios within each
 round. With open sizes they serve one stream of requests, and it is the ratio of their total times.
+A language model's made-up prompts and steps are each repeated in every round.
 """
 
 import math
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,9 +23,10 @@ import msgspec
 import numpy as np
 
 from strop.compiler.accuracy import BUDGET
-from strop.compiler.expected import OpenDim
+from strop.compiler.decoders import PhaseSpeed
+from strop.compiler.expected import ExpectedSizes, OpenDim
 from strop.errors import InputError, StropError
-from strop.graph.open_sizes import OpenSizes
+from strop.graph.open_sizes import SymbolValues
 from strop.ir.loops import Array
 from strop.measure.labs.devices import on_device
 from strop.measure.machine_lock import MachineLock
@@ -52,6 +54,7 @@ TURNS_PER_ENGINE = 30  # aimed at; warming up and falling idle take their share 
 MAX_TURN_S = 0.1
 _STREAM_TURN_S = 0.25  # longer, since no warming up hides that the other engines have emptied the caches
 _MOST_IN_A_TURN = 200  # requests, whose inputs and outputs are all in memory at once
+_MOST_BYTES_IN_A_TURN = 256 << 20  # of their inputs
 
 Rounds: TypeAlias = Sequence[Sequence[float]]  # the seconds of each run in each round
 
@@ -68,6 +71,7 @@ class Timing:
     runs: int
     load_s: float
     total_s: float = 0  # of all the runs
+    phases: tuple[PhaseSpeed, ...] = ()  # of a language model
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,9 @@ class Comparison:
     matches: tuple[PeerResult, ...]
     refusals: tuple[Refusal, ...]
     device: Device | None = None  # if not this machine
-    open_dims: tuple[OpenDim, ...] = ()  # if there are any, each run had another request
+    open_dims: tuple[OpenDim, ...] = ()  # if there are any, the runs had different requests
     budget: float = BUDGET  # the error that is allowed; more for a quantised model
+    is_generation: bool = False  # then a run is the mean of a language model's prompts and steps, after warming up
 
     @property
     def within_budget(self) -> bool:
@@ -135,7 +140,7 @@ def compare_many(
     _check_request(compiled, onnx_file, peers, threads, seconds)
     setup = EngineSetup("", _as_arrays(feeds), threads)
     with _loaded(compiled, onnx_file, peers, setup) as rotation:
-        rotation.run_each([setup.feeds])
+        rotation.run_each([setup.feeds], keep=True)
         rounds = rotation.repeat(seconds)
     return rotation.comparison(rounds, speedup)
 
@@ -144,7 +149,7 @@ def compare_on_stream(
     compiled: Mapping[str, Path],
     onnx_file: Path | None,
     requests: Iterable[Feeds],
-    sizes: OpenSizes,
+    expected: ExpectedSizes,
     peers: Sequence[str],
     threads: int,
     seconds: float,
@@ -156,10 +161,52 @@ def compare_on_stream(
     _check_request(compiled, onnx_file, peers, threads, seconds)
     stream = map(_as_arrays, requests)
     first = next(stream)
-    setup = EngineSetup("", first, threads, {(axis.input, axis.axis) for axis in sizes.axes})
-    with _loaded(compiled, onnx_file, peers, setup) as rotation:
-        rounds = rotation.stream(chain([first], stream), seconds)
+    served: list[SymbolValues] = []
+
+    def noted(feeds: Feeds) -> Feeds:
+        served.append(expected.request_of(feeds))
+        return feeds
+
+    with _loaded(compiled, onnx_file, peers, _open_setup(first, threads, expected)) as rotation:
+        rounds = rotation.stream(map(noted, chain([first], stream)), seconds)
+    for engine in rotation.engines:
+        engine.phases = expected.speeds(zip(served, chain(*engine.rounds), repeat(1)))
     return rotation.comparison(rounds, _total_speedup)
+
+
+def compare_on_generation(
+    compiled: Mapping[str, Path],
+    onnx_file: Path | None,
+    requests: Sequence[Feeds],
+    expected: ExpectedSizes,
+    peers: Sequence[str],
+    threads: int,
+    seconds: float,
+) -> Comparison:
+    """Time a language model's prompts and steps. `requests` are the inputs for each of those that are `expected`.
+
+    Each is warmed up and repeated, since a generation takes its steps one after another.
+    """
+    _check_request(compiled, onnx_file, peers, threads, seconds)
+    with _loaded(compiled, onnx_file, peers, _open_setup(requests[0], threads, expected)) as rotation:
+        for feeds in requests:
+            rotation.run_each([feeds], keep=True)
+        rounds = rotation.repeat(seconds, len(requests))
+    for engine in rotation.engines:
+        times = np.reshape([statistics.median(turn) for turn in engine.rounds], (rounds, len(requests)))
+        engine.rounds, engine.phases = _of_generation(times, expected)
+    return replace(rotation.comparison(rounds, speedup), is_generation=True)
+
+
+def _of_generation(times: Array, expected: ExpectedSizes) -> tuple[list[list[float]], tuple[PhaseSpeed, ...]]:
+    """From seconds by round and request, return the mean request's time in each round, and the speed of each phase."""
+    weights = expected.weights
+    means = np.average(times, axis=1, weights=weights, keepdims=True)
+    return means.tolist(), expected.speeds(zip(expected.requests, np.median(times, axis=0).tolist(), weights))
+
+
+def _open_setup(feeds: Feeds, threads: int, expected: ExpectedSizes) -> EngineSetup:
+    return EngineSetup("", feeds, threads, {(axis.input, axis.axis) for axis in expected.sizes.axes})
 
 
 def time_on(worker: Worker, device: Device, program: Program, threads: int, feeds: Feeds, seconds: float) -> Comparison:
@@ -168,14 +215,42 @@ def time_on(worker: Worker, device: Device, program: Program, threads: int, feed
 
 
 def time_stream_on(
-    worker: Worker, device: Device, program: Program, threads: int, requests: Sequence[Feeds], seconds: float
+    worker: Worker,
+    device: Device,
+    program: Program,
+    threads: int,
+    requests: Sequence[Feeds],
+    expected: ExpectedSizes,
+    seconds: float,
 ) -> Comparison:
     """As `time_on`, with each request run once."""
-    return _alone_on(device, threads, *on_device(worker, time_stream, program, threads, requests, seconds))
+    load_s, batches = on_device(worker, time_stream, program, threads, requests, seconds)
+    phases = expected.speeds(zip(map(expected.request_of, requests), np.concatenate(batches).tolist(), repeat(1)))
+    return _alone_on(device, threads, load_s, batches, phases)
 
 
-def _alone_on(device: Device, threads: int, load_s: float, batches: Sequence[Array]) -> Comparison:
-    timing = _timing(STROP, version("strop"), np.concatenate(batches), load_s)
+def time_generation_on(
+    worker: Worker,
+    device: Device,
+    program: Program,
+    threads: int,
+    requests: Sequence[Feeds],
+    expected: ExpectedSizes,
+    seconds: float,
+) -> Comparison:
+    """As `compare_on_generation`, for a compiled model alone on a device."""
+    timed = [on_device(worker, time_program, program, threads, x, seconds / len(requests)) for x in requests]
+    rounds = min(len(batches) for _, batches in timed)
+    times = np.transpose([[np.median(batch) for batch in batches[:rounds]] for _, batches in timed])
+    means, phases = _of_generation(times, expected)
+    load_s, _ = timed[0]
+    return replace(_alone_on(device, threads, load_s, list(np.array(means)), phases), is_generation=True)
+
+
+def _alone_on(
+    device: Device, threads: int, load_s: float, batches: Sequence[Array], phases: tuple[PhaseSpeed, ...] = ()
+) -> Comparison:
+    timing = _timing(STROP, version("strop"), np.concatenate(batches), load_s, phases)
     return Comparison(threads, len(batches), (timing,), (), (), msgspec.structs.replace(device, threads=threads))
 
 
@@ -183,9 +258,9 @@ def _as_arrays(feeds: Feeds) -> Feeds:
     return {name: np.asarray(array) for name, array in feeds.items()}
 
 
-def _timing(name: str, engine_version: str, times: Array, load_s: float) -> Timing:
+def _timing(name: str, engine_version: str, times: Array, load_s: float, phases: tuple[PhaseSpeed, ...]) -> Timing:
     lower, median, upper = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
-    return Timing(name, engine_version, median, lower, upper, len(times), load_s, float(times.sum()))
+    return Timing(name, engine_version, median, lower, upper, len(times), load_s, float(times.sum()), phases)
 
 
 def _check_request(
@@ -213,9 +288,10 @@ class _TimedEngine:
     process: EngineProcess
     loaded: LoadReply
     rounds: list[list[float]] = field(default_factory=list)
+    phases: tuple[PhaseSpeed, ...] = ()
 
     def timing(self) -> Timing:
-        return _timing(self.name, self.loaded.version, np.concatenate(self.rounds), self.loaded.load_s)
+        return _timing(self.name, self.loaded.version, np.concatenate(self.rounds), self.loaded.load_s, self.phases)
 
 
 @dataclass(frozen=True)
@@ -259,14 +335,16 @@ class _Rotation:
         else:
             self.engines.append(_TimedEngine(name, job, process, reply))
 
-    def repeat(self, seconds: float) -> int:
-        """Time the one request again and again until the time is spent. Return the number of rounds."""
-        turn = TimeRequest(min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.engines))))
+    def repeat(self, seconds: float, kept: int = 1) -> int:
+        """Time each request that was `kept` again and again until the time is spent. Return the number of rounds."""
+        turn_seconds = min(MAX_TURN_S, seconds / (TURNS_PER_ENGINE * len(self.engines)))
         deadline = time.monotonic() + seconds
         rounds = 0
         while rounds < MIN_ROUNDS or time.monotonic() < deadline:
-            for engine, reply in self._ask_each(turn, TimeReply).items():
-                engine.rounds.append(reply.seconds)
+            for number in range(kept):
+                self.turns = rounds + number + 1  # so that each request meets the engines in every order
+                for engine, reply in self._ask_each(TimeRequest(turn_seconds, number), TimeReply).items():
+                    engine.rounds.append(reply.seconds)
             rounds += 1
         return rounds
 
@@ -283,12 +361,13 @@ class _Rotation:
                 engine.rounds.append(reply.seconds)
             rounds += 1
             mean_s = float(np.concatenate(self.engines[0].rounds).mean())
-            count = max(min(int(_STREAM_TURN_S / mean_s), 4 * count, _MOST_IN_A_TURN), 1)
+            fitting = _MOST_BYTES_IN_A_TURN // max(sum(array.nbytes for array in batch[-1].values()), 1)
+            count = max(min(int(_STREAM_TURN_S / mean_s), 4 * count, _MOST_IN_A_TURN, fitting), 1)
         return rounds
 
-    def run_each(self, requests: Sequence[Feeds]) -> dict[_TimedEngine, RunReply]:
+    def run_each(self, requests: Sequence[Feeds], keep: bool = False) -> dict[_TimedEngine, RunReply]:
         """Have every engine run these requests once, and compare their outputs."""
-        replies = self._ask_each(RunRequest(requests), RunReply)
+        replies = self._ask_each(RunRequest(requests, keep), RunReply)
         for position, feeds in enumerate(requests):
             outputs = {engine.name: reply.outputs[position] for engine, reply in replies.items()}
             for build, other in self._pairs():

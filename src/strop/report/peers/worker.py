@@ -44,13 +44,15 @@ class RunRequest:
     """Run each of these requests once, with no warming up."""
 
     requests: Sequence[Feeds]
+    keep: bool = False  # whether to keep them for `TimeRequest`s
 
 
 @dataclass(frozen=True)
 class TimeRequest:
-    """Warm up, time runs of the setup's request for about this long, then fall idle."""
+    """Warm up, time runs of one request for about this long, then fall idle."""
 
     seconds: float
+    number: int = 0  # of the request, among those that were kept
 
 
 @dataclass(frozen=True)
@@ -129,15 +131,18 @@ def serve(connection: Connection) -> None:
         engine = loader(setup)
         load_s = time.perf_counter() - start
         reply: LoadReply | RunReply | TimeReply = LoadReply(engine.version, load_s, engine.is_quantized)
-        run = engine.bind(setup.feeds)
+        kept: list[Callable[[], object]] = []
         gc.disable()
         while True:
             wait_until_idle()
             connection.send(reply)
             request = connection.recv()
             if isinstance(request, RunRequest):
-                reply = _run_each(engine, request.requests)
+                runs = [engine.bind(_copied(feeds)) for feeds in request.requests]
+                reply = _run_each(engine, runs)
+                kept += runs if request.keep else ()
             else:
+                run = kept[request.number]
                 time_runs(run, request.seconds * WARM_UP_SHARE)
                 reply = TimeReply(time_runs(run, request.seconds))
     except Exception as error:  # each engine has its own exception types
@@ -150,9 +155,9 @@ def _copied(feeds: Feeds) -> Feeds:
     return {name: array.astype(array.dtype.str, order="C") for name, array in feeds.items()}
 
 
-def _run_each(engine: LoadedEngine, requests: Sequence[Feeds]) -> RunReply:
+def _run_each(engine: LoadedEngine, runs: Sequence[Callable[[], Sequence[Array]]]) -> RunReply:
     reply = RunReply([], [])
-    for run in [engine.bind(_copied(feeds)) for feeds in requests]:
+    for run in runs:
         start = time.perf_counter()
         arrays = run()
         reply.seconds.append(time.perf_counter() - start)
