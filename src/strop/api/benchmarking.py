@@ -10,6 +10,7 @@ from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
+from strop.compiler.expected import ExpectedSizes
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.errors import InputError
@@ -92,6 +93,8 @@ def bench(
         if is_generation:
             generation = list(requests)
             expected = replace(expected, requests=tuple(map(expected.request_of, generation)))
+            if peers and compiled._signature.is_quantized:
+                generation = [_with_real_past(compiled, expected, feeds, seed) for feeds in generation]
         open_dims = expected.open_dims if is_stream else ()
 
         if place.worker:
@@ -115,6 +118,20 @@ def bench(
         else:
             timed = compare_on_stream(files, original, requests, expected, peers, compiled.threads, seconds)
         return replace(timed, open_dims=open_dims)
+
+
+def _with_real_past(model: Model, expected: ExpectedSizes, feeds: Feeds, seed: int) -> Feeds:
+    """Fill a request's caches by running a prompt. With noise in them, one rounding can change every output."""
+    decoder = expected.decoder
+    assert decoder
+    request = expected.request_of(feeds)
+    past = decoder.lengths(request).past
+    prompt = decoder.with_lengths(request, new=past, past=0)
+    if not past or not decoder.new or expected.sizes.unmet(prompt):
+        return feeds
+    caches = model._program.manifest.caches
+    presents = model.run([cache.present for cache in caches], expected.noise(prompt, seed + 1))
+    return {**feeds, **{cache.past: present for cache, present in zip(caches, presents)}}
 
 
 def _those_that_run(model: Model, noise: Iterator[Feeds]) -> Iterator[Feeds]:

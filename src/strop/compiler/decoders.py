@@ -14,7 +14,7 @@ from strop.compiler.samples import Feeds
 from strop.compiler.usual_sizes import symbol_groups
 from strop.graph.caches import Cache
 from strop.graph.open_sizes import OpenSizes, SymbolValues
-from strop.ir.sizes import value_of
+from strop.ir.sizes import is_open, value_of
 from strop.ir.tensor import TensorType
 
 Phase: TypeAlias = Literal["prompt", "step"]
@@ -77,6 +77,8 @@ class Decoder:
     past: tuple[int, ...]
     total: tuple[int, ...]  # past + new
     fixed: Lengths  # where no symbol has a size
+    tokens: str  # the input that has the new positions
+    vocabulary: int  # 0 if that input holds no ids, or no output tells how many there are
     masks: tuple[str, ...]
     positions: tuple[str, ...]
     switches: tuple[str, ...]  # single booleans, which tell whether there is a past
@@ -94,10 +96,13 @@ class Decoder:
         changed = self.sizes_at(new, past)
         return tuple(changed.get(number, size) for number, size in enumerate(request))
 
-    def made_valid(self, noise: Feeds, request: SymbolValues) -> Feeds:
-        """Return noise in which the masks hide nothing, and the positions follow those of the past."""
+    def made_valid(self, noise: Feeds, request: SymbolValues, seed: int) -> Feeds:
+        """Return noise with any tokens, masks that hide nothing, and positions that follow those of the past."""
         lengths = self.lengths(request)
         feeds = dict(noise)
+        if self.vocabulary:
+            ids = feeds[self.tokens]
+            feeds[self.tokens] = np.random.default_rng(seed).integers(0, self.vocabulary, ids.shape).astype(ids.dtype)
         for name in self.masks:
             is_added_to_scores = feeds[name].dtype.kind == "f" and feeds[name].ndim > 2
             feeds[name] = np.full_like(feeds[name], 0 if is_added_to_scores else 1)
@@ -117,7 +122,7 @@ def find_decoder(
     if not model.past:
         return None
     for tokens, axis in model.possible_tokens():
-        decoder = model.decoder(tokens, axis)
+        decoder = model.decoder(tokens, axis, _vocabulary(outputs) if inputs[tokens].dtype.is_integer else 0)
         new = 2 if decoder.new else decoder.fixed.new
         past = new + 1
         probe = sizes.completed(decoder.with_lengths((1,) * len(sizes.axes), new, past))
@@ -129,6 +134,11 @@ def find_decoder(
         if is_decoder:
             return decoder
     return None
+
+
+def _vocabulary(outputs: Mapping[str, TensorType]) -> int:
+    widths = (tensor.shape[-1] for name, tensor in outputs.items() if name == "logits" and tensor.shape)
+    return next((width for width in widths if not is_open(width)), 0)
 
 
 class _Interface:
@@ -153,7 +163,7 @@ class _Interface:
             elif tensor.dtype.is_float and rank >= 3:
                 yield name, rank - 2
 
-    def decoder(self, tokens: str, axis: int) -> Decoder:
+    def decoder(self, tokens: str, axis: int, vocabulary: int) -> Decoder:
         """Return the decoder that the model is, if that input holds its tokens."""
         shape = self._others[tokens].shape
         last_axes = {name: self._numbers.get((name, len(x.shape) - 1)) for name, x in self._others.items()}
@@ -177,6 +187,8 @@ class _Interface:
             past=past,
             total=tuple(sorted(total)),
             fixed=Lengths(1 if new else shape[axis], 0, shape[0] if axis and not batch else 1),
+            tokens=tokens,
+            vocabulary=vocabulary,
             masks=tuple(masks),
             positions=tuple(name for name, tensor in self._others.items() if _is_positions(name, tensor)),
             switches=tuple(name for name, tensor in self._others.items() if _is_switch(tensor)),

@@ -166,7 +166,7 @@ class ExpectedSizes:
 
     def noise(self, request: SymbolValues, seed: int) -> Feeds:
         noise = seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
-        return self.decoder.made_valid(noise, request) if self.decoder else noise
+        return self.decoder.made_valid(noise, request, seed) if self.decoder else noise
 
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)

@@ -63,7 +63,8 @@ def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float
             return Request({name: feeds[name] for name in expected.inputs}, share, course)
         if expected.samples:
             return Request(expected.arrays_of(expected.samples[number]), share, course)
-        return Request(expected.noise(expected.requests[number], seed), share, course)
+        sizes = expected.requests[number]
+        return Request(expected.noise(sizes, seed), share, course, is_compared=not _has_chaotic_past(model, sizes))
 
     shares = _timed(model.graph, courses)
     for segment in {kernel.segment for kernel in model.graph.kernels}:
@@ -74,6 +75,18 @@ def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float
     count = min(int(_SAMPLE_SECONDS / max(latency, 1e-6)), _MOST_SAMPLES - len(shares), len(others))
     shares |= {others[position * len(others) // count]: 0 for position in range(count)}
     return [request(number, share) for number, share in shares.items()]
+
+
+def _has_chaotic_past(model: Prepared, request: SymbolValues) -> bool:
+    """Whether to leave a made-up request's outputs out of the check, in favour of those of prompts with no past.
+
+    With noise in its caches, a quantised decoder magnifies one rounding until its outputs are unrelated.
+    """
+    decoder = model.expected.decoder
+    if not decoder or not model.signature.is_quantized:
+        return False
+    least_past = min(decoder.lengths(other).past for other in model.expected.requests)
+    return least_past == 0 and decoder.lengths(request).past > 0
 
 
 def unseen(graph: KernelGraph, requests: Sequence[Request]) -> set[Variant]:

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs before its shapes are bound, and the model cut to chosen outputs as an ONNX file."""
+"""A model's inputs and outputs before its shapes are bound, and changed copies of the model for other engines."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from onnx import helper
 
 from strop.frontends.binding import Binding
 from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declared_dims
+from strop.frontends.onnx.order import subgraphs
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
 from strop.frontends.onnx.tensors import NIBBLES, read_dtype
@@ -71,3 +72,17 @@ def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> 
         code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
         graph.output.append(helper.make_tensor_value_info(name, code, [None] * len(tensor.shape)))
     write_model(proto, path)
+
+
+def without_accuracy_levels(path: Path) -> bytes | None:
+    """Return the model with no node that may round its input, or None if it has none. External data stays outside."""
+    proto = onnx.load(path, load_external_data=False)
+    graphs = [proto.graph]
+    levels = []
+    for graph in graphs:
+        for node in graph.node:
+            graphs += subgraphs(node)
+            levels += [attribute for attribute in node.attribute if attribute.name == "accuracy_level"]
+    for level in levels:
+        level.i = 0
+    return proto.SerializeToString() if levels else None

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     feeds: Mapping[str, Array]
     share: float = 1.0  # of the model's time; with 0, only its outputs are checked
     course: Course | None = None  # if data decides it, and it has been seen
+    is_compared: bool = True  # if not, it is only timed
 
 
 @dataclass
@@ -52,11 +53,12 @@ class _LoadedPlan:
             self.fed = request
 
     def outputs(self, requests: Sequence[Request]) -> list[Array]:
-        """Return the outputs of the first request, then those of the second, and so on."""
+        """Return the outputs of the first request that is compared, then those of the second, and so on."""
         outputs = []
         for request in requests:
             self._feed(request)
-            outputs += self.model.run(is_checked=False)
+            own = self.model.run(is_checked=False)
+            outputs += own if request.is_compared else ()
         return outputs
 
     def kernel_seconds(self, requests: Sequence[Request], warm_up: float) -> Array:

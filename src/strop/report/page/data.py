@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks
 from strop.compiler.survey import Failure
@@ -84,7 +83,7 @@ class LatencyBySize(Struct, frozen=True):
     open_dims: tuple[OpenDim, ...]
     in_words: str  # the same
     requests: tuple[RequestTime, ...]
-    phases: tuple[PhaseSpeed, ...]  # of a language model, which are shown in the place of a plot
+    phases: dict[str, str]  # a language model's tokens a second, by phase. They take the place of the plot
 
 
 class Page(Struct, frozen=True):

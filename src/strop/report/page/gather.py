@@ -90,7 +90,11 @@ def gather(
         failures=tuple(found.failures),
         by_size=tuple(
             LatencyBySize(
-                name, profile.open_dims, open_dims_in_words(profile.open_dims), profile.requests, profile.phases
+                name,
+                profile.open_dims,
+                open_dims_in_words(profile.open_dims),
+                profile.requests,
+                {speed.label: speed.rate for speed in profile.phases},
             )
             for name, profile in timings.open_profiles.items()
         ),

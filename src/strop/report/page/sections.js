@@ -206,7 +206,7 @@ function showFailures() {
 showFigures();
 warnIfBusy();
 chart(find("#latency .chart"), (width) => latencyPlot(width, page.curve));
-const plotted = page.by_size.filter((entry) => !entry.phases.length);
+const plotted = page.by_size.filter((entry) => !Object.keys(entry.phases).length);
 document.querySelectorAll("#sizes .chart").forEach((holder, at) => chart(holder, (width) => sizePlot(width, plotted[at])));
 showRoofline();
 showKernels();

@@ -47,7 +47,8 @@ def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
     """Return the budget of a quantised model, whose ONNX file `setup` loads.
 
     Such a model magnifies each rounding that falls the other way, so right answers differ by percents. To learn by how
-    much, the referee is compared with itself: with its optimiser off, and on inputs that are a little larger.
+    much, the referee is compared with itself: with its optimiser off, and on inputs that are a little larger. With its
+    optimiser off, it also keeps the inputs of products with packed weights in float32.
     """
     if setup is None:
         return _UNMEASURED_QUANTIZED_BUDGET

@@ -36,7 +36,7 @@ class EngineSetup:
     feeds: Feeds  # of one request
     threads: int
     open_axes: Container[tuple[str, int]] = ()  # whose sizes differ between requests: the input, and the axis
-    is_optimised: bool = True  # if not, the referee runs each node as it is written
+    is_optimised: bool = True  # if not, the referee runs each node as it is written, and ignores `accuracy_level`
 
     def known_sizes(self, name: str) -> list[int | None]:
         return [None if (name, axis) in self.open_axes else size for axis, size in enumerate(self.feeds[name].shape)]
@@ -74,7 +74,14 @@ def _load_onnxruntime(ort: ModuleType, setup: EngineSetup) -> LoadedEngine:
     options.intra_op_num_threads = setup.threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 3
-    create = partial(ort.InferenceSession, setup.path, options, providers=["CPUExecutionProvider"])
+    source: str | bytes = setup.path
+    if not setup.is_optimised:
+        from strop.frontends.onnx.interface import without_accuracy_levels  # imports onnx, which timed engines do not
+
+        source = without_accuracy_levels(Path(setup.path)) or source
+        folder = os.path.dirname(os.path.abspath(setup.path))
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    create = partial(ort.InferenceSession, source, options, providers=["CPUExecutionProvider"])
     session = create()
 
     sizes: dict[str, set[int | None]] = defaultdict(set)
