@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import decoders
 import pytest
 from networks import convolutions, saved
 
@@ -61,3 +62,15 @@ def test_streams_has_a_table_for_each_part(need, tmp_path):
     done = subprocess.run([sys.executable, BENCHMARKS / "streams.py", model, *brief], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("| net |") == 5 and "| Geometric mean | 1 |" in done.stdout
+
+
+def test_language_has_a_table_for_each_part(need, tmp_path):
+    need("onnxruntime")
+    model = saved(decoders.decoder("grouped"), tmp_path / "tiny.onnx")
+    brief = ["--threads", "1", "--prompt", "4", "--steps", "2", "--long", "0", "--rounds", "1", "--accuracy-steps", "5"]
+    done = subprocess.run([sys.executable, BENCHMARKS / "language.py", model, *brief], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split(" | ") for line in done.stdout.splitlines() if line.startswith("| tiny |")]
+    assert len(rows) == 2 + 2 + 3 + 3
+    (accuracy,) = (cells for cells in rows if cells[1] == "Strop, state")
+    assert float(accuracy[4]) < 2e-4
