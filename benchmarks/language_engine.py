@@ -104,7 +104,7 @@ Starter = Callable[[int], Conversation]  # takes the most tokens that the conver
 def import_engine(way: str, threads: int, interface: dict[str, Any]) -> Callable[[str], Starter]:
     """Return the function that loads a model. `way` is "genai", or one of `memory_probe`'s, perhaps with "+state"."""
     if way == "genai":
-        import onnxruntime_genai as genai
+        import onnxruntime_genai as genai  # type: ignore[import-not-found]
 
         def load_genai(path: str) -> Starter:
             config = genai.Config(str(Path(path).parent))

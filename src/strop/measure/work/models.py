@@ -54,7 +54,7 @@ class _LoadedPlan:
 
     def outputs(self, requests: Sequence[Request]) -> list[Array]:
         """Return the outputs of the first request that is compared, then those of the second, and so on."""
-        outputs = []
+        outputs: list[Array] = []
         for request in requests:
             self._feed(request)
             own = self.model.run(is_checked=False)
