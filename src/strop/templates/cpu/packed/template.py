@@ -24,6 +24,7 @@ from strop.templates.template import Template, Workload, knob
 # An open kernel may meet a prompt even if none is expected. So one counts a little in the estimate for a few rows.
 _PROMPT_ROWS = 100
 _PROMPT_SHARE = 1e-4
+_LONGEST_BLOCK = 1 << 16  # whose sum of bytes times codes is sure to fit 32 bits
 
 
 def _op(workload: Workload) -> PackedMatMul:
@@ -69,6 +70,8 @@ class PackedProduct(Template):
     def applies(cls, variant: Variant) -> bool:
         op = variant.task.op
         if not isinstance(op, PackedMatMul) or variant.has_blocks or not op.encoding.depth:
+            return False
+        if op.rounds and op.encoding.block > _LONGEST_BLOCK:
             return False
         if op.encoding.levels and (op.rounds or len(op.encoding.levels) > LEVELS):
             return False
