@@ -58,10 +58,10 @@ def test_attention_is_timed_and_verified_in_both_phases(plain):
 
 def test_a_decoder_is_known_without_the_usual_names_and_keeps_to_the_ranges_given():
     model = renamed(decoders.decoder("grouped"), input_ids="idx", attention_mask="keep")
-    expected = prepared(model, dims={"past_sequence_length": (200, 300), "batch_size": (2, 4)}).expected
+    expected = prepared(model, dims={"past_sequence_length": (300, 350), "batch_size": (2, 4)}).expected
     assert {lengths.phase for lengths in lengths_of(expected)} == {"prompt", "step"}
     for lengths, feeds in zip(lengths_of(expected), expected.feeds(seed=0)):
-        assert 200 <= lengths.past <= 300 and 2 <= lengths.batch <= 4
+        assert 300 <= lengths.past <= min(350, decoders.POSITIONS - lengths.new) and 2 <= lengths.batch <= 4
         assert np.array_equal(feeds["keep"], np.ones((lengths.batch, lengths.past + lengths.new)))
 
 

@@ -47,39 +47,42 @@ def generation(
     """
     if not others:
         return ()
+    step = decoder.fixed.new  # 1, unless the model fixes another number
 
     def is_valid(request: SymbolValues) -> bool:
         is_within = all(low <= request[number] <= high for number, (low, high) in given.items())
         return is_within and not sizes.unmet(request)
 
-    def is_affordable(new: int, past: int) -> bool:
-        request = decoder.with_lengths(others[0], new, past)
+    def is_accepted(new: int, past: int) -> bool:
+        return past + new <= positions and not sizes.unmet(decoder.with_lengths(others[0], new, past))
+
+    def is_affordable(past: int) -> bool:
+        request = decoder.with_lengths(others[0], step, past)
         nbytes = sum(value_of(tensor.nbytes, request) for tensor in inputs.values())
-        return past + new <= positions and nbytes <= MOST_BYTES and not sizes.unmet(request)
+        return nbytes <= MOST_BYTES and is_accepted(step, past)
 
     def bounds_of(symbols: Sequence[int]) -> Bounds | None:
         return next((given[number] for number in symbols if number in given), None)
 
     news, pasts, totals = map(bounds_of, (decoder.new, decoder.past, decoder.total))
-    step = decoder.fixed.new
     if totals and not pasts:
         contexts = (max(totals[0] - step, 0), max(totals[1] - step, 0))
     else:
-        contexts = pasts or _cut(_CONTEXTS, lambda past: is_affordable(step, past))
+        contexts = pasts or _cut(_CONTEXTS, is_affordable)
     lengths = [(step, past) for past in _spread(contexts)]
     if decoder.new:
-        low, high = news or _cut(_PROMPTS, lambda new: is_affordable(new, 0))
         least_past = pasts[0] if pasts else 0
+        low, high = news or _cut(_PROMPTS, lambda new: is_accepted(new, least_past))
         for new in _spread((max(low, 2), high)):
             lengths.append((new, max(least_past, totals[0] - new if totals else 0)))
     requests = (decoder.with_lengths(other, new, past) for (new, past), other in zip(lengths, cycle(others)))
     return tuple(dict.fromkeys(filter(is_valid, requests)))
 
 
-def _cut(bounds: Bounds, is_affordable: Callable[[int], bool]) -> Bounds:
-    """Lower a range until its end is affordable."""
+def _cut(bounds: Bounds, is_fine: Callable[[int], bool]) -> Bounds:
+    """Lower a range until its end is fine."""
     low, high = bounds
-    high = max(bisect_left(range(1, high + 1), True, key=lambda size: not is_affordable(size)), 1)
+    high = max(bisect_left(range(1, high + 1), True, key=lambda size: not is_fine(size)), 1)
     return min(low, max(high // _LEAST_SPAN, 1)), high
 
 
