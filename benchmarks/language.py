@@ -270,11 +270,11 @@ def state_table(models: Sequence[LanguageModel], options: argparse.Namespace) ->
             settings = f"; llama.cpp's flash attention {', '.join(llama.flash_attention.values())}" if llama else ""
             weights = f"a step reads {model.read_bytes / MEGABYTE:.1f} MB of weights"
             notes.append(f"{model.name}, threads {threads}: {weights}; memory gives {rate / 1e9:.1f} GB/s{settings}.")
-    yield f"\nTokens a second. Decoding is {options.steps} steps, with no sampling."
+    yield f"\nTokens a second. Decoding is {options.steps} steps."
     if GENAI in peers:
         yield "onnxruntime-genai computes logits for every position of a prompt, and the others only for the last."
     if LLAMA in peers:
-        yield "llama.cpp keeps its cache in float16, and each of its turns is the better of two runs."
+        yield "llama.cpp has a cache of float16 and picks no tokens. Each of its turns is the better of two runs."
     yield from notes
 
 
