@@ -125,6 +125,11 @@ def run_kernel(variant, schedule, target, arrays, threads=1):
     return run_built(variant, build(variant, schedule, target), target, arrays, threads)
 
 
+def comparable(array):
+    """NumPy's assertions do not know the NaN of bfloat16."""
+    return array.astype("float32") if array.dtype.name == "bfloat16" else array
+
+
 def run_built(variant, built, target, arrays, threads=1):
     """For open sizes, give `variant.at(sizes)` and `built.at(sizes)`."""
     library = LoadedObjects([built.code], dict(built.stages))
@@ -133,7 +138,7 @@ def run_built(variant, built, target, arrays, threads=1):
     second = _arguments(variant, built, arrays, HUGE, at_end=False)
     _run_on_pool(library, built, [buffer.address for buffer in second], target, threads)
     result = first[-2].take()
-    np.testing.assert_array_equal(second[-2].take(), result, "two runs of the kernel differ")
+    np.testing.assert_array_equal(comparable(second[-2].take()), comparable(result), "two runs of the kernel differ")
     return result
 
 

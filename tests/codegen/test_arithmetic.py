@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from codegen.harness import NATIVE, RUNNABLE, run_op
+from codegen.harness import NATIVE, RUNNABLE, comparable, run_op
 
-from strop.ir.dtypes import TENSOR_DTYPES
+from strop.ir.dtypes import TENSOR_DTYPES, DType
 from strop.ops import Elementwise, Gather, MaxPool, Reduce, Softmax
 
 each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: f"{target.name}x{target.lanes}")
@@ -68,10 +68,11 @@ def test_activations_keep_nan(function):
 
 
 def edges(dtype):
+    dtype = DType.of(dtype)
     if dtype == "bool":
         return np.array([False, True])
-    if dtype.startswith("float"):
-        return np.array([0, -0.0, 0.9, -0.9, 1.5, -7.5, 127, 300, -300, 2**31, 2**63, 1e30, -np.inf, np.nan], dtype)
+    if "float" in dtype:
+        return np.array([0, -0.0, 0.9, -0.9, 1.5, -7.5, 127, 300, -300, 2**31, 2.0**63, 1e30, -np.inf, np.nan], dtype)
     limits = np.iinfo(dtype)
     return np.array([0, 1, 2, 7, limits.max, limits.max - 1, limits.min, *[-1, -2, -7] * (limits.min < 0)], dtype)
 
@@ -96,13 +97,13 @@ def test_integer_division_truncates_and_never_traps(dtype):
 def test_casts_wrap_integers_and_saturate_floats(source):
     x = edges(source)
     for dtype in TENSOR_DTYPES:
-        if source.startswith("float") and dtype in INTEGERS:
+        if source.is_float and dtype in INTEGERS:
             limits = np.iinfo(dtype)
             want = [0 if math.isnan(v) else int(min(max(v, limits.min), limits.max)) for v in x.tolist()]
         else:
-            want = x.astype(dtype)
+            want = x.astype(dtype.numpy)
         for got in both(Elementwise(f"to_{dtype}"), x):
-            np.testing.assert_array_equal(got, np.array(want, dtype), strict=True)
+            np.testing.assert_array_equal(comparable(got), comparable(np.array(want, dtype.numpy)), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64", "uint64", "float64"])

@@ -34,7 +34,7 @@ def case(message, op, *operands, **settings):
         case("the attribute 'surprise'", "Relu", X, surprise=1),
         case("the attribute 'axes'", "ReduceSum", X, axes=[1], opset=13),
         case("input 1 of this operator at opset 11", "Squeeze", X, [0], opset=11),
-        case("has type bfloat16", "Cast", X, to=16),
+        case("has type float8e4m3fn", "Cast", X, to=17),
         case("training_mode=1", "BatchNormalization", *NORM, training_mode=1),
         case("is_test=0", "BatchNormalization", *NORM, opset=6),
         case("running statistics", "BatchNormalization", *NORM, outputs=("y", "mean"), opset=9),

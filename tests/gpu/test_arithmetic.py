@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+from codegen.harness import comparable
 from codegen.test_arithmetic import INTEGERS, edges
 from codegen.test_elementary import EXACT, SPECIAL, sweep
 from gpu.harness import each_api, run_kernel, run_op, target_for
@@ -101,13 +102,13 @@ def test_exact_functions_and_casts(api, dtype):
         with pytest.raises(UnsupportedError, match="needs float64"):
             run_op(api, ops.Elementwise("neg"), np.zeros(3))
         return
-    names = {"bool": ON_ANY + ON_BITS, "float16": ["identity"]}.get(dtype, ON_INTEGERS)
+    names = {"bool": ON_ANY + ON_BITS, "float16": ["identity"], "bfloat16": ["identity"]}.get(dtype, ON_INTEGERS)
     names = [*ON_NUMBERS, "round", "is_nan"] if dtype in ("float32", "float64") else names
-    alike = [other for other in types_of(api) if np.dtype(other).itemsize == np.dtype(dtype).itemsize]
+    alike = [other for other in types_of(api) if other.bits == dtype.bits]
     names = names + [f"to_{other}" for other in types_of(api)]
     names += [f"bits_as_{other}" for other in alike if "bool" not in (dtype, other)]
     for name, got, want in both(api, names, *triples(dtype)):
-        np.testing.assert_array_equal(got, want, name, strict=True)
+        np.testing.assert_array_equal(comparable(got), comparable(want), name, strict=True)
 
 
 @each_api

@@ -16,9 +16,10 @@ from strop.frontends.custom.language import Tensor
 from strop.frontends.custom.tracing import attributes_key
 from strop.frontends.onnx import Source
 from strop.frontends.onnx.custom import ALONE_DOMAIN, ALONE_OP_TYPE, one_node_model
+from strop.graph.builder import computed_dtype
 from strop.graph.graph import Node, Value
 from strop.graph.pipeline import one_or_many
-from strop.ir.dtypes import FLOAT16, FLOAT32, TENSOR_DTYPES, DType
+from strop.ir.dtypes import TENSOR_DTYPES, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 from strop.records import database_path
@@ -104,7 +105,7 @@ class Operator(OperatorPlugin):
             raise InputError(f"constants={constants!r} names no inputs. Give positions from 0 to {len(arrays) - 1}.")
         options = {name: given.pop(name) for name in inspect.signature(user).parameters if name in given}
         attributes = {name: _frozen(value) for name, value in {**given.pop("attributes", {}), **given}.items()}
-        types = [TensorType(x.shape, FLOAT32 if x.dtype == FLOAT16 else DType.of(x.dtype)) for x in arrays]
+        types = [TensorType(x.shape, computed_dtype(DType.of(x.dtype))) for x in arrays]
         outputs = len(self.tracer.trace(types, attributes))
         bound = Operator(self.tracer.function, self.name, ALONE_DOMAIN, ALONE_OP_TYPE)
         bound.tracer = self.tracer.with_attributes(attributes)

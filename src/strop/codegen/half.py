@@ -1,15 +1,16 @@
-"""Casts to and from float16, which is only ever stored, as 16 bits.
+"""Casts to and from float16 and bfloat16, which are only ever stored, as 16 bits.
 
 They work on the bits, because LLVM calls a library for its own conversions on some targets.
 """
 
-from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, UINT16, DType
+from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, UINT16, UINT32, DType
 from strop.ir.expr import Expr, apply, bitcast, cast, equal, where
 
 _DROPPED = 13  # bits of float32's fraction that float16 lacks
 _REBIAS = 127 - 15 << 23  # the difference between their exponent fields
 _SIGN = 0x8000
 _INFINITY = 0x7C00
+_QUIET = 0x0040  # the first bit of bfloat16's fraction
 _LEAST_NORMAL = 0x0400
 _ONE_HALF = 0x3F000000  # as float32, whose last place is then worth that of a subnormal float16
 
@@ -17,6 +18,10 @@ _ONE_HALF = 0x3F000000  # as float32, whose last place is then worth that of a s
 def cast_half(x: Expr, dtype: DType) -> Expr:
     if x.dtype == FLOAT16:
         return cast(_widen(x), dtype)
+    if x.dtype == BFLOAT16:  # the upper half of a float32
+        return cast(bitcast(apply("shl", cast(bitcast(x, UINT16), INT32), BFLOAT16.bits), FLOAT32), dtype)
+    if dtype == BFLOAT16:
+        return _upper_half(cast(x, FLOAT32))
     return _narrow(_round_to_odd(x) if x.dtype == FLOAT64 else cast(x, FLOAT32))
 
 
@@ -40,6 +45,14 @@ def _narrow(x: Expr) -> Expr:
     narrow = where(size < 2.0**-14, subnormal, where(equal(x, x), normal, nan))
     sign = apply("and", apply("shr", bitcast(x, INT32), 16), _SIGN)
     return bitcast(cast(narrow | sign, UINT16), FLOAT16)
+
+
+def _upper_half(x: Expr) -> Expr:
+    """Round a float32 to bfloat16, as `_narrow` does. A NaN must not be carried over into another number."""
+    bits = bitcast(x, UINT32)
+    upper = apply("shr", bits, BFLOAT16.bits)
+    rounded = apply("shr", bits + (apply("and", upper, 1) + (_SIGN - 1)), BFLOAT16.bits)
+    return bitcast(cast(where(equal(x, x), rounded, apply("or", upper, _QUIET)), UINT16), BFLOAT16)
 
 
 def _round_to_odd(x: Expr) -> Expr:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from strop.ir.dtypes import is_float_dtype
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 
@@ -20,7 +21,7 @@ def relative_error(got: Sequence[Array], want: Sequence[Array]) -> float:
 def _error(got: Array, want: Array) -> float:
     if got.shape != want.shape:
         return math.inf
-    if want.dtype.kind != "f":
+    if not is_float_dtype(want.dtype):
         return 0.0 if np.array_equal(got, want) else math.inf
     finite = np.isfinite(want)
     if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():

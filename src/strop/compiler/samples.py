@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from strop.errors import InputError
+from strop.ir.dtypes import BFLOAT16
 from strop.ir.loops import Array
 from strop.system.files import PathLike, open_to_read, replacing
 
@@ -94,7 +95,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             if isinstance(loaded, np.ndarray):
                 raise InputError(f"{path} holds one array with no name. {_HOW_TO_SAVE}")
             with loaded:
-                return {name: np.asarray(loaded[name]) for name in loaded.files}
+                return {name: _with_its_type(np.asarray(loaded[name])) for name in loaded.files}
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from None
     except InputError:
@@ -103,6 +104,11 @@ def read_arrays(path: Path) -> dict[str, Array]:
         raise InputError(f"{path} declares an array too large for memory, and may be damaged. {_HOW_TO_SAVE}") from None
     except Exception:  # NumPy and zipfile let a dozen kinds through for a damaged header
         raise InputError(f"{path} is not an .npz file of numbers, or is damaged. {_HOW_TO_SAVE}") from None
+
+
+def _with_its_type(array: Array) -> Array:
+    """NumPy saves bfloat16 as pairs of bytes."""
+    return array.view(BFLOAT16.numpy) if array.dtype == np.dtype((np.void, BFLOAT16.bytes)) else array
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -6,9 +6,11 @@ packing computes one weight, writes it, and lets it go.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from strop.graph.graph import Constant, Node, Value
+from strop.ir.dtypes import DType
 from strop.ir.loops import Array
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import TensorType
@@ -52,6 +54,22 @@ def deferred(type: TensorType, function: Callable[..., Array], operands: Sequenc
     constant = DeferredConstant(type, function, operands)
     if type.nbytes < _LEAST_BYTES or constant.calls > _MOST_CALLS:
         return computed(function, operands)
+    return constant
+
+
+def widened(constant: Constant, dtype: DType) -> Constant:
+    """Return the same values in a wider type. `before_widening` gives the constant back, unless it is small."""
+    return deferred(TensorType(constant.shape, dtype), partial(_widen, dtype), [constant])
+
+
+def _widen(dtype: DType, array: Array) -> Array:
+    return array.astype(dtype.numpy)
+
+
+def before_widening(constant: Constant) -> Constant:
+    """Return what `widened` was given, or else the constant itself."""
+    if isinstance(constant, DeferredConstant) and getattr(constant.function, "func", None) is _widen:
+        return constant.operands[0]
     return constant
 
 

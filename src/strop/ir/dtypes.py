@@ -65,7 +65,10 @@ class DType(StrEnum):
     def of(spelling: DTypeLike) -> DType:
         """Return the type that a name or a NumPy type stands for: `"float32"`, `np.float32` or `array.dtype`."""
         if isinstance(spelling, str) and spelling in _BY_NAME:
-            return _BY_NAME[spelling]
+            dtype = _BY_NAME[spelling]
+            if dtype is DType.BFLOAT16:
+                _ = dtype.numpy  # NumPy accepts its name only from then on
+            return dtype
         try:
             return _BY_NAME[np.dtype(spelling).name]
         except (KeyError, TypeError):
@@ -125,7 +128,7 @@ class DType(StrEnum):
         """The NumPy type that holds such values. There, an element of 4 bits takes a whole byte."""
         if self in (INDEX, POINTER):
             return np.dtype(DType.integer(self.bits, self.is_signed))
-        if self in (*TENSOR_DTYPES, BYTE_TABLE):
+        if self not in (BFLOAT16, INT4, UINT4):
             return np.dtype(self)
         import ml_dtypes  # only here, so that running a saved model need not import it
 
@@ -155,5 +158,11 @@ INDEX = DType.INDEX
 POINTER = DType.POINTER
 BYTE_TABLE = DType.BYTE_TABLE
 
-# What a model's tensors may hold. No kernel reads bfloat16 or the 4-bit types.
-TENSOR_DTYPES = (FLOAT16, FLOAT32, FLOAT64, BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+HALF_DTYPES = (FLOAT16, BFLOAT16)  # these are only stored, and computed with as float32
+# What a model's tensors may hold. No kernel reads the 4-bit types.
+TENSOR_DTYPES = (*HALF_DTYPES, FLOAT32, FLOAT64, BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+
+
+def is_float_dtype(dtype: np.dtype[Any]) -> bool:
+    """Whether a NumPy type is a float. NumPy itself does not count bfloat16 as one."""
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == BFLOAT16)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strop.ir.dtypes import BOOL, FLOAT64, DType
+from strop.ir.dtypes import BOOL, FLOAT64, DType, is_float_dtype
 from strop.ir.expr import Call, Const, Expr, Linear, Var, split, static
 from strop.ir.loops import Array
 from strop.ir.rewrite import dependencies, walk
@@ -30,8 +30,9 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _cast(value: Array, dtype: DType) -> Array:
     """Integers wrap. A float that an integer type cannot hold becomes its nearest limit, and NaN 0."""
-    if value.dtype.kind != "f" or not dtype.is_integer:
+    if not dtype.is_integer or not is_float_dtype(value.dtype):
         return value.astype(dtype.numpy)
+    value = value.astype(np.promote_types(value.dtype, np.float32), copy=False)  # which holds the limits' powers of 2
     result = np.where(np.isnan(value), 0, value).astype(dtype.numpy)
     result[value <= float(dtype.min)] = dtype.min
     result[value >= float(dtype.max)] = dtype.max
@@ -260,7 +261,7 @@ class _Region:
             case Call(name="cast"):
                 return _cast(self.value(expr.args[0]), expr.dtype)
             case Call(name="bitcast"):
-                return self.value(expr.args[0]).view(expr.dtype)
+                return self.value(expr.args[0]).view(expr.dtype.numpy)
             case Call():
                 return PRIMITIVES[expr.name](*map(self.value, expr.args))
         assert isinstance(expr, Read)

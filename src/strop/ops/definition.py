@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, TENSOR_DTYPES, DType
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_DTYPES, INDEX, TENSOR_DTYPES, DType
 from strop.ir.expr import (
     UNBOUNDED,
     Call,
@@ -266,7 +266,7 @@ def _decode_stage(stage: EncodedTensor, tensors: Sequence[Tensor], symbols: _Sym
         result = [reader.read(term) for term in stage.terms][-1]
         types = set(TENSOR_DTYPES)
         if stage.reducer:
-            types.remove(FLOAT16)
+            types.difference_update(HALF_DTYPES)
             if stage.reducer not in ("min", "max"):
                 types.remove(BOOL)
         _check(result.dtype in types, f"a {stage.reducer or 'stage'} cannot be of type {result.dtype}. Cast it")

@@ -30,6 +30,7 @@ _NUMBERED_TYPES = {
     11: "float64",
     12: "uint32",
     13: "uint64",
+    16: "bfloat16",
 }
 
 

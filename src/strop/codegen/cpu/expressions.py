@@ -20,12 +20,12 @@ from strop.ir.dtypes import (
     BYTE_TABLE,
     FLOAT16,
     FLOAT32,
+    HALF_DTYPES,
     INDEX,
     INT16,
     INT32,
     POINTER,
     UINT8,
-    UINT16,
     DType,
 )
 from strop.ir.expr import (
@@ -34,10 +34,7 @@ from strop.ir.expr import (
     Expr,
     Linear,
     Var,
-    apply,
-    bitcast,
     bounds,
-    cast,
     constant,
     lane,
     require_dim,
@@ -369,7 +366,7 @@ class ExpressionWriter:
             case "div" if call.dtype == INDEX and bounds(call.args[0])[0] >= 0 and bounds(call.args[1])[0] > 0:
                 dividend, divisor = (self.value(arg, call.lanes) for arg in call.args)
                 return self.body.pure(f"udiv {type_of(INDEX, call.lanes)} {dividend}, {divisor}")  # it cannot trap
-            case "cast" if FLOAT16 in (call.dtype, call.args[0].dtype):
+            case "cast" if call.dtype in HALF_DTYPES or call.args[0].dtype in HALF_DTYPES:
                 return self.value(cast_half(call.args[0], call.dtype))
             case "widen":
                 return self._widen(call.args[0])
@@ -401,9 +398,8 @@ class ExpressionWriter:
         return self.body.pure(self.body.intrinsic(name, type_of(call.dtype, call.lanes), *operands))
 
     def _widen(self, narrow: Expr) -> str:
-        if narrow.dtype == BFLOAT16:  # the upper half of a float32
-            bits = cast(bitcast(narrow, UINT16), INT32)
-            return self.value(bitcast(apply("shl", bits, BFLOAT16.bits), FLOAT32))
+        if narrow.dtype == BFLOAT16:
+            return self.value(cast_half(narrow, FLOAT32))
         halves = "half" if narrow.lanes == 1 else f"<{narrow.lanes} x half>"
         value = self.body.pure(f"bitcast {type_of(FLOAT16, narrow.lanes)} {self.value(narrow)} to {halves}")
         return self.body.pure(f"fpext {halves} {value} to {type_of(FLOAT32, narrow.lanes)}")
@@ -419,7 +415,7 @@ class ExpressionWriter:
 
     def _operation(self, dtype: DType, lanes: int, name: str, *args: str) -> str:
         """Write a primitive whose operands are already written. `dtype` is theirs."""
-        if dtype == FLOAT16 and name != "select":
+        if dtype in HALF_DTYPES and name != "select":
             raise ValueError(f"there is no primitive {name} on {dtype}, which is only stored")
         llvm_type = type_of(dtype, lanes)
         is_float = is_llvm_float(dtype)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from strop.codegen.elementary import quantizing
 from strop.codegen.half import cast_half
-from strop.ir.dtypes import BOOL, FLOAT16, INDEX, INT32, INT64, UINT32, UINT64, DType
+from strop.ir.dtypes import BOOL, HALF_DTYPES, INDEX, INT32, INT64, UINT32, UINT64, DType
 from strop.ir.expr import Call, Expr, apply, cast, clamp, constant, equal, maximum, where
 
 LARGEST_INDEX = 1 << 30  # indices have 32 bits; data that is cast to one stops here, which is outside any tensor
@@ -58,7 +58,7 @@ def lowered(name: str, dtype: DType, args: Sequence[Expr]) -> Expr | None:
 
 
 def _cast(x: Expr, dtype: DType) -> Expr | None:
-    if FLOAT16 in (x.dtype, dtype):
+    if x.dtype in HALF_DTYPES or dtype in HALF_DTYPES:
         return cast_half(x, dtype)
     if dtype == BOOL:
         return apply("ne", x, 0)

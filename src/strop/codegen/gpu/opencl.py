@@ -7,11 +7,11 @@ import numpy as np
 
 from strop.codegen.gpu.writer import Root, Writer
 from strop.errors import UnsupportedError
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, DType
+from strop.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALF_DTYPES, INDEX, INT32, DType
 from strop.ir.expr import Expr
 from strop.ir.loops import Local, Table
 
-_TYPES = {INDEX: "int", BOOL: "uchar", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
+_TYPES = {INDEX: "int", BOOL: "uchar", BFLOAT16: "ushort", FLOAT16: "ushort", FLOAT32: "float", FLOAT64: "double"}
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _TYPES |= {DType.integer(bits): name for bits, name in _INTEGERS.items()}
 _TYPES |= {DType.integer(bits, signed=False): f"u{name}" for bits, name in _INTEGERS.items()}
@@ -80,8 +80,8 @@ class OpenClWriter(Writer):
 
     def literal(self, value: float, dtype: DType) -> str:
         kind = self._type(dtype)
-        if dtype == FLOAT16:
-            return f"((ushort){np.float16(value).view(np.uint16)})"
+        if dtype in HALF_DTYPES:
+            return f"((ushort){dtype.numpy.type(value).view(np.uint16)})"
         if not dtype.is_float:
             is_plain = dtype in (INDEX, BOOL, INT32) and abs(value) < 1 << 31
             return f"({int(value)})" if is_plain else f"(({kind}){int(value) % (1 << 64)}UL)"

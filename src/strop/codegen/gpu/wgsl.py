@@ -17,7 +17,7 @@ from strop.codegen.gpu.formulas import WGSL_FORMULAS
 from strop.codegen.gpu.shader import ROW_OF_GROUPS
 from strop.codegen.gpu.writer import Root, Writer, element_bytes
 from strop.errors import UnsupportedError
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INDEX, INT64, UINT64, DType
+from strop.ir.dtypes import BOOL, FLOAT32, FLOAT64, HALF_DTYPES, INDEX, INT64, UINT64, DType
 from strop.ir.expr import Expr
 from strop.ir.loops import Buffer, Local, LoopKernel, Stage, Table, ceil_div
 from strop.targets.gpu import Gpu
@@ -150,8 +150,8 @@ class WgslWriter(Writer):
             return f"({number!s}f)" if math.isfinite(number) else f"bitcast<f32>({number.view(np.uint32)}u | zero)"
         if dtype in _WIDE:
             return f"vec2<u32>({int(value) % (1 << 32)}u, {int(value) % (1 << 64) >> 32}u)"
-        if dtype == FLOAT16:
-            return f"{np.float16(value).view(np.uint16)}u"
+        if dtype in HALF_DTYPES:
+            return f"{dtype.numpy.type(value).view(np.uint16)}u"
         return f"{kind}({np.int64(value).astype('int32' if dtype == INDEX else dtype)})"
 
     def declaration(self, name: str, dtype: DType, lanes: int, value: str, is_mutable: bool) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 from strop.errors import InputError
 from strop.ir import expr as ir
 from strop.ir import tensor as tensors
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, INDEX, INT64, TENSOR_DTYPES, UINT64, DType, DTypeLike
+from strop.ir.dtypes import BOOL, FLOAT32, HALF_DTYPES, INDEX, INT64, TENSOR_DTYPES, UINT64, DType, DTypeLike
 from strop.ir.expr import Call, Expr
 from strop.ir.rewrite import walk
 from strop.ir.sizes import Dim, Size, is_open, maybe, surely
@@ -45,7 +45,8 @@ def _promoted(values: Sequence[Operand], to_float: bool = False) -> list[Expr]:
             raise InputError(f"{type(value).__name__} is not an element or a number. Index each tensor, as in x[i, j].")
     types = {value.dtype for value in plain if isinstance(value, Expr)}
     numbers = [value for value in plain if not isinstance(value, Expr)]
-    if to_float or FLOAT16 in types or not all(isinstance(number, Integral | Size) for number in numbers):
+    has_fractions = not all(isinstance(number, Integral | Size) for number in numbers)
+    if to_float or has_fractions or types.intersection(HALF_DTYPES):
         types.add(FLOAT32)
     if types <= {BOOL}:
         types.add(BOOL if all(isinstance(number, bool) for number in numbers) else INDEX)

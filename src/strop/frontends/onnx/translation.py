@@ -1,6 +1,6 @@
 """Turn ONNX nodes into graph nodes, going into functions, branches and loops.
 
-Converters see float16 tensors as float32, and 4-bit integers as bytes. This module keeps track of which values the
+Converters see floats of 16 bits as float32, and 4-bit integers as bytes. This module keeps track of which values the
 model takes to be of those types.
 """
 
@@ -28,7 +28,7 @@ from strop.graph.composites.control import RanksDiffer
 from strop.graph.composites.items import Item, Optional
 from strop.graph.composites.loops import Changes
 from strop.graph.graph import Constant, Value
-from strop.ir.dtypes import FLOAT16, FLOAT32, DType
+from strop.ir.dtypes import FLOAT32, DType
 from strop.ir.tensor import TensorType
 
 Path: TypeAlias = tuple[str, ...]  # names one graph, node or tensor, through the nodes around it
@@ -362,7 +362,7 @@ def _is_widened_to(x: ModelValue | None, dtype: DType) -> bool:
 def _declared_dtype(schema: OpSchema | None, inputs: Sequence[ModelValue | None], output: int, dtype: DType) -> DType:
     """Return the model's type for an output that is computed in `dtype`. It may be that of a widened input."""
     if schema is None:
-        return FLOAT16 if dtype == FLOAT32 else dtype
+        return next((x.dtype for x in inputs if x and dtype == FLOAT32 and _is_widened_to(x, dtype)), dtype)
     kind = schema.outputs[min(output, len(schema.outputs) - 1)].type_str
     alike = (x for formal, x in zip(schema.inputs, inputs) if formal.type_str == kind)
     return next((x.dtype for x in alike if x and _is_widened_to(x, dtype)), dtype)

@@ -6,13 +6,26 @@ from dataclasses import dataclass, field
 
 from strop.errors import StropError
 from strop.graph.builder.symbol_table import SymbolTable
-from strop.graph.deferred import deferred
+from strop.graph.deferred import widened
 from strop.graph.facts import SizeFacts
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.limits import check_bytes, check_nodes, check_tensor
 from strop.graph.open_sizes import DecidedSize, OpenAxis, Requirement
 from strop.graph.size_data import fold, formula_array, is_number, is_small
-from strop.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT4, INT8, INT64, UINT4, UINT8, DType
+from strop.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    HALF_DTYPES,
+    INT4,
+    INT8,
+    INT64,
+    UINT4,
+    UINT8,
+    DType,
+)
 from strop.ir.loops import Array
 from strop.ir.sizes import Condition, Dim, symbol
 from strop.ir.substitution import has_open_sizes
@@ -21,7 +34,7 @@ from strop.ops import Elementwise, Op, Transpose
 from strop.ops.base import noting_conditions, require
 from strop.ops.sizes import FromSizes
 
-_COMPUTED_DTYPES = {FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
+_COMPUTED_DTYPES = {BFLOAT16: FLOAT32, FLOAT16: FLOAT32, INT4: INT8, UINT4: UINT8}
 
 
 def computed_dtype(dtype: DType) -> DType:
@@ -33,8 +46,8 @@ def computed_dtype(dtype: DType) -> DType:
 class ModelValue:
     """A value of the graph, with the dtype that it has in the user's model.
 
-    The two dtypes differ for 4-bit integers, which are held in bytes, and for float16, which Strop computes in float32.
-    A float16 value is rounded only where the model casts it, and where it becomes an output.
+    The two dtypes differ for 4-bit integers, which are held in bytes, and for floats of 16 bits, which Strop computes
+    in float32. Such a float is rounded only where the model casts it, and where it becomes an output.
     """
 
     value: Value
@@ -87,7 +100,7 @@ class NodeBuilder:
         return self.facts.simplified(symbol(self._symbols.add_axis(OpenAxis(input, axis, name))))
 
     def input(self, name: str, type: TensorType) -> Input:
-        """Add an input. If it may be float16, give it to `widen` before computing with it."""
+        """Add an input. If it may have 16 bits, give it to `widen` before computing with it."""
         check_tensor(type)
         value = Input(type, name)
         self._inputs.append(value)
@@ -97,9 +110,8 @@ class NodeBuilder:
     def output(self, name: str, value: Value | ModelValue) -> None:
         """Add an output. A `ModelValue` gets the dtype that it has in the model."""
         if isinstance(value, ModelValue):
-            value = (
-                self._add(Elementwise(f"to_{FLOAT16}"), [value.value], name) if value.dtype == FLOAT16 else value.value
-            )
+            is_half = value.dtype in HALF_DTYPES
+            value = self._add(Elementwise(f"to_{value.dtype}"), [value.value], name) if is_half else value.value
         self._outputs[name] = value
 
     def widen(self, value: Value, origin: str) -> ModelValue:
@@ -108,8 +120,7 @@ class NodeBuilder:
         if dtype == value.dtype:
             return ModelValue(value, dtype)
         if isinstance(value, Constant):
-            wide = deferred(TensorType(value.shape, dtype), lambda array: array.astype(dtype), [value])
-            return ModelValue(wide, value.dtype)
+            return ModelValue(widened(value, dtype), value.dtype)
         return ModelValue(self._add(Elementwise(f"to_{dtype}"), [value], origin), value.dtype)
 
     def finish(self) -> Graph:

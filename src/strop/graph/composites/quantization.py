@@ -6,7 +6,7 @@ The passes of `graph/quantized` find the integer products in what is written her
 from strop.errors import unsupported
 from strop.graph.builder import INTEGERS, GraphBuilder, normalize_axis, require_dtype
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT16, FLOAT32, INT16, UINT8, DType
+from strop.ir.dtypes import FLOAT32, HALF_DTYPES, INT16, UINT8, DType
 from strop.ir.loops import ceil_div
 from strop.ir.sizes import is_open
 from strop.ops import Gather
@@ -77,7 +77,7 @@ def quantize(
     """Return `round(x / scale) + zero` in `dtype`. The division and its operands are rounded to `precision`."""
 
     def rounded(value: Value) -> Value:
-        return g.cast(g.cast(value, precision), FLOAT32 if precision == FLOAT16 else precision)
+        return g.cast(g.cast(value, precision), FLOAT32 if precision in HALF_DTYPES else precision)
 
     if precision == FLOAT32 and dtype in INTEGERS and dtype.bits <= INT16.bits:
         return g.apply("quantize", rounded(x), rounded(scale), zero or g.scalar(0, dtype))

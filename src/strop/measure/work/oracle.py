@@ -11,7 +11,7 @@ from strop.codegen.space import has_template
 from strop.compiler.accuracy import seeded_array
 from strop.graph.narrow import rounded_to
 from strop.graph.task import Task, Variant
-from strop.ir.dtypes import INT32
+from strop.ir.dtypes import INT32, is_float_dtype
 from strop.ir.evaluate import evaluate
 from strop.ir.loops import Array
 from strop.ir.rewrite import dependencies
@@ -58,7 +58,7 @@ class Oracle:
                 values = quantized_input(variant, number, random, draw == "extreme")
             if values is None:
                 values = self._seeded(placeholder, random)
-            if number in terms and values.dtype.kind == "f":
+            if number in terms and is_float_dtype(values.dtype):
                 # Sums near 1 keep activations from saturating, which would hide faults.
                 values /= math.sqrt(max(terms[number], 1))
             narrow = variant.inputs[number].narrow
@@ -122,7 +122,7 @@ class Oracle:
         if not self.variant.output.header:
             return ""
         header = self.output.header
-        if got.dtype.kind != "f":
+        if not is_float_dtype(got.dtype):
             wrong = np.count_nonzero(header != got.sum((2, 3), header.dtype).ravel())
             return f"{wrong} of the {header.size} totals of its channels are wrong" if wrong else ""
         expected = QuantizationParameters().evaluate(got)
@@ -132,7 +132,7 @@ class Oracle:
 
     def _error_of(self, got: Array) -> float:
         """Return the largest difference as a share of the largest value. This quick test passes most kernels."""
-        if self._expected.dtype.kind != "f":
+        if not is_float_dtype(self._expected.dtype):
             return 0.0 if self._expected.dtype.kind != "b" and np.array_equal(got, self._expected) else math.inf
         difference = np.asarray(got - self._expected)
         return max(float(difference.max(initial=0)), -float(difference.min(initial=0))) / self._expected_scale
@@ -169,11 +169,11 @@ class Oracle:
         The output itself cannot be held to the tolerance: a threshold or a division may magnify any rounding.
         """
         main = self._values[self._main]
-        margin = tolerance * self._scale if main.dtype.kind == "f" and not self._is_main_exact else 0
+        margin = tolerance * self._scale if is_float_dtype(main.dtype) and not self._is_main_exact else 0
         shifts = (-margin, margin) if margin else ()
         nearby = [evaluate(self._final, self._values | {self._main: main + shift}) for shift in shifts]
         nearby += self._nudged
-        if self._expected.dtype.kind != "f":  # compared in their own type, as float64 would lose the last bits
+        if not is_float_dtype(self._expected.dtype):  # compared in their own type, as float64 would lose the last bits
             bounds = np.array([self._expected, *nearby])
             return np.asarray((got >= bounds.min(0)) & (got <= bounds.max(0)))
         bounds = np.array([self._expected, *nearby], np.float64)
@@ -190,7 +190,7 @@ class Oracle:
         """
         random = np.random.default_rng(1)
         sensitivity = np.zeros(self._expected.shape)
-        floats = {name: x for name, x in self._given.items() if x.dtype.kind == "f"}
+        floats = {name: x for name, x in self._given.items() if is_float_dtype(x.dtype)}
         for _ in range(_PERTURBED_RUNS):
             changes = {name: x * random.uniform(-_PERTURBATION, _PERTURBATION, x.shape) for name, x in floats.items()}
             for sign in (1, -1):
@@ -228,7 +228,7 @@ def oracles_of(variant: Variant) -> list[Oracle]:
 
 
 def _shown(value: np.generic) -> str:
-    return f"{value:.6g}" if value.dtype.kind == "f" else str(int(value))
+    return f"{value:.6g}" if is_float_dtype(value.dtype) else str(int(value))
 
 
 def _is_written(got: Array) -> Array:
@@ -255,6 +255,6 @@ def _terms(task: Task) -> dict[int, float]:
 
 def _largest(values: Array) -> float:
     """Return the size against which errors are measured. Only floats may have any."""
-    if values.dtype.kind != "f":
+    if not is_float_dtype(values.dtype):
         return 1.0
     return float(np.abs(values[np.isfinite(values)].astype(np.float64)).max(initial=1e-30))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from strop.compiler.accuracy import relative_error
+from strop.ir.dtypes import DType, is_float_dtype
 from strop.ir.loops import Array
 from strop.report.peers.engines import REFEREE, EngineSetup, Feeds, is_installed
 from strop.report.peers.worker import FailureReply, LoadReply, LoadRequest, RunReply, RunRequest, engine_process
@@ -38,9 +39,9 @@ def referee_outputs(setup: EngineSetup, requests: Sequence[Feeds]) -> Sequence[O
 
 def _nudged(x: Array) -> Array:
     """Return floats that are a little larger: by at least one step of their type, which for float16 is more."""
-    if x.dtype.kind != "f":
+    if not is_float_dtype(x.dtype):
         return x
-    return np.asarray(x * (1 + max(_NUDGE, float(np.finfo(x.dtype).eps))), x.dtype)
+    return np.asarray(x * (1 + max(_NUDGE, DType.of(x.dtype).epsilon)), x.dtype)
 
 
 def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:

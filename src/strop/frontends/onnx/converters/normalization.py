@@ -18,13 +18,13 @@ from strop.graph.composites.normalization import (
     unit_norm,
 )
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, DType
+from strop.ir.dtypes import FLOAT32, FLOAT64, HALF_DTYPES, DType
 from strop.ops import Normalize
 
 
 def _stash_type(node: OnnxNode) -> DType:
     dtype = node.dtype("stash_type", "stash_type", 1)
-    if dtype not in (FLOAT16, *FLOATS):
+    if dtype not in (*HALF_DTYPES, *FLOATS):
         raise invalid(f"stash_type must be a floating-point type, not {dtype}")
     return dtype
 
@@ -38,7 +38,9 @@ def _stashed_statistics(g: GraphBuilder, node: OnnxNode, x: Value, op: Normalize
     if all(position == 0 for position in node.wanted):
         return []
     dtype = _stash_type(node)
-    return [ModelValue(g.cast(value, FLOAT32 if dtype == FLOAT16 else dtype), dtype) for value in statistics(g, x, op)]
+    return [
+        ModelValue(g.cast(value, FLOAT32 if dtype in HALF_DTYPES else dtype), dtype) for value in statistics(g, x, op)
+    ]
 
 
 @converts("LayerNormalization")

@@ -19,7 +19,7 @@ from strop.graph.composites.quantization import (
 )
 from strop.graph.graph import Node, Value
 from strop.graph.patterns import function_of
-from strop.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from strop.ir.dtypes import FLOAT32, FLOAT64, HALF_DTYPES, INT8, INT32, UINT8, DType
 from strop.ir.sizes import equals
 from strop.ops import Conv
 from strop.ops.base import require
@@ -48,7 +48,7 @@ def _usual_precision(node: OnnxNode) -> DType:
     """A division has the type of its scale. But a float16 value that Strop has computed in float32 is not rounded."""
     dtype = node.declared_type(1)
     x = node.input(0)
-    if dtype == FLOAT16 and isinstance(x, Node) and function_of(x) != f"to_{FLOAT32}":
+    if dtype in HALF_DTYPES and isinstance(x, Node) and function_of(x) != f"to_{FLOAT32}":
         return FLOAT32
     return FLOAT64 if dtype.is_integer else dtype
 
@@ -70,7 +70,7 @@ def convert_quantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]
 @converts("DequantizeLinear", "com.microsoft.DequantizeLinear", limit=_LIMIT)
 def convert_dequantize_linear(g: GraphBuilder, node: OnnxNode) -> list[ModelValue]:
     dtype = _type_attribute(node, "output_dtype", node.declared_type(1))
-    if dtype not in (FLOAT32, FLOAT16):
+    if dtype not in (FLOAT32, *HALF_DTYPES):
         raise unsupported(f"dequantising to {dtype}")
     with g.decoding():
         scale, zero = _scale_and_zero(g, node)

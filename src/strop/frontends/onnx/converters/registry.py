@@ -13,7 +13,7 @@ from strop.frontends.onnx.node import OnnxNode
 from strop.graph.builder import GraphBuilder, ModelValue
 from strop.graph.composites.items import Item
 from strop.graph.graph import Value
-from strop.ir.dtypes import FLOAT16
+from strop.ir.dtypes import HALF_DTYPES
 
 Converter: TypeAlias = Callable[[GraphBuilder, OnnxNode], Value | Sequence[Value | Item | None] | Fork]
 SomeConverter = TypeVar("SomeConverter", bound=Converter)
@@ -35,4 +35,4 @@ def converts(*op_types: str, limit: str = "") -> Callable[[SomeConverter], SomeC
 
 def with_own_dtype(value: Value) -> Value | ModelValue:
     """Mark an output whose dtype the operator chose. Otherwise a float32 result of float16 inputs is float16."""
-    return value if value.dtype == FLOAT16 else ModelValue(value, value.dtype)
+    return value if value.dtype in HALF_DTYPES else ModelValue(value, value.dtype)
