@@ -13,6 +13,7 @@ from strop.errors import ShapeError
 from strop.graph.layout.blocks import BLOCK, has_whole_blocks
 from strop.graph.narrow import NARROW_DTYPES, rounded_to
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.dtypes import DType
 from strop.ir.sizes import maybe
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention, AttentionWeights
@@ -120,6 +121,10 @@ def packed_product(draw):
     inputs += [TensorType(encoding.scales_shape, draw.choice(("float32", "float16", "uint16")))]
     inputs += [TensorType(encoding.scales_shape, draw.choice(("uint8", "float32")))] * (zero is None)
     epsilon = draw.choice((None, 0.25))
+    if draw.random() < 0.25:
+        dtype = DType.of(draw.choice(("float32", "float16", "bfloat16")))
+        encoding, rounds = Encoding.of_floats(dtype, depth, columns), False
+        inputs = [inputs[0], TensorType(encoding.codes_shape, dtype)]
     return _task(PackedMatMul(encoding, rounds, epsilon, gate), *inputs, *[(depth,)] * (epsilon is not None))
 
 
@@ -408,6 +413,8 @@ def arrays(draw, drawn):
 
 def _packed_array(noise, encoding, number, x):
     """Codes, scales or zero points. The codes that only fill up have any value too."""
+    if encoding.has_floats:
+        return (noise.standard_normal(x.shape) / encoding.depth**0.5).astype(x.dtype.numpy)
     if number == 1:
         return noise.integers(0, 256, x.shape, np.uint8)
     if number == 3:

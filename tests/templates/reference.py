@@ -114,19 +114,25 @@ def attention_weights(op, q, k, *masks):
     return softmax(ops.Softmax((-1,)), step_by_step(op.steps, q @ k, (q, k, *masks))[-1])
 
 
-def packed_product(op, x, codes, scales, *others):
-    encoding = op.encoding
-    depth, block = encoding.depth, encoding.block
+def _packed_matrix(encoding, codes, scales=None, zeros=None):
+    if encoding.has_floats:
+        return codes.astype(np.float64).transpose(1, 2, 0, 3).reshape(encoding.blocks, encoding.block, -1)
     fields = np.stack([codes >> shift & 2**encoding.bits - 1 for shift in range(0, 8, encoding.bits)], axis=3)
-    fields = fields.transpose(1, 2, 3, 5, 0, 4).reshape(encoding.blocks, -1, len(codes) * 16)[:, :block]
+    fields = fields.transpose(1, 2, 3, 5, 0, 4).reshape(encoding.blocks, -1, len(codes) * 16)[:, : encoding.block]
 
     def by_block(values):
         return values.transpose(1, 0, 2).reshape(encoding.blocks, 1, -1).astype(np.float64)
 
     if scales.dtype == np.uint16:
         scales = (scales.astype(np.uint32) << 16).view(np.float32)
-    zeros = by_block(others[0]) if encoding.zero is None else float(encoding.zero)
-    matrix = (np.take(encoding.levels, fields) if encoding.levels else fields - zeros) * by_block(scales)
+    zeros = by_block(zeros) if encoding.zero is None else float(encoding.zero)
+    return (np.take(encoding.levels, fields) if encoding.levels else fields - zeros) * by_block(scales)
+
+
+def packed_product(op, x, *others):
+    encoding = op.encoding
+    depth, block = encoding.depth, encoding.block
+    matrix = _packed_matrix(encoding, *others[: encoding.tensors])
     matrix = matrix.reshape(-1, matrix.shape[-1])[:depth, : encoding.columns]
 
     left = np.float32(x if op.epsilon is None else x * others[-1]).copy()

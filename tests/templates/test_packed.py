@@ -18,6 +18,7 @@ from strop.codegen.cpu.render import render_for_processor
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops.packed import Encoding, PackedMatMul
@@ -95,6 +96,21 @@ def test_one_kernel_is_right_for_any_number_of_rows(machine, seed):
     for sizes in (*few_rows, *requests[:3]):
         print(variant, schedule, sizes, sep="\n")
         check(draw, variant.at(sizes), built.at(sizes), target, run)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
+def test_floats_keep_their_values(machine, dtype):
+    """The last group of panels is short, and so are the last tile of the rows, which are read in place, and slab."""
+    target, run = machine
+    depth, columns, rows = 192, 70, 19
+    encoding = Encoding.of_floats(dtype, depth, columns)
+    noise = np.random.default_rng(0)
+    codes = noise.standard_normal(encoding.codes_shape).astype(dtype.numpy)
+    arrays = [np.eye(depth, dtype=np.float32)[noise.permutation(depth)[:rows]], codes]
+    variant = plain_variant(PackedMatMul(encoding), *arrays, constants=[1])
+    schedule = replace(SMALL, tile=RegisterTile(4, 2), block=32, slab=128)
+    got = run(variant, build(variant, schedule, target), target, arrays)
+    np.testing.assert_array_equal(got, reference.apply(variant.task.op, *arrays))
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -15,7 +15,7 @@ from strop.graph.last_rows import with_last_rows
 from strop.graph.layout.caches import CacheLayout, find_caches
 from strop.graph.layout.model import lay_out
 from strop.graph.layout.sites import Layout, sites
-from strop.graph.passes.base import Pass
+from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.subgraphs import on_every_graph
@@ -63,7 +63,8 @@ def run_passes(graph: Graph, pipeline: ResolvedPipeline, dump: Dump, is_only_mod
     """Run the graph passes, and group the nodes into what will be kernels."""
     dump.graph("imported", graph)
     for graph_pass in pipeline.passes:
-        graph = on_every_graph(partial(_after_pass, graph_pass), graph)
+        run = partial(_after_pass, graph_pass)
+        graph = run(graph) if isinstance(graph_pass, ModelPass) else on_every_graph(run, graph)
         dump.graph(graph_pass.name, graph)
     caches = CacheLayout()
     if "caches" in pipeline.kernel_passes and graph.sizes.count:

@@ -1,4 +1,4 @@
-"""Bring quantised matrices into the encoding of `ops/packed.py`, and put such matrices side by side.
+"""Bring matrices into the encoding of `ops/packed.py`, and put such matrices side by side.
 
 All results are deferred, and codes are converted a few panels at a time. So no weight ever takes more than its packed
 size, also while compiling.
@@ -94,6 +94,25 @@ def pack_integers(integers: Constant, scales: Constant, zeros: Constant, block: 
     return pack_matrix(encoding, integers, read_codes, for_each_block(scales, 0), for_each_block(zeros, -low))
 
 
+def pack_floats(source: Constant, dtype: DType) -> PackedMatrix:
+    """Pack a matrix of floats, as (depth, columns), in a type that holds them all."""
+    encoding = Encoding.of_floats(dtype, *source.shape)
+    bits = DType.integer(dtype.bits)  # NumPy moves integers far faster than bfloat16
+
+    def arrange(matrix: Array) -> Array:
+        codes = np.zeros((encoding.panels, encoding.blocks * encoding.block, PANEL), bits)
+        step = ceil_div(_CHUNK, PANEL * encoding.depth)
+        for first in range(0, encoding.panels, step):
+            part = codes[first : first + step, : encoding.depth]
+            columns = matrix[:, first * PANEL : (first + step) * PANEL].astype(dtype.numpy, copy=False).view(bits)
+            if columns.shape[1] % PANEL:
+                columns = _padded(columns, (0, len(part) * PANEL))
+            part[...] = columns.reshape(encoding.depth, -1, PANEL).swapaxes(0, 1)
+        return codes.view(dtype.numpy).reshape(encoding.codes_shape)
+
+    return PackedMatrix(encoding, (deferred(TensorType(encoding.codes_shape, dtype), arrange, [source]),))
+
+
 def _read(constant: Constant) -> Array:
     """Return a copy, so that the pages of a file need not stay in memory."""
     array = constant.array
@@ -173,7 +192,7 @@ def unpacked(matrix: PackedMatrix) -> Constant:
 def joined(matrices: Sequence[PackedMatrix], alternate: bool = False) -> PackedMatrix:
     """Put matrices side by side, each from the start of a panel. Their panels follow one another, or `alternate`.
 
-    They must have the same bits, block, depth and levels.
+    They must have the same type of codes, bits, block, depth and levels.
     """
     panels = sum(matrix.encoding.panels for matrix in matrices)
     last = matrices[-1].encoding

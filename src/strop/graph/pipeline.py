@@ -13,12 +13,13 @@ from strop.graph.graph import Graph
 from strop.graph.layout.sites import Layout
 from strop.graph.passes.activations import recognise_gelu, recognise_hard_swish
 from strop.graph.passes.attention import fuse_attention
-from strop.graph.passes.base import Pass
+from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.batch_norm import fold_batch_norm
 from strop.graph.passes.broadcasts import broadcast_early
 from strop.graph.passes.concats import nest_concats
 from strop.graph.passes.constants import fold_constants
 from strop.graph.passes.extremes import take_maxima_early
+from strop.graph.passes.float_weights import pack_float_weights
 from strop.graph.passes.kept_axes import keep_reduced_axes
 from strop.graph.passes.key_major import put_queries_first
 from strop.graph.passes.late_views import delay_views
@@ -60,6 +61,7 @@ PASSES = (
     Pass("put_queries_first", put_queries_first, 2),
     Pass("keep_heads_apart", keep_heads_apart, 2),
     Pass("fuse_attention", fuse_attention, 2),
+    ModelPass("pack_float_weights", pack_float_weights, 2),  # before factors are folded into them
     Pass("fold_batch_norm", fold_batch_norm, 1),  # after the patterns, whose factors it would take away
     Pass("fuse_packed_products", fuse_packed_products, 2),
     Pass("nest_concats", nest_concats, 2),

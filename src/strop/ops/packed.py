@@ -1,7 +1,8 @@
-"""Operators on weights that stay packed in 2, 4 or 8 bits: a matrix product, and the lookup of an embedding.
+"""Operators on packed weights: a matrix product, and the lookup of an embedding.
 
-A weight is `(code - zero) * scale`. Along the depth of each column, a *block* of weights shares one scale and one zero
-point. Columns lie in *panels* of 16, and a matrix is two or three tensors, which kernels read as they are:
+Columns lie in *panels* of 16. With 2, 4 or 8 bits, a weight is `(code - zero) * scale`. Along the depth of each column,
+a *block* of weights shares one scale and one zero point. A matrix is two or three tensors, which kernels read as they
+are:
 
     codes    uint8 (panels, blocks, lines, 16, 4)
     scales   (panels, blocks, 16), in float32, in float16, or as the upper halves of float32 in uint16
@@ -12,6 +13,10 @@ depths k to k + 3, and their high halves those at k + 4 to k + 7. So a mask and 
 instruction, on vectors of any width. With 2 bits a word has four such *groups*, and with 8 bits one.
 
 Codes that only fill up a block's last line, the last block or the last panel mean nothing.
+
+Weights of 16 or 32 bits are floats, and have neither scales nor zero points. Their one tensor is filled up with zeros:
+
+    codes    (panels, blocks, block, 16), in float16, bfloat16 or float32
 """
 
 from collections.abc import Sequence
@@ -20,9 +25,9 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from strop.ir.dtypes import FLOAT16, FLOAT32, INT8, INT64, UINT8, UINT16, UINT32
-from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, maximum, ravel, where
-from strop.ir.loops import ceil_div
+from strop.ir.dtypes import FLOAT16, FLOAT32, HALF_DTYPES, INT8, INT64, UINT8, UINT16, UINT32, DType
+from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, maximum, ravel, unravel, where
+from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import equals
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import Op, require
@@ -32,6 +37,7 @@ from strop.ops.reduction import reduce_axes
 
 PANEL = 16  # columns
 WORD = 4  # bytes of one column in a line
+_FLOAT_BLOCK = 64  # weights
 LEAST_PEAK = 2.0**-100  # a block of activations is rounded as if it reached this, so that no division overflows
 
 T = TypeVar("T")
@@ -47,6 +53,16 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
     zero: int | None = None  # of all blocks; None if there is a tensor of them
     levels: tuple[float, ...] = ()  # if given, a weight is `levels[code] * scale`, and `zero` is 0
 
+    @classmethod
+    def of_floats(cls, dtype: DType, depth: int, columns: int) -> "Encoding":
+        """A block is then only what kernels take in one piece. It fills whole lines, and all are about as long."""
+        blocks = ceil_div(depth, _FLOAT_BLOCK)
+        return cls(dtype.bits, round_up(ceil_div(depth, blocks), WORD), depth, columns, zero=0)
+
+    @property
+    def has_floats(self) -> bool:
+        return self.bits > UINT8.bits
+
     @property
     def panels(self) -> int:
         return ceil_div(self.columns, PANEL)
@@ -61,12 +77,24 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
         return UINT8.bits // self.bits
 
     @property
+    def line_steps(self) -> int:
+        """The number of each column's weights in a line."""
+        return WORD * UINT8.bits // self.bits
+
+    @property
     def lines(self) -> int:
         """The number of lines in a block."""
-        return ceil_div(self.block, self.groups * WORD)
+        return ceil_div(self.block, self.line_steps)
+
+    @property
+    def block_shape(self) -> Shape:
+        """The axes of a position in a block: its line, its group and its byte or, for floats, just one."""
+        return (self.block,) if self.has_floats else (self.lines, self.groups, WORD)
 
     @property
     def codes_shape(self) -> Shape:
+        if self.has_floats:
+            return self.panels, self.blocks, self.block, PANEL
         return self.panels, self.blocks, self.lines, PANEL, WORD
 
     @property
@@ -76,17 +104,23 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
     @property
     def tensors(self) -> int:
         """How many of an operator's inputs hold the matrix."""
+        if self.has_floats:
+            return 1
         return 3 if self.zero is None else 2
 
     def check(self, weights: Sequence[Tensor]) -> None:
         require(len(weights) == self.tensors, f"these packed weights are {self.tensors} tensors, not {len(weights)}")
         shapes = (self.codes_shape, self.scales_shape, self.scales_shape)
-        dtypes = ((UINT8,), (FLOAT32, FLOAT16, UINT16), (UINT8, FLOAT32))
+        code_dtypes = {FLOAT32.bits: (FLOAT32,), FLOAT16.bits: HALF_DTYPES}.get(self.bits, (UINT8,))
+        require(not self.has_floats or self.block % self.line_steps == 0, f"the blocks of {self} do not fill lines")
+        dtypes = (code_dtypes, (FLOAT32, FLOAT16, UINT16), (UINT8, FLOAT32))
         for tensor, shape, allowed in zip(weights, shapes, dtypes):
             require(tensor.shape == shape and tensor.dtype in allowed, f"{tensor.type} does not fit {self}")
 
     def weight(self, weights: Sequence[Tensor], panel: Index, lane: Index, position: Sequence[Index]) -> Expr:
-        """Return one weight as a float32. Its `position` along the depth is a block, a line, a group and a byte."""
+        """Return one weight as a float32. Its `position` along the depth is a block, and then a position in it."""
+        if self.has_floats:
+            return cast(weights[0][panel, *position, lane], FLOAT32)
         codes, scales, *zeros = weights
         block, line, group, byte = position
         shift = cast(constant(group) * self.bits, UINT8)
@@ -113,7 +147,7 @@ class ProductInputs(NamedTuple, Generic[T]):
 
     x: T
     codes: T
-    scales: T
+    scales: T | None
     zeros: T | None
     gains: T | None
 
@@ -144,9 +178,10 @@ class PackedMatMul(Op):
 
     def named(self, inputs: Sequence[T]) -> ProductInputs[T]:
         """Name the inputs. Those of an epilogue may follow."""
+        scales = None if self.encoding.has_floats else inputs[2]
         zeros = inputs[3] if self.encoding.zero is None else None
         gains = None if self.epsilon is None else inputs[1 + self.encoding.tensors]
-        return ProductInputs(inputs[0], inputs[1], inputs[2], zeros, gains)
+        return ProductInputs(inputs[0], inputs[1], scales, zeros, gains)
 
     def define(self, *inputs: Tensor) -> Tensor:
         encoding = self.encoding
@@ -155,6 +190,7 @@ class PackedMatMul(Op):
         encoding.check(weights)
         problem = f"{x.type} cannot be multiplied by a matrix of {encoding.depth} rows"
         require(x.dtype == FLOAT32 and x.rank >= 2 and equals(x.shape[-1], encoding.depth), problem)
+        require(not (self.rounds and encoding.has_floats), "only weights of integers meet rounded inputs")
         require(not self.gate or encoding.columns % (2 * PANEL) == 0, "a gate needs pairs of whole panels")
         outer = x.shape[:-1]
         left = self._left_operand(x, self.named(inputs).gains)
@@ -176,11 +212,11 @@ class PackedMatMul(Op):
         return compute((*outer, self.columns), element, self.kind)
 
     def _left_operand(self, x: Tensor, gains: Tensor | None) -> Tensor:
-        """Return what the weights multiply, with its depth cut into blocks, lines, groups and bytes."""
+        """Return what the weights multiply, with its depth cut into blocks and the axes of their positions."""
         encoding = self.encoding
         outer = x.shape[:-1]
         rank = len(outer)
-        in_block = (encoding.lines, encoding.groups, WORD)
+        in_block = encoding.block_shape
         gained = x
         if gains is not None:
             require(gains.type == TensorType((encoding.depth,)), f"the gains {gains.type} do not fit {x.type}")
@@ -236,9 +272,7 @@ class PackedGather(Op):
             index = cast(indices[i[:-1]], INT64)
             is_inside = (index >= -encoding.columns) & (index < encoding.columns)
             column = data_index(index, encoding.columns)
-            offset = i[-1] % encoding.block
-            words = offset // WORD
-            position = (i[-1] // encoding.block, words // encoding.groups, words % encoding.groups, offset % WORD)
+            position = (i[-1] // encoding.block, *unravel(i[-1] % encoding.block, encoding.block_shape))
             return where(is_inside, encoding.weight(weights, column // PANEL, column % PANEL, position), 0)
 
         return compute((*indices.shape, encoding.depth), element, self.kind)

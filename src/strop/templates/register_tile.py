@@ -30,7 +30,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -528,6 +528,9 @@ class _OpenPrefetches:
                     k.prefetch(start + part * self.part_size)
 
 
+Reader: TypeAlias = Callable[[Expr, int], Expr]  # it loads the vector of weights at a step and a column
+
+
 class Sums:
     """The accumulators of one tile, which start at zero. Call `accumulate` to add to them, and then read `results`."""
 
@@ -543,6 +546,7 @@ class Sums:
         active: Expr | None = None,
         steps_ahead: int = 0,
         copy: Pointer | None = None,
+        read: Reader | None = None,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
@@ -550,6 +554,7 @@ class Sums:
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
         A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
         `steps_ahead` of the sum. A packed panel of a narrower type is widened, and stored in `copy` if that is given.
+        Weights that lie in no such panel are loaded by `read`.
         """
         self.k = k
         self.panel = panel
@@ -562,6 +567,7 @@ class Sums:
         self.active = active
         self.steps_ahead = steps_ahead
         self.copy = copy
+        self.read = read
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
         self.lanes = panels.lanes
         rows, self.columns = shape
@@ -640,13 +646,15 @@ class Sums:
             is_contiguous = products == 1 or (stride == 1 and span.size % products == 0)
             if paired:
                 for word, places in zip(words, inputs):
-                    paired.add([self._word(at, word.size, stride) for at in places], self._weights(weights, word))
+                    paired.add(
+                        [self._word(at, word.size, stride) for at in places], self._weights(weights, first, word)
+                    )
             elif self.by_lane and is_contiguous:
                 for word, held in zip(words, scalars_by_lane(k, inputs, self.lanes, products, self._converted)):
-                    add_by_column(k, self.registers, held, self._weights(weights, word), expr.dot)
+                    add_by_column(k, self.registers, held, self._weights(weights, first, word), expr.dot)
             else:
                 for word, places in zip(words, inputs):
-                    self._add_by_row(places, word.size, stride, list(self._weights(weights, word)))
+                    self._add_by_row(places, word.size, stride, list(self._weights(weights, first, word)))
         if paired:
             paired.finish()
 
@@ -683,11 +691,13 @@ class Sums:
             ahead = k.pin(start + first * size // depth, "ahead")
             yield _PrefetchStream(ahead, ceil_div(turn_steps * size, depth), turn_steps)
 
-    def _weights(self, start: Pointer, word: Span) -> Iterator[Expr]:
+    def _weights(self, start: Pointer, first: Index, word: Span) -> Iterator[Expr]:
         """Load the weights for one word of steps. Each vector of columns is loaded only when it is asked for."""
         products = self.dot.products
         for column in range(0, self.width, self.lanes):
-            if self.strides is None:
+            if self.read:
+                vector = self.read(first + word.start, column)
+            elif self.strides is None:
                 vector = (start + word.start * self.width + column * products).load(self.lanes * products)
                 if vector.dtype.is_float and vector.dtype.bits < self.dot.right.bits:
                     vector = self.k.let(widen(vector), "w")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from strop.ir.loops import Array
-from strop.system.memory import LEAST_RECYCLED_BYTES, borrow
+from strop.system.memory import LEAST_RECYCLED_BYTES, address, borrow
 
 _SMALL_BYTES = 16 << 10  # copying this much takes about as long as making a new buffer and offering it
 _BYTE = np.dtype(np.uint8)
@@ -74,5 +74,5 @@ class LateOutput:
         if nbytes <= buffer.size <= 2 * nbytes:
             return np.ndarray(shape, self._dtype, buffer)
         result = self._empty(shape, self._dtype)
-        ctypes.memmove(borrow(result), self._buffers[self._slot], nbytes)
+        ctypes.memmove(address(result), self._buffers[self._slot], nbytes)
         return result

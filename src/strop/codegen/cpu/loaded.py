@@ -213,7 +213,7 @@ class NativeProgram:
                         buffers[number] = start = _address_of(borrow(array))
                         if not start % dtype.itemsize:
                             continue
-                    except TypeError:
+                    except (TypeError, ValueError):  # it is read-only, or of bfloat16, which is no buffer
                         pass
                 held[name] = array = slots.as_kernels_read(name, held)
                 buffers[number] = address(array)
@@ -222,7 +222,10 @@ class NativeProgram:
             for number, empty, shape, dtype in slots.outputs:
                 array = empty(shape if sizes is None else sizes[shape], dtype)
                 outputs.append(array)
-                buffers[number] = _address_of(borrow(array))
+                try:
+                    buffers[number] = _address_of(borrow(array))
+                except ValueError:
+                    buffers[number] = address(array)
             if slots.presents:
                 slots.presents.add_to(outputs, buffers, sizes)
 

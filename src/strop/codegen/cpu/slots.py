@@ -110,7 +110,7 @@ class Presents:
         shape = all_sizes[: len(all_sizes) // count]
         if self._may_stack and all(shape) and all_sizes == shape * count:  # as nearly always, and far quicker
             stack = self._memory.empty((count, *shape), self._dtype)
-            start = ctypes.addressof(borrow(stack))
+            start = ctypes.addressof(borrow(stack.view(_BYTE)))
             buffers[self._numbers] = range(start, start + stack.nbytes, stack.nbytes // count)
             outputs[self._places] = stack
             return

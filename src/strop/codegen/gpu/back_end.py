@@ -29,7 +29,9 @@ class GpuBackEnd(BackEnd):
     templates = ImportedLater("strop.codegen.gpu.template_list", "TEMPLATES")
     automatic_template = ImportedLater("strop.codegen.gpu.template_list", "AUTOMATIC")
     # These passes serve a processor's hardware.
-    skipped_passes = frozenset({"pack_weights", "use_integers", "fuse_ranges", "fuse_means", "strips", "layout_search"})
+    skipped_passes = frozenset(
+        {"pack_weights", "pack_float_weights", "use_integers", "fuse_ranges", "fuse_means", "strips", "layout_search"}
+    )
 
     can_cross_compile = False
     handles_open_sizes = False

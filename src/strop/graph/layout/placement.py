@@ -86,11 +86,11 @@ def _sums_channels(node: Node) -> bool:
     return isinstance(node.op, IntegerSum) and node.op.axes == (2, 3) and len(node.shape) == 4
 
 
-def _with_narrow_dtype(place: Placement) -> Operand:
+def _with_narrow_dtype(place: Placement, searches: bool) -> Operand:
     constant = place.storage.constant
-    return (
-        replace(place.operand, narrow=narrow_dtype(constant)) if constant and place.operand.constant else place.operand
-    )
+    if constant is None or not place.operand.constant:
+        return place.operand
+    return replace(place.operand, narrow=narrow_dtype(constant, searches))
 
 
 def _dense_operand(value: Value, order: Order | None) -> Operand:
@@ -387,9 +387,8 @@ class Placer:
             return
         unique = self.shared.names.unique(name)
         operands = [place.operand for place in inputs]
-        # Decoders, which gain most, have open axes. Models with fixed shapes keep the variants of their stored plans.
-        if isinstance(task.op, MatMul) and self.is_optimised and self.shared.has_open_axes:
-            operands[1] = _with_narrow_dtype(inputs[1])
+        if isinstance(task.op, MatMul) and self.is_optimised:
+            operands[1] = _with_narrow_dtype(inputs[1], searches=self.shared.has_open_axes)
         variant = Variant(task, tuple(operands), output.operand, steps)
         variant, symbols = with_own_symbols(variant, (place.storage.type for place in (*inputs, output)))
         origins = tuple(dict.fromkeys(nodes))

@@ -56,6 +56,11 @@ class Pass:
         return Graph(graph.inputs, tuple(result.nodes), outputs, result.checks, _sizes_after(graph, result))
 
 
+@dataclass(frozen=True)
+class ModelPass(Pass):
+    """A pass that is given only the model's own graph, and goes into the sub-graphs by itself."""
+
+
 def _sizes_after(before: Graph, after: Graph) -> OpenSizes:
     """Add what a pass's own nodes need of open sizes to the requirements, so that none of them reads out of bounds."""
 

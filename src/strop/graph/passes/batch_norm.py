@@ -10,6 +10,7 @@ import numpy as np
 
 from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
+from strop.graph.narrow import narrow_dtype
 from strop.ir.loops import Array
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul
 
@@ -51,6 +52,8 @@ def _fold(node: Node, read_once: set[Value]) -> Node | None:
         if bias is None or _would_cancel(bias, amount):
             return None
         bias = bias + amount
+    elif _keeps_narrow_weights(product):
+        return None
     else:
         product = _scaled(product, amount, origins if bias is None else ())
         if bias is None:
@@ -81,6 +84,13 @@ def _has_constant_weights(node: Node) -> bool:
         and isinstance(node.inputs[1], Constant)
         and not node.op.is_exact
     )
+
+
+def _keeps_narrow_weights(product: Node) -> bool:
+    """Whether the weights will be stored in 16 bits, which would not hold them after a multiplication."""
+    weights = product.inputs[1]
+    assert isinstance(weights, Constant)
+    return isinstance(product.op, MatMul) and narrow_dtype(weights, searches=False) is not None
 
 
 def _channel_axis(product: Node) -> int:

@@ -97,8 +97,8 @@ def _siblings(graph: Graph) -> list[list[Node]]:
         if isinstance(op, PackedMatMul) and not op.gate and node.inputs[1] not in tables:
             inputs = op.named(node.inputs)
             encoding = op.encoding
-            same = (inputs.x, inputs.gains, op.rounds, op.epsilon, encoding.bits, encoding.block, encoding.levels)
-            sets[same].append(node)
+            form = (inputs.codes.dtype, encoding.bits, encoding.block, encoding.levels)
+            sets[inputs.x, inputs.gains, op.rounds, op.epsilon, form].append(node)
     return [nodes for nodes in sets.values() if len(nodes) > 1]
 
 

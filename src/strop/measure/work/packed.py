@@ -26,6 +26,9 @@ def packed_input(task: Task, number: int, random: np.random.Generator, is_extrem
     if number == 0 and isinstance(op, PackedGather):  # a few are out of range
         most = min(encoding.columns + 1, int(dtype.max))
         return np.asarray(random.integers(max(-most, int(dtype.min)), most, shape, endpoint=True), dtype)
+    if encoding.has_floats:
+        noise = random.standard_normal(shape, np.float32)
+        return np.asarray(noise / math.sqrt(encoding.depth) if number == 1 else noise, dtype)
     if number == 1:
         return (
             np.full(shape, UINT8.max, dtype)

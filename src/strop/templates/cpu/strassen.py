@@ -137,6 +137,8 @@ class Strassen(Template):
             return False
         if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
+        if variant.inputs[1].narrow:  # 16 bits would not hold the sums of its weights
+            return False
         product = _flat_product(variant.task)
         is_large = (
             maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS

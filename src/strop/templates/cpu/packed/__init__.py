@@ -1,4 +1,4 @@
-"""The product with weights that stay packed in 2, 4 or 8 bits. `ops/packed.py` describes how they lie in memory."""
+"""The product with packed weights. `ops/packed.py` describes how they lie in memory."""
 
 from strop.templates.cpu.packed.template import PackedProduct
 

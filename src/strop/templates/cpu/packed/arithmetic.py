@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from strop.ir.builder import Piece, Span
 from strop.ir.dtypes import FLOAT32
@@ -65,6 +65,14 @@ def _added(total: Expr, value: Expr, factor: Expr | None) -> Expr:
     return total + value if factor is None else fma(value, factor, total)
 
 
+class Slab(NamedTuple):
+    """The weights that the tiles of a block share."""
+
+    blocks: Piece  # of the matrix
+    first_panel: Expr
+    is_new: Expr  # whether no tile has read it yet
+
+
 class Arithmetic(ABC):
     """A few rows read the weights where they are. For more rows, a slab of them is unpacked into scratch first."""
 
@@ -75,6 +83,11 @@ class Arithmetic(ABC):
     def sum_factor(self) -> int | None:
         """What `PreparedRows` is to be given."""
         return None
+
+    @property
+    def turns_a_block(self) -> int:
+        """How often `add_unpacked` calls its hook for each block."""
+        return 1
 
     @abstractmethod
     def add_packed(self, rows: PreparedRows, totals: Totals, panel: Expr, block: Expr, fetch: Fetch) -> None:
@@ -89,5 +102,5 @@ class Arithmetic(ABC):
         """Make one block of a panel the slab's block number `slot`, from that column on."""
 
     @abstractmethod
-    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Piece, column: Expr, each_block: Hook) -> None:
-        """Add the products with the slab, from that column on. `slab` tells which of the matrix's blocks it has."""
+    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Slab, column: Expr, each_turn: Hook) -> None:
+        """Add the products with the slab, from that column on."""

@@ -24,7 +24,7 @@ class Estimate:
         self._op = op
         self._target = workload.target
         self._dot = dot_for(op, workload.target)
-        self._block_steps = op.encoding.lines * op.encoding.groups * WORD
+        self._block_steps = op.encoding.lines * op.encoding.line_steps
         self._steps = op.encoding.blocks * self._block_steps
         self._vectors = op.encoding.panels * PANEL // workload.target.lanes
         self._weight_bytes = sum(x.nbytes for x in workload.task.inputs[1:])
@@ -90,6 +90,8 @@ class Estimate:
         return self._op.encoding.blocks * block + fitted.TILE_START
 
     def _unpacking(self) -> float:
+        if self._op.encoding.bits == FLOAT32.bits:
+            return 0
         return self._vectors * self._steps / (WORD if self._op.rounds else 1) * fitted.PACKED_UNPACK
 
     def _preparing(self, rows: int) -> float:

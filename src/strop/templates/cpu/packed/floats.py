@@ -5,12 +5,11 @@ from functools import reduce
 from itertools import product
 from operator import add
 
-from strop.ir.builder import Piece
 from strop.ir.dtypes import FLOAT32, INT32, POINTER, UINT8, UINT32
 from strop.ir.expr import Expr, Index, apply, bitcast, constant, fma, pick, regrouped, with_lanes
 from strop.ir.loops import Pointer, Table, ceil_div
 from strop.ops.packed import PANEL, WORD
-from strop.templates.cpu.packed.arithmetic import Arithmetic, Fetch, Totals
+from strop.templates.cpu.packed.arithmetic import Arithmetic, Fetch, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands
 from strop.templates.cpu.packed.rows import Hook, PreparedRows
 from strop.templates.register_tile import Panels, Sums
@@ -19,8 +18,8 @@ from strop.templates.scalars import pinned_together
 LEVELS = 16  # that `pick` takes
 _HALF = 16  # bits of a word that fit into a float's fraction
 _EXPONENT = 0x7F800000  # the bits of a float32
-_UNROLL = 4
-_SUMS_IN_FLIGHT = 8  # that do not wait for one another
+UNROLL = 4  # steps
+SUMS_IN_FLIGHT = 8  # that do not wait for one another
 
 
 class FloatArithmetic(Arithmetic):
@@ -33,7 +32,7 @@ class FloatArithmetic(Arithmetic):
         wideners = {column: _Widener(p, zeros[0] + column if zeros else None) for column in totals.columns}
         zero = with_lanes(constant(0, FLOAT32), p.lanes)
         # A small tile splits each sum into chains, so that no product waits for the one before.
-        chains = min(ceil_div(_SUMS_IN_FLIGHT, len(inputs) * len(wideners)), WORD)
+        chains = min(ceil_div(SUMS_IN_FLIGHT, len(inputs) * len(wideners)), WORD)
         indices = product(range(len(inputs)), totals.columns)
         sums = {index: [k.register(zero, "sum") for _ in range(chains)] for index in indices}
         for line in k.loop(p.encoding.lines, name="line"):
@@ -68,15 +67,24 @@ class FloatArithmetic(Arithmetic):
                 for step, weights in enumerate(widener.steps(codes + line * LINE + first * WORD)):
                     k.store(to + (line * p.line_steps + step) * self._width + first, weights * scale)
 
-    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Piece, column: Expr, each_block: Hook) -> None:
+    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Slab, column: Expr, each_turn: Hook) -> None:
         p = self.p
         width = totals.columns.stop
         panels = Panels(self._depth, width, width, p.lanes, strides=(self._width, 1))
         sums = Sums(p.k, (totals.rows.size, width), self._weights + column, panels, None, p.target)
-        for slot in p.k.loop(slab.size, name="block"):
-            each_block()
-            inputs = [rows.values(row) + (slab.start + slot) * p.block_steps for row in totals.rows.indices()]
-            sums.accumulate(inputs, p.block_steps, 1, slot * p.block_steps, _UNROLL)
+        self._add_slab(sums, rows, totals, slab, each_turn)
+
+    @property
+    def turns_a_block(self) -> int:
+        """A block may have so many lines that prefetching them at once would hold up the sums."""
+        return self.p.block_steps // UNROLL
+
+    def _add_slab(self, sums: Sums, rows: PreparedRows, totals: Totals, slab: Slab, each_turn: Hook) -> None:
+        p = self.p
+        for slot in p.k.loop(slab.blocks.size, name="block"):
+            block = slab.blocks.start + slot
+            inputs = [rows.values(row) + block * p.block_steps for row in totals.rows.indices()]
+            sums.accumulate(inputs, p.block_steps, 1, slot * p.block_steps, UNROLL, lambda _: each_turn())
         for row in range(totals.rows.size):
             for first, vector in sums.row(row):
                 totals.add(row, first, vector)

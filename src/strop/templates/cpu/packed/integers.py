@@ -10,13 +10,13 @@ from operator import add
 from typing import TypeAlias
 
 from strop.ir import expr
-from strop.ir.builder import Piece, Span
+from strop.ir.builder import Span
 from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, UINT16, DType
 from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, fma, regrouped, shuffle, with_lanes
 from strop.ir.loops import Pointer, Register, ceil_div
 from strop.ops.packed import PANEL, WORD, Encoding
 from strop.targets.dots import Dot
-from strop.templates.cpu.packed.arithmetic import Arithmetic, Fetch, Totals
+from strop.templates.cpu.packed.arithmetic import Arithmetic, Fetch, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands
 from strop.templates.cpu.packed.rows import Hook, PreparedRows
 from strop.templates.scalars import pinned_together, scalars_by_lane
@@ -97,18 +97,18 @@ class IntegerArithmetic(Arithmetic):
             for first in columns:
                 k.store(copy + slot * self._width + column + first, p.widened(source + first))
 
-    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Piece, column: Expr, each_block: Hook) -> None:
+    def add_unpacked(self, rows: PreparedRows, totals: Totals, slab: Slab, column: Expr, each_turn: Hook) -> None:
         p = self.p
 
         def read(codes: Pointer, first: Expr, word: int) -> list[Expr]:
             start = codes + (first + word) * self._width * WORD
             return [(start + at * WORD).load(p.lanes * WORD) for at in totals.columns]
 
-        for slot in p.k.loop(slab.size, name="block"):
-            each_block()
+        for slot in p.k.loop(slab.blocks.size, name="block"):
+            each_turn()
             codes = p.k.pin(self._codes + slot * self._block_size + column * WORD, "codes")
             by_block = [copy + slot * self._width + column for copy in self._by_block]
-            self._add_block(rows, totals, slab.start + slot, partial(read, codes), *by_block)
+            self._add_block(rows, totals, slab.blocks.start + slot, partial(read, codes), *by_block)
 
     def _group(self, place: Pointer, group: int) -> Expr:
         """Load one group of codes from a line, for a vector of columns."""

@@ -8,10 +8,17 @@ from strop.ir.expr import TRUE, Expr, constant, minimum, where
 from strop.ir.loops import Pointer, ceil_div, round_up
 from strop.ir.sizes import greatest, is_open
 from strop.ops.packed import PANEL
-from strop.templates.cpu.packed.arithmetic import Arithmetic, HeldTotals, Totals
+from strop.templates.cpu.packed.arithmetic import Arithmetic, HeldTotals, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands, Prefetcher
-from strop.templates.cpu.packed.rows import PreparedRows
-from strop.templates.cpu.packed.tiling import FEW_ROWS_WIDTH, Tiling, few_heights, holds_totals, last_height
+from strop.templates.cpu.packed.rows import PreparedRows, RowsInPlace
+from strop.templates.cpu.packed.tiling import (
+    FEW_ROWS_WIDTH,
+    Tiling,
+    few_heights,
+    holds_totals,
+    last_height,
+    reads_rows_in_place,
+)
 
 
 def _output_columns(p: PackedOperands, width: int, group: Expr) -> Iterator[Span]:
@@ -91,7 +98,10 @@ class ManyRows:
         self._arithmetic = arithmetic
         self._tiling = tiling
         self._padded_rows = round_up(p.rows, tiling.tile.rows)
-        self._rows = PreparedRows(p, self._padded_rows, "shared", arithmetic.sum_factor)
+        self._is_in_place = reads_rows_in_place(p.variant)
+        self._rows = (
+            RowsInPlace(p) if self._is_in_place else PreparedRows(p, self._padded_rows, "shared", arithmetic.sum_factor)
+        )
         # Between slabs, all the tiles of a block keep their totals. With one slab, they use the same memory in turn.
         tile_size = tiling.tile.rows * tiling.width
         self._tile_stride = tile_size if tiling.slabs > 1 else 0
@@ -104,16 +114,20 @@ class ManyRows:
         k = p.k
         tiling = self._tiling
         blocks = tiling.blocks
-        for (row,) in k.parallel(self._padded_rows):
-            self._rows.prepare(row, minimum(row, p.rows - 1))
+        if not self._is_in_place:
+            for (row,) in k.parallel(self._padded_rows):
+                self._rows.prepare(row, minimum(row, p.rows - 1))
 
         # The tiles of a block share the work of fetching the next group's weights.
         sharing = greatest(blocks.tiles // blocks.count, 1) * (tiling.width // tiling.strip_width)
-        lines_a_turn = ceil_div(tiling.panels * p.encoding.lines, sharing)
+        lines = tiling.panels * p.encoding.lines
+        # With no bound, the loops around a prefetch would count as long, and ask in each turn whether to stop.
+        lines_a_block = minimum(constant(ceil_div(lines, sharing)), lines)
+        turns = self._arithmetic.turns_a_block
         for row_block, group in k.parallel(blocks.count, tiling.groups):
             first = k.let(blocks.first_tile(row_block), "first")
             end = k.let(blocks.first_tile(row_block + 1), "end")
-            prefetcher = Prefetcher(k, p.codes((group + 1) * tiling.panels, 0), lines_a_turn)
+            prefetcher = Prefetcher(k, p.codes((group + 1) * tiling.panels, 0), lines_a_block, turns)
             for number in k.loop(tiling.slabs, name="slab"):
                 start = number * tiling.slab_blocks
                 slab = Piece(start, k.let(minimum(p.encoding.blocks - start, tiling.slab_blocks), "blocks"))
@@ -122,7 +136,7 @@ class ManyRows:
                     first_row = tile * tiling.tile.rows
                     rows = Piece(first_row, k.let(minimum(p.rows - first_row, tiling.tile.rows), "rows"))
                     totals = self._totals + (tile - first) * self._tile_stride
-                    self._multiply(rows, slab, totals, prefetcher)
+                    self._multiply(rows, Slab(slab, group * tiling.panels, tile <= first), totals, prefetcher)
                     with k.when(number >= tiling.slabs - 1):
                         self._finish(rows, group, totals)
 
@@ -138,7 +152,7 @@ class ManyRows:
                     k.prefetch(place)
                 self._arithmetic.unpack(panel, slab.start + slot, slot, number * PANEL)
 
-    def _multiply(self, rows: Piece, slab: Piece, to: Pointer, prefetcher: Prefetcher) -> None:
+    def _multiply(self, rows: Piece, slab: Slab, to: Pointer, prefetcher: Prefetcher) -> None:
         p = self._p
         k = p.k
         tiling = self._tiling
@@ -148,7 +162,7 @@ class ManyRows:
             with k.when((count > lower) & (count <= height)):
                 for strip in k.tiles(tiling.width, tiling.strip_width, name="strip"):
                     totals = kind(p, Span(rows.start, height), strip.size, to + strip.start, tiling.width)
-                    with totals.summing(is_first=slab.start < 1):
+                    with totals.summing(is_first=slab.blocks.start < 1):
                         self._arithmetic.add_unpacked(self._rows, totals, slab, strip.start, prefetcher.turn)
 
     def _finish(self, rows: Piece, group: Expr, totals: Pointer) -> None:

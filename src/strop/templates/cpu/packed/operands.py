@@ -21,13 +21,14 @@ class PackedOperands:
         op = io.variant.task.op
         assert isinstance(op, PackedMatMul)
         self.k = k
+        self.variant = io.variant
         self.op = op
         self.encoding = op.encoding
         self.target = io.target
         self.lanes = io.target.lanes
         self.inputs = op.named(io.inputs)
         self.rows = prod(io.output.shape[:-1])
-        self.line_steps = op.encoding.groups * WORD
+        self.line_steps = op.encoding.line_steps
         self.block_steps = op.encoding.lines * self.line_steps  # with those that fill its last line
         self._io = io
 
@@ -37,7 +38,11 @@ class PackedOperands:
         return x.at(*unravel(number, x.shape[:-1]), 0)
 
     def codes(self, panel: Index, block: Index) -> Pointer:
-        return self.inputs.codes.start + (panel * self.encoding.blocks + block) * self.encoding.lines * LINE
+        """Return where a block of a panel starts, as bytes."""
+        return (
+            Pointer(self.inputs.codes.start.address, UINT8)
+            + (panel * self.encoding.blocks + block) * self.encoding.lines * LINE
+        )
 
     def by_block(self, panel: Index, block: Index) -> list[Pointer]:
         """Return where a block of a panel has its scales and, unless all are the same, its zero points."""
@@ -45,7 +50,7 @@ class PackedOperands:
         return [view.start + (panel * self.encoding.blocks + block) * PANEL for view in views]
 
     def widened(self, place: Pointer) -> Expr:
-        """Load a vector of scales or of zero points, as floats."""
+        """Load a vector of scales, of zero points or of weights that are floats, as float32."""
         stored = place.load(self.lanes)
         return widen(stored) if stored.dtype == FLOAT16 and self.target.widens(FLOAT16) else widened_scale(stored)
 
@@ -80,14 +85,17 @@ class PackedOperands:
 class Prefetcher:
     """Asks for consecutive cache lines, a few at a time, between pieces of other work."""
 
-    def __init__(self, k: KernelBuilder, start: Pointer, lines_a_turn: Index) -> None:
+    def __init__(self, k: KernelBuilder, start: Pointer, lines: Index, turns: int = 1) -> None:
+        """It advances by so many `lines` in so many `turns`."""
         self._k = k
         self._next = k.register(start.address, "ahead")
-        self._lines = k.let(constant(lines_a_turn), "lines")
+        self._bytes = k.let((constant(lines) * LINE + (turns - 1)) // turns, "bytes")
+        self._lines = k.let((constant(lines) + (turns - 1)) // turns, "lines")
 
     def turn(self) -> None:
         k = self._k
         start = Pointer(k.let(self._next, "ahead"), UINT8)
-        for line in k.loop(self._lines, name="line"):
+        k.prefetch(start)
+        for line in k.loop(self._lines, 1, name="line"):
             k.prefetch(start + line * LINE)
-        k.assign(self._next, (start + self._lines * LINE).address)
+        k.assign(self._next, (start + self._bytes).address)

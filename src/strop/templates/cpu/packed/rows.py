@@ -11,7 +11,21 @@ from typing import TypeAlias
 
 from strop.ir.builder import Span
 from strop.ir.dtypes import FLOAT32, INT8, INT32, DType
-from strop.ir.expr import Expr, Index, apply, bitcast, bounded, cast, constant, fma, lane, maximum, round_to, with_lanes
+from strop.ir.expr import (
+    Expr,
+    Index,
+    apply,
+    bitcast,
+    bounded,
+    cast,
+    constant,
+    fma,
+    lane,
+    maximum,
+    minimum,
+    round_to,
+    with_lanes,
+)
 from strop.ir.loops import ALIGNMENT, Pointer, Register, ScratchScope, only_active, round_up
 from strop.ir.sizes import Dim
 from strop.ir.tensor import Reducer
@@ -159,6 +173,17 @@ class PreparedRows:
 
     def _zeros(self, dtype: DType) -> Register:
         return self._p.k.register(with_lanes(constant(0, dtype), self._p.lanes))
+
+
+class RowsInPlace(PreparedRows):
+    """Rows that the tiles can read where they are. The last row stands in for any beyond it."""
+
+    def __init__(self, p: PackedOperands) -> None:
+        super().__init__(p, 0, "shared")
+
+    def values(self, row: Index) -> Pointer:
+        p = self._p
+        return p.inputs.x.start + minimum(constant(row), p.rows - 1) * p.encoding.depth
 
 
 def _in_first_lane(value: Expr, lanes: int) -> Expr:

@@ -11,12 +11,14 @@ from strop.ir.sizes import Dim, indicator, maybe
 from strop.ops.packed import PackedMatMul
 from strop.targets import Target
 from strop.targets.dots import Dot
+from strop.templates.cpu.packed.arithmetic import Arithmetic
 from strop.templates.cpu.packed.estimate import USUAL_AHEAD, Estimate
 from strop.templates.cpu.packed.floats import LEVELS, FloatArithmetic
 from strop.templates.cpu.packed.integers import IntegerArithmetic
 from strop.templates.cpu.packed.loops import FewRows, ManyRows
 from strop.templates.cpu.packed.operands import PackedOperands
 from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, row_blocks, tiles_for
+from strop.templates.cpu.packed.unscaled import UnscaledArithmetic
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Template, Workload, knob
@@ -42,12 +44,21 @@ def _parts(workload: Workload) -> list[int]:
 
 
 def _slabs(workload: Workload) -> list[int]:
-    return [384, 768, 1536] if _op(workload).rounds else [128, 256, 512]
+    op = _op(workload)
+    if op.encoding.has_floats:  # rows that are read in place need long runs, for the processor to fetch them ahead
+        return [1024, 2048]
+    return [384, 768, 1536] if op.rounds else [128, 256, 512]
+
+
+def _arithmetic(p: PackedOperands) -> Arithmetic:
+    if p.op.rounds:
+        return IntegerArithmetic(p)
+    return UnscaledArithmetic(p) if p.encoding.has_floats else FloatArithmetic(p)
 
 
 @dataclass(frozen=True)
 class PackedProduct(Template):
-    """Matrix product with weights of 2, 4 or 8 bits, which are read as they are stored.
+    """Matrix product with packed weights, which are read as they are stored.
 
     with a few rows, for each pair of panels (parallel):
         in a thread's first item: normalise and round the rows
@@ -79,7 +90,7 @@ class PackedProduct(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         p = PackedOperands(k, io)
-        arithmetic = IntegerArithmetic(p) if p.op.rounds else FloatArithmetic(p)
+        arithmetic = _arithmetic(p)
         most = few_heights(p.op, p.target)[-1]
         has_few = indicator(p.rows <= most)
         if maybe(p.rows <= most):

@@ -2,13 +2,14 @@
 
 from math import lcm
 
+from strop.graph.task import Variant
 from strop.ir.dtypes import FLOAT32
-from strop.ir.loops import ceil_div, round_up
+from strop.ir.loops import ceil_div, dense_strides, round_up
 from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.targets import Target
 from strop.targets.dots import Dot
-from strop.templates.register_tile import Blocks, RegisterTile, register_tiles
+from strop.templates.register_tile import ENOUGH_ROWS, Blocks, RegisterTile, register_tiles
 
 FEW_ROWS_WIDTH = 2 * PANEL  # columns in one work item
 _MOST_FEW_ROWS = 8
@@ -34,6 +35,15 @@ def few_heights(op: PackedMatMul, target: Target) -> list[int]:
     return [1 << power for power in range(most.bit_length())]
 
 
+def reads_rows_in_place(variant: Variant) -> bool:
+    """Whether preparing many rows would only copy them."""
+    op = variant.task.op
+    assert isinstance(op, PackedMatMul)
+    x = variant.inputs[0]
+    is_padded = op.encoding.blocks * op.encoding.lines * op.encoding.line_steps > op.encoding.depth
+    return op.encoding.has_floats and op.epsilon is None and not is_padded and x.strides == dense_strides(x.shape)
+
+
 def last_height(rows: Dim, height: int) -> int:
     """Return the height of a second, lower version of a tile, for the last rows."""
     return ceil_div(height, 2) if is_open(rows) else rows % height or height
@@ -55,7 +65,8 @@ def holds_totals(op: PackedMatMul, target: Target, rows: int, vectors: int) -> b
 
 def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
     if not op.rounds:
-        tiles = register_tiles(target, _MOST_ROWS, _WIDTHS[-1] * target.lanes)
+        most_rows = ENOUGH_ROWS if op.encoding.has_floats else _MOST_ROWS  # each row in place takes an address register
+        tiles = register_tiles(target, most_rows, _WIDTHS[-1] * target.lanes)
         return [tile for tile in tiles if tile.vectors in _WIDTHS]
     tiles = []
     for vectors in _WIDTHS:
