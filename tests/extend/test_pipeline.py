@@ -42,6 +42,12 @@ def test_a_strict_compilation_finds_what_was_tuned(pipeline, db):
     assert {trial.task for trial in strop.Database(db).trials()} >= listed
 
 
+@pytest.mark.parametrize("name", ["recognise_softmax", "caches"])
+def test_a_users_pass_keeps_a_name_that_a_newer_built_in_one_has(name):
+    renamed = replace(own_relu, name=name)
+    assert variants(pipeline=Pipeline(passes=renamed)) == variants(pipeline=Pipeline(passes=own_relu)) != variants()
+
+
 def test_steps_and_passes_go_by_name():
     assert variants(pipeline=Pipeline(disabled=["fuse", "channels_last"])) == variants(opt_level=1) != variants()
     assert variants(pipeline=Pipeline(0, passes=["fuse", "channels_last"])) == variants()

@@ -61,16 +61,14 @@ def needs_trial(variant: Variant) -> bool:
 
 def schedule_from_json(data: Json, extra: Iterable[type[Template]] = ()) -> Schedule | None:
     """Read a stored schedule. Returns None if its template is not built in or in `extra`, or its knobs are absurd."""
-    if data.get("template") == BySize.template:
-        return _by_size_from_json(data.get("knobs"))
-    for template in (*built_in_templates(), *extra):
+    for template in (*extra, *built_in_templates()):
         if template.template == data.get("template"):
             try:
                 schedule = msgspec.convert(data.get("knobs"), template)
             except msgspec.ValidationError:
                 return None
             return schedule if is_plausible(schedule) else None
-    return None
+    return _by_size_from_json(data.get("knobs")) if data.get("template") == BySize.template else None
 
 
 def _by_size_from_json(knobs: object) -> BySize | None:
@@ -126,7 +124,9 @@ class Space:
         self._estimates: dict[Schedule, float] = {}
         self.estimates_by_size: dict[Schedule, list[float]] = {}  # of all schedules so far, at each of the points
         self._applicable = []
-        for template in (*self._back_end.templates, *filter(self._back_end.accepts, workload.scope.templates)):
+        users_names = {template.template for template in workload.scope.templates}
+        built_in = [template for template in self._back_end.templates if template.template not in users_names]
+        for template in (*built_in, *filter(self._back_end.accepts, workload.scope.templates)):
             is_too_inexact = exact and not template.is_exact
             mixes_samples = workload.batched and template.mixes_rows
             is_wanted = not is_too_inexact and not mixes_samples and _applies(template, workload.variant)

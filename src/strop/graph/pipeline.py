@@ -79,6 +79,13 @@ KERNEL_PASSES = {
 }
 HIGHEST_LEVEL = 3
 
+# The built-in names of version 0.1. Never add one: a user's pass may have it already, and then shares it.
+_RESERVED_NAMES = (
+    *("fold_constants", "merge_views", "merge_repeats", "recognise_log_partition", "recognise_gelu", "delay_views"),
+    *("recognise_normalization", "put_queries_first", "fuse_attention", "fold_batch_norm", "nest_concats"),
+    *("fuse", "channels_last", "strips", "layout_search"),
+)
+
 AnyPass: TypeAlias = Pass | Callable[[Graph], Graph] | str
 
 
@@ -209,14 +216,16 @@ def _ordered(own: Sequence[Pass]) -> list[Pass]:
     """Return the built-in passes with the user's among them. Those that ask for one place keep their order."""
     own = list(dict.fromkeys(own))
     taken = [*(x.name for x in PASSES), *KERNEL_PASSES]
+    reserved = {*_RESERVED_NAMES}
     for graph_pass in own:
-        if graph_pass.name in taken:
+        if graph_pass.name in reserved:
             raise InputError(f"two passes are called {graph_pass.name!r}. Give yours another name.")
+        reserved.add(graph_pass.name)
         taken.append(graph_pass.name)
 
     def with_neighbours(graph_pass: Pass) -> list[Pass]:
         name = graph_pass.name
-        alike = [x for x in PASSES if x.name == graph_pass.name] or [graph_pass]
+        alike = [x for x in own if x.name == name] or [x for x in PASSES if x.name == name]
         before = [y for x in own if x.before == name and graph_pass is alike[0] for y in with_neighbours(x)]
         after = [y for x in own if x.after == name and graph_pass is alike[-1] for y in with_neighbours(x)]
         return [*before, graph_pass, *after]

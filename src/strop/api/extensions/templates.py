@@ -11,7 +11,6 @@ import cloudpickle
 import msgspec
 from msgspec import inspect as kinds
 
-from strop.codegen.back_ends import built_in_templates
 from strop.errors import PluginError, blaming
 from strop.measure.pickling import pickled
 from strop.templates.template import Template
@@ -19,9 +18,16 @@ from strop.templates.template import Template
 _PLAIN = (kinds.IntType, kinds.FloatType, kinds.BoolType, kinds.StrType, kinds.NoneType, kinds.LiteralType)
 _TYPES = "int, float, bool, str, None, or a tuple or NamedTuple of those"
 
+# The built-in names of version 0.1, and "generic" of older records. Never add one: a user's template may have it
+# already. Any other built-in template gives way to a user's of its name.
+_RESERVED_NAMES = (
+    *("attention", "auto", "depthwise", "direct", "generic", "matmul", "pooling", "rows", "strassen", "strips"),
+    *("winograd", "gpu_attention", "gpu_auto", "gpu_conv", "gpu_depthwise", "gpu_matmul", "gpu_rows"),
+)
+
 
 def check_templates(templates: Sequence[type[Template]]) -> None:
-    taken = {"generic", *(template.template for template in built_in_templates())}  # generic: older records
+    taken = {*_RESERVED_NAMES}
     for template in templates:
         name = vars(template).get("template")
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
