@@ -75,7 +75,6 @@ def test_products_with_one_input_share_its_quantisation_and_its_totals():
 
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_tied_embedding_stays_bytes(by_row):
-    """With one zero point, the weights less it fit in a byte. With one for each row, they do not."""
     table = codes("uint8", 300, 21) // (1 if by_row else 2)
     scale, zero = (abs(floats(300)), codes("uint8", 300)) if by_row else (np.float32(0.1), np.uint8(100))
     nodes = [
@@ -86,8 +85,9 @@ def test_a_tied_embedding_stays_bytes(by_row):
     ]
     feeds = {"ids": np.array([[0, 299, 7], [5, 5, -2]])}
     model = make_model(nodes, feeds, {"table": table, "scale": np.asarray(scale), "zero": np.asarray(zero)})
-    large = [x for variant in variants(model) for x in variant.inputs if x.type.size == table.size]
-    assert [x.dtype for x in large] == ["uint8", "int8"]
+    places = (x for kernel in prepare(model, Options.of()).graph.kernels for x in kernel.inputs)
+    large = {x.storage for x in places if x.operand.constant and x.operand.type.size >= table.size}
+    assert [storage.type.dtype for storage in large] == ["uint8"]
     ((got,), (wanted,)) = strop.compile(model).run(None, feeds), run_onnxruntime(model, feeds)
     np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
 
