@@ -53,6 +53,7 @@ from strop.targets import resolve_target
 
 RIGHT_CASES = Path(__file__).parents[1] / "tests" / "data" / "conformance.txt"
 VERDICTS = ("right", "fixed", "refused", "left out", "wrong", "crashed")
+BFLOAT16_TOLERANCE = 2**-6  # as in ONNX's own runner
 ROUNDED = "only within one rounding of the largest value"
 
 
@@ -76,6 +77,10 @@ def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
             _compare(got_part, _array(wanted_part), case, roundings)
         return None
     want = np.asarray(want)
+    if want.dtype.name == "bfloat16":  # which NumPy cannot compare
+        assert got.dtype == want.dtype, f"bfloat16 is wanted, not {got.dtype}"
+        wide = (x.astype(np.float32) for x in (got, want))
+        return np.testing.assert_allclose(*wide, rtol=max(case.rtol, BFLOAT16_TOLERANCE), atol=case.atol, strict=True)
     if want.dtype.kind != "f":
         return np.testing.assert_array_equal(got, want, strict=True)
     slack = roundings * float(np.finfo(want.dtype).eps) * float(np.abs(want[np.isfinite(want)]).max(initial=0))
