@@ -118,7 +118,7 @@ def packed_product(draw):
         columns = 32 * draw.randint(1, 5)
     encoding = Encoding(bits, block, depth, columns, zero, levels)
     inputs = [(*draw.choice(((), (1,), (2,))), draw.choice(COUNTS), depth), TensorType(encoding.codes_shape, "uint8")]
-    inputs += [TensorType(encoding.scales_shape, draw.choice(("float32", "float16", "uint16")))]
+    inputs += [TensorType(encoding.scales_shape, draw.choice(("float32", "float16", "bfloat16")))]
     inputs += [TensorType(encoding.scales_shape, draw.choice(("uint8", "float32")))] * (zero is None)
     epsilon = draw.choice((None, 0.25))
     if draw.random() < 0.25:
@@ -420,7 +420,7 @@ def _packed_array(noise, encoding, number, x):
     if number == 3:
         return noise.uniform(0, 2**encoding.bits, x.shape).astype(x.dtype)
     scales = np.float32(noise.standard_normal(x.shape) / 2**encoding.bits / encoding.depth**0.5)
-    return (scales.view(np.uint32) >> 16).astype(np.uint16) if x.dtype == "uint16" else scales.astype(x.dtype)
+    return scales.astype(x.dtype.numpy)
 
 
 def expected(drawn, inputs):

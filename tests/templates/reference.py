@@ -123,8 +123,6 @@ def _packed_matrix(encoding, codes, scales=None, zeros=None):
     def by_block(values):
         return values.transpose(1, 0, 2).reshape(encoding.blocks, 1, -1).astype(np.float64)
 
-    if scales.dtype == np.uint16:
-        scales = (scales.astype(np.uint32) << 16).view(np.float32)
     zeros = by_block(zeros) if encoding.zero is None else float(encoding.zero)
     return (np.take(encoding.levels, fields) if encoding.levels else fields - zeros) * by_block(scales)
 

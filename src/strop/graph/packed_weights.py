@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from strop.graph.deferred import deferred
 from strop.graph.graph import Constant, Value
-from strop.graph.narrow import holds
-from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, UINT8, UINT16, UINT32, DType
+from strop.graph.narrow import NARROW_DTYPES, holds
+from strop.ir.dtypes import FLOAT32, UINT8, DType
 from strop.ir.loops import Array, ceil_div
 from strop.ir.tensor import TensorType
 from strop.ops.packed import PANEL, WORD, Encoding
@@ -145,30 +145,14 @@ def _padded(array: Array, least_shape: Sequence[int]) -> Array:
 
 
 def _scale_dtype(scales: Array) -> DType:
-    if holds(BFLOAT16, scales):
-        return UINT16
-    return FLOAT16 if holds(FLOAT16, scales) else FLOAT32
-
-
-def stored_as(dtype: DType, values: Array) -> Array:
-    """Return float32 scales or zero points in a type of the encoding."""
-    if dtype == UINT16:
-        return np.asarray(values.view(UINT32) >> UINT16.bits, dtype)
-    return values.astype(dtype, copy=False)
-
-
-def as_float32(stored: Array) -> Array:
-    """The reverse of `stored_as`."""
-    if stored.dtype == UINT16:
-        return np.asarray(stored.astype(UINT32) << UINT16.bits).view(FLOAT32)
-    return stored.astype(FLOAT32, copy=False)
+    return next((dtype for dtype in NARROW_DTYPES if holds(dtype, scales)), FLOAT32)
 
 
 def _in_panels(encoding: Encoding, parameter: Constant, dtype: DType) -> Constant:
     def arrange(array: Array) -> Array:
-        by_column = stored_as(dtype, array.astype(FLOAT32, copy=False)).reshape(encoding.columns, encoding.blocks)
+        by_column = array.reshape(encoding.columns, encoding.blocks)
         panels = _padded(by_column, (encoding.panels * PANEL, 0)).reshape(encoding.panels, PANEL, encoding.blocks)
-        return np.ascontiguousarray(panels.swapaxes(1, 2))
+        return np.ascontiguousarray(panels.swapaxes(1, 2)).astype(dtype.numpy, copy=False)
 
     return deferred(TensorType(encoding.scales_shape, dtype), arrange, [parameter])
 
@@ -183,7 +167,7 @@ def unpacked(matrix: PackedMatrix) -> Constant:
         fields = fields.reshape(encoding.panels, PANEL, encoding.blocks, -1)[..., : encoding.block]
         weights = np.array(encoding.levels, FLOAT32)[fields] if encoding.levels else fields.astype(FLOAT32)
         weights -= encoding.zero if zeros is None else zeros.swapaxes(1, 2)[..., None]
-        weights *= as_float32(scales).swapaxes(1, 2)[..., None]
+        weights *= scales.astype(FLOAT32).swapaxes(1, 2)[..., None]
         return np.ascontiguousarray(weights.reshape(encoding.panels * PANEL, -1)[: encoding.columns, : encoding.depth])
 
     return deferred(TensorType((encoding.columns, encoding.depth)), unpack, matrix.tensors)
@@ -202,7 +186,7 @@ def joined(matrices: Sequence[PackedMatrix], alternate: bool = False) -> PackedM
 
     def join(*arrays: Array) -> Array:
         if len({array.dtype for array in arrays}) > 1:
-            arrays = tuple(map(as_float32, arrays))
+            arrays = tuple(array.astype(FLOAT32) for array in arrays)
         return np.stack(arrays, 1).reshape(panels, *arrays[0].shape[1:]) if alternate else np.concatenate(arrays)
 
     tensors = []

@@ -5,7 +5,7 @@ a *block* of weights shares one scale and one zero point. A matrix is two or thr
 are:
 
     codes    uint8 (panels, blocks, lines, 16, 4)
-    scales   (panels, blocks, 16), in float32, in float16, or as the upper halves of float32 in uint16
+    scales   (panels, blocks, 16), in float32, float16 or bfloat16
     zeros    (panels, blocks, 16), in uint8 or float32; absent if all blocks have the same
 
 A *line* is 64 bytes: a word of 4 bytes for each column. With 4 bits, the low halves of a word's bytes are the codes at
@@ -25,8 +25,8 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from strop.ir.dtypes import FLOAT16, FLOAT32, HALF_DTYPES, INT8, INT64, UINT8, UINT16, UINT32, DType
-from strop.ir.expr import Expr, Index, apply, bitcast, cast, constant, equal, maximum, ravel, unravel, where
+from strop.ir.dtypes import FLOAT16, FLOAT32, HALF_DTYPES, INT8, INT64, UINT8, DType
+from strop.ir.expr import Expr, Index, apply, cast, constant, equal, maximum, ravel, unravel, where
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import equals
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
@@ -113,7 +113,7 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
         shapes = (self.codes_shape, self.scales_shape, self.scales_shape)
         code_dtypes = {FLOAT32.bits: (FLOAT32,), FLOAT16.bits: HALF_DTYPES}.get(self.bits, (UINT8,))
         require(not self.has_floats or self.block % self.line_steps == 0, f"the blocks of {self} do not fill lines")
-        dtypes = (code_dtypes, (FLOAT32, FLOAT16, UINT16), (UINT8, FLOAT32))
+        dtypes = (code_dtypes, (FLOAT32, *HALF_DTYPES), (UINT8, FLOAT32))
         for tensor, shape, allowed in zip(weights, shapes, dtypes):
             require(tensor.shape == shape and tensor.dtype in allowed, f"{tensor.type} does not fit {self}")
 
@@ -125,7 +125,7 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
         block, line, group, byte = position
         shift = cast(constant(group) * self.bits, UINT8)
         code = apply("and", apply("shr", codes[panel, block, line, lane, byte], shift), 2**self.bits - 1)
-        scale = widened_scale(scales[panel, block, lane])
+        scale = cast(scales[panel, block, lane], FLOAT32)
         if self.levels:
             level = constant(self.levels[0], FLOAT32)
             for number, other in enumerate(self.levels[1:], 1):
@@ -133,13 +133,6 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
             return level * scale
         zero = constant(self.zero, FLOAT32) if self.zero is not None else cast(zeros[0][panel, block, lane], FLOAT32)
         return (cast(code, FLOAT32) - zero) * scale
-
-
-def widened_scale(stored: Expr) -> Expr:
-    """Return scales as float32, whichever type holds them."""
-    if stored.dtype == UINT16:
-        return bitcast(apply("shl", cast(stored, UINT32), UINT16.bits), FLOAT32)
-    return cast(stored, FLOAT32)
 
 
 class ProductInputs(NamedTuple, Generic[T]):

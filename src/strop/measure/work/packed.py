@@ -1,10 +1,9 @@
-"""Inputs for verifying a kernel that reads packed weights. Drawn blindly, most bits of a scale would be no number."""
+"""Inputs for verifying a kernel that reads packed weights. Ordinary noise would suit neither codes nor scales."""
 
 import math
 
 import numpy as np
 
-from strop.graph.packed_weights import stored_as
 from strop.graph.task import Task
 from strop.ir.dtypes import FLOAT32, UINT8
 from strop.ir.loops import Array
@@ -38,7 +37,7 @@ def packed_input(task: Task, number: int, random: np.random.Generator, is_extrem
     if number == 2:  # sums near 1 keep activations from saturating
         spread = 1 if encoding.levels else codes / 3
         sizes = (random.random(shape, np.float32) + 0.5) / (spread * math.sqrt(encoding.depth))
-        return stored_as(dtype, np.where(random.random(shape, np.float32) < 0.5, -sizes, sizes))
+        return np.where(random.random(shape, np.float32) < 0.5, -sizes, sizes).astype(dtype.numpy)
     if number == 3 and encoding.zero is None:
         return np.asarray(random.random(shape, np.float32) * codes, dtype)
     if not is_extreme:

@@ -3,11 +3,11 @@
 from math import prod
 
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.dtypes import FLOAT16, UINT8
-from strop.ir.expr import Expr, Index, constant, unravel, widen, with_lanes
+from strop.ir.dtypes import FLOAT16, FLOAT32, UINT8
+from strop.ir.expr import Expr, Index, cast, constant, unravel, widen, with_lanes
 from strop.ir.loops import Pointer
 from strop.ops.epilogue import apply_epilogue
-from strop.ops.packed import PANEL, WORD, PackedMatMul, widened_scale
+from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.templates.operands import Operands
 from strop.templates.vectors import joined, next_power_of_two, parts
 
@@ -52,7 +52,7 @@ class PackedOperands:
     def widened(self, place: Pointer) -> Expr:
         """Load a vector of scales, of zero points or of weights that are floats, as float32."""
         stored = place.load(self.lanes)
-        return widen(stored) if stored.dtype == FLOAT16 and self.target.widens(FLOAT16) else widened_scale(stored)
+        return widen(stored) if stored.dtype == FLOAT16 and self.target.widens(FLOAT16) else cast(stored, FLOAT32)
 
     def finish(self, row: Expr, totals: Pointer, factor: Expr | None, columns: Span) -> None:
         """Finish some of the output's columns in one row. `totals` has their sums, as the weights' columns lie."""
