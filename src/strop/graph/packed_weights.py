@@ -17,7 +17,7 @@ from strop.graph.narrow import NARROW_DTYPES, holds
 from strop.ir.dtypes import FLOAT32, UINT8, DType
 from strop.ir.loops import Array, ceil_div
 from strop.ir.tensor import TensorType
-from strop.ops.packed import PANEL, WORD, Encoding
+from strop.ops.packed import PANEL, Encoding
 from strop.system.memory import release_pages
 
 # Takes an array in a file's own form and some columns. It returns their codes, a byte each, as (columns, depth).
@@ -129,7 +129,7 @@ def _codes(encoding: Encoding, read_codes: CodeReader, source: Array) -> Array:
         part = words[first : first + step]
         columns = range(encoding.columns)[first * PANEL : (first + step) * PANEL]
         fields = _padded(read_codes(source, columns), (len(part) * PANEL, encoding.blocks * encoding.block))
-        fields = _padded(fields.reshape(-1, encoding.block), (0, encoding.lines * encoding.groups * WORD))
+        fields = _padded(fields.reshape(-1, encoding.block), (0, encoding.block_steps))
         groups = fields.view(np.uint32).reshape(-1, encoding.groups)
         merged = groups[:, 0].copy()
         for group in range(1, encoding.groups):

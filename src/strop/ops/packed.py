@@ -87,6 +87,11 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
         return ceil_div(self.block, self.line_steps)
 
     @property
+    def block_steps(self) -> int:
+        """The number of each column's weights in a block, with those that only fill its last line."""
+        return self.lines * self.line_steps
+
+    @property
     def block_shape(self) -> Shape:
         """The axes of a position in a block: its line, its group and its byte or, for floats, just one."""
         return (self.block,) if self.has_floats else (self.lines, self.groups, WORD)

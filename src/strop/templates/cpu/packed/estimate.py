@@ -6,6 +6,7 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import ceil_div, round_up
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.templates import cost, fitted
+from strop.templates.cpu.packed.floats import UNROLL
 from strop.templates.cpu.packed.integers import digits_of
 from strop.templates.cpu.packed.tiling import FEW_ROWS_WIDTH, Tiling, dot_for, few_heights, holds_totals, sum_registers
 from strop.templates.operands import epilogue_cycles
@@ -13,7 +14,6 @@ from strop.templates.register_tile import RegisterTile, product_cycles, tile_cou
 from strop.templates.template import Workload
 
 USUAL_AHEAD = 64  # cache lines
-_UNROLL = 4
 
 
 class Estimate:
@@ -24,7 +24,7 @@ class Estimate:
         self._op = op
         self._target = workload.target
         self._dot = dot_for(op, workload.target)
-        self._block_steps = op.encoding.lines * op.encoding.line_steps
+        self._block_steps = op.encoding.block_steps
         self._steps = op.encoding.blocks * self._block_steps
         self._vectors = op.encoding.panels * PANEL // workload.target.lanes
         self._weight_bytes = sum(x.nbytes for x in workload.task.inputs[1:])
@@ -76,7 +76,7 @@ class Estimate:
         target = self._target
         if not self._op.rounds:
             tile = RegisterTile(rows, vectors)
-            return product_cycles(tile, target, rows, vectors * target.lanes, self._steps, _UNROLL)
+            return product_cycles(tile, target, rows, vectors * target.lanes, self._steps, UNROLL)
         dot = self._dot
         sums = rows * vectors
         words = self._block_steps // WORD * digits_of(self._op.encoding, dot)

@@ -29,7 +29,7 @@ class PackedOperands:
         self.inputs = op.named(io.inputs)
         self.rows = prod(io.output.shape[:-1])
         self.line_steps = op.encoding.line_steps
-        self.block_steps = op.encoding.lines * self.line_steps  # with those that fill its last line
+        self.block_steps = op.encoding.block_steps
         self._io = io
 
     def row(self, number: Expr) -> Pointer:

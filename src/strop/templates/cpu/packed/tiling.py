@@ -40,7 +40,7 @@ def reads_rows_in_place(variant: Variant) -> bool:
     op = variant.task.op
     assert isinstance(op, PackedMatMul)
     x = variant.inputs[0]
-    is_padded = op.encoding.blocks * op.encoding.lines * op.encoding.line_steps > op.encoding.depth
+    is_padded = op.encoding.blocks * op.encoding.block_steps > op.encoding.depth
     return op.encoding.has_floats and op.epsilon is None and not is_padded and x.strides == dense_strides(x.shape)
 
 
