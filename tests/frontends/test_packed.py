@@ -188,6 +188,15 @@ def test_tied_weights_are_stored_once(form):
     assert_agrees(model, feeds)
 
 
+def test_a_block_that_is_longer_than_the_depth_takes_no_more_room():
+    m = PackedModel()
+    feeds = {"ids": np.array([1, 15])}
+    rows = m.node("GatherBlockQuantized", integers(m, int4, 16, 40), "ids", m.floats(16, 1), block_size=1 << 20)
+    model = m.finish(feeds, m.product(rows, 40, 16, block=256, level=4))
+    assert constant_bytes(model) == 2 * 16 * (40 // 2 + 4)
+    assert_agrees(model, feeds)
+
+
 def test_large_weights_of_four_bits_outlive_the_reading_of_their_file(tmp_path):
     m = PackedModel()
     weights = m.node("DequantizeLinear", integers(m, int4, 512, 512), m.floats(16, 512), axis=0, block_size=32)

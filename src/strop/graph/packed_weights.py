@@ -58,6 +58,7 @@ def pack_matrix(
     `scales` and `zeros` hold a value for each block, column by column. Without `zeros`, the encoding has the zero
     point. Both are stored in the smallest form that is exact.
     """
+    encoding = replace(encoding, block=min(encoding.block, encoding.depth))  # the rest would be stored and multiplied
     codes = deferred(TensorType(encoding.codes_shape, UINT8), partial(_codes, encoding, read_codes), [source])
     tensors = [codes, _in_panels(encoding, scales, _scale_dtype(_read(scales)))]
     if zeros is None:

@@ -44,7 +44,7 @@ class _Weights(NamedTuple):
         """Kernels keep whole blocks in the cache, so a long column is cut into blocks even if it has one scale."""
         depth = self.integers.shape[1]
         even_block = round_up(ceil_div(depth, ceil_div(depth, _LONGEST_BLOCK)), _WHOLE_LINES)
-        return pack_integers(self.integers, self.scales, self.zeros, min(self.block, depth) or even_block)
+        return pack_integers(self.integers, self.scales, self.zeros, self.block or even_block)
 
 
 def pack_weights(graph: Graph) -> Graph:
