@@ -95,6 +95,21 @@ def test_operands_of_the_wrong_size_are_refused(part, message):
         strop.tasks(m.finish({"x": (1, 64)}, m.product("x", 64, 8, weights=weights)))
 
 
+@pytest.mark.parametrize(("part", "message"), [(0, "64 values in 4 bits"), (2, "2 values in 4 bits")])
+def test_operands_of_more_bits_are_not_misread(part, message):
+    m = PackedModel()
+    weights = list(m.weights(64, 8, zeros="packed"))
+    weights[part] = m.weights(64, 8, bits=8, zeros="packed")[part]
+    with pytest.raises(strop.ShapeError, match=message):
+        strop.tasks(m.finish({"x": (1, 64)}, m.product("x", 64, 8, weights=weights)))
+
+
+def test_blocks_that_end_inside_a_byte_are_refused():
+    m = PackedModel()
+    with pytest.raises(strop.UnsupportedError, match="block_size=5 with bits=4"):
+        strop.tasks(m.finish({"x": (1, 20)}, m.product("x", 20, 8, block=5)))
+
+
 def levels_model(kind, depth, width, **attributes):
     m = PackedModel()
     fields = m.random.integers(256, size=-(-depth * 19 // 2), dtype="uint8")

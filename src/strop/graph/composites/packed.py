@@ -39,19 +39,23 @@ class FieldMatrix:
     def __post_init__(self) -> None:
         encoding = self.encoding
         require_dtype(self.scales, (FLOAT32,))
-        self._require_fields(require_dtype(self.fields, (UINT8,)), encoding.depth)
+        self._require_fields(require_dtype(self.fields, (UINT8,)), encoding.depth, encoding.blocks * encoding.block)
         for parameter in filter(None, (self.scales, self.zeros)):
             if parameter.dtype == UINT8:
-                self._require_fields(parameter, encoding.blocks)
+                self._require_fields(parameter, encoding.blocks, encoding.blocks)
             else:
                 count = encoding.columns * encoding.blocks
                 require(equals(parameter.type.size, count), f"{parameter.type} must hold {count} values, one a block")
 
-    def _require_fields(self, packed: Value, count: int) -> None:
-        rows = self.encoding.columns
-        problem = f"{packed.type} does not hold {rows} rows of {count} values"
+    def _require_fields(self, packed: Value, count: int, padded_count: int) -> None:
+        """Longer rows would have another number of bits or of values, and be misread."""
+        encoding = self.encoding
+        rows = encoding.columns
+        row_bytes = packed.type.size // rows
+        problem = f"{packed.type} does not hold {rows} rows of {count} values in {encoding.bits} bits"
         require(equals(packed.type.size % rows, 0), problem)
-        require(packed.type.size // rows * self.encoding.groups >= count, problem)
+        require(row_bytes >= ceil_div(count, encoding.groups), problem)
+        require(row_bytes <= ceil_div(padded_count, encoding.groups), problem)
 
     def packed(self, order: Array | None = None) -> PackedMatrix | None:
         """Return None unless all parts are constants. `order` lists the positions along the depth anew."""

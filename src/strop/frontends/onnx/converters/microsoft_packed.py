@@ -54,6 +54,9 @@ def _sizes(node: OnnxNode) -> tuple[int, int, int]:
 def convert_matmul_n_bits(g: GraphBuilder, node: OnnxNode) -> Value:
     columns, depth, block = _sizes(node)
     bits = _bits(node)
+    if block * bits % UINT8.bits:
+        feature = f"block_size={block} with bits={bits}, as such a block ends inside a byte"
+        raise unsupported(feature, "Quantise the model with a block size of 16, 32, 64, 128 or 256")
     if node.flag("weight_prepacked"):
         raise unsupported("weight_prepacked=1")
     x = require_dtype(node.input(0), (FLOAT32,))
