@@ -1,5 +1,7 @@
 """Weights of a few bits in every form that files have, against ONNX Runtime."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -108,6 +110,20 @@ def test_blocks_that_end_inside_a_byte_are_refused():
     m = PackedModel()
     with pytest.raises(strop.UnsupportedError, match="block_size=5 with bits=4"):
         strop.tasks(m.finish({"x": (1, 20)}, m.product("x", 20, 8, block=5)))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [({"bits": 0}, "not 0"), ({"block": 0}, "positive"), ({"zero": -1}, "byte"), ({"levels": [1], "zero": 0}, "16 le")],
+)
+def test_a_task_file_with_an_impossible_encoding_is_refused(tmp_path, edit, message):
+    m = PackedModel()
+    strop.tasks(m.finish({"x": (1, 64)}, m.product("x", 64, 8))).save(path := tmp_path / "tasks.json")
+    document = json.loads(path.read_text())
+    document["tasks"][0]["attributes"]["encoding"] |= edit
+    path.write_text(json.dumps(document))
+    with pytest.raises(strop.InputError, match=message):
+        strop.tasks(path)
 
 
 def levels_model(kind, depth, width, **attributes):

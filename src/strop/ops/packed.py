@@ -37,6 +37,7 @@ from strop.ops.reduction import reduce_axes
 
 PANEL = 16  # columns
 WORD = 4  # bytes of one column in a line
+_BITS = (2, 4, 8, 16, 32)
 _FLOAT_BLOCK = 64  # weights
 LEAST_PEAK = 2.0**-100  # a block of activations is rounded as if it reached this, so that no division overflows
 
@@ -114,13 +115,22 @@ class Encoding(Struct, frozen=True, omit_defaults=True):
         return 3 if self.zero is None else 2
 
     def check(self, weights: Sequence[Tensor]) -> None:
+        self._check_fields()
         require(len(weights) == self.tensors, f"these packed weights are {self.tensors} tensors, not {len(weights)}")
         shapes = (self.codes_shape, self.scales_shape, self.scales_shape)
         code_dtypes = {FLOAT32.bits: (FLOAT32,), FLOAT16.bits: HALF_DTYPES}.get(self.bits, (UINT8,))
-        require(not self.has_floats or self.block % self.line_steps == 0, f"the blocks of {self} do not fill lines")
         dtypes = (code_dtypes, (FLOAT32, *HALF_DTYPES), (UINT8, FLOAT32))
         for tensor, shape, allowed in zip(weights, shapes, dtypes):
             require(tensor.shape == shape and tensor.dtype in allowed, f"{tensor.type} does not fit {self}")
+
+    def _check_fields(self) -> None:
+        """A task file may have been edited."""
+        require(self.bits in _BITS, f"packed weights have 2, 4, 8, 16 or 32 bits, not {self.bits}")
+        require(min(self.block, self.depth, self.columns) > 0, "the block, the depth and the columns must be positive")
+        require(self.zero is None or 0 <= self.zero <= UINT8.max, f"the zero point {self.zero} does not fit a byte")
+        require(self.zero == 0 or not (self.has_floats or self.levels), "floats and levels have the zero point 0")
+        require(len(self.levels) in (0, 2**self.bits), f"codes of {self.bits} bits need {2**self.bits} levels")
+        require(not self.has_floats or self.block % self.line_steps == 0, f"the blocks of {self} do not fill lines")
 
     def weight(self, weights: Sequence[Tensor], panel: Index, lane: Index, position: Sequence[Index]) -> Expr:
         """Return one weight as a float32. Its `position` along the depth is a block, and then a position in it."""
