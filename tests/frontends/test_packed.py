@@ -250,6 +250,20 @@ def test_a_model_with_integer_products_packs_the_weights_of_its_others():
     assert_same(run_strop(model, feeds), ReferenceEvaluator(model).run(None, feeds))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "block", "blocks"), [("uint16", 32, 2), slow("uint8", 16, 3), slow("uint8", 32, 257)]
+)
+def test_blocks_that_do_not_suit_integer_products_stay_packed(dtype, block, blocks):
+    m = PackedModel()
+    steps = np.float32(1 / 32), np.array(128, dtype)
+    rounded = m.node("DequantizeLinear", m.node("QuantizeLinear", "x", *steps), *steps)
+    operands = integers(m, int4, blocks * block, 16), m.floats(blocks, 16) / 8 / blocks
+    feeds = {"x": m.floats(3, blocks * block)}
+    model = m.finish(feeds, m.node("MatMul", rounded, m.node("DequantizeLinear", *operands, axis=0, block_size=block)))
+    assert kinds_of(model)[-1] == "packed_matmul"
+    assert_same(run_strop(model, feeds), ReferenceEvaluator(model).run(None, feeds))
+
+
 @system
 def test_a_table_of_bytes_that_is_dequantised_after_its_lookup_is_tied_too():
     m = PackedModel()

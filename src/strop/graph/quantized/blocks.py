@@ -21,6 +21,13 @@ _SHORTEST_BLOCK = 32  # terms; with fewer, reading and writing the partial sums 
 _MOST_BLOCKS = 256  # each is a kernel
 
 
+def is_worth_splitting(x: Quantized, block: int, depth: int) -> bool:
+    """Whether `split_blocks` will take the product of `x` with weights in blocks of this size."""
+    has_one_scale = all(parameter.type.size == 1 for parameter in filter(None, (x.scale, x.zero)))
+    has_bytes = x.integers.dtype.bits <= UINT8.bits
+    return has_one_scale and has_bytes and block >= _SHORTEST_BLOCK and depth <= _MOST_BLOCKS * block
+
+
 def split_blocks(graph: Graph) -> Graph:
     def rule(node: Node, _: Node) -> Value:
         if not isinstance(node.op, MatMul):

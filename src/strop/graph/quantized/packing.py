@@ -19,7 +19,8 @@ from strop.graph.deferred import as_constant, deferred
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.packed_weights import PackedMatrix, pack_integers
 from strop.graph.patterns import matches, scalar
-from strop.graph.quantized.nodes import NodeMaker, is_decoding, quantized
+from strop.graph.quantized.blocks import is_worth_splitting
+from strop.graph.quantized.nodes import NodeMaker, Quantized, is_decoding, quantized
 from strop.ir.dtypes import FLOAT32, UINT8
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.tensor import TensorType
@@ -50,15 +51,19 @@ class _Weights(NamedTuple):
 def pack_weights(graph: Graph) -> Graph:
     """Run before constants are folded, which would repeat a block's scale for each of its weights.
 
-    Where a model has integer activations, `use_integers` gets the first look at most products.
+    Where a model has integer activations, `use_integers` gets the first look at the products that it may take.
     """
     decoded = (node.inputs[0] for node in graph.nodes if is_decoding(node))
     has_integer_activations = not all(map(as_constant, decoded))
     tables = {lookup.table.shape for lookup in map(_lookup, graph.nodes) if lookup}
 
     def is_wanted(x: Value, weights: _Weights) -> bool:
-        is_for_integers = _is_decoded(x) or not (weights.block or weights.integers.shape in tables)
-        return not (has_integer_activations and is_for_integers)
+        if not has_integer_activations:
+            return True
+        activations = _decoded(x)
+        if not weights.block:
+            return activations is None and weights.integers.shape in tables
+        return activations is None or not is_worth_splitting(activations, weights.block, weights.integers.shape[1])
 
     graph = _pack_lookups(pack_products(graph, is_wanted))
     return _share_equal_weights(graph.without_dead_nodes())
@@ -110,10 +115,10 @@ def _pack_lookups(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _is_decoded(x: Value) -> bool:
+def _decoded(x: Value) -> Quantized | None:
     while isinstance(x, Node) and isinstance(x.op, Movement):
         x = x.inputs[0]
-    return quantized(x) is not None
+    return quantized(x)
 
 
 def _weights(value: Value, depth_axis: int) -> _Weights | None:
