@@ -69,6 +69,24 @@ def test_a_gate_may_be_any_function_of_whole_panels(columns, kernels):
     assert_agrees(model)
 
 
+def split_gate(columns, also=lambda whole, left: ()):
+    m = PackedModel()
+    whole = m.product(norm(m, "x"), WIDTH, 2 * columns, zeros="packed", scales=bfloat16)
+    left, right = m.node("Split", whole, axis=-1, num_outputs=2, outputs=2)
+    return m.finish(OPEN, m.node("Sub", left, silu(m, right)), *also(whole, left))
+
+
+def test_a_gate_may_take_the_halves_of_one_product():
+    assert kinds_of(split_gate(48)) == ["packed_matmul"]
+    assert_agrees(split_gate(48), (1, 1), (2, 9))
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("form", [(24,), (16, lambda whole, _: [whole]), (16, lambda _, left: [left])])
+def test_halves_that_are_no_whole_panels_or_have_other_readers_are_still_computed(form):
+    assert_agrees(split_gate(*form))
+
+
 @pytest.mark.system
 def test_values_that_others_read_are_still_computed():
     m = PackedModel()

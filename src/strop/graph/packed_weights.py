@@ -199,6 +199,15 @@ def joined(matrices: Sequence[PackedMatrix], alternate: bool = False) -> PackedM
     return PackedMatrix(encoding, tuple(tensors))
 
 
+def with_alternating_halves(matrix: PackedMatrix) -> PackedMatrix:
+    """Have the panels of its left half alternate with those of its right half."""
+
+    def alternate(array: Array) -> Array:
+        return np.stack(np.split(array, 2), 1).reshape(array.shape)
+
+    return PackedMatrix(matrix.encoding, tuple(deferred(x.type, alternate, [x]) for x in matrix.tensors))
+
+
 def _with_zeros(matrix: PackedMatrix) -> tuple[Constant, ...]:
     """Return its tensors, with one of zero points even if they are all the same."""
     encoding = matrix.encoding

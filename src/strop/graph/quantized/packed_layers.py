@@ -2,6 +2,7 @@
 
 product(normalize(x) * gains)            ->  product(x, gains)
 silu(product(x, a)) * product(x, b)      ->  product(x, a and b in alternate panels), with a gate
+silu(a) * b, for two halves of a product ->  the same
 product(x, q), product(x, k) + bias      ->  two views of product(x, q and k side by side) + biases
 
 While such a model decodes, a kernel takes microseconds, and all threads wait for each other after each.
@@ -12,14 +13,14 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, combinations
+from itertools import accumulate, combinations, permutations
 from typing import NamedTuple
 
 import numpy as np
 
 from strop.graph.fusion import epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.packed_weights import PackedMatrix, joined
+from strop.graph.packed_weights import PackedMatrix, joined, with_alternating_halves
 from strop.graph.patterns import matches, scalar
 from strop.graph.quantized.nodes import NodeMaker, number
 from strop.ir.dtypes import FLOAT32
@@ -88,17 +89,22 @@ def _as_vector(operand: Value, x: Value) -> Constant | None:
 # Products of one input
 
 
-def _siblings(graph: Graph) -> list[list[Node]]:
-    """Return the sets of products that could be one. Weights that a lookup reads too must stay as they are."""
+def _plain_products(graph: Graph) -> list[Node]:
+    """Return the products whose weights may be rearranged. Those that a lookup reads too must stay as they are."""
     tables = {node.inputs[1] for node in graph.nodes if isinstance(node.op, PackedGather)}
+    products = (node for node in graph.nodes if isinstance(node.op, PackedMatMul) and not node.op.gate)
+    return [node for node in products if node.inputs[1] not in tables]
+
+
+def _siblings(graph: Graph) -> list[list[Node]]:
+    """Return the sets of products that could be one."""
     sets: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in _plain_products(graph):
         op = node.op
-        if isinstance(op, PackedMatMul) and not op.gate and node.inputs[1] not in tables:
-            inputs = op.named(node.inputs)
-            encoding = op.encoding
-            form = (inputs.codes.dtype, encoding.bits, encoding.block, encoding.levels)
-            sets[inputs.x, inputs.gains, op.rounds, op.epsilon, form].append(node)
+        assert isinstance(op, PackedMatMul)
+        inputs = op.named(node.inputs)
+        form = (inputs.codes.dtype, op.encoding.bits, op.encoding.block, op.encoding.levels)
+        sets[inputs.x, inputs.gains, op.rounds, op.epsilon, form].append(node)
     return [nodes for nodes in sets.values() if len(nodes) > 1]
 
 
@@ -107,11 +113,14 @@ class _Joiner:
 
     def __init__(self) -> None:
         self._joined = cache(joined)
+        self._with_alternating_halves = cache(with_alternating_halves)
 
     def product(self, parts: Sequence[Node], origins: Sequence[str], gate: tuple[EpilogueStep, ...] = ()) -> Node:
+        """A gate takes two parts, or the halves of one."""
         op = parts[0].op
         assert isinstance(op, PackedMatMul)
-        matrix = self._joined(tuple(map(_matrix, parts)), bool(gate))
+        matrices = tuple(map(_matrix, parts))
+        matrix = self._joined(matrices, bool(gate)) if len(parts) > 1 else self._with_alternating_halves(*matrices)
         inputs = op.named(parts[0].inputs)
         operands = filter(None, (inputs.x, *matrix.tensors, inputs.gains))
         return Node.of(replace(op, encoding=matrix.encoding, gate=gate), operands, origins)
@@ -122,26 +131,49 @@ def _matrix(product: Node) -> PackedMatrix:
     return PackedMatrix.of(product.op.encoding, product.inputs)
 
 
+def _columns(product: Node, start: int, count: int) -> Slice:
+    rank = len(product.shape)
+    return Slice((*[0] * (rank - 1), start), (1,) * rank, (*product.shape[:-1], count))
+
+
 def _take_gates(graph: Graph) -> Graph:
     consumers = graph.consumers()
     results = set(graph.results)
     position = {node: place for place, node in enumerate(graph.nodes)}
     joiner = _Joiner()
     gated: dict[Node, Node] = {}  # by the last node of the gate
-    for products in _siblings(graph):
-        for first, second in combinations(products, 2):
-            if first.shape == second.shape and first.shape[-1] % PANEL == 0:
-                nodes = _gate_nodes((first, second), consumers, results, position)
-                if steps := _gate_steps(first, second, nodes):
-                    origins = [name for node in (first, second, *nodes) for name in node.origins]
-                    gated[nodes[-1]] = joiner.product((first, second), origins, steps)
+
+    def take(products: Sequence[Node], first: Node, second: Node) -> None:
+        if first.shape == second.shape and first.shape[-1] % PANEL == 0:
+            nodes = _gate_nodes((first, second), consumers, results, position)
+            if steps := _gate_steps(first, second, nodes):
+                origins = [name for node in (*products, first, second, *nodes) for name in node.origins]
+                gated[nodes[-1]] = joiner.product(products, origins, steps)
+
+    for siblings in _siblings(graph):
+        for pair in combinations(siblings, 2):
+            take(pair, *pair)
+    for product in _plain_products(graph):
+        if product not in results and (halves := _halves(product, consumers[product])):
+            take([product], *halves)
     return _replaced(graph, gated)
+
+
+def _halves(product: Node, readers: Sequence[Node]) -> tuple[Node, Node] | None:
+    """Return the views of its left and of its right half, if it has no other readers."""
+    half, rest = divmod(product.shape[-1], 2)
+    views = _columns(product, 0, half), _columns(product, half, half)
+    if len(readers) == 2 and not rest:
+        for left, right in permutations(readers):
+            if (left.op, right.op) == views:
+                return left, right
+    return None
 
 
 def _gate_nodes(
     pair: Sequence[Node], consumers: Mapping[Value, list[Node]], results: Container[Value], position: Mapping[Node, int]
 ) -> list[Node]:
-    """Return the elementwise nodes that make one value of two products and of scalars, if nothing else reads any."""
+    """Return the elementwise nodes that make one value of the pair and of scalars, if nothing else reads any."""
     inside = list(pair)
     readers = {reader for product in pair for reader in consumers[product]}
     while readers and len(inside) < len(pair) + _LONGEST_GATE and not any(node in results for node in inside):
@@ -198,9 +230,7 @@ def _join_siblings(graph: Graph) -> Graph:
         if biases.any():
             whole = make.apply("add", whole, Constant.of(biases))
         for part, start in zip(parts, starts):
-            rank = len(part.shape)
-            columns = Slice((*[0] * (rank - 1), start), (1,) * rank, part.shape)
-            views[ends[part][0]] = Node.of(columns, [whole], part.origins)
+            views[ends[part][0]] = Node.of(_columns(part, start, part.shape[-1]), [whole], part.origins)
     return _replaced(graph, views)
 
 
