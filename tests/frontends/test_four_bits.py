@@ -56,8 +56,7 @@ def test_weights_reach_the_integer_kernels_from_a_data_file(tmp_path):
     assert_same(run_strop(path, feeds), want)
 
 
-@pytest.mark.parametrize(("block", "products"), [(32, ["integer_matmul"] * 3), (8, ["matmul"])])
-@pytest.mark.filterwarnings("ignore:Strop runs this quantised model")
+@pytest.mark.parametrize(("block", "products"), [(32, ["integer_matmul"] * 3), (8, ["packed_matmul"])])
 def test_long_blocks_of_weights_are_multiplied_on_integers(block, products):
     blocks = -(-70 // block)
     nodes = [
