@@ -72,19 +72,23 @@ class _Writer:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def decoder(spelling="plain", layers=1, heads=4, kv_heads=2, width=16, positions=POSITIONS, seed=0):
+def decoder(spelling="plain", layers=1, heads=4, kv_heads=2, width=16, positions=POSITIONS, seed=0, **attributes):
     """A language model with rotary embedding, grouped heads and a gated MLP.
 
-    spelling: "plain" has optimum's inputs and `Concat`; "grouped" has onnxruntime-genai's and `GroupQueryAttention`.
+    spelling: "plain" has optimum's inputs and `Concat`; "grouped" has onnxruntime-genai's and `GroupQueryAttention`,
+    which gets the `attributes`. "standard" and "multi_head" have optimum's, and `Attention` or `MultiHeadAttention`.
     """
     w = _Writer(seed)
     hidden = heads * width
     ids = w.input("input_ids", INT64, ["batch_size", "sequence_length"])
     mask = w.input("attention_mask", INT64, ["batch_size", "total_sequence_length"])
     angles = np.arange(positions)[:, None] * 100.0 ** (-np.arange(0, width, 2) / width)
-    attention = {"plain": _plain_attention, "grouped": _grouped_attention}[spelling](w, mask, angles, heads, kv_heads)
+    if spelling == "grouped":
+        attention = _grouped_attention(w, mask, angles, heads, kv_heads, attributes)
+    else:
+        attention = _plain_attention(w, mask, angles, heads, kv_heads, spelling)
     logits = w.output("logits", ["batch_size", "sequence_length", VOCABULARY])
-    declared_width = width if spelling == "plain" else "kv_cache_dim"
+    declared_width = "kv_cache_dim" if spelling == "grouped" else width
     past_shape = ["batch_size", kv_heads, "past_sequence_length", declared_width]
     present_shape = ["batch_size", kv_heads, "total_sequence_length", declared_width]
 
@@ -99,10 +103,10 @@ def decoder(spelling="plain", layers=1, heads=4, kv_heads=2, width=16, positions
         gate, up = (w.MatMul(normed, w.weights(hidden, 2 * hidden)) for _ in range(2))
         x = w.Add(x, w.MatMul(w.Mul(w.Mul(gate, w.Sigmoid(gate)), up), w.weights(2 * hidden, hidden)))
     w.MatMul(w.norm(x), w.weights(hidden, VOCABULARY), out=logits)
-    return w.model()
+    return w.model(23 if spelling == "standard" else 18)
 
 
-def _plain_attention(w, mask, angles, heads, kv_heads):
+def _plain_attention(w, mask, angles, heads, kv_heads, spelling):
     half = angles.shape[1]
     width = 2 * half
     position_ids = w.input("position_ids", INT64, ["batch_size", "sequence_length"])
@@ -124,14 +128,25 @@ def _plain_attention(w, mask, angles, heads, kv_heads):
         values = w.Concat(pasts[1], w.heads(v, kv_heads, width), axis=2, out=presents[1])
         return w.attend(rotated(w.heads(q, heads, width)), repeated(keys), repeated(values), heads, width, bias)
 
-    return attention
+    def operator(q, k, v, pasts, presents):
+        turned = (rotated(w.heads(x, own, width)) for x, own in ((q, heads), (k, kv_heads)))
+        q, k = (w.Reshape(w.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, -1]) for x in turned)
+        outputs = [f"{presents[0]}.attended", *presents]
+        if spelling == "standard":
+            return w.Attention(q, k, v, bias, *pasts, out=outputs, q_num_heads=heads, kv_num_heads=kv_heads)
+        attributes = {"domain": "com.microsoft", "num_heads": heads, "unidirectional": 1}
+        return w.MultiHeadAttention(
+            q, k, v, "", w.Cast(mask, to=TensorProto.INT32), "", *pasts, out=outputs, **attributes
+        )
+
+    return attention if spelling == "plain" else operator
 
 
-def _grouped_attention(w, mask, angles, heads, kv_heads):
+def _grouped_attention(w, mask, angles, heads, kv_heads, attributes):
     last = w.Cast(w.Sub(w.ReduceSum(mask, [1], keepdims=0), 1), to=TensorProto.INT32)
     total = w.Cast(w.size(mask, 1), to=TensorProto.INT32)
     tables = [w.constant(f(angles)) for f in (np.cos, np.sin)]
-    attributes = {"domain": "com.microsoft", "num_heads": heads, "kv_num_heads": kv_heads, "do_rotary": 1}
+    attributes |= {"domain": "com.microsoft", "num_heads": heads, "kv_num_heads": kv_heads, "do_rotary": 1}
 
     def attention(q, k, v, pasts, presents):
         outputs = [f"{presents[0]}.attended", *presents]
@@ -177,6 +192,31 @@ def merged_decoder(heads=2, width=8, positions=POSITIONS, seed=0):
     branches = {"then_branch": branch(has_past=True), "else_branch": branch(has_past=False)}
     w.nodes = []
     w.If(w.input("use_cache_branch", BOOL, [1]), out=[value.name for value in w.outputs], **branches)
+    return w.model()
+
+
+def remembering():
+    """A model with a cache, and with a memory that is the last run's rows. Both have a row for each new position."""
+    w = _Writer(seed=0)
+    x = w.input("x", FLOAT, [1, "count", 4])
+    w.Concat(w.input("past", FLOAT, [1, "seen", 4]), x, axis=1, out=w.output("present", None))
+    before = w.ReduceSum(w.input("memory", FLOAT, [1, "before", 4]), [1])
+    w.MatMul(w.Add(x, before), w.weights(4, 4), out=w.output("y", [1, "count", 4]))
+    w.MatMul(x, w.weights(4, 4), out=w.output("new_memory", [1, "count", 4]))
+    return w.model()
+
+
+def restarting(old_batch):
+    """A model with a branch that appends to its cache, and another that starts it anew, with any batch."""
+    w = _Writer(seed=0)
+    past = w.input("past", FLOAT, [old_batch, "rows", 4])
+    x = w.input("x", FLOAT, ["batch", "count", 4])
+    branches = {}
+    for side, write in {"then_branch": lambda: w.Concat(past, x, axis=1), "else_branch": lambda: w.Neg(x)}.items():
+        result = helper.make_tensor_value_info(write(), FLOAT, None)
+        branches[side] = helper.make_graph(w.nodes, side, [], [result])
+        w.nodes = []
+    w.If(w.input("appends", BOOL, []), out=w.output("present", None), **branches)
     return w.model()
 
 

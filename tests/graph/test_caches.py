@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from codegen.harness import RUNNABLE, run_built
-from decoders import FLOAT, _Writer, decoder, merged_decoder
+from decoders import FLOAT, _Writer, decoder, merged_decoder, restarting
 from draws import draws
 from frontends.support import assert_same, floats, run_onnxruntime
 from onnx import TensorProto, helper
@@ -138,16 +138,15 @@ def test_a_cache_of_float16_stays_in_place():
     np.testing.assert_array_equal(peak, (rows * np.float16(0.3)).max(1, keepdims=True), strict=True)
 
 
-def grouped_attention(dtype=FLOAT, reads_past=False):
+def grouped_attention(dtype=FLOAT, reads_past=False, **attributes):
     """The lengths are inputs, so only a run tells how long the presents are."""
     w = _Writer(0)
     x = w.input("x", dtype, [2, "count", 16])
     pasts = [w.input(f"past_{part}", dtype, [2, 2, ROWS, 8]) for part in "kv"]
     lengths = [w.input("last", TensorProto.INT32, [2]), w.input("total", TensorProto.INT32, [])]
     names = ["y", "present_k", "present_v"]
-    w.GroupQueryAttention(
-        x, x, w.Neg(x), *pasts, *lengths, out=names, domain="com.microsoft", num_heads=2, kv_num_heads=2
-    )
+    attributes |= {"domain": "com.microsoft", "num_heads": 2, "kv_num_heads": 2}
+    w.GroupQueryAttention(x, x, w.Neg(x), *pasts, *lengths, out=names, **attributes)
     w.outputs += map(helper.make_empty_tensor_value_info, [*names, *([w.Neg(pasts[0])] if reads_past else [])])
     return w.model()
 
@@ -185,12 +184,51 @@ def test_rows_go_to_each_samples_start_in_a_longer_past(dtype):
             np.testing.assert_array_equal(tensor[wrong], before[name][wrong])
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("dtype", [FLOAT, TensorProto.FLOAT16])
+def test_a_window_sized_cache_keeps_all_its_tokens_in_place_and_must_have_them(dtype):
+    model = strop.compile(grouped_attention(dtype, local_window_size=3, sliding_window_cache=1), threads=2)
+    x = floats(2, 8, 16).astype(helper.tensor_dtype_to_np_dtype(dtype))
+    keys = x.reshape(2, 8, 2, 8).transpose(0, 2, 1, 3)
+
+    def feeds(start, end):
+        return {"x": x[:, start:end], "last": np.int32([end - 1] * 2), "total": np.array(end, np.int32)}
+
+    state = model.new_state()
+    pasts = {"past_k": keys[:, :, :0], "past_v": keys[:, :, :0]}
+    for start, end in [(0, 2), (2, 3), (3, 4), (4, 5), (5, 7)]:
+        y, pasts["past_k"], pasts["past_v"] = model.run(None, feeds(start, end) | pasts)
+        np.testing.assert_allclose(*state.run(None, feeds(start, end)), y, atol=1e-5 if dtype == FLOAT else 1e-2)
+        np.testing.assert_array_equal(pasts["past_k"], keys[:, :, max(end - 3, 0) : end])
+        np.testing.assert_array_equal(state.tensors()["past_v"], -keys[:, :, :end])
+
+    state = model.new_state(initial=pasts)
+    with pytest.raises(strop.InputError, match="in a state it must hold all"):
+        state.run(None, feeds(7, 8))
+    np.testing.assert_equal(state.tensors(), pasts)
+
+
+def test_a_step_copies_a_window_sized_cache_once_and_a_state_never():
+    graph = kernels_of(grouped_attention(local_window_size=50, sliding_window_cache=1))
+    copies = [
+        kernel.output.operand.shape[2] for kernel in graph.kernels if kernel.variant.task.op.kind == "latest_rows"
+    ]
+
+    def second_copies(count, stored, total, room):
+        return [value_of(rows, (count, stored, stored, total, room)) for rows in copies]
+
+    assert second_copies(count=5, stored=50, total=200, room=0) == [50, 50]
+    assert second_copies(count=1, stored=50, total=200, room=0) == [0, 0]
+    assert second_copies(count=5, stored=195, total=200, room=256) == [0, 0]
+
+
 @draws(2)
 def test_written_rows_are_those_of_the_definition(seed):
     draw = Random(seed)
     batch, stored, count, total, width = map(symbol, range(5))
     size = draw.choice((3, 16, 40, width))
     types = (TensorType((batch, 2, stored, size)), TensorType((batch, 2, count, size)), TensorType((batch,), "int64"))
+    types += types[2:] * (seed % 2)  # the rows to drop
     task = Task(WriteRows(total), types)
     operands = tuple(Operand.dense(x, draw.sample(range(len(x.shape)), len(x.shape))) for x in types)
     variant, meanings = with_own_symbols(Variant(task, operands, Operand.dense(task.output)))
@@ -206,6 +244,8 @@ def test_written_rows_are_those_of_the_definition(seed):
         fixed = variant.at(values)
         starts = np.array([draw.choice((stored, 0, draw.randint(-1, stored + 1), 2**62)) for _ in range(sizes[0])])
         inputs = [floats(*fixed.inputs[0].shape), floats(*fixed.inputs[1].shape) + 9, starts]
+        if len(types) > 3:
+            inputs.append(np.array([draw.choice((stored - x, (stored - x) // 2, -1, 1)) for x in starts.tolist()]))
         got = run_built(fixed, built.at(values), target, inputs)
         np.testing.assert_array_equal(got, fixed.task.op.evaluate(*inputs), strict=True)
 
@@ -273,16 +313,7 @@ def test_a_decoder_has_both_settings_and_its_last_layer_shares_the_kernels_of_th
 
 @pytest.mark.system
 def test_a_branch_that_starts_a_cache_anew_stays_inside_its_buffer():
-    w = _Writer(0)
-    past = w.input("past", FLOAT, ["old batch", ROWS, 4])
-    x = w.input("x", FLOAT, ["batch", "count", 4])
-    branches = {}
-    for side, write in {"then_branch": lambda: w.Concat(past, x, axis=1), "else_branch": lambda: w.Neg(x)}.items():
-        result = helper.make_tensor_value_info(write(), FLOAT, None)
-        branches[side] = helper.make_graph(w.nodes, side, [], [result])
-        w.nodes = []
-    w.If(w.input("appends", TensorProto.BOOL, []), out=w.output("present", None), **branches)
-    model = strop.compile(w.model(), threads=1)
+    model = strop.compile(restarting("old batch"), threads=1)
     state = model.new_state(initial={"past": floats(2, 1, 4)})
     assert state.in_place == ("past",)
 

@@ -65,6 +65,15 @@ def test_a_decoder_is_known_without_the_usual_names_and_keeps_to_the_ranges_give
         assert np.array_equal(feeds["keep"], np.ones((lengths.batch, lengths.past + lengths.new)))
 
 
+def test_a_window_sized_cache_has_the_rows_of_its_window_in_both_phases():
+    expected = prepared(decoders.decoder("grouped", local_window_size=50, sliding_window_cache=1)).expected
+    assert {lengths.phase for lengths in lengths_of(expected)} == {"prompt", "step"}
+    for lengths, feeds in zip(lengths_of(expected), expected.feeds(seed=0)):
+        assert (lengths.past == 0) == (lengths.new > 1)
+        assert feeds["attention_mask"].shape == (1, lengths.past + lengths.new)
+        assert feeds["past_key_values.0.key"].shape[2] == 50
+
+
 def test_the_one_prompt_among_many_samples_is_kept(plain):
     first = plain.expected.requests[0]
     requests = [plain.expected.decoder.with_lengths(first, *pair) for pair in [(5, 0), *((1, n) for n in range(5, 85))]]

@@ -45,6 +45,16 @@ class KernelCall(Struct, frozen=True, omit_defaults=True):
     segment: int = 0
 
 
+class ChosenAddress(NamedTuple):
+    """A variable that gets the address of an output in some runs, and that of an activation in the others."""
+
+    variable: int
+    is_output: Dim  # 1 or 0
+    output: int
+    region: int  # of the activation
+    offset: Dim
+
+
 class SegmentMemory(NamedTuple):
     """What one segment allocates.
 
@@ -59,6 +69,7 @@ class SegmentMemory(NamedTuple):
     late_outputs: tuple[tuple[int, Dim], ...] = ()  # the number and the bytes of each that it writes
     presents: tuple[tuple[int, Shape], ...] = ()  # the number and the shape of each output of a cache that it writes
     maxima: tuple[tuple[int, tuple[Dim, ...]], ...] = ()
+    chosen: tuple[ChosenAddress, ...] = ()
 
 
 class HostPlan(NamedTuple):
@@ -105,6 +116,7 @@ class Manifest(Struct, frozen=True):
     is_random: bool = False  # whether it draws random numbers
     extensions: tuple[str, ...] = ()  # the features beyond those of `target` that its kernels use
     caches: tuple[Cache, ...] = ()  # which a run can keep in place
+    cut_outputs: tuple[str, ...] = ()  # that get fewer rows if a run sets `last_rows`
 
     @property
     def is_open(self) -> bool:

@@ -76,6 +76,7 @@ class Decoder:
     new: tuple[int, ...]
     past: tuple[int, ...]
     total: tuple[int, ...]  # past + new
+    windows: tuple[tuple[int, int], ...]  # the symbol and the rows of each past that always has a window's size
     fixed: Lengths  # where no symbol has a size
     tokens: str  # the input that has the new positions
     vocabulary: int  # 0 if that input holds no ids, or no output tells how many there are
@@ -85,12 +86,15 @@ class Decoder:
 
     def lengths(self, request: SymbolValues) -> Lengths:
         groups = (self.new, self.past, self.batch)
-        return Lengths(*(request[symbols[0]] if symbols else size for symbols, size in zip(groups, self.fixed)))
+        lengths = Lengths(*(request[symbols[0]] if symbols else size for symbols, size in zip(groups, self.fixed)))
+        if self.total and not self.past:
+            return lengths._replace(past=request[self.total[0]] - lengths.new)
+        return lengths
 
     def sizes_at(self, new: int, past: int) -> dict[int, int]:
         """Return the value of each symbol that is one of the lengths."""
         groups = ((self.new, new), (self.past, past), (self.total, past + new))
-        return {number: size for symbols, size in groups for number in symbols}
+        return {number: size for symbols, size in groups for number in symbols} | dict(self.windows)
 
     def with_lengths(self, request: SymbolValues, new: int, past: int) -> SymbolValues:
         changed = self.sizes_at(new, past)
@@ -119,15 +123,15 @@ def find_decoder(
 ) -> Decoder | None:
     """Return None unless some input has a position for each row that a run appends to the caches."""
     model = _Interface(inputs, sizes, caches)
-    if not model.past:
+    if not model.past and not model.windows:
         return None
     for tokens, axis in model.possible_tokens():
         decoder = model.decoder(tokens, axis, _vocabulary(outputs) if inputs[tokens].dtype.is_integer else 0)
         new = 2 if decoder.new else decoder.fixed.new
         past = new + 1
         probe = sizes.completed(decoder.with_lengths((1,) * len(sizes.axes), new, past))
-        presents = [(outputs[cache.present], cache.axis) for cache in caches]
-        if sizes.decided_among(tensor for tensor, _ in presents):  # only a run tells their lengths
+        presents = [(outputs[cache.present], cache.axis) for cache in caches if not cache.window]
+        if not presents or sizes.decided_among(tensor for tensor, _ in presents):  # no formula tells their growth
             is_decoder = inputs[tokens].dtype.is_integer or "embed" in tokens.lower()
         else:
             is_decoder = all(value_of(tensor.shape[along], probe) == past + new for tensor, along in presents)
@@ -149,8 +153,10 @@ class _Interface:
         self._others = {name: tensor for name, tensor in inputs.items() if name not in pasts}
         self._numbers = {(axis.input, axis.axis): number for number, axis in enumerate(sizes.axes)}
         self._sizes = sizes
-        places = ((cache.past, cache.axis) for cache in caches)
-        self.past = tuple(self._numbers[place] for place in places if place in self._numbers)
+        places = {(cache.past, cache.axis): cache.window for cache in caches}
+        windows = {self._numbers[place]: window for place, window in places.items() if place in self._numbers}
+        self.past = tuple(number for number, window in windows.items() if not window)
+        self.windows = {number: window for number, window in windows.items() if window}
 
     def possible_tokens(self) -> Iterator[tuple[str, int]]:
         """Yield each input that may hold the new tokens or their vectors, with its axis of positions."""
@@ -186,6 +192,7 @@ class _Interface:
             new=new,
             past=past,
             total=tuple(sorted(total)),
+            windows=tuple(self.windows.items()),
             fixed=Lengths(1 if new else shape[axis], 0, shape[0] if axis and not batch else 1),
             tokens=tokens,
             vocabulary=vocabulary,
@@ -196,7 +203,7 @@ class _Interface:
 
     def _groups(self, new: int | None, last_axes: Mapping[str, int | None]) -> dict[int | None, tuple[int, ...]]:
         """Return each symbol's group. Exporters may give the three lengths one name, and they are kept apart."""
-        apart = dict.fromkeys(self.past, (0, 0))
+        apart = dict.fromkeys(self.past, (0, 0)) | dict.fromkeys(self.windows, (3, 3))
         if new is not None:
             apart[new] = (1, 1)
         for name, number in last_axes.items():

@@ -56,10 +56,13 @@ def generation(
     def is_accepted(new: int, past: int) -> bool:
         return past + new <= positions and not sizes.unmet(decoder.with_lengths(others[0], new, past))
 
-    def is_affordable(past: int) -> bool:
+    def input_bytes(past: int) -> int:
         request = decoder.with_lengths(others[0], step, past)
-        nbytes = sum(value_of(tensor.nbytes, request) for tensor in inputs.values())
-        return nbytes <= MOST_BYTES and is_accepted(step, past)
+        return sum(value_of(tensor.nbytes, request) for tensor in inputs.values())
+
+    def is_affordable(past: int) -> bool:
+        """A shorter past would not make a window-sized cache smaller."""
+        return input_bytes(past) - input_bytes(0) <= MOST_BYTES and is_accepted(step, past)
 
     def bounds_of(symbols: Sequence[int]) -> Bounds | None:
         return next((given[number] for number in symbols if number in given), None)

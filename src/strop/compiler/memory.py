@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import count
 
 from strop.codegen.interface import BackEnd
 from strop.codegen.kernel import BuiltKernel
-from strop.codegen.program import ARENA, SegmentMemory, variable_region
+from strop.codegen.program import ARENA, ChosenAddress, SegmentMemory, variable_region
 from strop.compiler.arena import Lifetime, Maxima, allocate_arena, allocate_open_arena
 from strop.graph.flow import all_segments
-from strop.graph.kernels import Kernel, KernelGraph, Storage
+from strop.graph.kernels import Kernel, KernelGraph, Overlay, Storage
 from strop.graph.open_sizes import SymbolValues
 from strop.ir.sizes import Dim, is_open, least, nominal, sole_atom, substitute, symbol, value_of
 
@@ -26,6 +27,9 @@ class MemoryPlan:
         self.codes = list(codes)  # in the program's symbols
         # The region and the offset of each activation, by its storage, and of each kernel's scratch, by its number.
         self.places: dict[Hashable, tuple[int, Dim]] = {}
+
+        # The flow's variables are followed by one for each segment's kept block, and then by these.
+        self._overlay_variables = count(graph.variables + len(all_segments(graph.flow)))
 
         members: dict[int, list[int]] = defaultdict(list)
         for number, kernel in enumerate(graph.kernels):
@@ -48,8 +52,18 @@ class MemoryPlan:
         late = graph.sizes.decided_among(graph.outputs.values())
         late_outputs = tuple((x.number, x.type.nbytes) for x in written if x.role == "output" and x.number in late)
         presents = tuple((x.number, x.type.shape) for x in written if x.role == "output" and x.number in self._presents)
+        chosen = tuple(self._choose_address(x, x.overlay) for x in written if x.overlay)
         maxima = self._maxima.end_segment()
-        return SegmentMemory(arena_bytes, private_bytes, kept_bytes, kept_variable, late_outputs, presents, maxima)
+        return SegmentMemory(
+            arena_bytes, private_bytes, kept_bytes, kept_variable, late_outputs, presents, maxima, chosen
+        )
+
+    def _choose_address(self, storage: Storage, overlay: Overlay) -> ChosenAddress:
+        """Have kernels reach an activation through a variable, since only a run knows where it lies."""
+        variable = next(self._overlay_variables)
+        chosen = ChosenAddress(variable, overlay.is_there, overlay.output, *self.places[storage])
+        self.places[storage] = (variable_region(variable), 0)
+        return chosen
 
     def _lifetimes(self, numbers: Sequence[int]) -> dict[Hashable, Lifetime]:
         """Return those of the activations that some kernels are the first to use, and of their shared scratch."""

@@ -11,4 +11,5 @@ class Cache(Struct, frozen=True, omit_defaults=True):
     past: str  # the input
     present: str  # the output
     axis: int  # along which it grows
-    overwrites: bool = False  # whether data may have a run write over rows of the past, and not only after them
+    follows_lengths: bool = False  # whether each sample's new rows end at a length that is data, such as a mask's sum
+    window: int = 0  # if not 0, a plain run keeps only about so many of the latest rows. A run in place keeps all

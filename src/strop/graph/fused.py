@@ -19,6 +19,7 @@ from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.subgraphs import on_every_graph
+from strop.graph.whole_windows import with_whole_windows
 from strop.ir.sizes import greatest
 from strop.suggestions import did_you_mean
 
@@ -77,20 +78,20 @@ def run_passes(graph: Graph, pipeline: ResolvedPipeline, dump: Dump, is_only_mod
 
 def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
     """Give a model that has caches its settings. Any other is returned as it is."""
-    sizes = graph.sizes.with_setting("room")
-    room = sizes.setting("room")
+    room = graph.sizes.with_setting("room").setting("room")
     layout = find_caches(graph, room)
     narrow = append_before_widening(graph)
     if narrow is not graph and len((with_halves := find_caches(narrow, room)).caches) > len(layout.caches):
         graph, layout = narrow, with_halves
     if not layout.caches:
         return graph, layout
+    graph = with_whole_windows(graph, layout.caches, room)
+    sizes = graph.sizes.with_setting("room")
     both = sizes.with_setting("last_rows")
     presents = {cache.present for cache in layout.caches}
     cut = with_last_rows(graph, presents, layout.new_rows, greatest(both.setting("last_rows"), 1))
-    if cut is None:
-        return replace(graph, sizes=sizes), layout
-    return replace(cut, sizes=both), find_caches(cut, room)  # whose nodes may be new ones
+    graph = replace(graph, sizes=sizes) if cut is None else replace(cut, sizes=both)
+    return graph, find_caches(graph, room)  # whose nodes may be new ones
 
 
 def _after_pass(graph_pass: Pass, graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from numpy.lib.stride_tricks import as_strided
 
@@ -21,6 +21,13 @@ from strop.ir.tensor import TensorType
 from strop.system.memory import release_pages
 
 
+class Overlay(NamedTuple):
+    """Says that in some runs, an activation lies in the buffer of an output and needs no memory of its own."""
+
+    output: int
+    is_there: Dim  # 1 in those runs, and 0 in the others
+
+
 @dataclass(frozen=True, eq=False)
 class Storage:
     """One block of memory. A variable (see `graph.flow`) is none of its own: it has the address of another."""
@@ -30,6 +37,7 @@ class Storage:
     number: int = 0  # of the model's input or output, or of the variable
     constant: Constant | None = field(default=None, repr=False)
     has_header: bool = False  # see `Operand.header`
+    overlay: Overlay | None = None
 
     @property
     def first_element(self) -> Dim:
@@ -37,7 +45,8 @@ class Storage:
 
     @property
     def nbytes(self) -> Dim:
-        return self.type.dtype.nbytes(self.first_element + self.type.size)
+        nbytes = self.type.dtype.nbytes(self.first_element + self.type.size)
+        return nbytes * (1 - self.overlay.is_there) if self.overlay else nbytes
 
     @contextmanager
     def contents(self) -> Iterator[Array]:

@@ -15,7 +15,7 @@ from strop.codegen.cpu.cache_checks import CacheChecks
 from strop.codegen.cpu.outline import Call, Location, OpenOutline, Outline
 from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.sizes import SizeWriter
-from strop.codegen.program import SegmentMemory
+from strop.codegen.program import ARENA, ChosenAddress, SegmentMemory, variable_of
 from strop.graph.flow import LoopStep, Segment, all_steps
 from strop.ir.dtypes import INDEX, POINTER, UINT8
 from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, where
@@ -106,6 +106,11 @@ class SegmentWriter:
                 start = self.variable(location.number)
         return moved(start, self._sizes.value(location.offset))
 
+    def _choose_address(self, chosen: ChosenAddress, is_output: Expr, offset: Expr) -> None:
+        own = self._arena if chosen.region == ARENA else self.variable(variable_of(chosen.region))
+        output = self._host.buffer(len(self._open.inputs) + chosen.output)
+        self.assign(chosen.variable, where(is_output > 0, output, moved(own, offset)))
+
     # Segments
 
     def write(self, segment: Segment, parity: Expr) -> None:
@@ -122,6 +127,7 @@ class SegmentWriter:
             sizes.bind_greatest(number, entry)
         # Computing a size may refuse the run, so all of them are computed before anything is allocated.
         launches = [self._launch_of(call) for call in self._outline.calls[segment.number]]
+        choices = [(x, sizes.value(x.is_output), sizes.value(x.offset)) for x in memory.chosen]
 
         if launches or segment.number == 0:
             self._start_arena(memory, is_first=segment.number == 0)
@@ -130,6 +136,8 @@ class SegmentWriter:
             self.assign(memory.kept_variable, kept)
         for output, nbytes in memory.late_outputs:
             self._place_output(output, sizes.value(self._caches.output_bytes(output, nbytes)))
+        for choice in choices:
+            self._choose_address(*choice)
         if launches and len(self._outline.memory) > 1:
             visits = self._words + (self._open.layout.visits + segment.number)
             host.store(visits, visits.load() + 1)

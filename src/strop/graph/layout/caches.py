@@ -6,6 +6,7 @@ An output is a cache if it holds an input where that input's own buffer would ha
     transpose(concat(transpose(past), new))
     stack(concat(past[0], new_keys), concat(past[1], new_values))
     write_rows(past, new, starts)
+    latest_rows(write_rows(past, new, starts)), which drops no rows in place (see `graph/whole_windows.py`)
     branch(concat(past, new), or else something that does not read the past)
 
 So the search follows the output's memory back through views and concatenations, and compares it with the past's.
@@ -24,7 +25,7 @@ from strop.ir.loops import dense_strides
 from strop.ir.sizes import Dim, greatest, is_open, maybe
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Reshape, Slice, Transpose
-from strop.ops.cache import WriteRows
+from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.control import Control, Result
 from strop.ops.movement import Movement
 
@@ -75,7 +76,8 @@ def find_caches(graph: Graph, room: Dim) -> CacheLayout:
         for past, axis in tries:
             found = search.cache(past, present, axis)
             if found:
-                layout.caches.append(Cache(past.name, name, axis, found.overwrites))
+                follows_lengths = any(isinstance(node.op, WriteRows) for node in found.appends)
+                layout.caches.append(Cache(past.name, name, axis, follows_lengths, window_of(present)))
                 layout.windows.update(found.windows)
                 layout.appends.update(found.appends)
                 layout.new_rows.update(found.new_rows)
@@ -83,9 +85,14 @@ def find_caches(graph: Graph, room: Dim) -> CacheLayout:
     return layout
 
 
+def window_of(present: Value) -> int:
+    """Return the rows that a window-sized cache keeps at least, or 0 for any other value."""
+    return present.op.window if isinstance(present, Node) and isinstance(present.op, LatestRows) else 0
+
+
 def _first_inputs(value: Value) -> Iterator[Input]:
     """Yield the inputs that may be the start of a value."""
-    while isinstance(value, Node) and isinstance(value.op, Movement | Concat | WriteRows):
+    while isinstance(value, Node) and isinstance(value.op, Movement | Concat | WriteRows | LatestRows):
         value = value.inputs[0]
     if isinstance(value, Input):
         yield value
@@ -110,7 +117,7 @@ class _Found:
     windows: dict[Value, dict[Node, Window]] = field(default_factory=dict)
     appends: set[Node] = field(default_factory=set)
     new_rows: set[Dim] = field(default_factory=set)
-    overwrites: bool = False
+    overwrites: bool = False  # whether data may have a run write over rows of the past, and not only after them
 
 
 class _Search:
@@ -129,6 +136,8 @@ class _Search:
         if any(_results_by_branch(present)):
             return self._in_branches(past, present, axis)
         if any(size != present.shape[other] for other, size in enumerate(past.shape) if other != axis):
+            return None
+        if window_of(present) and self._consumers[present]:  # they expect the window's rows
             return None
         trace = _Trace(past, present, axis, self._room)
         if not trace.is_cache or len({self._segments[node] for node in trace.nodes}) > 1:
@@ -154,7 +163,7 @@ class _Search:
                 found.new_rows.add(result.shape[axis])
                 continue
             part = _Search(body, self._room).cache(inner_pasts[0], result, axis) if len(inner_pasts) == 1 else None
-            if part is None:
+            if part is None or window_of(result):
                 return None
             found.windows.update(part.windows)
             found.appends.update(part.appends)
@@ -189,6 +198,7 @@ class _Trace:
         rows = greatest(room, present.shape[axis])
         whole = _in_buffer(present.type, axis, rows)
         self._past = past
+        self._present = present
         self._past_window = Window(_in_buffer(past.type, axis, rows))
         self._past_rows = past.shape[axis]
         self._row_stride = whole.strides[axis]
@@ -206,6 +216,8 @@ class _Trace:
             before = window.after(op.inverse if isinstance(op, Transpose) else Reshape(first.shape))
             return before is not None and self._follow(first, before, steps_left)
         self.windows[value] = window
+        if isinstance(op, LatestRows):
+            return value is self._present and self._follow_window(first, window)
         if isinstance(op, WriteRows):
             self.overwrites = True
             return self._appends(value, 2, window, value.inputs[1].shape[2])
@@ -220,6 +232,14 @@ class _Trace:
         if is_open(self._past_rows) and self._appends(value, op.axis, window, added):
             return True
         return self._follow(first, _part(window, op.axis, 0, first), steps_left)
+
+    def _follow_window(self, tokens: Value, window: Window) -> bool:
+        """The `tokens` that a window-sized cache is cut from get their place later, since that depends on the run."""
+        if not (isinstance(tokens, Node) and isinstance(tokens.op, WriteRows) and is_open(self._past_rows)):
+            return False
+        self.nodes.append(tokens)
+        self.overwrites = True
+        return self._appends(tokens, 2, window, tokens.inputs[1].shape[2])
 
     def _appends(self, node: Node, axis: int, window: Window, new_rows: Dim) -> bool:
         """Return whether the node's first input is all the rows of some part of the past, and lies in its place."""

@@ -20,20 +20,20 @@ from msgspec.structs import replace
 from strop.graph.deferred import deferred
 from strop.graph.fusion import Group, epilogue_of
 from strop.graph.graph import Constant, Graph, Node, Value
-from strop.graph.kernels import Kernel, Placement, Storage
+from strop.graph.kernels import Kernel, Overlay, Placement, Storage
 from strop.graph.layout import blocks, strides
-from strop.graph.layout.caches import CacheLayout, segment_numbers
+from strop.graph.layout.caches import CacheLayout, segment_numbers, with_room
 from strop.graph.layout.sites import Layout, UniqueNames, input_conversion, kernel_name, order_for, reads_blocked
 from strop.graph.layout.strides import Order
 from strop.graph.narrow import narrow_dtype
 from strop.graph.symbols import with_own_symbols
 from strop.graph.task import Operand, Task, Variant, header_type
 from strop.ir.loops import axis_order
-from strop.ir.sizes import Dim, greatest, nominal
+from strop.ir.sizes import Dim, greatest, indicator, nominal
 from strop.ir.tensor import TensorType
 from strop.ops import Concat, Elementwise, MatMul, Reshape, Slice, Transpose
 from strop.ops.attention import Attention, AttentionWeights
-from strop.ops.cache import WriteRows
+from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.epilogue import EpilogueStep
 from strop.ops.integer_products import IntegerConv, IntegerProduct
 from strop.ops.integer_sum import CentredTotals, IntegerSum
@@ -121,6 +121,8 @@ class Placer:
         for result, place in self.output_places.items():
             for node, window in shared.caches.windows.get(result, {}).items():
                 self.places[node] = Placement(place.storage, *window)
+                if isinstance(node.op, LatestRows):
+                    self._overlay_tokens(node)
         # Memory can be given out only for the nodes of the present segment, since later sizes are not known yet.
         self.controls_before = segment_numbers(graph)
         finders = (node for node in graph.nodes if isinstance(node.op, QuantizationParameters))
@@ -142,6 +144,8 @@ class Placer:
             self.places[main] = header
         elif _sums_channels(main) and main.inputs[0] in self.headers:
             self._add_kernel_on_totals(group)
+        elif isinstance(main.op, LatestRows) and self.place(main.inputs[0]).storage.overlay:
+            self._add_latest_rows(main, main.op)
         else:
             self._add_kernel(group)
 
@@ -276,6 +280,23 @@ class Placer:
                 window = _first_rows(window, axis, copied)
             nodes = (*self.view_origins.get(part, ()), *node.origins)
             self._copy(source, window, node.origins[0], nodes)
+
+    def _overlay_tokens(self, present: Node) -> None:
+        """Place the tokens that a window-sized cache is cut from: in that cache, in the runs in which it keeps all."""
+        tokens = present.inputs[0]
+        keeps_all = indicator(tokens.shape[2] <= present.shape[2])  # it never has more rows
+        overlay = Overlay(self.places[present].storage.number, keeps_all)
+        storage = Storage("activation", tokens.type, overlay=overlay)
+        self.places[tokens] = Placement(storage, with_room(tokens.type, 2, self.shared.room))
+
+    def _add_latest_rows(self, node: Node, op: LatestRows) -> None:
+        """Copy only in the runs in which the tokens do not lie in the cache already."""
+        inputs = [self.place(value) for value in node.inputs]
+        overlay = inputs[0].storage.overlay
+        assert overlay
+        rows = greatest(op.rows * (1 - overlay.is_there), 0)
+        task = Task(LatestRows(rows, op.window, missing=0), tuple(value.type for value in node.inputs))
+        self._append_kernel(kernel_name(node), node.origins, task, inputs, _first_rows(self.places[node], 2, rows), ())
 
     def _order_of_inputs(self, node: Node, inputs: Sequence[Placement]) -> Order | None:
         """Return the order of the largest computed input, preferring one that is not row-major."""

@@ -10,7 +10,7 @@ from functools import reduce
 from strop.graph.graph import Graph, Node, Value
 from strop.ir.dtypes import FLOAT32, HALF_DTYPES, DType
 from strop.ops import Concat, Elementwise
-from strop.ops.cache import WriteRows
+from strop.ops.cache import LatestRows, WriteRows
 from strop.ops.movement import Movement
 
 _WIDEN = Elementwise(f"to_{FLOAT32}")
@@ -54,4 +54,4 @@ def _appended_as(graph: Graph, dtype: DType) -> Graph:
 
 
 def _only_moves(node: Node) -> bool:
-    return isinstance(node.op, Movement | Concat | WriteRows)
+    return isinstance(node.op, Movement | Concat | WriteRows | LatestRows)

@@ -80,7 +80,7 @@ def _sink(g: GraphBuilder, node: OnnxNode, heads: Dim) -> Value | None:
     return g.reshape(given, (1, heads, 1, 1))
 
 
-def _windowed_cache(g: GraphBuilder, node: OnnxNode, stored: Dim, total: Dim) -> WindowedCache | None:
+def _windowed_cache(g: GraphBuilder, node: OnnxNode, stored: Dim, count: Dim, total: Dim) -> WindowedCache | None:
     if not node.flag("sliding_window_cache"):
         return None
     window = node.integer("local_window_size", -1)
@@ -88,7 +88,7 @@ def _windowed_cache(g: GraphBuilder, node: OnnxNode, stored: Dim, total: Dim) ->
         raise invalid(f"sliding_window_cache needs a local_window_size of 1 or more, not {window}")
     if node.optional(10) is not None:
         raise unsupported("attention_bias with sliding_window_cache=1")
-    return WindowedCache(g, stored, window, total)
+    return WindowedCache(g, window, stored, count, total)
 
 
 @converts(
@@ -119,7 +119,7 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     lengths = g.apply("add", per_sample(g, node.input(5), batch), 1)
     has_earlier = indicator(total > count)  # 0 for a prompt, and otherwise 1
     shortest = 1 + (count - 1) * has_earlier
-    windowed = _windowed_cache(g, node, stored, total)
+    windowed = _windowed_cache(g, node, stored, count, total)
     usable = least(total, stored + count)
     g.check_between(lengths, shortest, total if windowed else usable, _LENGTH, _LENGTH_REMEDY)
     if has_earlier == 0:
@@ -133,14 +133,14 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     node.flag("rotary_interleaved")
     if node.flag("do_rotary"):
         queries, keys = _rotated(g, node, queries, keys, _token_positions(g, at, start, queries, has_earlier))
-    if windowed:  # from here on, tokens are counted from the first that the past still holds
-        dropped = windowed.dropped(start)
-        leaving = g.apply("sub", windowed.dropped(lengths), dropped)
-        start, lengths = (g.apply("sub", x, dropped) for x in (start, lengths))
-        total = usable
+    dropped = None
+    if windowed:  # from here on, tokens are counted from the first that attention looks at
+        places = windowed.places(start, lengths)
+        start, lengths, dropped, _ = places
+        total = windowed.tokens
         g.check_between(lengths, 0, total, f"{_LENGTH}, less the tokens that have left the window", _LENGTH_REMEDY)
-    keys = write_into_cache(g, past_keys, keys, start, total)
-    values = write_into_cache(g, past_values, values, start, total)
+    keys = write_into_cache(g, past_keys, keys, start, total, dropped)
+    values = write_into_cache(g, past_values, values, start, total, dropped)
 
     used_keys, used_values = (g.slice(x, {2: Span(0, total)}) for x in (keys, values))
     mask = Mask(g, queries, used_keys)
@@ -155,5 +155,5 @@ def convert_group_query_attention(g: GraphBuilder, node: OnnxNode) -> list[Value
     sink = _sink(g, node, queries.shape[1])
     result = attend(g, queries, used_keys, used_values, mask, scale, node.real("softcap", 0), sink)
     if windowed:
-        keys, values = (windowed.without_first(x, leaving) for x in (keys, values))
+        keys, values = (windowed.present(x, places) for x in (keys, values))
     return [merge_heads(g, result.output), keys, values]
