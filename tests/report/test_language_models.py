@@ -51,6 +51,13 @@ def test_bench_compares_each_phase_with_a_peer(need, model):
     assert "Prompts of" in text and "Steps after" in text and "Tokens/s" in text
 
 
+def test_bench_ignores_the_spare_rows_of_a_window_sized_cache(need):
+    need("onnxruntime")
+    model = decoders.decoder("grouped", positions=100, local_window_size=80, sliding_window_cache=1)
+    result = strop.bench(model, vs="onnxruntime", time=0.01, threads=1)
+    assert result.match("onnxruntime").error < 2e-4
+
+
 def test_a_saved_file_is_timed_on_the_generation_that_was_recorded(model, tmp_path):
     compiled = strop.compile(model, threads=1)
     compiled.save(tmp_path / "decoder.strop")

@@ -1,7 +1,7 @@
 """How far the outputs of two engines may be apart, and the referee that decides it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,8 +44,8 @@ def _nudged(x: Array) -> Array:
     return np.asarray(x * (1 + max(_NUDGE, DType.of(x.dtype).epsilon)), x.dtype)
 
 
-def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
-    """Return the budget of a quantised model, whose ONNX file `setup` loads.
+def quantized_budget(setup: EngineSetup | None, feeds: Feeds, compared: Collection[str]) -> float:
+    """Return the budget of a quantised model, whose ONNX file `setup` loads, for the outputs that are `compared`.
 
     Such a model magnifies each rounding that falls the other way, so right answers differ by percents. To learn by how
     much, the referee is compared with itself: with its optimiser off, and on inputs that are a little larger. With its
@@ -57,6 +57,7 @@ def quantized_budget(setup: EngineSetup | None, feeds: Feeds) -> float:
     literal = referee_outputs(replace(setup, is_optimised=False), [feeds, nudged])
     if not literal:
         return _UNMEASURED_QUANTIZED_BUDGET
-    reference, *others = (*literal, *referee_outputs(setup, [feeds]))
+    runs = (*literal, *referee_outputs(setup, [feeds]))
+    reference, *others = ({name: x for name, x in outputs.items() if name in compared} for outputs in runs)
     noise = max(filter(math.isfinite, (disagreement(outputs, reference) for outputs in others)), default=0)
     return max(_NOISE_MARGIN * noise, _LEAST_QUANTIZED_BUDGET)

@@ -401,7 +401,7 @@ class _Rotation:
         if worst is None or worst.error <= BUDGET or not self.engines[0].loaded.is_quantized:
             return BUDGET
         peer_setups = (engine.job.setup for engine in self.engines if engine.name in PEERS)
-        return quantized_budget(next(peer_setups, None), worst.feeds)
+        return quantized_budget(next(peer_setups, None), worst.feeds, worst.outputs[self.engines[0].name])
 
     def _pairs(self) -> list[tuple[_TimedEngine, _TimedEngine]]:
         """Each compiled model meets those before it, and the peers."""

@@ -63,7 +63,9 @@ def _load_strop(setup: EngineSetup) -> LoadedEngine:
     if model._signature.structured_outputs:  # which are no arrays, so the program's own tensors are taken
         tensors = [[name] for name in model._outputs]
         return LoadedEngine(version, tensors, lambda feeds: partial(model._loaded_program.run, feeds), is_quantized)
-    names = [[output.name] for output in model.get_outputs()]
+    # An output with no name is not compared. ONNX Runtime leaves anything in the spare rows of a window-sized cache.
+    windows = {cache.present for cache in model._program.manifest.caches if cache.window}
+    names = [[] if output.name in windows else [output.name] for output in model.get_outputs()]
     return LoadedEngine(version, names, lambda feeds: partial(model.run, None, feeds), is_quantized)
 
 
