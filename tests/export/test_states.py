@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from c_programs import AARCH64_LINUX, QEMU_AARCH64, STRICT, build, execute, needs
-from decoders import POSITIONS, VOCABULARY, decoder, merged_decoder, stream, tokens
+from decoders import POSITIONS, VOCABULARY, decoder, merged_decoder, remembering, restarting, stream, tokens
 from manual.pages import command
 from networks import saved
 
@@ -94,10 +94,11 @@ def assert_same_run(states, feeds, **options):
 @cache
 def model_of(kind):
     sources = {"grouped": decoder("grouped"), "copying": decoder(), "merged": merged_decoder()}
+    sources["windowed"] = decoder("grouped", local_window_size=9, sliding_window_cache=1)
     return strop.compile(sources[kind], threads=2, opt_level=1 if kind == "copying" else None)
 
 
-@pytest.mark.parametrize("kind", ["grouped", "copying", "merged"])
+@pytest.mark.parametrize("kind", ["grouped", "windowed", "copying", "merged"])
 def test_random_runs_cuts_forks_resets_and_failures(kind, tmp_path):
     model = model_of(kind)
     library = Library(model, tmp_path)
@@ -116,7 +117,7 @@ def test_random_runs_cuts_forks_resets_and_failures(kind, tmp_path):
             feeds["encoder_hidden_states"] = np.random.default_rng(0).standard_normal((batch, 5, 16), np.float32)
         elif count > 2 and not length:
             mask = feeds["attention_mask"] = np.ones((batch, count), np.int64)
-            mask[1:, slice(-2, None) if kind == "grouped" else slice(2)] = 0
+            mask[1:, slice(2) if kind == "copying" else slice(-2, None)] = 0
 
         if action == "run" and length + count <= POSITIONS:
             assert_same_run(states, feeds, last_only=draw.random() < 0.5)
@@ -134,13 +135,30 @@ def test_random_runs_cuts_forks_resets_and_failures(kind, tmp_path):
         assert states[0].length == states[1].length
 
 
-def test_a_model_that_runs_on_beyond_its_positions_is_refused(tmp_path):
-    state = Library(model_of("merged"), tmp_path).new_state()
+@pytest.mark.parametrize(("opt_level", "message"), [(None, "table of positions"), (1, "no more positions")])
+def test_a_model_that_runs_on_beyond_its_positions_is_refused(tmp_path, opt_level, message):
+    model = strop.compile(merged_decoder(), threads=2, opt_level=opt_level)
     encoded = {"encoder_hidden_states": np.ones((1, 5, 16), np.float32)}
-    state.run(None, {"input_ids": tokens(1, POSITIONS), **encoded})
-    with pytest.raises(LibraryError, match="no more positions"):
-        state.run(None, {"input_ids": tokens(1, 1), **encoded})
-    assert state.length == POSITIONS
+    for state in (Library(model, tmp_path).new_state(), model.new_state()):
+        state.run(None, {"input_ids": tokens(1, POSITIONS), **encoded})
+        with pytest.raises((LibraryError, strop.ShapeError), match=message):
+            state.run(None, {"input_ids": tokens(1, 1), **encoded})
+        assert state.length == POSITIONS
+
+
+def test_a_branch_that_would_change_the_batch_is_refused(tmp_path):
+    state = Library(strop.compile(restarting(2), threads=1), tmp_path).new_state()
+    with pytest.raises(LibraryError, match="batch is not that of the state"):
+        state.run(None, {"x": np.ones((3, 5, 4), np.float32), "appends": np.array(False)})
+    state.run(None, {"x": np.ones((2, 5, 4), np.float32), "appends": np.array(False)})
+    assert state.length == 5
+
+
+def test_the_last_position_alone_is_not_all_that_is_remembered(tmp_path):
+    model = strop.compile(remembering(), threads=1)
+    states = Library(model, tmp_path).new_state(), model.new_state()
+    for count in (5, 3, 1):
+        assert_same_run(states, {"x": np.ones((1, count, 4), np.float32)}, last_only=True)
 
 
 def test_misuse_is_named(tmp_path):
@@ -153,6 +171,10 @@ def test_misuse_is_named(tmp_path):
     faults = [
         (lambda: state.run(None, {"input_ids": tokens(2, 1)}), "batch is not that of the state"),
         (lambda: state.run(None, {"input_ids": ids, "attention_mask": ids}), "mask must cover"),
+        (
+            lambda: state.run(None, {"input_ids": ids, "attention_mask": np.zeros((1, state.length + 2), int)}),
+            "padding",
+        ),
         (lambda: state.run(None, {"input_ids": tokens(1, 390)}), "memory limit"),
         (lambda: state.run(None, {}), "'input_ids' must have rank 2"),
         (lambda: state.truncate(state.length + 1), "does not hold that many"),

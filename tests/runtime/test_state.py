@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import SimpleNamespace
@@ -10,15 +11,29 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
-from decoders import POSITIONS, VOCABULARY, PlainLoop, decoder, merged_decoder, stream, tokens
+from decoders import POSITIONS, VOCABULARY, PlainLoop, decoder, merged_decoder, remembering, stream, tokens
 from runtime.flow_models import compiled
+from runtime.test_stopping import FOREVER, Impatient
 
 import strop
 from strop.graph import limits
 
-SOURCES = {"grouped": lambda: decoder("grouped"), "plain": decoder, "merged": merged_decoder, "stream": stream}
+WINDOW = 9
+SOURCES = {
+    "grouped": lambda: decoder("grouped"),
+    "windowed": lambda: decoder("grouped", local_window_size=WINDOW, sliding_window_cache=1),
+    "masked": lambda: decoder("grouped", local_window_size=WINDOW),  # the same, with a whole cache
+    "plain": decoder,
+    "standard": lambda: decoder("standard"),
+    "multi_head": lambda: decoder("multi_head", kv_heads=4),
+    "merged": merged_decoder,
+    "stream": stream,
+}
 SLOW = pytest.mark.system
-DECODERS = ["grouped", pytest.param("plain", marks=SLOW), pytest.param("copying", marks=SLOW)]
+DECODERS = [
+    "grouped",
+    *(pytest.param(x, marks=SLOW) for x in ("windowed", "plain", "standard", "multi_head", "copying")),
+]
 
 
 @cache
@@ -35,7 +50,7 @@ def model_of(name):
 def peer_of(name):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(source(name).SerializeToString(), options)
+    return onnxruntime.InferenceSession(source("masked" if name == "windowed" else name).SerializeToString(), options)
 
 
 def step(state, ids, **options):
@@ -57,6 +72,7 @@ def assert_continues(state, name, history):
 def test_random_runs_cuts_forks_and_resets_agree_with_a_run_of_the_whole_history(name):
     draw = random.Random(0)
     states = [(model_of(name).new_state(room=draw.choice([None, 3])), []) for _ in range(3)]
+    assert len(states[0][0].in_place) == (0 if name == "copying" else 2)
     for _ in range(150):
         state, history = draw.choice(states)
         action = draw.choices(["run", "cut", "fork", "reset"], [12, 3, 1, 1])[0]
@@ -81,7 +97,7 @@ def test_random_runs_cuts_forks_and_resets_agree_with_a_run_of_the_whole_history
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_padded_batch_remembers_its_mask(name):
     state, loop = model_of(name).new_state(), PlainLoop(peer_of(name))
-    mask = np.array([[1, 1, 1, 1], [1, 1, 0, 0] if name == "grouped" else [0, 0, 1, 1]])
+    mask = np.array([[1, 1, 1, 1], [1, 1, 0, 0] if name in ("grouped", "windowed") else [0, 0, 1, 1]])
     (logits,) = state.run(None, {"input_ids": tokens(2, 4), "attention_mask": mask})
     assert_close(logits[mask == 1], loop.step(tokens(2, 4), mask)[mask == 1])
     step(state, tokens(2, 1))
@@ -124,6 +140,70 @@ def test_a_run_that_fails_leaves_the_state_as_it_was(name):
         with pytest.raises(strop.InputError, match=f"from 0 to {len(history)}"):
             state.truncate(length)
     assert_continues(state, name, history)
+
+
+def test_padding_that_would_write_over_the_past_is_refused():
+    state, loop = model_of("grouped").new_state(), PlainLoop(peer_of("grouped"))
+    assert_close(step(state, tokens(2, 3)), loop.step(tokens(2, 3)))
+    with pytest.raises(strop.InputError, match="padding only in its first run"):
+        state.run(None, {"input_ids": tokens(2, 2), "attention_mask": [[1, 1, 1, 1, 1], [1, 1, 1, 1, 0]]})
+    assert_close(step(state, tokens(2, 1)), loop.step(tokens(2, 1)))
+
+
+@SLOW
+def test_the_plain_loop_keeps_a_window_for_each_sample():
+    ours, theirs = PlainLoop(model_of("windowed")), PlainLoop(peer_of("windowed"))
+    mask = np.array([[1] * 12, [1] * 4 + [0] * 8])
+    assert_close(*(loop.step(tokens(2, 12), mask)[mask == 1] for loop in (ours, theirs)))
+    for seed in range(12):
+        past = ours.past.copy()
+        before = copy.deepcopy(past)
+        assert_close(*(loop.step(tokens(2, 1, seed=seed)) for loop in (ours, theirs)))
+        assert all(x.shape[2] == WINDOW for x in ours.past.values())
+        np.testing.assert_equal(past, before)
+
+
+class Interrupting(Impatient):
+    """Options that press Ctrl-C when they are read in the middle of a run."""
+
+    @property
+    def terminate(self):
+        if super().terminate:
+            signal.default_int_handler(signal.SIGINT, None)
+
+
+@pytest.mark.parametrize(("options", "error"), [(Impatient, strop.StoppedError), (Interrupting, KeyboardInterrupt)])
+def test_a_run_that_is_stopped_after_it_has_written_leaves_the_state_as_it_was(options, error):
+    state = compiled("""
+        g (float[2, n] x, int64 count, float[2, p] past, float[2, 1] h)
+        => (float[2, 1] y, float[2, ?] present, float[2, 1] hn) {
+            present = Concat<axis = 1>(past, x)
+            axes = Constant<value_ints = [1]>()
+            sums = ReduceSum(present, axes)
+            hn = Add(h, sums)
+            y = Loop(count, "", hn) <body = turn (int64 i, bool on, float[2, 1] old) => (bool next, float[2, 1] new) {
+                next = Identity(on)
+                new = Neg(old)
+            }>
+        }
+    """).new_state()
+    assert state.in_place == ("past",)
+    state.run(None, {"x": [[1, 2], [3, 4]], "count": 0})
+    for rows in (1, 500):  # which outgrow the room
+        with pytest.raises(error):
+            state.run(None, {"x": np.full((2, rows), np.nan, np.float32), "count": FOREVER}, options(patience=2))
+        assert state.length == 2
+    assert state.run(None, {"x": [[10], [20]], "count": 2})[0].tolist() == [[3 + 13], [7 + 27]]
+
+
+def test_the_last_position_alone_is_not_all_that_is_remembered():
+    model = strop.compile(remembering(), threads=1)
+    state, whole = model.new_state(), model.new_state()
+    assert state.in_place == ("past",)
+    for count in (5, 3, 1):
+        feeds = {"x": np.random.default_rng(count).standard_normal((1, count, 4), np.float32)}
+        assert_close(*state.run(None, feeds, last_only=True), whole.run(None, feeds)[0][:, -1:])
+        assert state.tensors()["memory"].shape == (1, count, 4)
 
 
 def test_a_cache_beyond_memory_is_refused(monkeypatch):
@@ -208,10 +288,13 @@ def test_a_merged_decoder_keeps_its_encoders_keys():
     with pytest.raises(strop.InputError, match="holds 93 positions, and could not take 400 more"):
         state.run(None, {"input_ids": tokens(2, POSITIONS), **encoded})
     assert_close(state.run(None, {"input_ids": ids, **encoded})[0], loop.step(ids, **encoded))
-    state.run(None, {"input_ids": tokens(2, POSITIONS - state.length), **encoded})
-    with pytest.raises(strop.ShapeError, match="has no more positions"):
-        state.run(None, {"input_ids": ids, **encoded})
-    assert state.length == POSITIONS
+    state.run(None, {"input_ids": tokens(2, POSITIONS - 1 - state.length), **encoded})
+    for left in (1, 0):  # The model itself would give one position to both tokens, and then no logits.
+        with pytest.raises(strop.ShapeError, match=f"table of positions .* at most {POSITIONS}"):
+            state.run(None, {"input_ids": tokens(2, 2), **encoded})
+        assert state.length == POSITIONS - left
+        if left:
+            state.run(None, {"input_ids": ids, **encoded})
 
 
 def test_a_stream_starts_with_zeros_and_cannot_be_cut():

@@ -22,7 +22,7 @@ from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.task import Variant, header_elements
 from strop.ir.loops import Packing
-from strop.ir.sizes import Condition, Dim, is_open
+from strop.ir.sizes import Condition, Dim, is_open, symbols_in
 from strop.ir.substitution import with_sizes
 from strop.system.memory import address, allocate
 from strop.targets import Target
@@ -110,10 +110,16 @@ def link(
         segments=len(memory.segments),
         extensions=tuple(sorted({name for code in memory.codes for name in code.extensions})),
         caches=graph.caches,
+        cut_outputs=_cut_outputs(graph),
     )
     objects = tuple({code.digest: code.code for code in memory.codes}.values())
     host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)), tuple(graph.outputs.values()))
     return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan))
+
+
+def _cut_outputs(graph: KernelGraph) -> tuple[str, ...]:
+    last_rows = symbols_in(graph.sizes.setting("last_rows"))
+    return tuple(name for name, output in graph.outputs.items() if last_rows & symbols_in(output.size))
 
 
 def _elements(place: Placement) -> Dim:

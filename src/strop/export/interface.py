@@ -51,6 +51,7 @@ class StateStatus(IntEnum):
 
     ERROR_STATE_BATCH = -1_000_000_001
     ERROR_STATE_MASK = -1_000_000_002
+    ERROR_STATE_PADDING = -1_000_000_003
     ERROR_STATE_BUSY = 1_000_000_001
     ERROR_STATE_LENGTH = 1_000_000_002
     ERROR_STATE_CUT = 1_000_000_003
@@ -61,6 +62,7 @@ class StateStatus(IntEnum):
 STATE_MESSAGES = {
     StateStatus.ERROR_STATE_BATCH: "the batch is not that of the state. Reset the state to change it",
     StateStatus.ERROR_STATE_MASK: "the mask must cover the state's positions and the new ones",
+    StateStatus.ERROR_STATE_PADDING: "this model takes padding only in its first run. Give ones for the new positions",
     StateStatus.ERROR_STATE_BUSY: "the state is in another call. Fork it for each thread",
     StateStatus.ERROR_STATE_LENGTH: "the state does not hold that many positions",
     StateStatus.ERROR_STATE_CUT: "a tensor of the state has no row for each position. Reset it, or keep a fork",
@@ -92,7 +94,7 @@ def state_plan_of(manifest: Manifest, pairs: Pairs | None) -> StatePlan:
         described(name, shape, tensor)
         for (name, tensor), shape in zip(manifest.outputs, manifest.output_shapes().values())
     ]
-    return plan_state(inputs, outputs, manifest.sizes, manifest.caches, pairs)
+    return plan_state(inputs, outputs, manifest.sizes, manifest.caches, pairs, manifest.cut_outputs)
 
 
 def function_names(manifest: Manifest, state: StatePlan) -> tuple[str, ...]:

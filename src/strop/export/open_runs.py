@@ -8,7 +8,7 @@ from strop.codegen.cpu.pool import strop_pool_interrupt
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.codegen.program import Manifest
 from strop.export.calls import Handle, c_status, entry_symbol, holding
-from strop.export.interface import SizeStatus, Status, has_fixed_shapes
+from strop.export.interface import SizeStatus, StateStatus, Status, has_fixed_shapes
 from strop.ir.dtypes import INDEX, INT32, POINTER, UINT8
 from strop.ir.expr import TRUE, Expr, apply, cast, constant, equal, where, within
 from strop.ir.functions import NULL, Routine, c_int, is_null
@@ -71,6 +71,9 @@ class OpenRuns:
         sizes = manifest.sizes
         f.return_if(status >= 0, c_status(status))
         f.return_if(equal(status, STOPPED), c_int(SizeStatus.ERROR_STOPPED))
+        if manifest.caches:
+            is_in_place = (Pointer(address, INDEX) + self.layout.room).load() > 0
+            f.return_if(is_in_place & equal(status, dims.WRONG_SHAPE), c_int(StateStatus.ERROR_STATE_BATCH))
         unmet = f.let(dims.FIRST_UNMET - status)
         first_unmet = SizeStatus.ERROR_SHAPE - len(manifest.inputs)
         f.return_if(within(unmet, len(sizes.requirements)), cast(first_unmet - unmet, INT32))

@@ -195,7 +195,7 @@ class StateRuns:
         settings = self._open.dims_of(Handle(handle))
         room = f.register(where(head.has_past.load() > 0, head.room.load(), self._states.room_for(state, 0)))
         status = f.register(c_int(Status.OK))
-        f.store(settings + layout.last_rows, where(equal(last_only, 0), constant(0), constant(1)))
+        f.store(settings + layout.last_rows, where(equal(last_only, 0), constant(0), constant(int(self._plan.may_cut))))
         with f.forever():
             f.store(settings + layout.room, room)
             f.store(settings + layout.needed_room, constant(0))
@@ -299,6 +299,10 @@ class StateRuns:
         with f.when(~is_null(entry.data.load())):
             f.return_if(~equal(entry.size.load(), nbytes), c_int(SizeStatus.ERROR_BYTES))
             f.call_external("memcpy", None, mask, entry.data.load(), nbytes)
+            if self._plan.pads_only_first:
+                for sample, column in f.grid([batch, added]):
+                    is_hidden = equal(cast((mask + sample * (seen + added) + seen + column).load(), INDEX), 0)
+                    f.return_if(is_hidden & (seen > 0), c_int(StateStatus.ERROR_STATE_PADDING))
         with f.when(is_null(entry.data.load())):
             old = states.input_block(state, number).start.load()
             old_bytes = seen * mask.dtype.bytes

@@ -18,6 +18,7 @@ from strop.graph.layout.sites import Layout, sites
 from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.position_tables import within_tables
 from strop.graph.subgraphs import on_every_graph
 from strop.graph.whole_windows import with_whole_windows
 from strop.ir.sizes import greatest
@@ -85,7 +86,7 @@ def _with_caches(graph: Graph) -> tuple[Graph, CacheLayout]:
         graph, layout = narrow, with_halves
     if not layout.caches:
         return graph, layout
-    graph = with_whole_windows(graph, layout.caches, room)
+    graph = with_whole_windows(within_tables(graph, layout.new_rows), layout.caches, room)
     sizes = graph.sizes.with_setting("room")
     both = sizes.with_setting("last_rows")
     presents = {cache.present for cache in layout.caches}

@@ -146,7 +146,8 @@ class Model:
 
     def _state_plan(self, pairs: Pairs | None) -> StatePlan:
         manifest = self._program.manifest
-        return plan_state(self.get_inputs(), self.get_outputs(), manifest.sizes, manifest.caches, pairs)
+        inputs, outputs = self.get_inputs(), self.get_outputs()
+        return plan_state(inputs, outputs, manifest.sizes, manifest.caches, pairs, manifest.cut_outputs)
 
     def _caches_in_place(self, room: int) -> CachesInPlace | None:
         if self._signature.outputs:  # then the program's tensors are not simply the model's

@@ -117,7 +117,7 @@ class State:
             added, mask = self._supply(feeds, before)
             try:
                 if self._caches:
-                    arrays, rows = self._caches.run(before.rows, feeds, run_options, last_only)
+                    arrays, rows = self._caches.run(before.rows, feeds, run_options, last_only and self._plan.may_cut)
                 else:
                     arrays, rows = self._model.run(None, feeds, run_options), ()
             except InputError as error:
@@ -222,8 +222,9 @@ class State:
         return _Contents(length, tensors, rows, None, batch, has_past=length > 0)
 
     def _rows_of(self, tensors: Mapping[str, Array]) -> int:
-        """Return the length of the first cache among them."""
-        return next((tensors[x.input].shape[x.axis or 0] for x in self._growing if x.input in tensors), 0)
+        """Return the positions that they hold. Of a decoder's caches, some may have dropped their oldest rows."""
+        rows = [tensors[x.input].shape[x.axis or 0] for x in self._growing if x.input in tensors]
+        return max(rows if self._plan.tokens else rows[:1], default=0)
 
     def _keep_last_positions(self, outputs: dict[str, Array], names: Sequence[str], added: int) -> None:
         """Cut the outputs that the program has not cut itself."""
@@ -267,6 +268,11 @@ class State:
                 raise ShapeError(
                     f"input {name!r} has shape {list(mask.shape)}, but must cover the state's {before.length} "
                     f"positions and {added} new ones. Give shape {list(shape)}, or leave it out."
+                )
+            if self._plan.pads_only_first and before.length and not mask[:, before.length :].all():
+                raise InputError(
+                    f"input {name!r} hides a new position, and the model would then write over earlier ones. "
+                    "It takes padding only in its first run. Give ones there, or use a state for each sample."
                 )
             return None if (mask == 1).all() else mask.copy()
         if self._ones.size <= batch * shape[1]:

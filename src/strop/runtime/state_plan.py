@@ -70,12 +70,15 @@ class StatePlan:
     tokens: str | None  # the input whose first two axes are the batch and the new positions
     supplied: Supplied
     position_axes: Mapping[str, int]  # for each output that is not kept and may have a row for each new position
+    may_cut: bool  # whether the program may compute only the last rows. Not if it would cut an output that is kept
+    pads_only_first: bool  # whether padding in a later run would have the model write over tokens of the past
 
     @property
     def logits(self) -> str | None:
         """The output that must have a row for each new token of a decoder.
 
-        A model that slices a table of positions does not fail beyond its end. It goes on with no rows at all.
+        A model that slices a table of positions goes on beyond its end with no rows at all. Only a program with caches
+        in place refuses that by itself.
         """
         is_decoder = self.tokens and any(pair.axis is not None for pair in self.pairs)
         return "logits" if is_decoder and "logits" in self.position_axes else None
@@ -87,8 +90,9 @@ def plan_state(
     sizes: OpenSizes,
     caches: Sequence[Cache],
     given_pairs: Pairs | None,
+    cut_outputs: Sequence[str] = (),
 ) -> StatePlan:
-    """`caches` are those that the compiler has found. The plan has no pairs if the model has nothing to keep."""
+    """`caches` and `cut_outputs` are a manifest's. The plan has no pairs if the model has nothing to keep."""
     names = _pair_names(inputs, outputs, caches, given_pairs)
     others = {x.name: x for x in inputs if x.name not in names and _is_tensor(x)}
     tokens = next((name for name in _TOKENS if name in others and len(others[name].shape) >= 2), None)
@@ -108,7 +112,15 @@ def plan_state(
     results = [x for x in outputs if x.name not in names.values() and _is_tensor(x)]
     axes = {x.name: _position_axis(x, given, tokens) for x in results}
     position_axes = {name: axis for name, axis in axes.items() if axis is not None}
-    return StatePlan(tuple(pairs), tuple(caches) if is_in_place else (), tokens, supplied, position_axes)
+    return StatePlan(
+        pairs=tuple(pairs),
+        in_place=tuple(caches) if is_in_place else (),
+        tokens=tokens,
+        supplied=supplied,
+        position_axes=position_axes,
+        may_cut=set(names.values()).isdisjoint(cut_outputs),
+        pads_only_first=any(cache.follows_lengths for cache in caches),
+    )
 
 
 def _is_tensor(entry: TensorInfo) -> bool:
