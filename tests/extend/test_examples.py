@@ -28,7 +28,7 @@ def test_an_example(name, example, capsys):
 
 
 def test_none_is_left_out(examples):
-    assert {path.stem for path in examples.glob("*.py")} == {*SAYS, "custom_template"}
+    assert {path.stem for path in examples.glob("*.py")} == {*SAYS, "custom_template", "generate"}
 
 
 def test_a_template_in_the_main_script_reaches_the_workers(examples, example, monkeypatch):

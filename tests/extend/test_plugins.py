@@ -95,7 +95,7 @@ def test_the_command_line_loads_files_and_entry_points(example, examples, tmp_pa
     flags += ["--layout", "features=planar", "--dump", tmp_path / "dump"]
     said = cli("tasks", model, "--ops", "custom", *flags).stdout
     assert "self_similarity 1x32x20x20 " in said and not re.search("relu|channels-last|terms", said)
-    assert (tmp_path / "dump" / "02-fold_output_scale.txt").exists()
+    assert len(list((tmp_path / "dump").glob("??-fold_output_scale.txt"))) == 1
     flags += [
         "--plugin",
         examples / "custom_strategy.py",

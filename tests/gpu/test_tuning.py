@@ -49,7 +49,8 @@ def test_tune_then_every_report(api, db, tmp_path):
     settings = {"target": api, "db": db, "threads": 3}  # the threads make no other device
     assert error_against_onnxruntime(strop.compile(path, strict=True, **settings), NETWORK) < 1e-5
     profile = strop.profile(path, time=0.05, **settings)
-    assert all(kernel.tuned for kernel in profile.kernels) and min(msgspec.structs.astuple(profile.peaks)) > 0
+    *rates, integer_rates = msgspec.structs.astuple(profile.peaks)
+    assert all(kernel.tuned for kernel in profile.kernels) and min(rates) > 0 and not integer_rates
     explained = strop.explain(path, "conv0", **settings)
     assert ("const int item" if api == "opencl" else "@compute") in explained.shader and not explained.asm
     assert strop.explain(path, **settings).device == result.device

@@ -71,7 +71,7 @@ def check_strips(draw, model, graph, target, requests):
     strips = Strips(draw.choice((1, 2, 4, 64)), draw.choice((1, 2, 4, 8)))
     plan = {}
     for kernel in graph.kernels:
-        expected = tuple((kernel.symbol_values(sizes), 1.0) for sizes, _ in graph.expected if kernel.symbols)
+        expected = tuple((kernel.symbol_values(course.values), 1.0) for course in graph.expected if kernel.symbols)
         workload = Workload(kernel.variant, target, expected=expected)
         plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
     program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
