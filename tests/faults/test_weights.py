@@ -89,7 +89,8 @@ def test_compiling_and_saving_hold_the_weights_once(tmp_path, kind, is_external,
     path = save(layers(kind, WIDTH, LAYERS), tmp_path, is_external)
     strop.tune("zoo:tiny", trials=1, threads=1, db=tmp_path / "tuning.db")  # with plans on record, weights are hashed
     output = subprocess.check_output([sys.executable, "-c", GROWTH_OF_PEAK, path, given_as])
-    assert 0.9 < int(output) / WEIGHT_BYTES < 1.4
+    stored = WEIGHT_BYTES // 2 if kind == "float16" else WEIGHT_BYTES
+    assert 0.9 < int(output) / stored < 1.4
 
 
 @pytest.mark.parametrize("kind", ["plain", "batch norm", "constant nodes", "float16", "float_data"])

@@ -105,15 +105,16 @@ def dependencies(output: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
     What only a scan or a `known` tensor reads is left out.
     """
     ordered: dict[Tensor, None] = {}
-
-    def visit(tensor: Tensor) -> None:
-        if tensor in ordered:
-            return
-        if tensor.body is not None and tensor not in known:
-            for node in walk(tensor.body):
-                if isinstance(node, Read):
-                    visit(node.tensor)
-        ordered[tensor] = None
-
-    visit(output)
+    _add_dependencies(output, known, ordered)
     return list(ordered)
+
+
+def _add_dependencies(tensor: Tensor, known: Container[Tensor], ordered: dict[Tensor, None]) -> None:
+    """As a closure that calls itself, this would keep `known` and its arrays alive until the next collection."""
+    if tensor in ordered:
+        return
+    if tensor.body is not None and tensor not in known:
+        for node in walk(tensor.body):
+            if isinstance(node, Read):
+                _add_dependencies(node.tensor, known, ordered)
+    ordered[tensor] = None
