@@ -39,7 +39,7 @@ from strop.compiler.prepare import Options, prepare
 from strop.frontends.onnx.source import load_source
 from strop.ir.loops import Array
 from strop.ir.substitution import at_sizes
-from strop.measure.work.peaks import measure_peaks
+from strop.measure.work.peaks import measure_memory_rate
 from strop.ops.indexing import Gather
 from strop.ops.packed import PackedGather
 from strop.report.peers.agreement import referee_outputs
@@ -204,6 +204,27 @@ class LlamaBench:
         return float(min(result["samples_ns"]) / 1e9)
 
 
+class BesideMemory:
+    """Measures the memory's bandwidth just before each turn of an engine, as the best of several reads."""
+
+    def __init__(self, engine: Timed, threads: int) -> None:
+        self._engine = engine
+        self._threads = threads
+        self.turns: dict[Case, list[tuple[float, float]]] = {}  # bytes a second, and the engine's seconds
+
+    def seconds(self, case: Case) -> float:
+        rate = measure_memory_rate(resolve_target(), self._threads)
+        seconds = self._engine.seconds(case)
+        self.turns.setdefault(case, []).append((rate, seconds))
+        return seconds
+
+    def share(self, case: Case, bytes_a_step: int) -> float:
+        return statistics.median(bytes_a_step * case.tokens / seconds / rate for rate, seconds in self.turns[case])
+
+    def usual_rate(self) -> float:
+        return statistics.median(rate for turns in self.turns.values() for rate, _ in turns)
+
+
 class Race(NamedTuple):
     """The seconds that each engine took for one case, in each round."""
 
@@ -253,20 +274,19 @@ def state_table(models: Sequence[LanguageModel], options: argparse.Namespace) ->
         for threads in options.threads:
             with ExitStack() as stack:
                 ours = Engine("load+state", model.built(threads), model, threads)
-                engines: dict[str, Timed] = {STROP: stack.enter_context(closing(ours))}
+                memory = BesideMemory(stack.enter_context(closing(ours)), threads)
+                engines: dict[str, Timed] = {STROP: memory}
                 if options.genai_python:
                     genai = Engine("genai", model.path, model, threads, options.genai_python)
                     engines[GENAI] = stack.enter_context(closing(genai))
                 llama = LlamaBench(options.llama_bench, options.gguf, threads) if options.llama_bench else None
                 if llama:
                     engines[LLAMA] = llama
-                races = []
-                rate = 0.0  # the best of several, since a slow moment would flatter the shares
-                for case, rounds in state_cases(options).items():
-                    rate = max(rate, measure_peaks(resolve_target(), threads).memory_rate)
-                    races.append(Race.of(engines, case, rounds))
+                races = [Race.of(engines, case, rounds) for case, rounds in state_cases(options).items()]
             for race in races:
-                yield row(model.name, str(threads), str(race.case), *race.cells(), *bandwidth_cells(race, model, rate))
+                cells = (*race.cells(), *bandwidth_cells(race.case, model, memory))
+                yield row(model.name, str(threads), str(race.case), *cells)
+            rate = memory.usual_rate()
             settings = f"; llama.cpp's flash attention {', '.join(llama.flash_attention.values())}" if llama else ""
             weights = f"a step reads {model.read_bytes / MEGABYTE:.1f} MB of weights"
             notes.append(f"{model.name}, threads {threads}: {weights}; memory gives {rate / 1e9:.1f} GB/s{settings}.")
@@ -286,12 +306,11 @@ def state_cases(options: argparse.Namespace) -> dict[Case, int]:
     return cases
 
 
-def bandwidth_cells(race: Race, model: LanguageModel, rate: float) -> list[str]:
-    case = race.case
+def bandwidth_cells(case: Case, model: LanguageModel, memory: BesideMemory) -> list[str]:
     if not case.context:
         return ["", ""]
     with_cache = model.read_bytes + model.cache_bytes(case.context + case.tokens // 2)
-    return [f"{nbytes * race.tokens_per_s(STROP) / rate:.0%}" for nbytes in (model.read_bytes, with_cache)]
+    return [f"{memory.share(case, nbytes):.0%}" for nbytes in (model.read_bytes, with_cache)]
 
 
 def accuracy_table(models: Sequence[LanguageModel], options: argparse.Namespace) -> Iterator[str]:

@@ -30,6 +30,11 @@ def measure_peaks(target: Target, threads: int, with_integers: bool = False) -> 
     return Peaks(flops, l2_rate=cache_rates[0], l3_rate=cache_rates[-1], memory_rate=memory_rate)
 
 
+def measure_memory_rate(target: Target, threads: int) -> float:
+    """Return the bytes a second that memory gives now. On a shared machine, that changes from minute to minute."""
+    return _best_rate(back_end_of(target).memory_probes(threads)[-1], target, threads)
+
+
 def measure_noise(target: Target, threads: int) -> float:
     """Return how much the time of the same work varies: the range between its quartiles, as a share of its median."""
     back_end = back_end_of(target)
