@@ -79,8 +79,9 @@ def _compare(got: Any, want: Any, case: TestCase, roundings: int) -> None:
     want = np.asarray(want)
     if want.dtype.name == "bfloat16":  # which NumPy cannot compare
         assert got.dtype == want.dtype, f"bfloat16 is wanted, not {got.dtype}"
-        wide = (x.astype(np.float32) for x in (got, want))
-        return np.testing.assert_allclose(*wide, rtol=max(case.rtol, BFLOAT16_TOLERANCE), atol=case.atol, strict=True)
+        got, want = got.astype(np.float32), want.astype(np.float32)
+        rtol = max(case.rtol, BFLOAT16_TOLERANCE)
+        return np.testing.assert_allclose(got, want, rtol=rtol, atol=case.atol, strict=True)
     if want.dtype.kind != "f":
         return np.testing.assert_array_equal(got, want, strict=True)
     slack = roundings * float(np.finfo(want.dtype).eps) * float(np.abs(want[np.isfinite(want)]).max(initial=0))

@@ -57,7 +57,8 @@ def interleaved(vectors: Sequence[Expr]) -> Expr:
     if len(vectors) == 1:
         return vectors[0]
     lanes = vectors[0].lanes
-    whole = joined([*vectors, *vectors[-1:] * (next_power_of_two(len(vectors)) - len(vectors))])
+    filling = [vectors[-1]] * (next_power_of_two(len(vectors)) - len(vectors))
+    whole = joined([*vectors, *filling])
     return shuffle(whole, whole, (number * lanes + at for at in range(lanes) for number in range(len(vectors))))
 
 

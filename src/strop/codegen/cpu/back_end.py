@@ -38,8 +38,8 @@ def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
 
 
 class CpuBackEnd(BackEnd):
-    templates = ImportedLater("strop.codegen.cpu.template_list", "TEMPLATES")
-    automatic_template = ImportedLater("strop.codegen.cpu.template_list", "AUTOMATIC")
+    templates = ImportedLater[tuple[type[Template], ...]]("strop.codegen.cpu.template_list", "TEMPLATES")
+    automatic_template = ImportedLater[type[Template]]("strop.codegen.cpu.template_list", "AUTOMATIC")
     skipped_passes = frozenset({"use_floats"})
 
     can_cross_compile = True

@@ -26,8 +26,8 @@ from strop.templates import Template
 
 
 class GpuBackEnd(BackEnd):
-    templates = ImportedLater("strop.codegen.gpu.template_list", "TEMPLATES")
-    automatic_template = ImportedLater("strop.codegen.gpu.template_list", "AUTOMATIC")
+    templates = ImportedLater[tuple[type[Template], ...]]("strop.codegen.gpu.template_list", "TEMPLATES")
+    automatic_template = ImportedLater[type[Template]]("strop.codegen.gpu.template_list", "AUTOMATIC")
     # These passes serve a processor's hardware.
     skipped_passes = frozenset(
         {"pack_weights", "pack_float_weights", "use_integers", "fuse_ranges", "fuse_means", "strips", "layout_search"}
