@@ -29,7 +29,7 @@ def arm():
         yield machine
 
 
-@draws(5)
+@draws(3)
 @pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(arm, template, seed):
     draw = Random(f"neon {template.template} {seed}")

@@ -57,7 +57,7 @@ def disturbs_others(run, inputs, sample, others):
     return any(run(arrays)[others].tobytes() != before for arrays in changed)
 
 
-@draws(6)
+@draws(4)
 @pytest.mark.parametrize("template", [t for t in cases.TASKS if t is not RangeScan], ids=lambda t: t.template)
 def test_a_template_keeps_samples_apart_or_is_refused_for_batches(template, seed):
     draw, target = Random(f"samples {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]

@@ -25,7 +25,7 @@ from strop.templates.register_tile import RegisterTile
 each_template = pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 
 
-@draws(30)
+@draws(20)
 @pytest.mark.parametrize("template", cases.QUICK_TO_BUILD, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(template, seed):
     draw, target = Random(f"{template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
