@@ -13,7 +13,7 @@ from strop.templates.operands import epilogue_cycles
 from strop.templates.register_tile import RegisterTile, product_cycles, tile_counts
 from strop.templates.template import Workload
 
-USUAL_AHEAD = 64  # cache lines
+USUAL_AHEAD = 96  # cache lines
 
 
 class Estimate:

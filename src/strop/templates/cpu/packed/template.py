@@ -75,7 +75,7 @@ class PackedProduct(Template):
     block: int = knob([64, 128, 256], "rows that share the weights that have been unpacked")
     parts: int = knob(_parts, "a number of which the blocks of rows are a multiple, if there are rows enough")
     slab: int = knob(_slabs, "steps of the sum whose weights are unpacked at once")
-    ahead: int = knob([32, USUAL_AHEAD, 128], "cache lines by which a few rows prefetch their weights")
+    ahead: int = knob([48, USUAL_AHEAD, 192], "cache lines by which a few rows prefetch their weights")
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
