@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -21,3 +22,8 @@ def _private_files(tmp_path_factory):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuning.db"
+
+
+def pytest_collection_finish():
+    """Strop collects garbage after each model that it surveys, and would walk through all the tests each time."""
+    gc.freeze()
