@@ -42,9 +42,8 @@ demo: .venv/.has-strop
 test: .venv/.has-tools
 	$(PY) -m pytest -n 2 -m "not system"
 
-# Many of these wait for timeouts and other processes, so a third worker keeps two cores busy.
 test-systems: .venv/.has-systems
-	$(PY) -m pytest -n 3 -m "system and not soak" --ignore tests/test_main_job.py
+	$(PY) -m pytest -n 2 -m "system and not soak" --ignore tests/test_main_job.py
 
 # Strop is installed as a user would, in a new environment. OpenVINO goes without its usage reporting, as below.
 # Bytecode is written on first use, which is much quicker than compiling every package.
