@@ -10,22 +10,18 @@ from draws import draws
 from frontends.support import make_model, run_onnxruntime
 from graph.models import Net, to_kernels
 from networks import QUICK
+from templates.with_strips import compiled_with
 
 import strop
-from strop.codegen.space import default_schedule
 from strop.compiler import plan as planning
-from strop.compiler.build import build
 from strop.compiler.driver import plan_on_record
-from strop.compiler.link import link
 from strop.compiler.prepare import Options, prepare
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.graph import chains
 from strop.graph.courses import Course
 from strop.measure.work.oracle import Oracle
-from strop.runtime import Model
 from strop.targets import resolve_target
-from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 
 TARGETS = [NATIVE, replace(NATIVE, extensions=NATIVE.extensions - {"amx-tile", "amx-int8"}), NATIVE]
@@ -98,13 +94,7 @@ def check_strips(draw, model, graph, target, requests):
     assert any(joint.kernel.variant.task.multiplies_integers for joint in graph.joints)
     graph, threads = graph.joined(graph.joint_variants()), draw.randint(1, 3)
     strips = Strips(draw.choice((1, 2, 64)), draw.choice((2, 4, 4, 8, 14)))
-    plan = {}
-    for kernel in graph.kernels:
-        expected = tuple((kernel.symbol_values(course.values), 1.0) for course in graph.expected if kernel.symbols)
-        workload = Workload(kernel.variant, target, expected=expected)
-        plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
-    program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
-    compiled = Model(program, threads)
+    compiled = compiled_with(strips, graph, target, threads)
     for feeds in requests:
         for got, want in zip(compiled.run(None, feeds), run_onnxruntime(model, feeds), strict=True):
             np.testing.assert_array_equal(got, want)

@@ -11,17 +11,13 @@ from frontends.support import make_model, run_onnxruntime
 from graph.models import Net, to_kernels
 from networks import QUICK
 from templates import cases, reference
+from templates.with_strips import compiled_with
 
 import strop
-from strop.codegen.space import default_schedule
-from strop.compiler.build import build
-from strop.compiler.link import link
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.graph.courses import Course
 from strop.ir.loops import ceil_div
-from strop.runtime import Model
-from strop.templates import Workload
 from strop.templates.cpu.strips import Strips
 from strop.tuning import check
 from strop.tuning.budget import TimeBudget
@@ -69,13 +65,7 @@ def layers_to_join(draw, net):
 def check_strips(draw, model, graph, target, requests):
     graph, threads = graph.joined(graph.joint_variants()), draw.randint(1, 3)
     strips = Strips(draw.choice((1, 2, 4, 64)), draw.choice((1, 2, 4, 8)))
-    plan = {}
-    for kernel in graph.kernels:
-        expected = tuple((kernel.symbol_values(course.values), 1.0) for course in graph.expected if kernel.symbols)
-        workload = Workload(kernel.variant, target, expected=expected)
-        plan[kernel.variant] = strips if Strips.applies(kernel.variant) else default_schedule(workload)
-    program = link(graph, plan, {v: build(v, schedule, target) for v, schedule in plan.items()}, target, threads)
-    compiled = Model(program, threads)
+    compiled = compiled_with(strips, graph, target, threads)
     for feeds in requests:
         for got, want in zip(compiled.run(None, feeds), run_onnxruntime(model, feeds), strict=True):
             assert reference.error(got, want) < 2e-5
