@@ -10,7 +10,7 @@ from strop.ir.builder import KernelBuilder, Piece
 from strop.ir.dtypes import DType
 from strop.ir.expr import TRUE, Expr, clamp, constant, unravel
 from strop.ir.loops import ceil_div, round_up
-from strop.ir.sizes import greatest, maybe
+from strop.ir.sizes import greatest, is_open, maybe
 from strop.templates import cost, fitted
 from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
@@ -100,7 +100,9 @@ class TiledMatMul(Template):
                     for tile, slot in blocks.even_tiles(k, block):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
                         inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
-                        ahead = NextRows(k, io, rows, columns).prefetch if self.next_rows else None
+                        is_tail = is_open(product.rows) and tile.size < self.tile.rows  # no rows follow it
+                        prefetches_rows = self.next_rows and not is_tail
+                        ahead = NextRows(k, io, rows, columns).prefetch if prefetches_rows else None
                         for sums in b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot):
                             if zero is not None:
                                 sums.centre(zero)
