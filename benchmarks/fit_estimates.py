@@ -96,7 +96,7 @@ def _read_database(path: Path) -> Iterator[tuple[Workload, dict[Schedule, float]
             variant = store.variant(variant_id)
             if variant is None:
                 continue
-            target = with_caches(resolve_target(device.target), caches_of(device))
+            target = with_caches(resolve_target(device.target), caches_of(device), device.processor)
             trials = list(store.trials(variant=variant_id, device=device))
             timings = Counter(measurement.timing for trial in trials for measurement in trial.measurements)
             timing: Timing = "cold" if timings["cold"] > timings["warm"] else "warm"

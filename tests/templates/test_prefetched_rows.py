@@ -11,9 +11,11 @@ from templates import cases, open_cases, test_open_sizes, test_templates
 from strop.codegen.space import default_schedule
 from strop.compiler.build import Rendered
 from strop.graph.task import Operand, Task, Variant
+from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops import MatMul, Softmax
 from strop.targets import TARGETS
+from strop.targets.facts import with_caches
 from strop.templates import Workload
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.rows import Rows
@@ -56,3 +58,16 @@ def test_it_is_the_default_for_large_tensors_on_a_server(template):
     assert not default_schedule(Workload(large, TARGETS["avx2"])).knobs[knob]
     both = (schedule, replace(schedule, **{knob: False}))
     assert len({Rendered(each.lower(large, server), server).digest for each in both}) == 2
+
+
+def test_a_few_rows_prefetch_near_their_sums_on_amd_and_not_on_a_xeon():
+    x, weights = TensorType((symbol(0), 384)), TensorType((384, 1536))
+    task = Task(MatMul(), (x, weights))
+    variant = Variant(task, (Operand.dense(x), Operand.dense(weights, None, True)), Operand.dense(task.output))
+    digests = set()
+    for processor, is_near in (("AMD EPYC", True), ("Intel(R) Xeon(R)", False)):
+        target = with_caches(TARGETS["avx512"], {}, processor)
+        schedule = default_schedule(Workload(variant, target, cold=True, expected=(((64,), 1.0),)))
+        assert (schedule.prefetch, schedule.near) == (True, is_near)
+        digests.add(Rendered(schedule.lower(variant, target), target).digest)
+    assert len(digests) == 2

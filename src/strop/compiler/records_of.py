@@ -49,7 +49,7 @@ def for_recorded_device(
         names = {x.target for x in fitting}
         best = next((name for name in FULL_NAMES if name in names), device.target)
         chosen = resolve_target(f"{best}-linux" if caches_of(device) else best)
-    return options.on(with_caches(chosen, caches_of(device)), device)
+    return options.on(with_caches(chosen, caches_of(device), device.processor), device)
 
 
 def _listed(devices: list[Device]) -> str:

@@ -56,7 +56,7 @@ class Facts:
         if not self.runs(target) or system not in (None, self.system):
             names = ", ".join(other.full_name for other in runnable)
             raise InputError(f"{self.processor} cannot run code for {name}. Leave out --target, or give {names}.")
-        return with_caches(target, self.caches)
+        return with_caches(target, self.caches, self.processor)
 
 
 def is_emulated(device: Device) -> bool:
@@ -73,8 +73,9 @@ def caches_of(device: Device) -> dict[int, int]:
     return {int(level): int(size) * KIB for level, size in re.findall(r", L(\d) ([1-9]\d*)K", device.processor)}
 
 
-def with_caches(target: Target, sizes: Mapping[int, int]) -> Target:
-    """Return the target with these bytes by cache level. A machine that reports no L3 has its L2 as the last level."""
+def with_caches(target: Target, sizes: Mapping[int, int], processor: str) -> Target:
+    """Return the target for a processor with these bytes by cache level. If it has no L3, its L2 is the last level."""
+    target = replace(target, needs_one_stream="AMD" in processor)
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes, l3_bytes=l3_bytes)

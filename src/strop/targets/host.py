@@ -25,7 +25,7 @@ def resolve_target(name: str | None = None) -> Target:
     if wanted == "native":
         wanted = _native_name()
     target = target_named(wanted, system or host.SYSTEM)
-    return with_caches(target, host.cache_sizes()) if can_run(target) else target
+    return with_caches(target, host.cache_sizes(), _processor()) if can_run(target) else target
 
 
 def _native_name() -> str:

@@ -32,6 +32,7 @@ TILE_START = 10.0
 
 # Products with packed weights
 PREFETCH_OVERHEAD = 0.01  # of the prefetch instructions
+NEAR_PREFETCH = 0.002  # gained by fetching just ahead where one stream is enough, and lost elsewhere
 PANEL_REREAD = 0.3  # the share of a fetch that each tile pays for a panel that outgrows the cache
 REREAD_HIDDEN = 0.8  # for operands that the kernel has read before
 WEIGHTS_HIDDEN = 0.3  # for the first reading of weights

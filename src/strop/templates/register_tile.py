@@ -333,6 +333,7 @@ class PrefetchSlot(NamedTuple):
 
     number: Expr
     of: Dim
+    near: bool = False  # whether a few tiles fetch just ahead of their sums, even from a far cache
 
 
 class Blocks:
@@ -489,7 +490,8 @@ class _OpenPrefetches:
     others share the next panel, in order. For more tiles, the next panel is cut into as many parts as one turn reads
     cache lines, and each tile takes some. Either way a turn pays only for a few branches that always go the same way.
 
-    A far cache reaches its bandwidth only on several pages at once. There, even a single tile fetches by parts.
+    Most far caches reach their bandwidth only on several pages at once. There, even a single tile fetches by parts,
+    unless its slot is `near`.
     """
 
     def __init__(self, sums: "Sums", slot: PrefetchSlot, weights: Pointer, first: Index, turn_steps: int) -> None:
@@ -500,7 +502,7 @@ class _OpenPrefetches:
         self.line = line_elements(weights.dtype)
         self.parts = ceil_div(self.turn_size, self.line)
         self.part_size = panel_size // self.parts
-        self.few_tiles = 0 if sums.target and sums.target.has_far_cache else _FEW_TILES
+        self.few_tiles = 0 if sums.target and sums.target.has_far_cache and not slot.near else _FEW_TILES
         self.has_few_tiles = constant(slot.of) <= self.few_tiles
         self.taken = constant(ceil_div(self.parts, slot.of))
         is_first = slot.number < 1

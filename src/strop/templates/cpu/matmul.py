@@ -1,6 +1,6 @@
 """The matrix product `a @ b`, batched or not."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar
@@ -52,6 +52,13 @@ def _next_rows(workload: Workload) -> list[bool]:
     return [False, True] if _has_large_activations(workload) else [False]
 
 
+def _near(workload: Workload) -> list[bool]:
+    """Without a far cache, a few rows always fetch near."""
+    is_open_product = workload.origin and is_open(batched_product(workload.origin[0].task).rows)
+    has_choice = is_open_product and workload.target.has_far_cache and workload.variant.inputs[1].constant
+    return [False, True] if has_choice else [False]
+
+
 def _has_large_activations(workload: Workload) -> bool:
     return activation_bytes(workload.variant) > workload.target.l2_bytes / 2
 
@@ -75,6 +82,7 @@ class TiledMatMul(Template):
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
     slab: int = knob(_slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", 0, 0)
     next_rows: bool = knob(_next_rows, "fetch the next tile's rows of the input and the output ahead", default=False)
+    near: bool = knob(_near, "let a few rows prefetch just ahead of their sums, and not the next panel", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -103,12 +111,17 @@ class TiledMatMul(Template):
                         is_tail = is_open(product.rows) and tile.size < self.tile.rows  # no rows follow it
                         prefetches_rows = self.next_rows and not is_tail
                         ahead = NextRows(k, io, rows, columns).prefetch if prefetches_rows else None
-                        for sums in b_panels.sums(panel, tile.size, slab.start, slabs.panels, slot):
+                        for sums in b_panels.sums(
+                            panel, tile.size, slab.start, slabs.panels, slot._replace(near=self.near)
+                        ):
                             if zero is not None:
                                 sums.centre(zero)
                             sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll, ahead)
                             with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
                                 io.finish(sums.results(rows, columns.start), column_axis, columns.active)
+
+    def code_key(self, workload: Workload) -> Hashable:
+        return self if self.prefetch else replace(self, near=False)
 
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)
@@ -140,6 +153,8 @@ class TiledMatMul(Template):
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         if self.next_rows:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        if self.near:
+            cycles *= 1 - fitted.NEAR_PREFETCH if workload.target.needs_one_stream else 1 + fitted.NEAR_PREFETCH
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         b = workload.variant.inputs[1]
