@@ -37,6 +37,7 @@ class EngineSetup:
     threads: int
     open_axes: Container[tuple[str, int]] = ()  # whose sizes differ between requests: the input, and the axis
     is_optimised: bool = True  # if not, the referee runs each node as it is written, and ignores `accuracy_level`
+    keeps_float32: bool = True  # if not, OpenVINO picks bfloat16 or float16 on some processors
 
     def known_sizes(self, name: str) -> list[int | None]:
         return [None if (name, axis) in self.open_axes else size for axis, size in enumerate(self.feeds[name].shape)]
@@ -111,11 +112,9 @@ def _load_openvino(ov: ModuleType, setup: EngineSetup) -> LoadedEngine:
     if model.is_dynamic():
         shapes = {name: [-1 if size is None else size for size in setup.known_sizes(name)] for name in used}
         model.reshape({name: ov.PartialShape(shape) for name, shape in shapes.items()})
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bfloat16 or float16 on some processors
-        "INFERENCE_NUM_THREADS": threads,
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if setup.keeps_float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     compiled = core.compile_model(model, "CPU", settings)
     if compiled.get_property("INFERENCE_NUM_THREADS") < threads:
         # The latency hint stops at one thread a core, while the other engines use all that were asked for.
