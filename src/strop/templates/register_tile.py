@@ -585,6 +585,13 @@ class Sums:
         """Start the sums so that they come out as if `zero` had been taken from every input. All steps must follow."""
         self.start_from([self.k.let(vector) for vector in self.panels.centring(self.panel, self.columns, zero)])
 
+    def centre_rows(self, zeros: Sequence[Expr]) -> None:
+        """Like `centre`, with a zero point for each row."""
+        self._inputs_as = self.dot.inputs_as
+        for registers, zero in zip(self.registers, zeros, strict=True):
+            for register, vector in zip(registers, self.panels.centring(self.panel, self.columns, zero)):
+                self.k.assign(register, vector)
+
     def start_from(self, vectors: Sequence[Expr]) -> None:
         """Like `centre`, given what `Panels.centring` returns, to which anything may have been added."""
         self._inputs_as = self.dot.inputs_as
@@ -724,6 +731,17 @@ class Sums:
             inputs = self.k.let(repeated(self._word(place, steps, stride), self.lanes), "x")
             for register, vector in zip(registers, weights):
                 self.k.assign(register, expr.dot(inputs, vector, register))
+
+    def scale(self, row_scales: Sequence[Expr], column_scales: Pointer) -> None:
+        """Turn the sums into float32, and multiply each by the scales of its column and its row.
+
+        The column's comes first. Rows may have any size, and a huge one then overflows only if its result does.
+        """
+        k = self.k
+        by_column = [k.let((column_scales + at).load(self.lanes)) for at in range(0, self.width, self.lanes)]
+        for registers, row_scale in zip(self.registers, row_scales, strict=True):
+            by_row = k.let(row_scale, "scale")
+            registers[:] = [k.register(cast(x, FLOAT32) * scale * by_row) for x, scale in zip(registers, by_column)]
 
     def row(self, number: int) -> Iterator[tuple[int, Expr]]:
         """Yield each vector of one row's sums, without its padding, and the column at which it starts."""

@@ -1,0 +1,176 @@
+"""Round rows while a kernel runs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+from strop.ir.builder import KernelBuilder, MaskedSpan
+from strop.ir.dtypes import FLOAT32, INT32
+from strop.ir.expr import Expr, Index, cast, constant, lane, where
+from strop.ir.loops import Pointer, Register, ScratchScope, round_up
+from strop.ir.sizes import Dim, is_open, nominal
+from strop.ir.tensor import combine
+from strop.templates.register_tile import Sums, line_elements
+from strop.templates.rounding.rules import Peak, Rounding, Scale
+from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, filled, joined, next_power_of_two, reduced_each
+
+RowReader: TypeAlias = Callable[[MaskedSpan], Expr]  # it loads some steps of one row: a vector, or less
+
+_GROUP_BYTES = 16384  # of the rows that are measured together, so that the first-level cache keeps them for rounding
+_SET_LINES = 8  # rows that lie a multiple of so many cache lines apart would meet in a few of the cache's sets
+
+
+def strided(start: Pointer, stride: Dim = 1) -> RowReader:
+    """Return the reader of a row whose elements lie `stride` apart."""
+    return lambda steps: (start + steps.start * stride).load(steps.size, stride, steps.active)
+
+
+class RoundedRows:
+    """Scratch for the codes and scales of `count` rows, and the loops that fill it. For one tile of a product:
+
+    rows.round(0, count, lambda row: strided(a.at(row, 0)))
+    ...
+    rows.centre(sums, tile)
+    sums.accumulate([rows.codes(row) for row in tile], depth, 1, 0, unroll)
+    rows.scale_back(sums, tile, column_scales)
+    """
+
+    def __init__(
+        self, k: KernelBuilder, rounding: Rounding, lanes: int, count: Dim, depth: Dim, scope: ScratchScope = "private"
+    ) -> None:
+        self._k = k
+        self._rounding = rounding
+        self._lanes = lanes
+        self._depth = depth
+        line = line_elements(rounding.left)
+        self.stride = round_up(depth, line)  # from the codes of one row to those of the next
+        if not is_open(depth) and self.stride % (_SET_LINES * line) == 0:
+            self.stride += line
+        self._codes = k.scratch("codes", count * self.stride, scope, rounding.left)
+        self._steps = k.scratch("scales", count if rounding.is_scaled else 0, scope)
+        self._zeros = k.scratch("zeros", count if rounding.has_zero else 0, scope, INT32)
+
+    def codes(self, row: Index) -> Pointer:
+        """Return where the codes of a row start. The code of 0 fills its last vector."""
+        return self._codes + row * self.stride
+
+    def scale(self, row: Index) -> Expr:
+        return (self._steps + row).load()
+
+    def centre(self, sums: Sums, rows: Sequence[Index]) -> None:
+        """Start the sums of a tile so that they leave out its rows' zero points, if they have any."""
+        if self._rounding.has_zero:
+            sums.centre_rows([(self._zeros + row).load() for row in rows])
+
+    def scale_back(self, sums: Sums, rows: Sequence[Index], column_scales: Pointer) -> None:
+        """Turn the complete sums of a tile into float32 results."""
+        if self._rounding.is_scaled:
+            sums.scale([self.scale(row) for row in rows], column_scales)
+
+    def round(
+        self, first: Index, count: Index, source: Callable[[Expr], RowReader], depth: Index | None = None
+    ) -> None:
+        """Fill `count` rows from `first` on. The reader of row `first + n` is `source(n)`. They may be less deep."""
+        k = self._k
+        depth = self._depth if depth is None else depth
+        if not self._rounding.is_scaled:
+            for row in k.loop(count, name="row"):
+                self._store_codes(first + row, source(row), depth, None, SIDE_BY_SIDE)
+            return
+        fitting = _GROUP_BYTES // FLOAT32.nbytes(max(nominal(self._depth), 1))
+        group_size = min(next_power_of_two(max(fitting, 1)), self._lanes)
+        for group in k.pieces(k.let(constant(count), "count"), group_size, "group"):
+            scales = self._scales_of_group(group.size, group_size, lambda row: source(group.start + row), depth)
+            for row in k.loop(group.size, name="row"):
+                read = source(group.start + row)
+                slot = first + group.start + row
+                scale = Scale(*(k.let((part + row).load()) for part in scales))
+                with k.when(scale.factor > 0):
+                    self._store_row(slot, read, depth, scale, SIDE_BY_SIDE)
+                with k.when(scale.factor <= 0):
+                    self._round_unusual(slot, read, depth)
+
+    def _scales_of_group(
+        self, count: Index, most: int, source: Callable[[Expr], RowReader], depth: Index
+    ) -> list[Pointer]:
+        """Find the scales of some rows, one in each lane. Return where their parts are. An unusual row has factor 0."""
+        k = self._k
+        rounding = self._rounding
+        lanes = self._lanes
+        partials = [k.scratch("measures", most * lanes, "private", x.dtype) for x in rounding.no_measures(lanes)]
+        for row in k.loop(count, name="row"):
+            for partial, measure in zip(partials, self._measures(source(row), depth, SIDE_BY_SIDE)):
+                k.store(partial + row * lanes, measure)
+        measures = []
+        for partial, reducer in zip(partials, rounding.reducers):
+            vectors = [k.let((partial + row * lanes).load(lanes)) for row in range(most)]
+            measures.append(reduced_each(k, reducer, vectors * (lanes // most)))
+        scale = rounding.scale(measures)
+        scale = scale._replace(factor=where(rounding.is_usual(measures), scale.factor, 0))
+        places = []
+        for part in scale:
+            if part is not None:
+                places.append(k.scratch("scales", lanes, "private"))
+                k.store(places[-1], part)
+        return places
+
+    def _round_unusual(self, slot: Index, read: RowReader, depth: Index) -> None:
+        """Round a row that is zero, tiny, huge or not finite, after dividing it by its largest magnitude."""
+        k = self._k
+        rounding = self._rounding
+        bits, infinities = (k.register(part, "peak") for part in Peak.of_nothing(self._lanes))
+        for _, vectors in self._vectors(read, depth, 1):
+            for register, value in zip((bits, infinities), Peak(bits, infinities).including(vectors[0])):
+                k.assign(register, value)
+        peak = Peak(k.let(across_lanes("max", bits)), k.let(across_lanes("sum", infinities)))
+
+        def divided(steps: MaskedSpan) -> Expr:
+            return peak.divided(k.let(self._filled(read(steps))))
+
+        partials = self._measures(divided, depth, 1)
+        measures = [k.let(lane(across_lanes(reducer, x), 0)) for reducer, x in zip(rounding.reducers, partials)]
+        has_size = rounding.is_usual(measures)
+        scale = Scale(*(k.let(where(has_size, part, 0)) for part in rounding.scale(measures) if part is not None))
+        self._store_row(slot, divided, depth, scale._replace(step=scale.step * lane(peak.worth, 0)), 1)
+
+    def _measures(self, read: RowReader, depth: Index, together: int) -> list[Expr]:
+        """Return the measures of a row, still spread over the lanes."""
+        k = self._k
+        rounding = self._rounding
+        chains: list[list[Register]] = [
+            [k.register(x, "measure") for x in rounding.no_measures(self._lanes)] for _ in range(together)
+        ]
+        for _, vectors in self._vectors(read, depth, together):
+            for registers, vector in zip(chains, vectors):
+                for register, value in zip(registers, rounding.measured(registers, vector)):
+                    k.assign(register, value)
+        used = together if isinstance(depth, Expr) or is_open(depth) else -(-depth // self._lanes)
+        measures: list[Expr] = list(chains[0])
+        for chain in chains[1:used]:
+            measures = [combine(*operands) for operands in zip(rounding.reducers, measures, chain)]
+        return measures
+
+    def _store_row(self, slot: Index, read: RowReader, depth: Index, scale: Scale, together: int) -> None:
+        self._k.store(self._steps + slot, scale.step)
+        if scale.zero is not None:
+            self._k.store(self._zeros + slot, cast(scale.zero, INT32))
+        self._store_codes(slot, read, depth, scale, together)
+
+    def _store_codes(self, slot: Index, read: RowReader, depth: Index, scale: Scale | None, together: int) -> None:
+        codes = self._k.pin(self.codes(slot), "codes")
+        in_register = FLOAT32.bits // codes.dtype.bits  # vectors of floats whose codes fill one register
+        for start, vectors in self._vectors(read, depth, together):
+            at_once = in_register if len(vectors) % in_register == 0 else 1
+            for number in range(0, len(vectors), at_once):
+                floats = joined(vectors[number : number + at_once])
+                self._k.store(codes + start + number * self._lanes, self._rounding.codes(floats, scale))
+
+    def _vectors(self, read: RowReader, depth: Index, together: int) -> Iterator[tuple[Expr, list[Expr]]]:
+        """Loop over a row, up to `together` vectors at a time. Yield their first step too. Zeros fill the last."""
+        lanes = self._lanes
+        for span in self._k.masked_tiles(depth, together * lanes, lanes, name="step"):
+            offsets = range(0, span.size, lanes)
+            parts = [MaskedSpan(span.start + at, min(lanes, span.size - at), span.active) for at in offsets]
+            yield span.start, [self._k.let(self._filled(read(part)), "x") for part in parts]
+
+    def _filled(self, vector: Expr) -> Expr:
+        return filled(vector, self._lanes, constant(0, FLOAT32))
