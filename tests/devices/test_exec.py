@@ -36,7 +36,8 @@ def test_the_agent_sees_this_machine_as_strop_does():
 
 
 @pytest.mark.parametrize(
-    ("cpu", "features"), [("cortex-a53", set()), ("neoverse-n1", {"dotprod"}), ("max", {"dotprod", "i8mm"})]
+    ("cpu", "features"),
+    [("cortex-a53", set()), ("neoverse-n1", {"dotprod", "fullfp16"}), ("max", {"dotprod", "fullfp16", "i8mm", "bf16"})],
 )
 def test_the_agent_finds_an_arm_processors_features(cpu, features):
     require_qemu()

@@ -101,7 +101,7 @@ def test_a_file_is_refused_where_an_extension_that_it_uses_is_missing(layer, tmp
         strop.load(path, target=NATIVE.name)
 
     plain_processor()
-    refusal = f"cannot run integer kernels for {loaded.target}. Compile the model with --target {NATIVE.name}[.]"
+    refusal = f"cannot run kernels for {loaded.target}. Compile the model with --target {NATIVE.name}[.]"
     with pytest.raises(strop.InputError, match=refusal):
         strop.load(path)
     with pytest.raises(strop.InputError, match=refusal):
@@ -125,7 +125,7 @@ def test_a_device_is_not_given_an_instruction_that_it_lacks(layer, db):
     device = "exec:qemu-aarch64 -cpu neoverse-n1"
     assert strop.compile(layer, device=device).target == "neon-dotprod"
     for command in (strop.profile, strop.tune):
-        with pytest.raises(strop.InputError, match=r"lacks i8mm.* --target neon-dotprod[.]$"):
+        with pytest.raises(strop.InputError, match=r"lacks i8mm.* --target neon-fp16[.]$"):
             command(layer, device=device, target="neon-i8mm", shapes=SHAPES, time=5, db=db)
 
 
@@ -133,9 +133,9 @@ def test_a_device_is_not_given_an_instruction_that_it_lacks(layer, db):
 @needs_extensions
 def test_records_and_reports_follow_the_instruction(layer, db):
     options = {"shapes": SHAPES, "threads": 1, "db": db}
-    assert strop.tune(layer, trials=2, **options).device.target == NATIVE.full_name
+    assert strop.tune(layer, trials=2, **options).device.target == NATIVE.integer_name
     strop.compile(layer, strict=True, **options)
-    with pytest.raises(strop.NotTunedError, match=rf"another target \({NATIVE.full_name}, not {NATIVE.name}\)"):
+    with pytest.raises(strop.NotTunedError, match=rf"another target \({NATIVE.integer_name}, not {NATIVE.name}\)"):
         strop.compile(layer, strict=True, target=NATIVE.name, **options)
     assert strop.compile(layer, strict=True, records_of="1 thread", **options).target != NATIVE.name
 

@@ -7,9 +7,10 @@ from strop.codegen.cpu.machine import assembly
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import fma
-from strop.targets import TARGETS, Target
+from strop.targets import TARGETS, Target, host
 from strop.targets.facts import Facts
 from strop.targets.features import ARCHITECTURES, X86_64_V3, X86_64_V4
+from strop.targets.target import target_named
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,20 @@ def test_llvm_knows_every_feature(architecture, capfd):
     target = Target.of("all", architecture, ARCHITECTURES[architecture].features)
     assembly(f'define void @f() "target-features"="{target.llvm_features()}" {{ ret void }}', target)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("present", "full_name"),
+    [((), "neon"), (("DotProd", "FP16"), "neon-fp16"), (("DotProd", "FP16", "I8MM", "BF16"), "neon-bf16")],
+)
+def test_an_arm_host_asks_its_system_for_extensions(monkeypatch, present, full_name):
+    monkeypatch.setattr("strop.system.host.SYSTEM", "darwin")
+    monkeypatch.setattr("strop.system.host.ARCHITECTURE", "aarch64")
+    monkeypatch.setattr("strop.system.host._sysctl", lambda name: str(int(name.endswith(present))))
+    monkeypatch.setattr(host, "_features", host._features.__wrapped__)
+    assert host._native_name() == full_name
+
+
+def test_extensions_for_floats_leave_the_records_of_integers_under_their_name():
+    names = {"avx512-bf16": "avx512-vbmi", "avx512-amx": "avx512-amx", "neon-bf16": "neon-i8mm", "avx2": "avx2"}
+    assert {name: target_named(name).integer_name for name in names} == names

@@ -112,7 +112,7 @@ def compile(
     say(f"Wrote {files} for {resolved.device_for(*prepared.tasks)}.")
     if program.manifest.extensions:
         needed = target_of(program.manifest).full_name
-        say(f"Its integer kernels need {needed}. For processors without that, give --target {target.name}.")
+        say(f"Its kernels need {needed}. For processors without that, give --target {target.name}.")
     if open_dims:
         say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
     if late_outputs:

@@ -73,7 +73,7 @@ def profile(
         f"{result.device}: at best {peaks.flops / 1e9:.0f} GFLOP/s, and {peaks.memory_rate / 1e9:.0f} GB/s from memory."
     )
     if peaks.integer_ops:
-        say(f"On integers, whose operations count as FLOP here: at best {integer_rates(peaks)}.")
+        say(f"On narrower numbers, whose operations count as FLOP here: at best {integer_rates(peaks)}.")
     if any(k.executed_gflops < k.gflops for k in result.kernels):
         say(
             "GFLOP/s counts the plain algorithm's operations. Winograd needs fewer for the same result, so it can "

@@ -122,7 +122,7 @@ class Options:
         Products of integers are other code with each set of extensions, so their records are kept apart.
         """
         if any(task.multiplies_integers for task in tasks):
-            return msgspec.structs.replace(self.device, target=self.target.full_name)
+            return msgspec.structs.replace(self.device, target=self.target.integer_name)
         return self.device
 
     def workload(self, variant: Variant, traits: ModelTraits) -> Workload:

@@ -543,6 +543,14 @@ def widen(value: Expr) -> Expr:
     return Call(FLOAT32, value.lanes, "widen", (value,))
 
 
+def narrow(value: Expr, dtype: DType) -> Expr:
+    """Round a float32 to a float of 16 bits, as fast as the target can.
+
+    Unlike `cast`, it may use the target's extensions, and may take a subnormal float32 for zero.
+    """
+    return Call(dtype, value.lanes, "narrow", (value,))
+
+
 def bitcast(value: Expr, dtype: DTypeLike) -> Expr:
     """Read the same bits as another type of the same width."""
     return Call(DType.of(dtype), value.lanes, "bitcast", (value,))

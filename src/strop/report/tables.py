@@ -17,7 +17,7 @@ def milliseconds(seconds: float) -> str:
 
 
 def integer_rates(peaks: Peaks) -> str:
-    """Describe the peaks of the dot instructions for integers, as in "520 GOP/s with vpdpbusd"."""
+    """Describe the peaks of the dot instructions for narrow numbers, as in "520 GOP/s with vpdpbusd"."""
     return ", ".join(f"{rate / 1e9:.0f} GOP/s with {name}" for name, rate in peaks.integer_ops.items())
 
 

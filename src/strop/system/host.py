@@ -72,6 +72,15 @@ def request_matrix_unit() -> bool:
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, MATRIX_REQUEST)) == 0)
 
 
+def has_arm_feature(hwcap: int, bit: int, sysctl: str) -> bool:
+    """Ask the system for a feature of an AArch64 processor: Linux for a bit of `getauxval`, and macOS for a setting."""
+    if SYSTEM == "darwin":
+        return _sysctl(sysctl) == "1"
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.restype = ctypes.c_ulong
+    return bool(getauxval(ctypes.c_ulong(hwcap)) >> bit & 1)
+
+
 def _read(path: str) -> str:
     try:
         return os.fsdecode(Path(path).read_bytes()).strip()

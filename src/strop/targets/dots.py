@@ -6,7 +6,7 @@ row here, and say how LLVM spells it in `codegen/cpu/dots.py`.
 
 from dataclasses import dataclass, replace
 
-from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Dot:
     inputs_as: DType | None = None
     # With 2, a register tile uses `expr.block_dot`. One of those has as many products as one dot.
     rows_at_once: int = 1
+    # If set, the instruction itself sums in the operands' type, with a lane for each product. A register tile keeps
+    # such sums for at most this many words, and then adds them to those of type `accumulator`.
+    burst: int = 0
 
 
 MULTIPLY_THEN_ADD = Dot("multiply_then_add", FLOAT32, FLOAT32, FLOAT32, products=1, temporaries=1)
@@ -52,6 +55,9 @@ _PMADDWD_ROWS = (
 _SDOT = Dot("sdot", INT8, INT8, INT32, products=4, architecture="aarch64", needs=frozenset({"dotprod"}), by_lane=True)
 _SMLAL = Dot("smlal", *_SHORTS, products=1, architecture="aarch64", by_lane=True)
 _PMADDUBSW = Dot("pmaddubsw", UINT8, INT8, INT16, products=2, architecture="x86_64", latency=1, temporaries=1)
+_BFLOATS = (BFLOAT16, BFLOAT16, FLOAT32)
+_HALVES = (FLOAT16, FLOAT16, FLOAT32)
+_FMLA_8H = Dot("fmla.8h", *_HALVES, products=2, architecture="aarch64", needs=frozenset({"fullfp16"}), burst=32)
 
 # A target uses the first row that it can run for the operands' types. Templates are chosen before the target is known,
 # so each pair of types ends with a row that runs everywhere.
@@ -82,4 +88,11 @@ DOTS = [
     replace(_PMADDUBSW, needs=frozenset({"avx2"}), per_cycle=1.5),
     replace(_PMADDUBSW, needs=frozenset({"ssse3"}), per_cycle=1.5, temporaries=2),
     Dot("smlal.8h", INT8, INT8, INT16, products=1, architecture="aarch64"),
+    # Floats of 16 bits. The rows round their sums differently, and some take subnormal numbers for zero.
+    Dot("vdpbf16ps", *_BFLOATS, products=2, architecture="x86_64", needs=frozenset({"avx512bf16"}), latency=6),
+    Dot("bfdot", *_BFLOATS, products=2, architecture="aarch64", needs=frozenset({"bf16"}), by_lane=True),
+    Dot("widening", *_BFLOATS, products=2, per_cycle=0.5, temporaries=4),
+    _FMLA_8H,
+    Dot("widening", *_HALVES, products=2, per_cycle=0.25, temporaries=4),
+    replace(_FMLA_8H, accumulator=FLOAT16, products=1, burst=0),  # within a burst
 ]

@@ -43,7 +43,7 @@ class Facts:
         if missing:
             refusal = " (or the system does not let this process use them)" if set(missing) <= MATRIX_FEATURES else ""
             raise InputError(
-                f"{self.processor} lacks {', '.join(missing)}{refusal}, so it cannot run integer kernels for "
+                f"{self.processor} lacks {', '.join(missing)}{refusal}, so it cannot run kernels for "
                 f"{target.full_name}. Compile the model with --target {self.target().full_name}."
             )
 

@@ -31,7 +31,8 @@ class Feature:
     vector_bits: int = 0  # if it widens the vector registers
     registers: int = 0  # if it adds some
     has_rounding: bool = False  # whether it brings instructions for floor, ceil and round
-    widens_float16: bool = False  # whether it brings one that converts float16 to float32
+    widens_float16: bool = False  # whether it brings one that converts float16 to float32, and one for the reverse
+    is_for_floats: bool = False  # whether it only computes with floats of 16 bits, so that no integer kernel uses it
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ X86_FEATURES = {
     "avx512vl": X86Feature(_LEAF_7, 31, _AVX512),
     "avx512vbmi": X86Feature(CpuidWord(7, 0, ECX), 1, _AVX512),
     "avx512vnni": X86Feature(CpuidWord(7, 0, ECX), 11, _AVX512),
+    "avx512bf16": X86Feature(CpuidWord(7, 1, EAX), 5, _AVX512, is_for_floats=True),
     "avxvnni": X86Feature(CpuidWord(7, 1, EAX), 4, AVX_STATE),
     # A process must also ask before it uses these two: see `system.host.request_matrix_unit`.
     "amx-tile": X86Feature(CpuidWord(7, 0, EDX), 24, _TILE_STATE),
@@ -88,6 +90,8 @@ X86_FEATURES = {
 ARM_FEATURES = {
     "dotprod": ArmFeature(_AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
     "i8mm": ArmFeature(_AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
+    "fullfp16": ArmFeature(_AT_HWCAP, 10, "hw.optional.arm.FEAT_FP16", is_for_floats=True),
+    "bf16": ArmFeature(_AT_HWCAP2, 14, "hw.optional.arm.FEAT_BF16", is_for_floats=True),
 }
 
 MATRIX_FEATURES = frozenset(name for name, feature in X86_FEATURES.items() if feature.state == _TILE_STATE)

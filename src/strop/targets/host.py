@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from strop.errors import InputError, StropError
 from strop.system import host
 from strop.targets.facts import Facts, with_caches
-from strop.targets.features import MATRIX_FEATURES
+from strop.targets.features import ARM_FEATURES, MATRIX_FEATURES
 from strop.targets.host_gpus import gpu_target, names_gpu
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, Device, Target, target_named
@@ -79,6 +79,8 @@ def default_threads() -> int:
 
 @cache
 def _features() -> frozenset[str]:
+    if host.ARCHITECTURE == "aarch64":  # LLVM reports few of its features, and none of these
+        return frozenset(name for name, x in ARM_FEATURES.items() if host.has_arm_feature(x.hwcap, x.bit, x.sysctl))
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     is_refused = features & MATRIX_FEATURES and not host.request_matrix_unit()
     return features - MATRIX_FEATURES if is_refused else features

@@ -4,7 +4,8 @@ import re
 
 _NAMES = {
     "avx512-amx": "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
-    "avx512-vbmi": "icelake-client icelake-server tigerlake rocketlake znver4 znver5",
+    "avx512-bf16": "znver4 znver5",
+    "avx512-vbmi": "icelake-client icelake-server tigerlake rocketlake",
     "avx512-vnni": "cascadelake cooperlake",
     "avx512": "x86-64-v4 skylake-avx512 skx cannonlake",
     "avx2-vnni": "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake pantherlake sierraforest gracemont",
@@ -12,10 +13,10 @@ _NAMES = {
     "sse4": "x86-64-v2 nehalem corei7 corei7-avx westmere sandybridge ivybridge core-avx-i silvermont goldmont "
     "goldmont-plus tremont btver2 bdver1 bdver2 bdver3",
     "sse2": "x86-64 x86-64-v1 nocona core2 penryn atom bonnell k8 opteron athlon64 amdfam10 barcelona btver1",
-    "neon-i8mm": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 cortex-x3 "
+    "neon-bf16": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 cortex-x3 "
     "cortex-x4 cortex-x925 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 neoverse-v3 graviton3 graviton4 grace "
     "ampere1 ampere1a ampere1b oryon-1 apple-m2 apple-m3 apple-m4 apple-m5",
-    "neon-dotprod": "cortex-a55 cortex-a65 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae cortex-a78c "
+    "neon-fp16": "cortex-a55 cortex-a65 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae cortex-a78c "
     "cortex-x1 neoverse-e1 neoverse-n1 graviton2 tsv110 apple-m1",
     "neon": "cortex-a34 cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 graviton carmel thunderx thunderx2t99 "
     "a64fx",
@@ -24,7 +25,8 @@ PROCESSORS = {processor: target for target, names in _NAMES.items() for processo
 
 _FAMILIES = {
     "avx512-amx": "graniterapids.*",
-    "avx512-vbmi": "icelake-.*|znver[4-9]",
+    "avx512-bf16": "znver[4-9]",
+    "avx512-vbmi": "icelake-.*",
     "avx2-vnni": "arrowlake.*",
     "sse4": "goldmont.*",
     "neon": r"cortex-a[5-7]\d+\w*|cortex-x.*|neoverse-.*|apple-.*|ampere.*|thunderx.*",

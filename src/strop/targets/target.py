@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
-from strop.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8, DType
+from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, UINT8, DType
 from strop.targets.dots import DOTS, Dot
 from strop.targets.features import ARCHITECTURES, X86_64_V2, X86_64_V3, X86_64_V4, Feature
 from strop.targets.gpu import LANGUAGES, Gpu
@@ -17,7 +17,8 @@ MIB = 1 << 20
 class Device(Struct, frozen=True):
     """What a trial ran on. Timings compare only within one device.
 
-    `target` has extensions, as in `avx512-vnni`, only for products of integers. No other task is faster with them.
+    `target` has extensions, as in `avx512-vnni`, only for products of integers or of narrow floats. No other task is
+    faster with them.
     """
 
     processor: str
@@ -73,6 +74,13 @@ class Target:
         rows = reversed(EXTENSIONS.get(self.name, {}).items())
         suffix = next((suffix for suffix, row in rows if self.extensions <= row), "-".join(sorted(self.extensions)))
         return f"{self.name}-{suffix}"
+
+    @property
+    def integer_name(self) -> str:
+        """The full name without the extensions for floats. Targets that share it have the same code for integers."""
+        table = ARCHITECTURES[self.architecture].features
+        kept = frozenset(name for name in self.extensions if not table[name].is_for_floats)
+        return replace(self, extensions=kept).full_name
 
     def covers(self, other: "Target") -> bool:
         """Whether code for the other target counts as code for this one, whatever their systems."""
@@ -167,6 +175,12 @@ class Target:
         rows = [self.matrix_dot(UINT8, INT8), self.code_dot, self.dot(UINT8, INT8), self.dot(INT16, INT16)]
         return list({dot.name: dot for dot in rows if dot}.values())
 
+    @property
+    def narrow_float_dots(self) -> list[Dot]:
+        """Its own instructions for floats of 16 bits. Most targets have none."""
+        rows = (self.dot(dtype) for dtype in (BFLOAT16, FLOAT16))
+        return [dot for dot in rows if dot.architecture]
+
     def _dots(self, left: DType, right: DType) -> Iterator[Dot]:
         for dot in DOTS:
             takes_types = dot.left == left and dot.right == right
@@ -240,12 +254,18 @@ TARGETS = {
 # What may follow a target's name, as in `avx512-vnni`, and the extensions that it brings. The most capable comes first.
 EXTENSIONS = {
     "avx512": {
-        "amx": frozenset({"avx512vnni", "avx512vbmi", "amx-tile", "amx-int8"}),
+        "amx": frozenset({"avx512vnni", "avx512vbmi", "avx512bf16", "amx-tile", "amx-int8"}),
+        "bf16": frozenset({"avx512vnni", "avx512vbmi", "avx512bf16"}),
         "vbmi": frozenset({"avx512vnni", "avx512vbmi"}),
         "vnni": frozenset({"avx512vnni"}),
     },
     "avx2": {"vnni": frozenset({"avxvnni"})},
-    "neon": {"i8mm": frozenset({"dotprod", "i8mm"}), "dotprod": frozenset({"dotprod"})},
+    "neon": {
+        "bf16": frozenset({"dotprod", "fullfp16", "i8mm", "bf16"}),
+        "i8mm": frozenset({"dotprod", "i8mm"}),
+        "fp16": frozenset({"dotprod", "fullfp16"}),
+        "dotprod": frozenset({"dotprod"}),
+    },
 }
 
 # The full name of every target, in the order of `TARGETS`.

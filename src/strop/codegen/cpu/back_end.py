@@ -123,8 +123,8 @@ class CpuBackEnd(BackEnd):
         return probes.arithmetic(self.target, threads, machine.is_emulated)
 
     def integer_probes(self, threads: int, machine: Facts) -> dict[str, Probe]:
-        dots = self.target.integer_dots
-        return {dot.name: probes.integer_products(self.target, dot, threads, machine.is_emulated) for dot in dots}
+        dots = *self.target.integer_dots, *self.target.narrow_float_dots
+        return {dot.name: probes.narrow_products(self.target, dot, threads, machine.is_emulated) for dot in dots}
 
     def memory_probes(self, threads: int) -> list[Probe]:
         all_l2_bytes = self.target.l2_bytes * threads
@@ -146,13 +146,13 @@ class CpuBackEnd(BackEnd):
         if best.name != self.target.name:
             target = target._replace(remedy=f"It also runs {best.name}. Leave out --target.")
 
-        instructions = ", ".join(dot.name for dot in self.target.integer_dots)
+        instructions = ", ".join(dot.name for dot in (*self.target.integer_dots, *self.target.narrow_float_dots))
         integers = Remark("integers", f"{self.target.full_name}: {instructions}")
         if not self.target.extensions <= machine.features:
             remedy = f"It cannot run quantised models for that target. Give --target {best.full_name}."
             integers = integers._replace(remedy=remedy)
         elif best.name == self.target.name and best.extensions != self.target.extensions:
-            integers = integers._replace(remedy=f"Integers are faster for {best.full_name}. Leave out --target.")
+            integers = integers._replace(remedy=f"Narrow numbers are faster for {best.full_name}. Leave out --target.")
 
         cores = Remark("threads", f"{threads}, of {machine.cores} usable physical core(s)")
         if threads > machine.cores:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from strop.codegen.cpu.half_floats import as_bits, as_floats
 from strop.codegen.cpu.text import Body, elements, literal, suffix_of, type_of
-from strop.ir.dtypes import INT8, INT16, INT32, DType
+from strop.ir.dtypes import FLOAT16, FLOAT32, INT8, INT16, INT32, DType
 from strop.targets import Target
 from strop.targets.dots import Dot
 
@@ -115,6 +116,13 @@ def _vnni(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) ->
     return body.pure(body.intrinsic(intrinsic, vector, (vector, sums), (operand, left), (operand, right)))
 
 
+def _vdpbf16ps(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    vector = type_of(dot.accumulator, lanes)
+    operands = [as_floats(body, value, dot.left, lanes * dot.products) for value in (right, left)]
+    intrinsic = f"x86.avx512bf16.dpbf16ps.{lanes * dot.accumulator.bits}"
+    return body.pure(body.intrinsic(intrinsic, vector, (vector, sums), *operands))
+
+
 _PMADDWD = {4: "x86.sse2.pmadd.wd", 8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}  # by lanes
 
 
@@ -180,6 +188,27 @@ def _smlal(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -
     return body.pure(f"add {vector} {sums}, {body.pure(call)}")
 
 
+def _bfdot(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    vector = type_of(dot.accumulator, lanes)
+    operands = [as_floats(body, value, dot.left, lanes * dot.products) for value in (right, left)]
+    return body.pure(body.intrinsic("aarch64.neon.bfdot.v4f32.v8bf16", vector, (vector, sums), *operands))
+
+
+def _fmla_8h(body: Body, dot: Dot, lanes: int, left: str, right: str, sums: str) -> str:
+    """With sums of float16 it is one instruction. For those of float32, each pair of products is added and widened."""
+    count = lanes * dot.products
+    halves, left = as_floats(body, left, FLOAT16, count)
+    _, right = as_floats(body, right, FLOAT16, count)
+    if dot.accumulator == FLOAT16:
+        operands = (halves, right), (halves, left), as_floats(body, sums, FLOAT16, count)
+        return as_bits(body, body.pure(body.intrinsic("fma.v8f16", halves, *operands)), FLOAT16, count)
+    products = halves, body.pure(f"fmul {halves} {left}, {right}")
+    pairs = body.pure(body.intrinsic("aarch64.neon.faddp.v8f16", halves, products, products))
+    lower = body.pure(f"shufflevector {halves} {pairs}, {halves} poison, <4 x i32> <{elements(range(lanes), INT32)}>")
+    vector = type_of(FLOAT32, lanes)
+    return body.pure(f"fadd {vector} {sums}, {body.pure(f'fpext <4 x half> {lower} to {vector}')}")
+
+
 LOWERINGS: dict[str, Lowering] = {
     "fma": _multiply_add,
     "multiply_then_add": _multiply_add,
@@ -192,4 +221,7 @@ LOWERINGS: dict[str, Lowering] = {
     "usmmla": _usmmla_by_lanes,
     "smlal": _smlal,
     "smlal.8h": _smlal,
+    "vdpbf16ps": _vdpbf16ps,
+    "bfdot": _bfdot,
+    "fmla.8h": _fmla_8h,
 }

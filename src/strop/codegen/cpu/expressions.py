@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
-from strop.codegen.cpu import byte_tables, intrinsics, requantizing
+from strop.codegen.cpu import byte_tables, half_floats, intrinsics, requantizing
 from strop.codegen.cpu.dots import write_block_dot, write_dot
 from strop.codegen.cpu.rounding import ROUNDINGS
 from strop.codegen.cpu.text import Body, elements, is_llvm_float, literal, suffix_of, type_of
@@ -370,6 +370,8 @@ class ExpressionWriter:
                 return self.value(cast_half(call.args[0], call.dtype))
             case "widen":
                 return self._widen(call.args[0])
+            case "narrow":
+                return self._narrow(call.args[0], call.dtype)
             case "round_to":
                 return self.value(requantizing.round_to(call.args[0], call.args[1], self.target))
             case "bounded":
@@ -400,13 +402,23 @@ class ExpressionWriter:
     def _widen(self, narrow: Expr) -> str:
         if narrow.dtype == BFLOAT16:
             return self.value(cast_half(narrow, FLOAT32))
-        halves = "half" if narrow.lanes == 1 else f"<{narrow.lanes} x half>"
-        value = self.body.pure(f"bitcast {type_of(FLOAT16, narrow.lanes)} {self.value(narrow)} to {halves}")
+        halves, value = half_floats.as_floats(self.body, self.value(narrow), FLOAT16, narrow.lanes)
         return self.body.pure(f"fpext {halves} {value} to {type_of(FLOAT32, narrow.lanes)}")
+
+    def _narrow(self, wide: Expr, dtype: DType) -> str:
+        if not half_floats.has_narrowing(self.target, dtype):
+            return self.value(cast_half(wide, dtype))
+        pieces = half_floats.narrowed_pieces(wide, dtype, self.target)
+        if len(pieces) > 1 or pieces[0].lanes != wide.lanes:
+            return self.value(intrinsics.from_registers(pieces, wide.lanes))
+        return half_floats.write_narrowing(self.body, self.target, self.value(wide), dtype, wide.lanes)
 
     def _dot(self, call: Call) -> str:
         left, right, sums = call.args
-        dot = self.target.dot(left.dtype, right.dtype, INT16 if sums.dtype == INT16 else None)
+        dot = self.target.dot(left.dtype, right.dtype, sums.dtype if sums.dtype in (INT16, FLOAT16) else None)
+        if dot.architecture is None and dot.left in HALF_DTYPES:
+            self.body.note(dot)
+            return self.value(half_floats.widening_dot(left, right, sums, self.target))
         lanes = call.lanes * dot.products
         if sums.dtype != dot.accumulator or not {left.lanes, right.lanes} <= {1, lanes}:
             raise TypeError(f"{dot.name} adds {dot.products} products into each {dot.accumulator}")

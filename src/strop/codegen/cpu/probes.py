@@ -5,7 +5,7 @@ from operator import add
 
 from strop.codegen.interface import Probe
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.dtypes import FLOAT32, INT32, DType
 from strop.ir.expr import Expr, block_dot, constant, dot, fma, regrouped, with_lanes
 from strop.ir.loops import Pointer
 from strop.ir.matrices import MatrixDot, MatrixLoad, MatrixShape, matrix_registers
@@ -38,9 +38,11 @@ def arithmetic(target: Target, threads: int, is_emulated: bool) -> Probe:
     return Probe(k.finish(), input_bytes=4 * KIB, amount=2 * lanes * chains * steps * threads, calls=_CALLS)
 
 
-def integer_products(target: Target, row: Dot, threads: int, is_emulated: bool) -> Probe:
-    """Return a kernel of nothing but one dot instruction for integers."""
+def narrow_products(target: Target, row: Dot, threads: int, is_emulated: bool) -> Probe:
+    """Return a kernel of nothing but one dot instruction for integers, or for floats of 16 bits."""
     steps = _EMULATED_STEPS if is_emulated else _STEPS
+    if row.burst:
+        row = target.dot(row.left, row.right, accumulator=row.left)
     k = KernelBuilder(arguments=1)
     source = k.argument(0, row.accumulator, "source")
     for _ in k.parallel(threads):
@@ -63,7 +65,8 @@ def _vector_chains(k: KernelBuilder, target: Target, row: Dot, source: Pointer, 
     for _ in k.loop(steps):
         for total in sums:  # each is its own operand, or LLVM would multiply once, before the loop
             k.assign(total, multiply(operand(total, row.left), operand(factor, row.right), total))
-    k.store(k.scratch("result", lanes, "private", row.accumulator), reduce(add, sums))
+    result = reduce(add, (regrouped(total, INT32) for total in sums))
+    k.store(k.scratch("result", result.lanes, "private", INT32), result)
     return chains * steps
 
 

@@ -57,7 +57,7 @@ class Body:
         self._prefix = prefix
         self.declarations = declarations
         self.features: set[str] = set()  # of the processor, that its instructions need
-        self.dots: set[str] = set()  # the names of its dot instructions for integers
+        self.dots: set[str] = set()  # the names of its dot instructions, except those for float32
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.block = "body"
@@ -67,7 +67,7 @@ class Body:
     def note(self, dot: Dot) -> None:
         """Record that the function uses a dot instruction."""
         self.features |= dot.needs
-        if dot.accumulator.is_integer:
+        if dot.left != FLOAT32:
             self.dots.add(dot.name)
 
     def entry_block(self) -> "Body":
