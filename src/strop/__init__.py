@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from strop.api.shipping import save_library
     from strop.api.tasks import TaskInfo, TaskList, task, tasks
     from strop.api.tuning import tune
+    from strop.compiler.tolerance import Tolerance
     from strop.graph.pipeline import Pipeline
     from strop.measure.labs.cluster.address import Cluster
     from strop.records import StoredPlan, Trial
@@ -53,6 +54,7 @@ _HOMES = {
     "strop.api.shipping": ("save_library",),
     "strop.api.tasks": ("TaskInfo", "TaskList", "task", "tasks"),
     "strop.api.tuning": ("tune",),
+    "strop.compiler.tolerance": ("Tolerance",),
     "strop.graph.pipeline": ("Pipeline",),
     "strop.measure.labs.cluster.address": ("Cluster",),
     "strop.records": ("StoredPlan", "Trial"),
@@ -94,6 +96,7 @@ __all__ = [
     "TaskInfo",
     "TaskList",
     "TensorInfo",
+    "Tolerance",
     "Trial",
     "TuneResult",
     "UnsupportedError",

@@ -13,6 +13,7 @@ from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
+from strop.compiler.tolerance import ToleranceLike
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.frontends.onnx import Source
@@ -55,6 +56,7 @@ def bench(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     seed: int = 0,
     device: Devices = None,
 ) -> Comparison:
@@ -73,7 +75,7 @@ def bench(
     check_peers(peers)
     if peers and is_compiled(model):
         raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)
         structured = (*compiled._signature.structured_inputs, *compiled._signature.structured_outputs)

@@ -16,6 +16,7 @@ from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_progra
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs
+from strop.compiler.tolerance import ToleranceLike
 from strop.errors import InputError, Listing, OpenSizeError, UnsupportedError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
 from strop.graph.pipeline import Pipeline
@@ -49,6 +50,7 @@ def compile(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     strict: bool = False,
     max_shapes: int = 32,
     device: Devices = None,
@@ -80,7 +82,7 @@ def compile(
     records_of: the same without connecting, by any part of the device's description in the records.
         With only a `target` for which this machine has no records, that target's one device is taken.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     options = building_for(options, device, records_of, target, threads, db)
     if not isinstance(max_shapes, int) or max_shapes < 1:
         raise InputError(f"max_shapes must be a whole number from 1 up, not {max_shapes!r}.")

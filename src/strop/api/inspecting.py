@@ -14,6 +14,7 @@ from strop.compiler.plan import choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import recorded_threads, survey
+from strop.compiler.tolerance import ToleranceLike
 from strop.errors import InputError
 from strop.frontends.kinds import kind_of
 from strop.frontends.onnx import Source
@@ -43,11 +44,12 @@ def profile(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     seed: int = 0,
     device: Devices = None,
 ) -> Profile:
     """Compile a model as `compile` would, run it for `time` seconds, here or on `device`, and report on each kernel."""
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     with place_of(options, device, target, threads) as place:
         options = place.options
         prepared = prepare(model, options)
@@ -72,6 +74,7 @@ def explain(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     device: Devices = None,
     records_of: str | None = None,
 ) -> KernelExplanation | ModelExplanation:
@@ -83,7 +86,7 @@ def explain(
     Nothing is run, so `target` need not be one that this machine has. `device` and `records_of` are as for
     `compile`.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     options = building_for(options, device, records_of, target, threads, db)
     with open_records(db) as store:
         if isinstance(model, TaskInfo | TaskList) or _holds_tasks(model):
@@ -127,6 +130,7 @@ def forecast(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     device: Devices = None,
 ) -> Forecast:
     """Today's latency here or on `device`, its floor, and what each budget would buy.
@@ -140,7 +144,7 @@ def forecast(
     budgets = [checked_seconds(seconds) for seconds in (time if isinstance(time, Sequence) else [time])]
     listed = as_sources(sources)
     threads = recorded_threads(listed) if threads is None else threads
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
         return forecast_sources(listed, place.options, store, budgets, place.worker, counts)
 

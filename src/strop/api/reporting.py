@@ -12,6 +12,7 @@ from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import Failure, TaskSource, recorded_threads
+from strop.compiler.tolerance import ToleranceLike
 from strop.errors import InputError
 from strop.graph.pipeline import Pipeline
 from strop.records import database_path
@@ -52,6 +53,7 @@ def write_report(
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     seed: int = 0,
     device: Devices = None,
 ) -> Report:
@@ -64,7 +66,7 @@ def write_report(
     seconds = None if time is None else checked_seconds(time)
     _check_output(path, listed, database_path(db))
     threads = recorded_threads(listed) if threads is None else threads
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
         page = gather(listed, place.options, store, seconds, seed, place.worker)
     text = render(page).encode()

@@ -9,6 +9,7 @@ from strop.api.devices import Devices, RunPlace, place_of
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
+from strop.compiler.tolerance import ToleranceLike
 from strop.errors import ShapeError
 from strop.frontends.onnx import Source
 from strop.graph.pipeline import Pipeline
@@ -43,6 +44,7 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     device: Devices = None,
     seed: int = 0,
 ) -> Outputs | list[Outputs]:
@@ -52,7 +54,7 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
     device: where to run it, such as "ssh://user@host"; by default here.
     seed: of the noise, and of the random numbers that the model draws.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     samples = options.hints.samples
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)

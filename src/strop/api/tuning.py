@@ -11,6 +11,7 @@ from strop.codegen.back_ends import back_end_named
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Inputs
 from strop.compiler.survey import TaskSource, by_recorded_threads
+from strop.compiler.tolerance import ToleranceLike
 from strop.graph.pipeline import Pipeline
 from strop.measure.labs.cluster.address import Cluster
 from strop.measure.labs.devices import as_specs
@@ -46,6 +47,7 @@ def tune(
     cluster: str | Cluster | None = None,
     db: PathLike | None = None,
     exact: bool = False,
+    tolerance: ToleranceLike = None,
     inputs: Inputs = None,
     only: str | Sequence[str] = (),
     ops: str | Sequence[str] = (),
@@ -70,7 +72,7 @@ def tune(
     sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
         In a folder that sessions have recorded, each model is tuned on its own requests, threads and overrides.
     time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
-    shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact: as for `compile`.
+    shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact, tolerance: as for `compile`.
     device: one or several identical devices to measure on, such as "ssh://user@host". This machine builds.
     cluster: a Dask scheduler's address, "local:N", or a `Cluster`, which also takes certificates.
     inputs: arrays on which to check the whole model's accuracy; by default seeded noise. One request binds the
@@ -91,7 +93,7 @@ def tune(
     here = target
     if (cluster or device) and not back_end_named(target).can_cross_compile:
         here = None  # the name picks a device of another machine
-    options = options_of(shapes, here, threads, exact, dims, outputs, opt_level, pipeline, parts, inputs)
+    options = options_of(shapes, here, threads, exact, dims, outputs, opt_level, pipeline, parts, inputs, tolerance)
     options = with_space(options, space, knobs)
     only_template = None if template is None else find_template(template, options).template
     listed = as_sources(sources)

@@ -82,6 +82,7 @@ class ModelOptions(TypedDict):
     target: str | None
     threads: int | None
     exact: bool
+    tolerance: str | None
 
 
 def _model_options(
@@ -109,6 +110,10 @@ def _model_options(
         list[str] | None,
         Option("--layout", metavar="[NAME=]LAYOUT", help="Force channels_last, planar or blocked. Repeatable."),
     ] = None,
+    precisions: Annotated[
+        list[str] | None,
+        Option("--precision", metavar="[NAME=]PRECISION", help="Force int16, int8, float32 or another. Repeatable."),
+    ] = None,
     dump: Annotated[Path | None, Option("--dump", metavar="DIR", help="Write the graph after each pass.")] = None,
     plugins: Annotated[
         list[Path] | None,
@@ -120,24 +125,31 @@ def _model_options(
     ] = None,
     threads: Annotated[int | None, Option("--threads", help="Threads to use [default: the physical cores].")] = None,
     exact: Annotated[bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")] = False,
+    tolerance: Annotated[
+        str | None,
+        Option("--tolerance", metavar="ERROR", help="Trade this much error for speed, as a share of the output: 2e-3."),
+    ] = None,
 ) -> ModelOptions:
     from strop.api.extensions.plugins import Parts, installed_plugins
     from strop.graph.pipeline import Pipeline
 
-    forced = []
-    for text in layouts or ():
-        name, _, layout = text.rpartition("=")
-        forced.append((name or "*", layout))
     return ModelOptions(
         shapes=parse_shapes(shapes),
         dims=parse_dims(dims),
         outputs=outputs or [],
-        pipeline=Pipeline(opt_level, _split(passes), _split(disabled), dump, forced),
+        pipeline=Pipeline(opt_level, _split(passes), _split(disabled), dump, _by_site(layouts), _by_site(precisions)),
         plugins=Parts.of([*installed_plugins(), *(plugins or ())]),
         target=target,
         threads=threads,
         exact=exact,
+        tolerance=tolerance,
     )
+
+
+def _by_site(texts: Sequence[str] | None) -> list[tuple[str, str]]:
+    """Read each `NAME=CHOICE`. A choice with no name is for all sites."""
+    parts = (text.rpartition("=") for text in texts or ())
+    return [(name or "*", choice) for name, _, choice in parts]
 
 
 def input_files(sources: Iterable[object], options: ModelOptions, db: Path | None) -> Iterator[Path]:

@@ -91,6 +91,10 @@ def _ask(template: type[Template], question: Callable[[Any], T], subject: object
 
 
 def _applies(template: type[Template], variant: Variant) -> bool:
+    precision = variant.task.precision
+    # An automatic schedule is the last resort, and computes in float32.
+    if precision and precision.name not in template.precisions and template is not CpuBackEnd.automatic_template:
+        return False
     return (template.handles_open_sizes or not variant.is_open) and _ask(template, template.applies, variant)
 
 
@@ -144,6 +148,12 @@ class Space:
     def _choices_of(self, templates: Iterable[type[Template]]) -> Choices:
         return {template: _ask(template, partial(choices_in_scope, template), self.workload) for template in templates}
 
+    @property
+    def has_special_template(self) -> bool:
+        """Whether a built-in template other than the automatic one applies."""
+        automatic = self._back_end.automatic_template
+        return any(t is not automatic and t in self._back_end.templates for t in self._applicable)
+
     def _searches_automatic(self) -> bool:
         workload = self.workload
         if isinstance(workload.task.op, Chain):
@@ -153,8 +163,7 @@ class Space:
             override.template == automatic.template and override.covers(workload)
             for override in workload.scope.overrides
         )
-        has_special = any(t is not automatic and t in self._back_end.templates for t in self._applicable)
-        if is_asked_for or not has_special:
+        if is_asked_for or not self.has_special_template:
             return True
         # With open padding, finding the part that needs no bounds checks takes an automatic schedule many seconds.
         return not has_open_sizes(workload.task.op) and self._back_end.strains_templates(workload.usual)

@@ -22,7 +22,7 @@ class Peaks(Struct, frozen=True, omit_defaults=True):
 
 
 def need_integer_peaks(variants: Iterable[Variant]) -> bool:
-    return any(is_quantized(variant) or variant.task.multiplies_integers for variant in variants)
+    return any(is_quantized(x) or x.task.multiplies_integers or x.task.precision for x in variants)
 
 
 class Limit(NamedTuple):

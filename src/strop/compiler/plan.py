@@ -7,6 +7,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
+from typing import TypeVar
+
+import msgspec
 
 from strop.compiler.build import BuiltKernel, generator_digest
 from strop.compiler.choice import Choice, choose
@@ -15,10 +19,16 @@ from strop.errors import warn_while_compiling
 from strop.graph.catalog import ModelTraits
 from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import LAYOUTS, Layout
+from strop.graph.precision.sites import Narrowing
 from strop.graph.task import Variant
 from strop.ops.chain import Chain
+from strop.ops.precision import PRECISIONS
 from strop.records import RecordStore, StoredPlan
+from strop.records.store import tolerated_key
+from strop.records.types import PrecisionFindings, Tolerated
 from strop.templates import Schedule, Workload
+
+T = TypeVar("T")
 
 _JOINT_GAIN = 0.95  # a joint kernel's time over its members', below which it is used although no model was checked
 _LARGE_LINK = 6 << 20  # bytes for each thread; on less, quantised strips can be slower than their layers apart
@@ -54,10 +64,52 @@ class Plan:
 
 
 def stored_plan(model: Prepared, options: Options, store: RecordStore) -> StoredPlan | None:
-    device = options.device_for(*model.tasks)
-    if not store.has_plans(device):  # then the key, which reads every weight, is not needed
-        return None
-    return store.plan(model.key, options.exact, device)
+    """Return the fastest plan that the options allow, of those that have the model's precisions."""
+    plans = allowed_plans(model, options, store)
+    return next((stored for stored in plans if stored_narrowing(model, stored) == model.narrowing), None)
+
+
+def allowed_plans(model: Prepared, options: Options, store: RecordStore) -> list[StoredPlan]:
+    """Return the plans that were checked at the options' tolerance or a tighter one, the fastest first."""
+    tolerance = options.tolerance
+    plans = []
+    if tolerance:
+        for stored in tolerated_plans(model, options, store):
+            assert stored.tolerated
+            if stored.tolerated.measure == tolerance.measure and stored.tolerated.limit <= tolerance.limit:
+                plans.append(stored)
+    device = options.device_for(*(model.unnarrowed or model).tasks)
+    # With no plans, the key is not needed, which reads every weight.
+    if (tolerance is None or tolerance.allows_default) and store.has_plans(device):
+        plans += filter(None, [store.plan(model.key, options.exact, device)])
+    return sorted(plans, key=lambda stored: stored.seconds)
+
+
+def tolerated_plans(model: Prepared, options: Options, store: RecordStore) -> list[StoredPlan]:
+    """Return the model's plans for any tolerance, the oldest first."""
+    # A plan lies with its kernels' trials, and those of narrow kernels are kept under the target's full name.
+    devices = dict.fromkeys([options.device, options.device_for(*(model.unnarrowed or model).tasks)])
+    devices[msgspec.structs.replace(options.device, target=options.target.full_name)] = None
+    plans = (store.tolerated_plans(model.key, device) for device in devices if store.has_plans(device))
+    return sorted(chain.from_iterable(plans), key=lambda stored: stored.at)
+
+
+def stored_narrowing(model: Prepared, stored: StoredPlan) -> Narrowing:
+    """Return the precisions that `tune` chose. Like layouts, they are stored by the number of their site."""
+    if not stored.tolerated or not stored.tolerated.precisions:
+        return Narrowing({})
+    precisions = {
+        site: name
+        for number, site in enumerate(model.precision_sites)
+        for name in PRECISIONS
+        if name == stored.tolerated.precisions.get(str(number))
+    }
+    return Narrowing(precisions, stored.tolerated.calibration)
+
+
+def numbered(model: Prepared, by_site: Mapping[str, T]) -> dict[str, T]:
+    """Return what is known of some precision sites under their numbers, as a stored plan has it."""
+    return {str(number): by_site[site] for number, site in enumerate(model.precision_sites) if site in by_site}
 
 
 def stored_layouts(model: Prepared, stored: StoredPlan | None) -> dict[str, Layout]:
@@ -78,11 +130,21 @@ def to_stored(
     options: Options,
     seconds: float,
     error_limit: float,
+    *,
+    error: float = 0.0,
+    samples: int = 0,
+    findings: PrecisionFindings | None = None,
 ) -> StoredPlan:
-    """Return the record of a plan that has just been checked."""
+    """Return the record of a plan that has just been checked. The last three matter only with a tolerance."""
     sites = enumerate(model.open_sites)
+    tolerance = options.tolerance
+    tolerated = None
+    if tolerance:
+        precisions: dict[str, str] = dict(numbered(model, model.narrowing.precisions))
+        calibration = model.narrowing.calibration
+        tolerated = Tolerated(tolerance.limit, tolerance.measure, error, samples, precisions, calibration, findings)
     return StoredPlan(
-        model=model.key,
+        model=tolerated_key(model.key, str(tolerance)) if tolerance else model.key,
         exact=options.exact,
         device=options.device_for(*model.tasks),
         at=time.time(),
@@ -93,6 +155,7 @@ def to_stored(
         layouts={str(number): plan.layouts[site] for number, site in sites if site in plan.layouts},
         structure=model.structure,
         pipeline=options.pipeline.flags,
+        tolerated=tolerated,
     )
 
 
@@ -139,11 +202,11 @@ def _gains_untuned(joint: Workload) -> bool:
     """Whether its layers are quantised, and at each expected size would spend much time waiting for memory."""
     if not joint.task.multiplies_integers:
         return False
-    chain = joint.task.op
-    assert isinstance(chain, Chain)
+    op = joint.task.op
+    assert isinstance(op, Chain)
     least = _LARGE_LINK * joint.threads
     tasks = (point.task for point, _ in joint.points)
-    return all(chain.largest_link(*task.inputs) > max(least, task.flops / _MOST_FLOPS_A_BYTE) for task in tasks)
+    return all(op.largest_link(*task.inputs) > max(least, task.flops / _MOST_FLOPS_A_BYTE) for task in tasks)
 
 
 def warn_of_other_pipeline(model: Prepared, options: Options, store: RecordStore) -> None:

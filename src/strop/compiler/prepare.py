@@ -12,7 +12,9 @@ import numpy as np
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
+from strop.compiler.offers import Offers, forced_precisions, offers_of
 from strop.compiler.samples import Feeds, Inputs, read_inputs, shape_of_input
+from strop.compiler.tolerance import Tolerance
 from strop.errors import InputError, OpenSizeError, ShapeError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
@@ -21,16 +23,18 @@ from strop.graph.courses import Course, guessed_course
 from strop.graph.dump import Dump
 from strop.graph.fused import FusedGraph, run_passes
 from strop.graph.fusion import Group
-from strop.graph.graph import Graph
+from strop.graph.graph import Graph, Node
 from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.precision.sites import Narrowing, precision_sites
 from strop.graph.quantized import rounds_activations, with_float_activations
 from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
-from strop.graph.task import Task, Variant
+from strop.graph.task import Json, Task, Variant
 from strop.ir.sizes import is_open
+from strop.ops.precision import FULL_PRECISION, PrecisionName
 from strop.records import Timing
 from strop.targets import Device, Target, default_threads, host_device, resolve_target
 from strop.targets.host import checked_threads
@@ -58,6 +62,7 @@ class Options:
     other_device: Device | None = None  # whose records count, if not this machine's
     hints: SizeHints = field(default_factory=SizeHints)
     feeds: Feeds | None = None  # the one request that the user gave, which has bound the shapes
+    tolerance: Tolerance | None = None  # with none, the default budget holds and no precision is chosen
 
     @classmethod
     def of(
@@ -119,9 +124,9 @@ class Options:
     def device_for(self, *tasks: Task) -> Device:
         """Return the device whose records count for a task, or for a model of these tasks.
 
-        Products of integers are other code with each set of extensions, so their records are kept apart.
+        Products of narrow numbers are other code with each set of extensions, so their records are kept apart.
         """
-        if any(task.multiplies_integers for task in tasks):
+        if any(task.multiplies_integers or task.precision for task in tasks):
             return msgspec.structs.replace(self.device, target=self.target.integer_name)
         return self.device
 
@@ -154,13 +159,22 @@ class Prepared:
     structure: str  # see `structure_of`
     open_sites: dict[str, Group]  # the kernels whose layout tuning may change
     closed_sites: tuple[str, ...]  # those whose layout the user has fixed
-    fused: FusedGraph | None  # what other layouts are made from; None if no site is open
+    fused: FusedGraph  # what other layouts are made from
     hints: SizeHints  # as far as they concern this model
     expected: ExpectedSizes
+    wide: FusedGraph  # with every product in float32; other precisions are made from it
+    forced_precisions: Mapping[str, PrecisionName | None] = field(default_factory=dict)  # by the user; None is float32
+    narrowing: Narrowing = field(default_factory=lambda: Narrowing({}))  # what `narrowed` was given
+    unnarrowed: "Prepared | None" = None  # the model that `narrowed` made this one from
 
     @cached_property
     def key(self) -> str:
-        """A hash of the kernels, their wiring and their weights. The model's plan is stored under it."""
+        """A hash of the kernels, their wiring and their weights. The model's plan is stored under it.
+
+        Narrowing does not change it, since a plan's precisions are found through it.
+        """
+        if self.unnarrowed:
+            return self.unnarrowed.key
         digest = hashlib.sha256()
         numbers: dict[Storage, int] = {}
         for kernel in self.graph.kernels:
@@ -176,6 +190,9 @@ class Prepared:
                 digest.update(f"{kernel.symbols};".encode())
         digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
+        for number, site in enumerate(precision_sites(self.wide.graph) if self.forced_precisions else ()):
+            if site in self.forced_precisions:
+                digest.update(f"{number}={self.forced_precisions[site] or FULL_PRECISION};".encode())
         return digest.hexdigest()[:32]
 
     @property
@@ -192,9 +209,36 @@ class Prepared:
 
     def laid_out(self, layouts: Mapping[str, Layout]) -> KernelGraph:
         """Return the kernels with these layouts at some open sites, and the usual ones elsewhere."""
-        if not self.fused or not layouts:
+        if not self.open_sites or not layouts:
             return self.graph
         return replace(self.fused.kernels(layouts), expected=self.graph.expected)
+
+    @cached_property
+    def precision_sites(self) -> dict[str, Node]:
+        """The products whose precision may be chosen, as nodes of `wide`."""
+        sites = precision_sites(self.wide.graph)
+        return {site: node for site, node in sites.items() if site not in self.forced_precisions}
+
+    def offers(self, target: Target) -> Offers:
+        """Return the precisions that each of those sites can have. A site that can have none is left out."""
+        if self.unnarrowed:
+            return self.unnarrowed.offers(target)
+        offers = offers_of(precision_sites(self.wide.graph), self.graph, target)
+        return {site: offered for site, offered in offers.items() if site in self.precision_sites}
+
+    def narrowed(self, precisions: Mapping[str, PrecisionName], calibration: Json | None = None) -> "Prepared":
+        """Return the model with these precisions at some sites, and at the others what it had when it was prepared."""
+        model = self.unnarrowed or self
+        if not precisions:
+            return model
+        narrowing = Narrowing(dict(precisions), calibration or {})
+        return replace(model._with_kernels_of(narrowing), narrowing=narrowing, unnarrowed=model)
+
+    def _with_kernels_of(self, narrowing: Narrowing) -> "Prepared":
+        forced = {site: precision for site, precision in self.forced_precisions.items() if precision}
+        fused = self.wide.narrowed(replace(narrowing, precisions={**narrowing.precisions, **forced}))
+        graph = replace(fused.kernels(), expected=self.graph.expected)
+        return replace(self, graph=graph, fused=fused, open_sites=fused.open_sites())
 
 
 class _Imported(NamedTuple):
@@ -291,21 +335,26 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     if sizes.count:
         courses = [guessed_course(kernels.flow, sizes, request) for request in expected.requests]
         kernels = replace(kernels, expected=expected.weighted(courses))
-    dump.kernels(kernels)
-    open_sites = fused.open_sites()
-    return Prepared(
+    model = Prepared(
         name=name,
         graph=kernels,
         nodes=nodes,
         binding=binding,
         signature=signature,
         structure=structure,
-        open_sites=open_sites,
+        open_sites=fused.open_sites(),
         closed_sites=fused.closed_sites(),
-        fused=fused if open_sites else None,
+        fused=fused,
         hints=hints,
         expected=expected,
+        wide=fused,
     )
+    if pipeline.precisions:
+        offers = model.offers(options.target)
+        forced = forced_precisions(pipeline.precisions, model.precision_sites, offers, not options.shapes_are_shared)
+        model = replace(model, forced_precisions=forced)._with_kernels_of(Narrowing({}))
+    dump.kernels(model.graph)
+    return model
 
 
 def structure_of(graph: Graph) -> str:

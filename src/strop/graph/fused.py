@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import TypeVar
 
 from strop.errors import InputError
 from strop.graph.chains import find_joints
@@ -19,10 +20,14 @@ from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.position_tables import within_tables
+from strop.graph.precision.sites import Narrowing
+from strop.graph.precision.steps import narrowed
 from strop.graph.subgraphs import on_every_graph
 from strop.graph.whole_windows import with_whole_windows
 from strop.ir.sizes import greatest
 from strop.suggestions import did_you_mean
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +50,14 @@ class FusedGraph:
         """Return the sites that the user keeps from the search. The plans of such a pipeline are stored apart."""
         is_disabled = "strips" in self.kernel_passes and "layout_search" not in self.kernel_passes
         return tuple(site for site in sites(self.groups) if is_disabled or site in self.forced)
+
+    def narrowed(self, narrowing: Narrowing) -> "FusedGraph":
+        """Return the graph with some of its products in narrower precisions, and fused again."""
+        if not narrowing.precisions:
+            return self
+        graph = narrowed(self.graph, narrowing)
+        caches = find_caches(graph, graph.sizes.setting("room")) if self.caches.caches else self.caches
+        return replace(self, graph=graph, groups=fuse(graph, "fuse" in self.kernel_passes), caches=caches)
 
     def kernels(self, layouts: Mapping[str, Layout] | None = None) -> KernelGraph:
         kernels = lay_out(
@@ -101,16 +114,23 @@ def _after_pass(graph_pass: Pass, graph: Graph) -> Graph:
 
 
 def _forced(groups: Sequence[Group], layouts: Sequence[tuple[str, Layout]], must_match: bool) -> dict[str, Layout]:
-    """Return the layout that the user forces on each site. A name beats a glob, and a later glob an earlier one."""
+    """Return the layout that the user forces on each site."""
     names = {site: {site, *(x for node in group for x in node.origins)} for site, group in sites(groups).items()}
-    by_glob: dict[str, Layout] = {}
-    by_name: dict[str, Layout] = {}
-    for pattern, layout in layouts:
+    return matching_sites(names, layouts, "layout", "a convolution", must_match)
+
+
+def matching_sites(
+    names: Mapping[str, set[str]], patterns: Sequence[tuple[str, T]], subject: str, example: str, must_match: bool
+) -> dict[str, T]:
+    """Return each site's choice, given its `names`. A name beats a glob, and a later glob an earlier one."""
+    by_glob: dict[str, T] = {}
+    by_name: dict[str, T] = {}
+    for pattern, choice in patterns:
         named = [site for site in names if pattern in names[site]]
         found = named or [site for site in names if any(fnmatchcase(name, pattern) for name in names[site])]
         if must_match and not found and pattern != "*":
             near = did_you_mean(pattern, set().union(*names.values()))
-            raise InputError(f"no kernel whose layout can be chosen matches {pattern!r}.{near} Name a convolution.")
+            raise InputError(f"no kernel whose {subject} can be chosen matches {pattern!r}.{near} Name {example}.")
         chosen = by_name if named else by_glob
-        chosen.update(dict.fromkeys(found, layout))
+        chosen.update(dict.fromkeys(found, choice))
     return by_glob | by_name

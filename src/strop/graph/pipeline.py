@@ -34,6 +34,7 @@ from strop.graph.passes.views import merge_views
 from strop.graph.quantized import dequantize_in_readers, use_floats, use_integers
 from strop.graph.quantized.packed_layers import fuse_packed_products
 from strop.graph.quantized.packing import pack_weights
+from strop.ops.precision import FULL_PRECISION, PRECISIONS
 from strop.suggestions import did_you_mean
 from strop.system.files import PathLike
 
@@ -87,6 +88,7 @@ _RESERVED_NAMES = (
 )
 
 AnyPass: TypeAlias = Pass | Callable[[Graph], Graph] | str
+BySite: TypeAlias = str | Mapping[str, str] | Iterable[tuple[str, str]] | None
 
 
 @dataclass(frozen=True, init=False)
@@ -98,6 +100,7 @@ class Pipeline:
     disabled: the names of passes to leave out.
     dump: a folder for the graph after each pass, and for the kernels.
     layouts: "channels_last", "planar" or "blocked"; for all heavy kernels, or by node, kernel or glob.
+    precisions: such as "int16", in the same way. It holds wherever there is such a kernel, whatever the error.
     """
 
     opt_level: int | None
@@ -105,6 +108,7 @@ class Pipeline:
     disabled: tuple[str, ...]
     dump: Path | None
     layouts: tuple[tuple[str, Layout], ...]
+    precisions: tuple[tuple[str, str], ...]
 
     def __init__(
         self,
@@ -112,7 +116,8 @@ class Pipeline:
         passes: AnyPass | Iterable[AnyPass] = (),
         disabled: str | Iterable[str] = (),
         dump: PathLike | None = None,
-        layouts: str | Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
+        layouts: BySite = None,
+        precisions: BySite = None,
     ) -> None:
         if not isinstance(dump, str | os.PathLike | None):
             raise InputError(f"dump must be the path of a folder, not {dump!r}.")
@@ -121,7 +126,8 @@ class Pipeline:
             passes=tuple(x if isinstance(x, str | Pass) else Pass.of(x) for x in one_or_many(passes)),
             disabled=tuple(x.name if isinstance(x, Pass) else str(x) for x in one_or_many(disabled)),
             dump=None if dump is None else Path(dump).expanduser().absolute(),
-            layouts=_checked_layouts(layouts),
+            layouts=_checked_by_site(layouts, "layout", get_args(Layout)),
+            precisions=_checked_by_site(precisions, "precision", (FULL_PRECISION, *PRECISIONS)),
         )
 
 
@@ -138,15 +144,15 @@ def checked_level(level: int) -> int:
     return level
 
 
-def _checked_layouts(given: str | Mapping[str, str] | Iterable[tuple[str, str]] | None) -> tuple[tuple[str, str], ...]:
+def _checked_by_site(given: BySite, subject: str, known: Sequence[str]) -> tuple[tuple[str, str], ...]:
     try:
         pairs = {"*": given} if isinstance(given, str) else dict(given or {})
     except (TypeError, ValueError):
-        raise InputError(f'{given!r} names no layouts. Write "planar", or {{"conv1": "planar"}}.') from None
-    spelt = {str(name): str(layout).strip().lower().replace("-", "_") for name, layout in pairs.items()}
-    for layout in spelt.values():
-        if layout not in get_args(Layout):
-            raise InputError(f"there is no layout {layout!r}. Choose from {', '.join(get_args(Layout))}.")
+        raise InputError(f'{given!r} names no {subject}s. Write "{known[1]}", or {{"conv1": "{known[1]}"}}.') from None
+    spelt = {str(name): str(choice).strip().lower().replace("-", "_") for name, choice in pairs.items()}
+    for choice in spelt.values():
+        if choice not in known:
+            raise InputError(f"there is no {subject} {choice!r}. Choose from {', '.join(known)}.")
     return tuple(spelt.items())
 
 
@@ -158,6 +164,7 @@ class ResolvedPipeline:
     kernel_passes: frozenset[str] = frozenset(KERNEL_PASSES)
     layouts: tuple[tuple[str, Layout], ...] = ()
     dump: Path | None = None
+    precisions: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(cls, pipeline: Pipeline, level: int | None = None, offered: Sequence[Pass] = ()) -> "ResolvedPipeline":
@@ -179,7 +186,8 @@ class ResolvedPipeline:
             return name in asked or (is_in_level and name not in pipeline.disabled)
 
         kernel_passes = frozenset(name for name, least in KERNEL_PASSES.items() if runs(name, least))
-        return cls(tuple(x for x in ordered if runs(x.name, x.level)), kernel_passes, pipeline.layouts, pipeline.dump)
+        passes = tuple(x for x in ordered if runs(x.name, x.level))
+        return cls(passes, kernel_passes, pipeline.layouts, pipeline.dump, pipeline.precisions)
 
     @property
     def is_usual(self) -> bool:
@@ -197,8 +205,12 @@ class ResolvedPipeline:
             flags += [f"--pass {name}" for name in sorted(self._names - usual)]
             flags += [f"--disable-pass {name}" for name in sorted(usual - self._names)]
             spellings.append(flags)
-        forced = [layout if name == "*" else f"{name}={layout}" for name, layout in self.layouts]
-        return (*min(spellings, key=len), *(f"--layout {shlex.quote(text)}" for text in forced))
+        forced = [
+            f"{flag} {shlex.quote(choice if name == '*' else f'{name}={choice}')}"
+            for flag, pairs in (("--layout", self.layouts), ("--precision", self.precisions))
+            for name, choice in pairs
+        ]
+        return (*min(spellings, key=len), *forced)
 
     @property
     def _names(self) -> frozenset[str]:

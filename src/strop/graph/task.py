@@ -23,11 +23,13 @@ from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.substitution import at_sizes, has_open_sizes
 from strop.ir.tensor import Shape, Tensor, TensorType, compute, placeholder
 from strop.ops import Elementwise, Op
+from strop.ops.attention import Attention
 from strop.ops.base import KINDS
 from strop.ops.chain import Chain
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.integer_products import IntegerProduct
 from strop.ops.packed import PackedGather, PackedMatMul
+from strop.ops.precision import Precision, precision_of
 from strop.ops.recurrent import IntegerLstm
 
 Json: TypeAlias = dict[str, Any]
@@ -95,24 +97,42 @@ class Task:
         return self.described(str)
 
     @property
+    def precision(self) -> Precision | None:
+        """The narrower numbers to which its kernel may round its float32 operands."""
+        return precision_of(self.op)
+
+    @property
+    def precision_error(self) -> float:
+        """The usual error of that rounding, as a share of the largest result. The shapes must be fixed."""
+        if self.precision is None:
+            return 0.0
+        if isinstance(self.op, Attention):  # two products, whose errors add
+            depth, keys = self.inputs[1].shape[-2:]
+            return self.precision.error(depth) + self.precision.error(keys)
+        return self.precision.error(self.flops / max(2 * self.output.size, 1))
+
+    @property
     def multiplies_integers(self) -> bool:
+        """Whether the operator is defined on integers. One with a `precision` is defined on floats."""
         ops = [layer.op for layer in self.op.layers] if isinstance(self.op, Chain) else [self.op]
         is_rounded = isinstance(self.op, PackedMatMul) and self.op.rounds
         return is_rounded or any(isinstance(op, IntegerProduct | IntegerLstm) for op in ops)
 
     def described(self, dim_text: Callable[[Dim], str]) -> str:
         name = self.op.function if isinstance(self.op, Elementwise) else getattr(self.op, "name", self.op.kind)
+        precision = f" as {self.precision.name}" if self.precision else ""
         if isinstance(self.op, Chain):
             sizes = ("x".join(map(dim_text, x.shape)) for x in (self.inputs[0], self.output))
             return f"{', '.join(layer.kind for layer in self.op.layers)} {' to '.join(sizes)}"
         if isinstance(self.op, PackedMatMul | PackedGather):
             encoding = self.op.encoding
             first = "x".join(map(dim_text, self.inputs[0].shape)) or "scalar"
-            return f"{name} {first} * {encoding.depth}x{encoding.columns} in {encoding.bits} bits"
+            return f"{name} {first} * {encoding.depth}x{encoding.columns} in {encoding.bits} bits{precision}"
         operands = self.inputs[:2] if isinstance(self.op, IntegerProduct) else self.inputs  # without the zero point
         shapes = " * ".join("x".join(map(dim_text, tensor.shape)) or "scalar" for tensor in operands)
         strides = getattr(self.op, "strides", ())
-        return f"{name} {shapes}" + (f" /{max(strides)}" if max(strides, default=1) > 1 else "")
+        stride = f" /{max(strides)}" if max(strides, default=1) > 1 else ""
+        return f"{name} {shapes}{stride}{precision}"
 
 
 class Operand(Struct, frozen=True, omit_defaults=True):

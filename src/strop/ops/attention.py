@@ -10,6 +10,7 @@ from strop.ir.tensor import Indices, Tensor, TensorType, compute
 from strop.ops.base import Op, broadcast_shapes, require
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.matmul import MatMul
+from strop.ops.precision import Narrowable
 from strop.ops.reduction import Softmax, reduce_axes
 
 
@@ -43,7 +44,7 @@ class MaskedSoftmax(Op):
 
 
 @dataclass(frozen=True)
-class Attention(Op):
+class Attention(Narrowable):
     """softmax(steps(q @ k)) @ v. Inputs: q (*batch, queries, depth), k (*batch, depth, keys),
     v (*batch, keys, columns), then the masks that the steps read, and last any sink. Batch axes broadcast.
     """
@@ -76,7 +77,7 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class AttentionWeights(Op):
+class AttentionWeights(Narrowable):
     """softmax(steps(q @ k)), for a model that needs more of it than its product with the values.
 
     Inputs: q (*batch, queries, depth), k (*batch, depth, keys), then the masks that the steps read.

@@ -9,6 +9,7 @@ from strop.ir.expr import Expr, all_of, equal, where
 from strop.ir.sizes import equals, greatest
 from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import require, require_one_type
+from strop.ops.precision import Narrowable
 from strop.ops.window import Windowed
 
 
@@ -60,7 +61,7 @@ class AnyConv(Windowed):
 
 
 @dataclass(frozen=True)
-class Conv(AnyConv):
+class Conv(AnyConv, Narrowable):
     """Inputs: x (batch, channels, *spatial) and weights (outputs, channels / groups, *kernel)."""
 
     kind: ClassVar[str] = "conv"
@@ -115,7 +116,7 @@ class AnyConvTranspose(Windowed):
 
 
 @dataclass(frozen=True)
-class ConvTranspose(AnyConvTranspose):
+class ConvTranspose(AnyConvTranspose, Narrowable):
     """Inputs: x (batch, channels, *spatial) and weights (channels, outputs / groups, *kernel).
 
     Input position `p` adds to output `p * stride + tap * dilation - pad`. Pads crop the output, and

@@ -7,6 +7,7 @@ from strop.ir.expr import Expr
 from strop.ir.sizes import equals
 from strop.ir.tensor import Indices, Tensor, TensorType, reduce
 from strop.ops.base import Op, broadcast_shapes, require, require_one_type
+from strop.ops.precision import Narrowable
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class AnyMatMul(Op):
 
 
 @dataclass(frozen=True)
-class MatMul(AnyMatMul):
+class MatMul(AnyMatMul, Narrowable):
     """Inputs: a (*batch, rows, depth) and b (*batch, depth, columns). Batch axes broadcast."""
 
     kind: ClassVar[str] = "matmul"

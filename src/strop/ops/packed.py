@@ -33,6 +33,7 @@ from strop.ir.tensor import Indices, Shape, Tensor, TensorType, compute, reduce
 from strop.ops.base import Op, require
 from strop.ops.epilogue import EpilogueStep, apply_epilogue
 from strop.ops.indexing import data_index
+from strop.ops.precision import Narrowable
 from strop.ops.reduction import reduce_axes
 
 PANEL = 16  # columns
@@ -161,7 +162,7 @@ class ProductInputs(NamedTuple, Generic[T]):
 
 
 @dataclass(frozen=True)
-class PackedMatMul(Op):
+class PackedMatMul(Narrowable):
     """Inputs: x (*batch, rows, depth) in float32, the packed weights and, with an `epsilon`, gains (depth,).
 
     epsilon: x first goes through an RMS normalisation, `x * gains / sqrt(mean(x * x) + epsilon)`.

@@ -94,6 +94,11 @@ def database_path(path: PathLike | None) -> Path:
     return Path(path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db").expanduser()
 
 
+def tolerated_key(model: str, tolerance: str) -> str:
+    """Return what stands for the model in a plan for a tolerance."""
+    return f"{model}@{tolerance}"
+
+
 def _device_key(device: Device) -> tuple[str, str, int]:
     return device.processor, device.target, device.threads
 
@@ -329,6 +334,12 @@ class RecordStore:
         condition = f"WHERE model = ? AND exact = ? AND device = {_DEVICE}"
         plans = self._plans(condition, model, exact, *_device_key(device))
         return next((plan for plan in plans if plan.seconds > 0), None)
+
+    def tolerated_plans(self, model: str, device: Device) -> list[StoredPlan]:
+        """Return a model's plans for any tolerance, the oldest first."""
+        condition = f"WHERE model GLOB ? AND device = {_DEVICE} ORDER BY at"
+        plans = self._plans(condition, tolerated_key(model, "*"), *_device_key(device))
+        return [plan for plan in plans if plan.tolerated and plan.seconds > 0]
 
     def has_plans(self, device: Device) -> bool:
         return bool(list(self._rows(f"SELECT 1 FROM plans WHERE device = {_DEVICE} LIMIT 1", *_device_key(device))))

@@ -46,10 +46,48 @@ class Trial(Struct, frozen=True, gc=False):  # read by the thousand, and part of
         return min((measurement.seconds for measurement in plausible_measurements(self)), default=None)
 
 
+class PrecisionCost(Struct, frozen=True, omit_defaults=True):
+    """What one site comes to in one precision."""
+
+    seconds: float  # inside the model, with its conversions, for a mean request
+    error: float = 0.0  # the root mean square of what it adds to the outputs, as a share of their largest magnitude
+    group: int = 0  # sites with the same number were measured together
+
+
+class FrontPoint(Struct, frozen=True, omit_defaults=True):
+    """The fastest mixture of precisions that the search knows for one tolerance."""
+
+    precisions: dict[str, int]  # how many sites have each
+    seconds: float
+    tolerance: float  # the least that admits it, by the plan's measure
+    is_measured: bool = False  # whether the error is from a run, or else predicted from those of the sites
+
+
+class PrecisionFindings(Struct, frozen=True, omit_defaults=True):
+    """What the search of precisions measured. Its times compare only with each other. Compiling does not need it."""
+
+    sites: list[dict[str, PrecisionCost]]  # by a site's number, then by precision, with "float32" among them
+    front: list[FrontPoint]  # the slowest first, which is float32
+    generator: str = ""
+    samples: str = ""  # a hash of the requests that it ran; empty for noise
+
+
+class Tolerated(Struct, frozen=True, omit_defaults=True):
+    """What a plan has if it was tuned for a tolerance."""
+
+    limit: float
+    measure: str  # the metric's name, after "mean " if it was averaged over the requests
+    error: float  # that the last check found
+    samples: int  # the real requests that it was chosen and checked on; 0 if it was noise
+    precisions: dict[str, str] = {}  # by a site's number
+    calibration: Json = {}
+    findings: PrecisionFindings | None = None
+
+
 class StoredPlan(Struct, frozen=True):
     """The schedules with which a whole model was checked and timed."""
 
-    model: str  # a hash of its kernels and weights
+    model: str  # a hash of its kernels and weights; then any tolerance, so that no earlier release finds the plan
     exact: bool
     device: Device
     at: float
@@ -60,6 +98,7 @@ class StoredPlan(Struct, frozen=True):
     layouts: dict[str, str] = {}  # where the search has changed them; by a site's number, as the hash ignores names
     structure: str = ""  # a hash of the model's operators before any pass, which is the same for every pipeline
     pipeline: tuple[str, ...] = ()  # the flags that changed the default pipeline, such as "--pass NAME"
+    tolerated: Tolerated | None = None
 
 
 def rounds_of(measurements: Iterable[Measurement]) -> dict[tuple[float, Timing], dict[SymbolValues, float]]:

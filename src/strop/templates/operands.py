@@ -247,5 +247,7 @@ def has_dot(variant: Variant) -> bool:
 
 def dot_of(variant: Variant, target: Target) -> Dot:
     """Return the instruction that multiplies the first two inputs of a variant for which `has_dot` holds."""
+    if variant.task.precision:
+        return target.dot(*variant.task.precision.dot_types)
     left, right = variant.task.inputs[:2]
     return target.dot(left.dtype, right.dtype)

@@ -183,6 +183,7 @@ class Template(ABC):
     mixes_rows: ClassVar[bool] = False  # True if one row's values reach another's result; not used for batches
     for_gpu: ClassVar[bool] = False
     handles_open_sizes: ClassVar[bool] = False  # whether `applies` and `emit` take dims that are known only at run time
+    precisions: ClassVar[frozenset[str]] = frozenset()  # those that it computes in; `applies` is asked for no others
 
     @classmethod
     @abstractmethod

@@ -15,10 +15,12 @@ from strop.api.extensions.plugin_files import load_file
 from strop.api.extensions.templates import check_templates
 from strop.compiler.prepare import Dims, Names, Options, Shapes
 from strop.compiler.samples import Inputs
+from strop.compiler.tolerance import Tolerance, ToleranceLike
 from strop.errors import InputError, PluginError, blaming
 from strop.frontends.custom.tracing import Tracer
 from strop.graph.passes.base import Pass
 from strop.graph.pipeline import Pipeline, ResolvedPipeline, one_or_many
+from strop.ops.precision import FULL_PRECISION
 from strop.system.files import PathLike
 from strop.templates.template import Schedule, Scope, Template
 from strop.tuning.strategies.strategy import Strategy
@@ -109,16 +111,22 @@ def options_of(
     pipeline: Pipeline | None = None,
     plugins: Plugins = (),
     inputs: Inputs = None,
+    tolerance: ToleranceLike = None,
 ) -> Options:
     """Turn the arguments that the public functions share into the compiler's options."""
     if not isinstance(pipeline, Pipeline | None):
         raise InputError(f"{pipeline!r} is not a pipeline. Write pipeline=strop.Pipeline(...).")
+    if exact and tolerance is not None:
+        raise InputError("exact allows no error to be traded for speed, and a tolerance allows some. Give only one.")
+    if exact and pipeline and any(name != FULL_PRECISION for _, name in pipeline.precisions):
+        raise InputError("exact allows no narrower precision, but one is forced. Give only one of the two.")
     parts = Parts.of(plugins)
     return replace(
         Options.of(shapes, target, threads, exact, dims, outputs, inputs),
         pipeline=ResolvedPipeline.of(pipeline or Pipeline(), opt_level, parts.passes),
         scope=Scope(parts.templates),
         operators=parts.bound_operators(),
+        tolerance=Tolerance.of(tolerance),
     )
 
 

@@ -31,6 +31,9 @@ from strop.templates.operands import is_quantized
 _EPILOGUE_ROUNDING = 1e-5  # the error that the fused epilogue may add, as a share of each value
 _PERTURBATION = 4e-6  # a few roundings of float32, as a share of an input's value
 _LSTM_SCALE = 1e-5  # the usual size of the scales of a quantised LSTM's weights, in a trial
+_PRECISION_MARGIN = 4  # times a precision's usual error
+_FEW_RESULTS = 32
+_USUAL_LARGEST = 2  # of many sums whose usual size is 1
 _PERTURBED_RUNS = 4
 _SENSITIVITY_MARGIN = 2  # a result may be off by this many times as much as perturbed inputs move it
 
@@ -106,6 +109,7 @@ class Oracle:
         The error is 0 if it is too large to mean anything, or if the output holds no floats.
         """
         got = self.output.read()
+        tolerance = max(tolerance, self._precision_allowance)
         with np.errstate(all="ignore"):
             error = self._error_of(got)
             if not error <= tolerance:  # also if it is NaN
@@ -116,6 +120,14 @@ class Oracle:
         if fault := self._fault_in_header(got):
             return error, fault
         return error, "it wrote outside its output" if self.output.is_overrun() else ""
+
+    @cached_property
+    def _precision_allowance(self) -> float:
+        """The error that rounding the operands to the task's precision may cause, as a share of the largest result."""
+        allowance = _PRECISION_MARGIN * self.variant.task.precision_error
+        if self.variant.task.output.size < _FEW_RESULTS:  # all of them may happen to be small, unlike their errors
+            return allowance * max(_USUAL_LARGEST / self._scale, 1)
+        return allowance
 
     def _fault_in_header(self, got: Array) -> str:
         """The totals or the parameters must be exactly those of the values that the kernel has stored."""

@@ -1,0 +1,155 @@
+"""The error that a user allows a whole model, and how it is measured."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+
+from strop.compiler.accuracy import BUDGET, relative_error
+from strop.errors import InputError, blaming
+from strop.ir.dtypes import is_float_dtype
+from strop.ir.loops import Array
+from strop.suggestions import did_you_mean
+
+# From one request's outputs, and those that float32 gives, to an error. Both are in the order of the model's outputs.
+Metric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], float]
+
+USUAL_METRIC = "largest_error"
+
+
+def _top_class_changes(got: Sequence[Array], want: Sequence[Array]) -> float:
+    """Return the share of the first output's rows whose largest element is another one."""
+    if got[0].shape != want[0].shape or not np.array_equal(np.isnan(got[0]), np.isnan(want[0])):
+        return 1.0
+    if not is_float_dtype(want[0].dtype):  # the model has picked the classes itself
+        return float(np.mean(got[0] != want[0])) if want[0].size else 0.0
+    got_rows, want_rows = _rows(got[0]), _rows(want[0])
+    return float(np.mean(got_rows.argmax(1) != want_rows.argmax(1))) if want_rows.size else 0.0
+
+
+def _cosine_distance(got: Sequence[Array], want: Sequence[Array]) -> float:
+    """Return 1 minus the least cosine similarity of any row of any output."""
+    return max((_output_distance(a, b) for a, b in zip(got, want, strict=True)), default=0.0)
+
+
+def _output_distance(got: Array, want: Array) -> float:
+    if got.shape != want.shape or not is_float_dtype(want.dtype) or not np.isfinite(want).all():
+        return relative_error([got], [want])
+    a, b = _rows(got), _rows(want)
+    differ = (a != b).any(1)
+    a, b = a[differ], b[differ]
+    with np.errstate(all="ignore"):
+        cosines = (a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1))
+    return float(np.nan_to_num(1 - cosines, nan=math.inf).max(initial=0))
+
+
+def _rows(x: Array) -> Array:
+    """A row lies along the last axis that is longer than 1, so scores of shape (batch, classes, 1, 1) have rows too."""
+    length = next((size for size in reversed(x.shape) if size > 1), 1)
+    return x.astype(np.float64).reshape(-1, length)
+
+
+_METRICS: dict[str, Metric] = {
+    USUAL_METRIC: relative_error,
+    "top_class": _top_class_changes,
+    "cosine": _cosine_distance,
+}
+
+
+@dataclass(frozen=True, init=False)
+class Tolerance:
+    """The error that a model's outputs may have, against those of float32. Give the same one to `tune` and `compile`.
+
+    limit: the most that the metric may give.
+    metric: "largest_error", as a share of an output's largest magnitude; "top_class", the share of rows whose top
+        class changes; "cosine", 1 minus the least cosine similarity of a row; or a function `(outputs, expected)` of
+        two lists of arrays, which returns one request's error.
+    name: under which plans for a function of your own are stored. By default it is the function's name.
+    average: whether the limit holds for the mean over the requests, as for "top_class", and not for each request.
+    """
+
+    limit: float
+    name: str
+    average: bool
+    metric: Metric = field(compare=False, repr=False)
+
+    def __init__(
+        self, limit: float, metric: str | Metric = USUAL_METRIC, *, name: str | None = None, average: bool = False
+    ) -> None:
+        if isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf:
+            raise InputError(f"a tolerance must be a number above 0, such as 2e-3, not {limit!r}. For none, use exact.")
+        if isinstance(metric, str):
+            if metric not in _METRICS:
+                near = did_you_mean(metric, _METRICS)
+                raise InputError(f"there is no metric {metric!r}.{near} Choose from {', '.join(_METRICS)}.")
+            if limit >= 1:
+                raise InputError(f"a tolerance of {limit:g} allows any answer. Give a share below 1: 1% is 1e-2.")
+            if name not in (None, metric):
+                raise InputError(f"the metric {metric!r} has a name already. Leave out name=.")
+            name, function = metric, _METRICS[metric]
+        else:
+            name, function = _own_name(metric, name), metric
+        vars(self).update(limit=float(limit), name=name, average=bool(average) or name == "top_class", metric=function)
+
+    @classmethod
+    def of(cls, given: "ToleranceLike") -> "Tolerance | None":
+        """Read an argument. Text is a number, a percentage, or a metric with one: "2e-3", "1%" or "cosine=1e-4"."""
+        if given is None or isinstance(given, Tolerance):
+            return given
+        if not isinstance(given, str):
+            return cls(given)
+        metric, _, number = (part.strip() for part in given.rpartition("="))
+        try:
+            limit = float(number[:-1]) / 100 if number.endswith("%") else float(number)
+        except ValueError:
+            raise InputError(f"{given!r} is no tolerance. Write a number such as 2e-3, or cosine=1e-4.") from None
+        return cls(limit, metric.lower().replace("-", "_") or USUAL_METRIC)
+
+    @property
+    def measure(self) -> str:
+        """The metric, and whether it is averaged. Limits compare only within one measure."""
+        return f"mean {self.name}" if self.average and self.name != "top_class" else self.name
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it bounds each request's largest error."""
+        return self.measure == USUAL_METRIC
+
+    @property
+    def allows_default(self) -> bool:
+        """Whether a model within the default budget counts as within it. Only a tighter `limit` rules that out."""
+        return self.name != USUAL_METRIC or self.limit >= BUDGET
+
+    def error(self, got: Sequence[Array], want: Sequence[Array]) -> float:
+        """Return one request's error."""
+        if self.name in _METRICS:
+            return self.metric(got, want)
+        with blaming(f"the metric {self.name!r}"):
+            error = float(self.metric(list(got), list(want)))
+        return math.inf if math.isnan(error) else max(error, 0.0)
+
+    def overall(self, errors: Iterable[float]) -> float:
+        """Return the error that the limit applies to, from that of each request."""
+        errors = list(errors) or [0.0]
+        return sum(errors) / len(errors) if self.average else max(errors)
+
+    def __str__(self) -> str:
+        number = np.format_float_scientific(self.limit, trim="-", exp_digits=1).replace("+", "")
+        return number if self.is_usual else f"{self.measure}={number}"
+
+
+ToleranceLike: TypeAlias = float | str | Tolerance | None
+
+DEFAULT_TOLERANCE = Tolerance(BUDGET)
+
+
+def _own_name(metric: object, name: str | None) -> str:
+    if not callable(metric):
+        raise InputError(f"{metric!r} is no metric. Give a function, or one of {', '.join(_METRICS)}.")
+    name = name or getattr(metric, "__name__", None)
+    if not isinstance(name, str) or not name.isidentifier() or name in _METRICS:
+        raise InputError('plans are stored under their metric\'s name, so give yours one: name="my_metric".')
+    return name

@@ -1,0 +1,1 @@
+"""Give some of a model's products a narrower precision. This runs after the passes and before fusion."""

@@ -1,0 +1,49 @@
+"""Precision sites are the products of float32 whose precision can be chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from strop.graph.graph import Graph, Node, Value
+from strop.graph.layout.sites import UniqueNames, kernel_name
+from strop.graph.subgraphs import Body, WithBodies, all_nodes
+from strop.graph.task import Json
+from strop.ir.dtypes import FLOAT32
+from strop.ops.packed import PackedMatMul
+from strop.ops.precision import Narrowable, PrecisionName
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """What a step of the rewrite is told."""
+
+    precisions: Mapping[str, PrecisionName]  # by site; the others stay in float32
+    calibration: Json = field(default_factory=dict)  # what was measured on samples, for the precisions that need it
+
+
+def precision_sites(graph: Graph) -> dict[str, Node]:
+    """Return the sites of a model and of its branches and loops, in order, each named after its node."""
+    names = UniqueNames()
+    return {names.unique(kernel_name(node)): node for node in all_nodes(graph) if _is_site(node)}
+
+
+def _is_site(node: Node) -> bool:
+    op = node.op
+    if not isinstance(op, Narrowable) or op.is_exact or node.dtype != FLOAT32:
+        return False
+    if isinstance(op, PackedMatMul) and (op.rounds or not op.encoding.has_floats):
+        return False
+    return all(value.type.size for value in (node, *node.inputs))
+
+
+def marked(graph: Graph, precisions: Mapping[Node, PrecisionName]) -> Graph:
+    """Return the graph with the field `precision` set on these nodes. All nodes keep their order."""
+
+    def rule(node: Node, original: Node) -> Value:
+        if isinstance(node.op, WithBodies):
+            bodies = tuple(Body(marked(body.graph, precisions)) for body in node.op.bodies)
+            return replace(node, op=replace(node.op, bodies=bodies))
+        if isinstance(node.op, Narrowable) and original in precisions:
+            return replace(node, op=replace(node.op, precision=precisions[original]))
+        return node
+
+    return graph.rewrite(rule)

@@ -1,0 +1,25 @@
+"""The steps of the rewrite, in order."""
+
+from collections.abc import Callable
+
+from strop.graph.graph import Graph, Node
+from strop.graph.precision.sites import Narrowing, marked, precision_sites
+from strop.graph.subgraphs import on_every_graph
+from strop.ops.precision import PrecisionName
+
+# Each takes the whole model, in which the sites are marked already, and goes into branches and loops by itself.
+# Until a step has changed the graph, `precision_sites` finds the same names in it as before the marking.
+STEPS: tuple[Callable[[Graph, Narrowing], Graph], ...] = ()
+
+# The precisions whose marked nodes a step replaces by other operators, and at which sites it can. Every other
+# precision stays a field of the operator, and needs a template that declares it.
+REWRITTEN: dict[PrecisionName, Callable[[Node], bool]] = {}
+
+
+def narrowed(graph: Graph, narrowing: Narrowing) -> Graph:
+    """Return the model with its sites in the precisions that `narrowing` gives them."""
+    sites = precision_sites(graph)
+    graph = marked(graph, {sites[name]: precision for name, precision in narrowing.precisions.items()})
+    for step in STEPS:
+        graph = on_every_graph(Graph.without_dead_nodes, step(graph, narrowing))
+    return graph
