@@ -1,34 +1,38 @@
 """The matrix product `a @ b`, batched or not."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
-from strop.ir.builder import KernelBuilder, Piece
-from strop.ir.dtypes import DType
-from strop.ir.expr import TRUE, Expr, clamp, constant, unravel
+from strop.ir.builder import KernelBuilder
+from strop.ir.dtypes import FLOAT32
+from strop.ir.expr import unravel
 from strop.ir.loops import ceil_div, round_up
-from strop.ir.sizes import greatest, is_open, maybe
+from strop.ir.sizes import is_open
 from strop.templates import cost, fitted
+from strop.templates.cpu.left_rows import LeftRows, PrivateRows, SharedRows, TileOfRows
 from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
+from strop.templates.cpu.slabs import Slabs
 from strop.templates.operands import Operands, epilogue_cycles, has_zero_point
-from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product, row_start
+from strop.templates.product import BatchedProduct, batched_product, is_integer_product, is_product
 from strop.templates.register_tile import (
     Blocks,
     Panels,
     RegisterTile,
-    Sums,
     block_sizes,
     product_cycles,
     product_traits,
     register_tiles,
 )
+from strop.templates.rounding import MOST_DEPTH, Rounding, rounding_of
 from strop.templates.template import Template, Workload, knob
 
 _DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
+_SCALED_DEPTH = 2048  # the most steps that share a length: the error grows with the root of their number
+_SLAB_MULTIPLE = 64  # steps, so that the slabs of a row are whole vectors
 _WIDENING = 2  # cycles to copy one vector of narrow weights
 _ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
 
@@ -44,7 +48,7 @@ def _blocks(workload: Workload) -> list[int]:
 
 def _slabs(workload: Workload) -> list[int]:
     product = batched_product(workload.task)
-    is_deep = product.depth >= _DEEP and not has_zero_point(workload.variant)
+    is_deep = product.depth >= _DEEP and not has_zero_point(workload.variant) and not _is_scaled(workload.variant)
     return [0, 2048, 1024] if is_deep and product.rows >= _ROWS_FOR_SLABS else [0]
 
 
@@ -59,6 +63,31 @@ def _near(workload: Workload) -> list[bool]:
     return [False, True] if has_choice else [False]
 
 
+def _shared(workload: Workload) -> list[bool]:
+    return [False, True] if workload.task.precision else [False]
+
+
+def _depth(variant: Variant) -> int:
+    return batched_product(variant.task).depth
+
+
+def _is_scaled(variant: Variant) -> bool:
+    precision = variant.task.precision
+    return precision is not None and precision.scaling != "none"
+
+
+def _scaled_slab(variant: Variant) -> int:
+    """Return how many steps share their scales, or 0 for all. A constant with zero points is never cut."""
+    precision = variant.task.precision
+    assert precision
+    if precision.scaling == "range" and variant.inputs[1].constant:
+        return 0
+    depth = _depth(variant)
+    if is_open(depth):
+        return _SCALED_DEPTH
+    return round_up(ceil_div(depth, ceil_div(depth, _SCALED_DEPTH)), _SLAB_MULTIPLE)
+
+
 def _has_large_activations(workload: Workload) -> bool:
     return activation_bytes(workload.variant) > workload.target.l2_bytes / 2
 
@@ -69,12 +98,14 @@ class TiledMatMul(Template):
     a packed panel of columns.
 
     for each matrix of the batch, block of rows and panel of columns (parallel):
+        in a narrow precision: round the block's rows, unless this thread has just done so
         if b is not constant: pack the panel, unless there are only a few rows
         for each tile of rows in the block: accumulate over the depth, finish and store
     """
 
     template: ClassVar[str] = "matmul"
     handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "bfloat16", "float16", "int8"})
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
     block: int = knob(_blocks, "rows that use one panel before the next is taken")
@@ -83,42 +114,60 @@ class TiledMatMul(Template):
     slab: int = knob(_slabs, "steps of a deep sum that all the block's tiles take before the next; 0 for all", 0, 0)
     next_rows: bool = knob(_next_rows, "fetch the next tile's rows of the input and the output ahead", default=False)
     near: bool = knob(_near, "let a few rows prefetch just ahead of their sums, and not the next panel", default=False)
+    shared: bool = knob(_shared, "round the rows once for all threads, in a stage of their own", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return is_product(variant) or is_integer_product(variant)
+        is_too_deep = _is_scaled(variant) and not _scaled_slab(variant) and _depth(variant) > MOST_DEPTH
+        return (is_product(variant) and not is_too_deep) or is_integer_product(variant)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         product = batched_product(io.variant.task)
-        a, b = io.inputs[:2]
+        b = io.inputs[1]
         lanes = io.target.lanes
         column_axis = len(io.output.shape) - 1
         blocks = Blocks(product.rows, self.tile.rows, self.block)
-        zero = io.zero_point
         dot = Workload(io.variant, io.target).dot
-        width = self.tile.vectors * lanes
-        panels = Panels(product.depth, product.columns, width, lanes, dot=dot, has_totals=zero is not None)
-        b_panels = panels_of(k, io, panels, blocks, self.prefetch)
-        slabs = _Slabs(k, panels, self.slab, blocks.most_rows, dot.accumulator)
+        rounding = rounding_of(dot) if io.variant.task.precision else None
+        has_totals = rounding.has_zero if rounding else has_zero_point(io.variant)
+        panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, None, dot, has_totals)
+        slab_size = self._slab_size(io.variant)
+        b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size)
+        slabs = Slabs(k, panels, slab_size, blocks.most_rows, FLOAT32 if rounding else dot.accumulator)
+        a_rows = self._left_rows(k, io, rounding, blocks, slabs)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
+            a_rows.prepare(batch, block)
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns, block)
                 for slab in slabs.each(k):
-                    for tile, slot in blocks.even_tiles(k, block):
-                        rows = [(*batch, *unravel(row, product.row_shape)) for row in tile.indices()]
-                        inputs = [row_start(a, row) + slab.start * a.strides[-1] for row in rows]
-                        is_tail = is_open(product.rows) and tile.size < self.tile.rows  # no rows follow it
+                    column_scales = b_panels.start_slab(panel, slab, slabs.number(slab))
+                    for span, slot in blocks.even_tiles(k, block):
+                        tile = TileOfRows(batch, block, span, slab)
+                        rows = [(*batch, *unravel(row, product.row_shape)) for row in span.indices()]
+                        is_tail = is_open(product.rows) and span.size < self.tile.rows  # no rows follow it
                         prefetches_rows = self.next_rows and not is_tail
                         ahead = NextRows(k, io, rows, columns).prefetch if prefetches_rows else None
-                        for sums in b_panels.sums(
-                            panel, tile.size, slab.start, slabs.panels, slot._replace(near=self.near)
-                        ):
-                            if zero is not None:
-                                sums.centre(zero)
-                            sums.accumulate(inputs, slab.size, a.strides[-1], 0, self.unroll, ahead)
-                            with k.when(slabs.carry(k, sums, slab, tile.start - blocks.rows(block)[0])):
+                        own_slot = slot._replace(near=self.near)
+                        for sums in b_panels.sums(panel, span.size, slab.start, slabs.panels, own_slot):
+                            a_rows.centre(sums, tile)
+                            sums.accumulate(a_rows.starts(tile), slab.size, a_rows.step_stride, 0, self.unroll, ahead)
+                            a_rows.scale_back(sums, tile, column_scales)
+                            with k.when(slabs.carry(k, sums, slab, span.start - blocks.rows(block)[0])):
                                 io.finish(sums.results(rows, columns.start), column_axis, columns.active)
+
+    def _left_rows(
+        self, k: KernelBuilder, io: Operands, rounding: Rounding | None, blocks: Blocks, slabs: Slabs
+    ) -> LeftRows:
+        if rounding is None:
+            return LeftRows(io)
+        return SharedRows(k, io, rounding, slabs) if self.shared else PrivateRows(k, io, rounding, blocks, slabs)
+
+    def _slab_size(self, variant: Variant) -> int:
+        """Return the steps of a slab, or 0 for all. Where slabs change the rounding, no schedule chooses them."""
+        if _is_scaled(variant):
+            return _scaled_slab(variant)
+        return 0 if has_zero_point(variant) else self.slab
 
     def code_key(self, workload: Workload) -> Hashable:
         return self if self.prefetch else replace(self, near=False)
@@ -193,38 +242,3 @@ class TiledMatMul(Template):
         cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)
         cycles += cost.fetch(workload, weights * (blocks.count - 1), weights + block_inputs + block_outputs)
         return cycles + cost.fetch(workload, blocks.extent * product.depth * (panels - 1), block_inputs + panel_size)
-
-
-class _Slabs:
-    """Cuts the depth into slabs, each of whose weights stay in the cache while all the tiles of a block use them."""
-
-    def __init__(self, k: KernelBuilder, panels: Panels, size: int, rows: int, dtype: DType) -> None:
-        self._depth = panels.depth
-        self._size = round_up(size, panels.products)
-        self._is_cut = size > 0 and not panels.has_totals and maybe(self._size < panels.depth)
-        self.panels = replace(panels, depth=self._size) if self._is_cut else panels  # as one slab sees them
-        self._earlier = k.scratch("earlier", rows * panels.width if self._is_cut else 0, "private", dtype)
-
-    def each(self, k: KernelBuilder) -> Iterator[Piece]:
-        if not self._is_cut:
-            yield Piece(constant(0), self._depth)
-            return
-        for number in k.loop(greatest(ceil_div(self._depth, self._size), 1), name="slab"):
-            start = number * self._size
-            yield Piece(start, k.let(clamp(self._depth - start, 0, self._size), "steps"))
-
-    def carry(self, k: KernelBuilder, sums: Sums, slab: Piece, first_row: Expr) -> Expr:
-        """Add the earlier slabs' sums to a tile's, and keep the result. Return whether the sums are complete."""
-        if not self._is_cut:
-            return TRUE
-        places = [
-            (register, self._earlier + (first_row + row) * self.panels.width + number * sums.lanes)
-            for row, registers in enumerate(sums.registers)
-            for number, register in enumerate(registers)
-        ]
-        with k.when(slab.start > 0):
-            for register, place in places:
-                k.assign(register, register + place.load(sums.lanes))
-        for register, place in places:
-            k.store(place, register)
-        return slab.start + self._size >= self._depth

@@ -11,14 +11,15 @@ from math import prod
 from typing import NamedTuple
 
 from strop.graph.task import Operand
-from strop.ir.builder import KernelBuilder, MaskedSpan
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
 from strop.ir.dtypes import DType
-from strop.ir.expr import Expr, constant, minimum, ravel
+from strop.ir.expr import Expr, Index, constant, minimum, ravel
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
-from strop.ir.sizes import is_open
+from strop.ir.sizes import is_open, least
 from strop.targets import Target
 from strop.templates.operands import Operands
-from strop.templates.register_tile import Blocks, Panels, PrefetchRange, PrefetchSlot, Sums
+from strop.templates.register_tile import Blocks, Panels, PrefetchRange, PrefetchSlot, Sums, line_elements
+from strop.templates.rounding import RoundedPanels, Rounding
 
 _ROWS_AHEAD = 32  # how far a panel is prefetched while it is read as it is stored
 _SHARES = 8  # tiles that prefetch the next narrow panel; with a fixed number, their sums need no loop for that
@@ -27,6 +28,7 @@ _SHARES = 8  # tiles that prefetch the next narrow panel; with a fixed number, t
 class Panel(NamedTuple):
     stored: Pointer  # its first element in `b`, or in the packing of `b`
     columns: MaskedSpan
+    matrix: Index = 0  # its number among the matrices of a constant
 
 
 def stored_dtype(b: Operand, target: Target) -> DType:
@@ -34,8 +36,20 @@ def stored_dtype(b: Operand, target: Target) -> DType:
     return b.narrow if b.narrow and target.widens(b.narrow) else b.dtype
 
 
-def panels_of(k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> "RightPanels":
+def panels_of(
+    k: KernelBuilder,
+    io: Operands,
+    panels: Panels,
+    blocks: Blocks,
+    prefetches: bool,
+    rounding: Rounding | None,
+    slab: int,
+) -> "RightPanels":
+    """Given a `rounding`, each `slab` steps have their own scales."""
     b = io.variant.inputs[1]
+    if rounding:
+        kind = _RoundedWeights if b.constant else _RoundedCopies
+        return kind(k, io, panels, blocks, prefetches, rounding, slab)
     if not b.constant:
         return _CopiedPanels(k, io, panels, blocks, prefetches)
     assert panels.dot
@@ -54,6 +68,10 @@ class RightPanels(ABC):
     @abstractmethod
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
         """Make one panel ready for the tiles of a block."""
+
+    def start_slab(self, panel: Panel, slab: Piece, number: Expr) -> Pointer | None:
+        """Make one slab of a panel ready. If it is rounded, return where the scales of its columns are."""
+        return None
 
     @abstractmethod
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
@@ -161,3 +179,66 @@ class _CopiedPanels(RightPanels):
         if not is_open(self.blocks.extent):
             return constant(True)
         return self.blocks.first_tile(block) < self.blocks.extent // self.blocks.tile
+
+
+@dataclass
+class _RoundedWeights(RightPanels):
+    """The panels of a constant `b`, which are rounded and packed at compile time."""
+
+    rounding: Rounding
+    slab: int
+
+    def __post_init__(self) -> None:
+        self.batch_shape = self.io.inputs[1].shape[:-2]
+        self.rounded = RoundedPanels(self.panels, self.rounding, prod(self.batch_shape), self.slab)
+        self.start = self.k.packed(1, Packing(_pack_rounded, (self.rounded,), self.rounded.size, self.rounding.right))
+
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        number = ravel(matrix, self.batch_shape)
+        return Panel(self.k.pin(self.start + self.panels.offset(number, columns)), columns, number)
+
+    def start_slab(self, panel: Panel, slab: Piece, number: Expr) -> Pointer:
+        scales = self.k.pin(self.rounded.scales(self.start, panel.matrix, panel.columns.start, number), "scales")
+        if self.rounding.is_scaled:  # they come from memory, and the first tile would wait for them at its end
+            for column in range(0, panel.columns.size, line_elements(scales.dtype)):
+                self.k.prefetch(scales + column)
+        return scales
+
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
+        shape = (rows, panel.columns.size)
+        yield self._packed_sums(panel.stored, shape, first, slab, slot if self.prefetches else None)
+
+
+def _pack_rounded(b: Array, rounded: RoundedPanels) -> Array:
+    return rounded.pack(b.reshape(-1, *b.shape[-2:]))
+
+
+@dataclass
+class _RoundedCopies(RightPanels):
+    """The panels of any other `b` in a narrow precision. Each work item rounds its own, one slab at a time."""
+
+    rounding: Rounding
+    slab: int
+
+    def __post_init__(self) -> None:
+        if self.slab:
+            self.panels = replace(
+                self.panels, depth=least(self.panels.depth, round_up(self.slab, self.panels.products))
+            )
+        self.b = self.io.inputs[1]
+        self.copy = self._new_copy()
+        self.scales = self.k.scratch("scales", self.panels.width, "private")
+
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        return Panel(self.b.at(*matrix, 0, columns.start), columns)
+
+    def start_slab(self, panel: Panel, slab: Piece, number: Expr) -> Pointer:
+        strides = self.b.strides[-2:]
+        start = panel.stored + slab.start * strides[0]
+        columns = panel.columns._replace(start=constant(0))
+        rounded = RoundedPanels(self.panels, self.rounding)
+        rounded.copy(self.k, start, strides, columns, self.copy, self.scales, slab.size)
+        return self.scales
+
+    def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
+        yield self._packed_sums(self.copy, (rows, panel.columns.size), constant(0), slab)

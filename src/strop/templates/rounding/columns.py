@@ -9,7 +9,7 @@ import numpy as np
 from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.dtypes import FLOAT32, INT16, INT32
 from strop.ir.expr import Expr, Index, apply, constant, dot, fma, minimum, with_lanes
-from strop.ir.loops import ALIGNMENT, Array, Pointer, round_up
+from strop.ir.loops import ALIGNMENT, Array, Pointer, ceil_div, round_up
 from strop.ir.sizes import Dim
 from strop.templates.register_tile import Panels
 from strop.templates.rounding.rules import MOST_DEPTH, Peak, Rounding, Scale, divided_by_peaks, rounded
@@ -26,6 +26,11 @@ class RoundedPanels:
     panels: Panels
     rounding: Rounding
     count: int = 1
+    slab: int = 0  # if set, each so many steps have scales of their own. Totals are always those of all steps
+
+    @property
+    def _slabs(self) -> int:
+        return ceil_div(self.panels.depth, self.slab) if self.slab else 1
 
     @property
     def _codes_size(self) -> int:
@@ -38,22 +43,28 @@ class RoundedPanels:
     @property
     def size(self) -> int:
         """The room that it all takes, counted in codes."""
-        return self._codes_size + self.count * self._padded_columns * FLOAT32.bits // self.rounding.right.bits
+        scales = self.count * self._slabs * self._padded_columns
+        return self._codes_size + scales * FLOAT32.bits // self.rounding.right.bits
 
-    def scales(self, start: Pointer, matrix: Index, column: Index) -> Pointer:
+    def scales(self, start: Pointer, matrix: Index, column: Index, slab: Index = 0) -> Pointer:
         """Return where a column has its scale, given the start of the packing. Whole vectors can be read there."""
-        return Pointer((start + self._codes_size).address, FLOAT32) + matrix * self._padded_columns + column
+        first = Pointer((start + self._codes_size).address, FLOAT32)
+        return first + (matrix * self._slabs + slab) * self._padded_columns + column
 
     def pack(self, matrices: Array) -> Array:
         """Turn float32 [matrix, step, column] into a flat array of `size` codes."""
         dtype = self.rounding.right.numpy
         packed = np.zeros(self.size, dtype)
+        codes = np.empty(matrices.shape, dtype)
         if self.rounding.is_scaled:
-            codes, scales = self._codes_and_scales(matrices)
-            packed[self._codes_size :].view(np.float32).reshape(self.count, -1)[:, : scales.shape[1]] = scales
+            scales = packed[self._codes_size :].view(np.float32).reshape(self.count, self._slabs, -1)
+            steps = self.slab or self.panels.depth
+            for slab in range(self._slabs):
+                part = np.s_[:, slab * steps : (slab + 1) * steps]
+                codes[part], scales[:, slab, : self.panels.columns] = self._codes_and_scales(matrices[part])
         else:
-            codes = matrices
-        packed[: self.count * self.panels.size] = self.panels.pack(codes.astype(dtype)).reshape(-1)
+            codes[...] = matrices
+        packed[: self.count * self.panels.size] = self.panels.pack(codes).reshape(-1)
         return packed
 
     def _codes_and_scales(self, matrices: Array) -> tuple[Array, Array]:

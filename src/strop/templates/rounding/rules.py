@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
-from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, fma, maximum, minimum, where, with_lanes
+from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, fma, maximum, minimum, narrow, where, with_lanes
 from strop.ir.loops import Array
 from strop.ir.tensor import Reducer
 from strop.targets.dots import Dot
@@ -75,9 +75,9 @@ class Rounding(ABC):
 def rounded(x: Expr, scale: Scale | None, dtype: DType) -> Expr:
     """Return codes that are known to fit their type. An integer then takes one instruction, and part of a shuffle."""
     if scale is None:
-        return cast(x, dtype)
+        return narrow(x, dtype)
     if dtype.is_float:
-        return cast(x * scale.factor, dtype)
+        return narrow(x * scale.factor, dtype)
     addend = _WHOLE if scale.zero is None else scale.zero + _WHOLE
     return cast(bitcast(fma(x, scale.factor, addend), INT32), dtype)
 

@@ -1,0 +1,100 @@
+"""Matrix products in narrow precisions, and the rounding that all such templates share."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from codegen.harness import RUNNABLE, run_built
+from draws import draws
+
+from strop import ops
+from strop.compiler.build import build
+from strop.graph.task import Operand, Task, Variant
+from strop.ir.sizes import symbol
+from strop.ir.tensor import TensorType
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.register_tile import RegisterTile
+
+# What each may be off by in a sum of noise, as a share of the product of the row's length and the column's.
+ERRORS = {"int16": 6e-5, "int8": 3e-2, "bfloat16": 8e-3, "float16": 2e-3}
+SCHEDULE = TiledMatMul(RegisterTile(3, 1), 6, 2, True)
+
+
+def product(precision, a_shape, b_shape, is_constant=True, orders=(None, None)):
+    task = Task(ops.MatMul(precision=precision), (TensorType(a_shape), TensorType(b_shape)))
+    inputs = (Operand.dense(task.inputs[0], orders[0]), Operand.dense(task.inputs[1], orders[1], is_constant))
+    return Variant(task, inputs, Operand.dense(task.output))
+
+
+def multiply(precision, a, b, is_constant=True):
+    variant = product(precision, a.shape, b.shape, is_constant)
+    return run_built(variant, build(variant, SCHEDULE, RUNNABLE[-1]), RUNNABLE[-1], [a, b], threads=2)
+
+
+def assert_near(got, a, b, precision):
+    """Each result is judged by the size of its own row and column. NaN and infinities must match."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        want = (a[..., None] * b[..., None, :, :]).sum(-2)
+        size = np.linalg.norm(a, axis=-1, keepdims=True) * np.linalg.norm(b, axis=-2, keepdims=True)
+    is_finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~is_finite], want[~is_finite])
+    assert (np.abs(got[is_finite] - want[is_finite]) <= ERRORS[precision] * size[is_finite]).all()
+
+
+@draws(8)
+def test_any_shapes_strides_and_schedules(seed):
+    draw = Random(seed)
+    precision = list(ERRORS)[seed % 4]
+    is_constant = seed // 4 % 2 == 0
+    target = draw.choice(RUNNABLE)
+    is_open = draw.random() < 0.5
+    rows = symbol(0) if is_open else draw.choice((1, 7, 23))
+    depth, columns = draw.choice((1, 7, 67, 130, 2101)), draw.choice((1, 19, 70))
+    if is_open and not is_constant:
+        depth, columns = symbol(1), symbol(2)
+    a_shape = (*draw.choice([(), (2,), (3, 1)]), rows, depth)
+    b_shape = (*draw.choice([(), (2,)]), depth, columns)
+    orders = [draw.sample(range(len(shape)), len(shape)) for shape in (a_shape, b_shape)]
+    variant = product(precision, a_shape, b_shape, is_constant, orders)
+    tile = RegisterTile(draw.choice((1, 3)), draw.choice((1, 2)))
+    schedule = TiledMatMul(tile, draw.choice((6, 100)), 2, True, draw.choice((0, 25)), shared=draw.random() < 0.4)
+    built = build(variant, schedule, target)
+    noise = np.random.default_rng(seed)
+    for sizes in [(1, 0, 3), (1, 1, 1), (20, 33, 64), (19, 4101, 5)] if is_open else [()]:
+        fixed = variant.at(sizes) if is_open else variant
+        a, b = (noise.standard_normal(x.shape, "float32") for x in fixed.inputs)
+        kernel = built.at(sizes) if is_open else built
+        got = run_built(fixed, kernel, target, [a, b], threads=3)
+        assert_near(got, a, b, precision)
+        np.testing.assert_array_equal(got, run_built(fixed, kernel, target, [a, b], threads=1))
+
+
+def unusual_rows(noise, depth):
+    """No element is near 0, so that no code is: that would turn an infinity into NaN."""
+    rows = np.float32(noise.uniform(0.5, 2, (14, depth)) * noise.choice([-1, 1], (14, depth)))
+    rows[1] = 0
+    rows[2:8] *= np.float32([[1e30], [1e-30], [1e32], [1e-33], [1e18], [1e-20]])
+    rows[8, 3], rows[9, -1], rows[10, 0], rows[11, 5] = np.inf, -np.inf, np.nan, -np.nan
+    rows[12] = np.inf
+    rows[13] = -np.abs(rows[13])
+    return rows
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_unusual_rows_and_columns_come_out_as_in_float32(precision, is_constant):
+    noise = np.random.default_rng(0)
+    unusual = unusual_rows(noise, 37)
+    usual = np.float32(noise.uniform(0.5, 2, (14, 37)) * noise.choice([-1, 1], (14, 37)))
+    for a, b in [(unusual, usual.T), (usual, unusual.T)]:
+        assert_near(multiply(precision, a, b, is_constant), a, b, precision)
+
+
+@pytest.mark.parametrize(("precision", "depth"), [("int16", 2048), ("int16", 70_001), ("int8", 65_536)])
+def test_the_largest_sums_do_not_overflow(precision, depth):
+    """Rows that are parallel to columns reach the bound, and elements that are all equal all round the same way."""
+    noise = np.random.default_rng(0)
+    a = np.float32([np.ones(depth), -np.ones(depth), noise.standard_normal(depth), np.arange(depth) == 5])
+    a = np.concatenate([a, np.float32([np.arange(depth) < count for count in range(2, 2048, 211)])])
+    assert_near(multiply(precision, a, a.T), a, a.T, "int8" if precision == "int8" else "float16")
