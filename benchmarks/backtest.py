@@ -79,7 +79,7 @@ def record(source: str, threads: int, seconds: float) -> Run:
     whole_plans = [Plan({}, model.graph, schedules) for schedules in plans]
     with LocalLab(options.target) as lab:
         peaks = lab.peaks(threads)
-        with open_timer(lab, model.name, [model.graph], requests_for(model, None, 0, 0), options) as timer:
+        with open_timer(lab, model, requests_for(model, None, 0, 0), options) as timer:
             timer.load(whole_plans)
             by_kernel = timer.time(whole_plans, time.monotonic() + TIMING_SECONDS)
     # Seconds by plan, round and variant.

@@ -14,6 +14,7 @@ from strop.codegen.space import default_schedule
 from strop.compiler.build import build
 from strop.compiler.prepare import Options, prepare
 from strop.measure.process import Raised
+from strop.measure.sent_graphs import GraphSender
 from strop.measure.trial import Outcome, Round, build_round, measure_round
 from strop.measure.work import models
 from strop.measure.work.stopwatch import Timer
@@ -90,8 +91,9 @@ def test_a_trial_that_exceeds_the_limit_fails_and_the_whole_model_still_runs(low
 
     feeds = {"x": np.ones((1, 8, 12, 12), "float32")}
     built = {variant: build(variant, schedule, options.target) for variant, schedule in plan.items()}
-    models.open_model([model.graph], [models.Request(feeds)], options.target, 1)
-    (got,) = models.load_plan("default", 0, plan, built, keep=())
+    models.open_model([models.Request(feeds)], options.target, 1)
+    models.load_plan("default", GraphSender().send(model.graph), plan, built, keep=())
+    (got,) = models.run_plan("default", [0])[0].outputs
     models.close_model()
     np.testing.assert_allclose(got, strop.compile(NETWORK).run(None, feeds)[0], atol=1e-5)
 

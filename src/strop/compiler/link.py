@@ -15,7 +15,7 @@ from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, KernelCall, Manifest, Program, variable_region
 from strop.compiler.build import BuiltKernel
 from strop.compiler.memory import MemoryPlan
-from strop.compiler.weights import SharedWeights, Weight, pack
+from strop.compiler.weights import PackedWeights, SharedWeights, Weight, pack
 from strop.graph.flow import Flow, all_segments, with_requirements
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
@@ -38,6 +38,7 @@ def link(
     target: Target,
     threads: int,
     shared: SharedWeights | None = None,
+    packed: PackedWeights | None = None,
 ) -> Program:
     """With `shared`, a program with fixed shapes borrows its weights from there, and has no block of its own."""
     back_end = back_end_of(target)
@@ -53,7 +54,7 @@ def link(
         block = allocate(0)  # only an address, from which the borrowed weights' offsets count
         parts = borrowed = shared.borrow(distinct)
     else:
-        block, parts = pack(distinct)
+        block, parts = pack(distinct, packed)
         borrowed = []
     # NumPy gives an empty slice no meaningful address.
     starts = {weight: address(part) - address(block) if part.size else 0 for weight, part in zip(distinct, parts)}

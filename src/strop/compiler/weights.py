@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import LRUCache
 
 from strop.graph.kernels import Placement
 from strop.ir.loops import ALIGNMENT, Array, Packing, round_up
@@ -45,7 +46,27 @@ def _bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def pack(weights: Sequence[Weight]) -> tuple[Array, list[Array]]:
+class PackedWeights:
+    """Remembers packed weights, for those who link many plans of one model. Packing takes far longer than copying."""
+
+    def __init__(self, most_bytes: int) -> None:
+        # Each entry holds its constant's array, so that no other array can get the `id` in its key.
+        self._packed: LRUCache[Hashable, tuple[Array, Array]] = LRUCache(most_bytes, lambda entry: entry[1].size)
+
+    def write(self, weight: Weight, memory: Array) -> None:
+        place = weight.place
+        assert place.storage.constant is not None
+        array = place.storage.constant.array
+        key = (id(array), place.operand, place.offset, weight.packing)
+        if key in self._packed:
+            memory[:] = self._packed[key][1]
+            return
+        weight.write(memory)
+        if weight.packing and memory.size <= self._packed.maxsize:
+            self._packed[key] = (array, memory.copy())
+
+
+def pack(weights: Sequence[Weight], packed: PackedWeights | None = None) -> tuple[Array, list[Array]]:
     """One block, and each weight's part of it. They keep their order, so that a run streams through them."""
     block, parts, start = allocate(sum(weight.nbytes for weight in weights)), [], 0
     for weight in weights:
@@ -53,7 +74,10 @@ def pack(weights: Sequence[Weight]) -> tuple[Array, list[Array]]:
     # Packing a weight takes a few temporary copies of it, and the block takes memory only as it is filled.
     # So the largest go first, while there is most room.
     for weight, part in sorted(zip(weights, parts), key=lambda pair: pair[1].size, reverse=True):
-        weight.write(part)
+        if packed:
+            packed.write(weight, part)
+        else:
+            weight.write(part)
     return block, parts
 
 

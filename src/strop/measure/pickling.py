@@ -1,6 +1,7 @@
 """What crosses the pipe to a worker. Classes and functions that the other side could not import go by value."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,7 +17,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def pickled(value: object) -> bytes:
+class _ReferringPickler(_Pickler):
+    def __init__(self, file: io.BytesIO, reference: Callable[[object], object]) -> None:
+        self._reference = reference
+        super().__init__(file)
+
+    def persistent_id(self, obj: object) -> object:
+        return self._reference(obj)
+
+
+def pickled(value: object, reference: Callable[[object], object] | None = None) -> bytes:
+    """`reference` returns what stands for an object that the reader already has, and None for any other."""
     with io.BytesIO() as file:
-        _Pickler(file).dump(value)
+        pickler = _ReferringPickler(file, reference) if reference else _Pickler(file)
+        pickler.dump(value)
         return file.getvalue()

@@ -177,7 +177,7 @@ class TuningRun:
 
     def _profile(self, source: TunedSource, model: Prepared) -> dict[Variant, float]:
         plan = source.baseline_plan(model, self._searches)
-        with open_timer(self._lab, model.name, [plan.graph], self._requests(source, model), self._options) as timer:
+        with open_timer(self._lab, model, self._requests(source, model), self._options) as timer:
             timer.load([plan])
             (times,) = timer.time([plan], time.monotonic() + _PROFILE_SECONDS)
         self._budget.loaded.update(plan.schedules)
@@ -308,7 +308,7 @@ class TuningRun:
             model = self._model_of(source)
             old = source.baseline_plan(model, self._searches)
             requests = self._requests(source, model)
-            with open_timer(self._lab, model.name, [old.graph], requests, self._options) as timer:
+            with open_timer(self._lab, model, requests, self._options) as timer:
                 unmeasured = unseen(old.graph, requests)
                 is_quantized = model.signature.is_quantized
                 check = ModelCheck(timer, old, self._searches, self._options, self._store, unmeasured, is_quantized)

@@ -12,6 +12,7 @@ import numpy as np
 from strop.codegen.program import Program
 from strop.compiler.build import BuiltKernel, rebuilt_within_limits
 from strop.compiler.link import Schedules, link
+from strop.compiler.weights import PackedWeights
 from strop.errors import ShapeError
 from strop.graph.courses import Course
 from strop.graph.kernels import KernelGraph
@@ -19,6 +20,8 @@ from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.machines.loaded import machine
 from strop.measure.machines.machine import LoadedModel
+from strop.measure.sent_graphs import GraphReceiver, SentGraph
+from strop.system.host import usable_memory
 from strop.targets import Target
 
 LEAST_ROUNDS = 2
@@ -28,6 +31,7 @@ _BATCH_SECONDS = 0.1  # of runs that a benchmark asks for at once
 _MOST_RUNS = 100_000  # in such a batch
 _WARM_UP = 0.002  # seconds; long enough, too, that the last model's threads have stopped spinning
 _WARM_UP_BELOW = 0.05  # seconds; a slower model has outgrown the caches that a warm-up would fill
+_PACKINGS_PART = 12  # packed weights that are kept for further plans take at most this part of the memory
 
 
 class Request(NamedTuple):
@@ -37,6 +41,13 @@ class Request(NamedTuple):
     share: float = 1.0  # of the model's time; with 0, only its outputs are checked
     course: Course | None = None  # if data decides it, and it has been seen
     is_compared: bool = True  # if not, it is only timed
+
+
+class Answer(NamedTuple):
+    """What came of one request."""
+
+    outputs: list[Array]  # none unless it `is_compared`
+    course: Course | None  # if data decides it
 
 
 @dataclass
@@ -52,14 +63,9 @@ class _LoadedPlan:
             self.model.feed(request.feeds)
             self.fed = request
 
-    def outputs(self, requests: Sequence[Request]) -> list[Array]:
-        """Return the outputs of the first request that is compared, then those of the second, and so on."""
-        outputs: list[Array] = []
-        for request in requests:
-            self._feed(request)
-            own = self.model.run(is_checked=False)
-            outputs += own if request.is_compared else ()
-        return outputs
+    def run(self, request: Request) -> list[Array]:
+        self._feed(request)
+        return self.model.run(is_checked=False)
 
     def kernel_seconds(self, requests: Sequence[Request], warm_up: float) -> Array:
         """Return each kernel's mean time. The first request warms the caches for the others."""
@@ -75,18 +81,20 @@ class _LoadedPlan:
 
 @dataclass
 class _HeldModel:
-    graphs: Sequence[KernelGraph]  # of one model, in different layouts
     requests: Sequence[Request]
     target: Target
     threads: int
+    packed: PackedWeights | None
+    graphs: GraphReceiver = field(default_factory=GraphReceiver)
     loaded: dict[str, _LoadedPlan] = field(default_factory=dict)
 
 
 _open: list[_HeldModel] = []
 
 
-def open_model(graphs: Sequence[KernelGraph], requests: Sequence[Request], target: Target, threads: int) -> None:
-    _open[:] = [_HeldModel(graphs, requests, target, threads)]
+def open_model(requests: Sequence[Request], target: Target, threads: int, keeps_packings: bool = False) -> None:
+    packed = PackedWeights(usable_memory() // _PACKINGS_PART) if keeps_packings else None
+    _open[:] = [_HeldModel(requests, target, threads, packed)]
 
 
 def close_model() -> None:
@@ -94,18 +102,30 @@ def close_model() -> None:
 
 
 def load_plan(
-    name: str, number: int, schedules: Schedules, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
-) -> list[Array]:
-    """Load a plan for the graph of that number, and return its outputs. Plans other than `keep` are dropped first."""
+    name: str, sent: SentGraph, schedules: Schedules, built: Mapping[Variant, BuiltKernel], keep: Sequence[str]
+) -> None:
+    """Plans other than `keep` are dropped first."""
     (held,) = _open
+    graph = held.graphs.receive(sent)
     held.loaded = {key: held.loaded[key] for key in keep}
-    graph = held.graphs[number]
     joined = graph.joined(schedules)
     fitting = {v: rebuilt_within_limits(built[v], v, schedules[v], held.target) for v in joined.variants()}
-    program = link(joined, schedules, fitting, held.target, held.threads)
+    program = link(joined, schedules, fitting, held.target, held.threads, packed=held.packed)
     model = machine().load_model(program, held.threads, held.requests[0].feeds)
     held.loaded[name] = _LoadedPlan(model, graph, schedules, held.requests[0])
-    return held.loaded[name].outputs(held.requests)
+
+
+def run_plan(name: str, numbers: Sequence[int]) -> list[Answer]:
+    """Run the requests that have these numbers."""
+    (held,) = _open
+    plan = held.loaded[name]
+    answers = []
+    for number in numbers:
+        request = held.requests[number]
+        outputs = plan.run(request)
+        course = plan.model.course() if plan.graph.sizes.decided else None
+        answers.append(Answer(outputs if request.is_compared else [], course))
+    return answers
 
 
 def time_plans(names: Sequence[str], seconds: float) -> list[Array]:

@@ -112,7 +112,7 @@ class LayoutSearch:
 
     def _time(self, plans: Sequence[Plan], lab: Lab, requests: Sequence[Request], seconds: float) -> list[Array]:
         """Return each plan's seconds by kernel, with every round scaled to the usual speed of the first plan."""
-        with open_timer(lab, self._model.name, [plan.graph for plan in plans], requests, self._options) as timer:
+        with open_timer(lab, self._model, requests, self._options) as timer:
             timer.load(plans)
             times = timer.time(plans, time.monotonic() + seconds)
         first_totals = times[0].sum(1)
