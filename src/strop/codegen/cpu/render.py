@@ -25,6 +25,8 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     extensions = frozenset(feature for writer in writers for feature in writer.body.features) - target.features
     dots = frozenset(name for writer in writers for name in writer.body.dots)
     features = target.llvm_features(extensions)
+    if "vpdpwssd" in dots:  # LLVM would split most of them in two, to shorten a wait that a tile's other sums hide
+        features = ",".join(filter(None, [features, "+fast-dpwssd"]))
     width = target.lanes * 32
     attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
     if features:  # as part of the text, they count in the kernel's digest
