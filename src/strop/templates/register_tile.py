@@ -549,6 +549,7 @@ class Sums:
         steps_ahead: int = 0,
         copy: Pointer | None = None,
         read: Reader | None = None,
+        has_whole_words: bool = False,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
@@ -556,7 +557,8 @@ class Sums:
         Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
         A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
         `steps_ahead` of the sum. A packed panel of a narrower type is widened, and stored in `copy` if that is given.
-        Weights that lie in no such panel are loaded by `read`.
+        Weights that lie in no such panel are loaded by `read`. If the inputs `has_whole_words`, the steps of each word
+        lie side by side, as in a panel, and their stride only tells where each word starts.
         """
         self.k = k
         self.panel = panel
@@ -570,6 +572,7 @@ class Sums:
         self.steps_ahead = steps_ahead
         self.copy = copy
         self.read = read
+        self.has_whole_words = has_whole_words
         self.dot = panels.dot or (target.dot(FLOAT32) if target else MULTIPLY_THEN_ADD)
         self.lanes = panels.lanes
         rows, self.columns = shape
@@ -722,7 +725,7 @@ class Sums:
 
     def _word(self, place: Pointer, steps: int, stride: Dim) -> Expr:
         """Load some steps of one row, with zeros to fill a word."""
-        word = place.load(steps, stride if steps > 1 else 1)
+        word = place.load(steps, stride if steps > 1 and not self.has_whole_words else 1)
         return self._converted(filled(word, self.dot.products, constant(0, word.dtype)))
 
     def _add_by_row(self, places: Sequence[Pointer], steps: int, stride: Dim, weights: Sequence[Expr]) -> None:
