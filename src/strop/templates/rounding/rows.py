@@ -67,14 +67,19 @@ class RoundedRows:
             sums.scale([self.scale(row) for row in rows], column_scales)
 
     def round(
-        self, first: Index, count: Index, source: Callable[[Expr], RowReader], depth: Index | None = None
+        self,
+        first: Index,
+        count: Index,
+        source: Callable[[Expr], RowReader],
+        depth: Index | None = None,
+        spacing: Dim = 1,
     ) -> None:
-        """Fill `count` rows from `first` on. The reader of row `first + n` is `source(n)`. They may be less deep."""
+        """Fill `count` rows. The reader of row `first + n * spacing` is `source(n)`. They may be less deep."""
         k = self._k
         depth = self._depth if depth is None else depth
         if not self._rounding.is_scaled:
             for row in k.loop(count, name="row"):
-                self._store_codes(first + row, source(row), depth, None, SIDE_BY_SIDE)
+                self._store_codes(first + row * spacing, source(row), depth, None, SIDE_BY_SIDE)
             return
         fitting = _GROUP_BYTES // FLOAT32.nbytes(max(nominal(self._depth), 1))
         group_size = min(next_power_of_two(max(fitting, 1)), self._lanes)
@@ -82,7 +87,7 @@ class RoundedRows:
             scales = self._scales_of_group(group.size, group_size, lambda row: source(group.start + row), depth)
             for row in k.loop(group.size, name="row"):
                 read = source(group.start + row)
-                slot = first + group.start + row
+                slot = first + (group.start + row) * spacing
                 scale = Scale(*(k.let((part + row).load()) for part in scales))
                 with k.when(scale.factor > 0):
                     self._store_row(slot, read, depth, scale, SIDE_BY_SIDE)
