@@ -104,7 +104,12 @@ def stored_narrowing(model: Prepared, stored: StoredPlan) -> Narrowing:
         for name in PRECISIONS
         if name == stored.tolerated.precisions.get(str(number))
     }
-    return Narrowing(precisions, stored.tolerated.calibration)
+    calibration = stored.tolerated.calibration
+    if calibration:
+        names = {str(number): site for number, site in enumerate(model.precision_sites)}
+        sites = {names[number]: entry for number, entry in calibration.sites.items() if number in names}
+        calibration = msgspec.structs.replace(calibration, sites=sites)
+    return Narrowing.of(precisions, calibration)
 
 
 def numbered(model: Prepared, by_site: Mapping[str, T]) -> dict[str, T]:
@@ -141,7 +146,8 @@ def to_stored(
     tolerated = None
     if tolerance:
         precisions: dict[str, str] = dict(numbered(model, model.narrowing.precisions))
-        calibration = model.narrowing.calibration
+        used = model.narrowing.calibration
+        calibration = msgspec.structs.replace(used, sites=numbered(model, used.sites)) if used.sites else None
         tolerated = Tolerated(tolerance.limit, tolerance.measure, error, samples, precisions, calibration, findings)
     return StoredPlan(
         model=tolerated_key(model.key, str(tolerance)) if tolerance else model.key,

@@ -28,11 +28,12 @@ from strop.graph.kernel_sizes import open_elements, representatives
 from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
+from strop.graph.precision.calibration import Calibration
 from strop.graph.precision.sites import Narrowing, precision_sites
 from strop.graph.quantized import rounds_activations, with_float_activations
 from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
-from strop.graph.task import Json, Task, Variant
+from strop.graph.task import Task, Variant
 from strop.ir.sizes import is_open
 from strop.ops.precision import FULL_PRECISION, PrecisionName
 from strop.records import Timing
@@ -226,12 +227,12 @@ class Prepared:
         offers = offers_of(precision_sites(self.wide.graph), self.graph, target)
         return {site: offered for site, offered in offers.items() if site in self.precision_sites}
 
-    def narrowed(self, precisions: Mapping[str, PrecisionName], calibration: Json | None = None) -> "Prepared":
+    def narrowed(self, precisions: Mapping[str, PrecisionName], calibration: Calibration | None = None) -> "Prepared":
         """Return the model with these precisions at some sites, and at the others what it had when it was prepared."""
         model = self.unnarrowed or self
         if not precisions:
             return model
-        narrowing = Narrowing(dict(precisions), calibration or {})
+        narrowing = Narrowing.of(precisions, calibration)
         return replace(model._with_kernels_of(narrowing), narrowing=narrowing, unnarrowed=model)
 
     def _with_kernels_of(self, narrowing: Narrowing) -> "Prepared":

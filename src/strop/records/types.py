@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from strop.codegen.back_ends import back_end_named
 from strop.graph.open_sizes import SymbolValues
+from strop.graph.precision.calibration import Calibration
 from strop.graph.task import Json
 from strop.targets import Device
 
@@ -80,7 +81,7 @@ class Tolerated(Struct, frozen=True, omit_defaults=True):
     error: float  # that the last check found
     samples: int  # the real requests that it was chosen and checked on; 0 if it was noise
     precisions: dict[str, str] = {}  # by a site's number
-    calibration: Json = {}
+    calibration: Calibration | None = None  # its sites go by number too
     findings: PrecisionFindings | None = None
 
 

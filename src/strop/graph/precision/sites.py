@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from strop.graph.graph import Graph, Node, Value
 from strop.graph.layout.sites import UniqueNames, kernel_name
+from strop.graph.precision.calibration import Calibration
 from strop.graph.subgraphs import Body, WithBodies, all_nodes
-from strop.graph.task import Json
 from strop.ir.dtypes import FLOAT32
 from strop.ops.packed import PackedMatMul
-from strop.ops.precision import Narrowable, PrecisionName
+from strop.ops.precision import PRECISIONS, Narrowable, PrecisionName
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,17 @@ class Narrowing:
     """What a step of the rewrite is told."""
 
     precisions: Mapping[str, PrecisionName]  # by site; the others stay in float32
-    calibration: Json = field(default_factory=dict)  # what was measured on samples, for the precisions that need it
+    calibration: Calibration = field(
+        default_factory=Calibration
+    )  # what was measured on samples, for the precisions that need it
+
+    @classmethod
+    def of(cls, precisions: Mapping[str, PrecisionName], calibration: Calibration | None) -> "Narrowing":
+        """Keep only the calibration that is used. A site that needs one and has none stays in float32."""
+        calibration = calibration or Calibration()
+        calibrated = {site for site, name in precisions.items() if PRECISIONS[name].needs_calibration}
+        kept = {site: name for site, name in precisions.items() if site not in calibrated or site in calibration.sites}
+        return cls(kept, calibration.only(calibrated))
 
 
 def precision_sites(graph: Graph) -> dict[str, Node]:

@@ -40,7 +40,7 @@ def move_integers(graph: Graph) -> Graph:
             return _without_flip(node, decoded)
         if function_of(node) == "clip":  # of bytes, as for activations of 4 bits
             return _flipped_late(node, len(node.inputs)) or node
-        if count := _moved_inputs(node):
+        if count := moved_inputs(node):
             return _flipped_late(node, count) or _decoded_late(node, count) or node
         return node
 
@@ -67,7 +67,7 @@ def rectify_integers(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def _moved_inputs(node: Node) -> int:
+def moved_inputs(node: Node) -> int:
     """Return how many of a node's first inputs its elements are picked from, or 0 if it computes new values."""
     op = node.op
     if isinstance(op, Concat | Pad):
@@ -181,7 +181,7 @@ def _quantized_early(node: Node, shared: Container[Value], depth: int) -> Value:
         return source.integers
     if not isinstance(x, Node) or x in shared or not depth or scale.shape or zero.shape:
         return node
-    sources = x.inputs[: _moved_inputs(x)]
+    sources = x.inputs[: moved_inputs(x)]
     if not sources:
         return node
     if isinstance(x.op, MaxPool):

@@ -21,7 +21,7 @@ from strop.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from strop.ir.sizes import Dim, surely
 from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape
-from strop.ops import Conv, ConvTranspose, Expand, MatMul, Reshape, Transpose
+from strop.ops import Conv, ConvTranspose, Expand, MatMul, Op, Reshape, Transpose
 from strop.ops.conv import AnyConv, AnyConvTranspose
 from strop.ops.integer_products import IntegerConv, IntegerConvTranspose, IntegerMatMul, IntegerProduct, IntegerTotals
 
@@ -41,6 +41,15 @@ def multiply_integers(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def integer_op(op: Op) -> IntegerProduct:
+    """Return what a convolution or a matrix product is on integers."""
+    if isinstance(op, Conv):
+        return IntegerConv(op.strides, op.dilations, op.pads, op.groups)
+    if isinstance(op, ConvTranspose):
+        return IntegerConvTranspose(op.strides, op.dilations, op.pads, op.groups)
+    return IntegerMatMul()
+
+
 def depth_of(node: Node) -> Dim:
     """Return the most terms of one sum of a convolution or a matrix product."""
     shape = node.inputs[1].shape
@@ -58,12 +67,7 @@ class _Product:
 
     @property
     def op(self) -> IntegerProduct:
-        op = self.node.op
-        if isinstance(op, Conv):
-            return IntegerConv(op.strides, op.dilations, op.pads, op.groups)
-        if isinstance(op, ConvTranspose):
-            return IntegerConvTranspose(op.strides, op.dilations, op.pads, op.groups)
-        return IntegerMatMul()
+        return integer_op(self.node.op)
 
     @property
     def groups(self) -> int:

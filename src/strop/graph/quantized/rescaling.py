@@ -73,7 +73,7 @@ def _without_division(node: Node, shared: Container[Value]) -> Node | None:
     x, scale, zero = node.inputs
     if not isinstance(scale, Constant) or not is_usual_scale(scale):
         return None
-    if not _comes_from_integers(x, _DEEPEST) and not _is_normalised(x, _DEEPEST):
+    if not _comes_from_integers(x, _DEEPEST) and not is_normalised(x):
         return None
     divided = _divided(x, scale.array, shared, _DEEPEST)
     return NodeMaker(node.origins).apply("round_to", divided, zero) if divided else None
@@ -82,20 +82,20 @@ def _without_division(node: Node, shared: Container[Value]) -> Node | None:
 def _by_reciprocal(node: Node) -> Node:
     """Multiply in the place of dividing, where a normalised value has no constant to take the scale."""
     x, scale, zero = node.inputs
-    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not _is_normalised(x, _DEEPEST):
+    if not isinstance(scale, Constant) or not is_usual_scale(scale) or not is_normalised(x):
         return node
     make = NodeMaker(node.origins)
     return make.apply("round_to", make.apply("mul", x, Constant.of(np.asarray(1 / scale.array))), zero)
 
 
-def _is_normalised(value: Value, depth: int) -> bool:
+def is_normalised(value: Value, depth: int = _DEEPEST) -> bool:
     """Whether each element depends on a sum of floats along its row. No two engines agree on its last bits."""
     if not isinstance(value, Node) or not depth:
         return False
     if not isinstance(value.op, Elementwise) or not value.dtype.is_float:
         return isinstance(value.op, Normalize | Softmax)
     has_statistic = any(function_of(x) in ("sum", "mean") and x.shape != value.shape for x in value.inputs)
-    return has_statistic or any(_is_normalised(x, depth - 1) for x in value.inputs)
+    return has_statistic or any(is_normalised(x, depth - 1) for x in value.inputs)
 
 
 def _comes_from_integers(value: Value, depth: int) -> bool:

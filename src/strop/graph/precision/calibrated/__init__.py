@@ -1,0 +1,1 @@
+"""The precision `int8_calibrated`: products of bytes, with scales that samples have fixed."""

@@ -1,0 +1,125 @@
+"""Choose the step with which each channel of a tensor is rounded to bytes.
+
+A step that is too small cuts off the peaks of inputs that were not among the samples, and a large one rounds coarsely.
+A few rules for the steps are tried, and the one with the least expected error in the products wins. What a rule cuts
+off is found by leaving out each channel's highest sample. So a layer with few pixels, whose peaks vary, gets much
+headroom, and an early layer gets little.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import product as combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.graph.precision.calibrated.products import Product
+from strop.graph.precision.calibrated.routes import Channels, by_channel
+from strop.graph.precision.calibration import Grid
+from strop.ir.dtypes import INT8, UINT8
+from strop.ir.loops import Array
+
+_HEADROOMS = (1.0, 1.1, 1.25, 1.5, 2.0, 3.0)
+_CUT_WEIGHT = 30  # of a peak that is cut off, against rounding: its neighbours are cut too, and all the same way
+_WEIGHTS_SHARE = 0.25  # of the weights' rounding error, which is left after `graph.precision.calibrated.weights`
+_STEP_LIMITS = (1e-20, 1e20)  # so that no scale leaves the range of float32
+
+
+class _Blend(NamedTuple):
+    """How far a channel's step follows its own peak, and not the highest peak of its tensor."""
+
+    power: float
+    floor: float  # the share of the highest peak that every channel gets
+
+    def of(self, peaks: Array) -> Array:
+        highest = peaks.max() or 1.0
+        return np.asarray((peaks + self.floor * highest) ** self.power * highest ** (1 - self.power))
+
+
+_BLENDS = (_Blend(1, 1e-7), _Blend(1, 0.01), _Blend(0.75, 0.01), _Blend(0.5, 0.01), _Blend(0, 0))
+_RULE_FOR_ONE_SAMPLE = (_Blend(0.5, 0.01), 1.5)
+
+
+class Ranges:
+    """What the samples have shown of each channel of a root."""
+
+    def __init__(self, channels: int) -> None:
+        # Of the samples' peaks above 0 and below it, as magnitudes: the second highest, and the highest.
+        self.peaks = np.zeros((2, 2, channels))
+        self.nonzero = np.zeros(channels)
+        self.squares = np.zeros(channels)
+        self.rows = 0
+        self.samples = 0
+
+    def add(self, rows: Array) -> None:
+        """Note one sample's tensor, as [row, channel]."""
+        peaks = np.array([rows.max(0, initial=0), -rows.min(0, initial=0)])
+        self.peaks = np.sort([*self.peaks, peaks], axis=0)[1:]
+        self.nonzero += np.count_nonzero(rows, axis=0)
+        self.squares += np.einsum("rc,rc->c", rows, rows)
+        self.rows += len(rows)
+        self.samples += 1
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.rows and np.isfinite(self.squares).all() and self.peaks.max() < _STEP_LIMITS[1])
+
+
+def choose_grids(
+    ranges: Mapping[Channels, Ranges], products: Sequence[Product], has_residual: bool
+) -> dict[Channels, Grid]:
+    """Return the grids of some roots that share a zero point, given all the products that read them.
+
+    With `has_residual`, a channel matters even if these products have no use for it.
+    """
+    zero = _best_zero(np.concatenate([each.peaks[1] for each in ranges.values()], axis=1))
+    needed = {root: _least_steps(each.peaks, zero) for root, each in ranges.items()}
+    blend, headroom = _RULE_FOR_ONE_SAMPLE
+    if all(each.samples > 1 for each in ranges.values()):
+        errors = sum(_expected_errors(product, ranges, needed, has_residual) for product in products)
+        blend, headroom = list(combinations(_BLENDS, _HEADROOMS))[np.argmin(errors)]
+    steps = {root: np.clip(headroom * blend.of(own[1]), *_STEP_LIMITS) for root, own in needed.items()}
+    return {root: Grid(own.astype("<f4").tobytes(), zero) for root, own in steps.items()}
+
+
+def _least_steps(peaks: Array, zero: int) -> Array:
+    """Return the steps with which bytes just reach these peaks, given as [..., side, channel]."""
+    return np.asarray(np.maximum(peaks[..., 0, :] / (UINT8.max - zero), peaks[..., 1, :] / max(zero, 1)))
+
+
+def _best_zero(peaks: Array) -> int:
+    """Return the zero point that gives the least geometric mean of the channels' steps."""
+    if not peaks[1].any():
+        return 0
+    used = peaks[:, peaks.any(0)]
+    return min(range(1, int(UINT8.max)), key=lambda zero: np.log(_least_steps(used, zero)).sum())
+
+
+def _expected_errors(
+    product: Product, ranges: Mapping[Channels, Ranges], needed: Mapping[Channels, Array], has_residual: bool
+) -> Array:
+    """Return for each blend and headroom the variance of the error in a product, as a share of its result's."""
+    x = product.input
+    weights = product.matrices(product.weights.array)
+    largest = np.abs(weights).max(3)
+    importance = np.einsum("goct,goct->gc", weights, weights).astype(np.float64).ravel()
+    importance += importance.mean() * has_residual
+    mean_squares = by_channel(x, {root: each.squares / each.rows for root, each in ranges.items()})
+    active = by_channel(x, {root: each.nonzero / each.rows for root, each in ranges.items()})
+    rows = by_channel(x, {root: np.full(root.count, each.rows) for root, each in ranges.items()})
+    highest = by_channel(x, {root: own[1] for root, own in needed.items()})
+    headrooms = np.array(_HEADROOMS)[:, None]
+    uniform = 1 / 12  # the variance of a rounding error, in steps squared
+
+    errors = []
+    for blend in _BLENDS:
+        steps = by_channel(x, {root: blend.of(own[1]) for root, own in needed.items()})
+        steps_without_highest = by_channel(x, {root: blend.of(own[0]) for root, own in needed.items()})
+        cut = UINT8.max * np.maximum(highest - headrooms * steps_without_highest, 0)
+        of_inputs = uniform * active * (headrooms * steps) ** 2 + _CUT_WEIGHT * cut**2 / rows
+        scales = (largest * steps.astype(np.float32).reshape(product.groups, 1, -1)).max(2).astype(
+            np.float64
+        ) / INT8.max
+        energies = product.taps * (mean_squares / steps**2).reshape(product.groups, -1).sum(1, keepdims=True)
+        of_weights = _WEIGHTS_SHARE * uniform * (scales**2 * energies).sum()
+        errors.append(of_inputs @ importance + of_weights)
+    return np.asarray(np.ravel(errors) / (mean_squares @ importance or 1))
