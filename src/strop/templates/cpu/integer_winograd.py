@@ -181,7 +181,7 @@ class _IntegerKernel(WinogradKernel):
         tiling = _tiling(io.variant.task)
         target = io.target
         self._taps = prod(axis.taps for axis in tiling.axes)
-        super().__init__(k, io, tiling, target.dot(INT16), schedule.tile, schedule.block, schedule.prefetch)
+        super().__init__(k, io, tiling, target.dot(INT16), schedule.tile, schedule.block, schedule.prefetch, INT32)
         self.unroll = _unroll(target)
         self.input_transform = SeparableTransform(k, target.lanes_of(INT16), tiling.point_shape, self.chunk, INT16)
         self._zero = io.inputs[2].start

@@ -18,12 +18,15 @@ from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
 from strop.templates.cpu.winograd_kernel import WinogradKernel
+from strop.templates.cpu.winograd_rounded import RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import Blocks, RegisterTile, product_cycles, product_traits, register_tiles
+from strop.templates.rounding import MOST_DEPTH
 from strop.templates.template import Template, Workload, knob
 
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
+_PRECISION_ERRORS = 3  # on noise. On images, the finer scales then still give less error than a direct convolution has
 _MOST_SIZES = 10
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
 _TRANSFORM_STEPS = 16  # the transforms round about as much as a sum of this many terms
@@ -92,6 +95,7 @@ class Winograd(Template):
     template: ClassVar[str] = "winograd"
     is_exact: ClassVar[bool] = False
     handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "bfloat16", "float16", "int8"})
 
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along each axis")
     tile: RegisterTile = knob(_tiles, "Winograd tiles x vectors of filters held in registers")
@@ -105,17 +109,32 @@ class Winograd(Template):
             return False
         if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
-        most_taps = max(TiledAxis(axis, 1).taps for axis in correlation(variant.task).axes)
+        conv = correlation(variant.task)
+        if variant.task.precision and conv.depth > MOST_DEPTH:
+            return False
+        most_taps = max(TiledAxis(axis, 1).taps for axis in conv.axes)
         return 1 < most_taps < MOST_POINTS
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiling = winograd_tiling(io.variant.task, self.size)
-        WinogradKernel(k, io, tiling, io.dot, self.tile, self.block, self.prefetch).emit(self.shared)
+        if io.variant.task.precision:
+            RoundedWinogradKernel(k, io, tiling, self.tile, self.block, self.prefetch).emit(self.shared)
+        else:
+            dot = io.dot
+            WinogradKernel(k, io, tiling, dot, self.tile, self.block, self.prefetch, dot.accumulator).emit(self.shared)
 
     def error(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
+        precision = workload.task.precision
+        if precision:
+            return tiling.amplification * precision.error(tiling.depth)
         # Rounding errors add up like noise, with the square root of their number.
         return workload.rounding_error * tiling.amplification * sqrt(tiling.depth + _TRANSFORM_STEPS)
+
+    def is_within(self, workload: Workload, error_limit: float) -> bool:
+        """Whoever chose a precision has accepted its error. Sizes that stay near that are within any limit."""
+        usual = workload.usual
+        return self.error(usual) <= max(error_limit, _PRECISION_ERRORS * usual.task.precision_error)
 
     def work(self, workload: Workload) -> tuple[int, int]:
         tiling = winograd_tiling(workload.task, self.size)

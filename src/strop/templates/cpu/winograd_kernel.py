@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from strop.ir.builder import KernelBuilder, Span
+from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, Index, all_of, constant, ravel, unravel, where, within
 from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import Dim
 from strop.targets.dots import Dot
 from strop.templates.correlation import input_block
 from strop.templates.cpu.separable import Point, SeparableTransform, Write
@@ -28,7 +30,10 @@ class WinogradKernel:
         tile: RegisterTile,
         block: int,
         prefetch: bool,
+        dtype: DType,
+        has_totals: bool = False,
     ) -> None:
+        """`dtype` is that of the products, and of their transform."""
         self.k = k
         self.io = io
         self.lanes = io.target.lanes
@@ -38,10 +43,9 @@ class WinogradKernel:
         self.conv = tiling.conv
         self.blocks = Blocks(tiling.tiles, tile.rows, block)
         width = tile.vectors * self.lanes
-        self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=dot)
+        self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=dot, has_totals=has_totals)
 
         self.weights = k.packed(1, self._packing())
-        dtype = dot.accumulator
         self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
         self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(self.chunk, width), dtype)
         self.input_transform = self.transform
@@ -55,13 +59,13 @@ class WinogradKernel:
         panel_shape = (*tiling.conv.phase_shape, self.panels.count)
 
         if shared:
-            inputs = stacked_matrices(k, "spectra", tiling.points, tiling.tiles, tiling.depth, groups, self.dot.left)
+            inputs = self._reserve_inputs(tiling.tiles, groups)
             for tile, group in k.parallel(tiling.tiles, groups):
                 self.transform_input(tile, group, inputs, row=tile)
             for block, group, *phase, panel in k.parallel(blocks.count, groups, *panel_shape):
                 self.multiply_and_finish(block, group, phase, panel, inputs, first_held=0)
         else:
-            inputs = stacked_matrices(k, "spectra", tiling.points, blocks.most_rows, tiling.depth, dtype=self.dot.left)
+            inputs = self._reserve_inputs(blocks.most_rows, None)
             for block, group in k.parallel(blocks.count, groups):
                 first, end = map(k.let, blocks.rows(block))
                 for tile in k.loop(end, first, "tile"):
@@ -118,13 +122,14 @@ class WinogradKernel:
         tiling = self.tiling
         first, end = map(k.let, self.blocks.rows(block))
         for filters in k.tile(self.conv.filters, self.panels.width, panel_number):
-            weights, point_size = self._panels_of(self.conv.matrix(group, phase), filters)
+            matrix = self.conv.matrix(group, phase)
+            weights, point_size = self._panels_of(matrix, filters)
             for point in k.loop(tiling.points, name="point"):
                 panel = k.pin(weights + point * point_size)
                 for tiles, slot in self.blocks.even_tiles(k, block):
                     sums = self._sums((tiles.size, filters.size), panel, point, slot)
-                    rows = [inputs.at(group, point, tile - first_held, 0) for tile in tiles.indices()]
-                    sums.accumulate(rows, tiling.depth, 1, 0, self.unroll)
+                    rows = [tile - first_held for tile in tiles.indices()]
+                    self._multiply(sums, inputs, group, matrix, point, rows, filters)
                     for tile, registers in zip(tiles.indices(), sums.registers):
                         for vector, register in enumerate(registers):
                             k.store(self.products.at(0, point, tile - first, vector * self.lanes), register)
@@ -156,7 +161,16 @@ class WinogradKernel:
 
         self.transform.apply([axis.transform.output for axis in tiling.axes], channels.size, read, write)
 
-    # What integers do in another way
+    # What integers and narrow precisions do in another way
+
+    def _reserve_inputs(self, rows: Dim, groups: int | None) -> View:
+        """Reserve scratch for that many transformed tiles. Given `groups`, all threads share it."""
+        return stacked_matrices(self.k, "spectra", self.tiling.points, rows, self.tiling.depth, groups, self.dot.left)
+
+    def _multiply(
+        self, sums: Sums, inputs: View, group: Expr, matrix: Expr, point: Expr, rows: Sequence[Expr], filters: Span
+    ) -> None:
+        sums.accumulate([inputs.at(group, point, row, 0) for row in rows], self.tiling.depth, 1, 0, self.unroll)
 
     def _packing(self) -> Packing:
         count = self.conv.matrices * self.tiling.points * self.panels.size
@@ -171,7 +185,7 @@ class WinogradKernel:
         return Sums(self.k, shape, panel, self.panels, slot if self.prefetch else None, self.io.target)
 
     def _padding(self, channels: int) -> Pointer:
-        return self.k.zeros(channels, self.dot.left)
+        return self.k.zeros(channels, self.io.inputs[0].start.dtype)
 
     def _as_input(self, loaded: Expr) -> Expr:
         return loaded

@@ -114,6 +114,11 @@ class WinogradTiling:
         """How much larger rounding errors are than in the plain sum."""
         return prod(axis.transform.amplification for axis in self.axes)
 
+    @property
+    def filter_transform(self) -> Array:
+        """The matrix of points x taps, for all the axes at once."""
+        return reduce(np.kron, (np.array(axis.transform.filter) for axis in self.axes))
+
     def without_images(self) -> "WinogradTiling":
         """Return only what the transformed weights depend on, so that all sizes of image share them."""
         conv = self.conv.without_images()
@@ -135,10 +140,7 @@ def winograd_tiling(task: Task, sizes: tuple[int, ...]) -> WinogradTiling:
 
 def transform_weights(weights: Array, tiling: WinogradTiling, panels: Panels) -> Array:
     """Return the transformed weights, ordered by group, phase, panel, point, input phase, channel and filter."""
-    to_points: Array = np.ones((1, 1))  # points x taps, for all the axes at once
-    for axis in tiling.axes:
-        to_points = np.kron(to_points, axis.transform.filter)
-    to_points = to_points.astype(weights.dtype)
+    to_points = tiling.filter_transform.astype(weights.dtype)
     taps = to_points.shape[1]
 
     matrices = tiling.conv.matrices
