@@ -8,7 +8,7 @@
 The fields and tags below are stored in tuning records, and decide a variant's id.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -43,8 +43,16 @@ class EpilogueStep(Struct, frozen=True):
     args: tuple[StepResult | Argument | Scalar, ...]
 
 
-def apply_epilogue(steps: Sequence[EpilogueStep], value: Expr, read: Callable[[int], Expr]) -> Expr:
-    """Return the last step's result for one element. `read(n)` gives the matching element of input n."""
+def apply_epilogue(
+    steps: Sequence[EpilogueStep],
+    value: Expr,
+    read: Callable[[int], Expr],
+    substitutes: Mapping[str, Callable[..., Expr]] | None = None,
+) -> Expr:
+    """Return the last step's result for one element. `read(n)` gives the matching element of input n.
+
+    `substitutes` take the place of the functions that have their names.
+    """
     results = [value]
 
     def resolve(arg: StepResult | Argument | Scalar) -> Expr:
@@ -53,5 +61,6 @@ def apply_epilogue(steps: Sequence[EpilogueStep], value: Expr, read: Callable[[i
         return results[arg.number] if isinstance(arg, StepResult) else read(arg.number)
 
     for step in steps:
-        results.append(Elementwise(step.function).element(*map(resolve, step.args)))
+        function = (substitutes or {}).get(step.function) or Elementwise(step.function).element
+        results.append(function(*map(resolve, step.args)))
     return results[-1]

@@ -39,6 +39,14 @@ WEIGHTS_HIDDEN = 0.3  # for the first reading of weights
 PREFETCHED_WEIGHTS_HIDDEN = 0.85
 FAR_ROWS_BYTE = 1 / 8  # the wait for one byte of large activations in a slow last cache, unless they are prefetched
 
+# Narrow precisions
+ROUNDED_VECTOR = 1.2  # making the codes of one vector of a row
+MEASURED_VECTOR = 1.2  # on top of that, where the row needs a scale
+MEASURED_ROW = 12.0  # finding and storing that scale
+SCALED_SUMS = 1.5  # turning one vector of sums into float32
+CENTRED_SUMS = 0.5  # on top of that, where rows have zero points
+ROUNDED_COPY_PASSES = 4.0  # what rounding a panel at run time costs, in plain copies of it
+
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
 PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an open width

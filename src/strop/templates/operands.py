@@ -1,6 +1,6 @@
 """A kernel's tensors as a template sees them, and the epilogue that finishes its results."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 from strop.graph.layout.blocks import groups_fit
@@ -11,11 +11,12 @@ from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.ops import Elementwise
 from strop.ops.dequantizing import Dequantizing
-from strop.ops.epilogue import EpilogueStep, StepResult
+from strop.ops.epilogue import EpilogueStep, StepResult, apply_epilogue
 from strop.ops.integer_products import IntegerProduct
 from strop.targets import Target
 from strop.targets.dots import DOTS, Dot
 from strop.templates.quantized_epilogue import Place, PlacedVector, QuantizedEpilogue
+from strop.templates.rough import ROUGH_FUNCTIONS, ROUGH_INSTRUCTIONS
 from strop.templates.vectors import SIDE_BY_SIDE, joined, parts
 
 CHANNEL = 1  # the axis of channels, in every layout
@@ -163,7 +164,7 @@ class Operands:
             own_number = number - len(self.variant.task.inputs)
             return joined([start.load(lanes, stride, active) for start, stride in input_places[own_number]])
 
-        result = self.variant.epilogue(joined(vectors), read)
+        result = apply_epilogue(self.variant.steps, joined(vectors), read, _substitutes(self.variant))
         result = self._k.let(with_lanes(result, lanes * len(vectors)), "result")
         for part, (start, stride) in zip(parts(result, lanes), output_places):
             self._k.store(start, part, stride, active)
@@ -176,9 +177,20 @@ def operations(function: str) -> int:
 
 def epilogue_cycles(variant: Variant) -> float:
     """Return the time to finish and store one vector: a cycle for the store, and two instructions in each other."""
-    instructions = sum(1 if _stays_float(step, variant) else operations(step.function) for step in variant.steps)
+    instructions = sum(_step_instructions(step, variant) for step in variant.steps)
     is_bytes = variant.output.dtype.bits == 8 and is_quantized(variant)
     return (_BYTES_STORE if is_bytes else 1) + instructions / 2
+
+
+def _substitutes(variant: Variant) -> Mapping[str, Callable[[Expr], Expr]]:
+    """Return the functions that an epilogue computes roughly."""
+    return ROUGH_FUNCTIONS if variant.task.precision else {}
+
+
+def _step_instructions(step: EpilogueStep, variant: Variant) -> int:
+    if step.function in _substitutes(variant):
+        return ROUGH_INSTRUCTIONS
+    return 1 if _stays_float(step, variant) else operations(step.function)
 
 
 def _stays_float(step: EpilogueStep, variant: Variant) -> bool:

@@ -9,7 +9,8 @@ from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.dtypes import INDEX
 from strop.ir.expr import Expr, Index, equal, minimum, ravel, unravel
 from strop.ir.loops import Pointer, ceil_div
-from strop.ir.sizes import Dim
+from strop.ir.sizes import Dim, is_open
+from strop.templates.cpu.next_rows import Share
 from strop.templates.cpu.slabs import Slabs
 from strop.templates.operands import Operands
 from strop.templates.product import batched_product, row_start
@@ -43,6 +44,10 @@ class LeftRows:
     def starts(self, tile: TileOfRows) -> list[Pointer]:
         """Return where the inputs of each row start."""
         return [self._in_place(tile.batch, row, tile.slab) for row in tile.rows.indices()]
+
+    def share_of_next(self, tile: TileOfRows, panel: Expr, panels: Dim) -> Share | None:
+        """Return which rows of `a` a tile should prefetch, if any, while it multiplies one of so many panels."""
+        return Share(tile.rows.size)
 
     def centre(self, sums: Sums, tile: TileOfRows) -> None:
         """Start the sums so that they leave out any zero point."""
@@ -113,6 +118,13 @@ class PrivateRows(_Rounded):
             first, end = (k.let(row) for row in self._blocks.rows(block))
             self._round(batch, block, first, end - first)
 
+    def share_of_next(self, tile: TileOfRows, panel: Expr, panels: Dim) -> Share | None:
+        """All the tiles and panels of a block share the next block."""
+        if self._blocks.count == 1 or is_open(panels):
+            return None
+        first, end = self._blocks.rows(tile.block)
+        return Share(end - first, panel, panels)
+
     def _slot(self, batch: Sequence[Expr], block: Expr, row: Expr, slab: Piece) -> Expr:
         first, _ = self._blocks.rows(block)
         return self.slabs.number(slab) * self._blocks.most_rows + row - first
@@ -128,6 +140,9 @@ class SharedRows(_Rounded):
         for *batch, group in k.parallel(*product.batch_shape, ceil_div(product.rows, SHARED_GROUP)):
             first = group * SHARED_GROUP
             self._round(batch, group, first, minimum(product.rows - first, SHARED_GROUP))
+
+    def share_of_next(self, tile: TileOfRows, panel: Expr, panels: Dim) -> Share | None:
+        return None
 
     def _slot(self, batch: Sequence[Expr], block: Expr, row: Expr, slab: Piece) -> Expr:
         matrix = ravel(batch, self.product.batch_shape)

@@ -12,7 +12,7 @@ from strop.ir.expr import unravel
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import is_open
 from strop.templates import cost, fitted
-from strop.templates.cpu.left_rows import LeftRows, PrivateRows, SharedRows, TileOfRows
+from strop.templates.cpu.left_rows import SHARED_GROUP, LeftRows, PrivateRows, SharedRows, TileOfRows
 from strop.templates.cpu.next_rows import NextRows, activation_bytes
 from strop.templates.cpu.right_panels import panels_of, stored_dtype
 from strop.templates.cpu.slabs import Slabs
@@ -27,7 +27,7 @@ from strop.templates.register_tile import (
     product_traits,
     register_tiles,
 )
-from strop.templates.rounding import MOST_DEPTH, Rounding, rounding_of
+from strop.templates.rounding import MOST_DEPTH, Rounding, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
@@ -86,6 +86,11 @@ def _scaled_slab(variant: Variant) -> int:
     if is_open(depth):
         return _SCALED_DEPTH
     return round_up(ceil_div(depth, ceil_div(depth, _SCALED_DEPTH)), _SLAB_MULTIPLE)
+
+
+def _in_codes(workload: Workload, floats: int) -> int:
+    """Return the room of some floats in the elements that estimates count."""
+    return FLOAT32.nbytes(floats) // workload.element_bytes
 
 
 def _has_large_activations(workload: Workload) -> bool:
@@ -147,7 +152,8 @@ class TiledMatMul(Template):
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in span.indices()]
                         is_tail = is_open(product.rows) and span.size < self.tile.rows  # no rows follow it
                         prefetches_rows = self.next_rows and not is_tail
-                        ahead = NextRows(k, io, rows, columns).prefetch if prefetches_rows else None
+                        share = a_rows.share_of_next(tile, panel_number, panels.count)
+                        ahead = NextRows(k, io, rows, columns, share).prefetch if prefetches_rows else None
                         own_slot = slot._replace(near=self.near)
                         for sums in b_panels.sums(panel, span.size, slab.start, slabs.panels, own_slot):
                             a_rows.centre(sums, tile)
@@ -175,7 +181,9 @@ class TiledMatMul(Template):
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)
         b = workload.variant.inputs[1]
-        return flops, constant_bytes - b.type.nbytes + stored_dtype(b, workload.target).nbytes(b.type.size)
+        return flops, constant_bytes - b.type.nbytes + stored_dtype(workload.variant, workload.target).nbytes(
+            b.type.size
+        )
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
@@ -189,7 +197,7 @@ class TiledMatMul(Template):
         panels = ceil_div(product.columns, self.tile.vectors * lanes)
         weights = product.depth * round_up(product.columns, lanes)
 
-        depth = self._slab_depth(product)
+        depth = self._slab_depth(workload)
         cycles = product_cycles(
             self.tile, workload.target, blocks.extent, product.columns, depth, self.unroll, workload.dot
         )
@@ -197,6 +205,7 @@ class TiledMatMul(Template):
             cycles += blocks.extent * ceil_div(product.columns, lanes)  # for the sums of the earlier slabs
             cycles *= product.depth / depth
         cycles += blocks.extent * ceil_div(product.columns, lanes) * epilogue_cycles(workload.variant)
+        cycles += blocks.extent * ceil_div(product.columns, lanes) * self._scaling_cycles(workload, product)
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
@@ -207,7 +216,7 @@ class TiledMatMul(Template):
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         b = workload.variant.inputs[1]
-        stored = stored_dtype(b, workload.target)
+        stored = stored_dtype(workload.variant, workload.target)
         if b.constant:
             if stored != workload.dot.right and blocks.tiles > 1:
                 cycles += blocks.count * weights / lanes * _WIDENING
@@ -215,10 +224,34 @@ class TiledMatMul(Template):
             cycles = cost.with_first_fetch(workload, cycles, fetched, blocks.count, self.prefetch)
         else:
             copied_at_once = lanes if b.strides[-1] == 1 else 1
-            cycles += blocks.count * weights / copied_at_once
+            passes = fitted.ROUNDED_COPY_PASSES if _is_scaled(workload.variant) else 1
+            cycles += blocks.count * passes * weights / copied_at_once
         matrices = prod(product.batch_shape)
         cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
-        return cost.on_threads(workload, cycles, matrices * blocks.count * panels)
+        multiplying = cost.on_threads(workload, cycles, matrices * blocks.count * panels)
+        return multiplying + self._rounding_cycles(workload, product, blocks)
+
+    def _scaling_cycles(self, workload: Workload, product: BatchedProduct) -> float:
+        """Return the time to turn one vector of sums into float32, in all the slabs."""
+        if not workload.task.precision:
+            return 0
+        return scaling_cycles(rounding_of(workload.dot)) * ceil_div(product.depth, self._slab_depth(workload))
+
+    def _rounding_cycles(self, workload: Workload, product: BatchedProduct, blocks: Blocks) -> float:
+        """Return the time that the busiest thread spends on rounding rows."""
+        if not workload.task.precision:
+            return 0
+        matrices = prod(product.batch_shape)
+        rows = matrices * product.rows
+        is_contiguous = workload.variant.inputs[0].strides[-1] in (0, 1)
+        cycles = rows * row_cycles(rounding_of(workload.dot), workload.target.lanes, product.depth, is_contiguous)
+        if self.shared:
+            codes = rows * product.depth
+            cycles += fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, codes, _in_codes(workload, codes) + codes)
+            cycles = cost.on_threads(workload, cycles, matrices * ceil_div(product.rows, SHARED_GROUP))
+            return cycles + cost.exchange(workload, codes) / workload.threads + fitted.WORK_ITEM
+        all_blocks = matrices * blocks.count
+        return cycles * ceil_div(all_blocks, workload.threads) / all_blocks
 
     def _wait_for_rows(self, workload: Workload, blocks: Blocks) -> float:
         """Return the wait that `next_rows` would save. No tile prefetches for the first."""
@@ -226,17 +259,20 @@ class TiledMatMul(Template):
             return 0
         return activation_bytes(workload.variant) * fitted.FAR_ROWS_BYTE * (1 - 1 / blocks.tiles)
 
-    def _slab_depth(self, product: BatchedProduct) -> int:
-        return min(self.slab or product.depth, product.depth)
+    def _slab_depth(self, workload: Workload) -> int:
+        depth = _depth(workload.variant)
+        return min(self._slab_size(workload.variant) or depth, depth)
 
     def _reread_cycles(
         self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int, weights: int
     ) -> float:
         """Return the time to fetch what has left the first-level cache when it is used again."""
-        panel_size = self._slab_depth(product) * self.tile.vectors * workload.target.lanes
-        tile_inputs = self.tile.rows * self._slab_depth(product)
+        panel_size = self._slab_depth(workload) * self.tile.vectors * workload.target.lanes
+        tile_inputs = self.tile.rows * self._slab_depth(workload)
         block_inputs = blocks.most_rows * product.depth
         block_outputs = blocks.most_rows * product.columns
+        if workload.task.precision:  # floats pass through the cache too
+            block_outputs = _in_codes(workload, block_outputs + block_inputs)
 
         # Each tile reads its panel, each block all the weights, and each panel its block's inputs.
         cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * blocks.tiles, panel_size + tile_inputs)

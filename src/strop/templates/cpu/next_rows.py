@@ -5,10 +5,11 @@ The requests are spread over the whole sum. All at once, they would hold up the 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
-from strop.ir.expr import Expr, equal
+from strop.ir.expr import Expr, Index, equal
 from strop.ir.loops import Pointer, View, ceil_div
 from strop.ir.sizes import Dim, nominal
 from strop.templates.operands import Operands
@@ -23,19 +24,32 @@ def activation_bytes(variant: Variant) -> int:
     return sum(x.type.nbytes for x in (a, *like_output))
 
 
+class Share(NamedTuple):
+    """A tile prefetches part `number` of `of` of as many rows of `a` as it has itself, which lie `rows_below` them."""
+
+    rows_below: Index
+    number: Index = 0
+    of: int = 1
+
+
 class NextRows:
     """The prefetches of one tile, for the tile below it: its rows of `a`, of the output and of residuals."""
 
-    def __init__(self, k: KernelBuilder, io: Operands, rows: Sequence[Sequence[Expr]], columns: MaskedSpan) -> None:
-        """`rows` has the index in the output of each row of this tile."""
+    def __init__(
+        self, k: KernelBuilder, io: Operands, rows: Sequence[Sequence[Expr]], columns: MaskedSpan, share: Share | None
+    ) -> None:
+        """`rows` has the index in the output of each row of this tile. It fetches its `share` of `a`, if it has one."""
         self.k = k
         self.height = len(rows)
         self.width = columns.size
         self.depth = batched_product(io.variant.task).depth
         a = io.inputs[0]
         self.inputs: Pointer | None = None  # only if they are one piece of memory
-        if a.strides[-1] == 1 and _row_stride(a) == self.depth:
-            self.inputs = k.pin(row_start(a, rows[0]) + self.height * self.depth, "ahead")
+        self.shares = 1
+        if share and a.strides[-1] == 1 and _row_stride(a) == self.depth:
+            self.shares = share.of
+            own_part = share.number * (self.height * self.depth // share.of)
+            self.inputs = k.pin(row_start(a, rows[0]) + share.rows_below * self.depth + own_part, "ahead")
         self.results: list[tuple[Pointer, Dim]] = []
         for view in io.finishing:
             if view.shape == io.output.shape and view.strides[-1] == 1:
@@ -46,8 +60,9 @@ class NextRows:
         """Emit the share of one turn of the sum."""
         k = self.k
         if self.inputs is not None:
-            for distance in range(0, steps.size * self.height, line_elements(self.inputs.dtype)):
-                k.prefetch(self.inputs + steps.start * self.height + distance)
+            advance = ceil_div(steps.size * self.height, self.shares)
+            for distance in range(0, advance, line_elements(self.inputs.dtype)):
+                k.prefetch(self.inputs + steps.start // steps.size * advance + distance)
 
         # A short sum takes several rows in each turn, and a long one a row in every few turns.
         turn = steps.start // steps.size

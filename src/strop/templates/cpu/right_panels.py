@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
-from strop.graph.task import Operand
+from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
 from strop.ir.dtypes import DType
 from strop.ir.expr import Expr, Index, constant, minimum, ravel
@@ -31,8 +31,11 @@ class Panel(NamedTuple):
     matrix: Index = 0  # its number among the matrices of a constant
 
 
-def stored_dtype(b: Operand, target: Target) -> DType:
-    """Return the type in which `b` lies in memory."""
+def stored_dtype(variant: Variant, target: Target) -> DType:
+    """Return the type in which a constant `b` lies in memory."""
+    b = variant.inputs[1]
+    if variant.task.precision and b.constant:
+        return variant.task.precision.weights
     return b.narrow if b.narrow and target.widens(b.narrow) else b.dtype
 
 
@@ -53,7 +56,7 @@ def panels_of(
     if not b.constant:
         return _CopiedPanels(k, io, panels, blocks, prefetches)
     assert panels.dot
-    is_narrow = stored_dtype(b, io.target) != panels.dot.right
+    is_narrow = stored_dtype(io.variant, io.target) != panels.dot.right
     return (_NarrowPanels if is_narrow else _PackedPanels)(k, io, panels, blocks, prefetches)
 
 
@@ -108,7 +111,7 @@ class _PackedPanels(RightPanels):
     def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
         super().__init__(k, io, panels, blocks, prefetches)
         self.batch_shape = io.inputs[1].shape[:-2]
-        dtype = stored_dtype(io.variant.inputs[1], io.target)
+        dtype = stored_dtype(io.variant, io.target)
         self.start = k.packed(1, Packing(_pack, (panels, dtype), prod(self.batch_shape) * panels.size, dtype))
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:

@@ -8,6 +8,7 @@ Each row of the left operand and each column of the right one has a scale. The n
 """
 
 from strop.templates.rounding.columns import RoundedPanels
+from strop.templates.rounding.estimate import row_cycles, scaling_cycles
 from strop.templates.rounding.rows import RoundedRows, RowReader, strided
 from strop.templates.rounding.rules import MOST_DEPTH, ByLength, Rounding, Scale, rounding_of
 
@@ -20,5 +21,7 @@ __all__ = [
     "RowReader",
     "Scale",
     "rounding_of",
+    "row_cycles",
+    "scaling_cycles",
     "strided",
 ]
