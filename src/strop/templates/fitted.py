@@ -60,6 +60,18 @@ COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 
+# Direct convolution in a narrow precision
+ROUNDED_PIXEL = 6.0  # finding one pixel's scale
+ROUNDED_PIXEL_VECTOR = 2.0  # measuring and rounding one vector of its channels
+ROUNDED_BLOCK = 60.0  # waiting for a block's first scales
+BAND_VECTOR = 3.5  # copying, measuring and rounding one vector of a band
+BAND_PLANAR_VECTOR = 3.0  # on top of that, if the channels do not lie side by side
+BAND_PIXEL = 3.0  # finding one pixel's length
+BAND_LINE = 25.0  # starting one line of the copy
+BAND_PIXEL_ADDRESS = 2.5  # finding one pixel of a tile that may cross rows
+SCALED_VECTOR = 1.0  # scaling one vector of sums back
+ROUNDED_PANEL_REREAD = 0.3  # like `PANEL_REREAD`
+
 # The matrix unit
 MATRIX_OVERHEAD = 0.3  # so that its estimates compare with those of the register tile, which are higher than measured
 MATRIX_WORK_ITEM = 320.0  # setting the unit up, and releasing it

@@ -138,7 +138,7 @@ class DirectConv(Template):
         source = conv_input(k, io, conv, copies=self.border == "copy")
         panels = self._panels(io, conv, source)
         weights = _packed_weights(k, io, conv, panels, source)
-        prefetches_images = self._prefetches_images(conv, _large_images(io.variant, io.target))
+        prefetches_images = self._prefetches_images(conv, large_images(io.variant, io.target))
 
         for block, group, *phase, panel_number in k.parallel(
             tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
@@ -155,9 +155,9 @@ class DirectConv(Template):
                     next_panel = slot if self.prefetch else None
                     next_block = []
                     if prefetches_images:
-                        sharing = tiles.blocks.most_rows // tiles.blocks.tile if is_open(slot.of) else slot.of
-                        slot_in_block = PrefetchSlot(panel_number * sharing + slot.number, panels.count * sharing)
-                        next_block = _share_of_next_block(io, source.view, tiles, block, slot_in_block)
+                        in_block = tiles.slot_in_block(slot, panel_number, panels.count)
+                        after = tiles.pixel_after(block)
+                        next_block = share_of_pixels(io, source.view, after, tiles.blocks.most_rows, in_block)
 
                     shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
@@ -166,7 +166,7 @@ class DirectConv(Template):
                         patches.accumulate_words(sums, pixels, self.unroll, skips)
                     else:
                         patches.accumulate(sums, pixels, self.unroll)
-                    _finish(k, first_sums.operands, sums, pixels, phase, channels)
+                    finish_tile(k, first_sums.operands, sums, pixels, phase, channels)
 
     def _panels(self, io: Operands, conv: Correlation, source: ConvInput) -> Panels:
         lanes = io.target.lanes
@@ -187,9 +187,9 @@ class DirectConv(Template):
             kind = TilesAcrossTwoRows
         return kind(conv, self.tile.rows, self.block)
 
-    def _prefetches_images(self, conv: Correlation, large_images: Dim) -> bool:
+    def _prefetches_images(self, conv: Correlation, images: Dim) -> bool:
         has_next_block = maybe(self.block < conv.pixels)
-        return self.prefetch and has_next_block and conv.matrices == 1 and large_images != 0
+        return self.prefetch and has_next_block and conv.matrices == 1 and images != 0
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = _product(workload.variant, workload.target)
@@ -321,7 +321,7 @@ class DirectConv(Template):
         self, workload: Workload, conv: Correlation, blocks: Blocks, weights: int, cycles: float
     ) -> float:
         """Add the wait for images that come from a slow last cache."""
-        images = _large_images(workload.variant, workload.target)
+        images = large_images(workload.variant, workload.target)
         if not images:
             return cycles
         hidden = fitted.IMAGES_HIDDEN
@@ -350,7 +350,7 @@ def _first_filters(conv: Correlation, panels: Panels, columns: Span) -> list[Exp
     return firsts
 
 
-def _finish(
+def finish_tile(
     k: KernelBuilder, io: Operands, sums: Sums, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Sequence[Expr]
 ) -> None:
     """Apply the epilogue to a tile's sums, and store them. Each vector of a row starts at one of `channels`."""
@@ -373,7 +373,7 @@ def _output_weight(variant: Variant) -> int:
     return variant.output.dtype.bytes if has_zero_point(variant) else 1
 
 
-def _large_images(variant: Variant, target: Target) -> Dim:
+def large_images(variant: Variant, target: Target) -> Dim:
     """Return the elements of the inputs and the output, if they may come from a slow last cache. Otherwise return 0."""
     if not target.has_far_cache:
         return 0
@@ -382,12 +382,10 @@ def _large_images(variant: Variant, target: Target) -> Dim:
     return elements if maybe(variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES) else 0
 
 
-def _share_of_next_block(
-    io: Operands, x: View, tiles: PixelTiles, block: Expr, slot: PrefetchSlot
-) -> list[PrefetchRange]:
-    """Return what one tile prefetches of all that the next block reads and writes, in channels-last images."""
+def share_of_pixels(io: Operands, x: View, first: Pixel, count: Dim, slot: PrefetchSlot) -> list[PrefetchRange]:
+    """Return what one tile prefetches of all that some pixels read and write, in channels-last images."""
     conv = correlation(io.variant.task)
-    image, *position = tiles.pixel_after(block)
+    image, *position = first
     # Each image, with the pixels that it moves along each axis for one pixel of the output.
     images = [(view, [1] * len(position)) for view in io.finishing if view.shape == io.output.shape]
     images.append((x, [axis.stride for axis in conv.axes]))
@@ -396,7 +394,7 @@ def _share_of_next_block(
         is_dense = view.strides[CHANNEL] == 1 and view.strides[-1] in range(1, 2 * view.shape[CHANNEL] + 1)
         is_mostly_read = prod(strides) <= prod(conv.window)
         if is_dense and is_mostly_read:
-            share = ceil_div(tiles.blocks.most_rows * view.strides[-1] * prod(strides), slot.of)
+            share = ceil_div(count * view.strides[-1] * prod(strides), slot.of)
             start = view.at(image, 0, *(at * stride for at, stride in zip(position, strides)))
             wanted.append(PrefetchRange(start + slot.number * share, share))
     return wanted

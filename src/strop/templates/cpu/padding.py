@@ -7,13 +7,13 @@ from typing import TypeAlias
 from strop.graph.layout import strides as layouts
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import DType
-from strop.ir.expr import Expr, all_of, cast, constant, shuffle, with_lanes, within
+from strop.ir.expr import Expr, Index, all_of, cast, constant, shuffle, static, with_lanes, within
 from strop.ir.loops import Pointer, View, axis_order, ceil_div, dense_strides, unfolded
 from strop.ir.sizes import Dim
 from strop.templates import cost, fitted
 from strop.templates.operands import CHANNEL
 from strop.templates.template import Workload
-from strop.templates.vectors import joined
+from strop.templates.vectors import joined, next_power_of_two, transposed
 
 Margins: TypeAlias = Sequence[tuple[Dim, Dim]]  # for each axis, the zeros before its start and after its end
 
@@ -61,16 +61,16 @@ def padded_copy(
         index = [in_copy[axis] - margins[axis][0] if axis in in_copy else 0 for axis in range(len(shape))]
         row = k.pin(inside.at(*index) + (-margins[CHANNEL][0] if channels_last else 0))
         has_source = k.let(all_of(within(index[axis], x.shape[axis]) for axis in outer_axes))
-        _clear(k, row + -before, before, lanes, fill)
-        _clear(k, row + length, after, lanes, fill)
+        clear(k, row + -before, before, lanes, fill)
+        clear(k, row + length, after, lanes, fill)
         with k.when(has_source):
             if channels_last:
                 pixels = View(x.at(*index), (x.shape[-1], x.shape[CHANNEL]), (x.strides[-1], x.strides[CHANNEL]))
-                _copy_pixels(k, pixels, row, margins[CHANNEL], lanes, fill)
+                copy_pixels(k, pixels, pixels.shape[0], row, margins[CHANNEL], lanes, fill)
             else:
                 _copy(k, x.at(*index), x.strides[order[-1]], row, length, lanes)
         with k.when(~has_source):
-            _clear(k, row, length, lanes, fill)
+            clear(k, row, length, lanes, fill)
     return inside
 
 
@@ -109,25 +109,46 @@ def _rows_of(x: View, margins: Margins) -> tuple[list[int], int, Dim]:
     return outer_axes, row_axis, inner_size
 
 
-def _copy_pixels(k: KernelBuilder, pixels: View, row: Pointer, margin: tuple[Dim, Dim], lanes: int, fill: Expr) -> None:
-    """Copy a row that is indexed by [pixel, channel]. Each pixel gets `margin` more channels around its own."""
-    count, channels = pixels.shape
+def copy_pixels(
+    k: KernelBuilder, pixels: View, count: Index, row: Pointer, margin: tuple[Dim, Dim], lanes: int, fill: Expr
+) -> None:
+    """Copy the start of a row that is indexed by [pixel, channel]. Each pixel gets `margin` more channels."""
+    _, channels = pixels.shape
     pixel_stride, channel_stride = pixels.strides
     before, after = margin
     size = before + channels + after
-    if pixel_stride == size == channels and (channel_stride == 1 or channels == 1):
+    if pixels.block:
+        for pixel in k.loop(count, name="pixel"):
+            for span in k.tiles(channels, min(lanes, pixels.block)):
+                k.store(row + pixel * size + span.start, pixels.load((pixel, span.start), CHANNEL, span.size))
+    elif pixel_stride == size == channels and (channel_stride == 1 or channels == 1):
         _copy(k, pixels.start, 1, row, count * size, lanes)
     elif pixel_stride == 1 and 1 < size <= _MOST_INTERLEAVED:
         for span in k.overlapping_tiles(count, _INTERLEAVED_PIXELS):
             planes = [cast(pixels.load((span.start, at), 0, span.size), row.dtype) for at in range(channels)]
             filler = with_lanes(fill, span.size)
             k.store(row + span.start * size, _interleaved([*[filler] * before, *planes, *[filler] * after]))
+    elif pixel_stride == 1 and size == channels > 1 and row.dtype.is_float:
+        _transpose(k, pixels, count, row, min(lanes, next_power_of_two(channels + 1) // 2))
     else:
         for pixel in k.loop(count, name="pixel"):
             start = row + pixel * size
-            _clear(k, start, before, lanes, fill)
+            clear(k, start, before, lanes, fill)
             _copy(k, pixels.at(pixel, 0), channel_stride, start + before, channels, lanes)
-            _clear(k, start + before + channels, after, lanes, fill)
+            clear(k, start + before + channels, after, lanes, fill)
+
+
+def _transpose(k: KernelBuilder, pixels: View, count: Index, row: Pointer, size: int) -> None:
+    """Copy planar pixels in squares of that size."""
+    _, channels = pixels.shape
+    for span in k.overlapping_tiles(count, size):
+        for planes in k.overlapping_tiles(channels, size):
+            if span.size == size:
+                vectors = transposed(k, [pixels.load((span.start, at), 0, size) for at in planes.indices()])
+            else:
+                vectors = [pixels.load((at, planes.start), CHANNEL, size) for at in span.indices()]
+            for pixel, vector in zip(span.indices(), vectors):
+                k.store(row + pixel * channels + planes.start, vector)
 
 
 def _interleaved(planes: Sequence[Expr]) -> Expr:
@@ -139,13 +160,13 @@ def _interleaved(planes: Sequence[Expr]) -> Expr:
     return shuffle(joined(whole[:half]), joined(whole[half:]), picks)
 
 
-def _copy(k: KernelBuilder, source: Pointer, stride: Dim, destination: Pointer, count: Dim, lanes: int) -> None:
+def _copy(k: KernelBuilder, source: Pointer, stride: Dim, destination: Pointer, count: Index, lanes: int) -> None:
     for span in k.overlapping_tiles(count, lanes):
         values = (source + span.start * stride).load(span.size, stride)
         k.store(destination + span.start, cast(values, destination.dtype))
 
 
-def _clear(k: KernelBuilder, start: Pointer, count: Dim, lanes: int, fill: Expr) -> None:
-    if count:
+def clear(k: KernelBuilder, start: Pointer, count: Index, lanes: int, fill: Expr) -> None:
+    if static(count) != 0:
         for span in k.overlapping_tiles(count, lanes):
             k.store(start + span.start, with_lanes(fill, span.size))

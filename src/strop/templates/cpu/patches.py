@@ -120,7 +120,7 @@ class Patches:
             self._accumulate_unchecked(sums, pixels, unroll)
 
     def accumulate_words(self, sums: _Summing, pixels: Sequence[Pixel], unroll: int, skips: Expr = FALSE) -> None:
-        """Like `accumulate`, for bytes: for each stretch of the patch, for each of its words.
+        """Like `accumulate`, for narrow numbers: for each stretch of the patch, for each of its words.
 
         Where `skips` holds, the padding adds nothing, and the rows of the window that meet only padding are left out.
         The pixels must then lie in at most two rows.
@@ -145,7 +145,7 @@ class Patches:
             first = ravel(taps, extents) * stretches.steps
             in_order = stretches.steps_in_order
             sums.accumulate(rows, in_order, 1, first, unroll)
-            if in_order < stretches.steps:
+            if in_order < stretches.length:
                 last_words = [row + (stretches.length - stretches.word) for row in rows]
                 sums.accumulate(last_words, stretches.word, 1, first + in_order, unroll)
 
@@ -254,7 +254,11 @@ def _join_inner_loops(loops: Sequence[_SumLoop]) -> tuple[list[_SumLoop], int, D
 def pack_filters(
     weights: Array, conv: Correlation, panels: Panels, run: int, stretches: Stretches | None = None
 ) -> Array:
-    """Return the weights as panels, whose rows are ordered by run of channels, tap, and channel of the run.
+    return panels.pack(filter_matrices(weights, conv, panels, run, stretches))
+
+
+def filter_matrices(weights: Array, conv: Correlation, panels: Panels, run: int, stretches: Stretches | None) -> Array:
+    """Return the weights as [matrix, step, column]. Steps are ordered by run of channels, tap, and channel of the run.
 
     If the panels have more columns than there are filters, their last vector is moved back, and repeats some.
     """
@@ -270,4 +274,4 @@ def pack_filters(
     if panels.columns > conv.filters:
         before_last = matrices[..., : panels.columns - panels.lanes]
         matrices = np.concatenate([before_last, matrices[..., -panels.lanes :]], axis=-1)
-    return panels.pack(matrices.reshape(-1, panels.depth, panels.columns))
+    return matrices.reshape(-1, panels.depth, panels.columns)

@@ -27,6 +27,11 @@ class PixelTiles:
         _, end = self.blocks.rows(block)
         return unravel(end, self.shape)
 
+    def slot_in_block(self, slot: PrefetchSlot, panel: Expr, panels: int) -> PrefetchSlot:
+        """Turn a tile's slot among those of one panel into its slot among those of all panels."""
+        sharing = self.blocks.most_rows // self.blocks.tile if is_open(slot.of) else slot.of
+        return PrefetchSlot(panel * sharing + slot.number, panels * sharing)
+
 
 class TilesAcrossTwoRows(PixelTiles):
     """The same tiles, where the width is fixed and none is longer than a row. Only its first pixel takes a division."""

@@ -1,4 +1,4 @@
-"""How a convolution of bytes reads its patches in whole words, whatever its channels and its layout.
+"""How a convolution of narrow numbers reads its patches in whole words, whatever its channels and its layout.
 
 A dot instruction takes a *word* of several neighbouring inputs at once. So a patch is cut into *stretches* of inputs
 that lie side by side: the channels of one tap or, where the pixels have no gaps, a whole row of the window. If a
@@ -7,9 +7,12 @@ stretch does not end with a word, its last word is moved back, and the inputs th
     inputs   a b c d e f        words   a b c d | c d e f        weights   A B C D | 0 0 E F
 
 That reads nothing outside the stretch. Only one that is shorter than a word reads on, and therefore needs a copy.
+
+In a copy with room after its end, any stretch of integers may read on. Floats may not do either, since a zero weight
+does not hide an infinity. Their last word is cut short.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -29,6 +32,7 @@ class Stretches(NamedTuple):
     word: int  # the inputs in one
     is_row: bool  # whether each is a row of the window, and not one tap
     is_copied: bool  # whether they are read from a channels-last copy of the input
+    last_word: Literal["moved_back", "reads_on", "cut"] = "moved_back"
 
     @staticmethod
     def of(conv: Correlation, x: Operand, dot: Dot, copies: bool, lanes: int = 1) -> "Stretches":
@@ -46,6 +50,13 @@ class Stretches(NamedTuple):
         is_row = _has_whole_rows(conv, x.shape[CHANNEL])
         return Stretches(conv.channels * (conv.window[-1] if is_row else 1), word, is_row, is_copied=True)
 
+    @staticmethod
+    def of_codes(conv: Correlation, dot: Dot) -> "Stretches":
+        """For a rounded copy that holds the channels of one group."""
+        is_row = _has_whole_rows(conv, conv.channels)
+        length = conv.channels * (conv.window[-1] if is_row else 1)
+        return Stretches(length, dot.products, is_row, True, "cut" if dot.left.is_float else "reads_on")
+
     @property
     def steps(self) -> int:
         """The steps of the sum that each takes."""
@@ -54,6 +65,8 @@ class Stretches(NamedTuple):
     @property
     def steps_in_order(self) -> int:
         """Those before the word that is moved back. If there is none, all of them."""
+        if self.last_word != "moved_back":
+            return self.length if self.last_word == "cut" else self.steps
         return max(self.length - self.length % self.word, self.word)
 
     def depth(self, conv: Correlation) -> int:

@@ -1,0 +1,344 @@
+"""Direct convolution of float32 in a narrow precision. Each thread rounds the inputs that it is about to multiply."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import ClassVar, NamedTuple
+
+from strop.graph.task import Variant
+from strop.ir.builder import KernelBuilder, Span
+from strop.ir.dtypes import FLOAT32, INDEX
+from strop.ir.expr import Expr, equal, maximum, minimum, unravel
+from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
+from strop.ir.sizes import Dim, is_open, maybe
+from strop.targets import Target
+from strop.templates import cost, fitted
+from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
+from strop.templates.cpu.bands import FEW_CHANNELS, Bands, RoundedBands, row_axis, window_rounding
+from strop.templates.cpu.direct import finish_tile, large_images, share_of_pixels
+from strop.templates.cpu.patches import filter_matrices
+from strop.templates.cpu.pixel_tiles import PixelTiles
+from strop.templates.cpu.words import Stretches
+from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
+from strop.templates.register_tile import (
+    Blocks,
+    Panels,
+    PrefetchRange,
+    PrefetchSlot,
+    RegisterTile,
+    Sums,
+    block_sizes,
+    product_cycles,
+    product_traits,
+    register_tiles,
+)
+from strop.templates.rounding import MOST_DEPTH, RoundedPanels, RoundedRows, Rounding, RowReader, rounding_of
+from strop.templates.template import Template, Workload, knob
+
+_MOST_BLOCK = 4096  # pixels
+
+
+def _scales_each_pixel(variant: Variant) -> bool:
+    """Whether all the phases of a position read one and the same pixel, whose channels lie side by side."""
+    conv = correlation(variant.task)
+    x = variant.inputs[0]
+    has_one_tap = all(set(axis.tap_counts) == {1} and len(set(axis.origins)) == 1 for axis in conv.axes)
+    return has_one_tap and not conv.is_padded and (x.strides[CHANNEL] == 1 or bool(x.block))
+
+
+def _tiles(workload: Workload) -> list[RegisterTile]:
+    conv = correlation(workload.task)
+    lines = (
+        {conv.pixels} if _scales_each_pixel(workload.variant) else {prod(conv.pixel_shape[1:]), conv.pixel_shape[-1]}
+    )
+    tiles = {tile for line in lines for tile in register_tiles(workload.target, line, conv.filters, workload.dot)}
+    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+
+
+def _blocks(workload: Workload) -> list[int]:
+    conv = correlation(workload.task)
+    if _scales_each_pixel(workload.variant):
+        return block_sizes(conv.pixels, least=6, most=_MOST_BLOCK)
+    height, *row_shape = conv.pixel_shape[1 + row_axis(conv) :]
+    row = prod(row_shape)
+    return [rows * row for rows in block_sizes(height, least=ceil_div(6, row), most=max(_MOST_BLOCK // row, 4))]
+
+
+def _in_rows(workload: Workload) -> list[bool]:
+    conv = correlation(workload.task)
+    has_rows = row_axis(conv) < len(conv.axes) - 1
+    return [False, True] if has_rows and not _scales_each_pixel(workload.variant) else [False]
+
+
+@dataclass(frozen=True)
+class RoundedConv(Template):
+    """Direct convolution in a narrow precision. A block of inputs is rounded into the cache, and multiplied by
+    filters that were rounded as they were packed. Under a window of one tap each pixel has a scale. Under a larger
+    one, a block is a band of rows of one image, and has one scale.
+
+    for each block of pixels, group, phase and panel of filters (parallel):
+        if this thread does not hold the block's inputs yet: round them
+        for each tile of pixels in the block:
+            for each tap: accumulate over channels
+            scale back, finish and store
+    """
+
+    template: ClassVar[str] = "rounded_direct"
+    handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "int8", "bfloat16", "float16"})
+
+    tile: RegisterTile = knob(_tiles, "pixels x vectors of filters held in registers")
+    block: int = knob(_blocks, "pixels whose inputs are rounded together, and use one weight panel after another")
+    unroll: int = knob([2, 4], "words of the sum in one turn of its loop")
+    prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
+    in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find")
+
+    @classmethod
+    def applies(cls, variant: Variant) -> bool:
+        task = variant.task
+        if not task.precision or not is_convolution(variant) or not variant.inputs[1].constant:
+            return False
+        return not is_depthwise(task) and 2 * correlation(task).depth <= MOST_DEPTH
+
+    def emit(self, k: KernelBuilder, io: Operands) -> None:
+        if _scales_each_pixel(io.variant):
+            self._emit_pixels(k, io)
+        else:
+            self._emit_bands(k, io)
+
+    def _emit_pixels(self, k: KernelBuilder, io: Operands) -> None:
+        conv = correlation(io.variant.task)
+        tiles = PixelTiles(conv, self.tile.rows, self.block)
+        blocks = tiles.blocks
+        rounding = rounding_of(io.dot)
+        weights = _Weights(k, io, rounding, self.tile.vectors, Stretches.of_codes(conv, io.dot))
+        panels = weights.panels
+        rows = RoundedRows(k, rounding, io.target.lanes, blocks.most_rows, conv.channels)
+        depth = panels.depth  # the code of 0 fills each row's last word
+
+        for block, group, *phase, panel_number in k.parallel(
+            blocks.count, conv.groups, *conv.phase_shape, panels.count
+        ):
+            first, end = blocks.rows(block)
+            if is_open(conv.pixels):  # the last tile is moved back, and may leave its block
+                first = maximum(minimum(first, conv.pixels - blocks.tile), 0)
+            first = k.let(first, "first")
+            with _when_new(k, block * conv.groups + group):
+                rows.round(0, end - first, lambda row: _reader(k, io.inputs[0], conv, group, first + row))
+            for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
+                for tile, slot in blocks.overlapping_tiles(k, block):
+                    wanted = []
+                    if self._prefetches_images(io.variant, io.target, blocks.count):
+                        in_block = tiles.slot_in_block(slot, panel_number, panels.count)
+                        wanted = share_of_pixels(io, io.inputs[0], tiles.pixel_after(block), blocks.most_rows, in_block)
+                    sums = self._sums(k, io, (tile.size, filters), panel, panels, slot, wanted)
+                    slots = Span(k.let(tile.start - first, "slot"), tile.size).indices()
+                    rows.centre(sums, slots)
+                    sums.accumulate([rows.codes(at) for at in slots], depth, 1, 0, self.unroll)
+                    rows.scale_back(sums, slots, scales)
+                    finish_tile(k, io, sums, [unravel(at, conv.pixel_shape) for at in tile.indices()], phase, channels)
+
+    def _emit_bands(self, k: KernelBuilder, io: Operands) -> None:
+        conv = correlation(io.variant.task)
+        bands = Bands(conv, self.tile.rows, self.block, self.in_rows)
+        rounding = window_rounding(conv, io.dot)
+        weights = _Weights(k, io, rounding, self.tile.vectors, Stretches.of_codes(conv, io.dot))
+        panels = weights.panels
+        inputs = RoundedBands(k, io, bands)
+
+        for band, group, *phase, panel_number in k.parallel(bands.count, conv.groups, *conv.phase_shape, panels.count):
+            with _when_new(k, band * conv.groups + group):
+                inputs.round(band, group)
+            is_finite = k.let(inputs.is_finite, "is_finite")
+            for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
+                with k.when(is_finite):
+                    patches = inputs.patches(band, phase)
+                    for pixels, slot in bands.each_tile(k, band):
+                        wanted = []
+                        if self._prefetches_images(io.variant, io.target, bands.count):
+                            in_band = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
+                            after = bands.first_pixel(band + 1)
+                            wanted = share_of_pixels(io, io.inputs[0], after, bands.most_pixels, in_band)
+                        sums = self._sums(k, io, (len(pixels), filters), panel, panels, slot, wanted)
+                        inputs.multiply(sums, patches, pixels, scales, self.unroll)
+                        finish_tile(k, io, sums, pixels, phase, channels)
+                with k.when(~is_finite):
+                    for pixel, sums in inputs.in_floats(band, phase, panel, panels, filters, scales):
+                        finish_tile(k, io, sums, [pixel], phase, channels)
+
+    def _sums(
+        self,
+        k: KernelBuilder,
+        io: Operands,
+        shape: tuple[int, int],
+        panel: Pointer,
+        panels: Panels,
+        slot: PrefetchSlot,
+        wanted: Sequence[PrefetchRange],
+    ) -> Sums:
+        return Sums(k, shape, panel, panels, slot if self.prefetch else None, io.target, wanted)
+
+    def _prefetches_images(self, variant: Variant, target: Target, blocks: Dim) -> bool:
+        has_one_matrix = correlation(variant.task).matrices == 1
+        return self.prefetch and maybe(blocks > 1) and has_one_matrix and large_images(variant, target) != 0
+
+    def error(self, workload: Workload) -> float:
+        return workload.task.precision_error
+
+    def _cut(self, workload: Workload) -> "_Cut":
+        conv = correlation(workload.task)
+        vectors = ceil_div(conv.channels, workload.target.lanes)
+        if _scales_each_pixel(workload.variant):
+            blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+            rounding = blocks.most_rows * (fitted.ROUNDED_PIXEL + vectors * fitted.ROUNDED_PIXEL_VECTOR)
+            # An open size stands for those near it too, where the last tile repeats half of itself on average.
+            rows = conv.pixels + (self.tile.rows // 2 if workload.origin else 0)
+            is_split = conv.pixels < self.tile.rows and workload.origin
+            return _Cut(blocks.count, 1 if is_split else self.tile.rows, rows, conv.pixels / blocks.count, rounding)
+        bands = Bands(conv, self.tile.rows, self.block, self.in_rows)
+        pixels = prod(bands.input_shape)
+        per_vector = fitted.BAND_VECTOR
+        if workload.variant.inputs[0].strides[CHANNEL] != 1 and conv.channels > 1:
+            per_vector += fitted.BAND_PLANAR_VECTOR
+        rounding = pixels * conv.channels / workload.target.lanes * per_vector
+        rounding += pixels / bands.input_shape[-1] * fitted.BAND_LINE
+        if conv.channels > FEW_CHANNELS:
+            rounding += pixels * fitted.BAND_PIXEL
+        tile = bands.tile if bands.shortest_line >= self.tile.rows or not workload.origin else 1
+        return _Cut(bands.count, tile, bands.tiles * bands.tile, pixels, rounding)
+
+    def traits(self, workload: Workload) -> dict[str, float]:
+        conv = correlation(workload.task)
+        blocks = Blocks(conv.pixels, self.tile.rows, self.block)
+        return product_traits(workload, self.tile, blocks, conv.depth, conv.filters, workload.dot)
+
+    def estimate(self, workload: Workload) -> float:
+        conv = correlation(workload.task)
+        target = workload.target
+        cut = self._cut(workload)
+        stretches = Stretches.of_codes(conv, workload.dot)
+        panels = conv.matrices * ceil_div(conv.filters, self.tile.vectors * target.lanes)
+        weights_a_filter = workload.task.inputs[1].size // conv.filters * stretches.steps // stretches.length
+        depth = max(weights_a_filter // conv.matrices, 1)  # the mean over the phases
+        weights = weights_a_filter * round_up(conv.filters, target.lanes)
+
+        cycles = self._tile_cycles(workload, cut, panels, depth, stretches)
+        cycles = cost.overlapped(cycles, self._reread_cycles(workload, cut, panels, depth), fitted.REREAD_HIDDEN)
+        # Where a thread's range of items ends inside a block, the next thread rounds that block again.
+        blocks = cut.blocks * conv.groups
+        threads = min(workload.threads, cut.blocks * panels)
+        cycles += (blocks + threads - gcd(blocks, threads)) * (cut.rounding + fitted.ROUNDED_BLOCK)
+        cycles = self._with_image_fetch(workload, cut, weights, cycles)
+        cycles = cost.with_first_fetch(workload, cycles, weights, cut.blocks, self.prefetch)
+        return cost.on_threads(workload, cycles, cut.blocks * panels)
+
+    def _tile_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int, stretches: Stretches) -> float:
+        """Return the time of the tiles' instructions, if every operand is in the first-level cache."""
+        conv = correlation(workload.task)
+        target = workload.target
+        tile = RegisterTile(cut.tile, self.tile.vectors)
+        products = product_cycles(tile, target, cut.rows, conv.filters, depth, self.unroll, workload.dot)
+        finishing = epilogue_cycles(workload.variant)
+        if rounding_of(workload.dot).is_scaled:
+            finishing += fitted.SCALED_VECTOR
+        cycles = conv.matrices * (products + cut.rows * ceil_div(conv.filters, target.lanes) * finishing)
+        cycles += panels * cut.blocks * fitted.WORK_ITEM
+        cycles += panels * cut.rows / cut.tile * depth / stretches.steps * fitted.CHANNEL_RUN
+        if not self.in_rows and not conv.is_pointwise and conv.pixel_shape[-1] < conv.pixels:
+            cycles += panels * cut.rows * (fitted.PIXEL_ADDRESS if workload.origin else fitted.BAND_PIXEL_ADDRESS)
+        return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
+
+    def _reread_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int) -> float:
+        """Return the time to fetch what has left the first-level cache when it is used again. Sizes count codes."""
+        conv = correlation(workload.task)
+        in_float = FLOAT32.bytes / workload.element_bytes
+        panel = depth * min(self.tile.vectors * workload.target.lanes, round_up(conv.filters, workload.target.lanes))
+        weights = panels * panel
+        codes = cut.inputs * conv.channels
+        outputs = workload.task.output.size * in_float / cut.blocks
+        floats = codes * in_float
+
+        # Each tile reads its panel, each block all the weights, and each panel its block's codes.
+        tiles = cut.rows / cut.tile
+        cycles = fitted.ROUNDED_PANEL_REREAD * cost.fetch(workload, weights * tiles, panel + depth * cut.tile)
+        cycles += cost.fetch(workload, weights * (cut.blocks - 1), weights + codes + floats + outputs)
+        cycles += cost.fetch(workload, codes * panels * cut.blocks, codes + panel)
+        return cycles + cost.fetch(workload, outputs * cut.blocks, outputs)
+
+    def _with_image_fetch(self, workload: Workload, cut: "_Cut", weights: int, cycles: float) -> float:
+        """Add the wait for images. Nothing is multiplied during the rounding, so only a prefetch hides its input."""
+        variant = workload.variant
+        conv = correlation(workload.task)
+        in_float = FLOAT32.bytes / workload.element_bytes
+        inputs = cut.blocks * cut.inputs * conv.groups * conv.channels * in_float
+        results = in_float * sum(x.type.size for x in (*variant.inputs[2:], variant.output) if not x.constant)
+        images = inputs + results
+        fits = (2 * images / cut.blocks + weights) * workload.element_bytes < workload.target.l2_bytes / 2
+        prefetched = 0.0
+        if fits and self._prefetches_images(variant, workload.target, cut.blocks):
+            prefetched = 1 - 1 / cut.blocks  # all blocks but the first
+        cycles += cost.fetch(workload, inputs * (1 - prefetched), images)
+        if not large_images(variant, workload.target):
+            return cycles
+        hidden = fitted.IMAGES_HIDDEN + fitted.PREFETCHED_IMAGES_HIDDEN * prefetched
+        return cost.overlapped(cycles, cost.fetch(workload, results + inputs * prefetched, images), hidden)
+
+
+class _Cut(NamedTuple):
+    """How a schedule cuts the pixels, for its estimate."""
+
+    blocks: int
+    tile: int  # pixels
+    rows: int  # of all tiles together, with those that are repeated
+    inputs: float  # the pixels that one block rounds
+    rounding: float  # cycles, for one block of one group
+
+
+@contextmanager
+def _when_new(k: KernelBuilder, block: Expr) -> Iterator[None]:
+    """Run the body unless this thread's last work item had the same block."""
+    last = k.scratch("block", 1, "private", INDEX)
+    with k.when(k.is_first_item() | ~equal(last.load(), block)):
+        k.store(last, block)
+        yield
+
+
+def _reader(k: KernelBuilder, x: View, conv: Correlation, group: Expr, number: Expr) -> RowReader:
+    """Return the reader of the one pixel of input under a position."""
+    image, *position = unravel(number, conv.pixel_shape)
+    source = [at * axis.stride + axis.origins[0] for at, axis in zip(position, conv.axes)]
+    start = k.pin(x.at(image, group * conv.channels, *source), "pixel")
+    pixel = View(start, (1, conv.channels), (0, x.strides[CHANNEL]), x.block)
+    return lambda steps: pixel.load((0, steps.start), CHANNEL, steps.size, steps.active)
+
+
+class _Weights:
+    """The filters' codes and scales."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, rounding: Rounding, vectors: int, stretches: Stretches) -> None:
+        self._k = k
+        self._conv = conv = correlation(io.variant.task)
+        lanes = io.target.lanes
+        depth = stretches.depth(conv)
+        self.panels = Panels(depth, conv.filters, vectors * lanes, lanes, dot=io.dot, has_totals=rounding.has_zero)
+        self._rounded = RoundedPanels(self.panels, rounding, conv.matrices)
+        settings = (conv.without_images(), self._rounded, stretches)
+        self._start = k.packed(1, Packing(_pack, settings, self._rounded.size, io.dot.right))
+
+    def panel(
+        self, group: Expr, phase: Sequence[Expr], number: Expr
+    ) -> Iterator[tuple[Pointer, Pointer, int, list[Expr]]]:
+        """Pick a panel. Yield its codes, its scales, how many filters it has, and the first channel of each vector."""
+        k = self._k
+        conv = self._conv
+        matrix = conv.matrix(group, phase)
+        for filters in k.tile(conv.filters, self.panels.width, number):
+            codes = k.pin(self._start + self.panels.offset(matrix, filters), "panel")
+            scales = k.pin(self._rounded.scales(self._start, matrix, filters.start), "scales")
+            first = group * conv.filters + filters.start
+            yield codes, scales, filters.size, [first + at for at in range(0, filters.size, self.panels.lanes)]
+
+
+def _pack(weights: Array, conv: Correlation, rounded: RoundedPanels, stretches: Stretches) -> Array:
+    return rounded.pack(filter_matrices(weights, conv, rounded.panels, conv.channels, stretches))
