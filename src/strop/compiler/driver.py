@@ -10,6 +10,7 @@ import msgspec
 from strop.codegen.space import needs_trial
 from strop.compiler.build import BuiltKernel, Rendered, build_together, rebuilt_within_limits
 from strop.compiler.choice import Choice
+from strop.compiler.guarding import with_guard
 from strop.compiler.link import link
 from strop.compiler.plan import Plan, choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
@@ -42,7 +43,7 @@ def compile_prepared(
     plan = plan_on_record(model, options, db)
     if strict:
         _require_tuned(model.name, plan, options)
-    program = compile_plan(model, plan, options, shared)
+    program = compile_plan(model, with_guard(model, plan, options), options, shared)
     return program, [plan.choices[kernel.variant] for kernel in plan.joined.kernels]
 
 

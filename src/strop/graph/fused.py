@@ -20,6 +20,7 @@ from strop.graph.passes.base import ModelPass, Pass
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.position_tables import within_tables
+from strop.graph.precision.calibrated.guard import Guard
 from strop.graph.precision.sites import Narrowing
 from strop.graph.precision.steps import narrowed
 from strop.graph.subgraphs import on_every_graph
@@ -59,15 +60,16 @@ class FusedGraph:
         caches = find_caches(graph, graph.sizes.setting("room")) if self.caches.caches else self.caches
         return replace(self, graph=graph, groups=fuse(graph, "fuse" in self.kernel_passes), caches=caches)
 
-    def kernels(self, layouts: Mapping[str, Layout] | None = None) -> KernelGraph:
+    def kernels(self, layouts: Mapping[str, Layout] | None = None, guard: Guard | None = None) -> KernelGraph:
         kernels = lay_out(
             self.graph,
-            self.groups,
+            [*self.groups, *(guard.groups if guard else ())],
             "channels_last" in self.kernel_passes,
             {**(layouts or {}), **self.forced},
             finds_ranges="fuse_ranges" in self.kernel_passes,
             finds_totals="fuse_means" in self.kernel_passes,
             caches=self.caches,
+            afterwards=guard.graph if guard else None,
         )
         if "strips" in self.kernel_passes:
             return replace(kernels, joints=tuple(find_joints(kernels)))

@@ -13,11 +13,11 @@ from functools import cache
 from typing import NamedTuple
 
 from strop.graph.graph import Graph, Node, Value
+from strop.graph.row_axes import input_row_axes
 from strop.graph.subgraphs import Body, Branch
-from strop.ir.rewrite import children, dependencies, walk
 from strop.ir.sizes import Dim, is_open, least, symbol
 from strop.ir.substitution import has_open_sizes
-from strop.ir.tensor import Read, Tensor, TensorType, placeholder
+from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Expand, Op, Reshape, Slice
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.control import Result
@@ -138,37 +138,11 @@ def _cut_of(node: Node, axis: int) -> _Cut | None:
         return _Cut(axis, (None,)) if isinstance(owner, Node) and isinstance(owner.op, Branch) else None
     if _is_attention(node) or (has_open_sizes(op) and not isinstance(op, Movement)):
         return None
-    inputs = [placeholder(x.shape, x.dtype) for x in node.inputs]
-    output = op.define(*inputs)
-    axes: dict[Tensor, int | None] = {output: axis}
-    for tensor in reversed(dependencies(output)):
-        if tensor not in inputs and not _note_row_axes(tensor, axes):
-            return None
-    return _Cut(axis, tuple(axes.get(x) for x in inputs))
+    input_axes = input_row_axes(node, axis)
+    return None if input_axes is None else _Cut(axis, input_axes)
 
 
 def _is_attention(node: Node) -> bool:
     """Attention stays whole. Cutting it would take kernels of its own, and gain little."""
     weights = (x for x in (node, *node.inputs) if isinstance(x, Node) and isinstance(x.op, AttentionWeights))
     return isinstance(node.op, Attention) or any(weights)
-
-
-def _note_row_axes(tensor: Tensor, axes: dict[Tensor, int | None]) -> bool:
-    """Add to `axes` which axis of each tensor that this one reads has its rows. Return False if it mixes them."""
-    if tensor.body is None:
-        return False
-    axis = axes[tensor]
-    row = None if axis is None else tensor.axes[axis]
-    for part in walk(tensor.body):
-        operands = list(children(part))
-        if isinstance(part, Read):
-            position = next((at for at, index in enumerate(part.indices) if index is row), None)
-            if axes.setdefault(part.tensor, position) != position:
-                return False
-            if axis is not None and position is not None:
-                if part.tensor.shape[position] != tensor.shape[axis]:
-                    return False
-                del operands[position]
-        if any(operand is row for operand in operands):
-            return False
-    return tensor.body is not row

@@ -43,12 +43,16 @@ def lay_out(
     finds_ranges: bool = False,
     finds_totals: bool = False,
     caches: CacheLayout | None = None,
+    afterwards: Graph | None = None,
 ) -> KernelGraph:
     """Return the kernels for a model's groups, with a place in memory for every value.
 
     `layouts` goes by the names of `sites`. If not optimised, every kernel writes a row-major tensor of its own.
     With `finds_ranges`, the kernel that writes a tensor also finds the parameters for its dynamic quantisation.
     With `finds_totals`, a depthwise convolution of bytes also sums each channel, if their mean is taken.
+
+    `afterwards` runs last. It takes the model's inputs and then its outputs, and its own outputs replace those of the
+    same names. It may have more symbols, and its groups are among `groups`.
     """
     chosen = {group[0]: layouts[name] for name, group in sites(groups).items() if name in layouts}
     caches = caches or CacheLayout()
@@ -61,12 +65,16 @@ def lay_out(
     outputs = [model.buffer(Storage("output", x.type, number)) for number, x in enumerate(graph.outputs.values())]
     known = set(range(len(graph.sizes.axes)))
     flow, _ = model.place_graph(graph, inputs, outputs, graph.sizes.later, known)
+    if afterwards:
+        by_name = dict(zip(graph.outputs, outputs))
+        replaced = [by_name[name] for name in afterwards.outputs]
+        flow += model.place_graph(afterwards, [*inputs, *outputs], replaced, (), known)[0]
     return KernelGraph(
         inputs={value.name: value.type for value in graph.inputs},
         outputs={name: value.type for name, value in graph.outputs.items()},
         kernels=tuple(model.shared.kernels),
         checks=tuple(model.checks),
-        sizes=graph.sizes,
+        sizes=(afterwards or graph).sizes,
         flow=flow,
         held=tuple(model.held),
         variables=next(model.variable_numbers),
@@ -190,7 +198,7 @@ class _Model:
         for graph, inputs in bodies:
             outputs = list(graph.outputs.items())
             destinations = [
-                self.buffer(Storage("output", x.type, direct[number].storage.number)) if number in direct else None
+                self._output_as(direct[number], x.type) if number in direct else None
                 for number, (_, x) in enumerate(outputs)
             ]
             flow, inner = self.place_graph(graph, inputs, destinations, _requirements_of(graph), known)
@@ -204,6 +212,10 @@ class _Model:
         placer.places.update({results[number]: place for number, place in direct.items()})
         known.update(size.symbol for size in op.sizes)
         return BranchStep(op.condition, (flows[0], flows[1]), op.sizes, tuple(tensors))
+
+    def _output_as(self, output: Placement, type: TensorType) -> Placement:
+        """Return an output's place as a branch sees it, which may have other formulas for its sizes."""
+        return output if type == output.storage.type else self.buffer(Storage("output", type, output.storage.number))
 
     def _loop_step(
         self, placer: Placer, node: Node, op: Repeat, results: Mapping[int, Node], known: set[int]

@@ -17,9 +17,7 @@ class Narrowing:
     """What a step of the rewrite is told."""
 
     precisions: Mapping[str, PrecisionName]  # by site; the others stay in float32
-    calibration: Calibration = field(
-        default_factory=Calibration
-    )  # what was measured on samples, for the precisions that need it
+    calibration: Calibration = field(default_factory=Calibration)  # for the precisions that need one
 
     @classmethod
     def of(cls, precisions: Mapping[str, PrecisionName], calibration: Calibration | None) -> "Narrowing":

@@ -7,11 +7,14 @@ import numpy as np
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.graph import Graph
+from strop.graph.precision.calibrated.guard import guarded_outputs
 from strop.graph.precision.calibrated.products import Product, can_be_calibrated
 from strop.graph.precision.calibrated.routes import Channels, by_channel, roots, route
+from strop.graph.precision.calibrated.samples import following
 from strop.graph.precision.calibration import Calibration, Grid
 from strop.ir.loops import Array, ceil_div
 from strop.measure.calibrating.activations import activations
+from strop.measure.calibrating.bands import input_band
 from strop.measure.calibrating.moments import site_calibration, some_windows
 from strop.measure.calibrating.ranges import Ranges, choose_grids
 from strop.ops import Elementwise
@@ -21,11 +24,17 @@ _MOST_WINDOW_ELEMENTS = 64 << 20  # of all products
 
 
 def calibrate(model: Prepared, options: Options, samples: Sequence[Feeds]) -> Calibration:
-    """Return the calibration of every site that can have one. Samples with NaN or infinity in a tensor do not count."""
+    """Return the calibration of every site that can have one. None can if the model needs a guard and cannot get one.
+
+    A sample does not count for a tensor in which it has NaN or infinity.
+    """
     model = model.unnarrowed or model
     graph = model.wide.graph
     products = _products(model)
-    if not products or not samples:
+    nodes = {product.node for product in products.values()}
+    inputs = [x for x in graph.inputs if x.dtype.is_float and not nodes.isdisjoint(following(graph, [x]))]
+    samples = [feeds for feeds in samples if all(np.isfinite(feeds[x.name]).all() for x in inputs)]
+    if not products or not samples or graph.sizes.settings or (inputs and guarded_outputs(graph, inputs) is None):
         return Calibration()
     with np.errstate(all="ignore"):
         ranges, windows = _observe(model, options, products, samples)
@@ -38,7 +47,8 @@ def calibrate(model: Prepared, options: Options, samples: Sequence[Feeds]) -> Ca
         own_grids = tuple(numbers[root] for root in roots(product.input))
         own_windows = np.concatenate(windows.pop(site))
         sites[site] = site_calibration(product, own_grids, own_windows, by_channel(product.input, steps))
-    return Calibration(sites, tuple(grids.values()))
+    bands = (input_band(graph.inputs.index(x), [feeds[x.name] for feeds in samples]) for x in inputs)
+    return Calibration(sites, tuple(grids.values()), tuple(bands))
 
 
 def _products(model: Prepared) -> dict[str, Product]:

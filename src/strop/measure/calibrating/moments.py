@@ -15,7 +15,7 @@ _SPARE_FACTORS = 8  # that are searched for and then dropped, which makes the ot
 
 
 def some_windows(product: Product, x: Array, count: int, random: np.random.Generator) -> Array:
-    """Return up to `count` of the windows that a product reads, as [window, channel, tap]. `x` has its channels last."""
+    """Return up to `count` of a product's windows, as [window, channel, tap]. `x` has its channels last."""
     op = product.node.op
     if isinstance(op, MatMul):
         rows = x.reshape(-1, x.shape[-1], 1)

@@ -20,9 +20,7 @@ from strop.ir.dtypes import FLOAT32, INT8, INT32
 from strop.ir.loops import Array
 
 _LARGEST_BIAS = 1 << 20  # in units of the sums, which leaves them room in int32
-_LEAST_OWN_SHARE = (
-    0.05  # of a term's variance counts as its own, since other inputs will not follow the factors as well
-)
+_LEAST_OWN_SHARE = 0.05  # of a term's variance counts as its own, since unseen inputs follow the factors less
 _LEAST_VARIANCE = 1.0  # in steps squared, for terms that hardly moved in the samples
 
 
