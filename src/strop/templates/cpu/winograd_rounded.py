@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import FLOAT32
-from strop.ir.expr import Expr, Index, constant
+from strop.ir.expr import Expr, Index, constant, linear
 from strop.ir.loops import Array, Packing, Pointer, View, round_up
 from strop.ir.sizes import Dim
 from strop.templates.cpu.winograd_kernel import WinogradKernel
@@ -31,26 +31,23 @@ class RoundedWinogradKernel(WinogradKernel):
         self._one_tile = stacked_matrices(k, "tile", tiling.points, 1, tiling.depth)
 
     def _reserve_inputs(self, rows: Dim, groups: int | None) -> View:
-        # An odd number of rows keeps the points' matrices out of each other's sets of the cache.
-        self._spacing = rows // 2 * 2 + 1
-        self._group_slots = self.tiling.points * self._spacing if groups else 0
-        count = (groups or 1) * self.tiling.points * self._spacing
+        # A tile's points lie together. An odd number of slots keeps the tiles out of each other's sets of the cache.
+        points = self.tiling.points
         depth = self.tiling.depth
+        tile_slots = points | 1
+        self._slot_strides = (rows * tile_slots if groups else 0, 1, tile_slots)
+        count = (groups or 1) * rows * tile_slots
         self._rows = RoundedRows(self.k, self._rounding, self.lanes, count, depth, "shared" if groups else "private")
-        strides = [slots * self._rows.stride for slots in (self._group_slots, self._spacing, 1)]
-        return View(self._rows.codes(0), (groups or 1, self.tiling.points, rows, depth), (*strides, 1))
+        strides = [slots * self._rows.stride for slots in self._slot_strides]
+        return View(self._rows.codes(0), (groups or 1, points, rows, depth), (*strides, 1))
 
     def _slot(self, group: Expr, point: Index, row: Expr) -> Expr:
-        return group * self._group_slots + point * self._spacing + row
+        return linear(zip((group, point, row), self._slot_strides))
 
     def transform_input(self, tile: Expr, group: Expr, inputs: View, row: Expr) -> None:
         super().transform_input(tile, group, self._one_tile, constant(0))
-        self._rows.round(
-            self._slot(group, 0, row),
-            self.tiling.points,
-            lambda point: strided(self._one_tile.at(0, point, 0, 0)),
-            spacing=self._spacing,
-        )
+        first = self._slot(group, 0, row)
+        self._rows.round(first, self.tiling.points, lambda point: strided(self._one_tile.at(0, point, 0, 0)))
 
     @property
     def _rounded_panels(self) -> RoundedPanels:

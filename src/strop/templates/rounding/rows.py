@@ -1,12 +1,27 @@
 """Round rows while a kernel runs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
 from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.dtypes import FLOAT32, INT32
-from strop.ir.expr import Expr, Index, cast, constant, lane, where
-from strop.ir.loops import Pointer, Register, ScratchScope, round_up
+from strop.ir.expr import (
+    Expr,
+    Index,
+    apply,
+    bitcast,
+    bounds,
+    cast,
+    constant,
+    lane,
+    maximum,
+    minimum,
+    static,
+    where,
+    with_lanes,
+)
+from strop.ir.loops import Pointer, Register, ScratchScope, only_active, round_up
 from strop.ir.sizes import Dim, is_open, nominal
 from strop.ir.tensor import combine
 from strop.templates.register_tile import Sums, line_elements
@@ -67,37 +82,25 @@ class RoundedRows:
             sums.scale([self.scale(row) for row in rows], column_scales)
 
     def round(
-        self,
-        first: Index,
-        count: Index,
-        source: Callable[[Expr], RowReader],
-        depth: Index | None = None,
-        spacing: Dim = 1,
+        self, first: Index, count: Index, source: Callable[[Expr], RowReader], depth: Index | None = None
     ) -> None:
-        """Fill `count` rows. The reader of row `first + n * spacing` is `source(n)`. They may be less deep."""
+        """Fill `count` rows. The reader of row `first + n` is `source(n)`. They may be less deep."""
         k = self._k
         depth = self._depth if depth is None else depth
         if not self._rounding.is_scaled:
             for row in k.loop(count, name="row"):
-                self._store_codes(first + row * spacing, source(row), depth, None, SIDE_BY_SIDE)
+                self._store_codes(first + row, source(row), depth, None, SIDE_BY_SIDE)
             return
         fitting = _GROUP_BYTES // FLOAT32.nbytes(max(nominal(self._depth), 1))
-        group_size = min(next_power_of_two(max(fitting, 1)), self._lanes)
-        for group in k.pieces(k.let(constant(count), "count"), group_size, "group"):
-            scales = self._scales_of_group(group.size, group_size, lambda row: source(group.start + row), depth)
-            for row in k.loop(group.size, name="row"):
-                read = source(group.start + row)
-                slot = first + (group.start + row) * spacing
-                scale = Scale(*(k.let((part + row).load()) for part in scales))
-                with k.when(scale.factor > 0):
-                    self._store_row(slot, read, depth, scale, SIDE_BY_SIDE)
-                with k.when(scale.factor <= 0):
-                    self._round_unusual(slot, read, depth)
+        most = min(next_power_of_two(max(fitting, 1)), SIDE_BY_SIDE * self._lanes)
+        for group in k.pieces(k.let(constant(count), "count"), most, "group"):
+            start = k.let(first + group.start, "slot")
+            self._round_group(start, group.size, most, lambda row: source(group.start + row), depth)
 
-    def _scales_of_group(
-        self, count: Index, most: int, source: Callable[[Expr], RowReader], depth: Index
-    ) -> list[Pointer]:
-        """Find the scales of some rows, one in each lane. Return where their parts are. An unusual row has factor 0."""
+    def _round_group(
+        self, first: Expr, count: Index, most: int, source: Callable[[Expr], RowReader], depth: Index
+    ) -> None:
+        """Measure all the rows, find their scales, and round them. Each step is a loop whose turns overlap in time."""
         k = self._k
         rounding = self._rounding
         lanes = self._lanes
@@ -105,21 +108,57 @@ class RoundedRows:
         for row in k.loop(count, name="row"):
             for partial, measure in zip(partials, self._measures(source(row), depth, SIDE_BY_SIDE)):
                 k.store(partial + row * lanes, measure)
+
+        factors = k.scratch("factors", round_up(most, lanes), "private")  # 0 for an unusual row
+        zeros = k.scratch("zeros", round_up(most, lanes) if rounding.has_zero else 0, "private")
+        least_factor = k.register(with_lanes(constant(1, FLOAT32), lanes), "least")
+        for rows in k.pieces(count, lanes, "rows"):
+            scale = self._scales(partials, rows.start, next_power_of_two(static(rows.size) or min(most, lanes)))
+            slot = first + rows.start
+            k.assign(least_factor, minimum(least_factor, only_active(scale.factor, rows.size, 1)))
+            k.store(factors + rows.start, scale.factor)
+            k.store(self._steps + slot, scale.step, active=rows.size)
+            if scale.zero is not None:
+                k.store(zeros + rows.start, scale.zero)
+                k.store(self._zeros + slot, cast(scale.zero, INT32), active=rows.size)
+
+        # A branch in this loop would have LLVM compute each row's addresses anew, which short rows would feel.
+        for row in k.loop(count, name="row"):
+            zero = k.let((zeros + row).load()) if rounding.has_zero else None
+            slot = first + row
+            scale = Scale(k.let((factors + row).load()), self.scale(slot), zero)
+            self._store_codes(slot, source(row), depth, scale, SIDE_BY_SIDE)
+        with k.when(lane(across_lanes("min", least_factor), 0) <= 0):
+            for row in k.loop(count, name="row"):
+                with k.when((factors + row).load() <= 0):
+                    self._round_unusual(first + row, source(row), depth)
+
+    def _scales(self, partials: Sequence[Pointer], first: Expr, count: int) -> Scale:
+        """Return the scales of `count` measured rows, one in each lane. Those of an unusual row are 0."""
+        k = self._k
+        lanes = self._lanes
         measures = []
-        for partial, reducer in zip(partials, rounding.reducers):
-            vectors = [k.let((partial + row * lanes).load(lanes)) for row in range(most)]
-            measures.append(reduced_each(k, reducer, vectors * (lanes // most)))
-        scale = rounding.scale(measures)
-        scale = scale._replace(factor=where(rounding.is_usual(measures), scale.factor, 0))
-        places = []
-        for part in scale:
-            if part is not None:
-                places.append(k.scratch("scales", lanes, "private"))
-                k.store(places[-1], part)
-        return places
+        for partial, reducer in zip(partials, self._rounding.reducers):
+            vectors = [k.let((partial + (first + row) * lanes).load(lanes)) for row in range(count)]
+            measures.append(reduced_each(k, reducer, vectors * (lanes // count)))
+        return self._scale_or_zeros(measures)
+
+    def _scale_or_zeros(self, measures: Sequence[Expr]) -> Scale:
+        is_usual = self._k.let(self._rounding.is_usual(measures))
+        parts = (part for part in self._rounding.scale(measures) if part is not None)
+        return Scale(*(self._k.let(where(is_usual, part, 0)) for part in parts))
 
     def _round_unusual(self, slot: Index, read: RowReader, depth: Index) -> None:
-        """Round a row that is zero, tiny, huge or not finite, after dividing it by its largest magnitude."""
+        """Round a row again that is tiny, huge or not finite. One of zeros, as flat images give, is right already."""
+        k = self._k
+        bits = k.register(with_lanes(constant(0, INT32), self._lanes), "bits")
+        for _, vectors in self._vectors(read, depth, 1):
+            k.assign(bits, maximum(bits, bitcast(apply("abs", vectors[0]), INT32)))
+        with k.when(lane(across_lanes("max", bits), 0) > 0):
+            self._round_by_peak(slot, read, depth)
+
+    def _round_by_peak(self, slot: Index, read: RowReader, depth: Index) -> None:
+        """Round a row after dividing it by its largest magnitude."""
         k = self._k
         rounding = self._rounding
         bits, infinities = (k.register(part, "peak") for part in Peak.of_nothing(self._lanes))
@@ -133,32 +172,30 @@ class RoundedRows:
 
         partials = self._measures(divided, depth, 1)
         measures = [k.let(lane(across_lanes(reducer, x), 0)) for reducer, x in zip(rounding.reducers, partials)]
-        has_size = rounding.is_usual(measures)
-        scale = Scale(*(k.let(where(has_size, part, 0)) for part in rounding.scale(measures) if part is not None))
-        self._store_row(slot, divided, depth, scale._replace(step=scale.step * lane(peak.worth, 0)), 1)
+        scale = self._scale_or_zeros(measures)
+        k.store(self._steps + slot, scale.step * lane(peak.worth, 0))
+        if scale.zero is not None:
+            k.store(self._zeros + slot, cast(scale.zero, INT32))
+        self._store_codes(slot, divided, depth, scale, 1)
 
     def _measures(self, read: RowReader, depth: Index, together: int) -> list[Expr]:
         """Return the measures of a row, still spread over the lanes."""
         k = self._k
         rounding = self._rounding
+        # The rows of a group hide each other's waits, so a short one needs only one chain of operations.
+        is_short = bounds(depth)[1] <= together * self._lanes
         chains: list[list[Register]] = [
-            [k.register(x, "measure") for x in rounding.no_measures(self._lanes)] for _ in range(together)
+            [k.register(x, "measure") for x in rounding.no_measures(self._lanes)]
+            for _ in range(1 if is_short else together)
         ]
         for _, vectors in self._vectors(read, depth, together):
-            for registers, vector in zip(chains, vectors):
+            for registers, vector in zip(cycle(chains), vectors):
                 for register, value in zip(registers, rounding.measured(registers, vector)):
                     k.assign(register, value)
-        used = together if isinstance(depth, Expr) or is_open(depth) else -(-depth // self._lanes)
         measures: list[Expr] = list(chains[0])
-        for chain in chains[1:used]:
+        for chain in chains[1:]:
             measures = [combine(*operands) for operands in zip(rounding.reducers, measures, chain)]
         return measures
-
-    def _store_row(self, slot: Index, read: RowReader, depth: Index, scale: Scale, together: int) -> None:
-        self._k.store(self._steps + slot, scale.step)
-        if scale.zero is not None:
-            self._k.store(self._zeros + slot, cast(scale.zero, INT32))
-        self._store_codes(slot, read, depth, scale, together)
 
     def _store_codes(self, slot: Index, read: RowReader, depth: Index, scale: Scale | None, together: int) -> None:
         codes = self._k.pin(self.codes(slot), "codes")

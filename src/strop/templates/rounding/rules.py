@@ -14,7 +14,22 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
-from strop.ir.expr import Expr, apply, bitcast, cast, constant, equal, fma, maximum, minimum, narrow, where, with_lanes
+from strop.ir.expr import (
+    Expr,
+    apply,
+    bitcast,
+    cast,
+    constant,
+    equal,
+    fma,
+    maximum,
+    minimum,
+    narrow,
+    regrouped,
+    shuffle,
+    where,
+    with_lanes,
+)
 from strop.ir.loops import Array
 from strop.ir.tensor import Reducer
 from strop.targets.dots import Dot
@@ -79,7 +94,11 @@ def rounded(x: Expr, scale: Scale | None, dtype: DType) -> Expr:
     if dtype.is_float:
         return narrow(x * scale.factor, dtype)
     addend = _WHOLE if scale.zero is None else scale.zero + _WHOLE
-    return cast(bitcast(fma(x, scale.factor, addend), INT32), dtype)
+    whole = bitcast(fma(x, scale.factor, addend), INT32)
+    if whole.lanes == 1 or dtype != INT16:
+        return cast(whole, dtype)
+    halves = regrouped(whole, dtype)  # for two registers, LLVM makes one instruction of this, and three of a cast
+    return shuffle(halves, halves, range(0, halves.lanes, 2))
 
 
 @dataclass(frozen=True)
