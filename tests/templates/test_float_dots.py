@@ -16,6 +16,8 @@ from strop.ir.expr import cast, constant, dot, narrow, with_lanes
 from strop.ops import MatMul
 from strop.targets import can_run, resolve_target
 from strop.targets.host import missing_extensions
+from strop.templates.cpu.matmul import TiledMatMul
+from strop.templates.register_tile import RegisterTile
 
 LANES = (1, 3, 4, 8, 16, 20, 32, 70)
 WIDTH = max(LANES)
@@ -85,3 +87,15 @@ def test_any_number_of_lanes_is_rounded_and_multiplied(name, dtype, instruction)
     for rounded, sums, lanes in zip(got[::2], got[1::2], LANES, strict=True):
         np.testing.assert_array_equal(rounded[:lanes], rounded_to(dtype, a[-1, :lanes]))
         np.testing.assert_allclose(sums[:lanes], 7 + products.reshape(-1, 2).sum(1)[:lanes], rtol=0, atol=allowed)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("name", "precision"), [("neon-fp16", "float16"), ("neon-bf16", "bfloat16")])
+def test_deep_sums_of_any_size_keep_their_accuracy_on_arm(name, precision):
+    """In sums of float16 alone, the positive rows would soon stop growing."""
+    random = np.random.default_rng(0)
+    a = np.abs(random.standard_normal((7, 4133), np.float32)) * np.float32([1, 1e30, 1e-30, 0, 1, 1, 1])[:, None]
+    b = np.abs(random.standard_normal((4133, 21), np.float32))
+    variant = plain_variant(MatMul(precision=precision), a, b, constants=[1])
+    got = run(variant, TiledMatMul(RegisterTile(3, 2), 6, 4, True), resolve_target(name), [a, b])
+    np.testing.assert_allclose(got, a.astype(float) @ b, rtol=1e-3)

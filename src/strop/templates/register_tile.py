@@ -56,6 +56,7 @@ from strop.ir.sizes import Dim, exact_quotient, greatest, is_open
 from strop.targets import Target
 from strop.targets.dots import MULTIPLY_THEN_ADD, Dot
 from strop.templates import fitted
+from strop.templates.bursts import bursts
 from strop.templates.scalars import add_by_column, pinned_together, scalars_by_lane
 from strop.templates.template import Workload
 from strop.templates.tile_inputs import PairedRows, converted, offset_of, widened_pieces
@@ -617,12 +618,32 @@ class Sums:
         of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
         `each_turn` is given the steps of each whole turn, and may add prefetches to it.
         """
+        if self.dot.burst:
+            self._accumulate_in_bursts(rows, steps, stride, first, unroll, each_turn)
+            return
         if not self._inputs_as or self.dot.by_lane or rows[0].dtype == self._inputs_as:
             self._accumulate(rows, steps, stride, first, unroll, each_turn)
             return
         for piece, copies in widened_pieces(self.k, rows, steps, stride, self.dot, self.lanes):
             in_piece = each_turn and (lambda span: each_turn(Span(piece.start + span.start, span.size)))
             self._accumulate(copies, piece.size, 1, first + piece.start, unroll, in_piece)
+
+    def _accumulate_in_bursts(
+        self,
+        rows: Sequence[Pointer],
+        steps: Index,
+        stride: Dim,
+        first: Index,
+        unroll: int,
+        each_turn: Callable[[Span], None] | None,
+    ) -> None:
+        totals = self.registers
+        for piece, halves in bursts(self.k, totals, steps, self.dot):
+            self.registers = halves
+            in_piece = each_turn and (lambda span: each_turn(Span(piece.start + span.start, span.size)))
+            starts = [row + piece.start * stride for row in rows]
+            self._accumulate(starts, piece.size, stride, first + piece.start, unroll, in_piece)
+        self.registers = totals
 
     def _accumulate(
         self,
