@@ -174,3 +174,32 @@ def test_a_profile_holds_it_to_the_peak_of_its_own_instruction(tmp_path):
     profile = strop.profile(model, time=0.01, threads=1, db=tmp_path / "tuning.db")
     (kernel,) = profile.kernels
     assert kernel.limit_s >= 2 * 40 * 64 * 48 / profile.peaks.integer_ops[NATIVE.code_dot.name]
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "allowed"),
+    [
+        ("avx2", "int16", 4e-4),
+        pytest.param("avx512-bf16", "bfloat16", 1e-2, marks=pytest.mark.system),
+        pytest.param("neon-fp16", "float16", 3e-3, marks=pytest.mark.system),
+    ],
+)
+def test_many_rows_of_any_size_meet_floats_in_a_narrow_precision(emulator, name, precision, allowed):
+    target = resolve_target(name)
+    is_runnable = can_run(target) and not missing_extensions(target.extensions)
+    if not is_runnable and target.architecture != "aarch64":
+        pytest.skip("this processor lacks the instruction")
+    run = run_built if is_runnable else partial(run_on_agent, emulator())
+    encoding = Encoding.of_floats(FLOAT16, 150, 70)
+    noise = np.random.default_rng(0)
+    x = noise.standard_normal((19, encoding.depth), np.float32)
+    x[:3] *= np.float32([[1e30], [1e-30], [0]])
+    x[3, 100] = np.nan
+    arrays = [x, noise.standard_normal(encoding.codes_shape).astype(np.float16)]
+    variant = plain_variant(PackedMatMul(encoding, precision=precision), *arrays, constants=[1])
+    schedule = replace(SMALL, tile=RegisterTile(4, 2), block=12, slab=128)
+    got = run(variant, build(variant, schedule, target), target, arrays, threads=2)
+    want = x.astype(float) @ np.moveaxis(arrays[1], 0, 2).reshape(-1, 80)[: encoding.depth, : encoding.columns]
+    assert np.isnan(got[3]).all()
+    for row, wanted in np.delete(np.stack([got, want], 1), 3, 0):
+        np.testing.assert_allclose(row, wanted, rtol=0, atol=allowed * np.abs(wanted).max())

@@ -10,8 +10,10 @@ from strop.ir.builder import Piece, Span
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, constant, fma, with_lanes
 from strop.ir.loops import Pointer, Register
+from strop.ir.sizes import Dim
 from strop.templates.cpu.packed.operands import PackedOperands
-from strop.templates.cpu.packed.rows import Hook, PreparedRows
+from strop.templates.cpu.packed.rows import Hook, PreparedRows, RowsInPlace
+from strop.templates.cpu.packed.tiling import reads_rows_in_place
 
 Fetch: TypeAlias = Callable[[Pointer], None]  # it is given each line of codes that is read, and may prefetch another
 
@@ -83,6 +85,11 @@ class Arithmetic(ABC):
     def sum_factor(self) -> int | None:
         """What `PreparedRows` is to be given."""
         return None
+
+    def shared_rows(self, count: Dim) -> PreparedRows:
+        """Return where many rows are kept for `add_unpacked`."""
+        p = self.p
+        return RowsInPlace(p) if reads_rows_in_place(p.variant) else PreparedRows(p, count, "shared", self.sum_factor)
 
     @property
     def turns_a_block(self) -> int:

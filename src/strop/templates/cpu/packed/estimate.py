@@ -76,7 +76,10 @@ class Estimate:
         target = self._target
         if not self._op.rounds:
             tile = RegisterTile(rows, vectors)
-            return product_cycles(tile, target, rows, vectors * target.lanes, self._steps, UNROLL)
+            cycles = product_cycles(tile, target, rows, vectors * target.lanes, self._steps, UNROLL, self._dot)
+            if self._op.precision:
+                cycles += self._op.encoding.blocks * (rows * vectors * fitted.PACKED_RESCALE + fitted.PACKED_BLOCK)
+            return cycles
         dot = self._dot
         sums = rows * vectors
         words = self._block_steps // WORD * digits_of(self._op.encoding, dot)
@@ -90,13 +93,13 @@ class Estimate:
         return self._op.encoding.blocks * block + fitted.TILE_START
 
     def _unpacking(self) -> float:
-        if self._op.encoding.bits == FLOAT32.bits:
+        if self._op.encoding.bits == FLOAT32.bits and not self._op.precision:
             return 0
         return self._vectors * self._steps / (WORD if self._op.rounds else 1) * fitted.PACKED_UNPACK
 
     def _preparing(self, rows: int) -> float:
         vectors = rows * round_up(self._steps, self._target.lanes) / self._target.lanes
-        return vectors * (fitted.PACKED_ROUND if self._op.rounds else 1)
+        return vectors * (fitted.PACKED_ROUND if self._op.rounds or self._op.precision else 1)
 
     def _finishing(self, rows: int) -> float:
         return rows * self._vectors * epilogue_cycles(self._workload.variant)

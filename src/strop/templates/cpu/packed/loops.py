@@ -10,7 +10,7 @@ from strop.ir.sizes import greatest, is_open
 from strop.ops.packed import PANEL
 from strop.templates.cpu.packed.arithmetic import Arithmetic, HeldTotals, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands, Prefetcher
-from strop.templates.cpu.packed.rows import PreparedRows, RowsInPlace
+from strop.templates.cpu.packed.rows import PreparedRows
 from strop.templates.cpu.packed.tiling import (
     FEW_ROWS_WIDTH,
     Tiling,
@@ -99,9 +99,7 @@ class ManyRows:
         self._tiling = tiling
         self._padded_rows = round_up(p.rows, tiling.tile.rows)
         self._is_in_place = reads_rows_in_place(p.variant)
-        self._rows = (
-            RowsInPlace(p) if self._is_in_place else PreparedRows(p, self._padded_rows, "shared", arithmetic.sum_factor)
-        )
+        self._rows = arithmetic.shared_rows(self._padded_rows)
         # Between slabs, all the tiles of a block keep their totals. With one slab, they use the same memory in turn.
         tile_size = tiling.tile.rows * tiling.width
         self._tile_stride = tile_size if tiling.slabs > 1 else 0

@@ -39,7 +39,14 @@ Hook: TypeAlias = Callable[[], None]  # it adds statements, such as prefetches, 
 class PreparedRows:
     """Scratch for `count` rows. Each has its values and, by block, its steps and its offsets."""
 
-    def __init__(self, p: PackedOperands, count: Dim, scope: ScratchScope, sum_factor: int | None = None) -> None:
+    def __init__(
+        self,
+        p: PackedOperands,
+        count: Dim,
+        scope: ScratchScope,
+        sum_factor: int | None = None,
+        keeps_values: bool = True,
+    ) -> None:
         """A block's offset is the sum of its bytes: times `sum_factor` in int32 or, with none, as a float."""
         self._p = p
         self._sum_factor = sum_factor
@@ -49,7 +56,7 @@ class PreparedRows:
         dtype = INT8 if p.op.rounds else FLOAT32
 
         # Rows that are an odd number of cache lines apart do not meet in a few of the cache's sets.
-        values_bytes = round_up(dtype.nbytes(encoding.blocks * p.block_steps), ALIGNMENT)
+        values_bytes = round_up(dtype.nbytes(encoding.blocks * p.block_steps), ALIGNMENT) if keeps_values else 0
         by_block_bytes = FLOAT32.nbytes(self._blocks) if p.op.rounds else 0
         self._steps_at = values_bytes
         self._offsets_at = self._steps_at + by_block_bytes

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from math import prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
@@ -17,7 +18,8 @@ from strop.templates.cpu.packed.floats import LEVELS, FloatArithmetic
 from strop.templates.cpu.packed.integers import IntegerArithmetic
 from strop.templates.cpu.packed.loops import FewRows, ManyRows
 from strop.templates.cpu.packed.operands import PackedOperands
-from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, row_blocks, tiles_for
+from strop.templates.cpu.packed.rounded import RoundedArithmetic
+from strop.templates.cpu.packed.tiling import MOST_FEW_ROWS, Tiling, dot_for, few_heights, row_blocks, tiles_for
 from strop.templates.cpu.packed.unscaled import UnscaledArithmetic
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile
@@ -45,14 +47,22 @@ def _parts(workload: Workload) -> list[int]:
 
 def _slabs(workload: Workload) -> list[int]:
     op = _op(workload)
+    if op.precision:
+        return [256, 512, 1024]
     if op.encoding.has_floats:  # rows that are read in place need long runs, for the processor to fetch them ahead
         return [1024, 2048]
     return [384, 768, 1536] if op.rounds else [128, 256, 512]
 
 
+def _may_have_many_rows(variant: Variant) -> bool:
+    return maybe(prod(variant.output.shape[:-1]) > MOST_FEW_ROWS)
+
+
 def _arithmetic(p: PackedOperands) -> Arithmetic:
     if p.op.rounds:
         return IntegerArithmetic(p)
+    if p.op.precision:
+        return RoundedArithmetic(p)
     return UnscaledArithmetic(p) if p.encoding.has_floats else FloatArithmetic(p)
 
 
@@ -70,6 +80,7 @@ class PackedProduct(Template):
 
     template: ClassVar[str] = "packed"
     handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "bfloat16", "float16"})
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
     block: int = knob([64, 128, 256], "rows that share the weights that have been unpacked")
@@ -83,6 +94,8 @@ class PackedProduct(Template):
         if not isinstance(op, PackedMatMul) or variant.has_blocks or not op.encoding.depth:
             return False
         if op.rounds and op.encoding.block > _LONGEST_BLOCK:
+            return False
+        if op.precision and not (op.encoding.has_floats and _may_have_many_rows(variant)):
             return False
         if op.encoding.levels and (op.rounds or len(op.encoding.levels) > LEVELS):
             return False

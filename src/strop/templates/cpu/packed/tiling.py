@@ -7,18 +7,22 @@ from strop.ir.dtypes import FLOAT32
 from strop.ir.loops import ceil_div, dense_strides, round_up
 from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.ops.packed import PANEL, WORD, PackedMatMul
+from strop.ops.precision import precision_of
 from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates.register_tile import ENOUGH_ROWS, Blocks, RegisterTile, register_tiles
 
 FEW_ROWS_WIDTH = 2 * PANEL  # columns in one work item
-_MOST_FEW_ROWS = 8
+MOST_FEW_ROWS = 8
 _MOST_ROWS = 12
 _LEAST_BLOCK = 16  # rows. With fewer, a thread would mostly wait for weights and unpack them
 _WIDTHS = (1, 2, 4)  # vectors, so that whole tiles make whole panels
 
 
 def dot_for(op: PackedMatMul, target: Target) -> Dot:
+    precision = precision_of(op)
+    if precision:
+        return target.dot(*precision.dot_types)
     return target.code_dot if op.rounds else target.dot(FLOAT32)
 
 
@@ -31,7 +35,7 @@ def sum_registers(op: PackedMatMul, target: Target) -> int:
 def few_heights(op: PackedMatMul, target: Target) -> list[int]:
     """Return the heights of the tiles that read packed weights in place. Their sums may take half of the registers."""
     a_row = PANEL // target.lanes * sum_registers(op, target)
-    most = min(max(target.registers // 2 // a_row, 1), _MOST_FEW_ROWS)
+    most = min(max(target.registers // 2 // a_row, 1), MOST_FEW_ROWS)
     return [1 << power for power in range(most.bit_length())]
 
 
@@ -41,7 +45,8 @@ def reads_rows_in_place(variant: Variant) -> bool:
     assert isinstance(op, PackedMatMul)
     x = variant.inputs[0]
     is_padded = op.encoding.blocks * op.encoding.block_steps > op.encoding.depth
-    return op.encoding.has_floats and op.epsilon is None and not is_padded and x.strides == dense_strides(x.shape)
+    is_changed = op.precision is not None or op.epsilon is not None or is_padded
+    return op.encoding.has_floats and not is_changed and x.strides == dense_strides(x.shape)
 
 
 def last_height(rows: Dim, height: int) -> int:
@@ -60,13 +65,15 @@ def _tallest(op: PackedMatMul, target: Target, vectors: int, totals: int) -> int
 
 def holds_totals(op: PackedMatMul, target: Target, rows: int, vectors: int) -> bool:
     """Whether a tile has registers for its float totals. If not, it adds each block to them in memory."""
+    if op.precision:
+        return False
     return not op.rounds or rows <= _tallest(op, target, vectors, totals=1)
 
 
 def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
     if not op.rounds:
         most_rows = ENOUGH_ROWS if op.encoding.has_floats else _MOST_ROWS  # each row in place takes an address register
-        tiles = register_tiles(target, most_rows, _WIDTHS[-1] * target.lanes)
+        tiles = register_tiles(target, most_rows, _WIDTHS[-1] * target.lanes, dot_for(op, target))
         return [tile for tile in tiles if tile.vectors in _WIDTHS]
     tiles = []
     for vectors in _WIDTHS:
