@@ -50,7 +50,7 @@ def offers_of(sites: Mapping[str, Node], graph: KernelGraph, target: Target) -> 
         offered = tuple(
             x.name
             for x in usable
-            if (REWRITTEN[x.name](sites[site]) if x.name in REWRITTEN else _has_template(kernel.variant, x, target))
+            if (x.name in REWRITTEN and REWRITTEN[x.name](sites[site])) or _has_template(kernel.variant, x, target)
         )
         if offered:
             offers[site] = offered

@@ -4,26 +4,30 @@ All results are deferred, and codes are converted a few panels at a time. So no 
 size, also while compiling.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from msgspec.structs import replace
 
-from strop.graph.deferred import deferred
+from strop.graph.deferred import computed, deferred
 from strop.graph.graph import Constant, Value
 from strop.graph.narrow import NARROW_DTYPES, holds
-from strop.ir.dtypes import FLOAT32, UINT8, DType
-from strop.ir.loops import Array, ceil_div
+from strop.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, DType
+from strop.ir.loops import Array, ceil_div, round_up
 from strop.ir.tensor import TensorType
-from strop.ops.packed import PANEL, Encoding
+from strop.ops.packed import PANEL, WORD, Encoding
 from strop.system.memory import release_pages
 
 # Takes an array in a file's own form and some columns. It returns their codes, a byte each, as (columns, depth).
 CodeReader: TypeAlias = Callable[[Array, range], Array]
 
 _CHUNK = 1 << 18  # codes that are converted at once; their temporary arrays then stay in the cache
+_BYTE_BLOCK = 32  # floats that share a scale when they are rounded to bytes
+_BYTE_ZERO = 128
+_byte_scales: WeakKeyDictionary[Constant, Constant] = WeakKeyDictionary()
 
 
 class PackedMatrix(NamedTuple):
@@ -112,6 +116,50 @@ def pack_floats(source: Constant, dtype: DType) -> PackedMatrix:
         return codes.view(dtype.numpy).reshape(encoding.codes_shape)
 
     return PackedMatrix(encoding, (deferred(TensorType(encoding.codes_shape, dtype), arrange, [source]),))
+
+
+def rounded_to_bytes(floats: PackedMatrix, source: Constant) -> PackedMatrix:
+    """Round a matrix of finite floats to 8 bits. Each block's largest magnitude becomes 127 steps, or a little less.
+
+    The scales are found once for each `source`, which is any constant that stands for these weights.
+    """
+    depth = floats.encoding.depth
+    encoding = Encoding(INT8.bits, min(_BYTE_BLOCK, round_up(depth, WORD)), depth, floats.encoding.columns, _BYTE_ZERO)
+    if source not in _byte_scales:
+        _byte_scales[source] = computed(partial(_scales_of_bytes, encoding), floats.tensors)
+    scales = _byte_scales[source]
+    codes = deferred(TensorType(encoding.codes_shape, UINT8), partial(_bytes, encoding), [*floats.tensors, scales])
+    return PackedMatrix(encoding, (codes, scales))
+
+
+def _in_blocks(encoding: Encoding, floats: Array) -> Iterator[tuple[slice, Array]]:
+    """Yield a few panels of packed floats at a time, in float32, as (panels, blocks, block, 16) of another encoding."""
+    step = ceil_div(_CHUNK, PANEL * encoding.depth)
+    for first in range(0, encoding.panels, step):
+        panels = slice(first, first + step)
+        part = floats[panels].astype(FLOAT32, copy=False)
+        part = part.reshape(len(part), -1, PANEL)[:, : encoding.depth]
+        part = _padded(part, (0, encoding.blocks * encoding.block, 0))
+        yield panels, part.reshape(len(part), encoding.blocks, encoding.block, PANEL)
+
+
+def _scales_of_bytes(encoding: Encoding, floats: Array) -> Array:
+    """They are in bfloat16, which has the range of any weights. Rounding them up keeps every code within a byte."""
+    scales = np.empty(encoding.scales_shape, BFLOAT16.numpy)
+    for panels, blocks in _in_blocks(encoding, floats):
+        steps = np.abs(blocks).max(2) * np.float32((1 + BFLOAT16.epsilon / 2) / INT8.max)
+        scales[panels] = np.maximum(steps, np.float32(FLOAT32.smallest_normal))
+    return scales
+
+
+def _bytes(encoding: Encoding, floats: Array, scales: Array) -> Array:
+    codes = np.empty(encoding.codes_shape, np.uint8)
+    for panels, blocks in _in_blocks(encoding, floats):
+        steps = np.rint(blocks / scales[panels, :, None].astype(FLOAT32)) + _BYTE_ZERO
+        lines = steps.astype(np.uint8).reshape(len(steps), encoding.blocks, encoding.lines, WORD, PANEL)
+        for byte in range(WORD):  # NumPy is far slower at moving so short an axis
+            codes[panels, ..., byte] = lines[:, :, :, byte]
+    return codes
 
 
 def _read(constant: Constant) -> Array:

@@ -9,19 +9,18 @@ row, and gains from the fewer kernels that `fuse_packed_products` then makes. Ot
 templates are a little faster on many rows, and which pack narrow weights by themselves.
 """
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-from strop.graph.deferred import before_widening, deferred
+from strop.graph.deferred import before_widening
 from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.layout.caches import find_caches
-from strop.graph.narrow import LEAST_ELEMENTS, narrow_dtype
+from strop.graph.narrow import LEAST_ELEMENTS, in_narrow_dtype, narrow_dtype
 from strop.graph.packed_weights import PackedMatrix, pack_floats
 from strop.graph.passes.half_caches import append_before_widening
 from strop.graph.subgraphs import all_nodes, on_every_graph
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.tensor import TensorType
 from strop.ops import Elementwise, Gather, MatMul
 from strop.ops.packed import PackedGather, PackedMatMul
 from strop.system.memory import release_pages
@@ -76,9 +75,7 @@ class _Packer:
 
     def _narrowed(self, table: Constant) -> Constant:
         dtype = self._dtype(table)
-        if dtype == table.dtype:
-            return table
-        return deferred(TensorType(table.shape, dtype), partial(np.asarray, dtype=dtype.numpy), [table])
+        return table if dtype == table.dtype else in_narrow_dtype(table, dtype)
 
     def rule(self, node: Node, _: Node) -> Value:
         matrix = _matrix_of(node)

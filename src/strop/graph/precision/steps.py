@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from strop.graph.graph import Graph, Node
+from strop.graph.precision import weights
 from strop.graph.precision.calibrated.products import can_be_calibrated
 from strop.graph.precision.calibrated.rewrite import use_calibrated_integers
 from strop.graph.precision.sites import Narrowing, marked, precision_sites
@@ -11,11 +12,16 @@ from strop.ops.precision import PrecisionName
 
 # Each takes the whole model, in which the sites are marked already, and goes into branches and loops by itself.
 # Until a step has changed the graph, `precision_sites` finds the same names in it as before the marking.
-STEPS: tuple[Callable[[Graph, Narrowing], Graph], ...] = (use_calibrated_integers,)
+STEPS: tuple[Callable[[Graph, Narrowing], Graph], ...] = (use_calibrated_integers, weights.narrow_weights)
 
-# The precisions whose marked nodes a step replaces by other operators, and at which sites it can. Every other
+# The precisions whose marked nodes a step replaces by other operators, and at which sites it can. Anywhere else, a
 # precision stays a field of the operator, and needs a template that declares it.
-REWRITTEN: dict[PrecisionName, Callable[[Node], bool]] = {"int8_calibrated": can_be_calibrated}
+REWRITTEN: dict[PrecisionName, Callable[[Node], bool]] = {
+    "int8": weights.can_round_blocks,
+    "int8_calibrated": can_be_calibrated,
+    "weights_float16": weights.can_have_float16_weights,
+    "weights_int8": weights.can_have_int8_weights,
+}
 
 
 def narrowed(graph: Graph, narrowing: Narrowing) -> Graph:
