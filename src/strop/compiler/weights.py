@@ -50,20 +50,17 @@ class PackedWeights:
     """Remembers packed weights, for those who link many plans of one model. Packing takes far longer than copying."""
 
     def __init__(self, most_bytes: int) -> None:
-        # Each entry holds its constant's array, so that no other array can get the `id` in its key.
-        self._packed: LRUCache[Hashable, tuple[Array, Array]] = LRUCache(most_bytes, lambda entry: entry[1].size)
+        self._packed: LRUCache[Hashable, Array] = LRUCache(most_bytes, lambda packed: packed.size)
 
     def write(self, weight: Weight, memory: Array) -> None:
         place = weight.place
-        assert place.storage.constant is not None
-        array = place.storage.constant.array
-        key = (id(array), place.operand, place.offset, weight.packing)
+        key = (place.storage.constant, place.operand, place.offset, weight.packing)
         if key in self._packed:
-            memory[:] = self._packed[key][1]
+            memory[:] = self._packed[key]
             return
         weight.write(memory)
         if weight.packing and memory.size <= self._packed.maxsize:
-            self._packed[key] = (array, memory.copy())
+            self._packed[key] = memory.copy()
 
 
 def pack(weights: Sequence[Weight], packed: PackedWeights | None = None) -> tuple[Array, list[Array]]:
