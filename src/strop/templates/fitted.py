@@ -161,6 +161,14 @@ ATTENTION_COPY = 1 / 3  # one element of the keys or values
 SCATTERED_FOOTPRINT_OVERHEAD = 1.0  # rows that are far apart use only some of the cache's sets
 SCATTERED_FETCH_OVERHEAD = 3.0  # and they defeat the prefetcher
 ATTENTION_HIDDEN = 0.7
+ROUNDED_SOFTMAX = 6.0  # one vector of scores whose powers are rounded to 16 bits
+SCALED_SOFTMAX = 3.0  # on top of that, if the precision has scales
+SCALED_WEIGHTS = 1.0  # on top of `SOFTMAX_VECTOR`, to scale one vector of sums back to scores
+ROUNDED_BLOCK = 100.0  # one block of queries
+ROUNDED_PART = 50.0  # one part of the keys, for one vector of queries
+ROUNDED_RESULT = 3.0  # clearing, checking and scaling one vector
+HEAD_VECTOR = 3.0  # reading and rounding one vector of a query, a key or a value
+HEAD_SCALE = 5.0  # finding the scale of one of those
 
 # Automatic schedules. They share the register tile's constants, so that the estimates compare.
 AUTO_OVERHEAD = 0.04  # so that a template wins where the estimates are level

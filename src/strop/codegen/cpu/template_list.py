@@ -14,6 +14,7 @@ from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rotary import Rotary
 from strop.templates.cpu.rounded_direct import RoundedConv
+from strop.templates.cpu.rounded_attention import RoundedAttention
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
@@ -36,6 +37,7 @@ TEMPLATES = (
     MatrixUnit,
     PackedProduct,
     BlockedAttention,
+    RoundedAttention,
     SoftmaxOfProduct,
     SingleQuery,
     Rotary,

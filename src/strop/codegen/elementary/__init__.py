@@ -20,6 +20,7 @@ from strop.ir.expr import Expr
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exponential.exp,
     "exp_of_negative": exponential.exp_of_negative,
+    "rough_exp_of_negative": exponential.rough_exp_of_negative,
     "expm1": exponential.expm1,
     "sigmoid": exponential.sigmoid,
     "log": logarithm.log,

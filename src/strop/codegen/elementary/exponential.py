@@ -1,5 +1,6 @@
 """exp(x) = 2**n * exp(r), with |r| <= ln(2) / 2."""
 
+from collections.abc import Sequence
 from math import factorial, log
 
 from strop.codegen.elementary.floats import magnitude, polynomial, scaled, series
@@ -13,6 +14,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 # A least-squares fit at Chebyshev nodes, highest power first.
 _TWICE_EXP = (0.016523062, 0.0837974641, 0.333362285, 0.999982821, 1.99999906, 2)
 _TWICE_POWER_OF_2 = tuple(factor * log(2) ** power for factor, power in zip(_TWICE_EXP, range(5, -1, -1)))
+_ROUGH_TWICE_POWER_OF_2 = (0.11034334, 0.48522228, 1.38652197, 1.99985615)  # a minimax fit, off by 7.5e-5 at most
 _RATIO_EVEN, _RATIO_ODD = 25.039108, 8.677839  # a minimax fit of 2**r, off by 4.4e-7 at most
 
 
@@ -37,11 +39,20 @@ def exp_of_negative(x: Expr) -> Expr:
     """
     if x.dtype == FLOAT64:
         return exp_of_sum(x)
+    return _exp_by_polynomial(x, _TWICE_POWER_OF_2)
+
+
+def rough_exp_of_negative(x: Expr) -> Expr:
+    """The same with a relative error of 7.5e-5, for a float32 that is about to be rounded to 16 bits."""
+    return _exp_by_polynomial(x, _ROUGH_TWICE_POWER_OF_2)
+
+
+def _exp_by_polynomial(x: Expr, twice_power_of_2: Sequence[float]) -> Expr:
     x = maximum(x, -87.6)
     shifted = fma(x, _LOG2_E, _ROUNDER + 126)
     fraction = fma(x, _LOG2_E, (_ROUNDER + 126) - shifted)
     half_scale = bitcast(apply("shl", bitcast(shifted, INT32), 23), FLOAT32)
-    return polynomial(fraction, _TWICE_POWER_OF_2) * half_scale
+    return polynomial(fraction, twice_power_of_2) * half_scale
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -30,29 +30,38 @@ from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
 
 
-class _HeadSize(NamedTuple):
+class HeadSize(NamedTuple):
     queries: Dim
     depth: Dim
     keys: Dim
     columns: Dim
 
 
-def _head_size(variant: Variant) -> _HeadSize:
-    return _HeadSize(*variant.inputs[0].shape[-2:], *variant.inputs[2].shape[-2:])
+def head_size(variant: Variant) -> HeadSize:
+    return HeadSize(*variant.inputs[0].shape[-2:], *variant.inputs[2].shape[-2:])
 
 
-def _skips_keys(variant: Variant) -> bool:
+def skips_keys(variant: Variant) -> bool:
     """A fixed number of keys keeps its loops of known length."""
-    return is_open(_head_size(variant).keys)
+    return is_open(head_size(variant).keys)
+
+
+def usual_visible_keys(workload: Workload, block: int) -> int:
+    """Return how many keys a block of that many queries is expected to multiply."""
+    size = head_size(workload.variant)
+    variant, _ = workload.origin or (workload.variant, ())
+    if skips_keys(variant) and hides_keys_by_query(variant):  # such a mask is most often causal
+        return max(size.keys - (size.queries - block) // 2, ceil_div(size.keys, 2))
+    return size.keys
 
 
 def _score_tiles(workload: Workload) -> list[RegisterTile]:
-    size = _head_size(workload.variant)
+    size = head_size(workload.variant)
     return register_tiles(workload.target, size.keys, size.queries, workload.dot)
 
 
 def _value_tiles(workload: Workload) -> list[RegisterTile]:
-    size = _head_size(workload.variant)
+    size = head_size(workload.variant)
     return register_tiles(workload.target, size.queries, size.columns, workload.dot)
 
 
@@ -84,33 +93,26 @@ class BlockedAttention(Template):
         return is_attention(variant, Attention)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        visible = VisibleKeys(k, io, skips=_skips_keys(io.variant))
+        visible = VisibleKeys(k, io, skips=skips_keys(io.variant))
         with unless_few_queries(k, io, visible):
             self._emit_blocks(k, io, visible)
 
     def _emit_blocks(self, k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
-        kernel = _AttentionKernel(k, io, self)
+        kernel = AttentionKernel(k, io, self)
         queries = kernel.size.queries
         for *head, block_number in k.parallel(*io.output.shape[:-2], ceil_div(queries, kernel.block_size)):
             for block in k.piece(queries, kernel.block_size, block_number):
-                keys = visible.of((*head, block.start), len(head), block.size)
-                for panel in k.masked_tiles(block.size, kernel.panel_width, kernel.lanes, name="panel"):
-                    kernel.transpose_queries(head, block, panel)
-                    peaks = kernel.score(head, block, panel, keys)
-                    kernel.exponentiate(head, block, panel, keys, peaks)
-                kernel.multiply_values(head, block, visible)
+                kernel.attend(head, block, visible)
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
             return SingleQuery().estimate(workload)
         target = workload.target
-        size = _head_size(workload.variant)
+        size = head_size(workload.variant)
         heads = prod(workload.task.output.shape[:-2])
         block = min(self.score_tile.vectors * target.lanes * self.panels, size.queries)
         query_vectors = ceil_div(size.queries, target.lanes)
-        variant, _ = workload.origin or (workload.variant, ())
-        if _skips_keys(variant) and hides_keys_by_query(variant):  # such a mask is most often causal
-            size = size._replace(keys=max(size.keys - (size.queries - block) // 2, ceil_div(size.keys, 2)))
+        size = size._replace(keys=usual_visible_keys(workload, block))
 
         compute = product_cycles(
             self.score_tile, target, size.keys, size.queries, size.depth, self.unroll, workload.dot
@@ -124,7 +126,7 @@ class BlockedAttention(Template):
         one_head = cost.overlapped(compute, self._memory_cycles(workload, size, block), fitted.ATTENTION_HIDDEN)
         return cost.on_threads(workload, heads * one_head, heads * ceil_div(size.queries, block))
 
-    def _memory_cycles(self, workload: Workload, size: _HeadSize, block: int) -> float:
+    def _memory_cycles(self, workload: Workload, size: HeadSize, block: int) -> float:
         """Return the time that one head spends reading its keys, values and scores."""
         target = workload.target
         key_reads = size.keys * size.depth * ceil_div(size.queries, self.score_tile.vectors * target.lanes)
@@ -143,7 +145,7 @@ class BlockedAttention(Template):
         return cycles + cost.fetch(workload, size.keys * size.queries * score_passes, size.keys * (block + value_width))
 
 
-class _AttentionKernel:
+class AttentionKernel:
     """Emits the parts of the algorithm. A `block` is counted from the first query, and a `panel` from its block."""
 
     def __init__(self, k: KernelBuilder, io: Operands, schedule: BlockedAttention) -> None:
@@ -155,7 +157,8 @@ class _AttentionKernel:
         self.schedule = schedule
         self.lanes = io.target.lanes
         self.dtype = io.inputs[0].start.dtype
-        size = _head_size(io.variant)
+        self.dot = io.target.dot(self.dtype)
+        size = head_size(io.variant)
         self.size = size
         self.panel_width = schedule.score_tile.vectors * self.lanes
         self.block_size = self.panel_width * schedule.panels
@@ -200,6 +203,15 @@ class _AttentionKernel:
     def _value_at(self, values: View, head: Sequence[Expr], key: Index, column: Expr) -> Pointer:
         return values.at(*head, column // self.value_width, key, column % self.value_width)
 
+    def attend(self, head: Sequence[Expr], block: Piece, visible: VisibleKeys) -> None:
+        """Compute and store the results of a block."""
+        keys = visible.of((*head, block.start), len(head), block.size)
+        for panel in self.k.masked_tiles(block.size, self.panel_width, self.lanes, name="panel"):
+            self.transpose_queries(head, block, panel)
+            peaks = self.score(head, block, panel, keys)
+            self.exponentiate(head, block, panel, keys, peaks)
+        self.multiply_values(head, block, visible)
+
     def transpose_queries(self, head: Sequence[Expr], block: Piece, panel: MaskedSpan) -> None:
         """Fill the panel of queries, as depth x queries. Lanes beyond the last query repeat it."""
         k = self.k
@@ -221,7 +233,7 @@ class _AttentionKernel:
         lanes = self.lanes
         keys = head_matrix(self.keys, head)
         depth = keys.shape[0]
-        panels = Panels(depth, panel.size, panel.size, lanes, dot=self.io.dot)
+        panels = Panels(depth, panel.size, panel.size, lanes, dot=self.dot)
         scores = self._scores_of(panel)
         lowest = with_lanes(identity("max", self.dtype), lanes)
         peaks = [k.register(lowest, "peak") for _ in range(0, panel.size, lanes)]
@@ -287,7 +299,7 @@ class _AttentionKernel:
         k = self.k
         size = self.size
         in_place = (self.values.strides[-2], self.values.strides[-1])
-        panels = Panels(size.keys, size.columns, self.value_width, self.lanes, in_place, self.io.dot)
+        panels = Panels(size.keys, size.columns, self.value_width, self.lanes, in_place, self.dot)
         tile_rows = self.schedule.value_tile.rows
         # Most blocks are whole, so what their tiles leave has a version of its own.
         tails = sorted({*tail_sizes(tile_rows), self.block_size % tile_rows} - {0}, reverse=True)

@@ -9,12 +9,20 @@ from typing import ClassVar
 
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
-from strop.ir.expr import Expr, apply, constant, maximum, ravel, with_lanes
+from strop.ir.expr import Expr, apply, clamp, constant, maximum, ravel, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, only_active, round_up
 from strop.ir.tensor import identity
 from strop.ops import MatMul
 from strop.ops.attention import AttentionWeights
 from strop.templates import cost, fitted
+from strop.templates.cpu.rounded_heads import (
+    PRECISIONS_OF_HEADS,
+    can_round_heads,
+    key_reader,
+    query_reader,
+    rounding_cycles,
+    transpose_codes,
+)
 from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
 from strop.templates.cpu.visible_keys import VisibleKeys
 from strop.templates.operands import Operands, epilogue_cycles
@@ -29,6 +37,7 @@ from strop.templates.register_tile import (
     product_cycles,
     register_tiles,
 )
+from strop.templates.rounding import RoundedRows, rounding_of
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, across_lanes, filled, joined, parts
 
@@ -51,6 +60,7 @@ class SoftmaxOfProduct(Template):
 
     template: ClassVar[str] = "attention_weights"
     handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = PRECISIONS_OF_HEADS
 
     tile: RegisterTile = knob(_tiles, "queries x vectors of keys held in registers")
     tiles: int = knob([1, 2, 4], "tiles of queries in one block")
@@ -58,21 +68,21 @@ class SoftmaxOfProduct(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        return is_attention(variant, AttentionWeights)
+        return is_attention(variant, AttentionWeights) and (not variant.task.precision or can_round_heads(variant))
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         with unless_few_queries(k, io, VisibleKeys(k, io)):
             self._emit_blocks(k, io)
 
     def _emit_blocks(self, k: KernelBuilder, io: Operands) -> None:
-        queries, keys = io.inputs[:2]
+        keys = io.inputs[1]
         *heads, query_count, key_count = io.output.shape
         key_axis = len(heads) + 1
         lanes = io.target.lanes
         depth = keys.shape[-2]
         panels = Panels(depth, key_count, self.tile.vectors * lanes, lanes, dot=io.dot)
-        packed_keys = _packed_keys(k, keys, panels)
         blocks = Blocks(query_count, self.tile.rows, self.tile.rows * self.tiles)
+        factors = (_RoundedFactors if io.variant.task.precision else _Factors)(k, io, panels, blocks)
         row_stride = round_up(key_count, 2 * lanes) + lanes  # an odd number of vectors, to use all the cache's sets
         scratch = k.scratch("scores", blocks.most_rows * row_stride, "private", keys.start.dtype)
         peaks = k.scratch("peaks", blocks.most_rows * lanes, "private", keys.start.dtype)
@@ -83,15 +93,14 @@ class SoftmaxOfProduct(Template):
             scores = View(scratch + -first * row_stride, io.output.shape, (*[0] * len(heads), row_stride, 1))
             product = _product_operands(k, io, scores)
             softmax = _BlockSoftmax(k, io, scores, peaks, head, first, end)
+            factors.start_block(head, first, end)
             for columns in k.masked_tiles(key_count, panels.width, lanes, name="keys"):
-                panel = packed_keys + panels.offset(_matrix_number(keys, head), columns)
+                panel = factors.packed_keys + panels.offset(_matrix_number(keys, head), columns)
                 for tile, _ in blocks.each_tile(k, block):
                     rows = [(*head, query) for query in tile.indices()]
                     wanted = _share_of_output(io.output, rows, columns)
                     sums = Sums(k, (tile.size, columns.size), panel, panels, None, io.target, wanted)
-                    sums.accumulate(
-                        [row_start(queries, row) for row in rows], depth, queries.strides[-1], 0, self.unroll
-                    )
+                    factors.multiply(sums, head, tile, first, columns, self.unroll)
                     product.finish(sums.results(rows, columns.start), key_axis, columns.active)
                     softmax.note_peaks(tile, columns)
             softmax.finish()
@@ -103,14 +112,87 @@ class SoftmaxOfProduct(Template):
         depth = workload.task.inputs[1].shape[-2]
         blocks = Blocks(queries, self.tile.rows, self.tile.rows * self.tiles)
         one_vector = fitted.SOFTMAX_VECTOR + epilogue_cycles(workload.variant)
+        packing = keys * depth * fitted.ATTENTION_COPY
+        if workload.task.precision:
+            key_stride = workload.variant.inputs[1].strides[-2]
+            packing = keys * rounding_cycles(workload, depth, key_stride) + queries * rounding_cycles(workload, depth)
+            one_vector += fitted.SCALED_WEIGHTS if rounding_of(workload.dot).is_scaled else 0
         compute = product_cycles(self.tile, workload.target, queries, keys, depth, self.unroll, workload.dot)
         compute += queries * ceil_div(keys, workload.target.lanes) * one_vector + blocks.count * fitted.WORK_ITEM
 
         # Each block reads all the keys. It writes its scores, and reads them again for the softmax.
-        footprint = keys * (depth + 2 * blocks.most_rows)
-        memory = cost.fetch(workload, blocks.count * keys * depth + 2 * queries * keys, footprint)
-        one_head = cost.overlapped(compute, memory, fitted.REREAD_HIDDEN) + keys * depth * fitted.ATTENTION_COPY
+        score_size = workload.task.output.dtype.bytes // workload.element_bytes
+        footprint = keys * (depth + 2 * blocks.most_rows * score_size)
+        memory = cost.fetch(workload, blocks.count * keys * depth + 2 * queries * keys * score_size, footprint)
+        one_head = cost.overlapped(compute, memory, fitted.REREAD_HIDDEN) + packing
         return cost.on_threads(workload, prod(heads) * one_head, prod(heads) * blocks.count)
+
+
+class _Factors:
+    """The two operands of the product: keys that are packed as panels, and queries that are read in place."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks) -> None:
+        """Emit the stage that packs the keys."""
+        self.k = k
+        self.io = io
+        self.panels = panels
+        heads = io.inputs[1].shape[:-2]
+        self.packed_keys = k.scratch("keys", prod(heads) * panels.size, "shared", io.dot.right)
+        for *head, number in k.parallel(*heads, panels.count):
+            for columns in k.masked_tile(panels.columns, panels.width, panels.lanes, number):
+                self._pack(head, columns, self.packed_keys + panels.offset(ravel(head, heads), columns))
+
+    def _pack(self, head: Sequence[Expr], columns: MaskedSpan, panel: Pointer) -> None:
+        keys = self.io.inputs[1]
+        self.panels.copy(self.k, keys.at(*head, 0, 0), keys.strides[-2:], columns, panel)
+
+    def start_block(self, head: Sequence[Expr], first: Expr, end: Expr) -> None:
+        """Prepare the queries from `first` up to `end`."""
+
+    def multiply(
+        self, sums: Sums, head: Sequence[Expr], tile: Span, first: Expr, keys: MaskedSpan, unroll: int
+    ) -> None:
+        """Give `sums` the products of a tile of the block that starts at `first`."""
+        queries = self.io.inputs[0]
+        rows = [row_start(queries, (*head, query)) for query in tile.indices()]
+        sums.accumulate(rows, self.panels.depth, queries.strides[-1], 0, unroll)
+
+
+class _RoundedFactors(_Factors):
+    """The same in a narrow precision. Each key and each query has a scale of its own."""
+
+    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks) -> None:
+        self.rounding = rounding_of(io.dot)
+        self.keys = RoundedRows(k, self.rounding, panels.lanes, panels.lanes, panels.depth)
+        self.queries = RoundedRows(k, self.rounding, panels.lanes, blocks.most_rows, panels.depth)
+        self.padded_keys = round_up(panels.columns, panels.lanes)
+        self.key_scales = k.scratch("key_scales", prod(io.inputs[1].shape[:-2]) * self.padded_keys, "shared")
+        super().__init__(k, io, panels, blocks)
+
+    def _scales_at(self, head: Sequence[Expr], key: Expr) -> Pointer:
+        return self.key_scales + _matrix_number(self.io.inputs[1], head) * self.padded_keys + key
+
+    def _pack(self, head: Sequence[Expr], columns: MaskedSpan, panel: Pointer) -> None:
+        k = self.k
+        lanes = self.panels.lanes
+        width = round_up(columns.size, lanes)
+        for vector in k.loop(width // lanes, name="vector"):
+            first = columns.start + vector * lanes
+            count = clamp(self.panels.columns - first, 1, lanes)
+            self.keys.round(0, count, key_reader(self.io, head, first))
+            transpose_codes(k, self.keys, 0, self.panels, panel + vector * lanes * self.panels.products, width)
+            if self.rounding.is_scaled:
+                k.store(self._scales_at(head, first), self.keys.scales(0).load(lanes))
+
+    def start_block(self, head: Sequence[Expr], first: Expr, end: Expr) -> None:
+        self.queries.round(0, end - first, query_reader(self.io, head, first))
+
+    def multiply(
+        self, sums: Sums, head: Sequence[Expr], tile: Span, first: Expr, keys: MaskedSpan, unroll: int
+    ) -> None:
+        rows = [query - first for query in tile.indices()]
+        sums.accumulate([self.queries.codes(row) for row in rows], self.panels.padded_depth, 1, 0, unroll)
+        self.queries.scale_back(sums, rows, self._scales_at(head, keys.start))
 
 
 class _BlockSoftmax:
@@ -129,6 +211,7 @@ class _BlockSoftmax:
         self.lanes = io.target.lanes
         self.key_count = scores.shape[-1]
         self.peaks = peaks + -first * self.lanes
+        self.exp = "rough_exp_of_negative" if io.variant.task.precision else "exp_of_negative"
         self.lowest = identity("max", peaks.dtype)
         self.zero = constant(0, peaks.dtype)
         for query in k.loop(end, first, "query"):
@@ -169,7 +252,7 @@ class _BlockSoftmax:
             for keys in self._spans(part):
                 meanwhile(keys)
                 score = (row + keys.start).load(keys.size, active=keys.active)
-                powers = k.let(apply("exp_of_negative", score - _across(peak, keys.size)), "powers")
+                powers = k.let(apply(self.exp, score - _across(peak, keys.size)), "powers")
                 k.store(row + keys.start, powers)  # rows are padded to whole vectors
                 vectors = parts(powers, min(lanes, keys.size))
                 k.assign(partial, partial + self._whole_vector(reduce(add, vectors), keys.active, self.zero))
@@ -211,17 +294,6 @@ class _BlockSoftmax:
 def _across(uniform: Expr, lanes: int) -> Expr:
     """Shorten or lengthen a vector whose lanes are all equal."""
     return joined([uniform] * (lanes // uniform.lanes)) if lanes > uniform.lanes else with_lanes(uniform, lanes)
-
-
-def _packed_keys(k: KernelBuilder, keys: View, panels: Panels) -> Pointer:
-    """Emit the stage that copies the keys into panels, and return where those start."""
-    heads = keys.shape[:-2]
-    packed = k.scratch("keys", prod(heads) * panels.size, "shared", keys.start.dtype)
-    for *head, number in k.parallel(*heads, panels.count):
-        for columns in k.masked_tile(panels.columns, panels.width, panels.lanes, number):
-            panel = packed + panels.offset(ravel(head, heads), columns)
-            panels.copy(k, keys.at(*head, 0, 0), keys.strides[-2:], columns, panel)
-    return packed
 
 
 def _share_of_output(output: View, rows: Sequence[Sequence[Expr]], columns: MaskedSpan) -> list[PrefetchRange]:

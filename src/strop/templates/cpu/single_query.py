@@ -310,7 +310,8 @@ class _GroupKernel:
         width = _VECTORS * self.lanes
         key_stride, column_stride = values.strides
         stream = _Stream(k.pin(values.at(keys.start, 0)), keys.size, key_stride, self._next_keys(group, part, keys))
-        panels = Panels(values.shape[0], values.shape[1], width, self.lanes, (key_stride, column_stride), self.io.dot)
+        float_dot = self.io.target.dot(values.start.dtype)  # under any precision
+        panels = Panels(values.shape[0], values.shape[1], width, self.lanes, (key_stride, column_stride), float_dot)
         for columns in k.masked_tiles(values.shape[1], width, self.lanes, name="columns"):
             panel = values.at(0, columns.start)
             prefetch = partial(stream.prefetch, k, columns)
