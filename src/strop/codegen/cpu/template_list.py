@@ -13,8 +13,8 @@ from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rotary import Rotary
-from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.cpu.rounded_attention import RoundedAttention
+from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling

@@ -87,7 +87,7 @@ def _value_tiles(workload: Workload) -> list[RegisterTile]:
 @dataclass(frozen=True)
 class RoundedAttention(Template):
     """Attention in a precision of 16 bits, on a few queries and a part of the keys at a time. Each query has a lane of
-    its own. A block whose results are not all finite is computed again in float32, so NaN spreads no further than there.
+    its own. A block whose results are not all finite is computed again in float32, which decides where NaN goes.
 
     for each query (parallel): if the lengths are open, find the keys that its mask leaves visible
     for each head and few keys (parallel): round the keys and their values
@@ -283,7 +283,7 @@ class _RoundedKernel:
             k.store(self.results.start + number * lanes, self._vector(0))
 
     def score(self, head: Sequence[Expr], panel: MaskedSpan, first: Expr, part: Piece) -> None:
-        """Store the scaled and masked scores of some queries, which start at `first` in the block. Raise their peaks."""
+        """Store the scaled and masked scores of the block's queries from `first` on, and raise their peaks."""
         k = self.k
         lanes = self.lanes
         keys = self.memory.keys

@@ -11,7 +11,7 @@ from strop.ir.builder import KernelBuilder, Piece, Span
 from strop.ir.dtypes import FLOAT32, INT32, DType
 from strop.ir.expr import Expr, Index, apply, bitcast, constant, maximum, minimum, ravel, regrouped, shuffle, with_lanes
 from strop.ir.loops import Pointer, ceil_div, round_up
-from strop.ir.sizes import is_open
+from strop.ir.sizes import is_open, maybe
 from strop.ir.tensor import Shape
 from strop.templates import cost, fitted
 from strop.templates.cpu.visible_keys import head_matrix
@@ -24,13 +24,14 @@ from strop.templates.vectors import SIDE_BY_SIDE, filled, interleaved, joined, p
 
 PRECISIONS_OF_HEADS = frozenset({"int16", "bfloat16", "float16"})  # 8 bits would lose most of the small weights
 
+_FEW_QUERIES = 4  # they multiply the keys in less time than it takes to round those
 LEAST_PEAK = 2.0**-110  # a smaller magnitude counts as this, so that its factor stays finite
 
 
 def can_round_heads(variant: Variant) -> bool:
-    """Whether the depth is known to be short enough for one scale."""
-    depth = variant.inputs[0].shape[-1]
-    return not is_open(depth) and depth <= MOST_DEPTH
+    """Whether the depth is known to be short enough for one scale, and the queries may be enough to gain."""
+    queries, depth = variant.inputs[0].shape[-2:]
+    return not is_open(depth) and depth <= MOST_DEPTH and maybe(queries > _FEW_QUERIES)
 
 
 def rounding_cycles(workload: Workload, length: int, stride: int = 1) -> float:

@@ -68,8 +68,12 @@ class RoundedRows:
         """Return where the codes of a row start. The code of 0 fills its last vector."""
         return self._codes + row * self.stride
 
+    def scales(self, first: Index) -> Pointer:
+        """Return where the scales of the rows from `first` on lie side by side."""
+        return self._steps + first
+
     def scale(self, row: Index) -> Expr:
-        return (self._steps + row).load()
+        return self.scales(row).load()
 
     def centre(self, sums: Sums, rows: Sequence[Index]) -> None:
         """Start the sums of a tile so that they leave out its rows' zero points, if they have any."""
