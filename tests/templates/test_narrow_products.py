@@ -4,7 +4,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import RUNNABLE, run_built
+from codegen.harness import NATIVE, RUNNABLE, run_built
 from draws import draws
 
 from strop import ops
@@ -12,8 +12,10 @@ from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
+from strop.ops.epilogue import Argument, EpilogueStep, StepResult
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.register_tile import RegisterTile
+from strop.templates.rough import ROUGH_FUNCTIONS
 
 # What each may be off by in a sum of noise, as a share of the product of the row's length and the column's.
 ERRORS = {"int16": 6e-5, "int8": 3e-2, "bfloat16": 8e-3, "float16": 2e-3}
@@ -28,7 +30,7 @@ def product(precision, a_shape, b_shape, is_constant=True, orders=(None, None)):
 
 def multiply(precision, a, b, is_constant=True):
     variant = product(precision, a.shape, b.shape, is_constant)
-    return run_built(variant, build(variant, SCHEDULE, RUNNABLE[-1]), RUNNABLE[-1], [a, b], threads=2)
+    return run_built(variant, build(variant, SCHEDULE, NATIVE), NATIVE, [a, b], threads=2)
 
 
 def assert_near(got, a, b, precision):
@@ -98,3 +100,27 @@ def test_the_largest_sums_do_not_overflow(precision, depth):
     a = np.float32([np.ones(depth), -np.ones(depth), noise.standard_normal(depth), np.arange(depth) == 5])
     a = np.concatenate([a, np.float32([np.arange(depth) < count for count in range(2, 2048, 211)])])
     assert_near(multiply(precision, a, a.T), a, a.T, "int8" if precision == "int8" else "float16")
+
+
+def test_rounding_errors_of_weights_cancel_on_positive_inputs():
+    """Left to chance, they would add up to `sqrt(1024 / 12)`, or 9, steps."""
+    b = np.random.default_rng(0).standard_normal((1024, 40), "float32")
+    steps = np.abs(b).max(0) / 127
+    errors = multiply("int8", np.ones((1, 1024), "float32"), b) - b.sum(0)
+    assert np.sqrt(np.mean((errors / steps) ** 2)) < 4
+
+
+@pytest.mark.parametrize("name", ROUGH_FUNCTIONS)
+def test_rough_activations_stay_near_the_exact_ones(name):
+    """The product is 0, so the activation gets exactly what the epilogue adds."""
+    x = np.float32([[*np.linspace(-12, 12, 2001), 1e-30, -1e-30, 1e30, -1e30, np.inf, -np.inf, np.nan]])
+    arrays = [np.zeros((1, 2), "float32"), np.ones((2, x.size), "float32"), x]
+    steps = (EpilogueStep("add", (StepResult(0), Argument(2))), EpilogueStep(name, (StepResult(1),)))
+    results = []
+    for precision in (None, "int16"):
+        plain = product(precision, (1, 2), (2, x.size))
+        variant = Variant(plain.task, (*plain.inputs, plain.output), plain.output, steps)
+        results.append(run_built(variant, build(variant, SCHEDULE, NATIVE), NATIVE, arrays))
+    exact, rough = results
+    np.testing.assert_array_equal(rough[:, -5:], exact[:, -5:])
+    assert 0 < np.max(np.abs(rough[:, :-3] - exact[:, :-3]) / np.maximum(np.abs(x[:, :-3]), 1e-38)) < 2.1e-5

@@ -41,8 +41,8 @@ FAR_ROWS_BYTE = 1 / 8  # the wait for one byte of large activations in a slow la
 
 # Narrow precisions
 ROUNDED_VECTOR = 1.2  # making the codes of one vector of a row
-MEASURED_VECTOR = 1.2  # on top of that, where the row needs a scale
-MEASURED_ROW = 12.0  # finding and storing that scale
+MEASURED_VECTOR = 1.6  # on top of that, where the row needs a scale
+MEASURED_ROW = 4.0  # finding and storing that scale
 SCALED_SUMS = 1.5  # turning one vector of sums into float32
 CENTRED_SUMS = 0.5  # on top of that, where rows have zero points
 ROUNDED_COPY_PASSES = 4.0  # what rounding a panel at run time costs, in plain copies of it

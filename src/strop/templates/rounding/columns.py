@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from strop.ir.expr import Expr, Index, apply, constant, dot, fma, minimum, with_
 from strop.ir.loops import ALIGNMENT, Array, Pointer, ceil_div, round_up
 from strop.ir.sizes import Dim
 from strop.templates.register_tile import Panels
-from strop.templates.rounding.rules import MOST_DEPTH, Peak, Rounding, Scale, divided_by_peaks, rounded
+from strop.templates.rounding.rules import MOST_DEPTH, Peak, Rounding, RunningPeak, Scale, divided_by_peaks, rounded
 from strop.templates.vectors import filled, interleaved
+
+_MOST_NUDGE = 0.25  # well under a half, so that whole numbers stay as they are
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class RoundedPanels:
             is_small = np.abs(codes) < 1
             codes[is_small] = np.sign(codes[is_small])
         if self.rounding.right.is_integer:
-            np.rint(codes, out=codes)
+            codes = _rounded_without_bias(codes)
         return codes, peaks[:, 0] / factors
 
     def copy(
@@ -98,46 +101,68 @@ class RoundedPanels:
         depth = panels.depth if depth is None else depth
         step_stride, column_stride = strides
         width = round_up(columns.size, lanes)
-        for vector in k.tiles(columns.size, lanes, name="vector"):
-            first = k.pin(matrix + (columns.start + vector.start) * column_stride)
+        first = k.pin(matrix + columns.start * column_stride)
+        starts = range(0, width, lanes)
 
-            def read(step: Expr) -> Expr:
-                elements = (first + step * step_stride).load(vector.size, column_stride, columns.active)
-                return k.let(filled(elements, lanes, constant(0, FLOAT32)))
+        def read(step: Expr) -> list[Expr]:
+            places = [(first + step * step_stride + at * column_stride, min(lanes, columns.size - at)) for at in starts]
+            vectors = [place.load(count, column_stride, columns.active) for place, count in places]
+            return [k.let(filled(vector, lanes, constant(0, FLOAT32))) for vector in vectors]
 
-            code = self._coder(k, read, depth, scales + vector.start)
-            total = k.register(with_lanes(constant(0, INT32), lanes), "total")
-            for word in k.tiles(depth, panels.products, name="row", tails=range(panels.products - 1, 0, -1)):
-                floats = [read(step) for step in word.indices()]
-                floats += [with_lanes(constant(0, FLOAT32), lanes)] * (panels.products - word.size)
-                codes = k.let(interleaved([code(x) for x in floats]))
-                k.store(to + word.start * width + vector.start * panels.products, codes)
-                if panels.has_totals:
-                    k.assign(total, dot(constant(1, self.rounding.left), codes, total))
-            if panels.has_totals:
-                k.store(panels.totals(to, width, vector.start), total)
+        coders = self._coders(k, read, len(starts), depth, scales)
+        no_total = with_lanes(constant(0, INT32), lanes)
+        totals = [k.register(no_total, "total") for _ in starts if panels.has_totals]
+        nothing = with_lanes(constant(0, FLOAT32), lanes)
+        for word in k.tiles(depth, panels.products, name="row", tails=range(panels.products - 1, 0, -1)):
+            steps = [read(step) for step in word.indices()]
+            steps += [[nothing] * len(starts)] * (panels.products - word.size)
+            for number, code in enumerate(coders):
+                codes = k.let(interleaved([code(vectors[number]) for vectors in steps]))
+                k.store(to + word.start * width + starts[number] * panels.products, codes)
+                if totals:
+                    k.assign(totals[number], dot(constant(1, self.rounding.left), codes, totals[number]))
+        for column, total in zip(starts, totals):
+            k.store(panels.totals(to, width, column), total)
 
-    def _coder(
-        self, k: KernelBuilder, read: Callable[[Expr], Expr], depth: Index, scales: Pointer
-    ) -> Callable[[Expr], Expr]:
-        """Measure one vector of columns, and store their scales. Return what makes the codes of one of its steps."""
+    def _coders(
+        self, k: KernelBuilder, read: Callable[[Expr], list[Expr]], vectors: int, depth: Index, scales: Pointer
+    ) -> list[Callable[[Expr], Expr]]:
+        """Measure a panel's columns, and store their scales. For each vector of them, return what makes its codes."""
         dtype = self.rounding.right
         if not self.rounding.is_scaled:
-            return lambda x: rounded(x, None, dtype)
+            return [partial(rounded, scale=None, dtype=dtype)] * vectors
         lanes = self.panels.lanes
-        bits, infinities = (k.register(part, "peak") for part in Peak.of_nothing(lanes))
+        running = [RunningPeak(k, lanes) for _ in range(vectors)]
         for step in k.loop(depth, name="row"):
-            for register, value in zip((bits, infinities), Peak(bits, infinities).including(read(step))):
-                k.assign(register, value)
-        peak = Peak(k.let(bits), k.let(infinities))
+            for peak, x in zip(running, read(step)):
+                peak.include(x)
+        peaks = [peak.by_lane() for peak in running]
+
         largest, longest = self.rounding.column_limits
-        factor = with_lanes(constant(largest, FLOAT32), lanes)
+        factors = [with_lanes(constant(largest, FLOAT32), lanes)] * vectors
         if math.isfinite(longest):
-            squares = k.register(with_lanes(constant(0, FLOAT32), lanes), "squares")
+            squares = [k.register(with_lanes(constant(0, FLOAT32), lanes), "squares") for _ in range(vectors)]
             for step in k.loop(depth, name="row"):
-                x = k.let(peak.divided(read(step)))
-                k.assign(squares, fma(x, x, squares))
-            factor = k.let(minimum(factor, longest / apply("sqrt", squares)))
-        scale = Scale(factor, peak.worth / factor)
-        k.store(scales, scale.step)
-        return lambda x: rounded(peak.divided(x), scale, dtype)
+                for total, peak, x in zip(squares, peaks, read(step)):
+                    divided = k.let(peak.divided(x))
+                    k.assign(total, fma(divided, divided, total))
+            factors = [k.let(minimum(largest, longest / apply("sqrt", total))) for total in squares]
+
+        def code(peak: Peak, scale: Scale, x: Expr) -> Expr:
+            return rounded(peak.divided(x), scale, dtype)
+
+        by_vector = [Scale(factor, peak.worth / factor) for peak, factor in zip(peaks, factors)]
+        for number, scale in enumerate(by_vector):
+            k.store(scales + number * lanes, scale.step)
+        return [partial(code, peak, scale) for peak, scale in zip(peaks, by_vector)]
+
+
+def _rounded_without_bias(weights: Array) -> Array:
+    """Round [matrix, step, column] so that the errors of each column nearly cancel. None grows beyond 1.
+
+    Inputs are often mostly positive, as after a ReLU. Errors that did not cancel would then move all of a column's
+    results the same way, which no later pooling evens out.
+    """
+    nudges = (weights - np.rint(weights)).mean(1, keepdims=True)
+    weights += np.clip(nudges, -_MOST_NUDGE, _MOST_NUDGE)
+    return np.rint(weights, out=weights)

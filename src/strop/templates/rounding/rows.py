@@ -6,26 +6,12 @@ from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder, MaskedSpan
 from strop.ir.dtypes import FLOAT32, INT32
-from strop.ir.expr import (
-    Expr,
-    Index,
-    apply,
-    bitcast,
-    bounds,
-    cast,
-    constant,
-    lane,
-    maximum,
-    minimum,
-    static,
-    where,
-    with_lanes,
-)
+from strop.ir.expr import Expr, Index, bounds, cast, constant, lane, minimum, static, where, with_lanes
 from strop.ir.loops import Pointer, Register, ScratchScope, only_active, round_up
 from strop.ir.sizes import Dim, is_open, nominal
 from strop.ir.tensor import combine
 from strop.templates.register_tile import Sums, line_elements
-from strop.templates.rounding.rules import Peak, Rounding, Scale
+from strop.templates.rounding.rules import Peak, Rounding, RunningPeak, Scale
 from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, filled, joined, next_power_of_two, reduced_each
 
 RowReader: TypeAlias = Callable[[MaskedSpan], Expr]  # it loads some steps of one row: a vector, or less
@@ -154,22 +140,15 @@ class RoundedRows:
 
     def _round_unusual(self, slot: Index, read: RowReader, depth: Index) -> None:
         """Round a row again that is tiny, huge or not finite. One of zeros, as flat images give, is right already."""
-        k = self._k
-        bits = k.register(with_lanes(constant(0, INT32), self._lanes), "bits")
+        running = RunningPeak(self._k, self._lanes)
         for _, vectors in self._vectors(read, depth, 1):
-            k.assign(bits, maximum(bits, bitcast(apply("abs", vectors[0]), INT32)))
-        with k.when(lane(across_lanes("max", bits), 0) > 0):
-            self._round_by_peak(slot, read, depth)
+            running.include(vectors[0])
+        with self._k.when(running.is_not_zero):
+            self._round_by_peak(slot, read, depth, running.of_all_lanes())
 
-    def _round_by_peak(self, slot: Index, read: RowReader, depth: Index) -> None:
-        """Round a row after dividing it by its largest magnitude."""
+    def _round_by_peak(self, slot: Index, read: RowReader, depth: Index, peak: Peak) -> None:
         k = self._k
         rounding = self._rounding
-        bits, infinities = (k.register(part, "peak") for part in Peak.of_nothing(self._lanes))
-        for _, vectors in self._vectors(read, depth, 1):
-            for register, value in zip((bits, infinities), Peak(bits, infinities).including(vectors[0])):
-                k.assign(register, value)
-        peak = Peak(k.let(across_lanes("max", bits)), k.let(across_lanes("sum", infinities)))
 
         def divided(steps: MaskedSpan) -> Expr:
             return peak.divided(k.let(self._filled(read(steps))))
@@ -177,7 +156,7 @@ class RoundedRows:
         partials = self._measures(divided, depth, 1)
         measures = [k.let(lane(across_lanes(reducer, x), 0)) for reducer, x in zip(rounding.reducers, partials)]
         scale = self._scale_or_zeros(measures)
-        k.store(self._steps + slot, scale.step * lane(peak.worth, 0))
+        k.store(self._steps + slot, scale.step * peak.worth)
         if scale.zero is not None:
             k.store(self._zeros + slot, cast(scale.zero, INT32))
         self._store_codes(slot, divided, depth, scale, 1)

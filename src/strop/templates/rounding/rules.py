@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, UINT32, DType
 from strop.ir.expr import (
     Expr,
@@ -22,6 +23,7 @@ from strop.ir.expr import (
     constant,
     equal,
     fma,
+    lane,
     maximum,
     minimum,
     narrow,
@@ -33,12 +35,14 @@ from strop.ir.expr import (
 from strop.ir.loops import Array
 from strop.ir.tensor import Reducer
 from strop.targets.dots import Dot
+from strop.templates.vectors import across_lanes
 
 MOST_DEPTH = 1 << 16  # steps that may share their scales. A deeper sum must be cut into parts, each with its own
 
 _WHOLE = 1.5 * 2**FLOAT32.fraction_bits  # adding it rounds a float, and leaves the whole number in the lowest bits
 _LEAST_USUAL = 2.0**-80  # of a row's measure. Above it, squares that underflow are too small to matter
 _MOST_USUAL = 2.0**120
+_LEAST_FLOAT = FLOAT32.smallest_normal * FLOAT32.epsilon
 _LENGTH_ERROR = 1.0025  # a length that is summed in float32 is short by at most MOST_DEPTH * 2**-25 of it
 
 
@@ -210,28 +214,45 @@ def rounding_of(dot: Dot) -> Rounding:
 class Peak(NamedTuple):
     """The largest magnitude of a row or a column. Divided by it, any of them has measures that are usual, or is 0."""
 
-    bits: Expr  # int32, in which NaN is greater than infinity
-    infinities: Expr  # how many there are
-
-    @staticmethod
-    def of_nothing(lanes: int) -> "Peak":
-        zeros = with_lanes(constant(0, INT32), lanes)
-        return Peak(zeros, zeros)
-
-    def including(self, x: Expr) -> "Peak":
-        size = apply("abs", x)
-        return Peak(maximum(self.bits, bitcast(size, INT32)), self.infinities + cast(equal(size, math.inf), INT32))
+    reciprocal: Expr
+    worth: Expr  # what 1 stands for after `divided`
 
     def divided(self, x: Expr) -> Expr:
-        """Return elements between -1 and 1. Beside an infinity, all else is 0."""
-        peak = bitcast(self.bits, FLOAT32)
-        quotient = where(equal(apply("abs", x), math.inf), minimum(maximum(x, -1), 1), x / peak)
-        return where(equal(quotient, quotient), quotient, 0)
+        """Return elements between -1 and 1. Beside an infinity, all else is too small to have a code."""
+        return minimum(1, maximum(-1, x * self.reciprocal))
+
+
+class RunningPeak:
+    """Finds a `Peak` in a loop."""
+
+    def __init__(self, k: KernelBuilder, lanes: int) -> None:
+        self._k = k
+        zeros = with_lanes(constant(0, INT32), lanes)
+        self._bits = k.register(zeros, "peak")  # as an integer, NaN is greater than infinity
+        self._infinities = k.register(zeros, "infinities")
+
+    def include(self, x: Expr) -> None:
+        size = apply("abs", x)
+        self._k.assign(self._bits, maximum(self._bits, bitcast(size, INT32)))
+        self._k.assign(self._infinities, self._infinities + cast(equal(size, math.inf), INT32))
 
     @property
-    def worth(self) -> Expr:
-        """What 1 stands for after `divided`."""
-        return where(self.infinities > 1, math.nan, bitcast(self.bits, FLOAT32))
+    def is_not_zero(self) -> Expr:
+        """Whether any lane has met anything but 0."""
+        return lane(across_lanes("max", self._bits), 0) > 0
+
+    def by_lane(self) -> Peak:
+        return self._peak(self._bits, self._infinities)
+
+    def of_all_lanes(self) -> Peak:
+        """Return scalars."""
+        return self._peak(lane(across_lanes("max", self._bits), 0), lane(across_lanes("sum", self._infinities), 0))
+
+    def _peak(self, bits: Expr, infinities: Expr) -> Peak:
+        size = self._k.let(maximum(bitcast(bits, FLOAT32), FLOAT32.smallest_normal))
+        reciprocal = maximum(1 / size, _LEAST_FLOAT)  # with 0, an infinity would lose its sign
+        worth = where(infinities > 1, math.nan, where(bits > 0, size, 0))
+        return Peak(self._k.let(reciprocal), self._k.let(worth))
 
 
 def divided_by_peaks(matrices: Array) -> tuple[Array, Array]:
