@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from strop.api.shipping import save_library
     from strop.api.tasks import TaskInfo, TaskList, task, tasks
     from strop.api.tuning import tune
+    from strop.codegen.program import Accuracy
     from strop.compiler.tolerance import Tolerance
     from strop.graph.pipeline import Pipeline
     from strop.measure.labs.cluster.address import Cluster
@@ -54,6 +55,7 @@ _HOMES = {
     "strop.api.shipping": ("save_library",),
     "strop.api.tasks": ("TaskInfo", "TaskList", "task", "tasks"),
     "strop.api.tuning": ("tune",),
+    "strop.codegen.program": ("Accuracy",),
     "strop.compiler.tolerance": ("Tolerance",),
     "strop.graph.pipeline": ("Pipeline",),
     "strop.measure.labs.cluster.address": ("Cluster",),
@@ -69,6 +71,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Accuracy",
     "Cluster",
     "Comparison",
     "Database",

@@ -17,8 +17,8 @@ import strop
 from strop.codegen.cpu.native import LoadedObjects
 from strop.codegen.cpu.pool import strop_pool_interrupt
 from strop.ir.host import OK, STOPPED
-from strop.measure.machines import time_limit
 from strop.report.peers import worker
+from strop.runtime import time_limit
 
 FOREVER = np.array(2**40 - 1)
 HALVING = """

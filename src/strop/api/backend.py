@@ -14,6 +14,7 @@ from strop.api.compiling import compile
 from strop.codegen.back_ends import back_end_of
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
+from strop.compiler.tolerance import Tolerance, ToleranceLike
 from strop.errors import InputError, UnsupportedError
 from strop.frontends.onnx import Binding, read_model
 from strop.frontends.onnx.refusals import NEWEST_OPSET
@@ -28,10 +29,16 @@ from strop.runtime import Model
 class Representation(base.BackendRep):
     """Compiles on the first run, as `strop.compile` does."""
 
-    def __init__(self, model: onnx.ModelProto, threads: int | None = None, target: str | None = None) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        threads: int | None = None,
+        target: str | None = None,
+        tolerance: ToleranceLike = None,
+    ) -> None:
         self._model = model
         self._target = target
-        self._options = Options.of(None, target, threads)
+        self._options = replace(Options.of(None, target, threads), tolerance=Tolerance.of(tolerance))
         stored = {tensor.name for tensor in model.graph.initializer}
         self._names = [info.name for info in model.graph.input if info.name not in stored]
 
@@ -49,7 +56,8 @@ class Representation(base.BackendRep):
     @cached_property
     def _compiled(self) -> "Model | _FixedSizeModel":
         if back_end_of(self._options.target).handles_open_sizes:
-            return compile(self._model, target=self._target, threads=self._options.threads)
+            options = self._options
+            return compile(self._model, target=self._target, threads=options.threads, tolerance=options.tolerance)
         return _FixedSizeModel(self._model, self._options)
 
 
@@ -112,7 +120,7 @@ class Backend(base.Backend):
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Representation:
         if not cls.supports_device(device):
             raise InputError(f"there is no device {device!r}. Give 'CPU'.")
-        return Representation(model, kwargs.get("threads"), kwargs.get("target"))
+        return Representation(model, kwargs.get("threads"), kwargs.get("target"), kwargs.get("tolerance"))
 
     @classmethod
     def run_node(

@@ -13,14 +13,13 @@ from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
-from strop.compiler.tolerance import ToleranceLike
+from strop.compiler.tolerance import DEFAULT_TOLERANCE, ToleranceLike
 from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
 from strop.frontends.onnx.source import load_source
 from strop.graph.pipeline import Pipeline
-from strop.measure.machines.time_limit import TimeLimit
 from strop.measure.tracing import refusal_of_noise
 from strop.report.peers.bench import (
     Comparison,
@@ -33,6 +32,7 @@ from strop.report.peers.bench import (
 )
 from strop.report.peers.engines import STROP, check_peers
 from strop.runtime import Model
+from strop.runtime.time_limit import TimeLimit
 from strop.system.files import PathLike
 
 _MOST_REQUESTS = 2000  # in a stream of noise
@@ -112,13 +112,16 @@ def bench(
         saved = folder / "model.strop"
         compiled.save(saved)
         original = _file_for_peers(model, compiled, bool(outputs), folder / "model.onnx") if peers else None
+        budget = options.tolerance or DEFAULT_TOLERANCE
         if not is_stream:
-            return compare(saved, original, next(requests), peers, compiled.threads, seconds)
+            return compare(saved, original, next(requests), peers, compiled.threads, seconds, budget)
         files = {STROP: saved}
         if is_generation:
-            timed = compare_on_generation(files, original, generation, expected, peers, compiled.threads, seconds)
+            timed = compare_on_generation(
+                files, original, generation, expected, peers, compiled.threads, seconds, budget
+            )
         else:
-            timed = compare_on_stream(files, original, requests, expected, peers, compiled.threads, seconds)
+            timed = compare_on_stream(files, original, requests, expected, peers, compiled.threads, seconds, budget)
         return replace(timed, open_dims=open_dims)
 
 

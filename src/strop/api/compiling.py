@@ -11,6 +11,7 @@ from strop.api.devices import Devices, RunPlace, building_for
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import fits_shape, shape_text
+from strop.codegen.program import Accuracy
 from strop.compiler.driver import compile_prepared
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
@@ -75,6 +76,9 @@ def compile(
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
     exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen, `accuracy_level` 4).
+    tolerance: the error to trade for speed, as a share of an output's largest magnitude, such as 2e-3; or a
+        `Tolerance` with another metric. The fastest plan that was tuned for it, or for a tighter one, is used. With
+        none, products get narrower precisions as far as a quick run on `inputs`, or on noise, shows to be safe.
     strict: raise `NotTunedError` if a tunable task has no verified trial on this device. A model that is compiled
         for each shape raises it from the run that meets such a shape.
     max_shapes: if the model is compiled for each shape, the number of shapes whose code is kept.
@@ -200,15 +204,21 @@ def runnable_model(
     if (
         is_reshaped
         or options.exact
+        or not fits_tolerance(loaded.accuracy, options)
         or not options.pipeline.is_usual
         or (target and not options.target.covers(target_of(manifest)))
     ):
         listed = Listing(f"{name!r} of shape {shape_text(shape)}" for name, shape in loaded._input_shapes.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
-            "Give such inputs and no --exact, --dim, --outputs or options of the pipeline, or give the ONNX model."
+            "Give such inputs and no --exact, --tolerance, --dim, --outputs or options of the pipeline, or give the ONNX model."
         ).quoting(listed)
     return loaded, expected_of_program(manifest, _hints_for_file(loaded, options))
+
+
+def fits_tolerance(accuracy: Accuracy | None, options: Options) -> bool:
+    """Whether the options give no tolerance, or the one that a file was compiled with."""
+    return options.tolerance is None or (accuracy is not None and accuracy.tolerance == str(options.tolerance))
 
 
 def _hints_for_file(model: Model, options: Options) -> SizeHints:

@@ -9,7 +9,7 @@ from strop.api.devices import Devices, building_for, place_of
 from strop.api.extensions.knobs import with_space
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
-from strop.compiler.driver import plan_on_record
+from strop.compiler.driver import model_on_record, narrowed_on_record, plan_on_record
 from strop.compiler.plan import choose_plan, warn_of_other_pipeline
 from strop.compiler.prepare import Dims, Names, Options, Shapes, prepare
 from strop.compiler.samples import Inputs
@@ -52,7 +52,7 @@ def profile(
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     with place_of(options, device, target, threads) as place:
         options = place.options
-        prepared = prepare(model, options)
+        prepared = model_on_record(prepare(model, options), options, db)
         plan = plan_on_record(prepared, options, db)
         with open_records(db) as store:
             prepared = tracer_on(place.worker, store, seed)(prepared, options)
@@ -83,7 +83,7 @@ def explain(
     `model` may also be a task file, an AutoTVM log or tasks. If those hold a single variant of a single task,
     it is explained with no name.
 
-    Nothing is run, so `target` need not be one that this machine has. `device` and `records_of` are as for
+    Nothing is timed, so `target` need not be one that this machine has. `device` and `records_of` are as for
     `compile`.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
@@ -95,7 +95,7 @@ def explain(
                 (variant,) = explainer.choices
                 name = variant.task.id
         else:
-            prepared = prepare(model, options)
+            prepared = narrowed_on_record(prepare(model, options), options, store)
             warn_of_other_pipeline(prepared, options, store)
             explainer = Explainer.of_model(prepared, choose_plan(prepared, options, store), options, store)
         return explainer.whole() if name is None else explainer.kernel(name)

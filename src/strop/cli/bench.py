@@ -40,5 +40,7 @@ def bench(
         say_open_dims({"the requests": result.open_dims})
         if result.device:
             say(f"On {result.device}.", "dim")
+    if not result.within_budget and options["tolerance"]:
+        raise StropError("the outputs disagree by more than the tolerance. Tune for it on these inputs.")
     if not result.within_budget:
         raise StropError("the outputs disagree by more than the accuracy budget. Compare again with --exact.")

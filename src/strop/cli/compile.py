@@ -49,9 +49,9 @@ def compile(
     from strop.api.compiling import is_compiled
     from strop.api.devices import building_for
     from strop.api.extensions.plugins import options_of
-    from strop.cli.output import print_json, say
+    from strop.cli.output import print_json, say, say_accuracy, suggest_tolerance
     from strop.codegen.back_ends import target_of
-    from strop.compiler.driver import compile_prepared
+    from strop.compiler.driver import compile_prepared, model_on_record
     from strop.compiler.expected import open_dims_in_words
     from strop.compiler.prepare import prepare
     from strop.export.library import Library
@@ -82,7 +82,7 @@ def compile(
     if stored:
         program = stored
     else:
-        prepared = prepare(model, resolved)
+        prepared = model_on_record(prepare(model, resolved), resolved, db)
         program, choices = compile_prepared(prepared, resolved, db, strict)
         open_dims = prepared.expected.open_dims
     if library:
@@ -97,6 +97,8 @@ def compile(
             written |= {"header": str(library.header), "name": library.name}
         if not stored:
             written |= _tuning_of(program, choices)
+        if program.manifest.signature.accuracy:
+            written["accuracy"] = program.manifest.signature.accuracy
         if open_dims:
             written["open_dims"] = open_dims
         if late_outputs:
@@ -117,7 +119,10 @@ def compile(
         say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
     if late_outputs:
         say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
+    say_accuracy(program.manifest.signature.accuracy)
     _say_misses(program, choices)
+    if not resolved.tolerance and not resolved.exact:
+        suggest_tolerance(prepared.name, prepared.declared)
 
 
 def _pair_of(text: str) -> tuple[str, str | None]:
@@ -131,6 +136,7 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     """Read a `.strop` file to make a library of. Its code is final, so only its default thread count can change."""
     import msgspec
 
+    from strop.api.compiling import fits_tolerance
     from strop.codegen.back_ends import target_of
     from strop.runtime import read_program
 
@@ -139,7 +145,8 @@ def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", stric
     is_placed = given["target"] or resolved.other_device
     is_elsewhere = is_placed and not (resolved.target.covers(built) and resolved.target.system == built.system)
     is_reshaped = given["shapes"] or given["dims"] or given["outputs"] or resolved.has_inputs
-    if strict or is_elsewhere or is_reshaped or resolved.exact or not resolved.pipeline.is_usual:
+    has_other_error = resolved.exact or not fits_tolerance(program.manifest.signature.accuracy, resolved)
+    if strict or is_elsewhere or is_reshaped or has_other_error or not resolved.pipeline.is_usual:
         raise InputError(
             f"{path} is already compiled, for {built.full_name} on {built.system}. "
             "Give no options but --name, --cc, --pair and --threads, or give the ONNX model."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,9 +18,11 @@ from strop.errors import InputError, Listing
 from strop.text import escaped_json, printable
 
 if TYPE_CHECKING:
+    from strop.codegen.program import Accuracy
     from strop.compiler.decoders import PhaseSpeed
     from strop.compiler.expected import OpenDim
     from strop.compiler.survey import Failure
+    from strop.ir.dtypes import DType
 
 _PIPED_WIDTH = 240  # wide enough that `grep` finds names whole
 
@@ -54,6 +57,33 @@ def say_phases(speeds: Sequence[PhaseSpeed], subject: str = "") -> None:
 
     for speed in speeds:
         say(f"{subject}{speed.label} take {milliseconds(speed.seconds)} ms: {speed.rate} tokens a second.")
+
+
+def say_accuracy(accuracy: Accuracy | None) -> None:
+    """Say which precisions a model has, and what is known of its error."""
+    if accuracy is None:
+        return
+    counts = Counter(accuracy.precisions.values()).most_common()
+    narrowed = ", ".join(f"{counted(count, 'product')} in {name}" for name, count in counts) or "all stays in float32"
+    if accuracy.tolerance is None:
+        say(f"Forced precisions: {narrowed}. Their error was not checked.")
+        return
+    inputs = counted(accuracy.samples, "sample") if accuracy.samples else "noise"
+    checked = "" if accuracy.error is None else f" The error on {inputs} was {accuracy.error:.1e}."
+    if accuracy.basis == "tuned":
+        say(f"Tuned within a tolerance of {accuracy.tolerance}: {narrowed}.{checked}")
+    else:
+        say(f"Within a tolerance of {accuracy.tolerance}, by a cautious default: {narrowed}.{checked}")
+        say("`strop tune` with the same --tolerance and --inputs FOLDER may find a faster mixture.")
+
+
+def suggest_tolerance(model: str, declared: DType | None) -> None:
+    """Name the tolerance that suits a model whose weights have 16 bits."""
+    from strop.compiler.tolerance import SUITING, Tolerance
+
+    if declared in SUITING:
+        tolerance = Tolerance(SUITING[declared])
+        say(f"{model} declares {declared}, but is computed in float32. --tolerance {tolerance} suits that type.")
 
 
 def exit_if_any_failed(failures: Sequence[Failure]) -> None:

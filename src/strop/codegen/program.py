@@ -1,7 +1,7 @@
 """A compiled model as data: object code, packed weights, and a manifest that describes them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -84,6 +84,22 @@ class HostPlan(NamedTuple):
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # an open axis has its name, or None
 
 
+class Accuracy(Struct, frozen=True):
+    """The error that a model was allowed, and the precisions that it got.
+
+    basis: "tuned" if `tune` chose them, "default" if estimates did, or "forced" if the user did, with no tolerance.
+    error: what runs showed against float32, by the tolerance's metric; None if none was made.
+    samples: the number of real requests among those runs. With 0, they were all on noise.
+    precisions: by the name of its node, each product that is not in float32.
+    """
+
+    tolerance: str | None
+    basis: Literal["tuned", "default", "forced"]
+    error: float | None
+    samples: int
+    precisions: dict[str, str]
+
+
 class Signature(Struct, frozen=True, omit_defaults=True):
     """What a program's kernels do not tell of its model, such as where the names that it declares differ."""
 
@@ -94,6 +110,7 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     structured_inputs: tuple[Structured, ...] = ()
     structured_outputs: tuple[Structured, ...] = ()
     is_quantized: bool = False  # then it magnifies rounding, and no two engines agree within the usual budget
+    accuracy: Accuracy | None = None  # if it was compiled with a tolerance, or with forced precisions
 
 
 class Manifest(Struct, frozen=True):

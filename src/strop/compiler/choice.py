@@ -22,6 +22,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.space import UNCHECKED_ERROR, Space, default_schedule, is_tunable
+from strop.compiler.accuracy import BUDGET
 from strop.compiler.build import code_digest, fits, generator_of
 from strop.compiler.judging import loss_at_other_sizes, standings_of, was_timed_as_expected
 from strop.compiler.neighbours import neighbours
@@ -137,7 +138,11 @@ class _VariantRecords:
         self.device = options.device_for(workload.task)
         self.space = Space(workload, options.exact)
         self.own_trials = list(store.trials(variant=self.variant.id, device=self.device))
-        self.error_limit = min(stored.error_limit, UNCHECKED_ERROR) if stored else UNCHECKED_ERROR
+        self.error_limit = UNCHECKED_ERROR
+        if options.tolerance and not options.tolerance.allows_default:
+            self.error_limit *= options.tolerance.largest_error / BUDGET
+        if stored:
+            self.error_limit = min(stored.error_limit, self.error_limit)
 
     @cached_property
     def task_trials(self) -> list[Trial]:

@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from strop.codegen.program import Accuracy
 from strop.codegen.space import needs_trial
 from strop.compiler.build import BuiltKernel, Rendered, build_together, rebuilt_within_limits
 from strop.compiler.choice import Choice
 from strop.compiler.guarding import with_guard
 from strop.compiler.link import link
-from strop.compiler.plan import Plan, choose_plan, warn_of_other_pipeline
+from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.safe_precisions import safe_precisions
 from strop.compiler.weights import SharedWeights
 from strop.errors import Listing, NotTunedError, UnsupportedError
 from strop.graph.graph import Graph
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
+from strop.records import RecordStore
 from strop.records.exchange import open_records
 from strop.runtime import Program
 from strop.system.files import PathLike
@@ -40,11 +43,45 @@ def compile_model(
 def compile_prepared(
     model: Prepared, options: Options, db: PathLike | None, strict: bool, shared: SharedWeights | None = None
 ) -> tuple[Program, list[Choice]]:
+    model = model_on_record(model, options, db)
     plan = plan_on_record(model, options, db)
     if strict:
         _require_tuned(model.name, plan, options)
     program = compile_plan(model, with_guard(model, plan, options), options, shared)
     return program, [plan.choices[kernel.variant] for kernel in plan.joined.kernels]
+
+
+def model_on_record(model: Prepared, options: Options, db: PathLike | None) -> Prepared:
+    if not options.tolerance and not model.forced_precisions:
+        return model
+    with open_records(db) as store:
+        return narrowed_on_record(model, options, store)
+
+
+def narrowed_on_record(model: Prepared, options: Options, store: RecordStore) -> Prepared:
+    """Return the model in the precisions of the fastest plan that its tolerance allows, or else in safe ones."""
+    tolerance = options.tolerance
+    if model.signature.accuracy or not (tolerance or model.forced_precisions):
+        return model
+
+    def compile(candidate: Prepared, options: Options) -> Program:
+        return compile_plan(candidate, choose_plan(candidate, options, store), options)
+
+    plans = allowed_plans(model, options, store)
+    if tolerance is None:
+        accuracy = Accuracy(None, "forced", None, 0, {})
+    elif any(stored.tolerated for stored in plans):
+        narrowing = stored_narrowing(model, plans[0])
+        model = model.narrowed(narrowing.precisions, narrowing.calibration)
+        checked = plans[0].tolerated
+        error, samples = (checked.error, checked.samples) if checked else (None, 0)
+        accuracy = Accuracy(str(tolerance), "tuned", error, samples, {})
+    else:
+        safe = safe_precisions(model, options, compile)
+        model = model.narrowed(safe.precisions)
+        accuracy = Accuracy(str(tolerance), "default", safe.error, safe.samples, {})
+    accuracy = msgspec.structs.replace(accuracy, precisions=model.precisions)
+    return replace(model, signature=msgspec.structs.replace(model.signature, accuracy=accuracy))
 
 
 def plan_on_record(model: Prepared, options: Options, db: PathLike | None) -> Plan:

@@ -70,7 +70,10 @@ def stored_plan(model: Prepared, options: Options, store: RecordStore) -> Stored
 
 
 def allowed_plans(model: Prepared, options: Options, store: RecordStore) -> list[StoredPlan]:
-    """Return the plans that were checked at the options' tolerance or a tighter one, the fastest first."""
+    """Return the plans that were checked at the options' tolerance or a tighter one, the fastest first.
+
+    If the newest is for this very tolerance, it comes first: it has beaten the others side by side.
+    """
     tolerance = options.tolerance
     plans = []
     if tolerance:
@@ -82,7 +85,9 @@ def allowed_plans(model: Prepared, options: Options, store: RecordStore) -> list
     # With no plans, the key is not needed, which reads every weight.
     if (tolerance is None or tolerance.allows_default) and store.has_plans(device):
         plans += filter(None, [store.plan(model.key, options.exact, device)])
-    return sorted(plans, key=lambda stored: stored.seconds)
+    newest = max(plans, key=lambda stored: stored.at, default=None)
+    has_beaten_all = tolerance and newest and newest.tolerated and newest.tolerated.limit == tolerance.limit
+    return sorted(plans, key=lambda stored: 0 if has_beaten_all and stored is newest else stored.seconds)
 
 
 def tolerated_plans(model: Prepared, options: Options, store: RecordStore) -> list[StoredPlan]:

@@ -29,11 +29,12 @@ from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.precision.calibration import Calibration
-from strop.graph.precision.sites import Narrowing, precision_sites
+from strop.graph.precision.sites import Narrowing, declared_half, precision_sites
 from strop.graph.quantized import rounds_activations, with_float_activations
 from strop.graph.straighten import straightened
 from strop.graph.subgraphs import all_nodes
 from strop.graph.task import Task, Variant
+from strop.ir.dtypes import DType
 from strop.ir.sizes import is_open
 from strop.ops.precision import FULL_PRECISION, PrecisionName
 from strop.records import Timing
@@ -166,6 +167,7 @@ class Prepared:
     wide: FusedGraph  # with every product in float32; other precisions are made from it
     forced_precisions: Mapping[str, PrecisionName | None] = field(default_factory=dict)  # by the user; None is float32
     narrowing: Narrowing = field(default_factory=lambda: Narrowing({}))  # what `narrowed` was given
+    declared: DType | None = None  # the float of 16 bits in which its file holds its weights, if it does
     unnarrowed: "Prepared | None" = None  # the model that `narrowed` made this one from
 
     @cached_property
@@ -219,6 +221,12 @@ class Prepared:
         """The products whose precision may be chosen, as nodes of `wide`."""
         sites = precision_sites(self.wide.graph)
         return {site: node for site, node in sites.items() if site not in self.forced_precisions}
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """Each site that is not in float32, whether it was forced or chosen."""
+        given = {**self.narrowing.precisions, **self.forced_precisions}
+        return {site: name for site in precision_sites(self.wide.graph) if (name := given.get(site))}
 
     def offers(self, target: Target) -> Offers:
         """Return the precisions that each of those sites can have. A site that can have none is left out."""
@@ -322,6 +330,7 @@ def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> 
 def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
+    declared = declared_half(graph)
     if options.exact:
         graph = with_float_activations(graph)
     signature = msgspec.structs.replace(signature, is_quantized=rounds_activations(graph))
@@ -349,6 +358,7 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
         hints=hints,
         expected=expected,
         wide=fused,
+        declared=declared,
     )
     if pipeline.precisions:
         offers = model.offers(options.target)

@@ -67,15 +67,26 @@ class ProgramCache:
         is_plain = options.pipeline == ResolvedPipeline() and options.scope == Scope() and not options.operators
         if not (self._folder.is_on and is_plain and back_end_of(options.target).makes_object_code):
             return ""
+        if options.tolerance and (options.has_inputs or not options.tolerance.is_built_in):
+            return ""  # what the samples hold, or the user's metric, may then decide the precisions
         digests = _digests(files)
         if not digests:
             return ""
         with open_records(self._db) as store:
             records = store.fingerprint()
         hints = replace(options.hints, samples=())
-        settings = replace(options, pipeline=ResolvedPipeline(passes=()), hints=hints, feeds=None)
+        settings = replace(options, pipeline=ResolvedPipeline(passes=()), hints=hints, feeds=None, tolerance=None)
         samples = list(map(_outline, options.hints.samples))
-        parts = (_strop_digest(), digests, settings, samples, options.device, records, self._strict)
+        parts = (
+            _strop_digest(),
+            digests,
+            settings,
+            str(options.tolerance),
+            samples,
+            options.device,
+            records,
+            self._strict,
+        )
         return hashlib.sha256(msgspec.json.encode(parts, enc_hook=repr, order="deterministic")).hexdigest()
 
 

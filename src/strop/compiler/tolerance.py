@@ -10,7 +10,7 @@ import numpy as np
 
 from strop.compiler.accuracy import BUDGET, relative_error
 from strop.errors import InputError, blaming
-from strop.ir.dtypes import is_float_dtype
+from strop.ir.dtypes import BFLOAT16, FLOAT16, is_float_dtype
 from strop.ir.loops import Array
 from strop.suggestions import did_you_mean
 
@@ -18,6 +18,8 @@ from strop.suggestions import did_you_mean
 Metric: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], float]
 
 USUAL_METRIC = "largest_error"
+SUITING = {FLOAT16: 2e-3, BFLOAT16: 2e-2}  # about the error that a model has if it is computed in that type
+_CHANGES_BY_ERROR = 4  # the share of top classes that change, over the largest error
 
 
 def _top_class_changes(got: Sequence[Array], want: Sequence[Array]) -> float:
@@ -119,13 +121,26 @@ class Tolerance:
         return self.measure == USUAL_METRIC
 
     @property
+    def is_built_in(self) -> bool:
+        return self.name in _METRICS
+
+    @property
     def allows_default(self) -> bool:
-        """Whether a model within the default budget counts as within it. Only a tighter `limit` rules that out."""
-        return self.name != USUAL_METRIC or self.limit >= BUDGET
+        """Whether a model within the default budget counts as within it."""
+        return self.name not in (USUAL_METRIC, "cosine") or self.largest_error >= BUDGET
+
+    @property
+    def largest_error(self) -> float:
+        """The largest error that about matches it, as a share of an output's largest magnitude. It guides estimates."""
+        if self.name == "cosine":
+            return math.sqrt(2 * self.limit)
+        if self.name == "top_class":
+            return self.limit / _CHANGES_BY_ERROR
+        return self.limit if self.name == USUAL_METRIC else SUITING[FLOAT16]
 
     def error(self, got: Sequence[Array], want: Sequence[Array]) -> float:
         """Return one request's error."""
-        if self.name in _METRICS:
+        if self.is_built_in:
             return self.metric(got, want)
         with blaming(f"the metric {self.name!r}"):
             error = float(self.metric(list(got), list(want)))

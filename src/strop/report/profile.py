@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from strop.codegen.program import Program
 from strop.compiler.decoders import PhaseSpeed
-from strop.compiler.driver import compile_plan
+from strop.compiler.driver import compile_plan, narrowed_on_record
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, limit, need_integer_peaks
 from strop.compiler.plan import Plan
@@ -132,12 +132,12 @@ def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | No
 
 
 def tracer_on(worker: Worker | None, store: RecordStore, seed: int) -> Trace:
-    """Return the function that traces models where `profile_model` will run them."""
+    """Return the function that gives models their precisions, and traces them where `profile_model` will run them."""
 
     def call(program: Program, threads: int, feeds: Sequence[Feeds]) -> list[Course | ShapeError]:
         return on_device(worker, trace_program, program, threads, feeds)
 
-    return lambda model, options: traced(model, options, store, call, seed)
+    return lambda model, options: traced(narrowed_on_record(model, options, store), options, store, call, seed)
 
 
 def mean_flops(schedule: Schedule, workload: Workload) -> tuple[float, float]:

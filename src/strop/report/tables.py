@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from strop.compiler.limits import Peaks
+from strop.compiler.tolerance import USUAL_METRIC
 from strop.report.peers.bench import Comparison, PeerResult
 
 
@@ -83,7 +84,8 @@ def _notes(comparison: Comparison) -> list[Text]:
     elif comparison.open_dims:
         summary += " Each request ran once, with no warming up."
     if comparison.matches:
-        summary += f" Error is a share of the largest output (budget {comparison.budget:.0e})."
+        meaning = "a share of the largest output" if comparison.metric == USUAL_METRIC else f"by {comparison.metric}"
+        summary += f" Error is {meaning} (budget {comparison.budget:.0e})."
     return [
         Text(summary, "dim"),
         *(

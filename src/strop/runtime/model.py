@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.feeds import shape_text
 from strop.codegen.interface import CachesInPlace
-from strop.codegen.program import DeclaredShape, Program
+from strop.codegen.program import Accuracy, DeclaredShape, Program
 from strop.errors import InputError, Listing
 from strop.graph.structured import Structured
 from strop.ir.dtypes import UINT64
@@ -59,6 +59,11 @@ class Model:
     def target(self) -> str:
         """The target's name. It has extensions, as in `avx512-vnni`, only if the model's kernels use them."""
         return self._back_end.target.full_name
+
+    @property
+    def accuracy(self) -> Accuracy | None:
+        """The tolerance that it was compiled with, and its precisions. None if it had neither."""
+        return self._signature.accuracy
 
     def get_inputs(self) -> list[TensorInfo]:
         tensors = (described(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())

@@ -1,6 +1,7 @@
 """`SessionOptions` and `RunOptions`, and reading either Strop's objects or ONNX Runtime's own."""
 
 import operator
+import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 
 from strop.api.ort import errors
 from strop.api.ort.original import native_class
+from strop.compiler.tolerance import Tolerance
 from strop.errors import InputError, UnsupportedError
 from strop.frontends.onnx.description import FreeDimension, model_of_one_input
 
@@ -36,7 +38,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """The threads and the sizes of free dimensions take effect. The rest steers only ONNX Runtime, and is ignored."""
+    """The threads, the sizes of free dimensions and the entry "strop.tolerance" take effect. The rest is ignored."""
 
     intra_op_num_threads: int = 0  # 0 is the physical cores that the process may use
     use_per_session_threads: bool = True  # if not, `set_global_thread_pool_sizes` gives the threads
@@ -148,6 +150,18 @@ def threads_of(options: Any) -> int | None:
     has_own_threads = getattr(options, "use_per_session_threads", True)  # older releases lack the attribute
     threads: int = options.intra_op_num_threads if has_own_threads else process_settings.threads
     return threads if threads > 0 else None
+
+
+def tolerance_of(options: Any) -> Tolerance | None:
+    """Return the tolerance in the options' entry "strop.tolerance", or else the one in STROP_TOLERANCE."""
+    try:
+        place, text = "the entry strop.tolerance", options.get_session_config_entry("strop.tolerance")
+    except RuntimeError:  # as both classes say that they have no such entry
+        place, text = "STROP_TOLERANCE", os.environ.get("STROP_TOLERANCE", "")
+    try:
+        return None if str(text).strip().lower() in ("", "off") else Tolerance.of(text)
+    except InputError as error:
+        raise errors.also(errors.InvalidArgument, InputError(f"in {place}, {error}")) from None
 
 
 def overrides_of(options: Any, dimensions: list[FreeDimension]) -> dict[FreeDimension, int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from strop.api.compiling import compile
 from strop.api.ort import errors
-from strop.api.ort.options import overrides_of, process_settings, threads_of
+from strop.api.ort.options import overrides_of, process_settings, threads_of, tolerance_of
 from strop.api.ort.recorder import start_recording
 from strop.api.ort.values import array_of, is_value
 from strop.errors import InputError, ModelError, ShapeError, StropError, UnsupportedError
@@ -27,6 +27,7 @@ class Runner:
         overrides = {dimension: size for dimension, size in given.items() if size >= 0}  # -1 leaves it open
         self._dims = {dimension.axis.places[0]: size for dimension, size in overrides.items()}
         self._threads = threads_of(options)
+        self._tolerance = tolerance_of(options)
         self._seed = process_settings.seed
         self.model = self._compile(source)
 
@@ -42,7 +43,7 @@ class Runner:
 
     def _compile(self, source: Source) -> Model:
         with _as_errors_of_compiling():
-            model = compile(source, dims=self._dims, threads=self._threads)
+            model = compile(source, dims=self._dims, threads=self._threads, tolerance=self._tolerance)
         if self._seed is not None:
             model.seed(self._seed)
         return model

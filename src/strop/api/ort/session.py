@@ -123,6 +123,7 @@ class InferenceSession(Session):
 
     `onnxruntime.InferenceSession = strop.InferenceSession` makes every package that is imported afterwards use it.
     With STROP_RECORD=FOLDER in the environment, it records its model and some requests there, for `strop tune FOLDER`.
+    STROP_TOLERANCE=2e-3, or the options' config entry "strop.tolerance", trades that much error for speed.
 
     path_or_bytes: an ONNX model.
     sess_options: Strop's `SessionOptions` or ONNX Runtime's. The threads and free dimension overrides take effect.

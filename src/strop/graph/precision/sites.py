@@ -1,13 +1,15 @@
 """Precision sites are the products of float32 whose precision can be chosen."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from strop.graph.graph import Graph, Node, Value
+from strop.graph.deferred import before_widening
+from strop.graph.graph import Constant, Graph, Node, Value
 from strop.graph.layout.sites import UniqueNames, kernel_name
 from strop.graph.precision.calibration import Calibration
 from strop.graph.subgraphs import Body, WithBodies, all_nodes
-from strop.ir.dtypes import FLOAT32
+from strop.ir.dtypes import FLOAT32, HALF_DTYPES, DType
 from strop.ops.packed import PackedMatMul
 from strop.ops.precision import PRECISIONS, Narrowable, PrecisionName
 
@@ -41,6 +43,14 @@ def _is_site(node: Node) -> bool:
     if isinstance(op, PackedMatMul) and (op.rounds or not op.encoding.has_floats):
         return False
     return all(value.type.size for value in (node, *node.inputs))
+
+
+def declared_half(graph: Graph) -> DType | None:
+    """Return the float of 16 bits that most of the weights of a model have as it was read, if there is one."""
+    elements = Counter[DType]()
+    for constant in {x for node in all_nodes(graph) for x in node.inputs if isinstance(x, Constant)}:
+        elements[before_widening(constant).dtype] += constant.type.size
+    return next((dtype for dtype in HALF_DTYPES if 2 * elements[dtype] > elements.total()), None)
 
 
 def marked(graph: Graph, precisions: Mapping[Node, PrecisionName]) -> Graph:

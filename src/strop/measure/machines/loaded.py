@@ -13,8 +13,8 @@ from strop.compiler.build import BuiltKernel
 from strop.graph.courses import Course
 from strop.ir.loops import Array
 from strop.measure.machines.machine import Machine
-from strop.measure.machines.time_limit import TimeLimit
 from strop.runtime.model import Model, repeat_draws, time_kernels
+from strop.runtime.time_limit import TimeLimit
 from strop.targets import Target
 from strop.targets.facts import Facts
 from strop.targets.host import host_facts

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from strop.compiler.accuracy import relative_error
+from strop.compiler.tolerance import DEFAULT_TOLERANCE, Tolerance
 from strop.ir.dtypes import DType, is_float_dtype
 from strop.ir.loops import Array
 from strop.report.peers.engines import REFEREE, EngineSetup, Feeds, is_installed
@@ -20,10 +20,10 @@ _NOISE_MARGIN = 3
 _NUDGE = 1e-4
 
 
-def disagreement(got: Outputs, want: Outputs) -> float:
+def disagreement(got: Outputs, want: Outputs, tolerance: Tolerance = DEFAULT_TOLERANCE) -> float:
     if any(name not in want or want[name].shape != output.shape for name, output in got.items()):
         return math.inf
-    return float(relative_error([got[name] for name in got], [want[name] for name in got]))
+    return float(tolerance.error([got[name] for name in got], [want[name] for name in got]))
 
 
 def referee_outputs(setup: EngineSetup, requests: Sequence[Feeds]) -> Sequence[Outputs]:

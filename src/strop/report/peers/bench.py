@@ -25,6 +25,7 @@ import numpy as np
 from strop.compiler.accuracy import BUDGET
 from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import ExpectedSizes, OpenDim
+from strop.compiler.tolerance import DEFAULT_TOLERANCE, Tolerance
 from strop.errors import InputError, StropError
 from strop.graph.open_sizes import SymbolValues
 from strop.ir.loops import Array
@@ -81,7 +82,7 @@ class PeerResult:
     name: str
     peer: str
     speedup: float  # above 1 when the compiled model is the faster
-    error: float  # the largest disagreement, as a share of the largest magnitude of the peer's output
+    error: float  # from the peer's outputs; by default the largest, as a share of their largest magnitude
     within_budget: bool
 
 
@@ -104,6 +105,7 @@ class Comparison:
     open_dims: tuple[OpenDim, ...] = ()  # if there are any, the runs had different requests
     budget: float = BUDGET  # the error that is allowed; more for a quantised model
     is_generation: bool = False  # then a run is the mean of a language model's prompts and steps, after warming up
+    metric: str = DEFAULT_TOLERANCE.measure  # of the `budget`, and of each match's `error`
 
     @property
     def within_budget(self) -> bool:
@@ -123,9 +125,10 @@ def compare(
     peers: Sequence[str],
     threads: int,
     seconds: float,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
 ) -> Comparison:
     """Time a `.strop` file beside peers that run `onnx_file`, for about `seconds` in all once loaded."""
-    return compare_many({STROP: compiled}, onnx_file, feeds, peers, threads, seconds)
+    return compare_many({STROP: compiled}, onnx_file, feeds, peers, threads, seconds, tolerance)
 
 
 def compare_many(
@@ -135,11 +138,12 @@ def compare_many(
     peers: Sequence[str],
     threads: int,
     seconds: float,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
 ) -> Comparison:
     """As `compare`, for several named builds of one model. Each meets the peers and the builds before it."""
     _check_request(compiled, onnx_file, peers, threads, seconds)
     setup = EngineSetup("", _as_arrays(feeds), threads)
-    with _loaded(compiled, onnx_file, peers, setup) as rotation:
+    with _loaded(compiled, onnx_file, peers, setup, tolerance) as rotation:
         rotation.run_each([setup.feeds], keep=True)
         rounds = rotation.repeat(seconds)
     return rotation.comparison(rounds, speedup)
@@ -153,6 +157,7 @@ def compare_on_stream(
     peers: Sequence[str],
     threads: int,
     seconds: float,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
 ) -> Comparison:
     """Give every engine the same requests, each once, until they or the `seconds` run out.
 
@@ -167,7 +172,7 @@ def compare_on_stream(
         served.append(expected.request_of(feeds))
         return feeds
 
-    with _loaded(compiled, onnx_file, peers, _open_setup(first, threads, expected)) as rotation:
+    with _loaded(compiled, onnx_file, peers, _open_setup(first, threads, expected), tolerance) as rotation:
         rounds = rotation.stream(map(noted, chain([first], stream)), seconds)
     for engine in rotation.engines:
         engine.phases = expected.speeds(zip(served, chain(*engine.rounds), repeat(1)))
@@ -182,13 +187,14 @@ def compare_on_generation(
     peers: Sequence[str],
     threads: int,
     seconds: float,
+    tolerance: Tolerance = DEFAULT_TOLERANCE,
 ) -> Comparison:
     """Time a language model's prompts and steps. `requests` are the inputs for each of those that are `expected`.
 
     Each is warmed up and repeated, since a generation takes its steps one after another.
     """
     _check_request(compiled, onnx_file, peers, threads, seconds)
-    with _loaded(compiled, onnx_file, peers, _open_setup(requests[0], threads, expected)) as rotation:
+    with _loaded(compiled, onnx_file, peers, _open_setup(requests[0], threads, expected), tolerance) as rotation:
         for feeds in requests:
             rotation.run_each([feeds], keep=True)
         rounds = rotation.repeat(seconds, len(requests))
@@ -305,13 +311,13 @@ class _Dispute:
 
 @contextmanager
 def _loaded(
-    compiled: Mapping[str, Path], onnx_file: Path | None, peers: Sequence[str], setup: EngineSetup
+    compiled: Mapping[str, Path], onnx_file: Path | None, peers: Sequence[str], setup: EngineSetup, tolerance: Tolerance
 ) -> Iterator["_Rotation"]:
     """Start every engine, and end them on leaving. `setup` lacks only the path, which depends on the engine."""
     jobs = {name: LoadRequest(STROP, replace(setup, path=os.fspath(path))) for name, path in compiled.items()}
     if onnx_file is not None:
         jobs |= {peer: LoadRequest(peer, replace(setup, path=os.fspath(onnx_file))) for peer in peers}
-    rotation = _Rotation()
+    rotation = _Rotation(tolerance)
     with MachineLock().alone(), ExitStack() as stack:  # loading is timed too
         processes = [stack.enter_context(engine_process()) for _ in jobs]
         for (name, job), process in zip(jobs.items(), processes):
@@ -323,9 +329,11 @@ def _loaded(
 class _Rotation:
     """The engines that are still running, and the peers that dropped out."""
 
+    tolerance: Tolerance
     engines: list[_TimedEngine] = field(default_factory=list)  # compiled models first
     refusals: list[Refusal] = field(default_factory=list)
     disputes: dict[tuple[str, str], _Dispute] = field(default_factory=dict)  # by the names of each pair
+    errors: dict[tuple[str, str], list[float]] = field(default_factory=dict)  # likewise, of each request
     turns: int = 0
 
     def load(self, name: str, job: LoadRequest, process: EngineProcess) -> None:
@@ -371,7 +379,8 @@ class _Rotation:
         for position, feeds in enumerate(requests):
             outputs = {engine.name: reply.outputs[position] for engine, reply in replies.items()}
             for build, other in self._pairs():
-                error = disagreement(outputs[build.name], outputs[other.name])
+                error = disagreement(outputs[build.name], outputs[other.name], self.tolerance)
+                self.errors.setdefault((build.name, other.name), []).append(error)
                 worst = self.disputes.get((build.name, other.name))
                 if worst is None or error > worst.error:
                     self.disputes[build.name, other.name] = _Dispute(error, feeds, outputs)
@@ -383,10 +392,11 @@ class _Rotation:
         budget = self._budget()
         for build, other in self._pairs():
             dispute = self.disputes[build.name, other.name]
-            agrees = dispute.error <= budget
-            matches.append(PeerResult(build.name, other.name, ratio(build.rounds, other.rounds), dispute.error, agrees))
+            error = self.tolerance.overall(self.errors[build.name, other.name])
+            agrees = error <= budget
+            matches.append(PeerResult(build.name, other.name, ratio(build.rounds, other.rounds), error, agrees))
             if not agrees and other.name in PEERS.keys() - {REFEREE, *wrong}:
-                wrong |= _blame(other, dispute, budget)
+                wrong |= _blame(other, dispute, budget, self.tolerance)
         return Comparison(
             self.engines[0].job.setup.threads,
             rounds,
@@ -394,14 +404,17 @@ class _Rotation:
             tuple(match for match in matches if match.peer not in wrong),
             (*self.refusals, *wrong.values()),
             budget=budget,
+            metric=self.tolerance.measure,
         )
 
     def _budget(self) -> float:
         worst = max(self.disputes.values(), key=lambda dispute: dispute.error, default=None)
-        if worst is None or worst.error <= BUDGET or not self.engines[0].loaded.is_quantized:
-            return BUDGET
+        limit = self.tolerance.limit
+        is_quantized = self.engines[0].loaded.is_quantized and self.tolerance.is_usual
+        if worst is None or worst.error <= limit or not is_quantized:
+            return limit
         peer_setups = (engine.job.setup for engine in self.engines if engine.name in PEERS)
-        return quantized_budget(next(peer_setups, None), worst.feeds, worst.outputs[self.engines[0].name])
+        return max(limit, quantized_budget(next(peer_setups, None), worst.feeds, worst.outputs[self.engines[0].name]))
 
     def _pairs(self) -> list[tuple[_TimedEngine, _TimedEngine]]:
         """Each compiled model meets those before it, and the peers."""
@@ -435,13 +448,13 @@ class _Rotation:
             raise StropError(f"the compiled model ({name}) could not be timed: {failure.reason}")
 
 
-def _blame(peer: _TimedEngine, dispute: _Dispute, budget: float) -> dict[str, Refusal]:
+def _blame(peer: _TimedEngine, dispute: _Dispute, budget: float, tolerance: Tolerance) -> dict[str, Refusal]:
     """A peer that disagrees with the compiled models takes the blame only if the referee agrees with every one."""
     reference = dispute.outputs.get(REFEREE) or next(iter(referee_outputs(peer.job.setup, [dispute.feeds])), None)
     builds = [outputs for name, outputs in dispute.outputs.items() if name not in PEERS]
-    if reference is None or any(disagreement(outputs, reference) > budget for outputs in builds):
+    if reference is None or any(disagreement(outputs, reference, tolerance) > budget for outputs in builds):
         return {}
-    error = disagreement(reference, dispute.outputs[peer.name])
+    error = disagreement(reference, dispute.outputs[peer.name], tolerance)
     reason = f"its own answer is off by {error:.1e} from {REFEREE}'s, with which Strop agrees"
     return {peer.name: Refusal(peer.name, reason)}
 

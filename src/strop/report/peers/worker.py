@@ -17,8 +17,8 @@ import numpy as np
 
 from strop.errors import InputError, StropError
 from strop.ir.loops import Array
-from strop.measure.machines.time_limit import LONGEST_RUN_SECONDS
 from strop.report.peers.engines import EngineSetup, Feeds, LoadedEngine, import_engine
+from strop.runtime.time_limit import LONGEST_RUN_SECONDS
 from strop.system.processes import Child, Connection
 
 WARM_UP_SHARE = 0.25  # of a turn: wakes the threads, and refills the caches that other engines emptied
