@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 
 from strop.api.compiling import is_compiled, runnable_model
@@ -90,6 +90,8 @@ def bench(
             requests = map(expected.arrays_of, options.hints.samples)
         else:
             requests = islice(expected.noise_stream(seed), len(expected.requests) if is_generation else _MOST_REQUESTS)
+            if compiled.accuracy:
+                requests = map(expected.lifelike, requests, repeat(seed))
             if expected.sizes.decided and not place.worker:
                 requests = _those_that_run(compiled, requests)
         if is_generation:

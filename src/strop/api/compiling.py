@@ -211,7 +211,8 @@ def runnable_model(
         listed = Listing(f"{name!r} of shape {shape_text(shape)}" for name, shape in loaded._input_shapes.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
-            "Give such inputs and no --exact, --tolerance, --dim, --outputs or options of the pipeline, or give the ONNX model."
+            "Give such inputs and no --exact, --tolerance, --dim, --outputs or options of the pipeline, "
+            "or give the ONNX model."
         ).quoting(listed)
     return loaded, expected_of_program(manifest, _hints_for_file(loaded, options))
 

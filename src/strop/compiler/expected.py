@@ -12,6 +12,7 @@ from itertools import chain, cycle, islice
 from numbers import Integral
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from strop.codegen.feeds import as_array, fits_shape, shape_text
@@ -29,6 +30,7 @@ from strop.graph.courses import Course
 from strop.graph.graph import Graph
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement, SymbolValues
+from strop.graph.tables import table_rows
 from strop.ir.sizes import LARGEST_SYMBOL, Dim, sole_atom, substitute, symbol, symbols_in, value_of
 from strop.ir.substitution import at_sizes
 from strop.ir.tensor import TensorType
@@ -106,6 +108,7 @@ class ExpectedSizes:
     courses: tuple[Course, ...] = ()  # likewise, if they have been run to see what their data decides
     decoder: Decoder | None = None
     phase_counts: Mapping[Phase, float] = field(default_factory=USUAL_COUNTS.copy)  # how often each of its phases comes
+    table_rows: Mapping[str, int] = field(default_factory=dict)  # that each input of tokens picks from
 
     @property
     def weights(self) -> list[float]:
@@ -168,6 +171,20 @@ class ExpectedSizes:
         noise = seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
         return self.decoder.made_valid(noise, request, seed) if self.decoder else noise
 
+    def lifelike(self, noise: Feeds, seed: int) -> Feeds:
+        """Return noise with tokens from whole vocabularies, and masks that hide nothing. Narrow precisions need that.
+
+        On a text of only the tokens 0 and 1, a trained model can have twenty times the error that it has on real ones.
+        """
+        random = np.random.default_rng(seed)
+        feeds = dict(noise)
+        for name, array in noise.items():
+            if name in self.table_rows and not self.decoder:
+                feeds[name] = np.asarray(random.integers(0, self.table_rows[name], array.shape), array.dtype)
+            elif self.table_rows and name.lower().endswith("attention_mask") and array.ndim == 2:
+                feeds[name] = np.ones_like(array)
+        return feeds
+
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)
 
@@ -187,7 +204,8 @@ def expected_sizes(graph: Graph, hints: SizeHints, caches: Sequence[Cache] = ())
     """Return the sizes to choose a model's schedules for. Hints that the model cannot meet are refused."""
     inputs = {value.name: value.type for value in graph.inputs}
     outputs = {name: value.type for name, value in graph.outputs.items()}
-    model = ExpectedSizes(inputs, graph.sizes, decoder=find_decoder(inputs, outputs, graph.sizes, caches))
+    decoder = find_decoder(inputs, outputs, graph.sizes, caches)
+    model = ExpectedSizes(inputs, graph.sizes, decoder=decoder, table_rows=table_rows(graph))
     given = _bounds_by_symbol(graph.sizes, hints.ranges)
     if hints.samples:
         return _of_samples(model, hints.samples)

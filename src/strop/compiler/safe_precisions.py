@@ -1,9 +1,9 @@
 """The precisions of a model that has a tolerance, but was not tuned for it.
 
-1. Estimates give the fastest mixture that a forgiving model would allow.
+1. Estimates give the fastest mixture that a usual model would allow.
 2. It is run beside the float32 model, on a few of the user's samples or else on noise.
-3. If its error is not well within the tolerance, the run has told how much the model magnifies errors. A mixture with
-   so much less error is tried next.
+3. That shows how much the model magnifies errors, and so which mixture to try next: one with less error if this one was
+   not well within the tolerance, or else a faster one. The fastest that has passed is taken.
 
 Where a run cannot show the error, the model is taken to magnify errors as much as the worst that are known.
 """
@@ -35,7 +35,7 @@ Compile: TypeAlias = Callable[[Prepared, Options], Program]
 Outputs: TypeAlias = list[list[Array]]  # of each request
 
 # A model's largest error over that of a mixture's sites.
-USUAL_MAGNIFICATION = 0.5
+USUAL_MAGNIFICATION = 0.35
 _LEAST_MAGNIFICATION = 0.1  # that a mixture may count on
 _MOST_MAGNIFICATION = 30
 _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other inputs may fare quite differently
@@ -43,8 +43,8 @@ _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other
 # The share of the tolerance that the few requests may use. Others will have more error.
 _SHARE_ON_SAMPLES = 0.65
 SHARE_ON_NOISE = 0.5
-_BACK_OFF = 0.7  # the next mixture aims at this share of what is allowed
-_MOST_TRIES = 3
+_AIM = 0.8  # the next mixture aims at this share of what is allowed
+_MOST_TRIES = 4
 _MOST_SAMPLES = 8
 _LEAST_REQUESTS = 4  # noise makes up for missing samples
 _LEAST_GAIN = 0.02  # of the model's time
@@ -79,9 +79,12 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     if not runs.can_show_errors:
         return cautious
     costs = runs.of_reached_sites(costs)
+    best = SafePrecisions({})
+    best_saving = 0.0
+    aim = allowed / USUAL_MAGNIFICATION
     for _ in range(_MOST_TRIES):
-        mixture = fastest_within(costs, most_error)
-        if mixture.saved_seconds <= least_saving:
+        mixture = fastest_within(costs, min(aim, most_error))
+        if mixture.saved_seconds <= best_saving + least_saving:
             break
         outputs = runs.outputs(model.narrowed(mixture.precisions))
         largest = max(map(relative_error, outputs, runs.reference))
@@ -89,9 +92,12 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
             return cautious
         error = tolerance.overall(map(tolerance.error, outputs, runs.reference))
         if largest <= allowed and _has_margin(tolerance, outputs, runs.reference, share):
-            return SafePrecisions(mixture.precisions, error, len(samples))
-        most_error = _BACK_OFF * mixture.error * min(allowed / largest, 1)
-    return SafePrecisions({})
+            best = SafePrecisions(mixture.precisions, error, len(samples))
+            best_saving = mixture.saved_seconds
+        else:
+            most_error = _AIM * mixture.error
+        aim = _AIM * mixture.error * allowed / largest
+    return best
 
 
 def _has_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs, share: float) -> bool:
@@ -147,7 +153,8 @@ class _Runs:
         expected = self._model.expected
         by_size = sorted(expected.requests, key=expected.volume)
         numbers = np.linspace(0, len(by_size) - 1, max(count, 0))
-        return [expected.noise(by_size[round(number)], seed) for seed, number in enumerate(numbers)]
+        noise = (expected.noise(by_size[round(number)], seed) for seed, number in enumerate(numbers))
+        return [expected.lifelike(feeds, seed) for seed, feeds in enumerate(noise)]
 
     def _loaded(self, model: Prepared) -> Model:
         loaded = Model(self._compile(model, self._options), min(self._options.threads, default_threads()))
