@@ -25,7 +25,7 @@ from strop.compiler.tolerance import Tolerance
 from strop.errors import InputError, StoppedError
 from strop.ir.dtypes import is_float_dtype
 from strop.ir.loops import Array
-from strop.ops.precision import PrecisionName
+from strop.ops.precision import FULL_PRECISION, PrecisionName
 from strop.runtime import Model
 from strop.runtime.model import repeat_draws, time_kernels
 from strop.runtime.time_limit import TimeLimit
@@ -82,10 +82,11 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     best = SafePrecisions({})
     best_saving = 0.0
     aim = allowed / USUAL_MAGNIFICATION
-    for _ in range(_MOST_TRIES):
-        mixture = fastest_within(costs, min(aim, most_error))
+    # The gentlest precisions come first. With others, one site that has outliers may spoil every mixture that is tried.
+    for choices in (_gentlest(costs), *[costs] * (_MOST_TRIES - 1)):
+        mixture = fastest_within(choices, min(aim, most_error))
         if mixture.saved_seconds <= best_saving + least_saving:
-            break
+            continue
         outputs = runs.outputs(model.narrowed(mixture.precisions))
         largest = max(map(relative_error, outputs, runs.reference))
         if largest < _HIDDEN_MAGNIFICATION * mixture.error:
@@ -98,6 +99,15 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
             most_error = _AIM * mixture.error
         aim = _AIM * mixture.error * allowed / largest
     return best
+
+
+def _gentlest(costs: Costs) -> Costs:
+    """Keep for each site only float32, and the precision with the least error among those that are faster."""
+    kept = {}
+    for site, own in costs.items():
+        faster = [name for name in own if own[name].seconds <= own[FULL_PRECISION].seconds]
+        kept[site] = {name: own[name] for name in sorted(faster, key=lambda name: own[name].error)[:2]}
+    return kept
 
 
 def _has_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs, share: float) -> bool:

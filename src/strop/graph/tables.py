@@ -9,7 +9,7 @@ from strop.ops.packed import PackedGather
 
 
 def table_rows(graph: Graph) -> dict[str, int]:
-    """Return, for each input whose elements are looked up as they are, the rows of the shortest table that they pick."""
+    """Return, for each input whose elements are looked up as they are, the rows of the shortest such table."""
     rows: dict[str, int] = {}
     for node in graph.nodes:
         if isinstance(node.op, PackedGather):
