@@ -9,9 +9,11 @@ A packed product in another precision rounds its operands only for many rows. So
 are stored in 16 bits. A lookup that shares a product's weights goes on sharing them.
 """
 
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 from math import prod
+from weakref import WeakValueDictionary
 
 from strop.graph.deferred import widened
 from strop.graph.graph import Constant, Graph, Node, Value
@@ -22,10 +24,13 @@ from strop.graph.subgraphs import all_nodes, on_every_graph
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from strop.ir.sizes import is_open
 from strop.ops import MatMul
-from strop.ops.packed import PackedGather, PackedMatMul
+from strop.ops.packed import Encoding, PackedGather, PackedMatMul
 from strop.ops.precision import precision_of
 
 _FEW_ROWS = 8  # of one sample; with more, a product's arithmetic takes longer than reading its weights
+
+# So nodes that shared weights still do, and so do the narrowed models that tuning compares.
+_rounded_before: WeakValueDictionary[tuple[Constant, DType], Constant] = WeakValueDictionary()
 
 
 def can_have_float16_weights(site: Node) -> bool:
@@ -62,8 +67,18 @@ def _weights_from_memory(site: Node) -> Constant | None:
 def narrow_weights(model: Graph, _: Narrowing) -> Graph:
     if not any(map(_stored_dtype, all_nodes(model))):
         return model
-    rewriter = _Rewriter(model)
-    return on_every_graph(lambda graph: graph.rewrite(rewriter.rule), model)
+    by_matrix: dict[Value, set[DType | None]] = defaultdict(set)
+    for node in all_nodes(model):
+        if isinstance(node.op, PackedMatMul):
+            by_matrix[node.inputs[1]].add(_stored_dtype(node))
+
+    def rule(node: Node, _: Node) -> Value:
+        if isinstance(node.op, PackedGather):
+            return _lookup(node, node.op, by_matrix[node.inputs[1]])
+        dtype = _stored_dtype(node)
+        return _product(node, dtype) if dtype else node
+
+    return on_every_graph(lambda graph: graph.rewrite(rule), model)
 
 
 def _stored_dtype(node: Node) -> DType | None:
@@ -85,62 +100,38 @@ def _stored_dtype(node: Node) -> DType | None:
     return FLOAT16 if suits_float16(weights) else None
 
 
-def _rounded(matrix: PackedMatrix, dtype: DType) -> PackedMatrix:
-    (floats,) = matrix.tensors
-    if dtype == INT8:
-        return rounded_to_bytes(matrix, floats)
-    encoding = matrix.encoding
-    return PackedMatrix(encoding.of_floats(dtype, encoding.depth, encoding.columns), (in_narrow_dtype(floats, dtype),))
-
-
-def _as_bytes(weights: Constant) -> PackedMatrix:
-    return rounded_to_bytes(pack_floats(weights, FLOAT32), weights)
-
-
-def _as_float16(weights: Constant) -> Constant:
-    return widened(in_narrow_dtype(weights, FLOAT16), FLOAT32)
-
-
-class _Rewriter:
-    """Nodes that shared their weights get the same rounded ones."""
-
-    def __init__(self, model: Graph) -> None:
-        self._rounded = cache(_rounded)
-        self._as_bytes = cache(_as_bytes)
-        self._as_float16 = cache(_as_float16)
-        self._stored: dict[Value, set[DType | None]] = {}  # for each packed matrix, how its products will have it
-        for node in all_nodes(model):
-            if isinstance(node.op, PackedMatMul):
-                self._stored.setdefault(node.inputs[1], set()).add(_stored_dtype(node))
-
-    def rule(self, node: Node, _: Node) -> Value:
-        if isinstance(node.op, PackedGather):
-            return self._lookup(node, node.op)
-        dtype = _stored_dtype(node)
-        if dtype is None:
-            return node
-        if isinstance(node.op, PackedMatMul):
-            return self._packed_product(node, node.op, dtype)
-        x, weights = node.inputs
-        if dtype == FLOAT16:
-            return Node.of(MatMul(), (x, self._as_float16(weights)), node.origins)
-        encoding, tensors = self._as_bytes(weights)
-        return Node.of(PackedMatMul(encoding), (x, *tensors), node.origins)
-
-    def _packed_product(self, node: Node, op: PackedMatMul, dtype: DType) -> Node:
-        encoding, tensors = self._rounded(PackedMatrix.of(op.encoding, node.inputs), dtype)
+def _product(node: Node, dtype: DType) -> Node:
+    x, weights, *gains = node.inputs
+    assert isinstance(weights, Constant)
+    op = node.op
+    if isinstance(op, PackedMatMul):
+        encoding, tensors = _rounded(PackedMatrix.of(op.encoding, node.inputs), weights, dtype)
         precision = precision_of(op)
-        assert precision
-        if precision.narrows_only_weights or dtype == INT8:
+        if precision and (precision.narrows_only_weights or dtype == INT8):
             op = replace(op, precision=None, rounds=not precision.narrows_only_weights)
-        x, _, *gains = node.inputs
         return Node.of(replace(op, encoding=encoding), (x, *tensors, *gains), node.origins)
+    if dtype == FLOAT16:
+        halves = _rounded_before.setdefault((weights, dtype), widened(in_narrow_dtype(weights, dtype), FLOAT32))
+        return Node.of(MatMul(), (x, halves), node.origins)
+    encoding, tensors = _rounded(pack_floats(weights, FLOAT32), weights, dtype)
+    return Node.of(PackedMatMul(encoding), (x, *tensors), node.origins)
 
-    def _lookup(self, node: Node, op: PackedGather) -> Node:
-        """It reads the most accurate weights that any of its products has."""
-        stored = self._stored.get(node.inputs[1], {None})
-        dtype = next(dtype for dtype in (None, FLOAT16, BFLOAT16, INT8) if dtype in stored)
-        if dtype is None:
-            return node
-        encoding, tensors = self._rounded(PackedMatrix.of(op.encoding, node.inputs), dtype)
-        return Node.of(PackedGather(encoding), (node.inputs[0], *tensors), node.origins)
+
+def _lookup(node: Node, op: PackedGather, of_products: Collection[DType | None]) -> Node:
+    """It reads the most accurate weights that any product with the same matrix has."""
+    dtype = next((dtype for dtype in (None, FLOAT16, BFLOAT16, INT8) if dtype in of_products), None)
+    if dtype is None:
+        return node
+    matrix = PackedMatrix.of(op.encoding, node.inputs)
+    encoding, tensors = _rounded(matrix, matrix.tensors[0], dtype)
+    return Node.of(PackedGather(encoding), (node.inputs[0], *tensors), node.origins)
+
+
+def _rounded(matrix: PackedMatrix, source: Constant, dtype: DType) -> PackedMatrix:
+    """Round packed floats, which are the constant `source` or were made from it."""
+    if dtype == INT8:
+        encoding, (codes, *scales) = rounded_to_bytes(matrix, source)
+    else:
+        encoding = Encoding.of_floats(dtype, matrix.encoding.depth, matrix.encoding.columns)
+        codes, scales = in_narrow_dtype(matrix.tensors[0], dtype), []
+    return PackedMatrix(encoding, (_rounded_before.setdefault((source, dtype), codes), *scales))
