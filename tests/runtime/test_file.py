@@ -10,6 +10,7 @@ from networks import fingerprint
 
 import strop
 from strop import InputError
+from strop.ir.dtypes import BFLOAT16, FLOAT16
 from strop.runtime.file import MAGIC, VERSION
 from strop.targets import TARGETS, can_run, resolve_target
 
@@ -76,3 +77,22 @@ def test_code_for_another_processor_is_saved_but_never_run(tmp_path):
     for attempt in (lambda: model.run(None, net.feeds), lambda: strop.load(tmp_path / "m")):
         with pytest.raises(InputError, match=f"cannot run code for {target}"):
             attempt()
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
+def test_weights_that_16_bits_hold_take_half_the_room(dtype, tmp_path):
+    """They keep every bit, also beside weights that are wider or unusual."""
+    noise = np.random.default_rng(0)
+    weights = noise.standard_normal(300_000).astype(dtype.numpy).astype(np.float32)
+    weights[:5] = -0.0, np.inf, -np.inf, 2.0**-24, 65280
+    weights[[100_000, 150_100, 200_000]] = 0.1, 1 + 2.0**-23, np.nan
+    net = Net()
+    source = net.model(net.Mul(net.input(len(weights)), weights))
+    strop.compile(source).save(tmp_path / "m.strop")
+    whole = (tmp_path / "m.strop").read_bytes()
+    assert len(whole) < 0.55 * weights.nbytes
+    (got,) = load_bytes(whole, tmp_path).run(None, {name: np.ones_like(weights) for name in net.feeds})
+    np.testing.assert_array_equal(got.view(np.uint32), weights.view(np.uint32))
+    for damaged in (whole[:-2], whole[:-5000] + bytes(5000), whole.replace(b'runs":[[0,', b'runs":[[9,')):
+        with pytest.raises(InputError, match="truncated or damaged"):
+            load_bytes(damaged, tmp_path)
