@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from textwrap import indent
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import strop
 from strop.cli import options as o
 from strop.errors import InputError
+
+if TYPE_CHECKING:
+    from strop.report.precisions import KernelPrecision
 
 
 def explain(
@@ -74,6 +77,11 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
     say(f"Task:     {kernel.task}, {kernel.description}; {kernel.variant}")
     say(f"Device:   {kernel.device}")
     say(f"Schedule: {kernel.schedule} ({_time(kernel.seconds)}); {kernel.basis}")
+    if kernel.precision:
+        gain, share = _gain_and_share(kernel.precision)
+        figures = f": {gain} as fast as in float32, with {share} of the error" if kernel.precision.gain else ""
+        basis = "" if kernel.precision.is_measured or not figures else ", by estimates"
+        say(f"Precision: {kernel.precision.precision}{figures}{basis}")
     if kernel.symbols:
         heading("Sizes that it is told in each run")
         symbols = ((x.name, x.meaning, f"~{x.usual}", ", ".join(map(str, x.expected))) for x in kernel.symbols)
@@ -81,7 +89,9 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
         say_open_dims({"the model": kernel.open_dims})
     heading("Algorithm")
     say(kernel.algorithm)
-    if kernel.instructions:
+    if kernel.instructions and kernel.precision:
+        say(f"It rounds its operands, and multiplies them with {' and '.join(kernel.instructions)}.")
+    elif kernel.instructions:
         say(f"It multiplies integers with {' and '.join(kernel.instructions)}. Their sums are exact.")
     print("\n" + indent(kernel.outline, "  "))
     if kernel.knobs:
@@ -130,7 +140,26 @@ def _print_model(model: strop.ModelExplanation) -> None:
     layouts = ", ".join(f"{count} {name}" for name, count in model.layouts.items())
     say(f"Layouts of the kernels' outputs: {layouts}. The search changed {len(model.relaid)}.")
     say(f"Copies between layouts and into concatenations: {', '.join(model.copies) or 'none'}.")
+    if model.accuracy:
+        _print_precisions(model)
     heading("It did not change")
     for reason, count in model.unchanged.items():
         say(f"- {counted(count, 'kernel')}: {reason}")
-    say("- which nodes are fused, and the model's weights and types")
+    say("- which nodes are fused" + ("" if model.precisions else ", and the model's weights and types"))
+
+
+def _gain_and_share(row: KernelPrecision) -> tuple[str, str]:
+    return "-" if row.gain is None else f"{row.gain:.2f}x", "-" if row.error_share is None else f"{row.error_share:.1%}"
+
+
+def _print_precisions(model: strop.ModelExplanation) -> None:
+    from strop.cli.output import heading, print_table, say, say_accuracy
+
+    heading("Precisions")
+    say_accuracy(model.accuracy)
+    if not model.precisions:
+        return
+    rows = ((row.kernel, row.precision, *_gain_and_share(row)) for row in model.precisions)
+    print_table(("Kernel", "Precision", ">Gain", ">Share of error"), rows)
+    basis = "Tuning measured both" if model.precisions[0].is_measured else "Both are estimates"
+    say(f"Gain is over float32. The share is of the squared error of the outputs. {basis}.", "dim")

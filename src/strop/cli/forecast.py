@@ -1,11 +1,14 @@
 """`strop forecast`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import strop
 from strop.cli import options as o
+
+if TYPE_CHECKING:
+    from strop.report.precisions import TradeOff
 
 
 def forecast(
@@ -27,7 +30,7 @@ def forecast(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Say what more tuning would buy, and how far the floor is."""
+    """Say what more tuning or a looser tolerance would buy, and how far the floor is."""
     from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims, say_phases
     from strop.report.tables import milliseconds
 
@@ -60,4 +63,28 @@ def forecast(
         say(result.advice)
         for k in result.stalled:
             say(f"- {k.name}: {milliseconds(k.seconds)} ms, floor {milliseconds(k.floor_s)}. {k.suggestion}")
+        for trade in result.trade_offs:
+            _print_looser(trade)
     exit_if_any_failed(result.failures)
+
+
+def _print_looser(trade: "TradeOff") -> None:
+    from strop.cli.output import counted, heading, print_table, say
+    from strop.report.tables import milliseconds
+
+    # Of the points that share a tolerance as it is shown, the fastest is the one that a user would get.
+    points = {x.flag: x for x in trade.points if x.tolerance > (trade.tolerance or 0) and x.seconds < trade.current_s}
+    if not points:
+        return
+    heading(f"What a looser tolerance would buy {trade.model}, from {milliseconds(trade.current_s)} ms")
+    rows = (
+        (flag, milliseconds(x.seconds), f"{x.speedup:.2f}x", ", ".join(f"{n} {p}" for p, n in x.precisions.items()))
+        for flag, x in points.items()
+    )
+    print_table((">Tolerance", ">Expected ms", ">Over float32", "Products"), rows)
+    if trade.is_measured:
+        say(
+            f"These come from what tuning measured on {counted(trade.samples, 'sample') if trade.samples else 'noise'}."
+        )
+    else:
+        say("These are estimates for a usual model. `strop tune --tolerance` measures this one's errors.")

@@ -32,6 +32,7 @@ def profile(
         return
     rows: list[tuple[object, ...]] = []
     visited = [kernel for kernel in result.kernels if kernel.calls]
+    has_precisions = any(kernel.precision for kernel in visited)
     for kernel in visited:
         distance = f"{kernel.seconds / kernel.limit_s:.1f}x {kernel.bound}" if kernel.limit_s else ""
         tuned = "-"
@@ -42,7 +43,8 @@ def profile(
             rate += f" ({kernel.executed_gflops:.0f})"
         share = f"{kernel.share:.1%}"
         spent = map(milliseconds, (kernel.seconds, *kernel.phase_seconds.values()))
-        rows.append((kernel.name, kernel.task, *spent, share, rate, distance, tuned))
+        precision = [kernel.precision] if has_precisions else []
+        rows.append((kernel.name, kernel.task, *spent, share, rate, distance, tuned, *precision))
         details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
         if kernel.calls != 1:
             details.insert(0, f"runs {kernel.calls:,.3g} times a request")
@@ -50,9 +52,8 @@ def profile(
             details += [kernel.description, kernel.schedule]
         rows += [(f"  {line}",) for line in details]
     in_phases = (f">{speed.phase.title()} ms" for speed in result.phases)
-    print_table(
-        ("Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit", "Tuned"), rows
-    )
+    headings = ["Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit", "Tuned"]
+    print_table([*headings, "Precision"] if has_precisions else headings, rows)
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")
     if len(visited) < len(result.kernels):

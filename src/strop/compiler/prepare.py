@@ -193,7 +193,7 @@ class Prepared:
                 digest.update(f"{kernel.symbols};".encode())
         digest.update("".join(variant.id for variant in self.graph.joint_variants()).encode())
         digest.update("".join(self.closed_sites).encode(errors="backslashreplace"))
-        for number, site in enumerate(precision_sites(self.wide.graph) if self.forced_precisions else ()):
+        for number, site in enumerate(self.all_precision_sites if self.forced_precisions else ()):
             if site in self.forced_precisions:
                 digest.update(f"{number}={self.forced_precisions[site] or FULL_PRECISION};".encode())
         return digest.hexdigest()[:32]
@@ -217,22 +217,26 @@ class Prepared:
         return replace(self.fused.kernels(layouts), expected=self.graph.expected)
 
     @cached_property
+    def all_precision_sites(self) -> dict[str, Node]:
+        """Its products of float32, as nodes of `wide`."""
+        return precision_sites(self.wide.graph)
+
+    @cached_property
     def precision_sites(self) -> dict[str, Node]:
-        """The products whose precision may be chosen, as nodes of `wide`."""
-        sites = precision_sites(self.wide.graph)
-        return {site: node for site, node in sites.items() if site not in self.forced_precisions}
+        """Those whose precision may be chosen, since the user has not forced it."""
+        return {site: node for site, node in self.all_precision_sites.items() if site not in self.forced_precisions}
 
     @property
     def precisions(self) -> dict[str, str]:
         """Each site that is not in float32, whether it was forced or chosen."""
         given = {**self.narrowing.precisions, **self.forced_precisions}
-        return {site: name for site in precision_sites(self.wide.graph) if (name := given.get(site))}
+        return {site: name for site in self.all_precision_sites if (name := given.get(site))}
 
     def offers(self, target: Target) -> Offers:
         """Return the precisions that each of those sites can have. A site that can have none is left out."""
         if self.unnarrowed:
             return self.unnarrowed.offers(target)
-        offers = offers_of(precision_sites(self.wide.graph), self.graph, target)
+        offers = offers_of(self.all_precision_sites, self.graph, target)
         return {site: offered for site, offered in offers.items() if site in self.precision_sites}
 
     def narrowed(self, precisions: Mapping[str, PrecisionName], calibration: Calibration | None = None) -> "Prepared":

@@ -18,7 +18,7 @@ from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Program
 from strop.compiler.accuracy import relative_error
 from strop.compiler.offers import site_kernels
-from strop.compiler.precision_estimates import Costs, estimated_costs, estimated_seconds, fastest_within
+from strop.compiler.precision_estimates import Costs, Mixture, estimated_costs, estimated_seconds, fastest_within
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
 from strop.compiler.tolerance import Tolerance
@@ -35,14 +35,14 @@ Compile: TypeAlias = Callable[[Prepared, Options], Program]
 Outputs: TypeAlias = list[list[Array]]  # of each request
 
 # A model's largest error over that of a mixture's sites.
-USUAL_MAGNIFICATION = 0.35
+_USUAL_MAGNIFICATION = 0.35
 _LEAST_MAGNIFICATION = 0.1  # that a mixture may count on
 _MOST_MAGNIFICATION = 30
 _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other inputs may fare quite differently
 
 # The share of the tolerance that the few requests may use. Others will have more error.
 _SHARE_ON_SAMPLES = 0.65
-SHARE_ON_NOISE = 0.5
+_SHARE_ON_NOISE = 0.5
 _AIM = 0.8  # the next mixture aims at this share of what is allowed
 _MOST_TRIES = 4
 _MOST_SAMPLES = 8
@@ -65,7 +65,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     if model.signature.is_quantized:
         return SafePrecisions({})
     samples = _samples(model, options)
-    share = _SHARE_ON_SAMPLES if len(samples) >= _LEAST_REQUESTS else SHARE_ON_NOISE
+    share = _SHARE_ON_SAMPLES if len(samples) >= _LEAST_REQUESTS else _SHARE_ON_NOISE
     allowed = share * tolerance.largest_error
     most_error = allowed / _LEAST_MAGNIFICATION
     costs = estimated_costs(model, options, most_error)
@@ -81,7 +81,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     costs = runs.of_reached_sites(costs)
     best = SafePrecisions({})
     best_saving = 0.0
-    aim = allowed / USUAL_MAGNIFICATION
+    aim = allowed / _USUAL_MAGNIFICATION
     # The gentlest precisions come first. With others, one site that has outliers may spoil every mixture that is tried.
     for choices in (_gentlest(costs), *[costs] * (_MOST_TRIES - 1)):
         mixture = fastest_within(choices, min(aim, most_error))
@@ -99,6 +99,11 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
             most_error = _AIM * mixture.error
         aim = _AIM * mixture.error * allowed / largest
     return best
+
+
+def likely_mixture(costs: Costs, tolerance: float) -> Mixture:
+    """Return the fastest mixture that a usual model keeps well within a tolerance."""
+    return fastest_within(costs, _SHARE_ON_SAMPLES * tolerance / _USUAL_MAGNIFICATION)
 
 
 def _gentlest(costs: Costs) -> Costs:

@@ -152,8 +152,13 @@ class Tolerance:
         return sum(errors) / len(errors) if self.average else max(errors)
 
     def __str__(self) -> str:
-        number = np.format_float_scientific(self.limit, trim="-", exp_digits=1).replace("+", "")
-        return number if self.is_usual else f"{self.measure}={number}"
+        return tolerance_text(self.limit, self.measure)
+
+
+def tolerance_text(limit: float, measure: str) -> str:
+    """Return a tolerance as users read and type it: "2e-3", or "cosine=1e-4"."""
+    number = np.format_float_scientific(limit, trim="-", exp_digits=1).replace("+", "")
+    return number if measure == USUAL_METRIC else f"{measure}={number}"
 
 
 ToleranceLike: TypeAlias = float | str | Tolerance | None

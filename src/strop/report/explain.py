@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from msgspec import Struct
 
 from strop.codegen.back_ends import back_end_of
+from strop.codegen.program import Accuracy
 from strop.codegen.space import Space, default_schedule
 from strop.compiler.choice import Choice, Origin, choose, fastest_first
 from strop.compiler.expected import ExpectedSizes, OpenDim
@@ -24,6 +25,7 @@ from strop.ir.sizes import Dim
 from strop.ir.sketch import sketch
 from strop.ops.chain import Chain
 from strop.records import RecordStore
+from strop.report.precisions import KernelPrecision, kernel_precisions
 from strop.targets import Device
 from strop.templates import Schedule, Workload
 from strop.templates.by_size import BySize
@@ -84,7 +86,8 @@ class KernelExplanation(Struct, frozen=True):
     sketch: str = ""  # the loops alone, with a line for the work of each
     symbols: tuple[KernelSymbol, ...] = ()  # with any, each time is a mean over their expected values
     open_dims: tuple[OpenDim, ...] = ()  # of the model
-    instructions: tuple[str, ...] = ()  # with which it multiplies integers, such as "vpdpbusd"
+    instructions: tuple[str, ...] = ()  # with which it multiplies narrow numbers, such as "vpdpbusd"
+    precision: KernelPrecision | None = None  # if it does not compute in the model's own types
 
 
 class Change(Struct, frozen=True):
@@ -111,6 +114,8 @@ class ModelExplanation(Struct, frozen=True):
     packed_bytes: int
     relaid: dict[str, str] = {}  # the kernels whose layout the search has changed
     open_dims: tuple[OpenDim, ...] = ()
+    accuracy: Accuracy | None = None
+    precisions: tuple[KernelPrecision, ...] = ()
 
 
 def basis_of(choice: Choice) -> str:
@@ -164,6 +169,8 @@ class Explainer:
     relaid: Mapping[str, str] = field(default_factory=dict)
     expected: ExpectedSizes = field(default_factory=lambda: ExpectedSizes({}, OpenSizes()))
     meanings: Mapping[str, tuple[Dim, ...]] = field(default_factory=dict)  # of each kernel's symbols, by its name
+    accuracy: Accuracy | None = None
+    precisions: tuple[KernelPrecision, ...] = ()
 
     @classmethod
     def of_model(cls, model: Prepared, plan: Plan, options: Options, store: RecordStore) -> "Explainer":
@@ -179,6 +186,8 @@ class Explainer:
             relaid=plan.layouts,
             expected=model.expected,
             meanings={kernel.name: kernel.symbols for kernel in graph.kernels},
+            accuracy=model.signature.accuracy,
+            precisions=kernel_precisions(model, plan.graph, options, store),
         )
 
     @classmethod
@@ -254,6 +263,7 @@ class Explainer:
             symbols=self._symbols(workload, use.kernel),
             open_dims=self.expected.open_dims,
             instructions=listings.dots,
+            precision=next((row for row in self.precisions if row.kernel == use.kernel), None),
         )
 
     def _symbols(self, workload: Workload, kernel: str) -> tuple[KernelSymbol, ...]:
@@ -315,6 +325,8 @@ class Explainer:
             default_packed_bytes=default_packed_bytes,
             packed_bytes=packed_bytes,
             relaid=dict(self.relaid),
+            accuracy=self.accuracy,
+            precisions=self.precisions,
             open_dims=self.expected.open_dims,
         )
 

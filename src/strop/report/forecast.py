@@ -22,6 +22,7 @@ from strop.graph.task import Variant
 from strop.measure.labs.devices import require_runnable
 from strop.measure.process import Worker
 from strop.records import RecordStore
+from strop.report.precisions import TradeOff, trade_off
 from strop.report.profile import Profile, peaks_for, profile_model, tracer_on
 from strop.targets import Device
 from strop.templates.cost import CYCLES_PER_SECOND
@@ -70,6 +71,7 @@ class Forecast(Struct, frozen=True):
     recommended_trials: int = 0  # about as many as `recommended_s` has time for
     open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any; its latency is the mean over them
     phases: dict[str, tuple[PhaseSpeed, ...]] = {}  # today's speeds of each language model
+    trade_offs: tuple[TradeOff, ...] = ()  # of each model that a tolerance could make faster
 
 
 def forecast_sources(
@@ -84,6 +86,7 @@ def forecast_sources(
         require_runnable(options.target)
     times = Counter[Variant]()
     phases = {}
+    trade_offs = []
 
     def time_today(info: SourceInfo, model: Prepared | None) -> None:
         if model:
@@ -92,6 +95,8 @@ def forecast_sources(
             times.update(times_in_model(plan, profile))
             if profile.phases:
                 phases[info.name] = profile.phases
+            if trade := trade_off(info.name, model, profile.total_s, options, store):
+                trade_offs.append(trade)
         else:
             times.update(times_alone(info, options, store))
 
@@ -99,7 +104,8 @@ def forecast_sources(
     if not times:
         raise InputError(f"the sources hold no task to forecast. {' '.join(f'Left out: {r}.' for r in found.unusable)}")
     peaks = peaks_for(times, options, worker)
-    return replace(forecast_from_times(found, times, peaks, options, store, budgets, trials), phases=phases)
+    forecast = forecast_from_times(found, times, peaks, options, store, budgets, trials)
+    return replace(forecast, phases=phases, trade_offs=tuple(trade_offs))
 
 
 def profile_seconds(info: SourceInfo) -> float:

@@ -12,6 +12,7 @@ from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.driver import compile_plan, narrowed_on_record
 from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks, limit, need_integer_peaks
+from strop.compiler.offers import site_kernels
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
@@ -49,6 +50,7 @@ class KernelProfile(Struct, frozen=True):
     executed_gflops: float = 0  # counting the operations of the algorithm in use, which the peak does limit
     calls: float = 1  # in the mean request, if it lies in a branch or a loop. Its times are those of all of them
     phase_seconds: dict[str, float] = {}  # of a language model: in the mean "prompt", and in the mean "step"
+    precision: str = ""  # if it is narrower than the model's own types
 
 
 class RequestTime(Struct, frozen=True):
@@ -89,6 +91,8 @@ def profile_model(
     phases = expected.speeds(zip(expected.requests, totals.tolist(), expected.weights))
     labels = np.array([course.phase for course in model.graph.expected])
     by_phase = {speed.phase: parts[labels == speed.phase].mean(axis=0).tolist() for speed in phases}
+    sites = site_kernels(model.all_precision_sites, plan.graph) if model.precisions else {}
+    precisions = {sites[site].name: name for site, name in model.precisions.items() if site in sites}
     kernels = []
     for number, (kernel, spent) in enumerate(zip(plan.joined.kernels, times)):
         task = kernel.variant.task
@@ -115,6 +119,7 @@ def profile_model(
                 executed_gflops=executed_flops / spent / 1e9,
                 calls=calls,
                 phase_seconds={phase: own[number] for phase, own in by_phase.items()},
+                precision=precisions.get(kernel.name, ""),
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)

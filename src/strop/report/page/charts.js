@@ -30,7 +30,7 @@ class Plot {
     this.y = (value) => bottom - y.share(value) * (bottom - MARGIN.top);
     this.root = svg("svg", { width, height, tabindex: 0, role: "img" });
     this.marks = [];
-    const spelt = (tick, axis) => (tick / axis.size).toLocaleString("en", { maximumSignificantDigits: 4 });
+    const spelt = (tick, axis) => axis.spell?.(tick) ?? (tick / axis.size).toLocaleString("en", { maximumSignificantDigits: 4 });
     for (const tick of y.ticks) {
       this.line([[x.low, tick], [x.high, tick]], "grid");
       this.text(MARGIN.left - 7, this.y(tick) + 4, spelt(tick, y), "end");
@@ -62,7 +62,7 @@ class Plot {
     this.root.append(svg("circle", { cx: this.x(x), cy: this.y(y), r, class: kind }));
   }
 
-  // A place that has a tooltip, and perhaps a link.
+  // A place that has a tooltip, and perhaps a link: an address, or a function to call.
   mark(x, y, lines, link) {
     this.marks.push({ x: this.x(x), y: this.y(y), lines, link });
   }
@@ -88,7 +88,11 @@ class Plot {
       const nearest = smallest(marks, distance);
       show(nearest < 60 ? marks.findIndex((mark) => distance(mark) === nearest) : -1);
     };
-    const open = () => { if (marks[current]?.link) location.assign(marks[current].link); };
+    const open = () => {
+      const link = marks[current]?.link;
+      if (typeof link === "function") link();
+      else if (link) location.assign(link);
+    };
     root.onpointermove = root.onpointerdown = point;
     root.onpointerleave = root.onblur = hide;
     root.onclick = open;
@@ -153,6 +157,29 @@ function sizePlot(width, { open_dims, requests }) {
     const lines = Object.entries(request.sizes).map(([name, value]) => `${name} ${whole(value)}`);
     plot.dot(volume(request), seconds(request), 3.5, "tuned");
     plot.mark(volume(request), seconds(request), [latency(request.seconds), ...lines]);
+  }
+  return plot;
+}
+
+// `choose` is called with the point that the reader picks.
+function tradePlot(width, { metric, float32_s, current_s, tolerance, points }, choose) {
+  const errors = [...points.map((point) => point.tolerance), ...(tolerance ? [tolerance] : [])], now = float32_s / current_s;
+  const title = metric === "largest_error" ? "Tolerance, as a share of the largest output" : `Tolerance, by ${metric}`;
+  const x = { ...logAxis(title, Math.min(...errors) / 3, Math.max(...errors) * 2), spell: (tick) => tick.toExponential(0) };
+  const y = linearAxis("Speed over float32", 1.15 * Math.max(now, largest(points, (point) => point.speedup)));
+  const plot = new Plot(width, 290, x, y);
+  plot.line([[x.low, 1], [x.high, 1]], "guide");
+  plot.text(plot.x(x.high) - 4, plot.y(1) + 15, `float32 ${latency(float32_s)}`, "end");
+  plot.steps([[x.low, 1], ...points.map((point) => [point.tolerance, point.speedup]), [x.high, points.at(-1).speedup]], "past");
+  for (const point of points) {
+    const products = Object.entries(point.precisions).map(([name, count]) => `${whole(count)} in ${name}`).join(", ");
+    const lines = [`${point.speedup.toFixed(2)}×, ${latency(point.seconds)}`, `tolerance ${point.flag}`, products];
+    plot.dot(point.tolerance, point.speedup, 4.5, point.is_verified ? "tuned" : "fixed");
+    plot.mark(point.tolerance, point.speedup, lines, () => choose(point));
+  }
+  if (tolerance) {
+    plot.dot(tolerance, now, 6, "untuned");
+    plot.text(plot.x(tolerance) + 10, plot.y(now) + 17, `now ${latency(current_s)}`, "start");
   }
   return plot;
 }

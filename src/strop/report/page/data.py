@@ -8,6 +8,7 @@ from strop.compiler.expected import OpenDim
 from strop.compiler.limits import Peaks
 from strop.compiler.survey import Failure
 from strop.report.forecast import Budget, Stalled
+from strop.report.precisions import TradeOff
 from strop.report.profile import RequestTime
 
 
@@ -99,6 +100,7 @@ class Page(Struct, frozen=True):
     unusable: dict[str, int]  # workloads of logs, by reason
     failures: tuple[Failure, ...]
     by_size: tuple[LatencyBySize, ...]
+    trade_offs: tuple[TradeOff, ...]
 
     @property
     def trials(self) -> int:

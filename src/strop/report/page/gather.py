@@ -98,6 +98,7 @@ def gather(
             )
             for name, profile in timings.open_profiles.items()
         ),
+        trade_offs=tuple(timings.trade_offs),
     )
 
 

@@ -76,6 +76,13 @@ function showRoofline() {
   chart(find("#roofline .chart"), (width) => rooflinePlot(width, dots, page.peaks));
 }
 
+function showTradeOff(figure, trade) {
+  const choose = (point) => figure.querySelector(".advice").replaceChildren(
+    "Tune and compile with ", html("code", {}, `--tolerance ${point.flag}`),
+    ` for about ${latency(point.seconds)}, which is ${point.speedup.toFixed(2)}× as fast as float32.`);
+  chart(figure.querySelector(".chart"), (width) => tradePlot(width, trade, choose));
+}
+
 function showKernels() {
   const slowest = largest(page.kernels, time);
   const rate = (k) => k.flops / k.seconds / 1e9, distance = (k) => (k.limit_s ? k.seconds / k.limit_s : 0);
@@ -208,6 +215,7 @@ warnIfBusy();
 chart(find("#latency .chart"), (width) => latencyPlot(width, page.curve));
 const plotted = page.by_size.filter((entry) => !Object.keys(entry.phases).length);
 document.querySelectorAll("#sizes .chart").forEach((holder, at) => chart(holder, (width) => sizePlot(width, plotted[at])));
+document.querySelectorAll("#errors figure").forEach((figure, at) => showTradeOff(figure, page.trade_offs[at]));
 showRoofline();
 showKernels();
 showModels();

@@ -17,6 +17,7 @@ from strop.graph.task import Task, Variant
 from strop.measure.process import Worker
 from strop.records import RecordStore
 from strop.report.forecast import profile_seconds, times_alone, times_in_model
+from strop.report.precisions import TradeOff, trade_off
 from strop.report.profile import Profile, mean_flops, peaks_for, profile_model, tracer_on
 from strop.templates import Workload
 from strop.templates.cost import CYCLES_PER_SECOND
@@ -45,6 +46,7 @@ class Timings:
     joint_sizes: dict[Task, Shares] = field(default_factory=dict)  # that are expected of them
     by_variant: Counter[Variant] = field(default_factory=Counter)  # seconds, as the forecast counts them
     open_profiles: dict[str, Profile] = field(default_factory=dict)  # of the models with open sizes
+    trade_offs: list[TradeOff] = field(default_factory=list)  # of those that a tolerance could make faster
 
     def read(self, sources: Sequence[TaskSource], seconds: float | None, seed: int) -> Survey:
         def visit(info: SourceInfo, model: Prepared | None) -> None:
@@ -64,6 +66,8 @@ class Timings:
         self.by_variant.update(times_in_model(plan, profile))
         if profile.requests:
             self.open_profiles[name] = profile
+        if trade := trade_off(name, model, profile.total_s, self.options, self.store):
+            self.trade_offs.append(trade)
         variants = {kernel.name: kernel.variant for kernel in plan.joined.kernels}
         for kernel in profile.kernels:
             use = Use(name, kernel.name, kernel.nodes)
