@@ -14,6 +14,7 @@ from templates import cases, reference
 from templates.with_strips import compiled_with
 
 import strop
+from strop.compiler import plan
 from strop.frontends.binding import Binding
 from strop.frontends.onnx import read_model
 from strop.graph.courses import Course
@@ -91,6 +92,17 @@ def test_strips_are_built_once_for_every_size(seed):
     assert sum(joint.count for joint in graph.joints) >= joined
     shapes = [(1, 3, 9, 5), *((draw.randint(1, 3), 3, draw.randint(9, 70), draw.randint(5, 40)) for _ in range(3))]
     check_strips(draw, model, graph, target, [{name: net.noise(*shape)} for shape in shapes])
+
+
+def test_layers_in_strips_keep_their_precision(monkeypatch):
+    monkeypatch.setattr(plan, "_gains_untuned", lambda _: True)
+    net = Net(4)
+    outputs, _ = layers_to_join(Random(4), net)
+    model = net.model(*outputs)
+    compiled = strop.compile(model, pipeline=strop.Pipeline(precisions="int16"))
+    assert any(call.schedule.startswith("strips") for call in compiled._program.manifest.calls)
+    for got, want in zip(compiled.run(None, net.feeds), run_onnxruntime(model, net.feeds), strict=True):
+        assert 1e-6 < reference.error(got, want) < 1e-3
 
 
 @pytest.mark.parametrize(

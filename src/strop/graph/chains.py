@@ -106,7 +106,7 @@ def _is_suitable(kernel: Kernel) -> bool:
         return False
     if not all(x.type.size for x in (*variant.inputs, variant.output)) or not _can_be_verified(variant):
         return False
-    if variant.task.precision:
+    if variant.task.precision and variant.task.precision.narrows_only_weights:
         return False
     op = variant.task.op
     return not isinstance(op, AnyConv) or variant.inputs[1].constant

@@ -98,7 +98,10 @@ class Task:
 
     @property
     def precision(self) -> Precision | None:
-        """The narrower numbers to which its kernel may round its float32 operands."""
+        """The narrower numbers to which its kernel may round its float32 operands. A chain has its layers' coarsest."""
+        if isinstance(self.op, Chain):
+            precisions = filter(None, (precision_of(layer.op) for layer in self.op.layers))
+            return max(precisions, key=lambda precision: precision.least_error, default=None)
         return precision_of(self.op)
 
     @property
@@ -106,6 +109,9 @@ class Task:
         """The usual error of that rounding, as a share of the largest result. The shapes must be fixed."""
         if self.precision is None:
             return 0.0
+        if isinstance(self.op, Chain):
+            layers = zip(self.op.layers, self.op.layer_inputs(*self.inputs))
+            return sum(Task(layer.op, inputs).precision_error for layer, inputs in layers)
         if isinstance(self.op, Attention):  # two products, whose errors add
             depth, keys = self.inputs[1].shape[-2:]
             return self.precision.error(depth) + self.precision.error(keys)

@@ -463,6 +463,11 @@ class KernelBuilder(BlockBuilder):
         self._stages[-1] = replace(stage, is_first=is_first)
         return is_first
 
+    @property
+    def runs_items_in_order(self) -> bool:
+        """Whether `parallel` is a plain loop here, as it is inside `sequence` and `inlined`."""
+        return self._is_one_thread
+
     def rounds(self, count: Dim, *extents: Dim) -> Iterator[tuple[Expr, tuple[Expr, ...]]]:
         """Begin a stage that runs `count` times, on a processor. Yield the number of the round, and the item's index.
 

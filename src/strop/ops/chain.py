@@ -53,12 +53,13 @@ class Chain(Op):
         *links, _ = self.stages(*(placeholder(x.shape, x.dtype) for x in inputs))
         return max(result.type.nbytes for _, result in links)
 
-    def flops(self, *inputs: TensorType) -> int:
+    def layer_inputs(self, *inputs: TensorType) -> list[tuple[TensorType, ...]]:
+        """Return what each layer's operator takes."""
         stages = self.stages(*(placeholder(x.shape, x.dtype) for x in inputs))
-        return sum(
-            layer.op.flops(*(x.type for x in operands[: layer.own]))
-            for layer, (operands, _) in zip(self.layers, stages)
-        )
+        return [tuple(x.type for x in operands[: layer.own]) for layer, (operands, _) in zip(self.layers, stages)]
+
+    def flops(self, *inputs: TensorType) -> int:
+        return sum(layer.op.flops(*own) for layer, own in zip(self.layers, self.layer_inputs(*inputs)))
 
 
 def _stored(tensor: Tensor) -> Tensor:

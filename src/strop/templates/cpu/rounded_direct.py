@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import FLOAT32, INDEX
-from strop.ir.expr import Expr, equal, maximum, minimum, unravel
+from strop.ir.expr import Expr, all_of, equal, maximum, minimum, static, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.targets import Target
@@ -124,7 +124,7 @@ class RoundedConv(Template):
             if is_open(conv.pixels):  # the last tile is moved back, and may leave its block
                 first = maximum(minimum(first, conv.pixels - blocks.tile), 0)
             first = k.let(first, "first")
-            with _when_new(k, block * conv.groups + group):
+            with _when_new(k, block * conv.groups + group, [*phase, panel_number]):
                 rows.round(0, end - first, lambda row: _reader(k, io.inputs[0], conv, group, first + row))
             for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
                 for tile, slot in blocks.overlapping_tiles(k, block):
@@ -148,7 +148,7 @@ class RoundedConv(Template):
         inputs = RoundedBands(k, io, bands)
 
         for band, group, *phase, panel_number in k.parallel(bands.count, conv.groups, *conv.phase_shape, panels.count):
-            with _when_new(k, band * conv.groups + group):
+            with _when_new(k, band * conv.groups + group, [*phase, panel_number]):
                 inputs.round(band, group)
             is_finite = k.let(inputs.is_finite, "is_finite")
             for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
@@ -182,9 +182,6 @@ class RoundedConv(Template):
     def _prefetches_images(self, variant: Variant, target: Target, blocks: Dim) -> bool:
         has_one_matrix = correlation(variant.task).matrices == 1
         return self.prefetch and maybe(blocks > 1) and has_one_matrix and large_images(variant, target) != 0
-
-    def error(self, workload: Workload) -> float:
-        return workload.task.precision_error
 
     def _cut(self, workload: Workload) -> "_Cut":
         conv = correlation(workload.task)
@@ -296,8 +293,12 @@ class _Cut(NamedTuple):
 
 
 @contextmanager
-def _when_new(k: KernelBuilder, block: Expr) -> Iterator[None]:
-    """Run the body unless this thread's last work item had the same block."""
+def _when_new(k: KernelBuilder, block: Expr, part: Sequence[Expr]) -> Iterator[None]:
+    """Run the body unless this thread's last work item had the same block. `part` is the item's index in the block."""
+    if k.runs_items_in_order or all(static(at) == 0 for at in part):
+        with k.when(all_of(at < 1 for at in part)):
+            yield
+        return
     last = k.scratch("block", 1, "private", INDEX)
     with k.when(k.is_first_item() | ~equal(last.load(), block)):
         k.store(last, block)

@@ -20,6 +20,7 @@ from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.few_filters import FewFilters
 from strop.templates.cpu.matrix import MatrixUnit
 from strop.templates.cpu.quantizing import Quantize
+from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.operands import CHANNEL, is_quantized
 from strop.templates.ranking import ranked
@@ -135,7 +136,9 @@ def row_schedule(layer: Variant, target: Target) -> Schedule:
     symbols = {number for size in open_sizes_in(layer) for number in symbols_in(size)}
     expected = (((_LONG_ROW,) * (max(symbols) + 1), 1.0),) if symbols else ()
     workload = Workload(layer, target, expected=expected).usual
-    offered = _INTEGER_TEMPLATES if is_quantized(layer) else _FLOAT_TEMPLATES
+    offered: tuple[type[Template], ...] = _INTEGER_TEMPLATES if is_quantized(layer) else _FLOAT_TEMPLATES
+    if layer.task.precision:
+        offered = (RoundedConv,)
     templates: list[type[Template]] = [t for t in offered if t.applies(layer) and t.runs_on(layer, target)]
     if not templates or has_poor_vectors(workload):
         templates.append(Auto)

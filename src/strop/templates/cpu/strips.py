@@ -18,6 +18,7 @@ from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates import cost, fitted
 from strop.templates.channel_totals import ChannelTotals
+from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.cpu.strip_layers import ROW, RowWindow, as_image, by_rows, is_parameter, row_copy, row_schedule
 from strop.templates.operands import Operands, has_zero_point
 from strop.templates.template import Template, Workload, knob
@@ -54,6 +55,7 @@ class Strips(Template):
 
     template: ClassVar[str] = "strips"
     handles_open_sizes: ClassVar[bool] = True
+    precisions: ClassVar[frozenset[str]] = RoundedConv.precisions
 
     parts: int = knob(_parts, "work items of one image; each makes the rows that it shares with the last again")
     band: int = knob(_bands, "rows of output for which the strip holds the window's input")
