@@ -123,8 +123,10 @@ class TiledMatMul(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        is_too_deep = _is_scaled(variant) and not _scaled_slab(variant) and _depth(variant) > MOST_DEPTH
-        return (is_product(variant) and not is_too_deep) or is_integer_product(variant)
+        if not is_product(variant):
+            return is_integer_product(variant)
+        shares_scales_throughout = _is_scaled(variant) and not _scaled_slab(variant)
+        return not shares_scales_throughout or _depth(variant) <= MOST_DEPTH
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         product = batched_product(io.variant.task)
@@ -132,7 +134,7 @@ class TiledMatMul(Template):
         lanes = io.target.lanes
         column_axis = len(io.output.shape) - 1
         blocks = Blocks(product.rows, self.tile.rows, self.block)
-        dot = Workload(io.variant, io.target).dot
+        dot = io.dot
         rounding = rounding_of(dot) if io.variant.task.precision else None
         has_totals = rounding.has_zero if rounding else has_zero_point(io.variant)
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, None, dot, has_totals)
@@ -181,9 +183,8 @@ class TiledMatMul(Template):
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)
         b = workload.variant.inputs[1]
-        return flops, constant_bytes - b.type.nbytes + stored_dtype(workload.variant, workload.target).nbytes(
-            b.type.size
-        )
+        stored = stored_dtype(workload.variant, workload.target)
+        return flops, constant_bytes - b.type.nbytes + stored.nbytes(b.type.size)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
@@ -204,8 +205,8 @@ class TiledMatMul(Template):
         if depth < product.depth:
             cycles += blocks.extent * ceil_div(product.columns, lanes)  # for the sums of the earlier slabs
             cycles *= product.depth / depth
-        cycles += blocks.extent * ceil_div(product.columns, lanes) * epilogue_cycles(workload.variant)
-        cycles += blocks.extent * ceil_div(product.columns, lanes) * self._scaling_cycles(workload, product)
+        finishing = epilogue_cycles(workload.variant) + self._scaling_cycles(workload, product)
+        cycles += blocks.extent * ceil_div(product.columns, lanes) * finishing
         cycles += panels * blocks.count * fitted.WORK_ITEM
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD

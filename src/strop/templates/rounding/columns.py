@@ -134,9 +134,9 @@ class RoundedPanels:
         lanes = self.panels.lanes
         running = [RunningPeak(k, lanes) for _ in range(vectors)]
         for step in k.loop(depth, name="row"):
-            for peak, x in zip(running, read(step)):
-                peak.include(x)
-        peaks = [peak.by_lane() for peak in running]
+            for so_far, x in zip(running, read(step)):
+                so_far.include(x)
+        peaks = [so_far.by_lane() for so_far in running]
 
         largest, longest = self.rounding.column_limits
         factors = [with_lanes(constant(largest, FLOAT32), lanes)] * vectors
