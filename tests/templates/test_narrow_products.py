@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, run_built
+from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 
 from strop import ops
@@ -13,6 +14,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops.epilogue import Argument, EpilogueStep, StepResult
+from strop.targets import can_run, resolve_target
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.register_tile import RegisterTile
 from strop.templates.rough import ROUGH_FUNCTIONS
@@ -22,33 +24,41 @@ ERRORS = {"int16": 6e-5, "int8": 3e-2, "bfloat16": 8e-3, "float16": 2e-3}
 SCHEDULE = TiledMatMul(RegisterTile(3, 1), 6, 2, True)
 
 
+def system(*cases):
+    return [pytest.param(case, marks=pytest.mark.system) for case in cases]
+
+
 def product(precision, a_shape, b_shape, is_constant=True, orders=(None, None)):
     task = Task(ops.MatMul(precision=precision), (TensorType(a_shape), TensorType(b_shape)))
     inputs = (Operand.dense(task.inputs[0], orders[0]), Operand.dense(task.inputs[1], orders[1], is_constant))
     return Variant(task, inputs, Operand.dense(task.output))
 
 
-def multiply(precision, a, b, is_constant=True):
+def multiply(precision, a, b, is_constant=True, target=NATIVE):
     variant = product(precision, a.shape, b.shape, is_constant)
-    return run_built(variant, build(variant, SCHEDULE, NATIVE), NATIVE, [a, b], threads=2)
+    built = build(variant, SCHEDULE, target)
+    if can_run(target):
+        return run_built(variant, built, target, [a, b], threads=2)
+    with emulated_arm() as arm:
+        return run_on_agent(arm, variant, built, target, [a, b])
 
 
 def assert_near(got, a, b, precision):
     """Each result is judged by the size of its own row and column. NaN and infinities must match."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(invalid="ignore"):
-        want = (a[..., None] * b[..., None, :, :]).sum(-2)
+        want = a @ b
         size = np.linalg.norm(a, axis=-1, keepdims=True) * np.linalg.norm(b, axis=-2, keepdims=True)
     is_finite = np.isfinite(want)
     np.testing.assert_array_equal(got[~is_finite], want[~is_finite])
     assert (np.abs(got[is_finite] - want[is_finite]) <= ERRORS[precision] * size[is_finite]).all()
 
 
-@draws(8)
-def test_any_shapes_strides_and_schedules(seed):
-    draw = Random(seed)
-    precision = list(ERRORS)[seed % 4]
-    is_constant = seed // 4 % 2 == 0
+@draws(1)
+@pytest.mark.parametrize("precision", ["int16", *system("int8", "bfloat16", "float16")])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_any_shapes_strides_and_schedules(seed, precision, is_constant):
+    draw = Random(f"{seed} {precision} {is_constant}")
     target = draw.choice(RUNNABLE)
     is_open = draw.random() < 0.5
     rows = symbol(0) if is_open else draw.choice((1, 7, 23))
@@ -60,7 +70,8 @@ def test_any_shapes_strides_and_schedules(seed):
     orders = [draw.sample(range(len(shape)), len(shape)) for shape in (a_shape, b_shape)]
     variant = product(precision, a_shape, b_shape, is_constant, orders)
     tile = RegisterTile(draw.choice((1, 3)), draw.choice((1, 2)))
-    schedule = TiledMatMul(tile, draw.choice((6, 100)), 2, True, draw.choice((0, 25)), shared=draw.random() < 0.4)
+    switches = {name: draw.random() < 0.4 for name in ("next_rows", "near", "shared")}
+    schedule = TiledMatMul(tile, draw.choice((6, 100)), 2, True, draw.choice((0, 25)), **switches)
     built = build(variant, schedule, target)
     noise = np.random.default_rng(seed)
     for sizes in [(1, 0, 3), (1, 1, 1), (20, 33, 64), (19, 4101, 5)] if is_open else [()]:
@@ -83,23 +94,38 @@ def unusual_rows(noise, depth):
     return rows
 
 
-@pytest.mark.parametrize("precision", ["int16", "int8"])
-@pytest.mark.parametrize("is_constant", [True, False])
-def test_unusual_rows_and_columns_come_out_as_in_float32(precision, is_constant):
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("int16", True, None),
+        ("int8", False, None),
+        *system(("int16", False, None), ("int8", True, None), ("float16", True, None)),
+        *system(("int8", True, "neon-dotprod"), ("int8", False, "neon-i8mm"), ("int16", True, "neon")),
+    ],
+    ids=str,
+)
+def test_unusual_rows_and_columns_come_out_as_in_float32(case):
+    precision, is_constant, target = case
     noise = np.random.default_rng(0)
     unusual = unusual_rows(noise, 37)
     usual = np.float32(noise.uniform(0.5, 2, (14, 37)) * noise.choice([-1, 1], (14, 37)))
     for a, b in [(unusual, usual.T), (usual, unusual.T)]:
-        assert_near(multiply(precision, a, b, is_constant), a, b, precision)
+        assert_near(multiply(precision, a, b, is_constant, resolve_target(target)), a, b, precision)
 
 
-@pytest.mark.parametrize(("precision", "depth"), [("int16", 2048), ("int16", 70_001), ("int8", 65_536)])
-def test_the_largest_sums_do_not_overflow(precision, depth):
+@pytest.mark.parametrize("case", [("int16", 2048), *system(("int16", 70_001), ("int8", 65_536))], ids=str)
+def test_the_largest_sums_do_not_overflow(case):
     """Rows that are parallel to columns reach the bound, and elements that are all equal all round the same way."""
+    precision, depth = case
     noise = np.random.default_rng(0)
     a = np.float32([np.ones(depth), -np.ones(depth), noise.standard_normal(depth), np.arange(depth) == 5])
     a = np.concatenate([a, np.float32([np.arange(depth) < count for count in range(2, 2048, 211)])])
     assert_near(multiply(precision, a, a.T), a, a.T, "int8" if precision == "int8" else "float16")
+
+
+def test_int8_weights_that_could_overflow_are_left_to_float32():
+    assert TiledMatMul.applies(product("int8", (2, 65_536), (65_536, 2)))
+    assert not TiledMatMul.applies(product("int8", (2, 65_537), (65_537, 2)))
 
 
 def test_rounding_errors_of_weights_cancel_on_positive_inputs():
