@@ -12,7 +12,9 @@ from strop.measure.sent_graphs import GraphReceiver, GraphSender
 
 def holding(*constants):
     storages = [Storage("constant", constant.type, constant=constant) for constant in constants]
-    return KernelGraph({}, {}, (), held=tuple(Placement(x, Operand(x.type.shape, x.type.dtype, (1,))) for x in storages))
+    return KernelGraph(
+        {}, {}, (), held=tuple(Placement(x, Operand(x.type.shape, x.type.dtype, (1,))) for x in storages)
+    )
 
 
 def test_a_weight_crosses_once_and_is_dropped_with_its_last_graph():

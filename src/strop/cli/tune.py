@@ -14,7 +14,7 @@ from strop.cli.interruption import Interruption
 from strop.errors import InputError
 
 if TYPE_CHECKING:
-    from strop.tuning.results import KernelResult, ModelResult, Progress, TuneResult
+    from strop.tuning.results import KernelResult, ModelResult, PrecisionResult, Progress, TuneResult
 
 _KERNELS_SHOWN = 10
 _STOPS = {
@@ -70,7 +70,7 @@ def tune(
 
     Every trial is kept, so the same command carries on. With no budget, it stops when more would not pay.
     """
-    from strop.cli.output import exit_if_any_failed, print_json
+    from strop.cli.output import exit_if_any_failed, print_json, suggest_tolerance
     from strop.cli.progress import ProgressDisplay
 
     scheduler = None
@@ -115,6 +115,8 @@ def tune(
         print_json(result)
     else:
         _print_result(result, verbose)
+        for model in result.models if not options["tolerance"] and not options["exact"] else ():
+            suggest_tolerance(model.name, model.declared)
     exit_if_any_failed(result.failures)
 
 
@@ -133,6 +135,9 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
         rows.append((model.name, before, after, f"{gain:.2f}x", _check(model)))
     print_table(("Model", ">Before ms", ">After ms", ">Gain", "Check"), rows)
     _print_phases(result.models)
+    for model in result.models:
+        if model.precision:
+            say(_precisions(model.name, model.precision))
     if any(model.rounds_activations and model.error for model in result.models):
         say("A quantised model magnifies each rounding, so its outputs differ even between exact schedules.")
     if any(model.open_dims for model in result.models):
@@ -172,6 +177,21 @@ def _print_phases(models: Sequence[ModelResult]) -> None:
         say()
         print_table(("Model", "Phase", ">Tokens/s before", ">Tokens/s after", ">Gain"), rows)
         say()
+
+
+def _precisions(name: str, result: PrecisionResult) -> str:
+    from strop.cli.output import counted
+
+    mixture = ", ".join(f"{count} in {precision}" for precision, count in result.precisions.items())
+    products = f"Its products: {mixture}." if mixture else "It has no float32 products."
+    if result.checked_on == "noise":
+        evidence = "on noise. Real inputs may fare worse: give some with --inputs, which also allows calibrated int8."
+    elif result.chosen_by:
+        evidence = f"on {counted(result.requests, 'sample')} that it was not chosen by."
+    else:
+        evidence = "on the only sample. With more, it needs less of a margin."
+    speed = f"At a tolerance of {result.tolerance}, {name} runs at {result.gain:.2f}x the speed of float32."
+    return f"{speed} {products}\nIts error is {result.error:.1e}, measured {evidence}"
 
 
 def _check(model: ModelResult) -> str:

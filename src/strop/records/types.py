@@ -79,7 +79,7 @@ class Tolerated(Struct, frozen=True, omit_defaults=True):
     limit: float
     measure: str  # the metric's name, after "mean " if it was averaged over the requests
     error: float  # that the last check found
-    samples: int  # the real requests that it was chosen and checked on; 0 if it was noise
+    samples: int  # the real requests that it was checked on; 0 if it was noise
     precisions: dict[str, str] = {}  # by a site's number
     calibration: Calibration | None = None  # its sites go by number too
     findings: PrecisionFindings | None = None

@@ -17,12 +17,20 @@ _MOST_TIMING_SECONDS = 6  # for one model
 _LAYOUT_SHARE = 0.3  # of the search's time, the most that other layouts may take
 _TRIALS_FOR_LAYOUTS = 12  # a variant: the least budget with which other layouts are tried
 _LAYOUT_TRIAL_SECONDS = 8  # for trials of the variants that other layouts bring
+_PRECISION_SHARE = 0.55  # of the time, the most that choosing precisions may take
+_UNHURRIED = 15  # with no time budget, it may take this many times the least that it needs
+_VERIFYING_SHARE = 0.025  # of the time, for running one plan on the samples
+_LEAST_VERIFYING_SECONDS = 0.5  # the same, for a budget in trials
+_MOST_VERIFYING_SECONDS = 5
 
 # Rough costs in seconds. They only decide how much time is set aside.
 _BUILD_SECONDS = 0.08  # of a kernel
 _CHECK_BUILD_SECONDS = 0.015  # the same in a check, where most kernels are at hand from their trials
 _LOAD_SECONDS = 0.02  # of a plan, besides its weights and its first run
 _PACK_SECONDS = 4e-9  # of a byte of weights
+_PRECISION_BUILDS = 1.5  # for each variant: in float32 and in one precision, on two cores
+_LEAST_REQUEST_SECONDS = 1e-3  # of reading, sending, running and judging one
+_TIMED_REQUESTS = 3
 
 
 class TimeBudget:
@@ -35,7 +43,9 @@ class TimeBudget:
         self.end = self.start + settings.seconds
         self.check_seconds: dict[TunedSource, float] = {}  # set aside for each check that is still to come
         self.why_unchecked: dict[TunedSource, str] = {}
+        self.verifying_seconds: dict[TunedSource, float] = {}  # with a tolerance, of running a plan on the samples
         self.loaded: set[Variant] = set()  # whose code the device's driver has already compiled
+        self._refused: dict[TunedSource, str] = {}  # why these are never to be checked
 
     @property
     def reserved(self) -> float:
@@ -64,9 +74,12 @@ class TimeBudget:
             least, most = self._check_needs(source, source.runs * source.latency(searches), timing)
             variants = [*source.catalog.entries, *source.joint_catalog.entries]
             has_inputs = source.info.options is not None and source.info.options.has_inputs
-            if source.info.model is None:
+            has_reason = has_inputs or source in self.verifying_seconds  # to be checked with nothing new
+            if source in self._refused:
+                self.why_unchecked[source] = self._refused[source]
+            elif source.info.model is None:
                 self.why_unchecked[source] = "it holds only tasks"
-            elif not has_inputs and not any(variant in selected for variant in variants):
+            elif not has_reason and not any(variant in selected for variant in variants):
                 self.why_unchecked[source] = "none of its tasks was selected"
             elif least > allowance:
                 more = math.ceil((least - allowance) / _CHECK_SHARE)
@@ -74,6 +87,31 @@ class TimeBudget:
             else:
                 self.check_seconds[source] = min(most, allowance)
                 allowance -= self.check_seconds[source]
+
+    def refuse_check(self, source: TunedSource, reason: str) -> None:
+        self._refused[source] = reason
+        self.verifying_seconds.pop(source, None)
+
+    def precision_seconds(self, source: TunedSource, models_left: int) -> tuple[float, int] | None:
+        """Return the time for a model's precisions, and on how many requests there is time to verify each plan.
+
+        It is one of `models_left`. If the time is too short, the model is not checked either, and this returns None.
+        """
+        settings = self._settings
+        latency = source.runs * sum(source.times().values())
+        request = max(latency / min(max(source.runs, 1), _TIMED_REQUESTS), _LEAST_REQUEST_SECONDS)
+        building = _PRECISION_BUILDS * _BUILD_SECONDS * len(source.choices)
+        least = _read_seconds(source) + building + 4 * _load_seconds(source, latency) + 24 * latency
+        left = (self.end - time.monotonic()) / models_left
+        if least > _PRECISION_SHARE * left:
+            more = math.ceil(models_left * (least / _PRECISION_SHARE - left))
+            self.refuse_check(source, f"choosing its precisions needs about {more} s more of --time")
+            return None
+        by_trials = max(_TIMING_SECONDS_A_TRIAL * settings.trials, _LEAST_VERIFYING_SECONDS)
+        verifying = min(_VERIFYING_SHARE * left, by_trials, _MOST_VERIFYING_SECONDS)
+        most = _PRECISION_SHARE * left if left < math.inf else _UNHURRIED * (least + verifying)
+        self.verifying_seconds[source] = verifying
+        return most, int(verifying / request)
 
     def layout_seconds(self, variants: int) -> dict[TunedSource, float]:
         """Return the time for each model's other layouts, as far as the budget reaches. Only a check stores them."""
@@ -101,6 +139,8 @@ class TimeBudget:
         load = _load_seconds(source, latency)
         building = _CHECK_BUILD_SECONDS * len(source.choices) + self._driver_seconds(source)
         least = _read_seconds(source) + building + 3 * load + 4 * latency
+        if source in self.verifying_seconds:  # the exact, the old and two new plans run them; float32 is timed
+            least += 4 * self.verifying_seconds[source] + load + 4 * latency
         more_loads = 4 if source.joint_catalog.entries else 2
         timing = min(timing, 0.3 + 200 * latency, _MOST_TIMING_SECONDS)
         return least, least + more_loads * load + 8 * latency + timing

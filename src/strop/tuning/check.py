@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from strop.codegen.space import UNCHECKED_ERROR
-from strop.compiler.accuracy import BUDGET, relative_error
 from strop.compiler.choice import choose
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options
@@ -25,6 +24,7 @@ from strop.measure.model_timer import ModelTimer
 from strop.measure.work.models import LEAST_ROUNDS
 from strop.records import RecordStore
 from strop.templates import Schedule
+from strop.tuning.accuracy import Accuracy, DefaultAccuracy
 from strop.tuning.noise import clear_ratio
 from strop.tuning.requests import usual_runs
 from strop.tuning.variant_search import VariantSearch
@@ -33,7 +33,6 @@ _RUNNERS_UP = 2
 _CLOSE = 1.12  # how much slower alone a schedule may be, and still win inside the model
 _CLEAR_GAIN = 0.985  # by which it must win there
 _MIXING_SHARE = 0.65  # of the time for timing, which goes to step 3
-_ALLOWED_ERROR = BUDGET / 2  # other inputs than those checked may fare worse
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,9 @@ class ModelCheck:
         store: RecordStore,
         unseen: Container[Variant] = (),
         is_quantized: bool = False,
+        accuracy: Accuracy | None = None,
     ) -> None:
-        """Only the variants of `searches` may get a new schedule. This does step 1.
+        """Only the variants of `searches` may get a new schedule. This does step 1, unless `accuracy` has done it.
 
         The `unseen` ones lie in branches that the timer's requests do not take, so their error cannot be measured.
         Nor can any in a model that `is_quantized`: one rounding that falls the other way changes its outputs by
@@ -83,18 +83,9 @@ class ModelCheck:
                 standings = {s: standing for s, standing in standings.items() if s.is_within(workload, UNCHECKED_ERROR)}
             self._ranked[variant] = {schedule: standing.seconds for schedule, standing in standings.items()}
 
-        start = time.monotonic()
-        exact = {v: self._contenders(v, 0)[0] for v in self._workloads if not old.schedules[v].is_exact}
-        self._reference = timer.outputs(old.without_joints().with_schedules(exact))
-        self._load_seconds = time.monotonic() - start
-
-        # Tuning must not make a model slower for the sake of a margin that it did not have before.
-        old_error = relative_error(timer.outputs(old), self._reference)
-        self._old_is_accurate = old_error <= BUDGET
-        self._allowed_error = max(_ALLOWED_ERROR, old_error) if self._old_is_accurate else _ALLOWED_ERROR
-        if is_quantized:
-            self._old_is_accurate = True
-            self._allowed_error = math.inf
+        self._accuracy = accuracy or DefaultAccuracy(timer, old, self._exact_plan(), is_quantized)
+        self._old_is_accurate = self._accuracy.old_fits
+        self._load_seconds = self._accuracy.load_seconds
 
     def run(self, error_limit: float, deadline: float) -> CheckResult:
         """Do steps 2 to 4. No new schedule may have more error than `error_limit`."""
@@ -108,10 +99,11 @@ class ModelCheck:
             new = self._old
             after = before
         by_request = [self._timer.request_seconds(plan) for plan in (self._old, new)]
-        return CheckResult(new, before, after, self._error_of(new), error_limit, *by_request)
+        return CheckResult(new, before, after, self._accuracy.error(new), error_limit, *by_request)
 
-    def _error_of(self, plan: Plan, keep: Sequence[Plan] = ()) -> float:
-        return relative_error(self._timer.outputs(plan, [self._old, *keep]), self._reference)
+    def _exact_plan(self) -> Plan:
+        exact = {v: self._contenders(v, 0)[0] for v in self._workloads if not self._old.schedules[v].is_exact}
+        return self._old.without_joints().with_schedules(exact)
 
     def _contenders(self, variant: Variant, error_limit: float) -> list[Schedule]:
         """Return the variant's leader among the schedules within the limit, and then its fastest runners-up."""
@@ -143,9 +135,11 @@ class ModelCheck:
         """Step 2. Return the plan, and the limit that it keeps to."""
         while True:
             plan = self._ranked_plan(0, error_limit)
-            if self._error_of(plan) <= self._allowed_error:
+            if self._accuracy.fits(plan):
                 return plan, error_limit
-            errors = {v: s.error(self._workloads[v].usual) for v, s in plan.schedules.items() if not s.is_exact}
+            # A schedule that is within any limit has no accuracy to give back.
+            loose = {v: s for v, s in plan.schedules.items() if not s.is_within(self._workloads[v], 0)}
+            errors = {variant: schedule.error(self._workloads[variant].usual) for variant, schedule in loose.items()}
             unproven = [error for variant, error in errors.items() if error > self._proven_error(variant)]
             if not unproven:
                 return self._old.without_joints() if self._old_is_accurate else plan, error_limit
@@ -175,7 +169,7 @@ class ModelCheck:
             mixed = mixed.with_schedules(_faster_joints(joined, times[plans.index(joined)], mixed_times))
         else:
             mixed = mixed.with_schedules(self._old.joints)
-        return mixed if self._error_of(mixed, keep=[untimed]) <= self._allowed_error else untimed
+        return mixed if self._accuracy.fits(mixed, keep=[untimed]) else untimed
 
     def _has_time_for(self, plans: Sequence[Plan], deadline: float) -> bool:
         """Return whether these plans can be loaded and timed, and then their mixture, beside the old plan."""

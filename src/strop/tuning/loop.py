@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from strop.codegen.space import Space
@@ -14,7 +14,7 @@ from strop.errors import StropError
 from strop.graph.task import Task
 from strop.measure.labs.lab import Lab
 from strop.measure.trial import ACTIVITIES, Outcome, Round
-from strop.templates import Workload
+from strop.templates import Schedule, Workload
 from strop.tuning.gain import ROUND, GainForecast
 from strop.tuning.noise import NoiseWatch
 from strop.tuning.results import Stop
@@ -118,6 +118,36 @@ class TrialLoop:
                     self._record(round)
             seconds_a_trial = (self._lab.lock.clock() - start) / max(self.trials - trials_before, 1)
             report(round.workload, self._seconds_left(deadline, seconds_a_trial))
+
+    def verify(self, schedules: Mapping[VariantSearch, Schedule], deadline: float) -> set[VariantSearch]:
+        """Give each of these schedules a trial, unless it has one. Return the searches of those that have not passed.
+
+        This goes on when the budget of trials is spent, but then stores only failures.
+        """
+        known = {search: search.history.trials.get(schedule) for search, schedule in schedules.items()}
+        passed = {search for search, trial in known.items() if trial and trial.status == "ok"}
+        waiting = [search for search, trial in known.items() if not trial]
+        start = self._lab.lock.clock()
+        try:
+            while waiting or self._under_way:
+                while waiting and len(self._under_way) < self._lab.capacity:
+                    search = waiting.pop()
+                    round = Round(search.workload, [Outcome(schedules[search])], self._settings.timer, (), deadline)
+                    self._under_way[round] = search
+                    self._lab.submit(round)
+                for round in self._lab.collect():
+                    (outcome,) = round.outcomes
+                    if outcome.status == "ok":
+                        passed.add(self._under_way[round])
+                    if outcome.status == "ok" and self.trials >= self._settings.trials:
+                        del self._under_way[round]
+                    else:
+                        self._record(round)
+        except StropError as error:
+            self._failure = error
+            raise
+        self._elapsed += self._lab.lock.clock() - start
+        return schedules.keys() - passed
 
     def _active(self, searches: Sequence[VariantSearch]) -> list[VariantSearch]:
         """Return the searches that should go on."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.expected import OpenDim
 from strop.compiler.survey import Failure
+from strop.ir.dtypes import DType
 from strop.targets import Device
 
 Stage: TypeAlias = Literal["reading", "searching", "checking"]
@@ -37,6 +38,18 @@ class KernelResult(Struct, frozen=True):
     after_s: float
 
 
+class PrecisionResult(Struct, frozen=True):
+    """What came of a tolerance."""
+
+    tolerance: str  # as `--tolerance` takes it
+    precisions: dict[str, int]  # how many of the model's products have each
+    gain: float  # the model's time in float32 over its time now, timed in turns
+    error: float  # against exact float32, by the tolerance's measure: the largest of any request, or else their mean
+    checked_on: Literal["samples", "noise"]
+    requests: int  # that it was checked on
+    chosen_by: int  # the number of other requests by which its precisions were chosen; 0 if there were no others
+
+
 class ModelResult(Struct, frozen=True):
     """For one model, task file or log."""
 
@@ -52,6 +65,8 @@ class ModelResult(Struct, frozen=True):
     phases_before: tuple[PhaseSpeed, ...] = ()  # of a language model, if it is `checked`
     phases_after: tuple[PhaseSpeed, ...] = ()
     rounds_activations: bool = False  # then even exact algorithms give outputs that differ by percents
+    precision: PrecisionResult | None = None  # with a tolerance, if its precisions were searched
+    declared: DType | None = None  # float16 or bfloat16, if its file holds its weights so
 
 
 class Noise(Struct, frozen=True):

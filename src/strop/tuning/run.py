@@ -1,6 +1,6 @@
 """One tuning run, from its sources to its result.
 
-1. Read each source, and select the variants to tune.
+1. Read each source. With a tolerance, choose each model's precisions. Select the variants to tune.
 2. Search their schedules. Part of the way through, try other layouts, and go on with those that win.
 3. Check each model as a whole, and store its plan.
 """
@@ -45,6 +45,7 @@ from strop.tuning.check import ModelCheck, by_variant
 from strop.tuning.layouts.candidates import promising_layouts
 from strop.tuning.layouts.search import LayoutSearch
 from strop.tuning.loop import TrialLoop
+from strop.tuning.precisions.tuner import PrecisionTuner
 from strop.tuning.requests import requests_for, unseen
 from strop.tuning.results import ModelResult, Progress, Stage, Stop, TuneResult
 from strop.tuning.selection import served_by, with_task_ids
@@ -77,6 +78,7 @@ class TuningRun:
         lab.lock.deadline = self._budget.end + _GRACE
         make_strategy = strategy_maker(settings.tuner, settings.seed, store if settings.transfer else None)
         self._loop = TrialLoop(settings, lab, make_strategy)
+        self._precisions = PrecisionTuner(options, settings, store, lab, self._loop, self._budget, self._report)
         self._sources: list[TunedSource] = []
         self._only_model: Prepared | None = None  # each of several is read again when needed, to bound memory
         self._searches: dict[Variant, VariantSearch] = {}  # all that this run has begun
@@ -103,7 +105,7 @@ class TuningRun:
     def _read(self, sources: Sequence[TaskSource]) -> Survey:
         with self._lab.lock.shared():
             found = survey(sources, self._options, self._store, self._add_source, self._traced)
-        catalog = found.catalog
+        catalog = self._choose_precisions() if self._options.tolerance else found.catalog
         for source in self._sources:
             catalog.merge(source.joint_catalog)
         scope = replace(self._options.scope, overrides=with_task_ids(self._options.scope.overrides, catalog))
@@ -117,7 +119,7 @@ class TuningRun:
         if self._settings.is_open_ended:
             self._loop.stop_when_converged(peaks, models=len({use.model for entry in catalog for use in entry.uses}))
         self._selected = self._searches_for(entries)
-        self._spent["read"] = self._lab.lock.clock() - self._budget.start
+        self._spent["read"] = self._clock_outside_loop() - self._budget.start - self._spent.get("precisions", 0)
 
         if self._back_end.load_seconds:
             # First trials load most of what a check needs. They also show the device's speed, which is unknown.
@@ -156,12 +158,15 @@ class TuningRun:
                 v: choice.schedule for v, choice in source.choices.items() if not fits(v, choice.schedule, target)
             }
             build_all(model.laid_out(source.layouts), doubtful, target)
-            if self._settings.selection.is_everything:
-                source.layouts_to_try = promising_layouts(model, source.layouts, self._options)
+            self._find_layouts(source, model)
         if info.options and not info.options.shapes_are_shared:
             self._only_model = model
         self._sources.append(source)
         self._report("reading", info.name, self._budget.end - time.monotonic())
+
+    def _find_layouts(self, source: TunedSource, model: Prepared) -> None:
+        if self._settings.selection.is_everything:
+            source.layouts_to_try = promising_layouts(model, source.layouts, self._options)
 
     def _select(self, catalog: Catalog) -> list[Entry]:
         selection = self._settings.selection
@@ -187,13 +192,37 @@ class TuningRun:
         if self._only_model:
             return self._only_model
         info = source.info
+        narrowing = source.narrowing
         assert info.model is not None and info.options
         with self._lab.lock.shared():
             model = prepare(load_source(info.model).detached(), info.options)
-            return self._traced(model, info.options)
+            return self._traced(model, info.options).narrowed(narrowing.precisions, narrowing.calibration)
 
     def _requests(self, source: TunedSource, model: Prepared) -> list[Request]:
         return requests_for(model, self._options.feeds, self._settings.seed, source.latency(self._searches))
+
+    # Precisions
+
+    def _choose_precisions(self) -> Catalog:
+        """Return the kernels of all sources, in the precisions that they then have."""
+        start = self._clock_outside_loop()
+        models = [source for source in self._sources if source.info.model is not None]
+        for done, source in enumerate(models):
+            if time.monotonic() > self._budget.end:
+                self._budget.refuse_check(source, "the time ran out first")
+                continue
+            with _warning_of_failure(f"the precisions of {source.name} were not chosen"):
+                model = self._model_of(source)
+                model = self._precisions.choose(source, model, self._requests(source, model), len(models) - done)
+                self._find_layouts(source, model)
+                self._only_model = self._only_model and model
+                continue
+            self._budget.refuse_check(source, "the run failed")
+        self._spent["precisions"] = self._clock_outside_loop() - start
+        catalog = Catalog()
+        for source in self._sources:
+            catalog.merge(source.catalog)
+        return catalog
 
     # Searching
 
@@ -202,6 +231,7 @@ class TuningRun:
         for entry in entries:
             if entry.variant not in self._searches:
                 self._searches[entry.variant] = self._new_search(entry)
+                self._searches[entry.variant].new_trials = self._precisions.trials[entry.variant]
             searches[entry.variant] = self._searches[entry.variant]
             searches[entry.variant].uses = entry.calls
         return list(searches.values())
@@ -275,8 +305,7 @@ class TuningRun:
             better = layout_search.run(self._lab, self._requests(source, model), deadline)
             if better:
                 source.start_from(better.plan)
-                source.layout_gain = better.gain
-                source.layout_gains = better.gains
+                source.add_gains(better.plan.graph, better.gain, better.gains)
 
     def _clock_outside_loop(self) -> float:
         return self._lab.lock.clock() - sum(self._loop.spent.values())
@@ -301,13 +330,16 @@ class TuningRun:
                 deadline = min(time.monotonic() + _CHECK_OVERRUN * seconds, budget.end - budget.reserved)
                 results.append(self._check(source, deadline))
         self._spent["check"] = self._lab.lock.clock() - start
-        return results
+        return list(map(self._precisions.completed, self._sources, results))
 
     def _check(self, source: TunedSource, deadline: float) -> ModelResult:
         with _warning_of_failure(f"{source.name} was not checked, but its trials are kept"):
             model = self._model_of(source)
-            old = source.baseline_plan(model, self._searches)
             requests = self._requests(source, model)
+            if source in self._precisions:
+                error_limit = self._error_limit(source)
+                return self._precisions.check(source, model, requests, self._searches, error_limit, deadline)
+            old = source.baseline_plan(model, self._searches)
             with open_timer(self._lab, model, requests, self._options) as timer:
                 unmeasured = unseen(old.graph, requests)
                 is_quantized = model.signature.is_quantized
@@ -366,7 +398,7 @@ class TuningRun:
             unusable=dict(found.unusable),
             failures=tuple(found.failures),
             noise=loop.noise.result(),
-            other_trials=sum(search.new_trials for v, search in self._searches.items() if v not in listed),
+            other_trials=loop.trials - sum(search.new_trials for v, search in self._searches.items() if v in listed),
         )
 
 

@@ -7,9 +7,11 @@ from strop.compiler.plan import Plan, choose_plan, stored_plan
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.survey import SourceInfo
 from strop.graph.catalog import Catalog, ModelTraits, Use
+from strop.graph.kernels import KernelGraph
 from strop.graph.layout.sites import Layout
+from strop.graph.precision.sites import Narrowing
 from strop.graph.task import Task, Variant
-from strop.records import RecordStore
+from strop.records import RecordStore, StoredPlan
 from strop.templates import Schedule, Workload
 from strop.templates.cost import CYCLES_PER_SECOND
 from strop.tuning.requests import usual_runs
@@ -23,24 +25,37 @@ class TunedSource:
         self._options = options
         self._store = store
         self._workloads: dict[Variant, Workload] = {}
-        self.stored = stored_plan(model, options, store) if model else None
+        self.declared = model.declared if model else None
+        self.stored: StoredPlan | None = None
+        self.narrowing = Narrowing({})  # the precisions in which it is tuned
         self.runs = usual_runs(model.graph) if model else 1  # the time of all timed requests, over the mean latency
         self.layouts: Mapping[str, Layout] = {}
         self.layouts_to_try: list[dict[str, Layout]] = []
         self.catalog = info.catalog  # its kernels, in those layouts
         self.joint_catalog = Catalog()  # the joint kernels that could replace some of them
         self._joint_members: dict[Variant, list[Variant]] = {}
-        # If other layouts have won: the time before this run over the time with `baseline`, in all and by variant.
-        self.layout_gain = 1.0
-        self.layout_gains: Mapping[Variant, float] = {}
+        # If other precisions or layouts have won: the time before this run over the time with `baseline`.
+        self.earlier_gain = 1.0
+        self.earlier_gains: Mapping[str, float] = {}  # the same by the name of a kernel
 
         self.choices: Mapping[Variant, Choice]  # what the records gave for each variant of `catalog`
         self.baseline: Mapping[Variant, Schedule]  # the schedules to beat, with the joint kernels that are in use
         if model:
-            self.start_from(choose_plan(model, options, store))
+            self.start_in_precisions(model, choose_plan(model, options, store))
         else:
             self.choices = {variant: self.choice_now(variant) for variant in self.catalog.entries}
             self.baseline = {variant: choice.schedule for variant, choice in self.choices.items()}
+
+    def start_in_precisions(self, model: Prepared, plan: Plan) -> None:
+        """Make a model's precisions the ones to tune it in. `plan` is for that model."""
+        self.narrowing = model.narrowing
+        self.stored = stored_plan(model, self._options, self._store)
+        self.start_from(plan)
+
+    def add_gains(self, graph: KernelGraph, gain: float, gains: Mapping[Variant, float]) -> None:
+        """Note how much faster a stage has made the model, in all and for each variant of its new graph."""
+        self.earlier_gain *= gain
+        self.earlier_gains = {k.name: gains[k.variant] * self.earlier_gains.get(k.name, 1) for k in graph.kernels}
 
     def start_from(self, plan: Plan) -> None:
         """Make a plan's layouts the ones to tune, and its schedules the ones to beat."""

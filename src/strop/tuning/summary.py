@@ -1,6 +1,7 @@
 """What a tuning run reports of each source: the time of its kernels before and after."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from strop.compiler.choice import Choice
 from strop.compiler.decoders import PhaseSpeed
@@ -32,19 +33,21 @@ def checked_result(
         return expected.speeds((expected.request_of(x.feeds), factor * spent, x.share) for x, spent in timed)
 
     kernels = []
+    uses = check.plan.graph.variants()
     for variant, after in check.after.items():
-        before = check.before[variant] * source.layout_gains.get(variant, 1)
+        before = check.before[variant] * fmean(source.earlier_gains.get(kernel.name, 1) for kernel in uses[variant])
         kernels.append(_kernel(source, variant, searches.get(variant), check.plan.schedules[variant], before, after))
     return ModelResult(
         name=source.name,
-        before_s=sum(check.before.values()) * source.layout_gain,
+        before_s=sum(check.before.values()) * source.earlier_gain,
         after_s=sum(check.after.values()),
         checked=True,
         error=check.error,
         backed_off=check.backed_off,
         kernels=tuple(kernels),
         open_dims=source.info.open_dims,
-        phases_before=speeds(check.requests_before, source.layout_gain),
+        declared=source.declared,
+        phases_before=speeds(check.requests_before, source.earlier_gain),
         phases_after=speeds(check.requests_after),
         rounds_activations=model.signature.is_quantized,
     )
@@ -62,6 +65,7 @@ def summed_result(source: TunedSource, searches: Mapping[Variant, VariantSearch]
         backed_off=False,
         kernels=tuple(kernels),
         open_dims=source.info.open_dims,
+        declared=source.declared,
         why_unchecked=why_unchecked,
     )
 

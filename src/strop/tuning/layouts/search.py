@@ -22,6 +22,7 @@ from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
 from strop.measure.work.models import Request
 from strop.templates import Schedule, Workload
+from strop.tuning.comparing import gains_by_variant, steady_seconds
 from strop.tuning.layouts.mixing import TimedLayouts, by_site, conversion_seconds, mixed
 from strop.tuning.variant_search import VariantSearch
 
@@ -91,12 +92,7 @@ class LayoutSearch:
         winner_times, winner = min(zip(times, finalists), key=lambda pair: pair[0].sum())
         if winner_times.sum() > _CLEAR_GAIN * min(current_times.sum(), baseline_times.sum()):
             return None
-        old = dict(zip((kernel.name for kernel in self._baseline.graph.kernels), baseline_times))
-        new = dict(zip((kernel.name for kernel in winner.graph.kernels), winner_times))
-        gains = {
-            variant: float(sum(old.get(k.name, 0) for k in kernels) / sum(new[k.name] for k in kernels))
-            for variant, kernels in winner.graph.variants().items()
-        }
+        gains = gains_by_variant(self._baseline.graph, baseline_times, winner.graph, winner_times)
         return BetterLayouts(winner, float(baseline_times.sum() / winner_times.sum()), gains)
 
     def _mixture(self, plans: Sequence[Plan], times: Sequence[Array]) -> dict[str, Layout]:
@@ -111,17 +107,10 @@ class LayoutSearch:
         return mixed(timed, conversion_seconds(self._model, self._options), tied)
 
     def _time(self, plans: Sequence[Plan], lab: Lab, requests: Sequence[Request], seconds: float) -> list[Array]:
-        """Return each plan's seconds by kernel, with every round scaled to the usual speed of the first plan."""
+        """Return each plan's seconds by kernel."""
         with open_timer(lab, self._model, requests, self._options) as timer:
             timer.load(plans)
-            times = timer.time(plans, time.monotonic() + seconds)
-        first_totals = times[0].sum(1)
-        scaled = []
-        for rounds in times:
-            total = np.median(rounds.sum(1) / first_totals) * np.median(first_totals)
-            kernels = np.median(rounds, axis=0) + 1e-12
-            scaled.append(kernels * total / kernels.sum())
-        return scaled
+            return steady_seconds(timer.time(plans, time.monotonic() + seconds))
 
     def _best_plan(self, layouts: Mapping[str, Layout], graph: KernelGraph) -> Plan:
         """Return the best schedules that are known for the model in these layouts."""

@@ -1,0 +1,158 @@
+"""Find mixtures of precisions that keep to the tolerance, and should be the fastest that do.
+
+1. Time each precision at all its sites, and measure the variance that it adds.
+2. Find out which sites the variance comes from, as far as that can change the choice.
+3. Pick the fastest mixture within a variance, and verify it. Correct that variance by the verdict, and pick again.
+4. With the time that is left, learn what users want to see: other precisions, and the chosen sites' own errors.
+"""
+
+import math
+import time
+from collections.abc import Container
+from typing import NamedTuple
+
+from strop.compiler.plan import Plan, choose_plan
+from strop.compiler.prepare import Options, Prepared
+from strop.ops.precision import PRECISIONS, PrecisionName
+from strop.records import RecordStore
+from strop.tuning.precisions.bench import Bench
+from strop.tuning.precisions.costs import Group, Mixture
+from strop.tuning.precisions.judge import Verdict
+from strop.tuning.precisions.mixing import Mixer
+from strop.tuning.precisions.savings import border_seconds
+from strop.tuning.precisions.survey import SiteSurvey
+
+_SURVEY_SHARE = 0.7  # of the time, the most for step 1
+_EXTRA_SHARE = 0.12  # the most for each half of step 4
+_ATTEMPTS = 5  # of step 3
+_AIMED_LOAD = 0.96
+_BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
+_LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
+_LEAST_GAIN = 0.003  # of the sites' time, for which another probe or attempt is made
+_RIVAL = 0.85  # a mixture with no calibration is timed too if it should save this much of what the best one saves
+_LOAD_OF_UNIT_ERROR = 8  # a first guess: the largest error over the root mean square, times the margin
+
+
+class Candidate(NamedTuple):
+    model: Prepared  # narrowed
+    plan: Plan  # as compiling it would choose now
+    verdict: Verdict
+
+    @property
+    def mixture(self) -> Mixture:
+        return self.model.narrowing.precisions
+
+
+class PrecisionSearch:
+    def __init__(self, bench: Bench, survey: SiteSurvey, options: Options, store: RecordStore) -> None:
+        self._bench = bench
+        self._survey = survey
+        self._costs = survey.costs
+        self._options = options
+        self._store = store
+        self._borders = border_seconds(bench.model, options)
+        self.tried: list[Candidate] = []
+        tolerance = bench.tolerance
+        guess = (tolerance.largest_error / _LOAD_OF_UNIT_ERROR) ** 2
+        self._allowed = guess if tolerance.is_built_in else math.inf  # the variance that seems to fit
+        self._precision_seconds = 0.0  # that measuring the last one took
+
+    def mixer(self, without: Container[str] = ()) -> Mixer:
+        return Mixer(self._costs, self._borders, without)
+
+    def candidate(self, model: Prepared) -> Candidate:
+        """Verify a narrowed model on the samples."""
+        plan = choose_plan(model, self._options, self._store)
+        return Candidate(model, plan, self._bench.verdict(plan))
+
+    def run(self, deadline: float) -> list[Candidate]:
+        """Return the mixtures that fit and deserve to be timed. One precision is tried however short the time is."""
+        survey = self._survey
+        if not survey.precisions:
+            return []
+        seconds = deadline - time.monotonic()
+        plausible = list(filter(survey.is_plausible, survey.precisions)) or survey.precisions[:1]
+        plausible.sort(key=self._costs.knows_errors)  # what an earlier run did not reach goes first
+        self._measure(plausible, time.monotonic() + _SURVEY_SHARE * seconds, deadline)
+
+        start = time.monotonic()
+        self._attempt(self.mixer())  # which shows how much variance the tolerance allows
+        attempts_start = deadline - (_ATTEMPTS - 1) * (time.monotonic() - start)
+        survey.refine(
+            lambda groups: self.mixer().worth_of_splitting(groups, self._allowed), self._least_gain, attempts_start
+        )
+        finalists = self._finalists(deadline)
+
+        def extra_deadline() -> float:
+            return min(time.monotonic() + _EXTRA_SHARE * seconds, deadline)
+
+        self._measure([x for x in survey.precisions if not self._costs.knows_errors(x)], extra_deadline(), deadline)
+        if finalists:
+            survey.refine(lambda groups: _variances_in(finalists[0].mixture, groups), 0, extra_deadline())
+        return finalists
+
+    @property
+    def _least_gain(self) -> float:
+        return _LEAST_GAIN * sum(self._costs.float_seconds.values())
+
+    def _measure(self, precisions: list[PrecisionName], until: float, deadline: float) -> None:
+        for name in precisions:
+            start = time.monotonic()
+            if self._precision_seconds and start + self._precision_seconds > until:
+                return
+            self._survey.measure(name, deadline)
+            self._precision_seconds = time.monotonic() - start
+
+    def _finalists(self, deadline: float) -> list[Candidate]:
+        """Step 3. What borders cost is only estimated, so a mixture without calibration may compete."""
+        best = self._fastest_fitting((), deadline)
+        calibrated = [name for name in self._costs.savings if PRECISIONS[name].needs_calibration]
+        rival = None
+        if calibrated and (not best or set(calibrated) & set(best.mixture.values())):
+            mixer = self.mixer(calibrated)
+            to_beat = _RIVAL * self.mixer().saving(best.mixture) if best else 0
+            if mixer.saving(mixer.fastest(self._allowed)) > to_beat:
+                rival = self._fastest_fitting(calibrated, deadline)
+        return [candidate for candidate in (best, rival) if candidate]
+
+    def _fastest_fitting(self, without: Container[str], deadline: float) -> Candidate | None:
+        """Back off until a mixture fits, also past the deadline. Until then, go on while a faster one may fit."""
+        mixer = self.mixer(without)
+
+        def best() -> Candidate | None:
+            own = [x for x in self.tried if x.verdict.fits and not any(name in without for name in x.mixture.values())]
+            return max(own, key=lambda candidate: mixer.saving(candidate.mixture), default=None)
+
+        for attempt in range(2 * _ATTEMPTS):
+            fitting = best()
+            to_beat = mixer.saving(fitting.mixture) + self._least_gain if fitting else 0
+            is_late = attempt >= _ATTEMPTS or time.monotonic() > deadline
+            if is_late and not fitting:
+                self._allowed /= 2  # so that the next one should fit
+            if (is_late and fitting) or mixer.saving(mixer.fastest(self._allowed)) <= to_beat:
+                break
+            self._attempt(mixer)
+        return best()
+
+    def _attempt(self, mixer: Mixer) -> None:
+        """Verify the fastest mixture within the variance that seems to be allowed, and correct that."""
+        mixture = mixer.fastest(self._allowed)
+        if not mixture:
+            return
+        candidate = next((tried for tried in self.tried if tried.mixture == mixture), None)
+        if candidate is None:
+            candidate = self.candidate(self._survey.narrowed(mixture))
+            self.tried.append(candidate)
+        variance = mixer.variance(mixture)
+        load = candidate.verdict.load
+        if candidate.verdict.fits:
+            allowed = variance * (_AIMED_LOAD / load) ** 2 if load and variance else self._allowed
+            self._allowed = max(allowed, variance)
+        else:
+            factor = (_AIMED_LOAD / load) ** 2 if load < math.inf else _BLIND_RETREAT
+            self._allowed = variance * min(factor, _LEAST_RETREAT)
+
+
+def _variances_in(mixture: Mixture, groups: list[Group]) -> list[float]:
+    """Return the variance of each group that has a part in the mixture, and 0 for the others."""
+    return [group.variance * any(mixture.get(site) == group.precision for site in group.sites) for group in groups]

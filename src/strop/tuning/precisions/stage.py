@@ -1,0 +1,140 @@
+"""The stage of tuning that gives a model its precisions, before its layouts and schedules are searched.
+
+The mixtures that `search` finds are timed in turns with float32 and with the plan of an earlier run. The fastest whose
+kernels pass their trials is stored at once, so that a run which is ended early leaves a plan.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from strop.compiler.build import generator_digest
+from strop.compiler.offers import site_kernels
+from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, to_stored, tolerated_plans
+from strop.compiler.prepare import Options, Prepared
+from strop.graph.task import Variant
+from strop.ir.loops import Array
+from strop.measure.labs.lab import Lab
+from strop.records import RecordStore
+from strop.records.types import PrecisionFindings
+from strop.tuning.comparing import gains_by_variant, steady_seconds
+from strop.tuning.precisions.bench import Bench
+from strop.tuning.precisions.front import front_of
+from strop.tuning.precisions.search import Candidate, PrecisionSearch
+from strop.tuning.precisions.survey import SiteSurvey
+
+# Gives some of a plan's variants a trial of their schedules, and returns those that did not pass.
+VerifyKernels: TypeAlias = Callable[[Plan, set[Variant]], set[Variant]]
+
+_CLEAR_GAIN = 0.98  # of float32's time, which a mixture must be under
+_FINAL_SHARE = 0.1  # of the time, for timing the finalists
+
+
+class ChosenPrecisions(NamedTuple):
+    model: Prepared  # narrowed
+    plan: Plan
+    gain: float  # the time in float32, or with the plan of an earlier run, over the time with `plan`
+    gains: dict[Variant, float]  # the same for each variant of `plan`
+    gain_over_float32: float
+    error: float
+    findings: PrecisionFindings
+
+
+class PrecisionStage:
+    def __init__(self, bench: Bench, options: Options, store: RecordStore, lab: Lab, verify: VerifyKernels) -> None:
+        self._bench = bench
+        self._model = bench.model
+        self._options = options
+        self._store = store
+        self._lab = lab
+        self._verify = verify
+        self._survey = SiteSurvey(bench, options)
+        self._search = PrecisionSearch(bench, self._survey, options, store)
+
+    def run(self, deadline: float) -> ChosenPrecisions:
+        self._recall()
+        finalists = self._search.run(deadline - _FINAL_SHARE * (deadline - time.monotonic()))
+
+        wide_plan = choose_plan(self._model, self._options, self._store)
+        before_plan = wide_plan
+        earlier = self._model_on_record()
+        if earlier.narrowing.precisions:
+            same = (tried for tried in self._search.tried if tried.model.narrowing == earlier.narrowing)
+            incumbent = next(same, None) or self._search.candidate(earlier)
+            before_plan = incumbent.plan
+            finalists = [incumbent, *finalists] if incumbent.verdict.fits else finalists
+
+        while True:
+            wide, before, *narrow = self._time([wide_plan, before_plan, *(x.plan for x in finalists)], deadline)
+            faster = [pair for pair in zip(narrow, finalists) if pair[0].sum() < _CLEAR_GAIN * wide.sum()]
+            if not faster:
+                seconds, winner = wide, Candidate(self._model, wide_plan, self._bench.verdict(wide_plan))
+                break
+            seconds, winner = min(faster, key=lambda pair: pair[0].sum())
+            faulty = self._verify(winner.plan, winner.plan.schedules.keys() - wide_plan.schedules.keys())
+            if not faulty:
+                break
+            finalists = [x for x in finalists if x is not winner] + self._without(faulty, winner)
+
+        findings = self._findings(float(wide.sum()))
+        if winner.verdict.fits:  # float32 may not, under a tight tolerance; the final check then takes exact schedules
+            self._store_plan(winner, float(seconds.sum()), findings)
+        gains = gains_by_variant(before_plan.graph, before, winner.plan.graph, seconds)
+        gain, over_float32 = (float(other.sum() / seconds.sum()) for other in (before, wide))
+        return ChosenPrecisions(winner.model, winner.plan, gain, gains, over_float32, winner.verdict.error, findings)
+
+    def _recall(self) -> None:
+        """Errors carry over from the latest run on the same samples, at any tolerance, while the code is the same."""
+        key = (generator_digest(), self._bench.samples.digest)
+        for stored in reversed(tolerated_plans(self._model, self._options, self._store)):
+            findings = stored.tolerated.findings if stored.tolerated else None
+            if findings and (findings.generator, findings.samples) == key:
+                self._survey.recall(findings)
+                return
+
+    def _model_on_record(self) -> Prepared:
+        """Return the model in the precisions of the stored plan that compiling would use, or else in float32."""
+        for stored in allowed_plans(self._model, self._options, self._store)[:1]:
+            narrowing = stored_narrowing(self._model, stored)
+            return self._model.narrowed(narrowing.precisions, narrowing.calibration)
+        return self._model
+
+    def _time(self, plans: Sequence[Plan], deadline: float) -> list[Array]:
+        timer = self._bench.timer
+        timer.load(plans)
+        return steady_seconds(timer.time(plans, self._survey.end_of_timing(2 * len(plans), deadline)))
+
+    def _without(self, faulty: set[Variant], candidate: Candidate) -> list[Candidate]:
+        """Return the candidate with float32 at the sites of these kernels, if that is another one and fits."""
+        kernels = site_kernels(self._model.precision_sites, candidate.plan.graph)
+        mixture = {site: name for site, name in candidate.mixture.items() if kernels[site].variant not in faulty}
+        if not mixture or mixture == candidate.mixture:
+            return []
+        reduced = self._search.candidate(self._survey.narrowed(mixture))
+        return [reduced] if reduced.verdict.fits else []
+
+    def _findings(self, float_seconds: float) -> PrecisionFindings:
+        search = self._search
+        limit = self._bench.tolerance.limit
+        return PrecisionFindings(
+            sites=self._survey.costs.to_stored(list(self._model.precision_sites)),
+            front=front_of(self._model, search.mixer(), search.tried, limit, float_seconds, self._survey.wide_seconds),
+            generator=generator_digest(),
+            samples=self._bench.samples.digest,
+        )
+
+    def _store_plan(self, winner: Candidate, seconds: float, findings: PrecisionFindings) -> None:
+        built = self._lab.build(winner.plan.schedules)
+        stored = to_stored(
+            winner.model,
+            winner.plan,
+            built,
+            self._options,
+            seconds,
+            error_limit=math.inf,
+            error=winner.verdict.error,
+            samples=self._bench.real_requests,
+            findings=findings,
+        )
+        self._store.add_plan(stored)
