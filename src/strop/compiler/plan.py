@@ -92,9 +92,9 @@ def allowed_plans(model: Prepared, options: Options, store: RecordStore) -> list
 
 def tolerated_plans(model: Prepared, options: Options, store: RecordStore) -> list[StoredPlan]:
     """Return the model's plans for any tolerance, the oldest first."""
-    # A plan lies with its kernels' trials, and those of narrow kernels are kept under the target's full name.
-    devices = dict.fromkeys([options.device, options.device_for(*(model.unnarrowed or model).tasks)])
-    devices[msgspec.structs.replace(options.device, target=options.target.full_name)] = None
+    # A plan lies with its kernels' trials, and those of narrow kernels are kept under a longer name of the target.
+    names = dict.fromkeys([options.device.target, options.target.integer_name, options.target.full_name])
+    devices = (msgspec.structs.replace(options.device, target=name) for name in names)
     plans = (store.tolerated_plans(model.key, device) for device in devices if store.has_plans(device))
     return sorted(chain.from_iterable(plans), key=lambda stored: stored.at)
 
