@@ -29,6 +29,8 @@ _POINTS: dict[int, tuple[float, ...]] = {
     7: (0.375, -0.375, 1, -1, 2, -2),
     8: (0.5, -0.5, 1, -1, 2, -2, 0),
 }
+# These have a fifth to a third less `amplification`. Float32 keeps the others, so that its tuning records stay valid.
+_NARROW_POINTS = _POINTS | {5: (0.4375, -0.4375, 1.25, -1.25), 7: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75)}
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,9 @@ class Transform:
 
 
 @cache
-def transform(outputs: int, taps: int) -> Transform:
+def transform(outputs: int, taps: int, is_narrow: bool = False) -> Transform:
     """Return F(outputs, taps). For example, F(4, 3) has 6 points, and gives 4 outputs for 6 multiplications."""
-    points = _POINTS[outputs + taps - 1]
+    points = (_NARROW_POINTS if is_narrow else _POINTS)[outputs + taps - 1]
     input_rows = []
     filter_rows = []
     for point in points:

@@ -6,7 +6,7 @@ Along each axis the convolution becomes one of stride 1 and dilation 1:
 - a transposed convolution's phases are shifted to read the same inputs, and become more filters.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import cycle
 from math import gcd, lcm, prod
@@ -26,6 +26,7 @@ from strop.templates.register_tile import Panels
 class TiledAxis:
     axis: Axis
     size: int  # outputs of one tile
+    is_narrow: bool = False  # whether the points are rounded to a narrow precision
 
     @property
     def input_phases(self) -> int:
@@ -58,7 +59,7 @@ class TiledAxis:
 
     @property
     def transform(self) -> Transform:
-        return transform(self.size, self.taps)
+        return transform(self.size, self.taps, self.is_narrow)
 
     def input(self, tile: Expr, input_phase: Expr, point: Index) -> Expr:
         """Return the index in the input of one point of a tile. It may lie outside the input."""
@@ -122,7 +123,7 @@ class WinogradTiling:
     def without_images(self) -> "WinogradTiling":
         """Return only what the transformed weights depend on, so that all sizes of image share them."""
         conv = self.conv.without_images()
-        return WinogradTiling(conv, tuple(TiledAxis(axis, tiled.size) for axis, tiled in zip(conv.axes, self.axes)))
+        return WinogradTiling(conv, tuple(replace(tiled, axis=axis) for axis, tiled in zip(conv.axes, self.axes)))
 
 
 @lru_cache(maxsize=1024)
@@ -134,7 +135,7 @@ def winograd_tiling(task: Task, sizes: tuple[int, ...]) -> WinogradTiling:
         taps = TiledAxis(axis, 1).taps
         largest = MOST_POINTS + 1 - taps
         size = min(max(wanted, 2), largest) if taps > 1 else 1
-        axes.append(TiledAxis(axis, size))
+        axes.append(TiledAxis(axis, size, task.precision is not None))
     return WinogradTiling(conv, tuple(axes))
 
 
