@@ -109,6 +109,7 @@ WINOGRAD_OUTPUT_PASS = 1.4
 WINOGRAD_OUTPUT_VECTOR = 0.5  # storing one vector of products
 WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
 WINOGRAD_PANEL_FETCHES = 0.85  # fetches that each tile pays for a panel that outgrows the cache
+WINOGRAD_SCALED_TILE = 12.0  # finding the scales of a register tile, and the pixels that it prefetches
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
 SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product

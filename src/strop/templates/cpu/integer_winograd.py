@@ -239,11 +239,13 @@ class _IntegerKernel(WinogradKernel):
         for point in zip(*lines):
             yield from self._to_points(point, inner_axes)
 
-    def _sums(self, shape: tuple[int, int], panel: Pointer, point: Expr, slot: PrefetchSlot) -> Sums:
+    def _sums(
+        self, shape: tuple[int, int], panel: Pointer, point: Expr, slot: PrefetchSlot, wanted: list[PrefetchRange]
+    ) -> Sums:
         start, size = self._next_weights
         share = ceil_div(size, self.tiling.points)
-        wanted = [PrefetchRange(start + point * share, share)] if self.prefetch else []
-        return Sums(self.k, shape, panel, self.panels, None, self.io.target, wanted)
+        weights = [PrefetchRange(start + point * share, share)] if self.prefetch else []
+        return Sums(self.k, shape, panel, self.panels, None, self.io.target, weights + wanted)
 
 
 def _pack(weights: Array, tiling: WinogradTiling, panels: Panels) -> Array:

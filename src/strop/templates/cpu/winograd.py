@@ -18,11 +18,12 @@ from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
 from strop.templates.cpu.winograd_kernel import WinogradKernel
+from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
 from strop.templates.cpu.winograd_rounded import RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import Blocks, RegisterTile, product_cycles, product_traits, register_tiles
-from strop.templates.rounding import MOST_DEPTH
+from strop.templates.rounding import MOST_DEPTH, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
@@ -84,7 +85,7 @@ class Winograd(Template):
     weights transformed at compile time, do the work in fewer multiplications and with more rounding error.
 
     for each block of tiles and each group (parallel):
-        transform the block's inputs
+        transform the block's inputs; in a narrow precision, round them
         for each phase and panel of filters:
             for each point of the transform: multiply, by register tiles
             transform the products back, finish and store
@@ -160,7 +161,7 @@ class Winograd(Template):
         width = self.tile.vectors * workload.target.lanes
         panels = conv.matrices * ceil_div(conv.filters, width)
         block_inputs = tiling.points * blocks.most_rows * tiling.depth
-        block_scratch = block_inputs + tiling.points * blocks.most_rows * width
+        block_scratch = block_inputs + tiling.points * blocks.most_rows * width * _float_size(workload)
 
         held_inputs = block_inputs * blocks.count * conv.groups if self.shared else block_inputs
         first_part = _input_transform_cycles(workload, tiling, held_inputs)
@@ -188,8 +189,12 @@ class Winograd(Template):
         cycles = products * product_cycles(
             self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
         )
-        if workload.origin:
-            # A short, wide tile suits many sizes. But it can wait longer for its panel than it multiplies.
+        if workload.task.precision:
+            cycles += tiling.points * panels * blocks.tiles * fitted.WINOGRAD_SCALED_TILE
+            if self.prefetch and not self.shared and prefetches_images(workload.variant, target, tiling, blocks):
+                footprint += image_bytes(workload.variant) // (blocks.count * workload.element_bytes)
+        if workload.origin or workload.task.precision:
+            # A short, wide tile wastes few rows. But it can wait longer for its panel than it multiplies.
             panel_size = tiling.depth * self.tile.vectors * target.lanes
             waiting = fitted.WINOGRAD_PANEL_FETCHES * cost.fetch(workload, weights * blocks.tiles, panel_size)
             cycles = max(cycles, waiting)
@@ -215,6 +220,9 @@ def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inp
         vector_cycles += min(conv.channels, lanes)
     points = conv.groups * tiling.tiles * tiling.points * prod(tiling.input_phases)
     cycles = points * (ceil_div(conv.channels, lanes) * vector_cycles + fitted.WINOGRAD_INPUT_POINT)
+    if workload.task.precision:
+        rounding = rounding_of(workload.dot)
+        cycles += conv.groups * tiling.tiles * tiling.points * row_cycles(rounding, lanes, tiling.depth)
     return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
 
 
@@ -225,4 +233,12 @@ def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_s
     output_vectors = workload.task.output.size / min(lanes, conv.filters)
     cycles = product_vectors * (fitted.WINOGRAD_OUTPUT_PASS * tiling.passes + fitted.WINOGRAD_OUTPUT_VECTOR)
     cycles += output_vectors * epilogue_cycles(workload.variant)
-    return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, product_vectors * lanes, block_scratch)
+    if workload.task.precision:
+        cycles += product_vectors * scaling_cycles(rounding_of(workload.dot))
+    products = product_vectors * lanes * _float_size(workload)
+    return cycles + fitted.WINOGRAD_PRODUCT_FETCHES * cost.fetch(workload, products, block_scratch)
+
+
+def _float_size(workload: Workload) -> int:
+    """Return the size of a product, in the elements that `cost` counts. It is a float, whatever the operands are."""
+    return workload.task.output.dtype.bytes // workload.element_bytes

@@ -10,9 +10,18 @@ from strop.ir.sizes import Dim
 from strop.targets.dots import Dot
 from strop.templates.correlation import input_block
 from strop.templates.cpu.separable import Point, SeparableTransform, Write
+from strop.templates.cpu.winograd_prefetches import NextTiles
 from strop.templates.cpu.winograd_tiling import WinogradTiling, transform_weights
 from strop.templates.operands import CHANNEL, Operands
-from strop.templates.register_tile import Blocks, Panels, PrefetchSlot, RegisterTile, Sums, stacked_matrices
+from strop.templates.register_tile import (
+    Blocks,
+    Panels,
+    PrefetchRange,
+    PrefetchSlot,
+    RegisterTile,
+    Sums,
+    stacked_matrices,
+)
 
 
 class WinogradKernel:
@@ -49,6 +58,7 @@ class WinogradKernel:
         self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
         self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(self.chunk, width), dtype)
         self.input_transform = self.transform
+        self.next_tiles: NextTiles | None = None
 
     def emit(self, shared: bool) -> None:
         """With `shared`, all inputs are transformed in a stage of their own."""
@@ -127,7 +137,11 @@ class WinogradKernel:
             for point in k.loop(tiling.points, name="point"):
                 panel = k.pin(weights + point * point_size)
                 for tiles, slot in self.blocks.even_tiles(k, block):
-                    sums = self._sums((tiles.size, filters.size), panel, point, slot)
+                    wanted = []
+                    if self.next_tiles:
+                        part = ravel((*phase, panel_number), (*self.conv.phase_shape, self.panels.count))
+                        wanted = self.next_tiles.share(Span(tiles.start + end - first, tiles.size), point, part)
+                    sums = self._sums((tiles.size, filters.size), panel, point, slot, wanted)
                     rows = [tile - first_held for tile in tiles.indices()]
                     self._multiply(sums, inputs, group, matrix, point, rows, filters)
                     for tile, registers in zip(tiles.indices(), sums.registers):
@@ -181,8 +195,10 @@ class WinogradKernel:
         start = self.weights + self.panels.offset(matrix, filters) * self.tiling.points
         return start, self.tiling.depth * round_up(filters.size, self.lanes)
 
-    def _sums(self, shape: tuple[int, int], panel: Pointer, point: Expr, slot: PrefetchSlot) -> Sums:
-        return Sums(self.k, shape, panel, self.panels, slot if self.prefetch else None, self.io.target)
+    def _sums(
+        self, shape: tuple[int, int], panel: Pointer, point: Expr, slot: PrefetchSlot, wanted: list[PrefetchRange]
+    ) -> Sums:
+        return Sums(self.k, shape, panel, self.panels, slot if self.prefetch else None, self.io.target, wanted)
 
     def _padding(self, channels: int) -> Pointer:
         return self.k.zeros(channels, self.io.inputs[0].start.dtype)
