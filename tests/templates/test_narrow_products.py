@@ -150,3 +150,11 @@ def test_rough_activations_stay_near_the_exact_ones(name):
     exact, rough = results
     np.testing.assert_array_equal(rough[:, -5:], exact[:, -5:])
     assert 0 < np.max(np.abs(rough[:, :-3] - exact[:, :-3]) / np.maximum(np.abs(x[:, :-3]), 1e-38)) < 2.1e-5
+
+
+def test_a_panel_that_is_kept_between_blocks_serves_only_its_own_matrix():
+    variant = product("int16", (3, 2, 40, 9), (3, 1, 9, 4), is_constant=False)
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(x.shape, "float32") for x in variant.inputs)
+    got = run_built(variant, build(variant, SCHEDULE, NATIVE), NATIVE, [a, b], threads=2)
+    np.testing.assert_allclose(got, a @ b, rtol=0, atol=2e-3)

@@ -226,7 +226,9 @@ class TiledMatMul(Template):
         else:
             copied_at_once = lanes if b.strides[-1] == 1 else 1
             passes = fitted.ROUNDED_COPY_PASSES if _is_scaled(workload.variant) else 1
-            cycles += blocks.count * passes * weights / copied_at_once
+            is_kept = workload.task.precision and panels == 1 and depth == product.depth
+            copies = min(blocks.count, workload.threads) if is_kept else blocks.count
+            cycles += copies * passes * weights / copied_at_once
         matrices = prod(product.batch_shape)
         cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
         multiplying = cost.on_threads(workload, cycles, matrices * blocks.count * panels)
@@ -251,6 +253,10 @@ class TiledMatMul(Template):
             cycles += fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, codes, _in_codes(workload, codes) + codes)
             cycles = cost.on_threads(workload, cycles, matrices * ceil_div(product.rows, SHARED_GROUP))
             return cycles + cost.exchange(workload, codes) / workload.threads + fitted.WORK_ITEM
+        if not workload.variant.inputs[1].constant:  # it often has too few columns to hide the rows' traffic
+            block_codes = blocks.most_rows * product.depth
+            footprint = 2 * _in_codes(workload, block_codes) + block_codes  # with the next block
+            cycles += cost.fetch(workload, rows * product.depth * fitted.SCRATCH_WRITE_FETCHES, footprint)
         all_blocks = matrices * blocks.count
         return cycles * ceil_div(all_blocks, workload.threads) / all_blocks
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece
-from strop.ir.dtypes import DType
-from strop.ir.expr import Expr, Index, constant, minimum, ravel
+from strop.ir.dtypes import INDEX, DType
+from strop.ir.expr import Expr, Index, constant, equal, minimum, ravel
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
 from strop.ir.sizes import is_open, least
 from strop.targets import Target
@@ -28,7 +28,7 @@ _SHARES = 8  # tiles that prefetch the next narrow panel; with a fixed number, t
 class Panel(NamedTuple):
     stored: Pointer  # its first element in `b`, or in the packing of `b`
     columns: MaskedSpan
-    matrix: Index = 0  # its number among the matrices of a constant
+    matrix: Index = 0  # its number among the matrices of `b`, if those are rounded
 
 
 def stored_dtype(variant: Variant, target: Target) -> DType:
@@ -218,7 +218,10 @@ def _pack_rounded(b: Array, rounded: RoundedPanels) -> Array:
 
 @dataclass
 class _RoundedCopies(RightPanels):
-    """The panels of any other `b` in a narrow precision. Each work item rounds its own, one slab at a time."""
+    """The panels of any other `b` in a narrow precision. Each thread rounds its own, one slab at a time.
+
+    It keeps the last, so a `b` of one panel and one slab is rounded once for all the blocks of rows.
+    """
 
     rounding: Rounding
     slab: int
@@ -231,16 +234,23 @@ class _RoundedCopies(RightPanels):
         self.b = self.io.inputs[1]
         self.copy = self._new_copy()
         self.scales = self.k.scratch("scales", self.panels.width, "private")
+        self.held = self.k.scratch("held", 1, "private", INDEX)  # the position in `b` at which the copy starts
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
-        return Panel(self.b.at(*matrix, 0, columns.start), columns)
+        with self.k.when(self.k.is_first_item()):
+            self.k.store(self.held, constant(-1))
+        return Panel(self.b.at(*matrix, 0, columns.start), columns, ravel(matrix, self.b.shape[:-2]))
 
     def start_slab(self, panel: Panel, slab: Piece, number: Expr) -> Pointer:
         strides = self.b.strides[-2:]
         start = panel.stored + slab.start * strides[0]
         columns = panel.columns._replace(start=constant(0))
         rounded = RoundedPanels(self.panels, self.rounding)
-        rounded.copy(self.k, start, strides, columns, self.copy, self.scales, slab.size)
+        depth, width = self.b.shape[-2:]
+        wanted = self.k.let((slab.start + panel.matrix * depth) * width + panel.columns.start, "wanted")
+        with self.k.when(~equal(self.held.load(), wanted)):
+            self.k.store(self.held, wanted)
+            rounded.copy(self.k, start, strides, columns, self.copy, self.scales, slab.size)
         return self.scales
 
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
