@@ -87,6 +87,17 @@ def test_changing_sizes():
     assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
 
 
+def test_trading_error_for_speed(capsys):
+    Path("samples").mkdir()
+    for seed in range(6):
+        np.savez(f"samples/{seed}.npz", x=np.random.default_rng(seed).standard_normal((1, 3, 32, 32), np.float32))
+    untuned, forecast, _, tuned, explained, timed, _ = follow(page("how-to/trade-error-for-speed.md"), 2, TINY)
+    assert "by a cautious default" in untuned and "on noise" in untuned and "looser tolerance" in forecast
+    assert "Tuned within a tolerance of 2e-2" in tuned and "Precisions" in explained and "budget 2e-02" in timed
+    assert capsys.readouterr().out.startswith("Accuracy(tolerance='top_class=1e-2', basis='tuned'")
+    follow(page("precision.md"), 2, TINY)
+
+
 def test_generating_text(capfd):
     pytest.importorskip("tokenizers")
     shutil.copytree(ROOT / "examples", "examples")

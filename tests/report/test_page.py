@@ -186,6 +186,19 @@ def test_the_keyboard_leads_from_the_roofline_to_a_schedule(visit, report):
 
 
 @pytest.mark.system
+def test_choosing_a_point_of_speed_against_error_gives_its_flag(visit, tmp_path):
+    model = convolutions((64, 1), (64, 1), channels=64)
+    strop.write_report(model, path := tmp_path / "r.html", time=0.02, threads=1)
+    if not (trade_offs := data_of(path)["trade_offs"]):
+        pytest.skip("this processor has no faster precision")
+    page = visit(path)
+    page.press("#errors svg", "End")
+    page.keyboard.press("Enter")
+    assert page.inner_text("#errors .advice code") == f"--tolerance {trade_offs[0]['points'][-1]['flag']}"
+    assert "estimates" in page.inner_text("#errors figcaption")
+
+
+@pytest.mark.system
 def test_a_narrow_dark_window(visit, report):
     page = visit(report)
     light = page.evaluate("getComputedStyle(document.body).color")

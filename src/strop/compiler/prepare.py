@@ -128,7 +128,9 @@ class Options:
 
         Products of narrow numbers are other code with each set of extensions, so their records are kept apart.
         """
-        if any(task.multiplies_integers or task.precision for task in tasks):
+        if any(task.precision for task in tasks):
+            return msgspec.structs.replace(self.device, target=self.target.full_name)
+        if any(task.multiplies_integers for task in tasks):
             return msgspec.structs.replace(self.device, target=self.target.integer_name)
         return self.device
 

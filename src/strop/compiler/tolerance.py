@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from numbers import Real
 from typing import TypeAlias
 
@@ -105,8 +106,8 @@ class Tolerance:
             return cls(given)
         metric, _, number = (part.strip() for part in given.rpartition("="))
         try:
-            limit = float(number[:-1]) / 100 if number.endswith("%") else float(number)
-        except ValueError:
+            limit = float(Decimal(number[:-1]) / 100) if number.endswith("%") else float(number)
+        except (ValueError, ArithmeticError):
             raise InputError(f"{given!r} is no tolerance. Write a number such as 2e-3, or cosine=1e-4.") from None
         return cls(limit, metric.lower().replace("-", "_") or USUAL_METRIC)
 

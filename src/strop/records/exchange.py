@@ -24,6 +24,7 @@ from strop.records.standings import standings
 from strop.records.store import RecordStore, database_path
 from strop.records.types import StoredPlan, Timing, Trial
 from strop.system.files import DATABASE_COMPANIONS, PathLike, draft_in, first_bytes, looks_like_database
+from strop.targets.facts import without_extensions
 from strop.text import json_records
 
 VERSION = 2  # a line whose measurements have no sizes is written as version 1, which earlier releases read
@@ -45,11 +46,18 @@ def export_lines(store: RecordStore, trials: Iterable[Trial] | None = None) -> I
         version = VERSION if any(measurement.sizes for measurement in trial.measurements) else 1
         line = {"version": version, **msgspec.to_builtins(trial), "seconds": trial.seconds}
         line["task_definition"], line["variant_definition"] = definitions(trial.variant)
-        carried = [plan for plan in plans if trial.variant in plan.kernels and plan.device == trial.device]
+        carried = [plan for plan in plans if _goes_with(plan, trial)]
         if carried:
             line["plans"] = msgspec.to_builtins(carried)
             plans = [plan for plan in plans if plan not in carried]
         yield line
+
+
+def _goes_with(plan: StoredPlan, trial: Trial) -> bool:
+    """A plan for a tolerance is worth keeping for its precisions, even if none of its own kernels has a trial."""
+    if plan.tolerated:
+        return without_extensions(plan.device) == without_extensions(trial.device)
+    return trial.variant in plan.kernels and plan.device == trial.device
 
 
 def is_export(path: Path) -> bool:
@@ -177,7 +185,13 @@ def best_trials(store: RecordStore, keep: int = 1) -> Iterator[tuple[Trial, bool
     at each level of accuracy; those that a checked plan uses; failures, which must never be chosen; and those
     without which the others would rank differently.
     """
-    planned = {(plan.device, variant, code) for plan in store.plans() for variant, (_, code) in plan.kernels.items()}
+    # A plan's kernels of float32 have their trials on the device without its extensions.
+    planned = {
+        (device, variant, code)
+        for plan in store.plans()
+        for device in (plan.device, without_extensions(plan.device))
+        for variant, (_, code) in plan.kernels.items()
+    }
     for _, variant, device, _ in store.series():
         trials = list(store.trials(variant=variant, device=device))
         kept = {id(trial) for trial in trials if (device, variant, trial.code) in planned or trial.status != "ok"}
