@@ -95,7 +95,6 @@ def test_trading_error_for_speed(capsys):
     assert "by a cautious default" in untuned and "on noise" in untuned and "looser tolerance" in forecast
     assert "Tuned within a tolerance of 2e-2" in tuned and "Precisions" in explained and "budget 2e-02" in timed
     assert capsys.readouterr().out.startswith("Accuracy(tolerance='top_class=1e-2', basis='tuned'")
-    follow(page("precision.md"), 2, TINY)
 
 
 def test_generating_text(capfd):

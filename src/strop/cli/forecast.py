@@ -30,7 +30,7 @@ def forecast(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Say what more tuning or a looser tolerance would buy, and how far the floor is."""
+    """Say what more tuning, or a looser tolerance, would buy."""
     from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims, say_phases
     from strop.report.tables import milliseconds
 

@@ -57,8 +57,12 @@ def offers_of(sites: Mapping[str, Node], graph: KernelGraph, target: Target) -> 
     return offers
 
 
+def has_narrow_kernels(target: Target) -> bool:
+    return any(template.precisions for template in back_end_of(target).templates)
+
+
 def _is_fast(precision: Precision, target: Target) -> bool:
-    if not any(template.precisions for template in back_end_of(target).templates):
+    if not has_narrow_kernels(target):
         return False
     if precision.narrows_only_weights:
         return not precision.weights.is_float or target.widens(precision.weights)

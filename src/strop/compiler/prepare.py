@@ -12,7 +12,7 @@ import numpy as np
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Signature
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
-from strop.compiler.offers import Offers, forced_precisions, offers_of
+from strop.compiler.offers import Offers, forced_precisions, has_narrow_kernels, offers_of
 from strop.compiler.samples import Feeds, Inputs, read_inputs, shape_of_input
 from strop.compiler.tolerance import Tolerance
 from strop.errors import InputError, OpenSizeError, ShapeError
@@ -169,7 +169,7 @@ class Prepared:
     wide: FusedGraph  # with every product in float32; other precisions are made from it
     forced_precisions: Mapping[str, PrecisionName | None] = field(default_factory=dict)  # by the user; None is float32
     narrowing: Narrowing = field(default_factory=lambda: Narrowing({}))  # what `narrowed` was given
-    declared: DType | None = None  # the float of 16 bits in which its file holds its weights, if it does
+    declared: DType | None = None  # the float of 16 bits that it declares, if a tolerance could then make it faster
     unnarrowed: "Prepared | None" = None  # the model that `narrowed` made this one from
 
     @cached_property
@@ -336,10 +336,11 @@ def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> 
 def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     graph, name, nodes, binding, signature = _import_model(source, options)
     structure = structure_of(graph)
-    declared = declared_half(graph)
     if options.exact:
         graph = with_float_activations(graph)
     signature = msgspec.structs.replace(signature, is_quantized=rounds_activations(graph))
+    can_narrow = has_narrow_kernels(options.target) and not signature.is_quantized
+    declared = declared_half(graph) if can_narrow else None
     dump = Dump(options.pipeline.dump)
     pipeline = options.pipeline.without(back_end_of(options.target).skipped_passes)
     fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)

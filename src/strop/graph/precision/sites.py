@@ -46,7 +46,13 @@ def _is_site(node: Node) -> bool:
 
 
 def declared_half(graph: Graph) -> DType | None:
-    """Return the float of 16 bits that most of the weights of a model have as it was read, if there is one."""
+    """Return the float of 16 bits that an input of a model has as it was read, or most of its weights.
+
+    Small weights have been widened by then, and do not tell.
+    """
+    for value in graph.inputs:
+        if value.dtype in HALF_DTYPES:
+            return value.dtype
     elements = Counter[DType]()
     for constant in {x for node in all_nodes(graph) for x in node.inputs if isinstance(x, Constant)}:
         elements[before_widening(constant).dtype] += constant.type.size
