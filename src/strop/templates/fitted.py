@@ -50,7 +50,7 @@ ROUNDED_COPY_PASSES = 4.0  # what rounding a panel at run time costs, in plain c
 # Direct convolution
 CHANNEL_RUN = 2.0  # a tile finds its rows again for a new block of channels
 PIXEL_ADDRESS = 8.0  # finding one pixel of a tile that may cross rows of an open width
-NEXT_PIXEL_ADDRESS = 1.5  # finding one of a fixed width, from the tile's first. It counts only beside products of bytes
+NEXT_PIXEL_ADDRESS = 1.5  # finding one of a fixed width, from the tile's first. It counts only beside narrow products
 STRETCH_ADDRESS = 0.3  # finding that pixel's next stretch of bytes
 SHARED_CORE_LOAD = 0.1  # one load beside products of bytes, where two threads may share a core
 UNEVEN_CORES = 0.15  # for bytes, on top of `THREAD_IMBALANCE`: a core that is shared may be half as fast
@@ -61,16 +61,11 @@ IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 
 # Direct convolution in a narrow precision
-ROUNDED_PIXEL = 6.0  # finding one pixel's scale
-ROUNDED_PIXEL_VECTOR = 2.0  # measuring and rounding one vector of its channels
-ROUNDED_BLOCK = 60.0  # waiting for a block's first scales
-BAND_VECTOR = 3.5  # copying, measuring and rounding one vector of a band
-BAND_PLANAR_VECTOR = 3.0  # on top of that, if the channels do not lie side by side
-BAND_PIXEL = 3.0  # finding one pixel's length
-BAND_LINE = 25.0  # starting one line of the copy
-BAND_PIXEL_ADDRESS = 2.5  # finding one pixel of a tile that may cross rows
-SCALED_VECTOR = 1.0  # scaling one vector of sums back
-ROUNDED_PANEL_REREAD = 0.3  # like `PANEL_REREAD`
+BAND_VECTOR = 1.0  # copying, measuring and rounding one vector of a band, in the first-level cache
+BAND_PLANAR_VECTOR = 6.0  # on top of that, if the channels do not lie side by side
+BAND_FETCHES = 1.0  # fetches that the copy costs, once it has left that cache
+BAND_PIXEL = 1.5  # finding one pixel's length
+BAND_LINE = 13.0  # starting one line of the copy
 
 # The matrix unit
 MATRIX_OVERHEAD = 0.3  # so that its estimates compare with those of the register tile, which are higher than measured

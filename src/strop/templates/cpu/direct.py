@@ -81,7 +81,7 @@ def _borders(workload: Workload) -> list[str]:
     return ["copy", "check"] if may_copy else ["check"]
 
 
-def _divides_by_open_sizes(workload: Workload) -> bool:
+def divides_by_open_sizes(workload: Workload) -> bool:
     """Whether a pixel's position takes slow divisions. A pointwise convolution needs none, nor does a single row."""
     if not workload.origin:
         return False
@@ -99,7 +99,7 @@ def _has_short_steps(workload: Workload) -> bool:
 
 
 def _in_rows(workload: Workload) -> list[bool]:
-    return [False, True] if _divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
+    return [False, True] if divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
 @dataclass(frozen=True)
@@ -256,7 +256,7 @@ class DirectConv(Template):
         if not conv.is_pointwise and self.in_rows:
             cycles += tiles * fitted.PIXEL_ADDRESS
         elif not conv.is_pointwise:
-            finding = fitted.PIXEL_ADDRESS if _divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS
+            finding = fitted.PIXEL_ADDRESS if divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS
             cycles += rows * (finding + stretches_a_row * fitted.STRETCH_ADDRESS)
         if conv.is_padded and not stretches.is_copied:
             cycles += rows * stretches_a_row * fitted.TAP_CHECK
@@ -272,7 +272,7 @@ class DirectConv(Template):
         cycles = conv.matrices * self._product_cycles(workload, conv, blocks, depth)
         cycles += output_vectors * epilogue_cycles(workload.variant)
         cycles += panels * blocks.count * fitted.WORK_ITEM
-        if not self.in_rows and _divides_by_open_sizes(workload):
+        if not self.in_rows and divides_by_open_sizes(workload):
             cycles += panels * conv.pixels * fitted.PIXEL_ADDRESS
         channel_block = input_block(workload.variant)
         if channel_block:

@@ -15,10 +15,11 @@ from strop.ir.sizes import Dim, is_open, maybe
 from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
-from strop.templates.cpu.bands import FEW_CHANNELS, Bands, RoundedBands, row_axis, window_rounding
-from strop.templates.cpu.direct import finish_tile, large_images, share_of_pixels
+from strop.templates.cpu.bands import Bands, row_axis
+from strop.templates.cpu.direct import divides_by_open_sizes, finish_tile, large_images, share_of_pixels
 from strop.templates.cpu.patches import filter_matrices
 from strop.templates.cpu.pixel_tiles import PixelTiles
+from strop.templates.cpu.rounded_bands import FEW_CHANNELS, RoundedBands, window_rounding
 from strop.templates.cpu.words import Stretches
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import (
@@ -34,6 +35,7 @@ from strop.templates.register_tile import (
     register_tiles,
 )
 from strop.templates.rounding import MOST_DEPTH, RoundedPanels, RoundedRows, Rounding, RowReader, rounding_of
+from strop.templates.rounding.estimate import row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _MOST_BLOCK = 4096  # pixels
@@ -185,10 +187,9 @@ class RoundedConv(Template):
 
     def _cut(self, workload: Workload) -> "_Cut":
         conv = correlation(workload.task)
-        vectors = ceil_div(conv.channels, workload.target.lanes)
         if _scales_each_pixel(workload.variant):
             blocks = Blocks(conv.pixels, self.tile.rows, self.block)
-            rounding = blocks.most_rows * (fitted.ROUNDED_PIXEL + vectors * fitted.ROUNDED_PIXEL_VECTOR)
+            rounding = blocks.most_rows * row_cycles(rounding_of(workload.dot), workload.target.lanes, conv.channels)
             # An open size stands for those near it too, where the last tile repeats half of itself on average.
             rows = conv.pixels + (self.tile.rows // 2 if workload.origin else 0)
             is_split = conv.pixels < self.tile.rows and workload.origin
@@ -200,6 +201,8 @@ class RoundedConv(Template):
             per_vector += fitted.BAND_PLANAR_VECTOR
         rounding = pixels * conv.channels / workload.target.lanes * per_vector
         rounding += pixels / bands.input_shape[-1] * fitted.BAND_LINE
+        floats = pixels * conv.channels * FLOAT32.bytes / workload.element_bytes
+        rounding += fitted.BAND_FETCHES * cost.fetch(workload, floats, 2 * floats + pixels * conv.channels)
         if conv.channels > FEW_CHANNELS:
             rounding += pixels * fitted.BAND_PIXEL
         tile = bands.tile if bands.shortest_line >= self.tile.rows or not workload.origin else 1
@@ -225,7 +228,7 @@ class RoundedConv(Template):
         # Where a thread's range of items ends inside a block, the next thread rounds that block again.
         blocks = cut.blocks * conv.groups
         threads = min(workload.threads, cut.blocks * panels)
-        cycles += (blocks + threads - gcd(blocks, threads)) * (cut.rounding + fitted.ROUNDED_BLOCK)
+        cycles += (blocks + threads - gcd(blocks, threads)) * cut.rounding
         cycles = self._with_image_fetch(workload, cut, weights, cycles)
         cycles = cost.with_first_fetch(workload, cycles, weights, cut.blocks, self.prefetch)
         return cost.on_threads(workload, cycles, cut.blocks * panels)
@@ -236,14 +239,16 @@ class RoundedConv(Template):
         target = workload.target
         tile = RegisterTile(cut.tile, self.tile.vectors)
         products = product_cycles(tile, target, cut.rows, conv.filters, depth, self.unroll, workload.dot)
-        finishing = epilogue_cycles(workload.variant)
-        if rounding_of(workload.dot).is_scaled:
-            finishing += fitted.SCALED_VECTOR
+        finishing = epilogue_cycles(workload.variant) + scaling_cycles(rounding_of(workload.dot))
         cycles = conv.matrices * (products + cut.rows * ceil_div(conv.filters, target.lanes) * finishing)
         cycles += panels * cut.blocks * fitted.WORK_ITEM
         cycles += panels * cut.rows / cut.tile * depth / stretches.steps * fitted.CHANNEL_RUN
         if not self.in_rows and not conv.is_pointwise and conv.pixel_shape[-1] < conv.pixels:
-            cycles += panels * cut.rows * (fitted.PIXEL_ADDRESS if workload.origin else fitted.BAND_PIXEL_ADDRESS)
+            cycles += (
+                panels
+                * cut.rows
+                * (fitted.PIXEL_ADDRESS if divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS)
+            )
         return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
 
     def _reread_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int) -> float:
@@ -258,7 +263,7 @@ class RoundedConv(Template):
 
         # Each tile reads its panel, each block all the weights, and each panel its block's codes.
         tiles = cut.rows / cut.tile
-        cycles = fitted.ROUNDED_PANEL_REREAD * cost.fetch(workload, weights * tiles, panel + depth * cut.tile)
+        cycles = fitted.PANEL_REREAD * cost.fetch(workload, weights * tiles, panel + depth * cut.tile)
         cycles += cost.fetch(workload, weights * (cut.blocks - 1), weights + codes + floats + outputs)
         cycles += cost.fetch(workload, codes * panels * cut.blocks, codes + panel)
         return cycles + cost.fetch(workload, outputs * cut.blocks, outputs)
