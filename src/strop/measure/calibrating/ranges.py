@@ -7,7 +7,6 @@ headroom, and an early layer gets little.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import product as combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,14 @@ from strop.graph.precision.calibration import Grid
 from strop.ir.dtypes import INT8, UINT8
 from strop.ir.loops import Array
 
-_HEADROOMS = (1.0, 1.1, 1.25, 1.5, 2.0, 3.0)
-_CUT_WEIGHT = 30  # of a peak that is cut off, against rounding: its neighbours are cut too, and all the same way
+_HEADROOMS = (1.0, 1.1, 1.25, 1.5, 2.0, 3.0, 4.0)
+# A peak that is cut off does more harm than rounding errors of the same energy, since its neighbours are cut too, and
+# all in one direction. And the fewer rows (pixels or tokens) a sample has, the less a few samples show of its peaks.
+# These numbers were fitted on image classifiers and a sentence encoder.
+_CUT_WEIGHTS = (30, 10_000)  # the least and the most
+_MANY_ROWS = 800  # with fewer, the weight grows by the square
+_FEW_ROWS = 200  # with these or fewer, the headroom is at least `1 + _DOUBT / samples`
+_DOUBT = 8
 _WEIGHTS_SHARE = 0.25  # of the weights' rounding error, which is left after `graph.precision.calibrated.weights`
 _STEP_LIMITS = (1e-20, 1e20)  # so that no scale leaves the range of float32
 
@@ -36,7 +41,8 @@ class _Blend(NamedTuple):
 
 
 _BLENDS = (_Blend(1, 1e-7), _Blend(1, 0.01), _Blend(0.75, 0.01), _Blend(0.5, 0.01), _Blend(0, 0))
-_RULE_FOR_ONE_SAMPLE = (_Blend(0.5, 0.01), 1.5)
+_BLEND_FOR_ONE_SAMPLE = _Blend(0.5, 0.01)
+_HEADROOM_FOR_ONE_SAMPLE = 1.5
 
 
 class Ranges:
@@ -60,6 +66,15 @@ class Ranges:
         self.samples += 1
 
     @property
+    def cut_weight(self) -> float:
+        return float(np.clip(_CUT_WEIGHTS[0] * (_MANY_ROWS * self.samples / self.rows) ** 2, *_CUT_WEIGHTS))
+
+    @property
+    def least_headroom(self) -> float:
+        doubt = _DOUBT / self.samples * min(_FEW_ROWS * self.samples / self.rows, 1)
+        return min(round(1 + doubt, 1), _HEADROOMS[-2])
+
+    @property
     def is_usable(self) -> bool:
         return bool(self.rows and np.isfinite(self.squares).all() and self.peaks.max() < _STEP_LIMITS[1])
 
@@ -73,10 +88,15 @@ def choose_grids(
     """
     zero = _best_zero(np.concatenate([each.peaks[1] for each in ranges.values()], axis=1))
     needed = {root: _least_steps(each.peaks, zero) for root, each in ranges.items()}
-    blend, headroom = _RULE_FOR_ONE_SAMPLE
+    least_headroom = max(each.least_headroom for each in ranges.values())
+    blend = _BLEND_FOR_ONE_SAMPLE
+    headroom = max(least_headroom, _HEADROOM_FOR_ONE_SAMPLE)
     if all(each.samples > 1 for each in ranges.values()):
-        errors = sum(_expected_errors(product, ranges, needed, has_residual) for product in products)
-        blend, headroom = list(combinations(_BLENDS, _HEADROOMS))[np.argmin(errors)]
+        errors = np.sum([_expected_errors(product, ranges, needed, has_residual) for product in products], axis=0)
+        errors[:, np.less(_HEADROOMS, least_headroom)] = np.inf
+        row, column = np.unravel_index(np.argmin(errors), errors.shape)
+        blend = _BLENDS[row]
+        headroom = _HEADROOMS[column]
     steps = {root: np.clip(headroom * blend.of(own[1]), *_STEP_LIMITS) for root, own in needed.items()}
     return {root: Grid(own.astype("<f4").tobytes(), zero) for root, own in steps.items()}
 
@@ -105,7 +125,7 @@ def _expected_errors(
     importance += importance.mean() * has_residual
     mean_squares = by_channel(x, {root: each.squares / each.rows for root, each in ranges.items()})
     active = by_channel(x, {root: each.nonzero / each.rows for root, each in ranges.items()})
-    rows = by_channel(x, {root: np.full(root.count, each.rows) for root, each in ranges.items()})
+    cut_costs = by_channel(x, {root: np.full(root.count, each.cut_weight / each.rows) for root, each in ranges.items()})
     highest = by_channel(x, {root: own[1] for root, own in needed.items()})
     headrooms = np.array(_HEADROOMS)[:, None]
     uniform = 1 / 12  # the variance of a rounding error, in steps squared
@@ -115,11 +135,11 @@ def _expected_errors(
         steps = by_channel(x, {root: blend.of(own[1]) for root, own in needed.items()})
         steps_without_highest = by_channel(x, {root: blend.of(own[0]) for root, own in needed.items()})
         cut = UINT8.max * np.maximum(highest - headrooms * steps_without_highest, 0)
-        of_inputs = uniform * active * (headrooms * steps) ** 2 + _CUT_WEIGHT * cut**2 / rows
+        of_inputs = uniform * active * (headrooms * steps) ** 2 + cut_costs * cut**2
         scales = (largest * steps.astype(np.float32).reshape(product.groups, 1, -1)).max(2).astype(
             np.float64
         ) / INT8.max
         energies = product.taps * (mean_squares / steps**2).reshape(product.groups, -1).sum(1, keepdims=True)
         of_weights = _WEIGHTS_SHARE * uniform * (scales**2 * energies).sum()
         errors.append(of_inputs @ importance + of_weights)
-    return np.asarray(np.ravel(errors) / (mean_squares @ importance or 1))
+    return np.asarray(np.array(errors) / (mean_squares @ importance or 1))
