@@ -7,6 +7,7 @@ from graph.test_float_weights import IDS, WIDTH, WORDS, noise, saved_bytes, tied
 from onnx import numpy_helper, parser
 
 import strop
+from strop.compiler.precision_estimates import estimated_costs
 from strop.compiler.prepare import Options, prepare
 
 # The bytes of a weight, and the least and the greatest error that one product may have.
@@ -77,3 +78,11 @@ def test_a_state_goes_on_in_a_mixture_of_precisions():
     state = in_precision(source, dict(zip(packed, ["int16", "int8", "weights_int8", "weights_float16"]))).new_state()
     for ids in (tokens(1, 13), tokens(1, 1, seed=1), tokens(1, 2, seed=2)):
         assert 1e-4 < error(state.run(["logits"], {"input_ids": ids})[0], exact.step(ids)) < 5e-2
+
+
+def test_every_precision_of_a_decoder_has_an_estimate():
+    """Its attention has inputs that are no floats."""
+    options = Options.of(target="avx2", threads=1)
+    costs = estimated_costs(prepare(decoder(), options), options, most_error=1e-4)
+    assert all(own["int16"].seconds > 0 for own in costs.values())
+    assert costs

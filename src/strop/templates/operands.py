@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 from strop.graph.layout.blocks import groups_fit
 from strop.graph.task import Variant, header_elements, header_type
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32, DType
+from strop.ir.dtypes import FLOAT32, HALF_DTYPES, DType
 from strop.ir.expr import Expr, Index, constant, with_lanes
 from strop.ir.loops import Pointer, View
 from strop.ops import Elementwise
@@ -251,6 +251,8 @@ def has_dot(variant: Variant) -> bool:
     if len(inputs) < 2 or not all(tensor.size for tensor in inputs):
         return False
     left, right, *others = (tensor.dtype for tensor in inputs)
+    if left in HALF_DTYPES:  # such tensors are only moved; their dots are for precisions
+        return False
     if has_zero_point(variant):
         others = []
     portable = (dot for dot in DOTS if dot.architecture is None and not dot.needs)

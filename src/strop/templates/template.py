@@ -148,7 +148,9 @@ class Workload:
     @cached_property
     def dot(self) -> Dot:
         """The instruction that multiplies the first two inputs. Where there is none, estimates go by `LANE_TYPE`'s."""
-        return dot_of(self.variant, self.target) if has_dot(self.variant) else self.target.dot(LANE_TYPE)
+        if self.task.precision or has_dot(self.variant):
+            return dot_of(self.variant, self.target)
+        return self.target.dot(LANE_TYPE)
 
     @cached_property
     def element_bytes(self) -> int:
