@@ -34,8 +34,8 @@ def narrowed(draw, variant, precision):
 
 
 def any_target(seed):
-    """With so small a cache, every image is prefetched."""
-    return replace(RUNNABLE[seed % len(RUNNABLE)], l2_bytes=64)
+    """With so small a cache, many of the images are prefetched."""
+    return replace(RUNNABLE[seed % len(RUNNABLE)], l2_bytes=8192)
 
 
 def any_schedule(draw, variant, target):

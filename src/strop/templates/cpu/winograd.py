@@ -191,8 +191,11 @@ class Winograd(Template):
         )
         if workload.task.precision:
             cycles += tiling.points * panels * blocks.tiles * fitted.WINOGRAD_SCALED_TILE
+            images = image_bytes(workload.variant) // workload.element_bytes
             if self.prefetch and not self.shared and prefetches_images(workload.variant, target, tiling, blocks):
-                footprint += image_bytes(workload.variant) // (blocks.count * workload.element_bytes)
+                footprint += images // blocks.count
+            elif images * workload.element_bytes > target.l2_bytes:
+                cycles += fitted.WINOGRAD_IMAGE_FETCHES * cost.fetch(workload, images, images)
         if workload.origin or workload.task.precision:
             # A short, wide tile wastes few rows. But it can wait longer for its panel than it multiplies.
             panel_size = tiling.depth * self.tile.vectors * target.lanes
@@ -221,8 +224,8 @@ def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inp
     points = conv.groups * tiling.tiles * tiling.points * prod(tiling.input_phases)
     cycles = points * (ceil_div(conv.channels, lanes) * vector_cycles + fitted.WINOGRAD_INPUT_POINT)
     if workload.task.precision:
-        rounding = rounding_of(workload.dot)
-        cycles += conv.groups * tiling.tiles * tiling.points * row_cycles(rounding, lanes, tiling.depth)
+        point_cycles = fitted.WINOGRAD_ROUNDING * row_cycles(rounding_of(workload.dot), lanes, tiling.depth)
+        cycles += conv.groups * tiling.tiles * tiling.points * point_cycles
     return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
 
 

@@ -10,12 +10,13 @@ from strop.graph.task import Operand, Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, unravel
 from strop.ir.loops import View, ceil_div
-from strop.ir.sizes import is_open, maybe, nominal
+from strop.ir.sizes import is_open, nominal
 from strop.targets import Target
 from strop.templates.cpu.winograd_tiling import WinogradTiling
 from strop.templates.operands import CHANNEL, Operands
 from strop.templates.register_tile import Blocks, PrefetchRange
 
+_CACHE_SHARE = 0.6  # that the prefetched pixels may take
 _MOST_GAP = 2  # times its channels, from one pixel to the next. A part of a concatenation has such gaps
 
 
@@ -27,10 +28,12 @@ def image_bytes(variant: Variant) -> int:
 
 
 def prefetches_images(variant: Variant, target: Target, tiling: WinogradTiling, blocks: Blocks) -> bool:
-    """Whether the images outgrow a core's own cache, and a next block has pixels that lie together."""
+    """Whether the images outgrow a core's own cache, and a block's pixels lie together and fit there."""
     is_plain = tiling.conv.groups == 1 and all(axis.residues == 1 for axis in tiling.axes)
     has_runs = _has_runs(variant.inputs[0]) or _has_runs(variant.output)
-    return is_plain and has_runs and maybe(blocks.count > 1) and image_bytes(variant) > target.l2_bytes
+    nbytes = image_bytes(variant)
+    block_fits = nbytes * blocks.most_rows < _CACHE_SHARE * target.l2_bytes * nominal(tiling.tiles)
+    return is_plain and has_runs and nbytes > target.l2_bytes and block_fits
 
 
 def _has_runs(image: Operand | View) -> bool:
