@@ -17,6 +17,7 @@ from strop.ir.tensor import TensorType
 from strop.ops import Conv
 from strop.targets import resolve_target
 from strop.templates import Workload
+from strop.templates.by_size import BySize
 from strop.templates.cpu.cook_toom import transform
 from strop.templates.cpu.winograd import Winograd
 from strop.templates.register_tile import RegisterTile
@@ -149,7 +150,10 @@ def test_a_default_stays_near_the_error_of_its_precision(precision):
     schedule = default_schedule(workload)
     assert isinstance(schedule, Winograd)
     assert schedule.error(workload) <= 3 * workload.task.precision_error
-    assert not replace(schedule, size=(6, 6)).is_within(workload, 1e-4)
+    large = replace(schedule, size=(6, 6))
+    assert not large.is_within(workload, 1e-4)
+    assert BySize((schedule, replace(schedule, block=6)), (100,)).is_within(workload, 0)
+    assert not BySize((schedule, large), (100,)).is_within(workload, 1e-4)
 
 
 @pytest.mark.parametrize("outputs", range(2, 7))

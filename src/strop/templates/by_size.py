@@ -79,6 +79,9 @@ class BySize(Template):
     def error(self, workload: Workload) -> float:
         return max(part.error(workload) for part in self.parts)
 
+    def is_within(self, workload: Workload, error_limit: float) -> bool:
+        return all(part.is_within(workload, error_limit) for part in self.parts)
+
     @property
     def is_exact(self) -> bool:  # type: ignore[override]
         return all(part.is_exact for part in self.parts)

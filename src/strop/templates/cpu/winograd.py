@@ -72,6 +72,11 @@ def _blocks(workload: Workload) -> list[int]:
     return tile_blocks(_most_tiles(workload))
 
 
+def _shared(workload: Workload) -> list[bool]:
+    """Ranking starts from the last. From True, a narrow kernel would never reach the small blocks that prefetch."""
+    return [True, False] if workload.task.precision else [False, True]
+
+
 def tile_blocks(most_tiles: int) -> list[int]:
     """Return sizes of blocks, up to the first that holds all the tiles."""
     sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
@@ -101,7 +106,7 @@ class Winograd(Template):
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along each axis")
     tile: RegisterTile = knob(_tiles, "Winograd tiles x vectors of filters held in registers")
     block: int = knob(_blocks, "Winograd tiles that are transformed and multiplied together")
-    shared: bool = knob([False, True], "let threads share the transformed inputs and divide the filters")
+    shared: bool = knob(_shared, "let threads share the transformed inputs and divide the filters")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
 
     @classmethod
