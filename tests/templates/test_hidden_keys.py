@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from codegen.harness import RUNNABLE, run_built
 from draws import draws
-from templates import cases
 
 from strop.compiler.build import build
 from strop.graph.task import Operand, Task, Variant
@@ -14,7 +13,9 @@ from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
+from strop.templates import Workload
 from strop.templates.cpu.attention import BlockedAttention
+from strop.templates.cpu.rounded_attention import RoundedAttention
 
 pytestmark = pytest.mark.system
 
@@ -52,16 +53,26 @@ def masking(draw, group):
 
 @draws(3)
 def test_a_masked_kernel_gives_what_its_definition_gives(seed):
+    check(seed, BlockedAttention, None, error=2e-5)
+
+
+@draws(1)
+def test_a_masked_kernel_in_int16_gives_nearly_that(seed):
+    check(seed, RoundedAttention, "int16", error=2e-3)
+
+
+def check(seed, template, precision, error):
     draw, target = Random(seed), RUNNABLE[seed % len(RUNNABLE)]
     random = np.random.default_rng(seed)
     group = draw.choice((1, 3, 7))
     steps, masks = masking(draw, group)
-    op = Attention(steps, zero_nan=draw.random() < 0.3, masked_softmax=draw.random() < 0.4)
+    op = Attention(steps, zero_nan=draw.random() < 0.3, masked_softmax=draw.random() < 0.4, precision=precision)
     shapes = [(2, group, QUERIES, 20), (2, 1, 20, KEYS), (2, 1, KEYS, 24), *masks]
     task = Task(op, tuple(map(TensorType, shapes)))
     inputs = [Operand.dense(x, (0, 1, 3, 2) if number == 1 else None) for number, x in enumerate(task.inputs)]
     variant = Variant(task, tuple(inputs), Operand.dense(task.output), ())
-    built = build(variant, cases.schedule(draw, BlockedAttention, variant.at((50, 50)), target), target)
+    choices = template.choices(Workload(variant.at((50, 50)), target))
+    built = build(variant, template(**{name: draw.choice(values) for name, values in choices.items()}), target)
     for sizes in [(1, 5), (1, 70), (2, 1100), (19, 40), (70, 70)] * 2:
         fixed = variant.at(sizes)
         arrays = [random.standard_normal(x.shape, "float32") for x in fixed.inputs]
@@ -72,4 +83,4 @@ def test_a_masked_kernel_gives_what_its_definition_gives(seed):
             is_hidden = ~np.isin(np.arange(sizes[1]), range(first, end)) if mask.ndim else True
             mask[...] = np.where(is_hidden, draw.choice((LOWEST, -np.inf, -2.0)), mask)
         got = run_built(fixed, built.at(sizes), target, arrays, threads=2)
-        np.testing.assert_allclose(got, op.evaluate(*arrays), atol=2e-5, err_msg=f"{op} at {sizes}")
+        np.testing.assert_allclose(got, op.evaluate(*arrays), atol=error, err_msg=f"{op} at {sizes}")

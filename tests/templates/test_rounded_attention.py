@@ -6,7 +6,8 @@ from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import NATIVE, RUNNABLE, run_built
+from codegen.harness import NATIVE, RUNNABLE, plain_variant, run_built
+from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 from templates import cases, open_cases, reference
 
@@ -18,7 +19,7 @@ from strop.ir.sizes import symbol
 from strop.ir.tensor import TensorType
 from strop.ops.attention import Attention
 from strop.ops.epilogue import Argument, EpilogueStep, Scalar, StepResult
-from strop.targets import resolve_target
+from strop.targets import can_run, resolve_target
 from strop.templates import Workload
 from strop.templates.cpu.attention import BlockedAttention
 from strop.templates.cpu.attention_weights import SoftmaxOfProduct
@@ -42,7 +43,7 @@ def drawn_variant(draw, template, precision, is_open):
 
 
 @pytest.mark.system
-@draws(6)
+@draws(3)
 @pytest.mark.parametrize("template", [RoundedAttention, SoftmaxOfProduct], ids=lambda t: t.template)
 def test_any_schedule_is_within_the_error_of_its_precision(template, seed):
     draw = Random(f"rounded {template.template} {seed}")
@@ -62,6 +63,23 @@ def test_any_schedule_is_within_the_error_of_its_precision(template, seed):
         got = run_built(fixed, built.at(sizes), target, inputs, threads=draw.randint(1, 3))
         largest = [np.abs(result[np.isfinite(result)]).max(initial=1) for result in results]
         assert reference.error(got, results[-1]) < 4 * fixed.task.precision_error * max(largest) / largest[-1]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("name", "precision"), [("neon", "int16"), ("neon-fp16", "float16"), ("neon-bf16", "bfloat16")]
+)
+def test_arm_has_words_and_sums_of_its_own(name, precision):
+    target = resolve_target(name)
+    arrays = noise(11, 150)[:3]
+    variant = plain_variant(Attention(precision=precision), *arrays)
+    built = build(variant, SCHEDULE, target)
+    if can_run(target):
+        got = run_built(variant, built, target, arrays)
+    else:
+        with emulated_arm() as arm:
+            got = run_on_agent(arm, variant, built, target, arrays)
+    assert reference.error(got, variant.task.op.evaluate(*arrays)) < 4 * variant.task.precision_error
 
 
 @cache

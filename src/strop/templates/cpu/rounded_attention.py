@@ -106,7 +106,7 @@ class RoundedAttention(Template):
 
     score_tile: RegisterTile = knob(_score_tiles, "keys x vectors of queries held in registers")
     value_tile: RegisterTile = knob(_value_tiles, "queries x vectors of columns held in registers")
-    part: int = knob([144, 264, 528], "keys whose scores are held at once")
+    part: int = knob([144, 264], "keys whose scores are held at once")
     unroll: int = knob([2, 4], "words of a sum in one turn of its loop")
 
     @classmethod
