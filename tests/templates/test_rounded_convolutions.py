@@ -5,7 +5,8 @@ from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import RUNNABLE, run_built, run_kernel
+from codegen.harness import NATIVE, RUNNABLE, run_built, run_kernel
+from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
 from templates import cases, open_cases, reference
 
@@ -14,7 +15,9 @@ from strop.compiler.offers import with_precision
 from strop.graph.task import Operand, Task, Variant
 from strop.ir.tensor import TensorType
 from strop.ops import Conv
+from strop.targets import resolve_target
 from strop.templates import Workload
+from strop.templates.cpu import direct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.register_tile import RegisterTile
@@ -53,14 +56,20 @@ def one_tap(draw, variant):
     return Variant(task, variant.inputs[:2], cases.operand(draw, task.output, broadcasts=False))
 
 
+def any_variant(draw, precision, has_one_tap, is_blocked=False):
+    while True:
+        variant = (cases.blocked_variant if is_blocked else cases.variant)(draw, DirectConv)
+        if variant := narrowed(draw, one_tap(draw, variant) if has_one_tap else variant, precision):
+            return variant
+
+
 @pytest.mark.parametrize("has_one_tap", [False, True])
 @draws(5)
-def test_any_schedule_is_within_its_precision(seed, has_one_tap):
-    draw, target = Random(f"rounded {seed} {has_one_tap}"), RUNNABLE[seed % len(RUNNABLE)]
-    variant = None
-    while not variant:
-        variant = (cases.blocked_variant if seed % 4 == 3 else cases.variant)(draw, DirectConv)
-        variant = narrowed(draw, one_tap(draw, variant) if has_one_tap else variant, PRECISIONS[seed % 5])
+def test_any_schedule_is_within_its_precision(seed, has_one_tap, monkeypatch):
+    monkeypatch.setattr(direct, "_LARGE_IMAGES", 0)  # so that small images are prefetched too
+    draw = Random(f"rounded {seed} {has_one_tap}")
+    target = draw.choice(RUNNABLE)
+    variant = any_variant(draw, PRECISIONS[seed % 5], has_one_tap, is_blocked=seed % 4 == 3)
     schedule = any_schedule(draw, variant, target)
     print(variant, schedule, target.name, sep="\n")
     inputs = cases.arrays(draw, variant)
@@ -68,7 +77,22 @@ def test_any_schedule_is_within_its_precision(seed, has_one_tap):
 
 
 @pytest.mark.system
-@draws(6)
+@pytest.mark.parametrize(
+    ("precision", "name"),
+    [("int8", "neon-dotprod"), ("int8", "neon-i8mm"), ("float16", "neon-fp16"), ("bfloat16", "neon-bf16")],
+)
+@draws(1)
+def test_arm_is_within_its_precision(precision, name, seed):
+    draw, target = Random(f"arm {name} {seed}"), resolve_target(name)
+    variant = any_variant(draw, precision, has_one_tap=seed % 3 == 2)
+    inputs = cases.arrays(draw, variant)
+    built = build(variant, any_schedule(draw, variant, target), target)
+    with emulated_arm() as arm:
+        check(variant, inputs, run_on_agent(arm, variant, built, target, inputs))
+
+
+@pytest.mark.system
+@draws(5)
 def test_one_kernel_is_right_at_every_size(seed):
     draw, target = Random(f"open rounded {seed}"), RUNNABLE[seed % len(RUNNABLE)]
     variant = None
@@ -93,7 +117,7 @@ def convolve(x, weights, precision):
     operands = (Operand.dense(task.inputs[0], (0, 2, 3, 1)), Operand.dense(task.inputs[1], constant=True))
     variant = Variant(task, operands, Operand.dense(task.output, (0, 2, 3, 1)))
     schedule = RoundedConv(RegisterTile(3, 1), block=18, unroll=2, prefetch=False, in_rows=False)
-    got = run_kernel(variant, schedule, RUNNABLE[-2], [np.float32(x), np.float32(weights)], threads=2)
+    got = run_kernel(variant, schedule, NATIVE, [np.float32(x), np.float32(weights)], threads=2)
     return got, reference.apply(op, np.float32(x), np.float32(weights)), 4 * task.precision_error
 
 

@@ -17,7 +17,7 @@ from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.templates.cpu.bands import Bands, row_axis
 from strop.templates.cpu.direct import divides_by_open_sizes, finish_tile, large_images, share_of_pixels
-from strop.templates.cpu.patches import filter_matrices
+from strop.templates.cpu.patches import Pixel, filter_matrices
 from strop.templates.cpu.pixel_tiles import PixelTiles
 from strop.templates.cpu.rounded_bands import FEW_CHANNELS, RoundedBands, window_rounding
 from strop.templates.cpu.words import Stretches
@@ -162,6 +162,7 @@ class RoundedConv(Template):
                             in_band = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
                             after = bands.first_pixel(band + 1)
                             wanted = share_of_pixels(io, io.inputs[0], after, bands.most_pixels, in_band)
+                            wanted += _share_of_planes(io.inputs[0], conv, after, bands.most_pixels, in_band)
                         sums = self._sums(k, io, (len(pixels), filters), panel, panels, slot, wanted)
                         inputs.multiply(sums, patches, pixels, scales, self.unroll)
                         finish_tile(k, io, sums, pixels, phase, channels)
@@ -308,6 +309,16 @@ def _when_new(k: KernelBuilder, block: Expr, part: Sequence[Expr]) -> Iterator[N
     with k.when(k.is_first_item() | ~equal(last.load(), block)):
         k.store(last, block)
         yield
+
+
+def _share_of_planes(x: View, conv: Correlation, first: Pixel, count: Dim, slot: PrefetchSlot) -> list[PrefetchRange]:
+    """Like `share_of_pixels`, for the planar input of a first layer."""
+    if x.strides[-1] != 1 or not 1 < conv.channels <= FEW_CHANNELS:
+        return []
+    image, *position = first
+    source = [at * axis.stride for at, axis in zip(position, conv.axes)]
+    share = ceil_div(count * prod(axis.stride for axis in conv.axes), slot.of)
+    return [PrefetchRange(x.at(image, plane, *source) + slot.number * share, share) for plane in range(conv.channels)]
 
 
 def _reader(k: KernelBuilder, x: View, conv: Correlation, group: Expr, number: Expr) -> RowReader:
