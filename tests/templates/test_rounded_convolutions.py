@@ -110,6 +110,21 @@ def test_one_kernel_is_right_at_every_size(seed):
         check(fixed, inputs, run_built(fixed, built.at(sizes), target, inputs, threads=draw.randint(1, 3)))
 
 
+@pytest.mark.system
+@draws(4)
+def test_an_input_that_is_not_finite_reaches_only_the_results_that_read_it(seed):
+    draw = Random(f"not finite {seed}")
+    target, precision = draw.choice(RUNNABLE), PRECISIONS[seed % 5]
+    drawn = any_variant(draw, precision, has_one_tap=seed % 3 == 2)
+    image = Operand.dense(drawn.task.inputs[0], (0, *range(2, len(drawn.output.shape)), 1))
+    variant = Variant(drawn.task, (image, drawn.inputs[1]), drawn.output)
+    x, weights = map(np.array, cases.arrays(draw, variant))
+    x.flat[draw.randrange(x.size)] = draw.choice((np.nan, np.inf, -np.inf)) if precision == "int16" else np.nan
+    schedule = any_schedule(draw, variant, target)
+    print(variant, schedule, target.name, sep="\n")
+    check(variant, [x, weights], run_kernel(variant, schedule, target, [x, weights], threads=2))
+
+
 def convolve(x, weights, precision):
     """Return the results of a kernel and of the reference, for a padded convolution of channels-last images."""
     op = Conv((1, 1), (1, 1), (weights.shape[-1] // 2,) * 4, precision=precision)
