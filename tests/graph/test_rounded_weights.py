@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from decoders import PlainLoop, decoder, tokens
+from decoders import PlainLoop, decoder, merged_decoder, tokens
 from graph.test_float_weights import IDS, WIDTH, WORDS, noise, saved_bytes, tied
 from onnx import numpy_helper, parser
 
@@ -80,9 +80,16 @@ def test_a_state_goes_on_in_a_mixture_of_precisions():
         assert 1e-4 < error(state.run(["logits"], {"input_ids": ids})[0], exact.step(ids)) < 5e-2
 
 
+@pytest.mark.system
 def test_every_precision_of_a_decoder_has_an_estimate():
     """Its attention has inputs that are no floats."""
     options = Options.of(target="avx2", threads=1)
     costs = estimated_costs(prepare(decoder(), options), options, most_error=1e-4)
     assert all(own["int16"].seconds > 0 for own in costs.values())
     assert costs
+
+
+def test_precisions_are_checked_without_noise_in_the_caches_unless_a_branch_needs_it():
+    for source, has_past in ((decoder(), False), (merged_decoder(), True)):
+        expected = prepare(source, Options.of()).expected
+        assert any(expected.decoder.lengths(request).past for request in expected.lifelike_requests) == has_past

@@ -171,6 +171,18 @@ class ExpectedSizes:
         noise = seeded_inputs({name: at_sizes(tensor, request) for name, tensor in self.inputs.items()}, seed)
         return self.decoder.made_valid(noise, request, seed) if self.decoder else noise
 
+    @property
+    def lifelike_requests(self) -> tuple[SymbolValues, ...]:
+        """Those of the requests at which noise tells the error of narrow precisions.
+
+        With noise in its caches, a trained decoder can have forty times the error that it has after a real prompt. So
+        prompts with no past stand in for the rest, unless the model may take another branch for those.
+        """
+        decoder = self.decoder
+        if not decoder or decoder.switches:
+            return self.requests
+        return tuple(request for request in self.requests if not decoder.lengths(request).past) or self.requests
+
     def lifelike(self, noise: Feeds, seed: int) -> Feeds:
         """Return noise with tokens from whole vocabularies, and masks that hide nothing. Narrow precisions need that.
 

@@ -166,7 +166,7 @@ class _Runs:
 
     def _noise(self, count: int) -> list[Feeds]:
         expected = self._model.expected
-        by_size = sorted(expected.requests, key=expected.volume)
+        by_size = sorted(expected.lifelike_requests, key=expected.volume)
         numbers = np.linspace(0, len(by_size) - 1, max(count, 0))
         noise = (expected.noise(by_size[round(number)], seed) for seed, number in enumerate(numbers))
         return [expected.lifelike(feeds, seed) for seed, feeds in enumerate(noise)]

@@ -64,7 +64,7 @@ def divided(model: Prepared, feeds: Feeds | None, seed: int, affordable: int) ->
 def _noise(model: Prepared, count: int, seed: int) -> list[Feeds]:
     """Return that many different requests, at the sizes that are expected."""
     expected = model.expected
-    sizes = [request for request in expected.requests if not has_chaotic_past(model, request)]
+    sizes = [request for request in expected.lifelike_requests if not has_chaotic_past(model, request)]
     random.Random(seed).shuffle(sizes)
     seeds = range(seed, seed + count)
     return [expected.lifelike(expected.noise(request, own), own) for request, own in zip(cycle(sizes), seeds)]
