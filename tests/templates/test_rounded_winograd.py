@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 from codegen.harness import NATIVE, RUNNABLE, run_built, run_kernel
+from devices.on_agent import emulated_arm, on_linux, run_on_agent
 from draws import draws
 from templates import cases, open_cases, reference
 
@@ -84,6 +85,19 @@ def test_one_kernel_is_right_at_every_size(seed):
         inputs = cases.arrays(draw, fixed)
         got = run_built(fixed, built.at(sizes), target, inputs, threads=draw.randint(1, 3))
         check(fixed, schedule, target, inputs, got)
+
+
+@pytest.mark.system
+@on_linux
+@pytest.mark.parametrize("precision", dict.fromkeys(PRECISIONS))
+def test_each_precision_is_right_on_arm(precision):
+    draw, target = Random(precision), resolve_target("neon-bf16")
+    variant = convolution((2, 70, 7, 9), (21, 70, 3, 3), precision)
+    schedule = any_schedule(draw, variant, target)
+    inputs = cases.arrays(draw, variant)
+    with emulated_arm() as machine:
+        got = run_on_agent(machine, variant, build(variant, schedule, target), target, inputs)
+    check(variant, schedule, target, inputs, got)
 
 
 def convolution(x_shape, weights_shape, precision):

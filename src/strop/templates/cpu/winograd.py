@@ -69,7 +69,9 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return tile_blocks(_most_tiles(workload))
+    """A narrow product is so quick that it waits for a panel which only the smallest block uses."""
+    blocks = tile_blocks(_most_tiles(workload))
+    return blocks[1:] if workload.task.precision and len(blocks) > 1 else blocks
 
 
 def _shared(workload: Workload) -> list[bool]:
