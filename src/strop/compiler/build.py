@@ -22,6 +22,7 @@ __all__ = [
     "BuiltKernel",
     "Rendered",
     "build",
+    "build_through_cache",
     "build_together",
     "code_digest",
     "fits",
@@ -79,6 +80,12 @@ def _fingerprint(value: object) -> object:
 
 def build(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
     return Rendered(schedule.lower(variant, target), target).build()
+
+
+def build_through_cache(variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:
+    """For a kernel of a whole model, which a later run or `compile` is likely to need again."""
+    (built,) = build_together([Rendered(schedule.lower(variant, target), target)], 1, target)
+    return built
 
 
 def rebuilt_within_limits(kernel: BuiltKernel, variant: Variant, schedule: Schedule, target: Target) -> BuiltKernel:

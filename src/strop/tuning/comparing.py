@@ -1,23 +1,18 @@
 """Compare plans of one model that have different kernels, from their times in turns."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from strop.graph.kernels import KernelGraph
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 
+_UNDISTURBED = 0.2  # the quantile of a kernel's times that counts
 
-def steady_seconds(times: Sequence[Array]) -> list[Array]:
-    """From each plan's seconds by round and kernel, return those by kernel at the usual speed of the first plan."""
-    first_totals = times[0].sum(1) + 1e-12
-    scaled = []
-    for rounds in times:
-        total = np.median((rounds.sum(1) + 1e-12) / first_totals) * np.median(first_totals)
-        kernels = np.median(rounds, axis=0) + 1e-12
-        scaled.append(kernels * total / kernels.sum())
-    return scaled
+
+def undisturbed_seconds(times: Array) -> Array:
+    """From seconds by round and kernel, return those of each kernel. Other programs can only add to a time."""
+    seconds: Array = np.quantile(times, _UNDISTURBED, axis=0, method="lower") + 1e-12
+    return seconds
 
 
 def gains_by_variant(

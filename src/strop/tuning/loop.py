@@ -127,12 +127,15 @@ class TrialLoop:
         known = {search: search.history.trials.get(schedule) for search, schedule in schedules.items()}
         passed = {search for search, trial in known.items() if trial and trial.status == "ok"}
         waiting = [search for search, trial in known.items() if not trial]
+        built = self._lab.build({search.workload.variant: schedules[search] for search in waiting})
         start = self._lab.lock.clock()
         try:
             while waiting or self._under_way:
                 while waiting and len(self._under_way) < self._lab.capacity:
                     search = waiting.pop()
-                    round = Round(search.workload, [Outcome(schedules[search])], self._settings.timer, (), deadline)
+                    code = built[search.workload.variant]
+                    outcome = Outcome(schedules[search], built=code, digest=code.digest)
+                    round = Round(search.workload, [outcome], self._settings.timer, deadline=deadline)
                     self._under_way[round] = search
                     self._lab.submit(round)
                 for round in self._lab.collect():

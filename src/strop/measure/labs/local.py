@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from strop.codegen.back_ends import back_end_of
-from strop.compiler.build import BuiltKernel, build
+from strop.compiler.build import BuiltKernel, build_through_cache
 from strop.measure import trial
 from strop.measure.labs.devices import require_runnable
 from strop.measure.labs.lab import KernelKey, Lab
@@ -82,7 +82,7 @@ class LocalLab(Lab):
     def _build(self, keys: Sequence[KernelKey]) -> list[BuiltKernel]:
         def build_one(key: KernelKey) -> BuiltKernel:
             with self._workers.borrowed() as worker:
-                return worker.call(BUILD_SECONDS, build, *key, self.target)
+                return worker.call(BUILD_SECONDS, build_through_cache, *key, self.target)
 
         return list(self._threads.map(build_one, keys))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from strop.compiler.build import BuiltKernel, build
+from strop.compiler.build import BuiltKernel, build_through_cache
 from strop.compiler.limits import Peaks
 from strop.measure import trial
 from strop.measure.labs.lab import KernelKey
@@ -57,7 +57,7 @@ class RemoteLab(PipelinedLab):
 
     def _build_one(self, key: KernelKey) -> BuiltKernel:
         with self._builders.borrowed() as builder, self.lock.shared():
-            return builder.call(BUILD_SECONDS, build, *key, self.target)
+            return builder.call(BUILD_SECONDS, build_through_cache, *key, self.target)
 
     def _build_round(self, round: Round) -> None:
         with self._builders.borrowed() as builder, self.lock.shared(round.deadline):

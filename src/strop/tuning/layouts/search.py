@@ -22,7 +22,7 @@ from strop.measure.labs.lab import Lab
 from strop.measure.model_timer import open_timer
 from strop.measure.work.models import Request
 from strop.templates import Schedule, Workload
-from strop.tuning.comparing import gains_by_variant, steady_seconds
+from strop.tuning.comparing import gains_by_variant
 from strop.tuning.layouts.mixing import TimedLayouts, by_site, conversion_seconds, mixed
 from strop.tuning.variant_search import VariantSearch
 
@@ -107,10 +107,17 @@ class LayoutSearch:
         return mixed(timed, conversion_seconds(self._model, self._options), tied)
 
     def _time(self, plans: Sequence[Plan], lab: Lab, requests: Sequence[Request], seconds: float) -> list[Array]:
-        """Return each plan's seconds by kernel."""
+        """Return each plan's seconds by kernel, with every round scaled to the usual speed of the first plan."""
         with open_timer(lab, self._model, requests, self._options) as timer:
             timer.load(plans)
-            return steady_seconds(timer.time(plans, time.monotonic() + seconds))
+            times = timer.time(plans, time.monotonic() + seconds)
+        first_totals = times[0].sum(1)
+        scaled = []
+        for rounds in times:
+            total = np.median(rounds.sum(1) / first_totals) * np.median(first_totals)
+            kernels = np.median(rounds, axis=0) + 1e-12
+            scaled.append(kernels * total / kernels.sum())
+        return scaled
 
     def _best_plan(self, layouts: Mapping[str, Layout], graph: KernelGraph) -> Plan:
         """Return the best schedules that are known for the model in these layouts."""

@@ -14,11 +14,13 @@ from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import StropError
 from strop.graph.task import Variant
+from strop.ir.loops import Array
 from strop.measure.model_timer import ModelTimer
 from strop.measure.process import Raised
 from strop.measure.work.models import Answer
 from strop.records import RecordStore
 from strop.templates import Schedule
+from strop.tuning.comparing import undisturbed_seconds
 from strop.tuning.precisions.judge import USELESS, Outputs, Verdict, variance, verdict
 from strop.tuning.precisions.margin import CALIBRATED_SPREAD, SPREAD
 from strop.tuning.precisions.samples import Samples
@@ -26,6 +28,10 @@ from strop.tuning.precisions.samples import Samples
 _PROBE_SECONDS = 0.08  # of running requests, to see what some sites add to the error
 _MOST_PROBES = 8  # requests, besides those that are needed to reach every branch
 _TURN_SECONDS = 0.003  # that each turn of a plan in a timing takes besides its requests
+_FEW_ROUNDS = 5  # of a timing, which it gets if they fit before the deadline
+_ENOUGH_ROUNDS = 15
+_TIMING_SHARE = 0.06  # of the time left, the most for more than those few
+_LEAST_TIMING_SECONDS = 0.1
 
 
 class Bench:
@@ -59,7 +65,7 @@ class Bench:
         start = time.monotonic()
         timer.load([self._exact_plan])
         timed_end = time.monotonic()
-        self.round_seconds = timed_end - start + _TURN_SECONDS  # of one plan's turn in a timing
+        self._round_seconds = timed_end - start + _TURN_SECONDS  # of one plan's turn in a timing
         self.verifying = self._accepted(range(timed, self._first_choosing))
         self._request_seconds = (time.monotonic() - timed_end) / len(self.verifying)
 
@@ -100,6 +106,16 @@ class Bench:
         if refusal and not self.samples.is_noise:
             warnings.warn(f"{self.model.name} refuses some samples, which are left out: {refusal}", stacklevel=1)
         return accepted
+
+    def time(self, plans: Sequence[Plan], deadline: float) -> list[Array]:
+        """Time plans in turns, and return the seconds of each one's kernels."""
+        self._report()
+        self.timer.load(plans)
+        now = time.monotonic()
+        round_seconds = len(plans) * self._round_seconds
+        affordable = max(_TIMING_SHARE * (deadline - now), min(_FEW_ROUNDS * round_seconds, deadline - now))
+        seconds = max(min(_ENOUGH_ROUNDS * round_seconds, affordable), _LEAST_TIMING_SECONDS)
+        return list(map(undisturbed_seconds, self.timer.time(plans, now + seconds)))
 
     # Choosing
 

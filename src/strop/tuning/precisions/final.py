@@ -1,17 +1,13 @@
-"""The final check of a model that has a tolerance: against exact float32 for its error, and float32 for its speed."""
+"""The accuracy that the final check asks of a model that has a tolerance."""
 
 import time
 from collections.abc import Sequence
-
-import numpy as np
 
 from strop.compiler.plan import Plan
 from strop.tuning.precisions.bench import Bench
 
 # Other schedules round otherwise, which draws the errors afresh. Chance alone must not cost a plan its gain.
 _MOST_LOAD = 1.08
-_TIMED_ROUNDS = 8
-_LEAST_TIMING_SECONDS = 0.05
 
 
 class TolerableAccuracy:
@@ -32,12 +28,3 @@ class TolerableAccuracy:
 
     def error(self, plan: Plan) -> float:
         return self._bench.verdict(plan, [self._old]).error
-
-
-def gain_over(bench: Bench, wide: Plan, narrow: Plan, deadline: float) -> float:
-    """Time two plans in turns, and return how many times faster the narrow one is."""
-    bench.timer.load([wide, narrow])
-    now = time.monotonic()
-    seconds = max(min(2 * _TIMED_ROUNDS * bench.round_seconds, deadline - now), _LEAST_TIMING_SECONDS)
-    wide_times, narrow_times = bench.timer.time([wide, narrow], now + seconds)
-    return float(np.median((wide_times.sum(1) + 1e-12) / (narrow_times.sum(1) + 1e-12)))

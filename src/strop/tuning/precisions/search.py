@@ -25,6 +25,7 @@ from strop.tuning.precisions.survey import SiteSurvey
 _SURVEY_SHARE = 0.7  # of the time, the most for step 1
 _EXTRA_SHARE = 0.12  # the most for each half of step 4
 _ATTEMPTS = 5  # of step 3
+_ATTEMPTS_SHARE = 0.45  # of the time that steps 2 and 3 have together, the most that is kept for step 3
 _AIMED_LOAD = 0.96
 _BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
 _LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
@@ -77,7 +78,8 @@ class PrecisionSearch:
 
         start = time.monotonic()
         self._attempt(self.mixer())  # which shows how much variance the tolerance allows
-        attempts_start = deadline - (_ATTEMPTS - 1) * (time.monotonic() - start)
+        now = time.monotonic()
+        attempts_start = deadline - min((_ATTEMPTS - 1) * (now - start), _ATTEMPTS_SHARE * (deadline - now))
         survey.refine(
             lambda groups: self.mixer().worth_of_splitting(groups, self._allowed), self._least_gain, attempts_start
         )
@@ -108,7 +110,8 @@ class PrecisionSearch:
         best = self._fastest_fitting((), deadline)
         calibrated = [name for name in self._costs.savings if PRECISIONS[name].needs_calibration]
         rival = None
-        if calibrated and (not best or set(calibrated) & set(best.mixture.values())):
+        is_best_calibrated = best and set(calibrated) & set(best.mixture.values())
+        if calibrated and (not best or (is_best_calibrated and time.monotonic() < deadline)):
             mixer = self.mixer(calibrated)
             to_beat = _RIVAL * self.mixer().saving(best.mixture) if best else 0
             if mixer.saving(mixer.fastest(self._allowed)) > to_beat:

@@ -6,7 +6,7 @@ kernels pass their trials is stored at once, so that a run which is ended early 
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from strop.compiler.build import generator_digest
@@ -14,11 +14,10 @@ from strop.compiler.offers import site_kernels
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, to_stored, tolerated_plans
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.task import Variant
-from strop.ir.loops import Array
 from strop.measure.labs.lab import Lab
 from strop.records import RecordStore
 from strop.records.types import PrecisionFindings
-from strop.tuning.comparing import gains_by_variant, steady_seconds
+from strop.tuning.comparing import gains_by_variant
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.front import front_of
 from strop.tuning.precisions.search import Candidate, PrecisionSearch
@@ -66,7 +65,7 @@ class PrecisionStage:
             finalists = [incumbent, *finalists] if incumbent.verdict.fits else finalists
 
         while True:
-            wide, before, *narrow = self._time([wide_plan, before_plan, *(x.plan for x in finalists)], deadline)
+            wide, before, *narrow = self._bench.time([wide_plan, before_plan, *(x.plan for x in finalists)], deadline)
             faster = [pair for pair in zip(narrow, finalists) if pair[0].sum() < _CLEAR_GAIN * wide.sum()]
             if not faster:
                 seconds, winner = wide, Candidate(self._model, wide_plan, self._bench.verdict(wide_plan))
@@ -99,11 +98,6 @@ class PrecisionStage:
             narrowing = stored_narrowing(self._model, stored)
             return self._model.narrowed(narrowing.precisions, narrowing.calibration)
         return self._model
-
-    def _time(self, plans: Sequence[Plan], deadline: float) -> list[Array]:
-        timer = self._bench.timer
-        timer.load(plans)
-        return steady_seconds(timer.time(plans, self._survey.end_of_timing(2 * len(plans), deadline)))
 
     def _without(self, faulty: set[Variant], candidate: Candidate) -> list[Candidate]:
         """Return the candidate with float32 at the sites of these kernels, if that is another one and fits."""

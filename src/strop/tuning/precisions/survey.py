@@ -11,7 +11,6 @@ from strop.graph.precision.calibration import Calibration
 from strop.measure.calibrating.calibrate import calibrate
 from strop.ops.precision import PRECISIONS, PrecisionName
 from strop.records.types import PrecisionFindings
-from strop.tuning.comparing import steady_seconds
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.costs import Group, Mixture, SiteCosts
 from strop.tuning.precisions.margin import FEWEST_TO_SEE_A_MISS
@@ -21,9 +20,6 @@ _FEWEST_TO_CALIBRATE = 4  # samples that choose
 _ERROR_FOR_DECISIONS = 3e-4  # the most that a precision may have, where too few requests show how often outputs flip
 _WHOLE_MODEL = 3  # about how many times a kernel's error a whole model has
 _MILDEST_SITE = 0.2  # and about how much of it reaches the outputs from the least sensitive site
-_TIMED_ROUNDS = 12
-_LEAST_TIMING_SECONDS = 0.1
-_TIMING_SHARE = 0.04  # of the time left, the most for timing one precision
 
 
 class SiteSurvey:
@@ -110,9 +106,7 @@ class SiteSurvey:
         if not sites:
             return
         plans = [self._wide_plan, self._bench.plain_plan(narrow)]
-        timer = self._bench.timer
-        timer.load(plans)
-        wide_seconds, narrow_seconds = steady_seconds(timer.time(plans, self.end_of_timing(len(plans), deadline)))
+        wide_seconds, narrow_seconds = self._bench.time(plans, deadline)
 
         if not self.wide_seconds:
             self.wide_seconds = float(wide_seconds.sum())
@@ -129,12 +123,6 @@ class SiteSurvey:
         if PRECISIONS[name].needs_calibration:
             sites = [site for site in sites if site in self._calibration.sites]
         return self.narrowed(dict.fromkeys(sites, name))
-
-    def end_of_timing(self, plans: int, deadline: float) -> float:
-        """Return when a timing of that many plans should end."""
-        now = time.monotonic()
-        wanted = _TIMED_ROUNDS * plans * self._bench.round_seconds
-        return now + max(min(wanted, _TIMING_SHARE * plans * (deadline - now)), _LEAST_TIMING_SECONDS)
 
     def refine(self, worths: Callable[[list[Group]], list[float]], least_worth: float, deadline: float) -> None:
         """Keep halving the group that is worth most."""

@@ -24,7 +24,7 @@ from strop.tuning.budget import TimeBudget
 from strop.tuning.check import CheckResult, ModelCheck
 from strop.tuning.loop import TrialLoop
 from strop.tuning.precisions.bench import Bench
-from strop.tuning.precisions.final import TolerableAccuracy, gain_over
+from strop.tuning.precisions.final import TolerableAccuracy
 from strop.tuning.precisions.front import counted_precisions
 from strop.tuning.precisions.samples import divided
 from strop.tuning.precisions.stage import PrecisionStage
@@ -129,7 +129,8 @@ class PrecisionTuner:
             gain = 1.0
             if model.narrowing.precisions:
                 wide = choose_plan(bench.model, self._options, self._store)
-                gain = gain_over(bench, wide, check.plan, deadline)
+                wide_seconds, seconds = (float(own.sum()) for own in bench.time([wide, check.plan], deadline))
+                gain = wide_seconds / seconds
                 if gain < 1 and bench.verdict(wide).fits:
                     model = bench.model
                     source.start_in_precisions(model, wide)
@@ -138,13 +139,12 @@ class PrecisionTuner:
                     gain = 1.0
 
         built = self._lab.build(check.plan.schedules)
-        seconds = sum(check.after.values())
         stored = to_stored(
             model,
             check.plan,
             built,
             self._options,
-            seconds,
+            sum(check.after.values()),
             check.error_limit,
             error=check.error,
             samples=bench.real_requests,
