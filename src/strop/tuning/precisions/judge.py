@@ -18,7 +18,7 @@ from strop.tuning.precisions.margin import error_bound, margin_of_mean
 Outputs: TypeAlias = Sequence[Array]  # of one request
 
 USELESS = 1.0  # the variance of outputs that have nothing to do with the right ones
-_NOISE_MARGIN = 1.3  # real requests may fare worse than noise, and scatter more
+_NOISE_MARGIN = 1.2  # real requests may fare worse than noise, and scatter more
 _MOST_MAGNIFICATION = 256
 _BISECTIONS = 8
 _STEP = _MOST_MAGNIFICATION ** (2 / 2**_BISECTIONS)  # the factor to within which they find a magnification

@@ -14,9 +14,9 @@ _USUAL_SPREAD_WEIGHT = 6  # the requests for which a usual spread counts, beside
 _MEAN_DEVIATIONS = 1.5  # by which a mean over requests is taken to be too low
 _LEAST_VARIATION = 0.7  # of one request's error, as a share of the mean
 
-# How far the logarithms of errors usually scatter from request to request. Fixed ranges suit some far less than others.
+# How far the logarithms of errors usually scatter from request to request. Eight bits suit some far less than others.
 SPREAD = 0.35
-CALIBRATED_SPREAD = 0.6
+BYTES_SPREAD = 0.6
 FEWEST_TO_SEE_A_MISS = math.ceil(1 / _MISSES) - 1  # the largest error of that many is itself such a bound
 
 
