@@ -15,6 +15,7 @@ from strop.tuning.precisions.judge import verdict
 from strop.tuning.precisions.margin import SPREAD, error_bound
 from strop.tuning.precisions.mixing import Mixer
 from strop.tuning.precisions.samples import divided
+from strop.tuning.precisions.search import allowed_variance
 
 
 @pytest.mark.parametrize(("count", "spread"), [(1, 0.3), (3, 0.35), (20, 0.2), (20, 0.5), (100, 0.6), (1000, 0.6)])
@@ -159,3 +160,13 @@ def test_noise_for_images_is_smooth(declared, rows):
     image = divided(prepare(onnx.parser.parse_model(text), Options.of()), None, 0, 100).verifying[0]["x"]
     steps = np.diff(image.astype(float), axis=rows)
     assert 0 < steps.std() < 0.3 * image.std() and image.std() > (20 if image.dtype == np.uint8 else 0.9)
+
+
+@pytest.mark.parametrize("power", [0.3, 0.5, 1.5])
+@pytest.mark.parametrize("guess", [1e-3, 1e3])
+def test_a_few_verdicts_find_the_variance_that_just_fits(power, guess):
+    loads = []
+    for _ in range(6):
+        variance = allowed_variance(loads, guess)
+        loads.append((variance, variance**power))
+    assert max(load for _, load in loads if load <= 1) > 0.85

@@ -8,7 +8,7 @@
 
 import math
 import time
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from strop.compiler.plan import Plan, choose_plan
@@ -29,6 +29,7 @@ _ATTEMPTS_SHARE = 0.45  # of the time that steps 2 and 3 have together, the most
 _AIMED_LOAD = 0.96
 _BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
 _LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
+_HASTY_RETREAT = 0.5  # of the variance that should just fit, what is tried once the time is spent
 _LEAST_GAIN = 0.003  # of the sites' time, for which another probe or attempt is made
 _RIVAL = 0.85  # a mixture with no calibration is timed too if it should save this much of what the best one saves
 _LOAD_OF_UNIT_ERROR = 8  # a first guess: the largest error over the root mean square, times the margin
@@ -55,7 +56,7 @@ class PrecisionSearch:
         self.tried: list[Candidate] = []
         tolerance = bench.tolerance
         guess = (tolerance.largest_error / _LOAD_OF_UNIT_ERROR) ** 2
-        self._allowed = guess if tolerance.is_built_in else math.inf  # the variance that seems to fit
+        self._first_guess = guess if tolerance.is_built_in else math.inf  # of the variance that fits
         self._precision_seconds = 0.0  # that measuring the last one took
 
     def mixer(self, without: Container[str] = ()) -> Mixer:
@@ -77,12 +78,10 @@ class PrecisionSearch:
         self._measure(plausible, time.monotonic() + _SURVEY_SHARE * seconds, deadline)
 
         start = time.monotonic()
-        self._attempt(self.mixer())  # which shows how much variance the tolerance allows
+        self._attempt(self.mixer().fastest(self._allowed()))  # which shows how much variance the tolerance allows
         now = time.monotonic()
         attempts_start = deadline - min((_ATTEMPTS - 1) * (now - start), _ATTEMPTS_SHARE * (deadline - now))
-        survey.refine(
-            lambda groups: self.mixer().worth_of_splitting(groups, self._allowed), self._least_gain, attempts_start
-        )
+        survey.refine(self._worths, self._least_gain, attempts_start)
         finalists = self._finalists(deadline)
 
         def extra_deadline() -> float:
@@ -105,16 +104,19 @@ class PrecisionSearch:
             self._survey.measure(name, deadline)
             self._precision_seconds = time.monotonic() - start
 
+    def _worths(self, groups: list[Group]) -> list[float]:
+        return self.mixer().worth_of_splitting(groups, self._allowed())
+
     def _finalists(self, deadline: float) -> list[Candidate]:
         """Step 3. What borders cost is only estimated, so a mixture without calibration may compete."""
         best = self._fastest_fitting((), deadline)
         calibrated = [name for name in self._costs.savings if PRECISIONS[name].needs_calibration]
-        rival = None
         is_best_calibrated = best and set(calibrated) & set(best.mixture.values())
+        rival = None
         if calibrated and (not best or (is_best_calibrated and time.monotonic() < deadline)):
             mixer = self.mixer(calibrated)
             to_beat = _RIVAL * self.mixer().saving(best.mixture) if best else 0
-            if mixer.saving(mixer.fastest(self._allowed)) > to_beat:
+            if mixer.saving(mixer.fastest(self._allowed(calibrated))) > to_beat:
                 rival = self._fastest_fitting(calibrated, deadline)
         return [candidate for candidate in (best, rival) if candidate]
 
@@ -123,37 +125,50 @@ class PrecisionSearch:
         mixer = self.mixer(without)
 
         def best() -> Candidate | None:
-            own = [x for x in self.tried if x.verdict.fits and not any(name in without for name in x.mixture.values())]
-            return max(own, key=lambda candidate: mixer.saving(candidate.mixture), default=None)
+            fitting = [candidate for candidate in self._tried_without(without) if candidate.verdict.fits]
+            return max(fitting, key=lambda candidate: mixer.saving(candidate.mixture), default=None)
 
         for attempt in range(2 * _ATTEMPTS):
             fitting = best()
-            to_beat = mixer.saving(fitting.mixture) + self._least_gain if fitting else 0
             is_late = attempt >= _ATTEMPTS or time.monotonic() > deadline
-            if is_late and not fitting:
-                self._allowed /= 2  # so that the next one should fit
-            if (is_late and fitting) or mixer.saving(mixer.fastest(self._allowed)) <= to_beat:
+            if is_late and fitting:
                 break
-            self._attempt(mixer)
+            mixture = mixer.fastest(self._allowed(without) * (_HASTY_RETREAT if is_late else 1))
+            to_beat = mixer.saving(fitting.mixture) + self._least_gain if fitting else 0
+            if mixer.saving(mixture) <= to_beat or any(tried.mixture == mixture for tried in self.tried):
+                break
+            self._attempt(mixture)
         return best()
 
-    def _attempt(self, mixer: Mixer) -> None:
-        """Verify the fastest mixture within the variance that seems to be allowed, and correct that."""
-        mixture = mixer.fastest(self._allowed)
-        if not mixture:
-            return
-        candidate = next((tried for tried in self.tried if tried.mixture == mixture), None)
-        if candidate is None:
-            candidate = self.candidate(self._survey.narrowed(mixture))
-            self.tried.append(candidate)
-        variance = mixer.variance(mixture)
-        load = candidate.verdict.load
-        if candidate.verdict.fits:
-            allowed = variance * (_AIMED_LOAD / load) ** 2 if load and variance else self._allowed
-            self._allowed = max(allowed, variance)
-        else:
-            factor = (_AIMED_LOAD / load) ** 2 if load < math.inf else _BLIND_RETREAT
-            self._allowed = variance * min(factor, _LEAST_RETREAT)
+    def _attempt(self, mixture: Mixture) -> None:
+        if mixture:
+            self.tried.append(self.candidate(self._survey.narrowed(mixture)))
+
+    def _tried_without(self, precisions: Container[str]) -> list[Candidate]:
+        return [tried for tried in self.tried if not any(name in precisions for name in tried.mixture.values())]
+
+    def _allowed(self, without: Container[str] = ()) -> float:
+        """Return the variance that should just fit, by the verdicts so far."""
+        mixer = self.mixer()
+        tried = self._tried_without(without) or self.tried
+        loads = [(mixer.variance(candidate.mixture), candidate.verdict.load) for candidate in tried]
+        return allowed_variance(loads, self._first_guess)
+
+
+def allowed_variance(loads: Sequence[tuple[float, float]], guess: float) -> float:
+    """From the variance and the load of each mixture that was verified, return the variance to try next."""
+    low, low_load = max(((variance, load) for variance, load in loads if load <= 1), default=(0, 0))
+    high, high_load = min(((x, load) for x, load in loads if load > 1 and x >= low), default=(math.inf, 0))
+    has_low = low > 0 and low_load > 0
+    if high == math.inf:
+        return max(low * (_AIMED_LOAD / low_load) ** 2 if has_low else guess, low)
+    if high_load == math.inf:
+        return math.sqrt(low * high) if has_low else _BLIND_RETREAT * high
+    if not has_low:
+        return high * min((_AIMED_LOAD / high_load) ** 2, _LEAST_RETREAT)
+    # Between two verdicts the load may grow faster or slower than the estimates say.
+    way = math.log(_AIMED_LOAD / low_load) / math.log(high_load / low_load)
+    return float(low * (high / low) ** min(max(way, 0), _LEAST_RETREAT))
 
 
 def _variances_in(mixture: Mixture, groups: list[Group]) -> list[float]:
