@@ -137,7 +137,7 @@ def _print_result(result: TuneResult, verbose: bool) -> None:
     _print_phases(result.models)
     for model in result.models:
         if model.precision:
-            say(_precisions(model.name, model.precision))
+            _print_precisions(model.name, model.precision)
     if any(model.rounds_activations and model.error for model in result.models):
         say("A quantised model magnifies each rounding, so its outputs differ even between exact schedules.")
     if any(model.open_dims for model in result.models):
@@ -179,8 +179,8 @@ def _print_phases(models: Sequence[ModelResult]) -> None:
         say()
 
 
-def _precisions(name: str, result: PrecisionResult) -> str:
-    from strop.cli.output import counted
+def _print_precisions(name: str, result: PrecisionResult) -> None:
+    from strop.cli.output import counted, say
 
     mixture = ", ".join(f"{count} in {precision}" for precision, count in result.precisions.items())
     products = f"Its products: {mixture}." if mixture else "It has no float32 products."
@@ -190,8 +190,8 @@ def _precisions(name: str, result: PrecisionResult) -> str:
         evidence = f"on {counted(result.requests, 'sample')} that it was not chosen by."
     else:
         evidence = "on the only sample. With more, it needs less of a margin."
-    speed = f"At a tolerance of {result.tolerance}, {name} runs at {result.gain:.2f}x the speed of float32."
-    return f"{speed} {products}\nIts error is {result.error:.1e}, measured {evidence}"
+    say(f"At a tolerance of {result.tolerance}, {name} runs at {result.gain:.2f}x the speed of float32. {products}")
+    say(f"Its error is {result.error:.1e}, measured {evidence}")
 
 
 def _check(model: ModelResult) -> str:
