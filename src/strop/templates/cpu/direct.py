@@ -138,7 +138,7 @@ class DirectConv(Template):
         source = conv_input(k, io, conv, copies=self.border == "copy")
         panels = self._panels(io, conv, source)
         weights = _packed_weights(k, io, conv, panels, source)
-        prefetches_images = self._prefetches_images(conv, large_images(io.variant, io.target))
+        prefetches_images = self._prefetches_images(conv, _far_images(io.variant, io.target))
 
         for block, group, *phase, panel_number in k.parallel(
             tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
@@ -321,7 +321,7 @@ class DirectConv(Template):
         self, workload: Workload, conv: Correlation, blocks: Blocks, weights: int, cycles: float
     ) -> float:
         """Add the wait for images that come from a slow last cache."""
-        images = large_images(workload.variant, workload.target)
+        images = _far_images(workload.variant, workload.target)
         if not images:
             return cycles
         hidden = fitted.IMAGES_HIDDEN
@@ -373,10 +373,13 @@ def _output_weight(variant: Variant) -> int:
     return variant.output.dtype.bytes if has_zero_point(variant) else 1
 
 
-def large_images(variant: Variant, target: Target) -> Dim:
-    """Return the elements of the inputs and the output, if they may come from a slow last cache. Otherwise return 0."""
-    if not target.has_far_cache:
-        return 0
+def _far_images(variant: Variant, target: Target) -> Dim:
+    """Return the `large_images` if the last cache is slow to answer, and otherwise 0."""
+    return large_images(variant) if target.has_far_cache else 0
+
+
+def large_images(variant: Variant) -> Dim:
+    """Return the elements of the inputs and the output, if they may outgrow a core's own cache. Otherwise return 0."""
     elements = sum(prod(x.shape) for x in variant.inputs if not x.constant)
     elements += prod(variant.output.shape) * _output_weight(variant)
     return elements if maybe(variant.inputs[0].dtype.nbytes(elements) > _LARGE_IMAGES) else 0

@@ -12,7 +12,6 @@ from strop.ir.dtypes import FLOAT32, INDEX
 from strop.ir.expr import Expr, all_of, equal, maximum, minimum, static, unravel
 from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
-from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.templates.cpu.bands import Bands, row_axis
@@ -93,7 +92,7 @@ class RoundedConv(Template):
     tile: RegisterTile = knob(_tiles, "pixels x vectors of filters held in registers")
     block: int = knob(_blocks, "pixels whose inputs are rounded together, and use one weight panel after another")
     unroll: int = knob([2, 4], "words of the sum in one turn of its loop")
-    prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
+    prefetch: bool = knob([False, True], "fetch the next weight panel and the next block ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find")
 
     @classmethod
@@ -131,7 +130,7 @@ class RoundedConv(Template):
             for panel, scales, filters, channels in weights.panel(group, phase, panel_number):
                 for tile, slot in blocks.overlapping_tiles(k, block):
                     wanted = []
-                    if self._prefetches_images(io.variant, io.target, blocks.count):
+                    if self._prefetches_images(io.variant, blocks.count):
                         in_block = tiles.slot_in_block(slot, panel_number, panels.count)
                         wanted = share_of_pixels(io, io.inputs[0], tiles.pixel_after(block), blocks.most_rows, in_block)
                     sums = self._sums(k, io, (tile.size, filters), panel, panels, slot, wanted)
@@ -158,7 +157,7 @@ class RoundedConv(Template):
                     patches = inputs.patches(band, phase)
                     for pixels, slot in bands.each_tile(k, band):
                         wanted = []
-                        if self._prefetches_images(io.variant, io.target, bands.count):
+                        if self._prefetches_images(io.variant, bands.count):
                             in_band = PrefetchSlot(panel_number * slot.of + slot.number, panels.count * slot.of)
                             after = bands.first_pixel(band + 1)
                             wanted = share_of_pixels(io, io.inputs[0], after, bands.most_pixels, in_band)
@@ -182,9 +181,9 @@ class RoundedConv(Template):
     ) -> Sums:
         return Sums(k, shape, panel, panels, slot if self.prefetch else None, io.target, wanted)
 
-    def _prefetches_images(self, variant: Variant, target: Target, blocks: Dim) -> bool:
+    def _prefetches_images(self, variant: Variant, blocks: Dim) -> bool:
         has_one_matrix = correlation(variant.task).matrices == 1
-        return self.prefetch and maybe(blocks > 1) and has_one_matrix and large_images(variant, target) != 0
+        return self.prefetch and maybe(blocks > 1) and has_one_matrix and large_images(variant) != 0
 
     def _cut(self, workload: Workload) -> "_Cut":
         conv = correlation(workload.task)
@@ -279,10 +278,10 @@ class RoundedConv(Template):
         images = inputs + results
         fits = (2 * images / cut.blocks + weights) * workload.element_bytes < workload.target.l2_bytes / 2
         prefetched = 0.0
-        if fits and self._prefetches_images(variant, workload.target, cut.blocks):
+        if fits and self._prefetches_images(variant, cut.blocks):
             prefetched = 1 - 1 / cut.blocks  # all blocks but the first
         cycles += cost.fetch(workload, inputs * (1 - prefetched), images)
-        if not large_images(variant, workload.target):
+        if not large_images(variant):
             return cycles
         hidden = fitted.IMAGES_HIDDEN + fitted.PREFETCHED_IMAGES_HIDDEN * prefetched
         return cost.overlapped(cycles, cost.fetch(workload, results + inputs * prefetched, images), hidden)
