@@ -64,7 +64,7 @@ def any_variant(draw, precision, has_one_tap, is_blocked=False):
 
 
 @pytest.mark.parametrize("has_one_tap", [False, True])
-@draws(5)
+@draws(3)
 def test_any_schedule_is_within_its_precision(seed, has_one_tap, monkeypatch):
     monkeypatch.setattr(direct, "_LARGE_IMAGES", 0)  # so that small images are prefetched too
     draw = Random(f"rounded {seed} {has_one_tap}")

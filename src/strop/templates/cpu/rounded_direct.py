@@ -38,6 +38,7 @@ from strop.templates.rounding.estimate import row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _MOST_BLOCK = 4096  # pixels
+_LONGEST_WORD = 8  # inputs, on any target
 
 
 def _scales_each_pixel(variant: Variant) -> bool:
@@ -50,9 +51,8 @@ def _scales_each_pixel(variant: Variant) -> bool:
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = correlation(workload.task)
-    lines = (
-        {conv.pixels} if _scales_each_pixel(workload.variant) else {prod(conv.pixel_shape[1:]), conv.pixel_shape[-1]}
-    )
+    _, *image = conv.pixel_shape
+    lines = [conv.pixels] if _scales_each_pixel(workload.variant) else [prod(image), image[-1]]
     tiles = {tile for line in lines for tile in register_tiles(workload.target, line, conv.filters, workload.dot)}
     return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
 
@@ -100,7 +100,9 @@ class RoundedConv(Template):
         task = variant.task
         if not task.precision or not is_convolution(variant) or not variant.inputs[1].constant:
             return False
-        return not is_depthwise(task) and 2 * correlation(task).depth <= MOST_DEPTH
+        conv = correlation(task)
+        most_steps = prod(conv.window) * round_up(conv.channels, _LONGEST_WORD)
+        return not is_depthwise(task) and most_steps <= MOST_DEPTH
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         if _scales_each_pixel(io.variant):
@@ -118,9 +120,8 @@ class RoundedConv(Template):
         rows = RoundedRows(k, rounding, io.target.lanes, blocks.most_rows, conv.channels)
         depth = panels.depth  # the code of 0 fills each row's last word
 
-        for block, group, *phase, panel_number in k.parallel(
-            blocks.count, conv.groups, *conv.phase_shape, panels.count
-        ):
+        items = (blocks.count, conv.groups, *conv.phase_shape, panels.count)
+        for block, group, *phase, panel_number in k.parallel(*items):
             first, end = blocks.rows(block)
             if is_open(conv.pixels):  # the last tile is moved back, and may leave its block
                 first = maximum(minimum(first, conv.pixels - blocks.tile), 0)
