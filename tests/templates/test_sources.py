@@ -15,6 +15,7 @@ INTERFACE = {"template.py", "operands.py", "register_tile.py", "strips.py"}
 # These convert between types that an operator's definition names, as quantising does, or count in integers.
 CONVERSIONS = {"quantizing.py", "quantized_epilogue.py", "value_range.py", "channel_totals.py", "integer_winograd.py"}
 CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}
+CONVERSIONS |= {"rounded_direct.py", "rounded_bands.py"}  # these round float32 to the precisions that they name
 SOURCES = sorted(path for path in ROOT.rglob("*.py") if not {path.name, path.parent.name} & (INTERFACE | CONVERSIONS))
 
 TYPE_NAME = re.compile(r"(^|_)(b?float|u?int)\d+$", re.IGNORECASE)
