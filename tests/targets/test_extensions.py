@@ -120,6 +120,20 @@ def test_a_library_tests_for_the_extensions_that_it_uses(layer, tmp_path, name, 
 
 
 @pytest.mark.system
+@pytest.mark.skipif((platform.machine(), sys.platform) != ("x86_64", "linux"), reason="builds with this compiler")
+def test_a_library_in_bfloat16_needs_its_instruction(tmp_path):
+    source = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        product (float[9, 40] x, float[40, 24] w) => (float[9, 24] y) { y = MatMul(x, w) }
+    """)
+    model = strop.compile(source, target="znver4", pipeline=strop.Pipeline(precisions="bfloat16"))
+    assert model.target == "avx512-bf16"
+    strop.save_library(model, tmp_path / "m.o")
+    build(tmp_path, CREATE, "m.o")
+    execute(tmp_path, "./program", status=int("avx512-bf16" not in RUNNABLE))
+
+
+@pytest.mark.system
 def test_a_device_is_not_given_an_instruction_that_it_lacks(layer, db):
     needs("qemu-aarch64")
     device = "exec:qemu-aarch64 -cpu neoverse-n1"
