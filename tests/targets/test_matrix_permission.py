@@ -105,7 +105,7 @@ def _python(folder, code):
 def test_a_process_that_is_refused_compiles_without_the_unit_and_refuses_files_that_need_it(folder):
     said = _python(folder, SMALL_STACK)
     assert "or the system does not let this process use them" in said
-    assert "Compile the model with --target avx512-vbmi" in said
+    assert "Compile the model with --target avx512-bf16" in said
 
 
 def test_a_new_process_and_its_forked_child_run_a_saved_model(folder):
