@@ -10,6 +10,7 @@ from strop.ir.sizes import is_open
 from strop.ops import Conv, MatMul
 
 _MOST_FACTORS = 16
+_MOST_FACTORS_A_GROUP = 4  # more would take more room than the weights of a depthwise layer
 _ROWS_A_FACTOR = 8  # with fewer, the statistics would be those of single rows, and give the samples away
 _SPARE_FACTORS = 8  # that are searched for and then dropped, which makes the others more exact
 
@@ -47,7 +48,8 @@ def site_calibration(product: Product, grids: tuple[int, ...], windows: Array, s
     means = rows.mean(1, keepdims=True)
     rows -= means
     spreads = np.sqrt(np.einsum("gwt,gwt->gt", rows, rows) / count)
-    factors = min(_MOST_FACTORS, count // _ROWS_A_FACTOR, rows.shape[2] // 2)
+    most = _MOST_FACTORS if product.groups == 1 else _MOST_FACTORS_A_GROUP
+    factors = min(most, count // _ROWS_A_FACTOR, rows.shape[2] // 2)
     if not factors:
         return SiteCalibration(grids, means.astype("<f2").tobytes())
     rows /= np.maximum(spreads[:, None], 1e-3) * count**0.5

@@ -51,6 +51,8 @@ def _place_in(node: Node, places: dict[Value, _Place], samples: Dim) -> _Place |
     first, place = next(iter(traced.items()))
     shape = node.inputs[first].shape
     if isinstance(node.op, Reshape):
+        if node.shape[: place.axis + 1] == shape[: place.axis + 1]:  # later axes may have other formulas
+            return place
         return _after_reshape(node, place.run * prod(shape[place.axis + 1 :]), samples)
     if any(other.run != place.run for other in traced.values()):
         return None
