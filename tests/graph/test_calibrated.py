@@ -4,15 +4,17 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from c_programs import build, execute, needs
 from draws import draws
 from frontends.support import make_model, run_onnxruntime
+from graph.models import Net, random_net
 from networks import cli
+from onnx import TensorProto
 
 import strop
-from graph.models import Net, random_net
 from strop.compiler.driver import build_all
 from strop.compiler.plan import choose_plan, to_stored
 from strop.compiler.prepare import Options, prepare
@@ -113,6 +115,23 @@ def test_a_model_that_mixes_its_samples_is_not_calibrated(mixing):
     else:
         y = net.Reshape(y, [6, 4])
     assert not narrowed(net.model(y), requests(net, 2)).narrowing.precisions
+
+
+def test_pixels_of_bytes_are_guarded_too():
+    net = Net()
+    y = net.conv(net.Cast("pixels", to=TensorProto.FLOAT), 3, 4)
+    pixels = np.arange(48, dtype="uint8").reshape(1, 3, 4, 4)
+    prepared = narrowed(make_model(net.nodes, {"pixels": pixels}, net.constants, [y]), [{"pixels": pixels}])
+    (band,) = prepared.narrowing.calibration.bands
+    assert 0 == band.low < band.least_peak < 47 < band.high < 255
+
+
+def test_a_damaged_calibration_is_refused():
+    net = Net()
+    prepared = narrowed(net.model(net.conv(net.input(1, 3, 4, 4), 3, 4)), requests(net, 2))
+    damaged = msgspec.structs.replace(prepared.narrowing.calibration, grids=())
+    with pytest.raises(strop.InputError, match="calibration does not fit"):
+        prepared.narrowed(prepared.narrowing.precisions, damaged)
 
 
 def test_features_of_very_different_sizes_each_get_their_own_step(tmp_path):

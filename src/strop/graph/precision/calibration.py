@@ -29,7 +29,7 @@ class SiteCalibration(Struct, frozen=True, omit_defaults=True):
 
 
 class InputBand(Struct, frozen=True):
-    """The values that one sample of a float input may have, for the grids to suit it."""
+    """The values that one sample of an input may have, for the grids to suit it."""
 
     input: int  # its number among the graph's inputs
     low: float

@@ -1,4 +1,4 @@
-"""Find the values of a float input for which a calibration holds. A sample outside them is computed in float32."""
+"""Find the values of an input for which a calibration holds. A sample outside them is computed in float32."""
 
 from collections.abc import Sequence
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
-from strop.graph.graph import Graph
+from strop.graph.graph import Graph, Input
 from strop.graph.precision.calibrated.guard import guarded_outputs
 from strop.graph.precision.calibrated.products import Product, can_be_calibrated
 from strop.graph.precision.calibrated.routes import Channels, by_channel, roots, route
 from strop.graph.precision.calibrated.samples import following
 from strop.graph.precision.calibration import Calibration, Grid
+from strop.ir.dtypes import INT16
 from strop.ir.loops import Array, ceil_div
 from strop.measure.calibrating.activations import activations
 from strop.measure.calibrating.bands import input_band
@@ -32,7 +33,7 @@ def calibrate(model: Prepared, options: Options, samples: Sequence[Feeds]) -> Ca
     graph = model.wide.graph
     products = _products(model)
     nodes = {product.node for product in products.values()}
-    inputs = [x for x in graph.inputs if x.dtype.is_float and not nodes.isdisjoint(following(graph, [x]))]
+    inputs = [x for x in graph.inputs if _holds_magnitudes(x) and not nodes.isdisjoint(following(graph, [x]))]
     samples = [feeds for feeds in samples if all(np.isfinite(feeds[x.name]).all() for x in inputs)]
     if not products or not samples or graph.sizes.settings or (inputs and guarded_outputs(graph, inputs) is None):
         return Calibration()
@@ -49,6 +50,11 @@ def calibrate(model: Prepared, options: Options, samples: Sequence[Feeds]) -> Ca
         sites[site] = site_calibration(product, own_grids, own_windows, by_channel(product.input, steps))
     bands = (input_band(graph.inputs.index(x), [feeds[x.name] for feeds in samples]) for x in inputs)
     return Calibration(sites, tuple(grids.values()), tuple(bands))
+
+
+def _holds_magnitudes(x: Input) -> bool:
+    """Short integers are pixels or sound. Longer ones are taken for ids, whose size means nothing."""
+    return x.dtype.is_float or (x.dtype.is_integer and x.dtype.bits <= INT16.bits)
 
 
 def _products(model: Prepared) -> dict[str, Product]:

@@ -1,6 +1,6 @@
 """The guard of a calibrated model. Bytes with fixed scales cannot hold NaN, or inputs far from those of the samples.
 
-So after the model's own kernels, each sample's float inputs are compared with the bands that calibration found:
+So after the model's own kernels, each sample's inputs are compared with the bands that calibration found:
 
     outside = any input of the sample is not within its band
     if any(outside):

@@ -6,10 +6,12 @@ A tensor is quantised at its root, where the kernel that computes it can do so. 
 only bytes are stored: pools, concatenations and residual connections then read those.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from strop.errors import InputError
 from strop.graph.graph import Constant, Graph, Input, Node, Value
 from strop.graph.patterns import function_of
 from strop.graph.precision.calibrated.products import Product
@@ -20,7 +22,7 @@ from strop.graph.precision.sites import Narrowing, precision_sites
 from strop.graph.quantized.nodes import NodeMaker, number
 from strop.graph.quantized.products import integer_op
 from strop.graph.quantized.rescaling import fold_scales, is_normalised
-from strop.ir.dtypes import FLOAT32, UINT8
+from strop.ir.dtypes import FLOAT16, FLOAT32, UINT8
 from strop.ir.loops import Array
 from strop.ops import Elementwise, Pad
 
@@ -33,8 +35,27 @@ def use_calibrated_integers(graph: Graph, narrowing: Narrowing) -> Graph:
         return graph
     sites = precision_sites(graph)
     chosen = {node: narrowing.calibration.sites[site] for site, node in sites.items() if site in names}
+    if not _fits(narrowing.calibration, graph, chosen):
+        raise InputError("the stored calibration does not fit this model. Tune it again, with a new database.")
     graph = graph.rewrite(_Rewrite(graph, chosen, narrowing.calibration).rule).without_dead_nodes()
     return fold_scales(graph).rewrite(_without_division)
+
+
+def _fits(calibration: Calibration, graph: Graph, chosen: Mapping[Node, SiteCalibration]) -> bool:
+    """Whether each part has the size that the model needs. An exported record may have been edited."""
+    grids = dict(enumerate(calibration.grids))
+    for site, entry in chosen.items():
+        product = Product(site)
+        terms = product.input.count * product.taps
+        step_bytes = [len(grids[at].steps) if at in grids else None for at in entry.grids]
+        if step_bytes != [FLOAT32.nbytes(root.count) for root in roots(product.input)]:
+            return False
+        if len(entry.means) not in (0, FLOAT16.nbytes(terms)) or len(entry.loadings) % terms:
+            return False
+        if entry.loadings and len(entry.spreads) != FLOAT16.nbytes(terms):
+            return False
+    has_byte_zeros = all(0 <= grid.zero <= UINT8.max for grid in calibration.grids)
+    return has_byte_zeros and all(0 <= band.input < len(graph.inputs) for band in calibration.bands)
 
 
 def _without_division(node: Node, _: Node) -> Value:
