@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 import strop
 from strop.api.extensions.plugins import options_of
 from strop.compiler.driver import build_all
+from strop.compiler.lifelike import lifelike
 from strop.compiler.plan import choose_plan, to_stored
 from strop.compiler.prepare import Options, prepare
 from strop.compiler.tolerance import Tolerance
@@ -150,6 +151,14 @@ def test_noise_for_checking_precisions_has_tokens_from_the_whole_table():
     expected = prepare(layers(tokens=True), Options.of()).expected
     ids = expected.lifelike(expected.noise((), 0), 0)["ids"]
     assert ids.dtype == np.int64 and 0 <= ids.min() < 100 and 400 < ids.max() < 500
+
+
+def test_noise_for_checking_precisions_has_grainy_images_and_smooth_ones():
+    noise = {"x": np.random.default_rng(0).standard_normal((2, 3, 32, 48), np.float32)}
+    images = [lifelike(noise, {}, seed)["x"] for seed in range(8)]
+    assert all(x.dtype == np.float32 and np.mean(x**2) == pytest.approx(1, rel=0.1) for x in images)
+    grain = [min(np.diff(x, axis=axis).std() for axis in (2, 3)) for x in images]
+    assert min(grain) < 0.2 and max(grain) > 1.3
 
 
 def test_forced_precisions_go_by_node_or_glob():

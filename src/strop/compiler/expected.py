@@ -12,7 +12,6 @@ from itertools import chain, cycle, islice
 from numbers import Integral
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from strop.codegen.feeds import as_array, fits_shape, shape_text
@@ -20,6 +19,7 @@ from strop.codegen.program import Manifest
 from strop.compiler.accuracy import seeded_inputs
 from strop.compiler.decoders import Decoder, Phase, PhaseSpeed, find_decoder, phase_speeds
 from strop.compiler.generation import REQUESTS_PER_PHASE, USUAL_COUNTS, generation, most_positions, pinned_lengths
+from strop.compiler.lifelike import lifelike
 from strop.compiler.paths import sizes_for_all_paths, sizes_for_each_path
 from strop.compiler.samples import Feeds, Sample
 from strop.compiler.size_ranges import RangeSource, SizeRange, draw_requests, request_of
@@ -184,18 +184,8 @@ class ExpectedSizes:
         return tuple(request for request in self.requests if not decoder.lengths(request).past) or self.requests
 
     def lifelike(self, noise: Feeds, seed: int) -> Feeds:
-        """Return noise with tokens from whole vocabularies, and masks that hide nothing. Narrow precisions need that.
-
-        On a text of only the tokens 0 and 1, a trained model can have twenty times the error that it has on real ones.
-        """
-        random = np.random.default_rng(seed)
-        feeds = dict(noise)
-        for name, array in noise.items():
-            if name in self.table_rows and not self.decoder:
-                feeds[name] = np.asarray(random.integers(0, self.table_rows[name], array.shape), array.dtype)
-            elif self.table_rows and name.lower().endswith("attention_mask") and array.ndim == 2:
-                feeds[name] = np.ones_like(array)
-        return feeds
+        """Return noise on which precisions can be judged. A decoder's is like its real inputs already."""
+        return noise if self.decoder else lifelike(noise, self.table_rows, seed)
 
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)

@@ -40,13 +40,11 @@ _LEAST_MAGNIFICATION = 0.1  # that a mixture may count on
 _MOST_MAGNIFICATION = 30
 _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other inputs may fare quite differently
 
-# The share of the tolerance that the few requests may use. Others will have more error.
-_SHARE_ON_SAMPLES = 0.65
-_SHARE_ON_NOISE = 0.5
+_SHARE = 0.7  # of the tolerance, which the few requests may use; others will have more error
 _AIM = 0.8  # the next mixture aims at this share of what is allowed
 _MOST_TRIES = 4
-_MOST_SAMPLES = 8
-_LEAST_REQUESTS = 4  # noise makes up for missing samples
+_MOST_SAMPLES = 16
+_LEAST_REQUESTS = 8  # noise makes up for missing samples
 _LEAST_GAIN = 0.02  # of the model's time
 _LONGEST_RUN_SECONDS = 30
 
@@ -65,8 +63,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     if model.signature.is_quantized:
         return SafePrecisions({})
     samples = _samples(model, options)
-    share = _SHARE_ON_SAMPLES if len(samples) >= _LEAST_REQUESTS else _SHARE_ON_NOISE
-    allowed = share * tolerance.largest_error
+    allowed = _SHARE * tolerance.largest_error
     most_error = allowed / _LEAST_MAGNIFICATION
     costs = estimated_costs(model, options, most_error)
     least_saving = _LEAST_GAIN * sum(estimated_seconds(model.graph, options).values()) if costs else 0
@@ -92,7 +89,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
         if largest < _HIDDEN_MAGNIFICATION * mixture.error:
             return cautious
         error = tolerance.overall(map(tolerance.error, outputs, runs.reference))
-        if largest <= allowed and _has_margin(tolerance, outputs, runs.reference, share):
+        if largest <= allowed and _has_margin(tolerance, outputs, runs.reference):
             best = SafePrecisions(mixture.precisions, error, len(samples))
             best_saving = mixture.saved_seconds
         else:
@@ -103,7 +100,7 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
 
 def likely_mixture(costs: Costs, tolerance: float) -> Mixture:
     """Return the fastest mixture that a usual model keeps well within a tolerance."""
-    return fastest_within(costs, _SHARE_ON_SAMPLES * tolerance / _USUAL_MAGNIFICATION)
+    return fastest_within(costs, _SHARE * tolerance / _USUAL_MAGNIFICATION)
 
 
 def _gentlest(costs: Costs) -> Costs:
@@ -115,12 +112,12 @@ def _gentlest(costs: Costs) -> Costs:
     return kept
 
 
-def _has_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs, share: float) -> bool:
-    """Whether the metric is within its limit even if each error were the whole, of which it is that `share`."""
+def _has_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs) -> bool:
+    """Whether the metric is within its limit even with errors so much larger as `_SHARE` leaves room for."""
     errors = []
     for got, want in zip(outputs, reference):
         with np.errstate(all="ignore"):
-            enlarged = [np.where(a == b, b, b + (a - b) / share).astype(b.dtype) for a, b in zip(got, want)]
+            enlarged = [np.where(a == b, b, b + (a - b) / _SHARE).astype(b.dtype) for a, b in zip(got, want)]
         errors.append(tolerance.error(enlarged, want))
     return tolerance.overall(errors) <= tolerance.limit
 
