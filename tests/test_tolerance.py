@@ -156,7 +156,7 @@ def test_noise_for_checking_precisions_has_tokens_from_the_whole_table():
 def test_noise_for_checking_precisions_has_grainy_images_and_smooth_ones():
     noise = {"x": np.random.default_rng(0).standard_normal((2, 3, 32, 48), np.float32)}
     images = [lifelike(noise, {}, seed)["x"] for seed in range(8)]
-    assert all(x.dtype == np.float32 and np.mean(x**2) == pytest.approx(1, rel=0.1) for x in images)
+    assert all(x.dtype == np.float32 and 0.9 < np.sqrt(np.mean(x**2)) < 2.1 for x in images)
     grain = [min(np.diff(x, axis=axis).std() for axis in (2, 3)) for x in images]
     assert min(grain) < 0.2 and max(grain) > 1.3
 

@@ -1,6 +1,7 @@
 """Make noise more like real inputs, on which narrow precisions can have quite another error than on plain noise."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,16 +9,33 @@ from strop.compiler.samples import Feeds
 from strop.ir.dtypes import is_float_dtype
 from strop.ir.loops import Array
 
-# By a request's seed: how fast amplitudes fall with frequency. Photographs have about 1, and their plain parts more.
-_SLOPES = (1, 2, 0, 3, 1.5, 2, 1, 2.5)
+
+class _Texture(NamedTuple):
+    slope: float  # how fast amplitudes fall with frequency; photographs have about 1, and their plain parts more
+    contrast: float = 1
+    offset: float = 0
+    has_edges: bool = False  # then it has plain areas of two values
+
+
+# Seeds take these in turn.
+_TEXTURES = (
+    _Texture(1),
+    _Texture(2),
+    _Texture(1.5, contrast=0.3, offset=-1.5),
+    _Texture(2, contrast=2, has_edges=True),
+    _Texture(0),
+    _Texture(3),
+    _Texture(1.5),
+    _Texture(1.5, contrast=2, has_edges=True),
+)
 _LEAST_LENGTH = 16  # of an axis that is taken for space or time
 
 
 def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int) -> Feeds:
-    """Return noise with smooth images, tokens from whole vocabularies, and masks that hide nothing.
+    """Return noise with varied images, tokens from whole vocabularies, and masks that hide nothing.
 
-    On only the tokens 0 and 1, a trained text model can have twenty times its real error. On images with no smooth
-    parts, a trained classifier can have a hundredth of it.
+    On only the tokens 0 and 1, a trained text model can have twenty times its real error. On images with no plain
+    parts or edges, a trained classifier can have a hundredth of it.
     """
     random = np.random.default_rng(seed)
     feeds = dict(noise)
@@ -27,7 +45,10 @@ def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int) -> Feeds:
         elif table_rows and name.lower().endswith("attention_mask") and array.ndim == 2:
             feeds[name] = np.ones_like(array)
         elif is_float_dtype(array.dtype) and array.ndim > 2 and array.size:
-            feeds[name] = _smoothed(array, _SLOPES[seed % len(_SLOPES)])
+            texture = _TEXTURES[seed % len(_TEXTURES)]
+            values = _smoothed(array.astype(np.float32), texture.slope)
+            values = np.sign(values) if texture.has_edges else values
+            feeds[name] = np.asarray(texture.contrast * values + texture.offset, array.dtype, order="C")
     return feeds
 
 
@@ -41,5 +62,5 @@ def _smoothed(noise: Array, slope: float) -> Array:
     frequencies = np.maximum(np.sqrt(squares), 1 / max(lengths))
     # Along one axis, half the slope spreads the energy over the scales in the same way.
     gains = frequencies ** -(slope * min(len(axes), 2) / 2)
-    smooth = np.fft.ifftn(np.fft.fftn(noise.astype(np.float32), axes=axes) * gains, axes=axes).real
-    return np.asarray(smooth / np.sqrt(np.mean(smooth**2)), noise.dtype, order="C")
+    smooth = np.fft.ifftn(np.fft.fftn(noise, axes=axes) * gains, axes=axes).real
+    return np.asarray(smooth / np.sqrt(np.mean(smooth**2)))

@@ -1,7 +1,7 @@
 """The precisions of a model that has a tolerance, but was not tuned for it.
 
-1. Estimates give the fastest mixture that a usual model would allow.
-2. It is run beside the float32 model, on a few of the user's samples or else on noise.
+1. Estimates give each site its gentlest precision that is faster than float32.
+2. That mixture is run beside the float32 model, on a few of the user's samples or else on noise.
 3. That shows how much the model magnifies errors, and so which mixture to try next: one with less error if this one was
    not well within the tolerance, or else a faster one. The fastest that has passed is taken.
 
@@ -10,6 +10,7 @@ Where a run cannot show the error, the model is taken to magnify errors as much 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import median
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,7 +22,7 @@ from strop.compiler.offers import site_kernels
 from strop.compiler.precision_estimates import Costs, Mixture, estimated_costs, estimated_seconds, fastest_within
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.samples import Feeds
-from strop.compiler.tolerance import Tolerance
+from strop.compiler.tolerance import USUAL_METRIC, Tolerance
 from strop.errors import InputError, StoppedError
 from strop.ir.dtypes import is_float_dtype
 from strop.ir.loops import Array
@@ -35,13 +36,21 @@ Compile: TypeAlias = Callable[[Prepared, Options], Program]
 Outputs: TypeAlias = list[list[Array]]  # of each request
 
 # A model's largest error over that of a mixture's sites.
-_USUAL_MAGNIFICATION = 0.35
+_USUAL_MAGNIFICATION = 0.5
 _LEAST_MAGNIFICATION = 0.1  # that a mixture may count on
 _MOST_MAGNIFICATION = 30
 _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other inputs may fare quite differently
 
-_SHARE = 0.7  # of the tolerance, which the few requests may use; others will have more error
-_AIM = 0.8  # the next mixture aims at this share of what is allowed
+# The shares of the tolerance that the worst of the few requests may use, and their median. Others will have more error.
+_WORST_SHARE = 0.85
+_MEDIAN_SHARE = 0.45
+# If the worst has so many times the median's error, the model is erratic, and rare inputs will be far worse still.
+_ERRATIC_SPREAD = 5
+_ERRATIC_MARGIN = 50
+
+_ALIKE_ERROR = 4  # times another precision's
+_FIRST_SITE_FACTOR = 1.6  # by which the first layer alone may have raised the error
+_AIM = 0.9  # the next mixture aims at this share of what is allowed
 _MOST_TRIES = 4
 _MOST_SAMPLES = 16
 _LEAST_REQUESTS = 8  # noise makes up for missing samples
@@ -62,62 +71,79 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     # A quantised model turns any change into whole steps of a byte, so a few runs say little of the next.
     if model.signature.is_quantized:
         return SafePrecisions({})
-    samples = _samples(model, options)
-    allowed = _SHARE * tolerance.largest_error
-    most_error = allowed / _LEAST_MAGNIFICATION
-    costs = estimated_costs(model, options, most_error)
+    limit = tolerance.largest_error
+    costs = estimated_costs(model, options, limit / _LEAST_MAGNIFICATION)
     least_saving = _LEAST_GAIN * sum(estimated_seconds(model.graph, options).values()) if costs else 0
-    if fastest_within(costs, most_error).saved_seconds <= least_saving:
+    if fastest_within(costs, limit / _LEAST_MAGNIFICATION).saved_seconds <= least_saving:
         return SafePrecisions({})
-
-    unverified = fastest_within(costs, allowed / _MOST_MAGNIFICATION)
-    cautious = SafePrecisions(unverified.precisions if unverified.saved_seconds > least_saving else {})
-    runs = _Runs(model, options, compile, samples)
-    if not runs.can_show_errors:
-        return cautious
-    costs = runs.of_reached_sites(costs)
-    best = SafePrecisions({})
-    best_saving = 0.0
-    aim = allowed / _USUAL_MAGNIFICATION
-    # The gentlest precisions come first. With others, one site that has outliers may spoil every mixture that is tried.
-    for choices in (_gentlest(costs), *[costs] * (_MOST_TRIES - 1)):
-        mixture = fastest_within(choices, min(aim, most_error))
-        if mixture.saved_seconds <= best_saving + least_saving:
-            continue
-        outputs = runs.outputs(model.narrowed(mixture.precisions))
-        largest = max(map(relative_error, outputs, runs.reference))
-        if largest < _HIDDEN_MAGNIFICATION * mixture.error:
-            return cautious
-        error = tolerance.overall(map(tolerance.error, outputs, runs.reference))
-        if largest <= allowed and _has_margin(tolerance, outputs, runs.reference):
-            best = SafePrecisions(mixture.precisions, error, len(samples))
-            best_saving = mixture.saved_seconds
-        else:
-            most_error = _AIM * mixture.error
-        aim = _AIM * mixture.error * allowed / largest
-    return best
+    runs = _Runs(model, options, compile, _samples(model, options))
+    verified = _fastest_verified(runs, costs, tolerance, least_saving) if runs.can_show_errors else None
+    if verified is not None:
+        return verified
+    cautious = fastest_within(costs, _MEDIAN_SHARE * limit / _MOST_MAGNIFICATION)
+    return SafePrecisions(cautious.precisions if cautious.saved_seconds > least_saving else {})
 
 
 def likely_mixture(costs: Costs, tolerance: float) -> Mixture:
     """Return the fastest mixture that a usual model keeps well within a tolerance."""
-    return fastest_within(costs, _SHARE * tolerance / _USUAL_MAGNIFICATION)
+    return fastest_within(costs, _MEDIAN_SHARE * tolerance / _USUAL_MAGNIFICATION)
+
+
+def _fastest_verified(runs: "_Runs", costs: Costs, tolerance: Tolerance, least_saving: float) -> SafePrecisions | None:
+    """Try a few mixtures. Return None if the outputs turn out to hide errors."""
+    costs = runs.of_reached_sites(costs)
+    limit = tolerance.largest_error
+    best = SafePrecisions({})
+    best_saving = 0.0
+    most_error = limit / _LEAST_MAGNIFICATION
+    aim = most_error
+    margin = 1
+    for attempt in range(_MOST_TRIES):
+        # The gentlest precisions come first. With others, one site that has outliers may spoil every mixture.
+        mixture = fastest_within(_gentlest(costs), min(aim, most_error))
+        if best.precisions or mixture.saved_seconds <= least_saving:
+            mixture = fastest_within(costs, min(aim, most_error))
+        if mixture.saved_seconds <= best_saving + least_saving:
+            break
+        outputs = runs.outputs(mixture.precisions)
+        errors = list(map(relative_error, outputs, runs.reference))
+        worst, middle = max(errors), median(errors)
+        if worst < _HIDDEN_MAGNIFICATION * mixture.error:
+            return None
+        if worst > _ERRATIC_SPREAD * middle:
+            margin = _ERRATIC_MARGIN
+        used = margin * max(worst / _WORST_SHARE, middle / _MEDIAN_SHARE) / limit
+        aim = _AIM * mixture.error / used
+        if used <= 1 and _passes_with_margin(tolerance, outputs, runs.reference):
+            error = tolerance.overall(map(tolerance.error, outputs, runs.reference))
+            best = SafePrecisions(mixture.precisions, error, runs.samples)
+            best_saving = mixture.saved_seconds
+        elif attempt == 0:
+            # The first layer finds small differences in a smooth input, so it often has the most error by far.
+            costs = dict(list(costs.items())[1:])
+            aim *= _FIRST_SITE_FACTOR
+        else:
+            most_error = (_AIM if used > 1 else _MEDIAN_SHARE) * mixture.error
+    return best
 
 
 def _gentlest(costs: Costs) -> Costs:
-    """Keep for each site only float32, and the precision with the least error among those that are faster."""
+    """Keep for each site only float32, and the precisions that have about the least error."""
     kept = {}
     for site, own in costs.items():
-        faster = [name for name in own if own[name].seconds <= own[FULL_PRECISION].seconds]
-        kept[site] = {name: own[name] for name in sorted(faster, key=lambda name: own[name].error)[:2]}
+        least = min((cost.error for name, cost in own.items() if name != FULL_PRECISION), default=0)
+        kept[site] = {name: cost for name, cost in own.items() if cost.error <= _ALIKE_ERROR * least}
     return kept
 
 
-def _has_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs) -> bool:
-    """Whether the metric is within its limit even with errors so much larger as `_SHARE` leaves room for."""
+def _passes_with_margin(tolerance: Tolerance, outputs: Outputs, reference: Outputs) -> bool:
+    """Whether the metric is within its limit even if each error is enlarged, as on other inputs it may be."""
+    if tolerance.name == USUAL_METRIC:
+        return True  # the caller has judged the largest errors already
     errors = []
     for got, want in zip(outputs, reference):
         with np.errstate(all="ignore"):
-            enlarged = [np.where(a == b, b, b + (a - b) / _SHARE).astype(b.dtype) for a, b in zip(got, want)]
+            enlarged = [np.where(a == b, b, b + (a - b) / _MEDIAN_SHARE).astype(b.dtype) for a, b in zip(got, want)]
         errors.append(tolerance.error(enlarged, want))
     return tolerance.overall(errors) <= tolerance.limit
 
@@ -146,6 +172,7 @@ class _Runs:
         self._requests: list[Feeds] = []
         self._segments = {0}  # that the requests reach
         self.reference: Outputs = []
+        self.samples = len(samples)
 
         wide = self._loaded(model)
         self._has_late_outputs = bool(wide._program.manifest.late_outputs)
@@ -186,9 +213,9 @@ class _Runs:
         kernels = site_kernels(self._model.precision_sites, self._model.graph)
         return {site: own for site, own in costs.items() if kernels[site].segment in self._segments}
 
-    def outputs(self, model: Prepared) -> Outputs:
+    def outputs(self, precisions: dict[str, PrecisionName]) -> Outputs:
         """A request that now fails has outputs of NaN."""
-        loaded = self._loaded(model)
+        loaded = self._loaded(self._model.narrowed(precisions))
         outputs = []
         for feeds, want in zip(self._requests, self.reference):
             try:
