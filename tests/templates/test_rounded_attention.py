@@ -143,6 +143,14 @@ def test_a_value_that_is_not_finite_spreads_as_in_float32_and_within_its_sample(
     np.testing.assert_array_equal(attended(arrays, precision, error)[1], before[1])
 
 
+def test_a_nan_in_one_query_changes_no_other():
+    """Where the keys are a model's own, the queries are the samples of a batch."""
+    arrays = noise(20, 20)
+    before = attended(arrays)
+    arrays[0][0, 0, 9, 9] = np.nan
+    np.testing.assert_array_equal(np.delete(attended(arrays), 9, axis=2), np.delete(before, 9, axis=2))
+
+
 @pytest.mark.parametrize("factors", [(1e30, 1e-30, 1), (1e-30, 1e30, 1e30), (1, 1, 1e-30), (0, 1, 1), (1, 0, 0)])
 def test_operands_may_have_any_size(factors):
     *operands, mask = noise(9, 50)

@@ -87,7 +87,7 @@ def _value_tiles(workload: Workload) -> list[RegisterTile]:
 @dataclass(frozen=True)
 class RoundedAttention(Template):
     """Attention in a precision of 16 bits, on a few queries and a part of the keys at a time. Each query has a lane of
-    its own. A block whose results are not all finite is computed again in float32, which decides where NaN goes.
+    its own. A query whose results are not all finite is computed again in float32, which decides where NaN goes.
 
     for each query (parallel): if the lengths are open, find the keys that its mask leaves visible
     for each head and few keys (parallel): round the keys and their values
@@ -134,12 +134,11 @@ class RoundedAttention(Template):
                 kernel.weigh(head, block, part)
                 for known_block in k.piece(queries, kernel.block_size, number):
                     kernel.multiply_values(head, known_block, part)
-            is_finite = kernel.is_finite(block)
-            with k.when(is_finite):
-                kernel.finish(head, block)
+            is_finite = kernel.is_finite(Piece(constant(0), block.size))
             with k.when(~is_finite):
                 for vector in kernel.vectors(block):
                     in_float32.attend(head, Piece(first + vector.start, vector.size), visible)
+            kernel.finish(head, block, is_finite)
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
@@ -421,12 +420,13 @@ class _RoundedKernel:
                         added = product if scale is None else cast(product, FLOAT32) * scale
                         k.store(place, fma(place.load(self.lanes), kept, added))
 
-    def is_finite(self, block: Piece) -> Expr:
-        """Return whether all of a block's results are. Times 0, any other gives NaN."""
+    def is_finite(self, queries: Piece) -> Expr:
+        """Return whether all the results of some of the block's queries are. Times 0, any other gives NaN."""
         k = self.k
         lanes = self.lanes
         zeros = k.register(self._vector(0), "zeros")
-        for query in k.loop(block.size, name="query"):
+        for number in k.loop(queries.size, name="query"):
+            query = queries.start + number
             for columns in k.tiles(self.results.shape[1], SIDE_BY_SIDE * lanes, name="columns"):
                 vectors = [
                     self.results.at(query, columns.start + at).load(lanes) for at in range(0, columns.size, lanes)
@@ -434,8 +434,12 @@ class _RoundedKernel:
                 k.assign(zeros, zeros + reduce(add, vectors) * 0)
         return k.let(equal(lane(across_lanes("sum", k.let(zeros)), 0), 0), "is_finite")
 
-    def finish(self, head: Sequence[Expr], block: Piece) -> None:
-        """Divide a block's results by its totals, apply the epilogue, and store them."""
+    def finish(self, head: Sequence[Expr], block: Piece, all_are_finite: Expr) -> None:
+        """Store the results of each query that has only finite ones.
+
+        They replace any that were computed in float32. So a NaN in one query, which may be a sample of a batch, does
+        not change another's rounding.
+        """
         k = self.k
         lanes = self.lanes
         for vector in self.vectors(block):
@@ -444,10 +448,20 @@ class _RoundedKernel:
                 total = where(total > 0, total, nan)
             k.store(self.totals + vector.start, inverse_total(self.io, total))
         for query in k.loop(block.size, name="query"):
-            scale = k.let((self.totals + query).load(), "scale")
-            for columns in k.tiles(self.size.columns, SIDE_BY_SIDE * lanes, name="columns"):
-                results = []
-                for at in range(0, columns.size, lanes):
-                    sums = self.results.at(query, columns.start + at).load(min(lanes, columns.size - at))
-                    results.append((finished(self.op, sums, scale), (*head, block.start + query, columns.start + at)))
-                self.io.finish(results, len(head) + 1)
+            is_finite = k.register(all_are_finite, "is_finite")
+            with k.when(~all_are_finite):
+                k.assign(is_finite, self.is_finite(Piece(query, 1)))
+            with k.when(is_finite):
+                self._finish_query(head, block, query)
+
+    def _finish_query(self, head: Sequence[Expr], block: Piece, query: Expr) -> None:
+        """Divide a query's results by its total, apply the epilogue, and store them."""
+        k = self.k
+        lanes = self.lanes
+        scale = k.let((self.totals + query).load(), "scale")
+        for columns in k.tiles(self.size.columns, SIDE_BY_SIDE * lanes, name="columns"):
+            results = []
+            for at in range(0, columns.size, lanes):
+                sums = self.results.at(query, columns.start + at).load(min(lanes, columns.size - at))
+                results.append((finished(self.op, sums, scale), (*head, block.start + query, columns.start + at)))
+            self.io.finish(results, len(head) + 1)
