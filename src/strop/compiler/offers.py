@@ -1,7 +1,7 @@
 """Which precisions each site of a model can have on a target, and those that the user forces."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypeAlias
@@ -42,11 +42,16 @@ def with_precision(variant: Variant, precision: PrecisionName | None) -> Variant
     return replace(variant, task=Task(replace(op, precision=precision), variant.task.inputs))
 
 
-def offers_of(sites: Mapping[str, Node], graph: KernelGraph, target: Target) -> Offers:
-    """Return, for each site that has any, the precisions for which there are a fast instruction and a kernel."""
-    usable = [precision for precision in PRECISIONS.values() if _is_fast(precision, target)]
+def offers_of(sites: Mapping[str, Node], graph: KernelGraph, target: Target, stacked: Collection[Node]) -> Offers:
+    """Return, for each site that has any, the precisions for which there are a fast instruction and a kernel.
+
+    The `stacked` convolutions have several samples in one image, where a scale would span them.
+    """
+    fast = [precision for precision in PRECISIONS.values() if _is_fast(precision, target)]
+    unscaled = [precision for precision in fast if precision.scaling == "none"]
     offers = {}
     for site, kernel in site_kernels(sites, graph).items():
+        usable = unscaled if sites[site] in stacked else fast
         offered = tuple(
             x.name
             for x in usable

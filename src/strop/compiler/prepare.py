@@ -29,6 +29,7 @@ from strop.graph.kernels import KernelGraph, Storage
 from strop.graph.layout.sites import Layout
 from strop.graph.pipeline import PASSES, ResolvedPipeline
 from strop.graph.precision.calibration import Calibration
+from strop.graph.precision.samples import convolutions_of_stacked_samples
 from strop.graph.precision.sites import Narrowing, declared_half, precision_sites
 from strop.graph.quantized import rounds_activations, with_float_activations
 from strop.graph.straighten import straightened
@@ -234,11 +235,15 @@ class Prepared:
         given = {**self.narrowing.precisions, **self.forced_precisions}
         return {site: name for site in self.all_precision_sites if (name := given.get(site))}
 
+    @cached_property
+    def _stacked_convolutions(self) -> set[Node]:
+        return convolutions_of_stacked_samples(self.wide.graph)
+
     def offers(self, target: Target) -> Offers:
         """Return the precisions that each of those sites can have. A site that can have none is left out."""
         if self.unnarrowed:
             return self.unnarrowed.offers(target)
-        offers = offers_of(self.all_precision_sites, self.graph, target)
+        offers = offers_of(self.all_precision_sites, self.graph, target, self._stacked_convolutions)
         return {site: offered for site, offered in offers.items() if site in self.precision_sites}
 
     def narrowed(self, precisions: Mapping[str, PrecisionName], calibration: Calibration | None = None) -> "Prepared":

@@ -10,8 +10,8 @@ from strop.graph.graph import Graph, Input
 from strop.graph.precision.calibrated.guard import guarded_outputs
 from strop.graph.precision.calibrated.products import Product, can_be_calibrated
 from strop.graph.precision.calibrated.routes import Channels, by_channel, roots, route
-from strop.graph.precision.calibrated.samples import following
 from strop.graph.precision.calibration import Calibration, Grid
+from strop.graph.precision.samples import following
 from strop.ir.dtypes import INT16
 from strop.ir.loops import Array, ceil_div
 from strop.measure.calibrating.activations import activations

@@ -19,8 +19,8 @@ from msgspec.structs import replace as with_fields
 from strop.graph.fusion import Group, fuse
 from strop.graph.graph import Graph, Input, Node, Value
 from strop.graph.open_sizes import DecidedSize
-from strop.graph.precision.calibrated.samples import following, sample_axes
 from strop.graph.precision.calibration import InputBand
+from strop.graph.precision.samples import following, is_batched, sample_axes
 from strop.graph.quantized.nodes import NodeMaker, number
 from strop.graph.subgraphs import Body, Branch
 from strop.ir.dtypes import FLOAT32, INT32
@@ -47,15 +47,11 @@ def guarded_outputs(graph: Graph, inputs: Sequence[Input]) -> dict[str, int | No
     if graph.sizes.count > len(graph.sizes.axes) or not dependents.isdisjoint(graph.checks.values()):
         return None
     names = [name for name, x in graph.outputs.items() if x in dependents]
-    batched = [x for x in inputs if _is_batched(x)]
+    batched = [x for x in inputs if is_batched(x)]
     if not batched:
         return dict.fromkeys(names)
     axes = sample_axes(graph, batched)
     return {**axes} if axes is not None and list(axes) == names else None
-
-
-def _is_batched(x: Input) -> bool:
-    return x.shape[:1] not in ((), (1,))
 
 
 def guard_of(wide: Graph, bands: Sequence[InputBand]) -> Guard:
@@ -91,7 +87,7 @@ def guard_of(wide: Graph, bands: Sequence[InputBand]) -> Guard:
 
 def _is_outside(x: Input, band: InputBand) -> Value:
     """Return a bool for each sample, or a single one for an input that the samples share."""
-    samples = x.shape[0] if _is_batched(x) else 1
+    samples = x.shape[0] if is_batched(x) else 1
     values = _make.cast(x, FLOAT32)
     axes = tuple(range(1, len(x.shape)))
     highest, lowest = (
