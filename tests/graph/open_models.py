@@ -213,7 +213,7 @@ def _movement(draw, net, x, shape):
 _STEPS = (_elementwise, _elementwise, _window, _window, _product, _reduction, _movement, _movement)
 
 
-def check_answers(net, model, outputs, runs):
+def check_answers(net, model, outputs, runs, limit=1e-4):
     """Each of `runs` takes the inputs and returns the outputs."""
     for at, feeds in net.requests():
         print({name: x.shape for name, x in feeds.items()})
@@ -223,7 +223,7 @@ def check_answers(net, model, outputs, runs):
             got = run(feeds)
             assert [x.shape for x in got] == shapes
             for array, want in zip(got, expected):
-                assert reference.error(array.astype(float), want.astype(float)) < 1e-4
+                assert reference.error(array.astype(float), want.astype(float)) < limit
 
 
 def _reference(model, feeds, shapes):
