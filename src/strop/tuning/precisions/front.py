@@ -40,8 +40,8 @@ def front_of(
     points = [
         point(x.mixture, limit * x.verdict.load**x.verdict.power, True) for x in tried if x.verdict.load < math.inf
     ]
-    largest = mixer.variance(mixer.fastest(math.inf))
-    for allowed in np.geomspace(_RANGE * largest, 1.01 * largest, _POINTS) if anchors and largest else ():
+    largest = mixer.variance(mixer.fastest(math.inf)) if anchors else 0
+    for allowed in np.geomspace(_RANGE * largest, 1.01 * largest, _POINTS) if largest else ():
         mixture = mixer.fastest(allowed)
         variance = mixer.variance(mixture)
         if variance and all(mixture != candidate.mixture for candidate in tried):
