@@ -25,7 +25,7 @@ from strop.compiler.plan import to_stored
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.samples import Feeds
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
-from strop.errors import DatabaseError, InputError, ShapeError, StropError
+from strop.errors import DatabaseError, InputError, PluginError, ShapeError, StropError
 from strop.frontends.onnx.source import load_source
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.courses import Course
@@ -211,7 +211,7 @@ class TuningRun:
             if time.monotonic() > self._budget.end:
                 self._budget.refuse_check(source, "the time ran out first")
                 continue
-            with _warning_of_failure(f"the precisions of {source.name} were not chosen"):
+            with _warning_of_failure(f"the precisions of {source.name} were not chosen", fatal=PluginError):
                 model = self._model_of(source)
                 model = self._precisions.choose(source, model, self._requests(source, model), len(models) - done)
                 self._find_layouts(source, model)
@@ -255,8 +255,8 @@ class TuningRun:
         """An earlier check may have seen real inputs, so only real inputs can lift its limit."""
         has_inputs = (source.info.options or self._options).has_inputs  # a recording brings its own
         if source.stored and source.stored.error_limit < 1 and not has_inputs:
-            return source.stored.error_limit
-        return math.inf
+            return min(source.stored.error_limit, source.error_room)
+        return source.error_room
 
     def _search(self, searches: Sequence[VariantSearch], deadline: float, most_trials: float = math.inf) -> Stop:
         seconds_after = self._budget.end - deadline if self._budget.end < math.inf else self._budget.reserved
@@ -403,11 +403,11 @@ class TuningRun:
 
 
 @contextmanager
-def _warning_of_failure(consequence: str) -> Iterator[None]:
+def _warning_of_failure(consequence: str, fatal: type[StropError] = DatabaseError) -> Iterator[None]:
     """One model that cannot be read again or run does not end the run."""
     try:
         yield
-    except DatabaseError:
+    except (DatabaseError, fatal):
         raise
     except StropError as error:
         warnings.warn(f"{consequence}: {error}", stacklevel=1)

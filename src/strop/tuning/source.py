@@ -1,5 +1,6 @@
 """What a tuning run remembers of one model, task file or log. It holds no weights."""
 
+import math
 from collections.abc import Mapping
 
 from strop.compiler.choice import Choice, choose
@@ -28,6 +29,7 @@ class TunedSource:
         self.declared = model.declared if model else None
         self.stored: StoredPlan | None = None
         self.narrowing = Narrowing({})  # the precisions in which it is tuned
+        self.error_room = math.inf  # the most error that its precisions leave for one layer's schedule
         self.runs = usual_runs(model.graph) if model else 1  # the time of all timed requests, over the mean latency
         self.layouts: Mapping[str, Layout] = {}
         self.layouts_to_try: list[dict[str, Layout]] = []

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 
+from strop.compiler.accuracy import relative_error
 from strop.compiler.choice import choose
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
@@ -150,6 +151,10 @@ class Bench:
 
     def variance(self, plan: Plan, numbers: Sequence[int], keep: Sequence[Plan] = ()) -> float:
         return fmean(self._variances(plan, numbers, keep))
+
+    def largest_error(self, plan: Plan, numbers: Sequence[int], keep: Sequence[Plan] = ()) -> float:
+        got = self._outputs(plan, numbers, keep)
+        return math.inf if got is None else max(map(relative_error, got, self._right(numbers)))
 
     def _variances(self, plan: Plan, numbers: Sequence[int], keep: Sequence[Plan]) -> list[float]:
         got = self._outputs(plan, numbers, keep)

@@ -99,7 +99,7 @@ class PrecisionSearch:
     def _measure(self, precisions: list[PrecisionName], until: float, deadline: float) -> None:
         for name in precisions:
             start = time.monotonic()
-            if self._precision_seconds and start + self._precision_seconds > until:
+            if self._survey.wide_seconds and start + self._precision_seconds > until:
                 return
             self._survey.measure(name, deadline)
             self._precision_seconds = time.monotonic() - start

@@ -20,6 +20,7 @@ from strop.records.types import PrecisionFindings
 from strop.tuning.comparing import gains_by_variant
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.front import front_of
+from strop.tuning.precisions.judge import Verdict
 from strop.tuning.precisions.search import Candidate, PrecisionSearch
 from strop.tuning.precisions.survey import SiteSurvey
 
@@ -27,6 +28,7 @@ from strop.tuning.precisions.survey import SiteSurvey
 VerifyKernels: TypeAlias = Callable[[Plan, set[Variant]], set[Variant]]
 
 _CLEAR_GAIN = 0.98  # of float32's time, which a mixture must be under
+_RESOLUTION = 1e-6  # seconds that it must save besides, since the smallest models vary by that much
 _FINAL_SHARE = 0.1  # of the time, for timing the finalists
 
 
@@ -36,7 +38,7 @@ class ChosenPrecisions(NamedTuple):
     gain: float  # the time in float32, or with the plan of an earlier run, over the time with `plan`
     gains: dict[Variant, float]  # the same for each variant of `plan`
     gain_over_float32: float
-    error: float
+    verdict: Verdict
     findings: PrecisionFindings
 
 
@@ -66,7 +68,7 @@ class PrecisionStage:
 
         while True:
             wide, before, *narrow = self._bench.time([wide_plan, before_plan, *(x.plan for x in finalists)], deadline)
-            faster = [pair for pair in zip(narrow, finalists) if pair[0].sum() < _CLEAR_GAIN * wide.sum()]
+            faster = [pair for pair in zip(narrow, finalists) if pair[0].sum() < _CLEAR_GAIN * wide.sum() - _RESOLUTION]
             if not faster:
                 seconds, winner = wide, Candidate(self._model, wide_plan, self._bench.verdict(wide_plan))
                 break
@@ -81,7 +83,7 @@ class PrecisionStage:
             self._store_plan(winner, float(seconds.sum()), findings)
         gains = gains_by_variant(before_plan.graph, before, winner.plan.graph, seconds)
         gain, over_float32 = (float(other.sum() / seconds.sum()) for other in (before, wide))
-        return ChosenPrecisions(winner.model, winner.plan, gain, gains, over_float32, winner.verdict.error, findings)
+        return ChosenPrecisions(winner.model, winner.plan, gain, gains, over_float32, winner.verdict, findings)
 
     def _recall(self) -> None:
         """Errors carry over from the latest run on the same samples, at any tolerance, while the code is the same."""

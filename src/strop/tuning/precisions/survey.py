@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from strop.compiler.offers import site_kernels
+from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.precision.calibration import Calibration
 from strop.measure.calibrating.calibrate import calibrate
@@ -19,7 +20,9 @@ from strop.tuning.precisions.savings import site_savings, site_seconds
 _FEWEST_TO_CALIBRATE = 4  # samples that choose
 _ERROR_FOR_DECISIONS = 3e-4  # the most that a precision may have, where too few requests show how often outputs flip
 _WHOLE_MODEL = 3  # about how many times a kernel's error a whole model has
-_MILDEST_SITE = 0.2  # and about how much of it reaches the outputs from the least sensitive site
+_WORST_MODEL = 30  # the same for the most sensitive models
+_SATURATED = 0.01  # and for one whose outputs hide their errors
+_MILDEST_SITE = 0.2  # about how much of a kernel's error reaches the outputs from the least sensitive site
 
 
 class SiteSurvey:
@@ -113,10 +116,22 @@ class SiteSurvey:
             own_seconds = site_seconds(self._model, wide_seconds)
             self.costs.float_seconds = {site: own_seconds[site] for site in self.costs.sites}
         drift = float(wide_seconds.sum()) / self.wide_seconds  # of the machine's speed, since the first precision
-        self.costs.savings[name] = site_savings(self._model, wide_seconds / drift, narrow, narrow_seconds / drift)
         self._probes[name] = self._bench.hardest_requests(plans[1], keep=plans)
+        if self._is_hidden(name, plans[1]) and not self.costs.knows_errors(name):
+            return
+        self.costs.savings[name] = site_savings(self._model, wide_seconds / drift, narrow, narrow_seconds / drift)
         if not self.costs.knows_errors(name):
             self.costs.groups.append(Group(name, sites, self._bench.variance(plans[1], self._probes[name], plans)))
+
+    def _is_hidden(self, name: PrecisionName, plan: Plan) -> bool:
+        """Whether noise saturates the outputs, as with a detector that finds nothing, so that it proves nothing.
+
+        A precision that would fit even the most sensitive models needs no proof.
+        """
+        usual = PRECISIONS[name].least_error
+        if not self._bench.samples.is_noise or _WORST_MODEL * usual <= self._bench.tolerance.largest_error:
+            return False
+        return self._bench.largest_error(plan, self._probes[name]) < _SATURATED * usual
 
     def _all_in(self, name: PrecisionName) -> Prepared:
         sites = [site for site, names in self._offers.items() if name in names]

@@ -1,5 +1,6 @@
 """All that a tolerance adds to a tuning run: choosing each model's precisions first, and judging its plan last."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,8 @@ from strop.tuning.variant_search import VariantSearch
 
 _GRACE = 1.0  # seconds past the budget, until which the kernels of a mixture may still be verified
 _CHECK_SHARE = 0.85  # of a check's time; the rest is for timing float32
+_LAYER_SHARE = 0.5  # of what is left of the tolerance, the most error that one layer's schedule may have
+_FULLEST_LOAD = 0.98
 
 
 @dataclass
@@ -92,7 +95,9 @@ class PrecisionTuner:
             chosen = PrecisionStage(bench, self._options, self._store, self._lab, self._verify).run(deadline)
         source.start_in_precisions(chosen.model, chosen.plan)
         source.add_gains(chosen.plan.graph, chosen.gain, chosen.gains)
-        result = _result(bench, chosen.model, chosen.gain_over_float32, chosen.error)
+        room = math.sqrt(1 - min(chosen.verdict.load, _FULLEST_LOAD) ** 2)  # errors add up in squares
+        source.error_room = _LAYER_SHARE * room * bench.tolerance.largest_error
+        result = _result(bench, chosen.model, chosen.gain_over_float32, chosen.verdict.error)
         self._searched[source] = _Searched(affordable, chosen.findings, result)
         return chosen.model
 
@@ -152,7 +157,8 @@ class PrecisionTuner:
         )
         self._store.add_plan(stored)
         searched.result = _result(bench, model, gain, check.error)
-        return checked_result(source, model, requests, check, searches)
+        result = checked_result(source, model, requests, check, searches)
+        return msgspec.structs.replace(result, backed_off=check.error_limit < error_limit)
 
     def _checked(
         self,
