@@ -86,9 +86,7 @@ def test_with_no_samples_a_tight_tolerance_is_checked_on_noise(model, db):
 
 
 def test_noise_that_saturates_the_outputs_does_not_vouch_for_bytes(model, db):
-    text = (
-        "detector (float[96, 256] x) => (float[96, 256] y) { a = MatMul (x, w0) b = Sub (a, offset) y = Sigmoid (b) }"
-    )
+    text = "g (float[96, 256] x) => (float[96, 256] y) { a = MatMul (x, w0) b = Sub (a, offset) y = Sigmoid (b) }"
     detector = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
     detector.graph.initializer.extend(x for x in model.graph.initializer if x.name in ("w0", "offset"))
     (tuned,) = strop.tune(detector, tolerance=0.02, trials=0, db=db, **QUICK).models

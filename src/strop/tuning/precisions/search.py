@@ -8,7 +8,7 @@
 
 import math
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from strop.compiler.plan import Plan, choose_plan
@@ -24,8 +24,8 @@ from strop.tuning.precisions.survey import SiteSurvey
 
 _SURVEY_SHARE = 0.7  # of the time, the most for step 1
 _EXTRA_SHARE = 0.12  # the most for each half of step 4
-_ATTEMPTS = 5  # of step 3
-_ATTEMPTS_SHARE = 0.45  # of the time that steps 2 and 3 have together, the most that is kept for step 3
+_ATTEMPTS = 6  # of step 3
+_REFINING_SHARE = 0.5  # of the time left, the most for step 2 before each attempt
 _AIMED_LOAD = 0.96
 _BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
 _LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
@@ -73,21 +73,18 @@ class PrecisionSearch:
         if not survey.precisions:
             return []
         seconds = deadline - time.monotonic()
-        plausible = list(filter(survey.is_plausible, survey.precisions)) or survey.precisions[:1]
-        plausible.sort(key=self._costs.knows_errors)  # what an earlier run did not reach goes first
-        self._measure(plausible, time.monotonic() + _SURVEY_SHARE * seconds, deadline)
-
-        start = time.monotonic()
-        self._attempt(self.mixer().fastest(self._allowed()))  # which shows how much variance the tolerance allows
-        now = time.monotonic()
-        attempts_start = deadline - min((_ATTEMPTS - 1) * (now - start), _ATTEMPTS_SHARE * (deadline - now))
-        survey.refine(self._worths, self._least_gain, attempts_start)
+        new_first = sorted(survey.precisions, key=self._costs.knows_errors)  # what an earlier run did not reach
+        # `filter` is lazy, so the first timing already tells which of the others are worth one.
+        self._measure(filter(survey.is_promising, new_first), time.monotonic() + _SURVEY_SHARE * seconds, deadline)
         finalists = self._finalists(deadline)
 
         def extra_deadline() -> float:
             return min(time.monotonic() + _EXTRA_SHARE * seconds, deadline)
 
+        known = len(self._costs.savings)
         self._measure([x for x in survey.precisions if not self._costs.knows_errors(x)], extra_deadline(), deadline)
+        if len(self._costs.savings) > known:
+            finalists = self._finalists(deadline)
         if finalists:
             survey.refine(lambda groups: _variances_in(finalists[0].mixture, groups), 0, extra_deadline())
         return finalists
@@ -96,7 +93,7 @@ class PrecisionSearch:
     def _least_gain(self) -> float:
         return _LEAST_GAIN * sum(self._costs.float_seconds.values())
 
-    def _measure(self, precisions: list[PrecisionName], until: float, deadline: float) -> None:
+    def _measure(self, precisions: Iterable[PrecisionName], until: float, deadline: float) -> None:
         for name in precisions:
             start = time.monotonic()
             if self._survey.wide_seconds and start + self._precision_seconds > until:
@@ -122,9 +119,9 @@ class PrecisionSearch:
 
     def _fastest_fitting(self, without: Container[str], deadline: float) -> Candidate | None:
         """Back off until a mixture fits, also past the deadline. Until then, go on while a faster one may fit."""
-        mixer = self.mixer(without)
 
         def best() -> Candidate | None:
+            mixer = self.mixer(without)
             fitting = [candidate for candidate in self._tried_without(without) if candidate.verdict.fits]
             return max(fitting, key=lambda candidate: mixer.saving(candidate.mixture), default=None)
 
@@ -133,16 +130,16 @@ class PrecisionSearch:
             is_late = attempt >= _ATTEMPTS or time.monotonic() > deadline
             if is_late and fitting:
                 break
+            if self.tried and not without:  # only a verdict shows how much variance the tolerance allows
+                now = time.monotonic()
+                self._survey.refine(self._worths, self._least_gain, now + _REFINING_SHARE * (deadline - now))
+            mixer = self.mixer(without)
             mixture = mixer.fastest(self._allowed(without) * (_HASTY_RETREAT if is_late else 1))
             to_beat = mixer.saving(fitting.mixture) + self._least_gain if fitting else 0
             if mixer.saving(mixture) <= to_beat or any(tried.mixture == mixture for tried in self.tried):
                 break
-            self._attempt(mixture)
-        return best()
-
-    def _attempt(self, mixture: Mixture) -> None:
-        if mixture:
             self.tried.append(self.candidate(self._survey.narrowed(mixture)))
+        return best()
 
     def _tried_without(self, precisions: Container[str]) -> list[Candidate]:
         return [tried for tried in self.tried if not any(name in precisions for name in tried.mixture.values())]

@@ -22,7 +22,7 @@ _ERROR_FOR_DECISIONS = 3e-4  # the most that a precision may have, where too few
 _WHOLE_MODEL = 3  # about how many times a kernel's error a whole model has
 _WORST_MODEL = 30  # the same for the most sensitive models
 _SATURATED = 0.01  # and for one whose outputs hide their errors
-_MILDEST_SITE = 0.2  # about how much of a kernel's error reaches the outputs from the least sensitive site
+_FAIR_PART = 0.04
 
 
 class SiteSurvey:
@@ -73,9 +73,11 @@ class SiteSurvey:
         others = sorted(offered, key=lambda x: x.least_error)
         return list(dict.fromkeys(x.name for x in (safest, *fitting, *others) if x))
 
-    def is_plausible(self, name: PrecisionName) -> bool:
-        """Whether any site is likely to keep to the tolerance in that precision."""
-        return _MILDEST_SITE * PRECISIONS[name].least_error <= self._error_limit
+    def is_promising(self, name: PrecisionName) -> bool:
+        """Whether its sites take a fair part of the time, and some are likely to keep to the tolerance with it."""
+        may_fit = name == self.precisions[0] or PRECISIONS[name].least_error <= self._error_limit
+        seconds = sum(self.costs.float_seconds[site] for site, names in self._offers.items() if name in names)
+        return may_fit and seconds >= _FAIR_PART * self.wide_seconds
 
     @property
     def _error_limit(self) -> float:
