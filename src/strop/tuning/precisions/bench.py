@@ -14,7 +14,7 @@ from strop.compiler.choice import choose
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.errors import StropError
-from strop.graph.task import Task, Variant
+from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.model_timer import ModelTimer
 from strop.measure.process import Raised
@@ -23,7 +23,7 @@ from strop.records import RecordStore
 from strop.templates import Schedule
 from strop.tuning.comparing import undisturbed_seconds
 from strop.tuning.precisions.judge import USELESS, Outputs, Verdict, variance, verdict
-from strop.tuning.precisions.margin import BYTES_SPREAD, SPREAD
+from strop.tuning.precisions.margin import BYTES_SPREAD, CALIBRATED_SPREAD, SPREAD, Spread
 from strop.tuning.precisions.samples import Samples
 
 _PROBE_SECONDS = 0.08  # of running requests, to see what some sites add to the error
@@ -166,8 +166,7 @@ class Bench:
         got = self._outputs(plan, self.verifying, keep)
         if got is None:
             return Verdict(load=math.inf, error=math.inf)
-        spread = BYTES_SPREAD if any(_rounds_to_bytes(variant.task) for variant in plan.schedules) else SPREAD
-        return verdict(self.tolerance, got, self._right(self.verifying), spread, self.samples.is_noise)
+        return verdict(self.tolerance, got, self._right(self.verifying), _spread_of(plan), self.samples.is_noise)
 
     def _right(self, numbers: Sequence[int]) -> list[Outputs]:
         return [self._exact[number].outputs for number in numbers]
@@ -182,5 +181,8 @@ class Bench:
             return None
 
 
-def _rounds_to_bytes(task: Task) -> bool:
-    return task.multiplies_integers or (task.precision is not None and task.precision.inputs.bits == 8)
+def _spread_of(plan: Plan) -> Spread:
+    tasks = [variant.task for variant in plan.schedules]
+    if any(task.multiplies_integers for task in tasks):
+        return CALIBRATED_SPREAD
+    return BYTES_SPREAD if any(task.precision and task.precision.inputs.bits == 8 for task in tasks) else SPREAD

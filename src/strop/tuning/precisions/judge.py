@@ -13,7 +13,7 @@ import numpy as np
 from strop.compiler.tolerance import Tolerance
 from strop.ir.dtypes import is_float_dtype
 from strop.ir.loops import Array
-from strop.tuning.precisions.margin import error_bound, margin_of_mean
+from strop.tuning.precisions.margin import Spread, error_bound, margin_of_mean
 
 Outputs: TypeAlias = Sequence[Array]  # of one request
 
@@ -55,9 +55,9 @@ def _output_variance(got: Array, want: Array) -> float:
 
 
 def verdict(
-    tolerance: Tolerance, got: Sequence[Outputs], want: Sequence[Outputs], spread: float, is_noise: bool
+    tolerance: Tolerance, got: Sequence[Outputs], want: Sequence[Outputs], spread: Spread, is_noise: bool
 ) -> Verdict:
-    """Judge the outputs of some requests. `spread` is how their errors should scatter, as `margin` has it.
+    """Judge the outputs of some requests.
 
     A user's metric may be coarse: the top class either changes or does not. So the differences from float32 are
     magnified until the metric objects. A request that could bear errors four times as large has a load of a quarter.

@@ -30,7 +30,7 @@ _AIMED_LOAD = 0.96
 _BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
 _LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
 _HASTY_RETREAT = 0.5  # of the variance that should just fit, what is tried once the time is spent
-_LEAST_GAIN = 0.003  # of the sites' time, for which another probe or attempt is made
+_LEAST_GAIN = 0.005  # of the sites' time, for which another probe or attempt is made
 _RIVAL = 0.85  # a mixture with no calibration is timed too if it should save this much of what the best one saves
 _LOAD_OF_UNIT_ERROR = 8  # a first guess: the largest error over the root mean square, times the margin
 
@@ -99,7 +99,8 @@ class PrecisionSearch:
             if self._survey.wide_seconds and start + self._precision_seconds > until:
                 return
             self._survey.measure(name, deadline)
-            self._precision_seconds = time.monotonic() - start
+            if not PRECISIONS[name].needs_calibration:  # which takes longer
+                self._precision_seconds = time.monotonic() - start
 
     def _worths(self, groups: list[Group]) -> list[float]:
         return self.mixer().worth_of_splitting(groups, self._allowed())
