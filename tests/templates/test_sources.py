@@ -11,7 +11,7 @@ from strop.templates import fitted
 
 ROOT = Path(strop.templates.__file__).parent
 # These hold the public interface, in which float32 is the default. Strips are only made of float32 layers.
-INTERFACE = {"template.py", "operands.py", "register_tile.py", "strips.py"}
+INTERFACE = {"template.py", "operands.py", "register_tile", "strips.py"}
 # These convert between types that an operator's definition names, as quantising does, or count in integers.
 CONVERSIONS = {"quantizing.py", "quantized_epilogue.py", "value_range.py", "channel_totals.py", "integer_winograd.py"}
 CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}

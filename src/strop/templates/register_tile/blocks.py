@@ -1,0 +1,98 @@
+"""Cut the rows of a product into blocks, and those into register tiles."""
+
+from collections.abc import Iterator, Sequence
+
+from strop.ir.builder import KernelBuilder, Span
+from strop.ir.expr import Expr, constant, equal, maximum, minimum
+from strop.ir.loops import ceil_div, round_up
+from strop.ir.sizes import Dim, greatest, is_open
+from strop.templates.register_tile.choice import ENOUGH_ROWS
+from strop.templates.register_tile.prefetches import PrefetchSlot
+
+
+class Blocks:
+    """Cuts `extent` rows into tiles of `tile` rows, and shares the tiles evenly among blocks of about `size` rows."""
+
+    def __init__(self, extent: Dim, tile: int, size: int) -> None:
+        self.extent = extent
+        self.tile = tile
+        self.tiles = ceil_div(extent, tile)
+        self.count = ceil_div(extent, max(size, tile))
+        if is_open(extent):  # a number, so that a block's scratch has fixed strides
+            self.most_rows = round_up(size, tile)
+        else:
+            self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
+
+    def first_tile(self, block: Expr) -> Expr:
+        return block * self.tiles // self.count
+
+    def rows(self, block: Expr) -> tuple[Expr, Expr]:
+        """Return the block's first row, and the row after its last."""
+        first = self.first_tile(block) * self.tile
+        end = minimum(self.first_tile(block + 1) * self.tile, self.extent)
+        return first, end
+
+    def each_tile(
+        self, k: KernelBuilder, block: Expr, tails: Sequence[int] | None = None
+    ) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Loop over the block's tiles. Yield the rows of each, and its part of the block's prefetching.
+
+        `tails` are the heights of the tiles that finish an open extent, as for `k.tiles`.
+        """
+        first = k.let(self.first_tile(block), "first")
+        end = k.let(self.first_tile(block + 1), "end")
+        for rows in k.tiles(self.extent, self.tile, first, end, "rows", tails):
+            yield rows, self._slot(rows.start // self.tile - first)
+
+    def even_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Like `each_tile`, with more code for an open extent, so that a few rows are as fast as with a fixed one.
+
+        The rows after the last whole tile are one more tile, with a version for each height up to `ENOUGH_ROWS`. More
+        rows than that are cut evenly: 9 become 4 and 5. Short tiles are slow, since each reads the whole panel.
+        """
+        if not is_open(self.extent) or self.tile == 1:
+            yield from self.each_tile(k, block)
+            return
+        first = k.let(self.first_tile(block), "first")
+        end = k.let(self.first_tile(block + 1), "end")
+        whole_tiles, left = divmod(self.extent, self.tile)
+        tails = ceil_div(left, ENOUGH_ROWS)
+        sharing = greatest((whole_tiles + tails) // self.count, 1)
+        for number in k.loop(minimum(end, whole_tiles), first, "rows"):
+            yield Span(number * self.tile, self.tile), PrefetchSlot(number - first, sharing)
+        with k.when(end > whole_tiles):
+            for number in k.loop(tails, name="tail"):
+                start = k.let(number * left // greatest(tails, 1), "start")
+                height = k.let((number + 1) * left // greatest(tails, 1) - start, "height")
+                slot = PrefetchSlot(whole_tiles + number - first, sharing)
+                for size in range(1, min(ENOUGH_ROWS, self.tile - 1) + 1):
+                    with k.when(equal(height, size)):
+                        yield Span(whole_tiles * self.tile + start, size), slot
+
+    def overlapping_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+        """Like `each_tile`, with less code for an open extent: its last tile is moved back, and repeats some rows.
+
+        Only an extent that is shorter than one tile has a second version, for single rows.
+        """
+        if not is_open(self.extent):
+            yield from self.each_tile(k, block)
+            return
+        first = k.let(self.first_tile(block), "first")
+        has_whole_tile = constant(self.extent) >= self.tile
+        with k.when(has_whole_tile):
+            for number in k.loop(self.first_tile(block + 1), first, "rows"):
+                start = k.let(maximum(minimum(number * self.tile, self.extent - self.tile), 0), "row")
+                yield Span(start, self.tile), self._slot(number - first)
+        with k.when(~has_whole_tile):
+            for row in k.loop(self.extent, name="row"):
+                yield Span(row, 1), PrefetchSlot(row, self.tile)
+
+    def _slot(self, tile_in_block: Expr) -> PrefetchSlot:
+        return PrefetchSlot(tile_in_block, greatest(self.tiles // self.count, 1))
+
+
+def block_sizes(extent: int, least: int, most: int = 1 << 30) -> list[int]:
+    """Return the sizes that cut `extent` into 1, 2, 4, 6, 8, 12, 16... blocks, which threads can share evenly."""
+    counts = {1} | {factor << power for factor in (2, 6) for power in range(extent.bit_length())}
+    sizes = sorted({ceil_div(extent, count) for count in counts})
+    return [size for size in sizes if least <= size <= most] or sizes[-1:]
