@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _OTHER_MODELS_SHOWN = 2
 _USUAL_VALUES = {"strides": 1, "dilations": 1, "pads": 0}
-_NOT_SHOWN = ("function", "name", "definition")  # attributes that the task's name stands for
+_NOT_SHOWN = ("function", "name", "definition", "precision")  # attributes that the task's name stands for
 
 
 def tasks(

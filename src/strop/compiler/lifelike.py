@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.compiler.samples import Feeds
-from strop.ir.dtypes import is_float_dtype
+from strop.ir.dtypes import UINT8, is_float_dtype
 from strop.ir.loops import Array
 
 
@@ -17,10 +17,11 @@ class _Texture(NamedTuple):
     has_edges: bool = False  # then it has plain areas of two values
 
 
+_PHOTOGRAPH = _Texture(2)  # on which trained networks have about their usual error
 # Seeds take these in turn.
 _TEXTURES = (
     _Texture(1),
-    _Texture(2),
+    _PHOTOGRAPH,
     _Texture(1.5, contrast=0.3, offset=-1.5),
     _Texture(2, contrast=2, has_edges=True),
     _Texture(0),
@@ -28,16 +29,20 @@ _TEXTURES = (
     _Texture(1.5),
     _Texture(1.5, contrast=2, has_edges=True),
 )
+_MIDDLE_BYTE = 128
+_BYTE_SPREAD = 56  # the standard deviation of a photograph's bytes
 _LEAST_LENGTH = 16  # of an axis that is taken for space or time
 
 
-def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int) -> Feeds:
+def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int, is_varied: bool = True) -> Feeds:
     """Return noise with varied images, tokens from whole vocabularies, and masks that hide nothing.
 
     On only the tokens 0 and 1, a trained text model can have twenty times its real error. On images with no plain
     parts or edges, a trained classifier can have a hundredth of it.
+    Unless it `is_varied`, every seed gives images of one kind.
     """
     random = np.random.default_rng(seed)
+    texture = _TEXTURES[seed % len(_TEXTURES)] if is_varied else _PHOTOGRAPH
     feeds = dict(noise)
     for name, array in noise.items():
         if name in table_rows:
@@ -45,11 +50,16 @@ def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int) -> Feeds:
         elif table_rows and name.lower().endswith("attention_mask") and array.ndim == 2:
             feeds[name] = np.ones_like(array)
         elif is_float_dtype(array.dtype) and array.ndim > 2 and array.size:
-            texture = _TEXTURES[seed % len(_TEXTURES)]
-            values = _smoothed(array.astype(np.float32), texture.slope)
-            values = np.sign(values) if texture.has_edges else values
-            feeds[name] = np.asarray(texture.contrast * values + texture.offset, array.dtype, order="C")
+            feeds[name] = np.asarray(_textured(array.astype(np.float32), texture), array.dtype, order="C")
+        elif array.dtype == np.uint8 and array.ndim == 4 and array.size and sorted(array.shape)[-2] >= _LEAST_LENGTH:
+            image = _MIDDLE_BYTE + _BYTE_SPREAD * _textured(random.standard_normal(array.shape, np.float32), texture)
+            feeds[name] = np.asarray(image.clip(0, UINT8.max), array.dtype, order="C")
     return feeds
+
+
+def _textured(noise: Array, texture: _Texture) -> Array:
+    values = _smoothed(noise, texture.slope)
+    return texture.contrast * (np.sign(values) if texture.has_edges else values) + texture.offset
 
 
 def _smoothed(noise: Array, slope: float) -> Array:

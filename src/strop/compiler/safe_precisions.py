@@ -72,8 +72,11 @@ def safe_precisions(model: Prepared, options: Options, compile: Compile) -> Safe
     if model.signature.is_quantized:
         return SafePrecisions({})
     limit = tolerance.largest_error
-    costs = estimated_costs(model, options, limit / _LEAST_MAGNIFICATION)
-    least_saving = _LEAST_GAIN * sum(estimated_seconds(model.graph, options).values()) if costs else 0
+    # A language model's many steps wait for memory, and would hide what its few prompts gain.
+    courses = tuple(course._replace(weight=1) for course in model.graph.expected)
+    weighed = replace(model, graph=replace(model.graph, expected=courses))
+    costs = estimated_costs(weighed, options, limit / _LEAST_MAGNIFICATION)
+    least_saving = _LEAST_GAIN * sum(estimated_seconds(weighed.graph, options).values()) if costs else 0
     if fastest_within(costs, limit / _LEAST_MAGNIFICATION).saved_seconds <= least_saving:
         return SafePrecisions({})
     runs = _Runs(model, options, compile, _samples(model, options))

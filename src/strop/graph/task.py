@@ -138,7 +138,7 @@ class Task:
         shapes = " * ".join("x".join(map(dim_text, tensor.shape)) or "scalar" for tensor in operands)
         strides = getattr(self.op, "strides", ())
         stride = f" /{max(strides)}" if max(strides, default=1) > 1 else ""
-        return f"{name} {shapes}{stride}{precision}"
+        return f"{name} {shapes}{precision}{stride}"
 
 
 class Operand(Struct, frozen=True, omit_defaults=True):

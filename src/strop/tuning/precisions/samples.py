@@ -12,8 +12,6 @@ import numpy as np
 from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.courses import Course
-from strop.ir.dtypes import is_float_dtype
-from strop.ir.loops import Array
 from strop.ir.sizes import value_of
 from strop.system.host import usable_memory
 from strop.tuning.requests import has_chaotic_past
@@ -24,7 +22,6 @@ _MOST_CHOOSING = 32
 _EVEN_SPLIT = 8  # up to this many samples on each side, they are halved; of more, a third choose
 _NOISE_CHOOSING = 4
 _NOISE_VERIFYING = 12
-_LEAST_IMAGE_SIDE = 32
 _MEMORY_PART = 48  # one copy of the verifying requests' inputs and outputs takes at most this part of the memory
 
 
@@ -70,26 +67,9 @@ def _noise(model: Prepared, count: int, seed: int) -> list[Feeds]:
     sizes = [request for request in expected.lifelike_requests if not has_chaotic_past(model, request)]
     random.Random(seed).shuffle(sizes)
     seeds = range(seed, seed + count)
-    requests = [expected.lifelike(expected.noise(request, own), own) for request, own in zip(cycle(sizes), seeds)]
-    if expected.decoder:  # whose caches have four axes too
-        return requests
-    return [{name: _like_a_photograph(array) for name, array in feeds.items()} for feeds in requests]
-
-
-def _like_a_photograph(noise: Array) -> Array:
-    """Give images large, smooth areas. A trained network can err twice as much on those as on white noise."""
-    axes = (2, 3) if noise.ndim == 4 and noise.shape[1] <= noise.shape[3] else (1, 2)
-    if noise.ndim != 4 or not noise.size or min(noise.shape[axis] for axis in axes) < _LEAST_IMAGE_SIDE:
-        return noise
-    is_bytes = noise.dtype == np.uint8
-    if not is_bytes and not is_float_dtype(noise.dtype):
-        return noise
-    white = np.moveaxis(noise.astype(np.float64) - noise.mean(dtype=np.float64), axes, (2, 3))
-    height, width = white.shape[2:]
-    frequencies = np.hypot(np.fft.fftfreq(height)[:, None], np.fft.rfftfreq(width)).clip(1 / max(height, width))
-    smooth = np.fft.irfft2(np.fft.rfft2(white) / frequencies**2, (height, width))
-    image = np.moveaxis(smooth / smooth.std(), (2, 3), axes)
-    return np.ascontiguousarray((128 + 56 * image).clip(0, 255) if is_bytes else image, noise.dtype)
+    # The margin follows from how the errors scatter, so all images are of one kind.
+    noise = (expected.noise(request, own) for request, own in zip(cycle(sizes), seeds))
+    return [expected.lifelike(feeds, own, is_varied=False) for feeds, own in zip(noise, seeds)]
 
 
 def _fitting_memory(model: Prepared) -> int:
