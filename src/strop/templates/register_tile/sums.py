@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from strop.ir import expr
-from strop.ir.builder import KernelBuilder, MaskedSpan, Span
+from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, cast, constant, repeated, static, widen, with_lanes
 from strop.ir.loops import Pointer, ceil_div, round_up
@@ -116,32 +116,22 @@ class Sums:
         of the panel, which must be the start of a word. If the steps end inside a word, its other weights must be zero.
         `each_turn` is given the steps of each whole turn, and may add prefetches to it.
         """
-        if self.dot.burst:
-            self._accumulate_in_bursts(rows, steps, stride, first, unroll, each_turn)
-            return
-        if not self._inputs_as or self.dot.by_lane or rows[0].dtype == self._inputs_as:
-            self._accumulate(rows, steps, stride, first, unroll, each_turn)
-            return
-        for piece, copies in widened_pieces(self.k, rows, steps, stride, self.dot, self.lanes):
-            in_piece = each_turn and (lambda span: each_turn(Span(piece.start + span.start, span.size)))
-            self._accumulate(copies, piece.size, 1, first + piece.start, unroll, in_piece)
 
-    def _accumulate_in_bursts(
-        self,
-        rows: Sequence[Pointer],
-        steps: Index,
-        stride: Dim,
-        first: Index,
-        unroll: int,
-        each_turn: Callable[[Span], None] | None,
-    ) -> None:
-        totals = self.registers
-        for piece, halves in bursts(self.k, totals, steps, self.dot):
-            self.registers = halves
+        def add_piece(piece: Piece, starts: Sequence[Pointer], step_stride: Dim) -> None:
             in_piece = each_turn and (lambda span: each_turn(Span(piece.start + span.start, span.size)))
-            starts = [row + piece.start * stride for row in rows]
-            self._accumulate(starts, piece.size, stride, first + piece.start, unroll, in_piece)
-        self.registers = totals
+            self._accumulate(starts, piece.size, step_stride, first + piece.start, unroll, in_piece)
+
+        if self.dot.burst:
+            totals = self.registers
+            for piece, halves in bursts(self.k, totals, steps, self.dot):
+                self.registers = halves
+                add_piece(piece, [row + piece.start * stride for row in rows], stride)
+            self.registers = totals
+        elif self._inputs_as and not self.dot.by_lane and rows[0].dtype != self._inputs_as:
+            for piece, copies in widened_pieces(self.k, rows, steps, stride, self.dot, self.lanes):
+                add_piece(piece, copies, 1)
+        else:
+            self._accumulate(rows, steps, stride, first, unroll, each_turn)
 
     def _accumulate(
         self,
