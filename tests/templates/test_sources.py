@@ -10,12 +10,14 @@ import strop.templates
 from strop.templates import fitted
 
 ROOT = Path(strop.templates.__file__).parent
-# These hold the public interface, in which float32 is the default. Strips are only made of float32 layers.
+# These hold the public interface, in which float32 is the default. Strips pass float32 between their layers.
 INTERFACE = {"template.py", "operands.py", "register_tile", "strips.py"}
 # These convert between types that an operator's definition names, as quantising does, or count in integers.
 CONVERSIONS = {"quantizing.py", "quantized_epilogue.py", "value_range.py", "channel_totals.py", "integer_winograd.py"}
 CONVERSIONS |= {"recurrent.py", "scalars.py", "visible_keys.py", "packed"}
-CONVERSIONS |= {"rounded_direct.py", "rounded_bands.py"}  # these round float32 to the precisions that they name
+# These round float32 to the precisions that they name.
+CONVERSIONS |= {"rounding", "rounded_direct.py", "rounded_bands.py", "winograd_rounded.py"}
+CONVERSIONS |= {"rounded_attention.py", "rounded_heads.py"}
 SOURCES = sorted(path for path in ROOT.rglob("*.py") if not {path.name, path.parent.name} & (INTERFACE | CONVERSIONS))
 
 TYPE_NAME = re.compile(r"(^|_)(b?float|u?int)\d+$", re.IGNORECASE)

@@ -166,7 +166,8 @@ class _RoundedFactors(_Factors):
         self.keys = RoundedRows(k, self.rounding, panels.lanes, panels.lanes, panels.depth)
         self.queries = RoundedRows(k, self.rounding, panels.lanes, blocks.most_rows, panels.depth)
         self.padded_keys = round_up(panels.columns, panels.lanes)
-        self.key_scales = k.scratch("key_scales", prod(io.inputs[1].shape[:-2]) * self.padded_keys, "shared")
+        keys = io.inputs[1]
+        self.key_scales = k.scratch("key_scales", prod(keys.shape[:-2]) * self.padded_keys, "shared", keys.start.dtype)
         super().__init__(k, io, panels, blocks)
 
     def _scales_at(self, head: Sequence[Expr], key: Expr) -> Pointer:

@@ -7,7 +7,6 @@ from typing import ClassVar
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
-from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import unravel
 from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import is_open
@@ -27,7 +26,7 @@ from strop.templates.register_tile import (
     product_traits,
     register_tiles,
 )
-from strop.templates.rounding import MOST_DEPTH, Rounding, rounding_of, row_cycles, scaling_cycles
+from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, Rounding, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _DEEP = 6144  # steps, from which a panel can outgrow the second-level cache
@@ -90,7 +89,7 @@ def _scaled_slab(variant: Variant) -> int:
 
 def _in_codes(workload: Workload, floats: int) -> int:
     """Return the room of some floats in the elements that estimates count."""
-    return FLOAT32.nbytes(floats) // workload.element_bytes
+    return workload.task.output.dtype.nbytes(floats) // workload.element_bytes
 
 
 def _has_large_activations(workload: Workload) -> bool:
@@ -110,7 +109,7 @@ class TiledMatMul(Template):
 
     template: ClassVar[str] = "matmul"
     handles_open_sizes: ClassVar[bool] = True
-    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "bfloat16", "float16", "int8"})
+    precisions: ClassVar[frozenset[str]] = ROUNDED_PRECISIONS
 
     tile: RegisterTile = knob(_tiles, "rows x vectors of columns held in registers")
     block: int = knob(_blocks, "rows that use one panel before the next is taken")
@@ -140,7 +139,9 @@ class TiledMatMul(Template):
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, None, dot, has_totals)
         slab_size = self._slab_size(io.variant)
         b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size)
-        slabs = Slabs(k, panels, slab_size, blocks.most_rows, FLOAT32 if rounding else dot.accumulator)
+        slabs = Slabs(
+            k, panels, slab_size, blocks.most_rows, io.variant.task.output.dtype if rounding else dot.accumulator
+        )
         a_rows = self._left_rows(k, io, rounding, blocks, slabs)
 
         for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):

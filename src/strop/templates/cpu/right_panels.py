@@ -233,7 +233,7 @@ class _RoundedCopies(RightPanels):
             )
         self.b = self.io.inputs[1]
         self.copy = self._new_copy()
-        self.scales = self.k.scratch("scales", self.panels.width, "private")
+        self.scales = self.k.scratch("scales", self.panels.width, "private", self.b.start.dtype)
         self.held = self.k.scratch("held", 1, "private", INDEX)  # the position in `b` at which the copy starts
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:

@@ -33,8 +33,17 @@ from strop.templates.register_tile import (
     product_traits,
     register_tiles,
 )
-from strop.templates.rounding import MOST_DEPTH, RoundedPanels, RoundedRows, Rounding, RowReader, rounding_of
-from strop.templates.rounding.estimate import row_cycles, scaling_cycles
+from strop.templates.rounding import (
+    MOST_DEPTH,
+    ROUNDED_PRECISIONS,
+    RoundedPanels,
+    RoundedRows,
+    Rounding,
+    RowReader,
+    rounding_of,
+    row_cycles,
+    scaling_cycles,
+)
 from strop.templates.template import Template, Workload, knob
 
 _MOST_BLOCK = 4096  # pixels
@@ -87,7 +96,7 @@ class RoundedConv(Template):
 
     template: ClassVar[str] = "rounded_direct"
     handles_open_sizes: ClassVar[bool] = True
-    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "int8", "bfloat16", "float16"})
+    precisions: ClassVar[frozenset[str]] = ROUNDED_PRECISIONS
 
     tile: RegisterTile = knob(_tiles, "pixels x vectors of filters held in registers")
     block: int = knob(_blocks, "pixels whose inputs are rounded together, and use one weight panel after another")
@@ -245,11 +254,8 @@ class RoundedConv(Template):
         cycles += panels * cut.blocks * fitted.WORK_ITEM
         cycles += panels * cut.rows / cut.tile * depth / stretches.steps * fitted.CHANNEL_RUN
         if not self.in_rows and not conv.is_pointwise and conv.pixel_shape[-1] < conv.pixels:
-            cycles += (
-                panels
-                * cut.rows
-                * (fitted.PIXEL_ADDRESS if divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS)
-            )
+            one_address = fitted.PIXEL_ADDRESS if divides_by_open_sizes(workload) else fitted.NEXT_PIXEL_ADDRESS
+            cycles += panels * cut.rows * one_address
         return cycles * (1 + fitted.PREFETCH_OVERHEAD) if self.prefetch else cycles
 
     def _reread_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int) -> float:

@@ -23,7 +23,7 @@ from strop.templates.cpu.winograd_rounded import RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import Blocks, RegisterTile, product_cycles, product_traits, register_tiles
-from strop.templates.rounding import MOST_DEPTH, rounding_of, row_cycles, scaling_cycles
+from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
@@ -103,7 +103,7 @@ class Winograd(Template):
     template: ClassVar[str] = "winograd"
     is_exact: ClassVar[bool] = False
     handles_open_sizes: ClassVar[bool] = True
-    precisions: ClassVar[frozenset[str]] = frozenset({"int16", "bfloat16", "float16", "int8"})
+    precisions: ClassVar[frozenset[str]] = ROUNDED_PRECISIONS
 
     size: tuple[int, ...] = knob(_sizes, "outputs of one Winograd tile, along each axis")
     tile: RegisterTile = knob(_tiles, "Winograd tiles x vectors of filters held in registers")

@@ -10,10 +10,11 @@ Each row of the left operand and each column of the right one has a scale. The n
 from strop.templates.rounding.columns import RoundedPanels
 from strop.templates.rounding.estimate import row_cycles, scaling_cycles
 from strop.templates.rounding.rows import RoundedRows, RowReader, strided
-from strop.templates.rounding.rules import MOST_DEPTH, ByLength, Rounding, Scale, rounding_of
+from strop.templates.rounding.rules import MOST_DEPTH, ROUNDED_PRECISIONS, ByLength, Rounding, Scale, rounding_of
 
 __all__ = [
     "MOST_DEPTH",
+    "ROUNDED_PRECISIONS",
     "ByLength",
     "RoundedPanels",
     "RoundedRows",

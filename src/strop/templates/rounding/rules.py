@@ -37,6 +37,7 @@ from strop.ir.tensor import Reducer
 from strop.targets.dots import Dot
 from strop.templates.vectors import across_lanes
 
+ROUNDED_PRECISIONS = frozenset({"int16", "bfloat16", "float16", "int8"})  # those that `rounding_of` has a rule for
 MOST_DEPTH = 1 << 16  # steps that may share their scales. A deeper sum must be cut into parts, each with its own
 
 _WHOLE = 1.5 * 2**FLOAT32.fraction_bits  # adding it rounds a float, and leaves the whole number in the lowest bits
