@@ -172,6 +172,17 @@ def test_forced_precisions_go_by_node_or_glob():
     }
 
 
+def test_a_task_takes_a_precision_in_any_spelling():
+    def task(*inputs, **attributes):
+        return strop.task("matmul", *inputs or ("8x16", "16x4"), **attributes)
+
+    assert task(precision="Float32").id == task().id != task(precision=" INT16").id == task(precision="int16").id
+    with pytest.raises(strop.InputError, match="Choose from float32, int16"):
+        task(precision="int4")
+    with pytest.raises(strop.InputError, match="only products of float32"):
+        task(*[{"shape": [4, 4], "dtype": "float64"}] * 2, precision="int16")
+
+
 def test_sessions_and_the_backend_take_a_tolerance(monkeypatch):
     model = layers()
     monkeypatch.setenv("STROP_TOLERANCE", "1e-3")

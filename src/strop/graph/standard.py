@@ -8,13 +8,14 @@ import msgspec
 from strop.errors import InputError
 from strop.graph.layout.strides import channels_last, reads_any_layout
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.dtypes import BYTE_TABLE, TENSOR_DTYPES
+from strop.ir.dtypes import BYTE_TABLE, FLOAT32, TENSOR_DTYPES
 from strop.ir.sizes import surely
 from strop.ir.tensor import TensorType
 from strop.ops import Conv, ConvTranspose, Elementwise, MatMul, Op
 from strop.ops.base import KINDS
 from strop.ops.elementwise import FUNCTIONS
 from strop.ops.epilogue import Argument, EpilogueStep, StepResult
+from strop.ops.precision import FULL_PRECISION, PRECISIONS
 from strop.ops.window import Windowed
 from strop.suggestions import did_you_mean
 
@@ -32,6 +33,14 @@ def op_kind(name: str) -> type[Op]:
     raise InputError(f"there is no operator {name!r}.{did_you_mean(name, KINDS)} Known: {', '.join(sorted(KINDS))}.")
 
 
+def _checked_precision(given: object) -> str | None:
+    name = str(given).strip().lower().replace("-", "_")
+    known = [FULL_PRECISION, *(x.name for x in PRECISIONS.values() if not x.needs_calibration)]
+    if name not in known:
+        raise InputError(f"a task cannot have the precision {given!r}. Choose from {', '.join(known)}.")
+    return None if name == FULL_PRECISION else name
+
+
 def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, object]) -> Task:
     """Return a task from a user's words, such as `make_task("conv", [image, filters], {"stride": 2})`.
 
@@ -45,6 +54,8 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
         raise InputError(f"{op_type.kind} has no attribute {name!r}.{offer}")
     if len(given) < len(attributes):
         raise InputError(f"an attribute is given twice among {', '.join(attributes)}. Keep one.")
+    if given.get("precision") is not None:
+        given["precision"] = _checked_precision(given["precision"])
     for tensor in inputs:
         check_size(tensor)
     if issubclass(op_type, Windowed) and inputs:
@@ -54,6 +65,8 @@ def make_task(kind: str, inputs: Sequence[TensorType], attributes: Mapping[str, 
             raise InputError(f"{op_type.kind} needs the attribute {name!r}. Add it.")
     try:
         task = Task(msgspec.convert(given, op_type, strict=False), tuple(inputs))
+        if task.precision and task.inputs[0].dtype != FLOAT32:
+            raise InputError(f"only products of float32 can have a precision, and this one is of {inputs[0].dtype}.")
         if isinstance(task.op, Elementwise) and task.op.function not in FUNCTIONS:
             raise InputError(f"there is no function {task.op.function!r}.{did_you_mean(task.op.function, FUNCTIONS)}")
         if surely(task.output.size > _LARGEST_TENSOR):
