@@ -154,14 +154,6 @@ def test_samples_verify_what_others_have_chosen(text_model, count, choosing, ver
     assert (len(first), len(second)) == (choosing, verifying) and (count == 1 or not first & second)
 
 
-@pytest.mark.parametrize(("declared", "rows"), [("float[1, 3, 40, 48]", 2), ("uint8[1, 40, 48, 3]", 1)])
-def test_noise_for_images_is_smooth(declared, rows):
-    text = f'<ir_version: 8, opset_import: ["": 17]> g ({declared} x) => ({declared} y) {{ y = Abs (x) }}'
-    image = divided(prepare(onnx.parser.parse_model(text), Options.of()), None, 0, 100).verifying[0]["x"]
-    steps = np.diff(image.astype(float), axis=rows)
-    assert 0 < steps.std() < 0.3 * image.std() and image.std() > (20 if image.dtype == np.uint8 else 0.9)
-
-
 @pytest.mark.parametrize("power", [0.3, 0.5, 1.5])
 @pytest.mark.parametrize("guess", [1e-3, 1e3])
 def test_a_few_verdicts_find_the_variance_that_just_fits(power, guess):

@@ -57,7 +57,7 @@ def errors_on_new_requests(model, tolerance, db):
 def stored_plan(model, db):
     options = Options.of(threads=1)
     with open_records(db) as store:
-        (plan,) = store.plans()
+        (plan,) = (plan for plan in store.plans() if plan.tolerated.limit == 0.05)
     return plan, list(prepare(model, options).precision_sites)
 
 
@@ -74,6 +74,9 @@ def test_the_fastest_mixture_spares_the_fragile_layer_and_the_branch_that_was_no
     assert front[0].precisions == {"float32": 4} and len(front) > 1
     errors = errors_on_new_requests(model, 0.05, db)
     assert (errors <= 0.05).sum() >= 95 and 1e-5 < errors.max() <= 0.1
+
+    looser = strop.tune(model, tolerance=0.3, inputs=requests(12, seed=0), trials=0, db=db, **QUICK).models[0].precision
+    assert found.error / 2 < looser.error < 0.3
 
     (again,) = strop.tune(model, tolerance=0.05, trials=0, db=db, **QUICK).models
     assert "checked on real inputs" in again.why_unchecked and stored_plan(model, db)[0] == plan

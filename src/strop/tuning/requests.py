@@ -64,7 +64,7 @@ def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float
         if expected.samples:
             return Request(expected.arrays_of(expected.samples[number]), share, course)
         sizes = expected.requests[number]
-        return Request(expected.noise(sizes, seed), share, course, is_compared=not has_chaotic_past(model, sizes))
+        return Request(expected.noise(sizes, seed), share, course, is_compared=not _has_chaotic_past(model, sizes))
 
     shares = _timed(model.graph, courses)
     for segment in {kernel.segment for kernel in model.graph.kernels}:
@@ -77,7 +77,7 @@ def requests_for(model: Prepared, feeds: Feeds | None, seed: int, latency: float
     return [request(number, share) for number, share in shares.items()]
 
 
-def has_chaotic_past(model: Prepared, request: SymbolValues) -> bool:
+def _has_chaotic_past(model: Prepared, request: SymbolValues) -> bool:
     """Whether to leave a made-up request's outputs out of the check, in favour of those of prompts with no past.
 
     With noise in its caches, a quantised decoder magnifies one rounding until its outputs are unrelated.

@@ -23,7 +23,7 @@ from strop.records import RecordStore
 from strop.templates import Schedule
 from strop.tuning.comparing import undisturbed_seconds
 from strop.tuning.precisions.judge import USELESS, Outputs, Verdict, variance, verdict
-from strop.tuning.precisions.margin import BYTES_SPREAD, CALIBRATED_SPREAD, SPREAD, Spread
+from strop.tuning.precisions.margin import BYTES_SPREAD, CALIBRATED_SPREAD, ENOUGH_TO_COUNT, SPREAD, Spread
 from strop.tuning.precisions.samples import Samples
 
 _PROBE_SECONDS = 0.08  # of running requests, to see what some sites add to the error
@@ -59,6 +59,7 @@ class Bench:
         self._report = report
         self._schedules: dict[Variant, Schedule] = {}
         self._exact: dict[int, Answer] = {}  # by request
+        self._hardest: set[int] = set()  # of the requests that choose, for any precision so far
         self._exact_plan = self._plan_of_exact_schedules()
         self._first_choosing = timed + len(samples.verifying)
 
@@ -147,6 +148,7 @@ class Bench:
         for number in hardest_first[count:]:
             if not self._segments([number]) <= self._segments(picked):
                 picked.append(number)
+        self._hardest.update(picked)
         return picked
 
     def variance(self, plan: Plan, numbers: Sequence[int], keep: Sequence[Plan] = ()) -> float:
@@ -163,10 +165,15 @@ class Bench:
     # Verifying
 
     def verdict(self, plan: Plan, keep: Sequence[Plan] = ()) -> Verdict:
-        got = self._outputs(plan, self.verifying, keep)
+        """The requests that verify give the load. Those that choose can only refute it, since they flatter a plan."""
+        hardest = [] if self.tolerance.average or len(self.verifying) >= ENOUGH_TO_COUNT else sorted(self._hardest)
+        got = self._outputs(plan, [*hardest, *self.verifying], keep)
         if got is None:
             return Verdict(load=math.inf, error=math.inf)
-        return verdict(self.tolerance, got, self._right(self.verifying), _spread_of(plan), self.samples.is_noise)
+        right = self._right(self.verifying)
+        judged = verdict(self.tolerance, got[len(hardest) :], right, _spread_of(plan), self.samples.is_noise)
+        excess = max(map(self.tolerance.error, got, self._right(hardest)), default=0) / self.tolerance.limit
+        return judged._replace(load=excess) if excess > max(judged.load, 1) else judged
 
     def _right(self, numbers: Sequence[int]) -> list[Outputs]:
         return [self._exact[number].outputs for number in numbers]

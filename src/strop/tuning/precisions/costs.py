@@ -52,22 +52,22 @@ class SiteCosts:
         at = self.groups.index(group)
         self.groups[at : at + 1] = [Group(group.precision, first, first_variance), Group(group.precision, second, rest)]
 
-    def to_stored(self, all_sites: Sequence[str]) -> list[dict[str, PrecisionCost]]:
-        """`all_sites` are the model's, whose order gives the numbers."""
+    def to_stored(self, all_sites: Sequence[str], scale: float = 1) -> list[dict[str, PrecisionCost]]:
+        """`all_sites` are the model's, whose order gives the numbers. Times are multiplied by `scale`."""
         stored: dict[str, dict[str, PrecisionCost]] = {site: {} for site in all_sites}
         for site, seconds in self.float_seconds.items():
-            stored[site][FULL_PRECISION] = PrecisionCost(seconds)
+            stored[site][FULL_PRECISION] = PrecisionCost(scale * seconds)
         for number, group in enumerate(self.groups):
             error = math.sqrt(group.variance / len(group.sites))
             for site in group.sites:
                 wide = self.float_seconds[site]
                 seconds = max(wide - self.savings[group.precision][site], _LEAST_TIME * wide)
-                stored[site][group.precision] = PrecisionCost(seconds, error, number)
+                stored[site][group.precision] = PrecisionCost(scale * seconds, error, number)
         return list(stored.values())
 
     def recall(self, stored: Mapping[str, Mapping[str, PrecisionCost]], precision: PrecisionName) -> None:
         """Take over what an earlier run has found for a precision. `stored` has the sites that can have it now."""
-        if not all({FULL_PRECISION, precision} <= costs.keys() for costs in stored.values()):
+        if not all(precision in costs for costs in stored.values()):
             return
         members: dict[int, list[str]] = {}
         self.savings[precision] = {}

@@ -24,17 +24,17 @@ def counted_precisions(model: Prepared, mixture: Mixture) -> dict[str, int]:
 
 
 def front_of(
-    model: Prepared, mixer: Mixer, tried: Sequence[Candidate], limit: float, float_seconds: float, timed_seconds: float
+    model: Prepared, mixer: Mixer, tried: Sequence[Candidate], limit: float, float_seconds: float, scale: float
 ) -> list[FrontPoint]:
     """The mixtures that were `tried` at a tolerance of `limit` tell what tolerance a variance needs.
 
-    In float32 the model takes `float_seconds`. It took `timed_seconds` when its sites' savings were measured.
+    In float32 the model takes `float_seconds`. The mixer's savings count `scale` times.
     """
     anchors = [(mixer.variance(candidate.mixture), candidate.verdict) for candidate in tried]
     anchors = [(variance, verdict) for variance, verdict in anchors if variance and 0 < verdict.load < math.inf]
 
     def point(mixture: Mixture, tolerance: float, is_measured: bool) -> FrontPoint:
-        seconds = float_seconds * max(1 - mixer.saving(mixture) / timed_seconds, 0) if mixture else float_seconds
+        seconds = max(float_seconds - scale * mixer.saving(mixture), 0)
         return FrontPoint(counted_precisions(model, mixture), seconds, tolerance, is_measured)
 
     points = [

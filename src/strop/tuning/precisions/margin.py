@@ -10,7 +10,7 @@ import numpy as np
 # Of new requests, the share that may exceed the bound. With it, 95 of 100 are within the bound nearly every time.
 _MISSES = 0.015
 _LARGEST_EXCESS = 1.5  # no request that was seen may exceed the bound by more, so that new ones stay below twice it
-_ENOUGH_TO_COUNT = 200  # requests, from which their own order tells the bound
+ENOUGH_TO_COUNT = 200  # requests, from which their own order tells the bound
 _MEAN_DEVIATIONS = 1.5  # by which a mean over requests is taken to be too low
 _LEAST_VARIATION = 0.7  # of one request's error, as a share of the mean
 
@@ -39,7 +39,7 @@ def error_bound(errors: Sequence[float], usual: Spread = SPREAD) -> float:
         return largest_first[0]
     rank = max(int(_MISSES * (len(errors) + 1)), 1)
     seen = max(largest_first[rank - 1], largest_first[0] / _LARGEST_EXCESS)
-    return seen if len(errors) >= _ENOUGH_TO_COUNT else max(seen, _predicted(errors, usual))
+    return seen if len(errors) >= ENOUGH_TO_COUNT else max(seen, _predicted(errors, usual))
 
 
 def _predicted(errors: Sequence[float], usual: Spread) -> float:

@@ -14,14 +14,13 @@ from strop.compiler.samples import Feeds
 from strop.graph.courses import Course
 from strop.ir.sizes import value_of
 from strop.system.host import usable_memory
-from strop.tuning.requests import has_chaotic_past
 
 FEWEST_VERIFYING = 3  # however slow or large the model is, if there are that many
 _MOST_VERIFYING = 1000
 _MOST_CHOOSING = 32
 _EVEN_SPLIT = 8  # up to this many samples on each side, they are halved; of more, a third choose
-_NOISE_CHOOSING = 4
-_NOISE_VERIFYING = 12
+_NOISE_CHOOSING = 8  # one of each kind of made-up image
+_NOISE_VERIFYING = 16
 _MEMORY_PART = 48  # one copy of the verifying requests' inputs and outputs takes at most this part of the memory
 
 
@@ -64,12 +63,10 @@ def divided(model: Prepared, feeds: Feeds | None, seed: int, affordable: int) ->
 def _noise(model: Prepared, count: int, seed: int) -> list[Feeds]:
     """Return that many different requests, at the sizes that are expected."""
     expected = model.expected
-    sizes = [request for request in expected.lifelike_requests if not has_chaotic_past(model, request)]
+    sizes = list(expected.lifelike_requests)
     random.Random(seed).shuffle(sizes)
     seeds = range(seed, seed + count)
-    # The margin follows from how the errors scatter, so all images are of one kind.
-    noise = (expected.noise(request, own) for request, own in zip(cycle(sizes), seeds))
-    return [expected.lifelike(feeds, own, is_varied=False) for feeds, own in zip(noise, seeds)]
+    return [expected.lifelike(expected.noise(request, own), own) for request, own in zip(cycle(sizes), seeds)]
 
 
 def _fitting_memory(model: Prepared) -> int:

@@ -27,10 +27,13 @@ _EXTRA_SHARE = 0.12  # the most for each half of step 4
 _ATTEMPTS = 6  # of step 3
 _REFINING_SHARE = 0.5  # of the time left, the most for step 2 before each attempt
 _AIMED_LOAD = 0.96
+_WIDE_GAP = 2
 _BLIND_RETREAT = 0.1  # of a variance, what is allowed after a verdict that tells no load
 _LEAST_RETREAT = 0.8  # of a variance that did not fit, the most that is allowed from then on
-_HASTY_RETREAT = 0.5  # of the variance that should just fit, what is tried once the time is spent
+_HASTY_RETREAT = 0.7  # of the variance that should just fit, what is tried once the time is spent
 _LEAST_GAIN = 0.005  # of the sites' time, for which another probe or attempt is made
+_LATE_GAIN = 0.08  # of the model's time, for which one is made late. Schedules would not gain more in that time
+_OVERTIME_SHARE = 0.15  # of the time, the most for such attempts
 _RIVAL = 0.85  # a mixture with no calibration is timed too if it should save this much of what the best one saves
 _LOAD_OF_UNIT_ERROR = 8  # a first guess: the largest error over the root mean square, times the margin
 
@@ -54,6 +57,8 @@ class PrecisionSearch:
         self._store = store
         self._borders = border_seconds(bench.model, options)
         self.tried: list[Candidate] = []
+        self._first_estimates: list[float] = []  # of each one's variance, when it was tried
+        self._overtime = 0.0
         tolerance = bench.tolerance
         guess = (tolerance.largest_error / _LOAD_OF_UNIT_ERROR) ** 2
         self._first_guess = guess if tolerance.is_built_in else math.inf  # of the variance that fits
@@ -73,17 +78,19 @@ class PrecisionSearch:
         if not survey.precisions:
             return []
         seconds = deadline - time.monotonic()
-        new_first = sorted(survey.precisions, key=self._costs.knows_errors)  # what an earlier run did not reach
+        self._overtime = _OVERTIME_SHARE * seconds
+        unknown = [name for name in survey.precisions if not self._costs.knows_errors(name)]
+        recalled = [name for name in survey.precisions if name not in unknown]
         # `filter` is lazy, so the first timing already tells which of the others are worth one.
-        self._measure(filter(survey.is_promising, new_first), time.monotonic() + _SURVEY_SHARE * seconds, deadline)
+        self._measure(filter(survey.is_promising, unknown), time.monotonic() + _SURVEY_SHARE * seconds, deadline)
         finalists = self._finalists(deadline)
 
         def extra_deadline() -> float:
             return min(time.monotonic() + _EXTRA_SHARE * seconds, deadline)
 
-        known = len(self._costs.savings)
-        self._measure([x for x in survey.precisions if not self._costs.knows_errors(x)], extra_deadline(), deadline)
-        if len(self._costs.savings) > known:
+        left = [name for name in unknown if not self._costs.knows_errors(name)]
+        # An earlier run's times may have been disturbed.
+        if self._measure([*left, *filter(survey.is_promising, recalled)], extra_deadline(), deadline):
             finalists = self._finalists(deadline)
         if finalists:
             survey.refine(lambda groups: _variances_in(finalists[0].mixture, groups), 0, extra_deadline())
@@ -93,14 +100,18 @@ class PrecisionSearch:
     def _least_gain(self) -> float:
         return _LEAST_GAIN * sum(self._costs.float_seconds.values())
 
-    def _measure(self, precisions: Iterable[PrecisionName], until: float, deadline: float) -> None:
+    def _measure(self, precisions: Iterable[PrecisionName], until: float, deadline: float) -> int:
+        """Measure as many of the precisions as fit before `until`, and return their number."""
+        count = 0
         for name in precisions:
             start = time.monotonic()
             if self._survey.wide_seconds and start + self._precision_seconds > until:
-                return
+                break
             self._survey.measure(name, deadline)
+            count += 1
             if not PRECISIONS[name].needs_calibration:  # which takes longer
                 self._precision_seconds = time.monotonic() - start
+        return count
 
     def _worths(self, groups: list[Group]) -> list[float]:
         return self.mixer().worth_of_splitting(groups, self._allowed())
@@ -129,17 +140,20 @@ class PrecisionSearch:
         for attempt in range(2 * _ATTEMPTS):
             fitting = best()
             is_late = attempt >= _ATTEMPTS or time.monotonic() > deadline
-            if is_late and fitting:
+            if fitting and time.monotonic() > deadline + self._overtime:
                 break
             if self.tried and not without:  # only a verdict shows how much variance the tolerance allows
                 now = time.monotonic()
                 self._survey.refine(self._worths, self._least_gain, now + _REFINING_SHARE * (deadline - now))
             mixer = self.mixer(without)
             mixture = mixer.fastest(self._allowed(without) * (_HASTY_RETREAT if is_late else 1))
-            to_beat = mixer.saving(fitting.mixture) + self._least_gain if fitting else 0
+            to_beat = mixer.saving(fitting.mixture) if fitting else 0
+            if fitting:
+                to_beat += _LATE_GAIN * (self._survey.wide_seconds - to_beat) if is_late else self._least_gain
             if mixer.saving(mixture) <= to_beat or any(tried.mixture == mixture for tried in self.tried):
                 break
             self.tried.append(self.candidate(self._survey.narrowed(mixture)))
+            self._first_estimates.append(mixer.variance(mixture))
         return best()
 
     def _tried_without(self, precisions: Container[str]) -> list[Candidate]:
@@ -148,8 +162,13 @@ class PrecisionSearch:
     def _allowed(self, without: Container[str] = ()) -> float:
         """Return the variance that should just fit, by the verdicts so far."""
         mixer = self.mixer()
-        tried = self._tried_without(without) or self.tried
-        loads = [(mixer.variance(candidate.mixture), candidate.verdict.load) for candidate in tried]
+        counted = self._tried_without(without) or self.tried
+        loads = []
+        for tried, first_estimate in zip(self.tried, self._first_estimates):
+            if any(tried is other for other in counted):
+                # A site that has fitted may since have come to share a small group with a fragile one.
+                variance = mixer.variance(tried.mixture)
+                loads.append((min(variance, first_estimate) if tried.verdict.fits else variance, tried.verdict.load))
         return allowed_variance(loads, self._first_guess)
 
 
@@ -162,8 +181,9 @@ def allowed_variance(loads: Sequence[tuple[float, float]], guess: float) -> floa
         return max(low * (_AIMED_LOAD / low_load) ** 2 if has_low else guess, low)
     if high_load == math.inf:
         return math.sqrt(low * high) if has_low else _BLIND_RETREAT * high
-    if not has_low:
-        return high * min((_AIMED_LOAD / high_load) ** 2, _LEAST_RETREAT)
+    retreat = high * min((_AIMED_LOAD / high_load) ** 2, _LEAST_RETREAT)
+    if not has_low or (low_load * high_load < 1 and retreat > _WIDE_GAP * low):  # the nearer verdict tells more
+        return retreat
     # Between two verdicts the load may grow faster or slower than the estimates say.
     way = math.log(_AIMED_LOAD / low_load) / math.log(high_load / low_load)
     return float(low * (high / low) ** min(max(way, 0), _LEAST_RETREAT))

@@ -112,10 +112,12 @@ class PrecisionStage:
 
     def _findings(self, float_seconds: float) -> PrecisionFindings:
         search = self._search
+        # The machine's speed may have drifted since the sites were timed.
+        scale = float_seconds / (self._survey.wide_seconds or float_seconds)
         limit = self._bench.tolerance.limit
         return PrecisionFindings(
-            sites=self._survey.costs.to_stored(list(self._model.precision_sites)),
-            front=front_of(self._model, search.mixer(), search.tried, limit, float_seconds, self._survey.wide_seconds),
+            sites=self._survey.costs.to_stored(list(self._model.precision_sites), scale),
+            front=front_of(self._model, search.mixer(), search.tried, limit, float_seconds, scale),
             generator=generator_digest(),
             samples=self._bench.samples.digest,
         )

@@ -10,7 +10,7 @@ from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.precision.calibration import Calibration
 from strop.measure.calibrating.calibrate import calibrate
-from strop.ops.precision import PRECISIONS, PrecisionName
+from strop.ops.precision import FULL_PRECISION, PRECISIONS, PrecisionName
 from strop.records.types import PrecisionFindings
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.costs import Group, Mixture, SiteCosts
@@ -97,12 +97,16 @@ class SiteSurvey:
     def recall(self, findings: PrecisionFindings) -> None:
         """Take over an earlier run's findings, if they are of the same samples."""
         stored = dict(zip(self._model.precision_sites, findings.sites))
+        if not all(FULL_PRECISION in stored.get(site, ()) for site in self._offers):
+            return
+        self.wide_seconds = findings.front[0].seconds
+        self.costs.float_seconds = {site: stored[site][FULL_PRECISION].seconds for site in self._offers}
         for name in self.precisions:
             sites = [site for site, names in self._offers.items() if name in names]
             if PRECISIONS[name].needs_calibration:  # which may have left some out
-                sites = [site for site in sites if name in stored.get(site, ())]
+                sites = [site for site in sites if name in stored[site]]
             if sites:
-                self.costs.recall({site: stored.get(site, {}) for site in sites}, name)
+                self.costs.recall({site: stored[site] for site in sites}, name)
 
     def measure(self, name: PrecisionName, deadline: float) -> None:
         """Give a precision to all sites that can have it, and time that model in turns with the float32 one."""
