@@ -6,7 +6,7 @@
 #   make test-lowest                                  run the main job on the lowest versions that Strop allows
 #   make soak [SOAK=20]                               run them with that many times the random draws
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
-#   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm
+#   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
 #   make conformance                                  run all of ONNX's node cases
 #   make operators                                    write docs/operators.md from the code
 #   make lint                                         check style, types and layers
@@ -64,6 +64,7 @@ soak-faults: .venv/.has-tools
 
 soak-sizes: .venv/.has-tools
 	STROP_SOAK=200 $(PY) -m pytest -n 2 tests/graph/test_open_models.py tests/devices/test_neon.py -k a_random_graph
+	STROP_SOAK=100 $(PY) -m pytest -n 2 tests/graph/test_random_precisions.py
 
 conformance: .venv/.has-strop
 	$(PY) benchmarks/conformance.py --jobs 2
