@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from strop.graph.task import Operand, Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, unravel
+from strop.ir.expr import Expr, constant, unravel
 from strop.ir.loops import View, ceil_div
 from strop.ir.sizes import is_open, nominal
 from strop.targets import Target
@@ -74,8 +74,7 @@ class NextTiles:
             for number in range(at_once):
                 tile, *line = unravel((point * at_once + number) % prod(line_shape), line_shape)
                 image, *position = unravel(k.let(tiles.start + tile), self._tiling.tile_shape)
-                pixel = [
-                    at * side + offset + first for at, side, offset, first in zip(position, box, (*line, 0), corner)
-                ]
+                offsets = [*line, constant(0)]
+                pixel = [at * side + offset + first for at, side, offset, first in zip(position, box, offsets, corner)]
                 ranges.append(PrefetchRange(view.at(image, 0, *pixel) + panel * size, size))
         return ranges
