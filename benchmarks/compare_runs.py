@@ -73,9 +73,9 @@ def kept_database(folder: Path, source: str, threads: int) -> Path:
     return folder / f"{model_name(source).replace(':', '-')}-{threads}.db"
 
 
-def tune(onnx_file: Path, seconds: float, threads: int, database: Path, binding: Binding) -> Tuning:
+def tune(onnx_file: Path, seconds: float, threads: int, database: Path, binding: Binding, *flags: str) -> Tuning:
     """Tune through the command line, so that the wall time is what a user would wait."""
-    command = [sys.executable, "-m", "strop", "tune", str(onnx_file.absolute()), "--json"]
+    command = [sys.executable, "-m", "strop", "tune", str(onnx_file.absolute()), "--json", *flags]
     command += ["--time", f"{seconds:g}", "--threads", str(threads), "--db", str(database)]
     command += [f"--shapes={name}:{'x'.join(map(str, shape))}" for name, shape in binding.shapes.items()]
     command += [f"--dim={name}={size}" for name, size in binding.dims.items()]

@@ -74,3 +74,11 @@ def test_language_has_a_table_for_each_part(need, tmp_path):
     assert len(rows) == 2 + 2 + 3 + 3
     (accuracy,) = (cells for cells in rows if cells[1] == "Strop, state")
     assert float(accuracy[4]) < 2e-4
+
+
+def test_precision_has_the_errors_of_every_engine(need):
+    need("onnxruntime")
+    brief = ["--time", "0", "--float-time", "0", "--threads", "1", "--seconds", "0"]
+    _, ours, theirs = table("precision.py", *brief, "--vs", "onnxruntime-static")["zoo:tiny"]
+    assert ours.endswith("20/20")
+    assert theirs.endswith(" 0/20")
