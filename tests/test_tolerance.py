@@ -159,7 +159,7 @@ def test_noise_for_checking_precisions_has_grainy_images_and_smooth_ones():
     assert all(x.dtype == np.float32 and 0.9 < np.sqrt(np.mean(x**2)) < 2.1 for x in images)
     grain = [min(np.diff(x, axis=axis).std() for axis in (2, 3)) for x in images]
     assert min(grain) < 0.2 and max(grain) > 1.3
-    photograph = lifelike({"x": np.zeros((1, 32, 48, 3), np.uint8)}, {}, 4, is_varied=False)["x"]
+    photograph = lifelike({"x": np.zeros((1, 32, 48, 3), np.uint8)}, {}, 1)["x"]
     assert photograph.dtype == np.uint8 and np.diff(photograph.astype(int), axis=1).std() < 20 < np.ptp(photograph)
 
 

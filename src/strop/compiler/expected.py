@@ -183,9 +183,9 @@ class ExpectedSizes:
             return self.requests
         return tuple(request for request in self.requests if not decoder.lengths(request).past) or self.requests
 
-    def lifelike(self, noise: Feeds, seed: int, is_varied: bool = True) -> Feeds:
+    def lifelike(self, noise: Feeds, seed: int) -> Feeds:
         """Return noise on which precisions can be judged. A decoder's is like its real inputs already."""
-        return noise if self.decoder else lifelike(noise, self.table_rows, seed, is_varied)
+        return noise if self.decoder else lifelike(noise, self.table_rows, seed)
 
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)

@@ -17,11 +17,10 @@ class _Texture(NamedTuple):
     has_edges: bool = False  # then it has plain areas of two values
 
 
-_PHOTOGRAPH = _Texture(2)  # on which trained networks have about their usual error
 # Seeds take these in turn.
 _TEXTURES = (
     _Texture(1),
-    _PHOTOGRAPH,
+    _Texture(2),
     _Texture(1.5, contrast=0.3, offset=-1.5),
     _Texture(2, contrast=2, has_edges=True),
     _Texture(0),
@@ -34,15 +33,14 @@ _BYTE_SPREAD = 56  # the standard deviation of a photograph's bytes
 _LEAST_LENGTH = 16  # of an axis that is taken for space or time
 
 
-def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int, is_varied: bool = True) -> Feeds:
+def lifelike(noise: Feeds, table_rows: Mapping[str, int], seed: int) -> Feeds:
     """Return noise with varied images, tokens from whole vocabularies, and masks that hide nothing.
 
     On only the tokens 0 and 1, a trained text model can have twenty times its real error. On images with no plain
     parts or edges, a trained classifier can have a hundredth of it.
-    Unless it `is_varied`, every seed gives images of one kind.
     """
     random = np.random.default_rng(seed)
-    texture = _TEXTURES[seed % len(_TEXTURES)] if is_varied else _PHOTOGRAPH
+    texture = _TEXTURES[seed % len(_TEXTURES)]
     feeds = dict(noise)
     for name, array in noise.items():
         if name in table_rows:

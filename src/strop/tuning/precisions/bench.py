@@ -30,6 +30,7 @@ _PROBE_SECONDS = 0.08  # of running requests, to see what some sites add to the 
 _MOST_PROBES = 8  # requests, besides those that are needed to reach every branch
 _TURN_SECONDS = 0.003  # that each turn of a plan in a timing takes besides its requests
 _FEW_ROUNDS = 5  # of a timing, which it gets if they fit before the deadline
+_OVERRUN = 0.7  # seconds that those may take in any case
 _ENOUGH_ROUNDS = 15
 _TIMING_SHARE = 0.06  # of the time left, the most for more than those few
 _LEAST_TIMING_SECONDS = 0.1
@@ -115,7 +116,9 @@ class Bench:
         self.timer.load(plans)
         now = time.monotonic()
         round_seconds = len(plans) * self._round_seconds
-        affordable = max(_TIMING_SHARE * (deadline - now), min(_FEW_ROUNDS * round_seconds, deadline - now))
+        affordable = max(
+            _TIMING_SHARE * (deadline - now), min(_FEW_ROUNDS * round_seconds, max(deadline - now, _OVERRUN))
+        )
         seconds = max(min(_ENOUGH_ROUNDS * round_seconds, affordable), _LEAST_TIMING_SECONDS)
         return list(map(undisturbed_seconds, self.timer.time(plans, now + seconds)))
 

@@ -36,7 +36,7 @@ from strop.tuning.summary import checked_result
 from strop.tuning.variant_search import VariantSearch
 
 _GRACE = 1.0  # seconds past the budget, until which the kernels of a mixture may still be verified
-_CHECK_SHARE = 0.85  # of a check's time; the rest is for timing float32
+_CHECK_SHARE = 0.8  # of a check's time; the rest is for timing float32
 _LAYER_SHARE = 0.5  # of what is left of the tolerance, the most error that one layer's schedule may have
 _FULLEST_LOAD = 0.98
 
@@ -134,8 +134,7 @@ class PrecisionTuner:
             gain = 1.0
             if model.narrowing.precisions:
                 wide = choose_plan(bench.model, self._options, self._store)
-                wide_seconds, seconds = (float(own.sum()) for own in bench.time([wide, check.plan], deadline))
-                gain = wide_seconds / seconds
+                gain = _gain_over(bench, wide, check.plan, deadline)
                 if gain < 1 and bench.verdict(wide).fits:
                     model = bench.model
                     source.start_in_precisions(model, wide)
@@ -198,6 +197,15 @@ class PrecisionTuner:
         others = [Request(feeds, share=0) for feeds in (*samples.verifying, *samples.choosing)]
         with open_timer(self._lab, model, [*timed, *others], self._options, keeps_packings=True) as timer:
             yield Bench(model, self._options, self._store, timer, samples, len(timed), report)
+
+
+def _gain_over(bench: Bench, wide: Plan, narrow: Plan, deadline: float) -> float:
+    """Time two plans in turns. The narrow one has won before, so a defeat counts only if it is repeated."""
+    for _ in range(2):
+        wide_seconds, narrow_seconds = (float(own.sum()) for own in bench.time([wide, narrow], deadline))
+        if narrow_seconds < wide_seconds:
+            break
+    return wide_seconds / narrow_seconds
 
 
 def _result(bench: Bench, model: Prepared, gain: float, error: float) -> PrecisionResult:
