@@ -116,9 +116,8 @@ class Bench:
         self.timer.load(plans)
         now = time.monotonic()
         round_seconds = len(plans) * self._round_seconds
-        affordable = max(
-            _TIMING_SHARE * (deadline - now), min(_FEW_ROUNDS * round_seconds, max(deadline - now, _OVERRUN))
-        )
+        few_rounds = min(_FEW_ROUNDS * round_seconds, max(deadline - now, _OVERRUN))
+        affordable = max(_TIMING_SHARE * (deadline - now), few_rounds)
         seconds = max(min(_ENOUGH_ROUNDS * round_seconds, affordable), _LEAST_TIMING_SECONDS)
         return list(map(undisturbed_seconds, self.timer.time(plans, now + seconds)))
 

@@ -21,6 +21,7 @@ from strop.measure.model_timer import open_timer
 from strop.measure.work.models import Request
 from strop.records import RecordStore
 from strop.records.types import PrecisionFindings
+from strop.templates import Schedule
 from strop.tuning.budget import TimeBudget
 from strop.tuning.check import CheckResult, ModelCheck
 from strop.tuning.loop import TrialLoop
@@ -35,7 +36,7 @@ from strop.tuning.source import TunedSource
 from strop.tuning.summary import checked_result
 from strop.tuning.variant_search import VariantSearch
 
-_GRACE = 1.0  # seconds past the budget, until which the kernels of a mixture may still be verified
+_GRACE_SHARE = 0.1  # of a time budget, by which verifying the kernels of a mixture may exceed it
 _CHECK_SHARE = 0.8  # of a check's time; the rest is for timing float32
 _LAYER_SHARE = 0.5  # of what is left of the tolerance, the most error that one layer's schedule may have
 _FULLEST_LOAD = 0.98
@@ -69,6 +70,7 @@ class PrecisionTuner:
         self._budget = budget
         self._report = report
         self._searched: dict[TunedSource, _Searched] = {}
+        self._passed: set[tuple[Variant, Schedule]] = set()  # which need not have a trial on record
         self.trials: Counter[Variant] = Counter()  # that verified narrow kernels
 
     def __contains__(self, source: TunedSource) -> bool:
@@ -111,10 +113,16 @@ class PrecisionTuner:
     def _verify(self, plan: Plan, variants: set[Variant]) -> set[Variant]:
         """Return those of the variants whose schedules in the plan do not pass a trial."""
         traits = ModelTraits.by_variant(plan.graph, for_trials=True)
-        workloads = [self._options.workload(v, traits[v]) for v in plan.schedules if v in variants and is_tunable(v)]
-        schedules = {VariantSearch(w, 1, self._options, self._store): plan.schedules[w.variant] for w in workloads}
-        failed = self._loop.verify(schedules, self._budget.end + _GRACE)
-        self.trials.update({search.workload.variant: search.new_trials for search in schedules})
+        new = {
+            v: s for v, s in plan.schedules.items() if v in variants and is_tunable(v) and (v, s) not in self._passed
+        }
+        searches = {v: VariantSearch(self._options.workload(v, traits[v]), 1, self._options, self._store) for v in new}
+        deadline = self._budget.end + _GRACE_SHARE * (self._budget.end - self._budget.start)
+        failed = self._loop.verify({searches[variant]: schedule for variant, schedule in new.items()}, deadline)
+        self.trials.update({variant: search.new_trials for variant, search in searches.items()})
+        self._passed.update(pair for pair in new.items() if searches[pair[0]] not in failed)
+        if failed and time.monotonic() > deadline:
+            raise StropError("the time ran out before its narrow kernels were verified. Give more --time.")
         return {search.workload.variant for search in failed}
 
     def check(
@@ -170,6 +178,9 @@ class PrecisionTuner:
     ) -> CheckResult:
         old = source.baseline_plan(model, searches)
         is_narrow = bool(model.narrowing.precisions)
+        narrow = {variant for variant in old.schedules if variant.task.precision or variant.task.multiplies_integers}
+        if is_narrow and self._verify(old, narrow):  # other layouts may have brought kernels that had no trial
+            raise StropError("a narrow kernel in its new layouts is faulty, so it keeps the plan from before them.")
         is_chaotic = model.signature.is_quantized and not is_narrow
         accuracy = TolerableAccuracy(bench, old, is_chaotic)
         unseen = {kernel.variant for kernel in old.graph.kernels if kernel.segment not in bench.verified_segments}
