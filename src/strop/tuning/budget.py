@@ -30,7 +30,7 @@ _LOAD_SECONDS = 0.02  # of a plan, besides its weights and its first run
 _PACK_SECONDS = 4e-9  # of a byte of weights
 _PRECISION_BUILDS = 1.5  # for each variant: in float32 and in one precision, on two cores
 _LEAST_REQUEST_SECONDS = 1e-3  # of reading, sending, running and judging one
-_TIMED_REQUESTS = 3
+_TIMED_REQUESTS = 2  # a sample takes up to the time of all timed requests over this
 
 
 class TimeBudget:

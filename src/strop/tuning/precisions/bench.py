@@ -77,6 +77,11 @@ class Bench:
         """How many of the user's requests verify a plan."""
         return 0 if self.samples.is_noise else len(self.verifying)
 
+    @property
+    def verifying_seconds(self) -> float:
+        """The time to run a float32 plan on all the requests that verify."""
+        return self._request_seconds * len(self.verifying)
+
     def plain_plan(self, model: Prepared) -> Plan:
         """Return a narrowed model in its usual layouts, with no kernels joined. That is quick."""
         variants = model.graph.variants()

@@ -95,6 +95,7 @@ class PrecisionTuner:
         deadline = time.monotonic() + seconds
         with self._bench(model, requests, affordable, "searching", f"the precisions of {source.name}") as bench:
             chosen = PrecisionStage(bench, self._options, self._store, self._lab, self._verify).run(deadline)
+        self._budget.verifying_seconds[source] = bench.verifying_seconds / chosen.gain_over_float32
         source.start_in_precisions(chosen.model, chosen.plan)
         source.add_gains(chosen.plan.graph, chosen.gain, chosen.gains)
         room = math.sqrt(1 - min(chosen.verdict.load, _FULLEST_LOAD) ** 2)  # errors add up in squares
