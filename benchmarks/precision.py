@@ -19,6 +19,7 @@ from time import monotonic
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 from arguments import MODEL_HELP, add_shape_options, as_file, binding_for, duration, model_name, name_list, thread_list
 from compare_runs import tune
 from markdown_tables import hardware, heading, row
@@ -44,6 +45,7 @@ from strop.report.peers.worker import (
 
 FLOAT32, UNTUNED, TUNED = "float32", "untuned", "tuned"
 PEERS = ("openvino", "onnxruntime-static", "onnxruntime-dynamic")
+OPSET_BY_CHANNEL = 13  # the first with a scale for each channel
 NOISE_INPUTS = 20
 UNUSED_SEED = 1000  # tuning draws its noise from lower ones
 
@@ -109,7 +111,10 @@ def peer_job(peer: str, setup: EngineSetup, inputs: Path | None, folder: Path) -
         samples = iter(read_inputs(inputs / "tune") if inputs else [setup.feeds])
         reader = SimpleNamespace(get_next=lambda: next(samples, None))
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(setup.path, path, reader, per_channel=True, activation_type=unsigned)
+        model = onnx.load(setup.path)
+        if max(entry.version for entry in model.opset_import) < OPSET_BY_CHANNEL:
+            model = onnx.version_converter.convert_version(model, OPSET_BY_CHANNEL)
+        quantization.quantize_static(model, path, reader, per_channel=True, activation_type=unsigned)
     return LoadRequest("onnxruntime", replace(setup, path=str(path)))
 
 
