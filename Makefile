@@ -31,18 +31,18 @@ LOWEST := build/lowest
 INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile -c $(LOWEST)/versions.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint bench env clean has-models
+.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint bench env clean has-models bytecode
 .NOTPARALLEL:
 
-demo: .venv/.has-strop
+demo: bytecode
 	@mkdir -p build
 	$(PY) -m strop tune "$${MODEL:-zoo:resnet18}" --time "$${TIME:-30}" --db build/demo.db
 	$(PY) -m strop bench "$${MODEL:-zoo:resnet18}" --db build/demo.db --vs onnxruntime
 
-test: .venv/.has-tools
+test: .venv/.has-tools bytecode
 	$(PY) -m pytest -n 2 -m "not system"
 
-test-systems: .venv/.has-systems
+test-systems: .venv/.has-systems bytecode
 	$(PY) -m pytest -n 2 -m "system and not soak" --ignore tests/test_main_job.py
 
 # Strop is installed as a user would, in a new environment. OpenVINO goes without its usage reporting, as below.
@@ -56,17 +56,17 @@ test-lowest: | .venv/bin/pip
 	$(INSTALL_LOWEST) --no-deps openvino
 	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontends/test_hub.py
 
-soak: .venv/.has-tools
+soak: .venv/.has-tools bytecode
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2 -m "not system"
 
-soak-faults: .venv/.has-tools
+soak-faults: .venv/.has-tools bytecode
 	STROP_SOAK=10 $(PY) -m pytest tests/faults/test_kills.py tests/faults/test_memory.py
 
-soak-sizes: .venv/.has-tools
+soak-sizes: .venv/.has-tools bytecode
 	STROP_SOAK=200 $(PY) -m pytest -n 2 tests/graph/test_open_models.py tests/devices/test_neon.py -k a_random_graph
 	STROP_SOAK=100 $(PY) -m pytest -n 2 tests/graph/test_random_precisions.py
 
-conformance: .venv/.has-strop
+conformance: bytecode
 	$(PY) benchmarks/conformance.py --jobs 2
 
 operators: .venv/.has-strop
@@ -78,13 +78,17 @@ lint: .venv/.has-tools
 	$(PY) -m mypy src benchmarks scripts
 	$(PY) .venv/bin/lint-imports
 
-bench: has-models .venv/.has-openvino
+bench: has-models .venv/.has-openvino bytecode
 	@$(PY) benchmarks/compare.py --time "$${TIME:-60}" --threads "$${THREADS:-1,2}" -- "$$MODELS"
 
 has-models:
 	@test -n "$$MODELS" || { echo "Say which models to compare: make bench MODELS=folder" >&2; exit 2; }
 
-env: .venv/.has-systems .venv/.has-openvino .venv/.has-ncnn
+# Under PYTHONDONTWRITEBYTECODE, every worker would compile each module that is new or has been edited.
+bytecode: .venv/.has-strop
+	@$(PY) -m compileall -q src
+
+env: .venv/.has-systems .venv/.has-openvino .venv/.has-ncnn bytecode
 
 clean:
 	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache .import_linter_cache
@@ -102,11 +106,9 @@ clean:
 	echo "Strop needs Python 3.11 or newer, but $$1 is $$("$$1" -V 2>&1 | grep '^Python' || echo missing)." >&2; \
 	echo "Install a newer one, or name it: make PYTHON=/path/to/python3.11" >&2; exit 1
 
-# pip compiles no editable project, so under PYTHONDONTWRITEBYTECODE every worker would do it again.
 .venv/.has-strop: pyproject.toml constraints.txt | .venv/bin/pip
 	@echo "Installing Strop and ONNX Runtime" >&2
 	@$(INSTALL) --editable . onnxruntime
-	@$(PY) -m compileall -q src
 	@touch $@
 
 .venv/.has-tools: .venv/.has-strop
