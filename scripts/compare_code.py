@@ -33,8 +33,13 @@ def digests(models: list[str], targets: list[str], draws: int) -> Iterator[tuple
         for source in models:
             graph = prepare(source, options).graph
             kernels = {k.variant: k.name for k in (*graph.kernels, *(joint.kernel for joint in graph.joints))}
+            # An open kernel needs the sizes to expect. Commits from before open sizes have one set of traits for all.
+            if hasattr(ModelTraits, "by_variant"):
+                traits = ModelTraits.by_variant(graph)
+            else:
+                traits = dict.fromkeys(kernels, ModelTraits.of(graph))
             for variant, name in kernels.items():
-                workload = options.workload(variant, ModelTraits.of(graph))
+                workload = options.workload(variant, traits[variant])
                 space, random = Space(workload), Random(variant.id)
                 for number, schedule in enumerate([default_schedule(workload), *map(space.draw, [random] * draws)]):
                     digest = code_digest(variant, schedule, options.target)
