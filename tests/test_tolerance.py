@@ -3,15 +3,18 @@
 import json
 import math
 import re
+import time
 
 import numpy as np
 import pytest
 from manual.pages import command
-from networks import saved
+from networks import convolutions, saved
 from onnx import TensorProto, helper, numpy_helper
 
 import strop
 from strop.api.extensions.plugins import options_of
+from strop.codegen.space import Space
+from strop.compiler.build import generator_digest
 from strop.compiler.driver import build_all
 from strop.compiler.lifelike import lifelike
 from strop.compiler.plan import choose_plan, to_stored
@@ -241,6 +244,27 @@ def test_a_plan_serves_its_tolerance_and_looser_ones_wherever_it_is_copied(db, t
     assert chosen("cosine=1e-2") == ("tuned",)
     # Earlier releases look for a plan by the model's key alone.
     assert prepare(model, Options.of(threads=1)).key not in [plan.model for plan in database.plans()]
+
+
+def test_a_later_trial_does_not_change_how_a_checked_narrow_kernel_rounds(db):
+    options = options_of(threads=1, tolerance=1e-3)
+    model = prepare(convolutions((32, 3), channels=32), options).narrowed({"conv0": "int16"})
+    (workload,) = (w for w in options.workloads(model.graph) if w.task.precision)
+    variant = workload.variant
+    usable = [schedule for schedule in Space(workload).promising if schedule.is_within(workload, 0)]
+    checked, alike, *_ = (schedule for schedule in usable if schedule.template == "rounded_direct")
+    winograd = next(schedule for schedule in usable if schedule.template == "winograd")
+
+    with RecordStore(db, writable=True) as store:
+        plan = choose_plan(model, options, store).with_schedules({variant: checked})
+        store.add_plan(to_stored(model, plan, build_all(plan.graph, plan.schedules, options.target), options, 1, 1))
+        store.add_variant(variant)
+        place = (variant.task.id, variant.id, options.device_for(variant.task))
+        later = time.time() + 1
+        for schedule, seconds in [(checked, 3), (alike, 2), (winograd, 1)]:
+            timed = (Measurement(seconds, "warm", later),)
+            store.add_trial(Trial(*place, schedule.to_json(), "ok", "", generator_digest(), later, measurements=timed))
+        assert choose_plan(model, options, store).schedules[variant] == alike
 
 
 def test_explain_shows_measured_gains_and_shares_or_else_estimates(db, tmp_path):

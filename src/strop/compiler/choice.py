@@ -309,9 +309,20 @@ class _VariantRecords:
             return True
         return (
             schedule.is_within(self.workload, self.error_limit)
+            and not self._changes_checked_error(schedule)
             and not self._has_failed(schedule)
             and fits(self.variant, schedule, self.options.target)
         )
+
+    def _changes_checked_error(self, schedule: Schedule) -> bool:
+        """Whether a narrow kernel would round otherwise than in the plan, which may have used up its tolerance.
+
+        Only a check can tell which of two algorithms has less error on the model's own inputs.
+        """
+        if not self.variant.task.precision or not self.planned:
+            return False
+        usual = self.workload.usual
+        return schedule.error(usual) != self.planned.error(usual)
 
     def _may_be_damaged(self, tuned: Variant, schedule: Schedule, code: str) -> bool:
         """Unusual knobs are trusted only if they generate the very code that was verified."""
