@@ -6,6 +6,7 @@ from typing import ClassVar
 from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import constant
 from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.register_tile import RegisterTile
 from strop.templates.template import Template, knob
 
@@ -57,3 +58,27 @@ class Planted(Template):
                 case "hangs":
                     for _ in k.loop(1 << 60):
                         k.store(y, y.load() * 0.5 + 1)
+
+
+@dataclass(frozen=True)
+class PlantedNarrow(Template):
+    """The default of every narrow matrix product. In int16 it crashes, and in any other precision it is a little off."""
+
+    template: ClassVar[str] = "planted_narrow"
+    precisions: ClassVar[frozenset[str]] = TiledMatMul.precisions
+
+    @classmethod
+    def applies(cls, variant):
+        return bool(variant.task.precision) and TiledMatMul.applies(variant)
+
+    def estimate(self, workload):
+        return 1.0
+
+    def emit(self, k, io):
+        TiledMatMul(RegisterTile(4, 2), 48, 2, False, 0).emit(k, io)
+        first = io.output.start
+        for _ in k.parallel(1):
+            if io.variant.task.precision.name == "int16":
+                k.store(first + (1 << 44), constant(0, FLOAT32))
+            else:
+                k.store(first, first.load() + 0.5)

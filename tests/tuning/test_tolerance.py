@@ -5,8 +5,11 @@ import onnx
 import pytest
 from networks import QUICK
 from onnx import numpy_helper
+from planted import PlantedNarrow
 
 import strop
+from strop.codegen import space
+from strop.codegen.cpu.back_end import CpuBackEnd
 from strop.compiler.accuracy import relative_error
 from strop.compiler.prepare import Options, prepare
 from strop.records.exchange import open_records
@@ -94,3 +97,17 @@ def test_noise_that_saturates_the_outputs_does_not_vouch_for_bytes(model, db):
     detector.graph.initializer.extend(x for x in model.graph.initializer if x.name in ("w0", "offset"))
     (tuned,) = strop.tune(detector, tolerance=0.02, trials=0, db=db, **QUICK).models
     assert tuned.precision.precisions.keys() <= {"float32", "int16"}
+
+
+def test_a_faulty_narrow_kernel_reaches_no_plan_and_a_crash_costs_only_its_precision(model, db, monkeypatch, request):
+    monkeypatch.setattr(CpuBackEnd, "templates", (PlantedNarrow, *CpuBackEnd.templates))
+    space._default_schedule.cache_clear()
+    request.addfinalizer(space._default_schedule.cache_clear)
+    with pytest.warns(UserWarning, match="crashed in int16"):
+        (tuned,) = strop.tune(model, tolerance=0.9, inputs=requests(6, seed=0), trials=0, db=db, **QUICK).models
+    assert tuned.checked and "int16" not in tuned.precision.precisions
+
+    database = strop.Database(db)
+    assert {trial.status for trial in database.trials() if trial.schedule["template"] == "planted_narrow"} == {"wrong"}
+    (plan,) = database.plans()
+    assert all(schedule["template"] != "planted_narrow" for schedule, _ in plan.kernels.values())

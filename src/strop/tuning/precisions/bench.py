@@ -17,7 +17,7 @@ from strop.errors import StropError
 from strop.graph.task import Variant
 from strop.ir.loops import Array
 from strop.measure.model_timer import ModelTimer
-from strop.measure.process import Raised
+from strop.measure.process import Crashed, Raised
 from strop.measure.work.models import Answer
 from strop.records import RecordStore
 from strop.templates import Schedule
@@ -186,12 +186,12 @@ class Bench:
         return [self._exact[number].outputs for number in numbers]
 
     def _outputs(self, plan: Plan, numbers: Sequence[int], keep: Sequence[Plan]) -> list[Outputs] | None:
-        """Return None if a run fails, as when an error changes a size that data decides."""
+        """Return None if a run fails, as when an error changes a size that data decides, or if a kernel crashes."""
         self._report()
         self.timer.answers(plan, [], keep)
         try:
             return [answer.outputs for answer in self.timer.answers(plan, numbers, keep)]
-        except Raised:
+        except (Raised, Crashed):
             return None
 
 

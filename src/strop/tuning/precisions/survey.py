@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -10,6 +11,7 @@ from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.precision.calibration import Calibration
 from strop.measure.calibrating.calibrate import calibrate
+from strop.measure.process import Crashed
 from strop.ops.precision import FULL_PRECISION, PRECISIONS, PrecisionName
 from strop.records.types import PrecisionFindings
 from strop.tuning.precisions.bench import Bench
@@ -115,7 +117,12 @@ class SiteSurvey:
         if not sites:
             return
         plans = [self._wide_plan, self._bench.plain_plan(narrow)]
-        wide_seconds, narrow_seconds = self._bench.time(plans, deadline)
+        try:
+            wide_seconds, narrow_seconds = self._bench.time(plans, deadline)
+        except Crashed as crash:
+            warnings.warn(f"{self._model.name} crashed in {name}, so that is left out: {crash}.", stacklevel=1)
+            self._offers = {site: [x for x in names if x != name] for site, names in self._offers.items()}
+            return
 
         if not self.wide_seconds:
             self.wide_seconds = float(wide_seconds.sum())
