@@ -62,7 +62,7 @@ class Planted(Template):
 
 @dataclass(frozen=True)
 class PlantedNarrow(Template):
-    """The default of every narrow matrix product. In int16 it crashes, and in any other precision it is a little off."""
+    """The default of every narrow matrix product. In int16 it crashes, and in other precisions it is a little off."""
 
     template: ClassVar[str] = "planted_narrow"
     precisions: ClassVar[frozenset[str]] = TiledMatMul.precisions
