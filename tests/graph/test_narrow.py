@@ -30,12 +30,14 @@ def test_every_weight_keeps_its_value(dtype, last, tmp_path):
     weights = rounded_to(dtype, np.random.default_rng(0).standard_normal((DEPTH, COLUMNS), np.float32))
     weights[-1, -1] = last
     model = strop.compile(product(weights), threads=2)
-    for rows in (1, 3, DEPTH):
-        (y,) = model.run(None, {"x": np.eye(DEPTH, dtype=np.float32)[-rows:]})
-        np.testing.assert_array_equal(y, weights[-rows:])
-    model.save(tmp_path / "model.strop")
-    is_smaller = (tmp_path / "model.strop").stat().st_size < weights.nbytes
-    assert is_smaller == (last < 1)
+    model.save(path := tmp_path / "model.strop")
+    for runnable in (model, strop.load(path)):
+        for rows in (1, 3, DEPTH):
+            (y,) = runnable.run(None, {"x": np.eye(DEPTH, dtype=np.float32)[-rows:]})
+            np.testing.assert_array_equal(y, weights[-rows:])
+    is_smaller_in_memory = model._program.weights.nbytes < weights.nbytes
+    assert is_smaller_in_memory == (last < 1)
+    assert path.stat().st_size < weights.nbytes  # a file narrows all the pieces that fit, whatever the others hold
 
 
 def test_products_that_differ_only_in_their_weights_are_told_apart():
