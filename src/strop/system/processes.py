@@ -1,5 +1,6 @@
 """Other processes: programs that run to their end, and long-lived children that exchange messages with this one."""
 
+import gc
 import os
 import resource
 import signal
@@ -91,7 +92,12 @@ def _end_with_parent() -> None:
 def _run_as_child(module: str, handle: int) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and must not fill the disk
-    import_module(module).serve(Connection(handle))
+    # What is imported lasts as long as the process, so searching it for garbage would only slow the start and the work.
+    gc.disable()
+    serve = import_module(module).serve
+    gc.freeze()
+    gc.enable()
+    serve(Connection(handle))
     os._exit(0)  # without waiting for any library's threads
 
 
