@@ -1,6 +1,7 @@
 """Walking and rewriting expressions. Both visit a shared subexpression once."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from operator import is_
 
 from strop.ir.expr import Call, Const, Expr, Linear, linear, rebuild
 from strop.ir.loops import Load, Parameter
@@ -35,37 +36,43 @@ def walk(expr: Expr) -> Iterator[Expr]:
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Rebuild from the leaves up, replacing each node for which `rule` returns an expression."""
-    done: dict[int, Expr] = {}
-
-    def visit(node: Expr) -> Expr:
-        if id(node) not in done:
-            rebuilt = _map_children(node, visit)
-            # A node that was simplified into another kind consists of parts that the rule has seen already.
-            replacement = rule(rebuilt) if type(rebuilt) is type(node) else None
-            done[id(node)] = rebuilt if replacement is None else replacement
-        return done[id(node)]
-
-    return visit(expr)
+    return _Rewriter(rule).from_leaves(expr)
 
 
 def rewrite_from_root(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Replace the largest parts for which `rule` returns an expression, without looking inside them."""
-    done: dict[int, Expr] = {}
+    return _Rewriter(rule).from_root(expr)
 
-    def visit(node: Expr) -> Expr:
-        if id(node) not in done:
-            replacement = rule(node)
-            done[id(node)] = _map_children(node, visit) if replacement is None else replacement
-        return done[id(node)]
 
-    return visit(expr)
+class _Rewriter:
+    """As closures that call themselves, its methods would leave a cycle for the garbage collector with each rewrite."""
+
+    def __init__(self, rule: Callable[[Expr], Expr | None]) -> None:
+        self._rule = rule
+        self._done: dict[int, Expr] = {}
+
+    def from_leaves(self, node: Expr) -> Expr:
+        if id(node) not in self._done:
+            rebuilt = _map_children(node, self.from_leaves)
+            # A node that was simplified into another kind consists of parts that the rule has seen already.
+            replacement = self._rule(rebuilt) if type(rebuilt) is type(node) else None
+            self._done[id(node)] = rebuilt if replacement is None else replacement
+        return self._done[id(node)]
+
+    def from_root(self, node: Expr) -> Expr:
+        if id(node) not in self._done:
+            replacement = self._rule(node)
+            self._done[id(node)] = _map_children(node, self.from_root) if replacement is None else replacement
+        return self._done[id(node)]
 
 
 def _map_children(node: Expr, function: Callable[[Expr], Expr]) -> Expr:
     """Apply a function to each child. If it changes none, return the node itself, so that it stays shared."""
     old = children(node)
+    if not old:
+        return node
     new = tuple(map(function, old))
-    if all(a is b for a, b in zip(old, new)):
+    if all(map(is_, old, new)):
         return node
     match node:
         case Call():
