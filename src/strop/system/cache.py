@@ -56,9 +56,10 @@ class CacheFolder:
         return True
 
     def _trim(self) -> None:
-        entries = [(path.lstat(), path) for path in self._path.glob("[!.]*")]  # hidden files are other writers' drafts
+        with os.scandir(self._path) as found:  # hidden files are other writers' drafts
+            entries = [(x.stat(follow_symlinks=False), x.name) for x in found if not x.name.startswith(".")]
         total = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        for status, name in sorted(entries, key=lambda entry: -entry[0].st_mtime):
             total += max(status.st_size, _BLOCK_BYTES)
             if total > self._most_bytes:
-                path.unlink(missing_ok=True)
+                (self._path / name).unlink(missing_ok=True)
