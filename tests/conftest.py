@@ -7,14 +7,18 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell makes its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Many tests build kernels without `strop.compile`, which collects garbage less often. Python's 700 cost them a tenth.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_files(tmp_path_factory):
     """No test may read or change the user's own records or cached kernels."""
+    of_this_process = tmp_path_factory.getbasetemp()
+    of_all_processes = of_this_process.parent if "PYTEST_XDIST_WORKER" in os.environ else of_this_process
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STROP_DB", str(tmp_path_factory.mktemp("records") / "unused.db"))
-        patch.setenv("STROP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("STROP_CACHE", str(of_all_processes / "kernel-cache"))
         patch.setenv("STROP_LOCK", str(tmp_path_factory.mktemp("lock")))  # nor wait for another process's tests
         yield
 
