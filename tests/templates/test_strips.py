@@ -97,12 +97,14 @@ def test_strips_are_built_once_for_every_size(seed):
 def test_layers_in_strips_keep_their_precision(monkeypatch):
     monkeypatch.setattr(plan, "_gains_untuned", lambda _: True)
     net = Net(4)
-    outputs, _ = layers_to_join(Random(4), net)
-    model = net.model(*outputs)
-    compiled = strop.compile(model, pipeline=strop.Pipeline(precisions="int16"))
-    assert any(call.schedule.startswith("strips") for call in compiled._program.manifest.calls)
-    for got, want in zip(compiled.run(None, net.feeds), run_onnxruntime(model, net.feeds), strict=True):
-        assert 1e-6 < reference.error(got, want) < 1e-3
+    # Whole vectors of channels, since a layer with few of them may be faster in float32.
+    x = net.conv(net.input(1, 3, 48, 48), 3, 32)
+    wide = net.Relu(net.conv(x, 32, 64, 1, name="widen"))
+    model = net.model(net.GlobalMaxPool(net.conv(wide, 1, 64, 3, group=64)), net.GlobalMaxPool(x))
+    pipeline = strop.Pipeline(precisions={"widen": "int16"})
+    assert strop.explain(model, "widen", pipeline=pipeline).schedule.startswith("strips")
+    got, _ = strop.compile(model, pipeline=pipeline).run(None, net.feeds)
+    assert 1e-6 < reference.error(got, run_onnxruntime(model, net.feeds)[0]) < 1e-3
 
 
 @pytest.mark.parametrize(
