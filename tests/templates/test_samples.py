@@ -1,12 +1,13 @@
 """No schedule lets one sample of a batch change the bits of another's answer."""
 
 import json
+from functools import partial
 from random import Random
 
 import numpy as np
 import onnx
 import pytest
-from codegen.harness import RUNNABLE, plain_variant, run_kernel
+from codegen.harness import RUNNABLE, plain_variant, run_built
 from draws import draws
 from gpu import harness as gpu
 from graph.models import Net, to_kernels
@@ -51,6 +52,10 @@ def draw_batch(draw, draw_variant):
             return variant, inputs, sample, others
 
 
+def runner(variant, schedule, target):
+    return partial(run_built, variant, build(variant, schedule, target), target)
+
+
 def disturbs_others(run, inputs, sample, others):
     before = run(inputs)[others].tobytes()
     changed = ([with_sample_scaled(inputs[0], sample, factor), *inputs[1:]] for factor in CHANGES)
@@ -66,7 +71,7 @@ def test_a_template_keeps_samples_apart_or_is_refused_for_batches(template, seed
     is_allowed = Space(Workload(variant, target, batched=True)).allows(schedule)
     assert is_allowed == (template is not Strassen)
     if is_allowed:
-        assert not disturbs_others(lambda arrays: run_kernel(variant, schedule, target, arrays), inputs, sample, others)
+        assert not disturbs_others(runner(variant, schedule, target), inputs, sample, others)
 
 
 def test_the_property_notices_strassen():
@@ -74,7 +79,7 @@ def test_the_property_notices_strassen():
     inputs = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(16, 96), (96, 64)]]
     variant = plain_variant(ops.MatMul(), *inputs, constants=[1])
     schedule = cases.schedule(draw, Strassen, variant, target)
-    assert disturbs_others(lambda arrays: run_kernel(variant, schedule, target, arrays), inputs, 0, np.arange(16) > 0)
+    assert disturbs_others(runner(variant, schedule, target), inputs, 0, np.arange(16) > 0)
 
 
 @draws(4)
