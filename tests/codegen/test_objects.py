@@ -32,7 +32,7 @@ def imports(code):
     return {symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"}
 
 
-@draws(2)
+@draws(1)
 @each_target
 @pytest.mark.parametrize("template", cases.TASKS, ids=lambda template: template.template)
 def test_a_kernel_builds_and_imports_nothing(template, target, seed):

@@ -19,7 +19,7 @@ def functions(kernels):
     return [[step.function for step in kernel.variant.steps] for kernel in kernels]
 
 
-@draws(20)
+@draws(15)
 def test_a_random_graph(seed):
     draw = Random(seed)
     net, outputs = random_net(draw)

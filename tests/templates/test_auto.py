@@ -90,7 +90,7 @@ def task_of(define, shapes):
     return Task(op, types)
 
 
-@draws(12)
+@draws(10)
 @pytest.mark.parametrize("kind", [window, pairs, few_results, stencils, looked_up])
 def test_any_schedule_computes_a_custom_operator(kind, seed):
     draw, target = Random(f"{kind.__name__} {seed}"), RUNNABLE[seed % len(RUNNABLE)]

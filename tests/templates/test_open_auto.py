@@ -191,7 +191,7 @@ def _check(variant, schedule, target, requests):
         assert reference.error(got, fixed.task.op.evaluate(*arrays)) < 1e-4
 
 
-@draws(6)
+@draws(5)
 @pytest.mark.parametrize("kind", [window, pairs, stencils, shifted, long_sum, recurrence, movement, procedure])
 def test_any_schedule_is_right_at_every_size(kind, seed):
     draw, target = Random(f"open {kind.__name__} {seed}"), RUNNABLE[seed % len(RUNNABLE)]

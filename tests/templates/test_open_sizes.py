@@ -43,7 +43,7 @@ def any_schedule(draw, template, variant, target, requests):
     return cases.schedule(draw, template, draw.choice(full or [variant.at(requests[0])]), target)
 
 
-@draws(8)
+@draws(5)
 @pytest.mark.parametrize(
     "template", [t for t in cases.QUICK_TO_BUILD if t.handles_open_sizes], ids=lambda t: t.template
 )

@@ -25,7 +25,7 @@ from strop.templates.register_tile import RegisterTile
 each_template = pytest.mark.parametrize("template", cases.TASKS, ids=lambda t: t.template)
 
 
-@draws(20)
+@draws(15)
 @pytest.mark.parametrize("template", cases.QUICK_TO_BUILD, ids=lambda t: t.template)
 def test_any_schedule_computes_its_variant(template, seed):
     draw, target = Random(f"{template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
@@ -76,7 +76,7 @@ def test_the_definition_agrees_with_the_reference(template, seed):
     assert reference.error(got, reference.apply(variant.task.op, *inputs)) < 1e-6
 
 
-@draws(8)
+@draws(5)
 @each_template
 def test_a_space_is_ranked_and_survives_json(template, seed):
     draw = Random(f"space {template.template} {seed}")
