@@ -209,6 +209,7 @@ def store_plan(db, model, tolerance, precisions, seconds):
         for spent, error in [(2e-3, 3e-5), (1e-3, 4e-5)]
     ]
     front = [FrontPoint({}, 8e-3, 0), FrontPoint({"int16": 2}, 3e-3, 2.4e-2, is_measured=True)]
+    front.append(FrontPoint({"int8": 2}, 1e-3, 1.3))
     with RecordStore(db, writable=True) as store:
         plan = choose_plan(narrowed, options, store)
         built = build_all(plan.graph, plan.schedules, options.target)
@@ -297,6 +298,7 @@ def test_forecast_and_profile(db, tmp_path):
     store_plan(db, path, 1e-3, BOTH, seconds=1)
     printed = command("forecast", path, "--threads", "1", "--db", str(db))
     assert re.search(r"3e-2 +\S+ +2\.67x +2 int16", printed) and "measured on 9 samples" in printed
+    assert "int8" not in printed  # no tolerance that can be given admits it
     profile = strop.profile(path, time=0.02, threads=1, db=db, tolerance=1e-3)
     assert {kernel.name: kernel.precision for kernel in profile.kernels} == BOTH and profile.peaks.integer_ops
 

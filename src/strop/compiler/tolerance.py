@@ -156,6 +156,11 @@ class Tolerance:
         return tolerance_text(self.limit, self.measure)
 
 
+def is_share(measure: str) -> bool:
+    """Whether a measure's limits must be below 1, as those of the built-in metrics."""
+    return measure.removeprefix("mean ") in _METRICS
+
+
 def tolerance_text(limit: float, measure: str) -> str:
     """Return a tolerance as users read and type it: "2e-3", or "cosine=1e-4"."""
     number = np.format_float_scientific(limit, trim="-", exp_digits=1).replace("+", "")

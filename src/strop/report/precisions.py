@@ -11,13 +11,14 @@ from strop.compiler.plan import tolerated_plans
 from strop.compiler.precision_estimates import Costs, estimated_costs, estimated_seconds
 from strop.compiler.prepare import Options, Prepared
 from strop.compiler.safe_precisions import likely_mixture
-from strop.compiler.tolerance import DEFAULT_TOLERANCE, USUAL_METRIC, tolerance_text
+from strop.compiler.tolerance import DEFAULT_TOLERANCE, USUAL_METRIC, is_share, tolerance_text
 from strop.graph.kernels import KernelGraph
 from strop.ops.precision import FULL_PRECISION
 from strop.records import RecordStore
 from strop.records.types import FrontPoint, Tolerated
 
 _ESTIMATED_TOLERANCES = (5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2, 5e-2, 1e-1)
+_LOOSEST_SHARE = 0.9  # any more would be rounded up to 1, which allows any answer
 _LEAST_STEP = 0.98  # a point's time over that of the one before, above which it is not worth showing
 
 
@@ -96,12 +97,11 @@ def trade_off(name: str, model: Prepared, seconds: float, options: Options, stor
     saved = sum(costs[site][FULL_PRECISION].seconds - costs[site][x].seconds for site, x in own.items())
     scale = seconds / max(wide.seconds - saved, min(point.seconds for point in front))
     metric = search.measure if search else USUAL_METRIC
+    loosest = _LOOSEST_SHARE if is_share(metric) else math.inf
     points: list[TradePoint] = []
     for point in narrow:
-        is_plausible = 0 < point.tolerance < math.inf and point.seconds > 0
-        if is_plausible and point.seconds * scale < _LEAST_STEP * (
-            points[-1].seconds if points else wide.seconds * scale
-        ):
+        to_beat = points[-1].seconds if points else wide.seconds * scale
+        if 0 < point.tolerance < loosest and 0 < point.seconds * scale < _LEAST_STEP * to_beat:
             counts = {x: count for x, count in point.precisions.items() if x != FULL_PRECISION}
             speedup = wide.seconds / point.seconds
             flag = tolerance_text(_rounded_up(point.tolerance), metric)
