@@ -21,6 +21,7 @@ from strop.compiler.prepare import Options, prepare
 from strop.compiler.tolerance import Tolerance
 from strop.measure.calibrating.calibrate import calibrate
 from strop.records.exchange import open_to_write
+from strop.tuning.precisions.savings import guard_seconds
 
 EXAMPLE = Path(__file__).parents[2] / "examples/c/run_model.c"
 TOLERANCE = 0.05
@@ -83,6 +84,13 @@ def test_only_bytes_are_stored_between_calibrated_layers():
     prepared = narrowed(model, requests(net, 2))
     assert len(prepared.narrowing.precisions) == 5
     assert float_writers(prepared) == [prepared.graph.kernels[-1].name]
+
+
+def test_only_a_calibrated_mixture_is_charged_for_a_guard():
+    net, model = routes()
+    prepared = narrowed(model, requests(net, 2))
+    uncalibrated = prepared.narrowed(dict.fromkeys(prepared.precision_sites, "int16"))
+    assert guard_seconds(uncalibrated) == 0 < guard_seconds(prepared) < 1e-6  # for 432 numbers
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 0, 1e-20, 1e20, -3])

@@ -13,6 +13,7 @@ from strop.ir.sizes import value_of
 from strop.templates.cost import CYCLES_PER_SECOND
 
 _BORDER_CYCLES = 0.25  # for each element that passes between floats and calibrated integers
+_GUARD_CYCLES = 0.6  # for each element of an input that the guard of a calibrated model checks
 
 
 def site_seconds(model: Prepared, seconds: Array) -> dict[str, float]:
@@ -61,3 +62,12 @@ def border_seconds(model: Prepared, options: Options) -> dict[str, float]:
         elements = fmean(x.weight * x.visits[kernel.segment] * max(value_of(size, x.values), 0) for x in courses)
         seconds[site] = _BORDER_CYCLES * elements / options.threads / CYCLES_PER_SECOND
     return seconds
+
+
+def guard_seconds(model: Prepared) -> float:
+    """Estimate what its guard adds to a calibrated model's mean request. No plan that tuning runs has the guard."""
+    inputs = model.wide.graph.inputs
+    sizes = [inputs[band.input].type.size for band in model.narrowing.calibration.bands]
+    courses = model.graph.expected or [Course(())]
+    elements = fmean(x.weight * sum(value_of(size, x.values) for size in sizes) for x in courses)
+    return _GUARD_CYCLES * elements / CYCLES_PER_SECOND

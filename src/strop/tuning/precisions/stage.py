@@ -21,6 +21,7 @@ from strop.tuning.comparing import gains_by_variant
 from strop.tuning.precisions.bench import Bench
 from strop.tuning.precisions.front import front_of
 from strop.tuning.precisions.judge import Verdict
+from strop.tuning.precisions.savings import guard_seconds
 from strop.tuning.precisions.search import Candidate, PrecisionSearch
 from strop.tuning.precisions.survey import SiteSurvey
 
@@ -68,11 +69,12 @@ class PrecisionStage:
 
         while True:
             wide, before, *narrow = self._bench.time([wide_plan, before_plan, *(x.plan for x in finalists)], deadline)
-            faster = [pair for pair in zip(narrow, finalists) if pair[0].sum() < _CLEAR_GAIN * wide.sum() - _RESOLUTION]
-            if not faster:
+            totals = [own.sum() + guard_seconds(finalist.model) for own, finalist in zip(narrow, finalists)]
+            if min(totals, default=math.inf) >= _CLEAR_GAIN * wide.sum() - _RESOLUTION:
                 seconds, winner = wide, Candidate(self._model, wide_plan, self._bench.verdict(wide_plan))
                 break
-            seconds, winner = min(faster, key=lambda pair: pair[0].sum())
+            fastest = totals.index(min(totals))
+            seconds, winner = narrow[fastest], finalists[fastest]
             faulty = self._verify(winner.plan, winner.plan.schedules.keys() - wide_plan.schedules.keys())
             if not faulty:
                 break
