@@ -280,6 +280,9 @@ def test_explain_shows_measured_gains_and_shares_or_else_estimates(db, tmp_path)
     printed = command("explain", path, *flags)
     assert re.search(r"first +int16 +2\.00x +36\.0%\nsecond +int16 +4\.00x +64\.0%", printed)
     assert "on 9 samples was 1.0e-04" in printed and "Tuning measured both" in printed
+    assert "Its plan is" not in printed and "Its plan is the one for 1e-3" in command(
+        "explain", path, *flags[:-1], "1%"
+    )
     assert json.loads(command("explain", path, "second", *flags, "--json"))["precision"]["gain"] == 4
 
 

@@ -72,6 +72,8 @@ def say_accuracy(accuracy: Accuracy | None) -> None:
     checked = "" if accuracy.error is None else f" The error on {inputs} was {accuracy.error:.1e}."
     if accuracy.basis == "tuned":
         say(f"Tuned within a tolerance of {accuracy.tolerance}: {narrowed}.{checked}")
+        if accuracy.tuned_for not in (None, accuracy.tolerance):
+            say(f"Its plan is the one for {accuracy.tuned_for}. `strop tune` at this tolerance may find a faster one.")
     else:
         say(f"Within a tolerance of {accuracy.tolerance}, by a cautious default: {narrowed}.{checked}")
         say("`strop tune` with the same --tolerance and --inputs FOLDER may find a faster mixture.")

@@ -91,6 +91,7 @@ class Accuracy(Struct, frozen=True):
     error: what runs showed against float32, by the tolerance's metric; None if none was made.
     samples: the number of real requests among those runs. With 0, they were all on noise.
     precisions: by the name of its node, each product that is not in float32.
+    tuned_for: the tolerance that its plan was tuned for, which may be tighter; None if no such plan was used.
     """
 
     tolerance: str | None
@@ -98,6 +99,7 @@ class Accuracy(Struct, frozen=True):
     error: float | None
     samples: int
     precisions: dict[str, str]
+    tuned_for: str | None = None
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):

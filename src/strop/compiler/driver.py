@@ -16,6 +16,7 @@ from strop.compiler.link import link
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.safe_precisions import safe_precisions
+from strop.compiler.tolerance import tolerance_text
 from strop.compiler.weights import SharedWeights
 from strop.errors import Listing, NotTunedError, UnsupportedError
 from strop.graph.graph import Graph
@@ -75,7 +76,8 @@ def narrowed_on_record(model: Prepared, options: Options, store: RecordStore) ->
         model = model.narrowed(narrowing.precisions, narrowing.calibration)
         checked = plans[0].tolerated
         error, samples = (checked.error, checked.samples) if checked else (None, 0)
-        accuracy = Accuracy(str(tolerance), "tuned", error, samples, {})
+        tuned_for = tolerance_text(checked.limit, checked.measure) if checked else None
+        accuracy = Accuracy(str(tolerance), "tuned", error, samples, {}, tuned_for)
     else:
         safe = safe_precisions(model, options, compile)
         model = model.narrowed(safe.precisions)

@@ -83,7 +83,9 @@ class Tolerance:
         self, limit: float, metric: str | Metric = USUAL_METRIC, *, name: str | None = None, average: bool = False
     ) -> None:
         if isinstance(limit, bool) or not isinstance(limit, Real) or not 0 < limit < math.inf:
-            raise InputError(f"a tolerance must be a number above 0, such as 2e-3, not {limit!r}. For none, use exact.")
+            raise InputError(
+                f"a tolerance must be a number above 0, such as 2e-3, not {limit!r}. For the least error, use exact."
+            )
         if isinstance(metric, str):
             if metric not in _METRICS:
                 near = did_you_mean(metric, _METRICS)

@@ -339,7 +339,7 @@ class RecordStore:
         """Return a model's plans for any tolerance, the oldest first."""
         condition = f"WHERE model GLOB ? AND device = {_DEVICE} ORDER BY at"
         plans = self._plans(condition, tolerated_key(model, "*"), *_device_key(device))
-        return [plan for plan in plans if plan.tolerated and plan.seconds > 0]
+        return [plan for plan in plans if plan.tolerated and plan.tolerated.limit > 0 and plan.seconds > 0]
 
     def has_plans(self, device: Device) -> bool:
         return bool(list(self._rows(f"SELECT 1 FROM plans WHERE device = {_DEVICE} LIMIT 1", *_device_key(device))))
