@@ -151,6 +151,17 @@ def test_features_of_very_different_sizes_each_get_their_own_step(tmp_path):
     assert 1e-4 < error(compiled(model, narrowed(model, samples), tmp_path / "db"), model, unseen) < TOLERANCE
 
 
+def test_a_channel_that_hardly_fired_in_the_samples_has_room_to_fire(tmp_path):
+    net = Net()
+    features = net.Relu(net.Conv(net.input(1, 16, 7, 7), np.eye(16, dtype=np.float32)[..., None, None]))
+    model = net.model(net.conv(features, 16, 8, 1))
+    (name,) = net.feeds
+    quiet = np.r_[0.02, np.ones(15)].astype(np.float32)[:, None, None]
+    samples = [{name: feeds[name] * quiet} for feeds in requests(net, 20)]
+    result = compiled(model, narrowed(model, samples, lambda sites: sites[1:]), tmp_path / "db")
+    assert 1e-4 < error(result, model, {name: np.roll(samples[0][name], 1, axis=1)}) < 0.03
+
+
 def test_the_weights_errors_cancel_for_inputs_like_the_samples():
     net = Net()
     weights = net.noise(256, 32)

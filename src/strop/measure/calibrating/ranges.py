@@ -4,6 +4,9 @@ A step that is too small cuts off the peaks of inputs that were not among the sa
 A few rules for the steps are tried, and the one with the least expected error in the products wins. What a rule cuts
 off is found by leaving out each channel's highest sample. So a layer with few pixels, whose peaks vary, gets much
 headroom, and an early layer gets little.
+
+That is not enough after a rectifier. There a channel is a detector, and its peak only says how much of its pattern the
+samples happened to have. On another input it may fire as strongly as any other channel, so it gets room for that.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.graph.graph import Input
 from strop.graph.precision.calibrated.products import Product
 from strop.graph.precision.calibrated.routes import Channels, by_channel
 from strop.graph.precision.calibration import Grid
@@ -25,6 +29,9 @@ _CUT_WEIGHTS = (30, 10_000)  # the least and the most
 _MANY_ROWS = 800  # with fewer, the weight grows by the square
 _FEW_ROWS = 200  # with these or fewer, the headroom is at least `1 + _DOUBT / samples`
 _DOUBT = 8
+_RECTIFIED_ZERO = 48  # the highest zero point of a tensor that has been through ReLU, GELU or the like
+_UNSTEADY_POWER = 4  # a channel whose usual peak is half its highest gets room for 1/2 ** 4 of its tensor's
+_FEWEST_ROWS = 50  # with these or fewer, even the peak of the whole tensor is in doubt
 _WEIGHTS_SHARE = 0.25  # of the weights' rounding error, which is left after `graph.precision.calibrated.weights`
 _STEP_LIMITS = (1e-20, 1e20)  # so that no scale leaves the range of float32
 
@@ -51,6 +58,7 @@ class Ranges:
     def __init__(self, channels: int) -> None:
         # Of the samples' peaks above 0 and below it, as magnitudes: the second highest, and the highest.
         self.peaks = np.zeros((2, 2, channels))
+        self.peak_sums = np.zeros(channels)  # of each sample's largest magnitude
         self.nonzero = np.zeros(channels)
         self.squares = np.zeros(channels)
         self.rows = 0
@@ -60,6 +68,7 @@ class Ranges:
         """Note one sample's tensor, as [row, channel]."""
         peaks = np.array([rows.max(0, initial=0), -rows.min(0, initial=0)])
         self.peaks = np.sort([*self.peaks, peaks], axis=0)[1:]
+        self.peak_sums += peaks.max(0)
         self.nonzero += np.count_nonzero(rows, axis=0)
         self.squares += np.einsum("rc,rc->c", rows, rows)
         self.rows += len(rows)
@@ -73,6 +82,20 @@ class Ranges:
     def least_headroom(self) -> float:
         doubt = _DOUBT / self.samples * min(_FEW_ROWS * self.samples / self.rows, 1)
         return min(round(1 + doubt, 1), _HEADROOMS[-2])
+
+    @property
+    def surprise(self) -> Array:
+        """For each channel, the share of its tensor's peak that it may reach on other inputs, whatever its own was.
+
+        It is about 1 if a sample has few rows, or if the channel has fired on only a few samples.
+        """
+        highest = self.peaks[1].max(0)
+        usual = (self.peak_sums - highest) / max(self.samples - 1, 1)
+        steadiness = np.divide(usual, highest, out=np.zeros_like(usual), where=highest > 0)
+        rows = self.rows / self.samples
+        beyond_peak = (self.least_headroom - 1) * min(_FEWEST_ROWS / rows, 1) ** 2
+        of_few_rows = min(_FEW_ROWS / rows, 1) ** 2 + beyond_peak
+        return np.asarray(np.maximum((1 - steadiness) ** _UNSTEADY_POWER, of_few_rows))
 
     @property
     def is_usable(self) -> bool:
@@ -97,8 +120,18 @@ def choose_grids(
         row, column = np.unravel_index(np.argmin(errors), errors.shape)
         blend = _BLENDS[row]
         headroom = _HEADROOMS[column]
-    steps = {root: np.clip(headroom * blend.of(own[1]), *_STEP_LIMITS) for root, own in needed.items()}
-    return {root: Grid(own.astype("<f4").tobytes(), zero) for root, own in steps.items()}
+    grids = {}
+    for root, (_, own) in needed.items():
+        steps = headroom * blend.of(own)
+        if _holds_detectors(root, zero):
+            steps = np.maximum(steps, ranges[root].surprise * own.max())
+        grids[root] = Grid(np.clip(steps, *_STEP_LIMITS).astype("<f4").tobytes(), zero)
+    return grids
+
+
+def _holds_detectors(root: Channels, zero: int) -> bool:
+    """Not in sequences, whose channels come last: there a few stand far above the rest, and tokens vary far more."""
+    return zero <= _RECTIFIED_ZERO and root.axis == 1 and not isinstance(root.value, Input)
 
 
 def _least_steps(peaks: Array, zero: int) -> Array:

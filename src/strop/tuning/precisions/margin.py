@@ -26,7 +26,7 @@ class Spread(NamedTuple):
 
 SPREAD = Spread(0.35, 6)
 BYTES_SPREAD = Spread(0.6, 6)  # eight bits suit some requests far less than others
-CALIBRATED_SPREAD = Spread(0.6, 20)  # and the few that fixed ranges suit badly are easily missed
+CALIBRATED_SPREAD = Spread(0.5, 12)  # and the few that fixed ranges suit badly are easily missed
 
 
 def error_bound(errors: Sequence[float], usual: Spread = SPREAD) -> float:
