@@ -15,7 +15,7 @@ from strop.compiler.guarding import with_guard
 from strop.compiler.link import link
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, warn_of_other_pipeline
 from strop.compiler.prepare import Options, Prepared, prepare
-from strop.compiler.safe_precisions import safe_precisions
+from strop.compiler.safe_precisions import SafePrecisions, safe_precisions
 from strop.compiler.tolerance import tolerance_text
 from strop.compiler.weights import SharedWeights
 from strop.errors import Listing, NotTunedError, UnsupportedError
@@ -64,10 +64,6 @@ def narrowed_on_record(model: Prepared, options: Options, store: RecordStore) ->
     tolerance = options.tolerance
     if model.signature.accuracy or not (tolerance or model.forced_precisions):
         return model
-
-    def compile(candidate: Prepared, options: Options) -> Program:
-        return compile_plan(candidate, choose_plan(candidate, options, store), options)
-
     plans = allowed_plans(model, options, store)
     if tolerance is None:
         accuracy = Accuracy(None, "forced", None, 0, {})
@@ -79,11 +75,20 @@ def narrowed_on_record(model: Prepared, options: Options, store: RecordStore) ->
         tuned_for = tolerance_text(checked.limit, checked.measure) if checked else None
         accuracy = Accuracy(str(tolerance), "tuned", error, samples, {}, tuned_for)
     else:
-        safe = safe_precisions(model, options, compile)
+        safe = untuned_precisions(model, options, store)
         model = model.narrowed(safe.precisions)
         accuracy = Accuracy(str(tolerance), "default", safe.error, safe.samples, {})
     accuracy = msgspec.structs.replace(accuracy, precisions=model.precisions)
     return replace(model, signature=msgspec.structs.replace(model.signature, accuracy=accuracy))
+
+
+def untuned_precisions(model: Prepared, options: Options, store: RecordStore) -> SafePrecisions:
+    """Return the precisions that a model gets if no plan was tuned for its tolerance. This compiles and runs it."""
+
+    def compile(candidate: Prepared, options: Options) -> Program:
+        return compile_plan(candidate, choose_plan(candidate, options, store), options)
+
+    return safe_precisions(model, options, compile)
 
 
 def plan_on_record(model: Prepared, options: Options, db: PathLike | None) -> Plan:

@@ -55,6 +55,7 @@ class Bench:
         self.timer = timer
         self.samples = samples
         self.tolerance = options.tolerance
+        self.has_crashed = False  # in any narrow plan
         self._options = options
         self._store = store
         self._report = report
@@ -191,7 +192,8 @@ class Bench:
         self.timer.answers(plan, [], keep)
         try:
             return [answer.outputs for answer in self.timer.answers(plan, numbers, keep)]
-        except (Raised, Crashed):
+        except (Raised, Crashed) as failure:
+            self.has_crashed |= isinstance(failure, Crashed)
             return None
 
 

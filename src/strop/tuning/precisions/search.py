@@ -35,6 +35,8 @@ _LEAST_GAIN = 0.005  # of the sites' time, for which another probe or attempt is
 _LATE_GAIN = 0.08  # of the model's time, for which one is made late. Schedules would not gain more in that time
 _OVERTIME_SHARE = 0.15  # of the time, the most for such attempts
 _RIVAL = 0.85  # a mixture with no calibration is timed too if it should save this much of what the best one saves
+_MISJUDGED = 4  # the factor by which the sum of a mixture's variances may be too high
+_EVEN = 0.97  # of a mixture's saving, with which another is as good
 _LOAD_OF_UNIT_ERROR = 8  # a first guess: the largest error over the root mean square, times the margin
 
 
@@ -62,7 +64,7 @@ class PrecisionSearch:
         tolerance = bench.tolerance
         guess = (tolerance.largest_error / _LOAD_OF_UNIT_ERROR) ** 2
         self._first_guess = guess if tolerance.is_built_in else math.inf  # of the variance that fits
-        self._precision_seconds = 0.0  # that measuring the last one took
+        self.precision_seconds = 0.0  # that measuring the last one took
 
     def mixer(self, without: Container[str] = ()) -> Mixer:
         return Mixer(self._costs, self._borders, without)
@@ -96,6 +98,21 @@ class PrecisionSearch:
             survey.refine(lambda groups: _variances_in(finalists[0].mixture, groups), 0, extra_deadline())
         return finalists
 
+    def may_be_beaten(self, finalists: Sequence[Candidate]) -> bool:
+        """Whether a mixture without calibration, which the search has not tried, could fit and be faster."""
+        survey = self._survey
+        if not survey.precisions:
+            return False
+        if not finalists:
+            return True
+        calibrated = [name for name in survey.precisions if PRECISIONS[name].needs_calibration]
+        unknown = (name for name in survey.precisions if name not in calibrated and name not in self._costs.savings)
+        if any(map(survey.is_promising, unknown)):
+            return True
+        mixer = self.mixer(calibrated)
+        at_best = mixer.saving(mixer.fastest(_MISJUDGED * self._allowed(calibrated)))
+        return self.mixer().saving(finalists[0].mixture) < _EVEN * at_best
+
     @property
     def _least_gain(self) -> float:
         return _LEAST_GAIN * sum(self._costs.float_seconds.values())
@@ -105,12 +122,12 @@ class PrecisionSearch:
         count = 0
         for name in precisions:
             start = time.monotonic()
-            if self._survey.wide_seconds and start + self._precision_seconds > until:
+            if self._survey.wide_seconds and start + self.precision_seconds > until:
                 break
             self._survey.measure(name, deadline)
             count += 1
             if not PRECISIONS[name].needs_calibration:  # which takes longer
-                self._precision_seconds = time.monotonic() - start
+                self.precision_seconds = time.monotonic() - start
         return count
 
     def _worths(self, groups: list[Group]) -> list[float]:

@@ -1,7 +1,8 @@
 """The stage of tuning that gives a model its precisions, before its layouts and schedules are searched.
 
-The mixtures that `search` finds are timed in turns with float32 and with the plan of an earlier run. The fastest whose
-kernels pass their trials is stored at once, so that a run which is ended early leaves a plan.
+The mixtures that `search` finds are timed in turns with float32, with the plan of an earlier run, and with the
+untuned mixture if that may be faster. The fastest whose kernels pass their trials is stored at once, so that a run
+which is ended early leaves a plan.
 """
 
 import math
@@ -10,15 +11,18 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from strop.compiler.build import generator_digest
+from strop.compiler.driver import untuned_precisions
 from strop.compiler.offers import site_kernels
 from strop.compiler.plan import Plan, allowed_plans, choose_plan, stored_narrowing, to_stored, tolerated_plans
 from strop.compiler.prepare import Options, Prepared
+from strop.errors import InputError, StoppedError
 from strop.graph.task import Variant
 from strop.measure.labs.lab import Lab
 from strop.records import RecordStore
 from strop.records.types import PrecisionFindings
 from strop.tuning.comparing import gains_by_variant
 from strop.tuning.precisions.bench import Bench
+from strop.tuning.precisions.costs import Mixture
 from strop.tuning.precisions.front import front_of
 from strop.tuning.precisions.judge import Verdict
 from strop.tuning.precisions.savings import guard_seconds
@@ -31,6 +35,8 @@ VerifyKernels: TypeAlias = Callable[[Plan, set[Variant]], set[Variant]]
 _CLEAR_GAIN = 0.98  # of float32's time, which a mixture must be under
 _RESOLUTION = 1e-6  # seconds that it must save besides, since the smallest models vary by that much
 _FINAL_SHARE = 0.1  # of the time, for timing the finalists
+_UNTUNED_COST = 3  # times as long as measuring one precision, to find the mixture that the model has without tuning
+_UNTUNED_OVERTIME = 0.25  # of the time, by which that may exceed it
 
 
 class ChosenPrecisions(NamedTuple):
@@ -56,7 +62,13 @@ class PrecisionStage:
 
     def run(self, deadline: float) -> ChosenPrecisions:
         self._recall()
-        finalists = self._search.run(deadline - _FINAL_SHARE * (deadline - time.monotonic()))
+        allowance = deadline - time.monotonic()
+        finalists = self._search.run(deadline - _FINAL_SHARE * allowance)
+        untuned_end = time.monotonic() + _UNTUNED_COST * self._search.precision_seconds
+        if untuned_end < deadline + _UNTUNED_OVERTIME * allowance and self._search.may_be_beaten(finalists):
+            untuned = self._untuned()
+            if untuned and all(finalist.mixture != untuned for finalist in finalists):
+                finalists += self._if_fitting(untuned)
 
         wide_plan = choose_plan(self._model, self._options, self._store)
         before_plan = wide_plan
@@ -96,6 +108,20 @@ class PrecisionStage:
                 self._survey.recall(findings)
                 return
 
+    def _untuned(self) -> Mixture:
+        """Return the mixture that compiling would choose with no plan. Tuning must not end with a slower one."""
+        if self._bench.has_crashed:  # finding it runs kernels in this process
+            return {}
+        try:
+            precisions = untuned_precisions(self._model, self._options, self._store).precisions
+        except (InputError, StoppedError):  # the model refuses a sample, of which the bench has warned
+            return {}
+        return {site: name for site, name in precisions.items() if self._survey.is_offered(site, name)}
+
+    def _if_fitting(self, mixture: Mixture) -> list[Candidate]:
+        candidate = self._search.candidate(self._survey.narrowed(mixture))
+        return [candidate] if candidate.verdict.fits else []
+
     def _model_on_record(self) -> Prepared:
         """Return the model in the precisions of the stored plan that compiling would use, or else in float32."""
         for stored in allowed_plans(self._model, self._options, self._store)[:1]:
@@ -109,8 +135,7 @@ class PrecisionStage:
         mixture = {site: name for site, name in candidate.mixture.items() if kernels[site].variant not in faulty}
         if not mixture or mixture == candidate.mixture:
             return []
-        reduced = self._search.candidate(self._survey.narrowed(mixture))
-        return [reduced] if reduced.verdict.fits else []
+        return self._if_fitting(mixture)
 
     def _findings(self, float_seconds: float) -> PrecisionFindings:
         search = self._search

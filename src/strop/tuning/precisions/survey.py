@@ -50,6 +50,9 @@ class SiteSurvey:
         allowed = {site: list(filter(self._can_vouch_for, names)) for site, names in offers.items()}
         return {site: names for site, names in allowed.items() if names and kernels[site].segment in segments}
 
+    def is_offered(self, site: str, name: PrecisionName) -> bool:
+        return name in self._offers.get(site, ())
+
     def _can_vouch_for(self, name: PrecisionName) -> bool:
         precision = PRECISIONS[name]
         samples = self._bench.samples
@@ -120,6 +123,7 @@ class SiteSurvey:
         try:
             wide_seconds, narrow_seconds = self._bench.time(plans, deadline)
         except Crashed as crash:
+            self._bench.has_crashed = True
             warnings.warn(f"{self._model.name} crashed in {name}, so that is left out: {crash}.", stacklevel=1)
             self._offers = {site: [x for x in names if x != name] for site, names in self._offers.items()}
             return
