@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from strop.compiler.accuracy import erratic_margin
 from strop.compiler.prepare import Options, prepare
 from strop.compiler.tolerance import Tolerance
 from strop.tuning.precisions.costs import Group, SiteCosts
@@ -32,6 +33,16 @@ def test_the_margin_narrows_with_more_requests_and_ignores_exact_ones():
     assert bounds == sorted(bounds, reverse=True) and bounds[0] == pytest.approx(3.8, abs=0.1) and bounds[-1] == 1
     assert error_bound([0.0] * 4 + [1.0] * 16) < 2.5
     assert error_bound([0.0, 0.0]) == 0 and error_bound([0.0] * 999 + [math.inf]) == math.inf
+
+
+def test_only_a_heavy_tail_gets_a_further_margin():
+    random = np.random.default_rng(0)
+    seen, new = 1 + random.lognormal(-1, 2, (2, 100, 40))
+    bounds = np.array([error_bound(errors) for errors in seen.tolist()])
+    margins = np.array([erratic_margin(errors) for errors in seen.tolist()])
+    assert (2 * bounds * margins < new.T).mean() < (2 * bounds < new.T).mean() / 3
+    assert erratic_margin(random.lognormal(0, 0.35, 40).tolist()) == 1
+    assert [erratic_margin([1.0] * (count - 1) + [9.0]) for count in (4, 40, 1000)] == [50, 10, 1]
 
 
 def scores(count, error):
@@ -140,10 +151,12 @@ def text_model():
 
 
 def test_noise_has_any_tokens_and_hides_none(text_model):
-    samples = divided(prepare(text_model, Options.of()), None, seed=0, affordable=100)
+    prepared = prepare(text_model, Options.of())
+    samples = divided(prepared, None, seed=3, affordable=100)
     ids = np.array([feeds["ids"] for feeds in (*samples.choosing, *samples.verifying)])
     assert samples.is_noise and len(np.unique(ids, axis=0)) == len(ids) and 450 < ids.max() < 500
     assert all(feeds["attention_mask"].all() for feeds in samples.verifying)
+    assert np.array_equal(ids[:8], [feeds["ids"] for feeds in prepared.expected.lifelike_noise(8)])
 
 
 @pytest.mark.parametrize(("count", "choosing", "verifying"), [(1, 1, 1), (2, 1, 1), (9, 4, 5), (200, 32, 100)])

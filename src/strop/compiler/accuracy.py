@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from strop.ir.tensor import TensorType
 
 BUDGET = 2e-4  # of an output's largest magnitude
 ALLOWANCE = 1e-6  # absolute, for outputs that are all near zero
+
+_ERRATIC_SPREAD = 5  # times the median's error
+_MOST_ERRATIC_MARGIN = 50
+_ERRATIC_REQUESTS = 400  # so many show even the rare errors, and need no margin
 
 
 def relative_error(got: Sequence[Array], want: Sequence[Array]) -> float:
@@ -28,6 +33,16 @@ def _error(got: Array, want: Array) -> float:
         return math.inf
     excess = float(np.abs(got[finite].astype(np.float64) - want[finite]).max(initial=0)) - ALLOWANCE
     return max(excess, 0.0) / max(float(np.abs(want[finite]).max(initial=0)), 1e-30)
+
+
+def erratic_margin(errors: Sequence[float]) -> float:
+    """Return the further margin that a model needs, given its errors on some requests. For most models it is 1.
+
+    If one request has far more error than their median, the model is *erratic*, and rare inputs will be worse still.
+    """
+    if not _ERRATIC_SPREAD * median(errors) < max(errors) < math.inf:
+        return 1
+    return min(max(_ERRATIC_REQUESTS / len(errors), 1), _MOST_ERRATIC_MARGIN)
 
 
 def seeded_inputs(types: Mapping[str, TensorType], seed: int) -> dict[str, Array]:

@@ -12,6 +12,7 @@ from itertools import chain, cycle, islice
 from numbers import Integral
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
 from strop.codegen.feeds import as_array, fits_shape, shape_text
@@ -186,6 +187,12 @@ class ExpectedSizes:
     def lifelike(self, noise: Feeds, seed: int) -> Feeds:
         """Return noise on which precisions can be judged. A decoder's is like its real inputs already."""
         return noise if self.decoder else lifelike(noise, self.table_rows, seed)
+
+    def lifelike_noise(self, count: int, first_seed: int = 0) -> list[Feeds]:
+        """Return that many different requests on which to judge precisions, from the smallest to the largest."""
+        by_size = sorted(self.lifelike_requests, key=self.volume)
+        places = (round(place) for place in np.linspace(0, len(by_size) - 1, count))
+        return [self.lifelike(self.noise(by_size[at], seed), seed) for seed, at in enumerate(places, first_seed)]
 
     def middling_noise(self, seed: int) -> Feeds:
         return self.noise(sorted(self.requests, key=self.volume)[len(self.requests) // 2], seed)

@@ -28,6 +28,7 @@ _TEXTURES = (
     _Texture(1.5),
     _Texture(1.5, contrast=2, has_edges=True),
 )
+KINDS_OF_NOISE = len(_TEXTURES)
 _MIDDLE_BYTE = 128
 _BYTE_SPREAD = 56  # the standard deviation of a photograph's bytes
 _LEAST_LENGTH = 16  # of an axis that is taken for space or time

@@ -17,7 +17,8 @@ import numpy as np
 
 from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Program
-from strop.compiler.accuracy import relative_error
+from strop.compiler.accuracy import erratic_margin, relative_error
+from strop.compiler.lifelike import KINDS_OF_NOISE
 from strop.compiler.offers import site_kernels
 from strop.compiler.precision_estimates import Costs, Mixture, estimated_costs, estimated_seconds, fastest_within
 from strop.compiler.prepare import Options, Prepared
@@ -44,16 +45,12 @@ _HIDDEN_MAGNIFICATION = 0.002  # below this the outputs are saturated, and other
 # The shares of the tolerance that the worst of the few requests may use, and their median. Others will have more error.
 _WORST_SHARE = 0.85
 _MEDIAN_SHARE = 0.45
-# If the worst has so many times the median's error, the model is erratic, and rare inputs will be far worse still.
-_ERRATIC_SPREAD = 5
-_ERRATIC_MARGIN = 50
 
 _ALIKE_ERROR = 4  # times another precision's
 _FIRST_SITE_FACTOR = 1.6  # by which the first layer alone may have raised the error
 _AIM = 0.9  # the next mixture aims at this share of what is allowed
 _MOST_TRIES = 4
 _MOST_SAMPLES = 16
-_LEAST_REQUESTS = 8  # noise makes up for missing samples
 _LEAST_GAIN = 0.02  # of the model's time
 _LONGEST_RUN_SECONDS = 30
 
@@ -100,7 +97,7 @@ def _fastest_verified(runs: "_Runs", costs: Costs, tolerance: Tolerance, least_s
     best_saving = 0.0
     most_error = limit / _LEAST_MAGNIFICATION
     aim = most_error
-    margin = 1
+    margin = 1.0
     for attempt in range(_MOST_TRIES):
         # The gentlest precisions come first. With others, one site that has outliers may spoil every mixture.
         mixture = fastest_within(_gentlest(costs), min(aim, most_error))
@@ -113,8 +110,7 @@ def _fastest_verified(runs: "_Runs", costs: Costs, tolerance: Tolerance, least_s
         worst, middle = max(errors), median(errors)
         if worst < _HIDDEN_MAGNIFICATION * mixture.error:
             return None
-        if worst > _ERRATIC_SPREAD * middle:
-            margin = _ERRATIC_MARGIN
+        margin = max(margin, erratic_margin(errors))
         used = margin * max(worst / _WORST_SHARE, middle / _MEDIAN_SHARE) / limit
         aim = _AIM * mixture.error / used
         if used <= 1 and _passes_with_margin(tolerance, outputs, runs.reference):
@@ -179,7 +175,8 @@ class _Runs:
 
         wide = self._loaded(model)
         self._has_late_outputs = bool(wide._program.manifest.late_outputs)
-        for number, feeds in enumerate([*samples, *self._noise(_LEAST_REQUESTS - len(samples))]):
+        noise = model.expected.lifelike_noise(max(KINDS_OF_NOISE - len(samples), 0))
+        for number, feeds in enumerate([*samples, *noise]):
             try:
                 self.reference.append(self._run(wide, feeds))
             except (InputError, StoppedError):
@@ -190,13 +187,6 @@ class _Runs:
             if model.graph.sizes.decided:
                 calls = zip(wide._program.manifest.calls, time_kernels(wide, feeds))
                 self._segments.update(call.segment for call, seconds in calls if seconds)
-
-    def _noise(self, count: int) -> list[Feeds]:
-        expected = self._model.expected
-        by_size = sorted(expected.lifelike_requests, key=expected.volume)
-        numbers = np.linspace(0, len(by_size) - 1, max(count, 0))
-        noise = (expected.noise(by_size[round(number)], seed) for seed, number in enumerate(numbers))
-        return [expected.lifelike(feeds, seed) for seed, feeds in enumerate(noise)]
 
     def _loaded(self, model: Prepared) -> Model:
         loaded = Model(self._compile(model, self._options), min(self._options.threads, default_threads()))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 
-from strop.compiler.accuracy import relative_error
+from strop.compiler.accuracy import erratic_margin, relative_error
 from strop.compiler.choice import choose
 from strop.compiler.plan import Plan
 from strop.compiler.prepare import Options, Prepared
@@ -131,7 +131,9 @@ class Bench:
 
     @cached_property
     def _choosing(self) -> list[int]:
-        count = min(len(self.samples.choosing), len(self.samples.verifying))
+        count = len(self.samples.choosing)
+        if not self.samples.is_noise:  # of which every kind must be seen
+            count = min(count, len(self.samples.verifying))
         return self._accepted(range(self._first_choosing, self._first_choosing + count))
 
     @property
@@ -180,6 +182,9 @@ class Bench:
             return Verdict(load=math.inf, error=math.inf)
         right = self._right(self.verifying)
         judged = verdict(self.tolerance, got[len(hardest) :], right, _spread_of(plan), self.samples.is_noise)
+        if not self.tolerance.average:
+            errors = list(map(relative_error, got, [*self._right(hardest), *right]))
+            judged = judged._replace(load=judged.load * erratic_margin(errors))
         excess = max(map(self.tolerance.error, got, self._right(hardest)), default=0) / self.tolerance.limit
         return judged._replace(load=excess) if excess > max(judged.load, 1) else judged
 

@@ -3,12 +3,12 @@
 import hashlib
 import random
 from collections.abc import Sequence
-from itertools import cycle
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
+from strop.compiler.lifelike import KINDS_OF_NOISE
 from strop.compiler.prepare import Prepared
 from strop.compiler.samples import Feeds
 from strop.graph.courses import Course
@@ -19,7 +19,6 @@ FEWEST_VERIFYING = 3  # however slow or large the model is, if there are that ma
 _MOST_VERIFYING = 1000
 _MOST_CHOOSING = 32
 _EVEN_SPLIT = 8  # up to this many samples on each side, they are halved; of more, a third choose
-_NOISE_CHOOSING = 8  # one of each kind of made-up image
 _NOISE_VERIFYING = 16
 _MEMORY_PART = 48  # one copy of the verifying requests' inputs and outputs takes at most this part of the memory
 
@@ -49,8 +48,9 @@ def divided(model: Prepared, feeds: Feeds | None, seed: int, affordable: int) ->
         return Samples(only, only, is_noise=False)
     samples = list(model.hints.samples)
     if not samples:
-        noise = _noise(model, _NOISE_CHOOSING + min(most, _NOISE_VERIFYING), seed)
-        return Samples(noise[:_NOISE_CHOOSING], noise[_NOISE_CHOOSING:], is_noise=True)
+        as_untuned = model.expected.lifelike_noise(KINDS_OF_NOISE)
+        other_noise = model.expected.lifelike_noise(min(most, _NOISE_VERIFYING), KINDS_OF_NOISE + seed)
+        return Samples(as_untuned, other_noise, is_noise=True)
 
     random.Random(seed).shuffle(samples)  # neighbouring files are often alike
     count = max(len(samples) // 3, min(len(samples) // 2, _EVEN_SPLIT), 1)
@@ -58,15 +58,6 @@ def divided(model: Prepared, feeds: Feeds | None, seed: int, affordable: int) ->
     choosing = [model.expected.arrays_of(sample) for sample in samples[:count]]
     verifying = [model.expected.arrays_of(sample) for sample in samples[count : count + most]]
     return Samples(choosing, verifying or choosing, is_noise=False)
-
-
-def _noise(model: Prepared, count: int, seed: int) -> list[Feeds]:
-    """Return that many different requests, at the sizes that are expected."""
-    expected = model.expected
-    sizes = list(expected.lifelike_requests)
-    random.Random(seed).shuffle(sizes)
-    seeds = range(seed, seed + count)
-    return [expected.lifelike(expected.noise(request, own), own) for request, own in zip(cycle(sizes), seeds)]
 
 
 def _fitting_memory(model: Prepared) -> int:
