@@ -184,7 +184,8 @@ class Bench:
         judged = verdict(self.tolerance, got[len(hardest) :], right, _spread_of(plan), self.samples.is_noise)
         if not self.tolerance.average:
             errors = list(map(relative_error, got, [*self._right(hardest), *right]))
-            judged = judged._replace(load=judged.load * erratic_margin(errors))
+            margin = erratic_margin(errors)
+            judged = judged._replace(load=judged.load * margin, erratic_margin=margin)
         excess = max(map(self.tolerance.error, got, self._right(hardest)), default=0) / self.tolerance.limit
         return judged._replace(load=excess) if excess > max(judged.load, 1) else judged
 

@@ -28,6 +28,7 @@ class Verdict(NamedTuple):
     load: float  # it grows in proportion to the rounding errors, whatever the metric
     error: float  # by the tolerance's measure, with no margin
     power: int = 1  # of the rounding errors, with which that measure grows
+    erratic_margin: float = 1  # the factor of the load that is there because a few requests had far more error
 
     @property
     def fits(self) -> bool:
