@@ -62,6 +62,7 @@ class Bench:
         self._schedules: dict[Variant, Schedule] = {}
         self._exact: dict[int, Answer] = {}  # by request
         self._hardest: set[int] = set()  # of the requests that choose, for any precision so far
+        self._least_margin = 1.0  # for every plan, if noise has shown the model to be erratic
         self._exact_plan = self._plan_of_exact_schedules()
         self._first_choosing = timed + len(samples.verifying)
 
@@ -152,6 +153,9 @@ class Bench:
     def hardest_requests(self, plan: Plan, keep: Sequence[Plan] = ()) -> list[int]:
         """Return a few of the requests that choose: those on which a plan errs most, since such requests limit it."""
         variances = dict(zip(self._choosing, self._variances(plan, self._choosing, keep)))
+        if self.samples.is_noise and not self._hardest:
+            # The safest precision comes first, and shows this best: the steady errors of bytes would hide it.
+            self._least_margin = erratic_margin([math.sqrt(own) for own in variances.values()])
         hardest_first = sorted(variances, key=variances.__getitem__, reverse=True)
         count = min(max(round(_PROBE_SECONDS / self._request_seconds), 1), _MOST_PROBES)
         picked = hardest_first[:count]
@@ -184,7 +188,7 @@ class Bench:
         judged = verdict(self.tolerance, got[len(hardest) :], right, _spread_of(plan), self.samples.is_noise)
         if not self.tolerance.average:
             errors = list(map(relative_error, got, [*self._right(hardest), *right]))
-            margin = erratic_margin(errors)
+            margin = max(erratic_margin(errors), self._least_margin)
             judged = judged._replace(load=judged.load * margin, erratic_margin=margin)
         excess = max(map(self.tolerance.error, got, self._right(hardest)), default=0) / self.tolerance.limit
         return judged._replace(load=excess) if excess > max(judged.load, 1) else judged
