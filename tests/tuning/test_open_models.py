@@ -114,7 +114,8 @@ def test_a_schedule_that_is_wrong_at_sizes_which_are_not_expected_fails(db):
 
 def test_records_are_judged_over_the_sizes_that_are_expected_now(db, clock):
     clock(lambda schedule, rows: 1 if schedule.prefetch == (rows > 40) else 10)
-    knobs = extend.Knobs("matmul", set={"tile": [(4, 2)], "block": [24], "unroll": [4]})
+    values = {"tile": [(4, 2)], "block": [24], "unroll": [4], "near": [False], "prefetch": [False, True]}
+    knobs = extend.Knobs("matmul", set=values)
     strop.tune(strop.tasks(product(), dims={"rows": (4, 400)}), trials=4, knobs=knobs, db=db, **QUICK)
     # Neither size was timed. The tuned tile divides 12, so the estimates do not prefer the default there.
     few = explained(product(), db, dims={"rows": (12, 12)})
