@@ -176,7 +176,7 @@ def test_a_model_within_the_budget_is_not_slowed_for_a_margin(
         return winograd_error if accuracy.relative_error(got, want) > 2e-7 else 0
 
     monkeypatch.setattr(accuracy, "ALLOWANCE", 0)
-    monkeypatch.setattr(check, "relative_error", error_of)
+    monkeypatch.setattr("strop.tuning.accuracy.relative_error", error_of)
     monkeypatch.setattr(check, "_is_faster", lambda *_: False)
     model = convolutions((32, 3), channels=32, size=24)
     assert schedules(model, db)["conv0"].startswith("winograd")
