@@ -73,6 +73,14 @@ def overwrite(folder):
                 file.write(bytes(path.stat().st_size))
 
 
+@pytest.fixture(scope="module")
+def records_with_a_plan(tmp_path_factory):
+    """With plans on record, weights are hashed."""
+    db = tmp_path_factory.mktemp("planned") / "tuning.db"
+    strop.tune("zoo:tiny", trials=1, threads=1, db=db)
+    return db
+
+
 @pytest.mark.system
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 @pytest.mark.parametrize(
@@ -85,9 +93,11 @@ def overwrite(folder):
         ("batch norm", False, "proto"),
     ],
 )
-def test_compiling_and_saving_hold_the_weights_once(tmp_path, kind, is_external, given_as):
+def test_compiling_and_saving_hold_the_weights_once(tmp_path, records_with_a_plan, kind, is_external, given_as):
     path = save(layers(kind, WIDTH, LAYERS), tmp_path, is_external)
-    strop.tune("zoo:tiny", trials=1, threads=1, db=tmp_path / "tuning.db")  # with plans on record, weights are hashed
+    records = strop.Database(tmp_path / "tuning.db")
+    records.merge(records_with_a_plan)
+    assert records.plans()
     output = subprocess.check_output([sys.executable, "-c", GROWTH_OF_PEAK, path, given_as])
     stored = WEIGHT_BYTES // 2 if kind == "float16" else WEIGHT_BYTES
     assert 0.9 < int(output) / stored < 1.4
