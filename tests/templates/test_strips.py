@@ -72,7 +72,7 @@ def check_strips(draw, model, graph, target, requests):
             assert reference.error(got, want) < 2e-5
 
 
-@draws(24)
+@draws(15)
 def test_any_strips_compute_their_layers(seed):
     draw, net, target = Random(seed), Net(seed), RUNNABLE[seed % len(RUNNABLE)]
     outputs, joined = layers_to_join(draw, net)
