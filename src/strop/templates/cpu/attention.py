@@ -55,12 +55,12 @@ def usual_visible_keys(workload: Workload, block: int) -> int:
     return size.keys
 
 
-def _score_tiles(workload: Workload) -> list[RegisterTile]:
+def score_tiles(workload: Workload) -> list[RegisterTile]:
     size = head_size(workload.variant)
     return register_tiles(workload.target, size.keys, size.queries, workload.dot)
 
 
-def _value_tiles(workload: Workload) -> list[RegisterTile]:
+def value_tiles(workload: Workload) -> list[RegisterTile]:
     size = head_size(workload.variant)
     return register_tiles(workload.target, size.queries, size.columns, workload.dot)
 
@@ -82,8 +82,8 @@ class BlockedAttention(Template):
     template: ClassVar[str] = "attention"
     handles_open_sizes: ClassVar[bool] = True
 
-    score_tile: RegisterTile = knob(_score_tiles, "keys x vectors of queries held in registers")
-    value_tile: RegisterTile = knob(_value_tiles, "queries x vectors of columns held in registers")
+    score_tile: RegisterTile = knob(score_tiles, "keys x vectors of queries held in registers")
+    value_tile: RegisterTile = knob(value_tiles, "queries x vectors of columns held in registers")
     panels: int = knob([1, 2, 3], "panels of queries in one block")
     copy: bool = knob([False, True], "first copy the keys and values into the order in which they are read")
     unroll: int = knob([2, 4], "steps of a sum in one turn of its loop")

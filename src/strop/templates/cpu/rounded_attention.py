@@ -37,7 +37,15 @@ from strop.ir.sizes import is_open
 from strop.ops.attention import Attention
 from strop.ops.epilogue import EpilogueStep, Scalar, StepResult, apply_epilogue
 from strop.templates import cost, fitted
-from strop.templates.cpu.attention import AttentionKernel, BlockedAttention, head_size, skips_keys, usual_visible_keys
+from strop.templates.cpu.attention import (
+    AttentionKernel,
+    BlockedAttention,
+    head_size,
+    score_tiles,
+    skips_keys,
+    usual_visible_keys,
+    value_tiles,
+)
 from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
 from strop.templates.cpu.rounded_heads import (
     LEAST_PEAK,
@@ -53,15 +61,7 @@ from strop.templates.cpu.rounded_heads import (
 from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
 from strop.templates.cpu.visible_keys import VisibleKeys, head_matrix
 from strop.templates.operands import Operands, epilogue_cycles
-from strop.templates.register_tile import (
-    ENOUGH_ROWS,
-    Panels,
-    RegisterTile,
-    Sums,
-    product_cycles,
-    register_tiles,
-    tile_counts,
-)
+from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, tile_counts
 from strop.templates.rounding import RoundedRows, rounding_of
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import SIDE_BY_SIDE, across_lanes, joined, parts
@@ -72,16 +72,6 @@ _WEIGHT_ROOM = 0.99  # of the sum that the weights could have, which leaves room
 
 # It is seldom run, so its tiles are those with the least code.
 _IN_FLOAT32 = BlockedAttention(RegisterTile(1, 2), RegisterTile(1, 1), panels=1, copy=False, unroll=1)
-
-
-def _score_tiles(workload: Workload) -> list[RegisterTile]:
-    size = head_size(workload.variant)
-    return register_tiles(workload.target, size.keys, size.queries, workload.dot)
-
-
-def _value_tiles(workload: Workload) -> list[RegisterTile]:
-    size = head_size(workload.variant)
-    return register_tiles(workload.target, size.queries, size.columns, workload.dot)
 
 
 @dataclass(frozen=True)
@@ -104,8 +94,8 @@ class RoundedAttention(Template):
     handles_open_sizes: ClassVar[bool] = True
     precisions: ClassVar[frozenset[str]] = PRECISIONS_OF_HEADS
 
-    score_tile: RegisterTile = knob(_score_tiles, "keys x vectors of queries held in registers")
-    value_tile: RegisterTile = knob(_value_tiles, "queries x vectors of columns held in registers")
+    score_tile: RegisterTile = knob(score_tiles, "keys x vectors of queries held in registers")
+    value_tile: RegisterTile = knob(value_tiles, "queries x vectors of columns held in registers")
     part: int = knob([144, 264], "keys whose scores are held at once")
     unroll: int = knob([2, 4], "words of a sum in one turn of its loop")
 
