@@ -24,7 +24,8 @@ each_template = pytest.mark.parametrize(
 )
 
 
-def check(draw, variant, schedule, target, requests):
+def check(draw, variant, schedule, target, requests, allowance=None):
+    """`allowance` gives the error that a fixed variant may have, if the schedule's own does not decide it."""
     built = build(variant, schedule, target)
     for sizes in requests:
         print(variant, schedule, target.name, sizes, sep="\n")
@@ -33,8 +34,8 @@ def check(draw, variant, schedule, target, requests):
         results = cases.expected(fixed, inputs)
         got = run_built(fixed, built.at(sizes), target, inputs, threads=draw.randint(1, 3))
         largest = [np.abs(result[np.isfinite(result)]).max(initial=1) for result in results]
-        allowed = max(10 * schedule.error(Workload(fixed, target)), 1e-5) * max(largest) / largest[-1]
-        assert reference.error(got, results[-1]) < allowed
+        allowed = allowance(fixed) if allowance else max(10 * schedule.error(Workload(fixed, target)), 1e-5)
+        assert reference.error(got, results[-1]) < allowed * max(largest) / largest[-1]
 
 
 def any_schedule(draw, template, variant, target, requests):

@@ -9,7 +9,7 @@ import pytest
 from codegen.harness import NATIVE, RUNNABLE, plain_variant, run_built
 from devices.on_agent import emulated_arm, run_on_agent
 from draws import draws
-from templates import cases, open_cases, reference
+from templates import cases, open_cases, reference, test_open_sizes
 
 from strop.codegen.space import default_schedule
 from strop.compiler.build import build
@@ -54,15 +54,7 @@ def test_any_schedule_is_within_the_error_of_its_precision(template, seed):
     schedule = template(**{name: draw.choice(values) for name, values in choices.items()})
     if template is RoundedAttention:
         schedule = replace(schedule, part=draw.choice((5, 16, 144)))
-    built = build(variant, schedule, target)
-    for sizes in requests:
-        print(variant, schedule, target.name, sizes, sep="\n")
-        fixed = variant.at(sizes)
-        inputs = cases.arrays(draw, fixed)
-        results = cases.expected(fixed, inputs)
-        got = run_built(fixed, built.at(sizes), target, inputs, threads=draw.randint(1, 3))
-        largest = [np.abs(result[np.isfinite(result)]).max(initial=1) for result in results]
-        assert reference.error(got, results[-1]) < 4 * fixed.task.precision_error * max(largest) / largest[-1]
+    test_open_sizes.check(draw, variant, schedule, target, requests, lambda fixed: 4 * fixed.task.precision_error)
 
 
 @pytest.mark.system
