@@ -117,10 +117,11 @@ clean:
 	@touch $@
 
 # magika and RapidOCR are run with Strop swapped in. RapidOCR asks for the build of OpenCV that needs libGL, and works
-# with the one that does not.
+# with the one that does not. On Linux, PyPI's PyTorch brings CUDA. To get the build without it, set
+# PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
 .venv/.has-systems: .venv/.has-tools
 	@echo "Installing the optional parts" >&2
-	@$(INSTALL) --editable '.[cluster,cross,opencl,webgpu]' cryptography playwright tokenizers
+	@$(INSTALL) --editable '.[cluster,cross,opencl,torch,webgpu]' cryptography playwright tokenizers
 	@$(INSTALL) magika opencv-python-headless pyclipper shapely six
 	@$(INSTALL) --no-deps rapidocr-onnxruntime
 	@touch $@

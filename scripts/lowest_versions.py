@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
-NOT_FOR_USERS = ("all", "dev")
+# The main job needs no PyTorch, whose build on PyPI brings gigabytes of CUDA libraries on Linux.
+LEFT_OUT = ("all", "dev", "torch")
 
 
 def lowest(requirement: str) -> str:
@@ -25,7 +26,7 @@ def main() -> None:
     project = tomllib.loads(PYPROJECT.read_text())["project"]
     requirements = list(project["dependencies"])
     for extra, needed in project["optional-dependencies"].items():
-        if extra not in NOT_FOR_USERS:
+        if extra not in LEFT_OUT:
             requirements += needed
     print("\n".join(map(lowest, requirements)))
 

@@ -43,6 +43,7 @@ class Loaded:
     path: Path | None = None
     outside: tuple[Array, ...] = ()  # the bytes of the tensors that are not inside the proto
     files: tuple[Path, ...] = ()  # all that it was read from
+    is_borrowed: bool = False  # whether `outside` is the memory of the user's own tensors
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tensors refer to their outside data by keys that only this process knows, so the data goes in their order."""
@@ -50,8 +51,8 @@ class Loaded:
         return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files)
 
     def detached(self) -> "Loaded":
-        """Return the model with its weights in memory, so that the user may change or remove its files."""
-        if not any(map(is_mapped, self.outside)):
+        """Return the model with weights of its own, so that the user may change its files or tensors."""
+        if not self.is_borrowed and not any(map(is_mapped, self.outside)):
             return self
         proto = copy_of(self.proto)
         outside = []
@@ -59,7 +60,7 @@ class Loaded:
             data = outside_data(tensor)
             outside.append(keep_outside(tensor, data.copy()))
             release_pages(data)
-        return replace(self, proto=proto, outside=tuple(outside))
+        return replace(self, proto=proto, outside=tuple(outside), is_borrowed=False)
 
     def whole_proto(self) -> onnx.ModelProto:
         """Return the proto with all its data inside, for other libraries. Do not change it: it may be the user's."""

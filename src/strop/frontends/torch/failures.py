@@ -1,0 +1,74 @@
+"""PyTorch's exporters print much, and their errors fill screens. This keeps them quiet, and their errors short."""
+
+import logging
+import re
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os.path import dirname
+
+import strop
+from strop.errors import ModelError, StropError, UnsupportedError
+
+_LONGEST_CAUSE = 300  # characters
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_NO_TRANSLATION = re.compile(r"No ONNX function found for <\w+\(op='([\w.]+)'")
+_LEAVE_IT_TO_PYTORCH = 'use torch.compile(module, backend="strop"), which leaves such parts to PyTorch'
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@contextmanager
+def exporting(name: str) -> Iterator[None]:
+    """Silence the exporter, and report its failure by the first cause. PyTorch's own error stays as `__cause__`."""
+    try:
+        with quietly():
+            yield
+    except (StropError, MemoryError):
+        raise
+    except Exception as error:
+        raise _explained(error, name) from error
+
+
+def _explained(error: BaseException, name: str) -> ModelError:
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    cause = chain[-1]
+    place = _place_in_users_code(cause)
+    if missing := _NO_TRANSLATION.search(str(cause)):
+        return UnsupportedError(
+            f"{name} uses {missing[1]}, which PyTorch cannot translate to ONNX. Replace it, or {_LEAVE_IT_TO_PYTORCH}."
+        )
+    if type(cause).__name__ == "GuardOnDataDependentSymNode":
+        return UnsupportedError(
+            f"{name} lets a tensor's values decide what Python does{place}, which PyTorch cannot export. "
+            f"Write that with torch.cond or torch.where, or {_LEAVE_IT_TO_PYTORCH}."
+        )
+    return UnsupportedError(
+        f"PyTorch cannot export {name}{place}: {summary_of(cause)}. Change the module, or {_LEAVE_IT_TO_PYTORCH}."
+    )
+
+
+def summary_of(error: BaseException) -> str:
+    first_line = _COLOURS.sub("", str(error)).strip().partition("\n")[0].rstrip(".: ")
+    if len(first_line) > _LONGEST_CAUSE:
+        first_line = first_line[:_LONGEST_CAUSE] + " [...]"
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _place_in_users_code(error: BaseException) -> str:
+    others = (dirname(strop.__file__), "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
+    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
