@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 
-from strop.export.objects import Pieces
+from strop.codegen.cpu.objects import Pieces
 from strop.ir.loops import round_up
 
 _MAGIC = b"!<arch>\n"

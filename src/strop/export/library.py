@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strop.codegen.back_ends import back_end_of, target_of
+from strop.codegen.cpu.objects import Pieces, SectionKind, defining, elf, macho, merged
 from strop.codegen.program import Program
 from strop.errors import InputError
-from strop.export import elf, macho
 from strop.export.archive import archive
 from strop.export.calls import entry_symbol
 from strop.export.entry import WEIGHTS_SYMBOL, entry_object
 from strop.export.interface import HEADER_MARK, function_names, header, library_name, state_plan_of
-from strop.export.objects import Pieces, SectionKind, defining, merged
 from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
 from strop.ir.loops import ALIGNMENT

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from strop.codegen.cpu.objects import ObjectFile, SectionKind, defining
 from strop.codegen.cpu.systems.interface import SystemBuilder
-from strop.export.objects import ObjectFile, SectionKind, defining
 from strop.ir.dtypes import BOOL, UINT32
 from strop.ir.expr import FALSE, TRUE, Expr, apply, constant, equal
 from strop.ir.functions import FunctionBuilder, Routine

@@ -4,9 +4,8 @@ import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from strop.codegen.cpu.objects import ObjectFile, Pieces, SectionKind, elf, merged
 from strop.errors import StropError
-from strop.export import elf
-from strop.export.objects import ObjectFile, Pieces, SectionKind, merged
 from strop.ir.loops import ALIGNMENT
 
 _PAGE = 4096

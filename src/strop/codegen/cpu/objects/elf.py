@@ -4,7 +4,7 @@ from io import BytesIO
 from struct import Struct
 from typing import Any, NamedTuple
 
-from strop.export.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
+from strop.codegen.cpu.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
 
 _FILE = Struct("<16sHHIQQQIHHHHHH")
 _SECTION = Struct("<IIQQQQIIQQ")

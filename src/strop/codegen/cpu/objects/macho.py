@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from struct import Struct
 from typing import NamedTuple
 
-from strop.export.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
+from strop.codegen.cpu.objects import ObjectFile, ObjectSymbol, Pieces, Relocation, Section, SectionKind
 
 _FILE = Struct("<8I")
 _COMMAND = Struct("<II")
