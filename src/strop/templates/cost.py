@@ -1,10 +1,14 @@
-"""What the templates for processors build their estimates from. Every time is in cycles of one core."""
+"""What the templates for processors build their estimates from. Every time is in cycles of one core.
+
+An estimate first adds up the time that all threads spend on a stage. `on_threads` then turns that into elapsed time.
+"""
 
 from strop.ir.loops import ceil_div
 from strop.templates import fitted
 from strop.templates.template import Workload
 
 CYCLES_PER_SECOND = 3e9
+FEW_THREADS = 2  # a pool of up to so many has the cheap barrier
 
 
 def fetch(workload: Workload, elements: float, footprint: float) -> float:
@@ -22,12 +26,22 @@ def fetch(workload: Workload, elements: float, footprint: float) -> float:
         return size * elements * fitted.L2_BYTE
     if footprint_bytes <= target.l3_bytes * (1 - fitted.L3_MARGIN):
         return size * elements * fitted.L3_BYTE
-    return size * elements * fitted.MEMORY_BYTE
+    return size * elements * memory_byte(workload)
 
 
-def first_fetch(workload: Workload, elements: float) -> float:
-    """Return the time to read weights for the first time in a run."""
-    return workload.element_bytes * elements * (fitted.MEMORY_BYTE if workload.cold else fitted.L3_BYTE)
+def memory_byte(workload: Workload) -> float:
+    """Return a thread's time for one byte from memory, while all the others read too."""
+    return max(fitted.MEMORY_BYTE, workload.threads * fitted.SHARED_MEMORY_BYTE)
+
+
+def first_fetch(workload: Workload, elements: float, readers: float = 1) -> float:
+    """Return the time to read weights for the first time in a run, if that many threads each read all of them.
+
+    Each reader fetches them at its own core's speed. They cross the shared memory once, and all threads wait for that.
+    """
+    nbytes = workload.element_bytes * elements
+    by_cores = nbytes * (fitted.MEMORY_BYTE if workload.cold else fitted.L3_BYTE) * readers
+    return max(by_cores, nbytes * workload.threads * fitted.SHARED_MEMORY_BYTE)
 
 
 def exchange(workload: Workload, elements: float) -> float:
@@ -51,17 +65,41 @@ def with_first_fetch(workload: Workload, cycles: float, weights: float, blocks: 
 
     Each thread meets the weights in its first block, and only that block's work can hide the wait.
     """
-    one_block = cycles / blocks
-    waiting = first_fetch(workload, weights) * min(blocks, workload.threads)
+    readers = min(blocks, workload.threads)
+    first_blocks = cycles / blocks * (readers if workload.threads > FEW_THREADS else 1)
+    waiting = first_fetch(workload, weights, readers)
     hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if prefetch else fitted.WEIGHTS_HIDDEN
-    return cycles - one_block + overlapped(one_block, waiting, hidden)
+    return cycles - first_blocks + overlapped(first_blocks, waiting, hidden)
+
+
+def barrier(threads: int, pool: int) -> float:
+    """Return the time to start a stage on two or more `threads` of a `pool` of so many, and to wait for them."""
+    if pool <= FEW_THREADS:
+        return fitted.BARRIER
+    return fitted.WIDE_BARRIER + threads * fitted.BARRIER_THREAD
+
+
+def best_threads(cycles: float, pool: int) -> int:
+    """Return how many of a pool's threads are worth using for work that takes one thread so many `cycles`.
+
+    That is all of them, or a half, a quarter and so on, or one. With so few choices, neighbouring kernels mostly agree,
+    and a thread finds in its cache the part that it wrote. The thread pool applies the same rule to each launch.
+    """
+    threads = pool
+    # Halving adds `cycles / threads` to each thread's work, and takes half of the threads out of the barrier.
+    while threads > FEW_THREADS and 2 * cycles < fitted.BARRIER_THREAD * threads * threads:
+        threads = ceil_div(threads, 2)
+    return threads if cycles * (threads - 1) > barrier(threads, pool) * threads else 1
 
 
 def on_threads(workload: Workload, cycles: float, items: int) -> float:
     """Return the time of a stage whose equal work items take `cycles` in all."""
-    if workload.threads == 1 or items == 1:
+    threads = workload.threads
+    if threads > FEW_THREADS:
+        threads = min(best_threads(cycles, threads), max(items, 1))
+    if threads == 1 or items == 1:
         return cycles
-    busiest_thread = cycles / items * ceil_div(items, workload.threads)
+    busiest_thread = cycles / items * ceil_div(items, threads)
     # With more items than threads, a core that is ahead takes over from one that is behind.
-    imbalance = 1 + fitted.THREAD_IMBALANCE * workload.threads / items
-    return busiest_thread * imbalance + fitted.BARRIER
+    imbalance = 1 + fitted.THREAD_IMBALANCE * threads / items
+    return busiest_thread * imbalance + barrier(threads, workload.threads)

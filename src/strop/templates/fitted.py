@@ -14,7 +14,11 @@ L3_BYTE = 1 / 14
 MEMORY_BYTE = 1 / 5
 CACHE_MARGIN = 0.25  # the share of a core's own cache that a kernel cannot count on
 L3_MARGIN = 0.5  # the same for the last cache, which cores share
-BARRIER = 1500.0  # starting a stage on several threads, and waiting for them
+BARRIER = 1500.0  # starting a stage on two threads, and waiting for them
+# The next three describe a machine with more than two cores. They are assumed, and have not been fitted to one.
+WIDE_BARRIER = 6000.0  # takes the place of `BARRIER`, since some of its cores are far apart
+BARRIER_THREAD = 60.0  # on top of that, for each thread that takes part
+SHARED_MEMORY_BYTE = 0.03  # reading one byte from the memory that all cores share: 100 GB/s
 THREAD_IMBALANCE = 0.02  # overhead with one work item a thread; it falls as the items get more
 WORK_ITEM = 20.0  # taking one
 STREAM_HIDDEN = 0.5  # for a kernel that goes through its tensors once
