@@ -82,3 +82,9 @@ def test_precision_has_the_errors_of_every_engine(need):
     _, ours, theirs = table("precision.py", *brief, "--vs", "onnxruntime-static")["zoo:tiny"]
     assert ours.endswith("20/20")
     assert theirs.endswith(" 0/20")
+
+
+def test_many_cores_has_an_efficiency_for_each_thread_count():
+    rows = table("many_cores.py", "--threads", "4,16", "--repeats", "1", "--kernels", "1")
+    assert [cell.count("%") for cell in rows["zoo:tiny"]] == [0, 2, 2]
+    assert "all" in rows

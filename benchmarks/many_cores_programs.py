@@ -1,0 +1,95 @@
+"""Compile a model for some thread count, and count the bytes that each of its kernels moves."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from strop.api.compiling import seeded_feeds
+from strop.compiler.build import BuiltKernel
+from strop.compiler.driver import build_all, plan_on_record
+from strop.compiler.link import link
+from strop.compiler.prepare import Options, Prepared
+from strop.graph.kernels import Kernel
+from strop.graph.open_sizes import SymbolValues
+from strop.ir.sizes import value_of
+from strop.runtime import Model, load
+
+PROMPT_TOKENS = 128
+
+
+class Traffic(msgspec.Struct, frozen=True):
+    """The bytes of one kernel, each counted once however many threads read it."""
+
+    weights: int  # as they are packed
+    activations: int  # its inputs and its output. The scratch that its threads share counts as written and as read
+
+
+class Compiled(NamedTuple):
+    model: Model  # loaded for one thread
+    traffic: dict[str, list[Traffic]]  # by request, and by kernel
+
+
+def requests_of(model: Model) -> dict[str, Callable[[], object]]:
+    """Return functions that run the model. A decoder has two: a prompt, and the step after it."""
+    if not model._program.manifest.caches:
+        feeds = seeded_feeds(model, 0)
+        return {"": lambda: model.run(None, feeds)}
+    tokens = np.random.default_rng(0).integers(0, 100, (1, PROMPT_TOKENS + 1))
+    state = model.new_state(room=2 * PROMPT_TOKENS)
+
+    def prompt() -> None:
+        state.reset()
+        state.run(None, {"input_ids": tokens[:, :-1]}, last_only=True)
+
+    def step() -> None:
+        state.truncate(PROMPT_TOKENS)
+        state.run(None, {"input_ids": tokens[:, -1:]})
+
+    prompt()
+    return {"prompt": prompt, "step": step}
+
+
+def compile_for(prepared: Prepared, options: Options, db: Path) -> Compiled:
+    plan = plan_on_record(prepared, options, db)
+    graph = plan.joined
+    schedules = {variant: plan.schedules[variant] for variant in graph.variants()}
+    built = build_all(graph, schedules, options.target)
+    model = Model(link(graph, schedules, built, options.target, options.threads), threads=1)
+    traffic = {}
+    for name, run in requests_of(model).items():
+        sizes: SymbolValues = ()
+        if model._program.manifest.is_open:
+            run()
+            sizes = model._loaded_program.last_course().values
+        traffic[name] = [_traffic(kernel, built[kernel.variant], sizes) for kernel in graph.kernels]
+    return Compiled(model, traffic)
+
+
+def _traffic(kernel: Kernel, code: BuiltKernel, sizes: SymbolValues) -> Traffic:
+    values = kernel.symbol_values(sizes)
+    variant = kernel.variant.at(values) if kernel.variant.is_open else kernel.variant
+    most_elements = max(variant.task.flops, variant.output.type.size)  # a lookup reads only a part of its table
+    weights = 0
+    activations = variant.output.type.nbytes + 2 * value_of(code.shared_bytes, values)
+    for position, operand in enumerate(variant.inputs):
+        nbytes = operand.dtype.nbytes(min(operand.type.size, most_elements))
+        if position in code.packings:
+            weights += code.packings[position].nbytes
+        elif operand.constant:
+            weights += nbytes
+        else:
+            activations += nbytes
+    return Traffic(weights, activations)
+
+
+def save(compiled: Compiled, path: Path) -> None:
+    path.with_suffix(".json").write_bytes(msgspec.json.encode(compiled.traffic))
+    compiled.model.save(path)
+
+
+def read(path: Path) -> Compiled:
+    traffic = msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=dict[str, list[Traffic]])
+    return Compiled(load(path, threads=1), traffic)
