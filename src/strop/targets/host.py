@@ -25,6 +25,8 @@ def resolve_target(name: str | None = None) -> Target:
     if wanted == "native":
         wanted = _native_name()
     target = target_named(wanted, system or host.SYSTEM)
+    if (target.architecture, target.system) == ("aarch64", "windows"):
+        raise InputError(f"Strop has no target for Windows on Arm. Name the system too, as in {wanted}-linux.")
     return with_caches(target, host.cache_sizes(), _processor()) if can_run(target) else target
 
 

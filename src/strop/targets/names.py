@@ -5,7 +5,7 @@ import re
 from strop.errors import InputError
 from strop.suggestions import did_you_mean
 from strop.targets.processors import PROCESSORS, usual_system
-from strop.targets.target import FULL_NAMES
+from strop.targets.target import FULL_NAMES, no_such_platform
 from strop.targets.tvm import from_tvm
 
 _NAMES = {name: name for name in ("native", *FULL_NAMES)} | {"aarch64": "neon", "arm64": "neon", "amd64": "sse2"}
@@ -14,6 +14,7 @@ _NAMES |= PROCESSORS
 _SYSTEMS = {
     "linux": r"(-(unknown|pc|none|redhat|suse|alpine))?-linux(-gnu|-musl)?",
     "darwin": r"(-apple)?-(macosx?|darwin)[\d.]*",
+    "windows": r"(-(unknown|pc|w64))?-(windows(-(msvc[\d.]*|gnu|gnullvm))?|mingw32|win32|win64)",
 }
 _OTHER_SYSTEMS = r"-(windows|w64|mingw|android|ios|\w+bsd|none|wasi)"
 _OTHER_ARCHITECTURES = r"(arm(v[4-7]\w*|hf|el)?|i[3-6]86|riscv\d+|wasm\d+|(ppc|powerpc|s390)\w*)(-|$)"
@@ -26,17 +27,19 @@ def parse_target(text: str) -> tuple[str, str | None]:
         return from_tvm(wanted)
     name, ending, system = _without_system(wanted.replace("_", "-"))
     if name in _NAMES:
+        if system == "windows" and _NAMES[name].startswith("neon"):
+            raise no_such_platform(text.strip())
         return _NAMES[name], system or usual_system(name)
     if re.search(_OTHER_SYSTEMS, name) or re.match(_OTHER_ARCHITECTURES, name):
-        raise InputError(f"Strop has no target for {text.strip()}. It has x86-64 and AArch64, on Linux and macOS.")
+        raise no_such_platform(text.strip())
     near = [known + ending for known in _NAMES]
     stem, _, _ = name.rpartition("-")
     if stem in _NAMES and not ending:
-        near += [f"{stem}-linux", f"{stem}-macos"]
+        near += [f"{stem}-linux", f"{stem}-macos", f"{stem}-windows"]
     raise InputError(
         f"there is no target {text!r}.{did_you_mean(name + ending, near)} Choose opencl, vulkan or metal for a GPU; or "
-        f"native, {', '.join(FULL_NAMES)} or a processor such as znver3 or cortex-a72, with -linux or -macos after it "
-        "for another system, or a TVM string such as 'llvm -mcpu=core-avx2'."
+        f"native, {', '.join(FULL_NAMES)} or a processor such as znver3 or cortex-a72, with -linux, -macos or "
+        "-windows after it for another system, or a TVM string such as 'llvm -mcpu=core-avx2'."
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
+from strop.errors import InputError
 from strop.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, UINT8, DType
 from strop.targets.dots import DOTS, Dot
 from strop.targets.features import ARCHITECTURES, X86_64_V2, X86_64_V3, X86_64_V4, Feature
@@ -92,6 +93,8 @@ class Target:
     def triple(self) -> str:
         if self.system == "darwin":
             return f"{self.architecture.replace('aarch64', 'arm64')}-apple-macosx11.0"
+        if self.system == "windows":  # the same convention as Microsoft's, with no symbols of its compiler's library
+            return f"{self.architecture}-w64-windows-gnu"
         return f"{self.architecture}-unknown-linux-gnu"
 
     @property
@@ -272,6 +275,12 @@ EXTENSIONS = {
 FULL_NAMES = tuple(
     full_name for name in TARGETS for full_name in (*(f"{name}-{x}" for x in EXTENSIONS.get(name, {})), name)
 )
+
+
+def no_such_platform(name: str) -> InputError:
+    return InputError(
+        f"Strop has no target for {name}. It has x86-64 and AArch64 on Linux and macOS, and x86-64 on Windows."
+    )
 
 
 def target_named(full_name: str, system: str = "linux") -> Target:

@@ -5,7 +5,7 @@ import re
 from strop.errors import InputError
 from strop.suggestions import did_you_mean
 from strop.targets.processors import PROCESSORS, target_of_family
-from strop.targets.target import FULL_NAMES
+from strop.targets.target import FULL_NAMES, no_such_platform
 
 # The target that each feature of `-mattr` asks for.
 _FEATURES = {
@@ -28,11 +28,10 @@ def from_tvm(text: str) -> tuple[str, str | None]:
     options = dict(re.findall(r"\s--?([\w-]+)(?:=|\s+(?!-))(\S+)", text.replace("'", "").replace('"', "")))
     triple = options.get("mtriple") or options.get("target", "")
     cpu = options.get("mcpu", "")
-    system = None
-    if triple:
-        system = "darwin" if re.search("apple|darwin|macos", triple) else "linux"
-    if re.search("windows|android|ios", triple) or not re.match("$|x86_64|aarch64|arm64", triple):
-        raise InputError(f"Strop has no target for {triple}. It has x86-64 and AArch64, on Linux and macOS.")
+    system = _system(triple)
+    architectures = "x86_64" if system == "windows" else "$|x86_64|aarch64|arm64"
+    if re.search("android|ios", triple) or not re.match(architectures, triple):
+        raise no_such_platform(triple)
     features = options.get("mattr", "").split(",")
     named = [target for feature, target in _FEATURES.items() if f"+{feature}" in features]
     if of_cpu := target_of_family(cpu):
@@ -51,6 +50,14 @@ def from_tvm(text: str) -> tuple[str, str | None]:
     if triple and cpu != "native":
         return "sse2", system  # all that the triple promises
     return "native", system
+
+
+def _system(triple: str) -> str | None:
+    if re.search("windows|mingw|win32", triple):
+        return "windows"
+    if re.search("apple|darwin|macos", triple):
+        return "darwin"
+    return "linux" if triple else None
 
 
 def _most_capable(names: list[str]) -> str:

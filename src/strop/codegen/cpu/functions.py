@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from strop.codegen.cpu.expressions import ExpressionWriter
-from strop.codegen.cpu.render import table_definition
+from strop.codegen.cpu.render import table_definition, unwinding
 from strop.codegen.cpu.statements import StatementWriter
 from strop.codegen.cpu.text import Body, type_of
 from strop.ir.dtypes import POINTER, DType
@@ -115,6 +115,7 @@ class _FunctionWriter(StatementWriter):
     def __init__(self, module: _Globals, target: Target) -> None:
         super().__init__(_AddressWriter(module, target))
         self._module = module
+        self._attributes = unwinding(target)
         self._open_loops: list[str] = []  # the label of each `Forever` around this point
 
     def function(self, function: Function) -> str:
@@ -124,7 +125,8 @@ class _FunctionWriter(StatementWriter):
         self.block(function.body)
         self.body.do("ret void" if function.result is None else "unreachable")
         linkage = "" if function.is_exported else "internal "
-        head = f"define {linkage}{_result_type(function.result)} {_global(function.name)}({parameters}) nounwind {{"
+        signature = f"{_result_type(function.result)} {_global(function.name)}({parameters})"
+        head = f"define {linkage}{signature} {self._attributes} {{"
         return "\n".join([head, *self.body.entry, "  br label %body", "body:", *self.body.lines, "}"])
 
     def statement(self, statement: Statement) -> None:

@@ -20,12 +20,13 @@ from strop.codegen.cpu.pool import (
     strop_pool_time,
     strop_pool_watch,
 )
+from strop.codegen.cpu.windows_image import WindowsImage
 from strop.ir.dtypes import INDEX, POINTER, DType
 from strop.ir.functions import Routine
 from strop.ir.host import MAIN
 from strop.ir.loops import Array
 from strop.system.forking import compiling
-from strop.system.host import request_matrix_unit
+from strop.system.host import SYSTEM, request_matrix_unit
 from strop.system.memory import address
 
 _C_TYPES: dict[DType | None, Any] = {None: None, INDEX: c_int64, POINTER: c_void_p}
@@ -48,17 +49,21 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+def _linked_by_llvm(objects: Iterable[bytes], symbols: Iterable[str]) -> Any:
+    with compiling:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        return builder.link(_linker(), f"strop{next(_library_numbers)}")
+
+
 class LoadedObjects:
     """Linked objects, which stay loaded for as long as this lives."""
 
     def __init__(self, objects: Iterable[bytes], symbols: Iterable[str]) -> None:
-        with compiling:
-            builder = llvm.JITLibraryBuilder().add_current_process()
-            for code in objects:
-                builder.add_object_img(code)
-            for symbol in symbols:
-                builder.export_symbol(symbol)
-            self._tracker = builder.link(_linker(), f"strop{next(_library_numbers)}")
+        self._tracker = WindowsImage(objects, symbols) if SYSTEM == "windows" else _linked_by_llvm(objects, symbols)
         weakref.finalize(self, _unload, self._tracker).atexit = False
 
     def __getitem__(self, symbol: str) -> int:

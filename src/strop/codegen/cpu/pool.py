@@ -115,7 +115,7 @@ def strop_pool_create(f: SystemBuilder, threads: Expr) -> None:
         slot = pool.slot(number)
         f.store(slot.pool, pool.address)
         f.store(slot.number, number)
-        f.store(slot.thread, f.start_thread(_worker, slot.address))
+        f.store(slot.thread, f.start_thread(_worker, slot.address, number))
     f.return_(pool.address)
 
 

@@ -28,7 +28,7 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     if "vpdpwssd" in dots:  # LLVM would split most of them in two, to shorten a wait that a tile's other sums hide
         features = ",".join(filter(None, [features, "+fast-dpwssd"]))
     width = target.lanes * 32
-    attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+    attributes = f'{unwinding(target)} "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
     if features:  # as part of the text, they count in the kernel's digest
         attributes += f' "target-features"="{features}"'
     parts = [f'target triple = "{target.triple}"', f"; cpu: {target.cpu}"]
@@ -36,6 +36,11 @@ def render_for_processor(kernel: LoopKernel, target: Target) -> Module:
     text = "\n".join([*parts, *functions, *declarations, f"attributes #0 = {{ {attributes} }}\n"])
     module = Module.named_by_digest(text, _PLACEHOLDER, len(functions), sigil="@")
     return replace(module, extensions=extensions, dots=dots)
+
+
+def unwinding(target: Target) -> str:
+    """Return a function's attributes about exceptions. It throws none, but Windows wants a table for every frame."""
+    return "nounwind uwtable" if target.system == "windows" else "nounwind"
 
 
 def table_definition(table: Table, name: str) -> str:

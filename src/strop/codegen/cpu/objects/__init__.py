@@ -20,6 +20,7 @@ class SectionKind(Enum):
     POINTERS = auto()  # constant once the loader has filled them in
     VARIABLES = auto()
     WEIGHTS = auto()
+    FUNCTION_TABLE = auto()  # by which Windows walks the stack
 
 
 class Pieces:
@@ -78,9 +79,12 @@ def defining(name: str, kind: SectionKind, alignment: int, contents: Piece) -> O
 def merged(objects: Iterable[ObjectFile], exports: Mapping[str, str]) -> ObjectFile:
     """One section of each kind. Only `exports` stay global, under their new names.
 
-    Local symbols come first, then exports, then undefined ones, as both formats ask.
+    Local symbols come first, then exports, then undefined ones, as ELF and Mach-O ask.
     """
+    objects = list(objects)
     kinds = list(SectionKind)
+    if not any(section.kind == SectionKind.FUNCTION_TABLE for one in objects for section in one.sections):
+        kinds.remove(SectionKind.FUNCTION_TABLE)  # only COFF has such a section
     sections = [Section(kind, 1, Pieces()) for kind in kinds]
     symbols: list[ObjectSymbol] = []
     for one in objects:

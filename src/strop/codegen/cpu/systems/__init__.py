@@ -7,11 +7,12 @@ subclass of it, and a row in `_BUILDERS`.
 from strop.codegen.cpu.systems.darwin import DarwinBuilder
 from strop.codegen.cpu.systems.interface import SystemBuilder
 from strop.codegen.cpu.systems.linux import LinuxBuilder
+from strop.codegen.cpu.systems.windows import WindowsBuilder
 from strop.targets import Target
 
 __all__ = ["SystemBuilder", "system_builder"]
 
-_BUILDERS: dict[str, type[LinuxBuilder | DarwinBuilder]] = {"linux": LinuxBuilder, "darwin": DarwinBuilder}
+_BUILDERS: dict[str, type[SystemBuilder]] = {"linux": LinuxBuilder, "darwin": DarwinBuilder, "windows": WindowsBuilder}
 
 
 def system_builder(target: Target) -> SystemBuilder:

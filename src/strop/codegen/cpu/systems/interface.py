@@ -58,8 +58,11 @@ class SystemBuilder(FunctionBuilder, ABC):
         """The system may ignore the request."""
 
     @abstractmethod
-    def start_thread(self, function: Routine, argument: Expr) -> Expr:
-        """Run `void *function(void *argument)` in a new thread. Return its handle, or null if the system refuses."""
+    def start_thread(self, function: Routine, argument: Expr, number: Expr) -> Expr:
+        """Run `void *function(void *argument)` in a new thread. Return its handle, or null if the system refuses.
+
+        `number` is its place among the threads that will work together, of which the caller is 0.
+        """
 
     @abstractmethod
     def join_thread(self, handle: Expr) -> None: ...

@@ -44,7 +44,7 @@ class PosixBuilder(SystemBuilder):
     def unmap_memory(self, address: Expr, nbytes: Index) -> None:
         self.call_external("munmap", INT32, address, nbytes)
 
-    def start_thread(self, function: Routine, argument: Expr) -> Expr:
+    def start_thread(self, function: Routine, argument: Expr, number: Expr) -> Expr:
         handle = self.stack(1, POINTER)
         error = self.call_external("pthread_create", INT32, handle, NULL, self.address_of(function), argument)
         return self.let(where(equal(error, 0), handle.load(), NULL))
