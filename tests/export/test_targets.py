@@ -19,7 +19,8 @@ from strop.targets import TARGETS, can_run, resolve_target
 pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")]
 CASES = sorted(path.parent for path in (Path(__file__).parent.parent / "data/cases").glob("*/model.onnx"))
 CASES = [case for case in CASES if not case.name.startswith("flow-")]  # most have late outputs: see `test_flow.py`
-EXPORTS = {f"m_{name}" for name in ("create", "try_create", "run", "destroy", "input", "output", "error_text")}
+FUNCTIONS = ("create", "try_create", "run", "destroy", "input", "output", "error_text", "target")
+EXPORTS = {f"m_{name}" for name in FUNCTIONS}
 THREADS = "create join mutex_init mutex_destroy mutex_lock mutex_unlock cond_init cond_destroy cond_wait cond_broadcast"
 COMMON = {"memcpy", "mmap", "munmap", "sched_yield", "clock_gettime", *(f"pthread_{name}" for name in THREADS.split())}
 READING = {"fopen", "fclose", "fgets", "fscanf", "sscanf", "snprintf", "strlen", "strncmp", "strrchr", "strstr"}

@@ -35,6 +35,6 @@ def save_library(
         sources = [model]
     else:
         raise InputError(f"a library is made of a compiled model, not {type(model).__name__}. Use strop.compile first.")
-    library = Library.plan(path, target_of(program.manifest), name, cc, sources)
-    library.write(program, pairs)
+    library = Library.plan(path, [target_of(program.manifest)], name, cc, sources)
+    library.write([program], pairs)
     return library.header

@@ -76,7 +76,7 @@ def compile(
         resolved = building_for(resolved, device, records_of, options["target"], options["threads"], db)
     stored = _stored_program(model, options, resolved, strict) if is_library and is_compiled(model) else None
     target = target_of(stored.manifest) if stored else resolved.target
-    library = Library.plan(output, target, name, cc, o.input_files([model], options, db)) if is_library else None
+    library = Library.plan(output, [target], name, cc, o.input_files([model], options, db)) if is_library else None
     choices: list[Choice] = []
     open_dims: tuple[OpenDim, ...] = ()
     if stored:
@@ -86,7 +86,7 @@ def compile(
         program, choices = compile_prepared(prepared, resolved, db, strict)
         open_dims = prepared.expected.open_dims
     if library:
-        library.write(program, pairs)
+        library.write([program], pairs)
     else:
         write_program(program, output)
 

@@ -17,7 +17,7 @@ OPEN = -1  # in a described shape
 
 
 def entry_symbol(function: str) -> str:
-    """Return the name under which `entry_object` defines one of the library's functions."""
+    """Return the name under which `EntryPoints` defines one of the library's functions."""
     return f"export.{function}"
 
 

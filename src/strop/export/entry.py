@@ -1,11 +1,13 @@
-"""The functions that a C library exports. `header.h.in` describes them for their users.
+"""A C library's functions for one target. `header.h.in` describes them for their users, and `dispatch.py` exports them.
 
 They are built for the oldest processor of the architecture, and call no other object of the library before
 `is_supported` has agreed.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
+from strop.codegen.back_ends import target_of
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import baseline_object_code
 from strop.codegen.cpu.pool import strop_pool_create, strop_pool_free, strop_pool_stop
@@ -27,20 +29,15 @@ from strop.ir.loops import Pointer
 from strop.runtime.state_plan import StatePlan
 from strop.targets import Target
 
-WEIGHTS_SYMBOL = "strop_weights"
 
-
-def entry_object(manifest: Manifest, state: StatePlan, target: Target) -> bytes:
-    """Return an object that needs the program's objects, the processor's probes and `WEIGHTS_SYMBOL`."""
-    functions = build_functions(_EntryPoints(manifest, state, target).routines, partial(system_builder, target))
-    return baseline_object_code(render_functions(functions, target), target)
-
-
-class _EntryPoints:
-    def __init__(self, manifest: Manifest, state: StatePlan, target: Target) -> None:
+class EntryPoints:
+    def __init__(self, manifest: Manifest, state: StatePlan, weights_symbol: str, targets: Sequence[Target]) -> None:
+        """`targets` are all those of the library."""
         self._has_state = bool(state.pairs)
         self._manifest = manifest
-        self._target = target
+        self._weights_symbol = weights_symbol
+        self._target = target_of(manifest)
+        self._targets = targets
         self._tensor_count = len(manifest.inputs) + len(manifest.outputs)
         self._handle_bytes = Handle.nbytes + POINTER.nbytes(self._tensor_count + 1)  # the weights come last
         self._inputs = input_descriptions(manifest)
@@ -69,7 +66,17 @@ class _EntryPoints:
                 entry_symbol("output"), (INT32,), POINTER, partial(_describe, self._outputs, len(manifest.outputs))
             ),
             Routine(entry_symbol("error_text"), (INT32,), POINTER, self._error_text),
+            Routine(entry_symbol("target"), (), POINTER, self._target_name),
         ]
+
+    def object_code(self) -> bytes:
+        """Return an object that needs the program's objects, the processor's probes and the weights' symbol."""
+        functions = build_functions(self.routines, partial(system_builder, self._target))
+        return baseline_object_code(render_functions(functions, self._target), self._target)
+
+    def _target_name(self, f: SystemBuilder) -> None:
+        f.return_if(~f.call(is_supported(self._target)), NULL)
+        f.return_(Pointer(words([self._target.full_name]), POINTER).load())
 
     def _try_create(self, f: SystemBuilder, asked: Expr, result: Expr) -> None:
         f.return_if(is_null(result), c_int(Status.ERROR_NULL))
@@ -83,7 +90,7 @@ class _EntryPoints:
         handle = Handle(f.map_memory(self._handle_bytes))
         f.return_if(is_null(handle.address), c_int(Status.ERROR_MEMORY))
         # The address is read from memory, since large weights may lie further away than an instruction reaches.
-        weights = Pointer(words([symbol(WEIGHTS_SYMBOL)]), POINTER).load()
+        weights = Pointer(words([symbol(self._weights_symbol)]), POINTER).load()
         f.store(handle.buffers + self._tensor_count, weights)
         pool = f.call_external(strop_pool_create.name, POINTER, threads)
         f.store(handle.pool, pool)
@@ -118,7 +125,7 @@ class _EntryPoints:
             for code, text in STATE_MESSAGES.items():
                 f.return_if(equal(status, code), Pointer(words([text]), POINTER).load())
         negative = size_messages(self._manifest)
-        texts = [*reversed(negative), *messages(self._manifest, self._target)]
+        texts = [*reversed(negative), *messages(self._manifest, self._targets)]
         table = Pointer(words([*texts, "unknown status"]), POINTER)
         number = cast(status, INDEX) + len(negative)
         f.return_((table + where(within(number, len(texts)), number, len(texts))).load())

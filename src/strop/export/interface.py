@@ -2,11 +2,13 @@
 
 import re
 import textwrap
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from strop.codegen.back_ends import target_of
 from strop.codegen.cpu.dims import requirement_text
 from strop.codegen.feeds import shape_text
 from strop.codegen.program import Manifest
@@ -106,7 +108,7 @@ def function_names(manifest: Manifest, state: StatePlan) -> tuple[str, ...]:
         running.append("seed")
     if state.pairs:
         running += [f"state_{name}" for name in _STATE_FUNCTIONS]
-    return ("create", "try_create", *running, "destroy", "input", "output", "error_text")
+    return ("create", "try_create", *running, "destroy", "input", "output", "error_text", "target")
 
 
 def _size_statuses(manifest: Manifest) -> list[SizeStatus]:
@@ -140,14 +142,18 @@ def size_messages(manifest: Manifest) -> list[str]:
     return [*general, *inputs, *requirements]
 
 
-def messages(manifest: Manifest, target: Target) -> list[str]:
+def _either(words: Iterable[str]) -> str:
+    return " or ".join(dict.fromkeys(words))
+
+
+def messages(manifest: Manifest, targets: Sequence[Target]) -> list[str]:
     """Return the text of each status from 0 up, in the order of their codes.
 
     The checks are followed by the requirements that are checked in mid-run, and those by each decided size.
     """
     fixed = {
         Status.OK: "success",
-        Status.ERROR_PROCESSOR: f"this processor cannot run {target.full_name} code. "
+        Status.ERROR_PROCESSOR: f"this processor cannot run {_either(x.full_name for x in targets)} code. "
         "Compile the model for an older target",
         Status.ERROR_MEMORY: "out of memory",
         Status.ERROR_THREADS: f"the number of threads must be from 0 to {MOST_THREADS}",
@@ -175,7 +181,9 @@ def library_name(path: Path, given: str | None) -> str:
     return name
 
 
-def header(manifest: Manifest, state: StatePlan, target: Target, name: str) -> bytes:
+def header(manifest: Manifest, state: StatePlan, manifests: Sequence[Manifest], name: str) -> bytes:
+    """`manifests` are those of all the library's targets, which only comments tell of."""
+    targets = list(map(target_of, manifests))
     fields: dict[str, object] = {"NAME": name, **{status.name: status.value for status in Status}}
     parts = {
         "run_fixed.h.in": has_fixed_shapes(manifest),
@@ -194,8 +202,8 @@ def header(manifest: Manifest, state: StatePlan, target: Target, name: str) -> b
     if state.pairs:
         size_errors += [f"    {name}_{x.name} = {x.value}, /* {text} */\n" for x, text in STATE_MESSAGES.items()]
     fields |= {
-        "target": f"{target.full_name} on {target.triple}",
-        "threads": manifest.threads,
+        "target": f"{_either(x.full_name for x in targets)} on {targets[0].triple}",
+        "threads": _either(str(x.threads) for x in manifests),
         "tensors": _tensor_macros(manifest, name),
         "size_errors": "".join(size_errors),
         "running": running.rstrip(),

@@ -2,25 +2,29 @@
 
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.cpu.objects import Pieces, SectionKind, defining, elf, macho, merged
-from strop.codegen.program import Program
+from strop.codegen.program import Manifest, Program
 from strop.errors import InputError
 from strop.export.archive import archive
 from strop.export.calls import entry_symbol
-from strop.export.entry import WEIGHTS_SYMBOL, entry_object
+from strop.export.dispatch import choice_variable, dispatch_object, symbol_of_target
+from strop.export.entry import EntryPoints
 from strop.export.interface import HEADER_MARK, function_names, header, library_name, state_plan_of
 from strop.export.processor import probes
 from strop.export.toolchain import Toolchain, find_toolchain, scratch_folder
-from strop.ir.loops import ALIGNMENT
+from strop.ir.loops import ALIGNMENT, Array
 from strop.runtime.file import LIBRARY_SUFFIXES
 from strop.runtime.state_plan import Pairs, StatePlan
 from strop.system.files import PathLike, first_bytes, refuse_to_replace, replacing
 from strop.targets import Target
+from strop.targets.lists import name_here
 
 _MOST_MACHO_WEIGHTS = 2000 << 20  # they lie between code and its data, which must be within 2 GiB of it
 
@@ -36,10 +40,14 @@ class Library:
 
     @staticmethod
     def plan(
-        path: PathLike, target: Target, name: str | None, cc: str | None, inputs: Iterable[PathLike | None] = ()
+        path: PathLike,
+        targets: Sequence[Target],
+        name: str | None,
+        cc: str | None,
+        inputs: Iterable[PathLike | None] = (),
     ) -> "Library":
-        if not back_end_of(target).makes_object_code:
-            raise InputError(f"a C library holds CPU code only. For {target.name}, write a .strop file.")
+        _require_one_platform(targets)
+        target = targets[0]
         path = Path(path)
         suffix = path.suffix.lower()
         if suffix not in LIBRARY_SUFFIXES:
@@ -60,25 +68,34 @@ class Library:
         linker = find_toolchain(target, cc) if suffix in (".so", ".dylib") else None
         return Library(path, header_path, name, linker)
 
-    def write(self, program: Program, pairs: Pairs | None = None) -> None:
-        """`pairs` are as in `Model.new_state`."""
-        state = state_plan_of(program.manifest, pairs)
-        contents = self._object(program, state)
+    def write(self, programs: Sequence[Program], pairs: Pairs | None = None) -> None:
+        """There is a program for each target, the best first. `pairs` are as in `Model.new_state`."""
+        manifests = [program.manifest for program in programs]
+        states = [state_plan_of(manifest, pairs) for manifest in manifests]
+        header_text = self._shared_header(manifests, states)
+        exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(manifests[0], states[0])}
+        contents = _object(programs, states, exports)
         if self.path.suffix.lower() == ".a":
-            symbols = sorted(f"{self.name}_{function}" for function in function_names(program.manifest, state))
-            contents = archive(contents, symbols, program.manifest.system)
+            contents = archive(contents, sorted(exports.values()), manifests[0].system)
         if self.linker is None:
-            self._publish(program, state, contents)
+            self._publish(header_text, contents)
             return
         with scratch_folder() as folder:
             with (folder / "model.o").open("wb") as file:
                 file.writelines(contents.parts)
-            self._publish(program, state, self.linker.shared_library(folder, ["model.o"], self.path.name))
+            self._publish(header_text, self.linker.shared_library(folder, ["model.o"], self.path.name))
 
-    def _publish(self, program: Program, state: StatePlan, contents: Pieces | Path) -> None:
+    def _shared_header(self, manifests: Sequence[Manifest], states: Sequence[StatePlan]) -> bytes:
+        """Return the header, which must be true of every target."""
+        headers = {header(manifest, state, manifests, self.name) for manifest, state in zip(manifests, states)}
+        if len(headers) > 1:
+            raise InputError("the model has other C functions or shapes for each target. Write a library for each.")
+        return headers.pop()
+
+    def _publish(self, header_text: bytes, contents: Pieces | Path) -> None:
         """Both files are complete before either takes its place."""
         with replacing(self.header) as header_file:
-            header_file.write(header(program.manifest, state, target_of(program.manifest), self.name))
+            header_file.write(header_text)
             header_file.flush()
             with replacing(self.path) as file:
                 if isinstance(contents, Path):
@@ -87,16 +104,53 @@ class Library:
                 else:
                     file.writelines(contents.parts)
 
-    def _object(self, program: Program, state: StatePlan) -> Pieces:
-        assert not program.borrowed
-        target = target_of(program.manifest)
-        is_macho = target.system == "darwin"
-        if is_macho and program.weights.size > _MOST_MACHO_WEIGHTS:
-            raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")
-        read = macho.read if is_macho else elf.read
-        codes = (entry_object(program.manifest, state, target), *program.objects)
+
+def _require_one_platform(targets: Sequence[Target]) -> None:
+    for target in targets:
+        if not back_end_of(target).makes_object_code:
+            raise InputError(f"a C library holds CPU code only. For {target.name}, write a .strop file.")
+        if target.triple != targets[0].triple:
+            raise InputError(
+                f"a C library is for one architecture and one system, so it cannot hold both "
+                f"{name_here(targets[0])} and {name_here(target)}. "
+                "Write a library for each with --target, or a .strop file."
+            )
+
+
+def _object(programs: Sequence[Program], states: Sequence[StatePlan], exports: Mapping[str, str]) -> Pieces:
+    """Return one object with all the code and the weights. `exports` has the public name of each entry point."""
+    assert not any(program.borrowed for program in programs)
+    targets = [target_of(program.manifest) for program in programs]
+    target = targets[0]
+    weights_symbols, weights = _distinct_weights(programs)
+    is_macho = target.system == "darwin"
+    if is_macho and sum(block.size for block in weights.values()) > _MOST_MACHO_WEIGHTS:
+        raise InputError("a library for macOS holds up to 2 GB of weights. Split the model with --outputs.")
+    read = macho.read if is_macho else elf.read
+
+    parts = [*probes(target), choice_variable()]
+    for number, (program, state) in enumerate(zip(programs, states)):
+        entry_points = EntryPoints(program.manifest, state, weights_symbols[number], targets)
+        codes = (entry_points.object_code(), *program.objects)
+        # Each target has a `main` and a pool under the same names, which this makes local.
+        parts.append(merged(map(read, codes), {name: symbol_of_target(number, name) for name in exports}))
+    parts.append(read(dispatch_object(entry_points.routines, len(programs), target)))
+    for symbol, block in weights.items():
         # Linkers may drop an empty section, and with it the symbol.
-        weights = defining(WEIGHTS_SYMBOL, SectionKind.WEIGHTS, ALIGNMENT, program.weights.data or bytes(1))
-        exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(program.manifest, state)}
-        whole = merged([*map(read, codes), *probes(target), weights], exports)
-        return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)
+        parts.append(defining(symbol, SectionKind.WEIGHTS, ALIGNMENT, block.data or bytes(1)))
+    whole = merged(parts, exports)
+    return macho.write(whole, target.architecture) if is_macho else elf.write(whole, target.architecture)
+
+
+def _distinct_weights(programs: Sequence[Program]) -> tuple[list[str], dict[str, Array]]:
+    """Return the symbol of each program's weights, and the weights of each symbol.
+
+    Code knows its weights by their offsets in one block, so two programs can share only all of them or none.
+    """
+    symbols = []
+    blocks: dict[str, Array] = {}
+    for number, program in enumerate(programs):
+        equal = (symbol for symbol, block in blocks.items() if np.array_equal(block, program.weights))
+        symbols.append(next(equal, f"strop_weights{number}"))
+        blocks.setdefault(symbols[-1], program.weights)
+    return symbols, blocks

@@ -1,0 +1,55 @@
+"""Lists of targets, such as `avx2,avx512`, and the order in which a machine prefers them."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from strop.errors import InputError
+from strop.system import host
+from strop.targets.target import FULL_NAMES, Target
+
+Targets: TypeAlias = str | Sequence[str] | None
+
+# The options of a TVM string whose values have commas of their own: `-mattr=+avx2,+fma` and `-keys=arm_cpu,cpu`.
+_TVM_FEATURES = r"""\s--?mattr[=\s]+(?:[^\s,;]+\s*,\s*(?=['"]?[+-]))+"""
+_TVM_WORDS = r"""\s--?(?:keys|libs|cl-opt)[=\s]+(?:[^\s,;]+,(?!\s|llvm\b))+"""
+_TARGET = re.compile(rf"(?:{_TVM_FEATURES}|{_TVM_WORDS}|[^,;])+", re.IGNORECASE)
+
+
+def split_targets(targets: Targets) -> list[str]:
+    """Return each name in a caller's `target=`, which is a text with commas, or a list of such texts."""
+    if targets is None:
+        return []
+    texts = targets if isinstance(targets, list | tuple) else [targets]
+    names: list[str] = []
+    for text in texts:
+        if not isinstance(text, str):
+            raise InputError(f"{targets!r} is not a target. Write it like 'avx2', 'avx2,avx512' or ['avx2', 'avx512'].")
+        names += filter(None, map(str.strip, _TARGET.findall(text)))
+    return names
+
+
+def sole_target(target: str | None) -> str:
+    """Return the name that a caller gave where only one is allowed, or "" for none."""
+    names = split_targets(target)
+    if len(names) > 1:
+        raise InputError(
+            f"only compile takes several targets, and this needs one. Do it once for each of {', '.join(names)}."
+        )
+    if not isinstance(target, str | None):
+        raise InputError(f"{target!r} is a list, and this needs one target. Give its name as a string.")
+    return names[0] if names else ""
+
+
+def preference(target: Target) -> int:
+    """Return a key that sorts the targets of one machine from best to worst. A GPU comes before any processor."""
+    if target.own_device:
+        return -1
+    return FULL_NAMES.index(target.full_name if target.full_name in FULL_NAMES else target.name)
+
+
+def name_here(target: Target) -> str:
+    """Return the name by which a user of this machine asks for the target: `avx2`, or `avx2-macos` on Linux."""
+    if target.system == host.SYSTEM:
+        return target.full_name
+    return f"{target.full_name}-{target.system.replace('darwin', 'macos')}"
