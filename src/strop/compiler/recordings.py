@@ -133,5 +133,5 @@ def _add_folder(folder: Path, most_folders: int, fill: Callable[[Path], None]) -
             except OSError:
                 if not folder.is_dir():  # otherwise another process was first
                     raise
-    if not is_private(folder.lstat()):
+    if not is_private(folder):
         raise PermissionError(errno.EPERM, f"{folder} is a link, or others can write to it")

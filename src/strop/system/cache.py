@@ -51,7 +51,7 @@ class CacheFolder:
         for part in self._parts:
             folder /= part
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            if not is_private(folder.stat()):
+            if not is_private(folder.resolve()):
                 return False
         return True
 

@@ -24,12 +24,19 @@ from typing import BinaryIO, TypeAlias
 from strop.errors import InputError
 from strop.system.locks import try_lock
 
+if sys.platform == "win32":
+    from strop.system.windows import files as system
+else:
+    from strop.system.posix import files as system
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 DATABASE_COMPANIONS = ("-wal", "-shm", "-journal")  # the endings of the files that SQLite keeps beside a database
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
+_REMEDIES: dict[int | None, str] = dict.fromkeys(NO_ROOM, "Free some space, or choose another place")
+_REMEDIES[errno.EBUSY] = "Close it there, or choose another place"
 _SMALLEST_DATABASE = 512  # bytes: one page of the smallest size
 _DRAFT_FILE = re.compile(r"(\.strop-[0-9a-f]{12})\.(?:lock|part)")
 _UNLOCKED_DRAFT_SECONDS = 600  # earlier releases lock no draft, so theirs count as abandoned after this long unchanged
@@ -89,17 +96,16 @@ def looks_like_database(path: PathLike) -> bool:
     return first_bytes(path, len(SQLITE_MAGIC)) == SQLITE_MAGIC
 
 
-def is_private(status: os.stat_result) -> bool:
-    """Whether a file or folder is this user's, and nobody else may write to it."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+def is_private(file: Path | int) -> bool:
+    """Whether a file or folder is this user's, and nobody else may write to it. A link is not followed."""
+    return system.is_private(file)
 
 
 @contextmanager
 def open_private(path: Path) -> Iterator[BinaryIO]:
     """Open a regular file that `is_private`, and is no link. Raises `OSError` for anything else."""
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode) or not is_private(status):
+    with open(system.open_without_following(path), "rb") as file:
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode) or not is_private(file.fileno()):
             raise PermissionError(errno.EPERM, "Others may have written it", os.fspath(path))
         yield file
 
@@ -122,9 +128,8 @@ def replacing(path: PathLike, database: bool = False) -> Iterator[BinaryIO]:
         raise InputError(f"{name!r} is not a path. Choose another output.")
     if is_database_companion(name) or (not database and looks_like_database(name)):
         raise InputError(f"{name} is a database, and would be lost. Choose another output.")
-    is_stream = name.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(name) and not os.path.isfile(name))
     try:
-        if is_stream:
+        if system.is_stream(name):
             with open(name, "ab") as file:
                 yield file
             return
@@ -137,9 +142,9 @@ def replacing(path: PathLike, database: bool = False) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
                 shutil.copymode(final, draft)
-            draft.replace(final)
+            system.replace(draft, final)
     except OSError as error:
-        remedy = "Free some space, or choose another place" if error.errno in NO_ROOM else "Choose another place"
+        remedy = _REMEDIES.get(error.errno, "Choose another place")
         raise InputError(f"cannot write {name}: {error.strerror}. {remedy}.") from None
 
 

@@ -11,8 +11,6 @@ from pathlib import Path
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _COMPILER_LIBRARIES = (b"/libllvmlite.", b"/onnx_cpp2py_export.")
 
-_libc = ctypes.CDLL(None)
-
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
@@ -32,11 +30,12 @@ def release_compiler_memory() -> None:
     """Give Linux back the heap's free pages, and the compiler's machine code, which it reads again when needed."""
     if sys.platform != "linux":
         return
-    if hasattr(_libc, "malloc_trim"):  # only glibc has it
-        _libc.malloc_trim(ctypes.c_size_t(0))
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):  # only glibc has it
+        libc.malloc_trim(ctypes.c_size_t(0))
     with suppress(OSError):  # /proc may not be mounted
         for start, end in _unchanged_ranges(Path("/proc/self/smaps").read_bytes()):
-            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _unchanged_ranges(smaps: bytes) -> Iterator[tuple[int, int]]:

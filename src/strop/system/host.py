@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import sysconfig
 from functools import cache
 from pathlib import Path
 
@@ -12,8 +13,14 @@ import psutil
 from strop.system import cgroups, linux, macos
 from strop.system.processes import run_program
 
-SYSTEM: str = sys.platform  # "linux" or "darwin"
-ARCHITECTURE = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+if sys.platform == "win32":
+    from strop.system.windows import host as windows
+    from strop.system.windows import jobs
+
+SYSTEM: str = "windows" if sys.platform == "win32" else sys.platform  # or "linux" or "darwin"
+# Windows on Arm also runs an x86-64 Python, and `platform` would name the machine's architecture, not the process's.
+_MACHINE = sysconfig.get_platform().rpartition("-")[2] if SYSTEM == "windows" else platform.machine()
+ARCHITECTURE = {"arm64": "aarch64", "amd64": "x86_64"}.get(_MACHINE.lower(), _MACHINE)
 GRAPHICS_API = "metal" if SYSTEM == "darwin" else "vulkan"  # the one that WebGPU uses here
 
 # x86-64 Linux's `arch_prctl`, its request for a larger saved state, and the number of AMX's registers in that state.
@@ -32,7 +39,10 @@ def python_version() -> str:
 
 def processor_brand() -> str:
     """Return the maker's name for the processor, or else its architecture."""
-    brand = linux.processor_brand(_read) if SYSTEM == "linux" else macos.processor_brand(_sysctl)
+    if sys.platform == "win32":
+        brand = windows.processor_brand()
+    else:
+        brand = linux.processor_brand(_read) if SYSTEM == "linux" else macos.processor_brand(_sysctl)
     return " ".join(brand.split()) or platform.machine()
 
 
@@ -43,6 +53,8 @@ def logical_processors() -> int:
 
 def usable_cores() -> int:
     """Return the number of physical cores that this process may use, within its CPU quota. On a Mac, the fast ones."""
+    if sys.platform == "win32":
+        return windows.usable_cores()
     if SYSTEM == "linux":
         cores = linux.physical_cores(os.sched_getaffinity(0), _read)
         return cgroups.within_quota(cores, _read)
@@ -51,12 +63,16 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """Return the bytes of this machine's memory, or this process's limit if that is less."""
+    if sys.platform == "win32":
+        return jobs.within_memory_limit(psutil.virtual_memory().total)
     return cgroups.within_memory_limit(psutil.virtual_memory().total, _read)
 
 
 @cache
 def cache_sizes() -> dict[int, int]:
     """Return the bytes of a core's data caches, by level."""
+    if sys.platform == "win32":
+        return windows.cache_sizes()
     return linux.cache_sizes(_read) if SYSTEM == "linux" else macos.fast_cache_sizes(_sysctl)
 
 
@@ -67,6 +83,8 @@ def request_matrix_unit() -> bool:
     Linux refuses if the processor has none, or if a thread's stack for signals is too small for the registers. The
     answer holds for all threads and for forked children, but not for a program that the process starts.
     """
+    if sys.platform == "win32":
+        return ARCHITECTURE == "x86_64" and windows.saves_matrix_registers()
     if (SYSTEM, ARCHITECTURE) != ("linux", "x86_64"):
         return False
     return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, MATRIX_REQUEST)) == 0)
@@ -76,6 +94,8 @@ def has_arm_feature(hwcap: int, bit: int, sysctl: str) -> bool:
     """Ask the system for a feature of an AArch64 processor: Linux for a bit of `getauxval`, and macOS for a setting."""
     if SYSTEM == "darwin":
         return _sysctl(sysctl) == "1"
+    if SYSTEM == "windows":  # where no target is for Arm
+        return False
     getauxval = ctypes.CDLL(None).getauxval
     getauxval.restype = ctypes.c_ulong
     return bool(getauxval(ctypes.c_ulong(hwcap)) >> bit & 1)

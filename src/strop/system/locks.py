@@ -2,12 +2,18 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+if sys.platform == "win32":
+    from strop.system.windows import files as system
+else:
+    from strop.system.posix import files as system
+
 # The same for all users, unlike TMPDIR, and for one machine only, unlike the home folder.
-MACHINE_FOLDER = Path("/tmp")
+MACHINE_FOLDER = system.MACHINE_FOLDER
 
 
 @contextmanager
@@ -21,8 +27,7 @@ def try_lock(path: Path, shared: bool = False) -> Iterator[bool]:
 
     mode = portalocker.LockFlags.SHARED if shared else portalocker.LockFlags.EXCLUSIVE
     # Where a network's file system stands in for flock, an exclusive lock needs a file that is open for writing.
-    access = os.O_RDWR if not shared and os.access(path, os.W_OK) else os.O_RDONLY
-    descriptor = os.open(path, access | os.O_NOFOLLOW | os.O_NONBLOCK)
+    descriptor = system.open_without_following(path, writable=not shared and os.access(path, os.W_OK))
     is_locked = False
     try:
         try:
@@ -47,9 +52,7 @@ def make_public_lock_file(path: Path) -> None:
     if path.parent.is_symlink():  # another user could have pointed it anywhere
         raise OSError(errno.ENOTDIR, "it is a link")
     with suppress(FileExistsError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
-        os.fchmod(descriptor, 0o444)  # whatever the user's umask
-        os.close(descriptor)
+        system.create_public_file(path)
 
 
 def is_held_by_stopped_process(path: Path) -> bool:

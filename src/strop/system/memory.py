@@ -3,14 +3,19 @@
 import ctypes
 import math
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
+
+if sys.platform == "win32":
+    from strop.system.windows import memory as system
+else:
+    from strop.system.posix import memory as system
 
 PAGE_BYTES = mmap.PAGESIZE
 # In a child's environment, this has glibc keep up to 64 MiB of what is freed. A process with many temporary arrays
@@ -26,10 +31,6 @@ LEAST_RESERVED_BYTES = 256 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _LEAST_MAPPED_BYTES = 128 << 10  # glibc gives fresh pages to a block that is this large, and larger than any before
 _GUARD_BYTES = 16 * PAGE_BYTES
-_PROT_NONE = 0
-
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def address(array: NDArray[Any]) -> int:
@@ -44,24 +45,35 @@ borrow: Any = (ctypes.c_char * 0).from_buffer
 
 def allocate(nbytes: int) -> NDArray[Any]:
     """Return zeroed bytes that start on a page. They lie in huge pages if they fill at least half of one."""
-    if nbytes < LEAST_HUGE_BYTES:
-        return np.frombuffer(_map_zeros(max(nbytes, 1), nbytes), np.uint8)[:nbytes]
-    # One more huge page leaves room to start on the boundary of one.
-    region = _map_zeros(_round_up(nbytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, nbytes)
-    _ask_for_huge_pages(region)
-    block = np.frombuffer(region, np.uint8)
-    start = -address(block) % _HUGE_PAGE_BYTES
-    return block[start : start + nbytes]
+    return commit(_reserve_exactly(nbytes))
 
 
 def reserve(nbytes: int) -> NDArray[Any]:
-    """Return at least so many bytes, and many more if there are addresses for them. They take memory only when used."""
+    """Return so many bytes, and many more if there are addresses for them. `commit` each part before it is used."""
     if nbytes < LEAST_HUGE_BYTES:
-        return allocate(min(nbytes * RESERVED_TIMES, LEAST_HUGE_BYTES - 1))
+        return _reserve_exactly(min(nbytes * RESERVED_TIMES, LEAST_HUGE_BYTES - 1))
     try:
-        return allocate(max(nbytes * RESERVED_TIMES, LEAST_RESERVED_BYTES))
+        return _reserve_exactly(max(nbytes * RESERVED_TIMES, LEAST_RESERVED_BYTES))
     except MemoryError:
-        return allocate(nbytes)
+        return _reserve_exactly(nbytes)
+
+
+def commit(part: NDArray[Any]) -> NDArray[Any]:
+    """Make a slice of `reserve`'s result usable, and return it. What it holds stays. Raises `MemoryError`."""
+    try:
+        system.commit_pages(part)
+    except OSError:
+        raise MemoryError(f"cannot allocate {part.size:,} bytes") from None
+    return part
+
+
+def _reserve_exactly(nbytes: int) -> NDArray[Any]:
+    if nbytes < LEAST_HUGE_BYTES:
+        return _reserve_pages(max(nbytes, 1), nbytes)[:nbytes]
+    # One more huge page leaves room to start on the boundary of one.
+    block = _reserve_pages(_round_up(nbytes, _HUGE_PAGE_BYTES) + _HUGE_PAGE_BYTES, nbytes, huge=True)
+    start = -address(block) % _HUGE_PAGE_BYTES
+    return block[start : start + nbytes]
 
 
 class RecycledArrays:
@@ -72,7 +84,7 @@ class RecycledArrays:
 
     def __init__(self, may_grow: bool = False) -> None:
         """If they `may_grow`, each array is expected to be a little larger than the last, until they start again."""
-        self._allocate = reserve if may_grow else allocate
+        self._reserve = reserve if may_grow else _reserve_exactly
         self._least_bytes = _LEAST_MAPPED_BYTES if may_grow else LEAST_RECYCLED_BYTES
         self._most_excess = RESERVED_TIMES if may_grow else 2
         # A block, and the most of it that has been used. A deque's operations are atomic, so any thread may use it.
@@ -89,9 +101,9 @@ class RecycledArrays:
         except IndexError:
             block, used = None, 0
         if block is None or nbytes > block.size or used > self._most_excess * nbytes:
-            block, used = self._allocate(nbytes), 0
+            block, used = self._reserve(nbytes), 0
         # NumPy does not look behind a memoryview, so every view of the result keeps `flat` alive.
-        flat = np.frombuffer(block[:nbytes].data, dtype)
+        flat = np.frombuffer(commit(block[:nbytes]).data, dtype)
         weakref.finalize(flat, self._spare.append, (block, max(used, nbytes))).atexit = False
         return flat.reshape(shape)
 
@@ -106,28 +118,28 @@ def release_with(part: NDArray[Any]) -> None:
     start = _round_up(offset, PAGE_BYTES)
     end = (offset + part.size) // PAGE_BYTES * PAGE_BYTES
     if start < end:
-        finalizer = weakref.finalize(part, _drop_pages, whole.base.obj, start, end - start)
+        finalizer = weakref.finalize(part, _discard, whole[start:end])
         finalizer.atexit = False
+
+
+def _discard(pages: NDArray[Any]) -> None:
+    system.discard_pages(address(pages), pages.size)
 
 
 def allocate_guarded(nbytes: int) -> NDArray[Any]:
     """Return whole pages with room for `nbytes`. Touching the pages just before or after them ends the process."""
     size = _round_up(nbytes, PAGE_BYTES) + 2 * _GUARD_BYTES
     # Its user fills it at once. Either way spares a fault for each small page.
-    if size >= 2 * _HUGE_PAGE_BYTES:
-        region = _map_zeros(size, nbytes)
-        _ask_for_huge_pages(region)
-    else:
-        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_POPULATE", 0))
-    whole = np.frombuffer(region, np.uint8)
-    _protect(whole[:_GUARD_BYTES], _PROT_NONE)
-    _protect(whole[-_GUARD_BYTES:], _PROT_NONE)
+    is_huge = size >= 2 * _HUGE_PAGE_BYTES
+    whole = commit(_reserve_pages(size, nbytes, huge=is_huge, at_once=not is_huge))
+    _protect(whole[:_GUARD_BYTES], system.NO_ACCESS)
+    _protect(whole[-_GUARD_BYTES:], system.NO_ACCESS)
     return whole[_GUARD_BYTES:-_GUARD_BYTES]
 
 
 def make_read_only(pages: NDArray[Any]) -> None:
     """After this, a write to these whole pages ends the process."""
-    _protect(pages, mmap.PROT_READ)
+    _protect(pages, system.READ_ONLY)
 
 
 class _FileMap(mmap.mmap):
@@ -151,7 +163,7 @@ def release_pages(array: NDArray[Any]) -> None:
     """If the array is a view of a file, drop that file's pages from this process. Reading brings them back."""
     file_map = _file_map_under(array)
     if file_map is not None:
-        _drop_pages(file_map, 0, len(file_map))
+        system.drop_file_pages(address(np.frombuffer(file_map, np.uint8)), len(file_map))
 
 
 def _file_map_under(array: NDArray[Any]) -> _FileMap | None:
@@ -161,27 +173,16 @@ def _file_map_under(array: NDArray[Any]) -> _FileMap | None:
     return owner
 
 
-def _map_zeros(size: int, wanted: int) -> mmap.mmap:
+def _reserve_pages(size: int, wanted: int, huge: bool = False, at_once: bool = False) -> NDArray[Any]:
     try:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        return system.reserve_pages(size, huge, at_once)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {wanted:,} bytes") from None
 
 
-def _ask_for_huge_pages(region: mmap.mmap) -> None:
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # Linux may be built without them
-            region.madvise(mmap.MADV_HUGEPAGE)
-
-
-def _drop_pages(region: mmap.mmap, start: int, length: int) -> None:
-    with suppress(OSError):  # the program may have locked its memory
-        region.madvise(mmap.MADV_DONTNEED, start, length)
-
-
 def _protect(pages: NDArray[Any], access: int) -> None:
-    if pages.size and _mprotect(address(pages), pages.size, access) != 0:
-        raise OSError(ctypes.get_errno(), "mprotect failed")
+    if pages.size:
+        system.protect_pages(address(pages), pages.size, access)
 
 
 def _round_up(size: int, step: int) -> int:

@@ -2,19 +2,21 @@
 
 import gc
 import os
-import resource
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
-__all__ = ["Child", "Connection", "Finished", "can_start_children", "run_program"]
+if sys.platform == "win32":
+    from strop.system.windows import processes as system
+else:
+    from strop.system.posix import processes as system
+
+Connection: TypeAlias = system.Connection
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Finished:
 
 def run_program(command: Sequence[str], folder: Path | None = None) -> Finished:
     """Run a program in `folder`, with no input, and wait for its end. Raises `OSError` if it cannot start."""
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    flags = system.creation_flags()
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, creationflags=flags)
     return Finished(done.returncode, done.stdout, done.stderr)
 
 
@@ -50,24 +53,20 @@ class Child:
         self.connection: Connection
         self.connection, other_end = Pipe()
         with other_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, module, str(other_end.fileno())],
-                stdin=subprocess.PIPE,  # never written to: see `_end_with_parent`
-                stdout=log or subprocess.DEVNULL,
-                stderr=log,
-                pass_fds=[other_end.fileno()],
-                env={**os.environ, **environment, "PYTHONPATH": search_path},
-                start_new_session=True,  # out of the reach of the terminal's Ctrl-C
-            )
+            handle = other_end.fileno()
+            arguments = ["-P", "-m", __name__, module, str(handle)]
+            variables = {**os.environ, **environment, "PYTHONPATH": search_path}
+            self._process, self._untie = system.start_python(arguments, variables, handle, log)
 
     def cause_of_death(self) -> str:
         """Wait for its end, and describe that, as in "killed by SIGSEGV" or "ended with status 1"."""
         status = self._process.wait()
-        return f"killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        crash = system.crash_name(status)
+        return f"killed by {crash}" if crash else f"ended with status {status}"
 
     def was_killed(self) -> bool:
         """Wait for its end, and say whether it came from outside. That is how the system frees memory."""
-        return self._process.wait() == -signal.SIGKILL
+        return self._process.wait() in system.KILLED_STATUSES
 
     def kill(self) -> None:
         """End it at once. Any thread may call this, and one that waits on `connection` then gets `EOFError`."""
@@ -78,26 +77,17 @@ class Child:
         self._process.kill()
         self._process.wait()
         self.connection.close()
-        assert self._process.stdin
-        self._process.stdin.close()
-
-
-def _end_with_parent() -> None:
-    """Standard input closes when the parent ends. A thread sees that even while native code hangs."""
-    while os.read(0, 1):
-        pass
-    os._exit(0)
+        self._untie()
 
 
 def _run_as_child(module: str, handle: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and must not fill the disk
+    connection = system.become_child(handle)
     # What is imported lasts as long as the process, so searching it for garbage would only slow the start and the work.
     gc.disable()
     serve = import_module(module).serve
     gc.freeze()
     gc.enable()
-    serve(Connection(handle))
+    serve(connection)
     os._exit(0)  # without waiting for any library's threads
 
 

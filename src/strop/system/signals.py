@@ -1,14 +1,20 @@
-"""Requests to stop this process: Ctrl-C and SIGTERM."""
+"""Requests to stop this process: Ctrl-C, SIGTERM, and on Windows Ctrl-Break."""
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+_OTHER_REQUESTS = [signal.SIGTERM]
+if sys.platform == "win32":
+    _OTHER_REQUESTS.append(signal.SIGBREAK)
+
 
 def treat_termination_as_ctrl_c() -> None:
-    """From now on, SIGTERM raises `KeyboardInterrupt`, so that the program tidies up."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """From now on, every such request raises `KeyboardInterrupt`, so that the program tidies up."""
+    for number in _OTHER_REQUESTS:
+        signal.signal(number, signal.default_int_handler)
 
 
 def handle_stop_requests(handler: Callable[[], None]) -> Callable[[], None]:
@@ -17,7 +23,7 @@ def handle_stop_requests(handler: Callable[[], None]) -> Callable[[], None]:
     A signal that is being ignored stays so, as Ctrl-C is for a shell's background jobs.
     """
     previous = {}
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, *_OTHER_REQUESTS):
         if signal.getsignal(number) != signal.SIG_IGN:
             previous[number] = signal.signal(number, lambda *_: handler())
 

@@ -21,7 +21,7 @@ import numpy as np
 from strop.errors import ShapeError
 from strop.graph import limits
 from strop.ir.loops import ALIGNMENT, Array, round_up
-from strop.system.memory import address, reserve
+from strop.system.memory import address, commit, reserve
 
 # A room has `1 / SPARE_PART` more rows than are needed, and at least `LEAST_SPARE_ROWS` more.
 SPARE_PART = 8
@@ -55,7 +55,7 @@ class Room:
         self.rows = rows
         sizes = (round_up(math.prod(form.before) * rows * form.row_bytes, ALIGNMENT) for form in forms)
         *self._offsets, nbytes = accumulate(sizes, initial=0)
-        self.block = block if block is not None and nbytes <= block.size else _reserved(nbytes, rows)
+        self.block = _usable_block(block, nbytes, rows)
         start = address(self.block)
         self.addresses = [start + offset for offset in self._offsets]
 
@@ -87,10 +87,13 @@ class Room:
 finish = deque[object](maxlen=0).extend
 
 
-def _reserved(nbytes: int, rows: int) -> Array:
+def _usable_block(block: Array | None, nbytes: int, rows: int) -> Array:
     if nbytes <= limits.MOST_BYTES:
         with suppress(MemoryError):
-            return reserve(nbytes)
+            if block is None or nbytes > block.size:
+                block = reserve(nbytes)
+            commit(block[:nbytes])
+            return block
     raise ShapeError(
         f"a cache with room for {rows:,} positions takes {nbytes:,} bytes, which is beyond this process's memory. "
         "Use fewer positions, or a smaller batch."

@@ -1,0 +1,1 @@
+"""What Windows does in its own way. `files`, `memory` and `processes` have twins in `posix`."""
