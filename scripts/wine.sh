@@ -1,0 +1,85 @@
+#!/usr/bin/env bash
+# Run Windows's Python under Wine, with the Strop of this checkout.
+#
+#   scripts/wine.sh --set-up             install that Python and its packages, unless they are current
+#   scripts/wine.sh -m strop doctor      run Python with these arguments
+#   scripts/wine.sh --stop               end every process that is left
+#
+# STROP_WINE names the folder that holds it all, about 1.3 GB. The default is build/wine.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+home=$(realpath -m "${STROP_WINE:-$root/build/wine}")
+python=$home/python
+packages=$python/Lib/site-packages
+
+# NumPy calls functions that Wine's C runtime lacks, so Python's own copy goes first. Wine must not offer to download
+# .NET or a browser, nor add to the desktop's menus.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe="
+export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all} ORT_DISABLE_TELEMETRY=1
+export LC_ALL=C.UTF-8 # Wine reads the names of files in this encoding
+unset PYTHONHOME PYTHONDONTWRITEBYTECODE
+
+require() {
+    command -v "$1" >/dev/null || { echo "$1 is missing. $2" >&2; exit 2; }
+}
+
+make_prefix() {
+    [ -e "$WINEPREFIX/ready" ] && return
+    wine winecfg -v win10 </dev/null >"$home/prefix.log" 2>&1 || { cat "$home/prefix.log" >&2; return 1; }
+    touch "$WINEPREFIX/ready"
+}
+
+install_python() {
+    [ -e "$python/ready" ] && return
+    micromamba create --quiet --yes --prefix "$python" --override-channels --channel conda-forge --platform win-64 \
+        --no-pyc python=3.12 >&2
+    rm -f "$python/DLLs/_wmi.pyd" # Wine 8 aborts in it, and `platform` works without it
+    touch "$python/ready"
+}
+
+# pip reads markers such as `sys_platform == "win32"` for this machine, so what only Windows needs is named here.
+install_packages() {
+    local wanted
+    wanted=$("$root/.venv/bin/python" - "$root/pyproject.toml" <<'PYTHON'
+import sys, tomllib
+with open(sys.argv[1], "rb") as file:
+    print(*tomllib.load(file)["project"]["dependencies"], sep="\n")
+PYTHON
+    )
+    printf '%s\n' "$wanted" colorama pywin32 onnxruntime pytest pytest-xdist >"$home/requirements.txt"
+    cat "$home/requirements.txt" "$root/constraints.txt" | cmp -s - "$home/packages/ready" && return
+    rm -rf "$home/packages"
+    "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+        --no-warn-conflicts --no-compile --platform win_amd64 --python-version 3.12 --only-binary :all: \
+        --target "$home/packages" --constraint "$root/constraints.txt" --requirement "$home/requirements.txt" >&2
+    cat "$home/requirements.txt" "$root/constraints.txt" >"$home/packages/ready"
+}
+
+# Drive Z: is this machine's root folder.
+windows_path() {
+    printf 'Z:%s' "${1//\//\\}"
+}
+
+set_up() {
+    [ -e "$python/ready" ] || require micromamba "It fetches Windows's Python from conda-forge. See docs/windows.md."
+    mkdir -p "$home"
+    make_prefix &
+    local prefix=$!
+    install_python &
+    local interpreter=$!
+    install_packages
+    wait "$prefix"
+    wait "$interpreter"
+    echo 'import site, sys; site.addsitedir(sys.base_prefix + "/../packages")' >"$packages/packages.pth"
+}
+
+require wine "On Debian and Ubuntu, install the packages wine and wine64."
+case "${1:-}" in
+--set-up) set_up ;;
+--stop) wineserver --kill || true ;;
+*)
+    [ -e "$packages/packages.pth" ] || { echo "Run this first: make wine" >&2; exit 2; }
+    # Wine's Python cannot use a standard stream that is a file or a socket of this machine, so each is a pipe.
+    : | PYTHONPATH=$(windows_path "$root/src") wine "$python/python.exe" "$@" 2>&1 | cat
+    ;;
+esac
