@@ -1,6 +1,6 @@
 """How well models would use many cores. The figures are simulated, from work items that are timed on one core.
 
-python benchmarks/many_cores.py resnet50.onnx minilm.onnx --threads 4,16,64
+python benchmarks/many_cores.py resnet50.onnx minilm.onnx --dim batch_size=1 --dim sequence_length=128
 python benchmarks/many_cores.py resnet50.onnx --threads 16 --kernels 20
 python benchmarks/many_cores.py resnet50.onnx --check
 
@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from arguments import MODEL_HELP, model_name, thread_list
+from arguments import MODEL_HELP, model_name, named_size, thread_list
 from many_cores_losses import CAUSES, KernelTime, Stage, compare, kernel_times, total_losses
-from many_cores_programs import Compiled, compile_for, read, requests_of, save
+from many_cores_programs import Compiled, compile_for, given_sizes, read, requests_of, save
 from many_cores_timing import ItemTimer
 from markdown_tables import hardware, heading, row
 
@@ -36,22 +36,29 @@ from strop.targets import resolve_target
 class Programs:
     """One model's programs for each thread count. With a `folder`, each is compiled only if it is not yet there."""
 
-    def __init__(self, source: str, db: Path, folder: Path | None) -> None:
+    def __init__(self, source: str, db: Path, args: argparse.Namespace) -> None:
         name = model_name(source)
         self.name = Path(source).parent.name if name == "model" else name
         self._source = source
         self._db = db
-        self._folder = folder
+        self._folder: Path | None = args.programs
+        self._dims = dict(args.dim)
+        self._binds: bool = args.bind
 
     @cached_property
     def _prepared(self) -> Prepared:
-        return prepare(self._source, Options.of())
+        model = prepare(self._source, Options.of())
+        dims = given_sizes(model.graph.sizes, self._dims)
+        if self._binds and dims and not model.graph.caches:
+            return prepare(self._source, Options.of(dims=dims))
+        return model
 
     def compiled(self, threads: int) -> Compiled:
-        path = self._folder / f"{self.name}-{threads}.strop" if self._folder else None
+        name = f"{self.name}-{threads}-bound.strop" if self._binds else f"{self.name}-{threads}.strop"
+        path = self._folder / name if self._folder else None
         if path and path.exists():
             return read(path)
-        compiled = compile_for(self._prepared, replace(Options.of(), threads=threads), self._db)
+        compiled = compile_for(self._prepared, replace(Options.of(), threads=threads), self._db, self._dims)
         if path:
             path.parent.mkdir(parents=True, exist_ok=True)
             save(compiled, path)
@@ -87,20 +94,21 @@ def real_times(model: Model, run: Callable[[], object]) -> Array:
     return np.array(nanoseconds)
 
 
-def replay(alone: Compiled, shared: Compiled, threads: int, repeats: int, check: bool) -> dict[str, Replay]:
+def replay(alone: Compiled, shared: Compiled, threads: int, args: argparse.Namespace) -> dict[str, Replay]:
     """Return a replay of each request. The programs are timed in turns, so that the machine's drift cancels."""
     calls = shared.model._program.manifest.calls
     keys = [(call.name, call.nodes) for call in calls]
     keys_alone = [(call.name, call.nodes) for call in alone.model._program.manifest.calls]
-    real_model = Model(shared.model._program, threads) if check else None
-    real_runs = requests_of(real_model) if real_model else {}
-    runs_alone = requests_of(alone.model)
+    real_model = Model(shared.model._program, threads) if args.check else None
+    dims = dict(args.dim)
+    real_runs = requests_of(real_model, dims) if real_model else {}
+    runs_alone = requests_of(alone.model, dims)
     replays = {}
-    for name, run in requests_of(shared.model).items():
+    for name, run in requests_of(shared.model, dims).items():
         timer = ItemTimer(shared.model, run, threads)
         times_alone = []
         times_real = []
-        for _ in range(repeats):
+        for _ in range(args.repeats):
             times_alone.append(real_times(alone.model, runs_alone[name]))
             if real_model:
                 times_real.append(real_times(real_model, real_runs[name]))
@@ -147,6 +155,15 @@ def main() -> None:
     add = parser.add_argument
     add("models", nargs="+", help=MODEL_HELP)
     add("--threads", type=thread_list, default=[4, 8, 16, 32, 64])
+    add(
+        "--dim",
+        type=named_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="the size of an open axis in a run",
+    )
+    add("--bind", action="store_true", help="compile for those sizes alone. A decoder's always stay open")
     add("--kernels", type=int, default=0, metavar="N", help="also show the N kernels that lose most time, by cause")
     add("--check", action="store_true", help="compare the simulated time of two threads with their real time")
     add("--repeats", type=int, default=5, help="timed runs; each time is their median")
@@ -165,13 +182,13 @@ def main() -> None:
         no_records = Path(folder, "empty.db")
         no_records.touch()
         for source in args.models:
-            programs = Programs(source, args.db or no_records, args.programs)
+            programs = Programs(source, args.db or no_records, args)
             alone = programs.compiled(1)
             if args.compile_only:
                 for threads in counts:
                     programs.compiled(threads)
                 continue
-            by_count = [replay(alone, programs.compiled(n), n, args.repeats, args.check) for n in counts]
+            by_count = [replay(alone, programs.compiled(n), n, args) for n in counts]
             for request in alone.traffic:
                 name = f"{programs.name} {request}".strip()
                 results = [replays[request] for replays in by_count]

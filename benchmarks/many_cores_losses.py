@@ -64,7 +64,7 @@ def kernel_times(
 
 
 def _add_stage(kernel: KernelTime, stage: Stage, threads: int) -> float:
-    """Add a stage's work and losses to its kernel, and return its time if memory is no limit."""
+    """Add a stage's work and losses to its kernel, and return the time in which its threads may read memory."""
     outcome = simulate(stage.item_times, stage.threads)
     work = sum(stage.item_times)
     used = min(stage.threads, len(stage.item_times))
@@ -73,7 +73,7 @@ def _add_stage(kernel: KernelTime, stage: Stage, threads: int) -> float:
     kernel.lost["serial" if used == 1 else "few items"] += work / used - work / threads
     kernel.lost["uneven"] += outcome.busiest - work / used
     kernel.lost["barriers"] += outcome.time - outcome.busiest
-    return outcome.time
+    return outcome.busiest
 
 
 def _memory_wait(stage_times: Sequence[float], weights: int, activations: int) -> float:

@@ -1,19 +1,20 @@
 """Compile a model for some thread count, and count the bytes that each of its kernels moves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from strop.api.compiling import seeded_feeds
 from strop.compiler.build import BuiltKernel
 from strop.compiler.driver import build_all, plan_on_record
+from strop.compiler.expected import SizeHints, expected_of_program
 from strop.compiler.link import link
 from strop.compiler.prepare import Options, Prepared
 from strop.graph.kernels import Kernel
-from strop.graph.open_sizes import SymbolValues
+from strop.graph.open_sizes import OpenSizes, SymbolValues
+from strop.ir.loops import Array
 from strop.ir.sizes import value_of
 from strop.runtime import Model, load
 
@@ -32,10 +33,22 @@ class Compiled(NamedTuple):
     traffic: dict[str, list[Traffic]]  # by request, and by kernel
 
 
-def requests_of(model: Model) -> dict[str, Callable[[], object]]:
+def given_sizes(sizes: OpenSizes, dims: Mapping[str, int]) -> dict[str, int]:
+    """Return the part of `dims` that names a model's open axes."""
+    return {name: dims[name] for axis in sizes.axes for name in (axis.name, *axis.places) if name in dims}
+
+
+def _feeds(model: Model, dims: Mapping[str, int]) -> dict[str, Array]:
+    """An open axis that `dims` does not name gets a middling size."""
+    manifest = model._program.manifest
+    ranges = {name: (size, size) for name, size in given_sizes(manifest.sizes, dims).items()}
+    return dict(expected_of_program(manifest, SizeHints.of(ranges, ())).middling_noise(0))
+
+
+def requests_of(model: Model, dims: Mapping[str, int]) -> dict[str, Callable[[], object]]:
     """Return functions that run the model. A decoder has two: a prompt, and the step after it."""
     if not model._program.manifest.caches:
-        feeds = seeded_feeds(model, 0)
+        feeds = _feeds(model, dims)
         return {"": lambda: model.run(None, feeds)}
     tokens = np.random.default_rng(0).integers(0, 100, (1, PROMPT_TOKENS + 1))
     state = model.new_state(room=2 * PROMPT_TOKENS)
@@ -52,18 +65,21 @@ def requests_of(model: Model) -> dict[str, Callable[[], object]]:
     return {"prompt": prompt, "step": step}
 
 
-def compile_for(prepared: Prepared, options: Options, db: Path) -> Compiled:
+def compile_for(prepared: Prepared, options: Options, db: Path, dims: Mapping[str, int]) -> Compiled:
     plan = plan_on_record(prepared, options, db)
     graph = plan.joined
     schedules = {variant: plan.schedules[variant] for variant in graph.variants()}
     built = build_all(graph, schedules, options.target)
     model = Model(link(graph, schedules, built, options.target, options.threads), threads=1)
     traffic = {}
-    for name, run in requests_of(model).items():
+    for name, run in requests_of(model, dims).items():
         sizes: SymbolValues = ()
         if model._program.manifest.is_open:
             run()
             sizes = model._loaded_program.last_course().values
+        if graph.caches and "last_rows" in graph.sizes.settings:  # a course has the settings of a plain run
+            number = graph.sizes.first_setting + graph.sizes.settings.index("last_rows")
+            sizes = (*sizes[:number], 1, *sizes[number + 1 :])
         traffic[name] = [_traffic(kernel, built[kernel.variant], sizes) for kernel in graph.kernels]
     return Compiled(model, traffic)
 

@@ -100,7 +100,9 @@ class TimedStage:
     samples: list[Array] = field(init=False)  # the time of each call, in each run since the calls were set
 
     def set_calls(self, by_thread: list[list[Items]]) -> None:
-        self.calls = np.array([(me, *call, 0) for me, calls in enumerate(by_thread) for call in calls], np.int64)
+        """The last thread goes first. Otherwise each would prefetch the weights on which the next one starts."""
+        threads = reversed(range(len(by_thread)))
+        self.calls = np.array([(me, *call, 0) for me in threads for call in by_thread[me]], np.int64)
         self.samples = []
 
     def item_times(self, summary: Callable[..., Any] = np.median) -> list[float]:

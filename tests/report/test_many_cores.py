@@ -55,7 +55,7 @@ def test_each_loss_has_its_cause():
 def test_only_the_worse_figure_charges_what_fits_the_caches():
     (kernel,) = kernel_times([Stage(0, 16, [10.0] * 16)], [Traffic(MB, MB)], threads=16, own_cache_bytes=MB)
     assert kernel.lost["memory"] == 0
-    assert kernel.time + kernel.more_memory == pytest.approx(2 * MB / MEMORY_RATE)
+    assert kernel.time + kernel.more_memory == pytest.approx(2 * MB / MEMORY_RATE + kernel.lost["barriers"])
 
 
 @pytest.mark.system
