@@ -29,7 +29,7 @@ def test_names(lookup, tmp_path, file, given, name):
 @pytest.mark.parametrize(
     ("file", "options", "message"),
     [
-        ("m.dll", {}, "what kind of library"),
+        ("m.exe", {}, "what kind of library"),
         ("lib.a", {}, "gives no name for C"),
         ("m.a", {"name": "../up"}, "not a name for C"),
         ("m.a", {"name": "m\n"}, "not a name for C"),

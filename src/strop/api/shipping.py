@@ -22,7 +22,7 @@ def save_library(
     """Write a compiled model as a C library, with `NAME.h` beside it. Returns the header's path.
 
     model: from `strop.compile` or `strop.load`, or the path of a `.strop` file. It may be for another machine.
-    path: `libNAME.so`, `.dylib`, `.a` or `.o`.
+    path: `libNAME.so`, `.dylib`, `.a` or `.o`; for Windows `NAME.dll`, `.lib` or `.obj`. A DLL gets an import library.
     name: the prefix of the C names; by default from `path`.
     cc: the command that links a shared library; by default the system's C compiler, else that of the `cross` extra.
     pairs: for the library's states, the inputs to keep that have unusual names, as in `Model.new_state`.

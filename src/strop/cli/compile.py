@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def compile(
     model: o.RunnableArgument,
     output: Annotated[
-        Path, Option("-o", "--output", metavar="FILE", help="A .strop file, or a C library: .so, .dylib, .a or .o.")
+        Path, Option("-o", "--output", metavar="FILE", help="A .strop file, or a C library such as .so, .dll or .a.")
     ],
     strict: Annotated[bool, Option("--strict", help="Fail if a tunable task has no verified trial here.")] = False,
     name: Annotated[
@@ -63,7 +63,7 @@ def compile(
     if not is_library and output.suffix.lower() != ".strop":
         raise InputError(
             f"cannot tell what kind of file {output} should be. "
-            "Give a name that ends in .strop or, for a C library, in .so, .dylib, .a or .o."
+            "Give a name that ends in .strop or, for a C library, in .so, .dylib, .dll, .a, .lib, .o or .obj."
         )
     if not is_library and (name is not None or cc is not None):
         raise InputError("--name and --cc are for C libraries. Leave them out, or write a file such as libmodel.so.")
@@ -95,6 +95,8 @@ def compile(
         written: dict[str, object] = {"output": str(output)}
         if library:
             written |= {"header": str(library.header), "name": library.name}
+        if library and library.imports:
+            written["import_library"] = str(library.imports)
         if not stored:
             written |= _tuning_of(program, choices)
         if program.manifest.signature.accuracy:
@@ -105,7 +107,7 @@ def compile(
             written["late_outputs"] = late_outputs
         print_json(written)
         return
-    files = f"{output} and {library.header}" if library else output
+    files = f"{', '.join(map(str, library.files[:-1]))} and {library.files[-1]}" if library else output
     if stored:
         say(f"Wrote {files} for {target.full_name} on {target.triple}.")
         return

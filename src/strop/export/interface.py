@@ -203,6 +203,7 @@ def header(manifest: Manifest, state: StatePlan, manifests: Sequence[Manifest], 
         size_errors += [f"    {name}_{x.name} = {x.value}, /* {text} */\n" for x, text in STATE_MESSAGES.items()]
     fields |= {
         "target": f"{_either(x.full_name for x in targets)} on {targets[0].triple}",
+        "threads_flag": "" if targets[0].system == "windows" else ", and -pthread",
         "threads": _either(str(x.threads) for x in manifests),
         "tensors": _tensor_macros(manifest, name),
         "size_errors": "".join(size_errors),

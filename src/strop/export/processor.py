@@ -20,7 +20,7 @@ from strop.targets.features import (
     X86Feature,
 )
 
-# llvmlite assembles for its own machine only, so these two come as machine code.
+# llvmlite assembles for its own machine only, so these come as machine code.
 _CPUID = (  # uint32_t (uint32_t leaf, uint32_t subleaf, uint32_t register)
     "53"  # push rbx
     "89f8 89f1 89d6 0fa2"  # mov eax, edi; mov ecx, esi; mov esi, edx; cpuid
@@ -28,12 +28,20 @@ _CPUID = (  # uint32_t (uint32_t leaf, uint32_t subleaf, uint32_t register)
     "83fe02 0f44c1 0f47c2"  # cmp esi, 2; cmove eax, ecx; cmova eax, edx
     "5b c3"  # pop rbx; ret
 )
+_CPUID_ON_WINDOWS = (  # whose arguments come in other registers
+    "4989d9"  # mov r9, rbx
+    "89c8 89d1 0fa2"  # mov eax, ecx; mov ecx, edx; cpuid
+    "4183f801 0f44c3"  # cmp r8d, 1; cmove eax, ebx
+    "4183f802 0f44c1 0f47c2"  # cmp r8d, 2; cmove eax, ecx; cmova eax, edx
+    "4c89cb c3"  # mov rbx, r9; ret
+)
 _SAVED_STATE = "31c9 0f01d0 c3"  # xor ecx, ecx; xgetbv; ret
 
 
 def probes(target: Target) -> list[ObjectFile]:
     """Return the functions that `is_supported` calls."""
-    codes = {"strop_cpuid": _CPUID, "strop_saved_state": _SAVED_STATE} if target.architecture == "x86_64" else {}
+    cpuid = _CPUID_ON_WINDOWS if target.system == "windows" else _CPUID
+    codes = {"strop_cpuid": cpuid, "strop_saved_state": _SAVED_STATE} if target.architecture == "x86_64" else {}
     return [defining(name, SectionKind.CODE, 16, bytes.fromhex(code)) for name, code in codes.items()]
 
 

@@ -44,31 +44,36 @@ class Toolchain:
         # -Xlinker, unlike -Wl, leaves commas whole.
         return self.link(folder, inputs, ["-shared", "-fPIC", "-Xlinker", "-soname", "-Xlinker", name])
 
-    def link(self, folder: Path, inputs: Sequence[str], flags: Sequence[str]) -> Path:
+    def link(self, folder: Path, inputs: Sequence[str], flags: Sequence[str], output: str = "linked") -> Path:
         """Inputs and output lie in `folder`, whose name therefore never reaches the result."""
-        command = [*self.command, "-o", "linked", *inputs, *flags, "-pthread"]
+        threads = [] if self.target.system == "windows" else ["-pthread"]
+        command = [*self.command, "-o", output, *inputs, *flags, *threads]
         blame = InputError if self.is_chosen else StropError
         remedy = f"Name a C compiler for {self.target.triple} with --cc."
+        if self.target.system == "windows":
+            remedy = "Name a MinGW compiler with --cc. For Microsoft's compiler, write a .lib, which needs no linker."
         try:
             done = run_program(command, folder)
         except OSError as error:
             raise blame(f"cannot run {self.command[0]}: {error.strerror}. {remedy}") from None
-        if done.status != 0 or not (folder / "linked").is_file():
+        if done.status != 0 or not (folder / output).is_file():
             said = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:]
             raise blame("\n".join([f"`{shlex.join(self.command)}` could not link:", *said, remedy]))
-        return folder / "linked"
+        return folder / output
 
 
 def find_toolchain(target: Target, cc: str | None = None, static: bool = False) -> Toolchain:
     """Return `cc` if it is given, or else a compiler on the PATH that builds for the target, or else Zig."""
     if cc is not None:
         return Toolchain(_parsed(cc), target, is_chosen=True)
-    for name in ("cc", "gcc", "clang", f"{target.architecture}-linux-gnu-gcc"):
+    cross_prefix = f"{target.architecture}-{'w64-mingw32' if target.system == 'windows' else 'linux-gnu'}"
+    for name in ("cc", "gcc", "clang", f"{cross_prefix}-gcc"):
         if (path := shutil.which(name)) and _builds_for(path, target, static):
             return Toolchain((os.path.abspath(path),), target)
     if find_spec("ziglang"):
         linux = "linux-musl" if static else f"linux-gnu.{_OLDEST_GLIBC}"
-        triple = f"{target.architecture}-{'macos.11.0' if target.system == 'darwin' else linux}"
+        system = {"linux": linux, "darwin": "macos.11.0", "windows": "windows-gnu"}[target.system]
+        triple = f"{target.architecture}-{system}"
         return Toolchain((sys.executable, "-m", "ziglang", "cc", "-target", triple, "-s"), target)
     raise StropError(f"found no C compiler for {target.triple}. {how_to_install('cross')}")
 
@@ -95,10 +100,10 @@ def _parsed(cc: str) -> tuple[str, ...]:
 
 def _builds_for(compiler: str, target: Target, static: bool) -> bool:
     architecture, _, system = _answer(compiler, "-dumpmachine").replace("arm64", "aarch64").partition("-")
-    if architecture != target.architecture or target.system not in system:
+    if architecture != target.architecture or target.system not in system.replace("mingw", "windows"):
         return False
-    # A compiler may be installed without the C library's own files.
-    needed = "libc.a" if static else "crti.o"
+    # A compiler may be installed without the C library's own files. That also rules out a Clang for Microsoft's linker.
+    needed = "libucrtbase.a" if target.system == "windows" else "libc.a" if static else "crti.o"
     return target.system == "darwin" or os.path.isabs(_answer(compiler, f"-print-file-name={needed}"))
 
 

@@ -26,7 +26,7 @@ from strop.system.memory import allocate
 
 MAGIC = b"\x89STROP\r\n"
 VERSION = 4  # no release has written version 3
-LIBRARY_SUFFIXES = (".so", ".dylib", ".a", ".o")  # of the other files that a model compiles to
+LIBRARY_SUFFIXES = (".so", ".dylib", ".dll", ".a", ".lib", ".o", ".obj")  # of the other files that a model compiles to
 _PREFIX = struct.Struct("<8sIIQ")
 
 

@@ -126,7 +126,8 @@ def _kind(header: _CoffSectionHeader) -> SectionKind:
     return SectionKind.CODE if header.flags & _SCN_MEM_EXECUTE else SectionKind.CONSTANTS
 
 
-def write(whole: ObjectFile) -> Pieces:
+def write(whole: ObjectFile, architecture: str = "x86_64") -> Pieces:
+    assert architecture == "x86_64"
     file = Pieces(bytes(_FILE.size + len(whole.sections) * _SECTION.size))
     headers = []
     for section in whole.sections:
