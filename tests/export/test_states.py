@@ -17,7 +17,7 @@ from networks import saved
 
 import strop
 from strop.export.toolchain import find_toolchain
-from strop.targets import resolve_target
+from strop.targets import can_run, resolve_target
 
 pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")]
 EXAMPLE = Path(__file__).parents[2] / "examples/c/generate.c"
@@ -95,7 +95,8 @@ def assert_same_run(states, feeds, **options):
 def model_of(kind):
     sources = {"grouped": decoder("grouped"), "copying": decoder(), "merged": merged_decoder()}
     sources["windowed"] = decoder("grouped", local_window_size=9, sliding_window_cache=1)
-    return strop.compile(sources[kind], threads=2, opt_level=1 if kind == "copying" else None)
+    target = "native,sse2" if kind == "grouped" and can_run(resolve_target("sse2")) else None
+    return strop.compile(sources[kind], target=target, threads=2, opt_level=1 if kind == "copying" else None)
 
 
 @pytest.mark.parametrize("kind", ["grouped", "windowed", "copying", "merged"])

@@ -15,11 +15,13 @@ from gpu.harness import each_api, target_for
 from networks import cli, convolutions, error_against_onnxruntime, saved
 
 import strop
+from strop.codegen.gpu.back_end import GpuBackEnd
 from strop.codegen.gpu.regions import ByteRange, pieces
 from strop.compiler.arena import Lifetime, allocate_arena
 from strop.compiler.driver import compile_model
 from strop.compiler.prepare import Options
-from strop.runtime import Model, read_program, write_program
+from strop.runtime import Model, read_program, write_programs
+from strop.targets import host_gpus
 
 pytestmark = pytest.mark.system
 
@@ -60,6 +62,23 @@ def test_a_model_runs_and_survives_a_file(api, tmp_path):
         assert error_against_onnxruntime(strop.load(path, target=target), NETWORK) < 1e-5
 
 
+def test_a_file_falls_back_on_the_processor(tmp_path, monkeypatch):
+    target_for("opencl")
+    model = strop.compile(NETWORK, target="sse2,neon,opencl")
+    model.save(path := tmp_path / "model.strop")
+    assert model.targets == ("opencl", "sse2", "neon")
+    assert error_against_onnxruntime(strop.load(path, target="opencl"), NETWORK) < 1e-5
+    assert strop.load(path, target="native").target != "opencl"
+    for is_software in (True, False):
+        monkeypatch.setattr(GpuBackEnd, "is_simulated", is_software)
+        assert (strop.load(path).target == "opencl") != is_software
+    monkeypatch.setattr(host_gpus, "devices", lambda api: [])
+    loaded = strop.load(path)
+    assert loaded.target != "opencl" and error_against_onnxruntime(loaded, NETWORK) < 1e-5
+    with pytest.raises(strop.InputError, match="opencl: this machine has no opencl device"):
+        strop.load(path, target="opencl")
+
+
 def test_a_cpu_model_cannot_move_to_a_gpu(tmp_path):
     target_for("opencl")
     strop.compile(NETWORK).save(path := tmp_path / "model.strop")
@@ -71,7 +90,7 @@ def test_a_file_for_metal_loads_on_vulkan_and_nowhere_else(tmp_path):
     target_for("opencl")
     vulkan = target_for("vulkan")
     metal = replace(vulkan, name="metal", system="darwin", gpu=replace(vulkan.gpu, name="Apple M2"))
-    write_program(compiled_for(metal, NETWORK), path := tmp_path / "model.strop")
+    write_programs([compiled_for(metal, NETWORK)], path := tmp_path / "model.strop")
     assert strop.load(path).target == "vulkan"
     assert error_against_onnxruntime(strop.load(path), NETWORK) < 1e-5
     for other in ("opencl", "native"):
@@ -84,10 +103,10 @@ def test_limits_are_checked_again_on_load(tmp_path):
     if gpu.argument_bytes > 1 << 28 or not gpu.most_turns:
         pytest.skip("it needs llvmpipe's limits")
     large = parsed("(float[80000000] x) => (float[80000000] y) { y = Relu(x) }")
-    write_program(compiled_for(target_for("vulkan", argument_bytes=1 << 30), large), path)
+    write_programs([compiled_for(target_for("vulkan", argument_bytes=1 << 30), large)], path)
     with pytest.raises(strop.InputError, match=r"320,000,000 bytes in an operand, and it allows .* Compile it again"):
         strop.load(path)
-    write_program(compiled_for(target_for("vulkan", most_turns=None, name="Radeon"), NETWORK), path)
+    write_programs([compiled_for(target_for("vulkan", most_turns=None, name="Radeon"), NETWORK)], path)
     with pytest.raises(strop.InputError, match="leaves loops after 65,535 turns"):
         strop.load(path)
 

@@ -47,6 +47,10 @@ int main(void) {
 
 @pytest.fixture(scope="module")
 def layer():
+    return quantized_layer()
+
+
+def quantized_layer():
     model = onnx.parser.parse_model(LAYER)
     model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "w"))
     return model

@@ -7,16 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeGuard
 
-from strop.api.devices import Devices, RunPlace, building_for
+from strop.api.devices import Devices, RunPlace
 from strop.api.extensions.plugins import Plugins, options_of
-from strop.codegen.back_ends import back_end_of, target_of
+from strop.api.fleet import RecordsOf, building_for_each, first_target
+from strop.codegen.back_ends import target_of
 from strop.codegen.feeds import fits_shape, shape_text
-from strop.codegen.program import Accuracy
+from strop.codegen.program import Accuracy, Program
 from strop.compiler.driver import compile_prepared
 from strop.compiler.expected import ExpectedSizes, SizeHints, expected_of_program
 from strop.compiler.prepare import Dims, Names, Options, Prepared, Shapes, prepare, prepare_open
 from strop.compiler.program_cache import MANY_OBJECTS, ProgramCache
 from strop.compiler.samples import Inputs
+from strop.compiler.several_targets import distinct_programs
 from strop.compiler.tolerance import ToleranceLike
 from strop.errors import InputError, Listing, OpenSizeError, UnsupportedError, noting_warnings
 from strop.frontends.binding import SOLE_INPUT
@@ -25,10 +27,14 @@ from strop.graph.straighten import require_no_sizes_from_data
 from strop.ir.loops import Array
 from strop.ir.tensor import Shape
 from strop.runtime import Model, load
-from strop.runtime.file import is_program, read_program
+from strop.runtime.choosing import programs_for
+from strop.runtime.file import is_program, read_programs
+from strop.runtime.model import model_of
 from strop.system.files import PathLike
 from strop.system.footprint import fewer_collections, release_compiler_memory
+from strop.targets import Target
 from strop.targets.facts import Facts
+from strop.targets.lists import Targets
 
 if TYPE_CHECKING:
     from strop.frontends.onnx.inputs import Declared
@@ -47,7 +53,7 @@ def compile(
     opt_level: int | None = None,
     pipeline: Pipeline | None = None,
     plugins: Plugins = (),
-    target: str | None = None,
+    target: Targets = None,
     threads: int | None = None,
     db: PathLike | None = None,
     exact: bool = False,
@@ -55,7 +61,7 @@ def compile(
     strict: bool = False,
     max_shapes: int = 32,
     device: Devices = None,
-    records_of: str | None = None,
+    records_of: RecordsOf = None,
 ) -> Model:
     """Compile a model with the best schedules on record, and good defaults for the rest.
 
@@ -73,6 +79,7 @@ def compile(
     pipeline: passes to add or disable, layouts to force, and a folder to dump the graph into.
     plugins: operators, templates, passes and strategies from `strop.extend`; or modules or Python files with them.
     target: the instruction set, by default the best that this processor runs; or a GPU: `opencl`, `vulkan:1`, `metal`.
+        With several, as in "avx2,avx512" or a list, the model holds code for each, and runs the best that it can.
     threads: by default, the physical cores that the process may use.
     db: the tuning database; by default the file that STROP_DB names, else the user's own.
     exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen, `accuracy_level` 4).
@@ -82,29 +89,35 @@ def compile(
     strict: raise `NotTunedError` if a tunable task has no verified trial on this device. A model that is compiled
         for each shape raises it from the run that meets such a shape.
     max_shapes: if the model is compiled for each shape, the number of shapes whose code is kept.
-    device: build for this device, such as "ssh://user@host", with its target, threads and records.
-    records_of: the same without connecting, by any part of the device's description in the records.
+    device: build for this device, such as "ssh://user@host", with its target, threads and records. With a list,
+        each kind of device gets its own code.
+    records_of: the same without connecting, by any part of each device's description in the records.
         With only a `target` for which this machine has no records, that target's one device is taken.
     """
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
-    options = building_for(options, device, records_of, target, threads, db)
+    first = first_target(target)
+    options = options_of(shapes, first, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    each = building_for_each(options, device, records_of, target, threads, db)
     if not isinstance(max_shapes, int) or max_shapes < 1:
         raise InputError(f"max_shapes must be a whole number from 1 up, not {max_shapes!r}.")
     with fewer_collections():
-        compiled = _cached_or_compiled(model, options, db, strict, max_shapes)
+        compiled = _cached_or_compiled(model, each, db, strict, max_shapes)
     if type(compiled) is Model and len(compiled._program.objects) >= MANY_OBJECTS:
         release_compiler_memory()
     return compiled
 
 
-def _cached_or_compiled(model: "Source", options: Options, db: PathLike | None, strict: bool, max_shapes: int) -> Model:
-    cache = ProgramCache(options, db, strict)
+def _cached_or_compiled(
+    model: "Source", each: Sequence[Options], db: PathLike | None, strict: bool, max_shapes: int
+) -> Model:
+    """`each` has the options of each target."""
+    caches = [ProgramCache(options, db, strict) for options in each]
+    programs: list[Program | None] = [None] * len(each)
     # Most models are one local file, and are found without being parsed. `zoo:` and `hf:` name no such file.
     if isinstance(model, str | os.PathLike) and ":" not in os.fspath(model):
         sources: Sequence[Path] = (Path(model).absolute(),)
-        program = cache.find(sources)
-        if program:
-            return _read_from(sources, Model(program, options.threads))
+        programs = [cache.find(sources) for cache in caches]
+        if all(programs):
+            return _read_from(sources, _model_for(each, programs))
 
     # These are imported only now, since onnx takes time and memory.
     from strop.api.open_model import OpenModel
@@ -112,18 +125,30 @@ def _cached_or_compiled(model: "Source", options: Options, db: PathLike | None, 
 
     loaded = load_source(model)
     sources = loaded.files
-    program = cache.find(sources)
-    if program is None:
+    for number, (options, cache) in enumerate(zip(each, caches)):
+        programs[number] = programs[number] or cache.find(sources)
+        if programs[number]:
+            continue
         with noting_warnings() as warned:
-            prepared = _prepared_for_every_size(loaded, options)
+            if len(each) > 1:
+                prepared: Prepared | str = prepare(loaded, options)  # which asks for shapes if it needs them
+            else:
+                prepared = _prepared_for_every_size(loaded, options)
             if isinstance(prepared, str):
                 options = replace(options, hints=SizeHints(), feeds=None)  # each run will say what its sizes are
                 return _read_from(sources, OpenModel(loaded, options, db, strict, max_shapes, reason=prepared))
-            del loaded  # with any weights that the graph does not use
-            program, _ = compile_prepared(prepared, options, db, strict)
+            if options is each[-1]:
+                del loaded  # with any weights that the graph does not use
+            programs[number] = program = compile_prepared(prepared, options, db, strict)[0]
+            del prepared
         if not warned:
             cache.keep(sources, program)
-    return _read_from(sources, Model(program, options.threads))
+    return _read_from(sources, _model_for(each, programs))
+
+
+def _model_for(each: Sequence[Options], programs: Sequence[Program | None]) -> Model:
+    kept = distinct_programs([options.target for options in each], list(filter(None, programs)))
+    return model_of(list(kept.values()), each[0].threads if len(each) == 1 else None)
 
 
 def _read_from(sources: Sequence[PathLike], model: Model) -> Model:
@@ -194,20 +219,14 @@ def runnable_model(
         prepared = prepare(model, options)
         return Model(compile_prepared(prepared, options, db, strict=False)[0], options.threads), prepared.expected
     binding = options.binding
-    device_name = None if back_end_of(options.target).can_cross_compile else target
-    loaded = (
-        _loaded_for(place.facts, model, threads) if place.facts else load(model, threads=threads, target=device_name)
-    )
+    if place.facts:
+        loaded = _loaded_for(place.facts, model, threads, [options.target] if target else [])
+    else:
+        loaded = load(model, threads=threads, target=target)
     manifest = loaded._program.manifest
     is_same = all(_takes_shape(loaded, name, tuple(shape)) for name, shape in binding.shapes.items())
     is_reshaped = not is_same or (binding.dims and not manifest.is_open) or binding.outputs
-    if (
-        is_reshaped
-        or options.exact
-        or not fits_tolerance(loaded.accuracy, options)
-        or not options.pipeline.is_usual
-        or (target and not options.target.covers(target_of(manifest)))
-    ):
+    if is_reshaped or options.exact or not fits_tolerance(loaded.accuracy, options) or not options.pipeline.is_usual:
         listed = Listing(f"{name!r} of shape {shape_text(shape)}" for name, shape in loaded._input_shapes.items())
         raise InputError(
             f"{os.fspath(model)} is already compiled, for {loaded.target} and inputs {listed}. "
@@ -242,14 +261,16 @@ def _takes_shape(model: Model, name: str, shape: Shape) -> bool:
     return any(fits_shape(shape, own) for own in declared)
 
 
-def _loaded_for(device: Facts, path: PathLike, threads: int | None) -> Model:
-    program = read_program(path)
-    built = target_of(program.manifest)
-    if not device.runs(built):
-        raise InputError(
-            f"{device.processor} cannot run code for {built.name} on {built.system}. Compile the model with --device."
-        )
-    device.require_extensions(built)
+def _loaded_for(device: Facts, path: PathLike, threads: int | None, targets: Sequence[Target]) -> Model:
+    """Return the best program of a file that a device runs, among those for the targets if any are given."""
+    programs = programs_for(read_programs(path), targets, os.fspath(path))
+    runnable = [program for program in programs if device.runs(target_of(program.manifest))]
+    if not runnable:
+        built = (target_of(program.manifest) for program in programs)
+        listed = " or ".join(f"{target.name} on {target.system}" for target in built)
+        raise InputError(f"{device.processor} cannot run code for {listed}. Compile the model with --device.")
+    program = next((x for x in runnable if device.features.issuperset(x.manifest.extensions)), runnable[-1])
+    device.require_extensions(target_of(program.manifest))
     return Model(program, threads or min(program.manifest.threads, device.cores))
 
 

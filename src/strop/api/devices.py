@@ -26,7 +26,7 @@ class RunPlace:
     facts: Facts | None = None
 
 
-def _specs_of(device: Devices) -> list[str]:
+def specs_of(device: Devices) -> list[str]:
     if device is None:  # the usual case, which then does not wait for the import
         return []
     from strop.measure.labs.devices import as_specs
@@ -37,7 +37,7 @@ def _specs_of(device: Devices) -> list[str]:
 @contextmanager
 def place_of(options: Options, device: Devices, target: str | None, threads: int | None) -> Iterator[RunPlace]:
     """Connect to the device, if any; of several, the first is used. `target` and `threads` are the caller's own."""
-    specs = _specs_of(device)
+    specs = specs_of(device)
     if not specs:
         yield RunPlace(options)
         return
@@ -56,7 +56,7 @@ def building_for(
     db: PathLike | None,
 ) -> Options:
     """Return the options for the device that is given, named, or implied by the target. No connection stays open."""
-    if not _specs_of(device):
+    if not specs_of(device):
         return for_recorded_device(options, db, records_of, target, threads)
     if records_of is not None:
         raise InputError("--device and --records-of each name a device. Give one of them.")

@@ -73,6 +73,10 @@ class OpenModel(Model):
     def target(self) -> str:
         return self._options.target.name
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (self.target,)
+
     def get_inputs(self) -> list[TensorInfo]:
         return list(as_declared(map(_describe, self._declared), self._signature.structured_inputs).values())
 
@@ -85,7 +89,7 @@ class OpenModel(Model):
     def _declared_outputs(self) -> list[Declared]:
         return open_outputs(self._loaded, self._options.binding, self._declared)
 
-    def _sole_program(self) -> Program:
+    def _programs_to_save(self) -> Sequence[Program]:
         entries = Listing((str(entry) for entry in self._declared if entry.is_open), "; ")
         raise ShapeError(
             f"this model is compiled for each shape, because {self._reason}. A saved one then holds fixed shapes, "

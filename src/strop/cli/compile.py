@@ -1,8 +1,9 @@
 """`strop compile`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
@@ -13,7 +14,21 @@ if TYPE_CHECKING:
     from strop.compiler.choice import Choice
     from strop.compiler.expected import OpenDim
     from strop.compiler.prepare import Options
+    from strop.ir.dtypes import DType
     from strop.runtime import Program
+    from strop.targets import Device, Target
+
+
+class _Compiled(NamedTuple):
+    """The model for one target, and what is said of it."""
+
+    target: "Target"
+    device: "Device"
+    program: "Program"
+    choices: list["Choice"]
+    open_dims: tuple["OpenDim", ...]
+    model_name: str
+    declared: "DType | None"
 
 
 def compile(
@@ -36,7 +51,10 @@ def compile(
     *,
     options: o.ModelOptions,
     device: o.Devices = None,
-    records_of: o.RecordsOf = None,
+    records_of: Annotated[
+        list[str] | None,
+        Option("--records-of", metavar="TEXT", help="Build for the recorded device that has this text. Repeatable."),
+    ] = None,
     db: o.Db = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
@@ -44,20 +62,23 @@ def compile(
 ) -> None:
     """Compile a model to a .strop file or a C library.
 
-    Each kernel gets its best schedule on record, or else its default.
+    Each kernel gets its best schedule on record, or else its default. With several targets or devices, the file holds
+    code for each, and a machine runs the best that it can.
     """
     from strop.api.compiling import is_compiled
-    from strop.api.devices import building_for
     from strop.api.extensions.plugins import options_of
-    from strop.cli.output import print_json, say, say_accuracy, suggest_tolerance
+    from strop.api.fleet import building_for_each, first_target
+    from strop.cli.output import print_json, say, suggest_tolerance
     from strop.codegen.back_ends import target_of
-    from strop.compiler.driver import compile_prepared, model_on_record
     from strop.compiler.expected import open_dims_in_words
-    from strop.compiler.prepare import prepare
+    from strop.compiler.several_targets import distinct_programs
     from strop.export.library import Library
-    from strop.runtime import write_program
+    from strop.runtime import write_programs
+    from strop.runtime.choosing import names_of
     from strop.runtime.file import LIBRARY_SUFFIXES
     from strop.system.files import refuse_to_replace
+    from strop.targets import resolve_target
+    from strop.targets.lists import name_here, split_targets
 
     is_library = output.suffix.lower() in LIBRARY_SUFFIXES
     if not is_library and output.suffix.lower() != ".strop":
@@ -71,36 +92,42 @@ def compile(
         raise InputError("--pair is for C libraries. In Python, give the pairs to `new_state`.")
     pairs = dict(map(_pair_of, pair)) if pair else None
     refuse_to_replace(output, o.input_files([model], options, db))
-    resolved = options_of(**options, inputs=inputs)
-    if device or records_of is not None or not is_compiled(model):
-        resolved = building_for(resolved, device, records_of, options["target"], options["threads"], db)
-    stored = _stored_program(model, options, resolved, strict) if is_library and is_compiled(model) else None
-    target = target_of(stored.manifest) if stored else resolved.target
-    library = Library.plan(output, [target], name, cc, o.input_files([model], options, db)) if is_library else None
-    choices: list[Choice] = []
-    open_dims: tuple[OpenDim, ...] = ()
-    if stored:
-        program = stored
+    resolved = options_of(**(options | {"target": first_target(options["target"])}), inputs=inputs)
+    is_stored = is_library and is_compiled(model)
+    if is_stored and not (device or records_of):
+        targets = list(map(resolve_target, split_targets(options["target"])))
     else:
-        prepared = model_on_record(prepare(model, resolved), resolved, db)
-        program, choices = compile_prepared(prepared, resolved, db, strict)
-        open_dims = prepared.expected.open_dims
+        each = building_for_each(resolved, device, records_of, options["target"], options["threads"], db)
+        targets = [x.target for x in each]
+    stored = _stored_programs(model, options, resolved, strict, targets) if is_stored else []
+    targets = [target_of(program.manifest) for program in stored] or targets
+    library = Library.plan(output, targets, name, cc, o.input_files([model], options, db)) if is_library else None
+    programs = stored
+    kept: list[_Compiled] = []
+    if not stored:
+        compiled = {x.target: x for x in _compiled_for_each(model, each, db, strict)}
+        distinct = distinct_programs(targets, [x.program for x in compiled.values()])
+        kept = [compiled[target]._replace(program=program) for target, program in distinct.items()]
+        programs = list(distinct.values())
     if library:
-        library.write([program], pairs)
+        library.write(programs, pairs)
     else:
-        write_program(program, output)
+        write_programs(programs, output)
 
-    late_outputs = [program.manifest.outputs[number][0] for number in program.manifest.late_outputs]
+    manifest = programs[0].manifest
+    names = names_of([program.manifest for program in programs])
+    open_dims = kept[0].open_dims if kept else ()
+    late_outputs = [manifest.outputs[number][0] for number in manifest.late_outputs]
     if as_json:
         written: dict[str, object] = {"output": str(output)}
         if library:
             written |= {"header": str(library.header), "name": library.name}
         if library and library.imports:
             written["import_library"] = str(library.imports)
-        if not stored:
-            written |= _tuning_of(program, choices)
-        if program.manifest.signature.accuracy:
-            written["accuracy"] = program.manifest.signature.accuracy
+        by_target = list(map(_tuning_of, kept)) or [_accuracy_of(program) for program in stored]
+        written |= by_target[0]
+        if len(targets) > 1:
+            written["targets"] = [{"target": own, **facts} for own, facts in zip(names, by_target)]
         if open_dims:
             written["open_dims"] = open_dims
         if late_outputs:
@@ -109,22 +136,41 @@ def compile(
         return
     files = f"{', '.join(map(str, library.files[:-1]))} and {library.files[-1]}" if library else output
     if stored:
-        say(f"Wrote {files} for {target.full_name} on {target.triple}.")
+        say(f"Wrote {files} for {', '.join(target.full_name for target in targets)} on {targets[0].triple}.")
         return
-    if verbose:
-        _list_kernels(program, choices)
-    say(f"Wrote {files} for {resolved.device_for(*prepared.tasks)}.")
-    if program.manifest.extensions:
-        needed = target_of(program.manifest).full_name
-        say(f"Its kernels need {needed}. For processors without that, give --target {target.name}.")
+    for one in kept if verbose else ():
+        _list_kernels(one.program, one.choices)
+    say(f"Wrote {files} for {kept[0].device if len(targets) == 1 else ', '.join(names)}.")
+    for target in targets:
+        if target not in distinct:
+            say(f"The code for {name_here(target)} is that of a lesser target, and is held once.")
+    if len(targets) == 1 and manifest.extensions:
+        needed = target_of(manifest).full_name
+        say(f"Its kernels need {needed}. For processors without that, give --target {needed},{manifest.target}.")
     if open_dims:
         say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
     if late_outputs:
         say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
-    say_accuracy(program.manifest.signature.accuracy)
-    _say_misses(program, choices)
+    for one in kept:
+        if len(targets) > 1:
+            say(f"For {one.device}:")
+        _say_tuning(one)
     if not resolved.tolerance and not resolved.exact:
-        suggest_tolerance(prepared.name, prepared.declared)
+        suggest_tolerance(kept[0].model_name, kept[0].declared)
+
+
+def _compiled_for_each(model: str, each: list["Options"], db: Path | None, strict: bool) -> Iterator[_Compiled]:
+    from strop.compiler.driver import compile_prepared, model_on_record
+    from strop.compiler.prepare import prepare
+    from strop.frontends.onnx.source import load_source
+
+    source = load_source(model) if len(each) > 1 else model  # alone, it is freed as soon as it has been read
+    for options in each:
+        prepared = model_on_record(prepare(source, options), options, db)
+        program, choices = compile_prepared(prepared, options, db, strict)
+        device = options.device_for(*prepared.tasks)
+        open_dims = prepared.expected.open_dims
+        yield _Compiled(options.target, device, program, choices, open_dims, prepared.name, prepared.declared)
 
 
 def _pair_of(text: str) -> tuple[str, str | None]:
@@ -134,27 +180,27 @@ def _pair_of(text: str) -> tuple[str, str | None]:
     return name, output or None
 
 
-def _stored_program(path: str, given: o.ModelOptions, resolved: "Options", strict: bool) -> "Program":
+def _stored_programs(
+    path: str, given: o.ModelOptions, resolved: "Options", strict: bool, targets: list["Target"]
+) -> list["Program"]:
     """Read a `.strop` file to make a library of. Its code is final, so only its default thread count can change."""
     import msgspec
 
     from strop.api.compiling import fits_tolerance
-    from strop.codegen.back_ends import target_of
-    from strop.runtime import read_program
+    from strop.runtime import read_programs
+    from strop.runtime.choosing import programs_for
 
-    program = read_program(path)
-    built = target_of(program.manifest)
-    is_placed = given["target"] or resolved.other_device
-    is_elsewhere = is_placed and not (resolved.target.covers(built) and resolved.target.system == built.system)
+    programs = programs_for(read_programs(path), targets, path)
     is_reshaped = given["shapes"] or given["dims"] or given["outputs"] or resolved.has_inputs
-    has_other_error = resolved.exact or not fits_tolerance(program.manifest.signature.accuracy, resolved)
-    if strict or is_elsewhere or is_reshaped or has_other_error or not resolved.pipeline.is_usual:
+    has_other_error = resolved.exact or not fits_tolerance(programs[0].manifest.signature.accuracy, resolved)
+    if strict or is_reshaped or has_other_error or not resolved.pipeline.is_usual:
         raise InputError(
-            f"{path} is already compiled, for {built.full_name} on {built.system}. "
-            "Give no options but --name, --cc, --pair and --threads, or give the ONNX model."
+            f"{path} is already compiled. "
+            "Give no options but --name, --cc, --pair, --target and --threads, or give the ONNX model."
         )
-    threads = resolved.threads if given["threads"] else program.manifest.threads
-    return replace(program, manifest=msgspec.structs.replace(program.manifest, threads=threads))
+    if not given["threads"]:
+        return programs
+    return [replace(x, manifest=msgspec.structs.replace(x.manifest, threads=resolved.threads)) for x in programs]
 
 
 def _counts(choices: list["Choice"]) -> tuple[int, int]:
@@ -162,11 +208,16 @@ def _counts(choices: list["Choice"]) -> tuple[int, int]:
     return sum(choice.is_tuned for choice in choices), sum(choice.is_tunable for choice in choices)
 
 
-def _tuning_of(program: "Program", choices: list["Choice"]) -> dict[str, object]:
-    tuned, tunable = _counts(choices)
-    kernels = zip(program.manifest.calls, choices)
+def _accuracy_of(program: "Program") -> dict[str, object]:
+    accuracy = program.manifest.signature.accuracy
+    return {"accuracy": accuracy} if accuracy else {}
+
+
+def _tuning_of(compiled: _Compiled) -> dict[str, object]:
+    tuned, tunable = _counts(compiled.choices)
+    kernels = zip(compiled.program.manifest.calls, compiled.choices)
     listed = [{"name": c.name, "task": c.task, "schedule": c.schedule, "basis": choice.basis} for c, choice in kernels]
-    return {"tunable": tunable, "tuned": tuned, "kernels": listed}
+    return {"tunable": tunable, "tuned": tuned, "kernels": listed, **_accuracy_of(compiled.program)}
 
 
 def _list_kernels(program: "Program", choices: list["Choice"]) -> None:
@@ -176,9 +227,12 @@ def _list_kernels(program: "Program", choices: list["Choice"]) -> None:
     print_table(("Kernel", "Task", "Basis", "Schedule"), rows)
 
 
-def _say_misses(program: "Program", choices: list["Choice"]) -> None:
-    from strop.cli.output import counted, say
+def _say_tuning(compiled: _Compiled) -> None:
+    from strop.cli.output import counted, say, say_accuracy
 
+    program = compiled.program
+    choices = compiled.choices
+    say_accuracy(program.manifest.signature.accuracy)
     tuned, tunable = _counts(choices)
     say(f"Tuned: {tuned} of {counted(tunable, 'tunable kernel')} ({len(choices)} kernels in all).")
     by_reason: dict[str, list[str]] = {}

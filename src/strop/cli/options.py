@@ -59,6 +59,10 @@ Seed = Annotated[int, Option("--seed", min=0, help="For the search, generated in
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more, and print errors in full.", callback=_note_verbose)]
 
+_TARGET_HELP = (
+    "native (default), avx2, neon, a CPU, triple or TVM string; opencl, vulkan or metal. "
+    "compile takes several: avx2,avx512."
+)
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LISTED = r"\[(?P<listed>[\d\s,]*)\]"  # [1,3,224,224]
 _JOINED = r"(?P<joined>\d+(?:\s*[xX,]\s*\d+)*)"  # 1x3x224x224
@@ -119,10 +123,7 @@ def _model_options(
         list[Path] | None,
         Option("--plugin", metavar="FILE", help="Python with operators, templates, passes or strategies. Repeatable."),
     ] = None,
-    target: Annotated[
-        str | None,
-        Option("--target", help="native (default), avx2, neon, a CPU, triple or TVM string; opencl, vulkan or metal."),
-    ] = None,
+    target: Annotated[list[str] | None, Option("--target", metavar="NAME", help=_TARGET_HELP)] = None,
     threads: Annotated[int | None, Option("--threads", help="Threads to use [default: the physical cores].")] = None,
     exact: Annotated[bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")] = False,
     tolerance: Annotated[
@@ -139,7 +140,7 @@ def _model_options(
         outputs=outputs or [],
         pipeline=Pipeline(opt_level, _split(passes), _split(disabled), dump, _by_site(layouts), _by_site(precisions)),
         plugins=Parts.of([*installed_plugins(), *(plugins or ())]),
-        target=target,
+        target=", ".join(target) if target else None,
         threads=threads,
         exact=exact,
         tolerance=tolerance,

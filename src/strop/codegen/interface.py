@@ -249,8 +249,12 @@ class BackEnd(ABC):
         return 0
 
     @abstractmethod
-    def place(self, program: Program, target_name: str | None) -> Program:
-        """Return a stored program, ready for the device of that name here. Raises `InputError` if it cannot run."""
+    def target_here(self, name: str | None) -> Target:
+        """Return where its programs run here, given the target that a user names. Raises `InputError` if nowhere."""
+
+    def place(self, program: Program, target: Target) -> Program:
+        """Make a program ready for what `target_here` has given. Raises `InputError` if it cannot run there."""
+        return program
 
     @abstractmethod
     def new_workspaces(self) -> object:

@@ -115,7 +115,8 @@ def link(
     )
     objects = tuple({code.digest: code.code for code in memory.codes}.values())
     host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)), tuple(graph.outputs.values()))
-    return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan))
+    weight_sizes = () if borrowed else tuple(part.size for part in parts)
+    return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan, weight_sizes))
 
 
 def _cut_outputs(graph: KernelGraph) -> tuple[str, ...]:

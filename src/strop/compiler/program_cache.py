@@ -23,7 +23,7 @@ from strop.compiler.samples import Sample
 from strop.errors import InputError
 from strop.graph.pipeline import ResolvedPipeline
 from strop.records.exchange import open_records
-from strop.runtime.file import program_contents, read_open_program
+from strop.runtime.file import ProgramFile, file_contents
 from strop.system.cache import CacheFolder
 from strop.system.files import PathLike, open_to_read
 from strop.templates.template import Scope
@@ -51,7 +51,7 @@ class ProgramCache:
         key = self._keys[tuple(files)] = self._key(files)
         if key:
             with suppress(OSError, InputError), self._folder.open(key) as file:
-                return read_open_program(file, os.fstat(file.fileno()).st_size, key)
+                return ProgramFile(file, os.fstat(file.fileno()).st_size, key).read(0)
         return None
 
     def keep(self, files: Sequence[Path], program: Program) -> None:
@@ -59,7 +59,7 @@ class ProgramCache:
         key = self._keys[tuple(files)]
         is_worth_keeping = len(program.objects) >= MANY_OBJECTS and program.weights.nbytes <= _LARGEST_BYTES
         if key and is_worth_keeping and key == self._key(files):
-            self._folder.add(key, program_contents(program))
+            self._folder.add(key, file_contents([program]))
 
     def _key(self, files: Sequence[Path]) -> str:
         """Return the name of a model's entry, or "" if it can have none."""

@@ -22,18 +22,12 @@ def for_recorded_device(
     has_target = not back_end_of(options.target).can_cross_compile or parse_target(target or "")[0] != "native"
     if name is None and can_run(options.target):
         return options
-    with open_records(db) as store:
-        known = sorted({device for _, _, device, _ in store.series()}, key=str)
+    known = _recorded_devices(db)
     fitting = [x for x in known if threads in (None, x.threads)]
     if has_target:
         fitting = [x for x in fitting if without_extensions(x).target == options.target.name]
     if name is not None:
-        exact = [x for x in fitting if str(x).casefold() == str(name).casefold()]
-        if not (fitting := exact or [x for x in fitting if str(name).casefold() in str(x).casefold()]):
-            raise InputError(
-                f"the records have no device like {name!r} with these options."
-                + (f" Give a part of one of these:{_listed(known)}" if known else " Tune with --device first.")
-            )
+        fitting = _named(fitting, name, known)
     else:
         fitting = [x for x in fitting if not is_emulated(x)]
         if not fitting:
@@ -50,6 +44,27 @@ def for_recorded_device(
         best = next((name for name in FULL_NAMES if name in names), device.target)
         chosen = resolve_target(f"{best}-linux" if caches_of(device) else best)
     return options.on(with_caches(chosen, caches_of(device), device.processor), device)
+
+
+def recorded_targets(db: PathLike | None, name: str) -> set[str]:
+    """Return the targets, without extensions, of the devices in the records whose descriptions hold `name`."""
+    known = _recorded_devices(db)
+    return {without_extensions(device).target for device in _named(known, name, known)}
+
+
+def _recorded_devices(db: PathLike | None) -> list[Device]:
+    with open_records(db) as store:
+        return sorted({device for _, _, device, _ in store.series()}, key=str)
+
+
+def _named(devices: list[Device], name: str, known: list[Device]) -> list[Device]:
+    exact = [x for x in devices if str(x).casefold() == str(name).casefold()]
+    if named := exact or [x for x in devices if str(name).casefold() in str(x).casefold()]:
+        return named
+    raise InputError(
+        f"the records have no device like {name!r} with these options."
+        + (f" Give a part of one of these:{_listed(known)}" if known else " Tune with --device first.")
+    )
 
 
 def _listed(devices: list[Device]) -> str:

@@ -2,7 +2,9 @@
 
 import numbers
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -18,7 +20,8 @@ from strop.graph.structured import Structured
 from strop.ir.dtypes import UINT64
 from strop.ir.loops import Array
 from strop.ir.sizes import LARGEST_SYMBOL
-from strop.runtime.file import program_from_bytes, program_to_bytes, read_program, write_program
+from strop.runtime.choosing import best_here, names_of
+from strop.runtime.file import open_programs, programs_from_bytes, programs_to_bytes, write_programs
 from strop.runtime.state import State
 from strop.runtime.state_plan import Pairs, StatePlan, plan_state
 from strop.runtime.structured import as_tensors, from_tensors
@@ -27,6 +30,7 @@ from strop.system.files import PathLike, refuse_to_replace
 from strop.system.footprint import release_compiler_memory
 from strop.targets import default_threads
 from strop.targets.host import checked_threads
+from strop.targets.lists import Targets
 
 _LARGE_BYTES = 32 << 20  # of weights; to read so many takes longer than to give memory back
 
@@ -35,12 +39,14 @@ class Model:
     """Made by `strop.compile` and `strop.load`. It may be used from several threads and, on a CPU, after a fork."""
 
     _sources: Sequence[PathLike] = ()  # the ONNX file and its external data, which saving must not replace
+    _left_out: Sequence[str] = ()  # the other targets of the file that it was loaded from
 
     def __init__(self, program: Program, threads: int, workspaces: object = None) -> None:
         manifest = program.manifest
         self._back_end = back_end_of(target_of(manifest))
         self._workspaces = workspaces or self._back_end.new_workspaces()
         self._program = program
+        self._programs: Sequence[Program] = (program,)  # one for each target, the best first
         self._threads = threads
         self._inputs = dict(manifest.inputs)
         self._outputs = dict(manifest.outputs)
@@ -49,7 +55,9 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy takes what a `.strop` file would hold, and loads its own code and threads."""
-        return _unpickled, (program_to_bytes(self._program), self._threads), {"_sources": self._sources}
+        state = {"_sources": self._sources, "_left_out": self._left_out}
+        threads = self._threads if len(self._programs) == 1 else None  # each target has its own
+        return _unpickled, (programs_to_bytes(self._programs), threads), state
 
     @property
     def threads(self) -> int:
@@ -57,8 +65,13 @@ class Model:
 
     @property
     def target(self) -> str:
-        """The target's name. It has extensions, as in `avx512-vnni`, only if the model's kernels use them."""
+        """The name of the target whose code runs. It has extensions, as in `avx512-vnni`, only if that needs them."""
         return self._back_end.target.full_name
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The targets that saving and pickling keep, the best first. A model from `strop.load` has only one."""
+        return names_of([program.manifest for program in self._programs])
 
     @property
     def accuracy(self) -> Accuracy | None:
@@ -91,11 +104,17 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.strop` file, which `strop.load` reads. `strop.save_library` writes a C library."""
         refuse_to_replace(path, self._sources)
-        write_program(self._sole_program(), path)
+        write_programs(self._programs_to_save(), path)
 
-    def _sole_program(self) -> Program:
-        """Return the program that serves every run. A model that is compiled for each shape has none."""
-        return self._program
+    def _programs_to_save(self) -> Sequence[Program]:
+        """Return a program for each target. A model that is compiled for each shape has none."""
+        if self._left_out:
+            warnings.warn(
+                f"a loaded model has only the code for {self.target}, so {', '.join(self._left_out)} will be missing. "
+                "To keep them, copy the .strop file, or give its path to save_library.",
+                stacklevel=3,
+            )
+        return self._programs
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
@@ -160,8 +179,19 @@ class Model:
         return self._back_end.caches_in_place(self._program, self._loaded_program, room)
 
 
-def _unpickled(data: bytes, threads: int) -> Model:
-    return Model(program_from_bytes(data), threads)
+def model_of(programs: Sequence[Program], threads: int | None = None) -> Model:
+    """Return a model that keeps all the programs, and runs the best that it can. If there is none, a run is refused."""
+    chosen = programs[0]
+    if len(programs) > 1:
+        with suppress(InputError):
+            chosen = best_here([program.manifest for program in programs], programs.__getitem__)
+    model = Model(chosen, threads or chosen.manifest.threads)
+    model._programs = programs
+    return model
+
+
+def _unpickled(data: bytes, threads: int | None) -> Model:
+    return model_of(programs_from_bytes(data), threads)
 
 
 def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) -> dict[str, TensorInfo]:
@@ -178,15 +208,20 @@ def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) ->
     return declared
 
 
-def load(path: PathLike, *, threads: int | None = None, target: str | None = None) -> Model:
+def load(path: PathLike, *, threads: int | None = None, target: Targets = None) -> Model:
     """Load a `.strop` file. It holds native code, so trust it as you would a program.
 
+    Of several targets, it reads and keeps only the best that this machine runs.
+
     threads: by default those that it was compiled for, as far as this machine has them.
-    target: for a GPU's model, the device, such as `opencl:1`; by default one like that which it was compiled for.
+    target: the one to take, or those to choose from. For a GPU it may name the device, such as `opencl:1`; by default
+        that is one like the device that the model was compiled for.
     """
-    program = read_program(path)
-    program = back_end_of(target_of(program.manifest)).place(program, target)
+    with open_programs(path) as stored:
+        program = best_here(stored.manifests, stored.read, target, stored.name)
     model = Model(program, checked_threads(threads, min(program.manifest.threads, default_threads())))
+    if len(stored.manifests) > 1 and not target:
+        model._left_out = [name for name in names_of(stored.manifests) if name not in model.targets]
     if program.weights.nbytes >= _LARGE_BYTES:
         release_compiler_memory()  # LLVM has only linked the code
     return model

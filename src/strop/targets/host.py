@@ -11,6 +11,7 @@ from strop.system import host
 from strop.targets.facts import Facts, with_caches
 from strop.targets.features import ARM_FEATURES, MATRIX_FEATURES
 from strop.targets.host_gpus import gpu_target, names_gpu
+from strop.targets.lists import sole_target
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, Device, Target, target_named
 
@@ -19,9 +20,10 @@ _MOST_THREADS = 1024
 
 def resolve_target(name: str | None = None) -> Target:
     """Return the target of that name. With none, or `native`, it is the best that this processor runs."""
-    if name and names_gpu(name):
+    name = sole_target(name)
+    if names_gpu(name):
         return gpu_target(name)
-    wanted, system = parse_target(name or "")
+    wanted, system = parse_target(name)
     if wanted == "native":
         wanted = _native_name()
     target = target_named(wanted, system or host.SYSTEM)

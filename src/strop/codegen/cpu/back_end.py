@@ -95,13 +95,13 @@ class CpuBackEnd(BackEnd):
     def complete(self, program: Program) -> Program:
         return with_host_function(program, self.target)
 
-    def place(self, program: Program, target_name: str | None) -> Program:
-        if target_name:
-            wanted = resolve_target(target_name)
+    def target_here(self, name: str | None) -> Target:
+        if name and name.lower() != "native":
+            wanted = resolve_target(name)
             if not wanted.covers(self.target):
                 raise wrong_target(self.target, wanted)
         require_runnable(self.target)
-        return program
+        return self.target
 
     def new_workspaces(self) -> Workspaces:
         return Workspaces()

@@ -105,11 +105,15 @@ class GpuBackEnd(BackEnd):
     def load_seconds(self) -> float:
         return 0.7 if self.gpu.is_cpu or self.gpu.language == "opencl" else 0.3
 
-    def place(self, program: Program, target_name: str | None) -> Program:
+    def target_here(self, name: str | None) -> Target:
         """With no name, it takes a GPU like the one that the program was compiled for, or else the first."""
-        target = resolve_target(target_name or self._usual_name())
+        target = resolve_target(name or self._usual_name())
         if not target.gpu or target.gpu.language != self.gpu.language:
             raise wrong_target(self.target, target)
+        return target
+
+    def place(self, program: Program, target: Target) -> Program:
+        assert target.gpu
         if excess := self._excess(program, target.gpu):
             raise InputError(f"{target.gpu.name} cannot run this model: {excess}. Compile it again for that device.")
         return _for_device(program, target)
