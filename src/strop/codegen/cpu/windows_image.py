@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from strop.codegen.cpu.objects import ObjectFile, Pieces, SectionKind, coff, defining, merged
 from strop.ir.loops import ALIGNMENT
-from strop.system.windows_code import CodePages, system_function
+from strop.system.windows.code import CodePages, system_function
 
 _JUMP_TO_NEXT_WORD = bytes.fromhex("ff25 02000000 cccc")  # jmp [rip + 2], and two bytes of filling
 
