@@ -13,6 +13,11 @@
 
 #include "model.h"
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 enum { MOST_SAMPLES = 576, STATE_SIZE = 128 };
 
 static int fail(const char *problem) {
@@ -26,6 +31,9 @@ int main(int argc, char **argv) {
     size_t fresh = (size_t)rate * 32 / 1000;
     size_t context = fresh / 8; /* each run also sees the end of the sound before */
 
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+#endif
     model_handle *handle;
     int status = model_try_create(1, &handle);
     if (status) return fail(model_error_text(status));

@@ -14,6 +14,14 @@
 
 #include "model.h"
 
+#ifdef _WIN32
+#include <malloc.h>
+#include <windows.h>
+#define release _aligned_free
+#else
+#define release free
+#endif
+
 static void fail(const char *subject, const char *problem) {
     fprintf(stderr, "%s: %s\n", subject, problem);
     exit(1);
@@ -21,7 +29,11 @@ static void fail(const char *subject, const char *problem) {
 
 static void *allocate(size_t bytes) {
     void *memory = NULL;
+#ifdef _WIN32
+    if (!(memory = _aligned_malloc(bytes, 64))) fail("run_model", "out of memory");
+#else
     if (posix_memalign(&memory, 64, bytes)) fail("run_model", "out of memory");
+#endif
     return memory;
 }
 
@@ -48,9 +60,16 @@ static void write_tensor(const char *path, const model_tensor *tensor, const voi
 }
 
 static double now(void) {
+#ifdef _WIN32
+    LARGE_INTEGER ticks, frequency;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&frequency);
+    return (double)ticks.QuadPart / (double)frequency.QuadPart;
+#else
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+#endif
 }
 
 static int compare(const void *left, const void *right) {
@@ -88,11 +107,11 @@ int main(int argc, char **argv) {
 
     qsort(seconds, runs, sizeof *seconds, compare);
     printf("%.9f\n", seconds[runs / 2]);
-    free(seconds);
-    for (int i = 0; i < model_INPUT_COUNT; i++) free((void *)inputs[i]);
+    release(seconds);
+    for (int i = 0; i < model_INPUT_COUNT; i++) release((void *)inputs[i]);
     for (int i = 0; i < model_OUTPUT_COUNT; i++) {
         write_tensor(output_paths[i], model_output(i), outputs[i]);
-        free(outputs[i]);
+        release(outputs[i]);
     }
     return 0;
 }

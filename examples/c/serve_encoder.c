@@ -10,8 +10,6 @@
  * The model's inputs are int64[batch, length]: the ids and, optionally, a mask and token types, which are known by
  * their names. Its first output is float32[batch, length, width].
  */
-#define _POSIX_C_SOURCE 200809L
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,10 +31,11 @@ static void fail(const char *subject, const char *problem) {
 
 /* Returns 0 at the end of the input. Texts are cut to MOST_TOKENS, and batches are split at MOST_TEXTS. */
 static int read_batch(struct batch *batch) {
-    char *line = NULL;
-    size_t room = 0;
+    static char line[MOST_TOKENS * 32];
     batch->count = batch->longest = 0;
-    while (batch->count < MOST_TEXTS && getline(&line, &room, stdin) > 0) {
+    while (batch->count < MOST_TEXTS && fgets(line, sizeof line, stdin)) {
+        int last = strchr(line, '\n') ? '\n' : 0;
+        while (last != '\n' && last != EOF) last = getchar(); /* what the buffer has no room for */
         size_t length = 0;
         for (char *word = strtok(line, " \r\n"); word && length < MOST_TOKENS; word = strtok(NULL, " \r\n")) {
             batch->ids[batch->count][length++] = strtoll(word, NULL, 10);
@@ -45,7 +44,6 @@ static int read_batch(struct batch *batch) {
         if (length > batch->longest) batch->longest = length;
         if (length) batch->lengths[batch->count++] = length;
     }
-    free(line);
     return batch->count > 0;
 }
 
@@ -74,7 +72,7 @@ static int run(model_handle *handle, const model_input_buffer *inputs, model_out
     for (model_output_buffer *output = outputs; output < outputs + model_OUTPUT_COUNT; output++) {
         if (output->bytes <= output->capacity) continue;
         free(output->data);
-        if (posix_memalign(&output->data, 64, output->bytes)) fail("serve_encoder", "out of memory");
+        if (!(output->data = malloc(output->bytes))) fail("serve_encoder", "out of memory");
         output->capacity = output->bytes;
     }
     return model_run_sized(handle, inputs, outputs);
