@@ -1,15 +1,20 @@
 """A stream of bytes to and from another program, such as `ssh`, that never blocks for longer than it is told."""
 
-import os
-import selectors
 import subprocess
+import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from queue import Empty, Queue, SimpleQueue
+from typing import IO
+
+from strop.system.processes import creation_flags
 
 _CHUNK_BYTES = 1 << 20
+_CHUNKS_AHEAD = 4  # that are read before anyone has asked for them
+_WRITE_BYTES = 1 << 16  # at a time, so that progress shows even on a slow line
 _POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 0.5
 _STDERR_BYTES = 4000  # of its end, which are kept for messages
 _LONGEST_LINE = 1 << 16
 
@@ -26,31 +31,33 @@ class Link:
     """The standard input and output of a running program.
 
     What is sent waits until something is to be received, so that many requests share one round trip.
+    Each pipe has a thread, since Windows cannot wait for several pipes at once.
     """
 
     def __init__(self, command: Sequence[str], on_wait: Callable[[float], None]) -> None:
         """`on_wait` is told, several times a second, of the time that goes by in waiting."""
         pipe = subprocess.PIPE
         try:
-            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
+            process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, creationflags=creation_flags()
+            )
         except OSError as error:
             raise Broken(f"cannot run {command[0]}: {error.strerror}") from None
         self._process = process
-        assert process.stdin and process.stdout and process.stderr
-        self._pipes = process.stdin, process.stdout, process.stderr
-        self._in, self._out, self._errors = (pipe.fileno() for pipe in self._pipes)
-        self._selector = selectors.PollSelector()
-        for descriptor in (self._in, self._out, self._errors):
-            os.set_blocking(descriptor, False)
-        for descriptor in (self._out, self._errors):
-            self._selector.register(descriptor, selectors.EVENT_READ)
-        self._outgoing = deque[memoryview]()
+        self._unsent: list[memoryview] = []
+        self._outgoing: SimpleQueue[list[memoryview] | None] = SimpleQueue()  # None closes the pipe
+        self._sent_bytes = 0
+        self._chunks: Queue[bytes] = Queue(_CHUNKS_AHEAD)  # an empty one is the last
         self._incoming = bytearray()
         self._stderr = b""
+        self._is_closed = False
         self._on_wait = on_wait
+        _serve(process.stdin, self._write_stdin)
+        _serve(process.stdout, self._read_stdout)
+        self._stderr_reader = _serve(process.stderr, self._read_stderr)
 
     def send(self, *parts: bytes | memoryview) -> None:
-        self._outgoing.extend(memoryview(part) for part in parts if len(part))
+        self._unsent.extend(memoryview(part) for part in parts if len(part))
 
     def receive(self, size: int, timeout: float) -> bytearray:
         """Return the next `size` bytes. Raises `Broken` if nothing moves in either direction for `timeout` seconds."""
@@ -77,64 +84,76 @@ class Link:
 
     def _transfer(self, timeout: float) -> None:
         """Wait until some bytes have been sent or received."""
-        if self._outgoing and self._in not in self._selector.get_map():
-            self._selector.register(self._in, selectors.EVENT_WRITE)
+        if self._unsent:
+            self._outgoing.put(self._unsent)
+            self._unsent = []
+        sent_before = self._sent_bytes
         began = last = time.monotonic()
         while last - began < timeout:
-            ready = {key.fd for key, _ in self._selector.select(_POLL_SECONDS)}
-            if self._errors in ready and not self._read_stderr():
-                self._selector.unregister(self._errors)
-            if self._out in ready:
-                chunk = os.read(self._out, _CHUNK_BYTES)
-                if not chunk:
-                    raise self._broken()
-                self._incoming += chunk
-            if self._in in ready:
-                self._write()
+            try:
+                chunk = self._chunks.get(timeout=_POLL_SECONDS)
+            except Empty:
+                chunk = None
+            if chunk == b"" or self._is_closed:
+                raise self._broken()
             now = time.monotonic()
             self._on_wait(now - last)
             last = now
-            if ready - {self._errors}:
+            if chunk or self._sent_bytes > sent_before:
+                self._incoming += chunk or b""
                 return
         raise self._broken(f"no answer for {timeout:.0f} s")
 
-    def _write(self) -> None:
-        try:
-            while self._outgoing:
-                written = os.write(self._in, self._outgoing[0][:_CHUNK_BYTES])
-                rest = self._outgoing.popleft()[written:]
-                if rest:
-                    self._outgoing.appendleft(rest)
-        except BlockingIOError:
-            return
-        except OSError:  # it has ended, but its error message may still be on its way
-            self._outgoing.clear()
-        self._selector.unregister(self._in)
+    def _write_stdin(self, pipe: IO[bytes]) -> None:
+        while parts := self._outgoing.get():
+            while parts:
+                rest = parts.pop(0)  # so that nothing large is kept after it has gone
+                while rest:
+                    written = pipe.write(rest[:_WRITE_BYTES])
+                    self._sent_bytes += written
+                    rest = rest[written:]
+                del rest
 
-    def _read_stderr(self) -> bool:
-        """Read what it has written to stderr, and return whether there was anything."""
-        with suppress(BlockingIOError):
-            chunk = os.read(self._errors, _CHUNK_BYTES)
+    def _read_stdout(self, pipe: IO[bytes]) -> None:
+        while not self._is_closed:
+            chunk = pipe.read(_CHUNK_BYTES)
+            self._chunks.put(chunk)
+            if not chunk:
+                return
+
+    def _read_stderr(self, pipe: IO[bytes]) -> None:
+        while chunk := pipe.read(_STDERR_BYTES):
             self._stderr = (self._stderr + chunk)[-_STDERR_BYTES:]
-            return bool(chunk)
-        return False
 
     def _broken(self, cause: str = "") -> Broken:
-        status = self._end()
-        self._read_stderr()
         self.close()
+        self._stderr_reader.join(_LAST_WORDS_SECONDS)  # a program that it has started may keep the pipe open
         said = self._stderr.decode(errors="replace").strip()
+        status = self._process.returncode
         return Broken(f"{said}\n{cause}".strip() or f"it ended with status {status}", status)
 
-    def _end(self) -> int:
-        self._pipes[0].close()
-        self._on_wait(1)
-        with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(1)
-        self._process.kill()
-        return self._process.wait()
-
     def close(self) -> None:
-        self._end()
-        for pipe in self._pipes:
-            pipe.close()
+        """Close its input, and kill it unless it then ends within a second."""
+        self._is_closed = True
+        self._outgoing.put(None)
+        self._on_wait(1 + _LAST_WORDS_SECONDS)
+        try:
+            self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        while not self._chunks.empty():  # their reader may be waiting for room
+            self._chunks.get()
+
+
+def _serve(pipe: IO[bytes] | None, function: Callable[[IO[bytes]], None]) -> threading.Thread:
+    """Start a thread that uses a pipe and then closes it. On Windows, no other thread could close it meanwhile."""
+
+    def run() -> None:
+        assert pipe
+        with suppress(OSError), pipe:  # the program has ended, and its output will say why
+            function(pipe)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread

@@ -28,9 +28,14 @@ class Finished:
     stderr: bytes
 
 
+def creation_flags() -> int:
+    """Return `subprocess`'s flags for starting a program, with which Windows opens no window for it."""
+    return system.creation_flags()
+
+
 def run_program(command: Sequence[str], folder: Path | None = None) -> Finished:
     """Run a program in `folder`, with no input, and wait for its end. Raises `OSError` if it cannot start."""
-    flags = system.creation_flags()
+    flags = creation_flags()
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, creationflags=flags)
     return Finished(done.returncode, done.stdout, done.stderr)
 
