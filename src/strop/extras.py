@@ -1,7 +1,8 @@
 """The optional parts of Strop, and how to get each."""
 
-import shlex
 from typing import NamedTuple
+
+from strop.system import shell
 
 
 class Extra(NamedTuple):
@@ -26,4 +27,4 @@ EXTRAS = {
 
 def how_to_install(extra: str) -> str:
     """It names the packages themselves: Strop is on no index, where `strop[extra]` could find a stranger's package."""
-    return f"Install the extra {extra} with: pip install {shlex.join(EXTRAS[extra].requirements)}"
+    return f"Install the extra {extra} with: pip install {shell.join(EXTRAS[extra].requirements)}"

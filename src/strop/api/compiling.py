@@ -113,7 +113,7 @@ def _cached_or_compiled(
     caches = [ProgramCache(options, db, strict) for options in each]
     programs: list[Program | None] = [None] * len(each)
     # Most models are one local file, and are found without being parsed. `zoo:` and `hf:` name no such file.
-    if isinstance(model, str | os.PathLike) and ":" not in os.fspath(model):
+    if isinstance(model, str | os.PathLike) and ":" not in os.path.splitdrive(model)[1]:
         sources: Sequence[Path] = (Path(model).absolute(),)
         programs = [cache.find(sources) for cache in caches]
         if all(programs):

@@ -15,7 +15,7 @@ from strop.cli import bench, compile, database, doctor, explain, forecast, profi
 from strop.cli.interruption import INTERRUPTED_STATUS
 from strop.cli.options import Reporting, with_model_options
 from strop.errors import InputError, StropError, shortened
-from strop.system.files import NO_ROOM, discard_stdout
+from strop.system.files import NO_ROOM, discard_stdout, is_closed_pipe
 from strop.system.signals import treat_termination_as_ctrl_c
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -60,11 +60,12 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _complain("warning", message, reporting.verbose)
     try:
         try:
-            app(prog_name="strop", obj=reporting)
+            # On Windows, Typer would take a pattern of nodes' names for one of files' names.
+            app(prog_name="strop", obj=reporting, windows_expand_args=False)
         finally:
             sys.stdout.flush()  # while a failure can still be reported
     except OSError as error:
-        if not isinstance(error, BrokenPipeError) and error.errno not in NO_ROOM:
+        if not is_closed_pipe(error) and error.errno not in NO_ROOM:
             raise
         discard_stdout()  # or Python would try to write the rest when it exits, and fail again
         if error.errno in NO_ROOM:

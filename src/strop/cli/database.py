@@ -9,11 +9,15 @@ from typer import Argument, Option
 
 import strop
 from strop.cli import options as o
+from strop.cli.options import with_wildcards_expanded
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at and manage tuning records.")
 
 Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")]
-Files = Annotated[list[Path], Argument(metavar="FILE...", help="Exported records, or other databases.")]
+Files = Annotated[
+    list[Path],
+    Argument(metavar="FILE...", callback=with_wildcards_expanded, help="Exported records, or other databases."),
+]
 
 
 def _report(as_json: bool, verb: str, trials: int, destination: Path | None = None) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 from typer import Argument, Context, Option
 
 from strop.errors import InputError
+from strop.system.shell import expand_wildcards
 
 if TYPE_CHECKING:
     from strop.api.extensions.plugins import Parts
@@ -29,6 +30,10 @@ def _note_verbose(context: Context, verbose: bool) -> bool:
     return verbose
 
 
+def with_wildcards_expanded(paths: list[Any]) -> list[str]:
+    return [match for path in paths for match in expand_wildcards(str(path))]
+
+
 ModelArgument = Annotated[
     str, Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, or a built-in model such as zoo:resnet18.")
 ]
@@ -36,7 +41,12 @@ RunnableArgument = Annotated[
     str, Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, zoo:NAME or a .strop file.")
 ]
 SourceArguments = Annotated[
-    list[str], Argument(metavar="SOURCE...", help="Models, zoo:NAME, folders, task files or AutoTVM logs.")
+    list[str],
+    Argument(
+        metavar="SOURCE...",
+        callback=with_wildcards_expanded,
+        help="Models, zoo:NAME, folders, task files or AutoTVM logs.",
+    ),
 ]
 Ops = Annotated[list[str] | None, Option("--ops", metavar="KINDS", help="Only these, such as conv,conv_transpose.")]
 Db = Annotated[

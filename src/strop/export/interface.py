@@ -227,7 +227,7 @@ def _roles(manifest: Manifest, state: StatePlan) -> str:
 
 
 def _filled(template: str, fields: dict[str, object]) -> str:
-    return Template(files(__package__).joinpath(template).read_text()).substitute(fields)
+    return Template(files(__package__).joinpath(template).read_text("utf-8")).substitute(fields)
 
 
 def _tensor_macros(manifest: Manifest, name: str) -> str:

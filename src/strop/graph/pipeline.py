@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,6 +35,7 @@ from strop.graph.quantized.packed_layers import fuse_packed_products
 from strop.graph.quantized.packing import pack_weights
 from strop.ops.precision import FULL_PRECISION, PRECISIONS
 from strop.suggestions import did_you_mean
+from strop.system import shell
 from strop.system.files import PathLike
 
 # Each with the optimisation level from which it runs. Users name them, so the names stay.
@@ -206,7 +206,7 @@ class ResolvedPipeline:
             flags += [f"--disable-pass {name}" for name in sorted(usual - self._names)]
             spellings.append(flags)
         forced = [
-            f"{flag} {shlex.quote(choice if name == '*' else f'{name}={choice}')}"
+            f"{flag} {shell.quote(choice if name == '*' else f'{name}={choice}')}"
             for flag, pairs in (("--layout", self.layouts), ("--precision", self.precisions))
             for name, choice in pairs
         ]

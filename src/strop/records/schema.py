@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from strop.errors import InputError
+from strop.system.files import UNLOCKED_VFS, database_uri
 
 APPLICATION_ID = 0x53545250  # "STRP"
 VERSION = 2
@@ -54,7 +55,7 @@ def open_memory() -> sqlite3.Connection:
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
-    connection = _connect(path.absolute().as_uri())
+    connection = _connect(database_uri(path.absolute()))
     try:
         _is_empty(connection, path)  # refuses another program's database before anything is written
         _use_write_ahead_log(connection)
@@ -78,11 +79,11 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
                 raise
     if not os.path.exists(f"{real}-wal"):
         return _reader(path, "immutable=1")
-    return _reader(path, "mode=ro&vfs=unix-none", locking="EXCLUSIVE")  # which indexes the log in memory
+    return _reader(path, f"mode=ro&vfs={UNLOCKED_VFS}", locking="EXCLUSIVE")  # which indexes the log in memory
 
 
 def _reader(path: Path, query: str, locking: str = "NORMAL") -> sqlite3.Connection:
-    connection = _connect(f"{path.resolve().as_uri()}?{query}")
+    connection = _connect(f"{database_uri(path.resolve())}?{query}")
     try:
         connection.execute(f"PRAGMA locking_mode = {locking}")
         connection.execute("PRAGMA query_only = ON")

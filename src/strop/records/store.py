@@ -91,7 +91,8 @@ def _trial(rows: Sequence[_TrialRow]) -> Trial:
 
 def database_path(path: PathLike | None) -> Path:
     """Return the given file; else the one that STROP_DB names; else the user's own."""
-    return Path(path or os.environ.get("STROP_DB") or platformdirs.user_data_path("strop") / "tuning.db").expanduser()
+    chosen = path or os.environ.get("STROP_DB")
+    return Path(chosen or platformdirs.user_data_path("strop", appauthor=False) / "tuning.db").expanduser()
 
 
 def tolerated_key(model: str, tolerance: str) -> str:

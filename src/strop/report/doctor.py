@@ -1,7 +1,6 @@
 """Whether this installation, and each device, is fit for tuning."""
 
 import os
-import shlex
 import sqlite3
 from collections.abc import Iterator, Sequence
 from importlib import metadata
@@ -21,7 +20,7 @@ from strop.measure.work.peaks import measure_noise, measure_peaks
 from strop.records import database_path
 from strop.records.exchange import is_export, open_records
 from strop.report.tables import integer_rates
-from strop.system import host
+from strop.system import host, shell
 from strop.system.files import PathLike
 from strop.targets import Device, Target, resolve_target
 from strop.targets.facts import without_extensions
@@ -105,7 +104,7 @@ def _database(db: PathLike | None) -> Finding:
 
 def _linker(target: Target) -> Finding:
     try:
-        return Finding("linker", shlex.join(find_toolchain(target).command))
+        return Finding("linker", shell.join(find_toolchain(target).command))
     except StropError as error:  # only shared libraries and devices need one
         return _failure("linker", error, "warning")
 

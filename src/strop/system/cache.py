@@ -20,7 +20,7 @@ class CacheFolder:
     def __init__(self, name: str, most_bytes: int) -> None:
         setting = os.environ.get("STROP_CACHE", "")
         self.is_on = setting.lower() not in ("off", "0")
-        self._root = Path(os.path.expanduser(setting or platformdirs.user_cache_dir("strop")))
+        self._root = Path(os.path.expanduser(setting or platformdirs.user_cache_dir("strop", appauthor=False)))
         self._parts = Path(name).parts
         self._path = self._root / name
         self._most_bytes = most_bytes

@@ -33,6 +33,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 DATABASE_COMPANIONS = ("-wal", "-shm", "-journal")  # the endings of the files that SQLite keeps beside a database
+UNLOCKED_VFS = system.UNLOCKED_VFS  # SQLite's name for its way of opening a file without locks
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _REMEDIES: dict[int | None, str] = dict.fromkeys(NO_ROOM, "Free some space, or choose another place")
@@ -46,13 +47,20 @@ class IsADatabaseError(OSError):
     """Like `IsADirectoryError`, so that a reader's handling of unreadable files covers it."""
 
 
+def database_uri(path: Path) -> str:
+    """Return SQLite's name for an absolute path, to which a query may be added."""
+    uri = path.as_uri()
+    # SQLite allows no host in a URI, so the server of a Windows share must be a part of the path.
+    return uri if uri.startswith("file:///") else uri.replace("file:", "file://", 1)
+
+
 def _is_database(path: PathLike) -> bool:
     """Ask SQLite, which keeps its descriptor open for as long as the process has locks on the file."""
     if not os.path.isfile(path) or os.path.getsize(path) < _SMALLEST_DATABASE:
         return False
     import sqlite3  # not at the top, as `strop --help` imports this module
 
-    uri = f"{Path(path).resolve().as_uri()}?mode=ro&immutable=1"  # so it waits for no lock and creates no file
+    uri = f"{database_uri(Path(path).resolve())}?mode=ro&immutable=1"  # so it waits for no lock and creates no file
     try:
         with closing(sqlite3.connect(uri, uri=True)) as connection:
             connection.execute("PRAGMA schema_version")
@@ -72,7 +80,14 @@ def open_to_read(path: PathLike) -> BufferedReader:
     """Like `open(path, "rb")`, but it raises `IsADatabaseError` for a database or one of its companions."""
     if is_database_companion(path) or _is_database(path):
         raise IsADatabaseError(errno.EINVAL, "Is an SQLite database", os.fspath(path))
+    _refuse_folder(path)
     return open(path, "rb")
+
+
+def _refuse_folder(path: PathLike) -> None:
+    """Windows would only say that permission is denied."""
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
 
 
 def first_bytes(path: PathLike, count: int) -> bytes:
@@ -129,6 +144,7 @@ def replacing(path: PathLike, database: bool = False) -> Iterator[BinaryIO]:
     if is_database_companion(name) or (not database and looks_like_database(name)):
         raise InputError(f"{name} is a database, and would be lost. Choose another output.")
     try:
+        _refuse_folder(name)
         if system.is_stream(name):
             with open(name, "ab") as file:
                 yield file
@@ -199,6 +215,11 @@ def _remove_draft(lock: Path) -> None:
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    """Whether the error says that nobody reads the standard output any more, as after `| head`."""
+    return system.is_closed_pipe(error)
 
 
 def discard_stdout() -> None:

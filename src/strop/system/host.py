@@ -21,6 +21,7 @@ SYSTEM: str = "windows" if sys.platform == "win32" else sys.platform  # or "linu
 # Windows on Arm also runs an x86-64 Python, and `platform` would name the machine's architecture, not the process's.
 _MACHINE = sysconfig.get_platform().rpartition("-")[2] if SYSTEM == "windows" else platform.machine()
 ARCHITECTURE = {"arm64": "aarch64", "amd64": "x86_64"}.get(_MACHINE.lower(), _MACHINE)
+TICK_SECONDS = 1 / 64 if SYSTEM == "windows" else 0.01  # at most, between updates of a thread's processor time
 GRAPHICS_API = "metal" if SYSTEM == "darwin" else "vulkan"  # the one that WebGPU uses here
 
 # x86-64 Linux's `arch_prctl`, its request for a larger saved state, and the number of AMX's registers in that state.

@@ -57,6 +57,8 @@ def make_public_lock_file(path: Path) -> None:
 
 def is_held_by_stopped_process(path: Path) -> bool:
     """Whether a process of this user has the file open and is stopped, as by Ctrl-Z or a debugger."""
+    if sys.platform == "win32":  # which has no Ctrl-Z, and where listing a process's files may hang
+        return False
     import psutil
 
     real_path = os.path.realpath(path)

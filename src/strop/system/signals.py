@@ -3,9 +3,19 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+# On Windows, Ctrl-C does not end a wait for another thread. It is noticed between such short ones.
+_WAIT_SECONDS = 0.1
 _OTHER_REQUESTS = [signal.SIGTERM]
 if sys.platform == "win32":
     _OTHER_REQUESTS.append(signal.SIGBREAK)
@@ -32,6 +42,31 @@ def handle_stop_requests(handler: Callable[[], None]) -> Callable[[], None]:
             signal.signal(number, old_handler)
 
     return restore
+
+
+def next_item(queue: SimpleQueue[T]) -> T:
+    """Like `queue.get()`, but Ctrl-C ends the wait on every system."""
+    while True:
+        with suppress(Empty):
+            return queue.get(timeout=_WAIT_SECONDS)
+
+
+def result_of(future: "Future[T]") -> T:
+    """Like `future.result()`, but Ctrl-C ends the wait on every system."""
+    while not future.done():
+        with suppress(TimeoutError):
+            future.exception(_WAIT_SECONDS)
+    return future.result()
+
+
+def map_on(threads: "Executor", function: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """Like `list(threads.map(function, items))`, but Ctrl-C ends the wait on every system."""
+    futures = [threads.submit(function, item) for item in items]
+    try:
+        return list(map(result_of, futures))
+    finally:
+        for future in futures:
+            future.cancel()
 
 
 def exit_at_once(status: int) -> NoReturn:

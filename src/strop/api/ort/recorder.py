@@ -72,7 +72,7 @@ class Recorder:
         count = 0
         total_bytes = 0
         for path in paths:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):  # Windows removes no file that is being read
                 total_bytes += path.stat().st_size
                 count += 1
                 is_beyond_bounds = count > MOST_REQUESTS or total_bytes > MOST_BYTES

@@ -56,7 +56,7 @@ def _part_of_word(number: str, dtype: DType) -> tuple[str, str]:
 
 @cache
 def _functions() -> dict[str, str]:
-    text = files(__package__).joinpath("functions.wgsl").read_text()
+    text = files(__package__).joinpath("functions.wgsl").read_text("utf-8")
     return {match[1]: match[0] for match in re.finditer(r"^fn (\w+).*?^}", text, re.MULTILINE | re.DOTALL)}
 
 

@@ -53,10 +53,13 @@ class DataFiles:
         if self._model_path is None:
             raise ModelError(f"{subject}, which a model in memory cannot locate. Pass the model's path instead")
         folder = self._model_path.parent
-        leads_inward = not os.path.isabs(location) and ".." not in Path(location).parts
+        leads_inward = not Path(location).anchor and ".." not in Path(location).parts
         if self._fetch and leads_inward:
             self._fetch(location)
-        path = (folder / location).resolve()
+        path = folder / location
+        # Only to resolve a path on a Windows share would log in to its server.
+        if Path(location).drive.lower() in ("", folder.absolute().drive.lower()):
+            path = path.resolve()
         homes = [folder, *_link_targets(self._model_path)] if leads_inward else [folder]
         if not any(path.is_relative_to(home.resolve()) for home in homes):
             raise ModelError(f"{subject}, outside the model's folder. Save the model again with its data beside it")

@@ -1,7 +1,6 @@
 """The model's inputs, with each open dimension bound to a size or given a symbol."""
 
 import operator
-import shlex
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,6 +16,7 @@ from strop.graph.structured import TABLE_COLUMNS
 from strop.ir.dtypes import BOOL, INT64, DType
 from strop.ir.tensor import Shape, TensorType, stands_for_scalar
 from strop.suggestions import did_you_mean
+from strop.system import shell
 
 UNNAMED = "?"
 
@@ -237,7 +237,7 @@ def _unbound_error(unbound: Sequence[Declared]) -> ShapeError:
         ]
         problems.append(f"{entry}, with {' and '.join(open_dims)} unbound" if open_dims else str(entry))
         example = _example(entry.dims)
-        flags.append("--shapes " + shlex.quote(f"{entry.name}:{'x'.join(map(str, example))}"))
+        flags.append("--shapes " + shell.quote(f"{entry.name}:{'x'.join(map(str, example))}"))
         entries.append(f'"{entry.name}": {example}')
     inputs = Listing(problems, "; ", shown=2)
     as_flags = Listing(flags, " ", shown=2)
@@ -246,7 +246,7 @@ def _unbound_error(unbound: Sequence[Declared]) -> ShapeError:
         f"{inputs}. Give the sizes that you will run with, for example {as_flags} or, in Python, shapes={{{in_python}}}"
     )
     named = _dimension_names(unbound)
-    by_name = Listing((f"--dim {shlex.quote(f'{name}=1')}" for name in named), " ")
+    by_name = Listing((f"--dim {shell.quote(f'{name}=1')}" for name in named), " ")
     if named:
         message += f". A dimension can also be bound by its name: {by_name}"
     return ShapeError(message).quoting(inputs, as_flags, in_python, by_name)

@@ -1,12 +1,12 @@
 """The nodes that stop a model from compiling, and where to cut it so that the rest does."""
 
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 
 import onnx
 
 from strop.errors import Listing, OpenSizeError, UnsupportedError
 from strop.frontends.onnx.order import reads
+from strop.system import shell
 
 _SHAPE_READERS = ("Shape", "Size")
 _STRING_OPERATORS = ("StringConcat", "StringNormalizer", "StringSplit", "RegexFullMatch", "TfIdfVectorizer")
@@ -84,7 +84,7 @@ class Obstacles(UnsupportedError):
             lines.append(str(problems))
             quoted += [problems, *errors.values()]
         if cut := self._outputs_before(nodes, inputs, outputs):
-            flags = Listing((f"--outputs {shlex.quote(name)}" for name in cut), " ")
+            flags = Listing((f"--outputs {shell.quote(name)}" for name in cut), " ")
             listed = Listing(map(repr, cut))
             lines.append(f"To compile the part before that, give {flags} or, in Python, outputs=[{listed}]")
             quoted += [flags, listed]

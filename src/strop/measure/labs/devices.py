@@ -14,6 +14,7 @@ from strop.measure.machine_lock import MachineLock
 from strop.measure.machines.agent.address import DeviceAddress, parse_address
 from strop.measure.machines.agent.machine import attach, meet
 from strop.measure.process import CallFailed, DeviceLost, Worker, or_error
+from strop.system.signals import map_on
 from strop.targets import Device, Target, can_run, default_threads, host_device, resolve_target
 from strop.targets.facts import Facts
 from strop.targets.host import checked_threads, host_facts
@@ -102,7 +103,7 @@ def _meet_all(architecture: str | None, workers: Sequence[Worker], addresses: Se
     """Log in to all devices at once. If one fails, the others are not waited for."""
     with ThreadPoolExecutor(len(workers)) as logins:
         try:
-            return list(logins.map(partial(_meet, architecture), workers, addresses))
+            return map_on(logins, lambda pair: _meet(architecture, *pair), zip(workers, addresses))
         except BaseException:
             for worker in workers:
                 worker.interrupt()

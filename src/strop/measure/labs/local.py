@@ -13,6 +13,7 @@ from strop.measure.labs.lab import KernelKey, Lab
 from strop.measure.labs.workers import Workers
 from strop.measure.process import Worker
 from strop.measure.trial import BUILD_SECONDS, Outcome, Round
+from strop.system.signals import map_on, result_of
 from strop.targets import Target, default_threads
 
 _MOST_WORKERS = 4  # each evaluates and holds its own reference outputs
@@ -70,7 +71,7 @@ class LocalLab(Lab):
     def _finished(self) -> Iterator[Round]:
         batch, self._batch = self._batch, []
         while self._building:
-            self._building.pop().result()
+            result_of(self._building.pop())
         _scale_spent(batch, time.monotonic() - self._batch_start)
         # One turn serves the whole batch. If the deadline comes first, its rounds are abandoned.
         with self.lock.alone(batch[0].deadline):
@@ -84,7 +85,7 @@ class LocalLab(Lab):
             with self._workers.borrowed() as worker:
                 return worker.call(BUILD_SECONDS, build_through_cache, *key, self.target)
 
-        return list(self._threads.map(build_one, keys))
+        return map_on(self._threads, build_one, keys)
 
 
 def _scale_spent(batch: Sequence[Round], seconds: float) -> None:

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from strop.compiler.build import BuiltKernel
 from strop.measure.labs.lab import KernelKey, Lab
 from strop.measure.trial import Activity, Round
+from strop.system.signals import map_on, next_item
 from strop.targets import Target
 
 _MOST_THREADS = 1024  # they only wait, and are started as they are needed
@@ -53,7 +54,7 @@ class PipelinedLab(Lab):
         return round
 
     def _finished(self) -> Iterator[Round]:
-        ended = [self._ended.get()]
+        ended = [next_item(self._ended)]
         ended += [self._ended.get() for _ in range(self._ended.qsize())]
         self._warn()
         # Results come before errors, so that they are stored.
@@ -61,7 +62,7 @@ class PipelinedLab(Lab):
             yield future.result()
 
     def _build(self, keys: Sequence[KernelKey]) -> list[BuiltKernel]:
-        return list(self._threads.map(self._build_one, keys))
+        return map_on(self._threads, self._build_one, keys)
 
     def _warn(self) -> None:
         while not self._notices.empty():

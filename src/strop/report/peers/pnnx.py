@@ -49,7 +49,7 @@ def convert(path: str, feeds: Mapping[str, Array], folder: Path) -> Converted:
         last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         raise StropError(": ".join([f"pnnx could not convert it (status {done.status})", *last_words]))
 
-    script = example.read_text()
+    script = example.read_text("utf-8")
     return Converted(
         folder / "model.ncnn.param",
         folder / "model.ncnn.bin",

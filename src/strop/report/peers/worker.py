@@ -19,11 +19,12 @@ from strop.errors import InputError, StropError
 from strop.ir.loops import Array
 from strop.report.peers.engines import EngineSetup, Feeds, LoadedEngine, import_engine
 from strop.runtime.time_limit import LONGEST_RUN_SECONDS
+from strop.system.host import TICK_SECONDS
 from strop.system.processes import Child, Connection
 
 WARM_UP_SHARE = 0.25  # of a turn: wakes the threads, and refills the caches that other engines emptied
 MAX_RUNS_PER_TURN = 2000
-IDLE_WINDOW_S = 0.015  # longer than a scheduler tick, when the time of running threads is accounted
+IDLE_WINDOW_S = 1.5 * TICK_SECONDS  # longer than a scheduler tick, when the time of running threads is accounted
 IDLE_SHARE = 0.1
 IDLE_DEADLINE_S = 5.0
 

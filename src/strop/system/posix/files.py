@@ -8,6 +8,7 @@ from pathlib import Path
 assert sys.platform != "win32"
 
 MACHINE_FOLDER = Path("/tmp")
+UNLOCKED_VFS = "unix-none"
 
 
 def open_without_following(path: Path, writable: bool = False) -> int:
@@ -31,6 +32,10 @@ def is_private(file: Path | int) -> bool:
 def is_stream(name: str) -> bool:
     """Whether the path is that of a pipe, a device or a standard stream."""
     return name.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(name) and not os.path.isfile(name))
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError)
 
 
 def replace(draft: Path, final: Path) -> None:

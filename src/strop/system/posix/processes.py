@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shlex
 import signal
 import subprocess
 import sys
@@ -57,13 +56,3 @@ def _end_with_parent() -> None:
 def crash_name(status: int) -> str | None:
     """Return what ended a process, such as "SIGSEGV", unless it chose its status itself."""
     return signal.Signals(-status).name if status < 0 else None
-
-
-def quote(word: str) -> str:
-    """Return a word as the user must type it in a shell."""
-    return shlex.quote(word)
-
-
-def split_command(command: str) -> list[str]:
-    """Return the words of a command line. Raises `ValueError` if a quote is not closed."""
-    return shlex.split(command)

@@ -3,6 +3,7 @@
 import errno
 import msvcrt
 import os
+import stat
 import sys
 import time
 from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
@@ -13,6 +14,7 @@ from strop.system.windows.api import function
 assert sys.platform == "win32"
 
 MACHINE_FOLDER = Path(os.environ.get("PROGRAMDATA") or "C:/ProgramData")
+UNLOCKED_VFS = "win32-none"
 
 _GENERIC_READ = 0x80000000
 _GENERIC_WRITE = 0x40000000
@@ -76,18 +78,26 @@ def is_stream(name: str) -> bool:
     return os.path.abspath(name).startswith("\\\\.\\") or (os.path.exists(name) and not os.path.isfile(name))
 
 
+def is_closed_pipe(error: OSError) -> bool:
+    """The C library reports a write to such a pipe as an invalid argument."""
+    is_from_a_write = error.errno == errno.EINVAL and error.filename is None and error.winerror is None
+    return isinstance(error, BrokenPipeError) or (is_from_a_write and stat.S_ISFIFO(os.fstat(1).st_mode))
+
+
 def replace(draft: Path, final: Path) -> None:
     """Give a file the name of another in one step.
 
     Windows refuses while either is open. Virus scanners and indexers open new files for a moment, so this tries again.
     """
+    if os.path.exists(final) and not os.access(final, os.W_OK):
+        draft.chmod(stat.S_IWRITE)  # it may have been given that mode too, and could then not be removed
+        raise PermissionError(errno.EACCES, "it is read-only", os.fspath(final))
     for pause in _PAUSES:
         try:
             os.replace(draft, final)
             return
         except PermissionError as error:
-            is_read_only = os.path.exists(final) and not os.access(final, os.W_OK)
-            if error.winerror not in _ERRORS_OF_USE or is_read_only:
+            if error.winerror not in _ERRORS_OF_USE:
                 raise
         time.sleep(pause)
     raise OSError(errno.EBUSY, "it is open in a program", os.fspath(final))

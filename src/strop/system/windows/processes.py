@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -38,7 +36,6 @@ _CRASHES = {
 }
 _FIRST_ERROR_STATUS = 0xC0000000
 _NO_ERROR_DIALOGS = 0x8003
-_PLAIN_WORD = re.compile(r"[\w+=:./\\-]+")
 
 _terminate = function("TerminateProcess", HANDLE, UINT)
 _attached_to_console = function("GetConsoleProcessList", LPDWORD, DWORD, result=DWORD, checked=False)
@@ -100,19 +97,3 @@ def _end_on_crash(pointers: Any) -> int:
 def crash_name(status: int) -> str | None:
     """Return what ended a process, such as "an access violation", unless it chose its status itself."""
     return _CRASHES.get(status) or (f"error {status:#X}" if status >= _FIRST_ERROR_STATUS else None)
-
-
-def quote(word: str) -> str:
-    """Return a word as the user must type it. cmd.exe and PowerShell both take double quotes."""
-    if _PLAIN_WORD.fullmatch(word):
-        return word
-    return subprocess.list2cmdline([f" {word}"]).replace(" ", "", 1)  # the space makes it add quotes
-
-
-def split_command(command: str) -> list[str]:
-    """Return the words of a command line. Raises `ValueError` if a quote is not closed."""
-    words = shlex.shlex(command, posix=True)
-    words.whitespace_split = True
-    words.commenters = words.escape = ""  # a backslash belongs to a path
-    words.quotes = '"'
-    return list(words)

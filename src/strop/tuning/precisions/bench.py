@@ -67,12 +67,12 @@ class Bench:
         self._first_choosing = timed + len(samples.verifying)
 
         timer.answers(self._exact_plan, [])
-        start = time.monotonic()
+        start = time.perf_counter()  # on Windows, the monotonic clock may not move for 16 ms
         timer.load([self._exact_plan])
-        timed_end = time.monotonic()
+        timed_end = time.perf_counter()
         self._round_seconds = timed_end - start + _TURN_SECONDS  # of one plan's turn in a timing
         self.verifying = self._accepted(range(timed, self._first_choosing))
-        self._request_seconds = (time.monotonic() - timed_end) / len(self.verifying)
+        self._request_seconds = (time.perf_counter() - timed_end) / len(self.verifying)
 
     @property
     def real_requests(self) -> int:

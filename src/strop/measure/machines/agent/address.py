@@ -2,12 +2,12 @@
 
 import os
 import re
-import shlex
 import shutil
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from strop.errors import InputError
+from strop.system import shell
 
 _SSH = re.compile(
     r"ssh://(?:(?P<user>[^/]+)@)?(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.][\w.-]*))(?::(?P<port>\d{1,5}))?/?"
@@ -58,7 +58,7 @@ def parse_address(spec: str) -> DeviceAddress:
 
 def _words(command: str, remedy: str) -> tuple[str, ...]:
     try:
-        program, *arguments = shlex.split(command)
+        program, *arguments = shell.split(command)
     except ValueError:
         raise InputError(f"{command!r} is not a command. {remedy}") from None
     if "{agent}" not in program and not shutil.which(program):
