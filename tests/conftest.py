@@ -1,12 +1,16 @@
+import ctypes
 import gc
 import os
 import signal
 
 import pytest
+from portable import WINDOWS
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # A shell makes its background jobs ignore Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if WINDOWS:
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 # Many tests build kernels without `strop.compile`, which collects garbage less often. Python's 700 cost them a tenth.
 gc.set_threshold(200_000)
 

@@ -12,6 +12,7 @@ import onnx
 import psutil
 import pytest
 from networks import convolutions
+from portable import WINDOWS, posix_only
 
 import strop
 from strop.codegen.cpu.cache import cached_code
@@ -69,6 +70,7 @@ MISTAKES = {
 
 @pytest.mark.system
 @pytest.mark.parametrize("use", READS)
+@posix_only("locks that any close drops")
 def test_reading_a_database_keeps_a_writers_locks(db, use):
     files = [str(db), f"{db}-shm"]
     with RecordStore(db, writable=True):
@@ -89,9 +91,10 @@ def test_a_database_given_for_another_file_is_named_and_keeps_its_locks(tmp_path
         for given in (path, alias, tmp_path / "records.py-shm"):
             with pytest.raises(strop.InputError, match=r"[iI]s an? (SQLite )?database"):
                 MISTAKES[role](given)
-        assert locked(files) == files
+        assert WINDOWS or locked(files) == files
 
 
+@posix_only("locks that any close drops")
 def test_the_programs_own_connection_keeps_its_locks_and_reading_leaks_no_descriptors(db):
     RecordStore(db, writable=True).close()
     with closing(sqlite3.connect(db)) as own:
@@ -114,7 +117,7 @@ folder = pathlib.Path(sys.argv[1])
 {function} = lambda *_: os.kill(os.getpid(), 9)
 {action}
 """
-    assert subprocess.run([sys.executable, "-c", program, folder]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", program, folder]).returncode == (9 if WINDOWS else -9)
 
 
 def save(path, contents=b"whole"):

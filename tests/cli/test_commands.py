@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import subprocess
 from contextlib import suppress
 
@@ -11,6 +10,7 @@ import onnxruntime
 import pytest
 from frontends.support import floats, one_node
 from networks import cli, cli_json, command, convolutions, saved
+from portable import posix_only
 
 from strop.cli.options import parse_duration, parse_shapes, parse_share
 from strop.errors import InputError
@@ -37,8 +37,9 @@ def test_tune_ends_with_before_after_and_where_the_time_went(tuned):
     assert "left" in tuned[2].stderr
 
 
+@posix_only("pseudo-terminals")
 def test_a_terminal_gets_a_live_display(db):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     shown, environment = b"", os.environ | {"TERM": "xterm"}
     with subprocess.Popen(
         command("tune", "zoo:tiny", "--trials", 12, "--db", db, "--json"),

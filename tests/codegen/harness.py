@@ -5,7 +5,6 @@ poisoned. A stray access past a buffer's end therefore kills the test run: `pyte
 """
 
 import ctypes
-import mmap
 import random
 from dataclasses import replace
 from functools import cache
@@ -23,7 +22,7 @@ from strop.graph.task import Operand, Task, Variant
 from strop.ir.host import OK
 from strop.ir.loops import round_up
 from strop.ir.tensor import TensorType
-from strop.system.memory import address
+from strop.system.memory import PAGE_BYTES, address, allocate_guarded, make_read_only
 from strop.targets import TARGETS, can_run, resolve_target
 from strop.templates import Workload
 from strop.templates.auto import Auto
@@ -35,26 +34,20 @@ RUNNABLE = [*filter(can_run, map(resolve_target, TARGETS)), replace(NATIVE, lane
 NAN, HUGE = 0xFF, 0x7F  # as float32; a maximum passes over the first, and a zero weight hides the second
 _STAGE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2, ctypes.c_int64)
 _NEVER_STOP = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(lambda _: False)
-_GUARD = 16 * mmap.PAGESIZE
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Guarded:
     """Poisoned bytes with a guard right after them, or else right before."""
 
     def __init__(self, nbytes, poison, at_end):
-        size = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        region = np.frombuffer(mmap.mmap(-1, size + 2 * _GUARD, flags=mmap.MAP_PRIVATE), np.uint8)
-        for start in (0, _GUARD + size):
-            assert _mprotect(address(region) + start, _GUARD, 0) == 0
-        self.pages, self.poison = region[_GUARD : _GUARD + size], poison
+        self.pages, self.poison = allocate_guarded(nbytes), poison
         self.pages[:] = poison
-        self.bytes = self.pages[size - nbytes :] if at_end else self.pages[:nbytes]
-        self.address = address(region) + _GUARD + (size - nbytes) * at_end
+        start = self.pages.size - nbytes if at_end else 0
+        self.bytes = self.pages[start : start + nbytes]
+        self.address = address(self.pages) + start
 
     def freeze(self):
-        assert _mprotect(address(self.pages), self.pages.size, mmap.PROT_READ) == 0
+        make_read_only(self.pages)
 
 
 class GuardedTensor(Guarded):
@@ -111,7 +104,7 @@ def _repeater(target):
 
 
 def _run_on_pool(library, built, arguments, target, threads):
-    stride = round_up(built.private_bytes, mmap.PAGESIZE)
+    stride = round_up(built.private_bytes, PAGE_BYTES)
     scratch = Guarded(threads * stride, HUGE, at_end=True)
     stages = [library[symbol] for symbol, _ in built.stages]
     buffers = np.array(repeater_buffers(scratch.address, stages, arguments))

@@ -3,11 +3,14 @@
 import ctypes
 import multiprocessing
 import os
-import resource
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
+
+resource = pytest.importorskip("resource", reason="Windows has no forks, limits on files or permission bits")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _WARM = ["strop.cli", "strop.cli.output", "strop.api.compiling", "strop.api.tuning", "strop.api.database", "pytest"]

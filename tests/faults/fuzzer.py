@@ -7,7 +7,6 @@ A case is named by its reader and seed. The file of each one that fails is kept 
 
 import io
 import json
-import resource
 import shutil
 import signal
 import sys
@@ -176,6 +175,8 @@ def main(folder, rounds, *names):
     warnings.simplefilter("ignore")
     readers, kinds = Readers(folder := Path(folder)), {}
     if sys.platform == "linux":
+        import resource
+
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
     sys.unraisablehook = lambda lost: print("FAULT", kinds.setdefault(lost.exc_type, repr(lost.exc_value)))
     signal.signal(signal.SIGPROF, _overrun)

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import signal
 import sqlite3
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import psutil
 import pytest
 from draws import draws
 from networks import convolutions, saved, wait_until
+from portable import Stoppable
 
 import strop
 
@@ -48,13 +48,12 @@ class Tuner:
         self.log, self.db, self.mark = folder / f"{uuid4().hex}.log", db, uuid4().hex
         self.log.touch()
         model = saved(convolutions((16, 3), (24, 1), (32, 3)), folder / "model.onnx")
-        self.process = subprocess.Popen(
+        self.process = Stoppable(
             [sys.executable, "-c", WITNESSED, self.log, "tune", model, "--db", db, "--json", *options],
             env=os.environ | {"HOLD": hold, "MARK": self.mark},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         )
 
     def reach(self, text):
@@ -74,7 +73,7 @@ class Tuner:
     def end(self, how):
         """Check all that must hold after any end, and return what it printed."""
         try:
-            self.process.send_signal(how)
+            self.process.stop(how)
             printed, said = self.process.communicate(timeout=60)
         finally:
             self.process.kill()
@@ -83,7 +82,7 @@ class Tuner:
         with closing(sqlite3.connect(self.db)) as connection:
             assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
             assert not connection.execute("PRAGMA foreign_key_check").fetchall()
-        if how == signal.SIGKILL:
+        if how == "kill":
             return None
         assert self.process.returncode == 130 and "Traceback" not in said, said
         assert said.count("Interrupted") == 1 and json.loads(printed)["stopped"] == "interrupted"
@@ -98,7 +97,7 @@ def one_db(tmp_path_factory):
 
 @draws(5)
 def test_a_run_ends_cleanly_at_any_moment(one_db, tmp_path, seed):
-    chance, how = random.Random(seed), (signal.SIGKILL, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)[seed % 4]
+    chance, how = random.Random(seed), ("kill", "ctrl-c", "kill", "terminate")[seed % 4]
     db = tmp_path / "new.db" if seed % 5 == 0 else one_db
     tuner = Tuner(tmp_path, db, "--time", "5m", "--space", "wide", "--tuner", "random", "--seed", str(seed))
     if db is one_db:
@@ -116,9 +115,9 @@ def test_ctrl_c_tells_what_was_gained(db, tmp_path, stage, is_repeated):
     tuner.reach(f"at {stage}")
     assert wait_until(lambda: list(tuner.survivors()))
     if is_repeated:  # the second comes while it tidies up
-        tuner.process.send_signal(signal.SIGINT)
+        tuner.process.stop("ctrl-c")
         tuner.reach("at closing")
-    result, said = tuner.end(signal.SIGINT)
+    result, said = tuner.end("ctrl-c")
     assert (result["stage"], result["trials"]) == (stage, len(tuner.finished()))
     if stage == "checking":
         assert "after 6 trials, kernels" in said and result["before_s"] > 0 and result["best_s"] > 0

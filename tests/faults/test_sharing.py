@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 from networks import QUICK, convolutions, saved, wait_until
+from portable import symlink
 
 import strop
 from strop.measure import machine_lock
@@ -150,7 +151,7 @@ def test_every_user_can_lock_the_files_whatever_the_umask(folder):
 
 def test_a_link_in_the_folder_is_not_followed(folder, tmp_path):
     folder.mkdir()
-    (folder / "machine").symlink_to(tmp_path / "elsewhere")
+    symlink(folder / "machine", tmp_path / "elsewhere")
     with pytest.warns(UserWarning, match="Set STROP_LOCK"):
         assert is_free("alone")
     assert not (tmp_path / "elsewhere").exists()

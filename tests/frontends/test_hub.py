@@ -9,6 +9,7 @@ import pytest
 from frontends.support import assert_same, floats, make_model, run_strop
 from huggingface_hub import constants, file_download, utils
 from onnx.helper import make_node
+from portable import symlink
 
 import strop
 
@@ -40,7 +41,7 @@ def offline_cache(files, tmp_path, monkeypatch):
         (repository / "refs" / revision).write_text(COMMIT)
     for number, (name, content) in enumerate(files.items()):
         (repository / "blobs" / str(number)).write_bytes(content)
-        (repository / "snapshots" / COMMIT / name).symlink_to(f"../../../blobs/{number}")
+        symlink(repository / "snapshots" / COMMIT / name, f"../../../blobs/{number}")
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_a_cached_model_needs_no_network(offline_cache, address):
 def test_data_in_the_store_that_repositories_share(offline_cache, tmp_path):
     repository, store = tmp_path / "hub" / "models--org--net", tmp_path / "hub" / "blobs" / "ab"
     store.mkdir(parents=True)
-    (repository / "blobs" / "1").symlink_to((repository / "blobs" / "1").rename(store / "abcd"))
+    symlink(repository / "blobs" / "1", (repository / "blobs" / "1").rename(store / "abcd"))
     for source in ("hf://org/net/onnx/model.onnx", repository / "snapshots" / COMMIT / "onnx" / "model.onnx"):
         assert_same(run_strop(source, {"x": X}), [X * 2])
 

@@ -10,6 +10,7 @@ import pytest
 from frontends.support import assert_same, floats, make_model, run_strop
 from onnx import helper, numpy_helper
 from onnx.helper import make_node
+from portable import symlink
 
 import strop
 from strop.errors import ModelError
@@ -160,7 +161,7 @@ def test_external_data_in_a_cache_of_links(split_model, tmp_path):
     snapshot = tmp_path / "snapshot"
     snapshot.mkdir()
     for file in split_model.parent.iterdir():
-        (snapshot / file.name).symlink_to(file)
+        symlink(snapshot / file.name, file)
     assert_runs(snapshot / "model.onnx")
 
 
@@ -185,7 +186,7 @@ def test_external_data_needs_a_path(split_model):
 @pytest.mark.parametrize("location", ["../moved.bin", "{folder}/moved.bin", "link.bin"])
 def test_external_data_stays_in_the_folder(split_model, tmp_path, location):
     moved = split_model.with_name("weights.bin").rename(tmp_path / "moved.bin")
-    split_model.with_name("link.bin").symlink_to(moved)
+    symlink(split_model.with_name("link.bin"), moved)
     model = onnx.load(split_model, load_external_data=False)
     model.graph.initializer[0].external_data[0].value = location.format(folder=tmp_path)
     split_model.write_bytes(model.SerializeToString())

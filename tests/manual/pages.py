@@ -6,12 +6,12 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from portable import Stoppable
 from typer.testing import CliRunner
 
 import strop
@@ -62,11 +62,11 @@ def _trials_on_record():
 
 def _interrupted(arguments):
     before = _trials_on_record()
-    with subprocess.Popen([sys.executable, "-m", "strop", *arguments], stderr=subprocess.PIPE, text=True) as tuner:
+    with Stoppable([sys.executable, "-m", "strop", *arguments], stderr=subprocess.PIPE, text=True) as tuner:
         try:
             while tuner.poll() is None and _trials_on_record() == before:
                 time.sleep(0.1)
-            tuner.send_signal(signal.SIGINT)
+            tuner.stop("ctrl-c")
             said = tuner.communicate(timeout=120)[1]
         finally:
             tuner.kill()

@@ -14,6 +14,7 @@ import onnx
 import pytest
 from networks import convolutions, saved
 from ort.models import SCALES, request, scaling
+from portable import let_others_write, posix_only
 
 import strop
 from strop.api.ort import recorder
@@ -127,6 +128,7 @@ print(y[0, 0, 0].tolist())
 
 
 @pytest.mark.system
+@posix_only("limit on the size of files")
 def test_processes_share_a_folder_and_one_runs_out_of_room(folder, tmp_path):
     path = saved(scaling(), tmp_path / "scaling.onnx")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -144,7 +146,7 @@ def test_processes_share_a_folder_and_one_runs_out_of_room(folder, tmp_path):
 
 def test_nothing_goes_into_a_folder_that_others_can_write_to(folder):
     InferenceSession(MODEL)
-    next(folder.iterdir()).chmod(0o777)
+    let_others_write(next(folder.iterdir()))
     with pytest.warns(UserWarning, match="others can write"):
         InferenceSession(MODEL).run(None, request())
     assert recorded(folder) == []

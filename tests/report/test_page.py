@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 from networks import cli, convolutions, saved
+from portable import symlink
 
 import strop
 from strop.records import Measurement, RecordStore
@@ -75,7 +76,7 @@ def test_many_trials_are_sampled_but_the_best_is_kept(tmp_path, db):
 )
 def test_it_replaces_nothing_precious(tmp_path, db, output, message):
     strop.tasks(saved(convolutions((8, 1)), tmp_path / "models/a.onnx")).save(tmp_path / "tasks.json")
-    (tmp_path / "link.html").symlink_to("tasks.json")
+    symlink(tmp_path / "link.html", "tasks.json")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     with pytest.raises(strop.InputError, match=message):
         strop.write_report([tmp_path / "models", tmp_path / "tasks.json"], tmp_path / output, db=db)

@@ -11,6 +11,7 @@ from flow_models import SERIES, series_feeds
 from frontends.support import assert_same, run_onnxruntime
 from graph.models import Net
 from networks import QUICK, convolutions, fingerprint
+from portable import WINDOWS, let_others_write, symlink
 
 import strop
 
@@ -33,7 +34,7 @@ def compiled(cache, **options):
 def test_the_same_bytes_with_and_without_it(cache, monkeypatch):
     first, written = compiled(cache), entries(cache)
     assert written and compiled(cache) == first and entries(cache) == written
-    assert not any(path.stat().st_mode & 0o077 for path in cache.rglob("*"))
+    assert WINDOWS or not any(path.stat().st_mode & 0o077 for path in cache.rglob("*"))
     monkeypatch.chdir(cache)
     for setting in ("off", next(iter(written)) / "below a file"):
         monkeypatch.setenv("STROP_CACHE", str(setting))
@@ -52,7 +53,7 @@ def test_targets_are_kept_apart(cache, monkeypatch):
     [
         pytest.param(lambda path: path.write_bytes(b""), id="empty"),
         pytest.param(lambda path: path.write_bytes(path.read_bytes()[:-9] + b"\xff" * 9), id="damaged"),
-        pytest.param(lambda path: path.chmod(0o666), id="writable by others"),
+        pytest.param(let_others_write, id="writable by others"),
     ],
 )
 def test_a_spoilt_entry_is_built_again(cache, spoil):
@@ -191,7 +192,7 @@ def test_a_program_is_kept_until_its_external_data_changes(cache, many_kernels):
 def test_the_same_bytes_if_no_child_can_compile(many_kernels, monkeypatch, tmp_path, python):
     monkeypatch.setenv("STROP_CACHE", "off")
     strop.compile(many_kernels[0], threads=1).save(tmp_path / "shared.strop")
-    (tmp_path / "python").symlink_to(python)
+    symlink(tmp_path / "python", python)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     strop.compile(many_kernels[0], threads=1).save(tmp_path / "alone.strop")
     assert fingerprint(tmp_path / "alone.strop") == fingerprint(tmp_path / "shared.strop")

@@ -13,6 +13,7 @@ import pytest
 from frontends.support import assert_same, floats, make_model
 from llvmlite.binding import ffi
 from onnx.helper import make_node
+from portable import posix_only
 
 import strop
 from strop import extend
@@ -130,6 +131,7 @@ def test_threads_share_compilations(compilations):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@posix_only("forks")
 def test_a_child_forked_during_a_compilation():
     model = for_each_shape(dense(), threads=2)
     check(model, 1)
@@ -144,6 +146,7 @@ def test_a_child_forked_during_a_compilation():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@posix_only("forks")
 def test_a_child_forked_while_another_model_is_inside_llvm(monkeypatch):
     """A plain `strop.compile` is held there, with llvmlite's lock, until the fork is under way."""
     inside, optimised = threading.Event(), machine._optimised

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from portable import posix_only
 
 import strop
 from strop.api.compiling import seeded_feeds
@@ -74,7 +75,7 @@ def test_a_copy_does_not_save_over_its_source(tmp_path):
 
 @pytest.mark.system
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("start", ["spawn", "fork"])
+@pytest.mark.parametrize("start", ["spawn", pytest.param("fork", marks=posix_only("forks"))])
 def test_a_process_pool(start, tmp_path):
     (tmp_path / "plugin.py").write_text(PLUGIN)
     fixed = strop.compile("zoo:tiny", threads=2)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from networks import QUICK, cli
 from onnx.backend.test.case import node as node_cases
+from portable import posix_only
 from runtime.flow_models import compiled, model_of
 
 import strop
@@ -149,6 +150,7 @@ def test_threads_share_out_the_sequence(like):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("seed", [None, 4])
+@posix_only("forks")
 def test_a_forked_child_draws_its_own_numbers_unless_they_were_chosen(like, seed):
     like.seed(seed)
     reader, writer = os.pipe()

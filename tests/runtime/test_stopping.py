@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnxruntime
 import pytest
+from portable import WINDOWS, Stoppable
 from runtime.flow_models import compiled, model_of
 
 import strop
@@ -176,8 +177,11 @@ class Options:
             print("running", flush=True)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGUSR1, report)
-signal.signal(signal.SIGTERM, leave)
+if sys.platform == "win32":
+    signal.signal(signal.SIGBREAK, leave)
+else:
+    signal.signal(signal.SIGUSR1, report)
+    signal.signal(signal.SIGTERM, leave)
 try:
     model.run(None, {"x": x, "count": 2**40 - 1}, Options())
 except KeyboardInterrupt:
@@ -187,18 +191,20 @@ model.run(None, {"x": x, "count": 2**40 - 1})
 """
 
 
+@pytest.mark.wine
 def test_signals_reach_their_handlers_in_the_middle_of_a_run(halving, tmp_path):
     halving.save(tmp_path / "halving.strop")
     command = [sys.executable, "-c", CHILD, tmp_path / "halving.strop"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+    with Stoppable(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout.readline() == "running\n"
-            child.send_signal(signal.SIGUSR1)
-            assert child.stdout.readline() == "handled 0.5\n"
-            child.send_signal(signal.SIGINT)
+            if not WINDOWS:
+                child.send_signal(signal.SIGUSR1)
+                assert child.stdout.readline() == "handled 0.5\n"
+            child.stop("ctrl-c")
             assert child.stdout.readline() == "interrupted 0.25\n"
             assert child.stdout.readline() == "running\n"
-            child.send_signal(signal.SIGTERM)
+            child.stop("terminate")
             assert (child.wait(30), child.stderr.read()) == (7, "")
         finally:
             child.kill()

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+from portable import posix_only
 
 import strop
 
@@ -71,6 +72,7 @@ def test_a_run_releases_the_gil(convnet):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "during a run"])
+@posix_only("forks")
 def test_after_a_fork(convnet, busy):
     path, feeds, want = convnet
     model, done = strop.load(path, threads=2), threading.Event()

@@ -1,15 +1,15 @@
 """Children answer, say how they died, and see the parent's modules."""
 
-import signal
 import sys
 from contextlib import closing
 
 import pytest
+from portable import WINDOWS
 
 from strop.system.processes import Child, run_program
 
 SERVER = """
-import os
+import ctypes, os
 def serve(connection):
     connection.send(os.environ["GREETING"])
     exec(connection.recv())
@@ -21,8 +21,9 @@ def serve(connection):
     [
         ("pass", "ended with status 0", False),
         ("os._exit(3)", "ended with status 3", False),
-        ("os.abort()", "killed by SIGABRT", False),
-        (f"os.kill(os.getpid(), {signal.SIGKILL})", "killed by SIGKILL", True),
+        ("os.abort()", "killed by an abort" if WINDOWS else "killed by SIGABRT", False),
+        ("ctypes.string_at(1, 1)", "killed by an access violation" if WINDOWS else "killed by SIGSEGV", False),
+        ("import psutil; psutil.Process().kill()", "ended with status 15" if WINDOWS else "killed by SIGKILL", True),
     ],
 )
 def test_a_child_answers_and_its_end_is_described(tmp_path, monkeypatch, action, cause, was_killed):

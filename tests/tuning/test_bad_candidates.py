@@ -1,11 +1,11 @@
 """Candidates that are wrong, crash or hang are recorded as such, and tuning goes on."""
 
-import resource
 import sys
 
 import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 from planted import FAULTS, Planted
+from portable import WINDOWS
 
 import strop
 from strop.codegen import space
@@ -31,7 +31,7 @@ def test_each_fault_is_rejected_once_and_never_compiled(planted, db):
     assert {fault: trial.status for fault, trial in bad.items()} == FAULTS
     assert all(trial.seconds is None for trial in bad.values())
     assert "1 of 1152 values are wrong" in bad["wrong_value"].detail
-    assert "SIG" in bad["writes_input"].detail
+    assert ("access violation" if WINDOWS else "SIG") in bad["writes_input"].detail
     assert "planted" in bad["raises"].detail
     assert result.failed == {"wrong": 3, "crashed": 3, "timeout": 1, "build_error": 1}
     assert sum(trial.status == "ok" for trial in trials) == 6
@@ -58,6 +58,8 @@ def test_a_default_that_failed_is_neither_run_nor_compiled(planted, db, tmp_path
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
 def test_a_task_too_large_for_memory_blames_no_schedule_and_stops_nothing(db):
+    import resource
+
     huge = strop.task("conv", (1, 16, 30000, 30000), (16, 16, 1, 1))
     small = strop.task("conv", (1, 16, 8, 8), (16, 16, 1, 1))
     limits = resource.getrlimit(resource.RLIMIT_AS)

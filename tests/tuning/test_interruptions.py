@@ -1,15 +1,16 @@
 """Whatever ends a run, its trials are kept and its workers go."""
 
 import json
-import signal
 import sqlite3
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 from networks import cli, cli_json, command, wait_until
+from portable import Stoppable, is_gone
 
 import strop
 
@@ -20,29 +21,22 @@ def keys(db):
     return [(t.variant, json.dumps(t.schedule, sort_keys=True)) for t in strop.Database(db).trials()]
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "how", [pytest.param("kill", marks=pytest.mark.wine), pytest.param("ctrl-c", marks=pytest.mark.wine), "terminate"]
+)
 def test_the_same_command_carries_on(db, how):
-    with subprocess.Popen(
-        command("tune", "zoo:tiny", "--time", "5m", "--db", db), stderr=subprocess.PIPE, text=True
-    ) as tuner:
+    with Stoppable(command("tune", "zoo:tiny", "--time", "5m", "--db", db), stderr=subprocess.PIPE, text=True) as tuner:
         try:
             wait_until(lambda: len(keys(db)) >= 12)
             exported = [json.loads(line) for line in cli("db", "export", "--db", db).stdout.splitlines()]
             workers = psutil.Process(tuner.pid).children(recursive=True)
-            tuner.send_signal(how)
+            tuner.stop(how)
             _, said = tuner.communicate(timeout=30)
         finally:
             tuner.kill()
     assert workers
     wait_until(lambda: all(map(is_gone, workers)), seconds=10)
-    if how != signal.SIGKILL:
+    if how != "kill":
         assert tuner.returncode == 130
         assert "Interrupted after" in said and "Traceback" not in said
 
@@ -75,7 +69,7 @@ def test_a_worker_inside_a_hung_kernel_ends_with_the_tuner(db, tmp_path):
     script.write_text(HANGING)
     with subprocess.Popen([sys.executable, script, Path(__file__).parent.parent, db]) as tuner:
         try:
-            children = psutil.Process(tuner.pid).children
+            children = partial(psutil.Process(tuner.pid).children, recursive=True)
             wait_until(lambda: any(child.cpu_times().user > 2.5 for child in children()))
             workers = children()
         finally:
