@@ -92,14 +92,20 @@ def best_threads(cycles: float, pool: int) -> int:
     return threads if cycles * (threads - 1) > barrier(threads, pool) * threads else 1
 
 
-def on_threads(workload: Workload, cycles: float, items: int) -> float:
-    """Return the time of a stage whose equal work items take `cycles` in all."""
+def on_threads(workload: Workload, cycles: float, items: int, fill: float = 1) -> float:
+    """Return the time of a stage whose work items take `cycles` in all. The mean item is `fill` times the largest."""
     threads = workload.threads
     if threads > FEW_THREADS:
         threads = min(best_threads(cycles, threads), max(items, 1))
     if threads == 1 or items == 1:
         return cycles
-    busiest_thread = cycles / items * ceil_div(items, threads)
+    turns: float = ceil_div(items, threads)
+    overhead = fitted.THREAD_IMBALANCE
+    if workload.threads > FEW_THREADS:
+        if workload.origin:  # runs of other sizes have a few more or fewer items, and wait for half of one on average
+            turns = max(items / threads + 0.5, 1) if items > threads else turns
+        turns += 1 / fill - 1
+        overhead = fitted.WIDE_THREAD_IMBALANCE
     # With more items than threads, a core that is ahead takes over from one that is behind.
-    imbalance = 1 + fitted.THREAD_IMBALANCE * threads / items
-    return busiest_thread * imbalance + barrier(threads, workload.threads)
+    imbalance = 1 + overhead * threads / items
+    return cycles / items * turns * imbalance + barrier(threads, workload.threads)

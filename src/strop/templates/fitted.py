@@ -20,6 +20,7 @@ WIDE_BARRIER = 6000.0  # takes the place of `BARRIER`, since some of its cores a
 BARRIER_THREAD = 60.0  # on top of that, for each thread that takes part
 SHARED_MEMORY_BYTE = 0.03  # reading one byte from the memory that all cores share: 100 GB/s
 THREAD_IMBALANCE = 0.02  # overhead with one work item a thread; it falls as the items get more
+WIDE_THREAD_IMBALANCE = 0.12  # the same in a pool of more than two, where the slowest of many decides
 WORK_ITEM = 20.0  # taking one
 STREAM_HIDDEN = 0.5  # for a kernel that goes through its tensors once
 
@@ -35,6 +36,11 @@ LOOP_TURN = 0.2  # one turn of the loop over the sum
 TILE_START = 10.0
 
 # Products with packed weights
+FOREIGN_ROW_BYTE = (
+    1 / 25
+)  # the wait that a product does not hide, when one of many threads reads rows that others wrote
+FIRST_PANEL_BYTE = 1 / 15  # the same for a thread's first panel, which no tile has prefetched
+TILE_ITEM = 60.0  # on top of `WORK_ITEM`: finding the block and the panel of an item that is a single tile
 PREFETCH_OVERHEAD = 0.01  # of the prefetch instructions
 NEAR_PREFETCH = 0.002  # gained by fetching just ahead where one stream is enough, and lost elsewhere
 PANEL_REREAD = 0.3  # the share of a fetch that each tile pays for a panel that outgrows the cache
@@ -163,6 +169,7 @@ ATTENTION_COPY = 1 / 3  # one element of the keys or values
 SCATTERED_FOOTPRINT_OVERHEAD = 1.0  # rows that are far apart use only some of the cache's sets
 SCATTERED_FETCH_OVERHEAD = 3.0  # and they defeat the prefetcher
 ATTENTION_HIDDEN = 0.7
+JOINED_PART = 15.0  # adding one part of the keys to the results of a single query
 ROUNDED_SOFTMAX = 6.0  # one vector of scores whose powers are rounded to 16 bits
 SCALED_SOFTMAX = 3.0  # on top of that, if the precision has scales
 SCALED_WEIGHTS = 1.0  # on top of `SOFTMAX_VECTOR`, to scale one vector of sums back to scores
