@@ -379,10 +379,10 @@ def blocked_variant(draw, template):
 
 
 def schedule(draw, template, drawn, target):
-    """From the variant's own space, or with knob values from another task's."""
-    choices = template.choices(Workload(drawn, target))
+    """From the variant's own space, or with knob values from another task's. Many threads have the most values."""
+    choices = template.choices(Workload(drawn, target, threads=16))
     if draw.random() < 0.4:
-        foreign = template.choices(Workload(variant(draw, template), target))
+        foreign = template.choices(Workload(variant(draw, template), target, threads=16))
         choices = {name: draw.choice((values, foreign[name], foreign[name])) for name, values in choices.items()}
     return template(**{name: draw.choice(values) for name, values in choices.items()})
 

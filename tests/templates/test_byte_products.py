@@ -34,7 +34,7 @@ def runs(draw, target, variant_for):
     others = [[draw.choice(open_cases.EDGES) for _ in sizes] for _ in range(4 if sizes else 0)]
     requests = [request for request in (sizes, *others) if open_cases.is_valid(task, request)]
     values = [tuple(value_of(meaning, request) for meaning in meanings) for request in requests]
-    choices = TiledMatMul.choices(Workload(variant.at(values[0]), target))
+    choices = TiledMatMul.choices(Workload(variant.at(values[0]), target, threads=16))
     schedule = TiledMatMul(*map(draw.choice, choices.values()))
     print(variant, schedule, target, values, sep="\n")
     built = build(variant, schedule, target)

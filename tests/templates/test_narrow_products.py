@@ -70,7 +70,7 @@ def test_any_shapes_strides_and_schedules(seed, precision, is_constant):
     orders = [draw.sample(range(len(shape)), len(shape)) for shape in (a_shape, b_shape)]
     variant = product(precision, a_shape, b_shape, is_constant, orders)
     tile = RegisterTile(draw.choice((1, 3)), draw.choice((1, 2)))
-    switches = {name: draw.random() < 0.4 for name in ("next_rows", "near", "shared")}
+    switches = {name: draw.random() < 0.4 for name in ("next_rows", "near", "shared", "by_tile")}
     schedule = TiledMatMul(tile, draw.choice((6, 100)), 2, True, draw.choice((0, 25)), **switches)
     built = build(variant, schedule, target)
     noise = np.random.default_rng(seed)

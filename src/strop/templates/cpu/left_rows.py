@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from math import prod
 
 from strop.ir.builder import KernelBuilder, Piece, Span
-from strop.ir.dtypes import INDEX
-from strop.ir.expr import Expr, Index, equal, minimum, ravel, unravel
+from strop.ir.expr import Expr, Index, minimum, ravel, unravel
 from strop.ir.loops import Pointer, ceil_div
 from strop.ir.sizes import Dim, is_open
+from strop.templates.cpu.held import Held
 from strop.templates.cpu.next_rows import Share
 from strop.templates.cpu.slabs import Slabs
 from strop.templates.operands import Operands
@@ -106,15 +106,12 @@ class PrivateRows(_Rounded):
         count = slabs.count * blocks.most_rows
         super().__init__(k, io, slabs, RoundedRows(k, rounding, io.target.lanes, count, slabs.panels.depth))
         self._blocks = blocks
-        self._held = k.scratch("held", 1, "private", INDEX)  # which block that is
+        self._held = Held(k)
 
     def prepare(self, batch: Sequence[Expr], block: Expr) -> None:
         k = self.k
         wanted = ravel((*batch, block), (*self.product.batch_shape, self._blocks.count))
-        with k.when(k.is_first_item()):
-            k.store(self._held, wanted - 1)
-        with k.when(~equal(self._held.load(), wanted)):
-            k.store(self._held, wanted)
+        with self._held.unless_it_is(wanted):
             first, end = (k.let(row) for row in self._blocks.rows(block))
             self._round(batch, block, first, end - first)
 

@@ -22,6 +22,7 @@ from strop.templates.register_tile import (
     Panels,
     RegisterTile,
     block_sizes,
+    narrower_tiles,
     product_cycles,
     product_traits,
     register_tiles,
@@ -38,7 +39,8 @@ _ROWS_FOR_SLABS = 24  # fewer hardly read a panel twice
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     product = batched_product(workload.task)
-    return register_tiles(workload.target, product.rows, product.columns, workload.dot)
+    tiles = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
+    return tiles(workload.target, product.rows, product.columns, workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
@@ -64,6 +66,13 @@ def _near(workload: Workload) -> list[bool]:
 
 def _shared(workload: Workload) -> list[bool]:
     return [False, True] if workload.task.precision else [False]
+
+
+def _by_tile(workload: Workload) -> list[bool]:
+    """Two threads can share any product evenly by its blocks and panels."""
+    variant = workload.variant
+    rounds_slabs_of_b = _is_scaled(variant) and not variant.inputs[1].constant and _depth(variant) > _SCALED_DEPTH
+    return [False, True] if workload.threads > cost.FEW_THREADS and not rounds_slabs_of_b else [False]
 
 
 def _depth(variant: Variant) -> int:
@@ -101,7 +110,7 @@ class TiledMatMul(Template):
     """Matrix product. A tile of rows by columns is summed in registers, from rows that are read in place and
     a packed panel of columns.
 
-    for each matrix of the batch, block of rows and panel of columns (parallel):
+    for each matrix of the batch, block of rows and panel of columns (parallel, by single tiles if `by_tile`):
         in a narrow precision: round the block's rows, unless this thread has just done so
         if b is not constant: pack the panel, unless there are only a few rows
         for each tile of rows in the block: accumulate over the depth, finish and store
@@ -119,6 +128,7 @@ class TiledMatMul(Template):
     next_rows: bool = knob(_next_rows, "fetch the next tile's rows of the input and the output ahead", default=False)
     near: bool = knob(_near, "let a few rows prefetch just ahead of their sums, and not the next panel", default=False)
     shared: bool = knob(_shared, "round the rows once for all threads, in a stage of their own", default=False)
+    by_tile: bool = knob(_by_tile, "make each tile a work item, so that many threads have equal shares", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -138,19 +148,19 @@ class TiledMatMul(Template):
         has_totals = rounding.has_zero if rounding else has_zero_point(io.variant)
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, None, dot, has_totals)
         slab_size = self._slab_size(io.variant)
-        b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size)
+        b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size, self.by_tile)
         slabs = Slabs(
             k, panels, slab_size, blocks.most_rows, io.variant.task.output.dtype if rounding else dot.accumulator
         )
         a_rows = self._left_rows(k, io, rounding, blocks, slabs)
 
-        for *batch, block, panel_number in k.parallel(*product.batch_shape, blocks.count, panels.count):
+        for batch, block, panel_number, only in blocks.work_items(k, product.batch_shape, panels.count, self.by_tile):
             a_rows.prepare(batch, block)
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns, block)
                 for slab in slabs.each(k):
                     column_scales = b_panels.start_slab(panel, slab, slabs.number(slab))
-                    for span, slot in blocks.even_tiles(k, block):
+                    for span, slot in blocks.even_tiles(k, block, only):
                         tile = TileOfRows(batch, block, span, slab)
                         rows = [(*batch, *unravel(row, product.row_shape)) for row in span.indices()]
                         is_tail = is_open(product.rows) and span.size < self.tile.rows  # no rows follow it
@@ -198,6 +208,11 @@ class TiledMatMul(Template):
         blocks = Blocks(product.rows, self.tile.rows, self.block)
         panels = ceil_div(product.columns, self.tile.vectors * lanes)
         weights = product.depth * round_up(product.columns, lanes)
+        matrices = prod(product.batch_shape)
+        # How often each panel is started. Single tiles share that, unless one thread's share ends inside the panel.
+        starts = (
+            min(blocks.count + workload.threads / (matrices * panels), blocks.tiles) if self.by_tile else blocks.count
+        )
 
         depth = self._slab_depth(workload)
         cycles = product_cycles(
@@ -208,7 +223,8 @@ class TiledMatMul(Template):
             cycles *= product.depth / depth
         finishing = epilogue_cycles(workload.variant) + self._scaling_cycles(workload, product)
         cycles += blocks.extent * ceil_div(product.columns, lanes) * finishing
-        cycles += panels * blocks.count * fitted.WORK_ITEM
+        items = panels * (blocks.tiles if self.by_tile else blocks.count)
+        cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM if self.by_tile else fitted.WORK_ITEM)
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         if self.next_rows:
@@ -221,19 +237,32 @@ class TiledMatMul(Template):
         stored = stored_dtype(workload.variant, workload.target)
         if b.constant:
             if stored != workload.dot.right and blocks.tiles > 1:
-                cycles += blocks.count * weights / lanes * _WIDENING
+                cycles += starts * weights / lanes * _WIDENING
             fetched = weights * stored.bits / workload.dot.right.bits
             cycles = cost.with_first_fetch(workload, cycles, fetched, blocks.count, self.prefetch)
         else:
             copied_at_once = lanes if b.strides[-1] == 1 else 1
             passes = fitted.ROUNDED_COPY_PASSES if _is_scaled(workload.variant) else 1
             is_kept = workload.task.precision and panels == 1 and depth == product.depth
-            copies = min(blocks.count, workload.threads) if is_kept else blocks.count
+            copies = min(blocks.count, workload.threads) if is_kept else starts
             cycles += copies * passes * weights / copied_at_once
-        matrices = prod(product.batch_shape)
         cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
-        multiplying = cost.on_threads(workload, cycles, matrices * blocks.count * panels)
+        cycles += self._cold_start_cycles(workload, product, blocks, panels)
+        item_rows = min(blocks.tile, blocks.extent) if self.by_tile else blocks.most_rows
+        fill = blocks.extent * ceil_div(product.columns, lanes) / (items * item_rows * self.tile.vectors)
+        multiplying = cost.on_threads(workload, cycles, matrices * items, fill if panels > 1 else 1)
         return multiplying + self._rounding_cycles(workload, product, blocks)
+
+    def _cold_start_cycles(self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int) -> float:
+        """Return the time that many threads wait, in all, for their first panel and for rows that others wrote."""
+        if workload.threads <= cost.FEW_THREADS:
+            return 0
+        all_blocks = prod(product.batch_shape) * blocks.count
+        threads = min(workload.threads, all_blocks * panels * (blocks.tiles if self.by_tile else 1))
+        rows = blocks.most_rows * max(min(threads, all_blocks * panels), all_blocks)
+        columns = threads * min(self.tile.vectors * workload.target.lanes, product.columns)
+        step_cycles = rows * fitted.FOREIGN_ROW_BYTE + columns * fitted.FIRST_PANEL_BYTE
+        return product.depth * workload.element_bytes * step_cycles
 
     def _scaling_cycles(self, workload: Workload, product: BatchedProduct) -> float:
         """Return the time to turn one vector of sums into float32, in all the slabs."""
@@ -275,8 +304,9 @@ class TiledMatMul(Template):
         self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int, weights: int
     ) -> float:
         """Return the time to fetch what has left the first-level cache when it is used again."""
-        panel_size = self._slab_depth(workload) * self.tile.vectors * workload.target.lanes
-        tile_inputs = self.tile.rows * self._slab_depth(workload)
+        depth = product.depth if self.by_tile else self._slab_depth(workload)  # a single tile takes all slabs in turn
+        panel_size = depth * self.tile.vectors * workload.target.lanes
+        tile_inputs = self.tile.rows * depth
         block_inputs = blocks.most_rows * product.depth
         block_outputs = blocks.most_rows * product.columns
         if workload.task.precision:  # floats pass through the cache too

@@ -6,6 +6,7 @@ of rows read `b` as it is stored, and a product of a few rows makes no copy at a
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from strop.ir.expr import Expr, Index, constant, equal, minimum, ravel
 from strop.ir.loops import Array, Packing, Pointer, ceil_div, round_up
 from strop.ir.sizes import is_open, least
 from strop.targets import Target
+from strop.templates.cpu.held import Held
 from strop.templates.operands import Operands
 from strop.templates.register_tile import Blocks, Panels, PrefetchRange, PrefetchSlot, Sums, line_elements
 from strop.templates.rounding import RoundedPanels, Rounding
@@ -28,7 +30,7 @@ _SHARES = 8  # tiles that prefetch the next narrow panel; with a fixed number, t
 class Panel(NamedTuple):
     stored: Pointer  # its first element in `b`, or in the packing of `b`
     columns: MaskedSpan
-    matrix: Index = 0  # its number among the matrices of `b`, if those are rounded
+    matrix: Index  # its number among the matrices of `b`
 
 
 def stored_dtype(variant: Variant, target: Target) -> DType:
@@ -47,17 +49,19 @@ def panels_of(
     prefetches: bool,
     rounding: Rounding | None,
     slab: int,
+    by_tile: bool,
 ) -> "RightPanels":
-    """Given a `rounding`, each `slab` steps have their own scales."""
+    """Given a `rounding`, each `slab` steps have their own scales. `by_tile` says that a work item is one tile."""
     b = io.variant.inputs[1]
     if rounding:
         kind = _RoundedWeights if b.constant else _RoundedCopies
         return kind(k, io, panels, blocks, prefetches, rounding, slab)
     if not b.constant:
-        return _CopiedPanels(k, io, panels, blocks, prefetches)
+        return _CopiedPanels(k, io, panels, blocks, prefetches, by_tile)
     assert panels.dot
-    is_narrow = stored_dtype(io.variant, io.target) != panels.dot.right
-    return (_NarrowPanels if is_narrow else _PackedPanels)(k, io, panels, blocks, prefetches)
+    if stored_dtype(io.variant, io.target) != panels.dot.right:
+        return _NarrowPanels(k, io, panels, blocks, prefetches, by_tile)
+    return _PackedPanels(k, io, panels, blocks, prefetches)
 
 
 @dataclass
@@ -98,6 +102,11 @@ class RightPanels(ABC):
         totals = self.panels.total_steps * self.panels.width
         return self.k.scratch("panel", totals + self.panels.padded_depth * self.panels.width, "private", dtype) + totals
 
+    def _position(self, panel: Panel, step: Index) -> Expr:
+        """Return the number of the element of `b` at which a panel has that step."""
+        depth, width = self.io.inputs[1].shape[-2:]
+        return self.k.let((step + panel.matrix * depth) * width + panel.columns.start, "wanted")
+
     def _is_alone(self, rows: int) -> bool:
         """Whether a tile with so many rows may be the only one that reads its panel."""
         if is_open(self.blocks.extent):
@@ -115,7 +124,8 @@ class _PackedPanels(RightPanels):
         self.start = k.packed(1, Packing(_pack, (panels, dtype), prod(self.batch_shape) * panels.size, dtype))
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
-        return Panel(self.k.pin(self.start + self.panels.offset(ravel(matrix, self.batch_shape), columns)), columns)
+        number = ravel(matrix, self.batch_shape)
+        return Panel(self.k.pin(self.start + self.panels.offset(number, columns)), columns, number)
 
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         shape = (rows, panel.columns.size)
@@ -127,11 +137,14 @@ def _pack(b: Array, panels: Panels, dtype: DType) -> Array:
 
 
 class _NarrowPanels(_PackedPanels):
-    """The panels of a constant that is packed narrow. A block's first tile leaves a float32 copy for the others."""
+    """The panels of a constant that is packed narrow. A thread's first tile leaves a float32 copy for the others."""
 
-    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
+    def __init__(
+        self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool, by_tile: bool
+    ) -> None:
         super().__init__(k, io, panels, blocks, prefetches)
         self.copy = self._new_copy()
+        self.held = Held(k) if by_tile else None
 
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         if self._is_alone(rows):
@@ -140,11 +153,12 @@ class _NarrowPanels(_PackedPanels):
         k = self.k
         shape = (rows, panel.columns.size)
         width = round_up(panel.columns.size, slab.lanes)
-        with k.when(slot.number < 1):
+        is_new = self.held.changes_to(self._position(panel, first)) if self.held else slot.number < 1
+        with k.when(is_new):
             stored = panel.stored + first * width
             copy = self.copy + first * width
             yield Sums(k, shape, stored, slab, None, self.io.target, steps_ahead=_ROWS_AHEAD, copy=copy)
-        with k.when(slot.number >= 1):
+        with k.when(~is_new if self.held else slot.number >= 1):
             share = ceil_div(slab.padded_depth * width, _SHARES)
             next_slab = panel.stored + (self.panels.padded_depth + first) * width
             ahead = PrefetchRange(next_slab + minimum(slot.number - 1, _SHARES - 1) * share, share)
@@ -152,18 +166,25 @@ class _NarrowPanels(_PackedPanels):
 
 
 class _CopiedPanels(RightPanels):
-    """The panels of any other `b`. Each work item copies the one that it needs."""
+    """The panels of any other `b`. Each work item copies the one that it needs, but single tiles share a copy."""
 
-    def __init__(self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool) -> None:
+    def __init__(
+        self, k: KernelBuilder, io: Operands, panels: Panels, blocks: Blocks, prefetches: bool, by_tile: bool
+    ) -> None:
         super().__init__(k, io, panels, blocks, prefetches)
         self.b = io.inputs[1]
         self.copy = self._new_copy()
+        self.held = Held(k) if by_tile else None
         self.may_read_in_place = io.variant.is_open and self.b.strides[-1] == 1 and not panels.has_totals
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
-        with self.k.when(self._has_shared_tiles(block) if self.may_read_in_place else constant(True)):
+        panel = Panel(self.b.at(*matrix, 0, columns.start), columns, ravel(matrix, self.b.shape[:-2]))
+        with (
+            self.k.when(self._has_shared_tiles(block) if self.may_read_in_place else constant(True)),
+            self.held.unless_it_is(self._position(panel, 0)) if self.held else nullcontext(),
+        ):
             self.panels.copy(self.k, self.b.at(*matrix, 0, 0), self.b.strides[-2:], columns, self.copy)
-        return Panel(self.b.at(*matrix, 0, columns.start), columns)
+        return panel
 
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         shape = (rows, panel.columns.size)
@@ -246,8 +267,7 @@ class _RoundedCopies(RightPanels):
         start = panel.stored + slab.start * strides[0]
         columns = panel.columns._replace(start=constant(0))
         rounded = RoundedPanels(self.panels, self.rounding)
-        depth, width = self.b.shape[-2:]
-        wanted = self.k.let((slab.start + panel.matrix * depth) * width + panel.columns.start, "wanted")
+        wanted = self._position(panel, slab.start)
         with self.k.when(~equal(self.held.load(), wanted)):
             self.k.store(self.held, wanted)
             rounded.copy(self.k, start, strides, columns, self.copy, self.scales, slab.size)

@@ -27,7 +27,7 @@ Wherever `dot` is left out, it is the target's instruction for float32.
 """
 
 from strop.templates.register_tile.blocks import Blocks, block_sizes
-from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, register_tiles
+from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, narrower_tiles, register_tiles
 from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts
 from strop.templates.register_tile.panels import Panels, input_offset, line_elements, stacked_matrices
 from strop.templates.register_tile.prefetches import PrefetchRange, PrefetchSlot, prefetch_streams
@@ -45,6 +45,7 @@ __all__ = [
     "holds_inputs",
     "input_offset",
     "line_elements",
+    "narrower_tiles",
     "prefetch_streams",
     "product_cycles",
     "product_traits",

@@ -1,6 +1,7 @@
 """Cut the rows of a product into blocks, and those into register tiles."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, constant, equal, maximum, minimum
@@ -8,6 +9,15 @@ from strop.ir.loops import ceil_div, round_up
 from strop.ir.sizes import Dim, greatest, is_open
 from strop.templates.register_tile.choice import ENOUGH_ROWS
 from strop.templates.register_tile.prefetches import PrefetchSlot
+
+
+class WorkItem(NamedTuple):
+    """The part of a product that one work item computes."""
+
+    batch: Sequence[Expr]
+    block: Expr
+    panel: Expr
+    tile: Expr | None = None  # counted from the first row; None for all the tiles of the block
 
 
 class Blocks:
@@ -32,33 +42,58 @@ class Blocks:
         end = minimum(self.first_tile(block + 1) * self.tile, self.extent)
         return first, end
 
+    def work_items(self, k: KernelBuilder, batch: Sequence[Dim], panels: Dim, by_tile: bool) -> Iterator[WorkItem]:
+        """Begin a stage with a work item for each block and panel or, if `by_tile`, for each of their tiles.
+
+        The tiles come in the same order either way. So a thread still goes through a block with one panel at a time,
+        but its share may start and end anywhere. Any number of threads then have equal work, to within one tile.
+        """
+        if not by_tile:
+            for *matrix, block, panel in k.parallel(*batch, self.count, panels):
+                yield WorkItem(matrix, block, panel)
+            return
+        for *matrix, number in k.parallel(*batch, self.tiles * panels):
+            # The items of a block are those from `first * panels` up to `end * panels`.
+            block = k.let_within(((number // panels + 1) * self.count - 1) // self.tiles, self.count, "block")
+            first, end = self.tile_range(k, block)
+            in_block = k.let(number - first * panels, "in_block")
+            panel = k.let_within(in_block / (end - first), panels, "panel")
+            tile = k.let_within(first + in_block - panel * (end - first), self.tiles, "tile")
+            yield WorkItem(matrix, block, panel, tile)
+
+    def tile_range(self, k: KernelBuilder, block: Expr) -> tuple[Expr, Expr]:
+        """Return the block's first tile, and the tile after its last."""
+        return k.let(self.first_tile(block), "first"), k.let(self.first_tile(block + 1), "end")
+
     def each_tile(
-        self, k: KernelBuilder, block: Expr, tails: Sequence[int] | None = None
+        self, k: KernelBuilder, block: Expr, tails: Sequence[int] | None = None, only: Expr | None = None
     ) -> Iterator[tuple[Span, PrefetchSlot]]:
-        """Loop over the block's tiles. Yield the rows of each, and its part of the block's prefetching.
+        """Loop over the block's tiles, or `only` one. Yield the rows of each, and its part of the block's prefetching.
 
         `tails` are the heights of the tiles that finish an open extent, as for `k.tiles`.
         """
-        first = k.let(self.first_tile(block), "first")
-        end = k.let(self.first_tile(block + 1), "end")
-        for rows in k.tiles(self.extent, self.tile, first, end, "rows", tails):
+        first, end = self.tile_range(k, block)
+        taken = (first, end) if only is None else (only, only + 1)
+        for rows in k.tiles(self.extent, self.tile, *taken, "rows", tails):
             yield rows, self._slot(rows.start // self.tile - first)
 
-    def even_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+    def even_tiles(
+        self, k: KernelBuilder, block: Expr, only: Expr | None = None
+    ) -> Iterator[tuple[Span, PrefetchSlot]]:
         """Like `each_tile`, with more code for an open extent, so that a few rows are as fast as with a fixed one.
 
         The rows after the last whole tile are one more tile, with a version for each height up to `ENOUGH_ROWS`. More
         rows than that are cut evenly: 9 become 4 and 5. Short tiles are slow, since each reads the whole panel.
         """
         if not is_open(self.extent) or self.tile == 1:
-            yield from self.each_tile(k, block)
+            yield from self.each_tile(k, block, only=only)
             return
-        first = k.let(self.first_tile(block), "first")
-        end = k.let(self.first_tile(block + 1), "end")
+        first, end = self.tile_range(k, block)
+        first_taken, end = (first, end) if only is None else (only, only + 1)
         whole_tiles, left = divmod(self.extent, self.tile)
         tails = ceil_div(left, ENOUGH_ROWS)
         sharing = greatest((whole_tiles + tails) // self.count, 1)
-        for number in k.loop(minimum(end, whole_tiles), first, "rows"):
+        for number in k.loop(minimum(end, whole_tiles), first_taken, "rows"):
             yield Span(number * self.tile, self.tile), PrefetchSlot(number - first, sharing)
         with k.when(end > whole_tiles):
             for number in k.loop(tails, name="tail"):

@@ -38,6 +38,14 @@ def holds_inputs(target: Target, rows: int, vectors: int, dot: Dot | None = None
     return dot.by_lane and rows <= _most_rows(target, dot, vectors)
 
 
+def narrower_tiles(target: Target, rows: int, columns: int, dot: Dot | None = None) -> list[RegisterTile]:
+    """Like `register_tiles`, with tiles of few vectors too. Those load more, but cut a product into more work items."""
+    lanes = target.lanes_of((dot or target.dot(FLOAT32)).accumulator)
+    widths = (lanes, 2 * lanes, 4 * lanes, columns)
+    tiles = {tile for width in widths for tile in register_tiles(target, rows, min(width, columns), dot)}
+    return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
+
+
 def register_tiles(target: Target, rows: int, columns: int, dot: Dot | None = None) -> list[RegisterTile]:
     """Return the tiles worth trying for a product with that many rows and columns, narrowest first."""
     dot = dot or target.dot(FLOAT32)
