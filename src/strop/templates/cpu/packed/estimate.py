@@ -8,7 +8,7 @@ from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.templates import cost, fitted
 from strop.templates.cpu.packed.floats import UNROLL
 from strop.templates.cpu.packed.integers import digits_of
-from strop.templates.cpu.packed.tiling import FEW_ROWS_WIDTH, Tiling, dot_for, few_heights, holds_totals, sum_registers
+from strop.templates.cpu.packed.tiling import Tiling, dot_for, few_heights, few_rows_width, holds_totals, sum_registers
 from strop.templates.operands import epilogue_cycles
 from strop.templates.register_tile import RegisterTile, product_cycles, tile_counts
 from strop.templates.template import Workload
@@ -31,7 +31,7 @@ class Estimate:
         self.rows = prod(workload.task.output.shape[:-1])
         self.has_few_rows = self.rows <= few_heights(op, workload.target)[-1]
 
-    def few_rows(self) -> float:
+    def few_rows(self, by_tile: bool) -> float:
         vectors = PANEL // self._target.lanes
         if self._op.rounds:
             cycles = self._op.encoding.panels * self._tile(self.rows, vectors)
@@ -42,7 +42,7 @@ class Estimate:
             cycles = self._op.encoding.panels * self._steps * step
         cycles += self._unpacking() + self._finishing(self.rows)
         cycles = cost.overlapped(cycles, self._first_fetch(), fitted.PREFETCHED_WEIGHTS_HIDDEN)
-        items = ceil_div(self._op.encoding.columns, FEW_ROWS_WIDTH)
+        items = ceil_div(self._op.encoding.columns, few_rows_width(self._op, by_tile))
         return cost.on_threads(self._workload, cycles, items) + self._preparing(self.rows)
 
     def many_rows(self, tiling: Tiling) -> float:
@@ -56,7 +56,11 @@ class Estimate:
         else:
             heights = tile_counts(rows, height)
             cycles = strips * sum(count * self._tile(size, vectors) for size, count in heights)
-        cycles += strips * tiling.slabs * rows * vectors + blocks.count * self._unpacking() + self._finishing(rows)
+        items = tiling.groups * (blocks.tiles if tiling.by_tile else blocks.count)
+        unpacking = self._times_unpacked(tiling) * self._unpacking()
+        cycles += strips * tiling.slabs * rows * vectors + unpacking + self._finishing(rows)
+        if tiling.by_tile:
+            cycles += items * fitted.TILE_ITEM
 
         # Each tile reads its slab, and each group its block's rows. `fetch` counts floats.
         size = self._dot.left.bytes / FLOAT32.bytes
@@ -65,12 +69,24 @@ class Estimate:
         slabs = tiling.slabs * tiling.groups * blocks.tiles
         reading = fitted.PANEL_REREAD * cost.fetch(workload, slab * slabs, slab * (1 + fitted.PACKED_SLAB_MARGIN))
         reading += cost.fetch(workload, rows * self._steps * size * tiling.groups, inputs + slab)
-        reading += blocks.count * self._first_fetch()
+        reading += self._first_fetch(readers=blocks.count)
         cycles = cost.overlapped(cycles, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)
-        cycles = cost.on_threads(workload, cycles, blocks.count * tiling.groups)
-        if blocks.count < workload.threads:  # a thread then reads rows that others have written
+        fill = 1 if tiling.by_tile else rows / (blocks.count * blocks.most_rows)
+        cycles = cost.on_threads(workload, cycles, items, fill)
+        if workload.threads > cost.FEW_THREADS:
+            cycles += inputs * FLOAT32.bytes * fitted.FOREIGN_ROW_BYTE
+        elif blocks.count < workload.threads:  # a thread then reads rows that others have written
             cycles += cost.exchange(workload, rows * (self._steps * size + self._op.columns) / blocks.count)
         return cycles + cost.on_threads(workload, self._preparing(rows), rows)
+
+    def _times_unpacked(self, tiling: Tiling) -> float:
+        """Single tiles share the one slab that their thread holds. A thread's share may end inside a group."""
+        blocks = tiling.blocks
+        if not tiling.by_tile:
+            return blocks.count
+        if tiling.slabs > 1:
+            return blocks.tiles
+        return min(blocks.count + self._workload.threads / tiling.groups, blocks.tiles)
 
     @staticmethod
     def prefetching(lines_ahead: int) -> float:
@@ -110,5 +126,5 @@ class Estimate:
     def _finishing(self, rows: int) -> float:
         return rows * self._vectors * epilogue_cycles(self._workload.variant)
 
-    def _first_fetch(self) -> float:
-        return cost.first_fetch(self._workload, self._weight_bytes / self._workload.element_bytes)
+    def _first_fetch(self, readers: int = 1) -> float:
+        return cost.first_fetch(self._workload, self._weight_bytes / self._workload.element_bytes, readers)

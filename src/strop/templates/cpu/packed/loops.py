@@ -8,13 +8,14 @@ from strop.ir.expr import TRUE, Expr, constant, minimum, where
 from strop.ir.loops import Pointer, ceil_div, round_up
 from strop.ir.sizes import greatest, is_open
 from strop.ops.packed import PANEL
+from strop.templates.cpu.held import Held
 from strop.templates.cpu.packed.arithmetic import Arithmetic, HeldTotals, Slab, Totals
 from strop.templates.cpu.packed.operands import LINE, PackedOperands, Prefetcher
 from strop.templates.cpu.packed.rows import PreparedRows
 from strop.templates.cpu.packed.tiling import (
-    FEW_ROWS_WIDTH,
     Tiling,
     few_heights,
+    few_rows_width,
     holds_totals,
     last_height,
     reads_rows_in_place,
@@ -32,19 +33,20 @@ class FewRows:
     Each thread prepares the rows for itself, while its first weights are on their way. So there is no barrier.
     """
 
-    def __init__(self, p: PackedOperands, arithmetic: Arithmetic, lines_ahead: int) -> None:
+    def __init__(self, p: PackedOperands, arithmetic: Arithmetic, lines_ahead: int, by_tile: bool) -> None:
         self._p = p
+        self._width = few_rows_width(p.op, by_tile)
         self._arithmetic = arithmetic
         self._lines_ahead = lines_ahead
         self._blocks_ahead = ceil_div(lines_ahead, p.encoding.lines)
         self._heights = few_heights(p.op, p.target) if is_open(p.rows) else [p.rows]
         self._rows = PreparedRows(p, self._heights[-1], "private", arithmetic.sum_factor)
-        self._totals = p.k.scratch("totals", self._heights[-1] * FEW_ROWS_WIDTH, "private")
+        self._totals = p.k.scratch("totals", self._heights[-1] * self._width, "private")
 
     def emit(self) -> None:
         p = self._p
         k = p.k
-        panels = FEW_ROWS_WIDTH // PANEL
+        panels = self._width // PANEL
         count = constant(p.rows)
         for (group,) in k.parallel(ceil_div(p.encoding.panels, panels)):
             first = group * panels
@@ -54,9 +56,9 @@ class FewRows:
                 with k.when((count > lower) & (count <= height)):
                     for panel in k.loop(minimum(first + panels, p.encoding.panels), first, "panel"):
                         self._multiply(height, panel, self._totals + (panel - first) * PANEL)
-            for columns in _output_columns(p, FEW_ROWS_WIDTH, group):
+            for columns in _output_columns(p, self._width, group):
                 for row in k.loop(count, name="row"):
-                    p.finish(row, self._totals + row * FEW_ROWS_WIDTH, self._rows.factor(row), columns)
+                    p.finish(row, self._totals + row * self._width, self._rows.factor(row), columns)
 
     def _start(self, panel: Expr) -> None:
         """Prepare the rows, and meanwhile ask for the first weights. Copies of the last row fill the tile."""
@@ -79,7 +81,7 @@ class FewRows:
         def fetch(line: Pointer) -> None:
             k.prefetch(line + self._lines_ahead * LINE, soon=True)
 
-        totals = HeldTotals(p, Span(constant(0), height), PANEL, to, FEW_ROWS_WIDTH)
+        totals = HeldTotals(p, Span(constant(0), height), PANEL, to, self._width)
         with totals.summing(is_first=TRUE):
             for block in k.loop(p.encoding.blocks, name="block"):
                 for place in p.by_block(panel, block + self._blocks_ahead):
@@ -102,10 +104,11 @@ class ManyRows:
         self._rows = arithmetic.shared_rows(self._padded_rows)
         # Between slabs, all the tiles of a block keep their totals. With one slab, they use the same memory in turn.
         tile_size = tiling.tile.rows * tiling.width
-        self._tile_stride = tile_size if tiling.slabs > 1 else 0
+        self._tile_stride = tile_size if tiling.slabs > 1 and not tiling.by_tile else 0
         other_tiles = ceil_div(tiling.blocks.most_rows, tiling.tile.rows) - 1
         self._totals = p.k.scratch("totals", tile_size + other_tiles * self._tile_stride, "private")
         arithmetic.reserve(tiling.slab_blocks, tiling.width)
+        self._held = Held(p.k) if tiling.by_tile else None
 
     def emit(self) -> None:
         p = self._p
@@ -117,24 +120,31 @@ class ManyRows:
                 self._rows.prepare(row, minimum(row, p.rows - 1))
 
         # The tiles of a block share the work of fetching the next group's weights.
-        sharing = greatest(blocks.tiles // blocks.count, 1) * (tiling.width // tiling.strip_width)
+        strips = tiling.width // tiling.strip_width
+        sharing = greatest(blocks.tiles // blocks.count, 1) * strips
         lines = tiling.panels * p.encoding.lines
         # With no bound, the loops around a prefetch would count as long, and ask in each turn whether to stop.
         lines_a_block = minimum(constant(ceil_div(lines, sharing)), lines)
         turns = self._arithmetic.turns_a_block
-        for row_block, group in k.parallel(blocks.count, tiling.groups):
-            first = k.let(blocks.first_tile(row_block), "first")
-            end = k.let(blocks.first_tile(row_block + 1), "end")
-            prefetcher = Prefetcher(k, p.codes((group + 1) * tiling.panels, 0), lines_a_block, turns)
+        for _, row_block, group, only in blocks.work_items(k, (), tiling.groups, tiling.by_tile):
+            first, end = blocks.tile_range(k, row_block)
+            ahead = p.codes((group + 1) * tiling.panels, 0)
+            if only is not None:
+                ahead += (only - first) * lines_a_block * (strips * p.encoding.blocks * LINE)
+                first, end = only, only + 1
+            prefetcher = Prefetcher(k, ahead, lines_a_block, turns)
             for number in k.loop(tiling.slabs, name="slab"):
                 start = number * tiling.slab_blocks
                 slab = Piece(start, k.let(minimum(p.encoding.blocks - start, tiling.slab_blocks), "blocks"))
-                self._unpack(group, slab)
+                is_new = self._held.changes_to(group * tiling.slabs + number) if self._held else TRUE
+                with k.when(is_new):
+                    self._unpack(group, slab)
                 for tile in k.loop(end, first, "tile"):
                     first_row = tile * tiling.tile.rows
                     rows = Piece(first_row, k.let(minimum(p.rows - first_row, tiling.tile.rows), "rows"))
                     totals = self._totals + (tile - first) * self._tile_stride
-                    self._multiply(rows, Slab(slab, group * tiling.panels, tile <= first), totals, prefetcher)
+                    weights = Slab(slab, group * tiling.panels, is_new & (tile <= first))
+                    self._multiply(rows, weights, totals, prefetcher)
                     with k.when(number >= tiling.slabs - 1):
                         self._finish(rows, group, totals)
 

@@ -12,6 +12,7 @@ from strop.ir.sizes import Dim, indicator, maybe
 from strop.ops.packed import PackedMatMul
 from strop.targets import Target
 from strop.targets.dots import Dot
+from strop.templates import cost
 from strop.templates.cpu.packed.arithmetic import Arithmetic
 from strop.templates.cpu.packed.estimate import USUAL_AHEAD, Estimate
 from strop.templates.cpu.packed.floats import LEVELS, FloatArithmetic
@@ -42,7 +43,8 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 
 def _parts(workload: Workload) -> list[int]:
     """A few threads do best with rows of their own. Many would each read all the weights for only a few rows."""
-    return [parts for parts in (2, 3, 4) if workload.threads % parts == 0] or [1]
+    divisors = [parts for parts in (2, 3, 4) if workload.threads % parts == 0]
+    return [1, *divisors] if workload.threads > cost.FEW_THREADS else divisors or [1]
 
 
 def _slabs(workload: Workload) -> list[int]:
@@ -52,6 +54,10 @@ def _slabs(workload: Workload) -> list[int]:
     if op.encoding.has_floats:  # rows that are read in place need long runs, for the processor to fetch them ahead
         return [1024, 2048]
     return [384, 768, 1536] if op.rounds else [128, 256, 512]
+
+
+def _by_tile(workload: Workload) -> list[bool]:
+    return [False, True] if workload.threads > cost.FEW_THREADS else [False]
 
 
 def _may_have_many_rows(variant: Variant) -> bool:
@@ -87,6 +93,7 @@ class PackedProduct(Template):
     parts: int = knob(_parts, "a number of which the blocks of rows are a multiple, if there are rows enough")
     slab: int = knob(_slabs, "steps of the sum whose weights are unpacked at once")
     ahead: int = knob([48, USUAL_AHEAD, 192], "cache lines by which a few rows prefetch their weights")
+    by_tile: bool = knob(_by_tile, "make each tile a work item, so that many threads have equal shares", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -108,13 +115,14 @@ class PackedProduct(Template):
         has_few = indicator(p.rows <= most)
         if maybe(p.rows <= most):
             with k.stages_if(has_few):
-                FewRows(p, arithmetic, self.ahead).emit()
+                FewRows(p, arithmetic, self.ahead, self.by_tile).emit()
         if maybe(p.rows > most):
             with k.stages_if(1 - has_few):
                 ManyRows(p, arithmetic, self._tiling(p.op, p.target, p.rows)).emit()
 
     def _tiling(self, op: PackedMatMul, target: Target, rows: Dim) -> Tiling:
-        return Tiling(op, target, self.tile, row_blocks(rows, self.tile.rows, self.block, self.parts), self.slab)
+        blocks = row_blocks(rows, self.tile.rows, self.block, self.parts)
+        return Tiling(op, target, self.tile, blocks, self.slab, self.by_tile)
 
     def instruction(self, workload: Workload) -> Dot:
         return dot_for(_op(workload), workload.target)
@@ -122,14 +130,14 @@ class PackedProduct(Template):
     def code_key(self, workload: Workload) -> Hashable:
         estimate = Estimate(workload)
         if estimate.has_few_rows:
-            return self.template, self.ahead
+            return self.template, self.ahead, self.by_tile
         tiling = self._tiling(_op(workload), workload.target, estimate.rows)
-        return self.template, self.tile, tiling.blocks.count, tiling.slabs
+        return self.template, self.tile, tiling.blocks.count, tiling.slabs, self.by_tile
 
     def estimate(self, workload: Workload) -> float:
         estimate = Estimate(workload)
         rows = _PROMPT_ROWS if estimate.has_few_rows else estimate.rows
         cycles = estimate.many_rows(self._tiling(_op(workload), workload.target, rows))
         if estimate.has_few_rows:
-            cycles = estimate.few_rows() + _PROMPT_SHARE * cycles
+            cycles = estimate.few_rows(self.by_tile) + _PROMPT_SHARE * cycles
         return cycles * estimate.prefetching(self.ahead)

@@ -12,7 +12,6 @@ from strop.targets import Target
 from strop.targets.dots import Dot
 from strop.templates.register_tile import ENOUGH_ROWS, Blocks, RegisterTile, register_tiles
 
-FEW_ROWS_WIDTH = 2 * PANEL  # columns in one work item
 MOST_FEW_ROWS = 8
 _MOST_ROWS = 12
 _LEAST_BLOCK = 16  # rows. With fewer, a thread would mostly wait for weights and unpack them
@@ -37,6 +36,11 @@ def few_heights(op: PackedMatMul, target: Target) -> list[int]:
     a_row = PANEL // target.lanes * sum_registers(op, target)
     most = min(max(target.registers // 2 // a_row, 1), MOST_FEW_ROWS)
     return [1 << power for power in range(most.bit_length())]
+
+
+def few_rows_width(op: PackedMatMul, by_tile: bool) -> int:
+    """Return the columns in one work item of a few rows. A gate needs a pair of panels."""
+    return PANEL if by_tile and not op.gate else 2 * PANEL
 
 
 def reads_rows_in_place(variant: Variant) -> bool:
@@ -95,10 +99,16 @@ def row_blocks(rows: Dim, height: int, most: int, parts: int) -> Blocks:
 
 
 class Tiling:
-    """A work item for many rows is a block of rows by a *group* of panels. A tile takes one *strip* of the group."""
+    """A work item for many rows is a block of rows by a *group* of panels. A tile takes one *strip* of the group.
 
-    def __init__(self, op: PackedMatMul, target: Target, tile: RegisterTile, blocks: Blocks, slab: int) -> None:
+    If `by_tile`, a work item has the rows of only one tile.
+    """
+
+    def __init__(
+        self, op: PackedMatMul, target: Target, tile: RegisterTile, blocks: Blocks, slab: int, by_tile: bool
+    ) -> None:
         encoding = op.encoding
+        self.by_tile = by_tile
         self.tile = tile
         self.blocks = blocks
         self.strip_width = tile.vectors * target.lanes
