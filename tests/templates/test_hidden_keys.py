@@ -71,7 +71,7 @@ def check(seed, template, precision, error):
     task = Task(op, tuple(map(TensorType, shapes)))
     inputs = [Operand.dense(x, (0, 1, 3, 2) if number == 1 else None) for number, x in enumerate(task.inputs)]
     variant = Variant(task, tuple(inputs), Operand.dense(task.output), ())
-    choices = template.choices(Workload(variant.at((50, 50)), target))
+    choices = template.choices(Workload(variant, target, threads=16).point((50, 50)))
     built = build(variant, template(**{name: draw.choice(values) for name, values in choices.items()}), target)
     for sizes in [(1, 5), (1, 70), (2, 1100), (19, 40), (70, 70)] * 2:
         fixed = variant.at(sizes)

@@ -22,10 +22,24 @@ from strop.ops.attention import Attention
 from strop.ops.epilogue import apply_epilogue
 from strop.templates import cost, fitted
 from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_with_sink
-from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
+from strop.templates.cpu.single_query import (
+    SingleQuery,
+    is_attention,
+    key_items_knob,
+    takes_single_queries,
+    unless_few_queries,
+)
 from strop.templates.cpu.visible_keys import VisibleKeys, broadcast_strides, head_matrix, hides_keys_by_query
 from strop.templates.operands import Operands, epilogue_cycles
-from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, register_tiles
+from strop.templates.register_tile import (
+    ENOUGH_ROWS,
+    Panels,
+    RegisterTile,
+    Sums,
+    narrower_tiles,
+    product_cycles,
+    register_tiles,
+)
 from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, SIDE_BY_SIDE, joined, parts, transposed
 
@@ -57,7 +71,8 @@ def usual_visible_keys(workload: Workload, block: int) -> int:
 
 def score_tiles(workload: Workload) -> list[RegisterTile]:
     size = head_size(workload.variant)
-    return register_tiles(workload.target, size.keys, size.queries, workload.dot)
+    tiles = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
+    return tiles(workload.target, size.keys, size.queries, workload.dot)
 
 
 def value_tiles(workload: Workload) -> list[RegisterTile]:
@@ -87,6 +102,7 @@ class BlockedAttention(Template):
     panels: int = knob([1, 2, 3], "panels of queries in one block")
     copy: bool = knob([False, True], "first copy the keys and values into the order in which they are read")
     unroll: int = knob([2, 4], "steps of a sum in one turn of its loop")
+    key_items: int = key_items_knob()
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -94,7 +110,7 @@ class BlockedAttention(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         visible = VisibleKeys(k, io, skips=skips_keys(io.variant))
-        with unless_few_queries(k, io, visible):
+        with unless_few_queries(k, io, visible, self.key_items):
             self._emit_blocks(k, io, visible)
 
     def _emit_blocks(self, k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
@@ -106,7 +122,7 @@ class BlockedAttention(Template):
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
-            return SingleQuery().estimate(workload)
+            return SingleQuery(self.key_items).estimate(workload)
         target = workload.target
         size = head_size(workload.variant)
         heads = prod(workload.task.output.shape[:-2])
@@ -124,7 +140,9 @@ class BlockedAttention(Template):
         if self.copy:
             compute += size.keys * (size.depth + size.columns) * fitted.ATTENTION_COPY + fitted.BARRIER / heads
         one_head = cost.overlapped(compute, self._memory_cycles(workload, size, block), fitted.ATTENTION_HIDDEN)
-        return cost.on_threads(workload, heads * one_head, heads * ceil_div(size.queries, block))
+        blocks = ceil_div(size.queries, block)
+        fill = query_vectors / (blocks * ceil_div(block, target.lanes))
+        return cost.on_threads(workload, heads * one_head, heads * blocks, fill)
 
     def _memory_cycles(self, workload: Workload, size: HeadSize, block: int) -> float:
         """Return the time that one head spends reading its keys, values and scores."""

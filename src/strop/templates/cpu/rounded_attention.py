@@ -58,7 +58,13 @@ from strop.templates.cpu.rounded_heads import (
     rounding_cycles,
     transpose_codes,
 )
-from strop.templates.cpu.single_query import SingleQuery, is_attention, takes_single_queries, unless_few_queries
+from strop.templates.cpu.single_query import (
+    SingleQuery,
+    is_attention,
+    key_items_knob,
+    takes_single_queries,
+    unless_few_queries,
+)
 from strop.templates.cpu.visible_keys import VisibleKeys, head_matrix
 from strop.templates.operands import Operands, epilogue_cycles
 from strop.templates.register_tile import ENOUGH_ROWS, Panels, RegisterTile, Sums, product_cycles, tile_counts
@@ -98,6 +104,7 @@ class RoundedAttention(Template):
     value_tile: RegisterTile = knob(value_tiles, "queries x vectors of columns held in registers")
     part: int = knob([144, 264], "keys whose scores are held at once")
     unroll: int = knob([2, 4], "words of a sum in one turn of its loop")
+    key_items: int = key_items_knob()
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -107,7 +114,7 @@ class RoundedAttention(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         visible = VisibleKeys(k, io, skips=skips_keys(io.variant))
-        with unless_few_queries(k, io, visible):
+        with unless_few_queries(k, io, visible, self.key_items):
             self._emit_blocks(k, io, visible)
 
     def _emit_blocks(self, k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
@@ -132,14 +139,16 @@ class RoundedAttention(Template):
 
     def estimate(self, workload: Workload) -> float:
         if takes_single_queries(workload):
-            return SingleQuery().estimate(workload)
+            return SingleQuery(self.key_items).estimate(workload)
         size = head_size(workload.variant)
         heads = prod(workload.task.output.shape[:-2])
         block_size = self.score_tile.vectors * workload.target.lanes
         keys = usual_visible_keys(workload, min(block_size, size.queries))
         blocks = tile_counts(size.queries, block_size)
         one_head = sum(count * self._block_cycles(workload, queries, keys) for queries, count in blocks)
-        cycles = cost.on_threads(workload, heads * one_head, heads * ceil_div(size.queries, block_size))
+        count = ceil_div(size.queries, block_size)
+        fill = size.queries / (count * min(block_size, size.queries))
+        cycles = cost.on_threads(workload, heads * one_head, heads * count, fill)
         return cycles + RoundedKeysAndValues.cycles(workload)
 
     def _block_cycles(self, workload: Workload, queries: int, keys: int) -> float:

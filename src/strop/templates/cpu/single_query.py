@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from math import inf, nan, prod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Piece, Span
 from strop.ir.expr import Expr, Index, apply, constant, dot, fma, lane, maximum, minimum, unravel, where, with_lanes
 from strop.ir.loops import Pointer, View, ceil_div, dense_strides, only_active, round_up
-from strop.ir.sizes import Dim, greatest, indicator, is_open, least
+from strop.ir.sizes import Dim, greatest, indicator, is_open, least, maybe
 from strop.ir.tensor import Shape, identity
 from strop.ops.attention import Attention, AttentionWeights
 from strop.ops.epilogue import apply_epilogue
@@ -21,7 +21,7 @@ from strop.templates.cpu.attention_softmax import finished, inverse_total, peak_
 from strop.templates.cpu.visible_keys import VisibleKeys, head_matrix, mask_reader
 from strop.templates.operands import Operands, has_plain_dot
 from strop.templates.register_tile import Panels, Sums, line_elements
-from strop.templates.template import Template, Workload
+from strop.templates.template import Template, Workload, knob
 from strop.templates.vectors import LONGEST_SUM, across_lanes, filled, sums_of_each
 
 _LANES_A_QUERY = 4  # with fewer lanes than this to a query, a lane for each query is faster
@@ -31,7 +31,7 @@ _KEYS_AHEAD = 32  # how far keys and values are prefetched
 _SUM_OF_LANES = 2  # cycles for each key
 _FEW_KEYS = 64  # that are not worth splitting
 _PART_KEYS = 512  # at most, unless that would make too many parts
-_MOST_PARTS = 32
+_MOST_PARTS = 32  # unless a schedule asks for more work items
 _JOINED_TOGETHER = 16  # groups in one work item, so that a decoder's step has one item, and no thread waits for it
 
 
@@ -40,6 +40,20 @@ def is_attention(variant: Variant, op: type[Attention | AttentionWeights]) -> bo
         return False
     inputs = variant.task.inputs
     return has_plain_dot(inputs[0].dtype) and all(x.size for x in inputs)
+
+
+def key_items_knob() -> Any:
+    """Declare the knob `key_items`, for each template that holds the code for a few queries."""
+    meaning = "work items that a few queries reach by splitting their keys; 0 for pairs of parts"
+    return knob(_key_items, meaning, least=0, default=0)
+
+
+def _key_items(workload: Workload) -> list[int]:
+    variant, _ = workload.origin or (workload.variant, ())
+    may_split = isinstance(variant.task.op, Attention) and maybe(_has_few_queries(variant, workload.target) > 0)
+    if workload.threads <= cost.FEW_THREADS or not may_split:
+        return [0]
+    return [0, workload.threads // 2, workload.threads]
 
 
 @dataclass(frozen=True)
@@ -58,12 +72,14 @@ class SingleQuery(Template):
     template: ClassVar[str] = "single_query"
     handles_open_sizes: ClassVar[bool] = True
 
+    key_items: int = key_items_knob()
+
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         return is_attention(variant, Attention) or is_attention(variant, AttentionWeights)
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
-        _emit(k, io, VisibleKeys(k, io))
+        _emit(k, io, VisibleKeys(k, io), self.key_items)
 
     def estimate(self, workload: Workload) -> float:
         task = workload.task
@@ -73,11 +89,15 @@ class SingleQuery(Template):
         elements = keys * (depth + columns)
         vectors = keys * (ceil_div(depth, lanes) + ceil_div(columns, lanes))
         group = _group_size(workload.variant)
-        parts = _part_count(workload.variant, workload.target)
+        parts = _part_count(workload.variant, workload.target, self.key_items)
         one_head = vectors + keys * _SUM_OF_LANES + ceil_div(keys, lanes) * fitted.SOFTMAX_VECTOR
         one_group = group * (one_head + parts * fitted.WORK_ITEM) + cost.fetch(workload, elements, elements)
         groups = prod(task.output.shape[:-1]) // group
         cycles = cost.on_threads(workload, groups * one_group, groups * parts)
+        if workload.threads > cost.FEW_THREADS:  # one thread joins the parts, while all the others wait
+            cycles += (
+                min(groups, _JOINED_TOGETHER) * group * parts * (fitted.JOINED_PART + cost.exchange(workload, columns))
+            )
         # More queries read the same keys again and again, which the other templates avoid.
         return cycles * ceil_div(task.output.shape[-2], _most_queries(workload.target))
 
@@ -86,17 +106,20 @@ def _most_queries(target: Target) -> int:
     return max(target.lanes // _LANES_A_QUERY, 1)
 
 
+def _has_few_queries(variant: Variant, target: Target) -> Dim:
+    return indicator(variant.output.shape[-2] <= _most_queries(target))
+
+
 @contextmanager
-def unless_few_queries(k: KernelBuilder, io: Operands, visible: VisibleKeys) -> Iterator[None]:
+def unless_few_queries(k: KernelBuilder, io: Operands, visible: VisibleKeys, key_items: int = 0) -> Iterator[None]:
     """If the number of queries is open, run `SingleQuery` for a few, and the block's stages only for more.
 
     One kernel serves both a decoder's prompt and its steps, whichever of them its schedule was chosen for.
     """
-    queries = io.output.shape[-2]
-    has_few = indicator(queries <= _most_queries(io.target)) if is_open(queries) else 0
+    has_few = _has_few_queries(io.variant, io.target) if is_open(io.output.shape[-2]) else 0
     if has_few != 0:
         with k.stages_if(has_few):
-            _emit(k, io, visible)
+            _emit(k, io, visible, key_items)
     with k.stages_if(1 - has_few):
         yield
 
@@ -117,18 +140,26 @@ def _group_size(variant: Variant) -> int:
     return heads[-1] if is_group else 1
 
 
-def _part_count(variant: Variant, target: Target) -> Dim:
-    """Return into how many parts the keys are split. An even number suits two threads, whatever the heads."""
+def _part_count(variant: Variant, target: Target, key_items: int) -> Dim:
+    """Return into how many parts the keys are split. An even number suits two threads, whatever the heads.
+
+    If there are keys enough, the work items come near to `key_items` or to a multiple of it, from below.
+    """
     if not isinstance(variant.task.op, Attention):
         return 1
     keys = variant.inputs[1].shape[-1]
-    has_few_queries = indicator(variant.output.shape[-2] <= _most_queries(target))
     pairs = least(ceil_div(greatest(keys - _FEW_KEYS, 0), 2 * _PART_KEYS), _MOST_PARTS // 2)
-    return greatest(2 * pairs * has_few_queries, 1)
+    parts = 2 * pairs
+    if key_items:
+        unsplit_items = greatest(prod(variant.output.shape[:-1]) // _group_size(variant), 1)
+        multiple = greatest(key_items // unsplit_items, 1)
+        most = least(ceil_div(keys, _FEW_KEYS), greatest(multiple, _MOST_PARTS))
+        parts = least(round_up(ceil_div(keys, _PART_KEYS), multiple), most)
+    return greatest(parts * _has_few_queries(variant, target), 1)
 
 
-def _emit(k: KernelBuilder, io: Operands, visible: VisibleKeys) -> None:
-    kernel = _GroupKernel(k, io)
+def _emit(k: KernelBuilder, io: Operands, visible: VisibleKeys, key_items: int) -> None:
+    kernel = _GroupKernel(k, io, key_items)
     is_weights = isinstance(io.variant.task.op, AttentionWeights)
     for *group, query, part in k.parallel(*kernel.groups, kernel.queries, kernel.parts):
         keys = kernel.part_of(visible, group, query, part)
@@ -169,7 +200,7 @@ class _Stream(NamedTuple):
 class _GroupKernel:
     """Emits the parts of the algorithm. A `group` is an index into the batch axes, without that of its members."""
 
-    def __init__(self, k: KernelBuilder, io: Operands) -> None:
+    def __init__(self, k: KernelBuilder, io: Operands, key_items: int) -> None:
         """Reserve the scratch."""
         assert isinstance(io.variant.task.op, Attention | AttentionWeights)
         self.k = k
@@ -181,7 +212,7 @@ class _GroupKernel:
         *heads, self.queries, columns = io.output.shape
         self.group_size = _group_size(io.variant)
         self.groups = heads[:-1] if self.group_size > 1 else heads
-        self.parts = _part_count(io.variant, io.target)
+        self.parts = _part_count(io.variant, io.target, key_items)
         most_heads = io.target.registers // (_VECTORS + 1) - 1
         self.tile_heads = ceil_div(self.group_size, ceil_div(self.group_size, most_heads))
 
