@@ -1,6 +1,7 @@
 """Checking the arrays that a run is given."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from strop.codegen.program import DeclaredShape, Manifest, Signature
 from strop.errors import InputError, Listing, ShapeError
-from strop.ir.dtypes import DType
+from strop.ir.dtypes import BFLOAT16, DType
 from strop.ir.loops import Array
 from strop.ir.tensor import TensorType, stands_for_scalar
 
@@ -41,7 +42,24 @@ def check_names(feeds: Mapping[str, Any], inputs: Mapping[str, object], signatur
         raise InputError(f"{wrong}. Give exactly {wanted}.").quoting(wrong, wanted)
 
 
+def from_torch(value: Any, name: str = "") -> Any:
+    """Return one of PyTorch's tensors as an array that shares its memory, and any other value as it is."""
+    torch = sys.modules.get("torch")  # whoever has a tensor has imported it
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    if not value.is_cpu:
+        raise InputError(f"input {name!r} is a tensor on {value.device}. Move it with .cpu().")
+    try:
+        if value.dtype == torch.bfloat16:
+            return value.detach().view(torch.int16).numpy().view(BFLOAT16.numpy)
+        return value.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"input {name!r} is a tensor that NumPy cannot hold ({error}). Give a plain one.") from None
+
+
 def as_array(name: str, value: Any, dtype: DType) -> Array:
+    if type(value) is not np.ndarray:
+        value = from_torch(value, name)
     try:
         # Python's numbers have no width, so they take the model's, but floats never become integers.
         array = np.asarray(value)

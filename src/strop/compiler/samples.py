@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from strop.codegen.feeds import from_torch
 from strop.errors import InputError
 from strop.ir.dtypes import BFLOAT16
 from strop.ir.loops import Array
@@ -53,14 +54,19 @@ def read_inputs(inputs: Inputs) -> Feeds | tuple[Sample, ...]:
     if inputs is None:
         return ()
     if isinstance(inputs, Mapping):
-        return inputs
+        return _without_torch(inputs)
     if isinstance(inputs, str | os.PathLike):
         path = Path(inputs).expanduser()
         return tuple(map(Sample.of_file, request_files(path))) if os.path.isdir(path) else read_arrays(path)
     requests = list(inputs) if isinstance(inputs, Iterable) else []
     if not requests or not all(isinstance(feeds, Mapping) for feeds in requests):
         raise InputError("inputs must be a dict of arrays by name, a list of such dicts, or a folder of .npz files.")
-    return tuple(Sample(f"inputs[{number}]", feeds) for number, feeds in enumerate(requests))
+    return tuple(Sample(f"inputs[{number}]", _without_torch(feeds)) for number, feeds in enumerate(requests))
+
+
+def _without_torch(feeds: Feeds) -> Feeds:
+    """Requests are sent to workers, which would have to import PyTorch to read its tensors."""
+    return {name: from_torch(value, name) for name, value in feeds.items()}
 
 
 def shape_of_input(name: str, value: Any) -> tuple[int, ...]:
