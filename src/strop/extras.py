@@ -20,7 +20,7 @@ EXTRAS = {
     "cross": Extra("build for other systems", ("ziglang>=0.14",)),
     "hub": Extra("read hf:// models", ("huggingface_hub>=0.25",)),
     "opencl": Extra("use GPUs through OpenCL", ("pyopencl>=2024.3",)),
-    "torch": Extra("read PyTorch's models", ("onnxscript>=0.6", "torch>=2.10")),
+    "torch": Extra("read PyTorch's models", ("onnxscript>=0.7.2", "torch>=2.13")),
     "webgpu": Extra("use GPUs through Metal or Vulkan", ("wgpu>=0.33,<0.34",)),
 }
 

@@ -96,7 +96,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" 
     ("content", "message"),
     [
         (LFS_POINTER, "a Git LFS pointer.*git lfs pull"),
-        (zipped("archive/data.pkl"), "a PyTorch checkpoint.*torch.onnx.export"),
+        (zipped("archive/data.pkl"), "a PyTorch checkpoint.*example_inputs"),
         (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "a PyTorch checkpoint"),
         (pickle.dumps({"weights": [1.0]}), "a pickle"),
         (zipped("model.onnx"), "a zip archive"),

@@ -8,6 +8,7 @@ from pathlib import Path
 from strop.api.compiling import is_compiled, runnable_model
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.api.tasks import as_names, checked_seconds
 from strop.codegen.feeds import check_names
 from strop.compiler.expected import ExpectedSizes
@@ -18,7 +19,9 @@ from strop.errors import InputError
 from strop.export.toolchain import scratch_folder
 from strop.frontends.onnx import Source
 from strop.frontends.onnx.interface import write_cut
-from strop.frontends.onnx.source import load_source
+from strop.frontends.onnx.source import copy_of
+from strop.frontends.onnx.writing import write_model
+from strop.frontends.sources import load_model
 from strop.graph.pipeline import Pipeline
 from strop.measure.tracing import refusal_of_noise
 from strop.report.peers.bench import (
@@ -41,8 +44,9 @@ _MOST_ON_A_DEVICE = 64  # where all are sent at once
 
 
 def bench(
-    model: Source,
+    model: Source | TorchModel,
     *,
+    example_inputs: ExampleInputs = None,
     vs: str | Sequence[str] = (),
     time: float = 5,
     inputs: Inputs = None,
@@ -73,9 +77,12 @@ def bench(
     if peers and device:
         raise InputError(f"{peers[0]} cannot run on another device. Leave out --vs, or run strop bench there.")
     check_peers(peers)
+    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    model = as_source(model, example_inputs, options)
     if peers and is_compiled(model):
         raise InputError(f"{peers[0]} cannot run a .strop file. Give the ONNX model to compare with it.")
-    options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    if peers:
+        model = load_model(model)  # only once, since a .pt2 file is slow to read
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)
         structured = (*compiled._signature.structured_inputs, *compiled._signature.structured_outputs)
@@ -161,12 +168,12 @@ def _those_that_run(model: Model, noise: Iterator[Feeds]) -> Iterator[Feeds]:
 
 def _file_for_peers(model: Source, compiled: Model, is_cut: bool, spare: Path) -> Path:
     """Return the user's ONNX file, or else write one that peers can read at `spare`."""
-    loaded = load_source(model)
+    loaded = load_model(model)
     has_linked_data = len(loaded.files) > 1 and loaded.path and loaded.path.is_symlink()  # which peers may refuse
     if is_cut or has_linked_data:
         write_cut(loaded, compiled._outputs, spare)
     elif loaded.path:
         return loaded.path
     else:
-        spare.write_bytes(loaded.whole_proto().SerializeToString())
+        write_model(copy_of(loaded.proto), spare)
     return spare

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeGuard
 from strop.api.devices import Devices, RunPlace
 from strop.api.extensions.plugins import Plugins, options_of
 from strop.api.fleet import RecordsOf, building_for_each, first_target
+from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.codegen.back_ends import target_of
 from strop.codegen.feeds import fits_shape, shape_text
 from strop.codegen.program import Accuracy, Program
@@ -44,8 +45,9 @@ _TRIED_SIZE = 64  # for every open dimension; most models take it
 
 
 def compile(
-    model: "Source",
+    model: "Source | TorchModel",
     *,
+    example_inputs: ExampleInputs = None,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
@@ -68,7 +70,10 @@ def compile(
     Dimensions that are left open stay open: the one program takes any size. Only for a GPU, for plugins that do not
     declare `handles_open_sizes`, or for a node that needs a size as a number is it compiled for each new shape.
 
-    model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`.
+    model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`. From PyTorch: a module,
+        an `ExportedProgram`, an `ONNXProgram` or the path of a `.pt2` file.
+    example_inputs: for a module, the arguments of a call: a tensor, a tuple, or a dict of keyword arguments.
+        With a list of such calls, the axes whose sizes differ stay open.
     shapes: by name, the shapes of inputs that have open dimensions.
     dims: by name, the sizes of open dimensions. A range, such as (8, 512), leaves one open and says what to expect.
     inputs: sample requests, as a list of dicts or a folder of .npz files, whose sizes are then expected.
@@ -100,7 +105,7 @@ def compile(
     if not isinstance(max_shapes, int) or max_shapes < 1:
         raise InputError(f"max_shapes must be a whole number from 1 up, not {max_shapes!r}.")
     with fewer_collections():
-        compiled = _cached_or_compiled(model, each, db, strict, max_shapes)
+        compiled = _cached_or_compiled(as_source(model, example_inputs, each[0]), each, db, strict, max_shapes)
     if type(compiled) is Model and len(compiled._program.objects) >= MANY_OBJECTS:
         release_compiler_memory()
     return compiled
@@ -121,9 +126,9 @@ def _cached_or_compiled(
 
     # These are imported only now, since onnx takes time and memory.
     from strop.api.open_model import OpenModel
-    from strop.frontends.onnx.source import load_source
+    from strop.frontends.sources import load_model
 
-    loaded = load_source(model)
+    loaded = load_model(model)
     sources = loaded.files
     for number, (options, cache) in enumerate(zip(each, caches)):
         programs[number] = programs[number] or cache.find(sources)

@@ -8,6 +8,7 @@ from pathlib import Path
 from strop.api.devices import Devices, building_for, place_of
 from strop.api.extensions.knobs import with_space
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.api.models import ExampleInputs, TorchModel, as_source, with_exports
 from strop.api.tasks import Sources, TaskInfo, TaskList, as_sources, checked_seconds
 from strop.compiler.driver import model_on_record, narrowed_on_record, plan_on_record
 from strop.compiler.plan import choose_plan, warn_of_other_pipeline
@@ -30,8 +31,9 @@ from strop.system.files import PathLike
 
 
 def profile(
-    model: Source,
+    model: Source | TorchModel,
     *,
+    example_inputs: ExampleInputs = None,
     time: float = 2,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
@@ -50,6 +52,7 @@ def profile(
 ) -> Profile:
     """Compile a model as `compile` would, run it for `time` seconds, here or on `device`, and report on each kernel."""
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    model = as_source(model, example_inputs, options)
     with place_of(options, device, target, threads) as place:
         options = place.options
         prepared = model_on_record(prepare(model, options), options, db)
@@ -60,9 +63,10 @@ def profile(
 
 
 def explain(
-    model: Source | TaskInfo | TaskList,
+    model: Source | TorchModel | TaskInfo | TaskList,
     name: str | None = None,
     *,
+    example_inputs: ExampleInputs = None,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
@@ -87,6 +91,8 @@ def explain(
     `compile`.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    if not isinstance(model, TaskInfo | TaskList):
+        model = as_source(model, example_inputs, options)
     options = building_for(options, device, records_of, target, threads, db)
     with open_records(db) as store:
         if isinstance(model, TaskInfo | TaskList) or _holds_tasks(model):
@@ -116,6 +122,7 @@ def _explainer_of_tasks(source: Sources, options: Options, store: RecordStore) -
 def forecast(
     sources: Sources,
     *,
+    example_inputs: ExampleInputs = None,
     time: float | Sequence[float] | None = None,
     trials: int | Sequence[int] = (),
     space: str = "default",
@@ -145,6 +152,7 @@ def forecast(
     listed = as_sources(sources)
     threads = recorded_threads(listed) if threads is None else threads
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    listed = with_exports(listed, example_inputs, options)
     with open_records(db) as store, place_of(with_space(options, space), device, target, threads) as place:
         return forecast_sources(listed, place.options, store, budgets, place.worker, counts)
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from strop.api.devices import Devices, place_of
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.api.models import ExampleInputs, with_exports
 from strop.api.tasks import Sources, as_sources, checked_seconds
 from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
@@ -41,6 +42,7 @@ def write_report(
     sources: Sources,
     path: PathLike,
     *,
+    example_inputs: ExampleInputs = None,
     time: float | None = None,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
@@ -67,6 +69,7 @@ def write_report(
     _check_output(path, listed, database_path(db))
     threads = recorded_threads(listed) if threads is None else threads
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    listed = with_exports(listed, example_inputs, options)
     with open_records(db) as store, place_of(options, device, target, threads) as place:
         page = gather(listed, place.options, store, seconds, seed, place.worker)
     text = render(page).encode()

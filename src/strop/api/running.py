@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, overload
 from strop.api.compiling import runnable_model
 from strop.api.devices import Devices, RunPlace, place_of
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.api.models import ExampleInputs, TorchModel, as_source
 from strop.compiler.prepare import Dims, Names, Shapes
 from strop.compiler.samples import Feeds, Inputs
 from strop.compiler.tolerance import ToleranceLike
@@ -25,15 +26,16 @@ Outputs: TypeAlias = list[tuple[str, Array]]
 
 
 @overload
-def run(model: Source, inputs: Feeds | None = None, **options: Any) -> Outputs: ...
+def run(model: Source | TorchModel, inputs: Feeds | None = None, **options: Any) -> Outputs: ...
 @overload
-def run(model: Source, inputs: Sequence[Feeds], **options: Any) -> list[Outputs]: ...
+def run(model: Source | TorchModel, inputs: Sequence[Feeds], **options: Any) -> list[Outputs]: ...
 @overload
-def run(model: Source, inputs: PathLike, **options: Any) -> Outputs | list[Outputs]: ...
+def run(model: Source | TorchModel, inputs: PathLike, **options: Any) -> Outputs | list[Outputs]: ...
 def run(  # type: ignore[misc]  # the overloads do not repeat the options
-    model: Source,
+    model: Source | TorchModel,
     inputs: Inputs = None,
     *,
+    example_inputs: ExampleInputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
     outputs: Names | None = None,
@@ -55,6 +57,7 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
     seed: of the noise, and of the random numbers that the model draws.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
+    model = as_source(model, example_inputs, options)
     samples = options.hints.samples
     with place_of(options, device, target, threads) as place:
         compiled, expected = runnable_model(model, place, db, target, threads)

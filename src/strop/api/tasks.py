@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from strop.api.extensions.plugins import Plugins, options_of
+from strop.api.models import ExampleInputs, TorchModel, with_exports
 from strop.codegen.space import is_tunable
 from strop.compiler.expected import OpenDim
 from strop.compiler.prepare import Dims, Names, Shapes
@@ -21,6 +22,7 @@ from strop.compiler.survey import Failure, Survey, TaskSource, survey
 from strop.errors import InputError
 from strop.frontends.kinds import files_of
 from strop.frontends.onnx import Source
+from strop.frontends.sources import is_module
 from strop.frontends.task_file import add_entry, to_text
 from strop.graph.catalog import Catalog, Entry, Use
 from strop.graph.describe import describe, describe_task, usual_values
@@ -105,12 +107,13 @@ class TaskList(Sequence[TaskInfo]):
             file.write(to_text(_catalog(self)).encode())
 
 
-Sources: TypeAlias = Source | TaskInfo | Iterable[Source | TaskInfo | TaskList]
+Sources: TypeAlias = Source | TorchModel | TaskInfo | Iterable[Source | TorchModel | TaskInfo | TaskList]
 
 
 def tasks(
     sources: Sources,
     *,
+    example_inputs: ExampleInputs = None,
     inputs: Inputs = None,
     shapes: Shapes | None = None,
     dims: Dims | None = None,
@@ -125,12 +128,10 @@ def tasks(
     A source that cannot be read gives a warning, and is listed in `summary.failures`.
     """
     kinds = [op_kind(name) for name in as_names(ops, separator=",")]
-    found = survey(
-        as_sources(sources),
-        options_of(
-            shapes, dims=dims, outputs=outputs, opt_level=opt_level, pipeline=pipeline, plugins=plugins, inputs=inputs
-        ),
+    options = options_of(
+        shapes, dims=dims, outputs=outputs, opt_level=opt_level, pipeline=pipeline, plugins=plugins, inputs=inputs
     )
+    found = survey(with_exports(as_sources(sources), example_inputs, options), options)
     groups = [entries for task, entries in found.catalog.by_task().items() if not kinds or type(task.op) in kinds]
     listed = sorted(map(_described, groups), key=_work, reverse=True)
     return TaskList(listed, _summary(found, listed), [info.model for info in found.sources])
@@ -194,7 +195,7 @@ def _catalog(tasks: Iterable[TaskInfo]) -> Catalog:
 
 def as_sources(sources: Sources) -> list[TaskSource]:
     """Return one source or many as a list. All the `TaskInfo`s among them become one last source."""
-    is_one = isinstance(sources, str | bytes | os.PathLike) or not isinstance(sources, Iterable)
+    is_one = isinstance(sources, str | bytes | os.PathLike) or is_module(sources) or not isinstance(sources, Iterable)
     items: list[Any] = [sources] if is_one else list(sources)  # type: ignore[arg-type]
     flat = [part for item in items for part in (item if isinstance(item, TaskList) else [item])]
     described = [item for item in flat if isinstance(item, TaskInfo)]

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from strop.api.extensions.knobs import Knobs, find_template, with_space
 from strop.api.extensions.plugins import Parts, Plugins, options_of
+from strop.api.models import ExampleInputs, with_exports
 from strop.api.tasks import Sources, as_names, as_sources, checked_seconds
 from strop.codegen.back_ends import back_end_named
 from strop.compiler.prepare import Dims, Names, Shapes
@@ -33,6 +34,7 @@ from strop.tuning.strategies.tuners import find_tuner
 def tune(
     sources: Sources,
     *,
+    example_inputs: ExampleInputs = None,
     time: float | None = None,
     trials: int | None = None,
     shapes: Shapes | None = None,
@@ -72,7 +74,8 @@ def tune(
     sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
         In a folder that sessions have recorded, each model is tuned on its own requests, threads and overrides.
     time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
-    shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact, tolerance: as for `compile`.
+    example_inputs, shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact, tolerance:
+        as for `compile`.
     device: one or several identical devices to measure on, such as "ssh://user@host". This machine builds.
     cluster: a Dask scheduler's address, "local:N", or a `Cluster`, which also takes certificates.
     inputs: arrays on which to check the whole model's accuracy; by default seeded noise. One request binds the
@@ -107,6 +110,7 @@ def tune(
         seed=seed,
         timer=Timer(number, repeat, min_repeat_ms, timeout),
     )
+    listed = with_exports(listed, example_inputs, options)
     cluster = cluster if isinstance(cluster, Cluster | None) else Cluster(cluster)
     groups: dict[int | None, list[TaskSource]] = {threads: listed} if threads else by_recorded_threads(listed)
 

@@ -162,9 +162,9 @@ def compile(
 def _compiled_for_each(model: str, each: list["Options"], db: Path | None, strict: bool) -> Iterator[_Compiled]:
     from strop.compiler.driver import compile_prepared, model_on_record
     from strop.compiler.prepare import prepare
-    from strop.frontends.onnx.source import load_source
+    from strop.frontends.sources import load_model
 
-    source = load_source(model) if len(each) > 1 else model  # alone, it is freed as soon as it has been read
+    source = load_model(model) if len(each) > 1 else model  # alone, it is freed as soon as it has been read
     for options in each:
         prepared = model_on_record(prepare(source, options), options, db)
         program, choices = compile_prepared(prepared, options, db, strict)

@@ -35,10 +35,10 @@ def with_wildcards_expanded(paths: list[Any]) -> list[str]:
 
 
 ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, or a built-in model such as zoo:resnet18.")
+    str, Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf://ORG/REPO/FILE, or a built-in such as zoo:resnet18.")
 ]
 RunnableArgument = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, zoo:NAME or a .strop file.")
+    str, Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf://ORG/REPO/FILE, zoo:NAME or a .strop file.")
 ]
 SourceArguments = Annotated[
     list[str],

@@ -31,11 +31,11 @@ from strop.targets import Target
 from strop.templates import Schedule
 
 if TYPE_CHECKING:
-    from strop.frontends.onnx.source import Loaded, Source
+    from strop.frontends.onnx.source import Source
 
 
 def compile_model(
-    source: "Source | Loaded | Graph", options: Options, db: PathLike | None, strict: bool
+    source: "Source | Graph", options: Options, db: PathLike | None, strict: bool
 ) -> tuple[Program, list[Choice]]:
     """The program, and the choice that was made for each of its kernels."""
     return compile_prepared(prepare(source, options), options, db, strict)

@@ -24,7 +24,7 @@ from strop.compiler.lifelike import lifelike
 from strop.compiler.paths import sizes_for_all_paths, sizes_for_each_path
 from strop.compiler.samples import Feeds, Sample
 from strop.compiler.size_ranges import RangeSource, SizeRange, draw_requests, request_of
-from strop.compiler.usual_sizes import Bounds, largest_tensor_bytes, size_ranges
+from strop.compiler.usual_sizes import MOST_BYTES, Bounds, largest_tensor_bytes, size_ranges, symbol_groups
 from strop.errors import InputError, Listing, OpenSizeError, ShapeError
 from strop.graph.caches import Cache
 from strop.graph.courses import Course
@@ -209,8 +209,13 @@ class ExpectedSizes:
                 yield self.noise(request, seed)
 
 
-def expected_sizes(graph: Graph, hints: SizeHints, caches: Sequence[Cache] = ()) -> ExpectedSizes:
-    """Return the sizes to choose a model's schedules for. Hints that the model cannot meet are refused."""
+def expected_sizes(
+    graph: Graph, hints: SizeHints, caches: Sequence[Cache] = (), declared: Mapping[str, Bounds] | None = None
+) -> ExpectedSizes:
+    """Return the sizes to choose a model's schedules for. Hints that the model cannot meet are refused.
+
+    `declared` are the model's own ranges, by the axes' places. They count where the hints say nothing.
+    """
     inputs = {value.name: value.type for value in graph.inputs}
     outputs = {name: value.type for name, value in graph.outputs.items()}
     decoder = find_decoder(inputs, outputs, graph.sizes, caches)
@@ -222,11 +227,25 @@ def expected_sizes(graph: Graph, hints: SizeHints, caches: Sequence[Cache] = ())
         return model
     expected = _generating(model, graph, given)
     model = replace(model, decoder=None)
+    if declared and not expected:
+        given = _with_declared(graph, given, declared)
     expected = expected or _on_some_paths(model, graph, given) or _within_ranges(model, size_ranges(graph, given))
     if given:
         largest = max(largest_tensor_bytes(graph, request) for request in expected.requests)
         check_bytes(largest, "within these ranges, a tensor")
     return expected
+
+
+def _with_declared(graph: Graph, given: Mapping[int, Bounds], declared: Mapping[str, Bounds]) -> dict[int, Bounds]:
+    """A declared range is often just a generous limit. So it is left out if it leads to requests too large to tune."""
+    axes = graph.sizes.axes
+    free = [group for group in symbol_groups(graph.sizes, given) if not given.keys() & group]
+    own = {
+        number: declared[place] for group in free for number in group if (place := axes[number].places[0]) in declared
+    }
+    requests = _drawn(graph.sizes, size_ranges(graph, {**own, **given}))
+    is_usable = requests and all(largest_tensor_bytes(graph, request) <= MOST_BYTES for request in requests)
+    return {**own, **given} if is_usable else dict(given)
 
 
 def _generating(model: ExpectedSizes, graph: Graph, given: Mapping[int, Bounds]) -> ExpectedSizes | None:

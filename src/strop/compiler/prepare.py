@@ -15,6 +15,7 @@ from strop.compiler.expected import ExpectedSizes, SizeHints, expected_sizes
 from strop.compiler.offers import Offers, forced_precisions, has_narrow_kernels, offers_of
 from strop.compiler.samples import Feeds, Inputs, read_inputs, shape_of_input
 from strop.compiler.tolerance import Tolerance
+from strop.compiler.usual_sizes import Bounds
 from strop.errors import InputError, OpenSizeError, ShapeError
 from strop.frontends.binding import Binding
 from strop.frontends.custom.tracing import Tracer
@@ -262,19 +263,20 @@ class Prepared:
 
 
 class _Imported(NamedTuple):
-    """A graph as its front end made it. The other fields are those of `Prepared`."""
+    """A graph as its front end made it. Most other fields are those of `Prepared`."""
 
     graph: Graph
     name: str
     nodes: int
     binding: Binding
     signature: Signature
+    ranges: Mapping[str, Bounds]  # of open sizes, as the source declares them
 
 
-def _import_model(source: "Source | Loaded | Graph", options: Options) -> _Imported:
+def _import_model(source: "Source | Graph", options: Options) -> _Imported:
     if isinstance(source, Graph):
         nodes = {name for node in all_nodes(source) for name in node.origins}
-        return _Imported(_runnable(source, options), "model", len(nodes), Binding(), Signature())
+        return _Imported(_runnable(source, options), "model", len(nodes), Binding(), Signature(), {})
     return _import_onnx(source, options)
 
 
@@ -284,14 +286,14 @@ def _runnable(graph: Graph, options: Options) -> Graph:
     return straightened(graph, reason) if reason and graph.sizes.decided else graph
 
 
-def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
+def _import_onnx(source: "Source", options: Options) -> _Imported:
     # A front end is imported only for a model of its format.
     from strop.frontends.onnx.inputs import UNNAMED, share_of
     from strop.frontends.onnx.interface import open_inputs, open_outputs
     from strop.frontends.onnx.reader import read_model
-    from strop.frontends.onnx.source import load_source
+    from strop.frontends.sources import load_model
 
-    loaded = load_source(source)
+    loaded = load_model(source)
     binding = share_of(loaded.proto.graph, options.binding) if options.shapes_are_shared else options.binding
     graph = _runnable(read_model(loaded, binding, options.operators), options)
     signature = signature_of(loaded, binding, [value.name for value in graph.inputs], graph)
@@ -299,10 +301,10 @@ def _import_onnx(source: "Source | Loaded", options: Options) -> _Imported:
         declared = open_outputs(loaded, binding, open_inputs(loaded, binding))
         shapes = tuple((x.name, tuple(None if dim == UNNAMED else dim for dim in x.dims)) for x in declared if x.dims)
         signature = msgspec.structs.replace(signature, output_shapes=shapes)
-    return _Imported(graph, loaded.name, len(loaded.proto.graph.node), binding, signature)
+    return _Imported(graph, loaded.name, len(loaded.proto.graph.node), binding, signature, loaded.limits.ranges)
 
 
-def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
+def prepare(source: "Source | Graph", options: Options) -> Prepared:
     """Turn an ONNX model, or a graph from a `GraphBuilder`, into kernels.
 
     Sizes that the options do not bind stay open. If one program cannot serve them all, a `ShapeError` asks for them.
@@ -318,17 +320,17 @@ def prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     return _prepare_bound(source, options, reason)
 
 
-def prepare_open(source: "Source | Loaded", options: Options) -> Prepared:
+def prepare_open(source: "Source", options: Options) -> Prepared:
     """Prepare one program for every size. Raise `OpenSizeError` if the model needs a size as a number."""
     return _prepare(source, replace(options, binding=replace(options.binding, is_open=True)))
 
 
-def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> Prepared:
+def _prepare_bound(source: "Source", options: Options, reason: str) -> Prepared:
     from strop.frontends.onnx.inputs import share_of
     from strop.frontends.onnx.interface import open_inputs
-    from strop.frontends.onnx.source import load_source
+    from strop.frontends.sources import load_model
 
-    loaded = load_source(source)
+    loaded = load_model(source)
     try:
         return _prepare(loaded, options)
     except ShapeError as error:
@@ -338,8 +340,8 @@ def _prepare_bound(source: "Source | Loaded", options: Options, reason: str) -> 
         raise ShapeError(f"{error}. Sizes cannot stay open here: {reason}.").quoting(error) from None
 
 
-def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
-    graph, name, nodes, binding, signature = _import_model(source, options)
+def _prepare(source: "Source | Graph", options: Options) -> Prepared:
+    graph, name, nodes, binding, signature, ranges = _import_model(source, options)
     structure = structure_of(graph)
     if options.exact:
         graph = with_float_activations(graph)
@@ -351,7 +353,7 @@ def _prepare(source: "Source | Loaded | Graph", options: Options) -> Prepared:
     fused = run_passes(graph, pipeline, dump, is_only_model=not options.shapes_are_shared)
     del graph  # with the weights that passes have replaced
     hints = options.hints.share_of(fused.graph) if options.shapes_are_shared else options.hints
-    expected = expected_sizes(fused.graph, hints, fused.caches.caches)
+    expected = expected_sizes(fused.graph, hints, fused.caches.caches, ranges)
     sizes = fused.graph.sizes
     kernels = fused.kernels()
     if sizes.count:

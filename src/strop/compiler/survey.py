@@ -20,7 +20,7 @@ from strop.errors import InputError, Listing
 from strop.frontends.autotvm import read_log
 from strop.frontends.kinds import kind_of, models_in
 from strop.frontends.onnx import Binding, Source, source_name
-from strop.frontends.onnx.source import load_source
+from strop.frontends.sources import load_model
 from strop.frontends.task_file import read_task_file
 from strop.graph.catalog import Catalog
 from strop.records import RecordStore
@@ -224,7 +224,7 @@ def _read(
         if is_one_of_many:
             options = options.for_one_of_many(name)
         # A visitor may keep the model for hours, and meanwhile the user may export it again.
-        model = prepare(load_source(source).detached() if visit else source, options)
+        model = prepare(load_model(source).detached() if visit else source, options)
         if trace:
             model = trace(model, options)
         stored = stored_plan(model, options, store) if store and model.open_sites else None

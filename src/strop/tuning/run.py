@@ -26,7 +26,7 @@ from strop.compiler.prepare import Options, Prepared, prepare
 from strop.compiler.samples import Feeds
 from strop.compiler.survey import SourceInfo, Survey, TaskSource, survey
 from strop.errors import DatabaseError, InputError, PluginError, ShapeError, StropError
-from strop.frontends.onnx.source import load_source
+from strop.frontends.sources import load_model
 from strop.graph.catalog import Catalog, Entry
 from strop.graph.courses import Course
 from strop.graph.describe import describe_task
@@ -195,7 +195,7 @@ class TuningRun:
         narrowing = source.narrowing
         assert info.model is not None and info.options
         with self._lab.lock.shared():
-            model = prepare(load_source(info.model).detached(), info.options)
+            model = prepare(load_model(info.model).detached(), info.options)
             return self._traced(model, info.options).narrowed(narrowing.precisions, narrowing.calibration)
 
     def _requests(self, source: TunedSource, model: Prepared) -> list[Request]:

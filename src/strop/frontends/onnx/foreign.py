@@ -5,7 +5,10 @@ import re
 SNIFFED_BYTES = 256
 
 _EXPORT_WEIGHTS = "Export the model that they belong to as ONNX, for example with `optimum-cli export onnx`"
-_EXPORT_TORCH = "Load it in PyTorch, and export it with torch.onnx.export"
+GIVE_THE_MODULE = (
+    "Load it into its module in PyTorch. Then give that module to strop.compile with example_inputs, "
+    "or save a .pt2 file with torch.export.save"
+)
 _KNOWN = (
     (rb"\x89STROP", "already compiled. Give the ONNX model that it was made from"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the file that it stands for. Fetch that with `git lfs pull`"),
@@ -13,10 +16,14 @@ _KNOWN = (
         rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)",
         "an HTML page, probably the one that shows the file. Download it again from its raw link",
     ),
-    (rb"PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46", f"a PyTorch checkpoint. {_EXPORT_TORCH}"),
+    (
+        rb"PK\x03\x04.*/(data/weights/|archive_format)",
+        "a PyTorch program. Give the path of its .pt2 file to strop.compile: sessions and bytes are for ONNX only",
+    ),
+    (rb"PK\x03\x04.*data\.pkl|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46", f"a PyTorch checkpoint. {GIVE_THE_MODULE}"),
     (
         rb"PK\x03\x04",
-        f"a zip archive. Unpack it, if it holds an ONNX model. Is it a PyTorch checkpoint? {_EXPORT_TORCH}",
+        f"a zip archive. Unpack it, if it holds an ONNX model. Is it a PyTorch checkpoint? {GIVE_THE_MODULE}",
     ),
     (rb"\x1f\x8b\x08", "compressed with gzip. Unpack it"),
     (rb"GGUF", f"a GGUF file, which holds only weights. {_EXPORT_WEIGHTS}"),

@@ -13,7 +13,7 @@ from strop.frontends.onnx.functions import Functions, Opsets, read_opsets
 from strop.frontends.onnx.inputs import Declared, read_inputs
 from strop.frontends.onnx.order import needed_nodes
 from strop.frontends.onnx.refusals import NEWEST_OPSET, invalid
-from strop.frontends.onnx.source import Loaded, Source, load_source
+from strop.frontends.onnx.source import Source, load_source
 from strop.frontends.onnx.structured import VaryingRanks, add_output, input_item, structured_inputs
 from strop.frontends.onnx.translation import Namespace, Translator, names_used
 from strop.frontends.onnx.unsupported import Obstacles
@@ -23,9 +23,7 @@ from strop.graph.graph import Graph
 from strop.suggestions import did_you_mean
 
 
-def read_model(
-    source: Source | Loaded, binding: Binding | None = None, custom: Mapping[str, Tracer] | None = None
-) -> Graph:
+def read_model(source: Source, binding: Binding | None = None, custom: Mapping[str, Tracer] | None = None) -> Graph:
     """Return the graph of a model. `custom` holds the user's own operators, by `domain.Type`."""
     loaded = load_source(source)
     binding = binding or Binding()
@@ -45,6 +43,7 @@ def read_model(
         translator.start_again()
         values = translator.initializers(g, graph, used)
         tensors = {entry.name: _input(g, entry, binding) for entry in inputs}
+        loaded.limits.impose(g, {name: tensor.value for name, tensor in tensors.items()})
         values |= {entry.name: tensors[entry.name] for entry in inputs if not entry.part_of}
         values |= {entry.name: input_item(g, entry, tensors) for entry in structured_inputs(graph, tensors)}
         sequel = ranks.padded if ranks.has_any else None

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from strop.errors import ModelError
 from strop.frontends.onnx import hub, zoo
 from strop.frontends.onnx.external import DataFiles
-from strop.frontends.onnx.foreign import SNIFFED_BYTES, foreign_format, is_pickle
+from strop.frontends.onnx.foreign import GIVE_THE_MODULE, SNIFFED_BYTES, foreign_format, is_pickle
 from strop.frontends.onnx.tensors import (
     SMALL_BYTES,
     is_external,
@@ -24,11 +24,10 @@ from strop.frontends.onnx.tensors import (
     stored_tensors,
 )
 from strop.frontends.onnx.wire import parse_in_place
+from strop.frontends.size_limits import SizeLimits
 from strop.ir.loops import Array
 from strop.system.files import IsADatabaseError, open_to_read
 from strop.system.memory import is_mapped, map_file, release_pages
-
-Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _ZOO = "zoo:"
 _NO_GRAPH = "not an ONNX model: it holds no graph. Export the model to ONNX again"
@@ -44,11 +43,12 @@ class Loaded:
     outside: tuple[Array, ...] = ()  # the bytes of the tensors that are not inside the proto
     files: tuple[Path, ...] = ()  # all that it was read from
     is_borrowed: bool = False  # whether `outside` is the memory of the user's own tensors
+    limits: SizeLimits = field(default_factory=SizeLimits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tensors refer to their outside data by keys that only this process knows, so the data goes in their order."""
         data = [outside_data(tensor) for tensor in filter(is_external, stored_tensors(self.proto))]
-        return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files)
+        return _unpickled, (self.name, self.proto.SerializeToString(), self.path, data, self.files, self.limits)
 
     def detached(self) -> "Loaded":
         """Return the model with weights of its own, so that the user may change its files or tensors."""
@@ -85,20 +85,27 @@ class Loaded:
         return replace(self, proto=copy_of(proto), outside=tuple(outside))  # a proto never frees a cleared field
 
 
+Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Loaded
+
+
 def copy_of(proto: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     return copy
 
 
-def _unpickled(name: str, serialized: bytes, path: Path | None, data: list[Array], files: tuple[Path, ...]) -> Loaded:
+def _unpickled(
+    name: str, serialized: bytes, path: Path | None, data: list[Array], files: tuple[Path, ...], limits: SizeLimits
+) -> Loaded:
     proto = onnx.ModelProto.FromString(serialized)
     outside = map(keep_outside, filter(is_external, stored_tensors(proto)), data)
-    return Loaded(name, proto, path, tuple(outside), files)
+    return Loaded(name, proto, path, tuple(outside), files, limits=limits)
 
 
 def source_name(source: Source) -> str:
     """Return a short name to show for a model."""
+    if isinstance(source, Loaded):
+        return source.name
     if isinstance(source, onnx.ModelProto):
         return source.graph.name or "model"
     if not isinstance(source, str | os.PathLike):
@@ -114,7 +121,7 @@ def load_proto(source: Source) -> onnx.ModelProto:
     return load_source(source).whole_proto()
 
 
-def load_source(source: Source | Loaded) -> Loaded:
+def load_source(source: Source) -> Loaded:
     """Find and parse a model. A `ModelProto` that the caller gives is never changed."""
     if isinstance(source, Loaded):
         return source
@@ -200,5 +207,5 @@ def _parse(data: bytes | memoryview, label: str) -> tuple[onnx.ModelProto, list[
         problem = _NO_GRAPH
     head = bytes(data[:SNIFFED_BYTES])
     if is_pickle(head):
-        problem = "a pickle, which Strop never loads. If it is a PyTorch checkpoint, export it with torch.onnx.export"
+        problem = f"a pickle, which Strop never loads. Is it a PyTorch checkpoint? {GIVE_THE_MODULE}"
     raise ModelError(f"{label} is {foreign_format(head) or problem}")

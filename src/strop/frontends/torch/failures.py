@@ -1,18 +1,18 @@
 """PyTorch's exporters print much, and their errors fill screens. This keeps them quiet, and their errors short."""
 
+import io
 import logging
 import re
-import sysconfig
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from os.path import dirname
+from contextlib import contextmanager, redirect_stderr
 
-import strop
-from strop.errors import ModelError, StropError, UnsupportedError
+from strop.errors import StropError, UnsupportedError
 
 _LONGEST_CAUSE = 300  # characters
+_EXPORTING_PACKAGES = ("onnx", "onnx_ir", "onnxscript", "strop", "sympy", "torch")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _NO_TRANSLATION = re.compile(r"No ONNX function found for <\w+\(op='([\w.]+)'")
 _LEAVE_IT_TO_PYTORCH = 'use torch.compile(module, backend="strop"), which leaves such parts to PyTorch'
@@ -23,7 +23,7 @@ def quietly() -> Iterator[None]:
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)
@@ -41,11 +41,13 @@ def exporting(name: str) -> Iterator[None]:
         raise _explained(error, name) from error
 
 
-def _explained(error: BaseException, name: str) -> ModelError:
+def _explained(error: BaseException, name: str) -> StropError:
     chain = [error]
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
     cause = chain[-1]
+    if isinstance(cause, StropError):
+        return type(cause)(cause.details)
     place = _place_in_users_code(cause)
     if missing := _NO_TRANSLATION.search(str(cause)):
         return UnsupportedError(
@@ -69,6 +71,11 @@ def summary_of(error: BaseException) -> str:
 
 
 def _place_in_users_code(error: BaseException) -> str:
-    others = (dirname(strop.__file__), "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(others)]
-    return f" at {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    """That may be a library of models, such as timm."""
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        file = frame.f_code.co_filename
+        if package not in _EXPORTING_PACKAGES and package not in sys.stdlib_module_names and not file.startswith("<"):
+            place = f" at {file}, line {line}"
+    return place

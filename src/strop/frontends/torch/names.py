@@ -3,18 +3,32 @@
 import ast
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from strop.graph.open_sizes import OpenAxis
+
+Path: TypeAlias = tuple[str | int, ...]  # the keys and positions that lead into nested containers
+
+WRAPPED = "_strop_wrapped"  # the attribute in which a module of Strop's own holds the user's
+
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the paths of the modules around a node, and then the name of its FX node
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _OUTPUT = "output"
 
 
-class _Names:
+class Interface(NamedTuple):
+    """The names of the tensors in a call, such as `mask` and `pair_0`, or `logits` and `output_1`."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class UniqueNames:
     """Hands out names, each only once: `add`, `add_1`, `add_2`."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
@@ -29,16 +43,21 @@ class _Names:
         return name
 
 
+def users_path(path: str) -> str:
+    """Return the path of a module or a weight as it is from the user's module."""
+    return path.removeprefix(WRAPPED).removeprefix(".")
+
+
 def name_nodes(model: ir.Model) -> None:
     """Name a layer's main node by its path, `layer1.0.conv1`, and any other by its function too, `layer1.0.add`."""
     nodes = [node for node in model.graph.all_nodes() if node.op_type != "Constant"]
     scopes = {node: ast.literal_eval(node.metadata_props.get(_SCOPES, "['']")) for node in nodes}
-    containers = {path for scope in scopes.values() for path in scope[:-2]}
+    containers = {users_path(path) for scope in scopes.values() for path in scope[:-2]}
     by_module: dict[str, list[ir.Node]] = {}
     for node, scope in scopes.items():
-        by_module.setdefault(scope[-2] if len(scope) > 1 else "", []).append(node)
+        by_module.setdefault(users_path(scope[-2]) if len(scope) > 1 else "", []).append(node)
 
-    names = _Names()
+    names = UniqueNames()
     for path, members in by_module.items():
         is_layer = path and path not in containers
         main = next((node for node in members if node.op_type in _PRODUCTS), members[-1]) if is_layer else None
@@ -48,28 +67,42 @@ def name_nodes(model: ir.Model) -> None:
             node.name = names.new(path if node is main else f"{path}.{function}".removeprefix("."))
 
 
-def name_interface(model: ir.Model, program: ExportedProgram) -> None:
-    """Name the inputs and outputs by their places in the call, such as `mask`, `pair_0`, `logits` or `output_1`."""
+def name_interface(model: ir.Model, interface: Interface) -> None:
     graph = model.graph
-    names = _Names()
-    for value, wanted in zip(graph.inputs, _input_names(program), strict=True):
+    names = UniqueNames()
+    for value, wanted in zip(graph.inputs, interface.inputs, strict=True):
         value.name = names.new(wanted)
     # An output may also be an input, a weight or another output, and then needs a name of its own.
-    for position, wanted in enumerate(_output_names(program)):
+    for position, wanted in enumerate(interface.outputs):
         value = graph.outputs[position]
         result = ir.Value(name=names.new(wanted), type=value.type, shape=value.shape)
         graph.append(ir.Node("", "Identity", [value], outputs=[result]))
         graph.outputs[position] = result
 
-    interface = {*graph.inputs, *graph.outputs}
+    named = {*graph.inputs, *graph.outputs}
     inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
     inner += [value for subgraph in graph.subgraphs() for value in subgraph.inputs]
     for value in inner:
-        if value.name and value not in interface:
-            value.name = names.new(value.name)
+        if value.name and value not in named:
+            value.name = names.new(users_path(value.name))
 
 
-def _input_names(program: ExportedProgram) -> list[str]:
+def name_axes(model: ir.Model) -> None:
+    """PyTorch's symbols have names such as `s77`. Name each by its first place instead, such as `x.shape[0]`."""
+    places: dict[str, str | int] = {}
+    for value in model.graph.inputs:
+        for axis, dim in enumerate(value.shape or ()):
+            places.setdefault(str(dim), int(str(dim)) if str(dim).isdigit() else OpenAxis(value.name, axis).label)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else places.get(str(dim)) for dim in value.shape])
+
+
+def interface_of(program: ExportedProgram) -> Interface:
+    return Interface(input_names(program), _output_names(program))
+
+
+def input_names(program: ExportedProgram) -> list[str]:
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     signature = program.module_call_graph[0].signature
     parameters = (signature and signature.forward_arg_names) or []
@@ -81,37 +114,35 @@ def _input_names(program: ExportedProgram) -> list[str]:
         if is_positional and first >= len(parameters):
             names.append(spec.arg.name)
         else:
-            names.append(_joined([parameters[first] if is_positional else first, *rest]))
+            names.append(joined([parameters[first] if is_positional else first, *rest]))
     return names
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
     specs = [spec for spec in program.graph_signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
-    return [
-        _joined(path if path and isinstance(path[0], str) else [_OUTPUT, *path])
-        for spec, path in zip(specs, _paths(program.call_spec.out_spec), strict=True)
-        if not isinstance(spec.arg, ConstantArgument)
-    ]
+    paths = zip(specs, _paths(program.call_spec.out_spec), strict=True)
+    return [output_name(path) for spec, path in paths if not isinstance(spec.arg, ConstantArgument)]
 
 
-def _paths(tree: pytree.TreeSpec) -> list[list[str | int]]:
-    """Return the keys and positions that lead to each leaf."""
-    if tree.is_leaf():
-        return [[]]
-    children = [tree.child(position) for position in range(tree.num_children)]
-    return [[key, *path] for key, child in zip(_keys(tree), children) for path in _paths(child)]
+def output_name(path: Path) -> str:
+    return joined(path if path and isinstance(path[0], str) else (_OUTPUT, *path))
 
 
-def _keys(tree: pytree.TreeSpec) -> Sequence[str | int]:
-    """A dict's context is its keys, and a named tuple's is its class. That of a dataclass starts with its fields."""
-    context = getattr(tree.context, "_fields", tree.context)
-    if isinstance(context, list | tuple):
-        for keys in (context, *context):
-            is_complete = isinstance(keys, list | tuple) and len(keys) == tree.num_children
-            if is_complete and all(isinstance(key, str | int) for key in keys):
-                return keys
-    return range(tree.num_children)
-
-
-def _joined(path: Iterable[str | int]) -> str:
+def joined(path: Iterable[str | int]) -> str:
     return "_".join(map(str, path))
+
+
+def _paths(tree: pytree.TreeSpec) -> list[Path]:
+    if tree.is_leaf():
+        return [()]
+    positions = range(tree.num_children)
+    keys = keys_in(getattr(tree.context, "_fields", tree.context), len(positions)) or positions
+    return [(key, *path) for key, position in zip(keys, positions) for path in _paths(tree.child(position))]
+
+
+def keys_in(context: object, count: int) -> Sequence[str | int] | None:
+    """Return a container's keys. PyTorch's context of a dict is its keys, and that of a dataclass holds them."""
+    for keys in (context, *context) if isinstance(context, list | tuple) else ():
+        if isinstance(keys, list | tuple) and len(keys) == count and all(isinstance(key, str | int) for key in keys):
+            return keys
+    return None
