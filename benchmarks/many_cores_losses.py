@@ -51,15 +51,15 @@ def kernel_times(
         kernels[stage.kernel].stages.append(stage)
 
     cache_bytes = _CACHE_SHARE * threads * own_cache_bytes
-    model_bytes = sum(x.weights for x in traffic) + max(x.activations for x in traffic)
-    for kernel, moved in zip(kernels, traffic):
+    model_bytes = sum(x.weights for x in traffic) + max(x.footprint for x in traffic)
+    for kernel, own in zip(kernels, traffic):
         times = [_add_stage(kernel, stage, threads) for stage in kernel.stages]
         if not times:
             continue
-        weights = moved.weights if model_bytes > cache_bytes else 0
-        activations = moved.activations if moved.activations > cache_bytes else 0
+        weights = own.weights if model_bytes > cache_bytes else 0
+        activations = own.moved if own.footprint > cache_bytes else 0
         kernel.lost["memory"] = _memory_wait(times, weights, activations)
-        kernel.more_memory = _memory_wait(times, moved.weights, moved.activations) - kernel.lost["memory"]
+        kernel.more_memory = _memory_wait(times, own.weights, own.moved) - kernel.lost["memory"]
     return kernels
 
 

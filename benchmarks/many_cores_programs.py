@@ -25,7 +25,17 @@ class Traffic(msgspec.Struct, frozen=True):
     """The bytes of one kernel, each counted once however many threads read it."""
 
     weights: int  # as they are packed
-    activations: int  # its inputs and its output. The scratch that its threads share counts as written and as read
+    activations: int  # its inputs and its output
+    scratch: int = 0  # that its threads share
+
+    @property
+    def footprint(self) -> int:
+        return self.activations + self.scratch
+
+    @property
+    def moved(self) -> int:
+        """All but the weights. Scratch is written and then read."""
+        return self.activations + 2 * self.scratch
 
 
 class Compiled(NamedTuple):
@@ -89,7 +99,7 @@ def _traffic(kernel: Kernel, code: BuiltKernel, sizes: SymbolValues) -> Traffic:
     variant = kernel.variant.at(values) if kernel.variant.is_open else kernel.variant
     most_elements = max(variant.task.flops, variant.output.type.size)  # a lookup reads only a part of its table
     weights = 0
-    activations = variant.output.type.nbytes + 2 * value_of(code.shared_bytes, values)
+    activations = variant.output.type.nbytes
     for position, operand in enumerate(variant.inputs):
         nbytes = operand.dtype.nbytes(min(operand.type.size, most_elements))
         if position in code.packings:
@@ -98,7 +108,7 @@ def _traffic(kernel: Kernel, code: BuiltKernel, sizes: SymbolValues) -> Traffic:
             weights += nbytes
         else:
             activations += nbytes
-    return Traffic(weights, activations)
+    return Traffic(weights, activations, value_of(code.shared_bytes, values))
 
 
 def save(compiled: Compiled, path: Path) -> None:
