@@ -131,7 +131,7 @@ def open_variant(draw, template):
 
 def schedule(draw, template, drawn, target):
     """From the variant's own space, or with knob values from another task's."""
-    own, foreign = (template.choices(Workload(x, target)) for x in (drawn, variant(draw, template)))
+    own, foreign = (template.choices(Workload(x, target, threads=16)) for x in (drawn, variant(draw, template)))
     return template(**{name: draw.choice(draw.choice((own, own, foreign))[name]) for name in own})
 
 

@@ -69,6 +69,9 @@ TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
 COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
+THREAD_WEIGHT_BYTE = 1 / 60  # the wait that prefetching leaves, for each of many threads that read the same weights
+COLD_RESULT_BYTE = 1 / 10  # the wait of one of many threads for residuals and outputs that nothing has prefetched
+RESULT_PREFETCH = 3.0  # one cache line of those
 
 # Direct convolution in a narrow precision
 BAND_VECTOR = 1.0  # copying, measuring and rounding one vector of a band, in the first-level cache
@@ -150,6 +153,7 @@ SLIDING_JUMP = 32.0  # elements that are fetched in vain at each jump in memory
 SLIDING_PREFETCHED_JUMP = 8.0  # the same, if the kernel prefetches
 SLIDING_PREFETCH_HIDDEN = 0.1  # on top of `STREAM_HIDDEN`
 SLIDING_PREFETCH_OVERHEAD = 0.06  # of the prefetch instructions
+SLIDING_UNEVEN_OVERHEAD = 0.3  # of the slowest of equal items on many threads, since they mostly wait for memory
 CELL_MEMBER = 0.75  # interleaving one pixel into a vector of words
 CELL_POSITION = 6.0  # finding the pixels of one cell
 CELL_SCRATCH_OVERHEAD = 0.5  # of cells that would fill the second-level cache, and so push the tensors out

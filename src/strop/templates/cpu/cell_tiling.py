@@ -186,7 +186,9 @@ class CellTiling:
         compute = interleaving + self.planes * self.rows * one_row + self.items * fitted.CELL_ITEM
         cycles = cost.overlapped(compute, self._memory_cycles(workload, words), fitted.STREAM_HIDDEN)
         cycles *= 1 + fitted.CELL_SCRATCH_OVERHEAD * self.item_bytes / self.target.l2_bytes
-        return cost.on_threads(workload, cycles, self.items)
+        largest_item = self.item_rows * min(self.item_runs * self.run, self.columns) * self.item_slices
+        fill = self.conv.pixels * self.slices.count / (self.items * largest_item)
+        return cost.on_threads(workload, cycles, self.items, fill)
 
     def _runs_in_row(self, workload: Workload) -> list[tuple[int, int]]:
         """Return each length of run, and how many have it."""
@@ -223,6 +225,8 @@ class CellTiling:
         element = workload.element_bytes
         moved = (self.variant.inputs[0].type.nbytes + self.variant.output.type.nbytes) / element
         streaming = cost.fetch(workload, moved, moved)
+        if workload.threads > cost.FEW_THREADS:  # other cores hold the tensors
+            streaming = max(streaming, element * moved * fitted.L3_BYTE)
         if self.blocks > 1:  # short pieces defeat the prefetcher
             streaming *= 1 + fitted.SLIDING_JUMP / self.channels
         written_and_read = 2 * words * self.slices.lanes * self.word_bytes / element

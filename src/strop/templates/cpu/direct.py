@@ -13,7 +13,7 @@ from typing import ClassVar, Literal
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import FALSE, Expr, Index, equal, minimum, ravel, with_lanes
-from strop.ir.loops import Packing, Pointer, View, ceil_div, round_up
+from strop.ir.loops import ALIGNMENT, Packing, Pointer, View, ceil_div, round_up
 from strop.ir.sizes import Dim, is_open, maybe
 from strop.ir.substitution import has_open_sizes
 from strop.targets import Target
@@ -43,6 +43,8 @@ from strop.templates.register_tile import (
     Sums,
     block_sizes,
     input_offset,
+    line_elements,
+    narrower_tiles,
     product_cycles,
     product_traits,
     register_tiles,
@@ -65,7 +67,8 @@ def _product(variant: Variant, target: Target) -> Correlation:
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = _product(workload.variant, workload.target)
-    tiles = register_tiles(workload.target, conv.pixels, conv.filters, workload.dot)
+    tiles_for = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
+    tiles = tiles_for(workload.target, conv.pixels, conv.filters, workload.dot)
     if _has_short_steps(workload):
         tiles += register_tiles(workload.target, conv.pixel_shape[-1], conv.filters, workload.dot)
         tiles = sorted(set(tiles), key=lambda tile: (tile.vectors, tile.rows))
@@ -102,12 +105,16 @@ def _in_rows(workload: Workload) -> list[bool]:
     return [False, True] if divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
+def _on_many_threads(workload: Workload) -> list[bool]:
+    return [False, True] if workload.threads > cost.FEW_THREADS else [False]
+
+
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
     that are read in place and weights that were packed in the order of their use.
 
-    for each block of pixels, group, phase and panel of filters (parallel):
+    for each block of pixels, group, phase and panel of filters (parallel, by single tiles if `by_tile`):
         for each tile of pixels in the block:
             for each tap: accumulate over channels
             finish and store
@@ -122,6 +129,8 @@ class DirectConv(Template):
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
+    by_tile: bool = knob(_on_many_threads, "make each tile a work item, for equal shares", default=False)
+    results: bool = knob(_on_many_threads, "fetch a tile's outputs and residuals before its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -140,9 +149,8 @@ class DirectConv(Template):
         weights = _packed_weights(k, io, conv, panels, source)
         prefetches_images = self._prefetches_images(conv, _far_images(io.variant, io.target))
 
-        for block, group, *phase, panel_number in k.parallel(
-            tiles.blocks.count, conv.groups, *conv.phase_shape, panels.count
-        ):
+        panel_shape = (conv.groups, *conv.phase_shape, panels.count)
+        for block, (group, *phase, panel_number), only in tiles.work_items(k, panel_shape, self.by_tile):
             patches = Patches(k, conv, source, group, phase)
             skips: Expr = FALSE
             if source.zero is not None and _skips_padding(conv, tiles):
@@ -151,7 +159,7 @@ class DirectConv(Template):
                 panel = k.pin(weights + panels.offset(conv.matrix(group, phase), filters), "panel")
                 channels = [group * conv.filters + first for first in _first_filters(conv, panels, filters)]
                 starts = first_sums.of_panel(panel, panels, filters.size, channels) if panels.has_totals else []
-                for pixels, slot in tiles.each_tile(k, block):
+                for pixels, slot in tiles.each_tile(k, block, only):
                     next_panel = slot if self.prefetch else None
                     next_block = []
                     if prefetches_images:
@@ -159,6 +167,8 @@ class DirectConv(Template):
                         after = tiles.pixel_after(block)
                         next_block = share_of_pixels(io, source.view, after, tiles.blocks.most_rows, in_block)
 
+                    if self.results:
+                        _prefetch_results(k, io, pixels, phase, channels)
                     shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
                     if starts:
@@ -216,9 +226,9 @@ class DirectConv(Template):
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         cycles = self._with_image_fetch(workload, conv, blocks, weights, cycles)
         cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
-        cycles = cost.on_threads(workload, cycles, blocks.count * panels)
+        cycles = self._on_threads(workload, conv, blocks, panels, depth, cycles)
         if stretches:
-            if workload.threads > 1:
+            if 1 < workload.threads <= cost.FEW_THREADS:
                 cycles *= 1 + fitted.UNEVEN_CORES * workload.threads / max(blocks.count * panels, workload.threads)
             return cycles + (copy_cycles(workload, copied_dtype(workload.dot)) if stretches.is_copied else 0)
         if conv.is_padded and self.border == "copy":
@@ -226,6 +236,33 @@ class DirectConv(Template):
             copying = inputs / lanes + fitted.COPY_FETCHES * cost.fetch(workload, inputs, 2 * inputs)
             cycles += cost.on_threads(workload, copying, COPY_ITEMS)
         return cycles
+
+    def _on_threads(
+        self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, cycles: float
+    ) -> float:
+        """Share out the product. Each of many threads first waits for its inputs and for its first panel."""
+        items = panels * (blocks.tiles if self.by_tile else blocks.count)
+        if self.by_tile:
+            cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
+        if workload.threads <= cost.FEW_THREADS:
+            return cost.on_threads(workload, cycles, items)
+        lanes = workload.target.lanes
+        columns = round_up(conv.filters, lanes)
+        width = min(self.tile.vectors * lanes, columns)
+        threads = min(workload.threads, items)
+        readers = min(max(threads / (blocks.count * conv.groups), 1), panels / conv.groups)  # of one input
+        waiting = workload.task.inputs[0].size * readers * fitted.FOREIGN_ROW_BYTE
+        waiting += threads * depth * width * fitted.FIRST_PANEL_BYTE
+        waiting += conv.matrices * depth * columns * min(blocks.count, threads) * fitted.THREAD_WEIGHT_BYTE
+        results = _result_bytes(workload.variant)
+        if self.results:
+            cycles += results / ALIGNMENT * fitted.RESULT_PREFETCH
+        else:
+            is_prefetched = self._prefetches_images(conv, _far_images(workload.variant, workload.target))
+            cycles += results * (min(threads / blocks.count, 1) if is_prefetched else 1) * fitted.COLD_RESULT_BYTE
+        item_pixels = min(blocks.tile, blocks.extent) if self.by_tile else blocks.most_rows
+        fill = conv.matrices * blocks.extent * columns / (items * item_pixels * width)
+        return cost.on_threads(workload, cycles + workload.element_bytes * waiting, items, fill)
 
     def _stretches(self, workload: Workload, conv: Correlation) -> Stretches | None:
         if not has_zero_point(workload.variant):
@@ -366,6 +403,24 @@ def finish_tile(
         else:
             results += vectors
     io.finish(results, CHANNEL)
+
+
+def _prefetch_results(
+    k: KernelBuilder, io: Operands, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Sequence[Expr]
+) -> None:
+    """Ask for the cache lines that `finish_tile` will read and write. Other cores may hold them."""
+    conv = correlation(io.variant.task)
+    for view in io.finishing:
+        if view.shape == io.output.shape and view.stride(CHANNEL) == 1:
+            vectors_a_line = max(line_elements(view.start.dtype) // io.target.lanes, 1)
+            for image, *position in pixels:
+                for channel in channels[::vectors_a_line]:
+                    k.prefetch(view.at(image, channel, *conv.output_pixel(position, phase)))
+
+
+def _result_bytes(variant: Variant) -> int:
+    """Return the size of the output and of any residuals."""
+    return sum(x.type.nbytes for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape)
 
 
 def _output_weight(variant: Variant) -> int:

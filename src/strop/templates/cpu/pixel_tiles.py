@@ -1,6 +1,6 @@
 """How a direct convolution cuts its pixels into register tiles, and finds each pixel's position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from strop.ir.builder import KernelBuilder
@@ -19,8 +19,21 @@ class PixelTiles:
         self.shape = conv.pixel_shape
         self.blocks = Blocks(conv.pixels, tile, block)
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
-        for tile, slot in self.blocks.overlapping_tiles(k, block):
+    def work_items(
+        self, k: KernelBuilder, panel_shape: Sequence[int], by_tile: bool
+    ) -> Iterator[tuple[Expr, Sequence[Expr], Expr | None]]:
+        """Like `Blocks.work_items`. Yield the block, an index into `panel_shape`, and any single tile."""
+        if by_tile:
+            for item in self.blocks.work_items(k, (), prod(panel_shape), by_tile):
+                yield item.block, list(map(k.let, unravel(item.panel, panel_shape))), item.tile
+        else:
+            for block, *panel in k.parallel(self.blocks.count, *panel_shape):
+                yield block, panel, None
+
+    def each_tile(
+        self, k: KernelBuilder, block: Expr, only: Expr | None = None
+    ) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+        for tile, slot in self.blocks.overlapping_tiles(k, block, only):
             yield [unravel(number, self.shape) for number in tile.indices()], slot
 
     def pixel_after(self, block: Expr) -> Pixel:
@@ -36,9 +49,11 @@ class PixelTiles:
 class TilesAcrossTwoRows(PixelTiles):
     """The same tiles, where the width is fixed and none is longer than a row. Only its first pixel takes a division."""
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+    def each_tile(
+        self, k: KernelBuilder, block: Expr, only: Expr | None = None
+    ) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
         *row_shape, width = self.shape
-        for tile, slot in self.blocks.overlapping_tiles(k, block):
+        for tile, slot in self.blocks.overlapping_tiles(k, block, only):
             first_row = k.let(tile.start // width, "row")
             first_column = k.let(tile.start - first_row * width, "column")
             rows = [k.let(first_row + where(first_column + at >= width, 1, 0), "row") for at in range(1, tile.size)]
@@ -55,10 +70,12 @@ class TilesInRows(PixelTiles):
         self.shape = (*row_shape, ceil_div(self.width, tile))  # in tiles
         self.blocks = Blocks(prod(self.shape) * tile, tile, block)
 
-    def each_tile(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
+    def each_tile(
+        self, k: KernelBuilder, block: Expr, only: Expr | None = None
+    ) -> Iterator[tuple[list[Pixel], PrefetchSlot]]:
         size = self.blocks.tile
         has_whole_tile = constant(self.width) >= size
-        for tile, slot in self.blocks.each_tile(k, block):
+        for tile, slot in self.blocks.each_tile(k, block, only=only):
             *row, number = map(k.let, unravel(tile.start // size, self.shape))
             with k.when(has_whole_tile):
                 first = k.let(maximum(minimum(number * size, self.width - size), 0), "column")

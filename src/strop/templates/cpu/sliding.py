@@ -88,7 +88,10 @@ def _bands(workload: Workload) -> list[int]:
 def _channel_blocks(workload: Workload) -> list[int]:
     channels = workload.task.output.shape[CHANNEL]
     lanes = vector_lanes(workload.variant, workload.target)
-    return [*(size for size in (16, 32, 64, 128, 256) if lanes <= size < channels), channels]
+    sizes = {size for size in (16, 32, 64, 128, 256) if lanes <= size < channels}
+    if workload.threads > cost.FEW_THREADS:
+        sizes |= {round_up(size, lanes) for size in block_sizes(channels, least=lanes, most=channels - lanes)}
+    return sorted({size for size in sizes if size < channels} | {channels})
 
 
 def _downward(workload: Workload) -> list[bool]:
@@ -176,7 +179,9 @@ class Sliding(Template, ABC):
             hidden += fitted.SLIDING_PREFETCH_HIDDEN
         cycles = cost.overlapped(compute, self._memory_cycles(workload, channels_a_pass), hidden)
         items = images * ceil_div(rows, self.band) * ceil_div(channels, self.channels)
-        return cost.on_threads(workload, cycles, items)
+        item_vectors = min(ceil_div(self.channels, vector_lanes(workload.variant, workload.target)), vectors)
+        fill = images * rows * vectors / (items * min(self.band, rows) * item_vectors)
+        return cost.on_threads(workload, cycles, items, fill / (1 + fitted.SLIDING_UNEVEN_OVERHEAD))
 
     def _runs_in_row(self, workload: Workload, columns: int) -> list[tuple[int, float]]:
         """Return each length of run, and how many have it. An open width stands for the widths near it too."""
@@ -226,6 +231,9 @@ class Sliding(Template, ABC):
 
         moved = inputs + task.output.size * scale
         streaming = cost.fetch(workload, moved, moved)
+        if workload.threads > cost.FEW_THREADS:  # other cores hold the tensors, and the rows that two threads share
+            thread_rows = max(self.band, prod(task.output.shape[2:-1]) * task.output.shape[0] / workload.threads)
+            streaming = max(streaming, workload.element_bytes * (moved + rereads / thread_rows) * fitted.L3_BYTE)
         if channels_a_pass < channels:  # short pieces defeat the prefetcher
             piece = x.block * width * self.band if x.block else self.channels
             streaming *= 1 + (fitted.SLIDING_PREFETCHED_JUMP if self.downward else fitted.SLIDING_JUMP) / piece

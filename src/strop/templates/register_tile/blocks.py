@@ -104,18 +104,21 @@ class Blocks:
                     with k.when(equal(height, size)):
                         yield Span(whole_tiles * self.tile + start, size), slot
 
-    def overlapping_tiles(self, k: KernelBuilder, block: Expr) -> Iterator[tuple[Span, PrefetchSlot]]:
+    def overlapping_tiles(
+        self, k: KernelBuilder, block: Expr, only: Expr | None = None
+    ) -> Iterator[tuple[Span, PrefetchSlot]]:
         """Like `each_tile`, with less code for an open extent: its last tile is moved back, and repeats some rows.
 
         Only an extent that is shorter than one tile has a second version, for single rows.
         """
         if not is_open(self.extent):
-            yield from self.each_tile(k, block)
+            yield from self.each_tile(k, block, only=only)
             return
         first = k.let(self.first_tile(block), "first")
+        first_taken, end = (first, self.first_tile(block + 1)) if only is None else (only, only + 1)
         has_whole_tile = constant(self.extent) >= self.tile
         with k.when(has_whole_tile):
-            for number in k.loop(self.first_tile(block + 1), first, "rows"):
+            for number in k.loop(end, first_taken, "rows"):
                 start = k.let(maximum(minimum(number * self.tile, self.extent - self.tile), 0), "row")
                 yield Span(start, self.tile), self._slot(number - first)
         with k.when(~has_whole_tile):
