@@ -1,83 +1,70 @@
-"""Schedules for many threads have work items enough, and compute what the others do."""
+"""The forms of convolutions that only many threads are offered."""
 
 from dataclasses import replace
 from random import Random
 
-import numpy as np
 import pytest
-from codegen.harness import NATIVE, RUNNABLE, run_built
+from codegen.harness import RUNNABLE
 from draws import draws
 from msgspec import structs
-from templates import reference
+from templates import cases, open_cases
+from templates import test_open_sizes as open_sizes
+from templates import test_templates as fixed_sizes
 
-from strop import ops
-from strop.codegen.space import default_schedule
-from strop.compiler.build import build
-from strop.graph.narrow import NARROW_DTYPES, rounded_to
+from strop.codegen.space import Space, default_schedule
 from strop.graph.task import Operand, Task, Variant
-from strop.ir.sizes import symbol, value_of
 from strop.ir.tensor import TensorType
-from strop.ops.attention import Attention
+from strop.ops import Conv
 from strop.targets import TARGETS
 from strop.templates import Workload
-from strop.templates.cpu.matmul import TiledMatMul
-from strop.templates.cpu.single_query import SingleQuery
-from strop.templates.register_tile import RegisterTile
+from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.winograd import Winograd
 
-OPEN = symbol(0)
-
-
-def variant_of(op, *shapes, constants=()):
-    task = Task(op, tuple(map(TensorType, shapes)))
-    inputs = (Operand.dense(x, constant=number in constants) for number, x in enumerate(task.inputs))
-    return Variant(task, tuple(inputs), Operand.dense(task.output))
+FORMS = {DirectConv: {"by_tile": True, "results": True}, Winograd: {"by_point": True}}
+each_template = pytest.mark.parametrize("template", FORMS, ids=lambda t: t.template)
 
 
-def most_items(schedule, variant, target, sizes):
-    return max(value_of(stage.items, sizes) for stage in schedule.lower(variant, target).stages)
+@pytest.mark.system
+@draws(6)
+@each_template
+def test_it_computes_its_variant(template, seed):
+    draw, target = Random(f"many {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant = cases.variant(draw, template)
+    schedule = replace(cases.schedule(draw, template, variant, target), **FORMS[template])
+    fixed_sizes.check(draw, variant, schedule, target)
 
 
+@pytest.mark.system
 @draws(3)
-def test_single_tiles_share_their_threads_copy_of_a_panel(seed):
-    draw, target = Random(seed), RUNNABLE[seed % len(RUNNABLE)]
-    narrow = draw.choice(NARROW_DTYPES) if seed % 2 else None
-    variant = variant_of(ops.MatMul(), (2, OPEN, 9), (2, 9, 70), constants=[1] if narrow else [])
-    a, b = variant.inputs
-    variant = replace(variant, inputs=(a, structs.replace(b, narrow=narrow)))
-    built = build(variant, TiledMatMul(RegisterTile(3, 2), draw.choice((7, 100)), 2, True, by_tile=True), target)
-    noise = np.random.default_rng(seed)
-    for rows in (1, 3, 20, 43):
-        fixed = variant.at((rows,))
-        a, b = (noise.standard_normal(x.shape, "float32") for x in fixed.inputs)
-        b = rounded_to(narrow, b) if narrow else b
-        assert reference.error(run_built(fixed, built.at((rows,)), target, [a, b], threads=5), a @ b) < 1e-5
+@each_template
+def test_it_is_right_at_every_size(template, seed):
+    draw, target = Random(f"many open {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant, requests = open_cases.variant(draw, template, blocked=seed % 3 == 2)
+    schedule = replace(open_sizes.any_schedule(draw, template, variant, target, requests), **FORMS[template])
+    open_sizes.check(draw, variant, schedule, target, requests)
 
 
-def test_the_parts_of_keys_follow_the_batch_and_the_length():
-    keys = symbol(1)
-    variant = variant_of(Attention(()), (OPEN, 3, 2, 1, 8), (OPEN, 3, 1, 8, keys), (OPEN, 3, 1, keys, 8))
-    schedule = SingleQuery(key_items=16)
-    built = build(variant, schedule, NATIVE)
-    noise = np.random.default_rng(0)
-    for sizes, items in {(1, 1): 3, (1, 130): 9, (1, 400): 15, (2, 400): 12, (8, 400): 24, (1, 3000): 30}.items():
-        assert most_items(schedule, variant, NATIVE, sizes) == items
-        fixed = variant.at(sizes)
-        arrays = [noise.standard_normal(x.shape, "float32") for x in fixed.inputs]
-        got = run_built(fixed, built.at(sizes), NATIVE, arrays, threads=3)
-        assert reference.error(got, variant.task.op.evaluate(*arrays)) < 1e-5
+def layer(channels, filters, size, taps):
+    x, weights = TensorType((1, channels, size, size)), TensorType((filters, channels, taps, taps))
+    task = Task(Conv((1, 1), (1, 1), (taps // 2,) * 4), (x, weights))
+    inputs = (Operand.dense(x, (0, 2, 3, 1)), structs.replace(Operand.dense(weights), constant=True))
+    return Variant(task, inputs, Operand.dense(task.output, (0, 2, 3, 1)))
 
 
-@pytest.mark.parametrize("threads", [12, 32])
-def test_an_open_product_has_even_work_at_sizes_that_were_not_expected(threads):
-    target = TARGETS["avx512"]
-    variant = variant_of(ops.MatMul(), (OPEN, 1024), (1024, 320), constants=[1])
-    schedule = default_schedule(Workload(variant, target, threads, expected=(((600,), 1.0),)))
-    for rows in (150, 600, 1001):
-        assert most_items(schedule, variant, target, (rows,)) >= 4 * threads
+@pytest.mark.parametrize("threads", [12, 64])
+@pytest.mark.parametrize("shape", [(960, 160, 7, 1), (200, 200, 13, 3)])
+def test_a_small_image_has_work_for_most_threads(shape, threads):
+    variant, target = layer(*shape), TARGETS["avx512"]
+    kernel = default_schedule(Workload(variant, target, threads, cold=True)).lower(variant, target)
+    assert max(stage.items for stage in kernel.stages) >= threads / 2
 
 
-def test_one_row_has_columns_for_every_thread():
-    variant = variant_of(ops.MatMul(), (1, 8192), (8192, 256), constants=[1])
-    workload = Workload(variant, TARGETS["avx512"], threads=16)
-    assert most_items(default_schedule(workload), variant, workload.target, ()) >= 8
-    assert TiledMatMul.choices(replace(workload, threads=2))["by_tile"] == [False]
+def test_weights_that_memory_cannot_deliver_are_not_enlarged():
+    variant, target = layer(512, 512, 7, 3), TARGETS["avx512"]
+    assert isinstance(default_schedule(Workload(variant, target, 1, cold=True)), Winograd)
+    assert isinstance(default_schedule(Workload(variant, target, 16, cold=True)), DirectConv)
+
+
+def test_two_threads_search_none_of_these_forms():
+    choices = Space(Workload(layer(64, 64, 14, 3), TARGETS["avx512"], threads=2)).choices
+    assert all(choices[template][knob] == [False] for template, knobs in FORMS.items() for knob in knobs)

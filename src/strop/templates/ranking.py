@@ -21,6 +21,14 @@ def algorithms(choices: Choices) -> Iterator[Schedule]:
             yield template(*first, *middle)
 
 
+def _starts(workload: Workload, choices: Choices) -> Iterator[Schedule]:
+    """Yield each of the `algorithms` in each of its forms, as far as the choices allow them."""
+    for algorithm in algorithms(choices):
+        knobs = choices[type(algorithm)]
+        forms = algorithm._forms(workload)
+        yield from [x for x in forms if all(value in knobs[name] for name, value in x.knobs.items())] or [algorithm]
+
+
 def distinct(workload: Workload, schedules: Iterable[Schedule], known: Iterable[Schedule] = ()) -> Iterator[Schedule]:
     """Leave out the schedules that are sure to generate the code of an earlier one, or of one that is `known`."""
     seen = {_code_key(schedule, workload) for schedule in known}
@@ -40,7 +48,7 @@ def _code_key(schedule: Schedule, workload: Workload) -> Hashable:
 def ranked(workload: Workload, choices: Choices, estimate: Callable[[Schedule], float] | None = None) -> list[Schedule]:
     """Return the schedules that are met while descending from each of the `algorithms`, the lowest estimate first."""
     estimate = estimate or cache(lambda schedule: schedule.expected_cycles(workload))
-    return list(distinct(workload, _met_from(algorithms(choices), choices, estimate)))
+    return list(distinct(workload, _met_from(_starts(workload, choices), choices, estimate)))
 
 
 def best_estimated(
@@ -50,7 +58,7 @@ def best_estimated(
 
     With open sizes, each algorithm descends at the usual size alone. Only the leaders go on at all the sizes.
     """
-    starts = [start for start in algorithms(choices) if start.is_within(workload, error_limit)]
+    starts = [start for start in _starts(workload, choices) if start.is_within(workload, error_limit)]
     if len(workload.points) > 1:
         usual_estimate = cache(lambda schedule: schedule.estimate(workload.usual))
         ends = [_met_from([start], choices, usual_estimate)[0] for start in starts]

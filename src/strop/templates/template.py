@@ -280,6 +280,13 @@ class Template(ABC):
         stores_only_results = self.is_built_in() and not isinstance(variant.task.op, Procedure)
         return with_header(k, io, kernel, stores_only_results, self._finds_totals(variant))
 
+    def _forms(self, workload: Workload) -> list[Template]:
+        """Return the schedules from which ranking descends in the place of this one.
+
+        A descent changes one knob at a time, so it may never reach a form that needs other values of several.
+        """
+        return [self]
+
     def _finds_totals(self, variant: Variant) -> bool:
         """Whether `emit` fills the header of an output of bytes itself. See `channel_totals.py`."""
         return False

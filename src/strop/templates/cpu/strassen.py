@@ -246,9 +246,10 @@ class Strassen(Template):
         in_last_cache = target.l3_bytes * (1 - fitted.L3_MARGIN) / workload.element_bytes
         rereading = cost.fetch(workload, weights, min(weights + footprint, in_last_cache))
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WEIGHTS_HIDDEN
-        first_block = cost.overlapped(one_block, cost.first_fetch(workload, weights), hidden)
-        later_block = cost.overlapped(one_block, rereading, hidden)
         first_blocks = min(blocks.count, workload.threads)
+        first_fetch = cost.first_fetch(workload, weights, first_blocks) / first_blocks
+        first_block = cost.overlapped(one_block, first_fetch, hidden)
+        later_block = cost.overlapped(one_block, rereading, hidden)
         return first_blocks * first_block + (blocks.count - first_blocks) * later_block
 
 

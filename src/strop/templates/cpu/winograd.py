@@ -5,8 +5,8 @@ The output is cut into tiles. With a 3x3 window, a tile of 4x4 outputs reads 6x6
 16 outputs. That takes 36 multiplications for each channel and filter, where the direct way takes 144.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from math import inf, prod, sqrt
 from typing import ClassVar
@@ -18,17 +18,26 @@ from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
 from strop.templates.cpu.winograd_kernel import WinogradKernel
+from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
 from strop.templates.cpu.winograd_rounded import RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
-from strop.templates.register_tile import Blocks, RegisterTile, product_cycles, product_traits, register_tiles
+from strop.templates.register_tile import (
+    Blocks,
+    RegisterTile,
+    narrower_tiles,
+    product_cycles,
+    product_traits,
+    register_tiles,
+)
 from strop.templates.rounding import MOST_DEPTH, ROUNDED_PRECISIONS, rounding_of, row_cycles, scaling_cycles
 from strop.templates.template import Template, Workload, knob
 
 _MOST_AMPLIFICATION = 150  # two axes of the largest transform stay under it
 _PRECISION_ERRORS = 3  # on noise. On images, the finer scales then still give less error than a direct convolution has
 _MOST_SIZES = 10
+_MOST_EVEN_BLOCK = 32  # tiles; the usual sizes above it lie close enough together
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
 _TRANSFORM_STEPS = 16  # the transforms round about as much as a sum of this many terms
 
@@ -65,18 +74,30 @@ def _most_tiles(workload: Workload) -> int:
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    return register_tiles(workload.target, _most_tiles(workload), correlation(workload.task).filters, workload.dot)
+    filters = correlation(workload.task).filters
+    if workload.threads <= cost.FEW_THREADS:
+        return register_tiles(workload.target, _most_tiles(workload), filters, workload.dot)
+    return narrower_tiles(workload.target, _most_tiles(workload), filters, workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
     """A narrow product is so quick that it waits for a panel which only the smallest block uses."""
     blocks = tile_blocks(_most_tiles(workload))
+    if workload.threads > cost.FEW_THREADS:  # these give each thread one block or two, or a few threads one
+        tile_counts = {winograd_tiling(workload.task, size).tiles for size in _sizes(workload)}
+        counts = (2 * workload.threads, workload.threads, workload.threads // 2, workload.threads // 4 or 1)
+        even = {ceil_div(tiles, count) for tiles in tile_counts for count in counts}
+        blocks = sorted({*blocks, *(size for size in even if blocks[0] < size < _MOST_EVEN_BLOCK)})
     return blocks[1:] if workload.task.precision and len(blocks) > 1 else blocks
 
 
 def _shared(workload: Workload) -> list[bool]:
     """Ranking starts from the last. From True, a narrow kernel would never reach the small blocks that prefetch."""
     return [True, False] if workload.task.precision else [False, True]
+
+
+def _by_point(workload: Workload) -> list[bool]:
+    return [False, True] if workload.threads > cost.FEW_THREADS and not workload.task.precision else [False]
 
 
 def tile_blocks(most_tiles: int) -> list[int]:
@@ -98,6 +119,7 @@ class Winograd(Template):
             transform the products back, finish and store
 
     With `shared`, all inputs are transformed in a stage of their own, and panels are work items too.
+    With `by_point`, the products are a second stage, whose items are register tiles, and a third transforms them back.
     """
 
     template: ClassVar[str] = "winograd"
@@ -110,6 +132,7 @@ class Winograd(Template):
     block: int = knob(_blocks, "Winograd tiles that are transformed and multiplied together")
     shared: bool = knob(_shared, "let threads share the transformed inputs and divide the filters")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
+    by_point: bool = knob(_by_point, "in float32, let many threads divide the points of the transform", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -125,11 +148,21 @@ class Winograd(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiling = winograd_tiling(io.variant.task, self.size)
+        dot = io.dot
         if io.variant.task.precision:
             RoundedWinogradKernel(k, io, tiling, self.tile, self.block, self.prefetch).emit(self.shared)
+        elif self.by_point:
+            WinogradByPoint(k, io, tiling, dot, self.tile, self.block, self.prefetch, dot.accumulator).emit_stages()
         else:
-            dot = io.dot
             WinogradKernel(k, io, tiling, dot, self.tile, self.block, self.prefetch, dot.accumulator).emit(self.shared)
+
+    def _forms(self, workload: Workload) -> list[Template]:
+        if workload.threads <= cost.FEW_THREADS:
+            return [self]
+        return [replace(self, shared=shared, by_point=False) for shared in (False, True)]
+
+    def code_key(self, workload: Workload) -> Hashable:
+        return replace(self, shared=True) if self.by_point and not workload.task.precision else self
 
     def error(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
@@ -165,6 +198,8 @@ class Winograd(Template):
         tiling = winograd_tiling(workload.task, self.size)
         conv = tiling.conv
         blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
+        if self.by_point and not workload.task.precision:
+            return self._cycles_by_point(workload, tiling, blocks)
         width = self.tile.vectors * workload.target.lanes
         panels = conv.matrices * ceil_div(conv.filters, width)
         block_inputs = tiling.points * blocks.most_rows * tiling.depth
@@ -174,15 +209,84 @@ class Winograd(Template):
         first_part = _input_transform_cycles(workload, tiling, held_inputs)
         second_part = self._multiply_cycles(workload, tiling, blocks, panels, block_scratch)
         second_part += _output_transform_cycles(workload, tiling, block_scratch)
+        fill = tiling.tiles / (blocks.most_rows * blocks.count)
+        if workload.threads > cost.FEW_THREADS:
+            second_part += self._cold_start_cycles(workload, tiling, blocks, panels, block_scratch)
         if self.shared:
+            fill *= (
+                conv.matrices * round_up(conv.filters, workload.target.lanes) / (panels * width) if panels > 1 else 1
+            )
             second_part += cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
+            if workload.threads > cost.FEW_THREADS:  # the lines that a thread writes were last read by others
+                first_part += cost.exchange(workload, conv.groups * tiling.tiles * tiling.points * tiling.depth)
             first_stage = cost.on_threads(workload, first_part, tiling.tiles * conv.groups)
-            second_stage = cost.on_threads(workload, second_part, blocks.count * panels)
+            second_stage = cost.on_threads(workload, second_part, blocks.count * panels, fill)
             return first_stage + second_stage + 1  # so that the simpler form wins a tie
         cycles = first_part + second_part
+        if workload.threads > cost.FEW_THREADS:
+            return cost.on_threads(workload, cycles, blocks.count * conv.groups, fill)
         if blocks.count <= workload.threads:  # all wait for the thread that has the largest block
             cycles *= blocks.most_rows * blocks.count / tiling.tiles
         return cost.on_threads(workload, cycles, blocks.count * conv.groups)
+
+    def _cold_start_cycles(
+        self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int, block_scratch: int
+    ) -> float:
+        """Return what many threads wait in all for their own scratch, and for the blocks that several of them read."""
+        block_inputs = tiling.points * blocks.most_rows * tiling.depth
+        all_blocks = blocks.count * tiling.conv.groups
+        threads = min(workload.threads, blocks.count * panels if self.shared else all_blocks)
+        own_scratch = block_scratch - block_inputs if self.shared else block_scratch
+        read_again = max(threads - all_blocks, 0) * block_inputs
+        return workload.element_bytes * (threads * own_scratch + read_again) * fitted.FOREIGN_ROW_BYTE
+
+    def _cycles_by_point(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks) -> float:
+        conv = tiling.conv
+        target = workload.target
+        products = conv.matrices * tiling.points
+        columns = round_up(conv.filters, target.lanes)
+        width = min(self.tile.vectors * target.lanes, columns)
+        panels = ceil_div(columns, width)
+        inputs = conv.groups * tiling.points * tiling.tiles * tiling.depth
+        results = products * tiling.tiles * columns
+        weights = products * tiling.depth * columns
+
+        items = products * panels * blocks.tiles
+        cycles = products * product_cycles(
+            self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
+        )
+        cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
+        if self.prefetch:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+        # Each tile reads its panel, each panel its block's inputs, and each block its point's weights.
+        block_inputs = blocks.most_rows * tiling.depth
+        panel_size = tiling.depth * width
+        rereading = fitted.PANEL_REREAD * cost.fetch(
+            workload, weights * blocks.tiles, panel_size + blocks.tile * tiling.depth
+        )
+        rereading += cost.fetch(
+            workload, products * blocks.count * block_inputs * (panels - 1), block_inputs + panel_size
+        )
+        rereading += cost.fetch(workload, weights * (blocks.count - 1), block_inputs + tiling.depth * columns)
+        cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
+        sharers = workload.threads / products  # of one point
+        hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WEIGHTS_HIDDEN
+        cycles = cost.overlapped(
+            cycles, cost.first_fetch(workload, weights, max(min(sharers, blocks.count), 1)), hidden
+        )
+        foreign = inputs * max(sharers / blocks.count, 1) + results
+        cycles += workload.element_bytes * foreign * fitted.FOREIGN_ROW_BYTE
+        fill = tiling.tiles * columns / (blocks.tiles * min(blocks.tile, tiling.tiles) * panels * width)
+
+        transforming = _input_transform_cycles(workload, tiling, inputs) + cost.exchange(workload, inputs)
+        input_items = tiling.tiles * conv.groups * ceil_div(tiling.depth, WinogradKernel.chunk)
+        finishing = _output_transform_cycles(workload, tiling, results) + cost.exchange(workload, results)
+        output_items = tiling.tiles * conv.matrices * ceil_div(conv.filters, WinogradKernel.chunk)
+        return (
+            cost.on_threads(workload, transforming, input_items)
+            + cost.on_threads(workload, cycles, items, fill)
+            + cost.on_threads(workload, finishing, output_items)
+        )
 
     def _multiply_cycles(
         self, workload: Workload, tiling: WinogradTiling, blocks: Blocks, panels: int, block_scratch: int
@@ -215,9 +319,10 @@ class Winograd(Template):
 
         # Every block reads all the weights. Each thread's first block finds them further away than its later ones.
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WINOGRAD_WEIGHTS_HIDDEN
-        first_block = cost.overlapped(one_block, cost.first_fetch(workload, weights), hidden)
-        later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
         first_blocks = min(blocks.count, workload.threads)
+        first_fetch = cost.first_fetch(workload, weights, first_blocks) / first_blocks
+        first_block = cost.overlapped(one_block, first_fetch, hidden)
+        later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
         return first_blocks * first_block + (blocks.count - first_blocks) * later_block
 
 

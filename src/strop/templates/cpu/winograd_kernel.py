@@ -55,7 +55,7 @@ class WinogradKernel:
         self.panels = Panels(tiling.depth, self.conv.filters, width, self.lanes, dot=dot, has_totals=has_totals)
 
         self.weights = k.packed(1, self._packing())
-        self.products = stacked_matrices(k, "products", tiling.points, self.blocks.most_rows, width, dtype=dtype)
+        self.products = self._reserve_products(dtype)
         self.transform = SeparableTransform(k, self.lanes, tiling.point_shape, max(self.chunk, width), dtype)
         self.input_transform = self.transform
         self.next_tiles: NextTiles | None = None
@@ -86,27 +86,37 @@ class WinogradKernel:
     def transform_input(self, tile: Expr, group: Expr, inputs: View, row: Expr) -> None:
         """Transform one tile of the input into one row of each point's matrix in `inputs`."""
         k = self.k
+        place = list(map(k.let, unravel(tile, self.tiling.tile_shape)))
+        for phase in k.grid(self.tiling.input_phases, "phase"):
+            for chunk in k.overlapping_tiles(self.conv.channels, self._chunk_size(), "chunk"):
+                self._transform_chunk(place, group, phase, chunk, inputs, row)
+
+    def _chunk_size(self) -> int:
+        channels = self.conv.channels
+        even_chunk = ceil_div(channels, ceil_div(channels, self.chunk))
+        return min(round_up(even_chunk, input_block(self.io.variant) or self.input_transform.lanes), channels)
+
+    def _transform_chunk(
+        self, place: Sequence[Expr], group: Expr, phase: Sequence[Expr], chunk: Span, inputs: View, row: Expr
+    ) -> None:
+        """Transform some channels of one input phase of a tile. `place` is the tile's image and position."""
+        k = self.k
         tiling = self.tiling
         channels = self.conv.channels
-        image, *position = map(k.let, unravel(tile, tiling.tile_shape))
-        even_chunk = ceil_div(channels, ceil_div(channels, self.chunk))
-        chunk_size = min(round_up(even_chunk, input_block(self.io.variant) or self.input_transform.lanes), channels)
+        image, *position = place
+        first_channel = k.let(chunk.start)
+        column = ravel(phase, tiling.input_phases) * channels + first_channel
 
-        for phase in k.grid(tiling.input_phases, "phase"):
-            for chunk in k.overlapping_tiles(channels, chunk_size, "chunk"):
-                first_channel = k.let(chunk.start)
-                column = ravel(phase, tiling.input_phases) * channels + first_channel
+        def read(point: Point) -> tuple[Pointer, Index]:
+            pixel = [axis.input(*place) for axis, *place in zip(tiling.axes, position, phase, point)]
+            return self._channels_at(image, Span(group * channels + first_channel, chunk.size), pixel)
 
-                def read(point: Point) -> tuple[Pointer, Index]:
-                    pixel = [axis.input(*place) for axis, *place in zip(tiling.axes, position, phase, point)]
-                    return self._channels_at(image, Span(group * channels + first_channel, chunk_size), pixel)
+        def write(point: Point) -> Write:
+            start = k.pin(inputs.at(group, ravel(point, tiling.point_shape), row, column))
+            return lambda span, value: k.store(start + span.start, value)
 
-                def write(point: Point) -> Write:
-                    start = k.pin(inputs.at(group, ravel(point, tiling.point_shape), row, column))
-                    return lambda span, value: k.store(start + span.start, value)
-
-                matrices = [axis.transform.input for axis in tiling.axes]
-                self.input_transform.apply(matrices, chunk_size, read, write, self._as_input)
+        matrices = [axis.transform.input for axis in tiling.axes]
+        self.input_transform.apply(matrices, chunk.size, read, write, self._as_input)
 
     def _channels_at(self, image: Expr, channels: Span, pixel: Sequence[Expr]) -> tuple[Pointer, Index]:
         """Return where some channels of an input pixel start, and their stride. Outside the input they are padding."""
@@ -150,9 +160,9 @@ class WinogradKernel:
 
             output_channels = Span(group * self.conv.filters + filters.start, filters.size)
             for tile in k.loop(end, first, "tile"):
-                self._transform_output(tile, tile - first, phase, output_channels)
+                self._transform_output(self.products, tile, tile - first, phase, output_channels)
 
-    def _transform_output(self, tile: Expr, row: Expr, phase: Sequence[Expr], channels: Span) -> None:
+    def _transform_output(self, products: View, tile: Expr, row: Expr, phase: Sequence[Expr], channels: Span) -> None:
         """Transform one row of the products into a tile of outputs, apply the epilogue, and store them."""
         k = self.k
         tiling = self.tiling
@@ -160,7 +170,7 @@ class WinogradKernel:
         shifts = [k.lookup(axis.shifts, at, "shift") for axis, at in zip(tiling.axes, phase)]
 
         def read(point: Point) -> tuple[Pointer, Index]:
-            return k.pin(self.products.at(0, ravel(point, tiling.point_shape), row, 0)), 1
+            return k.pin(products.at(0, ravel(point, tiling.point_shape), row, 0)), 1
 
         def write(result: Point) -> Write:
             pixel = [axis.output(*place) for axis, *place in zip(tiling.axes, position, phase, shifts, result)]
@@ -175,7 +185,11 @@ class WinogradKernel:
 
         self.transform.apply([axis.transform.output for axis in tiling.axes], channels.size, read, write)
 
-    # What integers and narrow precisions do in another way
+    # What other forms of the algorithm do in another way
+
+    def _reserve_products(self, dtype: DType) -> View:
+        rows = self.blocks.most_rows
+        return stacked_matrices(self.k, "products", self.tiling.points, rows, self.panels.width, dtype=dtype)
 
     def _reserve_inputs(self, rows: Dim, groups: int | None) -> View:
         """Reserve scratch for that many transformed tiles. Given `groups`, all threads share it."""
