@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from strop.codegen.cpu import pool
+from strop.codegen.cpu.pool import stopping
 
 BARRIER = 2000  # telling the threads of a stage, and hearing that the last has ended
 DEAL = 25  # writing one thread's slot. The caller writes them in turn, and only then starts its own items
@@ -77,4 +77,4 @@ def _in_pieces(claims: Sequence[Items]) -> Iterator[Items]:
             count = min(end - start, piece)
             yield start, start + count
             start += count
-            piece = max(piece, count * pool._PIECE_GROWTH)
+            piece = max(piece, count * stopping._PIECE_GROWTH)

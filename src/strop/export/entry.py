@@ -15,7 +15,7 @@ from strop.codegen.cpu.systems import SystemBuilder, system_builder
 from strop.codegen.program import Manifest
 from strop.export.calls import Handle, TensorDescription, entry_symbol, input_descriptions, output_descriptions
 from strop.export.fixed_runs import FixedRuns
-from strop.export.interface import MOST_THREADS, STATE_MESSAGES, Status, has_fixed_shapes, messages, size_messages
+from strop.export.interface import STATE_MESSAGES, Status, has_fixed_shapes, messages, size_messages
 from strop.export.open_runs import OpenRuns
 from strop.export.processor import is_supported
 from strop.export.sized_runs import SizedRuns
@@ -28,6 +28,7 @@ from strop.ir.host import MAIN, OK
 from strop.ir.loops import Pointer
 from strop.runtime.state_plan import StatePlan
 from strop.targets import Target
+from strop.targets.host import MOST_THREADS
 
 
 class EntryPoints:

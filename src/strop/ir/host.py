@@ -15,11 +15,12 @@ sizes of one run. The result is `OK`, or says what went wrong. In between, `main
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from strop.ir.dtypes import INDEX, POINTER
-from strop.ir.expr import Expr, Index, Var, constant
+from strop.ir.expr import Expr, Index, Var, constant, maximum
 from strop.ir.functions import FunctionBuilder, Return, StackMemory
 from strop.ir.loops import ALIGNMENT, FunctionStatement, Pointer, Statement, round_up
 
@@ -31,6 +32,25 @@ STOPPED = -1  # the pool was asked to stop the run, and the outputs are undefine
 OK = 0
 OUT_OF_MEMORY = 1
 FIRST_ERROR = 2
+
+UNKNOWN_CYCLES = 0  # a launch then uses all threads
+MOST_CYCLES = 1 << 48  # a longer time counts as this
+BY_CYCLES = 0  # in the place of a launch's number of threads
+
+
+class CallCycles(NamedTuple):
+    """The estimated time of a kernel's call on one thread."""
+
+    least: int = UNKNOWN_CYCLES
+    an_element: float = 0.0  # of those of its operands whose size is open
+
+    def at(self, open_elements: int) -> int:
+        return max(self.least, int(min(self.an_element * open_elements, MOST_CYCLES)))
+
+
+def cycles_of_round(cycles: Expr, rounds: Expr) -> Expr:
+    """Return the part of a call's cycles that each round of a stage gets. Rounding up keeps them known or unknown."""
+    return (cycles + rounds - 1) / maximum(rounds, 1)
 
 
 class Allocate(FunctionStatement, frozen=True):
@@ -74,6 +94,9 @@ class LaunchStage(FunctionStatement, frozen=True):
     stage: Expr  # the address of its function
     items: Expr
     arguments: Expr  # the address of the list of its arguments
+    cycles: Expr  # that it would take on one thread. They tell how many threads are worth it, and how large a claim
+    threads: Expr  # that may take part, or `BY_CYCLES`
+    private_bytes: Expr  # of scratch for each. If that is over the stride, fewer threads divide all the scratch
 
 
 class HostFunction(Struct, frozen=True):
@@ -124,5 +147,16 @@ class HostBuilder(FunctionBuilder):
             self.store(Pointer(self._arguments, argument.dtype, constant(position)), argument)
         return self._arguments
 
-    def launch(self, kernel: Index, stage: Expr, items: Index, arguments: Expr) -> None:
-        self._body.append(LaunchStage(constant(kernel), stage, constant(items), arguments))
+    def launch(
+        self,
+        kernel: Index,
+        stage: Expr,
+        items: Index,
+        arguments: Expr,
+        *,
+        cycles: Index = UNKNOWN_CYCLES,
+        threads: Index = BY_CYCLES,
+        private_bytes: Index = 0,
+    ) -> None:
+        needs = map(constant, (cycles, threads, private_bytes))
+        self._body.append(LaunchStage(constant(kernel), stage, constant(items), arguments, *needs))

@@ -15,7 +15,7 @@ from strop.targets.lists import sole_target
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, Device, Target, target_named
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 
 
 def resolve_target(name: str | None = None) -> Target:
@@ -71,14 +71,14 @@ def checked_threads(threads: int | None, default: int) -> int:
     """Return the thread count that a user gave, or `default` for None."""
     if threads is None:
         return default
-    if not isinstance(threads, Integral) or not 1 <= threads <= _MOST_THREADS:
-        raise InputError(f"{threads!r} is not a thread count. Give a whole number from 1 to {_MOST_THREADS}.")
+    if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
+        raise InputError(f"{threads!r} is not a thread count. Give a whole number from 1 to {MOST_THREADS}.")
     return int(threads)
 
 
 def default_threads() -> int:
     """Return the number of threads to use if the user names none: one for each usable core."""
-    return host.usable_cores()
+    return min(host.usable_cores(), MOST_THREADS)
 
 
 @cache

@@ -2,12 +2,13 @@
 
 from functools import cache, partial
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from strop.codegen.cpu.cache import cached_function
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import object_code, quick_object_code
 from strop.codegen.cpu.pool import POOL_FUNCTIONS, PoolInterface
+from strop.codegen.cpu.pool.width import BARRIER_CYCLES
 from strop.codegen.cpu.systems import system_builder
 from strop.ir.dtypes import BOOL, INDEX, POINTER
 from strop.ir.expr import Var, constant
@@ -25,6 +26,7 @@ from strop.ir.host import (
 )
 from strop.ir.loops import If, Let, Loop, Statement, Store
 from strop.targets import Target
+from strop.targets.host import MOST_THREADS
 
 _BODY = "host_body"
 
@@ -35,7 +37,7 @@ def pool_object(target: Target) -> bytes:
         functions = build_functions(POOL_FUNCTIONS, partial(system_builder, target))
         return object_code(render_functions(functions, target), target)
 
-    return cached_function("pool", target, build)
+    return cached_function(f"pool {BARRIER_CYCLES} {MOST_THREADS}", target, build)
 
 
 def host_object(host: HostFunction, target: Target) -> bytes:
@@ -65,8 +67,8 @@ def _lowered(statements: list[Statement], pool: PoolInterface) -> list[Statement
     lowered: list[Statement] = []
     for statement in statements:
         match statement:
-            case LaunchStage(kernel, stage, items, arguments):
-                lowered.append(Invoke(None, launch, (pool.address, kernel, stage, items, arguments)))
+            case LaunchStage():
+                lowered.append(Invoke(None, launch, (pool.address, *astuple(statement))))
             case Allocate(var, block, nbytes):
                 lowered.append(Invoke(var, pool.allocate.load(), (pool.address, block, nbytes)))
                 lowered.append(If(is_null(var), [Return(constant(OUT_OF_MEMORY))]))
