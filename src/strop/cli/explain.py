@@ -70,6 +70,7 @@ def _time(seconds: float | None) -> str:
 
 def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
     from strop.cli.output import heading, print_table, say, say_open_dims
+    from strop.report.tables import thread_range
 
     say(kernel.name, "bold")
     if kernel.nodes:
@@ -77,6 +78,8 @@ def _print_kernel(kernel: strop.KernelExplanation, verbose: bool) -> None:
     say(f"Task:     {kernel.task}, {kernel.description}; {kernel.variant}")
     say(f"Device:   {kernel.device}")
     say(f"Schedule: {kernel.schedule} ({_time(kernel.seconds)}); {kernel.basis}")
+    if kernel.threads and kernel.device.threads > 1:
+        say(f"Threads:  {thread_range(kernel.threads)} of {kernel.device.threads}")
     if kernel.precision:
         gain, share = _gain_and_share(kernel.precision)
         figures = f": {gain} as fast as in float32, with {share} of the error" if kernel.precision.gain else ""

@@ -23,7 +23,7 @@ def profile(
     """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
     from strop.cli.output import counted, print_json, print_table, say, say_open_dims, say_phases
     from strop.graph.describe import OPEN_MARK_NOTE
-    from strop.report.tables import integer_rates, milliseconds
+    from strop.report.tables import integer_rates, milliseconds, thread_range
 
     seconds = o.parse_duration(time)
     result = strop.profile(model, time=seconds, inputs=inputs, device=device, db=db, **options, seed=seed)
@@ -33,6 +33,7 @@ def profile(
     rows: list[tuple[object, ...]] = []
     visited = [kernel for kernel in result.kernels if kernel.calls]
     has_precisions = any(kernel.precision for kernel in visited)
+    has_threads = result.device.threads > 1 and any(kernel.threads for kernel in visited)
     for kernel in visited:
         distance = f"{kernel.seconds / kernel.limit_s:.1f}x {kernel.bound}" if kernel.limit_s else ""
         tuned = "-"
@@ -44,7 +45,8 @@ def profile(
         share = f"{kernel.share:.1%}"
         spent = map(milliseconds, (kernel.seconds, *kernel.phase_seconds.values()))
         precision = [kernel.precision] if has_precisions else []
-        rows.append((kernel.name, kernel.task, *spent, share, rate, distance, tuned, *precision))
+        threads = [thread_range(kernel.threads)] if has_threads else []
+        rows.append((kernel.name, kernel.task, *spent, share, rate, distance, *threads, tuned, *precision))
         details = [f"+ {node}" for node in kernel.nodes if node != kernel.name]
         if kernel.calls != 1:
             details.insert(0, f"runs {kernel.calls:,.3g} times a request")
@@ -52,7 +54,8 @@ def profile(
             details += [kernel.description, kernel.schedule]
         rows += [(f"  {line}",) for line in details]
     in_phases = (f">{speed.phase.title()} ms" for speed in result.phases)
-    headings = ["Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit", "Tuned"]
+    headings = ["Kernel and its other nodes", "Task", ">ms", *in_phases, ">Share", ">GFLOP/s", ">Of limit"]
+    headings += [">Threads", "Tuned"] if has_threads else ["Tuned"]
     print_table([*headings, "Precision"] if has_precisions else headings, rows)
     say()
     say(f"The kernels add up to {milliseconds(result.sum_s)} ms; a whole run takes {milliseconds(result.total_s)} ms.")

@@ -176,6 +176,7 @@ class BackEnd(ABC):
     handles_open_sizes: ClassVar[bool]  # if not, a model with open dimensions is compiled for each shape
     makes_object_code: ClassVar[bool]  # which a C library or the device agent can hold
     may_refuse_kernels: ClassVar[bool]  # because they exceed a limit of the device
+    launches_on_threads: ClassVar[bool]  # those of a pool, of which each kernel may use its own number
     alignment: ClassVar[int]  # in bytes, of tensors that share a block of memory
 
     # Measuring

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from strop.ir.host import UNKNOWN_CYCLES
 from strop.ir.loops import Packing
 from strop.ir.sizes import Dim, value_of
 
@@ -44,6 +45,8 @@ class BuiltKernel:
     symbol_values: tuple[int, ...] = ()  # set by `at`; they end the kernel's arguments
     rounds: tuple[tuple[str, Dim], ...] = ()  # of each stage that runs more than once, by its symbol
     extensions: frozenset[str] = frozenset()  # those of its target that it uses
+    threads: tuple[tuple[str, int], ...] = ()  # of each stage whose schedule says how many may take part
+    cycles: int = UNKNOWN_CYCLES  # of a call on one thread, where a trial is to use as many threads as a model would
 
     def at(self, values: Sequence[int]) -> "BuiltKernel":
         """Return the same code, ready to be called with these values of its symbols."""

@@ -9,6 +9,7 @@ from strop.graph.caches import Cache
 from strop.graph.flow import STRAIGHT, Flow
 from strop.graph.open_sizes import OpenSizes, SymbolValues
 from strop.graph.structured import Structured
+from strop.ir.host import CallCycles
 from strop.ir.loops import Array
 from strop.ir.sizes import Dim, is_open, symbol
 from strop.ir.tensor import Shape, TensorType
@@ -38,6 +39,9 @@ class KernelCall(Struct, frozen=True, omit_defaults=True):
     schedule: str
     stages: tuple[tuple[str, Dim], ...] = ()  # each function's symbol, and its number of work items
     rounds: tuple[tuple[str, Dim], ...] = ()  # of each stage that runs more than once, by its symbol
+    threads: tuple[tuple[str, int], ...] = ()  # likewise, where its schedule says how many may take part
+    cycles: CallCycles = CallCycles()
+    private_bytes: Dim = 0  # of scratch, for each thread
     arguments: tuple[tuple[int, Dim], ...] = ()  # region and byte offset
     # Only for a kernel with open sizes:
     symbols: tuple[Dim, ...] = ()  # the value of each of its own symbols

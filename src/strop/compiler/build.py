@@ -41,7 +41,7 @@ class Rendered:
         self.kernel = kernel
         self._back_end = back_end_of(target)
         self.module = self._back_end.render(kernel)
-        self.digest = self.module.digest + _digest_of_users_packings(kernel)
+        self.digest = self.module.digest + _digest_of_users_packings(kernel) + _digest_of_threads(kernel)
 
     def build(self) -> BuiltKernel:
         """Build it alone. It is not cached, since a tuner's candidates would crowd out the kernels of models."""
@@ -68,6 +68,12 @@ def _digest_of_users_packings(kernel: LoopKernel) -> str:
     if not fingerprints:
         return ""
     return "+" + hashlib.sha256(repr(fingerprints).encode()).hexdigest()[:12]
+
+
+def _digest_of_threads(kernel: LoopKernel) -> str:
+    """The same code on another number of threads needs a trial of its own."""
+    counts = [stage.launch_threads for stage in kernel.stages]
+    return "*" + ",".join(map(str, counts)) if any(counts) else ""
 
 
 def _fingerprint(value: object) -> object:

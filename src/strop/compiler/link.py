@@ -15,18 +15,23 @@ from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, KernelCall, Manifest, Program, variable_region
 from strop.compiler.build import BuiltKernel
 from strop.compiler.memory import MemoryPlan
+from strop.compiler.prepare import workload_of
 from strop.compiler.weights import PackedWeights, SharedWeights, Weight, pack
+from strop.graph.catalog import ModelTraits
 from strop.graph.flow import Flow, all_segments, with_requirements
 from strop.graph.kernels import KernelGraph, Placement
 from strop.graph.limits import check_bytes
 from strop.graph.open_sizes import OpenSizes, Requirement
 from strop.graph.task import Variant, header_elements
+from strop.ir.host import CallCycles
 from strop.ir.loops import Packing
 from strop.ir.sizes import Condition, Dim, is_open, symbols_in
 from strop.ir.substitution import with_sizes
 from strop.system.memory import address, allocate
 from strop.targets import Target
+from strop.targets.host import MOST_THREADS
 from strop.templates import Schedule
+from strop.templates.threads import call_cycles
 
 Schedules: TypeAlias = Mapping[Variant, Schedule]
 
@@ -76,6 +81,7 @@ def link(
         start = starts[weights[Weight(place, packing).identity]]
         return WEIGHTS, start if packing else start + offset  # a packed weight holds only the view that is used
 
+    cycles = _call_cycles(graph, schedules, target) if back_end.launches_on_threads else {}
     calls = []
     for number, (kernel, code) in enumerate(zip(graph.kernels, memory.codes)):
         places = (*kernel.inputs, kernel.output)
@@ -88,6 +94,10 @@ def link(
             schedule=str(schedules[kernel.variant]),
             stages=code.stages,
             rounds=code.rounds,
+            # A count that was all the threads there were stays all of them, if the program is loaded with more.
+            threads=tuple((stage, MOST_THREADS if count >= threads else count) for stage, count in code.threads),
+            cycles=cycles.get(kernel.variant, CallCycles()),
+            private_bytes=code.private_bytes,
             arguments=(*operands, shared_scratch),
             symbols=code.symbol_values,
             elements=tuple(map(_elements, places)) if kernel.symbols else (),
@@ -113,10 +123,16 @@ def link(
         caches=graph.caches,
         cut_outputs=_cut_outputs(graph),
     )
-    objects = tuple({code.digest: code.code for code in memory.codes}.values())
+    objects = tuple(dict.fromkeys(code.code for code in memory.codes))
     host_plan = HostPlan(memory.segments, flow, tuple(map(locate, graph.held)), tuple(graph.outputs.values()))
     weight_sizes = () if borrowed else tuple(part.size for part in parts)
     return back_end.complete(Program(manifest, objects, block, tuple(borrowed), host_plan, weight_sizes))
+
+
+def _call_cycles(graph: KernelGraph, schedules: Schedules, target: Target) -> dict[Variant, CallCycles]:
+    traits = ModelTraits.by_variant(graph)
+    workloads = (workload_of(variant, traits[variant], target) for variant in graph.variants())
+    return {workload.variant: call_cycles(workload, schedules[workload.variant]) for workload in workloads}
 
 
 def _cut_outputs(graph: KernelGraph) -> tuple[str, ...]:

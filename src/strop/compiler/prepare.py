@@ -137,16 +137,20 @@ class Options:
         return self.device
 
     def workload(self, variant: Variant, traits: ModelTraits) -> Workload:
-        # Packing enlarges weights, and activations and other programs need their share of the last cache.
-        is_cold = traits.weight_bytes > self.target.l3_bytes / 4
-        threads = self.target.threads_used(self.threads)
-        expected = representatives(traits.expected, open_elements(variant)) if traits.expected else ()
-        return Workload(variant, self.target, threads, is_cold, self.scope, traits.batched, expected, traits.checked)
+        workload = workload_of(variant, traits, self.target, self.target.threads_used(self.threads))
+        return replace(workload, scope=self.scope)
 
     def workloads(self, graph: KernelGraph) -> list[Workload]:
         """Return one for each distinct variant of a model."""
         traits = ModelTraits.by_variant(graph)
         return [self.workload(variant, traits[variant]) for variant in graph.variants()]
+
+
+def workload_of(variant: Variant, traits: ModelTraits, target: Target, threads: int = 1) -> Workload:
+    # Packing enlarges weights, and activations and other programs need their share of the last cache.
+    is_cold = traits.weight_bytes > target.l3_bytes / 4
+    expected = representatives(traits.expected, open_elements(variant)) if traits.expected else ()
+    return Workload(variant, target, threads, is_cold, Scope(), traits.batched, expected, traits.checked)
 
 
 def timing_of(workload: Workload) -> Timing:

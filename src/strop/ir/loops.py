@@ -241,6 +241,7 @@ class Stage:
     thread: Var | None = None  # the thread's number within its work-group
     rounds: Dim = 1  # how many times all its items run, each time after the last has ended; only on a processor
     is_first: Var | None = None  # true in the first of its items that a thread runs; only on a processor
+    launch_threads: int = 0  # how many of a processor's threads may take part, if its schedule says so
 
 
 @dataclass(frozen=True)

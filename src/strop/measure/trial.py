@@ -17,7 +17,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from strop.codegen.back_ends import back_end_of
@@ -30,6 +30,7 @@ from strop.measure.work.stopwatch import Timer
 from strop.records import Status
 from strop.templates import Schedule, Workload
 from strop.templates.cost import CYCLES_PER_SECOND
+from strop.templates.threads import cycles_at
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -142,6 +143,16 @@ def _verdict(device: Caller, round: Round, outcome: Outcome, values: SymbolValue
     return device.call(timeout, kernels.verify, point, outcome.schedule, outcome.built.at(values))
 
 
+def _as_launched(workload: Workload, outcome: Outcome, values: SymbolValues) -> BuiltKernel:
+    """Return a kernel that uses as many threads as it would in a model. It is verified on all of them."""
+    assert outcome.built
+    built = outcome.built.at(values)
+    if workload.threads == 1 or not back_end_of(workload.target).launches_on_threads:
+        return built
+    (cycles,) = cycles_at(workload, outcome.schedule, [values])
+    return replace(built, cycles=cycles)
+
+
 def time_together(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> None:
     outcomes = _load_all(device, round, outcomes)
     if not outcomes:
@@ -151,7 +162,7 @@ def time_together(device: Caller, round: Round, outcomes: Sequence[Outcome]) -> 
     try:
         with _spending(outcomes, "measure"):
             for values, (point, _) in zip(workload.sizes, workload.points):
-                built = [outcome.built.at(values) for outcome in outcomes if outcome.built]
+                built = [_as_launched(workload, outcome, values) for outcome in outcomes]
                 timeout = _until_deadline(round, sum(_timing_timeout(round, outcome) for outcome in outcomes))
                 times[values] = device.call(timeout, kernels.time_kernels, point, built, round.timer)
     except Interrupted:

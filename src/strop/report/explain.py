@@ -3,7 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -29,7 +29,8 @@ from strop.report.precisions import KernelPrecision, kernel_precisions
 from strop.targets import Device
 from strop.templates import Schedule, Workload
 from strop.templates.by_size import BySize
-from strop.templates.template import knob_text
+from strop.templates.template import knob_fields, knob_text
+from strop.templates.threads import thread_counts
 
 _RUNNERS_UP = 5
 _STATEMENTS_SHOWN = 5
@@ -88,6 +89,7 @@ class KernelExplanation(Struct, frozen=True):
     open_dims: tuple[OpenDim, ...] = ()  # of the model
     instructions: tuple[str, ...] = ()  # with which it multiplies narrow numbers, such as "vpdpbusd"
     precision: KernelPrecision | None = None  # if it does not compute in the model's own types
+    threads: tuple[int, ...] = ()  # that a processor may use for it, at each of the sizes by which it is judged
 
 
 class Change(Struct, frozen=True):
@@ -134,9 +136,8 @@ def documentation(schedule: Schedule) -> str:
 
 def _knobs(schedule: Schedule) -> tuple[Knob, ...]:
     if not isinstance(schedule, BySize):
-        return tuple(
-            Knob(k.name, knob_text(getattr(schedule, k.name)), k.metadata["meaning"]) for k in fields(schedule)
-        )
+        declared = knob_fields(type(schedule))
+        return tuple(Knob(k.name, knob_text(getattr(schedule, k.name)), k.metadata["meaning"]) for k in declared)
     knobs = []
     for sizes, part in zip(schedule.ranges(), schedule.parts):
         knobs += [Knob("template", part.template, f"the schedule for sizes {sizes}"), *_knobs(part)]
@@ -150,9 +151,9 @@ def differences(old: Schedule, new: Schedule) -> tuple[str, ...]:
     if isinstance(new, BySize):
         return ("other schedules by size",) if old != new else ()
     pairs = zip(old.knobs.items(), new.knobs.values())
-    return tuple(
-        f"{name} {knob_text(before)} -> {knob_text(after)}" for (name, before), after in pairs if before != after
-    )
+    changes = [(name, knob_text(before), knob_text(after)) for (name, before), after in pairs]
+    changes.append(("threads", str(old.launch_threads or "by estimate"), str(new.launch_threads or "by estimate")))
+    return tuple(f"{name} {before} -> {after}" for name, before, after in changes if before != after)
 
 
 @dataclass(frozen=True)
@@ -264,6 +265,7 @@ class Explainer:
             open_dims=self.expected.open_dims,
             instructions=listings.dots,
             precision=next((row for row in self.precisions if row.kernel == use.kernel), None),
+            threads=tuple(thread_counts(workload, schedule)) if back_end_of(target).launches_on_threads else (),
         )
 
     def _symbols(self, workload: Workload, kernel: str) -> tuple[KernelSymbol, ...]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import Struct
 
+from strop.codegen.back_ends import back_end_of
 from strop.codegen.program import Program
 from strop.compiler.decoders import PhaseSpeed
 from strop.compiler.driver import compile_plan, narrowed_on_record
@@ -32,6 +33,7 @@ from strop.measure.work.peaks import measure_peaks
 from strop.records import RecordStore
 from strop.targets import Device
 from strop.templates import Schedule, Workload
+from strop.templates.threads import thread_counts
 
 
 class KernelProfile(Struct, frozen=True):
@@ -51,6 +53,7 @@ class KernelProfile(Struct, frozen=True):
     calls: float = 1  # in the mean request, if it lies in a branch or a loop. Its times are those of all of them
     phase_seconds: dict[str, float] = {}  # of a language model: in the mean "prompt", and in the mean "step"
     precision: str = ""  # if it is narrower than the model's own types
+    threads: tuple[int, ...] = ()  # the counts that a processor may use for it in these requests, the lowest first
 
 
 class RequestTime(Struct, frozen=True):
@@ -120,6 +123,7 @@ def profile_model(
                 calls=calls,
                 phase_seconds={phase: own[number] for phase, own in by_phase.items()},
                 precision=precisions.get(kernel.name, ""),
+                threads=_threads_of(choice.schedule, of_variants[kernel.variant], workload),
             )
         )
     kernels.sort(key=lambda kernel: -kernel.seconds)
@@ -129,6 +133,12 @@ def profile_model(
     mean_s = float(np.average(totals, weights=expected.weights))
     device = options.device_for(*model.tasks)
     return Profile(model.name, device, mean_s, total, peaks, tuple(kernels), expected.open_dims, requests, phases)
+
+
+def _threads_of(schedule: Schedule, compiled_for: Workload, timed: Workload) -> tuple[int, ...]:
+    if not back_end_of(timed.target).launches_on_threads:
+        return ()
+    return tuple(sorted(set(thread_counts(compiled_for, schedule, timed.sizes))))
 
 
 def peaks_for(variants: Iterable[Variant], options: Options, worker: Worker | None) -> Peaks:

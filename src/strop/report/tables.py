@@ -1,5 +1,7 @@
 """Results as tables for the terminal."""
 
+from collections.abc import Sequence
+
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -8,6 +10,11 @@ from rich.text import Text
 from strop.compiler.limits import Peaks
 from strop.compiler.tolerance import USUAL_METRIC
 from strop.report.peers.bench import Comparison, PeerResult
+
+
+def thread_range(counts: Sequence[int]) -> str:
+    """Describe a kernel's thread counts at its several sizes, as in `8` or `1-8`."""
+    return "-".join(map(str, dict.fromkeys([min(counts), max(counts)])))
 
 
 def milliseconds(seconds: float) -> str:

@@ -46,7 +46,7 @@ class BySize(Template):
 
     def lower(self, variant: Variant, target: Target) -> LoopKernel:
         """Return all the parts' stages. Outside its range, a part's stages have no work items."""
-        size = _size_of(variant)
+        size = size_of(variant)
         kernels = [part.lower(variant, target) for part in self.parts]
         last = kernels[-1]
         stages = []
@@ -65,7 +65,7 @@ class BySize(Template):
 
     def part_for(self, workload: Workload) -> Schedule:
         """Return the part that runs, for a workload with fixed shapes."""
-        return self.parts[bisect_right(self.limits, _size_of(workload.variant))]
+        return self.parts[bisect_right(self.limits, size_of(workload.variant))]
 
     def estimate(self, workload: Workload) -> float:
         return self.part_for(workload).estimate(workload)
@@ -110,7 +110,7 @@ def combined(
     `times` has each schedule's time at each of the workload's points. Since each part costs time to compile, it must
     take under `ratio` times as long as `main`, and save more than `least_saved`.
     """
-    sizes = [_size_of(point.variant) for point, _ in workload.points]
+    sizes = [size_of(point.variant) for point, _ in workload.points]
     if len(set(sizes)) < 2 or sizes != sorted(sizes) or not main.is_built_in():
         return main
     error_limit = 0 if main.is_exact else main.error(workload.usual)
@@ -131,7 +131,8 @@ def combined(
     return BySize(tuple(parts), tuple(limits)) if limits else parts[0]
 
 
-def _size_of(variant: Variant) -> Dim:
+def size_of(variant: Variant) -> Dim:
+    """Return the size by which a call is given to a part."""
     return sum(x.type.size for x in (*variant.inputs, variant.output) if not x.constant)
 
 

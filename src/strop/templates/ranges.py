@@ -1,14 +1,14 @@
 """The values that a template's knobs take in one search: its own, wider ones, or the user's."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import fields
 from functools import cache
 from itertools import pairwise
 from math import isqrt, prod
 from typing import Any
 
+from strop.targets.host import MOST_THREADS
 from strop.templates.register_tile import RegisterTile
-from strop.templates.template import Schedule, Template, Workload
+from strop.templates.template import Schedule, Template, Workload, knob_fields
 
 # These only count turns of a loop. Any other knob may multiply the length of the code, or a GPU's threads.
 _LOOP_KNOBS = frozenset({"block", "band", "channels", "parts", "panels"})
@@ -28,7 +28,7 @@ def numbers_in(value: object) -> list[int]:
 def bounds_of(template: type[Template]) -> dict[str, tuple[int, int]]:
     """Return, for each knob, its least number and the greatest product of its numbers."""
     bounds = {}
-    for knob in fields(template):
+    for knob in knob_fields(template):
         choices = knob.metadata["choices"]
         listed = [] if callable(choices) else numbers_in(tuple(choices))
         least = min([knob.metadata["least"], *listed])
@@ -47,6 +47,8 @@ def is_within_bounds(value: object, least: int, most: int) -> bool:
 
 def is_plausible(schedule: Schedule) -> bool:
     """Whether a search could have made it. Damaged knobs could make building divide by zero, or never end."""
+    if not 0 <= schedule.launch_threads <= MOST_THREADS:
+        return False
     if not schedule.is_built_in():  # it runs only once its code has been checked
         return True
     return all(is_within_bounds(getattr(schedule, name), *bounds) for name, bounds in bounds_of(type(schedule)).items())

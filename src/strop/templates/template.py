@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
-from functools import cached_property
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
+from functools import cache, cached_property
 from math import sqrt
 from typing import Any, ClassVar, TypeAlias
 
@@ -187,6 +187,9 @@ class Template(ABC):
     handles_open_sizes: ClassVar[bool] = False  # whether `applies` and `emit` take dims that are known only at run time
     precisions: ClassVar[frozenset[str]] = frozenset()  # those that it computes in; `applies` is asked for no others
 
+    # How many of a processor's threads may take part. With 0, the estimate decides; see `threads.py`. It is no knob.
+    launch_threads: int = field(default=0, kw_only=True, repr=False)
+
     @classmethod
     @abstractmethod
     def applies(cls, variant: Variant) -> bool:
@@ -249,18 +252,19 @@ class Template(ABC):
     @classmethod
     def choices(cls, workload: Workload) -> dict[str, Sequence[Hashable]]:
         """Return the usual values of each knob."""
-        declared = {knob.name: knob.metadata["choices"] for knob in fields(cls)}
+        declared = {knob.name: knob.metadata["choices"] for knob in knob_fields(cls)}
         return {name: values(workload) if callable(values) else values for name, values in declared.items()}
 
     @property
     def knobs(self) -> dict[str, Any]:
-        return {knob.name: getattr(self, knob.name) for knob in fields(self)}
+        return {knob.name: getattr(self, knob.name) for knob in knob_fields(type(self))}
 
     @property
     def _stated_knobs(self) -> dict[str, Any]:
         """The knobs without those that have their default, so that a new knob changes no stored schedule."""
         defaults = {knob.name: knob.default for knob in fields(self)}
-        return {name: value for name, value in self.knobs.items() if value != defaults[name]}
+        values = self.knobs | {"launch_threads": self.launch_threads}
+        return {name: value for name, value in values.items() if value != defaults[name]}
 
     @property
     def algorithm(self) -> Hashable:
@@ -274,11 +278,12 @@ class Template(ABC):
         io = Operands(k, variant, target)
         self.emit(k, io)
         kernel = k.finish([] if variant.is_open else [x.reach for x in (*variant.inputs, variant.output)])
-        if not variant.output.header:
-            return kernel
-        # A procedure may overwrite its output, and a user's template may keep unfinished sums there.
-        stores_only_results = self.is_built_in() and not isinstance(variant.task.op, Procedure)
-        return with_header(k, io, kernel, stores_only_results, self._finds_totals(variant))
+        if variant.output.header:
+            # A procedure may overwrite its output, and a user's template may keep unfinished sums there.
+            stores_only_results = self.is_built_in() and not isinstance(variant.task.op, Procedure)
+            kernel = with_header(k, io, kernel, stores_only_results, self._finds_totals(variant))
+        stages = tuple(replace(stage, launch_threads=self.launch_threads) for stage in kernel.stages)
+        return replace(kernel, stages=stages)
 
     def _forms(self, workload: Workload) -> list[Template]:
         """Return the schedules from which ranking descends in the place of this one.
@@ -299,6 +304,16 @@ class Template(ABC):
 
 
 Schedule: TypeAlias = Template  # in annotations: an instance of a template, with a value for each knob
+
+
+@cache
+def knob_fields(template: type[Template]) -> tuple[Field[Any], ...]:
+    """Return the declaration of each of a template's knobs."""
+    return tuple(entry for entry in fields(template) if entry.name != "launch_threads")
+
+
+def with_knob(schedule: Schedule, name: str, value: Any) -> Schedule:
+    return replace(schedule, **{name: value})
 
 
 def knob_text(value: object, separator: str = "x") -> str:

@@ -32,6 +32,7 @@ from strop.records import Measurement, RecordStore, Standing, Status, Trial
 from strop.templates import Schedule, Workload
 from strop.templates.by_size import BySize, combined
 from strop.templates.cost import CYCLES_PER_SECOND
+from strop.templates.threads import has_own_count, with_other_counts
 from strop.tuning.gain import SearchState
 from strop.tuning.history import History
 from strop.tuning.strategies.strategy import Strategy
@@ -47,6 +48,7 @@ _MOST_BORROWED = 3  # leaders of sibling variants, and of an earlier version of 
 # The leader takes another schedule for some sizes if that is this much faster there, and by this many seconds.
 _PART_RATIO = 0.9
 _PART_SECONDS = 3e-6
+_TRIALS_BEFORE_THREADS = 4  # other thread counts are not worth trying on a leader that will soon be beaten
 _JUDGED_TRIALS = 48  # the fastest, by which the estimate is judged
 _RECENT_TRIALS = 16  # whose cost says what the next will cost
 # A guess at the seconds of a trial, until there is one: building, some runs of the kernel, and choosing and storing.
@@ -68,9 +70,13 @@ def scatter(space: Space, seconds: Mapping[Schedule, float]) -> float:
     return float(np.std(np.log(ratios))) if ratios else 0.0
 
 
-def _without_parts(times: Mapping[Schedule, T]) -> dict[Schedule, T]:
-    """Leave out the schedules that consist of others. Strategies know only those that a space lists."""
-    return {schedule: time for schedule, time in times.items() if not isinstance(schedule, BySize)}
+def _only_listed(times: Mapping[Schedule, T]) -> dict[Schedule, T]:
+    return {schedule: time for schedule, time in times.items() if _is_listed(schedule)}
+
+
+def _is_listed(schedule: Schedule) -> bool:
+    """Strategies know only what a space lists: no schedule that consists of others, or has its own thread count."""
+    return not isinstance(schedule, BySize) and not schedule.launch_threads
 
 
 @dataclass(frozen=True)
@@ -190,10 +196,12 @@ class VariantSearch:
             self._openers_found_at = self.trials
         candidates = [s for s in self._openers if s not in times and s not in self.pending][:count]
         if len(candidates) < count:
-            strategy.learn(_without_parts(times))
-            strategy.pending = frozenset(s for s in self.pending if not isinstance(s, BySize))
+            strategy.learn(_only_listed(times))
+            strategy.pending = frozenset(filter(_is_listed, self.pending))
             candidates = list(dict.fromkeys(candidates + strategy.propose(count)))[:count]
             strategy.seconds.clear()  # it learns them all again for the next round
+        if not candidates and not self.pending:  # the last leader, or that of a small space, has not had its turn
+            candidates = [s for s in self._leader_on_other_threads() if s not in times][:count]
         self.pending.update(candidates)
         if not self.pending:
             self.is_exhausted = True
@@ -235,6 +243,8 @@ class VariantSearch:
         rough = [t for t in self.space.choices if t not in tried and not t.has_good_estimates()]
         best_of_rough = [next(s for s in self.space.promising if type(s) is template) for template in rough]
         others = [*self._borrowed_leaders(), default, *best_of_rough, *self._leaders_by_size()]
+        if self.trials >= _TRIALS_BEFORE_THREADS:
+            others += self._leader_on_other_threads()
         others = [schedule for schedule in others if self._limits.template in (None, schedule.template)]
         return list(dict.fromkeys([*baselines, *self.space.named, *others]))
 
@@ -242,9 +252,18 @@ class VariantSearch:
         """Combine the leader with the schedules that clearly beat it at some sizes. The result needs its own trial."""
         if len(self.workload.points) == 1:
             return []
-        times = _without_parts(self.history.seconds_by_size())
+        times = _only_listed(self.history.seconds_by_size())
         times = {s: row for s, row in times.items() if s.is_within(self.workload, self._limits.error)}
         return [combined(self.workload, leader, times, _PART_RATIO, _PART_SECONDS) for leader in islice(times, 1)]
+
+    def _leader_on_other_threads(self) -> list[Schedule]:
+        """Take the best schedule whose thread count follows the estimate, and give it other counts."""
+        if not back_end_of(self.workload.target).launches_on_threads:
+            return []
+        limits = self._limits
+        allowed = (s for s in self.standings if limits.template in (None, s.template))
+        usable = (s for s in allowed if not has_own_count(s) and s.is_within(self.workload, limits.error))
+        return [other for leader in islice(usable, 1) for other in with_other_counts(self.workload, leader)]
 
     def _borrowed_leaders(self) -> list[Schedule]:
         """Take the best outdated trial and each sibling's leader, then their runners-up, and so on."""

@@ -1,7 +1,7 @@
 """What a run searches: `space=` and `knobs=`."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from strop.api.extensions.templates import as_stored
@@ -11,7 +11,7 @@ from strop.errors import InputError
 from strop.graph.pipeline import one_or_many
 from strop.suggestions import did_you_mean
 from strop.templates.ranges import bounds_of, is_within_bounds
-from strop.templates.template import Override, Template
+from strop.templates.template import Override, Template, knob_fields
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _overrides(knobs: object, options: Options) -> Iterator[Override]:
 
 
 def _values(template: type[Template], knob: str, given: object) -> tuple[Hashable, ...]:
-    declared = {entry.name: entry.metadata for entry in fields(template)}
+    declared = {entry.name: entry.metadata for entry in knob_fields(template)}
     if knob not in declared:
         offer = did_you_mean(str(knob), declared)
         raise InputError(f"{template.template} has no knob {knob!r}.{offer} It has: {', '.join(declared) or 'none'}.")

@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Hashable, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Any, get_type_hints
 
 import cloudpickle
@@ -13,7 +13,7 @@ from msgspec import inspect as kinds
 
 from strop.errors import PluginError, blaming
 from strop.measure.pickling import pickled
-from strop.templates.template import Template
+from strop.templates.template import Template, knob_fields
 
 _PLAIN = (kinds.IntType, kinds.FloatType, kinds.BoolType, kinds.StrType, kinds.NoneType, kinds.LiteralType)
 _TYPES = "int, float, bool, str, None, or a tuple or NamedTuple of those"
@@ -45,7 +45,7 @@ def _check(template: type[Template]) -> None:
         raise PluginError(f"it lacks {' and '.join(sorted(template.__abstractmethods__))}. Define each.")
     if any(isinstance(value, Field) for value in vars(template).values()):
         raise PluginError("it has knobs, but is no dataclass. Put @dataclass(frozen=True) above it.")
-    for knob in fields(template):
+    for knob in knob_fields(template):
         if "choices" not in knob.metadata:
             raise PluginError(f"its field {knob.name!r} is no knob. Declare it with knob(...), or as a ClassVar.")
         if not _survives_json(kinds.type_info(get_type_hints(template)[knob.name])):

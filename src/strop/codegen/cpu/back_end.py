@@ -25,6 +25,7 @@ from strop.templates import Template, Workload
 def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
     stages = tuple(zip(module.symbols, (stage.items for stage in kernel.stages)))
     rounds = tuple((symbol, stage.rounds) for symbol, stage in zip(module.symbols, kernel.stages) if stage.rounds != 1)
+    threads = tuple((symbol, x.launch_threads) for symbol, x in zip(module.symbols, kernel.stages) if x.launch_threads)
     return BuiltKernel(
         module.digest,
         b"",
@@ -33,6 +34,7 @@ def _without_code(kernel: LoopKernel, module: Module) -> BuiltKernel:
         kernel.shared_bytes,
         kernel.private_bytes,
         rounds=rounds,
+        threads=threads,
         extensions=module.extensions,
     )
 
@@ -46,6 +48,7 @@ class CpuBackEnd(BackEnd):
     handles_open_sizes = True
     makes_object_code = True
     may_refuse_kernels = False
+    launches_on_threads = True
     alignment = ALIGNMENT
 
     needs_one_process = False

@@ -7,6 +7,7 @@ from strop.codegen.cpu import dims
 from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, Manifest, Program, SegmentMemory, variable_of
 from strop.graph.flow import Flow
 from strop.graph.open_sizes import Requirement, Setting
+from strop.ir.host import CallCycles
 from strop.ir.sizes import Condition, Dim, is_open
 from strop.ir.tensor import TensorType
 from strop.system.memory import address
@@ -29,6 +30,9 @@ class Call(NamedTuple):
     symbols: tuple[Dim, ...]
     elements: tuple[Dim, ...]
     rounds: tuple[tuple[str, Dim], ...]
+    threads: tuple[tuple[str, int], ...]
+    cycles: CallCycles
+    private_bytes: Dim
 
 
 class CacheSlots(NamedTuple):
@@ -90,7 +94,10 @@ def outline_of(program: Program) -> Outline:
     calls: list[list[Call]] = [[] for _ in plan.memory]
     for kernel, call in enumerate(manifest.calls):
         arguments = [locate(region, offset) for region, offset in call.arguments]
-        calls[call.segment].append(Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds))
+        private_bytes = call.private_bytes if program.host_plan else manifest.private_bytes
+        needs = call.threads, call.cycles, private_bytes
+        own = Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds, *needs)
+        calls[call.segment].append(own)
     held = [locate(region, offset) for region, offset in plan.held]
     open_sizes = _open_outline(manifest, plan) if manifest.is_open else None
     return Outline(len(manifest.checks), calls, plan.memory, plan.flow, held, open_sizes)

@@ -14,7 +14,7 @@ from strop.codegen.cpu.host import host_object
 from strop.codegen.kernel import BuiltKernel
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.functions import moved
-from strop.ir.host import HostBuilder, HostFunction
+from strop.ir.host import BY_CYCLES, HostBuilder, HostFunction, cycles_of_round
 from strop.ir.loops import Pointer
 from strop.targets import Target
 
@@ -36,7 +36,8 @@ def repeater_dims(
     items = [count for _, count in kernel.stages]
     rounds = [dict(kernel.rounds).get(symbol, 1) for symbol, _ in kernel.stages]
     lists = (items, list(map(int, is_shifted)), kernel.symbol_values, shifts)
-    return [scratch_stride, *map(len, lists), *chain(*lists), *rounds]
+    threads = [dict(kernel.threads).get(symbol, BY_CYCLES) for symbol, _ in kernel.stages]
+    return [scratch_stride, kernel.cycles, *map(len, lists), *chain(*lists), *rounds, *threads]
 
 
 @cache
@@ -46,12 +47,13 @@ def repeater_object(target: Target) -> bytes:
 
 def _repeater() -> HostFunction:
     host = HostBuilder()
-    scratch_stride, stage_count, argument_count, symbol_count, call_count = map(host.dim, range(5))
-    items = Pointer(host.dims, INDEX) + 5
+    scratch_stride, cycles, stage_count, argument_count, symbol_count, call_count = map(host.dim, range(6))
+    items = Pointer(host.dims, INDEX) + 6
     is_shifted = items + stage_count
     symbol_values = is_shifted + argument_count
     shifts = symbol_values + symbol_count
     rounds = shifts + call_count
+    threads = rounds + stage_count
     stages = Pointer(host.buffers, POINTER) + 1
     arguments = stages + stage_count
 
@@ -65,6 +67,14 @@ def _repeater() -> HostFunction:
             shift = (shifts + call).load() * (is_shifted + number).load()
             host.store(shifted + number, moved((arguments + number).load(), shift))
         for number in host.loop(stage_count):
-            for _ in host.loop((rounds + number).load()):
-                host.launch(call, (stages + number).load(), (items + number).load(), shifted.address)
+            own_rounds = host.let((rounds + number).load())
+            for _ in host.loop(own_rounds):
+                host.launch(
+                    call,
+                    (stages + number).load(),
+                    (items + number).load(),
+                    shifted.address,
+                    cycles=cycles_of_round(cycles, own_rounds),
+                    threads=(threads + number).load(),
+                )
     return host.finish()

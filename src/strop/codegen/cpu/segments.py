@@ -6,7 +6,7 @@ the one before it wrote.
 """
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from strop.codegen.cpu import dims
@@ -17,15 +17,19 @@ from strop.codegen.cpu.pool import MOST_ITEMS
 from strop.codegen.cpu.sizes import SizeWriter
 from strop.codegen.program import ARENA, ChosenAddress, SegmentMemory, variable_of
 from strop.graph.flow import LoopStep, Segment, all_steps
-from strop.ir.dtypes import INDEX, POINTER, UINT8
-from strop.ir.expr import Expr, Index, constant, equal, maximum, minimum, where
+from strop.ir.dtypes import FLOAT64, INDEX, POINTER, UINT8
+from strop.ir.expr import Expr, Index, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, is_null, moved, symbol
-from strop.ir.host import OK, HostBuilder
+from strop.ir.host import BY_CYCLES, MOST_CYCLES, OK, CallCycles, HostBuilder, cycles_of_round
 from strop.ir.loops import Pointer, Register
-from strop.ir.sizes import LARGEST_SYMBOL
+from strop.ir.sizes import LARGEST_SYMBOL, Dim, is_open
 
 _PAGE = 4096  # each thread's scratch starts on one
 _MOST_TOUCHED_BYTES = 32 << 20
+# All threads' scratch takes at most so many bytes, or else what so many threads need. A kernel that needs more than
+# its part then runs on fewer threads.
+_MOST_SCRATCH_BYTES = 256 << 20
+_THREADS_WITH_ANY_SCRATCH = 8
 
 
 class _Launch(NamedTuple):
@@ -35,6 +39,8 @@ class _Launch(NamedTuple):
     stages: list[tuple[str, Expr]]
     symbols: list[Expr]
     rounds: dict[str, Expr]
+    cycles: Expr
+    private_bytes: Expr
 
 
 class SegmentWriter:
@@ -126,7 +132,9 @@ class SegmentWriter:
         for number, entry in memory.maxima:
             sizes.bind_greatest(number, entry)
         # Computing a size may refuse the run, so all of them are computed before anything is allocated.
-        launches = [self._launch_of(call) for call in self._outline.calls[segment.number]]
+        cycles_of = cache(self._cycles_of)  # most kernels of a model are alike
+        calls = self._outline.calls[segment.number]
+        launches = [self._launch_of(call, cycles_of(call.cycles, call.elements)) for call in calls]
         choices = [(x, sizes.value(x.is_output), sizes.value(x.offset)) for x in memory.chosen]
 
         if launches or segment.number == 0:
@@ -145,14 +153,31 @@ class SegmentWriter:
         for launch in launches:
             arguments = host.argument_list([*map(self._address, launch.call.arguments), *launch.symbols])
             for stage, items in launch.stages:
-                for _ in host.loop(launch.rounds.get(stage, 1), name="round"):
-                    host.launch(launch.call.kernel, symbol(stage), items, arguments)
+                rounds = launch.rounds.get(stage, constant(1))
+                for _ in host.loop(rounds, name="round"):
+                    host.launch(
+                        launch.call.kernel,
+                        symbol(stage),
+                        items,
+                        arguments,
+                        cycles=cycles_of_round(launch.cycles, rounds) if stage in launch.rounds else launch.cycles,
+                        threads=dict(launch.call.threads).get(stage, BY_CYCLES),
+                        private_bytes=launch.private_bytes,
+                    )
 
     @cached_property
     def _requirement_numbers(self) -> dict[object, int]:
         return {requirement: number for number, requirement in enumerate(self._open.later)}
 
-    def _launch_of(self, call: Call) -> _Launch:
+    def _cycles_of(self, cycles: CallCycles, elements: tuple[Dim, ...]) -> Expr:
+        """Do what `CallCycles.at` does, in floats that cannot overflow."""
+        counts = [cast(self._sizes.value(count), FLOAT64) for count in elements if is_open(count) and cycles.an_element]
+        if not counts:
+            return constant(cycles.least)
+        total = minimum(sum(counts[1:], counts[0]) * cycles.an_element, float(MOST_CYCLES))
+        return self._host.let(maximum(cast(total, INDEX), cycles.least), "cycles")
+
+    def _launch_of(self, call: Call, cycles: Expr) -> _Launch:
         """Compute what a call needs, and refuse sizes that its kernel or the pool cannot take."""
         sizes = self._sizes
         for location in call.arguments:
@@ -170,7 +195,7 @@ class SegmentWriter:
                 sizes.refuse_above(items, MOST_ITEMS)
         items_of = dict(stages)
         rounds = {stage: where(items_of[stage] > 0, sizes.value(count), 0) for stage, count in call.rounds}
-        return _Launch(call, stages, symbols, rounds)
+        return _Launch(call, stages, symbols, rounds, cycles, _in_pages(sizes.value(call.private_bytes)))
 
     # Memory
 
@@ -178,9 +203,12 @@ class SegmentWriter:
         """One block holds the arena and each thread's scratch, so that they share huge pages."""
         host = self._host
         scratch_offset = host.let(_in_pages(self._sizes.value(memory.arena_bytes)))
-        scratch_stride = host.let(_in_pages(self._sizes.value(memory.private_bytes)))
+        private_bytes = host.let(_in_pages(self._sizes.value(memory.private_bytes)))
         if self._outline.open_sizes:
-            self._sizes.refuse_above(scratch_stride, dims.BYTES_CEILING / host.threads)
+            self._sizes.refuse_above(private_bytes, dims.BYTES_CEILING / host.threads)
+        least_threads = minimum(host.threads, _THREADS_WITH_ANY_SCRATCH)
+        all_scratch = maximum(least_threads * private_bytes, _MOST_SCRATCH_BYTES)
+        scratch_stride = host.let(minimum(private_bytes, _in_pages(all_scratch / host.threads + 1)))
         nbytes = host.let(scratch_offset + host.threads * scratch_stride)
         if is_first:
             self._allocate_first_arena(nbytes)

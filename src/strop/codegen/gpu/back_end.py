@@ -37,6 +37,7 @@ class GpuBackEnd(BackEnd):
     handles_open_sizes = False
     makes_object_code = False
     may_refuse_kernels = True
+    launches_on_threads = False
     alignment = BINDING_ALIGNMENT  # with less, the bindings of neighbours could overlap, which costs WebGPU a copy
 
     needs_one_process = True  # each would compile every kernel again, and one that hung would stall the others

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from typing import Literal
 
 from strop.codegen.space import default_schedule
@@ -31,7 +30,7 @@ from strop.report.page.data import (
 from strop.report.page.history import TuningTimeline
 from strop.report.page.timing import Timings
 from strop.templates import Schedule, Workload
-from strop.templates.template import knob_text
+from strop.templates.template import knob_fields, knob_text
 
 _POINTS = 40_000  # trials that are drawn on the whole page
 _LEAST_POINTS = 16  # for one variant
@@ -155,7 +154,7 @@ def _state(choice: Choice) -> Literal["tuned", "untuned", "fixed"]:
 
 def _note(schedule: Schedule) -> TemplateNote:
     algorithm = " ".join(documentation(schedule).partition("\n\n")[0].split())
-    return TemplateNote(algorithm, {knob.name: knob.metadata["meaning"] for knob in fields(schedule)})
+    return TemplateNote(algorithm, {knob.name: knob.metadata["meaning"] for knob in knob_fields(type(schedule))})
 
 
 def _curve(found: Survey, timings: Timings, history: TuningTimeline) -> Curve:

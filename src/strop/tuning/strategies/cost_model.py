@@ -156,6 +156,7 @@ def _read(records: RecordStore, own: Target) -> Iterator[tuple[Workload, dict[Sc
             ranked = standings(trials, "cold", sizes=sizes)
             schedules = ((schedule_from_json(standing.trial.schedule), standing.seconds) for standing in ranked[::-1])
             seconds = {schedule: time for schedule, time in schedules if schedule and schedule.applies(variant)}
+            seconds = {schedule: time for schedule, time in seconds.items() if not schedule.launch_threads}
             if seconds:
                 is_cold = any(m.timing == "cold" for m in ranked[0].trial.measurements)
                 with suppress(LookupError, ShapeError):  # the sizes may be damaged

@@ -35,4 +35,4 @@ def _crossed(population: Sequence[Schedule], random: Random) -> Schedule:
 def _mutated(space: Space, schedule: Schedule, random: Random) -> Schedule:
     free = [(name, values) for name, values in space.choices[type(schedule)].items() if len(values) > 1]
     changed = random.sample(free, min(random.randint(1, 2), len(free)))
-    return replace(schedule, **{name: random.choice(values) for name, values in changed})
+    return with_knob(schedule, name, random.choice(values) for name, values in changed)
