@@ -23,7 +23,7 @@ from strop.ops.recurrent import Recurrent
 from strop.templates.by_size import BySize, combined
 from strop.templates.ranges import choices_in_scope, is_plausible
 from strop.templates.ranking import Choices, algorithms, best_estimated, distinct, ranked
-from strop.templates.template import Schedule, Scope, Template, Workload, with_knob
+from strop.templates.template import Schedule, Scope, Template, Workload, with_knobs
 
 T = TypeVar("T")
 
@@ -282,7 +282,7 @@ class Space:
         """Return the schedules that differ from this one in one knob."""
         knobs = schedule.knobs
         return [
-            with_knob(schedule, name, value)
+            with_knobs(schedule, {name: value})
             for name, values in self.choices[type(schedule)].items()
             for value in values
             if value != knobs[name]

@@ -312,8 +312,8 @@ def knob_fields(template: type[Template]) -> tuple[Field[Any], ...]:
     return tuple(entry for entry in fields(template) if entry.name != "launch_threads")
 
 
-def with_knob(schedule: Schedule, name: str, value: Any) -> Schedule:
-    return replace(schedule, **{name: value})
+def with_knobs(schedule: Schedule, values: dict[str, Any]) -> Schedule:
+    return replace(schedule, **values)
 
 
 def knob_text(value: object, separator: str = "x") -> str:

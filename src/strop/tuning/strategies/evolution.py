@@ -7,6 +7,7 @@ from random import Random
 from strop.codegen.space import Space
 from strop.ir.loops import Array
 from strop.templates import Schedule
+from strop.templates.template import with_knobs
 
 _GENERATIONS = 3
 _CHILDREN = 48  # in each generation
@@ -35,4 +36,4 @@ def _crossed(population: Sequence[Schedule], random: Random) -> Schedule:
 def _mutated(space: Space, schedule: Schedule, random: Random) -> Schedule:
     free = [(name, values) for name, values in space.choices[type(schedule)].items() if len(values) > 1]
     changed = random.sample(free, min(random.randint(1, 2), len(free)))
-    return with_knob(schedule, name, random.choice(values) for name, values in changed)
+    return with_knobs(schedule, {name: random.choice(values) for name, values in changed})
