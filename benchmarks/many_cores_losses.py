@@ -14,9 +14,9 @@ _CACHE_SHARE = 0.5  # of the cores' own caches that counts, since several cores 
 CAUSES = {
     "extra work": "the items take longer in all than on one thread, from another schedule or from colder caches",
     "serial": "a stage runs on one thread",
-    "few items": "a stage has work for only some of the threads",
+    "few items": "a stage has items for only some of the threads, or is too short to be given to all",
     "uneven": "threads wait for the busiest one",
-    "barriers": "starting and ending stages, with dealing and stealing",
+    "barriers": "starting and ending stages, with claiming and stealing items",
     "memory": "the threads together need more than memory delivers",
 }
 
@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     kernel: int
     threads: int  # that it may use
     item_times: Sequence[float]
+    cycles: int = 0  # as its launch estimates them
 
 
 @dataclass
@@ -65,7 +66,7 @@ def kernel_times(
 
 def _add_stage(kernel: KernelTime, stage: Stage, threads: int) -> float:
     """Add a stage's work and losses to its kernel, and return the time in which its threads may read memory."""
-    outcome = simulate(stage.item_times, stage.threads)
+    outcome = simulate(stage.item_times, stage.threads, stage.cycles)
     work = sum(stage.item_times)
     used = min(stage.threads, len(stage.item_times))
     kernel.work += work

@@ -16,7 +16,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from many_cores_pool import Items, simulate
+from many_cores_pool import Items, allowed_threads, simulate
 
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import object_code
@@ -33,15 +33,16 @@ from strop.targets import resolve_target
 
 _LINE = 64  # bytes
 _CALL_WORDS = 4  # the thread, the first item, the end, and the nanoseconds that the call took
-_LAUNCH = CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64, c_void_p)
+_LAUNCH = CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64)
 
 
-@routine(POINTER, POINTER, POINTER, POINTER, INDEX, POINTER, INDEX)
+@routine(POINTER, POINTER, POINTER, INDEX, POINTER, INDEX, POINTER, INDEX)
 def _make_calls(
     f: SystemBuilder,
     pool_address: Expr,
     stage: Expr,
     arguments: Expr,
+    scratch_stride: Expr,
     calls: Expr,
     count: Expr,
     filler: Expr,
@@ -57,7 +58,7 @@ def _make_calls(
         f.assign(last_thread, thread)
         for line in f.loop(f.let(is_first * lines)):
             f.atomic_load(Pointer(moved(filler, line * _LINE), INDEX), "acquire")  # which LLVM may not leave out
-        scratch = f.let(moved(pool.scratch.load(), thread * pool.scratch_stride.load()))
+        scratch = f.let(moved(pool.scratch.load(), thread * scratch_stride))
         start = f.nanoseconds()
         f.call_address(stage, None, arguments, scratch, first, end, pool.must_stop.load(), pool_address, is_first)
         f.store(call + 3, f.nanoseconds() - start)
@@ -73,15 +74,21 @@ def _replace_launch(f: SystemBuilder, pool_address: Expr, launch: Expr, threads:
     f.return_(own)
 
 
+@routine(POINTER, returns=INDEX)
+def _scratch_stride(f: SystemBuilder, pool_address: Expr) -> None:
+    f.return_(PoolInterface(pool_address).scratch_stride.load())
+
+
 class _Native:
     def __init__(self) -> None:
         target = resolve_target()
-        routines = (_make_calls, _replace_launch)
+        routines = (_make_calls, _replace_launch, _scratch_stride)
         text = render_functions(build_functions(routines, partial(system_builder, target)), target)
         self._code = LoadedObjects([object_code(text, target)], [x.name for x in routines])
-        make_calls_type = CFUNCTYPE(None, *[c_void_p] * 4, c_int64, c_void_p, c_int64)
+        make_calls_type = CFUNCTYPE(None, *[c_void_p] * 3, c_int64, c_void_p, c_int64, c_void_p, c_int64)
         self.make_calls = make_calls_type(self._code[_make_calls.name])
         self.replace_launch = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int64)(self._code[_replace_launch.name])
+        self.scratch_stride = CFUNCTYPE(c_int64, c_void_p)(self._code[_scratch_stride.name])
         self.filler = allocate(2 * target.l2_bytes)
         self.filler[:] = 1  # untouched pages would all be the same one
 
@@ -95,7 +102,8 @@ class TimedStage:
 
     kernel: int
     items: int
-    threads: int  # that the launch may use
+    threads: int  # that take part
+    cycles: int  # as the launch estimates them
     calls: Array = field(init=False)  # a row of `_CALL_WORDS` for each
     samples: list[Array] = field(init=False)  # the time of each call, in each run since the calls were set
 
@@ -129,7 +137,7 @@ class ItemTimer:
         for _ in range(2):
             self.time_run()
         for stage in self.stages:
-            stage.set_calls(simulate(stage.item_times(np.min), stage.threads).calls)
+            stage.set_calls(simulate(stage.item_times(np.min), stage.threads, stage.cycles).calls)
 
     def time_run(self) -> None:
         self._position = 0
@@ -147,21 +155,35 @@ class ItemTimer:
         finally:
             _native().replace_launch(pool, own, 1)
 
-    def _launch(self, pool: int, kernel: int, function: int, items: int, arguments: int) -> None:
+    def _launch(
+        self,
+        pool: int,
+        kernel: int,
+        function: int,
+        items: int,
+        arguments: int,
+        cycles: int,
+        threads: int,
+        private_bytes: int,
+    ) -> None:
         if items <= 0:
             return
+        native = _native()
+        width = min(allowed_threads(self._threads, cycles, threads), items)
+        stride = native.scratch_stride(pool)
+        if private_bytes > stride:  # then fewer threads divide the scratch of all
+            width = max(min(width, self._threads * stride // private_bytes), 1)
+            stride = private_bytes
         if self._position == len(self.stages):
-            threads = self._threads if items > 1 else 1
-            self.stages.append(TimedStage(kernel, items, threads))
-            self.stages[-1].set_calls(simulate([1e6] * items, threads, may_steal=False).calls)
+            self.stages.append(TimedStage(kernel, items, width, cycles))
+            self.stages[-1].set_calls(simulate([1.0] * items, width, cycles, may_steal=False).calls)
         stage = self.stages[self._position]
         self._position += 1
 
         # From one serial stage to the next, the caller's core keeps what it has.
         is_shared = stage.threads > 1
-        native = _native()
         lines = native.filler.size // _LINE if is_shared or self._was_shared else 0
         self._was_shared = is_shared
         calls = stage.calls
-        native.make_calls(pool, function, arguments, address(calls), len(calls), address(native.filler), lines)
+        native.make_calls(pool, function, arguments, stride, address(calls), len(calls), address(native.filler), lines)
         stage.samples.append(calls[:, 3].copy())
