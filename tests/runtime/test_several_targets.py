@@ -9,6 +9,7 @@ import pytest
 from draws import draws
 from graph.models import Net
 from networks import fingerprint
+from portable import WINDOWS
 
 import strop
 from strop import InputError
@@ -18,7 +19,9 @@ from strop.targets import TARGETS, can_run, host, resolve_target
 from strop.targets.lists import split_targets
 
 needs_sse4 = pytest.mark.skipif(not can_run(resolve_target("sse4")), reason="needs an x86-64 processor")
-HERE, ELSEWHERE = ("sse2", "neon") if can_run(resolve_target("sse2")) else ("neon", "sse2")
+FOR_ARM = "-linux" if WINDOWS else ""  # there is no target for Windows on Arm
+NEON = f"neon{FOR_ARM}"
+HERE, ELSEWHERE = ("sse2", NEON) if can_run(resolve_target("sse2")) else (NEON, "sse2")
 OTHER_SYSTEM = "linux" if resolve_target().system == "darwin" else "macos"
 
 
@@ -42,7 +45,7 @@ def assert_answers(model, answer=ANSWER):
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     path = tmp_path_factory.mktemp("mixed") / "m.strop"
-    model = strop.compile(MODEL, target=f"sse2, sse4-{OTHER_SYSTEM}, neon, sse4", threads=2)
+    model = strop.compile(MODEL, target=f"sse2, sse4-{OTHER_SYSTEM}, {NEON}, sse4", threads=2)
     model.save(path)
     return model, path
 
@@ -69,7 +72,7 @@ def test_spellings_of_a_list(given, names):
 @needs_sse4
 def test_the_best_target_that_the_processor_runs_is_picked(mixed, monkeypatch):
     model, path = mixed
-    assert model.targets == (f"sse4-{OTHER_SYSTEM}", "sse4", "sse2", "neon")
+    assert model.targets == (f"sse4-{OTHER_SYSTEM}", "sse4", "sse2", NEON)
     for best in ("sse4", "sse2"):
         monkeypatch.setattr(host, "_features", lambda: TARGETS[best].features)
         loaded, copy = strop.load(path), pickle.loads(pickle.dumps(model))
@@ -91,7 +94,7 @@ def test_saving_a_loaded_model_says_what_is_lost(mixed, tmp_path):
 
 
 def test_the_error_lists_what_the_file_has(mixed, tmp_path):
-    with pytest.raises(InputError, match=f"has code for .*sse2, neon. It has none for {ELSEWHERE} that"):
+    with pytest.raises(InputError, match=f"has code for .*sse2, {NEON}. It has none for {ELSEWHERE} that"):
         strop.load(mixed[1], target=ELSEWHERE)
     with pytest.raises(InputError, match="there is no target 'sse5'"):
         strop.load(mixed[1], target="sse5")
@@ -101,14 +104,16 @@ def test_the_error_lists_what_the_file_has(mixed, tmp_path):
 
 
 def test_targets_with_the_same_code_are_held_once():
-    assert strop.compile(MODEL, target="neon-dotprod,neon,arm64").targets == ("neon",)
+    assert strop.compile(MODEL, target=f"neon-dotprod{FOR_ARM},{NEON},arm64{FOR_ARM}").targets == (NEON,)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16])
 def test_equal_weights_are_stored_once(dtype, tmp_path):
     source, _, answer = scaling(dtype)
-    model = strop.compile(source, target=f"sse4-{OTHER_SYSTEM},sse2,neon", threads=2)
+    model = strop.compile(source, target=f"sse4-{OTHER_SYSTEM},sse2,{NEON}", threads=2)
     model.save(path := tmp_path / "m.strop")
+    pickle.loads(pickle.dumps(model)).save(tmp_path / "again.strop")
+    assert fingerprint(tmp_path / "again.strop") == fingerprint(path)
     programs = read_programs(path)
     code_bytes = sum(len(code) for program in programs for code in program.objects)
     assert path.stat().st_size - code_bytes < dtype.nbytes(answer.size) + 40_000

@@ -176,7 +176,7 @@ class Program:
     weights: Array  # bytes, aligned
     borrowed: tuple[Array, ...] = ()  # weights that lie outside that block, so that the program cannot be saved
     host_plan: HostPlan | None = None  # until the back end has completed the program
-    weight_sizes: tuple[int, ...] = ()  # the bytes of each weight in the block, in order. A file does not keep them
+    weight_sizes: tuple[int, ...] = ()  # the bytes of each weight in the block, in order; none if they are not known
 
     @property
     def weight_blocks(self) -> tuple[Array, ...]:

@@ -49,6 +49,7 @@ class _FileHeader(msgspec.Struct, omit_defaults=True):
     narrow_runs: list[NarrowRun] = []
     shared: list[Span] = []  # the weights that an earlier target has stored
     is_followed: bool = False  # by another target
+    weight_sizes: tuple[int, ...] = ()  # so that equal weights are found again when the program is saved with others
 
 
 def write_programs(programs: Sequence[Program], path: PathLike) -> None:
@@ -76,9 +77,10 @@ def file_contents(programs: Sequence[Program]) -> list[bytes | memoryview]:
         shared = earlier.shared_with(program)
         runs = narrow_runs(weights, shared)
         object_bytes = list(map(len, program.objects))
-        header = msgspec.json.encode(
-            _FileHeader(program.manifest, object_bytes, weights.size, runs, shared, is_followed)
+        fields = _FileHeader(
+            program.manifest, object_bytes, weights.size, runs, shared, is_followed, program.weight_sizes
         )
+        header = msgspec.json.encode(fields)
         code = b"".join(program.objects)
         weights_offset = sum(map(len, contents)) + _PREFIX.size + len(header) + len(code)
         own = own_spans(weights.size, runs, shared, weights_offset)
@@ -175,7 +177,7 @@ class ProgramFile:
         parts = read_parts(self._file, weights, [*entry.own_spans, *header.shared])
         if _checksum(self._version, entry.text + b"".join(objects), parts) != entry.checksum:
             raise self._damaged()
-        program = Program(header.manifest, objects, weights)
+        program = Program(header.manifest, objects, weights, weight_sizes=header.weight_sizes)
         if self._version in OLD_VERSIONS:
             return upgraded(program)
         if is_from_between_releases(program):
