@@ -16,6 +16,7 @@ from windows_programs import TARGET, ZIG, ZIG_CC, build, compiled, launcher, lin
 import strop
 from strop.api.compiling import seeded_feeds
 from strop.export import library
+from strop.targets import can_run, resolve_target
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples/c"
@@ -144,6 +145,20 @@ def test_open_sizes_loops_and_late_outputs(tmp_path):
     launcher()
     strop.save_library(strop.compile(SERIES, target=TARGET, threads=2), tmp_path / "model.dll")
     execute(tmp_path, *build(tmp_path, HERE / "late_outputs.c", "model.lib"))
+
+
+@pytest.mark.system
+def test_a_dll_runs_the_best_of_its_targets(tmp_path):
+    launcher()
+    source = convolutions((16, 3))
+    program = main_for(["m"]).replace("RUN(m);", "RUN(m); fputs(m_target(), stderr);")
+    strop.save_library(strop.compile(source, target=f"sse4-windows,{TARGET},avx512-windows"), tmp_path / "m.dll")
+    best = "avx512" if can_run(resolve_target("avx512")) else "avx2"
+    here = strop.compile(source, target=best)
+    feeds = seeded_feeds(here, 0)
+    done = execute(tmp_path, *build(tmp_path, program, "m.lib"), input=feeds["x"].tobytes())
+    assert done.stderr.decode().endswith(best)
+    np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), here.run(None, feeds)[0].ravel(), atol=1e-5)
 
 
 @pytest.mark.system
