@@ -19,6 +19,7 @@ from compatibility.test_released_files import assert_is_the_shipped_models, skip
 from devices.on_agent import QEMU, on_linux, require_qemu
 from flow_models import SERIES, SERIES_FAULTS, series_feeds
 from frontends.support import assert_same, run_onnxruntime
+from gpu.harness import target_for
 from networks import QUICK, convolutions, error_against_onnxruntime
 
 import strop
@@ -27,7 +28,6 @@ from strop.codegen.space import schedule_from_json
 from strop.records import RecordStore
 from strop.runtime import read_program
 from strop.runtime.file import VERSION
-from strop.targets.host_gpus import devices
 
 SAMPLES = Path(__file__).parents[1] / "data" / "formats" / "v1"
 ADDITIONS = SAMPLES.with_name("v2")
@@ -217,6 +217,5 @@ def test_a_gpus_model_is_read(language):
 @pytest.mark.system
 @pytest.mark.parametrize(("language", "target"), [("opencl", "opencl"), ("wgsl", "vulkan")])
 def test_a_gpus_model_runs(language, target):
-    if not devices(target):
-        pytest.skip(f"needs a device for {target}")
+    target_for(target)  # which skips the test where there is no library or no driver
     assert error_against_onnxruntime(strop.load(ADDITIONS / f"{language}.strop"), convolutions((8, 3), (4, 1))) < 1e-5

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from codegen.harness import RUNNABLE, run_kernel
 from draws import draws
+from gpu.harness import target_for
 
 from strop import extend, ops
 from strop.codegen.space import Space, default_schedule
@@ -18,7 +19,6 @@ from strop.measure.work import kernels
 from strop.measure.work.oracle import Oracle
 from strop.ops.cumulative import Cumulative
 from strop.ops.recurrent import Lstm, Rnn
-from strop.targets.host_gpus import devices, gpu_target
 from strop.templates import Workload
 
 SIGMOID, TANH = ("sigmoid", ()), ("tanh", ())
@@ -178,10 +178,8 @@ INTEGER_OPERATORS = [
 )
 @pytest.mark.parametrize("number", range(len(INTEGER_OPERATORS)))
 def test_no_right_kernel_on_integers_is_called_wrong(number, api, seed):
-    if api and not devices(api):
-        pytest.skip(f"needs a device for {api}")
     draw = Random(f"{number} {api} {seed}")
-    target = gpu_target(api) if api else draw.choice(RUNNABLE)
+    target = target_for(api) if api else draw.choice(RUNNABLE)
     op, count = INTEGER_OPERATORS[number]
     variant = variant_of(op, *[TensorType((13, 13), draw.choice(INTEGERS))] * count)
     assert fault_of_trial(variant, Space(Workload(variant, target)).draw(draw), target) == ""
