@@ -10,6 +10,7 @@
 #   make conformance                                  run all of ONNX's node cases
 #   make operators                                    write docs/operators.md from the code
 #   make lint                                         check style, types and layers
+#   make lint-workflows                               check GitHub's workflows and the shell scripts; needs micromamba
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
 #   make env                                          install the development tools and every peer
 #   make clean                                        remove what the above made, except .venv
@@ -27,11 +28,12 @@ export MODEL MODELS TIME THREADS SOAK PYTHON
 
 PY := .venv/bin/python
 INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+LINTERS := build/linters
 LOWEST := build/lowest
 INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile -c $(LOWEST)/versions.txt
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint bench env clean has-models bytecode
+.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint lint-workflows bench env clean has-models bytecode
 .NOTPARALLEL:
 
 demo: bytecode
@@ -77,6 +79,15 @@ lint: .venv/.has-tools
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy src benchmarks scripts
 	$(PY) .venv/bin/lint-imports
+
+# actionlint also gives each workflow's commands to shellcheck.
+lint-workflows: $(LINTERS)/bin/actionlint
+	$(LINTERS)/bin/actionlint -shellcheck $(LINTERS)/bin/shellcheck .github/workflows/*.yml
+	$(LINTERS)/bin/shellcheck .ci/run scripts/*.sh
+
+$(LINTERS)/bin/actionlint:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba, which fetches actionlint and shellcheck." >&2; exit 2; }
+	micromamba create --quiet --yes --prefix "$$PWD/$(LINTERS)" --override-channels --channel conda-forge actionlint shellcheck
 
 bench: has-models .venv/.has-openvino bytecode
 	@$(PY) benchmarks/compare.py --time "$${TIME:-60}" --threads "$${THREADS:-1,2}" -- "$$MODELS"
