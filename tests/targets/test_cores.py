@@ -3,19 +3,27 @@
 import ctypes
 import os
 import platform
+import struct
 import sys
+from contextlib import closing
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_void_p
 from errno import EAGAIN
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from mock_system import LIBC, load_object
 
 import strop
+from strop.measure.machines import loaded
+from strop.measure.machines.agent import facts
 from strop.measure.machines.agent.address import parse_address
 from strop.measure.machines.agent.facts import ask_facts
-from strop.system import host
+from strop.measure.machines.agent.machine import RemoteMachine
+from strop.system import host, linux
+from strop.system.cores import fastest
+from strop.system.windows import topology
 
 GIB = 1 << 30
 CPUS = 128  # hardware threads n and n + 64 share a core
@@ -70,6 +78,37 @@ CASES.append(pytest.param(TOPOLOGY, [0, 64, 65, 66, 2], 3, id="affinity"))
 CASES.append(pytest.param({}, [0, 64, 65], 3, id="no topology"))
 
 
+def chip(*kinds):
+    """Each kind is its cores, their hardware threads, their capacity and their MHz. Return its files and processors."""
+    files, cpus = {}, 0
+    for cores, threads, capacity, megahertz in kinds:
+        for cpu in range(cpus, cpus + cores * threads):
+            first = cpu - (cpu - cpus) % threads
+            own = {
+                "topology/thread_siblings_list": f"{first}-{first + threads - 1}" if threads > 1 else first,
+                "cpu_capacity": capacity,
+                "cpufreq/cpuinfo_max_freq": megahertz and 1000 * megahertz,
+            }
+            files |= {f"/sys/devices/system/cpu/cpu{cpu}/{name}": f"{x}\n" for name, x in own.items() if x is not None}
+        cpus += cores * threads
+    return files, range(cpus)
+
+
+BIG_LITTLE = chip((4, 1, 414, 1800), (4, 1, 1024, 2400))
+P_AND_E = chip((2, 2, 1024, 5800), (6, 2, 1024, 5500), (16, 1, 1024, 4300))
+CHIPS = {
+    "big and little": (*BIG_LITTLE, 4),
+    "confined to the little cores": (BIG_LITTLE[0], range(3), 3),
+    "P and E": (*P_AND_E, 24),
+    "P, E and low-power E": (*chip((6, 2, None, 4800), (8, 1, None, 3800), (2, 1, None, 2500)), 14),
+    "at the least speed": (*chip((1, 1, 1000, None), (2, 1, 600, None), (4, 1, 599, None)), 3),
+    "some speeds not told": (*chip((2, 1, 1024, 3000), (2, 1, None, 0), (1, 1, "<unknown>", None)), 5),
+    "192 cores": (*chip((192, 2, None, 3700)), 192),
+    "a few of 4096": (chip((2048, 2, None, None))[0], [0, 1, 1030, 1031, 4095], 3),
+}
+CASES += [pytest.param(*case, id=name) for name, case in CHIPS.items()]
+
+
 def mac(*levels):
     """Each level is its name, its cores, and its two caches in KiB. `hw.*cachesize` tell of the last level."""
     settings = {"hw.nperflevels": len(levels), "hw.physicalcpu": sum(level[1] for level in levels)}
@@ -116,6 +155,76 @@ def test_the_agents_facts(files, cpus, cores):
         }
 
     assert ask_facts(SimpleNamespace(describe=describe), parse_address("exec:env")).cores == cores
+
+
+@pytest.mark.parametrize(
+    ("machine", "threads", "wanted"),
+    [
+        (P_AND_E, 1, range(16)),
+        (P_AND_E, 8, range(16)),
+        (P_AND_E, 9, range(32)),
+        (P_AND_E, 99, range(32)),
+        (BIG_LITTLE, 4, range(4, 8)),
+        (BIG_LITTLE, 5, range(8)),
+    ],
+)
+def test_trials_keep_to_the_fastest_cores_that_they_need(machine, threads, wanted):
+    files, cpus = machine
+    assert fastest(linux.processors(cpus, lambda path: files.get(path, "").strip()), threads) == list(wanted)
+
+
+def test_windows_ranks_its_cores():
+    def records(*cores):
+        return b"".join(struct.pack("<IIxB20xHQH6x", 0, 48, rank, 1, mask, group) for rank, mask, group in cores)
+
+    hybrid = records((1, 0b11, 0), (1, 0b1100, 0), (0, 0b10000, 0), (0, 0b100000, 0))
+    assert fastest(topology.processors(hybrid), 2) == [0, 1, 2, 3]
+    assert fastest(topology.processors(hybrid), 3) == [0, 1, 2, 3, 4, 5]
+    assert fastest(topology.processors(hybrid, topology.Threads(0, 0b110100)), 1) == [2]
+    assert topology.processors(records((0, 1, 0), (0, 1, 1))) == []
+
+
+@pytest.fixture
+def one_fast_core(monkeypatch):
+    """Pretend that the last processor of this machine is twice as fast as the others, and return its number."""
+    if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("it needs two of Linux's processors")
+    best = max(os.sched_getaffinity(0))
+    real = linux.processors
+
+    def processors(cpus, _):
+        return real(cpus, lambda path: "" if "capacity" not in path else "2" if f"/cpu{best}/" in path else "1")
+
+    monkeypatch.setattr(linux, "processors", processors)
+    monkeypatch.setattr(facts, "processors", processors)
+    monkeypatch.setattr(host, "_fastest_if_mixed", host._fastest_if_mixed.__wrapped__)
+    return best
+
+
+@pytest.mark.system
+def test_a_model_is_timed_on_the_fast_core_and_the_caller_is_then_free_again(one_fast_core, monkeypatch):
+    before, seen = os.sched_getaffinity(0), []
+    model = strop.compile("zoo:tiny", threads=1)
+    feeds = {x.name: np.zeros(x.shape, np.float32) for x in model.get_inputs()}
+    monkeypatch.setattr(loaded, "time_kernels", lambda *_: seen.append(os.sched_getaffinity(0)))
+    for threads in (1, 2):
+        loaded.LocalMachine().load_model(model._program, threads, feeds).time_kernels(warm_up=0.001)
+    assert seen == [{one_fast_core}, before]
+    assert os.sched_getaffinity(0) == before
+
+
+@pytest.mark.system
+def test_the_agent_keeps_to_the_fast_core(one_fast_core):
+    others = psutil.Process().children(recursive=True)
+    with closing(RemoteMachine(parse_address("exec:env"), None)) as machine:
+        assert machine.facts().cores == 1
+        for threads, wanted in [(1, {one_fast_core}), (2, os.sched_getaffinity(0))]:
+            with machine.session() as memory:
+                memory.use_threads(threads)
+                memory.agent.describe([])  # so that it has done that
+            agents = [child for child in psutil.Process().children(recursive=True) if child not in others]
+            (serving,) = (agent for agent in agents if not agent.children())
+            assert set(serving.cpu_affinity()) == wanted
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,15 @@ import os
 import platform
 import sys
 import sysconfig
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
 
-from strop.system import cgroups, linux, macos
+from strop.system import cgroups, cores, linux, macos
 from strop.system.processes import run_program
 
 if sys.platform == "win32":
@@ -53,13 +56,49 @@ def logical_processors() -> int:
 
 
 def usable_cores() -> int:
-    """Return the number of physical cores that this process may use, within its CPU quota. On a Mac, the fast ones."""
+    """Return the number of physical cores that this process may use, within its CPU quota, without very slow ones."""
     if sys.platform == "win32":
         return windows.usable_cores()
     if SYSTEM == "linux":
-        cores = linux.physical_cores(os.sched_getaffinity(0), _read)
-        return cgroups.within_quota(cores, _read)
+        return cgroups.within_quota(cores.useful_cores(_processors()), _read)
     return macos.fast_cores(_sysctl)
+
+
+def _processors() -> list[cores.Processor]:
+    """Return the hardware threads among which this process can choose. macOS lets it choose none."""
+    if sys.platform == "win32":
+        return windows.processors()
+    return linux.processors(os.sched_getaffinity(0), _read) if SYSTEM == "linux" else []
+
+
+@contextmanager
+def on_fastest_cores(threads: int) -> Iterator[None]:
+    """Keep this thread, and those that it starts in the block, to the fastest cores that so many threads need.
+
+    Code that is timed then cannot land on a slow core by chance. Where all cores are alike, this does nothing.
+    On Windows it holds for the whole process, until the block ends.
+    """
+    wanted = _fastest_if_mixed(threads)
+    if not wanted:
+        yield
+        return
+    # On Linux, psutil takes a thread's id for that of a process.
+    me = psutil.Process(threading.get_native_id() if SYSTEM == "linux" else None)
+    before = me.cpu_affinity()
+    try:
+        with suppress(ValueError, OSError, psutil.Error):  # those processors may have been taken away since
+            me.cpu_affinity([number for number in wanted if number in before] or before)
+        yield
+    finally:
+        with suppress(ValueError, OSError, psutil.Error):
+            me.cpu_affinity(before)
+
+
+@cache
+def _fastest_if_mixed(threads: int) -> list[int]:
+    processors = _processors()
+    numbers = cores.fastest(processors, threads)
+    return numbers if len(numbers) < len(processors) else []
 
 
 def usable_memory() -> int:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from strop.errors import InputError
+from strop.system.cores import Processor
 from strop.targets.features import MATRIX_FEATURES
 from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, KIB, Device, Target, target_named
@@ -21,6 +22,7 @@ class Facts:
     caches: Mapping[int, int]  # bytes by level
     system: str = "linux"
     is_emulated: bool = False
+    processors: tuple[Processor, ...] = field(default=(), compare=False, repr=False)  # of a device
 
     def __str__(self) -> str:
         return f"{self.name} with {self.cores} {'core' if self.cores == 1 else 'cores'}"

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
-from strop.codegen.back_ends import back_end_of
+from strop.codegen.back_ends import back_end_of, target_of
 from strop.codegen.guarded import Guarded
 from strop.codegen.interface import TimedCalls, TracedProgram
 from strop.codegen.program import Program
@@ -15,6 +17,7 @@ from strop.ir.loops import Array
 from strop.measure.machines.machine import Machine
 from strop.runtime.model import Model, repeat_draws, time_kernels
 from strop.runtime.time_limit import TimeLimit
+from strop.system.host import on_fastest_cores
 from strop.targets import Target
 from strop.targets.facts import Facts
 from strop.targets.host import host_facts
@@ -30,17 +33,29 @@ class LocalMachine:
     def run_guarded(
         self, target: Target, threads: int, kernel: BuiltKernel, inputs: Sequence[Guarded], output: Guarded
     ) -> bool:
-        return back_end_of(target).runner.run_guarded(threads, kernel, inputs, output)
+        with _placed(target, threads):  # it may start the threads that later time the kernel
+            return back_end_of(target).runner.run_guarded(threads, kernel, inputs, output)
 
     def time_calls(self, target: Target, threads: int, series: Sequence[TimedCalls]) -> list[Array]:
-        return back_end_of(target).runner.time_calls(threads, series)
+        with _placed(target, threads):
+            return back_end_of(target).runner.time_calls(threads, series)
 
     def load_model(self, program: Program, threads: int, feeds: Mapping[str, Array]) -> "LocalModel":
-        return LocalModel(Model(program, threads), feeds)
+        placed = partial(_placed, target_of(program.manifest), threads)
+        with placed():
+            return LocalModel(Model(program, threads), feeds, placed)
+
+
+def _placed(target: Target, threads: int) -> AbstractContextManager[None]:
+    """A GPU's driver is left alone, since it may start any number of threads."""
+    return on_fastest_cores(threads) if back_end_of(target).launches_on_threads else nullcontext()
 
 
 class LocalModel:
-    def __init__(self, model: Model, feeds: Mapping[str, Array]) -> None:
+    def __init__(
+        self, model: Model, feeds: Mapping[str, Array], placed: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._placed = placed
         repeat_draws(model)  # so that runs can be compared, in their outputs and in their times
         self._model = model
         self._feeds = feeds
@@ -53,7 +68,8 @@ class LocalModel:
 
     def run(self, is_checked: bool) -> list[Array]:
         may_loop = bool(self._model._program.manifest.sizes.decided)
-        return self._model._loaded_program.run(self._feeds, TimeLimit() if may_loop else None, is_checked)
+        with self._placed():
+            return self._model._loaded_program.run(self._feeds, TimeLimit() if may_loop else None, is_checked)
 
     def course(self) -> Course:
         loaded = self._model._loaded_program
@@ -61,17 +77,19 @@ class LocalModel:
         return loaded.last_course()
 
     def time_kernels(self, warm_up: float = 0) -> Array:
-        until = time.monotonic() + warm_up
-        while time.monotonic() < until:
-            self.run(is_checked=False)
-        return time_kernels(self._model, self._feeds)
+        with self._placed():
+            until = time.monotonic() + warm_up
+            while time.monotonic() < until:
+                self.run(is_checked=False)
+            return time_kernels(self._model, self._feeds)
 
     def time_runs(self, count: int) -> Array:
         seconds = np.empty(count)
-        for at in range(count):
-            start = time.perf_counter()
-            self._model._loaded_program.run(self._feeds, is_checked=False)
-            seconds[at] = time.perf_counter() - start
+        with self._placed():
+            for at in range(count):
+                start = time.perf_counter()
+                self._model._loaded_program.run(self._feeds, is_checked=False)
+                seconds[at] = time.perf_counter() - start
         return seconds
 
 

@@ -8,6 +8,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64
 from ctypes.wintypes import DWORD, HANDLE, LPDWORD, LPVOID, USHORT
 from functools import cache
 
+from strop.system.cores import Processor
 from strop.system.windows import jobs, topology
 from strop.system.windows.api import THIS_PROCESS, function
 
@@ -29,6 +30,10 @@ def usable_cores() -> int:
     """Return the number of physical cores that this process may use, within its job's quota."""
     processors = sum(core.threads.mask.bit_count() for core in topology.cores(_records()))
     return jobs.within_quota(len(topology.cores(_records(), _affinity())), processors)
+
+
+def processors() -> list[Processor]:
+    return topology.processors(_records(), _affinity())
 
 
 def cache_sizes() -> dict[int, int]:

@@ -5,7 +5,10 @@ Windows divides hardware threads into groups of at most 64. A set of them is a g
 
 import struct
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
+
+from strop.system.cores import Processor
 
 _CORE = 0
 _CACHE = 2
@@ -29,6 +32,24 @@ def cores(records: bytes, allowed: Threads | None = None) -> list[Core]:
     """Return the physical cores, of every group. With `allowed`, only those that have one of these threads."""
     found = [Core(_threads_at(body, 24), body[1]) for body in _bodies(records, _CORE)]
     return [core for core in found if allowed is None or core.threads.overlaps(allowed)]
+
+
+def processors(records: bytes, allowed: Threads | None = None) -> list[Processor]:
+    """Return the hardware threads of a machine with one group, as all with mixed cores have so far. Else return none.
+
+    Windows only ranks its kinds of cores, so their speeds are good only for telling them apart.
+    """
+    if any(core.threads.group for core in cores(records)):
+        return []
+    usable = cores(records, allowed)
+    best = max((core.speed_class for core in usable), default=0)
+    mask = allowed.mask if allowed else -1
+    return [
+        Processor(number, core.threads, Fraction(1, 1 + best - core.speed_class))
+        for core in usable
+        for number in range(core.threads.mask.bit_length())
+        if (core.threads.mask & mask) >> number & 1
+    ]
 
 
 def cache_sizes(records: bytes) -> dict[int, int]:

@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from strop.codegen.cpu.systems.posix import PosixBuilder, formatted
-from strop.ir.dtypes import BOOL, INDEX, INT32, INT64, POINTER, UINT8
-from strop.ir.expr import Expr, Index, apply, constant, equal, maximum, minimum
+from strop.ir.dtypes import INDEX, INT32, INT64, POINTER, UINT8
+from strop.ir.expr import TRUE, Expr, Index, apply, constant, equal, maximum, minimum
 from strop.ir.functions import Argument, FunctionBuilder, c_int, is_null, moved, routine
 from strop.ir.loops import Pointer
+from strop.system.cores import LEAST_SPEED
 from strop.system.host import MATRIX_REQUEST
+from strop.system.linux import SIBLINGS_FILE, SPEED_FILES
 from strop.targets.features import ArmFeature
 
 _MADV_HUGEPAGE = 14
-_MOST_CPUS = 1024
+_MOST_CPUS = 8192  # that Linux can be built for
 _WORD_BITS = 64
 _PATH_BYTES = 4096  # the widths in the patterns for sscanf are one less than these
 _CONTROLLERS_BYTES = 256
@@ -37,40 +39,60 @@ class LinuxBuilder(PosixBuilder):
         return equal(self.call_external("syscall", INT64, *MATRIX_REQUEST, variadic_from=1), 0)
 
     def usable_cores(self) -> Expr:
-        return maximum(minimum(self.call(_physical_cores), self.call(_cpu_quota)), 1)
+        return maximum(minimum(self.call(_useful_cores), self.call(_cpu_quota)), 1)
 
 
 @routine(returns=INDEX)
-def _physical_cores(f: FunctionBuilder) -> None:
-    """Count the cores on which this thread may run. A core goes by the number of its first hardware thread."""
+def _useful_cores(f: FunctionBuilder) -> None:
+    """Count the cores on which this thread may run, without very slow ones.
+
+    A core goes by the number of its first hardware thread.
+    """
     allowed = f.stack(_MOST_CPUS // _WORD_BITS, INDEX)
     counted = f.stack(_MOST_CPUS // _WORD_BITS, INDEX)
     for word in f.loop(_MOST_CPUS // _WORD_BITS):
-        f.store(allowed + word, constant(-1))  # with more processors than fit, the system leaves this as it is
+        f.store(allowed + word, constant(-1))  # if the system refuses to tell, it leaves this as it is
         f.store(counted + word, constant(0))
     f.call_external("sched_getaffinity", INT32, c_int(0), _MOST_CPUS // 8, allowed)
 
-    cores = f.register(constant(0))
-    core = f.stack(1, INDEX)
-    unused = f.stack(1, INDEX)
+    highest = {name: f.register(constant(0)) for name in SPEED_FILES}
     for cpu in f.loop(_MOST_CPUS):
-        with f.when(f.call(_test_and_set, allowed, cpu)):
-            f.store(core, cpu)
-            folder = formatted(f, _PATH_BYTES, "/sys/devices/system/cpu/cpu%ld/topology", cpu)
-            f.call(_read_numbers, folder, "thread_siblings_list", core, unused)
-            with f.when(~f.call(_test_and_set, counted, core.load())):
+        with f.when(_has_bit(allowed, cpu)):
+            for name, value in highest.items():
+                f.assign(value, maximum(value, f.call(_number_of_cpu, cpu, name, 0)))
+
+    cores = f.register(constant(0))
+    for cpu in f.loop(_MOST_CPUS):
+        with f.when(_has_bit(allowed, cpu)):
+            is_useful = TRUE
+            for name, value in highest.items():
+                own = f.call(_number_of_cpu, cpu, name, 0)
+                is_useful &= (own <= 0) | (own * LEAST_SPEED.denominator >= value * LEAST_SPEED.numerator)
+            core = f.call(_number_of_cpu, cpu, SIBLINGS_FILE, cpu)
+            with f.when(is_useful & ~_has_bit(counted, core)):
+                word, bit = _bit_of(counted, core)
+                f.store(word, word.load() | bit)
                 f.assign(cores, cores + 1)
     f.return_(cores)
 
 
-@routine(POINTER, INDEX, returns=BOOL)
-def _test_and_set(f: FunctionBuilder, bits: Expr, cpu: Expr) -> None:
-    """Set a processor's bit, and return whether it was set before."""
-    word = Pointer(bits, INDEX) + cpu % _MOST_CPUS // _WORD_BITS
-    before = f.let(word.load())
-    after = before | apply("shl", 1, cpu % _WORD_BITS)
-    f.store(word, after)
-    f.return_(equal(before, after))
+def _bit_of(bits: Pointer, cpu: Expr) -> tuple[Pointer, Expr]:
+    return bits + cpu % _MOST_CPUS // _WORD_BITS, apply("shl", 1, cpu % _WORD_BITS)
+
+
+def _has_bit(bits: Pointer, cpu: Expr) -> Expr:
+    word, bit = _bit_of(bits, cpu)
+    return ~equal(apply("and", word.load(), bit), 0)
+
+
+@routine(INDEX, POINTER, INDEX, returns=INDEX)
+def _number_of_cpu(f: FunctionBuilder, cpu: Expr, name: Expr, otherwise: Expr) -> None:
+    """Return the number at the start of one of a hardware thread's files, or `otherwise`."""
+    number = f.stack(1, INDEX)
+    f.store(number, otherwise)
+    folder = formatted(f, _PATH_BYTES, "/sys/devices/system/cpu/cpu%ld", cpu)
+    f.call(_read_numbers, folder, name, number, f.stack(1, INDEX))
+    f.return_(number.load())
 
 
 @routine(returns=INDEX)

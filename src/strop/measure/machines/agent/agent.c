@@ -32,7 +32,7 @@ typedef int64_t word;
 
 enum { DESCRIBE, MAP, UNMAP, WRITE, FILL, PROTECT, POOL, RUN, RESET, READ_BUFFER };
 enum { DONE, KILLED, FAILED };
-enum { POISON = 0xFF, HUGE_PAGE = 2 << 20, MOST_BLOCKS = 1 << 14, LARGEST_FILE = 1 << 18 };
+enum { POISON = 0xFF, HUGE_PAGE = 2 << 20, MOST_BLOCKS = 1 << 14, LARGEST_FILE = 1 << 18, MOST_CPUS = 8192 };
 enum { EXIT_RESET = 70, EXIT_NO_MEMORY = 71 };
 
 struct request { word kind, block, a, b; };
@@ -141,11 +141,13 @@ static void fill(struct block *block, size_t period) {
     free(pattern);
 }
 
-static void start_pool(word threads) {
+/* The pool's threads inherit the mask. If the system refuses it, they run wherever they did before. */
+static void start_pool(word threads, cpu_set_t *processors, size_t mask_bytes) {
     if (pool) {
         strop_pool_stop(pool);
         strop_pool_free(pool);
     }
+    sched_setaffinity(0, mask_bytes, processors);
     pool = strop_pool_create(threads);
     if (!pool) fail(ENOMEM);
 }
@@ -250,12 +252,11 @@ static void describe_processor(FILE *out) {
         fprintf(out, "midr %lu\n", model);
     }
 #endif
-    cpu_set_t allowed;
-    CPU_ZERO(&allowed);
-    sched_getaffinity(0, sizeof allowed, &allowed);
+    static cpu_set_t allowed[MOST_CPUS / CPU_SETSIZE];
+    sched_getaffinity(0, sizeof allowed, allowed);
     fputs("cpus", out);
-    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++)
-        if (CPU_ISSET(cpu, &allowed)) fprintf(out, " %d", cpu);
+    for (int cpu = 0; cpu < MOST_CPUS; cpu++)
+        if (CPU_ISSET_S(cpu, sizeof allowed, allowed)) fprintf(out, " %d", cpu);
 }
 
 /* The processor, and then the text of each file that is named. Both lists are separated by zero bytes. */
@@ -281,7 +282,7 @@ static void serve(void) {
     for (struct request r;;) {
         receive(&r, sizeof r);
         struct block *block = &blocks[r.block & (MOST_BLOCKS - 1)];
-        void *body = r.kind == DESCRIBE || r.kind == RUN ? payload(r.a) : NULL;
+        void *body = r.kind == DESCRIBE || r.kind == POOL || r.kind == RUN ? payload(r.a) : NULL;
         switch (r.kind) {
         case DESCRIBE: describe(body, r.a); break;
         case MAP: map(block, r.a, r.b); break;
@@ -289,7 +290,7 @@ static void serve(void) {
         case WRITE: write_block((struct range){r.block, r.a, r.b}); break;
         case FILL: fill(block, r.a); break;
         case PROTECT: protect(block, r.a); break;
-        case POOL: start_pool(r.a); break;
+        case POOL: start_pool(r.b, body, r.a); break;
         case RUN: execute(body); break;
         case READ_BUFFER: read_buffer(r.block, r.a); break;
         case RESET: _exit(EXIT_RESET);

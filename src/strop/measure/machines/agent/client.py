@@ -112,8 +112,11 @@ class Agent:
         self._send(Request.PROTECT, block.number, is_code)
         return block
 
-    def start_pool(self, threads: int) -> None:
-        self._send(Request.POOL, a=threads)
+    def start_pool(self, threads: int, processors: Sequence[int]) -> None:
+        """From now on, the agent and its pool keep to the processors of these numbers."""
+        words = max(processors, default=0) // 64 + 1
+        mask = sum(1 << number for number in processors).to_bytes(8 * words, "little")
+        self._send(Request.POOL, a=len(mask), b=threads, payload=mask)
 
     def submit(self, run: RunRequest, limit: float) -> None:
         """The agent ends a run that takes more than `limit` seconds."""

@@ -8,6 +8,7 @@ from shlex import join
 from strop.measure.machines.agent.address import DeviceAddress
 from strop.measure.machines.agent.client import Agent
 from strop.system.cgroups import GROUPS_FILE, MOUNTS_FILE, quota_files, within_quota
+from strop.system.cores import useful_cores
 from strop.system.linux import (
     ARCHITECTURE_FILE,
     BOARD_FILE,
@@ -15,7 +16,7 @@ from strop.system.linux import (
     cache_files,
     cache_sizes,
     core_files,
-    physical_cores,
+    processors,
 )
 from strop.targets.facts import Facts
 from strop.targets.features import ARM_FEATURES, X86_FEATURES
@@ -36,13 +37,15 @@ def ask_facts(agent: Agent, address: DeviceAddress) -> Facts:
         or re.search("QEMU TCG|VirtualApple", name) is not None
         or registers.get("midr", [1 << 24])[0] >> 24 == 0  # the implementer that Arm reserves for software
     )
+    own_processors = processors(cpus, files.__getitem__)
     return Facts(
         architecture=architecture,
         processor=name if address.is_ssh else f"{name} through {join(address.command)}",
         features=_x86_features(registers) if architecture == "x86_64" else _arm_features(registers),
-        cores=within_quota(physical_cores(cpus, files.__getitem__), files.__getitem__),
+        cores=within_quota(useful_cores(own_processors), files.__getitem__),
         caches=cache_sizes(files.__getitem__),
         is_emulated=is_emulated,
+        processors=tuple(own_processors),
     )
 
 

@@ -37,6 +37,7 @@ from strop.measure.machines.agent.launch import explained, launch
 from strop.measure.machines.agent.protocol import EXIT_NO_MEMORY
 from strop.measure.machines.loaded import use_machine
 from strop.measure.process import CallFailed, DeviceLost, Interrupted, OutOfMemory
+from strop.system.cores import Processor, fastest
 from strop.system.pipes import Broken, Link
 from strop.targets import Target
 from strop.targets.facts import Facts
@@ -50,8 +51,9 @@ _ONE_RUN = 1e-6  # seconds of warming up; any time above 0 gives at least one ru
 class _DeviceMemory:
     """What one life of the agent holds. It is all sent again, as needed, after a crash or a new login."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, processors: Sequence[Processor] = ()) -> None:
         self.agent = Agent(link)
+        self.processors = processors
         self.owned: WeakKeyDictionary[Hashable, Any] = WeakKeyDictionary()
         self.loaded = lru_cache(KERNELS_KEPT + 1)(lambda code: self.load([code]))
         self._noise: dict[int, DeviceBlock] = {}
@@ -82,7 +84,7 @@ class _DeviceMemory:
         if threads != self._threads:
             self._threads = threads
             self._scratch = None
-            self.agent.start_pool(threads)
+            self.agent.start_pool(threads, fastest(self.processors, threads))
 
     def scratch(self, threads: int, private_bytes: int) -> DeviceBlock:
         """Have a pool of that many threads, and return a block with an equal part for each."""
@@ -161,6 +163,7 @@ class RemoteMachine:
         if self._facts not in (None, facts):
             memory.agent.link.close()
             raise StropError(f"it is now {facts}, and was {self._facts}. Start again.")
+        memory.processors = facts.processors
         self._memory = memory
         self._facts = facts
 
@@ -176,7 +179,7 @@ class RemoteMachine:
             said = str(failure).splitlines()[-1]
             raise Interrupted(f"the connection to {self._address.spec} was cut ({said})") from None
         except (CallFailed, DeviceLost):
-            self._memory = _DeviceMemory(memory.agent.link)
+            self._memory = _DeviceMemory(memory.agent.link, memory.processors)
             raise
         except BaseException:  # replies may be outstanding
             self.close()

@@ -18,7 +18,7 @@ class Request(IntEnum):
     WRITE = 3  # a: offset; b: the payload's size
     FILL = 4  # a: the size of the payload, which is repeated
     PROTECT = 5  # a: whether it is code
-    POOL = 6  # a: threads
+    POOL = 6  # a: the bytes of a mask of the processors to keep to, which follows; b: threads
     RUN = 7  # a: the payload's size
     RESET = 8
     READ_BUFFER = 9  # in the place of a block, the number of one of the last run's buffers; a: size
