@@ -14,6 +14,7 @@ from torch.onnx._internal.exporter import _core, _fx_passes
 
 from strop.errors import Listing, UnsupportedError
 from strop.frontends.onnx.source import Loaded
+from strop.frontends.torch.corrections import correct_strided_views
 from strop.frontends.torch.failures import exporting
 from strop.frontends.torch.names import Interface, interface_of, name_axes, name_interface, name_nodes, users_path
 from strop.frontends.torch.recurrent import whole_recurrent_layers
@@ -41,6 +42,8 @@ def load_decomposed(program: ExportedProgram, name: str = "model", interface: In
     """
     _require_no_state(program, name)
     with exporting(name), shape_config.patch(backed_size_oblivious=True), whole_recurrent_layers():
+        for part in program.graph_module.modules():
+            correct_strided_views(part.graph)
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         model = _core._exported_program_to_onnx_program(program, registry=registry()).model

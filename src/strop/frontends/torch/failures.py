@@ -14,8 +14,8 @@ from strop.errors import StropError, UnsupportedError
 _LONGEST_CAUSE = 300  # characters
 _EXPORTING_PACKAGES = ("onnx", "onnx_ir", "onnxscript", "strop", "sympy", "torch")
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-_NO_TRANSLATION = re.compile(r"No ONNX function found for <\w+\(op='([\w.]+)'")
-_LEAVE_IT_TO_PYTORCH = 'use torch.compile(module, backend="strop"), which leaves such parts to PyTorch'
+_NO_TRANSLATION = re.compile(r"No ONNX function found for <(?:\w+\(op='|[\w -]*function )([\w.]+)")
+LEAVE_IT_TO_PYTORCH = 'use torch.compile(module, backend="strop"), which leaves such parts to PyTorch'
 
 
 @contextmanager
@@ -51,15 +51,15 @@ def _explained(error: BaseException, name: str) -> StropError:
     place = _place_in_users_code(cause)
     if missing := _NO_TRANSLATION.search(str(cause)):
         return UnsupportedError(
-            f"{name} uses {missing[1]}, which PyTorch cannot translate to ONNX. Replace it, or {_LEAVE_IT_TO_PYTORCH}."
+            f"{name} uses {missing[1]}, which PyTorch cannot translate to ONNX. Replace it, or {LEAVE_IT_TO_PYTORCH}."
         )
     if type(cause).__name__ == "GuardOnDataDependentSymNode":
         return UnsupportedError(
             f"{name} lets a tensor's values decide what Python does{place}, which PyTorch cannot export. "
-            f"Write that with torch.cond or torch.where, or {_LEAVE_IT_TO_PYTORCH}."
+            f"Write that with torch.cond or torch.where, or {LEAVE_IT_TO_PYTORCH}."
         )
     return UnsupportedError(
-        f"PyTorch cannot export {name}{place}: {summary_of(cause)}. Change the module, or {_LEAVE_IT_TO_PYTORCH}."
+        f"PyTorch cannot export {name}{place}: {summary_of(cause)}. Change the module, or {LEAVE_IT_TO_PYTORCH}."
     )
 
 

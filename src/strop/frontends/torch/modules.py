@@ -168,5 +168,6 @@ def _require_allowed(sizes: OpenSizes, call: Call, name: str) -> None:
     if unmet:
         raise ShapeError(
             f"{name} does not treat all sizes alike, and an example is not among those with "
-            f"{sizes.in_words(str(unmet.condition))}. Compile it once for each case, or write that with torch.cond."
+            f"{sizes.in_words(str(unmet.condition))}. Compile it once for each case, or change that: "
+            "it may come from an `if`, an int() or a squeeze on an open size."
         )

@@ -18,6 +18,7 @@ WRAPPED = "_strop_wrapped"  # the attribute in which a module of Strop's own hol
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # the paths of the modules around a node, and then the name of its FX node
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+_VIEWS = {"Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _OUTPUT = "output"
 
 
@@ -60,11 +61,18 @@ def name_nodes(model: ir.Model) -> None:
     names = UniqueNames()
     for path, members in by_module.items():
         is_layer = path and path not in containers
-        main = next((node for node in members if node.op_type in _PRODUCTS), members[-1]) if is_layer else None
+        main = _main_node(members) if is_layer else None
         # Products come first, so that their names need no numbers: kernels are named after them.
         for node in sorted(members, key=lambda node: node.op_type not in _PRODUCTS):
             function = re.sub(r"_\d+$", "", scopes[node][-1]) or node.op_type.lower()
             node.name = names.new(path if node is main else f"{path}.{function}".removeprefix("."))
+
+
+def _main_node(nodes: Sequence[ir.Node]) -> ir.Node:
+    """Return a layer's first product, or else the last of its nodes that computes something."""
+    products = [node for node in nodes if node.op_type in _PRODUCTS]
+    computing = [node for node in reversed(nodes) if node.op_type not in _VIEWS]
+    return (*products, *computing, nodes[-1])[0]
 
 
 def name_interface(model: ir.Model, interface: Interface) -> None:

@@ -4,6 +4,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -17,7 +18,7 @@ from strop.errors import warn_while_compiling
 from strop.frontends.size_limits import SizeLimits
 from strop.frontends.torch.names import input_names
 from strop.graph.open_sizes import OpenAxis, OpenSizes, Requirement
-from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, greatest, indicator, least, symbol
+from strop.ir.sizes import LARGEST_SYMBOL, Condition, Dim, equals, greatest, indicator, least, symbol, symbols_in
 
 ASSUMED_LEAST = 2  # PyTorch gives open sizes this lower bound by default, and does not hold runs to it
 _SIZE_IN_GUARD = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")  # as in L['pair'][0].size()[1]
@@ -52,6 +53,7 @@ class _Axes:
     def __init__(self, program: ExportedProgram, names: Sequence[str]) -> None:
         self.axes: list[OpenAxis] = []
         self.formulas: list[sympy.Expr] = []
+        self.traced_at: list[Any] = []  # the sizes of the example
         self.shapes: list[list[Dim]] = []
         self.dims: dict[str, Dim] = {}  # PyTorch's symbols by their names, in Strop's symbols
         self.relations: list[bool] = []  # between the axes
@@ -67,6 +69,7 @@ class _Axes:
             return int(size)
         self._environment = size.node.shape_env
         self.axes.append(axis)
+        self.traced_at.append(size.node.hint)
         self.formulas.append(size.node.expr)
         return symbol(len(self.axes) - 1)
 
@@ -123,22 +126,34 @@ def limits_of(program: ExportedProgram, names: Sequence[str], least: Mapping[Any
 
     shapes = dict(zip(input_names(program), axes.shapes))
     for guard in (*program._guards_code, *axes.traced_guards()) if axes.axes else ():
-        try:
-            conditions.append(_read_guard(guard, shapes, axes.dims))
-        except (LookupError, SyntaxError, TypeError):
-            warn_while_compiling(f"the model was exported for sizes with {guard}, which runs do not check.")
+        conditions += _conditions_of(guard, axes, shapes)
     return SizeLimits(axes.requiring(conditions), ranges)
 
 
-def _read_guard(guard: str, shapes: dict[str, list[Dim]], symbols: Mapping[str, Dim]) -> bool:
-    """A guard is Python, such as `(L['x'].size()[0] % 2) == 0` or `s0 % 2 == 0`. It is parsed, and never run."""
-    dims = dict(symbols)
+def _conditions_of(guard: str, axes: _Axes, shapes: dict[str, list[Dim]]) -> list[bool]:
+    """A guard is Python, such as `(L['x'].size()[0] % 2) == 0` or `s0 % 2 == 0`. It is parsed, and never run.
+
+    If it is more than arithmetic on whole numbers, it is known to hold only at the sizes that were traced.
+    """
+    dims = dict(axes.dims)
 
     def variable(found: re.Match[str]) -> str:
         name = f"size{len(dims)}"
         dims[name] = _shape_at(re.findall(r"\w+", found[1]), shapes)[int(found[2])]
         return name
 
+    mentioned: set[int] = set()
+    with suppress(LookupError, SyntaxError, TypeError):
+        text = _SIZE_IN_GUARD.sub(variable, guard)
+        mentioned = {number for word in re.findall(r"\w+", text) for number in symbols_in(dims.get(word, 0))}
+        return [_parsed(text, dims)]
+    if not mentioned or None in axes.traced_at:
+        warn_while_compiling(f"the model was exported for inputs with {guard}, which runs do not check.")
+        return []
+    return [equals(symbol(number), axes.traced_at[number]) for number in sorted(mentioned)]
+
+
+def _parsed(guard: str, dims: Mapping[str, Dim]) -> bool:
     def condition(node: ast.expr) -> bool:
         match node:
             case ast.Compare(left, [comparison], [right]):
@@ -167,7 +182,7 @@ def _read_guard(guard: str, shapes: dict[str, list[Dim]], symbols: Mapping[str, 
                 return reduce(_EXTREMES[name], map(number, arguments))
         raise SyntaxError
 
-    return condition(ast.parse(_SIZE_IN_GUARD.sub(variable, guard), mode="eval").body)
+    return condition(ast.parse(guard, mode="eval").body)
 
 
 def _shape_at(path: Sequence[str], shapes: dict[str, list[Dim]]) -> list[Dim]:

@@ -1,41 +1,49 @@
 """The exporter's tables: which of PyTorch's operators it translates, and how it takes the others apart.
 
-They are PyTorch's own, but for the few translations here, whose originals refuse valid calls or change their results.
+They are PyTorch's own, with a few additions and corrections.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-import onnx_ir as ir
 import torch
 from onnxscript import opset23 as op
 from torch.onnx._internal.exporter import _decomp, _registration
 
-from strop.errors import unsupported
+from strop.frontends.torch.attention import attention
+from strop.frontends.torch.corrections import corrections
 from strop.frontends.torch.recurrent import plain_rnn_translations
 
 OPSET = 23  # the first with `Attention` and `RMSNormalization`
 
 aten = torch.ops.aten
 
+# PyTorch's own decompositions of these are right, and their translations are not.
+_TAKEN_APART = (
+    aten._native_batch_norm_legit_functional.default,  # in its running statistics
+    aten.cross_entropy_loss.default,  # with label smoothing
+)
+
 
 @cache
 def registry() -> _registration.ONNXRegistry:
     define_quantized_operators()
     translations = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
-    translations.register_op(aten.scaled_dot_product_attention.default, _attention)
-    for layer, translation in plain_rnn_translations().items():
-        translations.register_op(layer, translation)
-    for family in (
-        torch.ops.quantized_decomposed.quantize_per_tensor,
-        torch.ops.quantized_decomposed.quantize_per_channel,
-    ):
-        for overload in (getattr(family, name) for name in family.overloads()):
-            for original in translations.get_decomps(overload)[:1]:
-                translations.register_op(overload, partial(_quantize, original.onnx_function))
+    for operator in _TAKEN_APART:
+        translations.functions.pop(operator.name(), None)
+    added = {
+        aten.scaled_dot_product_attention.default: attention,
+        torch._sym_sqrt: lambda x: op.Sqrt(x),
+        **plain_rnn_translations(),
+    }
+    for operator, correction in corrections().items():
+        originals = [entry for entry in translations.get_decomps(operator) if not entry.is_complex]
+        if originals:
+            added[operator] = partial(correction, originals[0].onnx_function)
+    for operator, translation in added.items():
+        translations.register_op(operator, translation)
     return translations
 
 
@@ -49,59 +57,3 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return the rules that take apart each operator that has no translation. Do not change the result."""
     translated = set(_decomp.get_onnx_implemented_overloads(registry()))
     return dict(_decomp.create_onnx_friendly_decomposition_table(translated))
-
-
-def _quantize(original: Callable[..., ir.Value], *args: Any) -> ir.Value:
-    """ONNX's integers take the whole range of their type, and PyTorch's may have a narrower one."""
-    *_, low, high, dtype = args
-    limits = np.iinfo(ir.DataType(dtype).numpy())
-    integers = original(*args)
-    if (low, high) == (limits.min, limits.max):
-        return integers
-    return op.Clip(integers, *(op.Constant(value=ir.tensor(np.array(end, limits.dtype))) for end in (low, high)))
-
-
-def _attention(
-    query: ir.Value,
-    key: ir.Value,
-    value: ir.Value,
-    attn_mask: ir.Value | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> ir.Value:
-    """PyTorch takes any number of batch axes, and broadcasts them and the mask. ONNX takes two, and pads the mask."""
-    if dropout_p:
-        raise unsupported("attention with dropout", "Call .eval() on the module, or pass dropout_p=0")
-    if attn_mask is not None and attn_mask.shape[-1] == 1:
-        attn_mask = op.Expand(attn_mask, op.Shape(key, start=-2, end=-1))
-
-    def attend(*operands: ir.Value | None) -> ir.Value:
-        return op.Attention(*operands, scale=scale, is_causal=is_causal)[0]
-
-    operands = (query, key, value)
-    own_axes = 3 if enable_gqa else 2  # which are not broadcast
-    batches = {tuple(x.shape[:-own_axes]) for x in operands}
-    if len(query.shape) == 4 and len(batches) == 1:
-        return attend(*operands, attn_mask)
-
-    batch = op.Shape(_broadcast_stand_in(operands, own_axes))
-    rank = max(len(x.shape) for x in operands)
-    all_samples = op.ReduceProd(batch) if rank > own_axes else op.Constant(value_ints=[1])
-
-    def with_four_axes(x: ir.Value, own: ir.Value) -> ir.Value:
-        whole = op.Expand(x, op.Concat(batch, own, axis=0))
-        heads = [] if enable_gqa else [op.Constant(value_ints=[1])]
-        return op.Reshape(whole, op.Concat(all_samples, *heads, own, axis=0), allowzero=1)
-
-    rows = op.Shape(query, start=-own_axes, end=-1)
-    if attn_mask is not None:
-        attn_mask = with_four_axes(attn_mask, op.Concat(rows, op.Shape(key, start=-2, end=-1), axis=0))
-    output = attend(*(with_four_axes(x, op.Shape(x, start=-own_axes)) for x in operands), attn_mask)
-    return op.Reshape(output, op.Concat(batch, rows, op.Shape(value, start=-1), axis=0), allowzero=1)
-
-
-def _broadcast_stand_in(operands: Sequence[ir.Value], own_axes: int) -> ir.Value:
-    """Return zeros with the shape to which the operands' batch axes broadcast. Only that shape is ever computed."""
-    return op.Sum(*(op.ConstantOfShape(op.Shape(x, end=-own_axes)) for x in operands))

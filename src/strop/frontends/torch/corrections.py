@@ -1,0 +1,160 @@
+"""Corrections to the exporter's translations, some of which ignore an argument and give another result.
+
+Each correction takes the original translation, and then the operator's arguments.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset23 as op
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from strop.errors import unsupported
+from strop.frontends.torch.failures import LEAVE_IT_TO_PYTORCH
+
+Translation: TypeAlias = Callable[..., ir.Value]
+
+aten = torch.ops.aten
+
+_REMEDY = f"Change the module, or {LEAVE_IT_TO_PYTORCH}"
+_CUBIC_COEFFICIENTS = {False: -0.75, True: -0.5}  # without and with antialiasing
+
+
+def corrections() -> dict[Any, Translation]:
+    """Return them by operator. The quantised operators must have been defined."""
+    quantized = torch.ops.quantized_decomposed
+    families = (quantized.quantize_per_tensor, quantized.quantize_per_channel)
+    return {
+        **{getattr(family, name): _quantize for family in families for name in family.overloads()},
+        aten.add.Tensor: _add,
+        aten.mul.Scalar: _multiply,
+        aten.log_sigmoid.default: _log_sigmoid,
+        aten.avg_pool2d.default: partial(_average_pool, 2),
+        aten.avg_pool3d.default: partial(_average_pool, 3),
+        aten.scatter_reduce.two: _scatter_reduce,
+        aten.allclose.default: _all_close,
+        aten.multinomial.default: _multinomial,
+        aten.upsample_linear1d.default: partial(_resize, "linear", False),
+        aten.upsample_bilinear2d.default: partial(_resize, "linear", False),
+        aten.upsample_trilinear3d.default: partial(_resize, "linear", False),
+        aten.upsample_bicubic2d.default: partial(_resize, "cubic", False),
+        aten._upsample_bilinear2d_aa.default: partial(_resize, "linear", True),
+        aten._upsample_bicubic2d_aa.default: partial(_resize, "cubic", True),
+    }
+
+
+def _quantize(original: Translation, *args: Any) -> ir.Value:
+    """ONNX's integers take the whole range of their type, and PyTorch's may have a narrower one."""
+    *_, low, high, dtype = args
+    limits = np.iinfo(ir.DataType(dtype).numpy())
+    integers = original(*args)
+    if (low, high) == (limits.min, limits.max):
+        return integers
+    return op.Clip(integers, *(op.Constant(value=ir.tensor(np.array(end, limits.dtype))) for end in (low, high)))
+
+
+def _add(original: Translation, x: Any, other: Any, alpha: Any = 1) -> ir.Value:
+    is_logical = isinstance(x, ir.Value) and x.dtype == ir.DataType.BOOL
+    return op.Or(x, op.And(other, bool(alpha))) if is_logical else original(x, other, alpha)
+
+
+def _multiply(original: Translation, x: ir.Value, factor: Any) -> ir.Value:
+    """The factor may be computed from an open size."""
+    return op.Mul(x, op.CastLike(factor, x)) if isinstance(factor, ir.Value) else original(x, factor)
+
+
+def _log_sigmoid(_: Translation, x: ir.Value) -> ir.Value:
+    """The logarithm of a sigmoid would be -inf below -88."""
+    return op.Neg(op.Softplus(op.Neg(x)))
+
+
+def _average_pool(
+    axes: int,
+    original: Translation,
+    x: ir.Value,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> ir.Value:
+    if not divisor_override:
+        return original(x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    if ceil_mode:
+        raise unsupported("an average pool with both ceil_mode and divisor_override", _REMEDY)
+    window = prod(np.broadcast_to(kernel_size, axes).tolist())
+    return op.Mul(original(x, kernel_size, stride, padding, False, True), op.CastLike(window / divisor_override, x))
+
+
+def _scatter_reduce(
+    original: Translation, x: ir.Value, dim: int, index: ir.Value, src: ir.Value, reduce: str, include_self: bool = True
+) -> ir.Value:
+    if reduce != "mean":
+        return original(x, dim, index, src, reduce, include_self)
+    if not x.dtype.is_floating_point():
+        raise unsupported("scatter_reduce with the mean of integers", _REMEDY)
+
+    def ones_like(value: ir.Value) -> ir.Value:
+        ones = op.Expand(op.CastLike(1.0, value), op.Shape(value))
+        ones.dtype, ones.shape = value.dtype, value.shape  # the original asks for these
+        return ones
+
+    totals = original(x, dim, index, src, "sum", include_self)
+    return op.Div(totals, original(ones_like(x), dim, index, ones_like(src), "sum", include_self))
+
+
+def _all_close(
+    original: Translation, x: ir.Value, other: ir.Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> ir.Value:
+    if equal_nan:
+        raise unsupported("allclose with equal_nan", _REMEDY)
+    return original(x, other, rtol, atol)
+
+
+def _multinomial(original: Translation, x: ir.Value, num_samples: int, replacement: bool = False) -> ir.Value:
+    if num_samples != 1 and not replacement:
+        raise unsupported("multinomial without replacement", _REMEDY)
+    return original(x, num_samples, replacement)
+
+
+def _resize(
+    mode: str, antialias: bool, original: Translation, x: ir.Value, sizes: Any, align_corners: bool, *scales: Any
+) -> ir.Value:
+    """With a `scale_factor`, PyTorch places its samples by that factor, and not by the ratio of the rounded sizes."""
+    if align_corners or not scales or None in scales:
+        return original(x, sizes, align_corners, *scales)
+    if all(isinstance(old, int) and old * scale == new for old, scale, new in zip(x.shape[2:], scales, sizes)):
+        return original(x, sizes, align_corners, *scales)
+    factors = op.Constant(value_floats=[1.0, 1.0, *map(float, scales)])
+    coefficient = _CUBIC_COEFFICIENTS[antialias]
+    return op.Resize(
+        x, None, factors, mode=mode, antialias=antialias, exclude_outside=antialias, cubic_coeff_a=coefficient
+    )
+
+
+def correct_strided_views(graph: torch.fx.Graph) -> None:
+    """The exporter reads `as_strided` as if its input were row-major. Most such views only restate the strides."""
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        source = node.args[0].meta["val"]
+        if _has_same_elements(source, node.meta["val"]):
+            node.target = aten.alias.default
+            node.args = node.args[:1]
+            node.kwargs = {}
+        elif not source.is_contiguous():
+            raise unsupported("as_strided on a tensor that is not contiguous", _REMEDY)
+
+
+def _has_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.dim() != second.dim() or not statically_known_true(first.storage_offset() == second.storage_offset()):
+        return False
+    return all(
+        statically_known_true(size == other_size)
+        and (statically_known_true(size == 1) or statically_known_true(stride == other_stride))
+        for size, stride, other_size, other_stride in zip(first.shape, first.stride(), second.shape, second.stride())
+    )

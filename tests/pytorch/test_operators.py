@@ -1,0 +1,44 @@
+"""Operators that PyTorch's exporter alone would refuse, or would translate to something else."""
+
+import pytest
+
+import strop
+
+pytestmark = pytest.mark.system
+
+
+def test_arguments_that_the_exporter_ignores(torch, module_of, assert_agrees):
+    functional = torch.nn.functional
+
+    def forward(self, x, index):
+        row = x[0, 0, 0]
+        return (
+            functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False, divisor_override=2),
+            functional.interpolate(x, scale_factor=0.75, mode="bilinear", antialias=True),
+            functional.interpolate(x, scale_factor=0.75, mode="bicubic", antialias=True),
+            functional.logsigmoid(x * 100),
+            functional.cross_entropy(x[0, 0, :3], index, label_smoothing=0.2),
+            row.scatter_reduce(0, index, row[3:6], "mean", include_self=False),
+            (x > 1) + (x < -1),
+        )
+
+    call = (torch.randn(1, 1, 7, 10), torch.tensor([1, 1, 3]))
+    assert_agrees(strop.compile(module_of(forward), example_inputs=call), module_of(forward), *call)
+
+
+def test_arithmetic_on_open_sizes(torch, module_of, assert_agrees):
+    module = module_of(lambda self, x: torch.arange(x.shape[0]) * x.shape[0] ** -0.5 + x / torch.sym_sqrt(x.shape[0]))
+    assert_agrees(strop.compile(module, example_inputs=[torch.ones(2), torch.ones(3)]), module, torch.randn(7))
+
+    rounding = module_of(lambda self, x: x * int(x.shape[0] * 1.5))
+    model = strop.compile(rounding, example_inputs=torch.ones(4), dims={"x.0": (2, 8)})
+    assert_agrees(model, rounding, torch.randn(4))
+    with pytest.raises(strop.ShapeError, match="to equal 4"):
+        model.run(None, {"x": torch.ones(6)})
+
+
+def test_strided_views(torch, module_of):
+    pool = module_of(lambda self, x: torch.nn.functional.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1))
+    assert [task.op for task in strop.tasks(pool, example_inputs=torch.ones(1, 5, 5, 8))] == ["reduce"]
+    with pytest.raises(strop.UnsupportedError, match="as_strided on a tensor that is not contiguous"):
+        strop.compile(module_of(lambda self, x: x.T.as_strided((2, 2), (3, 1))), example_inputs=torch.ones(3, 4))
