@@ -45,4 +45,5 @@ def build(folder, source, *libraries):
     """Return the command that runs the program. Its standard streams are binary."""
     start = launcher()
     objects = [compiled(folder, source), compiled(folder, _START)]
-    return [*start, linked(folder, "program.exe", "-Wl,--subsystem,console,--entry,mainCRTStartup", *objects, *libraries)]
+    flags = "-Wl,--subsystem,console,--entry,mainCRTStartup"
+    return [*start, linked(folder, "program.exe", flags, *objects, *libraries)]
