@@ -117,3 +117,12 @@ def test_a_model_for_another_system_is_compiled_but_never_run():
     model = strop.compile("zoo:tiny", target="aarch64-macos" if HERE == "linux" else "aarch64-linux")
     with pytest.raises(strop.InputError, match="cannot run code for neon"):
         model.run(None, {})
+
+
+def test_on_windows_a_name_for_arm_means_linux(monkeypatch):
+    monkeypatch.setattr("strop.system.host.SYSTEM", "windows")
+    assert [resolve_target(name).system for name in ("cortex-a72", "apple-m1", "avx2")] == [
+        "linux",
+        "darwin",
+        "windows",
+    ]

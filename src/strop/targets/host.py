@@ -24,11 +24,14 @@ def resolve_target(name: str | None = None) -> Target:
     if names_gpu(name):
         return gpu_target(name)
     wanted, system = parse_target(name)
-    if wanted == "native":
+    is_native = wanted == "native"
+    if is_native:
         wanted = _native_name()
     target = target_named(wanted, system or host.SYSTEM)
     if (target.architecture, target.system) == ("aarch64", "windows"):
-        raise InputError(f"Strop has no target for Windows on Arm. Name the system too, as in {wanted}-linux.")
+        if system or is_native:
+            raise InputError("Strop has no target for Windows on Arm. Use an x86-64 Python there, or an x86-64 target.")
+        target = target_named(wanted, "linux")  # all that a name for Arm can mean on Windows, unless it says macOS
     return with_caches(target, host.cache_sizes(), _processor()) if can_run(target) else target
 
 
