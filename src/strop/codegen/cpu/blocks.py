@@ -2,7 +2,7 @@
 
 from strop.codegen.cpu.systems import SystemBuilder
 from strop.ir.dtypes import INDEX, POINTER
-from strop.ir.expr import Expr, Index, cast, constant, equal, maximum, where
+from strop.ir.expr import Expr, Index, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, Field, Structure, is_null, moved, routine
 from strop.ir.loops import Pointer
 
@@ -16,6 +16,7 @@ _MOST_BLOCKS = 1 << 32
 # take memory only when used.
 _GROWTH = 4
 _ARENA_ROOM = 256 << 20
+_CHARGED_GROWTH = 2  # the most, on a system where that room is not free
 # A block is given back after this many runs in a row that each need less than half of its peak, or none of it. Growing
 # again costs page faults, so it takes many. If all of them need less than an eighth, it takes fewer.
 _SMALL_RUNS = 128
@@ -96,8 +97,10 @@ def _give_back_rare_peaks(f: SystemBuilder, blocks: Blocks) -> None:
 
 @routine(POINTER, INDEX, INDEX, returns=POINTER)
 def map_block(f: SystemBuilder, address: Expr, wanted: Expr, room: Expr) -> None:
-    """Give an empty block `room` bytes, of which `wanted` will be used now. Return their start, or null."""
+    """Give an empty block up to `room` bytes, of which `wanted` will be used now. Return their start, or null."""
     block = Block(address)
+    if f.charges_unused_pages:
+        room = minimum(room, wanted * _CHARGED_GROWTH)
     # A block with huge pages is rounded up to whole ones, and gets one more so that it can start on one.
     is_huge = wanted >= _LEAST_HUGE_BYTES
     usable_bytes = where(is_huge, (room + _HUGE_PAGE - 1) // _HUGE_PAGE * _HUGE_PAGE, room)

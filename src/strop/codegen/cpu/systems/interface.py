@@ -11,6 +11,8 @@ LOCK_WORDS = 16  # room for a mutex or a condition variable on any system
 
 
 class SystemBuilder(FunctionBuilder, ABC):
+    charges_unused_pages = False  # whether mapped memory counts against a limit before it is touched
+
     def __init__(self, architecture: str) -> None:
         super().__init__()
         self._architecture = architecture

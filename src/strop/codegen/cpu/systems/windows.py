@@ -72,6 +72,8 @@ class _Thread(Structure):
 
 
 class WindowsBuilder(SystemBuilder):
+    charges_unused_pages = True
+
     def nanoseconds(self) -> Expr:
         answers = self.stack(2, INDEX)
         self.call_external("QueryPerformanceCounter", INT32, answers)
