@@ -21,7 +21,7 @@ from strop.ir.functions import build_functions, routine
 from strop.system import host
 from strop.targets import resolve_target
 
-pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows's Python; see `make test-wine`")
+pytestmark = [pytest.mark.wine, pytest.mark.skipif(sys.platform != "win32", reason="needs Windows's Python")]
 WORDS = 60_000  # far more than the one page by which a stack grows
 
 

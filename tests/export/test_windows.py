@@ -1,7 +1,6 @@
 """Libraries for Windows. Programs that use them run under Wine, if `make test-wine` has set it up."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from windows_programs import TARGET, ZIG, ZIG_CC, build, compiled, launcher, lin
 import strop
 from strop.api.compiling import seeded_feeds
 from strop.export import library
+from strop.system import shell
 from strop.targets import can_run, resolve_target
 
 HERE = Path(__file__).parent
@@ -83,13 +83,13 @@ def test_a_dll_exports_the_model_and_needs_only_windows(small, tmp_path, linker)
     needs("llvm-readobj", linker[0])
     pytest.importorskip("ziglang")
     path = tmp_path / "m.dll"
-    strop.save_library(small, path, cc=shlex.join(linker))
+    strop.save_library(small, path, cc=shell.join(linker))
     assert listed(path, "--coff-exports", "Name:") == {f"m_{name}" for name in FUNCTIONS}
     assert listed(path, "--coff-imports", "Name:") == {"KERNEL32.dll", "ucrtbase.dll"}
     assert listed(path, "--file-headers", "TimeDateStamp:") == {"1970-01-01"}
     assert len(listed(path, "--unwind", "StartAddress:")) > len(FUNCTIONS)
     first = [fingerprint(file) for file in sorted(tmp_path.iterdir())]
-    strop.save_library(small, path, cc=shlex.join(linker))
+    strop.save_library(small, path, cc=shell.join(linker))
     assert [fingerprint(file) for file in sorted(tmp_path.iterdir())] == first and len(first) == 3
 
 

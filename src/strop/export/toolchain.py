@@ -1,7 +1,6 @@
 """Finding a C compiler for a target, and linking with it."""
 
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from tempfile import gettempdir
 
 from strop.errors import InputError, StropError
 from strop.extras import how_to_install
+from strop.system import shell
 from strop.system.files import draft_in
 from strop.system.processes import run_program
 from strop.targets import Target
@@ -58,7 +58,7 @@ class Toolchain:
             raise blame(f"cannot run {self.command[0]}: {error.strerror}. {remedy}") from None
         if done.status != 0 or not (folder / output).is_file():
             said = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:]
-            raise blame("\n".join([f"`{shlex.join(self.command)}` could not link:", *said, remedy]))
+            raise blame("\n".join([f"`{shell.join(self.command)}` could not link:", *said, remedy]))
         return folder / output
 
 
@@ -90,7 +90,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def _parsed(cc: str) -> tuple[str, ...]:
     try:
-        program, *flags = [cc] if shutil.which(cc) else shlex.split(cc)
+        program, *flags = [cc] if shutil.which(cc) else shell.split(cc)
     except ValueError:
         raise InputError(f"{cc!r} is not a command. Write it like clang or 'clang --target=aarch64-linux'.") from None
     if not (path := shutil.which(program)):
