@@ -1,28 +1,28 @@
-import sys
-
 import pytest
 
 import strop
+from strop.system import host
 from strop.targets import TARGETS, can_run, host_device, resolve_target
 from strop.targets.host import missing_extensions
 from strop.targets.processors import PROCESSORS
 from strop.targets.target import FULL_NAMES
 
-HERE = sys.platform
+HERE = host.SYSTEM
+ARM_HERE = "linux" if HERE == "windows" else HERE
 
 
 @pytest.mark.parametrize(
     ("text", "name", "system"),
     [
-        *((name, name, HERE) for name in TARGETS),
+        *((name, name, ARM_HERE if name == "neon" else HERE) for name in TARGETS),
         ("x86-64", "sse2", HERE),
         ("x86-64-v2", "sse4", HERE),
         (" X86_64_V3 ", "avx2", HERE),
         ("x86-64-v4-linux", "avx512", "linux"),
         ("znver3", "avx2", HERE),
         ("icelake-server", "avx512", HERE),
-        ("cortex-a72", "neon", HERE),
-        ("neoverse-n1", "neon", HERE),
+        ("cortex-a72", "neon", ARM_HERE),
+        ("neoverse-n1", "neon", ARM_HERE),
         ("graviton3-linux", "neon", "linux"),
         ("apple-m1", "neon", "darwin"),
         ("apple-m1-linux", "neon", "linux"),
@@ -43,7 +43,7 @@ HERE = sys.platform
         ("llvm -mcpu=x86-64", "sse2", HERE),
         ("llvm -mcpu=core2 -mattr=+sse4.2", "sse4", HERE),
         ("llvm -mtriple=x86_64-linux-gnu", "sse2", "linux"),
-        ("llvm -mcpu=apple-latest", "neon", HERE),
+        ("llvm -mcpu=apple-latest", "neon", ARM_HERE),
         ("llvm -mcpu=apple-m1 -mtriple=aarch64-linux-gnu", "neon", "linux"),
     ],
 )
@@ -120,7 +120,7 @@ def test_a_model_for_another_system_is_compiled_but_never_run():
 
 
 def test_on_windows_a_name_for_arm_means_linux(monkeypatch):
-    monkeypatch.setattr("strop.system.host.SYSTEM", "windows")
+    monkeypatch.setattr(host, "SYSTEM", "windows")
     assert [resolve_target(name).system for name in ("cortex-a72", "apple-m1", "avx2")] == [
         "linux",
         "darwin",
