@@ -6,13 +6,14 @@ from typing import TypeAlias
 
 from strop.errors import InputError
 from strop.system import host
+from strop.targets.names import parse_target
 from strop.targets.target import FULL_NAMES, Target
 
 Targets: TypeAlias = str | Sequence[str] | None
 
 # The options of a TVM string whose values have commas of their own: `-mattr=+avx2,+fma` and `-keys=arm_cpu,cpu`.
 _TVM_FEATURES = r"""\s--?mattr[=\s]+(?:[^\s,;]+\s*,\s*(?=['"]?[+-]))+"""
-_TVM_WORDS = r"""\s--?(?:keys|libs|cl-opt)[=\s]+(?:[^\s,;]+,(?!\s|llvm\b))+"""
+_TVM_WORDS = r"""\s--?(?:keys|libs|cl-opt|mattr(?==\w))[=\s]+(?:[^\s,;]+,(?!\s|llvm\b))+"""
 _TARGET = re.compile(rf"(?:{_TVM_FEATURES}|{_TVM_WORDS}|[^,;])+", re.IGNORECASE)
 
 
@@ -25,8 +26,22 @@ def split_targets(targets: Targets) -> list[str]:
     for text in texts:
         if not isinstance(text, str):
             raise InputError(f"{targets!r} is not a target. Write it like 'avx2', 'avx2,avx512' or ['avx2', 'avx512'].")
-        names += filter(None, map(str.strip, _TARGET.findall(text)))
+        for part in filter(None, map(str.strip, _TARGET.findall(text))):
+            names += _plain_names(part) or [part]
     return names
+
+
+def _plain_names(text: str) -> list[str]:
+    """Return the names in a text such as `avx2 avx512` or `['avx2'`, or nothing if it has any other word."""
+    words = re.findall(r"[\w.:-]+", text)
+    if words == [text] or "llvm" in text.lower():
+        return []
+    try:
+        for word in words:
+            parse_target(word)
+    except InputError:
+        return []
+    return words
 
 
 def sole_target(target: str | None) -> str:
