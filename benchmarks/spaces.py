@@ -16,6 +16,7 @@ from strop.graph.task import Json, Task, Variant
 from strop.targets import TARGETS, Device, Target
 from strop.templates import Schedule, Workload
 from strop.templates.ranking import Choices
+from strop.templates.template import knob_fields
 
 
 class RecordedSpace(Struct):
@@ -55,7 +56,7 @@ class Recording(Struct):
         choices: Choices = {
             template: {
                 field.name: [msgspec.convert(value, field.type) for value in knobs.get(field.name, [field.default])]
-                for field in dataclasses.fields(template)
+                for field in knob_fields(template)
             }
             for template in CpuBackEnd.templates
             if (knobs := recorded.choices.get(template.template))

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -12,6 +11,7 @@ from strop.codegen.back_ends import built_in_templates
 from strop.frontends.onnx import refusals
 from strop.graph import limits
 from strop.graph.pipeline import KERNEL_PASSES, PASSES
+from strop.templates.template import knob_fields
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -48,7 +48,7 @@ def test_the_task_file_example(tmp_path):
 def test_every_knob_is_documented():
     for template in built_in_templates():
         page = (DOCS / "templates" / f"{template.template}.md").read_text("utf-8")
-        assert [knob.name for knob in fields(template) if f"`{knob.name}`" not in page] == []
+        assert [knob.name for knob in knob_fields(template) if f"`{knob.name}`" not in page] == []
 
 
 def test_the_operator_table_is_up_to_date():

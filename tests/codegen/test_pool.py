@@ -9,6 +9,7 @@ from random import Random
 import numpy as np
 import psutil
 import pytest
+from devices.on_agent import emulated_arm, on_linux
 
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.host import host_object, pool_object
@@ -23,9 +24,10 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import constant, equal, maximum, where
 from strop.ir.functions import build_functions, symbol
-from strop.ir.host import BY_CYCLES, MOST_CYCLES, OK, UNKNOWN_CYCLES, HostBuilder
+from strop.ir.host import BY_CYCLES, MAIN, MOST_CYCLES, OK, UNKNOWN_CYCLES, HostBuilder
 from strop.ir.loops import Pointer
-from strop.targets import resolve_target
+from strop.measure.machines.agent.client import RunRequest
+from strop.targets import TARGETS, resolve_target
 from strop.templates import cost
 
 ITEMS = 1 << 17
@@ -89,9 +91,13 @@ def run(pool, launches):
     buffers = np.array([array.ctypes.data for array in (counts, places, marks, start)])
     dims = np.array([len(launches), *np.ravel(launches)], np.int64)
     assert launching_main().call(pool.address, buffers.ctypes.data, dims.ctypes.data) == OK
-    ends = np.bincount([items for items, *_ in launches], minlength=ITEMS + 1)
-    assert np.array_equal(counts, len(launches) - np.cumsum(ends)[:-1])
+    assert np.array_equal(counts, right_counts(launches))
     return places[: launches[-1][0]] - start
+
+
+def right_counts(launches):
+    ends = np.bincount([items for items, *_ in launches], minlength=ITEMS + 1)
+    return len(launches) - np.cumsum(ends)[:-1]
 
 
 def random_launches(random, pool_threads, count):
@@ -128,6 +134,21 @@ def test_many_stages_on_many_threads(threads):
     for _ in range(20):
         run(pool, random_launches(random, threads, 400))
         time.sleep(random.choice([0, 0.0005, 0.002]))
+
+
+@pytest.mark.system
+@on_linux
+def test_many_threads_on_arm():
+    launches = random_launches(Random(0), 70, 500)
+    objects = launching_objects(TARGETS["neon"])
+    with emulated_arm() as machine, machine.session() as memory:
+        buffers = [memory.copy(np.zeros(size, np.int64)).part() for size in (ITEMS, ITEMS, 2 * ITEMS, 1)]
+        memory.use_threads(70)
+        dims = [len(launches), *np.ravel(launches).tolist()]
+        request = RunRequest(memory.load(objects)[MAIN], buffers, dims, kernels=1, fetched=buffers[:1])
+        (done,) = machine.execute(memory, [request])
+    assert done.status == OK
+    assert np.array_equal(done.fetched[0].view(np.int64), right_counts(launches))
 
 
 def test_tags_start_again_and_no_old_one_is_mistaken():
