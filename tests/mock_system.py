@@ -10,8 +10,10 @@ from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
 from types import SimpleNamespace
 
 import llvmlite.binding as llvm
+import pytest
+from portable import WINDOWS
 
-LIBC = ctypes.CDLL(None)
+LIBC = None if WINDOWS else ctypes.CDLL(None)
 
 _SAME_ON_MACOS = ["memcpy", "munmap", "sched_yield", "snprintf", "strcmp", "pthread_create", "pthread_join"]
 _SAME_ON_MACOS += [f"pthread_mutex_{name}" for name in ("init", "destroy", "lock", "unlock")]
