@@ -4,6 +4,8 @@
 #   make test                                         run the tests
 #   make test-systems                                 run the slow ones, many of which need other programs
 #   make test-lowest                                  run the main job on the lowest versions that Strop allows
+#   make test-wine                                    run a few tests with Windows's Python, under Wine
+#   make soak-wine                                    run all tests of the API and the command line there
 #   make soak [SOAK=20]                               run them with that many times the random draws
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
 #   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
@@ -31,9 +33,10 @@ INSTALL := $(PY) -m pip install --quiet --disable-pip-version-check --constraint
 LINTERS := build/linters
 LOWEST := build/lowest
 INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check --no-compile -c $(LOWEST)/versions.txt
+WINE_TESTS := $(addprefix tests/,cli ort records report runtime system tuning faults/test_kills.py test_files.py test_main_job.py)
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest soak soak-faults soak-sizes conformance operators lint lint-workflows bench env clean has-models bytecode
+.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance operators lint lint-workflows bench env clean has-models bytecode
 .NOTPARALLEL:
 
 demo: bytecode
@@ -58,6 +61,20 @@ test-lowest: | .venv/bin/pip
 	$(INSTALL_LOWEST) --no-deps openvino
 	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontends/test_hub.py
 
+# Wine, Windows's Python and its packages, in build/wine.
+wine: | .venv/bin/pip
+	scripts/wine.sh --set-up
+
+# The programs that use DLLs are built here, and only run under Wine.
+test-wine: wine .venv/.has-systems
+	trap 'scripts/wine.sh --stop' EXIT; \
+	$(PY) -m pytest tests/export/test_windows.py & \
+	scripts/wine.sh -m pytest -m wine $$(grep -rl --include '*.py' pytest.mark.wine tests); \
+	status=$$?; wait $$! && exit $$status
+
+soak-wine: wine
+	trap 'scripts/wine.sh --stop' EXIT; scripts/wine.sh -m pytest -n 2 -m "not soak" $(WINE_TESTS)
+
 soak: .venv/.has-tools bytecode
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2 -m "not system"
 
@@ -78,6 +95,7 @@ lint: .venv/.has-tools
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy src benchmarks scripts
+	$(PY) -m mypy --platform win32 --cache-dir .mypy_cache/windows src/strop/system
 	$(PY) .venv/bin/lint-imports
 
 # actionlint also gives each workflow's commands to shellcheck.

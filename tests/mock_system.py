@@ -56,6 +56,8 @@ def macos_functions():
 
 def load_object(path, system, mocks):
     """Return `create`, `run` and `destroy` of the library `m`. `mocks` are C functions by name."""
+    if WINDOWS:
+        pytest.skip("Windows passes arguments otherwise, so it cannot run this code")
     prefix = "_" if system == "darwin" else ""
     imports = macos_functions() | mocks if system == "darwin" else mocks
     builder = llvm.JITLibraryBuilder().add_current_process().add_object_img(path.read_bytes())

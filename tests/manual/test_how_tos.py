@@ -1,6 +1,7 @@
 """The commands of the README, of getting started and of every how-to, taken from the pages."""
 
 import fnmatch
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import onnxruntime
 import pytest
 from decoders import PlainLoop, decoder, write_model_folder
 from manual.pages import ROOT, command, follow
-from networks import convolutions
+from networks import cli, convolutions
 
 import strop
 from strop.frontends.onnx import zoo
@@ -40,6 +41,24 @@ def test_every_how_to_is_followed_here():
 def test_the_nodes_that_the_pages_name_are_resnets():
     uses = [use for task in strop.tasks("zoo:resnet18") for variant in task.variants for use in variant.kernels]
     assert [name for name in NODES if not fnmatch.filter([node for use in uses for node in use.nodes], name)] == []
+
+
+@pytest.mark.wine
+def test_the_readme_among_spaces_and_accents(tmp_path, monkeypatch):
+    folder = tmp_path / "José's modèles #1 層"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    for variable in ("STROP_DB", "STROP_CACHE", "STROP_LOCK"):
+        monkeypatch.setenv(variable, str(folder / variable))
+    monkeypatch.setenv("TMPDIR", str(folder))
+    model = folder / "réseau 層.onnx"
+    onnx.save(zoo.build("tiny"), model)
+    follow(page("../README.md"), 2, TINY | {"zoo:resnet18": shlex.quote(str(model))})
+    assert "réseau 層" in Path("report.html").read_text("utf-8")
+    assert len(list(strop.Database().trials())) == 2 and any((folder / "STROP_CACHE").iterdir())
+    assert "seau" in cli("compile", model, "-o", folder / "modèle 層.strop").stdout  # through a pipe, in any encoding
+    assert [x.name for x in strop.load("modèle 層.strop").get_inputs()] == ["x"]
+    model.unlink()  # which Windows refuses while it is still mapped
 
 
 def test_from_the_readme_to_a_tuned_layer():

@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 import onnx
 import pytest
 from mock_system import LIBC, macos_functions
+from portable import posix_only
 
 import strop
 from strop.codegen.cpu.pool import POOL_FUNCTIONS
@@ -47,6 +48,7 @@ for holes in range(8):
 """
 
 
+@posix_only("maps that are laid out like these")
 def test_loading_beside_a_large_array(tmp_path):
     strop.compile(onnx.parser.parse_model(WITH_CONSTANTS), threads=1).save(tmp_path / "m.strop")
     subprocess.run([sys.executable, "-c", BESIDE_A_LARGE_MAPPING, tmp_path / "m.strop"], check=True, timeout=120)

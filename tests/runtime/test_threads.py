@@ -21,6 +21,7 @@ def thread_ids():
 
 
 @pytest.mark.parametrize("threads", [2, 3, 2 * os.cpu_count() + 5])
+@pytest.mark.wine
 def test_any_number_of_threads_gives_the_same_output(convnet, threads):
     path, feeds, want = convnet
     model = strop.load(path, threads=threads)
@@ -35,6 +36,7 @@ def test_a_bad_thread_count(convnet, threads):
         strop.load(convnet[0], threads=threads)
 
 
+@pytest.mark.wine
 def test_several_python_threads_at_once(convnet):
     path, feeds, _ = convnet
     model = strop.load(path, threads=2)

@@ -8,6 +8,8 @@ from portable import WINDOWS
 
 from strop.system.processes import Child, run_program
 
+pytestmark = pytest.mark.wine
+
 SERVER = """
 import ctypes, os
 def serve(connection):

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from mock_system import LIBC, load_object
+from portable import posix_only
 
 import strop
 from strop.measure.machines import loaded
@@ -142,6 +143,7 @@ def pretend_linux(monkeypatch, files, cpus=()):
 
 
 @pytest.mark.parametrize(("files", "cpus", "cores"), CASES)
+@posix_only("such files and settings")
 def test_python_on_linux(monkeypatch, files, cpus, cores):
     pretend_linux(monkeypatch, files, cpus)
     assert host.usable_cores() == cores
@@ -238,6 +240,7 @@ def test_the_agent_keeps_to_the_fast_core(one_fast_core):
         (version_1("/a", {"memory/a/memory.limit_in_bytes": "9223372036854771712"}), 64 * GIB),
     ],
 )
+@posix_only("such files and settings")
 def test_memory_limits(monkeypatch, files, nbytes):
     pretend_linux(monkeypatch, files)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
@@ -245,6 +248,7 @@ def test_memory_limits(monkeypatch, files, nbytes):
 
 
 @pytest.mark.parametrize(("settings", "cores", "caches"), MACS.values(), ids=MACS)
+@posix_only("such files and settings")
 def test_python_on_macos(monkeypatch, settings, cores, caches):
     monkeypatch.setattr(host, "SYSTEM", "darwin")
     monkeypatch.setattr(host, "_sysctl", lambda name: str(settings.get(name, "")))
@@ -280,6 +284,7 @@ def default_threads_of(path, system, mocks):
 
 
 @pytest.mark.parametrize(("files", "cpus", "cores"), CASES)
+@posix_only("such files and settings")
 def test_a_library_on_linux(libraries, tmp_path, files, cpus, cores):
     open_signature = CFUNCTYPE(c_void_p, c_char_p, c_char_p)
 
