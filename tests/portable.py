@@ -1,5 +1,6 @@
 """What tests must do differently on Windows."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 
 # A console's keys reach every process that shares it, so this joins the console of the process that they are meant for.
 _PRESS = """
@@ -42,6 +44,8 @@ class Stoppable(subprocess.Popen):
         """`how` is "ctrl-c", "kill" or "terminate", which is SIGTERM or Ctrl-Break."""
         if how == "kill":
             self.kill()
+        elif WINE and how == "terminate":
+            pytest.skip("Wine cannot send Ctrl-Break")
         elif WINDOWS:
             key = signal.CTRL_C_EVENT if how == "ctrl-c" else signal.CTRL_BREAK_EVENT
             subprocess.run([sys.executable, "-S", "-c", _PRESS, str(self.pid), str(int(key))], check=True)
@@ -66,6 +70,11 @@ def symlink(link, target):
             raise
     if not os.path.islink(link):
         pytest.skip("this user cannot make symbolic links")
+
+
+def file_name(name):
+    """The name without the characters that this system forbids."""
+    return name.translate(dict.fromkeys(map(ord, '<>:"|?*\udcff'))) if WINDOWS else name
 
 
 def let_others_write(path):

@@ -9,6 +9,7 @@ import onnx
 import pytest
 from gpu.harness import target_for
 from onnx.reference import ReferenceEvaluator
+from portable import WINE
 
 from strop.frontends.onnx import zoo
 
@@ -54,28 +55,31 @@ def test_tune_compile_run_bench_and_report(folder, strop, assert_right):
     assert "numpy" in strop("doctor")
     strop("tune", "tiny.onnx", "--trials", "32", "--db", "t.db")
     strop("db", "export", "--db", "t.db", "-o", "t.jsonl")
-    trials = map(json.loads, (folder / "t.jsonl").read_text().splitlines())
+    trials = map(json.loads, (folder / "t.jsonl").read_text("utf-8").splitlines())
     assert [trial["status"] for trial in trials] == ["ok"] * 32
 
     strop("compile", "tiny.onnx", "--db", "t.db", "--strict", "-o", "tiny.strop")
     assert_right("tiny.strop")
 
-    bench = strop("bench", "tiny.onnx", "--db", "t.db", "--vs", "onnxruntime,openvino", "--time", "0.2", "--json")
+    peers = ["onnxruntime"] if WINE else ["onnxruntime", "openvino"]
+    bench = strop("bench", "tiny.onnx", "--db", "t.db", "--vs", ",".join(peers), "--time", "0.2", "--json")
     matches = json.loads(bench)["matches"]
-    assert [match["peer"] for match in matches] == ["onnxruntime", "openvino"]
+    assert [match["peer"] for match in matches] == peers
     assert all(match["error"] < 1e-3 for match in matches)
 
     report = strop("report", "tiny.onnx", "--db", "t.db", "--time", "0.1", "-o", "report.html", "--json")
     assert json.loads(report)["trials"] == 32
-    assert "tiny" in (folder / "report.html").read_text()
+    assert "tiny" in (folder / "report.html").read_text("utf-8")
 
 
 def test_a_shared_library_for_another_system(folder, strop):
+    pytest.importorskip("ziglang")
     strop("compile", "tiny.onnx", "--target", "llvm -mtriple=arm64-apple-darwin", "-o", "libtiny.dylib")
     assert b"@rpath/libtiny.dylib" in (folder / "libtiny.dylib").read_bytes()
 
 
 def test_a_cluster(strop):
+    pytest.importorskip("distributed")
     tuned = strop("tune", "tiny.onnx", "--cluster", "local:1", "--trials", "4", "--db", "cluster.db", "--json")
     assert (json.loads(tuned)["trials"], json.loads(tuned)["failed"]) == (4, {})
 

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from frontends.support import floats, one_node
 from networks import cli, cli_json, command, convolutions, saved
-from portable import posix_only
+from portable import WINDOWS, posix_only
 
 from strop.cli.options import parse_duration, parse_shapes, parse_share
 from strop.errors import InputError
@@ -217,4 +217,6 @@ def test_an_output_never_replaces_an_input(tuned, tmp_path):
         assert "would be lost" in cli(*arguments, status=2).stderr
     assert "would be lost" in cli("run", model, "-o", model, status=2).stderr
     assert [path.read_bytes() for path in (model, db, broken)] == before
-    assert cli("db", "export", "--db", db, "-o", "/dev/stdout").stdout.count('"task_definition"') == 16
+    cli("db", "export", "--db", db, "-o", os.devnull)
+    if not WINDOWS:
+        assert cli("db", "export", "--db", db, "-o", "/dev/stdout").stdout.count('"task_definition"') == 16

@@ -63,7 +63,7 @@ def test_what_cannot_become_a_library(lookup, lookup_proto, tmp_path):
 def test_no_compiler(lookup, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(strop.StropError, match=r"extra cross with: pip install 'ziglang>="):
+    with pytest.raises(strop.StropError, match=r"extra cross with: pip install .ziglang>="):
         strop.save_library(lookup, tmp_path / "m.so")
     strop.save_library(lookup, tmp_path / "m.a")
 

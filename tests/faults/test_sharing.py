@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 from networks import QUICK, convolutions, saved, wait_until
-from portable import symlink
+from portable import posix_only, symlink
 
 import strop
 from strop.measure import machine_lock
@@ -120,6 +120,7 @@ def test_a_killed_holder_keeps_nobody_out():
     assert is_free("alone")
 
 
+@posix_only("Ctrl-Z")
 def test_a_stopped_holder_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(machine_lock, "_CHECK_SECONDS", 0.01)
     with holder("alone") as child:
@@ -139,6 +140,7 @@ def test_a_turn_is_awaited_only_so_long(monkeypatch):
         assert is_turn
 
 
+@posix_only("umask")
 def test_every_user_can_lock_the_files_whatever_the_umask(folder):
     umask = os.umask(0o077)
     try:

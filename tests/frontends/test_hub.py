@@ -120,5 +120,5 @@ def test_without_the_network_or_the_extra(offline_cache, monkeypatch):
     with pytest.raises(strop.ModelError, match="not in the cache, and the Hub cannot be reached"):
         strop.compile("hf://org/net/other.onnx")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(strop.ModelError, match=r"needs huggingface_hub.*pip install 'huggingface_hub>="):
+    with pytest.raises(strop.ModelError, match=r"needs huggingface_hub.*pip install .huggingface_hub>="):
         strop.compile("hf://org/net/onnx/model.onnx")

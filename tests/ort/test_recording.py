@@ -14,12 +14,13 @@ import onnx
 import pytest
 from networks import convolutions, saved
 from ort.models import SCALES, request, scaling
-from portable import let_others_write, posix_only
+from portable import WINDOWS, let_others_write, posix_only
 
 import strop
 from strop.api.ort import recorder
 from strop.compiler import recordings
 from strop.ort import InferenceSession, SessionOptions
+from strop.system.files import is_private
 
 MODEL = scaling().SerializeToString()
 SAMPLE = Path(__file__).parents[1] / "data/formats/recording-v1"
@@ -67,7 +68,8 @@ def test_every_way_to_run_is_recorded_privately_and_a_refused_request_is_not(fol
     assert len(arrays) == 4
     for batch, array in enumerate(arrays, 1):
         np.testing.assert_array_equal(array, request(batch)["x"], strict=True)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]} == {0o700, 0o600}
+    assert all(map(is_private, folder.rglob("*")))
+    assert WINDOWS or {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]} == {0o700, 0o600}
 
 
 def test_the_sample_is_bounded_and_spans_all_threads_and_sessions(folder):

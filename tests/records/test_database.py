@@ -6,6 +6,7 @@ from random import Random
 import pytest
 from draws import draws
 from networks import QUICK, convolutions, fingerprint
+from portable import file_name
 
 import strop
 
@@ -14,7 +15,7 @@ MODEL = convolutions((16, 3), (8, 1))
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    database = strop.Database(tmp_path_factory.mktemp("original") / "it's a ?name #1.db")
+    database = strop.Database(tmp_path_factory.mktemp("original") / file_name("it's a ?name #1 é%20.db"))
     strop.tune(MODEL, trials=24, db=database, **QUICK)
     return database
 
@@ -45,7 +46,7 @@ def test_typed_records(tuned):
 def test_export_and_import_keep_trials_and_plans(tuned, tmp_path, encoding):
     path, copy = tmp_path / "records.jsonl", strop.Database(tmp_path / "copy.db")
     assert tuned.export(path) == 24
-    path.write_bytes(("# saved by hand\n\n" + path.read_text()).replace("\n", "\r\n").encode(encoding))
+    path.write_bytes(("# saved by hand\n\n" + path.read_text("utf-8")).replace("\n", "\r\n").encode(encoding))
     assert (copy.merge(path), copy.merge(path, tuned.path)) == (24, 0)
     assert list(copy.trials()) == list(tuned.trials()) and copy.plans() == tuned.plans()
     assert compiled(copy, tmp_path) == compiled(path, tmp_path) == compiled(tuned, tmp_path)
@@ -96,7 +97,7 @@ def test_prune_keeps_what_compiling_uses(tuned, tmp_path, with_plan):
 def test_noisy_timings_rank_alike_after_pruning(original, db, tmp_path, seed):
     """Dropping the trials that linked rounds together once let a slower schedule take the lead."""
     original.export(path := tmp_path / "noisy.jsonl")
-    draw, lines = Random(seed), [json.loads(line) | {"plans": []} for line in path.read_text().splitlines()]
+    draw, lines = Random(seed), [json.loads(line) | {"plans": []} for line in path.read_text("utf-8").splitlines()]
     slowness = [draw.uniform(1, 2) for _ in range(6)]
     for line in lines:
         true, rounds = draw.uniform(1, 1.1), sorted(draw.sample(range(6), draw.choice((1, 1, 1, 3))))
@@ -127,7 +128,7 @@ def test_noisy_timings_rank_alike_after_pruning(original, db, tmp_path, seed):
 def test_an_import_that_fails_changes_nothing(tuned, tmp_path, damage, message):
     good, bad, target = tmp_path / "good.jsonl", tmp_path / "bad.jsonl", strop.Database(tmp_path / "new.db")
     tuned.export(good)
-    lines = good.read_text().splitlines()
+    lines = good.read_text("utf-8").splitlines()
     bad.write_text("\n".join([*lines[:5], damage(json.loads(lines[5])), *lines[6:]]))
     with pytest.raises(strop.InputError, match=f"bad.jsonl, line 6.*{message}"):
         target.merge(good, bad)
@@ -184,5 +185,5 @@ def test_output_never_replaces_other_records(tuned, tmp_path):
     tuned.export(backup)
     with pytest.raises(strop.InputError, match="does not exist"):
         strop.Database(tmp_path / "mistyped.db").export(backup)
-    assert len(backup.read_text().splitlines()) == 24
+    assert len(backup.read_text("utf-8").splitlines()) == 24
     assert tuned.best(tmp_path / "best.db") == tuned.best(tmp_path / "best.db")

@@ -182,7 +182,7 @@ def test_wrong_feeds_are_bad_input(tiny):
 
 def test_a_missing_peer_gets_the_install_command(tiny, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"openvino is not installed\. .* pip install 'onnxruntime>=.*' 'openvino>="):
+    with pytest.raises(InputError, match=r"openvino is not installed\. .* pip install .onnxruntime>=.* .openvino>="):
         run(tiny, ["openvino"])
 
 

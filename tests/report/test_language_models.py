@@ -81,4 +81,4 @@ def test_tuning_reports_each_phase_before_and_after(model, tmp_path):
 
 def test_the_report_gives_tokens_a_second(model, tmp_path):
     said("report", model, *BRIEF, "-o", tmp_path / "report.html")
-    assert (tmp_path / "report.html").read_text().count("</b> tokens a second.") == 2
+    assert (tmp_path / "report.html").read_text("utf-8").count("</b> tokens a second.") == 2

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 from networks import cli, convolutions, saved
-from portable import symlink
+from portable import file_name, symlink
 
 import strop
 from strop.records import Measurement, RecordStore
@@ -96,7 +96,7 @@ def test_an_old_page_survives_a_failure_and_yields_to_a_new_one(tmp_path, db):
 def report(tmp_path_factory):
     """Two models that share a task, with real trials and one crash."""
     folder = tmp_path_factory.mktemp("report")
-    saved(convolutions((16, 3), (8, 1), prefix=ODD), folder / "models/<b>odd\udcff.onnx")
+    saved(convolutions((16, 3), (8, 1), prefix=ODD), folder / file_name("models/<b>odd\udcff.onnx"))
     saved(convolutions((16, 3), *[(16, 1)] * 12), folder / "models/plain.onnx")
     db, path = folder / "t.db", folder / "r.html"
     strop.tune(strop.tasks(folder / "models"), trials=12, threads=1, db=db)

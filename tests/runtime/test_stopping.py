@@ -177,15 +177,15 @@ class Options:
             print("running", flush=True)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-if sys.platform == "win32":
-    signal.signal(signal.SIGBREAK, leave)
-else:
+if sys.platform != "win32":
     signal.signal(signal.SIGUSR1, report)
     signal.signal(signal.SIGTERM, leave)
 try:
     model.run(None, {"x": x, "count": 2**40 - 1}, Options())
 except KeyboardInterrupt:
     print("interrupted", model.run(None, {"x": x, "count": 2})[0][0], flush=True)
+if sys.platform == "win32":
+    signal.signal(signal.SIGINT, leave)
 threading.Timer(0.2, print, ["running"], {"flush": True}).start()
 model.run(None, {"x": x, "count": 2**40 - 1})
 """
@@ -204,7 +204,7 @@ def test_signals_reach_their_handlers_in_the_middle_of_a_run(halving, tmp_path):
             child.stop("ctrl-c")
             assert child.stdout.readline() == "interrupted 0.25\n"
             assert child.stdout.readline() == "running\n"
-            child.stop("terminate")
+            child.stop("ctrl-c" if WINDOWS else "terminate")
             assert (child.wait(30), child.stderr.read()) == (7, "")
         finally:
             child.kill()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from networks import QUICK, convolutions, error_against_onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from portable import posix_only
 
 import strop
 from strop import extend
@@ -187,7 +188,11 @@ def test_expected_sizes_that_do_not_fit_are_refused(expected, message):
         strop.task("matmul", ("n0", 64), (64, 96), expected=expected)
 
 
-@pytest.mark.parametrize("where", [{"device": "exec:env"}, {"cluster": "local:1"}], ids=["agent", "dask"])
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param({"device": "exec:env"}, marks=posix_only("agent")), {"cluster": "local:1"}],
+    ids=["agent", "dask"],
+)
 def test_trials_and_the_check_run_elsewhere(db, where):
     if "cluster" in where:
         pytest.importorskip("distributed")
