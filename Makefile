@@ -62,11 +62,11 @@ test-lowest: | .venv/bin/pip
 	env -u PYTHONDONTWRITEBYTECODE $(LOWEST)/bin/python -m pytest -n 2 tests/test_main_job.py tests/frontends/test_hub.py
 
 # Wine, Windows's Python and its packages, in build/wine.
-wine: | .venv/bin/pip
+wine: .venv/.has-systems
 	scripts/wine.sh --set-up
 
 # The programs that use DLLs are built here, and only run under Wine.
-test-wine: wine .venv/.has-systems
+test-wine: wine
 	trap 'scripts/wine.sh --stop' EXIT; \
 	$(PY) -m pytest tests/export/test_windows.py & \
 	scripts/wine.sh -m pytest -m wine $$(grep -rl --include '*.py' pytest.mark.wine tests); \

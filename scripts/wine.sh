@@ -55,6 +55,17 @@ PYTHON
     cat "$home/requirements.txt" "$root/constraints.txt" >"$home/packages/ready"
 }
 
+# Wine 8 lacks the library from which Rust's code, such as pydantic's, takes random numbers. This one only forwards.
+add_random_numbers() (
+    cd "$WINEPREFIX/drive_c/windows/system32"
+    [ -e bcryptprimitives.dll ] && return
+    zig=("$root/.venv/bin/python" -m ziglang)
+    : >"$home/empty.c"
+    "${zig[@]}" cc -target x86_64-windows-gnu -c "$home/empty.c" -o "$home/empty.obj"
+    "${zig[@]}" lld-link -dll -noentry -noimplib -export:ProcessPrng=advapi32.SystemFunction036 "$home/empty.obj" \
+        -out:bcryptprimitives.dll
+)
+
 # Drive Z: is this machine's root folder.
 windows_path() {
     printf 'Z:%s' "${1//\//\\}"
@@ -70,6 +81,7 @@ set_up() {
     install_packages
     wait "$prefix"
     wait "$interpreter"
+    add_random_numbers
     echo 'import site, sys; site.addsitedir(sys.base_prefix + "/../packages")' >"$packages/packages.pth"
 }
 
