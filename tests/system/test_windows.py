@@ -5,8 +5,9 @@ import subprocess
 import sys
 import threading
 import venv
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import psutil
 import pytest
 from networks import cli_json, convolutions, saved
@@ -118,6 +119,15 @@ def test_a_read_only_file_stays_and_no_draft_does(tmp_path):
     with pytest.raises(strop.InputError, match="it is read-only"), replacing(path) as file:
         file.write(b"new")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@windows_only("maps that keep a file from being replaced")
+def test_a_mapped_model_is_free_once_it_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.system.memory._LEAST_LOCKED_BYTES", 0)
+    path = saved(convolutions((64, 3)), tmp_path / "model.onnx")
+    model = strop.compile(path)
+    Path(path).write_bytes(b"")
+    assert model.run(None, {"x": np.ones((1, 8, 12, 12), np.float32)})[0].any()
 
 
 @windows_only("an affinity that psutil sets")

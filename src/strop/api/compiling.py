@@ -33,6 +33,7 @@ from strop.runtime.file import is_program, read_programs
 from strop.runtime.model import model_of
 from strop.system.files import PathLike
 from strop.system.footprint import fewer_collections, release_compiler_memory
+from strop.system.memory import unlock_mapped_files
 from strop.targets import Target
 from strop.targets.facts import Facts
 from strop.targets.lists import Targets
@@ -108,6 +109,7 @@ def compile(
         compiled = _cached_or_compiled(as_source(model, example_inputs, each[0]), each, db, strict, max_shapes)
     if type(compiled) is Model and len(compiled._program.objects) >= MANY_OBJECTS:
         release_compiler_memory()
+    unlock_mapped_files()
     return compiled
 
 

@@ -1,8 +1,10 @@
 """Memory straight from the operating system: aligned blocks, guarded blocks, and maps of files."""
 
 import ctypes
+import gc
 import math
 import mmap
+import os
 import sys
 import weakref
 from collections import deque
@@ -30,6 +32,7 @@ LEAST_RESERVED_BYTES = 256 << 20
 
 _HUGE_PAGE_BYTES = 2 << 20
 _LEAST_MAPPED_BYTES = 128 << 10  # glibc gives fresh pages to a block that is this large, and larger than any before
+_LEAST_LOCKED_BYTES = 256 << 20
 _GUARD_BYTES = 16 * PAGE_BYTES
 
 
@@ -146,12 +149,28 @@ class _FileMap(mmap.mmap):
     """A read-only map of a file. Unlike other maps, it loses nothing when its pages are released."""
 
 
+_locking_maps: weakref.WeakSet[_FileMap] = weakref.WeakSet()
+
+
 def map_file(file: BinaryIO) -> memoryview:
     """Return a file's bytes, which take memory only once they are read.
 
+    On Windows, nobody can replace or delete a file while it is mapped. So only large files are mapped there.
+
     Raises `OSError` or `ValueError` for what cannot be mapped, such as a pipe or an empty file.
     """
-    return memoryview(_FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if system.MAPS_LOCK_FILES and 0 < os.fstat(file.fileno()).st_size < _LEAST_LOCKED_BYTES:
+        return memoryview(file.read())
+    file_map = _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if system.MAPS_LOCK_FILES:
+        _locking_maps.add(file_map)
+    return memoryview(file_map)
+
+
+def unlock_mapped_files() -> None:
+    """Close the maps that only garbage still refers to, if they would keep their files from being replaced."""
+    if _locking_maps:
+        gc.collect()
 
 
 def is_mapped(array: NDArray[Any]) -> bool:

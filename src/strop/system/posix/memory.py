@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 assert sys.platform != "win32"
 
+MAPS_LOCK_FILES = False
 NO_ACCESS = 0
 READ_ONLY = mmap.PROT_READ
 

@@ -17,6 +17,7 @@ from strop.system.windows.api import function
 
 assert sys.platform == "win32"
 
+MAPS_LOCK_FILES = True
 NO_ACCESS = 1
 READ_ONLY = 2
 
