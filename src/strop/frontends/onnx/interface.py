@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -12,9 +14,10 @@ from strop.frontends.onnx.inputs import UNNAMED, Declared, bound_inputs, declare
 from strop.frontends.onnx.order import subgraphs
 from strop.frontends.onnx.reader import nodes_for, output_names
 from strop.frontends.onnx.source import Loaded, copy_of
-from strop.frontends.onnx.tensors import NIBBLES, read_dtype
+from strop.frontends.onnx.tensors import NIBBLES, SMALL_BYTES, keep_outside, read_dtype
 from strop.frontends.onnx.translation import names_used
 from strop.frontends.onnx.writing import write_model
+from strop.ir.loops import Array
 from strop.ir.tensor import TensorType
 
 _INVENTED = "unk__"  # how shape inference names the dimensions that it cannot work out
@@ -54,6 +57,25 @@ def open_outputs(loaded: Loaded, binding: Binding, inputs: Sequence[Declared]) -
         return Declared(name, read_dtype(typed[name].type.tensor_type.elem_type, f"output {name!r}", NIBBLES), dims)
 
     return [declare(name).with_sizes(binding.dims) for name in output_names(graph, binding.outputs)]
+
+
+def with_weights(loaded: Loaded, weights: Mapping[str, Array]) -> Loaded:
+    """Return the model with some inputs turned into weights, which share the memory of these contiguous arrays."""
+    proto = copy_of(loaded.proto)
+    graph = proto.graph
+    for position in reversed(range(len(graph.input))):
+        if graph.input[position].name in weights:
+            del graph.input[position]
+    outside = list(loaded.outside)
+    for name, array in weights.items():
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = graph.initializer.add(name=name, data_type=code, dims=array.shape)
+        if array.nbytes <= SMALL_BYTES:
+            tensor.raw_data = array.tobytes()
+        else:
+            outside.append(keep_outside(tensor, array.reshape(-1).view(np.uint8)))
+            outside[-1].flags.writeable = False
+    return replace(loaded, proto=proto, outside=tuple(outside), is_borrowed=True)
 
 
 def write_cut(loaded: Loaded, outputs: Mapping[str, TensorType], path: Path) -> None:
