@@ -25,12 +25,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import psutil
 from arguments import name_list, thread_list
+from engine_process import EngineProcess
 from markdown_tables import hardware, heading, row
 
 import strop
@@ -127,55 +127,19 @@ class Timed(Protocol):
     def seconds(self, case: Case) -> float: ...
 
 
-class Engine:
-    """A process of language_engine.py. It runs only while it has something to answer."""
+class Engine(EngineProcess):
+    """A process of language_engine.py."""
 
     def __init__(
         self, way: str, path: Path, model: LanguageModel, threads: int, python: str = sys.executable, **variables: str
     ) -> None:
-        self._way = way
-        self._log = TemporaryFile()  # noqa: SIM115  # it lasts until `close`
-        self._process = psutil.Popen(
-            [python, ENGINE, way, path, str(threads), model.interface],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"} | variables,
-        )
-        self.import_s: float = self._answer()
+        super().__init__(way, [python, ENGINE, way, path, str(threads), model.interface], variables)
+        self.import_s: float = self.answer()
         self.bytes_after_import = self.resident_bytes()
         self.load_s: float = self.ask()
 
-    def ask(self, *request: object) -> Any:
-        self._process.resume()
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        return self._answer()
-
-    def _answer(self) -> Any:
-        line = self._process.stdout.readline()
-        if not line:
-            self._log.seek(0)
-            sys.exit(f"error: the engine {self._way!r} failed:\n{self._log.read().decode(errors='replace')}")
-        self._process.suspend()
-        return json.loads(line)
-
     def seconds(self, case: Case) -> float:
         return float(self.ask("decode", *case) if case.context else self.ask("prompt", case.tokens))
-
-    def resident_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
-
-    def peak_bytes(self) -> float:
-        """Return the most that has been resident, which only Linux tells."""
-        status = Path(f"/proc/{self._process.pid}/status")
-        lines = status.read_text().splitlines() if status.exists() else []
-        return next((1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM")), math.nan)
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.communicate()
-        self._log.close()
 
 
 class LlamaBench:
