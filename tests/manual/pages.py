@@ -24,11 +24,12 @@ _SHORT = ["--time", "0.05"]
 def follow(page, trials, stand_ins=()):
     """What each command printed. `tune` gets `trials` in the place of its time, and `stand_ins` replace text."""
     printed = []
+    names = {}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
         for real, stand_in in dict(stand_ins).items():
             block = block.replace(real, stand_in)
         if language == "python":
-            exec(re.sub(r"\btime=\d+", f"trials={trials}", block), {})
+            exec(re.sub(r"\btime=\d+", f"trials={trials}", block), names)
             continue
         for line in block.splitlines():
             assert "$" not in line, "a reader's shell may lack the variable, or split it otherwise"

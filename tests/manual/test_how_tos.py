@@ -106,6 +106,13 @@ def test_changing_sizes():
     assert "picked by Strop" in picked and "batch 1 to 4" in given and "batch 2 to 5" in sampled and "Total ms" in timed
 
 
+@pytest.mark.filterwarnings("error:Strop")
+def test_torch_compile():
+    pytest.importorskip("torch")
+    follow(page("how-to/torch-compile.md"), 1, {'"time": 60': '"trials": 1'})
+    assert list(strop.Database().trials())
+
+
 def test_trading_error_for_speed(capsys):
     Path("samples").mkdir()
     for seed in range(6):
