@@ -69,7 +69,7 @@ TAP_CHECK = 2.5  # testing whether one tap of one pixel is inside the input
 COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
-THREAD_WEIGHT_BYTE = 1 / 60  # the wait that prefetching leaves, for each of many threads that read the same weights
+THREAD_WEIGHT_BYTE = 1 / 35  # the wait that prefetching leaves, for each of many threads that read the same weights
 COLD_RESULT_BYTE = 1 / 10  # the wait of one of many threads for residuals and outputs that nothing has prefetched
 RESULT_PREFETCH = 3.0  # one cache line of those
 

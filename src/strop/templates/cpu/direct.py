@@ -225,7 +225,7 @@ class DirectConv(Template):
         rereading = self._reread_cycles(workload, conv, blocks, panels, depth, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         cycles = self._with_image_fetch(workload, conv, blocks, weights, cycles)
-        cycles = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
+        cycles = self._with_first_fetch(workload, cycles, weights, blocks, panels)
         cycles = self._on_threads(workload, conv, blocks, panels, depth, cycles)
         if stretches:
             if 1 < workload.threads <= cost.FEW_THREADS:
@@ -236,6 +236,17 @@ class DirectConv(Template):
             copying = inputs / lanes + fitted.COPY_FETCHES * cost.fetch(workload, inputs, 2 * inputs)
             cycles += cost.on_threads(workload, copying, COPY_ITEMS)
         return cycles
+
+    def _with_first_fetch(self, workload: Workload, cycles: float, weights: int, blocks: Blocks, panels: int) -> float:
+        """One of many threads may have a single panel. Nothing prefetches its first, and after its last lies another's."""
+        waiting = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
+        if workload.threads <= cost.FEW_THREADS:
+            return waiting
+        if self.prefetch:
+            return waiting + workload.threads * weights / panels * workload.element_bytes * fitted.THREAD_WEIGHT_BYTE
+        first_panels = min(workload.threads / (panels * blocks.count), 1)  # their share of all
+        prefetched = cost.with_first_fetch(workload, cycles, weights, blocks.count, True)
+        return waiting - first_panels * (waiting - prefetched)
 
     def _on_threads(
         self, workload: Workload, conv: Correlation, blocks: Blocks, panels: int, depth: int, cycles: float
