@@ -70,8 +70,8 @@ COPY_FETCHES = 2.0  # fetches that one copy costs: it reads and writes
 IMAGES_HIDDEN = 0.4  # for images that come from a slow last cache
 PREFETCHED_IMAGES_HIDDEN = 0.5  # on top of that
 THREAD_WEIGHT_BYTE = 1 / 35  # the wait that prefetching leaves, for each of many threads that read the same weights
-COLD_RESULT_BYTE = 1 / 10  # the wait of one of many threads for residuals and outputs that nothing has prefetched
-RESULT_PREFETCH = 3.0  # one cache line of those
+COLD_RESULT_BYTE = 1 / 10  # the wait of one of many threads for outputs, residuals and scratch that nothing prefetched
+RESULT_PREFETCH = 1.5  # one cache line of those
 
 # Direct convolution in a narrow precision
 BAND_VECTOR = 1.0  # copying, measuring and rounding one vector of a band, in the first-level cache

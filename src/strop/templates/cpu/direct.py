@@ -38,12 +38,12 @@ from strop.templates.register_tile import (
     Blocks,
     Panels,
     PrefetchRange,
+    PrefetchRows,
     PrefetchSlot,
     RegisterTile,
     Sums,
     block_sizes,
     input_offset,
-    line_elements,
     narrower_tiles,
     product_cycles,
     product_traits,
@@ -130,7 +130,7 @@ class DirectConv(Template):
     prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
     by_tile: bool = knob(_on_many_threads, "make each tile a work item, for equal shares", default=False)
-    results: bool = knob(_on_many_threads, "fetch a tile's outputs and residuals before its sums", default=False)
+    results: bool = knob(_on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -167,10 +167,11 @@ class DirectConv(Template):
                         after = tiles.pixel_after(block)
                         next_block = share_of_pixels(io, source.view, after, tiles.blocks.most_rows, in_block)
 
+                    results = None
                     if self.results:
-                        _prefetch_results(k, io, pixels, phase, channels)
+                        results = _result_rows(k, io, pixels, phase, Span(channels[0], filters.size), panels.depth)
                     shape = (len(pixels), filters.size)
-                    sums = Sums(k, shape, panel, panels, turn=next_panel, target=io.target, wanted=next_block)
+                    sums = Sums(k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results)
                     if starts:
                         sums.start_from(starts)
                         patches.accumulate_words(sums, pixels, self.unroll, skips)
@@ -238,7 +239,7 @@ class DirectConv(Template):
         return cycles
 
     def _with_first_fetch(self, workload: Workload, cycles: float, weights: int, blocks: Blocks, panels: int) -> float:
-        """One of many threads may have a single panel. Nothing prefetches its first, and after its last lies another's."""
+        """Nothing prefetches a thread's first panel, and the panel after its last is another thread's."""
         waiting = cost.with_first_fetch(workload, cycles, weights, blocks.count, self.prefetch)
         if workload.threads <= cost.FEW_THREADS:
             return waiting
@@ -264,7 +265,8 @@ class DirectConv(Template):
         readers = min(max(threads / (blocks.count * conv.groups), 1), panels / conv.groups)  # of one input
         waiting = workload.task.inputs[0].size * readers * fitted.FOREIGN_ROW_BYTE
         waiting += threads * depth * width * fitted.FIRST_PANEL_BYTE
-        waiting += conv.matrices * depth * columns * min(blocks.count, threads) * fitted.THREAD_WEIGHT_BYTE
+        panel_readers = min(max(blocks.count, threads / panels), threads)
+        waiting += conv.matrices * depth * columns * panel_readers * fitted.THREAD_WEIGHT_BYTE
         results = _result_bytes(workload.variant)
         if self.results:
             cycles += results / ALIGNMENT * fitted.RESULT_PREFETCH
@@ -416,17 +418,16 @@ def finish_tile(
     io.finish(results, CHANNEL)
 
 
-def _prefetch_results(
-    k: KernelBuilder, io: Operands, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Sequence[Expr]
-) -> None:
-    """Ask for the cache lines that `finish_tile` will read and write. Other cores may hold them."""
+def _result_rows(
+    k: KernelBuilder, io: Operands, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Span, depth: Dim
+) -> PrefetchRows:
+    """Return what `finish_tile` reads and writes in channels-last images, as if the tile's pixels lay in one row."""
     conv = correlation(io.variant.task)
-    for view in io.finishing:
-        if view.shape == io.output.shape and view.stride(CHANNEL) == 1:
-            vectors_a_line = max(line_elements(view.start.dtype) // io.target.lanes, 1)
-            for image, *position in pixels:
-                for channel in channels[::vectors_a_line]:
-                    k.prefetch(view.at(image, channel, *conv.output_pixel(position, phase)))
+    image, *position = pixels[0]
+    first = (image, channels.start, *conv.output_pixel(position, phase))
+    views = [x for x in io.finishing if x.shape == io.output.shape and x.strides[CHANNEL] == 1 and not x.block]
+    starts = [(k.pin(view.at(*first), "ahead"), view.strides[-1] * conv.axes[-1].phases) for view in views]
+    return PrefetchRows(starts, len(pixels), channels.size, depth)
 
 
 def _result_bytes(variant: Variant) -> int:

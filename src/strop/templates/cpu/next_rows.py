@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, MaskedSpan, Span
-from strop.ir.expr import Expr, Index, equal
+from strop.ir.expr import Expr, Index
 from strop.ir.loops import Pointer, View, ceil_div
-from strop.ir.sizes import Dim, nominal
+from strop.ir.sizes import Dim
 from strop.templates.operands import Operands
 from strop.templates.product import batched_product, row_start
-from strop.templates.register_tile import line_elements
+from strop.templates.register_tile import PrefetchRows, line_elements
 
 
 def activation_bytes(variant: Variant) -> int:
@@ -63,17 +63,7 @@ class NextRows:
             advance = ceil_div(steps.size * self.height, self.shares)
             for distance in range(0, advance, line_elements(self.inputs.dtype)):
                 k.prefetch(self.inputs + steps.start // steps.size * advance + distance)
-
-        # A short sum takes several rows in each turn, and a long one a row in every few turns.
-        turn = steps.start // steps.size
-        turns = max(nominal(self.depth) // steps.size, 1)
-        rows_at_once = ceil_div(self.height, turns)
-        period = 1 << (max(turns // self.height, 1).bit_length() - 1)  # a power of two needs no division
-        with k.when(equal(turn % period, 0)):
-            for start, stride in self.results:
-                for row in range(rows_at_once):
-                    for column in range(0, self.width, line_elements(start.dtype)):
-                        k.prefetch(start + (turn // period * rows_at_once + row) * stride + column)
+        PrefetchRows(self.results, self.height, self.width, self.depth).emit(k, steps)
 
 
 def _row_stride(view: View) -> Dim:

@@ -83,9 +83,9 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
 def _blocks(workload: Workload) -> list[int]:
     """A narrow product is so quick that it waits for a panel which only the smallest block uses."""
     blocks = tile_blocks(_most_tiles(workload))
-    if workload.threads > cost.FEW_THREADS:  # these give each thread one block or two, or a few threads one
+    if workload.threads > cost.FEW_THREADS:  # these give each thread two blocks, one, or half of one
         tile_counts = {winograd_tiling(workload.task, size).tiles for size in _sizes(workload)}
-        counts = (2 * workload.threads, workload.threads, workload.threads // 2, workload.threads // 4 or 1)
+        counts = (2 * workload.threads, workload.threads, workload.threads // 2)
         even = {ceil_div(tiles, count) for tiles in tile_counts for count in counts}
         blocks = sorted({*blocks, *(size for size in even if blocks[0] < size < _MOST_EVEN_BLOCK)})
     return blocks[1:] if workload.task.precision and len(blocks) > 1 else blocks
@@ -238,7 +238,8 @@ class Winograd(Template):
         threads = min(workload.threads, blocks.count * panels if self.shared else all_blocks)
         own_scratch = block_scratch - block_inputs if self.shared else block_scratch
         read_again = max(threads - all_blocks, 0) * block_inputs
-        return workload.element_bytes * (threads * own_scratch + read_again) * fitted.FOREIGN_ROW_BYTE
+        waiting = threads * own_scratch * fitted.COLD_RESULT_BYTE + read_again * fitted.FOREIGN_ROW_BYTE
+        return workload.element_bytes * waiting
 
     def _cycles_by_point(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks) -> float:
         conv = tiling.conv

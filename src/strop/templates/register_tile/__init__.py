@@ -30,7 +30,7 @@ from strop.templates.register_tile.blocks import Blocks, block_sizes
 from strop.templates.register_tile.choice import ENOUGH_ROWS, RegisterTile, holds_inputs, narrower_tiles, register_tiles
 from strop.templates.register_tile.estimate import product_cycles, product_traits, tile_counts
 from strop.templates.register_tile.panels import Panels, input_offset, line_elements, stacked_matrices
-from strop.templates.register_tile.prefetches import PrefetchRange, PrefetchSlot, prefetch_streams
+from strop.templates.register_tile.prefetches import PrefetchRange, PrefetchRows, PrefetchSlot, prefetch_streams
 from strop.templates.register_tile.sums import Sums
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "Blocks",
     "Panels",
     "PrefetchRange",
+    "PrefetchRows",
     "PrefetchSlot",
     "RegisterTile",
     "Sums",

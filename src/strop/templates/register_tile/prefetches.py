@@ -1,14 +1,15 @@
 """What a register tile fetches ahead while it sums."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import NamedTuple
 
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.dtypes import FLOAT32, DType
-from strop.ir.expr import Expr, Index, constant, minimum, where
+from strop.ir.expr import Expr, Index, constant, equal, minimum, where
 from strop.ir.loops import Pointer, ceil_div
-from strop.ir.sizes import Dim, greatest, is_open
+from strop.ir.sizes import Dim, greatest, is_open, nominal
 from strop.targets import Target
 from strop.templates.register_tile.panels import line_elements
 
@@ -57,6 +58,27 @@ class PrefetchStream(NamedTuple):
             k.prefetch(start)
             for number in k.loop(ceil_div(self.advance, line), 1, "line"):
                 k.prefetch(start + number * line)
+
+
+class PrefetchRows(NamedTuple):
+    """A tile's rows in some tensors, which it prefetches while it sums. All at once, they would hold up its loads."""
+
+    starts: Sequence[tuple[Pointer, Dim]]  # in each tensor, the first row and the distance to the next
+    height: int
+    width: int
+    depth: Dim  # of the sum
+
+    def emit(self, k: KernelBuilder, steps: Span) -> None:
+        """A short sum takes several rows in each turn, and a long one a row in every few turns."""
+        turn = steps.start // steps.size
+        turns = max(nominal(self.depth) // steps.size, 1)
+        rows_at_once = ceil_div(self.height, turns)
+        period = 1 << (max(turns // self.height, 1).bit_length() - 1)  # a power of two needs no division
+        with k.when(equal(turn % period, 0)):
+            for start, stride in self.starts:
+                for row in range(rows_at_once):
+                    for column in range(0, self.width, line_elements(start.dtype)):
+                        k.prefetch(start + (turn // period * rows_at_once + row) * stride + column)
 
 
 class PanelInUse(NamedTuple):

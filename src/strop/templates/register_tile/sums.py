@@ -18,6 +18,7 @@ from strop.templates.register_tile.prefetches import (
     OpenPrefetches,
     PanelInUse,
     PrefetchRange,
+    PrefetchRows,
     PrefetchSlot,
     PrefetchStream,
     prefetch_streams,
@@ -49,11 +50,12 @@ class Sums:
         copy: Pointer | None = None,
         read: Reader | None = None,
         has_whole_words: bool = False,
+        wanted_rows: PrefetchRows | None = None,
     ) -> None:
         """`shape` is the tile's rows and columns, and `panel` the start of its weights.
 
         Given a slot as `turn`, the tile prefetches its part of the next panel, so that memory is never idle.
-        Given the `target`, it multiplies by lane where that is possible. It also prefetches the `wanted` ranges.
+        Given the `target`, it multiplies by lane where that is possible. It also prefetches what is `wanted`.
         A panel that is read in place may be one masked vector, with `active` columns. Its rows are prefetched
         `steps_ahead` of the sum. A packed panel of a narrower type is widened, and stored in `copy` if that is given.
         Weights that lie in no such panel are loaded by `read`. If the inputs `has_whole_words`, the steps of each word
@@ -67,6 +69,7 @@ class Sums:
         self.slot = turn
         self.target = target
         self.wanted = wanted
+        self.wanted_rows = wanted_rows
         self.active = active
         self.steps_ahead = steps_ahead
         self.copy = copy
@@ -158,6 +161,8 @@ class Sums:
                 stream.emit(k, span)
             if each_turn and span.size == turn_steps:
                 each_turn(span)
+            if self.wanted_rows and span.size == turn_steps:
+                self.wanted_rows.emit(k, Span(first + span.start, span.size))
             for step in span.indices() if self.steps_ahead else ():
                 for column in range(0, self.width, line_elements(weights.dtype)):
                     k.prefetch(weights + (step + self.steps_ahead) * step_stride + column)
