@@ -321,7 +321,9 @@ class Winograd(Template):
         # Every block reads all the weights. Each thread's first block finds them further away than its later ones.
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WINOGRAD_WEIGHTS_HIDDEN
         first_blocks = min(blocks.count, workload.threads)
-        first_fetch = cost.first_fetch(workload, weights, first_blocks) / first_blocks
+        # Of many readers, most find the weights in the shared cache.
+        readers = replace(workload, cold=False) if first_blocks > cost.FEW_THREADS else workload
+        first_fetch = cost.first_fetch(readers, weights, first_blocks) / first_blocks
         first_block = cost.overlapped(one_block, first_fetch, hidden)
         later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)
         return first_blocks * first_block + (blocks.count - first_blocks) * later_block
