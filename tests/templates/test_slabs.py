@@ -29,8 +29,7 @@ def test_slabs_add_up_to_the_product(seed):
     b = replace(Operand.dense(task.inputs[1], None, is_constant), narrow=narrow)
     inputs = (Operand.dense(task.inputs[0], draw.sample(range(2), 2)), b)
     variant = Variant(task, inputs, Operand.dense(task.output))
-    block, slab = draw.choice((6, 10, 100)), draw.choice((7, 16, 25))
-    schedule = TiledMatMul(RegisterTile(3, 2), block, 2, True, slab, by_tile=seed % 4 > 1)
+    schedule = TiledMatMul(RegisterTile(3, 2), draw.choice((6, 10, 100)), 2, True, draw.choice((7, 16, 25)))
     built = build(variant, schedule, target)
     noise = np.random.default_rng(seed)
     for sizes in [(1, 0, 3), (11, 16, 37), (20, 33, 64), (29, 50, 5)]:

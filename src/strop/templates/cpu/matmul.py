@@ -48,9 +48,14 @@ def _blocks(workload: Workload) -> list[int]:
 
 
 def _slabs(workload: Workload) -> list[int]:
+    """Many threads all wait for their first slab at once, so a short one pays at any depth."""
     product = batched_product(workload.task)
-    is_deep = product.depth >= _DEEP and not has_zero_point(workload.variant) and not _is_scaled(workload.variant)
-    return [0, 2048, 1024] if is_deep and product.rows >= _ROWS_FOR_SLABS else [0]
+    if has_zero_point(workload.variant) or _is_scaled(workload.variant) or product.rows < _ROWS_FOR_SLABS:
+        return [0]
+    slabs = [2048, 1024] if product.depth >= _DEEP else []
+    if workload.threads > cost.FEW_THREADS:
+        slabs += [slab for slab in (256, 128) if 2 * slab <= product.depth]
+    return [0, *slabs]
 
 
 def _next_rows(workload: Workload) -> list[bool]:
@@ -148,13 +153,14 @@ class TiledMatMul(Template):
         has_totals = rounding.has_zero if rounding else has_zero_point(io.variant)
         panels = Panels(product.depth, product.columns, self.tile.vectors * lanes, lanes, None, dot, has_totals)
         slab_size = self._slab_size(io.variant)
-        b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size, self.by_tile)
+        by_tile = self._is_by_tile(io.variant)
+        b_panels = panels_of(k, io, panels, blocks, self.prefetch, rounding, slab_size, by_tile)
         slabs = Slabs(
             k, panels, slab_size, blocks.most_rows, io.variant.task.output.dtype if rounding else dot.accumulator
         )
         a_rows = self._left_rows(k, io, rounding, blocks, slabs)
 
-        for batch, block, panel_number, only in blocks.work_items(k, product.batch_shape, panels.count, self.by_tile):
+        for batch, block, panel_number, only in blocks.work_items(k, product.batch_shape, panels.count, by_tile):
             a_rows.prepare(batch, block)
             for columns in k.masked_tile(product.columns, panels.width, lanes, panel_number):
                 panel = b_panels.panel(product.matrix_of(b, batch), columns, block)
@@ -188,8 +194,12 @@ class TiledMatMul(Template):
             return _scaled_slab(variant)
         return 0 if has_zero_point(variant) else self.slab
 
+    def _is_by_tile(self, variant: Variant) -> bool:
+        """Slabs that a schedule chooses are of use only if the tiles of a block share them."""
+        return self.by_tile and (_is_scaled(variant) or not self._slab_size(variant))
+
     def code_key(self, workload: Workload) -> Hashable:
-        return self if self.prefetch else replace(self, near=False)
+        return replace(self, near=self.near and self.prefetch, by_tile=self._is_by_tile(workload.variant))
 
     def work(self, workload: Workload) -> tuple[int, int]:
         flops, constant_bytes = super().work(workload)
@@ -209,10 +219,9 @@ class TiledMatMul(Template):
         panels = ceil_div(product.columns, self.tile.vectors * lanes)
         weights = product.depth * round_up(product.columns, lanes)
         matrices = prod(product.batch_shape)
+        by_tile = self._is_by_tile(workload.variant)
         # How often each panel is started. Single tiles share that, unless one thread's share ends inside the panel.
-        starts = (
-            min(blocks.count + workload.threads / (matrices * panels), blocks.tiles) if self.by_tile else blocks.count
-        )
+        starts = min(blocks.count + workload.threads / (matrices * panels), blocks.tiles) if by_tile else blocks.count
 
         depth = self._slab_depth(workload)
         cycles = product_cycles(
@@ -223,7 +232,7 @@ class TiledMatMul(Template):
             cycles *= product.depth / depth
         finishing = epilogue_cycles(workload.variant) + self._scaling_cycles(workload, product)
         cycles += blocks.extent * ceil_div(product.columns, lanes) * finishing
-        items = panels * (blocks.tiles if self.by_tile else blocks.count)
+        items = panels * (blocks.tiles if by_tile else blocks.count)
         cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM if self.by_tile else fitted.WORK_ITEM)
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
@@ -248,7 +257,7 @@ class TiledMatMul(Template):
             cycles += copies * passes * weights / copied_at_once
         cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
         cycles += self._cold_start_cycles(workload, product, blocks, panels)
-        item_rows = min(blocks.tile, blocks.extent) if self.by_tile else blocks.most_rows
+        item_rows = min(blocks.tile, blocks.extent) if by_tile else blocks.most_rows
         fill = blocks.extent * ceil_div(product.columns, lanes) / (items * item_rows * self.tile.vectors)
         multiplying = cost.on_threads(workload, cycles, matrices * items, fill if panels > 1 else 1)
         return multiplying + self._rounding_cycles(workload, product, blocks)
@@ -257,12 +266,22 @@ class TiledMatMul(Template):
         """Return the time that many threads wait, in all, for their first panel and for rows that others wrote."""
         if workload.threads <= cost.FEW_THREADS:
             return 0
-        all_blocks = prod(product.batch_shape) * blocks.count
-        threads = min(workload.threads, all_blocks * panels * (blocks.tiles if self.by_tile else 1))
-        rows = blocks.most_rows * max(min(threads, all_blocks * panels), all_blocks)
-        columns = threads * min(self.tile.vectors * workload.target.lanes, product.columns)
-        step_cycles = rows * fitted.FOREIGN_ROW_BYTE + columns * fitted.FIRST_PANEL_BYTE
-        return product.depth * workload.element_bytes * step_cycles
+        by_tile = self._is_by_tile(workload.variant)
+        matrices = prod(product.batch_shape)
+        threads = min(workload.threads, matrices * panels * (blocks.tiles if by_tile else blocks.count))
+        rows = blocks.most_rows * max(min(threads, matrices * blocks.count * panels), matrices * blocks.count)
+
+        steps: float = product.depth
+        if by_tile:
+            steps *= 1 - fitted.STOLEN_START_HIDDEN
+        elif self.prefetch and workload.variant.inputs[1].constant:
+            steps -= (product.depth - self._slab_depth(workload)) * fitted.LATER_SLABS_HIDDEN
+        panel = steps * min(self.tile.vectors * workload.target.lanes, product.columns)
+        panel_byte = fitted.FIRST_PANEL_BYTE
+        if workload.variant.inputs[1].constant:  # threads that start on the same panel get it from memory only once
+            panel_byte += min(max(threads / blocks.count, 1), matrices * panels) * fitted.SHARED_MEMORY_BYTE
+        cycles = rows * product.depth * fitted.FOREIGN_ROW_BYTE + threads * panel * panel_byte
+        return cycles * workload.element_bytes
 
     def _scaling_cycles(self, workload: Workload, product: BatchedProduct) -> float:
         """Return the time to turn one vector of sums into float32, in all the slabs."""
@@ -304,7 +323,7 @@ class TiledMatMul(Template):
         self, workload: Workload, product: BatchedProduct, blocks: Blocks, panels: int, weights: int
     ) -> float:
         """Return the time to fetch what has left the first-level cache when it is used again."""
-        depth = product.depth if self.by_tile else self._slab_depth(workload)  # a single tile takes all slabs in turn
+        depth = product.depth if self._is_by_tile(workload.variant) else self._slab_depth(workload)
         panel_size = depth * self.tile.vectors * workload.target.lanes
         tile_inputs = self.tile.rows * depth
         block_inputs = blocks.most_rows * product.depth
