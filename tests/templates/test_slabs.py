@@ -29,10 +29,11 @@ def test_slabs_add_up_to_the_product(seed):
     b = replace(Operand.dense(task.inputs[1], None, is_constant), narrow=narrow)
     inputs = (Operand.dense(task.inputs[0], draw.sample(range(2), 2)), b)
     variant = Variant(task, inputs, Operand.dense(task.output))
-    schedule = TiledMatMul(RegisterTile(3, 2), draw.choice((6, 10, 100)), 2, True, draw.choice((7, 16, 25)))
+    block, slab = draw.choice((6, 10, 100)), draw.choice((7, 16, 25))
+    schedule = TiledMatMul(RegisterTile(3, 2), block, 2, True, slab, parts=draw.randint(1, 3))
     built = build(variant, schedule, target)
     noise = np.random.default_rng(seed)
-    for sizes in [(1, 0, 3), (11, 16, 37), (20, 33, 64), (29, 50, 5)]:
+    for sizes in [(1, 0, 3), (11, 16, 37), (20, 33, 64), (49, 50, 5)]:
         fixed = variant.at(sizes)
         arrays = [noise.standard_normal(x.shape, "float32") for x in fixed.inputs]
         if narrow:

@@ -41,7 +41,7 @@ FOREIGN_ROW_BYTE = (
 )  # the wait that a product does not hide, when one of many threads reads rows that others wrote
 FIRST_PANEL_BYTE = 1 / 15  # the same for a thread's first panel, which no tile has prefetched
 STOLEN_START_HIDDEN = 0.4  # of the wait for a first panel, if threads that wait less can take over single tiles
-LATER_SLABS_HIDDEN = 0.7  # of the wait for its slabs after the first, which the tiles of a block prefetch
+LATER_SLABS_HIDDEN = 0.6  # of the wait for its slabs after the first, which the tiles of a block prefetch
 TILE_ITEM = 60.0  # on top of `WORK_ITEM`: finding the block and the panel of an item that is a single tile
 PREFETCH_OVERHEAD = 0.01  # of the prefetch instructions
 NEAR_PREFETCH = 0.002  # gained by fetching just ahead where one stream is enough, and lost elsewhere

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 from typing import ClassVar
 
 from strop.graph.task import Variant
@@ -64,8 +64,7 @@ def _next_rows(workload: Workload) -> list[bool]:
 
 def _near(workload: Workload) -> list[bool]:
     """Without a far cache, a few rows always fetch near."""
-    is_open_product = workload.origin and is_open(batched_product(workload.origin[0].task).rows)
-    has_choice = is_open_product and workload.target.has_far_cache and workload.variant.inputs[1].constant
+    has_choice = _has_open_rows(workload) and workload.target.has_far_cache and workload.variant.inputs[1].constant
     return [False, True] if has_choice else [False]
 
 
@@ -78,6 +77,17 @@ def _by_tile(workload: Workload) -> list[bool]:
     variant = workload.variant
     rounds_slabs_of_b = _is_scaled(variant) and not variant.inputs[1].constant and _depth(variant) > _SCALED_DEPTH
     return [False, True] if workload.threads > cost.FEW_THREADS and not rounds_slabs_of_b else [False]
+
+
+def _parts(workload: Workload) -> list[int]:
+    """With a fixed number of rows, `block` alone can give any of these."""
+    if workload.threads <= cost.FEW_THREADS or not _has_open_rows(workload):
+        return [1]
+    return [parts for parts in (1, 2, 3, 4, 8) if workload.threads % parts == 0]
+
+
+def _has_open_rows(workload: Workload) -> bool:
+    return workload.origin is not None and is_open(batched_product(workload.origin[0].task).rows)
 
 
 def _depth(variant: Variant) -> int:
@@ -106,8 +116,8 @@ def _in_codes(workload: Workload, floats: int) -> int:
     return workload.task.output.dtype.nbytes(floats) // workload.element_bytes
 
 
-def _has_large_activations(workload: Workload) -> bool:
-    return activation_bytes(workload.variant) > workload.target.l2_bytes / 2
+def _has_large_activations(workload: Workload, among: int = 1) -> bool:
+    return activation_bytes(workload.variant) / among > workload.target.l2_bytes / 2
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,7 @@ class TiledMatMul(Template):
     near: bool = knob(_near, "let a few rows prefetch just ahead of their sums, and not the next panel", default=False)
     shared: bool = knob(_shared, "round the rows once for all threads, in a stage of their own", default=False)
     by_tile: bool = knob(_by_tile, "make each tile a work item, so that many threads have equal shares", default=False)
+    parts: int = knob(_parts, "a number of which the blocks are a multiple, if there are rows enough", default=1)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -147,7 +158,7 @@ class TiledMatMul(Template):
         b = io.inputs[1]
         lanes = io.target.lanes
         column_axis = len(io.output.shape) - 1
-        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        blocks = Blocks(product.rows, self.tile.rows, self.block, self.parts)
         dot = io.dot
         rounding = rounding_of(dot) if io.variant.task.precision else None
         has_totals = rounding.has_zero if rounding else has_zero_point(io.variant)
@@ -209,13 +220,13 @@ class TiledMatMul(Template):
 
     def traits(self, workload: Workload) -> dict[str, float]:
         product = batched_product(workload.task)
-        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        blocks = Blocks(product.rows, self.tile.rows, self.block, self.parts)
         return product_traits(workload, self.tile, blocks, product.depth, product.columns, workload.dot)
 
     def estimate(self, workload: Workload) -> float:
         product = batched_product(workload.task)
         lanes = workload.target.lanes
-        blocks = Blocks(product.rows, self.tile.rows, self.block)
+        blocks = Blocks(product.rows, self.tile.rows, self.block, self.parts)
         panels = ceil_div(product.columns, self.tile.vectors * lanes)
         weights = product.depth * round_up(product.columns, lanes)
         matrices = prod(product.batch_shape)
@@ -257,7 +268,7 @@ class TiledMatMul(Template):
             cycles += copies * passes * weights / copied_at_once
         cycles = cycles * matrices + self._wait_for_rows(workload, blocks)
         cycles += self._cold_start_cycles(workload, product, blocks, panels)
-        item_rows = min(blocks.tile, blocks.extent) if by_tile else blocks.most_rows
+        item_rows = min(blocks.tile, blocks.extent) if by_tile else blocks.largest
         fill = blocks.extent * ceil_div(product.columns, lanes) / (items * item_rows * self.tile.vectors)
         multiplying = cost.on_threads(workload, cycles, matrices * items, fill if panels > 1 else 1)
         return multiplying + self._rounding_cycles(workload, product, blocks)
@@ -269,7 +280,7 @@ class TiledMatMul(Template):
         by_tile = self._is_by_tile(workload.variant)
         matrices = prod(product.batch_shape)
         threads = min(workload.threads, matrices * panels * (blocks.tiles if by_tile else blocks.count))
-        rows = blocks.most_rows * max(min(threads, matrices * blocks.count * panels), matrices * blocks.count)
+        rows = blocks.largest * max(min(threads, matrices * blocks.count * panels), matrices * blocks.count)
 
         steps: float = product.depth
         if by_tile:
@@ -279,7 +290,7 @@ class TiledMatMul(Template):
         panel = steps * min(self.tile.vectors * workload.target.lanes, product.columns)
         panel_byte = fitted.FIRST_PANEL_BYTE
         if workload.variant.inputs[1].constant:  # threads that start on the same panel get it from memory only once
-            panel_byte += min(max(threads / blocks.count, 1), matrices * panels) * fitted.SHARED_MEMORY_BYTE
+            panel_byte += min(threads // gcd(threads, blocks.count), matrices * panels) * fitted.SHARED_MEMORY_BYTE
         cycles = rows * product.depth * fitted.FOREIGN_ROW_BYTE + threads * panel * panel_byte
         return cycles * workload.element_bytes
 
@@ -303,7 +314,7 @@ class TiledMatMul(Template):
             cycles = cost.on_threads(workload, cycles, matrices * ceil_div(product.rows, SHARED_GROUP))
             return cycles + cost.exchange(workload, codes) / workload.threads + fitted.WORK_ITEM
         if not workload.variant.inputs[1].constant:  # it often has too few columns to hide the rows' traffic
-            block_codes = blocks.most_rows * product.depth
+            block_codes = blocks.largest * product.depth
             footprint = 2 * _in_codes(workload, block_codes) + block_codes  # with the next block
             cycles += cost.fetch(workload, rows * product.depth * fitted.SCRATCH_WRITE_FETCHES, footprint)
         all_blocks = matrices * blocks.count
@@ -313,6 +324,8 @@ class TiledMatMul(Template):
         """Return the wait that `next_rows` would save. No tile prefetches for the first."""
         if self.next_rows or not workload.target.has_far_cache or not _has_large_activations(workload):
             return 0
+        if workload.threads > cost.FEW_THREADS and not _has_large_activations(workload, among=workload.threads):
+            return 0  # each thread's share fits its cache, and is read from afar only once
         return activation_bytes(workload.variant) * fitted.FAR_ROWS_BYTE * (1 - 1 / blocks.tiles)
 
     def _slab_depth(self, workload: Workload) -> int:
@@ -326,8 +339,8 @@ class TiledMatMul(Template):
         depth = product.depth if self._is_by_tile(workload.variant) else self._slab_depth(workload)
         panel_size = depth * self.tile.vectors * workload.target.lanes
         tile_inputs = self.tile.rows * depth
-        block_inputs = blocks.most_rows * product.depth
-        block_outputs = blocks.most_rows * product.columns
+        block_inputs = blocks.largest * product.depth
+        block_outputs = blocks.largest * product.columns
         if workload.task.precision:  # floats pass through the cache too
             block_outputs = _in_codes(workload, block_outputs + block_inputs)
 

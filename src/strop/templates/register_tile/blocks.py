@@ -6,9 +6,11 @@ from typing import NamedTuple
 from strop.ir.builder import KernelBuilder, Span
 from strop.ir.expr import Expr, constant, equal, maximum, minimum
 from strop.ir.loops import ceil_div, round_up
-from strop.ir.sizes import Dim, greatest, is_open
+from strop.ir.sizes import Dim, greatest, is_open, least
 from strop.templates.register_tile.choice import ENOUGH_ROWS
 from strop.templates.register_tile.prefetches import PrefetchSlot
+
+_LEAST_BLOCK = 16  # rows. With fewer, a thread would mostly wait for weights
 
 
 class WorkItem(NamedTuple):
@@ -21,9 +23,13 @@ class WorkItem(NamedTuple):
 
 
 class Blocks:
-    """Cuts `extent` rows into tiles of `tile` rows, and shares the tiles evenly among blocks of about `size` rows."""
+    """Cuts `extent` rows into tiles of `tile` rows, and shares the tiles evenly among blocks of about `size` rows.
 
-    def __init__(self, extent: Dim, tile: int, size: int) -> None:
+    If there are rows enough, the number of blocks is a multiple of `parts`. Threads then have the same rows in each
+    product, at any size, and those of different blocks read the same weights at the same time.
+    """
+
+    def __init__(self, extent: Dim, tile: int, size: int, parts: int = 1) -> None:
         self.extent = extent
         self.tile = tile
         self.tiles = ceil_div(extent, tile)
@@ -32,6 +38,13 @@ class Blocks:
             self.most_rows = round_up(size, tile)
         else:
             self.most_rows = min(ceil_div(self.tiles, self.count) * tile, extent)
+        if parts > 1:
+            self.count = greatest(least(round_up(self.count, parts), extent // _LEAST_BLOCK), self.count)
+
+    @property
+    def largest(self) -> Dim:
+        """The rows of the largest block. `most_rows` is only a bound on them."""
+        return least(ceil_div(self.tiles, self.count) * self.tile, self.extent)
 
     def first_tile(self, block: Expr) -> Expr:
         return block * self.tiles // self.count

@@ -71,10 +71,10 @@ class Estimate:
         reading += cost.fetch(workload, rows * self._steps * size * tiling.groups, inputs + slab)
         reading += self._first_fetch(readers=blocks.count)
         cycles = cost.overlapped(cycles, reading, fitted.PREFETCHED_WEIGHTS_HIDDEN)
-        fill = 1 if tiling.by_tile else rows / (blocks.count * blocks.most_rows)
+        fill = 1 if tiling.by_tile else rows / (blocks.count * blocks.largest)
         cycles = cost.on_threads(workload, cycles, items, fill)
         if workload.threads > cost.FEW_THREADS:
-            cycles += inputs * FLOAT32.bytes * fitted.FOREIGN_ROW_BYTE
+            cycles += blocks.largest * self._steps * self._dot.left.bytes * fitted.FOREIGN_ROW_BYTE
         elif blocks.count < workload.threads:  # a thread then reads rows that others have written
             cycles += cost.exchange(workload, rows * (self._steps * size + self._op.columns) / blocks.count)
         return cycles + cost.on_threads(workload, self._preparing(rows), rows)

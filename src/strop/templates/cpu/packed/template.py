@@ -20,10 +20,10 @@ from strop.templates.cpu.packed.integers import IntegerArithmetic
 from strop.templates.cpu.packed.loops import FewRows, ManyRows
 from strop.templates.cpu.packed.operands import PackedOperands
 from strop.templates.cpu.packed.rounded import RoundedArithmetic
-from strop.templates.cpu.packed.tiling import MOST_FEW_ROWS, Tiling, dot_for, few_heights, row_blocks, tiles_for
+from strop.templates.cpu.packed.tiling import MOST_FEW_ROWS, Tiling, dot_for, few_heights, tiles_for
 from strop.templates.cpu.packed.unscaled import UnscaledArithmetic
 from strop.templates.operands import Operands
-from strop.templates.register_tile import RegisterTile
+from strop.templates.register_tile import Blocks, RegisterTile
 from strop.templates.template import Template, Workload, knob
 
 # An open kernel may meet a prompt even if none is expected. So one counts a little in the estimate for a few rows.
@@ -121,7 +121,7 @@ class PackedProduct(Template):
                 ManyRows(p, arithmetic, self._tiling(p.op, p.target, p.rows)).emit()
 
     def _tiling(self, op: PackedMatMul, target: Target, rows: Dim) -> Tiling:
-        blocks = row_blocks(rows, self.tile.rows, self.block, self.parts)
+        blocks = Blocks(rows, self.tile.rows, self.block, self.parts)
         return Tiling(op, target, self.tile, blocks, self.slab, self.by_tile)
 
     def instruction(self, workload: Workload) -> Dot:

@@ -4,8 +4,8 @@ from math import lcm
 
 from strop.graph.task import Variant
 from strop.ir.dtypes import FLOAT32
-from strop.ir.loops import ceil_div, dense_strides, round_up
-from strop.ir.sizes import Dim, greatest, is_open, least
+from strop.ir.loops import ceil_div, dense_strides
+from strop.ir.sizes import Dim, is_open
 from strop.ops.packed import PANEL, WORD, PackedMatMul
 from strop.ops.precision import precision_of
 from strop.targets import Target
@@ -14,7 +14,6 @@ from strop.templates.register_tile import ENOUGH_ROWS, Blocks, RegisterTile, reg
 
 MOST_FEW_ROWS = 8
 _MOST_ROWS = 12
-_LEAST_BLOCK = 16  # rows. With fewer, a thread would mostly wait for weights and unpack them
 _WIDTHS = (1, 2, 4)  # vectors, so that whole tiles make whole panels
 
 
@@ -85,17 +84,6 @@ def tiles_for(op: PackedMatMul, target: Target) -> list[RegisterTile]:
         heights = {rows * sixths // 6 for rows in tallest for sixths in (4, 5, 6)}
         tiles += [RegisterTile(rows, vectors) for rows in sorted(heights) if rows >= max(vectors, 2)]
     return tiles
-
-
-def row_blocks(rows: Dim, height: int, most: int, parts: int) -> Blocks:
-    """Cut the rows into blocks of about `most`. If there are rows enough, their number is a multiple of `parts`.
-
-    That many threads then have the same rows in each product, and no activations move between their caches.
-    """
-    blocks = Blocks(rows, height, most)
-    if parts > 1:
-        blocks.count = greatest(least(round_up(blocks.count, parts), rows // _LEAST_BLOCK), blocks.count)
-    return blocks
 
 
 class Tiling:
