@@ -23,15 +23,15 @@ def _fresh_pytorch(monkeypatch):
 @pytest.fixture
 def models(monkeypatch):
     """Each model that the back end compiles, in order. Its `runs` has the feeds and the results of each run."""
-    from strop.api.torch import options
+    from strop.api.torch.options import BackendOptions
 
     compiled = []
-    compile = options.compile
+    compile = BackendOptions.compile
 
-    def noting_compile(*arguments, **keywords):
-        model = compile(*arguments, **keywords)
-        note = SimpleNamespace(inputs=model.get_inputs(), threads=model.threads, keywords=keywords, runs=[])
-        note.accuracy = model.accuracy
+    def noting_compile(*arguments):
+        model = compile(*arguments)
+        note = SimpleNamespace(inputs=model.get_inputs(), threads=model.threads, accuracy=model.accuracy, runs=[])
+        note.expected = model._program.manifest.expected
         compiled.append(note)
 
         def run(names, feeds):
@@ -40,5 +40,5 @@ def models(monkeypatch):
 
         return SimpleNamespace(run=run)
 
-    monkeypatch.setattr(options, "compile", noting_compile)
+    monkeypatch.setattr(BackendOptions, "compile", noting_compile)
     return compiled

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import strop
@@ -150,6 +151,16 @@ def test_threads_and_copies(models):
     assert len(models) == 2
 
 
+def test_programs_share_their_threads():
+    layers = [compiled(nn.Linear(64, 64), dynamic=True, options={"threads": 3}) for _ in range(3)]
+    x = torch.randn(500, 64)
+    layers[0](x)
+    threads = psutil.Process().num_threads()
+    for layer in layers:
+        assert_close(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+    assert psutil.Process().num_threads() <= threads
+
+
 def test_options_tune_and_reach_the_compiler(models, db):
     layer = nn.Linear(16, 16)
     options = {"trials": 2, "db": db, "threads": 1, "exact": True, "dims": {"x.shape[0]": (4, 20)}}
@@ -157,15 +168,16 @@ def test_options_tune_and_reach_the_compiler(models, db):
     assert_close(compiled(lambda x: layer(x), dynamic=True, options=options)(x), layer(x))
     assert list(strop.Database(db).trials())
     assert models[0].threads == 1
-    assert list(models[0].keywords["dims"].values()) == [(4, 20)]
+    rows = {size for (size,) in models[0].expected}
+    assert len(rows) > 2 and rows <= set(range(4, 21))
 
 
 def test_a_tolerance_is_judged_on_the_first_call(models):
     layer = nn.Linear(16, 16)
     x = torch.randn(6, 16)
-    assert_close(compiled(layer, options={"tolerance": 1e-2})(x), layer(x), rtol=0, atol=0.03)
+    assert_close(compiled(layer, dynamic=True, options={"tolerance": 1e-2})(x), layer(x), rtol=0, atol=0.03)
     assert models[0].accuracy.tolerance
-    assert len(models[0].keywords["inputs"]) == 1
+    assert list(models[0].expected) == [(6,)]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -25,6 +26,9 @@ _OF_TUNING = ("time", "trials", "skip_tuned", "progress")
 _OPTIONS = (*_OF_CODE, *_OF_TUNING, "db", "strict", "dims", "freeze")
 _TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _MODES = ("default", "reduce-overhead", *_TUNING_MODES)
+
+# By target and thread count. With a pool for each part, one part's threads would spin while the next part runs.
+_workspaces: WeakValueDictionary[tuple[str | None, int], Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,11 @@ class BackendOptions:
             tune(loaded, **self.shared, **self.tuning, **self._expecting(feeds))
 
     def compile(self, loaded: Loaded, feeds: Feeds) -> Model:
-        return compile(loaded, strict=self.strict, **self.shared, **self._expecting(feeds))
+        model = compile(loaded, strict=self.strict, **self.shared, **self._expecting(feeds))
+        if type(model) is not Model:  # it compiles for each shape
+            return model
+        workspaces = _workspaces.setdefault((self.shared.get("target"), model.threads), model._workspaces)
+        return model if workspaces is model._workspaces else Model(model._program, model.threads, workspaces)
 
     def _expecting(self, feeds: Feeds) -> dict[str, Any]:
         """Real inputs judge an error better than noise does. As a sample request, they leave the sizes open."""

@@ -87,7 +87,7 @@ class _Workspace:
 
 
 class Workspaces:
-    """Those of one model, or of all the shapes of one. List operations are atomic, so no lock is needed."""
+    """Those of one model, or of several that share them. List operations are atomic, so no lock is needed."""
 
     def __init__(self) -> None:
         self.idle: list[_Workspace] = []
@@ -149,7 +149,10 @@ class NativeProgram:
         Only a block that replaces another has room to grow and keep its pages. So the smallest request goes first.
         """
         manifest = self._program.manifest
-        workspace = self._new_workspace()
+        try:
+            workspace = self._workspaces.idle.pop()
+        except IndexError:
+            workspace = self._new_workspace()
         self._furnish(workspace, self._slots)
         requests = sorted(manifest.expected, key=math.prod)
         upper_quartile = len(requests) * 3 // 4
