@@ -64,14 +64,14 @@ def _useful_cores(f: FunctionBuilder) -> None:
     cores = f.register(constant(0))
     for cpu in f.loop(_MOST_CPUS):
         with f.when(_has_bit(allowed, cpu)):
-            is_useful = TRUE
+            is_useful: Expr = TRUE
             for name, value in highest.items():
                 own = f.call(_number_of_cpu, cpu, name, 0)
                 is_useful &= (own <= 0) | (own * LEAST_SPEED.denominator >= value * LEAST_SPEED.numerator)
             core = f.call(_number_of_cpu, cpu, SIBLINGS_FILE, cpu)
             with f.when(is_useful & ~_has_bit(counted, core)):
-                word, bit = _bit_of(counted, core)
-                f.store(word, word.load() | bit)
+                place, bit = _bit_of(counted, core)
+                f.store(place, place.load() | bit)
                 f.assign(cores, cores + 1)
     f.return_(cores)
 
