@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from strop.compiler.choice import Choice
     from strop.compiler.expected import OpenDim
     from strop.compiler.prepare import Options
+    from strop.export.library import Library
     from strop.ir.dtypes import DType
     from strop.runtime import Program
     from strop.targets import Device, Target
@@ -70,15 +71,13 @@ def compile(
     from strop.api.fleet import building_for_each, first_target
     from strop.cli.output import print_json, say, suggest_tolerance
     from strop.codegen.back_ends import target_of
-    from strop.compiler.expected import open_dims_in_words
     from strop.compiler.several_targets import distinct_programs
     from strop.export.library import Library
     from strop.runtime import write_programs
-    from strop.runtime.choosing import names_of
     from strop.runtime.file import LIBRARY_SUFFIXES
     from strop.system.files import refuse_to_replace
     from strop.targets import resolve_target
-    from strop.targets.lists import name_here, split_targets
+    from strop.targets.lists import split_targets
 
     is_library = output.suffix.lower() in LIBRARY_SUFFIXES
     if not is_library and output.suffix.lower() != ".strop":
@@ -114,49 +113,74 @@ def compile(
     else:
         write_programs(programs, output)
 
-    manifest = programs[0].manifest
-    names = names_of([program.manifest for program in programs])
-    open_dims = kept[0].open_dims if kept else ()
-    late_outputs = [manifest.outputs[number][0] for number in manifest.late_outputs]
     if as_json:
-        written: dict[str, object] = {"output": str(output)}
-        if library:
-            written |= {"header": str(library.header), "name": library.name}
-        if library and library.imports:
-            written["import_library"] = str(library.imports)
-        by_target = list(map(_tuning_of, kept)) or [_accuracy_of(program) for program in stored]
-        written |= by_target[0]
-        if len(targets) > 1:
-            written["targets"] = [{"target": own, **facts} for own, facts in zip(names, by_target)]
-        if open_dims:
-            written["open_dims"] = open_dims
-        if late_outputs:
-            written["late_outputs"] = late_outputs
-        print_json(written)
+        print_json(_summary(output, library, programs, kept, with_targets=len(targets) > 1))
         return
-    files = f"{', '.join(map(str, library.files[:-1]))} and {library.files[-1]}" if library else output
+    files = f"{', '.join(map(str, library.files[:-1]))} and {library.files[-1]}" if library else str(output)
     if stored:
         say(f"Wrote {files} for {', '.join(target.full_name for target in targets)} on {targets[0].triple}.")
         return
     for one in kept if verbose else ():
         _list_kernels(one.program, one.choices)
-    say(f"Wrote {files} for {kept[0].device if len(targets) == 1 else ', '.join(names)}.")
-    for target in targets:
-        if target not in distinct:
-            say(f"The code for {name_here(target)} is that of a lesser target, and is held once.")
-    if len(targets) == 1 and manifest.extensions:
-        needed = target_of(manifest).full_name
-        say(f"Its kernels need {needed}. For processors without that, give --target {needed},{manifest.target}.")
-    if open_dims:
-        say(f"It takes any sizes. Expected: {open_dims_in_words(open_dims)}.")
-    if late_outputs:
-        say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
-    for one in kept:
-        if len(targets) > 1:
-            say(f"For {one.device}:")
-        _say_tuning(one)
+    _say_written(files, targets, kept)
     if not resolved.tolerance and not resolved.exact:
         suggest_tolerance(kept[0].model_name, kept[0].declared)
+
+
+def _summary(
+    output: Path, library: "Library | None", programs: list["Program"], kept: list[_Compiled], with_targets: bool
+) -> dict[str, object]:
+    """Return what `--json` prints. `kept` is empty if the programs come from a `.strop` file."""
+    from strop.runtime.choosing import names_of
+
+    written: dict[str, object] = {"output": str(output)}
+    if library:
+        written |= {"header": str(library.header), "name": library.name}
+    if library and library.imports:
+        written["import_library"] = str(library.imports)
+    by_target = list(map(_tuning_of, kept)) or list(map(_accuracy_of, programs))
+    written |= by_target[0]
+    if with_targets:
+        names = names_of([program.manifest for program in programs])
+        written["targets"] = [{"target": name, **facts} for name, facts in zip(names, by_target)]
+    if kept and kept[0].open_dims:
+        written["open_dims"] = kept[0].open_dims
+    if late_outputs := _late_outputs(programs[0]):
+        written["late_outputs"] = late_outputs
+    return written
+
+
+def _say_written(files: str, targets: list["Target"], kept: list[_Compiled]) -> None:
+    """`targets` are those that were asked for."""
+    from strop.cli.output import say
+    from strop.codegen.back_ends import target_of
+    from strop.compiler.expected import open_dims_in_words
+    from strop.runtime.choosing import names_of
+    from strop.targets.lists import name_here
+
+    best = kept[0]
+    is_alone = len(targets) == 1
+    names = names_of([one.program.manifest for one in kept])
+    say(f"Wrote {files} for {best.device if is_alone else ', '.join(names)}.")
+    for target in targets:
+        if all(target != one.target for one in kept):
+            say(f"The code for {name_here(target)} is that of a lesser target, and is held once.")
+    if is_alone and best.program.manifest.extensions:
+        needed = target_of(best.program.manifest).full_name
+        both = f"{name_here(best.target)},{name_here(replace(best.target, extensions=frozenset()))}"
+        say(f"Its kernels need {needed}. To serve processors without that too, give --target {both}.")
+    if best.open_dims:
+        say(f"It takes any sizes. Expected: {open_dims_in_words(best.open_dims)}.")
+    if late_outputs := _late_outputs(best.program):
+        say(f"Only a run tells the shapes of these outputs: {Listing(map(repr, late_outputs))}.")
+    for one in kept:
+        if not is_alone:
+            say(f"For {one.device}:")
+        _say_tuning(one)
+
+
+def _late_outputs(program: "Program") -> list[str]:
+    return [program.manifest.outputs[number][0] for number in program.manifest.late_outputs]
 
 
 def _compiled_for_each(model: str, each: list["Options"], db: Path | None, strict: bool) -> Iterator[_Compiled]:
