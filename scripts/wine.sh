@@ -13,11 +13,13 @@ python=$home/python
 packages=$python/Lib/site-packages
 
 # NumPy calls functions that Wine's C runtime lacks, so Python's own copy goes first. Wine must not offer to download
-# .NET or a browser, nor add to the desktop's menus.
-export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe="
+# .NET or a browser, add to the desktop's menus, or poll for game controllers.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winebus.sys="
 export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all} ORT_DISABLE_TELEMETRY=1
 export LC_ALL=C.UTF-8 # Wine reads the names of files in this encoding
 unset PYTHONHOME PYTHONDONTWRITEBYTECODE
+# Windows refuses to commit more memory than it has. Wine would grant any amount, until Linux runs out.
+[ "$(ulimit -d)" != unlimited ] || ulimit -d "$(awk '/^MemTotal/ { print $2 }' /proc/meminfo)"
 
 require() {
     command -v "$1" >/dev/null || { echo "$1 is missing. $2" >&2; exit 2; }
@@ -82,6 +84,10 @@ set_up() {
     wait "$prefix"
     wait "$interpreter"
     add_random_numbers
+    # Like an editable install's, this lets Python find out that Strop is installed.
+    mkdir -p "$packages/strop-0.dist-info"
+    printf 'Name: strop\nVersion: %s\n' "$("$root/.venv/bin/python" -c 'import strop; print(strop.__version__)')" \
+        >"$packages/strop-0.dist-info/METADATA"
     echo 'import site, sys; site.addsitedir(sys.base_prefix + "/../packages")' >"$packages/packages.pth"
 }
 
