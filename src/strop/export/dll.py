@@ -2,17 +2,17 @@
 
 import re
 import struct
-from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from strop.codegen.cpu.objects import SectionKind, coff, defining
+from strop.codegen.cpu.objects import ObjectFile, SectionKind, coff, defining
 from strop.errors import InputError
+from strop.export.dll_imports import import_table
 from strop.export.toolchain import Toolchain
 from strop.system.files import first_bytes
 
 # A model has nothing to set up, so the compiler's start-up code is left out. Zig would take a minute to build it.
-_FLAGS = ("-shared", "-nostdlib", "-lkernel32", "-lucrtbase")
+_FLAGS = ("-shared", "-nostdlib")
 _ENTRY_POINT = "b801000000 c3"  # mov eax, 1; ret
 _INDEX_BYTES = 1 << 16  # an archive starts with the names of its symbols
 
@@ -41,13 +41,20 @@ def import_library_for(dll: Path) -> Path:
     return path
 
 
-def link_dll(linker: Toolchain, folder: Path, model: str, name: str, exports: Iterable[str]) -> tuple[Path, Path]:
-    """Link the object `model` in `folder`. Return the DLL, which must be given `name`, and its import library."""
-    entry_point = defining("DllMainCRTStartup", SectionKind.CODE, 16, bytes.fromhex(_ENTRY_POINT))
-    (folder / "entry.o").write_bytes(b"".join(coff.write(entry_point).parts))
+def link_dll(linker: Toolchain, folder: Path, model: ObjectFile, name: str) -> tuple[Path, Path]:
+    """Link in `folder`. Return the DLL, which must be given `name`, and its import library."""
+    objects = {
+        "model.o": model,
+        "entry.o": defining("DllMainCRTStartup", SectionKind.CODE, 16, bytes.fromhex(_ENTRY_POINT)),
+        "imports.o": import_table(symbol.name for symbol in model.symbols if symbol.section is None),
+    }
+    for file_name, contents in objects.items():
+        with (folder / file_name).open("wb") as file:
+            file.writelines(coff.write(contents).parts)
+    exports = [symbol.name for symbol in model.symbols if symbol.is_global and symbol.section is not None]
     (folder / "model.def").write_text("\n".join([f'LIBRARY "{name}"', "EXPORTS", *exports, ""]))
     flags = [*_FLAGS, "-Wl,--out-implib,linked.lib"]
-    dll = linker.link(folder, [model, "entry.o", "model.def"], flags, "linked.dll")
+    dll = linker.link(folder, [*objects, "model.def"], flags, "linked.dll")
     with dll.open("r+b") as file:
         _erase_times(file)
     return dll, folder / "linked.lib"

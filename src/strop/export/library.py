@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from strop.codegen.back_ends import back_end_of, target_of
-from strop.codegen.cpu.objects import Pieces, SectionKind, coff, defining, elf, macho, merged
+from strop.codegen.cpu.objects import ObjectFile, Pieces, SectionKind, coff, defining, elf, macho, merged
 from strop.codegen.program import Manifest, Program
 from strop.errors import InputError
 from strop.export.archive import archive
@@ -28,6 +28,7 @@ from strop.system.files import PathLike, first_bytes, refuse_to_replace, replaci
 from strop.targets import Target
 from strop.targets.lists import name_here
 
+_FORMATS = {"linux": elf, "darwin": macho, "windows": coff}
 _SYSTEM_NAMES = {"linux": "Linux", "darwin": "macOS", "windows": "Windows"}
 _SHARED_SUFFIXES = {"linux": ".so", "darwin": ".dylib", "windows": ".dll"}
 _ARCHIVE_SUFFIXES = (".a", ".lib")
@@ -82,7 +83,14 @@ class Library:
         states = [state_plan_of(manifest, pairs) for manifest in manifests]
         header_text = Pieces(self._shared_header(manifests, states))
         exports = {entry_symbol(name): f"{self.name}_{name}" for name in function_names(manifests[0], states[0])}
-        contents = _object(programs, states, exports)
+        whole = _object(programs, states, exports)
+        if self.linker and self.imports:
+            with scratch_folder() as folder:
+                dll, imports = link_dll(self.linker, folder, whole, self.path.name)
+                _publish({self.header: header_text, self.imports: imports, self.path: dll})
+            return
+        target = target_of(manifests[0])
+        contents = _FORMATS[target.system].write(whole, target.architecture)
         if self.path.suffix.lower() in _ARCHIVE_SUFFIXES:
             contents = archive(contents, sorted(exports.values()), manifests[0].system)
         if self.linker is None:
@@ -91,12 +99,8 @@ class Library:
         with scratch_folder() as folder:
             with (folder / "model.o").open("wb") as file:
                 file.writelines(contents.parts)
-            if self.imports:
-                dll, imports = link_dll(self.linker, folder, "model.o", self.path.name, exports.values())
-                _publish({self.header: header_text, self.imports: imports, self.path: dll})
-            else:
-                linked = self.linker.shared_library(folder, ["model.o"], self.path.name)
-                _publish({self.header: header_text, self.path: linked})
+            linked = self.linker.shared_library(folder, ["model.o"], self.path.name)
+            _publish({self.header: header_text, self.path: linked})
 
     def _shared_header(self, manifests: Sequence[Manifest], states: Sequence[StatePlan]) -> bytes:
         """Return the header, which must be true of every target."""
@@ -154,15 +158,14 @@ def _require_one_platform(targets: Sequence[Target]) -> None:
             )
 
 
-def _object(programs: Sequence[Program], states: Sequence[StatePlan], exports: Mapping[str, str]) -> Pieces:
+def _object(programs: Sequence[Program], states: Sequence[StatePlan], exports: Mapping[str, str]) -> ObjectFile:
     """Return one object with all the code and the weights. `exports` has the public name of each entry point."""
     assert not any(program.borrowed for program in programs)
     targets = [target_of(program.manifest) for program in programs]
     target = targets[0]
     weights_symbols, weights = _distinct_weights(programs)
     _require_room(target.system, weights.values())
-    file_format = {"linux": elf, "darwin": macho, "windows": coff}[target.system]
-    read = file_format.read
+    read = _FORMATS[target.system].read
 
     parts = [*probes(target), choice_variable()]
     if target.system == "windows":
@@ -176,8 +179,7 @@ def _object(programs: Sequence[Program], states: Sequence[StatePlan], exports: M
     for symbol, block in weights.items():
         # Linkers may drop an empty section, and with it the symbol.
         parts.append(defining(symbol, SectionKind.WEIGHTS, ALIGNMENT, block.data or bytes(1)))
-    whole: Pieces = file_format.write(merged(parts, exports), target.architecture)
-    return whole
+    return merged(parts, exports)
 
 
 def _require_room(system: str, weights: Collection[Array]) -> None:

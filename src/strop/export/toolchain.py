@@ -100,10 +100,12 @@ def _parsed(cc: str) -> tuple[str, ...]:
 
 def _builds_for(compiler: str, target: Target, static: bool) -> bool:
     architecture, _, system = _answer(compiler, "-dumpmachine").replace("arm64", "aarch64").partition("-")
-    if architecture != target.architecture or target.system not in system.replace("mingw", "windows"):
+    if target.system == "windows":  # a Clang for Microsoft's linker would take other flags
+        return architecture == target.architecture and ("mingw" in system or "windows-gnu" in system)
+    if architecture != target.architecture or target.system not in system:
         return False
-    # A compiler may be installed without the C library's own files. That also rules out a Clang for Microsoft's linker.
-    needed = "libucrtbase.a" if target.system == "windows" else "libc.a" if static else "crti.o"
+    # A compiler may be installed without the C library's own files.
+    needed = "libc.a" if static else "crti.o"
     return target.system == "darwin" or os.path.isabs(_answer(compiler, f"-print-file-name={needed}"))
 
 

@@ -55,6 +55,7 @@ class Section:
     alignment: int
     contents: Pieces
     relocations: list[Relocation] = field(default_factory=list)
+    name: str = ""  # only in COFF, and only where its kind's own name will not do
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,7 @@ def write(whole: ObjectFile, architecture: str = "x86_64") -> Pieces:
     headers = []
     for section in whole.sections:
         name, flags = _SECTIONS[section.kind]
+        name = section.name.encode() or name
         flags |= section.alignment.bit_length() << _SCN_ALIGN_SHIFT
         size = section.contents.size
         contents_at = file.add(*section.contents.parts, alignment=4) if size else 0
