@@ -17,12 +17,11 @@ MACHINE_FOLDER = Path(os.environ.get("PROGRAMDATA") or "C:/ProgramData")
 UNLOCKED_VFS = "win32-none"
 
 _GENERIC_READ = 0x80000000
-_GENERIC_WRITE = 0x40000000
 _SHARE_EVERYTHING = 7  # reading, writing and deleting
 _OPEN_EXISTING = 3
 _OPEN_LINK_ITSELF = 0x00200000
-# The rights to write, append, delete, or change who may do so.
-_RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x40 | 0x10000 | 0x40000 | 0x80000 | 0x10000000 | _GENERIC_WRITE
+# The rights to write, append, delete a child, delete, change the rules and take ownership; then two generic ones.
+_RIGHTS_TO_CHANGE = 0x2 | 0x4 | 0x40 | 0x10000 | 0x40000 | 0x80000 | 0x10000000 | 0x40000000
 # The system and its administrators, who can change anything, and two names for a file's owner.
 _TRUSTED_ACCOUNTS = {"S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4"}
 _ERRORS_OF_USE = (5, 32)  # "access is denied" and "used by another process"
@@ -32,10 +31,14 @@ _create_file = function("CreateFileW", LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWO
 
 
 def open_without_following(path: Path, writable: bool = False) -> int:
-    """Return a descriptor of an existing file, without following a link. The file can be deleted while it is open."""
-    access = _GENERIC_READ | _GENERIC_WRITE if writable else _GENERIC_READ
-    handle = _create_file(os.fspath(path), access, _SHARE_EVERYTHING, None, _OPEN_EXISTING, _OPEN_LINK_ITSELF, None)
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT | (os.O_RDWR if writable else os.O_RDONLY))
+    """Return a descriptor of an existing file, without following a link. The file can be deleted while it is open.
+
+    No lock here needs a `writable` file, and another user's file would refuse that, so it is only opened to be read.
+    """
+    handle = _create_file(
+        os.fspath(path), _GENERIC_READ, _SHARE_EVERYTHING, None, _OPEN_EXISTING, _OPEN_LINK_ITSELF, None
+    )
+    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT | os.O_RDONLY)
 
 
 def create_public_file(path: Path) -> None:

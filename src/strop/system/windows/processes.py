@@ -36,6 +36,8 @@ _CRASHES = {
 }
 _FIRST_ERROR_STATUS = 0xC0000000
 _NO_ERROR_DIALOGS = 0x8003
+_POWER_THROTTLING = 4
+_THROTTLES_SPEED = 1
 
 _terminate = function("TerminateProcess", HANDLE, UINT)
 _attached_to_console = function("GetConsoleProcessList", LPDWORD, DWORD, result=DWORD, checked=False)
@@ -78,11 +80,20 @@ def become_child(handle: int) -> Connection:
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     function("SetErrorMode", UINT, checked=False)(_NO_ERROR_DIALOGS)
     function("AddVectoredExceptionHandler", ULONG, LPVOID, result=LPVOID)(1, _end_on_crash)
+    _keep_full_speed()
     connection = Connection(handle)
     with suppress(OSError):
         connection.poll()
         return connection
     os._exit(0)  # the parent was killed before it had made the job
+
+
+def _keep_full_speed() -> None:
+    """Windows may slow a process whose window is not in front, or move it to slow cores. That would spoil timings."""
+    state = (ULONG * 3)(1, _THROTTLES_SPEED, 0)  # the structure's version, what is being set, and that it is off
+    with suppress(AttributeError, OSError):  # only Windows 10 of 2017 or later knows of this
+        set_information = function("SetProcessInformation", HANDLE, ctypes.c_int, LPVOID, DWORD)
+        set_information(THIS_PROCESS, _POWER_THROTTLING, state, ctypes.sizeof(state))
 
 
 @ctypes.WINFUNCTYPE(LONG, ctypes.POINTER(LPDWORD))
