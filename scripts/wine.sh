@@ -13,8 +13,8 @@ python=$home/python
 packages=$python/Lib/site-packages
 
 # NumPy calls functions that Wine's C runtime lacks, so Python's own copy goes first. Wine must not offer to download
-# .NET or a browser, add to the desktop's menus, or poll for game controllers.
-export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winebus.sys="
+# .NET or a browser, add to the desktop's menus, poll for game controllers, or wait in its debugger.
+export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winebus.sys,winedbg.exe="
 export WINEPREFIX=$home/prefix WINEDEBUG=${WINEDEBUG:--all} ORT_DISABLE_TELEMETRY=1
 export LC_ALL=C.UTF-8 # Wine reads the names of files in this encoding
 unset PYTHONHOME PYTHONDONTWRITEBYTECODE
@@ -89,6 +89,7 @@ set_up() {
     printf 'Name: strop\nVersion: %s\n' "$("$root/.venv/bin/python" -c 'import strop; print(strop.__version__)')" \
         >"$packages/strop-0.dist-info/METADATA"
     echo 'import site, sys; site.addsitedir(sys.base_prefix + "/../packages")' >"$packages/packages.pth"
+    echo 'import _winapi; del _winapi.CopyFile2' >"$packages/wine.pth" # Wine 8 lacks it, and `shutil` works without it
 }
 
 require wine "On Debian and Ubuntu, install the packages wine and wine64."

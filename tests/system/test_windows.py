@@ -145,12 +145,12 @@ def test_an_affinity_limits_the_cores():
 @windows_only("virtual environments whose Python is a launcher")
 def test_a_child_in_a_virtual_environment_is_the_real_python_and_stays_in_it(tmp_path):
     venv.create(tmp_path / "my env", system_site_packages=True)
-    (tmp_path / "a_server.py").write_text("import os, sys\ndef serve(c): c.send((os.getppid(), sys.prefix))")
+    (tmp_path / "a_server.py").write_text("import os, sys\ndef serve(c): c.send((os.getpid(), sys.prefix))")
     program = f"""
 import os, sys
 sys.path[:0] = {[str(tmp_path), *sys.path]!r}
 from strop.system.processes import Child
 child = Child("a_server", {{}})
-assert child.connection.recv() == (os.getpid(), sys.prefix) and sys.prefix.endswith("my env")
+assert child.connection.recv() == (child._process.pid, sys.prefix) and sys.prefix.endswith("my env")
 """
     subprocess.run([tmp_path / "my env/Scripts/python.exe", "-c", program], check=True)
