@@ -27,7 +27,9 @@ from many_cores_timing import ItemTimer
 from markdown_tables import hardware, heading, row
 
 from strop.codegen.program import KernelCall
+from strop.compiler.driver import model_on_record
 from strop.compiler.prepare import Options, Prepared, prepare
+from strop.compiler.tolerance import Tolerance
 from strop.ir.loops import Array
 from strop.runtime import Model
 from strop.targets import resolve_target
@@ -44,18 +46,19 @@ class Programs:
         self._folder: Path | None = args.programs
         self._dims = dict(args.dim)
         self._binds: bool = args.bind
+        self._tolerance: float | None = args.tolerance
 
     @cached_property
     def _prepared(self) -> Prepared:
-        model = prepare(self._source, Options.of())
+        options = Options.of(threads=1)
+        model = prepare(self._source, options)
         dims = given_sizes(model.graph.sizes, self._dims)
         if self._binds and dims and not model.graph.caches:
-            return prepare(self._source, Options.of(dims=dims))
-        return model
+            model = prepare(self._source, Options.of(threads=1, dims=dims))
+        return model_on_record(model, replace(options, tolerance=Tolerance.of(self._tolerance)), self._db)
 
     def compiled(self, threads: int) -> Compiled:
-        name = f"{self.name}-{threads}-bound.strop" if self._binds else f"{self.name}-{threads}.strop"
-        path = self._folder / name if self._folder else None
+        path = self._folder / f"{self.name}-{threads}.strop" if self._folder else None
         if path and path.exists():
             return read(path)
         compiled = compile_for(self._prepared, replace(Options.of(), threads=threads), self._db, self._dims)
@@ -164,11 +167,17 @@ def main() -> None:
         help="the size of an open axis in a run",
     )
     add("--bind", action="store_true", help="compile for those sizes alone. A decoder's always stay open")
+    add("--tolerance", type=float, help="as for `strop compile`; every thread count gets the same precisions")
     add("--kernels", type=int, default=0, metavar="N", help="also show the N kernels that lose most time, by cause")
     add("--check", action="store_true", help="compare the simulated time of two threads with their real time")
     add("--repeats", type=int, default=5, help="timed runs; each time is their median")
     add("--db", type=Path, help="tuning records; by default there are none")
-    add("--programs", type=Path, metavar="FOLDER", help="keep the programs here, and use those that are already here")
+    add(
+        "--programs",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the programs here, and use any that are here, whatever they were compiled with",
+    )
     add("--compile-only", action="store_true", help="only fill the folder of --programs")
     args = parser.parse_args()
     counts = [2] if args.check else args.threads

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from strop.codegen.cpu.loaded import NativeProgram
 from strop.compiler.build import BuiltKernel
 from strop.compiler.driver import build_all, plan_on_record
 from strop.compiler.expected import SizeHints, expected_of_program
@@ -86,6 +87,7 @@ def compile_for(prepared: Prepared, options: Options, db: Path, dims: Mapping[st
         sizes: SymbolValues = ()
         if model._program.manifest.is_open:
             run()
+            assert isinstance(model._loaded_program, NativeProgram)
             sizes = model._loaded_program.last_course().values
         if graph.caches and "last_rows" in graph.sizes.settings:  # a course has the settings of a plain run
             number = graph.sizes.first_setting + graph.sizes.settings.index("last_rows")

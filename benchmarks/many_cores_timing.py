@@ -24,7 +24,7 @@ from strop.codegen.cpu.native import LoadedObjects
 from strop.codegen.cpu.pool import PoolInterface
 from strop.codegen.cpu.systems import SystemBuilder, system_builder
 from strop.ir.dtypes import INDEX, POINTER
-from strop.ir.expr import Expr, constant, equal, where
+from strop.ir.expr import Expr, constant, equal, maximum, where
 from strop.ir.functions import build_functions, moved, routine
 from strop.ir.loops import Array, Pointer
 from strop.runtime import Model
@@ -59,9 +59,10 @@ def _make_calls(
         for line in f.loop(f.let(is_first * lines)):
             f.atomic_load(Pointer(moved(filler, line * _LINE), INDEX), "acquire")  # which LLVM may not leave out
         scratch = f.let(moved(pool.scratch.load(), thread * scratch_stride))
+        before = f.nanoseconds()
         start = f.nanoseconds()
         f.call_address(stage, None, arguments, scratch, first, end, pool.must_stop.load(), pool_address, is_first)
-        f.store(call + 3, f.nanoseconds() - start)
+        f.store(call + 3, maximum(f.nanoseconds() - start - (start - before), 0))  # less the clock's own time
 
 
 @routine(POINTER, POINTER, INDEX, returns=POINTER)
