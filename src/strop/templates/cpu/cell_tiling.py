@@ -188,7 +188,11 @@ class CellTiling:
         cycles *= 1 + fitted.CELL_SCRATCH_OVERHEAD * self.item_bytes / self.target.l2_bytes
         largest_item = self.item_rows * min(self.item_runs * self.run, self.columns) * self.item_slices
         fill = self.conv.pixels * self.slices.count / (self.items * largest_item)
-        return cost.on_threads(workload, cycles, self.items, fill)
+        cycles = cost.on_threads(workload, cycles, self.items, fill)
+        has_patches = self.items > self.planes * self.blocks
+        if workload.threads > cost.FEW_THREADS and self.variant.output.has_totals and has_patches:
+            cycles += cost.barrier(cost.FEW_THREADS, workload.threads)  # one more stage adds up their totals
+        return cycles
 
     def _runs_in_row(self, workload: Workload) -> list[tuple[int, int]]:
         """Return each length of run, and how many have it."""
