@@ -1,6 +1,7 @@
 """The forms of convolutions that only many threads are offered."""
 
 from dataclasses import replace
+from math import inf
 from random import Random
 
 import pytest
@@ -18,6 +19,7 @@ from strop.ops import Conv
 from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
+from strop.templates.cpu.sliding import DepthwiseConv, Pooling
 from strop.templates.cpu.winograd import Winograd
 
 FORMS = {DirectConv: {"by_tile": True, "results": True}, Winograd: {"by_point": True}}
@@ -42,6 +44,19 @@ def test_it_is_right_at_every_size(template, seed):
     variant, requests = open_cases.variant(draw, template, blocked=seed % 3 == 2)
     schedule = replace(open_sizes.any_schedule(draw, template, variant, target, requests), **FORMS[template])
     open_sizes.check(draw, variant, schedule, target, requests)
+
+
+@draws(2)
+@pytest.mark.parametrize("template", [DirectConv, Winograd, DepthwiseConv, Pooling], ids=lambda t: t.template)
+def test_every_estimate_is_a_positive_time(template, seed):
+    draw, target = Random(f"many estimates {template.template} {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    variant, requests = open_cases.variant(draw, template)
+    for sizes in requests:
+        if all(x.size for x in (*variant.at(sizes).task.inputs, variant.at(sizes).task.output)):
+            schedule = cases.schedule(draw, template, variant.at(sizes), target)
+            for threads in (3, 16, 200):
+                workload = Workload(variant, target, threads)
+                assert all(0 < schedule.estimate(x) < inf for x in (workload.at(sizes), workload.point(sizes)))
 
 
 def layer(channels, filters, size, taps):

@@ -36,7 +36,7 @@ def narrowed(draw, variant, precision):
 
 
 def any_schedule(draw, variant, target):
-    choices = RoundedConv.choices(Workload(variant, target))
+    choices = RoundedConv.choices(Workload(variant, target, threads=16))
     schedule = RoundedConv(**{name: draw.choice(values) for name, values in choices.items()})
     return replace(schedule, block=draw.choice((schedule.block, 1, 20)), in_rows=draw.random() < 0.5)
 

@@ -41,7 +41,7 @@ def any_target(seed):
 
 
 def any_schedule(draw, variant, target):
-    workload = Workload(variant, target)
+    workload = Workload(variant, target, threads=16)
     choices = Winograd.choices(workload)
     schedule = Winograd(**{name: draw.choice(values) for name, values in choices.items()})
     # A large tile of bytes has so much error that it would hide a fault.

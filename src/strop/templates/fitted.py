@@ -121,6 +121,7 @@ WINOGRAD_PRODUCT_FETCHES = 0.5  # fetches that reading the products back costs
 WINOGRAD_PANEL_FETCHES = 0.85  # fetches that each tile pays for a panel that outgrows the cache
 WINOGRAD_SCALED_TILE = 12.0  # finding the scales of a register tile, and the pixels that it prefetches
 WINOGRAD_IMAGE_FETCHES = 0.6  # what prefetching the images saves, as a share of fetching them
+WINOGRAD_PANEL_POINT = 10.0  # starting one point of one tile in a panel. It counts only on many threads
 WINOGRAD_ROUNDING = 0.6  # what rounding a point costs, as a share of a row that has not just been written
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4

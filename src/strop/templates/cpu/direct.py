@@ -105,7 +105,8 @@ def _in_rows(workload: Workload) -> list[bool]:
     return [False, True] if divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
-def _on_many_threads(workload: Workload) -> list[bool]:
+def on_many_threads(workload: Workload) -> list[bool]:
+    """Return the choices of a knob from which one or two threads gain nothing."""
     return [False, True] if workload.threads > cost.FEW_THREADS else [False]
 
 
@@ -129,8 +130,8 @@ class DirectConv(Template):
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
-    by_tile: bool = knob(_on_many_threads, "make each tile a work item, for equal shares", default=False)
-    results: bool = knob(_on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
+    by_tile: bool = knob(on_many_threads, "make each tile a work item, for equal shares", default=False)
+    results: bool = knob(on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -169,7 +170,7 @@ class DirectConv(Template):
 
                     results = None
                     if self.results:
-                        results = _result_rows(k, io, pixels, phase, Span(channels[0], filters.size), panels.depth)
+                        results = result_rows(k, io, pixels, phase, Span(channels[0], filters.size), panels.depth)
                     shape = (len(pixels), filters.size)
                     sums = Sums(k, shape, panel, panels, next_panel, io.target, next_block, wanted_rows=results)
                     if starts:
@@ -267,12 +268,8 @@ class DirectConv(Template):
         waiting += threads * depth * width * fitted.FIRST_PANEL_BYTE
         panel_readers = min(max(blocks.count, threads / panels), threads)
         waiting += conv.matrices * depth * columns * panel_readers * fitted.THREAD_WEIGHT_BYTE
-        results = _result_bytes(workload.variant)
-        if self.results:
-            cycles += results / ALIGNMENT * fitted.RESULT_PREFETCH
-        else:
-            is_prefetched = self._prefetches_images(conv, _far_images(workload.variant, workload.target))
-            cycles += results * (min(threads / blocks.count, 1) if is_prefetched else 1) * fitted.COLD_RESULT_BYTE
+        has_next_block = self._prefetches_images(conv, _far_images(workload.variant, workload.target))
+        cycles += result_cycles(workload.variant, self.results, threads / blocks.count if has_next_block else 1)
         item_pixels = min(blocks.tile, blocks.extent) if self.by_tile else blocks.most_rows
         fill = conv.matrices * blocks.extent * columns / (items * item_pixels * width)
         return cost.on_threads(workload, cycles + workload.element_bytes * waiting, items, fill)
@@ -418,7 +415,7 @@ def finish_tile(
     io.finish(results, CHANNEL)
 
 
-def _result_rows(
+def result_rows(
     k: KernelBuilder, io: Operands, pixels: Sequence[Pixel], phase: Sequence[Expr], channels: Span, depth: Dim
 ) -> PrefetchRows:
     """Return what `finish_tile` reads and writes in channels-last images, as if the tile's pixels lay in one row."""
@@ -430,9 +427,12 @@ def _result_rows(
     return PrefetchRows(starts, len(pixels), channels.size, depth)
 
 
-def _result_bytes(variant: Variant) -> int:
-    """Return the size of the output and of any residuals."""
-    return sum(x.type.nbytes for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape)
+def result_cycles(variant: Variant, prefetches: bool, cold_share: float) -> float:
+    """Return what many threads pay for the output and any residuals. No block before has fetched the `cold_share`."""
+    nbytes = sum(x.type.nbytes for x in (*variant.inputs[2:], variant.output) if x.shape == variant.output.shape)
+    if prefetches:
+        return nbytes / ALIGNMENT * fitted.RESULT_PREFETCH
+    return nbytes * min(cold_share, 1) * fitted.COLD_RESULT_BYTE
 
 
 def _output_weight(variant: Variant) -> int:

@@ -15,7 +15,15 @@ from strop.ir.sizes import Dim, is_open, maybe
 from strop.templates import cost, fitted
 from strop.templates.correlation import Correlation, correlation, is_convolution, is_depthwise
 from strop.templates.cpu.bands import Bands, row_axis
-from strop.templates.cpu.direct import divides_by_open_sizes, finish_tile, large_images, share_of_pixels
+from strop.templates.cpu.direct import (
+    divides_by_open_sizes,
+    finish_tile,
+    large_images,
+    on_many_threads,
+    result_cycles,
+    result_rows,
+    share_of_pixels,
+)
 from strop.templates.cpu.patches import Pixel, filter_matrices
 from strop.templates.cpu.pixel_tiles import PixelTiles
 from strop.templates.cpu.rounded_bands import FEW_CHANNELS, RoundedBands, window_rounding
@@ -29,6 +37,7 @@ from strop.templates.register_tile import (
     RegisterTile,
     Sums,
     block_sizes,
+    narrower_tiles,
     product_cycles,
     product_traits,
     register_tiles,
@@ -62,7 +71,8 @@ def _tiles(workload: Workload) -> list[RegisterTile]:
     conv = correlation(workload.task)
     _, *image = conv.pixel_shape
     lines = [conv.pixels] if _scales_each_pixel(workload.variant) else [prod(image), image[-1]]
-    tiles = {tile for line in lines for tile in register_tiles(workload.target, line, conv.filters, workload.dot)}
+    tiles_for = narrower_tiles if workload.threads > cost.FEW_THREADS else register_tiles
+    tiles = {tile for line in lines for tile in tiles_for(workload.target, line, conv.filters, workload.dot)}
     return sorted(tiles, key=lambda tile: (tile.vectors, tile.rows))
 
 
@@ -103,6 +113,7 @@ class RoundedConv(Template):
     unroll: int = knob([2, 4], "words of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel and the next block ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find")
+    results: bool = knob(on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -143,12 +154,13 @@ class RoundedConv(Template):
                     if self._prefetches_images(io.variant, blocks.count):
                         in_block = tiles.slot_in_block(slot, panel_number, panels.count)
                         wanted = share_of_pixels(io, io.inputs[0], tiles.pixel_after(block), blocks.most_rows, in_block)
-                    sums = self._sums(k, io, (tile.size, filters), panel, panels, slot, wanted)
+                    pixels: list[Pixel] = [unravel(at, conv.pixel_shape) for at in tile.indices()]
+                    sums = self._sums(k, io, pixels, phase, Span(channels[0], filters), panel, panels, slot, wanted)
                     slots = Span(k.let(tile.start - first, "slot"), tile.size).indices()
                     rows.centre(sums, slots)
                     sums.accumulate([rows.codes(at) for at in slots], depth, 1, 0, self.unroll)
                     rows.scale_back(sums, slots, scales)
-                    finish_tile(k, io, sums, [unravel(at, conv.pixel_shape) for at in tile.indices()], phase, channels)
+                    finish_tile(k, io, sums, pixels, phase, channels)
 
     def _emit_bands(self, k: KernelBuilder, io: Operands) -> None:
         conv = correlation(io.variant.task)
@@ -172,7 +184,7 @@ class RoundedConv(Template):
                             after = bands.first_pixel(band + 1)
                             wanted = share_of_pixels(io, io.inputs[0], after, bands.most_pixels, in_band)
                             wanted += _share_of_planes(io.inputs[0], conv, after, bands.most_pixels, in_band)
-                        sums = self._sums(k, io, (len(pixels), filters), panel, panels, slot, wanted)
+                        sums = self._sums(k, io, pixels, phase, Span(channels[0], filters), panel, panels, slot, wanted)
                         inputs.multiply(sums, patches, pixels, scales, self.unroll)
                         finish_tile(k, io, sums, pixels, phase, channels)
                 with k.when(~is_finite):
@@ -183,13 +195,17 @@ class RoundedConv(Template):
         self,
         k: KernelBuilder,
         io: Operands,
-        shape: tuple[int, int],
+        pixels: Sequence[Pixel],
+        phase: Sequence[Expr],
+        channels: Span,
         panel: Pointer,
         panels: Panels,
         slot: PrefetchSlot,
         wanted: Sequence[PrefetchRange],
     ) -> Sums:
-        return Sums(k, shape, panel, panels, slot if self.prefetch else None, io.target, wanted)
+        results = result_rows(k, io, pixels, phase, channels, panels.depth) if self.results else None
+        next_panel = slot if self.prefetch else None
+        return Sums(k, (len(pixels), channels.size), panel, panels, next_panel, io.target, wanted, wanted_rows=results)
 
     def _prefetches_images(self, variant: Variant, blocks: Dim) -> bool:
         has_one_matrix = correlation(variant.task).matrices == 1
@@ -203,7 +219,8 @@ class RoundedConv(Template):
             # An open size stands for those near it too, where the last tile repeats half of itself on average.
             rows = conv.pixels + (self.tile.rows // 2 if workload.origin else 0)
             is_split = conv.pixels < self.tile.rows and workload.origin
-            return _Cut(blocks.count, 1 if is_split else self.tile.rows, rows, conv.pixels / blocks.count, rounding)
+            tile = 1 if is_split else self.tile.rows
+            return _Cut(blocks.count, blocks.most_rows, tile, rows, conv.pixels / blocks.count, rounding)
         bands = Bands(conv, self.tile.rows, self.block, self.in_rows)
         pixels = prod(bands.input_shape)
         per_vector = fitted.BAND_VECTOR
@@ -216,7 +233,7 @@ class RoundedConv(Template):
         if conv.channels > FEW_CHANNELS:
             rounding += pixels * fitted.BAND_PIXEL
         tile = bands.tile if bands.shortest_line >= self.tile.rows or not workload.origin else 1
-        return _Cut(bands.count, tile, bands.tiles * bands.tile, pixels, rounding)
+        return _Cut(bands.count, bands.most_pixels, tile, bands.tiles * bands.tile, pixels, rounding)
 
     def traits(self, workload: Workload) -> dict[str, float]:
         conv = correlation(workload.task)
@@ -239,9 +256,18 @@ class RoundedConv(Template):
         blocks = cut.blocks * conv.groups
         threads = min(workload.threads, cut.blocks * panels)
         cycles += (blocks + threads - gcd(blocks, threads)) * cut.rounding
+        if workload.threads > cost.FEW_THREADS:  # it reads them from the caches of other cores
+            block_bytes = FLOAT32.bytes * cut.inputs * conv.channels
+            cycles += (blocks + threads - gcd(blocks, threads)) * block_bytes * fitted.FOREIGN_ROW_BYTE
+            cycles += weights * workload.element_bytes * min(cut.blocks, threads) * fitted.THREAD_WEIGHT_BYTE
+            has_next_block = self._prefetches_images(workload.variant, cut.blocks)
+            cycles += result_cycles(workload.variant, self.results, threads / cut.blocks if has_next_block else 1)
         cycles = self._with_image_fetch(workload, cut, weights, cycles)
         cycles = cost.with_first_fetch(workload, cycles, weights, cut.blocks, self.prefetch)
-        return cost.on_threads(workload, cycles, cut.blocks * panels)
+        columns = round_up(conv.filters, target.lanes)
+        largest_item = cut.most_pixels * min(self.tile.vectors * target.lanes, columns)
+        fill = conv.matrices * conv.pixels * columns / (cut.blocks * panels * largest_item)
+        return cost.on_threads(workload, cycles, cut.blocks * panels, fill)
 
     def _tile_cycles(self, workload: Workload, cut: "_Cut", panels: int, depth: int, stretches: Stretches) -> float:
         """Return the time of the tiles' instructions, if every operand is in the first-level cache."""
@@ -298,6 +324,7 @@ class _Cut(NamedTuple):
     """How a schedule cuts the pixels, for its estimate."""
 
     blocks: int
+    most_pixels: int  # of one block
     tile: int  # pixels
     rows: int  # of all tiles together, with those that are repeated
     inputs: float  # the pixels that one block rounds

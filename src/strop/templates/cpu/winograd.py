@@ -17,10 +17,11 @@ from strop.ir.loops import ceil_div, round_up
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
+from strop.templates.cpu.direct import on_many_threads
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
-from strop.templates.cpu.winograd_rounded import RoundedWinogradKernel
+from strop.templates.cpu.winograd_rounded import RoundedWinogradByPoint, RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
 from strop.templates.register_tile import (
@@ -96,10 +97,6 @@ def _shared(workload: Workload) -> list[bool]:
     return [True, False] if workload.task.precision else [False, True]
 
 
-def _by_point(workload: Workload) -> list[bool]:
-    return [False, True] if workload.threads > cost.FEW_THREADS and not workload.task.precision else [False]
-
-
 def tile_blocks(most_tiles: int) -> list[int]:
     """Return sizes of blocks, up to the first that holds all the tiles."""
     sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
@@ -132,7 +129,7 @@ class Winograd(Template):
     block: int = knob(_blocks, "Winograd tiles that are transformed and multiplied together")
     shared: bool = knob(_shared, "let threads share the transformed inputs and divide the filters")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
-    by_point: bool = knob(_by_point, "in float32, let many threads divide the points of the transform", default=False)
+    by_point: bool = knob(on_many_threads, "let many threads divide the points of the transform", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -148,13 +145,12 @@ class Winograd(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiling = winograd_tiling(io.variant.task, self.size)
-        dot = io.dot
         if io.variant.task.precision:
-            RoundedWinogradKernel(k, io, tiling, self.tile, self.block, self.prefetch).emit(self.shared)
-        elif self.by_point:
-            WinogradByPoint(k, io, tiling, dot, self.tile, self.block, self.prefetch, dot.accumulator).emit_stages()
+            rounded = RoundedWinogradByPoint if self.by_point else RoundedWinogradKernel
+            rounded(k, io, tiling, self.tile, self.block, self.prefetch).emit(self.shared)
         else:
-            WinogradKernel(k, io, tiling, dot, self.tile, self.block, self.prefetch, dot.accumulator).emit(self.shared)
+            plain = WinogradByPoint if self.by_point else WinogradKernel
+            plain(k, io, tiling, io.dot, self.tile, self.block, self.prefetch, io.dot.accumulator).emit(self.shared)
 
     def _forms(self, workload: Workload) -> list[Template]:
         if workload.threads <= cost.FEW_THREADS:
@@ -162,7 +158,7 @@ class Winograd(Template):
         return [replace(self, shared=shared, by_point=False) for shared in (False, True)]
 
     def code_key(self, workload: Workload) -> Hashable:
-        return replace(self, shared=True) if self.by_point and not workload.task.precision else self
+        return replace(self, shared=True) if self.by_point else self
 
     def error(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
@@ -198,7 +194,7 @@ class Winograd(Template):
         tiling = winograd_tiling(workload.task, self.size)
         conv = tiling.conv
         blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
-        if self.by_point and not workload.task.precision:
+        if self.by_point:
             return self._cycles_by_point(workload, tiling, blocks)
         width = self.tile.vectors * workload.target.lanes
         panels = conv.matrices * ceil_div(conv.filters, width)
@@ -211,6 +207,7 @@ class Winograd(Template):
         second_part += _output_transform_cycles(workload, tiling, block_scratch)
         fill = tiling.tiles / (blocks.most_rows * blocks.count)
         if workload.threads > cost.FEW_THREADS:
+            second_part += panels * tiling.tiles * tiling.points * fitted.WINOGRAD_PANEL_POINT
             second_part += self._cold_start_cycles(workload, tiling, blocks, panels, block_scratch)
         if self.shared:
             fill *= (
@@ -249,7 +246,7 @@ class Winograd(Template):
         width = min(self.tile.vectors * target.lanes, columns)
         panels = ceil_div(columns, width)
         inputs = conv.groups * tiling.points * tiling.tiles * tiling.depth
-        results = products * tiling.tiles * columns
+        results = products * tiling.tiles * columns * _float_size(workload)
         weights = products * tiling.depth * columns
 
         items = products * panels * blocks.tiles
@@ -257,6 +254,8 @@ class Winograd(Template):
             self.tile, target, tiling.tiles, conv.filters, tiling.depth, WinogradKernel.unroll, workload.dot
         )
         cycles += items * (fitted.WORK_ITEM + fitted.TILE_ITEM)
+        if workload.task.precision:
+            cycles += items * fitted.WINOGRAD_SCALED_TILE
         if self.prefetch:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         # Each tile reads its panel, each panel its block's inputs, and each block its point's weights.
@@ -280,7 +279,8 @@ class Winograd(Template):
         fill = tiling.tiles * columns / (blocks.tiles * min(blocks.tile, tiling.tiles) * panels * width)
 
         transforming = _input_transform_cycles(workload, tiling, inputs) + cost.exchange(workload, inputs)
-        input_items = tiling.tiles * conv.groups * ceil_div(tiling.depth, WinogradKernel.chunk)
+        chunks = 1 if workload.task.precision else ceil_div(tiling.depth, WinogradKernel.chunk)
+        input_items = tiling.tiles * conv.groups * chunks
         finishing = _output_transform_cycles(workload, tiling, results) + cost.exchange(workload, results)
         output_items = tiling.tiles * conv.matrices * ceil_div(conv.filters, WinogradKernel.chunk)
         return (
@@ -321,8 +321,8 @@ class Winograd(Template):
         # Every block reads all the weights. Each thread's first block finds them further away than its later ones.
         hidden = fitted.PREFETCHED_WEIGHTS_HIDDEN if self.prefetch else fitted.WINOGRAD_WEIGHTS_HIDDEN
         first_blocks = min(blocks.count, workload.threads)
-        # Of many readers, most find the weights in the shared cache.
-        readers = replace(workload, cold=False) if first_blocks > cost.FEW_THREADS else workload
+        # If many threads all read the same weights, most find them in the shared cache.
+        readers = replace(workload, cold=False) if first_blocks > cost.FEW_THREADS and not self.shared else workload
         first_fetch = cost.first_fetch(readers, weights, first_blocks) / first_blocks
         first_block = cost.overlapped(one_block, first_fetch, hidden)
         later_block = cost.overlapped(one_block, cost.fetch(workload, weights, weights + footprint), hidden)

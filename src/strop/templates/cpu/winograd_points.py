@@ -17,7 +17,8 @@ from strop.templates.register_tile import Panels, stacked_matrices
 class WinogradByPoint(WinogradKernel):
     """Its products are indexed (group and phase, point, tile, filter)."""
 
-    def emit_stages(self) -> None:
+    def emit(self, shared: bool) -> None:
+        """The transformed inputs are always shared."""
         inputs = self._reserve_inputs(self.tiling.tiles, self.conv.groups)
         self._transform_inputs(inputs)
         self._multiply_points(inputs)
@@ -84,4 +85,5 @@ def _pack_by_point(weights: Array, tiling: WinogradTiling, panels: Panels) -> Ar
     to_points = tiling.filter_transform.astype(weights.dtype)
     by_tap = weights_by_tap(weights, tiling).reshape(-1, tiling.depth, tiling.conv.filters)
     # Panels are cut before the transform, while the weights are still small.
-    return to_points @ panels.pack(by_tap).reshape(matrices, to_points.shape[1], panels.size)
+    packed: Array = to_points @ panels.pack(by_tap).reshape(matrices, to_points.shape[1], panels.size)
+    return packed

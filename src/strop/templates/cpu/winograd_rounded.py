@@ -14,6 +14,7 @@ from strop.ir.expr import Expr, Index, constant, linear
 from strop.ir.loops import Array, Packing, Pointer, View, round_up
 from strop.ir.sizes import Dim
 from strop.templates.cpu.winograd_kernel import WinogradKernel
+from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import NextTiles, prefetches_images
 from strop.templates.cpu.winograd_tiling import WinogradTiling, weights_by_tap
 from strop.templates.operands import Operands
@@ -83,14 +84,29 @@ class RoundedWinogradKernel(WinogradKernel):
         self._rows.scale_back(sums, slots, scales)
 
 
+class RoundedWinogradByPoint(WinogradByPoint, RoundedWinogradKernel):
+    def _transform_inputs(self, inputs: View) -> None:
+        """A point's scale depends on all its channels, so a work item is a whole tile."""
+        for tile, group in self.k.parallel(self.tiling.tiles, self.conv.groups):
+            self.transform_input(tile, group, inputs, row=tile)
+
+    def _packing(self) -> Packing:
+        packed = self._rounded_panels
+        return Packing(_pack_by_point, (self.tiling.without_images(), packed), packed.size, self.dot.right)
+
+
+def _pack_by_point(weights: Array, tiling: WinogradTiling, rounded: RoundedPanels) -> Array:
+    """Transform and round the weights. Each point is a matrix of its own."""
+    to_points = tiling.filter_transform.astype(weights.dtype)
+    by_point = to_points @ weights_by_tap(weights, tiling).reshape(tiling.conv.matrices, to_points.shape[1], -1)
+    return rounded.pack(by_point.reshape(rounded.count, tiling.depth, -1))
+
+
 def _pack(weights: Array, tiling: WinogradTiling, rounded: RoundedPanels) -> Array:
-    """Transform and round the weights. The codes of a panel's points follow one another, as in float32."""
+    """Like `_pack_by_point`, but the codes of a panel's points follow one another, as in float32."""
     panels = rounded.panels
     matrices = tiling.conv.matrices
-    to_points = tiling.filter_transform.astype(weights.dtype)
-    by_point = to_points @ weights_by_tap(weights, tiling).reshape(matrices, to_points.shape[1], -1)
-    packed = rounded.pack(by_point.reshape(rounded.count, tiling.depth, -1))
-
+    packed = _pack_by_point(weights, tiling, rounded)
     codes = packed[: rounded.count * panels.size].reshape(matrices, tiling.points, -1)
     panel_size = (panels.padded_depth + panels.total_steps) * panels.width
     by_panel = np.split(codes, range(panel_size, panels.size, panel_size), axis=2)
