@@ -13,10 +13,14 @@ from strop.ir.sizes import is_open
 from strop.ops.rotary import Rotate
 from strop.templates import cost, fitted
 from strop.templates.operands import Operands, ResultVector, epilogue_cycles, has_plain_inputs
-from strop.templates.template import Template, Workload
+from strop.templates.template import Template, Workload, knob
 
 _ITEM_ELEMENTS = 8192  # so that a decoder's step is one work item, for which no thread waits for another
 _VECTOR_CYCLES = 2
+
+
+def _blocks(workload: Workload) -> list[int]:
+    return [_ITEM_ELEMENTS // 8, _ITEM_ELEMENTS] if workload.threads > cost.FEW_THREADS else [_ITEM_ELEMENTS]
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Rotary(Template):
     template: ClassVar[str] = "rotary"
     handles_open_sizes: ClassVar[bool] = True
 
+    block: int = knob(_blocks, "elements in one work item", default=_ITEM_ELEMENTS)
+
     @classmethod
     def applies(cls, variant: Variant) -> bool:
         if not isinstance(variant.task.op, Rotate) or variant.has_blocks:
@@ -40,7 +46,7 @@ class Rotary(Template):
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         *shape, features = io.output.shape
         order = axis_order(io.output.strides[:-1])
-        block_rows = ceil_div(_ITEM_ELEMENTS, features)
+        block_rows = ceil_div(self.block, features)
         for (number,) in k.parallel(ceil_div(prod(shape), block_rows)):
             for block in k.piece(prod(shape), block_rows, number):
                 for position in k.loop(block.size, name="row"):
@@ -51,7 +57,7 @@ class Rotary(Template):
 
     def estimate(self, workload: Workload) -> float:
         size = workload.task.output.size
-        items = ceil_div(size, _ITEM_ELEMENTS)
+        items = ceil_div(size, self.block)
         cycles = size / workload.target.lanes * (_VECTOR_CYCLES + epilogue_cycles(workload.variant))
         cycles += cost.fetch(workload, 2 * size, 2 * size) + items * fitted.WORK_ITEM
         return cost.on_threads(workload, cycles, items)
