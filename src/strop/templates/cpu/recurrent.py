@@ -40,6 +40,7 @@ _MOST_VECTORS = 4  # in a tile of several samples
 _ACTIVATION = 12  # cycles for one vector
 _HANDOVER = 3000  # cycles in each step beside the barrier, while threads take one another's cache lines
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16)  # of parts or groups
+_LARGE_COUNTS = (24, 32, 48, 64)  # the same, where there are so many threads
 
 
 def _batch_for_knobs(workload: Workload) -> int:
@@ -73,8 +74,9 @@ class Split(NamedTuple):
 
 def _splits(workload: Workload) -> list[Split]:
     vectors = ceil_div(workload.task.output.shape[3], workload.target.lanes)
-    parts = [count for count in _COUNTS if count <= _batch_for_knobs(workload)]
-    groups = [count for count in _COUNTS if count == 1 or 2 * count <= vectors]
+    counts = [*_COUNTS, *(count for count in _LARGE_COUNTS if count <= workload.threads)]
+    parts = [count for count in counts if count <= _batch_for_knobs(workload)]
+    groups = [count for count in counts if count == 1 or 2 * count <= vectors]
     return [Split(part_count, group_count) for group_count in groups for part_count in parts]
 
 
