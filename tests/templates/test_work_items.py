@@ -77,6 +77,21 @@ def test_an_open_product_has_even_work_at_sizes_that_were_not_expected(threads):
         assert most_items(schedule, variant, target, (rows,)) >= 4 * threads
 
 
+@pytest.mark.parametrize("length", [40_000, pytest.param(OPEN, marks=pytest.mark.system)])
+def test_two_long_rows_are_split_in_both_passes(length):
+    variant = variant_of(ops.Softmax((1,)), (2, length))
+    sizes = (40_000,) if variant.is_open else ()
+    schedule = default_schedule(Workload(variant, NATIVE, threads=32, expected=((sizes, 1.0),) if sizes else ()))
+    stages = schedule.lower(variant, NATIVE).stages
+    assert sum(value_of(stage.items, sizes) > 2 for stage in stages) == 3  # the maxima, the sums and the results
+    built = build(variant, schedule, NATIVE)
+    for request in [sizes, (1,), (77,)] if sizes else [()]:
+        fixed = variant.at(request)
+        x = np.random.default_rng(0).standard_normal(fixed.output.shape, "float32")
+        got = run_built(fixed, built.at(request), NATIVE, [x], threads=3)
+        assert reference.error(got, fixed.task.op.evaluate(x)) < 1e-5
+
+
 def test_one_row_has_columns_for_every_thread():
     variant = variant_of(ops.MatMul(), (1, 8192), (8192, 256), constants=[1])
     workload = Workload(variant, TARGETS["avx512"], threads=16)

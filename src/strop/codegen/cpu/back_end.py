@@ -67,9 +67,9 @@ class CpuBackEnd(BackEnd):
         return not template.for_gpu
 
     def strains_templates(self, workload: Workload) -> bool:
-        from strop.templates.cpu.coverage import has_poor_vectors  # it imports templates
+        from strop.templates.cpu.coverage import has_few_rows, has_poor_vectors  # it imports templates
 
-        return has_poor_vectors(workload)
+        return has_poor_vectors(workload) or has_few_rows(workload)
 
     @property
     def channel_multiple(self) -> int:

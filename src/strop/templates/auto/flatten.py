@@ -55,9 +55,12 @@ class FlatKernel:
 
 
 @lru_cache(maxsize=512)
-def flatten(variant: Variant, stores: bool, parts: int, partitions: bool = True) -> FlatKernel:
+def flatten(
+    variant: Variant, stores: bool, parts: int, partitions: bool = True, splits_all: bool = False
+) -> FlatKernel:
     """With `stores`, values that have several uses are computed once. The main reduction is split into `parts`.
 
+    With `splits_all`, so are the others of its shape.
     With `partitions`, a large nest gets separate nests for its borders.
     """
     inputs, _, output = variant.define()
@@ -70,10 +73,11 @@ def flatten(variant: Variant, stores: bool, parts: int, partitions: bool = True)
 
     main = _heaviest(_runs(body))
     if parts > 1 and main and main.reduced and main in body:
-        shape = (most_pieces(main, parts), volume(main.axes) * main.exists)
-        partials = flattener.allocate("partials", TensorType(shape, main.element.dtype))
-        at = body.index(main)
-        body[at : at + 1] = split_reduction(main, parts, partials)
+        for nest in reductions_like(main, body) if splits_all else [main]:
+            shape = (most_pieces(nest, parts), volume(nest.axes) * nest.exists)
+            partials = flattener.allocate("partials", TensorType(shape, nest.element.dtype))
+            at = body.index(nest)
+            body[at : at + 1] = split_reduction(nest, parts, partials)
 
     constants: dict[Expr, ConstantInput] = {}
     finished = _with_constants_in_order(body, _movable_constants(variant, names, body), constants)
@@ -81,6 +85,15 @@ def flatten(variant: Variant, stores: bool, parts: int, partitions: bool = True)
     return FlatKernel(
         variant, finished, names, flattener.scratch, constants, flattener.maybe_empty, runs, _heaviest(runs)
     )
+
+
+def reductions_like(main: Nest, body: Sequence[Nest | Recurrence]) -> list[Nest]:
+    """Return the reductions that have the extents of `main`, as a normalisation's mean and variance do."""
+
+    def extents(nest: Nest) -> tuple[list[Dim], list[Dim]]:
+        return list(map(extent, nest.axes)), list(map(extent, nest.reduced))
+
+    return [nest for nest in body if isinstance(nest, Nest) and nest.reduced and extents(nest) == extents(main)]
 
 
 def store_choices(inlined: FlatKernel, stored: FlatKernel) -> list[bool]:

@@ -21,9 +21,9 @@ from strop.ir.sizes import nominal, symbol, symbols_in, value_of
 from strop.ir.substitution import open_sizes_in
 from strop.ops.procedure import Procedure
 from strop.targets import Target
-from strop.templates import fitted
+from strop.templates import cost, fitted
 from strop.templates.auto.estimate import tile_cycles
-from strop.templates.auto.flatten import FlatKernel, flatten, store_choices
+from strop.templates.auto.flatten import FlatKernel, flatten, reductions_like, store_choices
 from strop.templates.auto.nest import Nest, extent, sized, volume
 from strop.templates.auto.placing import placed_nests
 from strop.templates.auto.squares import SIDES, emit_squares, squares_cycles, squares_of
@@ -51,9 +51,9 @@ _LEAST_PIECE = 8192  # elements in one piece of a split reduction
 _PROCEDURE_OPERATION = 2.0  # cycles; a procedure has one schedule, so this ranks nothing
 
 
-def _flattened(workload: Workload, stores: bool, parts: int = 1) -> FlatKernel:
+def _flattened(workload: Workload, stores: bool, parts: int = 1, splits_all: bool = False) -> FlatKernel:
     """Return the kernel that `emit` will write. Its sizes may be open, though the workload's are not."""
-    return flatten(workload.origin[0] if workload.origin else workload.variant, stores, parts)
+    return flatten(workload.origin[0] if workload.origin else workload.variant, stores, parts, splits_all=splits_all)
 
 
 def _sizes(workload: Workload) -> SymbolValues:
@@ -188,6 +188,14 @@ def _splits(workload: Workload) -> list[int]:
     return [parts for parts in (1, 4, 16, 64) if parts <= max(most, 1)]
 
 
+def _split_all(workload: Workload) -> list[bool]:
+    if workload.threads <= cost.FEW_THREADS or isinstance(workload.task.op, Procedure):
+        return [False]
+    kernels = (_flattened(workload, stores) for stores in _stores(workload))
+    has_others = any(kernel.main and len(reductions_like(kernel.main, kernel.body)) > 1 for kernel in kernels)
+    return [False, True] if has_others else [False]
+
+
 @dataclass(frozen=True)
 class Auto(Template):
     """An automatic schedule, derived from the operator's definition alone. The definition becomes loop nests, with
@@ -215,6 +223,7 @@ class Auto(Template):
     pack: Pack = knob(_packs, "copy shared operands that are not constant: never, ahead, or panel by panel")
     prefetch: bool = knob(_prefetches, "fetch the next packed panel while this one is in use")
     split: int = knob(_splits, "pieces of the reduction that threads take side by side")
+    split_all: bool = knob(_split_all, "split and tile each reduction of the main one's shape alike", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -229,7 +238,7 @@ class Auto(Template):
         if isinstance(op, Procedure):
             op.emit(k, io.inputs, io.output)
             return
-        kernel = flatten(io.variant, self.store, self.split)
+        kernel = flatten(io.variant, self.store, self.split, splits_all=self.split_all)
         for nest, placed in placed_nests(k, io, kernel):
             tiling = self._tiling_of(nest, kernel, io.target)
             squares = squares_of(placed, tiling, io.target.lanes)
@@ -244,14 +253,15 @@ class Auto(Template):
         return Tiling(*(getattr(self, name) for name in Tiling._fields))
 
     def _tiling_of(self, nest: Nest, kernel: FlatKernel, target: Target) -> Tiling:
-        if nest is kernel.main:
+        is_like_main = self.split_all and kernel.main and nest in reductions_like(kernel.main, kernel.body)
+        if nest is kernel.main or is_like_main:
             return self._main_tiling()
         return _default_tiling(kernel, nest, target)
 
     def estimate(self, workload: Workload) -> float:
         if isinstance(workload.task.op, Procedure):
             return 1 + fitted.BARRIER + _PROCEDURE_OPERATION * workload.task.flops
-        kernel = _flattened(workload, self.store, self.split)
+        kernel = _flattened(workload, self.store, self.split, self.split_all)
         cycles = 0.0
         for nest, runs in kernel.runs.items():
             tiling = self._tiling_of(nest, kernel, workload.target)
@@ -268,7 +278,7 @@ class Auto(Template):
         """Return None unless the main nest is a reduction."""
         if isinstance(workload.task.op, Procedure):
             return None
-        main = _flattened(workload, self.store, self.split).main
+        main = _flattened(workload, self.store, self.split, self.split_all).main
         if main is None or not main.reduced:
             return None
         return _sized_roles(chosen_roles(main, self._main_tiling()), workload)
@@ -281,14 +291,14 @@ class Auto(Template):
         columns = roles.columns(tiling, workload.target.lanes)
         blocks = roles.blocks(tiling)
         panels = min(self.panels, roles.panels(tiling, workload.target.lanes))
-        constants = _flattened(workload, self.store, self.split).constants
+        constants = _flattened(workload, self.store, self.split, self.split_all).constants
         in_panels = [access.load.base for access in roles.accesses if roles.is_worth_copying(access)]
 
         # A knob that has nothing to act on is left out.
         order = self.order if panels > 1 and blocks.tiles > blocks.count else None
         pack = self.pack if any(operand not in constants for operand in in_panels) else None
         prefetch = self.prefetch and bool(in_panels) and self.order == "panels"
-        return roles, columns, blocks.tile, blocks.count, panels, order, self.unroll, pack, prefetch
+        return roles, columns, blocks.tile, blocks.count, panels, order, self.unroll, pack, prefetch, self.split_all
 
     def traits(self, workload: Workload) -> dict[str, float]:
         roles = self._main_roles(workload)

@@ -51,12 +51,12 @@ def _extents(variant: Variant, axes: Sequence[int]) -> Shape:
     return tuple(variant.output.shape[axis] for axis in axes)
 
 
-def _row_count(variant: Variant) -> int:
+def row_count(variant: Variant) -> int:
     return prod(_extents(variant, _row_axes(variant).outer))
 
 
 def _blocks(workload: Workload) -> list[int]:
-    rows = _row_count(workload.variant)
+    rows = row_count(workload.variant)
     length = workload.task.output.size // rows
     return block_sizes(rows, least=min(ceil_div(_LEAST_ITEM, length), rows))
 
@@ -69,7 +69,7 @@ def _streams_through_cache(workload: Workload) -> bool:
     """Whether the input and the output outgrow a core's own cache, which has room for many of their rows."""
     variant = workload.variant
     nbytes = variant.inputs[0].type.nbytes + variant.output.type.nbytes
-    return nbytes / _row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes
+    return nbytes / row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes
 
 
 def _finish_cycles(variant: Variant, together: int) -> float:
@@ -126,7 +126,7 @@ class Rows(Template):
     def estimate(self, workload: Workload) -> float:
         variant = workload.variant
         size = workload.task.output.size
-        rows = _row_count(variant)
+        rows = row_count(variant)
         together = min(self.together, rows)
         one_vector = fitted.SOFTMAX_VECTOR if isinstance(variant.task.op, AnySoftmax) else fitted.NORMALIZE_VECTOR
         one_vector += _finish_cycles(variant, together) + fitted.ROW_VECTOR_WAIT / together
