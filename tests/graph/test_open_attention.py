@@ -53,6 +53,19 @@ def bart(n, q, k, v, mask):
     return [apart(n.MatMul(weights, values)), apart(weights)]
 
 
+def multihead(n, q, k, v, mask):
+    """`nn.MultiheadAttention` puts the sequence first, and merges the batch with the heads only to part them again."""
+
+    def via_merged_heads(x):
+        batch, length = size_of(n, x, 0), size_of(n, x, 1)
+        merged = n.Reshape(n.Transpose(x, perm=[1, 0, 2]), n.Concat(length, n.Mul(batch, [HEADS]), [SIZE], axis=0))
+        return n.Reshape(n.Transpose(merged, perm=[1, 0, 2]), n.Concat(batch, [HEADS], length, [SIZE], axis=0))
+
+    queries, keys, values = map(via_merged_heads, (q, k, v))
+    scores = n.Add(n.MatMul(queries, n.Transpose(keys, perm=[0, 1, 3, 2])), mask)
+    return [n.MatMul(n.Softmax(scores), values)]
+
+
 def keras(n, q, k, v, mask):
     queries, keys, values = (heads(n, x, (0, 1, 2, 3)) for x in (q, k, v))
     weights = n.Softmax(n.Add(n.Einsum(keys, queries, equation="aecd,abcd->acbe"), mask))
@@ -94,7 +107,7 @@ def kernels_of(spelling, outputs):
     return [kernel.variant.task.op.kind for kernel in to_kernels(read_model(model, Binding(is_open=True))).kernels]
 
 
-@pytest.mark.parametrize("spelling", [bert, dynamo, bart, keras, grouped])
+@pytest.mark.parametrize("spelling", [bert, dynamo, bart, multihead, keras, grouped])
 def test_open_attention_is_one_kernel_with_no_copies(spelling):
     assert kernels_of(spelling, outputs=1) == ["attention", "matmul"]
 

@@ -5,6 +5,10 @@ matmul(reshape(q), reshape(k))  ->  reshape(matmul(q, k))
 Exporters write attention on `(batch * heads, sequence, size)`, although the heads of one token lie side by side in
 memory. They also repeat each head of keys for a group of queries, and merge the two axes. The reshape moves on through
 the masks, the softmax and the next product, after which the model usually takes the axes apart again.
+
+`nn.MultiheadAttention` merges the axes, transposes, and takes them apart at once. They are then never merged:
+
+reshape(transpose(reshape(x)))  ->  transpose(reshape(x))
 """
 
 from strop.graph.graph import Constant, Graph, Node, Value
@@ -13,6 +17,7 @@ from strop.graph.patterns import matches, scalar
 from strop.graph.task import Operand
 from strop.ir.loops import dense_strides
 from strop.ir.sizes import is_open
+from strop.ir.substitution import has_open_sizes
 from strop.ir.tensor import Shape
 from strop.ops import Elementwise, Expand, Reshape, Softmax, Transpose
 from strop.ops.matmul import AnyMatMul
@@ -27,6 +32,8 @@ def keep_heads_apart(graph: Graph) -> Graph:
     def delay(node: Node, _: Node) -> Value:
         if isinstance(node.op, Reshape) and node.inputs[0] in delayed:
             return _reshaped(node.inputs[0], node.shape, node.origins)
+        if never_merged := _without_merging(node):
+            return never_merged
         batch = _wanted_batch(node, delayed)
         if batch is None:
             return node
@@ -40,6 +47,25 @@ def keep_heads_apart(graph: Graph) -> Graph:
         return merged
 
     return graph.rewrite(delay)
+
+
+def _without_merging(node: Node) -> Node | None:
+    """If a reshape splits the first axis of a transposed copy, return the same tensor as a view of the original."""
+    (turned,) = node.inputs if isinstance(node.op, Reshape) else (None,)
+    if not isinstance(turned, Node) or not isinstance(turned.op, Transpose) or node.shape[2:] != turned.shape[1:]:
+        return None
+    (merged,) = turned.inputs
+    # Models with fixed shapes keep the kernels of their stored plans.
+    if not isinstance(merged, Node) or not isinstance(merged.op, Reshape) or not has_open_sizes(node.shape):
+        return None
+    (source,) = merged.inputs
+    split, *others = turned.op.order
+    apart = Reshape((*merged.shape[:split], *node.shape[:2], *merged.shape[split + 1 :]))
+    layout = _usual_layout(source)
+    if len(node.shape) != len(turned.shape) + 1 or view_of(layout, merged.op) or not view_of(layout, apart):
+        return None
+    order = (split, split + 1, *(axis + 1 if axis > split else axis for axis in others))
+    return Node.of(Transpose(order), [Node.of(apart, [source], merged.origins)], (*turned.origins, *node.origins))
 
 
 def _wanted_batch(node: Node, delayed: dict[Value, Value]) -> Shape | None:
