@@ -75,7 +75,7 @@ def test_bad_sources(tmp_path):
         (tmp_path / "absent.onnx", "absent.onnx does not exist"),
         (tmp_path, "is a directory"),
         (tmp_path / ("long" * 100), "cannot be read"),
-        (None, "must be a path, bytes or an onnx.ModelProto, not NoneType"),
+        (None, "must be a path, bytes, an onnx.ModelProto or a PyTorch module, not NoneType"),
         ("zoo:vgg", "'vgg'. Choose one of: zoo:resnet18, .*zoo:tiny"),
     ):
         with pytest.raises(ModelError, match=message):

@@ -5,6 +5,7 @@ from collections import namedtuple
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import pytest
 
 import strop
@@ -22,7 +23,14 @@ def network(torch, module_of):
 
 def test_a_module_is_tuned_and_compiled_and_its_kernels_have_its_names(torch, network, assert_agrees, db, capfd):
     x = torch.randn(1, 4, 8, 8)
-    strop.tune(network, inputs={"image": x}, trials=2, only="body.0", db=db, threads=1)
+    libraries = set()
+
+    def note_libraries(_):
+        for worker in psutil.Process().children(recursive=True):
+            libraries.update(entry.path for entry in worker.memory_maps())
+
+    strop.tune(network, inputs={"image": x}, trials=2, only="body.0", db=db, threads=1, progress=note_libraries)
+    assert any("llvmlite" in path for path in libraries) and not any("libtorch" in path for path in libraries)
     model = strop.compile(network, example_inputs=x, db=db, threads=1)
     assert_agrees(model, network, x)
     tasks = strop.tasks(network, example_inputs={"image": x.numpy()})
@@ -107,6 +115,20 @@ def test_sizes_at_which_python_would_branch_otherwise_are_refused(torch, module_
         strop.compile(module, example_inputs=[torch.zeros(1), torch.zeros(4)])
     with pytest.raises(strop.ShapeError, match=r"x.shape\[0\] cannot stay open"):
         strop.compile(module_of(lambda self, x: x * len(x)), example_inputs=[torch.zeros(2), torch.zeros(4)])
+
+
+def test_a_feature_map_may_shrink_to_one_pixel_unless_that_changes_a_rank(torch, module_of, assert_agrees):
+    pool = torch.nn.MaxPool2d(4)
+    examples = [torch.zeros(1, 2, 8, 8), torch.zeros(1, 2, 16, 12)]
+    module = module_of(lambda self, x: self.mix(pool(x)).flatten(2), mix=torch.nn.Conv2d(2, 2, 1))
+    model = strop.compile(module, example_inputs=[*examples, torch.zeros(2, 2, 8, 8)])
+    assert_agrees(model, module, torch.randn(20, 2, 5, 4))  # at 16, PyTorch picks another library
+
+    squeezing = module_of(lambda self, x: pool(x).relu().squeeze(2).softmax(2))
+    model = strop.compile(squeezing, example_inputs=examples)
+    assert_agrees(model, squeezing, torch.randn(1, 2, 8, 4))
+    with pytest.raises(strop.ShapeError, match="do not fit"):
+        model.run(None, {"x": torch.zeros(1, 2, 4, 8)})
 
 
 def test_attention_broadcasts_as_in_pytorch(torch, module_of, assert_agrees):

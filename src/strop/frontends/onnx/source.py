@@ -135,7 +135,9 @@ def load_source(source: Source) -> Loaded:
         label = "the model"
         model, inside = _parse(source, label)
     elif not isinstance(source, str | os.PathLike):
-        raise ModelError(f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+        raise ModelError(
+            f"a model must be a path, bytes, an onnx.ModelProto or a PyTorch module, not {type(source).__name__}"
+        )
     elif os.fspath(source).startswith(_ZOO):
         return Loaded(source_name(source), zoo.build(os.fspath(source).removeprefix(_ZOO)))
     elif os.fspath(source).startswith(hub.SCHEME):

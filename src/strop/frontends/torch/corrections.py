@@ -138,16 +138,35 @@ def _resize(
     )
 
 
-def correct_strided_views(graph: torch.fx.Graph) -> None:
+def correct_views(graph: torch.fx.Graph) -> None:
     """The exporter reads `as_strided` as if its input were row-major. Most such views only restate the strides."""
+    for target in (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+        for node in graph.find_nodes(op="call_function", target=target):
+            _fix_squeezed_axes(node)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         source = node.args[0].meta["val"]
         if _has_same_elements(source, node.meta["val"]):
-            node.target = aten.alias.default
-            node.args = node.args[:1]
-            node.kwargs = {}
+            _replace(node, aten.alias.default)
         elif not source.is_contiguous():
             raise unsupported("as_strided on a tensor that is not contiguous", _REMEDY)
+
+
+def _fix_squeezed_axes(node: torch.fx.Node) -> None:
+    """What follows a squeeze was traced for one rank. So it must keep an open axis, even where that is 1."""
+    shape = node.args[0].meta["val"].shape
+    named = np.atleast_1d(node.args[1]).tolist() if len(node.args) > 1 else range(len(shape))
+    dropped = [axis % len(shape) for axis in named if shape and statically_known_true(shape[axis] == 1)]
+    if dropped:
+        _replace(node, torch.ops.prims.squeeze.default, dropped)
+    else:
+        _replace(node, aten.alias.default)
+
+
+def _replace(node: torch.fx.Node, target: Any, *others: Any) -> None:
+    """Apply another operator to the node's first argument."""
+    node.target = target
+    node.args = (node.args[0], *others)
+    node.kwargs = {}
 
 
 def _has_same_elements(first: torch.Tensor, second: torch.Tensor) -> bool:

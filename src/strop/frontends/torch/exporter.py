@@ -4,17 +4,19 @@ These are the steps of `torch.onnx.export` without its optimiser, which takes lo
 the weights. Its tables are built only once.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from onnxscript import version_converter
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, _trace
 from torch.fx.experimental import _config as shape_config
 from torch.onnx._internal.exporter import _core, _fx_passes
 
 from strop.errors import Listing, UnsupportedError
 from strop.frontends.onnx.source import Loaded
-from strop.frontends.torch.corrections import correct_strided_views
+from strop.frontends.torch.corrections import correct_views
 from strop.frontends.torch.failures import exporting
 from strop.frontends.torch.names import Interface, interface_of, name_axes, name_interface, name_nodes, users_path
 from strop.frontends.torch.recurrent import whole_recurrent_layers
@@ -30,8 +32,7 @@ def load_program(program: ExportedProgram, name: str = "model") -> Loaded:
 
 
 def decomposed(program: ExportedProgram, name: str) -> ExportedProgram:
-    # Without this setting, a decomposition may assume that no open size is 0 or 1.
-    with exporting(name), shape_config.patch(backed_size_oblivious=True), whole_recurrent_layers():
+    with _tracing_again(name):
         return program.run_decompositions(dict(decompositions()))
 
 
@@ -41,9 +42,9 @@ def load_decomposed(program: ExportedProgram, name: str = "model", interface: In
     The caller answers for the program's guards. Only axes that share a symbol are required to be equal.
     """
     _require_no_state(program, name)
-    with exporting(name), shape_config.patch(backed_size_oblivious=True), whole_recurrent_layers():
+    with _tracing_again(name):
         for part in program.graph_module.modules():
-            correct_strided_views(part.graph)
+            correct_views(part.graph)
         _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         model = _core._exported_program_to_onnx_program(program, registry=registry()).model
@@ -61,6 +62,18 @@ def load_onnx_program(program: torch.onnx.ONNXProgram, name: str = "model") -> L
     model = program.model.clone()
     name_nodes(model)
     return serialized(model, name)
+
+
+@contextmanager
+def _tracing_again(name: str) -> Iterator[None]:
+    """Keep PyTorch from assuming more: that no size is 0 or 1, or that a batch suits one library for convolutions."""
+    with (
+        exporting(name),
+        shape_config.patch(backed_size_oblivious=True),
+        _trace._ignore_backend_decomps(),
+        whole_recurrent_layers(),
+    ):
+        yield
 
 
 def _require_no_state(program: ExportedProgram, name: str) -> None:

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
+from torch._dynamo.convert_frame import compile_lock
+
 from strop.errors import StropError, UnsupportedError
 
 _LONGEST_CAUSE = 300  # characters
@@ -20,13 +22,14 @@ LEAVE_IT_TO_PYTORCH = 'use torch.compile(module, backend="strop"), which leaves 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+    """These settings and export's own belong to the whole process, so threads take turns, under PyTorch's own lock."""
+    with compile_lock, warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        disabled = logging.root.manager.disable
+        logging.disable(logging.ERROR)
+        try:
             yield
-    finally:
-        logging.disable(disabled)
+        finally:
+            logging.disable(disabled)
 
 
 @contextmanager

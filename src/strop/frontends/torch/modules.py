@@ -16,7 +16,7 @@ from strop.frontends.torch.failures import exporting
 from strop.frontends.torch.names import WRAPPED, Interface, output_name
 from strop.frontends.torch.recurrent import whole_recurrent_layers
 from strop.frontends.torch.sizes import limits_of, traced_inputs
-from strop.frontends.torch.small_sizes import least_sizes
+from strop.frontends.torch.small_sizes import needed_assumptions
 from strop.graph.open_sizes import OpenAxis, OpenSizes
 from strop.suggestions import did_you_mean
 
@@ -78,9 +78,10 @@ def load_module(module: torch.nn.Module, examples: object, open_places: Collecti
         raise ModelError(f"{name} returns no tensor, so there is nothing to compute. Return its results.")
 
     names = list(call.tensors)
-    loaded = load_decomposed(decomposed(program, name), name, Interface(names, flat.output_names()))
+    program = decomposed(program, name)
+    loaded = load_decomposed(program, name, Interface(names, flat.output_names()))
     _require_open(program, call, asked, name)  # only now, since a decomposition may fix a size too
-    limits = limits_of(program, names, least_sizes(flat, program, tensors))
+    limits = limits_of(program, names, needed_assumptions(flat, program, tensors))
     for example in calls:
         _require_allowed(limits.sizes, example, name)
     return replace(loaded, limits=SizeLimits(limits.sizes, {axis.label: ends for axis, ends in ranges.items()}))

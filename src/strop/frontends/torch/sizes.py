@@ -3,10 +3,10 @@
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -40,6 +40,13 @@ _COMPARISONS: dict[type, Callable[[Dim, Dim], bool]] = {
 _EXTREMES = {"min": least, "max": greatest}
 
 
+class Assumptions(NamedTuple):
+    """What a graph needs of its sizes, in PyTorch's symbols."""
+
+    least: Mapping[sympy.Symbol, int]
+    guards: Sequence[sympy.Expr]
+
+
 def traced_inputs(program: ExportedProgram) -> list[Any]:
     """Return the stand-ins with which the program was traced, one for each input of the model."""
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
@@ -58,7 +65,7 @@ class _Axes:
         self.dims: dict[str, Dim] = {}  # PyTorch's symbols by their names, in Strop's symbols
         self.relations: list[bool] = []  # between the axes
         self.others: list[sympy.Expr] = []  # relations of other forms
-        self._environment = None
+        self.guards: list[sympy.Expr] = []  # all that have been noted in this process
         for name, value in zip(names, traced_inputs(program)):
             sizes = value.shape if isinstance(value, torch.Tensor) else ()
             self.shapes.append([self._dim(OpenAxis(name, axis), size) for axis, size in enumerate(sizes)])
@@ -67,7 +74,7 @@ class _Axes:
     def _dim(self, axis: OpenAxis, size: int | torch.SymInt) -> Dim:
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
             return int(size)
-        self._environment = size.node.shape_env
+        self.guards = [guard.expr for guard in size.node.shape_env.guards]
         self.axes.append(axis)
         self.traced_at.append(size.node.hint)
         self.formulas.append(size.node.expr)
@@ -87,11 +94,9 @@ class _Axes:
                 self.dims[root.name] = (symbol(number) - int(offset)) // int(factor)
                 self.relations.append(equals((symbol(number) - int(offset)) % int(factor), 0))
 
-    def traced_guards(self) -> list[str]:
-        """Return what tracing and decomposing have assumed. That a size is not 0 or 1 is asked only to find strides."""
-        guards = [guard.expr for guard in self._environment.guards] if self._environment else []
-        assumed = [guard for guard in guards if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1))]
-        on_inputs = [guard for guard in assumed if all(x.name in self.dims for x in guard.free_symbols)]
+    def in_python(self, guards: Iterable[sympy.Expr]) -> list[str]:
+        """Return the guards that concern only the inputs, and the relations that have the form of guards."""
+        on_inputs = [guard for guard in guards if all(x.name in self.dims for x in guard.free_symbols)]
         return [PythonPrinter().doprint(guard) for guard in (*self.others, *on_inputs)]
 
     def requiring(self, conditions: Sequence[bool]) -> OpenSizes:
@@ -105,19 +110,24 @@ def equal_axes(program: ExportedProgram, names: Sequence[str]) -> SizeLimits:
     return SizeLimits(axes.requiring(axes.relations))
 
 
-def limits_of(program: ExportedProgram, names: Sequence[str], least: Mapping[Any, int] | None = None) -> SizeLimits:
-    """Return all that the program itself would check. A range with an upper end also says what to expect.
-
-    `least` has further lower bounds, by PyTorch's symbols.
-    """
+def limits_of(program: ExportedProgram, names: Sequence[str], known: Assumptions | None = None) -> SizeLimits:
+    """Return what a run must check, by default all that PyTorch would, and the ranges that have an upper end."""
     axes = _Axes(program, names)
+    if known is not None:
+        guards = axes.in_python(known.guards)
+    else:
+        # Decomposing adds guards to the stored ones. It asks whether a size is 0 or 1 only to find strides.
+        noted = [guard for guard in axes.guards if not (isinstance(guard, sympy.Ne) and guard.rhs in (0, 1))]
+        guards = [*program._guards_code, *axes.in_python(noted)]
+
     conditions = list(axes.relations)
     ranges: dict[str, tuple[int, int]] = {}
     for root, bounds in program.range_constraints.items():
         size = axes.dims.get(str(root))
         if size is None:  # it is a formula in others, or data decides it
             continue
-        low = int(bounds.lower) if bounds.lower > ASSUMED_LEAST else (least or {}).get(root, 0)
+        low = int(bounds.lower) if bounds.lower > ASSUMED_LEAST else 0
+        low = max(low, known.least.get(root, 0)) if known else low
         conditions.append(size >= low)
         if bounds.upper < LARGEST_SYMBOL:
             conditions.append(size <= int(bounds.upper))
@@ -125,7 +135,7 @@ def limits_of(program: ExportedProgram, names: Sequence[str], least: Mapping[Any
             ranges |= dict.fromkeys(own, (max(low, 1), int(bounds.upper)))
 
     shapes = dict(zip(input_names(program), axes.shapes))
-    for guard in (*program._guards_code, *axes.traced_guards()) if axes.axes else ():
+    for guard in guards if axes.axes else ():
         conditions += _conditions_of(guard, axes, shapes)
     return SizeLimits(axes.requiring(conditions), ranges)
 

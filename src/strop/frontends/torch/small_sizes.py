@@ -1,45 +1,80 @@
-"""Find out whether a module's graph is right where an open size is 1 or 0.
+"""Find out whether a module's graph is right where a size is 1 or 0.
 
-PyTorch traces as if each open size were at least 2, and notes nothing when the module asks `if len(x) == 1`. But
-a batch of 1 is the most common of all. So the graph and the module are both run at those sizes, and compared.
+PyTorch traces as if each open size were at least 2, and notes nothing when the module asks `if x.shape[0] == 1`.
+To find strides, it also assumes that no feature map is one pixel high. Such sizes are common, and most graphs are right
+for them. So the graph and the module are both run at those sizes, and compared.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from strop.frontends.torch.failures import quietly
-from strop.frontends.torch.sizes import ASSUMED_LEAST, traced_inputs
+from strop.frontends.torch.sizes import ASSUMED_LEAST, Assumptions, traced_inputs
+
+Sizes: TypeAlias = Mapping[sympy.Symbol, int]
 
 _ROUNDINGS = 64  # by which two right results may differ, as a share of the largest
 
 
-def least_sizes(module: torch.nn.Module, program: ExportedProgram, examples: Sequence[torch.Tensor]) -> dict[Any, int]:
-    """Return the least size that is right for each of the program's symbols. The module takes a list of tensors."""
+def needed_assumptions(
+    module: torch.nn.Module, program: ExportedProgram, examples: Sequence[torch.Tensor]
+) -> Assumptions:
+    """Return what the decomposed program must go on assuming. Both it and the module take a list of tensors."""
     shapes = [tuple(value.shape) for value in traced_inputs(program)]
     open_sizes = [size.node for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     traced_at = {size.expr: size.hint for size in open_sizes if size.expr.is_Symbol}
     if not traced_at:
-        return {}
+        return Assumptions({}, [])
 
-    def is_right(symbol: Any, value: int) -> bool:
-        values = {**traced_at, symbol: value}
-        cuts = [tuple(slice(_size_at(size, values)) for size in shape) for shape in shapes]
+    def is_right(sizes: Sizes) -> bool:
+        cuts = [tuple(slice(_size_at(size, sizes)) for size in shape) for shape in shapes]
         return _agree(module, graph, [x[cut] for x, cut in zip(tensors, cuts)])
+
+    def least_size(symbol: sympy.Symbol) -> int:
+        least = max(int(program.range_constraints[symbol].lower), ASSUMED_LEAST)
+        while 0 < least <= ASSUMED_LEAST and is_right({**traced_at, symbol: least - 1}):
+            least -= 1
+        return least
 
     with quietly(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         graph = program.module(check_guards=False)
         torch.default_generator.manual_seed(0)
         tensors = [torch.rand_like(x) if x.is_floating_point() else x for x in examples]  # zeros would hide much
-        free = [symbol for symbol in traced_at if program.range_constraints[symbol].lower <= ASSUMED_LEAST]
-        return {symbol: 2 if not is_right(symbol, 1) else 0 if is_right(symbol, 0) else 1 for symbol in free}
+        least = {symbol: least_size(symbol) for symbol in traced_at}
+
+        guards = open_sizes[0].shape_env.guards
+        untried = {guard.expr for guard in guards if _may_be_for_strides(guard)}
+        harmless = set()
+        for sizes in _ever_smaller(traced_at, least):
+            broken = {guard for guard in untried if guard.xreplace(sizes) == sympy.false}
+            untried -= broken
+            if broken and is_right(sizes):
+                harmless |= broken
+    return Assumptions(least, [guard.expr for guard in guards if guard.expr not in harmless])
 
 
-def _size_at(size: int | torch.SymInt, values: dict[Any, int]) -> int:
-    return int(size.node.expr.subs(values)) if isinstance(size, torch.SymInt) else size
+def _may_be_for_strides(guard: Any) -> bool:
+    """Whether PyTorch's own code has asked if something is 1, or equals something else, and it was not so."""
+    is_pytorchs = getattr(guard.sloc.framework_loc, "filename", "").startswith(torch.__path__[0])
+    is_over_one = isinstance(guard.expr, sympy.Lt | sympy.Gt) and guard.expr.lts == 1
+    return is_pytorchs and (isinstance(guard.expr, sympy.Ne) or is_over_one)
+
+
+def _ever_smaller(first: Sizes, least: Sizes) -> Iterator[Sizes]:
+    """Halve each size again and again, and then all of them together."""
+    for symbols in (*([symbol] for symbol in first), list(first)):
+        for halvings in range(1, max(first[symbol] for symbol in symbols).bit_length()):
+            smaller = {symbol: max(first[symbol] >> halvings, least[symbol], 1) for symbol in symbols}
+            yield {symbol: sympy.Integer(size) for symbol, size in {**first, **smaller}.items()}
+
+
+def _size_at(size: int | torch.SymInt, sizes: Sizes) -> int:
+    return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else size
 
 
 class _AsTraced(TorchFunctionMode):  # type: ignore[misc]
