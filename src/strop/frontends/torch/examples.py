@@ -65,7 +65,7 @@ def _call(module: torch.nn.Module, example: object) -> Call:
         raise InputError(f"example_inputs do not fit {type(module).__name__}.forward: {error}. {_FORMS}") from None
 
     # Keywords are put in the order of the parameters, so that no id depends on the order of a dict.
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         is_rest = signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
         arguments.update(sorted(value.items()) if is_rest else {name: value})

@@ -1,6 +1,6 @@
 """From a module and examples of its calls to the model that the ONNX front end reads."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
         # Export undoes each change to a module's attributes, but not to a function's variables.
         self.call_module = call_module
-        self.output_names = lambda: output_names
+        self.output_names: Callable[[], list[str]] = lambda: output_names
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, ...]:
         return self.call_module(tensors)

@@ -119,10 +119,10 @@ def input_names(program: ExportedProgram) -> list[str]:
         is_positional = kind == 0
         if isinstance(spec.arg, ConstantArgument):
             continue
-        if is_positional and first >= len(parameters):
+        if is_positional and int(first) >= len(parameters):
             names.append(spec.arg.name)
         else:
-            names.append(joined([parameters[first] if is_positional else first, *rest]))
+            names.append(joined([parameters[int(first)] if is_positional else first, *rest]))
     return names
 
 

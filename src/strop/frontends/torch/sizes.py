@@ -99,7 +99,7 @@ class _Axes:
         on_inputs = [guard for guard in guards if all(x.name in self.dims for x in guard.free_symbols)]
         return [PythonPrinter().doprint(guard) for guard in (*self.others, *on_inputs)]
 
-    def requiring(self, conditions: Sequence[bool]) -> OpenSizes:
+    def requiring(self, conditions: Sequence[object]) -> OpenSizes:
         undecided = dict.fromkeys(condition for condition in conditions if isinstance(condition, Condition))
         return OpenSizes(tuple(self.axes), tuple(Requirement(condition, "the model") for condition in undecided))
 

@@ -33,7 +33,7 @@ def registry() -> _registration.ONNXRegistry:
     translations = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
     for operator in _TAKEN_APART:
         translations.functions.pop(operator.name(), None)
-    added = {
+    added: dict[Any, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: attention,
         torch._sym_sqrt: lambda x: op.Sqrt(x),
         **plain_rnn_translations(),
