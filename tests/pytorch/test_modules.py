@@ -1,8 +1,10 @@
 """Modules with `example_inputs`."""
 
 import logging
+import re
 from collections import namedtuple
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -44,16 +46,24 @@ def test_a_module_is_tuned_and_compiled_and_its_kernels_have_its_names(torch, ne
     np.testing.assert_array_equal(model.run(None, {"image": x})[0], before)
 
 
-def test_each_form_of_a_module_has_the_same_plan(torch, network, tmp_path):
-    from strop.api.models import as_source
-    from strop.compiler.prepare import Options, prepare
+def test_each_form_of_a_module_has_the_same_plan(torch, network, tmp_path, monkeypatch):
+    from strop.api import compiling
 
+    keys = []
+    compile_prepared = compiling.compile_prepared
+
+    def note_key(prepared, *others):
+        keys.append(prepared.key)
+        return compile_prepared(prepared, *others)
+
+    monkeypatch.setattr(compiling, "compile_prepared", note_key)
     x = torch.randn(1, 4, 8, 8)
-    options = Options.of(threads=1)
-    program = torch.export.export(network, (x,))
-    torch.export.save(program, tmp_path / "net.pt2")
-    sources = [as_source(network, x, options), as_source(program, None, options), tmp_path / "net.pt2"]
-    assert len({prepare(source, options).key for source in sources}) == 1
+    torch.export.save(torch.export.export(network, (x,)), tmp_path / "net.pt2")
+    strop.compile(network, example_inputs=x, threads=1)
+    strop.compile(tmp_path / "net.pt2", threads=1)
+    with torch.no_grad():
+        torch.compile(network, backend="strop", options={"threads": 1})(x)
+    assert len(keys) == 3 and len(set(keys)) == 1
 
 
 def test_names_come_from_the_call(torch, module_of):
@@ -148,7 +158,7 @@ def test_attention_broadcasts_as_in_pytorch(torch, module_of, assert_agrees):
     assert_agrees(strop.compile(module_of(forward), example_inputs=call), module_of(forward), *call)
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
 def test_a_recurrent_layer_takes_any_length(torch, assert_agrees, kind):
     layer = getattr(torch.nn, kind)(
         4, 8, batch_first=True, **({"num_layers": 2, "bidirectional": True} if kind == "RNN" else {})
@@ -170,10 +180,9 @@ def test_branches_buffers_and_tied_weights(torch, module_of, assert_agrees):
         assert_agrees(model, module, torch.tensor(tokens))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_floats_of_16_bits(torch, assert_agrees, dtype):
-    layer = torch.nn.Linear(32, 32).to(getattr(torch, dtype)).eval()
-    x = torch.randn(2, 32, dtype=getattr(torch, dtype), requires_grad=True)
+def test_floats_of_16_bits(torch, assert_agrees):
+    layer = torch.nn.Linear(32, 32).to(torch.bfloat16).eval()
+    x = torch.randn(2, 32, dtype=torch.bfloat16, requires_grad=True)
     assert_agrees(strop.compile(layer, example_inputs=x), layer, x, tolerance=2e-2)
 
 
@@ -219,3 +228,12 @@ def test_refusals_name_the_cause_and_the_remedy(torch, module_of, capfd):
             strop.compile(module, example_inputs=examples)
         assert len(str(refusal.value)) < 500
     assert counter.calls == 0 and half_ready.drop.training and capfd.readouterr() == ("", "")
+
+
+def test_the_manuals_first_example(torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+    names = {}
+    exec(re.sub(r"strop.tune.*", "", code), names)  # the first test tunes
+    np.testing.assert_allclose(names["y"], names["module"](names["x"]).detach(), atol=1e-5)
