@@ -75,6 +75,15 @@ def test_an_array_from_before_the_first_call_and_inference_tensors():
         check(layer, fast)
 
 
+def test_a_large_weight_in_numpys_memory_is_sampled():
+    array = np.ones((12_000, 24), np.float32)
+    table = nn.Embedding.from_pretrained(torch.from_numpy(array))
+    fast = compiled(table)
+    for _ in range(2):
+        check(table, fast, torch.tensor([5, 11_000]))
+        array *= 2
+
+
 def test_other_strides_on_the_same_memory():
     layer = Layer()
     fast = compiled(layer)

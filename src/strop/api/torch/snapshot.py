@@ -24,7 +24,8 @@ from strop.api.torch.tensors import as_array, unowned_bytes
 from strop.ir.loops import Array
 
 _COMPARED_BYTES = 1 << 20  # in each call; the smallest weights come first, and the others are sampled
-_SAMPLES = 64  # elements
+_SAMPLED_RUNS = 8  # each misses the caches
+_RUN_LENGTH = 8  # elements
 
 _is_trapped = torch._C._is_cow_tensor
 _version_of = attrgetter("_version")
@@ -110,7 +111,12 @@ def _views_to_compare(weights: dict[int, torch.Tensor]) -> dict[int, Array]:
     total = 0
     for at, view in sorted(zip(weights, map(unowned_bytes, weights.values())), key=lambda pair: pair[1].nbytes):
         total += view.nbytes
-        elements = view.view(f"u{view.shape[1]}")[:, 0]
-        step = 1 if total <= _COMPARED_BYTES else len(elements) // _SAMPLES | 1  # an odd step meets many columns
-        views[at] = elements[::step]
+        views[at] = view if total <= _COMPARED_BYTES else _sampled(view)
     return views
+
+
+def _sampled(elements: Array) -> Array:
+    step = len(elements) // _SAMPLED_RUNS - 1  # so that the runs lie in different columns of a matrix
+    if step < _RUN_LENGTH:
+        return elements
+    return elements[: _SAMPLED_RUNS * step].reshape(_SAMPLED_RUNS, step, -1)[:, -_RUN_LENGTH:]
