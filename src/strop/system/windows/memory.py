@@ -11,6 +11,7 @@ from ctypes.wintypes import DWORD, LPDWORD, LPVOID
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from strop.system.windows.api import function
@@ -21,6 +22,8 @@ MAPS_LOCK_FILES = True
 NO_ACCESS = 1
 READ_ONLY = 2
 
+# More could never be committed. Keeping track of such addresses takes memory too, most of all under Wine.
+_MOST_RESERVED_BYTES = 16 * psutil.virtual_memory().total
 _READ_WRITE = 4
 _MEM_COMMIT = 0x1000
 _MEM_RESERVE = 0x2000
@@ -37,7 +40,7 @@ class _Region:
     """Addresses that stay reserved for as long as an array uses them."""
 
     def __init__(self, size: int) -> None:
-        if size > sys.maxsize:  # ctypes would drop the high bits
+        if size > _MOST_RESERVED_BYTES:
             raise OverflowError(size)
         start = _allocate(None, size, _MEM_RESERVE, _READ_WRITE)
         weakref.finalize(self, _free, start, 0, _MEM_RELEASE).atexit = False
