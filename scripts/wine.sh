@@ -89,7 +89,8 @@ set_up() {
     printf 'Name: strop\nVersion: %s\n' "$("$root/.venv/bin/python" -c 'import strop; print(strop.__version__)')" \
         >"$packages/strop-0.dist-info/METADATA"
     echo 'import site, sys; site.addsitedir(sys.base_prefix + "/../packages")' >"$packages/packages.pth"
-    echo 'import _winapi; del _winapi.CopyFile2' >"$packages/wine.pth" # Wine 8 lacks it, and `shutil` works without it
+    # Wine 8 lacks this function, and `shutil` works without it.
+    echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$packages/wine.pth"
 }
 
 require wine "On Debian and Ubuntu, install the packages wine and wine64."
