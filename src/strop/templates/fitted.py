@@ -36,9 +36,7 @@ LOOP_TURN = 0.2  # one turn of the loop over the sum
 TILE_START = 10.0
 
 # Products with packed weights
-FOREIGN_ROW_BYTE = (
-    1 / 25
-)  # the wait that a product does not hide, when one of many threads reads rows that others wrote
+FOREIGN_ROW_BYTE = 1 / 25  # the wait that is not hidden when one of many threads reads rows that others wrote
 FIRST_PANEL_BYTE = 1 / 15  # the same for a thread's first panel, which no tile has prefetched
 STOLEN_START_HIDDEN = 0.4  # of the wait for a first panel, if threads that wait less can take over single tiles
 LATER_SLABS_HIDDEN = 0.6  # of the wait for its slabs after the first, which the tiles of a block prefetch

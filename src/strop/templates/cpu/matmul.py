@@ -59,7 +59,7 @@ def _slabs(workload: Workload) -> list[int]:
 
 
 def _next_rows(workload: Workload) -> list[bool]:
-    return [False, True] if _has_large_activations(workload) else [False]
+    return [False, True] if _has_far_activations(workload) else [False]
 
 
 def _near(workload: Workload) -> list[bool]:
@@ -116,8 +116,9 @@ def _in_codes(workload: Workload, floats: int) -> int:
     return workload.task.output.dtype.nbytes(floats) // workload.element_bytes
 
 
-def _has_large_activations(workload: Workload, among: int = 1) -> bool:
-    return activation_bytes(workload.variant) / among > workload.target.l2_bytes / 2
+def _has_far_activations(workload: Workload) -> bool:
+    """Whether they outgrow a core's own cache or, with many threads, mostly lie in those of other cores."""
+    return workload.threads > cost.FEW_THREADS or activation_bytes(workload.variant) > workload.target.l2_bytes / 2
 
 
 @dataclass(frozen=True)
@@ -322,10 +323,8 @@ class TiledMatMul(Template):
 
     def _wait_for_rows(self, workload: Workload, blocks: Blocks) -> float:
         """Return the wait that `next_rows` would save. No tile prefetches for the first."""
-        if self.next_rows or not workload.target.has_far_cache or not _has_large_activations(workload):
+        if self.next_rows or not workload.target.has_far_cache or not _has_far_activations(workload):
             return 0
-        if workload.threads > cost.FEW_THREADS and not _has_large_activations(workload, among=workload.threads):
-            return 0  # each thread's share fits its cache, and is read from afar only once
         return activation_bytes(workload.variant) * fitted.FAR_ROWS_BYTE * (1 - 1 / blocks.tiles)
 
     def _slab_depth(self, workload: Workload) -> int:
