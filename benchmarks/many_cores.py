@@ -8,10 +8,15 @@ Each model is compiled for each thread count. `many_cores_timing.py` times its w
 `many_cores_pool.py` replays the pool's policy on them, and `many_cores_losses.py` adds the limit of memory.
 Efficiency is the real time of the program for one thread, over the thread count times the simulated time.
 In brackets is the same if every activation went through memory too, and no weight stayed in a cache.
+
+Two things are assumed in a model's favour. Within a stage, reading memory overlaps fully with arithmetic. And what
+another core wrote is as near as this machine's shared cache. Run it on an idle machine: a busy one has a slower core,
+on which the fixed costs of barriers and memory weigh less.
 """
 
 import argparse
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -33,6 +38,8 @@ from strop.compiler.tolerance import Tolerance
 from strop.ir.loops import Array
 from strop.runtime import Model
 from strop.targets import resolve_target
+
+_SETTLING_SECONDS = 0.1  # a thread that wakes may share a core with the caller, until the system moves it
 
 
 class Programs:
@@ -89,8 +96,11 @@ class Replay(NamedTuple):
 
 
 def real_times(model: Model, run: Callable[[], object]) -> Array:
-    """Return each kernel's nanoseconds on the model's own pool, in a run that follows another."""
+    """Return each kernel's nanoseconds on the model's own pool, in a run that follows others."""
+    settled = time.monotonic() + (_SETTLING_SECONDS if model.threads > 1 else 0)
     run()
+    while time.monotonic() < settled:
+        run()
     workspaces: Any = model._workspaces
     with workspaces.idle[-1].pool.timing(len(model._program.manifest.calls)) as nanoseconds:
         run()
@@ -134,7 +144,7 @@ def kernel_table(result: Replay, count: int) -> Iterator[str]:
 
     def cells(kernels: list[KernelTime]) -> list[str]:
         times = [sum(x.time for x in kernels), sum(x.ideal for x in kernels), *total_losses(kernels).values()]
-        return [str(len(kernels)), *(f"{time / 1e3:.1f}" for time in times)]
+        return [str(len(kernels)), *(f"{nanoseconds / 1e3:.1f}" for nanoseconds in times)]
 
     yield from heading(
         "Kernel", "Count", "Time us", "Ideal us", *map(str.capitalize, CAUSES), "Items/threads", "Schedule"
