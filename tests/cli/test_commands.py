@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from frontends.support import floats, one_node
 from networks import cli, cli_json, command, convolutions, saved
-from portable import WINDOWS, posix_only
+from portable import WINDOWS, posix_only, windows_only
 
 from strop.cli.options import parse_duration, parse_shapes, parse_share
 from strop.errors import InputError
@@ -220,3 +220,11 @@ def test_an_output_never_replaces_an_input(tuned, tmp_path):
     cli("db", "export", "--db", db, "-o", os.devnull)
     if not WINDOWS:
         assert cli("db", "export", "--db", db, "-o", "/dev/stdout").stdout.count('"task_definition"') == 16
+
+
+@windows_only("shells that expand no wildcards")
+def test_the_command_line_expands_wildcards_of_files_and_not_of_nodes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(convolutions((8, 1)), tmp_path / "conv_a.onnx")
+    saved(convolutions((8, 3)), tmp_path / "conv_b.onnx")
+    assert cli_json("tune", "*.onnx", "--only", "conv*", "--trials", 2, "--db", "t.db")["trials"] == 2

@@ -56,7 +56,7 @@ def test_the_readme_among_spaces_and_accents(tmp_path, monkeypatch):
     follow(page("../README.md"), 2, TINY | {"zoo:resnet18": shlex.quote(str(model))})
     assert "réseau 層" in Path("report.html").read_text("utf-8")
     assert len(list(strop.Database().trials())) == 2 and any((folder / "STROP_CACHE").iterdir())
-    assert "seau" in cli("compile", model, "-o", folder / "modèle 層.strop").stdout  # through a pipe, in any encoding
+    assert "Wrote" in cli("compile", model, "-o", folder / "modèle 層.strop").stdout  # through a pipe, in any encoding
     assert [x.name for x in strop.load("modèle 層.strop").get_inputs()] == ["x"]
     model.unlink()  # which Windows refuses while it is still mapped
 

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 import psutil
 import pytest
-from networks import cli_json, convolutions, saved
+from networks import convolutions, saved
 from portable import windows_only
 
 import strop
@@ -88,14 +88,6 @@ def test_only_stars_and_question_marks_are_wildcards(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_databases_uri_names_no_host(path, uri):
     assert database_uri(PureWindowsPath(path)) == uri
-
-
-@windows_only("shells that expand no wildcards")
-def test_the_command_line_expands_wildcards_of_files_and_not_of_nodes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    saved(convolutions((8, 1)), tmp_path / "conv_a.onnx")
-    saved(convolutions((8, 3)), tmp_path / "conv_b.onnx")
-    assert cli_json("tune", "*.onnx", "--only", "conv*", "--trials", 2, "--db", "t.db")["trials"] == 2
 
 
 @windows_only("files that cannot be replaced while they are open")
