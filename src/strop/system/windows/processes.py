@@ -79,7 +79,7 @@ def become_child(handle: int) -> Connection:
     """Prepare the process that `start_python` started, and return its connection."""
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     function("SetErrorMode", UINT, checked=False)(_NO_ERROR_DIALOGS)
-    function("AddVectoredExceptionHandler", ULONG, LPVOID, result=LPVOID)(1, _end_on_crash)
+    function("AddVectoredExceptionHandler", ULONG, LPVOID, result=LPVOID)(1, _CRASH_HANDLER)
     _keep_full_speed()
     connection = Connection(handle)
     with suppress(OSError):
@@ -96,13 +96,15 @@ def _keep_full_speed() -> None:
         set_information(THIS_PROCESS, _POWER_THROTTLING, state, ctypes.sizeof(state))
 
 
-@ctypes.WINFUNCTYPE(LONG, ctypes.POINTER(LPDWORD))
 def _end_on_crash(pointers: Any) -> int:
     """Without this, ctypes would turn a crash into `OSError`, and the process would go on with damaged memory."""
     code = pointers[0][0]
     if code in _CRASHES:
         _terminate(THIS_PROCESS, code)
     return 0  # it is an exception of C++, or the like, and goes on to its own handler
+
+
+_CRASH_HANDLER = ctypes.WINFUNCTYPE(LONG, ctypes.POINTER(LPDWORD))(_end_on_crash)
 
 
 def crash_name(status: int) -> str | None:
