@@ -147,7 +147,7 @@ clean:
 
 # magika and RapidOCR are run with Strop swapped in. RapidOCR asks for the build of OpenCV that needs libGL, and works
 # with the one that does not. On Linux, PyPI's PyTorch brings CUDA. To get the build without it, set
-# PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+# PIP_EXTRA_INDEX_URL to the index for processors that PyTorch's installation guide names.
 .venv/.has-systems: .venv/.has-tools
 	@echo "Installing the optional parts" >&2
 	@$(INSTALL) --editable '.[cluster,cross,opencl,torch,webgpu]' cryptography playwright tokenizers

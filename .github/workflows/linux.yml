@@ -24,7 +24,8 @@ jobs:
       options: --init --shm-size 2g # the tests of killed processes need an init that collects orphans
     env:
       LANG: C.UTF-8
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # PyTorch without CUDA, which would fill the disk
+      # Set this variable of the repository to PyTorch's index for processors. The build with CUDA may fill the disk.
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
     steps:
       - name: Install what a developer's machine has
         run: |
