@@ -135,6 +135,19 @@ def run_built(variant, built, target, arrays, threads=1):
     return result
 
 
+def run_backwards(variant, built, arrays):
+    """As one thread that takes each stage's items from the back. Zeros in its scratch may pass for what it holds."""
+    library = LoadedObjects([built.code], dict(built.stages))
+    buffers = _arguments(variant, built, arrays, NAN, at_end=True)
+    arguments = [*(buffer.address for buffer in buffers), *built.symbol_values]
+    pointers = (ctypes.c_void_p * len(arguments))(*arguments)
+    private = Guarded(built.private_bytes, 0, at_end=True)
+    for symbol, items in built.stages:
+        for item in reversed(range(items)):
+            _STAGE(library[symbol])(pointers, private.address, item, item + 1, _NEVER_STOP, None, item == items - 1)
+    return buffers[-2].take()
+
+
 def plain_variant(op, *arrays, constants=()):
     """Row-major operands and no fused steps."""
     task = Task(op, tuple(TensorType(array.shape, array.dtype.name) for array in arrays))

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import NATIVE, RUNNABLE, run_built
+from codegen.harness import NATIVE, RUNNABLE, run_backwards, run_built
 from draws import draws
 from msgspec import structs
 from templates import reference
@@ -52,6 +52,16 @@ def test_single_tiles_share_their_threads_copy_of_a_panel(seed):
         a, b = (noise.standard_normal(x.shape, "float32") for x in fixed.inputs)
         b = rounded_to(narrow, b) if narrow else b
         assert reference.error(run_built(fixed, built.at((rows,)), target, [a, b], threads=5), a @ b) < 1e-5
+
+
+@pytest.mark.parametrize("narrow", [None, NARROW_DTYPES[0]], ids=["copied", "narrow"])
+def test_a_thread_whose_first_tile_needs_no_copy_holds_none(narrow):
+    variant = variant_of(ops.MatMul(), (OPEN, 5), (5, 4), constants=[1] if narrow else [])
+    a, b = variant.inputs
+    variant = replace(variant, inputs=(a, structs.replace(b, narrow=narrow)))
+    built = build(variant, TiledMatMul(RegisterTile(2, 1), 2, 2, False, by_tile=True), NATIVE)
+    a, b = np.arange(15, dtype="float32").reshape(3, 5), np.arange(20, dtype="float32").reshape(5, 4)
+    np.testing.assert_array_equal(run_backwards(variant.at((3,)), built.at((3,)), [a, b]), a @ b)
 
 
 def test_the_parts_of_keys_follow_the_batch_and_the_length():

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from strop.ir.builder import KernelBuilder
 from strop.ir.dtypes import INDEX
-from strop.ir.expr import FALSE, TRUE, Expr, equal
+from strop.ir.expr import FALSE, TRUE, Expr, constant, equal
 
 
 class Held:
@@ -14,6 +14,11 @@ class Held:
     def __init__(self, k: KernelBuilder) -> None:
         self._k = k
         self._number = k.scratch("held", 1, "private", INDEX)
+
+    def begin_item(self) -> None:
+        """Call this in every item if some never ask what is held. A thread's first finds whatever was left there."""
+        with self._k.when(self._k.is_first_item()):
+            self._k.store(self._number, constant(-1))
 
     @contextmanager
     def unless_it_is(self, wanted: Expr) -> Iterator[None]:

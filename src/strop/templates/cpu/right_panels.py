@@ -146,6 +146,11 @@ class _NarrowPanels(_PackedPanels):
         self.copy = self._new_copy()
         self.held = Held(k) if by_tile else None
 
+    def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
+        if self.held:
+            self.held.begin_item()
+        return super().panel(matrix, columns, block)
+
     def sums(self, panel: Panel, rows: int, first: Expr, slab: Panels, slot: PrefetchSlot) -> Iterator[Sums]:
         if self._is_alone(rows):
             yield from super().sums(panel, rows, first, slab, slot)
@@ -179,6 +184,8 @@ class _CopiedPanels(RightPanels):
 
     def panel(self, matrix: Sequence[Expr], columns: MaskedSpan, block: Expr) -> Panel:
         panel = Panel(self.b.at(*matrix, 0, columns.start), columns, ravel(matrix, self.b.shape[:-2]))
+        if self.held and self.may_read_in_place:
+            self.held.begin_item()
         with (
             self.k.when(self._has_shared_tiles(block) if self.may_read_in_place else constant(True)),
             self.held.unless_it_is(self._position(panel, 0)) if self.held else nullcontext(),
