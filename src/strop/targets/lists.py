@@ -14,7 +14,8 @@ Targets: TypeAlias = str | Sequence[str] | None
 # The options of a TVM string whose values have commas of their own: `-mattr=+avx2,+fma` and `-keys=arm_cpu,cpu`.
 _TVM_FEATURES = r"""\s--?mattr[=\s]+(?:[^\s,;]+\s*,\s*(?=['"]?[+-]))+"""
 _TVM_WORDS = r"""\s--?(?:keys|libs|cl-opt|mattr(?==\w))[=\s]+(?:[^\s,;]+,(?!\s|llvm\b))+"""
-_TARGET = re.compile(rf"(?:{_TVM_FEATURES}|{_TVM_WORDS}|[^,;])+", re.IGNORECASE)
+_PARENTHESES = r"\([^()]*\)"  # as in a GPU's name: `vulkan:llvmpipe (LLVM 15.0.6, 256 bits)`
+_TARGET = re.compile(rf"(?:{_TVM_FEATURES}|{_TVM_WORDS}|{_PARENTHESES}|[^,;])+", re.IGNORECASE)
 
 
 def split_targets(targets: Targets) -> list[str]:
