@@ -31,6 +31,15 @@ def invoke(*args):
     return json.loads(CliRunner().invoke(app, [*args, "--json"], catch_exceptions=False).stdout)
 
 
+@pytest.mark.parametrize("command", ["compile", "run", "explain"])
+def test_the_last_target_counts(command, path, tmp_path):
+    flags = ["--outputs", "middle", "--dim", "batch=2", "--target", "sse2-macos", "--target", "native"]
+    output = ["-o", str(tmp_path / "libm.a")] if command == "compile" else []
+    with pytest.warns(UserWarning, match="only the last --target counts, which is 'native'"):
+        result = invoke(command, path, *flags, *output)
+    assert result == invoke(command, path, *flags[:-4], *output)
+
+
 @pytest.mark.parametrize("text", ["x:[1,3] in:0:[8]", "x[1,3],in:0[8]", "x[1, 3], in:0[8]", "x:1x3,in:0:8"])
 def test_spellings_of_shapes(text):
     assert parse_shapes([text]) == {"x": (1, 3), "in:0": (8,)}

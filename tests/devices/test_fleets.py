@@ -3,7 +3,7 @@
 import pytest
 from devices.on_agent import QEMU, on_linux, require_qemu
 from msgspec.structs import replace
-from networks import QUICK, convolutions
+from networks import QUICK, cli, convolutions, saved
 
 import strop
 from strop.records import RecordStore
@@ -42,6 +42,14 @@ def test_merged_records_give_each_target_its_own_device(db, tmp_path):
         compiled(records_of=["new box", "other box"])
     with pytest.raises(strop.InputError, match="'old box' is the device of none of the targets"):
         compiled(target="sse4,neon", records_of=["old box", "new box"])
+
+    # On the command line, only the last device counts unless there is a list of targets.
+    line = ["compile", saved(MODEL, tmp_path / "m.onnx"), "-o", tmp_path / "m.strop", "--db", db, "--strict"]
+    said = cli(*line, "--records-of", "new box", "--records-of", "other box")
+    assert "only the last --records-of counts" in said.stderr
+    assert [program.manifest.threads for program in read_programs(tmp_path / "m.strop")] == [7]
+    cli(*line, "--records-of", "old box", "--records-of", "new box", "--target", "sse2,sse4")
+    assert [program.manifest.threads for program in read_programs(tmp_path / "m.strop")] == [5, 3]
 
 
 def test_other_records_keep_two_targets_apart_that_need_the_same(db):

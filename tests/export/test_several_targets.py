@@ -39,7 +39,7 @@ int main(void) {
 def test_each_processor_runs_its_best_target(tmp_path):
     needs("qemu-x86_64")
     stored, source = tmp_path / "m.strop", saved(MODEL, tmp_path / "m.onnx")
-    assert "for avx2, sse4." in cli("compile", source, "--target", "sse4", "--target", "avx2", "-o", stored).stdout
+    assert "for avx2, sse4." in cli("compile", source, "--target", "sse4,avx2", "-o", stored).stdout
     strop.save_library(stored, tmp_path / "libm.so")
     build(tmp_path, WHICH, "libm.so")
     for cpu, name in (("Haswell", b"avx2"), ("IvyBridge", b"sse4")):

@@ -54,7 +54,7 @@ def compile(
     device: o.Devices = None,
     records_of: Annotated[
         list[str] | None,
-        Option("--records-of", metavar="TEXT", help="Build for the recorded device that has this text. Repeatable."),
+        Option("--records-of", metavar="TEXT", help="Build for the recorded device with this text; one per target."),
     ] = None,
     db: o.Db = None,
     seed: o.Seed = 0,
@@ -92,6 +92,9 @@ def compile(
     pairs = dict(map(_pair_of, pair)) if pair else None
     refuse_to_replace(output, o.input_files([model], options, db))
     resolved = options_of(**(options | {"target": first_target(options["target"])}), inputs=inputs)
+    if records_of and len(split_targets(options["target"])) < 2:
+        o.last_of("--records-of", records_of, "To use them all, list their targets, as in --target avx2,avx512.")
+        records_of = records_of[-1:]
     is_stored = is_library and is_compiled(model)
     if is_stored and not (device or records_of):
         targets = list(map(resolve_target, split_targets(options["target"])))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -150,11 +151,20 @@ def _model_options(
         outputs=outputs or [],
         pipeline=Pipeline(opt_level, _split(passes), _split(disabled), dump, _by_site(layouts), _by_site(precisions)),
         plugins=Parts.of([*installed_plugins(), *(plugins or ())]),
-        target=", ".join(target) if target else None,
+        target=last_of("--target", target, "To compile for several, separate them by commas, as in avx2,avx512."),
         threads=threads,
         exact=exact,
         tolerance=tolerance,
     )
+
+
+def last_of(flag: str, values: Sequence[str] | None, advice: str) -> str | None:
+    """Return the value that counts. Scripts repeat a flag to override it, but a user may have meant a list."""
+    if not values:
+        return None
+    if len(set(values)) > 1:
+        warnings.warn(f"only the last {flag} counts, which is {values[-1]!r}. {advice}", stacklevel=2)
+    return values[-1]
 
 
 def _by_site(texts: Sequence[str] | None) -> list[tuple[str, str]]:
