@@ -42,3 +42,16 @@ def test_strided_views(torch, module_of):
     assert [task.op for task in strop.tasks(pool, example_inputs=torch.ones(1, 5, 5, 8))] == ["reduce"]
     with pytest.raises(strop.UnsupportedError, match="as_strided on a tensor that is not contiguous"):
         strop.compile(module_of(lambda self, x: x.T.as_strided((2, 2), (3, 1))), example_inputs=torch.ones(3, 4))
+
+
+def test_only_subscripts_take_negative_indices(torch, module_of, assert_agrees):
+    def forward(self, x, embedded, selected, gathered, subscript):
+        return torch.embedding(x, embedded), x.index_select(0, selected), x[:, 0].gather(0, gathered), x[subscript]
+
+    x, good, negative = torch.randn(5, 3), torch.tensor([0, 4]), torch.tensor([0, -1])
+    model = strop.compile(module_of(forward), example_inputs=(x, good, good, good, good))
+    assert_agrees(model, module_of(forward), x, good, good, good, negative)
+    feeds = {"x": x, "embedded": good, "selected": good, "gathered": good, "subscript": good}
+    for name in ("embedded", "selected", "gathered"):
+        with pytest.raises(strop.InputError, match="within 0 to 4"):
+            model.run(None, feeds | {name: negative})

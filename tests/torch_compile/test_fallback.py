@@ -110,7 +110,8 @@ def test_a_bad_index_raises_what_pytorch_does(models):
     fast = compiled(table)
     good = torch.tensor([1, 4])
     fast(good)
-    with pytest.raises(IndexError):
-        fast(good + 1)
+    for bad in (good + 1, good - 2):
+        with pytest.raises(IndexError):
+            fast(bad)
     assert_close(fast(good), table(good))
     assert len(models[0].runs) == 2

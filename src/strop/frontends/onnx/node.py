@@ -23,6 +23,7 @@ from strop.ir.tensor import Shape
 Choice = TypeVar("Choice", bound=str)
 
 USUAL_SIZE = 32  # a guess at a size that data decides, where nothing gives a better one
+NO_NEGATIVE_INDICES = "strop.no_negative_indices"  # a key in a node's metadata, for an operator that came from PyTorch
 
 
 class OnnxNode:
@@ -46,6 +47,7 @@ class OnnxNode:
         self.outputs = tuple(proto.output)
         self.input_count = max((at + 1 for at, given in enumerate(inputs) if given), default=0)  # up to the last given
         self.wanted = wanted  # the positions of the outputs that something reads
+        self.wraps_indices = all(entry.key != NO_NEGATIVE_INDICES for entry in proto.metadata_props)
         self._inputs = inputs
         self._builder = builder
         self._open_subgraph = open_subgraph

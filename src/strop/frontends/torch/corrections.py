@@ -15,6 +15,7 @@ from onnxscript import opset23 as op
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from strop.errors import unsupported
+from strop.frontends.onnx.node import NO_NEGATIVE_INDICES
 from strop.frontends.torch.failures import LEAVE_IT_TO_PYTORCH
 
 Translation: TypeAlias = Callable[..., ir.Value]
@@ -31,6 +32,7 @@ def corrections() -> dict[Any, Translation]:
     families = (quantized.quantize_per_tensor, quantized.quantize_per_channel)
     return {
         **{getattr(family, name): _quantize for family in families for name in family.overloads()},
+        **dict.fromkeys((aten.embedding.default, aten.index_select.default, aten.gather.default), _look_up),
         aten.add.Tensor: _add,
         aten.mul.Scalar: _multiply,
         aten.log_sigmoid.default: _log_sigmoid,
@@ -56,6 +58,16 @@ def _quantize(original: Translation, *args: Any) -> ir.Value:
     if (low, high) == (limits.min, limits.max):
         return integers
     return op.Clip(integers, *(op.Constant(value=ir.tensor(np.array(end, limits.dtype))) for end in (low, high)))
+
+
+def _look_up(original: Translation, *args: Any, **kwargs: Any) -> ir.Value:
+    """ONNX counts a negative index from the end, and these operators refuse it."""
+    result = original(*args, **kwargs)
+    node = result.producer()
+    if node.op_type == "Squeeze":  # to a scalar
+        node = node.inputs[0].producer()
+    node.metadata_props[NO_NEGATIVE_INDICES] = "true"
+    return result
 
 
 def _add(original: Translation, x: Any, other: Any, alpha: Any = 1) -> ir.Value:

@@ -6,6 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from strop.errors import ModelError
+from strop.frontends.onnx.node import NO_NEGATIVE_INDICES
 from strop.frontends.onnx.source import Loaded
 from strop.frontends.onnx.tensors import SMALL_BYTES, is_external, keep_outside, stored_tensors
 from strop.ir.loops import Array
@@ -17,7 +18,8 @@ def serialized(model: ir.Model, name: str) -> Loaded:
     for graph in model.graphs():
         graph.metadata_props.clear()
         for node in graph:
-            node.metadata_props.clear()  # with stack traces, and addresses that differ in each process
+            for note in node.metadata_props.keys() - {NO_NEGATIVE_INDICES}:
+                del node.metadata_props[note]  # such as stack traces, and addresses that differ in each process
         for value in graph.initializers.values():
             tensor = value.const_value
             _require_data(tensor, f"the weight {value.name!r} of {name}")

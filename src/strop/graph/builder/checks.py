@@ -26,20 +26,24 @@ class CheckBuilder(TensorBuilder):
             failed = self.apply("or", self._checks[message], failed)
         self._checks[message] = failed
 
-    def check_indices(self, indices: Value, *extents: Dim) -> None:
-        """Check that indices lie from -extent to extent - 1. Several extents go with the last axis of `indices`."""
+    def check_indices(self, indices: Value, *extents: Dim, wraps: bool = True) -> None:
+        """Check that indices lie from -extent, or from 0 without `wraps`, to extent - 1.
+
+        Several extents go with the last axis of `indices`.
+        """
         if indices.type.size == 0:
             return
-        limits = " and ".join(f"{-extent} to {extent - 1}" for extent in extents)
+        ranges = [(-extent if wraps else 0, extent) for extent in extents]
+        limits = " and ".join(f"{least} to {extent - 1}" for least, extent in ranges)
         problem = f"an index is out of range. Keep indices within {limits}"
-        conditions = self._index_conditions(indices, extents[0]) if self._symbols.count and len(extents) == 1 else None
+        conditions = self._index_conditions(indices, *ranges[0]) if self._symbols.count and len(extents) == 1 else None
         if conditions is None:
-            self.check(self.emit(AnyOutside(extents), indices), problem)
+            self.check(self.emit(AnyOutside(extents, wraps), indices), problem)
             return
         for condition in conditions:  # the sizes alone decide, so a run can be refused before it starts
             self.require(condition, problem)
 
-    def _index_conditions(self, indices: Value, extent: Dim) -> list[bool] | None:
+    def _index_conditions(self, indices: Value, least: Dim, extent: Dim) -> list[bool] | None:
         """Return what sizes must satisfy for indices to be in range, or None if only a kernel can tell."""
         if self.source(indices):
             return None
@@ -53,9 +57,9 @@ class CheckBuilder(TensorBuilder):
             conditions = [op.start + op.count <= extent]
         elif isinstance(op, FromSizes):
             dims = formula_array(op.formulas, [-1])
-            conditions = [condition for index in dims for condition in (index < extent, index >= -extent)]
+            conditions = [condition for index in dims for condition in (index < extent, index >= least)]
         elif known is not None and known.size:
-            conditions = [int(known.max()) < extent, int(known.min()) >= -extent]
+            conditions = [int(known.max()) < extent, int(known.min()) >= least]
         else:
             return None
         return None if is_part and not all(map(self.facts.surely, conditions)) else conditions

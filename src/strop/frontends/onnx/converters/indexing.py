@@ -30,9 +30,9 @@ _REDUCTIONS: tuple[ScatterReduction, ...] = ("none", "add", "mul", "max", "min",
 
 
 def checked_indices(g: GraphBuilder, node: OnnxNode, position: int, *extents: Dim) -> Value:
-    """Return an input of indices, and check that they lie from -extent to extent - 1."""
+    """Return an input of indices, and check that they lie from -extent, or from 0 if the node asks, to extent - 1."""
     indices = node.indices(position)
-    g.check_indices(indices, *extents)
+    g.check_indices(indices, *extents, wraps=node.wraps_indices)
     return indices
 
 
