@@ -75,6 +75,20 @@ def test_an_array_from_before_the_first_call_and_inference_tensors():
         check(layer, fast)
 
 
+def test_one_row_of_a_large_buffer_that_was_made_in_inference_mode():
+    class Bank(nn.Module):
+        def forward(self, x):
+            return self.rows[x] * 2
+
+    with torch.inference_mode():
+        bank = Bank()
+        bank.register_buffer("rows", torch.ones(12_000, 24))
+        fast = compiled(bank)
+        for _ in range(2):
+            check(bank, fast, torch.tensor([5, 11_000]))
+            bank.rows[5] += 1
+
+
 def test_a_large_weight_in_numpys_memory_is_sampled():
     array = np.ones((12_000, 24), np.float32)
     table = nn.Embedding.from_pretrained(torch.from_numpy(array))

@@ -29,6 +29,7 @@ _GRADIENTS = (
     "To run a model in Strop, call it under torch.no_grad() or torch.inference_mode()."
 )
 _WHOLE_GRAPH = "a whole graph"
+_LARGEST_INFERENCE_BUFFER = 64 << 10  # bytes that are compiled in
 # Dynamo's `L['self']._modules['fc']` is the user's `fc`.
 _SOURCE_ROOT = re.compile(r"^(getattr\()*[LG]\[('(self|fn|kwargs)'\])?")
 _SOURCE_CLUTTER = ("_modules", "_parameters", "_buffers")
@@ -137,8 +138,13 @@ class _AtenCompiler:
 
 
 def _is_weight(placeholder: Node, value: object) -> bool:
+    if isinstance(value, torch.nn.Parameter):
+        return True
     is_buffer = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return isinstance(value, torch.nn.Parameter) or bool(is_buffer)
+    if not is_buffer or not isinstance(value, torch.Tensor):
+        return False
+    # A buffer that was made in inference mode has no version, so only comparing all of it would show a write to a part.
+    return not value.is_inference() or value.numel() * value.element_size() <= _LARGEST_INFERENCE_BUFFER
 
 
 def _name_of_input(placeholder: Node) -> str:
