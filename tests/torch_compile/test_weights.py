@@ -1,6 +1,7 @@
 """Weights are compiled in, and every change to them is noticed."""
 
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -96,6 +97,34 @@ def test_a_large_weight_in_numpys_memory_is_sampled():
     for _ in range(2):
         check(table, fast, torch.tensor([5, 11_000]))
         array *= 2
+
+
+def mapped_table(path, shared=False):
+    np.ones((12_000, 24), np.float32).tofile(path)
+    rows = torch.from_file(str(path), shared, 12_000 * 24).view(-1, 24).detach()
+    return nn.Embedding.from_pretrained(rows)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which memory is a file's")
+def test_one_row_of_a_mapped_parameter(models, tmp_path):
+    table = mapped_table(tmp_path / "weights")
+    fast = compiled(table)
+    for _ in range(2):
+        for _ in range(2):
+            check(table, fast, torch.tensor([5, 11_000]))
+        table.weight.data[5] += 1
+    assert len(models) == 2
+    assert table.weight[4:6, 0].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["with an array", "shared"])
+def test_a_mapped_parameter_stays_where_others_see_it(tmp_path, shared):
+    table = mapped_table(tmp_path / "weights", shared)
+    array = np.memmap(tmp_path / "weights", np.float32) if shared else table.weight.detach().numpy()
+    fast = compiled(table)
+    for value in (1, 2):
+        assert fast(torch.tensor([5, 11_000])).unique().tolist() == [value]
+        array += 1
 
 
 def test_other_strides_on_the_same_memory():

@@ -178,6 +178,20 @@ def is_mapped(array: NDArray[Any]) -> bool:
     return _file_map_under(array) is not None
 
 
+def private_file_maps() -> list[range]:
+    """Return the addresses of the files that anyone in this process has mapped so that no write reaches the file.
+
+    Only Linux tells them.
+    """
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            entries = [line.split() for line in file]
+    except OSError:
+        return []
+    spans = (span for span, access, _, _, inode, *_ in entries if access.endswith(b"p") and int(inode))
+    return [range(*(int(end, 16) for end in span.split(b"-"))) for span in spans]
+
+
 def release_pages(array: NDArray[Any]) -> None:
     """If the array is a view of a file, drop that file's pages from this process. Reading brings them back."""
     file_map = _file_map_under(array)

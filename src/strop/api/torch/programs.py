@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-from strop.api.torch.snapshot import Snapshot, digest_of
+from strop.api.torch.snapshot import Snapshot, digest_of, unmap_parameters
 from strop.api.torch.tensors import address_of, as_array, borrowed_array
 from strop.ir.loops import Array
 from strop.runtime import Model
@@ -131,6 +131,7 @@ class Programs:
     def _new_program(self, feeds: dict[str, Array], weights: Weights) -> _Program:
         freezing = self._freezing
         frozen = freezing.select(weights)
+        unmap_parameters(frozen)
         snapshot = Snapshot(frozen)
         # The compiler's garbage must not keep a weight alive, since its end tells that it has been replaced.
         constants = {self._names[at]: borrowed_array(weights[at]) for at in freezing.frozen}

@@ -3,7 +3,8 @@
 There are three signs, since none sees every write:
 - A tensor's version counts PyTorch's own writes, but not those through `.data`, and inference tensors have none.
 - A *trap* is a storage that is marked as copy-on-write and shared with nothing. PyTorch clears the mark, with no copy,
-  whenever it hands out a pointer for writing. Mapped, shared and borrowed memory cannot be marked.
+  whenever it hands out a pointer for writing. Mapped, shared and borrowed memory cannot be marked,
+  so `unmap_parameters` first moves what it safely can.
 - Bytes are compared where there is no trap, or where NumPy may hold a pointer already.
 
 A sign only raises suspicion. A digest of the weight then decides.
@@ -20,21 +21,40 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from strop.api.torch.tensors import as_array, unowned_bytes
+from strop.api.torch.tensors import address_of, as_array, unowned_bytes
 from strop.ir.loops import Array
+from strop.system.memory import private_file_maps
 
 _COMPARED_BYTES = 1 << 20  # in each call; the smallest weights come first, and the others are sampled
 _SAMPLED_RUNS = 8  # each misses the caches
 _RUN_LENGTH = 8  # elements
+_SOLE_USERS = 2  # of a storage: one tensor, and the storage's own Python object
 
 _is_trapped = torch._C._is_cow_tensor
 _version_of = attrgetter("_version")
 _watches: WeakIdKeyDictionary = WeakIdKeyDictionary()  # those that rely on the trap of each storage
+_old_memory: WeakIdKeyDictionary = WeakIdKeyDictionary()  # of each moved storage, which a thread may still be reading
 _trap_lock = threading.Lock()
 
 
 def digest_of(weight: torch.Tensor) -> bytes:
     return hashlib.sha256(as_array(weight).reshape(-1).view(np.uint8).data).digest()
+
+
+def unmap_parameters(weights: Sequence[torch.Tensor]) -> None:
+    """Move parameters from a checkpoint's private map into ordinary memory, where they can have a trap.
+
+    One stays if another tensor has its storage, since an array or a capsule may then hold its address.
+    """
+    borrowed = [x for x in weights if isinstance(x, torch.nn.Parameter) and not x.untyped_storage().resizable()]
+    maps = private_file_maps() if borrowed else []
+    with _trap_lock:
+        for weight in borrowed:
+            storage = weight.untyped_storage()
+            address = address_of(weight)
+            if torch._C._storage_Use_Count(storage._cdata) == _SOLE_USERS and any(address in span for span in maps):
+                other = _old_memory[storage] = storage.clone()
+                storage._swap_data_ptr_(other)
 
 
 class Snapshot:
