@@ -55,3 +55,22 @@ def test_only_subscripts_take_negative_indices(torch, module_of, assert_agrees):
     for name in ("embedded", "selected", "gathered"):
         with pytest.raises(strop.InputError, match="within 0 to 4"):
             model.run(None, feeds | {name: negative})
+
+
+def test_very_large_and_very_small_numbers(torch, module_of, assert_agrees):
+    def forward(self, x, whole):
+        small = x * 1e-8
+        excess = [whole - whole.div(by, rounding_mode=mode) * by for by in (3, -3) for mode in ("trunc", "floor")]
+        excess += [whole.to(dtype).div(2, rounding_mode="floor") % 64 for dtype in (torch.uint8, torch.int32)]
+        return x.logaddexp(x - 1), x.logaddexp2(x - 1), small.expm1() * 1e8, small.log1p() * 1e8, excess
+
+    call = (torch.tensor([-200.0, 1.0, 200.0]), torch.tensor([-7, 2**24 + 1, 2**40 + 1]))
+    assert_agrees(strop.compile(module_of(forward), example_inputs=call), module_of(forward), *call)
+    with pytest.raises(strop.UnsupportedError, match="logcumsumexp"):
+        strop.compile(module_of(lambda self, x: x.logcumsumexp(0)), example_inputs=call[0])
+
+
+def test_a_product_ignores_what_it_adds_0_times(torch, module_of, assert_agrees):
+    module = module_of(lambda self, x, y: (x.baddbmm(y, y, beta=0, alpha=0.5), y.baddbmm(y, y, beta=2)))
+    call = (torch.full((2, 3, 3), torch.nan), torch.randn(2, 3, 3))
+    assert_agrees(strop.compile(module, example_inputs=call), module, *call)

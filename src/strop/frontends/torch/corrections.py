@@ -35,6 +35,9 @@ def corrections() -> dict[Any, Translation]:
         **dict.fromkeys((aten.embedding.default, aten.index_select.default, aten.gather.default), _look_up),
         aten.add.Tensor: _add,
         aten.mul.Scalar: _multiply,
+        **dict.fromkeys((aten.div.Tensor_mode, aten.div.Scalar_mode), _divide),
+        **dict.fromkeys((aten.expm1.default, aten.log1p.default), _in_float64),
+        aten.baddbmm.default: _add_batched_product,
         aten.log_sigmoid.default: _log_sigmoid,
         aten.avg_pool2d.default: partial(_average_pool, 2),
         aten.avg_pool3d.default: partial(_average_pool, 3),
@@ -78,6 +81,32 @@ def _add(original: Translation, x: Any, other: Any, alpha: Any = 1) -> ir.Value:
 def _multiply(original: Translation, x: ir.Value, factor: Any) -> ir.Value:
     """The factor may be computed from an open size."""
     return op.Mul(x, op.CastLike(factor, x)) if isinstance(factor, ir.Value) else original(x, factor)
+
+
+def _divide(original: Translation, x: Any, other: Any, rounding_mode: str | None = None) -> ir.Value:
+    """The original divides integers as float32, which loses those above 2 ** 24."""
+    if rounding_mode is None or not isinstance(x, ir.Value) or not x.dtype.is_integer():
+        return original(x, other, rounding_mode)
+    other = op.CastLike(other, x)
+    truncated = op.Div(x, other)
+    if rounding_mode == "trunc":
+        return truncated
+    is_floor = op.Equal(op.Sub(x, op.Mul(truncated, other)), op.Mod(x, other))
+    return op.Where(is_floor, truncated, op.Sub(truncated, op.CastLike(1, x)))
+
+
+def _in_float64(original: Translation, x: ir.Value) -> ir.Value:
+    """`expm1` and `log1p` are meant for small numbers, whose digits the original loses in a sum with 1."""
+    return op.Cast(original(op.Cast(x, to=ir.DataType.DOUBLE)), to=x.dtype)
+
+
+def _add_batched_product(
+    original: Translation, x: ir.Value, batch1: ir.Value, batch2: ir.Value, beta: Any = 1, alpha: Any = 1
+) -> ir.Value:
+    """With a `beta` of 0, `x` is often uninitialised memory, whose NaNs must not count."""
+    if beta != 0:
+        return original(x, batch1, batch2, beta, alpha)
+    return op.Mul(op.MatMul(batch1, batch2), op.CastLike(alpha, x))
 
 
 def _log_sigmoid(_: Translation, x: ir.Value) -> ir.Value:

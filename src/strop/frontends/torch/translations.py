@@ -24,14 +24,18 @@ aten = torch.ops.aten
 _TAKEN_APART = (
     aten._native_batch_norm_legit_functional.default,  # in its running statistics
     aten.cross_entropy_loss.default,  # with label smoothing
+    aten.logaddexp.default,  # which overflows
+    aten.logaddexp2.default,
 )
+# These have no decomposition, so they are refused.
+_MISTRANSLATED = (aten.logcumsumexp.default,)  # it gives -inf before an element that is far larger
 
 
 @cache
 def registry() -> _registration.ONNXRegistry:
     define_quantized_operators()
     translations = _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
-    for operator in _TAKEN_APART:
+    for operator in (*_TAKEN_APART, *_MISTRANSLATED):
         translations.functions.pop(operator.name(), None)
     added: dict[Any, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: attention,
