@@ -199,3 +199,12 @@ def test_an_error_that_the_user_must_mend_is_not_hidden_by_a_fallback(db):
     db.touch()
     with pytest.raises(strop.NotTunedError):
         compiled(nn.Linear(16, 16), options={"strict": True, "db": db})(torch.ones(4, 16))
+
+
+def test_a_sum_of_half_floats_keeps_their_type(models):
+    def function(x):
+        return x.sum(1), x.cumsum(0), x.amax(0), x.half().sum()
+
+    x = torch.arange(6).view(2, 3).bfloat16()
+    assert_close(compiled(function)(x), function(x))
+    assert len(models) == 1

@@ -45,7 +45,9 @@ def load_decomposed(program: ExportedProgram, name: str = "model", interface: In
     with _tracing_again(name):
         for part in program.graph_module.modules():
             correct_views(part.graph)
-        _fx_passes.insert_type_promotion_nodes(program.graph_module)
+        # A cast may take a result's place, as after a sum of float16, and the exporter finds results by their names.
+        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            _fx_passes.insert_type_promotion_nodes(program.graph_module)
         _fx_passes.remove_assertion_nodes(program.graph_module)
         model = _core._exported_program_to_onnx_program(program, registry=registry()).model
         version_converter.convert_version(model, OPSET)
