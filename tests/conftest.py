@@ -32,6 +32,13 @@ def db(tmp_path):
     return tmp_path / "tuning.db"
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leave out what only Windows can run, so that a skip means a missing program or feature."""
+    if not WINDOWS:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("windows")])
+        items[:] = [item for item in items if not item.get_closest_marker("windows")]
+
+
 def pytest_collection_finish():
     """Strop collects garbage after each model that it surveys, and would walk through all the tests each time."""
     gc.freeze()

@@ -31,7 +31,8 @@ def posix_only(what):
 
 
 def windows_only(what):
-    return pytest.mark.skipif(not WINDOWS, reason=f"only Windows has {what}")
+    """A mark for a test of something that only Windows has. Other systems leave it to `make test-wine`."""
+    return pytest.mark.windows(what)
 
 
 class Stoppable(subprocess.Popen):

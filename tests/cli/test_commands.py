@@ -222,6 +222,7 @@ def test_an_output_never_replaces_an_input(tuned, tmp_path):
         assert cli("db", "export", "--db", db, "-o", "/dev/stdout").stdout.count('"task_definition"') == 16
 
 
+@pytest.mark.wine
 @windows_only("shells that expand no wildcards")
 def test_the_command_line_expands_wildcards_of_files_and_not_of_nodes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -10,6 +10,7 @@ from ctypes import CFUNCTYPE, byref, c_int64, c_uint64, c_void_p
 from functools import partial
 
 import pytest
+from portable import windows_only
 
 from strop.codegen.cpu.functions import render_functions
 from strop.codegen.cpu.machine import object_code
@@ -21,7 +22,7 @@ from strop.ir.functions import build_functions, routine
 from strop.system import host
 from strop.targets import resolve_target
 
-pytestmark = [pytest.mark.wine, pytest.mark.skipif(sys.platform != "win32", reason="needs Windows's Python")]
+pytestmark = [pytest.mark.wine, windows_only("its calling convention and its loader")]
 WORDS = 60_000  # far more than the one page by which a stack grows
 
 
