@@ -60,7 +60,7 @@ def obstacle_of(node: Node) -> str | None:
 
 
 def obstacle_of_tensor(tensor: torch.Tensor) -> str | None:
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         return f"it has tensors on the device {tensor.device.type}"
     if tensor.layout != torch.strided:
         return f"Strop has no tensors of layout {tensor.layout}"
