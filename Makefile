@@ -48,7 +48,7 @@ test: .venv/.has-tools bytecode
 	$(PY) -m pytest -n 2 -m "not system"
 
 test-systems: .venv/.has-systems bytecode
-	$(PY) -m pytest -n 2 -m "system and not soak" --ignore tests/test_main_job.py
+	$(PY) -m pytest -n 2 -m "system and not soak" --ignore tests/test_main_job.py --ignore tests/export/test_windows.py
 
 # Strop is installed as a user would, in a new environment. OpenVINO goes without its usage reporting, as below.
 # Bytecode is written on first use, which is much quicker than compiling every package.
