@@ -12,6 +12,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 from markdown_tables import heading, row
 
@@ -119,7 +120,8 @@ def schedules(layer: str, target: Target) -> list[Schedule]:
     workload = Workload(variant, target)
     choices = template.choices(workload)
     best = Space(workload, choices={template: choices}).promising[0]
-    others = (replace(best, **{knob: value}) for knob in _TILE_KNOBS for value in choices.get(knob, ()))
+    changes: list[dict[str, Any]] = [{knob: value} for knob in _TILE_KNOBS for value in choices.get(knob, ())]
+    others = (replace(best, **change) for change in changes)
     return list(dict.fromkeys([best, *others]))
 
 

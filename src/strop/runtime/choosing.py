@@ -39,8 +39,9 @@ def best_here(
 
     refusals: dict[Target, StropError] = {}
     candidates = []
+    allowed_names: Sequence[str | None] = [*names] or [None]
     for number, built_for in enumerate(map(target_of, manifests)):
-        for allowed in names or [None]:
+        for allowed in allowed_names:
             try:
                 candidates.append(_Candidate(number, built_for, back_end_of(built_for).target_here(allowed)))
             except StropError as error:
