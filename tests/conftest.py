@@ -42,3 +42,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Strop collects garbage after each model that it surveys, and would walk through all the tests each time."""
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_survivors():
+    """The same goes for what earlier tests have imported and cached, which grows to millions of objects."""
+    gc.collect()
+    gc.freeze()
