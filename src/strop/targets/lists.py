@@ -11,11 +11,12 @@ from strop.targets.target import FULL_NAMES, Target
 
 Targets: TypeAlias = str | Sequence[str] | None
 
-# The options of a TVM string whose values have commas of their own: `-mattr=+avx2,+fma` and `-keys=arm_cpu,cpu`.
-_TVM_FEATURES = r"""\s--?mattr[=\s]+(?:[^\s,;]+\s*,\s*(?=['"]?[+-]))+"""
-_TVM_WORDS = r"""\s--?(?:keys|libs|cl-opt|mattr(?==\w))[=\s]+(?:[^\s,;]+,(?!\s|llvm\b))+"""
+# The value of a TVM string's option may have commas of its own, as in `-mattr=+avx2, +fma` and `-keys=arm_cpu,cpu`.
+_BEFORE_A_FEATURE = r"""\s*,\s*(?=['"]?[+-])"""
+_BETWEEN_WORDS = r"""(?<!['"]),(?!\s|llvm\b)"""
+_TVM_OPTION = rf"\s--?(?!mcpu|mtriple)\w[\w-]*[=\s]+(?:[^\s,;]+(?:{_BEFORE_A_FEATURE}|{_BETWEEN_WORDS}))+"
 _PARENTHESES = r"\([^()]*\)"  # as in a GPU's name: `vulkan:llvmpipe (LLVM 15.0.6, 256 bits)`
-_TARGET = re.compile(rf"(?:{_TVM_FEATURES}|{_TVM_WORDS}|{_PARENTHESES}|[^,;])+", re.IGNORECASE)
+_TARGET = re.compile(rf"(?:{_TVM_OPTION}|{_PARENTHESES}|[^,;])+", re.IGNORECASE)
 
 
 def split_targets(targets: Targets) -> list[str]:
