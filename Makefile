@@ -69,7 +69,7 @@ wine: .venv/.has-systems
 test-wine: wine
 	trap 'scripts/wine.sh --stop' EXIT; \
 	$(PY) -m pytest tests/export/test_windows.py & \
-	scripts/wine.sh -m pytest -n 2 -m wine $$(grep -rl --include '*.py' pytest.mark.wine tests); \
+	scripts/wine.sh -m pytest -m wine $$(grep -rl --include '*.py' pytest.mark.wine tests); \
 	status=$$?; wait $$! && exit $$status
 
 soak-wine: wine
