@@ -72,6 +72,11 @@ def with_first_fetch(workload: Workload, cycles: float, weights: float, blocks: 
     return cycles - first_blocks + overlapped(first_blocks, waiting, hidden)
 
 
+def on_many_threads(workload: Workload) -> list[bool]:
+    """Return the choices of a knob from which one or two threads gain nothing."""
+    return [False, True] if workload.threads > FEW_THREADS else [False]
+
+
 def barrier(threads: int, pool: int) -> float:
     """Return the time to start a stage on two or more `threads` of a `pool` of so many, and to wait for them."""
     if pool <= FEW_THREADS:

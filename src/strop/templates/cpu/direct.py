@@ -105,11 +105,6 @@ def _in_rows(workload: Workload) -> list[bool]:
     return [False, True] if divides_by_open_sizes(workload) or _has_short_steps(workload) else [False]
 
 
-def on_many_threads(workload: Workload) -> list[bool]:
-    """Return the choices of a knob from which one or two threads gain nothing."""
-    return [False, True] if workload.threads > cost.FEW_THREADS else [False]
-
-
 @dataclass(frozen=True)
 class DirectConv(Template):
     """Direct convolution. A tile of output pixels by output channels is summed in registers, from inputs
@@ -130,8 +125,8 @@ class DirectConv(Template):
     unroll: int = knob([2, 4], "steps of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel, and on servers the next block, ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find", default=False)
-    by_tile: bool = knob(on_many_threads, "make each tile a work item, for equal shares", default=False)
-    results: bool = knob(on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
+    by_tile: bool = knob(cost.on_many_threads, "make each tile a work item, for equal shares", default=False)
+    results: bool = knob(cost.on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:

@@ -76,7 +76,7 @@ def _by_tile(workload: Workload) -> list[bool]:
     """Two threads can share any product evenly by its blocks and panels."""
     variant = workload.variant
     rounds_slabs_of_b = _is_scaled(variant) and not variant.inputs[1].constant and _depth(variant) > _SCALED_DEPTH
-    return [False, True] if workload.threads > cost.FEW_THREADS and not rounds_slabs_of_b else [False]
+    return [False] if rounds_slabs_of_b else cost.on_many_threads(workload)
 
 
 def _parts(workload: Workload) -> list[int]:

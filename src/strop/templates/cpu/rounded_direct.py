@@ -19,7 +19,6 @@ from strop.templates.cpu.direct import (
     divides_by_open_sizes,
     finish_tile,
     large_images,
-    on_many_threads,
     result_cycles,
     result_rows,
     share_of_pixels,
@@ -113,7 +112,7 @@ class RoundedConv(Template):
     unroll: int = knob([2, 4], "words of the sum in one turn of its loop")
     prefetch: bool = knob([False, True], "fetch the next weight panel and the next block ahead")
     in_rows: bool = knob(_in_rows, "keep each tile inside one row, so that its pixels are easy to find")
-    results: bool = knob(on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
+    results: bool = knob(cost.on_many_threads, "fetch a tile's outputs and residuals during its sums", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:

@@ -17,7 +17,6 @@ from strop.ir.loops import ceil_div, round_up
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS
-from strop.templates.cpu.direct import on_many_threads
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
@@ -129,7 +128,7 @@ class Winograd(Template):
     block: int = knob(_blocks, "Winograd tiles that are transformed and multiplied together")
     shared: bool = knob(_shared, "let threads share the transformed inputs and divide the filters")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
-    by_point: bool = knob(on_many_threads, "let many threads divide the points of the transform", default=False)
+    by_point: bool = knob(cost.on_many_threads, "let many threads divide the points of the transform", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:

@@ -56,10 +56,6 @@ def _slabs(workload: Workload) -> list[int]:
     return [384, 768, 1536] if op.rounds else [128, 256, 512]
 
 
-def _by_tile(workload: Workload) -> list[bool]:
-    return [False, True] if workload.threads > cost.FEW_THREADS else [False]
-
-
 def _may_have_many_rows(variant: Variant) -> bool:
     return maybe(prod(variant.output.shape[:-1]) > MOST_FEW_ROWS)
 
@@ -93,7 +89,9 @@ class PackedProduct(Template):
     parts: int = knob(_parts, "a number of which the blocks of rows are a multiple, if there are rows enough")
     slab: int = knob(_slabs, "steps of the sum whose weights are unpacked at once")
     ahead: int = knob([48, USUAL_AHEAD, 192], "cache lines by which a few rows prefetch their weights")
-    by_tile: bool = knob(_by_tile, "make each tile a work item, so that many threads have equal shares", default=False)
+    by_tile: bool = knob(
+        cost.on_many_threads, "make each tile a work item, so that many threads have equal shares", default=False
+    )
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
