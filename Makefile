@@ -10,7 +10,7 @@
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
 #   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
 #   make conformance                                  run all of ONNX's node cases
-#   make operators                                    write docs/operators.md from the code
+#   make operators                                    write docs/reference/operators.md from the code
 #   make lint                                         check style, types and layers
 #   make lint-workflows                               check GitHub's workflows and the shell scripts; needs micromamba
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers

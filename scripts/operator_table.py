@@ -1,4 +1,4 @@
-"""Write docs/operators.md from the converters, ONNX's schemas and the list of right conformance cases."""
+"""Write docs/reference/operators.md from the converters, ONNX's schemas and the list of right conformance cases."""
 
 import sys
 import textwrap
@@ -21,7 +21,7 @@ HEAD = """\
 
 `make operators` writes this page from the code. [Which models run](models.md) has the rules that hold for all
 operators. A *constant* input follows from weights and fixed shapes alone. Any other input, such as a shape or a count,
-may also follow from [open sizes](sizes.md) or [from data](control-flow.md#sizes-from-data).
+may also follow from [open sizes](../explanation/sizes.md) or [from data](../explanation/control-flow.md#sizes-from-data).
 """
 
 OPEN_SIZES = """\
@@ -37,7 +37,7 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 | DeformConv | the size of its window, unless `kernel_shape` gives it |
 | GatherND | the last axis of its indices, which decides the output's rank |
 | Squeeze without axes | its sizes, if more than five of them could be 1 |
-| [Custom operators](extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
+| [Custom operators](../extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
 
 Some take open sizes slowly. Each run computes the table of a DFT or STFT whose length is open. Convolutions with
 weights of open shape get automatic schedules in the place of the fast templates.
@@ -102,4 +102,4 @@ def page() -> str:
 if __name__ == "__main__":
     if not has_pinned_onnx():
         sys.exit(f"The page lists the operators of the onnx release in constraints.txt, not {onnx.__version__}.")
-    (ROOT / "docs/operators.md").write_text(page(), "utf-8")
+    (ROOT / "docs/reference/operators.md").write_text(page(), "utf-8")

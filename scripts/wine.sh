@@ -74,7 +74,7 @@ windows_path() {
 }
 
 set_up() {
-    [ -e "$python/ready" ] || require micromamba "It fetches Windows's Python from conda-forge. See docs/windows.md."
+    [ -e "$python/ready" ] || require micromamba "It fetches Windows's Python from conda-forge. See docs/reference/windows.md."
     mkdir -p "$home"
     make_prefix &
     local prefix=$!

@@ -26,7 +26,7 @@ def test_the_python_examples(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("STROP_DB", str(tmp_path / "tuning.db"))
     names = {}
-    exec("\n".join(blocks("python.md", "python")), names)
+    exec("\n".join(blocks("reference/python.md", "python")), names)
     assert names["y"].shape == (1, 10) and float(capsys.readouterr().out) > 0
 
 
@@ -41,18 +41,21 @@ def test_the_pages_on_extending(tmp_path, monkeypatch):
 
 
 def test_the_task_file_example(tmp_path):
-    (tmp_path / "tasks.json").write_text(blocks("formats.md", "json")[0])
+    (tmp_path / "tasks.json").write_text(blocks("reference/formats.md", "json")[0])
     assert [task.tunable for task in strop.tasks(tmp_path / "tasks.json")] == [True] * 3
 
 
 def test_every_knob_is_documented():
     for template in built_in_templates():
-        page = (DOCS / "templates" / f"{template.template}.md").read_text("utf-8")
+        page = (DOCS / "reference/templates" / f"{template.template}.md").read_text("utf-8")
         assert [knob.name for knob in knob_fields(template) if f"`{knob.name}`" not in page] == []
 
 
 def test_the_operator_table_is_up_to_date():
-    script, page = runpy.run_path(str(ROOT / "scripts/operator_table.py")), (DOCS / "operators.md").read_text("utf-8")
+    script, page = (
+        runpy.run_path(str(ROOT / "scripts/operator_table.py")),
+        (DOCS / "reference/operators.md").read_text("utf-8"),
+    )
     assert script["converted"]() in page, "run `make operators`"
     if not script["has_pinned_onnx"]():
         pytest.skip("the rest of the page lists the operators of the onnx release in constraints.txt")
@@ -60,7 +63,7 @@ def test_the_operator_table_is_up_to_date():
 
 
 def test_the_stated_bounds_and_conformance_are_the_codes():
-    page = (DOCS / "models.md").read_text("utf-8")
+    page = (DOCS / "reference/models.md").read_text("utf-8")
     for bound in (limits.MOST_NODES, refusals.DEEPEST_NESTING, limits.HIGHEST_RANK):
         assert f"| {bound:,} |" in page
     assert f"to {refusals.NEWEST_OPSET}" in page

@@ -55,7 +55,7 @@ def run_as_typed(folder, commands):
 
 
 def test_the_manuals_program_starts_as_typed(tmp_path):
-    page = (HERE.parent.parent / "docs/shipping.md").read_text("utf-8")
+    page = (HERE.parent.parent / "docs/reference/c-library.md").read_text("utf-8")
     source = re.findall(r"```c\n(.*?)```", page, re.DOTALL)[0]
     commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0]
     folder = tmp_path / "my project"

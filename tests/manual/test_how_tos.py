@@ -65,7 +65,7 @@ def test_from_the_readme_to_a_tuned_layer():
     """One reader goes through these pages, with one database."""
     follow(page("../README.md"), 6, TINY)
     assert Path("report.html").exists()
-    assert "Tuned: 6 of 6" in follow(page("getting-started.md"), 1, TINY)[1]
+    assert "Tuned: 6 of 6" in follow(page("tutorial.md"), 1, TINY)[1]
 
     tuned, forecast = follow(page("how-to/choose-a-budget.md"), 1, TINY)
     assert "Time went to" in tuned and "80% interval" in forecast and "Trials" in forecast and "floor" in forecast

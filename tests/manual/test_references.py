@@ -33,11 +33,11 @@ def missing(names, page, pattern=r"(?<![\w-]){}(?![\w-])"):
 
 
 def test_every_command_flag_variable_and_built_in_model_is_documented():
-    assert missing([name for name, _ in commands()], "cli.md", "`{}[` ]") == []
-    assert missing({flag for _, command in commands() for flag in flags(command)}, "cli.md") == []
-    assert missing([f"zoo:{name}" for name in ARCHITECTURES], "cli.md") == []
+    assert missing([name for name, _ in commands()], "reference/cli.md", "`{}[` ]") == []
+    assert missing({flag for _, command in commands() for flag in flags(command)}, "reference/cli.md") == []
+    assert missing([f"zoo:{name}" for name in ARCHITECTURES], "reference/cli.md") == []
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src/strop").rglob("*.py"))
-    assert missing(set(re.findall(r'environ\S*"(STROP_\w+)"', source)), "cli.md") == []
+    assert missing(set(re.findall(r'environ\S*"(STROP_\w+)"', source)), "reference/cli.md") == []
 
 
 def test_every_flag_has_help():
@@ -53,11 +53,11 @@ def test_every_command_in_the_manual_has_its_flags():
 
 
 def test_every_public_name_and_argument_is_documented():
-    assert missing(strop.__all__, "python.md", r"(`|── |strop\.|(?m:^)){}\b") == []
+    assert missing(strop.__all__, "reference/python.md", r"(`|── |strop\.|(?m:^)){}\b") == []
     functions = [function for name in strop.__all__ if inspect.isfunction(function := getattr(strop, name))]
     arguments = {name for function in functions for name in inspect.signature(function).parameters}
     as_flags = {flag[2:].replace("-", "_") for flag in flags(dict(commands())["tune"])}
-    assert missing(arguments - as_flags, "python.md") == []
+    assert missing(arguments - as_flags, "reference/python.md") == []
 
 
 def test_the_index_leads_to_every_page():

@@ -232,7 +232,7 @@ def test_refusals_name_the_cause_and_the_remedy(torch, module_of, capfd):
 
 def test_the_manuals_first_example(torch, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/pytorch.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/pytorch.md").read_text("utf-8")
     code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
     names = {}
     exec(re.sub(r"strop.tune.*", "", code), names)  # the first test tunes

@@ -1,7 +1,7 @@
 """Task files: tasks and their variants as JSON that people can read, merge and edit.
 
 Variants name layouts and broadcast axes instead of repeating sizes, so a task's shapes can be changed
-in one place. `docs/formats.md` describes the format.
+in one place. `docs/reference/formats.md` describes the format.
 """
 
 import json
