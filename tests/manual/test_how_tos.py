@@ -10,27 +10,17 @@ import onnx
 import onnxruntime
 import pytest
 from decoders import PlainLoop, decoder, write_model_folder
-from manual.pages import ROOT, command, follow
+from manual.pages import ROOT, command, follow, page
 from networks import cli, convolutions
 
 import strop
 from strop.frontends.onnx import zoo
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.usefixtures("reader")]
 
 # A model of a few small layers stands in for ResNet.
 NODES = {"conv1": "conv", "layer4.1.relu": "pointwise.relu", "layer1.*": "depth*"}
 TINY = {"zoo:resnet18": "zoo:tiny", "224, 224": "32, 32", "(1, 1000)": "(1, 10)"} | NODES
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text("utf-8")
-
-
-@pytest.fixture(autouse=True)
-def _empty_folder_and_database(tmp_path, monkeypatch, db):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("STROP_DB", str(db))
 
 
 def test_every_how_to_is_followed_here():
@@ -129,7 +119,7 @@ def test_generating_text(capfd):
     model = decoder("grouped")
     write_model_folder(Path("smollm2"), model)
     questions = {"What is the capital of France?": "w7 w8", "And of Italy?": "w9"}
-    follow(page("how-to/generate-text.md"), 0, questions | {"[1, 4093, 198]": "[1, 7]"})
+    chat, _, again = follow(page("how-to/generate-text.md"), 0, questions | {"[1, 4093, 198]": "[1, 7]"})
 
     def continued(prompt, count):
         loop, tokens = PlainLoop(onnxruntime.InferenceSession(model.SerializeToString())), [prompt]
@@ -140,7 +130,7 @@ def test_generating_text(capfd):
     first = continued([1, 7, 8, 2], 40)
     second = continued([1, 7, 8, 2, *first, 1, 9, 2], 40)
     printed = capfd.readouterr()
-    *answers, from_python = printed.out.splitlines()
+    *answers, from_python = (chat + again + printed.out).splitlines()
     assert answers == [" ".join(f"w{token}" for token in own) for own in (first, second, first)]
     assert "[read 4 tokens" in printed.err.splitlines()[1]  # the last of the first answer, and the second question
     assert from_python == str(continued([1, 7], 20))
@@ -159,7 +149,7 @@ def test_swapping_into_a_package(monkeypatch):
         'RapidOCR()("page.png")': 'InferenceSession("model.onnx")',
         "STROP_RECORD=recorded python": "python",
     }
-    tuned, _ = follow(page("how-to/swap-into-a-package.md"), 1, stand_ins)
+    _, tuned, _ = follow(page("how-to/swap-into-a-package.md"), 1, stand_ins)
     assert "batch 3 (as in the sample requests)" in tuned and Path("report.html").exists()
 
 
