@@ -1,4 +1,22 @@
-"""Strop: an auto-tuning compiler for neural networks. ONNX models in, tuned native code out."""
+"""Strop compiles ONNX models into native code, and tunes that code for your machine.
+
+Example:
+    import numpy as np
+
+    import strop
+
+    strop.tune("zoo:tiny", time=10)
+    model = strop.compile("zoo:tiny")
+    (y,) = model.run(None, {"x": np.zeros((1, 3, 32, 32), np.float32)})
+
+The names in `strop.__all__` are public, and keep working in later releases. So are the modules `strop.backend`,
+`strop.extend` and `strop.ort`. Every other module is private.
+
+The functions that read a model share most of their arguments, which `strop.compile` describes. Times are in seconds. A
+result is a frozen object, whose attributes are the keys that the matching command prints with `--json`.
+
+Strop's worker processes never import your script. So it needs no `__main__` guard, and a notebook works as well.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,12 @@
-"""Strop as an `onnx.backend`: `strop.backend.prepare(model).run(inputs)`."""
+"""Strop as an `onnx.backend`, for ONNX's test runner and other tools that take one.
+
+`strop.backend.prepare(model).run(inputs)` runs an `onnx.ModelProto`. A sequence is a list of arrays, and an empty
+optional is `None`.
+
+A prepared model is compiled on its first run, and that one program takes all shapes and values. A GPU is the exception,
+because it cannot read a size in the middle of a run. There, the inputs that decide a size or an axis become constants.
+The model is compiled again when their values or any shapes change.
+"""
 
 from strop.api.backend import Backend, Representation
 

@@ -51,9 +51,10 @@ class Listing:
 
 
 class StropError(Exception):
-    """The base of every error that Strop raises on purpose.
+    """The base class of every error that Strop raises on purpose.
 
-    `str(error)` fits on a screen. `error.details` is the same message with nothing left out.
+    `str(error)` fits on a screen. It gives only the first few items of a long list, and leaves out the middle of any
+    other long message. `error.details` is the whole message.
     """
 
     _full_forms: tuple[tuple[str, str], ...] = ()  # each part of the message that is abridged, and all of that part
@@ -79,7 +80,7 @@ class StropError(Exception):
 
 
 class InputError(StropError):
-    """A file, option or array that the caller gave cannot be used. The CLI exits with status 2."""
+    """A file, option or array that you gave cannot be used. A command then exits with status 2."""
 
 
 class ModelError(InputError):
@@ -95,11 +96,11 @@ class OpenSizeError(UnsupportedError):
 
 
 class ShapeError(InputError):
-    """A shape is unbound, or does not fit where it is used."""
+    """A shape that is needed was not given, or a shape does not fit where it is used."""
 
 
 class PluginError(InputError):
-    """An operator, template, pass or strategy of the user's cannot be loaded, or fails."""
+    """Your own operator, template, pass or strategy cannot be loaded, or has failed."""
 
 
 class DatabaseError(StropError):
@@ -107,11 +108,11 @@ class DatabaseError(StropError):
 
 
 class StoppedError(StropError):
-    """A run was ended by the `terminate` of its options. The model can run again."""
+    """A run was stopped because `terminate` was set in its options. The model can run again."""
 
 
 class NotTunedError(StropError):
-    """A strict compilation met a task with no verified trial on this device."""
+    """`strict` was given, and a task has no verified trial on this device."""
 
 
 @contextmanager

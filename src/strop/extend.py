@@ -1,4 +1,7 @@
-"""What it takes to write an operator, a template, a pass or a strategy. `docs/extending` has a page for each."""
+"""The parts from which you write your own operator, template, graph pass or search strategy.
+
+Start with docs/extending/README.md, which has a page and an example for each.
+"""
 
 from strop.api.extensions.knobs import Knobs
 from strop.api.operators import CompiledOperator, Operator, operator

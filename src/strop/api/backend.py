@@ -27,7 +27,7 @@ from strop.runtime import Model
 
 
 class Representation(base.BackendRep):
-    """Compiles on the first run, as `strop.compile` does."""
+    """A model that `prepare` has returned. It is compiled on its first run."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Representation(base.BackendRep):
         self._names = [info.name for info in model.graph.input if info.name not in stored]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
-        """`inputs` is a list in the order of the model's inputs, a dict by name, or one array."""
+        """Return the model's outputs. `inputs` is a list in the model's order, a dict by name, or one array."""
         if not isinstance(inputs, Mapping):
             listed = [inputs] if isinstance(inputs, np.ndarray | np.generic) else list(inputs)
             if len(listed) != len(self._names):
@@ -112,12 +112,16 @@ def _deciding_inputs(graph: Graph) -> set[str]:
 
 
 class Backend(base.Backend):
+    """The functions of `strop.backend`, as the class that some tools ask for."""
+
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Return whether `device` is `"CPU"`. To use a GPU, give `prepare` a `target`."""
         return device.partition(":")[0] == "CPU"
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Representation:
+        """Return a model that is ready to run. `threads`, `target` and `tolerance` are as for `strop.compile`."""
         if not cls.supports_device(device):
             raise InputError(f"there is no device {device!r}. Give 'CPU'.")
         return Representation(model, kwargs.get("threads"), kwargs.get("target"), kwargs.get("tolerance"))
@@ -126,6 +130,7 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Array, ...]:
+        """Run one node on these inputs. It takes `opset_version`, and the keyword arguments of `prepare`."""
         feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

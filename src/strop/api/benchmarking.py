@@ -64,13 +64,18 @@ def bench(
     seed: int = 0,
     device: Devices = None,
 ) -> Comparison:
-    """Time a model or a `.strop` file for `time` seconds, and compare its speed and outputs with those of `vs`.
+    """Measure the latency of a model or a `.strop` file, alone or beside other engines.
 
-    With open sizes, each engine serves the same stream of requests, each once: those of `inputs`, or else noise.
-    With no `inputs`, a language model repeats a few prompts and steps. Each `Timing` then has its tokens a second.
+    With open sizes, each engine serves the same stream of requests, each once. They come from `inputs`, or else are
+    noise. Without `inputs`, a language model repeats a few prompts and steps, and its timings give tokens a second.
 
-    vs: any of "onnxruntime", "openvino" and "ncnn". Each engine runs in a process of its own, and they take turns.
-    device: where to time it, such as "ssh://user@host". Peers run only here.
+    vs: The engines whose speed and outputs to compare: any of `"onnxruntime"`, `"openvino"` and `"ncnn"`. Each runs in
+        a process of its own, and they take turns.
+    time: How many seconds to measure for.
+    seed: The seed of the noise.
+    device: The machine to measure on, such as `"ssh://user@host"`. Other engines run only on this machine.
+
+    The other arguments are those of `strop.compile`.
     """
     peers = list(dict.fromkeys(name.lower() for name in as_names(vs, ",")))
     seconds = checked_seconds(time)

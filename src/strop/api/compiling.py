@@ -66,39 +66,54 @@ def compile(
     device: Devices = None,
     records_of: RecordsOf = None,
 ) -> Model:
-    """Compile a model with the best schedules on record, and good defaults for the rest.
+    """Compile a model to native code, and return it ready to run.
 
-    Dimensions that are left open stay open: the one program takes any size. Only for a GPU, for plugins that do not
-    declare `handles_open_sizes`, or for a node that needs a size as a number is it compiled for each new shape.
+    Each kernel gets the best schedule in the tuning database, or a good default if it was never tuned.
 
-    model: a path, `zoo:NAME`, `hf://org/repo/file.onnx`, ONNX bytes or an `onnx.ModelProto`. From PyTorch: a module,
-        an `ExportedProgram`, an `ONNXProgram` or the path of a `.pt2` file.
-    example_inputs: for a module, the arguments of a call: a tensor, a tuple, or a dict of keyword arguments.
-        With a list of such calls, the axes whose sizes differ stay open.
-    shapes: by name, the shapes of inputs that have open dimensions.
-    dims: by name, the sizes of open dimensions. A range, such as (8, 512), leaves one open and says what to expect.
-    inputs: sample requests, as a list of dicts or a folder of .npz files, whose sizes are then expected.
-        A single dict or file binds the shapes.
-    outputs: any tensors of the model, to compute in the place of its own outputs.
-    opt_level: 0 folds only what shapes need; 1 adds constants and batch norm; 2 adds fusion and channels-last;
-        3, the default, adds the choices that are searched over the whole graph.
-    pipeline: passes to add or disable, layouts to force, and a folder to dump the graph into.
-    plugins: operators, templates, passes and strategies from `strop.extend`; or modules or Python files with them.
-    target: the instruction set, by default the best that this processor runs; or a GPU: `opencl`, `vulkan:1`, `metal`.
-        With several, as in "avx2,avx512" or a list, the model holds code for each, and runs the best that it can.
-    threads: by default, the physical cores that the process may use.
-    db: the tuning database; by default the file that STROP_DB names, else the user's own.
-    exact: leave out algorithms that trade rounding error for speed (Winograd, Strassen, `accuracy_level` 4).
-    tolerance: the error to trade for speed, as a share of an output's largest magnitude, such as 2e-3; or a
-        `Tolerance` with another metric. The fastest plan that was tuned for it, or for a tighter one, is used. With
-        none, products get narrower precisions as far as a quick run on `inputs`, or on noise, shows to be safe.
-    strict: raise `NotTunedError` if a tunable task has no verified trial on this device. A model that is compiled
-        for each shape raises it from the run that meets such a shape.
-    max_shapes: if the model is compiled for each shape, the number of shapes whose code is kept.
-    device: build for this device, such as "ssh://user@host", with its target, threads and records. With a list,
-        each kind of device gets its own code.
-    records_of: the same without connecting, by any part of each device's description in the records.
-        With only a `target` for which this machine has no records, that target's one device is taken.
+    Example:
+        model = strop.compile("zoo:tiny", threads=1)
+        model.save("tiny.strop")
+
+    A dimension that you do not fix stays open, and the one program takes any size there. In three cases the model is
+    compiled again for each new shape: on a GPU, with a plugin that does not declare `handles_open_sizes`, and with a
+    node that needs a size as a number. See docs/explanation/sizes.md.
+
+    model: A path, `zoo:NAME`, `hf://org/repo/file.onnx`, the bytes of an ONNX file, or an `onnx.ModelProto`. From
+        PyTorch, it may be a module, an `ExportedProgram`, an `ONNXProgram` or the path of a `.pt2` file. See
+        docs/reference/pytorch.md.
+    example_inputs: For a PyTorch module, the arguments of one call: a tensor, a tuple, or a dict of keyword arguments.
+        If you give a list of calls, the axes whose sizes differ stay open.
+    inputs: One request, as a dict of arrays or an `.npz` file. It fixes the shapes. Or sample requests, as a list of
+        such dicts or a folder of such files. They leave the shapes open, and say which sizes to expect.
+    shapes: The shapes of inputs that have open dimensions, such as `{"x": (1, 3, 224, 224)}`.
+    dims: The sizes of open dimensions, such as `{"batch": 1, "seq": (8, 512)}`. A number fixes the dimension. A range
+        leaves it open, and says which sizes to expect.
+    outputs: The names of tensors to compute instead of the model's own outputs.
+    opt_level: Level 0 folds only what the shapes need. Level 1 also folds constants and batch norm. Level 2 adds fusion
+        and the channels-last layout. Level 3, the default, adds the choices that are searched over the whole graph.
+    pipeline: A `Pipeline`, which adds or disables passes and forces layouts or precisions.
+    plugins: Operators, templates, passes and strategies made with `strop.extend`, or modules or Python files that hold
+        them. See docs/extending/README.md.
+    target: The instruction set, such as `"avx2"`. By default it is the best that this processor runs. For a GPU, give
+        `"opencl"`, `"vulkan:1"` or `"metal"`. With a list, or text such as `"avx2,avx512"`, the model holds code for
+        each target and runs the best that it can. See docs/reference/targets.md.
+    threads: The number of threads. By default it is the number of physical cores that the process may use.
+    db: The tuning database, as a path or a `Database`. By default it is the file that `STROP_DB` names, or else
+        `tuning.db` in your data folder.
+    exact: Turn off Winograd convolution and Strassen multiplication, and ignore an `accuracy_level` of 4. The model is
+        then slower, but closer to plain float32.
+    tolerance: The error to allow in return for speed. A number such as `2e-3` is a share of an output's largest
+        magnitude. Text such as `"cosine=1e-4"`, or a `Tolerance`, chooses another metric. Strop uses the fastest plan
+        that was tuned for this tolerance or a tighter one. If there is none, it narrows the precision as far as a quick
+        run on `inputs`, or on noise, shows to be safe. See docs/explanation/precision.md.
+    strict: Raise `NotTunedError` if a task that can be tuned has no verified trial on this device. A model that is
+        compiled for each shape raises it from the run that meets such a shape.
+    max_shapes: If the model is compiled for each shape, the number of shapes whose code is kept.
+    device: Build for another machine, such as `"ssh://user@host"`, with its target, threads and records. With a list,
+        each kind of device gets its own code. See docs/reference/devices.md.
+    records_of: Build for another machine without connecting to it. Give any part of its description in the records, or
+        a list with one for each target. You may leave it out if this machine has no records for `target` and only one
+        other device has.
     """
     first = first_target(target)
     options = options_of(shapes, first, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)

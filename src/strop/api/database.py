@@ -46,9 +46,11 @@ class TaskRecords(Struct, frozen=True):
 
 
 class Database:
-    """A tuning database: `path`, else the file that STROP_DB names, else the user's own.
+    """A tuning database. You can give it to any function as `db`.
 
-    It holds nothing open between calls, and may be read while a tuner writes to it.
+    It holds nothing open between calls, and you may read it while a tuner writes to it.
+
+    path: The file. By default it is the one that `STROP_DB` names, or else `tuning.db` in your data folder.
     """
 
     def __init__(self, path: PathLike | None = None) -> None:
@@ -65,16 +67,17 @@ class Database:
         return open_records(self._given)
 
     def trials(self, task: str | None = None) -> Iterator[Trial]:
-        """All trials, or those of the task with this id; the oldest first."""
+        """Yield all trials, or those of the task with this id. The oldest comes first."""
         with self._read() as store:
             yield from store.trials(task=task)
 
     def plans(self) -> list[StoredPlan]:
+        """Return the plans of the whole models that were tuned."""
         with self._read() as store:
             return store.plans()
 
     def tasks(self) -> list[TaskRecords]:
-        """A summary for each task and device, the most recently tuned first."""
+        """Return a summary for each task and device, as `strop db list` shows. The last one tuned comes first."""
         with self._read() as store:
             groups: dict[tuple[str, Device], list[str]] = {}
             for task, variant, device, _ in store.series():
@@ -82,7 +85,7 @@ class Database:
             return [_summarised(store, task, device, variants) for (task, device), variants in groups.items()]
 
     def lines(self, *, best: bool = False) -> Iterator[str]:
-        """Each trial as a line of JSON, as `export` writes it; with `best`, only those that compiling might use."""
+        """Yield the lines of JSON that `export` writes. With `best`, yield only those that compiling might use."""
         with self._read() as store:
             yield from (escaped_json(msgspec.json.encode(line).decode()) + "\n" for line in _lines(store, best))
 
@@ -119,9 +122,9 @@ class Database:
             return merge_into(self.path, staged)
 
     def prune(self, keep: int = 5) -> int:
-        """Drop all but the `keep` fastest trials of each template, variant and device; return how many went.
+        """Keep only the `keep` fastest trials of each kernel, template and device. Return how many were dropped.
 
-        Failed trials stay, so that they are never chosen. Later tuning may try dropped schedules again.
+        Failed trials stay, so that their schedules are never chosen. Later tuning may try the dropped schedules again.
         """
         if keep < 1:
             raise InputError(f"pruning must keep at least 1 trial of each template, not {keep}.")

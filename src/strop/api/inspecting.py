@@ -50,7 +50,16 @@ def profile(
     seed: int = 0,
     device: Devices = None,
 ) -> Profile:
-    """Compile a model as `compile` would, run it for `time` seconds, here or on `device`, and report on each kernel."""
+    """Time each kernel inside the running model.
+
+    A kernel is the code for one operator and the nodes that were fused into it.
+
+    time: How many seconds to run the model for.
+    seed: The seed of the noise that stands in for missing `inputs`.
+    device: The machine to run on, such as `"ssh://user@host"`.
+
+    The other arguments are those of `strop.compile`.
+    """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     model = as_source(model, example_inputs, options)
     with place_of(options, device, target, threads) as place:
@@ -82,13 +91,15 @@ def explain(
     device: Devices = None,
     records_of: str | None = None,
 ) -> KernelExplanation | ModelExplanation:
-    """One kernel's schedule, found by node, kernel or task; or with no name, what tuning changed in the model.
+    """Describe what tuning changed in a model, or how one kernel works.
 
-    `model` may also be a task file, an AutoTVM log or tasks. If those hold a single variant of a single task,
-    it is explained with no name.
+    Nothing is timed, so `target` need not be one that this machine runs.
 
-    Nothing is timed, so `target` need not be one that this machine has. `device` and `records_of` are as for
-    `compile`.
+    model: A model, a task file, an AutoTVM log, or what `tasks` or `task` returns.
+    name: The kernel to describe: its name, the name of one of its nodes, or its task's id. Without a name, the result
+        describes the whole model. Tasks that hold only one kernel need no name.
+
+    The other arguments are those of `strop.compile`.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     if not isinstance(model, TaskInfo | TaskList):
@@ -140,10 +151,14 @@ def forecast(
     tolerance: ToleranceLike = None,
     device: Devices = None,
 ) -> Forecast:
-    """Today's latency here or on `device`, its floor, and what each budget would buy.
+    """Predict the gain from more tuning, and from a looser tolerance.
 
-    time: one budget or several, in seconds. With neither this nor `trials`, a few from 30 s to 30 minutes.
-    trials: one budget or several, in trials. As for `tune`, they are counted over all tasks.
+    sources: One source or a list, as for `strop.tune`.
+    time: One budget or several, in seconds. Without `time` or `trials`, it takes a few from 30 seconds to 30 minutes.
+    trials: One budget or several, in trials over all tasks.
+    space: The space that the tuning would search, as for `strop.tune`.
+
+    The other arguments are those of `strop.compile`.
     """
     counts = [_checked_trials(count) for count in (trials if isinstance(trials, Sequence) else [trials])]
     if time is None:
@@ -166,5 +181,9 @@ def _checked_trials(count: object) -> int:
 def doctor(
     *, device: Devices = None, target: str | None = None, threads: int | None = None, db: PathLike | None = None
 ) -> Diagnosis:
-    """Check the installation, and this machine or each `device`. Whatever is wrong is a finding, with its remedy."""
+    """Check the installation, and this machine or each `device`.
+
+    A problem raises no error. It is a finding in the result, with its remedy. The arguments are those of
+    `strop.compile`.
+    """
     return diagnose(as_specs(device), target, threads, db)

@@ -32,7 +32,10 @@ _MOST_SHAPES = 32
 
 
 class Operator(OperatorPlugin):
-    """Call it on NumPy arrays, or give it as a plugin. Inside another operator, call it on tensors."""
+    """An operator of your own, which the decorator `operator` returns.
+
+    Call it on NumPy arrays, or give it as a plugin. Inside another operator, call it on tensors.
+    """
 
     def __init__(
         self,
@@ -114,7 +117,11 @@ class Operator(OperatorPlugin):
 
 
 class CompiledOperator:
-    """Takes the inputs that are not constant, and returns an array, or a tuple for several outputs."""
+    """The function that `Operator.compile` returns.
+
+    Call it with the inputs that are not constant. It returns an array, or a tuple of arrays if there are several
+    outputs.
+    """
 
     def __init__(self, name: str, model: Model) -> None:
         self.name = name
@@ -143,12 +150,15 @@ def operator(
     op_type: str | None = None,
     handles_open_sizes: bool = False,
 ) -> Operator | Callable[[Callable[..., Any]], Operator]:
-    """Make an operator of a function that takes tensors and keyword attributes, and returns one tensor or several.
+    """Turn a function into an operator. Use it as a decorator.
 
-    name: by default the function's.
-    domain, op_type: as a plugin, it computes the ONNX nodes of this domain and type.
-    handles_open_sizes: whether the function can take formulas in the place of the sizes that a model leaves open.
-        The model is then compiled once for every size.
+    The function takes tensors, and attributes as keyword arguments. It returns one tensor or several. See
+    docs/extending/operators.md.
+
+    name: The operator's name. By default it is the function's.
+    domain, op_type: When the operator is given as a plugin, it computes the ONNX nodes of this domain and type.
+    handles_open_sizes: Whether the function can take formulas for the sizes that a model leaves open. If so, one
+        compiled model serves every size.
     """
 
     def make(function: Callable[..., Any]) -> Operator:

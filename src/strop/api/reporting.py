@@ -24,7 +24,14 @@ from strop.system.files import PathLike, first_bytes, refuse_to_replace, replaci
 
 
 class Report(Struct, frozen=True):
-    """What a page holds."""
+    """What `strop.write_report` wrote.
+
+    models, kernels, tasks, trials, failed_trials: How many of each the page describes.
+    current_s: The latency, summed over the models.
+    floor_s: The least latency that the machine's peak rates allow.
+    failures: The sources that could not be read.
+    open_dims: The open dimensions of each model that has any.
+    """
 
     path: str
     models: int
@@ -32,10 +39,10 @@ class Report(Struct, frozen=True):
     tasks: int
     trials: int
     failed_trials: int
-    current_s: float  # summed over the models
+    current_s: float
     floor_s: float
-    failures: tuple[Failure, ...]  # sources that could not be read
-    open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any
+    failures: tuple[Failure, ...]
+    open_dims: dict[str, tuple[OpenDim, ...]] = {}
 
 
 def write_report(
@@ -59,10 +66,15 @@ def write_report(
     seed: int = 0,
     device: Devices = None,
 ) -> Report:
-    """Write one self-contained HTML page on the sources' latency, kernels, tasks and trials.
+    """Write one HTML page on the latency, kernels, tasks and trials of some models. See docs/reference/report.md.
 
-    time: seconds to run each model for; by default 2 for a single model, and 0.2 for each of several.
-    device: another machine to run them on, whose trials are then shown.
+    sources: One source or a list, as for `strop.tune`.
+    path: The page to write.
+    time: How many seconds to run each model for. The default is 2 for a single model, and 0.2 for each of several.
+    seed: The seed of the noise that stands in for missing `inputs`.
+    device: Another machine to run the models on. The page then shows that machine's trials.
+
+    The other arguments are those of `strop.compile`.
     """
     listed = as_sources(sources)
     seconds = None if time is None else checked_seconds(time)

@@ -50,11 +50,16 @@ def run(  # type: ignore[misc]  # the overloads do not repeat the options
     device: Devices = None,
     seed: int = 0,
 ) -> Outputs | list[Outputs]:
-    """Run a model or a `.strop` file once, on `inputs` or else on seeded noise. Returns each output with its name.
+    """Run a model or a `.strop` file once, and return a list of each output's name and array.
 
-    inputs: a dict of arrays or an .npz file. With a list of dicts or a folder, each request gives such a result.
-    device: where to run it, such as "ssh://user@host"; by default here.
-    seed: of the noise, and of the random numbers that the model draws.
+    To run a model many times, use `strop.compile` or `strop.load`.
+
+    inputs: A dict of arrays or an `.npz` file. By default the inputs are noise. For a list of dicts or a folder of
+        files, the result is a list with the outputs of each request.
+    device: The machine to run on, such as `"ssh://user@host"`.
+    seed: The seed of the noise, and of the random numbers that the model draws.
+
+    The other arguments are those of `strop.compile`.
     """
     options = options_of(shapes, target, threads, exact, dims, outputs, opt_level, pipeline, plugins, inputs, tolerance)
     model = as_source(model, example_inputs, options)

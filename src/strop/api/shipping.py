@@ -23,14 +23,22 @@ def save_library(
     pairs: Pairs | None = None,
     target: Targets = None,
 ) -> Path:
-    """Write a compiled model as a C library, with `NAME.h` beside it. Returns the header's path.
+    """Write a compiled model as a C library with a header beside it, and return the header's path.
 
-    model: from `strop.compile` or `strop.load`, or the path of a `.strop` file. It may be for another machine.
-    path: `libNAME.so`, `.dylib`, `.a` or `.o`; for Windows `NAME.dll`, `.lib` or `.obj`. A DLL gets an import library.
-    name: the prefix of the C names; by default from `path`.
-    cc: the command that links a shared library; by default the system's C compiler, else that of the `cross` extra.
-    pairs: for the library's states, the inputs to keep that have unusual names, as in `Model.new_state`.
-    target: which of the model's targets to take; by default all. They must share an architecture and a system.
+    See docs/reference/c-library.md for the library's interface.
+
+    Example:
+        header = strop.save_library("tiny.strop", "libtiny.a")
+
+    model: A `Model`, or the path of a `.strop` file. It may have been compiled for another machine.
+    path: `libNAME.so`, `.dylib`, `.a` or `.o`. For Windows, it is `NAME.dll`, `.lib` or `.obj`. A DLL comes with an
+        import library.
+    name: The prefix of the C names. By default it comes from `path`.
+    cc: The command that links a shared library. By default it is the system's C compiler, or else the one that the
+        `cross` extra installs.
+    pairs: The inputs with unusual names that the library's states keep, as for `Model.new_state`.
+    target: Which of the model's targets to include. By default all are. They must share an architecture and an
+        operating system.
     """
     if isinstance(model, Model):
         programs = model._programs_to_save()

@@ -43,7 +43,14 @@ class VariantInfo(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class TaskInfo:
-    """One distinct operator. It can be given to `tune`."""
+    """One operator with its shapes and attributes. `strop.tune` takes it as a source.
+
+    tunable: Whether it has schedules to choose from.
+    uses: The number of kernels that compute it, in all the models.
+    models: The names of the models that use it.
+    variants: The forms in which kernels compute it. They differ in layouts and in the nodes that are fused in.
+    usual_sizes: If its sizes are open, they are formulas in `n0`, `n1` and so on. This has a usual value for each.
+    """
 
     id: str
     op: str
@@ -51,11 +58,11 @@ class TaskInfo:
     inputs: tuple[TensorType, ...]
     output: TensorType
     tunable: bool
-    uses: int  # kernels, in all models
+    uses: int
     models: tuple[str, ...]
     variants: tuple[VariantInfo, ...]
     _entries: Sequence[Entry] = field(repr=False, compare=False)
-    usual_sizes: SymbolValues = ()  # if its sizes are open, and so formulas in n0, n1 and so on: a value for each
+    usual_sizes: SymbolValues = ()
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -85,6 +92,11 @@ class TaskSummary(Struct, frozen=True):
 
 
 class TaskList(Sequence[TaskInfo]):
+    """The sequence of `TaskInfo` that `strop.tasks` returns. `strop.tune` takes it as a source.
+
+    Its attribute `summary` has the totals, and the sources that could not be read.
+    """
+
     def __init__(self, tasks: Sequence[TaskInfo], summary: TaskSummary, models: Sequence[object] = ()) -> None:
         self._tasks = list(tasks)
         self.summary = summary
@@ -123,9 +135,18 @@ def tasks(
     plugins: Plugins = (),
     ops: str | Sequence[str] = (),
 ) -> TaskList:
-    """The distinct tasks of models, folders of models, task files and AutoTVM logs; the most work first.
+    """Return the distinct tasks of some models, with the one that does the most work first.
 
-    A source that cannot be read gives a warning, and is listed in `summary.failures`.
+    A task is one operator with its shapes and attributes. Layers that are equal share one task, even across models.
+
+    Example:
+        strop.tasks("zoo:tiny", ops="conv").save("convolutions.json")
+
+    sources: One source or a list, as for `strop.tune`. One that cannot be read gives a `UserWarning`, and is listed in
+        `summary.failures`.
+    ops: Take only the tasks of these operators.
+
+    The other arguments are those of `strop.compile`.
     """
     kinds = [op_kind(name) for name in as_names(ops, separator=",")]
     options = options_of(
@@ -138,7 +159,15 @@ def tasks(
 
 
 def task(op: str, *inputs: Sequence[int] | str, **attributes: Any) -> TaskInfo:
-    """One operator by its shapes: `task("conv", (1, 3, 224, 224), (512, 3, 1, 1), strides=1, pads=0)`."""
+    """Describe one operator by its shapes, so that you can tune it without a model.
+
+    Example:
+        layer = strop.task("conv", (1, 3, 32, 32), (64, 3, 1, 1), strides=1, pads=0)
+        strop.tune(layer, trials=2)
+        print(min(trial.seconds for trial in strop.Database().trials(layer.id)))
+
+    The arguments are those of a short entry in a task file. See docs/reference/formats.md.
+    """
     catalog = Catalog()
     add_entry(catalog, {"op": op, "inputs": inputs, "attributes": attributes})
     return _described(list(catalog))

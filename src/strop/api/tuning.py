@@ -69,28 +69,45 @@ def tune(
     seed: int = 0,
     progress: Callable[[Progress], None] | None = None,
 ) -> TuneResult:
-    """Search for the fastest code for each distinct task, and record every trial as it ends.
+    """Search for the fastest code for each operator, and save the results in the tuning database.
 
-    sources: models, folders, task files, AutoTVM logs, or what `tasks` and `task` return; one or many.
-        In a folder that sessions have recorded, each model is tuned on its own requests, threads and overrides.
-    time, trials: this run's budget, in seconds or in new trials. With neither, it stops when more would not pay.
-    example_inputs, shapes, dims, outputs, opt_level, pipeline, plugins, target, threads, db, exact, tolerance:
-        as for `compile`.
-    device: one or several identical devices to measure on, such as "ssh://user@host". This machine builds.
-    cluster: a Dask scheduler's address, "local:N", or a `Cluster`, which also takes certificates.
-    inputs: arrays on which to check the whole model's accuracy; by default seeded noise. One request binds the
-        shapes. Sample requests, as a list or a folder, leave them open and give the sizes to tune for.
-    only, ops, top, min_share, skip_tuned: tune only the tasks with these names (of nodes, kernels or tasks, or
-        globs), of these operators, that are the slowest, that take this share of a model, that have no trial yet.
-    space: "wide" adds wider ranges of knobs, and automatic schedules beside the templates.
-    knobs: one or several `extend.Knobs`, which set or extend knobs' values for chosen tasks. These are tried first.
-    template: try only this template's schedules, on the tasks that it applies to.
-    tuner: "xgb", "random" or "grid"; a `Strategy` class, or the name of a plugin's.
-    transfer: whether "xgb" learns from other tasks' records.
-    early_stopping: leave a variant after this many trials with no gain.
-    number, repeat, min_repeat_ms: the least calls in a sample, the samples, and a sample's least length.
-    timeout: seconds after which a candidate counts as hung, beyond what its size explains.
-    progress: called whenever some rounds of trials have ended.
+    Each distinct operator is a task, and one way to compute it is a schedule. A trial compiles one schedule, checks its
+    result and times it. Every trial is saved at once, so a later call carries on. See docs/explanation/tuning.md.
+
+    Example:
+        result = strop.tune("zoo:tiny", time=10)
+        print(result.models[0].before_s, result.models[0].after_s)
+
+    sources: One source or a list. A source is a model, a folder of models, a task file, an AutoTVM log, or what `tasks`
+        or `task` returns. In a folder that `STROP_RECORD` has filled, each model is tuned for the requests, sizes and
+        threads that were recorded.
+    time: Stop after this many seconds. Without `time` or `trials`, tuning stops when more would not pay.
+    trials: Stop after this many new trials, counted over all tasks.
+    device: The machine to measure on, such as `"ssh://user@host"`, or a list of identical ones. This machine builds the
+        code.
+    cluster: The address of a Dask scheduler, `"local:N"`, or a `Cluster`, which also takes certificates.
+    inputs: The requests on which the whole model's accuracy is checked. By default it is checked on noise. They fix or
+        suggest the sizes as they do for `compile`.
+    only: Tune only the nodes, kernels or tasks with these names. Globs work too.
+    ops: Tune only the tasks of these operators, such as `"conv"`.
+    top: Tune only this many of the slowest tasks.
+    min_share: Tune only the tasks that take at least this share of some model's time, such as `0.02`.
+    skip_tuned: Tune only the tasks for which `compile` would find no trial.
+    space: `"wide"` adds more values for each knob, and automatic schedules beside the templates.
+    knobs: One or several `extend.Knobs`, with values of your own to try first. See docs/extending/knobs.md.
+    template: Try only the schedules of this template, on the tasks that it applies to.
+    tuner: How to choose the next schedule: `"xgb"` (a learned cost model), `"random"`, `"grid"`, a `Strategy` class, or
+        the name of a plugin's strategy.
+    transfer: Whether the cost model learns from the records of other tasks.
+    early_stopping: Stop tuning a kernel after this many trials in a row that gained less than 1%.
+    number: Call a candidate at least this many times in one timing sample.
+    repeat: Take this many timing samples of each candidate.
+    min_repeat_ms: Make each timing sample last at least this many milliseconds.
+    timeout: Count a candidate as hung when it takes this many seconds longer than its size explains.
+    seed: The seed of the search and of the noise.
+    progress: A function that is called with a `Progress` whenever some trials have ended.
+
+    The other arguments are those of `strop.compile`.
     """
     parts = Parts.of(plugins)
     here = target

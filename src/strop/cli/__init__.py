@@ -45,7 +45,24 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
-    """Strop tunes ONNX models into fast native code. Start with: strop tune zoo:resnet18"""
+    """Strop compiles ONNX models into native code, and tunes that code for your machine.
+
+    Start with `strop tune zoo:resnet18`. Then compare the result with ONNX Runtime: `strop bench zoo:resnet18 --vs
+    onnxruntime`. `strop COMMAND --help` describes each command.
+
+    A MODEL is an ONNX file, a `.pt2` file from PyTorch, a file on the Hugging Face Hub (`hf://ORG/REPO/FILE`), or a
+    built-in model. A model's external data may be of any size, and must lie in the model's folder.
+
+    The built-in models have random weights. They are `zoo:resnet18`, `zoo:resnet50`, `zoo:mobilenet_v2`, `zoo:unet`,
+    `zoo:spectrogram` (long filters on audio), `zoo:image_filter` (few channels at full resolution) and `zoo:tiny`.
+
+    A SOURCE is a model, a folder of `.onnx` files, a task file or an AutoTVM log. If one source cannot be read, the
+    command reports it, goes on with the others, and exits with status 2. Task files and logs hold no weights, so
+    `compile`, `run`, `bench` and `profile` need the model itself.
+
+    Results go to stdout. Progress and warnings go to stderr. The exit status is 0 for success, 2 for bad usage or bad
+    input, 130 after Ctrl-C or SIGTERM, and 1 for any other failure.
+    """
 
 
 def main() -> None:

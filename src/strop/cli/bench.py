@@ -11,7 +11,15 @@ from strop.errors import StropError
 
 def bench(
     model: o.RunnableArgument,
-    vs: Annotated[str, Option("--vs", metavar="PEERS", help="Any of onnxruntime,openvino,ncnn.")] = "",
+    vs: Annotated[
+        str,
+        Option(
+            "--vs",
+            metavar="PEERS",
+            help="The engines to compare with: any of `onnxruntime,openvino,ncnn`. If --outputs cuts the model, "
+            "they get the same cut. ncnn needs `pip install --no-deps ncnn pnnx`.",
+        ),
+    ] = "",
     time: Annotated[str, Option("--time", metavar="DURATION", help="How long to measure.")] = "5s",
     inputs: o.Inputs = None,
     *,
@@ -22,11 +30,21 @@ def bench(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Measure a model's latency.
+    """Measure a model's latency, alone or beside other engines.
 
-    With --vs, other engines are timed beside it, and their outputs are compared.
-    A model with open sizes serves a stream of requests, each once.
-    A language model is timed on prompts and on single steps, in tokens a second.
+    A model with open sizes is timed on a stream of requests, each served once. A language model is timed on prompts and
+    on single steps, in tokens a second.
+
+    With --vs, the outputs are compared too. The exit status is 1 if they differ by more than the tolerance. Two cases
+    are only reported: an engine that cannot run the model, and an engine that differs while Strop agrees with ONNX
+    Runtime.
+
+    With --json, each of `timings` has `name`, `median_s` and `total_s`. Each of `matches` has `peer`, `speedup` and
+    `error`.
+
+    \b
+    Example:
+        strop bench zoo:resnet18 --time 5s
     """
     from strop.cli.output import console, print_json, say, say_open_dims
     from strop.report.tables import comparison_table

@@ -35,18 +35,36 @@ class _Compiled(NamedTuple):
 def compile(
     model: o.RunnableArgument,
     output: Annotated[
-        Path, Option("-o", "--output", metavar="FILE", help="A .strop file, or a C library such as .so, .dll or .a.")
+        Path,
+        Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="The file to write. Its name ends in `.strop`, or for a C library in `.so`, `.dylib`, `.dll`, "
+            "`.a`, `.lib`, `.o` or `.obj`.",
+        ),
     ],
-    strict: Annotated[bool, Option("--strict", help="Fail if a tunable task has no verified trial here.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail if a task that can be tuned has no verified trial for this device.")
+    ] = False,
     name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The prefix of a library's C names [default: from FILE].")
+        str | None,
+        Option(
+            "--name",
+            metavar="NAME",
+            help="The prefix of a library's C names. By default it comes from the name of the file.",
+        ),
     ] = None,
     cc: Annotated[
         str | None, Option("--cc", metavar="COMMAND", help="The C compiler that links a shared library.")
     ] = None,
     pair: Annotated[
         list[str] | None,
-        Option("--pair", metavar="INPUT=OUTPUT", help="Have a library's states feed this output to this input."),
+        Option(
+            "--pair",
+            metavar="INPUT=OUTPUT",
+            help="Make the library's states keep this output, and feed it to this input on the next run. Repeatable.",
+        ),
     ] = None,
     inputs: o.Inputs = None,
     *,
@@ -54,17 +72,34 @@ def compile(
     device: o.Devices = None,
     records_of: Annotated[
         list[str] | None,
-        Option("--records-of", metavar="TEXT", help="Build for the recorded device with this text; one per target."),
+        Option(
+            "--records-of",
+            metavar="TEXT",
+            help="Build for another device without connecting to it. Give any part of its description in `strop db "
+            "list`. With several targets, give it once for each.",
+        ),
     ] = None,
     db: o.Db = None,
     seed: o.Seed = 0,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Compile a model to a .strop file or a C library.
+    """Compile a model to a `.strop` file or a C library.
 
-    Each kernel gets its best schedule on record, or else its default. With several targets or devices, the file holds
-    code for each, and a machine runs the best that it can.
+    Each kernel gets the best schedule in the tuning database, or a default if it has none. The command says which
+    kernels are not tuned, and why. With several targets or devices, the file holds code for each, and a machine runs
+    the best that it can.
+
+    A C library comes with its header. It can also be made from a `.strop` file. See docs/reference/c-library.md.
+
+    With --json, the main keys are `tuned`, `tunable` and `kernels`. Each kernel has `name`, `task`, `schedule` and
+    `basis`. A tolerance adds `accuracy`. Outputs whose shapes only a run can tell are listed in `late_outputs`. With
+    several targets, these keys describe the best one, and `targets` has them for each. A library adds `header` and
+    `name`, and a DLL adds `import_library`.
+
+    \b
+    Example:
+        strop compile zoo:resnet18 -o resnet18.strop
     """
     from strop.api.compiling import is_compiled
     from strop.api.extensions.plugins import options_of

@@ -11,12 +11,11 @@ import strop
 from strop.cli import options as o
 from strop.cli.options import with_wildcards_expanded
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look at and manage tuning records.")
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, export, merge and shrink tuning records.")
 
-Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write here, not to stdout.")]
+Output = Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write to this file instead of stdout.")]
 Files = Annotated[
-    list[Path],
-    Argument(metavar="FILE...", callback=with_wildcards_expanded, help="Exported records, or other databases."),
+    list[Path], Argument(metavar="FILE", callback=with_wildcards_expanded, help="Exported records, or other databases.")
 ]
 
 
@@ -34,7 +33,10 @@ def _report(as_json: bool, verb: str, trials: int, destination: Path | None = No
 
 @app.command("list")
 def list_tasks(db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
-    """Show each task that has trials, and its best."""
+    """List each tuned task, with its trials and its best time.
+
+    The last line gives the path of the database. With --json, the keys are `path` and `tasks`.
+    """
     from strop.cli.output import counted, print_json, print_table, say
     from strop.report.tables import milliseconds
 
@@ -64,7 +66,10 @@ def list_tasks(db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = 
 
 @app.command()
 def export(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
-    """Print every trial as a line of JSON. It works while a tuner is running."""
+    """Print every trial as a line of JSON.
+
+    It works while a tuner is running. See docs/reference/formats.md for the fields.
+    """
     if output:
         _report(as_json, "Wrote", strop.Database(db).export(output), output)
     else:
@@ -73,9 +78,14 @@ def export(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, ve
 
 @app.command()
 def best(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
-    """Write only the records that compiling uses, to a small file that --db accepts.
+    """Write only the records that compiling uses.
 
-    A name that ends in .json or .jsonl gets lines of JSON, and any other a database.
+    The result is a small file that --db accepts. It holds lines of JSON if its name ends in `.json` or `.jsonl`, and is
+    a database otherwise.
+
+    \b
+    Example:
+        strop db best -o best.jsonl
     """
     if output:
         _report(as_json, "Wrote", strop.Database(db).best(output), output)
@@ -85,29 +95,51 @@ def best(output: Output = None, db: o.Db = None, as_json: o.AsJson = False, verb
 
 @app.command("import")
 def import_files(files: Files, db: o.Db = None, as_json: o.AsJson = False, verbose: o.Verbose = False) -> None:
-    """Add exported trials and their plans. If any file has a fault, nothing is added."""
+    """Add exported records to the database.
+
+    Plans are added too. A plan is the set of schedules with which a whole model was checked. If any file has a fault,
+    nothing is added.
+
+    \b
+    Example:
+        strop db import best.jsonl --db other.db
+    """
     merge(files, None, db, as_json, verbose)
 
 
 @app.command()
 def merge(
     files: Files,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Merge into this, not --db.")] = None,
+    output: Annotated[
+        Path | None,
+        Option("-o", "--output", metavar="FILE", help="Merge into this database instead of the one that --db names."),
+    ] = None,
     db: o.Db = None,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Add the trials and plans of other databases. Merging twice adds nothing."""
+    """Add the trials and plans of other databases.
+
+    Merging the same file again adds nothing. If any file has a fault, nothing is added.
+    """
     database = strop.Database(output or db)
     _report(as_json, "Added", database.merge(*files), database.path)
 
 
 @app.command()
 def prune(
-    keep: Annotated[int, Option("--keep", help="Trials to keep of each template, variant and device.")] = 5,
+    keep: Annotated[
+        int,
+        Option(
+            "--keep", metavar="N", help="How many of the fastest trials to keep for each kernel, template and device."
+        ),
+    ] = 5,
     db: o.Db = None,
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Drop slow trials to save space. Compiling gives the same code afterwards."""
+    """Drop slow trials to save space.
+
+    Compiling gives the same code afterwards. Later tuning may try the dropped schedules again.
+    """
     _report(as_json, "Dropped", strop.Database(db).prune(keep))

@@ -18,9 +18,16 @@ if TYPE_CHECKING:
 def explain(
     model: Annotated[
         str,
-        Argument(metavar="MODEL", help="An ONNX file, hf://ORG/REPO/FILE, zoo:NAME, a task file or an AutoTVM log."),
+        Argument(
+            metavar="MODEL", help="An ONNX file, `hf://ORG/REPO/FILE`, `zoo:NAME`, a task file or an AutoTVM log."
+        ),
     ],
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="A node, a kernel or a task's id.")] = None,
+    name: Annotated[
+        str | None,
+        Argument(
+            metavar="[NAME]", help="The kernel to show: its name, the name of one of its nodes, or its task's id."
+        ),
+    ] = None,
     llvm: Annotated[bool, Option("--llvm", help="Print the kernel's LLVM IR.")] = False,
     asm: Annotated[bool, Option("--asm", help="Print the kernel's assembly.")] = False,
     shader: Annotated[bool, Option("--shader", help="Print only a GPU kernel's OpenCL C or WGSL.")] = False,
@@ -34,7 +41,19 @@ def explain(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Say what tuning changed, or with a NAME, what a kernel does."""
+    """Show what tuning changed, or how one kernel works.
+
+    Without a NAME, it describes the whole model. With a NAME, it shows that kernel's algorithm, knobs and loops, and
+    the schedules that came closest. Nothing is timed, so it works for any target.
+
+    With --json, a kernel has `knobs`, `runners_up`, `sketch` and `loops`. A model has `changed`, `unchanged`,
+    `accuracy` and `precisions`. Each of the precisions has `kernel`, `precision`, `gain`, `error_share` and
+    `is_measured`.
+
+    \b
+    Example:
+        strop explain zoo:resnet18
+    """
     from strop.cli.output import print_json
 
     result = strop.explain(model, name, inputs=inputs, device=device, records_of=records_of, db=db, **options)

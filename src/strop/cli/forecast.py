@@ -14,11 +14,14 @@ if TYPE_CHECKING:
 def forecast(
     sources: o.SourceArguments,
     time: Annotated[
-        list[str] | None, Option("--time", metavar="DURATION", help="A budget to show. Repeatable.")
+        list[str] | None,
+        Option("--time", metavar="DURATION", help="Predict the result of tuning for this long. Repeatable."),
     ] = None,
     trials: Annotated[
         list[int] | None,
-        Option("--trials", metavar="N", help="A budget to show, in trials over all tasks. Repeatable."),
+        Option(
+            "--trials", metavar="N", help="Predict the result of this many trials, counted over all tasks. Repeatable."
+        ),
     ] = None,
     space: o.Space = "default",
     inputs: o.Inputs = None,
@@ -30,7 +33,19 @@ def forecast(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Say what more tuning, or a looser tolerance, would buy."""
+    """Predict the gain from more tuning or a looser tolerance.
+
+    For each budget, it prints the expected latency and an 80% interval. It also prints the floor, which is the time
+    that the cheapest algorithms would take at the machine's peak rates.
+
+    With --json, the main keys are `current_s`, `floor_s`, `recommended_s`, `recommended_trials`, `stalled`, `budgets`
+    and `trade_offs`. Each budget has `budget_s`, `trials`, `expected_s`, `low_s` and `high_s`. Each trade-off has
+    `model`, `is_measured` and `points`. Each point has `tolerance`, `seconds`, `speedup` and `precisions`.
+
+    \b
+    Example:
+        strop forecast zoo:resnet18 --time 5m --time 30m
+    """
     from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims, say_phases
     from strop.report.tables import milliseconds
 

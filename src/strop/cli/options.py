@@ -36,44 +36,98 @@ def with_wildcards_expanded(paths: list[Any]) -> list[str]:
 
 
 ModelArgument = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf://ORG/REPO/FILE, or a built-in such as zoo:resnet18.")
+    str,
+    Argument(
+        metavar="MODEL",
+        help="An ONNX or `.pt2` file, `hf://ORG/REPO/FILE`, or a built-in model such as `zoo:resnet18`.",
+    ),
 ]
 RunnableArgument = Annotated[
-    str, Argument(metavar="MODEL", help="An ONNX or .pt2 file, hf://ORG/REPO/FILE, zoo:NAME or a .strop file.")
+    str,
+    Argument(
+        metavar="MODEL", help="An ONNX or `.pt2` file, `hf://ORG/REPO/FILE`, `zoo:NAME`, or a compiled `.strop` file."
+    ),
 ]
 SourceArguments = Annotated[
     list[str],
     Argument(
-        metavar="SOURCE...",
+        metavar="SOURCE",
         callback=with_wildcards_expanded,
-        help="Models, zoo:NAME, folders, task files or AutoTVM logs.",
+        help="Models, task files, AutoTVM logs or folders. A folder stands for every `.onnx` file below it.",
     ),
 ]
-Ops = Annotated[list[str] | None, Option("--ops", metavar="KINDS", help="Only these, such as conv,conv_transpose.")]
+Ops = Annotated[
+    list[str] | None,
+    Option("--ops", metavar="KINDS", help="Take only the tasks of these operators, such as `conv,conv_transpose`."),
+]
 Db = Annotated[
     Path | None,
-    Option("--db", "--tuning-records", metavar="FILE", help="The tuning database [default: $STROP_DB, else your own]."),
+    Option(
+        "--db",
+        "--tuning-records",
+        metavar="FILE",
+        help="The tuning database. By default it is the file that `STROP_DB` names, or else `tuning.db` in "
+        "your data folder. `strop db list` prints its path.",
+    ),
 ]
 Inputs = Annotated[
     Path | None,
-    Option("--inputs", metavar="PATH", help="An .npz file of input arrays, or a folder of them as sample requests."),
+    Option(
+        "--inputs",
+        metavar="PATH",
+        help="An `.npz` file with an array for each input. Its shapes fix the model's open dimensions. Or a "
+        "folder of such files, one for each sample request. The dimensions then stay open, and Strop "
+        "expects sizes like those of the samples. Without this option, inputs are random noise.",
+    ),
 ]
 Devices = Annotated[
-    list[str] | None, Option("--device", metavar="ADDRESS", help="ssh://USER@HOST[:PORT], or exec:COMMAND. Repeatable.")
+    list[str] | None,
+    Option(
+        "--device",
+        metavar="ADDRESS",
+        help="Use another machine: `ssh://USER@HOST[:PORT]` or `exec:COMMAND`. `tune` shares its work among "
+        "several identical ones if you repeat it. See docs/reference/devices.md.",
+    ),
 ]
 RecordsOf = Annotated[
     str | None,
-    Option("--records-of", metavar="TEXT", help="Build for the device in the records whose description has this text."),
+    Option(
+        "--records-of",
+        metavar="TEXT",
+        help="Use the records of another device without connecting to it. Give any part of its description in "
+        "`strop db list`.",
+    ),
 ]
-Space = Annotated[str, Option("--space", help="default, or wide: more knob values, and automatic schedules.")]
-Seed = Annotated[int, Option("--seed", min=0, help="For the search, generated inputs and random operators.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, Option("-v", "--verbose", help="Say more, and print errors in full.", callback=_note_verbose)]
+Space = Annotated[
+    str,
+    Option(
+        "--space",
+        metavar="NAME",
+        help="Which schedules to search: `default` or `wide`. The wide space has more values for each knob, "
+        "and automatic schedules beside the templates.",
+    ),
+]
+Seed = Annotated[
+    int, Option("--seed", min=0, metavar="N", help="The seed of the search, of random inputs and of random operators.")
+]
+AsJson = Annotated[
+    bool,
+    Option(
+        "--json",
+        help="Print the result as JSON. If sizes are open, `open_dims` gives the `name`, `low`, `high` and "
+        "`source` of each. The source is `given`, `samples`, `picked` or `compiled`.",
+    ),
+]
+Verbose = Annotated[
+    bool,
+    Option(
+        "-v",
+        "--verbose",
+        help="Print more detail. Without it, an error that would not fit on a screen is shortened.",
+        callback=_note_verbose,
+    ),
+]
 
-_TARGET_HELP = (
-    "native (default), avx2, neon, a CPU, triple or TVM string; opencl, vulkan or metal. "
-    "compile takes several: avx2,avx512."
-)
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _LISTED = r"\[(?P<listed>[\d\s,]*)\]"  # [1,3,224,224]
 _JOINED = r"(?P<joined>\d+(?:\s*[xX,]\s*\d+)*)"  # 1x3x224x224
@@ -103,43 +157,125 @@ class ModelOptions(TypedDict):
 def _model_options(
     shapes: Annotated[
         list[str] | None,
-        Option("--shapes", "--input-shapes", metavar="NAME:1x3x224x224", help="An input's shape. Repeatable."),
+        Option(
+            "--shapes",
+            "--input-shapes",
+            metavar="NAME:1x3x224x224",
+            help="Fix the shape of an input that has open dimensions. Repeatable. `x:[1,3,224,224]` and "
+            "`x[1,3,224,224]` work too. If only one input is open, you may leave out its name. For a range of "
+            "sizes, use --dim.",
+        ),
     ] = None,
     dims: Annotated[
         list[str] | None,
-        Option("--dim", metavar="NAME=N[:M]", help="Bind an open dimension, or give its usual range. Repeatable."),
+        Option(
+            "--dim",
+            metavar="NAME=N[:M]",
+            help="`batch=1` fixes a dimension by its name, and `x.2=48` fixes axis 2 of the input `x`. `seq=8:512` "
+            "or `seq=8..512` leaves the dimension open, and says which sizes to expect. Repeatable. Among "
+            "several models, each takes the dimensions that it has. A dimension that nothing fixes stays "
+            "open, and times are then means over the expected requests. See docs/explanation/sizes.md.",
+        ),
     ] = None,
     outputs: Annotated[
-        list[str] | None, Option("--outputs", metavar="NAME", help="Cut the model at this tensor. Repeatable.")
+        list[str] | None,
+        Option(
+            "--outputs",
+            metavar="NAME",
+            help="Compute this tensor instead of the model's own outputs, and drop the nodes that it does not "
+            "need. Repeatable.",
+        ),
     ] = None,
     opt_level: Annotated[
-        int, Option("--opt-level", metavar="0..3", help="1 folds constants, 2 fuses, 3 searches the whole graph.")
+        int,
+        Option(
+            "--opt-level",
+            metavar="0..3",
+            help="Level 0 folds only what the shapes need. Level 1 also folds constants and batch norm. Level 2 "
+            "adds fusion and the channels-last layout. Level 3 adds the choices that are searched over the "
+            "whole graph.",
+        ),
     ] = 3,
     passes: Annotated[
-        list[str] | None, Option("--pass", metavar="NAME", help="Run this pass whatever the level. Repeatable.")
+        list[str] | None,
+        Option(
+            "--pass", metavar="NAME", help="Run this graph pass at any level. Repeatable. See docs/extending/passes.md."
+        ),
     ] = None,
     disabled: Annotated[
-        list[str] | None, Option("--disable-pass", metavar="NAME", help="Leave this pass out. Repeatable.")
+        list[str] | None, Option("--disable-pass", metavar="NAME", help="Leave this graph pass out. Repeatable.")
     ] = None,
     layouts: Annotated[
         list[str] | None,
-        Option("--layout", metavar="[NAME=]LAYOUT", help="Force channels_last, planar or blocked. Repeatable."),
+        Option(
+            "--layout",
+            metavar="[NAME=]LAYOUT",
+            help="Force `channels_last`, `planar` or `blocked` on all convolutions and pools. With a NAME, force "
+            "it only on that node, kernel or glob. Repeatable. See docs/explanation/layouts.md.",
+        ),
     ] = None,
     precisions: Annotated[
         list[str] | None,
-        Option("--precision", metavar="[NAME=]PRECISION", help="Force int16, int8, float32 or another. Repeatable."),
+        Option(
+            "--precision",
+            metavar="[NAME=]PRECISION",
+            help="Force a precision, such as `int16` or `float32`. With a NAME, force it only on that node, kernel "
+            "or glob. Strop does not check the error that this causes. Repeatable.",
+        ),
     ] = None,
-    dump: Annotated[Path | None, Option("--dump", metavar="DIR", help="Write the graph after each pass.")] = None,
+    dump: Annotated[
+        Path | None,
+        Option(
+            "--dump", metavar="DIR", help="Write the graph after each pass, and the kernels, into this folder as text."
+        ),
+    ] = None,
     plugins: Annotated[
         list[Path] | None,
-        Option("--plugin", metavar="FILE", help="Python with operators, templates, passes or strategies. Repeatable."),
+        Option(
+            "--plugin",
+            metavar="FILE",
+            help="Load operators, templates, passes and strategies from this Python file. Repeatable. See "
+            "docs/extending/README.md.",
+        ),
     ] = None,
-    target: Annotated[list[str] | None, Option("--target", metavar="NAME", help=_TARGET_HELP)] = None,
-    threads: Annotated[int | None, Option("--threads", help="Threads to use [default: the physical cores].")] = None,
-    exact: Annotated[bool, Option("--exact", help="Leave out algorithms that trade rounding error for speed.")] = False,
+    target: Annotated[
+        list[str] | None,
+        Option(
+            "--target",
+            metavar="NAME",
+            help="What to generate code for. The default, `native`, is the best that this processor runs. Give an "
+            "instruction set (`avx512`, `avx512-vnni`, `avx2`, `sse4`, `sse2`, `neon`), a processor, a triple "
+            "or a TVM string. For a GPU, give `opencl`, `vulkan` or `metal`, and add `:N` or `:NAME` to "
+            "choose one. `compile` and `explain` take any target, and `compile` takes several: `avx2,avx512`. "
+            "Other commands need one that the machine runs. See docs/reference/targets.md.",
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        Option(
+            "--threads",
+            metavar="N",
+            help="The number of threads. By default it is the number of physical cores that the process may use. "
+            "Each thread count has its own tuning records.",
+        ),
+    ] = None,
+    exact: Annotated[
+        bool,
+        Option(
+            "--exact",
+            help="Turn off Winograd convolution and Strassen multiplication, and keep the inputs of products with "
+            "few-bit weights in float32. The model is then slower, but closer to plain float32.",
+        ),
+    ] = False,
     tolerance: Annotated[
         str | None,
-        Option("--tolerance", metavar="ERROR", help="Trade this much error for speed, as a share of the output: 2e-3."),
+        Option(
+            "--tolerance",
+            metavar="ERROR",
+            help="Allow this much error in return for speed. `2e-3` or `0.2%` is a share of an output's largest "
+            "magnitude. `cosine=1e-4` and `top_class=0.01` use other metrics. It cannot be given with "
+            "--exact. See docs/explanation/precision.md.",
+        ),
     ] = None,
 ) -> ModelOptions:
     from strop.api.extensions.plugins import Parts, installed_plugins

@@ -20,7 +20,21 @@ def profile(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Time each kernel inside the running model. `tune --only` and `explain` take the names that it shows."""
+    """Time each kernel inside the running model.
+
+    A kernel is the code for one operator and the nodes that were fused into it. `tune --only` and `explain` take the
+    names that this command shows.
+
+    The column "Of limit" says how far a kernel is from the hardware's limit: 2.0x means that it could be at most twice
+    as fast.
+
+    With --json, the main keys are `total_s`, `sum_s` and `kernels`. Each kernel has `name`, `task`, `nodes`, `seconds`,
+    `gflops`, `executed_gflops`, `limit_s`, `tuned` and `precision`.
+
+    \b
+    Example:
+        strop profile zoo:resnet18 --time 2s
+    """
     from strop.cli.output import counted, print_json, print_table, say, say_open_dims, say_phases
     from strop.graph.describe import OPEN_MARK_NOTE
     from strop.report.tables import integer_rates, milliseconds, thread_range

@@ -11,11 +11,13 @@ from strop.cli import options as o
 
 def report(
     sources: o.SourceArguments,
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page to write, such as report.html.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The page to write, such as `report.html`.")],
     time: Annotated[
         str | None,
         Option(
-            "--time", metavar="DURATION", help="How long to run each model [default: 2s; 0.2s for each of several]."
+            "--time",
+            metavar="DURATION",
+            help="How long to run each model. The default is 2s for a single model, and 0.2s for each of several.",
         ),
     ] = None,
     inputs: o.Inputs = None,
@@ -27,7 +29,17 @@ def report(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Write one HTML page on latency, kernels, tasks and trials."""
+    """Write an HTML page on latency, kernels, tasks and trials.
+
+    The page is one file that needs no network. See docs/reference/report.md.
+
+    With --json, the keys include `path`, `models`, `kernels`, `tasks`, `trials`, `failed_trials`, `current_s` and
+    `floor_s`.
+
+    \b
+    Example:
+        strop report zoo:resnet18 -o report.html --time 2s
+    """
     from strop.cli.output import counted, exit_if_any_failed, print_json, say, say_open_dims
 
     seconds = None if time is None else o.parse_duration(time)

@@ -21,7 +21,13 @@ def run(
     inputs: o.Inputs = None,
     output: Annotated[
         Path | None,
-        Option("-o", "--output", metavar="PATH", help="Write the outputs as .npz; for a folder, into this folder."),
+        Option(
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="Write the outputs to this `.npz` file. For a folder of requests, name a new or empty folder. "
+            "Each request's outputs get that request's file name.",
+        ),
     ] = None,
     *,
     options: o.ModelOptions,
@@ -31,7 +37,17 @@ def run(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """Run a model once, on --inputs or else on seeded noise. Each request of a folder is run."""
+    """Run a model once, and summarise its outputs.
+
+    If --inputs names a folder, each request in it is run.
+
+    With --json, each of `outputs` has `name`, `shape` and `dtype`. For a folder, each of `requests` has a `name` and
+    such `outputs`.
+
+    \b
+    Example:
+        strop run resnet18.strop -o outputs.npz
+    """
     from strop.cli.output import print_json, print_table
     from strop.compiler.samples import request_files, write_arrays
     from strop.system.files import refuse_to_replace

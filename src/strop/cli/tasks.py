@@ -22,7 +22,15 @@ _NOT_SHOWN = ("function", "name", "definition", "precision")  # attributes that 
 
 def tasks(
     sources: o.SourceArguments,
-    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write a task file.")] = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="Write a task file, which `tune` takes in the place of the models. See docs/reference/formats.md.",
+        ),
+    ] = None,
     ops: o.Ops = None,
     inputs: o.Inputs = None,
     *,
@@ -32,7 +40,18 @@ def tasks(
     as_json: o.AsJson = False,
     verbose: o.Verbose = False,
 ) -> None:
-    """List the distinct tasks of any number of sources. They are the same for every target."""
+    """List the distinct operators that can be tuned.
+
+    A task is one operator with its shapes and attributes. Layers that are equal share one task, even across models.
+    Tasks are the same for every target.
+
+    With --json, each of `tasks` has `id`, `op`, `attributes`, `inputs`, `uses`, `models` and `variants`. The totals are
+    in `summary`.
+
+    \b
+    Example:
+        strop tasks zoo:resnet18 --ops conv -o tasks.json
+    """
     from strop.cli.output import exit_if_any_failed, print_json, say
     from strop.frontends.kinds import kind_of
     from strop.system.files import refuse_to_replace

@@ -28,37 +28,116 @@ _STOPS = {
 
 def tune(
     sources: o.SourceArguments,
-    time: Annotated[str | None, Option("--time", metavar="DURATION", help="Stop after this long: 90, 90s, 5m.")] = None,
-    trials: Annotated[int | None, Option("--trials", help="Stop after this many new trials.")] = None,
-    only: Annotated[
-        list[str] | None, Option("--only", metavar="NAME", help="A node, kernel, task or glob. Repeatable.")
+    time: Annotated[
+        str | None,
+        Option(
+            "--time", metavar="DURATION", help="Stop after this long, such as `90s` or `5m`. A bare number is seconds."
+        ),
     ] = None,
-    top: Annotated[int | None, Option("--top", metavar="N", help="Only the N slowest tasks.")] = None,
-    min_share: Annotated[str, Option("--min-share", metavar="SHARE", help="Only tasks that take, say, 2%.")] = "0",
+    trials: Annotated[
+        int | None, Option("--trials", metavar="N", help="Stop after this many new trials, counted over all tasks.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(
+            "--only",
+            metavar="NAME",
+            help="Tune only this node, kernel or task. A glob works too, and so do the first six characters of a "
+            "task's id. Repeatable.",
+        ),
+    ] = None,
+    top: Annotated[
+        int | None,
+        Option(
+            "--top",
+            metavar="N",
+            help="Tune only the N slowest tasks. A single model is profiled to find them. Several are ranked by "
+            "records and estimates.",
+        ),
+    ] = None,
+    min_share: Annotated[
+        str,
+        Option(
+            "--min-share",
+            metavar="SHARE",
+            help="Tune only the tasks that take at least this share of some model's time, such as `2%`.",
+        ),
+    ] = "0",
     ops: o.Ops = None,
-    skip_tuned: Annotated[bool, Option("--skip-tuned", help="Leave tasks that have trials alone.")] = False,
+    skip_tuned: Annotated[
+        bool, Option("--skip-tuned", help="Tune only the tasks for which `compile` would find no trial.")
+    ] = False,
     space: o.Space = "default",
     template: Annotated[
-        str | None, Option("--template", metavar="NAME", help="Try only this template's schedules.")
+        str | None,
+        Option(
+            "--template",
+            metavar="NAME",
+            help="Try only the schedules of this template, on the tasks that it applies to. A template is one "
+            "algorithm, such as `winograd`. See docs/reference/templates/README.md.",
+        ),
     ] = None,
-    tuner: Annotated[str, Option("--tuner", help="xgb, random, grid or a plugin's strategy.")] = "xgb",
-    no_transfer: Annotated[bool, Option("--no-transfer", help="Do not learn from other tasks' records.")] = False,
+    tuner: Annotated[
+        str,
+        Option(
+            "--tuner",
+            metavar="NAME",
+            help="How to choose the next schedule to try: `xgb` (a learned cost model), `random`, `grid`, or a "
+            "plugin's strategy.",
+        ),
+    ] = "xgb",
+    no_transfer: Annotated[
+        bool, Option("--no-transfer", help="Do not let the cost model learn from the records of other tasks.")
+    ] = False,
     early_stopping: Annotated[
-        int | None, Option("--early-stopping", metavar="N", help="Leave a variant after N trials with no gain.")
+        int | None,
+        Option(
+            "--early-stopping",
+            metavar="N",
+            help="Stop tuning a kernel after N trials in a row that gained less than 1%.",
+        ),
     ] = None,
-    number: Annotated[int, Option("--number", help="The least calls in a timing sample.")] = 1,
-    repeat: Annotated[int, Option("--repeat", help="Samples of each candidate.")] = 3,
-    min_repeat_ms: Annotated[float, Option("--min-repeat-ms", help="The least length of a sample.")] = 1.0,
-    timeout: Annotated[str, Option("--timeout", metavar="DURATION", help="When a candidate counts as hung.")] = "10s",
+    number: Annotated[
+        int, Option("--number", metavar="N", help="Call a candidate at least this many times in one timing sample.")
+    ] = 1,
+    repeat: Annotated[
+        int, Option("--repeat", metavar="N", help="Take this many timing samples of each candidate.")
+    ] = 3,
+    min_repeat_ms: Annotated[
+        float,
+        Option("--min-repeat-ms", metavar="MS", help="Make each timing sample last at least this many milliseconds."),
+    ] = 1.0,
+    timeout: Annotated[
+        str,
+        Option(
+            "--timeout",
+            metavar="DURATION",
+            help="Count a candidate as hung when it takes this much longer than its size explains.",
+        ),
+    ] = "10s",
     inputs: o.Inputs = None,
     device: o.Devices = None,
     cluster: Annotated[
-        str | None, Option("--cluster", metavar="ADDRESS", help="A Dask scheduler, tls://HOST:PORT; or local:N.")
+        str | None,
+        Option(
+            "--cluster",
+            metavar="ADDRESS",
+            help="Build and measure on a Dask cluster: `tls://HOST:PORT`. `local:N` starts N workers here, and "
+            "needs no set-up. See docs/reference/cluster.md.",
+        ),
     ] = None,
-    tls_ca: Annotated[Path | None, Option("--tls-ca", metavar="FILE", help="The cluster's authority.")] = None,
-    tls_cert: Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Your certificate for it.")] = None,
-    tls_key: Annotated[Path | None, Option("--tls-key", metavar="FILE", help="That certificate's key.")] = None,
-    insecure: Annotated[bool, Option("--insecure", help="Allow an unencrypted cluster beyond loopback.")] = False,
+    tls_ca: Annotated[
+        Path | None, Option("--tls-ca", metavar="FILE", help="The certificate of the cluster's authority.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, Option("--tls-cert", metavar="FILE", help="Your own certificate for the cluster.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, Option("--tls-key", metavar="FILE", help="The private key of your certificate.")
+    ] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Allow an unencrypted connection to a cluster on another machine.")
+    ] = False,
     *,
     options: o.ModelOptions,
     db: o.Db = None,
@@ -68,7 +147,20 @@ def tune(
 ) -> None:
     """Search for the fastest code for each operator.
 
-    Every trial is kept, so the same command carries on. With no budget, it stops when more would not pay.
+    Each distinct operator is a task, and one way to compute it is a schedule. A trial compiles one schedule, checks its
+    result and times it. Every trial is saved in the tuning database at once. So you can stop with Ctrl-C, and the same
+    command carries on later. Without --time or --trials, tuning stops when more would not pay. See
+    docs/explanation/tuning.md.
+
+    In a folder that `STROP_RECORD` has filled, each model is tuned for the requests, sizes and threads that were
+    recorded.
+
+    With --json, the main keys are `trials`, `seconds`, `stopped`, `spent_s`, `noise` and `models`. Each model has
+    `before_s`, `after_s` and `kernels`.
+
+    \b
+    Example:
+        strop tune zoo:resnet18 --time 60
     """
     from strop.cli.output import exit_if_any_failed, print_json, suggest_tolerance
     from strop.cli.progress import ProgressDisplay

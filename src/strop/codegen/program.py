@@ -91,11 +91,13 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]  # an open axis has its 
 class Accuracy(Struct, frozen=True):
     """The error that a model was allowed, and the precisions that it got.
 
-    basis: "tuned" if `tune` chose them, "default" if estimates did, or "forced" if the user did, with no tolerance.
-    error: what runs showed against float32, by the tolerance's metric; None if none was made.
-    samples: the number of real requests among those runs. With 0, they were all on noise.
-    precisions: by the name of its node, each product that is not in float32.
-    tuned_for: the tolerance that its plan was tuned for, which may be tighter; None if no such plan was used.
+    tolerance: The tolerance that it was compiled with, as text.
+    basis: Who chose the precisions. It is `"tuned"` for the tuner and `"default"` for estimates. It is `"forced"` if
+        you chose them and gave no tolerance.
+    error: The error that runs showed against float32, by the tolerance's metric. It is `None` if no run was made.
+    samples: The number of real requests among those runs. With 0, they were all on noise.
+    precisions: The precision of each product that is not in float32, by the name of its node.
+    tuned_for: The tolerance that its plan was tuned for, which may be tighter. It is `None` if no tuned plan was used.
     """
 
     tolerance: str | None

@@ -64,14 +64,19 @@ _METRICS: dict[str, Metric] = {
 
 @dataclass(frozen=True, init=False)
 class Tolerance:
-    """The error that a model's outputs may have, against those of float32. Give the same one to `tune` and `compile`.
+    """The error that a model's outputs may have, compared with float32. Give the same one to `tune` and `compile`.
 
-    limit: the most that the metric may give.
-    metric: "largest_error", as a share of an output's largest magnitude; "top_class", the share of rows whose top
-        class changes; "cosine", 1 minus the least cosine similarity of a row; or a function `(outputs, expected)` of
-        two lists of arrays, which returns one request's error.
-    name: under which plans for a function of your own are stored. By default it is the function's name.
-    average: whether the limit holds for the mean over the requests, as for "top_class", and not for each request.
+    Example:
+        model = strop.compile("zoo:tiny", tolerance=strop.Tolerance(1e-4, "cosine"))
+        print(model.accuracy.precisions)
+
+    limit: The largest error that is allowed.
+    metric: How error is measured. `"largest_error"` is a share of an output's largest magnitude. `"top_class"` is the
+        share of rows whose top class changes. `"cosine"` is 1 minus the least cosine similarity of any row. Or give a
+        function `(outputs, expected)`, which takes two lists of arrays and returns the error of one request.
+    name: The name under which plans for your own function are stored. By default it is the function's name.
+    average: Whether the limit applies to the mean over all requests, as it does for `"top_class"`. Otherwise it applies
+        to each request.
     """
 
     limit: float

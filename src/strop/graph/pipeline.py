@@ -93,14 +93,18 @@ BySite: TypeAlias = str | Mapping[str, str] | Iterable[tuple[str, str]] | None
 
 @dataclass(frozen=True, init=False)
 class Pipeline:
-    """How a model becomes kernels. Give the same one to `tune` and to `compile`.
+    """The passes that turn a model into kernels. Give the same one to `tune` and `compile`.
 
-    opt_level: as the argument of that name.
-    passes: to run whatever the level; each a pass, or the name of a built-in or plugin pass.
-    disabled: the names of passes to leave out.
-    dump: a folder for the graph after each pass, and for the kernels.
-    layouts: "channels_last", "planar" or "blocked"; for all heavy kernels, or by node, kernel or glob.
-    precisions: such as "int16", in the same way. It holds wherever there is such a kernel, whatever the error.
+    See docs/extending/passes.md for the built-in passes.
+
+    opt_level: The same as the argument `opt_level` of `strop.compile`.
+    passes: Passes to run at any level. Each is a `Pass`, or the name of a built-in pass or of a plugin's.
+    disabled: The names of passes to leave out.
+    dump: A folder into which to write the graph after each pass, and the kernels.
+    layouts: `"channels_last"`, `"planar"` or `"blocked"`, to force on all convolutions and pools. A dict forces one for
+        each node, kernel or glob that it names.
+    precisions: A precision such as `"int16"`, or a dict as for `layouts`. It is used wherever Strop has such a kernel,
+        whatever error it causes.
     """
 
     opt_level: int | None

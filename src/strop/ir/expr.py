@@ -24,6 +24,8 @@ UNBOUNDED = 1 << 62  # the bound of an index about which nothing is known
 
 
 class Expr(Struct, frozen=True, cache_hash=True):
+    """A scalar or a vector that a kernel computes. Arithmetic on expressions builds new ones."""
+
     dtype: DType
     lanes: int  # 1 for a scalar
 

@@ -206,14 +206,14 @@ def symbol(number: int) -> Dim:
 
 
 def least(first: Dim, second: Dim) -> Dim:
-    """Python's `min`, for dims."""
+    """Return the smaller of two sizes. Unlike Python's `min`, it works on open sizes."""
     if surely(first <= second):
         return first
     return second if surely(second <= first) else _function("min", *sorted((first, second), key=str))
 
 
 def greatest(first: Dim, second: Dim) -> Dim:
-    """Python's `max`, for dims."""
+    """Return the larger of two sizes. Unlike Python's `max`, it works on open sizes."""
     if surely(first >= second):
         return first
     return second if surely(second >= first) else _function("max", *sorted((first, second), key=str))
@@ -292,17 +292,17 @@ def _degree(monomial: Monomial) -> tuple[int, list[str]]:
 
 
 def surely(condition: bool) -> bool:
-    """Whether a comparison of dims holds in every run."""
+    """Return whether a comparison of sizes holds in every run, as in `surely(rows >= 4)`."""
     return not isinstance(condition, Condition) and bool(condition)
 
 
 def maybe(condition: bool) -> bool:
-    """Whether a comparison of dims can hold. For numbers, this and `surely` are the comparison itself."""
+    """Return whether a comparison of sizes holds in some run. For numbers, that is the comparison itself."""
     return isinstance(condition, Condition) or bool(condition)
 
 
 def equals(left: Dim, right: Dim) -> bool:
-    """Compare two dims' values, where `==` compares their formulas."""
+    """Compare the values of two sizes. For open sizes, `==` would compare their formulas instead."""
     gap = left - right
     if not isinstance(gap, Size):
         return gap == 0
@@ -409,6 +409,7 @@ def _is_never_negative(number: Real | Dim | float) -> bool:
 
 
 def is_open(dim: object) -> bool:
+    """Return whether a size is known only when the model runs."""
     return isinstance(dim, Size)
 
 

@@ -18,6 +18,8 @@ _NOT_ARITHMETIC = frozenset({"select", "cast", "and", "or", "not"})
 
 @dataclass(frozen=True)
 class Custom(Op):
+    """An operator that was defined with `strop.extend.operator`."""
+
     kind: ClassVar[str] = "custom"
 
     name: str

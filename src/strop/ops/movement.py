@@ -40,6 +40,8 @@ class Movement(Op, ABC):
 
 @dataclass(frozen=True)
 class Reshape(Movement):
+    """The same elements in the same order, with another shape."""
+
     kind: ClassVar[str] = "reshape"
 
     shape: Shape
@@ -60,6 +62,8 @@ class Reshape(Movement):
 
 @dataclass(frozen=True)
 class Transpose(Movement):
+    """The same elements with the axes in another order."""
+
     kind: ClassVar[str] = "transpose"
 
     order: Shape  # the input axis that each output axis takes
@@ -139,6 +143,8 @@ class Expand(Movement):
 
 @dataclass(frozen=True)
 class Concat(Op):
+    """The inputs joined along one axis."""
+
     kind: ClassVar[str] = "concat"
 
     axis: int

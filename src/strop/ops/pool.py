@@ -54,7 +54,7 @@ class Pool(Windowed, ABC):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """A window that holds a NaN gives NaN."""
+    """The largest element of each window. A window that holds a NaN gives NaN."""
 
     kind: ClassVar[str] = "max_pool"
     reducer: ClassVar[Reducer] = "max_or_nan"
@@ -100,6 +100,8 @@ class SumPool(Pool):
 
 @dataclass(frozen=True)
 class AveragePool(Pool):
+    """The mean of each window. With `count_pads`, the padding counts as zeros."""
+
     kind: ClassVar[str] = "average_pool"
     reducer: ClassVar[Reducer] = "sum"
 

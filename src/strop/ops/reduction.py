@@ -108,4 +108,6 @@ class AnySoftmax(Op):
 
 @dataclass(frozen=True)
 class Softmax(AnySoftmax):
+    """The exponential of each element, divided by the sum of those in its row."""
+
     kind: ClassVar[str] = "softmax"

@@ -23,26 +23,35 @@ class Measurement(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 class Trial(Struct, frozen=True, gc=False):  # read by the thousand, and part of no cycle
-    """One schedule of one variant, built, verified and timed on one device."""
+    """One schedule of one kernel that was built, checked and timed on one device.
+
+    The fields are those of an exported line. See docs/reference/formats.md.
+
+    code: A hash of the generated code.
+    generator: A hash of the compiler that last produced that code.
+    cost_s: The tuning time that the trial took.
+    error: Its error, as a share of the output's largest magnitude.
+    detail: Why it failed, if it did.
+    """
 
     task: str
     variant: str
     device: Device
     schedule: Json
     status: Status
-    code: str  # a hash of the generated code
-    generator: str  # a hash of the compiler that last produced that code
+    code: str
+    generator: str
     at: float
-    cost_s: float = 0.0  # of tuning time
-    error: float = 0.0  # as a share of the output's largest magnitude
-    detail: str = ""  # why it failed
+    cost_s: float = 0.0
+    error: float = 0.0
+    detail: str = ""
     measurements: tuple[Measurement, ...] = ()
 
     @property
     def seconds(self) -> float | None:
-        """The fastest plausible measurement; None if there is none, as for a failed trial.
+        """The fastest plausible measurement, or `None` for a trial that has none, such as a failed one.
 
-        For an open variant, each is the mean over the sizes at which a round timed it.
+        With open sizes, a measurement is the mean over the sizes at which it was timed.
         """
         return min((measurement.seconds for measurement in plausible_measurements(self)), default=None)
 
@@ -86,7 +95,14 @@ class Tolerated(Struct, frozen=True, omit_defaults=True):
 
 
 class StoredPlan(Struct, frozen=True):
-    """The schedules with which a whole model was checked and timed."""
+    """The schedules with which a whole model was checked and timed.
+
+    model: A hash that identifies the model.
+    exact: Whether it was tuned with `exact`.
+    at: When it was stored, as a Unix time.
+    seconds: The latency of the whole model.
+    tolerated: `None`, unless it was tuned for a tolerance. Then it has `limit`, `measure`, `error` and `samples`.
+    """
 
     model: str  # a hash of its kernels and weights; then any tolerance, so that no earlier release finds the plan
     exact: bool

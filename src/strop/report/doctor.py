@@ -47,7 +47,14 @@ class DeviceCheck(Struct, frozen=True):
 
 
 class Diagnosis(Struct, frozen=True):
-    ok: bool  # no finding is an error
+    """What `strop.doctor` found.
+
+    ok: Whether no finding is an error.
+    installation: The findings about the installed software. Each has a `name`, a `value`, a `status` and a `remedy`.
+    devices: The findings about each machine.
+    """
+
+    ok: bool
     installation: tuple[Finding, ...]
     devices: tuple[DeviceCheck, ...]
 

@@ -64,13 +64,31 @@ class KernelSymbol(Struct, frozen=True):
 
 
 class KernelExplanation(Struct, frozen=True):
+    """How one kernel works, from `strop.explain` with a name.
+
+    nodes: The nodes of the model whose work it does.
+    basis: Why this schedule is used.
+    default: The schedule that it would have without tuning.
+    runners_up: The schedules that came closest in trials.
+    space: The number of schedules that the tuner can choose from.
+    loops: Its loops in full, with addresses and temporary values.
+    sketch: Its loops alone, with one line for the work of each.
+    llvm, asm: Its LLVM IR and its assembly, on a CPU.
+    shader: Its source code, on a GPU.
+    symbols: Its open sizes. If it has any, each time is a mean over their expected values.
+    open_dims: The open dimensions of the model.
+    instructions: The instructions with which it multiplies narrow numbers, such as `"vpdpbusd"`.
+    precision: Its precision, if it does not compute in the model's own types.
+    threads: The number of threads that it may use, at each of the sizes at which it is judged.
+    """
+
     name: str
     nodes: tuple[str, ...]
     task: str
     description: str
     variant: str
     device: Device
-    basis: str  # why this schedule is used
+    basis: str
     schedule: str
     seconds: float | None
     algorithm: str
@@ -80,16 +98,16 @@ class KernelExplanation(Struct, frozen=True):
     runners_up: tuple[Alternative, ...]
     trials: int
     space: int
-    loops: str  # with addresses and temporaries
+    loops: str
     llvm: str
     asm: str
-    shader: str = ""  # for a GPU, in the place of those two
-    sketch: str = ""  # the loops alone, with a line for the work of each
-    symbols: tuple[KernelSymbol, ...] = ()  # with any, each time is a mean over their expected values
-    open_dims: tuple[OpenDim, ...] = ()  # of the model
-    instructions: tuple[str, ...] = ()  # with which it multiplies narrow numbers, such as "vpdpbusd"
-    precision: KernelPrecision | None = None  # if it does not compute in the model's own types
-    threads: tuple[int, ...] = ()  # that a processor may use for it, at each of the sizes by which it is judged
+    shader: str = ""
+    sketch: str = ""
+    symbols: tuple[KernelSymbol, ...] = ()
+    open_dims: tuple[OpenDim, ...] = ()
+    instructions: tuple[str, ...] = ()
+    precision: KernelPrecision | None = None
+    threads: tuple[int, ...] = ()
 
 
 class Change(Struct, frozen=True):
@@ -102,19 +120,31 @@ class Change(Struct, frozen=True):
 
 
 class ModelExplanation(Struct, frozen=True):
+    """What tuning changed in a model, from `strop.explain` without a name.
+
+    changed: The kernels whose schedule is not the default.
+    unchanged: The number of kernels that keep their default, for each reason.
+    templates: The number of kernels that use each template, before and after tuning.
+    layouts: The number of kernels that write each layout.
+    copies: The kernels that only move data.
+    weight_bytes: The size of the weights in the model.
+    default_packed_bytes, packed_bytes: Their size once rearranged for the kernels, before and after tuning.
+    relaid: The kernels whose layout the search has changed.
+    """
+
     model: str
     device: Device
     nodes: int
     kernels: int
     changed: tuple[Change, ...]
-    unchanged: dict[str, int]  # kernels, by the reason that they keep their default
-    templates: dict[str, tuple[int, int]]  # kernels that use each: by default, and now
-    layouts: dict[str, int]  # kernels, by the layout that they write
-    copies: tuple[str, ...]  # kernels that only move data
-    weight_bytes: int  # in the model
+    unchanged: dict[str, int]
+    templates: dict[str, tuple[int, int]]
+    layouts: dict[str, int]
+    copies: tuple[str, ...]
+    weight_bytes: int
     default_packed_bytes: int
     packed_bytes: int
-    relaid: dict[str, str] = {}  # the kernels whose layout the search has changed
+    relaid: dict[str, str] = {}
     open_dims: tuple[OpenDim, ...] = ()
     accuracy: Accuracy | None = None
     precisions: tuple[KernelPrecision, ...] = ()

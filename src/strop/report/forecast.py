@@ -57,21 +57,33 @@ class Stalled(Struct, frozen=True):
 
 
 class Forecast(Struct, frozen=True):
-    """Latencies are summed over the models."""
+    """What `strop.forecast` predicts. Latencies are summed over the models.
+
+    trials: The number of trials so far.
+    current_s: The latency with the trials so far. With open sizes, it is the mean over the expected requests.
+    floor_s: The latency of the cheapest algorithms at the machine's peak rates.
+    budgets: For each budget, the expected latency and an 80% interval.
+    recommended_s: How long to tune for. It is 0 if more tuning would not pay.
+    recommended_trials: About how many trials fit into that time.
+    failures: The sources that could not be read.
+    open_dims: The open dimensions of each model that has any.
+    phases: The present speeds of each language model.
+    trade_offs: What each tolerance would gain, for each model that a tolerance could make faster.
+    """
 
     device: Device
     trials: int
     current_s: float
     floor_s: float
     budgets: tuple[Budget, ...]
-    recommended_s: float  # 0 if more tuning would not pay
+    recommended_s: float
     advice: str
     stalled: tuple[Stalled, ...]
     failures: tuple[Failure, ...]
-    recommended_trials: int = 0  # about as many as `recommended_s` has time for
-    open_dims: dict[str, tuple[OpenDim, ...]] = {}  # of each model that has any; its latency is the mean over them
-    phases: dict[str, tuple[PhaseSpeed, ...]] = {}  # today's speeds of each language model
-    trade_offs: tuple[TradeOff, ...] = ()  # of each model that a tolerance could make faster
+    recommended_trials: int = 0
+    open_dims: dict[str, tuple[OpenDim, ...]] = {}
+    phases: dict[str, tuple[PhaseSpeed, ...]] = {}
+    trade_offs: tuple[TradeOff, ...] = ()
 
 
 def forecast_sources(

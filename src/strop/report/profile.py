@@ -62,17 +62,25 @@ class RequestTime(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
-    """With open sizes, every time is the mean over the `requests`."""
+    """What `strop.profile` measured. With open sizes, every time is the mean over the `requests`.
+
+    total_s: The time of a whole call to `run`, measured with no clock between the kernels.
+    sum_s: The sum of the kernels' times.
+    peaks: The machine's peak rates.
+    kernels: The time and the rate of each kernel. The slowest comes first.
+    requests: With open sizes, the requests that were timed. The smallest comes first.
+    phases: A language model's speed on prompts and on single steps.
+    """
 
     model: str
     device: Device
-    total_s: float  # of a whole call to `run`, timed with no clock between its kernels
-    sum_s: float  # of the kernels
+    total_s: float
+    sum_s: float
     peaks: Peaks
-    kernels: tuple[KernelProfile, ...]  # the slowest first
+    kernels: tuple[KernelProfile, ...]
     open_dims: tuple[OpenDim, ...] = ()
-    requests: tuple[RequestTime, ...] = ()  # if there are open dimensions; the smallest first
-    phases: tuple[PhaseSpeed, ...] = ()  # of a language model
+    requests: tuple[RequestTime, ...] = ()
+    phases: tuple[PhaseSpeed, ...] = ()
 
 
 def profile_model(

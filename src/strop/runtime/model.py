@@ -36,7 +36,15 @@ _LARGE_BYTES = 32 << 20  # of weights; to read so many takes longer than to give
 
 
 class Model:
-    """Made by `strop.compile` and `strop.load`. It may be used from several threads and, on a CPU, after a fork."""
+    """A compiled model, from `strop.compile` or `strop.load`. It runs as an ONNX Runtime session does.
+
+    Several threads may run it at once. A run is one native call that releases the GIL, and has its own activations and
+    worker threads. The workers go to sleep within a millisecond after a run. On a CPU, the model also works in a forked
+    child.
+
+    You can pickle a model, for example to give it to a process pool. The copy has its own weights and threads. A pickle
+    is only for the same version of Strop, so use `save` to keep a model.
+    """
 
     _sources: Sequence[PathLike] = ()  # the ONNX file and its external data, which saving must not replace
     _left_out: Sequence[str] = ()  # the other targets of the file that it was loaded from
@@ -61,24 +69,26 @@ class Model:
 
     @property
     def threads(self) -> int:
+        """The number of threads that a run may use."""
         return self._threads
 
     @property
     def target(self) -> str:
-        """The name of the target whose code runs. It has extensions, as in `avx512-vnni`, only if that needs them."""
+        """The target whose code runs. The name has extensions, as in `avx512-vnni`, only if the code needs them."""
         return self._back_end.target.full_name
 
     @property
     def targets(self) -> tuple[str, ...]:
-        """The targets that saving and pickling keep, the best first. A model from `strop.load` has only one."""
+        """The targets that saving and pickling keep, with the best first. A loaded model has only one."""
         return names_of([program.manifest for program in self._programs])
 
     @property
     def accuracy(self) -> Accuracy | None:
-        """The tolerance that it was compiled with, and its precisions. None if it had neither."""
+        """The tolerance and the precisions that it was compiled with, or `None` if it has neither."""
         return self._signature.accuracy
 
     def get_inputs(self) -> list[TensorInfo]:
+        """Describe each input. An open dimension appears as its name, or as `None`."""
         tensors = (described(name, self._input_shapes[name], tensor) for name, tensor in self._inputs.items())
         return list(as_declared(tensors, self._signature.structured_inputs).values())
 
@@ -87,15 +97,17 @@ class Model:
         return self._program.manifest.input_shapes()
 
     def get_outputs(self) -> list[TensorInfo]:
+        """Describe each output."""
         shapes = self._program.manifest.output_shapes()
         tensors = (described(name, shapes[name], tensor) for name, tensor in self._outputs.items())
         outputs = as_declared(tensors, self._signature.structured_outputs)
         return [outputs[name] for name in self._signature.outputs or outputs]
 
     def seed(self, seed: int | None) -> None:
-        """Restart the model's random numbers, so that after equal seeds the same runs draw the same ones.
+        """Restart the model's random numbers. After the same seed, the same runs draw the same numbers.
 
-        seed: from 0 to 2**64 - 1. With `None` the system picks one, as it does when a model is loaded or unpickled.
+        seed: A number from 0 to `2**64 - 1`. With `None` the system picks one, as it does when a model is loaded or
+            unpickled.
         """
         if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed <= UINT64.max):
             raise InputError(f"{seed!r} cannot be a seed. Give a whole number from 0 to 2**64 - 1.")
@@ -119,12 +131,21 @@ class Model:
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
     ) -> list[Array]:
-        """Compute the named outputs, or with `None` all of them. The arrays returned are the caller's own.
+        """Run the model, and return a list of new arrays that belong to you.
 
-        A sequence is a list of arrays, and an empty optional is None.
+        Inputs and outputs have the types that the model declares, float16 included. A sequence is a list of arrays, and
+        an empty optional is `None`. Ctrl-C stops a run.
 
-        run_options: any object with a `terminate` attribute, such as ONNX Runtime's `RunOptions`. If that is true, or
-            another thread sets it during the run, `StoppedError` is raised.
+        output_names: The outputs to return, or `None` for all of them.
+        input_feed: A NumPy array or a PyTorch tensor for each input's name, with any strides. Names, shapes and types
+            are checked. A scalar input also takes the shape `[1]`. A weight that the model lists as an input is
+            compiled in, and cannot be fed. An input that `outputs` has cut off is ignored.
+        run_options: Any object with a `terminate` attribute, such as ONNX Runtime's `RunOptions`. If that is true, or
+            another thread sets it during the run, the run raises `StoppedError`.
+
+        When you drop an output of 32 MiB or more and all its views, the model keeps that memory for the next run. It
+        keeps at most one block for each output. The caches of a language model share one such block, whatever their
+        size.
         """
         if not output_names:
             if not self._signature.outputs:
@@ -147,12 +168,15 @@ class Model:
     def new_state(
         self, pairs: Pairs | None = None, *, initial: Mapping[str, ArrayLike] | None = None, room: int | None = None
     ) -> State:
-        """Return an empty `State`, whose `run` feeds some outputs of each run to the next one.
+        """Return an empty `State`, which feeds some outputs of each run to the next run.
 
-        pairs: for inputs with unusual names, the output that replaces each. The usual pairs, such as
-            `past_key_values.0.key` and `present.0.key`, are added. Pair an input with None to give it yourself.
-        initial: the first values of some of those inputs. The others start empty, or as zeros.
-        room: the number of positions to set memory aside for. A state may grow beyond it.
+        See docs/explanation/language.md.
+
+        pairs: For each input with an unusual name, the output that replaces it. Usual pairs, such as
+            `past_key_values.0.key` and `present.0.key`, are found without it. Pair an input with `None` to feed it
+            yourself.
+        initial: The first values of some of those inputs. The others start empty, or as zeros.
+        room: The number of positions to set memory aside for. The state may grow beyond it.
         """
         if room is not None and not (isinstance(room, numbers.Integral) and 1 <= room <= LARGEST_SYMBOL):
             raise InputError(f"room must be a whole number of positions from 1 to {LARGEST_SYMBOL:,}, not {room!r}.")
@@ -209,13 +233,18 @@ def as_declared(tensors: Iterable[TensorInfo], entries: Iterable[Structured]) ->
 
 
 def load(path: PathLike, *, threads: int | None = None, target: Targets = None) -> Model:
-    """Load a `.strop` file. It holds native code, so trust it as you would a program.
+    """Load a model from a `.strop` file. The file holds native code, so trust it as you would a program.
 
-    Of several targets, it reads and keeps only the best that this machine runs.
+    If the file has several targets, only the best one that this machine runs is read.
 
-    threads: by default those that it was compiled for, as far as this machine has them.
-    target: the one to take, or those to choose from. For a GPU it may name the device, such as `opencl:1`; by default
-        that is one like the device that the model was compiled for.
+    Example:
+        model = strop.load("tiny.strop")
+        print([(x.name, x.shape) for x in model.get_inputs()])
+
+    threads: The number of threads. By default it is the number that the model was compiled for, as far as this machine
+        has them.
+    target: The target to take, or a list to choose from. For a GPU it may name the device, such as `"opencl:1"`. By
+        default Strop takes a GPU like the one that the model was compiled for.
     """
     with open_programs(path) as stored:
         program = best_here(stored.manifests, stored.read, target, stored.name)

@@ -46,9 +46,9 @@ class _Contents(NamedTuple):
 
 
 class State:
-    """What a model carries from run to run: the cache of a language model, or the memory of a streaming one.
+    """What a model carries from run to run: the cache of a language model, or the memory of a streaming model.
 
-    Made by `Model.new_state`. A call that fails leaves it as it was. Calls from several threads take turns.
+    `Model.new_state` makes one. A call that fails leaves the state as it was. Calls from several threads take turns.
     """
 
     def __init__(self, model: _Model, plan: StatePlan, initial: Mapping[str, ArrayLike], room: int) -> None:
@@ -99,12 +99,12 @@ class State:
         *,
         last_only: bool = False,
     ) -> list[Array]:
-        """As `Model.run`, but without the inputs and the outputs that the state keeps.
+        """Run the model as `Model.run` does, but without the inputs and outputs that the state keeps.
 
-        It supplies `attention_mask`, `position_ids`, `cache_position` and `use_cache_branch` if they are left out.
-        A mask that is given covers the positions that the state holds, and then the new ones.
+        The state supplies `attention_mask`, `position_ids`, `cache_position` and `use_cache_branch` if you leave them
+        out. A mask of your own must cover the positions that the state holds, and then the new ones.
 
-        last_only: return only the last new position of outputs such as the logits. Its axis stays, with size 1.
+        last_only: Return only the last new position of outputs such as the logits. Its axis stays, with size 1.
         """
         names = self._checked_names(output_names) if output_names else self._results
         if type(input_feed) is not dict or not self._kept_inputs.isdisjoint(input_feed):
@@ -138,14 +138,14 @@ class State:
         return [outputs[name] for name in names]
 
     def reset(self) -> None:
-        """Make it as it was when it was made. It keeps its memory, and the next run may bring another batch size."""
+        """Go back to the first values. The state keeps its memory, and the next run may have another batch size."""
         with self._lock:
             self._contents = None
             if len(self._initial) == len(self._plan.pairs):
                 self._contents = self._first_contents({})
 
     def truncate(self, length: int) -> None:
-        """Forget all but the first `length` positions. That copies nothing, but each kept tensor must be a cache."""
+        """Forget all but the first `length` positions. Nothing is copied. Every kept tensor must be a cache."""
         with self._lock:
             if not isinstance(length, numbers.Integral) or not 0 <= length <= self.length:
                 raise InputError(f"the state cannot be cut to {length!r}. Give a whole number from 0 to {self.length}.")
@@ -164,7 +164,7 @@ class State:
             self._contents = contents._replace(length=int(length), tensors=tensors, rows=rows, mask=mask)
 
     def fork(self) -> "State":
-        """Return a state that holds the same, and goes its own way from here. The caches are copied."""
+        """Return an independent copy of the state. The caches are copied too."""
         twin = object.__new__(State)
         with self._lock:
             vars(twin).update(vars(self), _lock=threading.Lock())

@@ -11,17 +11,23 @@ _ONNX_TYPES = {"float32": "float", "float64": "double"}
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of a model."""
+    """An input or output of a model.
+
+    shape: Its sizes. An open dimension appears as its name, or as `None`.
+    dtype: Its element type, as NumPy names it.
+    is_sequence: Whether it is a list of arrays. `shape` is then what the model declares for each of them.
+    is_optional: Whether it may be `None`.
+    """
 
     name: str
-    shape: list[Any]  # sizes; an open dimension has its name, or None
-    dtype: str  # as NumPy names it
-    is_sequence: bool = False  # if so, it is a list of arrays, and `shape` is what the model declares of each
-    is_optional: bool = False  # if so, it may be None
+    shape: list[Any]
+    dtype: str
+    is_sequence: bool = False
+    is_optional: bool = False
 
     @property
     def type(self) -> str:
-        """As ONNX Runtime names it."""
+        """Its type as ONNX Runtime names it, such as `tensor(float)`."""
         name = f"tensor({_ONNX_TYPES.get(self.dtype, self.dtype)})"
         name = f"seq({name})" if self.is_sequence else name
         return f"optional({name})" if self.is_optional else name

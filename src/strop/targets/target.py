@@ -16,10 +16,10 @@ MIB = 1 << 20
 
 
 class Device(Struct, frozen=True):
-    """What a trial ran on. Timings compare only within one device.
+    """What a trial ran on. Times can be compared only within one device.
 
-    `target` has extensions, as in `avx512-vnni`, only for products of integers or of narrow floats. No other task is
-    faster with them.
+    target: The instruction set. It has extensions, as in `avx512-vnni`, only for products of integers or of narrow
+        floats, because they make no other task faster.
     """
 
     processor: str

@@ -179,6 +179,8 @@ def knob(
 
 @dataclass(frozen=True)
 class Template(ABC):
+    """The base class of an algorithm. Its fields are knobs, and an instance with their values is a schedule."""
+
     template: ClassVar[str]
     is_exact: ClassVar[bool] = True  # False for an algorithm that trades rounding error for speed
     can_be_default: ClassVar[bool] = True  # False for one whose small gain has to be measured to be worth its memory

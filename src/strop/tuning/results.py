@@ -15,13 +15,20 @@ Stop: TypeAlias = Literal["time", "trials", "converged", "exhausted", "early_sto
 
 
 class Progress(Struct, frozen=True):
+    """How far `strop.tune` has come. Its `progress` function is called with one.
+
+    subject: The model or task that is being worked on.
+    remaining_s: The time that is left. It is `None` after Ctrl-C, and while sources are read with no time budget.
+    before_s, best_s: The time before tuning and the best time since, summed over the kernels that have been timed.
+    """
+
     stage: Stage
-    subject: str  # the model or task in hand
+    subject: str
     elapsed_s: float
-    remaining_s: float | None  # None while the sources are read with no time budget, and after Ctrl-C
+    remaining_s: float | None
     trials: int
     failed: int
-    before_s: float  # summed over the kernels that have been timed so far
+    before_s: float
     best_s: float
 
 
@@ -79,18 +86,34 @@ class Noise(Struct, frozen=True):
 
 
 class TuneResult(Struct, frozen=True):
+    """What `strop.tune` did.
+
+    failed: The number of failed trials, for each kind of failure.
+    tasks: The number of tasks that were selected.
+    untried_tasks: How many of those the budget did not reach.
+    spent_s: The time spent on each activity.
+    stopped: Why tuning stopped.
+    advice: What to change, if trials were slow.
+    models: For each model, its latency before and after (`before_s`, `after_s`) and its `kernels`.
+    unusable: The number of workloads in AutoTVM logs that could not be used, for each reason.
+    failures: The sources that could not be read.
+    other_trials: How many of the `trials` belong to no model's `kernels`. They tried strips, or layouts that were not
+        kept.
+    other_devices: The same device with other thread counts, if recorded sessions used several.
+    """
+
     device: Device
     trials: int
-    failed: dict[str, int]  # by status
-    tasks: int  # that were selected
-    untried_tasks: int  # of those, the ones that the budget did not reach
+    failed: dict[str, int]
+    tasks: int
+    untried_tasks: int
     seconds: float
-    spent_s: dict[str, float]  # by activity
+    spent_s: dict[str, float]
     stopped: Stop
-    advice: str  # what to change, if trials were slow
+    advice: str
     models: tuple[ModelResult, ...]
-    unusable: dict[str, int]  # workloads of AutoTVM logs, by reason
-    failures: tuple[Failure, ...]  # sources that could not be read
+    unusable: dict[str, int]
+    failures: tuple[Failure, ...]
     noise: Noise = Noise()
-    other_trials: int = 0  # of `trials`, those in no model's `kernels`: of strips, and of layouts that were not kept
-    other_devices: tuple[Device, ...] = ()  # the same with other thread counts, if recorded sessions used several
+    other_trials: int = 0
+    other_devices: tuple[Device, ...] = ()

@@ -16,10 +16,15 @@ from strop.templates.template import Override, Template, knob_fields
 
 @dataclass(frozen=True)
 class Knobs:
-    """Values for some knobs of one template: `Knobs("direct", tasks="conv1", add={"pixel_block": [96, 160]})`.
+    """Your own values for some knobs of one template, to give to `strop.tune` as `knobs`.
 
-    tasks: nodes, kernels, task ids or globs, as for `only`; by default every task.
-    set: by knob, a list of values in the place of its own. add: beside its own.
+    `Knobs("direct", tasks="conv1", add={"pixel_block": [96, 160]})` adds two values for one layer. See
+    docs/extending/knobs.md.
+
+    template: The template, or its name.
+    tasks: The nodes, kernels, task ids or globs that get the values. By default every task does.
+    set: For each knob, the values to search instead of its own.
+    add: For each knob, the values to search beside its own.
     """
 
     template: str | type[Template]

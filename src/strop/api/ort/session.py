@@ -119,16 +119,19 @@ class Session:
 
 
 class InferenceSession(Session):
-    """ONNX Runtime's class of this name, with the model compiled by Strop from the tuning database.
+    """A replacement for ONNX Runtime's class of the same name. It has the same methods, and runs Strop's code.
 
-    `onnxruntime.InferenceSession = strop.InferenceSession` makes every package that is imported afterwards use it.
-    With STROP_RECORD=FOLDER in the environment, it records its model and some requests there, for `strop tune FOLDER`.
-    STROP_TOLERANCE=2e-3, or the options' config entry "strop.tolerance", trades that much error for speed.
+    After `onnxruntime.InferenceSession = strop.InferenceSession`, every package that you import uses it. See
+    docs/reference/onnxruntime.md for what it honours, ignores and refuses.
 
-    path_or_bytes: an ONNX model.
-    sess_options: Strop's `SessionOptions` or ONNX Runtime's. The threads and free dimension overrides take effect.
-    providers: names, or pairs of a name and options. If there are any, "CPUExecutionProvider" must be one.
-    provider_options, kwargs: ignored.
+    With `STROP_RECORD=FOLDER` in the environment, it saves its model and some requests there, for `strop tune FOLDER`.
+    `STROP_TOLERANCE=2e-3` allows that much error in return for speed. So does the config entry `"strop.tolerance"` in
+    the options.
+
+    path_or_bytes: An ONNX model.
+    sess_options: A `SessionOptions`, Strop's or ONNX Runtime's. Its threads and free dimension overrides take effect.
+    providers: Names, or pairs of a name and options. If you give any, `"CPUExecutionProvider"` must be among them.
+    provider_options, kwargs: These are ignored.
     """
 
     def __init__(

@@ -97,12 +97,13 @@ def graph_pass(
     level: int | None = None,
     handles_open_sizes: bool = False,
 ) -> Pass | Callable[[Callable[[Graph], Graph]], Pass]:
-    """Make a pass of a function from `Graph` to `Graph`.
+    """Turn a function from `Graph` to `Graph` into a pass. Use it as a decorator. See docs/extending/passes.md.
 
-    name: by default the function's.
-    before, after: another pass's name. With neither, it runs last, just before fusion.
-    level: as a plugin, it runs unasked from this optimisation level. With None, only when a pipeline names it.
-    handles_open_sizes: whether it takes shapes with sizes that are known only at run time. If not, a model with open
+    name: The name of the pass. By default it is the function's.
+    before, after: The name of another pass. With neither, the pass runs last, just before fusion.
+    level: When the pass is given as a plugin, it runs at this optimisation level and above. With `None`, it runs only
+        when a pipeline names it.
+    handles_open_sizes: Whether it can take sizes that are known only when the model runs. If not, a model with open
         dimensions is compiled for each shape, and the pass sees only numbers.
     """
 

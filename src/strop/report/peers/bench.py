@@ -96,25 +96,40 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `strop.bench` measured.
+
+    timings: The times of each engine. Strop's come first.
+    matches: For each other engine, Strop's speedup and the difference between their outputs.
+    refusals: The engines that could not run the model.
+    device: The machine that was measured, or `None` for this one.
+    open_dims: The open dimensions. If there are any, the runs had different requests.
+    budget: The error that is allowed. A quantised model is allowed more.
+    is_generation: Whether it is a language model. A run is then the mean of its prompts and steps, after warming up.
+    metric: The metric of `budget`, and of the `error` of each match.
+    """
+
     threads: int
     rounds: int
-    timings: tuple[Timing, ...]  # compiled models first
+    timings: tuple[Timing, ...]
     matches: tuple[PeerResult, ...]
     refusals: tuple[Refusal, ...]
-    device: Device | None = None  # if not this machine
-    open_dims: tuple[OpenDim, ...] = ()  # if there are any, the runs had different requests
-    budget: float = BUDGET  # the error that is allowed; more for a quantised model
-    is_generation: bool = False  # then a run is the mean of a language model's prompts and steps, after warming up
-    metric: str = DEFAULT_TOLERANCE.measure  # of the `budget`, and of each match's `error`
+    device: Device | None = None
+    open_dims: tuple[OpenDim, ...] = ()
+    budget: float = BUDGET
+    is_generation: bool = False
+    metric: str = DEFAULT_TOLERANCE.measure
 
     @property
     def within_budget(self) -> bool:
+        """Whether the outputs agree well enough. If not, `strop bench` exits with status 1."""
         return all(match.within_budget for match in self.matches)
 
     def timing(self, name: str = STROP) -> Timing | None:
+        """Return the times of one engine, by default Strop's."""
         return next((timing for timing in self.timings if timing.name == name), None)
 
     def match(self, peer: str, name: str = STROP) -> PeerResult | None:
+        """Return the comparison with one other engine."""
         return next((match for match in self.matches if (match.name, match.peer) == (name, peer)), None)
 
 

@@ -15,6 +15,8 @@ _PANEL_REGISTERS = 2  # for the panel's vectors, so that one loads while the oth
 
 
 class RegisterTile(NamedTuple):
+    """The block of a product whose sums stay in registers: so many rows by so many vectors of columns."""
+
     rows: int
     vectors: int
 

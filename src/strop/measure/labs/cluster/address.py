@@ -18,10 +18,12 @@ _DEFAULT_PORT = 8786
 
 @dataclass(frozen=True)
 class Cluster:
-    """A Dask scheduler at `tls://HOST:PORT`, or `local:N` for a cluster of N workers on this machine.
+    """A Dask cluster on which `strop.tune` builds and measures. See docs/reference/cluster.md.
 
-    tls_ca, tls_cert, tls_key: PEM files; by default, the client's in Dask's configuration.
-    insecure: allow an unencrypted address that is not loopback.
+    address: The scheduler's, as `tls://HOST:PORT`. `local:N` starts N workers on this machine.
+    tls_ca, tls_cert, tls_key: PEM files with the authority's certificate, your certificate and its key. By default they
+        are the client's files in Dask's configuration.
+    insecure: Allow an unencrypted connection to another machine.
     """
 
     address: str
