@@ -10,7 +10,7 @@
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
 #   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
 #   make conformance                                  run all of ONNX's node cases
-#   make operators                                    write docs/reference/operators.md from the code
+#   make references                                   write the pages on commands, Python and operators from the code
 #   make lint                                         check style, types and layers
 #   make lint-workflows                               check GitHub's workflows and the shell scripts; needs micromamba
 #   make bench MODELS=folder [TIME=60] [THREADS=1,2]  tune each model and compare it with the peers
@@ -36,7 +36,7 @@ INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check 
 WINE_TESTS := $(addprefix tests/,cli ort records report runtime system tuning faults/test_kills.py test_files.py test_main_job.py)
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance operators lint lint-workflows bench env clean has-models bytecode
+.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance references lint lint-workflows bench env clean has-models bytecode
 .NOTPARALLEL:
 
 demo: bytecode
@@ -88,8 +88,8 @@ soak-sizes: .venv/.has-tools bytecode
 conformance: bytecode
 	$(PY) benchmarks/conformance.py --jobs 2
 
-operators: .venv/.has-strop
-	$(PY) scripts/operator_table.py
+references: .venv/.has-strop
+	$(PY) scripts/write_references.py
 
 lint: .venv/.has-tools
 	$(PY) -m ruff check .

@@ -1,10 +1,7 @@
 """The manual's examples run, and its lists are the code's."""
 
 import re
-import runpy
 from pathlib import Path
-
-import pytest
 
 import strop
 from strop.codegen.back_ends import built_in_templates
@@ -19,15 +16,6 @@ DOCS = ROOT / "docs"
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
-
-
-@pytest.mark.system
-def test_the_python_examples(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("STROP_DB", str(tmp_path / "tuning.db"))
-    names = {}
-    exec("\n".join(blocks("reference/python.md", "python")), names)
-    assert names["y"].shape == (1, 10) and float(capsys.readouterr().out) > 0
 
 
 def test_the_pages_on_extending(tmp_path, monkeypatch):
@@ -49,17 +37,6 @@ def test_every_knob_is_documented():
     for template in built_in_templates():
         page = (DOCS / "reference/templates" / f"{template.template}.md").read_text("utf-8")
         assert [knob.name for knob in knob_fields(template) if f"`{knob.name}`" not in page] == []
-
-
-def test_the_operator_table_is_up_to_date():
-    script, page = (
-        runpy.run_path(str(ROOT / "scripts/operator_table.py")),
-        (DOCS / "reference/operators.md").read_text("utf-8"),
-    )
-    assert script["converted"]() in page, "run `make operators`"
-    if not script["has_pinned_onnx"]():
-        pytest.skip("the rest of the page lists the operators of the onnx release in constraints.txt")
-    assert script["page"]() == page, "run `make operators`"
 
 
 def test_the_stated_bounds_and_conformance_are_the_codes():

@@ -1,63 +1,74 @@
-"""The references leave nothing out, and the manual names no flag that is not there."""
+"""The generated references are up to date and their examples run, and the manual names no flag that is not there."""
 
-import inspect
 import re
 import subprocess
 import sys
+from pathlib import Path
 
-import typer
-from manual.pages import ROOT
+import numpy as np
+import pytest
+from manual.pages import DOCS, ROOT, follow, page
+from references import command_line, operators, python_interface
+from references.command_line import commands
 
 import strop
-from strop.cli import app
 from strop.frontends.onnx.zoo import ARCHITECTURES
 
-DOCS = ROOT / "docs"
-
-
-def commands(group=None, path=""):
-    for name, command in (group or typer.main.get_command(app)).commands.items():
-        if hasattr(command, "commands"):
-            yield from commands(command, f"{name} ")
-        else:
-            yield path + name, command
+STALE = "run `make references`"
 
 
 def flags(command):
     return {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
 
 
-def missing(names, page, pattern=r"(?<![\w-]){}(?![\w-])"):
-    text = (DOCS / page).read_text("utf-8")
-    return [name for name in names if not re.search(pattern.format(re.escape(name)), text)]
+def missing(names, page_name):
+    text = page(page_name)
+    return [name for name in names if f"`{name}`" not in text]
 
 
-def test_every_command_flag_variable_and_built_in_model_is_documented():
-    assert missing([name for name, _ in commands()], "reference/cli.md", "`{}[` ]") == []
-    assert missing({flag for _, command in commands() for flag in flags(command)}, "reference/cli.md") == []
+def test_the_page_on_the_command_line_is_up_to_date():
+    assert page("reference/cli.md") == command_line.page(), STALE
+
+
+def test_the_page_on_python_is_up_to_date():
+    assert page("reference/python.md") == python_interface.page(), STALE
+
+
+def test_the_page_on_operators_is_up_to_date():
+    assert operators.converted() in page("reference/operators.md"), STALE
+    if not operators.has_pinned_onnx():
+        pytest.skip("the rest of the page lists the operators of the onnx release in constraints.txt")
+    assert page("reference/operators.md") == operators.page(), STALE
+
+
+@pytest.mark.system
+def test_the_examples_in_the_help_texts(reader):
+    printed = follow(page("reference/cli.md"), 2, {"zoo:resnet18": "zoo:tiny"})
+    assert len(printed) == sum("Example:" in command.help for _, command in commands())
+    assert [output.shape for output in np.load("outputs.npz").values()] == [(1, 10)]
+    assert list(strop.Database("other.db").trials())
+
+
+@pytest.mark.system
+def test_the_examples_in_the_docstrings(reader, capsys):
+    follow(page("reference/python.md"), 2)
+    assert "[('x', [1, 3, 32, 32])]" in capsys.readouterr().out
+    assert Path("tiny.h").exists()
+    assert {task.op for task in strop.tasks("convolutions.json")} == {"conv"}
+
+
+def test_every_variable_and_built_in_model_is_documented():
     assert missing([f"zoo:{name}" for name in ARCHITECTURES], "reference/cli.md") == []
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src/strop").rglob("*.py"))
-    assert missing(set(re.findall(r'environ\S*"(STROP_\w+)"', source)), "reference/cli.md") == []
-
-
-def test_every_flag_has_help():
-    assert [(name, p.name) for name, command in commands() for p in command.params if not p.help] == []
+    assert missing(set(re.findall(r'environ\S*"(STROP_\w+)"', source)), "reference/environment.md") == []
 
 
 def test_every_command_in_the_manual_has_its_flags():
     known = {name: flags(command) for name, command in commands()}
-    for page in DOCS.rglob("*.md"):
-        for name, rest in re.findall(r"(?m)(?:^|`)strop ((?:db )?[a-z]+)([^`\n#]*)", page.read_text("utf-8")):
+    for path in DOCS.rglob("*.md"):
+        for name, rest in re.findall(r"(?m)(?:^|`)strop ((?:db )?[a-z]+)([^`\n#]*)", path.read_text("utf-8")):
             used = set(re.findall(r" (--?[a-z][\w-]*)", re.sub(r'"[^"]*"', "", rest)))
-            assert used <= known[name], (page, name)
-
-
-def test_every_public_name_and_argument_is_documented():
-    assert missing(strop.__all__, "reference/python.md", r"(`|── |strop\.|(?m:^)){}\b") == []
-    functions = [function for name in strop.__all__ if inspect.isfunction(function := getattr(strop, name))]
-    arguments = {name for function in functions for name in inspect.signature(function).parameters}
-    as_flags = {flag[2:].replace("-", "_") for flag in flags(dict(commands())["tune"])}
-    assert missing(arguments - as_flags, "reference/python.md") == []
+            assert used <= known[name], (path, name)
 
 
 def test_the_index_leads_to_every_page():
@@ -70,7 +81,7 @@ def test_the_index_leads_to_every_page():
 
 def test_the_architecture_names_every_package():
     names = [path.stem for path in (ROOT / "src/strop").iterdir() if path.suffix != ".typed" and path.name[0].isalpha()]
-    assert missing(names, "architecture.md", "`{}`") == []
+    assert missing(names, "architecture.md") == []
 
 
 def test_help_imports_nothing_heavy():

@@ -1,34 +1,39 @@
-"""Write docs/reference/operators.md from the converters, ONNX's schemas and the list of right conformance cases."""
+"""The page on operators, from the converters, ONNX's schemas and the list of right conformance cases."""
 
-import sys
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
+from references.text import paragraph
 from strop.frontends.onnx.converters import CONVERTERS
 from strop.frontends.onnx.converters.registry import LIMITS
 from strop.frontends.onnx.functions import is_function
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MICROSOFT = "com.microsoft."
 CASE_NAMES = {"NegativeLogLikelihoodLoss": "nllloss", "SoftmaxCrossEntropyLoss": "sce"}  # where ONNX abbreviates
 
 HEAD = """\
 # Operators
 
-`make operators` writes this page from the code. [Which models run](models.md) has the rules that hold for all
-operators. A *constant* input follows from weights and fixed shapes alone. Any other input, such as a shape or a count,
-may also follow from [open sizes](../explanation/sizes.md) or [from data](../explanation/control-flow.md#sizes-from-data).
+<!-- `make references` writes this page from the converters. Edit those, not this file. -->
+
+This page lists the ONNX operators that Strop runs, with the limits of each. [Which models run](models.md) has the
+rules that hold for all of them.
+
+Some operators need an input to be *constant*. That means that its value follows from the weights and the fixed shapes
+alone. Any other input, such as a shape or a count, may also depend on [open sizes](../explanation/sizes.md) or
+[on data](../explanation/control-flow.md#sizes-from-data).
 """
 
 OPEN_SIZES = """\
 ## Open sizes
 
-Every operator takes open sizes, except in the cases below. A model with one of these is compiled again for each new
-shape, with a warning that names the node, and cannot be saved until `dims` or `shapes` fixes that size.
+An open size is one that is known only when the model runs. Every operator takes open sizes, except in the cases below.
+A model with one of these cases is compiled again for each new shape, and a warning names the node. You cannot save such
+a model until `dims` or `shapes` fixes that size.
 
 | Operator | Needs as a number |
 |---|---|
@@ -39,17 +44,13 @@ shape, with a warning that names the node, and cannot be saved until `dims` or `
 | Squeeze without axes | its sizes, if more than five of them could be 1 |
 | [Custom operators](../extending/operators.md#open-sizes) | every size, unless they declare `handles_open_sizes` |
 
-Some take open sizes slowly. Each run computes the table of a DFT or STFT whose length is open. Convolutions with
-weights of open shape get automatic schedules in the place of the fast templates.
+Two cases work, but slowly. A DFT or STFT whose length is open computes its table again on each run. A convolution whose
+weights have an open shape gets an automatic schedule instead of a fast template.
 """
 
 
 def has_pinned_onnx() -> bool:
     return f"onnx=={onnx.__version__}" in (ROOT / "constraints.txt").read_text().split()
-
-
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 120) + "\n"
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -60,7 +61,7 @@ def _section(title: str, names: Iterable[str]) -> str:
     by_limit = defaultdict(list)
     for name in names:
         by_limit[LIMITS.get(name, "")].append(name)
-    free = _paragraph(f"With no limits of their own: {_listed(by_limit.pop(''))}.")
+    free = paragraph(f"These have no limits of their own: {_listed(by_limit.pop(''))}.")
     rows = sorted((f"| {_listed(group)} | {limit} |\n" for limit, group in by_limit.items()), key=str.lower)
     return f"## {title}\n\n{free}\n| Operator | Limits |\n|---|---|\n{''.join(rows)}"
 
@@ -88,18 +89,12 @@ def _unconverted() -> str:
             refused.append(name)
     parts = [
         "## Standard functions\n",
-        _paragraph(f"These expand into the operators above, and have their limits: {_listed(expanded)}."),
+        paragraph(f"These expand into the operators above, and have their limits: {_listed(expanded)}."),
         "## Refused\n",
-        _paragraph(f"{_listed(refused)}; and the domains {_listed(domains)}."),
+        paragraph(f"{_listed(refused)}; and the domains {_listed(domains)}."),
     ]
     return "\n".join(parts)
 
 
 def page() -> str:
     return "\n".join([HEAD, converted(), OPEN_SIZES, _unconverted()])
-
-
-if __name__ == "__main__":
-    if not has_pinned_onnx():
-        sys.exit(f"The page lists the operators of the onnx release in constraints.txt, not {onnx.__version__}.")
-    (ROOT / "docs/reference/operators.md").write_text(page(), "utf-8")

@@ -1,0 +1,1 @@
+"""Each reference page that is generated has a module here, whose `page` returns its text."""
