@@ -129,7 +129,10 @@ def replay(alone: Compiled, shared: Compiled, threads: int, args: argparse.Names
             timer.time_run()
         one_thread = np.median(times_alone, axis=0)
         real = np.median(times_real, axis=0).sum() if real_model else 0
-        stages = [Stage(stage.kernel, stage.threads, stage.item_times(), stage.cycles) for stage in timer.stages]
+        stages = [
+            Stage(stage.kernel, stage.threads, stage.item_times(), stage.cycles, stage.siblings)
+            for stage in timer.stages
+        ]
         kernels = kernel_times(stages, shared.traffic[name], threads, resolve_target().l2_bytes)
         compare(dict(zip(keys, kernels)), dict(zip(keys_alone, one_thread)), threads)
         replays[name] = Replay(threads, one_thread.sum(), calls, kernels, real)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from many_cores_pool import simulate
 from many_cores_programs import Traffic
+from msgspec.structs import astuple
 
 MEMORY_RATE = 100  # bytes a nanosecond, for all threads together
 _CACHE_SHARE = 0.5  # of the cores' own caches that counts, since several cores hold copies of the same data
@@ -26,6 +27,7 @@ class Stage(NamedTuple):
     threads: int  # that it may use
     item_times: Sequence[float]
     cycles: int = 0  # as its launch estimates them
+    siblings: int = 0  # the later kernels that it runs too
 
 
 @dataclass
@@ -42,6 +44,11 @@ class KernelTime:
     def time(self) -> float:
         return self.ideal + sum(self.lost.values())
 
+    def share(self, kernels: int) -> "KernelTime":
+        """Return the part of each of so many kernels that have run in one launch."""
+        lost = {cause: time / kernels for cause, time in self.lost.items()}
+        return KernelTime(self.ideal / kernels, self.work / kernels, lost, self.more_memory / kernels, self.stages)
+
 
 def kernel_times(
     stages: Sequence[Stage], traffic: Sequence[Traffic], threads: int, own_cache_bytes: int
@@ -53,14 +60,18 @@ def kernel_times(
 
     cache_bytes = _CACHE_SHARE * threads * own_cache_bytes
     model_bytes = sum(x.weights for x in traffic) + max(x.footprint for x in traffic)
-    for kernel, own in zip(kernels, traffic):
+    for number, kernel in enumerate(list(kernels)):
         times = [_add_stage(kernel, stage, threads) for stage in kernel.stages]
         if not times:
             continue
+        launched = range(number, number + 1 + kernel.stages[0].siblings)
+        own = Traffic(*map(sum, zip(*(astuple(traffic[member]) for member in launched))))
         weights = own.weights if model_bytes > cache_bytes else 0
         activations = own.moved if own.footprint > cache_bytes else 0
         kernel.lost["memory"] = _memory_wait(times, weights, activations)
         kernel.more_memory = _memory_wait(times, own.weights, own.moved) - kernel.lost["memory"]
+        for member in launched:
+            kernels[member] = kernel.share(len(launched))
     return kernels
 
 

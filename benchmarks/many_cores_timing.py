@@ -26,6 +26,7 @@ from strop.codegen.cpu.systems import SystemBuilder, system_builder
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Expr, constant, equal, maximum, where
 from strop.ir.functions import build_functions, moved, routine
+from strop.ir.host import MORE_KERNELS
 from strop.ir.loops import Array, Pointer
 from strop.runtime import Model
 from strop.system.memory import address, allocate
@@ -102,6 +103,7 @@ class TimedStage:
     """One launch of a run."""
 
     kernel: int
+    siblings: int  # the later kernels that it runs too
     items: int
     threads: int  # that take part
     cycles: int  # as the launch estimates them
@@ -176,7 +178,8 @@ class ItemTimer:
             width = max(min(width, self._threads * stride // private_bytes), 1)
             stride = private_bytes
         if self._position == len(self.stages):
-            self.stages.append(TimedStage(kernel, items, width, cycles))
+            siblings, first_kernel = divmod(kernel, MORE_KERNELS)
+            self.stages.append(TimedStage(first_kernel, siblings, items, width, cycles))
             self.stages[-1].set_calls(simulate([1.0] * items, width, cycles, may_steal=False).calls)
         stage = self.stages[self._position]
         self._position += 1

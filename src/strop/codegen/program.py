@@ -42,6 +42,7 @@ class KernelCall(Struct, frozen=True, omit_defaults=True):
     threads: tuple[tuple[str, int], ...] = ()  # likewise, where its schedule says how many may take part
     cycles: CallCycles = CallCycles()
     private_bytes: Dim = 0  # of scratch, for each thread
+    joins_previous: bool = False  # whether it runs in the launch of the call before it, as a sibling
     arguments: tuple[tuple[int, Dim], ...] = ()  # region and byte offset
     # Only for a kernel with open sizes:
     symbols: tuple[Dim, ...] = ()  # the value of each of its own symbols

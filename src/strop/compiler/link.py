@@ -16,6 +16,7 @@ from strop.codegen.program import ARENA, FIRST_INPUT, WEIGHTS, HostPlan, KernelC
 from strop.compiler.build import BuiltKernel
 from strop.compiler.memory import MemoryPlan
 from strop.compiler.prepare import workload_of
+from strop.compiler.siblings import first_siblings, with_sibling_scratch
 from strop.compiler.weights import PackedWeights, SharedWeights, Weight, pack
 from strop.graph.catalog import ModelTraits
 from strop.graph.flow import Flow, all_segments, with_requirements
@@ -31,6 +32,7 @@ from strop.system.memory import address, allocate
 from strop.targets import Target
 from strop.targets.host import MOST_THREADS
 from strop.templates import Schedule
+from strop.templates.cost import FEW_THREADS
 from strop.templates.threads import call_cycles
 
 Schedules: TypeAlias = Mapping[Variant, Schedule]
@@ -47,7 +49,12 @@ def link(
 ) -> Program:
     """With `shared`, a program with fixed shapes borrows its weights from there, and has no block of its own."""
     back_end = back_end_of(target)
-    memory = MemoryPlan(graph, [built[kernel.variant] for kernel in graph.kernels], back_end)
+    codes = [built[kernel.variant] for kernel in graph.kernels]
+    launches = list(range(len(codes)))
+    if back_end.launches_on_threads and threads > FEW_THREADS:
+        launches = first_siblings(graph.kernels, codes)
+        codes = with_sibling_scratch(codes, launches)
+    memory = MemoryPlan(graph, codes, launches, back_end)
     weights = _weights(graph, built)
     distinct = list(dict.fromkeys(weights.values()))
     first_segment = memory.segments[0]
@@ -98,6 +105,7 @@ def link(
             threads=tuple((stage, MOST_THREADS if count >= threads else count) for stage, count in code.threads),
             cycles=cycles.get(kernel.variant, CallCycles()),
             private_bytes=code.private_bytes,
+            joins_previous=launches[number] < number,
             arguments=(*operands, shared_scratch),
             symbols=code.symbol_values,
             elements=tuple(map(_elements, places)) if kernel.symbols else (),

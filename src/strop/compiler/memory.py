@@ -16,9 +16,12 @@ from strop.ir.sizes import Dim, is_open, least, nominal, sole_atom, substitute, 
 
 
 class MemoryPlan:
-    def __init__(self, graph: KernelGraph, codes: Sequence[BuiltKernel], back_end: BackEnd) -> None:
-        """`codes` has one entry for each kernel."""
+    def __init__(
+        self, graph: KernelGraph, codes: Sequence[BuiltKernel], launches: Sequence[int], back_end: BackEnd
+    ) -> None:
+        """`codes` has one entry for each kernel. So has `launches`: the first of the kernels that run at its time."""
         self._graph = graph
+        self._launches = launches
         self._back_end = back_end
         self._maxima = Maxima(_largest_request(graph))
         self._kept = _kept_storages(graph)
@@ -72,7 +75,7 @@ class MemoryPlan:
             kernel = self._graph.kernels[number]
             for storage in (place.storage for place in (*kernel.inputs, kernel.output)):
                 if storage.role == "activation" and storage not in self.places:
-                    first = lifetimes[storage].first if storage in lifetimes else number
+                    first = lifetimes[storage].first if storage in lifetimes else self._launches[number]
                     lifetimes[storage] = Lifetime(first, number, storage.nbytes)
             lifetimes[number] = Lifetime(number, number, self.codes[number].shared_bytes)
         return lifetimes

@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Expr, Index, Var, constant, maximum
-from strop.ir.functions import FunctionBuilder, Return, StackMemory
+from strop.ir.functions import FunctionBuilder, Return, Routine, StackMemory
 from strop.ir.loops import ALIGNMENT, FunctionStatement, Pointer, Statement, round_up
 
 MAIN = "strop_main"  # its symbol
@@ -36,6 +36,9 @@ FIRST_ERROR = 2
 UNKNOWN_CYCLES = 0  # a launch then uses all threads
 MOST_CYCLES = 1 << 48  # a longer time counts as this
 BY_CYCLES = 0  # in the place of a launch's number of threads
+# A launch that serves the kernels from n to n + m gives `n + m * MORE_KERNELS` as its kernel. They share its time.
+MORE_KERNELS = 1 << 32
+SIBLING_SCRATCH_BYTES = ALIGNMENT  # that such a launch takes from the start of each thread's scratch
 
 
 class CallCycles(NamedTuple):
@@ -104,6 +107,7 @@ class HostFunction(Struct, frozen=True):
     dims: Var
     threads: Var  # in the pool
     body: list[Statement]
+    routines: tuple[Routine, ...]  # that it uses, and that belong in its object
 
 
 class HostBuilder(FunctionBuilder):
@@ -118,7 +122,8 @@ class HostBuilder(FunctionBuilder):
     def finish(self) -> HostFunction:
         # Whole cache lines, since other threads read the list while this one uses the stack around it.
         arguments = StackMemory(self._arguments, round_up(POINTER.nbytes(self._most_arguments), ALIGNMENT))
-        return HostFunction(self.buffers, self.dims, self.threads, [arguments, *self._body, Return(constant(OK))])
+        body = [arguments, *self._body, Return(constant(OK))]
+        return HostFunction(self.buffers, self.dims, self.threads, body, tuple(dict.fromkeys(self.routines_used)))
 
     def buffer(self, number: Index) -> Expr:
         return self.let((Pointer(self.buffers, POINTER) + number).load(), "buffer")

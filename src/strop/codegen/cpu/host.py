@@ -12,7 +12,7 @@ from strop.codegen.cpu.pool.width import BARRIER_CYCLES
 from strop.codegen.cpu.systems import system_builder
 from strop.ir.dtypes import BOOL, INDEX, POINTER
 from strop.ir.expr import Var, constant
-from strop.ir.functions import Forever, Function, Invoke, Return, build_functions, is_null, symbol
+from strop.ir.functions import Forever, Function, FunctionBuilder, Invoke, Return, build_functions, is_null, symbol
 from strop.ir.host import (
     MAIN,
     OUT_OF_MEMORY,
@@ -57,6 +57,7 @@ def host_object(host: HostFunction, target: Target) -> bytes:
     functions = [
         Function(_BODY, parameters, INDEX, body, is_exported=False),
         Function(MAIN, parameters, INDEX, wrapper, is_exported=True),
+        *(FunctionBuilder().build(routine, is_exported=False) for routine in host.routines),
     ]
     return quick_object_code(render_functions(functions, target), target)
 

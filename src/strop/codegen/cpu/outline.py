@@ -33,6 +33,7 @@ class Call(NamedTuple):
     threads: tuple[tuple[str, int], ...]
     cycles: CallCycles
     private_bytes: Dim
+    siblings: list[list[Location]]  # the arguments of the later kernels that run in the same launch
 
 
 class CacheSlots(NamedTuple):
@@ -94,9 +95,12 @@ def outline_of(program: Program) -> Outline:
     calls: list[list[Call]] = [[] for _ in plan.memory]
     for kernel, call in enumerate(manifest.calls):
         arguments = [locate(region, offset) for region, offset in call.arguments]
+        if call.joins_previous:
+            calls[call.segment][-1].siblings.append(arguments)
+            continue
         private_bytes = call.private_bytes if program.host_plan else manifest.private_bytes
         needs = call.threads, call.cycles, private_bytes
-        own = Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds, *needs)
+        own = Call(kernel, call.stages, arguments, call.symbols, call.elements, call.rounds, *needs, [])
         calls[call.segment].append(own)
     held = [locate(region, offset) for region, offset in plan.held]
     open_sizes = _open_outline(manifest, plan) if manifest.is_open else None

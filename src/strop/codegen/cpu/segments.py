@@ -7,6 +7,7 @@ the one before it wrote.
 
 from collections.abc import Iterable
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from strop.codegen.cpu import dims
@@ -14,13 +15,14 @@ from strop.codegen.cpu.blocks import ARENA_BLOCK
 from strop.codegen.cpu.cache_checks import CacheChecks
 from strop.codegen.cpu.outline import Call, Location, OpenOutline, Outline
 from strop.codegen.cpu.pool import MOST_ITEMS
+from strop.codegen.cpu.siblings import run_siblings, sibling_arguments
 from strop.codegen.cpu.sizes import SizeWriter
 from strop.codegen.program import ARENA, ChosenAddress, SegmentMemory, variable_of
 from strop.graph.flow import LoopStep, Segment, all_steps
 from strop.ir.dtypes import FLOAT64, INDEX, POINTER, UINT8
 from strop.ir.expr import Expr, Index, cast, constant, equal, maximum, minimum, where
 from strop.ir.functions import NULL, is_null, moved, symbol
-from strop.ir.host import BY_CYCLES, MOST_CYCLES, OK, CallCycles, HostBuilder, cycles_of_round
+from strop.ir.host import BY_CYCLES, MORE_KERNELS, MOST_CYCLES, OK, CallCycles, HostBuilder, cycles_of_round
 from strop.ir.loops import Pointer, Register
 from strop.ir.sizes import LARGEST_SYMBOL, Dim, is_open
 
@@ -151,19 +153,41 @@ class SegmentWriter:
             host.store(visits, visits.load() + 1)
 
         for launch in launches:
-            arguments = host.argument_list([*map(self._address, launch.call.arguments), *launch.symbols])
-            for stage, items in launch.stages:
-                rounds = launch.rounds.get(stage, constant(1))
-                for _ in host.loop(rounds, name="round"):
-                    host.launch(
-                        launch.call.kernel,
-                        symbol(stage),
-                        items,
-                        arguments,
-                        cycles=cycles_of_round(launch.cycles, rounds) if stage in launch.rounds else launch.cycles,
-                        threads=dict(launch.call.threads).get(stage, BY_CYCLES),
-                        private_bytes=launch.private_bytes,
-                    )
+            if launch.call.siblings:
+                self._launch_siblings(launch)
+            else:
+                self._launch_stages(launch)
+
+    def _launch_stages(self, launch: _Launch) -> None:
+        host = self._host
+        arguments = host.argument_list([*map(self._address, launch.call.arguments), *launch.symbols])
+        for stage, items in launch.stages:
+            rounds = launch.rounds.get(stage, constant(1))
+            for _ in host.loop(rounds, name="round"):
+                host.launch(
+                    launch.call.kernel,
+                    symbol(stage),
+                    items,
+                    arguments,
+                    cycles=cycles_of_round(launch.cycles, rounds) if stage in launch.rounds else launch.cycles,
+                    threads=dict(launch.call.threads).get(stage, BY_CYCLES),
+                    private_bytes=launch.private_bytes,
+                )
+
+    def _launch_siblings(self, launch: _Launch) -> None:
+        host = self._host
+        call = launch.call
+        ((stage, items),) = launch.stages
+        lists = [[*map(self._address, own), *launch.symbols] for own in (call.arguments, *call.siblings)]
+        host.launch(
+            call.kernel + len(call.siblings) * MORE_KERNELS,
+            host.address_of(run_siblings),
+            items * len(lists),
+            host.argument_list(sibling_arguments(symbol(stage), items, lists)),
+            cycles=minimum(launch.cycles * len(lists), MOST_CYCLES),
+            threads=dict(call.threads).get(stage, BY_CYCLES),
+            private_bytes=launch.private_bytes,
+        )
 
     @cached_property
     def _requirement_numbers(self) -> dict[object, int]:
@@ -180,7 +204,7 @@ class SegmentWriter:
     def _launch_of(self, call: Call, cycles: Expr) -> _Launch:
         """Compute what a call needs, and refuse sizes that its kernel or the pool cannot take."""
         sizes = self._sizes
-        for location in call.arguments:
+        for location in chain(call.arguments, *call.siblings):
             sizes.value(location.offset)
         symbols = list(map(sizes.value, call.symbols))
         stages = [(stage, sizes.value(items)) for stage, items in call.stages]
@@ -192,7 +216,7 @@ class SegmentWriter:
             for value in symbols:
                 sizes.refuse_above(where(has_output, value, 0), LARGEST_SYMBOL)
             for _, items in stages:
-                sizes.refuse_above(items, MOST_ITEMS)
+                sizes.refuse_above(items, MOST_ITEMS // (1 + len(call.siblings)))
         items_of = dict(stages)
         rounds = {stage: where(items_of[stage] > 0, sizes.value(count), 0) for stage, count in call.rounds}
         return _Launch(call, stages, symbols, rounds, cycles, _in_pages(sizes.value(call.private_bytes)))

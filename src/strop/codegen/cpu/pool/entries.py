@@ -10,7 +10,7 @@ from strop.codegen.cpu.systems import SystemBuilder
 from strop.ir.dtypes import INDEX, POINTER
 from strop.ir.expr import Expr, constant, equal, maximum, minimum
 from strop.ir.functions import NULL, is_null, moved, routine
-from strop.ir.host import STOPPED
+from strop.ir.host import MORE_KERNELS, STOPPED
 from strop.ir.loops import Pointer
 from strop.targets.host import MOST_THREADS
 
@@ -144,8 +144,11 @@ def _launch(
     with f.when(is_timed):
         # Each interval starts where the last one ended, so that even a coarse clock gives the right sum.
         now = f.nanoseconds()
-        total = Pointer(kernel_times, INDEX) + kernel
-        f.store(total, total.load() + now - pool.last_time.load())
+        kernels = f.let(kernel // MORE_KERNELS + 1)
+        share = f.let((now - pool.last_time.load()) / kernels)
+        for sibling in f.loop(kernels):
+            total = Pointer(kernel_times, INDEX) + (kernel % MORE_KERNELS + sibling)
+            f.store(total, total.load() + share)
         f.store(pool.last_time, now)
 
 
