@@ -250,8 +250,9 @@ class TiledMatMul(Template):
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
         if self.next_rows:
             cycles *= 1 + fitted.PREFETCH_OVERHEAD
-        if self.near:
-            cycles *= 1 - fitted.NEAR_PREFETCH if workload.target.needs_one_stream else 1 + fitted.NEAR_PREFETCH
+        if self.near:  # many threads have a few tiles each even in a large product, which needs all of the next panel
+            gains = workload.target.needs_one_stream and workload.threads <= cost.FEW_THREADS
+            cycles *= 1 - fitted.NEAR_PREFETCH if gains else 1 + fitted.NEAR_PREFETCH
         rereading = self._reread_cycles(workload, product, blocks, panels, weights)
         cycles = cost.overlapped(cycles, rereading, fitted.REREAD_HIDDEN)
         b = workload.variant.inputs[1]

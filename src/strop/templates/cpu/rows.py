@@ -65,11 +65,11 @@ def _prefetches(workload: Workload) -> list[bool]:
     return [False, True] if _streams_through_cache(workload) else [False]
 
 
-def _streams_through_cache(workload: Workload) -> bool:
-    """Whether the input and the output outgrow a core's own cache, which has room for many of their rows."""
+def _streams_through_cache(workload: Workload, cores: int = 1) -> bool:
+    """Whether the input and the output outgrow some cores' own caches, each of which has room for many rows."""
     variant = workload.variant
     nbytes = variant.inputs[0].type.nbytes + variant.output.type.nbytes
-    return nbytes / row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes
+    return nbytes / row_count(variant) * _ROWS_IN_CACHE <= workload.target.l2_bytes < nbytes / cores
 
 
 def _finish_cycles(variant: Variant, together: int) -> float:
@@ -135,7 +135,9 @@ class Rows(Template):
         hidden = fitted.STREAM_HIDDEN
         if self.prefetch:
             one_row *= 1 + fitted.PREFETCH_OVERHEAD
-            if workload.target.has_far_cache and _streams_through_cache(workload):
+            # Each of many threads has so few rows that it would mostly prefetch those of its neighbour.
+            sharers = workload.threads if workload.threads > cost.FEW_THREADS else 1
+            if workload.target.has_far_cache and _streams_through_cache(workload, sharers):
                 hidden += fitted.PREFETCHED_ROWS_HIDDEN
         cycles = cost.overlapped(rows * one_row, cost.fetch(workload, 2 * size, 2 * size), hidden)
         items = Blocks(rows, self.together, self.block).count
