@@ -10,7 +10,7 @@ from strop.frontends.onnx.zoo import ARCHITECTURES
 PUBLISHED_PARAMETERS = {"resnet18": 11_689_512, "resnet50": 25_557_032, "mobilenet_v2": 3_504_872}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "text_encoder"])
 def test_model_is_realistic(name):
     model = load_proto(f"zoo:{name}")
     graph = read_model(model)
@@ -20,6 +20,13 @@ def test_model_is_realistic(name):
     if name in PUBLISHED_PARAMETERS:
         learnt = [tensor for tensor in model.graph.initializer if tensor.name.endswith((".weight", ".bias"))]
         assert sum(np.prod(tensor.dims) for tensor in learnt) == PUBLISHED_PARAMETERS[name]
+
+
+def test_the_text_encoder_takes_any_batch_of_tokens():
+    feeds = {"x": np.random.default_rng(0).integers(0, 4096, (2, 9))}
+    expected = run_onnxruntime(load_proto("zoo:text_encoder"), feeds)
+    assert expected[0].shape == (2, 384) and 0.1 < expected[0].std() < 30
+    assert_same(run_strop("zoo:text_encoder", feeds), expected)
 
 
 def test_weights_are_seeded():

@@ -37,7 +37,7 @@ class _Network:
         self.model.graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape))
         return _Features("x", shape[1])
 
-    def output(self, shape: Shape) -> None:
+    def output(self, shape: Sequence[int | str]) -> None:
         """Make the last layer's result the output."""
         self.model.graph.node[-1].output[0] = "y"
         self.model.graph.output.append(helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, shape))
@@ -46,6 +46,10 @@ class _Network:
         self.model.graph.initializer.add(
             name=name, data_type=onnx.TensorProto.FLOAT, dims=array.shape, raw_data=array.astype("<f4").tobytes()
         )
+        return name
+
+    def integers(self, name: str, *values: int) -> str:
+        self.model.graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
         return name
 
     def uniform(self, name: str, shape: Shape, centre: float, radius: float) -> str:
@@ -86,6 +90,18 @@ class _Network:
 
     def max_pool(self, name: str, x: _Features, size: int) -> _Features:
         return self.layer("MaxPool", name, x, **_window(size, 2))
+
+    def linear(self, name: str, x: _Features, channels: int) -> _Features:
+        weights = self.weights(name, (x.channels, channels), 2 * x.channels)  # no ReLU to make up for
+        product = self.layer("MatMul", name, x, weights, channels=channels)
+        return self.layer("Add", f"{name}.add", product, self.bias(name, channels))
+
+    def layer_norm(self, name: str, x: _Features) -> _Features:
+        scale = self.uniform(f"{name}.weight", (x.channels,), 1, 0.2)
+        return self.layer("LayerNormalization", name, x, scale, self.bias(name, x.channels))
+
+    def with_number(self, op: str, name: str, x: _Features, number: float) -> _Features:
+        return self.layer(op, name, x, self.store(f"{name}.number", np.array(number)))
 
     def classify(self, x: _Features, classes: int) -> None:
         x = self.layer("Flatten", "flatten", self.layer("GlobalAveragePool", "avgpool", x))
@@ -186,8 +202,7 @@ def _spectrogram(net: _Network) -> None:
     bins = 264
     x = _narrow_layer(net, "lowpass", net.input((1, 1, 2 * frames * bins)), 1, (255,), (2,))
     x = net.layer("Abs", "magnitude", _narrow_layer(net, "bank", x, 4, (511,), (4,)))
-    net.model.graph.initializer.append(numpy_helper.from_array(np.array([1, 1, frames, bins]), "picture.shape"))
-    x = net.layer("Reshape", "picture", x, "picture.shape", channels=1)
+    x = net.layer("Reshape", "picture", x, net.integers("picture.shape", 1, 1, frames, bins), channels=1)
     x = net.norm_relu("harmonics", _narrow_layer(net, "harmonics", x, 8, (5, 5)))
     x = net.norm_relu("contours", _narrow_layer(net, "contours", x, 8, (3, 39)))
     x = net.layer("Sigmoid", "salience.sigmoid", _narrow_layer(net, "salience", x, 1, (5, 5)))
@@ -206,6 +221,52 @@ def _image_filter(net: _Network) -> None:
     net.output((1, 3, 720, 1280))
 
 
+def _attention(net: _Network, name: str, x: _Features, heads: int) -> _Features:
+    head_size = x.channels // heads
+    by_head = net.integers(f"{name}.by_head", 0, 0, heads, head_size)
+
+    def project(role: str, order: Shape) -> _Features:
+        projected = net.linear(f"{name}.{role}", x, x.channels)
+        split = net.layer("Reshape", f"{name}.{role}.split", projected, by_head)
+        return net.layer("Transpose", f"{name}.{role}.heads", split, perm=order)
+
+    queries = project("query", (0, 2, 1, 3))
+    keys = project("key", (0, 2, 3, 1))
+    values = project("value", (0, 2, 1, 3))
+    scores = net.layer("MatMul", f"{name}.scores", queries, keys.name)
+    scores = net.with_number("Div", f"{name}.scale", scores, math.sqrt(head_size))
+    y = net.layer("MatMul", f"{name}.mix", net.layer("Softmax", f"{name}.softmax", scores), values.name)
+    y = net.layer("Transpose", f"{name}.tokens", y, perm=(0, 2, 1, 3))
+    y = net.layer("Reshape", f"{name}.join", y, net.integers(f"{name}.joined", 0, 0, x.channels))
+    return net.linear(f"{name}.output", y, x.channels)
+
+
+def _feed_forward(net: _Network, name: str, x: _Features) -> _Features:
+    """GELU is spelt out, as PyTorch exports it at this opset."""
+    wide = net.linear(f"{name}.up", x, 4 * x.channels)
+    y = net.layer("Erf", f"{name}.erf", net.with_number("Div", f"{name}.scale", wide, math.sqrt(2)))
+    y = net.layer("Mul", f"{name}.gate", wide, net.with_number("Add", f"{name}.shift", y, 1).name)
+    return net.linear(f"{name}.down", net.with_number("Mul", f"{name}.gelu", y, 0.5), x.channels)
+
+
+def _text_encoder(net: _Network) -> None:
+    """The six layers of MiniLM, which turn any batch of token ids into one embedding for each text."""
+    width = 384
+    vocabulary = 4096
+    net.model.graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.INT64, ["batch", "sequence"]))
+    table = _Features(net.uniform("words.weight", (vocabulary, width), 0, 1), width)
+    x = net.layer_norm("words.norm", net.layer("Gather", "words", table, "x"))
+    for number in range(6):
+        name = f"layer{number}.attention"
+        y = _attention(net, name, x, heads=12)
+        x = net.layer_norm(f"{name}.norm", net.layer("Add", f"{name}.add", y, x.name))
+        name = f"layer{number}.feed_forward"
+        y = _feed_forward(net, name, x)
+        x = net.layer_norm(f"{name}.norm", net.layer("Add", f"{name}.add", y, x.name))
+    net.layer("ReduceMean", "pool", x, axes=[1], keepdims=0)
+    net.output(["batch", width])
+
+
 def _tiny(net: _Network) -> None:
     x = net.norm_relu("conv", net.conv("conv", net.input((1, 3, 32, 32)), 16, 3))
     x = net.max_pool("pool", x, 2)
@@ -220,6 +281,7 @@ ARCHITECTURES: dict[str, Callable[[_Network], None]] = {
     "unet": _unet,
     "spectrogram": _spectrogram,
     "image_filter": _image_filter,
+    "text_encoder": _text_encoder,
     "tiny": _tiny,
 }
 
