@@ -8,7 +8,10 @@ from onnx import helper
 
 import strop
 from strop.compiler.accuracy import BUDGET
+from strop.frontends.onnx import zoo
+from strop.report.peers.agreement import quantized_budget
 from strop.report.peers.bench import compare
+from strop.report.peers.engines import EngineSetup
 
 pytestmark = pytest.mark.system
 
@@ -53,3 +56,12 @@ def test_no_trial_fails_and_nothing_is_backed_off(tmp_path):
     (model,) = result.models
     assert not result.failed
     assert model.error is not None and not model.backed_off
+
+
+def test_the_budget_of_a_text_model_does_not_rest_on_one_lucky_request(tmp_path):
+    """On some short texts, no rounding of ONNX Runtime's falls the other way, which says nothing about Strop's."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(zoo.build("text_encoder"), tmp_path / "m.onnx")
+    feeds = {"x": np.random.default_rng(8).integers(0, 100, (2, 8))}
+    assert 0.025 < quantized_budget(EngineSetup(str(tmp_path / "m.onnx"), feeds, 1), feeds, ["y"]) < 0.2

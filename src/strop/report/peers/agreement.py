@@ -18,6 +18,7 @@ _LEAST_QUANTIZED_BUDGET = 0.02  # a few steps of a byte
 _UNMEASURED_QUANTIZED_BUDGET = 0.1
 _NOISE_MARGIN = 3
 _NUDGE = 1e-4
+_REORDERINGS = 7  # in a short text, a rounding falls the other way only about every second time
 
 
 def disagreement(got: Outputs, want: Outputs, tolerance: Tolerance = DEFAULT_TOLERANCE) -> float:
@@ -44,6 +45,15 @@ def _nudged(x: Array) -> Array:
     return np.asarray(x * (1 + max(_NUDGE, DType.of(x.dtype).epsilon)), x.dtype)
 
 
+def _with_tokens_reordered(feeds: Feeds) -> list[Feeds]:
+    """Return similar requests, whose tokens are rotated. Tokens are matrices of integers, which cannot be nudged."""
+    tokens = {name: x for name, x in feeds.items() if x.ndim >= 2 and np.issubdtype(x.dtype, np.integer)}
+    if not tokens:
+        return []
+    shifts = range(1, _REORDERINGS + 1)
+    return [{**feeds, **{name: np.roll(x, shift, axis=-1) for name, x in tokens.items()}} for shift in shifts]
+
+
 def quantized_budget(setup: EngineSetup | None, feeds: Feeds, compared: Collection[str]) -> float:
     """Return the budget of a quantised model, whose ONNX file `setup` loads, for the outputs that are `compared`.
 
@@ -54,10 +64,14 @@ def quantized_budget(setup: EngineSetup | None, feeds: Feeds, compared: Collecti
     if setup is None:
         return _UNMEASURED_QUANTIZED_BUDGET
     nudged = {name: _nudged(x) for name, x in feeds.items()}
-    literal = referee_outputs(replace(setup, is_optimised=False), [feeds, nudged])
+    requests = [feeds, *_with_tokens_reordered(feeds)]
+    literal = referee_outputs(replace(setup, is_optimised=False), [nudged, *requests])
     if not literal:
         return _UNMEASURED_QUANTIZED_BUDGET
-    runs = (*literal, *referee_outputs(setup, [feeds]))
-    reference, *others = ({name: x for name, x in outputs.items() if name in compared} for outputs in runs)
-    noise = max(filter(math.isfinite, (disagreement(outputs, reference) for outputs in others)), default=0)
+    on_nudged, *references = literal
+    pairs = [(on_nudged, references[0]), *zip(referee_outputs(setup, requests), references)]
+    differences = []
+    for outputs, reference in pairs:
+        differences.append(disagreement({name: x for name, x in outputs.items() if name in compared}, reference))
+    noise = max(filter(math.isfinite, differences), default=0)
     return max(_NOISE_MARGIN * noise, _LEAST_QUANTIZED_BUDGET)
