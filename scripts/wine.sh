@@ -93,7 +93,9 @@ set_up() {
     echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >"$packages/wine.pth"
 }
 
-require wine "On Debian and Ubuntu, install the packages wine and wine64."
+# Without the preloader, the heap of a new process sometimes lands on an address that Windows reserves. That process
+# then fails to start, with "Internal error".
+require wine "On Debian and Ubuntu, install the packages wine, wine64 and wine64-preloader."
 case "${1:-}" in
 --set-up) set_up ;;
 --stop) wineserver --kill || true ;;
