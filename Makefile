@@ -1,6 +1,6 @@
 # Every target sets up .venv with what it needs.
 #
-#   make demo [MODEL=path] [TIME=30]                  tune a model and time it beside ONNX Runtime
+#   make demo [MODEL=path] [TIME=15]                  time models beside ONNX Runtime: untuned, tuned, with open sizes and in int8
 #   make test                                         run the tests
 #   make test-systems                                 run the slow ones, many of which need other programs
 #   make test-lowest                                  run the main job on the lowest versions that Strop allows
@@ -40,9 +40,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 .NOTPARALLEL:
 
 demo: bytecode
-	@mkdir -p build
-	$(PY) -m strop tune "$${MODEL:-zoo:resnet18}" --time "$${TIME:-30}" --db build/demo.db
-	$(PY) -m strop bench "$${MODEL:-zoo:resnet18}" --db build/demo.db --vs onnxruntime
+	@$(PY) scripts/demo.py --model="$$MODEL" --time="$${TIME:-15}"
 
 test: .venv/.has-tools bytecode
 	$(PY) -m pytest -n 2 -m "not system"
