@@ -39,12 +39,12 @@ def bench(
     are only reported: an engine that cannot run the model, and an engine that differs while Strop agrees with ONNX
     Runtime.
 
-    With --json, each of `timings` has `name`, `median_s` and `total_s`. Each of `matches` has `peer`, `speedup` and
-    `error`.
-
     \b
     Example:
         strop bench zoo:resnet18 --time 5s
+
+    With --json, each of `timings` has `name`, `median_s` and `total_s`. Each of `matches` has `peer`, `speedup` and
+    `error`.
     """
     from strop.cli.output import console, print_json, say, say_open_dims
     from strop.report.tables import comparison_table

@@ -92,14 +92,14 @@ def compile(
 
     A C library comes with its header. It can also be made from a `.strop` file. See docs/reference/c-library.md.
 
+    \b
+    Example:
+        strop compile zoo:resnet18 -o resnet18.strop
+
     With --json, the main keys are `tuned`, `tunable` and `kernels`. Each kernel has `name`, `task`, `schedule` and
     `basis`. A tolerance adds `accuracy`. Outputs whose shapes only a run can tell are listed in `late_outputs`. With
     several targets, these keys describe the best one, and `targets` has them for each. A library adds `header` and
     `name`, and a DLL adds `import_library`.
-
-    \b
-    Example:
-        strop compile zoo:resnet18 -o resnet18.strop
     """
     from strop.api.compiling import is_compiled
     from strop.api.extensions.plugins import options_of

@@ -46,13 +46,13 @@ def explain(
     Without a NAME, it describes the whole model. With a NAME, it shows that kernel's algorithm, knobs and loops, and
     the schedules that came closest. Nothing is timed, so it works for any target.
 
-    With --json, a kernel has `knobs`, `runners_up`, `sketch` and `loops`. A model has `changed`, `unchanged`,
-    `accuracy` and `precisions`. Each of the precisions has `kernel`, `precision`, `gain`, `error_share` and
-    `is_measured`.
-
     \b
     Example:
         strop explain zoo:resnet18
+
+    With --json, a kernel has `knobs`, `runners_up`, `sketch` and `loops`. A model has `changed`, `unchanged`,
+    `accuracy` and `precisions`. Each of the precisions has `kernel`, `precision`, `gain`, `error_share` and
+    `is_measured`.
     """
     from strop.cli.output import print_json
 

@@ -38,13 +38,13 @@ def forecast(
     For each budget, it prints the expected latency and an 80% interval. It also prints the floor, which is the time
     that the cheapest algorithms would take at the machine's peak rates.
 
-    With --json, the main keys are `current_s`, `floor_s`, `recommended_s`, `recommended_trials`, `stalled`, `budgets`
-    and `trade_offs`. Each budget has `budget_s`, `trials`, `expected_s`, `low_s` and `high_s`. Each trade-off has
-    `model`, `is_measured` and `points`. Each point has `tolerance`, `seconds`, `speedup` and `precisions`.
-
     \b
     Example:
         strop forecast zoo:resnet18 --time 5m --time 30m
+
+    With --json, the main keys are `current_s`, `floor_s`, `recommended_s`, `recommended_trials`, `stalled`, `budgets`
+    and `trade_offs`. Each budget has `budget_s`, `trials`, `expected_s`, `low_s` and `high_s`. Each trade-off has
+    `model`, `is_measured` and `points`. Each point has `tolerance`, `seconds`, `speedup` and `precisions`.
     """
     from strop.cli.output import duration, exit_if_any_failed, print_json, print_table, say, say_open_dims, say_phases
     from strop.report.tables import milliseconds

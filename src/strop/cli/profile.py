@@ -28,12 +28,12 @@ def profile(
     The column "Of limit" says how far a kernel is from the hardware's limit: 2.0x means that it could be at most twice
     as fast.
 
-    With --json, the main keys are `total_s`, `sum_s` and `kernels`. Each kernel has `name`, `task`, `nodes`, `seconds`,
-    `gflops`, `executed_gflops`, `limit_s`, `tuned` and `precision`.
-
     \b
     Example:
         strop profile zoo:resnet18 --time 2s
+
+    With --json, the main keys are `total_s`, `sum_s` and `kernels`. Each kernel has `name`, `task`, `nodes`, `seconds`,
+    `gflops`, `executed_gflops`, `limit_s`, `tuned` and `precision`.
     """
     from strop.cli.output import counted, print_json, print_table, say, say_open_dims, say_phases
     from strop.graph.describe import OPEN_MARK_NOTE

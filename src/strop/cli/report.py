@@ -33,12 +33,12 @@ def report(
 
     The page is one file that needs no network. See docs/reference/report.md.
 
-    With --json, the keys include `path`, `models`, `kernels`, `tasks`, `trials`, `failed_trials`, `current_s` and
-    `floor_s`.
-
     \b
     Example:
         strop report zoo:resnet18 -o report.html --time 2s
+
+    With --json, the keys include `path`, `models`, `kernels`, `tasks`, `trials`, `failed_trials`, `current_s` and
+    `floor_s`.
     """
     from strop.cli.output import counted, exit_if_any_failed, print_json, say, say_open_dims
 

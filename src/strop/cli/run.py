@@ -41,12 +41,12 @@ def run(
 
     If --inputs names a folder, each request in it is run.
 
-    With --json, each of `outputs` has `name`, `shape` and `dtype`. For a folder, each of `requests` has a `name` and
-    such `outputs`.
-
     \b
     Example:
         strop run resnet18.strop -o outputs.npz
+
+    With --json, each of `outputs` has `name`, `shape` and `dtype`. For a folder, each of `requests` has a `name` and
+    such `outputs`.
     """
     from strop.cli.output import print_json, print_table
     from strop.compiler.samples import request_files, write_arrays

@@ -45,12 +45,12 @@ def tasks(
     A task is one operator with its shapes and attributes. Layers that are equal share one task, even across models.
     Tasks are the same for every target.
 
-    With --json, each of `tasks` has `id`, `op`, `attributes`, `inputs`, `uses`, `models` and `variants`. The totals are
-    in `summary`.
-
     \b
     Example:
         strop tasks zoo:resnet18 --ops conv -o tasks.json
+
+    With --json, each of `tasks` has `id`, `op`, `attributes`, `inputs`, `uses`, `models` and `variants`. The totals are
+    in `summary`.
     """
     from strop.cli.output import exit_if_any_failed, print_json, say
     from strop.frontends.kinds import kind_of

@@ -155,12 +155,12 @@ def tune(
     In a folder that `STROP_RECORD` has filled, each model is tuned for the requests, sizes and threads that were
     recorded.
 
-    With --json, the main keys are `trials`, `seconds`, `stopped`, `spent_s`, `noise` and `models`. Each model has
-    `before_s`, `after_s` and `kernels`.
-
     \b
     Example:
         strop tune zoo:resnet18 --time 60
+
+    With --json, the main keys are `trials`, `seconds`, `stopped`, `spent_s`, `noise` and `models`. Each model has
+    `before_s`, `after_s` and `kernels`.
     """
     from strop.cli.output import exit_if_any_failed, print_json, suggest_tolerance
     from strop.cli.progress import ProgressDisplay
