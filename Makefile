@@ -10,6 +10,7 @@
 #   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
 #   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
 #   make conformance                                  run all of ONNX's node cases
+#   make docs                                         build the manual as a site with search, in build/site
 #   make references                                   write the pages on commands, Python and operators from the code
 #   make lint                                         check style, types and layers
 #   make lint-workflows                               check GitHub's workflows and the shell scripts; needs micromamba
@@ -36,7 +37,7 @@ INSTALL_LOWEST := $(LOWEST)/bin/pip install --quiet --disable-pip-version-check 
 WINE_TESTS := $(addprefix tests/,cli ort records report runtime system tuning faults/test_kills.py test_files.py test_main_job.py)
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
 
-.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance references lint lint-workflows bench env clean has-models bytecode
+.PHONY: demo test test-systems test-lowest wine test-wine soak-wine soak soak-faults soak-sizes conformance docs references lint lint-workflows bench env clean has-models bytecode
 .NOTPARALLEL:
 
 demo: bytecode
@@ -86,10 +87,15 @@ soak-sizes: .venv/.has-tools bytecode
 conformance: bytecode
 	$(PY) benchmarks/conformance.py --jobs 2
 
+# The theme would print a notice on MkDocs 2, which constraints.txt keeps out.
+docs: .venv/.has-docs
+	NO_MKDOCS_2_WARNING=1 $(PY) -m mkdocs build
+	@echo "To read and search it, run: $(PY) -m http.server --bind 127.0.0.1 --directory build/site"
+
 references: .venv/.has-strop
 	$(PY) scripts/write_references.py
 
-lint: .venv/.has-tools
+lint: .venv/.has-tools .venv/.has-docs
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy src benchmarks scripts
@@ -143,10 +149,15 @@ clean:
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@
 
+.venv/.has-docs: .venv/.has-strop
+	@echo "Installing MkDocs" >&2
+	@$(INSTALL) --editable '.[docs]'
+	@touch $@
+
 # magika and RapidOCR are run with Strop swapped in. RapidOCR asks for the build of OpenCV that needs libGL, and works
 # with the one that does not. On Linux, PyPI's PyTorch brings CUDA. To get the build without it, set
 # PIP_EXTRA_INDEX_URL to the index for processors that PyTorch's installation guide names.
-.venv/.has-systems: .venv/.has-tools
+.venv/.has-systems: .venv/.has-tools .venv/.has-docs
 	@echo "Installing the optional parts" >&2
 	@$(INSTALL) --editable '.[cluster,cross,opencl,torch,webgpu]' cryptography playwright tokenizers
 	@$(INSTALL) magika opencv-python-headless pyclipper shapely six

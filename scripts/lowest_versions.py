@@ -7,7 +7,7 @@ from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 # The main job needs no PyTorch, whose build on PyPI brings gigabytes of CUDA libraries on Linux.
-LEFT_OUT = ("all", "dev", "torch")
+LEFT_OUT = ("all", "dev", "docs", "torch")
 
 
 def lowest(requirement: str) -> str:

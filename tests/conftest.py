@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import shutil
 import signal
 
 import pytest
@@ -30,6 +31,16 @@ def _private_files(tmp_path_factory):
 @pytest.fixture
 def db(tmp_path):
     return tmp_path / "tuning.db"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed: run make env")
+    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
+        pytest.skip("Chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        # Playwright's own flags turn off the sandbox, background networking, updates and sync.
+        yield driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
 def pytest_collection_modifyitems(config, items):

@@ -71,14 +71,6 @@ def test_every_command_in_the_manual_has_its_flags():
             assert used <= known[name], (path, name)
 
 
-def test_the_index_leads_to_every_page():
-    indexes = {page: page.read_text("utf-8") for page in DOCS.rglob("README.md")}
-    listed = {
-        (page.parent / link).resolve() for page, text in indexes.items() for link in re.findall(r"\]\((.*?)\)", text)
-    }
-    assert {page.resolve() for page in DOCS.rglob("*.md")} - listed == {(DOCS / "README.md").resolve()}
-
-
 def test_the_architecture_names_every_package():
     names = [path.stem for path in (ROOT / "src/strop").iterdir() if path.suffix != ".typed" and path.name[0].isalpha()]
     assert missing(names, "architecture.md") == []

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
@@ -106,16 +105,6 @@ def report(tmp_path_factory):
     result = strop.write_report(folder / "models", path, time=0.02, threads=1, db=db)
     assert (result.models, result.trials, result.failed_trials) == (2, 13, 1)
     return path
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed: run make env")
-    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
-        pytest.skip("Chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        # Playwright's own flags turn off the sandbox, background networking, updates and sync.
-        yield driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
 @pytest.fixture
