@@ -10,6 +10,7 @@ import typer
 from references.text import code_block, convert, inline, paragraph
 from strop.cli import app
 
+STROP = typer.main.get_command(app)
 _COMMON_FROM = 4  # an option that this many commands share is described once for all of them
 
 HEAD = """\
@@ -22,9 +23,9 @@ they read.
 """
 
 
-def commands(group: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def commands(group: Any = STROP, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each command with its full name, such as "db list"."""
-    for name, command in (group or typer.main.get_command(app)).commands.items():
+    for name, command in group.commands.items():
         if hasattr(command, "commands"):
             yield from commands(command, f"{prefix}{name} ")
         else:
@@ -84,12 +85,11 @@ def _section(name: str, command: Any, common: list[str]) -> list[str]:
 
 
 def page() -> str:
-    root = typer.main.get_command(app)
-    named = dict(commands(root))
+    named = dict(commands())
     uses = Counter(_row(p) for command in named.values() for p in command.params if _is_option(p))
     common = [row for row, count in uses.items() if count >= _COMMON_FROM]
 
-    blocks = [HEAD, *_help(root), _overview(named), _table("Option of `strop` itself", map(_row, root.params))]
+    blocks = [HEAD, *_help(STROP), _overview(named), _table("Option of `strop` itself", map(_row, STROP.params))]
     blocks += ["## Common options\n", _table("Option", common)]
     for name, command in named.items():
         blocks += _section(name, command, common)

@@ -99,7 +99,7 @@ def _classes(prefix: str, names: dict[str, Any]) -> list[str]:
     return blocks
 
 
-def _error_rows(base: type) -> list[str]:
+def _error_rows(base: type[Exception]) -> list[str]:
     rows = []
     for error in base.__subclasses__():
         if getattr(strop, error.__name__, None) is error:
