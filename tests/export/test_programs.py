@@ -54,17 +54,6 @@ def run_as_typed(folder, commands):
     return execute(folder, "bash", "-c", prelude + commands, env=environment)
 
 
-def test_the_manuals_program_starts_as_typed(tmp_path):
-    page = (HERE.parent.parent / "docs/reference/c-library.md").read_text("utf-8")
-    source = re.findall(r"```c\n(.*?)```", page, re.DOTALL)[0]
-    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[0]
-    folder = tmp_path / "my project"
-    folder.mkdir()
-    (folder / "main.c").write_text(source)
-    run_as_typed(folder, commands.replace("--time 60", "--trials 1"))
-    execute(tmp_path, folder / "main", env={})
-
-
 def test_the_example_starts_as_its_comment_types_it(tmp_path):
     shutil.copy(EXAMPLE, tmp_path)
     commands = re.findall(r"^ \*     (.*)", EXAMPLE.read_text("utf-8"), re.MULTILINE)

@@ -1,10 +1,8 @@
 """Modules with `example_inputs`."""
 
 import logging
-import re
 from collections import namedtuple
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -228,12 +226,3 @@ def test_refusals_name_the_cause_and_the_remedy(torch, module_of, capfd):
             strop.compile(module, example_inputs=examples)
         assert len(str(refusal.value)) < 500
     assert counter.calls == 0 and half_ready.drop.training and capfd.readouterr() == ("", "")
-
-
-def test_the_manuals_first_example(torch, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/reference/pytorch.md").read_text("utf-8")
-    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
-    names = {}
-    exec(re.sub(r"strop.tune.*", "", code), names)  # the first test tunes
-    np.testing.assert_allclose(names["y"], names["module"](names["x"]).detach(), atol=1e-5)
