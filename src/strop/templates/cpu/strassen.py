@@ -7,22 +7,19 @@ levels, the squares are 4x4 and there are 49 factors.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from math import prod, sqrt
+from math import sqrt
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from strop.graph.task import Task, Variant
+from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder, Span
-from strop.ir.expr import Expr, constant, minimum, static, unravel, with_lanes
-from strop.ir.loops import Array, Packing, Pointer, View, ceil_div, round_up
-from strop.ir.sizes import Dim, maybe
-from strop.ir.tensor import Shape
-from strop.ops import Conv, MatMul
+from strop.ir.expr import Expr, constant, minimum, static, with_lanes
+from strop.ir.loops import Array, Packing, ceil_div, round_up
+from strop.ir.sizes import maybe
 from strop.templates import cost, fitted
-from strop.templates.operands import CHANNEL, Operands, epilogue_cycles, has_plain_inputs
-from strop.templates.product import row_start
+from strop.templates.cpu.flat_product import FlatProduct, flat_product, is_flat_product
+from strop.templates.operands import Operands, epilogue_cycles, has_plain_inputs
 from strop.templates.register_tile import (
     Blocks,
     Panels,
@@ -46,65 +43,19 @@ _UNROLL = 4
 _AMPLIFICATION = 2.5  # of rounding errors, by each level
 
 
-@dataclass(frozen=True)
-class _FlatProduct:
-    """A matrix product or a 1x1 convolution, as rows x depth by depth x columns."""
-
-    row_shape: Shape
-    depth: int
-    columns: int
-    conv_strides: Shape | None  # None for a matrix product
-
-    @property
-    def rows(self) -> Dim:
-        return prod(self.row_shape)
-
-    @property
-    def column_axis(self) -> int:
-        return len(self.row_shape) if self.conv_strides is None else CHANNEL
-
-    def input(self, x: View, row: Expr) -> tuple[Pointer, Dim]:
-        """Return where a row starts, and its stride."""
-        index = unravel(row, self.row_shape)
-        if self.conv_strides is None:
-            return row_start(x, index), x.strides[-1]
-        pixel = [at * stride for at, stride in zip(index[1:], self.conv_strides)]
-        return x.at(index[0], 0, *pixel), x.strides[CHANNEL]
-
-    def output_index(self, row: Expr, column: Expr) -> tuple[Expr, ...]:
-        index = unravel(row, self.row_shape)
-        return (*index[: self.column_axis], column, *index[self.column_axis :])
-
-
-def _is_flat_product(task: Task) -> bool:
-    op = task.op
-    if isinstance(op, MatMul):
-        return prod(task.inputs[1].shape[:-2]) == 1
-    return isinstance(op, Conv) and op.groups == 1 and prod(task.inputs[1].shape[2:]) == 1 and not any(op.pads)
-
-
-@lru_cache(maxsize=256)
-def _flat_product(task: Task) -> _FlatProduct:
-    shape = task.output.shape
-    weights = task.inputs[1]
-    if isinstance(task.op, Conv):
-        return _FlatProduct((shape[0], *shape[2:]), weights.shape[1], shape[CHANNEL], task.op.strides)
-    return _FlatProduct(shape[:-1], weights.shape[-2], shape[-1], None)
-
-
 def _levels(workload: Workload) -> list[int]:
-    product = _flat_product(workload.task)
+    product = flat_product(workload.task)
     is_large = product.rows >= 4 * _LEAST_ROWS and product.depth >= 2 * _LEAST_DEPTH
     return [1, 2] if is_large and product.columns >= 2 * _LEAST_COLUMNS else [1]
 
 
 def _tiles(workload: Workload) -> list[RegisterTile]:
-    product = _flat_product(workload.task)
+    product = flat_product(workload.task)
     return register_tiles(workload.target, ceil_div(product.rows, 2), ceil_div(product.columns, 2), workload.dot)
 
 
 def _blocks(workload: Workload) -> list[int]:
-    return block_sizes(_flat_product(workload.task).rows, least=24, most=1024)
+    return block_sizes(flat_product(workload.task).rows, least=24, most=1024)
 
 
 @dataclass(frozen=True)
@@ -133,13 +84,13 @@ class Strassen(Template):
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
-        if not _is_flat_product(variant.task) or not has_plain_inputs(variant) or variant.has_blocks:
+        if not is_flat_product(variant.task) or not has_plain_inputs(variant) or variant.has_blocks:
             return False
         if not variant.inputs[1].constant or variant.task.op.is_exact:
             return False
         if variant.inputs[1].narrow:  # 16 bits would not hold the sums of its weights
             return False
-        product = _flat_product(variant.task)
+        product = flat_product(variant.task)
         is_large = (
             maybe(product.rows >= _LEAST_ROWS) and product.depth >= _LEAST_DEPTH and product.columns >= _LEAST_COLUMNS
         )
@@ -154,11 +105,11 @@ class Strassen(Template):
     def factors(self) -> int:
         return int(7**self.levels)
 
-    def row_blocks(self, product: _FlatProduct) -> Blocks:
+    def row_blocks(self, product: FlatProduct) -> Blocks:
         """Return the blocks of the factors' rows, each of which stands for `side` neighbouring rows of the input."""
         return Blocks(ceil_div(product.rows, self.side), self.tile.rows, ceil_div(self.block, self.side))
 
-    def weight_count(self, product: _FlatProduct, lanes: int) -> int:
+    def weight_count(self, product: FlatProduct, lanes: int) -> int:
         """Return the elements in all the right factors, with columns padded to whole vectors."""
         return self.factors * product.depth // self.side * round_up(ceil_div(product.columns, self.side), lanes)
 
@@ -182,14 +133,14 @@ class Strassen(Template):
                     kernel.finish(row, first, panel)
 
     def error(self, workload: Workload) -> float:
-        return workload.rounding_error * _AMPLIFICATION**self.levels * sqrt(_flat_product(workload.task).depth)
+        return workload.rounding_error * _AMPLIFICATION**self.levels * sqrt(flat_product(workload.task).depth)
 
     def work(self, workload: Workload) -> tuple[int, int]:
         flops = workload.task.flops * self.factors // self.side**3
-        return flops, self.weight_count(_flat_product(workload.task), lanes=1) * workload.element_bytes
+        return flops, self.weight_count(flat_product(workload.task), lanes=1) * workload.element_bytes
 
     def traits(self, workload: Workload) -> dict[str, float]:
-        product = _flat_product(workload.task)
+        product = flat_product(workload.task)
         blocks = self.row_blocks(product)
         depth = product.depth // self.side
         block_bytes = self.factors * blocks.most_rows * depth * workload.element_bytes
@@ -203,7 +154,7 @@ class Strassen(Template):
         }
 
     def estimate(self, workload: Workload) -> float:
-        product = _flat_product(workload.task)
+        product = flat_product(workload.task)
         lanes = workload.target.lanes
         blocks = self.row_blocks(product)
         depth = product.depth // self.side
@@ -230,7 +181,7 @@ class Strassen(Template):
         return cost.on_threads(workload, cycles, items)
 
     def _multiply_cycles(
-        self, workload: Workload, product: _FlatProduct, blocks: Blocks, panels: int, footprint: int
+        self, workload: Workload, product: FlatProduct, blocks: Blocks, panels: int, footprint: int
     ) -> float:
         target = workload.target
         depth = product.depth // self.side
@@ -262,7 +213,7 @@ class _StrassenKernel:
         self.schedule = schedule
         self.side = schedule.side
         self.lanes = io.target.lanes
-        self.product = _flat_product(io.variant.task)
+        self.product = flat_product(io.variant.task)
         self.depth = self.product.depth // self.side  # of one factor
         self.blocks = schedule.row_blocks(self.product)
 
@@ -365,12 +316,9 @@ def _combine(products: Sequence[Expr]) -> Array:
     return np.block([[(m1 + m4) + (m7 - m5), m3 + m5], [m2 + m4, (m1 - m2) + (m3 + m6)]])
 
 
-def _pack(weights: Array, product: _FlatProduct, side: int, width: int, lanes: int) -> Array:
+def _pack(weights: Array, product: FlatProduct, side: int, width: int, lanes: int) -> Array:
     """Return the right factors, ordered by panel, factor, depth and column."""
-    if product.conv_strides is None:
-        matrix = weights.reshape(product.depth, -1)
-    else:
-        matrix = weights.reshape(-1, product.depth).T
+    matrix = product.matrix(weights)
     last_columns = product.columns % (side * width)
     whole_columns = product.columns - last_columns
     last_width = round_up(ceil_div(last_columns, side), lanes)
