@@ -29,6 +29,7 @@ from strop.templates.cpu.attention_weights import SoftmaxOfProduct
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.packed import PackedProduct
+from strop.templates.cpu.paired import PairedProduct
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
 from strop.templates.cpu.rotary import Rotary
@@ -128,8 +129,8 @@ def packed_product(draw):
     return _task(PackedMatMul(encoding, rounds, epsilon, gate), *inputs, *[(depth,)] * (epsilon is not None))
 
 
-def large_product(draw):
-    depth, columns = draw.choice((96, 100, 192, 204)), draw.choice((64, 65, 100, 131, 192))
+def large_product(draw, depths=(96, 100, 192, 204)):
+    depth, columns = draw.choice(depths), draw.choice((64, 65, 100, 131, 192))
     if draw.random() < 0.5:
         return _task(ops.MatMul(), (draw.randint(1, 3), draw.choice(COUNTS[7:]), depth), (depth, columns))
     op = ops.Conv((draw.choice((1, 2)), draw.choice((1, 2))), (1, 1), (0,) * 4)
@@ -258,6 +259,7 @@ TASKS = {
     Rows: rows,
     RangeScan: lambda draw: _task(QuantizationParameters(), any_shape(draw)),
     Strassen: large_product,
+    PairedProduct: lambda draw: large_product(draw, depths=(32, 35, 49, 96, 201)),
     Auto: lambda draw: draw.choice((convolution, pooling, matmul, attention, *[other] * 7))(draw),
 }
 # test_packed.py draws fewer schedules of the other, and runs them with each dot instruction.

@@ -263,7 +263,7 @@ def _model_options(
         bool,
         Option(
             "--exact",
-            help="Turn off Winograd convolution and Strassen multiplication, and keep the inputs of products with "
+            help="Turn off the templates winograd, strassen and paired, and keep the inputs of products with "
             "few-bit weights in float32. The model is then slower, but closer to plain float32.",
         ),
     ] = False,

@@ -77,7 +77,8 @@ def caches_of(device: Device) -> dict[int, int]:
 
 def with_caches(target: Target, sizes: Mapping[int, int], processor: str) -> Target:
     """Return the target for a processor with these bytes by cache level. If it has no L3, its L2 is the last level."""
-    target = replace(target, needs_one_stream="AMD" in processor)
+    is_amd = "AMD" in processor
+    target = replace(target, needs_one_stream=is_amd, has_spare_adders=is_amd)
     l2_bytes = sizes.get(2, target.l2_bytes)
     l3_bytes = sizes.get(3, l2_bytes if sizes else target.l3_bytes)
     return replace(target, l1_bytes=sizes.get(1, target.l1_bytes), l2_bytes=l2_bytes, l3_bytes=l3_bytes)

@@ -50,6 +50,7 @@ class Target:
     l3_bytes: int = 16 * MIB
     has_far_cache: bool = False  # as in servers, whose last cache is slow to answer, so it must be asked early
     needs_one_stream: bool = False  # to read memory at full rate, as AMD's processors do; this too only guides choices
+    has_spare_adders: bool = False  # that add vectors beside those that multiply, as in AMD's; likewise
     # Further features, which only some kernels use. The code of all other kernels is the same with and without them.
     extensions: frozenset[str] = frozenset()
     gpu: Gpu | None = None  # its limits, for the GPU back end and its templates

@@ -139,6 +139,13 @@ STRASSEN_FACTOR = 1.2  # making one vector of a left factor
 STRASSEN_PRODUCT = 2.2  # storing one vector of a product, and adding it into the results
 STRASSEN_ROW = 6.0  # finding the results' addresses, for one row and panel
 
+# Paired products
+PAIRED_OVERHEAD = 0.08  # of a tile that keeps the adders busy too
+PAIRED_UNEVEN_OVERHEAD = 0.06  # on top of that, unless each of its rows has the same mix of instructions
+PAIRED_VECTOR = 1.2  # on top of scaling one vector of a row: weighing its steps, and multiplying its pairs
+PAIRED_ROW = 4.0  # summing those products across lanes
+PAIRED_SUMS = 2.0  # starting one vector of sums, and scaling it back
+
 # Strips
 STRIP_MOVE = 0.25  # moving one element to the top of the strip
 STRIP_MARGIN = 0.5  # what else the layers keep in the cache, as a share of the strip

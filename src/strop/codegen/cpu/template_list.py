@@ -9,6 +9,7 @@ from strop.templates.cpu.integer_winograd import IntegerWinograd
 from strop.templates.cpu.matmul import TiledMatMul
 from strop.templates.cpu.matrix import MatrixUnit
 from strop.templates.cpu.packed import PackedProduct
+from strop.templates.cpu.paired import PairedProduct
 from strop.templates.cpu.quantizing import Quantize
 from strop.templates.cpu.range_scan import RangeScan
 from strop.templates.cpu.recurrent import SharedRecurrence
@@ -34,6 +35,7 @@ TEMPLATES = (
     Pooling,
     TiledMatMul,
     Strassen,
+    PairedProduct,
     MatrixUnit,
     PackedProduct,
     BlockedAttention,

@@ -5,7 +5,7 @@ from itertools import cycle
 from typing import TypeAlias
 
 from strop.ir.builder import KernelBuilder, MaskedSpan
-from strop.ir.dtypes import FLOAT32, INT32
+from strop.ir.dtypes import FLOAT32
 from strop.ir.expr import Expr, Index, bounds, cast, constant, lane, minimum, static, where, with_lanes
 from strop.ir.loops import Pointer, Register, ScratchScope, only_active, round_up
 from strop.ir.sizes import Dim, is_open, nominal
@@ -48,7 +48,7 @@ class RoundedRows:
             self.stride += line
         self._codes = k.scratch("codes", count * self.stride, scope, rounding.left)
         self._steps = k.scratch("scales", count if rounding.is_scaled else 0, scope)
-        self._zeros = k.scratch("zeros", count if rounding.has_zero else 0, scope, INT32)
+        self._zeros = k.scratch("zeros", count if rounding.has_zero else 0, scope, rounding.zero_dtype)
 
     def codes(self, row: Index) -> Pointer:
         """Return where the codes of a row start. The code of 0 fills its last vector."""
@@ -61,10 +61,13 @@ class RoundedRows:
     def scale(self, row: Index) -> Expr:
         return self.scales(row).load()
 
+    def zero(self, row: Index) -> Expr:
+        return (self._zeros + row).load()
+
     def centre(self, sums: Sums, rows: Sequence[Index]) -> None:
         """Start the sums of a tile so that they leave out its rows' zero points, if they have any."""
         if self._rounding.has_zero:
-            sums.centre_rows([(self._zeros + row).load() for row in rows])
+            sums.centre_rows([self.zero(row) for row in rows])
 
     def scale_back(self, sums: Sums, rows: Sequence[Index], column_scales: Pointer) -> None:
         """Turn the complete sums of a tile into float32 results."""
@@ -110,7 +113,7 @@ class RoundedRows:
             k.store(self._steps + slot, scale.step, active=rows.size)
             if scale.zero is not None:
                 k.store(zeros + rows.start, scale.zero)
-                k.store(self._zeros + slot, cast(scale.zero, INT32), active=rows.size)
+                k.store(self._zeros + slot, cast(scale.zero, self._zeros.dtype), active=rows.size)
 
         # A branch in this loop would have LLVM compute each row's addresses anew, which short rows would feel.
         for row in k.loop(count, name="row"):
@@ -158,7 +161,7 @@ class RoundedRows:
         scale = self._scale_or_zeros(measures)
         k.store(self._steps + slot, scale.step * peak.worth)
         if scale.zero is not None:
-            k.store(self._zeros + slot, cast(scale.zero, INT32))
+            k.store(self._zeros + slot, cast(scale.zero, self._zeros.dtype))
         self._store_codes(slot, divided, depth, scale, 1)
 
     def _measures(self, read: RowReader, depth: Index, together: int) -> list[Expr]:

@@ -62,6 +62,7 @@ class Rounding(ABC):
     right: ClassVar[DType]  # and of columns
     reducers: ClassVar[tuple[Reducer, ...]] = ()  # one for each measure of a row: what joins those of its parts
     has_zero: ClassVar[bool] = False
+    zero_dtype: ClassVar[DType] = INT32  # in which it is kept
 
     @property
     def is_scaled(self) -> bool:

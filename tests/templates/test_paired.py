@@ -1,0 +1,48 @@
+"""A paired product adds inputs to weights, and must not lose the digits of either."""
+
+import numpy as np
+import pytest
+from codegen.harness import NATIVE, run_built
+from templates.test_work_items import variant_of
+
+from strop import ops
+from strop.codegen.space import Space, default_schedule
+from strop.compiler.build import build
+from strop.targets import TARGETS
+from strop.targets.facts import with_caches
+from strop.templates import Workload
+from strop.templates.cpu.paired import PairedProduct
+from strop.templates.register_tile import RegisterTile
+
+ROWS, DEPTH, COLUMNS = 9, 301, 37
+
+
+def test_each_result_is_accurate_whatever_the_scales_of_rows_steps_and_columns():
+    variant = variant_of(ops.MatMul(), (ROWS, DEPTH), (DEPTH, COLUMNS), constants=[1])
+    schedule = PairedProduct(RegisterTile(3, 2), 5, prefetch=True, next_rows=True)
+    noise = np.random.default_rng(0)
+    by_row = np.array([1, 1e-25, 1e20, 0, 1e-8, 1e8, 1, 1, 1])[:, None]
+    by_step = 10 ** noise.uniform(-5, 5, DEPTH)
+    by_column = 10 ** noise.uniform(-5, 5, COLUMNS) * (np.arange(COLUMNS) != 4)
+    a = (noise.random((ROWS, DEPTH)) * by_row * by_step).astype("float32")  # all positive, as after a ReLU
+    b = (noise.standard_normal((DEPTH, COLUMNS)) * by_column / by_step[:, None]).astype("float32")
+    a[:, 7] = 1e30  # which nothing uses
+    b[7] = 0
+    a[6, 3] = np.nan
+    a[7, 5] = np.inf
+
+    result = run_built(variant, build(variant, schedule, NATIVE), NATIVE, [a, b], threads=2)
+    assert np.isnan(result[6]).all() and not np.isfinite(result[7]).any()
+    finite = [0, 1, 2, 3, 4, 5, 8]
+    errors = np.abs(result[finite] - a[finite].astype("float64") @ b)
+    largest_results = 2 * np.sqrt(DEPTH) * by_row[finite] * by_column
+    assert (errors <= 2 * schedule.error(Workload(variant, NATIVE)) * largest_results).all()
+
+
+@pytest.mark.parametrize(("processor", "is_first"), [("AMD EPYC", True), ("Intel Xeon", False)])
+def test_it_is_tried_first_only_with_spare_adders_and_is_never_the_default(processor, is_first):
+    variant = variant_of(ops.MatMul(), (30, 90), (90, 200), constants=[1])
+    workload = Workload(variant, with_caches(TARGETS["avx512"], {}, processor))
+    assert isinstance(Space(workload).promising[0], PairedProduct) == is_first
+    assert not isinstance(default_schedule(workload), PairedProduct)
+    assert PairedProduct not in Space(workload, exact=True).choices
