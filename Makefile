@@ -7,7 +7,7 @@
 #   make test-wine                                    run a few tests with Windows's Python, under Wine
 #   make soak-wine                                    run all tests of the API and the command line there
 #   make soak [SOAK=20]                               run them with that many times the random draws
-#   make soak-faults                                  kill the tuner 50 times, and watch memory over 20,000 trials
+#   make soak-faults                                  kill the tuner 60 times, ten of them over SSH, and watch memory over 20,000 trials
 #   make soak-sizes                                   run 2,000 random graphs with open sizes, here and on emulated Arm, and 400 in narrow precisions
 #   make conformance                                  run all of ONNX's node cases
 #   make docs                                         build the manual as a site with search, in build/site
@@ -78,7 +78,7 @@ soak: .venv/.has-tools bytecode
 	STROP_SOAK="$${SOAK:-20}" $(PY) -m pytest -n 2 -m "not system"
 
 soak-faults: .venv/.has-tools bytecode
-	STROP_SOAK=10 $(PY) -m pytest tests/faults/test_kills.py tests/faults/test_memory.py
+	STROP_SOAK=10 $(PY) -m pytest tests/faults/test_kills.py tests/faults/test_memory.py tests/devices/test_all_together.py
 
 soak-sizes: .venv/.has-tools bytecode
 	STROP_SOAK=200 $(PY) -m pytest -n 2 tests/graph/test_open_models.py tests/devices/test_neon.py -k a_random_graph
