@@ -36,6 +36,7 @@ from strop.templates.cpu.rotary import Rotary
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.small_winograd import SmallWinograd
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.subpixel import SubpixelConv
 from strop.templates.cpu.winograd import Winograd
@@ -73,6 +74,14 @@ def convolution(draw, depthwise=False):
     if draw.random() < 0.35:
         return _task(ops.ConvTranspose(*geometry, groups), x, (groups * channels, filters, *kernel))
     return _task(ops.Conv(*geometry, groups), x, (groups * filters, channels, *kernel))
+
+
+def small_image(draw):
+    spatial = draw.choice(((1, 1), (4, 4), (5, 5), (7, 7), (1, 9), (8, 5)))
+    kernel, strides = zip(*draw.choices(((2, 1), (3, 1), (3, 1), (5, 1), (3, 2), (3, 2), (7, 2), (4, 3)), k=2))
+    pads, channels = tuple(draw.choices((-1, 0, 1, 1, 1, 2, 4), k=4)), draw.choice(COUNTS)
+    x = (draw.choice((1, 2, 3)), channels, *spatial)
+    return _task(ops.Conv(strides, (1, 1), pads), x, (draw.choice(COUNTS), channels, *kernel))
 
 
 def few_transposed_filters(draw):
@@ -246,6 +255,7 @@ def other(draw):
 TASKS = {
     DirectConv: convolution,
     Winograd: convolution,
+    SmallWinograd: small_image,
     SubpixelConv: few_transposed_filters,
     DepthwiseConv: lambda draw: convolution(draw, depthwise=True),
     Pooling: pooling,

@@ -20,6 +20,7 @@ from strop.targets import TARGETS
 from strop.templates import Workload
 from strop.templates.cpu.direct import DirectConv
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.small_winograd import SmallWinograd
 from strop.templates.cpu.winograd import Winograd
 
 FORMS = {DirectConv: {"by_tile": True, "results": True}, Winograd: {"by_point": True}}
@@ -76,7 +77,7 @@ def test_a_small_image_has_work_for_most_threads(shape, threads):
 
 def test_weights_that_memory_cannot_deliver_are_not_enlarged():
     variant, target = layer(512, 512, 7, 3), TARGETS["avx512"]
-    assert isinstance(default_schedule(Workload(variant, target, 1, cold=True)), Winograd)
+    assert isinstance(default_schedule(Workload(variant, target, 1, cold=True)), SmallWinograd)
     assert isinstance(default_schedule(Workload(variant, target, 16, cold=True)), DirectConv)
 
 

@@ -10,8 +10,12 @@ from templates import reference
 
 from strop.ops import Conv
 from strop.templates import Workload
+from strop.templates.correlation import Axis
 from strop.templates.cpu.cook_toom import MOST_POINTS, transform
+from strop.templates.cpu.small_winograd import SmallWinograd
+from strop.templates.cpu.small_winograd.axis import axis_plan, largest_size
 from strop.templates.cpu.winograd import Winograd
+from strop.templates.register_tile import RegisterTile
 
 
 def noise(*shape):
@@ -65,3 +69,34 @@ def test_an_input_that_repeats_along_its_channels():
     repeating = structs.replace(variant.inputs[0], strides=(0, 0, 6, 1))
     variant = replace(variant, inputs=(repeating, variant.inputs[1]))
     assert measured_error(variant, winograd((2, 2)), x, weights) < 1e-5
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(2, 1), (3, 1), (5, 1), (7, 1), (3, 2), (4, 2), (7, 2), (4, 3)])
+def test_a_whole_axis_is_exact_whatever_its_last_tile(taps, stride):
+    weights = noise(taps).astype(float)
+    for outputs in range(1, 15):
+        samples = noise((outputs - 1) * stride + taps).astype(float)
+        axis = Axis(len(samples), outputs, stride, 1, (0,), (tuple(range(taps)),))
+        for size in range(1, largest_size(axis) + 1):
+            plan = axis_plan(axis, size)
+            at_positions = np.dot(plan.by_position, weights)
+            got = np.zeros(outputs)
+            for tile in plan.tiles:
+                for phase in tile.phases:
+                    transformed = np.dot(phase.to_positions, samples[phase.inputs]) * phase.scales
+                    got[tile.outputs] += np.dot(phase.to_outputs, transformed * at_positions[phase.positions])
+            np.testing.assert_allclose(got, np.correlate(samples, weights)[::stride], atol=1e-10)
+
+
+@pytest.mark.parametrize(("stride", "size", "multiplications"), [(1, 2, 15), (1, 4, 11), (2, 4, 16), (2, 7, 15)])
+def test_seven_outputs_waste_no_multiplication(stride, size, multiplications):
+    assert axis_plan(Axis(7 * stride, 7, stride, 1, (-1,), ((0, 1, 2),)), size).positions == multiplications
+
+
+@pytest.mark.parametrize(("stride", "size"), [(1, (2, 4)), (1, (5, 5)), (2, (3, 7))])
+def test_the_predicted_error_on_a_small_image_is_fair(stride, size):
+    x, weights = noise(1, 128, 14, 14), noise(16, 128, 3, 3)
+    variant = plain_variant(Conv((stride, stride), (1, 1), (1,) * 4), x, weights, constants=[1])
+    schedule = SmallWinograd(size, RegisterTile(10, 1))
+    ratio = measured_error(variant, schedule, x, weights) / schedule.error(Workload(variant, NATIVE))
+    assert 1 / 3 < ratio < 2

@@ -124,6 +124,8 @@ WINOGRAD_ROUNDING = 0.6  # what rounding a point costs, as a share of a row that
 WINOGRAD_INPUTS_HIDDEN = 0.7
 WINOGRAD_WEIGHTS_HIDDEN = 0.4
 SCRATCH_WRITE_FETCHES = 1.5  # fetches that writing transformed inputs costs, also in Strassen's product
+SMALL_WINOGRAD_INPUT = 4.0  # making one vector of transformed inputs, where the whole image is transformed at once
+SMALL_WINOGRAD_OUTPUT = 4.0  # transforming one vector of products back
 
 # Packed weights
 PACKED_LOAD = 0.2  # one load, when loads are not the limit

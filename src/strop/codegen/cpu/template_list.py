@@ -19,6 +19,7 @@ from strop.templates.cpu.rounded_direct import RoundedConv
 from strop.templates.cpu.rows import Rows
 from strop.templates.cpu.single_query import SingleQuery
 from strop.templates.cpu.sliding import DepthwiseConv, Pooling
+from strop.templates.cpu.small_winograd import SmallWinograd
 from strop.templates.cpu.strassen import Strassen
 from strop.templates.cpu.strips import Strips
 from strop.templates.cpu.subpixel import SubpixelConv
@@ -28,6 +29,7 @@ TEMPLATES = (
     DirectConv,
     RoundedConv,
     Winograd,
+    SmallWinograd,
     IntegerWinograd,
     SubpixelConv,
     FewFilters,

@@ -17,6 +17,7 @@ from strop.ir.expr import Expr, fma
 Matrix: TypeAlias = tuple[tuple[float, ...], ...]
 
 MOST_POINTS = 8  # beyond this, single precision loses too many digits
+TRANSFORM_STEPS = 16  # the transforms round about as much as a sum of this many terms
 
 # By number of points, of which one more lies at infinity. Opposite points halve the additions, and
 # binary fractions near 1 keep the matrices exact and well conditioned.
@@ -53,7 +54,18 @@ class Transform:
 @cache
 def transform(outputs: int, taps: int, is_narrow: bool = False) -> Transform:
     """Return F(outputs, taps). For example, F(4, 3) has 6 points, and gives 4 outputs for 6 multiplications."""
-    points = (_NARROW_POINTS if is_narrow else _POINTS)[outputs + taps - 1]
+    return transform_at((_NARROW_POINTS if is_narrow else _POINTS)[outputs + taps - 1], taps)
+
+
+def finite_points(count: int) -> tuple[float, ...]:
+    """Return the points of a float32 transform that has `count` of them, without the last, which is infinity."""
+    return _POINTS[count]
+
+
+@cache
+def transform_at(points: tuple[float, ...], taps: int) -> Transform:
+    """Return the transform that evaluates a filter at these points, and last at infinity."""
+    outputs = len(points) + 2 - taps
     input_rows = []
     filter_rows = []
     for point in points:

@@ -16,7 +16,7 @@ from strop.ir.builder import KernelBuilder
 from strop.ir.loops import ceil_div, round_up
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
-from strop.templates.cpu.cook_toom import MOST_POINTS
+from strop.templates.cpu.cook_toom import MOST_POINTS, TRANSFORM_STEPS
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
 from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
@@ -39,7 +39,6 @@ _PRECISION_ERRORS = 3  # on noise. On images, the finer scales then still give l
 _MOST_SIZES = 10
 _MOST_EVEN_BLOCK = 32  # tiles; the usual sizes above it lie close enough together
 _SQUARE_ALLOWANCE = 1.2  # times the multiplications, for which a tile with equal sides is still tried
-_TRANSFORM_STEPS = 16  # the transforms round about as much as a sum of this many terms
 
 
 def _sizes(workload: Workload) -> list[tuple[int, ...]]:
@@ -165,7 +164,7 @@ class Winograd(Template):
         if precision:
             return tiling.amplification * precision.error(tiling.depth)
         # Rounding errors add up like noise, with the square root of their number.
-        return workload.rounding_error * tiling.amplification * sqrt(tiling.depth + _TRANSFORM_STEPS)
+        return workload.rounding_error * tiling.amplification * sqrt(tiling.depth + TRANSFORM_STEPS)
 
     def is_within(self, workload: Workload, error_limit: float) -> bool:
         """Whoever chose a precision has accepted its error. Sizes that stay near that are within any limit."""
