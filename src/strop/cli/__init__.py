@@ -54,7 +54,8 @@ def _root(
     built-in model. A model's external data may be of any size, and must lie in the model's folder.
 
     The built-in models have random weights. They are `zoo:resnet18`, `zoo:resnet50`, `zoo:mobilenet_v2`, `zoo:unet`,
-    `zoo:spectrogram` (long filters on audio), `zoo:image_filter` (few channels at full resolution) and `zoo:tiny`.
+    `zoo:text_encoder` (a transformer with open sizes), `zoo:spectrogram` (long filters on audio), `zoo:image_filter`
+    (few channels at full resolution) and `zoo:tiny`.
 
     A SOURCE is a model, a folder of `.onnx` files, a task file or an AutoTVM log. If one source cannot be read, the
     command reports it, goes on with the others, and exits with status 2. Task files and logs hold no weights, so
