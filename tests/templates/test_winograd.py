@@ -1,13 +1,17 @@
 """Winograd's transforms, and the error that they cost."""
 
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
-from codegen.harness import NATIVE, plain_variant, run_kernel
+from codegen.harness import NATIVE, RUNNABLE, plain_variant, run_kernel
+from draws import draws
 from msgspec import structs
-from templates import reference
+from templates import cases, reference
+from templates.test_templates import check
 
+from strop.graph.task import Operand
 from strop.ops import Conv
 from strop.templates import Workload
 from strop.templates.correlation import Axis
@@ -15,6 +19,7 @@ from strop.templates.cpu.cook_toom import MOST_POINTS, transform
 from strop.templates.cpu.small_winograd import SmallWinograd
 from strop.templates.cpu.small_winograd.axis import axis_plan, largest_size
 from strop.templates.cpu.winograd import Winograd
+from strop.templates.cpu.winograd_copied import can_copy
 from strop.templates.register_tile import RegisterTile
 
 
@@ -100,3 +105,27 @@ def test_the_predicted_error_on_a_small_image_is_fair(stride, size):
     schedule = SmallWinograd(size, RegisterTile(10, 1))
     ratio = measured_error(variant, schedule, x, weights) / schedule.error(Workload(variant, NATIVE))
     assert 1 / 3 < ratio < 2
+
+
+@draws(12)
+def test_a_copy_of_few_channels_gives_the_same_answers(seed):
+    draw, target = Random(f"copy {seed}"), RUNNABLE[seed % len(RUNNABLE)]
+    while not can_copy(variant := cases.variant(draw, Winograd)):
+        pass
+    schedule = replace(cases.schedule(draw, Winograd, variant, target), border="copy", by_point=False)
+    check(draw, variant, schedule, target)
+
+
+@pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+def test_a_first_layer_copies_its_input_and_fetches_its_output_ahead(target):
+    target = replace(target, l2_bytes=1 << 18)
+    x, weights = noise(1, 3, 75, 80), noise(64, 3, 7, 7)
+    x[0, 1, 40, 40] = np.nan  # spare lanes must not carry it beyond the tiles that read it
+    variant = plain_variant(Conv((2, 2), (1, 1), (3,) * 4), x, weights, constants=[1])
+    variant = replace(variant, output=Operand.dense(variant.task.output, (0, 2, 3, 1)))
+    schedule = Winograd((2, 2), RegisterTile(3, 2), 12, False, True, border="copy", images=True)
+    assert schedule.code_key(Workload(variant, target)) == schedule
+    got = run_kernel(variant, schedule, target, [x, weights])
+    checked = run_kernel(variant, replace(schedule, border="check", images=False), target, [x, weights])
+    np.testing.assert_allclose(got, checked, atol=1e-4)
+    assert 0 < np.isnan(got).mean() < 0.05

@@ -9,17 +9,20 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import inf, prod, sqrt
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from strop.graph.task import Variant
 from strop.ir.builder import KernelBuilder
 from strop.ir.loops import ceil_div, round_up
+from strop.targets import Target
 from strop.templates import cost, fitted
 from strop.templates.correlation import correlation, is_convolution, is_depthwise
 from strop.templates.cpu.cook_toom import MOST_POINTS, TRANSFORM_STEPS
+from strop.templates.cpu.padding import copy_cycles
+from strop.templates.cpu.winograd_copied import CopiedWinogradKernel, can_copy, run_length, runs_together
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
-from strop.templates.cpu.winograd_prefetches import image_bytes, prefetches_images
+from strop.templates.cpu.winograd_prefetches import NextTiles, image_bytes, prefetches_images
 from strop.templates.cpu.winograd_rounded import RoundedWinogradByPoint, RoundedWinogradKernel
 from strop.templates.cpu.winograd_tiling import TiledAxis, WinogradTiling, winograd_tiling
 from strop.templates.operands import CHANNEL, Operands, epilogue_cycles
@@ -95,6 +98,16 @@ def _shared(workload: Workload) -> list[bool]:
     return [True, False] if workload.task.precision else [False, True]
 
 
+def _borders(workload: Workload) -> list[str]:
+    return ["check", "copy"] if can_copy(workload.variant) else ["check"]
+
+
+def _images(workload: Workload) -> list[bool]:
+    """In a narrow precision, `prefetch` decides this too."""
+    is_large = image_bytes(workload.variant) > workload.target.l2_bytes
+    return [False, True] if is_large and not workload.task.precision else [False]
+
+
 def tile_blocks(most_tiles: int) -> list[int]:
     """Return sizes of blocks, up to the first that holds all the tiles."""
     sizes = [6, 12, 18, 24, 36, 48, 72, 108, 192]
@@ -128,6 +141,8 @@ class Winograd(Template):
     shared: bool = knob(_shared, "let threads share the transformed inputs and divide the filters")
     prefetch: bool = knob([False, True], "fetch the next weight panel while this one is in use")
     by_point: bool = knob(cost.on_many_threads, "let many threads divide the points of the transform", default=False)
+    border: Literal["check", "copy"] = knob(_borders, "check each pixel, or pad a copy of the input", default="check")
+    images: bool = knob(_images, "fetch the next block's pixels during this block's products", default=False)
 
     @classmethod
     def applies(cls, variant: Variant) -> bool:
@@ -143,12 +158,28 @@ class Winograd(Template):
 
     def emit(self, k: KernelBuilder, io: Operands) -> None:
         tiling = winograd_tiling(io.variant.task, self.size)
+        kernel: WinogradKernel
         if io.variant.task.precision:
             rounded = RoundedWinogradByPoint if self.by_point else RoundedWinogradKernel
-            rounded(k, io, tiling, self.tile, self.block, self.prefetch).emit(self.shared)
+            kernel = rounded(k, io, tiling, self.tile, self.block, self.prefetch)
         else:
             plain = WinogradByPoint if self.by_point else WinogradKernel
-            plain(k, io, tiling, io.dot, self.tile, self.block, self.prefetch, io.dot.accumulator).emit(self.shared)
+            if self._copies(io.variant):
+                plain = CopiedWinogradKernel
+            kernel = plain(k, io, tiling, io.dot, self.tile, self.block, self.prefetch, io.dot.accumulator)
+        if self._prefetches_images(io.variant, io.target):
+            kernel.next_tiles = NextTiles(k, io, tiling, tiling.conv.matrices * kernel.panels.count)
+        kernel.emit(self.shared)
+
+    def _copies(self, variant: Variant) -> bool:
+        return self.border == "copy" and not self.by_point and can_copy(variant)
+
+    def _prefetches_images(self, variant: Variant, target: Target) -> bool:
+        is_wanted = self.prefetch if variant.task.precision else self.images
+        if not is_wanted or self.shared or self.by_point:
+            return False
+        tiling = winograd_tiling(variant.task, self.size)
+        return prefetches_images(variant, target, tiling, Blocks(tiling.tiles, self.tile.rows, self.block))
 
     def _forms(self, workload: Workload) -> list[Template]:
         if workload.threads <= cost.FEW_THREADS:
@@ -156,7 +187,10 @@ class Winograd(Template):
         return [replace(self, shared=shared, by_point=False) for shared in (False, True)]
 
     def code_key(self, workload: Workload) -> Hashable:
-        return replace(self, shared=True) if self.by_point else self
+        variant = workload.origin[0] if workload.origin else workload.variant
+        border = self.border if self._copies(variant) else "check"
+        images = self.images and not variant.task.precision and self._prefetches_images(variant, workload.target)
+        return replace(self, shared=self.shared or self.by_point, border=border, images=images)
 
     def error(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
@@ -190,17 +224,22 @@ class Winograd(Template):
 
     def estimate(self, workload: Workload) -> float:
         tiling = winograd_tiling(workload.task, self.size)
-        conv = tiling.conv
         blocks = Blocks(tiling.tiles, self.tile.rows, self.block)
         if self.by_point:
             return self._cycles_by_point(workload, tiling, blocks)
+        copying = copy_cycles(workload, workload.dot.left) if self._copies(workload.variant) else 0
+        return copying + self._cycles_by_block(workload, tiling, blocks)
+
+    def _cycles_by_block(self, workload: Workload, tiling: WinogradTiling, blocks: Blocks) -> float:
+        conv = tiling.conv
         width = self.tile.vectors * workload.target.lanes
         panels = conv.matrices * ceil_div(conv.filters, width)
         block_inputs = tiling.points * blocks.most_rows * tiling.depth
         block_scratch = block_inputs + tiling.points * blocks.most_rows * width * _float_size(workload)
 
         held_inputs = block_inputs * blocks.count * conv.groups if self.shared else block_inputs
-        first_part = _input_transform_cycles(workload, tiling, held_inputs)
+        input_cycles = _copied_input_cycles if self._copies(workload.variant) else _input_transform_cycles
+        first_part = input_cycles(workload, tiling, held_inputs)
         second_part = self._multiply_cycles(workload, tiling, blocks, panels, block_scratch)
         second_part += _output_transform_cycles(workload, tiling, block_scratch)
         fill = tiling.tiles / (blocks.most_rows * blocks.count)
@@ -301,11 +340,15 @@ class Winograd(Template):
         )
         if workload.task.precision:
             cycles += tiling.points * panels * blocks.tiles * fitted.WINOGRAD_SCALED_TILE
-            images = image_bytes(workload.variant) // workload.element_bytes
-            if self.prefetch and not self.shared and prefetches_images(workload.variant, target, tiling, blocks):
-                footprint += images // blocks.count
-            elif images * workload.element_bytes > target.l2_bytes:
-                cycles += fitted.WINOGRAD_IMAGE_FETCHES * cost.fetch(workload, images, images)
+        images = image_bytes(workload.variant) // workload.element_bytes
+        is_prefetched = self._prefetches_images(workload.variant, target)
+        if is_prefetched:
+            footprint += images // blocks.count
+        if is_prefetched and not workload.task.precision:
+            cycles *= 1 + fitted.PREFETCH_OVERHEAD
+            is_prefetched = weights * workload.element_bytes < target.l2_bytes  # more would push the pixels out again
+        if not is_prefetched and images * workload.element_bytes > target.l2_bytes:
+            cycles += fitted.WINOGRAD_IMAGE_FETCHES * cost.fetch(workload, images, images)
         if workload.origin or workload.task.precision:
             # A short, wide tile wastes few rows. But it can wait longer for its panel than it multiplies.
             panel_size = tiling.depth * self.tile.vectors * target.lanes
@@ -340,6 +383,15 @@ def _input_transform_cycles(workload: Workload, tiling: WinogradTiling, held_inp
         point_cycles = fitted.WINOGRAD_ROUNDING * row_cycles(rounding_of(workload.dot), lanes, tiling.depth)
         cycles += conv.groups * tiling.tiles * tiling.points * point_cycles
     return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * conv.channels, held_inputs)
+
+
+def _copied_input_cycles(workload: Workload, tiling: WinogradTiling, held_inputs: int) -> float:
+    lanes = workload.target.lanes
+    points = tiling.tiles * tiling.points
+    transforms = prod(tiling.input_phases[:-1]) // runs_together(tiling, lanes)
+    vectors = points * transforms * ceil_div(run_length(tiling), lanes)
+    cycles = vectors * fitted.WINOGRAD_INPUT_PASS * tiling.passes
+    return cycles + fitted.SCRATCH_WRITE_FETCHES * cost.fetch(workload, points * tiling.depth, held_inputs)
 
 
 def _output_transform_cycles(workload: Workload, tiling: WinogradTiling, block_scratch: int) -> float:

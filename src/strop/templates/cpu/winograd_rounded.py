@@ -15,7 +15,6 @@ from strop.ir.loops import Array, Packing, Pointer, View, round_up
 from strop.ir.sizes import Dim
 from strop.templates.cpu.winograd_kernel import WinogradKernel
 from strop.templates.cpu.winograd_points import WinogradByPoint
-from strop.templates.cpu.winograd_prefetches import NextTiles, prefetches_images
 from strop.templates.cpu.winograd_tiling import WinogradTiling, weights_by_tap
 from strop.templates.operands import Operands
 from strop.templates.register_tile import RegisterTile, Sums, line_elements, stacked_matrices
@@ -31,12 +30,6 @@ class RoundedWinogradKernel(WinogradKernel):
         self._rounding = rounding_of(io.dot)
         super().__init__(k, io, tiling, io.dot, tile, block, prefetch, FLOAT32, self._rounding.has_zero)
         self._one_tile = stacked_matrices(k, "tile", tiling.points, 1, tiling.depth)
-
-    def emit(self, shared: bool) -> None:
-        io = self.io
-        if self.prefetch and not shared and prefetches_images(io.variant, io.target, self.tiling, self.blocks):
-            self.next_tiles = NextTiles(self.k, io, self.tiling, self.conv.matrices * self.panels.count)
-        super().emit(shared)
 
     def _reserve_inputs(self, rows: Dim, groups: int | None) -> View:
         # A tile's points lie together. An odd number of slots keeps the tiles out of each other's sets of the cache.
